@@ -1,0 +1,59 @@
+"""Measures streamshard beside other loaders, and prints Markdown tables. Progress goes to stderr."""
+
+import argparse
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks.files import Files
+from benchmarks.loaders import CONTESTANTS
+from benchmarks.quality import MEASURES, quality_table
+from benchmarks.report import provenance, write_into_page
+from benchmarks.speed import speed_table
+from benchmarks.workloads import WORKLOADS
+
+SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "streamshard-benchmarks"
+    libraries = sorted({contestant.library for contestant in CONTESTANTS.values()})
+    parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=["speed", "quality"], default=["speed", "quality"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--loaders", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--workers", nargs="+", type=int, default=[0, 2], help="worker counts (default: 0 2)")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each loader (default: 3)")
+    parser.add_argument("--data", type=Path, default=cache, help="where generated data is kept (default: %(default)s)")
+    parser.add_argument("--rewrite", nargs="+", choices=libraries, default=[], help="write these libraries' data again")
+    parser.add_argument("--update-docs", action="store_true", help="also put the tables into docs/benchmarks.md")
+    return parser
+
+
+def main() -> None:
+    parser = _parser()
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    files = Files(arguments.data, arguments.rewrite)
+
+    tables: dict[str, Callable[[], str]] = {}
+    for name in SPEED_WORKLOADS:
+        loaders = [loader for loader in arguments.loaders if CONTESTANTS[loader].only in (None, name)]
+        if "speed" in arguments.sections and name in arguments.workloads and loaders:
+            tables[name] = partial(speed_table, WORKLOADS[name], loaders, arguments.workers, arguments.rounds, files)
+    if "quality" in arguments.sections and any(measure.workload in arguments.workloads for measure in MEASURES):
+        tables["quality"] = partial(quality_table, arguments.workloads, files)
+    if not tables:
+        parser.error("these sections, workloads and loaders leave nothing to measure")
+
+    for name, measure in tables.items():
+        text = f"{measure()}\n\n{provenance()}"
+        print(f"## {name}\n\n{text}\n", flush=True)
+        if arguments.update_docs:
+            write_into_page(name, text)
+
+
+if __name__ == "__main__":
+    main()

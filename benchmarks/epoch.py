@@ -1,0 +1,76 @@
+"""Times one epoch of one loader in a fresh process, and checks what it delivered."""
+
+import json
+import subprocess
+import sys
+import time
+import warnings
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.loaders import CONTESTANTS
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+@dataclass(frozen=True)
+class Timing:
+    first_batch_seconds: float
+    rate: float  # samples a second, after the first batch
+    whole_rate: float  # samples a second, from opening the dataset
+
+
+def time_in_fresh_process(contestant: str, workload: str, folder: Path, workers: int) -> Timing:
+    command = [sys.executable, "-m", "benchmarks.epoch", contestant, workload, str(folder), str(workers)]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    if finished.returncode:
+        sys.exit(f"{contestant} failed on {workload} with {workers} workers:\n{finished.stderr}")
+    return Timing(**json.loads(finished.stdout.splitlines()[-1]))
+
+
+def check_ids(ids: list[int], workload: Workload) -> None:
+    if not np.array_equal(np.sort(ids), np.arange(workload.samples)):
+        sys.exit(f"Expected {workload.samples} samples once each; got {len(ids)}, of which {len(set(ids))} differ.")
+    if ids == sorted(ids):
+        sys.exit("The epoch was not shuffled.")
+
+
+def _check_content(batch: dict[str, Any], workload: Workload) -> None:
+    import torch
+
+    for row, sample_id in enumerate(batch["id"].tolist()[:4]):
+        delivered, expected = batch[workload.field][row], workload.value(sample_id)
+        if workload.field == "data":
+            equal = isinstance(delivered, bytes) and delivered == expected
+        else:
+            dtype = torch.int64 if workload.field == "tokens" else torch.float32
+            equal = delivered.dtype == dtype and delivered.tolist() == expected + [0] * (len(delivered) - len(expected))
+        if not equal:
+            sys.exit(f'Sample {sample_id} was delivered with the wrong "{workload.field}".')
+
+
+def _time(name: str, workload: Workload, folder: Path, workers: int) -> Timing:
+    contestant = CONTESTANTS[name]
+    library = contestant.module()
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+    opened = time.perf_counter()
+    batches = iter(library.batches(workload, folder, workers, **contestant.options))
+    first = batch = next(batches)
+    started = ended = time.perf_counter()
+    ids = first["id"].tolist()
+    for batch in batches:
+        ids += batch["id"].tolist()
+        # Stops the clock at the last batch: shutting workers down is not delivery.
+        ended = time.perf_counter()
+
+    check_ids(ids, workload)
+    _check_content(first, workload)
+    _check_content(batch, workload)
+    return Timing(started - opened, (len(ids) - len(first["id"])) / (ended - started), len(ids) / (ended - opened))
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(_time(sys.argv[1], WORKLOADS[sys.argv[2]], Path(sys.argv[3]), int(sys.argv[4])))))

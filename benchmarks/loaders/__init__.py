@@ -1,0 +1,38 @@
+"""The loaders under test, one library a file.
+
+A file has `write(workload, folder)` and `batches(workload, folder, workers, **options)`, which yields one shuffled
+epoch as the training loop wants it: tensors, with tokens padded to int64, and bytes as a list. To add a peer, write its
+file, add its line below and pin it in requirements/.
+"""
+
+import importlib
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Contestant:
+    """One library with one set of options. Contestants with the same `library` read the same files."""
+
+    title: str
+    library: str
+    options: dict[str, Any] = field(default_factory=dict)
+    only: str | None = None
+
+    @property
+    def is_peer(self) -> bool:
+        return self.library != "streamshard"
+
+    def module(self) -> ModuleType:
+        """Imports the library, so that no process pays for one that it does not measure."""
+        return importlib.import_module(f"{__name__}.{self.library}")
+
+
+CONTESTANTS = {
+    "streamshard": Contestant("streamshard", "streamshard"),
+    "streamshard-bucketed": Contestant("streamshard, bucketed", "streamshard", {"bucket": True}, only="tokens"),
+    "litdata": Contestant("LitData", "litdata"),
+    "litdata-tuned": Contestant("LitData, tuned", "litdata", {"batch_decode": "all", "item_shuffle_window": 0}),
+    "huggingface": Contestant("Hugging Face Datasets", "huggingface"),
+}

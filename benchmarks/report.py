@@ -1,0 +1,34 @@
+"""Tables as Markdown, and their place in docs/benchmarks.md."""
+
+import os
+import platform
+import re
+import shlex
+import sys
+from pathlib import Path
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "benchmarks.md"
+
+
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def provenance() -> str:
+    """The command and the hardware, which every published figure carries."""
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)$", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    command = shlex.join(["tools/benchmark", *sys.argv[1:]])
+    processor = model[1] if model else platform.machine()
+    return f"`{command}` on {cores} cores of {processor}, {platform.system()}, Python {platform.python_version()}."
+
+
+def write_into_page(name: str, text: str) -> None:
+    """Replaces what lies between the page's two markers for the table `name`."""
+    begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+    before, _, rest = PAGE.read_text(encoding="utf-8").partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        sys.exit(f"{PAGE} has no place for this table. Add the lines {begin} and {end}.")
+    PAGE.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}", encoding="utf-8")

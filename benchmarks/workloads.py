@@ -1,0 +1,73 @@
+"""The generated datasets. Every sample has its position as `id`, a `label`, and one large field; labels are sorted."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+BATCH_SIZE = 32
+LABELS = 100
+AUDIO_BYTES_PER_MS = 32  # 16 kHz, 16 bits
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    samples: int
+    field: str
+    draw: Callable[[np.random.Generator, int], dict[str, Any]]
+    table_rows: int
+
+    def table(self, number: int) -> pa.Table:
+        """One table of the dataset. Each has its own seed, so that a check can make any of them again."""
+        ids = np.arange(number * self.table_rows, min((number + 1) * self.table_rows, self.samples))
+        columns = self.draw(np.random.default_rng(number), len(ids))
+        return pa.table({"id": ids, "label": ids * LABELS // self.samples, **columns})
+
+    def tables(self) -> Iterator[pa.Table]:
+        return map(self.table, range(-(-self.samples // self.table_rows)))
+
+    def value(self, sample_id: int) -> Any:
+        """The large field of one sample, as a list or bytes."""
+        number, row = divmod(sample_id, self.table_rows)
+        return self.table(number)[self.field][row].as_py()
+
+
+def _tokens(random: np.random.Generator, count: int) -> dict[str, Any]:
+    lengths = random.lognormal(5.3, 0.9, count).clip(8, 4096).astype(np.int32)
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    values = (random.zipf(1.2, offsets[-1]) % 50_257).astype(np.uint16)
+    return {"tokens": pa.ListArray.from_arrays(offsets, values)}
+
+
+def _vectors(random: np.random.Generator, count: int) -> dict[str, Any]:
+    return {"x": pa.FixedSizeListArray.from_arrays(random.standard_normal(count * 153, np.float32), 153)}
+
+
+def _blobs(random: np.random.Generator, count: int) -> dict[str, Any]:
+    return {"data": pa.array([random.bytes(size) for size in random.integers(60_000, 140_000, count)])}
+
+
+# Order depends on the samples' sizes and never on their content, so images and clips are zeros: gigabytes to the
+# planner, and almost nothing on disk.
+def _images(random: np.random.Generator, count: int) -> dict[str, Any]:
+    return {"data": pa.array([bytes(size) for size in random.integers(60_000, 140_000, count).tolist()])}
+
+
+def _clips(random: np.random.Generator, count: int) -> dict[str, Any]:
+    durations = random.integers(2_000, 30_000, count)
+    return {"duration_ms": durations, "data": pa.array([bytes(ms * AUDIO_BYTES_PER_MS) for ms in durations.tolist()])}
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload("tokens", 200_000, "tokens", _tokens, table_rows=2_000),
+        Workload("vectors", 500_000, "x", _vectors, table_rows=5_000),
+        Workload("blobs", 8_000, "data", _blobs, table_rows=100),
+        Workload("images", 30_000, "data", _images, table_rows=500),
+        Workload("clips", 12_000, "data", _clips, table_rows=100),
+    ]
+}

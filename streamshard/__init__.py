@@ -1,0 +1,68 @@
+"""Indexed, compressed shards, streamed into PyTorch.
+
+Names load on first use, so that the command line starts without torch or pyarrow.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from streamshard.errors import (
+    CorruptDataError,
+    CursorMismatchError,
+    ExistsError,
+    InputError,
+    NotFoundError,
+    SettingsError,
+    StorageError,
+    StreamshardError,
+)
+
+if TYPE_CHECKING:
+    from streamshard.reading.source import Source, open
+    from streamshard.training import transforms
+    from streamshard.training.dataset import Dataset
+    from streamshard.training.loader import Loader
+    from streamshard.writing.convert import convert
+    from streamshard.writing.writer import Writer
+
+__version__ = "0.1.0"
+__all__ = [
+    "CorruptDataError",
+    "CursorMismatchError",
+    "Dataset",
+    "ExistsError",
+    "InputError",
+    "Loader",
+    "NotFoundError",
+    "SettingsError",
+    "Source",
+    "StorageError",
+    "StreamshardError",
+    "Writer",
+    "convert",
+    "open",
+    "transforms",
+]
+
+_HOMES = {
+    "Dataset": "training.dataset",
+    "Loader": "training.loader",
+    "Source": "reading.source",
+    "Writer": "writing.writer",
+    "convert": "writing.convert",
+    "open": "reading.source",
+    "transforms": "training.transforms",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streamshard' has no attribute {name!r}")
+    module = importlib.import_module(f"streamshard.{_HOMES[name]}")
+    return module if module.__name__.endswith(f".{name}") and not hasattr(module, name) else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,48 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Cursor(_message.Message):
+    __slots__ = ("order_version", "data", "shards", "view", "seed", "shuffle", "bucket", "tail", "pack", "pack_whole", "epoch", "legs")
+    ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
+    TAIL_FIELD_NUMBER: _ClassVar[int]
+    PACK_FIELD_NUMBER: _ClassVar[int]
+    PACK_WHOLE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    LEGS_FIELD_NUMBER: _ClassVar[int]
+    order_version: int
+    data: bytes
+    shards: _containers.RepeatedScalarFieldContainer[int]
+    view: bytes
+    seed: int
+    shuffle: bool
+    bucket: bool
+    tail: str
+    pack: int
+    pack_whole: bool
+    epoch: int
+    legs: _containers.RepeatedCompositeFieldContainer[Leg]
+    def __init__(self, order_version: _Optional[int] = ..., data: _Optional[bytes] = ..., shards: _Optional[_Iterable[int]] = ..., view: _Optional[bytes] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., bucket: bool = ..., tail: _Optional[str] = ..., pack: _Optional[int] = ..., pack_whole: bool = ..., epoch: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ...) -> None: ...
+
+class Leg(_message.Message):
+    __slots__ = ("world_size", "batch_sizes", "max_tokens", "buffer_size", "steps")
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    world_size: int
+    batch_sizes: _containers.RepeatedScalarFieldContainer[int]
+    max_tokens: int
+    buffer_size: int
+    steps: int
+    def __init__(self, world_size: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., buffer_size: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""The stored format: bytes to Arrow and back, with no I/O."""

@@ -1,0 +1,121 @@
+"""What the index holds for each sample: its length, and the fields that views use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import types
+
+from streamshard.errors import InputError
+from streamshard.format.nested import (
+    Ints,
+    children_of,
+    find,
+    is_tensor,
+    join_list,
+    pick,
+    row_sizes,
+    split_list,
+)
+from streamshard.format.schema import describe
+
+MAX_LENGTH = 2**40
+
+
+@dataclass(frozen=True)
+class Indexing:
+    length: str | None = None
+    length_scale: float | None = None
+    fields: tuple[str, ...] = ()
+
+
+def default_length(rows: pa.Array) -> str | None:
+    """`tokens`, else `duration_ms`, else the largest field of varying length in these samples."""
+    children = children_of(rows)
+    for name in ("tokens", "duration_ms"):
+        if name in children and (_sizes(children[name]) is not None or types.is_integer(children[name].type)):
+            return name
+    weights = {}
+    for name, array in children.items():
+        if (sizes := _sizes(array)) is None:
+            continue
+        if not types.is_nested(array.type) or len(sizes) == 1 or sizes.min() != sizes.max():
+            weights[name] = int(row_sizes(array).sum())
+    return max(weights, key=weights.__getitem__, default=None)
+
+
+def lengths(rows: pa.Array, indexing: Indexing, required: bool) -> Ints:
+    """Each sample's length. Unless the field is `required`, a sample without it has length 0."""
+    name = indexing.length
+    if name is None:
+        return np.ones(len(rows), np.int64)
+    array = _field(rows, name, "length", required)
+    if types.is_null(array.type):
+        return np.zeros(len(rows), np.int64)
+    if (sizes := _sizes(array)) is not None:
+        return sizes
+    if not (types.is_integer(array.type) or types.is_floating(array.type) or types.is_decimal(array.type)):
+        raise InputError(
+            f'the length field "{name}" holds {describe(array.type)}, which have no length.', field=name, row=0
+        )
+    values = np.nan_to_num(array.cast(pa.float64(), safe=False).fill_null(0).to_numpy(), nan=-1)
+    if indexing.length_scale is None and not types.is_integer(array.type):
+        advice = "Pass length_scale (--length-scale), such as 1000 to count seconds in milliseconds."
+        raise InputError(
+            f'the length field "{name}" holds floats. {advice}', field=name, row=int(np.argmax(values % 1 != 0))
+        )
+    _refuse(name, (values < 0) | (values > MAX_LENGTH / (indexing.length_scale or 1)), "is not between 0 and 2^40")
+    scaled = values * (indexing.length_scale or 1)
+    # 1.1 seconds must be 1,100 ms, although the nearest float is a little more.
+    error = 1e-7 if array.type == pa.float32() else 1e-15
+    return np.asarray(np.ceil(scaled * (1 - error)), np.int64)
+
+
+def columns(rows: pa.Array, indexing: Indexing) -> list[pa.Array]:
+    """The values of each index field."""
+    arrays = [_field(rows, name, "index", required=True) for name in indexing.fields]
+    for name, array in zip(indexing.fields, arrays, strict=True):
+        if types.is_nested(array.type):
+            reason = f'the index field "{name}" holds {describe(array.type)}. Only numbers and text can be indexed.'
+            raise InputError(reason, field=name, row=0)
+    return arrays
+
+
+def _field(rows: pa.Array, name: str, role: str, required: bool) -> pa.Array:
+    path = find(rows.type, name)
+    array = pick(rows, path) if path else pa.nulls(len(rows))
+    if required and array.null_count:
+        row = pc.index(array.is_null(), True).as_py()
+        others = [key for key, child in children_of(rows[row : row + 1]).items() if not child.null_count]
+        reason = f'the {role} field "{name}" is missing. The sample has: {", ".join(others) or "no field"}.'
+        raise InputError(reason, field=name, row=row)
+    if is_tensor(array.type) and not split_list(array.flatten()[0])[0].any():
+        # Arrays without axes, such as torch.tensor(3), count as numbers.
+        return pc.list_element(array.flatten()[1], 0)
+    return array
+
+
+def _sizes(array: pa.Array) -> Ints | None:
+    """The size of the first axis, where the values have one."""
+    if types.is_string(array.type) or types.is_binary(array.type):
+        measure = pc.utf8_length if types.is_string(array.type) else pc.binary_length
+        return np.asarray(measure(array).fill_null(0), np.int64)
+    if types.is_list(array.type):
+        return split_list(array)[0]
+    if not is_tensor(array.type):
+        return None
+    ranks, sizes = split_list(array.flatten()[0])
+    firsts = split_list(pc.list_slice(join_list(ranks, sizes), 0, 1))[1]
+    result = np.zeros(len(array), np.int64)
+    result[ranks > 0] = firsts.to_numpy()
+    return result if ranks.any() else None
+
+
+def _refuse(name: str, bad: NDArray[Any], problem: str) -> None:
+    if bad.any():
+        raise InputError(f'the length in "{name}" {problem}.', field=name, row=int(bad.argmax()))

@@ -1,0 +1,161 @@
+"""Taking nested Arrow arrays apart and putting them together again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Path = tuple[str, ...]
+Ints = NDArray[np.int64]
+
+# An array of any rank is a struct of its shape and its flat values. The second name says how to read the values.
+SHAPE = "_shape"
+VALUES = "_values"
+TENSOR_VALUES = (VALUES, "_bfloat16", "_complex64", "_complex128")
+
+
+def is_tensor(kind: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_struct(kind) and kind.num_fields == 2 and kind[0].name == SHAPE and kind[1].name in TENSOR_VALUES
+    )
+
+
+def is_record(kind: pa.DataType) -> bool:
+    """Whether values of this type are dicts."""
+    return bool(pa.types.is_struct(kind)) and not is_tensor(kind)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def has_items(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_map(kind))
+
+
+def item_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_map(kind):
+        return pa.struct([("key", kind.key_type), ("value", kind.item_type)])
+    return kind.value_type
+
+
+def null_mask(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
+
+
+def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
+    """Each list's length, 0 where it is null, and the items of all of them. A map's items are key-value structs."""
+    if pa.types.is_map(array.type):
+        entries = pa.struct([array.type.key_field, array.type.item_field])
+        lengths, items = split_list(array.view(pa.list_(pa.field("entries", entries, nullable=False))))
+        return lengths, pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
+    if array.null_count or not len(array) or not pa.types.is_list(array.type):
+        return array.value_lengths().fill_null(0).to_numpy().astype(np.int64), array.flatten()
+    offsets = array.offsets.to_numpy()
+    return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), array.values[int(offsets[0]) : int(offsets[-1])]
+
+
+def join_list(lengths: Ints, items: pa.Array, mask: pa.Array | None = None, *, as_map: bool = False) -> pa.Array:
+    offsets = pa.array(offsets_of(lengths), pa.int32())
+    if as_map:
+        return pa.MapArray.from_arrays(offsets, items.field(0), items.field(1), mask=mask)
+    return pa.ListArray.from_arrays(offsets, items, mask=mask)
+
+
+def join_struct(children: Mapping[str, pa.Array], size: int, mask: pa.Array | None = None) -> pa.Array:
+    if children:
+        return pa.StructArray.from_arrays(list(children.values()), list(children), mask=mask)
+    nulls = [False] * size if mask is None else mask.to_pylist()
+    return pa.array([None if null else {} for null in nulls], pa.struct([]))
+
+
+def children_of(array: pa.Array) -> dict[str, pa.Array]:
+    """A struct's fields, null wherever the struct is."""
+    return {field.name: child for field, child in zip(array.type, array.flatten(), strict=True)}
+
+
+def offsets_of(lengths: NDArray[Any]) -> Ints:
+    """The running total, from 0."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def spans(starts: Ints, counts: NDArray[Any]) -> Ints:
+    """`range(start, start + count)` for each pair, end to end."""
+    offsets = offsets_of(counts)
+    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+
+
+def map_leaves(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    if has_items(array.type):
+        lengths, items = split_list(array)
+        return join_list(lengths, map_leaves(items, change), null_mask(array), as_map=pa.types.is_map(array.type))
+    if pa.types.is_struct(array.type):
+        children = {field.name: map_leaves(array.field(i), change) for i, field in enumerate(array.type)}
+        return join_struct(children, len(array), null_mask(array))
+    return change(array)
+
+
+def leaves(array: pa.Array, path: Path = ()) -> Iterator[tuple[Path, pa.Array]]:
+    """Every innermost array. Lists and tensors add nothing to a path."""
+    if is_tensor(array.type):
+        yield from leaves(array.flatten()[1], path)
+    elif has_items(array.type):
+        yield from leaves(split_list(array)[1], path)
+    elif pa.types.is_struct(array.type):
+        for name, child in children_of(array).items():
+            yield from leaves(child, (*path, name))
+    else:
+        yield path, array
+
+
+def find(kind: pa.DataType, name: str) -> Path | None:
+    """The path that a dotted name means. A field whose own name has dots wins over a nested one."""
+    while pa.types.is_list(kind):
+        kind = kind.value_type
+    if not is_record(kind):
+        return None
+    if kind.get_field_index(name) >= 0:
+        return (name,)
+    for field in kind:
+        if name.startswith(f"{field.name}.") and (rest := find(field.type, name[len(field.name) + 1 :])):
+            return (field.name, *rest)
+    return None
+
+
+def pick(array: pa.Array, path: Path) -> pa.Array:
+    """The values at a path, in lists where the path leads through lists, and null where the array lacks it."""
+    if not path:
+        return array
+    if pa.types.is_list(array.type):
+        lengths, items = split_list(array)
+        return join_list(lengths, pick(items, path), null_mask(array))
+    position = array.type.get_field_index(path[0]) if pa.types.is_struct(array.type) else -1
+    if position < 0:
+        return pa.nulls(len(array))
+    return pick(array.flatten()[position] if array.null_count else array.field(position), path[1:])
+
+
+def type_at(kind: pa.DataType, path: Path) -> pa.DataType:
+    return pick(pa.nulls(0, kind), path).type
+
+
+def row_sizes(array: pa.Array) -> Ints:
+    """About how many bytes each row takes."""
+    kind = array.type
+    if has_items(kind):
+        lengths, items = split_list(array)
+        if is_number(items.type):
+            return np.asarray(4 + lengths * items.type.bit_width // 8)
+        return np.asarray(4 + np.diff(offsets_of(row_sizes(items))[offsets_of(lengths)]))
+    if pa.types.is_struct(kind):
+        return sum((row_sizes(array.field(i)) for i in range(kind.num_fields)), np.zeros(len(array), np.int64))
+    if (pa.types.is_string(kind) or pa.types.is_binary(kind)) and len(array):
+        offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+        return 4 + np.diff(offsets).astype(np.int64)
+    return np.full(len(array), 0 if pa.types.is_null(kind) or not len(array) else -(-kind.bit_width // 8), np.int64)

@@ -1,0 +1,104 @@
+"""A shard: blocks, then their index in a zstd skippable frame."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard._proto import format_pb2 as pb
+from streamshard.errors import CorruptDataError
+from streamshard.format import block, summary
+from streamshard.format.nested import Ints, join_struct
+from streamshard.format.schema import narrow
+
+RECORD = np.dtype([("count", "<u4"), ("size", "<u4"), ("raw_size", "<u4"), ("checksum", "<u4"), ("length_sum", "<u8")])
+SKIPPABLE_FRAME = 0x184D2A53
+TAIL = struct.Struct("<II8s")
+MAGIC = b"SSHRDIDX"
+
+
+@dataclass(frozen=True)
+class Column:
+    offset: int
+    size: int
+    raw_size: int
+    checksum: int
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    name: str
+    size: int
+    blocks: NDArray[np.void]
+    lengths_offset: int
+    length_width: int
+    columns: tuple[Column, ...]
+
+    @property
+    def samples(self) -> int:
+        return int(self.blocks["count"].sum(dtype=np.int64))
+
+
+def name_of(data: bytes) -> str:
+    """Named by content, so that a name never comes to mean other bytes."""
+    return f"shard-{hashlib.sha256(data).hexdigest()[:32]}.zst"
+
+
+def encode(
+    blocks: Sequence[block.Block], lengths: Sequence[Ints], columns: Sequence[pa.Array], about: summary.Summary
+) -> tuple[Shard, bytes]:
+    """A shard's entry for the manifest, and its file. `lengths` go by block and `columns` by index field."""
+    records = np.array(
+        [(len(n), len(b.frame), b.raw_size, b.checksum, n.sum()) for b, n in zip(blocks, lengths, strict=True)], RECORD
+    )
+    every = np.concatenate(lengths)
+    width = 0 if (every == 1).all() else np.min_scalar_type(int(every.max())).itemsize
+    parts = [_encode_lengths(n, width, b.checksum) for b, n in zip(blocks, lengths, strict=True) if width]
+    lengths_offset = sum(len(b.frame) for b in blocks) + 8
+    offset, addresses = lengths_offset + sum(map(len, parts)), []
+    for values in columns:
+        column = block.encode(narrow(join_struct({"value": values}, len(values))))
+        addresses.append(Column(offset, len(column.frame), column.raw_size, column.checksum))
+        parts.append(column.frame)
+        offset += len(column.frame)
+    shard = Shard("", 0, records, lengths_offset, width, tuple(addresses))
+    index = pb.ShardIndex(shard=to_message(shard), summary=summary.to_message(about)).SerializeToString()
+    parts += [index, TAIL.pack(len(index), zlib.crc32(index), MAGIC)]
+    data = b"".join([*(b.frame for b in blocks), struct.pack("<II", SKIPPABLE_FRAME, sum(map(len, parts))), *parts])
+    return replace(shard, name=name_of(data), size=len(data)), data
+
+
+def _encode_lengths(lengths: Ints, width: int, checksum: int) -> bytes:
+    raw = lengths.astype(f"<u{width}").tobytes()
+    return raw + zlib.crc32(raw, checksum).to_bytes(4, "little")
+
+
+def decode_lengths(data: bytes | memoryview, width: int, checksum: int) -> NDArray[np.uint64]:
+    """One block's lengths. Their CRC starts from the block's checksum, which ties them to it."""
+    if zlib.crc32(data[:-4], checksum) != int.from_bytes(data[-4:], "little"):
+        raise CorruptDataError("the lengths in the index fail their checksum")
+    return np.frombuffer(data[:-4], f"<u{width}")
+
+
+def to_message(shard: Shard) -> pb.Shard:
+    return pb.Shard(
+        name=shard.name,
+        size=shard.size,
+        blocks=shard.blocks.tobytes(),
+        lengths_offset=shard.lengths_offset,
+        length_width=shard.length_width,
+        columns=[pb.Column(**vars(column)) for column in shard.columns],
+    )
+
+
+def from_message(message: pb.Shard) -> Shard:
+    columns = tuple(Column(one.offset, one.size, one.raw_size, one.checksum) for one in message.columns)
+    blocks = np.frombuffer(message.blocks, RECORD)
+    return Shard(message.name, message.size, blocks, message.lengths_offset, message.length_width, columns)

@@ -1,0 +1,235 @@
+"""Python values to Arrow and back.
+
+pyarrow's own inference turns `True` into 1.0 beside a float and text into bytes beside bytes. Here each Python type
+is converted apart, and the results meet under the rules of `schema.widen`.
+"""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import functools
+import itertools
+import sys
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard.errors import InputError
+from streamshard.format.nested import (
+    SHAPE,
+    VALUES,
+    Path,
+    children_of,
+    has_items,
+    is_number,
+    is_tensor,
+    join_list,
+    join_struct,
+    offsets_of,
+    split_list,
+)
+from streamshard.format.schema import BIG_INTEGER, MAX_DEPTH, cast, field_error, too_deep, widen, with_row
+
+_INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
+_PLAIN = (pa.int64(), pa.float64(), pa.bool_())
+
+
+def is_torch_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def from_samples(samples: Sequence[Mapping[str, Any]]) -> pa.Table:
+    """A table of the samples. An `InputError` has the field and the row at fault."""
+
+    def convert(count: int) -> pa.Array:
+        return _from_mappings(samples[:count], (), 0)
+
+    for row, sample in enumerate(samples):
+        if type(sample) is not dict and not isinstance(sample, Mapping):
+            raise InputError(f"a sample must be a dict of fields, not {type(sample).__name__}.", row=row)
+    try:
+        rows = convert(len(samples))
+    except InputError as error:
+        raise with_row(error, len(samples), convert) from None
+    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(rows)])
+
+
+def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
+    if depth > MAX_DEPTH:
+        raise too_deep(path)
+    classes = set(map(type, values))
+    if classes <= {type(None)}:
+        return pa.nulls(len(values))
+    if len(classes) == 1 and classes <= {bool, int, float, str, bytes, list, dict}:
+        return _from_alike(values, path, depth)
+    groups: dict[Hashable, list[int]] = {}
+    for position, value in enumerate(values):
+        groups.setdefault(_likeness(value), []).append(position)
+    parts = [_from_alike([values[i] for i in positions], path, depth) for positions in groups.values()]
+    if len(parts) == 1:
+        return parts[0]
+    kind = functools.reduce(lambda old, new: widen(old, new, path), (part.type for part in parts))
+    order = np.argsort(np.concatenate(list(groups.values())))
+    return pa.concat_arrays([cast(part, kind, path) for part in parts]).take(order)
+
+
+def _likeness(value: Any) -> Hashable:
+    if hasattr(value, "dtype"):
+        return type(value), value.dtype, getattr(value, "ndim", 0) == 1
+    return type(value), getattr(value, "tzinfo", None) is None
+
+
+def _from_alike(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
+    first = values[0]
+    if first is None:
+        return pa.nulls(len(values))
+    if isinstance(first, np.ndarray | complex | np.complexfloating) or is_torch_tensor(first):
+        return _from_arrays(values, path, depth)
+    if isinstance(first, Mapping):
+        return _from_mappings(values, path, depth)
+    if isinstance(first, list | tuple | range):
+        items = from_values(list(itertools.chain.from_iterable(values)), path, depth + 1)
+        return join_list(np.fromiter(map(len, values), np.int64, len(values)), items)
+    try:
+        return _from_scalars(values, path)
+    except UnicodeEncodeError:
+        raise field_error(path, "holds half of a surrogate pair, which is not valid Unicode.") from None
+    except (pa.ArrowException, OverflowError) as error:
+        raise field_error(path, f"cannot be stored: {error}.") from None
+
+
+def _from_scalars(values: Sequence[Any], path: Path) -> pa.Array:
+    first = values[0]
+    if isinstance(first, str):
+        return pa.array(values, pa.string())
+    if isinstance(first, bytes | bytearray | memoryview):
+        return pa.array(values, pa.binary())
+    if isinstance(first, np.generic):
+        return pa.array(np.array(values))
+    if isinstance(first, bool | float):
+        return pa.array(values, pa.bool_() if isinstance(first, bool) else pa.float64())
+    if isinstance(first, int):
+        try:
+            return pa.array(values, pa.int64())
+        except (OverflowError, pa.ArrowInvalid):
+            if max(map(abs, values)) >= 10**38:
+                raise field_error(path, "holds an integer of more than 38 digits. Store it as text.") from None
+            return pa.array(map(decimal.Decimal, values), BIG_INTEGER)
+    if isinstance(first, _INFERRED):
+        return pa.array(values, pa.timestamp("us", "UTC") if getattr(first, "tzinfo", None) else None)
+    raise field_error(path, f"is a {type(first).__name__}, which cannot be stored. Turn it into an array or bytes.")
+
+
+def _from_mappings(values: Sequence[Mapping[str, Any]], path: Path, depth: int) -> pa.Array:
+    children = {}
+    for name in dict.fromkeys(itertools.chain.from_iterable(values)):
+        if not isinstance(name, str) or name.encode(errors="ignore").decode() != name:
+            raise field_error((*path, ascii(name)), "is a key that is not valid text. Field names must be strings.")
+        children[name] = from_values([value.get(name) for value in values], (*path, name), depth + 1)
+    return join_struct(children, len(values))
+
+
+def _from_arrays(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
+    name = VALUES
+    if is_torch_tensor(values[0]):
+        torch = sys.modules["torch"]
+        if values[0].dtype == torch.bfloat16:
+            name, values = "_bfloat16", [value.detach().view(torch.uint16) for value in values]
+        try:
+            values = [value.numpy(force=True) for value in values]
+        except TypeError as error:
+            raise field_error(path, f"cannot be stored: {error}") from None
+    arrays = [np.asanyarray(value) for value in values]
+    dtype = arrays[0].dtype.newbyteorder("=")
+    if dtype.kind in "OSU" or isinstance(arrays[0], np.ma.MaskedArray):
+        return from_values([array.tolist() for array in arrays], path, depth)
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise field_error(path, f"is an array of {dtype}, which cannot be stored. Cast it to a numeric type.")
+    flat = np.concatenate([np.asarray(array).ravel() for array in arrays], dtype=dtype)
+    sizes = np.array([array.size for array in arrays], np.int64)
+    if dtype.kind == "c":
+        name, flat, sizes = f"_{dtype}", flat.view(flat.real.dtype), 2 * sizes
+    lists = join_list(sizes, pa.array(flat))
+    # Nested lists come back as Python lists, so an array in a dict needs its shape to come back as an array.
+    if depth == 1 and name == VALUES and arrays[0].ndim == 1:
+        return lists
+    shapes = pa.array([array.shape for array in arrays], pa.list_(pa.int64()))
+    return join_struct({SHAPE: shapes, name: lists}, len(arrays))
+
+
+def tensor_items(items: pa.Array, name: str) -> NDArray[Any]:
+    """A tensor's flat values as numpy, which has no bfloat16 and so gets those as float32."""
+    flat: NDArray[Any] = items.to_numpy(zero_copy_only=False)
+    if name == "_bfloat16":
+        return (flat.astype(np.uint32) << 16).view(np.float32)
+    return flat if name == VALUES else flat.view(name[1:])
+
+
+def as_bfloat16(values: NDArray[Any]) -> Any:
+    import torch
+
+    return torch.from_numpy(values).to(torch.bfloat16)
+
+
+def to_values(array: pa.Array) -> list[Any]:
+    """Python values: numbers of Python's own widths as Python numbers, and others as numpy, to keep their dtype."""
+    kind = array.type
+    values: list[Any]
+    if is_tensor(kind):
+        values = _to_tensors(array)
+    elif pa.types.is_struct(kind):
+        columns = {name: to_values(child) for name, child in children_of(array).items()}
+        rows = zip(*columns.values(), strict=True) if columns else [()] * len(array)
+        values = [dict(zip(columns, row, strict=True)) for row in rows]
+    elif has_items(kind):
+        values = _to_lists(array)
+    elif is_number(kind) and kind not in _PLAIN:
+        numbers = iter(array.drop_null().to_numpy())
+        return [next(numbers) if valid else None for valid in array.is_valid().to_pylist()]
+    elif kind == BIG_INTEGER:
+        return [None if value is None else int(value) for value in array.to_pylist()]
+    else:
+        return _to_scalars(array)
+    if array.null_count:
+        return [value if valid else None for value, valid in zip(values, array.is_valid().to_pylist(), strict=True)]
+    return values
+
+
+def _to_scalars(array: pa.Array) -> list[Any]:
+    try:
+        return list(array.to_pylist())
+    except (ValueError, OverflowError):
+        # Python's datetime has no nanoseconds and no year past 9999.
+        raw = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32()).to_pylist()
+        unit = getattr(array.type, "unit", "D" if array.type.bit_width == 32 else "ms")
+        moment: Any = np.datetime64 if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type) else None
+        return [None if value is None else (moment or np.timedelta64)(value, unit) for value in raw]
+
+
+def _to_lists(array: pa.Array) -> list[Any]:
+    lengths, items = split_list(array)
+    spans = itertools.pairwise(offsets_of(lengths).tolist())
+    if is_number(items.type) and items.type not in _PLAIN and not items.null_count:
+        numbers = items.to_numpy()
+        return [numbers[start:end].copy() for start, end in spans]
+    flat = to_values(items)
+    if pa.types.is_map(array.type):
+        flat = [(entry["key"], entry["value"]) for entry in flat]
+    return [flat[start:end] for start, end in spans]
+
+
+def _to_tensors(array: pa.Array) -> list[Any]:
+    shapes, lists = array.flatten()
+    name = array.type[1].name
+    flat = tensor_items(split_list(lists)[1], name)
+    values, start = [], 0
+    for shape in shapes.to_pylist():
+        end = start if shape is None else start + int(np.prod(shape))
+        value = flat[start:end].reshape(-1 if shape is None else shape).copy()
+        values.append(as_bfloat16(value) if name == "_bfloat16" else value)
+        start = end
+    return values

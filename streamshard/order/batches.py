@@ -1,0 +1,71 @@
+"""Batching by length: length classes, what a sample costs under a budget, and the cuts between batches."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from streamshard.format.nested import Ints
+from streamshard.order.settings import Budget
+
+BATCH_COST = 1 << 24  # Costs are fixed-point, because a sum of floats depends on its order.
+_CLASS_BITS = 6
+
+
+def length_classes(lengths: Ints) -> Ints:
+    """Rises with length: exact up to 64, and then in classes 1.6% to 3.1% wide."""
+    below = np.maximum(lengths - 1, 0)
+    shift = np.maximum(np.frexp(below)[1] - _CLASS_BITS, 0).astype(np.int64)
+    return (shift << (_CLASS_BITS - 1)) + (below >> shift)
+
+
+def fits(lengths: Ints, budget: Budget) -> Ints:
+    """How many samples of each length fit in a batch."""
+    return np.clip(budget.max_tokens // np.maximum(lengths, 1), 1, budget.max_rows or None)
+
+
+def costs(lengths: Ints, budget: Budget) -> Ints:
+    return -(-BATCH_COST // fits(lengths, budget))
+
+
+def slack(shortest: int, longest: int, budget: Budget) -> int:
+    """A cost beyond a pool's share that is enough for `greedy_cuts` on any pool of samples with such lengths.
+
+    A full batch falls short of `BATCH_COST` only by holding samples shorter than its longest, and over a sorted pool
+    those shortfalls add up to at most ln(largest fit / smallest fit). One more batch covers the last, partial one, and
+    another the sample that crosses the pool's end.
+    """
+    most, fewest = fits(np.array([shortest, longest]), budget).tolist()
+    doublings = (-(-most // fewest) - 1).bit_length()
+    return 2 * BATCH_COST + doublings * (BATCH_COST * 7 // 10)
+
+
+def longest_first(lengths: Ints, budget: Budget | None) -> Ints:
+    """A stable order by length class. A budget splits a class wherever the fit changes."""
+    keys = -length_classes(lengths)
+    if budget:
+        keys += fits(lengths, budget)
+    small = not len(keys) or keys.max() < 2**15
+    return np.argsort(keys.astype(np.int16) if small else keys, kind="stable")
+
+
+def greedy_cuts(sorted_lengths: Ints, budget: Budget) -> Ints:
+    """The bounds of the fewest batches that hold samples in `longest_first` order."""
+    fit, cuts = fits(sorted_lengths, budget), [0]
+    while cuts[-1] < len(fit):
+        cuts.append(min(cuts[-1] + fit.item(cuts[-1]), len(fit)))
+    return np.array(cuts, np.int64)
+
+
+def count_batches(lengths: Ints, budget: Budget) -> int:
+    return len(greedy_cuts(np.sort(lengths)[::-1], budget)) - 1
+
+
+def split_until(cuts: Ints, batches: int) -> Ints:
+    """Halves the batches with the most rows until there are exactly this many."""
+    if not len(cuts) - 1 <= batches <= cuts[-1]:
+        raise AssertionError(f"{cuts[-1]} samples in {len(cuts) - 1} batches cannot make {batches}")
+    while missing := batches - (len(cuts) - 1):
+        rows = np.diff(cuts)
+        largest = np.argsort(-rows, kind="stable")[: min(missing, int((rows > 1).sum()))]
+        cuts = np.sort(np.concatenate([cuts, cuts[largest] + rows[largest] // 2]))
+    return cuts

@@ -1,0 +1,124 @@
+"""A position in a run, and the text that stands for it."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import zlib
+from dataclasses import dataclass, fields, replace
+
+from google.protobuf.message import DecodeError
+
+from streamshard._proto import cursor_pb2 as pb
+from streamshard.errors import CursorMismatchError
+from streamshard.order.settings import Layout, Leg, Settings
+
+ORDER_VERSION = 1
+MAX_RANKS = 1 << 20
+_PREFIX = "ss1."
+
+
+@dataclass(frozen=True)
+class Position:
+    """A step of an epoch. `legs` are its earlier steps that were taken with other layouts.
+
+    `shards` is set while an epoch that began before an append is being finished: each dataset's shard count then.
+    """
+
+    epoch: int = 0
+    step: int = 0
+    legs: tuple[Leg, ...] = ()
+    shards: tuple[int, ...] | None = None
+
+    def at(self, step: int) -> Position:
+        """Another step of the same epoch. Going back undoes the legs from that step on."""
+        legs, left = [], step
+        for leg in self.legs:
+            if left > 0:
+                legs.append(Leg(leg.layout, min(leg.steps, left)))
+            left -= leg.steps
+        return replace(self, step=step, legs=tuple(legs))
+
+    def all_legs(self, layout: Layout) -> tuple[Leg, ...]:
+        steps = self.step - sum(leg.steps for leg in self.legs)
+        return (*self.legs, Leg(layout, steps)) if steps else self.legs
+
+
+@dataclass(frozen=True)
+class Cursor:
+    data: bytes
+    shards: tuple[int, ...]
+    view: bytes
+    settings: Settings
+    epoch: int
+    legs: tuple[Leg, ...]
+
+    @property
+    def step(self) -> int:
+        return sum(leg.steps for leg in self.legs)
+
+    def position_in(self, layout: Layout) -> Position:
+        """Where a run with this layout goes on: in the last leg if it can keep its plan, and otherwise in a new one."""
+        if self.legs:
+            *earlier, last = self.legs
+            groups, partial = divmod(last.steps, last.layout.turns)
+            if last.layout == layout:
+                return Position(self.epoch, self.step, tuple(earlier))
+            if not partial and replace(last.layout, world_size=layout.world_size) == layout:
+                return Position(self.epoch, self.step - last.steps + groups * layout.turns, tuple(earlier))
+        return Position(self.epoch, self.step, self.legs)
+
+
+def differences(taken: Settings, now: Settings) -> list[str]:
+    pairs = ((field.name, getattr(taken, field.name), getattr(now, field.name)) for field in fields(Settings))
+    return [f"{name} was {old!r} and is now {new!r}" for name, old, new in pairs if old != new]
+
+
+def encode(cursor: Cursor) -> str:
+    message = pb.Cursor(
+        order_version=ORDER_VERSION,
+        data=cursor.data,
+        shards=cursor.shards,
+        view=cursor.view,
+        epoch=cursor.epoch,
+        **vars(cursor.settings),
+    )
+    for leg in cursor.legs:
+        layout = leg.layout
+        runs = ((size, len(list(run))) for size, run in itertools.groupby(layout.batch_sizes))
+        message.legs.add(
+            world_size=layout.world_size,
+            batch_sizes=itertools.chain.from_iterable(runs),
+            max_tokens=layout.max_tokens,
+            buffer_size=layout.buffer_size,
+            steps=leg.steps,
+        )
+    return _as_text(message.SerializeToString())
+
+
+def _as_text(body: bytes) -> str:
+    return _PREFIX + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4, "little")).decode().rstrip("=")
+
+
+def decode(text: str) -> Cursor:
+    try:
+        body = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "===")[:-4]
+        if _as_text(body) != text:
+            raise ValueError("it fails its checksum")
+        message = pb.Cursor.FromString(body)
+        legs = tuple(map(_decode_leg, message.legs))
+    except (ValueError, DecodeError) as error:
+        raise CursorMismatchError(f"The cursor is damaged, or is not a cursor: {error}.") from None
+    if message.order_version != ORDER_VERSION:
+        raise CursorMismatchError(f"The cursor has order version {message.order_version}. Upgrade streamshard.")
+    settings = Settings(**{field.name: getattr(message, field.name) for field in fields(Settings)})
+    return Cursor(message.data, tuple(message.shards), message.view, settings, message.epoch, legs)
+
+
+def _decode_leg(message: pb.Leg) -> Leg:
+    sizes, counts = message.batch_sizes[::2], message.batch_sizes[1::2]
+    ranks, limited = sum(counts), message.max_tokens or all(sizes)
+    if not (0 < message.world_size <= ranks <= MAX_RANKS and ranks % message.world_size == 0 and limited):
+        raise ValueError("a leg has an impossible layout")
+    batch_sizes = tuple(size for size, count in zip(sizes, counts, strict=True) for _ in range(count))
+    return Leg(Layout(message.world_size, batch_sizes, message.max_tokens, message.buffer_size), message.steps)

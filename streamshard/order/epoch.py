@@ -1,0 +1,94 @@
+"""An epoch as real ranks see it: which batch each gets at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamshard.format.nested import Ints, spans
+from streamshard.order.hashing import key_of
+from streamshard.order.plan import Plan
+from streamshard.order.population import Population
+from streamshard.order.remainder import Remainder
+from streamshard.order.settings import Layout, Leg, Settings
+from streamshard.order.tape import RunTape, Tape
+
+Lane = tuple[int, int]  # A group of ranks, and one of its lanes.
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """Some batches from one pool, in the order of their steps."""
+
+    steps: Ints
+    sizes: Ints
+    ids: Ints  # Of all the batches, end to end.
+    filler: frozenset[int]  # The steps whose one sample is filler.
+    last_id: int  # The pool's last sample on the tape, whose block the lane's next pool may need.
+
+
+class Epoch:
+    """`legs` are the steps already taken with other layouts. The plan covers what they left, from `first_step` on."""
+
+    def __init__(
+        self, population: Population, settings: Settings, number: int, layout: Layout, legs: tuple[Leg, ...] = ()
+    ) -> None:
+        self.layout = layout
+        self.first_step = sum(leg.steps for leg in legs)
+        key = key_of(settings.seed, number)
+        tape: Tape = RunTape(population, key_of(key, "tape") if settings.shuffle else None)
+        for leg in legs:
+            tape = Remainder(Plan(tape, settings, leg.layout, key), leg.steps)
+            key = key_of(key, "leg")
+        self._key = key
+        self.plan = Plan(tape, settings, layout, key)
+
+    def length(self, rank: int) -> int:
+        turns = self.layout.turns
+        steps = self.plan.steps * turns
+        if steps and self.plan.settings.tail == "uneven":
+            steps -= int((self.plan.schedule.ending[1, rank * turns : (rank + 1) * turns] == 0).sum())
+        return self.first_step + steps
+
+    def place(self, step: int, rank: int) -> tuple[int, int]:
+        """The plan's step and the virtual rank."""
+        plan_step, turn = divmod(step - self.first_step, self.layout.turns)
+        return plan_step, rank * self.layout.turns + turn
+
+    def key_at(self, step: int, rank: int) -> int:
+        """Seeds the transforms of one batch, alike at every world size that has the same virtual ranks."""
+        return key_of(self._key, "batch", *self.place(step, rank))
+
+    def lanes(self, steps: range, rank: int) -> list[Lane]:
+        """The lane of each of the first steps. The steps after them repeat this list."""
+        lanes = self.plan.geometry.lanes
+        places = (self.place(step, rank) for step in steps[: lanes * self.layout.turns])
+        return [(self.plan.group_of(virtual), plan_step % lanes) for plan_step, virtual in places]
+
+    def shares(self, steps: range, rank: int, lane: Lane) -> Iterator[Share]:
+        """A rank's batches at those of the steps that come from one lane."""
+        plan, turns = self.plan, self.layout.turns
+        for number in plan.pools_from(self.place(steps.start, rank)[0], *lane):
+            plan_steps, ranks = np.array(plan.steps_of(number), np.int64), np.array(plan.ranks_of(number))
+            real = self.first_step + plan_steps[:, None] * turns + ranks % turns
+            wanted = (ranks // turns == rank) & (real >= steps.start) & (real < steps.stop)
+            wanted &= (real - steps.start) % steps.step == 0
+            if not wanted.any():
+                continue
+            pool = plan.pool(number)
+            real, sizes = real[wanted], (pool.ends - pool.starts)[wanted]
+            ids = pool.ids[spans(pool.starts[wanted], sizes)]
+            # Filler comes only in the last step, and there after all real batches.
+            filler = real[sizes == 0].tolist()
+            if filler:
+                ids = np.concatenate([ids, np.repeat(plan.tape.read(0, 1), len(filler))])
+            end = max(1, plan.start_of(number + 1))
+            yield Share(real, np.maximum(sizes, 1), ids, frozenset(filler), int(plan.tape.read(end - 1, end)[0]))
+
+    def ids(self, step: int, rank: int) -> Ints:
+        """One batch, with -1 for filler."""
+        steps = range(step, step + 1)
+        share = next(self.shares(steps, rank, self.lanes(steps, rank)[0]))
+        return np.array([-1]) if share.filler else share.ids

@@ -1,0 +1,51 @@
+"""How many pools a tape is cut into, and which ranks share them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from streamshard.order.settings import Layout, Settings
+
+MAX_LANES = 8
+SMALLEST_DEFAULT_BUFFER = 256 << 20
+LARGEST_DEFAULT_BUFFER = 2 << 30
+BOOKKEEPING = 32  # Bytes that a pool needs for each sample besides the sample itself.
+_GOOD_BLOCKS = 128  # Enough to mix data that is sorted by label.
+_GOOD_BATCHES = 256  # Enough to find samples of like length.
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Ranks form `groups`. The ranks of a group share `lanes` lanes, each of which goes through `depth` pools."""
+
+    groups: int
+    lanes: int
+    depth: int
+    buffer_size: int
+
+    @property
+    def pools(self) -> int:
+        return self.groups * self.lanes * self.depth
+
+
+def choose_geometry(
+    settings: Settings, layout: Layout, *, total_bytes: int, block_bytes: int, steps: int, fewest_steps: int
+) -> Geometry:
+    """`steps` is at most the real count, and `fewest_steps` is what a pool needs to be worth cutting."""
+    ranks = layout.virtual_ranks
+    batch_bytes = total_bytes // max(1, steps * ranks)
+    good = max(1, _GOOD_BLOCKS * block_bytes * settings.shuffle, _GOOD_BATCHES * batch_bytes * settings.bucket)
+    buffer = layout.buffer_size or min(max(MAX_LANES * good, SMALLEST_DEFAULT_BUFFER), LARGEST_DEFAULT_BUFFER)
+    buffer = max(buffer, block_bytes)  # A block is decoded whole, however small the buffer.
+    pool = min(buffer, max(good, buffer // MAX_LANES))
+
+    groups = min(max(1, total_bytes // pool), ranks) if settings.shuffle else ranks
+    share = total_bytes * -(-ranks // groups) // ranks
+    depth = -(-share // (buffer if settings.shuffle else pool))
+    depth = max(1, min(depth, steps // fewest_steps))
+    lanes = MAX_LANES if settings.shuffle else 1
+    while lanes > 1 and (4 * share < 3 * good * lanes * depth or steps < lanes * depth * fewest_steps):
+        lanes //= 2
+    if total_bytes <= pool:
+        lanes = 1
+    return Geometry(groups, lanes, depth, buffer)

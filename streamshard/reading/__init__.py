@@ -1,0 +1,1 @@
+"""Stored samples, one at a time or as an epoch of numpy batches."""

@@ -1,0 +1,61 @@
+"""The arguments that decide an order, checked and put in the form that `order` takes."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Iterable, Sequence
+
+from streamshard.errors import SettingsError
+from streamshard.order.cursor import MAX_RANKS
+from streamshard.order.settings import TAILS, Layout, Settings
+from streamshard.storage.sizes import parse_size
+
+
+def whole_number(value: object, name: str, least: int = 1, most: int = 2**32 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise SettingsError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
+    return int(value)
+
+
+def check_order(
+    *,
+    world_size: int = 1,
+    virtual_ranks: int | None = None,
+    batch_size: int | Sequence[int] | None = None,
+    max_tokens: int | None = None,
+    bucket: bool = False,
+    shuffle: bool = True,
+    seed: int = 0,
+    buffer_size: int | str | None = None,
+    tail: str = "even",
+) -> tuple[Settings, Layout]:
+    if tail not in TAILS:
+        raise SettingsError(f"tail must be one of {', '.join(map(repr, TAILS))}, not {tail!r}.")
+    if bucket and batch_size is None and max_tokens is None:
+        raise SettingsError("bucket=True needs batch_size or max_tokens.")
+    ranks = world_size = whole_number(world_size, "world_size", most=MAX_RANKS)
+    if virtual_ranks is not None:
+        ranks = whole_number(virtual_ranks, "virtual_ranks", most=MAX_RANKS)
+        if ranks % world_size:
+            raise SettingsError(f"virtual_ranks={ranks} must be a multiple of the world size, {world_size}.")
+    budget = 0 if max_tokens is None else whole_number(max_tokens, "max_tokens")
+    sizes = _batch_sizes(batch_size, ranks, "the world size" if virtual_ranks is None else "virtual_ranks", budget)
+    buffer = 0 if buffer_size is None else parse_size(buffer_size, "buffer_size")
+    seed = whole_number(seed, "seed", -(2**63), 2**64 - 1) % 2**64
+    return Settings(seed, bool(shuffle), bool(bucket or budget), tail), Layout(world_size, sizes, budget, buffer)
+
+
+def _batch_sizes(batch_size: int | Sequence[int] | None, ranks: int, counted_by: str, budget: int) -> tuple[int, ...]:
+    if batch_size is None:
+        return (0 if budget else 1,) * ranks
+    if not isinstance(batch_size, Iterable) or isinstance(batch_size, str):
+        return (whole_number(batch_size, "batch_size"),) * ranks
+    sizes = tuple(whole_number(size, "Each batch_size") for size in batch_size)
+    if len(sizes) != ranks:
+        raise SettingsError(
+            f"batch_size lists {len(sizes)} sizes, but {counted_by} is {ranks}. Give one for each rank."
+        )
+    if budget and len(set(sizes)) > 1:
+        warnings.warn(f"Under max_tokens all ranks have one row limit, the smallest given: {min(sizes)}.", stacklevel=4)
+    return sizes

@@ -1,0 +1,232 @@
+"""One field of many samples, in a form from which a batch is one gather.
+
+Numbers stay in their narrow stored type until a batch is made.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from streamshard.errors import CorruptDataError
+from streamshard.format.nested import Ints, is_tensor, offsets_of, pick
+from streamshard.format.numbers import as_numbers
+from streamshard.format.schema import cast
+from streamshard.format.values import as_bfloat16, to_values
+from streamshard.reading.fields import Field, batch_dtype
+
+Batch = dict[str, Any]
+Gather = Callable[[Ints, Batch], None]  # Puts the field's keys for these rows in the batch.
+Valid = NDArray[np.bool_] | None
+_PLAIN = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool))
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """Numbers of one shape."""
+
+    array: NDArray[Any]
+    valid: Valid
+
+    def take(self, rows: Ints) -> Dense:
+        return Dense(self.array.take(rows, 0), _take(self.valid, rows))
+
+    @staticmethod
+    def concat(parts: Sequence[Dense]) -> Dense:
+        return Dense(np.concatenate([part.array for part in parts]), _concat([part.valid for part in parts]))
+
+    def gather(self, field: Field, pad: float) -> Gather:
+        assert field.dtype is not None
+        name, valid, take = field.name, self.valid, self.array.take
+        dtype = batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0)
+
+        def gather(rows: Ints, batch: Batch) -> None:
+            batch[name] = values = take(rows, 0).astype(dtype, copy=False)
+            if valid is not None:
+                batch[f"{name}_valid"] = present = valid[rows]
+                values[~present] = pad
+
+        return gather
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        array = self.array.take(rows, 0).astype(field.dtype, copy=False)
+        if field.shape or is_tensor(field.type):
+            return _finish([array[row, ...] for row in range(len(rows))], field, _take(self.valid, rows))
+        return _finish(array.tolist() if field.dtype in _PLAIN else list(array), field, _take(self.valid, rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Numbers whose shape varies, end to end."""
+
+    flat: NDArray[Any]
+    offsets: Ints
+    shapes: Ints
+    valid: Valid
+
+    def take(self, rows: Ints) -> Ragged:
+        # Seen as byte strings, the samples are taken with one memcpy each.
+        buffers = [None, pa.py_buffer(self.offsets * self.flat.itemsize), pa.py_buffer(self.flat.view(np.uint8))]
+        taken = pa.Array.from_buffers(pa.large_binary(), len(self.shapes), buffers).take(rows)
+        offsets = offsets_of(self.offsets[rows + 1] - self.offsets[rows])
+        flat = np.frombuffer(taken.buffers()[2], self.flat.dtype, offsets[-1])
+        return Ragged(flat, offsets, self.shapes[rows], _take(self.valid, rows))
+
+    @staticmethod
+    def concat(parts: Sequence[Ragged]) -> Ragged:
+        shapes = np.concatenate([part.shapes for part in parts])
+        sizes = shapes.prod(1)
+        flats = [part.flat[: part.offsets[-1]] for part in parts]
+        # With room after the last sample, every sample starts a window as wide as the widest.
+        flat = np.concatenate([*flats, np.zeros(sizes.max(initial=0), bool)])
+        return Ragged(flat, offsets_of(sizes), shapes, _concat([part.valid for part in parts]))
+
+    def gather(self, field: Field, pad: float) -> Gather:
+        assert field.dtype is not None
+        name, valid, dtype = field.name, self.valid, batch_dtype(field.dtype, field.parsed, pad)
+        lengths_key, lengths = f"{name}_lengths", np.ascontiguousarray(self.shapes[:, 0])
+        any_axis = None in field.shape[1:]
+        padded = self._pad_every_axis(dtype, pad) if any_axis else self._pad_first_axis(dtype, pad, field.shape[1:])
+
+        def gather(rows: Ints, batch: Batch) -> None:
+            batch[name] = padded(rows)
+            batch[lengths_key] = lengths[rows]
+            if any_axis:
+                batch[f"{name}_shapes"] = self.shapes[rows]
+            if valid is not None:
+                batch[f"{name}_valid"] = valid[rows]
+
+        return gather
+
+    def _pad_first_axis(self, dtype: np.dtype[Any], pad: float, inner: Any) -> Callable[[Ints], NDArray[Any]]:
+        sizes, starts = np.diff(self.offsets), self.offsets
+        widest, row_size = int(sizes.max(initial=0)), max(1, math.prod(inner))
+        flat = self.flat if len(self.flat) >= starts[-1] + widest else Ragged.concat([self]).flat
+        windows = sliding_window_view(flat, widest)
+        by_bits = pad == 0 and flat.dtype.kind in "iu"
+        # A window that starts `size` before the middle of this row marks what lies past a sample of that size.
+        ends = np.repeat(np.array([-1, 0]).astype(flat.dtype) if by_bits else np.array([False, True]), widest)
+        masks, mask_starts = sliding_window_view(ends, widest), widest - sizes
+
+        def padded(rows: Ints) -> NDArray[Any]:
+            firsts = mask_starts[rows]
+            longest = widest - int(firsts[firsts.argmin()])
+            values: NDArray[Any] = windows[starts[rows], :longest]
+            if by_bits:
+                values &= masks[firsts, :longest]
+                values = values.astype(dtype, copy=False)
+            else:
+                values = values.astype(dtype, copy=False)
+                np.copyto(values, dtype.type(pad), where=masks[firsts, :longest])
+            return values.reshape(len(rows), longest // row_size, *inner) if inner else values
+
+        return padded
+
+    def _pad_every_axis(self, dtype: np.dtype[Any], pad: float) -> Callable[[Ints], NDArray[Any]]:
+        return lambda rows: pad_arrays(self._arrays(rows), dtype, pad)
+
+    def _arrays(self, rows: Ints) -> list[NDArray[Any]]:
+        places = zip(
+            self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), self.shapes[rows].tolist(), strict=True
+        )
+        return [self.flat[start:end].reshape(shape) for start, end, shape in places]
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        return _finish([array.astype(field.dtype) for array in self._arrays(rows)], field, _take(self.valid, rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """Text, bytes and nested values: in Arrow, or already as Python objects where copying them again would be slow."""
+
+    array: Any
+
+    def take(self, rows: Ints) -> Objects:
+        return Objects(self.array.take(rows))
+
+    @staticmethod
+    def concat(parts: Sequence[Objects]) -> Objects:
+        arrays = [part.array for part in parts]
+        if any(isinstance(array, np.ndarray) for array in arrays):
+            return Objects(np.concatenate([a if isinstance(a, np.ndarray) else _as_objects(a) for a in arrays]))
+        return Objects(pa.concat_arrays(arrays))
+
+    def gather(self, field: Field, pad: float) -> Gather:
+        def gather(rows: Ints, batch: Batch) -> None:
+            batch[field.name] = self.values(field, rows)
+
+        return gather
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        taken = self.array.take(rows)
+        return list(taken.tolist()) if isinstance(taken, np.ndarray) else to_values(taken)
+
+
+Column = Dense | Ragged | Objects
+
+
+def read_column(rows: pa.Array, field: Field) -> Column:
+    """One field of a decoded block, whose own types may be narrower and which may lack the field."""
+    array = pick(rows, field.path)
+    if field.dtype is None:
+        array = cast(array, field.type)
+        large = field.type in (pa.binary(), pa.string()) and array.nbytes >= 4096 * len(array)
+        return Objects(_as_objects(array) if large else array)
+    numbers = as_numbers(array)
+    if numbers is None:
+        raise CorruptDataError(f'the values of "{field.name}" do not have the shape that the manifest gives')
+    valid = numbers.valid
+    if field.nullable and valid is None:
+        valid = np.ones(len(array), bool)
+    # A copy of a small column lets go of the block that it points into.
+    flat = numbers.flat if field.shape else numbers.flat.copy()
+    if not field.ragged:
+        shape: Any = field.shape
+        if numbers.valid is None:
+            return Dense(flat.reshape(len(array), *shape), valid)
+        dense = np.zeros((len(array), *shape), flat.dtype)
+        dense[numbers.valid] = flat.reshape(len(numbers.shapes), *shape)
+        return Dense(dense, valid)
+    shapes = numbers.shapes
+    if shapes.shape != (len(array), len(field.shape)):
+        shapes = np.tile([0, *(size or 0 for size in field.shape[1:])], (len(array), 1))
+        shapes[slice(None) if numbers.valid is None else numbers.valid, : numbers.shapes.shape[1]] = numbers.shapes
+    return Ragged(flat, offsets_of(shapes.prod(1)), shapes, valid)
+
+
+def concat_columns(parts: Sequence[Any]) -> Column:
+    column: Column = parts[0].concat(parts)
+    return column
+
+
+def pad_arrays(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float) -> NDArray[Any]:
+    shape = np.max([array.shape for array in arrays], axis=0).astype(np.int64)
+    padded = np.full((len(arrays), *shape), pad, dtype)
+    for row, array in enumerate(arrays):
+        padded[(row, *map(slice, array.shape))] = array
+    return padded
+
+
+def _as_objects(array: pa.Array) -> NDArray[np.object_]:
+    return np.asarray(array.to_numpy(zero_copy_only=False))
+
+
+def _take(valid: Valid, rows: Ints) -> Valid:
+    return None if valid is None else valid[rows]
+
+
+def _concat(parts: Sequence[Any]) -> Valid:
+    return None if parts[0] is None else np.concatenate(parts)
+
+
+def _finish(values: list[Any], field: Field, valid: Valid) -> list[Any]:
+    if field.bfloat16:
+        values = list(map(as_bfloat16, values))
+    return values if valid is None else [value if ok else None for value, ok in zip(values, valid, strict=True)]

@@ -1,0 +1,70 @@
+"""How each field of a dataset is delivered. This depends on the whole dataset, never on a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.errors import SettingsError
+from streamshard.format.nested import VALUES, Path, find, is_tensor, type_at
+from streamshard.format.numbers import innermost
+from streamshard.format.schema import numpy_type
+from streamshard.format.summary import Summary, stacks
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field with a `dtype` is delivered as an array, and any other as Python objects."""
+
+    name: str
+    path: Path
+    type: pa.DataType
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int | None, ...] = ()  # None for an axis whose size varies.
+    nullable: bool = False
+    parsed: bool = False  # Its floats all came from text.
+
+    @property
+    def ragged(self) -> bool:
+        return None in self.shape
+
+    @property
+    def bfloat16(self) -> bool:
+        return is_tensor(self.type) and self.type[1].name == "_bfloat16"
+
+
+def describe_fields(summary: Summary, names: Sequence[str] | None = None) -> tuple[Field, ...]:
+    every = [field.name for field in summary.type]
+    fields = []
+    for name in every if names is None else dict.fromkeys(names):
+        path = find(summary.type, name) if isinstance(name, str) else None
+        if path is None:
+            raise SettingsError(f"There is no field {name!r}. The fields are: {', '.join(every)}.")
+        fields.append(_describe(name, path, summary))
+    return tuple(fields)
+
+
+def _describe(name: str, path: Path, summary: Summary) -> Field:
+    kind, known = type_at(summary.type, path), summary.fields.get(path)
+    if known is None or not stacks(kind, known):
+        return Field(name, path, kind)
+    dtype = numpy_type(innermost(kind))
+    if is_tensor(kind) and kind[1].name != VALUES:
+        dtype = np.dtype(np.float32 if kind[1].name == "_bfloat16" else kind[1].name[1:])
+    shape = tuple(low if low == high else None for low, high in zip(known.smallest, known.largest, strict=True))
+    parsed = dtype == np.float64 and not known.binary_floats
+    return Field(name, path, kind, dtype, shape, known.present < summary.samples, parsed)
+
+
+def batch_dtype(dtype: np.dtype[Any], parsed: bool, pad: float) -> np.dtype[Any]:
+    """torch can do little with uint16 and uint32, and a pad such as -100 must fit."""
+    if dtype.kind in "fc":
+        return np.dtype(np.float32) if parsed and dtype == np.float64 else dtype
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not float(pad).is_integer() or (dtype == np.uint64 and pad < 0):
+        raise SettingsError(f"pad={pad} does not fit a field of {dtype}. Give pad as a dict, with a value by field.")
+    return np.dtype(np.int64) if dtype in (np.uint16, np.uint32) or not low <= pad <= high else dtype

@@ -1,0 +1,94 @@
+"""A source with its settings and layout: the epochs that they make, and the cursors that point into them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.format.nested import Ints
+from streamshard.order import cursor
+from streamshard.order.cursor import Cursor, Position
+from streamshard.order.epoch import Epoch
+from streamshard.order.settings import Layout, Settings
+from streamshard.reading.source import Source
+
+_LOW_FILL = 0.8
+
+
+class Run:
+    def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
+        self.source, self.settings, self.layout = source, settings, layout
+        self._versions: dict[tuple[int, ...], Source] = {}
+        self._epochs: dict[tuple[Position, Layout], Epoch] = {}
+        if layout.budget and (longest := source.longest(layout.budget)) > layout.max_tokens:
+            raise SettingsError(
+                f"The longest sample has length {longest:,}, more than max_tokens={layout.max_tokens:,}. Raise "
+                f'max_tokens, or leave such samples out with source.where("_length", "<=", {layout.max_tokens}).'
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_epochs": {}}
+
+    def warn_about_waste(self) -> None:
+        if self.settings.bucket and self.source.length_field is None and any(f.ragged for f in self.source.fields):
+            warnings.warn("Every sample has length 1. Name the length field when writing: --length.", stacklevel=3)
+        if not (budget := self.layout.budget) or budget.max_rows:
+            return
+        plan = self.epoch(Position()).plan
+        room = plan.steps * self.layout.virtual_ranks * budget.max_tokens
+        if plan.geometry.pools > 1 and (fill := plan.tape.population.costs(budget).tokens / room) < _LOW_FILL:
+            advice = "A larger buffer_size helps, as does a max_tokens that holds several of the longest samples."
+            warnings.warn(f"Batches will fill only {fill:.0%} of max_tokens. {advice}", stacklevel=3)
+
+    def source_at(self, position: Position) -> Source:
+        return self.source if position.shards is None else self._version(position.shards)
+
+    def epoch(self, position: Position, layout: Layout | None = None) -> Epoch:
+        key = replace(position, step=0), layout or self.layout
+        if key not in self._epochs:
+            population = self.source_at(position).population(self.settings, position.epoch)
+            epoch = Epoch(population, self.settings, position.epoch, key[1], position.legs)
+            self._epochs = {**dict(list(self._epochs.items())[-1:]), key: epoch}
+        return self._epochs[key]
+
+    def ids(self, position: Position, step: int, rank: int) -> Ints:
+        """One batch's ids. A step of an earlier leg has the ranks of that leg."""
+        legs = position.at(step + 1).legs
+        earlier = step < sum(leg.steps for leg in position.legs)
+        epoch = self.epoch(replace(position, legs=legs[:-1]), legs[-1].layout) if earlier else self.epoch(position)
+        if not 0 <= rank < epoch.layout.world_size:
+            raise SettingsError(f"There is no rank {rank}: step {step} has {epoch.layout.world_size} ranks.")
+        if not 0 <= step < epoch.length(rank):
+            raise SettingsError(f"There is no step {step}: the epoch has {epoch.length(rank):,} steps.")
+        return self.source_at(position).locate(epoch.ids(step, rank))[1]
+
+    def state_at(self, position: Position) -> dict[str, str]:
+        source = self.source_at(position)
+        legs = position.all_legs(self.layout)
+        return {"cursor": cursor.encode(Cursor(*source.identity, self.settings, position.epoch, legs))}
+
+    def position_of(self, state: Mapping[str, Any]) -> Position:
+        if not isinstance(state, Mapping) or not isinstance(text := state.get("cursor"), str):
+            raise CursorMismatchError('A state must be the dict that state_dict() returned: {"cursor": "<text>"}.')
+        taken = cursor.decode(text)
+        current = taken.shards == self.source.identity.shards
+        source = self.source if current or not self.source.has_version(taken.shards) else self._version(taken.shards)
+        problems = cursor.differences(taken.settings, self.settings)
+        if taken.data != source.identity.data:
+            problems.append(
+                f"it was taken on other data (fingerprint {taken.data.hex()}, now {source.identity.data.hex()})"
+            )
+        elif taken.view != source.identity.view:
+            problems.append("it was taken with another view of the data")
+        if problems:
+            raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
+        # An epoch that had not begun before an append has the new samples.
+        return replace(taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards)
+
+    def _version(self, shards: tuple[int, ...]) -> Source:
+        if shards not in self._versions:
+            self._versions[shards] = self.source.version(shards)
+        return self._versions[shards]

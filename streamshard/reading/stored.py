@@ -1,0 +1,119 @@
+"""One stored dataset, opened: its blocks and its index, fetched in ranges and checked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard.errors import CorruptDataError, NotFoundError
+from streamshard.format import block, manifest, shard
+from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.storage.ranges import Range, read_ranges
+from streamshard.storage.store import Store, Url
+
+T = TypeVar("T")
+_KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
+
+
+class Stored:
+    """Keeps the manifest that it opened, whatever is published later."""
+
+    def __init__(self, store: Store, contents: manifest.Manifest) -> None:
+        self.store, self.manifest = store, contents
+        width = max([1, *(one.length_width for one in contents.shards)])
+        self._lengths = np.zeros(contents.samples if contents.samples <= _KEPT_LENGTHS else 0, f"u{width}")
+        self._read = np.zeros(len(contents.blocks), bool)
+        self._all_read = False
+
+    @classmethod
+    def open(cls, url: Url, storage_options: Mapping[str, Any] | None = None) -> Stored:
+        store = Store(url, storage_options)
+        try:
+            data = store.read(manifest.NAME)
+        except NotFoundError:
+            advice = "Check the URL; a conversion that has not finished leaves no dataset."
+            raise NotFoundError(f"There is no dataset at {store.url}: it has no {manifest.NAME}. {advice}") from None
+        return cls(store, manifest.decode(data, store.url_of(manifest.NAME)))
+
+    def version(self, shards: int) -> Stored:
+        """The samples as they were before later appends, with today's fields."""
+        return Stored(self.store, replace(self.manifest, shards=self.manifest.shards[:shards]))
+
+    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], T]) -> list[T]:
+        """`use(number, samples)` for each of these blocks, which are in rising order, on several threads."""
+        ranges, records = self.addresses(numbers), self.manifest.blocks[numbers].tolist()
+
+        def decode(position: int, frame: memoryview) -> T:
+            count, _, raw_size, checksum, _ = records[position]
+            with self._naming(ranges[position]):
+                rows = block.decode(frame, raw_size, checksum, count)
+            return use(int(numbers[position]), rows)
+
+        return read_ranges(self.store, ranges, decode)
+
+    def addresses(self, numbers: Ints) -> list[Range]:
+        shards, firsts = self._shards_of(numbers)
+        starts = self._block_offsets[numbers] - self._block_offsets[firsts]
+        return self._ranges(shards, starts, self.manifest.blocks["size"][numbers])
+
+    def lengths(self, ids: Ints) -> Ints:
+        """Reads only the lengths of the blocks that hold these samples."""
+        if self._all_read:
+            return self._lengths[ids].astype(np.int64)
+        first_samples, counts = self.manifest.first_samples, self.manifest.blocks["count"]
+        blocks = np.searchsorted(first_samples, ids, "right") - 1
+        numbers = np.unique(blocks)
+        if len(self._lengths) < self.manifest.samples:
+            shifts = offsets_of(counts[numbers])[:-1] - first_samples[numbers]
+            return self._block_lengths(numbers)[ids + shifts[np.searchsorted(numbers, blocks)]].astype(np.int64)
+        new = numbers[~self._read[numbers]]
+        self._lengths[spans(first_samples[new], counts[new])] = self._block_lengths(new)
+        self._read[new] = True
+        self._all_read = bool(self._read.all())
+        return self._lengths[ids].astype(np.int64)
+
+    def _block_lengths(self, numbers: Ints) -> NDArray[Any]:
+        contents = self.manifest
+        shards, firsts = self._shards_of(numbers)
+        widths = np.array([contents.shards[number].length_width for number in shards.tolist()], np.int64)
+        starts = np.array([contents.shards[number].lengths_offset for number in shards.tolist()], np.int64)
+        starts += widths * (contents.first_samples[numbers] - contents.first_samples[firsts]) + 4 * (numbers - firsts)
+        records = contents.blocks[numbers]
+        stored = np.flatnonzero(widths)
+        ranges = self._ranges(shards[stored], starts[stored], (widths * records["count"] + 4)[stored])
+
+        def decode(position: int, data: memoryview) -> NDArray[Any]:
+            with self._naming(ranges[position]):
+                return shard.decode_lengths(data, widths[stored[position]], int(records["checksum"][stored[position]]))
+
+        read = iter(read_ranges(self.store, ranges, decode, gap=4096))
+        parts = [next(read) if w else np.ones(n, np.uint8) for w, n in zip(widths, records["count"], strict=True)]
+        return np.concatenate([np.zeros(0, np.uint8), *parts])
+
+    @functools.cached_property
+    def _block_offsets(self) -> Ints:
+        return offsets_of(self.manifest.blocks["size"])
+
+    def _shards_of(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """Each block's shard, and that shard's first block."""
+        shards = np.searchsorted(self.manifest.first_blocks, numbers, "right") - 1
+        return shards, self.manifest.first_blocks[shards]
+
+    def _ranges(self, shards: Ints, starts: Ints, sizes: NDArray[Any]) -> list[Range]:
+        names = (self.manifest.shards[number].name for number in shards.tolist())
+        return list(map(Range, names, starts.tolist(), (starts + sizes).tolist()))
+
+    @contextlib.contextmanager
+    def _naming(self, place: Range) -> Iterator[None]:
+        try:
+            yield
+        except CorruptDataError as error:
+            reason = f"{error.reason}. Restore the shard from a copy, or convert again."
+            raise CorruptDataError(reason, shard=self.store.url_of(place.name), offset=place.start) from None

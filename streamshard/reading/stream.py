@@ -1,0 +1,107 @@
+"""An epoch as a stream of steps, loaded ahead of need on threads."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.epoch import Epoch, Lane, Share
+from streamshard.reading.batch import Padding, Step, Window
+from streamshard.reading.samples import Held, load
+from streamshard.reading.source import Source
+from streamshard.storage import ranges
+
+_LOADERS = 2
+_LARGE_SAMPLE = 16 << 10
+_WINDOW_BYTES = 16 << 20
+_WHOLE_POOL_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How batches look, apart from which samples are in them."""
+
+    pad: Padding
+    with_ids: bool = False
+
+    def marks(self, source: Source) -> Sequence[str]:
+        return ("_id", "_source")[: self.with_ids * (1 + source.is_mix)]
+
+
+def stream(source: Source, epoch: Epoch, rank: int, steps: range, delivery: Delivery) -> Generator[Step, None, None]:
+    """A rank's steps. Each lane has one window in use and one on its way; closing the stream ends its threads."""
+    order = epoch.lanes(steps, rank)
+    cancelled = threading.Event()
+    loaders = ThreadPoolExecutor(_LOADERS, "streamshard-lane", ranges.cancelled.set, (cancelled,))
+    try:
+        lanes = {
+            lane: _Ahead(loaders, _windows(source, epoch, rank, steps, lane, delivery)) for lane in dict.fromkeys(order)
+        }
+        for _, ahead in zip(steps, itertools.cycle([lanes[lane] for lane in order])):
+            yield next(ahead.steps, None) or ahead.turn()
+    finally:
+        cancelled.set()
+        # Garbage collection can close a stream from one of its own threads, which cannot wait for itself.
+        loaders.shutdown(wait=not threading.current_thread().name.startswith("streamshard"), cancel_futures=True)
+
+
+class _Ahead:
+    def __init__(self, loaders: ThreadPoolExecutor, windows: Iterator[Iterator[Step]]) -> None:
+        self._loaders, self._windows = loaders, windows
+        self.steps: Iterator[Step] = iter(())
+        self._next = self._load()
+
+    def _load(self) -> Future[Iterator[Step]]:
+        return self._loaders.submit(lambda: next(self._windows, iter(())))
+
+    def turn(self) -> Step:
+        self.steps = self._next.result()
+        self._next = self._load()
+        return next(self.steps)
+
+
+def _windows(
+    source: Source, epoch: Epoch, rank: int, steps: range, lane: Lane, delivery: Delivery
+) -> Iterator[Iterator[Step]]:
+    """A lane's windows. A block is held from the first window that uses it to the last."""
+    held: Held = {}
+    catalog = source.catalog
+    for share in epoch.shares(steps, rank, lane):
+        offsets = offsets_of(share.sizes)
+        cuts = _window_cuts(share, epoch.plan.tape.population.sample_bytes)
+        keep_until = {int(catalog.blocks_of(np.array(share.last_id))): len(share.ids) + 1}
+        if len(cuts) > 2:
+            keep_until = dict(zip(catalog.blocks_of(share.ids).tolist(), itertools.count(1))) | keep_until
+        for first, last in itertools.pairwise(cuts):
+            start, end = offsets[first], offsets[last]
+            keep = {block for block, until in keep_until.items() if until > end}
+            samples, rows = load(catalog, source.fields, share.ids[start:end], held, keep)
+            filler = np.repeat(np.isin(share.steps[first:last], list(share.filler)), share.sizes[first:last])
+            sources, ids = source.locate(share.ids[start:end]) if delivery.with_ids else (filler, filler)
+            marks = dict(zip(delivery.marks(source), (np.where(filler, -1, ids), sources), strict=False))
+            if epoch.plan.has_filler:
+                marks["_filler"] = filler
+            window = Window(samples, delivery.pad, marks)
+            yield _steps(window, rows, share.steps[first:last], offsets[first : last + 1] - start)
+            del samples, rows, window
+
+
+def _window_cuts(share: Share, sample_bytes: int) -> list[int]:
+    """Small samples load a pool at a time. Large ones load a few batches at a time, the first batch by itself."""
+    count = len(share.steps)
+    total = sample_bytes * len(share.ids)
+    if sample_bytes < _LARGE_SAMPLE:
+        return [*range(0, count, max(1, count * _WHOLE_POOL_BYTES // max(1, total))), count]
+    return [0, *range(1, count, max(1, count * _WINDOW_BYTES // total)), count]
+
+
+def _steps(window: Window, rows: Ints, numbers: Ints, offsets: Ints) -> Iterator[Step]:
+    for number, (start, end) in zip(numbers.tolist(), itertools.pairwise(offsets.tolist()), strict=True):
+        span = slice(start, end)
+        yield Step(number, window, rows[span], span)

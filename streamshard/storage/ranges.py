@@ -1,0 +1,79 @@
+"""Reading many byte ranges at once."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple, TypeVar
+
+from streamshard.storage.store import Store
+
+T = TypeVar("T")
+REMOTE_THREADS = 32
+_LOCAL_THREADS = max(1, min(4, (os.cpu_count() or 1) - 1))
+_LARGEST_REQUEST = 2 << 20
+
+# Set by a reader that works ahead of need, so that it can call off requests that have not started.
+cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
+
+
+class Range(NamedTuple):
+    name: str
+    start: int
+    end: int
+
+
+def read_ranges(store: Store, ranges: Sequence[Range], use: Callable[[int, memoryview], T], gap: int = 0) -> list[T]:
+    """`use(position, data)` for each range, as soon as it arrives. Ranges up to `gap` apart share a request."""
+    results: list[Any] = [None] * len(ranges)
+
+    def request(positions: range) -> None:
+        name, start, _ = ranges[positions[0]]
+        data = memoryview(store.read_range(name, start, ranges[positions[-1]].end))
+        for position in positions:
+            results[position] = use(position, data[ranges[position].start - start : ranges[position].end - start])
+
+    _run_all(request, _join(ranges, gap), _LOCAL_THREADS if store.local else REMOTE_THREADS)
+    return results
+
+
+def _join(ranges: Sequence[Range], gap: int) -> list[range]:
+    requests, first = [], 0
+    for position in range(1, len(ranges) + 1):
+        if position < len(ranges):
+            this, before = ranges[position], ranges[position - 1]
+            near = this.name == before.name and 0 <= this.start - before.end <= gap
+            if near and this.end - ranges[first].start <= _LARGEST_REQUEST:
+                continue
+        requests.append(range(first, position))
+        first = position
+    return requests
+
+
+def _run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None:
+    """Runs the tasks on this thread and a few more, which end with the call. The first failure stops the rest."""
+    waiting, errors, stop = iter(tasks), list[BaseException](), cancelled.get()
+
+    def drain() -> None:
+        try:
+            for task in waiting:
+                if errors or (stop and stop.is_set()):
+                    raise CancelledError
+                work(task)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [
+        threading.Thread(target=contextvars.copy_context().run, args=[drain], name="streamshard-range", daemon=True)
+        for _ in range(min(threads, len(tasks)) - 1)
+    ]
+    for helper in helpers:
+        helper.start()
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]

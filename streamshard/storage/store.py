@@ -1,0 +1,106 @@
+"""The files of one dataset, on any fsspec file system."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from streamshard.errors import CorruptDataError, ExistsError, NotFoundError, StorageError, StreamshardError
+
+Url = str | os.PathLike[str]
+
+
+class Store:
+    """Reads and writes whole files and ranges. It pickles, and makes its file system anew in each process."""
+
+    def __init__(self, url: Url, storage_options: Mapping[str, Any] | None = None) -> None:
+        self._given = self.url = os.fspath(url).rstrip("/") or "/"
+        self._options = dict(storage_options or {})
+        self._opened: tuple[int, Any, str] | None = None
+        with self._errors(""):
+            files, root = self._open()
+        self.local = isinstance(files, LocalFileSystem)
+        if self.local:
+            self._given = root  # Stays right if the working directory changes.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None}
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url}/{name}" if name else self.url
+
+    def exists(self, name: str) -> bool:
+        with self._errors(name):
+            files, root = self._open()
+            files.invalidate_cache()
+            return bool(files.exists(f"{root}/{name}"))
+
+    def read(self, name: str) -> bytes:
+        with self._errors(name):
+            files, root = self._open()
+            return bytes(files.cat_file(f"{root}/{name}"))
+
+    def read_range(self, name: str, start: int, end: int) -> bytes:
+        with self._errors(name):
+            files, root = self._open()
+            if self.local:
+                with open(f"{root}/{name}", "rb") as file:
+                    file.seek(start)
+                    data = file.read(end - start)
+            else:
+                data = files.cat_file(f"{root}/{name}", start=start, end=end)
+        if len(data) != end - start:
+            reason = f"expected {end - start} bytes and got {len(data)}; the file is truncated"
+            raise CorruptDataError(reason, shard=self.url_of(name), offset=start)
+        return data
+
+    def write(self, name: str, data: bytes, *, replace: bool = True) -> None:
+        """Makes the file appear whole or not at all."""
+        with self._errors(name):
+            files, root = self._open()
+            if self.local:
+                _write_local(root, name, data, replace)
+            else:
+                files.pipe_file(f"{root}/{name}", data, **({} if replace else {"mode": "create"}))
+
+    def _open(self) -> tuple[Any, str]:
+        # An s3fs object does not survive a fork.
+        if self._opened is None or self._opened[0] != os.getpid():
+            self._opened = os.getpid(), *fsspec.core.url_to_fs(self._given, **self._options)
+        return self._opened[1:]
+
+    @contextlib.contextmanager
+    def _errors(self, name: str) -> Iterator[None]:
+        url = self.url_of(name)
+        try:
+            yield
+        except StreamshardError:
+            raise
+        except FileNotFoundError:
+            raise NotFoundError(f"{url} does not exist. Check the URL.") from None
+        except FileExistsError:
+            raise ExistsError(f"{url} already exists.") from None
+        except Exception as error:  # Each backend has exceptions of its own.
+            if "InvalidRange" in f"{error} {error.__cause__}":
+                raise CorruptDataError("the file is truncated", shard=url) from error
+            raise StorageError(f"{url}: {error}") from error
+
+
+def _write_local(folder: str, name: str, data: bytes, replace: bool) -> None:
+    os.makedirs(folder, exist_ok=True)
+    partial = f"{folder}/.{uuid.uuid4().hex}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        (os.replace if replace else os.link)(partial, f"{folder}/{name}")
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)

@@ -1,0 +1,79 @@
+"""Batching what a `sample_transform` returned, by the rules for stored fields."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from streamshard.errors import SettingsError
+from streamshard.reading.batch import Padding
+from streamshard.reading.columns import Batch, pad_arrays
+from streamshard.reading.fields import Field, batch_dtype
+
+
+def collate(samples: Sequence[Any], fields: Sequence[Field], pad: Padding) -> Batch:
+    for sample in samples:
+        if not isinstance(sample, Mapping):
+            raise SettingsError(f"sample_transform must return a dict, not {type(sample).__name__}.")
+        if sample.keys() != samples[0].keys():
+            raise SettingsError(f"sample_transform returned the fields {list(samples[0])} and then {list(sample)}.")
+    stored = {field.name: field for field in fields}
+    batch: Batch = {}
+    for name in samples[0]:
+        batch.update(_collate_field(name, [sample[name] for sample in samples], stored.get(name), pad[name]))
+    return batch
+
+
+def _collate_field(name: str, values: list[Any], stored: Field | None, pad: float) -> Batch:
+    present = [value for value in values if value is not None]
+    arrays = _as_arrays(present, stored)
+    if arrays is None:
+        return {name: values}
+    # Whether an array's shape varies is known only for a stored field that keeps its shape. Any other gets its
+    # lengths, so that the keys do not depend on the batch.
+    dense = not arrays[0].ndim or (stored is not None and all(array.shape == stored.shape for array in arrays))
+    nullable = len(present) < len(values) or (stored is not None and stored.nullable)
+    found = np.result_type(*({array.dtype for array in arrays if array.size} or [arrays[0].dtype]))
+    dtype = batch_dtype(found, stored is not None and stored.parsed, pad if nullable or not dense else 0)
+    absent = np.full(arrays[0].shape if dense else (0, *arrays[0].shape[1:]), pad if nullable else 0, dtype)
+    given = iter(arrays)
+    arrays = [absent if value is None else next(given) for value in values]
+    if len({array.shape for array in arrays}) == 1:
+        tensor = torch.from_numpy(np.stack(arrays, dtype=dtype, casting="unsafe"))
+    else:
+        tensor = torch.from_numpy(pad_arrays(arrays, dtype, pad))
+    bfloat16 = getattr(present[0], "dtype", None) is torch.bfloat16 if present else stored and stored.bfloat16
+    batch: Batch = {name: tensor.to(torch.bfloat16) if bfloat16 else tensor}
+    if not dense:
+        batch[f"{name}_lengths"] = np.array([len(array) for array in arrays], np.int64)
+    if stored is not None and None in stored.shape[1:] and not dense:
+        batch[f"{name}_shapes"] = np.array([array.shape for array in arrays], np.int64)
+    if nullable:
+        batch[f"{name}_valid"] = np.array([value is not None for value in values])
+    return batch
+
+
+def _as_arrays(values: list[Any], stored: Field | None) -> list[NDArray[Any]] | None:
+    """None unless all the values are numeric and of one rank."""
+    known = stored.dtype if stored else None
+    if not values:
+        return [np.zeros([size or 0 for size in stored.shape], known)] if stored and known is not None else None
+    arrays = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        elif isinstance(value, list | tuple) and not (stored and known is None and str(stored.type).startswith("list")):
+            try:
+                value = np.array(value, None if len(value) else known or np.int64)
+            except ValueError:
+                return None
+        elif not isinstance(value, np.ndarray | np.generic | numbers.Number):
+            return None
+        arrays.append(np.asarray(value))
+    alike = all(array.dtype.kind in "biufc" and array.ndim == arrays[0].ndim for array in arrays)
+    return arrays if alike else None

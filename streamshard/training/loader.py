@@ -1,0 +1,117 @@
+"""The DataLoader that knows how far the training loop has come."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from streamshard.errors import SettingsError
+from streamshard.order.cursor import Position
+from streamshard.reading.arguments import whole_number
+from streamshard.training.dataset import Dataset
+from streamshard.training.progress import Progress
+from streamshard.training.workers import Task, Workers
+
+_INSTEAD = {
+    "batch_size": "Pass batch_size= to the Dataset.",
+    "shuffle": "Pass shuffle= to the Dataset.",
+    "sampler": "Give the Dataset a view such as source.sampled(sampler), or its shuffle= and seed=.",
+    "batch_sampler": "Pass batch_size=, bucket= or max_tokens= to the Dataset.",
+    "drop_last": 'Pass tail="drop" to the Dataset.',
+}
+
+
+class Loader(DataLoader[Any]):
+    """Iterates a Dataset epoch after epoch, and counts the batches that were received, not those fetched ahead.
+
+    It takes a DataLoader's options. Reading happens on threads of this process; workers run the transforms, and none is
+    started if there is nothing for it to run.
+    """
+
+    dataset: Dataset
+
+    def __init__(self, dataset: Dataset, **options: Any) -> None:
+        if not isinstance(dataset, Dataset):
+            raise SettingsError(f"Loader takes a streamshard.Dataset, not {type(dataset).__name__}.")
+        for name, advice in _INSTEAD.items():
+            value = options.pop(name, None)
+            if value is not None and (value is not False or name == "shuffle"):
+                raise SettingsError(f"Loader takes no {name}. {advice}")
+        if not options.get("in_order", True):
+            raise SettingsError("in_order=False would make the order depend on timing, and resuming impossible.")
+        # Without a generator of its own, iter() draws from torch's global one and shifts dropout after a resume.
+        options["generator"] = options.get("generator") or torch.Generator()
+        super().__init__(dataset, batch_size=None, **options)
+        collate = options.pop("collate_fn", None)
+        if not (dataset.finish.has_transforms or collate or self.worker_init_fn):
+            options = {name: options[name] for name in ("generator", "pin_memory") if name in options}
+        needed = options.get("num_workers") or self.pin_memory or collate
+        self._workers = Workers(dataset.finish, collate, options) if needed else None
+        self._progress = Progress(target=dataset.progress.target or dataset.progress.origin.at(0))
+        self._ended = False
+        dataset.followers.add(self)
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    @property
+    def step(self) -> int:
+        """The batches already delivered in this epoch."""
+        return self._position.step
+
+    def __len__(self) -> int:
+        return self.dataset.length_at(self._position)
+
+    def state_dict(self) -> dict[str, str]:
+        return self.dataset.run.state_at(self._position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        position = self.dataset.run.position_of(state)
+        finished = position.step and position.step >= self.dataset.run.epoch(position).length(0)
+        self._go_to(Position(position.epoch + 1) if finished else position)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
+        self._progress.set_epoch(whole_number(epoch, "epoch", 0))
+        self.dataset.shown = self._progress
+
+    def seek(self, step: int) -> None:
+        """Makes the next pass start at this step of the epoch."""
+        self._go_to(self.dataset.position_at(self._position, step))
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._go_to(self._progress.target or self._position.at(0))
+        return self._pass()
+
+    @property
+    def _position(self) -> Position:
+        position = self._progress.position
+        return Position(position.epoch + 1) if self._ended and self._progress.target is None else position
+
+    def _go_to(self, position: Position) -> None:
+        self._progress.go_to(position)
+        self.dataset.shown = self._progress
+
+    def _pass(self) -> Iterator[Any]:
+        progress, start = self._progress, self._position
+        length = self.dataset.length_at(start)
+        progress.begin(start)
+        self._ended = start.step >= length
+        batches = self._workers.run(self._tasks(start)) if self._workers else self.dataset.batches(start)
+        with contextlib.closing(batches):
+            for step, batch in enumerate(batches, start.step + 1):
+                # Lightning never asks for the batch after the last, so the epoch moves on before that one is given.
+                progress.origin, progress.step, self._ended = start, step, step == length
+                yield batch
+
+    def _tasks(self, start: Position) -> Generator[Task, None, None]:
+        epoch, rank = self.dataset.run.epoch(start), self.dataset.rank
+        remote = self._workers is not None and self.num_workers > 0
+        with contextlib.closing(self.dataset.steps(start)) as steps:
+            for step in steps:
+                yield step.alone() if remote else step, epoch.key_at(step.number, rank)

@@ -1,0 +1,45 @@
+"""Finding this process's rank and the world size."""
+
+from __future__ import annotations
+
+import os
+
+import torch.distributed as dist
+
+from streamshard.errors import SettingsError
+from streamshard.reading.arguments import whole_number
+
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    # Only srun sets the second. In a batch script, SLURM_NTASKS counts tasks that may never be started.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The arguments, else the process group, else the launcher's environment, else 0 of 1."""
+    if rank is None or world_size is None:
+        found_rank, found_size = _detect()
+        if rank is None and world_size not in (None, 1, found_size):
+            raise SettingsError(
+                f"world_size={world_size} needs rank= too: this process is {found_rank} of {found_size}."
+            )
+        rank = (0 if world_size == 1 else found_rank) if rank is None else rank
+        world_size = found_size if world_size is None else world_size
+    world_size = whole_number(world_size, "world_size")
+    return whole_number(rank, f"With world_size={world_size}, rank", 0, world_size - 1), world_size
+
+
+def _detect() -> tuple[int, int]:
+    if in_process_group():
+        return dist.get_rank(), dist.get_world_size()
+    for names in _LAUNCHERS:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdigit() and size.isdigit():
+            return int(rank), int(size)
+    return 0, 1

@@ -1,0 +1,109 @@
+"""Sending steps to worker processes for their transforms, and bringing the batches back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from streamshard.errors import StreamshardError
+from streamshard.reading.batch import Step
+from streamshard.training.finish import Finish
+from streamshard.training.seeding import seeded
+
+Task = tuple[Step, int]  # With the key that seeds its transforms.
+_SHARED_MEMORY_BYTES = 1 << 20  # A smaller tensor crosses faster through the pipe, as numpy.
+
+
+class Workers:
+    """A stock DataLoader whose sampler hands out samples, not indices.
+
+    The main process reads each block once, however many workers there are, and a worker needs no position, storage
+    connection or buffer of its own.
+    """
+
+    def __init__(self, finish: Finish, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
+        self._feed = _Feed()
+        self._persistent = bool(options.get("persistent_workers"))
+        self._loader: DataLoader[Any] = DataLoader(
+            _Job(finish, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options
+        )
+
+    def run(self, tasks: Generator[Task, None, None]) -> Generator[Any, None, None]:
+        with contextlib.closing(tasks):
+            errors: list[StreamshardError] = []
+            self._feed.tasks = _until_error(tasks, errors)
+            parcels: Any = iter(self._loader)
+            try:
+                for parcel in parcels:
+                    yield parcel.open()
+            finally:
+                # A traceback would otherwise keep the workers alive.
+                if self._loader.num_workers and not self._persistent:
+                    parcels._shutdown_workers()
+            if errors:
+                raise errors[0]
+
+
+def _until_error(tasks: Iterator[Task], errors: list[StreamshardError]) -> Iterator[Task]:
+    """Tasks are drawn ahead of the training loop, which must still get every batch before the one that failed."""
+    try:
+        yield from tasks
+    except StreamshardError as error:
+        errors.append(error)
+
+
+class _Feed:
+    tasks: Iterator[Task] = iter(())
+
+    def __iter__(self) -> Iterator[Task]:
+        return self.tasks
+
+
+@dataclass(frozen=True)
+class _Job(Dataset["_Parcel"]):
+    finish: Finish
+    collate: Callable[[Any], Any] | None
+
+    def __getitem__(self, task: Task) -> _Parcel:
+        batch = self.finish(*task)
+        if self.collate:
+            with seeded(task[1] ^ (2**64 - 1)):
+                batch = self.collate(batch)
+        return _Parcel.wrap(batch) if get_worker_info() else _Parcel(batch)
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """A batch in which the tensors named by `as_numpy` travel as arrays."""
+
+    batch: Any
+    as_numpy: tuple[Any, ...] = ()
+
+    @staticmethod
+    def wrap(batch: Any) -> _Parcel:
+        if type(batch) is not dict:
+            return _Parcel(batch)
+        arrays = {}
+        for name, value in batch.items():
+            if type(value) is torch.Tensor and value.layout == torch.strided and value.nbytes < _SHARED_MEMORY_BYTES:
+                with contextlib.suppress(TypeError, RuntimeError):  # Some dtypes, and gradients, have no numpy form.
+                    arrays[name] = value.numpy()
+        return _Parcel(batch | arrays, tuple(arrays))
+
+    def open(self) -> Any:
+        for name in self.as_numpy:
+            self.batch[name] = torch.from_numpy(self.batch[name])
+        return self.batch
+
+    def pin_memory(self) -> _Parcel:
+        return _Parcel(pin_memory(self.open()))  # type: ignore[no-untyped-call]
+
+
+def _unchanged(parcel: Any) -> Any:
+    return parcel

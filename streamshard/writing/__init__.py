@@ -1,0 +1,1 @@
+"""Samples and raw files to a published dataset."""

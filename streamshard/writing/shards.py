@@ -1,0 +1,165 @@
+"""Tables to blocks, and blocks to stored shards."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.errors import InputError
+from streamshard.format import block, indexing, shard, summary
+from streamshard.format.nested import (
+    Ints,
+    children_of,
+    has_items,
+    is_record,
+    join_list,
+    join_struct,
+    null_mask,
+    offsets_of,
+    row_sizes,
+    split_list,
+)
+from streamshard.format.schema import cast, narrow, widen, with_row
+from streamshard.storage.store import Store
+
+BLOCK_SIZE = 256 << 10
+SHARD_SIZE = 128 << 20
+MAX_SAMPLE_SIZE = 1 << 30
+_FEW_SAMPLES = 16  # A block with fewer grows up to four times its size, to keep requests few.
+
+
+@dataclass(frozen=True)
+class Written:
+    """A stored shard, and the summary of its samples."""
+
+    shard: shard.Shard
+    summary: summary.Summary
+
+
+class ShardWriter:
+    """Stores samples as shards, which belong to no dataset until a manifest names them.
+
+    `types` starts as the summary of the samples that the new ones must fit with, and widens as they arrive.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        index: indexing.Indexing,
+        types: summary.Summary,
+        *,
+        length_required: bool,
+        block_size: int = BLOCK_SIZE,
+        shard_size: int = SHARD_SIZE,
+    ) -> None:
+        self.types = types
+        self._store, self._index, self._length_required = store, index, length_required
+        self._block_size, self._shard_size = block_size, shard_size
+        self._written: list[Written] = []
+        self._waiting: list[pa.Array] = []
+        self._waiting_bytes = 0
+        self._parsed = True
+        self._start_shard()
+
+    def add(self, rows: pa.Array, parsed: bool = False) -> None:
+        """Takes a canonical struct array. After an `InputError`, none of it was taken."""
+        self.types = check(rows, self.types, self._index, self._length_required)
+        self._parsed &= parsed
+        self._waiting.append(rows)
+        self._waiting_bytes += rows.nbytes
+        if self._waiting_bytes >= 16 * self._block_size:
+            self._encode_waiting(last=False)
+
+    def finish(self) -> list[Written]:
+        self._encode_waiting(last=True)
+        self._store_shard()
+        return self._written
+
+    def _start_shard(self) -> None:
+        self._blocks: list[block.Block] = []
+        self._lengths: list[Ints] = []
+        self._columns: list[list[pa.Array]] = []
+        self._summary = summary.Summary()
+        self._raw_size = 0
+
+    def _encode_waiting(self, last: bool) -> None:
+        if not any(map(len, self._waiting)):
+            return
+        rows = _concat(self._waiting)
+        stored = narrow(rows)
+        cuts = _block_cuts(row_sizes(stored), self._block_size)
+        if not last:
+            cuts.pop()  # The last block may still grow.
+        self._waiting, self._waiting_bytes = [rows[cuts[-1] :]], 0
+        lengths = indexing.lengths(rows, self._index, self._length_required)
+        first = 0
+        for start, end in zip(cuts, cuts[1:], strict=False):
+            self._blocks.append(block.encode(stored[start:end]))
+            self._lengths.append(lengths[start:end])
+            self._raw_size += self._blocks[-1].raw_size
+            if self._raw_size >= self._shard_size or end == cuts[-1]:
+                self._note(rows[first:end])
+                first = end
+            if self._raw_size >= self._shard_size:
+                self._store_shard()
+
+    def _note(self, rows: pa.Array) -> None:
+        self._summary = summary.merge(self._summary, summary.summarize(rows, self._parsed))
+        self._columns.append(indexing.columns(rows, self._index))
+
+    def _store_shard(self) -> None:
+        if self._blocks:
+            columns = [_concat(list(pieces)) for pieces in zip(*self._columns, strict=True)]
+            entry, data = shard.encode(self._blocks, self._lengths, columns, self._summary)
+            self._store.write(entry.name, data)
+            self._written.append(Written(entry, self._summary))
+            self._start_shard()
+
+
+def check(rows: pa.Array, types: summary.Summary, index: indexing.Indexing, length_required: bool) -> summary.Summary:
+    """`types`, widened to hold these samples. Raises `InputError`, with the row, unless all of them can be stored."""
+    try:
+        types = summary.merge(types, summary.summarize_types(rows))
+    except InputError as error:
+
+        def attempt(count: int) -> summary.Summary:
+            return summary.merge(types, summary.summarize_types(_without_unused_types(rows[:count])))
+
+        raise with_row(error, len(rows), attempt) from None
+    if len(rows):
+        indexing.lengths(rows, index, length_required)
+        indexing.columns(rows, index)
+    if rows.nbytes > MAX_SAMPLE_SIZE and (large := row_sizes(rows) > MAX_SAMPLE_SIZE).any():
+        raise InputError("the sample is larger than 1 GiB. Split it.", row=int(large.argmax()))
+    return types
+
+
+def _without_unused_types(array: pa.Array) -> pa.Array:
+    """Untyped where there is no value, so that a conflict shows first at the row that causes it."""
+    if array.null_count == len(array):
+        return pa.nulls(len(array))
+    if is_record(array.type):
+        children = {name: _without_unused_types(child) for name, child in children_of(array).items()}
+        return join_struct(children, len(array), null_mask(array))
+    if has_items(array.type) and not pa.types.is_map(array.type):
+        lengths, items = split_list(array)
+        return join_list(lengths, _without_unused_types(items), null_mask(array))
+    return array
+
+
+def _concat(arrays: list[pa.Array]) -> pa.Array:
+    kind = functools.reduce(widen, (array.type for array in arrays))
+    return pa.concat_arrays([cast(array, kind) for array in arrays])
+
+
+def _block_cuts(sizes: Ints, block_size: int) -> list[int]:
+    ends = offsets_of(sizes)
+    cuts = [0]
+    while (start := cuts[-1]) < len(sizes):
+        usual, most = np.searchsorted(ends, ends[start] + np.array([1, 4]) * block_size, "right") - 1
+        end = max(usual, min(most, start + _FEW_SAMPLES), start + 1)
+        cuts.append(int(min(end, start + block.MAX_SAMPLES)))
+    return cuts

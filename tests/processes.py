@@ -78,6 +78,8 @@ class Ranks:
 
     def _start(self, rank: int, world_size: int) -> subprocess.Popen[bytes]:
         launcher = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size), "OMP_NUM_THREADS": "1"}
+        # The rank must find a test module under the name that pytest gave it.
+        launcher["PYTHONPATH"] = os.pathsep.join(sys.path)
         with (self._folder / f"output-{rank}").open("wb") as output:
             return subprocess.Popen(
                 [sys.executable, "-u", "-m", "tests.processes", str(self._folder)],

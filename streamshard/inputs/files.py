@@ -1,0 +1,182 @@
+"""Input files: finding them from names, folders and globs, and opening them through any compression."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import fsspec
+import pyarrow as pa
+
+from streamshard.errors import InputError, StorageError, StreamshardError
+
+_HEAD_BYTES = 4096
+
+# What tools and people leave beside the data. A folder's listing leaves these out; naming one still reads it.
+_NOT_DATA = re.compile(r"(.*/)?(\..*|__MACOSX/.*|_SUCCESS|_(common_)?metadata|(README|LICEN[CS]E)(\.(md|txt|rst))?)")
+
+
+@dataclass(frozen=True)
+class _Compression:
+    suffixes: tuple[str, ...]
+    magic: bytes
+    open: Callable[[Any], Any]
+
+
+_COMPRESSIONS = {
+    "gzip": _Compression((".gz", ".gzip"), rb"\x1f\x8b", gzip.open),
+    "bzip2": _Compression((".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+    "xz": _Compression((".xz",), rb"\xfd7zXZ\x00", lzma.open),
+    # Arrow's reader, because zstandard's takes a truncated frame for the end of the file.
+    "zstd": _Compression(
+        (".zst", ".zstd"),
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+        lambda raw: pa.CompressedInputStream(raw, "zstd"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class File:
+    """One input file. It holds no connection, so it can be sent to another process."""
+
+    name: str  # as messages show it
+    url: str
+    size: int
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def suffix(self) -> str:
+        """The extension in lower case, less that of a compression: ".jsonl" for "a.JSONL.gz"."""
+        stem, suffix = os.path.splitext(self.name.lower().split("?")[0])
+        if any(suffix in compression.suffixes for compression in _COMPRESSIONS.values()):
+            return os.path.splitext(stem)[1]
+        return suffix
+
+
+class Stream:
+    """An open file: `raw` is the seekable stored bytes, and `read` gives them decompressed."""
+
+    def __init__(self, file: File, raw: Any) -> None:
+        self.raw = raw
+        self._file = file
+        start = raw.read(16)
+        raw.seek(0)
+        self.compression = next((name for name, kind in _COMPRESSIONS.items() if re.match(kind.magic, start)), None)
+        self._content = _COMPRESSIONS[self.compression].open(raw) if self.compression else raw
+
+    def read(self, size: int) -> bytes:
+        try:
+            return bytes(self._content.read(size))
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            # The decompressors raise OSError too, but only the storage's has an error number.
+            if self.compression is None or getattr(error, "errno", None):
+                raise
+            reason = f"the {self.compression} data is damaged or cut short ({error}). Fetch or write the file again."
+            raise InputError(reason, file=self._file.name) from error
+
+
+@contextmanager
+def opened(file: File) -> Iterator[Stream]:
+    with _reaching(file.name):
+        filesystem, path = fsspec.core.url_to_fs(file.url, **file.storage_options)
+        with filesystem.open(path, "rb", cache_type="none") as raw:
+            yield Stream(file, raw)
+
+
+def head(file: File) -> bytes:
+    """The first few KiB of the content, to recognise it by."""
+    with opened(file) as stream:
+        return stream.read(_HEAD_BYTES)
+
+
+def find(name: str, storage_options: Mapping[str, Any] | None = None, output: str | None = None) -> list[File]:
+    """The files that a file name, a folder or a glob stands for, sorted by name, less those inside `output`."""
+    options = options_for(name, storage_options)
+    with _reaching(name):
+        filesystem, path = fsspec.core.url_to_fs(name, **options)
+        # A listing cached by an earlier call would miss new files and give old sizes.
+        filesystem.invalidate_cache()
+        # A name that exists is taken as it is, so that "data[1].jsonl" needs no escaping.
+        if filesystem.isfile(path):
+            return [File(name, name if _is_remote(name) else path, _size(filesystem, name, path, {}), options)]
+        if filesystem.isdir(path):
+            found = _inside(filesystem, path)
+        else:
+            found = {}
+            hidden_too = path.rsplit("/", 1)[-1].startswith(".")
+            for match, details in filesystem.glob(path, detail=True).items():
+                if match.rsplit("/", 1)[-1].startswith(".") and not hidden_too:
+                    continue
+                if details["type"] != "directory":
+                    found[match] = details
+                elif "**" not in path:
+                    found.update(_inside(filesystem, match))
+        files = []
+        for match in sorted(found):
+            url = filesystem.unstrip_protocol(match) if _is_remote(name) else match
+            if "::" in name:
+                url += name[name.index("::") :]
+            if output is None or not url.startswith(_folder(output)):
+                shown = url if _is_remote(name) or os.path.isabs(name) else os.path.relpath(url)
+                files.append(File(shown, url, _size(filesystem, shown, match, found[match]), options))
+    if not files:
+        raise InputError("no file is there. Check the name, folder or glob.", file=name)
+    return files
+
+
+def options_for(url: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """One set of options serves a whole conversion, and a local path has no use for a bucket's keys."""
+    return dict(storage_options or {}) if _is_remote(url) else {}
+
+
+def _is_remote(url: str) -> bool:
+    return "://" in url and not url.startswith(("file://", "local://"))
+
+
+def _folder(url: str) -> str:
+    return (url if _is_remote(url) else str(fsspec.core.strip_protocol(url))).rstrip("/") + "/"
+
+
+def _inside(filesystem: Any, folder: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for path, details in filesystem.find(folder, detail=True).items():
+        if path.endswith("/") or _NOT_DATA.fullmatch(path[len(folder) :].lstrip("/")):
+            continue
+        linked_folder = details.get("islink") and filesystem.isdir(path)
+        found.update(_inside(filesystem, path + "/") if linked_folder else {path: details})
+    return found
+
+
+def _size(filesystem: Any, name: str, path: str, listed: Mapping[str, Any]) -> int:
+    # A listing gives a link's own size, not its target's.
+    details = listed if listed.get("type") == "file" and not listed.get("islink") else filesystem.info(path)
+    if details.get("size") is None:
+        raise InputError("its server does not tell its size. Download it and convert the copy.", file=name)
+    if details["type"] != "file":
+        raise InputError("it is not a regular file. Save its content to a file and convert that.", file=name)
+    return int(details["size"])
+
+
+@contextmanager
+def _reaching(name: str) -> Iterator[None]:
+    """Each fsspec backend has exceptions of its own; callers get ours."""
+    try:
+        yield
+    except (StreamshardError, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise InputError("no file is there. Check the name, folder or glob.", file=name) from error
+    except ImportError as error:
+        advice = "pip install 'streamshard[s3]'" if name.startswith("s3") else "Install the fsspec backend for it"
+        raise StorageError(f"{name}: {error}. {advice}.") from error
+    except Exception as error:
+        raise StorageError(f"{name} cannot be read: {error}. Check the address and your access to it.") from error

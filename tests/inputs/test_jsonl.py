@@ -1,0 +1,113 @@
+import json
+import math
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamshard import InputError
+from streamshard.format.values import from_samples
+from streamshard.inputs import jsonl
+from tests.inputs.reading import numbered, samples
+
+
+def write(folder, *lines):
+    path = folder / "a.jsonl"
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["2024-01-02", "2024-01-02 03:04:05", None],
+        [{"at": ["2024-01-02T03:04:05Z"], "none": None, "empty": []}],
+        ["007", "1e5", "null"],
+        [2**63, 2**64 + 1, -(10**25) - 1, 1],
+        [[2**63 + 1]],
+        [{"id": 2**53 + 1}],
+        [1e300, math.inf, 0.1],
+        [[], [None, 1], None],
+    ],
+    ids=str,
+)
+def test_values_are_not_retyped(tmp_path, values):
+    path = write(tmp_path, *(json.dumps({"v": value}) for value in values))
+    assert samples(path) == [{"v": value} for value in values]
+
+
+def test_ordinary_lines_never_need_the_python_parser(tmp_path, monkeypatch):
+    monkeypatch.delattr(jsonl, "_parse_with_python")
+    sample = {"day": "2024-01-02", "none": None, "code": "[{" * 600, "pairs": [[1.5, 2]] * 600}
+    assert samples(write(tmp_path, json.dumps(sample), "", f" {json.dumps(sample)}\t")) == [sample] * 2
+
+
+ROWS = st.fixed_dictionaries(
+    {},
+    optional={
+        "number": st.none() | st.integers(-(2**52), 2**52) | st.floats(-1e15, 1e15),
+        "text": st.none() | st.text() | st.dates().map(str),
+        "lists": st.none() | st.lists(st.none() | st.lists(st.none() | st.integers(-(2**63), 2**63 - 1))),
+        "turns": st.lists(st.none() | st.fixed_dictionaries({}, optional={"a": st.booleans(), "b": st.text()})),
+    },
+)
+
+
+@settings(max_examples=40)
+@given(rows=st.lists(ROWS, min_size=1, max_size=6), escaped=st.booleans())
+def test_both_parsers_give_the_same_table(rows, escaped):
+    texts = pa.array([json.dumps(row, ensure_ascii=escaped) for row in rows])
+    assert jsonl._parse_with_arrow(texts).equals(from_samples(rows))
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason", "field"),
+    [
+        ('{"v": 1', "not valid JSON", None),
+        ('{"v": 1}{"v": 2}', "not valid JSON", None),
+        ('{"v": 1},', "not valid JSON", None),
+        ("null", "not a JSON object", None),
+        ('[{"v": 1}]', "jq -c", None),
+        ('{"v": 1, "v": 2}', "appears twice", "v"),
+        ('{"v": "n/a"}', "earlier samples hold", "v"),
+        ('{"v": true}', "earlier samples hold", "v"),
+        ('{"v": 1e400}', "too large", None),
+        ('{"w": "\\ud83d"}', "half of a character", "w"),
+        pytest.param('{"w": 1' + "0" * 5000 + "}", "digits", ..., id="long integer"),
+        pytest.param('{"w": ' + "[" * 60 + "]" * 60 + "}", "nested more than", None, id="deep"),
+        pytest.param('{"w": ' + "[" * 200_000 + "]" * 200_000 + "}", "nested more than", None, id="very deep"),
+    ],
+)
+def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, bad, reason, field):
+    path = write(tmp_path, '{"v": 1}', "", bad, '{"v": 2}')
+    with pytest.raises(InputError, match=f"a.jsonl line 3: .*{reason}") as caught:
+        samples(path)
+    assert field in (..., caught.value.field)
+    rejected = []
+    kept = numbered(path, reject=lambda error, record: rejected.append((error.line, record)))
+    assert kept == [(1, {"v": 1}), (4, {"v": 2})]
+    assert rejected == [(3, bad.encode())]
+
+
+def test_objects_that_straddle_lines_are_refused_even_if_the_count_is_right(tmp_path):
+    with pytest.raises(InputError, match="line 1"):
+        samples(write(tmp_path, '{"v": 1}{"v":', "2}"))
+
+
+def test_a_long_integer_is_not_rounded_to_join_floats(tmp_path):
+    with pytest.raises(InputError, match=r"line 2: .*lose digits"):
+        samples(write(tmp_path, '{"v": 0.5}', f'{{"v": {2**53 + 1}}}'))
+
+
+def test_an_unwanted_field_may_hold_anything(tmp_path):
+    path = write(tmp_path, '{"v": 1, "junk": 1}', '{"v": 2, "junk": "x"}')
+    assert samples(path, drop=frozenset({"junk"})) == [{"v": 1}, {"v": 2}]
+
+
+def test_keys_that_differ_on_every_line_are_refused_before_they_fill_memory(tmp_path):
+    path = write(tmp_path, *(json.dumps({"v": row, "counts": {f"word{row}": 1}}) for row in range(30_000)))
+    with pytest.raises(InputError, match=r"a.jsonl line \d+: .*--drop") as caught:
+        samples(path)
+    assert caught.value.field == "counts"
+    assert samples(path, keep=frozenset({"v"})) == [{"v": row} for row in range(30_000)]

@@ -1,0 +1,37 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from streamshard import InputError
+from streamshard.inputs import parquet
+from streamshard.inputs.files import find
+from tests.inputs.reading import numbered, samples
+
+ROWS = [{"id": row, "a.b": f"text {row}", "a": {"b": row / 2}} for row in range(100)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=7, compression=None, write_page_checksum=True)
+    return path
+
+
+@pytest.mark.parametrize("part_bytes", [1, 2000, 10**9])
+def test_any_cut_gives_each_row_once_with_its_number(path, part_bytes):
+    assert numbered(path, part_bytes, chunk_bytes=300) == list(enumerate(ROWS, 1))
+    parts = parquet.split(find(str(path))[0], part_bytes)
+    assert sum(part.size for part in parts) == path.stat().st_size
+    assert (len(parts) > 1) == (part_bytes < 10**9)
+
+
+@pytest.mark.parametrize("field", ["id", "a.b", "a"])
+def test_only_the_wanted_column_is_read(path, field):
+    assert samples(path, keep=frozenset({field})) == [{field: row[field]} for row in ROWS]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-20], lambda data: data.replace(b"text 52", b"text 25")])
+def test_damage_is_refused(path, damage):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match=r"a.parquet: it is damaged"):
+        samples(path)

@@ -1,0 +1,192 @@
+"""Adding a `tokens` field, from UTF-8 bytes or with a Hugging Face tokenizer."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import fsspec
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamshard.errors import InputError, SettingsError
+from streamshard.format.manifest import Tokenizing
+from streamshard.inputs.files import options_for
+
+FIELD = "tokens"
+
+_BYTES_EOS = 256
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+# The library's result takes about 100 bytes a token, so a chunk goes to it in batches of this much text.
+_BATCH_BYTES = 1 << 20
+
+Ints = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    record: Tokenizing
+    encode: Callable[[pa.LargeStringArray], tuple[Ints, Ints]]  # all the ids in a row, and how many each text has
+    append: int | None
+
+    def add_tokens(self, table: pa.Table) -> pa.Table:
+        """The table with a `tokens` column. An `InputError` has the row at fault."""
+        if FIELD in table.column_names:
+            reason = f'there is a field "{FIELD}" already. Pass --drop {FIELD} to replace it, or leave out --tokenizer.'
+            raise InputError(reason, field=FIELD, row=max(pc.index(table[FIELD].is_valid(), True).as_py(), 0))
+        ids, counts = self.encode(_texts(table, self.record.field))
+        if self.append is not None:
+            ids, counts = np.insert(ids, np.cumsum(counts), self.append), counts + 1
+        offsets = pa.array(np.concatenate([[0], np.cumsum(counts)]), pa.int32())
+        return table.append_column(FIELD, pa.ListArray.from_arrays(offsets, pa.array(ids)))
+
+
+def load_tokenizer(
+    name: str,
+    text: str,
+    *,
+    eos: bool = False,
+    eos_token: str | None = None,
+    special_tokens: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Tokenizer:
+    """`name` is "bytes", a tokenizer.json or the folder that holds one, or a model on the Hugging Face Hub."""
+    if name == "bytes":
+        if special_tokens or eos_token is not None:
+            raise SettingsError(f"--tokenizer bytes has no special tokens. Its --eos appends {_BYTES_EOS}.")
+        end = _BYTES_EOS if eos else None
+        return Tokenizer(Tokenizing(name, text, end, 256 + eos), _encode_bytes, end)
+    try:
+        import tokenizers
+    except ImportError:
+        raise SettingsError(f"--tokenizer {name} needs a library: pip install 'streamshard[tokenizers]'.") from None
+    fetch = _locate(name, storage_options)
+    try:
+        definition = json.loads(fetch("tokenizer.json"))
+        # A tokenizer saved during training carries that job's settings, which would cut, pad or vary the tokens.
+        definition.update(truncation=None, padding=None)
+        if definition["model"].get("dropout"):
+            definition["model"]["dropout"] = None
+        library = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        if hasattr(library, "compile"):  # since tokenizers 1.0
+            library = library.compile()
+    except Exception as error:  # the libraries raise plain Exception, among others
+        detail = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise SettingsError(
+            f'The tokenizer "{name}" cannot be loaded ({detail}). '
+            "Pass bytes, the path of a tokenizer.json, or the name of a Hugging Face model that has one."
+        ) from error
+    end = append = None
+    if eos or eos_token is not None:
+        token = _end_token(definition, fetch) if eos_token is None else eos_token
+        end = append = library.token_to_id(token)
+        if end is None:
+            raise SettingsError(f'The tokenizer has no token "{token}". Name its end token with --eos-token.')
+        plain, marked = (library.encode("0", add_special_tokens=special).ids for special in (False, special_tokens))
+        if marked[-1:] == [end] != plain[-1:]:
+            append = None
+    record = Tokenizing(name, text, end, max(library.get_vocab().values()) + 1)
+    return Tokenizer(record, lambda texts: _encode(library, special_tokens, texts), append)
+
+
+def _locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[str], bytes]:
+    """A function that fetches one of the tokenizer's files by its usual name."""
+    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json") and not os.path.exists(name)
+
+    def fetch(file: str) -> bytes:
+        if on_hub:
+            import huggingface_hub
+
+            with open(huggingface_hub.hf_hub_download(name, file), "rb") as handle:
+                return handle.read()
+        filesystem, path = fsspec.core.url_to_fs(name, **options_for(name, storage_options))
+        if filesystem.isdir(path):
+            path = f"{path}/{file}"
+        elif file != "tokenizer.json":
+            path = f"{path.rpartition('/')[0]}/{file}"
+        return bytes(filesystem.cat_file(path))
+
+    return fetch
+
+
+def _end_token(definition: Mapping[str, Any], fetch: Callable[[str], bytes]) -> str:
+    """tokenizer.json does not say which token ends a text. The file beside it may, or else the token's name."""
+    try:
+        named = json.loads(fetch("tokenizer_config.json")).get("eos_token")
+    except Exception as error:
+        # Guessing after any other failure could give another token than the last conversion got.
+        if not isinstance(error, FileNotFoundError) and "EntryNotFound" not in type(error).__name__:
+            reason = f"tokenizer_config.json cannot be read ({error}). Name the end token with --eos-token."
+            raise SettingsError(reason) from error
+        named = None
+    if named:
+        return str(named["content"] if isinstance(named, dict) else named)
+    usual = [token["content"] for token in definition.get("added_tokens", ()) if token["content"] in _USUAL_END_TOKENS]
+    if len(usual) != 1:
+        doubt = f"may be {' or '.join(usual)}" if usual else "is not marked"
+        raise SettingsError(f"The tokenizer's end token {doubt}. Name it with --eos-token TOKEN.")
+    return str(usual[0])
+
+
+def _texts(table: pa.Table, field: str) -> pa.LargeStringArray:
+    advice = "Name the field to tokenize with --text."
+    if field not in table.column_names:
+        others = f" The fields are {', '.join(table.column_names)}." if table.column_names else ""
+        raise InputError(f'there is no field "{field}".{others} {advice}', field=field, row=0)
+    column = table[field].combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.null_count:
+        row = pc.index(column.is_null(), True).as_py()
+        raise InputError(
+            f'"{field}" is missing or null, so it cannot be tokenized. Give it text.', field=field, row=row
+        )
+    if column.type in (pa.binary(), pa.large_binary()):
+        # Some Parquet writers do not mark their strings as text.
+        for row, value in enumerate(column.to_pylist()):
+            try:
+                value.decode()
+            except UnicodeDecodeError:
+                raise InputError(f'"{field}" holds bytes that are not UTF-8. {advice}', field=field, row=row) from None
+    elif column.type not in (pa.string(), pa.large_string(), pa.string_view()):
+        raise InputError(f'"{field}" is {column.type}, not text. {advice}', field=field, row=0)
+    return column.cast(pa.large_string())
+
+
+def _offsets(texts: pa.LargeStringArray) -> Ints:
+    return np.frombuffer(texts.buffers()[1], np.int64)[texts.offset : texts.offset + len(texts) + 1]
+
+
+def _encode_bytes(texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
+    offsets = _offsets(texts)
+    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+    return data[offsets[0] : offsets[-1]].astype(np.int64), np.diff(offsets)
+
+
+def _encode(library: Any, special_tokens: bool, texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
+    encode_batch = getattr(library, "encode_batch_fast", library.encode_batch)
+    cuts = np.flatnonzero(np.diff(_offsets(texts)[:-1] // _BATCH_BYTES)) + 1
+    batches = []
+    for start, stop in itertools.pairwise([0, *cuts, len(texts)]):
+        batch = texts[start:stop].to_pylist()
+        try:
+            encodings = encode_batch(batch, add_special_tokens=special_tokens)
+        except Exception:
+            for row, text in enumerate(batch, start):
+                try:
+                    library.encode(text, add_special_tokens=special_tokens)
+                except Exception as error:
+                    reason = f"the tokenizer refuses the text ({error}). Use one that has a token for unknown text."
+                    raise InputError(reason, row=int(row)) from error
+            raise
+        batches.append(pa.array((encoding.ids for encoding in encodings), pa.list_(pa.int64()), size=len(batch)))
+    lists = pa.concat_arrays(batches)
+    return lists.flatten().to_numpy(), np.diff(lists.offsets.to_numpy()).astype(np.int64)

@@ -1,0 +1,48 @@
+"""The `streamshard` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from streamshard import __version__
+from streamshard.cli import cat, convert, info
+from streamshard.errors import StreamshardError
+
+_DEBUG = "STREAMSHARD_TRACEBACK"
+_CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            result = super().invoke(ctx)
+            sys.stdout.flush()
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except BrokenPipeError:
+            # Python flushes stdout again as it exits, and would complain there.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(_CLOSED_PIPE)
+        except Exception as error:
+            if os.environ.get(_DEBUG):
+                raise
+            if isinstance(error, StreamshardError | OSError):
+                raise click.ClickException(str(error)) from error
+            message = f"{type(error).__name__}: {error}. Set {_DEBUG}=1 to see where it arose."
+            raise click.ClickException(message) from error
+        return result
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, prog_name="streamshard")
+def main() -> None:
+    """Convert raw data to indexed, compressed shards, and look inside them."""
+
+
+main.add_command(convert.convert)
+main.add_command(info.info)
+main.add_command(cat.cat)

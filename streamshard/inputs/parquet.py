@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamshard.errors import InputError
@@ -47,6 +48,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
         rows = sum(group.num_rows for group in groups[part.start :])
         if rows == 0:
             return
+        _check_int96(part, parquet, wanted)
         size = sum(group.total_byte_size for group in groups[part.start :])
         batch_rows = min(max(request.chunk_bytes * rows // max(size, 1), 1), _MAX_CHUNK_ROWS)
         done = 0
@@ -64,14 +66,46 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
             raise InputError(reason, file=part.file.name)
 
 
+def _check_int96(part: Part, parquet: Any, wanted: list[str]) -> None:
+    """Arrow reads Spark's and Hive's INT96 times as nanoseconds, and wraps around those that do not fit."""
+    for column in parquet.schema:
+        owners = [field for field in wanted if f"{column.path}.".startswith(f"{field}.")]
+        if column.physical_type != "INT96" or not owners:
+            continue
+        with _parquet(part.file, int96_unit="ms") as coarse:
+            for batch in coarse.iter_batches(row_groups=range(part.start, part.stop), columns=[column.path]):
+                if any(_beyond_nanoseconds(array) for array in batch.columns):
+                    reason = (
+                        f'"{column.path}" holds an INT96 time outside the years 1677 to 2262. Write the file with '
+                        "timestamps in microseconds, or leave the field out with --drop."
+                    )
+                    raise InputError(reason, file=part.file.name, field=owners[0])
+
+
+def _beyond_nanoseconds(array: pa.Array) -> bool:
+    if pa.types.is_struct(array.type):
+        return any(_beyond_nanoseconds(child) for child in array.flatten())
+    if pa.types.is_nested(array.type):
+        return _beyond_nanoseconds(array.values)
+    if array.type != pa.timestamp("ms"):
+        return False
+    return bool((pc.max(pc.abs(array.cast(pa.int64()))).as_py() or 0) >= 2**63 // 10**6)
+
+
 @contextmanager
-def _parquet(file: File) -> Iterator[Any]:
+def _parquet(file: File, int96_unit: str = "ns") -> Iterator[Any]:
     with opened(file) as stream:
         if stream.compression:
             reason = f"Parquet cannot be read from inside {stream.compression}. Decompress the file first."
             raise InputError(reason, file=file.name)
         try:
-            yield pq.ParquetFile(stream.raw, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True)
+            yield pq.ParquetFile(
+                stream.raw,
+                buffer_size=_READ_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit=int96_unit,
+            )
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             # Arrow reports damage as OSError too, but only the storage's has an error number.
             if getattr(error, "errno", None) or isinstance(error, MemoryError):

@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -34,4 +36,13 @@ def test_only_the_wanted_column_is_read(path, field):
 def test_damage_is_refused(path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=r"a.parquet: it is damaged"):
+        samples(path)
+
+
+@pytest.mark.parametrize("nest", [lambda at: at, lambda at: [{"until": at}]])
+def test_an_int96_time_never_wraps_around(path, nest):
+    pq.write_table(pa.table({"at": [nest(datetime(2024, 1, 2))]}), path, use_deprecated_int96_timestamps=True)
+    assert samples(path) == [{"at": nest(datetime(2024, 1, 2))}]
+    pq.write_table(pa.table({"at": [nest(datetime(9999, 12, 31))]}), path, use_deprecated_int96_timestamps=True)
+    with pytest.raises(InputError, match="INT96"):
         samples(path)

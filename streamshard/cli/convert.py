@@ -61,6 +61,8 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
                 click.echo(f"{read}, {state.samples:,} samples", err=True)
 
         done = converting.convert(inputs, url, progress=show, **settings)
+    if not done.samples:
+        click.echo("Warning: the inputs hold no samples, so the dataset is empty.", err=True)
     manifest = source.open(url, storage_options=settings["storage_options"]).manifest
     click.echo(
         f"Wrote {done.samples:,} sample{'' if done.samples == 1 else 's'} to {url}: {decimal(manifest.stored_bytes)} "

@@ -85,6 +85,11 @@ def test_the_tokenizer_flags_reach_the_conversion(raw, tmp_path):
     assert lines(run("cat", tmp_path, "--limit", 1)) == [{"label": 0, "tokens": [0xC3, 0xA9, 256]}]
 
 
+def test_an_empty_input_draws_a_warning(tmp_path):
+    (tmp_path / "a.txt").write_text("\n")
+    assert "no samples" in run("convert", tmp_path / "a.txt", "-o", tmp_path / "out").stderr
+
+
 def test_a_failure_is_a_short_message(raw, dataset, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"a": 1}\n{"a": \n')
     for arguments, message in [

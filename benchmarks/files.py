@@ -1,5 +1,6 @@
 """Each library's copy of a workload, written once and kept between runs."""
 
+import os
 import shutil
 import sys
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Files:
             complete.unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
             contestant.module().write(workload, folder)
+            os.sync()  # so that the disk is idle again before anything is timed
             complete.touch()
             self._written.add(folder)
         return folder

@@ -94,9 +94,10 @@ def _field(rows: pa.Array, name: str, role: str, required: bool) -> pa.Array:
         others = [key for key, child in children_of(rows[row : row + 1]).items() if not child.null_count]
         reason = f'the {role} field "{name}" is missing. The sample has: {", ".join(others) or "no field"}.'
         raise InputError(reason, field=name, row=row)
-    if is_tensor(array.type) and not split_list(array.flatten()[0])[0].any():
+    if is_tensor(array.type) and _sizes(array) is None:
         # Arrays without axes, such as torch.tensor(3), count as numbers.
-        return pc.list_element(array.flatten()[1], 0)
+        numbers = pc.list_element(array.flatten()[1], 0)
+        return numbers if required or types.is_integer(numbers.type) else pa.nulls(len(rows))
     return array
 
 

@@ -98,7 +98,7 @@ def decode(data: bytes, url: str) -> Manifest:
     if body[: len(MAGIC)] != MAGIC or zlib.crc32(body) != int.from_bytes(data[-4:], "little"):
         raise CorruptDataError("the manifest fails its checksum. Restore it from a copy, or convert again.", shard=url)
     try:
-        message = pb.Manifest.FromString(body[len(MAGIC) :])
+        message = pb.Manifest.FromString(body[len(MAGIC) :])  # type: ignore[arg-type]
         if message.version > VERSION or message.features:
             needs = ", ".join([f"format version {message.version}", *message.features])
             raise StreamshardError(f"{url} needs {needs}. Upgrade streamshard to read it.")

@@ -11,7 +11,7 @@ import decimal
 import functools
 import itertools
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
         return pa.nulls(len(values))
     if len(classes) == 1 and classes <= {bool, int, float, str, bytes, list, dict}:
         return _from_alike(values, path, depth)
-    groups: dict[Hashable, list[int]] = {}
+    groups: dict[object, list[int]] = {}
     for position, value in enumerate(values):
         groups.setdefault(_likeness(value), []).append(position)
     parts = [_from_alike([values[i] for i in positions], path, depth) for positions in groups.values()]
@@ -77,7 +77,7 @@ def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
     return pa.concat_arrays([cast(part, kind, path) for part in parts]).take(order)
 
 
-def _likeness(value: Any) -> Hashable:
+def _likeness(value: Any) -> object:
     if hasattr(value, "dtype"):
         return type(value), value.dtype, getattr(value, "ndim", 0) == 1
     return type(value), getattr(value, "tzinfo", None) is None
@@ -205,7 +205,7 @@ def _to_scalars(array: pa.Array) -> list[Any]:
     except (ValueError, OverflowError):
         # Python's datetime has no nanoseconds and no year past 9999.
         raw = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32()).to_pylist()
-        unit = getattr(array.type, "unit", "D" if array.type.bit_width == 32 else "ms")
+        unit: Any = getattr(array.type, "unit", "D" if array.type.bit_width == 32 else "ms")
         moment: Any = np.datetime64 if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type) else None
         return [None if value is None else (moment or np.timedelta64)(value, unit) for value in raw]
 

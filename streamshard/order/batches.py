@@ -15,12 +15,12 @@ def length_classes(lengths: Ints) -> Ints:
     """Rises with length: exact up to 64, and then in classes 1.6% to 3.1% wide."""
     below = np.maximum(lengths - 1, 0)
     shift = np.maximum(np.frexp(below)[1] - _CLASS_BITS, 0).astype(np.int64)
-    return (shift << (_CLASS_BITS - 1)) + (below >> shift)
+    return np.asarray((shift << (_CLASS_BITS - 1)) + (below >> shift))
 
 
 def fits(lengths: Ints, budget: Budget) -> Ints:
     """How many samples of each length fit in a batch."""
-    return np.clip(budget.max_tokens // np.maximum(lengths, 1), 1, budget.max_rows or None)
+    return np.asarray(np.clip(budget.max_tokens // np.maximum(lengths, 1), 1, budget.max_rows or None))
 
 
 def costs(lengths: Ints, budget: Budget) -> Ints:
@@ -34,7 +34,7 @@ def slack(shortest: int, longest: int, budget: Budget) -> int:
     those shortfalls add up to at most ln(largest fit / smallest fit). One more batch covers the last, partial one, and
     another the sample that crosses the pool's end.
     """
-    most, fewest = fits(np.array([shortest, longest]), budget).tolist()
+    most, fewest = map(int, fits(np.array([shortest, longest]), budget))
     doublings = (-(-most // fewest) - 1).bit_length()
     return 2 * BATCH_COST + doublings * (BATCH_COST * 7 // 10)
 

@@ -34,8 +34,10 @@ def choose_geometry(
     """`steps` is at most the real count, and `fewest_steps` is what a pool needs to be worth cutting."""
     ranks = layout.virtual_ranks
     batch_bytes = total_bytes // max(1, steps * ranks)
-    good = max(1, _GOOD_BLOCKS * block_bytes * settings.shuffle, _GOOD_BATCHES * batch_bytes * settings.bucket)
-    buffer = layout.buffer_size or min(max(MAX_LANES * good, SMALLEST_DEFAULT_BUFFER), LARGEST_DEFAULT_BUFFER)
+    # Half as many blocks will do where they are large, and memory is dearer than the last bit of mixing.
+    mixing = min(_GOOD_BLOCKS * block_bytes, max(_GOOD_BLOCKS // 2 * block_bytes, SMALLEST_DEFAULT_BUFFER // MAX_LANES))
+    good = max(1, mixing * settings.shuffle, _GOOD_BATCHES * batch_bytes * settings.bucket)
+    buffer = layout.buffer_size or min(max(MAX_LANES // 2 * good, SMALLEST_DEFAULT_BUFFER), LARGEST_DEFAULT_BUFFER)
     buffer = max(buffer, block_bytes)  # A block is decoded whole, however small the buffer.
     pool = min(buffer, max(good, buffer // MAX_LANES))
 

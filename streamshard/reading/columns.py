@@ -5,6 +5,7 @@ Numbers stay in their narrow stored type until a batch is made.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,10 +38,6 @@ class Dense:
 
     def take(self, rows: Ints) -> Dense:
         return Dense(self.array.take(rows, 0), _take(self.valid, rows))
-
-    @staticmethod
-    def concat(parts: Sequence[Dense]) -> Dense:
-        return Dense(np.concatenate([part.array for part in parts]), _concat([part.valid for part in parts]))
 
     def gather(self, field: Field, pad: float) -> Gather:
         assert field.dtype is not None
@@ -79,15 +76,6 @@ class Ragged:
         flat = np.frombuffer(taken.buffers()[2], self.flat.dtype, offsets[-1])
         return Ragged(flat, offsets, self.shapes[rows], _take(self.valid, rows))
 
-    @staticmethod
-    def concat(parts: Sequence[Ragged]) -> Ragged:
-        shapes = np.concatenate([part.shapes for part in parts])
-        sizes = shapes.prod(1)
-        flats = [part.flat[: part.offsets[-1]] for part in parts]
-        # With room after the last sample, every sample starts a window as wide as the widest.
-        flat = np.concatenate([*flats, np.zeros(sizes.max(initial=0), bool)])
-        return Ragged(flat, offsets_of(sizes), shapes, _concat([part.valid for part in parts]))
-
     def gather(self, field: Field, pad: float) -> Gather:
         assert field.dtype is not None
         name, valid, dtype = field.name, self.valid, batch_dtype(field.dtype, field.parsed, pad)
@@ -108,7 +96,7 @@ class Ragged:
     def _pad_first_axis(self, dtype: np.dtype[Any], pad: float, inner: Any) -> Callable[[Ints], NDArray[Any]]:
         sizes, starts = np.diff(self.offsets), self.offsets
         widest, row_size = int(sizes.max(initial=0)), max(1, math.prod(inner))
-        flat = self.flat if len(self.flat) >= starts[-1] + widest else Ragged.concat([self]).flat
+        flat = self.flat if len(self.flat) >= starts[-1] + widest else np.append(self.flat, np.zeros(widest, bool))
         windows = sliding_window_view(flat, widest)
         by_bits = pad == 0 and flat.dtype.kind in "iu"
         # A window that starts `size` before the middle of this row marks what lies past a sample of that size.
@@ -144,19 +132,12 @@ class Ragged:
 
 @dataclass(frozen=True, eq=False)
 class Objects:
-    """Text, bytes and nested values: in Arrow, or already as Python objects where copying them again would be slow."""
+    """Text and nested values, which stay in Arrow until a batch needs them."""
 
     array: Any
 
     def take(self, rows: Ints) -> Objects:
-        return Objects(self.array.take(rows))
-
-    @staticmethod
-    def concat(parts: Sequence[Objects]) -> Objects:
-        arrays = [part.array for part in parts]
-        if any(isinstance(array, np.ndarray) for array in arrays):
-            return Objects(np.concatenate([a if isinstance(a, np.ndarray) else _as_objects(a) for a in arrays]))
-        return Objects(pa.concat_arrays(arrays))
+        return type(self)(self.array.take(rows))
 
     def gather(self, field: Field, pad: float) -> Gather:
         def gather(rows: Ints, batch: Batch) -> None:
@@ -165,8 +146,23 @@ class Objects:
         return gather
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
-        taken = self.array.take(rows)
-        return list(taken.tolist()) if isinstance(taken, np.ndarray) else to_values(taken)
+        return to_values(self.array.take(rows))
+
+
+class Blobs(Objects):
+    """Large bytes, as a numpy array of views into their blocks, so that each is copied once: into its batch."""
+
+    @staticmethod
+    def of(array: pa.Array) -> Blobs:
+        _, offsets, data = array.buffers()
+        ends = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset).tolist()
+        views = np.fromiter((data[start:end] for start, end in itertools.pairwise(ends)), object, len(array))
+        if array.null_count:
+            views[array.is_null().to_numpy(zero_copy_only=False)] = None
+        return Blobs(views)
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        return [None if view is None else view.to_pybytes() for view in self.array.take(rows)]
 
 
 Column = Dense | Ragged | Objects
@@ -177,8 +173,7 @@ def read_column(rows: pa.Array, field: Field) -> Column:
     array = pick(rows, field.path)
     if field.dtype is None:
         array = cast(array, field.type)
-        large = field.type in (pa.binary(), pa.string()) and array.nbytes >= 4096 * len(array)
-        return Objects(_as_objects(array) if large else array)
+        return Blobs.of(array) if field.large else Objects(array)
     numbers = as_numbers(array)
     if numbers is None:
         raise CorruptDataError(f'the values of "{field.name}" do not have the shape that the manifest gives')
@@ -201,29 +196,16 @@ def read_column(rows: pa.Array, field: Field) -> Column:
     return Ragged(flat, offsets_of(shapes.prod(1)), shapes, valid)
 
 
-def concat_columns(parts: Sequence[Any]) -> Column:
-    column: Column = parts[0].concat(parts)
-    return column
-
-
 def pad_arrays(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float) -> NDArray[Any]:
     shape = np.max([array.shape for array in arrays], axis=0).astype(np.int64)
     padded = np.full((len(arrays), *shape), pad, dtype)
     for row, array in enumerate(arrays):
-        padded[(row, *map(slice, array.shape))] = array
+        padded[row][tuple(slice(size) for size in array.shape)] = array
     return padded
-
-
-def _as_objects(array: pa.Array) -> NDArray[np.object_]:
-    return np.asarray(array.to_numpy(zero_copy_only=False))
 
 
 def _take(valid: Valid, rows: Ints) -> Valid:
     return None if valid is None else valid[rows]
-
-
-def _concat(parts: Sequence[Any]) -> Valid:
-    return None if parts[0] is None else np.concatenate(parts)
 
 
 def _finish(values: list[Any], field: Field, valid: Valid) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from streamshard.format.nested import VALUES, Path, find, is_tensor, type_at
 from streamshard.format.numbers import innermost
 from streamshard.format.schema import numpy_type
 from streamshard.format.summary import Summary, stacks
+
+LARGE_SAMPLE = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Field:
     shape: tuple[int | None, ...] = ()  # None for an axis whose size varies.
     nullable: bool = False
     parsed: bool = False  # Its floats all came from text.
+    large: bool = False  # It holds bytes, in a dataset of large samples.
 
     @property
     def ragged(self) -> bool:
@@ -37,14 +40,15 @@ class Field:
         return is_tensor(self.type) and self.type[1].name == "_bfloat16"
 
 
-def describe_fields(summary: Summary, names: Sequence[str] | None = None) -> tuple[Field, ...]:
+def describe_fields(summary: Summary, sample_bytes: int, names: Sequence[str] | None = None) -> tuple[Field, ...]:
     every = [field.name for field in summary.type]
     fields = []
     for name in every if names is None else dict.fromkeys(names):
         path = find(summary.type, name) if isinstance(name, str) else None
         if path is None:
             raise SettingsError(f"There is no field {name!r}. The fields are: {', '.join(every)}.")
-        fields.append(_describe(name, path, summary))
+        field = _describe(name, path, summary)
+        fields.append(replace(field, large=sample_bytes >= LARGE_SAMPLE and field.type == pa.binary()))
     return tuple(fields)
 
 

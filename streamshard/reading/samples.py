@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.reading.catalog import Catalog
-from streamshard.reading.columns import Column, concat_columns, read_column
+from streamshard.reading.collector import Collector
+from streamshard.reading.columns import Column, read_column
 from streamshard.reading.fields import Field
 
 Held = dict[int, list[Column]]  # Decoded blocks, by number.
@@ -44,23 +46,34 @@ def load(
     first_samples = catalog.first_samples
     blocks = catalog.blocks_of(wanted)
     starts = np.flatnonzero(np.diff(blocks, prepend=-1))
-    numbers = blocks[starts].tolist()
-    local = dict(zip(numbers, np.split(wanted - first_samples[blocks], starts[1:]), strict=True))
+    counts = np.diff(starts, append=len(wanted))
+    numbers, local = blocks[starts], wanted - first_samples[blocks]
+    collectors, lock = [Collector(len(wanted)) for _ in fields], threading.Lock()
+    arrived: list[int] = []
 
-    def part(number: int, columns: list[Column]) -> list[Column]:
-        whole = len(local[number]) == first_samples[number + 1] - first_samples[number]
-        return columns if whole else [column.take(local[number]) for column in columns]
+    def collect(number: int, columns: list[Column]) -> None:
+        place = int(numbers.searchsorted(number))
+        if counts[place] < first_samples[number + 1] - first_samples[number]:
+            chosen = local[starts[place] : starts[place] + counts[place]]
+            columns = [column.take(chosen) for column in columns]
+        with lock:
+            arrived.append(place)
+            for collector, column in zip(collectors, columns, strict=True):
+                collector.add(column)
 
-    def decode(number: int, block: pa.Array) -> list[Column]:
+    def decode(number: int, block: pa.Array) -> None:
         columns = [read_column(block, field) for field in fields]
         if number in keep:
             held[number] = columns
-        return part(number, columns)
+        collect(number, columns)
 
-    parts = {number: part(number, held[number]) for number in numbers if number in held}
+    missing = np.array([number for number in numbers.tolist() if number not in held], np.int64)
+    for number in held.keys() & numbers.tolist():
+        collect(number, held[number])
     for number in [number for number in held if number not in keep]:
         del held[number]
-    missing = [number for number in numbers if number not in parts]
-    parts.update(zip(missing, catalog.blocks(np.array(missing, np.int64), decode), strict=True))
-    columns = [concat_columns(pieces) for pieces in zip(*(parts[number] for number in numbers), strict=True)]
-    return Samples(fields, columns), rows
+    catalog.blocks(missing, decode)
+    # The blocks lie in the columns in the order in which they arrived.
+    new_starts = np.empty_like(starts)
+    new_starts[arrived] = offsets_of(counts[arrived])[:-1]
+    return Samples(fields, [collector.column() for collector in collectors]), spans(new_starts, counts)[rows]

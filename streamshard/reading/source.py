@@ -46,7 +46,7 @@ class Source:
     def __init__(self, catalog: Catalog, names: Sequence[str] | None = None) -> None:
         self.catalog, self._names = catalog, names
         self.is_mix = False
-        self.fields = describe_fields(catalog.summary, names)
+        self.fields = describe_fields(catalog.summary, catalog.raw_bytes // max(1, catalog.samples), names)
         self._last_block: Held = {}
 
     def __repr__(self) -> str:

@@ -13,12 +13,12 @@ import numpy as np
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.epoch import Epoch, Lane, Share
 from streamshard.reading.batch import Padding, Step, Window
+from streamshard.reading.fields import LARGE_SAMPLE
 from streamshard.reading.samples import Held, load
 from streamshard.reading.source import Source
 from streamshard.storage import ranges
 
 _LOADERS = 2
-_LARGE_SAMPLE = 16 << 10
 _WINDOW_BYTES = 16 << 20
 _WHOLE_POOL_BYTES = 512 << 20
 
@@ -96,7 +96,7 @@ def _window_cuts(share: Share, sample_bytes: int) -> list[int]:
     """Small samples load a pool at a time. Large ones load a few batches at a time, the first batch by itself."""
     count = len(share.steps)
     total = sample_bytes * len(share.ids)
-    if sample_bytes < _LARGE_SAMPLE:
+    if sample_bytes < LARGE_SAMPLE:
         return [*range(0, count, max(1, count * _WHOLE_POOL_BYTES // max(1, total))), count]
     return [0, *range(1, count, max(1, count * _WINDOW_BYTES // total)), count]
 

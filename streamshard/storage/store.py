@@ -72,7 +72,8 @@ class Store:
     def _open(self) -> tuple[Any, str]:
         # An s3fs object does not survive a fork.
         if self._opened is None or self._opened[0] != os.getpid():
-            self._opened = os.getpid(), *fsspec.core.url_to_fs(self._given, **self._options)
+            files, root = fsspec.core.url_to_fs(self._given, **self._options)
+            self._opened = os.getpid(), files, root
         return self._opened[1:]
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,7 +97,7 @@ class ShardWriter:
         self._waiting, self._waiting_bytes = [rows[cuts[-1] :]], 0
         lengths = indexing.lengths(rows, self._index, self._length_required)
         first = 0
-        for start, end in zip(cuts, cuts[1:], strict=False):
+        for start, end in itertools.pairwise(cuts):
             self._blocks.append(block.encode(stored[start:end]))
             self._lengths.append(lengths[start:end])
             self._raw_size += self._blocks[-1].raw_size

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
@@ -62,7 +62,7 @@ class Writer:
         self._shards: ShardWriter | None = None
         self._samples: list[Any] = []
         self._samples_size = 0
-        self._checked: set[Hashable] = set()
+        self._checked: set[object] = set()
         self._count = 0
         self._closed = False
 
@@ -172,11 +172,11 @@ def _chunks(table: pa.Table | pa.RecordBatch) -> Iterator[pa.Array]:
         yield canonical(cast(pa.nulls(0), pa.struct(list(table.schema))))
     step = max(1, table.num_rows * _CHUNK_SIZE // max(1, table.nbytes))
     for start in range(0, table.num_rows, step):
-        for batch in table.slice(start, step).combine_chunks().to_batches():
+        for batch in table.slice(start, min(step, table.num_rows - start)).combine_chunks().to_batches():
             yield canonical(batch.to_struct_array())
 
 
-def _snapshot(value: Any, depth: int) -> tuple[Any, int, Hashable]:
+def _snapshot(value: Any, depth: int) -> tuple[Any, int, object]:
     """A copy that the caller cannot change, about its size, and an outline that is equal for values of equal types."""
     kind = type(value)
     if kind in (float, bool) or value is None or depth > MAX_DEPTH:

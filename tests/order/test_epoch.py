@@ -1,0 +1,130 @@
+from collections import Counter
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamshard.order.epoch import Epoch
+from streamshard.order.settings import Layout, Leg, Settings
+from tests.order import epochs
+from tests.order.epochs import batches_of, population_of
+
+block_samples = st.sampled_from([1, 3, 50, 4096])
+
+
+def check_rest_of_epoch(epoch, settings, lengths, expected):
+    """The last leg delivers the expected ids, in equal steps and within the layout's limits."""
+    layout = epoch.layout
+    ranks = [batches_of(epoch, rank) for rank in range(layout.world_size)]
+    delivered = Counter(sample for batches in ranks for batch in batches for sample in batch)
+    filler = delivered.pop(-1, 0)
+    expected = Counter(expected)
+    if settings.tail == "drop":
+        assert not delivered - expected
+        assert (expected - delivered).total() < (layout.virtual_ranks if layout.budget else sum(layout.batch_sizes))
+    else:
+        assert delivered == expected
+    counts = {len(batches) for batches in ranks}
+    assert max(counts) - min(counts) <= (layout.turns if settings.tail == "uneven" else 0)
+    assert bool(filler) == epoch.plan.has_filler
+    if filler:
+        assert settings.tail == "even"
+        assert all(len(batch) == 1 for batches in ranks for batch in batches[-2 * layout.turns :])
+    for rank, batches in enumerate(ranks):
+        for step, batch in enumerate(batches):
+            steps_left = epoch.plan.steps - step // layout.turns
+            limit = layout.batch_sizes[rank * layout.turns + step % layout.turns]
+            assert 1 <= len(batch) <= (limit or len(batch))
+            assert batch != [-1] or steps_left == 1
+            if layout.budget:
+                assert len(batch) * lengths[batch].max() <= layout.max_tokens
+            elif steps_left > 2 or settings.tail == "drop":
+                assert len(batch) == limit
+
+
+@hypothesis.settings(max_examples=400)
+@given(epochs.lengths(), block_samples, epochs.settings, st.data())
+def test_every_sample_comes_once_and_every_epoch_has_the_same_steps(lengths, block, settings, data):
+    layout = data.draw(epochs.layouts(settings.bucket))
+    population = population_of(lengths, block)
+    epoch = Epoch(population, settings, 0, layout)
+    check_rest_of_epoch(epoch, settings, lengths, range(len(lengths)))
+    other = Settings(settings.seed + 1, settings.shuffle, settings.bucket, settings.tail)
+    assert Epoch(population, other, 5, layout).length(0) == epoch.length(0)
+
+
+@hypothesis.settings(max_examples=250)
+@given(epochs.lengths(), block_samples, epochs.settings, st.data())
+def test_each_change_of_layout_leaves_exactly_the_unseen_samples(lengths, block, settings, data):
+    population, legs, unseen = population_of(lengths, block), (), Counter(range(len(lengths)))
+    for _ in range(data.draw(st.integers(1, 4))):
+        epoch = Epoch(population, settings, 1, data.draw(epochs.layouts(settings.bucket)), legs)
+        ranks = range(epoch.layout.world_size)
+        stop = data.draw(st.integers(epoch.first_step, min(map(epoch.length, ranks))))
+        unseen -= Counter(sample for rank in ranks for batch in batches_of(epoch, rank, stop) for sample in batch)
+        legs += (Leg(epoch.layout, stop - epoch.first_step),) * (stop > epoch.first_step)
+    epoch = Epoch(population, settings, 1, data.draw(epochs.layouts(settings.bucket)), legs)
+    check_rest_of_epoch(epoch, settings, lengths, unseen)
+
+
+@given(st.integers(0, 500), st.sampled_from([1, 2, 3, 7]), st.sampled_from([0, 2000]))
+def test_without_shuffle_each_rank_reads_its_contiguous_share(count, world_size, buffer_size):
+    layout = Layout(world_size, (4,) * world_size, 0, buffer_size)
+    epoch = Epoch(population_of(np.ones(count, np.int64), 7), Settings(shuffle=False, tail="uneven"), 3, layout)
+    in_rank_order = [sample for rank in range(world_size) for batch in batches_of(epoch, rank) for sample in batch]
+    assert in_rank_order == list(range(count))
+
+
+def test_virtual_ranks_give_the_same_global_batches_at_any_world_size():
+    population, settings = population_of(np.random.default_rng(0).integers(1, 200, 3000), 5), Settings(bucket=True)
+
+    def global_batches(world_size):
+        epoch = Epoch(population, settings, 0, Layout(world_size, (0,) * 6, 512, 30_000))
+        ranks, turns = [batches_of(epoch, rank) for rank in range(world_size)], 6 // world_size
+        return [[b for batches in ranks for b in batches[s : s + turns]] for s in range(0, epoch.length(0), turns)]
+
+    assert global_batches(1) == global_batches(2) == global_batches(3) == global_batches(6)
+
+
+def test_drop_leaves_out_other_samples_each_epoch():
+    population = population_of(np.ones(103, np.int64), 4096)
+    epochs_ = (Epoch(population, Settings(tail="drop"), number, Layout(1, (10,))) for number in range(5))
+    left_out = {frozenset(range(103)).difference(*batches_of(epoch, 0)) for epoch in epochs_}
+    assert len(left_out) == 5
+
+
+@pytest.fixture(scope="module")
+def token_lengths():
+    return np.clip(np.random.default_rng(0).lognormal(5.3, 0.9, 1_000_000), 8, 4096).astype(np.int64)
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_data_sorted_by_label_mixes_like_a_full_shuffle(token_lengths, world_size):
+    epoch = Epoch(population_of(token_lengths, 420, 620), Settings(), 0, Layout(world_size, (32,) * world_size))
+    assert epoch.plan.geometry.pools >= 12
+    assert np.mean([len({sample // 10_000 for sample in batch}) for batch in batches_of(epoch, 0, 2000)]) > 25
+
+
+def test_large_samples_mix_well_and_fill_their_budget():
+    images = Epoch(population_of(np.ones(100_000, np.int64), 10, 100_000), Settings(), 0, Layout(1, (32,)))
+    assert np.mean([len({sample // 1000 for sample in batch}) for batch in batches_of(images, 0)]) > 24
+    durations = np.random.default_rng(0).integers(2000, 30_000, 50_000)
+    clips = Epoch(population_of(durations, 2, 500_000), Settings(bucket=True), 0, Layout(2, (0, 0), 300_000))
+    assert durations.sum() / (2 * clips.length(0) * 300_000) > 0.85
+
+
+def test_bucketing_pads_little_and_regroups_each_epoch(token_lengths):
+    population = population_of(token_lengths, 420, 620)
+    first, second = (batches_of(Epoch(population, Settings(bucket=True), e, Layout(1, (32,))), 0, 3000) for e in (0, 1))
+    padded = sum(len(batch) * token_lengths[batch].max() for batch in first)
+    assert 1 - sum(token_lengths[batch].sum() for batch in first) / padded < 0.02
+    assert not set(map(frozenset, first)) & set(map(frozenset, second))
+
+
+def test_a_budget_is_well_filled_and_no_rank_waits(token_lengths):
+    epoch = Epoch(population_of(token_lengths, 420, 620), Settings(bucket=True), 0, Layout(8, (0,) * 8, 16_384))
+    work = np.array([[len(b) * token_lengths[b].max() for b in batches_of(epoch, rank)] for rank in range(8)])
+    assert token_lengths.sum() / (work.size * 16_384) > 0.9
+    assert work.max(0).sum() / work.mean(0).sum() < 1.05

@@ -20,8 +20,9 @@ from streamshard.errors import (
 )
 
 if TYPE_CHECKING:
+    from streamshard.reading.mixing import mix
     from streamshard.reading.source import Source, open
-    from streamshard.training import transforms
+    from streamshard.training import distributed, transforms
     from streamshard.training.dataset import Dataset
     from streamshard.training.loader import Loader
     from streamshard.writing.convert import convert
@@ -42,6 +43,8 @@ __all__ = [
     "StreamshardError",
     "Writer",
     "convert",
+    "distributed",
+    "mix",
     "open",
     "transforms",
 ]
@@ -52,6 +55,8 @@ _HOMES = {
     "Source": "reading.source",
     "Writer": "writing.writer",
     "convert": "writing.convert",
+    "distributed": "training.distributed",
+    "mix": "reading.mixing",
     "open": "reading.source",
     "transforms": "training.transforms",
 }

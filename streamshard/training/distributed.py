@@ -1,0 +1,176 @@
+"""The library's only collectives. All ranks of the group make the same call, and all get an answer or an error."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+import torch
+import torch.distributed as dist
+
+from streamshard.errors import SettingsError, StreamshardError
+from streamshard.order import cursor
+from streamshard.order.settings import Layout
+from streamshard.training.dataset import Dataset
+from streamshard.training.loader import Loader
+from streamshard.training.ranks import in_process_group
+
+_MOST_NAMED = 8
+
+
+def loss_scale(count: SupportsFloat, group: dist.ProcessGroup | None = None) -> float:
+    """The factor on this rank's mean loss that makes DDP's average the mean over all ranks' samples or tokens.
+
+    `count` is how many of them this rank's mean was taken over. A rank with none gets 0.
+    """
+    try:
+        own = float(count)
+    except (TypeError, ValueError, RuntimeError):
+        own = math.nan
+    # A bad count still joins the sum, as NaN, so that no rank is left waiting.
+    valid = 0 <= own < math.inf
+    total, ranks = _sum(own if valid else math.nan, group)
+    if math.isnan(total):
+        given = "Another rank gave something else" if valid else f"This rank gave {count!r}"
+        raise SettingsError(f"loss_scale needs one finite number, 0 or more, from each rank. {given}.")
+    return own * ranks / total if total else 0.0
+
+
+def should_stop(flag: object, group: dist.ProcessGroup | None = None) -> bool:
+    """True on all ranks if `flag` is true on any. A tensor is true if any of its values is."""
+    own = flag.any() if hasattr(flag, "any") else flag
+    return _sum(float(bool(own)), group)[0] > 0
+
+
+def check_agreement(loader: object, group: dist.ProcessGroup | None = None) -> None:
+    """Raises the same `SettingsError` on every rank unless together they will deliver one epoch, each sample once.
+
+    They must have the same data, view, seed, settings, layout and position, and hold every data-parallel rank between
+    them. `loader` is a Loader, a Dataset, or a framework's wrapper of either.
+    """
+    own = _report(loader)
+    reports: list[Any] = [own]
+    if in_process_group():
+        reports *= _size(group)
+        dist.all_gather_object(reports, own, group=group)
+    problems = [f"rank {report.process} {report.failure}" for report in reports if report.failure]
+    problems = problems or _differences(reports) or _gaps(reports)
+    if problems:
+        raise SettingsError(f"The ranks do not agree: {'; '.join(problems)}.")
+    if len(reports) > 1 and own.world_size == 1:
+        warnings.warn(
+            f"All {len(reports)} processes will read the same batches. That is right only if they hold one model "
+            "between them. Otherwise make the Dataset after init_process_group, or give it rank= and world_size=.",
+            stacklevel=2,
+        )
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What one process holds. `rank` and `world_size` are the Dataset's, which count data-parallel replicas."""
+
+    process: int
+    rank: int = 0
+    world_size: int = 1
+    facts: Mapping[str, str] = field(default_factory=dict)
+    failure: str = ""
+
+
+def _report(given: object) -> _Report:
+    process = dist.get_rank() if in_process_group() else 0
+    holder = _unwrap(given)
+    if holder is None:
+        return _Report(process, failure=f"gave a {type(given).__name__}, which holds no streamshard Loader or Dataset")
+    dataset = holder.dataset if isinstance(holder, Loader) else holder
+    try:
+        # A Dataset's own state_dict refuses once stock workers have read, though the ranks can still be compared.
+        state = holder.state_dict() if isinstance(holder, Loader) else dataset.run.state_at(dataset.shown.position)
+        at, identity = cursor.decode(state["cursor"]), dataset.source.identity
+    except StreamshardError as error:
+        return _Report(process, failure=f"could not describe its data ({error})")
+    settings = dict(vars(at.settings))
+    earlier = [f"{leg.steps} steps with {_describe(leg.layout)}" for leg in at.legs if leg.layout != dataset.run.layout]
+    facts = {
+        "data": f"fingerprint {identity.data.hex()}",
+        "view": identity.view.hex() or "none",
+        "seed": str(settings.pop("seed")),
+        "settings": ", ".join(f"{name}={value!r}" for name, value in settings.items()),
+        "layout": _describe(dataset.run.layout),
+        "position": ", after ".join([f"epoch {at.epoch}, step {at.step}", *earlier]),
+    }
+    if at.data != identity.data:
+        facts["position"] += f", in the data before an append ({at.data.hex()})"
+    return _Report(process, dataset.rank, dataset.world_size, facts)
+
+
+def _unwrap(holder: object) -> Loader | Dataset | None:
+    while holder is not None and not isinstance(holder, Loader | Dataset):
+        inner = getattr(holder, "_dataloader", None)  # Where Fabric keeps the loader.
+        holder = getattr(holder, "dataset", None) if inner is None else inner
+    return holder
+
+
+def _describe(layout: Layout) -> str:
+    sizes = layout.batch_sizes
+    values = {
+        "world_size": layout.world_size,
+        "virtual_ranks": layout.virtual_ranks if layout.turns > 1 else 0,
+        "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
+        "max_tokens": layout.max_tokens,
+        "buffer_size": layout.buffer_size,
+    }
+    return ", ".join(f"{name}={value}" for name, value in values.items() if value)
+
+
+def _differences(reports: Sequence[_Report]) -> list[str]:
+    """Each fact on which some ranks differ from the most. In a tie, the lowest rank counts as right."""
+    problems = []
+    for name in reports[0].facts:
+        (usual, _), *others = Counter(report.facts[name] for report in reports).most_common()
+        for value, _ in others[:_MOST_NAMED]:
+            odd, rest = ([each.process for each in reports if each.facts[name] == held] for held in (value, usual))
+            problems.append(f"a difference in {name} on {_named(odd)} ({value}, where rank {rest[0]} has {usual})")
+    return problems
+
+
+def _gaps(reports: Sequence[_Report]) -> list[str]:
+    world_size, held = reports[0].world_size, Counter(report.rank for report in reports)
+    missing = [rank for rank in range(world_size) if rank not in held]
+    if not missing or not in_process_group():
+        return []
+    problem = f"no process reads data-parallel {_named(missing)} of world_size={world_size}, so samples would be lost"
+    shared, count = held.most_common(1)[0]
+    if count > 1:
+        problem += f", while {_named([each.process for each in reports if each.rank == shared])} read rank={shared}"
+    return [f"{problem}. Check the Dataset's rank= and world_size="]
+
+
+def _named(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - _MOST_NAMED:,} more" if len(ranks) > _MOST_NAMED else ""
+    return ", ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED]) + more
+
+
+def _sum(value: float, group: dist.ProcessGroup | None) -> tuple[float, int]:
+    """The sum over the group's ranks, and how many they are."""
+    if not in_process_group():
+        return value, 1
+    ranks = _size(group)
+    total = torch.tensor(value, dtype=torch.float64, device=_device_type(dist.get_backend_config(group)))
+    dist.all_reduce(total, group=group)
+    return total.item(), ranks
+
+
+def _size(group: dist.ProcessGroup | None) -> int:
+    if (size := dist.get_world_size(group)) < 1:
+        raise SettingsError(f"Rank {dist.get_rank()} is not in this group. Only its members may make the call.")
+    return size
+
+
+def _device_type(backends: str) -> str:
+    """From text such as "cpu:gloo,cuda:nccl". The CPU comes first, as it does not wait for queued kernels."""
+    types = [pair.partition(":")[0] for pair in backends.split(",")]
+    return "cpu" if "cpu" in types else types[0]

@@ -1,0 +1,73 @@
+"""Each example runs as a script on two real ranks, and what it prints bears out what it claims."""
+
+import contextlib
+import io
+import json
+import runpy
+
+import pytest
+import torch.distributed as dist
+
+from tests.processes import ROOT, run_on_ranks
+
+EXAMPLES = ["balanced_sampling", "uneven_ranks", "early_stopping", "tabular_features"]
+
+
+def run_examples(folder):
+    """One launch runs them all, since importing torch takes longer than any of them. Each ends its process group."""
+    ranks, printed = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}, {}
+    for name in EXAMPLES:
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", init_method=(folder / name).as_uri(), **ranks)
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        printed[name] = [json.loads(line) for line in output.getvalue().splitlines()]
+    return printed
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """For each example, the lines of JSON that each rank printed."""
+    by_rank = run_on_ranks(run_examples, 2, tmp_path_factory.mktemp("stores"))
+    return {name: [printed[name] for printed in by_rank] for name in EXAMPLES}
+
+
+def test_samplers_make_one_draw_for_all_ranks_that_is_new_each_epoch_and_resumes(reports):
+    (balanced, sampled), other = reports["balanced_sampling"]
+    assert other == [balanced, sampled]
+    assert balanced["samples by class"] == [400, 400, 400]
+    assert balanced["most repeats by class"] == [1, 2, 4]
+    assert sum(sampled["samples by class"]) == 600
+    assert sampled["samples by class"][2] > 80  # A draw that ignored the weights would give about 50.
+    assert sampled["most repeats by class"] == [1, 1, 1]
+    for report in (balanced, sampled):
+        assert report["new in the second epoch"] > 50
+        assert report["resume is exact"]
+
+
+def test_a_60_40_split_has_equal_steps_every_sample_once_and_the_whole_batchs_gradient(reports):
+    (fast,), (slow,) = reports["uneven_ranks"]
+    assert len(fast["batch sizes"]) == len(slow["batch sizes"]) == 11
+    assert (fast["batch sizes"][:9], slow["batch sizes"][:9]) == ([60] * 9, [40] * 9)
+    assert sum(fast["batch sizes"] + slow["batch sizes"]) == fast["distinct samples"] == 1030
+    assert max(fast["gradient error"], slow["gradient error"]) < 1e-5
+
+
+def test_one_rank_stops_both_and_they_compute_the_same_metric(reports):
+    (first,), (second,) = reports["early_stopping"]
+    assert (first["asked to stop"], second["asked to stop"]) == (True, False)
+    assert 1 < first["epochs"] == second["epochs"] < 100
+    assert first["validated"] == second["validated"] == 103
+    assert first["metric"] == second["metric"] == pytest.approx(first["metric in one process"], rel=1e-6)
+
+
+def test_float_features_are_normalized_counted_and_shuffled_anew_each_epoch(reports):
+    by_rank = reports["tabular_features"]
+    epochs = [report for each in by_rank for report in each]
+    assert len({tuple(report["first ids"]) for report in epochs}) == 4
+    for report in epochs:
+        assert report["len"] == report["steps"] == 32
+        assert (report["shape"], report["distinct samples"]) == ([4000, 153], 4000)
+        assert max(report["mean error"], report["std error"]) < 1e-4
+        assert max(report["first ids"]) - min(report["first ids"]) > 1000
+    assert all(second["loss"] < 0.01 for _, second in by_rank)

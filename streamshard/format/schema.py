@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -162,6 +163,12 @@ def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
         return np.dtype(bool)
     letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
     return np.dtype(f"{letter}{kind.bit_width // 8}")
+
+
+def concat(arrays: Sequence[pa.Array]) -> pa.Array:
+    """The arrays end to end, in the narrowest type that holds them all."""
+    kind = functools.reduce(widen, (array.type for array in arrays), pa.null())
+    return pa.concat_arrays([cast(array, kind) for array in arrays] or [pa.nulls(0)])
 
 
 def cast(array: pa.Array, kind: pa.DataType, path: Path = ()) -> pa.Array:

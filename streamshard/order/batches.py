@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from streamshard.format.nested import Ints
-from streamshard.order.settings import Budget
+from streamshard.order.settings import Budget, Measure
 
 BATCH_COST = 1 << 24  # Costs are fixed-point, because a sum of floats depends on its order.
 _CLASS_BITS = 6
@@ -23,8 +23,8 @@ def fits(lengths: Ints, budget: Budget) -> Ints:
     return np.asarray(np.clip(budget.max_tokens // np.maximum(lengths, 1), 1, budget.max_rows or None))
 
 
-def costs(lengths: Ints, budget: Budget) -> Ints:
-    return -(-BATCH_COST // fits(lengths, budget))
+def costs(lengths: Ints, measure: Measure) -> Ints:
+    return lengths if measure is None else -(-BATCH_COST // fits(lengths, measure))
 
 
 def slack(shortest: int, longest: int, budget: Budget) -> int:

@@ -38,7 +38,7 @@ class Epoch:
         self.layout = layout
         self.first_step = sum(leg.steps for leg in legs)
         key = key_of(settings.seed, number)
-        tape: Tape = RunTape(population, key_of(key, "tape") if settings.shuffle else None)
+        tape: Tape = RunTape(population, key_of(key, "tape"), settings.shuffle)
         for leg in legs:
             tape = Remainder(Plan(tape, settings, leg.layout, key), leg.steps)
             key = key_of(key, "leg")

@@ -44,8 +44,7 @@ class Plan:
             self.schedule = make_schedule(tape.size, np.array(layout.batch_sizes), settings.tail)
             self.geometry = self._geometry(self.schedule.steps, 1)
         else:
-            known = tape.population.costs(self.budget)
-            slack = batches.slack(known.shortest, known.longest, self.budget)
+            slack = batches.slack(*tape.population.extremes(self.budget), self.budget)
             cost = int(tape.marks(self.budget).costs[-1])
             steps = min(cost // BATCH_COST, tape.size) // ranks
             self.geometry = self._geometry(steps, -(-slack // BATCH_COST))

@@ -1,66 +1,45 @@
-"""The samples of one epoch, in the runs from which a tape is made."""
+"""The samples from which an epoch is drawn: a portion of each stored dataset, with ids numbered end to end."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
-from streamshard.format.nested import Ints, offsets_of, spans
-from streamshard.order.batches import costs
+from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.members import Index, Members
+from streamshard.order.portions import Portion
 from streamshard.order.settings import Budget
-
-_PASS_SIZE = 1 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class Index:
-    """What order may know about the data."""
-
-    first_samples: Ints  # The id of each block's first sample, and then the number of samples.
-    raw_bytes: int
-    lengths: Callable[[Ints], Ints]  # Of the samples with these ids.
-
-
-@dataclass(frozen=True, eq=False)
-class Costs:
-    """Under one budget: each run's cost, and the range and the sum of all lengths."""
-
-    runs: Ints
-    shortest: int
-    longest: int
-    tokens: int
 
 
 class Population:
-    """Every sample once, with a run for each block."""
+    def __init__(self, indexes: Sequence[Index], portions: Sequence[Portion] | None = None) -> None:
+        self.indexes = tuple(indexes)
+        self.portions = tuple(portions or (Portion(index.samples, index.samples) for index in indexes))
+        pairs = list(zip(self.indexes, self.portions, strict=True))
+        self.members = [Members(index, portion.ids) for index, portion in pairs]
+        self.first_ids = offsets_of(np.array([index.samples for index in indexes]))
+        self.size = sum(portion.size for portion in self.portions)
+        total = sum(index.raw_bytes * portion.size // max(1, index.samples) for index, portion in pairs)
+        self.sample_bytes = total // max(1, self.size)
+        blocks = sum(len(index.first_samples) - 1 for index in indexes)
+        self.block_bytes = sum(index.raw_bytes for index in indexes) // max(1, blocks)
 
-    def __init__(self, index: Index) -> None:
-        self.index = index
-        self.counts = np.diff(index.first_samples)
-        self.size = int(self.counts.sum())
-        self.sample_bytes = index.raw_bytes // max(1, self.size)
-        self.block_bytes = index.raw_bytes // max(1, len(self.counts))
-        self._costs: dict[Budget, Costs] = {}
+    def locate(self, ids: Ints) -> tuple[Ints, Ints]:
+        """Each sample's dataset, and its position there. An id of -1 stays so."""
+        parts = np.maximum(np.searchsorted(self.first_ids, ids, "right") - 1, 0)
+        return parts, ids - self.first_ids[parts]
 
-    def ids(self, runs: Ints) -> Ints:
-        return spans(self.index.first_samples[runs], self.counts[runs])
+    def lengths(self, ids: Ints) -> Ints:
+        if len(self.indexes) == 1:
+            return self.indexes[0].lengths(ids)
+        parts, local = self.locate(ids)
+        lengths = np.zeros(len(ids), np.int64)
+        for part in np.flatnonzero(np.bincount(parts)).tolist():
+            lengths[parts == part] = self.indexes[part].lengths(local[parts == part])
+        return lengths
 
-    def costs(self, budget: Budget) -> Costs:
-        """Takes one pass over the lengths."""
-        if budget not in self._costs:
-            sums, shortest, longest, tokens = [np.zeros(0, np.int64)], [], [], 0
-            for runs, lengths in self._pass():
-                sums.append(np.add.reduceat(costs(lengths, budget), offsets_of(self.counts[runs])[:-1]))
-                shortest.append(int(lengths.min()))
-                longest.append(int(lengths.max()))
-                tokens += int(lengths.sum())
-            self._costs[budget] = Costs(np.concatenate(sums), min(shortest, default=0), max(longest, default=0), tokens)
-        return self._costs[budget]
-
-    def _pass(self) -> Iterator[tuple[Ints, Ints]]:
-        starts = np.searchsorted(offsets_of(self.counts)[:-1], np.arange(0, self.size, _PASS_SIZE))
-        for runs in np.split(np.arange(len(self.counts)), starts[1:]):
-            if len(runs):
-                yield runs, self.index.lengths(self.ids(runs))
+    def extremes(self, budget: Budget) -> tuple[int, int]:
+        """The shortest and the longest length that any epoch can draw."""
+        known = [members.costs(budget) for members, one in zip(self.members, self.portions, strict=True) if one.size]
+        return min((one.shortest for one in known), default=0), max((one.longest for one in known), default=0)

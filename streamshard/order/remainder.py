@@ -10,7 +10,7 @@ import numpy as np
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.batches import costs
 from streamshard.order.plan import Plan
-from streamshard.order.settings import Budget
+from streamshard.order.settings import Measure
 from streamshard.order.tape import Marks, Tape
 
 
@@ -79,8 +79,8 @@ class Remainder(Tape):
             self._unseen[number] = np.sort(np.delete(pool.ids, delivered))
         return self._unseen[number]
 
-    def _make_marks(self, budget: Budget) -> Marks:
-        old = self._plan.tape.marks(budget)
+    def _make_marks(self, measure: Measure) -> Marks:
+        old = self._plan.tape.marks(measure)
         sizes, sums = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         for piece, first in zip(self._pieces, self._starts.tolist(), strict=False):
             ends = [(first, first + piece.size)]
@@ -94,5 +94,5 @@ class Remainder(Tape):
                     sums.append(np.diff(old.costs[inside]))
                 if start < end:
                     sizes.append(np.array([end - start]))
-                    sums.append(costs(self.lengths(self.read(start, end)), budget).sum(keepdims=True))
+                    sums.append(costs(self.lengths(self.read(start, end)), measure).sum(keepdims=True))
         return Marks(offsets_of(np.concatenate(sizes)), offsets_of(np.concatenate(sums)))

@@ -25,6 +25,9 @@ class Budget:
     max_rows: int
 
 
+Measure = Budget | None  # What a sample costs: its share of a batch under a budget, or else its length.
+
+
 @dataclass(frozen=True)
 class Layout:
     """How an epoch is dealt out, which may change at any step.

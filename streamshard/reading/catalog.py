@@ -9,9 +9,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from streamshard.format import summary
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.order.population import Index
 from streamshard.reading.stored import Stored
 
 T = TypeVar("T")
@@ -21,38 +19,15 @@ class Catalog:
     def __init__(self, parts: Sequence[Stored]) -> None:
         self.parts = tuple(parts)
         manifests = [part.manifest for part in parts]
-        self.part_samples = offsets_of(np.array([one.samples for one in manifests]))
         self.part_blocks = offsets_of(np.array([len(one.blocks) for one in manifests]))
-        self.samples = int(self.part_samples[-1])
+        self.samples = sum(one.samples for one in manifests)
         self.raw_bytes = sum(one.raw_bytes for one in manifests)
         self.first_samples = manifests[0].first_samples
         if len(parts) > 1:
             self.first_samples = offsets_of(np.concatenate([one.blocks["count"] for one in manifests]))
 
-    @property
-    def index(self) -> Index:
-        return Index(self.first_samples, self.raw_bytes, self.lengths)
-
-    @functools.cached_property
-    def summary(self) -> summary.Summary:
-        return functools.reduce(summary.merge, (part.manifest.summary for part in self.parts))
-
     def blocks_of(self, ids: Ints) -> Ints:
         return np.searchsorted(self.first_samples, ids, "right") - 1
-
-    def locate(self, ids: Ints) -> tuple[Ints, Ints]:
-        """Each sample's dataset, and its position there. An id of -1 stays so."""
-        parts = np.maximum(np.searchsorted(self.part_samples, ids, "right") - 1, 0)
-        return parts, ids - self.part_samples[parts]
-
-    def lengths(self, ids: Ints) -> Ints:
-        if len(self.parts) == 1:
-            return self.parts[0].lengths(ids)
-        parts, local = self.locate(ids)
-        lengths = np.zeros(len(ids), np.int64)
-        for number in np.unique(parts).tolist():
-            lengths[parts == number] = self.parts[number].lengths(local[parts == number])
-        return lengths
 
     def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], T]) -> list[T]:
         """`use(number, samples)` for each of these blocks, which are in rising order."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamshard.errors import SettingsError
-from streamshard.format.nested import VALUES, Path, find, is_tensor, type_at
+from streamshard.errors import InputError, SettingsError
+from streamshard.format.nested import VALUES, Path, find, is_record, is_tensor, type_at
 from streamshard.format.numbers import innermost
 from streamshard.format.schema import numpy_type
-from streamshard.format.summary import Summary, stacks
+from streamshard.format.summary import Summary, merge, stacks
 
 LARGE_SAMPLE = 16 << 10
 
@@ -38,6 +39,33 @@ class Field:
     @property
     def bfloat16(self) -> bool:
         return is_tensor(self.type) and self.type[1].name == "_bfloat16"
+
+
+def joint_summary(summaries: Sequence[Summary], names: Sequence[str] | None) -> Summary:
+    """The datasets of a mix need to agree only in the named fields."""
+    if len(summaries) == 1:
+        return summaries[0]
+    try:
+        return functools.reduce(merge, (_only(one, names or ()) for one in summaries))
+    except InputError as error:
+        raise SettingsError(f"The schemas of the sources in this mix disagree: {error}") from None
+
+
+def _only(summary: Summary, names: Sequence[str]) -> Summary:
+    paths = {find(summary.type, name) for name in names}
+
+    def wanted(path: Path) -> bool:
+        return any(path[: len(other)] == other[: len(path)] for other in paths if other)
+
+    def pruned(kind: pa.DataType, path: Path) -> pa.DataType:
+        if pa.types.is_list(kind):
+            return pa.list_(pruned(kind.value_type, path))
+        if not is_record(kind):
+            return kind
+        return pa.struct([(f.name, pruned(f.type, (*path, f.name))) for f in kind if wanted((*path, f.name))])
+
+    fields = {path: one for path, one in summary.fields.items() if wanted(path)}
+    return replace(summary, type=pruned(summary.type, ()), fields=fields)
 
 
 def describe_fields(summary: Summary, sample_bytes: int, names: Sequence[str] | None = None) -> tuple[Field, ...]:

@@ -12,6 +12,7 @@ from streamshard.format.nested import Ints
 from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
+from streamshard.order.population import Population
 from streamshard.order.settings import Layout, Settings
 from streamshard.reading.source import Source
 
@@ -23,11 +24,9 @@ class Run:
         self.source, self.settings, self.layout = source, settings, layout
         self._versions: dict[tuple[int, ...], Source] = {}
         self._epochs: dict[tuple[Position, Layout], Epoch] = {}
-        if layout.budget and (longest := source.longest(layout.budget)) > layout.max_tokens:
-            raise SettingsError(
-                f"The longest sample has length {longest:,}, more than max_tokens={layout.max_tokens:,}. Raise "
-                f'max_tokens, or leave such samples out with source.where("_length", "<=", {layout.max_tokens}).'
-            )
+        if settings.bucket:
+            source.require_one_length("Bucketing")
+        self._refuse_long_samples(source.population())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_epochs": {}}
@@ -39,7 +38,7 @@ class Run:
             return
         plan = self.epoch(Position()).plan
         room = plan.steps * self.layout.virtual_ranks * budget.max_tokens
-        if plan.geometry.pools > 1 and (fill := plan.tape.population.costs(budget).tokens / room) < _LOW_FILL:
+        if plan.geometry.pools > 1 and (fill := plan.tape.marks(None).costs[-1] / room) < _LOW_FILL:
             advice = "A larger buffer_size helps, as does a max_tokens that holds several of the longest samples."
             warnings.warn(f"Batches will fill only {fill:.0%} of max_tokens. {advice}", stacklevel=3)
 
@@ -49,7 +48,8 @@ class Run:
     def epoch(self, position: Position, layout: Layout | None = None) -> Epoch:
         key = replace(position, step=0), layout or self.layout
         if key not in self._epochs:
-            population = self.source_at(position).population(self.settings, position.epoch)
+            population = self.source_at(position).population(self.settings.seed, position.epoch)
+            self._refuse_long_samples(population)
             epoch = Epoch(population, self.settings, position.epoch, key[1], position.legs)
             self._epochs = {**dict(list(self._epochs.items())[-1:]), key: epoch}
         return self._epochs[key]
@@ -63,7 +63,7 @@ class Run:
             raise SettingsError(f"There is no rank {rank}: step {step} has {epoch.layout.world_size} ranks.")
         if not 0 <= step < epoch.length(rank):
             raise SettingsError(f"There is no step {step}: the epoch has {epoch.length(rank):,} steps.")
-        return self.source_at(position).locate(epoch.ids(step, rank))[1]
+        return epoch.plan.tape.population.locate(epoch.ids(step, rank))[1]
 
     def state_at(self, position: Position) -> dict[str, str]:
         source = self.source_at(position)
@@ -88,7 +88,18 @@ class Run:
         # An epoch that had not begun before an append has the new samples.
         return replace(taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards)
 
+    def _refuse_long_samples(self, population: Population) -> None:
+        if (budget := self.layout.budget) and (longest := population.extremes(budget)[1]) > budget.max_tokens:
+            raise SettingsError(
+                f"The longest sample has length {longest:,}, more than max_tokens={budget.max_tokens:,}. Raise "
+                f'max_tokens, or leave such samples out with source.where("_length", "<=", {budget.max_tokens}).'
+            )
+
     def _version(self, shards: tuple[int, ...]) -> Source:
         if shards not in self._versions:
-            self._versions[shards] = self.source.version(shards)
+            try:
+                self._versions[shards] = self.source.version(shards)
+            except SettingsError as error:
+                reason = "The cursor is from before an append, and this view does not apply to the samples of then."
+                raise CursorMismatchError(f"{reason} {error}") from None
         return self._versions[shards]

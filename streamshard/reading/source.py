@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,15 +13,20 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from streamshard.errors import SettingsError
-from streamshard.format.manifest import Manifest
+from streamshard.format.manifest import Manifest, Tokenizing
 from streamshard.format.moments import Stats
 from streamshard.format.nested import Ints
 from streamshard.order.population import Population
-from streamshard.order.settings import Budget, Settings
 from streamshard.reading.catalog import Catalog
-from streamshard.reading.fields import describe_fields
+from streamshard.reading.fields import describe_fields, joint_summary
 from streamshard.reading.samples import Held, load
 from streamshard.reading.stored import Stored
+from streamshard.reading.views.balanced import Balanced
+from streamshard.reading.views.sampled import Sampled
+from streamshard.reading.views.split import Split
+from streamshard.reading.views.view import Draw, Rule, View
+from streamshard.reading.views.weighted import Weighted
+from streamshard.reading.views.where import Where
 from streamshard.storage.store import Url
 
 _ITERATION_BYTES = 4 << 20
@@ -29,7 +34,7 @@ _ITERATION_BYTES = 4 << 20
 
 def open(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> Source:
     """Opens the dataset at a path or URL. This reads its manifest and nothing else."""
-    return Source(Catalog([Stored.open(url, storage_options)]))
+    return Source(View(stored=Stored.open(url, storage_options)))
 
 
 class Identity(NamedTuple):
@@ -41,32 +46,39 @@ class Identity(NamedTuple):
 
 
 class Source:
-    """A sequence of samples, each a dict with its numeric arrays as numpy."""
+    """A sequence of samples, each a dict with its numeric arrays as numpy. Views of it read only the index.
 
-    def __init__(self, catalog: Catalog, names: Sequence[str] | None = None) -> None:
-        self.catalog, self._names = catalog, names
-        self.is_mix = False
-        self.fields = describe_fields(catalog.summary, catalog.raw_bytes // max(1, catalog.samples), names)
+    A view that draws anew each epoch shows one fixed draw here, in stored order.
+    """
+
+    def __init__(self, view: View, names: Sequence[str] | None = None, is_mix: bool = False) -> None:
+        self.view, self._names, self.is_mix = view, names, is_mix
+        self.catalog = Catalog(view.parts)
+        self._manifests = [part.manifest for part in view.parts]
+        self._summary = joint_summary([one.summary for one in self._manifests], names)
+        self.fields = describe_fields(self._summary, self.catalog.raw_bytes // max(1, self.catalog.samples), names)
         self._last_block: Held = {}
 
     def __repr__(self) -> str:
         fields = ", ".join(field.name for field in self.fields)
-        return f"<Source of {len(self):,} samples ({fields}) at {self.catalog.parts[0].store.url}>"
+        urls = ", ".join(dict.fromkeys(part.store.url for part in self.view.parts))
+        return f"<Source of {len(self):,} samples ({fields}) at {urls}>"
 
     def __len__(self) -> int:
-        return self.manifest.samples
+        return self.view.size
 
     def __getitem__(self, position: int) -> dict[str, Any]:
         return self.take([operator.index(position)])[0]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        step = max(1, _ITERATION_BYTES * len(self) // max(1, self.manifest.raw_bytes + 200 * len(self)))
+        step = max(1, _ITERATION_BYTES // (self.population().sample_bytes + 200))
         for start in range(0, len(self), step):
             yield from self.take(np.arange(start, min(start + step, len(self))))
 
     @property
     def manifest(self) -> Manifest:
-        return self.catalog.parts[0].manifest
+        """That of the stored dataset, or of a mix's first."""
+        return self._manifests[0]
 
     @property
     def schema(self) -> pa.Schema:
@@ -74,53 +86,33 @@ class Source:
 
     @property
     def stats(self) -> dict[str, Stats]:
-        """The statistics of each numeric field of the stored dataset, by dotted name."""
-        fields = self.manifest.summary.fields.items()
+        """The statistics of each numeric field of the stored dataset, by dotted name. A mix pools its datasets'."""
+        fields = self._summary.fields.items()
         return {".".join(path): field.stats for path, field in fields if field.stats is not None}
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each value of "label", where labels have names."""
+        return max((list(one.classes) for one in self._manifests), key=len)
+
+    @property
+    def tokenizer(self) -> Tokenizing | None:
+        return next((one.tokenizer for one in self._manifests if one.tokenizer), None)
 
     @cached_property
     def lengths(self) -> Ints:
         """Every sample's length, from the index."""
-        return self.catalog.lengths(np.arange(len(self)))
-
-    @property
-    def length_field(self) -> str | None:
-        return self.manifest.indexing.length
-
-    @cached_property
-    def identity(self) -> Identity:
-        digest = hashlib.sha256(self.manifest.fingerprint.encode()).digest()[:12]
-        return Identity(digest, (len(self.manifest.shards),), b"")
-
-    @cached_property
-    def _population(self) -> Population:
-        return Population(self.catalog.index)
-
-    def population(self, settings: Settings, epoch: int) -> Population:
-        return self._population
-
-    def longest(self, budget: Budget) -> int:
-        return self._population.costs(budget).longest
-
-    def locate(self, ids: Ints) -> tuple[Ints, Ints]:
-        return self.catalog.locate(ids)
-
-    def has_version(self, shards: tuple[int, ...]) -> bool:
-        return len(shards) == 1 and shards[0] in self.manifest.ancestors
-
-    def version(self, shards: tuple[int, ...]) -> Source:
-        return Source(Catalog([self.catalog.parts[0].version(shards[0])]), self._names)
+        return self.population().lengths(self._ids(np.arange(len(self))))
 
     def take(self, positions: ArrayLike) -> list[dict[str, Any]]:
         """The samples at these positions, with each block fetched once."""
-        ids = np.asarray(positions, np.int64).ravel()
-        if not len(ids):
+        places = np.asarray(positions, np.int64).ravel()
+        if not len(places):
             return []
-        if (outside := (ids < -len(self)) | (ids >= len(self))).any():
-            raise IndexError(f"There is no sample {ids[outside][0]}: the dataset has {len(self):,}.")
-        ids = ids % len(self)
-        held, last = dict(self._last_block), int(np.searchsorted(self.manifest.first_samples, ids[-1], "right")) - 1
-        samples, rows = load(self.catalog, self.fields, ids, held, keep={last})
+        if (outside := (places < -len(self)) | (places >= len(self))).any():
+            raise IndexError(f"There is no sample {places[outside][0]}: the dataset has {len(self):,}.")
+        ids, held = self._ids(places % len(self)), dict(self._last_block)
+        samples, rows = load(self.catalog, self.fields, ids, held, keep=self.catalog.blocks_of(ids[-1:]).tolist())
         self._last_block = held
         return samples.dicts(rows)
 
@@ -130,4 +122,55 @@ class Source:
         for name in names:
             if not isinstance(name, str) or not any(f"{name}.".startswith(f"{known}.") for known in have):
                 raise SettingsError(f"There is no field {name!r}. The fields are: {', '.join(have)}.")
-        return Source(self.catalog, names)
+        return Source(self.view, names, self.is_mix)
+
+    def where(self, field: str, op: str, value: Any) -> Source:
+        """The samples whose index field, or "_length", compares so: == != < <= > >= in, not in."""
+        return self._then(Where(field, op, value))
+
+    def split(self, fraction: float, seed: int = 0, by: str = "sample") -> tuple[Source, Source]:
+        """The rest, and about this fraction. A sample stays on its side after an append."""
+        return self._then(Split(fraction, seed, by, False)), self._then(Split(fraction, seed, by, True))
+
+    def balanced(self, field: str = "label") -> Source:
+        """An epoch of the same size, with equally many samples for each value of an index field."""
+        return self._then(Balanced(field))
+
+    def weighted(self, weights: ArrayLike, size: int | None = None) -> Source:
+        """An epoch of `size` samples, by default as many as now, with each in proportion to its weight."""
+        return self._then(Weighted(weights, size, len(self)))
+
+    def sampled(self, sampler: Iterable[Any]) -> Source:
+        """Each sample as often as a torch Sampler draws it. The draw is new each epoch and alike on all ranks."""
+        return self._then(Sampled(sampler))
+
+    @property
+    def length_field(self) -> str | None:
+        return self.manifest.indexing.length
+
+    def require_one_length(self, purpose: str) -> None:
+        units = dict.fromkeys((one.indexing.length, one.indexing.length_scale) for one in self._manifests)
+        if len(units) > 1:
+            found = " and ".join(f"{name!r}{f' times {scale:g}' if scale else ''}" for name, scale in units)
+            raise SettingsError(f"{purpose} needs one length field, but these datasets have {found}. Set --length.")
+
+    @cached_property
+    def identity(self) -> Identity:
+        digest = hashlib.sha256("".join(one.fingerprint for one in self._manifests).encode()).digest()[:12]
+        return Identity(digest, tuple(len(one.shards) for one in self._manifests), self.view.digest)
+
+    def population(self, seed: int = 0, epoch: int = 0) -> Population:
+        return self.view.population(Draw(seed, epoch))
+
+    def has_version(self, shards: tuple[int, ...]) -> bool:
+        known = [(*one.ancestors, len(one.shards)) for one in self._manifests]
+        return len(shards) == len(known) and all(map(operator.contains, known, shards))
+
+    def version(self, shards: tuple[int, ...]) -> Source:
+        return Source(self.view.version(iter(shards)), self._names, self.is_mix)
+
+    def _then(self, rule: Rule) -> Source:
+        return Source(View([self.view], rule), self._names, self.is_mix)
+
+    def _ids(self, positions: Ints) -> Ints:
+        return positions if self.view.rule is None else self.view.listing[positions]

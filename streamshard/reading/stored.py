@@ -12,9 +12,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.errors import CorruptDataError, NotFoundError
+from streamshard.errors import CorruptDataError, NotFoundError, SettingsError
 from streamshard.format import block, manifest, shard
-from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.format.indexing import MAX_LENGTH
+from streamshard.format.nested import Ints, offsets_of, pick, spans
+from streamshard.format.schema import concat
+from streamshard.order.members import Costs, Index
+from streamshard.order.settings import Measure
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store, Url
 
@@ -45,6 +49,31 @@ class Stored:
     def version(self, shards: int) -> Stored:
         """The samples as they were before later appends, with today's fields."""
         return Stored(self.store, replace(self.manifest, shards=self.manifest.shards[:shards]))
+
+    @property
+    def index(self) -> Index:
+        return Index(self.manifest.first_samples, self.manifest.raw_bytes, self.lengths, self._stored_costs)
+
+    def column(self, name: str) -> pa.Array:
+        """The values of an index field, or of "_length", for every sample."""
+        contents = self.manifest
+        if name == "_length":
+            return pa.array(self.lengths(np.arange(contents.samples)))
+        if name not in contents.indexing.fields:
+            raise SettingsError(
+                f"{name!r} is not in the index of {self.store.url}, which has: "
+                f"{', '.join(['_length', *contents.indexing.fields])}. To index a field, convert with --index {name}, "
+                f"or give the Writer index=[{name!r}]."
+            )
+        columns = [one.columns[contents.indexing.fields.index(name)] for one in contents.shards]
+        ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(contents.shards, columns, strict=True)]
+
+        def decode(position: int, frame: memoryview) -> pa.Array:
+            column, count = columns[position], contents.shards[position].samples
+            with self._naming(ranges[position]):
+                return pick(block.decode(frame, column.raw_size, column.checksum, count), ("value",))
+
+        return concat(read_ranges(self.store, ranges, decode))
 
     def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], T]) -> list[T]:
         """`use(number, samples)` for each of these blocks, which are in rising order, on several threads."""
@@ -78,6 +107,9 @@ class Stored:
         self._read[new] = True
         self._all_read = bool(self._read.all())
         return self._lengths[ids].astype(np.int64)
+
+    def _stored_costs(self, measure: Measure) -> Costs | None:
+        return Costs(self.manifest.blocks["length_sum"].astype(np.int64), 0, MAX_LENGTH) if measure is None else None
 
     def _block_lengths(self, numbers: Ints) -> NDArray[Any]:
         contents = self.manifest

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -83,8 +84,10 @@ def _windows(
             keep = {block for block, until in keep_until.items() if until > end}
             samples, rows = load(catalog, source.fields, share.ids[start:end], held, keep)
             filler = np.repeat(np.isin(share.steps[first:last], list(share.filler)), share.sizes[first:last])
-            sources, ids = source.locate(share.ids[start:end]) if delivery.with_ids else (filler, filler)
-            marks = dict(zip(delivery.marks(source), (np.where(filler, -1, ids), sources), strict=False))
+            marks: dict[str, Any] = {}
+            if delivery.with_ids:
+                sources, ids = epoch.plan.tape.population.locate(share.ids[start:end])
+                marks = dict(zip(delivery.marks(source), (np.where(filler, -1, ids), sources), strict=False))
             if epoch.plan.has_filler:
                 marks["_filler"] = filler
             window = Window(samples, delivery.pad, marks)

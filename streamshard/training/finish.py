@@ -12,8 +12,8 @@ import torch
 from streamshard.errors import SettingsError
 from streamshard.reading.batch import Step
 from streamshard.reading.fields import batch_dtype
+from streamshard.reading.seeding import seeded
 from streamshard.training.collate import collate
-from streamshard.training.seeding import seeded
 
 Transform = Callable[[Any], Any]
 Transforms = Transform | Sequence[Transform] | None

@@ -13,8 +13,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from streamshard.errors import StreamshardError
 from streamshard.reading.batch import Step
+from streamshard.reading.seeding import seeded
 from streamshard.training.finish import Finish
-from streamshard.training.seeding import seeded
 
 Task = tuple[Step, int]  # With the key that seeds its transforms.
 _SHARED_MEMORY_BYTES = 1 << 20  # A smaller tensor crosses faster through the pipe, as numpy.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from dataclasses import dataclass
 
@@ -23,7 +22,7 @@ from streamshard.format.nested import (
     row_sizes,
     split_list,
 )
-from streamshard.format.schema import cast, narrow, widen, with_row
+from streamshard.format.schema import concat, narrow, with_row
 from streamshard.storage.store import Store
 
 BLOCK_SIZE = 256 << 10
@@ -89,7 +88,7 @@ class ShardWriter:
     def _encode_waiting(self, last: bool) -> None:
         if not any(map(len, self._waiting)):
             return
-        rows = _concat(self._waiting)
+        rows = concat(self._waiting)
         stored = narrow(rows)
         cuts = _block_cuts(row_sizes(stored), self._block_size)
         if not last:
@@ -113,7 +112,7 @@ class ShardWriter:
 
     def _store_shard(self) -> None:
         if self._blocks:
-            columns = [_concat(list(pieces)) for pieces in zip(*self._columns, strict=True)]
+            columns = [concat(list(pieces)) for pieces in zip(*self._columns, strict=True)]
             entry, data = shard.encode(self._blocks, self._lengths, columns, self._summary)
             self._store.write(entry.name, data)
             self._written.append(Written(entry, self._summary))
@@ -149,11 +148,6 @@ def _without_unused_types(array: pa.Array) -> pa.Array:
         lengths, items = split_list(array)
         return join_list(lengths, _without_unused_types(items), null_mask(array))
     return array
-
-
-def _concat(arrays: list[pa.Array]) -> pa.Array:
-    kind = functools.reduce(widen, (array.type for array in arrays))
-    return pa.concat_arrays([cast(array, kind) for array in arrays])
 
 
 def _block_cuts(sizes: Ints, block_size: int) -> list[int]:

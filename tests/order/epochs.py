@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from streamshard.format.nested import offsets_of
-from streamshard.order.population import Index, Population
+from streamshard.order.members import Index
+from streamshard.order.population import Population
 from streamshard.order.settings import TAILS, Layout, Settings
 
 MAX_TOKENS = 256
@@ -25,7 +26,7 @@ def index_of(lengths, block_samples, sample_bytes=100):
 
 
 def population_of(lengths, block_samples, sample_bytes=100):
-    return Population(index_of(lengths, block_samples, sample_bytes))
+    return Population([index_of(lengths, block_samples, sample_bytes)])
 
 
 @st.composite

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from streamshard.order import batches
 from streamshard.order.hashing import hashes, permutation
 from streamshard.order.settings import Budget
-from streamshard.order.tape import spread
+from streamshard.order.runs import spread
 from tests.order import epochs
 
 

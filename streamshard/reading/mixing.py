@@ -1,0 +1,64 @@
+"""Blending sources, after checking that their samples can share a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from streamshard.errors import InputError, SettingsError
+from streamshard.format.nested import leaves
+from streamshard.format.schema import widen
+from streamshard.reading import source
+from streamshard.reading.source import Source
+from streamshard.reading.views.mix import Mix
+from streamshard.reading.views.view import View
+from streamshard.storage.store import Url
+
+
+def mix(
+    sources: Iterable[Source | Url], weights: ArrayLike | None = None, by: str = "samples", size: int | None = None
+) -> Source:
+    """A blend in which each source has its weight's share of the samples or tokens, all through the epoch.
+
+    `size` counts what `by` names, and is the sources' total by default. Without weights each keeps its own share.
+    """
+    if isinstance(sources, Source | str) or not isinstance(sources, Iterable) or not (given := list(sources)):
+        raise SettingsError("mix takes a list of at least one source.")
+    opened = [one if isinstance(one, Source) else source.open(one) for one in given]
+    rule = Mix(len(opened), weights, by, size)
+    for number, other in enumerate(opened[1:], 1):
+        if problem := _disagreement(opened[0], other):
+            advice = "Use select() to keep only fields that agree."
+            raise SettingsError(f"The schemas of sources 0 and {number} of the mix disagree: {problem}. {advice}")
+    mixed = Source(View([one.view for one in opened], rule), [field.name for field in opened[0].fields], is_mix=True)
+    if by == "tokens":
+        mixed.require_one_length("Mixing by tokens")
+    return mixed
+
+
+def _disagreement(first: Source, second: Source) -> str | None:
+    ours, theirs = ({field.name: field for field in one.fields} for one in (first, second))
+    if extra := sorted(ours.keys() ^ theirs.keys()):
+        return f"only one has {', '.join(map(repr, extra))}"
+    for name, field in ours.items():
+        if not _alike(field.type, theirs[name].type) or len(field.shape) != len(theirs[name].shape):
+            return f"{name!r} is {field.type} in one and {theirs[name].type} in the other"
+    if "tokens" in ours and first.tokenizer and second.tokenizer:  # noqa: SIM102
+        if first.tokenizer.vocabulary != second.tokenizer.vocabulary:
+            return f"'tokens' comes from the tokenizer {first.tokenizer.name} and from {second.tokenizer.name}"
+    if "label" in ours and first.classes and second.classes and first.classes != second.classes:
+        return "'label' numbers other classes in each; convert one with --classes-from the other"
+    return None
+
+
+def _alike(first: pa.DataType, second: pa.DataType) -> bool:
+    """Widths may differ, but integers must not turn into floats."""
+    try:
+        widen(first, second)
+    except InputError:
+        return False
+    ours, theirs = (dict(leaves(pa.nulls(0, kind))) for kind in (first, second))
+    pairs = ((ours[path].type, theirs[path].type) for path in ours.keys() & theirs.keys())
+    return not any(pa.types.is_integer(a) and pa.types.is_floating(b) for pair in pairs for a, b in (pair, pair[::-1]))

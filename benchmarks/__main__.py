@@ -9,18 +9,21 @@ from pathlib import Path
 from benchmarks.files import Files
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.quality import MEASURES, quality_table
+from benchmarks.ranks import ranks_table
 from benchmarks.report import provenance, write_into_page
 from benchmarks.speed import speed_table
+from benchmarks.views import LIBRARY, views_table
 from benchmarks.workloads import WORKLOADS
 
+SECTIONS = ["speed", "quality", "ranks", "views"]
 SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
 
 
 def _parser() -> argparse.ArgumentParser:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "streamshard-benchmarks"
-    libraries = sorted({contestant.library for contestant in CONTESTANTS.values()})
+    libraries = sorted({contestant.library for contestant in [*CONTESTANTS.values(), LIBRARY]})
     parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
-    parser.add_argument("--sections", nargs="+", choices=["speed", "quality"], default=["speed", "quality"])
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--loaders", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 2], help="worker counts (default: 0 2)")
@@ -45,6 +48,10 @@ def main() -> None:
             tables[name] = partial(speed_table, WORKLOADS[name], loaders, arguments.workers, arguments.rounds, files)
     if "quality" in arguments.sections and any(measure.workload in arguments.workloads for measure in MEASURES):
         tables["quality"] = partial(quality_table, arguments.workloads, files)
+    if "ranks" in arguments.sections and "tokens" in arguments.workloads:
+        tables["ranks"] = partial(ranks_table, files)
+    if "views" in arguments.sections and "tokens" in arguments.workloads:
+        tables["views"] = partial(views_table, arguments.rounds, files)
     if not tables:
         parser.error("these sections, workloads and loaders leave nothing to measure")
 

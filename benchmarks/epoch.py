@@ -37,7 +37,7 @@ def check_ids(ids: list[int], workload: Workload) -> None:
         sys.exit("The epoch was not shuffled.")
 
 
-def _check_content(batch: dict[str, Any], workload: Workload) -> None:
+def check_content(batch: dict[str, Any], workload: Workload) -> None:
     import torch
 
     for row, sample_id in enumerate(batch["id"].tolist()[:4]):
@@ -67,8 +67,8 @@ def _time(name: str, workload: Workload, folder: Path, workers: int) -> Timing:
         ended = time.perf_counter()
 
     check_ids(ids, workload)
-    _check_content(first, workload)
-    _check_content(batch, workload)
+    check_content(first, workload)
+    check_content(batch, workload)
     return Timing(started - opened, (len(ids) - len(first["id"])) / (ended - started), len(ids) / (ended - opened))
 
 

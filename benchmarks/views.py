@@ -1,0 +1,81 @@
+"""The views section: what balancing and mixing cost, against plain reading of the same samples."""
+
+import json
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks.epoch import Timing, check_content, check_ids
+from benchmarks.files import Files, warm_page_cache
+from benchmarks.loaders import Contestant
+from benchmarks.report import markdown_table
+from benchmarks.workloads import WORKLOADS
+
+LIBRARY = Contestant("streamshard", "streamshard_views")
+WORKLOAD = WORKLOADS["tokens"]
+VIEWS = {
+    "plain": "plain",
+    "scattered": "`balanced`, classes scattered",
+    "sorted": "`balanced`, stored by class",
+    "mix": "`mix` of the two halves, 70/30",
+}
+
+
+def views_table(rounds: int, files: Files) -> str:
+    folder, names = files.folder(LIBRARY, WORKLOAD), list(VIEWS)
+    timings: dict[str, list[Timing]] = defaultdict(list)
+    for number in range(rounds):
+        shift = number % len(names)
+        for view in names[shift:] + names[:shift]:
+            warm_page_cache(folder)
+            command = [sys.executable, "-m", "benchmarks.views", view, str(folder)]
+            finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
+            if finished.returncode:
+                sys.exit(f"The view {view} failed:\n{finished.stderr}")
+            timings[view].append(Timing(**json.loads(finished.stdout.splitlines()[-1])))
+            print(f"views, round {number + 1}: {view}, {timings[view][-1].rate:,.0f}/s", file=sys.stderr)
+
+    def cells(view: str, measure: str) -> list[str]:
+        own, plain = (median(getattr(timing, measure) for timing in timings[name]) for name in (view, "plain"))
+        return [f"{own / 1000:,.1f}", f"{own / plain:.2f}"]
+
+    rows = [[title, *cells(view, "rate"), *cells(view, "whole_rate")] for view, title in VIEWS.items()]
+    table = markdown_table(["view", "after the first batch", "over plain", "whole epoch", "over plain"], rows)
+    return f"Thousands of samples a second on {WORKLOAD.name}, with 0 workers. Rounds: {rounds}.\n\n{table}"
+
+
+def _time(view: str, folder: Path) -> Timing:
+    library = LIBRARY.module()
+    column = "id" if view in ("plain", "mix") else view
+    opened = time.perf_counter()
+    batches = iter(library.batches(WORKLOAD, folder, 0, view))
+    first = batch = next(batches)
+    started = time.perf_counter()
+    values = first[column].tolist()
+    for batch in batches:
+        values += batch[column].tolist()
+    ended = time.perf_counter()
+
+    check_content(first, WORKLOAD)
+    check_content(batch, WORKLOAD)
+    if view == "plain":
+        check_ids(values, WORKLOAD)
+    else:
+        counts = np.bincount(np.array(values) >= WORKLOAD.samples // 2 if view == "mix" else values)
+        classes = len(library.CLASS_SHARES)
+        expected = np.multiply(library.MIX_WEIGHTS if view == "mix" else [1 / classes] * classes, WORKLOAD.samples)
+        if counts.shape != expected.shape or np.abs(counts - expected).max() > 1:
+            sys.exit(f"Expected {expected.tolist()} samples by class or source; got {counts.tolist()}.")
+    return Timing(
+        started - opened, (len(values) - len(first["id"])) / (ended - started), len(values) / (ended - opened)
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(_time(sys.argv[1], Path(sys.argv[2])))))

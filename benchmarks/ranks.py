@@ -10,6 +10,7 @@ from benchmarks.report import markdown_table
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS
 
 RANKS = 8
+TARGET = 1.05
 SETTINGS = [{"max_tokens": TOKEN_BUDGET}, {"max_tokens": 4 * TOKEN_BUDGET}, {"batch_size": BATCH_SIZE}]
 
 
@@ -30,6 +31,8 @@ def ranks_table(files: Files) -> str:
         slowest, mean = work.max(0), work.mean(0)
         ratios = [slowest.sum() / mean.sum(), np.quantile(slowest / mean, 0.95), (slowest / mean).max()]
         title = ", ".join(f"{name}={value}" for name, value in settings.items())
-        rows.append([f"`{title}`", f"{len(mean):,}", *(f"{ratio:.3f}" for ratio in ratios)])
-    table = markdown_table(["settings", "steps", "whole epoch", "95th percentile of steps", "worst step"], rows)
+        over = np.mean(slowest / mean > TARGET)
+        rows.append([f"`{title}`", f"{len(mean):,}", *(f"{ratio:.3f}" for ratio in ratios), f"{over:.1%}"])
+    header = ["settings", "steps", "whole epoch", "95th percentile of steps", "worst step", f"steps over {TARGET}"]
+    table = markdown_table(header, rows)
     return f"The slowest rank's work over the mean, on {workload.name} and {RANKS} ranks.\n\n{table}"

@@ -16,6 +16,7 @@ VIEWS = {
     "filtered": lambda source: source.where("label", "<", 7).split(0.2)[0],
     "balanced": lambda source: source.where("_length", ">", 10).balanced("label"),
     "weighted": lambda source: source.weighted(np.arange(COUNT) % 5),
+    "sampled": lambda source: source.sampled(torch.utils.data.RandomSampler(range(COUNT), True, 1200)),
     "mixed": lambda source: ss.mix([source.where("label", "<", 1), source.where("label", ">", 4)], weights=[1, 1]),
 }
 
@@ -48,18 +49,19 @@ def legs(draw):
         sizes = st.integers(4, 40)
         fixed = st.fixed_dictionaries({"batch_size": sizes | st.lists(sizes, min_size=world_size, max_size=world_size)})
         layouts = fixed | st.fixed_dictionaries({"max_tokens": st.integers(400, 3000)}) if budget else fixed
-        legs.append((world_size, draw(layouts) | {"bucket": budget}, draw(st.integers(0, 12))))
+        layout = draw(layouts) | {"bucket": budget, "buffer_size": draw(st.sampled_from([None, "64KiB"]))}
+        legs.append((world_size, layout, draw(st.integers(0, 12))))
     return legs
 
 
 @pytest.mark.filterwarnings("ignore:Batches will fill")
 @pytest.mark.parametrize("view", VIEWS)
-@settings(max_examples=8)
-@given(legs=legs(), buffer_size=st.sampled_from([None, "64KiB"]))
-def test_every_change_of_layout_leaves_exactly_the_unseen_samples_in_equal_steps(source, view, legs, buffer_size):
+@settings(max_examples=6)
+@given(legs=legs(), shuffle=st.booleans())
+def test_every_change_of_layout_leaves_exactly_the_unseen_samples_in_equal_steps(source, view, legs, shuffle):
     source = VIEWS[view](source)
-    runs, _ = run_legs(source, legs, buffer_size=buffer_size)
-    assert samples(*runs) == samples(take(make_loader(source, batch_size=100)))
+    runs, _ = run_legs(source, legs, shuffle=shuffle)
+    assert samples(*runs) == samples(take(make_loader(source, batch_size=100, shuffle=shuffle)))
     assert len(samples(*runs)) == len(source)
 
 

@@ -6,12 +6,13 @@ import contextlib
 import sys
 import warnings
 import weakref
+import zlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from torch.utils.data import IterableDataset, default_collate, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
-from streamshard.errors import SettingsError, StreamshardError
+from streamshard.errors import CursorMismatchError, SettingsError, StreamshardError
 from streamshard.order.cursor import Position
 from streamshard.reading import source as sources
 from streamshard.reading.arguments import check_order, whole_number
@@ -20,9 +21,10 @@ from streamshard.reading.run import Run
 from streamshard.reading.stream import Delivery, stream
 from streamshard.storage.store import Url
 from streamshard.training.board import Board
+from streamshard.training.callers import TORCHDATA, called_from, misuse_by, refuse_second_split
 from streamshard.training.finish import Finish, Transforms, as_chain
 from streamshard.training.progress import Progress
-from streamshard.training.ranks import find_rank
+from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
 
 
 class Follower(Protocol):
@@ -61,6 +63,10 @@ class Dataset(IterableDataset[Any]):
     ) -> None:
         # A spawned worker has no process group, so the rank is settled here.
         self.rank, self.world_size = find_rank(rank, world_size)
+        self._rank_was_found = world_size is None or (rank is None and world_size != 1)
+        self._senders_place: tuple[int, int] | None = None
+        # Single samples that were not split on purpose are for a framework to batch and split.
+        self._left_whole = world_size == 1 and batch_size is None and max_tokens is None
         settings, layout = check_order(
             world_size=self.world_size,
             virtual_ranks=virtual_ranks,
@@ -93,10 +99,11 @@ class Dataset(IterableDataset[Any]):
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._board = Board()
         self._own_start: Position | None = None
+        self._turn = 0  # The worker that a DataLoader would ask for the batch after this pass's last.
         self._post()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "followers": None}
+        return {**vars(self), "followers": None, "_senders_place": group_place() or self._senders_place}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, followers=weakref.WeakSet())
@@ -115,8 +122,17 @@ class Dataset(IterableDataset[Any]):
     def position_at(self, position: Position, step: int) -> Position:
         return position.at(whole_number(step, "step", 0, self.length_at(position)))
 
+    def check_use(self) -> None:
+        """Raises if ranks would overlap, or a framework would split this rank's share again."""
+        if not self._left_whole:
+            refuse_second_split()
+        if self._rank_was_found:
+            place = group_place() or (self._senders_place if get_worker_info() else None)
+            refuse_stale_rank((self.rank, self.world_size), place)
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
+        self.check_use()  # Accelerate calls this on every rank, though it may read on only one.
         if self._board.is_repeat(0, 0):
             self.progress.target = None
         self.progress.set_epoch(whole_number(epoch, "epoch", 0))
@@ -145,14 +161,24 @@ class Dataset(IterableDataset[Any]):
                 "This process cannot see how far a DataLoader's workers have come. Use streamshard.Loader, "
                 "or count the batches of this epoch and call dataset.state_dict(step=count)."
             )
-        return self.run.state_at(self.shown.position)
+        state = self.run.state_at(self.shown.position)
+        return state | {"layout": self._layout_mark, "turn": str(self._turn)} if get_worker_info() else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         position = self.run.position_of(state)
-        self.progress.go_to(position)
         if get_worker_info():
-            self._own_start = position  # StatefulDataLoader gives each worker the state that it saved itself.
+            # StatefulDataLoader gives each worker the state that it saved itself, which is ahead of the training loop.
+            if state.get("layout", self._layout_mark) != self._layout_mark:
+                raise CursorMismatchError(
+                    "A StatefulDataLoader with workers cannot resume with another world size, batch size, budget or "
+                    "buffer size. Restore them, or train with streamshard.Loader, which can."
+                )
+            self._own_start, self._turn = position, int(state.get("turn", 0))
             return
+        # StatefulDataLoader holds a state back until iter(), so it arrives after the set_epoch that followed it.
+        if position.epoch < self.progress.position.epoch and called_from(TORCHDATA):
+            return
+        self.progress.go_to(position)
         self._post()
         for follower in self.followers:
             follower.load_state_dict(state)
@@ -171,26 +197,34 @@ class Dataset(IterableDataset[Any]):
                 yield from map(finish.tensors, steps)
 
     def __iter__(self) -> Iterator[Any]:
-        # The DataLoader's fetcher calls this, and nothing else shows that it will batch our batches again.
-        caller = sys._getframe(1).f_locals
-        rebatched = bool(caller.get("auto_collation")) and caller.get("collate_fn") is default_collate
+        misuse = misuse_by(sys._getframe(1), self.finish.batched)
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 0)
         start = self.run.position_of({"cursor": self._board.cursor()})
-        repeat = self._own_start is None and self._board.is_repeat(worker, workers)
-        start = start.at(0) if repeat else start
-        start = self._own_start or start.at(min(start.step + worker, max(start.step, self.length_at(start))))
-        self._own_start, self.shown = None, self.progress
+        own, self._own_start, self.shown = self._own_start, None, self.progress
+        repeat = own is None and self._board.is_repeat(worker, workers)
+        overruled = own is not None and own.epoch < start.epoch
+        if own and not overruled:
+            start = own
+        else:
+            # A restored StatefulDataLoader goes on asking its workers in turn, even if set_epoch began a new epoch.
+            first, stride = self._turn if overruled else 0, max(1, workers)
+            start = start.at(0) if repeat else start
+            length = self.length_at(start)
+            self._turn = (first + length - start.step) % stride
+            start = start.at(min(start.step + (worker - first) % stride, max(start.step, length)))
         self.progress.go_to(start)
-        return self._pass(start, worker, workers, repeat, rebatched)
+        # It may also drop these workers unused and start others, whose pass is then no repeat.
+        return self._pass(start, worker, workers, repeat, misuse, counts=not overruled)
 
-    def _pass(self, start: Position, worker: int, workers: int, repeat: bool, rebatched: bool) -> Iterator[Any]:
-        if rebatched and self.finish.batched:
-            raise SettingsError(
-                "This Dataset yields whole batches, and the DataLoader would batch them again. "
-                "Use DataLoader(dataset, batch_size=None), or streamshard.Loader."
-            )
-        self._board.begin_pass(worker, workers)
+    def _pass(
+        self, start: Position, worker: int, workers: int, repeat: bool, misuse: str | None, counts: bool
+    ) -> Iterator[Any]:
+        self.check_use()
+        if misuse:
+            raise SettingsError(misuse)
+        if counts:
+            self._board.begin_pass(worker, workers)
         if worker == 0:
             self._warn(start, workers, repeat)
         progress, stride, length = self.progress, max(1, workers), self.length_at(start)
@@ -211,6 +245,10 @@ class Dataset(IterableDataset[Any]):
                 f"Use a count that divides {geometry.lanes}, or streamshard.Loader, which reads once with any count.",
                 stacklevel=3,
             )
+
+    @property
+    def _layout_mark(self) -> str:
+        return f"{zlib.crc32(repr(self.run.layout).encode()):08x}"
 
     def _post(self) -> None:
         self.shown = self.progress

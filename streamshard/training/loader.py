@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import weakref
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 from streamshard.errors import SettingsError
 from streamshard.order.cursor import Position
 from streamshard.reading.arguments import whole_number
+from streamshard.training.callers import FABRIC, called_from, refuse_cut_epoch
 from streamshard.training.dataset import Dataset
 from streamshard.training.progress import Progress
 from streamshard.training.workers import Task, Workers
@@ -25,6 +28,26 @@ _INSTEAD = {
 }
 
 
+class _EpochSampler:
+    """Takes `loader.sampler.set_epoch(epoch)`, which is how Lightning and most DDP loops announce an epoch."""
+
+    def __init__(self, loader: Loader) -> None:
+        # A cycle would keep a dropped Loader's persistent workers alive until the next collection.
+        self._loader = weakref.ref(loader)
+
+    def __iter__(self) -> Iterator[None]:
+        return itertools.repeat(None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _EpochSampler, (self._loader(),)
+
+    def set_epoch(self, epoch: int) -> None:
+        # Fabric passes the number of passes that this process has made, which would undo a resume.
+        if (loader := self._loader()) is not None and not called_from(FABRIC):
+            loader.set_epoch(epoch)
+            refuse_cut_epoch(loader, epoch, loader.step, len(loader))
+
+
 class Loader(DataLoader[Any]):
     """Iterates a Dataset epoch after epoch, and counts the batches that were received, not those fetched ahead.
 
@@ -33,6 +56,9 @@ class Loader(DataLoader[Any]):
     """
 
     dataset: Dataset
+    # With these, accelerator.prepare returns the Loader as it is, and save_state and load_state include it.
+    _is_accelerate_prepared = True
+    use_stateful_dataloader = True
 
     def __init__(self, dataset: Dataset, **options: Any) -> None:
         if not isinstance(dataset, Dataset):
@@ -46,6 +72,8 @@ class Loader(DataLoader[Any]):
         # Without a generator of its own, iter() draws from torch's global one and shifts dropout after a resume.
         options["generator"] = options.get("generator") or torch.Generator()
         super().__init__(dataset, batch_size=None, **options)
+        # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
+        vars(self)["sampler"] = _EpochSampler(self)
         collate = options.pop("collate_fn", None)
         if not (dataset.finish.has_transforms or collate or self.worker_init_fn):
             options = {name: options[name] for name in ("generator", "pin_memory") if name in options}
@@ -67,6 +95,13 @@ class Loader(DataLoader[Any]):
     def __len__(self) -> int:
         return self.dataset.length_at(self._position)
 
+    def __getitems__(self, indices: object) -> NoReturn:
+        """What a DataLoader calls if it was given this Loader as its dataset."""
+        raise SettingsError(
+            "A Loader is no dataset, and cannot go into another DataLoader. Iterate it directly. With the Hugging Face "
+            "Trainer, use streamshard.integrations.transformers.Trainer."
+        )
+
     def state_dict(self) -> dict[str, str]:
         return self.dataset.run.state_at(self._position)
 
@@ -77,6 +112,7 @@ class Loader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
+        self.dataset.check_use()
         self._progress.set_epoch(whole_number(epoch, "epoch", 0))
         self.dataset.shown = self._progress
 
@@ -98,6 +134,7 @@ class Loader(DataLoader[Any]):
         self.dataset.shown = self._progress
 
     def _pass(self) -> Iterator[Any]:
+        self.dataset.check_use()  # Not in __iter__, where Lightning would hide the error behind one of its own.
         progress, start = self._progress, self._position
         length = self.dataset.length_at(start)
         progress.begin(start)

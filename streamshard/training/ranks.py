@@ -35,9 +35,23 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return whole_number(rank, f"With world_size={world_size}, rank", 0, world_size - 1), world_size
 
 
+def group_place() -> tuple[int, int] | None:
+    return (dist.get_rank(), dist.get_world_size()) if in_process_group() else None
+
+
+def refuse_stale_rank(assumed: tuple[int, int], place: tuple[int, int] | None) -> None:
+    """`assumed` is what a Dataset found when it was made, and `place` is what the process group says now."""
+    if place and place != assumed:
+        raise SettingsError(
+            f"This Dataset was made as rank {assumed[0]} of {assumed[1]}, but the process is now rank {place[0]} of "
+            f"{place[1]}, so ranks would read the same samples. Make it once the process group exists: after "
+            "fabric.launch() or Accelerator(), or in Lightning's train_dataloader(). Or give it rank= and world_size=."
+        )
+
+
 def _detect() -> tuple[int, int]:
-    if in_process_group():
-        return dist.get_rank(), dist.get_world_size()
+    if place := group_place():
+        return place
     for names in _LAUNCHERS:
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdigit() and size.isdigit():

@@ -1,0 +1,20 @@
+"""Hugging Face Accelerate."""
+
+from __future__ import annotations
+
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+
+from streamshard.integrations.on_device import OnDevice
+from streamshard.training.loader import Loader
+
+
+def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True) -> OnDevice:
+    """Moves batches to the accelerator's device, and puts the position in `save_state` and `load_state`.
+
+    A validation loader takes `checkpoint=False`, so that it always starts from the top.
+    """
+    prepared = OnDevice(loader, lambda batch: send_to_device(batch, accelerator.device, accelerator.non_blocking))
+    if checkpoint:
+        accelerator.register_for_checkpointing(loader)
+    return prepared

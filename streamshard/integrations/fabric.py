@@ -1,0 +1,16 @@
+"""Lightning Fabric."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from streamshard.integrations.on_device import OnDevice
+from streamshard.training.loader import Loader
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+
+def setup(fabric: Fabric, loader: Loader) -> OnDevice:
+    """In place of `fabric.setup_dataloaders`, whose wrapper hides `epoch`, `step`, `seek` and `state_dict`."""
+    return OnDevice(loader, fabric.to_device)

@@ -1,0 +1,57 @@
+import importlib.util
+import os
+import pickle
+import sys
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+
+from tests.datasets import write_tokens
+from tests.integrations import jobs
+from tests.processes import run_on_ranks
+
+PACKAGES = {
+    "checkpoint": (),
+    "fabric": ("lightning",),
+    "lightning": ("lightning",),
+    "accelerate": ("accelerate",),
+    "transformers": ("accelerate", "transformers"),
+}
+
+
+def absent(packages):
+    return [name for name in packages if name not in sys.modules and not importlib.util.find_spec(name)]
+
+
+def require(*packages):
+    if missing := absent(packages):
+        stop = pytest.fail if os.environ.get("STREAMSHARD_TEST_FRAMEWORKS") else pytest.skip
+        stop(f"needs {' and '.join(missing)}: pip install -r requirements/frameworks.txt")
+
+
+def run_jobs(folder):
+    for samples in (40, 200, 400, 2000):
+        write_tokens(folder / str(samples), [3] * samples, block_size=500)
+    names = [name for name, packages in PACKAGES.items() if not absent(packages)]
+    try:
+        return [run_on_ranks(jobs.run, 2, names, phase, folder) for phase in ("first", "second")]
+    except AssertionError as error:
+        return str(error)
+
+
+@pytest.fixture
+def ranks(request, tmp_path_factory):
+    """For each of two ranks, what this module's job returned in the `first` process and in the `second`."""
+    name = request.module.__name__.rpartition("test_")[2]
+    require(*PACKAGES[name])
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "frameworks"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "results").exists():
+            results = run_jobs(folder)
+            (folder / "results").write_bytes(pickle.dumps(results))
+    results = pickle.loads((folder / "results").read_bytes())
+    if isinstance(results, str):
+        pytest.fail(results, pytrace=False)
+    return [SimpleNamespace(first=first[name], second=second[name]) for first, second in zip(*results, strict=True)]

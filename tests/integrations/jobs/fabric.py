@@ -1,0 +1,43 @@
+from lightning.fabric import Fabric
+from torch.utils.data import DataLoader
+
+import streamshard as ss
+from streamshard.integrations.fabric import setup
+from tests.integrations.jobs import dataset, epochs, made_early, refusal
+
+WAYS = {"integration": setup, "stock": Fabric.setup_dataloaders}
+
+
+def launch():
+    fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2)
+    fabric.launch()
+    return fabric
+
+
+def first(folder):
+    fabric = launch()
+    results = {"reference": epochs(ss.Loader(dataset(folder, 40, batch_size=2)), 3)}
+    for way, wrap in WAYS.items():
+        loader, seen = wrap(fabric, ss.Loader(dataset(folder, 40, batch_size=2))), []
+        for _ in range(3):
+            for batch in loader:
+                seen.append(batch["id"].tolist())
+                if len(seen) in (10, 13):
+                    fabric.save(folder / f"fabric-{way}-{len(seen)}", {"data": loader})
+        results[way] = seen
+    early = made_early(folder)
+    loaders = [ss.Loader(early), DataLoader(early, batch_size=None), DataLoader(early, batch_size=None, num_workers=1)]
+    loaders.append(DataLoader(early, batch_size=None, num_workers=1, multiprocessing_context="spawn"))
+    results["early"] = [refusal(lambda each=each: list(fabric.setup_dataloaders(each))) for each in loaders]
+    results["whole"] = epochs(ss.Loader(dataset(folder, 40, batch_size=2, world_size=1)), 1)
+    return results
+
+
+def second(folder):
+    fabric, results = launch(), {}
+    for way, wrap in WAYS.items():
+        for step in (10, 13):
+            loader = wrap(fabric, ss.Loader(dataset(folder, 40, batch_size=2)))
+            fabric.load(folder / f"fabric-{way}-{step}", {"data": loader})
+            results[way, step] = [batch["id"].tolist() for _ in range(2) for batch in loader]
+    return results

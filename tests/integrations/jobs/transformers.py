@@ -1,0 +1,69 @@
+import torch
+import transformers
+
+import streamshard as ss
+from streamshard.integrations.transformers import Trainer
+from tests.integrations.jobs import dataset, epochs, refusal
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(1))
+        self.seen = []
+
+    def forward(self, id):
+        self.seen.append(id.tolist())
+        return {"loss": (self.weight - id.float().mean()).square().sum(), "ids": id}
+
+
+def make(folder, data, kind=Trainer, save="unused", **options):
+    quiet = {"report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
+    options = {"save_strategy": "no" if save == "unused" else "steps", "learning_rate": 0.1, **quiet, **options}
+    arguments = transformers.TrainingArguments(folder / f"hf-{save}", use_cpu=True, **options)
+    return kind(Model(), arguments, train_dataset=data)
+
+
+def train(folder, data, resume=None, **options):
+    trainer = make(folder, data, **options)
+    trainer.train(resume_from_checkpoint=resume and str(folder / f"hf-{resume}"))
+    return {"seen": trainer.model.seen, "weight": trainer.model.weight.item()}
+
+
+def long_run(folder, **options):
+    decoded = []
+
+    def decode(sample):
+        decoded.append(int(sample["id"]))
+        return sample
+
+    data = dataset(folder, 2000, batch_size=1, sample_transform=decode)
+    return train(folder, data, max_steps=1000, save_steps=900, **options) | {"decoded": decoded}
+
+
+def short_run(folder, batch_size=2, seed=0, **options):
+    """An epoch has 10 batches, which make 4 optimizer steps."""
+    data = ss.Loader(dataset(folder, 40, batch_size=batch_size, seed=seed))
+    return train(folder, data, **{"num_train_epochs": 3, "gradient_accumulation_steps": 3, "save_steps": 1, **options})
+
+
+def first(folder):
+    batched = dataset(folder, 40, batch_size=2)
+    stock = [make(folder, data, transformers.Trainer) for data in (batched, dataset(folder, 40), ss.Loader(batched))]
+    predicting = make(folder, batched, per_device_eval_batch_size=3)
+    return {
+        "reference": epochs(ss.Loader(dataset(folder, 40, batch_size=2)), 3),
+        "long": long_run(folder, save="long"),
+        "short": short_run(folder, save="short"),
+        "stock": [refusal(trainer.train) for trainer in stock],
+        "predicted": predicting.predict(dataset(folder, 40, shuffle=False, world_size=1), ["loss"]).predictions,
+        "uneven": refusal(make(folder, dataset(folder, 40, batch_size=3, tail="uneven")).train),
+    }
+
+
+def second(folder):
+    return {step: short_run(folder, resume=f"short/checkpoint-{step}") for step in (2, 4, 5)} | {
+        "long": long_run(folder, resume="long/checkpoint-900"),
+        "elastic": short_run(folder, batch_size=1, resume="short/checkpoint-2"),
+        "other seed": refusal(lambda: short_run(folder, seed=1, resume="short/checkpoint-2")),
+    }

@@ -1,0 +1,40 @@
+import pytest
+
+
+def test_a_resume_at_step_900_of_1000_decodes_nothing_earlier(ranks):
+    for rank in ranks:
+        whole, resumed = rank.first["long"], rank.second["long"]
+        assert len(whole["seen"]) == 1000
+        assert resumed["seen"] == whole["seen"][900:]
+        assert resumed["decoded"] == whole["decoded"][900:] == [sample for (sample,) in resumed["seen"]]
+        assert resumed["weight"] == whole["weight"]
+
+
+@pytest.mark.parametrize(("step", "batches"), [(2, 6), (4, 10), (5, 13)])
+def test_resumes_mid_epoch_and_at_an_epochs_end_with_gradient_accumulation(ranks, step, batches):
+    for rank in ranks:
+        assert rank.first["short"]["seen"] == rank.first["reference"]
+        assert rank.second[step]["seen"] == rank.first["reference"][batches:]
+        assert rank.second[step]["weight"] == rank.first["short"]["weight"]
+
+
+def test_another_batch_size_still_gives_every_sample_once_an_epoch(ranks):
+    batches = [batch for rank in ranks for batch in rank.first["short"]["seen"][:6] + rank.second["elastic"]["seen"]]
+    assert sorted(sample for batch in batches for sample in batch) == sorted(list(range(40)) * 3)
+
+
+def test_a_checkpoint_of_another_order_is_refused(ranks):
+    assert all("seed was 0 and is now 1" in rank.second["other seed"] for rank in ranks)
+
+
+def test_the_stock_trainer_is_refused(ranks):
+    for rank in ranks:
+        assert ["integrations.transformers.Trainer" in message for message in rank.first["stock"]] == [True] * 3
+
+
+def test_unequal_step_counts_are_refused(ranks):
+    assert all("would hang" in rank.first["uneven"] for rank in ranks)
+
+
+def test_prediction_covers_every_sample_once(ranks):
+    assert all(sorted(rank.first["predicted"].tolist()) == list(range(40)) for rank in ranks)

@@ -9,6 +9,7 @@ from streamshard.order.settings import Budget, Measure
 
 BATCH_COST = 1 << 24  # Costs are fixed-point, because a sum of floats depends on its order.
 _CLASS_BITS = 6
+_HALVINGS = 12
 
 
 def length_classes(lengths: Ints) -> Ints:
@@ -50,10 +51,31 @@ def longest_first(lengths: Ints, budget: Budget | None) -> Ints:
 
 def greedy_cuts(sorted_lengths: Ints, budget: Budget) -> Ints:
     """The bounds of the fewest batches that hold samples in `longest_first` order."""
-    fit, cuts = fits(sorted_lengths, budget), [0]
-    while cuts[-1] < len(fit):
-        cuts.append(min(cuts[-1] + fit.item(cuts[-1]), len(fit)))
-    return np.array(cuts, np.int64)
+    return _cuts(fits(sorted_lengths, budget), len(sorted_lengths))
+
+
+def even_cuts(sorted_lengths: Ints, budget: Budget, batches: int) -> Ints:
+    """The bounds of exactly this many batches, which is at least the fewest, with about equal work in each.
+
+    The budget is lowered as far as that count allows. Halving a few batches instead would leave their ranks waiting.
+    """
+    cuts, fit = greedy_cuts(sorted_lengths, budget), fits(sorted_lengths, budget)
+    low, high = 0, budget.max_tokens
+    for _ in range(_HALVINGS):
+        middle = (low + high + 1) // 2
+        tried = _cuts(np.minimum(fit, fits(sorted_lengths, Budget(middle, 0))), batches)
+        if tried[-1] < len(fit):
+            low = middle
+        else:
+            cuts, high = tried, middle
+    return split_until(cuts, batches)
+
+
+def _cuts(fit: Ints, most: int) -> Ints:
+    cuts, end, count = [0], 0, len(fit)
+    while end < count and len(cuts) <= most:
+        cuts.append(end := end + fit.item(end))
+    return np.minimum(cuts, count)
 
 
 def count_batches(lengths: Ints, budget: Budget) -> int:

@@ -105,7 +105,7 @@ class Plan:
             by_length = batches.longest_first(lengths, self.budget)
             ids = np.concatenate([ids[by_length], ids[kept:]])
             if self.budget:
-                bounds = batches.split_until(batches.greedy_cuts(lengths[by_length], self.budget), int(sizes.sum()))
+                bounds = batches.even_cuts(lengths[by_length], self.budget, int(sizes.sum()))
             if self.settings.shuffle:
                 # The key leaves out the group, so that in a step all ranks hold the same quantile of length.
                 place = number % (self.geometry.lanes * self.geometry.depth)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from streamshard.training.dataset import Dataset
     from streamshard.training.loader import Loader
     from streamshard.writing.convert import convert
+    from streamshard.writing.merge import merge
     from streamshard.writing.writer import Writer
 
 __version__ = "0.1.0"
@@ -44,6 +45,7 @@ __all__ = [
     "Writer",
     "convert",
     "distributed",
+    "merge",
     "mix",
     "open",
     "transforms",
@@ -56,6 +58,7 @@ _HOMES = {
     "Writer": "writing.writer",
     "convert": "writing.convert",
     "distributed": "training.distributed",
+    "merge": "writing.merge",
     "mix": "reading.mixing",
     "open": "reading.source",
     "transforms": "training.transforms",

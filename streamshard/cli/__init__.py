@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from streamshard import __version__
-from streamshard.cli import cat, convert, info
+from streamshard.cli import cat, convert, info, merge
 from streamshard.errors import StreamshardError
 
 _DEBUG = "STREAMSHARD_TRACEBACK"
@@ -46,3 +46,4 @@ def main() -> None:
 main.add_command(convert.convert)
 main.add_command(info.info)
 main.add_command(cat.cat)
+main.add_command(merge.merge)

@@ -28,6 +28,25 @@ _LOG_SECONDS = 10
 @click.option("--length", metavar="FIELD", help="The field that gives a sample's length.")
 @click.option("--length-scale", metavar="N", type=float, help="Multiply a float length by this, and round up.")
 @click.option("--index", metavar="FIELD", multiple=True, help="Copy this small field to the index. Repeatable.")
+@click.option(
+    "--type", metavar="FIELD=TYPE", multiple=True, help="Read a field as this type, such as string. Repeatable."
+)
+@click.option("--encoding", metavar="NAME", help="The encoding of text files, such as windows-1252.")
+@click.option("--text-by", type=click.Choice(["line", "paragraph", "file"]), default="line", help="A text's samples.")
+@click.option("--no-header", is_flag=True, help="A CSV file's first row is a sample, not the names of the fields.")
+@click.option("--delimiter", metavar="CHAR", help="What separates a CSV file's fields.")
+@click.option("--decimal", metavar="CHAR", help="The decimal mark in a CSV file: a point or a comma.")
+@click.option("--skip-lines", metavar="N", type=click.IntRange(0), help="Lines above a CSV file's header.")
+@click.option("--proto", metavar="FILE", help="The .proto file or descriptor set of protobuf inputs.")
+@click.option("--message", metavar="NAME", help="The type of their messages.")
+@click.option("--records", metavar="FIELD", help="The repeated field whose items are the samples.")
+@click.option("--classes-from", metavar="URL", help="Number the labels as this dataset does.")
+@click.option(
+    "--on-error", type=click.Choice(["stop", "skip"]), default="stop", help="Stop at a bad record, or save it aside."
+)
+@click.option("--workers", metavar="N", type=click.IntRange(0), help="Processes. Default: one for each core.")
+@click.option("--engine", type=click.Choice(["local", "ray"]), default="local", help="Where the workers run.")
+@click.option("--append", is_flag=True, help="Add to the dataset at URL, if there is one.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset at URL, if there is one.")
 @options.storage_options
 def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
@@ -36,8 +55,10 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     from rich.console import Console
     from rich.filesize import decimal
 
+    from streamshard.inputs.files import options_for
     from streamshard.reading import source
     from streamshard.writing import convert as converting
+    from streamshard.writing.conversion import Conversion
 
     console = Console(stderr=True)
     columns = (
@@ -48,12 +69,14 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         progress.TimeRemainingColumn(),
     )
     started = logged = time.monotonic()
-    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with progress.Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("", total=None, samples=0)
 
-        def show(state: converting.Conversion) -> None:
+        def show(state: Conversion) -> None:
             nonlocal logged
-            bar.update(task, total=state.input_bytes, completed=state.bytes_read, samples=state.samples)
+            bar.update(task, total=state.input_bytes, completed=state.bytes_read, samples=state.samples, refresh=True)
             # A bar cannot be redrawn in a log file, which gets a line now and then.
             if not console.is_terminal and time.monotonic() - logged > _LOG_SECONDS:
                 logged = time.monotonic()
@@ -63,8 +86,17 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         done = converting.convert(inputs, url, progress=show, **settings)
     if not done.samples:
         click.echo("Warning: the inputs hold no samples, so the dataset is empty.", err=True)
-    manifest = source.open(url, storage_options=settings["storage_options"]).manifest
-    click.echo(
-        f"Wrote {done.samples:,} sample{'' if done.samples == 1 else 's'} to {url}: {decimal(manifest.stored_bytes)} "
-        f"from {decimal(done.input_bytes)}, in {time.monotonic() - started:.1f} s."
-    )
+    if done.reused:
+        click.echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
+    remote = options_for(url, settings["storage_options"])
+    manifest, seconds = source.open(url, storage_options=remote).manifest, time.monotonic() - started
+    wrote = f"{done.samples:,} sample{'' if done.samples == 1 else 's'} to {url}"
+    if settings["append"]:
+        click.echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")
+    else:
+        click.echo(
+            f"Wrote {wrote}: {decimal(manifest.stored_bytes)} from {decimal(done.input_bytes)}, in {seconds:.1f} s."
+        )
+    if done.skipped:
+        records = f"{done.skipped:,} bad record{'' if done.skipped == 1 else 's'}"
+        click.echo(f"Skipped {records}, saved with the reasons in {done.skipped_url}.")

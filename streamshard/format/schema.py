@@ -35,9 +35,13 @@ _LISTS = (types.is_list, types.is_large_list, types.is_fixed_size_list, types.is
 _BYTES = (types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view)
 
 
-def field_error(path: Path, problem: str) -> InputError:
+class TypeConflict(InputError):
+    """Values that are fine by themselves, but cannot share a field."""
+
+
+def field_error(path: Path, problem: str, kind: type[InputError] = InputError) -> InputError:
     name = ".".join(path)
-    return InputError(f'"{name}" {problem}', field=name)
+    return kind(f'"{name}" {problem}', field=name)
 
 
 def too_deep(path: Path) -> InputError:
@@ -135,7 +139,7 @@ def widen(old: pa.DataType, new: pa.DataType, path: Path = ()) -> pa.DataType:
         return pa.struct([(SHAPE, pa.list_(pa.int64())), (first.name, widen(first.type, second.type, path))])
     if wider := _widen_numbers(old, new):
         return wider
-    raise field_error(path, f"holds {describe(new)}, but earlier samples hold {describe(old)}.")
+    raise field_error(path, f"holds {describe(new)}, but earlier samples hold {describe(old)}.", TypeConflict)
 
 
 def _tensor_values(kind: pa.DataType) -> pa.Field | None:
@@ -167,6 +171,8 @@ def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
 
 def concat(arrays: Sequence[pa.Array]) -> pa.Array:
     """The arrays end to end, in the narrowest type that holds them all."""
+    if len(arrays) == 1:
+        return arrays[0]
     kind = functools.reduce(widen, (array.type for array in arrays), pa.null())
     return pa.concat_arrays([cast(array, kind) for array in arrays] or [pa.nulls(0)])
 
@@ -199,7 +205,7 @@ def cast(array: pa.Array, kind: pa.DataType, path: Path = ()) -> pa.Array:
 
 
 def loses_digits(path: Path) -> InputError:
-    return field_error(path, "mixes floats with integers beyond 2^53, which would lose digits as floats.")
+    return field_error(path, "mixes floats with integers beyond 2^53, which would lose digits as floats.", TypeConflict)
 
 
 def narrow(array: pa.Array) -> pa.Array:

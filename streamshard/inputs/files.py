@@ -6,7 +6,9 @@ import bz2
 import gzip
 import lzma
 import os
+import posixpath
 import re
+import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +21,7 @@ import pyarrow as pa
 from streamshard.errors import InputError, StorageError, StreamshardError
 
 _HEAD_BYTES = 4096
+_VERSIONS = ("ETag", "etag", "mtime", "last_modified", "Last-Modified", "created")
 
 # What tools and people leave beside the data. A folder's listing leaves these out; naming one still reads it.
 _NOT_DATA = re.compile(r"(.*/)?(\..*|__MACOSX/.*|_SUCCESS|_(common_)?metadata|(README|LICEN[CS]E)(\.(md|txt|rst))?)")
@@ -52,6 +55,7 @@ class File:
     url: str
     size: int
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    version: str = ""  # its time or ETag, which changes when the file does
 
     @property
     def suffix(self) -> str:
@@ -107,7 +111,7 @@ def find(name: str, storage_options: Mapping[str, Any] | None = None, output: st
         filesystem.invalidate_cache()
         # A name that exists is taken as it is, so that "data[1].jsonl" needs no escaping.
         if filesystem.isfile(path):
-            return [File(name, name if _is_remote(name) else path, _size(filesystem, name, path, {}), options)]
+            return [_file(filesystem, name, name if _is_remote(name) else path, path, {}, options)]
         if filesystem.isdir(path):
             found = _inside(filesystem, path)
         else:
@@ -127,10 +131,20 @@ def find(name: str, storage_options: Mapping[str, Any] | None = None, output: st
                 url += name[name.index("::") :]
             if output is None or not url.startswith(_folder(output)):
                 shown = url if _is_remote(name) or os.path.isabs(name) else os.path.relpath(url)
-                files.append(File(shown, url, _size(filesystem, shown, match, found[match]), options))
+                files.append(_file(filesystem, shown, url, match, found[match], options))
     if not files:
         raise InputError("no file is there. Check the name, folder or glob.", file=name)
     return files
+
+
+def relative(name: str, files: list[File]) -> dict[str, File]:
+    """The files that `find` gave for a name, by their paths below the folder, or below the fixed start of the glob."""
+    paths = [file.url.split("::")[0] for file in files]
+    given = name.split("::")[0] if _is_remote(name) else str(fsspec.core.strip_protocol(name))
+    if paths == [given]:
+        return {posixpath.basename(given): files[0]}
+    shared = posixpath.commonprefix([given.rstrip("/") + "/", *paths])
+    return {path[shared.rfind("/") + 1 :]: file for path, file in zip(paths, files, strict=True)}
 
 
 def options_for(url: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -156,14 +170,16 @@ def _inside(filesystem: Any, folder: str) -> dict[str, Any]:
     return found
 
 
-def _size(filesystem: Any, name: str, path: str, listed: Mapping[str, Any]) -> int:
+def _file(filesystem: Any, name: str, url: str, path: str, listed: Mapping[str, Any], options: dict[str, Any]) -> File:
     # A listing gives a link's own size, not its target's.
     details = listed if listed.get("type") == "file" and not listed.get("islink") else filesystem.info(path)
     if details.get("size") is None:
         raise InputError("its server does not tell its size. Download it and convert the copy.", file=name)
     if details["type"] != "file":
         raise InputError("it is not a regular file. Save its content to a file and convert that.", file=name)
-    return int(details["size"])
+    # Where nothing shows a change, the file counts as changed.
+    version = next((details[key] for key in _VERSIONS if details.get(key)), None) or uuid.uuid4()
+    return File(name, url, int(details["size"]), options, str(version))
 
 
 @contextmanager

@@ -19,8 +19,7 @@ import pyarrow.json
 
 from streamshard.errors import InputError
 from streamshard.format.schema import MAX_DEPTH
-from streamshard.format.values import from_samples
-from streamshard.inputs import lines
+from streamshard.inputs import lines, records
 from streamshard.inputs.parts import Chunk, Format, Part, Request
 
 # Arrow's parser recurses on the C stack. A line with fewer opening brackets than this cannot exhaust it.
@@ -37,14 +36,13 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:
     for run in lines.read(part, request):
-        table = _parse_with_arrow(run.texts)
+        table = pa.table({}) if request.skipping() else _parse_with_arrow(run.texts)
         if table is not None:
             fields = table.column_names
             table = table.select([field for field in fields if request.wants(field)])
         else:
             table, run, fields = _parse_with_python(run, part.file.name, request)
-        if len(run.numbers):
-            yield Chunk(table, part.file.name, run.line_of, "line", fields, run.done)
+        yield Chunk(table, part.file.name, run.line_of, "line", fields, run.done)
 
 
 def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
@@ -162,16 +160,13 @@ def _parse_with_python(run: lines.Lines, file: str, request: Request) -> tuple[p
                     "field. Write such data as a list of pairs or as a string, or leave it out with --drop or --keep."
                 )
                 raise InputError(reason, file=file, line=run.line_of(row), field=field)
-    while True:
-        try:
-            return from_samples(samples), run.take(rows), list(fields)
-        except InputError as error:
-            if error.row is None:
-                raise error.at(file, None) from None
-            del samples[error.row]
-            row = rows.pop(error.row)
-            located = error.at(file, run.line_of(row), advice="Fix the line, or leave the field out with --drop.")
-        request.reject(located, run.texts[row].as_py().encode())
+
+    def reject(place: int, error: InputError) -> None:
+        located = error.at(file, run.line_of(rows[place]), advice=records.advice(error))
+        request.reject(located, run.texts[rows[place]].as_py().encode())
+
+    table, kept = records.to_table(samples, request, reject)
+    return table, run.take([rows[place] for place in kept]), list(fields)
 
 
 def _gather_keys(value: Any, path: tuple[str, ...], keys: set[tuple[str, ...]]) -> None:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, Stream, head, opened
-from streamshard.inputs.parts import CHUNK_BYTES, Part, Request
+from streamshard.inputs.parts import CHUNK_BYTES, Options, Part, Request
 
 MAX_LINE_BYTES = 256 << 20
 
@@ -60,7 +60,7 @@ def encoding_of(start: bytes) -> str:
     return "utf-8"
 
 
-def split(file: File, part_bytes: int) -> list[Part]:
+def split(file: File, part_bytes: int, options: Options) -> list[Part]:
     """Byte ranges, each owning the lines that begin in it. Only plain UTF-8 can be entered in the middle."""
     whole = [Part(file, 0, file.size, file.size)]
     if file.size <= part_bytes:

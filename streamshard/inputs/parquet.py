@@ -14,14 +14,14 @@ import pyarrow.parquet as pq
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.parts import Chunk, Format, Part, Request
+from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 # A row group's recorded size is that of its encoded values, which for repeated ones is far below their size in memory.
 _MAX_CHUNK_ROWS = 16_384
 _READ_BYTES = 1 << 20
 
 
-def split(file: File, part_bytes: int) -> list[Part]:
+def split(file: File, part_bytes: int, options: Options) -> list[Part]:
     """Runs of whole row groups."""
     with _parquet(file) as parquet:
         sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]

@@ -1,13 +1,15 @@
-"""What every format shares: a file is cut into parts, and a part is read as chunks."""
+"""What every format shares: an input is cut into parts, and a part is read as chunks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
 from streamshard.errors import InputError
+from streamshard.format.summary import Summary
 from streamshard.inputs.files import File
 
 PART_BYTES = 128 << 20
@@ -15,35 +17,58 @@ CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Part:
-    """A piece of a file that can be read by itself. The cuts depend on the file alone.
+class Options:
+    """The flags that say how to read. A format ignores those that do not concern it; None means "find out"."""
 
-    `start` and `stop` count what the format cuts by: bytes, or row groups. `size` is its share of the stored bytes.
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    encoding: str | None = None
+    header: bool = True
+    delimiter: str | None = None
+    decimal: str | None = None
+    skip_lines: int | None = None
+    text_by: str = "line"
+    proto: bytes | None = None  # a serialized FileDescriptorSet
+    message: str | None = None
+    records: str | None = None
+    classes: tuple[str, ...] = field(default=(), repr=False)  # those that already have their numbers
+    more_classes: bool = True  # whether others may be numbered after them
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of an input that can be read by itself. The cuts depend on the input alone.
+
+    `start` and `stop` count what the format cuts by, such as bytes or row groups. `size` is its share of the stored
+    bytes. `detail` is whatever else the format needs; it must pickle, and is part of what a restart compares.
     """
 
     file: File
     start: int
     stop: int
     size: int
+    detail: Any = None
 
 
 @dataclass(frozen=True)
 class Chunk:
     """Consecutive samples of one part."""
 
-    table: pa.Table
+    table: pa.Table | list[Any]  # a list only for samples that were given as Python objects
     file: str
     line_of: Callable[[int], int]  # from a row of the table to its place in the file, counted from 1
-    unit: str  # what that place counts: "line" or "row"
+    unit: str  # what that place counts, such as "line", "row" or "record"
     fields: Sequence[str]  # those in the file, wanted or not
     done: int  # how much of the part's `size` has been read
+    file_of: Callable[[int], str] | None = None  # where each row is a file of its own
 
     def locate(self, error: InputError, advice: str = "") -> InputError:
         """An error about a row of the table, as one about a place in the file."""
+        if error.row is not None and self.file_of:
+            return error.at(self.file_of(error.row), None, advice=advice)
         return error.at(self.file, None if error.row is None else self.line_of(error.row), self.unit, advice)
 
 
-def stop(error: InputError, record: bytes) -> None:
+def stop(error: InputError, record: object) -> None:
     """The default answer to a bad record."""
     raise error
 
@@ -52,24 +77,58 @@ def stop(error: InputError, record: bytes) -> None:
 class Request:
     """How to read a part.
 
-    Every bad record goes to `reject`, with its bytes. If that returns, the record is left out and reading goes on.
+    Every bad record goes to `reject`, with its bytes or values. If that returns, reading goes on without the record.
     Damage that leaves no next record to go on with is raised instead.
+
+    `known` gives the types of the samples so far. While `skipping` is true, the next chunk will be thrown away, so a
+    format may leave its table empty. The number of chunks, and where each ends, must depend on neither.
     """
 
     keep: frozenset[str] | None = None
     drop: frozenset[str] = frozenset()
-    reject: Callable[[InputError, bytes], None] = stop
+    reject: Callable[[InputError, object], None] = field(default=stop, repr=False)
     chunk_bytes: int = CHUNK_BYTES
+    options: Options = field(default_factory=Options)
+    known: Callable[[], Summary] = field(default=Summary, repr=False)
+    skipping: Callable[[], bool] = field(default=bool, repr=False)
 
     def wants(self, field: str) -> bool:
         return field not in self.drop and (self.keep is None or field in self.keep)
 
 
+Read = Callable[[Part, Request], Iterator[Chunk]]
+
+
 @dataclass(frozen=True)
 class Format:
+    """A format in which each file stands alone."""
+
     name: str
     suffixes: tuple[str, ...]
-    split: Callable[[File, int], list[Part]]  # into parts of about so many bytes
-    read: Callable[[Part, Request], Iterator[Chunk]]
+    split: Callable[[File, int, Options], list[Part]]  # into parts of about so many bytes
+    read: Read
     recognises: Callable[[bytes], bool] | None = None  # from the first bytes, where the name says nothing
     parsed: bool = False  # whether its floats were parsed from text
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A folder's parts, the names of its values of "label", and the fields to index without being asked."""
+
+    parts: Sequence[Part]
+    classes: tuple[str, ...] = ()
+    index: tuple[str, ...] = ()
+
+
+Listing = Mapping[str, File]  # The files of a folder or glob, sorted, by their paths inside it.
+
+
+@dataclass(frozen=True)
+class FolderFormat:
+    """A format in which files belong together."""
+
+    name: str
+    claims: Callable[[Listing], bool]
+    split: Callable[[Listing, int, Options], Contents]
+    read: Read
+    parsed: bool = False

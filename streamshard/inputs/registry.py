@@ -1,37 +1,45 @@
-"""The formats, and which of them a file is in."""
+"""The formats, and which of them an input is in."""
 
 from __future__ import annotations
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import jsonl, parquet, text
 from streamshard.inputs.files import File, head
-from streamshard.inputs.parts import Format
+from streamshard.inputs.parts import FolderFormat, Format, Listing
 
-FORMATS = {
-    format.name: format
-    for format in (
-        jsonl.FORMAT,
-        parquet.FORMAT,
-        text.FORMAT,
-    )
-}
+# Where two could match, the earlier wins.
+_ALL: tuple[Format | FolderFormat, ...] = (
+    parquet.FORMAT,
+    jsonl.FORMAT,
+    text.FORMAT,
+)
+FORMATS = {format.name: format for format in _ALL}
+_OF_FILES = [format for format in _ALL if isinstance(format, Format)]
 
 
-def format_of(file: File, name: str | None = None) -> Format:
-    """The format called `name`; without one, that which the file's extension or else its content shows."""
-    if name is not None:
-        if name not in FORMATS:
-            raise SettingsError(f'There is no format "{name}". Pass --format {"|".join(FORMATS)}.')
-        return FORMATS[name]
-    for format in FORMATS.values():
-        if file.suffix in format.suffixes:
-            return format
+def named(name: str) -> Format | FolderFormat:
+    if name not in FORMATS:
+        raise SettingsError(f'There is no format "{name}". Pass --format {"|".join(sorted(FORMATS))}.')
+    return FORMATS[name]
+
+
+def folder_format_of(listing: Listing) -> FolderFormat | None:
+    return next((format for format in _ALL if isinstance(format, FolderFormat) and format.claims(listing)), None)
+
+
+def format_of(file: File) -> Format:
+    """By the file's extension, or else its content, which also chooses among formats that share an extension."""
+    by_name = [format for format in _OF_FILES if file.suffix in format.suffixes]
+    if len(by_name) == 1:
+        return by_name[0]
     start = head(file)
-    for format in FORMATS.values():
+    for format in by_name or _OF_FILES:
         if format.recognises and format.recognises(start):
             return format
+    if by_name:
+        return by_name[-1]
     raise InputError(
-        f"neither its name nor its content shows a format that can be converted. Pass --format {'|'.join(FORMATS)}, "
-        "or leave the file out with a glob such as 'folder/*.jsonl'.",
+        "neither its name nor its content shows a format that can be converted. Pass --format "
+        f"{'|'.join(sorted(FORMATS))}, or leave the file out with a glob such as 'folder/*.jsonl'.",
         file=file.name,
     )

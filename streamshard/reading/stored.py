@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.errors import CorruptDataError, NotFoundError, SettingsError
+from streamshard.errors import CorruptDataError, SettingsError
 from streamshard.format import block, manifest, shard
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.nested import Ints, offsets_of, pick, spans
@@ -21,6 +21,7 @@ from streamshard.order.members import Costs, Index
 from streamshard.order.settings import Measure
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store, Url
+from streamshard.writing.publish import read_manifest
 
 T = TypeVar("T")
 _KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
@@ -39,12 +40,7 @@ class Stored:
     @classmethod
     def open(cls, url: Url, storage_options: Mapping[str, Any] | None = None) -> Stored:
         store = Store(url, storage_options)
-        try:
-            data = store.read(manifest.NAME)
-        except NotFoundError:
-            advice = "Check the URL; a conversion that has not finished leaves no dataset."
-            raise NotFoundError(f"There is no dataset at {store.url}: it has no {manifest.NAME}. {advice}") from None
-        return cls(store, manifest.decode(data, store.url_of(manifest.NAME)))
+        return cls(store, read_manifest(store))
 
     def version(self, shards: int) -> Stored:
         """The samples as they were before later appends, with today's fields."""

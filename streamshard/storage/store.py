@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posixpath
+import re
 import uuid
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -14,6 +16,11 @@ from fsspec.implementations.local import LocalFileSystem
 from streamshard.errors import CorruptDataError, ExistsError, NotFoundError, StorageError, StreamshardError
 
 Url = str | os.PathLike[str]
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float  # In seconds since 1970, or 0 where the storage does not say.
 
 
 class Store:
@@ -65,9 +72,36 @@ class Store:
         with self._errors(name):
             files, root = self._open()
             if self.local:
-                _write_local(root, name, data, replace)
+                _write_local(*posixpath.split(f"{root}/{name}"), data, replace)
             else:
                 files.pipe_file(f"{root}/{name}", data, **({} if replace else {"mode": "create"}))
+
+    def join(self, name: str, pieces: Sequence[str]) -> None:
+        """Writes the content of other files, end to end, without holding it all."""
+        with self._errors(name):
+            files, root = self._open()
+            with files.open(f"{root}/{name}", "wb") as file:
+                for piece in pieces:
+                    file.write(self.read(piece))
+
+    def listing(self, folder: str = "") -> dict[str, Entry]:
+        """The files that lie directly in the dataset's folder, or in one inside it, by the names that `read` takes."""
+        with contextlib.suppress(NotFoundError), self._errors(folder):
+            files, root = self._open()
+            files.invalidate_cache()
+            found = [one for one in files.ls(posixpath.join(root, folder), detail=True) if one["type"] != "directory"]
+            return {posixpath.join(folder, posixpath.basename(one["name"])): _entry(one) for one in found}
+        return {}
+
+    def remove(self, names: Sequence[str]) -> None:
+        """Files that are already gone are no error. A folder goes with its last file."""
+        files, root = self._open()
+        for name in names:
+            with contextlib.suppress(NotFoundError), self._errors(name):
+                files.rm_file(f"{root}/{name}")
+        for folder in {posixpath.dirname(name) for name in names} - {""} if self.local else ():
+            with contextlib.suppress(OSError):
+                os.rmdir(f"{root}/{folder}")
 
     def _open(self) -> tuple[Any, str]:
         # An s3fs object does not survive a fork.
@@ -93,9 +127,21 @@ class Store:
             raise StorageError(f"{url}: {error}") from error
 
 
+def meant_as(name: str) -> str | None:
+    """The name that a half-written file would have got."""
+    match = re.fullmatch(r"\.(.+)\.[0-9a-f]{32}\.partial", posixpath.basename(name))
+    return match[1] if match else None
+
+
+def _entry(details: Mapping[str, Any]) -> Entry:
+    moment = next((details[key] for key in ("mtime", "LastModified", "last_modified", "created") if key in details), 0)
+    seconds = moment.timestamp() if hasattr(moment, "timestamp") else moment
+    return Entry(int(details["size"] or 0), seconds if isinstance(seconds, int | float) else 0)
+
+
 def _write_local(folder: str, name: str, data: bytes, replace: bool) -> None:
     os.makedirs(folder, exist_ok=True)
-    partial = f"{folder}/.{uuid.uuid4().hex}.partial"
+    partial = f"{folder}/.{name}.{uuid.uuid4().hex}.partial"
     try:
         with open(partial, "wb") as file:
             file.write(data)

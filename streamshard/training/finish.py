@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from streamshard.errors import SettingsError
+from streamshard.order.seeding import seeded
 from streamshard.reading.batch import Step
 from streamshard.reading.fields import batch_dtype
-from streamshard.reading.seeding import seeded
 from streamshard.training.collate import collate
 
 Transform = Callable[[Any], Any]

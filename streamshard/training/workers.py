@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from streamshard.errors import StreamshardError
+from streamshard.order.seeding import seeded
 from streamshard.reading.batch import Step
-from streamshard.reading.seeding import seeded
 from streamshard.training.finish import Finish
 
 Task = tuple[Step, int]  # With the key that seeds its transforms.

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from streamshard.errors import InputError
+from streamshard.errors import InputError, NotFoundError, SettingsError
 from streamshard.format import block, indexing, shard, summary
+from streamshard.format.manifest import Manifest
 from streamshard.format.nested import (
     Ints,
     children_of,
@@ -22,11 +26,12 @@ from streamshard.format.nested import (
     row_sizes,
     split_list,
 )
-from streamshard.format.schema import concat, narrow, with_row
+from streamshard.format.schema import TypeConflict, canonical, cast, concat, narrow, with_row
 from streamshard.storage.store import Store
 
 BLOCK_SIZE = 256 << 10
 SHARD_SIZE = 128 << 20
+CHUNK_SIZE = 8 << 20
 MAX_SAMPLE_SIZE = 1 << 30
 _FEW_SAMPLES = 16  # A block with fewer grows up to four times its size, to keep requests few.
 
@@ -66,7 +71,12 @@ class ShardWriter:
 
     def add(self, rows: pa.Array, parsed: bool = False) -> None:
         """Takes a canonical struct array. After an `InputError`, none of it was taken."""
-        self.types = check(rows, self.types, self._index, self._length_required)
+        try:
+            self.types = check(rows, self.types, self._index, self._length_required)
+        except TypeConflict:
+            # A column may have a conflicting type without holding any value.
+            rows = _without_unused_types(rows)
+            self.types = check(rows, self.types, self._index, self._length_required)
         self._parsed &= parsed
         self._waiting.append(rows)
         self._waiting_bytes += rows.nbytes
@@ -114,9 +124,37 @@ class ShardWriter:
         if self._blocks:
             columns = [concat(list(pieces)) for pieces in zip(*self._columns, strict=True)]
             entry, data = shard.encode(self._blocks, self._lengths, columns, self._summary)
-            self._store.write(entry.name, data)
+            store_once(self._store, entry.name, data)
             self._written.append(Written(entry, self._summary))
             self._start_shard()
+
+
+def as_rows(table: pa.Table | pa.RecordBatch) -> Iterator[pa.Array]:
+    """The table as canonical struct arrays of a few MiB."""
+    if isinstance(table, pa.RecordBatch):
+        table = pa.Table.from_batches([table])
+    if not isinstance(table, pa.Table):
+        raise SettingsError(f"write_table takes a pyarrow Table or RecordBatch, not {type(table).__name__}.")
+    if not table.num_rows:
+        yield canonical(cast(pa.nulls(0), pa.struct(list(table.schema))))
+    step = max(1, table.num_rows * CHUNK_SIZE // max(1, table.nbytes))
+    for start in range(0, table.num_rows, step):
+        for batch in table.slice(start, min(step, table.num_rows - start)).combine_chunks().to_batches():
+            yield canonical(batch.to_struct_array())
+
+
+def with_shards(base: Manifest, types: summary.Summary, written: Sequence[Written]) -> Manifest:
+    """A manifest of these shards, with the settings of `base`."""
+    about = functools.reduce(summary.merge, (one.summary for one in written), types)
+    return replace(base, summary=about, shards=tuple(one.shard for one in written))
+
+
+def store_once(store: Store, name: str, data: bytes) -> None:
+    """A shard is named by its content, so one that is there and whole stays untouched."""
+    with contextlib.suppress(NotFoundError):
+        if store.read(name) == data:
+            return
+    store.write(name, data)
 
 
 def check(rows: pa.Array, types: summary.Summary, index: indexing.Indexing, length_required: bool) -> summary.Summary:

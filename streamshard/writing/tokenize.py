@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import itertools
 import json
 import os
@@ -34,8 +36,15 @@ Ints = npt.NDArray[np.int64]
 @dataclass(frozen=True)
 class Tokenizer:
     record: Tokenizing
-    encode: Callable[[pa.LargeStringArray], tuple[Ints, Ints]]  # all the ids in a row, and how many each text has
     append: int | None
+    definition: str | None = None  # as JSON; None for bytes
+    special_tokens: bool = False
+
+    def encode(self, texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
+        """All the ids in a row, and how many each text has."""
+        if self.definition is None:
+            return _encode_bytes(texts)
+        return _encode(_library(self.definition), self.special_tokens, texts)
 
     def add_tokens(self, table: pa.Table) -> pa.Table:
         """The table with a `tokens` column. An `InputError` has the row at fault."""
@@ -63,11 +72,9 @@ def load_tokenizer(
         if special_tokens or eos_token is not None:
             raise SettingsError(f"--tokenizer bytes has no special tokens. Its --eos appends {_BYTES_EOS}.")
         end = _BYTES_EOS if eos else None
-        return Tokenizer(Tokenizing(name, text, end, 256 + eos), _encode_bytes, end)
-    try:
-        import tokenizers
-    except ImportError:
-        raise SettingsError(f"--tokenizer {name} needs a library: pip install 'streamshard[tokenizers]'.") from None
+        return Tokenizer(Tokenizing(name, text, end, 256 + eos), end)
+    if importlib.util.find_spec("tokenizers") is None:
+        raise SettingsError(f"--tokenizer {name} needs a library: pip install 'streamshard[tokenizers]'.")
     fetch = _locate(name, storage_options)
     try:
         definition = json.loads(fetch("tokenizer.json"))
@@ -75,9 +82,8 @@ def load_tokenizer(
         definition.update(truncation=None, padding=None)
         if definition["model"].get("dropout"):
             definition["model"]["dropout"] = None
-        library = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        if hasattr(library, "compile"):  # since tokenizers 1.0
-            library = library.compile()
+        settled = json.dumps(definition)
+        library = _library(settled)
     except Exception as error:  # the libraries raise plain Exception, among others
         detail = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise SettingsError(
@@ -94,7 +100,15 @@ def load_tokenizer(
         if marked[-1:] == [end] != plain[-1:]:
             append = None
     record = Tokenizing(name, text, end, max(library.get_vocab().values()) + 1)
-    return Tokenizer(record, lambda texts: _encode(library, special_tokens, texts), append)
+    return Tokenizer(record, append, settled, special_tokens)
+
+
+@functools.lru_cache(1)
+def _library(definition: str) -> Any:
+    import tokenizers
+
+    library = tokenizers.Tokenizer.from_str(definition)
+    return library.compile() if hasattr(library, "compile") else library  # since tokenizers 1.0
 
 
 def _locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[str], bytes]:

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
-from streamshard.format.indexing import Indexing, default_length
+from streamshard.format.indexing import default_length
 from streamshard.format.manifest import Manifest, Tokenizing
-from streamshard.format.schema import MAX_DEPTH, canonical, cast
-from streamshard.format.values import from_samples, is_torch_tensor
+from streamshard.format.snapshot import snapshot
+from streamshard.format.values import from_samples
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
-from streamshard.writing.publish import extend, publish, starting_point
-from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE, ShardWriter, check
-
-_CHUNK_SIZE = 8 << 20
+from streamshard.writing.publish import Destination, asked_indexing
+from streamshard.writing.shards import BLOCK_SIZE, CHUNK_SIZE, SHARD_SIZE, ShardWriter, as_rows, check, with_shards
 
 
 class Writer:
@@ -45,20 +41,12 @@ class Writer:
         shard_size: int | str = SHARD_SIZE,
         tokenizer: Tokenizing | None = None,
     ) -> None:
-        if length_scale is not None and (length is None or not 0 < length_scale < math.inf):
-            raise SettingsError("length_scale must be a positive number, given together with length.")
+        asked = Manifest(summary.Summary(), asked_indexing(length, length_scale, index), (), tokenizer)
         self._sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
-        self._store = Store(url, storage_options)
-        asked = Indexing(length, length_scale, tuple(dict.fromkeys([index] if isinstance(index, str) else index)))
-        existing = starting_point(self._store, mode)
-        if existing is not None and existing.shards:
-            _check_agrees(existing, asked, tokenizer)
-            self._base = existing
-        else:
-            self._base = Manifest(summary.Summary(), asked, (), tokenizer)
-        self._replacing = mode == "overwrite" or existing is not None
+        self._destination = Destination(Store(url, storage_options), mode)
+        self._base = self._destination.starting_point(asked)
         self._length_required = length is not None
-        self._types = replace(self._base.summary, samples=0, fields={})
+        self._types = self._base.summary
         self._shards: ShardWriter | None = None
         self._samples: list[Any] = []
         self._samples_size = 0
@@ -79,7 +67,7 @@ class Writer:
     def write(self, sample: Mapping[str, Any]) -> None:
         """Adds a copy of one sample. A sample whose types do not fit raises `InputError` and is left out."""
         self._refuse_if_closed()
-        copy, size, outline = _snapshot(sample, 0)
+        copy, size, outline = snapshot(sample)
         if outline not in self._checked:
             try:
                 rows = from_samples([copy]).to_batches()[0].to_struct_array()
@@ -91,7 +79,7 @@ class Writer:
         self._samples.append(copy)
         self._samples_size += size
         self._count += 1
-        if self._samples_size >= _CHUNK_SIZE:
+        if self._samples_size >= CHUNK_SIZE:
             self._flush()
 
     def write_table(self, table: pa.Table | pa.RecordBatch, parsed: bool = False) -> None:
@@ -100,7 +88,7 @@ class Writer:
         self._flush()
         first = self._count
         try:
-            for rows in _chunks(table):
+            for rows in as_rows(table):
                 self._add(rows, parsed)
                 self._count += len(rows)
         except InputError as error:
@@ -113,10 +101,7 @@ class Writer:
             return
         self._flush()
         self._closed = True
-        written = self._shards.finish() if self._shards else []
-        dataset = extend(self._base, written)
-        dataset = replace(dataset, summary=summary.merge(self._types, dataset.summary))
-        publish(self._store, dataset, replacing=self._replacing)
+        self._destination.publish(with_shards(self._base, self._types, self._shards.finish() if self._shards else []))
 
     def _refuse_if_closed(self) -> None:
         if self._closed:
@@ -136,10 +121,10 @@ class Writer:
             self._types = summary.merge(self._types, summary.summarize_types(rows))
             return
         if self._shards is None:
-            if not self._base.shards and self._base.indexing.length is None:
+            if not self._destination.samples and self._base.indexing.length is None:
                 self._base = replace(self._base, indexing=replace(self._base.indexing, length=default_length(rows)))
             self._shards = ShardWriter(
-                self._store,
+                self._destination.store,
                 self._base.indexing,
                 self._types,
                 length_required=self._length_required,
@@ -149,58 +134,3 @@ class Writer:
         self._shards.types = self._types
         self._shards.add(rows, parsed)
         self._types = self._shards.types
-
-
-def _check_agrees(existing: Manifest, asked: Indexing, tokenizer: Tokenizing | None) -> None:
-    have = existing.indexing
-    for name, old, new in (
-        ("length", have.length, asked.length),
-        ("length_scale", have.length_scale, asked.length_scale),
-        ("index", sorted(have.fields), sorted(asked.fields)),
-        ("tokenizer", existing.tokenizer, tokenizer),
-    ):
-        if new and new != old:
-            raise SettingsError(f"Cannot append with {name}={new!r}: the dataset was written with {old!r}.")
-
-
-def _chunks(table: pa.Table | pa.RecordBatch) -> Iterator[pa.Array]:
-    if isinstance(table, pa.RecordBatch):
-        table = pa.Table.from_batches([table])
-    if not isinstance(table, pa.Table):
-        raise SettingsError(f"write_table takes a pyarrow Table or RecordBatch, not {type(table).__name__}.")
-    if not table.num_rows:
-        yield canonical(cast(pa.nulls(0), pa.struct(list(table.schema))))
-    step = max(1, table.num_rows * _CHUNK_SIZE // max(1, table.nbytes))
-    for start in range(0, table.num_rows, step):
-        for batch in table.slice(start, min(step, table.num_rows - start)).combine_chunks().to_batches():
-            yield canonical(batch.to_struct_array())
-
-
-def _snapshot(value: Any, depth: int) -> tuple[Any, int, object]:
-    """A copy that the caller cannot change, about its size, and an outline that is equal for values of equal types."""
-    kind = type(value)
-    if kind in (float, bool) or value is None or depth > MAX_DEPTH:
-        return value, 16, kind
-    if kind is int:
-        return value, 16, (kind, value < 0, value.bit_length() > 53)
-    if isinstance(value, str | bytes):
-        return value, 48 + len(value), kind
-    if isinstance(value, np.ndarray):
-        return value.copy(), 100 + value.nbytes, (value.dtype, value.ndim)
-    if isinstance(value, Mapping):
-        copies, sizes, outlines = _snapshots(list(value.values()), depth)
-        return dict(zip(value, copies, strict=True)), 100 + sum(sizes), (tuple(value), outlines)
-    if isinstance(value, list | tuple):
-        if (kinds := frozenset(map(type, value))) <= {int, float, bool}:
-            return list(value), 56 + 16 * len(value), kinds
-        copies, sizes, outlines = _snapshots(value, depth)
-        return list(copies), 56 + sum(sizes), frozenset(outlines)
-    if is_torch_tensor(value):
-        return value.detach().to("cpu", copy=True), 100 + value.nbytes, (value.dtype, value.ndim)
-    if isinstance(value, bytearray | memoryview):
-        return _snapshot(bytes(value), depth)
-    return value, 32, kind
-
-
-def _snapshots(values: Sequence[Any], depth: int) -> tuple[tuple[Any, ...], ...]:
-    return tuple(zip(*[_snapshot(value, depth + 1) for value in values], strict=True)) or ((), (), ())

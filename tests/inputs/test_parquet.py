@@ -7,6 +7,7 @@ import pytest
 from streamshard import InputError
 from streamshard.inputs import parquet
 from streamshard.inputs.files import find
+from streamshard.inputs.parts import Options
 from tests.inputs.reading import numbered, samples
 
 ROWS = [{"id": row, "a.b": f"text {row}", "a": {"b": row / 2}} for row in range(100)]
@@ -22,7 +23,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("part_bytes", [1, 2000, 10**9])
 def test_any_cut_gives_each_row_once_with_its_number(path, part_bytes):
     assert numbered(path, part_bytes, chunk_bytes=300) == list(enumerate(ROWS, 1))
-    parts = parquet.split(find(str(path))[0], part_bytes)
+    parts = parquet.split(find(str(path))[0], part_bytes, Options())
     assert sum(part.size for part in parts) == path.stat().st_size
     assert (len(parts) > 1) == (part_bytes < 10**9)
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from streamshard.order import batches
 from streamshard.order.hashing import hashes, permutation
-from streamshard.order.settings import Budget
 from streamshard.order.runs import spread
+from streamshard.order.settings import Budget
 from tests.order import epochs
 
 

@@ -1,0 +1,22 @@
+"""`streamshard merge`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from streamshard.cli import options
+
+
+@click.command()
+@click.argument("urls", metavar="URL...", nargs=-1, required=True)
+@click.option("-o", "--output", "url", metavar="URL", required=True, help="The folder or prefix of the joined dataset.")
+@click.option("--append", is_flag=True, help="Add to the dataset at the output, if there is one.")
+@click.option("--overwrite", is_flag=True, help="Replace the dataset at the output, if there is one.")
+@options.storage_options
+def merge(urls: tuple[str, ...], url: str, **settings: Any) -> None:
+    """Join datasets, in the order given, by copying their shards as they are."""
+    from streamshard.writing import merge as merging
+
+    click.echo(f"{url} now has {merging.merge(urls, url, **settings):,} samples.")

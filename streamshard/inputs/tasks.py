@@ -1,0 +1,96 @@
+"""The inputs of a conversion, cut into tasks. The cuts depend on the inputs alone, never on the workers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamshard.errors import InputError, SettingsError
+from streamshard.inputs import registry
+from streamshard.inputs.files import File, find, relative
+from streamshard.inputs.parts import CHUNK_BYTES, PART_BYTES, FolderFormat, Format, Listing, Options, Part, Read
+
+TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
+
+
+@dataclass(frozen=True)
+class Reader:
+    read: Read
+    parsed: bool
+
+
+@dataclass(frozen=True)
+class Task:
+    """Consecutive parts, each with the name of its reader."""
+
+    parts: tuple[tuple[str, Part], ...]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for _, part in self.parts)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`size` is in bytes for files, and in samples for a Python dataset, or 0 where that is unknown."""
+
+    tasks: Iterable[Task]
+    readers: Mapping[str, Reader]
+    size: int
+    files: int = 0
+    part_bytes: int = PART_BYTES
+    classes: tuple[str, ...] = ()
+    index: tuple[str, ...] = ()
+
+
+def of_files(
+    names: Iterable[Any], format: str | None, options: Options, storage_options: Mapping[str, Any] | None, output: str
+) -> Inputs:
+    listings: list[tuple[str, Listing]] = []
+    for name in names:
+        if not isinstance(name, str | os.PathLike):
+            raise SettingsError(f"The inputs mix paths with {type(name).__name__}. Give either paths or samples.")
+        name = os.fspath(name)
+        listings.append((name, relative(name, find(name, storage_options, output))))
+    total = sum(file.size for _, listing in listings for file in listing.values())
+    # A power of two, so that mending one file leaves the cuts in the others, and their finished work, as they were.
+    part_bytes = min(max(1 << (total // TASKS).bit_length(), 2 * CHUNK_BYTES), PART_BYTES)
+    parts: list[tuple[str, Part]] = []
+    readers, index = {}, dict[str, None]()
+    for name, listing in listings:
+        its = registry.named(format) if format else registry.folder_format_of(listing)
+        if isinstance(its, FolderFormat):
+            contents = its.split(listing, part_bytes, options)
+            options = replace(options, classes=contents.classes or options.classes)
+            index.update(dict.fromkeys(contents.index))
+            parts += [(its.name, part) for part in contents.parts]
+        else:
+            its = its or _one_format(name, list(listing.values()))
+            parts += [(its.name, part) for file in listing.values() for part in its.split(file, part_bytes, options)]
+        readers[its.name] = Reader(its.read, its.parsed)
+    tasks = list(_grouped(parts, min(1 << (total // TASKS).bit_length() >> 1, part_bytes // 2)))
+    files = sum(len(listing) for _, listing in listings)
+    return Inputs(tasks, readers, sum(task.size for task in tasks), files, part_bytes, options.classes, tuple(index))
+
+
+def _one_format(name: str, files: Sequence[File]) -> Format:
+    """Notes that lie beside the data must not become samples."""
+    formats = [registry.format_of(file) for file in files]
+    examples = {format.name: file.name for file, format in zip(files, formats, strict=True)}
+    if len(examples) > 1:
+        kinds = ", ".join(f"{example} is {kind}" for kind, example in examples.items())
+        reason = f"it has files of several formats ({kinds}). Give each kind to convert a glob of its own."
+        raise InputError(reason, file=name)
+    return formats[0]
+
+
+def _grouped(parts: Sequence[tuple[str, Part]], least: int) -> Iterator[Task]:
+    """Small files share a task, and so their blocks and shards."""
+    start = size = 0
+    for stop, (_, part) in enumerate(parts, 1):
+        size += part.size
+        if size >= least or stop == len(parts):
+            yield Task(tuple(parts[start:stop]))
+            start, size = stop, 0

@@ -1,0 +1,106 @@
+"""Handing out a conversion's jobs, and putting their segments together in input order."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from streamshard.errors import InputError, StreamshardError
+from streamshard.format import summary
+from streamshard.format.summary import Summary
+from streamshard.inputs.tasks import Task
+from streamshard.writing import skipped
+from streamshard.writing.journal import Journal, Segment
+from streamshard.writing.segments import Advanced, Event, Failed, Finished, Job, Recipe, work
+
+_MOST_READERS = 4  # Of one task. Each reads all of it, so more would gain little.
+_WORTH_SHARING = 8 << 20
+
+
+class Assembly:
+    """Every job starts from the same types, so its result does not depend on what has finished before it.
+
+    A segment that turns out not to fit the ones before it is done again here, with their types. That finds the line at
+    fault, or under `--on-error skip` leaves out the same records that one process would have.
+    """
+
+    def __init__(self, recipe: Recipe, journal: Journal | None, types: Summary) -> None:
+        self._recipe, self._journal, self._first_types = recipe, journal, types
+        self.types = types
+        self.segments: list[Segment] = []
+        self.reports: list[str] = []
+        self.names: list[str] = []
+        self.samples = self.reused = 0
+        self._read: dict[int, int] = {}
+        self._open: dict[int, Job] = {}
+        self._results: dict[tuple[int, int], Segment | Failed] = {}
+        self._next = 0, 0
+
+    @property
+    def read(self) -> int:
+        return sum(self._read.values())
+
+    def jobs(self, tasks: Iterable[tuple[str, Task]], bytes_each: int) -> Iterator[Job]:
+        """What is left to do. A task with more than one worker's share of the input goes to several."""
+        for number, (name, task) in enumerate(tasks):
+            done = self._journal.segments(name) if self._journal else {}
+            self.names.append(name)
+            self._results.update({(number, place): segment for place, segment in done.items()})
+            self.reused += sum(segment.samples for segment in done.values())
+            self._open[number] = job = Job(number, name, task, self._first_types, range(0), frozenset(done))
+            if any(segment.last and len(done) == place + 1 for place, segment in done.items()):
+                self._read[number] = task.size
+                continue
+            shares = round(task.size / max(bytes_each, _WORTH_SHARING)) if bytes_each else 1
+            stride = min(max(shares, 1), _MOST_READERS)
+            for first in range(stride):
+                yield replace(job, wanted=range(first, sys.maxsize, stride))
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, Advanced):
+            self._read[event.task] = max(event.read, self._read.get(event.task, 0))
+            self.samples += event.samples
+        elif isinstance(event, Finished):
+            if self._journal:
+                self._journal.record(self.names[event.task], event.number, event.segment)
+            self._results[event.task, event.number] = event.segment
+        else:
+            self._results.setdefault((event.task, event.number), event)
+        self._advance()
+
+    def finish(self) -> None:
+        self._advance()
+        if self._open:
+            raise StreamshardError("The engine ended before its work did. Run the same command again.")
+
+    def _advance(self) -> None:
+        """Takes the segments that are next in order. So the error that is raised is the first in the input."""
+        while self._next in self._results:
+            task, number = self._next
+            segment, name = self._fitted(self._results.pop(self._next), task, number)
+            self.segments.append(segment)
+            self.reports += [skipped.name_of(name, number)] * bool(segment.skipped)
+            self._next = (task + 1, 0) if segment.last else (task, number + 1)
+            if segment.last:
+                del self._open[task]
+
+    def _fitted(self, result: Segment | Failed, task: int, number: int) -> tuple[Segment, str]:
+        job = self._open[task]
+        if isinstance(result, Segment):
+            try:
+                self.types = summary.merge(self.types, result.types)
+                return result, job.name
+            except InputError:
+                pass
+        elif not isinstance(result.error, InputError) or result.error.field is None or self.types == job.types:
+            raise result.error
+        else:
+            self._results.setdefault((task, number + result.stride), result)
+        again = Job(task, f"{job.name}-again", job.task, self.types, range(number, number + 1))
+        *_, outcome = work(self._recipe, again)
+        if isinstance(outcome, Failed):
+            raise outcome.error
+        assert isinstance(outcome, Finished)
+        self.types = outcome.segment.types
+        return outcome.segment, again.name

@@ -1,0 +1,101 @@
+"""Running jobs in processes on this machine."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Generator, Iterator
+from multiprocessing.connection import wait
+from typing import Any
+
+from streamshard.errors import StreamshardError
+from streamshard.writing.segments import Event, Job, Recipe, work
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
+    first = list(itertools.islice(jobs, max(2, workers or cores())))
+    count = min(cores() if workers is None else workers, len(first))
+    jobs = itertools.chain(iter(first), jobs)
+    del first
+    # A daemon, such as a DataLoader's worker, may have no children.
+    if count < 2 or multiprocessing.current_process().daemon:
+        for job in jobs:
+            yield from work(recipe, job)
+        return
+    # As in a DataLoader, forking lets a transform be a lambda, and a script do without a __main__ guard.
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    processes = {}
+    try:
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(recipe, theirs, os.getpid(), count >= cores()))
+            process.start()
+            processes[ours] = process
+            theirs.close()
+        yield from _dispatch(jobs, processes)
+    finally:
+        for pipe, process in processes.items():
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+def _dispatch(jobs: Iterator[Job], processes: dict[Any, Any]) -> Iterator[Event]:
+    idle, working = list(processes), []
+    while True:
+        while idle and (job := next(jobs, None)):
+            working.append(idle.pop())
+            _exchange(working[-1].send, processes[working[-1]], job)
+        if not working:
+            return
+        ready: list[Any] = wait(working)
+        for pipe in ready:
+            if event := _exchange(pipe.recv, processes[pipe]):
+                yield event
+            else:
+                working.remove(pipe)
+                idle.append(pipe)
+
+
+def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except (EOFError, ConnectionError):
+        process.join(5)
+        raise StreamshardError(
+            f"A worker died with exit code {process.exitcode}, perhaps for lack of memory. Finished work is kept: "
+            "run the same command again, with fewer --workers if need be."
+        ) from None
+
+
+def _serve(recipe: Recipe, pipe: Any, parent: int, crowded: bool) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers.
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    if crowded:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its thread pool does not survive a fork.
+    try:
+        while True:
+            for event in work(recipe, pipe.recv()):
+                pipe.send(event)
+            sys.stdout.flush()
+            pipe.send(None)
+    except (EOFError, ConnectionError):
+        os._exit(1)
+
+
+def _end_with(parent: int) -> None:
+    """A parent that was killed cannot end its workers."""
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    os._exit(1)

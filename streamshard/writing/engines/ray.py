@@ -1,0 +1,44 @@
+"""Running jobs on a Ray cluster, whose nodes must all reach the inputs and the output."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import ray
+
+from streamshard.errors import StreamshardError
+from streamshard.writing.segments import Event, Job, Recipe, work
+
+_ATTEMPTS = 5
+
+
+def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
+    started = not ray.is_initialized()
+    if started:
+        ray.init(include_dashboard=False)  # Joins the cluster that RAY_ADDRESS names or that runs here, if any.
+    running: list[Any] = []
+    try:
+        # A job gives the same events each time, so Ray can run it again when its worker dies.
+        remote, shared = ray.remote(max_retries=_ATTEMPTS - 1)(work), ray.put(recipe)
+        while True:
+            room = (workers or int(ray.cluster_resources().get("CPU", 0)) + 1) - len(running)
+            running += [remote.remote(shared, job) for job in itertools.islice(jobs, max(room, 0))]
+            if not running:
+                return
+            for events in ray.wait(running)[0]:
+                if (event := next(events, None)) is None:
+                    running.remove(events)
+                else:
+                    yield ray.get(event)
+    except ray.exceptions.RayError as error:
+        advice = "Finished work is kept: run the same command again."
+        raise StreamshardError(f"Ray could not run a task: {str(error).strip().splitlines()[-1]} {advice}") from error
+    finally:
+        for events in running:
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.cancel(events)
+        if started:
+            ray.shutdown()

@@ -1,0 +1,54 @@
+"""Joining datasets by copying their shards as they are."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from streamshard.errors import CorruptDataError, InputError, SettingsError
+from streamshard.format import shard
+from streamshard.inputs.files import options_for
+from streamshard.storage.store import Store, Url
+from streamshard.writing.publish import Destination, check_agrees, joined, mode_of, read_manifest
+from streamshard.writing.shards import store_once
+
+_COPIES = 4
+
+
+def merge(
+    urls: Iterable[Url],
+    url: Url,
+    *,
+    append: bool = False,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> int:
+    """Writes the samples of these datasets, in order, to one at `url`. Returns how many that then has."""
+    names = [urls] if isinstance(urls, str | os.PathLike) else list(urls)
+    if not names:
+        raise SettingsError("merge needs at least one dataset.")
+    output, *stores = (Store(name, options_for(os.fspath(name), storage_options)) for name in (url, *names))
+    destination = Destination(output, mode_of(append, overwrite))
+    pairs = [(store, read_manifest(store)) for store in stores]
+    pairs = [pair for pair in pairs if pair[1].shards] or pairs[:1]
+    merged = destination.starting_point(replace(pairs[0][1], shards=(), ancestors=()))
+    merged = replace(merged, summary=replace(merged.summary, samples=0, fields={}))
+    for store, one in pairs:
+        check_agrees(merged, one, f"merge {store.url}", exactly=bool(one.shards))
+        try:
+            merged = joined(merged, one) if one.shards else merged
+        except InputError as error:
+            raise error.at(store.url, None, advice="Convert one of them again with --type.") from None
+
+    def copy(source: Store, name: str) -> None:
+        data = source.read(name)
+        if shard.name_of(data) != name:
+            raise CorruptDataError("the shard is damaged. Restore it before merging.", shard=source.url_of(name))
+        store_once(output, name, data)
+
+    with ThreadPoolExecutor(_COPIES) as copiers:
+        list(copiers.map(lambda pair: copy(*pair), [(store, s.name) for store, one in pairs for s in one.shards]))
+    return destination.publish(merged).samples

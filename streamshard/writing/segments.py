@@ -1,0 +1,203 @@
+"""A worker's part of a conversion: reading a task, and storing it a segment at a time.
+
+A segment is the unit of finished work. Most tasks are one segment. A file that cannot be entered in the middle, such as
+a gzip, has many: several workers then read all of it, and each stores its own segments.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+from streamshard.errors import InputError
+from streamshard.format import summary
+from streamshard.format.indexing import Indexing, default_length
+from streamshard.format.schema import concat
+from streamshard.format.summary import Summary
+from streamshard.inputs.parts import CHUNK_BYTES, Chunk
+from streamshard.inputs.tasks import Reader, Task
+from streamshard.order.hashing import key_of
+from streamshard.storage.store import Store
+from streamshard.writing import skipped
+from streamshard.writing.journal import Segment
+from streamshard.writing.pipeline import Pipeline
+from streamshard.writing.shards import ShardWriter, as_rows
+
+_PROBED = 32  # Samples that go through a transform to show what it makes.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What all jobs of a conversion share. The fields in its repr are those that decide the result."""
+
+    readers: Mapping[str, Reader] = field(repr=False)
+    store: Store = field(repr=False)
+    pipeline: Pipeline
+    indexing: Indexing
+    length_required: bool
+    block_size: int
+    shard_size: int
+    part_bytes: int
+    skip: bool
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """The segments of a task whose numbers are in `wanted` and not in `done`. `types` are those of earlier samples."""
+
+    number: int
+    name: str
+    task: Task
+    types: Summary
+    wanted: range
+    done: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Advanced:
+    task: int
+    read: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    task: int
+    number: int
+    segment: Segment
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The job ends without this segment. Its next would have been `stride` later."""
+
+    task: int
+    number: int
+    stride: int
+    error: Exception
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _failed, (self.task, self.number, self.stride, _portable(self.error), _portable(self.error.__cause__))
+
+
+Event = Advanced | Finished | Failed
+
+
+def work(recipe: Recipe, job: Job) -> Iterator[Event]:
+    progress = _Progress(recipe, job)
+    try:
+        yield from progress.run()
+    except Exception as error:
+        later = job.wanted[max(0, -((job.wanted.start - progress.number) // job.wanted.step)) :]
+        yield Failed(job.number, next(one for one in later if one not in job.done), job.wanted.step, error)
+
+
+class _Progress:
+    def __init__(self, recipe: Recipe, job: Job) -> None:
+        self.recipe, self.job = recipe, job
+        self._begin(0)
+
+    def run(self) -> Iterator[Event]:
+        recipe, job = self.recipe, self.job
+        reading = replace(recipe.pipeline.reading, reject=self._reject, skipping=lambda: not self.wanted)
+        request = replace(reading, known=lambda: self.shards.types)
+        reading = reading if recipe.pipeline.transforms else request
+        chunks = read = 0
+        for position, (name, part) in enumerate(job.task.parts):
+            self.parsed = recipe.readers[name].parsed
+            for count, chunk in enumerate(recipe.readers[name].read(part, reading)):
+                if self.wanted:
+                    self.samples, key = 0, key_of(recipe.seed, job.number, position, count)
+                    self.fields.update(dict.fromkeys(recipe.pipeline.run(chunk, request, key, self._store)))
+                    yield Advanced(job.number, read + chunk.done, self.samples)
+                # A part's first chunk does not count, so that many small files make one segment.
+                chunks += count > 0
+                if chunks * CHUNK_BYTES // (2 * recipe.part_bytes) > self.number:
+                    yield from self._end(last=False)
+                    if self.number + 1 >= job.wanted.stop:
+                        return
+                    self._begin(self.number + 1)
+            read += part.size
+        yield from self._end(last=True)
+
+    def _begin(self, number: int) -> None:
+        recipe = self.recipe
+        self.number, self.wanted = number, number in self.job.wanted and number not in self.job.done
+        self.fields: dict[str, None] = {}
+        self.skipped: list[bytes] = []
+        self.shards = ShardWriter(
+            recipe.store,
+            recipe.indexing,
+            self.job.types,
+            length_required=recipe.length_required,
+            block_size=recipe.block_size,
+            shard_size=recipe.shard_size,
+        )
+
+    def _store(self, table: pa.Table) -> None:
+        self.shards.add(concat(list(as_rows(table))), self.parsed)
+        self.samples += len(table)
+
+    def _reject(self, error: InputError, record: object) -> None:
+        if self.wanted and not self.recipe.skip:
+            raise error
+        if self.wanted:
+            self.skipped.append(skipped.entry(error, record))
+
+    def _end(self, last: bool) -> Iterator[Finished]:
+        if self.wanted:
+            if self.skipped:
+                self.recipe.store.write(skipped.name_of(self.job.name, self.number), b"".join(self.skipped))
+            segment = Segment(
+                tuple(self.shards.finish()), self.shards.types, tuple(self.fields), len(self.skipped), last
+            )
+            yield Finished(self.job.number, self.number, segment)
+
+
+def probe(recipe: Recipe, task: Task, types: Summary) -> Segment | None:
+    """The types and the default length field of a task's first samples, if it has any. Bad records wait for later."""
+    pipeline, found = recipe.pipeline, list[pa.Array]()
+
+    def note(table: pa.Table) -> None:
+        nonlocal types
+        rows = concat(list(as_rows(table)))
+        types = summary.merge(types, summary.summarize_types(rows))
+        found.append(rows)
+
+    def reject(error: InputError, record: object) -> None:
+        if not recipe.skip:
+            raise error
+
+    reading = replace(pipeline.reading, reject=reject)
+    request = replace(reading, known=lambda: types)
+    for name, part in task.parts:
+        for chunk in recipe.readers[name].read(part, reading if pipeline.transforms else request):
+            for some in _first_few(chunk) if pipeline.transforms or pipeline.tokenizer else [chunk]:
+                pipeline.run(some, request, recipe.seed, note)
+                if found:
+                    return Segment((), types, (), 0, True, default_length(concat(found)))
+    return None
+
+
+def _first_few(chunk: Chunk) -> Iterator[Chunk]:
+    # The second is needed only when errors are passed over, so its line numbers do not matter.
+    yield replace(chunk, table=chunk.table[: min(_PROBED, len(chunk.table))])
+    yield replace(chunk, table=chunk.table[_PROBED:])
+
+
+def _portable(error: BaseException | None) -> BaseException | None:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(repr(error))
+    return error
+
+
+def _failed(task: int, number: int, stride: int, error: Exception, cause: BaseException | None) -> Failed:
+    error.__cause__ = cause
+    return Failed(task, number, stride, error)

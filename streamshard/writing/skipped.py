@@ -1,0 +1,46 @@
+"""The records that `--on-error skip` leaves out, saved as JSON Lines with their reasons."""
+
+from __future__ import annotations
+
+import base64
+import json
+from typing import Any
+
+from streamshard.errors import InputError
+from streamshard.writing.journal import FOLDER
+
+
+def name_of(task: str, segment: int) -> str:
+    """Where a segment's records wait until the conversion ends."""
+    return f"{FOLDER}/{task}-{segment}.jsonl"
+
+
+def report_name(first_sample: int) -> str:
+    """Each append has a report of its own."""
+    return f"skipped-{first_sample}.jsonl" if first_sample else "skipped.jsonl"
+
+
+def entry(error: InputError, record: object) -> bytes:
+    """`record` is the bytes in the file, or else the values that were read from them."""
+    line: dict[str, Any] = {
+        "file": error.file or None,
+        "line": error.line,
+        "field": error.field,
+        "reason": error.reason,
+    }
+    if not isinstance(record, bytes):
+        try:
+            return json.dumps({**line, "sample": record}, default=_spell).encode() + b"\n"
+        except (TypeError, ValueError, RecursionError):
+            record = ascii(record).encode()
+    try:
+        line["record"] = record.decode()
+    except UnicodeDecodeError:
+        line["record_base64"] = _spell(record)
+    return json.dumps(line).encode() + b"\n"
+
+
+def _spell(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.tolist() if hasattr(value, "tolist") else str(value)

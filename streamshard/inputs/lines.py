@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, Stream, head, opened
-from streamshard.inputs.parts import CHUNK_BYTES, Options, Part, Request
+from streamshard.inputs.parts import Options, Part, Request
 
 MAX_LINE_BYTES = 256 << 20
 
@@ -77,7 +77,7 @@ def read(part: Part, request: Request) -> Iterator[Lines]:
     before = functools.cache(functools.partial(_lines_before, part))
     count = 0
     with opened(part.file) as stream:
-        for block in _blocks(_pieces(stream, part, request.chunk_bytes)):
+        for block in _blocks(pieces(stream, part, request)):
             if block is None:
                 reason = f"the line is longer than {MAX_LINE_BYTES >> 20} MiB. Put each sample on a line of its own."
                 raise InputError(reason, file=part.file.name, line=before() + count + 1)
@@ -127,8 +127,9 @@ def _fault(line: bytes) -> str | None:
     return None
 
 
-def _pieces(stream: Stream, part: Part, size: int) -> Iterator[bytes]:
+def pieces(stream: Stream, part: Part, request: Request) -> Iterator[bytes]:
     """The part's content as UTF-8, cut anywhere."""
+    size = request.chunk_bytes
     if part.size < part.file.size:
         start, stop = _line_start(stream, part.start), _line_start(stream, part.stop)
         stream.raw.seek(start)
@@ -203,5 +204,5 @@ def _lines_before(part: Part) -> int:
     if part.start == 0:
         return 0
     with opened(part.file) as stream:
-        blocks = _blocks(_pieces(stream, Part(part.file, 0, part.start, part.start), CHUNK_BYTES))
+        blocks = _blocks(pieces(stream, Part(part.file, 0, part.start, part.start), Request()))
         return sum(block.count(b"\n") for block in blocks if block)

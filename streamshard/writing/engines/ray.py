@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ _ATTEMPTS = 5
 def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
     started = not ray.is_initialized()
     if started:
-        ray.init(include_dashboard=False)  # Joins the cluster that RAY_ADDRESS names or that runs here, if any.
+        _connect()
     running: list[Any] = []
     try:
         # A job gives the same events each time, so Ray can run it again when its worker dies.
@@ -42,3 +43,20 @@ def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[E
                 ray.cancel(events)
         if started:
             ray.shutdown()
+
+
+def _connect() -> None:
+    """Joins the cluster that RAY_ADDRESS names or that runs here, or else starts one that only this machine reaches."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    address = os.environ.get("RAY_ADDRESS")
+    try:
+        if address != "local":
+            ray.init(address or "auto")
+            return
+    except ConnectionError as error:
+        if address:
+            raise StreamshardError(f"There is no Ray cluster at RAY_ADDRESS={address}: {error}") from None
+    # Without this, Ray replaces 127.0.0.1 with an address that other machines can reach.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1")

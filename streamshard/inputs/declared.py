@@ -1,26 +1,198 @@
-"""`--type FIELD=TYPE`: reading a field as the type that the user names."""
+"""`--type FIELD=TYPE`: reading a field as the type that the user names.
+
+`declared_values` defines what each value becomes. A column takes Arrow's cast only where that gives the same.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types as kinds
 
-from streamshard.errors import SettingsError
+from streamshard.errors import InputError, SettingsError
+from streamshard.format import nested
+from streamshard.format.nested import SHAPE, VALUES, Path, join_list, join_struct, null_mask, split_list
+from streamshard.format.schema import MAX_DEPTH, canonical, with_row
+from streamshard.format.values import to_values
+from streamshard.inputs.declared_values import JSON, NAMES, JsonText, convert, innermost, mark
 
 Types = Mapping[str, pa.DataType]
+Samples = Sequence[Mapping[str, Any]]
+
+_PLAIN_INTEGER = r"^-?[0-9]+$"
+_PLAIN_FLOAT = r"^-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
 
 
-def parse(given: Mapping[str, str] | Iterable[str] | str) -> dict[str, pa.DataType]:
-    if given:
-        raise SettingsError("--type is not built yet.")
-    return {}
+def parse(given: Mapping[str, str] | Iterable[str] | str | None) -> dict[str, pa.DataType]:
+    """The types by field, from "FIELD=TYPE", a list of those, or a dict."""
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        items = [given] if isinstance(given, str) or not isinstance(given, Iterable | None) else given or ()
+        pairs = [(str(item).rpartition("=")[0], str(item).rpartition("=")[2]) for item in items]
+    types: dict[str, pa.DataType] = {}
+    for field, name in pairs:
+        if not field or not isinstance(field, str):
+            raise SettingsError(f"--type takes FIELD=TYPE, such as id=string, not {field or name!r}.")
+        kind = _named(str(getattr(name, "__name__", name)))
+        if types.setdefault(field, kind) != kind:
+            raise SettingsError(f'--type gives "{field}" two types. Leave one out.')
+    return dict(sorted(types.items()))
 
 
-def on_values(samples: Sequence[Mapping[str, Any]], types: Types) -> Sequence[Mapping[str, Any]]:
-    return samples
+def _named(name: str) -> pa.DataType:
+    name = name.strip().lower()
+    if (found := re.fullmatch(r"list<(.*)>", name)) and name.count("<") < MAX_DEPTH:
+        return pa.list_(_named(found[1]))
+    if name not in NAMES:
+        raise SettingsError(
+            f"--type knows no type {name!r}. Use string, int, float, bool, bytes, json, a width such as int32, "
+            "uint16 or float32, or list<TYPE>."
+        )
+    return NAMES[name]
+
+
+def on_values(samples: Samples, types: Types) -> Samples:
+    """Copies of the samples in which the declared fields no longer conflict. `on_table` then sets their widths."""
+    return _each(samples, types, convert)
+
+
+def settled(samples: Samples, types: Types) -> Samples:
+    """Samples taken from a result of `on_table`, marked so that `on_values` does not quote their JSON text again."""
+    return _each(samples, {name: kind for name, kind in types.items() if innermost(kind) == JSON}, mark)
+
+
+def _each(samples: Samples, types: Types, change: Callable[[Any, pa.DataType, str], Any]) -> Samples:
+    if not types:
+        return samples
+    changes = [(name, functools.partial(change, kind=kind, field=name)) for name, kind in types.items()]
+    result = []
+    for row, sample in enumerate(samples):
+        try:
+            for name, one in changes:
+                sample = _at(sample, name, one)
+        except InputError as error:
+            error.row = row
+            raise
+        result.append(sample)
+    return result
+
+
+def _at(value: Any, name: str, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    if isinstance(value, list | tuple) and depth < MAX_DEPTH:
+        return [_at(item, name, change, depth + 1) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if name in value:
+        return {**value, name: change(value[name])}
+    for dot in re.finditer(r"\.", name):
+        if (key := name[: dot.start()]) in value:
+            value = {**value, key: _at(value[key], name[dot.end() :], change, depth + 1)}
+    return value
+
+
+def keeps_spelling(types: Types) -> bool:
+    """Whether some field is to hold numbers as they were written."""
+    return any(not nested.is_number(innermost(kind)) for kind in types.values())
+
+
+def needs_values(table: pa.Table, types: Types) -> bool:
+    """Whether a table parsed from JSON has lost what a declared type keeps: 1 from 1.0, or a missing key from null."""
+    rows = pa.struct(table.schema)
+    for name, kind in types.items():
+        if (path := nested.find(rows, name)) and not nested.is_number(leaf := innermost(kind)):
+            found = innermost(nested.type_at(rows, path))
+            if not kinds.is_null(found) and (leaf == JSON or kinds.is_floating(found) or kinds.is_struct(found)):
+                return True
+    return False
 
 
 def on_table(table: pa.Table, types: Types) -> pa.Table:
+    """The table with its declared fields cast. A text column that is declared as JSON holds JSON text already."""
+    try:
+        return _on_table(table, types)
+    except InputError as error:
+        raise with_row(error, len(table), lambda count: _on_table(table.slice(0, count), types)) from None
+
+
+def _on_table(table: pa.Table, types: Types) -> pa.Table:
+    for name, kind in types.items():
+        names = table.column_names
+        for position, column in enumerate(names):
+            if name == column or (name not in names and name.startswith(f"{column}.")):
+                array = canonical(table.column(position).combine_chunks(), (column,))
+                path = () if name == column else nested.find(array.type, name[len(column) + 1 :])
+                if path is not None:
+                    table = table.set_column(position, column, _inside(array, path, kind, name))
     return table
+
+
+def _inside(array: pa.Array, path: Path, kind: pa.DataType, field: str) -> pa.Array:
+    if not path:
+        return _cast(array, kind, field)
+    if kinds.is_list(array.type):
+        lengths, items = split_list(array)
+        return join_list(lengths, _inside(items, path, kind, field), null_mask(array))
+    children = nested.children_of(array)
+    children[path[0]] = _inside(children[path[0]], path[1:], kind, field)
+    return join_struct(children, len(array), null_mask(array))
+
+
+def _cast(array: pa.Array, kind: pa.DataType, field: str) -> pa.Array:
+    if array.type == kind:
+        return array
+    if array.null_count == len(array):
+        return pa.nulls(len(array), _stored(kind))
+    if kinds.is_list(kind) and kinds.is_list(array.type):
+        lengths, items = split_list(array)
+        return join_list(lengths, _cast(items, kind.value_type, field), null_mask(array))
+    numbers = kinds.is_list(kind) and nested.is_number(innermost(kind))
+    if numbers and nested.is_tensor(array.type) and array.type[1].name == VALUES:
+        shapes, values = array.flatten()
+        parts = {SHAPE: shapes, VALUES: _cast(values, pa.list_(innermost(kind)), field)}
+        return join_struct(parts, len(array), null_mask(array))
+    if (quick := _quick_cast(array, kind)) is not None:
+        return quick
+    values = to_values(array)
+    if kind == JSON and kinds.is_string(array.type):
+        values = [JsonText.checked(value, field) for value in values]
+    values = [convert(value, kind, field, whole=True) for value in values]
+    return pa.array(values, _stored(kind, wide=True)).cast(_stored(kind))
+
+
+def _quick_cast(array: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """None where a value needs a closer look."""
+    try:
+        if kinds.is_string(array.type) and (kinds.is_integer(kind) or kinds.is_floating(kind)):
+            array = pc.if_else(pc.equal(array, ""), None, array)
+            plain = _PLAIN_INTEGER if kinds.is_integer(kind) else _PLAIN_FLOAT
+            if pc.match_substring_regex(array, plain).false_count:
+                return None
+            if kinds.is_integer(kind):
+                return array.cast(kind)
+            array = array.cast(pa.float64())
+            if pc.is_inf(array).true_count:
+                return None
+        source = array.type
+        if kinds.is_floating(kind) and (kinds.is_integer(source) or kinds.is_floating(source)):
+            wide = array.cast(pa.float64(), safe=False)
+            result = wide.cast(kind, safe=False)
+            return result if pc.is_inf(result.cast(pa.float64())).true_count == pc.is_inf(wide).true_count else None
+        if kinds.is_integer(source) and (kinds.is_integer(kind) or kinds.is_string(kind)):
+            return array.cast(kind)
+        if {source, kind} == {pa.string(), pa.binary()}:
+            return array.cast(kind)
+    except pa.ArrowException:
+        pass
+    return None
+
+
+def _stored(kind: pa.DataType, wide: bool = False) -> pa.DataType:
+    if kinds.is_list(kind):
+        return pa.list_(_stored(kind.value_type, wide))
+    return pa.string() if kind == JSON else pa.float64() if wide and kinds.is_floating(kind) else kind

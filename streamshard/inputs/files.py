@@ -8,6 +8,7 @@ import lzma
 import os
 import posixpath
 import re
+import tempfile
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +22,7 @@ import pyarrow as pa
 from streamshard.errors import InputError, StorageError, StreamshardError
 
 _HEAD_BYTES = 4096
+_COPY_BYTES = 8 << 20
 _VERSIONS = ("ETag", "etag", "mtime", "last_modified", "Last-Modified", "created")
 
 # What tools and people leave beside the data. A folder's listing leaves these out; naming one still reads it.
@@ -94,6 +96,42 @@ def opened(file: File) -> Iterator[Stream]:
         filesystem, path = fsspec.core.url_to_fs(file.url, **file.storage_options)
         with filesystem.open(path, "rb", cache_type="none") as raw:
             yield Stream(file, raw)
+
+
+@contextmanager
+def seekable(file: File, local: bool = False) -> Iterator[Any]:
+    """The content as a binary file that can seek. `local` asks for one on this machine, where small reads are cheap."""
+    with opened(file) as stream:
+        if stream.compression or (local and _is_remote(file.url)):
+            with spooled(stream, file) as copy:
+                yield copy
+        else:
+            yield stream.raw
+
+
+@contextmanager
+def spooled(source: Any, file: File) -> Iterator[Any]:
+    """The rest of what `source` reads, in a temporary file that has no name and so never outlives the process."""
+    with tempfile.TemporaryFile() as copy:
+        while piece := source.read(_COPY_BYTES):
+            try:
+                copy.write(piece)
+                copy.flush()
+            except OSError as error:
+                where = tempfile.gettempdir()
+                reason = f"{file.name} cannot be unpacked in {where}: {error}. Set TMPDIR to a folder with more room."
+                raise StorageError(reason) from error
+        copy.seek(0)
+        yield copy
+
+
+def read_up_to(source: Any, size: int) -> bytes:
+    """`size` bytes, or all that are left. A size that a damaged file claims takes no more memory than the file has."""
+    pieces = []
+    while size > 0 and (piece := source.read(min(size, _COPY_BYTES))):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
 
 
 def head(file: File) -> bytes:

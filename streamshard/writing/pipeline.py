@@ -68,7 +68,8 @@ class Pipeline:
             table, given = given, []
 
             def attempt(start: int, stop: int) -> None:
-                given.extend(_samples(declared.on_table(table[start:stop], self.stored.options.types)))
+                types = self.stored.options.types
+                given.extend(declared.settled(_samples(declared.on_table(table[start:stop], types)), types))
 
             rows = records.sift(len(table), attempt, lambda row, error: reject(first + row, error))
         else:

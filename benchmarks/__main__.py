@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from benchmarks.convert import convert_table
 from benchmarks.files import Files
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.quality import MEASURES, quality_table
@@ -15,7 +16,7 @@ from benchmarks.speed import speed_table
 from benchmarks.views import LIBRARY, views_table
 from benchmarks.workloads import WORKLOADS
 
-SECTIONS = ["speed", "quality", "ranks", "views"]
+SECTIONS = ["speed", "quality", "ranks", "views", "convert"]
 SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
 
 
@@ -52,6 +53,8 @@ def main() -> None:
         tables["ranks"] = partial(ranks_table, files)
     if "views" in arguments.sections and "tokens" in arguments.workloads:
         tables["views"] = partial(views_table, arguments.rounds, files)
+    if "convert" in arguments.sections:
+        tables["convert"] = partial(convert_table, arguments.rounds, files)
     if not tables:
         parser.error("these sections, workloads and loaders leave nothing to measure")
 

@@ -40,7 +40,8 @@ def read_options(
         raise SettingsError(f"--skip-lines takes a whole number, not {skip_lines!r}.")
     try:
         encoding = encoding and codecs.lookup(encoding).name
-    except LookupError:
+        "a".encode(encoding or "utf-8")  # Refuses codecs that are not for text, such as hex.
+    except (LookupError, UnicodeError):
         raise SettingsError(f"There is no encoding {encoding!r}. Usual ones are utf-8 and windows-1252.") from None
     descriptors = None
     return Options(

@@ -91,6 +91,7 @@ class Request:
     options: Options = field(default_factory=Options)
     known: Callable[[], Summary] = field(default=Summary, repr=False)
     skipping: Callable[[], bool] = field(default=bool, repr=False)
+    text: str | None = None  # the field to be tokenized, which is text whatever it looks like
 
     def wants(self, field: str) -> bool:
         return field not in self.drop and (self.keep is None or field in self.keep)

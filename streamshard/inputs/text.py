@@ -1,19 +1,65 @@
-"""Plain text: each line that is not blank is a sample with the one field `text`."""
+"""Plain text: each line, paragraph or file that is not blank is a sample with the one field `text`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from streamshard.errors import InputError
 from streamshard.inputs import lines
-from streamshard.inputs.parts import Chunk, Format, Part, Request
+from streamshard.inputs.files import File, opened
+from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+
+
+def split(file: File, part_bytes: int, options: Options) -> list[Part]:
+    return lines.split(file, part_bytes, options) if options.text_by == "line" else lines.whole(file)
 
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:
-    for run in lines.read(part, request):
-        table = pa.table({"text": run.texts}).select(["text"] if request.wants("text") else [])
-        yield Chunk(table, part.file.name, run.line_of, "line", ["text"], run.done)
+    cut = {"line": lines.unchecked, "paragraph": _paragraphs, "file": _file}[request.options.text_by]
+    for raw in cut(part, request):
+        run = lines.checked(raw, part.file, request)
+        if len(run.texts):
+            table = pa.table({"text": run.texts}).select(["text"] if request.wants("text") else [])
+            yield Chunk(table, part.file.name, run.line_of, "line", ["text"], run.done)
 
 
-FORMAT = Format("text", (".txt", ".text"), lines.split, read)
+def _paragraphs(part: Part, request: Request) -> Iterator[lines.Lines]:
+    """The runs of lines between blank ones. A chunk's last waits for the next chunk, where it may go on."""
+    held, first, last = pa.array([], pa.binary()), np.zeros(0, np.int64), -1
+    for run in lines.unchecked(part, request):
+        filled = ~lines.blank(run.texts)
+        if not filled.any():
+            continue
+        numbers = run.numbers[filled]
+        begins = np.concatenate([np.ones(len(held), bool), np.diff(numbers, prepend=last) > 1])
+        offsets = pa.array([*np.flatnonzero(begins).tolist(), len(begins)], pa.int32())
+        texts = pa.ListArray.from_arrays(offsets, pa.concat_arrays([held, run.texts.filter(filled)]))
+        texts, starts = pc.binary_join(texts, b"\n"), np.concatenate([first, numbers])[begins]
+        if pc.binary_length(texts[0]).as_py() > lines.MAX_LINE_BYTES:
+            raise _too_long("paragraph", part.file, int(starts[0]))
+        held, first, last = texts[-1:], starts[-1:], numbers[-1]
+        yield lines.Lines(texts[:-1], starts[:-1], int, run.done)
+    yield lines.Lines(held, first, int, part.size)
+
+
+def _file(part: Part, request: Request) -> Iterator[lines.Lines]:
+    content = bytearray()
+    with opened(part.file) as stream:
+        for piece in lines.pieces(stream, part, request):
+            content += piece
+            if len(content) > lines.MAX_LINE_BYTES:
+                raise _too_long("file", part.file, None)
+    content = content.removeprefix("\ufeff".encode()).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    yield lines.Lines(pa.array([content], pa.binary()), np.ones(1, np.int64), int, part.size)
+
+
+def _too_long(what: str, file: File, line: int | None) -> InputError:
+    reason = f"the {what} is longer than {lines.MAX_LINE_BYTES >> 20} MiB. Cut it up, or pass --text-by line."
+    return InputError(reason, file=file.name, line=line)
+
+
+FORMAT = Format("text", (".txt", ".text"), split, read)

@@ -33,8 +33,8 @@ class Pipeline:
         """The text is read even if it is not stored."""
         if self.tokenizer is None:
             return self.stored
-        keep, text = self.stored.keep, {self.tokenizer.record.field}
-        return replace(self.stored, keep=None if keep is None else keep | text, drop=self.stored.drop - text)
+        keep, drop, text = self.stored.keep, self.stored.drop, self.tokenizer.record.field
+        return replace(self.stored, keep=None if keep is None else keep | {text}, drop=drop - {text}, text=text)
 
     @property
     def reading(self) -> Request:

@@ -62,6 +62,6 @@ def test_formats_are_recognised(tmp_path, name, content, expected):
 
 
 def test_an_unknown_format_is_not_taken_for_text(tmp_path):
-    (tmp_path / "a.dat").write_text("a,b\n1,2\n")
+    (tmp_path / "a.dat").write_text("Some notes, not a table.\nMore, here.\n")
     with pytest.raises(InputError, match="--format"):
         format_of(find(str(tmp_path / "a.dat"))[0])

@@ -54,11 +54,11 @@ def test_a_compressed_file_is_read_whole_or_refused(tmp_path, suffix):
 @pytest.mark.parametrize(("bad", "reason"), [(b"caf\xe9", "0xe9 .* not valid UTF-8"), (b"a\0b", "zero byte")])
 def test_a_line_that_is_not_text_is_named_and_can_be_skipped(tmp_path, bad, reason):
     path = tmp_path / "a.txt"
-    path.write_bytes(b"one\n\ntwo\n" + bad + b"\nthree\n")
+    path.write_bytes(b"one\n\ntwo\n" + bad + "\nthrée\n".encode())
     with pytest.raises(InputError, match=f"a.txt line 4: .*{reason}"):
         read(path, part_bytes=6)
     rejected = []
-    assert read(path, reject=lambda error, record: rejected.append(record)) == [(1, "one"), (3, "two"), (5, "three")]
+    assert read(path, reject=lambda error, record: rejected.append(record)) == [(1, "one"), (3, "two"), (5, "thrée")]
     assert rejected == [bad]
 
 

@@ -1,0 +1,196 @@
+"""CSV and TSV: each row that is not empty is a sample, and each column a field."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from streamshard.errors import InputError
+from streamshard.inputs import csv_records, csv_values, lines
+from streamshard.inputs.csv_layout import Layout, layout_of, recognises
+from streamshard.inputs.csv_records import Block, Positions
+from streamshard.inputs.files import File, opened
+from streamshard.inputs.parts import CHUNK_BYTES, Chunk, Format, Options, Part, Request
+
+_Faults = dict[int, InputError]  # By record of the block.
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
+
+
+def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Part]:
+    """Only a pass from the start shows which line ends are inside quotes. A part's `detail` is its first line."""
+    if file.size <= part_bytes or not lines.can_be_entered(file, options):
+        return lines.whole(file)
+    cuts = [(0, 1)]
+    # A fault is reported by the part that holds it, after the work before it is done.
+    with contextlib.suppress(InputError), opened(file) as stream:
+        if layout := layout_of(file, options, usual):
+            stored = iter(functools.partial(stream.read, min(part_bytes, CHUNK_BYTES // 8)), b"")
+            for block in csv_records.blocks(stored, layout.dialect, file.name, skip=layout.skip):
+                if cuts[-1][0] + part_bytes <= block.stop < file.size:
+                    cuts.append((block.stop, int(block.lines[-1])))
+    pairs = itertools.pairwise([*cuts, (file.size, 0)])
+    return [Part(file, start, stop, stop - start, line) for (start, line), (stop, _) in pairs]
+
+
+def read(usual: str, part: Part, request: Request) -> Iterator[Chunk]:
+    layout, file = layout_of(part.file, request.options, usual), part.file.name
+    if layout is None:
+        return
+    at_top = functools.cache(lambda: _first_types(part.file, layout, request))
+    for block, done in _blocks(part, layout, request):
+        table, numbers = pa.table({}), block.lines
+        if not request.skipping():
+            # With a transform, the stored types say nothing about the file's.
+            known = request.known().schema or (pa.schema([]) if block.lines[0] == layout.skip + 1 else at_top())
+            table, numbers = _table(block, layout, known, request, file)
+        yield Chunk(table, file, functools.partial(_line_of, numbers), "line", layout.names, done)
+
+
+def _blocks(part: Part, layout: Layout, request: Request) -> Iterator[tuple[Block, int]]:
+    with opened(part.file) as stream:
+        pieces, skip = lines.pieces(stream, part, request), 0 if part.start else layout.skip
+        for block in csv_records.blocks(pieces, layout.dialect, part.file.name, part.detail or 1, skip):
+            yield block, lines.progress(stream, part)
+
+
+def _first_types(file: File, layout: Layout, request: Request) -> pa.Schema:
+    quiet = replace(request, reject=lambda error, record: None)
+    for block, _ in _blocks(lines.whole(file)[0], layout, request):
+        return _table(block, layout, pa.schema([]), quiet, file.name)[0].schema
+    return pa.schema([])
+
+
+def _line_of(numbers: Positions, row: int) -> int:
+    return int(numbers[row])
+
+
+def _table(block: Block, layout: Layout, types: pa.Schema, request: Request, file: str) -> tuple[pa.Table, Positions]:
+    """The block's samples and their lines."""
+    faults: _Faults = {}
+    rows, cells = _cells(block, layout, faults)
+    if (total := _total(cells, layout, request, block.lines[0] == layout.skip + 1)) is not None:
+        faults[rows[-1]] = total
+        rows, cells = rows[:-1], [column[:-1] for column in cells]
+    known, columns, kept = {field.name: field.type for field in types}, {}, np.ones(len(rows), bool)
+    for name, column in zip(layout.names, cells, strict=True):
+        if not request.wants(name):
+            continue
+        kind = request.options.types.get(name, pa.string() if name == request.text else None)
+        try:
+            if kind is None:
+                typed = csv_values.inferred(column, name, known.get(name, pa.null()), layout.marks)
+            else:
+                typed = csv_values.declared(column, name, kind, layout.marks)
+        except InputError as error:
+            raise error.at(file, int(block.lines[rows[error.row or 0]])) from None
+        columns[name] = typed.values
+        for row in np.flatnonzero(typed.bad & kept) if typed.bad is not None else ():
+            advice = f"Fix the cell, or pass --type {name}=string or --on-error skip."
+            reason = f'"{name}" holds {column[row].as_py()[:40]!r}, {typed.why}. {advice}'
+            faults[rows[row]], kept[row] = InputError(reason, field=name), False
+    records = block.records
+    for place, fault in sorted(faults.items()):
+        request.reject(fault.at(file, fault.line or int(block.lines[place])), records[place].as_py().rstrip(b"\r\n"))
+    table = pa.table(columns) if columns else pa.table([rows], ["row"]).select([])
+    return table if kept.all() else table.filter(kept), block.lines[rows[kept]]
+
+
+def _cells(block: Block, layout: Layout, faults: _Faults) -> tuple[Positions, list[pa.Array]]:
+    """The records that are sound and not empty, and their named columns as text."""
+    records, dialect, count = block.records, layout.dialect, len(layout.names)
+    delimiter = f"\\x{ord(dialect.delimiter):02x}"
+    cell = r'\s*(?:"")?\s*' if layout.width > 1 and dialect.quoting else r"\s*"
+    kept = ~np.asarray(pc.match_substring_regex(records, rf"^{cell}(?:{delimiter}{cell})*\x1a?\s*$"))
+
+    def refuse(rows: csv_values.Mask, reason: str) -> None:
+        faults.update(dict.fromkeys(np.flatnonzero(rows & kept).tolist(), InputError(reason)))
+        kept[rows] = False
+
+    for row, (reason, below) in lines.faults(records).items():
+        faults[row], kept[row] = InputError(reason, line=int(block.lines[row]) + below), False
+    unclosed = (
+        'a quote opens a cell and is not closed where the cell ends. Close it, and write a quote inside it as "".'
+    )
+    refuse(block.holding(block.quotes.broken), unclosed)
+    if layout.units:
+        units = "the row has words above columns of numbers, like units or a second header. Remove it, or pass"
+        refuse(block.lines[:-1] == layout.units, f"{units} --on-error skip, or --type FIELD=string for those columns.")
+    if layout.header and count > 1:
+        bare = pc.ascii_rtrim(records.view(pa.string()), "\r\n").view(pa.binary())
+        again = pc.is_in(bare, pa.array([layout.header, "\ufeff".encode() + layout.header]))
+        refuse(np.asarray(again), "the row repeats the header, as in joined files. Remove it, or pass --on-error skip.")
+    widths = block.widths(dialect)
+    for width in set(np.unique(widths[kept]).tolist()) - {count, layout.width}:
+        refuse(widths == width, _miscount(width, layout))
+    odd = kept & ((widths != layout.width) | block.holding(block.quotes.unusual))
+    if odd.any():
+        plain = [csv_records.rewritten(record, dialect, layout.width) for record in records.filter(odd).to_pylist()]
+        records = pc.replace_with_mask(records, pa.array(odd), pa.array(plain, pa.binary()))
+    rows, columns = np.flatnonzero(kept), _parse(records.filter(kept), layout)
+    beyond = np.zeros(len(rows), bool)
+    for column in columns[count:]:
+        beyond |= ~lines.blank(column)
+    if beyond.any():
+        reason = f"the row has a value beyond the last of the {count} named columns. Name its column, or remove it."
+        faults.update(dict.fromkeys(rows[beyond].tolist(), InputError(reason)))
+        rows, columns = rows[~beyond], [column.filter(~beyond) for column in columns]
+    return rows, [pc.ascii_ltrim(column, " ") if layout.padded else column for column in columns[:count]]
+
+
+def _miscount(width: int, layout: Layout) -> str:
+    return (
+        f"the row has {width} cell{'s' * (width != 1)}, but the table has {len(layout.names)}. Put a cell that holds "
+        f"{layout.dialect.delimiter!r} or a line break in quotes, or check --delimiter, --skip-lines and --format."
+    )
+
+
+def _parse(records: pa.BinaryArray, layout: Layout) -> list[pa.Array]:
+    if not len(records):
+        return [pa.array([], pa.string())] * layout.width
+    # The empty line in front keeps Arrow from taking a first cell's U+FEFF for a byte-order mark.
+    data = b"\n" + pc.binary_join(pa.ListArray.from_arrays([0, len(records)], records), b"")[0].as_py()
+    names, dialect = [str(place) for place in range(layout.width)], layout.dialect
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        read_options=pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+        parse_options=pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter, quote_char=dialect.quoting and '"', newlines_in_values=True
+        ),
+        convert_options=pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+    )
+    return [column.combine_chunks() for column in table.columns]
+
+
+def _total(cells: list[pa.Array], layout: Layout, request: Request, from_top: bool) -> InputError | None:
+    """The fault of a last row that is called a total and holds the sum of a column."""
+    last = {place: text for place, column in enumerate(cells) if len(column) > 2 and (text := column[-1].as_py())}
+    label = min(last, default=None)
+    if label is None or not _TOTAL.fullmatch(last.pop(label).strip()) or layout.names[label] in request.options.types:
+        return None
+    for place in last:
+        with contextlib.suppress(InputError):
+            values = csv_values.inferred(cells[place], "", pa.float64(), layout.marks).values.cast(pa.float64(), False)
+            above, total = pc.sum(values[:-1]).as_py(), values[-1].as_py()
+            # Further down, only some of the rows are at hand.
+            if above and total and (math.isclose(above, total, rel_tol=1e-3) or (not from_top and total > above > 0)):
+                keep = f"--type {layout.names[label]}=string"
+                return InputError(f"the row is a total of those above. Pass --on-error skip, or to keep it, {keep}.")
+    return None
+
+
+def _format(name: str, suffixes: tuple[str, ...], delimiters: str) -> Format:
+    cut, reader = functools.partial(split, delimiters[0]), functools.partial(read, delimiters[0])
+    return Format(name, suffixes, cut, reader, functools.partial(recognises, delimiters), parsed=True)
+
+
+FORMATS = _format("csv", (".csv",), ",;"), _format("tsv", (".tsv", ".tab"), "\t")

@@ -1,0 +1,164 @@
+"""Where CSV records begin and end, and how many cells each has.
+
+Arrow's parser tells neither a record's line nor that a quote was never closed, so it gets only records checked here.
+"""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from streamshard.errors import InputError
+
+MAX_RECORD_BYTES = 64 << 20
+
+Positions = npt.NDArray[np.int64]
+_QUOTE, _LF, _CR = b'"\n\r'
+_LINE_END = re.compile(rb"\r\n|\n|\r")
+_INSIDE = rb'[^"]*(?:""[^"]*)*'
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoting: bool = True
+
+    @property
+    def lenient(self) -> bool:
+        """Much TSV has no quoting at all, so there a quote that does not enclose its cell is just a character."""
+        return self.delimiter == "\t"
+
+
+@dataclass(frozen=True)
+class Quotes:
+    """Each is a sorted list of positions."""
+
+    edges: Positions  # where quoted stretches begin and end, in turn
+    broken: Positions  # quotes that open a cell and do not close it
+    unusual: Positions  # quotes that Arrow would read in another way
+
+    def outside(self, positions: Positions) -> Positions:
+        return positions[np.searchsorted(self.edges, positions) & 1 == 0] if len(self.edges) else positions
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole records, each with its line end."""
+
+    data: bytes
+    ends: Positions
+    lines: Positions  # on which each record begins, and then the next block
+    quotes: Quotes
+    stop: int  # the bytes of the input up to here
+
+    @property
+    def records(self) -> pa.BinaryArray:
+        offsets = np.concatenate([[0], self.ends]).astype(np.int32)
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.data)]
+        return pa.Array.from_buffers(pa.binary(), len(self.ends), buffers)
+
+    def widths(self, dialect: Dialect) -> Positions:
+        codes = np.frombuffer(self.data, np.uint8, self.ends[-1])
+        delimiters = self.quotes.outside(np.flatnonzero(codes == ord(dialect.delimiter)))
+        return np.diff(np.searchsorted(delimiters, self.ends), prepend=0) + 1
+
+    def holding(self, positions: Positions) -> npt.NDArray[np.bool_]:
+        return np.diff(np.searchsorted(positions, self.ends), prepend=0) > 0
+
+
+def blocks(pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, skip: int = 0) -> Iterator[Block]:
+    """The records of content that begins on `line`, after its first `skip` lines."""
+    data, stop = b"", 0
+    # Looking one piece ahead keeps a last record without a line end from becoming a block by itself.
+    for piece, following in itertools.pairwise(itertools.chain(filter(None, pieces), [b""])):
+        data, stop, final = data + piece, stop + len(piece), not following
+        limit = len(data) - (data.endswith(b"\r") and following.startswith(b"\n"))
+        start = len(codecs.BOM_UTF8) * (line == 1 and data.startswith(codecs.BOM_UTF8))
+        for found in itertools.islice(_LINE_END.finditer(data, 0, limit), min(skip, limit)):
+            start, line, skip = found.end(), line + 1, skip - 1
+        data, limit = data[start:], limit - start
+        if final and not data.endswith((b"\n", b"\r")):
+            data, limit = data + b"\n", limit + 1
+        block = None if skip else _block(data[:limit], dialect, line, stop - len(data), final)
+        if (block.ends[0] if block else len(data)) > MAX_RECORD_BYTES:
+            reason = f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB. Look for a quote that is never closed."
+            raise InputError(reason, file=file, line=line)
+        if block:
+            yield block
+            data, line = data[block.ends[-1] :], int(block.lines[-1])
+
+
+def _block(data: bytes, dialect: Dialect, line: int, offset: int, final: bool) -> Block | None:
+    codes = np.frombuffer(data, np.uint8)
+    breaks = np.flatnonzero(codes == _LF)
+    if b"\r" in data:
+        returns = np.flatnonzero(codes == _CR)
+        if len(lone := returns[codes[np.minimum(returns + 1, len(codes) - 1)] != _LF]):
+            breaks = np.union1d(breaks, lone)
+    if not len(breaks):
+        return None
+    quotes = _quotes(data[: breaks[-1] + 1], dialect, final)
+    ends = quotes.outside(breaks) + 1
+    if not len(ends):
+        return None
+    lines = line + np.concatenate([[0], np.searchsorted(breaks, ends)])
+    return Block(data, ends, lines, quotes, offset + int(ends[-1]))
+
+
+def _quotes(data: bytes, dialect: Dialect, final: bool) -> Quotes:
+    none = np.zeros(0, np.int64)
+    if not dialect.quoting or b'"' not in data:
+        return Quotes(none, none, none)
+    codes = np.frombuffer(data, np.uint8)
+    quotes = np.flatnonzero(codes == _QUOTE)
+    # In a well-formed file, quotes open and close in turn. The byte before the first is the line end at the back.
+    beside = np.concatenate([codes[quotes[0::2] - 1], codes[quotes[1::2] + 1]])
+    if np.isin(beside, [ord(dialect.delimiter), _QUOTE, _LF, _CR]).all() and not (final and len(quotes) % 2):
+        return Quotes(quotes, none, none)
+    edges, broken, unusual = list[int](), list[int](), list[int]()
+    for found in _opening(dialect).finditer(data):
+        if found["cell"]:
+            edges += found.start("cell"), found.end("cell") - 1
+            unusual += [found.start()] * (found.span() != found.span("cell"))
+        elif found["open"] and not final:
+            edges.append(found.start())
+            break
+        else:
+            (unusual if dialect.lenient else broken).append(found.start())
+    return Quotes(*(np.array(positions, np.int64) for positions in (edges, broken, unusual)))
+
+
+@functools.cache
+def _opening(dialect: Dialect) -> re.Pattern[bytes]:
+    """A cell that begins with a quote. If it is not closed properly, the next line is taken to begin a record."""
+    ends = re.escape(dialect.delimiter.encode()) + rb"\r\n"
+    pad = b"" if dialect.delimiter in " \t" else b" *"
+    rest = rb"[^%b]*" % ends if dialect.lenient else rb"[^\r\n]*"
+    closed = rb'%b(?P<cell>"%b")%b(?=[%b])' % (pad, _INSIDE, pad, ends)
+    return re.compile(rb'(?<![^%b])(?:%b|(?=(?P<open>"%b\Z)?)"%b)' % (ends, closed, _INSIDE, rest))
+
+
+def cells(record: bytes, dialect: Dialect) -> list[bytes]:
+    record, delimiter = record.removesuffix(b"\n").removesuffix(b"\r") + b"\n", dialect.delimiter.encode()
+    found, start = list[bytes](), 0
+    for quoted in _opening(dialect).finditer(record) if dialect.quoting and b'"' in record else ():
+        if quoted["cell"]:
+            found += *record[start : quoted.start()].split(delimiter)[:-1], quoted["cell"][1:-1].replace(b'""', b'"')
+            start = quoted.end() + 1
+    return found + record[start:-1].split(delimiter) if start < len(record) else found
+
+
+def rewritten(record: bytes, dialect: Dialect, width: int) -> bytes:
+    """The record in the plain form that Arrow reads, with empty cells added or removed at its end."""
+    values = (cells(record, dialect) + [b""] * width)[:width]
+    if dialect.quoting:
+        values = [b'"%b"' % value.replace(b'"', b'""') for value in values]
+    return dialect.delimiter.encode().join(values) + b"\n"

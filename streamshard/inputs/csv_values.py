@@ -1,0 +1,178 @@
+"""The type of a CSV column. It holds numbers or booleans only if no cell loses anything by that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamshard.errors import InputError
+from streamshard.format.schema import describe
+
+Mask = npt.NDArray[np.bool_]
+
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N")
+_SPACES = " \t\xa0"
+_GROUPING = "\xa0\u202f\u2009'\u2019"
+_WHOLE = "(?:0|[1-9][0-9]*)"
+_SPECIAL = "(?i:[-+]?(?:nan|inf|infinity))"
+_OTHER = {".": ",", ",": "."}
+
+
+def number(mark: str) -> str:
+    """The pattern of a number with this decimal mark. A leading zero shows a code."""
+    grouped = f"[1-9][0-9]{{0,2}}(?:[{_OTHER[mark]}{_GROUPING}][0-9]{{3}})+"
+    return f"[-+\u2212]?(?:(?:{_WHOLE}|{grouped})(?:[{mark}][0-9]+)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+
+
+# Numbers as accountants and spreadsheets spoil them. Among numbers, they are faults and not a sign of text.
+_SPOILT = r"\([0-9.,]+\)|[0-9.,]+-|#[A-Z/0]+[!?]|#{3,}|[-0-9.,]*[\x{ff0d}-\x{ff19}][\x{ff0c}-\x{ff19}0-9.,]*"
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What is known about a file's decimal mark."""
+
+    likely: str | None = None
+    certain: bool = False
+    comma_is_usual: bool = False  # as in a file with semicolons
+
+
+@dataclass(frozen=True)
+class Column:
+    values: pa.Array
+    bad: Mask | None = None
+    why: str = ""  # follows the bad value in a message
+
+
+def declared(cells: pa.Array, name: str, kind: pa.DataType, marks: Marks) -> Column:
+    """Text that is ready for a cast to `kind`."""
+    if pa.types.is_string(kind) or pa.types.is_binary(kind):
+        return Column(cells)
+    texts = pc.utf8_trim(cells, _SPACES)
+    texts = _without(texts, np.asarray(pc.is_in(texts, pa.array(MISSING))))
+    if not _is_numeric(kind):
+        return Column(texts)
+    mark, fits, doubt = _mark(texts, marks)
+    if doubt is not None:
+        raise _ambiguous(texts, name, doubt)
+    # The user has said that these are numbers, so a leading zero no longer shows a code.
+    fits |= _matches(texts, f"-?[0-9]+[{mark}][0-9]+")
+    return Column(pc.if_else(fits, _plain(texts, mark), texts))
+
+
+def inferred(cells: pa.Array, name: str, known: pa.DataType, marks: Marks) -> Column:
+    """`known` is the type of the earlier samples. An `InputError` has the row at fault."""
+    numeric, boolean = _is_numeric(known), pa.types.is_boolean(known)
+    if not (numeric or boolean or pa.types.is_null(known)):
+        return Column(cells)
+    texts = pc.utf8_trim(cells, _SPACES)
+    missing = np.asarray(pc.is_in(texts, pa.array(MISSING)))
+    if missing.all():
+        is_text = not numeric and not boolean and pc.any(pc.not_equal(texts, "")).as_py()
+        return Column(cells if is_text else pa.nulls(len(cells)))
+    texts = _without(texts, missing)
+    why = f"but earlier samples hold {describe(known)}"
+    if boolean or (not numeric and texts[int(missing.argmin())].as_py().lower() in ("true", "false")):
+        lower = pc.ascii_lower(texts)
+        bad = ~missing & ~np.asarray(pc.is_in(lower, pa.array(["true", "false"])))
+        return Column(pc.equal(lower, "true"), bad, why) if boolean or not bad.any() else Column(cells)
+
+    if (_matches(texts, "0|-?[1-9][0-9]{0,14}") | missing).all():
+        return Column(texts.cast(pa.int64()))
+    if not marks.comma_is_usual and marks.likely != ",":
+        usual = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+(?:[eE][-+]?[0-9][0-9]?)?)?"
+        if (_matches(texts, usual) | missing).all():
+            return Column(texts.cast(pa.float64()))
+    mark, fits, doubt = _mark(texts, marks)
+    if doubt is not None and not numeric:
+        raise _ambiguous(texts, name, doubt)
+    if doubt is not None:
+        fits, why = fits & ~doubt, "whose decimal mark is in doubt: --decimal names it"
+    values, fits = _numbers(_plain(_without(texts, ~fits), mark), known)
+    bad = ~fits & ~missing
+    if numeric or (fits.any() and not bad.any()):
+        return Column(values, bad, why)
+    # Codes mix digits with letters, but a column of measurements does not turn into text for a few slips.
+    slips = pa.types.is_floating(values.type) and bad.sum() * 20 <= fits.sum()
+    if fits.any() and (slips or _matches(texts, _SPOILT)[bad].all()):
+        return Column(values, bad, "but the other rows hold plain numbers")
+    return Column(cells)
+
+
+def _mark(texts: pa.Array, marks: Marks) -> tuple[str, Mask, Mask | None]:
+    """The decimal mark, the cells that are numbers with it, and those that may mean something else."""
+    tried = [marks.likely] if marks.certain and marks.likely else [".", ","]
+    fitting = {mark: _matches(texts, f"{number(mark)}|{_SPECIAL}") for mark in tried}
+    mark = max(fitting, key=lambda one: (fitting[one].sum(), one == marks.likely))
+    if mark == "," and marks.likely == "." and not marks.comma_is_usual:
+        mark = "."
+    fits = fitting[mark]
+    if mark == marks.likely:
+        return mark, fits, None
+    points, commas = (fits & _matches(texts, f".*[{one}].*") for one in ".,")
+    if marks.comma_is_usual:
+        either = fits & fitting[_OTHER[mark]]
+        settled = ((points if mark == "." else commas) & ~either).any()
+        doubt = (points | commas) & (not settled)
+    else:
+        # "3,4" may be a list as well as a number, so only "1,234.5" settles what a comma is.
+        doubt = commas & (mark == "," or not points.any())
+    if doubt.any() and (fits | np.asarray(texts.is_null())).all():
+        return mark, fits, doubt
+    return mark, fits & ~doubt, None
+
+
+def _ambiguous(texts: pa.Array, name: str, doubt: Mask) -> InputError:
+    row = int(doubt.argmax())
+    reason = (
+        f'"{name}" holds {texts[row].as_py()[:40]!r}, and the file does not show whether its decimal mark is a point '
+        f"or a comma. Pass --decimal . or --decimal , or, to keep it as text, --type {name}=string."
+    )
+    return InputError(reason, field=name, row=row)
+
+
+def _plain(texts: pa.Array, mark: str) -> pa.Array:
+    texts = pc.replace_substring_regex(texts, f"[{_OTHER[mark]}{_GROUPING}]", "")
+    return pc.replace_substring(pc.replace_substring(texts, "\u2212", "-"), mark, ".")
+
+
+def _numbers(texts: pa.Array, known: pa.DataType) -> tuple[pa.Array, Mask]:
+    """The values of plainly written numbers, and which of them are surely numbers and keep their digits."""
+    fits = np.array(texts.is_valid())
+    whole, bare = _matches(texts, "[-+]?[0-9]+"), _matches(texts, "[-+]?[0-9]+[eE][0-9]+")
+    special = _matches(texts, _SPECIAL)
+    measured = pa.types.is_floating(known) or (fits & ~whole & ~bare & ~special).any()
+    # "1e5" may be an id, "+44" a dialling code and "Nan" a name, unless their neighbours show otherwise.
+    if not measured:
+        fits &= ~bare
+    if not (measured or _is_numeric(known) or _matches(texts, "-.*").any()):
+        fits &= ~_matches(texts, r"\+[0-9]+") & (whole.any() | ~special | _matches(texts, "NaN|nan"))
+    fits &= ~_matches(texts, r"\+[0-9]{7,}")
+    texts = pc.utf8_ltrim(texts, "+")
+    if not (fits & ~whole).any() and not measured:
+        fits &= ~_matches(texts, "-?[0-9]{20,}")
+        exact = _without(texts, ~fits).cast(pa.decimal128(20, 0))
+        limit = pa.scalar(2**63 - 1).cast(exact.type)
+        fits &= np.asarray(pc.less_equal(pc.abs(exact), limit).fill_null(False))
+        return _without(texts, ~fits).cast(pa.int64()), fits
+    values = _without(texts, ~fits).cast(pa.float64())
+    sizes = np.abs(values.fill_null(0).to_numpy())
+    fits &= special | np.where(_matches(texts, ".*[eE].*"), np.isfinite(sizes), sizes < 2**53)
+    fits &= (sizes != 0) | ~_matches(texts, ".*[1-9].*[eE].*")
+    return _without(values, ~fits), fits
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def _matches(texts: pa.Array, pattern: str) -> Mask:
+    return np.array(pc.match_substring_regex(texts, f"^(?:{pattern})$").fill_null(False))
+
+
+def _without(values: pa.Array, unwanted: Mask) -> pa.Array:
+    return pc.if_else(unwanted, pa.scalar(None, values.type), values) if unwanted.any() else values

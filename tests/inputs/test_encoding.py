@@ -1,0 +1,91 @@
+import gzip
+
+import pytest
+
+import streamshard as ss
+from streamshard import InputError, SettingsError
+from streamshard.inputs.parts import Options
+from tests.inputs.reading import samples
+
+WESTERN = [
+    "Größe: 5 m², 20 °C, 3 € für Müßiggänger",
+    "“Déjà vu”, dit-il à l\u2019hôtel \u2013 où est l\u2019œuvre ?",
+    "¿Qué año? ¡Él! Ação, não, informações",
+    "Blåbærsyltetøy på Åland, hääyö",
+    "café",
+]
+FOREIGN = [
+    ("cp1251", "Привет, как дела?"),
+    ("koi8-r", "Привет"),
+    ("cp1253", "Καλημέρα"),
+    ("cp1250", "Zażółć gęślą jaźń"),
+    ("cp1250", "Příliš žluťoučký kůň"),
+    ("cp1254", "Güneş doğuyor"),
+    ("shift_jis", "テスト"),
+    ("shift_jis", "東京都の天気"),
+    ("gbk", "北京欢迎你"),
+    ("gbk", "中"),
+    ("euc_kr", "안녕하세요"),
+    ("big5", "中文資料"),
+    ("mac_roman", "café crème"),
+    ("cp850", "Müller café"),
+]
+LAYOUTS = {"txt": "{}\n", "csv": 'text\n"{}"\n', "jsonl": '{{"text": "{}"}}\n'}
+
+
+@pytest.mark.parametrize("suffix", LAYOUTS)
+@pytest.mark.parametrize("text", WESTERN)
+def test_windows_1252_needs_no_flag(tmp_path, suffix, text):
+    path = tmp_path / f"a.{suffix}"
+    path.write_bytes(LAYOUTS[suffix].format(text).encode("cp1252"))
+    assert samples(path) == [{"text": text}]
+
+
+@pytest.mark.parametrize("suffix", LAYOUTS)
+@pytest.mark.parametrize(("encoding", "text"), FOREIGN)
+def test_other_encodings_ask_for_the_flag_and_are_read_with_it(tmp_path, suffix, encoding, text):
+    path = tmp_path / f"a.{suffix}"
+    path.write_bytes(LAYOUTS[suffix].format(text).encode(encoding))
+    with pytest.raises(InputError, match=r"line [12]: .*--encoding"):
+        samples(path)
+    assert samples(path, options=Options(encoding=encoding), part_bytes=4) == [{"text": text}]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_the_whole_file_decides_between_damage_and_windows_1252(tmp_path, name):
+    path, pack = tmp_path / name, gzip.compress if name.endswith("gz") else bytes
+    plain, cuts = b"plain line\n" * 2000, {"part_bytes": 8000, "chunk_bytes": 3000}
+    path.write_bytes(pack(plain + b"caf\xe9\n"))
+    assert samples(path, **cuts)[-1] == {"text": "café"}
+    for first, last, line in (("é\n".encode(), b"caf\xe9\n", 2002), (b"caf\xe9\n", "é\n".encode(), 1)):
+        path.write_bytes(pack(first + plain + last))
+        with pytest.raises(InputError, match=f"line {line}: byte 0xe9"):
+            samples(path, **cuts)
+
+
+@pytest.mark.parametrize("damaged", [b"caf\xc3", b"a\xffb", b"a\xff\xfe b", b"a\x81b"])
+def test_a_damaged_byte_in_ascii_is_not_taken_for_a_letter(tmp_path, damaged):
+    path = tmp_path / "a.txt"
+    path.write_bytes(b"one\n" + damaged)
+    with pytest.raises(InputError, match=r"line 2"):
+        samples(path)
+
+
+def test_a_byte_that_the_named_encoding_lacks_is_named_with_its_line(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_bytes(b"\xe9\n\x81\n")
+    with pytest.raises(InputError, match=r"line 2: .*not valid in the file's encoding"):
+        samples(path, options=Options(encoding="cp1252"))
+    with pytest.raises(InputError, match=r"line 1: .*not valid UTF-8"):
+        samples(path, options=Options(encoding="utf-8"))
+
+
+def test_a_byte_order_mark_outranks_the_flag(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_bytes("é\nü\n".encode("utf-8-sig"))
+    assert samples(path, options=Options(encoding="cp1252"), part_bytes=4) == [{"text": "é"}, {"text": "ü"}]
+
+
+def test_a_codec_that_is_not_for_text_is_refused(tmp_path):
+    with pytest.raises(SettingsError, match="no encoding"):
+        ss.convert(tmp_path / "a.txt", tmp_path / "out", encoding="hex")

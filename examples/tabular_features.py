@@ -1,31 +1,45 @@
-"""153 float features with no hand-written IterableDataset: a len(), stored statistics and a new order each epoch.
+"""Protobuf files of 153 float features, with no hand-written IterableDataset: a len(), statistics and a shuffle.
 
+pip install 'streamshard[proto]'
 torchrun --nproc-per-node 2 examples/tabular_features.py
 """
 
 import json
+import runpy
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import streamshard as ss
 
-SAMPLES, FEATURES = 4000, 153
+FILES, SAMPLES, FEATURES = 2, 4000, 153
+PROTO = Path(__file__).resolve().with_suffix(".proto")
 
 
-def write(url: str) -> None:
-    """Features of very different scales, with the samples sorted by their target."""
+def write_protobuf(folder: Path) -> None:
+    """Stands in for your files: features of very different scales, with the examples sorted by their target."""
     random = np.random.default_rng(0)
     plain = random.standard_normal((SAMPLES, FEATURES))
     plain = plain[plain[:, 0].argsort()]
-    x = ((plain + random.uniform(-50, 50, FEATURES)) * np.logspace(-3, 4, FEATURES)).astype(np.float32)
-    columns = {"x": pa.FixedSizeListArray.from_arrays(x.ravel(), FEATURES), "y": plain[:, 0].astype(np.float32)}
-    with ss.Writer(url) as writer:
-        writer.write_table(pa.table(columns))
+    x = (plain + random.uniform(-50, 50, FEATURES)) * np.logspace(-3, 4, FEATURES)
+    subprocess.run(
+        [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO.parent}", f"--python_out={folder}", PROTO], check=True
+    )
+    examples = runpy.run_path(str(folder / "tabular_features_pb2.py"))["Examples"]
+    for number, rows in enumerate(np.split(np.arange(SAMPLES), FILES)):
+        message = examples(examples=[{"x": x[row].tolist(), "y": plain[row, 0]} for row in rows])
+        (folder / f"part-{number}.pb").write_bytes(message.SerializeToString())
+
+
+def convert(folder: Path, url: str) -> None:
+    # streamshard convert '*.pb' -o URL --proto tabular_features.proto --message Examples --records examples
+    ss.convert(folder / "*.pb", url, proto=PROTO, message="Examples", records="examples")
 
 
 def main(url: str) -> None:
@@ -67,9 +81,10 @@ if __name__ == "__main__":
         dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory() as folder:
         # All ranks are on one machine here, so they can read the folder that rank 0 writes.
-        urls = [folder]
+        urls = [f"{folder}/dataset"]
         if dist.get_rank() == 0:
-            write(folder)
+            write_protobuf(Path(folder))
+            convert(Path(folder), urls[0])
         dist.broadcast_object_list(urls)
         main(urls[0])
         dist.barrier()

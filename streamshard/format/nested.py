@@ -50,8 +50,9 @@ def null_mask(array: pa.Array) -> pa.Array | None:
 def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
     """Each list's length, 0 where it is null, and the items of all of them. A map's items are key-value structs."""
     if pa.types.is_map(array.type):
-        entries = pa.struct([array.type.key_field, array.type.item_field])
-        lengths, items = split_list(array.view(pa.list_(pa.field("entries", entries, nullable=False))))
+        # Not `view`, which gives the wrong length to a field of the null type inside the values.
+        kind, buffers = pa.list_(array.values.type), array.buffers()[:2]
+        lengths, items = split_list(pa.Array.from_buffers(kind, len(array), buffers, -1, array.offset, [array.values]))
         return lengths, pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
     if array.null_count or not len(array) or not pa.types.is_list(array.type):
         return array.value_lengths().fill_null(0).to_numpy().astype(np.int64), array.flatten()

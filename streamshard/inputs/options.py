@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streamshard.errors import SettingsError
-from streamshard.inputs import declared
+from streamshard.inputs import declared, protobuf_schema
 from streamshard.inputs.parts import Options
 from streamshard.storage.store import Url
 
@@ -43,7 +43,7 @@ def read_options(
         "a".encode(encoding or "utf-8")  # Refuses codecs that are not for text, such as hex.
     except (LookupError, UnicodeError):
         raise SettingsError(f"There is no encoding {encoding!r}. Usual ones are utf-8 and windows-1252.") from None
-    descriptors = None
+    descriptors = protobuf_schema.load(proto, message, records, storage_options)
     return Options(
         declared.parse(type),
         encoding,

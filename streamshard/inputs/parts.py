@@ -92,6 +92,7 @@ class Request:
     known: Callable[[], Summary] = field(default=Summary, repr=False)
     skipping: Callable[[], bool] = field(default=bool, repr=False)
     text: str | None = None  # the field to be tokenized, which is text whatever it looks like
+    unstored: frozenset[str] = frozenset()  # dropped, and wanted only for a transform: left out if they cannot be read
 
     def wants(self, field: str) -> bool:
         return field not in self.drop and (self.keep is None or field in self.keep)
@@ -110,6 +111,7 @@ class Format:
     read: Read
     recognises: Callable[[bytes], bool] | None = None  # from the first bytes, where the name says nothing
     parsed: bool = False  # whether its floats were parsed from text
+    agree: Callable[[Sequence[Part], Options], list[Part]] | None = None  # settles what all its parts must read alike
 
 
 @dataclass(frozen=True)

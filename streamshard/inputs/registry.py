@@ -2,16 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from streamshard.errors import InputError, SettingsError
-from streamshard.inputs import jsonl, parquet, text
+from streamshard.inputs import (
+    arrow,
+    csv,
+    folder,
+    huggingface,
+    jsonl,
+    mds,
+    npy,
+    npz,
+    parquet,
+    pickled,
+    protobuf,
+    text,
+    tfrecord,
+    webdataset,
+)
 from streamshard.inputs.files import File, head
-from streamshard.inputs.parts import FolderFormat, Format, Listing
+from streamshard.inputs.parts import FolderFormat, Format, Listing, Options
 
 # Where two could match, the earlier wins.
 _ALL: tuple[Format | FolderFormat, ...] = (
     parquet.FORMAT,
+    webdataset.FORMAT,
+    tfrecord.FORMAT,
+    protobuf.FORMAT,
+    protobuf.STREAM_FORMAT,
+    arrow.FORMAT,
+    npy.FORMAT,
+    npz.FORMAT,
+    huggingface.FORMAT,
     jsonl.FORMAT,
+    jsonl.DOCUMENT_FORMAT,
     text.FORMAT,
+    *csv.FORMATS,
+    mds.FORMAT,
+    folder.MEDIA,
+    folder.FILES,
 )
 FORMATS = {format.name: format for format in _ALL}
 _OF_FILES = [format for format in _ALL if isinstance(format, Format)]
@@ -29,6 +59,8 @@ def folder_format_of(listing: Listing) -> FolderFormat | None:
 
 def format_of(file: File) -> Format:
     """By the file's extension, or else its content, which also chooses among formats that share an extension."""
+    if file.suffix in pickled.SUFFIXES:
+        raise pickled.refusal(file)
     by_name = [format for format in _OF_FILES if file.suffix in format.suffixes]
     if len(by_name) == 1:
         return by_name[0]
@@ -38,8 +70,15 @@ def format_of(file: File) -> Format:
             return format
     if by_name:
         return by_name[-1]
+    if pickled.recognises(start):
+        raise pickled.refusal(file)
     raise InputError(
         "neither its name nor its content shows a format that can be converted. Pass --format "
         f"{'|'.join(sorted(FORMATS))}, or leave the file out with a glob such as 'folder/*.jsonl'.",
         file=file.name,
     )
+
+
+def format_with_schema(files: Sequence[File], options: Options) -> Format:
+    """With --proto, files of any name hold protobuf. Only their framing is left to find."""
+    return tfrecord.FORMAT if tfrecord.recognises(head(files[0])) else protobuf.format_of(files, options)

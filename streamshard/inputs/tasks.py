@@ -60,23 +60,26 @@ def of_files(
     parts: list[tuple[str, Part]] = []
     readers, index = {}, dict[str, None]()
     for name, listing in listings:
-        its = registry.named(format) if format else registry.folder_format_of(listing)
+        its = registry.named(format) if format else None if options.proto else registry.folder_format_of(listing)
         if isinstance(its, FolderFormat):
             contents = its.split(listing, part_bytes, options)
             options = replace(options, classes=contents.classes or options.classes)
             index.update(dict.fromkeys(contents.index))
             parts += [(its.name, part) for part in contents.parts]
         else:
-            its = its or _one_format(name, list(listing.values()))
+            its = its or _one_format(name, list(listing.values()), options)
             parts += [(its.name, part) for file in listing.values() for part in its.split(file, part_bytes, options)]
         readers[its.name] = Reader(its.read, its.parsed)
+    parts = _agreed(parts, options)
     tasks = list(_grouped(parts, min(1 << (total // TASKS).bit_length() >> 1, part_bytes // 2)))
     files = sum(len(listing) for _, listing in listings)
     return Inputs(tasks, readers, sum(task.size for task in tasks), files, part_bytes, options.classes, tuple(index))
 
 
-def _one_format(name: str, files: Sequence[File]) -> Format:
+def _one_format(name: str, files: Sequence[File], options: Options) -> Format:
     """Notes that lie beside the data must not become samples."""
+    if options.proto:
+        return registry.format_with_schema(files, options)
     formats = [registry.format_of(file) for file in files]
     examples = {format.name: file.name for file, format in zip(files, formats, strict=True)}
     if len(examples) > 1:
@@ -84,6 +87,14 @@ def _one_format(name: str, files: Sequence[File]) -> Format:
         reason = f"it has files of several formats ({kinds}). Give each kind to convert a glob of its own."
         raise InputError(reason, file=name)
     return formats[0]
+
+
+def _agreed(parts: list[tuple[str, Part]], options: Options) -> list[tuple[str, Part]]:
+    for format in map(registry.named, {name for name, _ in parts}):
+        if isinstance(format, Format) and format.agree:
+            agreed = iter(format.agree([part for name, part in parts if name == format.name], options))
+            parts = [(name, next(agreed) if name == format.name else part) for name, part in parts]
+    return parts
 
 
 def _grouped(parts: Sequence[tuple[str, Part]], least: int) -> Iterator[Task]:

@@ -1,0 +1,83 @@
+"""Protobuf of the user's own schema: one message to a file, or a stream of messages that each follow their length."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from streamshard.errors import InputError
+from streamshard.inputs import protobuf_framing as framing
+from streamshard.inputs.files import File, opened
+from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+from streamshard.inputs.protobuf_batches import CHECK, chunks, matching, no_match
+from streamshard.inputs.protobuf_columns import to_rows
+from streamshard.inputs.protobuf_framing import DELIMITED, SINGLE
+from streamshard.inputs.protobuf_schema import fields_of, route
+
+_CHOOSE = f"Pass --format {SINGLE} for one message to a file, or --format {DELIMITED} for a stream."
+
+
+def split(file: File, part_bytes: int, options: Options) -> list[Part]:
+    """Nothing marks where a message starts, so a file is one part."""
+    route(options.proto, options.message, options.records)
+    return [Part(file, 0, file.size, file.size)]
+
+
+def read(part: Part, request: Request, delimited: bool) -> Iterator[Chunk]:
+    file, options = part.file, request.options
+    root, path = route(options.proto, options.message, options.records)
+    kind = path[-1].message_type if path else root
+    with opened(file) as stream:
+        cursor = framing.cursor_of(file, stream)
+        messages = matching(_located(framing.samples(cursor, root, path, delimited), cursor, file), kind, file.name)
+        yield from chunks(messages, functools.partial(decode, kind=kind, request=request), part, stream, request)
+    if path and cursor.position and not cursor.matched:
+        request.reject(no_match(file.name, root), b"")
+
+
+def decode(messages: Sequence[bytes], kind: Any, request: Request) -> tuple[pa.Array, Iterable[str]]:
+    try:
+        return to_rows(messages, kind, request.wants), fields_of(kind)
+    except InputError as error:
+        raise error.at(None, None, advice=CHECK) from None
+
+
+def _located(samples: Iterator[bytes], cursor: framing.Cursor, file: File) -> Iterator[bytes]:
+    try:
+        yield from samples
+    except InputError as error:
+        raise error if error.file else error.at(file.name, cursor.position, "byte", CHECK) from None
+
+
+def format_of(files: Sequence[File], options: Options) -> Format:
+    """The one framing that fits the files. A damaged file has no say, unless it is all there is."""
+    root, path = route(options.proto, options.message, options.records)
+    shown: dict[str, File] = {}
+    unclear = unfit = None
+    for file in files:
+        possible, failed = framing.framings(file, root)
+        if len(possible) == 1:
+            shown.setdefault(possible.pop(), file)
+        elif possible and (file.size or not path):
+            unclear = unclear or file
+        elif not possible and not unfit:
+            reason = (
+                f"it is neither one {root.full_name} ({failed[SINGLE].reason.rstrip('.')}) nor a length-delimited "
+                f"stream of them ({failed[DELIMITED].reason.rstrip('.')}). {CHECK}"
+            )
+            unfit = InputError(reason, file=file.name, field=failed[SINGLE].field or failed[DELIMITED].field)
+    if len(shown) > 1:
+        reason = f"it looks like a stream of messages, but {shown[SINGLE].name} like one message. {_CHOOSE}"
+        raise InputError(reason, file=shown[DELIMITED].name)
+    if not shown and unfit:
+        raise unfit
+    if not shown and unclear:
+        raise InputError(f"it reads both as one message and as a stream of them. {_CHOOSE}", file=unclear.name)
+    return STREAM_FORMAT if DELIMITED in shown else FORMAT
+
+
+FORMAT = Format(SINGLE, (".pb", ".binpb", ".protobuf"), split, functools.partial(read, delimited=False))
+STREAM_FORMAT = Format(DELIMITED, (), split, functools.partial(read, delimited=True))

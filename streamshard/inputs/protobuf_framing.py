@@ -1,0 +1,174 @@
+"""Finding the samples in a protobuf file without holding the file, and telling one message from a stream of them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from streamshard.errors import InputError
+from streamshard.inputs import protobuf_wire as wire
+from streamshard.inputs.files import File, Stream, opened
+from streamshard.inputs.protobuf_batches import MAX_RECORD_BYTES
+from streamshard.inputs.protobuf_columns import mismatch, wire_types
+from streamshard.inputs.protobuf_schema import fields_by_number
+
+SINGLE, DELIMITED = "protobuf", "protobuf-delimited"
+_FIRST_BYTES, _MOST_BYTES = 4096, 1 << 20
+_CONFIRMING = 64  # Fields that one reading must last after the other has failed.
+
+
+class Cursor:
+    """A place in a file's content. It reads little at first, since recognising a file takes little."""
+
+    def __init__(self, read: Callable[[int], bytes], size: int | None) -> None:
+        self._read, self._size = read, size
+        self._data, self._at, self._before, self._step = b"", 0, 0, _FIRST_BYTES
+        self.matched = False  # whether a field that the schema has was met
+
+    @property
+    def position(self) -> int:
+        return self._before + self._at
+
+    def _fill(self, size: int) -> bool:
+        """Whether so many bytes are left."""
+        pieces, have = [self._data[self._at :]], len(self._data) - self._at
+        while have < size and (piece := self._read(self._step)):
+            pieces.append(piece)
+            have += len(piece)
+            self._step = min(4 * self._step, _MOST_BYTES)
+        self._data, self._before, self._at = b"".join(pieces), self.position, 0
+        return have >= size
+
+    def ended(self) -> bool:
+        return self._at == len(self._data) and not self._fill(1)
+
+    def varint(self) -> int:
+        if self._at + 10 > len(self._data):
+            self._fill(10)
+        value, self._at = wire.varint(self._data, self._at, len(self._data))
+        return value
+
+    def size(self) -> int:
+        size = self.varint()
+        if self._size is not None and self._before + self._at + size > self._size:
+            raise _cut_short()
+        return size
+
+    def take(self, size: int) -> bytes:
+        if size > MAX_RECORD_BYTES:
+            raise _too_large()
+        if self._at + size > len(self._data) and not self._fill(size):
+            raise _cut_short()
+        self._at += size
+        return self._data[self._at - size : self._at]
+
+    def rest(self) -> bytes:
+        if (self._size or 0) > MAX_RECORD_BYTES or self._fill(MAX_RECORD_BYTES + 1):
+            raise _too_large()
+        return self.take(len(self._data))
+
+    def skip(self, tag: int, depth: int = 0) -> None:
+        """Passes the value that follows this tag."""
+        wire.check_tag(tag)
+        if tag & 7 == wire.VARINT:
+            self.varint()
+        elif tag & 7 == wire.GROUP:
+            if depth >= wire.MAX_GROUPS:
+                raise wire.damaged(f"groups are nested more than {wire.MAX_GROUPS} deep")
+            while (inner := self.varint()) != tag + 1:
+                self.skip(inner, depth + 1)
+        else:
+            size = self.size() if tag & 7 == wire.SIZED else 4 if tag & 7 == wire.FIXED32 else 8
+            while size:
+                size -= len(self.take(min(size, _MOST_BYTES)))
+
+
+def _cut_short() -> InputError:
+    return InputError("it is cut short, or a length in it is wrong.")
+
+
+def _too_large() -> InputError:
+    return InputError(
+        f"a sample is larger than {MAX_RECORD_BYTES >> 20} MiB. If it holds many, name their field with --records."
+    )
+
+
+def cursor_of(file: File, stream: Stream) -> Cursor:
+    return Cursor(stream.read, None if stream.compression else file.size)
+
+
+def samples(cursor: Cursor, kind: Any, path: Sequence[Any], delimited: bool) -> Iterator[bytes]:
+    if not delimited:
+        yield from _items(cursor, None, kind, path) if path else [cursor.rest()]
+    while not cursor.ended():
+        size = cursor.size()
+        if path:
+            yield from _items(cursor, cursor.position + size, kind, path)
+        else:
+            yield cursor.take(size)
+
+
+def _items(cursor: Cursor, stop: int | None, kind: Any, path: Sequence[Any]) -> Iterator[bytes]:
+    wanted, inner = path[0].number << 3 | wire.SIZED, path[1:]
+    while not cursor.ended() if stop is None else cursor.position < stop:
+        tag = cursor.varint()
+        if tag != wanted:
+            _pass_field(cursor, tag, kind)
+            continue
+        cursor.matched, size = True, cursor.size()
+        if inner:
+            yield from _items(cursor, cursor.position + size, path[0].message_type, inner)
+        else:
+            yield cursor.take(size)
+    _check_end(cursor, stop)
+
+
+def _pass_field(cursor: Cursor, tag: int, kind: Any) -> None:
+    wire.check_tag(tag)
+    if field := fields_by_number(kind).get(tag >> 3):
+        if tag & 7 not in wire_types(field):
+            raise mismatch(field, tag & 7, (field.name,))
+        cursor.matched = True
+    cursor.skip(tag)
+
+
+def _check_end(cursor: Cursor, stop: int | None) -> None:
+    if stop is not None and cursor.position != stop:
+        raise wire.damaged("a field runs past the end of its message")
+
+
+def _steps(cursor: Cursor, kind: Any, delimited: bool) -> Iterator[bool]:
+    """Passes one outermost field at a time."""
+    while not cursor.ended():
+        stop = cursor.size() + cursor.position if delimited else None
+        while not cursor.ended() if stop is None else cursor.position < stop:
+            _pass_field(cursor, cursor.varint(), kind)
+            yield True
+        _check_end(cursor, stop)
+        yield True
+
+
+def framings(file: File, kind: Any) -> tuple[set[str], dict[str, InputError]]:
+    """The framings that the file may have, and why it cannot have the others.
+
+    Both are tried side by side, and the wrong one nearly always fails within a few fields.
+    """
+    with ExitStack() as stack:
+        cursors = {name: cursor_of(file, stack.enter_context(opened(file))) for name in (SINGLE, DELIMITED)}
+        going = {name: _steps(cursor, kind, name == DELIMITED) for name, cursor in cursors.items()}
+        failed: dict[str, InputError] = {}
+        while going:
+            last_round = bool(failed)
+            for name, steps in list(going.items()):
+                try:
+                    if sum(itertools.islice(steps, _CONFIRMING)) < _CONFIRMING or last_round:
+                        del going[name]
+                except InputError as error:
+                    if error.file:
+                        raise
+                    failed[name] = error
+                    del going[name]
+    possible = cursors.keys() - failed.keys()
+    return {name for name in possible if cursors[name].matched} or possible, failed

@@ -1,0 +1,189 @@
+"""TFRecord: records that each follow their length, with a checksum on both."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import google_crc32c
+import pyarrow as pa
+
+from streamshard.errors import InputError, SettingsError
+from streamshard.inputs import protobuf, records, tfrecord_examples
+from streamshard.inputs.files import File, Stream, opened
+from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+from streamshard.inputs.protobuf_batches import MAX_RECORD_BYTES, batches, chunks, matching
+from streamshard.inputs.protobuf_columns import TooWide
+from streamshard.inputs.protobuf_schema import route
+
+SURVEY_BYTES = 32 << 20
+_LEAST_SURVEY_BYTES = 32 << 10
+_READ_BYTES = 256 << 10
+_HEADER = struct.Struct("<QI")
+_AGAIN = "Fetch or write the file again"
+
+
+class _Damaged(bytes):
+    """A record that fails its checksum."""
+
+
+def _checksum(data: bytes) -> int:
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+@functools.lru_cache(4096)
+def _size(header: bytes) -> int | None:
+    """The length in a sound header."""
+    if len(header) < _HEADER.size:
+        return None
+    size, checksum = _HEADER.unpack(header)
+    return size if checksum == _checksum(header[:8]) else None
+
+
+def recognises(start: bytes) -> bool:
+    return _size(start[: _HEADER.size]) is not None or _is_zlib(start)
+
+
+def _is_zlib(start: bytes) -> bool:
+    """Two bytes of magic are too few to go by, so only a TFRecord counts as being in zlib."""
+    try:
+        inflater = zlib.decompressobj()
+        header = inflater.decompress(start, _HEADER.size)
+    except zlib.error:
+        return False
+    return _size(header) is not None or (inflater.eof and not header)
+
+
+def _pieces(file: File, stream: Stream) -> Iterator[bytes]:
+    # A first length can look like gzip's magic.
+    plain = _size(stream.raw.read(_HEADER.size)) is not None
+    stream.raw.seek(0)
+    read = stream.raw.read if plain else stream.read
+    piece = read(_READ_BYTES)
+    inflater = zlib.decompressobj() if not plain and _is_zlib(piece) else None
+    while piece and not inflater:
+        yield piece
+        piece = read(_READ_BYTES)
+    try:
+        while inflater and not inflater.eof:
+            if not (content := inflater.decompress(piece, _READ_BYTES)) and not piece:
+                raise zlib.error("it ends early")
+            yield content
+            piece = inflater.unconsumed_tail or read(_READ_BYTES)
+        if inflater and (piece or inflater.unused_data):
+            raise zlib.error("bytes follow its end")
+    except zlib.error as error:
+        raise InputError(f"the zlib data is damaged or cut short ({error}). {_AGAIN}.", file=file.name) from None
+
+
+def _records(file: File, stream: Stream) -> Iterator[bytes]:
+    def error(reason: str) -> InputError:
+        return InputError(reason, file=file.name, line=count + 1, unit="record")
+
+    held: list[bytes] = []
+    count, have, needed = 0, 0, _HEADER.size
+    for piece in _pieces(file, stream):
+        held.append(piece)
+        have += len(piece)
+        if have < needed:
+            continue
+        data, at, needed = b"".join(held), 0, _HEADER.size
+        while (start := at + _HEADER.size) <= have:
+            size = _size(data[at:start])
+            if size is None:
+                raise error(f"its length fails its checksum, so this is damaged or is not TFRecord. {_AGAIN}.")
+            if size > MAX_RECORD_BYTES:
+                raise error(f"it is larger than {MAX_RECORD_BYTES >> 20} MiB. Write smaller records.")
+            if (end := start + size + 4) > have:
+                needed = end - at
+                break
+            record = data[start : end - 4]
+            yield record if _checksum(record) == int.from_bytes(data[end - 4 : end], "little") else _Damaged(record)
+            count, at = count + 1, end
+        held, have = [data[at:]], have - at
+    if have:
+        raise error(f"it is cut short. {_AGAIN}.")
+
+
+def _check(batch: Sequence[bytes]) -> None:
+    if _Damaged in (kinds := list(map(type, batch))):
+        raise InputError(f"it fails its checksum. {_AGAIN}, or pass --on-error skip.", row=kinds.index(_Damaged))
+
+
+def split(file: File, part_bytes: int, options: Options) -> list[Part]:
+    if options.records is not None:
+        raise SettingsError(f"{file.name} is TFRecord, in which each record is a sample. Leave --records out.")
+    return [Part(file, 0, file.size, file.size, frozenset())]
+
+
+def agree(parts: Sequence[Part], options: Options) -> list[Part]:
+    """Gives each part the names of the features that are lists, going by the first records of all the files.
+
+    An Example holds every feature as a list, and the choice must be the same in each chunk of each file.
+    """
+    lists: set[str] = set()
+    for part in parts if options.proto is None else ():
+        _survey(part.file, max(SURVEY_BYTES // len(parts), _LEAST_SURVEY_BYTES), lists)
+    detail = frozenset(lists)
+    return [replace(part, detail=detail) for part in parts]
+
+
+def _survey(file: File, size: int, lists: set[str]) -> None:
+    def attempt(start: int, stop: int) -> None:
+        _check(batch[start:stop])
+        lists.update(tfrecord_examples.not_single(batch[start:stop]))
+
+    def reject(row: int, error: InputError) -> None:
+        nonlocal patience
+        patience -= 1
+        if not patience:
+            raise error
+
+    # What is wrong is reported in its turn, by the reading proper.
+    patience = 100
+    with opened(file) as stream, contextlib.suppress(InputError, TooWide):
+        for batch in batches(_records(file, stream), min(size, 4 << 20)):
+            records.sift(len(batch), attempt, reject)
+            if (size := size - sum(map(len, batch)) - len(batch)) <= 0:
+                return
+
+
+def read(part: Part, request: Request) -> Iterator[Chunk]:
+    options = request.options
+    kind = route(options.proto, options.message, None)[0] if options.proto else None
+
+    def is_list(name: str, around: int) -> bool:
+        known = request.known().type
+        stored = known.field(name).type if known.get_field_index(name) >= 0 else pa.null()
+        return name in part.detail or max(_depth(stored), _depth(options.types.get(name, pa.null()))) > around
+
+    def decode(batch: Sequence[bytes]) -> tuple[pa.Array, Iterable[str]]:
+        _check(batch)
+        if kind:
+            return protobuf.decode(batch, kind, request)
+        names: list[str] = []
+        return tfrecord_examples.to_rows(batch, _noting(names, request), is_list), names
+
+    with opened(part.file) as stream:
+        messages = _records(part.file, stream)
+        yield from chunks(matching(messages, kind, part.file.name) if kind else messages, decode, part, stream, request)
+
+
+def _noting(names: list[str], request: Request) -> Callable[[str], bool]:
+    def wants(name: str) -> bool:
+        names.append(name)
+        return request.wants(name)
+
+    return wants
+
+
+def _depth(kind: pa.DataType) -> int:
+    return 1 + _depth(kind.value_type) if pa.types.is_list(kind) else 0
+
+
+FORMAT = Format("tfrecord", (".tfrecord", ".tfrecords", ".tfrec"), split, read, recognises, agree=agree)

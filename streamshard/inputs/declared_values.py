@@ -21,7 +21,7 @@ from streamshard.format.nested import is_number
 from streamshard.format.schema import numpy_type
 from streamshard.format.values import is_torch_tensor
 
-JSON = pa.json_()
+JSON = pa.large_string()  # Stands for JSON text. No stored field has this type, so it is free to mean that.
 NAMES = {
     **dict.fromkeys(("string", "str", "text"), pa.string()),
     **dict.fromkeys(("int", "integer"), pa.int64()),

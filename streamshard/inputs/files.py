@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import functools
 import gzip
 import lzma
 import os
@@ -11,22 +12,26 @@ import re
 import tempfile
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import fsspec
 import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
 
 from streamshard.errors import InputError, StorageError, StreamshardError
 
+MAX_WHOLE_BYTES = 1 << 30  # of what is held in memory as one sample
+_CONCURRENT_READS = 32
 _HEAD_BYTES = 4096
 _COPY_BYTES = 8 << 20
 _VERSIONS = ("ETag", "etag", "mtime", "last_modified", "Last-Modified", "created")
 
 # What tools and people leave beside the data. A folder's listing leaves these out; naming one still reads it.
-_NOT_DATA = re.compile(r"(.*/)?(\..*|__MACOSX/.*|_SUCCESS|_(common_)?metadata|(README|LICEN[CS]E)(\.(md|txt|rst))?)")
+_NOT_DATA = re.compile(r"(.*/)?(\..*|__MACOSX/.*|Thumbs\.db|desktop\.ini|_SUCCESS|_(common_)?metadata|(README|LICEN[CS]E)(\.(md|txt|rst))?)")
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ _COMPRESSIONS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class File:
     """One input file. It holds no connection, so it can be sent to another process."""
 
@@ -134,6 +139,33 @@ def read_up_to(source: Any, size: int) -> bytes:
     return b"".join(pieces)
 
 
+def read_whole(files: Sequence[File]) -> list[bytes]:
+    """The stored bytes of each. A remote file's time is mostly waiting, so many are fetched at once."""
+    # Files inside one archive share its position.
+    if len(files) > 1 and _is_remote(files[0].url) and "::" not in files[0].url:
+        with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
+            # fsspec keeps a filesystem for each thread that asks, so all of them use this one's.
+            return list(pool.map(_whole, files, [_located(file) for file in files]))
+    return [_whole(file, _located(file) if _is_remote(file.url) else None) for file in files]
+
+
+def _located(file: File) -> Any:
+    with _reaching(file.name):
+        return fsspec.core.url_to_fs(file.url, **file.storage_options)
+
+
+def _whole(file: File, remote: tuple[Any, str] | None) -> bytes:
+    with _reaching(file.name):
+        if remote:
+            content = bytes(remote[0].cat_file(remote[1]))
+        else:
+            with open(file.url, "rb", buffering=0) as raw:
+                content = raw.readall()
+    if len(content) != file.size:
+        raise InputError("it changed while it was being converted. Run the command again.", file=file.name)
+    return content
+
+
 def head(file: File) -> bytes:
     """The first few KiB of the content, to recognise it by."""
     with opened(file) as stream:
@@ -162,14 +194,16 @@ def find(name: str, storage_options: Mapping[str, Any] | None = None, output: st
                     found[match] = details
                 elif "**" not in path:
                     found.update(_inside(filesystem, match))
-        files = []
+        files, remote, left_out = [], _is_remote(name), output and _folder(output)
+        as_it_is, shorter = remote or os.path.isabs(name), functools.cache(os.path.relpath)
         for match in sorted(found):
-            url = filesystem.unstrip_protocol(match) if _is_remote(name) else match
+            url = filesystem.unstrip_protocol(match) if remote else match
             if "::" in name:
                 url += name[name.index("::") :]
-            if output is None or not url.startswith(_folder(output)):
-                shown = url if _is_remote(name) or os.path.isabs(name) else os.path.relpath(url)
-                files.append(_file(filesystem, shown, url, match, found[match], options))
+            if not left_out or not url.startswith(left_out):
+                folder, _, base = url.rpartition("/")
+                shown = url if as_it_is else f"{shorter(folder or '/')}/{base}".removeprefix("./")
+                files.append(_file(filesystem, shown, url, match, found.pop(match), options))
     if not files:
         raise InputError("no file is there. Check the name, folder or glob.", file=name)
     return files
@@ -200,12 +234,29 @@ def _folder(url: str) -> str:
 
 def _inside(filesystem: Any, folder: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for path, details in filesystem.find(folder, detail=True).items():
+    for path, details in _walk(filesystem, folder):
         if path.endswith("/") or _NOT_DATA.fullmatch(path[len(folder) :].lstrip("/")):
             continue
         linked_folder = details.get("islink") and filesystem.isdir(path)
         found.update(_inside(filesystem, path + "/") if linked_folder else {path: details})
     return found
+
+
+def _walk(filesystem: Any, folder: str) -> Iterator[tuple[str, Any]]:
+    """Each file with its details. fsspec's own walk of a local folder is slow, and passes over what it may not read."""
+    if not isinstance(filesystem, LocalFileSystem):
+        yield from filesystem.find(folder, detail=True).items()
+        return
+    with os.scandir(folder) as listing:
+        for entry in listing:
+            path = f"{folder.rstrip('/')}/{entry.name}"
+            if entry.is_dir(follow_symlinks=False):
+                yield from () if entry.name.startswith(".") or entry.name == "lost+found" else _walk(filesystem, path)
+            elif entry.is_file():
+                about = entry.stat()
+                yield path, {"type": "file", "size": about.st_size, "mtime": about.st_mtime}
+            else:
+                yield path, {"islink": entry.is_symlink()}
 
 
 def _file(filesystem: Any, name: str, url: str, path: str, listed: Mapping[str, Any], options: dict[str, Any]) -> File:

@@ -1,240 +1,76 @@
-"""JSON Lines: each line that is not blank is an object, and a sample.
-
-Python's parser defines the result. Arrow's is many times faster, and is used for each chunk where it can be shown to
-give the same values.
-"""
+"""The JSON formats. A name says little about the layout, so each file's start decides how it is read."""
 
 from __future__ import annotations
 
-import json
-import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json
+from streamshard.inputs import json_document, json_objects, lines
+from streamshard.inputs.files import File, opened
+from streamshard.inputs.json_cutter import BLANK
+from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
-from streamshard.errors import InputError
-from streamshard.format.schema import MAX_DEPTH
-from streamshard.inputs import lines, records
-from streamshard.inputs.parts import Chunk, Format, Part, Request
+_DOCUMENT = "document"
+_PIECE_BYTES = 64 << 10
+_LOOKED_AT = 4 << 20
 
-# Arrow's parser recurses on the C stack. A line with fewer opening brackets than this cannot exhaust it.
-_HARMLESS_BRACKETS = 512
 
-# Each key is a column with a cell for every line, so keys that are really data (ids, words) take quadratic memory.
-MAX_KEYS = 10_000
-_TRIAL_LINES = 2048
-_MAX_CELLS = 50_000_000
+def split_lines(file: File, part_bytes: int, options: Options) -> list[Part]:
+    """Line by line, unless the file begins as an indented document does, or is one array on one line."""
+    first, *others = _first_lines(file, options)
+    indented = first in (b"[", b"{", b"[{") and others and others[0].startswith(b"{" if first == b"[" else b'"')
+    by_line = not indented and not (re.match(rb"\[\s*\{", first) and not others)
+    return _split(file, part_bytes, options, by_line)
 
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+def split_document(file: File, part_bytes: int, options: Options) -> list[Part]:
+    """As a document, unless its lines are objects: those can be read in parallel, and a broken one skipped."""
+    first, *others = _first_lines(file, options)
+    braced = [line.startswith(b"{") and line.endswith(b"}") and not re.search(rb'}\s*{\s*"', line) for line in others]
+    whole = first.endswith(b"}") and not re.search(rb'}\s*{\s*"', first) and others and others[0].startswith(b"{")
+    return _split(file, part_bytes, options, bool(first.startswith(b"{") and (whole or braced == [True, True])))
+
+
+def _split(file: File, part_bytes: int, options: Options, by_line: bool) -> list[Part]:
+    if by_line and options.records in (None, json_document.WHOLE):
+        return lines.split(file, part_bytes, options)
+    return [Part(file, 0, file.size, file.size, _DOCUMENT)]
+
+
+def _first_lines(file: File, options: Options) -> list[bytes]:
+    """The first three lines that are not blank, or as many as there are, and at least one."""
+    start = bytearray()
+    whole = Part(file, 0, file.size, file.size)
+    with opened(file) as stream:
+        for piece in lines.pieces(stream, whole, Request(chunk_bytes=_PIECE_BYTES, options=options)):
+            start += piece
+            if len(start) > _LOOKED_AT or (re.search(rb"[\r\n]", piece) and len(_filled(start)) > 3):
+                break
+    return _filled(start)[:3] or [b""]
+
+
+def _filled(text: bytearray) -> list[bytes]:
+    return [stripped for line in bytes(text).splitlines() if (stripped := line.strip(BLANK))]
 
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:
+    if part.detail == _DOCUMENT:
+        yield from json_document.read(part, request)
+        return
     for run in lines.read(part, request):
-        table = pa.table({}) if request.skipping() else _parse_with_arrow(run.texts)
-        if table is not None:
-            fields = table.column_names
-            table = table.select([field for field in fields if request.wants(field)])
-        else:
-            table, run, fields = _parse_with_python(run, part.file.name, request)
-        yield Chunk(table, part.file.name, run.line_of, "line", fields, run.done)
-
-
-def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
-    """A row for each line, or None if a line is bad or a value might have been changed."""
-    # Arrow ignores line ends. But "}" then "{" cannot occur inside a value, so if all lines are braced, each holds
-    # whole objects, and if the count is right too, exactly one.
-    if not _braced(texts):
-        texts = pc.ascii_trim(texts, " \t")
-        if not _braced(texts):
-            return None
-    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), "\n")[0].as_buffer()
-    if _dangerously_deep(joined, texts):
-        return None
-    try:
-        if len(texts) > _TRIAL_LINES:
-            # If keys keep coming at the rate of the first lines, the table will have this many cells.
-            trial = joined.slice(0, pc.sum(pc.binary_length(texts[:_TRIAL_LINES])).as_py() + _TRIAL_LINES)
-            keys = _type_keys(pa.struct(_read_json(trial, None).schema))
-            if keys > _TRIAL_LINES // 8 and keys * len(texts) ** 2 // _TRIAL_LINES > _MAX_CELLS:
-                return None
-        table = _read_json(joined, None)
-        guessed = pa.struct(table.schema)
-        if table.num_rows != len(texts) or _type_depth(guessed) > MAX_DEPTH or _type_keys(guessed) > MAX_KEYS:
-            return None
-        # Arrow takes a string that looks like a date for a timestamp, and cannot be told not to.
-        if (plain := _without_timestamps(guessed)) != guessed:
-            table = _read_json(joined, pa.schema(plain))
-        table.validate(full=True)
-    except pa.ArrowException:
-        return None
-    return None if any(_may_be_rounded(array) for column in table.columns for array in column.chunks) else table
-
-
-def _braced(texts: pa.StringArray) -> bool:
-    return bool(pc.all(pc.and_(pc.starts_with(texts, "{"), pc.ends_with(texts, "}"))).as_py())
-
-
-def _read_json(data: pa.Buffer, schema: pa.Schema | None) -> pa.Table:
-    return pyarrow.json.read_json(
-        pa.BufferReader(data),
-        read_options=pyarrow.json.ReadOptions(use_threads=False, block_size=data.size + 1),
-        parse_options=pyarrow.json.ParseOptions(explicit_schema=schema),
-    )
-
-
-def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
-    sizes = pc.binary_length(texts).to_numpy()
-    if sizes.max() < _HARMLESS_BRACKETS:
-        return False
-    # "[" and "{" differ in one bit.
-    brackets = np.flatnonzero(np.frombuffer(joined, np.uint8) | 0x20 == ord("{"))
-    counts = np.diff(np.searchsorted(brackets, np.cumsum(sizes + 1)), prepend=0)
-    suspects = np.flatnonzero(counts >= _HARMLESS_BRACKETS)
-    return any(_line_depth(texts[row].as_buffer().to_pybytes()) > MAX_DEPTH for row in suspects)
-
-
-def _line_depth(line: bytes) -> int:
-    folded = np.frombuffer(_STRING.sub(b"", line), np.uint8) | 0x20
-    brackets = folded[(folded == ord("{")) | (folded == ord("}"))]
-    return int(np.cumsum(np.where(brackets == ord("{"), 1, -1)).max(initial=0))
-
-
-def _type_depth(type: pa.DataType) -> int:
-    depth, level = 0, [type]
-    while level := [each for each in level if pa.types.is_nested(each)]:
-        depth += 1
-        level = [each.field(position).type for each in level for position in range(each.num_fields)]
-    return depth
-
-
-def _type_keys(type: pa.DataType) -> int:
-    keys, level = 0, [type]
-    while level := [each for each in level if pa.types.is_nested(each)]:
-        keys += sum(each.num_fields for each in level if pa.types.is_struct(each))
-        level = [each.field(position).type for each in level for position in range(each.num_fields)]
-    return keys
-
-
-def _without_timestamps(type: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(type):
-        return pa.struct([field.with_type(_without_timestamps(field.type)) for field in type])
-    if pa.types.is_list(type):
-        return pa.list_(_without_timestamps(type.value_type))
-    return pa.string() if pa.types.is_timestamp(type) else type
-
-
-def _may_be_rounded(array: pa.Array) -> bool:
-    """Arrow makes floats of integers that are beyond int64 or beside a float. Below 2**53 that loses nothing."""
-    if pa.types.is_struct(array.type):
-        return any(_may_be_rounded(child) for child in array.flatten())
-    if pa.types.is_list(array.type):
-        return _may_be_rounded(array.values)
-    return bool(pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= 2**53)
-
-
-def _parse_with_python(run: lines.Lines, file: str, request: Request) -> tuple[pa.Table, lines.Lines, list[str]]:
-    """The table, the lines that are in it, and the fields that were met."""
-    samples, rows = [], []
-    fields: dict[str, None] = {}
-    keys: set[tuple[str, ...]] = set()
-    for row, text in enumerate(run.texts.to_pylist()):
-        try:
-            sample = _parse_line(text)
-        except InputError as error:
-            request.reject(error.at(file, run.line_of(row)), text.encode())
-            continue
-        fields.update(dict.fromkeys(sample))
-        samples.append({field: value for field, value in sample.items() if request.wants(field)})
-        rows.append(row)
-        for field, value in samples[-1].items():
-            _gather_keys(value, (field,), keys)
-            if len(keys) > MAX_KEYS:
-                reason = (
-                    f"{json.dumps(field)} brings the count of different keys past {MAX_KEYS:,}, and each key is a "
-                    "field. Write such data as a list of pairs or as a string, or leave it out with --drop or --keep."
-                )
-                raise InputError(reason, file=file, line=run.line_of(row), field=field)
-
-    def reject(place: int, error: InputError) -> None:
-        located = error.at(file, run.line_of(rows[place]), advice=records.advice(error))
-        request.reject(located, run.texts[rows[place]].as_py().encode())
-
-    table, kept = records.to_table(samples, request, reject)
-    return table, run.take([rows[place] for place in kept]), list(fields)
-
-
-def _gather_keys(value: Any, path: tuple[str, ...], keys: set[tuple[str, ...]]) -> None:
-    keys.add(path)
-    if isinstance(value, dict):
-        for key, item in value.items():
-            _gather_keys(item, (*path, key), keys)
-    elif isinstance(value, list) and not {dict, list}.isdisjoint(map(type, value)):
-        for item in value:
-            _gather_keys(item, path, keys)
-
-
-def _parse_line(text: str) -> dict[str, Any]:
-    if text.count("[") + text.count("{") > MAX_DEPTH and _line_depth(text.encode()) > MAX_DEPTH:
-        raise InputError(f"values are nested more than {MAX_DEPTH} deep. Flatten them, or store them as a string.")
-    try:
-        sample = _DECODER.decode(text)
-    except InputError:
-        raise
-    except json.JSONDecodeError as error:
-        near = text[max(error.pos - 20, 0) : error.pos + 20]
-        problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}, near {near!r}"
-        raise InputError(f"this is not valid JSON ({problem}). {_advice(text)}") from None
-    except ValueError:
-        raise InputError("an integer has too many digits to store. Put it in quotes.") from None
-    if not isinstance(sample, dict):
-        raise InputError(f"the line holds {text.strip()[:40]!r}, not a JSON object. {_advice(text)}")
-    if _SURROGATE.search(text):
-        for field, value in sample.items():
-            try:
-                json.dumps([field, value], ensure_ascii=False).encode()
-            except UnicodeEncodeError as error:
-                half = f"\\u{ord(error.object[error.start]):x}"
-                reason = f"{json.dumps(field)} holds {half}, half of a character that was cut in two. Remove it."
-                raise InputError(reason, field=field) from None
-    return sample
+        texts = json_objects.Texts(run.texts, part.file.name, run.line_of, "line", run.done, _advice)
+        yield json_objects.to_chunk(texts, request)
 
 
 def _advice(text: str) -> str:
-    if text.lstrip().startswith("["):
-        return "JSON Lines has one object on each line; if the file is one array, rewrite it with jq -c '.[]'."
-    if text.strip() == "{":
-        return "JSON Lines has one object on each line; if the file is indented JSON, rewrite it with jq -c ."
+    if text.lstrip().startswith("[") or text.strip() == "{":
+        return "JSON Lines has one object on each line; if the file is an array or is indented, pass --format json."
     return "Fix the line, so that it holds one whole object."
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        seen = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise InputError(f"{json.dumps(key)} appears twice in one object. Remove one of them.", field=key)
-            seen.add(key)
-    return result
-
-
-def _float(text: str) -> float:
-    value = float(text)
-    if math.isinf(value):
-        raise InputError(f"{text[:40]} is too large for a 64-bit float. Put it in quotes.")
-    return value
-
-
 def _recognises(start: bytes) -> bool:
-    return re.match(r'\ufeff?\s*\{\s*"', start.decode(lines.encoding_of(start), "ignore")) is not None
+    return re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', start.decode(lines.encoding_of(start), "ignore")) is not None
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float)
-
-FORMAT = Format("jsonl", (".jsonl", ".ndjson", ".jsonlines", ".json"), lines.split, read, _recognises, parsed=True)
+FORMAT = Format("jsonl", (".jsonl", ".ndjson", ".jsonlines"), split_lines, read, parsed=True)
+DOCUMENT_FORMAT = Format("json", (".json",), split_document, read, _recognises, parsed=True)

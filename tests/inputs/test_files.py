@@ -52,7 +52,7 @@ def test_an_input_that_matches_nothing_is_an_error(folder, name):
         ("a.NDJSON", b"", "jsonl"),
         ("a.txt", b'{"a": 1}', "text"),
         ("part-0", b"PAR1", "parquet"),
-        ("part-0.gz", gzip.compress('\n{"a": 1}'.encode("utf-16")), "jsonl"),
+        ("part-0.gz", gzip.compress('\n{"a": 1}'.encode("utf-16")), "json"),
     ],
     ids=["name", "name over content", "content", "compressed content"],
 )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from streamshard import InputError
 from streamshard.format.values import from_samples
-from streamshard.inputs import jsonl
+from streamshard.inputs import json_objects
 from tests.inputs.reading import numbered, samples
 
 
@@ -38,7 +38,7 @@ def test_values_are_not_retyped(tmp_path, values):
 
 
 def test_ordinary_lines_never_need_the_python_parser(tmp_path, monkeypatch):
-    monkeypatch.delattr(jsonl, "_parse_with_python")
+    monkeypatch.delattr(json_objects, "_parse_with_python")
     sample = {"day": "2024-01-02", "none": None, "code": "[{" * 600, "pairs": [[1.5, 2]] * 600}
     assert samples(write(tmp_path, json.dumps(sample), "", f" {json.dumps(sample)}\t")) == [sample] * 2
 
@@ -58,7 +58,7 @@ ROWS = st.fixed_dictionaries(
 @given(rows=st.lists(ROWS, min_size=1, max_size=6), escaped=st.booleans())
 def test_both_parsers_give_the_same_table(rows, escaped):
     texts = pa.array([json.dumps(row, ensure_ascii=escaped) for row in rows])
-    assert jsonl._parse_with_arrow(texts).equals(from_samples(rows))
+    assert json_objects._parse_with_arrow(texts).equals(from_samples(rows))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_both_parsers_give_the_same_table(rows, escaped):
         ('{"v": 1}{"v": 2}', "not valid JSON", None),
         ('{"v": 1},', "not valid JSON", None),
         ("null", "not a JSON object", None),
-        ('[{"v": 1}]', "jq -c", None),
+        ('[{"v": 1}]', "--format json", None),
         ('{"v": 1, "v": 2}', "appears twice", "v"),
         ('{"v": "n/a"}', "earlier samples hold", "v"),
         ('{"v": true}', "earlier samples hold", "v"),

@@ -1,0 +1,132 @@
+"""Arrow IPC, as a file (which is Feather v2) or a stream: each row is a sample, with the file's own types."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from streamshard.errors import InputError
+from streamshard.inputs import arrow_tables
+from streamshard.inputs.arrow_tables import Bounded
+from streamshard.inputs.files import File, head, opened, seekable
+from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+
+_NAME = "Arrow IPC"
+_FILE_MARK = b"ARROW1"
+_MESSAGE_MARK = b"\xff\xff\xff\xff"
+_ALL_BATCHES = -1
+_MAX_CHUNK_ROWS = 65_536  # A dictionary column's size says little about that of its values.
+_MAX_BATCH_ROWS = 2**31  # Columns of nulls take no room, so nothing else limits what a damaged count can claim.
+
+
+def split(file: File, part_bytes: int, options: Options) -> list[Part]:
+    """Runs of whole batches. Only a plain file has an index of them."""
+    whole = [Part(file, 0, _ALL_BATCHES, file.size)]
+    if file.size <= part_bytes:
+        return whole
+    with opened(file) as stream, arrow_tables.damage(file, _NAME):
+        if stream.compression or stream.read(len(_FILE_MARK)) != _FILE_MARK:
+            return whole
+        batches = _indexed(stream.raw).num_record_batches
+    count = max(1, min(batches, -(-file.size // part_bytes)))
+    cuts = [(batches * part // count, file.size * part // count) for part in range(count + 1)]
+    return [Part(file, start, stop, end - begin) for (start, begin), (stop, end) in itertools.pairwise(cuts)]
+
+
+def read(part: Part, request: Request) -> Iterator[Chunk]:
+    start = head(part.file)
+    if start.startswith(b"FEA1"):
+        reason = "it is in Feather's first version. Write it again with pyarrow.feather.write_feather."
+        raise InputError(reason, file=part.file.name)
+    batches = _of_file(part) if start.startswith(_FILE_MARK) else _of_stream(part)
+    # Counting means reading all that comes before the part, so it waits until a message needs a row number.
+    before = functools.cache(functools.partial(_rows_before, part))
+    rows = 0
+    for table, done in _tables(batches, part.file, request.chunk_bytes):
+        fields = table.column_names
+        line_of = functools.partial(_row_number, before, rows)
+        rows += len(table)
+        table = arrow_tables.with_arrays(table.select(arrow_tables.wanted(fields, part.file, request)))
+        yield Chunk(table, part.file.name, line_of, "row", fields, done)
+
+
+def _row_number(before: Callable[[], int], first: int, row: int) -> int:
+    return before() + first + row + 1
+
+
+def _rows_before(part: Part) -> int:
+    return sum(len(batch) for batch, _ in _of_file(Part(part.file, 0, part.start, 0))) if part.start else 0
+
+
+def _tables(batches: Iterator[tuple[pa.RecordBatch, int]], file: File, size: int) -> Iterator[tuple[pa.Table, int]]:
+    """The rows in tables of about `size` bytes, whatever the batches' own sizes."""
+    held: list[pa.RecordBatch] = []
+    held_bytes = held_rows = done = 0
+    for batch, done in batches:
+        if len(batch) > _MAX_BATCH_ROWS:
+            raise arrow_tables.damaged(file, _NAME, f"a batch claims {len(batch):,} rows")
+        total = batch.get_total_buffer_size()
+        step = min(max(size * len(batch) // max(total, 1), 1), _MAX_CHUNK_ROWS)
+        for start in range(0, len(batch), step):
+            some = batch.slice(start, min(step, len(batch) - start))
+            some_bytes = total * len(some) // len(batch)
+            full = held_bytes + some_bytes > size or held_rows + len(some) > _MAX_CHUNK_ROWS
+            if held and (full or not some.schema.equals(held[0].schema, check_metadata=True)):
+                yield pa.Table.from_batches(held), done
+                held, held_bytes, held_rows = [], 0, 0
+            held.append(some)
+            held_bytes, held_rows = held_bytes + some_bytes, held_rows + len(some)
+    if held:
+        yield pa.Table.from_batches(held), done
+
+
+def _indexed(raw: Any) -> Any:
+    return pa.ipc.open_file(Bounded(raw), options=pa.ipc.IpcReadOptions(use_threads=False))
+
+
+def _of_file(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
+    with seekable(part.file) as raw, arrow_tables.damage(part.file, _NAME):
+        reader = _indexed(raw)
+        numbers = range(part.start, reader.num_record_batches if part.stop == _ALL_BATCHES else part.stop)
+        for count, number in enumerate(numbers, 1):
+            yield _checked(reader.get_batch(number)), part.size * count // len(numbers)
+
+
+def _of_stream(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
+    with opened(part.file) as stream, arrow_tables.damage(part.file, _NAME):
+        source = Bounded(stream)
+        # Streams that were joined with `cat` follow one another.
+        while True:
+            for batch in pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False)):
+                yield _checked(batch), part.size if stream.raw.closed else min(stream.raw.tell(), part.size)
+            if source.ran_out:
+                detail = "it has no end mark, so it was cut short or its writer was not closed"
+                raise arrow_tables.damaged(part.file, _NAME, detail)
+            if not (start := stream.read(1)):
+                return
+            source = Bounded(stream, start)
+
+
+def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow's reader trusts offsets and text, and what uses a wrong offset can crash."""
+    batch.validate(full=True)
+    _check_names(pa.struct(batch.schema))
+    return batch
+
+
+def _check_names(kind: pa.DataType) -> list[str]:
+    """Asking for a name or a time zone is what finds one that is not UTF-8."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+    fields = [kind.field(position) for position in range(kind.num_fields)]
+    return [getattr(kind, "tz", ""), *(name for field in fields for name in (field.name, *_check_names(field.type)))]
+
+
+def _recognises(start: bytes) -> bool:
+    return start.startswith((_FILE_MARK, b"FEA1")) or (start.startswith(_MESSAGE_MARK) and start[7:8] == b"\0")
+
+
+FORMAT = Format("arrow", (".arrow", ".arrows", ".feather", ".ipc"), split, read, _recognises)

@@ -1,0 +1,147 @@
+"""Cutting a JSON document into its records, with no more than one piece and one record in memory."""
+
+from __future__ import annotations
+
+import json
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.format.nested import Ints
+from streamshard.inputs import json_marks
+from streamshard.inputs.json_marks import CLOSE_ARRAY, CLOSE_OBJECT, COMMA, OPEN_ARRAY, OPEN_OBJECT, Marks
+
+BLANK = b" \t\n\xef\xbb\xbf"  # Files joined with `cat` keep their byte-order marks.
+_FILLED = re.compile(b"[^%b]" % BLANK)
+_WRAPPER_DEPTH = 4
+
+
+class Cutter:
+    """The records are the items of the document's array, or of the arrays named `field`, or else its objects."""
+
+    def __init__(self, field: str | None) -> None:
+        self.field = field
+        self.scanner = json_marks.Scanner()
+        self.of_objects: bool | None = False if field else None  # None until the first byte that is not blank
+        self.pending: list[bytes] = []  # the record that has begun
+        self.fault: tuple[int, str] | None = None  # the place in the last piece past which nothing can be cut, and why
+        self._last_cut = CLOSE_ARRAY
+        self._ended = False
+        self._tail = b""
+        self._keys: list[str | None] = []
+        self._level = 0  # that of the open array of records, if there is one
+        self._found = False
+        self._arrays: dict[str, None] = {}
+
+    @property
+    def complete(self) -> bool:
+        return not self.scanner.depth and not self.scanner.in_string
+
+    def cut(self, piece: bytes) -> tuple[bytes, Ints, Ints]:
+        """A text that ends with the piece, and where in it each finished record starts and stops."""
+        if self.of_objects is None and (first := _FILLED.search(piece)):
+            self.of_objects = first[0] != b"["
+        marks = self.scanner.scan(piece, self.field.count(".") + 2 if self.field else 1)
+        if self.field:
+            marks = marks[self._in_named_arrays(piece, marks)]
+        elif self.of_objects:
+            if len(strays := np.flatnonzero((marks.levels < 1) & (marks.signs != COMMA))):
+                self.fault = int(marks.places[strays[0]]), "this bracket closes nothing. Remove it."
+                marks = marks[: strays[0]]
+            marks = marks[(marks.signs == CLOSE_OBJECT) | (marks.signs == CLOSE_ARRAY)]
+        else:
+            marks = self._in_only_array(piece, marks)
+        return self._between(piece, marks)
+
+    def _between(self, piece: bytes, cuts: Marks) -> tuple[bytes, Ints, Ints]:
+        if not len(cuts.places):
+            if self.of_objects or self._last_cut in (OPEN_ARRAY, COMMA):
+                self.pending.append(piece)
+            return piece, cuts.places, cuts.places
+        text = b"".join([*self.pending, piece])
+        places = cuts.places + len(text) - len(piece)
+        starts = np.concatenate([[0], places[:-1] + 1])
+        self.pending = [text[places[-1] + 1 :]]
+        if self.of_objects:
+            return text, starts, places + 1
+        opened = np.concatenate([[self._last_cut], cuts.signs[:-1]]) == OPEN_ARRAY
+        self._last_cut = int(cuts.signs[-1])
+        if self._last_cut not in (OPEN_ARRAY, COMMA):
+            self.pending = []
+        kept = cuts.signs != OPEN_ARRAY
+        for row in np.flatnonzero(opened & (cuts.signs == CLOSE_ARRAY)):
+            kept[row] = _FILLED.search(text, starts[row], places[row]) is not None
+        # A brace in place of the array's bracket stays with the last record, whose parser will point at it.
+        return text, starts[kept], (places + (cuts.signs == CLOSE_OBJECT))[kept]
+
+    def _in_only_array(self, piece: bytes, marks: Marks) -> Marks:
+        after = 0
+        if self._ended:
+            marks = marks[:0]
+        elif len(ends := np.flatnonzero((marks.signs == CLOSE_ARRAY) | (marks.signs == CLOSE_OBJECT))):
+            self._ended, marks, after = True, marks[: ends[0] + 1], int(marks.places[ends[0]]) + 1
+        if self._ended and (more := _FILLED.search(piece, after)):
+            reason = (
+                "more follows the end of the array. Remove it, or keep each array in a file of its own. If each array "
+                'is one sample, put it in an object, such as {"items": [...]}.'
+            )
+            self.fault = more.start(), reason
+        return marks
+
+    def _in_named_arrays(self, piece: bytes, marks: Marks) -> NDArray[np.bool_]:
+        text, shift = self._tail + piece, len(self._tail)
+        self._tail = text[-json_marks.KEY_BYTES :]
+        chosen = np.zeros(len(marks.places), np.bool_)
+        since = 0
+
+        def choose(stop: int) -> None:
+            if self._level:
+                chosen[since:stop] = marks.levels[since:stop] == self._level
+
+        brackets = np.flatnonzero(marks.signs != COMMA)
+        some = [column[brackets].tolist() for column in (marks.places, marks.signs, marks.levels)]
+        for index, place, sign, level in zip(brackets.tolist(), *some, strict=True):
+            if self._level:
+                if level == self._level:
+                    choose(index + 1)
+                    self._level = 0
+            elif sign in (OPEN_ARRAY, OPEN_OBJECT):
+                # The keys of the containers from the second level down to this one.
+                self._keys[max(level - 2, 0) :] = [json_marks.key_before(text, shift + place)] if level > 1 else []
+                if sign == OPEN_ARRAY and level > 1 and None not in self._keys:
+                    name = ".".join(map(str, self._keys))
+                    if name == self.field:
+                        self._level, self._found, since = level, True, index
+                    elif len(self._arrays) < 10:
+                        self._arrays[name] = None
+            elif level <= 1:
+                if not self._found:
+                    others = f" It has: {', '.join(self._arrays)}." if self._arrays else ""
+                    self.fault = place, f'the value that ends here has no array "{self.field}" for --records.{others}'
+                    return chosen
+                self._found = False
+        choose(len(chosen))
+        return chosen
+
+
+def wrapper_advice(text: bytes) -> str | None:
+    """What to do about an object, or the start of one, if it looks like a holder of many samples."""
+    marks = json_marks.Scanner().scan(text, _WRAPPER_DEPTH + 1)
+    openings = marks[(marks.signs == OPEN_ARRAY) | (marks.signs == OPEN_OBJECT)]
+    some = openings[openings.levels <= _WRAPPER_DEPTH]
+    keys: list[str | None] = []
+    in_array = _WRAPPER_DEPTH
+    for place, sign, level in zip(some.places.tolist(), some.signs.tolist(), some.levels.tolist(), strict=True):
+        if not 1 < level <= in_array:
+            continue
+        keys[level - 2 :] = [json_marks.key_before(text, place)]
+        in_array = level if sign == OPEN_ARRAY else _WRAPPER_DEPTH
+        first = _FILLED.search(text, place + 1)
+        if sign == OPEN_ARRAY and first and first[0] == b"{" and None not in keys:
+            name = ".".join(map(str, keys))
+            return f"If the samples are the items of {json.dumps(name)}, pass --records {name}."
+    values = 1 + np.count_nonzero((marks.levels == 1) & (marks.signs == COMMA))
+    if np.count_nonzero(openings.levels == 2) >= values:
+        return "If it holds many samples, by column or by key, write an object for each (in pandas, orient='records')."
+    return None

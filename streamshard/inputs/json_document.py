@@ -1,0 +1,150 @@
+"""JSON whose records are not bound to lines: an array of objects, an object around one, or objects in a row."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamshard.errors import InputError
+from streamshard.format.nested import Ints
+from streamshard.inputs import json_objects, lines
+from streamshard.inputs.files import opened
+from streamshard.inputs.json_cutter import BLANK, Cutter, wrapper_advice
+from streamshard.inputs.parts import Chunk, Part, Request
+
+WHOLE = "."  # As --records: each outermost object is a sample, whatever it looks like.
+MAX_RECORD_BYTES = 256 << 20
+_LOOKED_AT = 8 << 20  # of a record that does not end, to find out why
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The records that end in one piece."""
+
+    text: bytes
+    starts: Ints
+    stops: Ints
+    first_line: int
+    first_record: int
+
+    @functools.cached_property
+    def _line_ends(self) -> Ints:
+        return np.flatnonzero(np.frombuffer(self.text, np.uint8) == ord("\n"))
+
+    def line_at(self, place: int) -> int:
+        return self.first_line + int(np.searchsorted(self._line_ends, place))
+
+    def record(self, row: int) -> bytes:
+        return self.text[self.starts[row] : self.stops[row]]
+
+    def places(self) -> tuple[Callable[[int], int], str]:
+        """Each row's line, or where they all share one, its number among the records."""
+        if len(self.starts) > 1 and self.text.find(b"\n", self.stops[0], self.stops[-1]) < 0:
+            line = self.first_line + self.text.count(b"\n", 0, self.stops[0])
+            if b"\n" not in self.record(0).lstrip(BLANK):
+                return lambda row: self.first_record + row, f"line {line}, record"
+        return lambda row: self.line_at(self.stops[row] - len(self.record(row).lstrip(BLANK))), "line"
+
+
+def read(part: Part, request: Request) -> Iterator[Chunk]:
+    file, named = part.file.name, request.options.records
+    cutter = Cutter(None if named == WHOLE else named)
+    runs = _runs(part, request, cutter)
+    first = list(itertools.islice(runs, 1))
+    if first and cutter.of_objects and not named and len(first[0][0].starts) == 1:
+        first += itertools.islice(runs, 1)
+        if len(first) == 1 and (advice := wrapper_advice(first[0][0].record(0))):
+            raise InputError(f"it is a single object. {advice} If it is one sample, pass --records {WHOLE}", file=file)
+    for run, done in itertools.chain(first, runs):
+        yield json_objects.to_chunk(_texts(run, file, done, request), request)
+
+
+def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_Run, int]]:
+    file, line, record = part.file.name, 1, 1
+    with opened(part.file) as stream:
+        for piece in _with_line_feeds(lines.pieces(stream, part, request)):
+            text, starts, stops = cutter.cut(piece)
+            shift = len(text) - len(piece)
+            run = _Run(text, starts, stops, line - text.count(b"\n", 0, shift), record)
+            line, record = line + piece.count(b"\n"), record + len(starts)
+            if len(starts):
+                yield run, part.size if stream.raw.closed else min(stream.raw.tell(), part.size)
+            if cutter.fault:
+                raise InputError(cutter.fault[1], file=file, line=run.line_at(shift + cutter.fault[0]))
+            if sum(map(len, cutter.pending)) > MAX_RECORD_BYTES:
+                raise _unfinished(cutter, file, line, f"is longer than {MAX_RECORD_BYTES >> 20} MiB", "Split it.")
+    if not cutter.complete:
+        raise _unfinished(cutter, file, line, "does not end", "The file may be cut short: fetch or write it again.")
+    if (rest := b"".join(cutter.pending)).strip(BLANK):
+        yield _Run(rest, np.array([0]), np.array([len(rest)]), line - rest.count(b"\n"), record), part.size
+
+
+def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice: str) -> InputError:
+    """One stray quote or bracket hides every later boundary, so the parser is asked where the record goes wrong."""
+    text = b"".join(cutter.pending).lstrip(BLANK)
+    line, start = last_line - text.count(b"\n"), text[:_LOOKED_AT]
+    if not text:
+        return InputError(f"the JSON {problem}. {advice}", file=file, line=line)
+    try:
+        json_objects.parse(start.decode(errors="replace"), lambda _: "")
+    except InputError as error:
+        if error.line and error.line <= start.rstrip().count(b"\n"):
+            return error.at(file, line + error.line - 1, advice="Fix it: no later record can be found.")
+    if cutter.of_objects and len(text) > MAX_RECORD_BYTES:
+        advice = wrapper_advice(start) or "If it holds an array of samples, name that with --records."
+    return InputError(f"the record that begins here {problem}. {advice}", file=file, line=line)
+
+
+def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    after_return = False
+    for piece in filter(None, pieces):
+        skip, after_return = after_return and piece.startswith(b"\n"), piece.endswith(b"\r")
+        piece = piece[skip:]
+        yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
+
+
+def _texts(run: _Run, file: str, done: int, request: Request) -> json_objects.Texts:
+    line_of, unit = run.places()
+    bounds = np.column_stack([run.starts, run.stops]).astype(np.int32).ravel()
+    spans = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(run.text)])
+    raw = spans.take(np.arange(0, len(spans), 2))
+    rows = list(range(len(raw)))
+    try:
+        texts = raw.cast(pa.string())
+    except pa.ArrowInvalid:
+        faults = {row: fault for row in rows if (fault := _not_utf8(run.record(row).lstrip(BLANK)))}
+        for row, (below, reason) in faults.items():
+            error = InputError(reason, file=file, line=line_of(row) + below * (unit == "line"), unit=unit)
+            request.reject(error, run.record(row).strip())
+        rows = [row for row in rows if row not in faults]
+        texts = raw.take(pa.array(rows, pa.int64())).cast(pa.string())
+    texts = pc.utf8_trim(texts, " \t\n\ufeff")
+    return json_objects.Texts(texts, file, lambda row: line_of(rows[row]), unit, done, _advice)
+
+
+def _not_utf8(record: bytes) -> tuple[int, str] | None:
+    """The fault, and how many lines into the record it is."""
+    try:
+        record.decode()
+    except UnicodeDecodeError as error:
+        context = record[max(error.start - 20, 0) : error.end + 20].decode(errors="replace")
+        reason = (
+            f"byte 0x{record[error.start]:02x} in {context!r} is not valid UTF-8. If the file is in another encoding, "
+            "name it, such as --encoding windows-1252."
+        )
+        return record.count(b"\n", 0, error.start), reason
+    return None
+
+
+def _advice(text: str) -> str:
+    if not text:
+        return "Remove the comma that no record follows."
+    if text.startswith(("{", ",")):
+        return "Fix the record, or pass --on-error skip."
+    return 'Each sample must be an object that names its fields, such as {"text": ...}.'

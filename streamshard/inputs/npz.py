@@ -1,0 +1,86 @@
+"""NumPy's .npz: each array is a field, and each row along their common first axis is a sample."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import lzma
+import operator
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from numpy.typing import NDArray
+
+from streamshard.errors import InputError
+from streamshard.inputs import arrow_tables, npy_arrays, pickled
+from streamshard.inputs.files import File, seekable, spooled
+from streamshard.inputs.npy_arrays import Header
+from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
+
+
+def split(file: File, part_bytes: int, options: Options) -> list[Part]:
+    """A member's checksum covers all of it, so the file is one part."""
+    return [Part(file, 0, file.size, file.size)]
+
+
+def read(part: Part, request: Request) -> Iterator[Chunk]:
+    file = part.file
+    with seekable(file) as raw, _damage(file), ExitStack() as stack:
+        if pickled.recognises(raw.read(512)):
+            raise pickled.refusal(file)
+        archive = stack.enter_context(zipfile.ZipFile(arrow_tables.Bounded(raw)))  # type: ignore[call-overload]
+        members = [member for member in archive.infolist() if not member.filename.endswith("/")]
+        fields = [member.filename.removesuffix(".npy") for member in members]
+        wanted = arrow_tables.wanted(fields, file, request)
+        sources = [stack.enter_context(archive.open(members[fields.index(name)])) for name in wanted]
+        headers = [npy_arrays.read_header(source, file, name) for source, name in zip(sources, wanted, strict=True)]
+        if fields and not headers:
+            raise InputError(f"--keep and --drop leave none of its arrays: {', '.join(fields)}.", file=file.name)
+        if len({header.rows for header in headers}) > 1:
+            shapes = ", ".join(f"{header.name} {header.shape}" for header in headers)
+            reason = f"its arrays differ along the first axis: {shapes}. Choose some that agree with --keep or --drop."
+            raise InputError(reason, file=file.name)
+        step = npy_arrays.rows_per_chunk(sum(header.row_bytes for header in headers), request.chunk_bytes)
+        rows = range(0, headers[0].rows if headers else 0, step)
+        readers = [_rows(source, header, rows) for source, header in zip(sources, headers, strict=True)]
+        # Being strict runs every reader to its end, where its checksum is checked.
+        for start, *arrays in zip(rows, *readers, strict=True):
+            columns = {one.name: npy_arrays.to_column(array, one) for one, array in zip(headers, arrays, strict=True)}
+            table = npy_arrays.to_table(columns, min(step, rows.stop - start))
+            line_of = functools.partial(operator.add, start + 1)
+            yield Chunk(table, file.name, line_of, "row", fields, part.size * (start + len(table)) // rows.stop)
+
+
+def _rows(source: Any, header: Header, rows: range) -> Iterator[NDArray[Any]]:
+    if header.by_column:
+        with spooled(source, header.file) as copy:
+            yield from npy_arrays.across_columns(copy, header, rows, 0)
+    else:
+        yield from npy_arrays.in_order(source, header, rows)
+        if source.read(1):
+            raise header.too_long()
+
+
+@contextmanager
+def _damage(file: File) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise
+        raise arrow_tables.damaged(file, "npz", f"{error!s:.200}" or "it ends too soon") from error
+
+
+def _recognises(start: bytes) -> bool:
+    name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
+    return start.startswith(b"PK\x03\x04") and name.endswith(b".npy")
+
+
+FORMAT = Format("npz", (".npz",), split, read, _recognises)

@@ -31,7 +31,9 @@ _COPY_BYTES = 8 << 20
 _VERSIONS = ("ETag", "etag", "mtime", "last_modified", "Last-Modified", "created")
 
 # What tools and people leave beside the data. A folder's listing leaves these out; naming one still reads it.
-_NOT_DATA = re.compile(r"(.*/)?(\..*|__MACOSX/.*|Thumbs\.db|desktop\.ini|_SUCCESS|_(common_)?metadata|(README|LICEN[CS]E)(\.(md|txt|rst))?)")
+_NOT_DATA = re.compile(
+    r"(.*/)?(\..*|__MACOSX/.*|Thumbs\.db|desktop\.ini|_SUCCESS|_(common_)?metadata|(README|LICEN[CS]E)(\.(md|txt|rst))?)"
+)
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,9 @@ def format_of(file: File) -> Format:
     if len(by_name) == 1:
         return by_name[0]
     start = head(file)
+    # Beam leaves empty shards, with names such as data_tfrecord-00003-of-00008.gz.
+    if not start and not by_name and "tfrecord" in file.name.rpartition("/")[2]:
+        return tfrecord.FORMAT
     for format in by_name or _OF_FILES:
         if format.recognises and format.recognises(start):
             return format
@@ -81,4 +84,5 @@ def format_of(file: File) -> Format:
 
 def format_with_schema(files: Sequence[File], options: Options) -> Format:
     """With --proto, files of any name hold protobuf. Only their framing is left to find."""
-    return tfrecord.FORMAT if tfrecord.recognises(head(files[0])) else protobuf.format_of(files, options)
+    start = next(filter(None, map(head, files)), b"")
+    return tfrecord.FORMAT if tfrecord.recognises(start) else protobuf.format_of(files, options)

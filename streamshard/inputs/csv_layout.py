@@ -127,12 +127,9 @@ def _score(dialect: Dialect, rows: Sequence[_Row], usual: str) -> tuple[float, b
     elif even and len(even) > 1:
         # Rows above the table do not count against it.
         share = len(even) / (len(rows) - _header_row(rows))
-    # Decimal commas can be as regular as the delimiter between them, but the reverse is not so.
-    return share, dialect.delimiter == usual != "," or (dialect.delimiter in ";\t" and not _cut_in_text(even))
-
-
-def _cut_in_text(rows: Sequence[_Row]) -> bool:
-    return any("," in cell and not _ANY_NUMBER.fullmatch(cell) for row in rows[:1] for cell in row.cells[:1])
+    # Commas in numbers and prose can be as regular as the delimiter between them. Those in a header are not.
+    commas_divide = re.search(",[^ 0-9]", rows[0].cells[0])
+    return share, dialect.delimiter == usual != "," or (dialect.delimiter in ";\t" and not commas_divide)
 
 
 def _quotes_are_text(quoted: Sequence[_Row], unquoted: Sequence[_Row]) -> bool:
@@ -176,6 +173,9 @@ def _header_row(rows: Sequence[_Row]) -> int:
 
 def _layout(rows: Sequence[_Row], dialect: Dialect, options: Options, file: File) -> Layout:
     guessing = options.skip_lines is None
+    if guessing and rows[0].raw.startswith(b"```"):
+        reason = "the line is a Markdown code fence. Remove the fences above and below the table."
+        raise InputError(reason, file=file.name, line=rows[0].line)
     place = _header_row(rows) if guessing and options.header else 0
     first, body = rows[place], rows[place + options.header :]
 
@@ -207,9 +207,10 @@ def _layout(rows: Sequence[_Row], dialect: Dialect, options: Options, file: File
 
 
 def _doubt(first: _Row, body: Sequence[_Row], numeric: dict[int, list[str]]) -> str | None:
-    if first.raw.startswith(b"```"):
-        return "the row is a Markdown code fence. Remove the fences around the table."
-    if first.filled == 1 and first.cells[0] and len(first.cells) > 2 and any(row.filled > 2 for row in body):
+    sparse = first.cells[0] and 2 * first.filled <= len(first.cells)
+    apart = len(body) > 1 and body[0].line > first.next_line and body[1].line == body[0].next_line
+    like_title = (sparse and body and body[0].filled >= 2 * first.filled) or (apart and len(first.cells) == 1)
+    if like_title and not any(map(_ANY_NUMBER.fullmatch, body[0].cells)):
         return "the row looks like a title. Pass --skip-lines N, the number of lines above the header."
     heads = [first.cells[column] for column in numeric if column < len(first.cells)]
     if not heads or not all(map(_ANY_NUMBER.fullmatch, heads)):

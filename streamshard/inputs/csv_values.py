@@ -83,10 +83,10 @@ def inferred(cells: pa.Array, name: str, known: pa.DataType, marks: Marks) -> Co
 
     if (_matches(texts, "0|-?[1-9][0-9]{0,14}") | missing).all():
         return Column(texts.cast(pa.int64()))
-    if not marks.comma_is_usual and marks.likely != ",":
-        usual = r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+(?:[eE][-+]?[0-9][0-9]?)?)?"
+    if mark := marks.likely or ("" if marks.comma_is_usual else "."):
+        usual = f"-?(?:0|[1-9][0-9]{{0,14}})(?:[{mark}][0-9]+(?:[eE][-+]?[0-9][0-9]?)?)?"
         if (_matches(texts, usual) | missing).all():
-            return Column(texts.cast(pa.float64()))
+            return Column((texts if mark == "." else pc.replace_substring(texts, ",", ".")).cast(pa.float64()))
     mark, fits, doubt = _mark(texts, marks)
     if doubt is not None and not numeric:
         raise _ambiguous(texts, name, doubt)

@@ -121,6 +121,7 @@ def test_files_as_people_save_them_give_the_same_rows(saved, content):
             "word,n\nthe,9\nof,7\ntotal,2\n",
             [{"word": "the", "n": 9}, {"word": "of", "n": 7}, {"word": "total", "n": 2}],
         ),
+        ("last, first;age\nDoe, J;3\n", [{"last, first": "Doe, J", "age": 3}]),
         ("a,b\n", []),
         ("", []),
     ],
@@ -134,6 +135,9 @@ def test_unusual_tables(saved, content, expected):
     [
         ("1,a\n2,b\n", "line 1: .*--no-header"),
         ("Report,,\na,b,c\nx,y,z\n", "line 1: .*title.*--skip-lines"),
+        ("Group,\na,b\nx,y\n", "line 1: .*title.*--skip-lines"),
+        ("```csv\na,b\n1,2\n```\n", "line 1: .*code fence"),
+        ("Report\n\ntext\nhi\nho\n", "line 1: .*title.*--skip-lines"),
         ("text\nhello, you\nbye, now\n", "line 2: the row has 2 cells"),
         ("a,b\n1,2,3\n4,5,6\n", "line 2: the row has 3 cells"),
         ("a,b\nkg,cm\n1,2\n3,4\n", "line 2: .*units"),
@@ -228,6 +232,12 @@ def test_a_spoilt_number_does_not_turn_its_column_into_text(saved, cell):
 
 def test_a_declared_column_comes_as_text_with_a_decimal_point(saved):
     assert column(saved, ["1.234,5", "", "x"], ";", types={"v": pa.float32()}) == ["1234.5", None, "x"]
+
+
+def test_declared_types_are_stored(saved, tmp_path):
+    path = saved("id;zip;price\n1;007;1.234,5\n;008;2\n")
+    found = converted(path, tmp_path / "out", type=["id=string", "zip=int", "price=float32"])
+    assert found == [{"id": "1", "zip": 7, "price": 1234.5}, {"id": "", "zip": 8, "price": 2.0}]
 
 
 def test_the_field_to_tokenize_is_text(saved, tmp_path):

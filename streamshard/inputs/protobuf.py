@@ -15,7 +15,7 @@ from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 from streamshard.inputs.protobuf_batches import CHECK, chunks, matching, no_match
 from streamshard.inputs.protobuf_columns import to_rows
 from streamshard.inputs.protobuf_framing import DELIMITED, SINGLE
-from streamshard.inputs.protobuf_schema import fields_of, route
+from streamshard.inputs.protobuf_schema import fields_of, route, width
 
 _CHOOSE = f"Pass --format {SINGLE} for one message to a file, or --format {DELIMITED} for a stream."
 
@@ -33,7 +33,9 @@ def read(part: Part, request: Request, delimited: bool) -> Iterator[Chunk]:
     with opened(file) as stream:
         cursor = framing.cursor_of(file, stream)
         messages = matching(_located(framing.samples(cursor, root, path, delimited), cursor, file), kind, file.name)
-        yield from chunks(messages, functools.partial(decode, kind=kind, request=request), part, stream, request)
+        yield from chunks(
+            messages, functools.partial(decode, kind=kind, request=request), part, stream, request, width(kind)
+        )
     if path and cursor.position and not cursor.matched:
         request.reject(no_match(file.name, root), b"")
 

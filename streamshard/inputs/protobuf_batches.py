@@ -20,27 +20,30 @@ from streamshard.inputs.protobuf_schema import fields_by_number
 
 MAX_RECORD_BYTES = 256 << 20
 CHECK = "Check --proto, --message, --records and --format, or write the file again."
-_MAX_RECORDS = 65_536  # A message of no bytes still takes a row in every column.
+# A message of no bytes still takes a row in every column.
+_MAX_RECORDS, _MAX_CELLS = 65_536, 16_000_000
 
 # From messages to a struct for each with the wanted fields, and the names of all their fields.
 Decode = Callable[[Sequence[bytes]], tuple[pa.Array, Iterable[str]]]
 
 
-def batches(messages: Iterable[bytes], size: int) -> Iterator[list[bytes]]:
-    batch, held = [], 0
+def batches(messages: Iterable[bytes], size: int, width: int = 1) -> Iterator[list[bytes]]:
+    batch, held, most = [], 0, min(_MAX_RECORDS, _MAX_CELLS // width)
     for message in messages:
         batch.append(message)
         held += len(message)
-        if held >= size or len(batch) == _MAX_RECORDS:
+        if held >= size or len(batch) >= most:
             yield batch
             batch, held = [], 0
     if batch:
         yield batch
 
 
-def chunks(messages: Iterable[bytes], decode: Decode, part: Part, stream: Stream, request: Request) -> Iterator[Chunk]:
+def chunks(
+    messages: Iterable[bytes], decode: Decode, part: Part, stream: Stream, request: Request, width: int
+) -> Iterator[Chunk]:
     before = 0
-    for batch in batches(messages, request.chunk_bytes):
+    for batch in batches(messages, request.chunk_bytes, width):
         table, kept, fields = _table([] if request.skipping() else batch, decode, part.file.name, before, request)
         line_of = functools.partial(_line, before, kept)
         yield Chunk(table, part.file.name, line_of, "record", fields, min(stream.raw.tell(), part.size))

@@ -33,8 +33,8 @@ def load(
 ) -> bytes | None:
     """A serialized FileDescriptorSet, in which the message and its records are known to be."""
     if proto is None:
-        if message is not None or records is not None:
-            raise SettingsError("--message and --records need a schema. Add --proto with a .proto file.")
+        if message is not None:
+            raise SettingsError("--message needs a schema. Add --proto with a .proto file.")
         return None
     name = os.fspath(proto)
     try:
@@ -205,9 +205,16 @@ def fields_by_number(kind: Any) -> dict[int, Any]:
 
 @functools.cache
 def is_recursive(kind: Any) -> bool:
-    reached, waiting = set(), [kind]
+    reached, waiting = set[Any](), [kind]
     while waiting:
         inside = {field.message_type for field in fields_of(waiting.pop()).values()} - {None} - reached
         reached |= inside
         waiting += inside
     return kind in reached
+
+
+@functools.cache
+def width(kind: Any) -> int:
+    """How many values a message takes in a table, even if it is empty."""
+    inside = (None if is_repeated(field) else field.message_type for field in fields_of(kind).values())
+    return 1 + sum(width(one) if one and not is_recursive(one) else 1 for one in inside)

@@ -18,7 +18,7 @@ from streamshard.inputs.files import File, Stream, opened
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 from streamshard.inputs.protobuf_batches import MAX_RECORD_BYTES, batches, chunks, matching
 from streamshard.inputs.protobuf_columns import TooWide
-from streamshard.inputs.protobuf_schema import route
+from streamshard.inputs.protobuf_schema import route, width
 
 SURVEY_BYTES = 32 << 20
 _LEAST_SURVEY_BYTES = 32 << 10
@@ -134,6 +134,8 @@ def agree(parts: Sequence[Part], options: Options) -> list[Part]:
 
 
 def _survey(file: File, size: int, lists: set[str]) -> None:
+    patience = 100
+
     def attempt(start: int, stop: int) -> None:
         _check(batch[start:stop])
         lists.update(tfrecord_examples.not_single(batch[start:stop]))
@@ -145,7 +147,6 @@ def _survey(file: File, size: int, lists: set[str]) -> None:
             raise error
 
     # What is wrong is reported in its turn, by the reading proper.
-    patience = 100
     with opened(file) as stream, contextlib.suppress(InputError, TooWide):
         for batch in batches(_records(file, stream), min(size, 4 << 20)):
             records.sift(len(batch), attempt, reject)
@@ -171,7 +172,8 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
 
     with opened(part.file) as stream:
         messages = _records(part.file, stream)
-        yield from chunks(matching(messages, kind, part.file.name) if kind else messages, decode, part, stream, request)
+        messages = matching(messages, kind, part.file.name) if kind else messages
+        yield from chunks(messages, decode, part, stream, request, width(kind) if kind else 1)
 
 
 def _noting(names: list[str], request: Request) -> Callable[[str], bool]:

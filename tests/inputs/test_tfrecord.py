@@ -143,3 +143,9 @@ def test_damage_ends_only_in_an_input_error(example, tmp_path):
         except ss.InputError as error:
             refused += error.file.endswith("a.tfrecord")
     assert 200 < refused < 300
+
+
+def test_an_empty_shard_adds_nothing(example, tmp_path):
+    for number, records in enumerate([[], [example(a=[1])]]):
+        (tmp_path / f"data_tfrecord-0000{number}-of-00002.gz").write_bytes(gzip.compress(framed(records)))
+    assert converted(tmp_path, tmp_path / "out") == [{"a": 1}]

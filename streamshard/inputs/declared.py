@@ -67,7 +67,7 @@ def settled(samples: Samples, types: Types) -> Samples:
     return _each(samples, {name: kind for name, kind in types.items() if innermost(kind) == JSON}, mark)
 
 
-def _each(samples: Samples, types: Types, change: Callable[[Any, pa.DataType, str], Any]) -> Samples:
+def _each(samples: Samples, types: Types, change: Callable[..., Any]) -> Samples:
     if not types:
         return samples
     changes = [(name, functools.partial(change, kind=kind, field=name)) for name, kind in types.items()]

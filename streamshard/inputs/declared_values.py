@@ -91,7 +91,7 @@ def _refusal(value: Any, kind: pa.DataType, field: str) -> InputError:
 def _name(kind: pa.DataType) -> str:
     if kinds.is_list(kind):
         return f"list<{_name(kind.value_type)}>"
-    return next(name for name, its in NAMES.items() if its == kind)
+    return str(next(name for name, its in NAMES.items() if its == kind))
 
 
 def _convert(value: Any, kind: pa.DataType, whole: bool) -> Any:

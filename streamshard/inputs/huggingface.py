@@ -58,13 +58,14 @@ def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
 def read(part: Part, request: Request) -> Iterator[Chunk]:
     """A part's detail, if it has one, gives each of the folder's classes its number in the dataset."""
     for chunk in arrow.read(part, request):
-        position = chunk.table.schema.get_field_index(_LABEL)
-        if part.detail and position >= 0 and pa.types.is_integer(chunk.table.schema[position].type):
-            labels = chunk.table.column(position).cast(pa.int64())
+        table: pa.Table = chunk.table
+        position = table.schema.get_field_index(_LABEL)
+        if part.detail and position >= 0 and pa.types.is_integer(table.schema[position].type):
+            labels = table.column(position).cast(pa.int64())
             places = pc.index_in(labels, pa.array(range(len(part.detail))))
             # -1, for a sample without a label, stays.
             labels = pc.coalesce(pa.array(part.detail).take(places), labels)
-            chunk = replace(chunk, table=chunk.table.set_column(position, _LABEL, labels))
+            chunk = replace(chunk, table=table.set_column(position, _LABEL, labels))
         yield chunk
 
 

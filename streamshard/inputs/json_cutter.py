@@ -127,6 +127,8 @@ class Cutter:
 
 def wrapper_advice(text: bytes) -> str | None:
     """What to do about an object, or the start of one, if it looks like a holder of many samples."""
+    if not text.lstrip(BLANK).startswith(b"{"):
+        return None
     marks = json_marks.Scanner().scan(text, _WRAPPER_DEPTH + 1)
     openings = marks[(marks.signs == OPEN_ARRAY) | (marks.signs == OPEN_OBJECT)]
     some = openings[openings.levels <= _WRAPPER_DEPTH]

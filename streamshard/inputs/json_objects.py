@@ -211,9 +211,10 @@ def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | N
         raise
     except json.JSONDecodeError as error:
         near = text[max(error.pos - 20, 0) : error.pos + 20]
-        column = "" if error.lineno == 1 and "\n" in text else f" at column {error.colno}"
+        column = "" if not text or (error.lineno == 1 and "\n" in text) else f" at column {error.colno}"
         problem = f"{error.msg.removesuffix(' at')}{column}, near {near!r}"
-        raise InputError(f"this is not valid JSON ({problem}). {advise(text)}", line=error.lineno) from None
+        advice = _cause(text, error.pos) or advise(text)
+        raise InputError(f"this is not valid JSON ({problem}). {advice}", line=error.lineno) from None
     except ValueError:
         raise InputError("an integer has too many digits to store. Put it in quotes.") from None
     if not isinstance(sample, dict):
@@ -227,6 +228,23 @@ def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | N
                 reason = f"{json.dumps(field)} holds {half}, half of a character that was cut in two. Remove it."
                 raise InputError(reason, field=field) from None
     return sample
+
+
+def _cause(text: str, place: int) -> str | None:
+    """The usual ways in which what people type is not JSON."""
+    before, after = text[:place].rstrip()[-1:], text[place:].lstrip()[:100]
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments. Remove this one."
+    if after.startswith("```"):
+        return "Remove the Markdown fence around the data."
+    # Python's parser points at the comma from version 3.13, and before that at the bracket.
+    if re.match(r",\s*([]}]|$)", after) or (before == "," and after.startswith(("]", "}"))):
+        return "Remove the comma that nothing follows."
+    if after.startswith(("'", "None", "True", "False")):
+        return "It looks like Python's print of a dict. Write it with json.dumps."
+    if before == "}" and after.startswith("{"):
+        return "Objects need a comma between them in an array, and a line each in JSON Lines or else --format json."
+    return None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
     with seekable(file) as raw, _damage(file), ExitStack() as stack:
         if pickled.recognises(raw.read(512)):
             raise pickled.refusal(file)
-        archive = stack.enter_context(zipfile.ZipFile(arrow_tables.Bounded(raw)))  # type: ignore[call-overload]
+        archive = stack.enter_context(zipfile.ZipFile(arrow_tables.Bounded(raw)))
         members = [member for member in archive.infolist() if not member.filename.endswith("/")]
         fields = [member.filename.removesuffix(".npy") for member in members]
         wanted = arrow_tables.wanted(fields, file, request)

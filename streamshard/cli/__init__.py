@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -41,6 +42,7 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="streamshard")
 def main() -> None:
     """Convert raw data to indexed, compressed shards, and look inside them."""
+    warnings.formatwarning = lambda message, *place, **named: f"Warning: {message}\n"
 
 
 main.add_command(convert.convert)

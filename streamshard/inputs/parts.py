@@ -92,7 +92,7 @@ class Request:
     known: Callable[[], Summary] = field(default=Summary, repr=False)
     skipping: Callable[[], bool] = field(default=bool, repr=False)
     text: str | None = None  # the field to be tokenized, which is text whatever it looks like
-    unstored: frozenset[str] = frozenset()  # dropped, and wanted only for a transform: left out if they cannot be read
+    unstored: frozenset[str] = frozenset()  # dropped, and wanted only for a transform: null where they cannot be read
 
     def wants(self, field: str) -> bool:
         return field not in self.drop and (self.keep is None or field in self.keep)

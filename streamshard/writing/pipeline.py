@@ -39,7 +39,8 @@ class Pipeline:
     @property
     def reading(self) -> Request:
         """A transform sees every field."""
-        return replace(self.stored, keep=None, drop=frozenset()) if self.transforms else self.needed
+        everything = replace(self.stored, keep=None, drop=frozenset(), unstored=self.stored.drop)
+        return everything if self.transforms else self.needed
 
     def run(self, chunk: Chunk, request: Request, key: int, store: Callable[[pa.Table], None]) -> Sequence[str]:
         """Hands the chunk's samples to `store`, and the bad ones to `request.reject`. Returns the fields met."""

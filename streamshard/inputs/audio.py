@@ -1,0 +1,69 @@
+"""How long a recording is, from its header."""
+
+from __future__ import annotations
+
+import io
+import struct
+
+from streamshard.errors import InputError, SettingsError
+
+# PCM, float, A-law and mu-law. In other codecs a block holds many frames.
+_PLAIN_CODECS = (1, 3, 6, 7)
+_EXTENSIBLE = 0xFFFE
+# A program that writes to a pipe cannot go back to fill in the size, and puts 2 GiB or more in its place.
+_UNKNOWN_SIZE = 0x7FFF0000
+_UNKNOWN_FRAMES = 2**62
+
+
+def duration_ms(content: bytes, name: str) -> int:
+    """Rounded up, so that a budget of milliseconds is never exceeded."""
+    is_wav = content[:4] == b"RIFF" and content[8:12] == b"WAVE"
+    frames, rate = (is_wav and _of_wav(content)) or _by_library(content, name)
+    return -(-1000 * frames // rate)
+
+
+def _of_wav(content: bytes) -> tuple[int, int] | None:
+    """The frames and their rate, unless it is compressed."""
+    at, rate, frame_bytes = 12, 0, 0
+    while at + 8 <= len(content):
+        kind, size = struct.unpack_from("<4sI", content, at)
+        at += 8
+        left = len(content) - at
+        if kind == b"fmt " and 16 <= size <= left:
+            codec, _, rate, _, frame_bytes = struct.unpack_from("<HHIIH", content, at)
+            if codec == _EXTENSIBLE and size >= 26:
+                (codec,) = struct.unpack_from("<H", content, at + 24)
+            if codec not in _PLAIN_CODECS:
+                return None
+        elif kind == b"data" and rate and frame_bytes:
+            if size >= _UNKNOWN_SIZE or (size == 0 and int.from_bytes(content[4:8], "little") <= at - 8):
+                size = left
+            if size > left:
+                raise _unreadable(f"it is cut short, with {left:,} of its {size:,} bytes of sound")
+            return size // frame_bytes, rate
+        at += size + size % 2
+    raise _unreadable("its WAV header is damaged or cut short")
+
+
+def _by_library(content: bytes, name: str) -> tuple[int, int]:
+    try:
+        import soundfile
+    except (ImportError, OSError) as error:
+        raise SettingsError(
+            f"{name} is not plain WAV, so its duration needs soundfile ({error}). "
+            "pip install 'streamshard[audio]', or pass --drop duration_ms."
+        ) from error
+    try:
+        with soundfile.SoundFile(io.BytesIO(content)) as sound:
+            frames, rate = int(sound.frames), int(sound.samplerate)
+    except RuntimeError as error:
+        detail = getattr(error, "error_string", str(error)).rstrip(".")
+        raise _unreadable(f"it is damaged, or in a codec that soundfile lacks ({detail})") from error
+    if not 0 <= frames < _UNKNOWN_FRAMES or rate <= 0:
+        raise _unreadable("its header does not give its length")
+    return frames, rate
+
+
+def _unreadable(cause: str) -> InputError:
+    advice = "Write it again as WAV or FLAC, or pass --drop duration_ms or --on-error skip."
+    return InputError(f"its duration cannot be read: {cause}. {advice}", field="duration_ms")

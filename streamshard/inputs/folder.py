@@ -1,0 +1,160 @@
+"""Folders of files: each file is a sample, labelled by the subfolder that it is in."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from streamshard.errors import InputError, SettingsError
+from streamshard.inputs import audio
+from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
+from streamshard.inputs.parts import Chunk, Contents, FolderFormat, Listing, Options, Part, Request
+
+_AUDIO = frozenset("aac aif aifc aiff au caf flac m4a mp3 oga ogg opus rf64 sph w64 wav wave wma".split())  # noqa: SIM905
+_MEDIA = _AUDIO.union(
+    "avif bmp dcm dng exr gif hdr heic heif ico j2k jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm".split(),  # noqa: SIM905
+    "svg tga tif tiff webp 3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv".split(),  # noqa: SIM905
+)
+_OPENING_BYTES = 4096  # What a file costs besides its content, so that many tiny ones are shared out too.
+_NOTES_BYTES = 1 << 20
+_TYPES = {"data": pa.binary(), "path": pa.string(), "label": pa.int64(), "duration_ms": pa.int64()}
+
+
+@dataclass(frozen=True)
+class _Files:
+    """A part's files. They are packed, so that a million are cheap to hold, to send and to compare on a restart."""
+
+    fields: tuple[str, ...]
+    packed: bytes
+
+
+def _extension(path: str) -> str:
+    _, dot, extension = path.rpartition(".")
+    return extension.lower() if dot else ""
+
+
+def _is_media(path: str) -> bool:
+    return _extension(path) in _MEDIA
+
+
+def _mostly_media(listing: Listing) -> bool:
+    """Pictures beside a table are not the data. Captions, which share a media file's name, count for neither side."""
+    media = [path for path in listing if _is_media(path)]
+    if len(media) in (0, len(listing)):
+        return bool(media)
+    stems = {path.rpartition(".")[0] for path in media}
+    others = [file for path, file in listing.items() if not _is_media(path) and path.rpartition(".")[0] not in stems]
+    allowed = max(sum(listing[path].size for path in media), _NOTES_BYTES)
+    return len(media) > len(others) and sum(file.size for file in others) <= allowed
+
+
+def split_media(listing: Listing, part_bytes: int, options: Options) -> Contents:
+    strays = [file.name for path, file in listing.items() if not _is_media(path)]
+    if len(strays) == len(listing):
+        reason = "its name is not that of an image, audio or video. Pass --format files to store any file."
+        raise InputError(reason, file=strays[0])
+    if strays:
+        warnings.warn(
+            f"Left out {len(strays):,} of {len(listing):,} files that are not images, audio or video: "
+            f"{', '.join(strays[:3])}{', ...' * (len(strays) > 3)}. Pass --format files to store every file.",
+            stacklevel=2,
+        )
+        listing = {path: file for path, file in listing.items() if _is_media(path)}
+    return split(listing, part_bytes, options)
+
+
+def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
+    classes = _classes(listing, options)
+    labels = {name: number for number, name in enumerate(classes)}
+    has = {"label": bool(classes), "duration_ms": any(_extension(path) in _AUDIO for path in listing)}
+    fields = tuple(name for name in _TYPES if has.get(name, True))
+    paths, files, parts = list(listing), list(listing.values()), []
+    for run in _runs(files, part_bytes):
+        rows = [
+            (path, labels.get(path[: path.find("/") + 1][:-1]), file.name, file.url, file.size, file.version)
+            for path, file in zip(paths[run], files[run], strict=True)
+        ]
+        detail = _Files(fields, zlib.compress(json.dumps(rows).encode(), 1))
+        parts.append(Part(files[run.start], 0, len(rows), sum(file.size for file in files[run]), detail))
+    return Contents(parts, classes, ("label",) if classes else ())
+
+
+def _classes(listing: Listing, options: Options) -> tuple[str, ...]:
+    """Those that have their numbers keep them, and new ones follow in sorted order."""
+    examples = {path.partition("/")[0]: file for path, file in listing.items() if "/" in path}
+    new = sorted(examples.keys() - set(options.classes))
+    for name in new:
+        if not _is_text(name):
+            raise InputError("its subfolder's name is not UTF-8. Rename it.", file=ascii(examples[name].name))
+        if not options.more_classes:
+            known = ", ".join(options.classes[:10]) + ", ..." * (len(options.classes) > 10)
+            reason = f'its subfolder "{name}" is not a class of --classes-from ({known}). Rename or remove it.'
+            raise InputError(reason, file=examples[name].name, field="label")
+    return (*options.classes, *new) if examples else ()
+
+
+def _is_text(name: str) -> bool:
+    return name.encode(errors="ignore").decode() == name
+
+
+def _runs(files: Sequence[File], size: int) -> Iterator[slice]:
+    start = total = 0
+    for stop, file in enumerate(files, 1):
+        total += file.size + _OPENING_BYTES
+        if total >= size or stop == len(files):
+            yield slice(start, stop)
+            start, total = stop, 0
+
+
+def read(part: Part, request: Request) -> Iterator[Chunk]:
+    rows = json.loads(zlib.decompress(part.detail.packed))
+    files = [File(name, url, size, part.file.storage_options) for _, _, name, url, size, _ in rows]
+    wanted = [name for name in part.detail.fields if request.wants(name)]
+    done = 0
+    for run in _runs(files, request.chunk_bytes):
+        done += sum(file.size for file in files[run])
+        samples, names = ([], []) if request.skipping() else _samples(rows[run], files[run], wanted, request)
+        table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
+        yield Chunk(table, part.file.name, (1).__add__, "file", part.detail.fields, done, names.__getitem__)
+
+
+def _samples(
+    rows: Sequence[Any], files: Sequence[File], wanted: Sequence[str], request: Request
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """The samples, and the names of the files that they came from."""
+    needs_content = "data" in wanted or "duration_ms" in wanted
+    contents = iter(read_whole([file for file in files if needs_content and file.size <= MAX_WHOLE_BYTES]))
+    samples, names = [], []
+    for (path, label, *_), file in zip(rows, files, strict=True):
+        sample = {"path": path, "label": label}
+        try:
+            if needs_content:
+                if file.size > MAX_WHOLE_BYTES:
+                    raise InputError(f"it is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces.")
+                sample["data"] = next(contents)
+            if not _is_text(path):
+                raise InputError("its name is not UTF-8. Rename it.", field="path")
+            if label is None and "label" in wanted and "label" not in request.unstored:
+                reason = "it is in no subfolder, so it has no label. Move it into one, or pass --drop label."
+                raise InputError(reason, field="label")
+            if "duration_ms" in wanted and _extension(path) in _AUDIO:
+                with contextlib.suppress(*[InputError, SettingsError] * ("duration_ms" in request.unstored)):
+                    sample["duration_ms"] = audio.duration_ms(sample["data"], file.name)
+        except InputError as error:
+            # The file itself stays where it is, so its path is record enough.
+            request.reject(error.at(file.name if _is_text(file.name) else ascii(file.name), None), {"path": path})
+        else:
+            samples.append(sample)
+            names.append(file.name)
+    return samples, names
+
+
+FILES = FolderFormat("files", lambda listing: False, split, read)
+MEDIA = FolderFormat("media", _mostly_media, split_media, read)

@@ -1,0 +1,164 @@
+"""WebDataset: in a tar, neighbouring files that share a name up to its first dot are the fields of one sample."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from streamshard.errors import InputError
+from streamshard.inputs import tar
+from streamshard.inputs.files import MAX_WHOLE_BYTES, File, Stream, opened
+from streamshard.inputs.parts import PART_BYTES, Chunk, Format, Options, Part, Request
+from streamshard.inputs.tar import BLOCK, Member, Tar
+
+KEY = "__key__"
+MAX_FIELDS = 1000
+_SEARCH_BYTES = 16 << 20
+_PROBED_MEMBERS = 8
+_METADATA = re.compile(rb"__[^/]*__($|/)|(\./)?__MACOSX/")
+
+
+def split(file: File, part_bytes: int, options: Options) -> list[Part]:
+    """A tar has no index, so the cuts are found by looking for headers. Reading the part before a cut proves it."""
+    cuts = [0]
+    # The largest parts mean a large input, whose shards of ordinary size are work enough to share out as they are.
+    if file.size > (8 if part_bytes >= PART_BYTES else 1) * part_bytes:
+        # Damage is reported when it is read, so that the first error in the input is the one that is shown.
+        with opened(file) as stream, contextlib.suppress(InputError):
+            if not stream.compression and not _holds_tars(Tar(file, stream)):
+                while cut := _cut_after(file, stream, cuts[-1] + part_bytes, part_bytes):
+                    cuts.append(cut)
+    return [Part(file, start, stop, stop - start) for start, stop in itertools.pairwise([*cuts, file.size])]
+
+
+def _holds_tars(archive: Tar) -> bool:
+    first = itertools.islice(archive.members(), _PROBED_MEMBERS)
+    return any(member.size >= BLOCK and tar.is_header(archive.read(BLOCK)) for member in first)
+
+
+def _cut_after(file: File, stream: Stream, offset: int, step: int) -> int | None:
+    """The start of a sample. An end marker soon after shows that the headers may be those of a tar inside this one."""
+    for near in range(offset, file.size, step):
+        archive = Tar(file, stream, near - near % BLOCK)
+        if not archive.find_header(min(step, _SEARCH_BYTES)):
+            continue
+        cut, previous = None, None
+        # The first member may have lost the header that holds its long name.
+        for count, member in enumerate(itertools.islice(archive.members(), 1, 2 * MAX_FIELDS)):
+            if archive.ends:
+                break
+            if named := _key_and_field(member):
+                if cut is None and previous not in (None, named[0]):
+                    cut = member.start
+                previous = named[0]
+            if cut and count >= _PROBED_MEMBERS:
+                return cut
+    return None
+
+
+@dataclass
+class _Sample:
+    key: bytes
+    start: int
+    files: dict[str, Any] = field(default_factory=dict)  # None for those that are not wanted
+    size: int = 0
+    fault: tuple[str, str | None] | None = None  # a reason and a field
+
+
+def read(part: Part, request: Request) -> Iterator[Chunk]:
+    with opened(part.file) as stream:
+        archive = Tar(part.file, stream, part.start)
+        samples: list[_Sample] = []
+        key, first, skipping = None, part.start, request.skipping()
+        for member in archive.members():
+            if part.stop < part.file.size and member.start >= part.stop:
+                if member.start == part.stop:
+                    break
+                reason = "it holds other tars, whose headers cannot be told from its own. Convert a gzipped copy."
+                raise InputError(reason, file=part.file.name)
+            if not (named := _key_and_field(member)):
+                continue
+            if named[0] != key:
+                key = named[0]
+                if member.start - first >= request.chunk_bytes:
+                    done = (stream.raw.tell() if stream.compression else member.start) - part.start
+                    yield _chunk(part, samples, request, done)
+                    samples, first, skipping = [], member.start, request.skipping()
+                if not skipping:
+                    samples.append(_Sample(key, member.start))
+            if not skipping and not samples[-1].fault:
+                _add(samples[-1], named[1], member, archive, request)
+        yield _chunk(part, samples, request, part.size)
+
+
+def _key_and_field(member: Member) -> tuple[bytes, bytes] | None:
+    """None for what belongs to no sample: folders, hidden files, those with no extension, and `__meta__`."""
+    folder, slash, base = member.name.rpartition(b"/")
+    stem, _, extension = base.partition(b".")
+    if not (member.kind and stem and extension) or _METADATA.match(member.name):
+        return None
+    return folder + slash + stem, extension
+
+
+def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, request: Request) -> None:
+    try:
+        member.name.decode()
+    except UnicodeDecodeError:
+        sample.fault = "has a file whose name is not UTF-8. Rename it.", None
+        return
+    name = extension.decode().lower()
+    if name in sample.files or name == KEY:
+        sample.fault = f'has the field "{name}" twice. Give each sample a name of its own.', name
+    elif len(sample.files) >= MAX_FIELDS:
+        sample.fault = f"has more than {MAX_FIELDS:,} files. A key ends at the first dot, so rename them.", None
+    elif not request.wants(name):
+        sample.files[name] = None
+    elif member.kind != "file":
+        advice = "Write the tar with --dereference --hard-dereference and without --sparse."
+        sample.fault = f'has a {member.kind} as its "{name}". {advice}', name
+    elif sample.size + member.size > MAX_WHOLE_BYTES:
+        sample.fault = f"is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces.", name
+    else:
+        sample.size += member.size
+        sample.files[name] = archive.read(member.size)
+        if _as_text(name, request):
+            try:
+                text = sample.files[name].decode("utf-8-sig")
+                sample.files[name] = text if request.options.types[name] == pa.string() else text.strip()
+            except UnicodeDecodeError:
+                sample.fault = f'has a "{name}" that is not UTF-8 text. Fix it, or leave out --type {name}.', name
+
+
+def _as_text(name: str, request: Request) -> bool:
+    """A file is read as text only on the way to a type that the user names."""
+    return name in request.options.types and request.options.types[name] != pa.binary()
+
+
+def _chunk(part: Part, samples: list[_Sample], request: Request, done: int) -> Chunk:
+    good = []
+    for sample in samples:
+        if sample.fault:
+            key, (reason, name) = sample.key.decode(errors="backslashreplace"), sample.fault
+            error = InputError(f'the sample "{key}" {reason}', field=name).at(part.file.name, sample.start, "byte")
+            request.reject(error, {KEY: key, **sample.files})
+        else:
+            good.append(sample)
+    names = dict.fromkeys(name for sample in good for name in sample.files)
+    if len(names) > MAX_FIELDS:
+        reason = f"its files have more than {MAX_FIELDS:,} extensions. A key ends at the first dot, so rename them."
+        raise InputError(reason, file=part.file.name)
+    columns = {KEY: pa.array([sample.key for sample in good], pa.string())}
+    for name in filter(request.wants, names):
+        kind = pa.string() if _as_text(name, request) else pa.binary()
+        columns[name] = pa.array([sample.files.get(name) for sample in good], kind)
+    table = pa.table(columns).select([name for name in columns if request.wants(name)])
+    return Chunk(table, part.file.name, [sample.start for sample in good].__getitem__, "byte", [KEY, *names], done)
+
+
+FORMAT = Format("webdataset", (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"), split, read, tar.is_header)

@@ -1,0 +1,166 @@
+import bz2
+import gzip
+import io
+import json
+import lzma
+import pickle
+import random
+import tarfile
+
+import fsspec
+import pytest
+import zstandard
+
+import streamshard as ss
+from streamshard.inputs import webdataset
+from streamshard.inputs.files import find
+from streamshard.inputs.parts import Options, Request
+from tests.inputs.converting import converted, damaged
+from tests.inputs.reading import samples
+
+
+def tar_of(members, format=tarfile.PAX_FORMAT):
+    """A member whose content is text is a link."""
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w", format=format) as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                info.type, info.linkname, content = tarfile.LNKTYPE, content, b""
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return out.getvalue()
+
+
+def members_of(rows):
+    return [(f"{row['__key__']}.{name}", value) for row in rows for name, value in row.items() if name != "__key__"]
+
+
+def rows_of(count, folder=""):
+    rng = random.Random(0)
+    return [
+        {"__key__": f"{folder}{n}", "jpg": rng.randbytes(rng.randrange(2000)), "cls": b"%d\n" % n} for n in range(count)
+    ]
+
+
+def saved(folder, content, name="a.tar"):
+    (folder / name).write_bytes(content)
+    return folder / name
+
+
+@pytest.mark.parametrize(("name", "count"), [("sample.tgz", 90), ("compressed.tar", 3)])
+def test_published_tars_give_what_tarfile_reads(shared_data, tmp_path, name, count):
+    path, expected = shared_data / "formats/webdataset" / name, {}
+    with tarfile.open(path) as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            key, extension = member.name.split(".", 1)
+            expected.setdefault(key, {"__key__": key})[extension] = archive.extractfile(member).read()
+    assert len(expected) == count
+    assert converted(path, tmp_path) == list(expected.values())
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress, zstandard.compress])
+def test_a_tar_is_recognised_by_its_content_in_any_compression(tmp_path, pack):
+    rows = rows_of(5)
+    assert samples(saved(tmp_path, pack(tar_of(members_of(rows))), "shard-0")) == rows
+
+
+def test_neighbours_with_one_key_are_a_sample_and_other_members_are_left_out(tmp_path):
+    names = ["v1.0/a.JPG", "v1.0/._a.seg.png", "LICENSE", "__meta__/x.json", "v1.0/a.seg.png", "b.jpg", "v1.0/a.jpg"]
+    assert converted(saved(tmp_path, tar_of((name, name.encode()) for name in names)), tmp_path / "out") == [
+        {"__key__": "v1.0/a", "jpg": b"v1.0/a.JPG", "seg.png": b"v1.0/a.seg.png"},
+        {"__key__": "b", "jpg": b"b.jpg", "seg.png": None},
+        {"__key__": "v1.0/a", "jpg": b"v1.0/a.jpg", "seg.png": None},
+    ]
+
+
+def test_type_makes_labels_and_captions_of_files_and_a_pickle_stays_bytes(tmp_path):
+    path = saved(tmp_path, tar_of([("a.cls", b"7\n"), ("a.txt", "é\n".encode()), ("a.pyd", pickle.dumps([1]))]))
+    assert converted(path, tmp_path / "out", type={"cls": "int64", "txt": "string"}, index="cls", drop="__key__") == [
+        {"cls": 7, "txt": "é\n", "pyd": pickle.dumps([1])}
+    ]
+
+
+@pytest.mark.parametrize("format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
+@pytest.mark.parametrize("part_bytes", [700, 5000, 30_000])
+def test_parts_of_one_tar_hold_each_sample_once_even_with_long_names(tmp_path, format, part_bytes):
+    rows = rows_of(60, folder="é" * 60 + "/")
+    path = saved(tmp_path, tar_of(members_of(rows), format))
+    assert len(webdataset.split(*find(str(path)), part_bytes, Options())) > 3
+    assert samples(path, part_bytes=part_bytes, chunk_bytes=9000) == rows
+
+
+def test_tars_within_a_tar_are_never_read_as_its_samples(tmp_path):
+    plain = rows_of(20)
+    nested = [{**row, "jpg": tar_of(members_of(rows_of(30)))} for row in rows_of(3)]
+    assert samples(saved(tmp_path, tar_of(members_of(nested))), part_bytes=20_000) == nested
+    with pytest.raises(ss.InputError, match="holds other tars"):
+        samples(saved(tmp_path, tar_of(members_of(plain + nested))), part_bytes=20_000)
+
+
+def test_tars_that_were_joined_lose_nothing(tmp_path):
+    rows = rows_of(40)
+    path = saved(tmp_path, tar_of(members_of(rows[:20])) + tar_of(members_of(rows[20:])))
+    assert samples(path) == samples(path, part_bytes=4000) == rows
+
+
+def test_a_tar_cut_anywhere_before_its_end_marker_is_an_error(tmp_path):
+    content = tar_of(members_of(rows_of(4)))
+    for size in range(0, len(content.rstrip(b"\0")) + 1000, 128):
+        for keep in (None, frozenset(["__key__"])):
+            with pytest.raises(ss.InputError, match=r"a\.tar.*(cut short|damaged)"):
+                samples(saved(tmp_path, content[:size]), keep=keep)
+    with pytest.raises(ss.InputError, match="cut short"):
+        samples(saved(tmp_path, gzip.compress(content)[:-4]))
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [([("b.jpg", b""), ("b.JPG", b"")], "twice"), ([("b.jpg", "a.jpg")], "link"), ([("b\udcff.jpg", b"")], "UTF-8")],
+)
+def test_a_bad_sample_is_named_and_can_be_skipped(tmp_path, bad, reason):
+    path = saved(tmp_path, tar_of([("a.jpg", b"1"), *bad, ("c.jpg", b"3")]))
+    with pytest.raises(ss.InputError, match=rf'a\.tar byte 1024: the sample "b.*{reason}'):
+        converted(path, tmp_path / "out")
+    assert [row["jpg"] for row in converted(path, tmp_path / "out", on_error="skip")] == [b"1", b"3"]
+    assert reason in json.loads((tmp_path / "out/skipped.jsonl").read_text())["reason"]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_skipping_a_chunk_leaves_the_others_as_they_were(tmp_path, pack):
+    (part,) = webdataset.split(*find(str(saved(tmp_path, pack(tar_of(members_of(rows_of(300))))))), 2**30, Options())
+    whole, some = [chunk.table for chunk in webdataset.read(part, Request(chunk_bytes=50_000))], []
+    for chunk in webdataset.read(part, Request(chunk_bytes=50_000, skipping=lambda: len(some) % 3 > 0)):
+        some.append(chunk.table)
+    assert len(some) == len(whole) > 6
+    assert some[::3] == whole[::3]
+    assert not any(map(len, some[1::3]))
+
+
+def test_a_remote_tar_is_read_in_parts(s3):
+    rows = rows_of(100)
+    fsspec.filesystem("s3", **s3.options).pipe(f"{s3.url}/a.tar", tar_of(members_of(rows)))
+    parts = webdataset.split(*find(s3.url, s3.options), 100_000, Options())
+    assert len(parts) > 2
+    assert [row for part in parts for one in webdataset.read(part, Request()) for row in one.table.to_pylist()] == rows
+
+
+def with_checksums(content):
+    """So that damage gets past the checksum, to the fields behind it."""
+    data = bytearray(content)
+    for at in range(0, len(data) - 511, 512):
+        if data.startswith(b"ustar", at + 257):
+            data[at + 148 : at + 156] = b"%06o\0 " % (sum(data[at : at + 148] + data[at + 156 : at + 512]) + 256)
+    return bytes(data)
+
+
+def test_damaged_tars_end_only_in_input_errors(tmp_path):
+    rng, refused = random.Random(4), 0
+    members = [(f"{'é' * 60 * (n % 2)}/{n // 2}.{n}", b"x" * n) for n in range(6)]
+    tars = [tar_of(members, format).rstrip(b"\0") + bytes(1024) for format in (tarfile.PAX_FORMAT, tarfile.GNU_FORMAT)]
+    for _ in range(600):
+        content = with_checksums(damaged(rng.choice(tars), rng))
+        try:
+            samples(saved(tmp_path, content), part_bytes=rng.choice([1000, 10**6]))
+        except ss.InputError:
+            refused += 1
+    assert 100 < refused < 600

@@ -5,9 +5,7 @@ A sample is the sizes of its columns of varying size, and then each column's byt
 
 from __future__ import annotations
 
-import functools
 import json
-import operator
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -51,7 +49,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
                 content.finish()
             if samples is not None:
                 table, rows = _table(samples, part, start, decoders, request)
-            line_of = functools.partial(operator.getitem, (np.array(rows, np.int64) + start + 1).tolist())
+            line_of = (np.array(rows, np.int64) + start + 1).tolist().__getitem__
             yield Chunk(table, name, line_of, "sample", fields, part.size * stop // shard.samples)
             start = stop
 

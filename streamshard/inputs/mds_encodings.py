@@ -53,7 +53,8 @@ def decoder_of(column: Column, declared: pa.DataType | None) -> Decoder:
         return lambda cells: list(map(_ONE_BY_ONE[encoding], cells.to_pylist()))
     array = re.fullmatch(r"ndarray(?::(\w*)(?::((?: ?[0-9]{1,10},){0,63} ?[0-9]{1,10}))?)?", encoding)
     if array and array[1] in (None, "", *_DTYPES.values()):
-        return partial(_arrays, dtype=array[1], shape=array[2] and [int(size) for size in array[2].split(",")])
+        shape = [int(size) for size in array[2].split(",")] if array[2] else None
+        return partial(_arrays, dtype=array[1], shape=shape)
     what = "is pickled, and loading a pickle can run any code" if encoding == "pkl" else f"has the unknown {encoding=}"
     advice = f"Pass --drop {column.name}, or write it as json, bytes or ndarray."
     raise InputError(f'the column "{column.name}" {what}. {advice}', field=column.name)

@@ -15,7 +15,7 @@ import streamshard as ss
 from streamshard.inputs import audio, folder
 from streamshard.inputs.files import find, relative
 from streamshard.inputs.parts import Options, Request
-from tests.inputs.converting import converted, damaged
+from tests.inputs.media import converted, damaged
 
 
 def tree(root, *paths):

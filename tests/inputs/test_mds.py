@@ -21,7 +21,7 @@ import streamshard as ss
 from streamshard.inputs import mds
 from streamshard.inputs.files import find, relative
 from streamshard.inputs.parts import Options, Request
-from tests.inputs.converting import converted, damaged
+from tests.inputs.media import converted, damaged
 
 PACKERS = {
     "br": lambda data: pa.compress(data, "brotli", asbytes=True),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,13 +13,14 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables
 from streamshard.inputs.arrow_tables import Bounded
-from streamshard.inputs.files import File, head, opened, seekable
+from streamshard.inputs.files import File, Stream, head, opened, seekable
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _NAME = "Arrow IPC"
 _FILE_MARK = b"ARROW1"
 _MESSAGE_MARK = b"\xff\xff\xff\xff"
 _ALL_BATCHES = -1
+_READ_BYTES = 4 << 20
 _MAX_CHUNK_ROWS = 65_536  # A dictionary column's size says little about that of its values.
 _MAX_BATCH_ROWS = 2**31  # Columns of nulls take no room, so nothing else limits what a damaged count can claim.
 
@@ -98,7 +100,9 @@ def _of_file(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
 
 def _of_stream(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
     with opened(part.file) as stream, arrow_tables.damage(part.file, _NAME):
-        source = Bounded(stream)
+        # Each message takes several small reads, and in a bucket each of those would be a request.
+        ahead = io.BufferedReader(_Raw(stream), _READ_BYTES)
+        source = Bounded(ahead)
         # Streams that were joined with `cat` follow one another.
         while True:
             for batch in pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False)):
@@ -106,9 +110,21 @@ def _of_stream(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
             if source.ran_out:
                 detail = "it has no end mark, so it was cut short or its writer was not closed"
                 raise arrow_tables.damaged(part.file, _NAME, detail)
-            if not (start := stream.read(1)):
+            if not ahead.peek(1):
                 return
-            source = Bounded(stream, start)
+
+
+class _Raw(io.RawIOBase):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:

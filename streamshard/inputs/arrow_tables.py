@@ -26,14 +26,13 @@ class Bounded:
 
     closed = False
 
-    def __init__(self, source: Any, start: bytes = b"") -> None:
-        self.source, self.start = source, start
+    def __init__(self, source: Any) -> None:
+        self.source = source
         self.ran_out = False
 
     def read(self, size: int = -1) -> bytes:
         size = sys.maxsize if size < 0 else size
-        given, self.start = self.start[:size], self.start[size:]
-        data = given + read_up_to(self.source, size - len(given))
+        data = read_up_to(self.source, size)
         self.ran_out = len(data) < size
         return data
 
@@ -43,7 +42,7 @@ class Bounded:
         return int(self.source.seek(position, whence))
 
     def seekable(self) -> bool:
-        return hasattr(self.source, "seek")
+        return bool(self.source.seekable())
 
     def tell(self) -> int:
         return int(self.source.tell())

@@ -13,6 +13,7 @@ from streamshard.inputs.files import File, Stream
 BLOCK = 512
 _READ_BYTES = 1 << 18
 _MAX_EXTENSION = 1 << 24
+_MAX_PADDING = 2 << 20  # More zeros than any writer adds are room that a download never filled.
 _ZEROS = bytes(BLOCK)
 _MAGIC, _MAGIC_AT = b"ustar", 257
 _PAX_LENGTH = re.compile(rb"([0-9]{1,9}) ")
@@ -39,15 +40,17 @@ class Tar:
 
     def members(self) -> Iterator[Member]:
         """While one is handed over, `read` gives its content. Tars that were joined end to end read as one."""
-        start, extended, ended = self.position, dict[bytes, bytes](), False
+        start, extended, zeros = self.position, dict[bytes, bytes](), 0
         while header := self._take(BLOCK):
-            if not extended and _ZEROS.startswith(header) and (ended or len(header) == BLOCK):
-                self.ends += not ended
-                start, ended = self.position, True
+            if not extended and _ZEROS.startswith(header) and (zeros or len(header) == BLOCK):
+                self.ends += not zeros
+                start, zeros = self.position, zeros + len(header)
+                if zeros > _MAX_PADDING:
+                    raise self._damaged(start - zeros)
                 continue
             if len(header) < BLOCK and self.position > BLOCK:
                 break
-            size, flag, ended = _size(header), header[156:157], False
+            size, flag, zeros = _size(header), header[156:157], 0
             if size is None:
                 raise self._damaged(self.position - len(header))
             if flag in b"xXgLK":
@@ -72,7 +75,7 @@ class Tar:
             yield Member(start, name, size, kind)
             self._skip(end - self.position)
             start, extended = end, {}
-        if header or not ended:
+        if header or not zeros:
             raise self._cut_short()
 
     def read(self, size: int) -> bytes:

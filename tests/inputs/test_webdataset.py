@@ -111,6 +111,8 @@ def test_a_tar_cut_anywhere_before_its_end_marker_is_an_error(tmp_path):
                 samples(saved(tmp_path, content[:size]), keep=keep)
     with pytest.raises(ss.InputError, match="cut short"):
         samples(saved(tmp_path, gzip.compress(content)[:-4]))
+    with pytest.raises(ss.InputError, match="damaged"):
+        samples(saved(tmp_path, content[:1000] + bytes(3 << 20)))
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,10 @@ import pyarrow.parquet as pq
 
 from benchmarks.files import Files, size_on_disk, warm_page_cache
 from benchmarks.report import markdown_table
+from benchmarks.workloads import WORKLOADS
 
 _FILES, _DOCUMENTS = 4, 60_000
+_KINDS = ("tokens-jsonl", "tokens-parquet", "text-jsonl", "text-parquet")
 _WORKERS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -37,12 +39,17 @@ def _documents(number: int) -> pa.Table:
 def _generate(root: Path) -> None:
     import tokenizers
 
-    for kind in ("jsonl", "parquet"):
-        (root / kind).mkdir(parents=True, exist_ok=True)
     for number in range(_FILES):
-        table = _documents(number)
-        pq.write_table(table, root / "parquet" / f"{number}.parquet", row_group_size=10_000)
-        (root / "jsonl" / f"{number}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist()))
+        ids = np.arange(_DOCUMENTS) + number * _DOCUMENTS
+        tokens = pa.table(
+            {"id": ids, "label": ids % 100, **WORKLOADS["tokens"].draw(np.random.default_rng(number), len(ids))}
+        )
+        for content, table in (("tokens", tokens), ("text", _documents(number))):
+            for kind in ("jsonl", "parquet"):
+                (root / f"{content}-{kind}").mkdir(parents=True, exist_ok=True)
+            pq.write_table(table, root / f"{content}-parquet" / f"{number}.parquet", row_group_size=10_000)
+            lines = (json.dumps(row) + "\n" for batch in table.to_batches(1000) for row in batch.to_pylist())
+            (root / f"{content}-jsonl" / f"{number}.jsonl").write_text("".join(lines))
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(table["text"][:5000].to_pylist(), vocab_size=30_000, show_progress=False)
     tokenizer.save(str(root / "tokenizer.json"))
@@ -72,10 +79,15 @@ def _huggingface(files: list[str], out: Path, saved: bool = False) -> Callable[[
 def _samples_in(file: str):
     if file.endswith("jsonl"):
         with open(file, "rb") as lines:
-            yield from map(json.loads, lines)
+            yield from map(_with_array, map(json.loads, lines))
     else:
         for batch in pq.ParquetFile(file).iter_batches(8192):
-            yield from batch.to_pylist()
+            yield from map(_with_array, batch.to_pylist())
+
+
+def _with_array(sample: dict) -> dict:
+    """LitData stores an array far faster than a list."""
+    return {**sample, "tokens": np.array(sample["tokens"], np.uint16)} if "tokens" in sample else sample
 
 
 def _litdata(files: list[str], out: Path) -> Callable[[], int]:
@@ -135,24 +147,23 @@ def convert_table(rounds: int, files: Files) -> str:
     root = files.root / "raw"
     if not (root / "tokenizer.json").exists():
         _generate(root)
-    raw = {kind: sorted((root / kind).iterdir()) for kind in ("jsonl", "parquet")}
+    raw = {kind: sorted((root / kind).iterdir()) for kind in _KINDS}
     runs = {(name, kind): (name, raw[kind]) for kind in raw for name in WRITERS}
-    runs |= {(name, "one"): (name, raw["jsonl"][:1]) for name in _OTHERS}
-    runs["streamshard", "tenfold"] = ("streamshard", _copies(raw["jsonl"], root / "tenfold"))
+    runs |= {(name, "one"): (name, raw["text-jsonl"][:1]) for name in _OTHERS}
+    runs["streamshard", "tenfold"] = ("streamshard", _copies(raw["text-jsonl"], root / "tenfold"))
     results = defaultdict(list)
     for _ in range(rounds):
         for key, run in runs.items():
             results[key].append(_time(*run, root / "out"))
     seconds, memory, size = ({key: median(r[n] for r in values) for key, values in results.items()} for n in range(3))
 
-    def cells(name: str, kind: str) -> list[str]:
+    def cell(name: str, kind: str) -> str:
         fastest = min(seconds[peer, kind] for peer in list(WRITERS)[1:])
-        return [f"{seconds[name, kind]:.2f}", f"{fastest / seconds[name, kind]:.2f}"]
+        return f"{seconds[name, kind]:.2f} s ({fastest / seconds[name, kind]:.2f}), {size[name, kind] / 1e6:.0f} MB"
 
-    rows = [
-        [name, *cells(name, "jsonl"), *cells(name, "parquet"), f"{size[name, 'jsonl'] / 1e6:.0f}"] for name in WRITERS
-    ]
-    once, tenfold = ("streamshard", "jsonl"), ("streamshard", "tenfold")
+    header = ["writer", *(f"{kind}, {size_on_disk(root / kind) / 1e6:.0f} MB" for kind in _KINDS)]
+    rows = [[name, *(cell(name, kind) for kind in _KINDS)] for name in WRITERS]
+    once, tenfold = ("streamshard", "text-jsonl"), ("streamshard", "tenfold")
     facts = [
         [
             "tokenizing, over the tokenizer's own batch speed",
@@ -162,9 +173,8 @@ def convert_table(rounds: int, files: Files) -> str:
         ["peak memory of a worker, once / ten times", f"{memory[once]:.0f} / {memory[tenfold]:.0f} MiB"],
     ]
     return (
-        f"{_FILES * _DOCUMENTS:,} documents in {_FILES} files: {size_on_disk(root / 'jsonl') / 1e6:.0f} MB as JSON "
-        f"Lines. A ratio is speed over the fastest peer's. Rounds: {rounds}.\n\n"
-        f"{markdown_table(['writer', 'JSON Lines, s', 'ratio', 'Parquet, s', 'ratio', 'on disk, MB'], rows)}\n\n"
+        f"{_FILES * _DOCUMENTS:,} samples in {_FILES} files. Each cell has the time, the speed over the fastest "
+        f"peer's, and the size on disk. Rounds: {rounds}.\n\n{markdown_table(header, rows)}\n\n"
         f"{markdown_table(['streamshard', 'result'], facts)}"
     )
 

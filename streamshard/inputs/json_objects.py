@@ -27,6 +27,7 @@ from streamshard.inputs.parts import Chunk, Request
 
 # Arrow's parser recurses on the C stack. A line with fewer opening brackets than this cannot exhaust it.
 _HARMLESS_BRACKETS = 512
+_CACHED_BYTES = 256 << 10  # A piece that stays in the processor's cache.
 
 # Each key is a column with a cell for every line, so keys that are really data (ids, words) take quadratic memory.
 MAX_KEYS = 10_000
@@ -72,12 +73,8 @@ def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
     if _dangerously_deep(joined, texts):
         return None
     try:
-        if len(texts) > _TRIAL_LINES:
-            # If keys keep coming at the rate of the first lines, the table will have this many cells.
-            trial = joined.slice(0, pc.sum(pc.binary_length(texts[:_TRIAL_LINES])).as_py() + _TRIAL_LINES)
-            keys = _type_keys(pa.struct(_read_json(trial, None).schema))
-            if keys > _TRIAL_LINES // 8 and keys * len(texts) ** 2 // _TRIAL_LINES > _MAX_CELLS:
-                return None
+        if _keys_keep_coming(joined, texts):
+            return None
         table = _read_json(joined, None)
         guessed = pa.struct(table.schema)
         if table.num_rows != len(texts) or _type_depth(guessed) > MAX_DEPTH or _type_keys(guessed) > MAX_KEYS:
@@ -103,12 +100,26 @@ def _read_json(data: pa.Buffer, schema: pa.Schema | None) -> pa.Table:
     )
 
 
+def _keys_keep_coming(joined: pa.Buffer, texts: pa.StringArray) -> bool:
+    """Whether the table would be huge if keys came at the rate of the first lines. A short trial clears most files."""
+    if len(texts) <= _TRIAL_LINES:
+        return False
+    for lines in (_TRIAL_LINES // 16, _TRIAL_LINES):
+        trial = joined.slice(0, pc.sum(pc.binary_length(texts[:lines])).as_py() + lines)
+        keys = _type_keys(pa.struct(_read_json(trial, None).schema))
+        if keys <= lines // 8 or keys * len(texts) ** 2 // lines <= _MAX_CELLS:
+            return False
+    return True
+
+
 def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
     sizes = pc.binary_length(texts).to_numpy()
     if sizes.max() < _HARMLESS_BRACKETS:
         return False
     # "[" and "{" differ in one bit.
-    brackets = np.flatnonzero(np.frombuffer(joined, np.uint8) | 0x20 == ord("{"))
+    data = np.frombuffer(joined, np.uint8)
+    starts = range(0, len(data), _CACHED_BYTES)
+    brackets = np.concatenate([np.flatnonzero(data[n : n + _CACHED_BYTES] | 0x20 == ord("{")) + n for n in starts])
     counts = np.diff(np.searchsorted(brackets, np.cumsum(sizes + 1)), prepend=0)
     suspects = np.flatnonzero(counts >= _HARMLESS_BRACKETS)
     return any(_line_depth(texts[row].as_buffer().to_pybytes()) > MAX_DEPTH for row in suspects)

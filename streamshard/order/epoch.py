@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from streamshard.format.nested import Ints, spans
+from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of
 from streamshard.order.plan import Plan
 from streamshard.order.population import Population
@@ -25,8 +26,24 @@ class Share:
     steps: Ints
     sizes: Ints
     ids: Ints  # Of all the batches, end to end.
-    filler: frozenset[int]  # The steps whose one sample is filler.
-    last_id: int  # The pool's last sample on the tape, whose block the lane's next pool may need.
+    filler: NDArray[np.bool_]
+    last_ids: Ints  # The pool's last samples on the tape, whose blocks the lane's next pool may need.
+
+    def between(self, first: int, last: int) -> Share:
+        """Only the batches from the `first` up to the `last`."""
+        span = slice(self.sizes[:first].sum(), self.sizes[:last].sum())
+        return self._only(span, self.steps[first:last], self.sizes[first:last])
+
+    def without(self, lost: NDArray[np.bool_], spare: int) -> tuple[Share, NDArray[np.bool_]]:
+        """Less some samples, and which places are left. A batch that loses all gets `spare` as filler in its first."""
+        firsts = offsets_of(self.sizes)[:-1]
+        sizes, kept = np.add.reduceat(~lost, firsts, dtype=np.int64), ~lost
+        kept[firsts[sizes == 0]] = True
+        share = replace(self, ids=np.where(lost, spare, self.ids), filler=self.filler | lost)
+        return share._only(kept, self.steps, np.maximum(sizes, 1)), kept
+
+    def _only(self, chosen: slice | NDArray[np.bool_], steps: Ints, sizes: Ints) -> Share:
+        return replace(self, steps=steps, sizes=sizes, ids=self.ids[chosen], filler=self.filler[chosen])
 
 
 class Epoch:
@@ -39,6 +56,7 @@ class Epoch:
         self.first_step = sum(leg.steps for leg in legs)
         key = key_of(settings.seed, number)
         tape: Tape = RunTape(population, key_of(key, "tape"), settings.shuffle)
+        self.whole_tape = tape
         for leg in legs:
             tape = Remainder(Plan(tape, settings, leg.layout, key), leg.steps)
             key = key_of(key, "leg")
@@ -81,14 +99,14 @@ class Epoch:
             real, sizes = real[wanted], (pool.ends - pool.starts)[wanted]
             ids = pool.ids[spans(pool.starts[wanted], sizes)]
             # Filler comes only in the last step, and there after all real batches.
-            filler = real[sizes == 0].tolist()
-            if filler:
-                ids = np.concatenate([ids, np.repeat(plan.tape.read(0, 1), len(filler))])
+            filler = np.repeat(sizes == 0, np.maximum(sizes, 1))
+            if filler.any():
+                ids = np.concatenate([ids, np.repeat(plan.tape.read(0, 1), filler.sum())])
             end = max(1, plan.start_of(number + 1))
-            yield Share(real, np.maximum(sizes, 1), ids, frozenset(filler), int(plan.tape.read(end - 1, end)[0]))
+            yield Share(real, np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
 
     def ids(self, step: int, rank: int) -> Ints:
         """One batch, with -1 for filler."""
         steps = range(step, step + 1)
         share = next(self.shares(steps, rank, self.lanes(steps, rank)[0]))
-        return np.array([-1]) if share.filler else share.ids
+        return np.where(share.filler, -1, share.ids)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.reading.stored import Stored
-
-T = TypeVar("T")
 
 
 class Catalog:
@@ -29,14 +26,12 @@ class Catalog:
     def blocks_of(self, ids: Ints) -> Ints:
         return np.searchsorted(self.first_samples, ids, "right") - 1
 
-    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], T]) -> list[T]:
+    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None]) -> None:
         """`use(number, samples)` for each of these blocks, which are in rising order."""
 
-        def renumbered(first: int, number: int, rows: pa.Array) -> T:
-            return use(first + number, rows)
+        def renumbered(first: int, number: int, rows: pa.Array) -> None:
+            use(first + number, rows)
 
         pieces = np.split(numbers, np.searchsorted(numbers, self.part_blocks[1:-1]))
-        results = []
         for part, first, piece in zip(self.parts, self.part_blocks.tolist(), pieces, strict=False):
-            results += part.blocks(piece - first, functools.partial(renumbered, first))
-        return results
+            part.blocks(piece - first, functools.partial(renumbered, first))

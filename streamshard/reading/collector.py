@@ -21,7 +21,7 @@ class Collector:
     def __init__(self, rows: int) -> None:
         self._rows = rows
         self._flat: NDArray[Any] | None = None
-        self._size = 0
+        self._size = self._added = 0
         self._rest: list[Any] = []  # Each block's objects, or the shapes of its samples.
         self._valid: list[NDArray[np.bool_]] = []
 
@@ -33,6 +33,7 @@ class Collector:
         if column.valid is not None:
             self._valid.append(column.valid)
         if isinstance(column, Dense):
+            self._added += len(column.array)
             self._shape = column.array.shape[1:]
             self._append(column.array.ravel(), column.array.size // len(column.array) * self._rows)
         else:
@@ -45,7 +46,7 @@ class Collector:
             return Blobs(np.concatenate(self._rest)) if self._kind is Blobs else Objects(pa.concat_arrays(self._rest))
         valid = np.concatenate(self._valid) if self._valid else None
         if self._kind is Dense:
-            return Dense(self._flat.reshape(self._rows, *self._shape), valid)
+            return Dense(self._flat[: self._size].reshape(self._added, *self._shape), valid)
         shapes = np.concatenate(self._rest)
         sizes = shapes.prod(1)
         # With room after the last sample, every sample starts a window as wide as the widest.

@@ -38,7 +38,7 @@ class Samples:
 def load(
     catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int]
 ) -> tuple[Samples, Ints]:
-    """The samples with these ids, and the row of each id among them.
+    """The samples with these ids, and the row of each id among them, which is negative if it was skipped as damaged.
 
     Blocks in `held` are not fetched again. Afterwards it has those of its own and of the new blocks that `keep` names.
     """
@@ -74,6 +74,7 @@ def load(
         del held[number]
     catalog.blocks(missing, decode)
     # The blocks lie in the columns in the order in which they arrived.
-    new_starts = np.empty_like(starts)
+    new_starts = np.full_like(starts, -len(wanted))
     new_starts[arrived] = offsets_of(counts[arrived])[:-1]
-    return Samples(fields, [collector.column() for collector in collectors]), spans(new_starts, counts)[rows]
+    columns = [collector.column() for collector in collectors if arrived]
+    return Samples(fields, columns), spans(new_starts, counts)[rows]

@@ -27,14 +27,16 @@ from streamshard.reading.views.split import Split
 from streamshard.reading.views.view import Draw, Rule, View
 from streamshard.reading.views.weighted import Weighted
 from streamshard.reading.views.where import Where
-from streamshard.storage.store import Url
+from streamshard.storage.store import Store, Url
+from streamshard.writing.publish import read_manifest
 
 _ITERATION_BYTES = 4 << 20
 
 
 def open(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> Source:
     """Opens the dataset at a path or URL. This reads its manifest and nothing else."""
-    return Source(View(stored=Stored.open(url, storage_options)))
+    store = Store(url, storage_options)
+    return Source(View(stored=Stored(store, read_manifest(store))))
 
 
 class Identity(NamedTuple):
@@ -167,7 +169,11 @@ class Source:
         return len(shards) == len(known) and all(map(operator.contains, known, shards))
 
     def version(self, shards: tuple[int, ...]) -> Source:
-        return Source(self.view.version(iter(shards)), self._names, self.is_mix)
+        return Source(self.view.over(map(Stored.version, self.view.parts, shards)), self._names, self.is_mix)
+
+    def skipping_damage(self) -> Source:
+        parts = (Stored(part.store, part.manifest, lenient=True) for part in self.view.parts)
+        return Source(self.view.over(parts), self._names, self.is_mix)
 
     def _then(self, rule: Rule) -> Source:
         return Source(View([self.view], rule), self._names, self.is_mix)

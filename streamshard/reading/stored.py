@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,36 +15,30 @@ from numpy.typing import NDArray
 from streamshard.errors import CorruptDataError, SettingsError
 from streamshard.format import block, manifest, shard
 from streamshard.format.indexing import MAX_LENGTH
+from streamshard.format.indexing import lengths as lengths_of
 from streamshard.format.nested import Ints, offsets_of, pick, spans
 from streamshard.format.schema import concat
 from streamshard.order.members import Costs, Index
 from streamshard.order.settings import Measure
 from streamshard.storage.ranges import Range, read_ranges
-from streamshard.storage.store import Store, Url
-from streamshard.writing.publish import read_manifest
+from streamshard.storage.store import Store
 
-T = TypeVar("T")
 _KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
 
 
 class Stored:
-    """Keeps the manifest that it opened, whatever is published later."""
+    """Keeps the manifest that it opened, whatever is published later. If `lenient`, it passes over damaged blocks."""
 
-    def __init__(self, store: Store, contents: manifest.Manifest) -> None:
-        self.store, self.manifest = store, contents
+    def __init__(self, store: Store, contents: manifest.Manifest, lenient: bool = False) -> None:
+        self.store, self.manifest, self.lenient = store, contents, lenient
         width = max([1, *(one.length_width for one in contents.shards)])
         self._lengths = np.zeros(contents.samples if contents.samples <= _KEPT_LENGTHS else 0, f"u{width}")
         self._read = np.zeros(len(contents.blocks), bool)
         self._all_read = False
 
-    @classmethod
-    def open(cls, url: Url, storage_options: Mapping[str, Any] | None = None) -> Stored:
-        store = Store(url, storage_options)
-        return cls(store, read_manifest(store))
-
     def version(self, shards: int) -> Stored:
         """The samples as they were before later appends, with today's fields."""
-        return Stored(self.store, replace(self.manifest, shards=self.manifest.shards[:shards]))
+        return Stored(self.store, replace(self.manifest, shards=self.manifest.shards[:shards]), self.lenient)
 
     @property
     def index(self) -> Index:
@@ -66,22 +60,24 @@ class Stored:
 
         def decode(position: int, frame: memoryview) -> pa.Array:
             column, count = columns[position], contents.shards[position].samples
-            with self._naming(ranges[position]):
-                return pick(block.decode(frame, column.raw_size, column.checksum, count), ("value",))
+            return pick(block.decode(frame, column.raw_size, column.checksum, count), ("value",))
 
         return concat(read_ranges(self.store, ranges, decode))
 
-    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], T]) -> list[T]:
+    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None]) -> None:
         """`use(number, samples)` for each of these blocks, which are in rising order, on several threads."""
-        ranges, records = self.addresses(numbers), self.manifest.blocks[numbers].tolist()
+        records = self.manifest.blocks[numbers].tolist()
 
-        def decode(position: int, frame: memoryview) -> T:
+        def decode(position: int, frame: memoryview) -> None:
             count, _, raw_size, checksum, _ = records[position]
-            with self._naming(ranges[position]):
-                rows = block.decode(frame, raw_size, checksum, count)
-            return use(int(numbers[position]), rows)
+            use(int(numbers[position]), block.decode(frame, raw_size, checksum, count))
 
-        return read_ranges(self.store, ranges, decode)
+        def skip(position: int, error: CorruptDataError) -> None:
+            first, end = self.manifest.first_samples[numbers[position] :][:2]
+            self.store.count("damaged_blocks")
+            warnings.warn(f"Skipping samples {first:,} to {end - 1:,}, which are damaged: {error}", stacklevel=1)
+
+        read_ranges(self.store, self.addresses(numbers), decode, damaged=skip if self.lenient else None)
 
     def addresses(self, numbers: Ints) -> list[Range]:
         shards, firsts = self._shards_of(numbers)
@@ -118,12 +114,22 @@ class Stored:
         ranges = self._ranges(shards[stored], starts[stored], (widths * records["count"] + 4)[stored])
 
         def decode(position: int, data: memoryview) -> NDArray[Any]:
-            with self._naming(ranges[position]):
-                return shard.decode_lengths(data, widths[stored[position]], int(records["checksum"][stored[position]]))
+            return shard.decode_lengths(data, widths[stored[position]], int(records["checksum"][stored[position]]))
 
-        read = iter(read_ranges(self.store, ranges, decode, gap=4096))
+        def recover(position: int, error: CorruptDataError) -> NDArray[Any]:
+            return self._lengths_without_index(int(numbers[stored[position]]), error)
+
+        read = iter(read_ranges(self.store, ranges, decode, 4096, recover if self.lenient else None))
         parts = [next(read) if w else np.ones(n, np.uint8) for w, n in zip(widths, records["count"], strict=True)]
         return np.concatenate([np.zeros(0, np.uint8), *parts])
+
+    def _lengths_without_index(self, number: int, error: CorruptDataError) -> NDArray[Any]:
+        """From the block itself. If that is damaged too, equal shares of its total, so that the ranks still agree."""
+        warnings.warn(f"Measuring a block's lengths again, since its index is damaged: {error}", stacklevel=1)
+        count, *_, total = self.manifest.blocks[number].tolist()
+        found = [np.array([total // count + (n < total % count) for n in range(count)])]
+        self.blocks(np.array([number]), lambda _, rows: found.append(lengths_of(rows, self.manifest.indexing, False)))
+        return found[-1].astype(np.uint64)
 
     @functools.cached_property
     def _block_offsets(self) -> Ints:
@@ -137,11 +143,3 @@ class Stored:
     def _ranges(self, shards: Ints, starts: Ints, sizes: NDArray[Any]) -> list[Range]:
         names = (self.manifest.shards[number].name for number in shards.tolist())
         return list(map(Range, names, starts.tolist(), (starts + sizes).tolist()))
-
-    @contextlib.contextmanager
-    def _naming(self, place: Range) -> Iterator[None]:
-        try:
-            yield
-        except CorruptDataError as error:
-            reason = f"{error.reason}. Restore the shard from a copy, or convert again."
-            raise CorruptDataError(reason, shard=self.store.url_of(place.name), offset=place.start) from None

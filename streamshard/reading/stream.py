@@ -11,15 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from streamshard.errors import CorruptDataError
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.epoch import Epoch, Lane, Share
+from streamshard.order.runs import spread
 from streamshard.reading.batch import Padding, Step, Window
 from streamshard.reading.fields import LARGE_SAMPLE
-from streamshard.reading.samples import Held, load
+from streamshard.reading.samples import Held, Samples, load
 from streamshard.reading.source import Source
 from streamshard.storage import ranges
 
 _LOADERS = 2
+_SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
 _WINDOW_BYTES = 16 << 20
 _WHOLE_POOL_BYTES = 512 << 20
 
@@ -74,25 +77,43 @@ def _windows(
     held: Held = {}
     catalog = source.catalog
     for share in epoch.shares(steps, rank, lane):
-        offsets = offsets_of(share.sizes)
         cuts = _window_cuts(share, epoch.plan.tape.population.sample_bytes)
-        keep_until = {int(catalog.blocks_of(np.array(share.last_id))): len(share.ids) + 1}
+        keep_until = dict.fromkeys(np.unique(catalog.blocks_of(share.last_ids)).tolist(), len(share.ids) + 1)
         if len(cuts) > 2:
             keep_until = dict(zip(catalog.blocks_of(share.ids).tolist(), itertools.count(1))) | keep_until
-        for first, last in itertools.pairwise(cuts):
-            start, end = offsets[first], offsets[last]
+        for (first, last), end in zip(itertools.pairwise(cuts), offsets_of(share.sizes)[cuts[1:]], strict=True):
             keep = {block for block, until in keep_until.items() if until > end}
-            samples, rows = load(catalog, source.fields, share.ids[start:end], held, keep)
-            filler = np.repeat(np.isin(share.steps[first:last], list(share.filler)), share.sizes[first:last])
-            marks: dict[str, Any] = {}
-            if delivery.with_ids:
-                sources, ids = epoch.plan.tape.population.locate(share.ids[start:end])
-                marks = dict(zip(delivery.marks(source), (np.where(filler, -1, ids), sources), strict=False))
-            if epoch.plan.has_filler:
-                marks["_filler"] = filler
-            window = Window(samples, delivery.pad, marks)
-            yield _steps(window, rows, share.steps[first:last], offsets[first : last + 1] - start)
-            del samples, rows, window
+            yield _load_window(source, epoch, share.between(first, last), delivery, held, keep)
+
+
+def _load_window(
+    source: Source, epoch: Epoch, share: Share, delivery: Delivery, held: Held, keep: set[int]
+) -> Iterator[Step]:
+    samples, rows = load(source.catalog, source.fields, share.ids, held, keep)
+    if (lost := rows < 0).any():
+        spare = int(share.ids[rows.argmax()])
+        if lost.all():
+            spare, samples = _any_whole_sample(source, epoch)
+        share, kept = share.without(lost, spare)
+        rows = np.where(lost, max(0, rows.max()), rows)[kept]
+    marks: dict[str, Any] = {}
+    if delivery.with_ids:
+        sources, ids = epoch.plan.tape.population.locate(share.ids)
+        marks = dict(zip(delivery.marks(source), (np.where(share.filler, -1, ids), sources), strict=False))
+    if epoch.plan.has_filler or source.view.parts[0].lenient:
+        marks["_filler"] = share.filler
+    return _steps(Window(samples, delivery.pad, marks), rows, share.steps, offsets_of(share.sizes))
+
+
+def _any_whole_sample(source: Source, epoch: Epoch) -> tuple[int, Samples]:
+    tape = epoch.whole_tape
+    for position in spread(0, min(tape.size, _SEARCHED)).tolist():
+        position = position * tape.size // min(tape.size, _SEARCHED)
+        ids = tape.read(position, position + 1)
+        samples, rows = load(source.catalog, source.fields, ids, {}, ())
+        if rows[0] >= 0:
+            return int(ids[0]), samples
+    raise CorruptDataError(f"Next to nothing in {source!r} can be read. Run streamshard verify on it.")
 
 
 def _window_cuts(share: Share, sample_bytes: int) -> list[int]:

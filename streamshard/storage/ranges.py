@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple, TypeVar
 
+from streamshard.errors import CorruptDataError
 from streamshard.storage.store import Store
 
 T = TypeVar("T")
 REMOTE_THREADS = 32
 _LOCAL_THREADS = max(1, min(4, (os.cpu_count() or 1) - 1))
 _LARGEST_REQUEST = 2 << 20
+_FETCHES = 6
 
 # Set by a reader that works ahead of need, so that it can call off requests that have not started.
 cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
@@ -26,15 +28,42 @@ class Range(NamedTuple):
     end: int
 
 
-def read_ranges(store: Store, ranges: Sequence[Range], use: Callable[[int, memoryview], T], gap: int = 0) -> list[T]:
-    """`use(position, data)` for each range, as soon as it arrives. Ranges up to `gap` apart share a request."""
+def read_ranges(
+    store: Store,
+    ranges: Sequence[Range],
+    use: Callable[[int, memoryview], T],
+    gap: int = 0,
+    damaged: Callable[[int, CorruptDataError], T] | None = None,
+) -> list[T]:
+    """`use(position, data)` for each range, as soon as it arrives. Ranges up to `gap` apart share a request.
+
+    `use` checks the bytes, and raises `CorruptDataError` before it has any effect. The range is then fetched again by
+    itself. If it stays bad, the error is raised with its place, or `damaged` gives the result instead.
+    """
     results: list[Any] = [None] * len(ranges)
 
     def request(positions: range) -> None:
         name, start, _ = ranges[positions[0]]
-        data = memoryview(store.read_range(name, start, ranges[positions[-1]].end))
+        try:
+            data = memoryview(store.read_range(name, start, ranges[positions[-1]].end))
+        except CorruptDataError:
+            data = None
         for position in positions:
-            results[position] = use(position, data[ranges[position].start - start : ranges[position].end - start])
+            _, first, end = ranges[position]
+            results[position] = settle(position, data and data[first - start : end - start])
+
+    def settle(position: int, data: memoryview | None) -> T:
+        place = ranges[position]
+        for _ in range(2 if store.local else _FETCHES):
+            try:
+                return use(position, data or memoryview(store.read_range(*place)))
+            except CorruptDataError as error:
+                reason, data = error.reason, None
+        advice = "Restore the shard from a copy, or convert again."
+        failure = CorruptDataError(f"{reason}. {advice}", shard=store.url_of(place.name), offset=place.start)
+        if damaged is None:
+            raise failure
+        return damaged(position, failure)
 
     _run_all(request, _join(ranges, gap), _LOCAL_THREADS if store.local else REMOTE_THREADS)
     return results

@@ -16,6 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from streamshard.errors import CorruptDataError, ExistsError, NotFoundError, StorageError, StreamshardError
 
 Url = str | os.PathLike[str]
+COUNTERS = ("requests", "bytes_fetched", "retries", "cache_hits", "cache_misses", "damaged_blocks")
 
 
 class Entry(NamedTuple):
@@ -29,6 +30,7 @@ class Store:
     def __init__(self, url: Url, storage_options: Mapping[str, Any] | None = None) -> None:
         self._given = self.url = os.fspath(url).rstrip("/") or "/"
         self._options = dict(storage_options or {})
+        self.counters = dict.fromkeys(COUNTERS, 0)
         self._opened: tuple[int, Any, str] | None = None
         with self._errors(""):
             files, root = self._open()
@@ -38,6 +40,9 @@ class Store:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": None}
+
+    def count(self, counter: str, amount: int = 1) -> None:
+        self.counters[counter] += amount
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url

@@ -59,6 +59,7 @@ class Dataset(IterableDataset[Any]):
         world_size: int | None = None,
         virtual_ranks: int | None = None,
         with_ids: bool = False,
+        on_corrupt: str = "stop",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         # A spawned worker has no process group, so the rank is settled here.
@@ -92,7 +93,9 @@ class Dataset(IterableDataset[Any]):
         self._delivery = Delivery(Padding(pad), bool(with_ids))
         marks = [*self._delivery.marks(source), "_filler"]
         check_batching(source.fields, self._delivery.pad, marks, bool(self.finish.sample_transforms))
-        self.run = Run(source, settings, layout)
+        if on_corrupt not in ("stop", "skip"):
+            raise SettingsError(f'on_corrupt must be "stop" or "skip", not {on_corrupt!r}.')
+        self.run = Run(source.skipping_damage() if on_corrupt == "skip" else source, settings, layout)
         self.run.warn_about_waste()
         self.progress = Progress()
         self.shown = self.progress  # Whose epoch `len`, `ids` and `state_dict` speak of: its own, or a Loader's.

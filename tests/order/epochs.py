@@ -58,8 +58,9 @@ def batches_of(epoch, rank, stop=None):
     batches = {}
     for lane in set(epoch.lanes(steps, rank)):
         for share in epoch.shares(steps, rank, lane):
-            for step, ids in zip(share.steps.tolist(), np.split(share.ids, np.cumsum(share.sizes)[:-1]), strict=True):
+            marked = np.where(share.filler, -1, share.ids)
+            for step, ids in zip(share.steps.tolist(), np.split(marked, np.cumsum(share.sizes)[:-1]), strict=True):
                 assert step not in batches
-                batches[step] = [-1] if step in share.filler else ids.tolist()
+                batches[step] = ids.tolist()
     assert sorted(batches) == list(steps)
     return [batches[step] for step in steps]

@@ -85,11 +85,11 @@ class View:
                 digest.update(b"-" if array is None else np.ascontiguousarray(array, "<i8").data)
         return b"" if whole else digest.digest()[:12]
 
-    def version(self, shards: Iterator[int]) -> View:
-        """The same view of earlier versions, given by the shard count of each part."""
+    def over(self, parts: Iterator[Stored]) -> View:
+        """The same view of other parts, such as earlier versions."""
         if self.rule is None:
-            return View(stored=self.parts[0].version(next(shards)))
-        parents = [parent.version(shards) for parent in self.parents]
+            return View(stored=next(parts))
+        parents = [parent.over(parts) for parent in self.parents]
         return View(parents, self.rule.before_append(parents))
 
     def _populate(self, draw: Draw) -> Population:

@@ -1,11 +1,7 @@
 """Settings and fixtures for every test. Nothing here reaches beyond loopback."""
 
 import os
-import socket
-import subprocess
 import sys
-import time
-import urllib.request
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +10,9 @@ from typing import Any
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.faults import FaultProxy
+from tests.servers import BUCKET, s3_server
 
 # Set on import, so that workers, ranks and commands inherit them, and no test finds the developer's own credentials.
 os.environ.update(
@@ -33,8 +32,6 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
-
-BUCKET = "streamshard-tests"
 
 
 @dataclass(frozen=True)
@@ -58,31 +55,9 @@ def shared_data() -> Path:
 
 @pytest.fixture(scope="session")
 def s3_endpoint(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    """A moto server with one bucket. It has its own process, since tests fork and a server thread would not survive."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    endpoint = f"http://127.0.0.1:{port}"
-    log = tmp_path_factory.mktemp("moto") / "server.log"
-    with log.open("wb") as output:
-        server = subprocess.Popen(
-            [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], stdout=output, stderr=output
-        )
-    try:
-        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        deadline = time.monotonic() + 60
-        while True:
-            try:
-                without_proxy.open(urllib.request.Request(f"{endpoint}/{BUCKET}", method="PUT"), timeout=30).close()
-                break
-            except OSError as error:
-                if server.poll() is not None or time.monotonic() > deadline:
-                    pytest.fail(f"moto did not start ({error}):\n{log.read_text()}")
-                time.sleep(0.1)
+    """moto, or SeaweedFS where STREAMSHARD_TEST_SEAWEEDFS names its program."""
+    with s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
         yield endpoint
-    finally:
-        server.kill()
-        server.wait()
 
 
 @pytest.fixture
@@ -91,3 +66,22 @@ def s3(s3_endpoint: str) -> S3:
         url=f"s3://{BUCKET}/{uuid.uuid4().hex}",
         options={"key": "testing", "secret": "testing", "endpoint_url": s3_endpoint},
     )
+
+
+@pytest.fixture(scope="session")
+def proxy_process(s3_endpoint: str) -> Iterator[FaultProxy]:
+    with FaultProxy(s3_endpoint) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxy(proxy_process: FaultProxy) -> FaultProxy:
+    """The fault proxy in front of the S3 server, with no faults set."""
+    proxy_process.set()
+    return proxy_process
+
+
+@pytest.fixture
+def proxied(s3: S3, proxy: FaultProxy) -> S3:
+    """The prefix of `s3`, reached through `proxy`."""
+    return S3(s3.url, {**s3.options, "endpoint_url": proxy.endpoint})

@@ -1,0 +1,164 @@
+"""The cache's account of its entries, which lets any process make room without listing the folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import struct
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_PAGE = 4096
+OVERHEAD = 2 * _PAGE  # The first page of the folder, and of the ledger.
+_PER_ENTRY = 192  # A name in the folder and a record in the ledger.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}")
+_HEAD = struct.Struct("<QQQ8x")
+_RECORD = struct.Struct("<16sQqI")
+_CHECKED = 4
+_SLOT = _RECORD.size + _CHECKED
+_PATIENCE = 5.0
+
+
+class Record(NamedTuple):
+    key: bytes
+    size: int
+    written: int  # The file's time in nanoseconds, which tells it from a later file of the same name.
+    owner: int
+
+
+class OutdatedError(Exception):
+    """The ledger is damaged, or the folder was changed behind its back."""
+
+
+def charge(size: int) -> int:
+    """What an entry takes up on disk."""
+    return -(-size // _PAGE) * _PAGE + _PER_ENTRY
+
+
+class Ledger:
+    """A head with the totals, then a record for each entry. `hand` goes round the records in search of room.
+
+    The head is blank during a change, so whoever follows a killed process counts the folder again. An entry that was
+    deleted from outside is still charged for until the hand meets it, which errs on the safe side.
+    """
+
+    def __init__(self, folder: str, descriptor: int) -> None:
+        self._folder, self._file = folder, descriptor
+        self.used = self.count = self.hand = 0
+
+    def begin(self) -> None:
+        try:
+            self.used, self.count, self.hand = _HEAD.unpack(self._read(0, _HEAD.size))
+            if os.fstat(self._file).st_size != (1 + self.count) * _SLOT:
+                raise OutdatedError
+        except OutdatedError:
+            self.recount()
+        self._write(0, bytes(_SLOT))
+
+    def commit(self) -> None:
+        self._write(0, _sealed(_HEAD.pack(self.used, self.count, self.hand)))
+
+    def recount(self) -> None:
+        records = []
+        with os.scandir(self._folder) as files:
+            for file in files:
+                with contextlib.suppress(FileNotFoundError):
+                    if _ENTRY_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+                        status = file.stat()
+                        records.append(Record(bytes.fromhex(file.name), status.st_size, status.st_mtime_ns, 0))
+        records.sort(key=lambda record: record.written)
+        self.used, self.count, self.hand = sum(charge(record.size) for record in records), len(records), 0
+        self._write(0, bytes(_SLOT) + b"".join(_sealed(_RECORD.pack(*record)) for record in records))
+        os.ftruncate(self._file, (1 + self.count) * _SLOT)
+
+    def add(self, record: Record) -> None:
+        self._write(1 + self.count, _sealed(_RECORD.pack(*record)))
+        self.used, self.count = self.used + charge(record.size), self.count + 1
+
+    def advance(self) -> tuple[Record, int]:
+        """Moves the hand past one entry, and gives it with the time of its last use."""
+        self.hand = self.hand + 1 if self.hand < self.count else 1
+        record = Record(*_RECORD.unpack(self._read(self.hand, _RECORD.size)))
+        try:
+            status = os.lstat(f"{self._folder}/{record.key.hex()}")
+        except FileNotFoundError:
+            raise OutdatedError from None
+        if status.st_mtime_ns != record.written:
+            raise OutdatedError
+        return record, status.st_atime_ns
+
+    def evict(self, record: Record) -> None:
+        """Removes the entry that `advance` just gave. The newest record takes its place, behind the hand."""
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self._folder}/{record.key.hex()}")
+        self._write(self.hand, _sealed(self._read(self.count, _RECORD.size)))
+        self.used, self.count = self.used - charge(record.size), self.count - 1
+        os.ftruncate(self._file, (1 + self.count) * _SLOT)
+
+    @property
+    def is_deleted(self) -> bool:
+        """If so, its lock keeps nobody out any more."""
+        return os.fstat(self._file).st_nlink == 0
+
+    def _read(self, slot: int, size: int) -> bytes:
+        data = os.pread(self._file, _SLOT, slot * _SLOT)
+        if data != _sealed(data[:size]):
+            raise OutdatedError
+        return data[:size]
+
+    def _write(self, slot: int, data: bytes) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._file, data[done:], slot * _SLOT + done)
+
+
+def _sealed(data: bytes) -> bytes:
+    return data.ljust(_RECORD.size, b"\0") + zlib.crc32(data).to_bytes(_CHECKED, "little")
+
+
+class _Turn:
+    """A POSIX lock belongs to the whole process, so its threads take turns."""
+
+    lock = threading.Lock()
+
+    @classmethod
+    def renew(cls) -> None:
+        cls.lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Turn.renew)
+
+
+@contextlib.contextmanager
+def locked(folder: str) -> Iterator[Ledger]:
+    """The folder's ledger, for this thread alone. The lock dies with its process, and a fork does not inherit it."""
+    deadline = time.monotonic() + _PATIENCE
+    with _Turn.lock:
+        os.makedirs(folder, exist_ok=True)
+        descriptor = os.open(f"{folder}/ledger", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            _lock(descriptor, deadline)
+            ledger = Ledger(folder, descriptor)
+            if ledger.is_deleted:
+                raise FileNotFoundError(folder)
+            ledger.begin()
+            yield ledger
+            ledger.commit()
+        finally:
+            os.close(descriptor)
+
+
+def _lock(descriptor: int, deadline: float) -> None:
+    """Polls, so that a suspended job cannot hold up the others for good."""
+    while True:
+        try:
+            return os.lockf(descriptor, os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() > deadline:
+                raise TimeoutError("another process keeps it locked") from None
+            time.sleep(0.001)

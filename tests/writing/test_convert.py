@@ -187,7 +187,7 @@ def test_keep_and_drop_choose_the_fields(raw, out, options, fields):
         ({"eos": True}, "--tokenizer"),
         ({"tokenizer": "bytes", "text": "label"}, "not text"),
         ({"tokenizer": "./missing.json"}, "missing.json"),
-        ({"format": "docx"}, "--format jsonl"),
+        ({"format": "docx"}, "--format arrow.*jsonl"),
     ],
 )
 def test_options_that_cannot_work_are_refused(raw, out, options, message):
@@ -258,3 +258,13 @@ def test_inputs_and_output_may_be_remote(s3, raw, tmp_path):
     filesystem.pipe_file(f"{s3.url}/b.parquet", (tmp_path / "b.parquet").read_bytes())
     ss.convert([f"{s3.url}/lines", f"{s3.url}/*.parquet", raw], f"{s3.url}/out", storage_options=s3.options)
     assert stored(f"{s3.url}/out", storage_options=s3.options) == ROWS + ROWS[::-1] + ROWS
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize("order", [1, -1])
+def test_codes_in_one_csv_file_keep_the_column_text_in_all(tmp_path, out, order, transform):
+    (tmp_path / "a.csv").write_text("id,n,text\n1,1,1.50\n2,2,2\n")
+    (tmp_path / "b.csv").write_text("id,n,text\n007,3,3\n")
+    ss.convert([tmp_path / "a.csv", tmp_path / "b.csv"][::order], out, transform, tokenizer="bytes")
+    stored = {(one["id"], one["n"], bytes(one["tokens"].tolist())) for one in ss.open(out)}
+    assert stored == {("1", 1, b"1.50"), ("2", 2, b"2"), ("007", 3, b"3")}

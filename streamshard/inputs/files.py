@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 import tempfile
+import traceback
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,10 @@ import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from streamshard.errors import InputError, StorageError, StreamshardError
+from streamshard.inputs.remote_file import RemoteFile
+from streamshard.storage.failures import Failure, NoBucketError, classify
+from streamshard.storage.redaction import shown
+from streamshard.storage.remote import Remote
 
 MAX_WHOLE_BYTES = 1 << 30  # of what is held in memory as one sample
 _CONCURRENT_READS = 32
@@ -61,7 +66,7 @@ class File:
     """One input file. It holds no connection, so it can be sent to another process."""
 
     name: str  # as messages show it
-    url: str
+    url: str = field(repr=False)
     size: int
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     version: str = ""  # its time or ETag, which changes when the file does
@@ -91,7 +96,7 @@ class Stream:
             return bytes(self._content.read(size))
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             # The decompressors raise OSError too, but only the storage's has an error number.
-            if self.compression is None or getattr(error, "errno", None):
+            if self.compression is None or getattr(error, "errno", None) or isinstance(error, StreamshardError):
                 raise
             reason = f"the {self.compression} data is damaged or cut short ({error}). Fetch or write the file again."
             raise InputError(reason, file=self._file.name) from error
@@ -100,9 +105,29 @@ class Stream:
 @contextmanager
 def opened(file: File) -> Iterator[Stream]:
     with _reaching(file.name):
-        filesystem, path = fsspec.core.url_to_fs(file.url, **file.storage_options)
-        with filesystem.open(path, "rb", cache_type="none") as raw:
+        raw = _raw(file)
+    try:
+        with raw:
             yield Stream(file, raw)
+    except Exception as error:
+        # The caller's own errors pass through here too, and say nothing about the storage.
+        frames = traceback.walk_tb(error.__traceback__)
+        if not isinstance(error, OSError) and not any(isinstance(f.f_locals.get("self"), type(raw)) for f, _ in frames):
+            raise
+        with _reaching(file.name):
+            raise
+
+
+def _raw(file: File) -> Any:
+    def plainly(filesystem: Any, path: str) -> Any:
+        return filesystem.open(path, "rb", cache_type="none")
+
+    if not _is_remote(file.url):
+        return plainly(*fsspec.core.url_to_fs(file.url))
+    remote = Remote(file.url, file.storage_options)
+    if remote.backend.direct:
+        return remote.call("", plainly)
+    return RemoteFile(remote, file.name, file.size, file.version)
 
 
 @contextmanager
@@ -146,20 +171,15 @@ def read_whole(files: Sequence[File]) -> list[bytes]:
     # Files inside one archive share its position.
     if len(files) > 1 and _is_remote(files[0].url) and "::" not in files[0].url:
         with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
-            # fsspec keeps a filesystem for each thread that asks, so all of them use this one's.
-            return list(pool.map(_whole, files, [_located(file) for file in files]))
-    return [_whole(file, _located(file) if _is_remote(file.url) else None) for file in files]
+            return list(pool.map(_whole, files))
+    return [_whole(file) for file in files]
 
 
-def _located(file: File) -> Any:
+def _whole(file: File) -> bytes:
     with _reaching(file.name):
-        return fsspec.core.url_to_fs(file.url, **file.storage_options)
-
-
-def _whole(file: File, remote: tuple[Any, str] | None) -> bytes:
-    with _reaching(file.name):
-        if remote:
-            content = bytes(remote[0].cat_file(remote[1]))
+        if _is_remote(file.url):
+            with _raw(file) as raw:
+                content = bytes(raw.read())
         else:
             with open(file.url, "rb", buffering=0) as raw:
                 content = raw.readall()
@@ -177,38 +197,58 @@ def head(file: File) -> bytes:
 def find(name: str, storage_options: Mapping[str, Any] | None = None, output: str | None = None) -> list[File]:
     """The files that a file name, a folder or a glob stands for, sorted by name, less those inside `output`."""
     options = options_for(name, storage_options)
-    with _reaching(name):
-        filesystem, path = fsspec.core.url_to_fs(name, **options)
-        # A listing cached by an earlier call would miss new files and give old sizes.
-        filesystem.invalidate_cache()
-        # A name that exists is taken as it is, so that "data[1].jsonl" needs no escaping.
-        if filesystem.isfile(path):
-            return [_file(filesystem, name, name if _is_remote(name) else path, path, {}, options)]
-        if filesystem.isdir(path):
-            found = _inside(filesystem, path)
+    with _reaching(shown(name)):
+        if _is_remote(name):
+            files = Remote(name, options).call("", functools.partial(_find, name, options, output))
         else:
-            found = {}
-            hidden_too = path.rsplit("/", 1)[-1].startswith(".")
-            for match, details in filesystem.glob(path, detail=True).items():
-                if match.rsplit("/", 1)[-1].startswith(".") and not hidden_too:
-                    continue
-                if details["type"] != "directory":
-                    found[match] = details
-                elif "**" not in path:
-                    found.update(_inside(filesystem, match))
-        files, remote, left_out = [], _is_remote(name), output and _folder(output)
-        as_it_is, shorter = remote or os.path.isabs(name), functools.cache(os.path.relpath)
-        for match in sorted(found):
-            url = filesystem.unstrip_protocol(match) if remote else match
-            if "::" in name:
-                url += name[name.index("::") :]
-            if not left_out or not url.startswith(left_out):
-                folder, _, base = url.rpartition("/")
-                shown = url if as_it_is else f"{shorter(folder or '/')}/{base}".removeprefix("./")
-                files.append(_file(filesystem, shown, url, match, found.pop(match), options))
+            files = _find(name, options, output, *fsspec.core.url_to_fs(name))
     if not files:
-        raise InputError("no file is there. Check the name, folder or glob.", file=name)
+        raise InputError("no file is there. Check the name, folder or glob.", file=shown(name))
     return files
+
+
+def _find(name: str, options: dict[str, Any], output: str | None, filesystem: Any, path: str) -> list[File]:
+    # A listing cached by an earlier call would miss new files and give old sizes.
+    filesystem.invalidate_cache()
+    # A name that exists is taken as it is, so that "data[1].jsonl" needs no escaping.
+    about = _about(filesystem, path) if _is_remote(name) else None
+    if filesystem.isfile(path) if about is None else about.get("type") == "file":
+        return [_file(filesystem, name, name if _is_remote(name) else path, path, about or {}, options)]
+    if filesystem.isdir(path) if about is None else about:
+        found = _inside(filesystem, path)
+    else:
+        found = {}
+        hidden_too = path.rsplit("/", 1)[-1].startswith(".")
+        for match, details in filesystem.glob(path, detail=True).items():
+            if match.rsplit("/", 1)[-1].startswith(".") and not hidden_too:
+                continue
+            if details["type"] != "directory":
+                found[match] = details
+            elif "**" not in path:
+                found.update(_inside(filesystem, match))
+    files, remote, left_out = [], _is_remote(name), output and _folder(output)
+    as_it_is, shorter = remote or os.path.isabs(name), functools.cache(os.path.relpath)
+    for match in sorted(found):
+        url = filesystem.unstrip_protocol(match) if remote else match
+        if "::" in name:
+            url += name[name.index("::") :]
+        if not left_out or not url.startswith(left_out):
+            folder, _, base = url.rpartition("/")
+            label = url if as_it_is else f"{shorter(folder or '/')}/{base}".removeprefix("./")
+            files.append(_file(filesystem, label, url, match, found.pop(match), options))
+    return files
+
+
+def _about(filesystem: Any, path: str) -> dict[str, Any]:
+    """Empty if nothing is there. fsspec's `isfile` and `isdir` would take a fault for a no."""
+    try:
+        return dict(filesystem.info(path))
+    except OSError as error:
+        # A glob is no file, and its folder may be listed by someone who may not ask for it by name.
+        failure = classify(error, local=False)
+        if failure is Failure.MISSING or (failure is Failure.DENIED and "*" in path):
+            return {}
+        raise
 
 
 def relative(name: str, files: list[File]) -> dict[str, File]:
@@ -216,7 +256,7 @@ def relative(name: str, files: list[File]) -> dict[str, File]:
     paths = [file.url.split("::")[0] for file in files]
     given = name.split("::")[0] if _is_remote(name) else str(fsspec.core.strip_protocol(name))
     if paths == [given]:
-        return {posixpath.basename(given): files[0]}
+        return {posixpath.basename(shown(given)): files[0]}
     shared = posixpath.commonprefix([given.rstrip("/") + "/", *paths])
     return {path[shared.rfind("/") + 1 :]: file for path, file in zip(paths, files, strict=True)}
 
@@ -262,6 +302,7 @@ def _walk(filesystem: Any, folder: str) -> Iterator[tuple[str, Any]]:
 
 
 def _file(filesystem: Any, name: str, url: str, path: str, listed: Mapping[str, Any], options: dict[str, Any]) -> File:
+    name = shown(name)
     # A listing gives a link's own size, not its target's.
     details = listed if listed.get("type") == "file" and not listed.get("islink") else filesystem.info(path)
     if details.get("size") is None:
@@ -278,12 +319,11 @@ def _reaching(name: str) -> Iterator[None]:
     """Each fsspec backend has exceptions of its own; callers get ours."""
     try:
         yield
-    except (StreamshardError, MemoryError):
+    except NoBucketError:
         raise
     except FileNotFoundError as error:
         raise InputError("no file is there. Check the name, folder or glob.", file=name) from error
-    except ImportError as error:
-        advice = "pip install 'streamshard[s3]'" if name.startswith("s3") else "Install the fsspec backend for it"
-        raise StorageError(f"{name}: {error}. {advice}.") from error
+    except (StreamshardError, MemoryError):
+        raise
     except Exception as error:
         raise StorageError(f"{name} cannot be read: {error}. Check the address and your access to it.") from error

@@ -27,16 +27,28 @@ from streamshard.reading.views.split import Split
 from streamshard.reading.views.view import Draw, Rule, View
 from streamshard.reading.views.weighted import Weighted
 from streamshard.reading.views.where import Where
+from streamshard.storage import cache
 from streamshard.storage.store import Store, Url
 from streamshard.writing.publish import read_manifest
 
 _ITERATION_BYTES = 4 << 20
 
 
-def open(url: Url, *, storage_options: Mapping[str, Any] | None = None) -> Source:
+def open(
+    url: Url,
+    cache_dir: Url | None = None,
+    cache_size: int | str | None = None,
+    retry_deadline: float | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Source:
     """Opens the dataset at a path or URL. This reads its manifest and nothing else."""
-    store = Store(url, storage_options)
-    return Source(View(stored=Stored(store, read_manifest(store))))
+    caching = cache.check_settings(cache_dir, cache_size)
+    store = Store(url, storage_options, retry_deadline)
+    contents = read_manifest(store)
+    if caching and not store.local:
+        store.cache = cache.Cache(*caching, contents.fingerprint)
+    return Source(View(stored=Stored(store, contents)))
 
 
 class Identity(NamedTuple):
@@ -71,6 +83,9 @@ class Source:
 
     def __getitem__(self, position: int) -> dict[str, Any]:
         return self.take([operator.index(position)])[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+        return self.take(positions)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         step = max(1, _ITERATION_BYTES // (self.population().sample_bytes + 200))

@@ -6,20 +6,17 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
 from typing import Any, NamedTuple, TypeVar
 
 from streamshard.errors import CorruptDataError
+from streamshard.storage.retry import cancelled as cancelled
+from streamshard.storage.retry import check_cancelled, group_failed
 from streamshard.storage.store import Store
 
 T = TypeVar("T")
 REMOTE_THREADS = 32
 _LOCAL_THREADS = max(1, min(4, (os.cpu_count() or 1) - 1))
 _LARGEST_REQUEST = 2 << 20
-_FETCHES = 6
-
-# Set by a reader that works ahead of need, so that it can call off requests that have not started.
-cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
 
 
 class Range(NamedTuple):
@@ -39,7 +36,40 @@ def read_ranges(
 
     `use` checks the bytes, and raises `CorruptDataError` before it has any effect. The range is then fetched again by
     itself. If it stays bad, the error is raised with its place, or `damaged` gives the result instead.
+    The store's cache is asked first, and gets each fetched range that `use` has accepted.
     """
+    if (cache := store.cache) is None:
+        return _fetch(store, ranges, use, gap, damaged)
+    found: dict[int, T] = {}
+
+    def serve(position: int) -> None:
+        if (data := cache.get(ranges[position])) is not None:
+            try:
+                found[position] = use(position, memoryview(data))
+            except CorruptDataError:
+                cache.drop(ranges[position])
+
+    def keep(number: int, data: memoryview) -> T:
+        result = use(missing[number], data)
+        cache.put(ranges[missing[number]], data)
+        return result
+
+    _run_all(serve, range(len(ranges)), _LOCAL_THREADS)
+    missing = [position for position in range(len(ranges)) if position not in found]
+    store.count("cache_hits", len(found))
+    store.count("cache_misses", len(missing))
+    instead = (lambda number, error: damaged(missing[number], error)) if damaged else None
+    found.update(zip(missing, _fetch(store, [ranges[one] for one in missing], keep, gap, instead), strict=True))
+    return [found[position] for position in range(len(ranges))]
+
+
+def _fetch(
+    store: Store,
+    ranges: Sequence[Range],
+    use: Callable[[int, memoryview], T],
+    gap: int,
+    damaged: Callable[[int, CorruptDataError], T] | None,
+) -> list[T]:
     results: list[Any] = [None] * len(ranges)
 
     def request(positions: range) -> None:
@@ -54,9 +84,9 @@ def read_ranges(
 
     def settle(position: int, data: memoryview | None) -> T:
         place = ranges[position]
-        for _ in range(2 if store.local else _FETCHES):
+        for tries in range(store.fetches):
             try:
-                return use(position, data or memoryview(store.read_range(*place)))
+                return use(position, data or memoryview(store.read_range(*place, again=tries > 0)))
             except CorruptDataError as error:
                 reason, data = error.reason, None
         advice = "Restore the shard from a copy, or convert again."
@@ -84,25 +114,29 @@ def _join(ranges: Sequence[Range], gap: int) -> list[range]:
 
 def _run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None:
     """Runs the tasks on this thread and a few more, which end with the call. The first failure stops the rest."""
-    waiting, errors, stop = iter(tasks), list[BaseException](), cancelled.get()
+    waiting, errors, failed = iter(tasks), list[BaseException](), threading.Event()
 
     def drain() -> None:
+        group_failed.set(failed)
         try:
             for task in waiting:
-                if errors or (stop and stop.is_set()):
-                    raise CancelledError
+                check_cancelled()
                 work(task)
         except BaseException as error:
             errors.append(error)
+            failed.set()
 
     helpers = [
         threading.Thread(target=contextvars.copy_context().run, args=[drain], name="streamshard-range", daemon=True)
         for _ in range(min(threads, len(tasks)) - 1)
     ]
-    for helper in helpers:
-        helper.start()
-    drain()
-    for helper in helpers:
-        helper.join()
+    try:
+        for helper in helpers:
+            helper.start()
+        contextvars.copy_context().run(drain)
+        for helper in helpers:
+            helper.join()
+    finally:
+        failed.set()  # After Ctrl-C here, the others stop retrying.
     if errors:
         raise errors[0]

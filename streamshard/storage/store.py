@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import posixpath
-import re
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
+from streamshard.errors import CorruptDataError, NotFoundError
+from streamshard.storage import local
+from streamshard.storage.cache import Cache
+from streamshard.storage.copies import Copies
+from streamshard.storage.remote import Remote
 
-from streamshard.errors import CorruptDataError, ExistsError, NotFoundError, StorageError, StreamshardError
-
+T = TypeVar("T")
 Url = str | os.PathLike[str]
 COUNTERS = ("requests", "bytes_fetched", "retries", "cache_hits", "cache_misses", "damaged_blocks")
+_COPY_BYTES = 8 << 20
 
 
 class Entry(NamedTuple):
@@ -25,134 +29,133 @@ class Entry(NamedTuple):
 
 
 class Store:
-    """Reads and writes whole files and ranges. It pickles, and makes its file system anew in each process."""
+    """Reads and writes whole files and ranges under the retry policy. It pickles, and connects anew in each process."""
 
-    def __init__(self, url: Url, storage_options: Mapping[str, Any] | None = None) -> None:
-        self._given = self.url = os.fspath(url).rstrip("/") or "/"
-        self._options = dict(storage_options or {})
+    def __init__(
+        self, url: Url, storage_options: Mapping[str, Any] | None = None, retry_deadline: float | None = None
+    ) -> None:
+        self.remote = Remote(os.fspath(url).rstrip("/") or "/", dict(storage_options or {}), retry_deadline)
+        self.url = self.remote.url_of()  # For messages: it has no secrets.
+        self.cache: Cache | None = None
         self.counters = dict.fromkeys(COUNTERS, 0)
-        self._opened: tuple[int, Any, str] | None = None
-        with self._errors(""):
-            files, root = self._open()
-        self.local = isinstance(files, LocalFileSystem)
+        self._copies: Copies | None = None
+        self.local = self.remote.backend.local
+        self.fetches = 2 if self.local else 6  # Of bytes that fail their check, before they count as damaged.
         if self.local:
-            self._given = root  # Stays right if the working directory changes.
+            self.remote.url = self.remote.path()  # Stays right if the working directory changes.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": None}
+        return {**vars(self), "_copies": None}
 
     def count(self, counter: str, amount: int = 1) -> None:
         self.counters[counter] += amount
 
     def url_of(self, name: str) -> str:
-        return f"{self.url}/{name}" if name else self.url
+        return f"{self.url.rstrip('/')}/{name}" if self.local and name else self.remote.url_of(name)
+
+    def call(self, name: str, work: Callable[[Any, str], T], writes: int | None = None) -> T:
+        """`work(filesystem, path)`, which must be safe to repeat. If it changes anything, `writes` is its bytes."""
+        return self.remote.call(name, work, writes, self.count)
 
     def exists(self, name: str) -> bool:
-        with self._errors(name):
-            files, root = self._open()
+        def look(files: Any, path: str) -> None:
             files.invalidate_cache()
-            return bool(files.exists(f"{root}/{name}"))
+            files.info(path)  # Unlike fsspec's `exists`, this does not take a fault for a no.
+
+        with contextlib.suppress(NotFoundError):
+            self.call(name, look)
+            return True
+        return False
+
+    def size(self, name: str) -> int | None:
+        """None where the storage does not say."""
+
+        def look(files: Any, path: str) -> int | None:
+            files.invalidate_cache()
+            size = files.info(path)["size"]
+            return None if size is None else int(size)
+
+        return self.call(name, look)
 
     def read(self, name: str) -> bytes:
-        with self._errors(name):
-            files, root = self._open()
-            return bytes(files.cat_file(f"{root}/{name}"))
+        return self._fetch(name, 0, None)
 
-    def read_range(self, name: str, start: int, end: int) -> bytes:
-        with self._errors(name):
-            files, root = self._open()
-            if self.local:
-                with open(f"{root}/{name}", "rb") as file:
-                    file.seek(start)
-                    data = file.read(end - start)
-            else:
-                data = files.cat_file(f"{root}/{name}", start=start, end=end)
+    def read_checked(self, name: str, decode: Callable[[bytes], T]) -> T:
+        """Fetches the file again while `decode` finds it damaged, since that may have happened on the way."""
+        for _ in range(self.fetches - 1):
+            with contextlib.suppress(CorruptDataError):
+                return decode(self.read(name))
+            self.count("retries")
+        return decode(self.read(name))
+
+    def read_range(self, name: str, start: int, end: int, again: bool = False) -> bytes:
+        """`again` says that the bytes from the last time were bad."""
+        if again:
+            self.count("retries")
+        if start == end:
+            return b""
+        if (copies := self._copies) and copies.pid == os.getpid():
+            if again:
+                copies.forget(name)
+            data = copies.read(name, start, end, functools.partial(self.read, name))
+        else:
+            data = self._fetch(name, start, end)
         if len(data) != end - start:
             reason = f"expected {end - start} bytes and got {len(data)}; the file is truncated"
             raise CorruptDataError(reason, shard=self.url_of(name), offset=start)
         return data
 
-    def write(self, name: str, data: bytes, *, replace: bool = True) -> None:
-        """Makes the file appear whole or not at all."""
-        with self._errors(name):
-            files, root = self._open()
-            if self.local:
-                _write_local(*posixpath.split(f"{root}/{name}"), data, replace)
-            else:
-                files.pipe_file(f"{root}/{name}", data, **({} if replace else {"mode": "create"}))
+    def write(self, name: str, data: bytes) -> None:
+        """Makes the file appear whole or not at all. `conditional.update` is for a file that others write too."""
+        self.call(name, lambda files, path: (local.write if self.local else files.pipe_file)(path, data), len(data))
 
     def join(self, name: str, pieces: Sequence[str]) -> None:
         """Writes the content of other files, end to end, without holding it all."""
-        with self._errors(name):
-            files, root = self._open()
-            with files.open(f"{root}/{name}", "wb") as file:
-                for piece in pieces:
-                    file.write(self.read(piece))
+        with tempfile.TemporaryFile() as whole:
+            # Read first, since fsspec publishes what it has when a write is cut off.
+            for piece in pieces:
+                whole.write(self.read(piece))
+            whole.flush()
+            size = whole.tell()
+
+            def put(files: Any, path: str) -> None:
+                with files.open(path, "wb") as file:
+                    for start in range(0, size, _COPY_BYTES):
+                        file.write(os.pread(whole.fileno(), _COPY_BYTES, start))
+
+            self.call(name, put, size)
 
     def listing(self, folder: str = "") -> dict[str, Entry]:
         """The files that lie directly in the dataset's folder, or in one inside it, by the names that `read` takes."""
-        with contextlib.suppress(NotFoundError), self._errors(folder):
-            files, root = self._open()
+
+        def look(files: Any, path: str) -> dict[str, Entry]:
             files.invalidate_cache()
-            found = [one for one in files.ls(posixpath.join(root, folder), detail=True) if one["type"] != "directory"]
+            found = [one for one in files.ls(path, detail=True) if one["type"] != "directory"]
             return {posixpath.join(folder, posixpath.basename(one["name"])): _entry(one) for one in found}
+
+        with contextlib.suppress(NotFoundError):
+            return self.call(folder, look)
         return {}
 
     def remove(self, names: Sequence[str]) -> None:
         """Files that are already gone are no error. A folder goes with its last file."""
-        files, root = self._open()
         for name in names:
-            with contextlib.suppress(NotFoundError), self._errors(name):
-                files.rm_file(f"{root}/{name}")
+            with contextlib.suppress(NotFoundError):
+                self.call(name, lambda files, path: files.rm_file(path), writes=0)
         for folder in {posixpath.dirname(name) for name in names} - {""} if self.local else ():
             with contextlib.suppress(OSError):
-                os.rmdir(f"{root}/{folder}")
+                os.rmdir(self.remote.path(folder))
 
-    def _open(self) -> tuple[Any, str]:
-        # An s3fs object does not survive a fork.
-        if self._opened is None or self._opened[0] != os.getpid():
-            files, root = fsspec.core.url_to_fs(self._given, **self._options)
-            self._opened = os.getpid(), files, root
-        return self._opened[1:]
-
-    @contextlib.contextmanager
-    def _errors(self, name: str) -> Iterator[None]:
-        url = self.url_of(name)
-        try:
-            yield
-        except StreamshardError:
-            raise
-        except FileNotFoundError:
-            raise NotFoundError(f"{url} does not exist. Check the URL.") from None
-        except FileExistsError:
-            raise ExistsError(f"{url} already exists.") from None
-        except Exception as error:  # Each backend has exceptions of its own.
-            if "InvalidRange" in f"{error} {error.__cause__}":
-                raise CorruptDataError("the file is truncated", shard=url) from error
-            raise StorageError(f"{url}: {error}") from error
-
-
-def meant_as(name: str) -> str | None:
-    """The name that a half-written file would have got."""
-    match = re.fullmatch(r"\.(.+)\.[0-9a-f]{32}\.partial", posixpath.basename(name))
-    return match[1] if match else None
+    def _fetch(self, name: str, start: int, end: int | None) -> bytes:
+        piece = self.remote.fetch(name, start, end, self.count)
+        self.count("bytes_fetched", len(piece.data))
+        if piece.range_ignored and not (self._copies and self._copies.pid == os.getpid()):
+            self._copies = Copies()
+            warnings.warn(f"The server of {self.url} ignores ranges, so shards are downloaded whole.", stacklevel=1)
+        return piece.data
 
 
 def _entry(details: Mapping[str, Any]) -> Entry:
     moment = next((details[key] for key in ("mtime", "LastModified", "last_modified", "created") if key in details), 0)
     seconds = moment.timestamp() if hasattr(moment, "timestamp") else moment
     return Entry(int(details["size"] or 0), seconds if isinstance(seconds, int | float) else 0)
-
-
-def _write_local(folder: str, name: str, data: bytes, replace: bool) -> None:
-    os.makedirs(folder, exist_ok=True)
-    partial = f"{folder}/.{name}.{uuid.uuid4().hex}.partial"
-    try:
-        with open(partial, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        (os.replace if replace else os.link)(partial, f"{folder}/{name}")
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)

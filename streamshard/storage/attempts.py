@@ -1,0 +1,76 @@
+"""One try at a request, which runs elsewhere so that its caller can stop waiting for it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import fsspec.asyn
+
+current: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("attempt", default=None)
+
+
+class Attempt:
+    """Puts itself in `ended` when it has a result or an error. A coroutine needs no thread of its own."""
+
+    def __init__(
+        self, work: Callable[[Any], Any], files: Any, ended: queue.SimpleQueue[Attempt], credit: float
+    ) -> None:
+        self.files, self._work, self._ended = files, work, ended
+        self.started = time.monotonic()
+        self.moved = self.started + credit if credit else -math.inf  # When it last made progress.
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._dropped = False
+        self._tasks: set[asyncio.Task[Any]] = set()
+        if inspect.iscoroutinefunction(work):
+            asyncio.run_coroutine_threadsafe(self._await(), fsspec.asyn.get_loop())
+        else:
+            run = contextvars.copy_context().run
+            threading.Thread(target=run, args=[self._call], name="streamshard-request", daemon=True).start()
+
+    def adopt_task(self) -> None:
+        """Makes the running task end when this attempt is dropped."""
+        if task := asyncio.current_task():
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        if self._dropped:
+            raise asyncio.CancelledError
+
+    def drop(self) -> None:
+        self._dropped = True
+        for task in list(self._tasks):
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+    async def _await(self) -> None:
+        current.set(self)
+        try:
+            self.adopt_task()
+            self.result = await self._work(self.files)
+        except BaseException as error:
+            self.error = error
+        self._end()
+
+    def _call(self) -> None:
+        current.set(self)
+        try:
+            self.result = self._work(self.files)
+        except BaseException as error:
+            self.error = error
+        self._end()
+
+    def _end(self) -> None:
+        if not self._dropped:
+            self._ended.put(self)
+
+
+def note_progress() -> None:
+    if attempt := current.get():
+        attempt.moved = max(attempt.moved, time.monotonic())

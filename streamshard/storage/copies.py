@@ -1,0 +1,63 @@
+"""Temporary copies of whole files, for a server that answers a request for a range with all of the file."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import IO
+
+_FILES = 64
+_BYTES = 4 << 30
+_DOWNLOADS = 4  # Each holds its file in memory.
+
+
+class Copies:
+    """The files have no names, so they never outlive the process. The least recently used goes first."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self._kept: dict[str, tuple[IO[bytes], int]] = {}
+        self._lock, self._downloading = threading.Lock(), [threading.Lock() for _ in range(_DOWNLOADS)]
+        weakref.finalize(self, _close, self._kept)
+
+    def read(self, name: str, start: int, end: int, download: Callable[[], bytes]) -> bytes:
+        if (data := self._range(name, start, end)) is not None:
+            return data
+        with self._downloading[hash(name) % _DOWNLOADS]:
+            if (data := self._range(name, start, end)) is not None:
+                return data
+            whole = download()
+            self._keep(name, whole)
+            return whole[start:end]
+
+    def forget(self, name: str) -> None:
+        with self._lock:
+            if name in self._kept:
+                self._kept.pop(name)[0].close()
+
+    def _range(self, name: str, start: int, end: int) -> bytes | None:
+        with self._lock:
+            if name not in self._kept:
+                return None
+            file, size = self._kept[name] = self._kept.pop(name)
+            return os.pread(file.fileno(), min(end, size) - start, start) if start < size else b""
+
+    def _keep(self, name: str, data: bytes) -> None:
+        try:
+            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            if file.write(data) != len(data):
+                return file.close()
+        except OSError:  # Without room, reading is only slower.
+            return None
+        with self._lock:
+            self._kept[name] = file, len(data)
+            while len(self._kept) > _FILES or sum(size for _, size in self._kept.values()) > _BYTES:
+                self._kept.pop(next(iter(self._kept)))[0].close()
+
+
+def _close(kept: dict[str, tuple[IO[bytes], int]]) -> None:
+    for file, _ in kept.values():
+        file.close()

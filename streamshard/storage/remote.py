@@ -1,0 +1,95 @@
+"""One URL and its options: every request to it goes through the retry policy."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from streamshard.storage import retry
+from streamshard.storage.backends import Backend, Piece, connect
+from streamshard.storage.failures import Failure, classify, describe, explain
+from streamshard.storage.redaction import scrubbed, shown
+
+T = TypeVar("T")
+_LEAST_PATIENCE = 0.5
+_STRAGGLER = 4  # Times the usual duration.
+_CALL_PATIENCE = 2.0
+# An upload shows no progress, so it gets time by its size: a large one counts as moving at the slow rate.
+_SMALL_UPLOAD = 8 << 20
+_USUAL_RATE, _SLOW_RATE = 1 << 20, 256 << 10
+
+
+class Remote:
+    """It pickles, and connects anew in each process. A local path works too, with no thread in between."""
+
+    def __init__(self, url: str, options: Mapping[str, Any], deadline: float | None = None) -> None:
+        self.url, self.options, self.deadline = url, options, retry.parse_deadline(deadline)
+        self._opened: tuple[int, Backend, str] | None = None
+        self._usual = 0.25
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None}
+
+    @property
+    def backend(self) -> Backend:
+        return self._open()[0]
+
+    def path(self, name: str = "") -> str:
+        backend, root = self._open()
+        return backend.path(root, name)
+
+    def url_of(self, name: str = "") -> str:
+        folder, mark, query = (
+            shown(self.url).partition("?") if self.url.startswith("http") else (shown(self.url), "", "")
+        )
+        return f"{folder.rstrip('/')}/{name}{mark}{query}" if name else folder + mark + query
+
+    def scrub(self, text: str) -> str:
+        return scrubbed(text, self.url, self.options)
+
+    def fetch(self, name: str, start: int, end: int | None, count: Callable[[str], None] = lambda _: None) -> Piece:
+        """A range, or with no `end` the whole file."""
+        backend, started = self.backend, time.monotonic()
+        patience = min(max(_LEAST_PATIENCE, _STRAGGLER * self._usual), self.deadline / 4)
+        work = functools.partial(backend.fetch, self.path(name), start, end)
+        piece: Piece = self._run(work, name, patience, count)
+        # An outage must not pass for the usual duration.
+        self._usual += (min(time.monotonic() - started, patience / 2) - self._usual) / 8
+        return piece
+
+    def call(
+        self,
+        name: str,
+        work: Callable[[Any, str], T],
+        writes: int | None = None,
+        count: Callable[[str], None] = lambda _: None,
+    ) -> T:
+        """`work(filesystem, path)`, which must be safe to repeat. If it changes anything, `writes` is its bytes."""
+        path, size = self.path(name), writes or 0
+        patience = min(_CALL_PATIENCE + min(size, _SMALL_UPLOAD) / _USUAL_RATE, self.deadline / 4)
+        credit = max(0, size - _SMALL_UPLOAD) / _SLOW_RATE
+        if writes is not None and not self.backend.atomic:
+            patience = math.inf
+        result: T = self._run(lambda files: work(files, path), name, patience, count, credit)
+        return result
+
+    def _run(
+        self, work: Callable[[Any], Any], name: str, patience: float, count: Callable[[str], None], credit: float = 0
+    ) -> Any:
+        request = retry.Request(work, self.url_of(name), patience, self.deadline, count, self.scrub, credit)
+        return retry.run(request, self.backend)
+
+    def _open(self) -> tuple[Backend, str]:
+        if self._opened is None or self._opened[0] != os.getpid():
+            try:
+                backend = connect(self.url, self.options)
+                self._opened = os.getpid(), backend, backend.root(self.url)
+                return self._opened[1:]
+            except Exception as error:
+                failure, detail = classify(error, local=False), describe(error)
+            raise explain(Failure.REFUSED if failure is Failure.PASSING else failure, self.url_of(), self.scrub(detail))
+        return self._opened[1:]

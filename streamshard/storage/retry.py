@@ -1,0 +1,165 @@
+"""The one retry policy: backoff with jitter, a second request for a straggler, and a deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import logging
+import math
+import numbers
+import os
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any
+
+from streamshard.errors import SettingsError, StreamshardError
+from streamshard.storage.attempts import Attempt
+from streamshard.storage.backends import Backend
+from streamshard.storage.failures import Failure, classify, describe, explain
+
+DEFAULT_DEADLINE = 120.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
+_POLL = 0.05
+_QUIET_SECONDS = 10
+_EXPIRED_TRIES = 5  # With credentials that were given as values, which nothing can renew.
+_jitter = random.SystemRandom()  # Leaves the trainer's random state alone, and differs between forked workers.
+
+# Set by a reader that works ahead of need, so that it can call off its requests.
+cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
+# Set for requests that are of use only together.
+group_failed: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("group_failed", default=None)
+
+
+def parse_deadline(seconds: Any) -> float:
+    if seconds is None:
+        seconds = os.environ.get("STREAMSHARD_RETRY_DEADLINE") or DEFAULT_DEADLINE
+        with contextlib.suppress(ValueError):
+            seconds = float(seconds)
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        name = "retry_deadline (or STREAMSHARD_RETRY_DEADLINE)"
+        raise SettingsError(f"{name} must be a positive number of seconds, not {seconds!r}.")
+    return float(seconds)
+
+
+def check_cancelled() -> None:
+    if any(event and event.is_set() for event in (cancelled.get(), group_failed.get())):
+        raise CancelledError
+
+
+@dataclass(frozen=True)
+class Request:
+    work: Callable[[Any], Any]  # Takes the file system. It must be safe to repeat.
+    url: str  # As messages show it.
+    patience: float  # Seconds without progress, after which it is sent a second time.
+    deadline: float
+    count: Callable[[str], None]
+    scrub: Callable[[str], str]
+    credit: float = 0  # Seconds for which an attempt counts as moving, though it cannot show it.
+
+
+def run(request: Request, backend: Backend) -> Any:
+    """The result of the first attempt that succeeds. A backend's exception is never chained: it may hold secrets."""
+    effort = _Effort(request, backend)
+    try:
+        return effort.finish()
+    finally:
+        for attempt in effort.running:
+            attempt.drop()
+
+
+class _Effort:
+    """At most two attempts run at once. The older is kept, since it may only be slow; the younger is replaced."""
+
+    warned = -math.inf
+
+    def __init__(self, request: Request, backend: Backend) -> None:
+        self.request, self.backend = request, backend
+        self.running: list[Attempt] = []
+        self.ended: queue.SimpleQueue[Attempt] = queue.SimpleQueue()
+        self.failures: list[Failure] = []
+        self.tries, self.patience, self.detail = 0, request.patience, "no complete answer"
+        self.started = self.not_before = time.monotonic()
+
+    def finish(self) -> Any:
+        while True:
+            check_cancelled()
+            wait = self._until_due()
+            files = None
+            try:
+                if wait <= 0:
+                    files = self.backend.files()
+                    self._count_try()
+                    if self.backend.direct:
+                        return self.request.work(files)
+                    self._start(files)
+                elif attempt := self._next_ended(min(wait, _POLL)):
+                    if attempt.error is None:
+                        return attempt.result
+                    files = attempt.files
+                    raise attempt.error
+                continue
+            except (StreamshardError, MemoryError, CancelledError):
+                raise
+            except Exception as error:  # Each backend has exceptions of its own.
+                failure, self.detail = classify(error, self.backend.local), describe(error)
+            self._failed(failure, files)
+
+    def _until_due(self) -> float:
+        """Seconds until the next attempt. Raises at the deadline, unless a transfer is still moving."""
+        now, deadline = time.monotonic(), self.request.deadline
+        if not self.tries and not self.failures:
+            return 0
+        if now - self.started > deadline - min(2 * _POLL, deadline / 10):
+            if any(now - attempt.moved < min(10, deadline / 4) for attempt in self.running):
+                return _POLL
+            failure = Failure.EXPIRED if self.failures[-1:] == [Failure.EXPIRED] else Failure.PASSING
+            raise self._error(failure, f"gave up after {now - self.started:.1f} s and {self.tries} tries: ")
+        stalled = [max(attempt.started, attempt.moved) + self.patience for attempt in self.running]
+        return max([self.not_before, *stalled]) - now
+
+    def _count_try(self) -> None:
+        if not self.tries and not self.failures:
+            self.started = time.monotonic()  # Loading a backend is no fault of the storage.
+        else:
+            self.request.count("retries")
+            if time.monotonic() - max(self.started, _Effort.warned) > _QUIET_SECONDS:
+                _Effort.warned = time.monotonic()
+                detail = self.request.scrub(self.detail)
+                logging.getLogger("streamshard").warning("Still trying %s: %s.", self.request.url, detail)
+        self.tries += 1
+        self.request.count("requests")
+
+    def _start(self, files: Any) -> None:
+        if len(self.running) > 1:
+            self.running.pop().drop()
+            self.patience *= 2
+        self.running.append(Attempt(self.request.work, files, self.ended, self.request.credit))
+
+    def _next_ended(self, seconds: float) -> Attempt | None:
+        with contextlib.suppress(queue.Empty):
+            if (attempt := self.ended.get(timeout=seconds)) in self.running:
+                self.running.remove(attempt)
+                return attempt
+        return None
+
+    def _failed(self, failure: Failure, files: Any) -> None:
+        self.failures.append(failure)
+        times, renewable = self.failures.count(failure), self.backend.renewable
+        if failure in (Failure.EXPIRED, Failure.DENIED, Failure.NO_CREDENTIALS):
+            self.backend.renew(files)
+            # Some servers deny a key that was replaced, and do not say that it expired.
+            again = (renewable or times < _EXPIRED_TRIES) if failure is Failure.EXPIRED else (renewable and times < 2)
+        else:
+            again = failure is Failure.PASSING
+        if not again:
+            raise self._error(failure)
+        longest = min(_FIRST_PAUSE * 2 ** min(times - 1, 16), _LONGEST_PAUSE, self.request.deadline / 8)
+        self.not_before = time.monotonic() + _jitter.uniform(longest / 2, longest)
+
+    def _error(self, failure: Failure, preface: str = "") -> StreamshardError:
+        return explain(failure, self.request.url, preface + self.request.scrub(self.detail))

@@ -1,0 +1,120 @@
+"""What cannot pass fails at once, expired credentials are renewed, and no secret is shown."""
+
+import pickle
+import traceback
+
+import pytest
+
+import streamshard as ss
+from streamshard.storage.redaction import scrubbed
+from tests.datasets import write_samples
+from tests.servers import free_ports
+from tests.storage.remote import files_of, make_public
+
+
+@pytest.fixture
+def small(s3):
+    return write_samples(s3.url, [{"n": 1}, {"n": 2}], storage_options=s3.options)
+
+
+@pytest.fixture
+def no_keys(monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+
+
+def everything_about(error):
+    """All that a traceback or an error tracker could show, hidden context included."""
+    texts = []
+    while error:
+        texts += [repr(error), *traceback.format_exception_only(error)]
+        error = error.__cause__ or error.__context__
+    return "".join(texts)
+
+
+def test_what_is_missing_or_denied_fails_after_one_request(proxied, proxy):
+    for url, faults, message in [
+        (proxied.url, [], f"no dataset at {proxied.url}"),
+        ("s3://no-such-bucket/data", [], "s3://no-such-bucket/data.*Check"),
+        (proxied.url, ["denied"], f"{proxied.url}.*Access is denied. Check"),
+    ]:
+        proxy.set(kinds=faults)
+        with pytest.raises(ss.StorageError, match=message):
+            ss.open(url, storage_options=proxied.options)
+        assert proxy.counts()["requests"] == 1
+
+
+def test_a_missing_shard_is_named(small, s3):
+    source = ss.open(small, storage_options=s3.options)
+    path = f"{small}/{source.manifest.shards[0].name}"
+    files_of(s3).rm_file(path)
+    with pytest.raises(ss.StorageError, match=f"{path} does not exist"):
+        source[0]
+
+
+def test_missing_credentials_say_where_they_go(proxy, no_keys):
+    with pytest.raises(ss.StorageError, match=r"s3://bucket/data.*AWS_ACCESS_KEY_ID"):
+        ss.open("s3://bucket/data", storage_options={"endpoint_url": proxy.endpoint})
+    assert proxy.counts()["requests"] == 0
+
+
+def test_expired_credentials_are_read_again(small, proxy, no_keys, monkeypatch, tmp_path):
+    def keep(key):
+        (tmp_path / "keys").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=testing\n")
+
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    proxy.set(kinds=["expired"], match="Credential=outdated")
+    keep("outdated")
+    with pytest.raises(ss.StorageError, match="expired"):
+        ss.open(small, retry_deadline=0.5, storage_options={"endpoint_url": proxy.endpoint})
+    keep("testing")
+    source = ss.open(small, storage_options={"endpoint_url": proxy.endpoint})
+    # The session that has just worked is refused twice, and each time a new one is made.
+    proxy.set(kinds=["expired"], times=2)
+    before = source.view.parts[0].store.remote.backend.files()
+    assert source[1] == {"n": 2}
+    assert source.view.parts[0].store.remote.backend.files() is not before
+
+
+def test_expired_keys_that_cannot_be_renewed_fail_long_before_the_deadline(proxied, proxy):
+    proxy.set(kinds=["expired"])
+    with pytest.raises(ss.StorageError, match=r"expired.*profile or a role"):
+        ss.open(proxied.url, retry_deadline=1000, storage_options=proxied.options)
+
+
+@pytest.mark.parametrize("kind", ["denied", "error", "reset", None])
+def test_no_error_shows_a_secret(proxy, kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("STREAMSHARD_RETRY_DEADLINE", "0.2")
+    proxy.set(kinds=[kind] if kind else [])
+    host = proxy.endpoint.removeprefix("http://") if kind else f"127.0.0.1:{free_ports(1)[0]}"
+    url = f"http://HIDDEN1:HIDDEN2@{host}/bucket/data.csv?signature=HIDDEN3"
+    keys = {"key": "HIDDEN4", "secret": "HIDDEN5", "token": "HIDDEN6", "endpoint_url": f"http://{host}"}
+    for work in (
+        lambda: ss.open(url),
+        lambda: ss.convert([url], tmp_path / "out"),
+        lambda: ss.open("s3://bucket/data", storage_options=keys),
+    ):
+        with pytest.raises(ss.StorageError, match="bucket/data") as caught:
+            work()
+        assert "HIDDEN" not in everything_about(caught.value)
+
+
+def test_a_query_is_sent_with_each_file_and_shown_nowhere(small, s3, proxy):
+    make_public(s3)
+    source = ss.open(f"{proxy.endpoint}/{small.removeprefix('s3://')}?token=HIDDEN")
+    loader = ss.Loader(ss.Dataset(pickle.loads(pickle.dumps(source)), batch_size=2, shuffle=False))
+    assert next(iter(loader))["n"].tolist() == [1, 2]
+    assert all("?token=HIDDEN" in request for request in proxy.counts()["log"])
+    assert "HIDDEN" not in f"{source!r} {loader!r} {loader.dataset!r} {loader.state_dict()}"
+
+
+def test_a_server_that_quotes_the_request_gives_nothing_away():
+    options = {"headers": {"Authorization": "Token HIDDEN1"}, "client_kwargs": {"aws_session_token": "HIDDEN2"}}
+    text = "bad HIDDEN1, HIDDEN2 and HIDDEN3 for Credential=HIDDEN4/2026 at https://other/a?sig=HIDDEN5"
+    assert "HIDDEN" not in scrubbed(text, "https://me:HIDDEN3@host/data", options)
+
+
+@pytest.mark.parametrize("deadline", [0, -1, "soon", True, float("nan")])
+def test_a_deadline_is_a_positive_number(tmp_path, deadline):
+    with pytest.raises(ss.StreamshardError, match="retry_deadline"):
+        ss.open(tmp_path, retry_deadline=deadline)

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fstreamshard/_proto/format.proto\x12\x0bstreamshard\"\xf1\x01\n\x08Manifest\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x02 \x03(\t\x12%\n\x07summary\x18\x03 \x01(\x0b\x32\x14.streamshard.Summary\x12\'\n\x08indexing\x18\x04 \x01(\x0b\x32\x15.streamshard.Indexing\x12*\n\ttokenizer\x18\x05 \x01(\x0b\x32\x17.streamshard.Tokenizing\x12\"\n\x06shards\x18\x06 \x03(\x0b\x32\x12.streamshard.Shard\x12\x11\n\tancestors\x18\x07 \x03(\r\x12\x0f\n\x07\x63lasses\x18\x08 \x03(\t\"V\n\nShardIndex\x12!\n\x05shard\x18\x01 \x01(\x0b\x32\x12.streamshard.Shard\x12%\n\x07summary\x18\x02 \x01(\x0b\x32\x14.streamshard.Summary\"\x87\x01\n\x05Shard\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x0c\x12\x16\n\x0elengths_offset\x18\x04 \x01(\x04\x12\x14\n\x0clength_width\x18\x05 \x01(\r\x12$\n\x07\x63olumns\x18\x06 \x03(\x0b\x32\x13.streamshard.Column\"J\n\x06\x43olumn\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x10\n\x08raw_size\x18\x03 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x07\"@\n\x08Indexing\x12\x0e\n\x06length\x18\x01 \x01(\t\x12\x14\n\x0clength_scale\x18\x02 \x01(\x01\x12\x0e\n\x06\x66ields\x18\x03 \x03(\t\"W\n\nTokenizing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66ield\x18\x02 \x01(\t\x12\x10\n\x03\x65os\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nvocabulary\x18\x04 \x01(\rB\x06\n\x04_eos\"\x7f\n\x07Summary\x12\x0f\n\x07samples\x18\x01 \x01(\x04\x12\x0e\n\x06schema\x18\x02 \x01(\x0c\x12)\n\x06\x66ields\x18\x03 \x03(\x0b\x32\x19.streamshard.FieldSummary\x12(\n\rlong_integers\x18\x04 \x03(\x0b\x32\x11.streamshard.Path\"\x15\n\x04Path\x12\r\n\x05names\x18\x01 \x03(\t\"\xb4\x01\n\x0c\x46ieldSummary\x12\x1f\n\x04path\x18\x01 \x01(\x0b\x32\x11.streamshard.Path\x12\x0f\n\x07present\x18\x02 \x01(\x04\x12\x10\n\x08smallest\x18\x03 \x03(\x04\x12\x0f\n\x07largest\x18\x04 \x03(\x04\x12\x11\n\tirregular\x18\x05 \x01(\x08\x12\x15\n\rbinary_floats\x18\x06 \x01(\x08\x12%\n\x07moments\x18\x07 \x01(\x0b\x32\x14.streamshard.Moments\"`\n\x07Moments\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\r\n\x05\x63ount\x18\x02 \x03(\x01\x12\x0c\n\x04mean\x18\x03 \x03(\x01\x12\x0f\n\x07squares\x18\x04 \x03(\x01\x12\x0b\n\x03min\x18\x05 \x03(\x01\x12\x0b\n\x03max\x18\x06 \x03(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fstreamshard/_proto/format.proto\x12\x0bstreamshard\"\x82\x02\n\x08Manifest\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x02 \x03(\t\x12%\n\x07summary\x18\x03 \x01(\x0b\x32\x14.streamshard.Summary\x12\'\n\x08indexing\x18\x04 \x01(\x0b\x32\x15.streamshard.Indexing\x12*\n\ttokenizer\x18\x05 \x01(\x0b\x32\x17.streamshard.Tokenizing\x12\"\n\x06shards\x18\x06 \x03(\x0b\x32\x12.streamshard.Shard\x12\x11\n\tancestors\x18\x07 \x03(\r\x12\x0f\n\x07\x63lasses\x18\x08 \x03(\t\x12\x0f\n\x07\x61ppends\x18\t \x03(\x0c\"V\n\nShardIndex\x12!\n\x05shard\x18\x01 \x01(\x0b\x32\x12.streamshard.Shard\x12%\n\x07summary\x18\x02 \x01(\x0b\x32\x14.streamshard.Summary\"\x87\x01\n\x05Shard\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x0c\x12\x16\n\x0elengths_offset\x18\x04 \x01(\x04\x12\x14\n\x0clength_width\x18\x05 \x01(\r\x12$\n\x07\x63olumns\x18\x06 \x03(\x0b\x32\x13.streamshard.Column\"J\n\x06\x43olumn\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x10\n\x08raw_size\x18\x03 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x07\"@\n\x08Indexing\x12\x0e\n\x06length\x18\x01 \x01(\t\x12\x14\n\x0clength_scale\x18\x02 \x01(\x01\x12\x0e\n\x06\x66ields\x18\x03 \x03(\t\"W\n\nTokenizing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66ield\x18\x02 \x01(\t\x12\x10\n\x03\x65os\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nvocabulary\x18\x04 \x01(\rB\x06\n\x04_eos\"\x7f\n\x07Summary\x12\x0f\n\x07samples\x18\x01 \x01(\x04\x12\x0e\n\x06schema\x18\x02 \x01(\x0c\x12)\n\x06\x66ields\x18\x03 \x03(\x0b\x32\x19.streamshard.FieldSummary\x12(\n\rlong_integers\x18\x04 \x03(\x0b\x32\x11.streamshard.Path\"\x15\n\x04Path\x12\r\n\x05names\x18\x01 \x03(\t\"\xb4\x01\n\x0c\x46ieldSummary\x12\x1f\n\x04path\x18\x01 \x01(\x0b\x32\x11.streamshard.Path\x12\x0f\n\x07present\x18\x02 \x01(\x04\x12\x10\n\x08smallest\x18\x03 \x03(\x04\x12\x0f\n\x07largest\x18\x04 \x03(\x04\x12\x11\n\tirregular\x18\x05 \x01(\x08\x12\x15\n\rbinary_floats\x18\x06 \x01(\x08\x12%\n\x07moments\x18\x07 \x01(\x0b\x32\x14.streamshard.Moments\"`\n\x07Moments\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\r\n\x05\x63ount\x18\x02 \x03(\x01\x12\x0c\n\x04mean\x18\x03 \x03(\x01\x12\x0f\n\x07squares\x18\x04 \x03(\x01\x12\x0b\n\x03min\x18\x05 \x03(\x01\x12\x0b\n\x03max\x18\x06 \x03(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,23 +22,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'streamshard._proto.format_p
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_MANIFEST']._serialized_start=49
-  _globals['_MANIFEST']._serialized_end=290
-  _globals['_SHARDINDEX']._serialized_start=292
-  _globals['_SHARDINDEX']._serialized_end=378
-  _globals['_SHARD']._serialized_start=381
-  _globals['_SHARD']._serialized_end=516
-  _globals['_COLUMN']._serialized_start=518
-  _globals['_COLUMN']._serialized_end=592
-  _globals['_INDEXING']._serialized_start=594
-  _globals['_INDEXING']._serialized_end=658
-  _globals['_TOKENIZING']._serialized_start=660
-  _globals['_TOKENIZING']._serialized_end=747
-  _globals['_SUMMARY']._serialized_start=749
-  _globals['_SUMMARY']._serialized_end=876
-  _globals['_PATH']._serialized_start=878
-  _globals['_PATH']._serialized_end=899
-  _globals['_FIELDSUMMARY']._serialized_start=902
-  _globals['_FIELDSUMMARY']._serialized_end=1082
-  _globals['_MOMENTS']._serialized_start=1084
-  _globals['_MOMENTS']._serialized_end=1180
+  _globals['_MANIFEST']._serialized_end=307
+  _globals['_SHARDINDEX']._serialized_start=309
+  _globals['_SHARDINDEX']._serialized_end=395
+  _globals['_SHARD']._serialized_start=398
+  _globals['_SHARD']._serialized_end=533
+  _globals['_COLUMN']._serialized_start=535
+  _globals['_COLUMN']._serialized_end=609
+  _globals['_INDEXING']._serialized_start=611
+  _globals['_INDEXING']._serialized_end=675
+  _globals['_TOKENIZING']._serialized_start=677
+  _globals['_TOKENIZING']._serialized_end=764
+  _globals['_SUMMARY']._serialized_start=766
+  _globals['_SUMMARY']._serialized_end=893
+  _globals['_PATH']._serialized_start=895
+  _globals['_PATH']._serialized_end=916
+  _globals['_FIELDSUMMARY']._serialized_start=919
+  _globals['_FIELDSUMMARY']._serialized_end=1099
+  _globals['_MOMENTS']._serialized_start=1101
+  _globals['_MOMENTS']._serialized_end=1197
 # @@protoc_insertion_point(module_scope)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("version", "features", "summary", "indexing", "tokenizer", "shards", "ancestors", "classes")
+    __slots__ = ("version", "features", "summary", "indexing", "tokenizer", "shards", "ancestors", "classes", "appends")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class Manifest(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     ANCESTORS_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
+    APPENDS_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     summary: Summary
@@ -23,7 +24,8 @@ class Manifest(_message.Message):
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     ancestors: _containers.RepeatedScalarFieldContainer[int]
     classes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., tokenizer: _Optional[_Union[Tokenizing, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ancestors: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ...) -> None: ...
+    appends: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., tokenizer: _Optional[_Union[Tokenizing, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ancestors: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., appends: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ShardIndex(_message.Message):
     __slots__ = ("shard", "summary")

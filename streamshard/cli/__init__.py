@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from streamshard import __version__
-from streamshard.cli import cat, convert, info, merge
+from streamshard.cli import cat, clean, convert, info, merge, verify
 from streamshard.errors import StreamshardError
 
 _DEBUG = "STREAMSHARD_TRACEBACK"
@@ -48,4 +48,6 @@ def main() -> None:
 main.add_command(convert.convert)
 main.add_command(info.info)
 main.add_command(cat.cat)
+main.add_command(verify.verify)
 main.add_command(merge.merge)
+main.add_command(clean.clean)

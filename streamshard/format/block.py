@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import zstandard
 
-from streamshard.errors import CorruptDataError
+from streamshard.errors import CorruptDataError, InputError, StreamshardError
+from streamshard.format.ipc import check_stream
 
 MAX_RAW_SIZE = 2**31 - 1
 MAX_SAMPLES = 4096
+_BEST_RATIO = 1 << 15  # zstd needs at least 4 bytes for each 128 KiB.
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,22 @@ def _checksum(frame: bytes | memoryview) -> int:
     return int.from_bytes(frame[-4:], "little")
 
 
+def possible_sizes(size: Any, raw_size: Any) -> Any:
+    """Whether zstd can turn the one into the other; for integers, or arrays of int64."""
+    in_range = (raw_size > 0) & (raw_size <= MAX_RAW_SIZE)
+    return in_range & (raw_size <= size * _BEST_RATIO) & (size <= raw_size + raw_size // 64 + 1024)
+
+
 def encode(rows: pa.Array) -> Block:
     batch = pa.RecordBatch.from_struct_array(rows)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as stream:
         stream.write_batch(batch)
     raw = sink.getvalue()
+    try:
+        check_stream(memoryview(raw).cast("B"), len(rows))
+    except ValueError as error:
+        raise InputError(f"a block cannot be stored, since {error}. Drop that field, or lower block_size.") from None
     return Block(_codecs.compressor.compress(raw), raw.size)
 
 
@@ -59,10 +72,20 @@ def decode(frame: bytes | memoryview, raw_size: int, checksum: int, count: int) 
         if header.content_size != raw_size or not header.has_checksum or _checksum(frame) != checksum:
             raise CorruptDataError("the block does not match its entry in the index")
         raw = _codecs.decompressor.decompress(frame, allow_extra_data=False)
+        check_stream(raw, count)
         batch = pa.ipc.open_stream(pa.py_buffer(raw)).read_next_batch()
         batch.validate(full=True)
-    except (zstandard.ZstdError, pa.ArrowException, OSError, StopIteration) as error:
+        rows = batch.to_struct_array()
+    except MemoryError:
+        raise too_large(raw_size) from None
+    except (zstandard.ZstdError, pa.ArrowException, OSError, ValueError, StopIteration) as error:
         raise CorruptDataError(f"the block is damaged ({error})") from None
     if batch.num_rows != count:
         raise CorruptDataError(f"the block holds {batch.num_rows} samples, but the index says {count}")
-    return batch.to_struct_array()
+    return rows
+
+
+def too_large(raw_size: int) -> StreamshardError:
+    """Not `CorruptDataError`, which could be skipped: the block may be whole."""
+    advice = "Lower buffer_size or the number of workers, or check the dataset with `streamshard verify`."
+    return StreamshardError(f"There is not enough memory for the samples of a block of {raw_size:,} bytes. {advice}")

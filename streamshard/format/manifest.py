@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import re
+import itertools
+import math
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,14 +16,13 @@ from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2 as pb
 from streamshard.errors import CorruptDataError, StreamshardError
-from streamshard.format import block, shard, summary
-from streamshard.format.indexing import Indexing
-from streamshard.format.nested import Ints, offsets_of
+from streamshard.format import block, conformance, shard, summary
+from streamshard.format.indexing import MAX_LENGTH, Indexing
+from streamshard.format.nested import Ints, find, offsets_of, type_at
 
 NAME = "manifest.pb"
 MAGIC = b"SSHRDMAN"
 VERSION = 1
-_SHARD_NAME = re.compile(r"shard-[0-9a-f]{32}\.zst")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Manifest:
     tokenizer: Tokenizing | None = None
     ancestors: tuple[int, ...] = ()
     classes: tuple[str, ...] = ()
+    appends: tuple[bytes, ...] = ()
 
     @property
     def samples(self) -> int:
@@ -88,6 +89,7 @@ def encode(manifest: Manifest) -> bytes:
         shards=map(shard.to_message, manifest.shards),
         ancestors=manifest.ancestors,
         classes=manifest.classes,
+        appends=manifest.appends,
     )
     body: bytes = MAGIC + message.SerializeToString()
     return body + zlib.crc32(body).to_bytes(4, "little")
@@ -101,11 +103,14 @@ def decode(data: bytes, url: str) -> Manifest:
         message = pb.Manifest.FromString(body[len(MAGIC) :])  # type: ignore[arg-type]
         if message.version > VERSION or message.features:
             needs = ", ".join([f"format version {message.version}", *message.features])
-            raise StreamshardError(f"{url} needs {needs}. Upgrade streamshard to read it.")
+            raise StreamshardError(f"{url} needs {needs:.300}. Upgrade streamshard to read it.")
+        if not message.version:
+            raise ValueError("it has no format version")
         manifest = _from_message(message)
         _check(manifest)
-    except (DecodeError, ValueError, OSError, pa.ArrowException) as error:
-        raise CorruptDataError(f"the manifest is not valid: {error}", shard=url) from None
+    except (DecodeError, ValueError, OverflowError, OSError, pa.ArrowException) as error:
+        reason = f"the manifest is not valid: {error}. Restore it from a copy, or convert again."
+        raise CorruptDataError(reason, shard=url) from None
     return manifest
 
 
@@ -119,19 +124,53 @@ def _from_message(message: pb.Manifest) -> Manifest:
         tokenizer if message.HasField("tokenizer") else None,
         tuple(message.ancestors),
         tuple(message.classes),
+        tuple(message.appends),
     )
 
 
 def _check(manifest: Manifest) -> None:
+    """Bounds everything that a reader sizes an array or a request by."""
     for one in manifest.shards:
-        if not _SHARD_NAME.fullmatch(one.name):
-            raise ValueError(f"{one.name!r} is not a shard's name")
-        if one.length_width not in (0, 1, 2, 4, 8) or len(one.columns) != len(manifest.indexing.fields):
+        shard.check_layout(one)
+        if len(one.columns) != len(manifest.indexing.fields):
             raise ValueError(f"the index of {one.name} is not laid out as the dataset's")
-    blocks = manifest.blocks
-    if (
-        (blocks["count"] < 1) | (blocks["count"] > block.MAX_SAMPLES) | (blocks["raw_size"] > block.MAX_RAW_SIZE)
-    ).any():
+    _check_blocks(manifest)
+    if any(a >= b for a, b in itertools.pairwise([0, *manifest.ancestors, len(manifest.shards) or 1])):
+        raise ValueError("its ancestors are not earlier versions of it")
+    kind, indexing = manifest.summary.type, manifest.indexing
+    if not conformance.is_storable(kind):
+        raise ValueError("its schema has a type that cannot be stored")
+    if indexing.length_scale is not None and not 0 < indexing.length_scale < math.inf:
+        raise ValueError("its length scale is not a positive number")
+    for name in indexing.fields if manifest.shards else ():
+        if not (path := find(kind, name)) or pa.types.is_nested(type_at(kind, path)):
+            raise ValueError(f"{name!r:.100} cannot be an index field")
+    _check_shapes(manifest)
+
+
+def _check_blocks(manifest: Manifest) -> None:
+    counts, sizes, raw_sizes = (manifest.blocks[name].astype(np.int64) for name in ("count", "size", "raw_size"))
+    if not ((counts >= 1) & (counts <= block.MAX_SAMPLES) & block.possible_sizes(sizes, raw_sizes)).all():
         raise ValueError("a block's size is out of range")
     if manifest.samples != manifest.summary.samples:
         raise ValueError("its blocks do not add up to its samples")
+    longest = np.array([min(256**one.length_width - 1, MAX_LENGTH) for one in manifest.shards], np.int64)
+    most, sums = np.repeat(longest, np.diff(manifest.first_blocks)) * counts, manifest.blocks["length_sum"]
+    if np.where(most, sums > most, sums != counts).any() or sums.sum(dtype=np.float64) > 2**62:
+        raise ValueError("a block's lengths are out of range")
+
+
+def _check_shapes(manifest: Manifest) -> None:
+    # A value takes at least one bit.
+    in_block, in_all = 8 * int(manifest.blocks["raw_size"].max(initial=0)), 8 * manifest.raw_bytes
+    for path, field in manifest.summary.fields.items():
+        smallest, largest = field.smallest, field.largest
+        if not (
+            len(smallest) == len(largest) <= conformance.MAX_AXES
+            and all(low <= high <= MAX_LENGTH for low, high in zip(smallest, largest, strict=True))
+            and math.prod(filter(None, smallest)) <= MAX_LENGTH
+            and bool(largest) <= field.present <= manifest.samples
+            and math.prod(smallest) * bool(largest) <= min(in_block, in_all // max(1, field.present))
+            and (field.stats is None or field.stats.mean.shape == largest[len(largest) - field.stats.mean.ndim :])
+        ):
+            raise ValueError(f"the shape of {'.'.join(path)!r:.100} is out of range")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import struct
 import zlib
 from collections.abc import Sequence
@@ -10,11 +11,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2 as pb
 from streamshard.errors import CorruptDataError
 from streamshard.format import block, summary
+from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.nested import Ints, join_struct
 from streamshard.format.schema import narrow
 
@@ -22,6 +25,7 @@ RECORD = np.dtype([("count", "<u4"), ("size", "<u4"), ("raw_size", "<u4"), ("che
 SKIPPABLE_FRAME = 0x184D2A53
 TAIL = struct.Struct("<II8s")
 MAGIC = b"SSHRDIDX"
+NAME = re.compile(r"shard-[0-9a-f]{32}\.zst")
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,37 @@ class Shard:
     def samples(self) -> int:
         return int(self.blocks["count"].sum(dtype=np.int64))
 
+    @property
+    def lengths_end(self) -> int:
+        return self.lengths_offset + (self.length_width and self.length_width * self.samples + 4 * len(self.blocks))
+
+    @property
+    def index_offset(self) -> int:
+        """Where the `ShardIndex` message starts."""
+        return self.lengths_end + sum(column.size for column in self.columns)
+
+
+def check_layout(shard: Shard) -> None:
+    """Raises `ValueError` unless the parts lie end to end inside a file of the dataset's own folder."""
+    if not NAME.fullmatch(shard.name):
+        raise ValueError(f"{shard.name!r:.100} is not a shard's name")
+    width, offset = shard.length_width, shard.lengths_end
+    fits = len(shard.blocks) > 0 and width in (0, 1, 2, 4, 8)
+    fits &= shard.lengths_offset == int(shard.blocks["size"].sum(dtype=np.int64)) + 8
+    for column in sorted(shard.columns, key=lambda column: column.offset):
+        fits &= column.offset == offset and block.possible_sizes(column.size, column.raw_size)
+        offset += column.size
+    if not fits or not offset + TAIL.size < shard.size < shard.lengths_offset + 2**32:
+        raise ValueError(f"the parts of {shard.name} do not add up")
+
 
 def name_of(data: bytes) -> str:
     """Named by content, so that a name never comes to mean other bytes."""
-    return f"shard-{hashlib.sha256(data).hexdigest()[:32]}.zst"
+    return name_from(hashlib.sha256(data).hexdigest())
+
+
+def name_from(sha256: str) -> str:
+    return f"shard-{sha256[:32]}.zst"
 
 
 def encode(
@@ -80,11 +111,24 @@ def _encode_lengths(lengths: Ints, width: int, checksum: int) -> bytes:
     return raw + zlib.crc32(raw, checksum).to_bytes(4, "little")
 
 
-def decode_lengths(data: bytes | memoryview, width: int, checksum: int) -> NDArray[np.uint64]:
+def decode_lengths(data: bytes | memoryview, width: int, checksum: int, total: int) -> NDArray[np.uint64]:
     """One block's lengths. Their CRC starts from the block's checksum, which ties them to it."""
     if zlib.crc32(data[:-4], checksum) != int.from_bytes(data[-4:], "little"):
         raise CorruptDataError("the lengths in the index fail their checksum")
-    return np.frombuffer(data[:-4], f"<u{width}")
+    lengths = np.frombuffer(data[:-4], f"<u{width}")
+    if (width == 8 and lengths.max() > MAX_LENGTH) or lengths.sum(dtype=np.int64) != total:
+        raise CorruptDataError("the lengths in the index do not add up to those in the manifest")
+    return lengths
+
+
+def is_index_of(data: memoryview, shard: Shard) -> bool:
+    """Whether a `ShardIndex` message says what the manifest does. A merge may list the columns in another order."""
+    try:
+        own = from_message(pb.ShardIndex.FromString(bytes(data)).shard)
+    except (DecodeError, ValueError):
+        return False
+    facts = [(one.blocks.tobytes(), one.lengths_offset, one.length_width, set(one.columns)) for one in (own, shard)]
+    return facts[0] == facts[1]
 
 
 def to_message(shard: Shard) -> pb.Shard:

@@ -15,6 +15,8 @@ from streamshard.order.settings import Layout, Leg, Settings
 
 ORDER_VERSION = 1
 MAX_RANKS = 1 << 20
+MAX_LEGS = 256
+_MAX_TEXT = 1 << 16
 _PREFIX = "ss1."
 
 
@@ -102,15 +104,23 @@ def _as_text(body: bytes) -> str:
 
 def decode(text: str) -> Cursor:
     try:
+        if len(text) > _MAX_TEXT:
+            raise ValueError("it is too long")
         body = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "===")[:-4]
         if _as_text(body) != text:
             raise ValueError("it fails its checksum")
         message = pb.Cursor.FromString(body)
+        if message.order_version > ORDER_VERSION:
+            raise CursorMismatchError(f"The cursor has order version {message.order_version}. Upgrade streamshard.")
+        if message.order_version != ORDER_VERSION or message.epoch > 2**32:
+            raise ValueError("it has an impossible version or epoch")
+        if len(message.legs) > MAX_LEGS or sum(sum(leg.batch_sizes[1::2]) for leg in message.legs) > 8 * MAX_RANKS:
+            raise ValueError("it has too many changes of layout")
         legs = tuple(map(_decode_leg, message.legs))
+        if not message.bucket and any(leg.layout.budget for leg in legs):
+            raise ValueError("it has a budget without bucketing")
     except (ValueError, DecodeError) as error:
         raise CursorMismatchError(f"The cursor is damaged, or is not a cursor: {error}.") from None
-    if message.order_version != ORDER_VERSION:
-        raise CursorMismatchError(f"The cursor has order version {message.order_version}. Upgrade streamshard.")
     settings = Settings(**{field.name: getattr(message, field.name) for field in fields(Settings)})
     return Cursor(message.data, tuple(message.shards), message.view, settings, message.epoch, legs)
 
@@ -120,5 +130,7 @@ def _decode_leg(message: pb.Leg) -> Leg:
     ranks, limited = sum(counts), message.max_tokens or all(sizes)
     if not (0 < message.world_size <= ranks <= MAX_RANKS and ranks % message.world_size == 0 and limited):
         raise ValueError("a leg has an impossible layout")
+    if not 0 < message.steps < 2**62 or message.max_tokens >= 2**32 or message.buffer_size >= 2**63:
+        raise ValueError("a leg has an impossible number of steps, budget or buffer size")
     batch_sizes = tuple(size for size, count in zip(sizes, counts, strict=True) for _ in range(count))
     return Leg(Layout(message.world_size, batch_sizes, message.max_tokens, message.buffer_size), message.steps)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from streamshard.errors import CursorMismatchError
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of
 from streamshard.order.plan import Plan
@@ -58,7 +59,12 @@ class Epoch:
         tape: Tape = RunTape(population, key_of(key, "tape"), settings.shuffle)
         self.whole_tape = tape
         for leg in legs:
-            tape = Remainder(Plan(tape, settings, leg.layout, key), leg.steps)
+            if (budget := leg.layout.budget) and population.extremes(budget)[1] > budget.max_tokens:
+                raise CursorMismatchError("The cursor is damaged: its max_tokens is less than the longest sample.")
+            plan = Plan(tape, settings, leg.layout, key)
+            if leg.steps > plan.steps * leg.layout.turns:
+                raise CursorMismatchError("The cursor is damaged: it has taken more steps than its epoch has.")
+            tape = Remainder(plan, leg.steps)
             key = key_of(key, "leg")
         self._key = key
         self.plan = Plan(tape, settings, layout, key)

@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamshard.errors import CorruptDataError
+from streamshard.format.conformance import has_shape
 from streamshard.format.nested import Ints, is_tensor, offsets_of, pick
 from streamshard.format.numbers import as_numbers
 from streamshard.format.schema import cast
@@ -175,7 +176,7 @@ def read_column(rows: pa.Array, field: Field) -> Column:
         array = cast(array, field.type)
         return Blobs.of(array) if field.large else Objects(array)
     numbers = as_numbers(array)
-    if numbers is None:
+    if numbers is None or not has_shape(numbers, field.shape, field.nullable):
         raise CorruptDataError(f'the values of "{field.name}" do not have the shape that the manifest gives')
     valid = numbers.valid
     if field.nullable and valid is None:

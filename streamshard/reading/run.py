@@ -74,8 +74,9 @@ class Run:
         if not isinstance(state, Mapping) or not isinstance(text := state.get("cursor"), str):
             raise CursorMismatchError('A state must be the dict that state_dict() returned: {"cursor": "<text>"}.')
         taken = cursor.decode(text)
-        current = taken.shards == self.source.identity.shards
-        source = self.source if current or not self.source.has_version(taken.shards) else self._version(taken.shards)
+        # The same samples may lie in another number of shards.
+        current = taken.data == self.source.identity.data or not self.source.has_version(taken.shards)
+        source = self.source if current else self._version(taken.shards)
         problems = cursor.differences(taken.settings, self.settings)
         if taken.data != source.identity.data:
             problems.append(
@@ -86,7 +87,12 @@ class Run:
         if problems:
             raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
         # An epoch that had not begun before an append has the new samples.
-        return replace(taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards)
+        position = replace(taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards)
+        if taken.legs:
+            epoch = self.epoch(position)
+            if position.step > (steps := epoch.first_step + epoch.plan.steps * self.layout.turns):
+                raise CursorMismatchError(f"The cursor is damaged: it is at step {position.step:,} of {steps:,}.")
+        return position
 
     def _refuse_long_samples(self, population: Population) -> None:
         if (budget := self.layout.budget) and (longest := population.extremes(budget)[1]) > budget.max_tokens:

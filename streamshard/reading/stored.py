@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.errors import CorruptDataError, SettingsError
-from streamshard.format import block, manifest, shard
+from streamshard.format import block, conformance, manifest, shard
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.indexing import lengths as lengths_of
 from streamshard.format.nested import Ints, offsets_of, pick, spans
@@ -34,7 +34,8 @@ class Stored:
         width = max([1, *(one.length_width for one in contents.shards)])
         self._lengths = np.zeros(contents.samples if contents.samples <= _KEPT_LENGTHS else 0, f"u{width}")
         self._read = np.zeros(len(contents.blocks), bool)
-        self._all_read = False
+        self._all_read = self._any_read = False
+        self._types = conformance.Types(contents.summary.type)
 
     def version(self, shards: int) -> Stored:
         """The samples as they were before later appends, with today's fields."""
@@ -57,10 +58,13 @@ class Stored:
             )
         columns = [one.columns[contents.indexing.fields.index(name)] for one in contents.shards]
         ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(contents.shards, columns, strict=True)]
+        types = conformance.column_types(contents.summary.type, name)
 
         def decode(position: int, frame: memoryview) -> pa.Array:
             column, count = columns[position], contents.shards[position].samples
-            return pick(block.decode(frame, column.raw_size, column.checksum, count), ("value",))
+            rows = block.decode(frame, column.raw_size, column.checksum, count)
+            types.check(rows)
+            return pick(rows, ("value",))
 
         return concat(read_ranges(self.store, ranges, decode))
 
@@ -70,7 +74,12 @@ class Stored:
 
         def decode(position: int, frame: memoryview) -> None:
             count, _, raw_size, checksum, _ = records[position]
-            use(int(numbers[position]), block.decode(frame, raw_size, checksum, count))
+            number, rows = int(numbers[position]), block.decode(frame, raw_size, checksum, count)
+            self._check(number, rows)
+            try:
+                use(number, rows)
+            except MemoryError:
+                raise block.too_large(raw_size) from None
 
         def skip(position: int, error: CorruptDataError) -> None:
             first, end = self.manifest.first_samples[numbers[position] :][:2]
@@ -100,11 +109,20 @@ class Stored:
         self._all_read = bool(self._read.all())
         return self._lengths[ids].astype(np.int64)
 
+    def _check(self, number: int, rows: pa.Array) -> None:
+        self._types.check(rows)
+        # Only a run that planned with the lengths can be misled by them, so no other pays for measuring.
+        if self._any_read:
+            first, end = self.manifest.first_samples[number : number + 2]
+            listed = self._lengths[first:end] if self._read[number] else None
+            total = int(self.manifest.blocks["length_sum"][number])
+            conformance.check_lengths(rows, self.manifest.indexing, total, listed)
+
     def _stored_costs(self, measure: Measure) -> Costs | None:
         return Costs(self.manifest.blocks["length_sum"].astype(np.int64), 0, MAX_LENGTH) if measure is None else None
 
     def _block_lengths(self, numbers: Ints) -> NDArray[Any]:
-        contents = self.manifest
+        contents, self._any_read = self.manifest, True
         shards, firsts = self._shards_of(numbers)
         widths = np.array([contents.shards[number].length_width for number in shards.tolist()], np.int64)
         starts = np.array([contents.shards[number].lengths_offset for number in shards.tolist()], np.int64)
@@ -114,7 +132,8 @@ class Stored:
         ranges = self._ranges(shards[stored], starts[stored], (widths * records["count"] + 4)[stored])
 
         def decode(position: int, data: memoryview) -> NDArray[Any]:
-            return shard.decode_lengths(data, widths[stored[position]], int(records["checksum"][stored[position]]))
+            *_, checksum, total = records[stored[position]].tolist()
+            return shard.decode_lengths(data, widths[stored[position]], checksum, total)
 
         def recover(position: int, error: CorruptDataError) -> NDArray[Any]:
             return self._lengths_without_index(int(numbers[stored[position]]), error)

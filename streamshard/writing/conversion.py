@@ -14,13 +14,14 @@ from streamshard.errors import InputError
 from streamshard.format.manifest import Manifest
 from streamshard.format.summary import Summary
 from streamshard.inputs.tasks import Inputs, Task
-from streamshard.writing import skipped
+from streamshard.storage.store import Store
+from streamshard.writing import claims, skipped
 from streamshard.writing.assembly import Assembly
 from streamshard.writing.engines import Engine
 from streamshard.writing.engines.local import cores
 from streamshard.writing.identity import digest
 from streamshard.writing.journal import Journal, Segment
-from streamshard.writing.publish import Destination, read_manifest
+from streamshard.writing.publish import Destination, has_receipt
 from streamshard.writing.segments import Recipe, probe
 from streamshard.writing.shards import with_shards
 from streamshard.writing.tokenize import FIELD
@@ -57,12 +58,13 @@ def carry_out(
     resumable = journal if inputs.files else None
     settings = digest(__version__, recipe) if resumable else uuid.uuid4().hex
     run = digest(settings, mode, resumable and inputs.tasks)
-    if report := journal.published(run):
-        told = json.loads(report)
-        journal.clear(run, told.pop("tasks"), read_manifest(store), abandoned_too=False)
-        return Conversion(**told)
+    announced = journal.announced(run)
+    if announced and has_receipt(store, mode, announced[0]):
+        return _wind_up(store, journal, run, mode, announced[1])
 
     destination = Destination(store, mode)
+    if announced and mode == "append":
+        destination.append_id = announced[0]  # The stopped attempt's request may still arrive.
     asked = Manifest(Summary(), recipe.indexing, (), tokenizer.record if tokenizer else None, (), inputs.classes)
     start = destination.starting_point(asked)
     recipe = replace(recipe, indexing=start.indexing, seed=destination.samples)
@@ -77,34 +79,63 @@ def carry_out(
     names = ((digest(settings, resumable and task, placed and number), task) for number, task in enumerate(tasks))
     assembly, total = Assembly(recipe, resumable, first.types), inputs.size if inputs.files else 0
     jobs = assembly.jobs(names, total // max(1, cores() if workers is None else workers))
-    with contextlib.closing(engine(recipe, jobs, workers)) as events:
+    with contextlib.ExitStack() as stack:
+        if not resumable:
+            stack.callback(claims.release, store, assembly.names)
+        if mode != "create" and destination.existing is None:
+            stack.enter_context(journal.outlasting_creators(run))
+        events = stack.enter_context(contextlib.closing(engine(recipe, jobs, workers)))
         for event in events:
             assembly.take(event)
             if progress:
                 samples, read = assembly.samples + assembly.reused, min(assembly.read, total)
                 progress(Conversion(samples, inputs.files, read, total, assembly.reused))
-    assembly.finish()
+        events.close()
+        assembly.finish()
+        addition = _addition(start, assembly, recipe, named, destination.samples)
+        count = sum(one.skipped for one in assembly.segments)
+        result = Conversion(addition.samples, inputs.files, total, total, assembly.reused, count)
+        told: dict[str, object] = {
+            "result": asdict(result),
+            "tasks": [*probes, *assembly.names],
+            "reports": assembly.reports,
+        }
 
+        def announce(receipt: bytes, earlier: int) -> None:
+            told["earlier"] = earlier
+            journal.announce(run, receipt, json.dumps(told).encode())
+
+        told["earlier"] = json.loads(announced[1])["earlier"] if announced else destination.samples
+        destination.publish(addition, announce)
+        return _wind_up(store, journal, run, mode, json.dumps(told).encode())
+
+
+def _addition(
+    start: Manifest, assembly: Assembly, recipe: Recipe, named: Mapping[str, Sequence[str]], earlier: int
+) -> Manifest:
     addition = with_shards(start, assembly.types, [one for segment in assembly.segments for one in segment.written])
-    if "label" not in addition.summary.schema.names:
-        addition = replace(addition, classes=())
-    count, report_name = sum(one.skipped for one in assembly.segments), skipped.report_name(destination.samples)
-    if count:
-        store.join(report_name, assembly.reports)
-    url = store.url_of(report_name) if count else None
     if addition.samples:
         _check_named_fields(named, recipe, assembly.segments)
-    elif count:
+    elif count := sum(one.skipped for one in assembly.segments):
+        store, name = recipe.store, skipped.report_name(earlier)
+        store.join(name, assembly.reports)
         reason = json.loads(store.read(assembly.reports[0]).partition(b"\n")[0])["reason"]
+        url = store.url_of(name)
         raise InputError(f"All {count:,} records were skipped, and are saved in {url}. The first reason: {reason}")
-    result = Conversion(addition.samples, inputs.files, total, total, assembly.reused, count, url)
-    own = [*probes, *assembly.names]
-    journal.announce(run, destination.with_addition(addition), json.dumps({**asdict(result), "tasks": own}).encode())
-    dataset = destination.publish(addition)
-    if not count and not destination.samples:
-        store.remove([report_name])
-    journal.clear(run, own, dataset, abandoned_too=mode == "create")
-    return result
+    return addition if "label" in addition.summary.schema.names else replace(addition, classes=())
+
+
+def _wind_up(store: Store, journal: Journal, run: str, mode: str, report: bytes) -> Conversion:
+    """What follows publishing, and is safe to repeat. Only now is it known where the samples begin."""
+    told = json.loads(report)
+    name, pieces = skipped.report_name(told["earlier"]), told["reports"]
+    # The pieces are removed only after they were joined.
+    if pieces and store.listing(claims.FOLDER).keys() >= set(pieces):
+        store.join(name, pieces)
+    elif not pieces and not told["earlier"]:
+        store.remove([name])
+    journal.clear(run, told["tasks"], abandoned_too=mode == "create")
+    return replace(Conversion(**told["result"]), skipped_url=store.url_of(name) if pieces else None)
 
 
 def _probed(

@@ -6,18 +6,20 @@ input, so one that no longer applies is simply not found.
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from streamshard._proto import format_pb2, journal_pb2
-from streamshard.errors import NotFoundError
+from streamshard.errors import NotFoundError, StorageError
 from streamshard.format import manifest, shard, summary
-from streamshard.storage.store import Store, meant_as
+from streamshard.storage.local import meant_as
+from streamshard.storage.store import Store
+from streamshard.writing import claims
+from streamshard.writing.claims import FOLDER
+from streamshard.writing.clean import is_being_written, remove_unneeded
 from streamshard.writing.shards import Written
-
-FOLDER = "unfinished"
 
 
 @dataclass(frozen=True)
@@ -70,44 +72,68 @@ class Journal:
             skipped=segment.skipped,
             length=segment.length,
         ).SerializeToString()
-        self._store.write(f"{FOLDER}/{task}-{number}.pb", body + zlib.crc32(body).to_bytes(4, "little"))
+        self._store.write(f"{FOLDER}/{task}-{number}.pb", _sealed(body))
 
-    def announce(self, run: str, dataset: manifest.Manifest, report: bytes) -> None:
-        """Notes the manifest that is about to be published, so that a restart will not append the samples twice."""
-        self._store.write(_announcement(run), hashlib.sha256(manifest.encode(dataset)).digest() + report)
+    def announce(self, run: str, receipt: bytes, report: bytes) -> None:
+        """Notes what is about to be published, so that a restart will not append the samples twice."""
+        self._store.write(_announcement(run), _sealed(receipt + report))
 
-    def published(self, run: str) -> bytes | None:
-        """The report that was announced, if this conversion was stopped only after it had published."""
-        if _announcement(run) not in self._found or manifest.NAME not in self._found:
+    def announced(self, run: str) -> tuple[bytes, bytes] | None:
+        """The receipt and the report, if this conversion was stopped while it published, or just after."""
+        if _announcement(run) not in self._found or (note := self._unsealed(_announcement(run))) is None:
             return None
-        note = self._store.read(_announcement(run))
-        return note[32:] if note[:32] == hashlib.sha256(self._store.read(manifest.NAME)).digest() else None
+        return note[:16], note[16:]
 
-    def clear(self, run: str, tasks: Collection[str], dataset: manifest.Manifest, abandoned_too: bool) -> None:
-        """Removes this conversion's records and, if `abandoned_too`, the work that others had left when it began."""
-        needed, own = {one.name for one in dataset.shards}, set(tasks)
-        records = [
-            name
-            for name in self._store.listing(FOLDER)
-            if name.removeprefix(f"{FOLDER}/").lstrip(".")[: len(run)] in own or (abandoned_too and name in self._found)
-        ]
-        stale = (self._read(name) for name in records if abandoned_too and name in self._found and name.endswith(".pb"))
-        shards = {one.shard.name for segment in stale if segment for one in segment.written} - needed
-        halves = [name for name in self._found if (meant := meant_as(name)) and (abandoned_too or meant in needed)]
-        self._store.remove([*shards, *halves, *records])
-        self._store.remove([_announcement(run)])
+    @contextlib.contextmanager
+    def outlasting_creators(self, run: str) -> Iterator[None]:
+        """Tells a conversion that creates the dataset meanwhile that this one can still publish after it."""
+        self._store.write(f"{FOLDER}/{run}.running", b"")
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(StorageError):
+                self._store.remove([f"{FOLDER}/{run}.running"])
+            raise
+
+    def clear(self, run: str, tasks: Collection[str], abandoned_too: bool) -> None:
+        """Removes this conversion's records and, if `abandoned_too`, the work that others had left when it began.
+
+        That is for one that has created the dataset, since no other that was to create it can publish now.
+        """
+        store, owners = self._store, {*tasks, run}
+        work = {name: owner for name in store.listing(FOLDER) if (owner := claims.owner_of(name))}
+        if abandoned_too and not any(n.endswith(".running") or o.startswith(claims.WRITER) for n, o in work.items()):
+            owners |= {owner for name, owner in work.items() if name in self._found}
+        records = [name for name, owner in work.items() if owner in owners]
+        shards = claims.claimed(records)
+        if abandoned_too:
+            remove_unneeded(store, sorted(shards), owners)
+        halves = [name for name in self._found if (meant := meant_as(name)) in shards or meant == manifest.NAME]
+        store.remove([name for name in halves if not is_being_written(store, name)])
+        store.remove([name for name in records if name != _announcement(run)])
+        store.remove([_announcement(run)])
+
+    def _unsealed(self, name: str) -> bytes | None:
+        for _ in range(self._store.fetches):
+            try:
+                data = self._store.read(name)
+            except NotFoundError:
+                return None
+            if len(data) > 4 and _sealed(data[:-4]) == data:
+                return data[:-4]
+        return None
 
     def _read(self, name: str) -> Segment | None:
-        try:
-            data = self._store.read(name)
-        except NotFoundError:
+        if (body := self._unsealed(name)) is None:
             return None
-        if len(data) < 5 or zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
-            return None
-        message = journal_pb2.Segment.FromString(data[:-4])
+        message = journal_pb2.Segment.FromString(body)
         written = tuple(Written(shard.from_message(s.shard), summary.from_message(s.summary)) for s in message.shards)
         types = summary.from_message(message.types)
         return Segment(written, types, tuple(message.fields), message.skipped, message.last, message.length or None)
+
+
+def _sealed(body: bytes) -> bytes:
+    return body + zlib.crc32(body).to_bytes(4, "little")
 
 
 def _announcement(run: str) -> str:

@@ -12,8 +12,8 @@ from streamshard.errors import CorruptDataError, InputError, SettingsError
 from streamshard.format import shard
 from streamshard.inputs.files import options_for
 from streamshard.storage.store import Store, Url
+from streamshard.writing import claims
 from streamshard.writing.publish import Destination, check_agrees, joined, mode_of, read_manifest
-from streamshard.writing.shards import store_once
 
 _COPIES = 4
 
@@ -47,8 +47,12 @@ def merge(
         data = source.read(name)
         if shard.name_of(data) != name:
             raise CorruptDataError("the shard is damaged. Restore it before merging.", shard=source.url_of(name))
-        store_once(output, name, data)
+        claims.store_claimed(output, owner, name, data)
 
-    with ThreadPoolExecutor(_COPIES) as copiers:
-        list(copiers.map(lambda pair: copy(*pair), [(store, s.name) for store, one in pairs for s in one.shards]))
-    return destination.publish(merged).samples
+    owner = claims.new_owner()
+    try:
+        with ThreadPoolExecutor(_COPIES) as copiers:
+            list(copiers.map(lambda pair: copy(*pair), [(store, s.name) for store, one in pairs for s in one.shards]))
+        return destination.publish(merged).samples
+    finally:
+        claims.release(output, {owner})

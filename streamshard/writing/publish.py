@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Sequence
+import uuid
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from streamshard.errors import ExistsError, NotFoundError, SettingsError
+from streamshard.errors import ExistsError, InputError, NotFoundError, SettingsError, StorageError, StreamshardError
 from streamshard.format import manifest, summary
 from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
 from streamshard.format.shard import Shard
+from streamshard.storage import conditional
+from streamshard.storage.failures import NoBucketError
 from streamshard.storage.store import Store
 
 MODES = ("create", "overwrite", "append")
@@ -30,11 +35,51 @@ def asked_indexing(length: str | None, length_scale: float | None, index: str | 
 
 def read_manifest(store: Store) -> Manifest:
     try:
-        data = store.read(manifest.NAME)
+        return store.read_checked(manifest.NAME, lambda data: manifest.decode(data, store.url_of(manifest.NAME)))
+    except NoBucketError:
+        raise
     except NotFoundError:
-        advice = "Check the URL; a conversion that has not finished leaves no dataset."
-        raise NotFoundError(f"There is no dataset at {store.url}: it has no {manifest.NAME}. {advice}") from None
-    return manifest.decode(data, store.url_of(manifest.NAME))
+        raise no_dataset(store) from None
+
+
+def no_dataset(store: Store) -> NotFoundError:
+    advice = "Check the URL; a conversion that has not finished leaves no dataset."
+    return NotFoundError(f"There is no dataset at {store.url}: it has no {manifest.NAME}. {advice}")
+
+
+def _published(store: Store, whole_only: bool) -> Manifest | None:
+    """With `whole_only`, a manifest that cannot be read counts as none, so that it can be overwritten."""
+    try:
+        return read_manifest(store)
+    except NoBucketError:
+        raise
+    except NotFoundError:
+        pass
+    except StreamshardError as error:
+        if not whole_only or isinstance(error, StorageError):
+            raise
+    return None
+
+
+def has_receipt(store: Store, mode: str, receipt: bytes) -> bool:
+    """Whether the publishing that announced this receipt took place."""
+    dataset = _published(store, whole_only=mode == "overwrite")
+    if dataset is None or mode == "append":
+        return dataset is not None and receipt in dataset.appends
+    # What an overwrite was to replace may begin with the same shards.
+    return receipt == (_whole(dataset) if mode == "overwrite" else _digest(_before_appends(dataset)))
+
+
+def _whole(dataset: Manifest) -> bytes:
+    return hashlib.sha256(manifest.encode(dataset)).digest()[:16]
+
+
+def _digest(shards: Sequence[Shard]) -> bytes:
+    return hashlib.sha256("".join(one.name for one in shards).encode()).digest()[:16]
+
+
+def _before_appends(dataset: Manifest) -> Sequence[Shard]:
+    return dataset.shards[: dataset.ancestors[0]] if dataset.ancestors else dataset.shards
 
 
 class Destination:
@@ -44,11 +89,12 @@ class Destination:
         if mode not in MODES:
             raise SettingsError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
         self.store, self.mode = store, mode
-        self.existing: Manifest | None = None
-        if mode != "overwrite" and store.exists(manifest.NAME):
-            if mode == "create":
-                raise _in_the_way(store)
-            self.existing = read_manifest(store)
+        if mode == "create" and store.exists(manifest.NAME):
+            raise _in_the_way(store)
+        found = None if mode == "create" else _published(store, whole_only=mode == "overwrite")
+        self.existing = found if mode == "append" else None
+        self._to_replace = found and _whole(found)
+        self.append_id = uuid.uuid4().bytes
 
     @property
     def samples(self) -> int:
@@ -62,29 +108,75 @@ class Destination:
         check_agrees(self.existing, asked, f"append to {self.store.url}")
         types = replace(self.existing.summary, samples=0, fields={})
         classes = max(self.existing.classes, asked.classes, key=len)
-        return replace(self.existing, summary=types, shards=(), ancestors=(), classes=classes)
+        return replace(self.existing, summary=types, shards=(), ancestors=(), appends=(), classes=classes)
 
-    def with_addition(self, addition: Manifest) -> Manifest:
-        """The dataset as it will be."""
-        if self.existing is None or not self.existing.shards:
-            return addition
-        before = self.existing
-        ancestors = (*before.ancestors, len(before.shards)) if addition.shards else before.ancestors
-        return replace(joined(before, addition), ancestors=ancestors)
+    def publish(self, addition: Manifest, announce: Callable[[bytes, int], None] = lambda *_: None) -> Manifest:
+        """Returns the dataset. Before each try, `announce` gets a receipt and the count of earlier samples."""
+        dataset, replaced = addition, None
 
-    def publish(self, addition: Manifest) -> Manifest:
-        dataset = self.with_addition(addition)
-        replacing = self.mode == "overwrite" or self.existing is not None
-        try:
-            self.store.write(manifest.NAME, manifest.encode(dataset), replace=replacing)
-        except ExistsError:
-            raise _in_the_way(self.store) from None
+        def attempt(unsure: bool) -> bytes | None:
+            nonlocal dataset, replaced
+            current = _published(self.store, whole_only=self.mode != "append")
+            if current and self._is_in(current, addition, unsure):
+                dataset = current
+                return None
+            if self.mode == "create" and (current or self.store.exists(manifest.NAME)):
+                raise _in_the_way(self.store)
+            dataset, replaced = self._following(current, addition), current and _whole(current)
+            receipts = {"create": _digest(dataset.shards), "overwrite": _whole(dataset), "append": self.append_id}
+            announce(receipts[self.mode], dataset.samples - addition.samples)
+            self._check_stored(addition.shards)
+            return manifest.encode(dataset)
+
+        conditional.update(self.store, manifest.NAME, attempt)
+        if self.mode == "overwrite" and replaced not in (None, self._to_replace):
+            warnings.warn(f"This overwrite also replaced what another writer put at {self.store.url}.", stacklevel=2)
         return dataset
+
+    def _is_in(self, current: Manifest, addition: Manifest, unsure: bool) -> bool:
+        """Whether an earlier try went through. Others may have appended since."""
+        if self.mode == "append":
+            return self.append_id in current.appends
+        changed = _whole(current) != self._to_replace
+        return unsure and changed and _digest(_before_appends(current)) == _digest(addition.shards)
+
+    def _following(self, current: Manifest | None, addition: Manifest) -> Manifest:
+        """The dataset as it will be."""
+        if self.mode != "append":
+            return replace(addition, appends=())
+        if self.existing and not (current and _grew_from(current, self.existing)):
+            raise StorageError(
+                f"The dataset at {self.store.url} was replaced or removed during this append, so nothing was added. "
+                "To add to what is there now, run the append again."
+            )
+        appends = (*(current.appends if current else ()), self.append_id)
+        if current is None or not current.shards:
+            return replace(addition, appends=appends)
+        action = f"append to {self.store.url}, where another writer has just published,"
+        check_agrees(current, addition, action, exactly=bool(addition.shards))
+        ancestors = (*current.ancestors, len(current.shards)) if addition.shards else current.ancestors
+        try:
+            return replace(joined(current, addition), ancestors=ancestors, appends=appends)
+        except InputError as error:
+            raise error.at(self.store.url, None, advice="Another writer has just added those.") from None
+
+    def _check_stored(self, shards: Sequence[Shard]) -> None:
+        stored = self.store.listing() if shards else {}
+        for one in shards:
+            if one.name not in stored or stored[one.name].size != one.size:
+                raise StorageError(
+                    f"{self.store.url_of(one.name)} was removed or changed after it was written, so nothing was "
+                    "published. Was `streamshard clean --unfinished` running? Write the samples again."
+                )
+
+
+def _grew_from(current: Manifest, earlier: Manifest) -> bool:
+    return _digest(current.shards[: len(earlier.shards)]) == _digest(earlier.shards)
 
 
 def joined(first: Manifest, second: Manifest) -> Manifest:
     """The samples of one and then the other, whose settings must agree. Raises `InputError` if their types conflict."""
-    places = [second.indexing.fields.index(name) for name in first.indexing.fields]
+    places = [second.indexing.fields.index(name) for name in first.indexing.fields if second.shards]
     shards: Sequence[Shard] = [replace(one, columns=tuple(one.columns[n] for n in places)) for one in second.shards]
     return replace(
         first,

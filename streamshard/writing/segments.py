@@ -132,6 +132,7 @@ class _Progress:
         self.skipped: list[bytes] = []
         self.shards = ShardWriter(
             recipe.store,
+            self.job.name,
             recipe.indexing,
             self.job.types,
             length_required=recipe.length_required,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from streamshard.errors import InputError, NotFoundError, SettingsError
+from streamshard.errors import InputError, SettingsError
 from streamshard.format import block, indexing, shard, summary
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import (
@@ -28,6 +27,7 @@ from streamshard.format.nested import (
 )
 from streamshard.format.schema import TypeConflict, canonical, cast, concat, narrow, with_row
 from streamshard.storage.store import Store
+from streamshard.writing.claims import store_claimed
 
 BLOCK_SIZE = 256 << 10
 SHARD_SIZE = 128 << 20
@@ -45,7 +45,7 @@ class Written:
 
 
 class ShardWriter:
-    """Stores samples as shards, which belong to no dataset until a manifest names them.
+    """Stores samples as shards, which belong to no dataset until a manifest names them. `owner` claims them.
 
     `types` starts as the summary of the samples that the new ones must fit with, and widens as they arrive.
     """
@@ -53,6 +53,7 @@ class ShardWriter:
     def __init__(
         self,
         store: Store,
+        owner: str,
         index: indexing.Indexing,
         types: summary.Summary,
         *,
@@ -63,6 +64,7 @@ class ShardWriter:
         self.types = types
         self._store, self._index, self._length_required = store, index, length_required
         self._block_size, self._shard_size = block_size, shard_size
+        self._owner = owner
         self._written: list[Written] = []
         self._waiting: list[pa.Array] = []
         self._waiting_bytes = 0
@@ -124,7 +126,7 @@ class ShardWriter:
         if self._blocks:
             columns = [concat(list(pieces)) for pieces in zip(*self._columns, strict=True)]
             entry, data = shard.encode(self._blocks, self._lengths, columns, self._summary)
-            store_once(self._store, entry.name, data)
+            store_claimed(self._store, self._owner, entry.name, data)
             self._written.append(Written(entry, self._summary))
             self._start_shard()
 
@@ -147,14 +149,6 @@ def with_shards(base: Manifest, types: summary.Summary, written: Sequence[Writte
     """A manifest of these shards, with the settings of `base`."""
     about = functools.reduce(summary.merge, (one.summary for one in written), types)
     return replace(base, summary=about, shards=tuple(one.shard for one in written))
-
-
-def store_once(store: Store, name: str, data: bytes) -> None:
-    """A shard is named by its content, so one that is there and whole stays untouched."""
-    with contextlib.suppress(NotFoundError):
-        if store.read(name) == data:
-            return
-    store.write(name, data)
 
 
 def check(rows: pa.Array, types: summary.Summary, index: indexing.Indexing, length_required: bool) -> summary.Summary:

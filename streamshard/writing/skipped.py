@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from typing import Any
 
 from streamshard.errors import InputError
-from streamshard.writing.journal import FOLDER
+from streamshard.writing.claims import FOLDER
+
+REPORT = re.compile(r"skipped(-\d+)?\.jsonl")
 
 
 def name_of(task: str, segment: int) -> str:

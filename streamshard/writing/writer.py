@@ -17,6 +17,7 @@ from streamshard.format.snapshot import snapshot
 from streamshard.format.values import from_samples
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
+from streamshard.writing import claims
 from streamshard.writing.publish import Destination, asked_indexing
 from streamshard.writing.shards import BLOCK_SIZE, CHUNK_SIZE, SHARD_SIZE, ShardWriter, as_rows, check, with_shards
 
@@ -53,6 +54,7 @@ class Writer:
         self._checked: set[object] = set()
         self._count = 0
         self._closed = False
+        self._owner = claims.new_owner()
 
     def __enter__(self) -> Writer:
         return self
@@ -60,9 +62,11 @@ class Writer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error is None:
-            self.close()
-        self._closed = True
+        try:
+            if error is None:
+                self.close()
+        finally:
+            self._end()
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Adds a copy of one sample. A sample whose types do not fit raises `InputError` and is left out."""
@@ -100,8 +104,16 @@ class Writer:
         if self._closed:
             return
         self._flush()
+        try:
+            written = self._shards.finish() if self._shards else []
+            self._destination.publish(with_shards(self._base, self._types, written))
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        if not self._closed and self._shards:
+            claims.release(self._destination.store, {self._owner})
         self._closed = True
-        self._destination.publish(with_shards(self._base, self._types, self._shards.finish() if self._shards else []))
 
     def _refuse_if_closed(self) -> None:
         if self._closed:
@@ -125,6 +137,7 @@ class Writer:
                 self._base = replace(self._base, indexing=replace(self._base.indexing, length=default_length(rows)))
             self._shards = ShardWriter(
                 self._destination.store,
+                self._owner,
                 self._base.indexing,
                 self._types,
                 length_required=self._length_required,

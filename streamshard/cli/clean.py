@@ -1,0 +1,32 @@
+"""`streamshard clean`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from streamshard.cli import options
+
+
+@click.command()
+@click.argument("url")
+@click.option("--dry-run", is_flag=True, help="List the files, and remove none.")
+@click.option("--unfinished", is_flag=True, help="Also remove unfinished work. Any writer that is running then fails.")
+@options.storage_options
+def clean(url: str, dry_run: bool, **settings: Any) -> None:
+    """Remove shards that the dataset does not use, and half-written files.
+
+    A run that opened the dataset before an overwrite still reads the old shards, so let it end first.
+    """
+    from rich.filesize import decimal
+
+    from streamshard.writing import clean as cleaning
+
+    done = cleaning.clean(url, dry_run=dry_run, **settings)
+    for name in done.removed:
+        click.echo(name)
+    removed, spared = (f"{len(of):,} files ({decimal(sum(of.values()))})" for of in (done.removed, done.spared))
+    click.echo(f"{'Would remove' if dry_run else 'Removed'} {removed}.")
+    if done.spared:
+        click.echo(f"Spared {spared} of unfinished work. If that is abandoned, pass --unfinished.")

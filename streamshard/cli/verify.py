@@ -1,0 +1,38 @@
+"""`streamshard verify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from streamshard.cli import options
+
+
+@click.command()
+@click.argument("url")
+@options.storage_options
+def verify(url: str, storage_options: dict[str, Any] | None) -> None:
+    """Check every byte of a dataset, and name what is damaged."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from streamshard.reading.verify import find_damage
+    from streamshard.storage.store import Store
+    from streamshard.writing.publish import read_manifest
+
+    store = Store(url, storage_options)
+    contents = read_manifest(store)
+    console, shards, lost = Console(stderr=True), set(), 0
+    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
+        task = bar.add_task("Checking", total=contents.stored_bytes)
+        for damage in find_damage(store, contents, lambda size: bar.advance(task, size)):
+            click.echo(str(damage))
+            shards.add(damage.shard)
+            lost += len(damage.samples)
+    if shards:
+        raise click.ClickException(
+            f"{len(shards):,} of {len(contents.shards):,} shards are damaged, in blocks that hold {lost:,} of "
+            f"{contents.samples:,} samples. Restore those shards from a copy, or convert again."
+        )
+    click.echo(f"{url} is whole: {contents.samples:,} samples in {len(contents.shards):,} shards.")

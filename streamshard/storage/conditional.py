@@ -1,0 +1,168 @@
+"""Replacing a file on the condition that nobody else has since it was read.
+
+A disk has a lock for this, and S3 has conditional requests. Where neither works, writers take turns through a listing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from streamshard.errors import StorageError
+from streamshard.storage import local
+from streamshard.storage.store import Store
+
+LOCK = ".publishing.lock"
+TURN = re.compile(r"\.[0-9a-f]{32}\.turn")
+TURN_EXPIRY = 60.0
+_MOST_REFUSALS = 6
+_REFUSED = {"PreconditionFailed", "ConditionalRequestConflict", "OperationAborted", "NoSuchKey", "404", "409", "412"}
+_UNKNOWN = {"NotImplemented", "InvalidArgument", "InvalidRequest", "400", "501"}
+
+# Reads the file and gives its next content. It is told whether an earlier one may have been written after all.
+Change = Callable[[bool], bytes | None]
+_jitter = random.SystemRandom()  # Leaves the caller's random state alone, and differs after a fork.
+
+
+def update(store: Store, name: str, change: Change) -> None:
+    """Writes what `change` makes of the file, unless that is None. If another writer comes between, it asks again."""
+    if store.call(name, _obeys_conditions, writes=0):
+        return _update_on_s3(store, name, change)
+    with _exclusive(store) as still_ours:
+        if (data := change(False)) is not None:
+            still_ours()
+            store.write(name, data)
+    return None
+
+
+@contextlib.contextmanager
+def holding_off_updates(store: Store) -> Iterator[None]:
+    """On a disk, no `update` runs meanwhile. Elsewhere nothing could be held that a kill would not leave behind."""
+    with _exclusive(store) if store.local else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def _exclusive(store: Store) -> Iterator[Callable[[], None]]:
+    with contextlib.ExitStack() as stack:
+        held = store.local and store.call(LOCK, lambda _, path: stack.enter_context(local.locked(path)))
+        yield (lambda: None) if held else stack.enter_context(_turn(store))
+
+
+@contextlib.contextmanager
+def _turn(store: Store) -> Iterator[Callable[[], None]]:
+    """Of two writers that each leave a note and then list, at least one sees the other's note, and steps back.
+
+    A note expires by the clock of the one who waits, so the machines' clocks need not agree.
+    """
+    first_seen: dict[str, float] = {}
+
+    def still_ours() -> None:
+        if not store.exists(mine):
+            raise StorageError(f"Publishing to {store.url} took so long that another writer went ahead. Try again.")
+
+    for attempt in itertools.count():
+        mine = f".{uuid.uuid4().hex}.turn"
+        try:
+            store.write(mine, b"")
+            others = [name for name in store.listing() if TURN.fullmatch(name) and name != mine]
+            if not others:
+                yield still_ours
+                return
+        finally:
+            store.remove([mine])
+        now = time.monotonic()
+        store.remove([name for name in others if now - first_seen.setdefault(name, now) > TURN_EXPIRY])
+        _pause(attempt)
+
+
+def _pause(attempt: int) -> None:
+    time.sleep(_jitter.uniform(0, 0.03 * 2 ** min(attempt, 6)))
+
+
+def _update_on_s3(store: Store, name: str, change: Change) -> None:
+    unsure, refusals, last = False, 0, None
+    for attempt in itertools.count():
+        # The tag first: content that is newer than its tag only costs a round.
+        tag = store.call(name, _tag)
+        data = change(unsure)
+        if data is None:
+            return
+        refusals, last = refusals + 1 if attempt and tag == last else 0, tag
+        if refusals > _MOST_REFUSALS:
+            raise StorageError(f"{store.url_of(name)}: the server refuses a conditional write whose condition holds.")
+        # Some servers compare a tag only without its quotes.
+        condition = {"IfMatch": tag.strip('"') if refusals % 2 else tag} if tag else {"IfNoneMatch": "*"}
+        written, requests = _put_with_retries(store, name, data, condition)
+        if written:
+            return
+        unsure |= requests > 1
+        _pause(attempt)
+
+
+def _put_with_retries(store: Store, name: str, data: bytes, condition: dict[str, str]) -> tuple[bool, int]:
+    requests = 0
+
+    def put(files: Any, path: str) -> bool:
+        nonlocal requests
+        requests += 1
+        return _put(files, path, data, condition)
+
+    return store.call(name, put, writes=len(data)), requests
+
+
+def _put(files: Any, path: str, data: bytes, condition: dict[str, str]) -> bool:
+    bucket, key, _ = files.split_path(path)
+    try:
+        files.call_s3("put_object", Bucket=bucket, Key=key, Body=data, **condition)
+    except OSError as error:
+        if not _codes(error) & _REFUSED or "NoSuchBucket" in _codes(error):
+            raise
+        return False
+    finally:
+        files.invalidate_cache(path)
+    return True
+
+
+def _tag(files: Any, path: str) -> str | None:
+    bucket, key, _ = files.split_path(path)
+    try:
+        return str(files.call_s3("head_object", Bucket=bucket, Key=key, **files.req_kw)["ETag"])
+    except FileNotFoundError:
+        return None
+
+
+def _obeys_conditions(files: Any, path: str) -> bool:
+    """Some servers ignore a condition without a word, so one that cannot hold is tried on a name of no use."""
+    if not hasattr(files, "call_s3"):
+        return False
+    folder, _, name = path.rpartition("/")
+    trial = f"{folder}/{local.partial_name(name)}"
+    try:
+        if not _put(files, trial, b"", {"IfMatch": f'"{"0" * 32}"'}):
+            return True
+    except Exception as error:
+        # An old botocore refuses the argument itself.
+        if _codes(error) & _UNKNOWN or "Unknown parameter" in str(error):
+            return False
+        raise
+    files.rm_file(trial)
+    return False
+
+
+def _codes(error: BaseException | None) -> set[str]:
+    """The server's own code and HTTP status. s3fs turns them into different exceptions from version to version."""
+    while error is not None:
+        if isinstance(reply := getattr(error, "response", None), dict):
+            return {
+                str(reply.get("Error", {}).get("Code")),
+                str(reply.get("ResponseMetadata", {}).get("HTTPStatusCode")),
+            }
+        error = error.__cause__ or error.__context__
+    return set()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
+import weakref
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +27,17 @@ _LOADERS = 2
 _SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
 _WINDOW_BYTES = 16 << 20
 _WHOLE_POOL_BYTES = 512 << 20
+_running: weakref.WeakKeyDictionary[threading.Event, int] = weakref.WeakKeyDictionary()  # With each one's process.
+
+
+def _cancel_all() -> None:
+    for cancelled, process in list(_running.items()):
+        if process == os.getpid():
+            cancelled.set()
+
+
+# The interpreter waits for a pool's threads before it runs `atexit`. Only this hook comes earlier.
+threading._register_atexit(_cancel_all)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,7 @@ def stream(source: Source, epoch: Epoch, rank: int, steps: range, delivery: Deli
     """A rank's steps. Each lane has one window in use and one on its way; closing the stream ends its threads."""
     order = epoch.lanes(steps, rank)
     cancelled = threading.Event()
+    _running[cancelled] = os.getpid()
     loaders = ThreadPoolExecutor(_LOADERS, "streamshard-lane", ranges.cancelled.set, (cancelled,))
     try:
         lanes = {

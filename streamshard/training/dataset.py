@@ -23,6 +23,7 @@ from streamshard.storage.store import Url
 from streamshard.training.board import Board
 from streamshard.training.callers import TORCHDATA, called_from, misuse_by, refuse_second_split
 from streamshard.training.finish import Finish, Transforms, as_chain
+from streamshard.training.orphans import follow_parent
 from streamshard.training.progress import Progress
 from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
 
@@ -202,6 +203,8 @@ class Dataset(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         misuse = misuse_by(sys._getframe(1), self.finish.batched)
         info = get_worker_info()
+        if info:
+            follow_parent()
         worker, workers = (info.id, info.num_workers) if info else (0, 0)
         start = self.run.position_of({"cursor": self._board.cursor()})
         own, self._own_start, self.shown = self._own_start, None, self.progress

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import signal
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +17,7 @@ from streamshard.errors import StreamshardError
 from streamshard.order.seeding import seeded
 from streamshard.reading.batch import Step
 from streamshard.training.finish import Finish
+from streamshard.training.orphans import follow_parent
 
 Task = tuple[Step, int]  # With the key that seeds its transforms.
 _SHARED_MEMORY_BYTES = 1 << 20  # A smaller tensor crosses faster through the pipe, as numpy.
@@ -30,6 +33,7 @@ class Workers:
     def __init__(self, finish: Finish, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
         self._feed = _Feed()
         self._persistent = bool(options.get("persistent_workers"))
+        options = {**options, "worker_init_fn": functools.partial(_start_worker, options.get("worker_init_fn"))}
         self._loader: DataLoader[Any] = DataLoader(
             _Job(finish, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options
         )
@@ -48,6 +52,14 @@ class Workers:
                     parcels._shutdown_workers()
             if errors:
                 raise errors[0]
+
+
+def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
+    # Ctrl-C is for the main process, which stops its workers in order. One that left alone would strand its queues.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    follow_parent()
+    if users_own:
+        users_own(worker)
 
 
 def _until_error(tasks: Iterator[Task], errors: list[StreamshardError]) -> Iterator[Task]:

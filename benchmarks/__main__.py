@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.convert import convert_table
 from benchmarks.files import Files
+from benchmarks.latency import STREAMERS, latency_table
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.quality import MEASURES, quality_table
 from benchmarks.ranks import ranks_table
@@ -16,7 +17,7 @@ from benchmarks.speed import speed_table
 from benchmarks.views import LIBRARY, views_table
 from benchmarks.workloads import WORKLOADS
 
-SECTIONS = ["speed", "quality", "ranks", "views", "convert"]
+SECTIONS = ["speed", "quality", "ranks", "views", "convert", "latency"]
 SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
 
 
@@ -55,6 +56,10 @@ def main() -> None:
         tables["views"] = partial(views_table, arguments.rounds, files)
     if "convert" in arguments.sections:
         tables["convert"] = partial(convert_table, arguments.rounds, files)
+    streamers = [name for name in arguments.loaders if name in STREAMERS]
+    streamed = [WORKLOADS[name] for name in SPEED_WORKLOADS if name in arguments.workloads]
+    if "latency" in arguments.sections and streamers and streamed:
+        tables["latency"] = partial(latency_table, streamed, streamers, min(arguments.workers), arguments.rounds, files)
     if not tables:
         parser.error("these sections, workloads and loaders leave nothing to measure")
 

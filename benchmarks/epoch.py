@@ -1,8 +1,12 @@
 """Times one epoch of one loader in a fresh process, and checks what it delivered."""
 
+import atexit
+import importlib
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from dataclasses import asdict, dataclass
@@ -22,9 +26,15 @@ class Timing:
     whole_rate: float  # samples a second, from opening the dataset
 
 
-def time_in_fresh_process(contestant: str, workload: str, folder: Path, workers: int) -> Timing:
+def time_in_fresh_process(
+    contestant: str, workload: str, folder: Path | str, workers: int, whole: bool = True
+) -> Timing:
+    """Unless `whole`, it stops at the first batch, and the rates are 0."""
     command = [sys.executable, "-m", "benchmarks.epoch", contestant, workload, str(folder), str(workers)]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    command += [] if whole else ["--first-batch"]
+    with tempfile.TemporaryDirectory() as scratch:  # Peers download into it, so every run starts cold.
+        environment = os.environ | {"TMPDIR": scratch}
+        finished = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
     if finished.returncode:
         sys.exit(f"{contestant} failed on {workload} with {workers} workers:\n{finished.stderr}")
     return Timing(**json.loads(finished.stdout.splitlines()[-1]))
@@ -51,15 +61,23 @@ def check_content(batch: dict[str, Any], workload: Workload) -> None:
             sys.exit(f'Sample {sample_id} was delivered with the wrong "{workload.field}".')
 
 
-def _time(name: str, workload: Workload, folder: Path, workers: int) -> Timing:
+def _time(name: str, workload: Workload, folder: str, workers: int) -> Timing:
     contestant = CONTESTANTS[name]
     library = contestant.module()
+    if "://" in folder:
+        for client in ("boto3", "s3fs"):  # Loaders import these on first use, and imports are not timed.
+            importlib.import_module(client)
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
     opened = time.perf_counter()
     batches = iter(library.batches(workload, folder, workers, **contestant.options))
     first = batch = next(batches)
     started = ended = time.perf_counter()
+    if "--first-batch" in sys.argv:
+        check_content(first, workload)
+        print(json.dumps(asdict(Timing(started - opened, 0, 0))), flush=True)
+        atexit._run_exitfuncs()
+        os._exit(0)  # A peer's downloads would go on.
     ids = first["id"].tolist()
     for batch in batches:
         ids += batch["id"].tolist()
@@ -73,4 +91,4 @@ def _time(name: str, workload: Workload, folder: Path, workers: int) -> Timing:
 
 
 if __name__ == "__main__":
-    print(json.dumps(asdict(_time(sys.argv[1], WORKLOADS[sys.argv[2]], Path(sys.argv[3]), int(sys.argv[4])))))
+    print(json.dumps(asdict(_time(sys.argv[1], WORKLOADS[sys.argv[2]], sys.argv[3], int(sys.argv[4])))))

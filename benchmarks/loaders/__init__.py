@@ -1,8 +1,8 @@
 """The loaders under test, one library a file.
 
 A file has `write(workload, folder)` and `batches(workload, folder, workers, **options)`, which yields one shuffled
-epoch as the training loop wants it: tensors, with tokens padded to int64, and bytes as a list. To add a peer, write its
-file, add its line below and pin it in requirements/.
+epoch as the training loop wants it: tensors, with tokens padded to int64, and bytes as a list. The latency section
+gives `batches` an S3 URL as its folder. To add a peer, write its file, add its line below and pin it in requirements/.
 """
 
 import importlib
@@ -35,4 +35,5 @@ CONTESTANTS = {
     "litdata": Contestant("LitData", "litdata"),
     "litdata-tuned": Contestant("LitData, tuned", "litdata", {"batch_decode": "all", "item_shuffle_window": 0}),
     "huggingface": Contestant("Hugging Face Datasets", "huggingface"),
+    "mosaic": Contestant("Mosaic Streaming", "mosaic"),
 }

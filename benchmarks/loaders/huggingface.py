@@ -18,7 +18,7 @@ def write(workload: Workload, folder: Path) -> None:
     datasets.Dataset(pa.concat_tables(workload.tables()), fingerprint=workload.name).save_to_disk(str(folder))
 
 
-def batches(workload: Workload, folder: Path, workers: int) -> Iterable[dict[str, Any]]:
+def batches(workload: Workload, folder: str, workers: int) -> Iterable[dict[str, Any]]:
     dataset = datasets.load_from_disk(str(folder)).with_format("arrow")
     sampler = BatchSampler(RandomSampler(dataset), BATCH_SIZE, drop_last=False)
     loader = DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=workers, collate_fn=_collate)

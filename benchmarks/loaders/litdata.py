@@ -1,16 +1,17 @@
 """LitData: uncompressed 64 MB chunks, in a stock DataLoader, which is a little faster than its resumable one."""
 
+import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from litdata import StreamingDataset
-from litdata.streaming import Cache
+from litdata.streaming import Cache, downloader
 from torch.utils.data import DataLoader
 
-from benchmarks.handover import to_tensors
+from benchmarks.handover import collate, to_tensors
 from benchmarks.workloads import BATCH_SIZE, Workload
 
 
@@ -25,18 +26,14 @@ def write(workload: Workload, folder: Path) -> None:
     chunks.merge()
 
 
-def batches(workload: Workload, folder: Path, workers: int, **options: Any) -> Iterable[dict[str, Any]]:
+def batches(workload: Workload, folder: Path | str, workers: int, **options: Any) -> Iterable[dict[str, Any]]:
+    if "://" in str(folder):
+        # Its fast downloader takes only HTTPS by default, and the server on loopback has no certificate.
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+        options |= {
+            "cache_dir": tempfile.mkdtemp(),
+            "storage_options": {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
+        }
     dataset = StreamingDataset(str(folder), shuffle=True, drop_last=False, **options)
-    loader = DataLoader(dataset, batch_size=BATCH_SIZE, num_workers=workers, collate_fn=_collate)
+    loader = DataLoader(dataset, batch_size=BATCH_SIZE, num_workers=workers, collate_fn=collate)
     return map(to_tensors, loader)
-
-
-def _collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    batch = {name: [sample[name] for sample in samples] for name in samples[0]}
-    if "tokens" in batch:
-        lengths = batch["tokens_lengths"] = [len(row) for row in batch["tokens"]]
-        padded = np.zeros((len(samples), max(lengths)), np.uint16)
-        for number, row in enumerate(batch["tokens"]):
-            padded[number, : len(row)] = row
-        batch["tokens"] = padded
-    return {name: values if name == "data" else np.asarray(values) for name, values in batch.items()}

@@ -1,5 +1,6 @@
 """streamshard with its defaults: compressed, checksummed and shuffled over the default buffer."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,5 +18,7 @@ def write(workload: Workload, folder: Path) -> None:
             writer.write_table(table)
 
 
-def batches(workload: Workload, folder: Path, workers: int, **options: Any) -> Iterable[dict[str, Any]]:
+def batches(workload: Workload, folder: Path | str, workers: int, **options: Any) -> Iterable[dict[str, Any]]:
+    if "://" in str(folder):
+        options["storage_options"] = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     return Loader(Dataset(folder, batch_size=BATCH_SIZE, **options), num_workers=workers)

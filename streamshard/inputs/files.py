@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 import tempfile
+import threading
 import traceback
 import uuid
 import zlib
@@ -28,6 +29,7 @@ from streamshard.inputs.remote_file import RemoteFile
 from streamshard.storage.failures import Failure, NoBucketError, classify
 from streamshard.storage.redaction import shown
 from streamshard.storage.remote import Remote
+from streamshard.storage.retry import group_failed
 
 MAX_WHOLE_BYTES = 1 << 30  # of what is held in memory as one sample
 _CONCURRENT_READS = 32
@@ -170,8 +172,12 @@ def read_whole(files: Sequence[File]) -> list[bytes]:
     """The stored bytes of each. A remote file's time is mostly waiting, so many are fetched at once."""
     # Files inside one archive share its position.
     if len(files) > 1 and _is_remote(files[0].url) and "::" not in files[0].url:
-        with ThreadPoolExecutor(_CONCURRENT_READS) as pool:
-            return list(pool.map(_whole, files))
+        over = threading.Event()
+        with ThreadPoolExecutor(_CONCURRENT_READS, initializer=group_failed.set, initargs=(over,)) as pool:
+            try:
+                return list(pool.map(_whole, files))
+            finally:
+                over.set()  # After a failure or Ctrl-C, the rest stop retrying.
     return [_whole(file) for file in files]
 
 

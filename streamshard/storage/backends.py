@@ -14,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import tokenize
 
 from streamshard.storage import attempts
+from streamshard.storage.s3_reads import S3Reads
 
 _CONNECTIONS = 256  # Two loaders of 32 ranges, each with a second request, for a few datasets.
 _PROGRESS_BYTES = 16 << 10  # A body that comes in less than this is dripping, not moving.
@@ -107,20 +108,15 @@ class _S3(Backend):
                 self._files, self._connected = self._make(), False
 
     async def fetch(self, path: str, start: int, end: int | None, files: Any) -> Piece:
-        # Not `cat_file`, which hides the headers, and spends a request on the size of a whole file.
-        bucket, key, version = files.split_path(path)
-        more = {**_range(start, end), **files.req_kw, **({"VersionId": version} if version else {})}
-        response = await files._call_s3("get_object", Bucket=bucket, Key=key, **more)
-        try:
-            return await _receive(response["Body"].read, response.get("ContentRange"), response.get("ETag"), start, end)
-        finally:
-            response["Body"].close()
+        async with files.streamshard_reads.get(files, path, _range(start, end).get("Range")) as body:
+            return await _receive(*body, start, end)
 
     def _make(self) -> Any:
         files = fsspec.filesystem("s3", **{**self._options, "skip_instance_cache": True})
         files.retries, files.read_timeout = 1, 60
         once = {"retries": {"total_max_attempts": 1}}
         files.config_kwargs = {"max_pool_connections": _CONNECTIONS, **files.config_kwargs, **once}
+        files.streamshard_reads = S3Reads()  # Its signatures go when these credentials do.
         files._call_s3 = functools.partial(_watched, files._call_s3)
         return files
 

@@ -7,6 +7,7 @@ import pytest
 
 import streamshard as ss
 from streamshard.storage.redaction import scrubbed
+from streamshard.storage.store import Store
 from tests.datasets import write_samples
 from tests.servers import free_ports
 from tests.storage.remote import files_of, make_public
@@ -50,6 +51,17 @@ def test_a_missing_shard_is_named(small, s3):
     files_of(s3).rm_file(path)
     with pytest.raises(ss.StorageError, match=f"{path} does not exist"):
         source[0]
+
+
+def test_a_signature_that_is_refused_is_made_anew_and_a_lasting_refusal_is_explained(small, proxied, proxy):
+    store = Store(small, proxied.options)
+    whole = store.read("manifest.pb")
+    assert store.read_range("manifest.pb", 0, 5) == whole[:5]
+    proxy.set(kinds=["expired"], times=1)
+    assert store.read_range("manifest.pb", 5, 9) == whole[5:9]
+    proxy.set(kinds=["denied"])
+    with pytest.raises(ss.StorageError, match="Access is denied"):
+        store.read_range("manifest.pb", 0, 5)
 
 
 def test_missing_credentials_say_where_they_go(proxy, no_keys):

@@ -33,16 +33,23 @@ _OTHER_LEAVES = (types.is_null, types.is_string, types.is_binary, types.is_decim
 _PARTS = {"_bfloat16": pa.uint16(), "_complex64": pa.float32(), "_complex128": pa.float64()}
 
 
-def is_storable(kind: pa.DataType, depth: int = 0) -> bool:
+def is_storable(kind: pa.DataType) -> bool:
     """Whether the format has this type."""
+    try:
+        return _is_storable(kind, 0)
+    except UnicodeDecodeError:
+        return False
+
+
+def _is_storable(kind: pa.DataType, depth: int) -> bool:
     if depth > MAX_DEPTH + 2:
         return False
     if has_items(kind):
-        return is_storable(item_type(kind), depth + types.is_list(kind))
+        return _is_storable(item_type(kind), depth + types.is_list(kind))
     if types.is_struct(kind):
         distinct = len({field.name for field in kind}) == kind.num_fields
         parts = not is_tensor(kind) or _is_whole_tensor(kind)
-        return distinct and parts and all(is_storable(field.type, depth + 1) for field in kind)
+        return distinct and parts and all(_is_storable(field.type, depth + 1) for field in kind)
     return is_number(kind) or any(test(kind) for test in _OTHER_LEAVES)
 
 
@@ -84,7 +91,7 @@ class Types:
         tensors = next((tensors for kind, tensors in self._passed if kind.equals(own)), None)
         if tensors is None:
             if not is_storable(own) or not _stands_for(own, self._logical):
-                raise CorruptDataError(f"the block's types ({own!s:.200}) are not those that the manifest gives")
+                raise CorruptDataError("the block's types are not those that the manifest gives")
             tensors = _has_tensors(own)
             self._passed = [(own, tensors), *self._passed[:15]]
         if tensors:

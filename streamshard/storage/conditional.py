@@ -6,6 +6,7 @@ A disk has a lock for this, and S3 has conditional requests. Where neither works
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import random
 import re
@@ -22,10 +23,11 @@ LOCK = ".publishing.lock"
 TURN = re.compile(r"\.[0-9a-f]{32}\.turn")
 TURN_EXPIRY = 60.0
 _MOST_REFUSALS = 6
+_MARK = "streamshard"
 _REFUSED = {"PreconditionFailed", "ConditionalRequestConflict", "OperationAborted", "NoSuchKey", "404", "409", "412"}
 _UNKNOWN = {"NotImplemented", "InvalidArgument", "InvalidRequest", "400", "501"}
 
-# Reads the file and gives its next content. It is told whether an earlier one may have been written after all.
+# Reads the file and gives its next content. With True, an earlier one may have been written, and changed since.
 Change = Callable[[bool], bytes | None]
 _jitter = random.SystemRandom()  # Leaves the caller's random state alone, and differs after a fork.
 
@@ -87,40 +89,30 @@ def _pause(attempt: int) -> None:
 
 
 def _update_on_s3(store: Store, name: str, change: Change) -> None:
-    unsure, refusals, last = False, 0, None
+    # The HTTP client repeats a request by itself, so any refusal may be caused by our own write.
+    mark, refusals, last, data = uuid.uuid4().hex, 0, None, None
     for attempt in itertools.count():
         # The tag first: content that is newer than its tag only costs a round.
-        tag = store.call(name, _tag)
-        data = change(unsure)
-        if data is None:
+        tag, marked = store.call(name, _tag)
+        if marked == mark or (attempt and tag and marked is None and store.read(name) == data):
+            return
+        if (data := change(attempt > 0)) is None:
             return
         refusals, last = refusals + 1 if attempt and tag == last else 0, tag
         if refusals > _MOST_REFUSALS:
             raise StorageError(f"{store.url_of(name)}: the server refuses a conditional write whose condition holds.")
         # Some servers compare a tag only without its quotes.
         condition = {"IfMatch": tag.strip('"') if refusals % 2 else tag} if tag else {"IfNoneMatch": "*"}
-        written, requests = _put_with_retries(store, name, data, condition)
-        if written:
+        put = functools.partial(_put, Body=data, Metadata={_MARK: mark}, **condition)
+        if store.call(name, put, writes=len(data)):
             return
-        unsure |= requests > 1
         _pause(attempt)
 
 
-def _put_with_retries(store: Store, name: str, data: bytes, condition: dict[str, str]) -> tuple[bool, int]:
-    requests = 0
-
-    def put(files: Any, path: str) -> bool:
-        nonlocal requests
-        requests += 1
-        return _put(files, path, data, condition)
-
-    return store.call(name, put, writes=len(data)), requests
-
-
-def _put(files: Any, path: str, data: bytes, condition: dict[str, str]) -> bool:
+def _put(files: Any, path: str, **request: Any) -> bool:
     bucket, key, _ = files.split_path(path)
     try:
-        files.call_s3("put_object", Bucket=bucket, Key=key, Body=data, **condition)
+        files.call_s3("put_object", Bucket=bucket, Key=key, **request)
     except OSError as error:
         if not _codes(error) & _REFUSED or "NoSuchBucket" in _codes(error):
             raise
@@ -130,12 +122,14 @@ def _put(files: Any, path: str, data: bytes, condition: dict[str, str]) -> bool:
     return True
 
 
-def _tag(files: Any, path: str) -> str | None:
+def _tag(files: Any, path: str) -> tuple[str | None, str | None]:
+    """The ETag, and the mark of the update that wrote the file."""
     bucket, key, _ = files.split_path(path)
     try:
-        return str(files.call_s3("head_object", Bucket=bucket, Key=key, **files.req_kw)["ETag"])
+        reply = files.call_s3("head_object", Bucket=bucket, Key=key, **files.req_kw)
     except FileNotFoundError:
-        return None
+        return None, None
+    return reply["ETag"], {name.lower(): value for name, value in reply.get("Metadata", {}).items()}.get(_MARK)
 
 
 def _obeys_conditions(files: Any, path: str) -> bool:
@@ -145,7 +139,7 @@ def _obeys_conditions(files: Any, path: str) -> bool:
     folder, _, name = path.rpartition("/")
     trial = f"{folder}/{local.partial_name(name)}"
     try:
-        if not _put(files, trial, b"", {"IfMatch": f'"{"0" * 32}"'}):
+        if not _put(files, trial, Body=b"", IfMatch=f'"{"0" * 32}"'):
             return True
     except Exception as error:
         # An old botocore refuses the argument itself.

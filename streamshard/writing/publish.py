@@ -134,10 +134,10 @@ class Destination:
         return dataset
 
     def _is_in(self, current: Manifest, addition: Manifest, unsure: bool) -> bool:
-        """Whether an earlier try went through. Others may have appended since."""
+        """Whether an earlier try went through, although others have appended since."""
         if self.mode == "append":
             return self.append_id in current.appends
-        changed = _whole(current) != self._to_replace
+        changed = bool(current.appends) and _whole(current) != self._to_replace
         return unsure and changed and _digest(_before_appends(current)) == _digest(addition.shards)
 
     def _following(self, current: Manifest | None, addition: Manifest) -> Manifest:

@@ -1,0 +1,115 @@
+"""Flipped bits and truncation give the right data or our own error. Each sweep runs in a process with a memory cap."""
+
+import os
+import random
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zstandard
+
+import streamshard as ss
+from streamshard.order.cursor import Position
+from streamshard.order.settings import Layout, Leg, Settings
+from streamshard.reading.run import Run
+from tests.format.forging import damage_in, framed, put_block, sealed
+
+
+def write(folder, count, **options):
+    with ss.Writer(folder, index="label", **options) as writer:
+        for n in range(count):
+            sample = {"tokens": list(range(n % 5 + 1)), "label": n % 3, "text": f"é{n}", "grid": np.full((n % 2, 2), n)}
+            writer.write(sample)
+
+
+def read(folder):
+    source = ss.open(folder)
+    return repr((source.lengths, len(source.where("label", "==", 1)), list(source)))
+
+
+def variants(data, flips, cuts):
+    """At least one flip in every byte, if there are that many."""
+    draw = random.Random(len(data))
+    places = [8 * byte + draw.randrange(8) for byte in draw.sample(range(len(data)), min(flips, len(data)))]
+    for bit in places + draw.sample(range(8 * len(data)), min(8 * len(data), flips - len(places))):
+        changed = bytearray(data)
+        changed[bit // 8] ^= 1 << bit % 8
+        yield bytes(changed)
+    for size in draw.sample(range(len(data)), min(cuts, len(data))):
+        yield data[:size]
+
+
+def attempt(work, *arguments, errors=ss.CorruptDataError):
+    try:
+        return work(*arguments)
+    except errors:
+        return None
+
+
+def shard(folder):
+    write(folder, 12, block_size=100)
+    right, (path,) = read(folder), folder.glob("shard-*")
+    assert len(ss.open(folder).manifest.blocks) > 1
+    assert not damage_in(folder)
+    for data in variants(path.read_bytes(), 2000, 200):
+        path.write_bytes(data)
+        yield attempt(read, folder) in (right, None) and damage_in(folder)
+
+
+def manifest(folder):
+    write(folder, 12)
+    path = folder / "manifest.pb"
+    for data in variants(path.read_bytes(), 2000, 300):
+        path.write_bytes(data)
+        yield attempt(ss.open, folder) is None
+
+
+def cursor(folder):
+    write(folder, 12)
+    run = Run(ss.open(folder), Settings(), Layout(1, (2,)))
+    state = run.state_at(Position(3, 2, (Leg(Layout(2, (1, 3)), 1),)))
+    assert run.position_of(state).step == 2
+    for data in variants(state["cursor"].encode(), 2000, 200):
+        yield attempt(run.position_of, {"cursor": data.decode("latin-1")}, errors=ss.CursorMismatchError) is None
+
+
+def resealed_manifest(folder):
+    """With the checksum mended there is no right data to expect, but still no error may be another library's."""
+    write(folder, 4)
+    path = folder / "manifest.pb"
+    for data in variants(path.read_bytes()[:-4], 600, 40):
+        path.write_bytes(sealed(data))
+        whole = attempt(damage_in, folder, errors=ss.StreamshardError) == []
+        yield attempt(read, folder, errors=ss.StreamshardError) or not whole
+
+
+def resealed_block(folder):
+    write(folder, 4)
+    contents = ss.open(folder).manifest
+    frame = (folder / contents.shards[0].name).read_bytes()[: contents.blocks["size"][0]]
+    for raw in variants(zstandard.decompress(frame), 600, 40):
+        put_block(folder, contents, framed(raw), [1, 2, 3, 4], [[0, 1, 2, 0]])
+        yield attempt(read, folder) or attempt(damage_in, folder) != []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
+@pytest.mark.parametrize("sweep", [shard, manifest, cursor, resealed_manifest, resealed_block])
+def test_damage_gives_the_right_data_or_our_own_error(tmp_path, sweep):
+    command = [sys.executable, "-m", __name__, sweep.__name__, tmp_path]
+    environment = {**os.environ, "MALLOC_ARENA_MAX": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 500
+
+
+if __name__ == "__main__":
+    for number, held in enumerate(globals()[sys.argv[1]](Path(sys.argv[2]))):
+        assert held, f"variant {number}"
+        if not number:
+            # By now every library is loaded.
+            cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + (256 << 20)
+            resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    print(number + 1)

@@ -69,7 +69,8 @@ def classify(error: BaseException, local: bool) -> Failure:
             return _S3_CODES.get(code) or _STATUSES.get(status, Failure.REFUSED)
     if "CERTIFICATE_VERIFY_FAILED" in f"{error} {error.__cause__}":
         return Failure.REFUSED
-    if isinstance(error, FileNotFoundError | ValueError) and error.__cause__:
+    # A file system in memory or in an archive finds a file missing through a KeyError.
+    if isinstance(error, FileNotFoundError | ValueError) and error.__cause__ and type(error.__cause__) is not KeyError:
         return classify(error.__cause__, local)
     known = next((_CLASSES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in _CLASSES), None)
     number = getattr(error, "errno", None)

@@ -50,7 +50,7 @@ def attempt(work, *arguments, errors=ss.CorruptDataError):
 
 
 def shard(folder):
-    write(folder, 12, block_size=100)
+    write(folder, 12, block_size=50)
     right, (path,) = read(folder), folder.glob("shard-*")
     assert len(ss.open(folder).manifest.blocks) > 1
     assert not damage_in(folder)

@@ -7,8 +7,8 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -24,10 +24,19 @@ from streamshard.inputs.parts import CHUNK_BYTES, Chunk, Format, Options, Part, 
 
 _Faults = dict[int, InputError]  # By record of the block.
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
+_CODE = r"^\s*(0\d+|\+\d+|\d{20,})\s*$"  # Digits that show a column to be no numbers, whatever its other cells are.
+_COMPARED_FILES = 256
+_COMPARED_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class _Detail:
+    first_line: int = 1
+    texts: tuple[str, ...] = ()  # the columns that are text in all files
 
 
 def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Only a pass from the start shows which line ends are inside quotes. A part's `detail` is its first line."""
+    """Only a pass from the start shows which line ends are inside quotes."""
     if file.size <= part_bytes or not lines.can_be_entered(file, options):
         return lines.whole(file)
     cuts = [(0, 1)]
@@ -39,42 +48,65 @@ def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Par
                 if cuts[-1][0] + part_bytes <= block.stop < file.size:
                     cuts.append((block.stop, int(block.lines[-1])))
     pairs = itertools.pairwise([*cuts, (file.size, 0)])
-    return [Part(file, start, stop, stop - start, line) for (start, line), (stop, _) in pairs]
+    return [Part(file, start, stop, stop - start, _Detail(line)) for (start, line), (stop, _) in pairs]
+
+
+def agree(usual: str, parts: Sequence[Part], options: Options) -> list[Part]:
+    """A column is text in every file if it is in the first that fills it, or if any begins with digits like 007."""
+    files = [part.file for part in parts if part.start == 0]
+    compared, is_text = files[:: -(-len(files) // _COMPARED_FILES)], dict[str, bool]()
+    for file in compared if len(files) > 1 else ():
+        size = _COMPARED_BYTES // len(compared) if is_text else CHUNK_BYTES
+        request = Request(options=options, reject=lambda error, record: None, chunk_bytes=size)
+        # A fault is reported by the part that holds it.
+        with contextlib.suppress(InputError):
+            layout = layout_of(file, options, usual)
+            table = _first_table(file, layout, request) if layout else pa.table({})
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                if column.type == pa.string():
+                    is_text[name] = is_text.get(name, True) or pc.any(pc.match_substring_regex(column, _CODE)).as_py()
+                elif column.type != pa.null():
+                    is_text.setdefault(name, False)
+    texts = tuple(name for name, text in is_text.items() if text)
+    return [replace(part, detail=replace(part.detail or _Detail(), texts=texts)) for part in parts]
 
 
 def read(usual: str, part: Part, request: Request) -> Iterator[Chunk]:
     layout, file = layout_of(part.file, request.options, usual), part.file.name
     if layout is None:
         return
-    at_top = functools.cache(lambda: _first_types(part.file, layout, request))
+    at_top = functools.cache(lambda: _first_table(part.file, layout, request).schema)
     for block, done in _blocks(part, layout, request):
         table, numbers = pa.table({}), block.lines
         if not request.skipping():
             # With a transform, the stored types say nothing about the file's.
             known = request.known().schema or (pa.schema([]) if block.lines[0] == layout.skip + 1 else at_top())
-            table, numbers = _table(block, layout, known, request, file)
+            table, numbers = _table(block, layout, known, request, file, (part.detail or _Detail()).texts)
         yield Chunk(table, file, functools.partial(_line_of, numbers), "line", layout.names, done)
 
 
 def _blocks(part: Part, layout: Layout, request: Request) -> Iterator[tuple[Block, int]]:
     with opened(part.file) as stream:
         pieces, skip = lines.pieces(stream, part, request), 0 if part.start else layout.skip
-        for block in csv_records.blocks(pieces, layout.dialect, part.file.name, part.detail or 1, skip):
+        first_line = (part.detail or _Detail()).first_line
+        for block in csv_records.blocks(pieces, layout.dialect, part.file.name, first_line, skip):
             yield block, lines.progress(stream, part)
 
 
-def _first_types(file: File, layout: Layout, request: Request) -> pa.Schema:
+def _first_table(file: File, layout: Layout, request: Request) -> pa.Table:
     quiet = replace(request, reject=lambda error, record: None)
     for block, _ in _blocks(lines.whole(file)[0], layout, request):
-        return _table(block, layout, pa.schema([]), quiet, file.name)[0].schema
-    return pa.schema([])
+        return _table(block, layout, pa.schema([]), quiet, file.name)[0]
+    return pa.table({})
 
 
 def _line_of(numbers: Positions, row: int) -> int:
     return int(numbers[row])
 
 
-def _table(block: Block, layout: Layout, types: pa.Schema, request: Request, file: str) -> tuple[pa.Table, Positions]:
+def _table(
+    block: Block, layout: Layout, types: pa.Schema, request: Request, file: str, texts: Sequence[str] = ()
+) -> tuple[pa.Table, Positions]:
     """The block's samples and their lines."""
     faults: _Faults = {}
     rows, cells = _cells(block, layout, faults)
@@ -82,6 +114,9 @@ def _table(block: Block, layout: Layout, types: pa.Schema, request: Request, fil
         faults[rows[-1]] = total
         rows, cells = rows[:-1], [column[:-1] for column in cells]
     known, columns, kept = {field.name: field.type for field in types}, {}, np.ones(len(rows), bool)
+    # What is stored already keeps its type.
+    stored = {field.name for field in request.known().schema if field.type != pa.null()}
+    known.update({name: pa.string() for name in texts if name not in stored})
     for name, column in zip(layout.names, cells, strict=True):
         if not request.wants(name):
             continue
@@ -190,7 +225,8 @@ def _total(cells: list[pa.Array], layout: Layout, request: Request, from_top: bo
 
 def _format(name: str, suffixes: tuple[str, ...], delimiters: str) -> Format:
     cut, reader = functools.partial(split, delimiters[0]), functools.partial(read, delimiters[0])
-    return Format(name, suffixes, cut, reader, functools.partial(recognises, delimiters), parsed=True)
+    agreed = functools.partial(agree, delimiters[0])
+    return Format(name, suffixes, cut, reader, functools.partial(recognises, delimiters), parsed=True, agree=agreed)
 
 
 FORMATS = _format("csv", (".csv",), ",;"), _format("tsv", (".tsv", ".tab"), "\t")

@@ -3,20 +3,44 @@
 from __future__ import annotations
 
 import functools
+import io
+import itertools
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from streamshard.errors import InputError
+from streamshard.errors import CorruptDataError, InputError, StorageError
 from streamshard.format.snapshot import snapshot
+from streamshard.format.values import is_torch_tensor
 from streamshard.inputs.files import File
 from streamshard.inputs.parts import Chunk, Part, Request
 from streamshard.inputs.tasks import TASKS, Inputs, Reader, Task
+from streamshard.order.hashing import key_of
+from streamshard.order.seeding import seeded
 
 _NAME = "python"
 _NO_FILE = File("", "", 0)
 _FIRST_TASK = 256  # Samples. Later tasks of an iterable grow, since its length is unknown.
 _TASK_BYTES = 64 << 20
 _CHUNK_SAMPLES = 16_384
+_FETCHED_AT_ONCE = 32
+
+
+class _Held(NamedTuple):
+    """A copy of a sample, since its maker may fill the same object again, and about its size."""
+
+    value: Any
+    size: int
+    pickled: bool = False
+
+    def sample(self) -> Any:
+        return pickle.loads(self.value) if self.pickled else _copied(self.value).value
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A row of a tensor would take the whole tensor along.
+        return snapshot(value)[0].__reduce_ex__(4) if is_torch_tensor(value) else NotImplemented
 
 
 def is_map_style(inputs: object) -> bool:
@@ -39,49 +63,85 @@ def of_dataset(dataset: Any) -> Inputs:
 
 
 def of_iterable(samples: Iterable[Any]) -> Inputs:
-    return Inputs(_tasks(iter(samples)), {_NAME: Reader(_read_sent, False)}, 0)
+    return Inputs(_tasks(map(_pickled, samples)), {_NAME: Reader(_read_sent, False)}, 0)
 
 
-def _tasks(samples: Iterator[Any]) -> Iterator[Task]:
+def _tasks(samples: Iterator[_Held]) -> Iterator[Task]:
     start = 0
     while some := _take(samples, max(_FIRST_TASK, start // 4), _TASK_BYTES):
         yield Task(((_NAME, Part(_NO_FILE, start, start + len(some), len(some), some)),))
         start += len(some)
 
 
-def _take(samples: Iterator[Any], most: int, most_bytes: int) -> list[Any]:
-    """Copies, since a generator may fill the same buffer again."""
+def _pickled(sample: Any) -> _Held:
+    try:
+        _Pickler(buffer := io.BytesIO(), 4).dump(sample)
+    except Exception:
+        return _copied(sample)
+    return _Held(buffer.getvalue(), 200 + buffer.tell(), True)
+
+
+def _copied(sample: Any, least: int = 0) -> _Held:
+    copy, size, _ = snapshot(sample)
+    if isinstance(sample, tuple):
+        copy = getattr(sample, "_make", tuple)(copy)
+    return _Held(copy, max(size, least))
+
+
+def _take(samples: Iterator[_Held], most: int, most_bytes: int) -> list[_Held]:
     taken, total = [], 0
     for sample in samples:
-        copy, size, _ = snapshot(sample)
-        taken.append(tuple(copy) if type(sample) is tuple else sample if isinstance(sample, tuple) else copy)
-        total += size
+        taken.append(sample)
+        total += sample.size
         if len(taken) == most or total >= most_bytes:
             break
     return taken
 
 
 def _read_dataset(dataset: Any, part: Part, request: Request) -> Iterator[Chunk]:
-    def samples() -> Iterator[Any]:
-        for position in range(part.start, part.stop):
-            try:
-                yield dataset[position]
-            except Exception as error:
-                failure = InputError(f"the dataset raised {error!r}.", line=position, unit="sample")
-                failure.__cause__ = error
-                yield failure
+    def samples() -> Iterator[_Held]:
+        for start in range(part.start, part.stop, _FETCHED_AT_ONCE):
+            fetched = _fetched(dataset, range(start, min(start + _FETCHED_AT_ONCE, part.stop)))
+            first = next(fetched)
+            # Only a pickle shows the size of an object such as a decoded image.
+            usual = _pickled(first).size
+            yield from (_copied(sample, usual) for sample in itertools.chain([first], fetched))
 
     return _chunks(samples(), part, request)
 
 
+def _fetched(dataset: Any, positions: range) -> Iterator[Any]:
+    """Each sample, or the error that stands for it."""
+    try:
+        together = dataset.__getitems__(list(positions))
+    except Exception:
+        together = None
+    if isinstance(together, list) and len(together) == len(positions):
+        yield from together
+        return
+    for position in positions:
+        try:
+            yield dataset[position]
+        except (StorageError, CorruptDataError):
+            raise  # A fault of the storage is no bad record to skip.
+        except Exception as error:
+            failure = InputError(f"the dataset raised {error!r}.", line=position, unit="sample")
+            failure.__cause__ = error
+            yield failure
+
+
 def _read_sent(part: Part, request: Request) -> Iterator[Chunk]:
-    return _chunks(iter(part.detail), part, request)
+    return _chunks((_Held(held.sample(), held.size) for held in part.detail), part, request)
 
 
-def _chunks(samples: Iterator[Any], part: Part, request: Request) -> Iterator[Chunk]:
+def _chunks(samples: Iterator[_Held], part: Part, request: Request) -> Iterator[Chunk]:
     done = 0
-    # The first chunk is small, because the default length field is chosen from it before the work begins.
-    while some := _take(samples, _CHUNK_SAMPLES if done or part.start else 32, request.chunk_bytes):
+    while done < part.size:
+        # Forked workers would all draw the same numbers for a dataset that augments its samples.
+        with seeded(key_of(part.start + done)):
+            # The first chunk is small, because the default length field is chosen from it before the work begins.
+            most = _CHUNK_SAMPLES if done or part.start else 32
+            some = [held.value for held in _take(samples, most, request.chunk_bytes)]
         rows = [row for row, sample in enumerate(some) if not isinstance(sample, InputError)]
         for sample in some:
             if isinstance(sample, InputError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -96,7 +97,9 @@ class Assembly:
         elif not isinstance(result.error, InputError) or result.error.field is None or self.types == job.types:
             raise result.error
         else:
-            self._results.setdefault((task, number + result.stride), result)
+            # The job ended here, so its next segment has to be done in the same way.
+            later = itertools.count(number + result.stride, result.stride)
+            self._results.setdefault((task, next(one for one in later if one not in job.done)), result)
         again = Job(task, f"{job.name}-again", job.task, self.types, range(number, number + 1))
         *_, outcome = work(self._recipe, again)
         if isinstance(outcome, Failed):

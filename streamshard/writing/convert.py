@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from streamshard.errors import NotFoundError, SettingsError
 from streamshard.inputs import python, tasks
 from streamshard.inputs.files import options_for
@@ -115,6 +117,8 @@ def _inputs(
 ) -> tasks.Inputs:
     """Paths, if the first item is one, and otherwise samples."""
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    if isinstance(inputs, pa.Table | pa.RecordBatch) or type(inputs).__name__ == "DataFrame":
+        raise SettingsError("A table's items are its columns. Store its rows with ss.Writer(url).write_table(table).")
     if python.is_map_style(inputs) and not isinstance(inputs, list | tuple):
         return python.of_dataset(inputs)
     if isinstance(inputs, Mapping | bytes) or not isinstance(inputs, Iterable):

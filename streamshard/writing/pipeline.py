@@ -39,7 +39,7 @@ class Pipeline:
     @property
     def reading(self) -> Request:
         """A transform sees every field."""
-        everything = replace(self.stored, keep=None, drop=frozenset(), unstored=self.stored.drop)
+        everything = replace(self.needed, keep=None, drop=frozenset(), unstored=self.stored.drop)
         return everything if self.transforms else self.needed
 
     def run(self, chunk: Chunk, request: Request, key: int, store: Callable[[pa.Table], None]) -> Sequence[str]:
@@ -90,7 +90,7 @@ class Pipeline:
         except Exception as error:
             raise InputError(f"sample_transform raised {error!r}.") from error
         if not isinstance(sample, Mapping):
-            what = "sample_transform returned" if self.transforms else "the sample is a"
+            what = "sample_transform returned" if self.transforms else "the sample is of type"
             raise InputError(f"{what} {type(sample).__name__}. Give a sample_transform that returns a dict.")
         return sample
 

@@ -1,10 +1,11 @@
 import gzip
 import os
 
+import fsspec
 import pytest
 
-from streamshard import InputError
-from streamshard.inputs.files import find
+from streamshard import InputError, StorageError
+from streamshard.inputs.files import find, opened
 from streamshard.inputs.registry import format_of
 
 
@@ -65,3 +66,15 @@ def test_an_unknown_format_is_not_taken_for_text(tmp_path):
     (tmp_path / "a.dat").write_text("Some notes, not a table.\nMore, here.\n")
     with pytest.raises(InputError, match="--format"):
         format_of(find(str(tmp_path / "a.dat"))[0])
+
+
+def test_only_a_failure_of_the_storage_is_reported_as_one(monkeypatch):
+    memory = fsspec.filesystem("memory")
+    memory.pipe("/failing.txt", b"abc")
+    (file,) = find("memory://failing.txt")
+    with pytest.raises(KeyError), opened(file):
+        raise KeyError("a reader's own")
+    with pytest.raises(StorageError, match="timed out"), opened(file) as stream:
+        monkeypatch.setattr(type(stream.raw), "read", lambda self, size: int("timed out"))
+        stream.read(1)
+    memory.rm("/failing.txt")

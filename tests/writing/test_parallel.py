@@ -304,7 +304,7 @@ def test_a_map_style_dataset_is_read_in_the_workers(tmp_path):
 
     with pytest.raises(ss.InputError, match="sample 700: the dataset raised ZeroDivisionError"):
         ss.convert(Squares(), tmp_path / "out", named, workers=2)
-    with pytest.raises(ss.InputError, match="sample 0: the sample is a tuple"):
+    with pytest.raises(ss.InputError, match="sample 0: the sample is of type tuple"):
         ss.convert(Squares(), tmp_path / "out")
     assert ss.convert(Squares(), tmp_path / "out", named, workers=2, on_error="skip").skipped == 1
     stored = list(ss.open(tmp_path / "out"))

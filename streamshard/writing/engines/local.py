@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
+import stat
 import sys
 import threading
 import time
@@ -13,7 +16,7 @@ from collections.abc import Generator, Iterator
 from multiprocessing.connection import wait
 from typing import Any
 
-from streamshard.errors import StreamshardError
+from streamshard.errors import SettingsError, StreamshardError
 from streamshard.writing.segments import Event, Job, Recipe, work
 
 
@@ -54,7 +57,7 @@ def _dispatch(jobs: Iterator[Job], processes: dict[Any, Any]) -> Iterator[Event]
     while True:
         while idle and (job := next(jobs, None)):
             working.append(idle.pop())
-            _exchange(working[-1].send, processes[working[-1]], job)
+            _exchange(working[-1].send_bytes, processes[working[-1]], _pickled(job))
         if not working:
             return
         ready: list[Any] = wait(working)
@@ -64,6 +67,14 @@ def _dispatch(jobs: Iterator[Job], processes: dict[Any, Any]) -> Iterator[Event]
             else:
                 working.remove(pipe)
                 idle.append(pipe)
+
+
+def _pickled(job: Job) -> bytes:
+    try:
+        return pickle.dumps(job)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        advice = "Give samples that pickle, or pass workers=0."
+        raise SettingsError(f"The samples cannot be sent to a worker: {error}. {advice}") from error
 
 
 def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
@@ -80,7 +91,10 @@ def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
 def _serve(recipe: Recipe, pipe: Any, parent: int, crowded: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    if crowded:
+    if sys.platform == "linux":
+        _reopen_files()
+    # Where the variable is set, the library keeps using a thread pool that the fork has left without threads.
+    if crowded or "TOKENIZERS_PARALLELISM" in os.environ:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its thread pool does not survive a fork.
@@ -92,6 +106,21 @@ def _serve(recipe: Recipe, pipe: Any, parent: int, crowded: bool) -> None:
             pipe.send(None)
     except (EOFError, ConnectionError):
         os._exit(1)
+
+
+def _reopen_files() -> None:
+    """A forked process shares each open file's position, so workers that seek in one would read each other's bytes."""
+    import fcntl
+
+    for number in (number for number in map(int, os.listdir("/proc/self/fd")) if number > 2):
+        with contextlib.suppress(OSError):
+            flags = fcntl.fcntl(number, fcntl.F_GETFL)
+            if stat.S_ISREG(os.fstat(number).st_mode) and not flags & (os.O_WRONLY | os.O_APPEND):
+                position = os.lseek(number, 0, os.SEEK_CUR)
+                own = os.open(f"/proc/self/fd/{number}", flags & os.O_ACCMODE)
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, number, os.get_inheritable(number))
+                os.close(own)
 
 
 def _end_with(parent: int) -> None:

@@ -79,8 +79,9 @@ def _serving(command, port, folder):
             try:
                 with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):
                     client.create_bucket(Bucket=BUCKET)
-                # SeaweedFS answers before it can store anything.
-                client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
+                # SeaweedFS answers at once, but one of its first writes waits about 15 s for volumes.
+                for number in range(3):
+                    client.put_object(Bucket=BUCKET, Key=f"ready/{number}", Body=os.urandom(1 << 16))
                 break
             except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
                 if server.poll() is not None or time.monotonic() > deadline:

@@ -109,7 +109,7 @@ class _S3(Backend):
 
     async def fetch(self, path: str, start: int, end: int | None, files: Any) -> Piece:
         async with files.streamshard_reads.get(files, path, _range(start, end).get("Range")) as body:
-            return await _receive(*body, start, end)
+            return await _receive(body.read, body.content_range, body.etag, start, end)
 
     def _make(self) -> Any:
         files = fsspec.filesystem("s3", **{**self._options, "skip_instance_cache": True})

@@ -151,9 +151,15 @@ def test_workers_read_after_the_parent_has(through, clean):
 
 
 def test_leaving_the_loop_calls_off_the_retries(through, proxy):
-    for _ in loader_of(through(retry_deadline=1000)):
-        proxy.set(kinds=["stall", "error"])
-        break
+    source = through(retry_deadline=1000)
+    assert len(source.lengths)  # From here on, only blocks are fetched from the last shard, and ahead of need.
+    last = source.manifest.shards[-1].name
+    proxy.set(kinds=["stall", "error"], match=last)
+    for _ in ss.Loader(ss.Dataset(source, batch_size=25, shuffle=False, buffer_size="32KiB")):
+        time.sleep(0.02)
+        if proxy.counts()["faults"]:
+            break
+    assert proxy.counts()["faults"]
     assert not requests_in_flight()
 
 

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from streamshard.errors import CursorMismatchError
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of
+from streamshard.order.packing import Pieces
 from streamshard.order.plan import Plan
 from streamshard.order.population import Population
 from streamshard.order.remainder import Remainder
+from streamshard.order.rows import RowTape
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.order.tape import RunTape, Tape
 
@@ -29,6 +31,7 @@ class Share:
     ids: Ints  # Of all the batches, end to end.
     filler: NDArray[np.bool_]
     last_ids: Ints  # The pool's last samples on the tape, whose blocks the lane's next pool may need.
+    pieces: Pieces | None = None  # When packing, an id stands for a piece, whose `rows` count within its batch.
 
     def between(self, first: int, last: int) -> Share:
         """Only the batches from the `first` up to the `last`."""
@@ -41,10 +44,14 @@ class Share:
         sizes, kept = np.add.reduceat(~lost, firsts, dtype=np.int64), ~lost
         kept[firsts[sizes == 0]] = True
         share = replace(self, ids=np.where(lost, spare, self.ids), filler=self.filler | lost)
+        if pieces := self.pieces:
+            share = replace(share, pieces=replace(pieces, starts=pieces.starts * ~lost, lengths=pieces.lengths * ~lost))
         return share._only(kept, self.steps, np.maximum(sizes, 1)), kept
 
     def _only(self, chosen: slice | NDArray[np.bool_], steps: Ints, sizes: Ints) -> Share:
-        return replace(self, steps=steps, sizes=sizes, ids=self.ids[chosen], filler=self.filler[chosen])
+        return Share(
+            steps, sizes, self.ids[chosen], self.filler[chosen], self.last_ids, self.pieces and self.pieces[chosen]
+        )
 
 
 class Epoch:
@@ -58,6 +65,8 @@ class Epoch:
         key = key_of(settings.seed, number)
         tape: Tape = RunTape(population, key_of(key, "tape"), settings.shuffle)
         self.whole_tape = tape
+        self.rows = RowTape(tape, settings, key_of(key, "rows")) if settings.pack else None
+        tape = self.rows or tape
         for leg in legs:
             if (budget := leg.layout.budget) and population.extremes(budget)[1] > budget.max_tokens:
                 raise CursorMismatchError("The cursor is damaged: its max_tokens is less than the longest sample.")
@@ -109,10 +118,22 @@ class Epoch:
             if filler.any():
                 ids = np.concatenate([ids, np.repeat(plan.tape.read(0, 1), filler.sum())])
             end = max(1, plan.start_of(number + 1))
-            yield Share(real, np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
+            share = Share(real, np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
+            yield _in_pieces(share, self.rows) if self.rows else share
+
+    def share_at(self, step: int, rank: int) -> Share:
+        steps = range(step, step + 1)
+        return next(self.shares(steps, rank, self.lanes(steps, rank)[0]))
 
     def ids(self, step: int, rank: int) -> Ints:
         """One batch, with -1 for filler."""
-        steps = range(step, step + 1)
-        share = next(self.shares(steps, rank, self.lanes(steps, rank)[0]))
+        share = self.share_at(step, rank)
         return np.where(share.filler, -1, share.ids)
+
+
+def _in_pieces(share: Share, tape: RowTape) -> Share:
+    """From a share whose ids are those of packed rows."""
+    pieces, first_rows = tape.pieces(share.ids), offsets_of(share.sizes)
+    sizes, filler = np.diff(np.searchsorted(pieces.rows, first_rows)), share.filler[pieces.rows]
+    pieces = replace(pieces, rows=pieces.rows - np.repeat(first_rows[:-1], sizes))
+    return Share(share.steps, sizes, pieces.samples, filler, tape.samples_near(int(share.last_ids[0])), pieces)

@@ -11,7 +11,7 @@ from streamshard.format.nested import Ints, offsets_of
 from streamshard.order import batches
 from streamshard.order.batches import BATCH_COST
 from streamshard.order.cuts import BudgetCuts
-from streamshard.order.geometry import BOOKKEEPING, Geometry, choose_geometry
+from streamshard.order.geometry import Geometry, choose_geometry
 from streamshard.order.hashing import key_of, permutation
 from streamshard.order.schedule import make_schedule
 from streamshard.order.settings import Budget, Layout, Settings
@@ -115,12 +115,11 @@ class Plan:
         return Pool(ids, ends - sizes, ends) if bounds is None else Pool(ids, bounds[ends - sizes], bounds[ends])
 
     def _geometry(self, steps: int, fewest_steps: int) -> Geometry:
-        population = self.tape.population
         return choose_geometry(
             self.settings,
             self.layout,
-            total_bytes=self.tape.size * (population.sample_bytes + BOOKKEEPING),
-            block_bytes=population.block_bytes,
+            total_bytes=self.tape.size * self.tape.item_bytes,
+            block_bytes=self.tape.population.block_bytes,
             steps=steps,
             fewest_steps=fewest_steps,
         )

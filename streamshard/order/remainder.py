@@ -39,6 +39,7 @@ class Remainder(Tape):
         self._pieces = [piece for piece in self._find_pieces(whole) if piece.size]
         self._starts = offsets_of(np.array([piece.size for piece in self._pieces], np.int64))
         super().__init__(plan.tape.population, int(self._starts[-1]))
+        self.item_bytes = plan.tape.item_bytes
 
     def read(self, start: int, end: int) -> Ints:
         parts = [np.zeros(0, np.int64)]

@@ -15,6 +15,8 @@ class Settings:
     shuffle: bool = True
     bucket: bool = False
     tail: str = "even"
+    pack: int = 0  # The tokens in a packed row, or 0.
+    pack_whole: bool = False
 
 
 @dataclass(frozen=True)

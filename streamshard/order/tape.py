@@ -9,6 +9,7 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.batches import costs
+from streamshard.order.geometry import BOOKKEEPING
 from streamshard.order.population import Population
 from streamshard.order.runs import lay_out
 from streamshard.order.settings import Measure
@@ -28,6 +29,7 @@ class Tape(ABC):
     def __init__(self, population: Population, size: int) -> None:
         self.population = population
         self.size = size
+        self.item_bytes = population.sample_bytes + BOOKKEEPING
         self._marks: dict[Measure, Marks] = {}
 
     @abstractmethod

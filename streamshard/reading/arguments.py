@@ -24,6 +24,8 @@ def check_order(
     virtual_ranks: int | None = None,
     batch_size: int | Sequence[int] | None = None,
     max_tokens: int | None = None,
+    pack: int | None = None,
+    pack_whole: bool = False,
     bucket: bool = False,
     shuffle: bool = True,
     seed: int = 0,
@@ -34,6 +36,11 @@ def check_order(
         raise SettingsError(f"tail must be one of {', '.join(map(repr, TAILS))}, not {tail!r}.")
     if bucket and batch_size is None and max_tokens is None:
         raise SettingsError("bucket=True needs batch_size or max_tokens.")
+    if pack is not None and (batch_size is None or bucket or max_tokens is not None):
+        raise SettingsError("pack needs batch_size, the rows in a batch, and goes with neither bucket nor max_tokens.")
+    if pack_whole and pack is None:
+        raise SettingsError("pack_whole=True needs pack, the tokens in a row.")
+    width = 0 if pack is None else whole_number(pack, "pack", most=2**31 - 1)
     ranks = world_size = whole_number(world_size, "world_size", most=MAX_RANKS)
     if virtual_ranks is not None:
         ranks = whole_number(virtual_ranks, "virtual_ranks", most=MAX_RANKS)
@@ -43,7 +50,8 @@ def check_order(
     sizes = _batch_sizes(batch_size, ranks, "the world size" if virtual_ranks is None else "virtual_ranks", budget)
     buffer = 0 if buffer_size is None else parse_size(buffer_size, "buffer_size")
     seed = whole_number(seed, "seed", -(2**63), 2**64 - 1) % 2**64
-    return Settings(seed, bool(shuffle), bool(bucket or budget), tail), Layout(world_size, sizes, budget, buffer)
+    settings = Settings(seed, bool(shuffle), bool(bucket or budget), tail, width, bool(pack_whole))
+    return settings, Layout(world_size, sizes, budget, buffer)
 
 
 def _batch_sizes(batch_size: int | Sequence[int] | None, ranks: int, counted_by: str, budget: int) -> tuple[int, ...]:

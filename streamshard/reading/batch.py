@@ -11,8 +11,10 @@ import numpy as np
 
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
+from streamshard.order.packing import Pieces
 from streamshard.reading.columns import Batch, Gather
 from streamshard.reading.fields import Field, batch_dtype
+from streamshard.reading.packed import Packing, Rows, check_lengths, pack_column
 from streamshard.reading.samples import Samples
 
 
@@ -45,19 +47,29 @@ def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], 
 
 
 class Window:
-    """The samples of some steps in memory, and the marks that go with them, such as `_id`."""
+    """The samples of some steps in memory, and what goes with each place in their batches: marks, and packed pieces."""
 
-    def __init__(self, samples: Samples, pad: Padding, marks: Mapping[str, Any]) -> None:
-        self.samples, self.pad, self.marks = samples, pad, marks
-        pairs = zip(samples.fields, samples.columns, strict=True)
-        self.gathers: list[Gather] = [column.gather(field, pad[field.name]) for field, column in pairs]
+    def __init__(
+        self,
+        samples: Samples,
+        pad: Padding,
+        marks: Mapping[str, Any],
+        packing: Packing | None = None,
+        pieces: Pieces | None = None,
+    ) -> None:
+        self.samples, self.pad, self.marks, self.packing, self.pieces = samples, pad, marks, packing, pieces
+        names = packing.names if packing else ()
+        pairs = list(zip(samples.fields, samples.columns, strict=True))
+        self.packed = [(field, column) for field, column in pairs if field.name in names]
+        self.gathers: list[Gather] = [one.gather(f, pad[f.name]) for f, one in pairs if f.name not in names]
+        check_lengths({field.name: column for field, column in self.packed}, names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Window, (self.samples, self.pad, self.marks)
+        return Window, (self.samples, self.pad, self.marks, self.packing, self.pieces)
 
 
 class Step(NamedTuple):
-    """`rows` are the step's samples in the window, and `span` its part of the window's marks."""
+    """`rows` are the step's samples in the window, and `span` its part of the window's marks and pieces."""
 
     number: int
     window: Window
@@ -66,11 +78,20 @@ class Step(NamedTuple):
 
     def batch(self) -> Batch:
         batch: Batch = {}
-        for gather in self.window.gathers:
+        window = self.window
+        for gather in window.gathers:
             gather(self.rows, batch)
-        if self.window.marks:
+        if window.marks:
             batch.update(self.marks())
-        return batch
+        if window.packing is None:
+            return batch
+        rows = self.packed_rows()
+        packed = {f.name: pack_column(column, f, window.pad[f.name], rows, self.rows) for f, column in window.packed}
+        return rows.finish(packed, batch, window.packing, window.pad)
+
+    def packed_rows(self) -> Rows:
+        assert self.window.pieces and self.window.packing
+        return Rows(self.window.pieces[self.span], self.window.packing.width)
 
     def marks(self) -> Batch:
         return {name: values[self.span].copy() for name, values in self.window.marks.items()}
@@ -84,5 +105,7 @@ class Step(NamedTuple):
 
     def alone(self) -> Step:
         """The same step without the rest of its window, small enough to send to a worker."""
-        window = Window(self.window.samples.take(self.rows), self.window.pad, self.marks())
+        whole = self.window
+        pieces = whole.pieces and whole.pieces[self.span]
+        window = Window(whole.samples.take(self.rows), whole.pad, self.marks(), whole.packing, pieces)
         return Step(self.number, window, np.arange(len(self.rows)), slice(None))

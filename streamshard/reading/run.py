@@ -14,6 +14,7 @@ from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
 from streamshard.order.population import Population
 from streamshard.order.settings import Layout, Settings
+from streamshard.reading.packed import packing_of
 from streamshard.reading.source import Source
 
 _LOW_FILL = 0.8
@@ -24,8 +25,11 @@ class Run:
         self.source, self.settings, self.layout = source, settings, layout
         self._versions: dict[tuple[int, ...], Source] = {}
         self._epochs: dict[tuple[Position, Layout], Epoch] = {}
-        if settings.bucket:
-            source.require_one_length("Bucketing")
+        if settings.bucket or settings.pack:
+            source.require_one_length("Packing" if settings.pack else "Bucketing")
+        self.packing = None
+        if settings.pack:
+            self.packing = packing_of(settings.pack, source.fields, source.summary, source.length_field)
         self._refuse_long_samples(source.population())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -34,6 +38,13 @@ class Run:
     def warn_about_waste(self) -> None:
         if self.settings.bucket and self.source.length_field is None and any(f.ragged for f in self.source.fields):
             warnings.warn("Every sample has length 1. Name the length field when writing: --length.", stacklevel=3)
+        if self.packing and any(
+            one and one.eos is None for one in (p.manifest.tokenizer for p in self.source.view.parts)
+        ):
+            reason = (
+                "The data was tokenized with no end token, so nothing in a packed row's tokens marks a sample's end."
+            )
+            warnings.warn(f"{reason} Convert with --eos.", stacklevel=3)
         if not (budget := self.layout.budget) or budget.max_rows:
             return
         plan = self.epoch(Position()).plan

@@ -69,8 +69,8 @@ class Source:
         self.view, self._names, self.is_mix = view, names, is_mix
         self.catalog = Catalog(view.parts)
         self._manifests = [part.manifest for part in view.parts]
-        self._summary = joint_summary([one.summary for one in self._manifests], names)
-        self.fields = describe_fields(self._summary, self.catalog.raw_bytes // max(1, self.catalog.samples), names)
+        self.summary = joint_summary([one.summary for one in self._manifests], names)
+        self.fields = describe_fields(self.summary, self.catalog.raw_bytes // max(1, self.catalog.samples), names)
         self._last_block: Held = {}
 
     def __repr__(self) -> str:
@@ -104,7 +104,7 @@ class Source:
     @property
     def stats(self) -> dict[str, Stats]:
         """The statistics of each numeric field of the stored dataset, by dotted name. A mix pools its datasets'."""
-        fields = self._summary.fields.items()
+        fields = self.summary.fields.items()
         return {".".join(path): field.stats for path, field in fields if field.stats is not None}
 
     @property

@@ -19,6 +19,7 @@ from streamshard.order.epoch import Epoch, Lane, Share
 from streamshard.order.runs import spread
 from streamshard.reading.batch import Padding, Step, Window
 from streamshard.reading.fields import LARGE_SAMPLE
+from streamshard.reading.packed import Packing
 from streamshard.reading.samples import Held, Samples, load
 from streamshard.reading.source import Source
 from streamshard.storage import ranges
@@ -46,6 +47,7 @@ class Delivery:
 
     pad: Padding
     with_ids: bool = False
+    packing: Packing | None = None
 
     def marks(self, source: Source) -> Sequence[str]:
         return ("_id", "_source")[: self.with_ids * (1 + source.is_mix)]
@@ -116,7 +118,8 @@ def _load_window(
         marks = dict(zip(delivery.marks(source), (np.where(share.filler, -1, ids), sources), strict=False))
     if epoch.plan.has_filler or source.view.parts[0].lenient:
         marks["_filler"] = share.filler
-    return _steps(Window(samples, delivery.pad, marks), rows, share.steps, offsets_of(share.sizes))
+    window = Window(samples, delivery.pad, marks, delivery.packing, share.pieces)
+    return _steps(window, rows, share.steps, offsets_of(share.sizes))
 
 
 def _any_whole_sample(source: Source, epoch: Epoch) -> tuple[int, Samples]:

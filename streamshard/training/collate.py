@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,41 @@ import torch
 from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
-from streamshard.reading.batch import Padding
+from streamshard.reading.batch import Padding, Step
 from streamshard.reading.columns import Batch, pad_arrays
 from streamshard.reading.fields import Field, batch_dtype
+from streamshard.reading.packed import cut_samples
 
 
-def collate(samples: Sequence[Any], fields: Sequence[Field], pad: Padding) -> Batch:
+def collate_step(step: Step, transform: Callable[[Any], Any]) -> Batch:
+    window, samples = step.window, step.dicts()
+    fields, packing = window.samples.fields, window.packing
+    tokens = [sample[packing.names[0]] for sample in samples] if packing else []
+    samples = list(map(transform, samples))
     for sample in samples:
         if not isinstance(sample, Mapping):
             raise SettingsError(f"sample_transform must return a dict, not {type(sample).__name__}.")
         if sample.keys() != samples[0].keys():
             raise SettingsError(f"sample_transform returned the fields {list(samples[0])} and then {list(sample)}.")
+    if packing is None:
+        return _collate(samples, fields, window.pad) | step.marks()
+    rows, stored = step.packed_rows(), {field.name: field for field in fields}
+    others, pieces = cut_samples(samples, list(map(len, tokens)), rows.pieces, packing, stored)
+    batch = {}
+    for name, values in pieces.items():
+        flat, pad = np.concatenate([_as_numpy(value) for value in values]), window.pad[name]
+        batch[name] = rows.along(flat, batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad), pad)
+    rest = {name: _as_numpy(value) for name, value in _collate(others, fields, window.pad).items()}
+    return rows.finish(batch, rest | step.marks(), packing, window.pad)
+
+
+def _as_numpy(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def _collate(samples: Sequence[Any], fields: Sequence[Field], pad: Padding) -> Batch:
     stored = {field.name: field for field in fields}
     batch: Batch = {}
     for name in samples[0]:
@@ -66,7 +90,7 @@ def _as_arrays(values: list[Any], stored: Field | None) -> list[NDArray[Any]] | 
     arrays = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+            value = _as_numpy(value)
         elif isinstance(value, list | tuple) and not (stored and known is None and str(stored.type).startswith("list")):
             try:
                 value = np.array(value, None if len(value) else known or np.int64)

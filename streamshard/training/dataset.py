@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from streamshard.errors import CursorMismatchError, SettingsError, StreamshardError
 from streamshard.order.cursor import Position
+from streamshard.reading import packed
 from streamshard.reading import source as sources
 from streamshard.reading.arguments import check_order, whole_number
 from streamshard.reading.batch import Padding, Step, check_batching
@@ -48,6 +49,8 @@ class Dataset(IterableDataset[Any]):
         *,
         batch_size: int | Sequence[int] | None = None,
         max_tokens: int | None = None,
+        pack: int | None = None,
+        pack_whole: bool = False,
         bucket: bool = False,
         shuffle: bool = True,
         seed: int = 0,
@@ -74,6 +77,8 @@ class Dataset(IterableDataset[Any]):
             virtual_ranks=virtual_ranks,
             batch_size=batch_size,
             max_tokens=max_tokens,
+            pack=pack,
+            pack_whole=pack_whole,
             bucket=bucket,
             shuffle=shuffle,
             seed=seed,
@@ -91,12 +96,12 @@ class Dataset(IterableDataset[Any]):
             batched=batch_size is not None or max_tokens is not None,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
         )
-        self._delivery = Delivery(Padding(pad), bool(with_ids))
-        marks = [*self._delivery.marks(source), "_filler"]
-        check_batching(source.fields, self._delivery.pad, marks, bool(self.finish.sample_transforms))
         if on_corrupt not in ("stop", "skip"):
             raise SettingsError(f'on_corrupt must be "stop" or "skip", not {on_corrupt!r}.')
         self.run = Run(source.skipping_damage() if on_corrupt == "skip" else source, settings, layout)
+        self._delivery = Delivery(Padding(pad), bool(with_ids), self.run.packing)
+        marks = [*self._delivery.marks(source), "_filler", *(packed.KEYS if pack else ())]
+        check_batching(source.fields, self._delivery.pad, marks, bool(self.finish.sample_transforms))
         self.run.warn_about_waste()
         self.progress = Progress()
         self.shown = self.progress  # Whose epoch `len`, `ids` and `state_dict` speak of: its own, or a Loader's.

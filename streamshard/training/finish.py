@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from streamshard.errors import SettingsError
 from streamshard.order.seeding import seeded
 from streamshard.reading.batch import Step
 from streamshard.reading.fields import batch_dtype
-from streamshard.training.collate import collate
+from streamshard.training.collate import collate_step
 
 Transform = Callable[[Any], Any]
 Transforms = Transform | Sequence[Transform] | None
@@ -47,9 +48,7 @@ class Finish:
         if not self.batched:
             return self._single(step)
         if self.sample_transforms:
-            marks = step.marks()
-            samples = [_apply(self.sample_transforms, sample) for sample in step.dicts()]
-            batch = collate(samples, step.window.samples.fields, step.window.pad) | marks
+            batch = collate_step(step, functools.partial(_apply, self.sample_transforms))
         else:
             batch = step.batch()
             for name in self.bfloat16:

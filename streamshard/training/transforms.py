@@ -17,38 +17,56 @@ from streamshard.format.moments import Floats, Stats
 IGNORED = -100
 
 
-def causal_lm(field: str = "tokens", mask: str | None = None) -> CausalLM:
-    """Turns a batch into the arguments of a causal language model: `input_ids`, `attention_mask` and `labels`.
+def causal_lm(field: str = "tokens", mask: str | None = None, varlen: bool = False) -> CausalLM:
+    """Turns a batch into the arguments of a causal language model: `input_ids`, `labels`, and `attention_mask` or, for
+    packed rows, `position_ids`.
 
-    The labels are not shifted. They are -100 on padding, on filler, and where the `mask` field is 0.
+    The labels are not shifted. They are -100 on padding, on filler, on each packed piece's first token, and where the
+    `mask` field is 0. With `varlen`, the batch is one row without padding, with the bounds that FlashAttention takes.
     """
-    return CausalLM(field, mask)
+    return CausalLM(field, mask, varlen)
 
 
 @dataclass(frozen=True)
 class CausalLM:
     field: str
     mask: str | None
+    varlen: bool
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         tokens = _tensor(batch, self.field, "causal_lm").long()
         if tokens.ndim != 2:
             raise SettingsError(f'causal_lm needs "{self.field}" as [rows, tokens]. Set batch_size or max_tokens.')
         lengths = batch.get(f"{self.field}_lengths")
+        packed = "segment_ids" in batch and lengths is not None and lengths.ndim == 2
+        positions = batch["position_ids"] if packed else torch.arange(tokens.shape[1]).expand_as(tokens)
         real = torch.ones_like(tokens, dtype=torch.bool)
         if lengths is not None:
-            real = torch.arange(tokens.shape[1]) < lengths[:, None]
+            real = batch["segment_ids"] > 0 if packed else positions < lengths[:, None]
         elif (valid := batch.get(f"{self.field}_valid")) is not None:
             real = real & valid[:, None]
         learned = real & ~batch["_filler"][:, None] if "_filler" in batch else real
+        if packed or self.varlen:
+            learned = learned & (positions > 0)  # Nothing before it may predict a piece's first token.
         if self.mask is not None:
             mask, mask_lengths = _tensor(batch, self.mask, "causal_lm"), batch.get(f"{self.mask}_lengths")
             if mask.shape != tokens.shape or (mask_lengths is not None and not mask_lengths.equal(real.sum(1))):
                 raise SettingsError(f'The mask "{self.mask}" must be as long as "{self.field}" in every sample.')
             learned = learned & (mask != 0)
         # A negative pad, such as -100, would be an error in the model's embedding.
-        inputs = tokens.masked_fill(~real & (tokens < 0), 0)
-        return {"input_ids": inputs, "attention_mask": real.long(), "labels": tokens.masked_fill(~learned, IGNORED)}
+        inputs, labels = tokens.masked_fill(~real & (tokens < 0), 0), tokens.masked_fill(~learned, IGNORED)
+        if self.varlen:
+            return _without_padding({"input_ids": inputs, "position_ids": positions, "labels": labels}, real)
+        places = {"position_ids": positions} if packed else {"attention_mask": real.long()}
+        return {"input_ids": inputs, **places, "labels": labels}
+
+
+def _without_padding(tensors: Mapping[str, torch.Tensor], real: torch.Tensor) -> dict[str, Any]:
+    row = {name: tensor[real][None] for name, tensor in tensors.items()}
+    positions = row["position_ids"][0]
+    bounds = torch.cat([(positions == 0).nonzero()[:, 0], torch.tensor([len(positions)])]).int()
+    longest = int(positions.max()) + 1 if len(positions) else 0
+    return {**row, "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
 
 
 def normalize(stats: Mapping[str, Stats], *fields: str) -> Normalize:

@@ -1,0 +1,102 @@
+"""Packing samples into rows of one width: best fit, longest first, on the histogram of their lengths."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamshard.format.nested import Ints, offsets_of, spans
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Stretches of samples, in the order in which they lie in their rows."""
+
+    samples: Ints
+    starts: Ints
+    lengths: Ints
+    rows: Ints
+
+    def __getitem__(self, chosen: Any) -> Pieces:
+        return Pieces(*(array[chosen] for array in vars(self).values()))
+
+    @staticmethod
+    def joined(parts: list[Pieces]) -> Pieces:
+        return Pieces(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+def pack(lengths: Ints, width: int, whole: bool, vary: bool = False) -> Pieces:
+    """Every token once, with `samples` as positions in `lengths`.
+
+    A sample that is longer than a row fills rows by itself, and its end is placed like a short sample. With `whole`,
+    rows are added as needed. Otherwise there are just enough for the tokens, and samples that find no room are cut to
+    fill the gaps. With `vary`, the first samples each start a row, so that the same lengths in another order regroup.
+    """
+    fewest = -(-int(lengths.sum()) // width)
+    fulls, ends = np.divmod(lengths, width)
+    full = int(fulls.sum())
+    long = np.repeat(np.arange(len(lengths)), fulls)
+    alone = Pieces(long, spans(np.zeros_like(fulls), fulls) * width, np.full(full, width), np.arange(full))
+
+    items = np.flatnonzero(ends)
+    spare = max(0, fewest - full - int((2 * ends > width).sum())) // 2 if vary else 0
+    leading = np.flatnonzero(2 * ends[items] <= width)[:spare]
+    starters, items = items[leading], np.delete(items, leading)
+    items = items[np.argsort((-ends[items]).astype(np.min_scalar_type(-width)), kind="stable")]
+    room = len(items) if whole else fewest - full - len(starters)
+    rows = np.concatenate([np.arange(len(starters)), _best_fit(ends[items], width - ends[starters], room, width)])
+    items = np.concatenate([starters, items])
+    short = Pieces(items, fulls[items] * width, ends[items], rows + full)
+
+    placed = Pieces.joined([alone, short[rows >= 0]])
+    if (rows < 0).any():
+        gaps = width - np.bincount(placed.rows, placed.lengths, fewest).astype(np.int64)
+        placed = Pieces.joined([placed, _cut_to_fit(short[rows < 0], gaps)])
+    return placed[np.argsort(placed.rows.astype(np.min_scalar_type(len(placed.rows))), kind="stable")]
+
+
+def _best_fit(falling: Ints, started: Ints, empty: int, width: int) -> Ints:
+    """The row of each length, or -1. Rows with equal gaps are filled together, as are samples of equal length."""
+    runs: dict[int, list[tuple[int, int]]] = {width: [(len(started), empty)]} if empty else {}
+    for row, gap in enumerate(started.tolist()):
+        runs.setdefault(gap, []).append((row, 1))
+    gaps, moves = sorted(runs), [0, 0, 0]
+    firsts = np.flatnonzero(np.diff(falling, prepend=0))
+    for length, left in zip(falling[firsts].tolist(), np.diff(firsts, append=len(falling)).tolist(), strict=True):
+        while left:
+            place = bisect.bisect_left(gaps, length)
+            if place == len(gaps):
+                moves += (-1, 1, left)
+                break
+            gap = gaps[place]
+            alike = runs[gap]
+            row, count = alike.pop()
+            each = gap // length if gap < left * length else left
+            used = count if count * each <= left else left // each
+            moves += (row, used, each)
+            left -= used * each
+            if used < count:
+                alike.append((row + used, count - used))
+            elif not alike:
+                del gaps[place], runs[gap]
+            gap -= each * length
+            if gap in runs:
+                runs[gap].append((row, used))
+            elif gap:
+                runs[gap] = [(row, used)]
+                bisect.insort(gaps, gap)
+    first_rows, used_rows, per_row = np.array(moves, np.int64).reshape(-1, 3).T
+    return np.repeat(spans(first_rows, used_rows), np.repeat(per_row, used_rows))
+
+
+def _cut_to_fit(left: Pieces, gaps: Ints) -> Pieces:
+    """Lays the samples end to end over the gaps, widest first."""
+    rows = np.argsort(-gaps, kind="stable")
+    sample_starts, gap_starts = offsets_of(left.lengths), offsets_of(gaps[rows])
+    cuts = np.union1d(sample_starts, gap_starts[gap_starts < sample_starts[-1]])
+    which = np.searchsorted(sample_starts, cuts[:-1], "right") - 1
+    starts = left.starts[which] + cuts[:-1] - sample_starts[which]
+    return Pieces(left.samples[which], starts, np.diff(cuts), rows[np.searchsorted(gap_starts, cuts[:-1], "right") - 1])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from streamshard.errors import CursorMismatchError
 from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.batch_tape import BatchTape, Numbered, Unbatched
 from streamshard.order.hashing import key_of
 from streamshard.order.packing import Pieces
 from streamshard.order.plan import Plan
@@ -19,6 +20,7 @@ from streamshard.order.rows import RowTape
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.order.tape import RunTape, Tape
 
+_FEW_POOLS = 512  # A change of layout can afford to open this many that are under way.
 Lane = tuple[int, int]  # A group of ranks, and one of its lanes.
 
 
@@ -67,16 +69,29 @@ class Epoch:
         self.whole_tape = tape
         self.rows = RowTape(tape, settings, key_of(key, "rows")) if settings.pack else None
         tape = self.rows or tape
-        for leg in legs:
-            if (budget := leg.layout.budget) and population.extremes(budget)[1] > budget.max_tokens:
+        for budget in filter(None, (leg.layout.budget for leg in legs)):
+            if population.extremes(budget)[1] > budget.max_tokens:
                 raise CursorMismatchError("The cursor is damaged: its max_tokens is less than the longest sample.")
-            plan = Plan(tape, settings, leg.layout, key)
+        self._batches: BatchTape | None = None
+        self.plan = self._plan(tape, settings, legs[0].layout if legs else layout, key)
+        for leg, later in zip(legs, [*(leg.layout for leg in legs[1:]), layout], strict=False):
+            plan, key = self.plan, key_of(key, "leg")
             if leg.steps > plan.steps * leg.layout.turns:
                 raise CursorMismatchError("The cursor is damaged: it has taken more steps than its epoch has.")
-            tape = Remainder(plan, leg.steps)
-            key = key_of(key, "leg")
+            huge = plan.geometry.groups * plan.geometry.lanes > _FEW_POOLS
+            if huge and plan.budget and plan.budget == later.budget and not plan.schedule.dropped:
+                self._batches = BatchTape(plan)
+                plan = Numbered(self._batches)
+            self.plan = self._plan(Remainder(plan, leg.steps), settings, later, key)
         self._key = key
-        self.plan = Plan(tape, settings, layout, key)
+
+    def _plan(self, tape: Tape, settings: Settings, layout: Layout, key: int) -> Plan:
+        if self._batches and self._batches.plan.budget == layout.budget:
+            singly = replace(layout, batch_sizes=(1,) * layout.virtual_ranks, max_tokens=0)
+            return Plan(tape, replace(settings, bucket=False), singly, key)
+        if self._batches:
+            tape, self._batches = Unbatched(tape, self._batches), None
+        return Plan(tape, settings, layout, key)
 
     def length(self, rank: int) -> int:
         turns = self.layout.turns
@@ -119,6 +134,8 @@ class Epoch:
                 ids = np.concatenate([ids, np.repeat(plan.tape.read(0, 1), filler.sum())])
             end = max(1, plan.start_of(number + 1))
             share = Share(real, np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
+            if self._batches:
+                share = _in_samples(share, self._batches)
             yield _in_pieces(share, self.rows) if self.rows else share
 
     def share_at(self, step: int, rank: int) -> Share:
@@ -129,6 +146,14 @@ class Epoch:
         """One batch, with -1 for filler."""
         share = self.share_at(step, rank)
         return np.where(share.filler, -1, share.ids)
+
+
+def _in_samples(share: Share, tape: BatchTape) -> Share:
+    """From a share whose ids are those of whole batches."""
+    sizes, ids = tape.samples(share.ids)
+    kept = np.where(share.filler, 1, sizes)
+    ids = ids[spans(offsets_of(sizes)[:-1], kept)]
+    return Share(share.steps, kept, ids, np.repeat(share.filler, kept), ids[-1:])
 
 
 def _in_pieces(share: Share, tape: RowTape) -> Share:

@@ -16,7 +16,7 @@ _PASS_SIZE = 1 << 20
 _GOLDEN = 40_503  # 0.618 of 2^16: the stride whose multiples spread most evenly.
 
 # `count` of a group's samples from `start` on, in stored order or, if `scattered`, in one that roams over the group.
-RUN = np.dtype([("part", "i4"), ("group", "i4"), ("start", "i8"), ("count", "i8"), ("scattered", "?")])
+RUN = np.dtype([("part", "i4"), ("group", "i4"), ("start", "i4"), ("count", "i4"), ("scattered", "?")])
 Runs = np.ndarray[tuple[int], np.dtype[np.void]]
 
 
@@ -48,10 +48,18 @@ class Members:
 
     def __init__(self, index: Index, ids: Ints | None = None) -> None:
         self.index, self._ids = index, ids
-        bounds = index.first_samples if ids is None else np.searchsorted(ids, index.first_samples)
-        self.blocks = np.flatnonzero(np.diff(bounds))
-        self._starts, self.counts = bounds[self.blocks], np.diff(bounds)[self.blocks]
+        self._starts = index.first_samples
+        if ids is not None:
+            self._starts = np.unique(np.searchsorted(ids, index.first_samples))
+        self.counts = np.diff(self._starts).astype(np.int32)
         self._costs: dict[Measure, Costs] = {}
+
+    def block_sizes(self) -> Ints:
+        """The samples stored in each group's block."""
+        firsts, bounds = self._starts[:-1], self.index.first_samples
+        return np.asarray(
+            np.diff(bounds)[np.searchsorted(bounds, firsts if self._ids is None else self._ids[firsts], "right") - 1]
+        )
 
     def runs(self, groups: Ints) -> Runs:
         """Each of these groups as one run."""
@@ -63,7 +71,7 @@ class Members:
         groups, counts = runs["group"], runs["count"]
         places = spans(runs["start"], counts)
         if (scattered := runs["scattered"]).any():
-            sizes = self.counts[groups]
+            sizes = self.counts[groups].astype(np.int64)
             strides = np.where(scattered, sizes * _GOLDEN >> 16, 1)
             while (shared := np.gcd(strides, sizes) > 1).any():
                 strides += shared

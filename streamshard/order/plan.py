@@ -53,10 +53,10 @@ class Plan:
             self.schedule = make_schedule(total, np.ones(ranks, np.int64), settings.tail)
         self.steps = self.schedule.steps
         self._first_ranks = np.arange(self.geometry.groups + 1) * ranks // self.geometry.groups
-        self._cuts: Ints | BudgetCuts = offsets_of(self._pool_sizes())
+        self._cuts: Ints | BudgetCuts = offsets_of(self.pool_sizes())
         if self.budget is not None:
             usable = tape.size - self.schedule.dropped
-            self._cuts = BudgetCuts(tape, self.budget, self._pool_sizes(), slack, usable)
+            self._cuts = BudgetCuts(tape, self.budget, self.pool_sizes(), slack, usable)
 
     @property
     def has_filler(self) -> bool:
@@ -133,7 +133,8 @@ class Plan:
         spans = itertools.pairwise(cuts)
         return pools * max(batches.count_batches(tape.lengths(tape.read(*span)), budget) for span in spans)
 
-    def _pool_sizes(self) -> Ints:
+    def pool_sizes(self) -> Ints:
+        """As the schedule counts."""
         lanes, depth = self.geometry.lanes, self.geometry.depth
         counts = np.array([len(range(lane, self.steps, lanes)) for lane in range(lanes)])
         steps = np.diff(counts[:, None] * np.arange(depth + 1) // depth).ravel()

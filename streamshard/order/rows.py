@@ -9,8 +9,8 @@ import numpy as np
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of, permutation
 from streamshard.order.packing import Pieces, pack
-from streamshard.order.settings import Measure, Settings
-from streamshard.order.tape import Marks, Tape
+from streamshard.order.settings import Settings
+from streamshard.order.tape import Tape
 
 _SAMPLES = 4096  # In a stretch: enough to find a sample for nearly every gap, and few beside a pool.
 _FEWEST_ROWS = 64
@@ -83,9 +83,6 @@ class RowTape(Tape):
                 pieces = _in_stored_order(pieces)
             chosen = order[pieces.samples]
             yield Pieces(own[chosen], pieces.starts + (inside - bounds)[chosen], pieces.lengths, pieces.rows)
-
-    def _make_marks(self, measure: Measure) -> Marks:
-        return Marks(np.array([0, self.size]), np.array([0, self.size * self._settings.pack]))
 
 
 def _in_stored_order(pieces: Pieces) -> Pieces:

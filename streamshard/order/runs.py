@@ -66,7 +66,7 @@ def _weighted_draws(members: Members, key: int, shuffle: bool) -> Runs:
     runs = members.runs(np.arange(len(members.counts)))
     if not shuffle:
         return runs
-    stored = np.diff(members.index.first_samples)[members.blocks]
+    stored = members.block_sizes()
     copies = np.maximum((members.counts + stored // 2) // stored, 1)
     within = spans(np.zeros(len(copies), np.int64), copies) * np.repeat(members.counts, copies)
     runs = _cut(runs, np.repeat(offsets_of(members.counts)[:-1], copies) + within // np.repeat(copies, copies), True)

@@ -36,8 +36,8 @@ class Tape(ABC):
     def read(self, start: int, end: int) -> Ints:
         """The ids between two positions."""
 
-    @abstractmethod
-    def _make_marks(self, measure: Measure) -> Marks: ...
+    def _make_marks(self, measure: Measure) -> Marks:
+        raise NotImplementedError("Only a tape of samples has costs.")
 
     def marks(self, measure: Measure) -> Marks:
         if measure not in self._marks:
@@ -78,6 +78,8 @@ class RunTape(Tape):
         return ids[start - self._starts[first] : end - self._starts[first]]
 
     def _make_marks(self, measure: Measure) -> Marks:
+        if len(self._members) == 1:
+            return Marks(self._starts, offsets_of(self._members[0].costs_of(self._runs, self._key, measure)))
         sums = np.zeros(len(self._runs), np.int64)
         for part, members in enumerate(self._members):
             own = self._runs["part"] == part

@@ -12,14 +12,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.errors import CorruptDataError, SettingsError
-from streamshard.format import block, conformance, manifest, shard
+from streamshard.errors import CorruptDataError, SettingsError, StorageError
+from streamshard.format import block, conformance, costs, manifest, shard
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.indexing import lengths as lengths_of
 from streamshard.format.nested import Ints, offsets_of, pick, spans
 from streamshard.format.schema import concat
-from streamshard.order.members import Costs, Index
-from streamshard.order.settings import Measure
+from streamshard.order.members import Costs, Index, Members
+from streamshard.order.settings import Budget, Measure
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
 
@@ -118,8 +118,27 @@ class Stored:
             total = int(self.manifest.blocks["length_sum"][number])
             conformance.check_lengths(rows, self.manifest.indexing, total, listed)
 
+    def save_costs(self, budget: Budget) -> str:
+        """Stores what a budget needs to know about the lengths, and returns the file's URL."""
+        name = costs.name_of(self.manifest, budget.max_tokens, budget.max_rows)
+        found = Members(replace(self.index, stored_costs=None)).costs(budget)
+        self.store.write(name, costs.encode(name, found.sums, found.shortest, found.longest))
+        return self.store.url_of(name)
+
     def _stored_costs(self, measure: Measure) -> Costs | None:
-        return Costs(self.manifest.blocks["length_sum"].astype(np.int64), 0, MAX_LENGTH) if measure is None else None
+        if measure is None:
+            return Costs(self.manifest.blocks["length_sum"].view(np.int64), 0, MAX_LENGTH)
+        if len(self.manifest.shards) < 2 or self._all_read:
+            return None
+        name = costs.name_of(self.manifest, measure.max_tokens, measure.max_rows)
+        try:
+            data = self.store.read(name)
+        except StorageError:  # Without the right to list, S3 says that access to a missing file is denied.
+            return None
+        if found := costs.decode(data, name, len(self.manifest.blocks)):
+            return Costs(*found)
+        warnings.warn(f"{self.store.url_of(name)} is damaged, and is not used. Run plan --save again.", stacklevel=1)
+        return None
 
     def _block_lengths(self, numbers: Ints) -> NDArray[Any]:
         contents, self._any_read = self.manifest, True

@@ -1,4 +1,6 @@
 from collections import Counter
+from dataclasses import replace
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -128,3 +130,23 @@ def test_a_budget_is_well_filled_and_no_rank_waits(token_lengths):
     work = np.array([[len(b) * token_lengths[b].max() for b in batches_of(epoch, rank)] for rank in range(8)])
     assert token_lengths.sum() / (work.size * 16_384) > 0.9
     assert work.max(0).sum() / work.mean(0).sum() < 1.05
+
+
+@hypothesis.settings(max_examples=40)
+@given(epochs.lengths(), block_samples, st.booleans(), st.data())
+def test_a_huge_budget_run_that_keeps_its_batches_loses_none(lengths, block, shuffle, data):
+    population, settings = population_of(lengths, block), Settings(1, shuffle, True)
+    legs, unseen = (), Counter(range(len(lengths)))
+    with mock.patch("streamshard.order.epoch._FEW_POOLS", 0):
+        for budget in (256, 256, data.draw(st.sampled_from([256, 1024])), data.draw(st.sampled_from([256, 1024]))):
+            layout = data.draw(epochs.layouts(False))
+            layout = replace(layout, batch_sizes=(0,) * layout.virtual_ranks, max_tokens=budget)
+            epoch = Epoch(population, settings, 1, layout, legs)
+            ranks = [batches_of(epoch, rank) for rank in range(layout.world_size)]
+            real = [batch for batches in ranks for batch in batches if batch != [-1]]
+            assert len(set(map(len, ranks))) == 1
+            assert Counter(sample for batch in real for sample in batch) == unseen
+            assert all(len(batch) * lengths[batch].max() <= budget for batch in real)
+            steps = data.draw(st.integers(0, len(ranks[0])))
+            unseen -= Counter(sample for batches in ranks for batch in batches[:steps] for sample in batch)
+            legs += (Leg(layout, steps),) * bool(steps)

@@ -15,6 +15,7 @@ from streamshard.format.ipc import check_stream
 MAX_RAW_SIZE = 2**31 - 1
 MAX_SAMPLES = 4096
 _BEST_RATIO = 1 << 15  # zstd needs at least 4 bytes for each 128 KiB.
+_WORTH_IT = 0.875
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class _Codecs(threading.local):
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        self.wrapper = zstandard.ZstdCompressor(level=-1000, write_checksum=True)
         self.decompressor = zstandard.ZstdDecompressor()
 
 
@@ -58,7 +60,9 @@ def encode(rows: pa.Array) -> Block:
         check_stream(memoryview(raw).cast("B"), len(rows))
     except ValueError as error:
         raise InputError(f"a block cannot be stored, since {error}. Drop that field, or lower block_size.") from None
-    return Block(_codecs.compressor.compress(raw), raw.size)
+    frame = _codecs.compressor.compress(raw)
+    # Floats shrink by a few percent, and then take five times as long to read as a frame that only wraps them.
+    return Block(frame if len(frame) < _WORTH_IT * raw.size else _codecs.wrapper.compress(raw), raw.size)
 
 
 def decode(frame: bytes | memoryview, raw_size: int, checksum: int, count: int) -> pa.Array:

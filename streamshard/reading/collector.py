@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.format.nested import offsets_of
+from streamshard.reading.chunks import CHUNK
 from streamshard.reading.columns import Blobs, Column, Dense, Objects, Ragged
 
 
@@ -50,7 +51,7 @@ class Collector:
         shapes = np.concatenate(self._rest)
         sizes = shapes.prod(1)
         # With room after the last sample, every sample starts a window as wide as the widest.
-        self._append(np.zeros(sizes.max(), bool), 0)
+        self._append(np.zeros(max(CHUNK, sizes.max()), bool), 0)
         return Ragged(self._flat[: self._size], offsets_of(sizes), shapes, valid)
 
     def _append(self, values: NDArray[Any], expected: int) -> None:

@@ -1,19 +1,14 @@
-"""One field of many samples, in a form from which a batch is one gather.
-
-Numbers stay in their narrow stored type until a batch is made.
-"""
+"""One field of many samples, with its numbers in their narrow stored type."""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamshard.errors import CorruptDataError
@@ -22,10 +17,9 @@ from streamshard.format.nested import Ints, is_tensor, offsets_of, pick
 from streamshard.format.numbers import as_numbers
 from streamshard.format.schema import cast
 from streamshard.format.values import as_bfloat16, to_values
-from streamshard.reading.fields import Field, batch_dtype
+from streamshard.reading.fields import Field
 
 Batch = dict[str, Any]
-Gather = Callable[[Ints, Batch], None]  # Puts the field's keys for these rows in the batch.
 Valid = NDArray[np.bool_] | None
 _PLAIN = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool))
 
@@ -40,19 +34,6 @@ class Dense:
     def take(self, rows: Ints) -> Dense:
         return Dense(self.array.take(rows, 0), _take(self.valid, rows))
 
-    def gather(self, field: Field, pad: float) -> Gather:
-        assert field.dtype is not None
-        name, valid, take = field.name, self.valid, self.array.take
-        dtype = batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0)
-
-        def gather(rows: Ints, batch: Batch) -> None:
-            batch[name] = values = take(rows, 0).astype(dtype, copy=False)
-            if valid is not None:
-                batch[f"{name}_valid"] = present = valid[rows]
-                values[~present] = pad
-
-        return gather
-
     def values(self, field: Field, rows: Ints) -> list[Any]:
         array = self.array.take(rows, 0).astype(field.dtype, copy=False)
         if field.shape or is_tensor(field.type):
@@ -62,7 +43,7 @@ class Dense:
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Numbers whose shape varies, end to end."""
+    """Numbers whose shape varies, end to end. Whatever follows the last in `flat` is zeros."""
 
     flat: NDArray[Any]
     offsets: Ints
@@ -77,58 +58,19 @@ class Ragged:
         flat = np.frombuffer(taken.buffers()[2], self.flat.dtype, offsets[-1])
         return Ragged(flat, offsets, self.shapes[rows], _take(self.valid, rows))
 
-    def gather(self, field: Field, pad: float) -> Gather:
-        assert field.dtype is not None
-        name, valid, dtype = field.name, self.valid, batch_dtype(field.dtype, field.parsed, pad)
-        lengths_key, lengths = f"{name}_lengths", np.ascontiguousarray(self.shapes[:, 0])
-        any_axis = None in field.shape[1:]
-        padded = self._pad_every_axis(dtype, pad) if any_axis else self._pad_first_axis(dtype, pad, field.shape[1:])
+    def with_room(self, count: int) -> NDArray[Any]:
+        """The values, followed by at least this many zeros."""
+        spare = len(self.flat) - int(self.offsets[-1])
+        return self.flat if spare >= count else np.append(self.flat, np.zeros(count - spare, bool))
 
-        def gather(rows: Ints, batch: Batch) -> None:
-            batch[name] = padded(rows)
-            batch[lengths_key] = lengths[rows]
-            if any_axis:
-                batch[f"{name}_shapes"] = self.shapes[rows]
-            if valid is not None:
-                batch[f"{name}_valid"] = valid[rows]
-
-        return gather
-
-    def _pad_first_axis(self, dtype: np.dtype[Any], pad: float, inner: Any) -> Callable[[Ints], NDArray[Any]]:
-        sizes, starts = np.diff(self.offsets), self.offsets
-        widest, row_size = int(sizes.max(initial=0)), max(1, math.prod(inner))
-        flat = self.flat if len(self.flat) >= starts[-1] + widest else np.append(self.flat, np.zeros(widest, bool))
-        windows = sliding_window_view(flat, widest)
-        by_bits = pad == 0 and flat.dtype.kind in "iu"
-        # A window that starts `size` before the middle of this row marks what lies past a sample of that size.
-        ends = np.repeat(np.array([-1, 0]).astype(flat.dtype) if by_bits else np.array([False, True]), widest)
-        masks, mask_starts = sliding_window_view(ends, widest), widest - sizes
-
-        def padded(rows: Ints) -> NDArray[Any]:
-            firsts = mask_starts[rows]
-            longest = widest - int(firsts[firsts.argmin()])
-            values: NDArray[Any] = windows[starts[rows], :longest]
-            if by_bits:
-                values &= masks[firsts, :longest]
-                values = values.astype(dtype, copy=False)
-            else:
-                values = values.astype(dtype, copy=False)
-                np.copyto(values, dtype.type(pad), where=masks[firsts, :longest])
-            return values.reshape(len(rows), longest // row_size, *inner) if inner else values
-
-        return padded
-
-    def _pad_every_axis(self, dtype: np.dtype[Any], pad: float) -> Callable[[Ints], NDArray[Any]]:
-        return lambda rows: pad_arrays(self._arrays(rows), dtype, pad)
-
-    def _arrays(self, rows: Ints) -> list[NDArray[Any]]:
+    def arrays(self, rows: Ints) -> list[NDArray[Any]]:
         places = zip(
             self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), self.shapes[rows].tolist(), strict=True
         )
         return [self.flat[start:end].reshape(shape) for start, end, shape in places]
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
-        return _finish([array.astype(field.dtype) for array in self._arrays(rows)], field, _take(self.valid, rows))
+        return _finish([array.astype(field.dtype) for array in self.arrays(rows)], field, _take(self.valid, rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,12 +81,6 @@ class Objects:
 
     def take(self, rows: Ints) -> Objects:
         return type(self)(self.array.take(rows))
-
-    def gather(self, field: Field, pad: float) -> Gather:
-        def gather(rows: Ints, batch: Batch) -> None:
-            batch[field.name] = self.values(field, rows)
-
-        return gather
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
         return to_values(self.array.take(rows))

@@ -2,93 +2,100 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import os
-import threading
-import weakref
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from streamshard.errors import CorruptDataError
-from streamshard.format.nested import Ints, offsets_of
+from streamshard.format.nested import offsets_of
 from streamshard.order.epoch import Epoch, Lane, Share
 from streamshard.order.runs import spread
-from streamshard.reading.batch import Padding, Step, Window
+from streamshard.reading.background import Background, made_ahead
+from streamshard.reading.delivery import Delivery
 from streamshard.reading.fields import LARGE_SAMPLE
-from streamshard.reading.packed import Packing
+from streamshard.reading.gathers import Picks
 from streamshard.reading.samples import Held, Samples, load
 from streamshard.reading.source import Source
-from streamshard.storage import ranges
+from streamshard.reading.window import Window
 
+T = TypeVar("T")
+_Served = tuple[Iterator[T], tuple[int, int]]
 _LOADERS = 2
 _SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
 _WINDOW_BYTES = 16 << 20
 _WHOLE_POOL_BYTES = 512 << 20
-_running: weakref.WeakKeyDictionary[threading.Event, int] = weakref.WeakKeyDictionary()  # With each one's process.
 
 
-def _cancel_all() -> None:
-    for cancelled, process in list(_running.items()):
-        if process == os.getpid():
-            cancelled.set()
+@dataclass(eq=False)
+class Tally:
+    """The tokens in the windows that have come into use, without and with their padding."""
+
+    real: int = 0
+    slots: int = 0
 
 
-# The interpreter waits for a pool's threads before it runs `atexit`. Only this hook comes earlier.
-threading._register_atexit(_cancel_all)  # type: ignore[attr-defined]
+class Stream(Generic[T]):
+    """An item for each of a rank's steps, which `serve` makes from their windows.
+
+    Loading starts at once. Each lane then has one window in use and one on its way, until none is `loading`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        epoch: Epoch,
+        rank: int,
+        steps: range,
+        delivery: Delivery,
+        serve: Callable[[Window], Iterator[T]],
+        tally: Tally,
+    ) -> None:
+        self._loaders, self._maker, self._count = Background(_LOADERS), Background(1, linger=1), len(steps)
+        order, lanes = epoch.lanes(steps, rank), {}
+        self.loading = loading = set(order)
+
+        def load_next(lane: Lane, windows: Iterator[Window]) -> _Served[T] | None:
+            if window := next(windows, None):
+                return serve(window), window.tokens(source.length_field)
+            loading.remove(lane)
+            return None
+
+        for lane in dict.fromkeys(order):
+            work = functools.partial(load_next, lane, _windows(source, epoch, rank, steps, lane, delivery))
+            lanes[lane] = itertools.chain.from_iterable(
+                _one_ahead(self._loaders, work, self._loaders.submit(work), tally)
+            )
+        self._items: Iterator[T] = map(next, itertools.cycle([lanes[lane] for lane in order]))
+
+    def __iter__(self) -> Iterator[T]:
+        return made_ahead(self._items, self._count, self._maker)
+
+    def close(self) -> None:
+        """Ends its threads."""
+        self._loaders.cancel()
+        self._maker.close()
+        self._loaders.close()
+        self._items = iter(())
 
 
-@dataclass(frozen=True)
-class Delivery:
-    """How batches look, apart from which samples are in them."""
-
-    pad: Padding
-    with_ids: bool = False
-    packing: Packing | None = None
-
-    def marks(self, source: Source) -> Sequence[str]:
-        return ("_id", "_source")[: self.with_ids * (1 + source.is_mix)]
-
-
-def stream(source: Source, epoch: Epoch, rank: int, steps: range, delivery: Delivery) -> Generator[Step, None, None]:
-    """A rank's steps. Each lane has one window in use and one on its way; closing the stream ends its threads."""
-    order = epoch.lanes(steps, rank)
-    cancelled = threading.Event()
-    _running[cancelled] = os.getpid()
-    loaders = ThreadPoolExecutor(_LOADERS, "streamshard-lane", ranges.cancelled.set, (cancelled,))
-    try:
-        lanes = {
-            lane: _Ahead(loaders, _windows(source, epoch, rank, steps, lane, delivery)) for lane in dict.fromkeys(order)
-        }
-        for _, ahead in zip(steps, itertools.cycle([lanes[lane] for lane in order])):
-            yield next(ahead.steps, None) or ahead.turn()
-    finally:
-        cancelled.set()
-        # Garbage collection can close a stream from one of its own threads, which cannot wait for itself.
-        loaders.shutdown(wait=not threading.current_thread().name.startswith("streamshard"), cancel_futures=True)
+def _one_ahead(
+    loaders: Background, load: Callable[[], _Served[T] | None], coming: Future[_Served[T] | None], tally: Tally
+) -> Iterator[Iterator[T]]:
+    while served := coming.result():
+        coming = loaders.submit(load)
+        tally.real += served[1][0]
+        tally.slots += served[1][1]
+        yield served[0]
+        del served
+    raise AssertionError("A lane has fewer steps than were planned.")
 
 
-class _Ahead:
-    def __init__(self, loaders: ThreadPoolExecutor, windows: Iterator[Iterator[Step]]) -> None:
-        self._loaders, self._windows = loaders, windows
-        self.steps: Iterator[Step] = iter(())
-        self._next = self._load()
-
-    def _load(self) -> Future[Iterator[Step]]:
-        return self._loaders.submit(lambda: next(self._windows, iter(())))
-
-    def turn(self) -> Step:
-        self.steps = self._next.result()
-        self._next = self._load()
-        return next(self.steps)
-
-
-def _windows(
-    source: Source, epoch: Epoch, rank: int, steps: range, lane: Lane, delivery: Delivery
-) -> Iterator[Iterator[Step]]:
+def _windows(source: Source, epoch: Epoch, rank: int, steps: range, lane: Lane, delivery: Delivery) -> Iterator[Window]:
     """A lane's windows. A block is held from the first window that uses it to the last."""
     held: Held = {}
     catalog = source.catalog
@@ -102,9 +109,7 @@ def _windows(
             yield _load_window(source, epoch, share.between(first, last), delivery, held, keep)
 
 
-def _load_window(
-    source: Source, epoch: Epoch, share: Share, delivery: Delivery, held: Held, keep: set[int]
-) -> Iterator[Step]:
+def _load_window(source: Source, epoch: Epoch, share: Share, delivery: Delivery, held: Held, keep: set[int]) -> Window:
     samples, rows = load(source.catalog, source.fields, share.ids, held, keep)
     if (lost := rows < 0).any():
         spare = int(share.ids[rows.argmax()])
@@ -113,13 +118,12 @@ def _load_window(
         share, kept = share.without(lost, spare)
         rows = np.where(lost, max(0, rows.max()), rows)[kept]
     marks: dict[str, Any] = {}
-    if delivery.with_ids:
+    if delivery.ids:
         sources, ids = epoch.plan.tape.population.locate(share.ids)
-        marks = dict(zip(delivery.marks(source), (np.where(share.filler, -1, ids), sources), strict=False))
+        marks = dict(zip(delivery.ids, (np.where(share.filler, -1, ids), sources), strict=False))
     if epoch.plan.has_filler or source.view.parts[0].lenient:
         marks["_filler"] = share.filler
-    window = Window(samples, delivery.pad, marks, delivery.packing, share.pieces)
-    return _steps(window, rows, share.steps, offsets_of(share.sizes))
+    return Window(share.steps, samples, Picks(rows, offsets_of(share.sizes)), marks, share.pieces, delivery)
 
 
 def _any_whole_sample(source: Source, epoch: Epoch) -> tuple[int, Samples]:
@@ -140,9 +144,3 @@ def _window_cuts(share: Share, sample_bytes: int) -> list[int]:
     if sample_bytes < LARGE_SAMPLE:
         return [*range(0, count, max(1, count * _WHOLE_POOL_BYTES // max(1, total))), count]
     return [0, *range(1, count, max(1, count * _WINDOW_BYTES // total)), count]
-
-
-def _steps(window: Window, rows: Ints, numbers: Ints, offsets: Ints) -> Iterator[Step]:
-    for number, (start, end) in zip(numbers.tolist(), itertools.pairwise(offsets.tolist()), strict=True):
-        span = slice(start, end)
-        yield Step(number, window, rows[span], span)

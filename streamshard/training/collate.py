@@ -11,15 +11,15 @@ import torch
 from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
-from streamshard.reading.batch import Padding, Step
 from streamshard.reading.columns import Batch, pad_arrays
+from streamshard.reading.delivery import Padding
 from streamshard.reading.fields import Field, batch_dtype
 from streamshard.reading.packed import cut_samples
+from streamshard.reading.window import Window
 
 
-def collate_step(step: Step, transform: Callable[[Any], Any]) -> Batch:
-    window, samples = step.window, step.dicts()
-    fields, packing = window.samples.fields, window.packing
+def collate_step(step: Window, transform: Callable[[Any], Any]) -> Batch:
+    samples, fields, padding, packing = step.dicts(), step.samples.fields, step.delivery.pad, step.delivery.packing
     tokens = [sample[packing.names[0]] for sample in samples] if packing else []
     samples = list(map(transform, samples))
     for sample in samples:
@@ -28,15 +28,16 @@ def collate_step(step: Step, transform: Callable[[Any], Any]) -> Batch:
         if sample.keys() != samples[0].keys():
             raise SettingsError(f"sample_transform returned the fields {list(samples[0])} and then {list(sample)}.")
     if packing is None:
-        return _collate(samples, fields, window.pad) | step.marks()
-    rows, stored = step.packed_rows(), {field.name: field for field in fields}
+        return _collate(samples, fields, padding) | dict(step.marks)
+    rows, stored = step.rows(), {field.name: field for field in fields}
     others, pieces = cut_samples(samples, list(map(len, tokens)), rows.pieces, packing, stored)
-    batch = {}
+    keys = {}
     for name, values in pieces.items():
-        flat, pad = np.concatenate([_as_numpy(value) for value in values]), window.pad[name]
-        batch[name] = rows.along(flat, batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad), pad)
-    rest = {name: _as_numpy(value) for name, value in _collate(others, fields, window.pad).items()}
-    return rows.finish(batch, rest | step.marks(), packing, window.pad)
+        flat, pad = np.concatenate([_as_numpy(value) for value in values]), padding[name]
+        keys[name] = rows.along([flat], batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad), pad)
+    rest = _collate(others, fields, padding) | dict(step.marks)
+    keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, padding)
+    return {name: next(values) for name, values in keys.items()}
 
 
 def _as_numpy(value: Any) -> Any:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import warnings
 import weakref
 import zlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -17,9 +18,10 @@ from streamshard.order.cursor import Position
 from streamshard.reading import packed
 from streamshard.reading import source as sources
 from streamshard.reading.arguments import check_order, whole_number
-from streamshard.reading.batch import Padding, Step, check_batching
+from streamshard.reading.delivery import Delivery, Padding, check_batching
 from streamshard.reading.run import Run
-from streamshard.reading.stream import Delivery, stream
+from streamshard.reading.stream import Stream, Tally
+from streamshard.reading.window import Window
 from streamshard.storage.store import Url
 from streamshard.training.board import Board
 from streamshard.training.callers import TORCHDATA, called_from, misuse_by, refuse_second_split
@@ -99,8 +101,9 @@ class Dataset(IterableDataset[Any]):
         if on_corrupt not in ("stop", "skip"):
             raise SettingsError(f'on_corrupt must be "stop" or "skip", not {on_corrupt!r}.')
         self.run = Run(source.skipping_damage() if on_corrupt == "skip" else source, settings, layout)
-        self._delivery = Delivery(Padding(pad), bool(with_ids), self.run.packing)
-        marks = [*self._delivery.marks(source), "_filler", *(packed.KEYS if pack else ())]
+        ids = ("_id", "_source")[: bool(with_ids) * (1 + source.is_mix)]
+        self._delivery = Delivery(Padding(pad), ids, self.run.packing)
+        marks = [*ids, "_filler", *(packed.KEYS if pack else ())]
         check_batching(source.fields, self._delivery.pad, marks, bool(self.finish.sample_transforms))
         self.run.warn_about_waste()
         self.progress = Progress()
@@ -192,18 +195,23 @@ class Dataset(IterableDataset[Any]):
         for follower in self.followers:
             follower.load_state_dict(state)
 
-    def steps(self, position: Position, stride: int = 1) -> Generator[Step, None, None]:
-        epoch = self.run.epoch(position)
-        steps = range(position.step, epoch.length(self.rank), stride)
-        return stream(self.run.source_at(position), epoch, self.rank, steps, self._delivery)
-
-    def batches(self, position: Position, stride: int = 1) -> Generator[Any, None, None]:
+    def stream(self, position: Position, stride: int, tally: Tally, singly: bool = False) -> Stream[Any]:
+        """Starts to load. Its items are for `batches`, or if `singly` are each step's window."""
         finish, epoch = self.finish, self.run.epoch(position)
-        with contextlib.closing(self.steps(position, stride)) as steps:
-            if finish.has_transforms:
-                yield from (finish(step, epoch.key_at(step.number, self.rank)) for step in steps)
-            else:
-                yield from map(finish.tensors, steps)
+        steps = range(position.step, epoch.length(self.rank), stride)
+        serve: Callable[[Window], Iterator[Any]] = finish.tensors if finish.needs_seeds else finish.batches
+        serve = Window.singly if singly or finish.sample_transforms else serve
+        return Stream(self.run.source_at(position), epoch, self.rank, steps, self._delivery, serve, tally)
+
+    def seeds(self, position: Position, stride: int = 1) -> Iterator[int]:
+        """What seeds each step's transforms."""
+        return map(self.run.epoch(position).key_at, itertools.count(position.step, stride), itertools.repeat(self.rank))
+
+    def batches(self, stream: Stream[Any], position: Position, stride: int = 1) -> Iterator[Any]:
+        finish = self.finish
+        if not finish.needs_seeds:
+            return iter(stream)
+        return map(finish if finish.sample_transforms else finish.transformed, stream, self.seeds(position, stride))
 
     def __iter__(self) -> Iterator[Any]:
         misuse = misuse_by(sys._getframe(1), self.finish.batched)
@@ -240,7 +248,8 @@ class Dataset(IterableDataset[Any]):
             self._warn(start, workers, repeat)
         progress, stride, length = self.progress, max(1, workers), self.length_at(start)
         progress.begin(start)
-        with contextlib.closing(self.batches(start, stride)) as batches:
+        with contextlib.closing(self.stream(start, stride, Tally())) as stream:
+            batches = self.batches(stream, start, stride)
             for step, batch in zip(range(start.step + stride, length + stride, stride), batches, strict=True):
                 progress.step = min(step, length)
                 yield batch

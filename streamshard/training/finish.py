@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,11 @@ import torch
 
 from streamshard.errors import SettingsError
 from streamshard.order.seeding import seeded
-from streamshard.reading.batch import Step
+from streamshard.reading.columns import Batch
 from streamshard.reading.fields import batch_dtype
+from streamshard.reading.window import Window
 from streamshard.training.collate import collate_step
+from streamshard.training.transforms import CausalLM, Normalize
 
 Transform = Callable[[Any], Any]
 Transforms = Transform | Sequence[Transform] | None
@@ -40,30 +42,45 @@ class Finish:
     def has_transforms(self) -> bool:
         return bool(self.sample_transforms or self.transforms)
 
-    def __call__(self, step: Step, key: int) -> Any:
+    @property
+    def needs_seeds(self) -> bool:
+        """If not, batches can be made on any thread. The random generators belong to the whole process."""
+        return bool(self.sample_transforms) or not all(isinstance(one, CausalLM | Normalize) for one in self.transforms)
+
+    def __call__(self, step: Window, key: int) -> Any:
         with seeded(key):
-            return _apply(self.transforms, self.tensors(step))
+            return next(self.batches(step))
 
-    def tensors(self, step: Step) -> Any:
+    def transformed(self, batch: Any, key: int) -> Any:
+        with seeded(key):
+            return _apply(self.transforms, batch)
+
+    def batches(self, window: Window) -> Iterator[Any]:
+        return functools.reduce(
+            lambda batches, transform: map(transform, batches), self.transforms, self.tensors(window)
+        )
+
+    def tensors(self, window: Window) -> Iterator[Any]:
         if not self.batched:
-            return self._single(step)
+            return map(self._single, window.singly())
         if self.sample_transforms:
-            batch = collate_step(step, functools.partial(_apply, self.sample_transforms))
-        else:
-            batch = step.batch()
-            for name in self.bfloat16:
-                batch[name] = torch.from_numpy(batch[name]).to(torch.bfloat16)
-        for name, value in batch.items():
-            if type(value) is np.ndarray:
-                batch[name] = torch.from_numpy(value)
-        return batch
+            return map(self._collated, window.singly())
+        batches = window.batches(torch.from_numpy)
+        return map(self._with_bfloat16, batches) if self.bfloat16 else batches
 
-    def _single(self, step: Step) -> Any:
+    def _collated(self, step: Window) -> Batch:
+        batch = collate_step(step, functools.partial(_apply, self.sample_transforms))
+        return {name: torch.from_numpy(value) if type(value) is np.ndarray else value for name, value in batch.items()}
+
+    def _with_bfloat16(self, batch: Batch) -> Batch:
+        return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16}
+
+    def _single(self, step: Window) -> Any:
         sample = _apply(self.sample_transforms, step.dicts()[0])
         if not isinstance(sample, Mapping):
             return sample
-        parsed = {field.name for field in step.window.samples.fields if field.parsed}
-        sample = {**sample, **{name: values.item() for name, values in step.marks().items()}}
+        parsed = {field.name for field in step.samples.fields if field.parsed}
+        sample = {**sample, **{name: values.item() for name, values in step.marks.items()}}
         for name, value in sample.items():
             if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
                 array = np.array(value, batch_dtype(value.dtype, name in parsed, 0))

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
 
-from streamshard.errors import SettingsError
+from streamshard.errors import SettingsError, StreamshardError
 from streamshard.order.cursor import Position
 from streamshard.reading.arguments import whole_number
+from streamshard.reading.stream import Stream
+from streamshard.reading.window import Window
 from streamshard.training.callers import FABRIC, called_from, refuse_cut_epoch
 from streamshard.training.dataset import Dataset
+from streamshard.training.metrics import Metrics
 from streamshard.training.progress import Progress
-from streamshard.training.workers import Task, Workers
+from streamshard.training.workers import Workers
 
+_TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
 _INSTEAD = {
     "batch_size": "Pass batch_size= to the Dataset.",
     "shuffle": "Pass shuffle= to the Dataset.",
@@ -77,10 +83,12 @@ class Loader(DataLoader[Any]):
         collate = options.pop("collate_fn", None)
         if not (dataset.finish.has_transforms or collate or self.worker_init_fn):
             options = {name: options[name] for name in ("generator", "pin_memory") if name in options}
-        needed = options.get("num_workers") or self.pin_memory or collate
+        needed = options.get("num_workers") or collate or (self.pin_memory and not torch.cuda.is_available())
         self._workers = Workers(dataset.finish, collate, options) if needed else None
         self._progress = Progress(target=dataset.progress.target or dataset.progress.origin.at(0))
         self._ended = False
+        self._metrics = Metrics()
+        self._coming: dict[Position, Stream[Any] | None] = {}  # The next epoch, if it has begun to load.
         dataset.followers.add(self)
 
     @property
@@ -120,6 +128,13 @@ class Loader(DataLoader[Any]):
         """Makes the next pass start at this step of the epoch."""
         self._go_to(self.dataset.position_at(self._position, step))
 
+    def metrics(self) -> dict[str, float]:
+        """Counters since this Loader was made, and those of storage since its source was opened."""
+        return self._metrics.report(self.dataset.source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_coming": {}}
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._go_to(self._progress.target or self._position.at(0))
         return self._pass()
@@ -139,16 +154,55 @@ class Loader(DataLoader[Any]):
         length = self.dataset.length_at(start)
         progress.begin(start)
         self._ended = start.step >= length
-        batches = self._workers.run(self._tasks(start)) if self._workers else self.dataset.batches(start)
-        with contextlib.closing(batches):
-            for step, batch in enumerate(batches, start.step + 1):
+        metrics, clock = self._metrics, time.perf_counter
+        asked, stepped = clock(), metrics.stepped
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._drop_unless_ended)
+            streams: list[Stream[Any]] = []
+            for step, batch in enumerate(self._batches(start, stack, streams), start.step + 1):
                 # Lightning never asks for the batch after the last, so the epoch moves on before that one is given.
                 progress.origin, progress.step, self._ended = start, step, step == length
+                if not (streams[0].loading or self._coming):
+                    self._begin_next_epoch(start, metrics.stepped - stepped, step - start.step)
+                given = clock()
+                metrics.steps += 1
+                metrics.waited += given - asked
                 yield batch
+                asked = clock()
+                metrics.stepped += asked - given
 
-    def _tasks(self, start: Position) -> Generator[Task, None, None]:
-        epoch, rank = self.dataset.run.epoch(start), self.dataset.rank
-        remote = self._workers is not None and self.num_workers > 0
-        with contextlib.closing(self.dataset.steps(start)) as steps:
-            for step in steps:
-                yield step.alone() if remote else step, epoch.key_at(step.number, rank)
+    def _batches(self, start: Position, stack: contextlib.ExitStack, streams: list[Stream[Any]]) -> Iterator[Any]:
+        def opened() -> Iterator[Stream[Any]]:
+            stream = self._coming.pop(start, None)
+            self._drop_coming()
+            streams.append(stack.enter_context(contextlib.closing(stream or self._stream(start))))
+            yield streams[0]
+
+        if self._workers is None:
+            batches = self.dataset.batches(next(opened()), start)
+            return map(pin_memory, batches) if self.pin_memory else batches
+        # The stream opens when its first step is drawn, so that the workers are forked before it has threads.
+        steps: Iterator[Window] = itertools.chain.from_iterable(opened())
+        tasks = zip(map(Window.alone, steps) if self.num_workers else steps, self.dataset.seeds(start), strict=False)
+        return stack.enter_context(contextlib.closing(self._workers.run(tasks)))
+
+    def _stream(self, start: Position) -> Stream[Any]:
+        return self.dataset.stream(start, 1, self._metrics.tally, singly=self._workers is not None)
+
+    def _begin_next_epoch(self, start: Position, stepped: float, steps: int) -> None:
+        """Once this epoch is all in memory, the lanes have room for the next. Only a loop that trains is worth it."""
+        forks = self._workers is not None and self.num_workers and not self.persistent_workers
+        if stepped > max(_TRAINING_SECONDS, _TRAINING_STEP * steps) and not forks:
+            following = Position(start.epoch + 1)
+            self._coming[following] = None
+            with contextlib.suppress(StreamshardError):  # It comes again if that epoch does.
+                self._coming[following] = self._stream(following)
+
+    def _drop_unless_ended(self) -> None:
+        if not self._ended:
+            self._drop_coming()
+
+    def _drop_coming(self) -> None:
+        for stream in filter(None, self._coming.values()):
+            stream.close()
+        self._coming.clear()

@@ -15,11 +15,11 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from streamshard.errors import StreamshardError
 from streamshard.order.seeding import seeded
-from streamshard.reading.batch import Step
+from streamshard.reading.window import Window
 from streamshard.training.finish import Finish
 from streamshard.training.orphans import follow_parent
 
-Task = tuple[Step, int]  # With the key that seeds its transforms.
+Task = tuple[Window, int]  # One step, with the key that seeds its transforms.
 _SHARED_MEMORY_BYTES = 1 << 20  # A smaller tensor crosses faster through the pipe, as numpy.
 
 
@@ -38,20 +38,20 @@ class Workers:
             _Job(finish, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options
         )
 
-    def run(self, tasks: Generator[Task, None, None]) -> Generator[Any, None, None]:
-        with contextlib.closing(tasks):
-            errors: list[StreamshardError] = []
-            self._feed.tasks = _until_error(tasks, errors)
-            parcels: Any = iter(self._loader)
-            try:
-                for parcel in parcels:
-                    yield parcel.open()
-            finally:
-                # A traceback would otherwise keep the workers alive.
-                if self._loader.num_workers and not self._persistent:
-                    parcels._shutdown_workers()
-            if errors:
-                raise errors[0]
+    def run(self, tasks: Iterator[Task]) -> Generator[Any, None, None]:
+        errors: list[StreamshardError] = []
+        self._feed.tasks = _until_error(tasks, errors)
+        parcels: Any = iter(self._loader)
+        try:
+            for parcel in parcels:
+                yield parcel.open()
+        finally:
+            self._feed.tasks = iter(())
+            # A traceback would otherwise keep the workers alive.
+            if self._loader.num_workers and not self._persistent:
+                parcels._shutdown_workers()
+        if errors:
+            raise errors[0]
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:

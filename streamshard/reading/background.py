@@ -1,0 +1,111 @@
+"""Threads that work ahead of a training loop. They end soon after their work, so a pause leaves none behind."""
+
+from __future__ import annotations
+
+import functools
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
+
+from streamshard.storage import ranges
+
+T = TypeVar("T")
+_MADE_AHEAD = 8
+_SLOW_STEP = 0.0005  # Seconds. A loop that is faster would only wait for another thread instead of for itself.
+_running: weakref.WeakSet[Background] = weakref.WeakSet()
+
+
+class Background:
+    """Runs functions in the order given, on up to `width` threads, which wait `linger` seconds for more."""
+
+    def __init__(self, width: int, linger: float = 0) -> None:
+        self._width, self._linger, self._process = width, linger, os.getpid()
+        self._waiting: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._working = 0
+        self._lock, self.cancelled = threading.RLock(), threading.Event()
+        _running.add(self)
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._waiting.put((work, future))
+            if self._working < self._width:
+                self._working += 1
+                thread = threading.Thread(target=self._drain, name="streamshard-lane")
+                thread.start()
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return future
+
+    def cancel(self) -> None:
+        if self._process == os.getpid():
+            self.cancelled.set()
+            self._waiting.put(None)
+
+    def close(self) -> None:
+        self.cancel()
+        # Garbage collection can close it from one of its own threads, which cannot wait for itself.
+        if self._process == os.getpid() and not threading.current_thread().name.startswith("streamshard"):
+            for thread in self._threads:
+                thread.join()
+
+    def _drain(self) -> None:
+        ranges.cancelled.set(self.cancelled)
+        while True:
+            try:
+                if task := self._waiting.get(timeout=0 if self.cancelled.is_set() else self._linger):
+                    self._run(*task)
+                del task
+            except queue.Empty:
+                with self._lock:
+                    if self._waiting.empty():
+                        self._working -= 1
+                        return
+
+    def _run(self, work: Callable[[], T], future: Future[T]) -> None:
+        try:
+            if self.cancelled.is_set():
+                raise CancelledError
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def made_ahead(items: Iterator[T], count: int, maker: Background) -> Iterator[T]:
+    """`count` items. While the caller is busy between them, the `maker` makes the next few."""
+    ready: deque[T] = deque()
+    making: Future[None] | None = None
+    clock, slow = time.perf_counter, False
+    for left in range(count - 1, -1, -1):
+        if making and not ready:
+            making.result()
+        item = ready.popleft() if ready else next(items)
+        if (
+            slow
+            and len(ready) < min(left, _MADE_AHEAD // 2)
+            and (not making or (making.done() and not making.exception()))
+        ):
+            making = maker.submit(functools.partial(_fill, ready, items, min(left, _MADE_AHEAD) - len(ready)))
+        began = clock()
+        yield item
+        slow = clock() - began > _SLOW_STEP
+
+
+def _fill(ready: deque[T], items: Iterator[T], count: int) -> None:
+    for _ in range(count):
+        ready.append(next(items))
+
+
+def _cancel_all() -> None:
+    for background in list(_running):
+        background.cancel()
+
+
+# The interpreter waits for threads before it runs `atexit`. Only this hook comes earlier.
+threading._register_atexit(_cancel_all)  # type: ignore[attr-defined]

@@ -1,0 +1,31 @@
+"""What a Loader counts, so that a user can tell whether data is the bottleneck."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from streamshard.reading.source import Source
+from streamshard.reading.stream import Tally
+
+
+@dataclass(eq=False)
+class Metrics:
+    """`waited` is the time inside the Loader, and `stepped` the time that the loop spent on its batches."""
+
+    steps: int = 0
+    waited: float = 0
+    stepped: float = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def report(self, source: Source) -> dict[str, float]:
+        storage: Counter[str] = Counter()
+        for store in {id(part.store): part.store for part in source.view.parts}.values():
+            storage.update(store.counters)
+        return {
+            "steps": self.steps,
+            "wait_seconds": self.waited,
+            "wait_fraction": self.waited / (self.waited + self.stepped) if self.steps else 0.0,
+            "padding": 1 - self.tally.real / self.tally.slots if self.tally.slots else 0.0,
+            **storage,
+        }

@@ -11,6 +11,7 @@ import click
 
 from streamshard import __version__
 from streamshard.cli import cat, clean, convert, info, merge, verify
+from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
 
 _DEBUG = "STREAMSHARD_TRACEBACK"
@@ -22,7 +23,10 @@ class _Commands(click.Group):
         try:
             result = super().invoke(ctx)
             sys.stdout.flush()
-        except (click.ClickException, click.Abort, click.exceptions.Exit):
+        except click.ClickException as error:
+            error.message = printable_message(error.message)
+            raise
+        except (click.Abort, click.exceptions.Exit):
             raise
         except BrokenPipeError:
             # Python flushes stdout again as it exits, and would complain there.
@@ -32,9 +36,9 @@ class _Commands(click.Group):
             if os.environ.get(_DEBUG):
                 raise
             if isinstance(error, StreamshardError | OSError):
-                raise click.ClickException(str(error)) from error
+                raise click.ClickException(printable_message(error)) from error
             message = f"{type(error).__name__}: {error}. Set {_DEBUG}=1 to see where it arose."
-            raise click.ClickException(message) from error
+            raise click.ClickException(printable_message(message)) from error
         return result
 
 
@@ -42,7 +46,7 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="streamshard")
 def main() -> None:
     """Convert raw data to indexed, compressed shards, and look inside them."""
-    warnings.formatwarning = lambda message, *place, **named: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *place, **named: f"Warning: {printable_message(message)}\n"
 
 
 main.add_command(convert.convert)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from streamshard.cli import options
+from streamshard.cli.terminal import counted, echo
 
 
 @click.command()
@@ -25,8 +26,8 @@ def clean(url: str, dry_run: bool, **settings: Any) -> None:
 
     done = cleaning.clean(url, dry_run=dry_run, **settings)
     for name in done.removed:
-        click.echo(name)
-    removed, spared = (f"{len(of):,} files ({decimal(sum(of.values()))})" for of in (done.removed, done.spared))
-    click.echo(f"{'Would remove' if dry_run else 'Removed'} {removed}.")
+        echo(name)
+    removed, spared = (f"{counted(len(of), 'file')} ({decimal(sum(of.values()))})" for of in (done.removed, done.spared))
+    echo(f"{'Would remove' if dry_run else 'Removed'} {removed}.")
     if done.spared:
-        click.echo(f"Spared {spared} of unfinished work. If that is abandoned, pass --unfinished.")
+        echo(f"Spared {spared} of unfinished work. If that is abandoned, pass --unfinished.")

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from streamshard.cli import options
+from streamshard.cli.terminal import counted, echo
 
 _LOG_SECONDS = 10
 
@@ -57,6 +58,7 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
 
     from streamshard.inputs.files import options_for
     from streamshard.reading import source
+    from streamshard.storage.redaction import shown
     from streamshard.writing import convert as converting
     from streamshard.writing.conversion import Conversion
 
@@ -81,22 +83,21 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
             if not console.is_terminal and time.monotonic() - logged > _LOG_SECONDS:
                 logged = time.monotonic()
                 read = f"{decimal(state.bytes_read)} of {decimal(state.input_bytes)}"
-                click.echo(f"{read}, {state.samples:,} samples", err=True)
+                echo(f"{read}, {state.samples:,} samples", err=True)
 
         done = converting.convert(inputs, url, progress=show, **settings)
     if not done.samples:
-        click.echo("Warning: the inputs hold no samples, so the dataset is empty.", err=True)
+        echo("Warning: the inputs hold no samples, so the dataset is empty.", err=True)
     if done.reused:
-        click.echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
+        echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
     remote = options_for(url, settings["storage_options"])
     manifest, seconds = source.open(url, storage_options=remote).manifest, time.monotonic() - started
-    wrote = f"{done.samples:,} sample{'' if done.samples == 1 else 's'} to {url}"
+    wrote = f"{counted(done.samples, 'sample')} to {shown(url)}"
     if settings["append"]:
-        click.echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")
+        echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")
     else:
-        click.echo(
+        echo(
             f"Wrote {wrote}: {decimal(manifest.stored_bytes)} from {decimal(done.input_bytes)}, in {seconds:.1f} s."
         )
     if done.skipped:
-        records = f"{done.skipped:,} bad record{'' if done.skipped == 1 else 's'}"
-        click.echo(f"Skipped {records}, saved with the reasons in {done.skipped_url}.")
+        echo(f"Skipped {counted(done.skipped, 'bad record')}, saved with the reasons in {done.skipped_url}.")

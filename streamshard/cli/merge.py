@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from streamshard.cli import options
+from streamshard.cli.terminal import counted, echo
 
 
 @click.command()
@@ -17,6 +18,8 @@ from streamshard.cli import options
 @options.storage_options
 def merge(urls: tuple[str, ...], url: str, **settings: Any) -> None:
     """Join datasets, in the order given, by copying their shards as they are."""
+    from streamshard.storage.redaction import shown
     from streamshard.writing import merge as merging
 
-    click.echo(f"{url} now has {merging.merge(urls, url, **settings):,} samples.")
+    samples = merging.merge(urls, url, **settings)
+    echo(f"{shown(url)} now has {counted(samples, 'sample')}.")

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from streamshard.cli import options
+from streamshard.cli.terminal import counted, echo
 
 
 @click.command()
@@ -27,7 +28,7 @@ def verify(url: str, storage_options: dict[str, Any] | None) -> None:
     with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task("Checking", total=contents.stored_bytes)
         for damage in find_damage(store, contents, lambda size: bar.advance(task, size)):
-            click.echo(str(damage))
+            echo(str(damage))
             shards.add(damage.shard)
             lost += len(damage.samples)
     if shards:
@@ -35,4 +36,4 @@ def verify(url: str, storage_options: dict[str, Any] | None) -> None:
             f"{len(shards):,} of {len(contents.shards):,} shards are damaged, in blocks that hold {lost:,} of "
             f"{contents.samples:,} samples. Restore those shards from a copy, or convert again."
         )
-    click.echo(f"{url} is whole: {contents.samples:,} samples in {len(contents.shards):,} shards.")
+    echo(f"{store.url} is whole: {counted(contents.samples, 'sample')} in {counted(len(contents.shards), 'shard')}.")

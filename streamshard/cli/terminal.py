@@ -1,0 +1,70 @@
+"""Printing. Names and values come from anyone's files, so every command prints through here, where text stays text."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import click
+
+# C0 and C1 controls, marks that reorder or break a line, and the halves of pairs that stand for a name's stray bytes.
+_ACTIVE = r"\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufff9-\ufffb"
+_IN_TEXT = re.compile(rf"[\x00-\x1f{_ACTIVE}]")
+_IN_JSON = re.compile(f"[{_ACTIVE}]")
+
+
+def printable(text: object) -> str:
+    """One line, with each character that a terminal would act on spelt as Python spells it, such as \\x1b."""
+    return _IN_TEXT.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def printable_message(text: object) -> str:
+    """An error or a warning. Its later lines are indented, so that none can pass for a message of its own."""
+    return "\n  ".join(map(printable, str(text).split("\n")))
+
+
+def printable_json(text: str) -> str:
+    """JSON with the same value. JSON itself escapes only the C0 controls."""
+    if text.isascii() and "\x7f" not in text:
+        return text
+    return _IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def echo(line: object = "", err: bool = False) -> None:
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def echo_json(value: Any) -> None:
+    """Strict JSON, in ASCII."""
+    click.echo(printable_json(json.dumps(value, indent=2, allow_nan=False)))
+
+
+def echo_table(headers: Sequence[str] | None, rows: Sequence[Sequence[object]], right: Collection[int] = ()) -> None:
+    """Columns that fit the terminal, or 80 characters. Those numbered in `right` are figures, and are never folded."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    if not rows:
+        return
+    columns = [
+        Column(Text(printable(header)), justify="right", no_wrap=True, overflow="fold")
+        if place in right
+        else Column(Text(printable(header)), overflow="fold")
+        for place, header in enumerate(headers or [""] * len(rows[0]))
+    ]
+    table = Table(*columns, box=None, pad_edge=False, show_header=bool(headers))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=shutil.get_terminal_size().columns)
+    for line in console.render_lines(table, pad=False):
+        echo("".join(segment.text for segment in line).rstrip())
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

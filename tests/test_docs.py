@@ -1,0 +1,152 @@
+"""Every Python and shell block of the README and docs/ runs, in the order of its page, in a folder of small inputs."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import s3fs
+import torch
+from markdown_it import MarkdownIt
+from PIL import Image
+
+import streamshard as ss
+from tests.inputs.test_mds import words
+from tests.integrations.conftest import absent, require
+from tests.models import save_model, save_tokenizer
+from tests.processes import ROOT
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+MAKE_THEIR_DATASETS = {"README.md", "docs/converting.md"}
+HUB_NAMES = ["openai-community/gpt2", "distilbert/distilgpt2"]  # A folder of such a name is found before the Hub.
+SHELL, OUTPUT = {"sh", "bash"}, {"text", "json"}
+# These install packages, or take minutes.
+NOT_RUN = re.compile(r"^(pip install|tools/(benchmark|demo|test)\b)[^;&|\n#]*(#.*)?$", re.MULTILINE)
+FRAMEWORK = re.compile(r"^(?:from|import) (accelerate|lightning|torchdata|transformers)\b", re.MULTILINE)
+
+
+def tokens_in(page):
+    return MarkdownIt().parse((ROOT / page).read_text())
+
+
+def blocks_in(tokens):
+    """The line, language and code of each block to run. One that is neither code nor plainly output is an error."""
+    for token in tokens:
+        if token.type not in ("fence", "code_block", "html_block"):
+            continue
+        line, code = token.map[0] + 1, token.content
+        if token.type == "html_block":
+            assert not re.search("<pre|<code|```", code), f"line {line}: code in HTML would not be run"
+        elif token.info in OUTPUT:
+            assert not re.search(r"^(\$ |>>> |import |ss\.|streamshard [a-z]+ )", code, re.M), f"line {line}: not run"
+        else:
+            assert token.info in {"python", *SHELL}, f"line {line}: mark the block as python, sh, text or json"
+            assert not re.search("https?://", code), f"line {line}: an example must run offline"
+            if (code := NOT_RUN.sub("", code) if token.info in SHELL else code).strip():
+                yield line, token.info, code
+
+
+def write_inputs(folder):
+    texts = [{"text": f"Sample {n}. " + "More words. " * (n % 9), "label": n % 3} for n in range(60)]
+    questions = [{"question": f"{n} + 1?", "answer": str(n + 1)} for n in range(20)]
+    files = {f"{name}/part-0.jsonl": texts for name in ("raw", "more", "held-out")} | {"questions.jsonl": questions}
+    for name, samples in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("".join(json.dumps(sample) + "\n" for sample in samples))
+    for name in ("shards", "tables"):
+        (folder / name).mkdir()
+    Image.new("RGB", (8, 8)).save(photo := io.BytesIO(), "JPEG")
+    with tarfile.open(folder / "shards/0.tar", "w") as tar:
+        for number in range(16):
+            for extension, data in {"jpg": photo.getvalue(), "cls": b"1", "txt": b"black"}.items():
+                member = tarfile.TarInfo(f"{number}.{extension}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    (folder / "tables/0.pb").write_bytes(b"\x0a\x05\x15\x00\x00\x80\x3f" * 3)  # Three examples whose y is 1.
+    (folder / "examples").symlink_to(ROOT / "examples")
+    words(folder / "mds", [b"word"] * 40)
+    for name in HUB_NAMES:
+        save_tokenizer(folder / name)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """The working folder. Frameworks write to the environment, so all of it is put back."""
+    write_inputs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    threads, path = torch.get_num_threads(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    torch.set_num_threads(1)
+    with mock.patch.dict(os.environ, PATH=path, HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES=""):
+        yield tmp_path
+    torch.set_num_threads(threads)
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+def use_test_server(endpoint):
+    os.environ["AWS_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL_S3"] = endpoint
+    s3fs.S3FileSystem.clear_instance_cache()
+    server = s3fs.S3FileSystem(endpoint_url=endpoint, skip_instance_cache=True)
+    if not server.exists("bucket"):
+        server.mkdir("bucket")
+    elif files := server.find("bucket"):
+        server.rm(files)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```" in (ROOT / page).read_text()])
+def test_the_examples_run(page, scratch, request):
+    blocks = list(blocks_in(tokens_in(page)))
+    everything = "\n".join(code for _, _, code in blocks)
+    if "s3://" in everything:
+        use_test_server(request.getfixturevalue("s3_endpoint"))
+    if "data/train" in everything and page not in MAKE_THEIR_DATASETS:
+        for url in ("data/train", "data/validation"):
+            ss.convert("raw", url, tokenizer=HUB_NAMES[0], eos=True, index=["label"], workers=0)
+    if "from_pretrained" in everything and not absent(["transformers"]):
+        for name in HUB_NAMES:
+            save_model(scratch / name)
+
+    names, missing = {"__name__": "__main__"}, []
+    for line, language, code in blocks:
+        if lacking := absent(FRAMEWORK.findall(code)):
+            missing += lacking
+        elif language == "python":
+            exec(compile("\n" * line + code, str(ROOT / page), "exec"), names)
+        else:
+            done = subprocess.run(["bash", "-euo", "pipefail", "-c", code], capture_output=True, text=True)
+            assert done.returncode == 0, f"{page}:{line}\n{done.stdout}{done.stderr}"
+    require(*missing)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_block_is_passed_over_and_every_link_leads_somewhere(page):
+    tokens = tokens_in(page)
+    list(blocks_in(tokens))
+    links = [child.attrs["href"] for token in tokens for child in token.children or () if child.type == "link_open"]
+    for link in (link for link in links if "://" not in link):
+        file, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), link
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
+
+
+def test_the_readme_lists_every_page_and_extra():
+    readme = (ROOT / "README.md").read_text()
+    extras = (ROOT / "pyproject.toml").read_text().split("[project.optional-dependencies]")[1].split("\n[")[0]
+    assert [page for page in PAGES[1:] if f"]({page})" not in readme] == []
+    assert [extra for extra in re.findall(r"^(\w+) =", extras, re.M) if f"`{extra}`" not in readme] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["```\nx\n```", "~~~py\nx\n~~~", "    x", "- a\n  ```console\n  x\n  ```", "```text\n$ x\n```", "<pre>x</pre>"],
+)
+def test_code_that_would_not_be_run_is_refused(text):
+    with pytest.raises(AssertionError, match="line"):
+        list(blocks_in(MarkdownIt().parse(text)))

@@ -48,6 +48,15 @@ class Trainer(transformers.Trainer):
         dataloader.seek(num_batches)
         return dataloader
 
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        prepared = super()._prepare_inputs(inputs)
+        packed = "position_ids" in prepared and "attention_mask" not in prepared
+        config: Any = getattr(self.model, "config", None)
+        # With a key-value cache, a model attends across the samples of a row.
+        if packed and hasattr(config, "get_text_config") and getattr(config.get_text_config(), "use_cache", False):
+            return {**prepared, "use_cache": False}
+        return prepared
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.state.stateful_callbacks[_KEY] = self._loader.state_dict()
         super()._save_checkpoint(*args, **kwargs)

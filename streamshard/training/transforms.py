@@ -23,6 +23,9 @@ def causal_lm(field: str = "tokens", mask: str | None = None, varlen: bool = Fal
 
     The labels are not shifted. They are -100 on padding, on filler, on each packed piece's first token, and where the
     `mask` field is 0. With `varlen`, the batch is one row without padding, with the bounds that FlashAttention takes.
+
+    Load a Hugging Face model with `use_cache=False` for packed or `varlen` batches. With a key-value cache, which is
+    its default, it ignores where `position_ids` restart, and attends across samples.
     """
     return CausalLM(field, mask, varlen)
 
@@ -134,12 +137,20 @@ def _numbers(value: Any, name: str) -> NDArray[Any]:
 
 def _real_parts(batch: Mapping[str, Any], name: str, value: torch.Tensor) -> Iterator[torch.Tensor]:
     """Masks over a batched field's leading axes, false on nulls and on padding."""
+    lead, segments = 1, batch.get("segment_ids")  # The axes that count samples.
+    if isinstance(segments, torch.Tensor) and segments.ndim == 2 and "position_ids" in batch:
+        if value.shape[:2] == segments.shape:
+            yield segments > 0
+            return
+        lead = 2
+        yield torch.arange(value.shape[1], device=value.device) < segments.amax(1, keepdim=True)
     valid, lengths, shapes = (batch.get(f"{name}_{suffix}") for suffix in ("valid", "lengths", "shapes"))
-    if isinstance(valid, torch.Tensor) and valid.dtype == torch.bool and valid.shape == value.shape[:1]:
+    if isinstance(valid, torch.Tensor) and valid.dtype == torch.bool and valid.shape == value.shape[:lead]:
         yield valid
-    if isinstance(lengths, torch.Tensor) and value.ndim > 1 and lengths.shape == value.shape[:1]:
-        for axis, sizes in enumerate(shapes.T if isinstance(shapes, torch.Tensor) else [lengths], 1):
-            yield torch.arange(value.shape[axis], device=value.device) < sizes.reshape(-1, *[1] * axis)
+    if isinstance(lengths, torch.Tensor) and value.ndim > lead and lengths.shape == value.shape[:lead]:
+        for axis, sizes in enumerate(shapes.unbind(-1) if isinstance(shapes, torch.Tensor) else [lengths], 1):
+            counting = torch.arange(value.shape[lead + axis - 1], device=value.device)
+            yield counting < sizes.reshape(*sizes.shape, *[1] * axis)
 
 
 def _tensor(batch: Mapping[str, Any], name: str, user: str) -> torch.Tensor:

@@ -80,3 +80,17 @@ def test_normalize_says_what_it_cannot_do(tmp_path):
     ]:
         with pytest.raises(ss.SettingsError, match=message):
             call()
+
+
+def test_normalize_leaves_the_padding_of_packed_rows_and_of_their_samples(tmp_path):
+    samples = [
+        {"tokens": [1, 1, 1], "weight": [1.0, 3, 1], "score": 2, "tags": [5.0]},
+        {"tokens": [1, 1], "weight": [3.0, 1], "score": None, "tags": [7.0, 5]},
+        {"tokens": [1, 1, 1, 1, 1], "weight": [3.0, 1, 3, 1, 3], "score": 4, "tags": [7.0]},
+    ]
+    source = ss.open(write_samples(tmp_path, samples))
+    transform = ss.transforms.normalize(source.stats, "weight", "score", "tags")
+    (batch,) = ss.Dataset(source, pack=7, pack_whole=True, batch_size=2, shuffle=False, pad=-9, transform=transform)
+    assert batch["weight"].tolist() == [[-1, 1, -1, -9, -9, -9, -9], [1, -1, 1, -1, 1, -1, 1]]
+    assert batch["score"].tolist() == [[-1, -9], [-9, 1]]
+    assert batch["tags"].tolist() == [[[-1, -9], [-9, -9]], [[1, -1], [1, -9]]]

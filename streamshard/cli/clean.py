@@ -16,7 +16,7 @@ from streamshard.cli.terminal import counted, echo
 @click.option("--unfinished", is_flag=True, help="Also remove unfinished work. Any writer that is running then fails.")
 @options.storage_options
 def clean(url: str, dry_run: bool, **settings: Any) -> None:
-    """Remove shards that the dataset does not use, and half-written files.
+    """Remove shards that the dataset does not use, outdated costs and half-written files.
 
     A run that opened the dataset before an overwrite still reads the old shards, so let it end first.
     """
@@ -27,7 +27,9 @@ def clean(url: str, dry_run: bool, **settings: Any) -> None:
     done = cleaning.clean(url, dry_run=dry_run, **settings)
     for name in done.removed:
         echo(name)
-    removed, spared = (f"{counted(len(of), 'file')} ({decimal(sum(of.values()))})" for of in (done.removed, done.spared))
+    removed, spared = (
+        f"{counted(len(of), 'file')} ({decimal(sum(of.values()))})" for of in (done.removed, done.spared)
+    )
     echo(f"{'Would remove' if dry_run else 'Removed'} {removed}.")
     if done.spared:
         echo(f"Spared {spared} of unfinished work. If that is abandoned, pass --unfinished.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import zlib
 
@@ -10,6 +11,7 @@ import numpy as np
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints
 
+NAME = re.compile(r"costs-(?P<fingerprint>[0-9a-f]{32})-\d+-\d+\.bin")
 _HEAD = struct.Struct("<8s64sQQ")  # The magic, the file's name, and the shortest and longest length.
 _MAGIC = b"SSHRDCST"
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamshard.errors import NotFoundError
-from streamshard.format import manifest, shard
+from streamshard.format import costs, manifest, shard
 from streamshard.storage import conditional, local
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims, skipped
@@ -29,7 +29,7 @@ class Cleaning:
 def clean(
     url: Url, *, dry_run: bool = False, unfinished: bool = False, storage_options: Mapping[str, Any] | None = None
 ) -> Cleaning:
-    """Removes unused shards and half-written files. With `unfinished`, all unfinished work counts as abandoned."""
+    """Removes unused shards, outdated costs and half-written files. `unfinished` abandons all unfinished work."""
     store = Store(url, storage_options)
     files = {name: entry.size for folder in ("", claims.FOLDER) for name, entry in store.listing(folder).items()}
     shards = [name for name in files if shard.NAME.fullmatch(name)]
@@ -44,6 +44,7 @@ def clean(
     owners = {claims.owner_of(name) for name in work} if unfinished else set()
     gone = remove_unneeded(store, unused if published or unfinished else [], owners, dry_run)
     rest = {name for name in halves if not is_being_written(store, name)} | (work if unfinished else set())
+    rest |= _outdated_costs(store, files) if published else set()
     if not dry_run:
         with conditional.holding_off_updates(store) if conditional.LOCK in files else contextlib.nullcontext():
             store.remove(sorted(rest))
@@ -79,6 +80,13 @@ def _used(store: Store) -> set[str]:
         return set()
 
 
+def _outdated_costs(store: Store, names: Collection[str]) -> set[str]:
+    saved = {name: match["fingerprint"] for name in names if (match := costs.NAME.fullmatch(name))}
+    current = read_manifest(store).fingerprint if saved else None
+    return {name for name, fingerprint in saved.items() if fingerprint != current}
+
+
 def _is_ours(name: str | None) -> bool:
     name = posixpath.basename(name or "")
-    return name == manifest.NAME or any(form.fullmatch(name) for form in (shard.NAME, skipped.REPORT, conditional.TURN))
+    forms = (shard.NAME, costs.NAME, skipped.REPORT, conditional.TURN)
+    return name == manifest.NAME or any(form.fullmatch(name) for form in forms)

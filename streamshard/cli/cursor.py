@@ -1,0 +1,99 @@
+"""`streamshard cursor`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from streamshard.cli import options
+from streamshard.cli.plan_text import as_arguments, wrapped
+from streamshard.errors import CursorMismatchError, SettingsError
+
+_FEW_RANKS = 4
+_FEW_SHARDS = 3
+_NOT_BEGUN = "The epoch has not begun, so the cursor holds no ranks or batch size. streamshard plan shows what comes."
+
+
+@click.command()
+@click.argument("text")
+@click.argument("url")
+@click.option("--rank", metavar="N", type=click.IntRange(min=0), help="Only this rank, with every block.")
+@click.option("--all", "everything", is_flag=True, help="Every rank, with every block.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every rank and block.")
+@options.storage_options
+def cursor(
+    text: str, url: str, rank: int | None, everything: bool, as_json: bool, storage_options: dict[str, Any] | None
+) -> None:
+    """Explain a cursor: its epoch, step and where each rank resumes.
+
+    TEXT is loader.state_dict()["cursor"], and URL is the dataset that the run read.
+    """
+    from streamshard.order.cursor import decode
+    from streamshard.reading import source as sources
+    from streamshard.reading.preview import resumption
+
+    taken = decode(text.strip())
+    source = sources.open(url, storage_options=storage_options)
+    origin = resumption.origin_of(taken, source)
+    notes = [origin.note] if origin.note and origin.kind != "other" else []
+    report: dict[str, Any] = {
+        "epoch": taken.epoch,
+        "step": taken.step,
+        "steps": None,
+        "progress": None if taken.legs else 0.0,
+        "settings": resumption.settings_arguments(taken.settings),
+        "legs": [{"steps": leg.steps, **resumption.layout_arguments(leg.layout)} for leg in taken.legs],
+        "data": origin.kind,
+        "notes": notes if taken.legs else [*notes, _NOT_BEGUN],
+        "ranks": [],
+    }
+    whole = everything or as_json or rank is not None
+    if origin.source is not None and taken.legs:
+        run, position = resumption.resume(taken, source, resumption.cursor_arguments(taken))
+        count, steps = run.layout.world_size, run.epoch(position).length(0)
+        if rank is not None and rank >= count:
+            raise SettingsError(f"There is no rank {rank}: the cursor's last leg has {count:,}, counted from 0.")
+        report.update(steps=steps, progress=taken.step / steps)
+        for one in range(count if whole else min(count, _FEW_RANKS)) if rank is None else [rank]:
+            ranges = resumption.next_blocks(run, position, one)
+            blocks = [{"shard": at.name, "offset": at.start, "bytes": at.end - at.start} for at in ranges]
+            report["ranks"].append({"rank": one, "blocks": blocks})
+    click.echo(json.dumps(report) if as_json else "\n".join(_lines(report, whole)))
+    if origin.kind == "other":
+        raise CursorMismatchError(origin.note)
+
+
+def _lines(report: dict[str, Any], whole: bool) -> Iterator[str]:
+    progress = f" of {report['steps']:,} ({report['progress']:.1%} done)" if report["steps"] else ""
+    facts = {"epoch": report["epoch"], "step": f"{report['step']:,}{progress}"}
+    facts["settings"] = as_arguments(report["settings"])
+    first = 0
+    for number, leg in enumerate(report["legs"], 1):
+        layout = as_arguments({name: value for name, value in leg.items() if name != "steps"})
+        facts[f"leg {number}"] = f"steps {first:,} to {first + leg['steps'] - 1:,}: {layout}"
+        first += leg["steps"]
+    yield from (wrapped(f"{name:<10}{value}", " " * 10) for name, value in facts.items())
+    yield from (f"\n{wrapped(note)}" for note in report["notes"])
+    if report["ranks"]:
+        yield "\nEach rank resumes with the batch in these blocks:\n"
+        yield f"{'rank':<6}{'shard':<43}{'from byte':>13}{'blocks':>8}{'bytes':>10}"
+        for one in report["ranks"]:
+            yield from _rank_lines(one["rank"], one["blocks"], whole)
+        if not whole and (hidden := report["legs"][-1]["world_size"] - len(report["ranks"])):
+            yield f"... and {hidden:,} more rank{'s' * (hidden > 1)}. Use --rank N or --all."
+
+
+def _rank_lines(rank: int, blocks: list[dict[str, Any]], whole: bool) -> Iterator[str]:
+    if not blocks:
+        yield f"{rank:<6}has no samples in this step"
+    by_shard = (list(own) for _, own in itertools.groupby(blocks, lambda block: block["shard"]))
+    groups = [[block] for block in blocks] if whole else list(by_shard)
+    for number, own in enumerate(groups if whole else groups[:_FEW_SHARDS]):
+        size, place = sum(block["bytes"] for block in own), f"{own[0]['shard']:<43}{own[0]['offset']:>13,}"
+        yield f"{'' if number else rank:<6}{place}{len(own):>8,} {size / 1000:>6,.0f} kB"
+    if not whole and (hidden := len(groups) - _FEW_SHARDS) > 0:
+        yield f"{'':<6}... and {hidden:,} more shard{'s' * (hidden > 1)}. Use --rank {rank}."

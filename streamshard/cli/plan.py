@@ -1,0 +1,167 @@
+"""`streamshard plan`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from streamshard.cli import options
+from streamshard.cli.plan_text import as_arguments, comparison_text, label_of, wrapped
+from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.order.settings import TAILS
+
+if TYPE_CHECKING:
+    from streamshard.order.cursor import Cursor
+    from streamshard.reading.source import Source
+
+_NATURAL = click.IntRange(min=0)
+
+
+def _parse_sizes(context: click.Context, parameter: click.Parameter, text: str | None) -> int | list[int] | None:
+    try:
+        return None if text is None else [int(word) for word in text.split(",")] if "," in text else int(text)
+    except ValueError:
+        raise click.BadParameter("give a whole number, or one for each rank, such as 60,40.") from None
+
+
+@click.command()
+@click.argument("url")
+@click.option("--batch-size", metavar="N", callback=_parse_sizes, help="Rows in a rank's batch; or 60,40 by rank.")
+@click.option("--max-tokens", metavar="N", type=int, help="A budget for rows times longest row.")
+@click.option("--bucket", is_flag=True, help="Batch samples of like length together.")
+@click.option("--pack", metavar="N", type=int, help="Pack samples into rows of N tokens.")
+@click.option("--pack-whole", is_flag=True, help="Never cut a sample that fits in a row.")
+@click.option("--world-size", "--ranks", metavar="N", type=int, help="The number of ranks. Default: 1.")
+@click.option("--virtual-ranks", metavar="N", type=int, help="Plan for N ranks, as micro-batches.")
+@click.option("--seed", metavar="N", type=int, help="Default: 0.")
+@click.option("--epoch", metavar="N", type=click.IntRange(0, 2**32 - 1), help="Counted from 0. Default: 0.")
+@click.option("--buffer-size", metavar="SIZE", help="Memory for shuffling, such as 256MiB.")
+@click.option("--tail", type=click.Choice(TAILS), help="How the epoch ends. Default: even.")
+@click.option("--shuffle/--no-shuffle", default=True, help="Default: shuffle.")
+@click.option("--cursor", metavar="TEXT", help="Take the settings and legs from a cursor.")
+@click.option("--step", metavar="N", type=_NATURAL, help="Print each rank's sample ids at this step of the epoch.")
+@click.option("--rank", metavar="N", type=_NATURAL, help="With --step: only this rank's ids, bare, for cat --ids.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw lengths, shapes and load.")
+@click.option("--save", is_flag=True, help="Store what --max-tokens needs, so that no rank reads every length.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.storage_options
+def plan(
+    url: str,
+    epoch: int | None,
+    cursor: str | None,
+    step: int | None,
+    rank: int | None,
+    plot: Path | None,
+    save: bool,
+    as_json: bool,
+    storage_options: dict[str, Any] | None,
+    **order: Any,
+) -> None:
+    """Show an epoch before it runs, from the index alone.
+
+    Compares fixed batches, bucketing, a token budget and packing. The options are the Dataset's arguments.
+    """
+    from streamshard.order.cursor import decode
+    from streamshard.reading import source as sources
+    from streamshard.reading.preview.resumption import cursor_arguments
+
+    if rank is not None and step is None:
+        raise click.UsageError("--rank goes with --step. For the number of ranks, use --ranks.")
+    if step is not None and (plot or save):
+        raise click.UsageError("--step goes with neither --plot nor --save.")
+    set_by = click.get_current_context().get_parameter_source
+    given = {name: value for name, value in order.items() if set_by(name) is not ParameterSource.DEFAULT}
+    taken = None if cursor is None else decode(cursor.strip())
+    if taken:
+        given = cursor_arguments(taken) | given
+    epoch = epoch if epoch is not None else taken.epoch if taken else 0
+    if save and "max_tokens" not in given:
+        raise click.UsageError("--save needs --max-tokens: only a budget has to know every length in advance.")
+    source = sources.open(url, storage_options=storage_options)
+    if step is None:
+        _compare(source, given, epoch, taken, plot, save, as_json)
+    else:
+        _show_step(source, given, epoch, taken, step, rank, as_json)
+
+
+def _compare(
+    source: Source,
+    given: dict[str, Any],
+    epoch: int,
+    taken: Cursor | None,
+    plot: Path | None,
+    save: bool,
+    as_json: bool,
+) -> None:
+    from streamshard.reading.arguments import check_order
+    from streamshard.reading.preview import plot as plotting
+    from streamshard.reading.preview.comparison import compare
+    from streamshard.reading.preview.resumption import origin_of
+
+    if taken and (origin := origin_of(taken, source)).source is None:
+        raise CursorMismatchError(origin.note)
+    figure = plotting.new_figure(plot) if plot else None
+    columns = compare(source, given, epoch)
+    if not any(column.forecast for column in columns):
+        raise SettingsError(str(columns[0].problem))
+    if as_json:
+        plans = {
+            one.name: {"arguments": one.arguments, "assumed": one.assumed, "problem": one.problem}
+            | (asdict(one.forecast.figures) if one.forecast else {})
+            for one in columns
+        }
+        click.echo(json.dumps({"samples": len(source), "epoch": epoch, "plans": plans}, indent=2))
+    else:
+        click.echo(comparison_text(len(source), epoch, columns))
+    if figure:
+        plotting.draw(figure, source, columns, list(map(label_of, columns)))
+        figure.savefig(plot)
+        click.echo(f"Drew {plot}", err=True)
+    if save:
+        column = next(one for one in columns if one.name == "budget")
+        if column.problem:
+            raise SettingsError(f"Nothing was saved. {column.problem}")
+        budget = check_order(**column.arguments)[1].budget
+        assert budget
+        click.echo(f"Saved {source.view.parts[0].save_costs(budget)}", err=True)
+
+
+def _show_step(
+    source: Source, given: dict[str, Any], epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
+) -> None:
+    from streamshard.order.cursor import Position
+    from streamshard.reading.arguments import check_order
+    from streamshard.reading.preview import resumption
+    from streamshard.reading.run import Run
+
+    if "batch_size" not in given and "max_tokens" not in given:
+        why = "A cursor at the start of an epoch holds no ranks or batch size. " if taken else ""
+        raise click.UsageError(
+            f"{why}--step assumes nothing: give the run's --batch-size or --max-tokens, and --ranks."
+        )
+    if taken:
+        run, position = resumption.resume(taken, source, given)
+    if not taken or epoch != taken.epoch:
+        run, position = Run(source, *check_order(**given)), Position(epoch)
+    if step >= (steps := run.epoch(position).length(0)):
+        hint = ""
+        if steps and not position.legs and not run.settings.pack_whole:
+            hint = f" Counted on through the epochs, it is --epoch {epoch + step // steps} --step {step % steps}."
+        raise SettingsError(f"There is no step {step:,}: the epoch has {steps:,}, counted from 0.{hint}")
+    layout = resumption.layout_at(run, position, step)
+    used = resumption.layout_arguments(layout) | resumption.settings_arguments(run.settings)
+    ranks = range(layout.world_size) if rank is None else [rank]
+    batches = ((one, resumption.real_ids(run, position, step, one).tolist()) for one in ranks)
+    if as_json:
+        found = [{"rank": one, "ids": ids} for one, ids in batches]
+        click.echo(json.dumps({"epoch": epoch, "step": step, "steps": steps, "arguments": used, "ranks": found}))
+        return
+    click.echo(wrapped(f"Epoch {epoch}, step {step:,} of {steps:,}, with {as_arguments(used)}"), err=rank is not None)
+    for one, ids in batches:
+        listed = ",".join(map(str, ids))
+        click.echo(f"rank {one}: {listed or 'no samples'}" if rank is None else listed)

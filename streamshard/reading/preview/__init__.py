@@ -1,0 +1,1 @@
+"""What a run will do, or has done, told from the index alone."""

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from streamshard import __version__
-from streamshard.cli import cat, clean, convert, info, merge, verify
+from streamshard.cli import cat, clean, convert, cursor, export, info, merge, plan, verify
 from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
 
@@ -53,5 +53,8 @@ main.add_command(convert.convert)
 main.add_command(info.info)
 main.add_command(cat.cat)
 main.add_command(verify.verify)
+main.add_command(plan.plan)
+main.add_command(cursor.cursor)
 main.add_command(merge.merge)
+main.add_command(export.export)
 main.add_command(clean.clean)

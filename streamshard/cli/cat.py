@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import re
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import click
 
 from streamshard.cli import options
-from streamshard.cli.as_json import as_json
+from streamshard.cli.terminal import counted, echo, printable_json
 from streamshard.errors import SettingsError
 
-# Up to this many samples are fetched by id, which reads only their blocks. More are streamed.
-_FEW = 100
+_FILLER = -1
 
 
 def _parse_ids(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
+    """Brackets and spaces are allowed, so that a printed list can be pasted."""
     try:
-        return None if text is None else [int(word) for word in text.split(",")]
+        return None if text is None else [int(word) for word in re.findall(r"[^\s,\[\]]+", text)]
     except ValueError:
         raise click.BadParameter("give whole numbers with commas between them, such as 3,17.") from None
 
@@ -28,18 +28,44 @@ def _parse_ids(context: click.Context, parameter: click.Parameter, text: str | N
 @click.argument("url")
 @click.option("--limit", metavar="N", type=click.IntRange(min=0), help="Stop after N samples.")
 @click.option("--ids", metavar="3,17", callback=_parse_ids, help="Only these samples, counted from 0, in this order.")
+@click.option("--with-ids", is_flag=True, help="Add each sample's position, as _id.")
+@click.option("--decode", is_flag=True, help="Show tokens as text, with the tokenizer that made them.")
+@click.option("--tokenizer", metavar="bytes|NAME|FILE", help="Decode with this tokenizer. Implies --decode.")
 @options.storage_options
-def cat(url: str, limit: int | None, ids: list[int] | None, storage_options: dict[str, Any] | None) -> None:
+def cat(
+    url: str,
+    limit: int | None,
+    ids: list[int] | None,
+    with_ids: bool,
+    decode: bool,
+    tokenizer: str | None,
+    storage_options: dict[str, Any] | None,
+) -> None:
     """Print samples as JSON Lines in stored order, with bytes as base64."""
-    from streamshard.reading import source
+    import numpy as np
 
-    dataset = source.open(url, storage_options=storage_options)
-    for id in ids or ():
-        if not 0 <= id < len(dataset):
-            raise SettingsError(f"There is no sample {id}: {url} has {len(dataset):,}, counted from 0.")
-    if ids is None and limit is not None and limit <= _FEW:
-        ids = list(range(min(limit, len(dataset))))
-    samples: Iterable[dict[str, Any]] = itertools.islice(dataset, limit) if ids is None else dataset.take(ids[:limit])
-    # JSON Lines is UTF-8 whatever the locale.
-    for sample in samples:
-        sys.stdout.buffer.write(as_json(sample).encode() + b"\n")
+    from streamshard.reading import source, tables
+    from streamshard.reading.as_json import as_json
+    from streamshard.reading.decoding import decoder_of
+
+    (stored,) = source.open(url, storage_options=storage_options).view.parts
+    decoder = decoder_of(stored, tokenizer, storage_options) if decode or tokenizer is not None else None
+    if ids is None:
+        pieces = tables.read_first(stored, limit)
+    else:
+        ids = _stored_ids(ids, stored.manifest.samples, stored.store.url)[:limit]
+        pieces = tables.read_ids(stored, np.array(ids, np.int64))
+    samples = itertools.chain.from_iterable(map(tables.as_dicts, pieces))
+    for id, sample in zip(ids or itertools.count(), samples, strict=False):
+        shown = decoder(sample) if decoder else sample
+        line = as_json({"_id": id, **shown} if with_ids else shown)
+        sys.stdout.buffer.write(printable_json(line).encode() + b"\n")  # JSON Lines is UTF-8 whatever the locale.
+
+
+def _stored_ids(ids: list[int], samples: int, url: str) -> list[int]:
+    for id in ids:
+        if not _FILLER <= id < samples:
+            raise SettingsError(f"There is no sample {id}: {url} has {samples:,}, counted from 0.")
+    if fillers := ids.count(_FILLER):
+        echo(f"Left out {counted(fillers, 'filler')} (id -1), which only fills a rank's empty step.", err=True)
+    return [id for id in ids if id != _FILLER]

@@ -96,8 +96,6 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     if settings["append"]:
         echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")
     else:
-        echo(
-            f"Wrote {wrote}: {decimal(manifest.stored_bytes)} from {decimal(done.input_bytes)}, in {seconds:.1f} s."
-        )
+        echo(f"Wrote {wrote}: {decimal(manifest.stored_bytes)} from {decimal(done.input_bytes)}, in {seconds:.1f} s.")
     if done.skipped:
         echo(f"Skipped {counted(done.skipped, 'bad record')}, saved with the reasons in {done.skipped_url}.")

@@ -2,145 +2,129 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
+import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import click
 
 from streamshard.cli import options
+from streamshard.cli.terminal import counted, echo, echo_json, echo_table
 
-if TYPE_CHECKING:
-    from streamshard.format.nested import Ints
-    from streamshard.reading.source import Source
-
-_BAR_WIDTH = 30
+_BAR_WIDTH = 16
+_MOST_FIELDS, _MOST_VALUES, _LONGEST_VALUE = 40, 12, 60
 _STATISTICS = ("mean", "std", "min", "max")
+_PERCENTILES = ("min", "p1", "p25", "median", "p75", "p90", "p99", "max")
+Facts = dict[str, Any]
 
 
 @click.command()
 @click.argument("url")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for scripts.")
+@click.option("--all", "everything", is_flag=True, help="Show every field and class, however many there are.")
 @options.storage_options
-def info(url: str, as_json: bool, storage_options: dict[str, Any] | None) -> None:
-    """Show a dataset's schema, sizes, lengths and statistics."""
+def info(url: str, as_json: bool, everything: bool, storage_options: dict[str, Any] | None) -> None:
+    """Show a dataset's schema, sizes, lengths, classes and statistics."""
     from streamshard.reading import source
+    from streamshard.reading.overview import overview
 
-    facts = _facts(source.open(url, storage_options=storage_options))
+    (stored,) = source.open(url, storage_options=storage_options).view.parts
+    facts = overview(stored)
     if as_json:
-        click.echo(json.dumps(facts, indent=2, allow_nan=False))
-    else:
-        _show(url, facts)
+        echo_json(facts)
+        return
+    echo_table(None, _summary(stored.store.url, facts))
+    most_fields, most_values = (None, None) if everything else (_MOST_FIELDS, _MOST_VALUES)
+    _show_fields(facts["fields"], most_fields)
+    if facts["length"] and facts["lengths"]:
+        _show_lengths(facts["lengths"], facts["samples"])
+    for name, counts in facts["counts"].items():
+        _show_classes(name, counts, facts["samples"], most_values)
+    rows = [[name, *(_brief(one["overall"][key]) for key in _STATISTICS)] for name, one in facts["stats"].items()]
+    _section(["field", *_STATISTICS], rows, range(1, 5), most_fields)
 
 
-def _facts(source: Source) -> dict[str, Any]:
-    manifest = source.manifest
-    return {
-        "samples": manifest.samples,
-        "shards": len(manifest.shards),
-        "bytes": manifest.stored_bytes,
-        "raw_bytes": manifest.raw_bytes,
-        "fingerprint": manifest.fingerprint,
-        "schema": {field.name: str(field.type) for field in source.schema},
-        "length": manifest.indexing.length,
-        "length_scale": manifest.indexing.length_scale,
-        "index": list(manifest.indexing.fields),
-        "tokenizer": dataclasses.asdict(manifest.tokenizer) if manifest.tokenizer else None,
-        "lengths": _lengths(source.lengths) if len(source) else None,
-        "stats": {
-            name: {key: _finite(getattr(stats, key)) for key in ("count", *_STATISTICS)}
-            for name, stats in source.stats.items()
-        },
-    }
-
-
-def _lengths(lengths: Ints) -> dict[str, Any]:
-    import numpy as np
-
-    low, high = int(lengths.min()), int(lengths.max())
-    starts = [low, *(1 << power for power in range(low.bit_length(), high.bit_length()))]
-    ends = [*(start - 1 for start in starts[1:]), high]
-    counts = np.diff([0, *(np.count_nonzero(lengths <= end) for end in ends)]).tolist()
-    median, p99 = np.percentile(lengths, [50, 99], method="inverted_cdf").tolist()
-    return {
-        "total": int(lengths.sum()),
-        "mean": float(lengths.mean()),
-        "min": low,
-        "median": int(median),
-        "p99": int(p99),
-        "max": high,
-        "histogram": [
-            {"min": start, "max": end, "samples": count} for start, end, count in zip(starts, ends, counts, strict=True)
-        ],
-    }
-
-
-def _finite(value: Any) -> Any:
-    """Plain numbers, with None for those that strict JSON cannot spell."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return value if math.isfinite(value) else None
-
-
-def _show(url: str, facts: dict[str, Any]) -> None:
-    from rich.console import Console
+def _summary(url: str, facts: Facts) -> list[list[str]]:
     from rich.filesize import decimal
-    from rich.table import Column, Table
 
-    # Without markup, so that "[x]" in a name is shown as it is.
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-
-    def show(headers: list[str], rows: list[list[str]], numbers: range = range(0)) -> None:
-        columns = [
-            Column(header, justify="right" if place in numbers else "left", overflow="fold")
-            for place, header in enumerate(headers)
-        ]
-        table = Table(*columns, box=None, pad_edge=False, show_header=any(headers))
-        for row in rows:
-            table.add_row(*row)
-        if rows:
-            console.print(table)
-            console.print()
-
-    overview = [
-        ["dataset", url],
-        ["samples", f"{facts['samples']:,}"],
-        ["shards", f"{facts['shards']:,}"],
-        ["size", f"{decimal(facts['bytes'])} ({decimal(facts['raw_bytes'])} before compression)"],
-        ["fingerprint", facts["fingerprint"]],
-    ]
+    size = f"{decimal(facts['bytes'])} in {counted(facts['shards'], 'shard')} and {counted(facts['blocks'], 'block')}"
+    rows = [["dataset", url], ["samples", f"{facts['samples']:,}"], ["size", size]]
+    if facts["compression"]:
+        rows.append(["compression", f"{facts['compression']:.2f} to 1, from {decimal(facts['raw_bytes'])}"])
+    rows.append(["fingerprint", facts["fingerprint"]])
     if made := facts["tokenizer"]:
         end = "no end token" if made["eos"] is None else f"end token {made['eos']}"
-        overview.append(["tokenizer", f"{made['name']} ({made['vocabulary']:,} ids, {end})"])
+        rows.append(["tokenizer", f"{made['name']} ({made['vocabulary']:,} ids, {end})"])
     if facts["index"]:
-        overview.append(["index", ", ".join(facts["index"])])
-    lengths = facts["lengths"] if facts["length"] else None
-    if lengths:
-        figures = ", ".join(f"{key} {lengths[key]:,}" for key in ("min", "median", "p99", "max", "total"))
+        rows.append(["index", ", ".join(facts["index"])])
+    if facts["length"] and (lengths := facts["lengths"]):
         scale = f" times {facts['length_scale']:g}" if facts["length_scale"] else ""
-        overview.append(["length", f"{facts['length']}{scale}: {figures}"])
-    show(["", ""], overview)
-    show(["field", "type"], [[name, type] for name, type in facts["schema"].items()])
-    if lengths:
-        most = max(bin["samples"] for bin in lengths["histogram"])
-        bars = [
-            [f"{bin['min']:,} - {bin['max']:,}", f"{bin['samples']:,}", "#" * -(-_BAR_WIDTH * bin["samples"] // most)]
-            for bin in lengths["histogram"]
-        ]
-        show(["length", "samples", ""], bars, range(2))
-    statistics = [[name, *(_brief(stats[key]) for key in _STATISTICS)] for name, stats in facts["stats"].items()]
-    show(["field", *_STATISTICS], statistics, range(1, 5))
+        rows.append(["length", f"{facts['length']}{scale}: {lengths['total']:,} in all, mean {lengths['mean']:,.1f}"])
+    return rows
 
 
-def _brief(value: Any) -> str:
-    """A number, or the span of a field's per-feature numbers."""
-    if not isinstance(value, list):
-        return "-" if value is None else f"{value:.6g}"
-    while value and isinstance(value[0], list):
-        value = [item for inner in value for item in inner]
-    known = [item for item in value if item is not None]
-    return " to ".join(dict.fromkeys(map(_brief, (min(known), max(known))))) if known else "-"
+def _show_fields(fields: Sequence[Facts], most: int | None) -> None:
+    def shape(axes: Sequence[Sequence[int]] | None) -> str:
+        return f"[{', '.join(str(low) if low == high else f'{low}..{high}' for low, high in axes)}]" if axes else ""
+
+    rows = [
+        [one["name"], one["type"] + shape(one["shape"]), f"{one['nulls']:,}" if one["nulls"] else ""] for one in fields
+    ]
+    _section(["field", "type", "nulls" if any(row[2] for row in rows) else ""], rows, [2], most)
+
+
+def _show_lengths(lengths: Facts, samples: int) -> None:
+    bins: list[Facts] = []
+    for empty, group in itertools.groupby(lengths["histogram"], lambda one: not one["samples"]):
+        run = list(group)
+        bins += [{**run[0], "max": run[-1]["max"]}] if empty else run
+    names = [" - ".join(dict.fromkeys(f"{one[end]:,}" for end in ("min", "max"))) for one in bins]
+    rows = [[name, *bar] for name, bar in zip(names, _bars(bins, samples), strict=True)]
+    _section(["length", "samples", "share", ""], rows, range(3))
+    figures = {key: f"{lengths[key]:,}" for key in _PERCENTILES}
+    if sum(len(figure) + 2 for figure in figures.values()) <= 76:
+        _section(list(figures), [list(figures.values())], range(len(figures)))
+    else:
+        _section(["", "length"], list(figures.items()), [1])
+    _admit_sample("Lengths", lengths)
+
+
+def _show_classes(field: str, counts: Facts, samples: int, most: int | None) -> None:
+    def spelt(one: Facts) -> str:
+        text = {None: "(null)", "": '""'}.get(one["value"], str(one["value"]))
+        text = text if one["name"] is None else f"{text} {one['name']}"
+        return text if most is None or len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+
+    values = counts["values"]
+    rows = [[spelt(one), *bar] for one, bar in zip(values, _bars(values, samples), strict=True)]
+    rest = f", the rarest with {counted(values[-1]['samples'], 'sample')}"
+    _section([field, "samples", "share", ""], rows, [1, 2], most, rest)
+    _admit_sample("Counts", counts)
+
+
+def _bars(counts: Sequence[Facts], samples: int) -> list[list[str]]:
+    sizes = [one["samples"] for one in counts]
+    most = max(1, *sizes)
+    return [[f"{size:,}", f"{size / samples:.1%}", "#" * math.ceil(_BAR_WIDTH * size / most)] for size in sizes]
+
+
+def _section(
+    headers: list[str], rows: Sequence[Sequence[str]], right: Collection[int], most: int | None = None, rest: str = ""
+) -> None:
+    if rows:
+        echo()
+        echo_table(headers, rows[:most], right)
+    if most is not None and len(rows) > most:
+        echo(f"... and {len(rows) - most:,} more{rest}; --all shows them.")
+
+
+def _admit_sample(what: str, figures: Facts) -> None:
+    if not figures["exact"]:
+        echo(f"{what} are estimated from a sample of {figures['measured']:,}, spread over the dataset.")
+
+
+def _brief(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e10 else f"{value:.4g}"

@@ -74,6 +74,11 @@ def merge(first: Stats | None, second: Stats | None) -> Stats | None:
     return _pool([first, second], features)
 
 
+def pooled(stats: Stats) -> Stats:
+    """Of all features together."""
+    return _pool([stats], ())
+
+
 def _pool(parts: list[Stats], features: tuple[int, ...]) -> Stats:
     count, mean, squares, low, high = (
         np.concatenate([array.reshape(-1, *features) for array in arrays])

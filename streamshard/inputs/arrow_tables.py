@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError
+from streamshard.format import portable
 from streamshard.format.nested import SHAPE, VALUES, is_number, join_list, join_struct, null_mask, split_list
 from streamshard.format.schema import canonical
 from streamshard.inputs.files import File, read_up_to
@@ -78,8 +79,11 @@ def wanted(fields: Sequence[str], file: File, request: Request) -> list[str]:
 
 
 def with_arrays(table: pa.Table) -> pa.Table:
-    """Hugging Face keeps Array2D to Array5D columns as lists of lists. Here they are arrays again."""
+    """Hugging Face (Array2D to Array5D) and `export` keep arrays as lists of lists. Here they are arrays again."""
     for position, field in enumerate(table.schema):
+        if note := (field.metadata or {}).get(portable.NOTE):
+            lists = canonical(table.column(position).combine_chunks(), (field.name,))
+            table = table.set_column(position, field.name, portable.from_portable(lists, note))
         # The type is an extension only in a process that has imported their library.
         noted = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
         if feature := _ARRAY_FEATURE.fullmatch(getattr(field.type, "extension_name", noted)):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import registry
 from streamshard.inputs.files import File, find, relative
 from streamshard.inputs.parts import CHUNK_BYTES, PART_BYTES, FolderFormat, Format, Listing, Options, Part, Read
@@ -43,6 +44,7 @@ class Inputs:
     part_bytes: int = PART_BYTES
     classes: tuple[str, ...] = ()
     index: tuple[str, ...] = ()
+    tokenizer: Tokenizing | None = None  # What made the tokens that the samples already have.
 
 
 def of_files(

@@ -65,7 +65,8 @@ def carry_out(
     destination = Destination(store, mode)
     if announced and mode == "append":
         destination.append_id = announced[0]  # The stopped attempt's request may still arrive.
-    asked = Manifest(Summary(), recipe.indexing, (), tokenizer.record if tokenizer else None, (), inputs.classes)
+    record = tokenizer.record if tokenizer else inputs.tokenizer
+    asked = Manifest(Summary(), recipe.indexing, (), record, (), inputs.classes)
     start = destination.starting_point(asked)
     recipe = replace(recipe, indexing=start.indexing, seed=destination.samples)
     settings = digest(settings, start.indexing, start.summary, destination.samples if recipe.pipeline.transforms else 0)

@@ -15,7 +15,7 @@ from streamshard.errors import NotFoundError, SettingsError
 from streamshard.inputs import python, tasks
 from streamshard.inputs.files import options_for
 from streamshard.inputs.options import read_options
-from streamshard.inputs.parts import Options
+from streamshard.inputs.parts import Options, Request
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import engines
@@ -24,7 +24,7 @@ from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_field
 from streamshard.writing.publish import asked_indexing, mode_of, read_manifest
 from streamshard.writing.segments import Recipe
 from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE
-from streamshard.writing.tokenize import load_tokenizer
+from streamshard.writing.tokenize import FIELD, load_tokenizer
 
 
 def convert(
@@ -84,6 +84,11 @@ def convert(
         ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": special_tokens}
         tokens = load_tokenizer(os.fspath(tokenizer), text or "text", storage_options=storage_options, **ending)
     transforms = (sample_transform,) if callable(sample_transform) else tuple(sample_transform or ())
+    # A Source is defined a layer above, so it is known by its name.
+    if not transforms and any(kind.__module__ == "streamshard.reading.source" for kind in type(inputs).__mro__):
+        found = _with_records_of(inputs, found, replace(stored, options=options))
+    if classes_from is not None and not found.files:
+        found = _with_classes(found, options.classes)
     recipe = Recipe(
         found.readers,
         store,
@@ -110,6 +115,19 @@ def _classes_of(store: Store) -> tuple[str, ...]:
     if classes := read_manifest(store).classes:
         return classes
     raise SettingsError(f"--classes-from needs a dataset whose labels have names, and {store.url} has none.")
+
+
+def _with_records_of(source: Any, found: tasks.Inputs, stored: Request) -> tasks.Inputs:
+    """A Source's class names and tokenizer stay true as long as their fields are stored as they are."""
+    kept = {name for name in source.schema.names if stored.wants(name) and name not in stored.options.types}
+    classes = tuple(source.classes) if "label" in kept else ()
+    return replace(found, classes=classes, tokenizer=source.tokenizer if FIELD in kept else None)
+
+
+def _with_classes(found: tasks.Inputs, classes: tuple[str, ...]) -> tasks.Inputs:
+    if found.classes != classes[: len(found.classes)]:
+        raise SettingsError("classes_from numbers the classes otherwise than the source does. Leave it out.")
+    return replace(found, classes=classes)
 
 
 def _inputs(

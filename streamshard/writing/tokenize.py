@@ -7,20 +7,22 @@ import importlib.util
 import itertools
 import json
 import os
+import posixpath
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamshard.errors import InputError, SettingsError
+from streamshard.errors import InputError, NotFoundError, SettingsError, StorageError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs.files import options_for
+from streamshard.storage.redaction import scrubbed, shown
+from streamshard.storage.store import Store
 
 FIELD = "tokens"
 
@@ -45,6 +47,18 @@ class Tokenizer:
         if self.definition is None:
             return _encode_bytes(texts)
         return _encode(_library(self.definition), self.special_tokens, texts)
+
+    def knows(self, id: int | None) -> bool:
+        if id is None or not 0 <= id < 1 << 32:
+            return False
+        return id <= _BYTES_EOS if self.definition is None else _library(self.definition).id_to_token(id) is not None
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of known ids, with its special tokens."""
+        if self.definition is None:
+            data = b"".join(b"<eos>" if id == _BYTES_EOS else bytes([id]) for id in ids)
+            return data.decode(errors="backslashreplace")
+        return str(_library(self.definition).decode(ids, skip_special_tokens=False))
 
     def add_tokens(self, table: pa.Table) -> pa.Table:
         """The table with a `tokens` column. An `InputError` has the row at fault."""
@@ -74,7 +88,7 @@ def load_tokenizer(
         end = _BYTES_EOS if eos else None
         return Tokenizer(Tokenizing(name, text, end, 256 + eos), end)
     if importlib.util.find_spec("tokenizers") is None:
-        raise SettingsError(f"--tokenizer {name} needs a library: pip install 'streamshard[tokenizers]'.")
+        raise SettingsError(f"--tokenizer {shown(name)} needs a library: pip install 'streamshard[tokenizers]'.")
     fetch = _locate(name, storage_options)
     try:
         definition = json.loads(fetch("tokenizer.json"))
@@ -85,9 +99,11 @@ def load_tokenizer(
         settled = json.dumps(definition)
         library = _library(settled)
     except Exception as error:  # the libraries raise plain Exception, among others
+        if isinstance(error, StorageError) and not isinstance(error, NotFoundError):
+            raise
         detail = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise SettingsError(
-            f'The tokenizer "{name}" cannot be loaded ({detail}). '
+            f'The tokenizer "{shown(name)}" cannot be loaded ({scrubbed(detail, name, storage_options or {})}). '
             "Pass bytes, the path of a tokenizer.json, or the name of a Hugging Face model that has one."
         ) from error
     end = append = None
@@ -99,7 +115,7 @@ def load_tokenizer(
         plain, marked = (library.encode("0", add_special_tokens=special).ids for special in (False, special_tokens))
         if marked[-1:] == [end] != plain[-1:]:
             append = None
-    record = Tokenizing(name, text, end, max(library.get_vocab().values()) + 1)
+    record = Tokenizing(shown(name), text, end, max(library.get_vocab().values()) + 1)
     return Tokenizer(record, append, settled, special_tokens)
 
 
@@ -113,22 +129,31 @@ def _library(definition: str) -> Any:
 
 def _locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[str], bytes]:
     """A function that fetches one of the tokenizer's files by its usual name."""
-    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json") and not os.path.exists(name)
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json") and not os.path.exists(name):
+        return functools.partial(_from_hub, name)
+    store = Store(name, options_for(name, storage_options))
+    if store.local:
+        is_folder = os.path.isdir(store.remote.path())
+    else:
+        is_folder = not name.partition("?")[0].endswith(".json") and store.exists("tokenizer.json")
+
+    def beside(file: str, files: Any, path: str) -> bytes:
+        place, mark, query = path.partition("?") if path.startswith(("http://", "https://")) else (path, "", "")
+        return bytes(files.cat_file(posixpath.join(posixpath.dirname(place), file) + mark + query))
 
     def fetch(file: str) -> bytes:
-        if on_hub:
-            import huggingface_hub
-
-            with open(huggingface_hub.hf_hub_download(name, file), "rb") as handle:
-                return handle.read()
-        filesystem, path = fsspec.core.url_to_fs(name, **options_for(name, storage_options))
-        if filesystem.isdir(path):
-            path = f"{path}/{file}"
-        elif file != "tokenizer.json":
-            path = f"{path.rpartition('/')[0]}/{file}"
-        return bytes(filesystem.cat_file(path))
+        if is_folder:
+            return store.read(file)
+        return store.read("") if file == "tokenizer.json" else store.call("", functools.partial(beside, file))
 
     return fetch
+
+
+def _from_hub(name: str, file: str) -> bytes:
+    import huggingface_hub
+
+    with open(huggingface_hub.hf_hub_download(name, file), "rb") as handle:
+        return handle.read()
 
 
 def _end_token(definition: Mapping[str, Any], fetch: Callable[[str], bytes]) -> str:

@@ -1,0 +1,35 @@
+"""`streamshard export`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from streamshard.cli import options
+from streamshard.cli.terminal import counted, echo
+
+
+@click.command()
+@click.argument("url")
+@click.option("-o", "--output", metavar="FILE", required=True, help="A path or URL, such as a.parquet or a.jsonl.gz.")
+@click.option("--format", type=click.Choice(["parquet", "jsonl"]), help="Default: by the file's name.")
+@click.option("--overwrite", is_flag=True, help="Replace the file, if there is one.")
+@options.storage_options
+def export(url: str, output: str, format: str | None, overwrite: bool, storage_options: dict[str, Any] | None) -> None:
+    """Write a dataset to one Parquet or JSON Lines file."""
+    from rich.console import Console
+    from rich.filesize import decimal
+    from rich.progress import Progress
+
+    from streamshard.inputs.files import options_for
+    from streamshard.reading import export as exporting
+    from streamshard.reading import source
+    from streamshard.storage.redaction import shown
+
+    (stored,) = source.open(url, storage_options=options_for(url, storage_options)).view.parts
+    console, samples = Console(stderr=True), stored.manifest.samples
+    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stderr=False) as bar:
+        task = bar.add_task("Exporting", total=samples)
+        size = exporting.export(stored, output, format, overwrite, storage_options, lambda n: bar.advance(task, n))
+    echo(f"Wrote {counted(samples, 'sample')} to {shown(output)}: {decimal(size)}.")

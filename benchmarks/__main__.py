@@ -10,6 +10,7 @@ from benchmarks.convert import convert_table
 from benchmarks.files import Files
 from benchmarks.latency import STREAMERS, latency_table
 from benchmarks.loaders import CONTESTANTS
+from benchmarks.packing import packing_table
 from benchmarks.quality import MEASURES, quality_table
 from benchmarks.ranks import ranks_table
 from benchmarks.report import provenance, write_into_page
@@ -17,7 +18,7 @@ from benchmarks.speed import speed_table
 from benchmarks.views import LIBRARY, views_table
 from benchmarks.workloads import WORKLOADS
 
-SECTIONS = ["speed", "quality", "ranks", "views", "convert", "latency"]
+SECTIONS = ["speed", "quality", "ranks", "views", "packing", "convert", "latency"]
 SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
 
 
@@ -54,6 +55,8 @@ def main() -> None:
         tables["ranks"] = partial(ranks_table, files)
     if "views" in arguments.sections and "tokens" in arguments.workloads:
         tables["views"] = partial(views_table, arguments.rounds, files)
+    if "packing" in arguments.sections and "tokens" in arguments.workloads:
+        tables["packing"] = partial(packing_table, arguments.rounds, files)
     if "convert" in arguments.sections:
         tables["convert"] = partial(convert_table, arguments.rounds, files)
     streamers = [name for name in arguments.loaders if name in STREAMERS]

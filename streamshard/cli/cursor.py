@@ -11,7 +11,7 @@ import click
 
 from streamshard.cli import options
 from streamshard.cli.plan_text import as_arguments, wrapped
-from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.errors import CursorMismatchError
 
 _FEW_RANKS = 4
 _FEW_SHARDS = 3
@@ -54,12 +54,11 @@ def cursor(
     whole = everything or as_json or rank is not None
     if origin.source is not None and taken.legs:
         run, position = resumption.resume(taken, source, resumption.cursor_arguments(taken))
-        count, steps = run.layout.world_size, run.epoch(position).length(0)
-        if rank is not None and rank >= count:
-            raise SettingsError(f"There is no rank {rank}: the cursor's last leg has {count:,}, counted from 0.")
-        report.update(steps=steps, progress=taken.step / steps)
-        for one in range(count if whole else min(count, _FEW_RANKS)) if rank is None else [rank]:
-            ranges = resumption.next_blocks(run, position, one)
+        epoch = run.epoch(position)
+        report.update(steps=epoch.length(0), progress=taken.step / epoch.length(0))
+        ranks = resumption.chosen_ranks(epoch, rank)[: None if whole else _FEW_RANKS]
+        for one, ids in zip(ranks, resumption.batches_at(epoch, position.step, ranks), strict=True):
+            ranges = resumption.blocks_of(run.source, ids)
             blocks = [{"shard": at.name, "offset": at.start, "bytes": at.end - at.start} for at in ranges]
             report["ranks"].append({"rank": one, "blocks": blocks})
     click.echo(json.dumps(report) if as_json else "\n".join(_lines(report, whole)))

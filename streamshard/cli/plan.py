@@ -153,10 +153,10 @@ def _show_step(
         if steps and not position.legs and not run.settings.pack_whole:
             hint = f" Counted on through the epochs, it is --epoch {epoch + step // steps} --step {step % steps}."
         raise SettingsError(f"There is no step {step:,}: the epoch has {steps:,}, counted from 0.{hint}")
-    layout = resumption.layout_at(run, position, step)
-    used = resumption.layout_arguments(layout) | resumption.settings_arguments(run.settings)
-    ranks = range(layout.world_size) if rank is None else [rank]
-    batches = ((one, resumption.real_ids(run, position, step, one).tolist()) for one in ranks)
+    then = resumption.epoch_at(run, position, step)
+    used = resumption.layout_arguments(then.layout) | resumption.settings_arguments(run.settings)
+    ranks = resumption.chosen_ranks(then, rank)
+    batches = zip(ranks, (ids.tolist() for ids in resumption.batches_at(then, step, ranks)), strict=True)
     if as_json:
         found = [{"rank": one, "ids": ids} for one, ids in batches]
         click.echo(json.dumps({"epoch": epoch, "step": step, "steps": steps, "arguments": used, "ranks": found}))

@@ -47,6 +47,9 @@ def draw(figure: Any, source: Source, columns: list[Column], labels: list[str]) 
     shapes.set(title="Batch shapes", xlabel="padded length", ylabel="rows", xscale="log", yscale="log")
     loads.set(title="Load by rank" + " (a sample)" * sampled, xlabel="rank (bars: 5% to 95% of steps)")
     loads.set(ylabel="tokens a step, with padding", ylim=(0, None))
+    loads.set_xlim(-0.5, columns[0].arguments.get("world_size", 1) - 0.5)
+    low, high = shapes.get_ylim()
+    shapes.set_ylim(low / 1.6, high * 1.6)
     loads.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     loads.yaxis.set_major_formatter("{x:,.0f}")
     for axis in (lengths.xaxis, shapes.xaxis, shapes.yaxis):
@@ -82,5 +85,5 @@ def _draw_batches(shapes: Any, loads: Any, found: Forecast, label: str, color: s
     size, alpha = (50, 0.9) if len(rows) < 5 else (14, 0.5)
     shapes.scatter(widths, rows, size, color, marker=marker, alpha=alpha, linewidths=0, zorder=3 + (marker == "o"))
     places = found.ranks + (list(_STYLES.values()).index((color, marker)) - 1.5) * 0.14
-    loads.vlines(places, *np.percentile(found.loads, [5, 95], axis=0), color=color, alpha=0.5)
+    loads.vlines(places, *np.percentile(found.loads, [5, 95], axis=0), color=color, alpha=min(0.5, 10 / len(places)))
     loads.plot(places, found.loads.mean(0), marker, color=color, markersize=5, label=label)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ import numpy as np
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.format.nested import Ints
 from streamshard.order.cursor import Cursor, Position, encode
+from streamshard.order.epoch import Epoch
 from streamshard.order.settings import Layout, Settings
 from streamshard.reading.arguments import check_order
 from streamshard.reading.run import Run
@@ -83,27 +87,33 @@ def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[R
     return run, run.position_of({"cursor": encode(cursor)})
 
 
-def layout_at(run: Run, position: Position, step: int) -> Layout:
-    """That of the leg which the step belongs to."""
-    earlier = step < sum(leg.steps for leg in position.legs)
-    return position.at(step + 1).legs[-1].layout if earlier else run.layout
+def epoch_at(run: Run, position: Position, step: int) -> Epoch:
+    """As it was planned in the leg that the step belongs to."""
+    if step >= sum(leg.steps for leg in position.legs):
+        return run.epoch(position)
+    *earlier, own = position.at(step + 1).legs
+    return run.epoch(replace(position, legs=tuple(earlier)), own.layout)
 
 
-def real_ids(run: Run, position: Position, step: int, rank: int) -> Ints:
-    """A batch without its filler. It is empty for a rank that an uneven tail leaves out of the last step."""
-    try:
-        ids = run.ids(position, step, rank)
-    except SettingsError:
-        if not 0 <= rank < layout_at(run, position, step).world_size or step >= run.epoch(position).length(0):
-            raise
-        return np.zeros(0, np.int64)
-    return ids[ids >= 0]
+def batches_at(epoch: Epoch, step: int, ranks: Iterable[int]) -> Iterator[Ints]:
+    """Each rank's ids without filler, and none for a rank that has no such step."""
+    epoch = copy.copy(epoch)
+    epoch.plan = copy.copy(epoch.plan)
+    # Neighbouring ranks often share a pool, which would be shuffled again for each.
+    vars(epoch.plan)["pool"] = functools.lru_cache(1)(epoch.plan.pool)
+    for rank in ranks:
+        ids = epoch.ids(step, rank) if step < epoch.length(rank) else np.zeros(0, np.int64)
+        yield ids[ids >= 0]
 
 
-def next_blocks(run: Run, position: Position, rank: int) -> list[Range]:
-    """The blocks that hold a rank's next batch, in stored order."""
-    if position.step >= run.epoch(position).length(0):
-        return []
-    source = run.source_at(position)
-    numbers = np.unique(source.catalog.blocks_of(real_ids(run, position, position.step, rank)))
-    return source.view.parts[0].addresses(numbers)
+def chosen_ranks(epoch: Epoch, rank: int | None) -> range:
+    if rank is None:
+        return range(epoch.layout.world_size)
+    if rank >= epoch.layout.world_size:
+        raise SettingsError(f"There is no rank {rank}: this step has {epoch.layout.world_size:,}, counted from 0.")
+    return range(rank, rank + 1)
+
+
+def blocks_of(source: Source, ids: Ints) -> list[Range]:
+    """Where these samples lie, in stored order."""
+    return source.view.parts[0].addresses(np.unique(source.catalog.blocks_of(ids)))

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import options
+from streamshard.cli import options, terminal
 from streamshard.cli.plan_text import as_arguments, wrapped
 from streamshard.errors import CursorMismatchError
 
@@ -61,7 +61,8 @@ def cursor(
             ranges = resumption.blocks_of(run.source, ids)
             blocks = [{"shard": at.name, "offset": at.start, "bytes": at.end - at.start} for at in ranges]
             report["ranks"].append({"rank": one, "blocks": blocks})
-    click.echo(json.dumps(report) if as_json else "\n".join(_lines(report, whole)))
+    for line in [json.dumps(report)] if as_json else "\n".join(_lines(report, whole)).split("\n"):
+        terminal.echo(line)
     if origin.kind == "other":
         raise CursorMismatchError(origin.note)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from streamshard.cli import options
+from streamshard.cli import options, terminal
 from streamshard.cli.plan_text import as_arguments, comparison_text, label_of, wrapped
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.order.settings import TAILS
@@ -121,14 +121,14 @@ def _compare(
     if figure:
         plotting.draw(figure, source, columns, list(map(label_of, columns)))
         figure.savefig(plot)
-        click.echo(f"Drew {plot}", err=True)
+        terminal.echo(f"Drew {plot}", err=True)
     if save:
         column = next(one for one in columns if one.name == "budget")
         if column.problem:
             raise SettingsError(f"Nothing was saved. {column.problem}")
         budget = check_order(**column.arguments)[1].budget
         assert budget
-        click.echo(f"Saved {source.view.parts[0].save_costs(budget)}", err=True)
+        terminal.echo(f"Saved {source.view.parts[0].save_costs(budget)}", err=True)
 
 
 def _show_step(

@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from streamshard.cli.terminal import counted, printable
+
 if TYPE_CHECKING:
     from streamshard.reading.preview.comparison import Column
 
@@ -29,7 +31,9 @@ _ONLY_IF_ANY = ("filler", "dropped")
 
 
 def wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(text, _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return textwrap.fill(
+        printable(text), _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def as_arguments(arguments: Mapping[str, Any]) -> str:
@@ -77,5 +81,5 @@ def _note(column: Column) -> str:
     if column.forecast is None:
         return f"{column.name.capitalize()} cannot work: {column.problem}"
     figures = column.forecast.figures
-    sample = f"{figures.measured_steps:,} steps of {figures.measured_ranks:,} rank{'s' * (figures.measured_ranks > 1)}"
+    sample = f"{figures.measured_steps:,} steps of {counted(figures.measured_ranks, 'rank')}"
     return f"{column.name.capitalize()}: steps are exact; the rest is from {sample}." * figures.sampled

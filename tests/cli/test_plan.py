@@ -113,11 +113,11 @@ def test_a_huge_dataset_has_exact_steps_and_a_stated_sample(tmp_path, monkeypatc
 
 
 def test_a_column_that_cannot_work_says_why_within_80_columns(tmp_path):
-    url = write_samples(tmp_path, [{"text": "x" * length} for length in range(1, 200)])
+    url = write_samples(tmp_path, [{"\x1b[2Jtext": "x" * length} for length in range(1, 200)])
     text = run("plan", url, "--max-tokens", 100).stdout
     assert "Budget cannot work: The longest sample has length 199" in text
     assert "Packed cannot work: pack needs an array of tokens" in text
-    assert max(map(len, text.splitlines())) <= 80
+    assert "\\x1b[2Jtext" in text and max(map(len, text.splitlines())) <= 80
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ class _Commands(click.Group):
             result = super().invoke(ctx)
             sys.stdout.flush()
         except click.ClickException as error:
-            error.message = printable_message(error.message)
+            error.message = printable_message(error.message)  # type: ignore[misc]
             raise
         except (click.Abort, click.exceptions.Exit):
             raise

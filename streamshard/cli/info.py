@@ -51,7 +51,7 @@ def _summary(url: str, facts: Facts) -> list[list[str]]:
     size = f"{decimal(facts['bytes'])} in {counted(facts['shards'], 'shard')} and {counted(facts['blocks'], 'block')}"
     rows = [["dataset", url], ["samples", f"{facts['samples']:,}"], ["size", size]]
     if facts["compression"]:
-        rows.append(["compression", f"{facts['compression']:.2f} to 1, from {decimal(facts['raw_bytes'])}"])
+        rows.append(["compression", f"{facts['compression']:.2f} to 1, on {decimal(facts['raw_bytes'])} of samples"])
     rows.append(["fingerprint", facts["fingerprint"]])
     if made := facts["tokenizer"]:
         end = "no end token" if made["eos"] is None else f"end token {made['eos']}"
@@ -92,7 +92,7 @@ def _show_lengths(lengths: Facts, samples: int) -> None:
 
 def _show_classes(field: str, counts: Facts, samples: int, most: int | None) -> None:
     def spelt(one: Facts) -> str:
-        text = {None: "(null)", "": '""'}.get(one["value"], str(one["value"]))
+        text = str(one["value"]) or '""'
         text = text if one["name"] is None else f"{text} {one['name']}"
         return text if most is None or len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 

@@ -66,7 +66,7 @@ def decoder_of(stored: Stored, name: str | None, storage_options: Mapping[str, A
 
 
 def _holds_ids(kind: pa.DataType) -> bool:
-    return (is_tensor(kind) or pa.types.is_list(kind)) and pa.types.is_integer(innermost(kind))
+    return bool((is_tensor(kind) or pa.types.is_list(kind)) and pa.types.is_integer(innermost(kind)))
 
 
 def _may_follow(name: str, url: str) -> bool:

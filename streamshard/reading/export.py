@@ -73,7 +73,7 @@ def _choose(url: str, format: str | None) -> tuple[str, str]:
     stem, suffix = posixpath.splitext((url.partition("?")[0] if "://" in url else url).lower())
     compression = suffix if suffix in _COMPRESSIONS else ""
     format = format or _FORMATS.get(posixpath.splitext(stem)[1] if compression else suffix)
-    if format not in _FORMATS.values():
+    if format is None or format not in _FORMATS.values():
         raise SettingsError(f"The name {shown(url)} gives no format. End it in .parquet or .jsonl, or pass --format.")
     if compression and format == "parquet":
         raise SettingsError(f"Parquet is compressed inside. Leave {compression} off the name {shown(url)}.")
@@ -119,7 +119,10 @@ def _forms(stored: Stored) -> dict[Path, portable.Form]:
         if path in kinds and known.irregular:
             shapes[path] = None
         elif path in kinds:
-            shapes[path] = _common(known.smallest, known.largest)
+            shapes[path] = shape = _common(known.smallest, known.largest)
+            if shape and 0 in known.smallest and None in shape[known.smallest.index(0) + 1 :]:
+                reason = "has empty arrays, and nested lists do not show the sizes inside an empty axis."
+                warnings.warn(f'"{".".join(path)}" {reason}', stacklevel=1)
     # The manifest has no shapes for the tensors inside lists.
     if unknown := {path for path, kind in kinds.items() if is_tensor(kind)} - shapes.keys():
         for rows in tables.read_blocks(stored):

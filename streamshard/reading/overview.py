@@ -27,7 +27,7 @@ def overview(stored: Stored) -> dict[str, Any]:
         "blocks": len(contents.blocks),
         "bytes": contents.stored_bytes,
         "raw_bytes": contents.raw_bytes,
-        "compression": contents.raw_bytes / contents.stored_bytes if contents.samples else None,
+        "compression": contents.raw_bytes / int(contents.blocks["size"].sum()) if contents.samples else None,
         "fingerprint": contents.fingerprint,
         "schema": {field.name: _type_name(field.type) for field in summary.type},
         "fields": [one for top in summary.type for one in _fields(summary, top.type, (top.name,), top.name)],

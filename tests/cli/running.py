@@ -1,0 +1,33 @@
+import json
+
+from click.testing import CliRunner
+
+import streamshard as ss
+from streamshard.cli import main
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "80"})
+
+
+def output(*arguments):
+    result = run(*arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def failure(*arguments):
+    result = run(*arguments)
+    assert result.exit_code == 1, result.output
+    return result.stderr
+
+
+def lines(*arguments):
+    return [json.loads(line) for line in output(*arguments).splitlines()]
+
+
+def written(url, samples, **settings):
+    with ss.Writer(url, **settings) as writer:
+        for sample in samples:
+            writer.write(sample)
+    return url

@@ -107,6 +107,8 @@ def test_the_examples_run(page, scratch, request):
     if "data/train" in everything and page not in MAKE_THEIR_DATASETS:
         for url in ("data/train", "data/validation"):
             ss.convert("raw", url, tokenizer=HUB_NAMES[0], eos=True, index=["label"], workers=0)
+    if "$CURSOR" in everything:
+        os.environ["CURSOR"] = ss.Dataset("data/train", batch_size=1, rank=0, world_size=4).state_dict(step=2)["cursor"]
     if "from_pretrained" in everything and not absent(["transformers"]):
         for name in HUB_NAMES:
             save_model(scratch / name)

@@ -41,11 +41,15 @@ class CausalLM:
         if tokens.ndim != 2:
             raise SettingsError(f'causal_lm needs "{self.field}" as [rows, tokens]. Set batch_size or max_tokens.')
         lengths = batch.get(f"{self.field}_lengths")
-        packed = "segment_ids" in batch and lengths is not None and lengths.ndim == 2
+        packed = _is_packed(batch)
+        if packed and tokens.shape != batch["segment_ids"].shape:
+            raise SettingsError(f'"{self.field}" is not packed, since it is not as long as the length field.')
         positions = batch["position_ids"] if packed else torch.arange(tokens.shape[1]).expand_as(tokens)
         real = torch.ones_like(tokens, dtype=torch.bool)
-        if lengths is not None:
-            real = batch["segment_ids"] > 0 if packed else positions < lengths[:, None]
+        if packed:
+            real = batch["segment_ids"] > 0
+        elif lengths is not None:
+            real = positions < lengths[:, None]
         elif (valid := batch.get(f"{self.field}_valid")) is not None:
             real = real & valid[:, None]
         learned = real & ~batch["_filler"][:, None] if "_filler" in batch else real
@@ -55,6 +59,9 @@ class CausalLM:
             mask, mask_lengths = _tensor(batch, self.mask, "causal_lm"), batch.get(f"{self.mask}_lengths")
             if mask.shape != tokens.shape or (mask_lengths is not None and not mask_lengths.equal(real.sum(1))):
                 raise SettingsError(f'The mask "{self.mask}" must be as long as "{self.field}" in every sample.')
+            if mask.is_signed() and (mask[real] == IGNORED).any():
+                advice = f"Make a mask that is 0 there, such as {self.mask} != {IGNORED}, in a sample_transform."
+                raise SettingsError(f'"{self.mask}" holds {IGNORED}, so it is labels and no mask. {advice}')
             learned = learned & (mask != 0)
         # A negative pad, such as -100, would be an error in the model's embedding.
         inputs, labels = tokens.masked_fill(~real & (tokens < 0), 0), tokens.masked_fill(~learned, IGNORED)
@@ -62,6 +69,12 @@ class CausalLM:
             return _without_padding({"input_ids": inputs, "position_ids": positions, "labels": labels}, real)
         places = {"position_ids": positions} if packed else {"attention_mask": real.long()}
         return {"input_ids": inputs, **places, "labels": labels}
+
+
+def _is_packed(batch: Mapping[str, Any]) -> bool:
+    """A stored field may be called `segment_ids` too, but only packing gives a row several lengths."""
+    lengths = (value for name, value in batch.items() if name.endswith("_lengths") and isinstance(value, torch.Tensor))
+    return "segment_ids" in batch and any(value.ndim == 2 for value in lengths)
 
 
 def _without_padding(tensors: Mapping[str, torch.Tensor], real: torch.Tensor) -> dict[str, Any]:
@@ -137,8 +150,9 @@ def _numbers(value: Any, name: str) -> NDArray[Any]:
 
 def _real_parts(batch: Mapping[str, Any], name: str, value: torch.Tensor) -> Iterator[torch.Tensor]:
     """Masks over a batched field's leading axes, false on nulls and on padding."""
-    lead, segments = 1, batch.get("segment_ids")  # The axes that count samples.
-    if isinstance(segments, torch.Tensor) and segments.ndim == 2 and "position_ids" in batch:
+    lead = 1  # The axes that count samples.
+    if _is_packed(batch):
+        segments = batch["segment_ids"]
         if value.shape[:2] == segments.shape:
             yield segments > 0
             return

@@ -31,6 +31,30 @@ def test_causal_lm_names_a_field_that_is_not_tokens(tmp_path):
         list(ss.Dataset(write_samples(tmp_path, SAMPLES), batch_size=2, transform=ss.transforms.causal_lm("text")))
 
 
+def test_causal_lm_keeps_samples_apart_in_any_packed_field(tmp_path):
+    samples = [{"tokens": [1, 2], "other": [7, 8], "tags": [1]}, {"tokens": [3], "other": [9], "tags": [1, 1, 1]}]
+    (batch,) = ss.Dataset(write_samples(tmp_path, samples), batch_size=1, pack=4, shuffle=False)
+    assert plain(ss.transforms.causal_lm("other")(batch)) == {
+        "input_ids": [[7, 8, 9, 0]],
+        "position_ids": [[0, 1, 0, 0]],
+        "labels": [[-100, 8, -100, -100]],
+    }
+    with pytest.raises(ss.SettingsError, match='"tokens_lengths" is not packed'):
+        ss.transforms.causal_lm("tokens_lengths")(batch)
+
+
+def test_causal_lm_takes_stored_segment_ids_for_no_packing(tmp_path):
+    samples = [{"tokens": [1] * n, "segment_ids": [0] * n, "position_ids": [0] * n} for n in (2, 1)]
+    (batch,) = ss.Dataset(write_samples(tmp_path, samples), batch_size=2, shuffle=False)
+    assert ss.transforms.causal_lm()(batch)["attention_mask"].tolist() == [[1, 1], [1, 0]]
+
+
+def test_causal_lm_refuses_labels_as_a_mask(tmp_path):
+    (batch,) = ss.Dataset(write_samples(tmp_path, [{"tokens": [1, 2], "labels": [-100, 2]}]), batch_size=1)
+    with pytest.raises(ss.SettingsError, match="labels != -100"):
+        ss.transforms.causal_lm(mask="labels")(batch)
+
+
 def standard(values):
     std = values.std(0)
     return (values - values.mean(0)) / np.where(std > 0, std, 1)

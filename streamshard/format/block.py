@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -34,10 +35,10 @@ class _Codecs(threading.local):
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self.wrapper = zstandard.ZstdCompressor(level=-1000, write_checksum=True)
-        self.decompressor = zstandard.ZstdDecompressor()
 
 
 _codecs = _Codecs()
+_ZSTD = pa.Codec("zstd")  # It decompresses into Arrow's memory pool, which keeps its pages and takes huge ones.
 
 
 def _checksum(frame: bytes | memoryview) -> int:
@@ -75,18 +76,26 @@ def decode(frame: bytes | memoryview, raw_size: int, checksum: int, count: int) 
         header = zstandard.get_frame_parameters(frame)
         if header.content_size != raw_size or not header.has_checksum or _checksum(frame) != checksum:
             raise CorruptDataError("the block does not match its entry in the index")
-        raw = _codecs.decompressor.decompress(frame, allow_extra_data=False)
-        check_stream(raw, count)
-        batch = pa.ipc.open_stream(pa.py_buffer(raw)).read_next_batch()
+        raw = _ZSTD.decompress(frame, raw_size)
+        batch = _read_batch(raw, check_stream(memoryview(raw).cast("B"), count))
         batch.validate(full=True)
         rows = batch.to_struct_array()
     except MemoryError:
         raise too_large(raw_size) from None
-    except (zstandard.ZstdError, pa.ArrowException, OSError, ValueError, StopIteration) as error:
+    except (zstandard.ZstdError, pa.ArrowException, OSError, ValueError, EOFError) as error:
         raise CorruptDataError(f"the block is damaged ({error})") from None
     if batch.num_rows != count:
         raise CorruptDataError(f"the block holds {batch.num_rows} samples, but the index says {count}")
     return rows
+
+
+def _read_batch(raw: pa.Buffer, start: int) -> pa.RecordBatch:
+    return pa.ipc.read_record_batch(raw[start:], _schema(raw[:start].to_pybytes()))
+
+
+@functools.lru_cache(64)
+def _schema(message: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(message))
 
 
 def too_large(raw_size: int) -> StreamshardError:

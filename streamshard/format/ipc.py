@@ -13,8 +13,8 @@ _FREE_VALUES = 1 << 24  # Nulls and empty dicts inside lists are stored in no by
 _END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def check_stream(raw: bytes | memoryview, rows: int) -> None:
-    """Raises `ValueError` unless this is a schema and one batch whose size in memory is in proportion to `raw`."""
+def check_stream(raw: bytes | memoryview, rows: int) -> int:
+    """Where the batch starts. Raises `ValueError` unless this is a schema and one batch of a size in proportion."""
     try:
         start = 16 + _number("<I", raw, 4)
         _, kind, header, body, notes = _fields(raw, _follow(raw, start), 5)
@@ -32,6 +32,7 @@ def check_stream(raw: bytes | memoryview, rows: int) -> None:
             raise ValueError("its lists hold too many nulls or empty dicts")
     except (struct.error, IndexError):
         raise ValueError("its header points outside it") from None
+    return start - 8
 
 
 def _number(form: str, raw: bytes | memoryview, place: int) -> int:

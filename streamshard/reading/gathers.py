@@ -94,13 +94,11 @@ def _ragged(column: Ragged, field: Field, pad: float, picks: Picks) -> dict[str,
 
 def _by_chunks(flat: NDArray[Any], starts: Ints, sizes: Ints, widths: Ints, picks: Picks, dtype: Any) -> Arrays:
     """For batches that are mostly padding. After each row comes a chunk of the zeros at the array's end."""
-    for first in range(0, len(widths), 128):
-        offsets, own = picks.offsets[first : first + 129], widths[first : first + 128]
-        span, counts = slice(offsets[0], offsets[-1]), np.diff(offsets)
-        places = spans(np.zeros_like(counts), counts) * np.repeat(own, counts)
-        pairs = ((starts[span], len(flat) - CHUNK), (sizes[span], CHUNK), (places, places + sizes[span]))
-        sources, lengths, targets = (np.stack(np.broadcast_arrays(*pair), 1).ravel() for pair in pairs)
-        yield from copied(flat, sources, lengths, targets, 2 * (offsets - offsets[0]), counts * own, dtype)
+    counts = np.diff(picks.offsets)
+    places = spans(np.zeros_like(counts), counts) * np.repeat(widths, counts)
+    pairs = ((starts, len(flat) - CHUNK), (sizes, CHUNK), (places, places + sizes))
+    sources, lengths, targets = (np.stack(np.broadcast_arrays(*pair), 1).ravel() for pair in pairs)
+    yield from copied(flat, sources, lengths, targets, 2 * picks.offsets, counts * widths, dtype)
 
 
 def _by_windows(

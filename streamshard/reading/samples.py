@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ import pyarrow as pa
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.reading.catalog import Catalog
 from streamshard.reading.collector import Collector
-from streamshard.reading.columns import Column, read_column
+from streamshard.reading.columns import Column
 from streamshard.reading.fields import Field
+from streamshard.reading.plain import ColumnReader
 
 Held = dict[int, list[Column]]  # Decoded blocks, by number.
 
@@ -50,10 +52,14 @@ def load(
     numbers, local = blocks[starts], wanted - first_samples[blocks]
     collectors, lock = [Collector(len(wanted)) for _ in fields], threading.Lock()
     arrived: list[int] = []
+    read_columns, partial = (
+        ColumnReader(fields),
+        (counts < first_samples[numbers + 1] - first_samples[numbers]).tolist(),
+    )
+    places = dict(zip(numbers.tolist(), itertools.count()))
 
     def collect(number: int, columns: list[Column]) -> None:
-        place = int(numbers.searchsorted(number))
-        if counts[place] < first_samples[number + 1] - first_samples[number]:
+        if partial[place := places[number]]:
             chosen = local[starts[place] : starts[place] + counts[place]]
             columns = [column.take(chosen) for column in columns]
         with lock:
@@ -62,7 +68,7 @@ def load(
                 collector.add(column)
 
     def decode(number: int, block: pa.Array) -> None:
-        columns = [read_column(block, field) for field in fields]
+        columns = read_columns(block)
         if number in keep:
             held[number] = columns
         collect(number, columns)

@@ -26,6 +26,7 @@ from streamshard.reading.window import Window
 T = TypeVar("T")
 _Served = tuple[Iterator[T], tuple[int, int]]
 _LOADERS = 2
+_LARGER_THAN_A_BATCH = 8 << 20
 _SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
 _WINDOW_BYTES = 16 << 20
 _WHOLE_POOL_BYTES = 512 << 20
@@ -55,6 +56,9 @@ class Stream(Generic[T]):
         serve: Callable[[Window], Iterator[T]],
         tally: Tally,
     ) -> None:
+        # glibc gives freed memory back to the kernel, for the next batch to fault in again, until it has seen a larger
+        # block freed. This one is never touched.
+        np.empty(_LARGER_THAN_A_BATCH, np.uint8)
         self._loaders, self._maker, self._count = Background(_LOADERS), Background(1, linger=1), len(steps)
         order, lanes = epoch.lanes(steps, rank), {}
         self.loading = loading = set(order)

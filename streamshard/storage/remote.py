@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
@@ -54,6 +55,12 @@ class Remote:
     def fetch(self, name: str, start: int, end: int | None, count: Callable[[str], None] = lambda _: None) -> Piece:
         """A range, or with no `end` the whole file."""
         backend, started = self.backend, time.monotonic()
+        if backend.local:
+            # The policy costs as much as reading a cached block, so it waits for a first failure.
+            with contextlib.suppress(OSError):
+                found: Piece = backend.fetch(self.path(name), start, end, backend.files())
+                count("requests")
+                return found
         patience = min(max(_LEAST_PATIENCE, _STRAGGLER * self._usual), self.deadline / 4)
         work = functools.partial(backend.fetch, self.path(name), start, end)
         piece: Piece = self._run(work, name, patience, count)

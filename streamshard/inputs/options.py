@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streamshard.errors import SettingsError
-from streamshard.inputs import declared, protobuf_schema
+from streamshard.inputs import declared
 from streamshard.inputs.parts import Options
+from streamshard.inputs.protobuf import schema as protobuf_schema
 from streamshard.storage.store import Url
 
 

@@ -5,24 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.inputs import (
-    arrow,
-    csv,
-    folder,
-    huggingface,
-    jsonl,
-    mds,
-    npy,
-    npz,
-    parquet,
-    pickled,
-    protobuf,
-    text,
-    tfrecord,
-    webdataset,
-)
+from streamshard.inputs import arrow, folder, huggingface, parquet, pickled, text, webdataset
+from streamshard.inputs.csv import reader as csv
 from streamshard.inputs.files import File, head
+from streamshard.inputs.json import reader as jsonl
+from streamshard.inputs.mds import reader as mds
+from streamshard.inputs.numpy import npy, npz
 from streamshard.inputs.parts import FolderFormat, Format, Listing, Options
+from streamshard.inputs.protobuf import reader as protobuf
+from streamshard.inputs.tfrecord import reader as tfrecord
 
 # Where two could match, the earlier wins.
 _ALL: tuple[Format | FolderFormat, ...] = (

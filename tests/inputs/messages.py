@@ -6,7 +6,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 import streamshard as ss
-from streamshard.inputs.protobuf_schema import load
+from streamshard.inputs.protobuf.schema import load
 
 
 def compiled(folder, source):

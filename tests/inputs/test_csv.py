@@ -10,7 +10,7 @@ import pytest
 import streamshard as ss
 from streamshard import InputError
 from streamshard.format.summary import Summary
-from streamshard.inputs import csv_records
+from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.files import find
 from streamshard.inputs.parts import Options
 from streamshard.inputs.registry import format_of

@@ -8,8 +8,9 @@ import pytest
 
 from streamshard import InputError, SettingsError
 from streamshard.format.values import from_samples
-from streamshard.inputs import declared, jsonl
+from streamshard.inputs import declared
 from streamshard.inputs.files import find
+from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.parts import Options, Part, Request
 from tests.inputs.converting import converted, plain
 

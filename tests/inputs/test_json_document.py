@@ -4,8 +4,11 @@ import json
 import pytest
 
 from streamshard import InputError
-from streamshard.inputs import json_document, json_objects, jsonl, lines
+from streamshard.inputs import lines
 from streamshard.inputs.files import find
+from streamshard.inputs.json import document as json_document
+from streamshard.inputs.json import objects as json_objects
+from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.parts import Options
 from tests.inputs.converting import converted, damaged, plain
 from tests.inputs.reading import numbered, samples

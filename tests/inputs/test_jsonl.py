@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from streamshard import InputError
 from streamshard.format.values import from_samples
-from streamshard.inputs import json_objects
+from streamshard.inputs.json import objects as json_objects
 from tests.inputs.reading import numbered, samples
 
 

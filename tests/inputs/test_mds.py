@@ -18,8 +18,8 @@ import zstandard
 from PIL import Image
 
 import streamshard as ss
-from streamshard.inputs import mds
 from streamshard.inputs.files import find, relative
+from streamshard.inputs.mds import reader as mds
 from streamshard.inputs.parts import Options, Request
 from tests.inputs.media import converted, damaged
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from streamshard import InputError
-from streamshard.inputs import npy_arrays
+from streamshard.inputs.numpy import arrays as npy_arrays
 from tests.inputs.converting import converted, plain, refusals
 from tests.inputs.reading import numbered, samples
 

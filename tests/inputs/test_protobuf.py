@@ -12,10 +12,11 @@ from google.protobuf.message import DecodeError
 
 import streamshard as ss
 from streamshard.errors import SettingsError
-from streamshard.inputs import protobuf, protobuf_schema
 from streamshard.inputs.files import find
 from streamshard.inputs.options import read_options
 from streamshard.inputs.parts import Request
+from streamshard.inputs.protobuf import reader as protobuf
+from streamshard.inputs.protobuf import schema as protobuf_schema
 from tests.inputs.messages import as_dict, compiled, converted, delimited, framed, mutated, plain, varint
 
 NUMBERS = "double float int32 int64 uint32 uint64 sint32 sint64 fixed32 fixed64 sfixed32 sfixed64 bool"

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.inputs import tfrecord
+from streamshard.inputs.tfrecord import reader as tfrecord
 from tests.inputs.messages import checksum, compiled, converted, framed, mutated
 from tests.inputs.reading import samples
 

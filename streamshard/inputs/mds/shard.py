@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs.files import File
-from streamshard.inputs.mds_index import INDEX, Hashes, Shard
+from streamshard.inputs.mds.index import INDEX, Hashes, Shard
 
 _READ_BYTES = 16 << 20
 _SNAPPY_RATIO = 32  # More than it can reach.

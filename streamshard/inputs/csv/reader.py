@@ -16,9 +16,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from streamshard.errors import InputError
-from streamshard.inputs import csv_records, csv_values, lines
-from streamshard.inputs.csv_layout import Layout, layout_of, recognises
-from streamshard.inputs.csv_records import Block, Positions
+from streamshard.inputs import lines
+from streamshard.inputs.csv import records as csv_records
+from streamshard.inputs.csv import values as csv_values
+from streamshard.inputs.csv.layout import Layout, layout_of, recognises
+from streamshard.inputs.csv.records import Block, Positions
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.parts import CHUNK_BYTES, Chunk, Format, Options, Part, Request
 

@@ -17,11 +17,12 @@ from streamshard.format import summary
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.format.schema import concat
 from streamshard.format.values import from_samples
-from streamshard.inputs import declared, mds_index, records
+from streamshard.inputs import declared, records
 from streamshard.inputs.files import MAX_WHOLE_BYTES, opened
-from streamshard.inputs.mds_encodings import Decoder, TooManyKeys, decoder_of, flat, pieces
-from streamshard.inputs.mds_index import INDEX, Column, Shard
-from streamshard.inputs.mds_shard import Content
+from streamshard.inputs.mds import index as mds_index
+from streamshard.inputs.mds.encodings import Decoder, TooManyKeys, decoder_of, flat, pieces
+from streamshard.inputs.mds.index import INDEX, Column, Shard
+from streamshard.inputs.mds.shard import Content
 from streamshard.inputs.parts import Chunk, FolderFormat, Part, Request
 
 _MAX_COLUMNS_BYTES = 16 << 20

@@ -13,9 +13,9 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints, join_list, join_struct, spans
 from streamshard.format.schema import TypeConflict, concat, field_error
-from streamshard.inputs import protobuf_wire as wire
-from streamshard.inputs.protobuf_columns import MAX_COLUMNS, TooWide
-from streamshard.inputs.protobuf_wire import NONE, SIZED, Spans
+from streamshard.inputs.protobuf import wire
+from streamshard.inputs.protobuf.columns import MAX_COLUMNS, TooWide
+from streamshard.inputs.protobuf.wire import NONE, SIZED, Spans
 
 _BYTES, _FLOATS, _INTEGERS = 1, 2, 3
 

@@ -9,13 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from streamshard.errors import InputError
-from streamshard.inputs import protobuf_framing as framing
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
-from streamshard.inputs.protobuf_batches import CHECK, chunks, matching, no_match
-from streamshard.inputs.protobuf_columns import to_rows
-from streamshard.inputs.protobuf_framing import DELIMITED, SINGLE
-from streamshard.inputs.protobuf_schema import fields_of, route, width
+from streamshard.inputs.protobuf import framing
+from streamshard.inputs.protobuf.batches import CHECK, chunks, matching, no_match
+from streamshard.inputs.protobuf.columns import to_rows
+from streamshard.inputs.protobuf.framing import DELIMITED, SINGLE
+from streamshard.inputs.protobuf.schema import fields_of, route, width
 
 _CHOOSE = f"Pass --format {SINGLE} for one message to a file, or --format {DELIMITED} for a stream."
 

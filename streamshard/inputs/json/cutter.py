@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints
-from streamshard.inputs import json_marks
-from streamshard.inputs.json_marks import CLOSE_ARRAY, CLOSE_OBJECT, COMMA, OPEN_ARRAY, OPEN_OBJECT, Marks
+from streamshard.inputs.json import marks as json_marks
+from streamshard.inputs.json.marks import CLOSE_ARRAY, CLOSE_OBJECT, COMMA, OPEN_ARRAY, OPEN_OBJECT, Marks
 
 BLANK = b" \t\n\xef\xbb\xbf"  # Files joined with `cat` keep their byte-order marks.
 _FILLED = re.compile(b"[^%b]" % BLANK)

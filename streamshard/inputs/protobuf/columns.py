@@ -13,9 +13,9 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints, Path, join_list, join_struct
 from streamshard.format.schema import MAX_DEPTH, field_error, too_deep
-from streamshard.inputs import protobuf_wire as wire
-from streamshard.inputs.protobuf_schema import fields_of, is_recursive, is_repeated
-from streamshard.inputs.protobuf_wire import FIXED32, FIXED64, GROUP, NONE, SIZED, VARINT, Spans
+from streamshard.inputs.protobuf import wire
+from streamshard.inputs.protobuf.schema import fields_of, is_recursive, is_repeated
+from streamshard.inputs.protobuf.wire import FIXED32, FIXED64, GROUP, NONE, SIZED, VARINT, Spans
 
 MAX_COLUMNS = 10_000
 

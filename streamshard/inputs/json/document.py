@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints
-from streamshard.inputs import json_objects, lines
+from streamshard.inputs import lines
 from streamshard.inputs.files import opened
-from streamshard.inputs.json_cutter import BLANK, Cutter, wrapper_advice
+from streamshard.inputs.json import objects as json_objects
+from streamshard.inputs.json.cutter import BLANK, Cutter, wrapper_advice
 from streamshard.inputs.parts import Chunk, Part, Request
 
 WHOLE = "."  # As --records: each outermost object is a sample, whatever it looks like.

@@ -10,9 +10,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from streamshard.inputs import npy_arrays
 from streamshard.inputs.files import File, opened, seekable
-from streamshard.inputs.npy_arrays import Header
+from streamshard.inputs.numpy import arrays as npy_arrays
+from streamshard.inputs.numpy.arrays import Header
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _FIELD = "data"

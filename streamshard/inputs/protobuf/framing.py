@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from streamshard.errors import InputError
-from streamshard.inputs import protobuf_wire as wire
 from streamshard.inputs.files import File, Stream, opened
-from streamshard.inputs.protobuf_batches import MAX_RECORD_BYTES
-from streamshard.inputs.protobuf_columns import mismatch, wire_types
-from streamshard.inputs.protobuf_schema import fields_by_number
+from streamshard.inputs.protobuf import wire
+from streamshard.inputs.protobuf.batches import MAX_RECORD_BYTES
+from streamshard.inputs.protobuf.columns import mismatch, wire_types
+from streamshard.inputs.protobuf.schema import fields_by_number
 
 SINGLE, DELIMITED = "protobuf", "protobuf-delimited"
 _FIRST_BYTES, _MOST_BYTES = 4096, 1 << 20

@@ -12,11 +12,11 @@ from streamshard.errors import InputError
 from streamshard.format import summary
 from streamshard.format.schema import concat
 from streamshard.inputs import declared, records
-from streamshard.inputs import protobuf_wire as wire
 from streamshard.inputs.files import Stream
 from streamshard.inputs.parts import Chunk, Part, Request
-from streamshard.inputs.protobuf_columns import MAX_COLUMNS, TooWide
-from streamshard.inputs.protobuf_schema import fields_by_number
+from streamshard.inputs.protobuf import wire
+from streamshard.inputs.protobuf.columns import MAX_COLUMNS, TooWide
+from streamshard.inputs.protobuf.schema import fields_by_number
 
 MAX_RECORD_BYTES = 256 << 20
 CHECK = "Check --proto, --message, --records and --format, or write the file again."

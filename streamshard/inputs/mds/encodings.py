@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from streamshard.errors import InputError
 from streamshard.format.nested import SHAPE, VALUES, Ints, join_list, join_struct, offsets_of
 from streamshard.format.schema import concat
-from streamshard.inputs.mds_index import Column
+from streamshard.inputs.mds.index import Column
 
 Decoder = Callable[[pa.Array], "pa.Array | list[Any]"]
 

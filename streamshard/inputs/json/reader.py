@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from streamshard.inputs import json_document, json_objects, lines
+from streamshard.inputs import lines
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.json_cutter import BLANK
+from streamshard.inputs.json import document as json_document
+from streamshard.inputs.json import objects as json_objects
+from streamshard.inputs.json.cutter import BLANK
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _DOCUMENT = "document"

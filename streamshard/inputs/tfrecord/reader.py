@@ -13,12 +13,14 @@ import google_crc32c
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.inputs import protobuf, records, tfrecord_examples
+from streamshard.inputs import records
 from streamshard.inputs.files import File, Stream, opened
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
-from streamshard.inputs.protobuf_batches import MAX_RECORD_BYTES, batches, chunks, matching
-from streamshard.inputs.protobuf_columns import TooWide
-from streamshard.inputs.protobuf_schema import route, width
+from streamshard.inputs.protobuf import reader as protobuf
+from streamshard.inputs.protobuf.batches import MAX_RECORD_BYTES, batches, chunks, matching
+from streamshard.inputs.protobuf.columns import TooWide
+from streamshard.inputs.protobuf.schema import route, width
+from streamshard.inputs.tfrecord import examples as tfrecord_examples
 
 SURVEY_BYTES = 32 << 20
 _LEAST_SURVEY_BYTES = 32 << 10

@@ -15,9 +15,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError
-from streamshard.inputs import arrow_tables, npy_arrays, pickled
+from streamshard.inputs import arrow_tables, pickled
 from streamshard.inputs.files import File, seekable, spooled
-from streamshard.inputs.npy_arrays import Header
+from streamshard.inputs.numpy import arrays as npy_arrays
+from streamshard.inputs.numpy.arrays import Header
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)

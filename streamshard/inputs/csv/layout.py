@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from streamshard.errors import InputError
-from streamshard.inputs import csv_records, encoding, lines
-from streamshard.inputs.csv_records import Dialect
-from streamshard.inputs.csv_values import MISSING, Marks, number
+from streamshard.inputs import encoding, lines
+from streamshard.inputs.csv import records as csv_records
+from streamshard.inputs.csv.records import Dialect
+from streamshard.inputs.csv.values import MISSING, Marks, number
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.parts import Options, Request
 

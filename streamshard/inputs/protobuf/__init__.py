@@ -1,0 +1,1 @@
+"""Protobuf messages, with a schema or without."""

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,7 @@ from streamshard.format.nested import Ints, find, offsets_of, type_at
 NAME = "manifest.pb"
 MAGIC = b"SSHRDMAN"
 VERSION = 1
+_CHECKED_AT_ONCE = 256  # Shards.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Manifest:
     def stored_bytes(self) -> int:
         return sum(one.size for one in self.shards)
 
-    @property
+    @cached_property
     def raw_bytes(self) -> int:
         return int(self.blocks["raw_size"].sum(dtype=np.int64))
 
@@ -107,6 +108,7 @@ def decode(data: bytes, url: str) -> Manifest:
         if not message.version:
             raise ValueError("it has no format version")
         manifest = _from_message(message)
+        del message
         _check(manifest)
     except (DecodeError, ValueError, OverflowError, OSError, pa.ArrowException) as error:
         reason = f"the manifest is not valid: {error}. Restore it from a copy, or convert again."
@@ -117,15 +119,25 @@ def decode(data: bytes, url: str) -> Manifest:
 def _from_message(message: pb.Manifest) -> Manifest:
     indexing, made = message.indexing, message.tokenizer
     tokenizer = Tokenizing(made.name, made.field, made.eos if made.HasField("eos") else None, made.vocabulary)
-    return Manifest(
+    # The records of a billion samples take 94 MB, so the shards share one copy.
+    sizes = [len(one.blocks) // shard.RECORD.itemsize for one in message.shards]
+    blocks, shards = np.empty(sum(sizes), shard.RECORD), []
+    for one, own in zip(
+        map(shard.from_message, message.shards), np.split(blocks, np.cumsum(sizes, dtype=int)), strict=False
+    ):
+        own.view(np.uint8)[:] = one.blocks.view(np.uint8)
+        shards.append(replace(one, blocks=own))
+    manifest = Manifest(
         summary.from_message(message.summary),
         Indexing(indexing.length or None, indexing.length_scale or None, tuple(indexing.fields)),
-        tuple(map(shard.from_message, message.shards)),
+        tuple(shards),
         tokenizer if message.HasField("tokenizer") else None,
         tuple(message.ancestors),
         tuple(message.classes),
         tuple(message.appends),
     )
+    vars(manifest)["blocks"] = blocks
+    return manifest
 
 
 def _check(manifest: Manifest) -> None:
@@ -149,15 +161,20 @@ def _check(manifest: Manifest) -> None:
 
 
 def _check_blocks(manifest: Manifest) -> None:
-    counts, sizes, raw_sizes = (manifest.blocks[name].astype(np.int64) for name in ("count", "size", "raw_size"))
-    if not ((counts >= 1) & (counts <= block.MAX_SAMPLES) & block.possible_sizes(sizes, raw_sizes)).all():
-        raise ValueError("a block's size is out of range")
+    for first in range(0, len(manifest.shards), _CHECKED_AT_ONCE):
+        shards, bounds = manifest.shards[first : first + _CHECKED_AT_ONCE], manifest.first_blocks[first:]
+        blocks = manifest.blocks[bounds[0] : bounds[len(shards)]]
+        counts, sizes, raw_sizes = (blocks[name].astype(np.int64) for name in ("count", "size", "raw_size"))
+        if not ((counts >= 1) & (counts <= block.MAX_SAMPLES) & block.possible_sizes(sizes, raw_sizes)).all():
+            raise ValueError("a block's size is out of range")
+        longest = np.array([min(256**one.length_width - 1, MAX_LENGTH) for one in shards], np.int64)
+        most, sums = np.repeat(longest, np.diff(bounds[: len(shards) + 1])) * counts, blocks["length_sum"]
+        if np.where(most, sums > most, sums != counts).any():
+            raise ValueError("a block's lengths are out of range")
+    if manifest.blocks["length_sum"].sum(dtype=np.float64) > 2**62:
+        raise ValueError("its lengths are out of range")
     if manifest.samples != manifest.summary.samples:
         raise ValueError("its blocks do not add up to its samples")
-    longest = np.array([min(256**one.length_width - 1, MAX_LENGTH) for one in manifest.shards], np.int64)
-    most, sums = np.repeat(longest, np.diff(manifest.first_blocks)) * counts, manifest.blocks["length_sum"]
-    if np.where(most, sums > most, sums != counts).any() or sums.sum(dtype=np.float64) > 2**62:
-        raise ValueError("a block's lengths are out of range")
 
 
 def _check_shapes(manifest: Manifest) -> None:

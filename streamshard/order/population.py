@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.geometry import BOOKKEEPING
 from streamshard.order.members import Index, Members
 from streamshard.order.portions import Portion
 from streamshard.order.settings import Budget
@@ -23,7 +24,7 @@ class Population:
         total = sum(index.raw_bytes * portion.size // max(1, index.samples) for index, portion in pairs)
         self.sample_bytes = total // max(1, self.size)
         blocks = sum(len(index.first_samples) - 1 for index in indexes)
-        self.block_bytes = sum(index.raw_bytes for index in indexes) // max(1, blocks)
+        self.block_bytes = sum(index.raw_bytes + BOOKKEEPING * index.samples for index in indexes) // max(1, blocks)
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
         """Each sample's dataset, and its position there. An id of -1 stays so."""

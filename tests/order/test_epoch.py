@@ -109,6 +109,11 @@ def test_data_sorted_by_label_mixes_like_a_full_shuffle(token_lengths, world_siz
     assert np.mean([len({sample // 10_000 for sample in batch}) for batch in batches_of(epoch, 0, 2000)]) > 25
 
 
+def test_tiny_samples_mix_as_well():
+    epoch = Epoch(population_of(np.ones(8_000_000, np.int64), 4096, 4), Settings(), 0, Layout(1, (32,)))
+    assert np.mean([len({sample // 80_000 for sample in batch}) for batch in batches_of(epoch, 0, 50)]) > 25
+
+
 def test_large_samples_mix_well_and_fill_their_budget():
     images = Epoch(population_of(np.ones(100_000, np.int64), 10, 100_000), Settings(), 0, Layout(1, (32,)))
     assert np.mean([len({sample // 1000 for sample in batch}) for batch in batches_of(images, 0)]) > 24

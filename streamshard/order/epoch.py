@@ -20,7 +20,7 @@ from streamshard.order.rows import RowTape
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.order.tape import RunTape, Tape
 
-_FEW_POOLS = 512  # A change of layout can afford to open this many that are under way.
+_FEW_POOLS = 128  # A change of layout can afford to open this many that are under way.
 Lane = tuple[int, int]  # A group of ranks, and one of its lanes.
 
 

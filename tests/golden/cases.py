@@ -75,7 +75,7 @@ PLANS = {
     "bucketed": (3_000_000, 400, 600, Settings(3, bucket=True), [Layout(2, (32,) * 2), Layout(5, (8,) * 5)]),
     "budget": (1_000_000, 400, 600, Settings(4, bucket=True), [Layout(2, (0,) * 2, 4096), Layout(3, (0,) * 3, 2048)]),
     "packed": (1_000_000, 400, 600, Settings(5, pack=512), [Layout(2, (8,) * 2), Layout(3, (4,) * 3)]),
-    "huge budget": (3_000_000, 4, 100, Settings(6, bucket=True), [Layout(n, (0,) * n, 256) for n in (640, 480)]),
+    "huge budget": (3_000_000, 4, 100, Settings(6, bucket=True), [Layout(n, (0,) * n, 256, 3 << 20) for n in (64, 48)]),
 }
 
 

@@ -15,8 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.fresh import keep_to_one_core
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.workloads import WORKLOADS, Workload
+
+_CUT_SECONDS, _CUT_SHARE = 2, 0.25
 
 
 @dataclass(frozen=True)
@@ -24,14 +27,16 @@ class Timing:
     first_batch_seconds: float
     rate: float  # samples a second, after the first batch
     whole_rate: float  # samples a second, from opening the dataset
+    was_cut: bool = False  # If so, `whole_rate` supposes that the rest of the epoch comes at `rate`.
 
 
 def time_in_fresh_process(
-    contestant: str, workload: str, folder: Path | str, workers: int, whole: bool = True
+    contestant: str, workload: str, folder: Path | str, workers: int, whole: bool = True, cut: bool = False
 ) -> Timing:
-    """Unless `whole`, it stops at the first batch, and the rates are 0."""
+    """Unless `whole`, it stops at the first batch, and the rates are 0. With `cut`, a slow run stops early."""
     command = [sys.executable, "-m", "benchmarks.epoch", contestant, workload, str(folder), str(workers)]
     command += [] if whole else ["--first-batch"]
+    command += ["--cut"] if cut else []
     with tempfile.TemporaryDirectory() as scratch:  # Peers download into it, so every run starts cold.
         environment = os.environ | {"TMPDIR": scratch}
         finished = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
@@ -40,8 +45,9 @@ def time_in_fresh_process(
     return Timing(**json.loads(finished.stdout.splitlines()[-1]))
 
 
-def check_ids(ids: list[int], workload: Workload) -> None:
-    if not np.array_equal(np.sort(ids), np.arange(workload.samples)):
+def check_ids(ids: list[int], workload: Workload, was_cut: bool = False) -> None:
+    expected = np.intersect1d(ids, np.arange(workload.samples)) if was_cut else np.arange(workload.samples)
+    if not np.array_equal(np.sort(ids), expected):
         sys.exit(f"Expected {workload.samples} samples once each; got {len(ids)}, of which {len(set(ids))} differ.")
     if ids == sorted(ids):
         sys.exit("The epoch was not shuffled.")
@@ -63,6 +69,8 @@ def check_content(batch: dict[str, Any], workload: Workload) -> None:
 
 def _time(name: str, workload: Workload, folder: str, workers: int) -> Timing:
     contestant = CONTESTANTS[name]
+    if contestant.one_core:
+        keep_to_one_core()
     library = contestant.module()
     if "://" in folder:
         for client in ("boto3", "s3fs"):  # Loaders import these on first use, and imports are not timed.
@@ -79,15 +87,20 @@ def _time(name: str, workload: Workload, folder: str, workers: int) -> Timing:
         atexit._run_exitfuncs()
         os._exit(0)  # A peer's downloads would go on.
     ids = first["id"].tolist()
+    too_few, was_cut = _CUT_SHARE * workload.samples if "--cut" in sys.argv else 0, False
     for batch in batches:
         ids += batch["id"].tolist()
         # Stops the clock at the last batch: shutting workers down is not delivery.
         ended = time.perf_counter()
+        if was_cut := ended - started > _CUT_SECONDS and len(ids) < too_few:
+            break
 
-    check_ids(ids, workload)
+    check_ids(ids, workload, was_cut)
     check_content(first, workload)
     check_content(batch, workload)
-    return Timing(started - opened, (len(ids) - len(first["id"])) / (ended - started), len(ids) / (ended - opened))
+    rate = (len(ids) - len(first["id"])) / (ended - started)
+    seconds = ended - opened + (workload.samples - len(ids)) / rate
+    return Timing(started - opened, rate, workload.samples / seconds, was_cut)
 
 
 if __name__ == "__main__":

@@ -32,3 +32,9 @@ def write_into_page(name: str, text: str) -> None:
     if not found:
         sys.exit(f"{PAGE} has no place for this table. Add the lines {begin} and {end}.")
     PAGE.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}", encoding="utf-8")
+
+
+def rows_in_page(name: str) -> list[list[str]]:
+    """The cells of the page's table `name`, without its header."""
+    text = PAGE.read_text(encoding="utf-8").partition(f"<!-- begin {name} -->")[2].partition("<!-- end")[0]
+    return [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("|")][2:]

@@ -1,8 +1,6 @@
-"""The scale section: planning on the generated index of a billion samples, as one of 1,024 ranks."""
+"""The scale section: planning on the generated index of a billion samples, and what views add to it."""
 
-import json
 import re
-import subprocess
 import sys
 import time
 import zlib
@@ -12,9 +10,11 @@ import fsspec
 import numpy as np
 import pyarrow as pa
 
+import streamshard as ss
+from benchmarks import fresh
 from benchmarks.files import Files
 from benchmarks.report import markdown_table
-from streamshard.format import costs, manifest, shard, summary
+from streamshard.format import block, costs, manifest, shard, summary
 from streamshard.format.indexing import Indexing
 from streamshard.order import batches
 from streamshard.order.settings import Budget
@@ -30,10 +30,28 @@ _SETTINGS = {
 }
 # Block n has the lengths in row n of these, counted round and round.
 _LENGTHS = np.random.default_rng(0).lognormal(5.85, 0.9, (1009, SAMPLES)).clip(8, 8192).astype(np.int64)
+# Every shard has these 100 labels, scattered and of unequal shares.
+_LABELS = (np.random.default_rng(0).random(BLOCKS * SAMPLES) ** 2 * 100).astype(np.uint8)
+_LABEL_COLUMN = block.encode(pa.StructArray.from_arrays([pa.array(_LABELS)], ["value"]))
+_LENGTHS_START = BLOCKS * _BLOCK_BYTES + 8
+_LABELS_START = _LENGTHS_START + BLOCKS * _LENGTH_BYTES
+
+_VIEW_SHARDS = 200
+_VIEW_SAMPLES = _VIEW_SHARDS * BLOCKS * SAMPLES
+_VIEWS = {
+    "none": lambda opened, _: opened("whole"),
+    "`select`": lambda opened, _: opened("whole").select("tokens"),
+    "`where`, keeping 70%": lambda opened, _: opened("whole").where("label", "<", 50),
+    "`split` by sample, the 90%": lambda opened, _: opened("whole").split(0.1)[0],
+    "`split` by block, the 90%": lambda opened, _: opened("whole").split(0.1, by="block")[0],
+    "`balanced`, 100 classes": lambda opened, _: opened("whole").balanced("label"),
+    "`weighted`": lambda opened, weights: opened("whole").weighted(weights),
+    "`mix` of two halves, 70/30": lambda opened, _: ss.mix([opened("a"), opened("b")], weights=[0.7, 0.3]),
+}
 
 
 class Generated(fsspec.AbstractFileSystem):
-    """Serves the manifest and the costs from a folder, and makes up the lengths that are asked for."""
+    """Serves the manifest and the costs from a folder, and makes up the lengths and labels that are asked for."""
 
     protocol = "generated"
 
@@ -41,25 +59,29 @@ class Generated(fsspec.AbstractFileSystem):
         file = Path(self._strip_protocol(path))
         if not file.name.startswith("shard-"):
             return file.read_bytes()
-        first, last = ((offset - BLOCKS * _BLOCK_BYTES - 8) // _LENGTH_BYTES for offset in (start, end))
+        if start == _LABELS_START:
+            return _LABEL_COLUMN.frame
+        first, last = ((offset - _LENGTHS_START) // _LENGTH_BYTES for offset in (start, end))
         rows = _LENGTHS[(int(file.name[6:38], 16) * BLOCKS + np.arange(first, last)) % len(_LENGTHS)].astype("<u2")
         return b"".join(row.tobytes() + zlib.crc32(row).to_bytes(4, "little") for row in rows)
 
 
-def _generate(folder: Path) -> None:
-    patterns = np.arange(SHARDS * BLOCKS) % len(_LENGTHS)
+def _generate(folder: Path, numbers: range) -> None:
+    patterns = np.add.outer(np.multiply(numbers, BLOCKS), np.arange(BLOCKS)).ravel() % len(_LENGTHS)
     records = np.zeros(len(patterns), shard.RECORD)
     records["count"], records["size"], records["raw_size"] = SAMPLES, _BLOCK_BYTES, SAMPLES << 10
     records["length_sum"] = _LENGTHS.sum(1)[patterns]
-    end = BLOCKS * _BLOCK_BYTES + 8
-    size = end + BLOCKS * (_LENGTH_BYTES + 24) + 1000
+    labels = shard.Column(_LABELS_START, len(_LABEL_COLUMN.frame), _LABEL_COLUMN.raw_size, _LABEL_COLUMN.checksum)
+    size = _LABELS_START + labels.size + BLOCKS * 24 + 1000
     shards = [
-        shard.Shard(f"shard-{n:032x}.zst", size, own, end, 2, ()) for n, own in enumerate(np.split(records, SHARDS))
+        shard.Shard(f"shard-{n:032x}.zst", size, own, _LENGTHS_START, 2, (labels,))
+        for n, own in zip(numbers, np.split(records, len(numbers)), strict=True)
     ]
     samples = len(records) * SAMPLES
     tokens = summary.FieldSummary(samples, (int(_LENGTHS.min()),), (int(_LENGTHS.max()),))
-    about = summary.Summary(samples, pa.struct([("tokens", pa.list_(pa.int64()))]), {("tokens",): tokens})
-    contents = manifest.Manifest(about, Indexing("tokens"), tuple(shards))
+    fields = pa.struct([("tokens", pa.list_(pa.int64())), ("label", pa.int64())])
+    about = summary.Summary(samples, fields, {("tokens",): tokens, ("label",): summary.FieldSummary(samples, (), ())})
+    contents = manifest.Manifest(about, Indexing("tokens", fields=("label",)), tuple(shards))
     name, sums = costs.name_of(contents, _BUDGET.max_tokens, 0), batches.costs(_LENGTHS, _BUDGET).sum(1)[patterns]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(costs.encode(name, sums, int(_LENGTHS.min()), int(_LENGTHS.max())))
@@ -71,11 +93,11 @@ def _memory(name: str) -> float:
 
 
 def _measure(folder: str, options: dict, state: dict | None) -> dict:
-    from streamshard import Dataset, open
+    from streamshard import Dataset
 
     fsspec.register_implementation("generated", Generated)
     imports, began = _memory("VmRSS"), time.perf_counter()
-    source = open(f"generated://{folder}")
+    source = ss.open(f"generated://{folder}")
     dataset = Dataset(source, rank=500, world_size=768 if state else 1024, **options)
     if state:
         dataset.load_state_dict(state)
@@ -93,24 +115,44 @@ def _measure(folder: str, options: dict, state: dict | None) -> dict:
     }
 
 
-def _in_fresh_process(folder: Path, options: dict, state: dict | None) -> dict:
-    command = [sys.executable, "-m", "benchmarks.scale", json.dumps([str(folder), options, state])]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
+def _measure_view(folder: str, title: str) -> tuple[float, float]:
+    from streamshard import Dataset
+
+    fsspec.register_implementation("generated", Generated)
+    weights = np.random.default_rng(0).random(_VIEW_SAMPLES, np.float32)
+    imports, began = _memory("VmRSS"), time.perf_counter()
+    view = _VIEWS[title](lambda name: ss.open(f"generated://{folder}/{name}"), weights)
+    dataset = Dataset(view, batch_size=32, rank=500, world_size=1024)
+    if not len(dataset) or min(dataset.ids(0)) < 0:
+        sys.exit("The first batch has no samples.")
+    return time.perf_counter() - began, _memory("VmHWM") - imports
 
 
 def scale_table(files: Files) -> str:
     folder = files.root / "billion"
-    _generate(folder)
+    _generate(folder, range(SHARDS))
     rows = []
     for title, options in _SETTINGS.items():
-        start = _in_fresh_process(folder, options, None)
-        runs = (start, _in_fresh_process(folder, options, start["state"]))
-        rows.append(
-            [title, *(f"{r['seconds']:.1f} s, {r['memory']:.0f} MiB, {r['requests']:,} requests" for r in runs)]
-        )
+        start = fresh.call(_measure, folder, options, None)
+        resume = fresh.call(_measure, folder, options, start["state"])
+        cells = [f"{r['seconds']:.1f} s, {r['memory']:.0f} MiB, {r['requests']:,} requests" for r in (start, resume)]
+        met = start["seconds"] < 5 and start["memory"] < 500 and resume["seconds"] < 30
+        rows.append([title, *cells, "met" if met else "**missed**"])
     caption = f"{SHARDS * BLOCKS * SAMPLES:,} samples in {SHARDS:,} shards. Memory is the peak beyond imports."
-    return f"{caption}\n\n{markdown_table(['settings', 'start on 1,024 ranks', 'resume on 768 ranks'], rows)}"
+    header = ["settings", "start on 1,024 ranks", "resume on 768 ranks", "verdict"]
+    return f"{caption}\n\n{markdown_table(header, rows)}"
 
 
-if __name__ == "__main__":
-    print(json.dumps(_measure(*json.loads(sys.argv[1]))))
+def view_costs_table(files: Files) -> str:
+    folder, numbers = files.root / "view-costs", range(_VIEW_SHARDS)
+    for name, shards in (("whole", numbers), ("a", numbers[::2]), ("b", numbers[1::2])):
+        _generate(folder / name, shards)
+    results = {title: fresh.call(_measure_view, folder, title) for title in _VIEWS}
+    rows = []
+    for title, (seconds, memory) in results.items():
+        more_seconds, more_memory = np.subtract((seconds, memory), results["none"]).clip(0) / _VIEW_SAMPLES
+        rows.append(
+            [title, f"{seconds:.2f}", f"{memory:,.0f}", f"{more_seconds * 1e9:.0f}", f"{more_memory * 2**20:.1f}"]
+        )
+    header = ["view", "seconds", "peak, MiB", "added ns a sample", "added bytes a sample"]
+    return f"{_VIEW_SAMPLES:,} samples in {_VIEW_SHARDS} shards.\n\n{markdown_table(header, rows)}"

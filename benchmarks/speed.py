@@ -2,55 +2,98 @@
 
 import sys
 from collections import defaultdict
+from dataclasses import dataclass
 from statistics import median
 
+from benchmarks import fresh
 from benchmarks.epoch import Timing, time_in_fresh_process
 from benchmarks.files import Files, size_on_disk, warm_page_cache
+from benchmarks.limit import limit_rate
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import markdown_table
 from benchmarks.workloads import Workload
 
-Timings = dict[tuple[str, int], list[Timing]]
+LIMIT = "the limit, one core"
+Run = tuple[str, int]  # a contestant and its workers
 
 
-def speed_table(workload: Workload, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> str:
+@dataclass(frozen=True)
+class Speeds:
+    timings: dict[Run, list[Timing]]
+    limit: float
+    sizes: dict[str, int]
+
+    def median(self, run: Run, measure: str = "rate") -> float:
+        return median(getattr(timing, measure) for timing in self.timings[run])
+
+    def runs(self, name: str) -> list[Run]:
+        return [run for run in self.timings if run[0] == name]
+
+    def best(self, name: str, measure: str = "rate") -> float:
+        return max(self.median(run, measure) for run in self.runs(name))
+
+    def fastest_peer(self, measure: str = "rate") -> str | None:
+        peers = [name for name in self.sizes if CONTESTANTS[name].is_peer]
+        return max(peers, key=lambda name: self.best(name, measure), default=None)
+
+
+def measure_speeds(workload: Workload, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> Speeds:
     folders = {name: files.folder(CONTESTANTS[name], workload) for name in names}
+    sizes = {name: size_on_disk(folder) for name, folder in folders.items()}
+    own = files.folder(CONTESTANTS["streamshard"], workload)
     runs = [(name, workers) for workers in worker_counts for name in names]
-    timings: Timings = defaultdict(list)
+    runs = [run for run in runs if not (CONTESTANTS[run[0]].one_core and run[1])]
+    timings: dict[Run, list[Timing]] = defaultdict(list)
+    limits = []
     for number in range(rounds):
         # Each round starts one run later, so that no loader always goes first.
         shift = number % len(runs)
         for name, workers in runs[shift:] + runs[:shift]:
             warm_page_cache(folders[name])
-            timing = time_in_fresh_process(name, workload.name, folders[name], workers)
+            timing = time_in_fresh_process(name, workload.name, folders[name], workers, cut=CONTESTANTS[name].is_peer)
             timings[name, workers].append(timing)
             print(
                 f"{workload.name}, round {number + 1}: {name}, {workers} workers, {timing.rate:,.0f}/s", file=sys.stderr
             )
+        warm_page_cache(own)
+        limits.append(fresh.call(limit_rate, own))
+        speeds = Speeds(dict(timings), median(limits), sizes)
+        runs = [run for run in runs if _is_contender(run, speeds, workload)]
+    return speeds
 
-    def medians(name: str, measure: str) -> list[float]:
-        return [median(getattr(timing, measure) for timing in timings[name, workers]) for workers in worker_counts]
 
-    def ratio(name: str, measure: str) -> str:
-        peers = [max(medians(peer, measure)) for peer in names if CONTESTANTS[peer].is_peer]
-        return f"{max(medians(name, measure)) / max(peers):.2f}" if peers else "-"
+def _is_contender(run: Run, speeds: Speeds, workload: Workload) -> bool:
+    """Whether a run could decide a ratio, and so is worth another round."""
+    name = run[0]
+    if not CONTESTANTS[name].is_peer:
+        return True
+    has_own_target = (name, workload.name) == ("grain", "blobs")
+    return 2 * speeds.median(run) >= speeds.best(name if has_own_target else speeds.fastest_peer() or name)
 
-    def rates(name: str, measure: str) -> str:
-        return " / ".join(f"{rate / 1000:,.1f}" for rate in medians(name, measure))
+
+def speed_table(workload: Workload, speeds: Speeds) -> str:
+    rounds = max(map(len, speeds.timings.values()))
+
+    def ratio(rate: float, measure: str) -> str:
+        peer = speeds.fastest_peer(measure)
+        return f"{rate / speeds.best(peer, measure):.2f}" if peer else "-"
+
+    def rate(run: Run, measure: str) -> str:
+        timings = speeds.timings[run]
+        marks = "†" * any(timing.was_cut for timing in timings) + "‡" * (len(timings) < rounds)
+        return f"{speeds.median(run, measure) / 1000:,.1f}{marks}"
+
+    def row(name: str) -> list[str]:
+        cells, runs = [CONTESTANTS[name].title], speeds.runs(name)
+        for measure in ("rate", "whole_rate"):
+            cells += [" / ".join(rate(run, measure) for run in runs), ratio(speeds.best(name, measure), measure)]
+        firsts = " / ".join(f"{speeds.median(run, 'first_batch_seconds') * 1000:,.0f}" for run in runs)
+        return [*cells, firsts, f"{speeds.sizes[name] / 1e6:,.0f}"]
 
     header = ["loader", "after the first batch", "ratio", "whole epoch", "ratio", "first batch, ms", "on disk, MB"]
-    rows = [
-        [
-            CONTESTANTS[name].title,
-            rates(name, "rate"),
-            ratio(name, "rate"),
-            rates(name, "whole_rate"),
-            ratio(name, "whole_rate"),
-            " / ".join(f"{seconds * 1000:,.0f}" for seconds in medians(name, "first_batch_seconds")),
-            f"{size_on_disk(folders[name]) / 1e6:,.0f}",
-        ]
-        for name in names
-    ]
-    counts = " / ".join(map(str, worker_counts))
+    rows = [row(name) for name in speeds.sizes if speeds.runs(name)]
+    limit = f"{speeds.limit / 1000:,.1f}"
+    rows.append([LIMIT, limit, ratio(speeds.limit, "rate"), limit, ratio(speeds.limit, "whole_rate"), "-", "-"])
+    counts = " / ".join(dict.fromkeys(str(workers) for _, workers in speeds.timings))
     caption = f"Thousands of samples a second on {workload.name}, with {counts} workers. Rounds: {rounds}."
     return f"{caption}\n\n{markdown_table(header, rows)}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,11 @@ def _tokens(random: np.random.Generator, count: int) -> dict[str, Any]:
     return {"tokens": pa.ListArray.from_arrays(offsets, values)}
 
 
+@cache
+def _same_tokens(count: int) -> dict[str, Any]:
+    return _tokens(np.random.default_rng(0), count)
+
+
 def _vectors(random: np.random.Generator, count: int) -> dict[str, Any]:
     return {"x": pa.FixedSizeListArray.from_arrays(random.standard_normal(count * 153, np.float32), 153)}
 
@@ -71,3 +77,6 @@ WORKLOADS = {
         Workload("clips", 12_000, "data", _clips, table_rows=100),
     ]
 }
+# Other amounts of tokens, for the targets. The tenfold repeats one table, as drawing takes longer than writing.
+FEW_TOKENS = Workload("few-tokens", 30_000, "tokens", _tokens, table_rows=2_000)
+TENFOLD_TOKENS = Workload("tenfold-tokens", 2_000_000, "tokens", lambda _, rows: _same_tokens(rows), table_rows=2_000)

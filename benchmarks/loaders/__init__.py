@@ -19,6 +19,7 @@ class Contestant:
     library: str
     options: dict[str, Any] = field(default_factory=dict)
     only: str | None = None
+    one_core: bool = False
 
     @property
     def is_peer(self) -> bool:
@@ -32,8 +33,15 @@ class Contestant:
 CONTESTANTS = {
     "streamshard": Contestant("streamshard", "streamshard"),
     "streamshard-bucketed": Contestant("streamshard, bucketed", "streamshard", {"bucket": True}, only="tokens"),
+    "streamshard-one-core": Contestant(
+        "streamshard, bucketed, one core", "streamshard", {"bucket": True}, only="tokens", one_core=True
+    ),
     "litdata": Contestant("LitData", "litdata"),
     "litdata-tuned": Contestant("LitData, tuned", "litdata", {"batch_decode": "all", "item_shuffle_window": 0}),
     "huggingface": Contestant("Hugging Face Datasets", "huggingface"),
     "mosaic": Contestant("Mosaic Streaming", "mosaic"),
+    "grain": Contestant("Grain", "grain"),
+    "webdataset": Contestant("WebDataset", "webdataset"),
 }
+# These are written for their size on disk, and never read.
+COMPRESSED = [Contestant("LitData with zstd", "litdata_zstd"), Contestant("Mosaic Streaming with zstd", "mosaic_zstd")]

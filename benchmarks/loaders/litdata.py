@@ -15,9 +15,9 @@ from benchmarks.handover import collate, to_tensors
 from benchmarks.workloads import BATCH_SIZE, Workload
 
 
-def write(workload: Workload, folder: Path) -> None:
+def write(workload: Workload, folder: Path, compression: str | None = None) -> None:
     folder.mkdir()
-    chunks = Cache(str(folder), chunk_bytes="64MB")
+    chunks = Cache(str(folder), chunk_bytes="64MB", compression=compression)
     for table in workload.tables():
         for sample_id, label, value in zip(table["id"], table["label"], table[workload.field], strict=True):
             large = value.as_py() if pa.types.is_binary(value.type) else value.values.to_numpy()

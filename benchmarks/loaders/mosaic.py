@@ -23,9 +23,9 @@ from streaming import MDSWriter, StreamingDataset  # noqa: E402
 _ENCODINGS = {"tokens": "ndarray:uint16", "x": "ndarray:float32:153", "data": "bytes"}
 
 
-def write(workload: Workload, folder: Path) -> None:
+def write(workload: Workload, folder: Path, compression: str | None = None) -> None:
     columns = {"id": "int", "label": "int", workload.field: _ENCODINGS[workload.field]}
-    with MDSWriter(out=str(folder), columns=columns) as writer:
+    with MDSWriter(out=str(folder), columns=columns, compression=compression) as writer:
         for table in workload.tables():
             for sample_id, label, value in zip(table["id"], table["label"], table[workload.field], strict=True):
                 large = value.as_py() if pa.types.is_binary(value.type) else value.values.to_numpy()

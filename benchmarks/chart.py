@@ -1,0 +1,36 @@
+"""The chart of the speed tables. It is drawn from the page, so the two agree even after a partial run."""
+
+import re
+
+from matplotlib.figure import Figure
+
+from benchmarks.report import PAGE, rows_in_page
+from benchmarks.speed import LIMIT
+
+_OURS, _PEER, _LIMIT = "#1f6fb2", "#8c8c8c", "#d9a441"
+
+
+def draw_chart(workloads: list[str]) -> None:
+    tables = {name: rows for name in workloads if (rows := rows_in_page(name))}
+    heights = [len(rows) + 1 for rows in tables.values()]
+    figure = Figure(figsize=(8, 0.6 + 0.25 * sum(heights)), layout="constrained")
+    panels = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (name, rows) in zip(panels, tables.items(), strict=True):
+        bars = sorted((_best(row[1]), _best(row[3]), row[0]) for row in rows)
+        rates, whole_rates, titles = zip(*bars, strict=True)
+        colours = [_LIMIT if one == LIMIT else _OURS if one.startswith("streamshard") else _PEER for one in titles]
+        drawn = axes.barh(titles, rates, color=colours, alpha=0.45)
+        axes.barh(titles, whole_rates, color=colours, height=0.4)
+        labels = [f"{rate:,g}" + f" ({whole:,g})" * (title != LIMIT) for rate, whole, title in bars]
+        axes.bar_label(drawn, labels, padding=3, fontsize=8)
+        axes.set_title(name, loc="left", fontsize=10, fontweight="bold")
+        axes.set(xticks=[], xlim=(0, 1.2 * max(rates)))
+        axes.tick_params(length=0, labelsize=9)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    title = "Thousands of samples a second, at each loader's best worker count"
+    figure.suptitle(f"{title}\nWide bars: after the first batch. Narrow bars and brackets: whole epoch.", fontsize=10)
+    figure.savefig(PAGE.with_name("speed.png"), dpi=100)
+
+
+def _best(cell: str) -> float:
+    return max(map(float, re.findall(r"[\d.]+", cell.replace(",", ""))))

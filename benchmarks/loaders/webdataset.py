@@ -1,0 +1,36 @@
+"""WebDataset: uncompressed tar shards with one member for each sample, batched in the workers."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import webdataset
+from torch.utils.data import DataLoader
+
+from benchmarks.handover import collate, to_tensors
+from benchmarks.records import decode, encoded
+from benchmarks.workloads import BATCH_SIZE, Workload
+
+_SHARDS = 8
+
+
+def write(workload: Workload, folder: Path) -> None:
+    folder.mkdir()
+    # A whole number as mtime spares each member an extended header.
+    options = {"maxcount": workload.samples // _SHARDS, "verbose": 0, "encoder": False, "mtime": 1}
+    with webdataset.ShardWriter(str(folder / "%03d.tar"), **options) as writer:
+        for number, record in enumerate(encoded(workload)):
+            writer.write({"__key__": str(number), "bin": record})
+
+
+def batches(workload: Workload, folder: str, workers: int) -> Iterable[dict[str, Any]]:
+    shards = sorted(map(str, Path(folder).glob("*.tar")))
+    samples = webdataset.WebDataset(shards, shardshuffle=_SHARDS).shuffle(1000)
+    dataset = samples.map(lambda sample: decode(workload.field, sample["bin"])).batched(BATCH_SIZE, _collate)
+    return map(to_tensors, DataLoader(dataset, batch_size=None, num_workers=workers, collate_fn=lambda batch: batch))
+
+
+def _collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    for sample in samples:
+        sample.pop("__key__", None)
+    return collate(samples)

@@ -12,6 +12,7 @@ import zstandard
 
 from streamshard.errors import CorruptDataError, InputError, StreamshardError
 from streamshard.format.ipc import check_stream
+from streamshard.format.nested import batch_of
 
 MAX_RAW_SIZE = 2**31 - 1
 MAX_SAMPLES = 4096
@@ -52,7 +53,7 @@ def possible_sizes(size: Any, raw_size: Any) -> Any:
 
 
 def encode(rows: pa.Array) -> Block:
-    batch = pa.RecordBatch.from_struct_array(rows)
+    batch = batch_of(rows)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as stream:
         stream.write_batch(batch)

@@ -74,6 +74,11 @@ def join_struct(children: Mapping[str, pa.Array], size: int, mask: pa.Array | No
     return pa.array([None if null else {} for null in nulls], pa.struct([]))
 
 
+def batch_of(rows: pa.Array) -> pa.RecordBatch:
+    """A struct's fields as columns. pyarrow 18 leaves them too long if `rows` is the start of a longer array."""
+    return pa.RecordBatch.from_struct_array(rows).slice(0, len(rows))
+
+
 def children_of(array: pa.Array) -> dict[str, pa.Array]:
     """A struct's fields, null wherever the struct is."""
     return {field.name: child for field, child in zip(array.type, array.flatten(), strict=True)}

@@ -23,6 +23,7 @@ from streamshard.format.nested import (
     SHAPE,
     VALUES,
     Path,
+    batch_of,
     children_of,
     has_items,
     is_number,
@@ -55,7 +56,7 @@ def from_samples(samples: Sequence[Mapping[str, Any]]) -> pa.Table:
         rows = convert(len(samples))
     except InputError as error:
         raise with_row(error, len(samples), convert) from None
-    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(rows)])
+    return pa.Table.from_batches([batch_of(rows)])
 
 
 def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:

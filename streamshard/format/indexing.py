@@ -92,7 +92,9 @@ def _field(rows: pa.Array, name: str, role: str, required: bool) -> pa.Array:
     if required and array.null_count:
         row = pc.index(array.is_null(), True).as_py()
         others = [key for key, child in children_of(rows[row : row + 1]).items() if not child.null_count]
-        reason = f'the {role} field "{name}" is missing. The sample has: {", ".join(others) or "no field"}.'
+        # A null and an absent field look alike in a table.
+        reason = f'the {role} field "{name}" is missing or null, but every sample needs it.'
+        reason += f" The sample has: {', '.join(others)}." if others else ""
         raise InputError(reason, field=name, row=row)
     if is_tensor(array.type) and _sizes(array) is None:
         # Arrays without axes, such as torch.tensor(3), count as numbers.

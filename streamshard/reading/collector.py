@@ -12,6 +12,8 @@ from streamshard.format.nested import offsets_of
 from streamshard.reading.chunks import CHUNK
 from streamshard.reading.columns import Blobs, Column, Dense, Objects, Ragged
 
+_LARGEST_GUESS = 512 << 20  # Bytes. From a block of one huge sample, it would be more than the kernel lends.
+
 
 class Collector:
     """Copies each block's numbers into place as the block arrives, so that its memory serves the next block.
@@ -40,7 +42,8 @@ class Collector:
         else:
             self._rest.append(column.shapes)
             # Pages that are never written cost nothing, so the guess is generous.
-            self._append(column.flat, 2 * len(column.flat) * self._rows // len(column.shapes))
+            guess = 2 * len(column.flat) * self._rows // len(column.shapes)
+            self._append(column.flat, min(guess, _LARGEST_GUESS // column.flat.itemsize))
 
     def column(self) -> Column:
         if self._flat is None:
@@ -57,7 +60,7 @@ class Collector:
     def _append(self, values: NDArray[Any], expected: int) -> None:
         flat, end = self._flat, self._size + len(values)
         if flat is None:
-            flat = np.empty(expected, values.dtype)
+            flat = np.empty(max(end, expected), values.dtype)
         elif end > len(flat) or not np.can_cast(values.dtype, flat.dtype):
             room = len(flat) if end <= len(flat) else max(2 * end, expected)
             old, flat = flat, np.empty(room, np.promote_types(flat.dtype, values.dtype))

@@ -97,6 +97,7 @@ def batch_dtype(dtype: np.dtype[Any], parsed: bool, pad: float) -> np.dtype[Any]
     if dtype.kind in "fc":
         return np.dtype(np.float32) if parsed and dtype == np.float64 else dtype
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if not float(pad).is_integer() or (dtype == np.uint64 and pad < 0):
+    widest = np.iinfo(np.uint64 if dtype == np.uint64 else np.int64)
+    if not (widest.min <= pad <= widest.max and float(pad).is_integer()):
         raise SettingsError(f"pad={pad} does not fit a field of {dtype}. Give pad as a dict, with a value by field.")
     return np.dtype(np.int64) if dtype in (np.uint16, np.uint32) or not low <= pad <= high else dtype

@@ -16,11 +16,13 @@ from streamshard.format.summary import FieldSummary, Summary
 from streamshard.order.packing import Pieces
 from streamshard.reading.chunks import CHUNK, copied
 from streamshard.reading.columns import Column, Dense, Ragged
-from streamshard.reading.delivery import Packing, Padding
+from streamshard.reading.delivery import Delivery, Packing, Padding
 from streamshard.reading.fields import Field, batch_dtype
 from streamshard.reading.gathers import Arrays, Picks
 
-KEYS = ("position_ids", "segment_ids")
+
+def added_keys(packing: Packing) -> tuple[str, ...]:
+    return f"{packing.names[0]}_lengths", "position_ids", "segment_ids"
 
 
 def packing_of(width: int, fields: Sequence[Field], summary: Summary, length_field: str | None) -> Packing:
@@ -99,7 +101,7 @@ class Rows:
                 padded[np.arange(shape[1]) < used[:, None]] = values
                 yield padded
 
-    def finish(self, keys: Mapping[str, Iterator[Any]], pad: Padding) -> dict[str, Iterator[Any]]:
+    def finish(self, keys: Mapping[str, Iterator[Any]], delivery: Delivery) -> dict[str, Iterator[Any]]:
         """The keys that have a value for each piece, by row, and the keys that packing adds."""
         result: dict[str, Iterator[Any]] = {}
         for name, batches in keys.items():
@@ -107,7 +109,9 @@ class Rows:
                 result[name] = map(np.full, self._counts.tolist(), map(np.all, batches))
             else:
                 added = name.rpartition("_")[0] in keys and name.endswith(("_lengths", "_shapes", "_valid"))
-                result[name] = self._by_piece(batches, -1 if name in ("_id", "_source") else 0 if added else pad[name])
+                result[name] = self._by_piece(
+                    batches, -1 if name in delivery.ids else 0 if added else delivery.pad[name]
+                )
         split, lengths, wide = self._picks.split, self.pieces.lengths, np.dtype(np.int64)
         result[f"{self._packing.names[0]}_lengths"] = self._by_piece(split(lengths), 0)
         result["position_ids"] = self.along(self._positions(), wide, 0)

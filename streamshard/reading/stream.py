@@ -19,7 +19,7 @@ from streamshard.reading.background import Background, made_ahead
 from streamshard.reading.delivery import Delivery
 from streamshard.reading.fields import LARGE_SAMPLE
 from streamshard.reading.gathers import Picks
-from streamshard.reading.samples import Held, Samples, load
+from streamshard.reading.samples import Held, load
 from streamshard.reading.source import Source
 from streamshard.reading.window import Window
 
@@ -116,11 +116,11 @@ def _windows(source: Source, epoch: Epoch, rank: int, steps: range, lane: Lane, 
 def _load_window(source: Source, epoch: Epoch, share: Share, delivery: Delivery, held: Held, keep: set[int]) -> Window:
     samples, rows = load(source.catalog, source.fields, share.ids, held, keep)
     if (lost := rows < 0).any():
-        spare = int(share.ids[rows.argmax()])
-        if lost.all():
-            spare, samples = _any_whole_sample(source, epoch)
-        share, kept = share.without(lost, spare)
-        rows = np.where(lost, max(0, rows.max()), rows)[kept]
+        emptied = np.logical_and.reduceat(lost, offsets_of(share.sizes)[:-1]).any()
+        share, kept = share.without(lost, _any_whole_sample(source, epoch) if emptied else -1)
+        rows = rows[kept]
+        if emptied:
+            samples, rows = load(source.catalog, source.fields, share.ids, held, keep)
     marks: dict[str, Any] = {}
     if delivery.ids:
         sources, ids = epoch.plan.tape.population.locate(share.ids)
@@ -130,14 +130,15 @@ def _load_window(source: Source, epoch: Epoch, share: Share, delivery: Delivery,
     return Window(share.steps, samples, Picks(rows, offsets_of(share.sizes)), marks, share.pieces, delivery)
 
 
-def _any_whole_sample(source: Source, epoch: Epoch) -> tuple[int, Samples]:
+def _any_whole_sample(source: Source, epoch: Epoch) -> int:
+    """The same one throughout an epoch, so that filler depends neither on timing nor on where a run was resumed."""
     tape = epoch.whole_tape
     for position in spread(0, min(tape.size, _SEARCHED)).tolist():
         position = position * tape.size // min(tape.size, _SEARCHED)
         ids = tape.read(position, position + 1)
-        samples, rows = load(source.catalog, source.fields, ids, {}, ())
+        _, rows = load(source.catalog, source.fields, ids, {}, ())
         if rows[0] >= 0:
-            return int(ids[0]), samples
+            return int(ids[0])
     raise CorruptDataError(f"Next to nothing in {source!r} can be read. Run streamshard verify on it.")
 
 

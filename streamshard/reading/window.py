@@ -44,7 +44,7 @@ class Window:
         keys |= {name: self.picks.split(values) for name, values in self.marks.items()}
         if packing:
             rows = self.rows()
-            keys = rows.columns(along, pad) | rows.finish(keys, pad)
+            keys = rows.columns(along, pad) | rows.finish(keys, self.delivery)
         values = [one if name in lists else map(convert, one) for name, one in keys.items()]
         each = zip(*values, strict=True) if values else itertools.repeat((), len(self.steps))
         return map(dict, map(zip, itertools.repeat(tuple(keys)), each))

@@ -36,8 +36,12 @@ def collate_step(step: Window, transform: Callable[[Any], Any]) -> Batch:
         flat, pad = np.concatenate([_as_numpy(value) for value in values]), padding[name]
         keys[name] = rows.along([flat], batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad), pad)
     rest = _collate(others, fields, padding) | dict(step.marks)
-    keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, padding)
-    return {name: next(values) for name, values in keys.items()}
+    keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, step.delivery)
+    batch = {name: next(values) for name, values in keys.items()}
+    # numpy has no bfloat16, so these were packed as float32.
+    before = rest | {name: values[0] for name, values in pieces.items()}
+    narrow = [name for name, value in before.items() if getattr(value, "dtype", None) is torch.bfloat16]
+    return batch | {name: torch.from_numpy(batch[name]).bfloat16() for name in narrow}
 
 
 def _as_numpy(value: Any) -> Any:
@@ -63,9 +67,15 @@ def _collate_field(name: str, values: list[Any], stored: Field | None, pad: floa
     # lengths, so that the keys do not depend on the batch.
     dense = not arrays[0].ndim or (stored is not None and all(array.shape == stored.shape for array in arrays))
     nullable = len(present) < len(values) or (stored is not None and stored.nullable)
-    found = np.result_type(*({array.dtype for array in arrays if array.size} or [arrays[0].dtype]))
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    found = np.result_type(*dtypes)
+    if found.kind == "f" and all(one.kind in "biu" for one in dtypes):
+        # numpy joins signed integers and uint64 as floats, which would round a hash.
+        if any((array < 0).any() for array in arrays):
+            return {name: values}
+        found = np.dtype(np.uint64)
     dtype = batch_dtype(found, stored is not None and stored.parsed, pad if nullable or not dense else 0)
-    absent = np.full(arrays[0].shape if dense else (0, *arrays[0].shape[1:]), pad if nullable else 0, dtype)
+    absent = np.full(arrays[0].shape if dense else _null_shape(arrays, stored), pad if nullable else 0, dtype)
     given = iter(arrays)
     arrays = [absent if value is None else next(given) for value in values]
     if len({array.shape for array in arrays}) == 1:
@@ -81,6 +91,13 @@ def _collate_field(name: str, values: list[Any], stored: Field | None, pad: floa
     if nullable:
         batch[f"{name}_valid"] = np.array([value is not None for value in values])
     return batch
+
+
+def _null_shape(arrays: Sequence[NDArray[Any]], stored: Field | None) -> tuple[int, ...]:
+    """Empty along the first axis, and along any other that varies in the dataset."""
+    shape = arrays[0].shape
+    known = stored.shape if stored and len(stored.shape) == len(shape) else shape
+    return 0, *(0 if fixed is None else size for size, fixed in zip(shape[1:], known[1:], strict=True))
 
 
 def _as_arrays(values: list[Any], stored: Field | None) -> list[NDArray[Any]] | None:

@@ -103,7 +103,7 @@ class Dataset(IterableDataset[Any]):
         self.run = Run(source.skipping_damage() if on_corrupt == "skip" else source, settings, layout)
         ids = ("_id", "_source")[: bool(with_ids) * (1 + source.is_mix)]
         self._delivery = Delivery(Padding(pad), ids, self.run.packing)
-        marks = [*ids, "_filler", *(packed.KEYS if pack else ())]
+        marks = [*ids, "_filler", *(packed.added_keys(self.run.packing) if self.run.packing else ())]
         check_batching(source.fields, self._delivery.pad, marks, bool(self.finish.sample_transforms))
         self.run.warn_about_waste()
         self.progress = Progress()
@@ -161,7 +161,8 @@ class Dataset(IterableDataset[Any]):
 
     def ids(self, step: int, rank: int | None = None) -> list[int]:
         """The `_id`s of one batch of the current epoch, from the index alone."""
-        ids = self.run.ids(self.shown.position, whole_number(step, "step", 0), self.rank if rank is None else rank)
+        rank = self.rank if rank is None else whole_number(rank, "rank", 0)
+        ids = self.run.ids(self.shown.position, whole_number(step, "step", 0), rank)
         return list(ids.tolist())
 
     def state_dict(self, step: int | None = None) -> dict[str, str]:

@@ -53,12 +53,11 @@ class Finish:
 
     def transformed(self, batch: Any, key: int) -> Any:
         with seeded(key):
-            return _apply(self.transforms, batch)
+            return apply(self.transforms, batch)
 
     def batches(self, window: Window) -> Iterator[Any]:
-        return functools.reduce(
-            lambda batches, transform: map(transform, batches), self.transforms, self.tensors(window)
-        )
+        batches = self.tensors(window)
+        return map(functools.partial(apply, self.transforms), batches) if self.transforms else batches
 
     def tensors(self, window: Window) -> Iterator[Any]:
         if not self.batched:
@@ -69,14 +68,14 @@ class Finish:
         return map(self._with_bfloat16, batches) if self.bfloat16 else batches
 
     def _collated(self, step: Window) -> Batch:
-        batch = collate_step(step, functools.partial(_apply, self.sample_transforms))
+        batch = collate_step(step, functools.partial(apply, self.sample_transforms))
         return {name: torch.from_numpy(value) if type(value) is np.ndarray else value for name, value in batch.items()}
 
     def _with_bfloat16(self, batch: Batch) -> Batch:
         return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16}
 
     def _single(self, step: Window) -> Any:
-        sample = _apply(self.sample_transforms, step.dicts()[0])
+        sample = apply(self.sample_transforms, step.dicts()[0])
         if not isinstance(sample, Mapping):
             return sample
         parsed = {field.name for field in step.samples.fields if field.parsed}
@@ -90,7 +89,10 @@ class Finish:
         return sample
 
 
-def _apply(chain: Sequence[Transform], value: Any) -> Any:
-    for transform in chain:
-        value = transform(value)
+def apply(chain: Sequence[Transform], value: Any) -> Any:
+    try:
+        for transform in chain:
+            value = transform(value)
+    except StopIteration as error:  # It would pass for the end of the batch or the epoch.
+        raise RuntimeError(f"{transform!r} raised StopIteration.") from error
     return value

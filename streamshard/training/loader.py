@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -22,7 +23,7 @@ from streamshard.training.callers import FABRIC, called_from, refuse_cut_epoch
 from streamshard.training.dataset import Dataset
 from streamshard.training.metrics import Metrics
 from streamshard.training.progress import Progress
-from streamshard.training.workers import Workers
+from streamshard.training.workers import Task, Workers
 
 _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
 _INSTEAD = {
@@ -135,9 +136,14 @@ class Loader(DataLoader[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_coming": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.dataset.followers.add(self)
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._go_to(self._progress.target or self._position.at(0))
-        return self._pass()
+        start = self._progress.target or self._position.at(0)
+        self._go_to(start)
+        return self._pass(start)
 
     @property
     def _position(self) -> Position:
@@ -148,21 +154,26 @@ class Loader(DataLoader[Any]):
         self._progress.go_to(position)
         self.dataset.shown = self._progress
 
-    def _pass(self) -> Iterator[Any]:
+    def _pass(self, start: Position) -> Iterator[Any]:
         self.dataset.check_use()  # Not in __iter__, where Lightning would hide the error behind one of its own.
-        progress, start = self._progress, self._position
+        progress, metrics, clock = self._progress, self._metrics, time.perf_counter
+        start = progress.target or start  # It may have been moved between iter() and the first batch.
         length = self.dataset.length_at(start)
         progress.begin(start)
         self._ended = start.step >= length
-        metrics, clock = self._metrics, time.perf_counter
         asked, stepped = clock(), metrics.stepped
         with contextlib.ExitStack() as stack:
             stack.callback(self._drop_unless_ended)
-            streams: list[Stream[Any]] = []
-            for step, batch in enumerate(self._batches(start, stack, streams), start.step + 1):
+            # It opens on first use, so that workers are forked before it has threads.
+            stream = functools.cache(lambda: stack.enter_context(contextlib.closing(self._take_stream(start))))
+            if self._workers is None:
+                batches = self._made_here(stream(), start)
+            else:
+                batches = stack.enter_context(contextlib.closing(self._workers.run(self._tasks(stream, start))))
+            for step, batch in enumerate(batches, start.step + 1):
                 # Lightning never asks for the batch after the last, so the epoch moves on before that one is given.
                 progress.origin, progress.step, self._ended = start, step, step == length
-                if not (streams[0].loading or self._coming):
+                if not (stream().loading or self._coming):
                     self._begin_next_epoch(start, metrics.stepped - stepped, step - start.step)
                 given = clock()
                 metrics.steps += 1
@@ -171,20 +182,18 @@ class Loader(DataLoader[Any]):
                 asked = clock()
                 metrics.stepped += asked - given
 
-    def _batches(self, start: Position, stack: contextlib.ExitStack, streams: list[Stream[Any]]) -> Iterator[Any]:
-        def opened() -> Iterator[Stream[Any]]:
-            stream = self._coming.pop(start, None)
-            self._drop_coming()
-            streams.append(stack.enter_context(contextlib.closing(stream or self._stream(start))))
-            yield streams[0]
+    def _made_here(self, stream: Stream[Any], start: Position) -> Iterator[Any]:
+        batches = self.dataset.batches(stream, start)
+        return map(pin_memory, batches) if self.pin_memory else batches
 
-        if self._workers is None:
-            batches = self.dataset.batches(next(opened()), start)
-            return map(pin_memory, batches) if self.pin_memory else batches
-        # The stream opens when its first step is drawn, so that the workers are forked before it has threads.
-        steps: Iterator[Window] = itertools.chain.from_iterable(opened())
-        tasks = zip(map(Window.alone, steps) if self.num_workers else steps, self.dataset.seeds(start), strict=False)
-        return stack.enter_context(contextlib.closing(self._workers.run(tasks)))
+    def _tasks(self, stream: Callable[[], Stream[Window]], start: Position) -> Iterator[Task]:
+        steps = map(Window.alone, stream()) if self.num_workers else stream()
+        yield from zip(steps, self.dataset.seeds(start), strict=False)
+
+    def _take_stream(self, start: Position) -> Stream[Any]:
+        begun = self._coming.pop(start, None)
+        self._drop_coming()
+        return begun or self._stream(start)
 
     def _stream(self, start: Position) -> Stream[Any]:
         return self.dataset.stream(start, 1, self._metrics.tally, singly=self._workers is not None)

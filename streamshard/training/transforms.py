@@ -44,7 +44,8 @@ class CausalLM:
         packed = _is_packed(batch)
         if packed and tokens.shape != batch["segment_ids"].shape:
             raise SettingsError(f'"{self.field}" is not packed, since it is not as long as the length field.')
-        positions = batch["position_ids"] if packed else torch.arange(tokens.shape[1]).expand_as(tokens)
+        positions = batch["position_ids"] if packed else torch.arange(tokens.shape[1], device=tokens.device)
+        positions = positions.expand_as(tokens)
         real = torch.ones_like(tokens, dtype=torch.bool)
         if packed:
             real = batch["segment_ids"] > 0
@@ -80,7 +81,7 @@ def _is_packed(batch: Mapping[str, Any]) -> bool:
 def _without_padding(tensors: Mapping[str, torch.Tensor], real: torch.Tensor) -> dict[str, Any]:
     row = {name: tensor[real][None] for name, tensor in tensors.items()}
     positions = row["position_ids"][0]
-    bounds = torch.cat([(positions == 0).nonzero()[:, 0], torch.tensor([len(positions)])]).int()
+    bounds = torch.cat([(positions == 0).nonzero()[:, 0], positions.new_tensor([len(positions)])]).int()
     longest = int(positions.max()) + 1 if len(positions) else 0
     return {**row, "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
 

@@ -16,7 +16,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from streamshard.errors import StreamshardError
 from streamshard.order.seeding import seeded
 from streamshard.reading.window import Window
-from streamshard.training.finish import Finish
+from streamshard.training.finish import Finish, apply
 from streamshard.training.orphans import follow_parent
 
 Task = tuple[Window, int]  # One step, with the key that seeds its transforms.
@@ -31,20 +31,31 @@ class Workers:
     """
 
     def __init__(self, finish: Finish, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
-        self._feed = _Feed()
+        self._arguments, self._feed = (finish, collate, options), _Feed()
+        self._passes = 0
         self._persistent = bool(options.get("persistent_workers"))
         options = {**options, "worker_init_fn": functools.partial(_start_worker, options.get("worker_init_fn"))}
         self._loader: DataLoader[Any] = DataLoader(
             _Job(finish, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has none of the processes, nor the pass under way."""
+        return Workers, self._arguments
+
     def run(self, tasks: Iterator[Task]) -> Generator[Any, None, None]:
         errors: list[StreamshardError] = []
         self._feed.tasks = _until_error(tasks, errors)
         parcels: Any = iter(self._loader)
+        self._passes = number = self._passes + 1
         try:
             for parcel in parcels:
                 yield parcel.open()
+                if self._persistent and number != self._passes:
+                    raise StreamshardError(
+                        "Another pass over this Loader has begun, and has taken over its persistent workers. "
+                        "Make a second Loader for it, or leave out persistent_workers."
+                    )
         finally:
             self._feed.tasks = iter(())
             # A traceback would otherwise keep the workers alive.
@@ -86,7 +97,7 @@ class _Job(Dataset["_Parcel"]):
         batch = self.finish(*task)
         if self.collate:
             with seeded(task[1] ^ (2**64 - 1)):
-                batch = self.collate(batch)
+                batch = apply([self.collate], batch)
         return _Parcel.wrap(batch) if get_worker_info() else _Parcel(batch)
 
 

@@ -84,3 +84,12 @@ def test_a_dataset_with_nothing_whole_is_an_error(tmp_path):
     damage(tmp_path, 0)
     with pytest.raises(ss.CorruptDataError, match="verify"):
         list(ss.Dataset(tmp_path, batch_size=2, on_corrupt="skip"))
+
+
+def test_filler_for_a_lost_batch_is_the_same_after_a_resume(folder):
+    damage(folder, 3)
+    dataset = ss.Dataset(folder, batch_size=1, on_corrupt="skip")
+    whole = [(bool(batch["_filler"]), int(batch["id"])) for batch in dataset]
+    step = max(step for step, (filler, _) in enumerate(whole) if filler)
+    dataset.seek(step)
+    assert [(bool(batch["_filler"]), int(batch["id"])) for batch in dataset] == whole[step:]

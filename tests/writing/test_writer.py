@@ -136,8 +136,8 @@ def test_lengths(tmp_path, samples, options, lengths):
 @pytest.mark.parametrize(
     ("bad", "options", "message"),
     [
-        ({"y": 1}, {"length": "x"}, 'length field "x" is missing. The sample has: y'),
-        ({"x": None}, {"index": ["x"]}, 'index field "x" is missing'),
+        ({"y": 1}, {"length": "x"}, 'length field "x" is missing.* The sample has: y'),
+        ({"x": None}, {"index": ["x"]}, r'index field "x" is missing or null, but every sample needs it\.$'),
         ({"x": 1.5}, {"length": "x"}, "length_scale"),
         ({"x": -1}, {"length": "x"}, "between 0"),
         ([1], {}, "must be a dict"),

@@ -59,7 +59,8 @@ class Background:
         ranges.cancelled.set(self.cancelled)
         while True:
             try:
-                if task := self._waiting.get(timeout=0 if self.cancelled.is_set() else self._linger):
+                # Not a timeout of 0, with which Python 3.10's SimpleQueue can wait for ever.
+                if task := self._waiting.get(self._linger > 0 and not self.cancelled.is_set(), self._linger):
                     self._run(*task)
                 del task
             except queue.Empty:

@@ -20,9 +20,7 @@ current: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("attemp
 class Attempt:
     """Puts itself in `ended` when it has a result or an error. A coroutine needs no thread of its own."""
 
-    def __init__(
-        self, work: Callable[[Any], Any], files: Any, ended: queue.SimpleQueue[Attempt], credit: float
-    ) -> None:
+    def __init__(self, work: Callable[[Any], Any], files: Any, ended: queue.Queue[Attempt], credit: float) -> None:
         self.files, self._work, self._ended = files, work, ended
         self.started = time.monotonic()
         self.moved = self.started + credit if credit else -math.inf  # When it last made progress.

@@ -80,7 +80,8 @@ class _Effort:
     def __init__(self, request: Request, backend: Backend) -> None:
         self.request, self.backend = request, backend
         self.running: list[Attempt] = []
-        self.ended: queue.SimpleQueue[Attempt] = queue.SimpleQueue()
+        # Python 3.10's SimpleQueue can wait for ever when the timeout is tiny.
+        self.ended: queue.Queue[Attempt] = queue.Queue()
         self.failures: list[Failure] = []
         self.tries, self.patience, self.detail = 0, request.patience, "no complete answer"
         self.started = self.not_before = time.monotonic()

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import time
+import warnings
 from typing import Any
 
 from benchmarks.workloads import BATCH_SIZE
@@ -73,6 +74,7 @@ def first_batch(folder: str, late: dict[str, Any] | None) -> tuple[float, dict[s
 
 def read_when_told(folder: str, buffer_size: int, workers: int, steps: int) -> None:
     """Says that its imports are done, and waits for a line, so that its memory can be measured from outside."""
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     print(flush=True)
     sys.stdin.readline()
     batches = itertools.chain.from_iterable(itertools.repeat(_loader(folder, buffer_size, workers)))

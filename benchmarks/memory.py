@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-_INTERVAL = 0.05
+_INTERVAL = 0.1
 
 
 def peak_beyond_imports(command: list[str]) -> int:

@@ -135,10 +135,12 @@ def scale_table(files: Files) -> str:
     for title, options in _SETTINGS.items():
         start = fresh.call(_measure, folder, options, None)
         resume = fresh.call(_measure, folder, options, start["state"])
-        cells = [f"{r['seconds']:.1f} s, {r['memory']:.0f} MiB, {r['requests']:,} requests" for r in (start, resume)]
+        cells = [f"{r['seconds']:.1f} s, {r['memory']:.0f} MiB, {r['requests']:,}" for r in (start, resume)]
         met = start["seconds"] < 5 and start["memory"] < 500 and resume["seconds"] < 30
         rows.append([title, *cells, "met" if met else "**missed**"])
-    caption = f"{SHARDS * BLOCKS * SAMPLES:,} samples in {SHARDS:,} shards. Memory is the peak beyond imports."
+    caption = (
+        f"{SHARDS * BLOCKS * SAMPLES:,} samples in {SHARDS:,} shards. Time, peak memory beyond imports, and requests."
+    )
     header = ["settings", "start on 1,024 ranks", "resume on 768 ranks", "verdict"]
     return f"{caption}\n\n{markdown_table(header, rows)}"
 

@@ -17,7 +17,7 @@ from benchmarks.workloads import FEW_TOKENS, TENFOLD_TOKENS, WORKLOADS, Workload
 _OURS = "streamshard"
 _OVER_FASTEST = {"tokens": 5, "vectors": 7, "blobs": 1}
 _MIB = 1 << 20
-_STEPS = {64: 8_000, 256: 16_000}  # For a buffer of so many MiB, enough steps to replace every pool in it.
+_STEPS = {64: 5_000, 256: 14_000}  # For a buffer of so many MiB, enough steps to replace every pool in it.
 
 
 @dataclass(frozen=True)

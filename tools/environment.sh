@@ -27,3 +27,11 @@ install_development() {
 refresh_development() {
     refresh .venv install_development requirements/dev.txt requirements/pins.txt pyproject.toml
 }
+
+# run_tests FOLDER ARGUMENT...: becomes pytest, from the environment in FOLDER.
+run_tests() {
+    # Tests start hundreds of processes, which would each compile the package again.
+    unset PYTHONDONTWRITEBYTECODE
+    # A file stays in one process, so that its fixtures, some of which start ranks, are made once.
+    exec "$1/bin/python" -m pytest -n 2 --dist loadfile "${@:2}"
+}

@@ -5,14 +5,17 @@ from click.testing import CliRunner
 import streamshard as ss
 from streamshard.cli import main
 
+# Before 8.2, click keeps stderr apart only on request.
+APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}
+
 
 def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "80"})
+    return CliRunner(**APART).invoke(main, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "80"})
 
 
 def output(*arguments):
     result = run(*arguments)
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == 0, result.stderr
     return result.stdout
 
 

@@ -2,17 +2,16 @@ import fcntl
 import json
 
 import pytest
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
+from tests.cli.running import run
 from tests.datasets import write_samples
 
 HEX = "0123456789abcdef" * 2
 
 
 def clean(*arguments):
-    return CliRunner().invoke(main, ["clean", *map(str, arguments)], catch_exceptions=False)
+    return run("clean", *arguments)
 
 
 def files_in(folder):
@@ -61,7 +60,7 @@ def test_clean_spares_an_unfinished_conversion_until_told_otherwise(tmp_path, ap
 
 
 def test_clean_removes_no_shard_when_the_manifest_is_damaged_or_gone(tmp_path):
-    assert "There is no dataset" in clean(tmp_path).output
+    assert "There is no dataset" in clean(tmp_path).stderr
     write_samples(tmp_path, [{"x": 1}])
     shards = files_in(tmp_path) - {"manifest.pb"}
     (tmp_path / "manifest.pb").write_text("damaged")

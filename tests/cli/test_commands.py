@@ -6,20 +6,15 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
+from tests.cli.running import run
 
 ROWS = [{"text": "é" * (row % 9 + 1), "label": row % 2, "id": 10**20 + row} for row in range(200)]
 
 
-def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-
-
 def lines(result):
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
@@ -103,8 +98,8 @@ def test_a_failure_is_a_short_message(raw, dataset, tmp_path):
     ]:
         result = run(*arguments)
         assert result.exit_code != 0
-        assert message in result.output
-        assert len(result.output.splitlines()) <= 4
+        assert message in result.stderr
+        assert len(result.stderr.splitlines()) <= 4
 
 
 def test_a_closed_pipe_is_quiet(tmp_path):
@@ -122,6 +117,7 @@ def test_help_needs_no_heavy_library_and_no_command_needs_torch(raw, tmp_path):
     script = f"""
 import sys
 from streamshard.cli import main
+from tests.cli.running import run
 assert not {{"numpy", "pyarrow", "fsspec", "torch"}} & set(sys.modules)
 for command in (["convert", {str(raw)!r}, "-o"], ["info"], ["cat"]):
     main([*command, {str(tmp_path)!r}], standalone_mode=False)

@@ -4,23 +4,18 @@ import sys
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
 from streamshard.reading.preview import forecast
+from tests.cli.running import run
 from tests.datasets import bytes_read_by, ids_of, long_tailed, write_samples, write_tokens
 
 LENGTHS = long_tailed(3000)
 
 
-def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-
-
 def plan(url, flags):
     result = run("plan", url, "--json", *flags.split())
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
 
 

@@ -30,7 +30,8 @@ def test_no_command_lets_a_name_or_a_value_act_on_the_terminal(tmp_path):
         ["merge", data, "-o", f"{data}2"],
         ["export", data, "-o", f"{data}.parquet"],
     ]:
-        shown = run(*command).output
+        result = run(*command)
+        shown = result.stdout + result.stderr
         assert "[bold]:smile:" in shown and not set(shown) & set(ACTIVE), command
     (data / f".{NAME}.{'0' * 32}.partial").touch()
     assert not set(output("clean", data) + warnings.formatwarning(NAME, UserWarning, "", 0)) & set(ACTIVE)

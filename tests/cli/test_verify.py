@@ -1,14 +1,13 @@
 import numpy as np
 import torch
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
+from tests.cli.running import run
 from tests.datasets import long_tailed, write_samples, write_tokens
 
 
 def verify(url):
-    return CliRunner().invoke(main, ["verify", str(url)], catch_exceptions=False)
+    return run("verify", url)
 
 
 def test_verify_names_each_damaged_block_with_its_samples(tmp_path):

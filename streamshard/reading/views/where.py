@@ -73,7 +73,7 @@ def _comparable(column: pa.Array, values: list[Any]) -> tuple[pa.Array, pa.Array
         return column, pa.array(values) if pa.types.is_decimal(kind) else pa.array(values, kind)
     if pa.types.is_floating(kind):
         with np.errstate(over="ignore"):
-            return column.cast(pa.float64()), pa.array(np.array(values, kind.to_pandas_dtype()).astype(np.float64))
+            return column.cast(pa.float64()), pa.array(np.array(values, f"f{kind.byte_width}").astype(np.float64))
     if any(isinstance(value, float) for value in values):
         return column.cast(pa.float64(), safe=False), pa.array(list(map(float, values)))
     wide = pa.decimal128(38) if kind == pa.uint64() or max(map(abs, values)) >= 2**63 else pa.int64()

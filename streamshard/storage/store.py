@@ -9,7 +9,7 @@ import posixpath
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from streamshard.errors import CorruptDataError, NotFoundError
 from streamshard.storage import local
@@ -21,11 +21,6 @@ T = TypeVar("T")
 Url = str | os.PathLike[str]
 COUNTERS = ("requests", "bytes_fetched", "retries", "cache_hits", "cache_misses", "damaged_blocks")
 _COPY_BYTES = 8 << 20
-
-
-class Entry(NamedTuple):
-    size: int
-    modified: float  # In seconds since 1970, or 0 where the storage does not say.
 
 
 class Store:
@@ -125,13 +120,13 @@ class Store:
 
             self.call(name, put, size)
 
-    def listing(self, folder: str = "") -> dict[str, Entry]:
-        """The files that lie directly in the dataset's folder, or in one inside it, by the names that `read` takes."""
+    def listing(self, folder: str = "") -> dict[str, int]:
+        """The size of each file directly in the dataset's folder, or in one inside it, by the name `read` takes."""
 
-        def look(files: Any, path: str) -> dict[str, Entry]:
+        def look(files: Any, path: str) -> dict[str, int]:
             files.invalidate_cache()
             found = [one for one in files.ls(path, detail=True) if one["type"] != "directory"]
-            return {posixpath.join(folder, posixpath.basename(one["name"])): _entry(one) for one in found}
+            return {posixpath.join(folder, posixpath.basename(one["name"])): int(one["size"] or 0) for one in found}
 
         with contextlib.suppress(NotFoundError):
             return self.call(folder, look)
@@ -153,9 +148,3 @@ class Store:
             self._copies = Copies()
             warnings.warn(f"The server of {self.url} ignores ranges, so shards are downloaded whole.", stacklevel=1)
         return piece.data
-
-
-def _entry(details: Mapping[str, Any]) -> Entry:
-    moment = next((details[key] for key in ("mtime", "LastModified", "last_modified", "created") if key in details), 0)
-    seconds = moment.timestamp() if hasattr(moment, "timestamp") else moment
-    return Entry(int(details["size"] or 0), seconds if isinstance(seconds, int | float) else 0)

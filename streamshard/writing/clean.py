@@ -31,7 +31,7 @@ def clean(
 ) -> Cleaning:
     """Removes unused shards, outdated costs and half-written files. `unfinished` abandons all unfinished work."""
     store = Store(url, storage_options)
-    files = {name: entry.size for folder in ("", claims.FOLDER) for name, entry in store.listing(folder).items()}
+    files = store.listing() | store.listing(claims.FOLDER)
     shards = [name for name in files if shard.NAME.fullmatch(name)]
     work = {name for name in files if claims.owner_of(name) or conditional.TURN.fullmatch(name)}
     halves = {name for name in files if local.meant_as(name) and (name in work or _is_ours(local.meant_as(name)))}

@@ -39,7 +39,7 @@ class Segment:
 class Journal:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._found = {name: entry.size for folder in ("", FOLDER) for name, entry in store.listing(folder).items()}
+        self._found = store.listing() | store.listing(FOLDER)
         self._records: dict[str, list[int]] = {}
         for name in self._found:
             folder, _, file = name.partition("/")

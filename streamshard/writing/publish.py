@@ -163,7 +163,7 @@ class Destination:
     def _check_stored(self, shards: Sequence[Shard]) -> None:
         stored = self.store.listing() if shards else {}
         for one in shards:
-            if one.name not in stored or stored[one.name].size != one.size:
+            if stored.get(one.name) != one.size:
                 raise StorageError(
                     f"{self.store.url_of(one.name)} was removed or changed after it was written, so nothing was "
                     "published. Was `streamshard clean --unfinished` running? Write the samples again."

@@ -16,6 +16,7 @@ from streamshard.order.cursor import Position
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.reading.run import Run
 from tests.format.forging import damage_in, framed, put_block, sealed
+from tests.sweeps import cases
 
 
 def write(folder, count, **options):
@@ -32,7 +33,7 @@ def read(folder):
 
 def variants(data, flips, cuts):
     """At least one flip in every byte, if there are that many."""
-    draw = random.Random(len(data))
+    draw, flips, cuts = random.Random(len(data)), cases(flips), cases(cuts)
     places = [8 * byte + draw.randrange(8) for byte in draw.sample(range(len(data)), min(flips, len(data)))]
     for bit in places + draw.sample(range(8 * len(data)), min(8 * len(data), flips - len(places))):
         changed = bytearray(data)
@@ -102,7 +103,7 @@ def test_damage_gives_the_right_data_or_our_own_error(tmp_path, sweep):
     environment = {**os.environ, "MALLOC_ARENA_MAX": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
     result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout) > 500
+    assert int(result.stdout) > cases(500)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ import math
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from streamshard import InputError
@@ -58,7 +58,10 @@ ROWS = st.fixed_dictionaries(
 @given(rows=st.lists(ROWS, min_size=1, max_size=6), escaped=st.booleans())
 def test_both_parsers_give_the_same_table(rows, escaped):
     texts = pa.array([json.dumps(row, ensure_ascii=escaped) for row in rows])
-    assert json_objects._parse_with_arrow(texts).equals(from_samples(rows))
+    table = json_objects._parse_with_arrow(texts)
+    # pyarrow 18 misreads a list that starts with null, which leaves the chunk to Python's parser.
+    assume(table is not None or not pa.__version__.startswith("18."))
+    assert table.equals(from_samples(rows))
 
 
 @pytest.mark.parametrize(

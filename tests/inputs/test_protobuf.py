@@ -68,7 +68,7 @@ def made_up(schema, count, seed=0):
             "colour": pick.randrange(4),
             **pick.choice([{"cents": 0}, {"note": "é"}, {"offer": tree(1)}]),
             "counts": {pick.choice(["", "a", "b"]): pick.randrange(2) for _ in range(2)},
-            "trees": {pick.randrange(2): tree(0)},
+            "trees": {pick.randrange(2): schema[1]("shop.Tree")(**tree(0))},
             "tags": ["", "x"],
             "tree": tree(2),
             "at": {"seconds": 5},

@@ -12,6 +12,7 @@ from streamshard.order.epoch import Epoch
 from streamshard.order.settings import Layout, Leg, Settings
 from tests.order import epochs
 from tests.order.epochs import batches_of, population_of
+from tests.sweeps import cases
 
 block_samples = st.sampled_from([1, 3, 50, 4096])
 
@@ -46,7 +47,7 @@ def check_rest_of_epoch(epoch, settings, lengths, expected):
                 assert len(batch) == limit
 
 
-@hypothesis.settings(max_examples=400)
+@hypothesis.settings(max_examples=cases(400))
 @given(epochs.lengths(), block_samples, epochs.settings, st.data())
 def test_every_sample_comes_once_and_every_epoch_has_the_same_steps(lengths, block, settings, data):
     layout = data.draw(epochs.layouts(settings.bucket))
@@ -57,7 +58,7 @@ def test_every_sample_comes_once_and_every_epoch_has_the_same_steps(lengths, blo
     assert Epoch(population, other, 5, layout).length(0) == epoch.length(0)
 
 
-@hypothesis.settings(max_examples=250)
+@hypothesis.settings(max_examples=cases(250))
 @given(epochs.lengths(), block_samples, epochs.settings, st.data())
 def test_each_change_of_layout_leaves_exactly_the_unseen_samples(lengths, block, settings, data):
     population, legs, unseen = population_of(lengths, block), (), Counter(range(len(lengths)))

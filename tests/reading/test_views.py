@@ -19,6 +19,7 @@ from tests.datasets import (
     write_samples,
     write_tokens,
 )
+from tests.sweeps import cases
 
 LENGTHS = long_tailed(1000, longest=200)
 LABELS = np.repeat([0, 1, 2, 3], [700, 200, 90, 10])
@@ -201,7 +202,7 @@ BATCHING = st.sampled_from([{"batch_size": 24}, {"batch_size": 24, "bucket": Tru
 
 
 @pytest.mark.filterwarnings("ignore:Batches will fill")
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=cases(40), deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(sorted(STEPS)), min_size=1, max_size=3), BATCHING, st.booleans(), st.integers(0, 5))
 def test_any_chain_of_views_survives_an_elastic_resume(source, other, chain, batching, shuffle, stop):
     view = source

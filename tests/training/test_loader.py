@@ -21,6 +21,7 @@ from tests.datasets import (
     write_samples,
     write_tokens,
 )
+from tests.sweeps import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Batches will fill")
 
@@ -61,7 +62,7 @@ def test_resumes_exactly_with_workers(url):
     assert_resumes_at_every_step(make)
 
 
-@hypothesis.settings(max_examples=25)
+@hypothesis.settings(max_examples=cases(25))
 @given(
     st.lists(st.integers(0, 40), max_size=60),
     st.sampled_from([1, 2, 3, 7]),

@@ -25,6 +25,7 @@ from streamshard.format.nested import offsets_of
 from streamshard.reading.fields import Field
 from streamshard.reading.gathers import Picks, gather
 from streamshard.reading.stream import Tally
+from streamshard.reading.window import Window
 
 _SOURCE = """
 #include <stdint.h>
@@ -75,7 +76,7 @@ def _measure(folder: str, library: str, bucket: bool, rounds: int) -> list[float
 
 def _pools(dataset: Dataset) -> list[_Pool]:
     steps = defaultdict(list)
-    stream = dataset.stream(dataset.shown.position, 1, Tally(), singly=True)
+    stream = dataset.stream(dataset.shown.position, 1, Tally(), Window.singly)
     for window in stream:
         place = [field.name for field in window.samples.fields].index("tokens")
         steps[window.samples.columns[place]].append(window.picks.rows)

@@ -6,8 +6,6 @@ import time
 import warnings
 from typing import Any
 
-import pandas  # noqa: F401  (pyarrow would import it in mid-epoch, and imports do not count)
-
 from benchmarks.workloads import BATCH_SIZE
 
 # Named here, so that torch is imported before any clock starts.

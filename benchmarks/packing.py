@@ -64,7 +64,6 @@ def _chunked(lengths: np.ndarray) -> list[str]:
 
 
 def _time(way: str, folder: Path) -> dict[str, float]:
-    import pandas  # noqa: F401  (pyarrow would import it in mid-epoch, and imports do not count)
 
     from streamshard import Dataset, Loader, open
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import pandas  # noqa: F401  (pyarrow would import it in mid-epoch, and imports do not count)
-
 import streamshard as ss
 from benchmarks.workloads import BATCH_SIZE, Workload
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas  # noqa: F401  (pyarrow would import it in mid-epoch, and imports do not count)
 import pyarrow as pa
 
 from benchmarks.workloads import BATCH_SIZE, Workload

@@ -56,7 +56,7 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
         return lengths, pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
     if array.null_count or not len(array) or not pa.types.is_list(array.type):
         return array.value_lengths().fill_null(0).to_numpy().astype(np.int64), array.flatten()
-    offsets = array.offsets.to_numpy()
+    offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
     return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), array.values[int(offsets[0]) : int(offsets[-1])]
 
 
@@ -82,6 +82,12 @@ def batch_of(rows: pa.Array) -> pa.RecordBatch:
 def children_of(array: pa.Array) -> dict[str, pa.Array]:
     """A struct's fields, null wherever the struct is."""
     return {field.name: child for field, child in zip(array.type, array.flatten(), strict=True)}
+
+
+def take(array: pa.Array, rows: Ints) -> pa.Array:
+    """Given numpy, Arrow would first import pandas, which takes half a second in the middle of an epoch."""
+    buffer = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
+    return array.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer]))
 
 
 def offsets_of(lengths: NDArray[Any]) -> Ints:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from streamshard.errors import CorruptDataError
 from streamshard.format.conformance import has_shape
-from streamshard.format.nested import Ints, is_tensor, offsets_of, pick
+from streamshard.format.nested import Ints, is_tensor, offsets_of, pick, take
 from streamshard.format.numbers import as_numbers
 from streamshard.format.schema import cast
 from streamshard.format.values import as_bfloat16, to_values
@@ -53,7 +53,7 @@ class Ragged:
     def take(self, rows: Ints) -> Ragged:
         # Seen as byte strings, the samples are taken with one memcpy each.
         buffers = [None, pa.py_buffer(self.offsets * self.flat.itemsize), pa.py_buffer(self.flat.view(np.uint8))]
-        taken = pa.Array.from_buffers(pa.large_binary(), len(self.shapes), buffers).take(rows)
+        taken = take(pa.Array.from_buffers(pa.large_binary(), len(self.shapes), buffers), rows)
         offsets = offsets_of(self.offsets[rows + 1] - self.offsets[rows])
         flat = np.frombuffer(taken.buffers()[2], self.flat.dtype, offsets[-1])
         return Ragged(flat, offsets, self.shapes[rows], _take(self.valid, rows))
@@ -80,10 +80,10 @@ class Objects:
     array: Any
 
     def take(self, rows: Ints) -> Objects:
-        return type(self)(self.array.take(rows))
+        return Objects(take(self.array, rows))
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
-        return to_values(self.array.take(rows))
+        return to_values(take(self.array, rows))
 
 
 class Blobs(Objects):
@@ -97,6 +97,9 @@ class Blobs(Objects):
         if array.null_count:
             views[array.is_null().to_numpy(zero_copy_only=False)] = None
         return Blobs(views)
+
+    def take(self, rows: Ints) -> Blobs:
+        return Blobs(self.array.take(rows))
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
         return [None if view is None else view.to_pybytes() for view in self.array.take(rows)]

@@ -81,7 +81,8 @@ class Window:
             pieces = self.pieces and self.pieces[span]
             yield Window(self.steps[number : number + 1], self.samples, picks, marks, pieces, self.delivery)
 
-    def alone(self) -> Window:
-        """With only the samples that it picks, and so small enough to send to a worker."""
-        picks = Picks(np.arange(len(self.picks.rows)), self.picks.offsets)
-        return replace(self, samples=self.samples.take(self.picks.rows), picks=picks)
+    def each_alone(self) -> Iterator[Window]:
+        """A window for each step with only its own samples, and so small enough to send to a worker."""
+        for step in self.singly():
+            picks = Picks(np.arange(len(step.picks.rows)), step.picks.offsets)
+            yield replace(step, samples=self.samples.take(step.picks.rows), picks=picks)

@@ -30,6 +30,8 @@ from streamshard.training.orphans import follow_parent
 from streamshard.training.progress import Progress
 from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
 
+Serve = Callable[[Window], Iterator[Any]]
+
 
 class Follower(Protocol):
     """A Loader, which keeps its own position but obeys what its Dataset is told."""
@@ -196,12 +198,13 @@ class Dataset(IterableDataset[Any]):
         for follower in self.followers:
             follower.load_state_dict(state)
 
-    def stream(self, position: Position, stride: int, tally: Tally, singly: bool = False) -> Stream[Any]:
-        """Starts to load. Its items are for `batches`, or if `singly` are each step's window."""
+    def stream(self, position: Position, stride: int, tally: Tally, serve: Serve | None = None) -> Stream[Any]:
+        """Starts to load. Without `serve`, its items are for `batches`."""
         finish, epoch = self.finish, self.run.epoch(position)
         steps = range(position.step, epoch.length(self.rank), stride)
-        serve: Callable[[Window], Iterator[Any]] = finish.tensors if finish.needs_seeds else finish.batches
-        serve = Window.singly if singly or finish.sample_transforms else serve
+        if serve is None:
+            whole = finish.tensors if finish.needs_seeds else finish.batches
+            serve = Window.singly if finish.sample_transforms else whole
         return Stream(self.run.source_at(position), epoch, self.rank, steps, self._delivery, serve, tally)
 
     def seeds(self, position: Position, stride: int = 1) -> Iterator[int]:

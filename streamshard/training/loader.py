@@ -187,8 +187,7 @@ class Loader(DataLoader[Any]):
         return map(pin_memory, batches) if self.pin_memory else batches
 
     def _tasks(self, stream: Callable[[], Stream[Window]], start: Position) -> Iterator[Task]:
-        steps = map(Window.alone, stream()) if self.num_workers else stream()
-        yield from zip(steps, self.dataset.seeds(start), strict=False)
+        yield from zip(stream(), self.dataset.seeds(start), strict=False)
 
     def _take_stream(self, start: Position) -> Stream[Any]:
         begun = self._coming.pop(start, None)
@@ -196,7 +195,8 @@ class Loader(DataLoader[Any]):
         return begun or self._stream(start)
 
     def _stream(self, start: Position) -> Stream[Any]:
-        return self.dataset.stream(start, 1, self._metrics.tally, singly=self._workers is not None)
+        serve = None if self._workers is None else Window.each_alone if self.num_workers else Window.singly
+        return self.dataset.stream(start, 1, self._metrics.tally, serve)
 
     def _begin_next_epoch(self, start: Position, stepped: float, steps: int) -> None:
         """Once this epoch is all in memory, the lanes have room for the next. Only a loop that trains is worth it."""

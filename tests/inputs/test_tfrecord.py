@@ -36,9 +36,12 @@ def example(root):
         return {} if values is None else {type(values[0]).__name__ if values else "int": {"value": values}}
 
     def make(steps=None, **features):
-        lists = {name: {"feature": list(map(feature, values))} for name, values in (steps or {}).items()}
-        context = {name: feature(values) for name, values in features.items()}
-        return root(context={"feature": context}, lists={"steps": lists} if steps else None).SerializeToString()
+        record = root(context={})
+        for name, values in features.items():
+            record.context.feature[name].CopyFrom(type(record.context.feature[name])(**feature(values)))
+        for name, values in (steps or {}).items():
+            record.lists.steps[name].CopyFrom(type(record.lists.steps[name])(feature=list(map(feature, values))))
+        return record.SerializeToString()
 
     return make
 

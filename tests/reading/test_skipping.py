@@ -68,7 +68,7 @@ def test_damaged_lengths_cost_no_sample(folder):
 
 def test_a_truncated_shard_loses_only_its_end(folder):
     shard = ss.open(folder).manifest.shards[0]
-    (folder / shard.name).write_bytes((folder / shard.name).read_bytes()[: shard.blocks["size"][:5].sum() + 9])
+    (folder / shard.name).write_bytes((folder / shard.name).read_bytes()[: int(shard.blocks["size"][:5].sum()) + 9])
     batches = epoch(folder, max_tokens=400)
     kept = [*range(shard.blocks["count"][:5].sum()), *range(shard.samples, 1200)]
     assert sorted(one for one in ids_of(batches) if one >= 0) == kept

@@ -9,7 +9,7 @@ from streamshard.order.settings import Layout, Settings
 MAX_LANES = 8
 SMALLEST_DEFAULT_BUFFER = 256 << 20
 LARGEST_DEFAULT_BUFFER = 2 << 30
-BOOKKEEPING = 32  # Bytes that a pool needs for each sample besides the sample itself.
+BOOKKEEPING = 96  # Bytes that a pool needs for each sample besides the sample itself.
 _GOOD_BLOCKS = 128  # Enough to mix data that is sorted by label.
 _GOOD_BATCHES = 256  # Enough to find samples of like length.
 

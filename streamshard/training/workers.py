@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import signal
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class Workers:
 def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
     # Ctrl-C is for the main process, which stops its workers in order. One that left alone would strand its queues.
     signal.signal(signal.SIGINT, lambda *_: None)
+    gc.freeze()  # A collection would write to, and so copy, the pages of every object that the fork shares.
     follow_parent()
     if users_own:
         users_own(worker)

@@ -1,5 +1,6 @@
 """Settings and fixtures for every test. Nothing here reaches beyond loopback."""
 
+import gc
 import os
 import sys
 import uuid
@@ -32,6 +33,15 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported by now stays for good, so no later search for garbage need go through it."""
+    result = yield
+    gc.collect()
+    gc.freeze()
+    return result
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ A function must be defined at the top of an importable module; its arguments and
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import runpy
@@ -103,10 +104,13 @@ def run_on_ranks(target: Callable[..., Any] | Path, world_size: int, *args: Any,
 
 
 def _run_rank(folder: Path) -> None:
+    gc.disable()  # A third of a rank's start and end would go to searching torch's modules for garbage.
     import torch.distributed as dist
 
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     target, args = pickle.loads((folder / "job").read_bytes())
+    gc.freeze()
+    gc.enable()
     # The ranks meet through a file: torch's TCP store would listen on every interface.
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
     result = None

@@ -92,3 +92,18 @@ def test_errors_keep_their_type_with_workers(folder, stock):
 def test_reading_and_writing_do_not_import_torch(folder):
     code = f"import sys, streamshard as ss; ss.open({str(folder)!r})[0]; ss.Writer; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_batching_numbers_never_makes_arrow_import_pandas(folder):
+    script = f"""
+import sys
+from streamshard import Dataset
+
+class Spy:
+    def find_spec(self, name, *_):
+        assert name != "pandas"
+
+sys.meta_path.insert(0, Spy())
+assert len(list(Dataset({str(folder)!r}, batch_size=8, bucket=True, rank=0, world_size=2))) > 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -139,7 +139,8 @@ def locked(folder: str) -> Iterator[Ledger]:
     """The folder's ledger, for this thread alone. The lock dies with its process, and a fork does not inherit it."""
     deadline = time.monotonic() + _PATIENCE
     with _Turn.lock:
-        os.makedirs(folder, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # Even `exist_ok` raises it, if the folder is deleted meanwhile.
+            os.makedirs(folder)
         descriptor = os.open(f"{folder}/ledger", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             _lock(descriptor, deadline)

@@ -48,12 +48,21 @@ class Background:
             self.cancelled.set()
             self._waiting.put(None)
 
+    def comes_to_rest(self, seconds: float) -> bool:
+        """Waits this long at most for its threads to run out of work."""
+        deadline = time.monotonic() + seconds
+        for thread in self._threads if self._may_wait() else ():
+            thread.join(max(0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
+
     def close(self) -> None:
         self.cancel()
+        for thread in self._threads if self._may_wait() else ():
+            thread.join()
+
+    def _may_wait(self) -> bool:
         # Garbage collection can close it from one of its own threads, which cannot wait for itself.
-        if self._process == os.getpid() and not threading.current_thread().name.startswith("streamshard"):
-            for thread in self._threads:
-                thread.join()
+        return self._process == os.getpid() and not threading.current_thread().name.startswith("streamshard")
 
     def _drain(self) -> None:
         ranges.cancelled.set(self.cancelled)

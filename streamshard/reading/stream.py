@@ -79,6 +79,10 @@ class Stream(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return made_ahead(self._items, self._count, self._maker)
 
+    def comes_to_rest(self, seconds: float) -> bool:
+        """Whether the windows that are on their way arrive within this time."""
+        return self._loaders.comes_to_rest(seconds)
+
     def close(self) -> None:
         """Ends its threads."""
         self._loaders.cancel()

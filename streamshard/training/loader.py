@@ -26,6 +26,7 @@ from streamshard.training.progress import Progress
 from streamshard.training.workers import Task, Workers
 
 _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
+_GRACE_SECONDS = 2
 _INSTEAD = {
     "batch_size": "Pass batch_size= to the Dataset.",
     "shuffle": "Pass shuffle= to the Dataset.",
@@ -163,7 +164,7 @@ class Loader(DataLoader[Any]):
         self._ended = start.step >= length
         asked, stepped = clock(), metrics.stepped
         with contextlib.ExitStack() as stack:
-            stack.callback(self._drop_unless_ended)
+            stack.callback(self._end_loading)
             # It opens on first use, so that workers are forked before it has threads.
             stream = functools.cache(lambda: stack.enter_context(contextlib.closing(self._take_stream(start))))
             if self._workers is None:
@@ -207,8 +208,10 @@ class Loader(DataLoader[Any]):
             with contextlib.suppress(StreamshardError):  # It comes again if that epoch does.
                 self._coming[following] = self._stream(following)
 
-    def _drop_unless_ended(self) -> None:
-        if not self._ended:
+    def _end_loading(self) -> None:
+        """No thread outlives a pass, which may be the last. The next epoch's windows are kept if they arrive soon."""
+        streams = filter(None, self._coming.values())
+        if not (self._ended and all(stream.comes_to_rest(_GRACE_SECONDS) for stream in streams)):
             self._drop_coming()
 
     def _drop_coming(self) -> None:

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 from streamshard.storage import ranges
 
 T = TypeVar("T")
-_MADE_AHEAD = 8
 _SLOW_STEP = 0.0005  # Seconds. A loop that is faster would only wait for another thread instead of for itself.
 _running: weakref.WeakSet[Background] = weakref.WeakSet()
 
@@ -24,8 +23,8 @@ _running: weakref.WeakSet[Background] = weakref.WeakSet()
 class Background:
     """Runs functions in the order given, on up to `width` threads, which wait `linger` seconds for more."""
 
-    def __init__(self, width: int, linger: float = 0) -> None:
-        self._width, self._linger, self._process = width, linger, os.getpid()
+    def __init__(self, width: int, linger: float = 0, daemon: bool = False) -> None:
+        self._width, self._linger, self._daemon, self._process = width, linger, daemon, os.getpid()
         self._waiting: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._working = 0
@@ -38,7 +37,7 @@ class Background:
             self._waiting.put((work, future))
             if self._working < self._width:
                 self._working += 1
-                thread = threading.Thread(target=self._drain, name="streamshard-lane")
+                thread = threading.Thread(target=self._drain, name="streamshard-lane", daemon=self._daemon)
                 thread.start()
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return future
@@ -87,8 +86,8 @@ class Background:
             future.set_exception(error)
 
 
-def made_ahead(items: Iterator[T], count: int, maker: Background) -> Iterator[T]:
-    """`count` items. While the caller is busy between them, the `maker` makes the next few."""
+def made_ahead(items: Iterator[T], count: int, maker: Background, most: int) -> Iterator[T]:
+    """`count` items. While the caller is busy between them, the `maker` makes the next few, up to `most`."""
     ready: deque[T] = deque()
     making: Future[None] | None = None
     clock, slow = time.perf_counter, False
@@ -96,12 +95,8 @@ def made_ahead(items: Iterator[T], count: int, maker: Background) -> Iterator[T]
         if making and not ready:
             making.result()
         item = ready.popleft() if ready else next(items)
-        if (
-            slow
-            and len(ready) < min(left, _MADE_AHEAD // 2)
-            and (not making or (making.done() and not making.exception()))
-        ):
-            making = maker.submit(functools.partial(_fill, ready, items, min(left, _MADE_AHEAD) - len(ready)))
+        if slow and len(ready) < min(left, most // 2) and (not making or (making.done() and not making.exception())):
+            making = maker.submit(functools.partial(_fill, ready, items, min(left, most) - len(ready)))
         began = clock()
         yield item
         slow = clock() - began > _SLOW_STEP

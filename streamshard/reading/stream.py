@@ -26,6 +26,7 @@ from streamshard.reading.window import Window
 T = TypeVar("T")
 _Served = tuple[Iterator[T], tuple[int, int]]
 _LOADERS = 2
+_MADE_AHEAD = 8
 _LARGER_THAN_A_BATCH = 8 << 20
 _SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
 _WINDOW_BYTES = 16 << 20
@@ -77,7 +78,7 @@ class Stream(Generic[T]):
         self._items: Iterator[T] = map(next, itertools.cycle([lanes[lane] for lane in order]))
 
     def __iter__(self) -> Iterator[T]:
-        return made_ahead(self._items, self._count, self._maker)
+        return made_ahead(self._items, self._count, self._maker, _MADE_AHEAD)
 
     def comes_to_rest(self, seconds: float) -> bool:
         """Whether the windows that are on their way arrive within this time."""

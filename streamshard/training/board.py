@@ -20,7 +20,8 @@ class Board:
     """
 
     def __init__(self) -> None:
-        self._memory = torch.zeros(2 * _MAX_WORKERS + _CURSOR_BYTES, dtype=torch.uint8, device="cpu")
+        # As bytes, it would have enough elements for torch to start a thread on every core to fill it.
+        self._memory = torch.zeros((2 * _MAX_WORKERS + _CURSOR_BYTES) // 8, dtype=torch.int64, device="cpu")
         self.__setstate__(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -47,8 +48,8 @@ class Board:
 
     @property
     def _passes(self) -> NDArray[np.uint16]:
-        return self._memory.numpy()[: 2 * _MAX_WORKERS].view(np.uint16)
+        return self._memory.numpy().view(np.uint16)[:_MAX_WORKERS]
 
     @property
     def _text(self) -> NDArray[np.uint8]:
-        return self._memory.numpy()[2 * _MAX_WORKERS :]
+        return self._memory.numpy().view(np.uint8)[2 * _MAX_WORKERS :]

@@ -170,7 +170,8 @@ class Loader(DataLoader[Any]):
             if self._workers is None:
                 batches = self._made_here(stream(), start)
             else:
-                batches = stack.enter_context(contextlib.closing(self._workers.run(self._tasks(stream, start))))
+                run = self._workers.run(self._tasks(stream, start), length - start.step)
+                batches = stack.enter_context(contextlib.closing(run))
             for step, batch in enumerate(batches, start.step + 1):
                 # Lightning never asks for the batch after the last, so the epoch moves on before that one is given.
                 progress.origin, progress.step, self._ended = start, step, step == length

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import signal
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +17,16 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from streamshard.errors import StreamshardError
 from streamshard.order.seeding import seeded
+from streamshard.reading.background import Background, made_ahead
 from streamshard.reading.window import Window
+from streamshard.storage.retry import check_cancelled
 from streamshard.training.finish import Finish, apply
 from streamshard.training.orphans import follow_parent
 
 Task = tuple[Window, int]  # One step, with the key that seeds its transforms.
 _SHARED_MEMORY_BYTES = 1 << 20  # A smaller tensor crosses faster through the pipe, as numpy.
+_RECEIVED_AHEAD = 4
+_POLL_SECONDS, _STOP_SECONDS = 0.05, 5
 
 
 class Workers:
@@ -33,7 +38,7 @@ class Workers:
 
     def __init__(self, finish: Finish, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
         self._arguments, self._feed = (finish, collate, options), _Feed()
-        self._passes = 0
+        self._receiver: Background | None = None  # That of the latest pass.
         self._persistent = bool(options.get("persistent_workers"))
         options = {**options, "worker_init_fn": functools.partial(_start_worker, options.get("worker_init_fn"))}
         self._loader: DataLoader[Any] = DataLoader(
@@ -44,26 +49,46 @@ class Workers:
         """A copy has none of the processes, nor the pass under way."""
         return Workers, self._arguments
 
-    def run(self, tasks: Iterator[Task]) -> Generator[Any, None, None]:
+    def run(self, tasks: Iterator[Task], count: int) -> Generator[Any, None, None]:
+        """The batches of `count` tasks."""
+        if self._persistent and self._receiver:
+            self._receiver.close()
         errors: list[StreamshardError] = []
         self._feed.tasks = _until_error(tasks, errors)
         parcels: Any = iter(self._loader)
-        self._passes = number = self._passes + 1
+        batches = _opened(parcels, errors)
+        # A worker that is killed halfway through a message leaves its reader waiting for good, hence a daemon.
+        self._receiver = receiver = Background(1, linger=1, daemon=True)
         try:
-            for parcel in parcels:
-                yield parcel.open()
-                if self._persistent and number != self._passes:
+            if self._loader.num_workers:
+                parcels._try_get_data = functools.partial(_poll, weakref.ref(parcels))
+                batches = made_ahead(batches, count, receiver, _RECEIVED_AHEAD)
+            for batch in batches:
+                yield batch
+                if self._persistent and receiver is not self._receiver:
                     raise StreamshardError(
                         "Another pass over this Loader has begun, and has taken over its persistent workers. "
                         "Make a second Loader for it, or leave out persistent_workers."
                     )
         finally:
             self._feed.tasks = iter(())
+            receiver.cancel()
+            receiver.comes_to_rest(_STOP_SECONDS)
             # A traceback would otherwise keep the workers alive.
             if self._loader.num_workers and not self._persistent:
                 parcels._shutdown_workers()
-        if errors:
-            raise errors[0]
+
+
+def _opened(parcels: Iterator[_Parcel], errors: list[StreamshardError]) -> Iterator[Any]:
+    yield from map(_Parcel.open, parcels)
+    if errors:
+        raise errors[0]
+
+
+def _poll(parcels: Callable[[], Any], timeout: float = _POLL_SECONDS) -> Any:
+    """Stands in for torch's wait for a batch, which cannot be called off."""
+    check_cancelled()
+    return type(parcels())._try_get_data(parcels(), timeout)
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:

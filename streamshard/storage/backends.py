@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import tokenize
 
-from streamshard.storage import attempts
+from streamshard.storage import attempts, local
 from streamshard.storage.s3_reads import S3Reads
 
 _CONNECTIONS = 256  # Two loaders of 32 ranges, each with a second request, for a few datasets.
@@ -60,11 +60,7 @@ class Backend:
         if not self.local:
             data = files.cat_file(path, start=start, end=end)
             return Piece(data[start:end], range_ignored=True) if len(data) > end - start else Piece(data)
-        with open(path, "rb") as file:
-            # The index may be wrong, and `read` allocates all that it is asked for.
-            size = os.fstat(file.fileno()).st_size
-            file.seek(min(start, size))
-            return Piece(file.read(max(0, min(end, size) - start)))
+        return Piece(local.read_range(path, start, end))
 
 
 class _Http(Backend):

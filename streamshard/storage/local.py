@@ -1,4 +1,4 @@
-"""Files on a local or mounted disk: writes that survive a power cut, and locks that end with their process."""
+"""Files on a local or mounted disk: ranges, writes that survive a power cut, and locks that end with their process."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from streamshard.errors import StorageError
 LOCK_WAIT = 300.0
 _UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
 _ATTEMPTS = 20
+_TRUSTED_SIZE, _TRUSTED_END = 4 << 20, 1 << 40
 
 
 def partial_name(name: str) -> str:
@@ -27,6 +28,22 @@ def meant_as(name: str) -> str | None:
     """The name that a half-written file would have got."""
     match = re.fullmatch(r"\.(.+)\.[0-9a-f]{32}\.partial", posixpath.basename(name))
     return match[1] if match else None
+
+
+def read_range(path: str, start: int, end: int) -> bytes:
+    """Short where the file ends. It makes few system calls, since after each it must wait for the GIL again."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        # The index may be wrong, and `pread` allocates all that it is asked for.
+        if end - start > _TRUSTED_SIZE or end > _TRUSTED_END:
+            end = min(end, os.fstat(descriptor).st_size)
+        pieces = []
+        while start < end and (piece := os.pread(descriptor, end - start, start)):
+            pieces.append(piece)
+            start += len(piece)
+        return b"".join(pieces)
+    finally:
+        os.close(descriptor)
 
 
 def write(path: str, data: bytes) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import gc
 import signal
@@ -61,7 +62,7 @@ class Workers:
         self._receiver = receiver = Background(1, linger=1, daemon=True)
         try:
             if self._loader.num_workers:
-                parcels._try_get_data = functools.partial(_poll, weakref.ref(parcels))
+                _adapt(parcels)
                 batches = made_ahead(batches, count, receiver, _RECEIVED_AHEAD)
             for batch in batches:
                 yield batch
@@ -83,6 +84,14 @@ def _opened(parcels: Iterator[_Parcel], errors: list[StreamshardError]) -> Itera
     yield from map(_Parcel.open, parcels)
     if errors:
         raise errors[0]
+
+
+def _adapt(parcels: Any) -> None:
+    """Changes torch's iterator where it has no options. Should its private names change, it still works."""
+    parcels._try_get_data = functools.partial(_poll, weakref.ref(parcels))
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux can, and only within the user's quota.
+        # With the usual 64 KiB, the two ends take several turns for each batch.
+        fcntl.fcntl(parcels._worker_result_queue._reader, fcntl.F_SETPIPE_SZ, _SHARED_MEMORY_BYTES)
 
 
 def _poll(parcels: Callable[[], Any], timeout: float = _POLL_SECONDS) -> Any:

@@ -84,6 +84,7 @@ class Background:
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
+            del future  # The traceback holds this frame, and a cycle would keep the work's pools and pipes alive.
 
 
 def made_ahead(items: Iterator[T], count: int, maker: Background, most: int) -> Iterator[T]:

@@ -1,6 +1,7 @@
 """Under a loop that takes time, a thread receives the workers' batches, and nothing else changes."""
 
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -111,3 +112,20 @@ def test_a_killed_worker_ends_the_pass(url):
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(slowly(loader))
     assert loader.step <= 7
+
+
+def test_a_receive_that_is_called_off_leaves_no_pipe_for_the_garbage_collector(url):
+    def open_files_after_a_break():
+        loader = make(url, at_step(url, 4, functools.partial(time.sleep, 0.5)), num_workers=1)
+        list(itertools.islice(slowly(loader), 4))
+        del loader
+        time.sleep(0.3)  # A queue's feeder thread closes its pipe a moment later.
+        return len(os.listdir("/proc/self/fd"))
+
+    gc.collect()
+    gc.disable()
+    try:
+        first = open_files_after_a_break()
+        assert min(open_files_after_a_break() for _ in range(2)) <= first
+    finally:
+        gc.enable()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
-from streamshard.storage import ranges
+from streamshard.storage import retry
 
 T = TypeVar("T")
 _SLOW_STEP = 0.0005  # Seconds. A loop that is faster would only wait for another thread instead of for itself.
@@ -64,7 +64,7 @@ class Background:
         return self._process == os.getpid() and not threading.current_thread().name.startswith("streamshard")
 
     def _drain(self) -> None:
-        ranges.cancelled.set(self.cancelled)
+        retry.cancelled.set(self.cancelled)
         while True:
             try:
                 # Not a timeout of 0, with which Python 3.10's SimpleQueue can wait for ever.

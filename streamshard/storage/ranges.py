@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from streamshard.errors import CorruptDataError
-from streamshard.storage.retry import cancelled as cancelled
 from streamshard.storage.retry import check_cancelled, group_failed
 from streamshard.storage.store import Store
 

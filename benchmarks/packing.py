@@ -1,7 +1,5 @@
 """The packing section: how full the rows are, how many samples are cut, and the rate beside bucketed batches."""
 
-import json
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -11,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import fresh
 from benchmarks.files import Files, warm_page_cache
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import markdown_table
@@ -35,11 +34,7 @@ def packing_table(rounds: int, files: Files) -> str:
         shift = number % len(names)
         for way in names[shift:] + names[:shift]:
             warm_page_cache(folder)
-            command = [sys.executable, "-m", "benchmarks.packing", way, str(folder)]
-            finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
-            if finished.returncode:
-                sys.exit(f"{way} failed:\n{finished.stderr}")
-            results[way].append(json.loads(finished.stdout.splitlines()[-1]))
+            results[way].append(fresh.call(time_way, way, folder))
             print(f"packing, round {number + 1}: {way}, {results[way][-1]['rate']:,.0f}/s", file=sys.stderr)
 
     def rates(way: str, measure: str) -> list[str]:
@@ -63,8 +58,7 @@ def _chunked(lengths: np.ndarray) -> list[str]:
     return [f"{ends[-1] / (-(-ends[-1] // ROW) * ROW):.3%}", f"{cut[lengths <= ROW].mean():.2%}"]
 
 
-def _time(way: str, folder: Path) -> dict[str, float]:
-
+def time_way(way: str, folder: str) -> dict[str, float]:
     from streamshard import Dataset, Loader, open
 
     opened = time.perf_counter()
@@ -100,7 +94,3 @@ def _pieces(batch: dict[str, Any]) -> np.ndarray:
         return np.stack([ids, batch["tokens_lengths"].numpy()])
     sizes = np.array([np.bincount(row, minlength=ids.shape[1] + 1)[1:] for row in batch["segment_ids"].numpy()])
     return np.stack([ids[sizes > 0], sizes[sizes > 0]])
-
-
-if __name__ == "__main__":
-    print(json.dumps(_time(sys.argv[1], Path(sys.argv[2]))))

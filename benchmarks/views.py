@@ -1,7 +1,5 @@
 """The views section: what balancing and mixing cost, against plain reading of the same samples."""
 
-import json
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -11,6 +9,7 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks import fresh
 from benchmarks.epoch import Timing, check_content, check_ids
 from benchmarks.files import Files, warm_page_cache
 from benchmarks.loaders import Contestant
@@ -34,11 +33,7 @@ def views_table(rounds: int, files: Files) -> str:
         shift = number % len(names)
         for view in names[shift:] + names[:shift]:
             warm_page_cache(folder)
-            command = [sys.executable, "-m", "benchmarks.views", view, str(folder)]
-            finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
-            if finished.returncode:
-                sys.exit(f"The view {view} failed:\n{finished.stderr}")
-            timings[view].append(Timing(**json.loads(finished.stdout.splitlines()[-1])))
+            timings[view].append(Timing(**fresh.call(time_view, view, folder)))
             print(f"views, round {number + 1}: {view}, {timings[view][-1].rate:,.0f}/s", file=sys.stderr)
 
     def cells(view: str, measure: str) -> list[str]:
@@ -50,11 +45,11 @@ def views_table(rounds: int, files: Files) -> str:
     return f"Thousands of samples a second on {WORKLOAD.name}, with 0 workers. Rounds: {rounds}.\n\n{table}"
 
 
-def _time(view: str, folder: Path) -> Timing:
+def time_view(view: str, folder: str) -> dict[str, float]:
     library = LIBRARY.module()
     column = "id" if view in ("plain", "mix") else view
     opened = time.perf_counter()
-    batches = iter(library.batches(WORKLOAD, folder, 0, view))
+    batches = iter(library.batches(WORKLOAD, Path(folder), 0, view))
     first = batch = next(batches)
     started = time.perf_counter()
     values = first[column].tolist()
@@ -72,10 +67,5 @@ def _time(view: str, folder: Path) -> Timing:
         expected = np.multiply(library.MIX_WEIGHTS if view == "mix" else [1 / classes] * classes, WORKLOAD.samples)
         if counts.shape != expected.shape or np.abs(counts - expected).max() > 1:
             sys.exit(f"Expected {expected.tolist()} samples by class or source; got {counts.tolist()}.")
-    return Timing(
-        started - opened, (len(values) - len(first["id"])) / (ended - started), len(values) / (ended - opened)
-    )
-
-
-if __name__ == "__main__":
-    print(json.dumps(asdict(_time(sys.argv[1], Path(sys.argv[2])))))
+    rate = (len(values) - len(first["id"])) / (ended - started)
+    return asdict(Timing(started - opened, rate, len(values) / (ended - opened)))

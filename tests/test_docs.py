@@ -17,6 +17,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import streamshard as ss
+from tests.full import slow
 from tests.inputs.test_mds import words
 from tests.integrations.conftest import absent, require
 from tests.models import save_model, save_tokenizer
@@ -98,7 +99,9 @@ def use_test_server(endpoint):
         server.rm(files)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```" in (ROOT / page).read_text()])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(pytest.param(page, marks=slow) for page in PAGES[1:] if "```" in (ROOT / page).read_text())]
+)
 def test_the_examples_run(page, scratch, request):
     blocks = list(blocks_in(tokens_in(page)))
     everything = "\n".join(code for _, _, code in blocks)

@@ -16,7 +16,7 @@ from streamshard.order.cursor import Position
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.reading.run import Run
 from tests.format.forging import damage_in, framed, put_block, sealed
-from tests.sweeps import cases
+from tests.full import cases
 
 
 def write(folder, count, **options):

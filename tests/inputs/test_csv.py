@@ -14,6 +14,7 @@ from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.files import find
 from streamshard.inputs.parts import Options
 from streamshard.inputs.registry import format_of
+from tests.full import slow
 from tests.inputs.reading import numbered, samples
 
 CLEAN = "id,name,price\n1,Café,12.5\n2,Tea,1234.25\n3,Jam,-0.5\n"
@@ -281,6 +282,7 @@ def test_any_text_survives_any_cut_into_parts_and_chunks(saved, seed):
     assert len(format_of(file).split(file, 1500, options)) > 2
 
 
+@slow
 def test_fuzzed_files_end_only_in_input_errors(saved):
     draw, outcomes = random.Random(0), set()
     atoms = [

@@ -9,6 +9,7 @@ import pytest
 
 import streamshard as ss
 from streamshard.inputs.tfrecord import reader as tfrecord
+from tests.full import slow
 from tests.inputs.messages import checksum, compiled, converted, framed, mutated
 from tests.inputs.reading import samples
 
@@ -133,6 +134,7 @@ def test_a_bad_checksum_or_foreign_record_is_named_or_skipped_and_bad_framing_st
             converted(path, tmp_path / "out", on_error="skip")
 
 
+@slow
 def test_damage_ends_only_in_an_input_error(example, tmp_path):
     pick, path, refused = random.Random(3), tmp_path / "a.tfrecord", 0
     record = example({"s": [[1], [300]]}, a=[-1], b=[0.5], c=[b"xy"])

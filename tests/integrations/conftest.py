@@ -8,6 +8,7 @@ import pytest
 from filelock import FileLock
 
 from tests.datasets import write_tokens
+from tests.full import FULL
 from tests.integrations import jobs
 from tests.processes import run_on_ranks
 
@@ -21,13 +22,14 @@ PACKAGES = {
 
 
 def absent(packages):
-    return [name for name in packages if name not in sys.modules and not importlib.util.find_spec(name)]
+    """Only a full run uses the frameworks, installed or not: importing them takes most of their tests' time."""
+    return [name for name in packages if not (FULL and (name in sys.modules or importlib.util.find_spec(name)))]
 
 
 def require(*packages):
     if missing := absent(packages):
-        stop = pytest.fail if os.environ.get("STREAMSHARD_TEST_FRAMEWORKS") else pytest.skip
-        stop(f"needs {' and '.join(missing)}: pip install -r requirements/frameworks.txt")
+        stop = pytest.fail if FULL else pytest.skip
+        stop(f"needs {' and '.join(missing)}: install requirements/frameworks.txt and set STREAMSHARD_TEST_FULL=1")
 
 
 def run_jobs(folder):

@@ -2,6 +2,10 @@
 
 import pytest
 
+from tests.full import slow
+
+pytestmark = slow
+
 
 @pytest.mark.parametrize("step", [3, 10])
 def test_resumes_mid_epoch_and_at_an_epochs_end(ranks, step):

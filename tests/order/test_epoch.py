@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from streamshard.order.epoch import Epoch
 from streamshard.order.settings import Layout, Leg, Settings
+from tests.full import cases
 from tests.order import epochs
 from tests.order.epochs import batches_of, population_of
-from tests.sweeps import cases
 
 block_samples = st.sampled_from([1, 3, 50, 4096])
 

@@ -19,7 +19,7 @@ from tests.datasets import (
     write_samples,
     write_tokens,
 )
-from tests.sweeps import cases
+from tests.full import cases
 
 LENGTHS = long_tailed(1000, longest=200)
 LABELS = np.repeat([0, 1, 2, 3], [700, 200, 90, 10])

@@ -18,6 +18,7 @@ from streamshard.errors import SettingsError
 from streamshard.storage import cache_ledger
 from streamshard.storage.cache import Cache
 from tests.datasets import CountingFileSystem, bytes_read_by, plain, write_samples, write_tokens
+from tests.full import slow
 
 BLOCKS = 200
 FORK = multiprocessing.get_context("fork")
@@ -139,6 +140,7 @@ def test_writing_does_not_list_the_folder(tmp_path, remote, monkeypatch):
     assert len(scans) == 1
 
 
+@slow
 def test_flipped_and_cut_cache_files_give_the_right_data_and_are_replaced(tmp_path):
     url = write_tokens(tmp_path / "data", np.arange(200) % 40 + 1, block_size=4_000)
 

@@ -14,6 +14,7 @@ import pytest
 
 import streamshard as ss
 from tests.datasets import ids_of, write_samples, write_tokens
+from tests.full import slow
 from tests.processes import ROOT, Ranks, run_on_ranks
 from tests.storage.endings import holdings, unchanged
 
@@ -89,6 +90,7 @@ def train(url, folder, stop):
     return ids
 
 
+@slow
 def test_a_run_starts_at_once_after_ctrl_c_and_after_sigkill(blobs, tmp_path):
     for stop in (signal.SIGINT, signal.SIGKILL):
         with Ranks(train, 2, blobs, tmp_path, stop.name) as ranks:
@@ -104,7 +106,7 @@ def test_a_run_starts_at_once_after_ctrl_c_and_after_sigkill(blobs, tmp_path):
     assert sorted(first + second) == list(range(SAMPLES))
 
 
-@pytest.mark.parametrize(("shards", "epochs"), [(10, 100), (2_000, 1)])
+@pytest.mark.parametrize(("shards", "epochs"), [(10, 100), pytest.param(2_000, 1, marks=slow)])
 def test_memory_and_open_files_stay_flat(tmp_path, shards, epochs, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     # Whether the next epoch's first windows are held between passes would depend on how fast this loop runs.

@@ -20,6 +20,7 @@ from streamshard.format import manifest
 from streamshard.storage import conditional
 from streamshard.storage.store import Store
 from streamshard.writing.clean import clean
+from tests.full import slow
 
 FORK = multiprocessing.get_context("fork")
 
@@ -308,7 +309,7 @@ def raws(tmp_path):
     return [save(tmp_path / "a.jsonl", [0, 1, 2]), save(tmp_path / "b.jsonl", [3, "oops", 4, 5])]
 
 
-@pytest.mark.parametrize("mode", ["create", "append", "overwrite"])
+@pytest.mark.parametrize("mode", [pytest.param("create", marks=slow), "append", pytest.param("overwrite", marks=slow)])
 def test_sigkill_at_any_moment_leaves_the_old_dataset_or_the_new(tmp_path, raws, mode):
     calls = 0
     while check_after_kill(Place(tmp_path / f"call-{calls}"), raws, mode, at_call=calls):

@@ -21,7 +21,7 @@ from tests.datasets import (
     write_samples,
     write_tokens,
 )
-from tests.sweeps import cases
+from tests.full import cases, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Batches will fill")
 
@@ -244,7 +244,7 @@ def large(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("batching", "workers"), [({"batch_size": 64}, 3), ({"max_tokens": 8192}, 0)])
-@pytest.mark.parametrize("buffer_size", ["100KB", "4MB"])
+@pytest.mark.parametrize("buffer_size", [pytest.param("100KB", marks=slow), "4MB"])
 def test_ranks_together_read_the_data_once(large, batching, workers, buffer_size):
     def epoch():
         for rank in range(3):
@@ -277,7 +277,7 @@ def test_large_samples_are_read_once_and_a_few_batches_at_a_time(tmp_path):
     assert [blob for batch in batches for blob in batch["data"]] == [blobs[i] for i in ids_of(batches)]
 
 
-@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=slow)])
 def test_s3_gives_the_same_batches_as_disk(url, s3, context):
     write_tokens(s3.url, long_tailed(101), block_size=500, shard_size=12_000, storage_options=s3.options)
     remote = ss.Dataset(s3.url, max_tokens=900, storage_options=s3.options)

@@ -16,7 +16,7 @@ from streamshard.order.cursor import Position
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.reading.run import Run
 from tests.format.forging import damage_in, framed, put_block, sealed
-from tests.full import cases
+from tests.full import cases, slow
 
 
 def write(folder, count, **options):
@@ -26,8 +26,8 @@ def write(folder, count, **options):
             writer.write(sample)
 
 
-def read(folder):
-    source = ss.open(folder)
+def read(folder, **options):
+    source = ss.open(folder, **options)
     return repr((source.lengths, len(source.where("label", "==", 1)), list(source)))
 
 
@@ -68,6 +68,18 @@ def manifest(folder):
         yield attempt(ss.open, folder) is None
 
 
+def cache(folder):
+    """The dataset itself is whole, so not even our own error will do."""
+    url, options = "memory://data", {"cache_dir": folder, "cache_size": "1MB"}
+    write(url, 12)
+    right = read(url, **options)
+    entries = sorted(path for path in folder.glob("*/*") if path.name != "ledger")
+    for path in entries:
+        for data in variants(path.read_bytes(), 4500 // len(entries), 200 // len(entries)):
+            path.write_bytes(data)
+            yield read(url, **options) == right
+
+
 def cursor(folder):
     write(folder, 12)
     run = Run(ss.open(folder), Settings(), Layout(1, (2,)))
@@ -97,7 +109,9 @@ def resealed_block(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
-@pytest.mark.parametrize("sweep", [shard, manifest, cursor, resealed_manifest, resealed_block])
+@pytest.mark.parametrize(
+    "sweep", [shard, manifest, pytest.param(cache, marks=slow), cursor, resealed_manifest, resealed_block]
+)
 def test_damage_gives_the_right_data_or_our_own_error(tmp_path, sweep):
     command = [sys.executable, "-m", __name__, sweep.__name__, tmp_path]
     environment = {**os.environ, "MALLOC_ARENA_MAX": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}

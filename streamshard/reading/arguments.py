@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import numbers
 import warnings
 from collections.abc import Iterable, Sequence
 
+from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.cursor import MAX_RANKS
 from streamshard.order.settings import TAILS, Layout, Settings
 from streamshard.storage.sizes import parse_size
-
-
-def whole_number(value: object, name: str, least: int = 1, most: int = 2**32 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise SettingsError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
-    return int(value)
 
 
 def check_order(

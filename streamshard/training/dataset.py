@@ -13,11 +13,12 @@ from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from streamshard.arguments import whole_number
 from streamshard.errors import CursorMismatchError, SettingsError, StreamshardError
 from streamshard.order.cursor import Position
 from streamshard.reading import packed
 from streamshard.reading import source as sources
-from streamshard.reading.arguments import check_order, whole_number
+from streamshard.reading.arguments import check_order
 from streamshard.reading.delivery import Delivery, Padding, check_batching
 from streamshard.reading.run import Run
 from streamshard.reading.stream import Stream, Tally

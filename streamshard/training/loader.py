@@ -14,9 +14,9 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.order.cursor import Position
-from streamshard.reading.arguments import whole_number
 from streamshard.reading.stream import Stream
 from streamshard.reading.window import Window
 from streamshard.training.callers import FABRIC, called_from, refuse_cut_epoch

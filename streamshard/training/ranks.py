@@ -6,8 +6,8 @@ import os
 
 import torch.distributed as dist
 
+from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
-from streamshard.reading.arguments import whole_number
 
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.cursor import Position
 from streamshard.order.settings import Budget
-from streamshard.reading.arguments import check_order, whole_number
+from streamshard.reading.arguments import check_order
 from streamshard.reading.preview.forecast import Forecast, forecast
 from streamshard.reading.run import Run
 from streamshard.reading.source import Source

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
+from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion
-from streamshard.reading.arguments import whole_number
 from streamshard.reading.views.view import Draw, Portions, Rule, View, as_weights
 from streamshard.reading.views.weighted import MAX_SIZE
 

@@ -6,9 +6,9 @@ import numbers
 
 import numpy as np
 
+from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.hashing import hashes, key_of
-from streamshard.reading.arguments import whole_number
 from streamshard.reading.views.view import Draw, Portions, Rule, View
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from numpy.typing import ArrayLike
 
-from streamshard.reading.arguments import whole_number
+from streamshard.arguments import whole_number
 from streamshard.reading.views.view import Draw, Portions, Rule, View, as_weights
 
 MAX_SIZE = 2**38

@@ -32,6 +32,7 @@ class Options:
     records: str | None = None
     classes: tuple[str, ...] = field(default=(), repr=False)  # those that already have their numbers
     more_classes: bool = True  # whether others may be numbered after them
+    quote: str | None = None  # what encloses a cell of a table, or "" where nothing does
 
 
 @dataclass(frozen=True)

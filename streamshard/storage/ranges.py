@@ -53,7 +53,7 @@ def read_ranges(
         cache.put(ranges[missing[number]], data)
         return result
 
-    _run_all(serve, range(len(ranges)), _LOCAL_THREADS)
+    _run_all(serve, range(len(ranges)), store.read_threads or _LOCAL_THREADS)
     missing = [position for position in range(len(ranges)) if position not in found]
     store.count("cache_hits", len(found))
     store.count("cache_misses", len(missing))
@@ -94,7 +94,7 @@ def _fetch(
             raise failure
         return damaged(position, failure)
 
-    _run_all(request, _join(ranges, gap), _LOCAL_THREADS if store.local else REMOTE_THREADS)
+    _run_all(request, _join(ranges, gap), store.read_threads or (_LOCAL_THREADS if store.local else REMOTE_THREADS))
     return results
 
 

@@ -7,10 +7,12 @@ import functools
 import os
 import posixpath
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from streamshard.arguments import whole_number
 from streamshard.errors import CorruptDataError, NotFoundError
 from streamshard.storage import local
 from streamshard.storage.cache import Cache
@@ -21,14 +23,24 @@ T = TypeVar("T")
 Url = str | os.PathLike[str]
 COUNTERS = ("requests", "bytes_fetched", "retries", "cache_hits", "cache_misses", "damaged_blocks")
 _COPY_BYTES = 8 << 20
+_MOST_THREADS = 1024
 
 
 class Store:
     """Reads and writes whole files and ranges under the retry policy. It pickles, and connects anew in each process."""
 
     def __init__(
-        self, url: Url, storage_options: Mapping[str, Any] | None = None, retry_deadline: float | None = None
+        self,
+        url: Url,
+        storage_options: Mapping[str, Any] | None = None,
+        retry_deadline: float | None = None,
+        *,
+        read_threads: int | None = None,
     ) -> None:
+        """`read_threads` is how many ranges are read at once. By default that depends on the kind of storage."""
+        self.read_threads = (
+            None if read_threads is None else whole_number(read_threads, "read_threads", 1, _MOST_THREADS)
+        )
         self.remote = Remote(os.fspath(url).rstrip("/") or "/", dict(storage_options or {}), retry_deadline)
         self.url = self.remote.url_of()  # For messages: it has no secrets.
         self.cache: Cache | None = None
@@ -110,13 +122,15 @@ class Store:
             # Read first, since fsspec publishes what it has when a write is cut off.
             for piece in pieces:
                 whole.write(self.read(piece))
-            whole.flush()
-            size = whole.tell()
+            size, reading = whole.tell(), threading.Lock()
 
             def put(files: Any, path: str) -> None:
                 with files.open(path, "wb") as file:
                     for start in range(0, size, _COPY_BYTES):
-                        file.write(os.pread(whole.fileno(), _COPY_BYTES, start))
+                        with reading:  # A slow attempt and its retry share the position.
+                            whole.seek(start)
+                            part = whole.read(_COPY_BYTES)
+                        file.write(part)
 
             self.call(name, put, size)
 

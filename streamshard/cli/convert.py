@@ -36,6 +36,7 @@ _LOG_SECONDS = 10
 @click.option("--text-by", type=click.Choice(["line", "paragraph", "file"]), default="line", help="A text's samples.")
 @click.option("--no-header", is_flag=True, help="A CSV file's first row is a sample, not the names of the fields.")
 @click.option("--delimiter", metavar="CHAR", help="What separates a CSV file's fields.")
+@click.option("--quote", metavar="CHAR|none", help="What encloses a CSV file's fields. With none, quotes are text.")
 @click.option("--decimal", metavar="CHAR", help="The decimal mark in a CSV file: a point or a comma.")
 @click.option("--skip-lines", metavar="N", type=click.IntRange(0), help="Lines above a CSV file's header.")
 @click.option("--proto", metavar="FILE", help="The .proto file or descriptor set of protobuf inputs.")

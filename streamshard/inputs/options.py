@@ -21,6 +21,7 @@ def read_options(
     text_by: str = "line",
     no_header: bool = False,
     delimiter: str | None = None,
+    quote: str | None = None,
     decimal: str | None = None,
     skip_lines: int | None = None,
     proto: Url | None = None,
@@ -35,6 +36,9 @@ def read_options(
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
         raise SettingsError(f"--delimiter takes one ASCII character, or tab, not {delimiter!r}.")
+    quote = "" if quote == "none" else quote
+    if quote and (len(quote) != 1 or not quote.isascii() or quote in ("\r", "\n", delimiter)):
+        raise SettingsError(f"--quote takes none, or one ASCII character that is not the delimiter, not {quote!r}.")
     if decimal not in (None, ".", ","):
         raise SettingsError(f"--decimal takes a point or a comma, not {decimal!r}.")
     if skip_lines is not None and (not isinstance(skip_lines, int) or skip_lines < 0):
@@ -46,14 +50,15 @@ def read_options(
         raise SettingsError(f"There is no encoding {encoding!r}. Usual ones are utf-8 and windows-1252.") from None
     descriptors = protobuf_schema.load(proto, message, records, storage_options)
     return Options(
-        declared.parse(type),
-        encoding,
-        not no_header,
-        delimiter,
-        decimal,
-        skip_lines,
-        text_by,
-        descriptors,
-        message,
-        records,
+        types=declared.parse(type),
+        encoding=encoding,
+        header=not no_header,
+        delimiter=delimiter,
+        quote=quote,
+        decimal=decimal,
+        skip_lines=skip_lines,
+        text_by=text_by,
+        proto=descriptors,
+        message=message,
+        records=records,
     )

@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.faults import FaultProxy
 from tests.servers import BUCKET, s3_server
+from tests.stand_ins import stand_in
 
 # Set on import, so that workers, ranks and commands inherit them, and no test finds the developer's own credentials.
 os.environ.update(
@@ -26,6 +27,9 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     HF_HUB_DISABLE_TELEMETRY="1",
+    # Without these, gcsfs asks the cloud's metadata address what it runs on, even with an anonymous token.
+    GCSFS_NO_TELEMETRY="1",
+    NO_GCE_CHECK="true",
 )
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN"):
     os.environ.pop(name, None)
@@ -99,3 +103,44 @@ def proxy(proxy_process: FaultProxy) -> FaultProxy:
 def proxied(s3: S3, proxy: FaultProxy) -> S3:
     """The prefix of `s3`, reached through `proxy`."""
     return S3(s3.url, {**s3.options, "endpoint_url": proxy.endpoint})
+
+
+@dataclass(frozen=True)
+class Served:
+    """An empty local `folder`, which is also at `url` with these `storage_options`, by way of `proxy`."""
+
+    url: str
+    options: dict[str, Any]
+    folder: Path
+    proxy: FaultProxy
+
+
+@pytest.fixture(scope="session")
+def stand_in_process(tmp_path_factory: pytest.TempPathFactory) -> Iterator[tuple[Path, FaultProxy]]:
+    folder = tmp_path_factory.mktemp("served")
+    with stand_in(folder) as endpoint, FaultProxy(endpoint) as proxy:
+        yield folder, proxy
+
+
+@pytest.fixture
+def served(stand_in_process: tuple[Path, FaultProxy]) -> Served:
+    """A folder on a plain HTTP server."""
+    (root, proxy), name = stand_in_process, f"datasets/tests/r{uuid.uuid4().hex}"
+    (root / name).mkdir(parents=True)
+    proxy.set()
+    return Served(f"{proxy.endpoint}/files/{name}", {}, root / name, proxy)
+
+
+@pytest.fixture
+def hub(served: Served) -> Served:
+    """A dataset repository on a stand-in for the Hugging Face Hub, which cannot be written through its URL."""
+    options = {"endpoint": served.proxy.endpoint, "token": False}
+    return Served(f"hf://datasets/tests/{served.folder.name}", options, served.folder, served.proxy)
+
+
+@pytest.fixture
+def gcs(served: Served) -> Served:
+    """A prefix on a stand-in for Google Cloud Storage."""
+    pytest.importorskip("gcsfs")
+    options = {"endpoint_url": served.proxy.endpoint, "token": "anon"}
+    return Served(f"gs://datasets/tests/{served.folder.name}", options, served.folder, served.proxy)

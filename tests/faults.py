@@ -6,6 +6,7 @@ It runs in its own process and needs only the standard library, so benchmarks ca
         proxy.set(delay=0.03)
         proxy.set(kinds=MIXED, rate=0.2)
         proxy.set(kinds=["short"], match="GET .*shard", times=2)
+        proxy.set(kinds=["too_many"], headers={"Retry-After": "2"})
         proxy.outage(30)
         proxy.counts()                       # requests, bytes, faults, most_at_once, log
 """
@@ -33,6 +34,11 @@ REFUSALS = {
     "gateway": (502, None),
     "expired": (400, "ExpiredToken"),
     "denied": (403, "AccessDenied"),
+    "unauthorized": (401, "Invalid Credentials"),
+    "bad_request": (400, "InvalidRequest"),
+    "bad_hash": (400, "XAmzContentSHA256Mismatch"),
+    "no_length": (411, "MissingContentLength"),
+    "not_implemented": (501, "NotImplemented"),
 }
 # "reset" and "stall" never reach the server. With "lost" it does the work, and the answer goes missing.
 # The rest spoil a response's body: "short" and "hang" send half and then close or wait, "shrunk" sends half as if it
@@ -62,6 +68,8 @@ class Faults:
     kinds: tuple[str, ...] = ()  # A faulty request gets one of these at random.
     rate: float = 1  # The share of matching requests that are faulty.
     match: str = ""  # A regular expression, searched for in "METHOD /path?query range authorization".
+    with_header: str = ""  # Only a request with this header is faulty.
+    headers: dict[str, str] | None = None  # Sent with each refusal.
     times: int | None = None  # The most faults in all.
     seconds: float | None = None  # How long the faults last.
     ignore_ranges: bool = False
@@ -115,7 +123,7 @@ class _Period:
         self.counts = {"requests": 0, "bytes": 0, "faults": {}, "most_at_once": 0, "log": []}
         self._random, self._start = random.Random(faults.seed), time.monotonic()
 
-    def admit(self, request, authorization):
+    def admit(self, request, headers):
         """The fault that this request gets, if any."""
         faults, counts = self.faults, self.counts
         with self.lock:
@@ -125,7 +133,8 @@ class _Period:
             counts["log"].append(request)
             spent = faults.times is not None and sum(counts["faults"].values()) >= faults.times
             over = faults.seconds is not None and time.monotonic() - self._start > faults.seconds
-            if not faults.kinds or spent or over or not re.search(faults.match, f"{request} {authorization}"):
+            matches = re.search(faults.match, f"{request} {headers.get('Authorization', '')}")
+            if not faults.kinds or spent or over or not matches or (faults.with_header or "Host") not in headers:
                 return None
             if self._random.random() >= faults.rate:
                 return None
@@ -158,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         period = self.period = self.server.period
         request = f"{self.command} {self.path} {self.headers.get('Range', '')}".rstrip()
-        kind = period.admit(request, self.headers.get("Authorization", ""))
+        kind = period.admit(request, self.headers)
         try:
             time.sleep(period.faults.delay)
             self.answer(kind, body)
@@ -172,7 +181,7 @@ class _Handler(BaseHTTPRequestHandler):
         if kind in REFUSALS:
             status, code = REFUSALS[kind]
             text = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>" if code else "<html>Bad gateway"
-            self.start(status, [], len(text))
+            self.start(status, (self.period.faults.headers or {}).items(), len(text))
             return self.send(b"" if self.command == "HEAD" else text.encode())
         if kind in ("reset", "stall"):
             return self.reset() if kind == "reset" else self.stall()

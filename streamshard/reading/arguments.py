@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
-from streamshard.arguments import whole_number
+from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.cursor import MAX_RANKS
 from streamshard.order.settings import TAILS, Layout, Settings
@@ -26,8 +26,8 @@ def check_order(
     buffer_size: int | str | None = None,
     tail: str = "even",
 ) -> tuple[Settings, Layout]:
-    if tail not in TAILS:
-        raise SettingsError(f"tail must be one of {', '.join(map(repr, TAILS))}, not {tail!r}.")
+    tail, bucket, shuffle = one_of(tail, "tail", TAILS), switch(bucket, "bucket"), switch(shuffle, "shuffle")
+    pack_whole = switch(pack_whole, "pack_whole")
     if bucket and batch_size is None and max_tokens is None:
         raise SettingsError("bucket=True needs batch_size or max_tokens.")
     if pack is not None and (batch_size is None or bucket or max_tokens is not None):
@@ -44,14 +44,14 @@ def check_order(
     sizes = _batch_sizes(batch_size, ranks, "the world size" if virtual_ranks is None else "virtual_ranks", budget)
     buffer = 0 if buffer_size is None else parse_size(buffer_size, "buffer_size")
     seed = whole_number(seed, "seed", -(2**63), 2**64 - 1) % 2**64
-    settings = Settings(seed, bool(shuffle), bool(bucket or budget), tail, width, bool(pack_whole))
+    settings = Settings(seed, shuffle, bucket or bool(budget), tail, width, pack_whole)
     return settings, Layout(world_size, sizes, budget, buffer)
 
 
 def _batch_sizes(batch_size: int | Sequence[int] | None, ranks: int, counted_by: str, budget: int) -> tuple[int, ...]:
     if batch_size is None:
         return (0 if budget else 1,) * ranks
-    if not isinstance(batch_size, Iterable) or isinstance(batch_size, str):
+    if not isinstance(batch_size, Iterable) or isinstance(batch_size, str | bytes | Mapping | Set):
         return (whole_number(batch_size, "batch_size"),) * ranks
     sizes = tuple(whole_number(size, "Each batch_size") for size in batch_size)
     if len(sizes) != ranks:

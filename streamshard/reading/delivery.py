@@ -19,6 +19,12 @@ class Padding:
     def __getitem__(self, name: str) -> float:
         return self.values.get(name, 0) if isinstance(self.values, Mapping) else self.values
 
+    def check_names(self, fields: Sequence[str]) -> None:
+        for name in self.values if isinstance(self.values, Mapping) else ():
+            if name not in fields:
+                known = ", ".join(map(str, dict.fromkeys(fields)))
+                raise SettingsError(f"pad names {name!r}, which is not a field. The fields are: {known}.")
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -40,11 +46,11 @@ class Delivery:
 def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], open_ended: bool) -> None:
     """Refuses a pad that cannot be used, and a field whose name a batch needs. Transforms make `open_ended` fields."""
     names = [field.name for field in fields]
-    for name, value in pad.values.items() if isinstance(pad.values, Mapping) else [(None, pad.values)]:
+    for value in pad.values.values() if isinstance(pad.values, Mapping) else [pad.values]:
         if not isinstance(value, numbers.Real):
             raise SettingsError(f"pad must be a number, or a dict of numbers by field, not {value!r}.")
-        if name is not None and name not in names and not open_ended:
-            raise SettingsError(f"pad names {name!r}, which is not a field. The fields are: {', '.join(names)}.")
+    if not open_ended:
+        pad.check_names(names)
     added = list(marks)
     for field in fields:
         if field.dtype is not None and (field.ragged or field.nullable):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,34 +16,109 @@ from streamshard.errors import SettingsError
 from streamshard.reading.columns import Batch, pad_arrays
 from streamshard.reading.delivery import Padding
 from streamshard.reading.fields import Field, batch_dtype
-from streamshard.reading.packed import cut_samples
+from streamshard.reading.packed import added_keys, cut_samples
 from streamshard.reading.window import Window
 
 
-def collate_step(step: Window, transform: Callable[[Any], Any]) -> Batch:
-    samples, fields, padding, packing = step.dicts(), step.samples.fields, step.delivery.pad, step.delivery.packing
-    tokens = [sample[packing.names[0]] for sample in samples] if packing else []
-    samples = list(map(transform, samples))
-    for sample in samples:
-        if not isinstance(sample, Mapping):
-            raise SettingsError(f"sample_transform must return a dict, not {type(sample).__name__}.")
-        if sample.keys() != samples[0].keys():
-            raise SettingsError(f"sample_transform returned the fields {list(samples[0])} and then {list(sample)}.")
-    if packing is None:
-        return _collate(samples, fields, padding) | dict(step.marks)
-    rows, stored = step.rows(), {field.name: field for field in fields}
-    others, pieces = cut_samples(samples, list(map(len, tokens)), rows.pieces, packing, stored)
-    keys = {}
-    for name, values in pieces.items():
-        flat, pad = np.concatenate([_as_numpy(value) for value in values]), padding[name]
-        keys[name] = rows.along([flat], batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad), pad)
-    rest = _collate(others, fields, padding) | dict(step.marks)
-    keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, step.delivery)
-    batch = {name: next(values) for name, values in keys.items()}
-    # numpy has no bfloat16, so these were packed as float32.
-    before = rest | {name: values[0] for name, values in pieces.items()}
-    narrow = [name for name, value in before.items() if getattr(value, "dtype", None) is torch.bfloat16]
-    return batch | {name: torch.from_numpy(batch[name]).bfloat16() for name in narrow}
+@dataclass(frozen=True)
+class _Form:
+    """How one field is batched: as a list if it has no `dtype`, and otherwise as a tensor with the keys `suffixes`."""
+
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int, ...] = ()  # Of a sample that is None.
+    suffixes: frozenset[str] = frozenset()
+    bfloat16: bool = False
+
+    def __str__(self) -> str:
+        if self.dtype is None:
+            return "a list of objects"
+        return f"{len(self.shape)}-axis {self.dtype} values{' and None' if 'valid' in self.suffixes else ''}"
+
+    def holds(self, other: _Form) -> bool:
+        """Whether values of the other form can take this one with nothing lost."""
+        if self.dtype is None or other.dtype is None:
+            return self.dtype is None
+        same_axes = len(self.shape) == len(other.shape) and ("packed" in self.suffixes) == ("packed" in other.suffixes)
+        return same_axes and other.suffixes <= self.suffixes and np.can_cast(other.dtype, self.dtype)
+
+
+class Collator:
+    """Makes the batches of a pass, and gives them all the keys and types of the first."""
+
+    def __init__(self) -> None:
+        self.begin_pass()
+
+    def begin_pass(self) -> None:
+        self._names: list[str] | None = None
+        self._forms: dict[str, _Form] = {}
+
+    def __call__(self, step: Window, transform: Callable[[Any], Any]) -> Batch:
+        samples, padding, packing = step.dicts(), step.delivery.pad, step.delivery.packing
+        stored = {field.name: field for field in step.samples.fields}
+        tokens = [sample[packing.names[0]] for sample in samples] if packing else []
+        samples = list(map(transform, samples))
+        self._check_names(samples, stored, step)
+        if packing is None:
+            return self._collate(samples, stored, padding) | dict(step.marks)
+        rows = step.rows()
+        others, pieces = cut_samples(samples, list(map(len, tokens)), rows.pieces, packing, stored)
+        keys = {}
+        for name, values in pieces.items():
+            arrays, pad = [np.asarray(_as_numpy(value)) for value in values], padding[name]
+            flat = np.concatenate([array for array in arrays if len(array)] or arrays)
+            dtype = batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad)
+            form = self._settle(name, _Form(dtype, flat.shape, frozenset(["packed"])))
+            keys[name] = rows.along([flat], dtype if form.dtype is None else form.dtype, pad)
+        rest = self._collate(others, stored, padding) | dict(step.marks)
+        keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, step.delivery)
+        batch = {name: next(values) for name, values in keys.items()}
+        # numpy has no bfloat16, so these were packed as float32.
+        before = rest | {name: values[0] for name, values in pieces.items()}
+        narrow = [name for name, value in before.items() if getattr(value, "dtype", None) is torch.bfloat16]
+        return batch | {name: torch.from_numpy(batch[name]).bfloat16() for name in narrow}
+
+    def _check_names(self, samples: Sequence[Any], stored: Mapping[str, Field], step: Window) -> None:
+        for sample in samples:
+            if not isinstance(sample, Mapping):
+                raise SettingsError(f"sample_transform must return a dict, not {type(sample).__name__}.")
+            if self._names is None:
+                step.delivery.pad.check_names([*stored, *sample])
+                self._names = list(sample)
+                packing = step.delivery.packing
+                for name in sample.keys() & set(added_keys(packing) if packing else ()):
+                    warnings.warn(f'Packing replaces the "{name}" of sample_transform. Rename yours.', stacklevel=1)
+            if len(sample) != len(self._names) or not all(map(sample.__contains__, self._names)):
+                raise SettingsError(
+                    f"sample_transform returned the fields {self._names} and then {list(sample)}. "
+                    "Return the same fields for every sample."
+                )
+
+    def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], pad: Padding) -> Batch:
+        batch: Batch = {}
+        for name in samples[0]:
+            values = [sample[name] for sample in samples]
+            arrays = _as_arrays(values, stored.get(name))
+            form = _Form() if arrays is None else _form_of(values, arrays, stored.get(name), pad[name])
+            if name in self._forms and all(value is None or _is_empty_list(value) for value in values):
+                # Such values say nothing of their type.
+                form = replace(self._forms[name], suffixes=frozenset(["valid"] if None in values else []))
+                arrays = [None if value is None else np.zeros(_emptied(form.shape)) for value in values]
+            # A key that the transform gives itself is kept.
+            own = {suffix for suffix in ("lengths", "shapes", "valid") if f"{name}_{suffix}" in samples[0]}
+            form = self._settle(name, replace(form, suffixes=form.suffixes - own))
+            batch |= {name: values} if arrays is None or form.dtype is None else _stacked(name, arrays, form, pad[name])
+        return batch
+
+    def _settle(self, name: str, form: _Form) -> _Form:
+        first = self._forms.setdefault(name, form)
+        if not first.holds(form):
+            raise SettingsError(
+                f'sample_transform gave "{name}" as {first} in one batch and as {form} in another, so the batches '
+                "would differ in their keys or types. Return it as a numpy array or tensor with one dtype and number "
+                "of axes, such as np.array(boxes, np.float32).reshape(-1, 4), and never as None; or inside a dict, "
+                "which is always batched as a list."
+            )
+        return replace(first, shape=form.shape)
 
 
 def _as_numpy(value: Any) -> Any:
@@ -50,72 +127,77 @@ def _as_numpy(value: Any) -> Any:
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
 
-def _collate(samples: Sequence[Any], fields: Sequence[Field], pad: Padding) -> Batch:
-    stored = {field.name: field for field in fields}
-    batch: Batch = {}
-    for name in samples[0]:
-        batch.update(_collate_field(name, [sample[name] for sample in samples], stored.get(name), pad[name]))
-    return batch
+def _is_empty_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not value
 
 
-def _collate_field(name: str, values: list[Any], stored: Field | None, pad: float) -> Batch:
-    present = [value for value in values if value is not None]
-    arrays = _as_arrays(present, stored)
-    if arrays is None:
-        return {name: values}
-    # Whether an array's shape varies is known only for a stored field that keeps its shape. Any other gets its
-    # lengths, so that the keys do not depend on the batch.
-    dense = not arrays[0].ndim or (stored is not None and all(array.shape == stored.shape for array in arrays))
-    nullable = len(present) < len(values) or (stored is not None and stored.nullable)
+def _emptied(shape: Sequence[int]) -> tuple[int, ...]:
+    return 0, *shape[1:]
+
+
+def _as_arrays(values: list[Any], stored: Field | None) -> list[NDArray[Any] | None] | None:
+    """An array for each value but None, if all are numeric and have one number of axes."""
+    known = stored.dtype if stored else None
+    arrays: dict[int, NDArray[Any]] = {}
+    for row, value in enumerate(values):
+        if isinstance(value, list | tuple):
+            if stored and known is None and str(stored.type).startswith("list"):
+                return None
+        elif value is not None and not isinstance(value, torch.Tensor | np.ndarray | np.generic | numbers.Number):
+            return None
+        if value is not None and not _is_empty_list(value):
+            try:
+                arrays[row] = np.asarray(_as_numpy(value))
+            except ValueError:
+                return None
+    # An empty list has no type or axes of its own, so it takes those of the other samples.
+    model = next(iter(arrays.values()), np.zeros(0, np.int64 if known is None else known))
+    for row in (row for row, value in enumerate(values) if _is_empty_list(value)):
+        arrays[row] = np.zeros(_emptied(model.shape), model.dtype)
+    if not all(array.dtype.kind in "biufc" and array.ndim == model.ndim for array in arrays.values()):
+        return None
+    return list(map(arrays.get, range(len(values)))) if arrays or known is not None else None
+
+
+def _form_of(values: list[Any], given: list[NDArray[Any] | None], stored: Field | None, pad: float) -> _Form:
+    arrays = [array for array in given if array is not None]
+    nullable = len(arrays) < len(given) or (stored is not None and stored.nullable)
+    bfloat16 = any(getattr(value, "dtype", None) is torch.bfloat16 for value in values)
+    if not arrays:
+        assert stored is not None
+        arrays, bfloat16 = [np.zeros([size or 0 for size in stored.shape], stored.dtype)], stored.bfloat16
+    shape = arrays[0].shape
+    # Which axes vary is known only for a stored field that keeps its shape. Any other array gets the keys of one that
+    # varies, so that the keys do not depend on the batch.
+    alike = stored is not None and stored.dtype is not None and len(stored.shape) == len(shape)
+    known = stored.shape if stored and alike else (None,) * len(shape)
+    varies = [any(array.shape[axis] != size for array in arrays) for axis, size in enumerate(known)]
+    used = {"lengths": any(varies), "shapes": any(varies[1:]), "valid": nullable}
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
     found = np.result_type(*dtypes)
     if found.kind == "f" and all(one.kind in "biu" for one in dtypes):
         # numpy joins signed integers and uint64 as floats, which would round a hash.
         if any((array < 0).any() for array in arrays):
-            return {name: values}
+            return _Form()
         found = np.dtype(np.uint64)
-    dtype = batch_dtype(found, stored is not None and stored.parsed, pad if nullable or not dense else 0)
-    absent = np.full(arrays[0].shape if dense else _null_shape(arrays, stored), pad if nullable else 0, dtype)
-    given = iter(arrays)
-    arrays = [absent if value is None else next(given) for value in values]
+    dtype = batch_dtype(found, stored is not None and stored.parsed, pad if any(used.values()) else 0)
+    if any(varies):
+        shape = _emptied([0 if alike and fixed is None else size for size, fixed in zip(shape, known, strict=True)])
+    return _Form(dtype, shape, frozenset(suffix for suffix in used if used[suffix]), bfloat16)
+
+
+def _stacked(name: str, given: Sequence[NDArray[Any] | None], form: _Form, pad: float) -> Batch:
+    assert form.dtype is not None
+    arrays = [np.full(form.shape, pad, form.dtype) if array is None else array for array in given]
     if len({array.shape for array in arrays}) == 1:
-        tensor = torch.from_numpy(np.stack(arrays, dtype=dtype, casting="unsafe"))
+        tensor = torch.from_numpy(np.stack(arrays, dtype=form.dtype, casting="unsafe"))
     else:
-        tensor = torch.from_numpy(pad_arrays(arrays, dtype, pad))
-    bfloat16 = getattr(present[0], "dtype", None) is torch.bfloat16 if present else stored and stored.bfloat16
-    batch: Batch = {name: tensor.to(torch.bfloat16) if bfloat16 else tensor}
-    if not dense:
+        tensor = torch.from_numpy(pad_arrays(arrays, form.dtype, pad))
+    batch: Batch = {name: tensor.to(torch.bfloat16) if form.bfloat16 else tensor}
+    if "lengths" in form.suffixes:
         batch[f"{name}_lengths"] = np.array([len(array) for array in arrays], np.int64)
-    if stored is not None and None in stored.shape[1:] and not dense:
+    if "shapes" in form.suffixes:
         batch[f"{name}_shapes"] = np.array([array.shape for array in arrays], np.int64)
-    if nullable:
-        batch[f"{name}_valid"] = np.array([value is not None for value in values])
+    if "valid" in form.suffixes:
+        batch[f"{name}_valid"] = np.array([array is not None for array in given])
     return batch
-
-
-def _null_shape(arrays: Sequence[NDArray[Any]], stored: Field | None) -> tuple[int, ...]:
-    """Empty along the first axis, and along any other that varies in the dataset."""
-    shape = arrays[0].shape
-    known = stored.shape if stored and len(stored.shape) == len(shape) else shape
-    return 0, *(0 if fixed is None else size for size, fixed in zip(shape[1:], known[1:], strict=True))
-
-
-def _as_arrays(values: list[Any], stored: Field | None) -> list[NDArray[Any]] | None:
-    """None unless all the values are numeric and of one rank."""
-    known = stored.dtype if stored else None
-    if not values:
-        return [np.zeros([size or 0 for size in stored.shape], known)] if stored and known is not None else None
-    arrays = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            value = _as_numpy(value)
-        elif isinstance(value, list | tuple) and not (stored and known is None and str(stored.type).startswith("list")):
-            try:
-                value = np.array(value, None if len(value) else known or np.int64)
-            except ValueError:
-                return None
-        elif not isinstance(value, np.ndarray | np.generic | numbers.Number):
-            return None
-        arrays.append(np.asarray(value))
-    alike = all(array.dtype.kind in "biufc" and array.ndim == arrays[0].ndim for array in arrays)
-    return arrays if alike else None

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streamshard.arguments import whole_number
+from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import CursorMismatchError, SettingsError, StreamshardError
 from streamshard.order.cursor import Position
 from streamshard.reading import packed
@@ -101,10 +101,9 @@ class Dataset(IterableDataset[Any]):
             batched=batch_size is not None or max_tokens is not None,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
         )
-        if on_corrupt not in ("stop", "skip"):
-            raise SettingsError(f'on_corrupt must be "stop" or "skip", not {on_corrupt!r}.')
-        self.run = Run(source.skipping_damage() if on_corrupt == "skip" else source, settings, layout)
-        ids = ("_id", "_source")[: bool(with_ids) * (1 + source.is_mix)]
+        skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
+        self.run = Run(source.skipping_damage() if skipping else source, settings, layout)
+        ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
         self._delivery = Delivery(Padding(pad), ids, self.run.packing)
         marks = [*ids, "_filler", *(packed.added_keys(self.run.packing) if self.run.packing else ())]
         check_batching(source.fields, self._delivery.pad, marks, bool(self.finish.sample_transforms))
@@ -203,6 +202,7 @@ class Dataset(IterableDataset[Any]):
         """Starts to load. Without `serve`, its items are for `batches`."""
         finish, epoch = self.finish, self.run.epoch(position)
         steps = range(position.step, epoch.length(self.rank), stride)
+        finish.collator.begin_pass()
         if serve is None:
             whole = finish.tensors if finish.needs_seeds else finish.batches
             serve = Window.singly if finish.sample_transforms else whole

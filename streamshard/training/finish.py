@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from streamshard.order.seeding import seeded
 from streamshard.reading.columns import Batch
 from streamshard.reading.fields import batch_dtype
 from streamshard.reading.window import Window
-from streamshard.training.collate import collate_step
+from streamshard.training.collate import Collator
 from streamshard.training.transforms import CausalLM, Normalize
 
 Transform = Callable[[Any], Any]
@@ -37,6 +37,7 @@ class Finish:
     transforms: tuple[Transform, ...]
     batched: bool
     bfloat16: tuple[str, ...]
+    collator: Collator = field(default_factory=Collator)
 
     @property
     def has_transforms(self) -> bool:
@@ -68,7 +69,7 @@ class Finish:
         return map(self._with_bfloat16, batches) if self.bfloat16 else batches
 
     def _collated(self, step: Window) -> Batch:
-        batch = collate_step(step, functools.partial(apply, self.sample_transforms))
+        batch = self.collator(step, functools.partial(apply, self.sample_transforms))
         return {name: torch.from_numpy(value) if type(value) is np.ndarray else value for name, value in batch.items()}
 
     def _with_bfloat16(self, batch: Batch) -> Batch:
@@ -78,7 +79,7 @@ class Finish:
         sample = apply(self.sample_transforms, step.dicts()[0])
         if not isinstance(sample, Mapping):
             return sample
-        parsed = {field.name for field in step.samples.fields if field.parsed}
+        parsed = {one.name for one in step.samples.fields if one.parsed}
         sample = {**sample, **{name: values.item() for name, values in step.marks.items()}}
         for name, value in sample.items():
             if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":

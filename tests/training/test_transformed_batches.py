@@ -1,0 +1,103 @@
+"""What a sample_transform returns is batched by the rules of any other batch."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import streamshard as ss
+from tests.datasets import assert_resumes_at_every_step, plain, write_tokens
+
+
+def batches_of(folder, values, batch_size=2, **options):
+    """Batches in which sample n has become `values[n]`."""
+    url = write_tokens(folder, [2] * len(values))
+    options |= {"batch_size": batch_size, "shuffle": False}
+    return list(ss.Dataset(url, sample_transform=lambda sample: values[sample["id"]], **options))
+
+
+def test_an_array_whose_last_axis_varies_keeps_its_shape_in_every_batch(tmp_path):
+    first, second = batches_of(tmp_path, [{"mel": np.ones((80, frames), np.float32)} for frames in (3, 5, 4, 4)])
+    assert first["mel"].shape == (2, 80, 5)
+    assert first["mel_shapes"].tolist() == [[80, 3], [80, 5]]
+    assert second["mel_shapes"].tolist() == [[80, 4], [80, 4]]
+
+
+@pytest.mark.parametrize("names", [("mel", "mel_lengths"), ("mel_lengths", "mel")])
+def test_its_own_lengths_are_kept(tmp_path, names):
+    made = [{"mel": np.ones((80, frames)), "mel_lengths": frames} for frames in (3, 5)]
+    (batch,) = batches_of(tmp_path, [{name: one[name] for name in names} for one in made])
+    assert batch["mel_lengths"].tolist() == [3, 5]
+
+
+def test_lists_that_are_sometimes_empty_have_one_type_and_the_same_keys(tmp_path):
+    box = [0.5, 1, 2, 3]
+    made = [{"boxes": [box] * count, "words": ["a"] * count} for count in (0, 2, 0, 0, 1, 1)]
+    batches = batches_of(tmp_path, made)
+    assert [batch["boxes"].shape for batch in batches] == [(2, 2, 4), (2, 0, 4), (2, 1, 4)]
+    assert {batch["boxes"].dtype for batch in batches} == {torch.float64}
+    assert [batch["boxes_lengths"].tolist() for batch in batches] == [[0, 2], [0, 0], [1, 1]]
+    assert [batch["words"] for batch in batches] == [[[], ["a", "a"]], [[], []], [["a"], ["a"]]]
+    assert {tuple(batch) for batch in batches} == {("boxes", "boxes_lengths", "boxes_shapes", "words")}
+
+
+def test_a_later_batch_takes_the_wider_form_of_the_first(tmp_path):
+    batches = batches_of(tmp_path, [{"x": x} for x in (0.5, None, 1, 2, None, None)], pad=-1)
+    assert [plain(batch["x"]) for batch in batches] == [[0.5, -1], [1, 2], [-1, -1]]
+    assert {batch["x"].dtype for batch in batches} == {torch.float64}
+    assert [plain(batch["x_valid"]) for batch in batches] == [[True, False], [True, True], [False, False]]
+
+
+@pytest.mark.parametrize("values", [([], [[0.5, 1]]), (1, 0.5), (1, None), ([1], "a"), (np.ones(2), np.ones((2, 2)))])
+def test_a_batch_that_cannot_have_the_form_of_the_first_is_refused(tmp_path, values):
+    with pytest.raises(ss.SettingsError, match=r'gave "x" as .* np.array\(boxes'):
+        batches_of(tmp_path, [{"x": value} for value in values], batch_size=1)
+
+
+def test_the_fields_may_not_change_between_batches(tmp_path):
+    with pytest.raises(ss.SettingsError, match=r"\['x'\] and then \['y'\]"):
+        batches_of(tmp_path, [{"x": 1}, {"y": 1}], batch_size=1)
+
+
+def test_a_pad_for_a_field_that_the_transform_does_not_make_is_refused(tmp_path):
+    with pytest.raises(ss.SettingsError, match="pad names 'lables'"):
+        batches_of(tmp_path, [{"labels": [1]}], pad={"lables": -100})
+
+
+def test_packing_says_that_it_replaces_a_key_of_the_transform(tmp_path):
+    with pytest.warns(UserWarning, match='replaces the "position_ids"'):
+        (batch,) = batches_of(tmp_path, [{"tokens": [1, 2], "position_ids": [5, 6]}], pack=2)
+    assert batch["position_ids"].tolist() == [[0, 1]]
+
+
+def test_a_generator_that_is_seeded_from_random_repeats_after_a_resume(tmp_path):
+    def noise(sample):
+        return {"noise": np.random.default_rng(random.getrandbits(64)).random()}
+
+    url = write_tokens(tmp_path, [1] * 6)
+    batches = assert_resumes_at_every_step(lambda: ss.Loader(ss.Dataset(url, batch_size=2, sample_transform=noise)))
+    assert len({value for batch in batches for value in batch["noise"]}) == 12
+
+
+@pytest.mark.parametrize("device", ["cuda", "a stand-in"])
+def test_cuda_is_seeded_for_a_transform_and_then_put_back(tmp_path, monkeypatch, device):
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        torch.cuda.init()
+        generator = torch.cuda.default_generators[0]
+    else:
+        generator = torch.Generator()
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "manual_seed_all", generator.manual_seed)
+        monkeypatch.setattr(torch.cuda, "get_rng_state_all", generator.get_state)
+        monkeypatch.setattr(torch.cuda, "set_rng_state_all", generator.set_state)
+
+    def draw(batch):
+        return torch.rand(1, generator=generator, device=generator.device)
+
+    url, before = write_tokens(tmp_path, [1] * 6), generator.get_state()
+    batches = assert_resumes_at_every_step(lambda: ss.Loader(ss.Dataset(url, batch_size=2, transform=draw)))
+    assert len({value for (value,) in batches}) == 6
+    assert generator.get_state().equal(before)

@@ -16,7 +16,7 @@ from streamshard.order.settings import Layout, Leg, Settings
 ORDER_VERSION = 1
 MAX_RANKS = 1 << 20
 MAX_LEGS = 256
-_MAX_TEXT = 1 << 16
+MAX_TEXT = 1 << 16
 _PREFIX = "ss1."
 
 
@@ -98,13 +98,22 @@ def encode(cursor: Cursor) -> str:
     return _as_text(message.SerializeToString())
 
 
+def can_be_loaded(cursor: Cursor) -> bool:
+    """Whether the cursor is within the limits on its size."""
+    try:
+        decode(encode(cursor))
+    except (CursorMismatchError, ValueError):
+        return False
+    return True
+
+
 def _as_text(body: bytes) -> str:
     return _PREFIX + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4, "little")).decode().rstrip("=")
 
 
 def decode(text: str) -> Cursor:
     try:
-        if len(text) > _MAX_TEXT:
+        if len(text) > MAX_TEXT:
             raise ValueError("it is too long")
         body = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "===")[:-4]
         if _as_text(body) != text:

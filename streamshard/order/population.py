@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,14 @@ from streamshard.order.members import Index, Members
 from streamshard.order.portions import Portion
 from streamshard.order.settings import Budget
 
+Each = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+
 
 class Population:
-    def __init__(self, indexes: Sequence[Index], portions: Sequence[Portion] | None = None) -> None:
+    """`each` is a `map` for work on several datasets' lengths. Where those come over a network, it is concurrent."""
+
+    def __init__(self, indexes: Sequence[Index], portions: Sequence[Portion] | None = None, each: Each = map) -> None:
+        self.each = each
         self.indexes = tuple(indexes)
         self.portions = tuple(portions or (Portion(index.samples, index.samples) for index in indexes))
         pairs = list(zip(self.indexes, self.portions, strict=True))
@@ -36,11 +42,15 @@ class Population:
             return self.indexes[0].lengths(ids)
         parts, local = self.locate(ids)
         lengths = np.zeros(len(ids), np.int64)
-        for part in np.flatnonzero(np.bincount(parts)).tolist():
-            lengths[parts == part] = self.indexes[part].lengths(local[parts == part])
+        places = [np.flatnonzero(parts == part) for part in np.flatnonzero(np.bincount(parts))]
+        for own, found in zip(
+            places, self.each(lambda own: self.indexes[parts[own[0]]].lengths(local[own]), places), strict=True
+        ):
+            lengths[own] = found
         return lengths
 
     def extremes(self, budget: Budget) -> tuple[int, int]:
         """The shortest and the longest length that any epoch can draw."""
-        known = [members.costs(budget) for members, one in zip(self.members, self.portions, strict=True) if one.size]
+        drawn = (members for members, portion in zip(self.members, self.portions, strict=True) if portion.size)
+        known = list(self.each(lambda members: members.costs(budget), drawn))
         return min((one.shortest for one in known), default=0), max((one.longest for one in known), default=0)

@@ -81,7 +81,10 @@ class RunTape(Tape):
         if len(self._members) == 1:
             return Marks(self._starts, offsets_of(self._members[0].costs_of(self._runs, self._key, measure)))
         sums = np.zeros(len(self._runs), np.int64)
-        for part, members in enumerate(self._members):
+
+        def measure_part(part: int) -> None:
             own = self._runs["part"] == part
-            sums[own] = members.costs_of(self._runs[own], self._key, measure)
+            sums[own] = self._members[part].costs_of(self._runs[own], self._key, measure)
+
+        list(self.population.each(measure_part, range(len(self._members))))
         return Marks(self._starts, offsets_of(sums))

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.reading.stored import Stored
+from streamshard.reading.stored import Stored, each_of
 
 
 class Catalog:
@@ -33,5 +33,9 @@ class Catalog:
             use(first + number, rows)
 
         pieces = np.split(numbers, np.searchsorted(numbers, self.part_blocks[1:-1]))
-        for part, first, piece in zip(self.parts, self.part_blocks.tolist(), pieces, strict=False):
-            part.blocks(piece - first, functools.partial(renumbered, first))
+
+        def read(part: int) -> None:
+            first = int(self.part_blocks[part])
+            self.parts[part].blocks(pieces[part] - first, functools.partial(renumbered, first))
+
+        list(each_of(self.parts)(read, [part for part, piece in enumerate(pieces) if len(piece)]))

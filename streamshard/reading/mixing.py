@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping, Set
 
 import pyarrow as pa
 from numpy.typing import ArrayLike
@@ -15,6 +16,7 @@ from streamshard.reading.source import Source
 from streamshard.reading.views.mix import Mix
 from streamshard.reading.views.view import View
 from streamshard.storage.store import Url
+from streamshard.storage.threads import concurrently
 
 
 def mix(
@@ -24,15 +26,27 @@ def mix(
 
     `size` counts what `by` names, and is the sources' total by default. Without weights each keeps its own share.
     """
+    if isinstance(sources, Mapping | Set):
+        raise SettingsError("mix takes a list of sources and a list of their weights: mix([a, b], weights=[0.9, 0.1]).")
     if isinstance(sources, Source | str) or not isinstance(sources, Iterable) or not (given := list(sources)):
         raise SettingsError("mix takes a list of at least one source.")
-    opened = [one if isinstance(one, Source) else source.open(one) for one in given]
+    opened = concurrently(lambda one: one if isinstance(one, Source) else source.open(one), given)
     rule = Mix(len(opened), weights, by, size)
-    for number, other in enumerate(opened[1:], 1):
-        if problem := _disagreement(opened[0], other):
-            advice = "Use select() to keep only fields that agree."
-            raise SettingsError(f"The schemas of sources 0 and {number} of the mix disagree: {problem}. {advice}")
+    # Not every source records a tokenizer or class names, so the first that does is compared too.
+    recorded = ([one.tokenizer is not None for one in opened], [bool(one.classes) for one in opened])
+    for first in sorted({0, *(found.index(True) for found in recorded if any(found))}):
+        for number in range(first + 1, len(opened)):
+            if problem := _disagreement(opened[first], opened[number]):
+                reason = f"The schemas of sources {first} and {number} of the mix disagree: {problem}."
+                raise SettingsError(f"{reason} Use select() to keep only fields that agree.")
     mixed = Source(View([one.view for one in opened], rule), [field.name for field in opened[0].fields], is_mix=True)
+    unknown = [part.store.url for part in mixed.view.parts if part.manifest.tokenizer is None]
+    if unknown and mixed.tokenizer and "tokens" in mixed.schema.names:
+        warnings.warn(
+            f"This mix has tokens of the tokenizer {mixed.tokenizer.name}, but {unknown[0]} does not record which "
+            "tokenizer made its own. Make sure that it was the same, or convert its text with --tokenizer.",
+            stacklevel=2,
+        )
     if by == "tokens":
         mixed.require_one_length("Mixing by tokens")
     return mixed

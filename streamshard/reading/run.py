@@ -13,9 +13,10 @@ from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
 from streamshard.order.population import Population
-from streamshard.order.settings import Layout, Settings
+from streamshard.order.settings import Budget, Layout, Leg, Settings
+from streamshard.reading.delivery import Packing
 from streamshard.reading.packed import packing_of
-from streamshard.reading.source import Source
+from streamshard.reading.source import Identity, Source
 
 _LOW_FILL = 0.8
 
@@ -31,6 +32,11 @@ class Run:
         if settings.pack:
             self.packing = packing_of(settings.pack, source.fields, source.summary, source.length_field)
         self._refuse_long_samples(source.population())
+        if not self._can_go_on(source.identity, ()):
+            raise SettingsError(
+                f"A cursor for these settings would exceed its limit of {cursor.MAX_TEXT:,} characters. Use fewer "
+                "sources, or fewer different values in batch_size, and a buffer_size that a machine can have."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_epochs": {}}
@@ -45,6 +51,8 @@ class Run:
                 "The data was tokenized with no end token, so nothing in a packed row's tokens marks a sample's end."
             )
             warnings.warn(f"{reason} Convert with --eos.", stacklevel=3)
+        if self.packing and self.settings.pack_whole:
+            self._warn_about_cut_samples(self.packing)
         if not (budget := self.layout.budget) or budget.max_rows:
             return
         plan = self.epoch(Position()).plan
@@ -53,8 +61,20 @@ class Run:
             advice = "A larger buffer_size helps, as does a max_tokens that holds several of the longest samples."
             warnings.warn(f"Batches will fill only {fill:.0%} of max_tokens. {advice}", stacklevel=3)
 
+    def _warn_about_cut_samples(self, packing: Packing) -> None:
+        field = next(one for one in self.source.fields if one.name == packing.names[0])
+        if self.source.summary.fields[field.path].largest[0] <= packing.width:
+            return
+        if (longest := self.source.population().extremes(Budget(packing.width, 0))[1]) > packing.width:
+            warnings.warn(
+                f"pack_whole must cut samples that are longer than a row of {packing.width:,}, and the longest has "
+                f"{longest:,} tokens. A piece may then lack its prompt, or have nothing to learn. Raise pack, or leave "
+                f'such samples out with source.where("_length", "<=", {packing.width}).',
+                stacklevel=4,
+            )
+
     def source_at(self, position: Position) -> Source:
-        return self.source if position.shards is None else self._version(position.shards)
+        return self.source if position.shards is None else self._versions[position.shards]
 
     def epoch(self, position: Position, layout: Layout | None = None) -> Epoch:
         key = replace(position, step=0), layout or self.layout
@@ -87,7 +107,7 @@ class Run:
         taken = cursor.decode(text)
         # The same samples may lie in another number of shards.
         current = taken.data == self.source.identity.data or not self.source.has_version(taken.shards)
-        source = self.source if current else self._version(taken.shards)
+        source = self.source if current else self._version(taken.shards, taken.view)
         problems = cursor.differences(taken.settings, self.settings)
         if taken.data != source.identity.data:
             problems.append(
@@ -99,11 +119,22 @@ class Run:
             raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
         # An epoch that had not begun before an append has the new samples.
         position = replace(taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards)
+        if not self._can_go_on(source.identity, position.legs):
+            last = taken.legs[-1].layout
+            raise CursorMismatchError(
+                f"This epoch has had {len(taken.legs)} layouts, and a cursor cannot hold another. Finish it with the "
+                f"last one, which has world_size={last.world_size} and the batch and buffer sizes that "
+                "`streamshard cursor` shows. The next epoch is free to change again."
+            )
         if taken.legs:
             epoch = self.epoch(position)
             if position.step > (steps := epoch.first_step + epoch.plan.steps * self.layout.turns):
                 raise CursorMismatchError(f"The cursor is damaged: it is at step {position.step:,} of {steps:,}.")
         return position
+
+    def _can_go_on(self, identity: Identity, legs: tuple[Leg, ...]) -> bool:
+        """Whether every cursor that this layout writes after these legs can be loaded."""
+        return cursor.can_be_loaded(Cursor(*identity, self.settings, 2**32, (*legs, Leg(self.layout, 2**61))))
 
     def _refuse_long_samples(self, population: Population) -> None:
         if (budget := self.layout.budget) and (longest := population.extremes(budget)[1]) > budget.max_tokens:
@@ -112,11 +143,17 @@ class Run:
                 f'max_tokens, or leave such samples out with source.where("_length", "<=", {budget.max_tokens}).'
             )
 
-    def _version(self, shards: tuple[int, ...]) -> Source:
-        if shards not in self._versions:
+    def _version(self, shards: tuple[int, ...], view: bytes) -> Source:
+        """The source as it was before an append. The digest of the cursor's view shows how its weights were meant."""
+        if shards not in self._versions or self._versions[shards].identity.view != view:
             try:
-                self._versions[shards] = self.source.version(shards)
+                source = self.source.version(shards, by_sample=True)
+                if source.identity.view != view:
+                    source = self.source.version(shards, by_sample=False)
             except SettingsError as error:
                 reason = "The cursor is from before an append, and this view does not apply to the samples of then."
                 raise CursorMismatchError(f"{reason} {error}") from None
+            if source.identity.view != view:
+                return source
+            self._versions[shards] = source
         return self._versions[shards]

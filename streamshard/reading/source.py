@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from streamshard.reading.stored import Stored
 from streamshard.reading.views.balanced import Balanced
 from streamshard.reading.views.sampled import Sampled
 from streamshard.reading.views.split import Split
-from streamshard.reading.views.view import Draw, Rule, View
+from streamshard.reading.views.view import Draw, Rule, View, as_positions
 from streamshard.reading.views.weighted import Weighted
 from streamshard.reading.views.where import Where
 from streamshard.storage import cache
@@ -41,12 +42,17 @@ def open(
     retry_deadline: float | None = None,
     *,
     storage_options: Mapping[str, Any] | None = None,
+    read_threads: int | None = None,
 ) -> Source:
     """Opens the dataset at a path or URL. This reads its manifest and nothing else."""
+    if not isinstance(url, str | os.PathLike):
+        raise SettingsError(f"A dataset is named by one path or URL, not {url!r:.80}. ss.mix blends several.")
+    if not isinstance(storage_options, Mapping | None):
+        raise SettingsError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
     caching = cache.check_settings(cache_dir, cache_size)
-    store = Store(url, storage_options, retry_deadline)
+    store = Store(url, storage_options, retry_deadline, read_threads=read_threads)
     contents = read_manifest(store)
-    if caching and not store.local:
+    if caching:
         store.cache = cache.Cache(*caching, contents.fingerprint)
     return Source(View(stored=Stored(store, contents)))
 
@@ -122,8 +128,8 @@ class Source:
         return self.population().lengths(self._ids(np.arange(len(self))))
 
     def take(self, positions: ArrayLike) -> list[dict[str, Any]]:
-        """The samples at these positions, with each block fetched once."""
-        places = np.asarray(positions, np.int64).ravel()
+        """The samples at these positions, or where a mask is true, with each block fetched once."""
+        places = as_positions(positions, len(self), "take")
         if not len(places):
             return []
         if (outside := (places < -len(self)) | (places >= len(self))).any():
@@ -183,8 +189,8 @@ class Source:
         known = [(*one.ancestors, len(one.shards)) for one in self._manifests]
         return len(shards) == len(known) and all(map(operator.contains, known, shards))
 
-    def version(self, shards: tuple[int, ...]) -> Source:
-        return Source(self.view.over(map(Stored.version, self.view.parts, shards)), self._names, self.is_mix)
+    def version(self, shards: tuple[int, ...], by_sample: bool) -> Source:
+        return Source(self.view.over(map(Stored.version, self.view.parts, shards), by_sample), self._names, self.is_mix)
 
     def skipping_damage(self) -> Source:
         parts = (Stored(part.store, part.manifest, lenient=True) for part in self.view.parts)

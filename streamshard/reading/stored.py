@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +19,18 @@ from streamshard.format.indexing import lengths as lengths_of
 from streamshard.format.nested import Ints, offsets_of, pick, spans
 from streamshard.format.schema import concat
 from streamshard.order.members import Costs, Index, Members
+from streamshard.order.population import Each
 from streamshard.order.settings import Budget, Measure
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
+from streamshard.storage.threads import concurrently
 
 _KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
+
+
+def each_of(parts: Sequence[Stored]) -> Each:
+    """A `map` for work on several of these datasets, which is concurrent if any is far away."""
+    return map if all(part.store.local and not part.store.read_threads for part in parts) else concurrently
 
 
 class Stored:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextvars
 import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from streamshard.errors import CorruptDataError
-from streamshard.storage.retry import check_cancelled, group_failed
 from streamshard.storage.store import Store
+from streamshard.storage.threads import REMOTE_THREADS, run_all
 
 T = TypeVar("T")
-REMOTE_THREADS = 32
 _LOCAL_THREADS = max(1, min(4, (os.cpu_count() or 1) - 1))
 _LARGEST_REQUEST = 2 << 20
 
@@ -53,7 +50,7 @@ def read_ranges(
         cache.put(ranges[missing[number]], data)
         return result
 
-    _run_all(serve, range(len(ranges)), store.read_threads or _LOCAL_THREADS)
+    run_all(serve, range(len(ranges)), store.read_threads or _LOCAL_THREADS)
     missing = [position for position in range(len(ranges)) if position not in found]
     store.count("cache_hits", len(found))
     store.count("cache_misses", len(missing))
@@ -94,7 +91,7 @@ def _fetch(
             raise failure
         return damaged(position, failure)
 
-    _run_all(request, _join(ranges, gap), store.read_threads or (_LOCAL_THREADS if store.local else REMOTE_THREADS))
+    run_all(request, _join(ranges, gap), store.read_threads or (_LOCAL_THREADS if store.local else REMOTE_THREADS))
     return results
 
 
@@ -109,33 +106,3 @@ def _join(ranges: Sequence[Range], gap: int) -> list[range]:
         requests.append(range(first, position))
         first = position
     return requests
-
-
-def _run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None:
-    """Runs the tasks on this thread and a few more, which end with the call. The first failure stops the rest."""
-    waiting, errors, failed = iter(tasks), list[BaseException](), threading.Event()
-
-    def drain() -> None:
-        group_failed.set(failed)
-        try:
-            for task in waiting:
-                check_cancelled()
-                work(task)
-        except BaseException as error:
-            errors.append(error)
-            failed.set()
-
-    helpers = [
-        threading.Thread(target=contextvars.copy_context().run, args=[drain], name="streamshard-range", daemon=True)
-        for _ in range(min(threads, len(tasks)) - 1)
-    ]
-    try:
-        for helper in helpers:
-            helper.start()
-        contextvars.copy_context().run(drain)
-        for helper in helpers:
-            helper.join()
-    finally:
-        failed.set()  # After Ctrl-C here, the others stop retrying.
-    if errors:
-        raise errors[0]

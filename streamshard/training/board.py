@@ -2,41 +2,60 @@
 
 from __future__ import annotations
 
+import mmap
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from streamshard.order.cursor import MAX_TEXT
+
 _MAX_WORKERS = 1024
-_CURSOR_BYTES = 1 << 16
+_BYTES = 2 * _MAX_WORKERS + MAX_TEXT
 
 
 class Board:
     """Where the next pass starts, and who has begun a pass since that was set.
 
-    It lives in shared memory because persistent workers keep their own copy of the Dataset. torch unlinks the segment
-    as it makes it, so nothing outlives the process.
+    It lives in shared memory because persistent workers keep their own copy of the Dataset. Forked workers inherit an
+    anonymous mapping, which takes no file descriptor. A second copy, which does take one, is made only when a worker is
+    spawned. Neither has a name, so nothing outlives the process.
     """
 
-    def __init__(self) -> None:
-        # As bytes, it would have enough elements for torch to start a thread on every core to fill it.
-        self._memory = torch.zeros((2 * _MAX_WORKERS + _CURSOR_BYTES) // 8, dtype=torch.int64, device="cpu")
-        self.__setstate__(vars(self))
+    def __init__(self, content: bytes = b"", tensor: torch.Tensor | None = None) -> None:
+        self._tensor = tensor
+        self._copies = [np.frombuffer(mmap.mmap(-1, _BYTES), np.uint8) if tensor is None else tensor.numpy()]
+        self._copies[0][: len(content)] = np.frombuffer(content, np.uint8)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A copy made by pickle or deepcopy is no longer shared.
-        self._memory = state["_memory"].share_memory_()
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy made by pickle or deepcopy shares nothing."""
+        return Board, (self._passes.tobytes() + self.cursor().encode(),)
+
+    def for_spawned_worker(self) -> tuple[Any, ...]:
+        if self._tensor is None:
+            # torch would copy on several threads, which hangs in a forked child whose parent has used them.
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            try:
+                self._tensor = torch.from_numpy(self._copies[0].copy()).share_memory_()  # type: ignore[no-untyped-call]
+            finally:
+                torch.set_num_threads(threads)
+            self._copies.append(self._tensor.numpy())
+        return Board, (b"", self._tensor)
 
     def post(self, cursor: str) -> None:
-        self._memory.numpy()[:] = 0
-        self._text[: len(cursor)] = np.frombuffer(cursor.encode(), np.uint8)
+        content = np.frombuffer((bytes(2 * _MAX_WORKERS) + cursor.encode() + b"\0")[:_BYTES], np.uint8)
+        for copy in self._copies:
+            copy[: len(content)] = content
 
     def cursor(self) -> str:
-        return self._text.tobytes().partition(b"\0")[0].decode()
+        return self._copies[0][2 * _MAX_WORKERS :].tobytes().partition(b"\0")[0].decode()
 
     def begin_pass(self, worker: int, workers: int) -> None:
-        self._passes[worker] = workers + 1
+        for copy in self._copies:
+            copy.view(np.uint16)[worker] = workers + 1
 
     def is_repeat(self, worker: int, workers: int) -> bool:
         """Whether a pass was made before this one: by this worker, or by a DataLoader with another worker count."""
@@ -48,8 +67,7 @@ class Board:
 
     @property
     def _passes(self) -> NDArray[np.uint16]:
-        return self._memory.numpy().view(np.uint16)[:_MAX_WORKERS]
+        return np.asarray(np.max([copy.view(np.uint16)[:_MAX_WORKERS] for copy in self._copies], axis=0))
 
-    @property
-    def _text(self) -> NDArray[np.uint8]:
-        return self._memory.numpy().view(np.uint8)[2 * _MAX_WORKERS :]
+
+ForkingPickler.register(Board, Board.for_spawned_worker)

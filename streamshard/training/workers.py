@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import gc
 import signal
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -40,11 +40,14 @@ class Workers:
     def __init__(self, finish: Finish, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
         self._arguments, self._feed = (finish, collate, options), _Feed()
         self._receiver: Background | None = None  # That of the latest pass.
+        self._processes: list[BaseProcess] = []  # The persistent workers.
         self._persistent = bool(options.get("persistent_workers"))
+        self._loader = self._new_loader()
+
+    def _new_loader(self) -> DataLoader[Any]:
+        finish, collate, options = self._arguments
         options = {**options, "worker_init_fn": functools.partial(_start_worker, options.get("worker_init_fn"))}
-        self._loader: DataLoader[Any] = DataLoader(
-            _Job(finish, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options
-        )
+        return DataLoader(_Job(finish, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has none of the processes, nor the pass under way."""
@@ -54,9 +57,12 @@ class Workers:
         """The batches of `count` tasks."""
         if self._persistent and self._receiver:
             self._receiver.close()
+            if not all(worker.is_alive() for worker in self._processes):
+                self._replace_workers()
         errors: list[StreamshardError] = []
         self._feed.tasks = _until_error(tasks, errors)
         parcels: Any = iter(self._loader)
+        self._processes = parcels._workers if self._persistent else []
         batches = _opened(parcels, errors)
         # A worker that is killed halfway through a message leaves its reader waiting for good, hence a daemon.
         self._receiver = receiver = Background(1, linger=1, daemon=True)
@@ -79,6 +85,12 @@ class Workers:
             if self._loader.num_workers and not self._persistent:
                 parcels._shutdown_workers()
 
+    def _replace_workers(self) -> None:
+        """A worker that was killed may have held a lock of the queues, so none of the others is of any use."""
+        parcels: Any = self._loader._iterator
+        parcels._shutdown_workers()
+        self._loader = self._new_loader()
+
 
 def _opened(parcels: Iterator[_Parcel], errors: list[StreamshardError]) -> Iterator[Any]:
     yield from map(_Parcel.open, parcels)
@@ -89,7 +101,9 @@ def _opened(parcels: Iterator[_Parcel], errors: list[StreamshardError]) -> Itera
 def _adapt(parcels: Any) -> None:
     """Changes torch's iterator where it has no options. Should its private names change, it still works."""
     parcels._try_get_data = functools.partial(_poll, weakref.ref(parcels))
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux can, and only within the user's quota.
+    with contextlib.suppress(ImportError, AttributeError, OSError):  # Only Linux can, and only within the user's quota.
+        import fcntl
+
         # With the usual 64 KiB, the two ends take several turns for each batch.
         fcntl.fcntl(parcels._worker_result_queue._reader, fcntl.F_SETPIPE_SZ, _SHARED_MEMORY_BYTES)
 

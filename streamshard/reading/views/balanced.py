@@ -17,9 +17,7 @@ class Balanced(Rule):
 
     def apply(self, view: View, draw: Draw) -> Portions:
         portions = view.inherited(draw)
-        columns = [
-            part.column(self._field).take(one.candidates) for part, one in zip(view.parts, portions, strict=True)
-        ]
+        columns = [column.take(one.candidates) for column, one in zip(view.columns(self._field), portions, strict=True)]
         try:
             encoded = concat(columns).dictionary_encode()
         except InputError:

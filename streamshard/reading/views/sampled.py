@@ -6,7 +6,7 @@ import contextlib
 import copy
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class Sampled(Rule):
     per_epoch = True
 
     def __init__(self, sampler: Iterable[Any]) -> None:
-        if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator | str | bytes):
+        if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator | str | bytes | Mapping):
             raise SettingsError(f"sampled needs a Sampler, which can draw again each epoch, not {sampler!r:.80}.")
         self._sampler = sampler
 

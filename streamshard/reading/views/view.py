@@ -16,7 +16,7 @@ from streamshard.format.nested import Ints
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion, weigh
 from streamshard.order.tape import RunTape
-from streamshard.reading.stored import Stored
+from streamshard.reading.stored import Stored, each_of
 
 Portions = Sequence[Portion]
 
@@ -34,8 +34,11 @@ class Rule(ABC):
     def apply(self, view: View, draw: Draw) -> Portions:
         """A portion for each of `view.parts`."""
 
-    def before_append(self, parents: Sequence[View]) -> Rule:
-        """The rule as it applied when the parents had only their earlier samples."""
+    def before_append(self, now: Sequence[View], then: Sequence[View], by_sample: bool) -> Rule:
+        """The rule as it applied when its parents had only their earlier samples.
+
+        What it holds for each position stays with that position, or with `by_sample` follows the sample that is there.
+        """
         return self
 
 
@@ -55,7 +58,11 @@ class View:
             return self._usual
         population = self._populate(draw)
         sizes = apportion(np.array([portion.size for portion in population.portions]), self.size).tolist()
-        return Population(population.indexes, list(map(Portion.resized, population.portions, sizes)))
+        return Population(population.indexes, list(map(Portion.resized, population.portions, sizes)), population.each)
+
+    def columns(self, name: str) -> list[Any]:
+        """The values of an index field, or of "_length", as an Arrow array for each of the `parts`."""
+        return list(each_of(self.parts)(lambda part: part.column(name), self.parts))
 
     def inherited(self, draw: Draw) -> Portions:
         return [portion for parent in self.parents for portion in parent.population(draw).portions]
@@ -64,6 +71,13 @@ class View:
     def listing(self) -> Ints:
         """The ids that positions in this view stand for: one draw, in stored order."""
         return np.sort(RunTape(self._usual, 0, shuffle=False).read(0, self.size), kind="stable")
+
+    def positions_of(self, earlier: View) -> Ints:
+        """For each position of an earlier version, one that has the same sample now, or else one nearby."""
+        parts, local = earlier._usual.locate(earlier.listing)
+        ids = self._usual.first_ids[parts] + local
+        first, last = (np.searchsorted(self.listing, self._usual.first_ids[parts + end]) - end for end in (0, 1))
+        return np.asarray(np.minimum(np.maximum(np.searchsorted(self.listing, ids), first), last))
 
     def reweighted(self, weights: NDArray[np.float64], size: int) -> Portions:
         """Portions that draw each position of the listing in proportion to its weight."""
@@ -85,12 +99,12 @@ class View:
                 digest.update(b"-" if array is None else np.ascontiguousarray(array, "<i8").data)
         return b"" if whole else digest.digest()[:12]
 
-    def over(self, parts: Iterator[Stored]) -> View:
+    def over(self, parts: Iterator[Stored], by_sample: bool = False) -> View:
         """The same view of other parts, such as earlier versions."""
         if self.rule is None:
             return View(stored=next(parts))
-        parents = [parent.over(parts) for parent in self.parents]
-        return View(parents, self.rule.before_append(parents))
+        parents = [parent.over(parts, by_sample) for parent in self.parents]
+        return View(parents, self.rule.before_append(self.parents, parents, by_sample))
 
     def _populate(self, draw: Draw) -> Population:
         indexes = [part.index for part in self.parts]
@@ -98,10 +112,29 @@ class View:
             return Population(indexes)
         if not any(parent.size for parent in self.parents):
             raise SettingsError(f"{self.parts[0].store.url} has no samples, so a view of it would be empty.")
-        population = Population(indexes, self.rule.apply(self, draw))
+        population = Population(indexes, self.rule.apply(self, draw), each_of(self.parts))
         if not population.size:
             raise SettingsError(self.rule.empty)
         return population
+
+
+def as_positions(given: ArrayLike, count: int, user: str) -> Ints:
+    """Positions among `count` samples, from whole numbers or from a mask with a bool for each sample."""
+    try:
+        array = np.asarray(given).ravel()
+    except (TypeError, ValueError):
+        array = np.array([None])
+    if array.dtype == bool:
+        if len(array) != count:
+            raise SettingsError(f"{user} was given a mask of {len(array):,} values for {count:,} samples.")
+        return np.flatnonzero(array)
+    if (
+        array.dtype.kind not in "iuf"
+        or (array.dtype.kind != "i" and not (abs(array) < 2**62).all())
+        or (array % 1).any()
+    ):
+        raise SettingsError(f"{user} needs a list of whole numbers, or a bool for each sample, not {given!r:.80}.")
+    return array.astype(np.int64)
 
 
 def as_weights(weights: ArrayLike, count: int, of: str) -> NDArray[np.float64]:

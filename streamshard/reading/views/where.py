@@ -40,8 +40,8 @@ class Where(Rule):
 
     def apply(self, view: View, draw: Draw) -> Portions:
         portions = []
-        for part, portion in zip(view.parts, view.inherited(draw), strict=True):
-            kept = self._test(part.column(self._field))
+        for column, portion in zip(view.columns(self._field), view.inherited(draw), strict=True):
+            kept = self._test(column)
             portions.append(portion.keeping(kept if portion.ids is None else kept[portion.ids]))
         return portions
 

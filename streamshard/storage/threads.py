@@ -1,0 +1,51 @@
+"""Making several requests at once, on threads that end with the call."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from streamshard.storage.retry import check_cancelled, group_failed
+
+T = TypeVar("T")
+R = TypeVar("R")
+REMOTE_THREADS = 32
+
+
+def concurrently(work: Callable[[T], R], tasks: Iterable[T]) -> list[R]:
+    """Like `map`, for work that mostly waits for a server."""
+    given, results = list(tasks), dict[int, R]()
+    run_all(lambda number: results.__setitem__(number, work(given[number])), range(len(given)), REMOTE_THREADS)
+    return [results[number] for number in range(len(given))]
+
+
+def run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None:
+    """Runs the tasks on this thread and a few more, which end with the call. The first failure stops the rest."""
+    waiting, errors, failed = iter(tasks), list[BaseException](), threading.Event()
+
+    def drain() -> None:
+        group_failed.set(failed)
+        try:
+            for task in waiting:
+                check_cancelled()
+                work(task)
+        except BaseException as error:
+            errors.append(error)
+            failed.set()
+
+    helpers = [
+        threading.Thread(target=contextvars.copy_context().run, args=[drain], name="streamshard-range", daemon=True)
+        for _ in range(min(threads, len(tasks)) - 1)
+    ]
+    try:
+        for helper in helpers:
+            helper.start()
+        contextvars.copy_context().run(drain)
+        for helper in helpers:
+            helper.join()
+    finally:
+        failed.set()  # After Ctrl-C here, the others stop retrying.
+    if errors:
+        raise errors[0]

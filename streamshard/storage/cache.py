@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterator
 
 from streamshard.errors import SettingsError
+from streamshard.storage import local
 from streamshard.storage.cache_ledger import OVERHEAD, Ledger, OutdatedError, Record, charge, locked
 from streamshard.storage.sizes import parse_size
 
@@ -30,8 +31,6 @@ def check_settings(folder: str | os.PathLike[str] | None, size: int | str | None
         if size is not None:
             raise SettingsError("cache_size needs a cache_dir: name a folder on a local disk.")
         return None
-    if not hasattr(os, "lockf"):
-        raise SettingsError("The cache needs POSIX file locks, which this system lacks. Leave out cache_dir.")
     path = os.fspath(folder) if isinstance(folder, str | os.PathLike) else ""
     if not path or "://" in path or os.path.isfile(path := os.path.abspath(os.path.expanduser(path))):
         raise SettingsError(f"cache_dir must be a folder on a local disk, not {folder!r}.")
@@ -61,8 +60,9 @@ class Cache:
         try:
             with open(self._path(place), "rb") as file:
                 data = file.read(size + 1)
+                target = file.fileno() if os.utime in os.supports_fd else file.name
                 with contextlib.suppress(OSError):
-                    os.utime(file.fileno(), ns=(time.time_ns(), os.fstat(file.fileno()).st_mtime_ns))
+                    os.utime(target, ns=(time.time_ns(), os.fstat(file.fileno()).st_mtime_ns))
         except OSError:
             return None
         return data if len(data) == size else None
@@ -79,7 +79,7 @@ class Cache:
             with contextlib.suppress(FileNotFoundError):
                 if os.lstat(path).st_size == len(data):
                     return
-                os.unlink(path)
+                local.remove(path)
             if self._make_room(ledger, charge(len(data))):
                 # A failed write is undone here, so the ledger stays valid and a full disk causes no recount.
                 with self._tolerant():
@@ -106,7 +106,7 @@ class Cache:
         return False
 
     def _evict(self, ledger: Ledger, needed: int) -> bool:
-        limit, searched = self._limit(ledger) - OVERHEAD, 0
+        limit, searched = self._limit(ledger) - ledger.overhead, 0
         lucky = os.urandom(1)[0] % _TURNOVER == 0  # Not from `random`, whose state is the user's.
         while ledger.used + needed > limit and ledger.count:
             exhausted = searched >= min(_SEARCHED, ledger.count)
@@ -123,7 +123,7 @@ class Cache:
         if self._size is not None:
             return self._size
         disk = shutil.disk_usage(self._folder)
-        return OVERHEAD + ledger.used + max(0, disk.free - min(_LEFT_FREE, disk.total // 20))
+        return ledger.overhead + ledger.used + max(0, disk.free - min(_LEFT_FREE, disk.total // 20))
 
     @contextlib.contextmanager
     def _tolerant(self) -> Iterator[None]:

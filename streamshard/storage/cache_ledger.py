@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import re
 import struct
@@ -12,6 +13,10 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from streamshard.storage import local, locks
+
+# This is not sqlite3, because a DataLoader's worker that is forked while a thread is in a transaction inherits SQLite's
+# note of the lock, and gets "database is locked" from then on. Adding a block also took 1.5 to 2 times as long.
 _PAGE = 4096
 OVERHEAD = 2 * _PAGE  # The first page of the folder, and of the ledger.
 _PER_ENTRY = 192  # A name in the folder and a record in the ledger.
@@ -46,14 +51,15 @@ class Ledger:
     deleted from outside is still charged for until the hand meets it, which errs on the safe side.
     """
 
-    def __init__(self, folder: str, descriptor: int) -> None:
-        self._folder, self._file = folder, descriptor
+    def __init__(self, folder: str, file: io.FileIO) -> None:
+        self._folder, self._file = folder, file
+        self.overhead = OVERHEAD
         self.used = self.count = self.hand = 0
 
     def begin(self) -> None:
         try:
             self.used, self.count, self.hand = _HEAD.unpack(self._read(0, _HEAD.size))
-            if os.fstat(self._file).st_size != (1 + self.count) * _SLOT:
+            if os.fstat(self._file.fileno()).st_size != (1 + self.count) * _SLOT:
                 raise OutdatedError
         except OutdatedError:
             self.recount()
@@ -73,7 +79,7 @@ class Ledger:
         records.sort(key=lambda record: record.written)
         self.used, self.count, self.hand = sum(charge(record.size) for record in records), len(records), 0
         self._write(0, bytes(_SLOT) + b"".join(_sealed(_RECORD.pack(*record)) for record in records))
-        os.ftruncate(self._file, (1 + self.count) * _SLOT)
+        self._file.truncate((1 + self.count) * _SLOT)
 
     def add(self, record: Record) -> None:
         self._write(1 + self.count, _sealed(_RECORD.pack(*record)))
@@ -93,19 +99,18 @@ class Ledger:
 
     def evict(self, record: Record) -> None:
         """Removes the entry that `advance` just gave. The newest record takes its place, behind the hand."""
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{self._folder}/{record.key.hex()}")
+        local.remove(f"{self._folder}/{record.key.hex()}")
         self._write(self.hand, _sealed(self._read(self.count, _RECORD.size)))
         self.used, self.count = self.used - charge(record.size), self.count - 1
-        os.ftruncate(self._file, (1 + self.count) * _SLOT)
+        self._file.truncate((1 + self.count) * _SLOT)
 
     @property
     def is_deleted(self) -> bool:
         """If so, its lock keeps nobody out any more."""
-        return os.fstat(self._file).st_nlink == 0
+        return not locks.is_at(self._file, f"{self._folder}/ledger")
 
     def _read(self, slot: int, size: int) -> bytes:
-        data = os.pread(self._file, _SLOT, slot * _SLOT)
+        data = local.read_at(self._file.fileno(), _SLOT, slot * _SLOT)
         if data != _sealed(data[:size]):
             raise OutdatedError
         return data[:size]
@@ -113,7 +118,7 @@ class Ledger:
     def _write(self, slot: int, data: bytes) -> None:
         done = 0
         while done < len(data):
-            done += os.pwrite(self._file, data[done:], slot * _SLOT + done)
+            done += local.write_at(self._file.fileno(), data[done:], slot * _SLOT + done)
 
 
 def _sealed(data: bytes) -> bytes:
@@ -121,7 +126,7 @@ def _sealed(data: bytes) -> bytes:
 
 
 class _Turn:
-    """A POSIX lock belongs to the whole process, so its threads take turns."""
+    """The threads of a process queue here, so that only one of them polls the file's lock."""
 
     lock = threading.Lock()
 
@@ -137,29 +142,19 @@ if hasattr(os, "register_at_fork"):
 @contextlib.contextmanager
 def locked(folder: str) -> Iterator[Ledger]:
     """The folder's ledger, for this thread alone. The lock dies with its process, and a fork does not inherit it."""
-    deadline = time.monotonic() + _PATIENCE
-    with _Turn.lock:
+    deadline = time.monotonic() + _PATIENCE  # A suspended job must not hold up the others for good.
+    with _Turn.lock, contextlib.ExitStack() as stack:
         with contextlib.suppress(FileExistsError):  # Even `exist_ok` raises it, if the folder is deleted meanwhile.
             os.makedirs(folder)
-        descriptor = os.open(f"{folder}/ledger", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            _lock(descriptor, deadline)
-            ledger = Ledger(folder, descriptor)
-            if ledger.is_deleted:
-                raise FileNotFoundError(folder)
-            ledger.begin()
-            yield ledger
-            ledger.commit()
-        finally:
-            os.close(descriptor)
-
-
-def _lock(descriptor: int, deadline: float) -> None:
-    """Polls, so that a suspended job cannot hold up the others for good."""
-    while True:
-        try:
-            return os.lockf(descriptor, os.F_TLOCK, 0)
-        except (BlockingIOError, PermissionError):
-            if time.monotonic() > deadline:
-                raise TimeoutError("another process keeps it locked") from None
-            time.sleep(0.001)
+        file = stack.enter_context(locks.open_lockable(f"{folder}/ledger", "r+", create=True))
+        ledger = Ledger(folder, file)
+        if (held := locks.acquire(file, deadline - time.monotonic())) is None:
+            held = stack.enter_context(locks.marker(f"{folder}/ledger.lock", deadline - time.monotonic()))
+            ledger.overhead += charge(1)
+        if not held:
+            raise TimeoutError("another process keeps it locked")
+        if ledger.is_deleted:
+            raise FileNotFoundError(folder)
+        ledger.begin()
+        yield ledger
+        ledger.commit()

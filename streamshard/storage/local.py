@@ -1,21 +1,24 @@
-"""Files on a local or mounted disk: ranges, writes that survive a power cut, and locks that end with their process."""
+"""Files on a local or mounted disk: ranges, writes that survive a power cut, and the lock for publishing."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
+import filecmp
+import io
 import os
 import posixpath
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from streamshard.errors import StorageError
+from streamshard.storage import locks
 
 LOCK_WAIT = 300.0
-_UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL}
+_ENOTSUPP = 524  # Linux's own number for "not supported", which some mounts let out and Python has no name for.
+_UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.ENOLCK, _ENOTSUPP}
 _ATTEMPTS = 20
 _TRUSTED_SIZE, _TRUSTED_END = 4 << 20, 1 << 40
 
@@ -30,15 +33,31 @@ def meant_as(name: str) -> str | None:
     return match[1] if match else None
 
 
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    """`os.pread`, which Windows lacks. There it moves the file's position, so threads must not share the file."""
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, size, offset)
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, size)
+
+
+def write_at(descriptor: int, data: bytes, offset: int) -> int:
+    """`os.pwrite`, in the same way as `read_at`."""
+    if hasattr(os, "pwrite"):
+        return os.pwrite(descriptor, data, offset)
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.write(descriptor, data)
+
+
 def read_range(path: str, start: int, end: int) -> bytes:
     """Short where the file ends. It makes few system calls, since after each it must wait for the GIL again."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         # The index may be wrong, and `pread` allocates all that it is asked for.
         if end - start > _TRUSTED_SIZE or end > _TRUSTED_END:
             end = min(end, os.fstat(descriptor).st_size)
         pieces = []
-        while start < end and (piece := os.pread(descriptor, end - start, start)):
+        while start < end and (piece := read_at(descriptor, end - start, start)):
             pieces.append(piece)
             start += len(piece)
         return b"".join(pieces)
@@ -49,35 +68,87 @@ def read_range(path: str, start: int, end: int) -> bytes:
 def write(path: str, data: bytes) -> None:
     """Makes the file appear whole or not at all."""
     for _ in range(_ATTEMPTS):
-        # Another process may remove the folder, while it is empty, or the partial file, before it is locked.
+        # Another process may remove the folder, while it is empty, or the partial file, while it is not locked.
         with contextlib.suppress(FileNotFoundError):
             return _write(path, data)
     return _write(path, data)
 
 
 def _write(path: str, data: bytes) -> None:
-    folder, name = posixpath.split(path)
+    folder, name = os.path.split(path)
     _make_folder(folder)
-    partial = f"{folder}/{partial_name(name)}"
+    partial = os.path.join(folder, partial_name(name))
     try:
-        with open(partial, "wb") as file:
-            _try_lock(file.fileno())  # Tells `is_being_written`.
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-            os.replace(partial, path)
+        with locks.open_lockable(partial, "w") as file:
+            locks.acquire(file)  # Tells `is_being_written`.
+            rest = memoryview(data)
+            while rest:
+                rest = rest[file.write(rest) :]
+            sync(file.fileno())
+        rename(partial, path)  # Windows renames no open file, and some mounts store a file only as it is closed.
     finally:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             os.unlink(partial)
     _sync_folder(folder)
 
 
+def rename(partial: str, path: str) -> None:
+    """Gives a finished file its name in one step. The caller removes `partial`, which may remain."""
+    try:
+        return _when_closed(lambda: os.replace(partial, path))
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EXDEV, errno.EEXIST, errno.EACCES):
+            raise
+        reason = error.strerror
+        if error.errno == errno.EACCES:
+            reason = f"{reason}, as when another program has it open"
+    # A link is as safe for a new name. Writing in place is not, since a kill would leave half a file under it.
+    with contextlib.suppress(OSError):
+        return os.link(partial, path)
+    if not (os.path.isfile(path) and filecmp.cmp(partial, path, shallow=False)):
+        raise StorageError(
+            f"Cannot write {path}: the file system refuses to rename a file to it ({reason}), and without a rename a "
+            "crash could leave half a file. If the folder is a mounted bucket, give the bucket's own URL, such as "
+            "s3://bucket/name. Otherwise write to a local disk, and copy the result here."
+        )
+    return None
+
+
+def remove(path: str) -> None:
+    """A file that is already gone is no error."""
+    with contextlib.suppress(FileNotFoundError):
+        _when_closed(lambda: os.unlink(path))
+
+
+def _when_closed(change: Callable[[], None]) -> None:
+    """Windows denies replacing or removing a file while a reader or a virus scanner has it open, so this waits."""
+    for _ in range(_ATTEMPTS):
+        try:
+            return change()
+        except PermissionError as error:
+            if error.errno != errno.EACCES:
+                raise
+        time.sleep(0.05)
+    return change()
+
+
+def sync(descriptor: int) -> None:
+    """Waits until the file is on the disk, if the mount offers that."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
 def is_being_written(path: str) -> bool:
     """Whether a partial file's writer is alive. Without locks, one that changed in the last hour counts as alive."""
+    # NFS locks only a file that is open for writing.
+    with contextlib.suppress(OSError), locks.open_lockable(path, "r+" if os.access(path, os.W_OK) else "r") as file:
+        if (free := locks.acquire(file)) is not None:
+            return not free
     try:
-        with open(path, "rb") as file:
-            free = _try_lock(file.fileno(), fcntl.LOCK_SH)
-            return time.time() - os.fstat(file.fileno()).st_mtime < 3600 if free is None else not free
+        return time.time() - os.stat(path).st_mtime < 3600
     except FileNotFoundError:
         return False
 
@@ -89,56 +160,44 @@ def locked(path: str) -> Iterator[bool]:
     The lock is on a file, since NFS does not share a folder's lock between machines.
     """
     deadline = time.monotonic() + LOCK_WAIT
-    _make_folder(posixpath.dirname(path))
+    _make_folder(os.path.dirname(path))
     while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            held = _try_lock(descriptor)
-            # The last holder removed its file, so a lock on that one keeps nobody out.
-            if held is None or (held and _is_at(descriptor, path)):
-                try:
-                    yield bool(held)
-                finally:
-                    with contextlib.suppress(OSError):
-                        os.unlink(path)
-                return
-        finally:
-            os.close(descriptor)
-        if time.monotonic() > deadline:
-            raise StorageError(f"Another process has held {path} for {LOCK_WAIT:.0f} s. Let it go on, or end it.")
-        time.sleep(0.01)
+        with locks.open_lockable(path, "r+", create=True) as file:
+            held = locks.acquire(file, deadline - time.monotonic())
+            if held is False:
+                raise StorageError(f"Another process has held {path} for {LOCK_WAIT:.0f} s. Let it go on, or end it.")
+            if held and not locks.is_at(file, path):  # The last holder removed it.
+                continue
+            try:
+                yield bool(held)
+            finally:
+                _remove_lock(file, path)
+            return
 
 
-def _is_at(descriptor: int, path: str) -> bool:
+def _remove_lock(file: io.FileIO, path: str) -> None:
+    """Removes the file while it is locked, so that no later holder loses it."""
     try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
-        return False
-
-
-def _try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool | None:
-    """None where the file system has no locks."""
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in _UNSUPPORTED:
-            return None
-        if error.errno not in (errno.EAGAIN, errno.EACCES):
-            raise
-        return False
-    return True
+        os.unlink(path)
+    except PermissionError:  # Windows removes no open file, which protects a later holder just as well.
+        file.close()
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+    except OSError:
+        pass
 
 
 def _make_folder(folder: str) -> None:
-    if folder and not os.path.isdir(folder):
-        _make_folder(posixpath.dirname(folder))
+    parent = os.path.dirname(folder)
+    if folder != parent and not os.path.isdir(folder):  # A drive that does not exist is its own parent.
+        _make_folder(parent)
         with contextlib.suppress(FileExistsError):
             os.mkdir(folder)
-        _sync_folder(posixpath.dirname(folder))
+        _sync_folder(parent)
 
 
 def _sync_folder(folder: str) -> None:
-    """A new name is on the disk only once its folder is."""
+    """A new name is on the disk only once its folder is. Windows and some mounts cannot open or sync a folder."""
     try:
         descriptor = os.open(folder or "/", os.O_RDONLY)
         try:
@@ -146,5 +205,5 @@ def _sync_folder(folder: str) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:
-        if error.errno not in (*_UNSUPPORTED, errno.EACCES, errno.EBADF, errno.ENOENT):
+        if error.errno not in (*_UNSUPPORTED, errno.EACCES, errno.EBADF, errno.EISDIR, errno.ENOENT):
             raise

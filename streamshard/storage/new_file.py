@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import posixpath
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
@@ -34,8 +33,8 @@ def _in_the_way(store: Store) -> ExistsError:
 
 
 def _partial(path: str) -> str:
-    folder, name = posixpath.split(path)
-    return posixpath.join(folder, local.partial_name(name[:48]))
+    name = os.path.basename(path)
+    return path.removesuffix(name) + local.partial_name(name[:48])
 
 
 @contextlib.contextmanager
@@ -47,7 +46,7 @@ def _on_disk(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
         with open(partial, "wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            local.sync(file.fileno())
         if not overwrite:
             # Unlike a rename, a link spares a file that has appeared since. Not every file system has links.
             with contextlib.suppress(OSError):
@@ -55,7 +54,7 @@ def _on_disk(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
                 return
             if os.path.exists(path):
                 raise _in_the_way(store)
-        os.replace(partial, path)
+        local.rename(partial, path)
     except OSError as error:
         if isinstance(error, StorageError):
             raise
@@ -80,10 +79,11 @@ def _uploaded(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
                 files.rm_file(partial)
             raise
 
-    with tempfile.NamedTemporaryFile(prefix="streamshard-") as file:
-        yield file
-        file.flush()
-        size = file.tell()
+    # Windows does not let a NamedTemporaryFile be opened a second time.
+    with tempfile.TemporaryDirectory(prefix="streamshard-") as folder:
+        with open(os.path.join(folder, "file"), "wb") as file:
+            yield file
+        size = os.path.getsize(file.name)
         if not overwrite and store.exists(""):
             raise _in_the_way(store)
         store.call("", put, size)

@@ -150,7 +150,7 @@ class Store:
         """Files that are already gone are no error. A folder goes with its last file."""
         for name in names:
             with contextlib.suppress(NotFoundError):
-                self.call(name, lambda files, path: files.rm_file(path), writes=0)
+                self.call(name, lambda files, path: (local.remove if self.local else files.rm_file)(path), writes=0)
         for folder in {posixpath.dirname(name) for name in names} - {""} if self.local else ():
             with contextlib.suppress(OSError):
                 os.rmdir(self.remote.path(folder))

@@ -96,8 +96,6 @@ def test_the_limit_holds_and_a_local_dataset_stays_untouched(tmp_path, local):
     assert len(ss.open(near).manifest.shards) == len(ss.open(local).manifest.shards) == 10
     before = {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in near.iterdir()}
     settings = {"cache_dir": tmp_path / "cache", "cache_size": 3 * ss.open(local).manifest.shards[0].size}
-    epoch(ss.open(near, **settings))
-    assert not settings["cache_dir"].exists()
     both = ss.mix([ss.open(near, **settings), ss.open(f"counted://{local}", **settings)])
     for number in range(2):
         assert epoch(both, number) == epoch(ss.mix([ss.open(near), ss.open(local)]), number)

@@ -63,7 +63,7 @@ def place(request, tmp_path, monkeypatch):
         s3 = request.getfixturevalue("s3")
         return Place(s3.url, s3.options)
     if request.param == "no locks or links":
-        monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOLCK))
+        monkeypatch.setattr(fcntl, "flock", refuse(524))
         monkeypatch.setattr(os, "link", refuse(errno.EPERM))
     return Place(f"memory://{uuid.uuid4().hex}" if request.param == "memory" else tmp_path / "out")
 

@@ -14,19 +14,29 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.writing.segments import Event, Job, Recipe, work
+
+_MOST_ON_WINDOWS = 61  # It cannot wait for more pipes at once.
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _forks() -> bool:
+    """Whether workers are forked. That is unsafe on macOS, and Windows cannot do it."""
+    return sys.platform == "linux" and hasattr(os, "fork") and "fork" in multiprocessing.get_all_start_methods()
+
+
 def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
     first = list(itertools.islice(jobs, max(2, workers or cores())))
     count = min(cores() if workers is None else workers, len(first))
+    if sys.platform == "win32":
+        count = min(count, _MOST_ON_WINDOWS)
     jobs = itertools.chain(iter(first), jobs)
     del first
     # A daemon, such as a DataLoader's worker, may have no children.
@@ -35,13 +45,13 @@ def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[E
             yield from work(recipe, job)
         return
     # As in a DataLoader, forking lets a transform be a lambda, and a script do without a __main__ guard.
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    context: Any = multiprocessing.get_context("fork" if _forks() else "spawn")
     processes = {}
     try:
         for _ in range(count):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(recipe, theirs, os.getpid(), count >= cores()))
-            process.start()
+            _start(process)
             processes[ours] = process
             theirs.close()
         yield from _dispatch(jobs, processes)
@@ -50,6 +60,16 @@ def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[E
             process.kill()
             process.join()
             pipe.close()
+
+
+def _start(process: Any) -> None:
+    try:
+        process.start()
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise SettingsError(
+            f"This system starts each worker afresh, and the conversion cannot be sent to one: {error}. "
+            "Define the transform at the top level of a module, or pass workers=0."
+        ) from error
 
 
 def _dispatch(jobs: Iterator[Job], processes: dict[Any, Any]) -> Iterator[Event]:
@@ -82,6 +102,12 @@ def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
         return call(*arguments)
     except (EOFError, ConnectionError):
         process.join(5)
+        if process.exitcode == 1 and not _forks():
+            raise StreamshardError(
+                "A worker ended with the error that it printed above. This system starts each worker by importing "
+                'your script, so call convert under `if __name__ == "__main__":`, define the transform in a file, '
+                "or pass workers=0."
+            ) from None
         raise StreamshardError(
             f"A worker died with exit code {process.exitcode}, perhaps for lack of memory. Finished work is kept: "
             "run the same command again, with fewer --workers if need be."
@@ -91,7 +117,7 @@ def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
 def _serve(recipe: Recipe, pipe: Any, parent: int, crowded: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    if sys.platform == "linux":
+    if _forks():
         _reopen_files()
     # Where the variable is set, the library keeps using a thread pool that the fork has left without threads.
     if crowded or "TOKENIZERS_PARALLELISM" in os.environ:
@@ -110,11 +136,9 @@ def _serve(recipe: Recipe, pipe: Any, parent: int, crowded: bool) -> None:
 
 def _reopen_files() -> None:
     """A forked process shares each open file's position, so workers that seek in one would read each other's bytes."""
-    import fcntl
-
     for number in (number for number in map(int, os.listdir("/proc/self/fd")) if number > 2):
         with contextlib.suppress(OSError):
-            flags = fcntl.fcntl(number, fcntl.F_GETFL)
+            flags = int(Path(f"/proc/self/fdinfo/{number}").read_bytes().partition(b"flags:")[2].split()[0], 8)
             if stat.S_ISREG(os.fstat(number).st_mode) and not flags & (os.O_WRONLY | os.O_APPEND):
                 position = os.lseek(number, 0, os.SEEK_CUR)
                 own = os.open(f"/proc/self/fd/{number}", flags & os.O_ACCMODE)
@@ -124,7 +148,8 @@ def _reopen_files() -> None:
 
 
 def _end_with(parent: int) -> None:
-    """A parent that was killed cannot end its workers."""
-    while os.getppid() == parent:
+    """A parent that was killed cannot end its workers. On Windows, an orphan keeps the id of its parent."""
+    process = multiprocessing.parent_process()
+    while os.getppid() == parent and process and process.is_alive():
         time.sleep(0.05)
     os._exit(1)

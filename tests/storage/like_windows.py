@@ -37,7 +37,7 @@ def take_away():
     os.O_BINARY, os.open = O_BINARY, open_no_folder
     os.replace = lambda old, new: deny_if_open(old, new) or _replace(old, new)
     os.unlink = os.remove = lambda path, **named: deny_if_open(path) or _unlink(path, **named)
-    os.utime = lambda path, **named: _utime(os.fspath(path), **named)
+    os.utime = lambda path, *rest, **named: _utime(os.fspath(path), *rest, **named)
 
 
 def doubled(sample):

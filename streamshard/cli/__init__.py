@@ -11,6 +11,7 @@ import click
 
 from streamshard import __version__
 from streamshard.cli import cat, clean, convert, cursor, export, info, merge, plan, verify
+from streamshard.cli.options import refuse_repeats
 from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
 
@@ -19,6 +20,14 @@ _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            refuse_repeats(click.Context(command, ctx, name), rest)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             result = super().invoke(ctx)

@@ -23,8 +23,9 @@ def clean(url: str, dry_run: bool, **settings: Any) -> None:
     from rich.filesize import decimal
 
     from streamshard.writing import clean as cleaning
+    from streamshard.writing.arguments import location
 
-    done = cleaning.clean(url, dry_run=dry_run, **settings)
+    done = cleaning.clean(location(url, "The URL"), dry_run=dry_run, **settings)
     for name in done.removed:
         echo(name)
     removed, spared = (

@@ -36,6 +36,8 @@ def cursor(
     from streamshard.reading import source as sources
     from streamshard.reading.preview import resumption
 
+    if rank is not None and everything:
+        raise click.UsageError("--rank shows one rank, and --all every rank. Pass one.")
     taken = decode(text.strip())
     source = sources.open(url, storage_options=storage_options)
     origin = resumption.origin_of(taken, source)

@@ -1,11 +1,27 @@
-"""The option that every command has: how to reach remote storage."""
+"""What the options of every command share: how to reach remote storage, and that none is overruled by a repeat."""
 
 from __future__ import annotations
 
+import copy
 import json
 from typing import Any
 
 import click
+
+
+def refuse_repeats(context: click.Context, arguments: list[str]) -> None:
+    """Refuses two values for an option that takes one. click would keep the last, and say nothing of the other."""
+    parameters = [copy.copy(parameter) for parameter in context.command.params]
+    single = [one for one in parameters if isinstance(one, click.Option) and not one.multiple]
+    for option in single:
+        option.multiple = True
+    # Any other mistake is left for the command's own parser to report.
+    lenient = click.Context(click.Command(None, params=parameters), resilient_parsing=True)
+    values = lenient.command.make_parser(lenient).parse_args(list(arguments))[0]
+    for option in single:
+        if len(set(values.get(option.name or "", ()))) > 1:
+            names = " / ".join(option.opts + option.secondary_opts)
+            raise click.UsageError(f"{names} takes one value, but was given several. Give it once.", context)
 
 
 def _parse(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
-from streamshard.errors import InputError
+from streamshard.errors import InputError, SettingsError, StreamshardError
 from streamshard.format.nested import (
     Ints,
     children_of,
@@ -29,9 +29,16 @@ MAX_LENGTH = 2**40
 
 @dataclass(frozen=True)
 class Indexing:
+    """Those of the `fields` that are `presumed` were not asked for, so a sample that lacks one is no bad record."""
+
     length: str | None = None
     length_scale: float | None = None
     fields: tuple[str, ...] = ()
+    presumed: tuple[str, ...] = field(default=(), compare=False)
+
+
+class NotIndexable(StreamshardError):
+    """A field that was presumed to fit the index does not."""
 
 
 def default_length(rows: pa.Array) -> str | None:
@@ -58,6 +65,11 @@ def lengths(rows: pa.Array, indexing: Indexing, required: bool) -> Ints:
     if types.is_null(array.type):
         return np.zeros(len(rows), np.int64)
     if (sizes := _sizes(array)) is not None:
+        if required and indexing.length_scale not in (None, 1):
+            raise SettingsError(
+                f'length_scale (--length-scale) multiplies a number, but the length of "{name}" is its size. '
+                "Leave it out, or name a field that holds the length as a number."
+            )
         return sizes
     if not (types.is_integer(array.type) or types.is_floating(array.type) or types.is_decimal(array.type)):
         raise InputError(
@@ -78,6 +90,10 @@ def lengths(rows: pa.Array, indexing: Indexing, required: bool) -> Ints:
 
 def columns(rows: pa.Array, indexing: Indexing) -> list[pa.Array]:
     """The values of each index field."""
+    for name in indexing.presumed:
+        array = _field(rows, name, "index", required=False)
+        if array.null_count or types.is_nested(array.type):
+            raise NotIndexable(f'"{name}" is not a single value in every sample.')
     arrays = [_field(rows, name, "index", required=True) for name in indexing.fields]
     for name, array in zip(indexing.fields, arrays, strict=True):
         if types.is_nested(array.type):

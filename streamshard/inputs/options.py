@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import SettingsError
 from streamshard.inputs import declared
 from streamshard.inputs.parts import Options
 from streamshard.inputs.protobuf import schema as protobuf_schema
 from streamshard.storage.store import Url
+
+_TABLES = ("csv", "tsv")
+_PROTOBUF = ("protobuf", "protobuf-delimited")
+# The fields of `Options` that only some formats read, each with its flag and those formats.
+_READ_BY = {
+    "encoding": ("--encoding", (*_TABLES, "json", "jsonl", "text")),
+    "text_by": ("--text-by", ("text",)),
+    "header": ("--no-header", _TABLES),
+    "delimiter": ("--delimiter", _TABLES),
+    "quote": ("--quote", _TABLES),
+    "decimal": ("--decimal", _TABLES),
+    "skip_lines": ("--skip-lines", _TABLES),
+    "proto": ("--proto", (*_PROTOBUF, "tfrecord")),
+    "records": ("--records", ("json", "jsonl", *_PROTOBUF)),
+}
 
 
 def read_options(
@@ -31,20 +48,22 @@ def read_options(
 ) -> Options:
     if unknown:
         raise SettingsError(f"convert has no option {next(iter(unknown))!r}. See streamshard convert --help.")
-    if text_by not in ("line", "paragraph", "file"):
-        raise SettingsError(f"--text-by takes line, paragraph or file, not {text_by!r}.")
+    texts = {"encoding": encoding, "delimiter": delimiter, "quote": quote, "message": message, "records": records}
+    for name, value in texts.items():
+        if not isinstance(value, str | None):
+            raise SettingsError(f"{name} takes one string, not {value!r:.80}.")
+    if not isinstance(proto, str | os.PathLike | None):
+        raise SettingsError(f"proto takes the path or URL of one .proto file or descriptor set, not {proto!r:.80}.")
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-    if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n'):
+    if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
         raise SettingsError(f"--delimiter takes one ASCII character, or tab, not {delimiter!r}.")
     quote = "" if quote == "none" else quote
     if quote and (len(quote) != 1 or not quote.isascii() or quote in ("\r", "\n", delimiter)):
         raise SettingsError(f"--quote takes none, or one ASCII character that is not the delimiter, not {quote!r}.")
     if decimal not in (None, ".", ","):
         raise SettingsError(f"--decimal takes a point or a comma, not {decimal!r}.")
-    if skip_lines is not None and (not isinstance(skip_lines, int) or skip_lines < 0):
-        raise SettingsError(f"--skip-lines takes a whole number, not {skip_lines!r}.")
     try:
-        encoding = encoding and codecs.lookup(encoding).name
+        encoding = codecs.lookup(encoding).name if encoding else None
         "a".encode(encoding or "utf-8")  # Refuses codecs that are not for text, such as hex.
     except (LookupError, UnicodeError):
         raise SettingsError(f"There is no encoding {encoding!r}. Usual ones are utf-8 and windows-1252.") from None
@@ -52,13 +71,25 @@ def read_options(
     return Options(
         types=declared.parse(type),
         encoding=encoding,
-        header=not no_header,
+        header=not switch(no_header, "no_header"),
         delimiter=delimiter,
         quote=quote,
         decimal=decimal,
-        skip_lines=skip_lines,
-        text_by=text_by,
+        skip_lines=None if skip_lines is None else whole_number(skip_lines, "skip_lines", least=0),
+        text_by=one_of(text_by, "text_by", ("line", "paragraph", "file")),
         proto=descriptors,
         message=message,
         records=records,
     )
+
+
+def check_formats(options: Options, formats: Collection[str]) -> None:
+    """Refuses a flag that none of the inputs' formats reads, unless it only says what holds anyway."""
+    for name, (flag, readers) in _READ_BY.items():
+        value = getattr(options, name)
+        needless = value == getattr(Options(), name) or (name, value) in (("encoding", "utf-8"), ("skip_lines", 0))
+        if not needless and not set(readers) & set(formats):
+            applies = f"{flag} applies only to files in these formats: {', '.join(readers)}."
+            if "python" in formats:
+                raise SettingsError(f"{applies} The inputs are samples from Python, so leave it out.")
+            raise SettingsError(f"{applies} The inputs are {' and '.join(formats)}. Leave it out, or pass --format.")

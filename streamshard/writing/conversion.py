@@ -9,22 +9,29 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
+import pyarrow as pa
+
 from streamshard import __version__
-from streamshard.errors import InputError
+from streamshard.errors import InputError, SettingsError
+from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
+from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
 from streamshard.inputs.tasks import Inputs, Task
 from streamshard.storage.store import Store
-from streamshard.writing import claims, skipped
+from streamshard.writing import claims, skipped, watching
 from streamshard.writing.assembly import Assembly
+from streamshard.writing.audio_length import warn_if_audio
 from streamshard.writing.engines import Engine
 from streamshard.writing.engines.local import cores
 from streamshard.writing.identity import digest
 from streamshard.writing.journal import Journal, Segment
+from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
 from streamshard.writing.segments import Recipe, probe
 from streamshard.writing.shards import with_shards
 from streamshard.writing.tokenize import FIELD
+from streamshard.writing.watching import Met
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ def carry_out(
     named: Mapping[str, Sequence[str]],
     progress: Callable[[Conversion], None] | None,
 ) -> Conversion:
-    """`named` has the fields that each option names."""
+    """`named` has the fields that each option names. Those of `inputs.index` are indexed where they seem to fit."""
     store, journal, tokenizer = recipe.store, Journal(recipe.store), recipe.pipeline.tokenizer
     # Nothing shows whether samples from Python are the same as last time, so their work is not journalled.
     resumable = journal if inputs.files else None
@@ -66,14 +73,18 @@ def carry_out(
     if announced and mode == "append":
         destination.append_id = announced[0]  # The stopped attempt's request may still arrive.
     record = tokenizer.record if tokenizer else inputs.tokenizer
-    asked = Manifest(Summary(), recipe.indexing, (), record, (), inputs.classes)
-    start = destination.starting_point(asked)
+    indexing = recipe.indexing
+    if destination.existing and destination.samples and indexing.fields:
+        indexing = _presuming(indexing, [name for name in inputs.index if name in destination.existing.indexing.fields])
+    start = destination.starting_point(Manifest(Summary(), indexing, (), record, (), inputs.classes))
     recipe = replace(recipe, indexing=start.indexing, seed=destination.samples)
     settings = digest(settings, start.indexing, start.summary, destination.samples if recipe.pipeline.transforms else 0)
     tasks, first, probes = _probed(recipe, inputs.tasks, start.summary, resumable, settings)
-    if not destination.samples and start.indexing.length is None:
-        start = replace(start, indexing=replace(start.indexing, length=first.length))
-    recipe, settings = replace(recipe, indexing=start.indexing), digest(settings, first.length, first.types)
+    if not destination.samples:
+        whole = [name for name in inputs.index if pa.types.is_integer(type_at(first.types.type, (name,)))]
+        length = first.length if indexing.length is None else indexing.length
+        start = replace(start, indexing=replace(_presuming(indexing, whole), length=length))
+    recipe, settings = replace(recipe, indexing=start.indexing), digest(settings, start.indexing, first.types)
 
     # A transform's random numbers follow from its task's position.
     placed = bool(recipe.pipeline.transforms or not resumable)
@@ -94,6 +105,8 @@ def carry_out(
         events.close()
         assembly.finish()
         addition = _addition(start, assembly, recipe, named, destination.samples)
+        if not recipe.length_required and not destination.samples:
+            warn_if_audio(addition, stacklevel=3)
         count = sum(one.skipped for one in assembly.segments)
         result = Conversion(addition.samples, inputs.files, total, total, assembly.reused, count)
         told: dict[str, object] = {
@@ -111,19 +124,28 @@ def carry_out(
         return _wind_up(store, journal, run, mode, json.dumps(told).encode())
 
 
+def _presuming(indexing: Indexing, names: Sequence[str]) -> Indexing:
+    presumed = tuple(name for name in names if name not in indexing.fields)
+    return replace(indexing, fields=(*indexing.fields, *presumed), presumed=presumed)
+
+
 def _addition(
     start: Manifest, assembly: Assembly, recipe: Recipe, named: Mapping[str, Sequence[str]], earlier: int
 ) -> Manifest:
     addition = with_shards(start, assembly.types, [one for segment in assembly.segments for one in segment.written])
+    met = watching.met(name for segment in assembly.segments for name in segment.fields)
     if addition.samples:
-        _check_named_fields(named, recipe, assembly.segments)
+        _check_named_fields(named, recipe.pipeline, met, addition.summary)
+        if not recipe.pipeline.stored.options.more_classes:
+            _check_labels(met, addition.summary)
     elif count := sum(one.skipped for one in assembly.segments):
         store, name = recipe.store, skipped.report_name(earlier)
         store.join(name, assembly.reports)
         reason = json.loads(store.read(assembly.reports[0]).partition(b"\n")[0])["reason"]
         url = store.url_of(name)
         raise InputError(f"All {count:,} records were skipped, and are saved in {url}. The first reason: {reason}")
-    return addition if "label" in addition.summary.schema.names else replace(addition, classes=())
+    has_classes = "label" in addition.summary.schema.names and not met.relabelled
+    return addition if has_classes else replace(addition, classes=())
 
 
 def _wind_up(store: Store, journal: Journal, run: str, mode: str, report: bytes) -> Conversion:
@@ -155,13 +177,35 @@ def _probed(
     return iter(seen), Segment((), types, (), 0, True), []
 
 
-def _check_named_fields(named: Mapping[str, Sequence[str]], recipe: Recipe, segments: Sequence[Segment]) -> None:
+def _check_named_fields(named: Mapping[str, Sequence[str]], pipeline: Pipeline, met: Met, stored: Summary) -> None:
     """A misspelt name would lose the field that was meant, or store one that was meant to go."""
-    seen = dict.fromkeys([FIELD] * bool(recipe.pipeline.tokenizer) + [name for one in segments for name in one.fields])
-    # A transform may have used up the input's field.
-    typed = () if recipe.pipeline.transforms else recipe.pipeline.stored.options.types
-    for option, names in (*named.items(), ("--type", typed)):
+    seen = list(dict.fromkeys([FIELD] * bool(pipeline.tokenizer) + list(met.fields)))
+    for option, names in named.items():
         for name in names:
-            if name not in seen and not (option == "--type" and any(name.startswith(f"{one}.") for one in seen)):
-                reason = f'No sample has the field "{name}". Give {option} one of: {", ".join(seen)}.'
-                raise InputError(reason, field=name)
+            if name not in seen:
+                raise _no_such_field(name, option, seen)
+    typed = pipeline.stored.options.types
+    for name in typed:
+        outer = [one for one in (*seen, *met.given) if name.startswith(f"{one}.")]
+        if name in (*seen, *met.given) or find(stored.type, name):
+            continue
+        # Only the stored fields can be looked into, and a transform or another type may have changed what they held.
+        changed = pipeline.transforms or any(name.startswith(f"{other}.") for other in typed)
+        if not outer or (not changed and set(outer) <= set(stored.schema.names)):
+            inner = [".".join(path) for path, _ in leaves(pa.nulls(0, stored.type)) if path[0] in outer]
+            raise _no_such_field(name, "--type", inner or seen)
+
+
+def _no_such_field(name: str, option: str, seen: Sequence[str]) -> InputError:
+    return InputError(f'No sample has the field "{name}". Give {option} one of: {", ".join(seen)}.', field=name)
+
+
+def _check_labels(met: Met, stored: Summary) -> None:
+    """`--classes-from` can only name numbers."""
+    if "label" not in met.fields:
+        raise SettingsError('--classes-from names the values of "label", which no sample has. Leave it out.')
+    if pa.types.is_string(type_at(stored.type, ("label",))):
+        raise SettingsError(
+            '--classes-from names the numbers in "label", but that holds text. Leave it out, or turn the text into '
+            "numbers with a sample_transform."
+        )

@@ -5,26 +5,30 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
+from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import NotFoundError, SettingsError
+from streamshard.format.indexing import NotIndexable
 from streamshard.inputs import python, tasks
-from streamshard.inputs.files import options_for
-from streamshard.inputs.options import read_options
+from streamshard.inputs.options import check_formats, read_options
 from streamshard.inputs.parts import Options, Request
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import engines
+from streamshard.writing.arguments import asked_indexing, field_names, functions, location, mode_of, one_name, store_at
 from streamshard.writing.conversion import Conversion, carry_out
 from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_fields
-from streamshard.writing.publish import asked_indexing, mode_of, read_manifest
+from streamshard.writing.publish import read_manifest
 from streamshard.writing.segments import Recipe
 from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE
 from streamshard.writing.tokenize import FIELD, load_tokenizer
+from streamshard.writing.watching import watched
 
 
 def convert(
@@ -61,54 +65,78 @@ def convert(
     `type` and `proto`. Each sample goes through `sample_transform`, is tokenized, and is then cut down by `keep` and
     `drop`. `progress` is called after each chunk. On an error nothing is published, and finished work is kept.
     """
+    text, eos_token, format = one_name(text, "text"), one_name(eos_token, "eos_token"), one_name(format, "format")
+    eos, special_tokens = switch(eos, "eos"), switch(special_tokens, "special_tokens")
     if tokenizer is None and (text is not None or eos or eos_token is not None or special_tokens):
         raise SettingsError("--text, --eos and --special-tokens need a tokenizer. Add --tokenizer bytes|NAME|FILE.")
-    if on_error not in ("stop", "skip"):
-        raise SettingsError(f"--on-error takes stop or skip, not {on_error!r}.")
-    if workers is not None and (type(workers) is not int or workers < 0):
-        raise SettingsError(f"--workers takes a whole number, not {workers!r}.")
+    if progress is not None and not callable(progress):
+        raise SettingsError(f"progress takes a function, which is called with the counts so far, not {progress!r:.80}.")
+    workers = None if workers is None else whole_number(workers, "workers", least=0)
+    skip = one_of(on_error, "on_error", ("stop", "skip")) == "skip"
+    sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
+    keep, drop = field_names(keep, "keep"), field_names(drop, "drop")
+    indexing, transforms = asked_indexing(length, length_scale, index), functions(sample_transform, "sample_transform")
+    if workers == 0 and engine == "ray":
+        raise SettingsError("--workers 0 works in this process, and --engine ray on a cluster. Pass one.")
     run_jobs, mode = engines.named(engine), mode_of(append, overwrite)
-    store = _store(url, storage_options)
-    options = read_options(storage_options, **reading)
+    store = store_at(url, "The output", storage_options)
+    options, existing = read_options(storage_options, **reading), None
     if classes_from is not None:
-        options = replace(options, classes=_classes_of(_store(classes_from, storage_options)), more_classes=False)
-    elif append:
+        classes = _classes_of(store_at(classes_from, "classes_from", storage_options))
+        options = replace(options, classes=classes, more_classes=False)
+    elif mode == "append":
         with contextlib.suppress(NotFoundError):
-            options = replace(options, classes=read_manifest(store).classes)
+            existing = read_manifest(store)
+            options = replace(options, classes=existing.classes)
     found = _inputs(inputs, format, options, storage_options, os.fspath(url))
-    keep, drop = _names(keep), _names(drop)
-    index = [*_names(index), *(name for name in found.index if name not in drop and not sample_transform)]
-    stored = stored_fields(keep, drop, [*_names(length or ()), *index], tokenizer is not None)
+    if format and not found.files:
+        raise SettingsError("--format says how to read files, but the inputs are samples from Python. Leave it out.")
+    check_formats(options, found.readers)
+    if existing and found.classes and not existing.classes and "label" in existing.summary.schema.names:
+        warnings.warn(
+            f"The labels at {store.url} have no class names, so the new classes may be numbered otherwise than the "
+            "old. Pass --classes-from with a dataset that has the names, or convert all the inputs together.",
+            stacklevel=2,
+        )
+    if not transforms:
+        indexing = asked_indexing(length, length_scale, [*indexing.fields, *(n for n in found.index if n not in drop)])
+    indexed = [*field_names(length, "length"), *indexing.fields]
+    stored = replace(stored_fields(keep, drop, indexed, tokenizer is not None), options=options)
     tokens = None
     if tokenizer is not None:
         ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": special_tokens}
-        tokens = load_tokenizer(os.fspath(tokenizer), text or "text", storage_options=storage_options, **ending)
-    transforms = (sample_transform,) if callable(sample_transform) else tuple(sample_transform or ())
+        name, text = _tokenizer_name(tokenizer), "text" if text is None else text
+        tokens = load_tokenizer(name, text, storage_options=storage_options, **ending)
     # A Source is defined a layer above, so it is known by its name.
     if not transforms and any(kind.__module__ == "streamshard.reading.source" for kind in type(inputs).__mro__):
-        found = _with_records_of(inputs, found, replace(stored, options=options))
+        found = _with_records_of(inputs, found, stored)
     if classes_from is not None and not found.files:
         found = _with_classes(found, options.classes)
     recipe = Recipe(
         found.readers,
         store,
-        Pipeline(transforms, tokens, replace(stored, options=options)),
-        asked_indexing(length, length_scale, index),
+        watched(Pipeline(transforms, tokens, stored), labels=bool(found.classes) and classes_from is None),
+        indexing,
         length_required=length is not None,
-        block_size=parse_size(block_size, "block_size"),
-        shard_size=parse_size(shard_size, "shard_size"),
+        block_size=sizes[0],
+        shard_size=sizes[1],
         part_bytes=found.part_bytes,
-        skip=on_error == "skip",
+        skip=skip,
     )
-    return carry_out(recipe, found, mode, run_jobs, workers, {"--keep": keep, "--drop": drop}, progress)
+    named = {"--keep": keep, "--drop": drop}
+    with contextlib.suppress(NotIndexable):
+        return carry_out(recipe, found, mode, run_jobs, workers, named, progress)
+    # The transform gave the first samples a label, but not all. Nothing is lost by leaving it out of the index.
+    return carry_out(recipe, replace(found, index=()), mode, run_jobs, workers, named, progress)
 
 
-def _names(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-def _store(url: Url, storage_options: Mapping[str, Any] | None) -> Store:
-    return Store(url, options_for(os.fspath(url), storage_options))
+def _tokenizer_name(tokenizer: object) -> str:
+    if not isinstance(tokenizer, str | os.PathLike):
+        raise SettingsError(
+            f'tokenizer takes "bytes", the name of a Hugging Face model or the path of a tokenizer.json, not '
+            f"{type(tokenizer).__name__}. Save a tokenizer that you have loaded, and pass its path."
+        )
+    return location(tokenizer, "tokenizer")
 
 
 def _classes_of(store: Store) -> tuple[str, ...]:

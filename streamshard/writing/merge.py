@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,10 +9,10 @@ from typing import Any
 
 from streamshard.errors import CorruptDataError, InputError, SettingsError
 from streamshard.format import shard
-from streamshard.inputs.files import options_for
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
-from streamshard.writing.publish import Destination, check_agrees, joined, mode_of, read_manifest
+from streamshard.writing.arguments import mode_of, several, store_at
+from streamshard.writing.publish import Destination, check_agrees, joined, read_manifest
 
 _COPIES = 4
 
@@ -27,10 +26,11 @@ def merge(
     storage_options: Mapping[str, Any] | None = None,
 ) -> int:
     """Writes the samples of these datasets, in order, to one at `url`. Returns how many that then has."""
-    names = [urls] if isinstance(urls, str | os.PathLike) else list(urls)
+    names = [urls] if hasattr(urls, "manifest") else several(urls)  # A Source would be read through as a list.
     if not names:
         raise SettingsError("merge needs at least one dataset.")
-    output, *stores = (Store(name, options_for(os.fspath(name), storage_options)) for name in (url, *names))
+    output = store_at(url, "The output", storage_options)
+    stores = [store_at(name, "Each input of merge", storage_options) for name in names]
     destination = Destination(output, mode_of(append, overwrite))
     pairs = [(store, read_manifest(store)) for store in stores]
     pairs = [pair for pair in pairs if pair[1].shards] or pairs[:1]

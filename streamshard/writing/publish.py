@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from streamshard.arguments import one_of
 from streamshard.errors import ExistsError, InputError, NotFoundError, SettingsError, StorageError, StreamshardError
 from streamshard.format import manifest, summary
 from streamshard.format.indexing import Indexing
@@ -19,18 +19,6 @@ from streamshard.storage.failures import NoBucketError
 from streamshard.storage.store import Store
 
 MODES = ("create", "overwrite", "append")
-
-
-def mode_of(append: bool, overwrite: bool) -> str:
-    if append and overwrite:
-        raise SettingsError("--append and --overwrite exclude each other. Pass one.")
-    return "append" if append else "overwrite" if overwrite else "create"
-
-
-def asked_indexing(length: str | None, length_scale: float | None, index: str | Sequence[str]) -> Indexing:
-    if length_scale is not None and (length is None or not 0 < length_scale < math.inf):
-        raise SettingsError("length_scale must be a positive number, given together with length.")
-    return Indexing(length, length_scale, tuple(dict.fromkeys([index] if isinstance(index, str) else index)))
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -86,9 +74,7 @@ class Destination:
     """Where a dataset will appear. Refuses at once what `publish` would refuse after all the work."""
 
     def __init__(self, store: Store, mode: str) -> None:
-        if mode not in MODES:
-            raise SettingsError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
-        self.store, self.mode = store, mode
+        self.store, self.mode = store, one_of(mode, "mode", MODES)
         if mode == "create" and store.exists(manifest.NAME):
             raise _in_the_way(store)
         found = None if mode == "create" else _published(store, whole_only=mode == "overwrite")

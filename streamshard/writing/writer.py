@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from streamshard.arguments import switch
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
 from streamshard.format.indexing import default_length
@@ -18,7 +19,9 @@ from streamshard.format.values import from_samples
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
-from streamshard.writing.publish import Destination, asked_indexing
+from streamshard.writing.arguments import asked_indexing, fsspec_options, location
+from streamshard.writing.audio_length import warn_if_audio
+from streamshard.writing.publish import Destination
 from streamshard.writing.shards import BLOCK_SIZE, CHUNK_SIZE, SHARD_SIZE, ShardWriter, as_rows, check, with_shards
 
 
@@ -42,9 +45,14 @@ class Writer:
         shard_size: int | str = SHARD_SIZE,
         tokenizer: Tokenizing | None = None,
     ) -> None:
+        if tokenizer is not None and not isinstance(tokenizer, Tokenizing):
+            raise SettingsError(
+                f"A Writer does not tokenize: tokenizer takes the record in a Source's .tokenizer, not "
+                f"{type(tokenizer).__name__}. To tokenize samples, use ss.convert(samples, url, tokenizer=...)."
+            )
         asked = Manifest(summary.Summary(), asked_indexing(length, length_scale, index), (), tokenizer)
         self._sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
-        self._destination = Destination(Store(url, storage_options), mode)
+        self._destination = Destination(Store(location(url, "url"), fsspec_options(storage_options)), mode)
         self._base = self._destination.starting_point(asked)
         self._length_required = length is not None
         self._types = self._base.summary
@@ -89,6 +97,7 @@ class Writer:
     def write_table(self, table: pa.Table | pa.RecordBatch, parsed: bool = False) -> None:
         """Adds a sample for each row. `parsed` says that the floats came from text, so that they batch as float32."""
         self._refuse_if_closed()
+        parsed = switch(parsed, "parsed")
         self._flush()
         first = self._count
         try:
@@ -106,7 +115,10 @@ class Writer:
         self._flush()
         try:
             written = self._shards.finish() if self._shards else []
-            self._destination.publish(with_shards(self._base, self._types, written))
+            addition = with_shards(self._base, self._types, written)
+            if not self._length_required and not self._destination.samples:
+                warn_if_audio(addition, stacklevel=3)
+            self._destination.publish(addition)
         finally:
             self._end()
 

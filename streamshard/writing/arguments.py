@@ -1,0 +1,84 @@
+"""Checks for the arguments of `convert`, `merge` and `Writer`. Each gives a plain form or raises `SettingsError`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from streamshard.arguments import switch
+from streamshard.errors import SettingsError
+from streamshard.format.indexing import Indexing
+from streamshard.inputs.files import options_for
+from streamshard.storage.store import Store
+
+
+def several(value: Any) -> list[Any]:
+    """The items of a collection, or else the one value. A dict counts as one, since its values would be ignored."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else [value]
+
+
+def one_name(value: object, name: str) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise SettingsError(f"{name} takes one name, as a string, not {value!r:.80}.")
+    return value
+
+
+def field_names(value: object, name: str) -> list[str]:
+    names = several(value)
+    for one in names:
+        if not isinstance(one, str):
+            raise SettingsError(f"{name} takes the name of a field, or a list of names, not {one!r:.80}.")
+    return names
+
+
+def functions(value: object, name: str) -> tuple[Any, ...]:
+    given = [value] if callable(value) else several(value or None)
+    for one in given:
+        if not callable(one):
+            raise SettingsError(f"{name} takes a function, or a list of functions, not {one!r:.80}.")
+    return tuple(given)
+
+
+def location(value: object, name: str) -> str:
+    """A path or URL. An empty one, as an unset shell variable gives, would mean the root of the disk."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise SettingsError(f"{name} takes a path or URL, as a string or a Path, not {type(value).__name__}.")
+    if not text:
+        raise SettingsError(f"{name} is empty. Give a path or URL.")
+    return text
+
+
+def fsspec_options(value: object) -> Mapping[str, Any] | None:
+    # The message leaves the value out, since it may hold a secret.
+    if value is not None and not isinstance(value, Mapping):
+        raise SettingsError(f'storage_options takes a dict, such as {{"anon": True}}, not {type(value).__name__}.')
+    return value
+
+
+def store_at(url: object, name: str, storage_options: object) -> Store:
+    """The store at one of a call's URLs, which gets the options only if it is remote."""
+    text = location(url, name)
+    return Store(text, options_for(text, fsspec_options(storage_options)))
+
+
+def mode_of(append: object, overwrite: object) -> str:
+    append, overwrite = switch(append, "append"), switch(overwrite, "overwrite")
+    if append and overwrite:
+        raise SettingsError("--append and --overwrite exclude each other. Pass one.")
+    return "append" if append else "overwrite" if overwrite else "create"
+
+
+def asked_indexing(length: object, length_scale: Any, index: object) -> Indexing:
+    if length_scale is not None:
+        is_number = isinstance(length_scale, numbers.Real) and not isinstance(length_scale, bool)
+        if not (is_number and 0 < length_scale < math.inf):
+            raise SettingsError(f"length_scale (--length-scale) must be a positive number, not {length_scale!r:.80}.")
+        if length is None:
+            raise SettingsError("length_scale (--length-scale) multiplies a field. Name it with length (--length).")
+    return Indexing(one_name(length, "length"), length_scale, tuple(dict.fromkeys(field_names(index, "index"))))

@@ -1,0 +1,87 @@
+"""`python -m tests.golden.record DATA` pins the cases that have no pin yet, and never changes one that has.
+
+Run it with the `streamshard` package of the release, as a pin from later code shows nothing about the release. DATA is
+the folder of public files that STREAMSHARD_TEST_DATA names in the tests.
+"""
+
+import functools
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import streamshard as ss
+from streamshard.cli import main
+from tests.datasets import write_tokens
+from tests.golden import conversions, orders, surface
+from tests.golden.pins import FOLDER, command, pinned
+
+
+def add(name, cases, measure):
+    path = FOLDER / f"{name}.json"
+    pins = pinned(name) if path.exists() else {}
+    pins |= {case: measure(case) for case in cases if case not in pins}
+    path.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in pins.items()) + "\n}\n")
+
+
+def store_datasets():
+    if not (url := FOLDER / "books").exists():
+        write_tokens(url, 40 + np.arange(60) ** 3 * 7919 % 359, first_id=1000, block_size=3000)
+    if not (url := FOLDER / "phrases").exists():
+        lengths = 1 + (np.arange(9000) * 7919 % 101) ** 3 // 90_000
+        write_tokens(url, lengths, first_id=2000, block_size=2500, shard_size=60_000)
+        command("plan", url, "--max-tokens", 600, "--save")
+        command("plan", url, "--max-tokens", 600, "--batch-size", 120, "--save")
+
+
+def pin_conversion(write, case):
+    with tempfile.TemporaryDirectory() as folder:
+        write(case, url := Path(folder) / "dataset")
+        return conversions.outcome(url)
+
+
+def pin_run(run):
+    cursor = orders.cursor_of_three_legs(run)
+    return {
+        "batches": orders.batches(orders.datasets(run, 2)),
+        "planned": orders.planned(run),
+        "cursor": cursor,
+        "rest": orders.rest_of_epoch(run, cursor),
+    }
+
+
+def pin_cursor_of_a_conversion(_):
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = orders.converted_anew(folder)
+        cursor = dataset.state_dict(3)["cursor"]
+        return {"cursor": cursor, "rest": orders.batches([dataset], cursor)}
+
+
+def record(data):
+    store_datasets()
+    add("orders", orders.RUNS, pin_run)
+    add("orders", ["converted anew"], pin_cursor_of_a_conversion)
+    add("draws", orders.DRAWS, orders.drawn)
+
+    pin_command = functools.partial(pin_conversion, conversions.run_command)
+    os.chdir(conversions.RAW)
+    add("conversions", conversions.COMMANDS, pin_command)
+    add("conversions", conversions.PROGRAMS, functools.partial(pin_conversion, conversions.run_program))
+    add("conversions", conversions.LARGE, functools.partial(pin_conversion, conversions.convert_large))
+    os.chdir(data)
+    files = [str(path) for pattern in conversions.PUBLIC_FILES for path in sorted(Path().glob(pattern))]
+    add("public-files", files + conversions.PUBLIC_COMMANDS, pin_command)
+
+    names = [f"{module}:{name}" for module, names in surface.CALLABLES.items() for name in names]
+    add("signatures", names, lambda name: surface.parameters(surface.find(*name.split(":"))))
+    add("commands", ["", *main.commands], surface.command_line)
+    add("names", ["exported"], lambda _: ss.__all__)
+    add("names", ["errors"], lambda _: {name: surface.bases(name) for name in ss.__all__ if name.endswith("Error")})
+    add("names", ["keys"], lambda _: surface.keys())
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]).resolve())

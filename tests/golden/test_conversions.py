@@ -1,0 +1,51 @@
+"""A conversion that the release got right keeps its fingerprint. On a failure, mend the code and never the pins.
+
+A fingerprint hashes the blocks before compression, so it follows pyarrow's IPC bytes and not the compressor. The oldest
+and the newest pyarrow write the same bytes, and so one set of pins serves both.
+"""
+
+import pytest
+
+from tests.full import slow
+from tests.golden import conversions
+from tests.golden.pins import pinned
+
+PINS, PUBLIC = pinned("conversions"), pinned("public-files")
+
+
+@pytest.fixture
+def url(tmp_path):
+    return tmp_path / "dataset"
+
+
+@pytest.mark.parametrize("line", conversions.COMMANDS)
+def test_a_raw_file_keeps_its_fingerprint(line, url, monkeypatch):
+    monkeypatch.chdir(conversions.RAW)
+    conversions.run_command(line, url)
+    assert conversions.outcome(url) == PINS[line]
+
+
+@pytest.mark.parametrize("line", [pytest.param(line, marks=[slow] * line.startswith("corpora")) for line in PUBLIC])
+def test_a_public_file_keeps_its_fingerprint(line, url, shared_data, monkeypatch):
+    monkeypatch.chdir(shared_data)
+    conversions.run_command(line, url)
+    assert conversions.outcome(url) == PUBLIC[line]
+
+
+@pytest.mark.parametrize("name", conversions.PROGRAMS)
+def test_a_program_writes_the_same_dataset(name, url):
+    conversions.run_program(name, url)
+    assert conversions.outcome(url) == PINS[name]
+
+
+@pytest.mark.parametrize("name", conversions.DRAWING)
+def test_a_conversion_draws_the_same_random_numbers_in_workers(name, url):
+    conversions.DRAWING[name](url, workers=2)
+    assert conversions.outcome(url) == PINS[name]
+
+
+@slow
+@pytest.mark.parametrize("name", conversions.LARGE)
+def test_a_large_file_is_cut_at_the_same_places(name, url):
+    conversions.convert_large(name, url)
+    assert conversions.outcome(url) == PINS[name]

@@ -1,0 +1,90 @@
+"""Released datasets and cursors give the same batches for good. On a failure, mend the code and never the pins."""
+
+import shutil
+
+import pytest
+
+import streamshard as ss
+from tests.full import slow
+from tests.golden import orders
+from tests.golden.pins import FOLDER, command, pinned
+
+PINS, DRAWS = pinned("orders"), pinned("draws")
+RUNS = [pytest.param(run, marks=[] if run in orders.QUICK else [slow]) for run in orders.RUNS]
+BUDGETS = ["budget", "budget with a row limit"]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small buffers draw advice.
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_keeps_its_batches_ids_and_length(run):
+    assert orders.batches(orders.datasets(run, 2)) == PINS[run]["batches"]
+    assert orders.planned(run) == PINS[run]["planned"]
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_cursor_of_three_legs_resumes_alike_whichever_version_wrote_it(run):
+    for cursor in {PINS[run]["cursor"], orders.cursor_of_three_legs(run)}:
+        assert orders.rest_of_epoch(run, cursor) == PINS[run]["rest"]
+
+
+def test_a_released_cursor_keeps_its_order_on_a_new_conversion_of_the_same_file(tmp_path):
+    pin = PINS["converted anew"]
+    assert orders.batches([orders.converted_anew(tmp_path)], pin["cursor"]) == pin["rest"]
+
+
+@pytest.fixture
+def phrases(tmp_path, monkeypatch):
+    """A copy of `phrases`, which its runs read in place of the golden one."""
+    url = shutil.copytree(FOLDER / "phrases", tmp_path / "phrases")
+    monkeypatch.setitem(orders.SOURCES, "phrases", lambda: ss.open(url))
+    return url
+
+
+def remove(folder, pattern):
+    """Returns the contents of the removed files, by name."""
+    files = {path.name: path.read_bytes() for path in folder.glob(pattern)}
+    assert files
+    for name in files:
+        (folder / name).unlink()
+    return files
+
+
+@pytest.mark.parametrize("how", BUDGETS)
+def test_released_costs_give_the_length_without_reading_any_shard(how, phrases):
+    run = f"phrases, {how}, small buffer"
+    remove(phrases, "shard-*")
+    assert len(orders.datasets(run, 2)[0]) == PINS[run]["planned"][0]
+    remove(phrases, "costs-*")
+    with pytest.raises(ss.NotFoundError):
+        len(orders.datasets(run, 2)[0])
+
+
+@slow
+@pytest.mark.parametrize("how", BUDGETS)
+def test_the_order_is_the_same_with_and_without_released_costs(how, phrases):
+    run = f"phrases, {how}, small buffer"
+    assert orders.planned(run) == PINS[run]["planned"]
+    remove(phrases, "costs-*")
+    assert orders.planned(run) == PINS[run]["planned"]
+
+
+def test_costs_are_saved_as_the_release_reads_them(phrases):
+    released = remove(phrases, "costs-*")
+    command("plan", phrases, "--max-tokens", 600, "--save")
+    command("plan", phrases, "--max-tokens", 600, "--batch-size", 120, "--save")
+    assert remove(phrases, "costs-*") == released
+
+
+@pytest.mark.parametrize("name", orders.DRAWS)
+def test_transforms_draw_the_same_random_numbers(name):
+    assert orders.drawn(name) == DRAWS[name]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "all three")) for name in orders.DRAWS])
+def test_transforms_draw_the_same_random_numbers_in_workers(name):
+    assert orders.drawn(name, workers=2) == DRAWS[name]
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+def test_transforms_draw_the_same_random_numbers_under_a_stock_dataloader(workers):
+    assert orders.drawn("single samples", workers, stock=True) == DRAWS["single samples"]

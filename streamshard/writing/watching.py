@@ -49,7 +49,7 @@ class _Watch:
         label: Any = sample.get("label")
         if self.labels and label is not self.label and not np.array_equal(label, self.label):
             self.notes.append(_RELABELLED)
-        return {**sample, **dict.fromkeys(self.notes)} if self.notes else sample
+        return {**dict.fromkeys(self.notes), **sample} if self.notes else sample
 
 
 def watched(pipeline: Pipeline, labels: bool) -> Pipeline:

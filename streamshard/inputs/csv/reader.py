@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
 import math
 import re
+import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,8 +22,9 @@ from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.csv import values as csv_values
-from streamshard.inputs.csv.layout import Layout, layout_of, recognises
+from streamshard.inputs.csv.layout import Layout, recognises
 from streamshard.inputs.csv.records import Block, Positions
+from streamshard.inputs.csv.survey import surveyed
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.parts import CHUNK_BYTES, Chunk, Format, Options, Part, Request
 
@@ -29,10 +33,13 @@ _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _CODE = r"^\s*(0\d+|\+\d+|\d{20,})\s*$"  # Digits that show a column to be no numbers, whatever its other cells are.
 _COMPARED_FILES = 256
 _COMPARED_BYTES = 8 << 20
+_SURVEYS_AT_ONCE = 16
+_NAMED_FILES = 5  # in warnings of one kind
 
 
 @dataclass(frozen=True)
 class _Detail:
+    layout: Layout | None = None  # once it is known
     first_line: int = 1
     texts: tuple[str, ...] = ()  # the columns that are text in all files
 
@@ -41,40 +48,76 @@ def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Par
     """Only a pass from the start shows which line ends are inside quotes."""
     if file.size <= part_bytes or not lines.can_be_entered(file, options):
         return lines.whole(file)
-    cuts = [(0, 1)]
+    layout, cuts = _survey(usual, options, file, part_bytes)
+    pairs = itertools.pairwise([(0, 1), *cuts, (file.size, 0)])
+    return [Part(file, start, stop, stop - start, _Detail(layout, line)) for (start, line), (stop, _) in pairs]
+
+
+def _survey(
+    usual: str, options: Options, file: File, part_bytes: int | None = None
+) -> tuple[Layout | None, list[tuple[int, int]]]:
     # A fault is reported by the part that holds it, after the work before it is done.
-    with contextlib.suppress(InputError), opened(file) as stream:
-        if layout := layout_of(file, options, usual):
-            stored = iter(functools.partial(stream.read, min(part_bytes, CHUNK_BYTES // 8)), b"")
-            for block in csv_records.blocks(stored, layout.dialect, file.name, skip=layout.skip):
-                if cuts[-1][0] + part_bytes <= block.stop < file.size:
-                    cuts.append((block.stop, int(block.lines[-1])))
-    pairs = itertools.pairwise([*cuts, (file.size, 0)])
-    return [Part(file, start, stop, stop - start, _Detail(line)) for (start, line), (stop, _) in pairs]
+    with contextlib.suppress(InputError):
+        return surveyed(file, options, usual, part_bytes)
+    return None, []
 
 
 def agree(usual: str, parts: Sequence[Part], options: Options) -> list[Part]:
+    """Gives each part its layout and the columns that are text in all files, and warns of every guess."""
+
+    def settled(part: Part) -> Part:
+        return part if part.detail else replace(part, detail=_Detail(_survey(usual, options, part.file)[0]))
+
+    with ThreadPoolExecutor(_SURVEYS_AT_ONCE) as pool:
+        parts = list(pool.map(settled, parts))
+    tables = [(part.file, part.detail.layout) for part in parts if part.start == 0]
+    _warn([(file, layout) for file, layout in tables if layout])
+    texts = _text_columns(tables, options)
+    return [replace(part, detail=replace(part.detail, texts=texts)) for part in parts]
+
+
+def _warn(tables: Sequence[tuple[File, Layout]]) -> None:
+    told, headers = dict[str, list[tuple[str, str]]](), collections.Counter(layout.names for _, layout in tables)
+    for file, layout in tables:
+        notes, (first_file, first) = dict(layout.notes), tables[0]
+        # Files that have no header seldom all begin with the same row.
+        if headers[layout.names] == len(tables) > 1:
+            notes.pop("--no-header", None)
+        elif 2 * len({*layout.names} & {*first.names}) < min(len(layout.names), len(first.names)):
+            notes["--no-header"] = (
+                f"line {layout.top + 1} gives the names of the fields ({', '.join(layout.names)[:60]!r}), but "
+                f"{first_file.name} has others. Give every file its header, or if none has one, pass --no-header."
+            )
+        for kind, note in notes.items():
+            told.setdefault(kind, []).append((file.name, note))
+    for found in told.values():
+        for name, note in found[:_NAMED_FILES]:
+            more = len(found) - _NAMED_FILES if name == found[:_NAMED_FILES][-1][0] else 0
+            warnings.warn(
+                f"{name}: {note}" + f" The like holds for {more:,} more of the files." * (more > 0), stacklevel=1
+            )
+
+
+def _text_columns(files: Sequence[tuple[File, Layout | None]], options: Options) -> tuple[str, ...]:
     """A column is text in every file if it is in the first that fills it, or if any begins with digits like 007."""
-    files = [part.file for part in parts if part.start == 0]
     compared, is_text = files[:: -(-len(files) // _COMPARED_FILES)], dict[str, bool]()
-    for file in compared if len(files) > 1 else ():
+    for file, layout in compared if len(files) > 1 else ():
         size = _COMPARED_BYTES // len(compared) if is_text else CHUNK_BYTES
         request = Request(options=options, reject=lambda error, record: None, chunk_bytes=size)
         # A fault is reported by the part that holds it.
         with contextlib.suppress(InputError):
-            layout = layout_of(file, options, usual)
             table = _first_table(file, layout, request) if layout else pa.table({})
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if column.type == pa.string():
                     is_text[name] = is_text.get(name, True) or pc.any(pc.match_substring_regex(column, _CODE)).as_py()
                 elif column.type != pa.null():
                     is_text.setdefault(name, False)
-    texts = tuple(name for name, text in is_text.items() if text)
-    return [replace(part, detail=replace(part.detail or _Detail(), texts=texts)) for part in parts]
+    return tuple(name for name, text in is_text.items() if text)
 
 
 def read(usual: str, part: Part, request: Request) -> Iterator[Chunk]:
-    layout, file = layout_of(part.file, request.options, usual), part.file.name
+    detail, file = part.detail or _Detail(), part.file.name
+    layout = detail.layout or surveyed(part.file, request.options, usual)[0]
     if layout is None:
         return
     at_top = functools.cache(lambda: _first_table(part.file, layout, request).schema)
@@ -83,7 +126,7 @@ def read(usual: str, part: Part, request: Request) -> Iterator[Chunk]:
         if not request.skipping():
             # With a transform, the stored types say nothing about the file's.
             known = request.known().schema or (pa.schema([]) if block.lines[0] == layout.skip + 1 else at_top())
-            table, numbers = _table(block, layout, known, request, file, (part.detail or _Detail()).texts)
+            table, numbers = _table(block, layout, known, request, file, detail.texts)
         yield Chunk(table, file, functools.partial(_line_of, numbers), "line", layout.names, done)
 
 
@@ -145,9 +188,7 @@ def _table(
 def _cells(block: Block, layout: Layout, faults: _Faults) -> tuple[Positions, list[pa.Array]]:
     """The records that are sound and not empty, and their named columns as text."""
     records, dialect, count = block.records, layout.dialect, len(layout.names)
-    delimiter = f"\\x{ord(dialect.delimiter):02x}"
-    cell = r'\s*(?:"")?\s*' if layout.width > 1 and dialect.quoting else r"\s*"
-    kept = ~np.asarray(pc.match_substring_regex(records, rf"^{cell}(?:{delimiter}{cell})*\x1a?\s*$"))
+    kept = ~block.empty(dialect, layout.width)
 
     def refuse(rows: csv_values.Mask, reason: str) -> None:
         faults.update(dict.fromkeys(np.flatnonzero(rows & kept).tolist(), InputError(reason)))
@@ -156,7 +197,8 @@ def _cells(block: Block, layout: Layout, faults: _Faults) -> tuple[Positions, li
     for row, (reason, below) in lines.faults(records).items():
         faults[row], kept[row] = InputError(reason, line=int(block.lines[row]) + below), False
     unclosed = (
-        'a quote opens a cell and is not closed where the cell ends. Close it, and write a quote inside it as "".'
+        "a quote opens a cell and is not closed where the cell ends. Close it, and write a quote inside it as "
+        f"{2 * dialect.quote}, or if quotes are text, pass --quote none."
     )
     refuse(block.holding(block.quotes.broken), unclosed)
     if layout.units:
@@ -170,10 +212,15 @@ def _cells(block: Block, layout: Layout, faults: _Faults) -> tuple[Positions, li
     for width in set(np.unique(widths[kept]).tolist()) - {count, layout.width}:
         refuse(widths == width, _miscount(width, layout))
     odd = kept & ((widths != layout.width) | block.holding(block.quotes.unusual))
+    if layout.padded:  # Spaces inside quotes are no padding, and Arrow would not show which they are.
+        odd |= kept & block.holding(block.quotes.edges)
     if odd.any():
-        plain = [csv_records.rewritten(record, dialect, layout.width) for record in records.filter(odd).to_pylist()]
+        written = records.filter(odd).to_pylist()
+        plain = [csv_records.rewritten(record, dialect, layout.width, layout.padded) for record in written]
         records = pc.replace_with_mask(records, pa.array(odd), pa.array(plain, pa.binary()))
     rows, columns = np.flatnonzero(kept), _parse(records.filter(kept), layout)
+    if layout.padded:
+        columns = [pc.if_else(odd[kept], column, pc.ascii_ltrim(column, " ")) for column in columns]
     beyond = np.zeros(len(rows), bool)
     for column in columns[count:]:
         beyond |= ~lines.blank(column)
@@ -181,13 +228,14 @@ def _cells(block: Block, layout: Layout, faults: _Faults) -> tuple[Positions, li
         reason = f"the row has a value beyond the last of the {count} named columns. Name its column, or remove it."
         faults.update(dict.fromkeys(rows[beyond].tolist(), InputError(reason)))
         rows, columns = rows[~beyond], [column.filter(~beyond) for column in columns]
-    return rows, [pc.ascii_ltrim(column, " ") if layout.padded else column for column in columns[:count]]
+    return rows, columns[:count]
 
 
 def _miscount(width: int, layout: Layout) -> str:
     return (
         f"the row has {width} cell{'s' * (width != 1)}, but the table has {len(layout.names)}. Put a cell that holds "
-        f"{layout.dialect.delimiter!r} or a line break in quotes, or check --delimiter, --skip-lines and --format."
+        f"{layout.dialect.delimiter!r} or a line break in quotes, or check --delimiter, --quote, --skip-lines "
+        "and --format."
     )
 
 
@@ -201,7 +249,7 @@ def _parse(records: pa.BinaryArray, layout: Layout) -> list[pa.Array]:
         pa.BufferReader(data),
         read_options=pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
         parse_options=pyarrow.csv.ParseOptions(
-            delimiter=dialect.delimiter, quote_char=dialect.quoting and '"', newlines_in_values=True
+            delimiter=dialect.delimiter, quote_char=dialect.quote or False, newlines_in_values=True
         ),
         convert_options=pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
     )

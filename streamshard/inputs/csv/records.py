@@ -15,26 +15,22 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamshard.errors import InputError
 
 MAX_RECORD_BYTES = 64 << 20
 
 Positions = npt.NDArray[np.int64]
-_QUOTE, _LF, _CR = b'"\n\r'
+_LF, _CR = b"\n\r"
 _LINE_END = re.compile(rb"\r\n|\n|\r")
-_INSIDE = rb'[^"]*(?:""[^"]*)*'
 
 
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
-    quoting: bool = True
-
-    @property
-    def lenient(self) -> bool:
-        """Much TSV has no quoting at all, so there a quote that does not enclose its cell is just a character."""
-        return self.delimiter == "\t"
+    quote: str = '"'  # or "" where nothing encloses cells
+    lenient: bool = False  # whether a quote that opens a cell and does not close it is just a character
 
 
 @dataclass(frozen=True)
@@ -65,10 +61,18 @@ class Block:
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.data)]
         return pa.Array.from_buffers(pa.binary(), len(self.ends), buffers)
 
+    def find(self, character: str) -> Positions:
+        return np.flatnonzero(np.frombuffer(self.data, np.uint8, self.ends[-1]) == ord(character))
+
     def widths(self, dialect: Dialect) -> Positions:
-        codes = np.frombuffer(self.data, np.uint8, self.ends[-1])
-        delimiters = self.quotes.outside(np.flatnonzero(codes == ord(dialect.delimiter)))
+        delimiters = self.quotes.outside(self.find(dialect.delimiter))
         return np.diff(np.searchsorted(delimiters, self.ends), prepend=0) + 1
+
+    def empty(self, dialect: Dialect, width: int) -> npt.NDArray[np.bool_]:
+        """Which records have no value. In a table of one column, two quotes are how an empty value is written."""
+        cell = rf"\s*(?:\x{ord(dialect.quote):02x}{{2}})?\s*" if width > 1 and dialect.quote else r"\s*"
+        pattern = rf"^{cell}(?:\x{ord(dialect.delimiter):02x}{cell})*\x1a?\s*$"
+        return np.asarray(pc.match_substring_regex(self.records, pattern))
 
     def holding(self, positions: Positions) -> npt.NDArray[np.bool_]:
         return np.diff(np.searchsorted(positions, self.ends), prepend=0) > 0
@@ -89,7 +93,7 @@ def blocks(pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, 
             data, limit = data + b"\n", limit + 1
         block = None if skip else _block(data[:limit], dialect, line, stop - len(data), final)
         if (block.ends[0] if block else len(data)) > MAX_RECORD_BYTES:
-            reason = f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB. Look for a quote that is never closed."
+            reason = f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB. Close any open quote, or pass --quote none."
             raise InputError(reason, file=file, line=line)
         if block:
             yield block
@@ -115,13 +119,15 @@ def _block(data: bytes, dialect: Dialect, line: int, offset: int, final: bool) -
 
 def _quotes(data: bytes, dialect: Dialect, final: bool) -> Quotes:
     none = np.zeros(0, np.int64)
-    if not dialect.quoting or b'"' not in data:
+    if not dialect.quote or dialect.quote.encode() not in data:
         return Quotes(none, none, none)
     codes = np.frombuffer(data, np.uint8)
-    quotes = np.flatnonzero(codes == _QUOTE)
+    quotes = np.flatnonzero(codes == ord(dialect.quote))
     # In a well-formed file, quotes open and close in turn. The byte before the first is the line end at the back.
     beside = np.concatenate([codes[quotes[0::2] - 1], codes[quotes[1::2] + 1]])
-    if np.isin(beside, [ord(dialect.delimiter), _QUOTE, _LF, _CR]).all() and not (final and len(quotes) % 2):
+    if np.isin(beside, [ord(dialect.delimiter), ord(dialect.quote), _LF, _CR]).all() and not (
+        final and len(quotes) % 2
+    ):
         return Quotes(quotes, none, none)
     edges, broken, unusual = list[int](), list[int](), list[int]()
     for found in _opening(dialect).finditer(data):
@@ -140,25 +146,38 @@ def _quotes(data: bytes, dialect: Dialect, final: bool) -> Quotes:
 def _opening(dialect: Dialect) -> re.Pattern[bytes]:
     """A cell that begins with a quote. If it is not closed properly, the next line is taken to begin a record."""
     ends = re.escape(dialect.delimiter.encode()) + rb"\r\n"
+    quote = re.escape(dialect.quote.encode())
     pad = b"" if dialect.delimiter in " \t" else b" *"
     rest = rb"[^%b]*" % ends if dialect.lenient else rb"[^\r\n]*"
-    closed = rb'%b(?P<cell>"%b")%b(?=[%b])' % (pad, _INSIDE, pad, ends)
-    return re.compile(rb'(?<![^%b])(?:%b|(?=(?P<open>"%b\Z)?)"%b)' % (ends, closed, _INSIDE, rest))
+    begun = rb'"[^"]*(?:""[^"]*)*'.replace(b'"', quote)
+    closed = rb"%b(?P<cell>%b%b)%b(?=[%b])" % (pad, begun, quote, pad, ends)
+    return re.compile(rb"(?<![^%b])(?:%b|(?=(?P<open>%b\Z)?)%b%b)" % (ends, closed, begun, quote, rest))
 
 
-def cells(record: bytes, dialect: Dialect) -> list[bytes]:
+def written(record: bytes, dialect: Dialect) -> list[tuple[bytes, bool]]:
+    """The record's cells as they stand in the file, each with whether quotes enclose it."""
     record, delimiter = record.removesuffix(b"\n").removesuffix(b"\r") + b"\n", dialect.delimiter.encode()
-    found, start = list[bytes](), 0
-    for quoted in _opening(dialect).finditer(record) if dialect.quoting and b'"' in record else ():
+    found, start = list[tuple[bytes, bool]](), 0
+    for quoted in _opening(dialect).finditer(record) if dialect.quote and dialect.quote.encode() in record else ():
         if quoted["cell"]:
-            found += *record[start : quoted.start()].split(delimiter)[:-1], quoted["cell"][1:-1].replace(b'""', b'"')
+            found += [(cell, False) for cell in record[start : quoted.start()].split(delimiter)[:-1]]
+            found.append((quoted[0], True))
             start = quoted.end() + 1
-    return found + record[start:-1].split(delimiter) if start < len(record) else found
+    return found + [(cell, False) for cell in record[start:-1].split(delimiter) if start < len(record)]
 
 
-def rewritten(record: bytes, dialect: Dialect, width: int) -> bytes:
+def cells(record: bytes, dialect: Dialect, padded: bool = False) -> list[bytes]:
+    """The record's values. If it is `padded`, spaces in front of a cell are not part of it."""
+    quote = dialect.quote.encode()
+    return [
+        cell.strip(b" ")[1:-1].replace(2 * quote, quote) if enclosed else cell.lstrip(b" " * padded)
+        for cell, enclosed in written(record, dialect)
+    ]
+
+
+def rewritten(record: bytes, dialect: Dialect, width: int, padded: bool) -> bytes:
     """The record in the plain form that Arrow reads, with empty cells added or removed at its end."""
-    values = (cells(record, dialect) + [b""] * width)[:width]
-    if dialect.quoting:
-        values = [b'"%b"' % value.replace(b'"', b'""') for value in values]
+    values = (cells(record, dialect, padded) + [b""] * width)[:width]
+    if quote := dialect.quote.encode():
+        values = [quote + value.replace(quote, 2 * quote) + quote for value in values]
     return dialect.delimiter.encode().join(values) + b"\n"

@@ -12,6 +12,7 @@ from streamshard.inputs.csv.values import MISSING, number
 
 _ANY_NUMBER = re.compile(f"{number('.')}|{number(',')}")
 _YEAR = re.compile("(19|20)[0-9][0-9]")
+_WORD = re.compile(r"(?!(?i:-?nan|-?inf)$)\W*[^\W\d]")
 # Above a column of single words, only its meaning shows that a word is a name.
 _USUAL_NAME = re.compile(
     "(address|age|answer|article|audio|author|body|caption|category|chosen|city|class|code|col|colou?r|column|comment|"
@@ -22,7 +23,12 @@ _USUAL_NAME = re.compile(
     "term|text|tgt|time|title|token|topic|transcript|translation|tweet|type|url|user|value|word|year)s?"
 )
 # The ways in which a cell may be written. The first that fits counts.
-_DATA_STYLES = (r"[-+.,$€£]*\d.*", r"(?i:true|false)", r".*[.?!。]|(\S+\s+){4}.*|.{41,}", r"\S*(\.\w|@|\w\d+\D)\S*")
+_DATA_STYLES = (
+    r"[-+.,$€£]*\d.*",  # numbers, dates and codes
+    r"(?i:true|false)",
+    r'.*[.?!。]|(\S+\s+){4}.*|.{41,}|.*["\\;|\n].*',  # prose
+    r"\S*(\.\w|@|\w\d+[^\d_])\S*",  # paths, addresses and hashes
+)
 _NAME_STYLES = (r".*\s.*", r".*\d", r".*(_|[a-z][A-Z]).*", r"[A-Z]+", r"[A-Z].*", r"[\x00-\x7f]*", r".*")
 _STYLE = re.compile("|".join(f"(?P<s{n}>{one})" for n, one in enumerate(_DATA_STYLES + _NAME_STYLES)), re.DOTALL)
 
@@ -128,17 +134,20 @@ def looks_like_data(first: Row, body: Sequence[Row]) -> bool:
     numbers = [cell for place, cell in heads.items() if place in numeric and _ANY_NUMBER.fullmatch(cell)]
     years = all(map(_YEAR.fullmatch, numbers))
     ordered = len(numbers) > 1 and all((len(a), a) < (len(b), b) for a, b in itertools.pairwise(numbers))
-    if any(place in numeric and _is_name(cell) and cell.lower() != "nan" for place, cell in heads.items()):
+    if any(place in numeric and cell not in MISSING and _WORD.match(cell) for place, cell in heads.items()):
         return not (years or ordered)
     if years and (ordered or (numbers and usual)):
         return False
-    apart = False
+    apart = over_digits = alike = False
     for place, cell in heads.items():
         below = {value for row in body for value in row.cells[place : place + 1] if value}
-        alike = _style(cell) in map(_style, below)
-        if (cell in below and cell not in usual) or (alike and not _is_name(cell)):
-            return True
-        apart |= bool(below) and not alike and _is_name(cell)
+        styles = set(map(_style, below))
+        alike |= (cell in below and cell not in usual) or (_style(cell) in styles and not _is_name(cell))
+        apart |= bool(below) and _style(cell) not in styles
+        over_digits |= styles == {0} and _is_name(cell)
+    if alike or over_digits:
+        return alike
+    apart &= all(map(_is_name, heads.values()))
     lettered = all(len(cell) == 1 and cell.isalpha() for cell in heads.values())
     return not (apart or lettered or 2 * len(usual) >= len(heads))
 

@@ -44,7 +44,7 @@ class Layout:
     units: int | None  # the line of a second header row
     top: int  # the lines before the header, or where there is none, before the first sample
     numeric: tuple[int, ...]  # the places of the columns that begin with numbers
-    # What the user must be told, by the flag that would settle it. It has no effect on the samples.
+    # What the user must be told, by the kind of guess. It has no effect on the samples.
     notes: dict[str, str] = field(repr=False, compare=False)
 
 

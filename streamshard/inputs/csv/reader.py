@@ -8,8 +8,9 @@ import functools
 import itertools
 import math
 import re
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -33,7 +34,7 @@ _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _CODE = r"^\s*(0\d+|\+\d+|\d{20,})\s*$"  # Digits that show a column to be no numbers, whatever its other cells are.
 _COMPARED_FILES = 256
 _COMPARED_BYTES = 8 << 20
-_SURVEYS_AT_ONCE = 16
+_SURVEYS_AT_ONCE = 8
 _NAMED_FILES = 5  # in warnings of one kind
 
 
@@ -54,22 +55,27 @@ def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Par
 
 
 def _survey(
-    usual: str, options: Options, file: File, part_bytes: int | None = None
+    usual: str, options: Options, file: File, part_bytes: int = 0, cancelled: Callable[[], bool] = bool
 ) -> tuple[Layout | None, list[tuple[int, int]]]:
     # A fault is reported by the part that holds it, after the work before it is done.
     with contextlib.suppress(InputError):
-        return surveyed(file, options, usual, part_bytes)
+        return surveyed(file, options, usual, part_bytes, cancelled)
     return None, []
 
 
 def agree(usual: str, parts: Sequence[Part], options: Options) -> list[Part]:
     """Gives each part its layout and the columns that are text in all files, and warns of every guess."""
+    ended = threading.Event()
 
     def settled(part: Part) -> Part:
-        return part if part.detail else replace(part, detail=_Detail(_survey(usual, options, part.file)[0]))
+        detail = part.detail or _Detail(_survey(usual, options, part.file, 0, ended.is_set)[0])
+        return replace(part, detail=detail)
 
     with ThreadPoolExecutor(_SURVEYS_AT_ONCE) as pool:
-        parts = list(pool.map(settled, parts))
+        try:
+            parts = list(pool.map(settled, parts))
+        finally:
+            ended.set()  # Or Ctrl-C would wait for the end of each large file.
     tables = [(part.file, part.detail.layout) for part in parts if part.start == 0]
     _warn([(file, layout) for file, layout in tables if layout])
     texts = _text_columns(tables, options)
@@ -77,7 +83,7 @@ def agree(usual: str, parts: Sequence[Part], options: Options) -> list[Part]:
 
 
 def _warn(tables: Sequence[tuple[File, Layout]]) -> None:
-    told, headers = dict[str, list[tuple[str, str]]](), collections.Counter(layout.names for _, layout in tables)
+    told, headers = dict[str, list[str]](), collections.Counter(layout.names for _, layout in tables)
     for file, layout in tables:
         notes, (first_file, first) = dict(layout.notes), tables[0]
         # Files that have no header seldom all begin with the same row.
@@ -89,13 +95,13 @@ def _warn(tables: Sequence[tuple[File, Layout]]) -> None:
                 f"{first_file.name} has others. Give every file its header, or if none has one, pass --no-header."
             )
         for kind, note in notes.items():
-            told.setdefault(kind, []).append((file.name, note))
+            told.setdefault(kind, []).append(f"{file.name}: {note}")
     for found in told.values():
-        for name, note in found[:_NAMED_FILES]:
-            more = len(found) - _NAMED_FILES if name == found[:_NAMED_FILES][-1][0] else 0
-            warnings.warn(
-                f"{name}: {note}" + f" The like holds for {more:,} more of the files." * (more > 0), stacklevel=1
-            )
+        messages = found[:_NAMED_FILES]
+        if len(found) > _NAMED_FILES:
+            messages[-1] += f" The like holds for {len(found) - _NAMED_FILES:,} more of the files."
+        for message in messages:
+            warnings.warn(message, stacklevel=1)
 
 
 def _text_columns(files: Sequence[tuple[File, Layout | None]], options: Options) -> tuple[str, ...]:

@@ -1,0 +1,290 @@
+"""No guess about a table's header, delimiter or quotes loses, merges or changes a row unannounced."""
+
+import csv
+import gzip
+import io
+import random
+import subprocess
+import sys
+import warnings
+
+import pyarrow as pa
+import pytest
+
+import streamshard as ss
+from streamshard.inputs import tasks
+from streamshard.inputs.parts import Options, Request
+from tests.full import cases
+from tests.inputs.converting import converted
+from tests.inputs.reading import samples
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Gives the samples of files with these contents, and the warnings as one text."""
+
+    def read(*contents, suffix="csv", **options):
+        paths = [tmp_path / f"{number}.{suffix}" for number in range(len(contents))]
+        for path, content in zip(paths, contents, strict=True):
+            path.write_bytes(gzip.compress(content.encode()) if suffix.endswith("gz") else content.encode())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            inputs = tasks.of_files(paths, None, Options(**options), None, str(tmp_path / "out"))
+        found = [
+            row
+            for task in inputs.tasks
+            for name, part in task.parts
+            for chunk in inputs.readers[name].read(part, Request(options=Options(**options)))
+            for row in chunk.table.to_pylist()
+        ]
+        return found, "\n".join(str(one.message) for one in caught)
+
+    return read
+
+
+def unquoted(texts, delimiter="\t", count=300):
+    """A table whose writer knew no quoting, with these texts in these rows, and its samples."""
+    rows = [{"id": n, "sentence": texts.get(n, f"plain sentence {n}"), "label": n % 2} for n in range(count)]
+    return "".join(delimiter.join(map(str, row)) + "\n" for row in [rows[0], *map(dict.values, rows)]), rows
+
+
+STRAYS = {
+    "early pair": {1: '"We stay.', 3: 'That is final."'},
+    "late pair": {250: '"We stay.', 253: 'That is final."', 260: '"Good night."'},
+    "pair around all": {0: '"We stay.', 299: 'That is final."'},
+    "early whole cell": {2: '"Good night."'},
+    "late whole cell": {280: '"Good night."'},
+    "never closed": {250: '"We stay.'},
+    "alone": {210: '"', 211: '"'},
+    "proof after": {1: '"Good night."', 290: 'a 5" disk'},
+    "proof and pair": {1: '"Hi" she said', 220: '"We stay.', 221: 'Go."', 230: 'an empty ""'},
+}
+
+
+@pytest.mark.parametrize("suffix", ["tsv", "tsv.gz"])
+@pytest.mark.parametrize("case", STRAYS)
+def test_unquoted_tsv_keeps_its_quotes_wherever_they_are(read, case, suffix):
+    content, rows = unquoted(STRAYS[case])
+    assert read(content, suffix=suffix)[0] == rows
+
+
+@pytest.mark.parametrize("case", STRAYS)
+def test_quote_none_keeps_the_quotes_of_csv(read, case):
+    content, rows = unquoted(STRAYS[case], ",")
+    assert read(content, quote="") == (rows, "")
+
+
+def test_a_quote_far_down_decides_for_all_parts_and_for_a_later_file(read, tmp_path):
+    content, rows = unquoted({5: '"Good night."', 9000: '"We stay.', 9900: 'Go."'}, count=10_000)
+    plain, before = unquoted({})
+    assert read(plain, content, suffix="tsv")[0] == before + rows
+    assert samples(tmp_path / "1.tsv", part_bytes=60_000) == rows
+
+
+def test_a_broken_row_between_stray_quotes_is_not_swallowed(read):
+    content, _ = unquoted({250: '"We stay.', 255: "one\ttoo many", 260: 'Go."'})
+    with pytest.raises(ss.InputError, match="line 257: the row has 4 cells"):
+        read(content, suffix="tsv")
+
+
+@pytest.mark.parametrize(
+    ("content", "suffix", "count", "warning"),
+    [
+        (unquoted(STRAYS["late pair"])[0], "tsv", 300, "line 252 are kept as text"),
+        (unquoted(STRAYS["late pair"], ",")[0], "csv", 297, "line 252 takes in the next lines"),
+        (unquoted(STRAYS["late pair"] | {9: '"a, b"'}, ",")[0], "csv.gz", 297, "line 252 takes in the next lines"),
+        (unquoted(STRAYS["proof after"], ",")[0], "csv", 300, "line 3 are left out"),
+        (unquoted({7: '"a, b"'})[0], "tsv", 300, "line 9 are left out"),
+        ('text\n"We stay.\nno\nGo."\n', "tsv", 1, "line 2 takes in"),
+        ("text\n" + "a\n" * 30 + '"We stay.\nno\nGo."\n', "csv", 31, "line 32 takes in"),
+        ("'id','text'\n1,'a'\n", "csv", 1, "single quotes in line 1"),
+        ("Prices\nid,n\n1,2\n", "csv", 1, "line 1 is left out, as standing above the table ('Prices')"),
+        ("# a\n# b\n\nid,n\n1,2\n", "csv", 1, "lines 1 to 2 are left out"),
+        ("sep=;\nid;n\n1;2\n", "csv", 1, "line 1 is left out"),
+        ("Source,Eurostat\nid,a,b,c\n1,2,3,4\n", "csv", 1, "line 1 is left out"),
+        ("id,n\n1,2\n" + "1,2\n" * 300 + ",\n3,4\n,\n", "csv", 302, "empty cells are left out, the first at line 303"),
+        ("last, first;age\nDoe, J;3\n", "csv", 1, "--delimiter"),
+        ("a;b\n1\n2;3;4\n5;6;7;8\n", "csv", 3, "--delimiter"),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_a_guess_is_announced_with_its_line(read, content, suffix, count, warning):
+    found, told = read(content, suffix=suffix)
+    assert len(found) == count
+    assert warning in told
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ham\tAre we still on for six?\nspam\tClaim your prize now!\n",
+        "ham\tOk\nspam\tClaim your prize now!\nham\tSee you there.\n",
+        "Go.\tVa !\nRun!\tCours !\n",
+        "apple\tred\npear\tgreen\n",
+        "Ann Lee\tParis\nBob Ray\tRome\n",
+        "img_001.jpg\tcat\nimg_002.jpg\tdog\n",
+        "2024-01-02\tsun\n2024-01-03\train\n",
+        "007\tBond\n008\tBill\n",
+        "NA\t5\n1\t2\n",
+        "\t5\n1\t2\n3\t4\n",
+        "0\t1\n1\t0\n",
+        "Rome\t1990\nOslo\t800\n",
+        "true\tyes\nfalse\tno\n",
+        "1\t2\n",
+    ],
+    ids=ascii,
+)
+def test_a_first_row_that_looks_like_data_names_no_header(read, content):
+    assert "line 1 gives the names" in (told := read(content, suffix="tsv")[1])
+    assert "--no-header" in told
+    assert read(content, suffix="tsv", skip_lines=0)[1] == ""
+    found, told = read(content, suffix="tsv", header=False)
+    assert (len(found), told) == (content.count("\n"), "")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,label\nfine,good\ntext,label2\n",
+        "question,answer\nWhy is it so?,Nobody knows.\n",
+        "frage,antwort\nWarum ist das so?,Keiner weiß es.\n",
+        "en,fr\nGo.,Va !\n",
+        "First Name,City\nAnn Lee,Paris\n",
+        "How old are you?,land\n31,ch\n",
+        "land,2019,2020\nch,1,2\n",
+        "label,0,1,2\n7,0,0,9\n",
+        ",text\n0,hi\n1,ho\n",
+        "a,b\nx,y\n",
+        '\n\nid,text\n1,"one\ntwo, three"\n\n',
+        'text\n"one\ntwo"\n""\n',
+        'id\ttext\n1\t"one\ntwo\tthree"\n',
+        '"id"\t"text"\n1\t"hi"\n',
+        'id\ttext\n1\t"say ""hi"""\n2\t"ho"\n',
+        'id\ttext\n1\tsay "hi"\n2\t"ho"\n',
+        'id\ttext\n1\t"one\n\n\n\ntwo"\n',
+        "Zeit,Wie alt bist du?\n2024-01-02,jung\n",
+        "id;price\n1;2,5\n",
+        "id,text\n",
+    ],
+    ids=ascii,
+)
+def test_a_well_formed_table_gives_no_warning(read, content):
+    assert read(content)[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("name,note\nred,hi,x\ngreen,yo,3\nblue,ho,4\n", 2),
+        ("name,note\nred,hi,x\ngreen,yo\nblue,ho\n", 2),
+        ("name,note\nred,hi\ngreen,yo,x\nblue,ho,4\ngrey,he,5\npink,hu,6\n", 3),
+        ("# Colours\nname,note\nred,hi,x\ngreen,yo,3\nblue,ho,4\n", 3),
+        ("a,b,c\nred,hi,x,y,z\ngreen,yo,3,4,5\nblue,ho,4,5,6\n", 2),
+        ("name,note,n\nred,hi\ngreen,yo,3\nblue,ho,4\n", 2),
+        ("name,n\nred,1\ngreen,2\nExported today\n", 4),
+    ],
+    ids=ascii,
+)
+def test_a_row_of_another_width_is_an_error_and_never_the_header(read, content, line):
+    with pytest.raises(ss.InputError, match=f"line {line}: the row has . cell"):
+        read(content)
+
+
+def test_files_that_disagree_on_their_names_are_announced(read):
+    assert (
+        "1.csv: line 1 gives the names of the fields ('name, title'), but" in read("a,b\nx,y\n", "name,title\nx,y\n")[1]
+    )
+    assert read("fruit,hue\npear,green\n", "fruit,hue\nplum,blue\n")[1] == ""
+    assert read("id,text\n1,a\n", "text,id,n\nb,2,3\n")[1] == ""
+
+
+def test_a_guess_about_many_files_gives_few_warnings(read):
+    told = read(*["Prices\nid,n\n1,2\n"] * 12)[1].splitlines()
+    assert len(told) == 5
+    assert told[-1].endswith("7 more of the files.")
+
+
+def test_only_spaces_outside_quotes_are_padding(read):
+    assert read('a, b\nx, "  y"\n')[0] == [{"a": "x", "b": "  y"}]
+    assert read('"a, b",c\n x, y\n')[0] == [{"a, b": " x", "c": " y"}]
+
+
+def test_without_a_header_an_empty_first_value_is_a_row(read):
+    assert read('""\nx\n', header=False) == ([{"column_1": ""}, {"column_1": "x"}], "")
+
+
+def test_the_quote_can_be_named(tmp_path):
+    (path := tmp_path / "a.csv").write_text("id,text\n1,'it''s, \"a\"\nb'\n")
+    assert list(converted(path, tmp_path, quote="'")) == [{"id": 1, "text": 'it\'s, "a"\nb'}]
+    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"a\n2\tb"\n')
+    assert list(converted(path, tmp_path, quote='"')) == [{"id": 1, "text": "a\n2\tb"}]
+    assert list(converted(path, tmp_path, quote="none")) == [{"id": 1, "text": '"a'}, {"id": 2, "text": 'b"'}]
+
+
+def test_the_command_prints_a_guess_once(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Prices\nid,n\n1,2\n")
+    command = [sys.executable, "-m", "streamshard", "convert", path, "-o", tmp_path / "out"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert printed.count("a.csv: line 1 is left out") == printed.count("Warning: ") == 1
+
+
+def written(draw):
+    """A table in some dialect: its text, its suffix, its rows of cells, and the options that describe it."""
+    delimiter, quote = draw.choice(",,\t\t\t;|"), draw.choice(['"', '"', '"', "", "", "'"])
+    atoms = ["a", "Bé", "word", " ", "7", ".", '"', '"', "'", "\\", "#", ",", ";", "\t", "|", "\n", "\r\n"]
+    atoms = [one for one in atoms if quote or one not in (delimiter, "\n", "\r\n")]
+    atoms, rare = draw.sample(atoms, draw.randrange(2, len(atoms))), draw.choice([1, 0.1, 0.01])
+
+    def cell():
+        if draw.random() > rare:
+            return f"some plain words {draw.randrange(9)}."
+        edges = draw.choices(["", "", '"'], k=2)
+        return edges[0] + "x".join(draw.choices(atoms, k=draw.randrange(2, 4))) + edges[1]
+
+    names = ["text", "label", "note", "title"][: draw.randrange(1, 5)]
+    rows = [[cell() for _ in names] for _ in range(draw.choice([1, 3, 20, 260]))]
+    header, end, text = draw.random() < 0.8, draw.choice(["\n", "\r\n"]), io.StringIO()
+    for row in [names] * header + rows:
+        if quote:
+            habit = csv.QUOTE_MINIMAL if len(rows) != 20 else csv.QUOTE_ALL
+            csv.writer(text, delimiter=delimiter, quotechar=quote, quoting=habit).writerow(row)
+            text.seek(text.tell() - 2)
+            text.truncate()
+        else:
+            text.write(delimiter.join(row))
+        text.write(end)
+    suffix = ("tsv" if delimiter == "\t" else "csv") + draw.choice(["", "", ".gz"])
+    return text.getvalue(), suffix, rows, {"delimiter": delimiter, "quote": quote, "header": header}
+
+
+@pytest.mark.parametrize("seed", range(cases(12)))
+def test_tables_in_many_dialects_come_back_exactly_or_the_user_is_told(read, seed):
+    draw, exact = random.Random(seed), 0
+    names = ["text", "label", "note", "title", *(f"column_{n}" for n in range(1, 5))]
+    types = dict.fromkeys(names, pa.string())
+    for _ in range(25):
+        content, suffix, rows, flags = written(draw)
+        found, told = read(content, suffix=suffix, types=types, skip_lines=0, **flags)
+        assert [list(row.values()) for row in found] == rows or "spaces in front" in told
+        try:
+            found, told = read(content, suffix=suffix, types=types)
+        except ss.InputError:
+            continue
+        same = [list(row.values()) for row in found] == rows
+        exact += same
+        assert same or told or found in literal_readings(content, flags)
+    assert exact > 5
+
+
+def literal_readings(content, flags):
+    """What is right for a file that does not show its writer's quoting.
+
+    Single quotes are text until a flag says otherwise, and double quotes around a CSV cell mean what the standard says.
+    """
+    if flags["quote"] == '"' or (flags["quote"], flags["delimiter"]) == ("", "\t"):
+        return []
+    habits = [csv.QUOTE_MINIMAL] + [csv.QUOTE_NONE] * (flags["delimiter"] == "\t")
+    return [
+        list(csv.DictReader(io.StringIO(content, newline=""), delimiter=flags["delimiter"], quoting=habit))
+        for habit in habits
+    ]

@@ -142,6 +142,7 @@ def test_unusual_tables(saved, content, expected):
         ("text\nhello, you\nbye, now\n", "line 2: the row has 2 cells"),
         ("a,b\n1,2,3\n4,5,6\n", "line 2: the row has 3 cells"),
         ("a,b\nkg,cm\n1,2\n3,4\n", "line 2: .*units"),
+        ("a,b,c\n,,$\n1,x,2\n3,y,4\n", "line 2: .*units"),
         ("a,b\nx,1\ny,2\nTotal,3\n", "line 4: .*total"),
         ("a,b\n1,2\na,b\n3,4\n", "line 3: .*repeats the header"),
         ("a,b,\n1,2,\n" + "1,2,\n" * 300 + "1,2,3\n", "line 303: .*beyond"),

@@ -214,7 +214,8 @@ def _units(body: Sequence[Row], names: Sequence[str], options: Options) -> int |
     cells = [body[0].cells[column] for column in columns if body[0].cells[column] not in MISSING]
     if any(re.search("^[-+.,]*[0-9]|(?i:^-?(nan|inf))", cell) for cell in cells):
         return None
-    return body[0].line if len(cells) > 1 or any(cell[0] in "([" for cell in cells) else None
+    alone = len(cells) == body[0].filled < len(names) - 1
+    return body[0].line if len(cells) > 1 or alone or any(cell[0] in "([" for cell in cells) else None
 
 
 def _marks(numeric: dict[int, list[str]], names: Sequence[str], dialect: Dialect, options: Options) -> Marks:

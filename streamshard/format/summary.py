@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from streamshard._proto import format_pb2 as pb
 from streamshard.format import moments
-from streamshard.format.nested import Path, children_of, is_number, is_record, is_tensor, leaves
+from streamshard.format.nested import Path, children_of, find, is_number, is_record, is_tensor, leaves
 from streamshard.format.numbers import as_numbers, innermost
 from streamshard.format.schema import loses_digits, widen
 
@@ -45,9 +45,13 @@ def summarize_types(rows: pa.Array) -> Summary:
     return Summary(0, rows.type, {}, long_integers)
 
 
-def summarize(rows: pa.Array, parsed: bool = False) -> Summary:
-    """The summary of a struct array of samples; `parsed` says that its floats came from text."""
-    fields = {path: _summarize_field(array, parsed) for path, array in _numeric_fields(rows, ())}
+def summarize(rows: pa.Array, parsed: bool = False, declared: Sequence[str] = ()) -> Summary:
+    """The summary of a struct array of samples.
+
+    `parsed` says that its floats came from text, and so have no width of their own, except in the `declared` fields.
+    """
+    exact = {find(rows.type, name) for name in declared}
+    fields = {path: _summarize_field(array, parsed and path not in exact) for path, array in _numeric_fields(rows, ())}
     return Summary(len(rows), rows.type, fields, summarize_types(rows).long_integers)
 
 

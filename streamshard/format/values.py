@@ -39,6 +39,25 @@ _INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 _PLAIN = (pa.int64(), pa.float64(), pa.bool_())
 
 
+class JsonObject(dict[str, Any]):
+    """A JSON object with the keys that were written. An absent key reads as None, as it does once it is stored."""
+
+    def __missing__(self, key: str) -> None:
+        return None
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __or__(self, other: Any) -> JsonObject:
+        return JsonObject({**self, **other})
+
+    def pop(self, key: str, default: Any = None) -> Any:
+        return super().pop(key, default)
+
+    def copy(self) -> JsonObject:
+        return JsonObject(self)
+
+
 def is_torch_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
@@ -65,7 +84,7 @@ def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
     classes = set(map(type, values))
     if classes <= {type(None)}:
         return pa.nulls(len(values))
-    if len(classes) == 1 and classes <= {bool, int, float, str, bytes, list, dict}:
+    if len(classes) == 1 and classes <= {bool, int, float, str, bytes, list, dict, JsonObject}:
         return _from_alike(values, path, depth)
     groups: dict[object, list[int]] = {}
     for position, value in enumerate(values):
@@ -81,7 +100,7 @@ def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
 def _likeness(value: Any) -> object:
     if hasattr(value, "dtype"):
         return type(value), value.dtype, getattr(value, "ndim", 0) == 1
-    return type(value), getattr(value, "tzinfo", None) is None
+    return dict if type(value) is JsonObject else type(value), getattr(value, "tzinfo", None) is None
 
 
 def _from_alike(values: Sequence[Any], path: Path, depth: int) -> pa.Array:

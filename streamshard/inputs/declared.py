@@ -18,8 +18,9 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format import nested
 from streamshard.format.nested import SHAPE, VALUES, Path, join_list, join_struct, null_mask, split_list
 from streamshard.format.schema import MAX_DEPTH, canonical, with_row
-from streamshard.format.values import to_values
-from streamshard.inputs.declared_values import JSON, NAMES, JsonText, convert, innermost, mark
+from streamshard.format.values import JsonObject, to_values
+from streamshard.inputs.declared_values import JSON, NAMES, JsonText, Spelled, convert, innermost, mark
+from streamshard.inputs.unreadable import Unreadable, raising_faults
 
 Types = Mapping[str, pa.DataType]
 Samples = Sequence[Mapping[str, Any]]
@@ -67,6 +68,31 @@ def settled(samples: Samples, types: Types) -> Samples:
     return _each(samples, {name: kind for name, kind in types.items() if innermost(kind) == JSON}, mark)
 
 
+def for_transform(sample: Any, types: Types) -> Any:
+    """A sample of JSON values, with each declared field as a table would give it, or else `Unreadable`."""
+    sample = _each([sample], types, _as_from_table)[0]
+    return _unspelled(sample) if types and keeps_spelling(types) else sample
+
+
+def _as_from_table(value: Any, kind: pa.DataType, field: str) -> Any:
+    try:
+        with raising_faults():
+            value = convert(value, kind, field)
+    except InputError as fault:
+        return Unreadable(fault)
+    if not nested.is_number(leaf := innermost(kind)) or leaf in (pa.int64(), pa.float64(), pa.bool_()):
+        return value
+    return to_values(pa.array([value], _stored(kind, wide=True)).cast(kind))[0]
+
+
+def _unspelled(value: Any, depth: int = 0) -> Any:
+    if type(value) is list and depth <= MAX_DEPTH:
+        return [_unspelled(item, depth + 1) for item in value]
+    if type(value) is JsonObject and depth <= MAX_DEPTH:
+        return JsonObject({key: _unspelled(item, depth + 1) for key, item in value.items()})
+    return float(value) if type(value) is Spelled else value
+
+
 def _each(samples: Samples, types: Types, change: Callable[..., Any]) -> Samples:
     if not types:
         return samples
@@ -84,15 +110,18 @@ def _each(samples: Samples, types: Types, change: Callable[..., Any]) -> Samples
 
 
 def _at(value: Any, name: str, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    if type(value) is Unreadable:
+        return value
     if isinstance(value, list | tuple) and depth < MAX_DEPTH:
         return [_at(item, name, change, depth + 1) for item in value]
     if not isinstance(value, Mapping):
         return value
+    copy = JsonObject if type(value) is JsonObject else dict
     if name in value:
-        return {**value, name: change(value[name])}
+        return value if type(value[name]) is Unreadable else copy({**value, name: change(value[name])})
     for dot in re.finditer(r"\.", name):
         if (key := name[: dot.start()]) in value:
-            value = {**value, key: _at(value[key], name[dot.end() :], change, depth + 1)}
+            value = copy({**value, key: _at(value[key], name[dot.end() :], change, depth + 1)})
     return value
 
 

@@ -54,13 +54,16 @@ class Part:
 class Chunk:
     """Consecutive samples of one part."""
 
-    table: pa.Table | list[Any]  # a list only for samples that were given as Python objects
+    table: pa.Table | list[Any]  # a list for samples from Python, and for JSON on its way to a transform
     file: str
     line_of: Callable[[int], int]  # from a row of the table to its place in the file, counted from 1
     unit: str  # what that place counts, such as "line", "row" or "record"
     fields: Sequence[str]  # those in the file, wanted or not
     done: int  # how much of the part's `size` has been read
     file_of: Callable[[int], str] | None = None  # where each row is a file of its own
+    objects: bool = False  # whether the samples were JSON objects, each with its own keys
+    unread: Mapping[str, InputError] = field(default_factory=dict)  # fields that the table lacks because of a fault
+    json_columns: Sequence[str] = ()  # those that hold JSON text, which a transform gets as values
 
     def locate(self, error: InputError, advice: str = "") -> InputError:
         """An error about a row of the table, as one about a place in the file."""
@@ -94,6 +97,7 @@ class Request:
     skipping: Callable[[], bool] = field(default=bool, repr=False)
     text: str | None = None  # the field to be tokenized, which is text whatever it looks like
     unstored: frozenset[str] = frozenset()  # dropped, and wanted only for a transform: null where they cannot be read
+    for_transform: bool = False  # whether Python values will do in place of a table
 
     def wants(self, field: str) -> bool:
         return field not in self.drop and (self.keep is None or field in self.keep)

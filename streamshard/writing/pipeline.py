@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.format.values import to_values
+from streamshard.format.summary import Summary
+from streamshard.format.values import JsonObject, to_values
 from streamshard.inputs import declared, records
-from streamshard.inputs.parts import Chunk, Request
+from streamshard.inputs import samples as input_samples
+from streamshard.inputs.parts import Chunk, Part, Read, Request
+from streamshard.inputs.unreadable import Needed
 from streamshard.order.seeding import seeded
+from streamshard.writing.field_order import Group, in_file_order
 from streamshard.writing.shards import as_rows
 from streamshard.writing.tokenize import FIELD, Tokenizer
 
@@ -36,74 +41,87 @@ class Pipeline:
         keep, drop, text = self.stored.keep, self.stored.drop, self.tokenizer.record.field
         return replace(self.stored, keep=None if keep is None else keep | {text}, drop=drop - {text}, text=text)
 
-    @property
-    def reading(self) -> Request:
-        """A transform sees every field."""
-        everything = replace(self.needed, keep=None, drop=frozenset(), unstored=self.stored.drop)
-        return everything if self.transforms else self.needed
+    def chunks(self, read: Read, part: Part, request: Request) -> Iterator[Chunk]:
+        """Reads a part for `run`. A transform sees every field, and the stored types say nothing about those."""
+        if not self.transforms:
+            return read(part, request)
+        everything = replace(request, keep=None, drop=frozenset(), unstored=self.stored.drop, for_transform=True)
+        return input_samples.read(read, part, replace(everything, known=Summary), request)
 
     def run(self, chunk: Chunk, request: Request, key: int, store: Callable[[pa.Table], None]) -> Sequence[str]:
         """Hands the chunk's samples to `store`, and the bad ones to `request.reject`. Returns the fields met."""
+        is_table = not self.transforms and not isinstance(chunk.table, list)
 
         def reject(row: int, error: InputError) -> None:
+            if error in chunk.unread.values():
+                raise error  # It has its own place, and the whole field is missing.
             error.row = row
-            located = chunk.locate(error, records.advice(error))
+            located = chunk.locate(error, records.advice(error, chunk.objects or not is_table))
             located.__cause__ = error.__cause__
             request.reject(located, _sample_at(chunk, row))
 
-        if not self.transforms and not isinstance(chunk.table, list):
+        if is_table:
             self._finish(chunk.table, range(len(chunk.table)), reject, store)
             return chunk.fields
-        fields: dict[str, None] = {}
+        # A field that the transform has used up or dropped may still be named by --drop.
+        fields = dict.fromkeys(name for name in chunk.fields if name in self.stored.drop)
         step = _TRANSFORMED_AT_ONCE if self.transforms else max(1, len(chunk.table))
+        groups = (self._transformed(chunk, start, start + step, reject) for start in range(0, len(chunk.table), step))
+        keys = records.Keys(self.stored.options.types)
         with seeded(key):
-            for start in range(0, len(chunk.table), step):
-                samples = self._transformed(chunk.table[start : min(start + step, len(chunk.table))], start, reject)
+            for samples in in_file_order(groups, chunk.table, self.stored.options.types) if chunk.objects else groups:
                 fields.update(dict.fromkeys(name for sample in samples.values() for name in sample))
-                self._store_values(samples, request, reject, store)
+                rows, values = list(samples), self._wanted(samples.values())
+                for row, sample in zip(rows, values, strict=True) if chunk.objects or chunk.json_columns else ():
+                    if error := keys.add(sample):
+                        raise error.at(chunk.file, chunk.line_of(row), chunk.unit)
+                self._store_values(values, rows, request, reject, store)
         return list(fields)
 
-    def _transformed(self, given: Any, first: int, reject: records.Reject) -> dict[int, Mapping[str, Any]]:
+    def _transformed(self, chunk: Chunk, start: int, stop: int, reject: records.Reject) -> Group:
         samples = {}
-        if not isinstance(given, list):
-            table, given = given, []
-
-            def attempt(start: int, stop: int) -> None:
-                types = self.stored.options.types
-                given.extend(declared.settled(_samples(declared.on_table(table[start:stop], types)), types))
-
-            rows = records.sift(len(table), attempt, lambda row, error: reject(first + row, error))
-        else:
-            rows = list(range(len(given)))
-        for place, sample in zip(rows, given, strict=True):
-            row = first + place
+        for row, given in enumerate(input_samples.of_chunk(chunk, start, stop, self.stored.options.types), start):
+            # What Python's parser allows and a dataset does not, such as a key given twice, is refused if it is stored.
+            faults = chunk.table[row].faults if chunk.objects else {}
+            before = {name: _shown(given[name]) for name in faults if self.needed.wants(name)}
             try:
-                samples[row] = self._transform(sample)
+                sample = self._transform(given, JsonObject if chunk.objects else dict)
+                for name, shown in before.items():
+                    if name in sample and _shown(sample[name]) == shown:
+                        raise faults[name]
+                samples[row] = sample
             except InputError as error:
                 reject(row, error)
         return samples
 
-    def _transform(self, sample: Any) -> Mapping[str, Any]:
+    def _transform(self, sample: Any, copy: Callable[[Any], Any]) -> Mapping[str, Any]:
         try:
             for transform in self.transforms:
-                sample = transform(dict(sample) if type(sample) is dict else sample)
+                sample = transform(copy(sample) if type(sample) in (dict, JsonObject) else sample)
+            is_mapping = isinstance(sample, Mapping)
+        except Needed as needed:
+            raise needed.args[0] from None
         except Exception as error:
             raise InputError(f"sample_transform raised {error!r}.") from error
-        if not isinstance(sample, Mapping):
+        if not is_mapping:
             what = "sample_transform returned" if self.transforms else "the sample is of type"
             raise InputError(f"{what} {type(sample).__name__}. Give a sample_transform that returns a dict.")
-        return sample
+        return cast("Mapping[str, Any]", sample)
+
+    def _wanted(self, samples: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        if self.stored.keep is None and not self.stored.drop:
+            return list(samples)
+        wants = self.needed.wants
+        return [{name: value for name, value in sample.items() if wants(name)} for sample in samples]
 
     def _store_values(
         self,
-        samples: Mapping[int, Mapping[str, Any]],
+        values: Sequence[Mapping[str, Any]],
+        rows: Sequence[int],
         request: Request,
         reject: records.Reject,
         store: Callable[[pa.Table], None],
     ) -> None:
-        rows, values, wants = list(samples), list(samples.values()), self.needed.wants
-        if self.stored.keep is not None or self.stored.drop:
-            values = [{name: value for name, value in sample.items() if wants(name)} for sample in values]
         table, kept = records.to_table(values, request, lambda row, error: reject(rows[row], error))
         self._finish(table, [rows[row] for row in kept], reject, store)
 
@@ -120,13 +138,21 @@ class Pipeline:
         records.sift(len(rows), attempt, lambda row, error: reject(rows[row], error))
 
 
-def _samples(table: pa.Table) -> list[dict[str, Any]]:
-    return [sample for rows in as_rows(table) for sample in to_values(rows)]
+def _shown(value: object) -> str | None:
+    """Text by which to tell whether a transform has changed a value."""
+    try:
+        return repr(value)
+    except (Needed, RecursionError):
+        return None
 
 
 def _sample_at(chunk: Chunk, row: int) -> object:
+    """What is saved of a skipped sample. JSON is parsed again, since the transform may have changed its values."""
+    if isinstance(chunk.table, list):
+        given = chunk.table[row]
+        return given if not chunk.objects else given.data if given.faults else json.loads(given.data)
     try:
-        return chunk.table[row] if isinstance(chunk.table, list) else _samples(chunk.table.slice(row, 1))[0]
+        return to_values(next(as_rows(chunk.table.slice(row, 1))))[0]
     except InputError:
         return str(chunk.table[row : row + 1])
 

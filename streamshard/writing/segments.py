@@ -6,6 +6,7 @@ a gzip, has many: several workers then read all of it, and each stores its own s
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,7 +23,7 @@ from streamshard.inputs.parts import CHUNK_BYTES, Chunk
 from streamshard.inputs.tasks import Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.storage.store import Store
-from streamshard.writing import skipped
+from streamshard.writing import skipped, wide
 from streamshard.writing.journal import Segment
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.shards import ShardWriter, as_rows
@@ -104,16 +105,20 @@ class _Progress:
 
     def run(self) -> Iterator[Event]:
         recipe, job = self.recipe, self.job
-        reading = replace(recipe.pipeline.reading, reject=self._reject, skipping=lambda: not self.wanted)
-        request = replace(reading, known=lambda: self.shards.types)
-        reading = reading if recipe.pipeline.transforms else request
+        request = replace(
+            recipe.pipeline.needed,
+            reject=self._reject,
+            skipping=lambda: not self.wanted,
+            known=lambda: self.shards.types,
+        )
         chunks = read = 0
         for position, (name, part) in enumerate(job.task.parts):
             self.parsed = recipe.readers[name].parsed
-            for count, chunk in enumerate(recipe.readers[name].read(part, reading)):
+            for count, chunk in enumerate(recipe.pipeline.chunks(recipe.readers[name].read, part, request)):
                 if self.wanted:
                     self.samples, key = 0, key_of(recipe.seed, job.number, position, count)
-                    self.fields.update(dict.fromkeys(recipe.pipeline.run(chunk, request, key, self._store)))
+                    store = functools.partial(self._store, chunk)
+                    self.fields.update(dict.fromkeys(recipe.pipeline.run(chunk, request, key, store)))
                     yield Advanced(job.number, read + chunk.done, self.samples)
                 # A part's first chunk does not count, so that many small files make one segment.
                 chunks += count > 0
@@ -138,10 +143,14 @@ class _Progress:
             length_required=recipe.length_required,
             block_size=recipe.block_size,
             shard_size=recipe.shard_size,
+            declared=tuple(recipe.pipeline.stored.options.types),
         )
 
-    def _store(self, table: pa.Table) -> None:
-        self.shards.add(concat(list(as_rows(table))), self.parsed)
+    def _store(self, chunk: Chunk, table: pa.Table) -> None:
+        rows = concat(list(as_rows(table)))
+        # A table's own structs have the keys of its schema, however few of them hold values.
+        had_keys = chunk.objects or self.recipe.pipeline.transforms or isinstance(chunk.table, list)
+        self.shards.add(rows, self.parsed, wide.count(rows, with_top=chunk.objects) if had_keys else None)
         self.samples += len(table)
 
     def _reject(self, error: InputError, record: object) -> None:
@@ -174,10 +183,9 @@ def probe(recipe: Recipe, task: Task, types: Summary) -> Segment | None:
         if not recipe.skip:
             raise error
 
-    reading = replace(pipeline.reading, reject=reject)
-    request = replace(reading, known=lambda: types)
+    request = replace(pipeline.needed, reject=reject, known=lambda: types)
     for name, part in task.parts:
-        for chunk in recipe.readers[name].read(part, reading if pipeline.transforms else request):
+        for chunk in pipeline.chunks(recipe.readers[name].read, part, request):
             for some in _first_few(chunk) if pipeline.transforms or pipeline.tokenizer else [chunk]:
                 pipeline.run(some, request, recipe.seed, note)
                 if found:

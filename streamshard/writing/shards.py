@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,7 @@ from streamshard.format.nested import (
 )
 from streamshard.format.schema import TypeConflict, canonical, cast, concat, narrow, with_row
 from streamshard.storage.store import Store
+from streamshard.writing import wide
 from streamshard.writing.claims import store_claimed
 
 BLOCK_SIZE = 256 << 10
@@ -42,12 +43,14 @@ class Written:
 
     shard: shard.Shard
     summary: summary.Summary
+    fill: wide.Fill = field(default_factory=wide.Fill, compare=False)
 
 
 class ShardWriter:
     """Stores samples as shards, which belong to no dataset until a manifest names them. `owner` claims them.
 
     `types` starts as the summary of the samples that the new ones must fit with, and widens as they arrive.
+    The floats of the `declared` fields keep their width in batches even if they were parsed from text.
     """
 
     def __init__(
@@ -60,18 +63,19 @@ class ShardWriter:
         length_required: bool,
         block_size: int = BLOCK_SIZE,
         shard_size: int = SHARD_SIZE,
+        declared: Sequence[str] = (),
     ) -> None:
         self.types = types
         self._store, self._index, self._length_required = store, index, length_required
         self._block_size, self._shard_size = block_size, shard_size
-        self._owner = owner
+        self._owner, self._declared = owner, declared
         self._written: list[Written] = []
         self._waiting: list[pa.Array] = []
         self._waiting_bytes = 0
         self._parsed = True
         self._start_shard()
 
-    def add(self, rows: pa.Array, parsed: bool = False) -> None:
+    def add(self, rows: pa.Array, parsed: bool = False, fill: wide.Fill | None = None) -> None:
         """Takes a canonical struct array. After an `InputError`, none of it was taken."""
         try:
             self.types = check(rows, self.types, self._index, self._length_required)
@@ -80,6 +84,7 @@ class ShardWriter:
             rows = _without_unused_types(rows)
             self.types = check(rows, self.types, self._index, self._length_required)
         self._parsed &= parsed
+        self._fill.update(fill)
         self._waiting.append(rows)
         self._waiting_bytes += rows.nbytes
         if self._waiting_bytes >= 16 * self._block_size:
@@ -95,6 +100,7 @@ class ShardWriter:
         self._lengths: list[Ints] = []
         self._columns: list[list[pa.Array]] = []
         self._summary = summary.Summary()
+        self._fill = wide.Fill()
         self._raw_size = 0
 
     def _encode_waiting(self, last: bool) -> None:
@@ -119,7 +125,7 @@ class ShardWriter:
                 self._store_shard()
 
     def _note(self, rows: pa.Array) -> None:
-        self._summary = summary.merge(self._summary, summary.summarize(rows, self._parsed))
+        self._summary = summary.merge(self._summary, summary.summarize(rows, self._parsed, self._declared))
         self._columns.append(indexing.columns(rows, self._index))
 
     def _store_shard(self) -> None:
@@ -127,7 +133,7 @@ class ShardWriter:
             columns = [concat(list(pieces)) for pieces in zip(*self._columns, strict=True)]
             entry, data = shard.encode(self._blocks, self._lengths, columns, self._summary)
             store_claimed(self._store, self._owner, entry.name, data)
-            self._written.append(Written(entry, self._summary))
+            self._written.append(Written(entry, self._summary, self._fill))
             self._start_shard()
 
 
@@ -146,8 +152,9 @@ def as_rows(table: pa.Table | pa.RecordBatch) -> Iterator[pa.Array]:
 
 
 def with_shards(base: Manifest, types: summary.Summary, written: Sequence[Written]) -> Manifest:
-    """A manifest of these shards, with the settings of `base`."""
+    """A manifest of these shards, with the settings of `base`. Warns if their objects became a wide struct."""
     about = functools.reduce(summary.merge, (one.summary for one in written), types)
+    wide.warn(about.type, (one.fill for one in written))
     return replace(base, summary=about, shards=tuple(one.shard for one in written))
 
 

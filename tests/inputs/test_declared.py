@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import streamshard as ss
 from streamshard import InputError, SettingsError
 from streamshard.format.values import from_samples
 from streamshard.inputs import declared
@@ -105,3 +106,22 @@ def test_a_refused_value_has_its_line_and_can_be_skipped(tmp_path):
     with pytest.raises(InputError, match=r"a.jsonl line 3: \"v\" holds 'n/a'"):
         converted(tmp_path / "a.jsonl", tmp_path, type="v=int")
     assert plain(converted(tmp_path / "a.jsonl", tmp_path, type="v=int", on_error="skip")) == [{"v": 1}, {"v": 3}]
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize(
+    ("name", "text", "inside"),
+    [
+        ("a.csv", 't,l,x\n1718000000.25,"[1718000000.25]",0.1\n', []),
+        ("a.jsonl", '{"t": T, "l": [T], "m": {"t": T, "x": 0.1}, "x": 0.1}'.replace("T", "1718000000.25"), ["m.t"]),
+    ],
+    ids=["csv", "jsonl"],
+)
+def test_batches_have_the_declared_float_and_float32_for_the_rest(tmp_path, name, text, inside, transform):
+    (tmp_path / name).write_text(text)
+    types = {"t": "float64", "l": "list<float64>", **dict.fromkeys(inside, "float64")}
+    others = ["x", "m.x"] if inside else ["x"]
+    source = converted(tmp_path / name, tmp_path, type=types, sample_transform=transform)
+    (batch,) = ss.Dataset(source.select(*types, *others), batch_size=1)
+    assert [batch[field].item() for field in types] == [1718000000.25] * len(types)
+    assert {str(batch[field].dtype) for field in others} == {"torch.float32"}

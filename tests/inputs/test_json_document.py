@@ -9,6 +9,7 @@ from streamshard.inputs.files import find
 from streamshard.inputs.json import document as json_document
 from streamshard.inputs.json import objects as json_objects
 from streamshard.inputs.json import reader as jsonl
+from streamshard.inputs.json import wrapper as json_wrapper
 from streamshard.inputs.parts import Options
 from tests.inputs.converting import converted, damaged, plain
 from tests.inputs.reading import numbered, samples
@@ -159,3 +160,12 @@ def test_public_files_read_as_python_reads_them(shared_data, tmp_path, name, cou
     dataset = converted(shared_data / name, tmp_path)
     assert len(dataset) == count
     assert without_nulls(plain(dataset)) == without_nulls(json.loads((shared_data / name).read_bytes()))
+
+
+@pytest.mark.parametrize("piece_bytes", [7, 10**6])
+def test_an_object_with_several_arrays_lists_them_with_their_sizes(tmp_path, monkeypatch, piece_bytes):
+    monkeypatch.setattr(json_wrapper, "_PIECE_BYTES", piece_bytes)
+    coco = {"info": {"by": [1]}, "licenses": ROWS[:1], "images": ROWS, "more": {"annotations": ROWS * 3}}
+    listed = r'"licenses" \(1 item\), "images" \(5 items\), "more.annotations" \(15 items\)\. .*--records NAME'
+    with pytest.raises(InputError, match=listed):
+        samples(write(tmp_path, json.dumps(coco)))

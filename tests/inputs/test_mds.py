@@ -246,3 +246,17 @@ def test_damaged_folders_end_only_in_input_errors(tmp_path):
         except ss.InputError:
             refused += 1
     assert 400 < refused < 900
+
+
+def test_a_transform_sees_a_json_column_as_it_was_written(tmp_path):
+    values = [{"level": 3}, {"level": 2.5, "more": [1, "a"]}]
+    rows = [[json.dumps(value).encode(), b"{oops"] for value in values]
+    write(tmp_path / "in", {"v": ("json", None), "junk": ("json", None)}, rows)
+
+    def spell(sample):
+        return {"text": json.dumps(sample["v"]), "has": sample["v"]["more"] is not None}
+
+    found = converted(tmp_path / "in", tmp_path / "out", sample_transform=spell)
+    assert found == [{"text": json.dumps(value), "has": "more" in value} for value in values]
+    with pytest.raises(ss.InputError, match='sample 1: "junk" cannot be read as json'):
+        converted(tmp_path / "in", tmp_path / "out", sample_transform=lambda sample: {"junk": sample["junk"]})

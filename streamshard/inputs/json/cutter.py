@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 
 import numpy as np
@@ -14,7 +13,6 @@ from streamshard.inputs.json.marks import CLOSE_ARRAY, CLOSE_OBJECT, COMMA, OPEN
 
 BLANK = b" \t\n\xef\xbb\xbf"  # Files joined with `cat` keep their byte-order marks.
 _FILLED = re.compile(b"[^%b]" % BLANK)
-_WRAPPER_DEPTH = 4
 
 
 class Cutter:
@@ -123,27 +121,3 @@ class Cutter:
                 self._found = False
         choose(len(chosen))
         return chosen
-
-
-def wrapper_advice(text: bytes) -> str | None:
-    """What to do about an object, or the start of one, if it looks like a holder of many samples."""
-    if not text.lstrip(BLANK).startswith(b"{"):
-        return None
-    marks = json_marks.Scanner().scan(text, _WRAPPER_DEPTH + 1)
-    openings = marks[(marks.signs == OPEN_ARRAY) | (marks.signs == OPEN_OBJECT)]
-    some = openings[openings.levels <= _WRAPPER_DEPTH]
-    keys: list[str | None] = []
-    in_array = _WRAPPER_DEPTH
-    for place, sign, level in zip(some.places.tolist(), some.signs.tolist(), some.levels.tolist(), strict=True):
-        if not 1 < level <= in_array:
-            continue
-        keys[level - 2 :] = [json_marks.key_before(text, place)]
-        in_array = level if sign == OPEN_ARRAY else _WRAPPER_DEPTH
-        first = _FILLED.search(text, place + 1)
-        if sign == OPEN_ARRAY and first and first[0] == b"{" and None not in keys:
-            name = ".".join(map(str, keys))
-            return f"If the samples are the items of {json.dumps(name)}, pass --records {name}."
-    values = 1 + np.count_nonzero((marks.levels == 1) & (marks.signs == COMMA))
-    if np.count_nonzero(openings.levels == 2) >= values:
-        return "If it holds many samples, by column or by key, write an object for each (in pandas, orient='records')."
-    return None

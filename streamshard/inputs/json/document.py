@@ -16,7 +16,9 @@ from streamshard.format.nested import Ints
 from streamshard.inputs import lines
 from streamshard.inputs.files import opened
 from streamshard.inputs.json import objects as json_objects
-from streamshard.inputs.json.cutter import BLANK, Cutter, wrapper_advice
+from streamshard.inputs.json import parser as json_parser
+from streamshard.inputs.json.cutter import BLANK, Cutter
+from streamshard.inputs.json.wrapper import wrapper_advice
 from streamshard.inputs.parts import Chunk, Part, Request
 
 WHOLE = "."  # As --records: each outermost object is a sample, whatever it looks like.
@@ -63,7 +65,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
         if len(first) == 1 and (advice := wrapper_advice(first[0][0].record(0))):
             raise InputError(f"it is a single object. {advice} If it is one sample, pass --records {WHOLE}", file=file)
     for run, done in itertools.chain(first, runs):
-        yield json_objects.to_chunk(_texts(run, file, done, request), request)
+        yield json_objects.to_chunk(_texts(run, file, done), request)
 
 
 def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_Run, int]]:
@@ -93,12 +95,12 @@ def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice:
     if not text:
         return InputError(f"the JSON {problem}. {advice}", file=file, line=line)
     try:
-        json_objects.parse(start.decode(errors="replace"), lambda _: "")
+        json_parser.parse(start.decode(errors="replace"), lambda _: "")
     except InputError as error:
         if error.line and error.line <= start.rstrip().count(b"\n"):
             return error.at(file, line + error.line - 1, advice="Fix it: no later record can be found.")
     if cutter.of_objects and len(text) > MAX_RECORD_BYTES:
-        advice = wrapper_advice(start) or "If it holds an array of samples, name that with --records."
+        advice = wrapper_advice(text) or "If it holds an array of samples, name that with --records."
     return InputError(f"the record that begins here {problem}. {advice}", file=file, line=line)
 
 
@@ -110,23 +112,21 @@ def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
 
 
-def _texts(run: _Run, file: str, done: int, request: Request) -> json_objects.Texts:
+def _texts(run: _Run, file: str, done: int) -> json_objects.Texts:
     line_of, unit = run.places()
     bounds = np.column_stack([run.starts, run.stops]).astype(np.int32).ravel()
     spans = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(run.text)])
     raw = spans.take(np.arange(0, len(spans), 2))
-    rows = list(range(len(raw)))
+    damaged = {}
     try:
-        texts = raw.cast(pa.string())
+        raw.cast(pa.string())
     except pa.ArrowInvalid:
-        faults = {row: fault for row in rows if (fault := _not_utf8(run.record(row).lstrip(BLANK)))}
-        for row, (below, reason) in faults.items():
-            error = InputError(reason, file=file, line=line_of(row) + below * (unit == "line"), unit=unit)
-            request.reject(error, run.record(row).strip())
-        rows = [row for row in rows if row not in faults]
-        texts = raw.take(pa.array(rows, pa.int64())).cast(pa.string())
-    texts = pc.utf8_trim(texts, " \t\n\ufeff")
-    return json_objects.Texts(texts, file, lambda row: line_of(rows[row]), unit, done, _advice)
+        for row in range(len(raw)):
+            if fault := _not_utf8(run.record(row).lstrip(BLANK)):
+                error = InputError(fault[1], file=file, line=line_of(row) + fault[0] * (unit == "line"), unit=unit)
+                damaged[row] = error, run.record(row).strip()
+    texts = pc.utf8_trim(json_objects.as_text(raw, damaged), " \t\n\ufeff")
+    return json_objects.Texts(texts, file, line_of, unit, done, _advice, damaged)
 
 
 def _not_utf8(record: bytes) -> tuple[int, str] | None:

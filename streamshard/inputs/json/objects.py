@@ -6,12 +6,10 @@ give the same values.
 
 from __future__ import annotations
 
-import json
-import math
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,23 +17,19 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from streamshard.errors import InputError
-from streamshard.format.nested import Path
 from streamshard.format.schema import MAX_DEPTH
 from streamshard.inputs import declared, records
-from streamshard.inputs.declared_values import Spelled
+from streamshard.inputs.json import parser as json_parser
 from streamshard.inputs.parts import Chunk, Request
+from streamshard.inputs.records import MAX_KEYS
+from streamshard.inputs.unreadable import Unreadable
 
 # Arrow's parser recurses on the C stack. A line with fewer opening brackets than this cannot exhaust it.
 _HARMLESS_BRACKETS = 512
 _CACHED_BYTES = 256 << 10  # A piece that stays in the processor's cache.
 
-# Each key is a column with a cell for every line, so keys that are really data (ids, words) take quadratic memory.
-MAX_KEYS = 10_000
 _TRIAL_LINES = 2048
 _MAX_CELLS = 50_000_000
-
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 @dataclass(frozen=True)
@@ -48,17 +42,38 @@ class Texts:
     unit: str
     done: int
     advise: Callable[[str], str]
+    damaged: Mapping[int, tuple[InputError, bytes]]  # for each row that was not valid text, why, and what it was
+
+
+def as_text(raw: pa.BinaryArray, damaged: Collection[int]) -> pa.StringArray:
+    """The records, in which each invalid byte is now the escape of half a character, and so a fault of its field."""
+    if not damaged:
+        return raw.view(pa.string())
+    texts = raw.to_pylist()
+    for row in damaged:
+        text = texts[row].decode(errors="surrogateescape")
+        # After a backslash, the escape would pass for ordinary text.
+        texts[row] = b"?" if re.search(r"\\[\udc80-\udcff]", text) else text.encode(errors="backslashreplace")
+    return pa.array(texts, pa.string())
 
 
 def to_chunk(run: Texts, request: Request) -> Chunk:
-    table = pa.table({}) if request.skipping() or not len(run.texts) else _parse_with_arrow(run.texts)
-    if table is not None:
-        fields = table.column_names
-        table = table.select([field for field in fields if request.wants(field)])
-        if not declared.needs_values(table, request.options.types):
-            return Chunk(table, run.file, run.line_of, run.unit, fields, run.done)
-    table, rows, fields = _parse_with_python(run, request)
-    return Chunk(table, run.file, lambda row: run.line_of(rows[row]), run.unit, fields, run.done)
+    """The records as a table, or for a transform, as a list of `Record`."""
+    table: pa.Table | list[json_parser.Record] | None
+    rows: Sequence[int] = range(len(run.texts))
+    if request.skipping() or not len(run.texts):
+        table, fields = pa.table({}), []
+    elif request.for_transform:
+        found = dict(_records(run, request))
+        table, rows = list(found.values()), list(found)
+        fields = list(dict.fromkeys(itertools.chain.from_iterable(table)))
+    else:
+        if (table := None if run.damaged else _parse_with_arrow(run.texts)) is not None:
+            fields = table.column_names
+            table = table.select([field for field in fields if request.wants(field)])
+        if table is None or declared.needs_values(table, request.options.types):
+            table, rows, fields = _parse_with_python(run, request)
+    return Chunk(table, run.file, lambda row: run.line_of(rows[row]), run.unit, fields, run.done, objects=True)
 
 
 def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
@@ -122,13 +137,7 @@ def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
     brackets = np.concatenate([np.flatnonzero(data[n : n + _CACHED_BYTES] | 0x20 == ord("{")) + n for n in starts])
     counts = np.diff(np.searchsorted(brackets, np.cumsum(sizes + 1)), prepend=0)
     suspects = np.flatnonzero(counts >= _HARMLESS_BRACKETS)
-    return any(_line_depth(texts[row].as_buffer().to_pybytes()) > MAX_DEPTH for row in suspects)
-
-
-def _line_depth(line: bytes) -> int:
-    folded = np.frombuffer(_STRING.sub(b"", line), np.uint8) | 0x20
-    brackets = folded[(folded == ord("{")) | (folded == ord("}"))]
-    return int(np.cumsum(np.where(brackets == ord("{"), 1, -1)).max(initial=0))
+    return any(json_parser.depth_of(texts[row].as_buffer().to_pybytes()) > MAX_DEPTH for row in suspects)
 
 
 def _type_depth(type: pa.DataType) -> int:
@@ -164,126 +173,43 @@ def _may_be_rounded(array: pa.Array) -> bool:
     return bool(pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= 2**53)
 
 
-def _parse_with_python(run: Texts, request: Request) -> tuple[pa.Table, Sequence[int], list[str]]:
-    """The table, the texts that are in it, and the fields that were met."""
-    file, types = run.file, request.options.types
-    decoder = _SPELLING_DECODER if declared.keeps_spelling(types) else _DECODER
-    # The keys inside a field that has a declared type do not become fields.
-    opaque = {tuple(name.split(".")) for name in types} | {(name,) for name in types}
-    samples, rows = [], []
-    fields: dict[str, None] = {}
-    keys: set[Path] = set()
+def _records(run: Texts, request: Request) -> Iterator[tuple[int, json_parser.Record]]:
+    """The sound records and their rows. A fault in a field waits until it is known that the field is stored."""
+    spelling = declared.keeps_spelling(request.options.types)
     for row, text in enumerate(run.texts.to_pylist()):
         try:
-            sample = parse(text, run.advise, decoder)
+            record = json_parser.parse_record(text, run.advise, spelling)
+            if row in run.damaged:
+                record.data = run.damaged[row][1]
+                record.faults = dict.fromkeys(record.faults, run.damaged[row][0])
+                record.update(dict.fromkeys(record.faults, Unreadable(run.damaged[row][0])))
+            for field, fault in () if request.for_transform else record.faults.items():
+                if request.wants(field):
+                    raise fault
         except InputError as error:
             below = error.line - 1 if error.line and run.unit == "line" else 0
-            request.reject(error.at(file, run.line_of(row) + below, run.unit), text.encode())
-            continue
-        fields.update(dict.fromkeys(sample))
-        samples.append({field: value for field, value in sample.items() if request.wants(field)})
+            located = error.at(run.file, run.line_of(row) + below, run.unit)
+            request.reject(*run.damaged.get(row, (located, text.encode())))
+        else:
+            yield row, record
+
+
+def _parse_with_python(run: Texts, request: Request) -> tuple[pa.Table, Sequence[int], list[str]]:
+    """The table, the texts that are in it, and the fields that were met."""
+    samples, rows, keys = [], [], records.Keys(request.options.types)
+    fields: dict[str, None] = {}
+    found: dict[int, bytes] = {}
+    for row, record in _records(run, request):
+        found[row] = record.data
+        fields.update(dict.fromkeys(record))
+        samples.append({field: value for field, value in record.items() if request.wants(field)})
         rows.append(row)
-        for field, value in samples[-1].items():
-            _gather_keys(value, (field,), keys, opaque)
-            if len(keys) > MAX_KEYS:
-                reason = (
-                    f"{json.dumps(field)} brings the count of different keys past {MAX_KEYS:,}, and each key is a "
-                    f"field. Keep it as text with --type {field}=json, or leave it out with --drop or --keep."
-                )
-                raise InputError(reason, file=file, line=run.line_of(row), field=field, unit=run.unit)
+        if error := keys.add(samples[-1]):
+            raise error.at(run.file, run.line_of(row), run.unit)
 
     def reject(place: int, error: InputError) -> None:
-        located = error.at(file, run.line_of(rows[place]), run.unit, records.advice(error))
-        request.reject(located, run.texts[rows[place]].as_py().encode())
+        located = error.at(run.file, run.line_of(rows[place]), run.unit, records.advice(error, objects=True))
+        request.reject(located, found[rows[place]])
 
     table, kept = records.to_table(samples, request, reject)
     return table, [rows[place] for place in kept], list(fields)
-
-
-def _gather_keys(value: Any, path: Path, keys: set[Path], opaque: set[Path]) -> None:
-    keys.add(path)
-    if path in opaque:
-        return
-    if isinstance(value, dict):
-        for key, item in value.items():
-            _gather_keys(item, (*path, key), keys, opaque)
-    elif isinstance(value, list) and not {dict, list}.isdisjoint(map(type, value)):
-        for item in value:
-            _gather_keys(item, path, keys, opaque)
-
-
-def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | None = None) -> dict[str, Any]:
-    """One object. The line of an `InputError`, if it has one, counts within the text."""
-    if text.count("[") + text.count("{") > MAX_DEPTH and _line_depth(text.encode()) > MAX_DEPTH:
-        raise InputError(f"values are nested more than {MAX_DEPTH} deep. Flatten them, or store them as a string.")
-    try:
-        sample = (decoder or _DECODER).decode(text)
-    except InputError:
-        raise
-    except json.JSONDecodeError as error:
-        near = text[max(error.pos - 20, 0) : error.pos + 20]
-        column = "" if not text or (error.lineno == 1 and "\n" in text) else f" at column {error.colno}"
-        problem = f"{error.msg.removesuffix(' at')}{column}, near {near!r}"
-        advice = _cause(text, error.pos) or advise(text)
-        raise InputError(f"this is not valid JSON ({problem}). {advice}", line=error.lineno) from None
-    except ValueError:
-        raise InputError("an integer has too many digits to store. Put it in quotes.") from None
-    if not isinstance(sample, dict):
-        raise InputError(f"the record is {text.strip()[:40]!r}, not a JSON object. {advise(text)}")
-    if _SURROGATE.search(text):
-        for field, value in sample.items():
-            try:
-                json.dumps([field, value], ensure_ascii=False).encode()
-            except UnicodeEncodeError as error:
-                half = f"\\u{ord(error.object[error.start]):x}"
-                reason = f"{json.dumps(field)} holds {half}, half of a character that was cut in two. Remove it."
-                raise InputError(reason, field=field) from None
-    return sample
-
-
-def _cause(text: str, place: int) -> str | None:
-    """The usual ways in which what people type is not JSON."""
-    before, after = text[:place].rstrip()[-1:], text[place:].lstrip()[:100]
-    if after.startswith(("//", "/*", "#")):
-        return "JSON has no comments. Remove this one."
-    if after.startswith("```"):
-        return "Remove the Markdown fence around the data."
-    # Python's parser points at the comma from version 3.13, and before that at the bracket.
-    if re.match(r",\s*([]}]|$)", after) or (before == "," and after.startswith(("]", "}"))):
-        return "Remove the comma that nothing follows."
-    if after.startswith(("'", "None", "True", "False")):
-        return "It looks like Python's print of a dict. Write it with json.dumps."
-    if before == "}" and after.startswith("{"):
-        return "Objects need a comma between them in an array, and a line each in JSON Lines or else --format json."
-    return None
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        seen = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise InputError(f"{json.dumps(key)} appears twice in one object. Remove one of them.", field=key)
-            seen.add(key)
-    return result
-
-
-def _float(text: str) -> float:
-    value = float(text)
-    if math.isinf(value):
-        raise InputError(f"{text[:40]} is too large for a 64-bit float. Put it in quotes.")
-    return value
-
-
-def _spelled_float(text: str) -> float:
-    value = _float(text)
-    if repr(value) == text:
-        return value
-    spelled = Spelled(value)
-    spelled.text = text
-    return spelled
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float)
-_SPELLING_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_spelled_float)

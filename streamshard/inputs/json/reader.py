@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
+from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.json import document as json_document
@@ -59,9 +62,16 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
     if part.detail == _DOCUMENT:
         yield from json_document.read(part, request)
         return
-    for run in lines.read(part, request):
-        texts = json_objects.Texts(run.texts, part.file.name, run.line_of, "line", run.done, _advice)
-        yield json_objects.to_chunk(texts, request)
+    for run in lines.unchecked(part, request):
+        if (blank := lines.blank(run.texts)).any():
+            run = run.take(np.flatnonzero(~blank).tolist())
+        damaged = {
+            row: (InputError(reason, file=part.file.name, line=run.line_of(row) + below), run.texts[row].as_py())
+            for row, (reason, below) in lines.faults(run.texts).items()
+        }
+        if len(texts := json_objects.as_text(run.texts, damaged)):
+            found = json_objects.Texts(texts, part.file.name, run.line_of, "line", run.done, _advice, damaged)
+            yield json_objects.to_chunk(found, request)
 
 
 def _advice(text: str) -> str:

@@ -1,0 +1,161 @@
+"""One JSON object as Python values, and what in it cannot be stored as it was written."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from streamshard.errors import InputError
+from streamshard.format.schema import MAX_DEPTH
+from streamshard.format.values import JsonObject
+from streamshard.inputs.declared_values import Spelled
+from streamshard.inputs.json import marks as json_marks
+from streamshard.inputs.unreadable import Unreadable
+
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class Record(JsonObject):
+    """A sample's values, its bytes, and for each field that cannot be stored as it is, the reason."""
+
+    data: bytes
+    faults: dict[str, InputError]
+
+
+def parse_record(text: str, advise: Callable[[str], str], spelling: bool) -> Record:
+    """Raises `InputError` only if the text is no JSON object. With `spelling`, floats keep their own digits."""
+    decoder = _SPELLING_DECODER if spelling else _DECODER
+    try:
+        record = Record(parse(text, advise, decoder))
+        record.faults = {}
+    except InputError as error:
+        if error.line or (found := _by_field(text, advise, decoder)) is None:
+            raise
+        record = found
+    record.data = text.encode()
+    return record
+
+
+def _by_field(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder) -> Record | None:
+    """Parses each field alone, to find those at fault. None if the text is not a series of named fields."""
+    data = text.strip().encode()
+    cuts = json_marks.Scanner().scan(data, 1).places.tolist()
+    if data[:1] + data[-1:] != b"{}" or cuts[-1] != len(data) - 1 or any(data[cut] != ord(",") for cut in cuts[1:-1]):
+        return None
+    record = Record()
+    record.faults = {}
+    for start, stop in itertools.pairwise(cuts):
+        member = data[start + 1 : stop].decode().strip()
+        try:
+            name = _DECODER.raw_decode(member)[0].encode().decode()  # Fails unless it is valid text.
+        except (ValueError, AttributeError, RecursionError):
+            return None
+        if name in record:
+            record.faults[name] = _twice(name)
+        try:
+            record.update(parse(f"{{{member}}}", advise, decoder))
+        except InputError as fault:
+            record.faults[name] = fault
+            try:
+                record.update(_LENIENT_DECODER.decode(f"{{{member}}}"))
+            except json.JSONDecodeError:
+                parse(text, advise, _LENIENT_DECODER)  # Raises the error of syntax, with its place in the whole text.
+                return None
+            except (ValueError, RecursionError):
+                record[name] = Unreadable(fault)
+    return record
+
+
+def depth_of(line: bytes) -> int:
+    folded = np.frombuffer(_STRING.sub(b"", line), np.uint8) | 0x20
+    brackets = folded[(folded == ord("{")) | (folded == ord("}"))]
+    return int(np.cumsum(np.where(brackets == ord("{"), 1, -1)).max(initial=0))
+
+
+def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | None = None) -> dict[str, Any]:
+    """One object. The line of an `InputError`, if it has one, counts within the text."""
+    if text.count("[") + text.count("{") > MAX_DEPTH and depth_of(text.encode()) > MAX_DEPTH:
+        raise InputError(f"values are nested more than {MAX_DEPTH} deep. Flatten them, or store them as a string.")
+    try:
+        sample = (decoder or _DECODER).decode(text)
+    except InputError:
+        raise
+    except json.JSONDecodeError as error:
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
+        column = "" if not text or (error.lineno == 1 and "\n" in text) else f" at column {error.colno}"
+        problem = f"{error.msg.removesuffix(' at')}{column}, near {near!r}"
+        advice = _cause(text, error.pos) or advise(text)
+        raise InputError(f"this is not valid JSON ({problem}). {advice}", line=error.lineno) from None
+    except ValueError:
+        raise InputError("an integer has too many digits to store. Put it in quotes.") from None
+    if not isinstance(sample, dict):
+        raise InputError(f"the record is {text.strip()[:40]!r}, not a JSON object. {advise(text)}")
+    if _SURROGATE.search(text):
+        for field, value in sample.items():
+            try:
+                json.dumps([field, value], ensure_ascii=False).encode()
+            except UnicodeEncodeError as error:
+                half = f"\\u{ord(error.object[error.start]):x}"
+                reason = f"{json.dumps(field)} holds {half}, half of a character that was cut in two. Remove it."
+                raise InputError(reason, field=field) from None
+    return sample
+
+
+def _cause(text: str, place: int) -> str | None:
+    """The usual ways in which what people type is not JSON."""
+    before, after = text[:place].rstrip()[-1:], text[place:].lstrip()[:100]
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments. Remove this one."
+    if after.startswith("```"):
+        return "Remove the Markdown fence around the data."
+    # Python's parser points at the comma from version 3.13, and before that at the bracket.
+    if re.match(r",\s*([]}]|$)", after) or (before == "," and after.startswith(("]", "}"))):
+        return "Remove the comma that nothing follows."
+    if after.startswith(("'", "None", "True", "False")):
+        return "It looks like Python's print of a dict. Write it with json.dumps."
+    if before == "}" and after.startswith("{"):
+        return "Objects need a comma between them in an array, and a line each in JSON Lines or else --format json."
+    return None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = JsonObject(pairs)
+    if len(result) < len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise _twice(key)
+            seen.add(key)
+    return result
+
+
+def _twice(key: str) -> InputError:
+    return InputError(f"{json.dumps(key)} appears twice in one object. Remove one of them.", field=key)
+
+
+def _float(text: str) -> float:
+    value = float(text)
+    if math.isinf(value):
+        raise InputError(f"{text[:40]} is too large for a 64-bit float. Put it in quotes.")
+    return value
+
+
+def _spelled_float(text: str) -> float:
+    value = _float(text)
+    if repr(value) == text:
+        return value
+    spelled = Spelled(value)
+    spelled.text = text
+    return spelled
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float)
+_SPELLING_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_spelled_float)
+_LENIENT_DECODER = json.JSONDecoder(object_pairs_hook=JsonObject)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -65,18 +65,25 @@ class Pipeline:
             return chunk.fields
         # A field that the transform has used up or dropped may still be named by --drop.
         fields = dict.fromkeys(name for name in chunk.fields if name in self.stored.drop)
-        step = _TRANSFORMED_AT_ONCE if self.transforms else max(1, len(chunk.table))
-        groups = (self._transformed(chunk, start, start + step, reject) for start in range(0, len(chunk.table), step))
-        keys = records.Keys(self.stored.options.types)
+        groups = self._groups(chunk, reject, fields)
         with seeded(key):
             for samples in in_file_order(groups, chunk.table, self.stored.options.types) if chunk.objects else groups:
-                fields.update(dict.fromkeys(name for sample in samples.values() for name in sample))
-                rows, values = list(samples), self._wanted(samples.values())
-                for row, sample in zip(rows, values, strict=True) if chunk.objects or chunk.json_columns else ():
-                    if error := keys.add(sample):
-                        raise error.at(chunk.file, chunk.line_of(row), chunk.unit)
-                self._store_values(values, rows, request, reject, store)
+                self._store_values(samples, request, reject, store)
         return list(fields)
+
+    def _groups(self, chunk: Chunk, reject: records.Reject, fields: dict[str, None]) -> Iterator[Group]:
+        """The transformed samples, a few at a time, with the fields that are needed. Notes all that they had."""
+        keys, wants = records.Keys(self.stored.options.types), self.needed.wants
+        step = _TRANSFORMED_AT_ONCE if self.transforms else max(1, len(chunk.table))
+        for start in range(0, len(chunk.table), step):
+            samples = self._transformed(chunk, start, start + step, reject)
+            fields.update(dict.fromkeys(name for sample in samples.values() for name in sample))
+            if self.stored.keep is not None or self.stored.drop:
+                samples = {row: {k: v for k, v in sample.items() if wants(k)} for row, sample in samples.items()}
+            for row, sample in samples.items() if chunk.objects or chunk.json_columns else ():
+                if error := keys.add(sample):
+                    raise error.at(chunk.file, chunk.line_of(row), chunk.unit)
+            yield samples
 
     def _transformed(self, chunk: Chunk, start: int, stop: int, reject: records.Reject) -> Group:
         samples = {}
@@ -108,21 +115,11 @@ class Pipeline:
             raise InputError(f"{what} {type(sample).__name__}. Give a sample_transform that returns a dict.")
         return cast("Mapping[str, Any]", sample)
 
-    def _wanted(self, samples: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-        if self.stored.keep is None and not self.stored.drop:
-            return list(samples)
-        wants = self.needed.wants
-        return [{name: value for name, value in sample.items() if wants(name)} for sample in samples]
-
     def _store_values(
-        self,
-        values: Sequence[Mapping[str, Any]],
-        rows: Sequence[int],
-        request: Request,
-        reject: records.Reject,
-        store: Callable[[pa.Table], None],
+        self, samples: Group, request: Request, reject: records.Reject, store: Callable[[pa.Table], None]
     ) -> None:
-        table, kept = records.to_table(values, request, lambda row, error: reject(rows[row], error))
+        rows = list(samples)
+        table, kept = records.to_table(list(samples.values()), request, lambda row, error: reject(rows[row], error))
         self._finish(table, [rows[row] for row in kept], reject, store)
 
     def _finish(

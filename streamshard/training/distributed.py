@@ -17,7 +17,7 @@ from streamshard.order import cursor
 from streamshard.order.settings import Layout
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
-from streamshard.training.ranks import in_process_group
+from streamshard.training.ranks import find_rank, in_process_group, launcher_variables
 
 _MOST_NAMED = 8
 
@@ -52,6 +52,7 @@ def check_agreement(loader: object, group: dist.ProcessGroup | None = None) -> N
     They must have the same data, view, seed, settings, layout and position, and hold every data-parallel rank between
     them. `loader` is a Loader, a Dataset, or a framework's wrapper of either.
     """
+    _check_group(group)
     own = _report(loader)
     reports: list[Any] = [own]
     if in_process_group():
@@ -61,6 +62,8 @@ def check_agreement(loader: object, group: dist.ProcessGroup | None = None) -> N
     problems = problems or _differences(reports) or _gaps(reports)
     if problems:
         raise SettingsError(f"The ranks do not agree: {'; '.join(problems)}.")
+    if not in_process_group():
+        _refuse_lone_share(own)
     if len(reports) > 1 and own.world_size == 1:
         warnings.warn(
             f"All {len(reports)} processes will read the same batches. That is right only if they hold one model "
@@ -149,6 +152,29 @@ def _gaps(reports: Sequence[_Report]) -> list[str]:
     return [f"{problem}. Check the Dataset's rank= and world_size="]
 
 
+def _refuse_lone_share(own: _Report) -> None:
+    """A launcher's variables are also seen in shells and containers where no other rank runs. torchrun's are not."""
+    names = launcher_variables()
+    if not names or own.world_size == 1 or dist.is_torchelastic_launched():
+        return
+    if find_rank(None, None) == (own.rank, own.world_size):
+        raise SettingsError(
+            f"This process reads only the share of rank {own.rank} of {own.world_size}, as {' and '.join(names)} say, "
+            "and no process group shows that others read the rest. Call init_process_group first. If this process "
+            "runs alone, give the Dataset world_size=1."
+        )
+
+
+def _check_group(group: object) -> None:
+    # A rank outside a group holds a plain number in its place.
+    if (
+        group is not None
+        and not isinstance(group, dist.ProcessGroup)
+        and group is not dist.GroupMember.NON_GROUP_MEMBER
+    ):
+        raise SettingsError(f"group must be a process group, such as dist.new_group gives, not {group!r:.80}.")
+
+
 def _named(ranks: Sequence[int]) -> str:
     more = f" and {len(ranks) - _MOST_NAMED:,} more" if len(ranks) > _MOST_NAMED else ""
     return ", ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED]) + more
@@ -156,6 +182,7 @@ def _named(ranks: Sequence[int]) -> str:
 
 def _sum(value: float, group: dist.ProcessGroup | None) -> tuple[float, int]:
     """The sum over the group's ranks, and how many they are."""
+    _check_group(group)
     if not in_process_group():
         return value, 1
     ranks = _size(group)

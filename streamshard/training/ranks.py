@@ -9,12 +9,10 @@ import torch.distributed as dist
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    # Only srun sets the second. In a batch script, SLURM_NTASKS counts tasks that may never be started.
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
+# Only srun sets the second. In a batch script, SLURM_NTASKS counts tasks that may never be started.
+_SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+_LAUNCHERS = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), _SRUN)
+_INTERACTIVE_JOBS = ("interactive", "bash", "sh", "zsh", "csh", "tcsh", "ksh", "fish")
 
 
 def in_process_group() -> bool:
@@ -49,11 +47,31 @@ def refuse_stale_rank(assumed: tuple[int, int], place: tuple[int, int] | None) -
         )
 
 
+def launcher_variables() -> tuple[str, str] | None:
+    """The names of the environment variables that give this process its rank and the world size."""
+    for names in _LAUNCHERS:
+        if all(os.environ.get(name, "").isdecimal() for name in names) and not (names == _SRUN and _in_srun_shell()):
+            return names
+    return None
+
+
+def _in_srun_shell() -> bool:
+    """Whether this process was started from the shell of `srun --pty bash`, whose other tasks do not run it."""
+    interactive = "SLURM_PTY_PORT" in os.environ or os.environ.get("SLURM_JOB_NAME") in _INTERACTIVE_JOBS
+    task = os.environ.get("SLURM_TASK_PID")
+    if not interactive or int(os.environ["SLURM_PROCID"]) or task == str(os.getpid()):
+        return False
+    # The tasks of an srun that is typed in that shell inherit its marks, but they have no terminal.
+    try:
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except OSError:
+        return True
+
+
 def _detect() -> tuple[int, int]:
     if place := group_place():
         return place
-    for names in _LAUNCHERS:
-        rank, size = (os.environ.get(name, "") for name in names)
-        if rank.isdigit() and size.isdigit():
-            return int(rank), int(size)
-    return 0, 1
+    if not (names := launcher_variables()):
+        return 0, 1
+    rank, size = (int(os.environ[name]) for name in names)
+    return rank, size

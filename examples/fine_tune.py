@@ -32,10 +32,11 @@ def convert(questions: str, url: Path, name: str) -> None:
 
 
 def train(url: Path, checkpoint: Path, name: str, batching: dict, steps: int) -> None:
-    # With a key-value cache, the model would attend across the samples of a packed row.
-    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False).train()
+    model = AutoModelForCausalLM.from_pretrained(name).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    loader = ss.Loader(ss.Dataset(url, seed=7, transform=ss.transforms.causal_lm(mask="learn"), **batching))
+    # Without keep_apart, the model would attend across the samples of a packed row.
+    transform = ss.transforms.causal_lm(mask="learn", keep_apart=True)
+    loader = ss.Loader(ss.Dataset(url, seed=7, transform=transform, **batching))
 
     parts, step = {"model": model, "optimizer": optimizer, "data": loader}, 0
     if checkpoint.exists():

@@ -5,6 +5,8 @@ from __future__ import annotations
 from accelerate import Accelerator
 from accelerate.utils import send_to_device
 
+from streamshard.arguments import switch
+from streamshard.errors import SettingsError
 from streamshard.integrations.on_device import OnDevice
 from streamshard.training.loader import Loader
 
@@ -14,7 +16,9 @@ def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True
 
     A validation loader takes `checkpoint=False`, so that it always starts from the top.
     """
+    if not isinstance(accelerator, Accelerator):
+        raise SettingsError(f"prepare takes the Accelerator first, not {type(accelerator).__name__}.")
     prepared = OnDevice(loader, lambda batch: send_to_device(batch, accelerator.device, accelerator.non_blocking))
-    if checkpoint:
+    if switch(checkpoint, "checkpoint"):
         accelerator.register_for_checkpointing(loader)
     return prepared

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from types import FrameType
+from typing import Any
 
 from torch.utils.data import default_collate
 
@@ -51,12 +52,45 @@ def refuse_second_split() -> None:
         )
 
 
-def refuse_cut_epoch(loader: object, epoch: int, step: int, length: int) -> None:
-    """Lightning's Trainer counts a loader's steps once, but an elastic resume or a sampled view changes the count."""
+def flash_attention_is_loaded() -> bool:
+    """Whether transformers has loaded a FlashAttention kernel, which it does with the first model that asks for one."""
+    return bool(getattr(sys.modules.get("transformers.modeling_flash_attention_utils"), "_loaded_implementation", None))
+
+
+def set_epoch_for_lightning(loader: Any, epoch: int) -> bool:
+    """Puts a Loader where Lightning's Trainer stands as it begins or resumes an epoch. False for any other caller."""
     frame = called_from(_LIGHTNING)
     if frame is None or frame.f_code.co_name != "on_advance_start":
-        return
-    trainer = frame.f_locals["self"].trainer
+        return False
+    loop = frame.f_locals["self"]
+    combined, batches = loop._combined_loader, loop.epoch_loop.batch_progress
+    resuming = loop.restarting and loop.is_resuming
+    if resuming and (states := loop._combined_loader_states_to_load):
+        # estimated_stepping_batches sets the loaders up before the checkpoint is read, and then none gets its state.
+        stateful = [each for each in combined.flattened if hasattr(each, "load_state_dict")]
+        for each, state in zip(stateful, states, strict=False):
+            if getattr(each, "sampler", None) is loader.sampler:
+                loader.load_state_dict(state)
+    if loop.restarted_on_epoch_end:
+        # Under max_steps, Lightning would take the next epoch for the finished one, and leave it after a batch at most.
+        loop.epoch_progress.increment_completed()
+        loop.reset_restart_stage()
+        loop.epoch_loop.restarting = False
+        loop.epoch_loop.reset_restart_stage()
+    midway = resuming and batches.current.ready and not batches.is_last_batch
+    if not (midway and loader.epoch > epoch):
+        loader.set_epoch(epoch)
+        if resuming and batches.is_last_batch:
+            loader.seek(0)  # A Loader that was cycled had begun the next epoch's order, but does not go on in it.
+    elif combined._mode == "max_size":
+        loader.set_epoch(epoch)
+        loader.seek(len(loader))  # It had run out, and rests until the longest has too.
+    _refuse_cut_epoch(loop.trainer, loader, epoch, loader.step, len(loader))
+    return True
+
+
+def _refuse_cut_epoch(trainer: Any, loader: object, epoch: int, step: int, length: int) -> None:
+    """Lightning's Trainer counts a loader's steps once, but an elastic resume or a sampled view changes the count."""
     if trainer.train_dataloader is not loader or trainer.limit_train_batches != 1.0:
         return
     if isinstance(trainer.limit_train_batches, int):  # 1 is one batch, and 1.0 is all of them.

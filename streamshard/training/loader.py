@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -19,21 +20,15 @@ from streamshard.errors import SettingsError, StreamshardError
 from streamshard.order.cursor import Position
 from streamshard.reading.stream import Stream
 from streamshard.reading.window import Window
-from streamshard.training.callers import FABRIC, called_from, refuse_cut_epoch
+from streamshard.training.callers import FABRIC, called_from, set_epoch_for_lightning
 from streamshard.training.dataset import Dataset
 from streamshard.training.metrics import Metrics
+from streamshard.training.options import Collate, check_options
 from streamshard.training.progress import Progress
 from streamshard.training.workers import Task, Workers
 
 _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
 _GRACE_SECONDS = 2
-_INSTEAD = {
-    "batch_size": "Pass batch_size= to the Dataset.",
-    "shuffle": "Pass shuffle= to the Dataset.",
-    "sampler": "Give the Dataset a view such as source.sampled(sampler), or its shuffle= and seed=.",
-    "batch_sampler": "Pass batch_size=, bucket= or max_tokens= to the Dataset.",
-    "drop_last": 'Pass tail="drop" to the Dataset.',
-}
 
 
 class _EpochSampler:
@@ -51,9 +46,9 @@ class _EpochSampler:
 
     def set_epoch(self, epoch: int) -> None:
         # Fabric passes the number of passes that this process has made, which would undo a resume.
-        if (loader := self._loader()) is not None and not called_from(FABRIC):
+        loader = self._loader()
+        if loader is not None and not called_from(FABRIC) and not set_epoch_for_lightning(loader, epoch):
             loader.set_epoch(epoch)
-            refuse_cut_epoch(loader, epoch, loader.step, len(loader))
 
 
 class Loader(DataLoader[Any]):
@@ -71,22 +66,24 @@ class Loader(DataLoader[Any]):
     def __init__(self, dataset: Dataset, **options: Any) -> None:
         if not isinstance(dataset, Dataset):
             raise SettingsError(f"Loader takes a streamshard.Dataset, not {type(dataset).__name__}.")
-        for name, advice in _INSTEAD.items():
-            value = options.pop(name, None)
-            if value is not None and (value is not False or name == "shuffle"):
-                raise SettingsError(f"Loader takes no {name}. {advice}")
-        if not options.get("in_order", True):
-            raise SettingsError("in_order=False would make the order depend on timing, and resuming impossible.")
+        options = check_options(dataset, options)
         # Without a generator of its own, iter() draws from torch's global one and shifts dropout after a resume.
         options["generator"] = options.get("generator") or torch.Generator()
-        super().__init__(dataset, batch_size=None, **options)
+        try:
+            super().__init__(dataset, batch_size=None, **options)
+        except (TypeError, ValueError) as error:
+            raise SettingsError(f"Loader: {error}") from None
         # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
         vars(self)["sampler"] = _EpochSampler(self)
         collate = options.pop("collate_fn", None)
         if not (dataset.finish.has_transforms or collate or self.worker_init_fn):
             options = {name: options[name] for name in ("generator", "pin_memory") if name in options}
+        if self.timeout and not options.get("num_workers"):
+            reason = "timeout limits the wait for a worker, and this Loader starts none."
+            warnings.warn(f"{reason} Workers start with num_workers= and a transform for them to run.", stacklevel=2)
+            options.pop("timeout", None)
         needed = options.get("num_workers") or collate or (self.pin_memory and not torch.cuda.is_available())
-        self._workers = Workers(dataset.finish, collate, options) if needed else None
+        self._workers = Workers(dataset.finish, collate and Collate(collate), options) if needed else None
         self._progress = Progress(target=dataset.progress.target or dataset.progress.origin.at(0))
         self._ended = False
         self._metrics = Metrics()

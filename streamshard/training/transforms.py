@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,23 +12,32 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from streamshard.arguments import switch
 from streamshard.errors import SettingsError
 from streamshard.format.moments import Floats, Stats
+from streamshard.training.callers import flash_attention_is_loaded
 
 IGNORED = -100
+_USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask")
 
 
-def causal_lm(field: str = "tokens", mask: str | None = None, varlen: bool = False) -> CausalLM:
+def causal_lm(
+    field: str = "tokens", mask: str | None = None, varlen: bool = False, *, keep_apart: bool = False
+) -> CausalLM:
     """Turns a batch into the arguments of a causal language model: `input_ids`, `labels`, and `attention_mask` or, for
     packed rows, `position_ids`.
 
     The labels are not shifted. They are -100 on padding, on filler, on each packed piece's first token, and where the
     `mask` field is 0. With `varlen`, the batch is one row without padding, with the bounds that FlashAttention takes.
 
-    Load a Hugging Face model with `use_cache=False` for packed or `varlen` batches. With a key-value cache, which is
-    its default, it ignores where `position_ids` restart, and attends across samples.
+    A Hugging Face model attends across the samples of a packed row if it has a key-value cache, which is its default,
+    or if FlashAttention gets several rows. `keep_apart` adds the arguments that prevent both.
     """
-    return CausalLM(field, mask, varlen)
+    if isinstance(field, Mapping):
+        raise SettingsError("causal_lm makes a transform, so call it first: transform=ss.transforms.causal_lm().")
+    if not isinstance(field, str) or not (mask is None or isinstance(mask, str)):
+        raise SettingsError(f"causal_lm takes the names of fields, not field={field!r:.80} and mask={mask!r:.80}.")
+    return CausalLM(field, mask, switch(varlen, "varlen"), switch(keep_apart, "keep_apart"))
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,12 @@ class CausalLM:
     field: str
     mask: str | None
     varlen: bool
+    keep_apart: bool = False
+    sender_has_flash: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has loaded no model, so it is told what the main process has."""
+        return {**vars(self), "sender_has_flash": self.sender_has_flash or flash_attention_is_loaded()}
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         tokens = _tensor(batch, self.field, "causal_lm").long()
@@ -64,12 +80,42 @@ class CausalLM:
                 advice = f"Make a mask that is 0 there, such as {self.mask} != {IGNORED}, in a sample_transform."
                 raise SettingsError(f'"{self.mask}" holds {IGNORED}, so it is labels and no mask. {advice}')
             learned = learned & (mask != 0)
+        self._warn_about_unused_labels(batch, tokens, learned, positions)
         # A negative pad, such as -100, would be an error in the model's embedding.
         inputs, labels = tokens.masked_fill(~real & (tokens < 0), 0), tokens.masked_fill(~learned, IGNORED)
+        if not (packed or self.varlen):
+            return {"input_ids": inputs, "attention_mask": real.long(), "labels": labels}
+        rows = {"input_ids": inputs, "position_ids": positions, "labels": labels}
         if self.varlen:
-            return _without_padding({"input_ids": inputs, "position_ids": positions, "labels": labels}, real)
-        places = {"position_ids": positions} if packed else {"attention_mask": real.long()}
-        return {"input_ids": inputs, **places, "labels": labels}
+            rows = {name: tensor[real][None] for name, tensor in rows.items()}
+        return rows | self._separation(rows["position_ids"])
+
+    def _separation(self, positions: torch.Tensor) -> dict[str, Any]:
+        """What a model needs beside `position_ids` to keep the samples of these rows apart."""
+        if self.keep_apart:
+            return {**sample_bounds(positions), "use_cache": False}
+        if self.varlen:
+            return sample_bounds(positions)
+        # Further keys would break a model that takes only three, so they come unasked only where those give a wrong
+        # result. They are all tensors, for a loop that moves each value to its device.
+        if len(positions) > 1 and (self.sender_has_flash or flash_attention_is_loaded()):
+            return {name: torch.as_tensor(value) for name, value in sample_bounds(positions).items()}
+        return {}
+
+    def _warn_about_unused_labels(
+        self, batch: Mapping[str, Any], tokens: torch.Tensor, learned: torch.Tensor, positions: torch.Tensor
+    ) -> None:
+        for name in ("labels", *(_USUAL_MASKS if self.mask is None else ())):
+            stored = batch.get(name)
+            if not isinstance(stored, torch.Tensor) or stored.shape != tokens.shape:
+                continue
+            against = stored != tokens if name == "labels" else stored == 0
+            if (against & learned & (positions > 0)).any():
+                advice = f'Pass mask="{name}".'
+                if name == "labels":
+                    advice = f"Make a field of labels != {IGNORED} in a sample_transform, and name it as mask=."
+                reason = f'causal_lm does not use "{name}", so the model also learns the tokens that it leaves out.'
+                warnings.warn(f"{reason} {advice}", stacklevel=1)
 
 
 def _is_packed(batch: Mapping[str, Any]) -> bool:
@@ -78,12 +124,12 @@ def _is_packed(batch: Mapping[str, Any]) -> bool:
     return "segment_ids" in batch and any(value.ndim == 2 for value in lengths)
 
 
-def _without_padding(tensors: Mapping[str, torch.Tensor], real: torch.Tensor) -> dict[str, Any]:
-    row = {name: tensor[real][None] for name, tensor in tensors.items()}
-    positions = row["position_ids"][0]
-    bounds = torch.cat([(positions == 0).nonzero()[:, 0], positions.new_tensor([len(positions)])]).int()
-    longest = int(positions.max()) + 1 if len(positions) else 0
-    return {**row, "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+def sample_bounds(positions: torch.Tensor) -> dict[str, Any]:
+    """FlashAttention's arguments for packed rows: where each sample starts, with the rows laid end to end."""
+    starts = (positions.diff(prepend=positions[:, :1]) != 1).flatten().nonzero()[:, 0]
+    bounds = torch.cat([starts, starts.new_tensor([positions.numel()])]).int()
+    longest = int(bounds.diff().max()) if len(starts) else 0
+    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
 
 
 def normalize(stats: Mapping[str, Stats], *fields: str) -> Normalize:

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import warnings
 from typing import Any
 
+import torch
 import transformers
+from accelerate.utils import find_batch_size, gather_object, send_to_device
+from transformers.trainer_pt_utils import nested_concat
+from transformers.utils.generic import is_flash_attention_requested
 
 from streamshard.errors import SettingsError
+from streamshard.order.cursor import Position
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
+from streamshard.training.transforms import IGNORED, CausalLM, causal_lm, sample_bounds
 
 _KEY = "streamshard"
+_MOST_EPOCHS_COUNTED = 100
 
 
 class Trainer(transformers.Trainer):
@@ -21,57 +30,217 @@ class Trainer(transformers.Trainer):
     """
 
     _loader: Loader
+    _weighed_losses: list[tuple[float, float]] | None = None  # While a Loader is evaluated: each loss, and its weight.
 
     def get_train_dataloader(self) -> Loader:
-        given, args = self.train_dataset, self.args
-        dataset = given.dataset if isinstance(given, Loader) else given
-        if not isinstance(dataset, Dataset) or not dataset.finish.batched:
+        dataset = _dataset_of(self.train_dataset)
+        if dataset is None or not dataset.finish.batched:
             raise SettingsError("train_dataset must be a streamshard Dataset or Loader with batch_size or max_tokens.")
-        if dataset.world_size > 1 and dataset.run.settings.tail == "uneven":
-            raise SettingsError('With tail="uneven", a rank with one step more would hang. Use "even" or "drop".')
-        dataset.check_use()
-        self._loader = (
-            given
-            if isinstance(given, Loader)
-            else Loader(
-                dataset,
-                num_workers=args.dataloader_num_workers,
-                pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
-                persistent_workers=args.dataloader_persistent_workers,
-                prefetch_factor=args.dataloader_prefetch_factor,
-                multiprocessing_context=args.dataloader_multiprocessing_context,
-            )
-        )
+        self._warn_about_unused_arguments(dataset)
+        self._loader = self._loader_of(self.train_dataset, self.args.dataloader_persistent_workers)
         return self._loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
         dataloader.seek(num_batches)
         return dataloader
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given
+        loader = self._evaluation_loader(given, predicting=False)
+        return super().get_eval_dataloader(eval_dataset) if loader is None else loader
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        loader = self._evaluation_loader(test_dataset, predicting=True)
+        return super().get_test_dataloader(test_dataset) if loader is None else loader
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        loop = functools.partial(super().evaluation_loop, dataloader, *args, metric_key_prefix=metric_key_prefix)
+        if not isinstance(dataloader, Loader):
+            return loop(**kwargs)
+        if self.args.batch_eval_metrics and self.compute_metrics:
+            raise SettingsError("batch_eval_metrics does not work on a streamshard Dataset's batches. Leave it out.")
+        dataloader.set_epoch(0)
+        dataloader.seek(0)
+        split = dataloader.dataset.world_size > 1
+        self.gather_function = _gather_rows if split else lambda rows: rows
+        self._weighed_losses = losses = []
+        try:
+            output = loop(**kwargs)
+        finally:
+            self._weighed_losses, self.gather_function = None, self.accelerator.gather_for_metrics
+        # The Trainer's own mean weighs all batches alike, and so changes with the batching and the world size.
+        if losses := [(loss, weight) for loss, weight in gather_object(losses) if weight]:
+            total = sum(loss * weight for loss, weight in losses)
+            output.metrics[f"{metric_key_prefix}_loss"] = total / sum(weight for _, weight in losses)
+        return output._replace(num_samples=len(dataloader.dataset.source))
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
+        if self._weighed_losses is not None and loss is not None:
+            _, weight = self.get_batch_samples(iter([inputs]), 1, self.args.device)
+            if weight is None:
+                weight = (inputs["labels"] != IGNORED).sum() if "labels" in inputs else find_batch_size(inputs)
+            self._weighed_losses.append((loss.item(), torch.as_tensor(weight).sum().item()))
+        return loss, *outputs
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        epochs, *others = super().set_initial_training_values(args, dataloader)
+        # Later epochs may be shorter than the first, but each has a step.
+        return max(epochs, args.max_steps), *others
+
+    def _loader_of(self, given: Dataset | Loader, persistent: bool = False) -> Loader:
+        dataset, args = given.dataset if isinstance(given, Loader) else given, self.args
+        if dataset.world_size > 1 and dataset.run.settings.tail == "uneven":
+            raise SettingsError('With tail="uneven", a rank with one step more would hang. Use "even" or "drop".')
+        dataset.check_use()
+        if isinstance(given, Loader):
+            return given
+        return Loader(
+            dataset,
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
+            persistent_workers=persistent,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+        )
+
+    def _evaluation_loader(self, given: Any, predicting: bool) -> Loader | None:
+        """None for data that the stock Trainer can batch."""
+        if (dataset := _dataset_of(given)) is None:
+            return None
+        if dataset.finish.batched:
+            # Training keeps its position in its own Loader.
+            return self._loader_of(dataset if given is self.train_dataset else given)
+        if (making := self._batching_for(dataset)) is None:
+            return None
+        training = _dataset_of(self.train_dataset)
+        if training is not None and training.run.settings.pack and not predicting:
+            making |= {
+                "pack": training.run.settings.pack,
+                "pack_whole": True,
+            }  # A sample may be too long for the model.
+        if predicting or self.compute_metrics:
+            making |= {"world_size": 1}  # Predictions must come in order, and with no filler.
+        elif training is not None:
+            making |= {"rank": training.rank, "world_size": training.world_size}
+        return self._loader_of(
+            Dataset(dataset.run.source, batch_size=self.args.eval_batch_size, shuffle=False, **making)
+        )
+
+    def _batching_for(self, samples: Dataset) -> dict[str, Any] | None:
+        """The arguments of a Dataset that turn these single samples into the model's inputs, if they are not yet."""
+        if _has_causal_lm(samples):
+            return _transforms_of(samples)
+        if samples.finish.has_transforms:
+            return None
+        fields, training = {field.name for field in samples.source.fields}, _dataset_of(self.train_dataset)
+        lacks_input = getattr(self.model, "main_input_name", None) not in (None, *fields)
+        if self._has_own_collator and not (lacks_input and self.args.remove_unused_columns):
+            return None
+        if training is not None and training.finish.has_transforms:
+            lacks_labels = _has_causal_lm(training) and "labels" not in fields
+            return _transforms_of(training) if lacks_input or lacks_labels else None
+        model: Any = self.model
+        return {"transform": causal_lm()} if lacks_input and "tokens" in fields and model.can_generate() else None
+
+    @property
+    def _has_own_collator(self) -> bool:
+        """The stock Trainer makes a collator if it is given none."""
+        collator = self.data_collator
+        if type(collator) is transformers.DataCollatorWithPadding:
+            return collator.tokenizer is not self.processing_class
+        return collator is not transformers.default_data_collator
+
+    def _warn_about_unused_arguments(self, dataset: Dataset) -> None:
+        args, settings, sizes = self.args, dataset.run.settings, dataset.run.layout.batch_sizes
+        # 8 is the default, and a budget has no one size to compare with.
+        other_size = not dataset.run.layout.max_tokens and args.per_device_train_batch_size not in (8, *sizes)
+        for name, unused, advice in [
+            ("data_collator", self._has_own_collator, "Do its work, such as masking, in the Dataset's transform="),
+            ("per_device_train_batch_size", other_size, "Pass batch_size= to the Dataset"),
+            ("auto_find_batch_size", args.auto_find_batch_size, "Pass batch_size= or max_tokens= to the Dataset"),
+            ("data_seed", args.data_seed not in (None, settings.seed), "Pass seed= to the Dataset"),
+            ("dataloader_drop_last", args.dataloader_drop_last and settings.tail != "drop", 'Pass tail="drop" to it'),
+            ("train_sampling_strategy", args.train_sampling_strategy != "random", "Pass it shuffle= or bucket="),
+        ]:
+            if unused:
+                warnings.warn(
+                    f"{name} does not apply to training batches, which the Dataset makes. {advice}.", stacklevel=2
+                )
+
     def _prepare_inputs(self, inputs: Any) -> Any:
         prepared = super()._prepare_inputs(inputs)
-        packed = "position_ids" in prepared and "attention_mask" not in prepared
         config: Any = getattr(self.model, "config", None)
-        # With a key-value cache, a model attends across the samples of a row.
-        if packed and hasattr(config, "get_text_config") and getattr(config.get_text_config(), "use_cache", False):
-            return {**prepared, "use_cache": False}
+        if "position_ids" not in prepared or "attention_mask" in prepared or not hasattr(config, "get_text_config"):
+            return prepared
+        # The rows are packed. With a key-value cache, a model attends across the samples of a row.
+        config, positions = config.get_text_config(), prepared["position_ids"]
+        if getattr(config, "use_cache", False):
+            prepared = {**prepared, "use_cache": False}
+        if is_flash_attention_requested(config) and positions.ndim == 2 and len(positions) > 1:
+            if self.args.n_gpu > 1:
+                raise SettingsError("DataParallel would split FlashAttention's sample bounds. Launch with torchrun.")
+            prepared = {**prepared, **sample_bounds(positions)}
         return prepared
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.state.stateful_callbacks[_KEY] = self._loader.state_dict()
         super()._save_checkpoint(*args, **kwargs)
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+    def _init_training_state(self, max_steps: int, updates: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
         # The Trainer divides its step count by one epoch's length, which fails once epochs differ in length.
-        epoch, step = super()._init_training_state(*args, **kwargs)
-        state = self.state.stateful_callbacks.get(_KEY)
-        if state is None or self.args.ignore_data_skip:
-            return epoch, step
-        self._loader.load_state_dict(state)
-        return self._loader.epoch, self._loader.step
+        epoch, step = super()._init_training_state(max_steps, updates, *args, **kwargs)
+        cursor = self.state.stateful_callbacks.get(_KEY)
+        if cursor is not None and not self.args.ignore_data_skip:
+            self._loader.load_state_dict(cursor)
+            epoch, step = self._loader.epoch, self._loader.step
+        if self.args.max_steps > 0:
+            self.state.num_train_epochs = math.ceil(max_steps / updates)
+        elif not (self.state.global_step and self.args.ignore_data_skip):
+            self.state.max_steps = self.state.global_step + self._updates_left(epoch, step)
+            if not self.state.global_step:
+                self.state.compute_steps(self.args, self.state.max_steps)
+        return epoch, step
+
+    def _updates_left(self, epoch: int, step: int) -> int:
+        """The optimizer steps from this position to the end of `num_train_epochs`, which may be a fraction."""
+        group, epochs = self.args.gradient_accumulation_steps, self.args.num_train_epochs
+        counted = range(epoch, min(math.ceil(epochs), epoch + _MOST_EPOCHS_COUNTED))
+        self._loader.set_epoch(epoch)
+        lengths = [self._loader.dataset.length_at(Position(e)) if e > epoch else len(self._loader) for e in counted]
+        updates = [math.ceil(length / group) for length in lengths]
+        # This takes off the rest of a last epoch that is a fraction, or adds the epochs that were not counted.
+        return max(0, math.ceil(sum(updates) + (epochs - counted.stop) * updates[-1]) - step // group) if updates else 0
+
+    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        return super()._prepare_for_training(self.state.max_steps, *args, **kwargs)  # For the learning rate's schedule.
 
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         self._loader.set_epoch(epoch)
         steps = len(self._loader)
         updates = max(1, math.ceil(steps / self.args.gradient_accumulation_steps))
         super()._run_epoch(epoch=epoch, **kwargs | {"steps_in_epoch": steps, "num_update_steps_per_epoch": updates})
+
+
+def _dataset_of(given: object) -> Dataset | None:
+    dataset = given.dataset if isinstance(given, Loader) else given
+    return dataset if isinstance(dataset, Dataset) else None
+
+
+def _has_causal_lm(dataset: Dataset) -> bool:
+    return any(isinstance(transform, CausalLM) for transform in dataset.finish.transforms)
+
+
+def _transforms_of(dataset: Dataset) -> dict[str, Any]:
+    finish = dataset.finish
+    return {
+        "sample_transform": finish.sample_transforms,
+        "transform": finish.transforms,
+        "pad": dataset._delivery.pad.values,
+    }
+
+
+def _gather_rows(rows: Any) -> Any:
+    """Joins the rows of all ranks. The Trainer's own gathering needs as many from each."""
+    return functools.reduce(nested_concat, gather_object([send_to_device(rows, "cpu")]))

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.integrations.test_attention import SAMPLES, loss_alone
+
 
 def test_a_resume_at_step_900_of_1000_decodes_nothing_earlier(ranks):
     for rank in ranks:
@@ -34,6 +36,15 @@ def test_the_stock_trainer_is_refused(ranks):
 
 def test_unequal_step_counts_are_refused(ranks):
     assert all("would hang" in rank.first["uneven"] for rank in ranks)
+
+
+@pytest.mark.parametrize("way", ["single", "whole", "padded", "packed", "filler"])
+def test_evaluation_counts_every_token_once_on_all_ranks(ranks, way):
+    samples = SAMPLES[:1] if way == "filler" else SAMPLES
+    for rank in ranks:
+        plain, with_metrics = rank.first["evaluations"]
+        assert [plain[f"eval_{way}_loss"], with_metrics[f"eval_{way}_loss"]] == [loss_alone("llama", samples)] * 2
+        assert with_metrics[f"eval_{way}_tokens"] == sum(len(tokens) - 1 for tokens in samples)
 
 
 def test_prediction_covers_every_sample_once(ranks):

@@ -3,7 +3,9 @@ import transformers
 
 import streamshard as ss
 from streamshard.integrations.transformers import Trainer
+from tests.datasets import write_samples
 from tests.integrations.jobs import dataset, epochs, refusal
+from tests.integrations.test_attention import SAMPLES, make_model
 
 
 class Model(torch.nn.Module):
@@ -47,6 +49,30 @@ def short_run(folder, batch_size=2, seed=0, **options):
     return train(folder, data, **{"num_train_epochs": 3, "gradient_accumulation_steps": 3, "save_steps": 1, **options})
 
 
+def evaluations(folder):
+    """Ranks get batches of different shapes, and with one sample, filler."""
+    url = write_samples(folder / f"lm-{torch.distributed.get_rank()}", [{"tokens": tokens} for tokens in SAMPLES])
+    making = {"transform": ss.transforms.causal_lm()}
+    data = {
+        "single": ss.Dataset(url, shuffle=False, world_size=1),
+        "whole": ss.Dataset(url, batch_size=4, world_size=1, **making),
+        "padded": ss.Dataset(url, batch_size=[2, 1], **making),
+        "packed": ss.Dataset(url, batch_size=1, pack=24, pack_whole=True, **making),
+        "filler": ss.Dataset(ss.open(url).where("_length", "==", len(SAMPLES[0])), batch_size=1, **making),
+    }
+
+    def count(prediction):
+        return {"tokens": (prediction.label_ids[:, 1:] >= 0).sum()}
+
+    results = []
+    for metrics, averaged in ((None, True), (count, False)):
+        options = {"report_to": [], "disable_tqdm": True, "average_tokens_across_devices": averaged}
+        arguments = transformers.TrainingArguments(folder / "hf-unused", use_cpu=True, **options)
+        trainer = Trainer(make_model("llama", "sdpa"), arguments, train_dataset=data["packed"], compute_metrics=metrics)
+        results.append(trainer.evaluate(data))
+    return results
+
+
 def first(folder):
     batched = dataset(folder, 40, batch_size=2)
     stock = [make(folder, data, transformers.Trainer) for data in (batched, dataset(folder, 40), ss.Loader(batched))]
@@ -57,6 +83,7 @@ def first(folder):
         "short": short_run(folder, save="short"),
         "stock": [refusal(trainer.train) for trainer in stock],
         "predicted": predicting.predict(dataset(folder, 40, shuffle=False, world_size=1), ["loss"]).predictions,
+        "evaluations": evaluations(folder),
         "uneven": refusal(make(folder, dataset(folder, 40, batch_size=3, tail="uneven")).train),
     }
 

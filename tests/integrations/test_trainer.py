@@ -1,0 +1,158 @@
+"""The Trainer in one process: how many steps it makes, how it evaluates, and what it says of arguments."""
+
+import warnings
+
+import pytest
+import torch
+
+import streamshard as ss
+from tests.datasets import long_tailed, write_samples, write_tokens
+from tests.integrations.conftest import require
+from tests.integrations.test_attention import LENGTHS, SAMPLES, loss_alone, make_model
+
+causal_lm = ss.transforms.causal_lm
+
+
+@pytest.fixture
+def make(tmp_path):
+    require("transformers", "accelerate")
+    import transformers
+
+    from streamshard.integrations.transformers import Trainer
+
+    def trainer(train=None, model=None, given=(), **options):
+        quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no", "per_device_eval_batch_size": 4}
+        arguments = transformers.TrainingArguments(tmp_path / "run", use_cpu=True, **quiet | options)
+        return Trainer(model or make_model("llama", "sdpa"), arguments, train_dataset=train, **dict(given))
+
+    return trainer
+
+
+@pytest.fixture
+def url(tmp_path):
+    return write_samples(tmp_path / "data", [{"tokens": tokens} for tokens in SAMPLES])
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+    def forward(self, id, **_):
+        self.seen.append(id.tolist())
+        return {"loss": self.weight.square()}
+
+
+def changing_epochs(tmp_path, first_is):
+    """A Dataset whose first epoch is the longest or the shortest of three, with the batches of those."""
+    parts = [ss.open(write_tokens(tmp_path / str(n), long_tailed(20, n, 100))) for n in range(2)]
+    source = ss.mix(parts, weights=[3, 1], by="tokens")
+    for seed in range(100):
+        dataset, lengths = ss.Dataset(source, max_tokens=200, seed=seed), []
+        for epoch in range(3):
+            dataset.set_epoch(epoch)
+            lengths.append(len(dataset))
+        if lengths[0] == first_is(lengths) and lengths[0] not in lengths[1:]:
+            dataset.set_epoch(0)
+            loader = ss.Loader(dataset)
+            return dataset, [[batch["id"].tolist() for batch in loader] for _ in range(3)]
+    raise AssertionError("No seed gives such epochs.")
+
+
+def test_max_steps_is_reached_though_later_epochs_are_shorter(tmp_path, make):
+    dataset, epochs = changing_epochs(tmp_path, max)
+    steps = 3 * len(epochs[0])
+    trainer = make(dataset, Counting(), max_steps=steps)
+    assert trainer.train().global_step == len(trainer.model.seen) == steps
+
+
+@pytest.mark.parametrize("first_is", [min, max])
+@pytest.mark.parametrize("count", [3, 2.5])
+def test_num_train_epochs_gives_those_epochs_and_a_schedule_that_ends_with_them(tmp_path, make, first_is, count):
+    dataset, (first, second, third) = changing_epochs(tmp_path, first_is)
+    trainer = make(dataset, Counting(), num_train_epochs=count)
+    trainer.train()
+    assert trainer.model.seen == first + second + (third if count == 3 else third[: -(-len(third) // 2)])
+    assert trainer.lr_scheduler.get_last_lr()[0] == 0
+
+
+def test_a_resume_with_larger_batches_finishes_its_epochs(tmp_path, make):
+    url = write_tokens(tmp_path / "ids", [1] * 24)
+    options = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 18}
+    before = make(ss.Dataset(url, batch_size=2), Counting(), **options)
+    before.train()
+    after = make(ss.Dataset(url, batch_size=4), Counting(), **options)
+    after.train(resume_from_checkpoint=str(tmp_path / "run" / "checkpoint-18"))
+    seen = [sample for batch in before.model.seen[:18] + after.model.seen for sample in batch]
+    assert sorted(seen) == sorted(list(range(24)) * 2)
+
+
+EVALUATED = {
+    "single samples": {"shuffle": False, "world_size": 1},
+    "single samples with causal_lm": {"shuffle": False, "world_size": 1, "transform": causal_lm()},
+    "padded": {"batch_size": 4, "transform": causal_lm()},
+    "budget": {"max_tokens": 24, "transform": causal_lm()},
+    "packed": {"batch_size": 1, "pack": 24, "pack_whole": True, "transform": causal_lm()},
+}
+
+
+@pytest.mark.parametrize("training", [None, "padded", "packed"])
+@pytest.mark.parametrize("way", EVALUATED)
+def test_the_evaluation_loss_is_the_mean_over_all_tokens(make, url, training, way):
+    trainer = make(training and ss.Dataset(url, **EVALUATED[training]))
+    assert trainer.evaluate(ss.Dataset(url, **EVALUATED[way]))["eval_loss"] == loss_alone("llama")
+
+
+def test_evaluating_during_training_repeats_itself_and_leaves_the_training_order(make, url):
+    def losses(**options):
+        loader = ss.Loader(ss.Dataset(url, batch_size=2, transform=causal_lm()))
+        cut = ss.Loader(ss.Dataset(url, batch_size=1, pack=8, transform=causal_lm()))
+        given = {"eval_dataset": {"same": loader, "cut": cut}}
+        trainer = make(loader, given=given, max_steps=5, learning_rate=0.0, logging_steps=1, **options)
+        trainer.train()
+        names = ("loss", "eval_same_loss", "eval_cut_loss")
+        return [[entry[name] for entry in trainer.state.log_history if name in entry] for name in names]
+
+    trained, *evaluated = losses(eval_strategy="steps", eval_steps=2)
+    assert trained == losses()[0]
+    assert [(len(each), len(set(each))) for each in evaluated] == [(3, 1), (3, 1)]
+
+
+def test_single_samples_are_predicted_in_order(make, url):
+    output = make(ss.Dataset(url, **EVALUATED["packed"])).predict(ss.Dataset(url, **EVALUATED["single samples"]))
+    assert output.predictions.shape == (len(LENGTHS), max(LENGTHS), 100)
+    assert [row[row >= 0].tolist() for row in output.label_ids] == [tokens.tolist() for tokens in SAMPLES]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"data_collator": list},
+        {"per_device_train_batch_size": 2},
+        {"auto_find_batch_size": True},
+        {"data_seed": 1},
+        {"dataloader_drop_last": True},
+        {"train_sampling_strategy": "sequential"},
+    ],
+    ids=str,
+)
+def test_an_argument_that_the_dataset_overrules_warns(make, url, option):
+    dataset = ss.Dataset(url, **EVALUATED["padded"])
+    trainer = make(dataset, given=option) if "data_collator" in option else make(dataset, **option)
+    with pytest.warns(UserWarning, match=f"{next(iter(option))} does not apply"):
+        trainer.get_train_dataloader()
+
+
+def test_a_tokenizer_and_arguments_that_agree_with_the_dataset_give_no_warning(tmp_path, make, url):
+    import transformers
+
+    from tests.models import save_tokenizer
+
+    save_tokenizer(tmp_path / "tokenizer")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer" / "tokenizer.json"))
+    dataset = ss.Dataset(url, **EVALUATED["padded"])
+    trainer = make(dataset, given={"processing_class": tokenizer}, per_device_train_batch_size=4, data_seed=0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.get_train_dataloader()
+    assert not caught

@@ -189,7 +189,7 @@ class Source:
         known = [(*one.ancestors, len(one.shards)) for one in self._manifests]
         return len(shards) == len(known) and all(map(operator.contains, known, shards))
 
-    def version(self, shards: tuple[int, ...], by_sample: bool) -> Source:
+    def version(self, shards: tuple[int, ...], by_sample: bool = False) -> Source:
         return Source(self.view.over(map(Stored.version, self.view.parts, shards), by_sample), self._names, self.is_mix)
 
     def skipping_damage(self) -> Source:

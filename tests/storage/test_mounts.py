@@ -167,7 +167,6 @@ def test_a_bad_number_of_read_threads_is_refused(tmp_path, threads):
         Store(tmp_path, read_threads=threads)
 
 
-@pytest.mark.xfail(strict=True, reason="ss.open gives a cache only to a remote store")
 def test_the_cache_serves_a_dataset_on_a_mount(tmp_path):
     url = write_blobs(tmp_path / "data", count=20)
     expected = epoch(ss.open(url, cache_dir=tmp_path / "cache"))

@@ -1,0 +1,30 @@
+"""Input files: finding them from names, folders and patterns, and opening them."""
+
+from streamshard.inputs.files.finding import find, relative
+from streamshard.inputs.files.opening import (
+    MAX_WHOLE_BYTES,
+    File,
+    Stream,
+    head,
+    opened,
+    options_for,
+    read_up_to,
+    read_whole,
+    seekable,
+    spooled,
+)
+
+__all__ = [
+    "MAX_WHOLE_BYTES",
+    "File",
+    "Stream",
+    "find",
+    "head",
+    "opened",
+    "options_for",
+    "read_up_to",
+    "read_whole",
+    "relative",
+    "seekable",
+    "spooled",
+]

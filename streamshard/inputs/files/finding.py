@@ -1,0 +1,215 @@
+"""The files that an input's name stands for."""
+
+from __future__ import annotations
+
+import functools
+import os
+import posixpath
+import re
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from streamshard.errors import InputError
+from streamshard.inputs.files import leftovers, patterns
+from streamshard.inputs.files.opening import File, concurrently, is_remote, options_for, reaching
+from streamshard.inputs.files.tree import Details, Entries, RemoteTree, Tree, is_folder
+from streamshard.storage.redaction import shown
+
+# What the backends call the detail that changes when a file does. Hashes come before times, which can be coarse.
+_VERSIONS = (
+    *("ETag", "etag", "blob_id", "sha", "hex", "generation", "md5Hash", "md5Checksum", "md5", "content_hash", "CRC"),
+    *("checksum", "Content-MD5", "Digest", "mtime", "last_modified", "Last-Modified", "LastModified", "modify"),
+    *("modified", "modificationTime", "modifiedTime", "updated", "created"),
+)
+_CHAIN = re.compile(r"((?:\w*cached?::)*)(.*?)((?:::.*)?)", re.DOTALL)
+_ASKED_AT_ONCE = 1024
+
+
+class _Address(NamedTuple):
+    """A name in three pieces, of which `url` has the path: `simplecache::`, `zip://a.csv` and `::s3://b/c.zip`."""
+
+    caches: str
+    url: str
+    archive: str
+
+    @classmethod
+    def of(cls, name: str) -> _Address:
+        chain = _CHAIN.fullmatch(name)
+        if not chain or not is_remote(name):
+            return cls("", name, "")
+        return cls(chain[1], chain[2] if "://" in chain[2] else f"{chain[2]}://", chain[3])
+
+    def at(self, url: str) -> str:
+        return self.caches + url + self.archive
+
+
+def find(name: str, storage_options: Mapping[str, Any] | None = None, output: str | None = None) -> list[File]:
+    """The files of a name, a folder or a pattern, less those inside `output`.
+
+    They are sorted by name, except that braces keep their own order.
+    """
+    search = _Search(name, options_for(name, storage_options), output)
+    with reaching(shown(name)):
+        try:
+            files = search.files()
+        except InputError as error:
+            raise error if error.file else error.at(shown(name), None) from None
+    if not files:
+        raise InputError("no file is there. Check the name, folder or glob.", file=shown(name))
+    return files
+
+
+def relative(name: str, files: list[File]) -> dict[str, File]:
+    """The files that `find` gave for a name, by their paths below the folder, or below the fixed start of the glob."""
+    paths = [_Address.of(file.url).url for file in files]
+    given = _Address.of(name).url if is_remote(name) else Tree().path_of(name)
+    if paths == [given]:
+        return {posixpath.basename(shown(given)): files[0]}
+    shared = posixpath.commonprefix([given.rstrip("/") + "/", *paths])
+    return {path[shared.rfind("/") + 1 :]: file for path, file in zip(paths, files, strict=True)}
+
+
+class _Search:
+    """A file's URL is the name as it was given, and then the file's path: a backend's own paths lack the host."""
+
+    def __init__(self, name: str, options: dict[str, Any], output: str | None) -> None:
+        self._name, self._address, self._options, self._remote = name, _Address.of(name), options, is_remote(name)
+        self._output = output and (output if is_remote(output) else Tree().path_of(output)).rstrip("/") + "/"
+        self._trees: dict[str, Tree] = {}
+        self._relative_path = functools.cache(os.path.relpath)
+
+    def files(self) -> list[File]:
+        url = self._address.url
+        # A name is first taken as it is, so that "data[1].jsonl" and "{a,b}/*.csv" need no escaping if they are there.
+        if (found := self._of(url, "{" in url)) or (urls := patterns.expand(url)) == [url]:
+            return found
+        files: dict[str, File] = {}
+        unmatched = []
+        for one, found in zip(urls, self._of_each(urls), strict=True):
+            if not found and not _wildcard(one):
+                raise InputError("no file is there. Fetch it, or leave it out of the braces.", file=shown(one))
+            unmatched += [] if found else [one]
+            files.update((file.url, file) for file in found)
+        if unmatched and files:
+            others = f", nor {len(unmatched) - 1:,} more of the globs" * (len(unmatched) > 1)
+            warnings.warn(f"No file matches {shown(unmatched[0])}{others}. Check the braces.", stacklevel=3)
+        return list(files.values())
+
+    def _of_each(self, urls: Sequence[str]) -> Iterator[list[File]]:
+        # Globs take turns, since they share listings.
+        if any(map(_wildcard, urls)) or not self._tree(urls[0]).concurrent:
+            yield from map(self._of, urls)
+        else:
+            for start in range(0, len(urls), _ASKED_AT_ONCE):
+                yield from concurrently(self._of, urls[start : start + _ASKED_AT_ONCE])
+
+    def _tree(self, url: str) -> Tree:
+        server = "/".join(url.split("/")[:3]) if self._remote and not self._address.archive else ""
+        if server not in self._trees:
+            self._trees[server] = RemoteTree(self._address.at(url), self._options) if self._remote else Tree()
+        return self._trees[server]
+
+    def _of(self, url: str, has_braces: bool = False) -> list[File]:
+        """The files of one name whose braces, if it has any, stand for themselves."""
+        wildcard = _wildcard(url)
+        cut = url.rfind("/", 0, wildcard.start()) + 1 if wildcard else len(url)
+        start, pattern = url[:cut], url[cut:]
+        tree = self._tree(start)
+        path = tree.path_of(start + self._address.archive)
+        folder = path if path.endswith("/") or not path else f"{path}/"
+        base = folder if not self._remote else start if start.endswith("/") else f"{start}/"
+        path = folder + pattern.rstrip("/") if pattern else path
+        details = tree.about(path, bool(pattern) or has_braces)
+        if details and not is_folder(details):
+            given = self._address.at(url)
+            return [self._file(tree, path, details, given if self._remote else path, given)]
+        if details:
+            found = self._data(tree, f"{path.rstrip('/')}/" if pattern else folder, url)
+        else:
+            found = self._matches(tree, folder, pattern, base) if pattern else {}
+        files = []
+        for path in sorted(found):
+            location = self._address.at(base + path[len(folder) :])
+            if not self._output or not location.startswith(self._output):
+                files.append(self._file(tree, path, found.pop(path), location, self._label(location)))
+        return files
+
+    def _matches(self, tree: Tree, root: str, pattern: str, base: str) -> Entries:
+        found: Entries = {}
+        if self._remote or tree.about(root):
+            for path, details in _glob(tree, root, re.sub("/+", "/", pattern).split("/")):
+                found.update(self._data(tree, path, base + path[len(root) :]) if path[-1] == "/" else {path: details})
+        if denied := [folder for folder in tree.denied if not folder.endswith("/lost+found/")]:
+            warnings.warn(f"{self._name} passes over {denied[0]}, which you may not read.", stacklevel=2)
+        folders = {f"{name}/" for path in found for name in path[len(root) :].split("/")[:-1] if name not in pattern}
+        if name := min((name for name in folders if leftovers.is_leftover(name) and name[0] != "."), default=None):
+            warnings.warn(
+                f"{shown(self._name)} also matches files in {name}, which a tool left there. To leave them out, give "
+                "the folder in place of the glob.",
+                stacklevel=2,
+            )
+        return found
+
+    def _data(self, tree: Tree, root: str, url: str) -> Entries:
+        """The files in a folder and below it, without what tools left there."""
+        found: Entries = {}
+        for folder in tree.walk(root, lambda name: not leftovers.is_leftover(name)):
+            entries = tree.entries(folder)
+            if folder in tree.denied:
+                raise tree.denied[folder]
+            for name, details in entries.items():
+                # Some stores mark a folder with an empty file of its name.
+                marker = f"{name}/" in entries and not details.get("size")
+                if not (name.endswith("/") or marker or leftovers.is_leftover(name)):
+                    found[folder[len(root) :] + name] = details
+            if "_delta_log/" in entries:
+                leftovers.check_delta_log(shown(url), tree.entries(f"{folder}_delta_log/"))
+        left_out = leftovers.doubtful(shown(url), found)
+        return {root + path: details for path, details in found.items() if path not in left_out}
+
+    def _label(self, url: str) -> str:
+        if self._remote or os.path.isabs(self._name):
+            return url
+        folder, _, name = url.rpartition("/")
+        return f"{self._relative_path(folder or '/')}/{name}".removeprefix("./")
+
+    def _file(self, tree: Tree, path: str, details: Details, url: str, name: str) -> File:
+        name = shown(name)
+        if not details:
+            raise InputError("it is a link to nothing. Fetch its target, or remove it.", file=name)
+        if details["type"] != "file":
+            raise InputError("it is not a regular file. Save its content to a file and convert that.", file=name)
+        if details.get("size") is None and (details := tree.about(path)).get("size") is None:
+            raise InputError("its server does not tell its size. Download it and convert the copy.", file=name)
+        # Where nothing shows a change, the file counts as changed.
+        version = next((details[key] for key in _VERSIONS if details.get(key)), None) or uuid.uuid4()
+        return File(name, url, int(details["size"]), self._options, str(version))
+
+
+def _wildcard(url: str) -> re.Match[str] | None:
+    """The first one in the path. A password has none, and in a web address a question mark starts the query."""
+    login = re.match(r"\w+://[^/]*@", url)
+    pattern = r"[*\[]" if url.startswith(("http:", "https:")) else r"[*?\[]"
+    return re.compile(pattern).search(url, login.end() if login else 0)
+
+
+def _glob(tree: Tree, folder: str, steps: Sequence[str]) -> Iterator[tuple[str, Details]]:
+    """The paths below a folder that match a pattern's steps. A last step that is empty asks for folders alone."""
+    step, rest = steps[0], steps[1:]
+    if not step:
+        yield folder, {}
+    elif step == "**":
+        for below in tree.walk(folder, lambda name: not name.startswith(".")):
+            for path, details in _glob(tree, below, rest or ["*"]):
+                # The walk comes to the folders by itself, and knows which of them lead back up.
+                if not (path.endswith("/") and list(rest) in ([], ["*"])):
+                    yield path, details
+    elif step in (".", ".."):
+        yield from _glob(tree, f"{folder}{step}/", rest or [""])
+    else:
+        matches = patterns.matcher(step)
+        for name, details in tree.entries(folder).items():
+            if matches(name.removesuffix("/")) and (not rest or name.endswith("/")):
+                yield from _glob(tree, folder + name, rest) if rest else [(folder + name, details)]

@@ -1,0 +1,223 @@
+"""Opening an input file, local or remote, through any compression."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import os
+import re
+import tempfile
+import threading
+import traceback
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import fsspec
+import pyarrow as pa
+
+from streamshard.errors import InputError, StorageError, StreamshardError
+from streamshard.inputs.remote_file import RemoteFile
+from streamshard.storage.failures import NoBucketError
+from streamshard.storage.remote import Remote
+from streamshard.storage.retry import group_failed
+
+T = TypeVar("T")
+MAX_WHOLE_BYTES = 1 << 30  # of what is held in memory as one sample
+_CONCURRENT_READS = 32
+_HEAD_BYTES = 4096
+_COPY_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class _Compression:
+    suffixes: tuple[str, ...]
+    magic: bytes
+    open: Callable[[Any], Any]
+
+
+_COMPRESSIONS = {
+    "gzip": _Compression((".gz", ".gzip"), rb"\x1f\x8b", gzip.open),
+    "bzip2": _Compression((".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+    "xz": _Compression((".xz",), rb"\xfd7zXZ\x00", lzma.open),
+    # Arrow's reader, because zstandard's takes a truncated frame for the end of the file.
+    "zstd": _Compression(
+        (".zst", ".zstd"),
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+        lambda raw: pa.CompressedInputStream(raw, "zstd"),
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """One input file. It holds no connection, so it can be sent to another process."""
+
+    name: str  # as messages show it
+    url: str = field(repr=False)
+    size: int
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    version: str = ""  # its time or ETag, which changes when the file does
+
+    @property
+    def suffix(self) -> str:
+        """The extension in lower case, less that of a compression: ".jsonl" for "a.JSONL.gz"."""
+        stem, suffix = os.path.splitext(self.name.lower().split("?")[0])
+        if any(suffix in compression.suffixes for compression in _COMPRESSIONS.values()):
+            return os.path.splitext(stem)[1]
+        return suffix
+
+
+class Stream:
+    """An open file: `raw` is the seekable stored bytes, and `read` gives them decompressed."""
+
+    def __init__(self, file: File, raw: Any) -> None:
+        self.raw = raw
+        self._file = file
+        start = raw.read(16)
+        raw.seek(0)
+        self.compression = next((name for name, kind in _COMPRESSIONS.items() if re.match(kind.magic, start)), None)
+        self._content = _COMPRESSIONS[self.compression].open(raw) if self.compression else raw
+
+    def read(self, size: int) -> bytes:
+        try:
+            return bytes(self._content.read(size))
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            # The decompressors raise OSError too, but only the storage's has an error number.
+            if self.compression is None or getattr(error, "errno", None) or isinstance(error, StreamshardError):
+                raise
+            reason = f"the {self.compression} data is damaged or cut short ({error}). Fetch or write the file again."
+            raise InputError(reason, file=self._file.name) from error
+
+
+@contextmanager
+def opened(file: File) -> Iterator[Stream]:
+    with reaching(file.name):
+        raw = _raw(file)
+    try:
+        with raw:
+            yield Stream(file, raw)
+    except Exception as error:
+        # The caller's own errors pass through here too, and say nothing about the storage.
+        frames = traceback.walk_tb(error.__traceback__)
+        if not isinstance(error, OSError) and not any(isinstance(f.f_locals.get("self"), type(raw)) for f, _ in frames):
+            raise
+        with reaching(file.name):
+            raise
+
+
+def _raw(file: File) -> Any:
+    def plainly(filesystem: Any, path: str) -> Any:
+        raw = filesystem.open(path, "rb", cache_type="none")
+        # An archive closes once nothing refers to it, so the file keeps it open.
+        weakref.finalize(raw, id, filesystem)
+        return raw
+
+    if not is_remote(file.url):
+        return plainly(*fsspec.core.url_to_fs(file.url))
+    remote = Remote(file.url, file.storage_options)
+    if remote.backend.direct:
+        return remote.call("", plainly)
+    return RemoteFile(remote, file.name, file.size, file.version)
+
+
+@contextmanager
+def seekable(file: File, local: bool = False) -> Iterator[Any]:
+    """The content as a binary file that can seek. `local` asks for one on this machine, where small reads are cheap."""
+    with opened(file) as stream:
+        if stream.compression or (local and is_remote(file.url)):
+            with spooled(stream, file) as copy:
+                yield copy
+        else:
+            yield stream.raw
+
+
+@contextmanager
+def spooled(source: Any, file: File) -> Iterator[Any]:
+    """The rest of what `source` reads, in a temporary file that has no name and so never outlives the process."""
+    with tempfile.TemporaryFile() as copy:
+        while piece := source.read(_COPY_BYTES):
+            try:
+                copy.write(piece)
+                copy.flush()
+            except OSError as error:
+                where = tempfile.gettempdir()
+                reason = f"{file.name} cannot be unpacked in {where}: {error}. Set TMPDIR to a folder with more room."
+                raise StorageError(reason) from error
+        copy.seek(0)
+        yield copy
+
+
+def read_up_to(source: Any, size: int) -> bytes:
+    """`size` bytes, or all that are left. A size that a damaged file claims takes no more memory than the file has."""
+    pieces = []
+    while size > 0 and (piece := source.read(min(size, _COPY_BYTES))):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
+
+
+def read_whole(files: Sequence[File]) -> list[bytes]:
+    """The stored bytes of each."""
+    # Files inside one archive share its position.
+    if len(files) > 1 and is_remote(files[0].url) and "::" not in files[0].url:
+        return concurrently(_whole, files)
+    return [_whole(file) for file in files]
+
+
+def concurrently(request: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """The answer for each item. A remote request's time is mostly waiting, so many are made at once."""
+    over = threading.Event()
+    with ThreadPoolExecutor(_CONCURRENT_READS, initializer=group_failed.set, initargs=(over,)) as pool:
+        try:
+            return list(pool.map(request, items))
+        finally:
+            over.set()  # After a failure or Ctrl-C, the rest stop retrying.
+
+
+def _whole(file: File) -> bytes:
+    with reaching(file.name):
+        if is_remote(file.url):
+            with _raw(file) as raw:
+                content = bytes(raw.read())
+        else:
+            with open(file.url, "rb", buffering=0) as raw:
+                content = raw.readall()
+    if len(content) != file.size:
+        raise InputError("it changed while it was being converted. Run the command again.", file=file.name)
+    return content
+
+
+def head(file: File) -> bytes:
+    """The first few KiB of the content, to recognise it by."""
+    with opened(file) as stream:
+        return stream.read(_HEAD_BYTES)
+
+
+def options_for(url: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """One set of options serves a whole conversion, and a local path has no use for a bucket's keys."""
+    return dict(storage_options or {}) if is_remote(url) else {}
+
+
+def is_remote(url: str) -> bool:
+    return "://" in url and not url.startswith(("file://", "local://"))
+
+
+@contextmanager
+def reaching(name: str) -> Iterator[None]:
+    """Each fsspec backend has exceptions of its own; callers get ours."""
+    try:
+        yield
+    except NoBucketError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError("no file is there. Check the name, folder or glob.", file=name) from error
+    except (StreamshardError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        raise StorageError(f"{name} cannot be read: {error}. Check the address and your access to it.") from error

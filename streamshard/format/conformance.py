@@ -26,7 +26,7 @@ from streamshard.format.nested import (
     type_at,
 )
 from streamshard.format.numbers import Numbers
-from streamshard.format.schema import MAX_DEPTH, numpy_type
+from streamshard.format.schema import MAX_DEPTH, numpy_type, widen_times
 
 MAX_AXES = 64  # numpy's limit.
 _OTHER_LEAVES = (types.is_null, types.is_string, types.is_binary, types.is_decimal, types.is_temporal)
@@ -75,6 +75,8 @@ def _stands_for(own: pa.DataType, logical: pa.DataType) -> bool:
         return True
     if types.is_decimal(own) and types.is_decimal(logical):
         return bool(own.scale <= logical.scale and own.precision - own.scale <= logical.precision - logical.scale)
+    if types.is_temporal(own):
+        return bool(widen_times(own, logical) == logical)
     alike = any(test(own) and test(logical) for test in (types.is_integer, types.is_floating))
     return alike and np.can_cast(numpy_type(own), numpy_type(logical))
 

@@ -30,6 +30,7 @@ from streamshard.format.nested import (
 
 MAX_DEPTH = 48  # Arrow's IPC reader stops at 64 levels.
 BIG_INTEGER = pa.decimal128(38, 0)
+_UNITS = ("s", "ms", "us", "ns")
 _NARROW = (np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32)
 _LISTS = (types.is_list, types.is_large_list, types.is_fixed_size_list, types.is_list_view, types.is_large_list_view)
 _BYTES = (types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view)
@@ -137,7 +138,7 @@ def widen(old: pa.DataType, new: pa.DataType, path: Path = ()) -> pa.DataType:
         return pa.map_(widen(old.key_type, new.key_type, path), widen(old.item_type, new.item_type, path))
     if (first := _tensor_values(old)) and (second := _tensor_values(new)) and first.name == second.name:
         return pa.struct([(SHAPE, pa.list_(pa.int64())), (first.name, widen(first.type, second.type, path))])
-    if wider := _widen_numbers(old, new):
+    if wider := _widen_numbers(old, new) or widen_times(old, new):
         return wider
     raise field_error(path, f"holds {describe(new)}, but earlier samples hold {describe(old)}.", TypeConflict)
 
@@ -160,6 +161,19 @@ def _widen_numbers(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
         if whole + scale <= 76:
             return (pa.decimal128 if whole + scale <= 38 else pa.decimal256)(whole + scale, scale)
     return None
+
+
+def widen_times(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
+    """The finer unit of two timestamps, durations, times of day or dates. Instants in two zones meet in UTC."""
+    pair = (old, new)
+    if all(map(types.is_date, pair)):
+        return old if old == new else pa.date64()
+    if not any(all(map(test, pair)) for test in (types.is_timestamp, types.is_duration, types.is_time)):
+        return None
+    finer = max(pair, key=lambda kind: _UNITS.index(kind.unit))
+    if not types.is_timestamp(finer) or old.tz == new.tz:
+        return finer
+    return pa.timestamp(finer.unit, "UTC") if old.tz and new.tz else None
 
 
 def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
@@ -201,11 +215,16 @@ def cast(array: pa.Array, kind: pa.DataType, path: Path = ()) -> pa.Array:
     try:
         return array.cast(kind)
     except pa.ArrowInvalid:
-        raise loses_digits(path) from None
+        raise (out_of_range(path, kind) if types.is_temporal(kind) else loses_digits(path)) from None
 
 
 def loses_digits(path: Path) -> InputError:
     return field_error(path, "mixes floats with integers beyond 2^53, which would lose digits as floats.", TypeConflict)
+
+
+def out_of_range(path: Path, kind: pa.DataType) -> InputError:
+    problem = f"mixes {kind} values with times that are too far off for that unit. Write all files in the coarser one."
+    return field_error(path, problem, TypeConflict)
 
 
 def narrow(array: pa.Array) -> pa.Array:

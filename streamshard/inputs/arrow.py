@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import itertools
@@ -11,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamshard.errors import InputError
-from streamshard.inputs import arrow_tables
+from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.arrow_tables import Bounded
 from streamshard.inputs.files import File, Stream, head, opened, seekable
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
@@ -21,13 +22,14 @@ _FILE_MARK = b"ARROW1"
 _MESSAGE_MARK = b"\xff\xff\xff\xff"
 _ALL_BATCHES = -1
 _READ_BYTES = 4 << 20
-_MAX_CHUNK_ROWS = 65_536  # A dictionary column's size says little about that of its values.
+_SCHEMA_BYTES = 16 << 10
 _MAX_BATCH_ROWS = 2**31  # Columns of nulls take no room, so nothing else limits what a damaged count can claim.
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
     """Runs of whole batches. Only a plain file has an index of them."""
-    whole = [Part(file, 0, _ALL_BATCHES, file.size)]
+    labels = _labels(file)
+    whole = [Part(file, 0, _ALL_BATCHES, file.size, labels)]
     if file.size <= part_bytes:
         return whole
     with opened(file) as stream, arrow_tables.damage(file, _NAME):
@@ -36,7 +38,17 @@ def split(file: File, part_bytes: int, options: Options) -> list[Part]:
         batches = _indexed(stream.raw).num_record_batches
     count = max(1, min(batches, -(-file.size // part_bytes)))
     cuts = [(batches * part // count, file.size * part // count) for part in range(count + 1)]
-    return [Part(file, start, stop, end - begin) for (start, begin), (stop, end) in itertools.pairwise(cuts)]
+    return [Part(file, start, stop, end - begin, labels) for (start, begin), (stop, end) in itertools.pairwise(cuts)]
+
+
+def _labels(file: File) -> class_labels.Labels | None:
+    """A file holds a stream after its mark, so in both the schema comes first. Damage is reported when it is read."""
+    with contextlib.suppress(InputError), opened(file) as stream, arrow_tables.damage(file, _NAME):
+        ahead = io.BufferedReader(_Raw(stream), _SCHEMA_BYTES)
+        if (start := ahead.peek(_SCHEMA_BYTES)).startswith(_FILE_MARK):
+            ahead.read(max(start.find(_MESSAGE_MARK), 0))
+        return class_labels.of_schema(pa.ipc.open_stream(Bounded(ahead)).schema)
+    return None
 
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:
@@ -48,12 +60,12 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
     # Counting means reading all that comes before the part, so it waits until a message needs a row number.
     before = functools.cache(functools.partial(_rows_before, part))
     rows = 0
-    for table, done in _tables(batches, part.file, request.chunk_bytes):
+    for table, done in arrow_tables.in_chunks(batches, request.chunk_bytes):
         fields = table.column_names
-        line_of = functools.partial(_row_number, before, rows)
-        rows += len(table)
-        table = arrow_tables.with_arrays(table.select(arrow_tables.wanted(fields, part.file, request)))
-        yield Chunk(table, part.file.name, line_of, "row", fields, done)
+        wanted = table.select(arrow_tables.wanted(fields, part.file, request))
+        for some in arrow_tables.as_samples(wanted, part, request):
+            yield Chunk(some, part.file.name, functools.partial(_row_number, before, rows), "row", fields, done)
+            rows += len(some)
 
 
 def _row_number(before: Callable[[], int], first: int, row: int) -> int:
@@ -62,28 +74,6 @@ def _row_number(before: Callable[[], int], first: int, row: int) -> int:
 
 def _rows_before(part: Part) -> int:
     return sum(len(batch) for batch, _ in _of_file(Part(part.file, 0, part.start, 0))) if part.start else 0
-
-
-def _tables(batches: Iterator[tuple[pa.RecordBatch, int]], file: File, size: int) -> Iterator[tuple[pa.Table, int]]:
-    """The rows in tables of about `size` bytes, whatever the batches' own sizes."""
-    held: list[pa.RecordBatch] = []
-    held_bytes = held_rows = done = 0
-    for batch, done in batches:
-        if len(batch) > _MAX_BATCH_ROWS:
-            raise arrow_tables.damaged(file, _NAME, f"a batch claims {len(batch):,} rows")
-        total = batch.get_total_buffer_size()
-        step = min(max(size * len(batch) // max(total, 1), 1), _MAX_CHUNK_ROWS)
-        for start in range(0, len(batch), step):
-            some = batch.slice(start, min(step, len(batch) - start))
-            some_bytes = total * len(some) // len(batch)
-            full = held_bytes + some_bytes > size or held_rows + len(some) > _MAX_CHUNK_ROWS
-            if held and (full or not some.schema.equals(held[0].schema, check_metadata=True)):
-                yield pa.Table.from_batches(held), done
-                held, held_bytes, held_rows = [], 0, 0
-            held.append(some)
-            held_bytes, held_rows = held_bytes + some_bytes, held_rows + len(some)
-    if held:
-        yield pa.Table.from_batches(held), done
 
 
 def _indexed(raw: Any) -> Any:
@@ -129,6 +119,8 @@ class _Raw(io.RawIOBase):
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Arrow's reader trusts offsets and text, and what uses a wrong offset can crash."""
+    if len(batch) > _MAX_BATCH_ROWS:
+        raise pa.ArrowInvalid(f"a batch claims {len(batch):,} rows")
     batch.validate(full=True)
     _check_names(pa.struct(batch.schema))
     return batch

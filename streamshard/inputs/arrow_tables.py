@@ -5,20 +5,25 @@ from __future__ import annotations
 import errno
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamshard.errors import InputError
 from streamshard.format import portable
-from streamshard.format.nested import SHAPE, VALUES, is_number, join_list, join_struct, null_mask, split_list
+from streamshard.format.nested import SHAPE, VALUES, is_number, join_list, join_struct, null_mask, row_sizes, split_list
 from streamshard.format.schema import canonical
+from streamshard.inputs import class_labels
 from streamshard.inputs.files import File, read_up_to
-from streamshard.inputs.parts import Request
+from streamshard.inputs.parts import Part, Request
 
+# What one Arrow array holds. Smaller chunks are left whole, since their ends are part of a dataset's fingerprint.
+MAX_DECODED_BYTES = 2**31 - 1
+_MAX_CHUNK_ROWS = 65_536  # A dictionary column's size says little about that of its values.
 _ARRAY_FEATURE = re.compile(r"datasets\..*Array([2-5])DExtensionType")
 
 
@@ -78,7 +83,53 @@ def wanted(fields: Sequence[str], file: File, request: Request) -> list[str]:
     return list(names)
 
 
-def with_arrays(table: pa.Table) -> pa.Table:
+def in_chunks(batches: Iterable[tuple[pa.RecordBatch, int]], size: int) -> Iterator[tuple[pa.Table, int]]:
+    """The rows in tables of about `size` bytes, whatever the batches' own sizes. Each has its last batch's number."""
+    held: list[pa.RecordBatch] = []
+    held_bytes = held_rows = done = 0
+    for batch, done in batches:
+        total = batch.get_total_buffer_size()
+        step = min(max(size * len(batch) // max(total, 1), 1), _MAX_CHUNK_ROWS)
+        for start in range(0, len(batch), step):
+            some = batch.slice(start, min(step, len(batch) - start))
+            some_bytes = total * len(some) // len(batch)
+            full = held_bytes + some_bytes > size or held_rows + len(some) > _MAX_CHUNK_ROWS
+            if held and (full or not some.schema.equals(held[0].schema, check_metadata=True)):
+                yield pa.Table.from_batches(held), done
+                held, held_bytes, held_rows = [], 0, 0
+            held.append(some)
+            held_bytes, held_rows = held_bytes + some_bytes, held_rows + len(some)
+    if held:
+        yield pa.Table.from_batches(held), done
+
+
+def as_samples(table: pa.Table, part: Part, request: Request) -> Iterator[pa.Table]:
+    """The table with its arrays and labels as they are stored, in pieces if it is too large to decode at once."""
+    size = sum(decoded_size(array) for column in table.columns for array in column.chunks)
+    step = max(request.chunk_bytes * len(table) // size, 1) if size > MAX_DECODED_BYTES else len(table)
+    for start in range(0, len(table), step or 1):
+        yield class_labels.renumbered(_with_arrays(table.slice(start, min(step, len(table) - start))), part.detail)
+
+
+def decoded_size(array: pa.Array) -> int:
+    """About how many bytes it takes once each value that its rows share is written out for all of them."""
+    kind = array.type
+    if pa.types.is_dictionary(kind) and not pa.types.is_nested(kind.value_type):
+        return int(pc.sum(pa.array(row_sizes(canonical(array.dictionary))).take(array.indices)).as_py() or 0)
+    if pa.types.is_run_end_encoded(kind):
+        return decoded_size(array.values) * len(array) // max(len(array.values), 1)
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        # A view is four 32-bit words, of which the first is the length.
+        views = np.frombuffer(array.buffers()[1] or b"", np.int32)[4 * array.offset :: 4][: len(array)]
+        return int(views.sum(where=array.is_valid().to_numpy(zero_copy_only=False), dtype=np.int64))
+    if pa.types.is_struct(kind):
+        return sum(decoded_size(array.field(position)) for position in range(kind.num_fields))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return decoded_size(array.flatten())
+    return decoded_size(split_list(array)[1]) if pa.types.is_map(kind) else int(array.nbytes)
+
+
+def _with_arrays(table: pa.Table) -> pa.Table:
     """Hugging Face (Array2D to Array5D) and `export` keep arrays as lists of lists. Here they are arrays again."""
     for position, field in enumerate(table.schema):
         if note := (field.metadata or {}).get(portable.NOTE):

@@ -13,29 +13,35 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamshard.errors import InputError
-from streamshard.inputs import arrow_tables
-from streamshard.inputs.files import File, opened, seekable
+from streamshard.format.nested import row_sizes
+from streamshard.format.schema import canonical
+from streamshard.inputs import arrow_tables, class_labels
+from streamshard.inputs.files import File, opened, seekable, spooled
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 # A row group's recorded size is that of its encoded values, which for repeated ones is far below their size in memory.
 _MAX_CHUNK_ROWS = 16_384
 _READ_BYTES = 1 << 20
 _ALL_GROUPS = -1
+_PROBED_ROWS = 64
+_WIDEST_NUMBER = 12
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
     """Runs of whole row groups. A file inside a compression is one part, so that it is not unpacked for each."""
     with opened(file) as stream, arrow_tables.damage(file, "Parquet"):
         if stream.compression:
-            return [Part(file, 0, _ALL_GROUPS, file.size)]
+            with spooled(stream, file) as copy:
+                return [Part(file, 0, _ALL_GROUPS, file.size, class_labels.of_schema(_parquet(copy).schema_arrow))]
         parquet = _parquet(stream.raw)
+        labels = class_labels.of_schema(parquet.schema_arrow)
         sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
     total = max(sum(sizes), 1)
     parts, start, before, through = [], 0, 0, 0
     for group, size in enumerate(sizes, 1):
         through += size
         if through - before >= part_bytes or group == len(sizes):
-            parts.append(Part(file, start, group, file.size * through // total - file.size * before // total))
+            parts.append(Part(file, start, group, file.size * through // total - file.size * before // total, labels))
             start, before = group, through
     return parts
 
@@ -56,24 +62,93 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
         size = sum(group.total_byte_size for group in groups[part.start :])
         batch_rows = min(max(request.chunk_bytes * rows // max(size, 1), 1), _MAX_CHUNK_ROWS)
         done = 0
-        for batch in parquet.iter_batches(
-            batch_rows, range(part.start, part.stop), None if wanted == fields else wanted, use_threads=False
-        ):
+        for table in _tables(raw, parquet, range(part.start, part.stop), wanted, batch_rows, request.chunk_bytes):
             # Nothing else checks that a string column holds UTF-8.
-            batch.validate(full=True)
-            line_of = functools.partial(operator.add, first + done + 1)
-            done += batch.num_rows
-            table = arrow_tables.with_arrays(pa.Table.from_batches([batch]).select(wanted))
-            yield Chunk(table, part.file.name, line_of, "row", fields, part.size * done // rows)
+            table.validate(full=True)
+            for some in arrow_tables.as_samples(table.select(wanted), part, request):
+                line_of = functools.partial(operator.add, first + done + 1)
+                done += len(some)
+                yield Chunk(some, part.file.name, line_of, "row", fields, part.size * done // rows)
         if done != rows:
             reason = f"its footer promises {rows} rows where there are {done}. Fetch or write the file again."
             raise InputError(reason, file=part.file.name)
 
 
+def _tables(raw: Any, parquet: Any, groups: range, wanted: list[str], rows: int, size: int) -> Iterator[pa.Table]:
+    """Tables of so many rows, or of about `size` bytes where repeated values make those rows too many to hold."""
+    schema = parquet.schema_arrow
+    columns = None if wanted == schema.names else wanted
+    # Each row group has dictionaries of its own, and Arrow cannot join those that lie inside a list or a struct.
+    apart = any(
+        pa.types.is_nested(field.type) and "dictionary<" in str(field.type) for field in schema if field.name in wanted
+    )
+
+    def batches(count: int) -> Iterator[pa.RecordBatch]:
+        for run in [[group] for group in groups] if apart else [groups]:
+            yield from parquet.iter_batches(count, run, columns, use_threads=False)
+
+    largest = _largest_row(raw, parquet, groups, wanted, rows)
+    few = max(4 * size // max(largest, 1), 1)
+    if largest * rows > arrow_tables.MAX_DECODED_BYTES and _overflows(batches(few), rows):
+        return (table for table, _ in arrow_tables.in_chunks(((batch, 0) for batch in batches(few)), size))
+    return (pa.Table.from_batches([batch]) for batch in batches(rows))
+
+
+def _largest_row(raw: Any, parquet: Any, groups: range, wanted: list[str], rows: int) -> int:
+    """A generous guess at a row's decoded bytes. It reads a column only if `rows` rows of it could be very large."""
+    total = 0
+    filled = {group: about for group in groups if (about := parquet.metadata.row_group(group)).num_rows}
+    for position, column in enumerate(parquet.schema):
+        if not _owners(column, wanted):
+            continue
+        pieces = {group: about.column(position) for group, about in filled.items()}
+        values = max(-(-piece.num_values // filled[group].num_rows) for group, piece in pieces.items())
+        width = column.length or _WIDEST_NUMBER
+        if column.physical_type == "BYTE_ARRAY":
+            width = max(piece.total_uncompressed_size for piece in pieces.values())
+            if values * width * rows > arrow_tables.MAX_DECODED_BYTES // 8:
+                # The row groups most likely to hold a long value, and to repeat one.
+                likely = {
+                    max(pieces, key=lambda group: pieces[group].total_uncompressed_size),
+                    max(pieces, key=lambda group: pieces[group].num_values),
+                }
+                width = max(_longest_value(raw, parquet, group, position) for group in likely)
+        total += values * width
+    return total
+
+
+def _longest_value(raw: Any, parquet: Any, group: int, position: int) -> int:
+    """The longest in a row group's dictionary, which comes whole with the first rows, or else in those rows."""
+    coded = parquet.metadata.row_group(group).column(position).has_dictionary_page
+    reader = _parquet(raw, metadata=parquet.metadata, read_dictionary=[position] if coded else None).reader
+    array = next(reader.iter_batches(_PROBED_ROWS, [group], [position], use_threads=False)).column(0)
+    while array.type.num_fields or isinstance(array, pa.ExtensionArray):
+        inner = "storage" if isinstance(array, pa.ExtensionArray) else "values"
+        array = array.field(0) if pa.types.is_struct(array.type) else getattr(array, inner)
+    return int(row_sizes(canonical(getattr(array, "dictionary", array))).max(initial=0))
+
+
+def _overflows(batches: Iterator[pa.RecordBatch], rows: int) -> bool:
+    """Whether any table of so many rows would be too large, found without holding one."""
+    count = size = 0
+    for batch in batches:
+        count, size = count + len(batch), size + batch.nbytes
+        if size > arrow_tables.MAX_DECODED_BYTES:
+            return True
+        if count >= rows:
+            count %= rows
+            size = batch.nbytes * count // len(batch)
+    return False
+
+
+def _owners(column: Any, wanted: list[str]) -> list[str]:
+    return [field for field in wanted if f"{column.path}.".startswith(f"{field}.")]
+
+
 def _check_int96(part: Part, raw: Any, parquet: Any, wanted: list[str]) -> None:
     """Arrow reads Spark's and Hive's INT96 times as nanoseconds, and wraps around those that do not fit."""
     for column in parquet.schema:
-        owners = [field for field in wanted if f"{column.path}.".startswith(f"{field}.")]
+        owners = _owners(column, wanted)
         if column.physical_type != "INT96" or not owners:
             continue
         coarse = _parquet(raw, int96_unit="ms")
@@ -96,13 +171,14 @@ def _beyond_nanoseconds(array: pa.Array) -> bool:
     return bool((pc.max(pc.abs(array.cast(pa.int64()))).as_py() or 0) >= 2**63 // 10**6)
 
 
-def _parquet(raw: Any, int96_unit: str = "ns") -> Any:
+def _parquet(raw: Any, int96_unit: str = "ns", **options: Any) -> Any:
     return pq.ParquetFile(
         arrow_tables.Bounded(raw),
         buffer_size=_READ_BYTES,
         pre_buffer=False,
         page_checksum_verification=True,
         coerce_int96_timestamp_unit=int96_unit,
+        **options,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
-from streamshard.inputs import registry
+from streamshard.inputs import class_labels, registry
 from streamshard.inputs.files import File, find, relative
 from streamshard.inputs.parts import CHUNK_BYTES, PART_BYTES, FolderFormat, Format, Listing, Options, Part, Read
 
@@ -65,12 +65,13 @@ def of_files(
         its = registry.named(format) if format else None if options.proto else registry.folder_format_of(listing)
         if isinstance(its, FolderFormat):
             contents = its.split(listing, part_bytes, options)
-            options = replace(options, classes=contents.classes or options.classes)
-            index.update(dict.fromkeys(contents.index))
-            parts += [(its.name, part) for part in contents.parts]
         else:
             its = its or _one_format(name, list(listing.values()), options)
-            parts += [(its.name, part) for file in listing.values() for part in its.split(file, part_bytes, options)]
+            own = [part for file in listing.values() for part in its.split(file, part_bytes, options)]
+            contents = class_labels.numbered(own, options)
+        options = replace(options, classes=contents.classes or options.classes)
+        index.update(dict.fromkeys(contents.index))
+        parts += [(its.name, part) for part in contents.parts]
         readers[its.name] = Reader(its.read, its.parsed)
     parts = _agreed(parts, options)
     tasks = list(_grouped(parts, min(1 << (total // TASKS).bit_length() >> 1, part_bytes // 2)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ _MEDIA = _AUDIO.union(
     "avif bmp dcm dng exr gif hdr heic heif ico j2k jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm".split(),  # noqa: SIM905
     "svg tga tif tiff webp 3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv".split(),  # noqa: SIM905
 )
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation|set)?(?![a-z])")
 _OPENING_BYTES = 4096  # What a file costs besides its content, so that many tiny ones are shared out too.
 _NOTES_BYTES = 1 << 20
 _TYPES = {"data": pa.binary(), "path": pa.string(), "label": pa.int64(), "duration_ms": pa.int64()}
@@ -72,6 +74,7 @@ def split_media(listing: Listing, part_bytes: int, options: Options) -> Contents
 
 def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
     classes = _classes(listing, options)
+    _check_class_folders(listing, options)
     labels = {name: number for number, name in enumerate(classes)}
     has = {"label": bool(classes), "duration_ms": any(_extension(path) in _AUDIO for path in listing)}
     fields = tuple(name for name in _TYPES if has.get(name, True))
@@ -98,6 +101,27 @@ def _classes(listing: Listing, options: Options) -> tuple[str, ...]:
             reason = f'its subfolder "{name}" is not a class of --classes-from ({known}). Rename or remove it.'
             raise InputError(reason, file=examples[name].name, field="label")
     return (*options.classes, *new) if examples else ()
+
+
+def _check_class_folders(listing: Listing, options: Options) -> None:
+    """Warns where the top subfolders are splits, or one wrapper around the classes."""
+    below: dict[str, set[str]] = {}
+    for folder in {path.rpartition("/")[0] for path in listing} - {""}:
+        top, *deeper = folder.split("/")
+        below.setdefault(top, set()).update(deeper[:1])
+    splits = {top: found[1] for top in below if (found := _SPLIT.search(top.lower()))}
+    # One such word proves nothing: a train is also a class of vehicle.
+    are_splits = len(set(splits.values())) > 1 and 2 * len(splits) > len(below)
+    lone = len(below) == 1 and not options.classes and len(next(iter(below.values()))) > (0 if splits else 1)
+    if are_splits or lone:
+        example = min(splits or below, key=lambda top: (splits.get(top) != "train", top))
+        path, file = next(item for item in listing.items() if item[0].startswith(f"{example}/"))
+        warnings.warn(
+            f"The labels come from the top subfolders, so the classes are {', '.join(sorted(below)[:10])}. If that is "
+            f"not meant, convert one of them at a time, such as {file.name.removesuffix(path)}{example}, and give any "
+            "others --classes-from.",
+            stacklevel=2,
+        )
 
 
 def _is_text(name: str) -> bool:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from streamshard.errors import InputError
-from streamshard.inputs import tar
+from streamshard.inputs import tar, tar_names
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, Stream, opened
 from streamshard.inputs.parts import PART_BYTES, Chunk, Format, Options, Part, Request
 from streamshard.inputs.tar import BLOCK, Member, Tar
@@ -21,6 +21,8 @@ KEY = "__key__"
 MAX_FIELDS = 1000
 _SEARCH_BYTES = 16 << 20
 _PROBED_MEMBERS = 8
+_SURVEYED_TARS, _SURVEYED_BYTES = 16, 32 << 20
+_HEADER_COST = 4096  # Of a member whose content is passed over on a disk.
 _METADATA = re.compile(rb"__[^/]*__($|/)|(\./)?__MACOSX/")
 
 
@@ -60,6 +62,31 @@ def _cut_after(file: File, stream: Stream, offset: int, step: int) -> int | None
             if cut and count >= _PROBED_MEMBERS:
                 return cut
     return None
+
+
+def survey(parts: Sequence[Part], options: Options) -> list[Part]:
+    """Warns about names that group badly. It looks at some of them before the work starts, and so only once."""
+    files = list({part.file.url: part.file for part in parts}.values())
+    files = files[:: -(-len(files) // _SURVEYED_TARS)]
+    tar_names.check({file.name: _some_names(file, _SURVEYED_BYTES // len(files) // 2) for file in files})
+    return list(parts)
+
+
+def _some_names(file: File, budget: int) -> list[tuple[bytes, bytes]]:
+    """Keys and fields from the start of a tar and, if it can be entered there, from the end. Damage waits for later."""
+    names: list[tuple[bytes, bytes] | None] = []
+    with contextlib.suppress(InputError), opened(file) as stream:
+        archive, on_disk = Tar(file, stream), not stream.compression and "://" not in file.url
+        for count, member in enumerate(archive.members()):
+            names.append(_key_and_field(member))
+            if (count * _HEADER_COST if on_disk else archive.position + member.size) > budget:
+                break
+        if not stream.compression and (near := max(archive.position, file.size - budget)) < file.size:
+            archive = Tar(file, stream, near - near % BLOCK)
+            if archive.find_header(min(budget, file.size - near)):
+                # The first member may have lost the header that holds its long name.
+                names += map(_key_and_field, itertools.islice(archive.members(), 1, None))
+    return list(filter(None, names))
 
 
 @dataclass
@@ -161,4 +188,6 @@ def _chunk(part: Part, samples: list[_Sample], request: Request, done: int) -> C
     return Chunk(table, part.file.name, [sample.start for sample in good].__getitem__, "byte", [KEY, *names], done)
 
 
-FORMAT = Format("webdataset", (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"), split, read, tar.is_header)
+FORMAT = Format(
+    "webdataset", (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"), split, read, tar.is_header, agree=survey
+)

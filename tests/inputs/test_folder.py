@@ -160,3 +160,24 @@ def test_damaged_recordings_end_only_in_input_errors():
         except ss.InputError:
             refused += 1
     assert 500 < refused < 3000
+
+
+@pytest.mark.parametrize(
+    ("folders", "example"),
+    [(["test/dog", "train/cat"], "train"), (["Train2017", "val2017"], "Train2017"), (["all/cat", "all/dog"], "all")],
+)
+def test_splits_in_place_of_classes_give_one_warning(tmp_path, folders, example):
+    root = tree(tmp_path / "in", *(f"{name}/1.png" for name in folders))
+    with pytest.warns(UserWarning, match=f"such as {root}/{example}, .*--classes-from") as caught:
+        converted(root, tmp_path / "out")
+    assert len(caught) == 1
+    assert ss.open(tmp_path / "out").classes == sorted({name.partition("/")[0] for name in folders})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "folders", [["bus/red", "train/red"], ["valid", "invalid"], ["bullet_train", "test_tube", "cat", "dog"], ["train"]]
+)
+def test_classes_with_the_name_of_a_split_give_no_warning(tmp_path, folders):
+    root = tree(tmp_path / "in", *(f"{name}/1.png" for name in folders))
+    assert len(converted(root, tmp_path / "out")) == len(folders)

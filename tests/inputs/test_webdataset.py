@@ -166,3 +166,36 @@ def test_damaged_tars_end_only_in_input_errors(tmp_path):
         except ss.InputError:
             refused += 1
     assert 100 < refused < 600
+
+
+@pytest.mark.parametrize(
+    ("names", "count", "warning"),
+    [
+        ([f"take.{n}.wav" for n in range(3)], 1, r"take\.0\.wav and take\.1\.wav.*take_0\.wav"),
+        (["ann.yes.wav", "ann.no.wav", "bob.maybe.wav"], 2, "first dot"),
+        (["a.jpg", "b.jpg", "a.cls", "b.cls"], 4, r"a\.jpg and a\.cls lie apart.*--sort=name"),
+        ([f"{kind}/{n}.{kind}" for kind in ("jpg", "txt") for n in range(10)], 20, "samples of their own"),
+    ],
+)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_names_that_group_badly_give_one_warning(tmp_path, names, count, warning, pack):
+    paths = [saved(tmp_path, pack(tar_of((name, b"x") for name in names)), f"{n}.tar") for n in range(2)]
+    with pytest.warns(UserWarning, match=warning) as caught:
+        assert len(converted(paths, tmp_path / "out")) == 2 * count
+    assert len(caught) == 1
+
+
+def test_a_long_tar_with_its_labels_at_the_end_warns_though_workers_read_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(webdataset, "_SURVEYED_BYTES", 200_000)
+    path = saved(tmp_path, tar_of((f"{n}.{kind}", b"x") for kind in ("jpg", "cls") for n in range(300)))
+    with pytest.warns(UserWarning, match="--sort=name"):
+        assert len(converted(path, tmp_path / "out", workers=1)) == 600
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "fields", [["jpg", "cls"], ["jpg", "seg.png"], ["left.jpg", "right.jpg"], ["0.jpg", "1.jpg", "json"], ["txt"]]
+)
+def test_ordinary_names_give_no_warning(tmp_path, fields):
+    content = tar_of((f"{n}.{field}", b"x") for n in random.Random(0).sample(range(30), 30) for field in fields)
+    assert len(converted(saved(tmp_path, content * 2), tmp_path / "out")) == 60

@@ -67,7 +67,8 @@ class File:
     @property
     def suffix(self) -> str:
         """The extension in lower case, less that of a compression: ".jsonl" for "a.JSONL.gz"."""
-        stem, suffix = os.path.splitext(self.name.lower().split("?")[0])
+        own = next((link for link in self.name.split("::") if "://" in link), self.name)  # not that of its archive
+        stem, suffix = os.path.splitext(own.lower().split("?")[0])
         if any(suffix in compression.suffixes for compression in _COMPRESSIONS.values()):
             return os.path.splitext(stem)[1]
         return suffix

@@ -170,6 +170,11 @@ def test_a_gap_in_braces_is_never_passed_over_in_silence(tmp_path, base):
         assert found(base, "a/*.{csv,txt}") == ["a/1.txt"]
 
 
+def test_braces_may_be_in_the_address_of_the_server(tmp_path, hosted):
+    write(tmp_path / "data", ["1.txt"])
+    assert [file.url for file in find(hosted.replace("2121", "212{1..1}"))] == [f"{hosted}/1.txt"]
+
+
 def test_a_name_that_is_there_needs_no_escaping(tmp_path, base):
     write(tmp_path / "data", ["{a,b}/1.txt", "a/2.txt", "b/3.txt", "c[1]/4.txt"])
     assert found(base, "{a,b}/*.txt") == found(base, "{a,b}") == ["{a,b}/1.txt"]

@@ -83,7 +83,10 @@ class _Search:
     def files(self) -> list[File]:
         url = self._address.url
         # A name is first taken as it is, so that "data[1].jsonl" and "{a,b}/*.csv" need no escaping if they are there.
-        if (found := self._of(url, "{" in url)) or (urls := patterns.expand(url)) == [url]:
+        # No host or bucket has a brace in its name.
+        in_host = re.match(r"\w+://([^/]*@)?[^/@]*\{[^/@]*/", url) and not self._address.archive
+        found = [] if in_host else self._of(url, "{" in url)
+        if found or (urls := patterns.expand(url)) == [url]:
             return found
         files: dict[str, File] = {}
         unmatched = []

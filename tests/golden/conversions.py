@@ -105,6 +105,11 @@ PUBLIC_COMMANDS = [
 ]
 
 
+def public_pin_name(line):
+    """pyarrow 18 writes one block of this nested file in fewer bytes than later versions, with the same samples."""
+    return f"{line} with pyarrow 18" if line == "corpora/taskmaster.json" and pa.__version__.startswith("18.") else line
+
+
 def run_command(line, url):
     command("convert", *(word.format(raw=RAW) for word in line.split()), "-o", url, "--workers", 0)
 

@@ -36,6 +36,7 @@ SOURCES = {
     "mix as stored": lambda: ss.mix(three()),
     "long mix": lambda: ss.mix([long(), stored("books")], [9, 1], size=180),
     "long mix by tokens": lambda: ss.mix([long(), stored("books")], [3, 1], by="tokens", size=12_000),
+    "large mix": lambda: ss.mix([stored("phrases"), stored("tokens")], [9, 1], size=30_000),
     "view of a mix": lambda: ss.mix(three(), [6, 0.5, 4], size=700).where("label", "<", 6),
 }
 # The options of the run, and what takes their place in the second of a cursor's legs.
@@ -65,12 +66,19 @@ RUNS = [
     "mix by tokens, fixed",
     "mix by tokens, budget, small buffer",
 ]
+# Runs whose pools lie in several lanes. They are long, so only some of their ids are pinned.
+LONG_RUNS = [f"large mix, {how}, large buffer" for how in ("fixed", "bucketed", "budget with a row limit", "packed")]
+BUFFERS = {"small buffer": 12_000, "large buffer": "4MiB"}
 
 
 def datasets(run, world_size, **changes):
     """A Dataset for each rank."""
-    source, how, *small = run.split(", ")
-    options = {"seed": 5, "with_ids": True, "buffer_size": 12_000 if small else None} | BATCHING[how][0] | changes
+    source, how, *buffer = run.split(", ")
+    options = (
+        {"seed": 5, "with_ids": True, "buffer_size": BUFFERS[buffer[0]] if buffer else None}
+        | BATCHING[how][0]
+        | changes
+    )
     return [ss.Dataset(SOURCES[source](), rank=rank, world_size=world_size, **options) for rank in range(world_size)]
 
 
@@ -85,11 +93,25 @@ def batches(ranks, cursor=None, epochs=2):
     return digest(seen)
 
 
+def ids(dataset, first=0):
+    steps = range(first, len(dataset))
+    if len(steps) > 100:  # Each call may plan a pool, so a long run gives a few steps from all over.
+        steps = [*steps[:2], *steps[len(steps) // 2 :][:2], steps[-1]]
+    return [len(dataset), digest([dataset.ids(step, rank) for step in steps for rank in (0, 1)])]
+
+
 def planned(run):
     """The `len` of a later epoch, and a digest of its `ids`."""
     dataset = datasets(run, 2)[0]
     dataset.set_epoch(3)
-    return [len(dataset), digest([dataset.ids(step, rank) for step in range(len(dataset)) for rank in (0, 1)])]
+    return ids(dataset)
+
+
+def planned_after(run, cursor):
+    """The same for what is left after a cursor of three legs."""
+    dataset = datasets(run, 2)[0]
+    dataset.load_state_dict({"cursor": cursor})
+    return ids(dataset, first=5)
 
 
 def cursor_of_three_legs(run):

@@ -53,6 +53,11 @@ def pin_run(run):
     }
 
 
+def pin_long_run(run):
+    cursor = orders.cursor_of_three_legs(run)
+    return {"planned": orders.planned(run), "cursor": cursor, "rest": orders.planned_after(run, cursor)}
+
+
 def pin_cursor_of_a_conversion(_):
     with tempfile.TemporaryDirectory() as folder:
         dataset = orders.converted_anew(folder)
@@ -63,6 +68,7 @@ def pin_cursor_of_a_conversion(_):
 def record(data):
     store_datasets()
     add("orders", orders.RUNS, pin_run)
+    add("orders", orders.LONG_RUNS, pin_long_run)
     add("orders", ["converted anew"], pin_cursor_of_a_conversion)
     add("draws", orders.DRAWS, orders.drawn)
 
@@ -73,7 +79,8 @@ def record(data):
     add("conversions", conversions.LARGE, functools.partial(pin_conversion, conversions.convert_large))
     os.chdir(data)
     files = [str(path) for pattern in conversions.PUBLIC_FILES for path in sorted(Path().glob(pattern))]
-    add("public-files", files + conversions.PUBLIC_COMMANDS, pin_command)
+    lines = {conversions.public_pin_name(line): line for line in files + conversions.PUBLIC_COMMANDS}
+    add("public-files", lines, lambda name: pin_command(lines[name]))
 
     names = [f"{module}:{name}" for module, names in surface.CALLABLES.items() for name in names]
     add("signatures", names, lambda name: surface.parameters(surface.find(*name.split(":"))))

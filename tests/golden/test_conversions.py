@@ -1,7 +1,7 @@
 """A conversion that the release got right keeps its fingerprint. On a failure, mend the code and never the pins.
 
 A fingerprint hashes the blocks before compression, so it follows pyarrow's IPC bytes and not the compressor. The oldest
-and the newest pyarrow write the same bytes, and so one set of pins serves both.
+and the newest pyarrow write the same bytes for all of these files but one, which has a pin for each.
 """
 
 import pytest
@@ -11,6 +11,7 @@ from tests.golden import conversions
 from tests.golden.pins import pinned
 
 PINS, PUBLIC = pinned("conversions"), pinned("public-files")
+LINES = [line for line in PUBLIC if not line.endswith("with pyarrow 18")]
 
 
 @pytest.fixture
@@ -25,11 +26,11 @@ def test_a_raw_file_keeps_its_fingerprint(line, url, monkeypatch):
     assert conversions.outcome(url) == PINS[line]
 
 
-@pytest.mark.parametrize("line", [pytest.param(line, marks=[slow] * line.startswith("corpora")) for line in PUBLIC])
+@pytest.mark.parametrize("line", [pytest.param(line, marks=[slow] * line.startswith("corpora")) for line in LINES])
 def test_a_public_file_keeps_its_fingerprint(line, url, shared_data, monkeypatch):
     monkeypatch.chdir(shared_data)
     conversions.run_command(line, url)
-    assert conversions.outcome(url) == PUBLIC[line]
+    assert conversions.outcome(url) == PUBLIC[conversions.public_pin_name(line)]
 
 
 @pytest.mark.parametrize("name", conversions.PROGRAMS)

@@ -27,6 +27,13 @@ def test_a_cursor_of_three_legs_resumes_alike_whichever_version_wrote_it(run):
         assert orders.rest_of_epoch(run, cursor) == PINS[run]["rest"]
 
 
+@slow
+@pytest.mark.parametrize("run", orders.LONG_RUNS)
+def test_a_long_run_keeps_its_ids_before_and_after_a_cursor(run):
+    assert orders.planned(run) == PINS[run]["planned"]
+    assert orders.planned_after(run, PINS[run]["cursor"]) == PINS[run]["rest"]
+
+
 def test_a_released_cursor_keeps_its_order_on_a_new_conversion_of_the_same_file(tmp_path):
     pin = PINS["converted anew"]
     assert orders.batches([orders.converted_anew(tmp_path)], pin["cursor"]) == pin["rest"]

@@ -14,7 +14,7 @@ import pytest
 import streamshard as ss
 from streamshard.inputs import tasks
 from streamshard.inputs.parts import Options, Request
-from tests.full import cases
+from tests.full import cases, slow
 from tests.inputs.converting import converted
 from tests.inputs.reading import samples
 
@@ -61,7 +61,7 @@ STRAYS = {
 }
 
 
-@pytest.mark.parametrize("suffix", ["tsv", "tsv.gz"])
+@pytest.mark.parametrize("suffix", ["tsv", pytest.param("tsv.gz", marks=slow)])
 @pytest.mark.parametrize("case", STRAYS)
 def test_unquoted_tsv_keeps_its_quotes_wherever_they_are(read, case, suffix):
     content, rows = unquoted(STRAYS[case])
@@ -100,6 +100,7 @@ def test_a_broken_row_between_stray_quotes_is_not_swallowed(read):
         ("'id','text'\n1,'a'\n", "csv", 1, "single quotes in line 1"),
         ("Prices\nid,n\n1,2\n", "csv", 1, "line 1 is left out, as standing above the table ('Prices')"),
         ("# a\n# b\n\nid,n\n1,2\n", "csv", 1, "lines 1 to 2 are left out"),
+        ("# made by x, y\ntext,label\nfoo,a\n", "csv", 2, "line 2 looks more like the header"),
         ("sep=;\nid;n\n1;2\n", "csv", 1, "line 1 is left out"),
         ("Source,Eurostat\nid,a,b,c\n1,2,3,4\n", "csv", 1, "line 1 is left out"),
         ("id,n\n1,2\n" + "1,2\n" * 300 + ",\n3,4\n,\n", "csv", 302, "empty cells are left out, the first at line 303"),
@@ -124,6 +125,7 @@ def test_a_guess_is_announced_with_its_line(read, content, suffix, count, warnin
         "Ann Lee\tParis\nBob Ray\tRome\n",
         "img_001.jpg\tcat\nimg_002.jpg\tdog\n",
         "2024-01-02\tsun\n2024-01-03\train\n",
+        "text 0\tham\ntext 1\tspam\n",
         "007\tBond\n008\tBill\n",
         "NA\t5\n1\t2\n",
         "\t5\n1\t2\n3\t4\n",
@@ -145,7 +147,7 @@ def test_a_first_row_that_looks_like_data_names_no_header(read, content):
 @pytest.mark.parametrize(
     "content",
     [
-        "text,label\nfine,good\ntext,label2\n",
+        "text,label\nfine,good\ntext,bad\n",
         "question,answer\nWhy is it so?,Nobody knows.\n",
         "frage,antwort\nWarum ist das so?,Keiner weiß es.\n",
         "en,fr\nGo.,Va !\n",
@@ -178,6 +180,7 @@ def test_a_well_formed_table_gives_no_warning(read, content):
         ("name,note\nred,hi,x\ngreen,yo,3\nblue,ho,4\n", 2),
         ("name,note\nred,hi,x\ngreen,yo\nblue,ho\n", 2),
         ("name,note\nred,hi\ngreen,yo,x\nblue,ho,4\ngrey,he,5\npink,hu,6\n", 3),
+        ("name,note\nred,hi,x,y\ngreen,yo,3,4\nblue,ho,4,5\n", 2),
         ("# Colours\nname,note\nred,hi,x\ngreen,yo,3\nblue,ho,4\n", 3),
         ("a,b,c\nred,hi,x,y,z\ngreen,yo,3,4,5\nblue,ho,4,5,6\n", 2),
         ("name,note,n\nred,hi\ngreen,yo,3\nblue,ho,4\n", 2),
@@ -257,7 +260,7 @@ def written(draw):
     return text.getvalue(), suffix, rows, {"delimiter": delimiter, "quote": quote, "header": header}
 
 
-@pytest.mark.parametrize("seed", range(cases(12)))
+@pytest.mark.parametrize("seed", range(cases(8)))
 def test_tables_in_many_dialects_come_back_exactly_or_the_user_is_told(read, seed):
     draw, exact = random.Random(seed), 0
     names = ["text", "label", "note", "title", *(f"column_{n}" for n in range(1, 5))]

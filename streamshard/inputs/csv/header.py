@@ -121,13 +121,19 @@ def names_of(heads: Sequence[str]) -> tuple[str, ...]:
 def _may_be_header(row: Row, width: int) -> bool:
     """Whether a row above a wider one reads as names, and not as a title, a comment or a key with its value."""
     plain = not re.search(rb"^\W*#|, |:", row.raw) and not any(map(_ANY_NUMBER.fullmatch, row.cells))
-    return plain and row.filled > 1 and (row.filled > 2 or width <= 3)
+    return row.filled > 1 and (has_usual_names(row) or (plain and (row.filled > 2 or width <= 3)))
 
 
 def looks_like_data(first: Row, body: Sequence[Row]) -> bool:
     """Whether the row that gives the names may as well be a sample, since too little sets it apart from the rest."""
     numeric = numeric_columns(body)
     heads = {place: cell for place, cell in enumerate(first.cells) if cell}
+    columns = {place: {value for row in body for value in row.cells[place : place + 1] if value} for place in heads}
+    # "text 0" above "text 1" is no name.
+    if any(
+        _stem(cell) != cell and _is_name(cell) and _stem(cell) in map(_stem, columns[at]) for at, cell in heads.items()
+    ):
+        return True
     usual = [cell for cell in heads.values() if _is_usual(cell)]
     if len(usual) == len(heads):
         return False
@@ -140,8 +146,7 @@ def looks_like_data(first: Row, body: Sequence[Row]) -> bool:
         return False
     apart = over_digits = alike = False
     for place, cell in heads.items():
-        below = {value for row in body for value in row.cells[place : place + 1] if value}
-        styles = set(map(_style, below))
+        below, styles = columns[place], set(map(_style, columns[place]))
         alike |= (cell in below and cell not in usual) or (_style(cell) in styles and not _is_name(cell))
         apart |= bool(below) and _style(cell) not in styles
         over_digits |= styles == {0} and _is_name(cell)
@@ -150,6 +155,14 @@ def looks_like_data(first: Row, body: Sequence[Row]) -> bool:
     apart &= all(map(_is_name, heads.values()))
     lettered = all(len(cell) == 1 and cell.isalpha() for cell in heads.values())
     return not (apart or lettered or 2 * len(usual) >= len(heads))
+
+
+def has_usual_names(row: Row) -> bool:
+    return row.filled > 1 and all(_is_usual(cell) for cell in row.cells if cell)
+
+
+def _stem(cell: str) -> str:
+    return re.sub("[0-9]+", "#", cell)
 
 
 def _style(cell: str) -> int:

@@ -11,6 +11,7 @@ from streamshard.inputs import encoding, lines
 from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.csv.header import (
     Row,
+    has_usual_names,
     header_row,
     looks_like_data,
     names_of,
@@ -56,9 +57,10 @@ def layout_of(file: File, options: Options, usual: str) -> Layout | None:
         stated = _SEPARATOR_LINE.match(sample)
         skip = int(bool(stated)) if options.skip_lines is None else options.skip_lines
         given = options.delimiter or (stated[1].decode() if stated else None)
-        if given and given == options.quote:
-            raise SettingsError(f"--quote cannot be {given!r}, which is the delimiter of {file.name}.")
-        tried = given or (usual + _DELIMITERS.replace(usual, "")).replace(options.quote or '"', "")
+        if (given or usual) == options.quote:
+            raise SettingsError(f"--quote names the delimiter of {file.name}. Name another quote, or pass --delimiter.")
+        others = [one for one in _DELIMITERS if one not in (usual, options.quote) and one.encode() in sample]
+        tried = given or [usual, *others]
         readings = [_rows(sample, complete, _dialect(one, options.quote), file, skip) for one in tried]
         dialect, rows = max(readings, key=lambda reading: _score(reading[0], reading[1], usual))
         if complete or len(rows) > 3 or size > csv_records.MAX_RECORD_BYTES:
@@ -192,6 +194,11 @@ def _layout(rows: Sequence[Row], dialect: Dialect, options: Options, file: File,
         notes["--no-header"] = (
             f"line {first.line} gives the names of the fields ({', '.join(names)[:60]!r}), but looks like the rows "
             f"below it. If it is data, pass --no-header. If it is the header, pass --skip-lines {first.line - 1}."
+        )
+    elif options.header and guessing and body and has_usual_names(body[0]) and not has_usual_names(first):
+        notes["--no-header"] = (
+            f"line {first.line} gives the names of the fields, but line {body[0].line} looks more like the header. "
+            "Pass --skip-lines N, the number of lines above the header."
         )
     if padded and not options.header:
         notes["spaces"] = f"spaces in front of cells are left out, as one follows every delimiter of line {first.line}."

@@ -129,8 +129,13 @@ def _quotes(data: bytes, dialect: Dialect, final: bool) -> Quotes:
         final and len(quotes) % 2
     ):
         return Quotes(quotes, none, none)
-    edges, broken, unusual = list[int](), list[int](), list[int]()
-    for found in _opening(dialect).finditer(data):
+    edges, broken, unusual, done = list[int](), list[int](), list[int](), 0
+    # Trying the pattern only where a cell begins with a quote or a space is many times faster than a search.
+    places = quotes if dialect.delimiter in " \t" else np.flatnonzero((codes == ord(dialect.quote)) | (codes == 32))
+    for place in places[np.isin(codes[places - 1], [ord(dialect.delimiter), _LF, _CR])].tolist():
+        if place < done or not (found := _opening(dialect).match(data, place)):
+            continue
+        done = found.end()
         if found["cell"]:
             edges += found.start("cell"), found.end("cell") - 1
             unusual += [found.start()] * (found.span() != found.span("cell"))

@@ -70,9 +70,8 @@ def _findings(file: File, options: Options, layout: Layout, part_bytes: int, eno
             for block in csv_records.blocks(stored if part_bytes else decoded, layout.dialect, "", skip=layout.top):
                 if part_bytes and cut + part_bytes <= block.stop < file.size and block.lines[-1] > layout.skip + 1:
                     found.cuts.append((cut := block.stop, int(block.lines[-1])))
-                # Once a cell has really held a line break, nothing later casts doubt on the quotes of a CSV file.
-                judging &= layout.dialect.lenient or "wrapped" not in found.first
-                found.add(block, _kinds(block, layout) if judging else {})
+                if judging and _may_tell_more(block, layout, found):
+                    found.add(block, _kinds(block, layout))
                 found.add(block, {"empty": _all_empty(block, layout), "row": np.ones(len(block.ends), bool)})
                 if enough():
                     break
@@ -81,6 +80,12 @@ def _findings(file: File, options: Options, layout: Layout, part_bytes: int, eno
             if error.line:
                 found.first.setdefault("stray", error.line)
     return found
+
+
+def _may_tell_more(block: Block, layout: Layout, found: _Findings) -> bool:
+    """Once a CSV file has shown that it needs its quotes, only cells of several lines can cast doubt on them."""
+    several_lines = block.lines[-1] - block.lines[0] > len(block.ends)
+    return layout.dialect.lenient or "needed" not in found.first or (several_lines and "wrapped" not in found.first)
 
 
 def _all_empty(block: Block, layout: Layout) -> Mask:
@@ -111,8 +116,8 @@ def _kinds(block: Block, layout: Layout) -> dict[str, Mask]:
     if dialect.quote.encode() not in block.data:
         return kinds
     quotes = block.find(dialect.quote)
-    loose = block.quotes.outside(quotes)
-    kinds["stray"], kinds["enclosed"] = block.holding(loose[~np.isin(loose, edges[::2])]), block.holding(edges)
+    loose = (np.searchsorted(edges, quotes) | np.searchsorted(edges, quotes, "right")) & 1 == 0
+    kinds["stray"], kinds["enclosed"] = block.holding(quotes[loose]), block.holding(edges)
     if not kinds["enclosed"].any():
         return kinds
     spans, fits = np.diff(block.lines), np.isin(block.widths(dialect), [layout.width, len(layout.names)])

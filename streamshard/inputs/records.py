@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -60,37 +61,45 @@ def advice(error: InputError, objects: bool = False) -> str:
     return f"Fix the record, or pass --type {shlex.quote(f'{error.field}={kind}')} or --on-error skip."
 
 
-class Keys:
-    """Counts the different keys of some JSON samples, at every depth."""
+def objects_in(samples: Iterable[Any], types: declared.Types) -> Iterator[tuple[Path, list[dict[str, Any]]]]:
+    """The dicts at each path in some samples, less those in a field with a declared type, whose keys are no fields."""
+    level: dict[Path, list[Any]] = {(): list(samples)}
+    for _ in range(MAX_DEPTH + 1):
+        deeper: dict[Path, list[Any]] = {}
+        for path, values in level.items():
+            for items in [value for value in values if type(value) is list]:
+                if not _CONTAINERS.isdisjoint(map(type, items)):
+                    deeper.setdefault(path, []).extend(items)
+            if objects := [value for value in values if issubclass(type(value), dict)]:
+                yield path, objects
+            inside = defaultdict(list)
+            for key, item in [pair for one in objects for pair in one.items() if type(pair[1]) in _CONTAINERS]:
+                inside[key].append(item)
+            for key, items in inside.items():
+                if ".".join(map(str, (*path, key))) not in types:
+                    deeper.setdefault((*path, key), []).extend(items)
+        if not (level := deeper):
+            return
 
-    def __init__(self, types: declared.Types) -> None:
-        self.paths: set[Path] = set()
-        # The keys inside a field that has a declared type do not become fields.
-        self._opaque = {tuple(name.split(".")) for name in types} | {(name,) for name in types}
 
-    def add(self, sample: Mapping[str, Any]) -> InputError | None:
-        """An error if the sample brings too many."""
+def paths_in(samples: Iterable[Any], types: declared.Types) -> set[Path]:
+    """The path of each key that would become a field."""
+    return {(*path, key) for path, objects in objects_in(samples, types) for key in set().union(*objects)}
+
+
+def count_keys(samples: Sequence[Mapping[str, Any]], types: declared.Types, paths: set[Path]) -> None:
+    """Adds the samples' keys to `paths`. Raises `InputError`, with the row, if that makes too many."""
+    new = paths_in(samples, types) - paths
+    for row, sample in enumerate(samples) if len(paths) + len(new) > MAX_KEYS else ():
         for field, value in sample.items():
-            self.gather(value, (field,))
-            if len(self.paths) > MAX_KEYS:
+            paths |= paths_in([{field: value}], types)
+            if len(paths) > MAX_KEYS:
                 reason = (
                     f"{json.dumps(field)} brings the count of different keys past {MAX_KEYS:,}, and each key is a "
                     f"field. Keep it as text with --type {field}=json, or leave it out with --drop or --keep."
                 )
-                return InputError(reason, field=field)
-        return None
-
-    def gather(self, value: Any, path: Path = (), depth: int = 0) -> None:
-        """Notes the paths in a value, however many."""
-        self.paths.add(path)
-        if type(value) not in _CONTAINERS or path in self._opaque or depth > MAX_DEPTH:
-            return
-        if type(value) is not list:
-            for key, item in value.items():
-                self.gather(item, (*path, key), depth + 1)
-        elif not _CONTAINERS.isdisjoint(map(type, value)):
-            for item in value:
-                self.gather(item, path, depth + 1)
+                raise InputError(reason, field=field, row=row)
+    paths |= new
 
 
 def to_table(samples: Sequence[Mapping[str, Any]], request: Request, reject: Reject) -> tuple[pa.Table, list[int]]:

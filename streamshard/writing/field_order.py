@@ -13,33 +13,32 @@ from streamshard.format.nested import Path
 from streamshard.format.schema import MAX_DEPTH
 from streamshard.format.snapshot import snapshot
 from streamshard.inputs.declared import Types
-from streamshard.inputs.records import Keys
+from streamshard.inputs.records import objects_in, paths_in
 from streamshard.inputs.unreadable import Needed
 
 Group = dict[int, Mapping[str, Any]]  # Transformed samples by their rows.
 
+_AT_ONCE = 256  # records
 _HELD_BYTES = 64 << 20
 
 
 def in_file_order(groups: Iterator[Group], records: Sequence[Any], types: Types) -> Iterator[Group]:
     """The same groups, but the first object at each path has None for the file's keys that only later ones pass on."""
-    in_file, last_new = Keys(types), 0
-    for row, record in enumerate(records):
-        known = len(in_file.paths)
-        in_file.gather(dict(record))
-        last_new = row if len(in_file.paths) > known else last_new
+    in_file, last_new = set[Path](), 0
+    for start in range(0, len(records), _AT_ONCE):
+        if new := paths_in(records[start : start + _AT_ONCE], types) - in_file:
+            in_file |= new
+            last_new = start + _AT_ONCE - 1
     held, size = [], 0
     for group in filter(None, groups):
         held.append(group)
         if max(group) >= last_new or (size := size + _size(group)) > _HELD_BYTES:
             break
-    parents = {path[:-1] for path in in_file.paths if path}
-    objects: dict[Path, list[dict[str, Any]]] = {}
-    for group in held:
-        _collect(list(group.values()), (), parents, objects)
-    orders = {path: _order(some, path, in_file.paths) for path, some in objects.items()}
-    orders = {path: order for path, order in orders.items() if len(order) > len(objects[path][0])}
-    del objects
+    orders = {
+        path: order
+        for path, objects in objects_in((sample for group in held for sample in group.values()), types)
+        if len(order := _order(objects, path, in_file)) > len(objects[0])
+    }
     while held:
         yield {row: _padded(sample, (), orders) for row, sample in held.pop(0).items()}
     yield from groups
@@ -51,19 +50,6 @@ def _size(group: Group) -> int:
         return len(group) * snapshot(next(iter(group.values())))[1]
     except Needed:
         return sys.maxsize
-
-
-def _collect(value: Any, path: Path, wanted: set[Path], found: dict[Path, list[Any]], depth: int = 0) -> None:
-    """Gathers the objects at the wanted paths."""
-    if path not in wanted or depth > MAX_DEPTH:
-        return
-    if type(value) is list:
-        for item in value:
-            _collect(item, path, wanted, found, depth + 1)
-    elif issubclass(type(value), dict):
-        found.setdefault(path, []).append(value)
-        for key, item in value.items():
-            _collect(item, (*path, key), wanted, found, depth + 1)
 
 
 def _order(objects: Sequence[dict[str, Any]], path: Path, in_file: set[Path]) -> list[str]:

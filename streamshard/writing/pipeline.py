@@ -10,6 +10,7 @@ from typing import Any, cast
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.format.nested import Path
 from streamshard.format.summary import Summary
 from streamshard.format.values import JsonObject, to_values
 from streamshard.inputs import declared, records
@@ -73,16 +74,19 @@ class Pipeline:
 
     def _groups(self, chunk: Chunk, reject: records.Reject, fields: dict[str, None]) -> Iterator[Group]:
         """The transformed samples, a few at a time, with the fields that are needed. Notes all that they had."""
-        keys, wants = records.Keys(self.stored.options.types), self.needed.wants
+        paths, wants = set[Path](), self.needed.wants
         step = _TRANSFORMED_AT_ONCE if self.transforms else max(1, len(chunk.table))
         for start in range(0, len(chunk.table), step):
             samples = self._transformed(chunk, start, start + step, reject)
             fields.update(dict.fromkeys(name for sample in samples.values() for name in sample))
             if self.stored.keep is not None or self.stored.drop:
                 samples = {row: {k: v for k, v in sample.items() if wants(k)} for row, sample in samples.items()}
-            for row, sample in samples.items() if chunk.objects or chunk.json_columns else ():
-                if error := keys.add(sample):
-                    raise error.at(chunk.file, chunk.line_of(row), chunk.unit)
+            if chunk.objects or chunk.json_columns:
+                try:
+                    records.count_keys(list(samples.values()), self.stored.options.types, paths)
+                except InputError as error:
+                    error.row = list(samples)[error.row or 0]
+                    raise chunk.locate(error) from None
             yield samples
 
     def _transformed(self, chunk: Chunk, start: int, stop: int, reject: records.Reject) -> Group:

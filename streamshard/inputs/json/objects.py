@@ -196,7 +196,7 @@ def _records(run: Texts, request: Request) -> Iterator[tuple[int, json_parser.Re
 
 def _parse_with_python(run: Texts, request: Request) -> tuple[pa.Table, Sequence[int], list[str]]:
     """The table, the texts that are in it, and the fields that were met."""
-    samples, rows, keys = [], [], records.Keys(request.options.types)
+    samples, rows = [], []
     fields: dict[str, None] = {}
     found: dict[int, bytes] = {}
     for row, record in _records(run, request):
@@ -204,8 +204,10 @@ def _parse_with_python(run: Texts, request: Request) -> tuple[pa.Table, Sequence
         fields.update(dict.fromkeys(record))
         samples.append({field: value for field, value in record.items() if request.wants(field)})
         rows.append(row)
-        if error := keys.add(samples[-1]):
-            raise error.at(run.file, run.line_of(row), run.unit)
+    try:
+        records.count_keys(samples, request.options.types, set())
+    except InputError as error:
+        raise error.at(run.file, run.line_of(rows[error.row or 0]), run.unit) from None
 
     def reject(place: int, error: InputError) -> None:
         located = error.at(run.file, run.line_of(rows[place]), run.unit, records.advice(error, objects=True))

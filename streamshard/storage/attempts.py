@@ -9,19 +9,26 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import fsspec.asyn
 
+from streamshard.storage.answers import BUSY, Refusal
+
+_OWN_PAUSE = 2  # Seconds that gcsfs and huggingface_hub add before they first ask for a page again.
 current: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("attempt", default=None)
 
 
 class Attempt:
     """Puts itself in `ended` when it has a result or an error. A coroutine needs no thread of its own."""
 
-    def __init__(self, work: Callable[[Any], Any], files: Any, ended: queue.Queue[Attempt], credit: float) -> None:
-        self.files, self._work, self._ended = files, work, ended
+    def __init__(
+        self, work: Callable[[Any], Any], files: Any, ended: queue.Queue[Attempt], credit: float, longest_wait: float
+    ) -> None:
+        self.files, self._work, self._ended, self.longest_wait = files, work, ended, longest_wait
+        self.answered = False  # Whether a request of it has succeeded, so that starting again would lose something.
+        self.refusal: Refusal | None = None  # The one that it is waiting out.
         self.started = time.monotonic()
         self.moved = self.started + credit if credit else -math.inf  # When it last made progress.
         self.result: Any = None
@@ -39,6 +46,9 @@ class Attempt:
         if task := asyncio.current_task():
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+        self.end_if_dropped()
+
+    def end_if_dropped(self) -> None:
         if self._dropped:
             raise asyncio.CancelledError
 
@@ -71,4 +81,25 @@ class Attempt:
 
 def note_progress() -> None:
     if attempt := current.get():
+        attempt.end_if_dropped()
         attempt.moved = max(attempt.moved, time.monotonic())
+
+
+def note_answer(status: int, headers: Mapping[str, str]) -> float:
+    """Hears each HTTP answer of a backend that has retries of its own, and raises a busy server's past those.
+
+    In the middle of a listing the backend may repeat the one page instead, after the seconds that this returns.
+    """
+    if (attempt := current.get()) is None:
+        return 0
+    if status < 300:
+        attempt.answered, attempt.refusal = True, None
+        note_progress()
+    if status not in BUSY:
+        return 0
+    attempt.end_if_dropped()
+    attempt.refusal = refusal = Refusal(status, headers)
+    if not attempt.answered or refusal.wait > attempt.longest_wait:
+        raise refusal
+    attempt.moved = max(attempt.moved, time.monotonic() + refusal.wait + _OWN_PAUSE)
+    return refusal.wait

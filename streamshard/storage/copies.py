@@ -43,7 +43,8 @@ class Copies:
             if name not in self._kept:
                 return None
             file, size = self._kept[name] = self._kept.pop(name)
-            return os.pread(file.fileno(), min(end, size) - start, start) if start < size else b""
+            file.seek(start)
+            return file.read(min(end, size) - start) if start < size else b""
 
     def _keep(self, name: str, data: bytes) -> None:
         try:

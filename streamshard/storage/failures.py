@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import enum
 import errno
-from collections.abc import Iterator
+import re
 
 from streamshard.errors import CorruptDataError, ExistsError, NotFoundError, StorageError, StreamshardError
+from streamshard.storage.answers import BUSY, refusal_in
 
 
 class Failure(enum.Enum):
     PASSING = enum.auto()
+    LIMITED = enum.auto()
+    CHECKSUM = enum.auto()
     EXPIRED = enum.auto()
     DENIED = enum.auto()
     NO_CREDENTIALS = enum.auto()
@@ -28,18 +31,22 @@ class NoBucketError(NotFoundError):
 
 _S3_CODES = {
     "NoSuchBucket": Failure.NO_BUCKET,
-    # The answer to HEAD has no body, so there an expired token is a bare 400.
-    **dict.fromkeys(("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "400"), Failure.EXPIRED),
+    **dict.fromkeys(("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"), Failure.EXPIRED),
     **dict.fromkeys(("InvalidToken", "AuthorizationHeaderMalformed"), Failure.DENIED),
-    **dict.fromkeys(("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"), Failure.PASSING),
-    **dict.fromkeys(("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"), Failure.PASSING),
+    **dict.fromkeys(("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"), Failure.LIMITED),
+    **dict.fromkeys(("RequestTimeout", "IncompleteBody"), Failure.PASSING),
     **dict.fromkeys(("InternalError", "OperationAborted", "ConditionalRequestConflict"), Failure.PASSING),
 }
+# How S3-compatible stores refuse the checksums that botocore sends by default, some in a trailer after the body.
+_ABOUT_CHECKSUMS = re.compile(r"checksum|crc32|sha-?256|digest|aws-chunked|trailer|streaming-", re.I)
+_REFUSED_UPLOADS = {"NotImplemented", "MissingContentLength", "SignatureDoesNotMatch"}
+# gcsfs and pyarrow give no status, only words.
+_ABOUT_ACCESS = re.compile(r"^forbidden\b|^unauthori[sz]ed\b|(access|permission)[ _]?denied", re.I)
 _STATUSES = {
     **dict.fromkeys((401, 403, 407), Failure.DENIED),
     **dict.fromkeys((404, 410), Failure.MISSING),
-    **dict.fromkeys((408, 425, 429, *range(500, 600)), Failure.PASSING),
-    **dict.fromkeys((501, 505, 507), Failure.REFUSED),
+    **dict.fromkeys(BUSY, Failure.PASSING),
+    429: Failure.LIMITED,
     412: Failure.EXISTS,
     416: Failure.TRUNCATED,
 }
@@ -55,24 +62,42 @@ _CLASSES = {
     **dict.fromkeys(("BotoCoreError", "InvalidURL", "IsADirectoryError", "NotADirectoryError"), Failure.REFUSED),
     **dict.fromkeys(("ValueError", "TypeError", "LookupError", "AttributeError", "BadZipFile"), Failure.REFUSED),
     **dict.fromkeys(("NotImplementedError", "AssertionError", "TarError"), Failure.REFUSED),
+    **dict.fromkeys(("OfflineModeIsEnabled", "error_perm", "UnsupportedOperation"), Failure.REFUSED),
+    **dict.fromkeys(("AuthenticationException", "ClientAuthenticationError", "NonRetryableError"), Failure.DENIED),
+    **dict.fromkeys(("DefaultCredentialsError", "LocalTokenNotFoundError"), Failure.DENIED),
 }
+# How a file system in memory, in an archive or on an FTP server finds that a file is missing.
+_MEANS_MISSING = {"KeyError", "StopIteration", "error_perm"}
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EINVAL, errno.ENAMETOOLONG, errno.EFBIG}
 _PASSING_ON_MOUNTS = {errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN}
 _WHERE_KEYS_GO = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass storage_options"
+_EXTRAS = {"s3": "s3", "s3a": "s3", "http": "s3", "https": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
+_ACCESS = {
+    "s3": "the credentials, the region and the bucket's policy",
+    "hf": "the repository's name. For a private or gated one, set HF_TOKEN to a token that may read it",
+}
+LIMIT_ADVICE = (
+    "The server's rate limit is used up. Give ss.open a cache_dir so that each block is fetched only once, "
+    "or download the files and read the copy"
+)
 
 
 def classify(error: BaseException, local: bool) -> Failure:
     # The server's own answer counts first: fsspec reports some refusals and outages as a missing file.
-    for cause in _causes(error):
-        status, code = _answer(cause)
-        if status:
-            return _S3_CODES.get(code) or _STATUSES.get(status, Failure.REFUSED)
+    if refusal := refusal_in(error):
+        upload = refusal.operation in ("PutObject", "UploadPart") and refusal.code in _REFUSED_UPLOADS
+        named = refusal.code and refusal.status in (400, 501) and _ABOUT_CHECKSUMS.search(f"{refusal.code} {error}")
+        if upload or named:
+            return Failure.CHECKSUM
+        return _S3_CODES.get(refusal.code) or _STATUSES.get(refusal.status, Failure.REFUSED)
     if "CERTIFICATE_VERIFY_FAILED" in f"{error} {error.__cause__}":
         return Failure.REFUSED
-    # A file system in memory or in an archive finds a file missing through a KeyError.
-    if isinstance(error, FileNotFoundError | ValueError) and error.__cause__ and type(error.__cause__) is not KeyError:
-        return classify(error.__cause__, local)
+    cause = error.__cause__
+    if isinstance(error, FileNotFoundError | ValueError) and cause and type(cause).__name__ not in _MEANS_MISSING:
+        return classify(cause, local)
     known = next((_CLASSES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in _CLASSES), None)
+    if not known and _ABOUT_ACCESS.search(str(error)):
+        return Failure.DENIED
     number = getattr(error, "errno", None)
     passing = number in _PASSING_ON_MOUNTS if local else number not in _LASTING
     return known or (Failure.PASSING if passing else Failure.REFUSED)
@@ -80,16 +105,20 @@ def classify(error: BaseException, local: bool) -> Failure:
 
 def describe(error: BaseException) -> str:
     """May hold secrets."""
-    for cause in _causes(error):
-        status, code = _answer(cause)
-        if status:
-            return f"HTTP {status}, {code}: {error}" if code else f"HTTP {status}"
+    if refusal := refusal_in(error):
+        # The Hub gives its reason in a header, and gcsfs in the error's `message`.
+        reason = refusal.headers.get("x-error-message") or getattr(error, "message", "")
+        words = f"{refusal.code}: {error}" if refusal.code else str(reason)
+        limit = refusal.limit and f"the limit is {refusal.limit}"
+        wait = f"asked to wait {refusal.wait:.0f} s" if refusal.wait else ""
+        return ", ".join(filter(None, (f"HTTP {refusal.status}", words.rstrip("."), limit, wait)))
     error = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-    return str(error).rstrip(".") or type(error).__name__
+    words = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return f"the proxy failed: {words}" if "ProxyConnection" in f"{type(error)} {type(error.__cause__)}" else words
 
 
 def explain(failure: Failure, url: str, detail: str) -> StreamshardError:
-    s3 = url.startswith("s3")
+    extra = _EXTRAS.get(url.partition("://")[0], "")
     match failure:
         case Failure.MISSING:
             return NotFoundError(f"{url} does not exist. Check the URL.")
@@ -100,37 +129,23 @@ def explain(failure: Failure, url: str, detail: str) -> StreamshardError:
         case Failure.TRUNCATED:
             return CorruptDataError("the file is truncated", shard=url)
         case Failure.NO_BACKEND:
-            advice = "pip install 'streamshard[s3]'" if s3 else "Install the fsspec backend for it"
+            advice = f"pip install 'streamshard[{extra}]'" if extra else "Install the fsspec backend for it"
         case Failure.NO_CREDENTIALS:
             advice = f'There are no credentials. {_WHERE_KEYS_GO}; for a public bucket, {{"anon": true}}'
         case Failure.EXPIRED:
             advice = "The credentials seem to have expired. Give them through a profile or a role, which can be renewed"
         case Failure.DENIED:
-            allowed = (
-                "the credentials, the region and the bucket's policy" if s3 else "your credentials and permissions"
-            )
+            allowed = _ACCESS.get(url.partition("://")[0].rstrip("a"), "your credentials and permissions")
             advice = f"Access is denied. Check {allowed}"
+        case Failure.CHECKSUM:
+            advice = (
+                "The store seems to refuse the checksums that botocore sends by default. Set "
+                "AWS_REQUEST_CHECKSUM_CALCULATION=when_required and AWS_RESPONSE_CHECKSUM_VALIDATION=when_required"
+            )
+        case Failure.LIMITED:
+            advice = f"{LIMIT_ADVICE}. To wait longer, raise retry_deadline (STREAMSHARD_RETRY_DEADLINE)"
         case Failure.PASSING:
             advice = "Check the endpoint and the network, or raise retry_deadline (STREAMSHARD_RETRY_DEADLINE)"
         case Failure.REFUSED:
             advice = "Check the address, and that the storage allows this"
     return StorageError(f"{url}: {detail}. {advice}.")
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _answer(error: BaseException) -> tuple[int, str]:
-    """The HTTP status, if it is a refusal, and S3's code."""
-    response, code = getattr(error, "response", None), ""
-    if isinstance(response, dict):
-        status, code = response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {}).get("Code")
-    else:
-        names = ("status", "status_code", "code")
-        status = next((getattr(one, name) for one in (error, response) for name in names if hasattr(one, name)), 0)
-    # aiohttp calls an answer that it cannot parse a 400.
-    garbled = type(error).__module__ == "aiohttp.http_exceptions" or "aiohttp.http_" in type(error.__cause__).__module__
-    return (status if isinstance(status, int) and 300 <= status < 600 and not garbled else 0), str(code or "")

@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from streamshard.storage import retry
-from streamshard.storage.backends import Backend, Piece, connect
+from streamshard.storage import chains, retry
+from streamshard.storage.backends import Backend, connect
 from streamshard.storage.failures import Failure, classify, describe, explain
+from streamshard.storage.pieces import Piece
 from streamshard.storage.redaction import scrubbed, shown
 
 T = TypeVar("T")
@@ -28,7 +29,8 @@ class Remote:
     """It pickles, and connects anew in each process. A local path works too, with no thread in between."""
 
     def __init__(self, url: str, options: Mapping[str, Any], deadline: float | None = None) -> None:
-        self.url, self.options, self.deadline = url, options, retry.parse_deadline(deadline)
+        self.url, self.options, self.cache_folder = chains.without_cache(url, options)
+        self.deadline = retry.parse_deadline(deadline)
         self._opened: tuple[int, Backend, str] | None = None
         self._usual = 0.25
 
@@ -44,10 +46,16 @@ class Remote:
         return backend.path(root, name)
 
     def url_of(self, name: str = "") -> str:
-        folder, mark, query = (
-            shown(self.url).partition("?") if self.url.startswith("http") else (shown(self.url), "", "")
+        outer, *inner = chains.links(shown(self.url))
+        folder, mark, query = outer.partition("?") if outer.startswith("http") else (outer, "", "")
+        return "::".join(
+            [
+                f"{folder if folder.endswith('://') else folder.rstrip('/') + '/'}{name}{mark}{query}"
+                if name
+                else outer,
+                *inner,
+            ]
         )
-        return f"{folder.rstrip('/')}/{name}{mark}{query}" if name else folder + mark + query
 
     def scrub(self, text: str) -> str:
         return scrubbed(text, self.url, self.options)
@@ -81,6 +89,8 @@ class Remote:
         credit = max(0, size - _SMALL_UPLOAD) / _SLOW_RATE
         if writes is not None and not self.backend.atomic:
             patience = math.inf
+        elif writes is None and not self.backend.shows_progress:
+            credit = retry.LONGEST_WAIT * self.deadline  # It may be a long listing.
         result: T = self._run(lambda files: work(files, path), name, patience, count, credit)
         return result
 

@@ -18,11 +18,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
+from streamshard.storage.answers import refusal_in
 from streamshard.storage.attempts import Attempt
 from streamshard.storage.backends import Backend
-from streamshard.storage.failures import Failure, classify, describe, explain
+from streamshard.storage.failures import LIMIT_ADVICE, Failure, classify, describe, explain
 
 DEFAULT_DEADLINE = 120.0
+LONGEST_WAIT = 10  # Times the deadline, for a wait that is no sign of a fault.
+_FREE_WAITS = 3  # So many of the waits that a server asks for do not count towards the deadline.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _POLL = 0.05
 _QUIET_SECONDS = 10
@@ -83,6 +86,7 @@ class _Effort:
         # Python 3.10's SimpleQueue can wait for ever when the timeout is tiny.
         self.ended: queue.Queue[Attempt] = queue.Queue()
         self.failures: list[Failure] = []
+        self.free_waits: list[float] = []
         self.tries, self.patience, self.detail = 0, request.patience, "no complete answer"
         self.started = self.not_before = time.monotonic()
 
@@ -108,30 +112,50 @@ class _Effort:
                 raise
             except Exception as error:  # Each backend has exceptions of its own.
                 failure, self.detail = classify(error, self.backend.local), describe(error)
-            self._failed(failure, files)
+                asked = refusal.wait if (refusal := refusal_in(error)) else 0
+            self._failed(failure, files, asked)
 
     def _until_due(self) -> float:
         """Seconds until the next attempt. Raises at the deadline, unless a transfer is still moving."""
         now, deadline = time.monotonic(), self.request.deadline
         if not self.tries and not self.failures:
             return 0
-        if now - self.started > deadline - min(2 * _POLL, deadline / 10):
+        if self._is_too_late(now):
             if any(now - attempt.moved < min(10, deadline / 4) for attempt in self.running):
                 return _POLL
-            failure = Failure.EXPIRED if self.failures[-1:] == [Failure.EXPIRED] else Failure.PASSING
-            raise self._error(failure, f"gave up after {now - self.started:.1f} s and {self.tries} tries: ")
+            for refusal in filter(None, (attempt.refusal for attempt in self.running)):
+                self.failures.append(classify(refusal, local=False))
+                self.detail = describe(refusal)
+            raise self._give_up()
         stalled = [max(attempt.started, attempt.moved) + self.patience for attempt in self.running]
         return max([self.not_before, *stalled]) - now
+
+    def _is_too_late(self, moment: float) -> bool:
+        deadline = self.request.deadline
+        return moment - self.started - sum(self.free_waits) > deadline - min(2 * _POLL, deadline / 10)
+
+    def _give_up(self) -> StreamshardError:
+        last = self.failures[-1] if self.failures else None
+        preface = (
+            f"gave up after {time.monotonic() - self.started:.1f} s and {self.tries or len(self.failures)} tries: "
+        )
+        return self._error(last if last in (Failure.EXPIRED, Failure.LIMITED) else Failure.PASSING, preface)
+
+    def _warn(self, ahead: float = 0) -> None:
+        """Once the trouble has lasted, or with the wait that is `ahead` will last, long enough to be noticed."""
+        now = time.monotonic()
+        if now + ahead - self.started > _QUIET_SECONDS and now - _Effort.warned > _QUIET_SECONDS:
+            _Effort.warned = now
+            advice = f" {LIMIT_ADVICE}." if self.failures[-1:] == [Failure.LIMITED] else ""
+            detail = self.request.scrub(self.detail)
+            logging.getLogger("streamshard").warning("Still trying %s: %s.%s", self.request.url, detail, advice)
 
     def _count_try(self) -> None:
         if not self.tries and not self.failures:
             self.started = time.monotonic()  # Loading a backend is no fault of the storage.
         else:
             self.request.count("retries")
-            if time.monotonic() - max(self.started, _Effort.warned) > _QUIET_SECONDS:
-                _Effort.warned = time.monotonic()
-                detail = self.request.scrub(self.detail)
-                logging.getLogger("streamshard").warning("Still trying %s: %s.", self.request.url, detail)
+            self._warn()
         self.tries += 1
         self.request.count("requests")
 
@@ -139,7 +163,8 @@ class _Effort:
         if len(self.running) > 1:
             self.running.pop().drop()
             self.patience *= 2
-        self.running.append(Attempt(self.request.work, files, self.ended, self.request.credit))
+        request = self.request
+        self.running.append(Attempt(request.work, files, self.ended, request.credit, LONGEST_WAIT * request.deadline))
 
     def _next_ended(self, seconds: float) -> Attempt | None:
         with contextlib.suppress(queue.Empty):
@@ -148,7 +173,8 @@ class _Effort:
                 return attempt
         return None
 
-    def _failed(self, failure: Failure, files: Any) -> None:
+    def _failed(self, failure: Failure, files: Any, asked: float) -> None:
+        """Raises, or sets the time of the next attempt. `asked` is the wait that the server has asked for."""
         self.failures.append(failure)
         times, renewable = self.failures.count(failure), self.backend.renewable
         if failure in (Failure.EXPIRED, Failure.DENIED, Failure.NO_CREDENTIALS):
@@ -156,11 +182,18 @@ class _Effort:
             # Some servers deny a key that was replaced, and do not say that it expired.
             again = (renewable or times < _EXPIRED_TRIES) if failure is Failure.EXPIRED else (renewable and times < 2)
         else:
-            again = failure is Failure.PASSING
+            # A checksum that fails once may have been spoiled on the way.
+            again = failure in (Failure.PASSING, Failure.LIMITED) or (failure is Failure.CHECKSUM and times < 2)
         if not again:
             raise self._error(failure)
+        if asked:
+            if len(self.free_waits) < _FREE_WAITS and asked <= LONGEST_WAIT * self.request.deadline:
+                self.free_waits.append(asked)
+            elif self._is_too_late(time.monotonic() + asked):
+                raise self._give_up()
+            self._warn(asked)
         longest = min(_FIRST_PAUSE * 2 ** min(times - 1, 16), _LONGEST_PAUSE, self.request.deadline / 8)
-        self.not_before = time.monotonic() + _jitter.uniform(longest / 2, longest)
+        self.not_before = max(self.not_before, time.monotonic() + asked + _jitter.uniform(longest / 2, longest))
 
     def _error(self, failure: Failure, preface: str = "") -> StreamshardError:
         return explain(failure, self.request.url, preface + self.request.scrub(self.detail))

@@ -14,6 +14,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from streamshard.storage.answers import BUSY, Refusal
+
 _FRESH_SECONDS = 240  # S3 accepts a signature for 15 minutes.
 _KEPT = 4096
 
@@ -29,11 +31,6 @@ class _Signed:
     range: str
     made: float
     request: Any = None
-
-
-class _Busy(ConnectionError):
-    def __init__(self, status: int) -> None:
-        self.status = status
 
 
 _signing: contextvars.ContextVar[_Signed | None] = contextvars.ContextVar("signing", default=None)
@@ -77,8 +74,8 @@ class S3Reads:
         if response.status_code in (200, 206):
             return response.raw
         response.raw.close()
-        if response.status_code == 429 or response.status_code >= 500:
-            raise _Busy(response.status_code)
+        if response.status_code in BUSY:
+            raise Refusal(response.status_code, response.headers)
         self._signed.pop(path, None)
         return None
 

@@ -6,16 +6,18 @@ import contextlib
 import functools
 import os
 import posixpath
+import shutil
 import tempfile
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from streamshard.arguments import whole_number
 from streamshard.errors import CorruptDataError, NotFoundError
-from streamshard.storage import local
-from streamshard.storage.cache import Cache
+from streamshard.storage import chains, local
+from streamshard.storage.cache import Cache, check_settings
 from streamshard.storage.copies import Copies
 from streamshard.storage.remote import Remote
 
@@ -50,6 +52,11 @@ class Store:
         self.fetches = 2 if self.local else 6  # Of bytes that fail their check, before they count as damaged.
         if self.local:
             self.remote.url = self.remote.path()  # Stays right if the working directory changes.
+        if (folder := self.remote.cache_folder) == chains.TEMPORARY:
+            folder = tempfile.mkdtemp(prefix="streamshard-")
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        if caching := check_settings(folder, None):
+            self.cache = Cache(*caching, self.url)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_copies": None}

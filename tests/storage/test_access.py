@@ -1,6 +1,7 @@
 """What cannot pass fails at once, expired credentials are renewed, and no secret is shown."""
 
 import pickle
+import re
 import traceback
 
 import pytest
@@ -130,3 +131,40 @@ def test_a_server_that_quotes_the_request_gives_nothing_away():
 def test_a_deadline_is_a_positive_number(tmp_path, deadline):
     with pytest.raises(ss.StreamshardError, match="retry_deadline"):
         ss.open(tmp_path, retry_deadline=deadline)
+
+
+@pytest.mark.parametrize("kind", ["bad_hash", "no_length", "not_implemented"])
+def test_a_store_that_refuses_checksums_is_named_and_the_advice_works(proxied, proxy, monkeypatch, kind):
+    proxy.set(kinds=[kind], with_header="x-amz-sdk-checksum-algorithm")
+    with pytest.raises(ss.StorageError, match="refuse the checksums") as caught:
+        write_samples(proxied.url, [{"n": 1}], storage_options=proxied.options)
+    assert proxy.counts()["faults"] == {kind: 2}
+    for name, value in re.findall(r"(AWS_\w+)=(\w+)", str(caught.value)):
+        monkeypatch.setenv(name, value)
+    write_samples(proxied.url, [{"n": 1}], storage_options=proxied.options)
+    assert list(ss.open(proxied.url, storage_options=proxied.options)) == [{"n": 1}]
+
+
+def test_an_upload_that_is_spoiled_once_is_sent_again(proxied, proxy):
+    store = Store(proxied.url, proxied.options)
+    proxy.set(kinds=["bad_hash"], times=1)
+    store.write("file", b"content")
+    assert store.read("file") == b"content"
+
+
+def test_a_400_to_head_gives_its_true_cause(small, proxied, proxy):
+    store = Store(small, proxied.options)
+    for faults, message in [
+        ({"kinds": ["bad_request"]}, "HTTP 400, InvalidRequest"),
+        ({"kinds": ["bad_request"], "match": "HEAD"}, "HTTP 400.*Check the address"),
+    ]:
+        proxy.set(**faults)
+        with pytest.raises(ss.StorageError, match=message) as caught:
+            store.exists("manifest.pb")
+        assert "expired" not in str(caught.value)
+        assert proxy.counts()["requests"] <= 5  # botocore answers each such HEAD by asking for the bucket's region.
+    proxy.set(kinds=["expired"])
+    with pytest.raises(ss.StorageError, match="seem to have expired"):
+        store.exists("manifest.pb")
+    proxy.set(kinds=["expired"], times=1)
+    assert store.exists("manifest.pb")

@@ -1,9 +1,22 @@
 """The Hub, Google Cloud Storage, chained URLs and proxies are read as exactly and as safely as S3."""
 
+import os
+import shutil
+import time
+from pathlib import Path
+
+import fsspec
 import pytest
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 import streamshard as ss
+from streamshard.storage.store import Store
 from tests.datasets import write_samples
+from tests.full import slow
+from tests.servers import free_ports
+from tests.storage.remote import epoch_of, write
+
+TWO = [{"n": 1}, {"n": 2}]
 
 
 @pytest.fixture(params=["hub", "gcs", "served"])
@@ -11,6 +24,205 @@ def place(request):
     return request.getfixturevalue(request.param)
 
 
-def test_a_dataset_opens(place):
-    write_samples(place.folder, [{"n": 1}, {"n": 2}])
-    assert list(ss.open(place.url, storage_options=place.options)) == [{"n": 1}, {"n": 2}]
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("dataset"))
+
+
+@pytest.fixture(scope="module")
+def clean(dataset):
+    return epoch_of(ss.open(dataset))
+
+
+class Plain(AbstractFileSystem):
+    """A backend that brings only what it must, and leaves the rest to fsspec."""
+
+    protocol, root_marker, fetched = "plain", "/", 0
+
+    def info(self, path, **_):
+        return {"name": path, "size": os.path.getsize(path), "type": "file"}
+
+    def ls(self, path, **_):
+        time.sleep(0.6)
+        return [self.info(str(one)) for one in Path(path).iterdir()]
+
+    def _open(self, path, mode, **options):
+        return PlainFile(self, path, mode, **options)
+
+
+class PlainFile(AbstractBufferedFile):
+    def _fetch_range(self, start, end):
+        data = Path(self.path).read_bytes()[start:end]
+        Plain.fetched += len(data)
+        return data
+
+
+fsspec.register_implementation("plain", Plain, clobber=True)
+
+
+def test_only_the_bytes_asked_for_are_sent(place):
+    content = os.urandom(1 << 20)
+    (place.folder / "a file").write_bytes(content)
+    store = Store(place.url, place.options)
+    assert store.read_range("a file", 0, 1) == content[:1]
+    place.proxy.set()
+    assert store.read_range("a file", 1000, 41_000) == content[1000:41_000]
+    assert {request.split()[-1] for request in place.proxy.counts()["log"]} == {"bytes=1000-40999"}
+
+
+@pytest.mark.parametrize("url", ["plain://{}", "dir::plain://{}"])
+def test_a_backend_that_inherits_its_reads_fetches_no_more_either(tmp_path, url):
+    (tmp_path / "file").write_bytes(bytes(range(256)) * 1000)
+    Plain.fetched = 0
+    assert Store(url.format(tmp_path)).read_range("file", 1, 4) == b"\1\2\3"
+    assert Plain.fetched == 3
+
+
+def test_faults_change_no_batch(place, dataset, clean):
+    shutil.copytree(dataset, place.folder, dirs_exist_ok=True)
+    place.proxy.set(
+        kinds=["error", "too_many", "gateway", "reset", "short", "shrunk", "flip"], match="shard-", rate=0.1
+    )
+    assert epoch_of(ss.open(place.url, storage_options=place.options)) == clean
+    assert place.proxy.counts()["faults"]
+
+
+@slow
+def test_workers_read_after_the_parent_has(place, dataset, clean):
+    shutil.copytree(dataset, place.folder, dirs_exist_ok=True)
+    source = ss.open(place.url, storage_options=place.options)
+    assert epoch_of(source, num_workers=2, multiprocessing_context="fork") == clean
+
+
+def test_an_append_is_seen_when_the_dataset_is_opened_again(place):
+    write_samples(place.folder, TWO)
+    assert list(ss.open(place.url, storage_options=place.options)) == TWO
+    write_samples(place.folder, [{"n": 3}], mode="append")
+    assert list(ss.open(place.url, storage_options=place.options)) == [*TWO, {"n": 3}]
+
+
+def test_a_dataset_can_be_written_to_google_cloud_storage(gcs):
+    write_samples(gcs.url, TWO, storage_options=gcs.options)
+    assert list(ss.open(gcs.folder)) == TWO
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("denied", "Access is denied"), ("unauthorized", "Access is denied"), ("bad_request", "400|Bad Request")],
+)
+def test_a_final_answer_fails_after_one_request(place, kind, message):
+    place.proxy.set(kinds=[kind])
+    with pytest.raises(ss.StorageError, match=message):
+        ss.open(place.url, storage_options=place.options)
+    assert place.proxy.counts()["requests"] == 1
+
+
+def test_what_is_missing_is_told_from_what_is_private(hub):
+    with pytest.raises(ss.StorageError, match="no dataset at hf://"):
+        ss.open(hub.url, storage_options=hub.options)
+    with pytest.raises(ss.StorageError, match=r"repository's name.*HF_TOKEN"):
+        ss.open(f"{hub.url}-private", storage_options=hub.options)
+    write_samples(f"{hub.folder}-private", TWO)
+    assert list(ss.open(f"{hub.url}-private", storage_options=hub.options)) == TWO
+
+
+@pytest.mark.parametrize("kind", ["error", "reset"])
+def test_a_lasting_fault_is_named_at_the_deadline(place, kind):
+    place.proxy.set(kinds=[kind])
+    with pytest.raises(ss.StorageError, match=r"gave up.*(HTTP 500|reset|isconnected)"):
+        ss.open(place.url, storage_options=place.options, retry_deadline=0.4)
+
+
+@pytest.mark.parametrize("backend", ["gcs", pytest.param("hub", marks=slow)])
+def test_a_long_listing_outlasts_the_deadline_and_is_sent_once(request, backend):
+    place = request.getfixturevalue(backend)
+    for number in range(300):
+        (place.folder / str(number)).touch()
+    store = Store(place.url, place.options, retry_deadline=3)
+    store.exists("0")
+    place.proxy.set(delay=0.11)
+    assert len(store.listing()) == 300
+    log = place.proxy.counts()["log"]
+    assert len(set(log)) == len(log) >= 30
+
+
+def test_a_listing_that_cannot_show_progress_outlasts_the_deadline_too(tmp_path):
+    (tmp_path / "file").touch()
+    store = Store(f"plain://{tmp_path}", retry_deadline=0.3)
+    assert store.listing() == {"file": 0}
+    assert store.counters["requests"] == 1
+
+
+@pytest.mark.parametrize("backend", ["gcs", "hub"])
+def test_a_listing_that_stalls_ends_at_the_deadline(request, backend):
+    place = request.getfixturevalue(backend)
+    place.proxy.set(kinds=["stall"])
+    with pytest.raises(ss.StorageError, match="gave up"):
+        Store(place.url, place.options, retry_deadline=0.3).listing()
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+def test_a_cache_in_the_url_keeps_blocks_and_never_an_old_manifest(proxied, proxy, tmp_path, cache):
+    url, options = f"{cache}::{proxied.url}", {"s3": proxied.options, cache: {"cache_storage": str(tmp_path)}}
+    write_samples(url, TWO, storage_options=options)
+    assert list(ss.open(url, storage_options=options)) == TWO
+    proxy.set()
+    assert list(ss.open(url, storage_options=options)) == TWO
+    assert not any("/shard-" in request for request in proxy.counts()["log"])
+    write_samples(proxied.url, [{"n": 3}], mode="append", storage_options=proxied.options)
+    assert len(ss.open(url, storage_options=options)) == 3
+
+
+def test_a_cache_in_the_url_needs_no_folder_and_no_nested_options(place):
+    write_samples(place.folder, TWO)
+    source = ss.open(f"simplecache::{place.url}", storage_options=place.options)
+    assert list(source) == TWO
+    place.proxy.set(kinds=["denied"])
+    assert source.take([0, 1]) == TWO
+
+
+@pytest.mark.parametrize(("kind", "outer"), [("zip", "zip://train"), ("tar", "tar://train"), ("zip", "zip")])
+def test_a_dataset_in_a_remote_archive_is_read_through_a_fault(served, dataset, clean, tmp_path, kind, outer):
+    shutil.copytree(dataset, tmp_path / outer.partition("://")[2], dirs_exist_ok=True)
+    shutil.make_archive(served.folder / "a", kind, tmp_path, "train" if "train" in outer else None)
+    served.proxy.set(kinds=["error"], times=2)
+    assert epoch_of(ss.open(f"{outer}::{served.url}/a.{kind}")) == clean
+
+
+def test_a_file_in_an_archive_is_named_by_its_chained_url():
+    assert Store("zip://train::s3://bucket/a.zip").url_of("x") == "zip://train/x::s3://bucket/a.zip"
+
+
+@pytest.fixture
+def dead_end(monkeypatch):
+    """An endpoint where nothing listens, so that only a proxy can answer for it."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    return f"http://127.0.0.1:{free_ports(1)[0]}"
+
+
+@pytest.mark.parametrize("backend", ["served", "gcs", "proxied", "archive"])
+def test_the_proxy_variables_apply(request, backend, dead_end, monkeypatch, tmp_path):
+    place = request.getfixturevalue("served" if backend == "archive" else backend)
+    proxy = request.getfixturevalue("proxy") if backend == "proxied" else place.proxy
+    url, options = place.url.replace(proxy.endpoint, dead_end), dict(place.options)
+    if backend == "archive":
+        shutil.make_archive(place.folder / "a", "zip", write_samples(tmp_path, TWO))
+        url = f"zip://::{url}/a.zip"
+    else:
+        write_samples(
+            getattr(place, "folder", place.url), TWO, storage_options=options if backend == "proxied" else None
+        )
+        options |= {"endpoint_url": dead_end} if options else {}
+    monkeypatch.setenv("HTTP_PROXY", proxy.endpoint)
+    assert list(ss.open(url, storage_options=options, retry_deadline=10)) == TWO
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with pytest.raises(ss.StorageError, match="gave up"):
+        ss.open(url, storage_options=options, retry_deadline=0.2)
+
+
+def test_a_proxy_that_is_down_is_named_without_its_password(served, dead_end, monkeypatch):
+    monkeypatch.setenv("http_proxy", dead_end.replace("//", "//me:HIDDEN@"))
+    with pytest.raises(ss.StorageError, match="the proxy failed") as caught:
+        ss.open(served.url, retry_deadline=0.3)
+    assert "HIDDEN" not in str(caught.value)

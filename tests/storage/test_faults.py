@@ -155,8 +155,12 @@ def test_leaving_the_loop_calls_off_the_retries(through, proxy):
     assert len(source.lengths)  # From here on, only blocks are fetched from the last shard, and ahead of need.
     last = source.manifest.shards[-1].name
     proxy.set(kinds=["stall", "error"], match=last)
-    for _ in ss.Loader(ss.Dataset(source, batch_size=25, shuffle=False, buffer_size="32KiB")):
-        time.sleep(0.02)
+    near = (len(source) - source.manifest.shards[-1].samples) // 25 - 3
+    for step, _ in enumerate(ss.Loader(ss.Dataset(source, batch_size=25, shuffle=False, buffer_size="32KiB"))):
+        # Going on before the request ahead has arrived would wait for a batch that never comes.
+        patience = time.monotonic() + (1 if step >= near else 0.02)
+        while not proxy.counts()["faults"] and time.monotonic() < patience:
+            time.sleep(0.02)
         if proxy.counts()["faults"]:
             break
     assert proxy.counts()["faults"]

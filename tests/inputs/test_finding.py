@@ -289,3 +289,15 @@ def test_the_hub_and_google_storage_give_what_bash_gives_and_lasting_versions(re
 def test_braces_name_files_on_a_web_server(served):
     write(served.folder, PATHS)
     assert found(served.url, "part{8..10}.txt") == ["part8.txt", "part9.txt", "part10.txt"]
+
+
+@slow
+def test_a_stopped_conversion_from_the_hub_goes_on(hub, tmp_path):
+    pytest.importorskip("huggingface_hub")
+    (hub.folder / "a.jsonl").write_text('{"id": 1}\n')
+    (hub.folder / "b.jsonl").write_text('{"id": 2]\n')
+    with pytest.raises(ss.InputError, match=r"b\.jsonl"):
+        ss.convert(hub.url, tmp_path / "out", workers=0, storage_options=hub.options)
+    (hub.folder / "b.jsonl").write_text('{"id": 2}\n')
+    assert ss.convert(hub.url, tmp_path / "out", workers=0, storage_options=hub.options).reused == 1
+    assert list(ss.open(tmp_path / "out")) == [{"id": 1}, {"id": 2}]

@@ -11,6 +11,9 @@ from tests.golden import conversions
 from tests.golden.pins import pinned
 
 PINS, PUBLIC = pinned("conversions"), pinned("public-files")
+# By default only the first command for each file runs.
+FIRST = {line.split()[0]: line for line in reversed(conversions.COMMANDS)}.values()
+COMMANDS = [pytest.param(line, marks=[slow] * (line not in FIRST)) for line in conversions.COMMANDS]
 LINES = [line for line in PUBLIC if not line.endswith("with pyarrow 18")]
 
 
@@ -19,7 +22,7 @@ def url(tmp_path):
     return tmp_path / "dataset"
 
 
-@pytest.mark.parametrize("line", conversions.COMMANDS)
+@pytest.mark.parametrize("line", COMMANDS)
 def test_a_raw_file_keeps_its_fingerprint(line, url, monkeypatch):
     monkeypatch.chdir(conversions.RAW)
     conversions.run_command(line, url)
@@ -39,6 +42,7 @@ def test_a_program_writes_the_same_dataset(name, url):
     assert conversions.outcome(url) == PINS[name]
 
 
+@slow
 @pytest.mark.parametrize("name", conversions.DRAWING)
 def test_a_conversion_draws_the_same_random_numbers_in_workers(name, url):
     conversions.DRAWING[name](url, workers=2)

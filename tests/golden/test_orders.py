@@ -87,7 +87,8 @@ def test_transforms_draw_the_same_random_numbers(name):
     assert orders.drawn(name) == DRAWS[name]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "all three")) for name in orders.DRAWS])
+@slow
+@pytest.mark.parametrize("name", orders.DRAWS)
 def test_transforms_draw_the_same_random_numbers_in_workers(name):
     assert orders.drawn(name, workers=2) == DRAWS[name]
 

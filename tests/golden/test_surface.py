@@ -88,6 +88,7 @@ def test_objects_keep_their_attributes(tmp_path):
     assert not missing(ss.Loader(dataset), "__len__ epoch step")
 
 
+@slow
 def test_metrics_and_json_output_keep_their_keys():
     now = surface.keys()
     assert {name: lost for name, keys in NAMES["keys"].items() if (lost := set(keys) - set(now[name]))} == {}

@@ -121,13 +121,14 @@ class _Effort:
         if not self.tries and not self.failures:
             return 0
         if self._is_too_late(now):
-            if any(now - attempt.moved < min(10, deadline / 4) for attempt in self.running):
+            if any(now - attempt.moved < min(10, deadline) for attempt in self.running):
                 return _POLL
             for refusal in filter(None, (attempt.refusal for attempt in self.running)):
                 self.failures.append(classify(refusal, local=False))
                 self.detail = describe(refusal)
             raise self._give_up()
-        stalled = [max(attempt.started, attempt.moved) + self.patience for attempt in self.running]
+        # A second attempt would repeat every page of a listing, so one that is under way may pause for longer.
+        stalled = [max(one.started, one.moved) + self.patience * (4 if one.answered else 1) for one in self.running]
         return max([self.not_before, *stalled]) - now
 
     def _is_too_late(self, moment: float) -> bool:

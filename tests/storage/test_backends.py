@@ -136,14 +136,14 @@ def test_a_lasting_fault_is_named_at_the_deadline(place, kind):
 @pytest.mark.parametrize("backend", ["gcs", pytest.param("hub", marks=slow)])
 def test_a_long_listing_outlasts_the_deadline_and_is_sent_once(request, backend):
     place = request.getfixturevalue(backend)
-    for number in range(300):
+    for number in range(200):
         (place.folder / str(number)).touch()
-    store = Store(place.url, place.options, retry_deadline=3)
-    store.exists("0")
-    place.proxy.set(delay=0.11)
-    assert len(store.listing()) == 300
+    Store(place.url, place.options).exists("0")
+    store = Store(place.url, place.options, retry_deadline=1.5)
+    place.proxy.set(delay=0.1)
+    assert len(store.listing()) == 200
     log = place.proxy.counts()["log"]
-    assert len(set(log)) == len(log) >= 30
+    assert len(set(log)) == len(log) >= 20
 
 
 def test_a_listing_that_cannot_show_progress_outlasts_the_deadline_too(tmp_path):
@@ -187,6 +187,20 @@ def test_a_dataset_in_a_remote_archive_is_read_through_a_fault(served, dataset, 
     shutil.make_archive(served.folder / "a", kind, tmp_path, "train" if "train" in outer else None)
     served.proxy.set(kinds=["error"], times=2)
     assert epoch_of(ss.open(f"{outer}::{served.url}/a.{kind}")) == clean
+
+
+@pytest.mark.parametrize("name", ["", "/*.jsonl", "/0.jsonl"])
+def test_inputs_behind_a_cache_in_the_url_are_converted(gcs, tmp_path, name):
+    (gcs.folder / "0.jsonl").write_text('{"n": 1}\n{"n": 2}\n')
+    ss.convert([f"simplecache::{gcs.url}{name}"], tmp_path, storage_options={"gs": gcs.options}, workers=0)
+    assert list(ss.open(tmp_path)) == TWO
+
+
+@pytest.mark.parametrize("name", ["", "/*.jsonl", "/0.jsonl"])
+def test_inputs_that_are_denied_fail_without_a_retry(place, tmp_path, name):
+    place.proxy.set(kinds=["denied"])
+    with pytest.raises(ss.StreamshardError, match="Access is denied"):
+        ss.convert([place.url + name], tmp_path, storage_options=place.options, workers=0)
 
 
 def test_a_file_in_an_archive_is_named_by_its_chained_url():

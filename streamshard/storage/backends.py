@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import os
 import threading
@@ -21,9 +20,9 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from fsspec.utils import tokenize
 
 from streamshard.storage import attempts, chains, local
-from streamshard.storage.answers import Refusal, refusal_in
+from streamshard.storage.answers import Refusal
 from streamshard.storage.pieces import PROGRESS_BYTES, Piece, Receiver, range_headers
-from streamshard.storage.s3_reads import S3Reads
+from streamshard.storage.s3_reads import S3Reads, explaining_head
 
 _CONNECTIONS = 256  # Two loaders of 32 ranges, each with a second request, for a few datasets.
 _SETTINGS = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_")  # Variables of the environment that a connection depends on.
@@ -149,7 +148,7 @@ class _S3(Backend):
         once = {"retries": {"total_max_attempts": 1}}
         files.config_kwargs = {"max_pool_connections": _CONNECTIONS, **files.config_kwargs, **once}
         files.streamshard_reads = S3Reads()  # Its signatures go when these credentials do.
-        files._call_s3 = functools.partial(_watched, _explained, files._call_s3)
+        files._call_s3 = functools.partial(_watched, explaining_head, files._call_s3)
         files.call_s3 = functools.partial(fsspec.asyn.sync, files.loop, files._call_s3)
         return files
 
@@ -210,10 +209,10 @@ class _Hub(Backend):
         return self._files
 
     def fetch(self, path: str, start: int, end: int | None, files: Any) -> Piece:
-        from huggingface_hub import get_session, utils
+        from huggingface_hub import get_session
 
-        session, url = get_session(), self._url(path)
-        headers = utils.build_hf_headers(token=files.token) | range_headers(start, end)
+        session: Any = get_session()
+        url, headers = self._url(path), files._api._build_hf_headers() | range_headers(start, end)
         send = session.stream if self.shows_progress else functools.partial(session.request, stream=True)
         with send("GET", url, headers=headers, timeout=60) as response:
             if response.status_code >= 300:
@@ -291,15 +290,3 @@ async def _watched(call: Callable[..., Awaitable[Any]], *arguments: Any, **optio
     response = await call(*arguments, **options)
     attempts.note_progress()
     return response
-
-
-async def _explained(call: Callable[..., Awaitable[Any]], method: str, *arguments: Any, **options: Any) -> Any:
-    """S3's answer to HEAD has no body, so a 400 could mean anything. The same request as a GET gives the reason."""
-    try:
-        return await call(method, *arguments, **options)
-    except OSError as error:
-        if method != "head_object" or getattr(refusal_in(error), "status", 0) != 400:
-            raise
-    with contextlib.suppress(FileNotFoundError):
-        (await call("get_object", *arguments, **options))["Body"].close()
-    return await call(method, *arguments, **options)  # The cause has passed, or is HEAD itself.

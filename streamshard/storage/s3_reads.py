@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from streamshard.storage.answers import BUSY, Refusal
+from streamshard.storage.answers import BUSY, Refusal, refusal_in
 
 _FRESH_SECONDS = 240  # S3 accepts a signature for 15 minutes.
 _KEPT = 4096
@@ -78,6 +78,18 @@ class S3Reads:
             raise Refusal(response.status_code, response.headers)
         self._signed.pop(path, None)
         return None
+
+
+async def explaining_head(call: Callable[..., Awaitable[Any]], method: str, *arguments: Any, **options: Any) -> Any:
+    """S3's answer to HEAD has no body, so a 400 could mean anything. The same request as a GET gives the reason."""
+    try:
+        return await call(method, *arguments, **options)
+    except OSError as error:
+        if method != "head_object" or getattr(refusal_in(error), "status", 0) != 400:
+            raise
+    with contextlib.suppress(FileNotFoundError):
+        (await call("get_object", *arguments, **options))["Body"].close()
+    return await call(method, *arguments, **options)  # The cause has passed, or is HEAD itself.
 
 
 def _add_range(request: Any, **_: Any) -> None:

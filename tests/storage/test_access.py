@@ -10,6 +10,7 @@ import streamshard as ss
 from streamshard.storage.redaction import scrubbed
 from streamshard.storage.store import Store
 from tests.datasets import write_samples
+from tests.full import slow
 from tests.servers import free_ports
 from tests.storage.remote import files_of, make_public
 
@@ -133,7 +134,9 @@ def test_a_deadline_is_a_positive_number(tmp_path, deadline):
         ss.open(tmp_path, retry_deadline=deadline)
 
 
-@pytest.mark.parametrize("kind", ["bad_hash", "no_length", "not_implemented"])
+@pytest.mark.parametrize(
+    "kind", ["bad_hash", pytest.param("no_length", marks=slow), pytest.param("not_implemented", marks=slow)]
+)
 def test_a_store_that_refuses_checksums_is_named_and_the_advice_works(proxied, proxy, monkeypatch, kind):
     proxy.set(kinds=[kind], with_header="x-amz-sdk-checksum-algorithm")
     with pytest.raises(ss.StorageError, match="refuse the checksums") as caught:

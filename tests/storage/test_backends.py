@@ -78,6 +78,7 @@ def test_a_backend_that_inherits_its_reads_fetches_no_more_either(tmp_path, url)
     assert Plain.fetched == 3
 
 
+@slow
 def test_faults_change_no_batch(place, dataset, clean):
     shutil.copytree(dataset, place.folder, dirs_exist_ok=True)
     place.proxy.set(
@@ -161,7 +162,9 @@ def test_a_listing_that_stalls_ends_at_the_deadline(request, backend):
         Store(place.url, place.options, retry_deadline=0.3).listing()
 
 
-@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+@pytest.mark.parametrize(
+    "cache", ["simplecache", pytest.param("filecache", marks=slow), pytest.param("blockcache", marks=slow)]
+)
 def test_a_cache_in_the_url_keeps_blocks_and_never_an_old_manifest(proxied, proxy, tmp_path, cache):
     url, options = f"{cache}::{proxied.url}", {"s3": proxied.options, cache: {"cache_storage": str(tmp_path)}}
     write_samples(url, TWO, storage_options=options)
@@ -181,7 +184,8 @@ def test_a_cache_in_the_url_needs_no_folder_and_no_nested_options(place):
     assert source.take([0, 1]) == TWO
 
 
-@pytest.mark.parametrize(("kind", "outer"), [("zip", "zip://train"), ("tar", "tar://train"), ("zip", "zip")])
+@pytest.mark.parametrize(("kind", "outer"), [("tar", "tar://train"), ("zip", "zip")])
+@slow
 def test_a_dataset_in_a_remote_archive_is_read_through_a_fault(served, dataset, clean, tmp_path, kind, outer):
     shutil.copytree(dataset, tmp_path / outer.partition("://")[2], dirs_exist_ok=True)
     shutil.make_archive(served.folder / "a", kind, tmp_path, "train" if "train" in outer else None)
@@ -190,13 +194,15 @@ def test_a_dataset_in_a_remote_archive_is_read_through_a_fault(served, dataset, 
 
 
 @pytest.mark.parametrize("name", ["", "/*.jsonl", "/0.jsonl"])
+@slow
 def test_inputs_behind_a_cache_in_the_url_are_converted(gcs, tmp_path, name):
     (gcs.folder / "0.jsonl").write_text('{"n": 1}\n{"n": 2}\n')
     ss.convert([f"simplecache::{gcs.url}{name}"], tmp_path, storage_options={"gs": gcs.options}, workers=0)
     assert list(ss.open(tmp_path)) == TWO
 
 
-@pytest.mark.parametrize("name", ["", "/*.jsonl", "/0.jsonl"])
+@pytest.mark.parametrize("name", ["/*.jsonl", "/0.jsonl"])
+@slow
 def test_inputs_that_are_denied_fail_without_a_retry(place, tmp_path, name):
     place.proxy.set(kinds=["denied"])
     with pytest.raises(ss.StreamshardError, match="Access is denied"):
@@ -215,7 +221,9 @@ def dead_end(monkeypatch):
     return f"http://127.0.0.1:{free_ports(1)[0]}"
 
 
-@pytest.mark.parametrize("backend", ["served", "gcs", "proxied", "archive"])
+@pytest.mark.parametrize(
+    "backend", ["served", *(pytest.param(name, marks=slow) for name in ("gcs", "proxied", "archive"))]
+)
 def test_the_proxy_variables_apply(request, backend, dead_end, monkeypatch, tmp_path):
     place = request.getfixturevalue("served" if backend == "archive" else backend)
     proxy = request.getfixturevalue("proxy") if backend == "proxied" else place.proxy

@@ -176,6 +176,15 @@ def widen_times(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
     return pa.timestamp(finer.unit, "UTC") if old.tz and new.tz else None
 
 
+def units_too_fine(leaf: pa.Array) -> Sequence[str]:
+    """The units in which 64 bits cannot hold all of these timestamps or durations."""
+    if not (types.is_timestamp(leaf.type) or types.is_duration(leaf.type)):
+        return ()
+    largest = max(abs(bound.as_py() or 0) for bound in pc.min_max(leaf.view(pa.int64())).values())
+    finer = _UNITS[_UNITS.index(leaf.type.unit) + 1 :]
+    return [unit for power, unit in enumerate(finer, 1) if largest * 1000**power >= 2**63]
+
+
 def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
     if types.is_boolean(kind):
         return np.dtype(bool)

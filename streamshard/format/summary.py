@@ -14,7 +14,7 @@ from streamshard._proto import format_pb2 as pb
 from streamshard.format import moments
 from streamshard.format.nested import Path, children_of, find, is_number, is_record, is_tensor, leaves
 from streamshard.format.numbers import as_numbers, innermost
-from streamshard.format.schema import loses_digits, widen
+from streamshard.format.schema import loses_digits, out_of_range, units_too_fine, widen
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class Summary:
 def summarize_types(rows: pa.Array) -> Summary:
     """The part of a summary that says whether more samples fit with these."""
     long_integers = frozenset(path for path, leaf in leaves(rows) if _too_long_for_floats(leaf))
-    return Summary(0, rows.type, {}, long_integers)
+    # A time is an integer too. Its path is followed by each unit that it must never widen to.
+    long_times = {(*path, unit) for path, leaf in leaves(rows) for unit in units_too_fine(leaf)}
+    return Summary(0, rows.type, {}, long_integers | long_times)
 
 
 def summarize(rows: pa.Array, parsed: bool = False, declared: Sequence[str] = ()) -> Summary:
@@ -95,6 +97,8 @@ def merge(first: Summary, second: Summary) -> Summary:
         for path, leaf in leaves(pa.nulls(0, kind)):
             if path in long_integers and pa.types.is_floating(leaf.type):
                 raise loses_digits(path)
+            if (*path, getattr(leaf.type, "unit", None)) in long_integers:
+                raise out_of_range(path, leaf.type)
     fields = dict(first.fields)
     for path, other in second.fields.items():
         fields[path] = _merge_fields(fields.get(path, FieldSummary()), other)

@@ -93,6 +93,17 @@ def test_times_with_and_without_a_zone_do_not_mix(tmp_path):
         converted([save(tmp_path / f"{n}.parquet", table) for n, table in enumerate(tables)], tmp_path)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_time_that_the_finer_unit_cannot_hold_is_refused_when_written(tmp_path, order):
+    columns = [pa.array([datetime(9999, 12, 31)], pa.timestamp("us")), pa.array([NOON], pa.timestamp("ns"))][::order]
+    paths = [save(tmp_path / f"{n}.parquet", pa.table({"at": column})) for n, column in enumerate(columns)]
+    ss.convert(paths[0], out := tmp_path / "out", workers=0)
+    for inputs, url in ((paths, tmp_path / "both"), (paths[1], out)):
+        with pytest.raises(ss.InputError, match=r"1\.parquet row 1: .*too far off"):
+            ss.convert(inputs, url, workers=0, append=True)
+    assert len(list(ss.open(out))) == 1
+
+
 def repeated(rows, size, shape):
     texts = pa.DictionaryArray.from_arrays(np.zeros(rows, np.int32), ["x" * size])
     lists = pa.ListArray.from_arrays(np.arange(rows + 1, dtype=np.int32), texts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers.utils.generic import is_flash_attention_requested
 
 from streamshard.errors import SettingsError
 from streamshard.order.cursor import Position
+from streamshard.order.settings import Budget
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
 from streamshard.training.transforms import IGNORED, CausalLM, causal_lm, sample_bounds
@@ -64,7 +66,8 @@ class Trainer(transformers.Trainer):
         dataloader.seek(0)
         split = dataloader.dataset.world_size > 1
         self.gather_function = _gather_rows if split else lambda rows: rows
-        self._weighed_losses = losses = []
+        losses: list[tuple[float, float]] = []
+        self._weighed_losses = losses
         try:
             output = loop(**kwargs)
         finally:
@@ -115,11 +118,10 @@ class Trainer(transformers.Trainer):
         if (making := self._batching_for(dataset)) is None:
             return None
         training = _dataset_of(self.train_dataset)
-        if training is not None and training.run.settings.pack and not predicting:
-            making |= {
-                "pack": training.run.settings.pack,
-                "pack_whole": True,
-            }  # A sample may be too long for the model.
+        if training is not None and (width := training.run.settings.pack) and not predicting:
+            # Packing cuts the samples that are too long for the model. If there are none, it need cut nothing.
+            longest = dataset.source.population().extremes(Budget(width, 0))[1]
+            making |= {"pack": width, "pack_whole": longest <= width or training.run.settings.pack_whole}
         if predicting or self.compute_metrics:
             making |= {"world_size": 1}  # Predictions must come in order, and with no filler.
         elif training is not None:
@@ -181,6 +183,10 @@ class Trainer(transformers.Trainer):
         if is_flash_attention_requested(config) and positions.ndim == 2 and len(positions) > 1:
             if self.args.n_gpu > 1:
                 raise SettingsError("DataParallel would split FlashAttention's sample bounds. Launch with torchrun.")
+            # Some models, such as Falcon, do not pass the bounds on. They read position_ids, but only of a single row.
+            model: Any = self.model
+            if hasattr(model, "is_backend_compatible") and not model.is_backend_compatible():
+                prepared = _as_one_row(prepared, positions.shape)
             prepared = {**prepared, **sample_bounds(positions)}
         return prepared
 
@@ -239,6 +245,14 @@ def _transforms_of(dataset: Dataset) -> dict[str, Any]:
         "transform": finish.transforms,
         "pad": dataset._delivery.pad.values,
     }
+
+
+def _as_one_row(inputs: Mapping[str, Any], shape: torch.Size) -> dict[str, Any]:
+    row = dict(inputs)
+    if "labels" in row and row["labels"].shape == shape:  # No row may predict the first token of the next.
+        row["labels"] = torch.nn.functional.pad(row["labels"][:, 1:], (1, 0), value=IGNORED)
+    along = [name for name, value in row.items() if isinstance(value, torch.Tensor) and value.shape[:2] == shape]
+    return row | {name: row[name].flatten(0, 1)[None] for name in along}
 
 
 def _gather_rows(rows: Any) -> Any:

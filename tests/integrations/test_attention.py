@@ -79,6 +79,11 @@ def test_keep_apart_is_all_that_a_model_with_default_settings_needs(flash, packe
         assert make_model(family, attention)(**batch).loss.item() == loss_alone(family)
 
 
+def test_varlen_serves_a_model_that_does_not_pass_the_bounds_on(flash, packed):
+    (batch,) = packed(ss.transforms.causal_lm(varlen=True, keep_apart=True))
+    assert make_model("falcon", FLASH)(**batch).loss.item() == loss_alone("falcon")
+
+
 def test_plain_causal_lm_gives_bounds_once_a_model_has_loaded_flash_attention(flash, packed):
     transform = ss.transforms.causal_lm()
     assert list(next(iter(packed(transform)))) == ["input_ids", "position_ids", "labels"]
@@ -95,7 +100,7 @@ def three_keys(batch):
     return {name: made[name] for name in ("input_ids", "position_ids", "labels")}
 
 
-@pytest.mark.parametrize(("family", "attention"), BACK_ENDS)
+@pytest.mark.parametrize(("family", "attention"), [*BACK_ENDS, ("falcon", FLASH)])
 def test_the_trainer_keeps_samples_apart_whatever_made_the_rows(tmp_path, flash, packed, family, attention):
     import transformers
 

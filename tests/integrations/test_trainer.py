@@ -118,6 +118,14 @@ def test_evaluating_during_training_repeats_itself_and_leaves_the_training_order
     assert [(len(each), len(set(each))) for each in evaluated] == [(3, 1), (3, 1)]
 
 
+@pytest.mark.filterwarnings("error:pack_whole")
+def test_single_samples_that_are_too_long_for_the_model_are_cut_as_in_training(make, url):
+    packed = ss.Dataset(url, batch_size=2, pack=8, shuffle=False, transform=causal_lm())
+    trainer = make(packed, make_model("gpt2", "sdpa", n_positions=8))
+    loss = trainer.evaluate(ss.Dataset(url, **EVALUATED["single samples"]))["eval_loss"]
+    assert loss == pytest.approx(trainer.evaluate(packed)["eval_loss"])
+
+
 def test_single_samples_are_predicted_in_order(make, url):
     output = make(ss.Dataset(url, **EVALUATED["packed"])).predict(ss.Dataset(url, **EVALUATED["single samples"]))
     assert output.predictions.shape == (len(LENGTHS), max(LENGTHS), 100)

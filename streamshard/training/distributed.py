@@ -63,7 +63,7 @@ def check_agreement(loader: object, group: dist.ProcessGroup | None = None) -> N
     if problems:
         raise SettingsError(f"The ranks do not agree: {'; '.join(problems)}.")
     if not in_process_group():
-        _refuse_lone_share(own)
+        _warn_about_lone_share(own)
     if len(reports) > 1 and own.world_size == 1:
         warnings.warn(
             f"All {len(reports)} processes will read the same batches. That is right only if they hold one model "
@@ -152,16 +152,17 @@ def _gaps(reports: Sequence[_Report]) -> list[str]:
     return [f"{problem}. Check the Dataset's rank= and world_size="]
 
 
-def _refuse_lone_share(own: _Report) -> None:
+def _warn_about_lone_share(own: _Report) -> None:
     """A launcher's variables are also seen in shells and containers where no other rank runs. torchrun's are not."""
     names = launcher_variables()
     if not names or own.world_size == 1 or dist.is_torchelastic_launched():
         return
     if find_rank(None, None) == (own.rank, own.world_size):
-        raise SettingsError(
+        warnings.warn(
             f"This process reads only the share of rank {own.rank} of {own.world_size}, as {' and '.join(names)} say, "
             "and no process group shows that others read the rest. Call init_process_group first. If this process "
-            "runs alone, give the Dataset world_size=1."
+            "runs alone, give the Dataset world_size=1.",
+            stacklevel=3,
         )
 
 

@@ -75,12 +75,13 @@ def test_a_script_that_wraps_each_task_is_told_from_the_shell_by_its_terminal(da
 
 
 @pytest.mark.parametrize("environment", [SRUN, {"RANK": "0", "WORLD_SIZE": "4"}])
-def test_check_agreement_fails_on_a_share_whose_other_ranks_it_cannot_see(dataset_in, environment):
-    with pytest.raises(ss.SettingsError, match=f"rank 0 of 4, as {next(iter(environment))}.*world_size=1"):
+def test_check_agreement_warns_of_a_share_whose_other_ranks_it_cannot_see(dataset_in, environment):
+    with pytest.warns(UserWarning, match=f"rank 0 of 4, as {next(iter(environment))}.*world_size=1"):
         ss.distributed.check_agreement(dataset_in(environment))
     assert ss.distributed.check_agreement(dataset_in(environment, world_size=1)) is None
 
 
+@pytest.mark.filterwarnings("error")
 def test_check_agreement_needs_no_process_group_under_torchrun(dataset_in):
     dataset = dataset_in({"RANK": "1", "WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "none"})
     assert ss.distributed.check_agreement(dataset) is None

@@ -137,8 +137,7 @@ class RemoteTree(Tree):
             try:
                 return request(filesystem)
             except OSError as error:
-                # The FTP backend finds a file missing by coming to the end of a listing.
-                failure = Failure.MISSING if type(error.__cause__) is StopIteration else classify(error, local=False)
+                failure = classify(error, local=False)
                 if failure is Failure.MISSING or (pattern and failure in (Failure.DENIED, Failure.REFUSED)):
                     return None
                 raise

@@ -21,11 +21,11 @@ from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import markdown_table
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS
 from streamshard import Dataset, Loader
+from streamshard.batching.fields import Field
+from streamshard.batching.gathers import Picks, gather
+from streamshard.batching.window import Window
 from streamshard.format.nested import offsets_of
-from streamshard.reading.fields import Field
-from streamshard.reading.gathers import Picks, gather
-from streamshard.reading.stream import Tally
-from streamshard.reading.window import Window
+from streamshard.loading.stream import Tally
 
 _SOURCE = """
 #include <stdint.h>

@@ -16,7 +16,7 @@ from benchmarks.files import Files
 from benchmarks.report import markdown_table
 from streamshard.format import block, costs, manifest, shard, summary
 from streamshard.format.indexing import Indexing
-from streamshard.order import batches
+from streamshard.order import by_length as batches
 from streamshard.order.settings import Budget
 
 SHARDS, BLOCKS, SAMPLES = 10_000, 391, 256  # A shard's blocks, and a block's samples of 1 KiB.

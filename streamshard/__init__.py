@@ -20,8 +20,8 @@ from streamshard.errors import (
 )
 
 if TYPE_CHECKING:
-    from streamshard.reading.mixing import mix
-    from streamshard.reading.source import Source, open
+    from streamshard.source.mixing import mix
+    from streamshard.source.source import Source, open
     from streamshard.training import distributed, transforms
     from streamshard.training.dataset import Dataset
     from streamshard.training.loader import Loader
@@ -54,13 +54,13 @@ __all__ = [
 _HOMES = {
     "Dataset": "training.dataset",
     "Loader": "training.loader",
-    "Source": "reading.source",
+    "Source": "source.source",
     "Writer": "writing.writer",
     "convert": "writing.convert",
     "distributed": "training.distributed",
     "merge": "writing.merge",
-    "mix": "reading.mixing",
-    "open": "reading.source",
+    "mix": "source.mixing",
+    "open": "source.source",
     "transforms": "training.transforms",
 }
 

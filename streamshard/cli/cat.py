@@ -44,9 +44,10 @@ def cat(
     """Print samples as JSON Lines in stored order, with bytes as base64."""
     import numpy as np
 
-    from streamshard.reading import source, tables
-    from streamshard.reading.as_json import as_json
-    from streamshard.reading.decoding import decoder_of
+    from streamshard.inspection import tables
+    from streamshard.inspection.as_json import as_json
+    from streamshard.inspection.decoding import decoder_of
+    from streamshard.source import source
 
     (stored,) = source.open(url, storage_options=storage_options).view.parts
     decoder = decoder_of(stored, tokenizer, storage_options) if decode or tokenizer is not None else None

@@ -58,7 +58,7 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     from rich.filesize import decimal
 
     from streamshard.inputs.files import options_for
-    from streamshard.reading import source
+    from streamshard.source import source
     from streamshard.storage.redaction import shown
     from streamshard.writing import convert as converting
     from streamshard.writing.conversion import Conversion

@@ -32,9 +32,9 @@ def cursor(
 
     TEXT is loader.state_dict()["cursor"], and URL is the dataset that the run read.
     """
+    from streamshard.inspection.preview import resumption
     from streamshard.order.cursor import decode
-    from streamshard.reading import source as sources
-    from streamshard.reading.preview import resumption
+    from streamshard.source import source as sources
 
     if rank is not None and everything:
         raise click.UsageError("--rank shows one rank, and --all every rank. Pass one.")
@@ -55,12 +55,12 @@ def cursor(
     }
     whole = everything or as_json or rank is not None
     if origin.source is not None and taken.legs:
-        run, position = resumption.resume(taken, source, resumption.cursor_arguments(taken))
-        epoch = run.epoch(position)
+        planner, position = resumption.resume(taken, source, resumption.cursor_arguments(taken))
+        epoch = planner.epoch(position)
         report.update(steps=epoch.length(0), progress=taken.step / epoch.length(0))
         ranks = resumption.chosen_ranks(epoch, rank)[: None if whole else _FEW_RANKS]
         for one, ids in zip(ranks, resumption.batches_at(epoch, position.step, ranks), strict=True):
-            ranges = resumption.blocks_of(run.source, ids)
+            ranges = resumption.blocks_of(planner.source, ids)
             blocks = [{"shard": at.name, "offset": at.start, "bytes": at.end - at.start} for at in ranges]
             report["ranks"].append({"rank": one, "blocks": blocks})
     for line in [json.dumps(report)] if as_json else "\n".join(_lines(report, whole)).split("\n"):

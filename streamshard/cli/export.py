@@ -23,8 +23,8 @@ def export(url: str, output: str, format: str | None, overwrite: bool, storage_o
     from rich.progress import Progress
 
     from streamshard.inputs.files import options_for
-    from streamshard.reading import export as exporting
-    from streamshard.reading import source
+    from streamshard.inspection import export as exporting
+    from streamshard.source import source
     from streamshard.storage.redaction import shown
 
     (stored,) = source.open(url, storage_options=options_for(url, storage_options)).view.parts

@@ -26,8 +26,8 @@ Facts = dict[str, Any]
 @options.storage_options
 def info(url: str, as_json: bool, everything: bool, storage_options: dict[str, Any] | None) -> None:
     """Show a dataset's schema, sizes, lengths, classes and statistics."""
-    from streamshard.reading import source
-    from streamshard.reading.overview import overview
+    from streamshard.inspection.overview import overview
+    from streamshard.source import source
 
     (stored,) = source.open(url, storage_options=storage_options).view.parts
     facts = overview(stored)

@@ -17,7 +17,7 @@ from streamshard.order.settings import TAILS
 
 if TYPE_CHECKING:
     from streamshard.order.cursor import Cursor
-    from streamshard.reading.source import Source
+    from streamshard.source.source import Source
 
 _NATURAL = click.IntRange(min=0)
 
@@ -66,9 +66,9 @@ def plan(
 
     Compares fixed batches, bucketing, a token budget and packing. The options are the Dataset's arguments.
     """
+    from streamshard.inspection.preview.resumption import cursor_arguments
     from streamshard.order.cursor import decode
-    from streamshard.reading import source as sources
-    from streamshard.reading.preview.resumption import cursor_arguments
+    from streamshard.source import source as sources
 
     if rank is not None and step is None:
         raise click.UsageError("--rank goes with --step. For the number of ranks, use --ranks.")
@@ -98,10 +98,10 @@ def _compare(
     save: bool,
     as_json: bool,
 ) -> None:
-    from streamshard.reading.arguments import check_order
-    from streamshard.reading.preview import plot as plotting
-    from streamshard.reading.preview.comparison import compare
-    from streamshard.reading.preview.resumption import origin_of
+    from streamshard.inspection.preview import plot as plotting
+    from streamshard.inspection.preview.comparison import compare
+    from streamshard.inspection.preview.resumption import origin_of
+    from streamshard.loading.order_arguments import check_order
 
     if taken and (origin := origin_of(taken, source)).source is None:
         raise CursorMismatchError(origin.note)
@@ -134,10 +134,10 @@ def _compare(
 def _show_step(
     source: Source, given: dict[str, Any], epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
 ) -> None:
+    from streamshard.inspection.preview import resumption
+    from streamshard.loading.order_arguments import check_order
+    from streamshard.loading.planner import Planner
     from streamshard.order.cursor import Position
-    from streamshard.reading.arguments import check_order
-    from streamshard.reading.preview import resumption
-    from streamshard.reading.run import Run
 
     if "batch_size" not in given and "max_tokens" not in given:
         why = "A cursor at the start of an epoch holds no ranks or batch size. " if taken else ""
@@ -145,16 +145,16 @@ def _show_step(
             f"{why}--step assumes nothing: give the run's --batch-size or --max-tokens, and --ranks."
         )
     if taken:
-        run, position = resumption.resume(taken, source, given)
+        planner, position = resumption.resume(taken, source, given)
     if not taken or epoch != taken.epoch:
-        run, position = Run(source, *check_order(**given)), Position(epoch)
-    if step >= (steps := run.epoch(position).length(0)):
+        planner, position = Planner(source, *check_order(**given)), Position(epoch)
+    if step >= (steps := planner.epoch(position).length(0)):
         hint = ""
-        if steps and not position.legs and not run.settings.pack_whole:
+        if steps and not position.legs and not planner.settings.pack_whole:
             hint = f" Counted on through the epochs, it is --epoch {epoch + step // steps} --step {step % steps}."
         raise SettingsError(f"There is no step {step:,}: the epoch has {steps:,}, counted from 0.{hint}")
-    then = resumption.epoch_at(run, position, step)
-    used = resumption.layout_arguments(then.layout) | resumption.settings_arguments(run.settings)
+    then = resumption.epoch_at(planner, position, step)
+    used = resumption.layout_arguments(then.layout) | resumption.settings_arguments(planner.settings)
     ranks = resumption.chosen_ranks(then, rank)
     batches = zip(ranks, (ids.tolist() for ids in resumption.batches_at(then, step, ranks)), strict=True)
     if as_json:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from streamshard.cli.terminal import counted, printable
 
 if TYPE_CHECKING:
-    from streamshard.reading.preview.comparison import Column
+    from streamshard.inspection.preview.comparison import Alternative
 
 _WIDTH = 80
 _COUNT, _SHARE = "{:,.0f}".format, "{:.1%}".format
@@ -40,14 +40,14 @@ def as_arguments(arguments: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
 
 
-def label_of(column: Column) -> str:
-    from streamshard.reading.preview.comparison import BATCHING
+def label_of(column: Alternative) -> str:
+    from streamshard.inspection.preview.comparison import BATCHING
 
     return f"{column.name}: {as_arguments({key: one for key, one in column.arguments.items() if key in BATCHING})}"
 
 
-def comparison_text(samples: int, epoch: int, columns: list[Column]) -> str:
-    from streamshard.reading.preview.comparison import BATCHING
+def comparison_text(samples: int, epoch: int, columns: list[Alternative]) -> str:
+    from streamshard.inspection.preview.comparison import BATCHING
 
     shared = {"world_size": 1, "seed": 0} | {k: v for k, v in columns[0].arguments.items() if k not in BATCHING}
     rows = [["", *(column.name for column in columns)]]
@@ -70,14 +70,14 @@ def comparison_text(samples: int, epoch: int, columns: list[Column]) -> str:
     return "\n".join([head, "", *table, "", *(wrapped(note, "  ") for note in notes if note)])
 
 
-def _setting(column: Column, name: str) -> str:
+def _setting(column: Alternative, name: str) -> str:
     value = column.arguments.get(name)
     if value is None or value is True:
         return "yes" if value else "-"
     return "by rank" if isinstance(value, list) else f"{'*' * (name in column.assumed)}{value:,}"
 
 
-def _note(column: Column) -> str:
+def _note(column: Alternative) -> str:
     if column.forecast is None:
         return f"{column.name.capitalize()} cannot work: {column.problem}"
     figures = column.forecast.figures

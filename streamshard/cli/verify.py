@@ -18,7 +18,7 @@ def verify(url: str, storage_options: dict[str, Any] | None) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from streamshard.reading.verify import find_damage
+    from streamshard.inspection.verify import find_damage
     from streamshard.storage.store import Store
     from streamshard.writing.publish import read_manifest
 

@@ -48,7 +48,7 @@ class JsonObject(dict[str, Any]):
     def __delitem__(self, key: str) -> None:
         self.pop(key)
 
-    def __or__(self, other: Any) -> JsonObject:
+    def __or__(self, other: Any) -> JsonObject:  # type: ignore[override]
         return JsonObject({**self, **other})
 
     def pop(self, key: str, default: Any = None) -> Any:

@@ -36,7 +36,7 @@ class Trainer(transformers.Trainer):
 
     def get_train_dataloader(self) -> Loader:
         dataset = _dataset_of(self.train_dataset)
-        if dataset is None or not dataset.finish.batched:
+        if dataset is None or not dataset.maker.batched:
             raise SettingsError("train_dataset must be a streamshard Dataset or Loader with batch_size or max_tokens.")
         self._warn_about_unused_arguments(dataset)
         self._loader = self._loader_of(self.train_dataset, self.args.dataloader_persistent_workers)
@@ -94,7 +94,7 @@ class Trainer(transformers.Trainer):
 
     def _loader_of(self, given: Dataset | Loader, persistent: bool = False) -> Loader:
         dataset, args = given.dataset if isinstance(given, Loader) else given, self.args
-        if dataset.world_size > 1 and dataset.run.settings.tail == "uneven":
+        if dataset.world_size > 1 and dataset.planner.settings.tail == "uneven":
             raise SettingsError('With tail="uneven", a rank with one step more would hang. Use "even" or "drop".')
         dataset.check_use()
         if isinstance(given, Loader):
@@ -112,35 +112,35 @@ class Trainer(transformers.Trainer):
         """None for data that the stock Trainer can batch."""
         if (dataset := _dataset_of(given)) is None:
             return None
-        if dataset.finish.batched:
+        if dataset.maker.batched:
             # Training keeps its position in its own Loader.
             return self._loader_of(dataset if given is self.train_dataset else given)
         if (making := self._batching_for(dataset)) is None:
             return None
         training = _dataset_of(self.train_dataset)
-        if training is not None and (width := training.run.settings.pack) and not predicting:
+        if training is not None and (width := training.planner.settings.pack) and not predicting:
             # Packing cuts the samples that are too long for the model. If there are none, it need cut nothing.
             longest = dataset.source.population().extremes(Budget(width, 0))[1]
-            making |= {"pack": width, "pack_whole": longest <= width or training.run.settings.pack_whole}
+            making |= {"pack": width, "pack_whole": longest <= width or training.planner.settings.pack_whole}
         if predicting or self.compute_metrics:
             making |= {"world_size": 1}  # Predictions must come in order, and with no filler.
         elif training is not None:
             making |= {"rank": training.rank, "world_size": training.world_size}
         return self._loader_of(
-            Dataset(dataset.run.source, batch_size=self.args.eval_batch_size, shuffle=False, **making)
+            Dataset(dataset.planner.source, batch_size=self.args.eval_batch_size, shuffle=False, **making)
         )
 
     def _batching_for(self, samples: Dataset) -> dict[str, Any] | None:
         """The arguments of a Dataset that turn these single samples into the model's inputs, if they are not yet."""
         if _has_causal_lm(samples):
             return _transforms_of(samples)
-        if samples.finish.has_transforms:
+        if samples.maker.has_transforms:
             return None
         fields, training = {field.name for field in samples.source.fields}, _dataset_of(self.train_dataset)
         lacks_input = getattr(self.model, "main_input_name", None) not in (None, *fields)
         if self._has_own_collator and not (lacks_input and self.args.remove_unused_columns):
             return None
-        if training is not None and training.finish.has_transforms:
+        if training is not None and training.maker.has_transforms:
             lacks_labels = _has_causal_lm(training) and "labels" not in fields
             return _transforms_of(training) if lacks_input or lacks_labels else None
         model: Any = self.model
@@ -155,9 +155,9 @@ class Trainer(transformers.Trainer):
         return collator is not transformers.default_data_collator
 
     def _warn_about_unused_arguments(self, dataset: Dataset) -> None:
-        args, settings, sizes = self.args, dataset.run.settings, dataset.run.layout.batch_sizes
+        args, settings, sizes = self.args, dataset.planner.settings, dataset.planner.layout.batch_sizes
         # 8 is the default, and a budget has no one size to compare with.
-        other_size = not dataset.run.layout.max_tokens and args.per_device_train_batch_size not in (8, *sizes)
+        other_size = not dataset.planner.layout.max_tokens and args.per_device_train_batch_size not in (8, *sizes)
         for name, unused, advice in [
             ("data_collator", self._has_own_collator, "Do its work, such as masking, in the Dataset's transform="),
             ("per_device_train_batch_size", other_size, "Pass batch_size= to the Dataset"),
@@ -235,15 +235,15 @@ def _dataset_of(given: object) -> Dataset | None:
 
 
 def _has_causal_lm(dataset: Dataset) -> bool:
-    return any(isinstance(transform, CausalLM) for transform in dataset.finish.transforms)
+    return any(isinstance(transform, CausalLM) for transform in dataset.maker.transforms)
 
 
 def _transforms_of(dataset: Dataset) -> dict[str, Any]:
-    finish = dataset.finish
+    maker = dataset.maker
     return {
-        "sample_transform": finish.sample_transforms,
-        "transform": finish.transforms,
-        "pad": dataset._delivery.pad.values,
+        "sample_transform": maker.sample_transforms,
+        "transform": maker.transforms,
+        "pad": dataset._options.pad.values,
     }
 
 

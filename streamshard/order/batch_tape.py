@@ -11,12 +11,13 @@ import functools
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
-from streamshard.order.batches import costs
+from streamshard.order.by_length import costs
 from streamshard.order.plan import Plan, Pool
-from streamshard.order.settings import Measure
-from streamshard.order.tape import Marks, Tape
+from streamshard.order.rank_batches import RankBatches
+from streamshard.order.settings import Layout, Measure
+from streamshard.order.tape import RunningCosts, Tape
 
-_STRETCH = 4096  # Batches.
+_EXPANDED_AT_ONCE = 4096  # Batches.
 
 
 class BatchTape(Tape):
@@ -24,12 +25,18 @@ class BatchTape(Tape):
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._firsts = offsets_of(plan.pool_sizes())
-        super().__init__(plan.tape.population, int(self._firsts[-1]))
-        self.item_bytes = plan.tape.item_bytes * plan.tape.size // max(1, self.size)
+        self._firsts = offsets_of(plan.pool_units())
+        size = int(self._firsts[-1])
+        super().__init__(plan.tape.population, size, plan.tape.item_bytes * plan.tape.size // max(1, size))
 
     def read(self, start: int, end: int) -> Ints:
         return np.arange(start, end)
+
+    def in_samples(self, batches: RankBatches) -> RankBatches:
+        sizes, ids = self.samples(batches.ids)
+        kept = np.where(batches.filler, 1, sizes)
+        ids = ids[spans(offsets_of(sizes)[:-1], kept)]
+        return RankBatches(batches.steps, kept, ids, np.repeat(batches.filler, kept), ids[-1:])
 
     def samples(self, batches: Ints) -> tuple[Ints, Ints]:
         """The size of each of these batches, and their ids end to end."""
@@ -46,12 +53,14 @@ class Numbered(Plan):
     """The plan of a `BatchTape` as it was first dealt out, so that a `Remainder` can be taken of it."""
 
     def __init__(self, tape: BatchTape) -> None:
-        vars(self).update(vars(tape.plan), tape=tape, budget=None, _cuts=offsets_of(tape.plan.pool_sizes()))
+        layout = Layout(tape.plan.layout.world_size, (1,) * tape.plan.layout.virtual_ranks)
+        vars(self).update(vars(tape.plan), tape=tape, layout=layout, _starts=offsets_of(tape.plan.pool_units()))
 
     def pool(self, number: int) -> Pool:
-        sizes = self.sizes_of(number)
+        sizes = self.units_of(number)
         ends = np.cumsum(sizes).reshape(sizes.shape)
-        return Pool(self.tape.read(self.start_of(number), self.start_of(number + 1)), ends - sizes, ends)
+        ids = self.tape.read(self.start_of(number), self.start_of(number + 1))
+        return Pool(ids, np.arange(len(ids)), ends - sizes, ends)
 
 
 class Unbatched(Tape):
@@ -59,22 +68,22 @@ class Unbatched(Tape):
 
     def __init__(self, left: Tape, batches: BatchTape) -> None:
         self._left, self._batches = left, batches
-        self._stretch = functools.lru_cache(4)(self._expand)
-        self._count = -(-left.size // _STRETCH)
-        self._starts = offsets_of(np.array([len(self._stretch(number)) for number in range(self._count)]))
-        super().__init__(left.population, int(self._starts[-1]))
+        self._expanded = functools.lru_cache(4)(self._expand)
+        self._count = -(-left.size // _EXPANDED_AT_ONCE)
+        self._starts = offsets_of(np.array([len(self._expanded(number)) for number in range(self._count)]))
+        super().__init__(left.population, int(self._starts[-1]), batches.plan.tape.item_bytes)
 
     def read(self, start: int, end: int) -> Ints:
         first = int(np.searchsorted(self._starts, start, "right")) - 1
-        stretches = map(self._stretch, range(first, np.searchsorted(self._starts, end)))
-        return np.concatenate([np.zeros(0, np.int64), *stretches])[
+        expanded = map(self._expanded, range(first, np.searchsorted(self._starts, end)))
+        return np.concatenate([np.zeros(0, np.int64), *expanded])[
             start - self._starts[first] : end - self._starts[first]
         ]
 
     def _expand(self, number: int) -> Ints:
-        numbers = self._left.read(number * _STRETCH, min((number + 1) * _STRETCH, self._left.size))
+        numbers = self._left.read(number * _EXPANDED_AT_ONCE, min((number + 1) * _EXPANDED_AT_ONCE, self._left.size))
         return np.sort(self._batches.samples(numbers)[1])
 
-    def _make_marks(self, measure: Measure) -> Marks:
-        sums = [costs(self.lengths(self._stretch(number)), measure).sum() for number in range(self._count)]
-        return Marks(self._starts, offsets_of(np.array(sums)))
+    def _add_up_costs(self, measure: Measure) -> RunningCosts:
+        sums = [costs(self.lengths(self._expanded(number)), measure).sum() for number in range(self._count)]
+        return RunningCosts(self._starts, offsets_of(np.array(sums)))

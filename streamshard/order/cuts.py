@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.order.batches import BATCH_COST
+from streamshard.order.by_length import BATCH_COST
 from streamshard.order.settings import Budget
 from streamshard.order.tape import Tape
 
@@ -21,26 +21,26 @@ class BudgetCuts:
 
     def __init__(self, tape: Tape, budget: Budget, batches: Ints, slack: int, usable: int) -> None:
         self._tape, self._budget, self._usable = tape, budget, usable
-        self._before = offsets_of(batches)
-        marks = tape.marks(budget)
+        self._batches_before = offsets_of(batches)
+        known = tape.running_costs(budget)
         room = np.maximum(batches * BATCH_COST - slack, 0)
         shares = offsets_of(room if room.any() else batches).astype(object)
-        self._costs = (shares * int(marks.costs[-1]) // max(1, shares[-1])).astype(np.int64)
-        # The marks bracket each cut, so nearly every earlier cut is ruled out without reading its lengths.
-        self._at_most = marks.positions[np.searchsorted(marks.costs, self._costs)] - self._before
-        earliest = marks.positions[np.searchsorted(marks.costs, self._costs, "right") - 1]
-        self._at_least = np.maximum.accumulate(earliest - self._before)
-        self._known: dict[int, int] = {}
+        self._costs = (shares * int(known.costs[-1]) // max(1, shares[-1])).astype(np.int64)
+        # The running costs bracket each cut, so nearly every earlier cut is ruled out without reading its lengths.
+        self._at_most = known.positions[np.searchsorted(known.costs, self._costs)] - self._batches_before
+        earliest = known.positions[np.searchsorted(known.costs, self._costs, "right") - 1]
+        self._at_least = np.maximum.accumulate(earliest - self._batches_before)
+        self._by_cost: dict[int, int] = {}
 
     def __getitem__(self, pool: int) -> int:
         """Where this pool starts."""
-        lead, limit = int(self._at_least[pool]), self._usable - int(self._before[-1])
+        lead, limit = int(self._at_least[pool]), self._usable - int(self._batches_before[-1])
         for earlier in np.flatnonzero(self._at_most[: pool + 1] > lead)[::-1].tolist():
             if lead < min(limit, self._at_most[earlier]):
-                lead = max(lead, self.by_cost(earlier) - int(self._before[earlier]))
-        return int(self._before[pool]) + min(lead, limit)
+                lead = max(lead, self.by_cost(earlier) - int(self._batches_before[earlier]))
+        return int(self._batches_before[pool]) + min(lead, limit)
 
     def by_cost(self, pool: int) -> int:
-        if pool not in self._known:
-            self._known[pool] = self._tape.position_at(int(self._costs[pool]), self._budget)
-        return self._known[pool]
+        if pool not in self._by_cost:
+            self._by_cost[pool] = self._tape.position_at(int(self._costs[pool]), self._budget)
+        return self._by_cost[pool]

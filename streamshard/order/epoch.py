@@ -3,57 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamshard.errors import CursorMismatchError
-from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.format.nested import Ints, spans
 from streamshard.order.batch_tape import BatchTape, Numbered, Unbatched
 from streamshard.order.hashing import key_of
-from streamshard.order.packing import Pieces
 from streamshard.order.plan import Plan
+from streamshard.order.policies import policy_of
 from streamshard.order.population import Population
+from streamshard.order.rank_batches import RankBatches
 from streamshard.order.remainder import Remainder
-from streamshard.order.rows import RowTape
 from streamshard.order.settings import Layout, Leg, Settings
-from streamshard.order.tape import RunTape, Tape
+from streamshard.order.tape import Tape
+from streamshard.order.versions import OrderRules
 
 _FEW_POOLS = 128  # A change of layout can afford to open this many that are under way.
-Lane = tuple[int, int]  # A group of ranks, and one of its lanes.
-
-
-@dataclass(frozen=True, eq=False)
-class Share:
-    """Some batches from one pool, in the order of their steps."""
-
-    steps: Ints
-    sizes: Ints
-    ids: Ints  # Of all the batches, end to end.
-    filler: NDArray[np.bool_]
-    last_ids: Ints  # The pool's last samples on the tape, whose blocks the lane's next pool may need.
-    pieces: Pieces | None = None  # When packing, an id stands for a piece, whose `rows` count within its batch.
-
-    def between(self, first: int, last: int) -> Share:
-        """Only the batches from the `first` up to the `last`."""
-        span = slice(self.sizes[:first].sum(), self.sizes[:last].sum())
-        return self._only(span, self.steps[first:last], self.sizes[first:last])
-
-    def without(self, lost: NDArray[np.bool_], spare: int) -> tuple[Share, NDArray[np.bool_]]:
-        """Less some samples, and which places are left. A batch that loses all gets `spare` as filler in its first."""
-        firsts = offsets_of(self.sizes)[:-1]
-        sizes, kept = np.add.reduceat(~lost, firsts, dtype=np.int64), ~lost
-        kept[firsts[sizes == 0]] = True
-        share = replace(self, ids=np.where(lost, spare, self.ids), filler=self.filler | lost)
-        if pieces := self.pieces:
-            share = replace(share, pieces=replace(pieces, starts=pieces.starts * ~lost, lengths=pieces.lengths * ~lost))
-        return share._only(kept, self.steps, np.maximum(sizes, 1)), kept
-
-    def _only(self, chosen: slice | NDArray[np.bool_], steps: Ints, sizes: Ints) -> Share:
-        return Share(
-            steps, sizes, self.ids[chosen], self.filler[chosen], self.last_ids, self.pieces and self.pieces[chosen]
-        )
+Lane = tuple[int, int]  # A team of ranks, and one of its lanes.
 
 
 class Epoch:
@@ -62,46 +30,53 @@ class Epoch:
     def __init__(
         self, population: Population, settings: Settings, number: int, layout: Layout, legs: tuple[Leg, ...] = ()
     ) -> None:
-        self.layout = layout
+        self.population, self.settings, self.layout, self.rules = population, settings, layout, OrderRules()
         self.first_step = sum(leg.steps for leg in legs)
-        key = key_of(settings.seed, number)
-        tape: Tape = RunTape(population, key_of(key, "tape"), settings.shuffle)
-        self.whole_tape = tape
-        self.rows = RowTape(tape, settings, key_of(key, "rows")) if settings.pack else None
-        tape = self.rows or tape
         for budget in filter(None, (leg.layout.budget for leg in legs)):
             if population.extremes(budget)[1] > budget.max_tokens:
                 raise CursorMismatchError("The cursor is damaged: its max_tokens is less than the longest sample.")
-        self._batches: BatchTape | None = None
-        self.plan = self._plan(tape, settings, legs[0].layout if legs else layout, key)
-        for leg, later in zip(legs, [*(leg.layout for leg in legs[1:]), layout], strict=False):
-            plan, key = self.plan, key_of(key, "leg")
-            if leg.steps > plan.steps * leg.layout.turns:
-                raise CursorMismatchError("The cursor is damaged: it has taken more steps than its epoch has.")
-            huge = plan.geometry.groups * plan.geometry.lanes > _FEW_POOLS
-            if huge and plan.budget and plan.budget == later.budget and not plan.schedule.dropped:
-                self._batches = BatchTape(plan)
-                plan = Numbered(self._batches)
-            self.plan = self._plan(Remainder(plan, leg.steps), settings, later, key)
+        key, layouts = key_of(settings.seed, number), [*(leg.layout for leg in legs), layout]
+        self.samples = self.rules.tape(population, settings, layouts[0], key_of(key, "tape"))
+        policy = policy_of(settings, layouts[0], self.rules)
+        self.plan = Plan(policy.items(self.samples, key_of(key, "rows")), policy, key)
+        self._kept_batches: BatchTape | None = None
+        for leg, later in zip(legs, layouts[1:], strict=True):
+            key = key_of(key, "leg")
+            self.plan = self._plan_the_rest(leg.steps, later, key)
         self._key = key
 
-    def _plan(self, tape: Tape, settings: Settings, layout: Layout, key: int) -> Plan:
-        if self._batches and self._batches.plan.budget == layout.budget:
-            singly = replace(layout, batch_sizes=(1,) * layout.virtual_ranks, max_tokens=0)
-            return Plan(tape, replace(settings, bucket=False), singly, key)
-        if self._batches:
-            tape, self._batches = Unbatched(tape, self._batches), None
-        return Plan(tape, settings, layout, key)
+    def _plan_the_rest(self, steps: int, layout: Layout, key: int) -> Plan:
+        """The plan for another layout, of what the present one has left after these steps."""
+        plan, settings, budget = self.plan, self.settings, self.plan.layout.budget
+        if steps > plan.steps * plan.layout.turns:
+            raise CursorMismatchError("The cursor is damaged: it has taken more steps than its epoch has.")
+        huge = plan.geometry.teams * plan.geometry.lanes > _FEW_POOLS
+        if huge and budget and budget == layout.budget and not plan.schedule.dropped:
+            self._kept_batches = BatchTape(plan)
+            plan = Numbered(self._kept_batches)
+        tape: Tape = Remainder(plan, steps)
+        if self._kept_batches and self._kept_batches.plan.layout.budget == layout.budget:
+            # Each item is a whole batch, so each rank takes one in a step.
+            settings = replace(settings, bucket=False)
+            layout = Layout(layout.world_size, (1,) * layout.virtual_ranks, buffer_size=layout.buffer_size)
+        elif self._kept_batches:
+            tape, self._kept_batches = Unbatched(tape, self._kept_batches), None
+        return Plan(tape, policy_of(settings, layout, self.rules), key)
+
+    @property
+    def has_filler(self) -> bool:
+        return self.plan.has_filler
 
     def length(self, rank: int) -> int:
+        """A rank's steps in the whole epoch, with those of earlier legs."""
         turns = self.layout.turns
         steps = self.plan.steps * turns
-        if steps and self.plan.settings.tail == "uneven":
+        if steps and self.settings.tail == "uneven":
             steps -= int((self.plan.schedule.ending[1, rank * turns : (rank + 1) * turns] == 0).sum())
         return self.first_step + steps
 
     def place(self, step: int, rank: int) -> tuple[int, int]:
-        """The plan's step and the virtual rank."""
+        """The step of the plan, and the virtual rank, that a real rank's step stands for."""
         plan_step, turn = divmod(step - self.first_step, self.layout.turns)
         return plan_step, rank * self.layout.turns + turn
 
@@ -113,52 +88,34 @@ class Epoch:
         """The lane of each of the first steps. The steps after them repeat this list."""
         lanes = self.plan.geometry.lanes
         places = (self.place(step, rank) for step in steps[: lanes * self.layout.turns])
-        return [(self.plan.group_of(virtual), plan_step % lanes) for plan_step, virtual in places]
+        return [(self.plan.team_of(virtual), plan_step % lanes) for plan_step, virtual in places]
 
-    def shares(self, steps: range, rank: int, lane: Lane) -> Iterator[Share]:
-        """A rank's batches at those of the steps that come from one lane."""
+    def batches(self, steps: range, rank: int, lane: Lane) -> Iterator[RankBatches]:
+        """A rank's batches at those of the steps that come from one lane, a pool at a time."""
         plan, turns = self.plan, self.layout.turns
         for number in plan.pools_from(self.place(steps.start, rank)[0], *lane):
             plan_steps, ranks = np.array(plan.steps_of(number), np.int64), np.array(plan.ranks_of(number))
-            real = self.first_step + plan_steps[:, None] * turns + ranks % turns
-            wanted = (ranks // turns == rank) & (real >= steps.start) & (real < steps.stop)
-            wanted &= (real - steps.start) % steps.step == 0
+            real_steps = self.first_step + plan_steps[:, None] * turns + ranks % turns
+            wanted = (ranks // turns == rank) & (real_steps >= steps.start) & (real_steps < steps.stop)
+            wanted &= (real_steps - steps.start) % steps.step == 0
             if not wanted.any():
                 continue
             pool = plan.pool(number)
-            real, sizes = real[wanted], (pool.ends - pool.starts)[wanted]
+            sizes = (pool.ends - pool.starts)[wanted]
             ids = pool.ids[spans(pool.starts[wanted], sizes)]
             # Filler comes only in the last step, and there after all real batches.
             filler = np.repeat(sizes == 0, np.maximum(sizes, 1))
             if filler.any():
                 ids = np.concatenate([ids, np.repeat(plan.tape.read(0, 1), filler.sum())])
             end = max(1, plan.start_of(number + 1))
-            share = Share(real, np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
-            if self._batches:
-                share = _in_samples(share, self._batches)
-            yield _in_pieces(share, self.rows) if self.rows else share
+            found = RankBatches(real_steps[wanted], np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
+            yield plan.tape.in_samples(found)
 
-    def share_at(self, step: int, rank: int) -> Share:
+    def batch_at(self, step: int, rank: int) -> RankBatches:
         steps = range(step, step + 1)
-        return next(self.shares(steps, rank, self.lanes(steps, rank)[0]))
+        return next(self.batches(steps, rank, self.lanes(steps, rank)[0]))
 
     def ids(self, step: int, rank: int) -> Ints:
-        """One batch, with -1 for filler."""
-        share = self.share_at(step, rank)
-        return np.where(share.filler, -1, share.ids)
-
-
-def _in_samples(share: Share, tape: BatchTape) -> Share:
-    """From a share whose ids are those of whole batches."""
-    sizes, ids = tape.samples(share.ids)
-    kept = np.where(share.filler, 1, sizes)
-    ids = ids[spans(offsets_of(sizes)[:-1], kept)]
-    return Share(share.steps, kept, ids, np.repeat(share.filler, kept), ids[-1:])
-
-
-def _in_pieces(share: Share, tape: RowTape) -> Share:
-    """From a share whose ids are those of packed rows."""
-    pieces, first_rows = tape.pieces(share.ids), offsets_of(share.sizes)
-    sizes, filler = np.diff(np.searchsorted(pieces.rows, first_rows)), share.filler[pieces.rows]
-    pieces = replace(pieces, rows=pieces.rows - np.repeat(first_rows[:-1], sizes))
-    return Share(share.steps, sizes, pieces.samples, filler, tape.samples_near(int(share.last_ids[0])), pieces)
+        """The ids of one batch, with -1 for filler."""
+        batch = self.batch_at(step, rank)
+        return np.where(batch.filler, -1, batch.ids)

@@ -16,16 +16,20 @@ _GOOD_BATCHES = 256  # Enough to find samples of like length.
 
 @dataclass(frozen=True)
 class Geometry:
-    """Ranks form `groups`. The ranks of a group share `lanes` lanes, each of which goes through `depth` pools."""
+    """Ranks form `teams`. The ranks of a team share `lanes` lanes, each of which goes through `depth` pools."""
 
-    groups: int
+    teams: int
     lanes: int
     depth: int
     buffer_size: int
 
     @property
+    def pools_per_team(self) -> int:
+        return self.lanes * self.depth
+
+    @property
     def pools(self) -> int:
-        return self.groups * self.lanes * self.depth
+        return self.teams * self.pools_per_team
 
 
 def choose_geometry(
@@ -41,8 +45,8 @@ def choose_geometry(
     buffer = max(buffer, block_bytes)  # A block is decoded whole, however small the buffer.
     pool = min(buffer, max(good, buffer // MAX_LANES))
 
-    groups = min(max(1, total_bytes // pool), ranks) if settings.shuffle else ranks
-    share = total_bytes * -(-ranks // groups) // ranks
+    teams = min(max(1, total_bytes // pool), ranks) if settings.shuffle else ranks
+    share = total_bytes * -(-ranks // teams) // ranks
     depth = -(-share // (buffer if settings.shuffle else pool))
     depth = max(1, min(depth, steps // fewest_steps))
     lanes = MAX_LANES if settings.shuffle else 1
@@ -50,4 +54,4 @@ def choose_geometry(
         lanes //= 2
     if total_bytes <= pool:
         lanes = 1
-    return Geometry(groups, lanes, depth, buffer)
+    return Geometry(teams, lanes, depth, buffer)

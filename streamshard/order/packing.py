@@ -13,7 +13,7 @@ from streamshard.format.nested import Ints, offsets_of, spans
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """Stretches of samples, in the order in which they lie in their rows."""
+    """Samples or parts of them, row after row: each one's sample, its first token there, its length and its row."""
 
     samples: Ints
     starts: Ints

@@ -9,8 +9,8 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.geometry import BOOKKEEPING
-from streamshard.order.members import Index, Members
 from streamshard.order.portions import Portion
+from streamshard.order.selection import Index, Selection
 from streamshard.order.settings import Budget
 
 Each = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
@@ -24,7 +24,7 @@ class Population:
         self.indexes = tuple(indexes)
         self.portions = tuple(portions or (Portion(index.samples, index.samples) for index in indexes))
         pairs = list(zip(self.indexes, self.portions, strict=True))
-        self.members = [Members(index, portion.ids) for index, portion in pairs]
+        self.selections = [Selection(index, portion.ids) for index, portion in pairs]
         self.first_ids = offsets_of(np.array([index.samples for index in indexes]))
         self.size = sum(portion.size for portion in self.portions)
         total = sum(index.raw_bytes * portion.size // max(1, index.samples) for index, portion in pairs)
@@ -51,6 +51,6 @@ class Population:
 
     def extremes(self, budget: Budget) -> tuple[int, int]:
         """The shortest and the longest length that any epoch can draw."""
-        drawn = (members for members, portion in zip(self.members, self.portions, strict=True) if portion.size)
-        known = list(self.each(lambda members: members.costs(budget), drawn))
+        drawn = (selection for selection, portion in zip(self.selections, self.portions, strict=True) if portion.size)
+        known = list(self.each(lambda selection: selection.costs(budget), drawn))
         return min((one.shortest for one in known), default=0), max((one.longest for one in known), default=0)

@@ -9,11 +9,11 @@ import numpy as np
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of, permutation
 from streamshard.order.packing import Pieces, pack
+from streamshard.order.rank_batches import RankBatches
 from streamshard.order.settings import Settings
 from streamshard.order.tape import Tape
+from streamshard.order.versions import OrderRules
 
-_SAMPLES = 4096  # In a stretch: enough to find a sample for nearly every gap, and few beside a pool.
-_FEWEST_ROWS = 64
 _COUNTED_AT_ONCE = 256
 
 
@@ -24,23 +24,29 @@ class RowTape(Tape):
     `pack_whole` it holds a number of samples instead, and every stretch is packed once to count its rows.
     """
 
-    def __init__(self, samples: Tape, settings: Settings, key: int) -> None:
+    def __init__(self, samples: Tape, settings: Settings, rules: OrderRules, key: int) -> None:
         self._samples, self._settings, self._key = samples, settings, key
         if settings.pack_whole:
-            self._stretches = max(1, samples.size // _SAMPLES)
+            self._first_samples = rules.whole_stretches(samples)
+            self._stretches = len(self._first_samples) - 1
             every = range(self._stretches)
-            groups = (every[start : start + _COUNTED_AT_ONCE] for start in every[::_COUNTED_AT_ONCE])
-            counts = [pieces.rows.max(initial=-1) + 1 for group in groups for pieces in self._packed(group)]
+            few = (every[start : start + _COUNTED_AT_ONCE] for start in every[::_COUNTED_AT_ONCE])
+            counts = [pieces.rows.max(initial=-1) + 1 for numbers in few for pieces in self._packed(numbers)]
             self._first_rows = offsets_of(np.array(counts))
         else:
-            rows = -(-int(samples.marks(None).costs[-1]) // settings.pack)
-            self._stretches = max(1, min(samples.size // _SAMPLES, rows // _FEWEST_ROWS))
+            rows = -(-int(samples.running_costs(None).costs[-1]) // settings.pack)
+            self._stretches = rules.stretches(samples, rows)
             self._first_rows = np.arange(self._stretches + 1) * rows // self._stretches
-        super().__init__(samples.population, int(self._first_rows[-1]))
-        self.item_bytes = samples.item_bytes * samples.size // max(1, self.size)
+        size = int(self._first_rows[-1])
+        super().__init__(samples.population, size, samples.item_bytes * samples.size // max(1, size))
 
     def read(self, start: int, end: int) -> Ints:
         return np.arange(start, end)
+
+    def in_samples(self, batches: RankBatches) -> RankBatches:
+        # The next pool may need any sample of the stretch in which this one ends.
+        last = self._span(int(np.searchsorted(self._first_rows, batches.last_ids[0], "right")) - 1)
+        return batches.of_pieces(self.pieces(batches.ids), self._samples.read(*last[:2]))
 
     def pieces(self, rows: Ints) -> Pieces:
         """The pieces of these rows, with the ids of their samples, and with `rows` as positions in the argument."""
@@ -51,20 +57,16 @@ class RowTape(Tape):
         found = Pieces.joined(stretches)[spans(offsets_of(counts)[places], counts[places])]
         return Pieces(found.samples, found.starts, found.lengths, np.repeat(np.arange(len(rows)), counts[places]))
 
-    def samples_near(self, row: int) -> Ints:
-        """Those of the row's stretch."""
-        return self._samples.read(*self._span(int(np.searchsorted(self._first_rows, row, "right")) - 1)[:2])
-
     def _span(self, number: int) -> tuple[int, int, int, int]:
-        """Two positions on the tape of samples, and the stretch's first and last token counted from the first."""
+        """A part of the tape of samples that holds this stretch, and the stretch's range of tokens within that part."""
         if self._settings.pack_whole:
-            start, end = (place * self._samples.size // self._stretches for place in (number, number + 1))
+            start, end = self._first_samples[number : number + 2].tolist()
             return start, end, 0, np.iinfo(np.int64).max
-        marks = self._samples.marks(None)
-        low, high = np.minimum(self._first_rows[number : number + 2] * self._settings.pack, marks.costs[-1]).tolist()
-        first, last = np.searchsorted(marks.costs, low, "right") - 1, np.searchsorted(marks.costs, high)
-        before = int(marks.costs[first])
-        return int(marks.positions[first]), int(marks.positions[last]), low - before, high - before
+        tokens = self._samples.running_costs(None)
+        low, high = np.minimum(self._first_rows[number : number + 2] * self._settings.pack, tokens.costs[-1]).tolist()
+        first, last = np.searchsorted(tokens.costs, low, "right") - 1, np.searchsorted(tokens.costs, high)
+        before = int(tokens.costs[first])
+        return int(tokens.positions[first]), int(tokens.positions[last]), low - before, high - before
 
     def _packed(self, numbers: Sequence[int]) -> Iterator[Pieces]:
         settings, places = self._settings, [self._span(number) for number in numbers]

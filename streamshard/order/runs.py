@@ -6,27 +6,27 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of, permutations
-from streamshard.order.members import RUN, Members, Runs
 from streamshard.order.population import Population
+from streamshard.order.selection import RUN, Runs, Selection
 
 _STRATA = 128
 _FEWEST_BLOCKS = 256  # Part of a dataset comes from at least this many of its blocks, so that it resembles the whole.
 _MIX_RUNS = 1 << 14
 
 
-def lay_out(population: Population, key: int, shuffle: bool) -> tuple[list[Members], Runs]:
-    """What each dataset's runs refer to, and the runs of all of them."""
-    members, rows = list(population.members), []
+def lay_out(population: Population, key: int, shuffle: bool) -> tuple[list[Selection], Runs]:
+    """Draws an epoch: the selection of each dataset that its runs refer to, and the runs of all in one row."""
+    selections, runs_by_part = list(population.selections), []
     for part, portion in enumerate(population.portions):
-        own = key_of(key, part)
+        part_key = key_of(key, part)
         if portion.shares is None:
-            runs = _equal_draws(members[part], portion.size, own, shuffle)
+            runs = _equal_draws(selections[part], portion.size, part_key, shuffle)
         else:
-            members[part] = Members(members[part].index, portion.draw(own))
-            runs = _weighted_draws(members[part], own, shuffle)
+            selections[part] = Selection(selections[part].index, portion.draw(part_key))
+            runs = _weighted_draws(selections[part], part_key, shuffle)
         runs["part"] = part
-        rows.append(runs)
-    return members, rows[0] if len(rows) == 1 else _interleave(rows, shuffle)
+        runs_by_part.append(runs)
+    return selections, runs_by_part[0] if len(runs_by_part) == 1 else _interleave(runs_by_part, shuffle)
 
 
 def spread(key: int, count: int) -> Ints:
@@ -44,40 +44,42 @@ def spread(key: int, count: int) -> Ints:
     return np.asarray(rounds[rounds >= 0])
 
 
-def _equal_draws(members: Members, size: int, key: int, shuffle: bool) -> Runs:
-    """Whole passes over the members, and then part of one, which leaves out whole blocks so as not to read them."""
-    groups = len(members.counts)
-    passes, rest = divmod(size, max(1, int(members.counts.sum())))
-    rows = [members.runs(spread(key_of(key, n), groups) if shuffle else np.arange(groups)) for n in range(passes)]
+def _equal_draws(selection: Selection, size: int, key: int, shuffle: bool) -> Runs:
+    """Whole passes over the selection, and then part of one, which leaves out whole blocks so as not to read them."""
+    blocks = len(selection.counts)
+    passes, rest = divmod(size, max(1, int(selection.counts.sum())))
+    runs_by_pass = [
+        selection.runs(spread(key_of(key, n), blocks) if shuffle else np.arange(blocks)) for n in range(passes)
+    ]
     if rest:
-        order = spread(key_of(key, passes), groups)
-        order = order[: max(_FEWEST_BLOCKS, int(np.searchsorted(offsets_of(members.counts[order]), rest)))]
-        runs = members.runs(order if shuffle else np.sort(order))
-        before = offsets_of(runs["count"])
-        surplus = np.diff((before * (before[-1] - rest) + key % int(before[-1])) // before[-1])
+        order = spread(key_of(key, passes), blocks)
+        order = order[: max(_FEWEST_BLOCKS, int(np.searchsorted(offsets_of(selection.counts[order]), rest)))]
+        runs = selection.runs(order if shuffle else np.sort(order))
+        offsets = offsets_of(runs["count"])
+        surplus = np.diff((offsets * (offsets[-1] - rest) + key % int(offsets[-1])) // offsets[-1])
         runs["count"] -= surplus
         runs["scattered"] = surplus > 0
-        rows.append(runs[runs["count"] > 0])
-    return rows[0] if len(rows) == 1 else np.concatenate([np.zeros(0, RUN), *rows])
+        runs_by_pass.append(runs[runs["count"] > 0])
+    return runs_by_pass[0] if len(runs_by_pass) == 1 else np.concatenate([np.zeros(0, RUN), *runs_by_pass])
 
 
-def _weighted_draws(members: Members, key: int, shuffle: bool) -> Runs:
+def _weighted_draws(selection: Selection, key: int, shuffle: bool) -> Runs:
     """A block that is drawn several times over becomes as many runs, so that its copies spread over the epoch."""
-    runs = members.runs(np.arange(len(members.counts)))
+    runs = selection.runs(np.arange(len(selection.counts)))
     if not shuffle:
         return runs
-    stored = members.block_sizes()
-    copies = np.maximum((members.counts + stored // 2) // stored, 1)
-    within = spans(np.zeros(len(copies), np.int64), copies) * np.repeat(members.counts, copies)
-    runs = _cut(runs, np.repeat(offsets_of(members.counts)[:-1], copies) + within // np.repeat(copies, copies), True)
+    stored = np.diff(selection.index.first_samples)[selection.stored_blocks()]
+    copies = np.maximum((selection.counts + stored // 2) // stored, 1)
+    within = spans(np.zeros(len(copies), np.int64), copies) * np.repeat(selection.counts, copies)
+    runs = _cut(runs, np.repeat(offsets_of(selection.counts)[:-1], copies) + within // np.repeat(copies, copies), True)
     return runs[spread(key, len(runs))]
 
 
-def _interleave(rows: list[Runs], shuffle: bool) -> Runs:
-    """Merges the rows so that each advances at its own steady pace. The pieces of a block stay close together."""
+def _interleave(runs_by_part: list[Runs], shuffle: bool) -> Runs:
+    """Merges the datasets' runs so that each advances at a steady pace. A block's pieces stay close together."""
     pieces, places = [], []
-    wanted = max(_STRATA, _MIX_RUNS // len(rows))
-    for runs in rows:
+    wanted = max(_STRATA, _MIX_RUNS // len(runs_by_part))
+    for runs in runs_by_part:
         size = int(runs["count"].sum())
         if 0 < len(runs) < wanted:
             runs = _cut(runs, np.arange(wanted) * size // wanted, shuffle)
@@ -88,11 +90,11 @@ def _interleave(rows: list[Runs], shuffle: bool) -> Runs:
 
 def _cut(runs: Runs, positions: Ints, scatter: bool) -> Runs:
     """The same samples, with a run also starting at each of these positions."""
-    before = offsets_of(runs["count"])
-    starts = np.union1d(before[:-1], positions)
-    whole = np.searchsorted(before, starts, "right") - 1
+    offsets = offsets_of(runs["count"])
+    starts = np.union1d(offsets[:-1], positions)
+    whole = np.searchsorted(offsets, starts, "right") - 1
     pieces = runs[whole]
-    pieces["start"] += starts - before[whole]
-    pieces["count"] = np.diff(starts, append=before[-1])
+    pieces["start"] += starts - offsets[whole]
+    pieces["count"] = np.diff(starts, append=offsets[-1])
     pieces["scattered"] |= scatter & (pieces["count"] < runs["count"][whole])
     return pieces

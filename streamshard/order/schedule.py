@@ -11,7 +11,7 @@ from streamshard.format.nested import Ints
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Counts samples for fixed batches, and whole batches under a budget. Only the last two steps may be short."""
+    """The size of every batch, in the unit of its policy. Only the last two steps may be short."""
 
     steps: int
     sizes: Ints  # For each rank, in a full step.
@@ -19,7 +19,7 @@ class Schedule:
     dropped: int
 
     def sizes_at(self, steps: Ints, ranks: slice) -> Ints:
-        """[steps, ranks]"""
+        """The size of each batch, as a table of these steps by these ranks."""
         rows = np.vstack([self.sizes[ranks], self.ending[:, ranks]])
         return np.asarray(rows[np.maximum(steps - (self.steps - 3), 0)])
 

@@ -27,7 +27,8 @@ class Budget:
     max_rows: int
 
 
-Measure = Budget | None  # What a sample costs: its share of a batch under a budget, or else its length.
+# How a sample's cost is measured: under a budget as its share of a batch, and with None as its length.
+Measure = Budget | None
 
 
 @dataclass(frozen=True)

@@ -3,69 +3,76 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.order.batches import costs
-from streamshard.order.geometry import BOOKKEEPING
+from streamshard.order.by_length import costs
 from streamshard.order.population import Population
-from streamshard.order.runs import lay_out
+from streamshard.order.rank_batches import RankBatches
+from streamshard.order.selection import Runs, Selection
 from streamshard.order.settings import Measure
 
 
 @dataclass(frozen=True, eq=False)
-class Marks:
-    """Positions on a tape, from its start to its end, and the cost of everything before each."""
+class RunningCosts:
+    """Some positions on a tape, from its start to its end, and the cost of all the samples before each."""
 
     positions: Ints
     costs: Ints
 
 
 class Tape(ABC):
-    """Can be read anywhere without reading what comes before."""
+    """A row of items that can be read anywhere without reading what comes before.
 
-    def __init__(self, population: Population, size: int) -> None:
-        self.population = population
-        self.size = size
-        self.item_bytes = population.sample_bytes + BOOKKEEPING
-        self._marks: dict[Measure, Marks] = {}
+    An item is a sample, or else a packed row or a whole batch. `item_bytes` is the memory that one takes in a pool.
+    """
+
+    def __init__(self, population: Population, size: int, item_bytes: int) -> None:
+        self.population, self.size, self.item_bytes = population, size, item_bytes
+        self._running_costs: dict[Measure, RunningCosts] = {}
 
     @abstractmethod
     def read(self, start: int, end: int) -> Ints:
-        """The ids between two positions."""
+        """The ids of the items between two positions."""
 
-    def _make_marks(self, measure: Measure) -> Marks:
-        raise NotImplementedError("Only a tape of samples has costs.")
+    def in_samples(self, batches: RankBatches) -> RankBatches:
+        """Turns batches of this tape's items into batches of samples."""
+        return batches
 
-    def marks(self, measure: Measure) -> Marks:
-        if measure not in self._marks:
-            self._marks[measure] = self._make_marks(measure)
-        return self._marks[measure]
+    def running_costs(self, measure: Measure) -> RunningCosts:
+        if measure not in self._running_costs:
+            self._running_costs[measure] = self._add_up_costs(measure)
+        return self._running_costs[measure]
+
+    def _add_up_costs(self, measure: Measure) -> RunningCosts:
+        raise AssertionError("Only a tape of samples has costs.")
 
     def lengths(self, ids: Ints) -> Ints:
         return self.population.lengths(ids)
 
     def position_at(self, cost: int, measure: Measure) -> int:
         """The first position with at least this cost before it."""
-        marks = self.marks(measure)
-        mark = int(np.searchsorted(marks.costs, cost, "right")) - 1
-        start = int(marks.positions[mark])
-        if marks.costs[mark] == cost:
+        known = self.running_costs(measure)
+        nearest = int(np.searchsorted(known.costs, cost, "right")) - 1
+        start = int(known.positions[nearest])
+        if known.costs[nearest] == cost:
             return start
-        inside = costs(self.lengths(self.read(start, int(marks.positions[mark + 1]))), measure)
-        return start + int(np.searchsorted(offsets_of(inside), cost - marks.costs[mark]))
+        inside = costs(self.lengths(self.read(start, int(known.positions[nearest + 1]))), measure)
+        return start + int(np.searchsorted(offsets_of(inside), cost - known.costs[nearest]))
 
 
 class RunTape(Tape):
-    """A whole epoch, drawn by `key`."""
+    """Runs of samples, end to end. There is a selection for each of the population's datasets."""
 
-    def __init__(self, population: Population, key: int, shuffle: bool) -> None:
-        super().__init__(population, population.size)
-        self._key = key
-        self._members, self._runs = lay_out(population, key, shuffle)
-        self._starts = offsets_of(self._runs["count"])
+    def __init__(
+        self, population: Population, selections: Sequence[Selection], runs: Runs, key: int, item_bytes: int
+    ) -> None:
+        self._selections, self._runs, self._key = selections, runs, key
+        self._starts = offsets_of(runs["count"])
+        super().__init__(population, int(self._starts[-1]), item_bytes)
 
     def read(self, start: int, end: int) -> Ints:
         first = int(np.searchsorted(self._starts, start, "right")) - 1
@@ -73,18 +80,16 @@ class RunTape(Tape):
         parts = np.repeat(runs["part"], runs["count"])
         ids = np.empty(len(parts), np.int64)
         for part in np.unique(runs["part"]).tolist():
-            own = self._members[part].ids(runs[runs["part"] == part], self._key)
+            own = self._selections[part].ids(runs[runs["part"] == part], self._key)
             ids[parts == part] = own + self.population.first_ids[part]
         return ids[start - self._starts[first] : end - self._starts[first]]
 
-    def _make_marks(self, measure: Measure) -> Marks:
-        if len(self._members) == 1:
-            return Marks(self._starts, offsets_of(self._members[0].costs_of(self._runs, self._key, measure)))
+    def _add_up_costs(self, measure: Measure) -> RunningCosts:
         sums = np.zeros(len(self._runs), np.int64)
 
         def measure_part(part: int) -> None:
-            own = self._runs["part"] == part
-            sums[own] = self._members[part].costs_of(self._runs[own], self._key, measure)
+            own = self._runs["part"] == part if len(self._selections) > 1 else slice(None)
+            sums[own] = self._selections[part].costs_of(self._runs[own], self._key, measure)
 
-        list(self.population.each(measure_part, range(len(self._members))))
-        return Marks(self._starts, offsets_of(sums))
+        list(self.population.each(measure_part, range(len(self._selections))))
+        return RunningCosts(self._starts, offsets_of(sums))

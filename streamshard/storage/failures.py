@@ -67,7 +67,7 @@ _CLASSES = {
     **dict.fromkeys(("DefaultCredentialsError", "LocalTokenNotFoundError"), Failure.DENIED),
 }
 # How a file system in memory, in an archive or on an FTP server finds that a file is missing.
-_MEANS_MISSING = {"StopIteration", "KeyError", "StopIteration", "error_perm"}
+_MEANS_MISSING = {"KeyError", "StopIteration", "error_perm"}
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EINVAL, errno.ENAMETOOLONG, errno.EFBIG}
 _PASSING_ON_MOUNTS = {errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN}
 _WHERE_KEYS_GO = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, or pass storage_options"

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from streamshard.batching.columns import Batch, pad_arrays
+from streamshard.batching.fields import Field, batch_dtype
+from streamshard.batching.options import Padding
+from streamshard.batching.packed import added_keys, cut_samples
+from streamshard.batching.window import Window
 from streamshard.errors import SettingsError
-from streamshard.reading.columns import Batch, pad_arrays
-from streamshard.reading.delivery import Padding
-from streamshard.reading.fields import Field, batch_dtype
-from streamshard.reading.packed import added_keys, cut_samples
-from streamshard.reading.window import Window
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Collator:
         self._forms: dict[str, _Form] = {}
 
     def __call__(self, step: Window, transform: Callable[[Any], Any]) -> Batch:
-        samples, padding, packing = step.dicts(), step.delivery.pad, step.delivery.packing
+        samples, padding, packing = step.dicts(), step.options.pad, step.options.packing
         stored = {field.name: field for field in step.samples.fields}
         tokens = [sample[packing.names[0]] for sample in samples] if packing else []
         samples = list(map(transform, samples))
@@ -70,7 +70,7 @@ class Collator:
             form = self._settle(name, _Form(dtype, flat.shape, frozenset(["packed"])))
             keys[name] = rows.along([flat], dtype if form.dtype is None else form.dtype, pad)
         rest = self._collate(others, stored, padding) | dict(step.marks)
-        keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, step.delivery)
+        keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, step.options)
         batch = {name: next(values) for name, values in keys.items()}
         # numpy has no bfloat16, so these were packed as float32.
         before = rest | {name: values[0] for name, values in pieces.items()}
@@ -82,9 +82,9 @@ class Collator:
             if not isinstance(sample, Mapping):
                 raise SettingsError(f"sample_transform must return a dict, not {type(sample).__name__}.")
             if self._names is None:
-                step.delivery.pad.check_names([*stored, *sample])
+                step.options.pad.check_names([*stored, *sample])
                 self._names = list(sample)
-                packing = step.delivery.packing
+                packing = step.options.packing
                 for name in sample.keys() & set(added_keys(packing) if packing else ()):
                     warnings.warn(f'Packing replaces the "{name}" of sample_transform. Rename yours.', stacklevel=1)
             if len(sample) != len(self._names) or not all(map(sample.__contains__, self._names)):

@@ -14,22 +14,22 @@ from typing import Any, Protocol
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streamshard.arguments import one_of, switch, whole_number
+from streamshard.batching import packed
+from streamshard.batching.options import BatchOptions, Padding, check_batching
+from streamshard.batching.window import Window
 from streamshard.errors import CursorMismatchError, SettingsError, StreamshardError
+from streamshard.loading.order_arguments import check_order
+from streamshard.loading.planner import Planner
+from streamshard.loading.stream import Stream, Tally
 from streamshard.order.cursor import Position
-from streamshard.reading import packed
-from streamshard.reading import source as sources
-from streamshard.reading.arguments import check_order
-from streamshard.reading.delivery import Delivery, Padding, check_batching
-from streamshard.reading.run import Run
-from streamshard.reading.stream import Stream, Tally
-from streamshard.reading.window import Window
+from streamshard.source import source as sources
 from streamshard.storage.store import Url
-from streamshard.training.board import Board
+from streamshard.training.batch_maker import BatchMaker, Transforms, as_chain
 from streamshard.training.callers import TORCHDATA, called_from, misuse_by, refuse_second_split
-from streamshard.training.finish import Finish, Transforms, as_chain
 from streamshard.training.orphans import follow_parent
 from streamshard.training.progress import Progress
 from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
+from streamshard.training.shared_start import SharedStart
 
 Serve = Callable[[Window], Iterator[Any]]
 
@@ -95,23 +95,23 @@ class Dataset(IterableDataset[Any]):
         elif storage_options is not None:
             raise SettingsError("This Source is already open. Give storage_options to streamshard.open.")
         self.source = source
-        self.finish = Finish(
+        self.maker = BatchMaker(
             as_chain(sample_transform, "sample_transform"),
             as_chain(transform, "transform"),
             batched=batch_size is not None or max_tokens is not None,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
         )
         skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
-        self.run = Run(source.skipping_damage() if skipping else source, settings, layout)
+        self.planner = Planner(source.skipping_damage() if skipping else source, settings, layout)
         ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
-        self._delivery = Delivery(Padding(pad), ids, self.run.packing)
-        marks = [*ids, "_filler", *(packed.added_keys(self.run.packing) if self.run.packing else ())]
-        check_batching(source.fields, self._delivery.pad, marks, bool(self.finish.sample_transforms))
-        self.run.warn_about_waste()
+        self._options = BatchOptions(Padding(pad), ids, self.planner.packing)
+        marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
+        check_batching(source.fields, self._options.pad, marks, bool(self.maker.sample_transforms))
+        self.planner.warn_about_waste()
         self.progress = Progress()
         self.shown = self.progress  # Whose epoch `len`, `ids` and `state_dict` speak of: its own, or a Loader's.
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self._board = Board()
+        self._shared_start = SharedStart()
         self._own_start: Position | None = None
         self._turn = 0  # The worker that a DataLoader would ask for the batch after this pass's last.
         self._post()
@@ -131,7 +131,7 @@ class Dataset(IterableDataset[Any]):
         return self.shown.position.epoch
 
     def length_at(self, position: Position) -> int:
-        return self.run.epoch(position).length(self.rank)
+        return self.planner.epoch(position).length(self.rank)
 
     def position_at(self, position: Position, step: int) -> Position:
         return position.at(whole_number(step, "step", 0, self.length_at(position)))
@@ -147,7 +147,7 @@ class Dataset(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
         self.check_use()  # Accelerate calls this on every rank, though it may read on only one.
-        if self._board.is_repeat(0, 0):
+        if self._shared_start.is_repeat(0, 0):
             self.progress.target = None
         self.progress.set_epoch(whole_number(epoch, "epoch", 0))
         self._post()
@@ -164,23 +164,23 @@ class Dataset(IterableDataset[Any]):
     def ids(self, step: int, rank: int | None = None) -> list[int]:
         """The `_id`s of one batch of the current epoch, from the index alone."""
         rank = self.rank if rank is None else whole_number(rank, "rank", 0)
-        ids = self.run.ids(self.shown.position, whole_number(step, "step", 0), rank)
+        ids = self.planner.ids(self.shown.position, whole_number(step, "step", 0), rank)
         return list(ids.tolist())
 
     def state_dict(self, step: int | None = None) -> dict[str, str]:
         """The state after `step` batches of the current epoch, or after those that this process has yielded."""
         if step is not None:
-            return self.run.state_at(self.position_at(self.shown.position, step))
-        if get_worker_info() is None and self.shown is self.progress and self._board.workers_have_read:
+            return self.planner.state_at(self.position_at(self.shown.position, step))
+        if get_worker_info() is None and self.shown is self.progress and self._shared_start.workers_have_read:
             raise StreamshardError(
                 "This process cannot see how far a DataLoader's workers have come. Use streamshard.Loader, "
                 "or count the batches of this epoch and call dataset.state_dict(step=count)."
             )
-        state = self.run.state_at(self.shown.position)
+        state = self.planner.state_at(self.shown.position)
         return state | {"layout": self._layout_mark, "turn": str(self._turn)} if get_worker_info() else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position = self.run.position_of(state)
+        position = self.planner.position_of(state)
         if get_worker_info():
             # StatefulDataLoader gives each worker the state that it saved itself, which is ahead of the training loop.
             if state.get("layout", self._layout_mark) != self._layout_mark:
@@ -200,33 +200,35 @@ class Dataset(IterableDataset[Any]):
 
     def stream(self, position: Position, stride: int, tally: Tally, serve: Serve | None = None) -> Stream[Any]:
         """Starts to load. Without `serve`, its items are for `batches`."""
-        finish, epoch = self.finish, self.run.epoch(position)
+        maker, epoch = self.maker, self.planner.epoch(position)
         steps = range(position.step, epoch.length(self.rank), stride)
-        finish.collator.begin_pass()
+        maker.collator.begin_pass()
         if serve is None:
-            whole = finish.tensors if finish.needs_seeds else finish.batches
-            serve = Window.singly if finish.sample_transforms else whole
-        return Stream(self.run.source_at(position), epoch, self.rank, steps, self._delivery, serve, tally)
+            whole = maker.tensors if maker.needs_seeds else maker.batches
+            serve = Window.singly if maker.sample_transforms else whole
+        return Stream(self.planner.source_at(position), epoch, self.rank, steps, self._options, serve, tally)
 
     def seeds(self, position: Position, stride: int = 1) -> Iterator[int]:
         """What seeds each step's transforms."""
-        return map(self.run.epoch(position).key_at, itertools.count(position.step, stride), itertools.repeat(self.rank))
+        return map(
+            self.planner.epoch(position).key_at, itertools.count(position.step, stride), itertools.repeat(self.rank)
+        )
 
     def batches(self, stream: Stream[Any], position: Position, stride: int = 1) -> Iterator[Any]:
-        finish = self.finish
-        if not finish.needs_seeds:
+        maker = self.maker
+        if not maker.needs_seeds:
             return iter(stream)
-        return map(finish if finish.sample_transforms else finish.transformed, stream, self.seeds(position, stride))
+        return map(maker if maker.sample_transforms else maker.transformed, stream, self.seeds(position, stride))
 
     def __iter__(self) -> Iterator[Any]:
-        misuse = misuse_by(sys._getframe(1), self.finish.batched)
+        misuse = misuse_by(sys._getframe(1), self.maker.batched)
         info = get_worker_info()
         if info:
             follow_parent()
         worker, workers = (info.id, info.num_workers) if info else (0, 0)
-        start = self.run.position_of({"cursor": self._board.cursor()})
+        start = self.planner.position_of({"cursor": self._shared_start.cursor()})
         own, self._own_start, self.shown = self._own_start, None, self.progress
-        repeat = own is None and self._board.is_repeat(worker, workers)
+        repeat = own is None and self._shared_start.is_repeat(worker, workers)
         overruled = own is not None and own.epoch < start.epoch
         if own and not overruled:
             start = own
@@ -248,7 +250,7 @@ class Dataset(IterableDataset[Any]):
         if misuse:
             raise SettingsError(misuse)
         if counts:
-            self._board.begin_pass(worker, workers)
+            self._shared_start.begin_pass(worker, workers)
         if worker == 0:
             self._warn(start, workers, repeat)
         progress, stride, length = self.progress, max(1, workers), self.length_at(start)
@@ -260,10 +262,10 @@ class Dataset(IterableDataset[Any]):
                 yield batch
 
     def _warn(self, start: Position, workers: int, repeat: bool) -> None:
-        if repeat and self.run.settings.shuffle:
+        if repeat and self.planner.settings.shuffle:
             advice = "Call dataset.set_epoch(epoch) before each pass, or use streamshard.Loader, which counts epochs."
             warnings.warn(f"This pass repeats the order of epoch {start.epoch}. {advice}", stacklevel=3)
-        geometry = self.run.epoch(start).plan.geometry
+        geometry = self.planner.epoch(start).plan.geometry
         if workers and geometry.lanes % workers and geometry.lanes * geometry.depth > 1:
             warnings.warn(
                 f"{workers} workers do not divide this rank's {geometry.lanes} lanes, so several read the same blocks. "
@@ -273,8 +275,8 @@ class Dataset(IterableDataset[Any]):
 
     @property
     def _layout_mark(self) -> str:
-        return f"{zlib.crc32(repr(self.run.layout).encode()):08x}"
+        return f"{zlib.crc32(repr(self.planner.layout).encode()):08x}"
 
     def _post(self) -> None:
         self.shown = self.progress
-        self._board.post(self.run.state_at(self.progress.position)["cursor"])
+        self._shared_start.post(self.planner.state_at(self.progress.position)["cursor"])

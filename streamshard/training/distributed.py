@@ -91,18 +91,20 @@ def _report(given: object) -> _Report:
     dataset = holder.dataset if isinstance(holder, Loader) else holder
     try:
         # A Dataset's own state_dict refuses once stock workers have read, though the ranks can still be compared.
-        state = holder.state_dict() if isinstance(holder, Loader) else dataset.run.state_at(dataset.shown.position)
+        state = holder.state_dict() if isinstance(holder, Loader) else dataset.planner.state_at(dataset.shown.position)
         at, identity = cursor.decode(state["cursor"]), dataset.source.identity
     except StreamshardError as error:
         return _Report(process, failure=f"could not describe its data ({error})")
     settings = dict(vars(at.settings))
-    earlier = [f"{leg.steps} steps with {_describe(leg.layout)}" for leg in at.legs if leg.layout != dataset.run.layout]
+    earlier = [
+        f"{leg.steps} steps with {_describe(leg.layout)}" for leg in at.legs if leg.layout != dataset.planner.layout
+    ]
     facts = {
         "data": f"fingerprint {identity.data.hex()}",
         "view": identity.view.hex() or "none",
         "seed": str(settings.pop("seed")),
         "settings": ", ".join(f"{name}={value!r}" for name, value in settings.items()),
-        "layout": _describe(dataset.run.layout),
+        "layout": _describe(dataset.planner.layout),
         "position": ", after ".join([f"epoch {at.epoch}, step {at.step}", *earlier]),
     }
     if at.data != identity.data:

@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from streamshard.arguments import whole_number
+from streamshard.batching.window import Window
 from streamshard.errors import SettingsError, StreamshardError
+from streamshard.loading.stream import Stream
 from streamshard.order.cursor import Position
-from streamshard.reading.stream import Stream
-from streamshard.reading.window import Window
 from streamshard.training.callers import FABRIC, called_from, set_epoch_for_lightning
 from streamshard.training.dataset import Dataset
 from streamshard.training.metrics import Metrics
@@ -76,14 +76,14 @@ class Loader(DataLoader[Any]):
         # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
         vars(self)["sampler"] = _EpochSampler(self)
         collate = options.pop("collate_fn", None)
-        if not (dataset.finish.has_transforms or collate or self.worker_init_fn):
+        if not (dataset.maker.has_transforms or collate or self.worker_init_fn):
             options = {name: options[name] for name in ("generator", "pin_memory") if name in options}
         if self.timeout and not options.get("num_workers"):
             reason = "timeout limits the wait for a worker, and this Loader starts none."
             warnings.warn(f"{reason} Workers start with num_workers= and a transform for them to run.", stacklevel=2)
             options.pop("timeout", None)
         needed = options.get("num_workers") or collate or (self.pin_memory and not torch.cuda.is_available())
-        self._workers = Workers(dataset.finish, collate and Collate(collate), options) if needed else None
+        self._workers = Workers(dataset.maker, collate and Collate(collate), options) if needed else None
         self._progress = Progress(target=dataset.progress.target or dataset.progress.origin.at(0))
         self._ended = False
         self._metrics = Metrics()
@@ -110,11 +110,11 @@ class Loader(DataLoader[Any]):
         )
 
     def state_dict(self) -> dict[str, str]:
-        return self.dataset.run.state_at(self._position)
+        return self.dataset.planner.state_at(self._position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position = self.dataset.run.position_of(state)
-        finished = position.step and position.step >= self.dataset.run.epoch(position).length(0)
+        position = self.dataset.planner.position_of(state)
+        finished = position.step and position.step >= self.dataset.planner.epoch(position).length(0)
         self._go_to(Position(position.epoch + 1) if finished else position)
 
     def set_epoch(self, epoch: int) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from streamshard.reading.source import Source
-from streamshard.reading.stream import Tally
+from streamshard.loading.stream import Tally
+from streamshard.source.source import Source
 
 
 @dataclass(eq=False)

@@ -46,7 +46,7 @@ def check_options(dataset: Dataset, given: Mapping[str, Any]) -> dict[str, Any]:
         options[name] = _checked(name, value)
     if not options.get("in_order", True):
         raise SettingsError("in_order=False would make the order depend on timing, and resuming impossible.")
-    if options.get("collate_fn") is default_collate and not dataset.finish.has_transforms:
+    if options.get("collate_fn") is default_collate and not dataset.maker.has_transforms:
         raise SettingsError(_NO_LIST)
     if options.get("generator") is not None:
         warnings.warn("generator sets neither the order nor the transforms' draws. Use Dataset(seed=).", stacklevel=3)

@@ -16,12 +16,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from streamshard.batching.window import Window
 from streamshard.errors import StreamshardError
+from streamshard.loading.background import Background, made_ahead
 from streamshard.order.seeding import seeded
-from streamshard.reading.background import Background, made_ahead
-from streamshard.reading.window import Window
 from streamshard.storage.retry import check_cancelled
-from streamshard.training.finish import Finish, apply
+from streamshard.training.batch_maker import BatchMaker, apply
 from streamshard.training.orphans import follow_parent
 
 Task = tuple[Window, int]  # One step, with the key that seeds its transforms.
@@ -37,17 +37,17 @@ class Workers:
     connection or buffer of its own.
     """
 
-    def __init__(self, finish: Finish, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
-        self._arguments, self._feed = (finish, collate, options), _Feed()
+    def __init__(self, maker: BatchMaker, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
+        self._arguments, self._feed = (maker, collate, options), _Feed()
         self._receiver: Background | None = None  # That of the latest pass.
         self._processes: list[BaseProcess] = []  # The persistent workers.
         self._persistent = bool(options.get("persistent_workers"))
         self._loader = self._new_loader()
 
     def _new_loader(self) -> DataLoader[Any]:
-        finish, collate, options = self._arguments
+        maker, collate, options = self._arguments
         options = {**options, "worker_init_fn": functools.partial(_start_worker, options.get("worker_init_fn"))}
-        return DataLoader(_Job(finish, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options)
+        return DataLoader(_Job(maker, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has none of the processes, nor the pass under way."""
@@ -140,11 +140,11 @@ class _Feed:
 
 @dataclass(frozen=True)
 class _Job(Dataset["_Parcel"]):
-    finish: Finish
+    maker: BatchMaker
     collate: Callable[[Any], Any] | None
 
     def __getitem__(self, task: Task) -> _Parcel:
-        batch = self.finish(*task)
+        batch = self.maker(*task)
         if self.collate:
             with seeded(task[1] ^ (2**64 - 1)):
                 batch = apply([self.collate], batch)

@@ -108,7 +108,7 @@ def convert(
         name, text = _tokenizer_name(tokenizer), "text" if text is None else text
         tokens = load_tokenizer(name, text, storage_options=storage_options, **ending)
     # A Source is defined a layer above, so it is known by its name.
-    if not transforms and any(kind.__module__ == "streamshard.reading.source" for kind in type(inputs).__mro__):
+    if not transforms and any(kind.__module__ == "streamshard.source.source" for kind in type(inputs).__mro__):
         found = _with_records_of(inputs, found, stored)
     if classes_from is not None and not found.files:
         found = _with_classes(found, options.classes)

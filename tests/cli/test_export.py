@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.reading import export, tables
+from streamshard.inspection import export, tables
 from tests.cli.running import failure, lines, output, written
 
 ROWS = [{"text": f"é\u2028{n}", "tokens": list(range(n % 7)), "big": 10**25 + n, "o": {"x": n / 3}} for n in range(300)]

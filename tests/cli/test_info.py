@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.reading import census
+from streamshard.inspection import census
 from tests.cli.running import output, written
 
 

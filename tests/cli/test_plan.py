@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import streamshard as ss
-from streamshard.reading.preview import forecast
+from streamshard.inspection.preview import forecast
 from tests.cli.running import run
 from tests.datasets import bytes_read_by, ids_of, long_tailed, write_samples, write_tokens
 

@@ -10,7 +10,7 @@ import zstandard
 import streamshard as ss
 from streamshard._proto import format_pb2
 from streamshard.format import block, manifest, shard
-from streamshard.reading.verify import find_damage
+from streamshard.inspection.verify import find_damage
 
 
 def sealed(body):

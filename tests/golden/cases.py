@@ -12,8 +12,8 @@ import torch
 import streamshard as ss
 from streamshard.format.nested import offsets_of
 from streamshard.order.epoch import Epoch
-from streamshard.order.members import Index
 from streamshard.order.population import Population
+from streamshard.order.selection import Index
 from streamshard.order.settings import Budget, Layout, Leg, Settings
 from tests.datasets import plain, write_samples, write_tokens
 

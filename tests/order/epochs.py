@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from streamshard.format.nested import offsets_of
-from streamshard.order.members import Index
 from streamshard.order.population import Population
+from streamshard.order.selection import Index
 from streamshard.order.settings import TAILS, Layout, Settings
 
 MAX_TOKENS = 256
@@ -57,7 +57,7 @@ def batches_of(epoch, rank, stop=None):
     steps = range(epoch.first_step, epoch.length(rank) if stop is None else stop)
     batches = {}
     for lane in set(epoch.lanes(steps, rank)):
-        for share in epoch.shares(steps, rank, lane):
+        for share in epoch.batches(steps, rank, lane):
             marked = np.where(share.filler, -1, share.ids)
             for step, ids in zip(share.steps.tolist(), np.split(marked, np.cumsum(share.sizes)[:-1]), strict=True):
                 assert step not in batches

@@ -43,7 +43,7 @@ def delivered(epoch, lengths, stop=None):
         steps = range(epoch.first_step, epoch.length(rank) if stop is None else stop)
         assert epoch.length(rank) == epoch.length(0)
         for lane in set(epoch.lanes(steps, rank)):
-            for share in epoch.shares(steps, rank, lane):
+            for share in epoch.batches(steps, rank, lane):
                 real = share.pieces[~share.filler]
                 places.append(places_of(real.samples, real.starts, real.lengths, lengths))
     return places

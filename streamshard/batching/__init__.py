@@ -1,0 +1,1 @@
+"""Columns of samples in memory, and the padded or packed arrays that are made from them."""

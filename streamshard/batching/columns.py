@@ -1,0 +1,170 @@
+"""One field of many samples, with its numbers in their narrow stored type."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard.batching.fields import Field
+from streamshard.errors import CorruptDataError
+from streamshard.format.conformance import has_shape
+from streamshard.format.nested import Ints, is_tensor, offsets_of, pick, take
+from streamshard.format.numbers import as_numbers
+from streamshard.format.schema import cast
+from streamshard.format.values import as_bfloat16, to_values
+
+Batch = dict[str, Any]
+Valid = NDArray[np.bool_] | None
+_PLAIN = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool))
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """Numbers of one shape."""
+
+    array: NDArray[Any]
+    valid: Valid
+
+    def take(self, rows: Ints) -> Dense:
+        return Dense(self.array.take(rows, 0), _take(self.valid, rows))
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        array = self.array.take(rows, 0).astype(field.dtype, copy=False)
+        if field.shape or is_tensor(field.type):
+            return _finish([array[row, ...] for row in range(len(rows))], field, _take(self.valid, rows))
+        return _finish(array.tolist() if field.dtype in _PLAIN else list(array), field, _take(self.valid, rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Numbers whose shape varies, end to end. Whatever follows the last in `flat` is zeros."""
+
+    flat: NDArray[Any]
+    offsets: Ints
+    shapes: Ints
+    valid: Valid
+
+    def take(self, rows: Ints) -> Ragged:
+        # Seen as byte strings, the samples are taken with one memcpy each.
+        buffers = [None, pa.py_buffer(self.offsets * self.flat.itemsize), pa.py_buffer(self.flat.view(np.uint8))]
+        taken = take(pa.Array.from_buffers(pa.large_binary(), len(self.shapes), buffers), rows)
+        offsets = offsets_of(self.offsets[rows + 1] - self.offsets[rows])
+        flat = np.frombuffer(taken.buffers()[2], self.flat.dtype, offsets[-1])
+        return Ragged(flat, offsets, self.shapes[rows], _take(self.valid, rows))
+
+    def with_room(self, count: int) -> NDArray[Any]:
+        """The values, followed by at least this many zeros."""
+        spare = len(self.flat) - int(self.offsets[-1])
+        return self.flat if spare >= count else np.append(self.flat, np.zeros(count - spare, bool))
+
+    def arrays(self, rows: Ints) -> list[NDArray[Any]]:
+        places = zip(
+            self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), self.shapes[rows].tolist(), strict=True
+        )
+        return [self.flat[start:end].reshape(shape) for start, end, shape in places]
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        return _finish([array.astype(field.dtype) for array in self.arrays(rows)], field, _take(self.valid, rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """Text and nested values, which stay in Arrow until a batch needs them."""
+
+    array: Any
+
+    def take(self, rows: Ints) -> Objects:
+        return Objects(take(self.array, rows))
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        return to_values(take(self.array, rows))
+
+
+class Blobs(Objects):
+    """Large bytes, as a numpy array of views into their blocks, so that each is copied once: into its batch."""
+
+    @staticmethod
+    def of(array: pa.Array) -> Blobs:
+        _, offsets, data = array.buffers()
+        ends = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset).tolist()
+        views = np.fromiter((data[start:end] for start, end in itertools.pairwise(ends)), object, len(array))
+        if array.null_count:
+            views[array.is_null().to_numpy(zero_copy_only=False)] = None
+        return Blobs(views)
+
+    def take(self, rows: Ints) -> Blobs:
+        return Blobs(self.array.take(rows))
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        return [None if view is None else view.to_pybytes() for view in self.array.take(rows)]
+
+
+Column = Dense | Ragged | Objects
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Some samples in memory, as a column for each field."""
+
+    fields: Sequence[Field]
+    columns: Sequence[Column]
+
+    def take(self, rows: Ints) -> Samples:
+        return Samples(self.fields, [column.take(rows) for column in self.columns])
+
+    def dicts(self, rows: Ints) -> list[dict[str, Any]]:
+        names = [field.name for field in self.fields]
+        values = [column.values(field, rows) for field, column in zip(self.fields, self.columns, strict=True)]
+        return [dict(zip(names, row, strict=False)) for row in zip(*values, rows, strict=True)]
+
+
+def read_column(rows: pa.Array, field: Field) -> Column:
+    """One field of a decoded block, whose own types may be narrower and which may lack the field."""
+    array = pick(rows, field.path)
+    if field.dtype is None:
+        array = cast(array, field.type)
+        return Blobs.of(array) if field.large else Objects(array)
+    numbers = as_numbers(array)
+    if numbers is None or not has_shape(numbers, field.shape, field.nullable):
+        raise CorruptDataError(f'the values of "{field.name}" do not have the shape that the manifest gives')
+    valid = numbers.valid
+    if field.nullable and valid is None:
+        valid = np.ones(len(array), bool)
+    # A copy of a small column lets go of the block that it points into.
+    flat = numbers.flat if field.shape else numbers.flat.copy()
+    if not field.ragged:
+        shape: Any = field.shape
+        if numbers.valid is None:
+            return Dense(flat.reshape(len(array), *shape), valid)
+        dense = np.zeros((len(array), *shape), flat.dtype)
+        dense[numbers.valid] = flat.reshape(len(numbers.shapes), *shape)
+        return Dense(dense, valid)
+    shapes = numbers.shapes
+    if shapes.shape != (len(array), len(field.shape)):
+        shapes = np.tile([0, *(size or 0 for size in field.shape[1:])], (len(array), 1))
+        shapes[slice(None) if numbers.valid is None else numbers.valid, : numbers.shapes.shape[1]] = numbers.shapes
+    return Ragged(flat, offsets_of(shapes.prod(1)), shapes, valid)
+
+
+def pad_arrays(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float) -> NDArray[Any]:
+    shape = np.max([array.shape for array in arrays], axis=0).astype(np.int64)
+    padded = np.full((len(arrays), *shape), pad, dtype)
+    for row, array in enumerate(arrays):
+        padded[row][tuple(slice(size) for size in array.shape)] = array
+    return padded
+
+
+def _take(valid: Valid, rows: Ints) -> Valid:
+    return None if valid is None else valid[rows]
+
+
+def _finish(values: list[Any], field: Field, valid: Valid) -> list[Any]:
+    if field.bfloat16:
+        values = list(map(as_bfloat16, values))
+    return values if valid is None else [value if ok else None for value, ok in zip(values, valid, strict=True)]

@@ -1,0 +1,121 @@
+"""Gathering a column's values into the arrays of many batches.
+
+Whatever can be done for all the batches at once is, so that a batch costs a few numpy calls and no Python frame.
+Numbers stay in their narrow stored type until they are in the batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from streamshard.batching.columns import Column, Dense, Ragged, pad_arrays
+from streamshard.batching.fields import Field, batch_dtype
+from streamshard.batching.span_copy import CHUNK, copied
+from streamshard.format.nested import Ints, spans
+
+Arrays = Iterator[NDArray[Any]]
+_SMALL_BYTES = 64  # A field with no more for each sample is gathered once, and its batches are slices.
+
+
+@dataclass(frozen=True, eq=False)
+class Picks:
+    """Batch `i` has the column's rows `rows[offsets[i] : offsets[i + 1]]`."""
+
+    rows: Ints
+    offsets: Ints
+
+    @functools.cached_property
+    def slices(self) -> list[slice]:
+        return list(itertools.starmap(slice, itertools.pairwise(self.offsets.tolist())))
+
+    def split(self, values: NDArray[Any]) -> Arrays:
+        """Cuts an array with a value for each pick into an array for each batch."""
+        return map(values.__getitem__, self.slices)
+
+
+def gather(column: Column, field: Field, pad: float, picks: Picks) -> dict[str, Iterator[Any]]:
+    if not isinstance(column, Dense | Ragged):
+        return {field.name: map(functools.partial(column.values, field), picks.split(picks.rows))}
+    keys = _dense(column, field, pad, picks) if isinstance(column, Dense) else _ragged(column, field, pad, picks)
+    if column.valid is not None:
+        keys[f"{field.name}_valid"] = picks.split(column.valid[picks.rows])
+    return keys
+
+
+def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> dict[str, Arrays]:
+    assert field.dtype is not None
+    array, valid, dtype = (
+        column.array,
+        column.valid,
+        batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0),
+    )
+
+    def taken(rows: Ints) -> NDArray[Any]:
+        values = array.take(rows, 0).astype(dtype, copy=False)
+        if valid is not None:
+            values[~valid[rows]] = pad
+        return values
+
+    if array[:1].size * dtype.itemsize <= _SMALL_BYTES:
+        return {field.name: picks.split(taken(picks.rows))}
+    if valid is None and dtype == array.dtype:
+        return {field.name: map(array.take, picks.split(picks.rows), itertools.repeat(0))}
+    return {field.name: map(taken, picks.split(picks.rows))}
+
+
+def _ragged(column: Ragged, field: Field, pad: float, picks: Picks) -> dict[str, Arrays]:
+    assert field.dtype is not None
+    name, dtype, lengths = field.name, batch_dtype(field.dtype, field.parsed, pad), column.shapes[:, 0][picks.rows]
+    if None in field.shape[1:]:
+        padded = (pad_arrays(column.arrays(rows), dtype, pad) for rows in picks.split(picks.rows))
+        shapes = picks.split(column.shapes[picks.rows])
+        return {name: padded, f"{name}_lengths": picks.split(lengths), f"{name}_shapes": shapes}
+    inner: Any = field.shape[1:]
+    counts, longest = np.diff(picks.offsets), np.maximum.reduceat(lengths, picks.offsets[:-1])
+    starts, sizes, widths = column.offsets[picks.rows], lengths * math.prod(inner), longest * math.prod(inner)
+    flat = column.with_room(max(CHUNK, int(widths.max())))
+    if pad == 0 and 2 * (int(sizes.sum()) + CHUNK * len(sizes)) < int(counts @ widths):
+        values = _by_chunks(flat, starts, sizes, widths, picks, dtype)
+    else:
+        values = _by_windows(flat, starts, sizes, widths, picks, dtype, pad)
+    shapes_ = zip(counts.tolist(), longest.tolist(), *map(itertools.repeat, inner), strict=False)
+    return {name: map(np.ndarray.reshape, values, shapes_), f"{name}_lengths": picks.split(lengths)}
+
+
+def _by_chunks(flat: NDArray[Any], starts: Ints, sizes: Ints, widths: Ints, picks: Picks, dtype: Any) -> Arrays:
+    """For batches that are mostly padding. After each row comes a chunk of the zeros at the array's end."""
+    counts = np.diff(picks.offsets)
+    places = spans(np.zeros_like(counts), counts) * np.repeat(widths, counts)
+    pairs = ((starts, len(flat) - CHUNK), (sizes, CHUNK), (places, places + sizes))
+    sources, lengths, targets = (np.stack(np.broadcast_arrays(*pair), 1).ravel() for pair in pairs)
+    yield from copied(flat, sources, lengths, targets, 2 * picks.offsets, counts * widths, dtype)
+
+
+def _by_windows(
+    flat: NDArray[Any], starts: Ints, sizes: Ints, widths: Ints, picks: Picks, dtype: Any, pad: float
+) -> Arrays:
+    """Takes as much as the widest row from each row's start, and masks what lies past its end."""
+    widest = int(widths.max())
+    windows, by_bits = sliding_window_view(flat, widest), pad == 0 and flat.dtype.kind in "iu"
+    # A window that starts `size` before the middle of this row marks what lies past a sample of that size.
+    ends = np.repeat(np.array([-1, 0]).astype(flat.dtype) if by_bits else np.array([False, True]), widest)
+    masks, columns = sliding_window_view(ends, widest), list(map(slice, widths.tolist()))
+    taken = map(windows.__getitem__, zip(picks.split(starts), columns, strict=True))
+    marks = map(masks.__getitem__, zip(picks.split(widest - sizes), columns, strict=True))
+    widen = operator.methodcaller("astype", dtype, copy=False)
+
+    def filled(values: NDArray[Any], past: NDArray[Any]) -> NDArray[Any]:
+        np.copyto(values, dtype.type(pad), where=past)
+        return values
+
+    return map(widen, map(operator.iand, taken, marks)) if by_bits else map(filled, map(widen, taken), marks)

@@ -1,0 +1,61 @@
+"""How batches look, apart from which samples are in them."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from streamshard.batching.fields import Field, batch_dtype
+from streamshard.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Padding:
+    """One value for all fields, or a value by field, with 0 for the others."""
+
+    values: float | Mapping[str, float] = 0
+
+    def __getitem__(self, name: str) -> float:
+        return self.values.get(name, 0) if isinstance(self.values, Mapping) else self.values
+
+    def check_names(self, fields: Sequence[str]) -> None:
+        for name in self.values if isinstance(self.values, Mapping) else ():
+            if name not in fields:
+                known = ", ".join(map(str, dict.fromkeys(fields)))
+                raise SettingsError(f"pad names {name!r}, which is not a field. The fields are: {known}.")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """`names` are the fields that are packed: the length field, and then those that are as long."""
+
+    width: int
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """`ids` are the keys that `with_ids` adds: none, `_id`, or that and `_source`."""
+
+    pad: Padding
+    ids: tuple[str, ...] = ()
+    packing: Packing | None = None
+
+
+def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], open_ended: bool) -> None:
+    """Refuses a pad that cannot be used, and a field whose name a batch needs. Transforms make `open_ended` fields."""
+    names = [field.name for field in fields]
+    for value in pad.values.values() if isinstance(pad.values, Mapping) else [pad.values]:
+        if not isinstance(value, numbers.Real):
+            raise SettingsError(f"pad must be a number, or a dict of numbers by field, not {value!r}.")
+    if not open_ended:
+        pad.check_names(names)
+    added = list(marks)
+    for field in fields:
+        if field.dtype is not None and (field.ragged or field.nullable):
+            batch_dtype(field.dtype, field.parsed, pad[field.name])
+            suffixes = {"lengths": field.ragged, "shapes": None in field.shape[1:], "valid": field.nullable}
+            added += [f"{field.name}_{suffix}" for suffix, used in suffixes.items() if used]
+    if taken := [name for name in added if name in names]:
+        raise SettingsError(f'Batches need the key "{taken[0]}", which is also a field. Leave it out with select().')

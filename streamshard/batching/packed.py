@@ -1,0 +1,159 @@
+"""Packed batches: which fields run along a row, and laying a step's pieces into its rows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.batching.columns import Column, Dense, Ragged
+from streamshard.batching.fields import Field, batch_dtype
+from streamshard.batching.gathers import Arrays, Picks
+from streamshard.batching.options import BatchOptions, Packing, Padding
+from streamshard.batching.span_copy import CHUNK, copied
+from streamshard.errors import SettingsError
+from streamshard.format.nested import offsets_of
+from streamshard.format.summary import FieldSummary, Summary
+from streamshard.order.packing import Pieces
+
+
+def added_keys(packing: Packing) -> tuple[str, ...]:
+    return f"{packing.names[0]}_lengths", "position_ids", "segment_ids"
+
+
+def packing_of(width: int, fields: Sequence[Field], summary: Summary, length_field: str | None) -> Packing:
+    arrays = {field.name: field for field in fields if field.dtype and field.shape and None not in field.shape[1:]}
+    if length_field not in arrays:
+        found = "no length field" if length_field is None else f'the length field "{length_field}"'
+        raise SettingsError(
+            f"pack needs an array of tokens as the length field, and among the selected fields. This dataset has "
+            f"{found}. Convert with --tokenizer, or with --length FIELD."
+        )
+    model = summary.fields[arrays[length_field].path]
+    alike = (name for name, field in arrays.items() if _as_long(summary.fields[field.path], model, field))
+    return Packing(width, tuple(dict.fromkeys([length_field, *alike])))
+
+
+def _as_long(one: FieldSummary, model: FieldSummary, field: Field) -> bool:
+    if (one.present, one.smallest[0], one.largest[0]) != (model.present, model.smallest[0], model.largest[0]):
+        return False
+    # Statistics count only finite values, so they say nothing certain about floats.
+    if not (field.ragged and one.stats and model.stats) or (field.dtype and field.dtype.kind in "fc"):
+        return True
+    return bool(one.stats.count.max() == model.stats.count.max())
+
+
+class Rows:
+    """Where the pieces of some steps lie in their batches."""
+
+    def __init__(self, pieces: Pieces, picks: Picks, packing: Packing) -> None:
+        self.pieces, self._picks, self._packing = pieces, picks, packing
+        sizes, firsts = np.diff(picks.offsets), picks.offsets[:-1]
+        self._counts = pieces.rows[picks.offsets[1:] - 1] + 1
+        rows = pieces.rows + np.repeat(offsets_of(self._counts)[:-1], sizes)
+        bounds, before = np.searchsorted(rows, np.arange(rows[-1] + 2)), offsets_of(pieces.lengths)
+        self._places = np.arange(len(rows)) - bounds[rows]
+        self._most = np.maximum.reduceat(self._places, firsts) + 1
+        self._cells = pieces.rows * np.repeat(self._most, sizes) + self._places
+        self._starts = before[:-1] - before[bounds[rows]]  # Within the row.
+        self._used = np.split(np.diff(before[bounds]), np.cumsum(self._counts)[:-1])
+        self._full = (np.diff(before[picks.offsets]) == self._counts * packing.width).tolist()
+
+    def columns(self, columns: Mapping[Field, Column], pad: Padding) -> dict[str, Arrays]:
+        lengths = {field.name: one.shapes[:, 0] for field, one in columns.items() if isinstance(one, Ragged)}
+        for name, own in lengths.items():
+            if not np.array_equal(own, lengths[self._packing.names[0]]):
+                reason = (
+                    f'"{name}" is not as long as "{self._packing.names[0]}" in every sample, so it cannot be packed.'
+                )
+                raise SettingsError(f"{reason} Leave it out with select().")
+        return {field.name: self._column(column, field, pad[field.name]) for field, column in columns.items()}
+
+    def _column(self, column: Column, field: Field, pad: float) -> Arrays:
+        assert isinstance(column, Dense | Ragged) and field.dtype is not None
+        inner: Any = field.shape[1:]
+        size, width, pieces, picks = math.prod(inner), self._packing.width, self.pieces, self._picks
+        if isinstance(column, Dense):
+            flat, firsts = np.append(column.array, np.zeros(CHUNK, bool)), picks.rows * column.array[0].size
+        else:
+            flat, firsts = column.with_room(CHUNK), column.offsets[picks.rows]
+        starts, places = firsts + pieces.starts * size, (pieces.rows * width + self._starts) * size
+        totals, dtype = self._counts * width * size, batch_dtype(field.dtype, field.parsed, pad)
+        batches = copied(flat, starts, pieces.lengths * size, places, picks.offsets, totals, flat.dtype)
+        for values, used, full in zip(batches, self._used, self._full, strict=True):
+            values = values.astype(dtype, copy=False).reshape(len(used), width, *inner)
+            if not full:
+                values[np.arange(width) >= used[:, None]] = pad
+            yield values
+
+    def along(self, batches: Iterable[NDArray[Any]], dtype: np.dtype[Any], pad: float) -> Arrays:
+        """[rows, width, ...], from each batch's pieces end to end."""
+        for values, used, full in zip(batches, self._used, self._full, strict=True):
+            shape = (len(used), self._packing.width, *values.shape[1:])
+            if full:
+                yield values.astype(dtype, copy=False).reshape(shape)
+            else:
+                padded = np.full(shape, pad, dtype)
+                padded[np.arange(shape[1]) < used[:, None]] = values
+                yield padded
+
+    def finish(self, keys: Mapping[str, Iterator[Any]], options: BatchOptions) -> dict[str, Iterator[Any]]:
+        """The keys that have a value for each piece, by row, and the keys that packing adds."""
+        result: dict[str, Iterator[Any]] = {}
+        for name, batches in keys.items():
+            if name == "_filler":
+                result[name] = map(np.full, self._counts.tolist(), map(np.all, batches))
+            else:
+                added = name.rpartition("_")[0] in keys and name.endswith(("_lengths", "_shapes", "_valid"))
+                result[name] = self._by_piece(batches, -1 if name in options.ids else 0 if added else options.pad[name])
+        split, lengths, wide = self._picks.split, self.pieces.lengths, np.dtype(np.int64)
+        result[f"{self._packing.names[0]}_lengths"] = self._by_piece(split(lengths), 0)
+        result["position_ids"] = self.along(self._positions(), wide, 0)
+        result["segment_ids"] = self.along(map(np.ndarray.repeat, split(self._places + 1), split(lengths)), wide, 0)
+        return result
+
+    def _positions(self) -> Arrays:
+        """In a narrow type that may wrap around, since the differences still come out right."""
+        kind, offsets = np.min_scalar_type(self._packing.width), self._picks.offsets
+        counting, before = (
+            np.arange(self._counts.max() * self._packing.width).astype(kind),
+            offsets_of(self.pieces.lengths),
+        )
+        starts = (before[:-1] - np.repeat(before[offsets[:-1]], np.diff(offsets))).astype(kind)
+        for values in map(np.ndarray.repeat, self._picks.split(starts), self._picks.split(self.pieces.lengths)):
+            yield np.subtract(counting[: len(values)], values, values)
+
+    def _by_piece(self, batches: Iterable[Any], pad: float) -> Iterator[Any]:
+        """[rows, most pieces, ...], or a list for each row."""
+        shapes = zip(self._counts.tolist(), self._most.tolist(), strict=True)
+        for values, cells, (count, most) in zip(batches, self._picks.split(self._cells), shapes, strict=True):
+            if isinstance(values, list):
+                bounds = np.searchsorted(cells, np.arange(count + 1) * most).tolist()
+                yield [values[start:end] for start, end in itertools.pairwise(bounds)]
+                continue
+            inner, dtype = values.shape[1:], values.dtype if pad == 0 else batch_dtype(values.dtype, False, pad)
+            table = np.full((count * most, *inner), pad, dtype) if pad else np.zeros((count * most, *inner), dtype)
+            table[cells] = values
+            yield table.reshape(count, most, *inner)
+
+
+def cut_samples(
+    samples: Sequence[Any], lengths: Sequence[int], pieces: Pieces, packing: Packing, stored: Collection[str]
+) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
+    """For samples that a transform has made: their other fields, and the pieces of those that are packed."""
+
+    def as_long(name: str) -> bool:
+        values = (sample.get(name) for sample in samples)
+        sizes = [len(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else -1 for value in values]
+        return sizes == list(lengths)
+
+    names = [name for name in samples[0] if name in packing.names or (name not in stored and as_long(name))]
+    if changed := [name for name in names if not as_long(name)]:
+        raise SettingsError(f'sample_transform changed the length of "{changed[0]}", but packing was planned with it.')
+    cuts = list(map(slice, pieces.starts.tolist(), (pieces.starts + pieces.lengths).tolist()))
+    others = [{name: value for name, value in sample.items() if name not in names} for sample in samples]
+    return others, {name: [one[name][cut] for one, cut in zip(samples, cuts, strict=True)] for name in names}

@@ -1,0 +1,87 @@
+"""Some steps whose samples are in memory, ready to become batches of numpy arrays."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.batching.columns import Batch, Objects, Ragged, Samples
+from streamshard.batching.gathers import Picks, gather
+from streamshard.batching.options import BatchOptions
+from streamshard.batching.packed import Rows
+from streamshard.format.nested import Ints
+from streamshard.order.packing import Pieces
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """`picks` says which of the `samples` each step has. `marks`, such as `_id`, and `pieces` describe each pick."""
+
+    steps: Ints
+    samples: Samples
+    picks: Picks
+    marks: Mapping[str, NDArray[Any]]
+    pieces: Pieces | None
+    options: BatchOptions
+
+    def batches(self, convert: Callable[[NDArray[Any]], Any] = np.asarray) -> Iterator[Batch]:
+        """Each step's batch, with its arrays passed through `convert`."""
+        keys: dict[str, Iterator[Any]] = {}
+        lists, pad, packing = set(), self.options.pad, self.options.packing
+        along = {}
+        for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
+            if packing and field.name in packing.names:
+                along[field] = column
+            else:
+                keys |= gather(column, field, pad[field.name], self.picks)
+                lists |= {field.name} if isinstance(column, Objects) else set()
+        keys |= {name: self.picks.split(values) for name, values in self.marks.items()}
+        if packing:
+            rows = self.rows()
+            keys = rows.columns(along, pad) | rows.finish(keys, self.options)
+        values = [one if name in lists else map(convert, one) for name, one in keys.items()]
+        each = zip(*values, strict=True) if values else itertools.repeat((), len(self.steps))
+        return map(dict, map(zip, itertools.repeat(tuple(keys)), each))
+
+    def tokens(self, length_field: str | None) -> tuple[int, int]:
+        """How many tokens its batches hold without and with padding, in the length field or the first padded one."""
+        offsets = self.picks.offsets
+        if self.pieces and self.options.packing:
+            rows = int((self.pieces.rows[offsets[1:] - 1] + 1).sum())
+            return int(self.pieces.lengths.sum()), rows * self.options.packing.width
+        pairs = zip(self.samples.fields, self.samples.columns, strict=True)
+        ragged = {field.name: column for field, column in pairs if isinstance(column, Ragged)}
+        if not ragged:
+            return 0, 0
+        lengths = ragged.get(length_field or "", next(iter(ragged.values()))).shapes[:, 0][self.picks.rows]
+        return int(lengths.sum()), int(np.diff(offsets) @ np.maximum.reduceat(lengths, offsets[:-1]))
+
+    def rows(self) -> Rows:
+        assert self.pieces and self.options.packing
+        return Rows(self.pieces, self.picks, self.options.packing)
+
+    def dicts(self) -> list[dict[str, Any]]:
+        dicts = self.samples.dicts(self.picks.rows)
+        for name, values in self.marks.items():
+            for sample, value in zip(dicts, values.tolist(), strict=True):
+                sample[name] = value
+        return dicts
+
+    def singly(self) -> Iterator[Window]:
+        """A window for each step, which shares these samples."""
+        for number, span in enumerate(self.picks.slices):
+            picks = Picks(self.picks.rows[span], np.array([0, span.stop - span.start]))
+            marks = {name: values[span] for name, values in self.marks.items()}
+            pieces = self.pieces and self.pieces[span]
+            yield Window(self.steps[number : number + 1], self.samples, picks, marks, pieces, self.options)
+
+    def each_alone(self) -> Iterator[Window]:
+        """A window for each step with only its own samples, and so small enough to send to a worker."""
+        for step in self.singly():
+            picks = Picks(np.arange(len(step.picks.rows)), step.picks.offsets)
+            yield replace(step, samples=self.samples.take(step.picks.rows), picks=picks)

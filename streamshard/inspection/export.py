@@ -1,0 +1,151 @@
+"""Writing a dataset to one Parquet or JSON Lines file."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import dataclasses
+import gzip
+import json
+import lzma
+import posixpath
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
+
+from streamshard.errors import SettingsError
+from streamshard.format import portable
+from streamshard.format.nested import Path, is_tensor, split_list
+from streamshard.inputs.files import options_for
+from streamshard.inspection import tables
+from streamshard.inspection.as_json import as_json
+from streamshard.source.stored_dataset import StoredDataset
+from streamshard.storage.new_file import new_file
+from streamshard.storage.redaction import shown
+from streamshard.storage.store import Store
+
+_ROW_GROUP_BYTES = 32 << 20
+_FORMATS = {".parquet": "parquet", ".parq": "parquet", ".pq": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
+    **dict.fromkeys((".gz", ".gzip"), lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0)),
+    **dict.fromkeys(
+        (".zst", ".zstd"), lambda file: zstandard.ZstdCompressor(write_checksum=True).stream_writer(file, closefd=False)
+    ),
+    ".bz2": lambda file: bz2.BZ2File(file, "wb"),
+    ".xz": lambda file: lzma.LZMAFile(file, "wb"),  # noqa: SIM115
+}
+
+
+def export(
+    stored: StoredDataset,
+    url: str,
+    format: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int], None] = lambda samples: None,
+) -> int:
+    """Returns the file's size. `progress` gets each number of samples as they are written."""
+    format, compression = _choose(url, format)
+
+    def blocks() -> Iterator[pa.Array]:
+        for rows in tables.read_blocks(stored):
+            yield rows
+            progress(len(rows))
+
+    with new_file(Store(url, options_for(url, storage_options)), overwrite) as file:
+        if format == "parquet":
+            _write_parquet(stored, blocks(), file)
+        else:
+            with _COMPRESSIONS.get(compression, contextlib.nullcontext)(file) as stream:
+                for rows in blocks():
+                    stream.write("".join(f"{as_json(sample)}\n" for sample in tables.as_dicts(rows)).encode())
+        return file.tell()
+
+
+def _choose(url: str, format: str | None) -> tuple[str, str]:
+    if url == "-":
+        raise SettingsError("export writes a file. To print JSON Lines, use streamshard cat.")
+    stem, suffix = posixpath.splitext((url.partition("?")[0] if "://" in url else url).lower())
+    compression = suffix if suffix in _COMPRESSIONS else ""
+    format = format or _FORMATS.get(posixpath.splitext(stem)[1] if compression else suffix)
+    if format is None or format not in _FORMATS.values():
+        raise SettingsError(f"The name {shown(url)} gives no format. End it in .parquet or .jsonl, or pass --format.")
+    if compression and format == "parquet":
+        raise SettingsError(f"Parquet is compressed inside. Leave {compression} off the name {shown(url)}.")
+    return format, compression
+
+
+def _write_parquet(stored: StoredDataset, blocks: Iterable[pa.Array], file: IO[bytes]) -> None:
+    contents, forms = stored.manifest, _forms(stored)
+    if contents.samples and not contents.summary.type.num_fields:
+        raise SettingsError("The samples have no fields, and Parquet has no rows without columns. Export JSON Lines.")
+    about = {
+        "classes": contents.classes,
+        "tokenizer": contents.tokenizer and dataclasses.asdict(contents.tokenizer),
+        **dataclasses.asdict(contents.indexing),
+    }
+    schema = portable.to_portable(pa.nulls(0, contents.summary.type), forms).schema
+    for field in schema:
+        try:
+            pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+        except (pa.ArrowException, OSError):
+            raise SettingsError(
+                f'Parquet cannot hold "{field.name}", of type {field.type}. Export JSON Lines.'
+            ) from None
+    schema = schema.with_metadata({portable.NOTE: json.dumps(about)})
+    with pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer:
+        group, size = [], 0
+        for rows in blocks:
+            group.append(portable.to_portable(rows, forms))
+            size += group[-1].get_total_buffer_size()
+            if size >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group, schema))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.Table.from_batches(group, schema))
+
+
+def _forms(stored: StoredDataset) -> dict[Path, portable.Form]:
+    """A Parquet column has one depth, so each tensor's rank must be known before the first row."""
+    summary = stored.manifest.summary
+    kinds = {path: array.type for path, array in portable.special(pa.nulls(0, summary.type)) if path}
+    shapes: dict[Path, portable.Shape | None] = {}
+    for path, known in summary.fields.items():
+        if path in kinds and known.irregular:
+            shapes[path] = None
+        elif path in kinds:
+            shapes[path] = shape = _common(known.smallest, known.largest)
+            if shape and 0 in known.smallest and None in shape[known.smallest.index(0) + 1 :]:
+                reason = "has empty arrays, and nested lists do not show the sizes inside an empty axis."
+                warnings.warn(f'"{".".join(path)}" {reason}', stacklevel=1)
+    # The manifest has no shapes for the tensors inside lists.
+    if unknown := {path for path, kind in kinds.items() if is_tensor(kind)} - shapes.keys():
+        for rows in tables.read_blocks(stored):
+            for path, array in portable.special(rows):
+                if path in unknown and len(present := array.drop_null()):
+                    found = _shape_of(present)
+                    shapes[path] = _common(shapes.get(path, found), found)
+    for path, kind in kinds.items():
+        if is_tensor(kind) and shapes.setdefault(path, (None,)) is None:
+            name = ".".join(path)
+            warnings.warn(f'"{name}" has arrays of several ranks, so each is a shape and flat values.', stacklevel=1)
+    return {path: portable.form_of(kind, shapes.get(path)) for path, kind in kinds.items()}
+
+
+def _shape_of(tensors: pa.Array) -> portable.Shape | None:
+    ranks, sizes = split_list(tensors.field(0))
+    if np.ptp(ranks):
+        return None
+    shapes = sizes.to_numpy().reshape(len(tensors), ranks[0])
+    return _common(shapes.min(0).tolist(), shapes.max(0).tolist())
+
+
+def _common(first: portable.Shape | None, second: portable.Shape | None) -> portable.Shape | None:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(size if size == other else None for size, other in zip(first, second, strict=True))

@@ -1,0 +1,174 @@
+"""The shape of an epoch's batches, and the figures that follow from them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.batching.fields import LARGE_SAMPLE
+from streamshard.errors import SettingsError
+from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.epoch import Epoch
+from streamshard.order.plan import Plan
+from streamshard.order.rows import RowTape
+
+MEASURED_SAMPLES = 1 << 22  # Beyond this many, only some pools are opened.
+_FEWEST_TEAMS = 8
+_CLASSES = 100
+
+# `rank` is virtual and `step` is the plan's. When packing, `pieces` are those of samples, and otherwise whole samples.
+_BATCH = np.dtype(
+    [
+        (name, "i8")
+        for name in ("step", "rank", "rows", "width", "tokens", "pieces", "samples", "short", "cut", "classes")
+    ]
+)
+Batches = NDArray[np.void]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """`steps`, `filler` and `dropped` are exact. The rest are of the measured ranks and steps. See docs/commands.md."""
+
+    steps: int
+    filler: int
+    dropped: int
+    samples_per_batch: float
+    tokens_per_batch: float
+    largest_batch: int
+    padding: float
+    fill: float | None
+    cut: float | None
+    rank_balance: float
+    shuffle_quality: float
+    memory_bytes: int
+    sampled: bool
+    measured_ranks: int
+    measured_steps: int
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """`loads` are the padded tokens of each measured step and each of `ranks`, with micro-batches taken together."""
+
+    figures: Figures
+    batches: Batches
+    ranks: Ints
+    loads: NDArray[np.float64]
+
+
+def forecast(epoch: Epoch) -> Forecast:
+    """Measures an epoch that has one layout throughout."""
+    plan, layout = epoch.plan, epoch.layout
+    if not plan.steps:
+        raise SettingsError("The epoch has no steps: there is too little data to fill one.")
+    pools = _pools_to_open(plan)
+    every = np.concatenate([_batches_of(epoch, number) for number in pools])
+    ranks, loads = _loads(every, layout.turns)
+    batches = every[every["rows"] > 0]
+    tokens, slots = int(batches["tokens"].sum()), batches["rows"] * batches["width"]
+    used = tokens / int(slots.sum()) if slots.any() else 1.0
+    fill = tokens / (len(batches) * layout.max_tokens) if layout.max_tokens else used if plan.settings.pack else None
+    figures = Figures(
+        steps=epoch.length(0),
+        filler=int((plan.schedule.ending[1] == 0).sum()) * plan.has_filler,
+        dropped=plan.schedule.dropped,
+        samples_per_batch=float(batches["samples"].mean()),
+        tokens_per_batch=tokens / len(batches),
+        largest_batch=int(slots.max()),
+        padding=1 - used,
+        fill=fill,
+        cut=int(batches["cut"].sum()) / max(1, int(batches["short"].sum())) if plan.settings.pack else None,
+        rank_balance=float(loads.mean(1).sum() / loads.max(1).sum()) if loads.any() else 1.0,
+        shuffle_quality=int(batches["classes"].sum()) / _classes_by_chance(batches["pieces"], epoch.samples.size),
+        memory_bytes=_memory(epoch),
+        sampled=len(pools) < plan.geometry.pools,
+        measured_ranks=len(ranks),
+        measured_steps=min(len(loads) * layout.turns, epoch.length(0)),
+    )
+    return Forecast(figures, batches, ranks, loads)
+
+
+def evenly(chosen: int, among: int) -> Ints:
+    """The middles of `chosen` equal parts of `range(among)`."""
+    return (2 * np.arange(chosen) + 1) * among // (2 * chosen)
+
+
+def _pools_to_open(plan: Plan) -> list[int]:
+    """The pools to measure. They cover the same steps on each chosen team, so that ranks can be compared."""
+    geometry = plan.geometry
+    places = geometry.pools_per_team
+    allowed = max(2, MEASURED_SAMPLES * geometry.pools // plan.tape.population.size)
+    teams = min(geometry.teams, allowed, max(_FEWEST_TEAMS, allowed // places))
+    pairs = itertools.product(evenly(teams, geometry.teams), evenly(min(places, allowed // teams), places))
+    return [int(team * places + place) for team, place in pairs]
+
+
+def _batches_of(epoch: Epoch, number: int) -> Batches:
+    """The shape of each batch of one pool, for all the ranks that share it."""
+    plan, population = epoch.plan, epoch.plan.tape.population
+    pool, width = plan.pool(number), plan.settings.pack
+    sizes = (pool.ends - pool.starts).ravel()
+    batches = np.zeros(len(sizes), _BATCH)
+    batches["step"] = np.repeat(plan.steps_of(number), len(plan.ranks_of(number)))
+    batches["rank"] = np.tile(plan.ranks_of(number), len(plan.steps_of(number)))
+    batches["rows"] = sizes
+    if plan.has_filler and not sizes.all():
+        batches["rows"][sizes == 0] = 1
+        batches["width"][sizes == 0] = width or population.lengths(plan.tape.read(0, 1))[0]
+    if not sizes.any():
+        return batches
+
+    ids, owners = pool.ids[spans(pool.starts.ravel(), sizes)], np.repeat(np.arange(len(sizes)), sizes)
+    if isinstance(plan.tape, RowTape):
+        pieces = plan.tape.pieces(ids)
+        ids, owners, lengths, first = pieces.samples, owners[pieces.rows], pieces.lengths, pieces.starts == 0
+        whole = population.lengths(ids)
+        short = first & (whole <= width)
+        counted = {"samples": first, "short": short, "cut": short & (lengths < whole)}
+        batches["width"] = width
+    else:
+        lengths, counted = population.lengths(ids), {"samples": slice(None)}
+        batches["width"][sizes > 0] = np.maximum.reduceat(lengths, offsets_of(sizes)[:-1][sizes > 0])
+    for name, chosen in (counted | {"pieces": slice(None)}).items():
+        batches[name] = np.bincount(owners[chosen], minlength=len(sizes))
+    batches["tokens"] = np.bincount(owners, lengths, len(sizes))
+    met = np.unique(owners * _CLASSES + ids * _CLASSES // population.first_ids[-1])
+    batches["classes"] = np.bincount(met // _CLASSES, minlength=len(sizes))
+    return batches
+
+
+def _loads(batches: Batches, turns: int) -> tuple[Ints, NDArray[np.float64]]:
+    steps, step = np.unique(batches["step"], return_inverse=True)
+    ranks, rank = np.unique(batches["rank"] // turns, return_inverse=True)
+    cells = step * len(ranks) + rank
+    # A sample of pools may hold only some of a rank's virtual ranks.
+    means = np.bincount(cells, batches["rows"] * batches["width"]) / np.bincount(cells)
+    return ranks, means.reshape(len(steps), len(ranks)) * turns
+
+
+def _classes_by_chance(sizes: Ints, samples: int) -> float:
+    """How many classes batches of these sizes would hold in all, if each were drawn from the whole dataset."""
+    classes = min(_CLASSES, samples)
+    others, total = samples - samples / classes, 0.0
+    for size, count in zip(*(array.tolist() for array in np.unique(sizes, return_counts=True)), strict=True):
+        missed = math.exp(_log_draws(others, size) - _log_draws(samples, size)) if size <= others else 0.0
+        total += count * classes * (1 - missed)
+    return total
+
+
+def _log_draws(among: float, size: int) -> float:
+    return math.lgamma(among + 1) - math.lgamma(among - size + 1)
+
+
+def _memory(epoch: Epoch) -> int:
+    """What a rank holds: its part of each lane's pool and of the next, or for large samples the pool's blocks."""
+    tape, geometry = epoch.samples, epoch.plan.geometry
+    total = tape.size * tape.item_bytes
+    if tape.population.sample_bytes >= LARGE_SAMPLE:
+        return len(set(epoch.lanes(range(epoch.length(0)), 0))) * total // geometry.pools
+    return total * min(2, geometry.depth) // (geometry.depth * epoch.layout.world_size)

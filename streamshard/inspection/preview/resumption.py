@@ -1,0 +1,119 @@
+"""From a cursor back to its run, and from a step to its samples and their bytes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.format.nested import Ints
+from streamshard.loading.order_arguments import check_order
+from streamshard.loading.planner import Planner
+from streamshard.order.cursor import Cursor, Position, encode
+from streamshard.order.epoch import Epoch
+from streamshard.order.settings import Layout, Settings
+from streamshard.source.source import Source
+from streamshard.storage.ranges import Range
+
+_IN_PYTHON = "Make the Dataset in Python, load the state, and call dataset.ids(step, rank)."
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What a cursor was taken on: "same", "earlier", "view", "mix" or "other". The first two have a `source`."""
+
+    kind: str
+    note: str | None = None
+    source: Source | None = None
+
+
+def origin_of(cursor: Cursor, source: Source) -> Origin:
+    url = source.view.parts[0].store.url
+    if len(cursor.shards) > 1:
+        reason = f"The cursor was taken with a mix of {len(cursor.shards)} datasets, which one URL cannot rebuild."
+        return Origin("mix", f"{reason} {_IN_PYTHON}")
+    then = source
+    if cursor.data != source.identity.data and source.has_version(cursor.shards):
+        then = source.version(cursor.shards)
+    if cursor.data != then.identity.data:
+        prints = f"its fingerprint is {cursor.data.hex()}, and that of {url} is {source.identity.data.hex()}"
+        return Origin("other", f"The cursor was taken on other data: {prints}. Give the URL that the run read.")
+    if cursor.view:
+        reason = "The cursor was taken with a view of this dataset, such as where or split, and holds only its digest."
+        return Origin("view", f"{reason} {_IN_PYTHON}")
+    if then is source:
+        return Origin("same", source=source)
+    note = f"The cursor is from before an append, when the dataset had {len(then):,} of its {len(source):,} samples."
+    if cursor.legs:
+        return Origin("earlier", f"{note} Its epoch ends on those, and the next has them all.", then)
+    return Origin("earlier", f"{note} Its epoch had not begun, so it has them all.", source)
+
+
+def settings_arguments(settings: Settings) -> dict[str, Any]:
+    """The arguments with which a Dataset has these settings."""
+    optional = {"bucket": settings.bucket, "pack": settings.pack, "pack_whole": settings.pack_whole}
+    always = {"seed": settings.seed, "shuffle": settings.shuffle, "tail": settings.tail}
+    return always | {name: value for name, value in optional.items() if value}
+
+
+def layout_arguments(layout: Layout) -> dict[str, Any]:
+    sizes = layout.batch_sizes
+    arguments = {
+        "world_size": layout.world_size,
+        "virtual_ranks": layout.virtual_ranks * (layout.turns > 1),
+        "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
+        "max_tokens": layout.max_tokens,
+        "buffer_size": layout.buffer_size,
+    }
+    return {name: value for name, value in arguments.items() if value}
+
+
+def cursor_arguments(cursor: Cursor) -> dict[str, Any]:
+    """The arguments of the run that wrote a cursor. One from the start of an epoch holds no layout."""
+    return (layout_arguments(cursor.legs[-1].layout) if cursor.legs else {}) | settings_arguments(cursor.settings)
+
+
+def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[Planner, Position]:
+    """Where a Dataset with these arguments goes on, once it has loaded the cursor."""
+    origin = origin_of(cursor, source)
+    if origin.source is None:
+        raise CursorMismatchError(origin.note)
+    planner = Planner(origin.source if cursor.legs else source, *check_order(**arguments))
+    return planner, planner.position_of({"cursor": encode(cursor)})
+
+
+def epoch_at(planner: Planner, position: Position, step: int) -> Epoch:
+    """The epoch as it was planned in the leg that the step belongs to."""
+    if step >= sum(leg.steps for leg in position.legs):
+        return planner.epoch(position)
+    *earlier, own = position.at(step + 1).legs
+    return planner.epoch(replace(position, legs=tuple(earlier)), own.layout)
+
+
+def batches_at(epoch: Epoch, step: int, ranks: Iterable[int]) -> Iterator[Ints]:
+    """Each rank's ids without filler, and none for a rank that has no such step."""
+    epoch = copy.copy(epoch)
+    epoch.plan = copy.copy(epoch.plan)
+    # Neighbouring ranks often share a pool, which would be shuffled again for each.
+    vars(epoch.plan)["pool"] = functools.lru_cache(1)(epoch.plan.pool)
+    for rank in ranks:
+        ids = epoch.ids(step, rank) if step < epoch.length(rank) else np.zeros(0, np.int64)
+        yield ids[ids >= 0]
+
+
+def chosen_ranks(epoch: Epoch, rank: int | None) -> range:
+    if rank is None:
+        return range(epoch.layout.world_size)
+    if rank >= epoch.layout.world_size:
+        raise SettingsError(f"There is no rank {rank}: this step has {epoch.layout.world_size:,}, counted from 0.")
+    return range(rank, rank + 1)
+
+
+def blocks_of(source: Source, ids: Ints) -> list[Range]:
+    """Where these samples lie, in stored order."""
+    return source.view.parts[0].addresses(np.unique(source.catalog.blocks_of(ids)))

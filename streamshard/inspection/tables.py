@@ -1,0 +1,53 @@
+"""A stored dataset's samples as Arrow arrays of its whole schema, for the tools that show and export them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.format.nested import Ints
+from streamshard.format.portable import without_bfloat16
+from streamshard.format.schema import cast
+from streamshard.format.values import to_values
+from streamshard.source.stored_dataset import StoredDataset
+
+_READ_BYTES = 4 << 20
+
+
+def read_blocks(stored: StoredDataset, numbers: Ints | None = None) -> Iterator[pa.Array]:
+    """Each of these blocks, or of all, in order. Only a few MiB of them are held at once."""
+    contents = stored.manifest
+    numbers = np.arange(len(contents.blocks)) if numbers is None else numbers
+    ends = np.cumsum(contents.blocks["raw_size"][numbers], dtype=np.int64)
+    for some in np.split(numbers, np.flatnonzero(np.diff(ends // _READ_BYTES)) + 1):
+        found: dict[int, pa.Array] = {}
+        stored.blocks(some, found.__setitem__)
+        for number in some.tolist():
+            yield cast(found.pop(number), contents.summary.type)
+
+
+def read_first(stored: StoredDataset, count: int | None) -> Iterator[pa.Array]:
+    firsts = stored.manifest.first_samples[:-1]
+    count = stored.manifest.samples if count is None else min(count, stored.manifest.samples)
+    numbers = np.flatnonzero(firsts < count)
+    for number, rows in zip(numbers, read_blocks(stored, numbers), strict=True):
+        yield rows[: count - int(firsts[number])]
+
+
+def read_ids(stored: StoredDataset, ids: Ints) -> Iterator[pa.Array]:
+    """These samples, in this order."""
+    contents = stored.manifest
+    step = max(1, _READ_BYTES * contents.samples // max(1, contents.raw_bytes))
+    for start in range(0, len(ids), step):
+        wanted, order = np.unique(ids[start : start + step], return_inverse=True)
+        numbers, starts = np.unique(np.searchsorted(contents.first_samples, wanted, "right") - 1, return_index=True)
+        blocks = zip(numbers, np.split(wanted, starts[1:]), read_blocks(stored, numbers), strict=True)
+        picked = [rows.take(some - contents.first_samples[number]) for number, some, rows in blocks]
+        yield pa.concat_arrays(picked).take(order)
+
+
+def as_dicts(rows: pa.Array) -> list[dict[str, Any]]:
+    return to_values(without_bfloat16(rows))

@@ -1,0 +1,180 @@
+"""Checking every byte of a dataset."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard.batching.columns import read_column
+from streamshard.batching.fields import describe_fields
+from streamshard.errors import CorruptDataError, InputError, NotFoundError
+from streamshard.format import block, conformance, indexing, shard
+from streamshard.format.manifest import Manifest
+from streamshard.format.nested import offsets_of, pick
+from streamshard.format.schema import cast, concat
+from streamshard.storage.store import Store
+
+T = TypeVar("T")
+_WINDOW = 8 << 20
+
+
+@dataclass(frozen=True)
+class Damage:
+    """`samples` are those that cannot be read. Damage to an index costs none."""
+
+    shard: str
+    offset: int
+    reason: str
+    samples: range = range(0)
+
+    def __str__(self) -> str:
+        lost = f", samples {self.samples[0]} to {self.samples[-1]}" if self.samples else ""
+        return f"{self.shard} at byte {self.offset}{lost}: {self.reason}"
+
+
+def find_damage(store: Store, contents: Manifest, progress: Callable[[int], None] = lambda _: None) -> Iterator[Damage]:
+    """Holds one shard's index and a few MiB of its blocks at a time. `progress` gets the size of each shard done."""
+    for entry, first_block in zip(contents.shards, contents.first_blocks.tolist(), strict=False):
+        first = int(contents.first_samples[first_block])
+        try:
+            yield from _Inspection(store, contents, entry).run(first)
+        except NotFoundError:
+            yield Damage(store.url_of(entry.name), 0, "the shard is missing", range(first, first + entry.samples))
+        progress(entry.size)
+
+
+class _File:
+    """A shard, read through a window."""
+
+    def __init__(self, store: Store, name: str, size: int) -> None:
+        self._store, self._name, self._size = store, name, size
+        self._start, self._window = 0, b""
+
+    def read(self, start: int, end: int, again: bool = False) -> memoryview:
+        if end > self._size:
+            raise CorruptDataError(f"the file ends at byte {self._size}, before this part does")
+        if again:
+            return memoryview(self._store.read_range(self._name, start, end, again=True))
+        if start < self._start or end > self._start + len(self._window):
+            self._start, self._window = start, b""
+            self._window = self._store.read_range(self._name, start, min(max(end, start + _WINDOW), self._size))
+        return memoryview(self._window)[start - self._start : end - self._start]
+
+
+class _Inspection:
+    def __init__(self, store: Store, contents: Manifest, entry: shard.Shard) -> None:
+        self.store, self.contents, self.entry = store, contents, entry
+        self.size = entry.size if (size := store.size(entry.name)) is None else size
+        self.blocks, self.index = _File(store, entry.name, self.size), _File(store, entry.name, self.size)
+        self.types = conformance.Types(contents.summary.type)
+        self.arrays = [field for field in describe_fields(contents.summary, 0) if field.dtype is not None]
+        self.found: list[Damage] = []
+        self.digest = hashlib.sha256()
+
+    def run(self, first: int) -> list[Damage]:
+        entry = self.entry
+        if self.size != entry.size:
+            self._note(min(self.size, entry.size), f"the file has {self.size} bytes, and should have {entry.size}")
+        columns = [
+            self._part(self.index, at.offset, at.size, functools.partial(self._column, name, at))
+            for name, at in zip(self.contents.indexing.fields, entry.columns, strict=True)
+        ]
+        offsets, rows = (offsets_of(entry.blocks[name]).tolist() for name in ("size", "count"))
+        for number, record in enumerate(entry.blocks.tolist()):
+            count, size, _, checksum, total = record
+            start = entry.lengths_offset + entry.length_width * rows[number] + 4 * number
+            decode = functools.partial(shard.decode_lengths, width=entry.length_width, checksum=checksum, total=total)
+            lengths = (
+                self._part(self.index, start, entry.length_width * count + 4, decode) if entry.length_width else None
+            )
+            listed = [column and column[rows[number] : rows[number + 1]] for column in columns]
+            samples = range(first + rows[number], first + rows[number + 1])
+            self._part(
+                self.blocks, offsets[number], size, functools.partial(self._block, record, lengths, listed), samples
+            )
+        self._part(self.index, offsets[-1], 8, self._frame_header)
+        self._part(self.index, entry.index_offset, entry.size - entry.index_offset, self._message)
+        # zstd ignores a few bits of a frame, and only the name covers those.
+        if not self.found:
+            for start in range(offsets[-1], self.size, _WINDOW):
+                self.digest.update(self.index.read(start, min(start + _WINDOW, self.size)))
+            if not self._has_its_name() and not self._has_its_name(again=True):
+                self._note(0, "every part can be read, but the file's SHA-256 is not the one in its name")
+        return sorted(self.found, key=lambda damage: damage.offset)
+
+    def _has_its_name(self, again: bool = False) -> bool:
+        if again:
+            self.digest = hashlib.sha256()
+            for start in range(0, self.size, _WINDOW):
+                self.digest.update(self.blocks.read(start, min(start + _WINDOW, self.size), again=True))
+        return shard.name_from(self.digest.hexdigest()) == self.entry.name
+
+    def _note(self, offset: int, reason: str, samples: range = range(0)) -> None:
+        self.found.append(Damage(self.store.url_of(self.entry.name), offset, reason, samples))
+
+    def _part(
+        self, file: _File, start: int, size: int, check: Callable[[memoryview], T], samples: range = range(0)
+    ) -> T | None:
+        """Bytes that went bad on their way are no damage to the dataset, so a part that fails is fetched again."""
+        for attempt in range(self.store.fetches):
+            try:
+                return check(file.read(start, start + size, again=attempt > 0))
+            except CorruptDataError as error:
+                reason = error.reason
+        self._note(start, reason, samples)
+        return None
+
+    def _column(self, name: str, at: shard.Column, frame: memoryview) -> pa.Array:
+        try:
+            rows = block.decode(frame, at.raw_size, at.checksum, self.entry.samples)
+            conformance.column_types(self.contents.summary.type, name).check(rows)
+        except CorruptDataError as error:
+            raise CorruptDataError(f'in the index of "{name}", {error.reason}') from None
+        return pick(rows, ("value",))
+
+    def _block(
+        self, record: tuple[int, ...], lengths: NDArray[Any] | None, listed: list[pa.Array | None], frame: memoryview
+    ) -> None:
+        count, _, raw_size, checksum, total = record
+        rows, how = block.decode(frame, raw_size, checksum, count), self.contents.indexing
+        self.types.check(rows)
+        conformance.check_lengths(rows, how, total, lengths)
+        try:
+            for field in self.arrays:
+                read_column(rows, field)
+            for name, own, column in zip(how.fields, indexing.columns(rows, how), listed, strict=True):
+                if column is not None and not _same(own, column):
+                    raise CorruptDataError(f'the values of "{name}" in the index are not those of the block')
+        except InputError as error:
+            raise CorruptDataError(error.reason) from None
+        except MemoryError:
+            raise block.too_large(raw_size) from None
+        self.digest.update(frame)
+
+    def _frame_header(self, data: memoryview) -> None:
+        if data != struct.pack("<II", shard.SKIPPABLE_FRAME, self.entry.size - self.entry.lengths_offset):
+            raise CorruptDataError("the header of the index frame is damaged")
+
+    def _message(self, data: memoryview) -> None:
+        message = data[: -shard.TAIL.size]
+        if data[-shard.TAIL.size :] != shard.TAIL.pack(len(message), zlib.crc32(message), shard.MAGIC):
+            raise CorruptDataError("the index, or the tail after it, fails its checksum")
+        if not shard.is_index_of(message, self.entry):
+            raise CorruptDataError("the shard's own index contradicts the manifest")
+
+
+def _same(first: pa.Array, second: pa.Array) -> bool:
+    kind = concat([first[:0], second[:0]]).type
+    first, second = cast(first, kind), cast(second, kind)
+    # NaN differs from itself.
+    return bool(first.equals(second)) or (
+        pa.types.is_floating(kind) and first.to_numpy(False).tobytes() == second.to_numpy(False).tobytes()
+    )

@@ -1,0 +1,1 @@
+"""Planning a run, and bringing its samples into memory ahead of need."""

@@ -1,0 +1,161 @@
+"""An epoch as a stream of steps, loaded ahead of need on threads."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from streamshard.batching.fields import LARGE_SAMPLE
+from streamshard.batching.gathers import Picks
+from streamshard.batching.options import BatchOptions
+from streamshard.batching.window import Window
+from streamshard.errors import CorruptDataError
+from streamshard.format.nested import offsets_of
+from streamshard.loading.background import Background, made_ahead
+from streamshard.order.epoch import Epoch, Lane
+from streamshard.order.rank_batches import RankBatches
+from streamshard.order.runs import spread
+from streamshard.source.fetch import Held, load
+from streamshard.source.source import Source
+
+T = TypeVar("T")
+_Served = tuple[Iterator[T], tuple[int, int]]
+_LOADERS = 2
+_MADE_AHEAD = 8
+_LARGER_THAN_A_BATCH = 8 << 20
+_SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
+_WINDOW_BYTES = 16 << 20
+_WHOLE_POOL_BYTES = 512 << 20
+
+
+@dataclass(eq=False)
+class Tally:
+    """The tokens in the windows that have come into use, without and with their padding."""
+
+    real: int = 0
+    slots: int = 0
+
+
+class Stream(Generic[T]):
+    """An item for each of a rank's steps, which `serve` makes from their windows.
+
+    Loading starts at once. Each lane then has one window in use and one on its way, until none is `loading`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        epoch: Epoch,
+        rank: int,
+        steps: range,
+        options: BatchOptions,
+        serve: Callable[[Window], Iterator[T]],
+        tally: Tally,
+    ) -> None:
+        # glibc gives freed memory back to the kernel, for the next batch to fault in again, until it has seen a larger
+        # block freed. This one is never touched.
+        np.empty(_LARGER_THAN_A_BATCH, np.uint8)
+        self._loaders, self._maker, self._count = Background(_LOADERS), Background(1, linger=1), len(steps)
+        order, lanes = epoch.lanes(steps, rank), {}
+        self.loading = loading = set(order)
+
+        def load_next(lane: Lane, windows: Iterator[Window]) -> _Served[T] | None:
+            if window := next(windows, None):
+                return serve(window), window.tokens(source.length_field)
+            loading.remove(lane)
+            return None
+
+        for lane in dict.fromkeys(order):
+            work = functools.partial(load_next, lane, _windows(source, epoch, rank, steps, lane, options))
+            lanes[lane] = itertools.chain.from_iterable(
+                _one_ahead(self._loaders, work, self._loaders.submit(work), tally)
+            )
+        self._items: Iterator[T] = map(next, itertools.cycle([lanes[lane] for lane in order]))
+
+    def __iter__(self) -> Iterator[T]:
+        return made_ahead(self._items, self._count, self._maker, _MADE_AHEAD)
+
+    def comes_to_rest(self, seconds: float) -> bool:
+        """Whether the windows that are on their way arrive within this time."""
+        return self._loaders.comes_to_rest(seconds)
+
+    def close(self) -> None:
+        """Ends its threads."""
+        self._loaders.cancel()
+        self._maker.close()
+        self._loaders.close()
+        self._items = iter(())
+
+
+def _one_ahead(
+    loaders: Background, load: Callable[[], _Served[T] | None], coming: Future[_Served[T] | None], tally: Tally
+) -> Iterator[Iterator[T]]:
+    while served := coming.result():
+        coming = loaders.submit(load)
+        tally.real += served[1][0]
+        tally.slots += served[1][1]
+        yield served[0]
+        del served
+    raise AssertionError("A lane has fewer steps than were planned.")
+
+
+def _windows(
+    source: Source, epoch: Epoch, rank: int, steps: range, lane: Lane, options: BatchOptions
+) -> Iterator[Window]:
+    """A lane's windows. A block is held from the first window that uses it to the last."""
+    held: Held = {}
+    catalog = source.catalog
+    for batches in epoch.batches(steps, rank, lane):
+        cuts = _window_cuts(batches, epoch.population.sample_bytes)
+        keep_until = dict.fromkeys(np.unique(catalog.blocks_of(batches.last_ids)).tolist(), len(batches.ids) + 1)
+        if len(cuts) > 2:
+            keep_until = dict(zip(catalog.blocks_of(batches.ids).tolist(), itertools.count(1))) | keep_until
+        for (first, last), end in zip(itertools.pairwise(cuts), offsets_of(batches.sizes)[cuts[1:]], strict=True):
+            keep = {block for block, until in keep_until.items() if until > end}
+            yield _load_window(source, epoch, batches.between(first, last), options, held, keep)
+
+
+def _load_window(
+    source: Source, epoch: Epoch, batches: RankBatches, options: BatchOptions, held: Held, keep: set[int]
+) -> Window:
+    samples, rows = load(source.catalog, source.fields, batches.ids, held, keep)
+    if (lost := rows < 0).any():
+        emptied = np.logical_and.reduceat(lost, offsets_of(batches.sizes)[:-1]).any()
+        batches, kept = batches.without(lost, _any_whole_sample(source, epoch) if emptied else -1)
+        rows = rows[kept]
+        if emptied:
+            samples, rows = load(source.catalog, source.fields, batches.ids, held, keep)
+    marks: dict[str, Any] = {}
+    if options.ids:
+        sources, ids = epoch.population.locate(batches.ids)
+        marks = dict(zip(options.ids, (np.where(batches.filler, -1, ids), sources), strict=False))
+    if epoch.has_filler or source.view.parts[0].lenient:
+        marks["_filler"] = batches.filler
+    return Window(batches.steps, samples, Picks(rows, offsets_of(batches.sizes)), marks, batches.pieces, options)
+
+
+def _any_whole_sample(source: Source, epoch: Epoch) -> int:
+    """An undamaged sample to use as filler. It is the same throughout an epoch, wherever that was resumed."""
+    tape = epoch.samples
+    for position in spread(0, min(tape.size, _SEARCHED)).tolist():
+        position = position * tape.size // min(tape.size, _SEARCHED)
+        ids = tape.read(position, position + 1)
+        _, rows = load(source.catalog, source.fields, ids, {}, ())
+        if rows[0] >= 0:
+            return int(ids[0])
+    raise CorruptDataError(f"Next to nothing in {source!r} can be read. Run streamshard verify on it.")
+
+
+def _window_cuts(batches: RankBatches, sample_bytes: int) -> list[int]:
+    """Where a pool's batches are cut into windows. Large samples load a few batches at a time, the first by itself."""
+    count = len(batches.steps)
+    total = sample_bytes * len(batches.ids)
+    if sample_bytes < LARGE_SAMPLE:
+        return [*range(0, count, max(1, count * _WHOLE_POOL_BYTES // max(1, total))), count]
+    return [0, *range(1, count, max(1, count * _WINDOW_BYTES // total)), count]

@@ -1,0 +1,115 @@
+"""The ways to make batches. A new one is a subclass of `BatchPolicy`, and a line in `policy_of`."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamshard.format.nested import Ints, offsets_of
+from streamshard.order import by_length
+from streamshard.order.by_length import BATCH_COST
+from streamshard.order.cuts import BudgetCuts
+from streamshard.order.geometry import Geometry
+from streamshard.order.rows import RowTape
+from streamshard.order.schedule import Schedule, make_schedule
+from streamshard.order.settings import Budget, Layout, Settings
+from streamshard.order.tape import Tape
+from streamshard.order.versions import OrderRules
+
+_COUNTABLE = 1 << 22  # Samples whose batches are quick to count exactly.
+
+
+@dataclass(frozen=True)
+class BatchPolicy(ABC):
+    """Says how many batches a tape makes, where its pools end, and how a pool is cut into batches.
+
+    A policy counts in a unit of its choice, such as samples or whole batches, and the schedule deals those out.
+    """
+
+    settings: Settings
+    layout: Layout
+    rules: OrderRules
+
+    def items(self, samples: Tape, key: int) -> Tape:
+        """The tape of what batches are made of."""
+        return samples
+
+    @abstractmethod
+    def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        """How many units each rank gets in each step, and how many pools they come from."""
+
+    @abstractmethod
+    def pool_starts(self, tape: Tape, schedule: Schedule, units: Ints) -> Ints | BudgetCuts:
+        """Where each pool starts on the tape, given the units that it must make."""
+
+    @abstractmethod
+    def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints | None, Ints | None]:
+        """The order in which a pool's items go into batches, and where each unit starts in that order.
+
+        The first is None if they stay as they are, and the second if each item is a unit.
+        """
+
+
+class FixedBatches(BatchPolicy):
+    """`batch_size` samples in each batch, of like length if bucketing. Its unit is a sample."""
+
+    def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        schedule = make_schedule(tape.size, np.array(self.layout.batch_sizes), self.settings.tail)
+        return schedule, self.rules.geometry(tape, self.settings, self.layout, schedule.steps, spare=0)
+
+    def pool_starts(self, tape: Tape, schedule: Schedule, units: Ints) -> Ints:
+        return offsets_of(units)
+
+    def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints | None, None]:
+        return by_length.longest_first(tape.lengths(ids), None) if self.settings.bucket else None, None
+
+
+class PackedBatches(FixedBatches):
+    """Fixed batches of rows, into which the samples have been packed."""
+
+    def items(self, samples: Tape, key: int) -> Tape:
+        return RowTape(samples, self.settings, self.rules, key)
+
+
+@dataclass(frozen=True)
+class BudgetBatches(BatchPolicy):
+    """As many samples of like length as fit in a budget. Its unit is a whole batch."""
+
+    budget: Budget
+
+    def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        ranks, slack = self.layout.virtual_ranks, self._slack(tape)
+        cost = int(tape.running_costs(self.budget).costs[-1])
+        steps = min(cost // BATCH_COST, tape.size) // ranks
+        geometry = self.rules.geometry(tape, self.settings, self.layout, steps, spare=-(-slack // BATCH_COST))
+        needed = self._count(tape, geometry.pools, cost, slack)
+        batches = min(-(-needed // ranks) * ranks, tape.size)
+        return make_schedule(batches, np.ones(ranks, np.int64), self.settings.tail), geometry
+
+    def pool_starts(self, tape: Tape, schedule: Schedule, units: Ints) -> BudgetCuts:
+        return BudgetCuts(tape, self.budget, units, self._slack(tape), tape.size - schedule.dropped)
+
+    def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints, Ints]:
+        lengths = tape.lengths(ids)
+        order = by_length.longest_first(lengths, self.budget)
+        return order, by_length.even_cuts(lengths[order], self.budget, units)
+
+    def _slack(self, tape: Tape) -> int:
+        return by_length.slack(*tape.population.extremes(self.budget), self.budget)
+
+    def _count(self, tape: Tape, pools: int, cost: int, slack: int) -> int:
+        """Enough batches for every epoch: counted where the pools never change, and otherwise bounded."""
+        if pools > 1 and (self.settings.shuffle or tape.size > _COUNTABLE):
+            return -(-(cost + pools * slack) // BATCH_COST)
+        starts = [tape.position_at(cost * pool // pools, self.budget) for pool in range(pools + 1)]
+        lengths = (tape.lengths(tape.read(start, end)) for start, end in itertools.pairwise(starts))
+        return pools * max(by_length.count_batches(own, self.budget) for own in lengths)
+
+
+def policy_of(settings: Settings, layout: Layout, rules: OrderRules) -> BatchPolicy:
+    if layout.budget:
+        return BudgetBatches(settings, layout, rules, layout.budget)
+    return (PackedBatches if settings.pack else FixedBatches)(settings, layout, rules)

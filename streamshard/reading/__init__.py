@@ -1,1 +1,0 @@
-"""Stored samples, one at a time or as an epoch of numpy batches."""

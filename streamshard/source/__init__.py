@@ -1,0 +1,1 @@
+"""An opened dataset and its views."""

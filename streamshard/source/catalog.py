@@ -1,0 +1,41 @@
+"""The stored datasets behind a source, with their samples and blocks numbered end to end."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.format.nested import Ints, offsets_of
+from streamshard.source.stored_dataset import StoredDataset, each_of
+
+
+class Catalog:
+    def __init__(self, parts: Sequence[StoredDataset]) -> None:
+        self.parts = tuple(parts)
+        manifests = [part.manifest for part in parts]
+        self.part_blocks = offsets_of(np.array([len(one.blocks) for one in manifests]))
+        self.samples = sum(one.samples for one in manifests)
+        self.raw_bytes = sum(one.raw_bytes for one in manifests)
+        self.first_samples = manifests[0].first_samples
+        if len(parts) > 1:
+            self.first_samples = offsets_of(np.concatenate([one.blocks["count"] for one in manifests]))
+
+    def blocks_of(self, ids: Ints) -> Ints:
+        return np.searchsorted(self.first_samples, ids, "right") - 1
+
+    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None]) -> None:
+        """`use(number, samples)` for each of these blocks, which are in rising order."""
+
+        def renumbered(first: int, number: int, rows: pa.Array) -> None:
+            use(first + number, rows)
+
+        pieces = np.split(numbers, np.searchsorted(numbers, self.part_blocks[1:-1]))
+
+        def read(part: int) -> None:
+            first = int(self.part_blocks[part])
+            self.parts[part].blocks(pieces[part] - first, functools.partial(renumbered, first))
+
+        list(each_of(self.parts)(read, [part for part, piece in enumerate(pieces) if len(piece)]))

@@ -1,0 +1,205 @@
+"""A dataset opened for reading."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from streamshard.batching.fields import describe_fields, joint_summary
+from streamshard.errors import SettingsError
+from streamshard.format.manifest import Manifest, Tokenizing
+from streamshard.format.moments import Stats
+from streamshard.format.nested import Ints
+from streamshard.order.population import Population
+from streamshard.source.catalog import Catalog
+from streamshard.source.fetch import Held, load
+from streamshard.source.stored_dataset import StoredDataset
+from streamshard.source.views.balanced import Balanced
+from streamshard.source.views.sampled import Sampled
+from streamshard.source.views.split import Split
+from streamshard.source.views.view import Draw, Rule, View, as_positions
+from streamshard.source.views.weighted import Weighted
+from streamshard.source.views.where import Where
+from streamshard.storage import cache
+from streamshard.storage.store import Store, Url
+from streamshard.writing.publish import read_manifest
+
+_ITERATION_BYTES = 4 << 20
+
+
+def open(
+    url: Url,
+    cache_dir: Url | None = None,
+    cache_size: int | str | None = None,
+    retry_deadline: float | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    read_threads: int | None = None,
+) -> Source:
+    """Opens the dataset at a path or URL. This reads its manifest and nothing else."""
+    if not isinstance(url, str | os.PathLike):
+        raise SettingsError(f"A dataset is named by one path or URL, not {url!r:.80}. ss.mix blends several.")
+    if not isinstance(storage_options, Mapping | None):
+        raise SettingsError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
+    caching = cache.check_settings(cache_dir, cache_size)
+    store = Store(url, storage_options, retry_deadline, read_threads=read_threads)
+    contents = read_manifest(store)
+    if caching:
+        store.cache = cache.Cache(*caching, contents.fingerprint)
+    return Source(View(stored=StoredDataset(store, contents)))
+
+
+class Identity(NamedTuple):
+    """What a cursor records about a source."""
+
+    data: bytes
+    shards: tuple[int, ...]
+    view: bytes
+
+
+class Source:
+    """A sequence of samples, each a dict with its numeric arrays as numpy. Views of it read only the index.
+
+    A view that draws anew each epoch shows one fixed draw here, in stored order.
+    """
+
+    def __init__(self, view: View, names: Sequence[str] | None = None, is_mix: bool = False) -> None:
+        self.view, self._names, self.is_mix = view, names, is_mix
+        self.catalog = Catalog(view.parts)
+        self._manifests = [part.manifest for part in view.parts]
+        self.summary = joint_summary([one.summary for one in self._manifests], names)
+        self.fields = describe_fields(self.summary, self.catalog.raw_bytes // max(1, self.catalog.samples), names)
+        self._last_block: Held = {}
+
+    def __repr__(self) -> str:
+        fields = ", ".join(field.name for field in self.fields)
+        urls = ", ".join(dict.fromkeys(part.store.url for part in self.view.parts))
+        return f"<Source of {len(self):,} samples ({fields}) at {urls}>"
+
+    def __len__(self) -> int:
+        return self.view.size
+
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        return self.take([operator.index(position)])[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+        return self.take(positions)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        step = max(1, _ITERATION_BYTES // (self.population().sample_bytes + 200))
+        for start in range(0, len(self), step):
+            yield from self.take(np.arange(start, min(start + step, len(self))))
+
+    @property
+    def manifest(self) -> Manifest:
+        """That of the stored dataset, or of a mix's first."""
+        return self._manifests[0]
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(field.name, field.type) for field in self.fields])
+
+    @property
+    def stats(self) -> dict[str, Stats]:
+        """The statistics of each numeric field of the stored dataset, by dotted name. A mix pools its datasets'."""
+        fields = self.summary.fields.items()
+        return {".".join(path): field.stats for path, field in fields if field.stats is not None}
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each value of "label", where labels have names."""
+        return max((list(one.classes) for one in self._manifests), key=len)
+
+    @property
+    def tokenizer(self) -> Tokenizing | None:
+        return next((one.tokenizer for one in self._manifests if one.tokenizer), None)
+
+    @cached_property
+    def lengths(self) -> Ints:
+        """Every sample's length, from the index."""
+        return self.population().lengths(self._ids(np.arange(len(self))))
+
+    def take(self, positions: ArrayLike) -> list[dict[str, Any]]:
+        """The samples at these positions, or where a mask is true, with each block fetched once."""
+        places = as_positions(positions, len(self), "take")
+        if not len(places):
+            return []
+        if (outside := (places < -len(self)) | (places >= len(self))).any():
+            raise IndexError(f"There is no sample {places[outside][0]}: the dataset has {len(self):,}.")
+        ids, held = self._ids(places % len(self)), dict(self._last_block)
+        samples, rows = load(self.catalog, self.fields, ids, held, keep=self.catalog.blocks_of(ids[-1:]).tolist())
+        self._last_block = held
+        return samples.dicts(rows)
+
+    def select(self, *names: str) -> Source:
+        """Only these fields. A dotted name reaches into a nested field, and is the key that the value gets."""
+        have = [field.name for field in self.fields]
+        for name in names:
+            if not isinstance(name, str) or not any(f"{name}.".startswith(f"{known}.") for known in have):
+                raise SettingsError(f"There is no field {name!r}. The fields are: {', '.join(have)}.")
+        return Source(self.view, names, self.is_mix)
+
+    def where(self, field: str, op: str, value: Any) -> Source:
+        """The samples whose index field, or "_length", compares so: == != < <= > >= in, not in."""
+        return self._then(Where(field, op, value))
+
+    def split(self, fraction: float, seed: int = 0, by: str = "sample") -> tuple[Source, Source]:
+        """The rest, and about this fraction. A sample stays on its side after an append."""
+        return self._then(Split(fraction, seed, by, False)), self._then(Split(fraction, seed, by, True))
+
+    def balanced(self, field: str = "label") -> Source:
+        """An epoch of the same size, with equally many samples for each value of an index field."""
+        return self._then(Balanced(field))
+
+    def weighted(self, weights: ArrayLike, size: int | None = None) -> Source:
+        """An epoch of `size` samples, by default as many as now, with each in proportion to its weight."""
+        return self._then(Weighted(weights, size, len(self)))
+
+    def sampled(self, sampler: Iterable[Any]) -> Source:
+        """Each sample as often as a torch Sampler draws it. The draw is new each epoch and alike on all ranks."""
+        return self._then(Sampled(sampler))
+
+    @property
+    def length_field(self) -> str | None:
+        return self.manifest.indexing.length
+
+    def require_one_length(self, purpose: str) -> None:
+        units = dict.fromkeys((one.indexing.length, one.indexing.length_scale) for one in self._manifests)
+        if len(units) > 1:
+            found = " and ".join(f"{name!r}{f' times {scale:g}' if scale else ''}" for name, scale in units)
+            raise SettingsError(f"{purpose} needs one length field, but these datasets have {found}. Set --length.")
+
+    @cached_property
+    def identity(self) -> Identity:
+        digest = hashlib.sha256("".join(one.fingerprint for one in self._manifests).encode()).digest()[:12]
+        return Identity(digest, tuple(len(one.shards) for one in self._manifests), self.view.digest)
+
+    def population(self, seed: int = 0, epoch: int = 0) -> Population:
+        return self.view.population(Draw(seed, epoch))
+
+    def has_version(self, shards: tuple[int, ...]) -> bool:
+        known = [(*one.ancestors, len(one.shards)) for one in self._manifests]
+        return len(shards) == len(known) and all(map(operator.contains, known, shards))
+
+    def version(self, shards: tuple[int, ...], by_sample: bool = False) -> Source:
+        return Source(
+            self.view.over(map(StoredDataset.version, self.view.parts, shards), by_sample), self._names, self.is_mix
+        )
+
+    def skipping_damage(self) -> Source:
+        parts = (StoredDataset(part.store, part.manifest, lenient=True) for part in self.view.parts)
+        return Source(self.view.over(parts), self._names, self.is_mix)
+
+    def _then(self, rule: Rule) -> Source:
+        return Source(View([self.view], rule), self._names, self.is_mix)
+
+    def _ids(self, positions: Ints) -> Ints:
+        return positions if self.view.rule is None else self.view.listing[positions]

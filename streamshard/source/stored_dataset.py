@@ -1,0 +1,190 @@
+"""One stored dataset, opened: its blocks and its index, fetched in ranges and checked."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard.errors import CorruptDataError, SettingsError, StorageError
+from streamshard.format import block, conformance, costs, manifest, shard
+from streamshard.format.indexing import MAX_LENGTH
+from streamshard.format.indexing import lengths as lengths_of
+from streamshard.format.nested import Ints, offsets_of, pick, spans
+from streamshard.format.schema import concat
+from streamshard.order.population import Each
+from streamshard.order.selection import Costs, Index, Selection
+from streamshard.order.settings import Budget, Measure
+from streamshard.storage.ranges import Range, read_ranges
+from streamshard.storage.store import Store
+from streamshard.storage.threads import concurrently
+
+_KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
+
+
+def each_of(parts: Sequence[StoredDataset]) -> Each:
+    """A `map` for work on several of these datasets, which is concurrent if any is far away."""
+    return map if all(part.store.local and not part.store.read_threads for part in parts) else concurrently
+
+
+class StoredDataset:
+    """Keeps the manifest that it opened, whatever is published later. If `lenient`, it passes over damaged blocks."""
+
+    def __init__(self, store: Store, contents: manifest.Manifest, lenient: bool = False) -> None:
+        self.store, self.manifest, self.lenient = store, contents, lenient
+        width = max([1, *(one.length_width for one in contents.shards)])
+        self._lengths = np.zeros(contents.samples if contents.samples <= _KEPT_LENGTHS else 0, f"u{width}")
+        self._read = np.zeros(len(contents.blocks), bool)
+        self._all_read = self._any_read = False
+        self._types = conformance.Types(contents.summary.type)
+
+    def version(self, shards: int) -> StoredDataset:
+        """The samples as they were before later appends, with today's fields."""
+        return StoredDataset(self.store, replace(self.manifest, shards=self.manifest.shards[:shards]), self.lenient)
+
+    @property
+    def index(self) -> Index:
+        return Index(self.manifest.first_samples, self.manifest.raw_bytes, self.lengths, self._stored_costs)
+
+    def column(self, name: str) -> pa.Array:
+        """The values of an index field, or of "_length", for every sample."""
+        contents = self.manifest
+        if name == "_length":
+            return pa.array(self.lengths(np.arange(contents.samples)))
+        if name not in contents.indexing.fields:
+            raise SettingsError(
+                f"{name!r} is not in the index of {self.store.url}, which has: "
+                f"{', '.join(['_length', *contents.indexing.fields])}. To index a field, convert with --index {name}, "
+                f"or give the Writer index=[{name!r}]."
+            )
+        columns = [one.columns[contents.indexing.fields.index(name)] for one in contents.shards]
+        ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(contents.shards, columns, strict=True)]
+        types = conformance.column_types(contents.summary.type, name)
+
+        def decode(position: int, frame: memoryview) -> pa.Array:
+            column, count = columns[position], contents.shards[position].samples
+            rows = block.decode(frame, column.raw_size, column.checksum, count)
+            types.check(rows)
+            return pick(rows, ("value",))
+
+        return concat(read_ranges(self.store, ranges, decode))
+
+    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None]) -> None:
+        """`use(number, samples)` for each of these blocks, which are in rising order, on several threads."""
+        records = self.manifest.blocks[numbers].tolist()
+
+        def decode(position: int, frame: memoryview) -> None:
+            count, _, raw_size, checksum, _ = records[position]
+            number, rows = int(numbers[position]), block.decode(frame, raw_size, checksum, count)
+            self._check(number, rows)
+            try:
+                use(number, rows)
+            except MemoryError:
+                raise block.too_large(raw_size) from None
+
+        def skip(position: int, error: CorruptDataError) -> None:
+            first, end = self.manifest.first_samples[numbers[position] :][:2]
+            self.store.count("damaged_blocks")
+            warnings.warn(f"Skipping samples {first:,} to {end - 1:,}, which are damaged: {error}", stacklevel=1)
+
+        read_ranges(self.store, self.addresses(numbers), decode, damaged=skip if self.lenient else None)
+
+    def addresses(self, numbers: Ints) -> list[Range]:
+        shards, firsts = self._shards_of(numbers)
+        starts = self._block_offsets[numbers] - self._block_offsets[firsts]
+        return self._ranges(shards, starts, self.manifest.blocks["size"][numbers])
+
+    def lengths(self, ids: Ints) -> Ints:
+        """Reads only the lengths of the blocks that hold these samples."""
+        if self._all_read:
+            return self._lengths[ids].astype(np.int64)
+        first_samples, counts = self.manifest.first_samples, self.manifest.blocks["count"]
+        blocks = np.searchsorted(first_samples, ids, "right") - 1
+        numbers = np.unique(blocks)
+        if len(self._lengths) < self.manifest.samples:
+            shifts = offsets_of(counts[numbers])[:-1] - first_samples[numbers]
+            return self._block_lengths(numbers)[ids + shifts[np.searchsorted(numbers, blocks)]].astype(np.int64)
+        new = numbers[~self._read[numbers]]
+        self._lengths[spans(first_samples[new], counts[new])] = self._block_lengths(new)
+        self._read[new] = True
+        self._all_read = bool(self._read.all())
+        return self._lengths[ids].astype(np.int64)
+
+    def _check(self, number: int, rows: pa.Array) -> None:
+        self._types.check(rows)
+        # Only a run that planned with the lengths can be misled by them, so no other pays for measuring.
+        if self._any_read:
+            first, end = self.manifest.first_samples[number : number + 2]
+            listed = self._lengths[first:end] if self._read[number] else None
+            total = int(self.manifest.blocks["length_sum"][number])
+            conformance.check_lengths(rows, self.manifest.indexing, total, listed)
+
+    def save_costs(self, budget: Budget) -> str:
+        """Stores what a budget needs to know about the lengths, and returns the file's URL."""
+        name = costs.name_of(self.manifest, budget.max_tokens, budget.max_rows)
+        found = Selection(replace(self.index, stored_costs=None)).costs(budget)
+        self.store.write(name, costs.encode(name, found.sums, found.shortest, found.longest))
+        return self.store.url_of(name)
+
+    def _stored_costs(self, measure: Measure) -> Costs | None:
+        if measure is None:
+            return Costs(self.manifest.blocks["length_sum"].view(np.int64), 0, MAX_LENGTH)
+        if len(self.manifest.shards) < 2 or self._all_read:
+            return None
+        name = costs.name_of(self.manifest, measure.max_tokens, measure.max_rows)
+        try:
+            data = self.store.read(name)
+        except StorageError:  # Without the right to list, S3 says that access to a missing file is denied.
+            return None
+        if found := costs.decode(data, name, len(self.manifest.blocks)):
+            return Costs(*found)
+        warnings.warn(f"{self.store.url_of(name)} is damaged, and is not used. Run plan --save again.", stacklevel=1)
+        return None
+
+    def _block_lengths(self, numbers: Ints) -> NDArray[Any]:
+        contents, self._any_read = self.manifest, True
+        shards, firsts = self._shards_of(numbers)
+        widths = np.array([contents.shards[number].length_width for number in shards.tolist()], np.int64)
+        starts = np.array([contents.shards[number].lengths_offset for number in shards.tolist()], np.int64)
+        starts += widths * (contents.first_samples[numbers] - contents.first_samples[firsts]) + 4 * (numbers - firsts)
+        records = contents.blocks[numbers]
+        stored = np.flatnonzero(widths)
+        ranges = self._ranges(shards[stored], starts[stored], (widths * records["count"] + 4)[stored])
+
+        def decode(position: int, data: memoryview) -> NDArray[Any]:
+            *_, checksum, total = records[stored[position]].tolist()
+            return shard.decode_lengths(data, widths[stored[position]], checksum, total)
+
+        def recover(position: int, error: CorruptDataError) -> NDArray[Any]:
+            return self._lengths_without_index(int(numbers[stored[position]]), error)
+
+        read = iter(read_ranges(self.store, ranges, decode, 4096, recover if self.lenient else None))
+        parts = [next(read) if w else np.ones(n, np.uint8) for w, n in zip(widths, records["count"], strict=True)]
+        return np.concatenate([np.zeros(0, np.uint8), *parts])
+
+    def _lengths_without_index(self, number: int, error: CorruptDataError) -> NDArray[Any]:
+        """From the block itself. If that is damaged too, equal shares of its total, so that the ranks still agree."""
+        warnings.warn(f"Measuring a block's lengths again, since its index is damaged: {error}", stacklevel=1)
+        count, *_, total = self.manifest.blocks[number].tolist()
+        found = [np.array([total // count + (n < total % count) for n in range(count)])]
+        self.blocks(np.array([number]), lambda _, rows: found.append(lengths_of(rows, self.manifest.indexing, False)))
+        return found[-1].astype(np.uint64)
+
+    @functools.cached_property
+    def _block_offsets(self) -> Ints:
+        return offsets_of(self.manifest.blocks["size"])
+
+    def _shards_of(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """Each block's shard, and that shard's first block."""
+        shards = np.searchsorted(self.manifest.first_blocks, numbers, "right") - 1
+        return shards, self.manifest.first_blocks[shards]
+
+    def _ranges(self, shards: Ints, starts: Ints, sizes: NDArray[Any]) -> list[Range]:
+        names = (self.manifest.shards[number].name for number in shards.tolist())
+        return list(map(Range, names, starts.tolist(), (starts + sizes).tolist()))

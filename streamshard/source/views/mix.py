@@ -1,0 +1,52 @@
+"""`streamshard.mix`: several sources, each with its share of an epoch."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from streamshard.arguments import whole_number
+from streamshard.errors import SettingsError
+from streamshard.order.population import Population
+from streamshard.order.portions import Portion, apportion
+from streamshard.source.views.view import Draw, Portions, Rule, View, as_weights
+from streamshard.source.views.weighted import MAX_SIZE
+
+
+class Mix(Rule):
+    empty = "This size is too small for one sample, so the mix would be empty."
+
+    def __init__(self, sources: int, weights: ArrayLike | None, by: str, size: int | None) -> None:
+        if by not in ("samples", "tokens"):
+            raise SettingsError(f'mix takes by="samples" or by="tokens", not {by!r}.')
+        self._weights = None if weights is None else as_weights(weights, sources, "sources")
+        self._by = by
+        self._size = None if size is None else whole_number(size, "size", most=MAX_SIZE if by == "samples" else 2**53)
+
+    def apply(self, view: View, draw: Draw) -> Portions:
+        populations = [parent.population(draw) for parent in view.parents]
+        totals = [one.size if self._by == "samples" else _tokens(one) for one in populations]
+        weights = np.array(totals) if self._weights is None else self._weights
+        for number, total in enumerate(totals):
+            if not total and (weights[number] or not weights.any()):
+                raise SettingsError(f"Source {number} of the mix is empty: it has no {self._by}. Leave it out.")
+        wanted = apportion(weights, self._size or sum(totals)).tolist()
+        portions: list[Portion] = []
+        for population, total, share in zip(populations, totals, wanted, strict=True):
+            size = (population.size * share + total // 2) // max(1, total)
+            sizes = np.array([portion.size for portion in population.portions])
+            portions += map(
+                Portion.resized, population.portions, (apportion(sizes, size) if size else 0 * sizes).tolist()
+            )
+        return portions
+
+
+def _tokens(population: Population) -> int:
+    """The tokens in an average epoch."""
+    tokens = 0
+    for selection, portion in zip(population.selections, population.portions, strict=True):
+        if portion.shares is None:
+            tokens += int(selection.costs(None).sums.sum()) * portion.size // max(1, portion.count)
+        else:
+            tokens += round(np.cumsum(selection.index.lengths(portion.candidates) * portion.expected)[-1])
+    return tokens

@@ -1,0 +1,159 @@
+"""A chain of rules over stored datasets. It can be applied again: in another epoch, or to an earlier version."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from streamshard.errors import SettingsError
+from streamshard.format.nested import Ints
+from streamshard.order.population import Population
+from streamshard.order.portions import Portion, apportion, weigh
+from streamshard.order.runs import lay_out
+from streamshard.order.tape import RunTape
+from streamshard.source.stored_dataset import StoredDataset, each_of
+
+Portions = Sequence[Portion]
+
+
+class Draw(NamedTuple):
+    seed: int = 0
+    epoch: int = 0
+
+
+class Rule(ABC):
+    per_epoch = False  # Whether its portions, and not only the draws from them, change with the epoch.
+    empty = "This view has no samples."
+
+    @abstractmethod
+    def apply(self, view: View, draw: Draw) -> Portions:
+        """A portion for each of `view.parts`."""
+
+    def before_append(self, now: Sequence[View], then: Sequence[View], by_sample: bool) -> Rule:
+        """The rule as it applied when its parents had only their earlier samples.
+
+        What it holds for each position stays with that position, or with `by_sample` follows the sample that is there.
+        """
+        return self
+
+
+class View:
+    """One whole stored dataset, or what a rule makes of other views."""
+
+    def __init__(
+        self, parents: Sequence[View] = (), rule: Rule | None = None, stored: StoredDataset | None = None
+    ) -> None:
+        self.parents, self.rule = tuple(parents), rule
+        self.parts: tuple[StoredDataset, ...] = (stored,) if stored else tuple(p for one in parents for p in one.parts)
+        self.per_epoch: bool = bool(rule and rule.per_epoch) or any(parent.per_epoch for parent in parents)
+        self._usual = self._populate(Draw())
+        self.size = self._usual.size
+
+    def population(self, draw: Draw) -> Population:
+        """It has the same size in every epoch."""
+        if not self.per_epoch or draw == Draw():
+            return self._usual
+        population = self._populate(draw)
+        sizes = apportion(np.array([portion.size for portion in population.portions]), self.size).tolist()
+        return Population(population.indexes, list(map(Portion.resized, population.portions, sizes)), population.each)
+
+    def columns(self, name: str) -> list[Any]:
+        """The values of an index field, or of "_length", as an Arrow array for each of the `parts`."""
+        return list(each_of(self.parts)(lambda part: part.column(name), self.parts))
+
+    def inherited(self, draw: Draw) -> Portions:
+        return [portion for parent in self.parents for portion in parent.population(draw).portions]
+
+    @cached_property
+    def listing(self) -> Ints:
+        """The ids that positions in this view stand for: one draw, in stored order."""
+        return np.sort(RunTape(self._usual, *lay_out(self._usual, 0, False), 0, 0).read(0, self.size), kind="stable")
+
+    def positions_of(self, earlier: View) -> Ints:
+        """For each position of an earlier version, one that has the same sample now, or else one nearby."""
+        parts, local = earlier._usual.locate(earlier.listing)
+        ids = self._usual.first_ids[parts] + local
+        first, last = (np.searchsorted(self.listing, self._usual.first_ids[parts + end]) - end for end in (0, 1))
+        return np.asarray(np.minimum(np.maximum(np.searchsorted(self.listing, ids), first), last))
+
+    def reweighted(self, weights: NDArray[np.float64], size: int) -> Portions:
+        """Portions that draw each position of the listing in proportion to its weight."""
+        ids, firsts = np.unique(self.listing, return_index=True)
+        weights = np.add.reduceat(weights, firsts)
+        parts, local = self._usual.locate(ids)
+        sizes = apportion(np.bincount(parts, weights, len(self.parts)), size).tolist()
+        samples = (part.manifest.samples for part in self.parts)
+        return [weigh(count, local[parts == n], weights[parts == n], sizes[n]) for n, count in enumerate(samples)]
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for views that draw alike, and empty for a whole dataset."""
+        digest = hashlib.sha256(bytes([self.per_epoch]))
+        whole = not self.per_epoch and len(self.parts) == 1
+        for one in self._usual.portions:
+            whole &= one.size == one.samples and one.ids is None and one.shares is None
+            for array in (np.array([one.size, one.count]), one.ids, one.shares, one.strata):
+                digest.update(b"-" if array is None else np.ascontiguousarray(array, "<i8").data)
+        return b"" if whole else digest.digest()[:12]
+
+    def over(self, parts: Iterator[StoredDataset], by_sample: bool = False) -> View:
+        """The same view of other parts, such as earlier versions."""
+        if self.rule is None:
+            return View(stored=next(parts))
+        parents = [parent.over(parts, by_sample) for parent in self.parents]
+        return View(parents, self.rule.before_append(self.parents, parents, by_sample))
+
+    def _populate(self, draw: Draw) -> Population:
+        indexes = [part.index for part in self.parts]
+        if self.rule is None:
+            return Population(indexes)
+        if not any(parent.size for parent in self.parents):
+            raise SettingsError(f"{self.parts[0].store.url} has no samples, so a view of it would be empty.")
+        population = Population(indexes, self.rule.apply(self, draw), each_of(self.parts))
+        if not population.size:
+            raise SettingsError(self.rule.empty)
+        return population
+
+
+def as_positions(given: ArrayLike, count: int, user: str) -> Ints:
+    """Positions among `count` samples, from whole numbers or from a mask with a bool for each sample."""
+    try:
+        array = np.asarray(given).ravel()
+    except (TypeError, ValueError):
+        array = np.array([None])
+    if array.dtype == bool:
+        if len(array) != count:
+            raise SettingsError(f"{user} was given a mask of {len(array):,} values for {count:,} samples.")
+        return np.flatnonzero(array)
+    if (
+        array.dtype.kind not in "iuf"
+        or (array.dtype.kind != "i" and not (abs(array) < 2**62).all())
+        or (array % 1).any()
+    ):
+        raise SettingsError(f"{user} needs a list of whole numbers, or a bool for each sample, not {given!r:.80}.")
+    return array.astype(np.int64)
+
+
+def as_weights(weights: ArrayLike, count: int, of: str) -> NDArray[np.float64]:
+    """One usable weight for each of `count` things, scaled by a power of two so that their sum cannot overflow."""
+    given: Any = weights.detach().cpu().double() if hasattr(weights, "detach") else weights
+    try:
+        array = np.array(np.asarray(given), np.float64)
+    except (TypeError, ValueError):
+        raise SettingsError(f"weights must be numbers, one for each of the {count:,} {of}.") from None
+    if array.shape != (count,):
+        found = f"{len(array):,} weights" if array.ndim == 1 else f"weights of shape {array.shape}"
+        raise SettingsError(f"There are {found} for {count:,} {of}. Give one weight for each.")
+    if (bad := ~np.isfinite(array) | (array < 0)).any():
+        raise SettingsError(
+            f"weights[{bad.argmax()}] is {array[bad.argmax()]}. Weights must be finite and not negative."
+        )
+    if not array.any():
+        raise SettingsError("All weights are 0, so the view would be empty. Make at least one positive.")
+    return np.ldexp(array, -int(np.frexp(array.max())[1]))

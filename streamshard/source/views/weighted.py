@@ -1,0 +1,25 @@
+"""`Source.weighted`: each sample in proportion to its weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numpy.typing import ArrayLike
+
+from streamshard.arguments import whole_number
+from streamshard.source.views.view import Draw, Portions, Rule, View, as_weights
+
+MAX_SIZE = 2**38
+
+
+class Weighted(Rule):
+    def __init__(self, weights: ArrayLike, size: int | None, samples: int) -> None:
+        self._weights = as_weights(weights, samples, "samples")
+        self._size = None if size is None else whole_number(size, "size", most=MAX_SIZE)
+
+    def apply(self, view: View, draw: Draw) -> Portions:
+        return view.parents[0].reweighted(self._weights, self._size or len(self._weights))
+
+    def before_append(self, now: Sequence[View], then: Sequence[View], by_sample: bool) -> Rule:
+        weights = self._weights[now[0].positions_of(then[0])] if by_sample else self._weights[: then[0].size]
+        return Weighted(weights, self._size, then[0].size)

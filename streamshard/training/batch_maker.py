@@ -1,0 +1,99 @@
+"""The last stage, which a worker can run: a step's samples to tensors, through the transforms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamshard.batching.columns import Batch
+from streamshard.batching.fields import batch_dtype
+from streamshard.batching.window import Window
+from streamshard.errors import SettingsError
+from streamshard.order.seeding import seeded
+from streamshard.training.collate import Collator
+from streamshard.training.transforms import CausalLM, Normalize
+
+Transform = Callable[[Any], Any]
+Transforms = Transform | Sequence[Transform] | None
+
+
+def as_chain(transforms: Transforms, name: str) -> tuple[Transform, ...]:
+    chain = () if transforms is None else tuple(transforms) if isinstance(transforms, list | tuple) else (transforms,)
+    if not all(map(callable, chain)):
+        raise SettingsError(f"{name} must be a callable or a list of callables, not {transforms!r}.")
+    return chain
+
+
+@dataclass(frozen=True)
+class BatchMaker:
+    """`batched` is false where a step is one sample."""
+
+    sample_transforms: tuple[Transform, ...]
+    transforms: tuple[Transform, ...]
+    batched: bool
+    bfloat16: tuple[str, ...]
+    collator: Collator = field(default_factory=Collator)
+
+    @property
+    def has_transforms(self) -> bool:
+        return bool(self.sample_transforms or self.transforms)
+
+    @property
+    def needs_seeds(self) -> bool:
+        """If not, batches can be made on any thread. The random generators belong to the whole process."""
+        return bool(self.sample_transforms) or not all(isinstance(one, CausalLM | Normalize) for one in self.transforms)
+
+    def __call__(self, step: Window, key: int) -> Any:
+        with seeded(key):
+            return next(self.batches(step))
+
+    def transformed(self, batch: Any, key: int) -> Any:
+        with seeded(key):
+            return apply(self.transforms, batch)
+
+    def batches(self, window: Window) -> Iterator[Any]:
+        batches = self.tensors(window)
+        return map(functools.partial(apply, self.transforms), batches) if self.transforms else batches
+
+    def tensors(self, window: Window) -> Iterator[Any]:
+        if not self.batched:
+            return map(self._single, window.singly())
+        if self.sample_transforms:
+            return map(self._collated, window.singly())
+        batches = window.batches(torch.from_numpy)
+        return map(self._with_bfloat16, batches) if self.bfloat16 else batches
+
+    def _collated(self, step: Window) -> Batch:
+        batch = self.collator(step, functools.partial(apply, self.sample_transforms))
+        return {name: torch.from_numpy(value) if type(value) is np.ndarray else value for name, value in batch.items()}
+
+    def _with_bfloat16(self, batch: Batch) -> Batch:
+        return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16}
+
+    def _single(self, step: Window) -> Any:
+        sample = apply(self.sample_transforms, step.dicts()[0])
+        if not isinstance(sample, Mapping):
+            return sample
+        parsed = {one.name for one in step.samples.fields if one.parsed}
+        sample = {**sample, **{name: values.item() for name, values in step.marks.items()}}
+        for name, value in sample.items():
+            if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+                array = np.array(value, batch_dtype(value.dtype, name in parsed, 0))
+                sample[name] = torch.from_numpy(array) if isinstance(value, np.ndarray) else array[()]
+            elif name in parsed and isinstance(value, float):
+                sample[name] = np.float32(value)
+        return sample
+
+
+def apply(chain: Sequence[Transform], value: Any) -> Any:
+    try:
+        for transform in chain:
+            value = transform(value)
+    except StopIteration as error:  # It would pass for the end of the batch or the epoch.
+        raise RuntimeError(f"{transform!r} raised StopIteration.") from error
+    return value

@@ -26,6 +26,10 @@ VERSION = 1
 _CHECKED_AT_ONCE = 256  # Shards.
 
 
+class HasManifest:
+    """The base of `Source`, by which lower layers know samples that have a `schema`, `classes` and a `tokenizer`."""
+
+
 @dataclass(frozen=True)
 class Tokenizing:
     name: str

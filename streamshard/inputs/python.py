@@ -16,7 +16,7 @@ from streamshard.inputs.files import File
 from streamshard.inputs.parts import Chunk, Part, Request
 from streamshard.inputs.tasks import TASKS, Inputs, Reader, Task
 from streamshard.order.hashing import key_of
-from streamshard.order.seeding import seeded
+from streamshard.seeding import seeded
 
 _NAME = "python"
 _NO_FILE = File("", "", 0)

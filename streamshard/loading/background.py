@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import queue
@@ -21,15 +22,21 @@ _running: weakref.WeakSet[Background] = weakref.WeakSet()
 
 
 class Background:
-    """Runs functions in the order given, on up to `width` threads, which wait `linger` seconds for more."""
+    """Runs functions in the order given, on up to `width` threads, which wait `linger` seconds for more.
+
+    When the program exits, the work is cancelled and, unless this is a `daemon`, waited for.
+    """
 
     def __init__(self, width: int, linger: float = 0, daemon: bool = False) -> None:
-        self._width, self._linger, self._daemon, self._process = width, linger, daemon, os.getpid()
+        self._width, self._linger, self.daemon, self._process = width, linger, daemon, os.getpid()
         self._waiting: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._working = 0
         self._lock, self.cancelled = threading.RLock(), threading.Event()
         _running.add(self)
+        # The newest hook runs first, before others remove the folders and connections that the work uses.
+        atexit.unregister(_end_all)
+        atexit.register(_end_all)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -37,7 +44,8 @@ class Background:
             self._waiting.put((work, future))
             if self._working < self._width:
                 self._working += 1
-                thread = threading.Thread(target=self._drain, name="streamshard-lane", daemon=self._daemon)
+                # Python would wait for any other kind of thread before it ran the hook that cancels the work.
+                thread = threading.Thread(target=self._drain, name="streamshard-lane", daemon=True)
                 thread.start()
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return future
@@ -108,10 +116,10 @@ def _fill(ready: deque[T], items: Iterator[T], count: int) -> None:
         ready.append(next(items))
 
 
-def _cancel_all() -> None:
-    for background in list(_running):
+def _end_all() -> None:
+    running = list(_running)
+    for background in running:
         background.cancel()
-
-
-# The interpreter waits for threads before it runs `atexit`. Only this hook comes earlier.
-threading._register_atexit(_cancel_all)  # type: ignore[attr-defined]
+    for background in running:
+        if not background.daemon:
+            background.close()

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from streamshard.batching.fields import describe_fields, joint_summary
 from streamshard.errors import SettingsError
-from streamshard.format.manifest import Manifest, Tokenizing
+from streamshard.format.manifest import HasManifest, Manifest, Tokenizing
 from streamshard.format.moments import Stats
 from streamshard.format.nested import Ints
 from streamshard.order.population import Population
@@ -65,7 +65,7 @@ class Identity(NamedTuple):
     view: bytes
 
 
-class Source:
+class Source(HasManifest):
     """A sequence of samples, each a dict with its numeric arrays as numpy. Views of it read only the index.
 
     A view that draws anew each epoch shows one fixed draw here, in stored order.

@@ -14,7 +14,7 @@ from streamshard.batching.columns import Batch
 from streamshard.batching.fields import batch_dtype
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError
-from streamshard.order.seeding import seeded
+from streamshard.seeding import seeded
 from streamshard.training.collate import Collator
 from streamshard.training.transforms import CausalLM, Normalize
 

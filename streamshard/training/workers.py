@@ -19,7 +19,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from streamshard.batching.window import Window
 from streamshard.errors import StreamshardError
 from streamshard.loading.background import Background, made_ahead
-from streamshard.order.seeding import seeded
+from streamshard.seeding import seeded
 from streamshard.storage.retry import check_cancelled
 from streamshard.training.batch_maker import BatchMaker, apply
 from streamshard.training.orphans import follow_parent

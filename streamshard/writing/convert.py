@@ -15,6 +15,7 @@ import pyarrow as pa
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import NotFoundError, SettingsError
 from streamshard.format.indexing import NotIndexable
+from streamshard.format.manifest import HasManifest
 from streamshard.inputs import python, tasks
 from streamshard.inputs.options import check_formats, read_options
 from streamshard.inputs.parts import Options, Request
@@ -107,8 +108,7 @@ def convert(
         ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": special_tokens}
         name, text = _tokenizer_name(tokenizer), "text" if text is None else text
         tokens = load_tokenizer(name, text, storage_options=storage_options, **ending)
-    # A Source is defined a layer above, so it is known by its name.
-    if not transforms and any(kind.__module__ == "streamshard.source.source" for kind in type(inputs).__mro__):
+    if not transforms and isinstance(inputs, HasManifest):
         found = _with_records_of(inputs, found, stored)
     if classes_from is not None and not found.files:
         found = _with_classes(found, options.classes)

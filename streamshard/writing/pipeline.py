@@ -17,7 +17,7 @@ from streamshard.inputs import declared, records
 from streamshard.inputs import samples as input_samples
 from streamshard.inputs.parts import Chunk, Part, Read, Request
 from streamshard.inputs.unreadable import Needed
-from streamshard.order.seeding import seeded
+from streamshard.seeding import seeded
 from streamshard.writing.field_order import Group, in_file_order
 from streamshard.writing.shards import as_rows
 from streamshard.writing.tokenize import FIELD, Tokenizer

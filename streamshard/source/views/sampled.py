@@ -14,7 +14,7 @@ import numpy as np
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
 from streamshard.order.hashing import key_of
-from streamshard.order.seeding import seeded
+from streamshard.seeding import seeded
 from streamshard.source.views.view import Draw, Portions, Rule, View
 
 _PASSES = 20  # A sampler without a length that draws the data this many times over is taken to be endless.

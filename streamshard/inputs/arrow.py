@@ -14,7 +14,7 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.arrow_tables import Bounded
-from streamshard.inputs.files import File, Stream, head, opened, seekable
+from streamshard.inputs.files import File, OpenFile, head, opened, seekable
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _NAME = "Arrow IPC"
@@ -105,7 +105,7 @@ def _of_stream(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
 
 
 class _Raw(io.RawIOBase):
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: OpenFile) -> None:
         self._stream = stream
 
     def readable(self) -> bool:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from streamshard.errors import InputError
 from streamshard.inputs import encoding
-from streamshard.inputs.files import File, Stream, head, opened
+from streamshard.inputs.files import File, OpenFile, head, opened
 from streamshard.inputs.parts import CHUNK_BYTES, Options, Part, Request
 
 MAX_LINE_BYTES = 256 << 20
@@ -123,13 +123,13 @@ def faults(raw: pa.BinaryArray) -> dict[int, tuple[str, int]]:
     return found
 
 
-def progress(stream: Stream, part: Part) -> int:
+def progress(stream: OpenFile, part: Part) -> int:
     """How much of the part's `size` has been read."""
     # Arrow's decompressor may close the file on reaching its end.
     return part.size if stream.raw.closed else int(min(stream.raw.tell() - part.start, part.size))
 
 
-def pieces(stream: Stream, part: Part, request: Request) -> Iterator[bytes]:
+def pieces(stream: OpenFile, part: Part, request: Request) -> Iterator[bytes]:
     """The part's content as UTF-8, cut anywhere. `encoding.fault` explains what is left invalid."""
     start = stream.read(_HEAD_BYTES)
     if part.size < part.file.size:
@@ -140,7 +140,7 @@ def pieces(stream: Stream, part: Part, request: Request) -> Iterator[bytes]:
     yield from encoding.as_utf8(stored, encoding.shown(start, request.options.encoding), part.file)
 
 
-def _range(stream: Stream, part: Part, size: int) -> Iterator[bytes]:
+def _range(stream: OpenFile, part: Part, size: int) -> Iterator[bytes]:
     start, stop = _line_start(stream, part.start), _line_start(stream, part.stop)
     stream.raw.seek(start)
     while start < stop and (piece := stream.read(min(size, stop - start))):
@@ -150,7 +150,7 @@ def _range(stream: Stream, part: Part, size: int) -> Iterator[bytes]:
         raise InputError("it got shorter while it was read. Convert it once it is complete.", file=part.file.name)
 
 
-def _line_start(stream: Stream, position: int) -> int:
+def _line_start(stream: OpenFile, position: int) -> int:
     """Where the first line that begins at or after `position` does, or else the file's end."""
     if position == 0:
         return 0

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.inputs import tar, tar_names
-from streamshard.inputs.files import MAX_WHOLE_BYTES, File, Stream, opened
+from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
 from streamshard.inputs.parts import PART_BYTES, Chunk, Format, Options, Part, Request
 from streamshard.inputs.tar import BLOCK, Member, Tar
 
@@ -44,7 +44,7 @@ def _holds_tars(archive: Tar) -> bool:
     return any(member.size >= BLOCK and tar.is_header(archive.read(BLOCK)) for member in first)
 
 
-def _cut_after(file: File, stream: Stream, offset: int, step: int) -> int | None:
+def _cut_after(file: File, stream: OpenFile, offset: int, step: int) -> int | None:
     """The start of a sample. An end marker soon after shows that the headers may be those of a tar inside this one."""
     for near in range(offset, file.size, step):
         archive = Tar(file, stream, near - near % BLOCK)

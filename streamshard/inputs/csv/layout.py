@@ -20,7 +20,7 @@ from streamshard.inputs.csv.header import (
     width_of,
 )
 from streamshard.inputs.csv.records import Dialect
-from streamshard.inputs.csv.values import MISSING, Marks, number
+from streamshard.inputs.csv.values import MISSING, DecimalMark, number
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.parts import Options, Request
 
@@ -34,14 +34,14 @@ _SEPARATOR_LINE = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([\t -!#-~])"?[,;]*[\r\n]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     dialect: Dialect
     names: tuple[str, ...]
     header: bytes  # as it is written, without its line end
     width: int  # the cells in a usual row, which a trailing delimiter makes more than the names
     skip: int  # the lines before the first sample
     padded: bool  # whether a space follows each delimiter
-    marks: Marks
+    decimal: DecimalMark
     units: int | None  # the line of a second header row
     top: int  # the lines before the header, or where there is none, before the first sample
     numeric: tuple[int, ...]  # the places of the columns that begin with numbers
@@ -49,7 +49,7 @@ class Layout:
     notes: dict[str, str] = field(repr=False, compare=False)
 
 
-def layout_of(file: File, options: Options, usual: str) -> Layout | None:
+def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
     """None if the file has no rows. `usual` is the delimiter that the file's name suggests."""
     size = _SAMPLE_BYTES
     while True:
@@ -97,7 +97,7 @@ def _passed_over(above: Sequence[bytes]) -> str | None:
     return f"{which} left out, as standing above the table ({texts[filled[0] - 1][:60]!r})."
 
 
-def _is_delimiter_in_doubt(layout: Layout, by_name: Sequence[Row], usual: str) -> bool:
+def _is_delimiter_in_doubt(layout: TableLayout, by_name: Sequence[Row], usual: str) -> bool:
     """`by_name` has the rows as the delimiter that the file's name suggests would cut them."""
     if len(layout.names) == 1:
         return bool(re.fullmatch(rb'[^"]*[,;|\t][^ "][^"]*', layout.header.rstrip(_DELIMITERS.encode())))
@@ -157,7 +157,7 @@ def _score(dialect: Dialect, rows: Sequence[Row], usual: str) -> tuple[float, bo
     return share, dialect.delimiter == usual != "," or (dialect.delimiter in ";\t" and not commas_divide)
 
 
-def _layout(rows: Sequence[Row], dialect: Dialect, options: Options, file: File, skip: int) -> Layout:
+def _layout(rows: Sequence[Row], dialect: Dialect, options: Options, file: File, skip: int) -> TableLayout:
     guessing = options.skip_lines is None
     if guessing and rows[0].raw.startswith(b"```"):
         reason = "the line is a Markdown code fence. Remove the fences above and below the table."
@@ -209,8 +209,9 @@ def _layout(rows: Sequence[Row], dialect: Dialect, options: Options, file: File,
     header, top, skip = (
         (first.raw.strip(b"\r\n"), first.line - 1, first.next_line - 1) if options.header else (b"", skip, skip)
     )
-    marks, units = _marks(numeric, names, dialect, options), _units(body, names, options) if options.header else None
-    return Layout(dialect, names, header, width, skip, padded, marks, units, top, tuple(numeric), notes)
+    decimal = _decimal_mark(numeric, names, dialect, options)
+    units = _units(body, names, options) if options.header else None
+    return TableLayout(dialect, names, header, width, skip, padded, decimal, units, top, tuple(numeric), notes)
 
 
 def _units(body: Sequence[Row], names: Sequence[str], options: Options) -> int | None:
@@ -225,9 +226,11 @@ def _units(body: Sequence[Row], names: Sequence[str], options: Options) -> int |
     return body[0].line if len(cells) > 1 or alone or any(cell[0] in "([" for cell in cells) else None
 
 
-def _marks(numeric: dict[int, list[str]], names: Sequence[str], dialect: Dialect, options: Options) -> Marks:
+def _decimal_mark(
+    numeric: dict[int, list[str]], names: Sequence[str], dialect: Dialect, options: Options
+) -> DecimalMark:
     if options.decimal:
-        return Marks(options.decimal, True, options.decimal == ",")
+        return DecimalMark(options.decimal, True, options.decimal == ",")
     shown = {
         mark
         for column, cells in numeric.items()
@@ -237,4 +240,4 @@ def _marks(numeric: dict[int, list[str]], names: Sequence[str], dialect: Dialect
         and any(mark in cell and not _NUMBER[other].fullmatch(cell) for cell in cells)
     }
     semicolons = dialect.delimiter == ";"
-    return Marks(shown.pop() if shown == {"."} or (shown == {","} and semicolons) else None, False, semicolons)
+    return DecimalMark(shown.pop() if shown == {"."} or (shown == {","} and semicolons) else None, False, semicolons)

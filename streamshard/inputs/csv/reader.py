@@ -23,8 +23,8 @@ from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.csv import values as csv_values
-from streamshard.inputs.csv.layout import Layout, recognises
-from streamshard.inputs.csv.records import Block, Positions
+from streamshard.inputs.csv.layout import TableLayout, recognises
+from streamshard.inputs.csv.records import Positions, Records
 from streamshard.inputs.csv.survey import surveyed
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.parts import CHUNK_BYTES, Chunk, Format, Options, Part, Request
@@ -40,7 +40,7 @@ _NAMED_FILES = 5  # in warnings of one kind
 
 @dataclass(frozen=True)
 class _Detail:
-    layout: Layout | None = None  # once it is known
+    layout: TableLayout | None = None  # once it is known
     first_line: int = 1
     texts: tuple[str, ...] = ()  # the columns that are text in all files
 
@@ -56,7 +56,7 @@ def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Par
 
 def _survey(
     usual: str, options: Options, file: File, part_bytes: int = 0, cancelled: Callable[[], bool] = bool
-) -> tuple[Layout | None, list[tuple[int, int]]]:
+) -> tuple[TableLayout | None, list[tuple[int, int]]]:
     # A fault is reported by the part that holds it, after the work before it is done.
     with contextlib.suppress(InputError):
         return surveyed(file, options, usual, part_bytes, cancelled)
@@ -82,7 +82,7 @@ def agree(usual: str, parts: Sequence[Part], options: Options) -> list[Part]:
     return [replace(part, detail=replace(part.detail, texts=texts)) for part in parts]
 
 
-def _warn(tables: Sequence[tuple[File, Layout]]) -> None:
+def _warn(tables: Sequence[tuple[File, TableLayout]]) -> None:
     told, headers = dict[str, list[str]](), collections.Counter(layout.names for _, layout in tables)
     for file, layout in tables:
         notes, (first_file, first) = dict(layout.notes), tables[0]
@@ -104,7 +104,7 @@ def _warn(tables: Sequence[tuple[File, Layout]]) -> None:
             warnings.warn(message, stacklevel=1)
 
 
-def _text_columns(files: Sequence[tuple[File, Layout | None]], options: Options) -> tuple[str, ...]:
+def _text_columns(files: Sequence[tuple[File, TableLayout | None]], options: Options) -> tuple[str, ...]:
     """A column is text in every file if it is in the first that fills it, or if any begins with digits like 007."""
     compared, is_text = files[:: -(-len(files) // _COMPARED_FILES)], dict[str, bool]()
     for file, layout in compared if len(files) > 1 else ():
@@ -136,7 +136,7 @@ def read(usual: str, part: Part, request: Request) -> Iterator[Chunk]:
         yield Chunk(table, file, functools.partial(_line_of, numbers), "line", layout.names, done)
 
 
-def _blocks(part: Part, layout: Layout, request: Request) -> Iterator[tuple[Block, int]]:
+def _blocks(part: Part, layout: TableLayout, request: Request) -> Iterator[tuple[Records, int]]:
     with opened(part.file) as stream:
         pieces, skip = lines.pieces(stream, part, request), 0 if part.start else layout.skip
         first_line = (part.detail or _Detail()).first_line
@@ -144,7 +144,7 @@ def _blocks(part: Part, layout: Layout, request: Request) -> Iterator[tuple[Bloc
             yield block, lines.progress(stream, part)
 
 
-def _first_table(file: File, layout: Layout, request: Request) -> pa.Table:
+def _first_table(file: File, layout: TableLayout, request: Request) -> pa.Table:
     quiet = replace(request, reject=lambda error, record: None)
     for block, _ in _blocks(lines.whole(file)[0], layout, request):
         return _table(block, layout, pa.schema([]), quiet, file.name)[0]
@@ -156,7 +156,7 @@ def _line_of(numbers: Positions, row: int) -> int:
 
 
 def _table(
-    block: Block, layout: Layout, types: pa.Schema, request: Request, file: str, texts: Sequence[str] = ()
+    block: Records, layout: TableLayout, types: pa.Schema, request: Request, file: str, texts: Sequence[str] = ()
 ) -> tuple[pa.Table, Positions]:
     """The block's samples and their lines."""
     faults: _Faults = {}
@@ -174,9 +174,9 @@ def _table(
         kind = request.options.types.get(name, pa.string() if name == request.text else None)
         try:
             if kind is None:
-                typed = csv_values.inferred(column, name, known.get(name, pa.null()), layout.marks)
+                typed = csv_values.inferred(column, name, known.get(name, pa.null()), layout.decimal)
             else:
-                typed = csv_values.declared(column, name, kind, layout.marks)
+                typed = csv_values.declared(column, name, kind, layout.decimal)
         except InputError as error:
             raise error.at(file, int(block.lines[rows[error.row or 0]])) from None
         columns[name] = typed.values
@@ -191,7 +191,7 @@ def _table(
     return table if kept.all() else table.filter(kept), block.lines[rows[kept]]
 
 
-def _cells(block: Block, layout: Layout, faults: _Faults) -> tuple[Positions, list[pa.Array]]:
+def _cells(block: Records, layout: TableLayout, faults: _Faults) -> tuple[Positions, list[pa.Array]]:
     """The records that are sound and not empty, and their named columns as text."""
     records, dialect, count = block.records, layout.dialect, len(layout.names)
     kept = ~block.empty(dialect, layout.width)
@@ -237,7 +237,7 @@ def _cells(block: Block, layout: Layout, faults: _Faults) -> tuple[Positions, li
     return rows, columns[:count]
 
 
-def _miscount(width: int, layout: Layout) -> str:
+def _miscount(width: int, layout: TableLayout) -> str:
     return (
         f"the row has {width} cell{'s' * (width != 1)}, but the table has {len(layout.names)}. Put a cell that holds "
         f"{layout.dialect.delimiter!r} or a line break in quotes, or check --delimiter, --quote, --skip-lines "
@@ -245,7 +245,7 @@ def _miscount(width: int, layout: Layout) -> str:
     )
 
 
-def _parse(records: pa.BinaryArray, layout: Layout) -> list[pa.Array]:
+def _parse(records: pa.BinaryArray, layout: TableLayout) -> list[pa.Array]:
     if not len(records):
         return [pa.array([], pa.string())] * layout.width
     # The empty line in front keeps Arrow from taking a first cell's U+FEFF for a byte-order mark.
@@ -262,7 +262,7 @@ def _parse(records: pa.BinaryArray, layout: Layout) -> list[pa.Array]:
     return [column.combine_chunks() for column in table.columns]
 
 
-def _total(cells: list[pa.Array], layout: Layout, request: Request, from_top: bool) -> InputError | None:
+def _total(cells: list[pa.Array], layout: TableLayout, request: Request, from_top: bool) -> InputError | None:
     """The fault of a last row that is called a total and holds the sum of a column."""
     last = {place: text for place, column in enumerate(cells) if len(column) > 2 and (text := column[-1].as_py())}
     label = min(last, default=None)
@@ -270,7 +270,8 @@ def _total(cells: list[pa.Array], layout: Layout, request: Request, from_top: bo
         return None
     for place in last:
         with contextlib.suppress(InputError):
-            values = csv_values.inferred(cells[place], "", pa.float64(), layout.marks).values.cast(pa.float64(), False)
+            typed = csv_values.inferred(cells[place], "", pa.float64(), layout.decimal)
+            values = typed.values.cast(pa.float64(), safe=False)
             above, total = pc.sum(values[:-1]).as_py(), values[-1].as_py()
             # Further down, only some of the rows are at hand.
             if above and total and (math.isclose(above, total, rel_tol=1e-3) or (not from_top and total > above > 0)):

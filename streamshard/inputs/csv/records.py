@@ -46,7 +46,7 @@ class Quotes:
 
 
 @dataclass(frozen=True)
-class Block:
+class Records:
     """Whole records, each with its line end."""
 
     data: bytes
@@ -78,7 +78,7 @@ class Block:
         return np.diff(np.searchsorted(positions, self.ends), prepend=0) > 0
 
 
-def blocks(pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, skip: int = 0) -> Iterator[Block]:
+def blocks(pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, skip: int = 0) -> Iterator[Records]:
     """The records of content that begins on `line`, after its first `skip` lines."""
     data, stop = b"", 0
     # Looking one piece ahead keeps a last record without a line end from becoming a block by itself.
@@ -100,7 +100,7 @@ def blocks(pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, 
             data, line = data[block.ends[-1] :], int(block.lines[-1])
 
 
-def _block(data: bytes, dialect: Dialect, line: int, offset: int, final: bool) -> Block | None:
+def _block(data: bytes, dialect: Dialect, line: int, offset: int, final: bool) -> Records | None:
     codes = np.frombuffer(data, np.uint8)
     breaks = np.flatnonzero(codes == _LF)
     if b"\r" in data:
@@ -114,7 +114,7 @@ def _block(data: bytes, dialect: Dialect, line: int, offset: int, final: bool) -
     if not len(ends):
         return None
     lines = line + np.concatenate([[0], np.searchsorted(breaks, ends)])
-    return Block(data, ends, lines, quotes, offset + int(ends[-1]))
+    return Records(data, ends, lines, quotes, offset + int(ends[-1]))
 
 
 def _quotes(data: bytes, dialect: Dialect, final: bool) -> Quotes:

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.csv import records as csv_records
-from streamshard.inputs.csv.layout import Layout, layout_of
-from streamshard.inputs.csv.records import Block, Dialect
+from streamshard.inputs.csv.layout import TableLayout, layout_of
+from streamshard.inputs.csv.records import Dialect, Records
 from streamshard.inputs.csv.values import MISSING, Mask
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.parts import CHUNK_BYTES, Options, Request
@@ -33,7 +33,7 @@ class _Findings:
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     cuts: list[tuple[int, int]] = field(default_factory=list)
 
-    def add(self, block: Block, kinds: dict[str, Mask]) -> None:
+    def add(self, block: Records, kinds: dict[str, Mask]) -> None:
         for kind, records in kinds.items():
             if records.any():
                 self.first.setdefault(kind, int(block.lines[records.argmax()]))
@@ -42,7 +42,7 @@ class _Findings:
 
 def surveyed(
     file: File, options: Options, usual: str, part_bytes: int = 0, cancelled: Callable[[], bool] = bool
-) -> tuple[Layout | None, list[tuple[int, int]]]:
+) -> tuple[TableLayout | None, list[tuple[int, int]]]:
     """The file's layout, and given `part_bytes`, the byte and the line at which each part after the first begins."""
     if (layout := layout_of(file, options, usual)) is None:
         return None, []
@@ -60,7 +60,9 @@ def surveyed(
     return replace(layout, notes=notes | layout.notes), found.cuts
 
 
-def _findings(file: File, options: Options, layout: Layout, part_bytes: int, enough: Callable[[], bool]) -> _Findings:
+def _findings(
+    file: File, options: Options, layout: TableLayout, part_bytes: int, enough: Callable[[], bool]
+) -> _Findings:
     found, judging, cut = _Findings(), options.quote is None, 0
     with opened(file) as stream:
         # Cuts count the stored bytes, so these are then not decoded.
@@ -82,19 +84,19 @@ def _findings(file: File, options: Options, layout: Layout, part_bytes: int, eno
     return found
 
 
-def _may_tell_more(block: Block, layout: Layout, found: _Findings) -> bool:
+def _may_tell_more(block: Records, layout: TableLayout, found: _Findings) -> bool:
     """Once a CSV file has shown that it needs its quotes, only cells of several lines can cast doubt on them."""
     several_lines = block.lines[-1] - block.lines[0] > len(block.ends)
     return layout.dialect.lenient or "needed" not in found.first or (several_lines and "wrapped" not in found.first)
 
 
-def _all_empty(block: Block, layout: Layout) -> Mask:
+def _all_empty(block: Records, layout: TableLayout) -> Mask:
     """Which records have cells, and no value in any."""
     empty = block.empty(layout.dialect, layout.width)
     return empty & block.holding(block.find(layout.dialect.delimiter)) if empty.any() else empty
 
 
-def _kinds(block: Block, layout: Layout) -> dict[str, Mask]:
+def _kinds(block: Records, layout: TableLayout) -> dict[str, Mask]:
     """Which records are of each kind that says something about the quotes.
 
     - enclosed: it has a cell in quotes.
@@ -134,7 +136,7 @@ def _kinds(block: Block, layout: Layout) -> dict[str, Mask]:
     }
 
 
-def _without_quoting(block: Block, layout: Layout) -> tuple[Mask, Mask]:
+def _without_quoting(block: Records, layout: TableLayout) -> tuple[Mask, Mask]:
     """Which lines would be rows of the table if quotes were text, and which would not. Blank ones are neither."""
     dialect = Dialect(layout.dialect.delimiter, "")
     (plain,) = csv_records.blocks([block.data[: block.ends[-1]]], dialect, "", line=2)
@@ -149,7 +151,7 @@ def _without_quoting(block: Block, layout: Layout) -> tuple[Mask, Mask]:
     return fitting & filled, ~fitting & filled
 
 
-def _verdict(found: _Findings, layout: Layout) -> tuple[bool, str | None]:
+def _verdict(found: _Findings, layout: TableLayout) -> tuple[bool, str | None]:
     """Whether the file's quotes are text, and what to tell the user if the file leaves room for doubt."""
     seen, tabs, several = found.first, layout.dialect.lenient, layout.width > 1
     if "enclosed" not in seen:

@@ -33,7 +33,7 @@ _SPOILT = r"\([0-9.,]+\)|[0-9.,]+-|#[A-Z/0]+[!?]|#{3,}|[-0-9.,]*[\x{ff0d}-\x{ff1
 
 
 @dataclass(frozen=True)
-class Marks:
+class DecimalMark:
     """What is known about a file's decimal mark."""
 
     likely: str | None = None
@@ -42,52 +42,52 @@ class Marks:
 
 
 @dataclass(frozen=True)
-class Column:
+class TypedCells:
     values: pa.Array
     bad: Mask | None = None
     why: str = ""  # follows the bad value in a message
 
 
-def declared(cells: pa.Array, name: str, kind: pa.DataType, marks: Marks) -> Column:
+def declared(cells: pa.Array, name: str, kind: pa.DataType, decimal: DecimalMark) -> TypedCells:
     """Text that is ready for a cast to `kind`."""
     if pa.types.is_string(kind) or pa.types.is_binary(kind):
-        return Column(cells)
+        return TypedCells(cells)
     texts = pc.utf8_trim(cells, _SPACES)
     texts = _without(texts, np.asarray(pc.is_in(texts, pa.array(MISSING))))
     if not _is_numeric(kind):
-        return Column(texts)
-    mark, fits, doubt = _mark(texts, marks)
+        return TypedCells(texts)
+    mark, fits, doubt = _mark(texts, decimal)
     if doubt is not None:
         raise _ambiguous(texts, name, doubt)
     # The user has said that these are numbers, so a leading zero no longer shows a code.
     fits |= _matches(texts, f"-?[0-9]+[{mark}][0-9]+")
-    return Column(pc.if_else(fits, _plain(texts, mark), texts))
+    return TypedCells(pc.if_else(fits, _plain(texts, mark), texts))
 
 
-def inferred(cells: pa.Array, name: str, known: pa.DataType, marks: Marks) -> Column:
+def inferred(cells: pa.Array, name: str, known: pa.DataType, decimal: DecimalMark) -> TypedCells:
     """`known` is the type of the earlier samples. An `InputError` has the row at fault."""
     numeric, boolean = _is_numeric(known), pa.types.is_boolean(known)
     if not (numeric or boolean or pa.types.is_null(known)):
-        return Column(cells)
+        return TypedCells(cells)
     texts = pc.utf8_trim(cells, _SPACES)
     missing = np.asarray(pc.is_in(texts, pa.array(MISSING)))
     if missing.all():
         is_text = not numeric and not boolean and pc.any(pc.not_equal(texts, "")).as_py()
-        return Column(cells if is_text else pa.nulls(len(cells)))
+        return TypedCells(cells if is_text else pa.nulls(len(cells)))
     texts = _without(texts, missing)
     why = f"but earlier samples hold {describe(known)}"
     if boolean or (not numeric and texts[int(missing.argmin())].as_py().lower() in ("true", "false")):
         lower = pc.ascii_lower(texts)
         bad = ~missing & ~np.asarray(pc.is_in(lower, pa.array(["true", "false"])))
-        return Column(pc.equal(lower, "true"), bad, why) if boolean or not bad.any() else Column(cells)
+        return TypedCells(pc.equal(lower, "true"), bad, why) if boolean or not bad.any() else TypedCells(cells)
 
     if (_matches(texts, "0|-?[1-9][0-9]{0,14}") | missing).all():
-        return Column(texts.cast(pa.int64()))
-    if mark := marks.likely or ("" if marks.comma_is_usual else "."):
+        return TypedCells(texts.cast(pa.int64()))
+    if mark := decimal.likely or ("" if decimal.comma_is_usual else "."):
         usual = f"-?(?:0|[1-9][0-9]{{0,14}})(?:[{mark}][0-9]+(?:[eE][-+]?[0-9][0-9]?)?)?"
         if (_matches(texts, usual) | missing).all():
-            return Column((texts if mark == "." else pc.replace_substring(texts, ",", ".")).cast(pa.float64()))
-    mark, fits, doubt = _mark(texts, marks)
+            return TypedCells((texts if mark == "." else pc.replace_substring(texts, ",", ".")).cast(pa.float64()))
+    mark, fits, doubt = _mark(texts, decimal)
     if doubt is not None and not numeric:
         raise _ambiguous(texts, name, doubt)
     if doubt is not None:
@@ -95,26 +95,26 @@ def inferred(cells: pa.Array, name: str, known: pa.DataType, marks: Marks) -> Co
     values, fits = _numbers(_plain(_without(texts, ~fits), mark), known)
     bad = ~fits & ~missing
     if numeric or (fits.any() and not bad.any()):
-        return Column(values, bad, why)
+        return TypedCells(values, bad, why)
     # Codes mix digits with letters, but a column of measurements does not turn into text for a few slips.
     slips = pa.types.is_floating(values.type) and bad.sum() * 20 <= fits.sum()
     if fits.any() and (slips or _matches(texts, _SPOILT)[bad].all()):
-        return Column(values, bad, "but the other rows hold plain numbers")
-    return Column(cells)
+        return TypedCells(values, bad, "but the other rows hold plain numbers")
+    return TypedCells(cells)
 
 
-def _mark(texts: pa.Array, marks: Marks) -> tuple[str, Mask, Mask | None]:
+def _mark(texts: pa.Array, decimal: DecimalMark) -> tuple[str, Mask, Mask | None]:
     """The decimal mark, the cells that are numbers with it, and those that may mean something else."""
-    tried = [marks.likely] if marks.certain and marks.likely else [".", ","]
+    tried = [decimal.likely] if decimal.certain and decimal.likely else [".", ","]
     fitting = {mark: _matches(texts, f"{number(mark)}|{_SPECIAL}") for mark in tried}
-    mark = max(fitting, key=lambda one: (fitting[one].sum(), one == marks.likely))
-    if mark == "," and marks.likely == "." and not marks.comma_is_usual:
+    mark = max(fitting, key=lambda one: (fitting[one].sum(), one == decimal.likely))
+    if mark == "," and decimal.likely == "." and not decimal.comma_is_usual:
         mark = "."
     fits = fitting[mark]
-    if mark == marks.likely:
+    if mark == decimal.likely:
         return mark, fits, None
     points, commas = (fits & _matches(texts, f".*[{one}].*") for one in ".,")
-    if marks.comma_is_usual:
+    if decimal.comma_is_usual:
         either = fits & fitting[_OTHER[mark]]
         settled = ((points if mark == "." else commas) & ~either).any()
         doubt = (points | commas) & (not settled)

@@ -4,7 +4,7 @@ from streamshard.inputs.files.finding import find, relative
 from streamshard.inputs.files.opening import (
     MAX_WHOLE_BYTES,
     File,
-    Stream,
+    OpenFile,
     head,
     opened,
     options_for,
@@ -17,7 +17,7 @@ from streamshard.inputs.files.opening import (
 __all__ = [
     "MAX_WHOLE_BYTES",
     "File",
-    "Stream",
+    "OpenFile",
     "find",
     "head",
     "opened",

@@ -74,7 +74,7 @@ class File:
         return suffix
 
 
-class Stream:
+class OpenFile:
     """An open file: `raw` is the seekable stored bytes, and `read` gives them decompressed."""
 
     def __init__(self, file: File, raw: Any) -> None:
@@ -97,12 +97,12 @@ class Stream:
 
 
 @contextmanager
-def opened(file: File) -> Iterator[Stream]:
+def opened(file: File) -> Iterator[OpenFile]:
     with reaching(file.name):
         raw = _raw(file)
     try:
         with raw:
-            yield Stream(file, raw)
+            yield OpenFile(file, raw)
     except Exception as error:
         # The caller's own errors pass through here too, and say nothing about the storage.
         frames = traceback.walk_tb(error.__traceback__)

@@ -30,7 +30,7 @@ _BLOCK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Header:
+class ArrayHeader:
     file: File
     name: str
     dtype: np.dtype[Any]
@@ -56,7 +56,7 @@ class Header:
         return self.refusal("is followed by more data, perhaps another array. Save each array to a file of its own.")
 
 
-def read_header(source: Any, file: File, name: str) -> Header:
+def read_header(source: Any, file: File, name: str) -> ArrayHeader:
     """NumPy's own readers for headers are private for version 3, and allocate whatever length a file claims."""
     start = read_up_to(source, 8)
     if pickled.recognises(start):
@@ -82,7 +82,7 @@ def read_header(source: Any, file: File, name: str) -> Header:
     except (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError, MemoryError) as error:
         reason = f'"{name}" is damaged or is not a NumPy array ({error!s:.200}). Write it again, or check --format.'
         raise InputError(reason, file=file.name) from None
-    header = Header(file, name, dtype, shape, fields["fortran_order"] and len(shape) > 1, 8 + width + size)
+    header = ArrayHeader(file, name, dtype, shape, fields["fortran_order"] and len(shape) > 1, 8 + width + size)
     if dtype.hasobject:
         raise header.refusal(f"is an array of Python objects, which NumPy saves pickled. {pickled.ADVICE}")
     if not shape:
@@ -98,14 +98,14 @@ def rows_per_chunk(row_bytes: int, chunk_bytes: int) -> int:
     return min(max(chunk_bytes // max(row_bytes, 1), 1), _MAX_CHUNK_ROWS)
 
 
-def in_order(source: Any, header: Header, rows: range) -> Iterator[NDArray[Any]]:
+def in_order(source: Any, header: ArrayHeader, rows: range) -> Iterator[NDArray[Any]]:
     """`rows.step` rows at a time, from a source that stands at the first of them."""
     for start in rows:
         count = min(rows.step, rows.stop - start)
         yield _values(source, header, count * header.row_bytes).reshape(count, *header.shape[1:])
 
 
-def across_columns(source: Any, header: Header, rows: range, offset: int) -> Iterator[NDArray[Any]]:
+def across_columns(source: Any, header: ArrayHeader, rows: range, offset: int) -> Iterator[NDArray[Any]]:
     """The same for Fortran order, in which each row is spread over the whole file. The values begin at `offset`."""
     size = header.dtype.itemsize
     columns, stride = header.row_bytes // size, header.rows * size
@@ -126,14 +126,14 @@ def across_columns(source: Any, header: Header, rows: range, offset: int) -> Ite
         yield values.reshape(*header.shape[:0:-1], count).T
 
 
-def _values(source: Any, header: Header, size: int) -> NDArray[Any]:
+def _values(source: Any, header: ArrayHeader, size: int) -> NDArray[Any]:
     data = read_up_to(source, size)
     if len(data) < size:
         raise header.cut_short()
     return np.frombuffer(data, header.dtype)
 
 
-def to_column(rows: NDArray[Any], header: Header, nested: bool = False) -> pa.Array:
+def to_column(rows: NDArray[Any], header: ArrayHeader, nested: bool = False) -> pa.Array:
     """The types are those that a Writer gives each row."""
     dtype, count = rows.dtype, len(rows)
     if dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8):
@@ -153,7 +153,7 @@ def to_column(rows: NDArray[Any], header: Header, nested: bool = False) -> pa.Ar
     return column
 
 
-def _others(flat: NDArray[Any], header: Header) -> pa.Array:
+def _others(flat: NDArray[Any], header: ArrayHeader) -> pa.Array:
     dtype = flat.dtype
     if dtype.names:
         return join_struct({name: to_column(flat[name], header, nested=True) for name in dtype.names}, len(flat))

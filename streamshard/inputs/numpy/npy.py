@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from streamshard.inputs.files import File, opened, seekable
 from streamshard.inputs.numpy import arrays as npy_arrays
-from streamshard.inputs.numpy.arrays import Header
+from streamshard.inputs.numpy.arrays import ArrayHeader
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _FIELD = "data"
@@ -41,7 +41,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
         yield Chunk(npy_arrays.to_table(columns, len(rows)), part.file.name, line_of, "row", list(arrays), share)
 
 
-def _rows(part: Part, chunk_bytes: int) -> Iterator[tuple[Header, NDArray[Any]]]:
+def _rows(part: Part, chunk_bytes: int) -> Iterator[tuple[ArrayHeader, NDArray[Any]]]:
     with opened(part.file) as stream:
         header = npy_arrays.read_header(stream, part.file, _FIELD)
         rows = range(part.start, part.stop, npy_arrays.rows_per_chunk(header.row_bytes, chunk_bytes))

@@ -18,7 +18,7 @@ from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, pickled
 from streamshard.inputs.files import File, seekable, spooled
 from streamshard.inputs.numpy import arrays as npy_arrays
-from streamshard.inputs.numpy.arrays import Header
+from streamshard.inputs.numpy.arrays import ArrayHeader
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
@@ -57,7 +57,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
             yield Chunk(table, file.name, line_of, "row", fields, part.size * (start + len(table)) // rows.stop)
 
 
-def _rows(source: Any, header: Header, rows: range) -> Iterator[NDArray[Any]]:
+def _rows(source: Any, header: ArrayHeader, rows: range) -> Iterator[NDArray[Any]]:
     if header.by_column:
         with spooled(source, header.file) as copy:
             yield from npy_arrays.across_columns(copy, header, rows, 0)

@@ -12,7 +12,7 @@ from streamshard.errors import InputError
 from streamshard.format import summary
 from streamshard.format.schema import concat
 from streamshard.inputs import declared, records
-from streamshard.inputs.files import Stream
+from streamshard.inputs.files import OpenFile
 from streamshard.inputs.parts import Chunk, Part, Request
 from streamshard.inputs.protobuf import wire
 from streamshard.inputs.protobuf.columns import MAX_COLUMNS, TooWide
@@ -40,7 +40,7 @@ def batches(messages: Iterable[bytes], size: int, width: int = 1) -> Iterator[li
 
 
 def chunks(
-    messages: Iterable[bytes], decode: Decode, part: Part, stream: Stream, request: Request, width: int
+    messages: Iterable[bytes], decode: Decode, part: Part, stream: OpenFile, request: Request, width: int
 ) -> Iterator[Chunk]:
     before = 0
     for batch in batches(messages, request.chunk_bytes, width):

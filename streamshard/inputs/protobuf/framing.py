@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from streamshard.errors import InputError
-from streamshard.inputs.files import File, Stream, opened
+from streamshard.inputs.files import File, OpenFile, opened
 from streamshard.inputs.protobuf import wire
 from streamshard.inputs.protobuf.batches import MAX_RECORD_BYTES
 from streamshard.inputs.protobuf.columns import mismatch, wire_types
@@ -95,7 +95,7 @@ def _too_large() -> InputError:
     )
 
 
-def cursor_of(file: File, stream: Stream) -> Cursor:
+def cursor_of(file: File, stream: OpenFile) -> Cursor:
     return Cursor(stream.read, None if stream.compression else file.size)
 
 

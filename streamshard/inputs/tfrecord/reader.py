@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import records
-from streamshard.inputs.files import File, Stream, opened
+from streamshard.inputs.files import File, OpenFile, opened
 from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 from streamshard.inputs.protobuf import reader as protobuf
 from streamshard.inputs.protobuf.batches import MAX_RECORD_BYTES, batches, chunks, matching
@@ -61,7 +61,7 @@ def _is_zlib(start: bytes) -> bool:
     return _size(header) is not None or (inflater.eof and not header)
 
 
-def _pieces(file: File, stream: Stream) -> Iterator[bytes]:
+def _pieces(file: File, stream: OpenFile) -> Iterator[bytes]:
     # A first length can look like gzip's magic.
     plain = _size(stream.raw.read(_HEADER.size)) is not None
     stream.raw.seek(0)
@@ -83,7 +83,7 @@ def _pieces(file: File, stream: Stream) -> Iterator[bytes]:
         raise InputError(f"the zlib data is damaged or cut short ({error}). {_AGAIN}.", file=file.name) from None
 
 
-def _records(file: File, stream: Stream) -> Iterator[bytes]:
+def _records(file: File, stream: OpenFile) -> Iterator[bytes]:
     def error(reason: str) -> InputError:
         return InputError(reason, file=file.name, line=count + 1, unit="record")
 

@@ -1,1 +1,1 @@
-"""Raw formats, one a file, each read as chunks of Arrow. `registry` lists them and `parts` says what they share."""
+"""Raw formats, one a file, each read as chunks of Arrow. `registry` lists them and `interface` says what they share."""

@@ -15,7 +15,7 @@ from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.arrow_tables import Bounded
 from streamshard.inputs.files import File, OpenFile, head, opened, seekable
-from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 
 _NAME = "Arrow IPC"
 _FILE_MARK = b"ARROW1"

@@ -19,7 +19,7 @@ from streamshard.format.nested import SHAPE, VALUES, is_number, join_list, join_
 from streamshard.format.schema import canonical
 from streamshard.inputs import class_labels
 from streamshard.inputs.files import File, read_up_to
-from streamshard.inputs.parts import Part, Request
+from streamshard.inputs.interface import Part, Request
 
 # What one Arrow array holds. Smaller chunks are left whole, since their ends are part of a dataset's fingerprint.
 MAX_DECODED_BYTES = 2**31 - 1

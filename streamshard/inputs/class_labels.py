@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
-from streamshard.inputs.parts import Contents, Options, Part
+from streamshard.inputs.interface import Contents, Options, Part
 
 _LABEL = "label"
 

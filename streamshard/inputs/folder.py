@@ -16,7 +16,7 @@ import pyarrow as pa
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import audio
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
-from streamshard.inputs.parts import Chunk, Contents, FolderFormat, Listing, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request
 
 _AUDIO = frozenset("aac aif aifc aiff au caf flac m4a mp3 oga ogg opus rf64 sph w64 wav wave wma".split())  # noqa: SIM905
 _MEDIA = _AUDIO.union(

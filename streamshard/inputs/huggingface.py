@@ -9,7 +9,7 @@ from typing import Any
 from streamshard.errors import InputError
 from streamshard.inputs import arrow, class_labels
 from streamshard.inputs.files import File, opened, read_up_to
-from streamshard.inputs.parts import Contents, FolderFormat, Listing, Options
+from streamshard.inputs.interface import Contents, FolderFormat, Listing, Options
 
 _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 _MAX_NOTE_BYTES = 64 << 20

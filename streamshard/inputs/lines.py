@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from streamshard.errors import InputError
 from streamshard.inputs import encoding
 from streamshard.inputs.files import File, OpenFile, head, opened
-from streamshard.inputs.parts import CHUNK_BYTES, Options, Part, Request
+from streamshard.inputs.interface import CHUNK_BYTES, Options, Part, Request
 
 MAX_LINE_BYTES = 256 << 20
 

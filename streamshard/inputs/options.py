@@ -9,25 +9,10 @@ from typing import Any
 
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import SettingsError
-from streamshard.inputs import declared
-from streamshard.inputs.parts import Options
+from streamshard.inputs import declared, registry
+from streamshard.inputs.interface import Options
 from streamshard.inputs.protobuf import schema as protobuf_schema
 from streamshard.storage.store import Url
-
-_TABLES = ("csv", "tsv")
-_PROTOBUF = ("protobuf", "protobuf-delimited")
-# The fields of `Options` that only some formats read, each with its flag and those formats.
-_READ_BY = {
-    "encoding": ("--encoding", (*_TABLES, "json", "jsonl", "text")),
-    "text_by": ("--text-by", ("text",)),
-    "header": ("--no-header", _TABLES),
-    "delimiter": ("--delimiter", _TABLES),
-    "quote": ("--quote", _TABLES),
-    "decimal": ("--decimal", _TABLES),
-    "skip_lines": ("--skip-lines", _TABLES),
-    "proto": ("--proto", (*_PROTOBUF, "tfrecord")),
-    "records": ("--records", ("json", "jsonl", *_PROTOBUF)),
-}
 
 
 def read_options(
@@ -85,7 +70,9 @@ def read_options(
 
 def check_formats(options: Options, formats: Collection[str]) -> None:
     """Refuses a flag that none of the inputs' formats reads, unless it only says what holds anyway."""
-    for name, (flag, readers) in _READ_BY.items():
+    for flag in sorted({flag for format in registry.FORMATS.values() for flag in format.flags}):
+        readers = sorted(format.name for format in registry.FORMATS.values() if flag in format.flags)
+        name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
         value = getattr(options, name)
         needless = value == getattr(Options(), name) or (name, value) in (("encoding", "utf-8"), ("skip_lines", 0))
         if not needless and not set(readers) & set(formats):

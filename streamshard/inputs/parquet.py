@@ -17,7 +17,7 @@ from streamshard.format.nested import row_sizes
 from streamshard.format.schema import canonical
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.files import File, opened, seekable, spooled
-from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 
 # A row group's recorded size is that of its encoded values, which for repeated ones is far below their size in memory.
 _MAX_CHUNK_ROWS = 16_384

@@ -13,8 +13,8 @@ from streamshard.errors import CorruptDataError, InputError, StorageError
 from streamshard.format.snapshot import snapshot
 from streamshard.format.values import is_torch_tensor
 from streamshard.inputs.files import File
-from streamshard.inputs.parts import Chunk, Part, Request
-from streamshard.inputs.tasks import TASKS, Inputs, Reader, Task
+from streamshard.inputs.interface import Chunk, Part, Request
+from streamshard.inputs.splitting import TASKS, Inputs, Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.seeding import seeded
 

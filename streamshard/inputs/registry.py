@@ -8,10 +8,10 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import arrow, folder, huggingface, parquet, pickled, text, webdataset
 from streamshard.inputs.csv import reader as csv
 from streamshard.inputs.files import File, head
+from streamshard.inputs.interface import FolderFormat, Format, Listing, Options
 from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.mds import reader as mds
 from streamshard.inputs.numpy import npy, npz
-from streamshard.inputs.parts import FolderFormat, Format, Listing, Options
 from streamshard.inputs.protobuf import reader as protobuf
 from streamshard.inputs.tfrecord import reader as tfrecord
 

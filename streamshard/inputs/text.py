@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
@@ -62,4 +62,4 @@ def _too_long(what: str, file: File, line: int | None) -> InputError:
     return InputError(reason, file=file.name, line=line)
 
 
-FORMAT = Format("text", (".txt", ".text"), split, read)
+FORMAT = Format("text", (".txt", ".text"), split, read, flags=("--encoding", "--text-by"))

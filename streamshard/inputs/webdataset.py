@@ -14,7 +14,7 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.inputs import tar, tar_names
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
-from streamshard.inputs.parts import PART_BYTES, Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import PART_BYTES, Chunk, Format, Options, Part, Request
 from streamshard.inputs.tar import BLOCK, Member, Tar
 
 KEY = "__key__"

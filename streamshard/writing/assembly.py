@@ -10,7 +10,7 @@ from dataclasses import replace
 from streamshard.errors import InputError, StreamshardError
 from streamshard.format import summary
 from streamshard.format.summary import Summary
-from streamshard.inputs.tasks import Task
+from streamshard.inputs.splitting import Task
 from streamshard.writing import skipped
 from streamshard.writing.journal import Journal, Segment
 from streamshard.writing.segments import Advanced, Event, Failed, Finished, Job, Recipe, work

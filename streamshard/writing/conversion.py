@@ -17,7 +17,7 @@ from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
-from streamshard.inputs.tasks import Inputs, Task
+from streamshard.inputs.splitting import Inputs, Task
 from streamshard.storage.store import Store
 from streamshard.writing import claims, skipped, watching
 from streamshard.writing.assembly import Assembly

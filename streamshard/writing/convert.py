@@ -16,9 +16,9 @@ from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import NotFoundError, SettingsError
 from streamshard.format.indexing import NotIndexable
 from streamshard.format.manifest import HasManifest
-from streamshard.inputs import python, tasks
+from streamshard.inputs import python, splitting
+from streamshard.inputs.interface import Options, Request
 from streamshard.inputs.options import check_formats, read_options
-from streamshard.inputs.parts import Options, Request
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import engines
@@ -145,14 +145,14 @@ def _classes_of(store: Store) -> tuple[str, ...]:
     raise SettingsError(f"--classes-from needs a dataset whose labels have names, and {store.url} has none.")
 
 
-def _with_records_of(source: Any, found: tasks.Inputs, stored: Request) -> tasks.Inputs:
+def _with_records_of(source: Any, found: splitting.Inputs, stored: Request) -> splitting.Inputs:
     """A Source's class names and tokenizer stay true as long as their fields are stored as they are."""
     kept = {name for name in source.schema.names if stored.wants(name) and name not in stored.options.types}
     classes = tuple(source.classes) if "label" in kept else ()
     return replace(found, classes=classes, tokenizer=source.tokenizer if FIELD in kept else None)
 
 
-def _with_classes(found: tasks.Inputs, classes: tuple[str, ...]) -> tasks.Inputs:
+def _with_classes(found: splitting.Inputs, classes: tuple[str, ...]) -> splitting.Inputs:
     if found.classes != classes[: len(found.classes)]:
         raise SettingsError("classes_from numbers the classes otherwise than the source does. Leave it out.")
     return replace(found, classes=classes)
@@ -160,7 +160,7 @@ def _with_classes(found: tasks.Inputs, classes: tuple[str, ...]) -> tasks.Inputs
 
 def _inputs(
     inputs: Any, format: str | None, options: Options, storage_options: Mapping[str, Any] | None, output: str
-) -> tasks.Inputs:
+) -> splitting.Inputs:
     """Paths, if the first item is one, and otherwise samples."""
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if isinstance(inputs, pa.Table | pa.RecordBatch) or type(inputs).__name__ == "DataFrame":
@@ -176,7 +176,7 @@ def _inputs(
     if not first:
         raise SettingsError("There are no inputs. Name at least one file, folder or glob, or give some samples.")
     if isinstance(first[0], str | os.PathLike):
-        return tasks.of_files([*first, *items], format, options, storage_options, output)
+        return splitting.of_files([*first, *items], format, options, storage_options, output)
     return (
         python.of_dataset(inputs) if python.is_map_style(inputs) else python.of_iterable(itertools.chain(first, items))
     )

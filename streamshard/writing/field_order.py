@@ -13,7 +13,7 @@ from streamshard.format.nested import Path
 from streamshard.format.schema import MAX_DEPTH
 from streamshard.format.snapshot import snapshot
 from streamshard.inputs.declared import Types
-from streamshard.inputs.records import objects_in, paths_in
+from streamshard.inputs.key_paths import objects_in, paths_in
 from streamshard.inputs.unreadable import Needed
 
 Group = dict[int, Mapping[str, Any]]  # Transformed samples by their rows.

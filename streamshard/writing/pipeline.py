@@ -13,9 +13,8 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import Path
 from streamshard.format.summary import Summary
 from streamshard.format.values import JsonObject, to_values
-from streamshard.inputs import declared, records
-from streamshard.inputs import samples as input_samples
-from streamshard.inputs.parts import Chunk, Part, Read, Request
+from streamshard.inputs import bad_records, declared, key_paths, transform_input
+from streamshard.inputs.interface import Chunk, Part, Read, Request
 from streamshard.inputs.unreadable import Needed
 from streamshard.seeding import seeded
 from streamshard.writing.field_order import Group, in_file_order
@@ -47,7 +46,7 @@ class Pipeline:
         if not self.transforms:
             return read(part, request)
         everything = replace(request, keep=None, drop=frozenset(), unstored=self.stored.drop, for_transform=True)
-        return input_samples.read(read, part, replace(everything, known=Summary), request)
+        return transform_input.read(read, part, replace(everything, known=Summary), request)
 
     def run(self, chunk: Chunk, request: Request, key: int, store: Callable[[pa.Table], None]) -> Sequence[str]:
         """Hands the chunk's samples to `store`, and the bad ones to `request.reject`. Returns the fields met."""
@@ -57,7 +56,7 @@ class Pipeline:
             if error in chunk.unread.values():
                 raise error  # It has its own place, and the whole field is missing.
             error.row = row
-            located = chunk.locate(error, records.advice(error, chunk.objects or not is_table))
+            located = chunk.locate(error, bad_records.advice(error, chunk.objects or not is_table))
             located.__cause__ = error.__cause__
             request.reject(located, _sample_at(chunk, row))
 
@@ -72,7 +71,7 @@ class Pipeline:
                 self._store_values(samples, request, reject, store)
         return list(fields)
 
-    def _groups(self, chunk: Chunk, reject: records.Reject, fields: dict[str, None]) -> Iterator[Group]:
+    def _groups(self, chunk: Chunk, reject: bad_records.Reject, fields: dict[str, None]) -> Iterator[Group]:
         """The transformed samples, a few at a time, with the fields that are needed. Notes all that they had."""
         paths, wants = set[Path](), self.needed.wants
         step = _TRANSFORMED_AT_ONCE if self.transforms else max(1, len(chunk.table))
@@ -83,15 +82,15 @@ class Pipeline:
                 samples = {row: {k: v for k, v in sample.items() if wants(k)} for row, sample in samples.items()}
             if chunk.objects or chunk.json_columns:
                 try:
-                    records.count_keys(list(samples.values()), self.stored.options.types, paths)
+                    key_paths.count_keys(list(samples.values()), self.stored.options.types, paths)
                 except InputError as error:
                     error.row = list(samples)[error.row or 0]
                     raise chunk.locate(error) from None
             yield samples
 
-    def _transformed(self, chunk: Chunk, start: int, stop: int, reject: records.Reject) -> Group:
+    def _transformed(self, chunk: Chunk, start: int, stop: int, reject: bad_records.Reject) -> Group:
         samples = {}
-        for row, given in enumerate(input_samples.of_chunk(chunk, start, stop, self.stored.options.types), start):
+        for row, given in enumerate(transform_input.of_chunk(chunk, start, stop, self.stored.options.types), start):
             # What Python's parser allows and a dataset does not, such as a key given twice, is refused if it is stored.
             faults = chunk.table[row].faults if chunk.objects else {}
             before = {name: _shown(given[name]) for name in faults if self.needed.wants(name)}
@@ -120,14 +119,14 @@ class Pipeline:
         return cast("Mapping[str, Any]", sample)
 
     def _store_values(
-        self, samples: Group, request: Request, reject: records.Reject, store: Callable[[pa.Table], None]
+        self, samples: Group, request: Request, reject: bad_records.Reject, store: Callable[[pa.Table], None]
     ) -> None:
         rows = list(samples)
-        table, kept = records.to_table(list(samples.values()), request, lambda row, error: reject(rows[row], error))
+        table, kept = bad_records.to_table(list(samples.values()), request, lambda row, error: reject(rows[row], error))
         self._finish(table, [rows[row] for row in kept], reject, store)
 
     def _finish(
-        self, table: pa.Table, rows: Sequence[int], reject: records.Reject, store: Callable[[pa.Table], None]
+        self, table: pa.Table, rows: Sequence[int], reject: bad_records.Reject, store: Callable[[pa.Table], None]
     ) -> None:
         def attempt(start: int, stop: int) -> None:
             some = declared.on_table(table.slice(start, stop - start), self.stored.options.types)
@@ -136,7 +135,7 @@ class Pipeline:
                 some = some if self.stored.wants(text) else some.drop_columns(text)
             store(some)
 
-        records.sift(len(rows), attempt, lambda row, error: reject(rows[row], error))
+        bad_records.sift(len(rows), attempt, lambda row, error: reject(rows[row], error))
 
 
 def _shown(value: object) -> str | None:

@@ -19,8 +19,8 @@ from streamshard.format import summary
 from streamshard.format.indexing import Indexing, default_length
 from streamshard.format.schema import concat
 from streamshard.format.summary import Summary
-from streamshard.inputs.parts import CHUNK_BYTES, Chunk
-from streamshard.inputs.tasks import Reader, Task
+from streamshard.inputs.interface import CHUNK_BYTES, Chunk
+from streamshard.inputs.splitting import Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.storage.store import Store
 from streamshard.writing import skipped, wide

@@ -1,7 +1,7 @@
 """Reading a file through the input interface, with parts and chunks of any size."""
 
 from streamshard.inputs.files import find
-from streamshard.inputs.parts import PART_BYTES, Options, Request
+from streamshard.inputs.interface import PART_BYTES, Options, Request
 from streamshard.inputs.registry import format_of
 
 

@@ -12,7 +12,7 @@ from streamshard import InputError
 from streamshard.format.summary import Summary
 from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.files import find
-from streamshard.inputs.parts import Options
+from streamshard.inputs.interface import Options
 from streamshard.inputs.registry import format_of
 from tests.full import slow
 from tests.inputs.reading import numbered, samples

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.inputs import tasks
-from streamshard.inputs.parts import Options, Request
+from streamshard.inputs import splitting
+from streamshard.inputs.interface import Options, Request
 from tests.full import cases, slow
 from tests.inputs.converting import converted
 from tests.inputs.reading import samples
@@ -29,7 +29,7 @@ def read(tmp_path):
             path.write_bytes(gzip.compress(content.encode()) if suffix.endswith("gz") else content.encode())
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            inputs = tasks.of_files(paths, None, Options(**options), None, str(tmp_path / "out"))
+            inputs = splitting.of_files(paths, None, Options(**options), None, str(tmp_path / "out"))
         found = [
             row
             for task in inputs.tasks

@@ -11,8 +11,8 @@ from streamshard import InputError, SettingsError
 from streamshard.format.values import from_samples
 from streamshard.inputs import declared
 from streamshard.inputs.files import find
+from streamshard.inputs.interface import Options, Part, Request
 from streamshard.inputs.json import reader as jsonl
-from streamshard.inputs.parts import Options, Part, Request
 from tests.inputs.converting import converted, plain
 
 SETTLED = [

@@ -4,7 +4,7 @@ import pytest
 
 import streamshard as ss
 from streamshard import InputError, SettingsError
-from streamshard.inputs.parts import Options
+from streamshard.inputs.interface import Options
 from tests.inputs.reading import samples
 
 WESTERN = [

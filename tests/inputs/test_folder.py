@@ -14,7 +14,7 @@ import soundfile
 import streamshard as ss
 from streamshard.inputs import audio, folder
 from streamshard.inputs.files import find, relative
-from streamshard.inputs.parts import Options, Request
+from streamshard.inputs.interface import Options, Request
 from tests.inputs.media import converted, damaged
 
 

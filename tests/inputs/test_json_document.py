@@ -6,11 +6,11 @@ import pytest
 from streamshard import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.files import find
+from streamshard.inputs.interface import Options
 from streamshard.inputs.json import document as json_document
-from streamshard.inputs.json import objects as json_objects
 from streamshard.inputs.json import reader as jsonl
+from streamshard.inputs.json import tables as json_tables
 from streamshard.inputs.json import wrapper as json_wrapper
-from streamshard.inputs.parts import Options
 from tests.inputs.converting import converted, damaged, plain
 from tests.inputs.reading import numbered, samples
 
@@ -56,7 +56,7 @@ def test_each_record_has_the_line_on_which_it_begins(tmp_path, pieces_of_any_siz
 
 
 def test_an_indented_array_never_needs_the_python_parser(tmp_path, monkeypatch):
-    monkeypatch.delattr(json_objects, "_parse_with_python")
+    monkeypatch.delattr(json_tables, "_parse_with_python")
     assert samples(write(tmp_path, json.dumps(ROWS * 500, indent=2))) == ROWS * 500
 
 

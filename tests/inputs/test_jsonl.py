@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from streamshard import InputError
 from streamshard.format.values import from_samples
-from streamshard.inputs.json import objects as json_objects
+from streamshard.inputs.json import tables as json_tables
 from tests.inputs.reading import numbered, samples
 
 
@@ -38,7 +38,7 @@ def test_values_are_not_retyped(tmp_path, values):
 
 
 def test_ordinary_lines_never_need_the_python_parser(tmp_path, monkeypatch):
-    monkeypatch.delattr(json_objects, "_parse_with_python")
+    monkeypatch.delattr(json_tables, "_parse_with_python")
     sample = {"day": "2024-01-02", "none": None, "code": "[{" * 600, "pairs": [[1.5, 2]] * 600}
     assert samples(write(tmp_path, json.dumps(sample), "", f" {json.dumps(sample)}\t")) == [sample] * 2
 
@@ -58,7 +58,7 @@ ROWS = st.fixed_dictionaries(
 @given(rows=st.lists(ROWS, min_size=1, max_size=6), escaped=st.booleans())
 def test_both_parsers_give_the_same_table(rows, escaped):
     texts = pa.array([json.dumps(row, ensure_ascii=escaped) for row in rows])
-    table = json_objects._parse_with_arrow(texts)
+    table = json_tables._parse_with_arrow(texts)
     # pyarrow 18 misreads a list that starts with null, which leaves the chunk to Python's parser.
     assume(table is not None or not pa.__version__.startswith("18."))
     assert table.equals(from_samples(rows))

@@ -19,8 +19,8 @@ from PIL import Image
 
 import streamshard as ss
 from streamshard.inputs.files import find, relative
+from streamshard.inputs.interface import Options, Request
 from streamshard.inputs.mds import reader as mds
-from streamshard.inputs.parts import Options, Request
 from tests.inputs.media import converted, damaged
 
 PACKERS = {

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 import streamshard as ss
 from streamshard.errors import SettingsError
 from streamshard.inputs.files import find
+from streamshard.inputs.interface import Request
 from streamshard.inputs.options import read_options
-from streamshard.inputs.parts import Request
 from streamshard.inputs.protobuf import reader as protobuf
 from streamshard.inputs.protobuf import schema as protobuf_schema
 from tests.inputs.messages import as_dict, compiled, converted, delimited, framed, mutated, plain, varint

@@ -14,7 +14,7 @@ import zstandard
 import streamshard as ss
 from streamshard.inputs import webdataset
 from streamshard.inputs.files import find
-from streamshard.inputs.parts import Options, Request
+from streamshard.inputs.interface import Options, Request
 from tests.inputs.media import converted, damaged
 from tests.inputs.reading import samples
 

@@ -14,16 +14,16 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.inputs import parts, tasks
+from streamshard.inputs import interface, splitting
 from streamshard.writing import assembly, segments
 from tests.datasets import ids_of, write_samples, write_tokens
 
 
 @pytest.fixture
 def tiny(monkeypatch):
-    defaults = [2000 if value == parts.CHUNK_BYTES else value for value in parts.Request.__init__.__defaults__]
-    monkeypatch.setattr(parts.Request.__init__, "__defaults__", tuple(defaults))
-    monkeypatch.setattr(tasks, "CHUNK_BYTES", 2000)
+    defaults = [2000 if value == interface.CHUNK_BYTES else value for value in interface.Request.__init__.__defaults__]
+    monkeypatch.setattr(interface.Request.__init__, "__defaults__", tuple(defaults))
+    monkeypatch.setattr(splitting, "CHUNK_BYTES", 2000)
     monkeypatch.setattr(segments, "CHUNK_BYTES", 2000)
     monkeypatch.setattr(assembly, "_WORTH_SHARING", 1)
 

@@ -22,7 +22,7 @@ from streamshard.inputs.csv.header import (
 from streamshard.inputs.csv.records import Dialect
 from streamshard.inputs.csv.values import MISSING, DecimalMark, number
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.parts import Options, Request
+from streamshard.inputs.interface import Options, Request
 
 MAX_COLUMNS = 50_000
 

@@ -27,7 +27,7 @@ from streamshard.inputs.csv.layout import TableLayout, recognises
 from streamshard.inputs.csv.records import Positions, Records
 from streamshard.inputs.csv.survey import surveyed
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.parts import CHUNK_BYTES, Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import CHUNK_BYTES, Chunk, Format, Options, Part, Request
 
 _Faults = dict[int, InputError]  # By record of the block.
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
@@ -283,7 +283,9 @@ def _total(cells: list[pa.Array], layout: TableLayout, request: Request, from_to
 def _format(name: str, suffixes: tuple[str, ...], delimiters: str) -> Format:
     cut, reader = functools.partial(split, delimiters[0]), functools.partial(read, delimiters[0])
     agreed = functools.partial(agree, delimiters[0])
-    return Format(name, suffixes, cut, reader, functools.partial(recognises, delimiters), parsed=True, agree=agreed)
+    recognised = functools.partial(recognises, delimiters)
+    flags = ("--encoding", "--no-header", "--delimiter", "--quote", "--decimal", "--skip-lines")
+    return Format(name, suffixes, cut, reader, recognised, parsed=True, agree=agreed, flags=flags)
 
 
 FORMATS = _format("csv", (".csv",), ",;"), _format("tsv", (".tsv", ".tab"), "\t")

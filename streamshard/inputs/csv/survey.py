@@ -18,7 +18,7 @@ from streamshard.inputs.csv.layout import TableLayout, layout_of
 from streamshard.inputs.csv.records import Dialect, Records
 from streamshard.inputs.csv.values import MISSING, Mask
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.parts import CHUNK_BYTES, Options, Request
+from streamshard.inputs.interface import CHUNK_BYTES, Options, Request
 
 _PIECE_BYTES = CHUNK_BYTES // 8
 _NEAR_NUMBER = rf"[0-9]|^\s*(?:{'|'.join(map(re.escape, MISSING))}|(?i:-?nan|-?inf))\s*$"

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints
-from streamshard.inputs.json import marks as json_marks
-from streamshard.inputs.json.marks import CLOSE_ARRAY, CLOSE_OBJECT, COMMA, OPEN_ARRAY, OPEN_OBJECT, Marks
+from streamshard.inputs.json import punctuation
+from streamshard.inputs.json.punctuation import CLOSE_ARRAY, CLOSE_OBJECT, COMMA, OPEN_ARRAY, OPEN_OBJECT, Punctuation
 
 BLANK = b" \t\n\xef\xbb\xbf"  # Files joined with `cat` keep their byte-order marks.
 _FILLED = re.compile(b"[^%b]" % BLANK)
@@ -20,7 +20,7 @@ class Cutter:
 
     def __init__(self, field: str | None) -> None:
         self.field = field
-        self.scanner = json_marks.Scanner()
+        self.scanner = punctuation.Scanner()
         self.of_objects: bool | None = False if field else None  # None until the first byte that is not blank
         self.pending: list[bytes] = []  # the record that has begun
         self.fault: tuple[int, str] | None = None  # the place in the last piece past which nothing can be cut, and why
@@ -52,7 +52,7 @@ class Cutter:
             marks = self._in_only_array(piece, marks)
         return self._between(piece, marks)
 
-    def _between(self, piece: bytes, cuts: Marks) -> tuple[bytes, Ints, Ints]:
+    def _between(self, piece: bytes, cuts: Punctuation) -> tuple[bytes, Ints, Ints]:
         if not len(cuts.places):
             if self.of_objects or self._last_cut in (OPEN_ARRAY, COMMA):
                 self.pending.append(piece)
@@ -73,7 +73,7 @@ class Cutter:
         # A brace in place of the array's bracket stays with the last record, whose parser will point at it.
         return text, starts[kept], (places + (cuts.signs == CLOSE_OBJECT))[kept]
 
-    def _in_only_array(self, piece: bytes, marks: Marks) -> Marks:
+    def _in_only_array(self, piece: bytes, marks: Punctuation) -> Punctuation:
         after = 0
         if self._ended:
             marks = marks[:0]
@@ -87,9 +87,9 @@ class Cutter:
             self.fault = more.start(), reason
         return marks
 
-    def _in_named_arrays(self, piece: bytes, marks: Marks) -> NDArray[np.bool_]:
+    def _in_named_arrays(self, piece: bytes, marks: Punctuation) -> NDArray[np.bool_]:
         text, shift = self._tail + piece, len(self._tail)
-        self._tail = text[-json_marks.KEY_BYTES :]
+        self._tail = text[-punctuation.KEY_BYTES :]
         chosen = np.zeros(len(marks.places), np.bool_)
         since = 0
 
@@ -106,7 +106,7 @@ class Cutter:
                     self._level = 0
             elif sign in (OPEN_ARRAY, OPEN_OBJECT):
                 # The keys of the containers from the second level down to this one.
-                self._keys[max(level - 2, 0) :] = [json_marks.key_before(text, shift + place)] if level > 1 else []
+                self._keys[max(level - 2, 0) :] = [punctuation.key_before(text, shift + place)] if level > 1 else []
                 if sign == OPEN_ARRAY and level > 1 and None not in self._keys:
                     name = ".".join(map(str, self._keys))
                     if name == self.field:

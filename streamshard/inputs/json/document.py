@@ -15,11 +15,11 @@ from streamshard.errors import InputError
 from streamshard.format.nested import Ints
 from streamshard.inputs import lines
 from streamshard.inputs.files import opened
-from streamshard.inputs.json import objects as json_objects
+from streamshard.inputs.interface import Chunk, Part, Request
 from streamshard.inputs.json import parser as json_parser
+from streamshard.inputs.json import tables as json_tables
 from streamshard.inputs.json.cutter import BLANK, Cutter
 from streamshard.inputs.json.wrapper import wrapper_advice
-from streamshard.inputs.parts import Chunk, Part, Request
 
 WHOLE = "."  # As --records: each outermost object is a sample, whatever it looks like.
 MAX_RECORD_BYTES = 256 << 20
@@ -27,7 +27,7 @@ _LOOKED_AT = 8 << 20  # of a record that does not end, to find out why
 
 
 @dataclass(frozen=True)
-class _Run:
+class _CutRecords:
     """The records that end in one piece."""
 
     text: bytes
@@ -65,16 +65,16 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
         if len(first) == 1 and (advice := wrapper_advice(first[0][0].record(0))):
             raise InputError(f"it is a single object. {advice} If it is one sample, pass --records {WHOLE}", file=file)
     for run, done in itertools.chain(first, runs):
-        yield json_objects.to_chunk(_texts(run, file, done), request)
+        yield json_tables.to_chunk(_texts(run, file, done), request)
 
 
-def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_Run, int]]:
+def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_CutRecords, int]]:
     file, line, record = part.file.name, 1, 1
     with opened(part.file) as stream:
         for piece in _with_line_feeds(lines.pieces(stream, part, request)):
             text, starts, stops = cutter.cut(piece)
             shift = len(text) - len(piece)
-            run = _Run(text, starts, stops, line - text.count(b"\n", 0, shift), record)
+            run = _CutRecords(text, starts, stops, line - text.count(b"\n", 0, shift), record)
             line, record = line + piece.count(b"\n"), record + len(starts)
             if len(starts):
                 yield run, part.size if stream.raw.closed else min(stream.raw.tell(), part.size)
@@ -85,7 +85,7 @@ def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_Run, 
     if not cutter.complete:
         raise _unfinished(cutter, file, line, "does not end", "The file may be cut short: fetch or write it again.")
     if (rest := b"".join(cutter.pending)).strip(BLANK):
-        yield _Run(rest, np.array([0]), np.array([len(rest)]), line - rest.count(b"\n"), record), part.size
+        yield _CutRecords(rest, np.array([0]), np.array([len(rest)]), line - rest.count(b"\n"), record), part.size
 
 
 def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice: str) -> InputError:
@@ -112,7 +112,7 @@ def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
 
 
-def _texts(run: _Run, file: str, done: int) -> json_objects.Texts:
+def _texts(run: _CutRecords, file: str, done: int) -> json_tables.Texts:
     line_of, unit = run.places()
     bounds = np.column_stack([run.starts, run.stops]).astype(np.int32).ravel()
     spans = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(run.text)])
@@ -125,8 +125,8 @@ def _texts(run: _Run, file: str, done: int) -> json_objects.Texts:
             if fault := _not_utf8(run.record(row).lstrip(BLANK)):
                 error = InputError(fault[1], file=file, line=line_of(row) + fault[0] * (unit == "line"), unit=unit)
                 damaged[row] = error, run.record(row).strip()
-    texts = pc.utf8_trim(json_objects.as_text(raw, damaged), " \t\n\ufeff")
-    return json_objects.Texts(texts, file, line_of, unit, done, _advice, damaged)
+    texts = pc.utf8_trim(json_tables.as_text(raw, damaged), " \t\n\ufeff")
+    return json_tables.Texts(texts, file, line_of, unit, done, _advice, damaged)
 
 
 def _not_utf8(record: bytes) -> tuple[int, str] | None:

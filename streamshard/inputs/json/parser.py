@@ -15,25 +15,25 @@ from streamshard.errors import InputError
 from streamshard.format.schema import MAX_DEPTH
 from streamshard.format.values import JsonObject
 from streamshard.inputs.declared_values import Spelled
-from streamshard.inputs.json import marks as json_marks
+from streamshard.inputs.json import punctuation
 from streamshard.inputs.unreadable import Unreadable
 
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-class Record(JsonObject):
+class ParsedObject(JsonObject):
     """A sample's values, its bytes, and for each field that cannot be stored as it is, the reason."""
 
     data: bytes
     faults: dict[str, InputError]
 
 
-def parse_record(text: str, advise: Callable[[str], str], spelling: bool) -> Record:
+def parse_record(text: str, advise: Callable[[str], str], spelling: bool) -> ParsedObject:
     """Raises `InputError` only if the text is no JSON object. With `spelling`, floats keep their own digits."""
     decoder = _SPELLING_DECODER if spelling else _DECODER
     try:
-        record = Record(parse(text, advise, decoder))
+        record = ParsedObject(parse(text, advise, decoder))
         record.faults = {}
     except InputError as error:
         if error.line or (found := _by_field(text, advise, decoder)) is None:
@@ -43,13 +43,13 @@ def parse_record(text: str, advise: Callable[[str], str], spelling: bool) -> Rec
     return record
 
 
-def _by_field(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder) -> Record | None:
+def _by_field(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder) -> ParsedObject | None:
     """Parses each field alone, to find those at fault. None if the text is not a series of named fields."""
     data = text.strip().encode()
-    cuts = json_marks.Scanner().scan(data, 1).places.tolist()
+    cuts = punctuation.Scanner().scan(data, 1).places.tolist()
     if data[:1] + data[-1:] != b"{}" or cuts[-1] != len(data) - 1 or any(data[cut] != ord(",") for cut in cuts[1:-1]):
         return None
-    record = Record()
+    record = ParsedObject()
     record.faults = {}
     for start, stop in itertools.pairwise(cuts):
         member = data[start + 1 : stop].decode().strip()

@@ -10,11 +10,12 @@ import numpy as np
 from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.files import File, opened
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 from streamshard.inputs.json import document as json_document
-from streamshard.inputs.json import objects as json_objects
+from streamshard.inputs.json import tables as json_tables
 from streamshard.inputs.json.cutter import BLANK
-from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
+_FLAGS = ("--encoding", "--records")
 _DOCUMENT = "document"
 _PIECE_BYTES = 64 << 10
 _LOOKED_AT = 4 << 20
@@ -69,9 +70,9 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
             row: (InputError(reason, file=part.file.name, line=run.line_of(row) + below), run.texts[row].as_py())
             for row, (reason, below) in lines.faults(run.texts).items()
         }
-        if len(texts := json_objects.as_text(run.texts, damaged)):
-            found = json_objects.Texts(texts, part.file.name, run.line_of, "line", run.done, _advice, damaged)
-            yield json_objects.to_chunk(found, request)
+        if len(texts := json_tables.as_text(run.texts, damaged)):
+            found = json_tables.Texts(texts, part.file.name, run.line_of, "line", run.done, _advice, damaged)
+            yield json_tables.to_chunk(found, request)
 
 
 def _advice(text: str) -> str:
@@ -84,5 +85,5 @@ def _recognises(start: bytes) -> bool:
     return re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', start.decode(lines.encoding_of(start), "ignore")) is not None
 
 
-FORMAT = Format("jsonl", (".jsonl", ".ndjson", ".jsonlines"), split_lines, read, parsed=True)
-DOCUMENT_FORMAT = Format("json", (".json",), split_document, read, _recognises, parsed=True)
+FORMAT = Format("jsonl", (".jsonl", ".ndjson", ".jsonlines"), split_lines, read, parsed=True, flags=_FLAGS)
+DOCUMENT_FORMAT = Format("json", (".json",), split_document, read, _recognises, parsed=True, flags=_FLAGS)

@@ -9,9 +9,9 @@ import shlex
 import numpy as np
 
 from streamshard.format.nested import Ints
-from streamshard.inputs.json import marks as json_marks
+from streamshard.inputs.json import punctuation
 from streamshard.inputs.json.cutter import BLANK
-from streamshard.inputs.json.marks import CLOSE_ARRAY, COMMA, OPEN_ARRAY, OPEN_OBJECT
+from streamshard.inputs.json.punctuation import CLOSE_ARRAY, COMMA, OPEN_ARRAY, OPEN_OBJECT
 
 _DEPTH = 4
 _PIECE_BYTES = 1 << 20
@@ -47,7 +47,7 @@ class _Survey:
     """Counts the items in an object's arrays of objects, and how many of its own values are containers."""
 
     def __init__(self, text: bytes) -> None:
-        self.text, self.scanner = text, json_marks.Scanner()
+        self.text, self.scanner = text, punctuation.Scanner()
         self.sizes: dict[str, int] = {}
         self.open: str | None = None  # the array that is being counted
         self.values, self.containers, self.steps = 1, 0, 0
@@ -79,7 +79,7 @@ class _Survey:
         if sign == OPEN_ARRAY:
             self._level = level
             if len(self.sizes) <= _LISTED and _OPENS_OBJECT.match(self.text, place + 1):
-                keys = [json_marks.key_before(self.text, one) for one in self._places]
+                keys = [punctuation.key_before(self.text, one) for one in self._places]
                 if None not in keys:
                     self.open = ".".join(map(str, keys))
                     self.sizes[self.open] = 1

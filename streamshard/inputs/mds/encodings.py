@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from streamshard.errors import InputError
 from streamshard.format.nested import SHAPE, VALUES, Ints, join_list, join_struct, offsets_of
 from streamshard.format.schema import concat
-from streamshard.inputs.mds.index import Column
+from streamshard.inputs.mds.index import MdsColumn
 
 Decoder = Callable[[pa.Array], "pa.Array | list[Any]"]
 
@@ -39,7 +39,7 @@ class TooManyKeys(Exception):
     """The fault of a whole column of JSON, rather than of a sample."""
 
 
-def decoder_of(column: Column, declared: pa.DataType | None) -> Decoder:
+def decoder_of(column: MdsColumn, declared: pa.DataType | None) -> Decoder:
     encoding = "int64" if column.encoding == "int" else re.sub(r"^jpeg:\d+$", "jpeg", column.encoding)
     if encoding in _DTYPES.values():
         return partial(_numbers, dtype=encoding)

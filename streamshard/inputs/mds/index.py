@@ -10,7 +10,7 @@ from typing import Any
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, head, read_whole
-from streamshard.inputs.parts import Contents, Listing, Options, Part
+from streamshard.inputs.interface import Contents, Listing, Options, Part
 
 INDEX = "index.json"
 CODECS = {"br": "brotli", "bz2": "bz2", "gz": "gzip", "snappy": "snappy", "zstd": "zstd"}
@@ -20,17 +20,17 @@ Hashes = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
-class Column:
+class MdsColumn:
     name: str
     encoding: str
     size: int | None  # None where each sample gives its own
 
 
 @dataclass(frozen=True)
-class Shard:
+class MdsShard:
     """`size` and `hashes` are those of the content, and `stored_hashes` those of a compressed file."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[MdsColumn, ...]
     samples: int
     size: int
     hashes: Hashes
@@ -95,7 +95,7 @@ def _part(entry: Any, listing: Listing, folder: str, index: File) -> Part:
         file = listing.get(folder + name)
         if file and file.size == _get(about, "bytes", int):
             samples, size = _get(entry, "samples", int), _get(raw, "bytes", int)
-            shard = Shard(columns_of(entry), samples, size, _hashes(raw), codec, _hashes(about) if codec else ())
+            shard = MdsShard(columns_of(entry), samples, size, _hashes(raw), codec, _hashes(about) if codec else ())
             return Part(file, 0, samples, file.size, shard)
         if file and about is copies[-1][0]:
             reason = f"it has {file.size:,} bytes where {INDEX} gives {about['bytes']:,}. Fetch or write it again."
@@ -103,7 +103,7 @@ def _part(entry: Any, listing: Listing, folder: str, index: File) -> Part:
     raise InputError(f"its shard {name!r} is missing. Fetch it, and convert the whole folder.", file=index.name)
 
 
-def columns_of(entry: Any) -> tuple[Column, ...]:
+def columns_of(entry: Any) -> tuple[MdsColumn, ...]:
     """Raises ValueError unless the entry describes columns."""
     names, encodings, sizes = (_get(entry, f"column_{key}", list) for key in ("names", "encodings", "sizes"))
     if not all(type(text) is str and text.encode(errors="ignore").decode() == text for text in names + encodings):
@@ -112,7 +112,7 @@ def columns_of(entry: Any) -> tuple[Column, ...]:
         raise ValueError("a column's size is not a size")
     if not 0 < len(set(names)) == len(names) == len(encodings) == len(sizes):
         raise ValueError("its lists of columns do not agree")
-    return tuple(map(Column, names, encodings, sizes))
+    return tuple(map(MdsColumn, names, encodings, sizes))
 
 
 def _hashes(about: Any) -> Hashes:

@@ -17,13 +17,13 @@ from streamshard.format import summary
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.format.schema import concat
 from streamshard.format.values import from_samples
-from streamshard.inputs import declared, records
+from streamshard.inputs import bad_records, declared
 from streamshard.inputs.files import MAX_WHOLE_BYTES, opened
+from streamshard.inputs.interface import Chunk, FolderFormat, Part, Request
 from streamshard.inputs.mds import index as mds_index
+from streamshard.inputs.mds.content import Content
 from streamshard.inputs.mds.encodings import Decoder, TooManyKeys, decoder_of, flat, pieces
-from streamshard.inputs.mds.index import INDEX, Column, Shard
-from streamshard.inputs.mds.shard import Content
-from streamshard.inputs.parts import Chunk, FolderFormat, Part, Request
+from streamshard.inputs.mds.index import INDEX, MdsColumn, MdsShard
 
 _MAX_COLUMNS_BYTES = 16 << 20
 
@@ -68,7 +68,7 @@ def _decoders(part: Part, request: Request) -> dict[str, Decoder]:
     return decoders
 
 
-def _offsets(content: Content, shard: Shard) -> Ints:
+def _offsets(content: Content, shard: MdsShard) -> Ints:
     """Reads up to the first sample."""
     table_end = 4 * (shard.samples + 2)
     if int.from_bytes(content.read(4), "little") != shard.samples or table_end > shard.size:
@@ -107,18 +107,18 @@ def _table(
         taken.append(rows)
 
     def reject(row: int, error: InputError) -> None:
-        located = error.at(part.file.name, first + row + 1, "sample", records.advice(error))
+        located = error.at(part.file.name, first + row + 1, "sample", bad_records.advice(error))
         request.reject(located, samples[row].as_py())
 
     try:
-        kept = records.sift(len(samples), attempt, reject)
+        kept = bad_records.sift(len(samples), attempt, reject)
     except TooManyKeys as error:
         reason = f'"{error}" has too many different keys to make each a field. Pass --type {error}=string.'
         raise InputError(reason, file=part.file.name, field=str(error)) from None
     return pa.Table.from_batches([pa.RecordBatch.from_struct_array(concat(taken))]) if taken else pa.table({}), kept
 
 
-def _cells(samples: pa.Array, columns: Sequence[Column]) -> pa.Array:
+def _cells(samples: pa.Array, columns: Sequence[MdsColumn]) -> pa.Array:
     """Each sample cut into its sizes and its columns."""
     data, bounds = flat(samples)
     varying = [place for place, column in enumerate(columns, 1) if column.size is None]
@@ -135,7 +135,7 @@ def _cells(samples: pa.Array, columns: Sequence[Column]) -> pa.Array:
     return pieces(data, offsets_of(sizes.ravel()))
 
 
-def _decoded(cells: pa.Array, column: Column, decoder: Decoder, request: Request) -> pa.Array:
+def _decoded(cells: pa.Array, column: MdsColumn, decoder: Decoder, request: Request) -> pa.Array:
     try:
         values = decoder(cells)
     except TooManyKeys:

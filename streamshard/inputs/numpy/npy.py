@@ -11,9 +11,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from streamshard.inputs.files import File, opened, seekable
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 from streamshard.inputs.numpy import arrays as npy_arrays
 from streamshard.inputs.numpy.arrays import ArrayHeader
-from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _FIELD = "data"
 

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, pickled
 from streamshard.inputs.files import File, seekable, spooled
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 from streamshard.inputs.numpy import arrays as npy_arrays
 from streamshard.inputs.numpy.arrays import ArrayHeader
-from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
 

@@ -10,7 +10,7 @@ from typing import Any
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, OpenFile, opened
 from streamshard.inputs.protobuf import wire
-from streamshard.inputs.protobuf.batches import MAX_RECORD_BYTES
+from streamshard.inputs.protobuf.chunking import MAX_RECORD_BYTES
 from streamshard.inputs.protobuf.columns import mismatch, wire_types
 from streamshard.inputs.protobuf.schema import fields_by_number
 
@@ -19,7 +19,7 @@ _FIRST_BYTES, _MOST_BYTES = 4096, 1 << 20
 _CONFIRMING = 64  # Fields that one reading must last after the other has failed.
 
 
-class Cursor:
+class WireReader:
     """A place in a file's content. It reads little at first, since recognising a file takes little."""
 
     def __init__(self, read: Callable[[int], bytes], size: int | None) -> None:
@@ -95,58 +95,58 @@ def _too_large() -> InputError:
     )
 
 
-def cursor_of(file: File, stream: OpenFile) -> Cursor:
-    return Cursor(stream.read, None if stream.compression else file.size)
+def reader_of(file: File, stream: OpenFile) -> WireReader:
+    return WireReader(stream.read, None if stream.compression else file.size)
 
 
-def samples(cursor: Cursor, kind: Any, path: Sequence[Any], delimited: bool) -> Iterator[bytes]:
+def samples(reader: WireReader, kind: Any, path: Sequence[Any], delimited: bool) -> Iterator[bytes]:
     if not delimited:
-        yield from _items(cursor, None, kind, path) if path else [cursor.rest()]
-    while not cursor.ended():
-        size = cursor.size()
+        yield from _items(reader, None, kind, path) if path else [reader.rest()]
+    while not reader.ended():
+        size = reader.size()
         if path:
-            yield from _items(cursor, cursor.position + size, kind, path)
+            yield from _items(reader, reader.position + size, kind, path)
         else:
-            yield cursor.take(size)
+            yield reader.take(size)
 
 
-def _items(cursor: Cursor, stop: int | None, kind: Any, path: Sequence[Any]) -> Iterator[bytes]:
+def _items(reader: WireReader, stop: int | None, kind: Any, path: Sequence[Any]) -> Iterator[bytes]:
     wanted, inner = path[0].number << 3 | wire.SIZED, path[1:]
-    while not cursor.ended() if stop is None else cursor.position < stop:
-        tag = cursor.varint()
+    while not reader.ended() if stop is None else reader.position < stop:
+        tag = reader.varint()
         if tag != wanted:
-            _pass_field(cursor, tag, kind)
+            _pass_field(reader, tag, kind)
             continue
-        cursor.matched, size = True, cursor.size()
+        reader.matched, size = True, reader.size()
         if inner:
-            yield from _items(cursor, cursor.position + size, path[0].message_type, inner)
+            yield from _items(reader, reader.position + size, path[0].message_type, inner)
         else:
-            yield cursor.take(size)
-    _check_end(cursor, stop)
+            yield reader.take(size)
+    _check_end(reader, stop)
 
 
-def _pass_field(cursor: Cursor, tag: int, kind: Any) -> None:
+def _pass_field(reader: WireReader, tag: int, kind: Any) -> None:
     wire.check_tag(tag)
     if field := fields_by_number(kind).get(tag >> 3):
         if tag & 7 not in wire_types(field):
             raise mismatch(field, tag & 7, (field.name,))
-        cursor.matched = True
-    cursor.skip(tag)
+        reader.matched = True
+    reader.skip(tag)
 
 
-def _check_end(cursor: Cursor, stop: int | None) -> None:
-    if stop is not None and cursor.position != stop:
+def _check_end(reader: WireReader, stop: int | None) -> None:
+    if stop is not None and reader.position != stop:
         raise wire.damaged("a field runs past the end of its message")
 
 
-def _steps(cursor: Cursor, kind: Any, delimited: bool) -> Iterator[bool]:
+def _steps(reader: WireReader, kind: Any, delimited: bool) -> Iterator[bool]:
     """Passes one outermost field at a time."""
-    while not cursor.ended():
-        stop = cursor.size() + cursor.position if delimited else None
-        while not cursor.ended() if stop is None else cursor.position < stop:
-            _pass_field(cursor, cursor.varint(), kind)
+    while not reader.ended():
+        stop = reader.size() + reader.position if delimited else None
+        while not reader.ended() if stop is None else reader.position < stop:
+            _pass_field(reader, reader.varint(), kind)
             yield True
-        _check_end(cursor, stop)
+        _check_end(reader, stop)
         yield True
 
 
@@ -156,8 +156,8 @@ def framings(file: File, kind: Any) -> tuple[set[str], dict[str, InputError]]:
     Both are tried side by side, and the wrong one nearly always fails within a few fields.
     """
     with ExitStack() as stack:
-        cursors = {name: cursor_of(file, stack.enter_context(opened(file))) for name in (SINGLE, DELIMITED)}
-        going = {name: _steps(cursor, kind, name == DELIMITED) for name, cursor in cursors.items()}
+        readers = {name: reader_of(file, stack.enter_context(opened(file))) for name in (SINGLE, DELIMITED)}
+        going = {name: _steps(reader, kind, name == DELIMITED) for name, reader in readers.items()}
         failed: dict[str, InputError] = {}
         while going:
             last_round = bool(failed)
@@ -170,5 +170,5 @@ def framings(file: File, kind: Any) -> tuple[set[str], dict[str, InputError]]:
                         raise
                     failed[name] = error
                     del going[name]
-    possible = cursors.keys() - failed.keys()
-    return {name for name in possible if cursors[name].matched} or possible, failed
+    possible = readers.keys() - failed.keys()
+    return {name for name in possible if readers[name].matched} or possible, failed

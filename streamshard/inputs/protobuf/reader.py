@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 from streamshard.inputs.protobuf import framing
-from streamshard.inputs.protobuf.batches import CHECK, chunks, matching, no_match
+from streamshard.inputs.protobuf.chunking import CHECK, chunks, matching, no_match
 from streamshard.inputs.protobuf.columns import to_rows
 from streamshard.inputs.protobuf.framing import DELIMITED, SINGLE
 from streamshard.inputs.protobuf.schema import fields_of, route, width
 
+_FLAGS = ("--proto", "--records")
 _CHOOSE = f"Pass --format {SINGLE} for one message to a file, or --format {DELIMITED} for a stream."
 
 
@@ -31,12 +32,12 @@ def read(part: Part, request: Request, delimited: bool) -> Iterator[Chunk]:
     root, path = route(options.proto, options.message, options.records)
     kind = path[-1].message_type if path else root
     with opened(file) as stream:
-        cursor = framing.cursor_of(file, stream)
-        messages = matching(_located(framing.samples(cursor, root, path, delimited), cursor, file), kind, file.name)
+        reader = framing.reader_of(file, stream)
+        messages = matching(_located(framing.samples(reader, root, path, delimited), reader, file), kind, file.name)
         yield from chunks(
             messages, functools.partial(decode, kind=kind, request=request), part, stream, request, width(kind)
         )
-    if path and cursor.position and not cursor.matched:
+    if path and reader.position and not reader.matched:
         request.reject(no_match(file.name, root), b"")
 
 
@@ -47,11 +48,11 @@ def decode(messages: Sequence[bytes], kind: Any, request: Request) -> tuple[pa.A
         raise error.at(None, None, advice=CHECK) from None
 
 
-def _located(samples: Iterator[bytes], cursor: framing.Cursor, file: File) -> Iterator[bytes]:
+def _located(samples: Iterator[bytes], reader: framing.WireReader, file: File) -> Iterator[bytes]:
     try:
         yield from samples
     except InputError as error:
-        raise error if error.file else error.at(file.name, cursor.position, "byte", CHECK) from None
+        raise error if error.file else error.at(file.name, reader.position, "byte", CHECK) from None
 
 
 def format_of(files: Sequence[File], options: Options) -> Format:
@@ -81,5 +82,5 @@ def format_of(files: Sequence[File], options: Options) -> Format:
     return STREAM_FORMAT if DELIMITED in shown else FORMAT
 
 
-FORMAT = Format(SINGLE, (".pb", ".binpb", ".protobuf"), split, functools.partial(read, delimited=False))
-STREAM_FORMAT = Format(DELIMITED, (), split, functools.partial(read, delimited=True))
+FORMAT = Format(SINGLE, (".pb", ".binpb", ".protobuf"), split, functools.partial(read, delimited=False), flags=_FLAGS)
+STREAM_FORMAT = Format(DELIMITED, (), split, functools.partial(read, delimited=True), flags=_FLAGS)

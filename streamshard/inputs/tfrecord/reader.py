@@ -13,11 +13,11 @@ import google_crc32c
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.inputs import records
+from streamshard.inputs import bad_records
 from streamshard.inputs.files import File, OpenFile, opened
-from streamshard.inputs.parts import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 from streamshard.inputs.protobuf import reader as protobuf
-from streamshard.inputs.protobuf.batches import MAX_RECORD_BYTES, batches, chunks, matching
+from streamshard.inputs.protobuf.chunking import MAX_RECORD_BYTES, batches, chunks, matching
 from streamshard.inputs.protobuf.columns import TooWide
 from streamshard.inputs.protobuf.schema import route, width
 from streamshard.inputs.tfrecord import examples as tfrecord_examples
@@ -151,7 +151,7 @@ def _survey(file: File, size: int, lists: set[str]) -> None:
     # What is wrong is reported in its turn, by the reading proper.
     with opened(file) as stream, contextlib.suppress(InputError, TooWide):
         for batch in batches(_records(file, stream), min(size, 4 << 20)):
-            records.sift(len(batch), attempt, reject)
+            bad_records.sift(len(batch), attempt, reject)
             if (size := size - sum(map(len, batch)) - len(batch)) <= 0:
                 return
 
@@ -190,4 +190,6 @@ def _depth(kind: pa.DataType) -> int:
     return 1 + _depth(kind.value_type) if pa.types.is_list(kind) else 0
 
 
-FORMAT = Format("tfrecord", (".tfrecord", ".tfrecords", ".tfrec"), split, read, recognises, agree=agree)
+FORMAT = Format(
+    "tfrecord", (".tfrecord", ".tfrecords", ".tfrec"), split, read, recognises, agree=agree, flags=("--proto",)
+)

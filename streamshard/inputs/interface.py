@@ -117,6 +117,7 @@ class Format:
     recognises: Callable[[bytes], bool] | None = None  # from the first bytes, where the name says nothing
     parsed: bool = False  # whether its floats were parsed from text
     agree: Callable[[Sequence[Part], Options], list[Part]] | None = None  # settles what all its parts must read alike
+    flags: tuple[str, ...] = ()  # those that it reads and some other formats do not, such as "--encoding"
 
 
 @dataclass(frozen=True)
@@ -140,3 +141,4 @@ class FolderFormat:
     split: Callable[[Listing, int, Options], Contents]
     read: Read
     parsed: bool = False
+    flags: tuple[str, ...] = ()

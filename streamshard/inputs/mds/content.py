@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs.files import File
-from streamshard.inputs.mds.index import INDEX, Hashes, Shard
+from streamshard.inputs.mds.index import INDEX, Hashes, MdsShard
 
 _READ_BYTES = 16 << 20
 _SNAPPY_RATIO = 32  # More than it can reach.
@@ -53,7 +53,7 @@ def _hasher(name: str) -> Any:
 class Content:
     """The index names the compression. First bytes cannot: a plain shard of 35,615 samples starts as a gzip does."""
 
-    def __init__(self, file: File, shard: Shard, raw: Any) -> None:
+    def __init__(self, file: File, shard: MdsShard, raw: Any) -> None:
         self._file, self._shard = file, shard
         self._stored = _Hashed(raw.read, shard.stored_hashes, file)
         self._unpacked: Any = None

@@ -21,15 +21,15 @@ _KEY = re.compile(rb'[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*\Z')
 
 
 @dataclass(frozen=True)
-class Marks:
+class Punctuation:
     """A mark's level is that of the container it belongs to, from 1. One that belongs to none has a lower level."""
 
     places: Ints
     signs: NDArray[np.uint8]
     levels: NDArray[np.int32]
 
-    def __getitem__(self, which: NDArray[np.bool_] | slice) -> Marks:
-        return Marks(self.places[which], self.signs[which], self.levels[which])
+    def __getitem__(self, which: NDArray[np.bool_] | slice) -> Punctuation:
+        return Punctuation(self.places[which], self.signs[which], self.levels[which])
 
 
 class Scanner:
@@ -39,7 +39,7 @@ class Scanner:
         self.depth = 0
         self.in_string = self._escaped = False
 
-    def scan(self, piece: bytes, deepest: int) -> Marks:
+    def scan(self, piece: bytes, deepest: int) -> Punctuation:
         """The marks of the next piece, down to a level."""
         if self._escaped and piece:
             piece, self._escaped = b" " + piece[1:], False
@@ -62,7 +62,7 @@ class Scanner:
         depths = np.cumsum(steps, dtype=np.int32) + self.depth
         self.depth = int(depths[-1]) if len(depths) else self.depth
         levels = depths + (steps < 0)
-        return Marks(places, signs, levels)[levels <= deepest]
+        return Punctuation(places, signs, levels)[levels <= deepest]
 
 
 def key_before(text: bytes, place: int) -> str | None:

@@ -11,9 +11,9 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.format import summary
 from streamshard.format.schema import concat
-from streamshard.inputs import declared, records
+from streamshard.inputs import bad_records, declared
 from streamshard.inputs.files import OpenFile
-from streamshard.inputs.parts import Chunk, Part, Request
+from streamshard.inputs.interface import Chunk, Part, Request
 from streamshard.inputs.protobuf import wire
 from streamshard.inputs.protobuf.columns import MAX_COLUMNS, TooWide
 from streamshard.inputs.protobuf.schema import fields_by_number
@@ -69,10 +69,10 @@ def _table(
         fields.update(dict.fromkeys(names))
 
     def reject(row: int, error: InputError) -> None:
-        request.reject(error.at(file, before + row + 1, "record", records.advice(error)), bytes(batch[row]))
+        request.reject(error.at(file, before + row + 1, "record", bad_records.advice(error)), bytes(batch[row]))
 
     try:
-        kept = records.sift(len(batch), attempt, reject)
+        kept = bad_records.sift(len(batch), attempt, reject)
     except TooWide as error:
         reason = f'"{error}" brings the count of fields past {MAX_COLUMNS:,}. Leave some out with --keep or --drop.'
         raise InputError(reason, file=file, field=str(error)) from None

@@ -18,10 +18,10 @@ import pyarrow.json
 
 from streamshard.errors import InputError
 from streamshard.format.schema import MAX_DEPTH
-from streamshard.inputs import declared, records
+from streamshard.inputs import bad_records, declared, key_paths
+from streamshard.inputs.interface import Chunk, Request
 from streamshard.inputs.json import parser as json_parser
-from streamshard.inputs.parts import Chunk, Request
-from streamshard.inputs.records import MAX_KEYS
+from streamshard.inputs.key_paths import MAX_KEYS
 from streamshard.inputs.unreadable import Unreadable
 
 # Arrow's parser recurses on the C stack. A line with fewer opening brackets than this cannot exhaust it.
@@ -58,8 +58,8 @@ def as_text(raw: pa.BinaryArray, damaged: Collection[int]) -> pa.StringArray:
 
 
 def to_chunk(run: Texts, request: Request) -> Chunk:
-    """The records as a table, or for a transform, as a list of `Record`."""
-    table: pa.Table | list[json_parser.Record] | None
+    """The records as a table, or for a transform, as a list of `ParsedObject`."""
+    table: pa.Table | list[json_parser.ParsedObject] | None
     rows: Sequence[int] = range(len(run.texts))
     if request.skipping() or not len(run.texts):
         table, fields = pa.table({}), []
@@ -173,7 +173,7 @@ def _may_be_rounded(array: pa.Array) -> bool:
     return bool(pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= 2**53)
 
 
-def _records(run: Texts, request: Request) -> Iterator[tuple[int, json_parser.Record]]:
+def _records(run: Texts, request: Request) -> Iterator[tuple[int, json_parser.ParsedObject]]:
     """The sound records and their rows. A fault in a field waits until it is known that the field is stored."""
     spelling = declared.keeps_spelling(request.options.types)
     for row, text in enumerate(run.texts.to_pylist()):
@@ -205,13 +205,13 @@ def _parse_with_python(run: Texts, request: Request) -> tuple[pa.Table, Sequence
         samples.append({field: value for field, value in record.items() if request.wants(field)})
         rows.append(row)
     try:
-        records.count_keys(samples, request.options.types, set())
+        key_paths.count_keys(samples, request.options.types, set())
     except InputError as error:
         raise error.at(run.file, run.line_of(rows[error.row or 0]), run.unit) from None
 
     def reject(place: int, error: InputError) -> None:
-        located = error.at(run.file, run.line_of(rows[place]), run.unit, records.advice(error, objects=True))
+        located = error.at(run.file, run.line_of(rows[place]), run.unit, bad_records.advice(error, objects=True))
         request.reject(located, found[rows[place]])
 
-    table, kept = records.to_table(samples, request, reject)
+    table, kept = bad_records.to_table(samples, request, reject)
     return table, [rows[place] for place in kept], list(fields)

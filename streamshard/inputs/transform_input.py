@@ -12,10 +12,10 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.format.schema import canonical
 from streamshard.format.values import JsonObject, to_values
-from streamshard.inputs import declared, records
+from streamshard.inputs import bad_records, declared
 from streamshard.inputs.declared import Types
-from streamshard.inputs.mds.index import Shard
-from streamshard.inputs.parts import Chunk, Part, Read, Request
+from streamshard.inputs.interface import Chunk, Part, Read, Request
+from streamshard.inputs.mds.index import MdsShard
 from streamshard.inputs.unreadable import PartlyRead, Unreadable
 
 _MOST_FAULTS = 16  # in one part. Each costs another reading.
@@ -26,7 +26,7 @@ def read(reader: Read, part: Part, request: Request, stored: Request) -> Iterato
 
     A fault that names no field is blamed on those that `stored` leaves out.
     """
-    columns = part.detail.columns if isinstance(part.detail, Shard) else ()
+    columns = part.detail.columns if isinstance(part.detail, MdsShard) else ()
     types = request.options.types
     # MDS hands over a column of JSON as it was written if that is declared as text.
     texts = [one.name for one in columns if one.encoding == "json" and types.get(one.name) != pa.string()]
@@ -96,7 +96,7 @@ def _of_column(table: pa.Table, types: Types) -> list[Any]:
         column = declared.on_table(table[start:stop], types).column(0).combine_chunks()
         values.extend(to_values(canonical(column, (name,), 1)))
 
-    records.sift(len(table), attempt, lambda row, fault: values.append(Unreadable(fault)))
+    bad_records.sift(len(table), attempt, lambda row, fault: values.append(Unreadable(fault)))
     return values
 
 

@@ -11,7 +11,7 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, registry
 from streamshard.inputs.files import File, find, relative
-from streamshard.inputs.parts import CHUNK_BYTES, PART_BYTES, FolderFormat, Format, Listing, Options, Part, Read
+from streamshard.inputs.interface import CHUNK_BYTES, PART_BYTES, FolderFormat, Format, Listing, Options, Part, Read
 
 TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
 

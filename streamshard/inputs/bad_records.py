@@ -1,0 +1,70 @@
+"""Making a table of many records at once, while finding and rejecting the few that cannot be stored."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from streamshard.errors import InputError
+from streamshard.format import summary
+from streamshard.format.schema import TypeConflict, concat
+from streamshard.format.values import from_samples
+from streamshard.inputs import declared
+from streamshard.inputs.interface import Request
+from streamshard.inputs.unreadable import raising_faults
+
+Reject = Callable[[int, InputError], None]  # Raises, or else the row is left out.
+
+
+def sift(count: int, attempt: Callable[[int, int], None], reject: Reject) -> list[int]:
+    """Offers `count` rows to `attempt(start, stop)` in order, and returns those that it took.
+
+    An attempt takes all its rows or raises `InputError`. A row is rejected only when it fails alone. The stretches
+    double after each success, so the work stays in proportion to the rows however many are bad.
+    """
+    kept: list[int] = []
+    start, width = 0, count
+    while start < count:
+        stop = min(start + width, count)
+        try:
+            attempt(start, stop)
+        except InputError as error:
+            if stop - start == 1:
+                error.row = start
+                reject(start, error)
+                start = stop
+            width = error.row if error.row and error.row < stop - start and stop > start else 1
+        else:
+            kept += range(start, stop)
+            start, width = stop, 2 * width
+    return kept
+
+
+def advice(error: InputError, objects: bool = False) -> str:
+    """What settles an error about a record's types. `objects` says that the samples were JSON or Python values."""
+    if not isinstance(error, TypeConflict):
+        return ""
+    # A table's text is not taken for JSON unless it is JSON already.
+    nested = objects and re.search(r"holds? (lists|objects)[,.]", error.reason)
+    kind = "bytes" if re.search(r"holds? bytes[,.]", error.reason) else "json" if nested else "string"
+    return f"Fix the record, or pass --type {shlex.quote(f'{error.field}={kind}')} or --on-error skip."
+
+
+def to_table(samples: Sequence[Mapping[str, Any]], request: Request, reject: Reject) -> tuple[pa.Table, list[int]]:
+    """The samples in their declared types, less those that do not fit the earlier ones, and the rows that are left."""
+    types, pieces = request.known(), []
+
+    def attempt(start: int, stop: int) -> None:
+        nonlocal types
+        with raising_faults():
+            table = from_samples(declared.on_values(samples[start:stop], request.options.types))
+        rows = declared.on_table(table, request.options.types).to_batches()[0].to_struct_array()
+        types = summary.merge(types, summary.summarize_types(rows))
+        pieces.append(rows)
+
+    kept = sift(len(samples), attempt, reject)
+    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(concat(pieces))]) if pieces else pa.table({}), kept

@@ -37,7 +37,6 @@ def url(tmp_path_factory):
         ({"timeout": "1m"}, "seconds"),
         ({"generator": 7}, "seed="),
     ],
-    ids=str,
 )
 def test_a_wrong_option_is_refused_even_if_no_worker_would_start(url, option, message):
     with pytest.raises(ss.SettingsError, match=message):

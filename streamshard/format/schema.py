@@ -39,6 +39,8 @@ _BYTES = (types.is_large_binary, types.is_fixed_size_binary, types.is_binary_vie
 class TypeConflict(InputError):
     """Values that are fine by themselves, but cannot share a field."""
 
+    types: tuple[pa.DataType, ...] = ()  # the two that differ, unless the fault lies in particular values
+
 
 def field_error(path: Path, problem: str, kind: type[InputError] = InputError) -> InputError:
     name = ".".join(path)
@@ -140,7 +142,10 @@ def widen(old: pa.DataType, new: pa.DataType, path: Path = ()) -> pa.DataType:
         return pa.struct([(SHAPE, pa.list_(pa.int64())), (first.name, widen(first.type, second.type, path))])
     if wider := _widen_numbers(old, new) or widen_times(old, new):
         return wider
-    raise field_error(path, f"holds {describe(new)}, but earlier samples hold {describe(old)}.", TypeConflict)
+    name = ".".join(path)
+    conflict = TypeConflict(f'"{name}" holds {describe(new)}, but earlier samples hold {describe(old)}.', field=name)
+    conflict.types = old, new
+    raise conflict
 
 
 def _tensor_values(kind: pa.DataType) -> pa.Field | None:

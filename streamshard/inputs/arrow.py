@@ -27,7 +27,7 @@ _MAX_BATCH_ROWS = 2**31  # Columns of nulls take no room, so nothing else limits
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Runs of whole batches. Only a plain file has an index of them."""
+    """Parts of whole record batches. A stream or a compressed file has no index of them, and is one part."""
     labels = _labels(file)
     whole = [Part(file, 0, _ALL_BATCHES, file.size, labels)]
     if file.size <= part_bytes:
@@ -42,7 +42,7 @@ def split(file: File, part_bytes: int, options: Options) -> list[Part]:
 
 
 def _labels(file: File) -> class_labels.Labels | None:
-    """A file holds a stream after its mark, so in both the schema comes first. Damage is reported when it is read."""
+    """The class names in the schema at the start of the file, if any. Damage is reported later, by `read`."""
     with contextlib.suppress(InputError), opened(file) as stream, arrow_tables.damage(file, _NAME):
         ahead = io.BufferedReader(_Raw(stream), _SCHEMA_BYTES)
         if (start := ahead.peek(_SCHEMA_BYTES)).startswith(_FILE_MARK):
@@ -118,7 +118,7 @@ class _Raw(io.RawIOBase):
 
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow's reader trusts offsets and text, and what uses a wrong offset can crash."""
+    """The batch, once validated. Arrow's reader trusts offsets and text, and a wrong offset can crash the process."""
     if len(batch) > _MAX_BATCH_ROWS:
         raise pa.ArrowInvalid(f"a batch claims {len(batch):,} rows")
     batch.validate(full=True)
@@ -127,7 +127,7 @@ def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _check_names(kind: pa.DataType) -> list[str]:
-    """Asking for a name or a time zone is what finds one that is not UTF-8."""
+    """Reads every field name and time zone in a type, which raises if one is not UTF-8."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
     fields = [kind.field(position) for position in range(kind.num_fields)]
     return [getattr(kind, "tz", ""), *(name for field in fields for name in (field.name, *_check_names(field.type)))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.format import summary
+from streamshard.format.nested import batch_of, is_record
 from streamshard.format.schema import TypeConflict, concat
 from streamshard.format.values import from_samples
 from streamshard.inputs import declared
@@ -45,26 +45,39 @@ def sift(count: int, attempt: Callable[[int, int], None], reject: Reject) -> lis
 
 
 def advice(error: InputError, objects: bool = False) -> str:
-    """What settles an error about a record's types. `objects` says that the samples were JSON or Python values."""
+    """What to tell the user if the error is a conflict of types. `objects` means JSON or Python samples."""
     if not isinstance(error, TypeConflict):
         return ""
     # A table's text is not taken for JSON unless it is JSON already.
-    nested = objects and re.search(r"holds? (lists|objects)[,.]", error.reason)
-    kind = "bytes" if re.search(r"holds? bytes[,.]", error.reason) else "json" if nested else "string"
+    nested = objects and any(pa.types.is_list(kind) or is_record(kind) for kind in error.types)
+    kind = "bytes" if pa.binary() in error.types else "json" if nested else "string"
     return f"Fix the record, or pass --type {shlex.quote(f'{error.field}={kind}')} or --on-error skip."
 
 
 def to_table(samples: Sequence[Mapping[str, Any]], request: Request, reject: Reject) -> tuple[pa.Table, list[int]]:
-    """The samples in their declared types, less those that do not fit the earlier ones, and the rows that are left."""
+    """`decoded_table` for samples that are Python values."""
+
+    def decode(start: int, stop: int) -> pa.Table:
+        with raising_faults():
+            return from_samples(declared.on_values(samples[start:stop], request.options.types))
+
+    return decoded_table(len(samples), decode, request, reject)
+
+
+def decoded_table(
+    count: int, decode: Callable[[int, int], pa.Table], request: Request, reject: Reject
+) -> tuple[pa.Table, list[int]]:
+    """A table of `count` records in their declared types, and the numbers of the records that are in it.
+
+    A record is rejected if `decode(start, stop)` fails on it, or if its types conflict with the earlier samples'.
+    """
     types, pieces = request.known(), []
 
     def attempt(start: int, stop: int) -> None:
         nonlocal types
-        with raising_faults():
-            table = from_samples(declared.on_values(samples[start:stop], request.options.types))
-        rows = declared.on_table(table, request.options.types).to_batches()[0].to_struct_array()
+        rows = declared.on_table(decode(start, stop), request.options.types).to_batches()[0].to_struct_array()
         types = summary.merge(types, summary.summarize_types(rows))
         pieces.append(rows)
 
-    kept = sift(len(samples), attempt, reject)
-    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(concat(pieces))]) if pieces else pa.table({}), kept
+    kept = sift(count, attempt, reject)
+    return pa.Table.from_batches([batch_of(concat(pieces))]) if pieces else pa.table({}), kept

@@ -35,7 +35,7 @@ def of_features(features: Any) -> Labels | None:
 
 
 def of_schema(schema: pa.Schema) -> Labels | None:
-    """Metadata outlives a change to its column, so it counts only while that holds integers."""
+    """The class names in a schema's metadata. They are stale, and ignored, unless "label" still holds integers."""
     position = schema.get_field_index(_LABEL)
     if position < 0 or not pa.types.is_integer(schema[position].type):
         return None
@@ -51,7 +51,7 @@ def _of_metadata(note: bytes) -> Labels | None:
 
 
 def numbered(parts: Sequence[Part], options: Options) -> Contents:
-    """Classes that have their numbers keep them, and new ones follow in the order in which they are met."""
+    """Numbers the classes of all parts alike. Known ones keep their numbers, and new ones follow as they are met."""
     classes, settled = options.classes, dict[Labels, Labels]()
     for part in parts:
         if not isinstance(own := part.detail, Labels) or own in settled:

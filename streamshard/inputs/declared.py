@@ -59,7 +59,7 @@ def _named(name: str) -> pa.DataType:
 
 
 def on_values(samples: Samples, types: Types) -> Samples:
-    """Copies of the samples in which the declared fields no longer conflict. `on_table` then sets their widths."""
+    """Copies of the samples with each declared field converted. `on_table` later gives numbers their widths."""
     return _each(samples, types, convert)
 
 
@@ -70,8 +70,10 @@ def settled(samples: Samples, types: Types) -> Samples:
 
 def for_transform(sample: Any, types: Types) -> Any:
     """A sample of JSON values, with each declared field as a table would give it, or else `Unreadable`."""
+    if not types:
+        return sample
     sample = _each([sample], types, _as_from_table)[0]
-    return _unspelled(sample) if types and keeps_spelling(types) else sample
+    return _unspelled(sample) if keeps_spelling(types) else sample
 
 
 def _as_from_table(value: Any, kind: pa.DataType, field: str) -> Any:
@@ -126,7 +128,7 @@ def _at(value: Any, name: str, change: Callable[[Any], Any], depth: int = 0) -> 
 
 
 def keeps_spelling(types: Types) -> bool:
-    """Whether some field is to hold numbers as they were written."""
+    """Whether a declared type needs floats as they were written, as a string needs "1.10" and not "1.1"."""
     return any(not nested.is_number(innermost(kind)) for kind in types.values())
 
 
@@ -195,7 +197,7 @@ def _cast(array: pa.Array, kind: pa.DataType, field: str) -> pa.Array:
 
 
 def _quick_cast(array: pa.Array, kind: pa.DataType) -> pa.Array | None:
-    """None where a value needs a closer look."""
+    """Arrow's cast of the column, or None where that might differ from converting each value in Python."""
     try:
         if kinds.is_string(array.type) and (kinds.is_integer(kind) or kinds.is_floating(kind)):
             array = pc.if_else(pc.equal(array, ""), None, array)

@@ -73,7 +73,7 @@ class Chunk:
 
 
 def stop(error: InputError, record: object) -> None:
-    """The default answer to a bad record."""
+    """Raises the error about a bad record. This is the default for `Request.reject`."""
     raise error
 
 

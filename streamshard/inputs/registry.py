@@ -49,7 +49,7 @@ def folder_format_of(listing: Listing) -> FolderFormat | None:
 
 
 def format_of(file: File) -> Format:
-    """By the file's extension, or else its content, which also chooses among formats that share an extension."""
+    """The file's format, found by its extension, or by its first bytes where the extension does not settle it."""
     if file.suffix in pickled.SUFFIXES:
         raise pickled.refusal(file)
     by_name = [format for format in _OF_FILES if file.suffix in format.suffixes]
@@ -74,6 +74,6 @@ def format_of(file: File) -> Format:
 
 
 def format_with_schema(files: Sequence[File], options: Options) -> Format:
-    """With --proto, files of any name hold protobuf. Only their framing is left to find."""
+    """The format of files given with --proto, whatever their names: TFRecord, single messages or streams."""
     start = next(filter(None, map(head, files)), b"")
     return tfrecord.FORMAT if tfrecord.recognises(start) else protobuf.format_of(files, options)

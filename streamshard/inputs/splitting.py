@@ -35,7 +35,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Inputs:
-    """`size` is in bytes for files, and in samples for a Python dataset, or 0 where that is unknown."""
+    """The tasks of a conversion. `size` counts bytes of files or samples of a Python dataset, and is 0 if unknown."""
 
     tasks: Iterable[Task]
     readers: Mapping[str, Reader]
@@ -80,7 +80,7 @@ def of_files(
 
 
 def _one_format(name: str, files: Sequence[File], options: Options) -> Format:
-    """Notes that lie beside the data must not become samples."""
+    """The format that all the files share. A mix is refused, so that notes beside the data do not become samples."""
     if options.proto:
         return registry.format_with_schema(files, options)
     formats = [registry.format_of(file) for file in files]
@@ -101,7 +101,7 @@ def _agreed(parts: list[tuple[str, Part]], options: Options) -> list[tuple[str, 
 
 
 def _grouped(parts: Sequence[tuple[str, Part]], least: int) -> Iterator[Task]:
-    """Small files share a task, and so their blocks and shards."""
+    """Groups parts into tasks of at least `least` bytes, so that small files share blocks and shards."""
     start = size = 0
     for stop, (_, part) in enumerate(parts, 1):
         size += part.size

@@ -65,7 +65,7 @@ def read(reader: Read, part: Part, request: Request, stored: Request) -> Iterato
 
 
 def of_chunk(chunk: Chunk, start: int, stop: int, types: Types) -> list[Any]:
-    """Some of a chunk's samples. Those from a file have their declared types."""
+    """Rows `start` to `stop` of a chunk as Python values. Those from a file have their declared types."""
     some = chunk.table[start : min(stop, len(chunk.table))]
     if isinstance(some, list):
         return [declared.for_transform(JsonObject(one), types) for one in some] if chunk.objects else some

@@ -47,7 +47,7 @@ class _CutRecords:
         return self.text[self.starts[row] : self.stops[row]]
 
     def places(self) -> tuple[Callable[[int], int], str]:
-        """Each row's line, or where they all share one, its number among the records."""
+        """A function from row to place, and its unit: the line, or the record's number if all are on one line."""
         if len(self.starts) > 1 and self.text.find(b"\n", self.stops[0], self.stops[-1]) < 0:
             line = self.first_line + self.text.count(b"\n", 0, self.stops[0])
             if b"\n" not in self.record(0).lstrip(BLANK):
@@ -89,7 +89,7 @@ def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_CutRe
 
 
 def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice: str) -> InputError:
-    """One stray quote or bracket hides every later boundary, so the parser is asked where the record goes wrong."""
+    """The error for a record without an end. A stray quote or bracket is the usual cause, so the parser seeks it."""
     text = b"".join(cutter.pending).lstrip(BLANK)
     line, start = last_line - text.count(b"\n"), text[:_LOOKED_AT]
     if not text:
@@ -130,7 +130,7 @@ def _texts(run: _CutRecords, file: str, done: int) -> json_tables.Texts:
 
 
 def _not_utf8(record: bytes) -> tuple[int, str] | None:
-    """The fault, and how many lines into the record it is."""
+    """How many lines into the record its first invalid byte is, and a message about it. None if it is UTF-8."""
     try:
         record.decode()
     except UnicodeDecodeError as error:

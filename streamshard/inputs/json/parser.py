@@ -25,12 +25,14 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 class ParsedObject(JsonObject):
     """A sample's values, its bytes, and for each field that cannot be stored as it is, the reason."""
 
+    __slots__ = ("data", "faults")
+
     data: bytes
     faults: dict[str, InputError]
 
 
 def parse_record(text: str, advise: Callable[[str], str], spelling: bool) -> ParsedObject:
-    """Raises `InputError` only if the text is no JSON object. With `spelling`, floats keep their own digits."""
+    """Parses one object, noting its fields' faults in place of raising them. `spelling` keeps floats' own digits."""
     decoder = _SPELLING_DECODER if spelling else _DECODER
     try:
         record = ParsedObject(parse(text, advise, decoder))
@@ -74,6 +76,7 @@ def _by_field(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder
 
 
 def depth_of(line: bytes) -> int:
+    """How deeply the brackets of a JSON text are nested."""
     folded = np.frombuffer(_STRING.sub(b"", line), np.uint8) | 0x20
     brackets = folded[(folded == ord("{")) | (folded == ord("}"))]
     return int(np.cumsum(np.where(brackets == ord("{"), 1, -1)).max(initial=0))
@@ -97,7 +100,7 @@ def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | N
         raise InputError("an integer has too many digits to store. Put it in quotes.") from None
     if not isinstance(sample, dict):
         raise InputError(f"the record is {text.strip()[:40]!r}, not a JSON object. {advise(text)}")
-    if _SURROGATE.search(text):
+    if "\\" in text and _SURROGATE.search(text):
         for field, value in sample.items():
             try:
                 json.dumps([field, value], ensure_ascii=False).encode()
@@ -109,7 +112,7 @@ def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | N
 
 
 def _cause(text: str, place: int) -> str | None:
-    """The usual ways in which what people type is not JSON."""
+    """Advice for a syntax error at `place`, if it is one of the mistakes that people often make."""
     before, after = text[:place].rstrip()[-1:], text[place:].lstrip()[:100]
     if after.startswith(("//", "/*", "#")):
         return "JSON has no comments. Remove this one."

@@ -22,7 +22,7 @@ _KEY = re.compile(rb'[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*\Z')
 
 @dataclass(frozen=True)
 class Punctuation:
-    """A mark's level is that of the container it belongs to, from 1. One that belongs to none has a lower level."""
+    """The brackets and commas in a piece. Each has its container's depth as its level: from 1, or less outside any."""
 
     places: Ints
     signs: NDArray[np.uint8]
@@ -33,14 +33,14 @@ class Punctuation:
 
 
 class Scanner:
-    """Remembers where in the structure the last piece ended."""
+    """Finds the punctuation in one piece after another, and remembers the depth and any open string between them."""
 
     def __init__(self) -> None:
         self.depth = 0
         self.in_string = self._escaped = False
 
     def scan(self, piece: bytes, deepest: int) -> Punctuation:
-        """The marks of the next piece, down to a level."""
+        """The brackets and commas of the next piece that are outside strings and at most `deepest` levels down."""
         if self._escaped and piece:
             piece, self._escaped = b" " + piece[1:], False
         places = np.flatnonzero(np.frombuffer(piece.translate(_MATTERS), np.bool_))

@@ -22,7 +22,7 @@ _LOOKED_AT = 4 << 20
 
 
 def split_lines(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Line by line, unless the file begins as an indented document does, or is one array on one line."""
+    """Splits a .jsonl file by lines, unless it is really an indented document or one array on one line."""
     first, *others = _first_lines(file, options)
     indented = first in (b"[", b"{", b"[{") and others and others[0].startswith(b"{" if first == b"[" else b'"')
     by_line = not indented and not (re.match(rb"\[\s*\{", first) and not others)
@@ -30,7 +30,7 @@ def split_lines(file: File, part_bytes: int, options: Options) -> list[Part]:
 
 
 def split_document(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """As a document, unless its lines are objects: those can be read in parallel, and a broken one skipped."""
+    """Keeps a .json file whole, unless each line is an object: lines can be read in parallel, and skipped."""
     first, *others = _first_lines(file, options)
     braced = [line.startswith(b"{") and line.endswith(b"}") and not re.search(rb'}\s*{\s*"', line) for line in others]
     whole = first.endswith(b"}") and not re.search(rb'}\s*{\s*"', first) and others and others[0].startswith(b"{")

@@ -21,7 +21,7 @@ from streamshard.format.schema import MAX_DEPTH
 from streamshard.inputs import bad_records, declared, key_paths
 from streamshard.inputs.interface import Chunk, Request
 from streamshard.inputs.json import parser as json_parser
-from streamshard.inputs.key_paths import MAX_KEYS
+from streamshard.inputs.key_paths import MAX_CELLS, MAX_KEYS
 from streamshard.inputs.unreadable import Unreadable
 
 # Arrow's parser recurses on the C stack. A line with fewer opening brackets than this cannot exhaust it.
@@ -29,7 +29,6 @@ _HARMLESS_BRACKETS = 512
 _CACHED_BYTES = 256 << 10  # A piece that stays in the processor's cache.
 
 _TRIAL_LINES = 2048
-_MAX_CELLS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Texts:
 
 
 def as_text(raw: pa.BinaryArray, damaged: Collection[int]) -> pa.StringArray:
-    """The records, in which each invalid byte is now the escape of half a character, and so a fault of its field."""
+    """The records as text. An invalid byte becomes a lone surrogate's escape, so that the parser finds its field."""
     if not damaged:
         return raw.view(pa.string())
     texts = raw.to_pylist()
@@ -92,7 +91,8 @@ def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
             return None
         table = _read_json(joined, None)
         guessed = pa.struct(table.schema)
-        if table.num_rows != len(texts) or _type_depth(guessed) > MAX_DEPTH or _type_keys(guessed) > MAX_KEYS:
+        depth, keys = _depth_and_keys(guessed)
+        if table.num_rows != len(texts) or depth > MAX_DEPTH or keys > MAX_KEYS:
             return None
         # Arrow takes a string that looks like a date for a timestamp, and cannot be told not to.
         if (plain := _without_timestamps(guessed)) != guessed:
@@ -121,8 +121,8 @@ def _keys_keep_coming(joined: pa.Buffer, texts: pa.StringArray) -> bool:
         return False
     for lines in (_TRIAL_LINES // 16, _TRIAL_LINES):
         trial = joined.slice(0, pc.sum(pc.binary_length(texts[:lines])).as_py() + lines)
-        keys = _type_keys(pa.struct(_read_json(trial, None).schema))
-        if keys <= lines // 8 or keys * len(texts) ** 2 // lines <= _MAX_CELLS:
+        _, keys = _depth_and_keys(pa.struct(_read_json(trial, None).schema))
+        if keys <= lines // 8 or keys * len(texts) ** 2 // lines <= MAX_CELLS:
             return False
     return True
 
@@ -140,20 +140,14 @@ def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
     return any(json_parser.depth_of(texts[row].as_buffer().to_pybytes()) > MAX_DEPTH for row in suspects)
 
 
-def _type_depth(type: pa.DataType) -> int:
-    depth, level = 0, [type]
+def _depth_and_keys(type: pa.DataType) -> tuple[int, int]:
+    """How deeply a type is nested, and how many keys its structs have in all."""
+    depth, keys, level = 0, 0, [type]
     while level := [each for each in level if pa.types.is_nested(each)]:
         depth += 1
-        level = [each.field(position).type for each in level for position in range(each.num_fields)]
-    return depth
-
-
-def _type_keys(type: pa.DataType) -> int:
-    keys, level = 0, [type]
-    while level := [each for each in level if pa.types.is_nested(each)]:
         keys += sum(each.num_fields for each in level if pa.types.is_struct(each))
         level = [each.field(position).type for each in level for position in range(each.num_fields)]
-    return keys
+    return depth, keys
 
 
 def _without_timestamps(type: pa.DataType) -> pa.DataType:
@@ -165,7 +159,7 @@ def _without_timestamps(type: pa.DataType) -> pa.DataType:
 
 
 def _may_be_rounded(array: pa.Array) -> bool:
-    """Arrow makes floats of integers that are beyond int64 or beside a float. Below 2**53 that loses nothing."""
+    """Whether a float may be an integer that Arrow rounded. It does that to large ones, but never below 2**53."""
     if pa.types.is_struct(array.type):
         return any(_may_be_rounded(child) for child in array.flatten())
     if pa.types.is_list(array.type):
@@ -174,7 +168,7 @@ def _may_be_rounded(array: pa.Array) -> bool:
 
 
 def _records(run: Texts, request: Request) -> Iterator[tuple[int, json_parser.ParsedObject]]:
-    """The sound records and their rows. A fault in a field waits until it is known that the field is stored."""
+    """Parses each text, and yields its row and object or rejects it. A fault counts only in a field to be stored."""
     spelling = declared.keeps_spelling(request.options.types)
     for row, text in enumerate(run.texts.to_pylist()):
         try:

@@ -1,4 +1,7 @@
-"""Advice on a JSON document that is one object around many samples, such as a COCO file."""
+"""Advice on a JSON document that is one object around many samples, such as a COCO file.
+
+Counting with ijson's events took five times as long (0.23 s against 0.04 s for 5 MB), and stops at the first NaN.
+"""
 
 from __future__ import annotations
 

@@ -51,7 +51,10 @@ def _hasher(name: str) -> Any:
 
 
 class Content:
-    """The index names the compression. First bytes cannot: a plain shard of 35,615 samples starts as a gzip does."""
+    """Reads one shard from start to end.
+
+    The compression is taken from the index, because a plain shard of 35,615 samples starts as a gzip file does.
+    """
 
     def __init__(self, file: File, shard: MdsShard, raw: Any) -> None:
         self._file, self._shard = file, shard
@@ -94,7 +97,7 @@ class Content:
             raise self.damaged(f"its {self._shard.codec} data cannot be read ({str(error).strip()})") from error
 
     def _snappy(self) -> Any:
-        """One block, which starts with its size and can only be unpacked whole."""
+        """Unpacks the whole shard, since Snappy cannot be streamed. Its first bytes give the unpacked size."""
         packed, size = self._stored.read(self._file.size), 0
         for place, byte in enumerate(packed[:5]):
             size |= (byte & 127) << 7 * place

@@ -19,11 +19,11 @@ from numpy.typing import NDArray
 from streamshard.errors import InputError
 from streamshard.format.nested import SHAPE, VALUES, Ints, join_list, join_struct, offsets_of
 from streamshard.format.schema import concat
+from streamshard.inputs.key_paths import MAX_CELLS, MAX_KEYS
 from streamshard.inputs.mds.index import MdsColumn
 
 Decoder = Callable[[pa.Array], "pa.Array | list[Any]"]
 
-_MAX_KEYS, _MAX_CELLS = 10_000, 50_000_000
 # An array's code for its dtype is the width in bits, plus 1 if it is signed or 2 if it is a float.
 _DTYPES = {
     bits + extra: f"{kind}{bits}"
@@ -36,7 +36,7 @@ _WIDE_MODES = {"I": "<i4", "F": "<f4", "I;16": "<u2", "I;16L": "<u2", "I;16B": "
 
 
 class TooManyKeys(Exception):
-    """The fault of a whole column of JSON, rather than of a sample."""
+    """A column of JSON has too many different keys to store. No single sample is at fault."""
 
 
 def decoder_of(column: MdsColumn, declared: pa.DataType | None) -> Decoder:
@@ -134,7 +134,7 @@ def _json(cells: pa.Array) -> list[Any]:
         return mapping
 
     values = list(map(json.JSONDecoder(object_hook=note).decode, cells.cast(pa.string()).to_pylist()))
-    if len(keys) > _MAX_KEYS or len(keys) * len(cells) > _MAX_CELLS:
+    if len(keys) > MAX_KEYS or len(keys) * len(cells) > MAX_CELLS:
         raise TooManyKeys
     return values
 

@@ -28,7 +28,7 @@ class MdsColumn:
 
 @dataclass(frozen=True)
 class MdsShard:
-    """`size` and `hashes` are those of the content, and `stored_hashes` those of a compressed file."""
+    """A shard's entry in the index. `size` and `hashes` describe it unpacked, and `stored_hashes` compressed."""
 
     columns: tuple[MdsColumn, ...]
     samples: int
@@ -39,14 +39,14 @@ class MdsShard:
 
 
 def claims(listing: Listing) -> bool:
-    """An index whose shards are all missing is claimed too, so that it is not taken for JSON samples."""
+    """Whether the folder is MDS. An index without its shards counts, so that it is not taken for JSON samples."""
     if any(path.endswith(_SHARD_NAMES) for path in listing):
         return True
     return INDEX in listing and bool(re.search(rb'"shards":\s*\[\s*(\]|\{\s*"column_)', head(listing[INDEX])))
 
 
 def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
-    """The top index decides. Where there is none, as after parallel writers, those of the subfolders do, in order."""
+    """A part for each shard in the top index, or, where parallel writers left none, in the subfolders' indexes."""
     folders = {path.removesuffix(INDEX) for path in listing if posixpath.basename(path) == INDEX}
     for path, file in listing.items():
         if (not folders or path.endswith(_SHARD_NAMES)) and folders.isdisjoint(_folders_above(path)):
@@ -104,7 +104,7 @@ def _part(entry: Any, listing: Listing, folder: str, index: File) -> Part:
 
 
 def columns_of(entry: Any) -> tuple[MdsColumn, ...]:
-    """Raises ValueError unless the entry describes columns."""
+    """The columns that an entry of the index describes. Raises ValueError if it is damaged."""
     names, encodings, sizes = (_get(entry, f"column_{key}", list) for key in ("names", "encodings", "sizes"))
     if not all(type(text) is str and text.encode(errors="ignore").decode() == text for text in names + encodings):
         raise ValueError("a column's name or encoding is not text")

@@ -13,9 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError
-from streamshard.format import summary
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.format.schema import concat
 from streamshard.format.values import from_samples
 from streamshard.inputs import bad_records, declared
 from streamshard.inputs.files import MAX_WHOLE_BYTES, opened
@@ -69,7 +67,7 @@ def _decoders(part: Part, request: Request) -> dict[str, Decoder]:
 
 
 def _offsets(content: Content, shard: MdsShard) -> Ints:
-    """Reads up to the first sample."""
+    """Reads and checks the shard's header, and returns where each sample starts and the last one ends."""
     table_end = 4 * (shard.samples + 2)
     if int.from_bytes(content.read(4), "little") != shard.samples or table_end > shard.size:
         raise content.damaged(f"it does not hold the {shard.samples:,} samples that {INDEX} gives")
@@ -90,32 +88,26 @@ def _offsets(content: Content, shard: MdsShard) -> Ints:
 def _table(
     samples: pa.Array, part: Part, first: int, decoders: Mapping[str, Decoder], request: Request
 ) -> tuple[pa.Table, list[int]]:
-    """The samples' values, and the rows that are left."""
-    types, taken = request.known(), []
+    """A table of the samples that can be stored, and their positions in `samples`."""
 
-    def attempt(start: int, stop: int) -> None:
-        nonlocal types
+    def decode(start: int, stop: int) -> pa.Table:
         cells = _cells(samples[start:stop], part.detail.columns)
         columns = {}
         for place, column in enumerate(part.detail.columns, 1):
             if column.name in decoders:
                 own = cells.take(np.arange(place, len(cells), len(part.detail.columns) + 1))
                 columns[column.name] = _decoded(own, column, decoders[column.name], request)
-        table = pa.table(columns) if columns else pa.table({"": pa.nulls(stop - start)}).select([])
-        rows = declared.on_table(table, request.options.types).to_batches()[0].to_struct_array()
-        types = summary.merge(types, summary.summarize_types(rows))
-        taken.append(rows)
+        return pa.table(columns) if columns else pa.table({"": pa.nulls(stop - start)}).select([])
 
     def reject(row: int, error: InputError) -> None:
         located = error.at(part.file.name, first + row + 1, "sample", bad_records.advice(error))
         request.reject(located, samples[row].as_py())
 
     try:
-        kept = bad_records.sift(len(samples), attempt, reject)
+        return bad_records.decoded_table(len(samples), decode, request, reject)
     except TooManyKeys as error:
         reason = f'"{error}" has too many different keys to make each a field. Pass --type {error}=string.'
         raise InputError(reason, file=part.file.name, field=str(error)) from None
-    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(concat(taken))]) if taken else pa.table({}), kept
 
 
 def _cells(samples: pa.Array, columns: Sequence[MdsColumn]) -> pa.Array:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError
-from streamshard.format import summary
-from streamshard.format.schema import concat
-from streamshard.inputs import bad_records, declared
+from streamshard.format.nested import batch_of
+from streamshard.inputs import bad_records
 from streamshard.inputs.files import OpenFile
 from streamshard.inputs.interface import Chunk, Part, Request
 from streamshard.inputs.protobuf import wire
@@ -28,6 +27,7 @@ Decode = Callable[[Sequence[bytes]], tuple[pa.Array, Iterable[str]]]
 
 
 def batches(messages: Iterable[bytes], size: int, width: int = 1) -> Iterator[list[bytes]]:
+    """The messages in lists of about `size` bytes. `width` is how many values each takes in a table."""
     batch, held, most = [], 0, min(_MAX_RECORDS, _MAX_CELLS // width)
     for message in messages:
         batch.append(message)
@@ -45,46 +45,34 @@ def chunks(
     before = 0
     for batch in batches(messages, request.chunk_bytes, width):
         table, kept, fields = _table([] if request.skipping() else batch, decode, part.file.name, before, request)
-        line_of = functools.partial(_line, before, kept)
+        line_of = (np.array(kept, np.int64) + before + 1).item
         yield Chunk(table, part.file.name, line_of, "record", fields, min(stream.raw.tell(), part.size))
         before += len(batch)
-
-
-def _line(before: int, kept: Sequence[int], row: int) -> int:
-    return before + kept[row] + 1
 
 
 def _table(
     batch: list[bytes], decode: Decode, file: str, before: int, request: Request
 ) -> tuple[pa.Table, list[int], list[str]]:
-    types, pieces, fields = request.known(), [], dict[str, None]()
+    fields: dict[str, None] = {}
 
-    def attempt(start: int, stop: int) -> None:
-        nonlocal types
+    def table_of(start: int, stop: int) -> pa.Table:
         rows, names = decode(batch[start:stop])
-        if request.options.types and rows.type.num_fields:
-            rows = declared.on_table(_as_table(rows), request.options.types).to_batches()[0].to_struct_array()
-        types = summary.merge(types, summary.summarize_types(rows))
-        pieces.append(rows)
         fields.update(dict.fromkeys(names))
+        return pa.Table.from_batches([batch_of(rows)])
 
     def reject(row: int, error: InputError) -> None:
         request.reject(error.at(file, before + row + 1, "record", bad_records.advice(error)), bytes(batch[row]))
 
     try:
-        kept = bad_records.sift(len(batch), attempt, reject)
+        table, kept = bad_records.decoded_table(len(batch), table_of, request, reject)
     except TooWide as error:
         reason = f'"{error}" brings the count of fields past {MAX_COLUMNS:,}. Leave some out with --keep or --drop.'
         raise InputError(reason, file=file, field=str(error)) from None
-    return _as_table(concat(pieces)) if pieces else pa.table({}), kept, list(fields)
-
-
-def _as_table(rows: pa.Array) -> pa.Table:
-    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(rows)])
+    return table, kept, list(fields)
 
 
 def matching(messages: Iterator[bytes], kind: Any, file: str) -> Iterator[bytes]:
-    """The messages, and an error if they hold only fields that the schema lacks: each would read as all defaults."""
+    """Passes the messages on, and raises at the end if none had a field of the schema: all would read as defaults."""
     known, filled = fields_by_number(kind), False
     for message in messages:
         yield message

@@ -56,7 +56,7 @@ def wire_types(field: Any) -> tuple[int, ...]:
 
 
 def mismatch(field: Any, found: int, path: Path) -> InputError:
-    """The library would pass over such a value, and give the field its default."""
+    """The error for a value whose wire type is not the one that the schema gives its field."""
     problem = (
         f"(field {field.number} of {field.containing_type.name}) holds {_HELD[found]}, but the schema has "
         f"{_HELD[wire_types(field)[0]]} there."

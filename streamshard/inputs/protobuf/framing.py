@@ -20,7 +20,7 @@ _CONFIRMING = 64  # Fields that one reading must last after the other has failed
 
 
 class WireReader:
-    """A place in a file's content. It reads little at first, since recognising a file takes little."""
+    """Reads varints and values from a file in order. Its reads start small, which keeps recognising a file cheap."""
 
     def __init__(self, read: Callable[[int], bytes], size: int | None) -> None:
         self._read, self._size = read, size
@@ -32,7 +32,7 @@ class WireReader:
         return self._before + self._at
 
     def _fill(self, size: int) -> bool:
-        """Whether so many bytes are left."""
+        """Reads ahead until `size` bytes are at hand, and returns whether the file had that many."""
         pieces, have = [self._data[self._at :]], len(self._data) - self._at
         while have < size and (piece := self._read(self._step)):
             pieces.append(piece)
@@ -70,7 +70,7 @@ class WireReader:
         return self.take(len(self._data))
 
     def skip(self, tag: int, depth: int = 0) -> None:
-        """Passes the value that follows this tag."""
+        """Skips the value that follows this tag."""
         wire.check_tag(tag)
         if tag & 7 == wire.VARINT:
             self.varint()
@@ -100,6 +100,7 @@ def reader_of(file: File, stream: OpenFile) -> WireReader:
 
 
 def samples(reader: WireReader, kind: Any, path: Sequence[Any], delimited: bool) -> Iterator[bytes]:
+    """Each sample's bytes. `path` has the fields that lead from a message of type `kind` to its samples."""
     if not delimited:
         yield from _items(reader, None, kind, path) if path else [reader.rest()]
     while not reader.ended():
@@ -140,7 +141,7 @@ def _check_end(reader: WireReader, stop: int | None) -> None:
 
 
 def _steps(reader: WireReader, kind: Any, delimited: bool) -> Iterator[bool]:
-    """Passes one outermost field at a time."""
+    """Reads the file under one framing, and yields after each outermost field and each message."""
     while not reader.ended():
         stop = reader.size() + reader.position if delimited else None
         while not reader.ended() if stop is None else reader.position < stop:

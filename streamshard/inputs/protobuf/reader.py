@@ -22,7 +22,7 @@ _CHOOSE = f"Pass --format {SINGLE} for one message to a file, or --format {DELIM
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Nothing marks where a message starts, so a file is one part."""
+    """The whole file as one part, since nothing marks where a message starts."""
     route(options.proto, options.message, options.records)
     return [Part(file, 0, file.size, file.size)]
 
@@ -56,7 +56,7 @@ def _located(samples: Iterator[bytes], reader: framing.WireReader, file: File) -
 
 
 def format_of(files: Sequence[File], options: Options) -> Format:
-    """The one framing that fits the files. A damaged file has no say, unless it is all there is."""
+    """Whether the files hold one message each or streams. Damaged files are ignored, unless no other settles it."""
     root, path = route(options.proto, options.message, options.records)
     shown: dict[str, File] = {}
     unclear = unfit = None

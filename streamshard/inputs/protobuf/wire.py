@@ -1,7 +1,9 @@
 """Protobuf's wire format, read for many messages at once.
 
-The protobuf library makes a Python object of each message and each value. Here all the messages of a chunk are walked
-in step with numpy, and their values go straight to Arrow. The tests hold the result to the library's.
+All the messages of a chunk are walked in step with numpy, and their values go straight to Arrow. The tests hold the
+result to that of the protobuf library, which is not used here because it makes a Python object of each value. On 3 to
+5 MB it took 1.9 to 2.6 times the CPU time for flat messages, and 2.5 to 3 times for TensorFlow's Examples. It also
+gives a field its default, with no error, where the file holds another type than the schema says.
 """
 
 from __future__ import annotations
@@ -39,14 +41,15 @@ class Spans:
         return Spans(self.row[which], self.start[which], self.stop[which], self.wire[which])
 
     def under(self, row: Ints) -> Spans:
+        """The same ranges, as belonging to other rows."""
         return Spans(row, self.start, self.stop, self.wire)
 
     def apart(self) -> Spans:
-        """Each as a row of its own."""
+        """The same ranges, each as a row of its own."""
         return self.under(np.arange(len(self)))
 
     def is_last(self) -> NDArray[np.bool_]:
-        """Whether each is the last of its row."""
+        """Whether each range is the last of its row."""
         return np.asarray(np.diff(self.row, append=-1) != 0)
 
 
@@ -58,7 +61,7 @@ def damaged(what: str) -> InputError:
 
 
 def joined(messages: Sequence[bytes]) -> tuple[bytes, Spans]:
-    """One buffer, with room at its end for reading a tag and a length without looking at the bounds."""
+    """The messages in one buffer, and their ranges. Padding lets a tag and a length be read without a bounds check."""
     offsets = offsets_of(np.fromiter(map(len, messages), np.int64, len(messages)))
     spans = Spans(np.arange(len(messages)), offsets[:-1], offsets[1:], np.full(len(messages), SIZED))
     return b"".join([*messages, bytes(24)]), spans
@@ -191,7 +194,7 @@ def totals(spans: Spans, rows: int, counts: Ints | None = None) -> Ints:
 
 
 def spread(values: pa.Array, places: Ints, rows: int) -> pa.Array:
-    """The values in these rising places, and null in the others."""
+    """A column of `rows` rows that has the values at the rising `places`, and null elsewhere."""
     if len(places) == rows:
         return values
     source = np.full(rows, -1)
@@ -200,14 +203,14 @@ def spread(values: pa.Array, places: Ints, rows: int) -> pa.Array:
 
 
 def last_of_each_key(row: Ints, keys: pa.Array) -> Ints:
-    """The entries of maps that stand, since a key's later entry replaces its earlier one."""
+    """The positions of the map entries to keep: within a row, a key's later entry replaces its earlier one."""
     encoded = keys.dictionary_encode()
     pairs = row * len(encoded.dictionary) + encoded.indices.to_numpy()
     return np.sort(len(pairs) - 1 - np.unique(pairs[::-1], return_index=True)[1])
 
 
 def one_of(members: dict[int, Spans]) -> dict[int, Spans]:
-    """The values that stand among the members of a oneof, since each member clears those before it."""
+    """The values to keep of a oneof's members: within a row, setting one member clears the others."""
     if len(members) < 2:
         return members
     number = np.repeat(list(members), [len(spans) for spans in members.values()])

@@ -20,16 +20,18 @@ from streamshard.inputs.protobuf.wire import NONE, SIZED, Spans
 _BYTES, _FLOATS, _INTEGERS = 1, 2, 3
 
 
-def to_rows(messages: Sequence[bytes], wants: Callable[[str], bool], is_list: Callable[[str, int], bool]) -> pa.Array:
-    """A struct for each record. `is_list` gets a feature's name and the number of lists around it."""
+def to_rows(
+    messages: Sequence[bytes], wants: Callable[[str], bool], is_list: Callable[[str, int], bool]
+) -> tuple[pa.Array, list[str]]:
+    """A struct for each record, and the names of all features. `is_list` gets a name and the lists around it."""
     data, whole = wire.joined(messages)
-    columns = {}
-    for name, places, steps, features, count in _features(data, whole, wants):
+    columns, met = {}, list[str]()
+    for name, places, steps, features, count in _features(data, whole, wants, met):
         if name in columns:
             raise field_error((name,), "is both a context feature and a feature list. Rename one, or --drop it.")
         column = _column(data, features, count, name, is_list(name, steps is not None), steps is not None)
         columns[name] = wire.spread(column if steps is None else join_list(steps, column), places, len(messages))
-    return join_struct(columns, len(messages))
+    return join_struct(columns, len(messages)), met
 
 
 def not_single(messages: Sequence[bytes]) -> set[str]:
@@ -37,15 +39,19 @@ def not_single(messages: Sequence[bytes]) -> set[str]:
     data, whole = wire.joined(messages)
     return {
         name
-        for name, _, _, features, count in _features(data, whole, bool)
+        for name, _, _, features, count in _features(data, whole, bool, [])
         if any((lengths != 1).any() for _, lengths, _ in _lists(data, features))
     }
 
 
 def _features(
-    data: bytes, records: Spans, wants: Callable[[str], bool]
+    data: bytes, records: Spans, wants: Callable[[str], bool], met: list[str]
 ) -> Iterator[tuple[str, Ints, Ints | None, Spans, int]]:
-    """Each name, the records that have it, their steps if it is a feature list, its Features and how many they are."""
+    """Yields each wanted feature, and adds every name to `met`.
+
+    A feature is given as its name, the records that have it, the count of steps in each if it is a feature list, the
+    ranges of its Feature messages, and how many those are.
+    """
     for number, maps in sorted(_scan(data, records, (1, 2)).items()):
         entries = _scan(data, maps, (1,)).get(1, NONE)
         halves = _scan(data, entries.apart(), (1, 2))
@@ -57,6 +63,7 @@ def _features(
             raise _not_an_example() from None
         encoded = names.dictionary_encode()
         codes, known = encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+        met += known
         if len(wanted := list(filter(wants, known))) > MAX_COLUMNS:
             raise TooWide(wanted[MAX_COLUMNS])
         order = np.argsort(codes, kind="stable")
@@ -111,7 +118,7 @@ def _column(data: bytes, features: Spans, count: int, name: str, as_list: bool, 
 
 
 def _scan(data: bytes, messages: Spans, numbers: tuple[int, ...], other_wire: int = SIZED) -> dict[int, Spans]:
-    """Any other field shows that the records are messages of another type."""
+    """`wire.scan` for messages that may have only these fields. Any other shows that they are not Examples."""
     found = wire.scan(data, messages)
     for number, values in found.items():
         if number not in numbers or ((values.wire != SIZED) & (values.wire != other_wire)).any():

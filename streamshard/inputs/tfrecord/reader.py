@@ -6,7 +6,7 @@ import contextlib
 import functools
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import google_crc32c
@@ -40,7 +40,7 @@ def _checksum(data: bytes) -> int:
 
 @functools.lru_cache(4096)
 def _size(header: bytes) -> int | None:
-    """The length in a sound header."""
+    """The length of the record that follows this header, or None if the header is short or fails its checksum."""
     if len(header) < _HEADER.size:
         return None
     size, checksum = _HEADER.unpack(header)
@@ -52,7 +52,7 @@ def recognises(start: bytes) -> bool:
 
 
 def _is_zlib(start: bytes) -> bool:
-    """Two bytes of magic are too few to go by, so only a TFRecord counts as being in zlib."""
+    """Whether these bytes unpack with zlib to a TFRecord header. zlib's own two bytes of magic prove too little."""
     try:
         inflater = zlib.decompressobj()
         header = inflater.decompress(start, _HEADER.size)
@@ -169,21 +169,12 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
         _check(batch)
         if kind:
             return protobuf.decode(batch, kind, request)
-        names: list[str] = []
-        return tfrecord_examples.to_rows(batch, _noting(names, request), is_list), names
+        return tfrecord_examples.to_rows(batch, request.wants, is_list)
 
     with opened(part.file) as stream:
         messages = _records(part.file, stream)
         messages = matching(messages, kind, part.file.name) if kind else messages
         yield from chunks(messages, decode, part, stream, request, width(kind) if kind else 1)
-
-
-def _noting(names: list[str], request: Request) -> Callable[[str], bool]:
-    def wants(name: str) -> bool:
-        names.append(name)
-        return request.wants(name)
-
-    return wants
 
 
 def _depth(kind: pa.DataType) -> int:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ast
+import io
 import math
-import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,13 @@ _MAX_EMPTY_ROWS = 2**31  # Rows without values take no room, so the file's size 
 _MAX_CHUNK_ROWS = 1 << 20
 _NEAR_BYTES = 16 << 10  # Reading past a gap of this size costs less than seeking over it.
 _BLOCK_BYTES = 8 << 20
+_DAMAGE = (ValueError, TypeError, SyntaxError, TokenError, LookupError, OverflowError, RecursionError, MemoryError)
 
 
 @dataclass(frozen=True)
 class ArrayHeader:
+    """What an array holds, and the `offset` of its values. `by_column` is NumPy's Fortran order."""
+
     file: File
     name: str
     dtype: np.dtype[Any]
@@ -57,7 +60,7 @@ class ArrayHeader:
 
 
 def read_header(source: Any, file: File, name: str) -> ArrayHeader:
-    """NumPy's own readers for headers are private for version 3, and allocate whatever length a file claims."""
+    """Reads an array's header, and refuses an array whose rows cannot be samples."""
     start = read_up_to(source, 8)
     if pickled.recognises(start):
         raise pickled.refusal(file)
@@ -68,21 +71,15 @@ def read_header(source: Any, file: File, name: str) -> ArrayHeader:
         size = int.from_bytes(read_up_to(source, width), "little")
         if size > _MAX_HEADER_BYTES:
             raise ValueError("its header is too long")
-        text = read_up_to(source, size).decode("utf-8" if start[6] == 3 else "latin-1")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # Python 2 wrote long integers as 10L.
-            fields = ast.literal_eval(re.sub(r"(?<=[( ])(\d+)L(?=[,)])", r"\1", text))
-            dtype, shape = np.lib.format.descr_to_dtype(fields["descr"]), fields["shape"]
-        valid = isinstance(shape, tuple) and all(type(length) is int and 0 <= length < 2**62 for length in shape)
-        if not valid or len(shape) > _MAX_RANK or dtype.subdtype or type(fields["fortran_order"]) is not bool:
+        shape, by_column, dtype = _parsed(read_up_to(source, size).decode("utf-8" if start[6] == 3 else "latin-1"))
+        if len(shape) > _MAX_RANK or dtype.subdtype or not all(type(n) is int and 0 <= n < 2**62 for n in shape):
             raise ValueError("its header is not valid")
     except InputError:
         raise
-    except (ValueError, TypeError, SyntaxError, LookupError, OverflowError, RecursionError, MemoryError) as error:
+    except _DAMAGE as error:
         reason = f'"{name}" is damaged or is not a NumPy array ({error!s:.200}). Write it again, or check --format.'
         raise InputError(reason, file=file.name) from None
-    header = ArrayHeader(file, name, dtype, shape, fields["fortran_order"] and len(shape) > 1, 8 + width + size)
+    header = ArrayHeader(file, name, dtype, shape, by_column and len(shape) > 1, 8 + width + size)
     if dtype.hasobject:
         raise header.refusal(f"is an array of Python objects, which NumPy saves pickled. {pickled.ADVICE}")
     if not shape:
@@ -94,19 +91,28 @@ def read_header(source: Any, file: File, name: str) -> ArrayHeader:
     return header
 
 
+def _parsed(header: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """NumPy has no public reader for version 3, which is UTF-8. With escapes, any header reads as version 2."""
+    text = header.encode("latin-1", "backslashreplace")
+    source = io.BytesIO(len(text).to_bytes(4, "little") + text)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return np.lib.format.read_array_header_2_0(source, max_header_size=len(text))
+
+
 def rows_per_chunk(row_bytes: int, chunk_bytes: int) -> int:
     return min(max(chunk_bytes // max(row_bytes, 1), 1), _MAX_CHUNK_ROWS)
 
 
 def in_order(source: Any, header: ArrayHeader, rows: range) -> Iterator[NDArray[Any]]:
-    """`rows.step` rows at a time, from a source that stands at the first of them."""
+    """Reads the rows of an array in C order, `rows.step` at a time. The source stands at the first of them."""
     for start in rows:
         count = min(rows.step, rows.stop - start)
         yield _values(source, header, count * header.row_bytes).reshape(count, *header.shape[1:])
 
 
 def across_columns(source: Any, header: ArrayHeader, rows: range, offset: int) -> Iterator[NDArray[Any]]:
-    """The same for Fortran order, in which each row is spread over the whole file. The values begin at `offset`."""
+    """Reads the rows of an array in Fortran order, where each is spread over all the values from `offset` on."""
     size = header.dtype.itemsize
     columns, stride = header.row_bytes // size, header.rows * size
     if source.seek(0, 2) != offset + columns * stride:
@@ -134,7 +140,7 @@ def _values(source: Any, header: ArrayHeader, size: int) -> NDArray[Any]:
 
 
 def to_column(rows: NDArray[Any], header: ArrayHeader, nested: bool = False) -> pa.Array:
-    """The types are those that a Writer gives each row."""
+    """The rows as an Arrow column, of the type that a Writer would give them."""
     dtype, count = rows.dtype, len(rows)
     if dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8):
         flat, name = np.require(rows, dtype.newbyteorder("="), ["C", "A"]).ravel(), VALUES
@@ -154,6 +160,7 @@ def to_column(rows: NDArray[Any], header: ArrayHeader, nested: bool = False) -> 
 
 
 def _others(flat: NDArray[Any], header: ArrayHeader) -> pa.Array:
+    """The column for values that are not numbers: records, text, bytes and times."""
     dtype = flat.dtype
     if dtype.names:
         return join_struct({name: to_column(flat[name], header, nested=True) for name in dtype.names}, len(flat))

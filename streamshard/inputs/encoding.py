@@ -6,10 +6,12 @@ Bytes that cannot be decoded come out as invalid UTF-8, so that the format can r
 from __future__ import annotations
 
 import codecs
+import contextlib
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping
 
-import numpy as np
+from chardetng_py import EncodingDetector
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, opened
@@ -22,31 +24,19 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_SURVEY_BYTES = 1 << 20
-_JUDGED = 2000  # High bytes in each surveyed piece.
-_surveyed: dict[tuple[str, int, str], bool] = {}
-
-# What Western European text hardly has, and other encodings show when they are read as Windows-1252.
-_LETTER, _HIGH = "[A-Za-zÀ-ÖØ-öø-ÿ]", "[À-ÿŠŒŽšœžŸ¡-¿]"
-_FOREIGN = re.compile(
-    "|".join(
-        (
-            "[\ufffdƒ‡ˆ˜¤¦¨¬¯¸ÿþðýÞÐÝ]",  # noqa: RUF001
-            f"{_HIGH}{{4}}|(?<![A-Za-z])(?![¡¿«]){_HIGH}{{2,}}(?<![»²³])(?![A-Za-z])",  # Words of another script.
-            f"(?<={_LETTER})[‚„†‰‹›¡-¬±-³µ¶¹-¿÷](?={_LETTER})|[³¹¾](?=[a-z])|(?<![0-9])[¼½](?=[a-z])",  # noqa: RUF001
-            "(?<=[a-z])[À-ÖØ-ÞŠŒŽŸ‚¹]|[ÂÃ](?![A-Za-z])|(?<=[a-z])[ÕÐ]",  # noqa: RUF001
-            "ø[áí]|[ìù][a-z]|è[aáíoku]|õ(?!e)",  # Central European letters.
-        )
-    )
-)
+_SAMPLE_BYTES = 2 << 10
+_CONTEXT_BYTES = 16  # of the sample that come before the first byte beyond ASCII
+_PIECE_BYTES = 1 << 20
+_NAMED_FILES = 5  # in the warnings about one encoding
+_guesses: dict[tuple[str, int, str], str] = {}
 
 
-def shown(start: bytes, given: str | None = None) -> str | None:
-    """The encoding that a byte-order mark, the user or the first bytes name, in that order."""
+def of_start(start: bytes, given: str | None = None) -> str | None:
+    """The encoding that a byte-order mark, the user or the zero bytes of UTF-16 name, in that order."""
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return encoding
-    # Without a mark, UTF-16 shows in the zero half of each Latin character.
+    # chardetng has no UTF-16: it read none of 120 short texts without a mark. Each Latin character has a zero half.
     even, odd = start[0::2].count(0), start[1::2].count(0)
     order = "le" if odd >= even else "be"
     if given in ("utf-16", "utf-32"):
@@ -63,14 +53,20 @@ def can_be_entered(encoding: str | None) -> bool:
     return encoding is None or encoding.startswith(("utf-8", "ascii", "cp125", "iso8859", "koi8"))
 
 
-def as_utf8(pieces: Iterator[bytes], encoding: str | None, file: File) -> Iterator[bytes]:
-    """Without an `encoding`, the choice between UTF-8 and Windows-1252 waits for the first byte beyond ASCII."""
-    decoder = None
+def as_utf8(
+    pieces: Iterator[bytes], start: bytes, file: File, given: str | None, guessed: Callable[[str, str], None]
+) -> Iterator[bytes]:
+    """Turns pieces of a file that begins with `start` into UTF-8. `guessed` is told of any other encoding guessed.
+
+    ASCII reads alike in every encoding that can be guessed, so the guess waits for the first byte beyond it.
+    """
+    encoding, decoder = of_start(start, given), None
+    if encoding and not given and not any(start.startswith(mark) for mark, _ in _MARKS):
+        guessed(file.name, encoding)
     try:
         for piece in pieces:
-            if encoding is None and not piece.isascii():
-                is_utf8 = not piece.decode(errors="ignore").isascii() or not _is_windows_1252(file)
-                encoding = "utf-8" if is_utf8 else "cp1252"
+            if encoding is None and not piece.isascii() and (encoding := _guess(file, start)) != "utf-8":
+                guessed(file.name, encoding)
             if encoding is None or encoding == "utf-8":
                 yield piece
                 continue
@@ -105,28 +101,47 @@ def fault(record: bytes) -> str | None:
     return None
 
 
-def _is_windows_1252(file: File) -> bool:
-    """The whole file decides, so that all its parts agree. A process surveys a large file once."""
-    if file.size < _SURVEY_BYTES:
-        return _survey(file)
-    key = file.url, file.size, file.version
-    if key not in _surveyed:
-        _surveyed[key] = _survey(file)
-    return _surveyed[key]
+def warn_about_guesses(guessed: Mapping[str, str], told: dict[str, set[str]]) -> None:
+    """Names the encoding guessed for each file. `told` keeps the files named so far, by their encoding."""
+    for file, encoding in guessed.items():
+        named = told.setdefault(encoding, set())
+        if file not in named and len(named) < _NAMED_FILES:
+            named.add(file)
+            message = f"{file} is read as {encoding}, which is a guess. If its text looks wrong, pass --encoding."
+            more = " Further files in this encoding are not named." if len(named) == _NAMED_FILES else ""
+            warnings.warn(message + more, stacklevel=1)
 
 
-def _survey(file: File) -> bool:
-    """Whether no character is multi-byte UTF-8, and the high bytes read as Western European text."""
-    utf8 = codecs.getincrementaldecoder("utf-8")("ignore")
-    judged = foreign = 0
-    with opened(file) as stream:
-        while piece := stream.read(_SURVEY_BYTES):
-            if not utf8.decode(piece).isascii():
-                return False
-            if not piece.isascii():
-                codes = np.frombuffer(piece, np.uint8)
-                high = np.flatnonzero(codes > 127)[:_JUDGED]
-                near = np.unique(np.clip(high[:, None] + np.arange(-1, 2), 0, len(codes) - 1))
-                judged += len(high)
-                foreign += len(_FOREIGN.findall(codes[near].tobytes().decode("cp1252", "replace")))
-    return foreign * 25 < judged
+def _guess(file: File, start: bytes) -> str:
+    """What chardetng makes of the file's first text beyond ASCII. Every part of a file gets the same answer."""
+    if (key := (file.url, file.size, file.version)) in _guesses:
+        return _guesses[key]
+    sample, detector = _sample(file, start), EncodingDetector()
+    detector.feed(sample[:_SAMPLE_BYTES], last=len(sample) <= _SAMPLE_BYTES)
+    # A Western domain settles close calls for Windows-1252. Without one, "naïve" and "£5" are misread.
+    encoding = detector.guess(tld=b"fr", allow_utf8=True).lower().replace("windows-874", "cp874")
+    if file.size > _PIECE_BYTES:  # Finding the sample again could mean reading most of the file.
+        _guesses[key] = encoding
+    return encoding
+
+
+def _sample(file: File, start: bytes) -> bytes:
+    """The content from just before its first byte beyond ASCII: more than `_SAMPLE_BYTES`, or all that is left."""
+    sample = b""
+    with contextlib.closing(_content(file, start)) as pieces:
+        for piece in pieces:
+            sample += piece
+            beyond = None if sample.isascii() else re.search(rb"[\x80-\xff]", sample)
+            sample = sample[max((beyond.start() if beyond else len(sample)) - _CONTEXT_BYTES, 0) :]
+            if len(sample) > _SAMPLE_BYTES:
+                break
+    return sample
+
+
+def _content(file: File, start: bytes) -> Generator[bytes, None, None]:
+    """The file in pieces. It is opened again only if more than its `start` is asked for."""
+    yield start
+    if len(start) != file.size:
+        with opened(file) as stream:
+            stream.read(len(start))
+            yield from iter(lambda: stream.read(_PIECE_BYTES), b"")

@@ -77,6 +77,10 @@ def stop(error: InputError, record: object) -> None:
     raise error
 
 
+def _unheeded(file: str, encoding: str) -> None:
+    """The default answer to a guess at an encoding."""
+
+
 @dataclass(frozen=True)
 class Request:
     """How to read a part.
@@ -97,6 +101,7 @@ class Request:
     skipping: Callable[[], bool] = field(default=bool, repr=False)
     text: str | None = None  # the field to be tokenized, which is text whatever it looks like
     unstored: frozenset[str] = frozenset()  # dropped, and wanted only for a transform: null where they cannot be read
+    guessed: Callable[[str, str], None] = field(default=_unheeded, repr=False)  # told a file and its encoding
     for_transform: bool = False  # whether Python values will do in place of a table
 
     def wants(self, field: str) -> bool:

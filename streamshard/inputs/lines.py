@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from streamshard.errors import InputError
 from streamshard.inputs import encoding
-from streamshard.inputs.files import File, OpenFile, head, opened
+from streamshard.inputs.files import File, OpenFile, opened
 from streamshard.inputs.interface import CHUNK_BYTES, Options, Part, Request
 
 MAX_LINE_BYTES = 256 << 20
@@ -28,7 +28,7 @@ _HEAD_BYTES = 4096
 
 @dataclass(frozen=True)
 class Lines:
-    """Consecutive lines or paragraphs, without their last line ends. From `read`, they are valid text and not blank."""
+    """Consecutive lines or paragraphs, without their last line ends. They are bytes until they are `checked`."""
 
     texts: pa.StringArray
     numbers: npt.NDArray[np.int64]  # within the part, from 1
@@ -44,35 +44,31 @@ class Lines:
 
 def encoding_of(start: bytes) -> str:
     """The encoding that a file's first bytes show."""
-    return encoding.shown(start) or "utf-8"
+    return encoding.of_start(start) or "utf-8"
 
 
 def whole(file: File) -> list[Part]:
+    """The file as a single part."""
     return [Part(file, 0, file.size, file.size)]
 
 
 def can_be_entered(file: File, options: Options) -> bool:
-    """Whether reading can begin at any line."""
+    """Whether reading can begin at any line of the file, so that it can be cut into parts."""
     with opened(file) as stream:
-        return not stream.compression and encoding.can_be_entered(encoding.shown(head(file), options.encoding))
+        start = stream.read(_HEAD_BYTES)
+        return not stream.compression and encoding.can_be_entered(encoding.of_start(start, options.encoding))
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Byte ranges, each owning the lines that begin in it."""
+    """Cuts a file into byte ranges. Each part reads the lines that begin in its range."""
     if file.size <= part_bytes or not can_be_entered(file, options):
         return whole(file)
     cuts = [*range(0, file.size, part_bytes), file.size]
     return [Part(file, start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]
 
 
-def read(part: Part, request: Request) -> Iterator[Lines]:
-    for run in unchecked(part, request):
-        if len((run := checked(run, part.file, request)).texts):
-            yield run
-
-
 def unchecked(part: Part, request: Request) -> Iterator[Lines]:
-    """Every line, as bytes."""
+    """Every line of the part as bytes, which may be blank or invalid."""
     # Counting means reading all that comes before the part, so it waits until a message needs a line number.
     before = functools.cache(functools.partial(_lines_before, part))
     count = 0
@@ -91,7 +87,7 @@ def unchecked(part: Part, request: Request) -> Iterator[Lines]:
 
 
 def checked(run: Lines, file: File, request: Request) -> Lines:
-    """The bytes as text, less those that are blank or are rejected."""
+    """The lines as text. Blank ones are left out, and those that are not text go to `request.reject`."""
     raw = run.texts
     if found := faults(raw):
         for row, (reason, below) in found.items():
@@ -137,7 +133,7 @@ def pieces(stream: OpenFile, part: Part, request: Request) -> Iterator[bytes]:
     else:
         first = start + stream.read(max(request.chunk_bytes - len(start), 0))
         stored = itertools.chain([first], iter(functools.partial(stream.read, request.chunk_bytes), b""))
-    yield from encoding.as_utf8(stored, encoding.shown(start, request.options.encoding), part.file)
+    yield from encoding.as_utf8(stored, start, part.file, request.options.encoding, request.guessed)
 
 
 def _range(stream: OpenFile, part: Part, size: int) -> Iterator[bytes]:

@@ -17,6 +17,7 @@ from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
+from streamshard.inputs.encoding import warn_about_guesses
 from streamshard.inputs.splitting import Inputs, Task
 from streamshard.storage.store import Store
 from streamshard.writing import claims, skipped, watching
@@ -28,7 +29,7 @@ from streamshard.writing.identity import digest
 from streamshard.writing.journal import Journal, Segment
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
-from streamshard.writing.segments import Recipe, probe
+from streamshard.writing.segments import Finished, Recipe, probe
 from streamshard.writing.shards import with_shards
 from streamshard.writing.tokenize import FIELD
 from streamshard.writing.watching import Met
@@ -97,7 +98,10 @@ def carry_out(
         if mode != "create" and destination.existing is None:
             stack.enter_context(journal.outlasting_creators(run))
         events = stack.enter_context(contextlib.closing(engine(recipe, jobs, workers)))
+        guesses: dict[str, set[str]] = {}
         for event in events:
+            if isinstance(event, Finished):
+                warn_about_guesses(event.guessed, guesses)
             assembly.take(event)
             if progress:
                 samples, read = assembly.samples + assembly.reused, min(assembly.read, total)

@@ -71,6 +71,7 @@ class Finished:
     task: int
     number: int
     segment: Segment
+    guessed: Mapping[str, str] = field(default_factory=dict)  # encodings, by file
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ def work(recipe: Recipe, job: Job) -> Iterator[Event]:
 class _Progress:
     def __init__(self, recipe: Recipe, job: Job) -> None:
         self.recipe, self.job = recipe, job
+        self.guessed: dict[str, str] = {}
         self._begin(0)
 
     def run(self) -> Iterator[Event]:
@@ -108,6 +110,7 @@ class _Progress:
         request = replace(
             recipe.pipeline.needed,
             reject=self._reject,
+            guessed=self.guessed.__setitem__,
             skipping=lambda: not self.wanted,
             known=lambda: self.shards.types,
         )
@@ -166,7 +169,7 @@ class _Progress:
             segment = Segment(
                 tuple(self.shards.finish()), self.shards.types, tuple(self.fields), len(self.skipped), last
             )
-            yield Finished(self.job.number, self.number, segment)
+            yield Finished(self.job.number, self.number, segment, dict(self.guessed))
 
 
 def probe(recipe: Recipe, task: Task, types: Summary) -> Segment | None:

@@ -13,6 +13,9 @@ WESTERN = [
     "¿Qué año? ¡Él! Ação, não, informações",
     "Blåbærsyltetøy på Åland, hääyö",
     "café",
+    "el niño",
+    "naïve",
+    "£5",
 ]
 FOREIGN = [
     ("cp1251", "Привет, как дела?"),
@@ -43,32 +46,56 @@ def test_windows_1252_needs_no_flag(tmp_path, suffix, text):
 
 @pytest.mark.parametrize("suffix", LAYOUTS)
 @pytest.mark.parametrize(("encoding", "text"), FOREIGN)
-def test_other_encodings_ask_for_the_flag_and_are_read_with_it(tmp_path, suffix, encoding, text):
+def test_other_encodings_are_read_with_the_flag(tmp_path, suffix, encoding, text):
     path = tmp_path / f"a.{suffix}"
     path.write_bytes(LAYOUTS[suffix].format(text).encode(encoding))
-    with pytest.raises(InputError, match=r"line [12]: .*--encoding"):
-        samples(path)
     assert samples(path, options=Options(encoding=encoding), part_bytes=4) == [{"text": text}]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text", "workers"),
+    [
+        ("windows-1252", "café", 2),
+        ("windows-1251", "Привет, как дела?", 0),
+        ("shift_jis", "東京都の天気", 0),
+        ("cp874", "วันนี้อากาศดีมาก เราจะไปเที่ยวทะเลกัน", 0),
+        ("utf-16-le", "café", 0),
+    ],
+)
+def test_a_guessed_encoding_is_named_once_in_the_callers_process(tmp_path, encoding, text, workers):
+    (tmp_path / "a.txt").write_bytes(("plain line\n" * 1000 + text).encode(encoding))
+    (tmp_path / "b.txt").write_bytes(text.encode())
+    (tmp_path / "c.txt").write_bytes(text.encode("utf-16"))
+    with pytest.warns(UserWarning, match=f"a.txt is read as {encoding}, .*--encoding") as caught:
+        ss.convert(tmp_path / "*.txt", tmp_path / "out", workers=workers)
+    assert sum("is read as" in str(one.message) for one in caught) == 1
+    assert [sample["text"] for sample in ss.open(tmp_path / "out")][-3:] == [text] * 3
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
-def test_the_whole_file_decides_between_damage_and_windows_1252(tmp_path, name):
+def test_the_first_text_beyond_ascii_decides_for_the_whole_file(tmp_path, name):
     path, pack = tmp_path / name, gzip.compress if name.endswith("gz") else bytes
     plain, cuts = b"plain line\n" * 2000, {"part_bytes": 8000, "chunk_bytes": 3000}
     path.write_bytes(pack(plain + b"caf\xe9\n"))
     assert samples(path, **cuts)[-1] == {"text": "café"}
-    for first, last, line in (("é\n".encode(), b"caf\xe9\n", 2002), (b"caf\xe9\n", "é\n".encode(), 1)):
-        path.write_bytes(pack(first + plain + last))
-        with pytest.raises(InputError, match=f"line {line}: byte 0xe9"):
-            samples(path, **cuts)
+    path.write_bytes(pack("é\n".encode() + plain + b"caf\xe9\n"))
+    with pytest.raises(InputError, match="line 2002: byte 0xe9"):
+        samples(path, **cuts)
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_utf8_is_recognised_wherever_the_sample_for_the_guess_ends(tmp_path, shift):
+    path, text = tmp_path / "a.txt", "é" + "a" * shift + "語" * 3000
+    path.write_bytes(text.encode())
+    assert samples(path) == [{"text": text}]
 
 
 @pytest.mark.parametrize("damaged", [b"caf\xc3", b"a\xffb", b"a\xff\xfe b", b"a\x81b"])
-def test_a_damaged_byte_in_ascii_is_not_taken_for_a_letter(tmp_path, damaged):
+def test_a_damaged_byte_is_not_taken_for_a_letter_once_utf8_is_named(tmp_path, damaged):
     path = tmp_path / "a.txt"
     path.write_bytes(b"one\n" + damaged)
     with pytest.raises(InputError, match=r"line 2"):
-        samples(path)
+        samples(path, options=Options(encoding="utf-8"))
 
 
 def test_a_byte_that_the_named_encoding_lacks_is_named_with_its_line(tmp_path):

@@ -85,10 +85,11 @@ def test_lines_in_a_json_file_are_read_in_parallel(tmp_path):
 )
 def test_a_bad_record_is_named_and_can_be_skipped(tmp_path, bad, line, reason):
     path = write(tmp_path, b'[\n{"v": 1},\n' + bad + b',\n{"v": 2}\n]')
+    options = Options(encoding="utf-8")
     with pytest.raises(InputError, match=f"a.json line {line}: .*{reason}"):
-        samples(path)
+        samples(path, options=options)
     rejected = []
-    assert samples(path, reject=lambda error, record: rejected.append(record)) == [{"v": 1}, {"v": 2}]
+    assert samples(path, options=options, reject=lambda error, record: rejected.append(record)) == [{"v": 1}, {"v": 2}]
     assert rejected == [bad]
 
 

@@ -7,6 +7,7 @@ import zstandard
 
 from streamshard import InputError
 from streamshard.inputs import lines
+from streamshard.inputs.interface import Options
 from tests.inputs.reading import numbered, samples
 
 TEXT = "first\n\n  café 😀 \n \t\n007\u2028same line\nlast"
@@ -55,10 +56,12 @@ def test_a_compressed_file_is_read_whole_or_refused(tmp_path, suffix):
 def test_a_line_that_is_not_text_is_named_and_can_be_skipped(tmp_path, bad, reason):
     path = tmp_path / "a.txt"
     path.write_bytes(b"one\n\ntwo\n" + bad + "\nthrée\n".encode())
+    options = Options(encoding="utf-8")
     with pytest.raises(InputError, match=f"a.txt line 4: .*{reason}"):
-        read(path, part_bytes=6)
+        read(path, options=options, part_bytes=6)
     rejected = []
-    assert read(path, reject=lambda error, record: rejected.append(record)) == [(1, "one"), (3, "two"), (5, "thrée")]
+    kept = read(path, options=options, reject=lambda error, record: rejected.append(record))
+    assert kept == [(1, "one"), (3, "two"), (5, "thrée")]
     assert rejected == [bad]
 
 

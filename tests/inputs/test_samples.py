@@ -80,7 +80,7 @@ def test_only_a_field_that_is_stored_can_stop_json(tmp_path, reason, name):
         assert plain(converted(path, tmp_path, **options)) == [{"v": 1}, {"v": 2}]
     for transform in (None, dict):
         with pytest.raises(ss.InputError, match=f"line 2: .*{reason}"):
-            converted(path, tmp_path, sample_transform=transform)
+            converted(path, tmp_path, sample_transform=transform, encoding="utf-8")
 
 
 def test_a_transform_can_mend_what_could_not_be_stored(tmp_path):

@@ -11,7 +11,7 @@ import click
 
 from streamshard import __version__
 from streamshard.cli import cat, clean, convert, cursor, export, info, merge, plan, verify
-from streamshard.cli.options import refuse_repeats
+from streamshard.cli.shared_options import refuse_repeats
 from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
 

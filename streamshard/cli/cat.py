@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import options
+from streamshard.cli import shared_options
 from streamshard.cli.terminal import counted, echo, printable_json
 from streamshard.errors import SettingsError
 
@@ -31,7 +31,7 @@ def _parse_ids(context: click.Context, parameter: click.Parameter, text: str | N
 @click.option("--with-ids", is_flag=True, help="Add each sample's position, as _id.")
 @click.option("--decode", is_flag=True, help="Show tokens as text, with the tokenizer that made them.")
 @click.option("--tokenizer", metavar="bytes|NAME|FILE", help="Decode with this tokenizer. Implies --decode.")
-@options.storage_options
+@shared_options.storage_options
 def cat(
     url: str,
     limit: int | None,
@@ -44,7 +44,7 @@ def cat(
     """Print samples as JSON Lines in stored order, with bytes as base64."""
     import numpy as np
 
-    from streamshard.inspection import tables
+    from streamshard.inspection import sample_reading
     from streamshard.inspection.as_json import as_json
     from streamshard.inspection.decoding import decoder_of
     from streamshard.source import source
@@ -52,11 +52,11 @@ def cat(
     (stored,) = source.open(url, storage_options=storage_options).view.parts
     decoder = decoder_of(stored, tokenizer, storage_options) if decode or tokenizer is not None else None
     if ids is None:
-        pieces = tables.read_first(stored, limit)
+        parts = sample_reading.read_first(stored, limit)
     else:
         ids = _stored_ids(ids, stored.manifest.samples, stored.store.url)[:limit]
-        pieces = tables.read_ids(stored, np.array(ids, np.int64))
-    samples = itertools.chain.from_iterable(map(tables.as_dicts, pieces))
+        parts = sample_reading.read_ids(stored, np.array(ids, np.int64))
+    samples = itertools.chain.from_iterable(map(sample_reading.as_dicts, parts))
     for id, sample in zip(ids or itertools.count(), samples, strict=False):
         shown = decoder(sample) if decoder else sample
         line = as_json({"_id": id, **shown} if with_ids else shown)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import options
+from streamshard.cli import shared_options
 from streamshard.cli.terminal import counted, echo
 
 _LOG_SECONDS = 10
@@ -50,7 +50,7 @@ _LOG_SECONDS = 10
 @click.option("--engine", type=click.Choice(["local", "ray"]), default="local", help="Where the workers run.")
 @click.option("--append", is_flag=True, help="Add to the dataset at URL, if there is one.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset at URL, if there is one.")
-@options.storage_options
+@shared_options.storage_options
 def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     """Convert files, folders, globs or URLs to a dataset, in input order."""
     from rich import progress

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import options, terminal
+from streamshard.cli import shared_options, terminal
 from streamshard.cli.plan_text import as_arguments, wrapped
 from streamshard.errors import CursorMismatchError
 
@@ -24,7 +24,7 @@ _NOT_BEGUN = "The epoch has not begun, so the cursor holds no ranks or batch siz
 @click.option("--rank", metavar="N", type=click.IntRange(min=0), help="Only this rank, with every block.")
 @click.option("--all", "everything", is_flag=True, help="Every rank, with every block.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every rank and block.")
-@options.storage_options
+@shared_options.storage_options
 def cursor(
     text: str, url: str, rank: int | None, everything: bool, as_json: bool, storage_options: dict[str, Any] | None
 ) -> None:
@@ -93,9 +93,9 @@ def _rank_lines(rank: int, blocks: list[dict[str, Any]], whole: bool) -> Iterato
     if not blocks:
         yield f"{rank:<6}has no samples in this step"
     by_shard = (list(own) for _, own in itertools.groupby(blocks, lambda block: block["shard"]))
-    groups = [[block] for block in blocks] if whole else list(by_shard)
-    for number, own in enumerate(groups if whole else groups[:_FEW_SHARDS]):
+    lines = [[block] for block in blocks] if whole else list(by_shard)
+    for number, own in enumerate(lines if whole else lines[:_FEW_SHARDS]):
         size, place = sum(block["bytes"] for block in own), f"{own[0]['shard']:<43}{own[0]['offset']:>13,}"
         yield f"{'' if number else rank:<6}{place}{len(own):>8,} {size / 1000:>6,.0f} kB"
-    if not whole and (hidden := len(groups) - _FEW_SHARDS) > 0:
+    if not whole and (hidden := len(lines) - _FEW_SHARDS) > 0:
         yield f"{'':<6}... and {hidden:,} more shard{'s' * (hidden > 1)}. Use --rank {rank}."

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import options
+from streamshard.cli import shared_options
 from streamshard.cli.terminal import counted, echo
 
 
@@ -15,7 +15,7 @@ from streamshard.cli.terminal import counted, echo
 @click.option("-o", "--output", metavar="FILE", required=True, help="A path or URL, such as a.parquet or a.jsonl.gz.")
 @click.option("--format", type=click.Choice(["parquet", "jsonl"]), help="Default: by the file's name.")
 @click.option("--overwrite", is_flag=True, help="Replace the file, if there is one.")
-@options.storage_options
+@shared_options.storage_options
 def export(url: str, output: str, format: str | None, overwrite: bool, storage_options: dict[str, Any] | None) -> None:
     """Write a dataset to one Parquet or JSON Lines file."""
     from rich.console import Console

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import options
+from streamshard.cli import shared_options
 from streamshard.cli.terminal import counted, echo, echo_json, echo_table
 
 _BAR_WIDTH = 16
@@ -23,14 +23,14 @@ Facts = dict[str, Any]
 @click.argument("url")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for scripts.")
 @click.option("--all", "everything", is_flag=True, help="Show every field and class, however many there are.")
-@options.storage_options
+@shared_options.storage_options
 def info(url: str, as_json: bool, everything: bool, storage_options: dict[str, Any] | None) -> None:
     """Show a dataset's schema, sizes, lengths, classes and statistics."""
-    from streamshard.inspection.overview import overview
+    from streamshard.inspection.info import facts_of
     from streamshard.source import source
 
     (stored,) = source.open(url, storage_options=storage_options).view.parts
-    facts = overview(stored)
+    facts = facts_of(stored)
     if as_json:
         echo_json(facts)
         return

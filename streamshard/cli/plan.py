@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from streamshard.cli import options, terminal
+from streamshard.cli import shared_options, terminal
 from streamshard.cli.plan_text import as_arguments, comparison_text, label_of, wrapped
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.order.settings import TAILS
@@ -49,7 +49,7 @@ def _parse_sizes(context: click.Context, parameter: click.Parameter, text: str |
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw lengths, shapes and load.")
 @click.option("--save", is_flag=True, help="Store what --max-tokens needs, so that no rank reads every length.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@options.storage_options
+@shared_options.storage_options
 def plan(
     url: str,
     epoch: int | None,

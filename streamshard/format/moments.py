@@ -44,8 +44,8 @@ def measure(flat: NDArray[Any], features: tuple[int, ...]) -> Stats | None:
         features = features[1:]
     rows = flat.reshape(-1, *features)
     step = max(1, (1 << 17) // math.prod(features))  # Pieces that stay in the processor's cache.
-    pieces = [_measure_rows(rows[start : start + step]) for start in range(0, len(rows), step)]
-    return _pool(pieces, features)
+    parts = [_measure_rows(rows[start : start + step]) for start in range(0, len(rows), step)]
+    return _pool(parts, features)
 
 
 def _measure_rows(rows: NDArray[Any]) -> Stats:

@@ -86,14 +86,14 @@ def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
         return pa.nulls(len(values))
     if len(classes) == 1 and classes <= {bool, int, float, str, bytes, list, dict, JsonObject}:
         return _from_alike(values, path, depth)
-    groups: dict[object, list[int]] = {}
+    alike: dict[object, list[int]] = {}
     for position, value in enumerate(values):
-        groups.setdefault(_likeness(value), []).append(position)
-    parts = [_from_alike([values[i] for i in positions], path, depth) for positions in groups.values()]
+        alike.setdefault(_likeness(value), []).append(position)
+    parts = [_from_alike([values[i] for i in positions], path, depth) for positions in alike.values()]
     if len(parts) == 1:
         return parts[0]
     kind = functools.reduce(lambda old, new: widen(old, new, path), (part.type for part in parts))
-    order = np.argsort(np.concatenate(list(groups.values())))
+    order = np.argsort(np.concatenate(list(alike.values())))
     return pa.concat_arrays([cast(part, kind, path) for part in parts]).take(order)
 
 

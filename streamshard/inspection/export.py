@@ -22,7 +22,7 @@ from streamshard.errors import SettingsError
 from streamshard.format import portable
 from streamshard.format.nested import Path, is_tensor, split_list
 from streamshard.inputs.files import options_for
-from streamshard.inspection import tables
+from streamshard.inspection import sample_reading
 from streamshard.inspection.as_json import as_json
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.storage.new_file import new_file
@@ -53,7 +53,7 @@ def export(
     format, compression = _choose(url, format)
 
     def blocks() -> Iterator[pa.Array]:
-        for rows in tables.read_blocks(stored):
+        for rows in sample_reading.read_blocks(stored):
             yield rows
             progress(len(rows))
 
@@ -63,7 +63,7 @@ def export(
         else:
             with _COMPRESSIONS.get(compression, contextlib.nullcontext)(file) as stream:
                 for rows in blocks():
-                    stream.write("".join(f"{as_json(sample)}\n" for sample in tables.as_dicts(rows)).encode())
+                    stream.write("".join(f"{as_json(sample)}\n" for sample in sample_reading.as_dicts(rows)).encode())
         return file.tell()
 
 
@@ -99,15 +99,15 @@ def _write_parquet(stored: StoredDataset, blocks: Iterable[pa.Array], file: IO[b
             ) from None
     schema = schema.with_metadata({portable.NOTE: json.dumps(about)})
     with pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer:
-        group, size = [], 0
+        held, size = [], 0
         for rows in blocks:
-            group.append(portable.to_portable(rows, forms))
-            size += group[-1].get_total_buffer_size()
+            held.append(portable.to_portable(rows, forms))
+            size += held[-1].get_total_buffer_size()
             if size >= _ROW_GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(group, schema))
-                group, size = [], 0
-        if group:
-            writer.write_table(pa.Table.from_batches(group, schema))
+                writer.write_table(pa.Table.from_batches(held, schema))
+                held, size = [], 0
+        if held:
+            writer.write_table(pa.Table.from_batches(held, schema))
 
 
 def _forms(stored: StoredDataset) -> dict[Path, portable.Form]:
@@ -125,7 +125,7 @@ def _forms(stored: StoredDataset) -> dict[Path, portable.Form]:
                 warnings.warn(f'"{".".join(path)}" {reason}', stacklevel=1)
     # The manifest has no shapes for the tensors inside lists.
     if unknown := {path for path, kind in kinds.items() if is_tensor(kind)} - shapes.keys():
-        for rows in tables.read_blocks(stored):
+        for rows in sample_reading.read_blocks(stored):
             for path, array in portable.special(rows):
                 if path in unknown and len(present := array.drop_null()):
                     found = _shape_of(present)

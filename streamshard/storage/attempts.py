@@ -9,12 +9,12 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import fsspec.asyn
 
-from streamshard.storage.answers import BUSY, Refusal
+from streamshard.storage.refusals import BUSY, Refusal
 
 _OWN_PAUSE = 2  # Seconds that gcsfs and huggingface_hub add before they first ask for a page again.
 current: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("attempt", default=None)
@@ -103,3 +103,12 @@ def note_answer(status: int, headers: Mapping[str, str]) -> float:
         raise refusal
     attempt.moved = max(attempt.moved, time.monotonic() + refusal.wait + _OWN_PAUSE)
     return refusal.wait
+
+
+async def watched(call: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> Any:
+    """Makes one of a backend's own requests, such as for a page of a listing, count as progress and be cancellable."""
+    if attempt := current.get():
+        attempt.adopt_task()
+    response = await call(*arguments, **options)
+    note_progress()
+    return response

@@ -7,7 +7,7 @@ import errno
 import re
 
 from streamshard.errors import CorruptDataError, ExistsError, NotFoundError, StorageError, StreamshardError
-from streamshard.storage.answers import BUSY, refusal_in
+from streamshard.storage.refusals import BUSY, refusal_in
 
 
 class Failure(enum.Enum):
@@ -104,7 +104,7 @@ def classify(error: BaseException, local: bool) -> Failure:
 
 
 def describe(error: BaseException) -> str:
-    """May hold secrets."""
+    """The error in a few words. They may hold secrets, so they are scrubbed before anyone sees them."""
     if refusal := refusal_in(error):
         # The Hub gives its reason in a header, and gcsfs in the error's `message`.
         reason = refusal.headers.get("x-error-message") or getattr(error, "message", "")

@@ -56,11 +56,11 @@ def read_range(path: str, start: int, end: int) -> bytes:
         # The index may be wrong, and `pread` allocates all that it is asked for.
         if end - start > _TRUSTED_SIZE or end > _TRUSTED_END:
             end = min(end, os.fstat(descriptor).st_size)
-        pieces = []
-        while start < end and (piece := read_at(descriptor, end - start, start)):
-            pieces.append(piece)
-            start += len(piece)
-        return b"".join(pieces)
+        parts = []
+        while start < end and (part := read_at(descriptor, end - start, start)):
+            parts.append(part)
+            start += len(part)
+        return b"".join(parts)
     finally:
         os.close(descriptor)
 

@@ -10,11 +10,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from streamshard.storage import chains, retry
-from streamshard.storage.backends import Backend, connect
+from streamshard.storage import chained_urls, retry
+from streamshard.storage.backends import connect
+from streamshard.storage.backends.base import Backend
 from streamshard.storage.failures import Failure, classify, describe, explain
-from streamshard.storage.pieces import Piece
 from streamshard.storage.redaction import scrubbed, shown
+from streamshard.storage.responses import Fetched
 
 T = TypeVar("T")
 _LEAST_PATIENCE = 0.5
@@ -26,10 +27,10 @@ _USUAL_RATE, _SLOW_RATE = 1 << 20, 256 << 10
 
 
 class Remote:
-    """It pickles, and connects anew in each process. A local path works too, with no thread in between."""
+    """Makes requests under one URL or local path. It pickles, and connects anew in each process."""
 
     def __init__(self, url: str, options: Mapping[str, Any], deadline: float | None = None) -> None:
-        self.url, self.options, self.cache_folder = chains.without_cache(url, options)
+        self.url, self.options, self.cache_folder = chained_urls.without_cache(url, options)
         self.deadline = retry.parse_deadline(deadline)
         self._opened: tuple[int, Backend, str] | None = None
         self._usual = 0.25
@@ -46,35 +47,29 @@ class Remote:
         return backend.path(root, name)
 
     def url_of(self, name: str = "") -> str:
-        outer, *inner = chains.links(shown(self.url))
+        outer, *inner = chained_urls.links(shown(self.url))
         folder, mark, query = outer.partition("?") if outer.startswith("http") else (outer, "", "")
-        return "::".join(
-            [
-                f"{folder if folder.endswith('://') else folder.rstrip('/') + '/'}{name}{mark}{query}"
-                if name
-                else outer,
-                *inner,
-            ]
-        )
+        folder = folder if folder.endswith("://") else folder.rstrip("/") + "/"
+        return "::".join([f"{folder}{name}{mark}{query}" if name else outer, *inner])
 
     def scrub(self, text: str) -> str:
         return scrubbed(text, self.url, self.options)
 
-    def fetch(self, name: str, start: int, end: int | None, count: Callable[[str], None] = lambda _: None) -> Piece:
+    def fetch(self, name: str, start: int, end: int | None, count: Callable[[str], None] = lambda _: None) -> Fetched:
         """A range, or with no `end` the whole file."""
         backend, started = self.backend, time.monotonic()
         if backend.local:
             # The policy costs as much as reading a cached block, so it waits for a first failure.
             with contextlib.suppress(OSError):
-                found: Piece = backend.fetch(self.path(name), start, end, backend.files())
+                found: Fetched = backend.fetch(self.path(name), start, end, backend.files())
                 count("requests")
                 return found
         patience = min(max(_LEAST_PATIENCE, _STRAGGLER * self._usual), self.deadline / 4)
         work = functools.partial(backend.fetch, self.path(name), start, end)
-        piece: Piece = self._run(work, name, patience, count)
+        fetched: Fetched = self._run(work, name, patience, count)
         # An outage must not pass for the usual duration.
         self._usual += (min(time.monotonic() - started, patience / 2) - self._usual) / 8
-        return piece
+        return fetched
 
     def call(
         self,
@@ -97,8 +92,8 @@ class Remote:
     def _run(
         self, work: Callable[[Any], Any], name: str, patience: float, count: Callable[[str], None], credit: float = 0
     ) -> Any:
-        request = retry.Request(work, self.url_of(name), patience, self.deadline, count, self.scrub, credit)
-        return retry.run(request, self.backend)
+        call = retry.Call(work, self.url_of(name), patience, self.deadline, count, self.scrub, credit)
+        return retry.run(call, self.backend)
 
     def _open(self) -> tuple[Backend, str]:
         if self._opened is None or self._opened[0] != os.getpid():

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.storage.answers import refusal_in
 from streamshard.storage.attempts import Attempt
-from streamshard.storage.backends import Backend
+from streamshard.storage.backends.base import Backend
 from streamshard.storage.failures import LIMIT_ADVICE, Failure, classify, describe, explain
+from streamshard.storage.refusals import refusal_in
 
 DEFAULT_DEADLINE = 120.0
 LONGEST_WAIT = 10  # Times the deadline, for a wait that is no sign of a fault.
@@ -35,7 +35,7 @@ _jitter = random.SystemRandom()  # Leaves the trainer's random state alone, and 
 # Set by a reader that works ahead of need, so that it can call off its requests.
 cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
 # Set for requests that are of use only together.
-group_failed: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("group_failed", default=None)
+sibling_failed: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("sibling_failed", default=None)
 
 
 def parse_deadline(seconds: Any) -> float:
@@ -50,12 +50,14 @@ def parse_deadline(seconds: Any) -> float:
 
 
 def check_cancelled() -> None:
-    if any(event and event.is_set() for event in (cancelled.get(), group_failed.get())):
+    if any(event and event.is_set() for event in (cancelled.get(), sibling_failed.get())):
         raise CancelledError
 
 
 @dataclass(frozen=True)
-class Request:
+class Call:
+    """One thing to ask of the storage, which may take several attempts."""
+
     work: Callable[[Any], Any]  # Takes the file system. It must be safe to repeat.
     url: str  # As messages show it.
     patience: float  # Seconds without progress, after which it is sent a second time.
@@ -65,29 +67,29 @@ class Request:
     credit: float = 0  # Seconds for which an attempt counts as moving, though it cannot show it.
 
 
-def run(request: Request, backend: Backend) -> Any:
+def run(call: Call, backend: Backend) -> Any:
     """The result of the first attempt that succeeds. A backend's exception is never chained: it may hold secrets."""
-    effort = _Effort(request, backend)
+    retrying = _Retrying(call, backend)
     try:
-        return effort.finish()
+        return retrying.finish()
     finally:
-        for attempt in effort.running:
+        for attempt in retrying.running:
             attempt.drop()
 
 
-class _Effort:
+class _Retrying:
     """At most two attempts run at once. The older is kept, since it may only be slow; the younger is replaced."""
 
     warned = -math.inf
 
-    def __init__(self, request: Request, backend: Backend) -> None:
-        self.request, self.backend = request, backend
+    def __init__(self, call: Call, backend: Backend) -> None:
+        self.call, self.backend = call, backend
         self.running: list[Attempt] = []
         # Python 3.10's SimpleQueue can wait for ever when the timeout is tiny.
         self.ended: queue.Queue[Attempt] = queue.Queue()
         self.failures: list[Failure] = []
         self.free_waits: list[float] = []
-        self.tries, self.patience, self.detail = 0, request.patience, "no complete answer"
+        self.tries, self.patience, self.detail = 0, call.patience, "no complete answer"
         self.started = self.not_before = time.monotonic()
 
     def finish(self) -> Any:
@@ -100,7 +102,7 @@ class _Effort:
                     files = self.backend.files()
                     self._count_try()
                     if self.backend.direct:
-                        return self.request.work(files)
+                        return self.call.work(files)
                     self._start(files)
                 elif attempt := self._next_ended(min(wait, _POLL)):
                     if attempt.error is None:
@@ -117,7 +119,7 @@ class _Effort:
 
     def _until_due(self) -> float:
         """Seconds until the next attempt. Raises at the deadline, unless a transfer is still moving."""
-        now, deadline = time.monotonic(), self.request.deadline
+        now, deadline = time.monotonic(), self.call.deadline
         if not self.tries and not self.failures:
             return 0
         if self._is_too_late(now):
@@ -132,7 +134,7 @@ class _Effort:
         return max([self.not_before, *stalled]) - now
 
     def _is_too_late(self, moment: float) -> bool:
-        deadline = self.request.deadline
+        deadline = self.call.deadline
         return moment - self.started - sum(self.free_waits) > deadline - min(2 * _POLL, deadline / 10)
 
     def _give_up(self) -> StreamshardError:
@@ -145,27 +147,27 @@ class _Effort:
     def _warn(self, ahead: float = 0) -> None:
         """Once the trouble has lasted, or with the wait that is `ahead` will last, long enough to be noticed."""
         now = time.monotonic()
-        if now + ahead - self.started > _QUIET_SECONDS and now - _Effort.warned > _QUIET_SECONDS:
-            _Effort.warned = now
+        if now + ahead - self.started > _QUIET_SECONDS and now - _Retrying.warned > _QUIET_SECONDS:
+            _Retrying.warned = now
             advice = f" {LIMIT_ADVICE}." if self.failures[-1:] == [Failure.LIMITED] else ""
-            detail = self.request.scrub(self.detail)
-            logging.getLogger("streamshard").warning("Still trying %s: %s.%s", self.request.url, detail, advice)
+            detail = self.call.scrub(self.detail)
+            logging.getLogger("streamshard").warning("Still trying %s: %s.%s", self.call.url, detail, advice)
 
     def _count_try(self) -> None:
         if not self.tries and not self.failures:
             self.started = time.monotonic()  # Loading a backend is no fault of the storage.
         else:
-            self.request.count("retries")
+            self.call.count("retries")
             self._warn()
         self.tries += 1
-        self.request.count("requests")
+        self.call.count("requests")
 
     def _start(self, files: Any) -> None:
         if len(self.running) > 1:
             self.running.pop().drop()
             self.patience *= 2
-        request = self.request
-        self.running.append(Attempt(request.work, files, self.ended, request.credit, LONGEST_WAIT * request.deadline))
+        call = self.call
+        self.running.append(Attempt(call.work, files, self.ended, call.credit, LONGEST_WAIT * call.deadline))
 
     def _next_ended(self, seconds: float) -> Attempt | None:
         with contextlib.suppress(queue.Empty):
@@ -188,13 +190,13 @@ class _Effort:
         if not again:
             raise self._error(failure)
         if asked:
-            if len(self.free_waits) < _FREE_WAITS and asked <= LONGEST_WAIT * self.request.deadline:
+            if len(self.free_waits) < _FREE_WAITS and asked <= LONGEST_WAIT * self.call.deadline:
                 self.free_waits.append(asked)
             elif self._is_too_late(time.monotonic() + asked):
                 raise self._give_up()
             self._warn(asked)
-        longest = min(_FIRST_PAUSE * 2 ** min(times - 1, 16), _LONGEST_PAUSE, self.request.deadline / 8)
+        longest = min(_FIRST_PAUSE * 2 ** min(times - 1, 16), _LONGEST_PAUSE, self.call.deadline / 8)
         self.not_before = max(self.not_before, time.monotonic() + asked + _jitter.uniform(longest / 2, longest))
 
     def _error(self, failure: Failure, preface: str = "") -> StreamshardError:
-        return explain(failure, self.request.url, preface + self.request.scrub(self.detail))
+        return explain(failure, self.call.url, preface + self.call.scrub(self.detail))

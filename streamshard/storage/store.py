@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 from streamshard.arguments import whole_number
 from streamshard.errors import CorruptDataError, NotFoundError
-from streamshard.storage import chains, local
+from streamshard.storage import chained_urls, local
 from streamshard.storage.cache import Cache, check_settings
-from streamshard.storage.copies import Copies
 from streamshard.storage.remote import Remote
+from streamshard.storage.whole_files import Copies
 
 T = TypeVar("T")
 Url = str | os.PathLike[str]
@@ -52,7 +52,7 @@ class Store:
         self.fetches = 2 if self.local else 6  # Of bytes that fail their check, before they count as damaged.
         if self.local:
             self.remote.url = self.remote.path()  # Stays right if the working directory changes.
-        if (folder := self.remote.cache_folder) == chains.TEMPORARY:
+        if (folder := self.remote.cache_folder) == chained_urls.TEMPORARY:
             folder = tempfile.mkdtemp(prefix="streamshard-")
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         if caching := check_settings(folder, None):
@@ -72,24 +72,15 @@ class Store:
         return self.remote.call(name, work, writes, self.count)
 
     def exists(self, name: str) -> bool:
-        def look(files: Any, path: str) -> None:
-            files.invalidate_cache()
-            files.info(path)  # Unlike fsspec's `exists`, this does not take a fault for a no.
-
         with contextlib.suppress(NotFoundError):
-            self.call(name, look)
+            self.call(name, _details)  # Unlike fsspec's `exists`, this does not take a fault for a no.
             return True
         return False
 
     def size(self, name: str) -> int | None:
-        """None where the storage does not say."""
-
-        def look(files: Any, path: str) -> int | None:
-            files.invalidate_cache()
-            size = files.info(path)["size"]
-            return None if size is None else int(size)
-
-        return self.call(name, look)
+        """The file's bytes, or None where the storage does not say."""
+        size = self.call(name, lambda files, path: _details(files, path)["size"])
+        return None if size is None else int(size)
 
     def read(self, name: str) -> bytes:
         return self._fetch(name, 0, None)
@@ -123,12 +114,12 @@ class Store:
         """Makes the file appear whole or not at all. `conditional.update` is for a file that others write too."""
         self.call(name, lambda files, path: (local.write if self.local else files.pipe_file)(path, data), len(data))
 
-    def join(self, name: str, pieces: Sequence[str]) -> None:
+    def join(self, name: str, sources: Sequence[str]) -> None:
         """Writes the content of other files, end to end, without holding it all."""
         with tempfile.TemporaryFile() as whole:
             # Read first, since fsspec publishes what it has when a write is cut off.
-            for piece in pieces:
-                whole.write(self.read(piece))
+            for source in sources:
+                whole.write(self.read(source))
             size, reading = whole.tell(), threading.Lock()
 
             def put(files: Any, path: str) -> None:
@@ -163,9 +154,14 @@ class Store:
                 os.rmdir(self.remote.path(folder))
 
     def _fetch(self, name: str, start: int, end: int | None) -> bytes:
-        piece = self.remote.fetch(name, start, end, self.count)
-        self.count("bytes_fetched", len(piece.data))
-        if piece.range_ignored and not (self._copies and self._copies.pid == os.getpid()):
+        fetched = self.remote.fetch(name, start, end, self.count)
+        self.count("bytes_fetched", len(fetched.data))
+        if fetched.range_ignored and not (self._copies and self._copies.pid == os.getpid()):
             self._copies = Copies()
             warnings.warn(f"The server of {self.url} ignores ranges, so shards are downloaded whole.", stacklevel=1)
-        return piece.data
+        return fetched.data
+
+
+def _details(files: Any, path: str) -> Any:
+    files.invalidate_cache()
+    return files.info(path)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from streamshard.storage.retry import check_cancelled, group_failed
+from streamshard.storage.retry import check_cancelled, sibling_failed
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,7 +26,7 @@ def run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None
     waiting, errors, failed = iter(tasks), list[BaseException](), threading.Event()
 
     def drain() -> None:
-        group_failed.set(failed)
+        sibling_failed.set(failed)
         try:
             for task in waiting:
                 check_cancelled()

@@ -13,21 +13,22 @@ from streamshard.format.summary import Summary
 from streamshard.inputs.splitting import Task
 from streamshard.writing import skipped
 from streamshard.writing.journal import Journal, Segment
-from streamshard.writing.segments import Advanced, Event, Failed, Finished, Job, Recipe, work
+from streamshard.writing.segments import Advanced, Event, Failed, Finished, Job, Setup, work
 
 _MOST_READERS = 4  # Of one task. Each reads all of it, so more would gain little.
 _WORTH_SHARING = 8 << 20
 
 
 class Assembly:
-    """Every job starts from the same types, so its result does not depend on what has finished before it.
+    """Makes the jobs, takes their events, and collects the finished segments in the order of the input.
 
-    A segment that turns out not to fit the ones before it is done again here, with their types. That finds the line at
-    fault, or under `--on-error skip` leaves out the same records that one process would have.
+    Every job starts from the same types, so its result does not depend on what has finished before it. A segment that
+    turns out not to fit the ones before it is done again here, with their types. That finds the line at fault, or under
+    `--on-error skip` leaves out the same records that one process would have.
     """
 
-    def __init__(self, recipe: Recipe, journal: Journal | None, types: Summary) -> None:
-        self._recipe, self._journal, self._first_types = recipe, journal, types
+    def __init__(self, setup: Setup, journal: Journal | None, types: Summary) -> None:
+        self._setup, self._journal, self._first_types = setup, journal, types
         self.types = types
         self.segments: list[Segment] = []
         self.reports: list[str] = []
@@ -101,7 +102,7 @@ class Assembly:
             later = itertools.count(number + result.stride, result.stride)
             self._results.setdefault((task, next(one for one in later if one not in job.done)), result)
         again = Job(task, f"{job.name}-again", job.task, self.types, range(number, number + 1))
-        *_, outcome = work(self._recipe, again)
+        *_, outcome = work(self._setup, again)
         if isinstance(outcome, Failed):
             raise outcome.error
         assert isinstance(outcome, Finished)

@@ -17,7 +17,7 @@ _RECORDING = re.compile(r"(.*[._])?(audio|speech|wav|waveform|flac|mp3|ogg|opus|
 
 
 def warn_if_audio(written: Manifest, stacklevel: int) -> None:
-    """For a dataset whose length field nobody named. A budget in tokens would leave its batches' audio unbounded."""
+    """Warns if samples with audio are measured by their tokens, since a budget would then not bound the audio."""
     if written.indexing.length != "tokens" or (name := _audio_field(written.summary)) is None:
         return
     path = find(written.summary.type, name) or ()

@@ -20,19 +20,19 @@ from streamshard.format.summary import Summary
 from streamshard.inputs.encoding import warn_about_guesses
 from streamshard.inputs.splitting import Inputs, Task
 from streamshard.storage.store import Store
-from streamshard.writing import claims, skipped, watching
+from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.assembly import Assembly
 from streamshard.writing.audio_length import warn_if_audio
 from streamshard.writing.engines import Engine
 from streamshard.writing.engines.local import cores
+from streamshard.writing.fields_seen import FieldsSeen
 from streamshard.writing.identity import digest
 from streamshard.writing.journal import Journal, Segment
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
-from streamshard.writing.segments import Finished, Recipe, probe
+from streamshard.writing.segments import Finished, Setup, probe
 from streamshard.writing.shards import with_shards
 from streamshard.writing.tokenize import FIELD
-from streamshard.writing.watching import Met
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Conversion:
 
 
 def carry_out(
-    recipe: Recipe,
+    setup: Setup,
     inputs: Inputs,
     mode: str,
     engine: Engine,
@@ -60,44 +60,47 @@ def carry_out(
     named: Mapping[str, Sequence[str]],
     progress: Callable[[Conversion], None] | None,
 ) -> Conversion:
-    """`named` has the fields that each option names. Those of `inputs.index` are indexed where they seem to fit."""
-    store, journal, tokenizer = recipe.store, Journal(recipe.store), recipe.pipeline.tokenizer
+    """Converts the inputs and publishes the dataset, going on from an earlier attempt where there is one.
+
+    `named` has the fields that each option names. Those of `inputs.index` are indexed where they seem to fit.
+    """
+    store, journal, tokenizer = setup.store, Journal(setup.store), setup.pipeline.tokenizer
     # Nothing shows whether samples from Python are the same as last time, so their work is not journalled.
     resumable = journal if inputs.files else None
-    settings = digest(__version__, recipe) if resumable else uuid.uuid4().hex
-    run = digest(settings, mode, resumable and inputs.tasks)
-    announced = journal.announced(run)
+    settings = digest(__version__, setup) if resumable else uuid.uuid4().hex
+    key = digest(settings, mode, resumable and inputs.tasks)
+    announced = journal.announced(key)
     if announced and has_receipt(store, mode, announced[0]):
-        return _wind_up(store, journal, run, mode, announced[1])
+        return _wind_up(store, journal, key, mode, announced[1])
 
     destination = Destination(store, mode)
     if announced and mode == "append":
         destination.append_id = announced[0]  # The stopped attempt's request may still arrive.
     record = tokenizer.record if tokenizer else inputs.tokenizer
-    indexing = recipe.indexing
+    indexing = setup.indexing
     if destination.existing and destination.samples and indexing.fields:
         indexing = _presuming(indexing, [name for name in inputs.index if name in destination.existing.indexing.fields])
     start = destination.starting_point(Manifest(Summary(), indexing, (), record, (), inputs.classes))
-    recipe = replace(recipe, indexing=start.indexing, seed=destination.samples)
-    settings = digest(settings, start.indexing, start.summary, destination.samples if recipe.pipeline.transforms else 0)
-    tasks, first, probes = _probed(recipe, inputs.tasks, start.summary, resumable, settings)
+    setup = replace(setup, indexing=start.indexing, seed=destination.samples)
+    settings = digest(settings, start.indexing, start.summary, destination.samples if setup.pipeline.transforms else 0)
+    tasks, first, probes = _probed(setup, inputs.tasks, start.summary, resumable, settings)
     if not destination.samples:
         whole = [name for name in inputs.index if pa.types.is_integer(type_at(first.types.type, (name,)))]
         length = first.length if indexing.length is None else indexing.length
         start = replace(start, indexing=replace(_presuming(indexing, whole), length=length))
-    recipe, settings = replace(recipe, indexing=start.indexing), digest(settings, start.indexing, first.types)
+    setup, settings = replace(setup, indexing=start.indexing), digest(settings, start.indexing, first.types)
 
     # A transform's random numbers follow from its task's position.
-    placed = bool(recipe.pipeline.transforms or not resumable)
+    placed = bool(setup.pipeline.transforms or not resumable)
     names = ((digest(settings, resumable and task, placed and number), task) for number, task in enumerate(tasks))
-    assembly, total = Assembly(recipe, resumable, first.types), inputs.size if inputs.files else 0
+    assembly, total = Assembly(setup, resumable, first.types), inputs.size if inputs.files else 0
     jobs = assembly.jobs(names, total // max(1, cores() if workers is None else workers))
     with contextlib.ExitStack() as stack:
         if not resumable:
             stack.callback(claims.release, store, assembly.names)
         if mode != "create" and destination.existing is None:
-            stack.enter_context(journal.outlasting_creators(run))
-        events = stack.enter_context(contextlib.closing(engine(recipe, jobs, workers)))
+            stack.enter_context(journal.outlasting_creators(key))
+        events = stack.enter_context(contextlib.closing(engine(setup, jobs, workers)))
         guesses: dict[str, set[str]] = {}
         for event in events:
             if isinstance(event, Finished):
@@ -108,8 +111,8 @@ def carry_out(
                 progress(Conversion(samples, inputs.files, read, total, assembly.reused))
         events.close()
         assembly.finish()
-        addition = _addition(start, assembly, recipe, named, destination.samples)
-        if not recipe.length_required and not destination.samples:
+        addition = _addition(start, assembly, setup, named, destination.samples)
+        if not setup.length_required and not destination.samples:
             warn_if_audio(addition, stacklevel=3)
         count = sum(one.skipped for one in assembly.segments)
         result = Conversion(addition.samples, inputs.files, total, total, assembly.reused, count)
@@ -121,11 +124,11 @@ def carry_out(
 
         def announce(receipt: bytes, earlier: int) -> None:
             told["earlier"] = earlier
-            journal.announce(run, receipt, json.dumps(told).encode())
+            journal.announce(key, receipt, json.dumps(told).encode())
 
         told["earlier"] = json.loads(announced[1])["earlier"] if announced else destination.samples
         destination.publish(addition, announce)
-        return _wind_up(store, journal, run, mode, json.dumps(told).encode())
+        return _wind_up(store, journal, key, mode, json.dumps(told).encode())
 
 
 def _presuming(indexing: Indexing, names: Sequence[str]) -> Indexing:
@@ -134,64 +137,66 @@ def _presuming(indexing: Indexing, names: Sequence[str]) -> Indexing:
 
 
 def _addition(
-    start: Manifest, assembly: Assembly, recipe: Recipe, named: Mapping[str, Sequence[str]], earlier: int
+    start: Manifest, assembly: Assembly, setup: Setup, named: Mapping[str, Sequence[str]], earlier: int
 ) -> Manifest:
     addition = with_shards(start, assembly.types, [one for segment in assembly.segments for one in segment.written])
-    met = watching.met(name for segment in assembly.segments for name in segment.fields)
+    found = fields_seen.from_names(name for segment in assembly.segments for name in segment.fields)
     if addition.samples:
-        _check_named_fields(named, recipe.pipeline, met, addition.summary)
-        if not recipe.pipeline.stored.options.more_classes:
-            _check_labels(met, addition.summary)
+        _check_named_fields(named, setup.pipeline, found, addition.summary)
+        if not setup.pipeline.stored.options.more_classes:
+            _check_labels(found, addition.summary)
     elif count := sum(one.skipped for one in assembly.segments):
-        store, name = recipe.store, skipped.report_name(earlier)
+        store, name = setup.store, skipped.report_name(earlier)
         store.join(name, assembly.reports)
         reason = json.loads(store.read(assembly.reports[0]).partition(b"\n")[0])["reason"]
         url = store.url_of(name)
         raise InputError(f"All {count:,} records were skipped, and are saved in {url}. The first reason: {reason}")
-    has_classes = "label" in addition.summary.schema.names and not met.relabelled
+    has_classes = "label" in addition.summary.schema.names and not found.relabelled
     return addition if has_classes else replace(addition, classes=())
 
 
-def _wind_up(store: Store, journal: Journal, run: str, mode: str, report: bytes) -> Conversion:
-    """What follows publishing, and is safe to repeat. Only now is it known where the samples begin."""
+def _wind_up(store: Store, journal: Journal, key: str, mode: str, report: bytes) -> Conversion:
+    """Saves the skipped records and clears the journal, once the dataset is published. It is safe to repeat."""
     told = json.loads(report)
-    name, pieces = skipped.report_name(told["earlier"]), told["reports"]
-    # The pieces are removed only after they were joined.
-    if pieces and store.listing(claims.FOLDER).keys() >= set(pieces):
-        store.join(name, pieces)
-    elif not pieces and not told["earlier"]:
+    name, reports = skipped.report_name(told["earlier"]), told["reports"]
+    # The segments' reports are removed only after they were joined.
+    if reports and store.listing(claims.FOLDER).keys() >= set(reports):
+        store.join(name, reports)
+    elif not reports and not told["earlier"]:
         store.remove([name])
-    journal.clear(run, told["tasks"], abandoned_too=mode == "create")
-    return replace(Conversion(**told["result"]), skipped_url=store.url_of(name) if pieces else None)
+    journal.clear(key, told["tasks"], abandoned_too=mode == "create")
+    return replace(Conversion(**told["result"]), skipped_url=store.url_of(name) if reports else None)
 
 
 def _probed(
-    recipe: Recipe, tasks: Iterable[Task], types: Summary, journal: Journal | None, settings: str
+    setup: Setup, tasks: Iterable[Task], types: Summary, journal: Journal | None, settings: str
 ) -> tuple[Iterator[Task], Segment, list[str]]:
-    """The tasks, what their first samples show, and the name of the record of that."""
+    """Reads the first samples for their types. Gives all the tasks, those types, and their name in the journal."""
     rest, seen = iter(tasks), []
     for task in rest:
         seen.append(task)
         name = digest(settings, "first", journal and seen)
         found = journal.segments(name).get(0) if journal else None
-        if not found and (found := probe(recipe, task, types)) and journal:
+        if not found and (found := probe(setup, task, types)) and journal:
             journal.record(name, 0, found)
         if found:
             return itertools.chain(iter(seen), rest), found, [name]
     return iter(seen), Segment((), types, (), 0, True), []
 
 
-def _check_named_fields(named: Mapping[str, Sequence[str]], pipeline: Pipeline, met: Met, stored: Summary) -> None:
-    """A misspelt name would lose the field that was meant, or store one that was meant to go."""
-    seen = list(dict.fromkeys([FIELD] * bool(pipeline.tokenizer) + list(met.fields)))
+def _check_named_fields(
+    named: Mapping[str, Sequence[str]], pipeline: Pipeline, found: FieldsSeen, stored: Summary
+) -> None:
+    """Refuses an option that names a field which no sample has, since a misspelt name would store the wrong fields."""
+    seen = list(dict.fromkeys([FIELD] * bool(pipeline.tokenizer) + list(found.fields)))
     for option, names in named.items():
         for name in names:
             if name not in seen:
                 raise _no_such_field(name, option, seen)
     typed = pipeline.stored.options.types
     for name in typed:
-        outer = [one for one in (*seen, *met.given) if name.startswith(f"{one}.")]
-        if name in (*seen, *met.given) or find(stored.type, name):
+        outer = [one for one in (*seen, *found.given) if name.startswith(f"{one}.")]
+        if name in (*seen, *found.given) or find(stored.type, name):
             continue
         # Only the stored fields can be looked into, and a transform or another type may have changed what they held.
         changed = pipeline.transforms or any(name.startswith(f"{other}.") for other in typed)
@@ -204,9 +209,9 @@ def _no_such_field(name: str, option: str, seen: Sequence[str]) -> InputError:
     return InputError(f'No sample has the field "{name}". Give {option} one of: {", ".join(seen)}.', field=name)
 
 
-def _check_labels(met: Met, stored: Summary) -> None:
-    """`--classes-from` can only name numbers."""
-    if "label" not in met.fields:
+def _check_labels(found: FieldsSeen, stored: Summary) -> None:
+    """Refuses `--classes-from` unless the samples have labels that are numbers."""
+    if "label" not in found.fields:
         raise SettingsError('--classes-from names the values of "label", which no sample has. Leave it out.')
     if pa.types.is_string(type_at(stored.type, ("label",))):
         raise SettingsError(

@@ -24,12 +24,12 @@ from streamshard.storage.store import Store, Url
 from streamshard.writing import engines
 from streamshard.writing.arguments import asked_indexing, field_names, functions, location, mode_of, one_name, store_at
 from streamshard.writing.conversion import Conversion, carry_out
+from streamshard.writing.fields_seen import watched
 from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_fields
 from streamshard.writing.publish import read_manifest
-from streamshard.writing.segments import Recipe
+from streamshard.writing.segments import Setup
 from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE
 from streamshard.writing.tokenize import FIELD, load_tokenizer
-from streamshard.writing.watching import watched
 
 
 def convert(
@@ -112,7 +112,7 @@ def convert(
         found = _with_records_of(inputs, found, stored)
     if classes_from is not None and not found.files:
         found = _with_classes(found, options.classes)
-    recipe = Recipe(
+    setup = Setup(
         found.readers,
         store,
         watched(Pipeline(transforms, tokens, stored), labels=bool(found.classes) and classes_from is None),
@@ -125,9 +125,9 @@ def convert(
     )
     named = {"--keep": keep, "--drop": drop}
     with contextlib.suppress(NotIndexable):
-        return carry_out(recipe, found, mode, run_jobs, workers, named, progress)
+        return carry_out(setup, found, mode, run_jobs, workers, named, progress)
     # The transform gave the first samples a label, but not all. Nothing is lost by leaving it out of the index.
-    return carry_out(recipe, replace(found, index=()), mode, run_jobs, workers, named, progress)
+    return carry_out(setup, replace(found, index=()), mode, run_jobs, workers, named, progress)
 
 
 def _tokenizer_name(tokenizer: object) -> str:
@@ -146,7 +146,7 @@ def _classes_of(store: Store) -> tuple[str, ...]:
 
 
 def _with_records_of(source: Any, found: splitting.Inputs, stored: Request) -> splitting.Inputs:
-    """A Source's class names and tokenizer stay true as long as their fields are stored as they are."""
+    """Carries over a Source's class names and tokenizer, where their fields are stored unchanged."""
     kept = {name for name in source.schema.names if stored.wants(name) and name not in stored.options.types}
     classes = tuple(source.classes) if "label" in kept else ()
     return replace(found, classes=classes, tokenizer=source.tokenizer if FIELD in kept else None)
@@ -161,7 +161,7 @@ def _with_classes(found: splitting.Inputs, classes: tuple[str, ...]) -> splittin
 def _inputs(
     inputs: Any, format: str | None, options: Options, storage_options: Mapping[str, Any] | None, output: str
 ) -> splitting.Inputs:
-    """Paths, if the first item is one, and otherwise samples."""
+    """Makes the tasks. The inputs are taken for paths if the first item is one, and otherwise for samples."""
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if isinstance(inputs, pa.Table | pa.RecordBatch) or type(inputs).__name__ == "DataFrame":
         raise SettingsError("A table's items are its columns. Store its rows with ss.Writer(url).write_table(table).")

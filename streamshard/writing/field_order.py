@@ -16,38 +16,38 @@ from streamshard.inputs.declared import Types
 from streamshard.inputs.key_paths import objects_in, paths_in
 from streamshard.inputs.unreadable import Needed
 
-Group = dict[int, Mapping[str, Any]]  # Transformed samples by their rows.
+Transformed = dict[int, Mapping[str, Any]]  # Transformed samples by their rows.
 
 _AT_ONCE = 256  # records
 _HELD_BYTES = 64 << 20
 
 
-def in_file_order(groups: Iterator[Group], records: Sequence[Any], types: Types) -> Iterator[Group]:
-    """The same groups, but the first object at each path has None for the file's keys that only later ones pass on."""
+def in_file_order(portions: Iterator[Transformed], records: Sequence[Any], types: Types) -> Iterator[Transformed]:
+    """The same samples, but the first object at each path has None for the keys that only later ones pass on."""
     in_file, last_new = set[Path](), 0
     for start in range(0, len(records), _AT_ONCE):
         if new := paths_in(records[start : start + _AT_ONCE], types) - in_file:
             in_file |= new
             last_new = start + _AT_ONCE - 1
     held, size = [], 0
-    for group in filter(None, groups):
-        held.append(group)
-        if max(group) >= last_new or (size := size + _size(group)) > _HELD_BYTES:
+    for portion in filter(None, portions):
+        held.append(portion)
+        if max(portion) >= last_new or (size := size + _size(portion)) > _HELD_BYTES:
             break
     orders = {
         path: order
-        for path, objects in objects_in((sample for group in held for sample in group.values()), types)
+        for path, objects in objects_in((sample for portion in held for sample in portion.values()), types)
         if len(order := _order(objects, path, in_file)) > len(objects[0])
     }
     while held:
         yield {row: _padded(sample, (), orders) for row, sample in held.pop(0).items()}
-    yield from groups
+    yield from portions
 
 
-def _size(group: Group) -> int:
+def _size(portion: Transformed) -> int:
     """A guess from the first sample, since a transform may turn a file's name into its content."""
     try:
-        return len(group) * snapshot(next(iter(group.values())))[1]
+        return len(portion) * snapshot(next(iter(portion.values())))[1]
     except Needed:
         return sys.maxsize
 

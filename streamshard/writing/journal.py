@@ -74,33 +74,33 @@ class Journal:
         ).SerializeToString()
         self._store.write(f"{FOLDER}/{task}-{number}.pb", _sealed(body))
 
-    def announce(self, run: str, receipt: bytes, report: bytes) -> None:
+    def announce(self, conversion: str, receipt: bytes, report: bytes) -> None:
         """Notes what is about to be published, so that a restart will not append the samples twice."""
-        self._store.write(_announcement(run), _sealed(receipt + report))
+        self._store.write(_announcement(conversion), _sealed(receipt + report))
 
-    def announced(self, run: str) -> tuple[bytes, bytes] | None:
+    def announced(self, conversion: str) -> tuple[bytes, bytes] | None:
         """The receipt and the report, if this conversion was stopped while it published, or just after."""
-        if _announcement(run) not in self._found or (note := self._unsealed(_announcement(run))) is None:
+        if _announcement(conversion) not in self._found or (note := self._unsealed(_announcement(conversion))) is None:
             return None
         return note[:16], note[16:]
 
     @contextlib.contextmanager
-    def outlasting_creators(self, run: str) -> Iterator[None]:
+    def outlasting_creators(self, conversion: str) -> Iterator[None]:
         """Tells a conversion that creates the dataset meanwhile that this one can still publish after it."""
-        self._store.write(f"{FOLDER}/{run}.running", b"")
+        self._store.write(f"{FOLDER}/{conversion}.running", b"")
         try:
             yield
         except BaseException:
             with contextlib.suppress(StorageError):
-                self._store.remove([f"{FOLDER}/{run}.running"])
+                self._store.remove([f"{FOLDER}/{conversion}.running"])
             raise
 
-    def clear(self, run: str, tasks: Collection[str], abandoned_too: bool) -> None:
+    def clear(self, conversion: str, tasks: Collection[str], abandoned_too: bool) -> None:
         """Removes this conversion's records and, if `abandoned_too`, the work that others had left when it began.
 
         That is for one that has created the dataset, since no other that was to create it can publish now.
         """
-        store, owners = self._store, {*tasks, run}
+        store, owners = self._store, {*tasks, conversion}
         work = {name: owner for name in store.listing(FOLDER) if (owner := claims.owner_of(name))}
         if abandoned_too and not any(n.endswith(".running") or o.startswith(claims.WRITER) for n, o in work.items()):
             owners |= {owner for name, owner in work.items() if name in self._found}
@@ -110,8 +110,8 @@ class Journal:
             remove_unneeded(store, sorted(shards), owners)
         halves = [name for name in self._found if (meant := meant_as(name)) in shards or meant == manifest.NAME]
         store.remove([name for name in halves if not is_being_written(store, name)])
-        store.remove([name for name in records if name != _announcement(run)])
-        store.remove([_announcement(run)])
+        store.remove([name for name in records if name != _announcement(conversion)])
+        store.remove([_announcement(conversion)])
 
     def _unsealed(self, name: str) -> bytes | None:
         for _ in range(self._store.fetches):
@@ -136,5 +136,5 @@ def _sealed(body: bytes) -> bytes:
     return body + zlib.crc32(body).to_bytes(4, "little")
 
 
-def _announcement(run: str) -> str:
-    return f"{FOLDER}/{run}.published"
+def _announcement(conversion: str) -> str:
+    return f"{FOLDER}/{conversion}.published"

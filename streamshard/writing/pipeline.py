@@ -17,7 +17,7 @@ from streamshard.inputs import bad_records, declared, key_paths, transform_input
 from streamshard.inputs.interface import Chunk, Part, Read, Request
 from streamshard.inputs.unreadable import Needed
 from streamshard.seeding import seeded
-from streamshard.writing.field_order import Group, in_file_order
+from streamshard.writing.field_order import Transformed, in_file_order
 from streamshard.writing.shards import as_rows
 from streamshard.writing.tokenize import FIELD, Tokenizer
 
@@ -65,13 +65,15 @@ class Pipeline:
             return chunk.fields
         # A field that the transform has used up or dropped may still be named by --drop.
         fields = dict.fromkeys(name for name in chunk.fields if name in self.stored.drop)
-        groups = self._groups(chunk, reject, fields)
+        portions = self._transformed(chunk, reject, fields)
         with seeded(key):
-            for samples in in_file_order(groups, chunk.table, self.stored.options.types) if chunk.objects else groups:
+            for samples in (
+                in_file_order(portions, chunk.table, self.stored.options.types) if chunk.objects else portions
+            ):
                 self._store_values(samples, request, reject, store)
         return list(fields)
 
-    def _groups(self, chunk: Chunk, reject: bad_records.Reject, fields: dict[str, None]) -> Iterator[Group]:
+    def _transformed(self, chunk: Chunk, reject: bad_records.Reject, fields: dict[str, None]) -> Iterator[Transformed]:
         """The transformed samples, a few at a time, with the fields that are needed. Notes all that they had."""
         paths, wants = set[Path](), self.needed.wants
         step = _TRANSFORMED_AT_ONCE if self.transforms else max(1, len(chunk.table))
@@ -88,7 +90,7 @@ class Pipeline:
                     raise chunk.locate(error) from None
             yield samples
 
-    def _transformed(self, chunk: Chunk, start: int, stop: int, reject: bad_records.Reject) -> Group:
+    def _transformed(self, chunk: Chunk, start: int, stop: int, reject: bad_records.Reject) -> Transformed:
         samples = {}
         for row, given in enumerate(transform_input.of_chunk(chunk, start, stop, self.stored.options.types), start):
             # What Python's parser allows and a dataset does not, such as a key given twice, is refused if it is stored.
@@ -119,7 +121,7 @@ class Pipeline:
         return cast("Mapping[str, Any]", sample)
 
     def _store_values(
-        self, samples: Group, request: Request, reject: bad_records.Reject, store: Callable[[pa.Table], None]
+        self, samples: Transformed, request: Request, reject: bad_records.Reject, store: Callable[[pa.Table], None]
     ) -> None:
         rows = list(samples)
         table, kept = bad_records.to_table(list(samples.values()), request, lambda row, error: reject(rows[row], error))

@@ -23,7 +23,7 @@ from streamshard.inputs.interface import CHUNK_BYTES, Chunk
 from streamshard.inputs.splitting import Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.storage.store import Store
-from streamshard.writing import skipped, wide
+from streamshard.writing import skipped, sparse_structs
 from streamshard.writing.journal import Segment
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.shards import ShardWriter, as_rows
@@ -32,7 +32,7 @@ _PROBED = 32  # Samples that go through a transform to show what it makes.
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Setup:
     """What all jobs of a conversion share. The fields in its repr are those that decide the result."""
 
     readers: Mapping[str, Reader] = field(repr=False)
@@ -61,6 +61,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Advanced:
+    """A job has `read` this many bytes of its task, and has stored so many more `samples`."""
+
     task: int
     read: int
     samples: int
@@ -90,25 +92,26 @@ class Failed:
 Event = Advanced | Finished | Failed
 
 
-def work(recipe: Recipe, job: Job) -> Iterator[Event]:
-    progress = _Progress(recipe, job)
+def work(setup: Setup, job: Job) -> Iterator[Event]:
+    """Does a job, and yields what happens. An error becomes the last event."""
+    reader = _JobReader(setup, job)
     try:
-        yield from progress.run()
+        yield from reader.run()
     except Exception as error:
-        later = job.wanted[max(0, -((job.wanted.start - progress.number) // job.wanted.step)) :]
+        later = job.wanted[max(0, -((job.wanted.start - reader.number) // job.wanted.step)) :]
         yield Failed(job.number, next(one for one in later if one not in job.done), job.wanted.step, error)
 
 
-class _Progress:
-    def __init__(self, recipe: Recipe, job: Job) -> None:
-        self.recipe, self.job = recipe, job
+class _JobReader:
+    def __init__(self, setup: Setup, job: Job) -> None:
+        self.setup, self.job = setup, job
         self.guessed: dict[str, str] = {}
         self._begin(0)
 
     def run(self) -> Iterator[Event]:
-        recipe, job = self.recipe, self.job
+        setup, job = self.setup, self.job
         request = replace(
-            recipe.pipeline.needed,
+            setup.pipeline.needed,
             reject=self._reject,
             guessed=self.guessed.__setitem__,
             skipping=lambda: not self.wanted,
@@ -116,16 +119,16 @@ class _Progress:
         )
         chunks = read = 0
         for position, (name, part) in enumerate(job.task.parts):
-            self.parsed = recipe.readers[name].parsed
-            for count, chunk in enumerate(recipe.pipeline.chunks(recipe.readers[name].read, part, request)):
+            self.parsed = setup.readers[name].parsed
+            for count, chunk in enumerate(setup.pipeline.chunks(setup.readers[name].read, part, request)):
                 if self.wanted:
-                    self.samples, key = 0, key_of(recipe.seed, job.number, position, count)
+                    self.samples, key = 0, key_of(setup.seed, job.number, position, count)
                     store = functools.partial(self._store, chunk)
-                    self.fields.update(dict.fromkeys(recipe.pipeline.run(chunk, request, key, store)))
+                    self.fields.update(dict.fromkeys(setup.pipeline.run(chunk, request, key, store)))
                     yield Advanced(job.number, read + chunk.done, self.samples)
                 # A part's first chunk does not count, so that many small files make one segment.
                 chunks += count > 0
-                if chunks * CHUNK_BYTES // (2 * recipe.part_bytes) > self.number:
+                if chunks * CHUNK_BYTES // (2 * setup.part_bytes) > self.number:
                     yield from self._end(last=False)
                     if self.number + 1 >= job.wanted.stop:
                         return
@@ -134,30 +137,30 @@ class _Progress:
         yield from self._end(last=True)
 
     def _begin(self, number: int) -> None:
-        recipe = self.recipe
+        setup = self.setup
         self.number, self.wanted = number, number in self.job.wanted and number not in self.job.done
         self.fields: dict[str, None] = {}
         self.skipped: list[bytes] = []
         self.shards = ShardWriter(
-            recipe.store,
+            setup.store,
             self.job.name,
-            recipe.indexing,
+            setup.indexing,
             self.job.types,
-            length_required=recipe.length_required,
-            block_size=recipe.block_size,
-            shard_size=recipe.shard_size,
-            declared=tuple(recipe.pipeline.stored.options.types),
+            length_required=setup.length_required,
+            block_size=setup.block_size,
+            shard_size=setup.shard_size,
+            declared=tuple(setup.pipeline.stored.options.types),
         )
 
     def _store(self, chunk: Chunk, table: pa.Table) -> None:
         rows = concat(list(as_rows(table)))
         # A table's own structs have the keys of its schema, however few of them hold values.
-        had_keys = chunk.objects or self.recipe.pipeline.transforms or isinstance(chunk.table, list)
-        self.shards.add(rows, self.parsed, wide.count(rows, with_top=chunk.objects) if had_keys else None)
+        had_keys = chunk.objects or self.setup.pipeline.transforms or isinstance(chunk.table, list)
+        self.shards.add(rows, self.parsed, sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None)
         self.samples += len(table)
 
     def _reject(self, error: InputError, record: object) -> None:
-        if self.wanted and not self.recipe.skip:
+        if self.wanted and not self.setup.skip:
             raise error
         if self.wanted:
             self.skipped.append(skipped.entry(error, record))
@@ -165,16 +168,16 @@ class _Progress:
     def _end(self, last: bool) -> Iterator[Finished]:
         if self.wanted:
             if self.skipped:
-                self.recipe.store.write(skipped.name_of(self.job.name, self.number), b"".join(self.skipped))
+                self.setup.store.write(skipped.name_of(self.job.name, self.number), b"".join(self.skipped))
             segment = Segment(
                 tuple(self.shards.finish()), self.shards.types, tuple(self.fields), len(self.skipped), last
             )
             yield Finished(self.job.number, self.number, segment, dict(self.guessed))
 
 
-def probe(recipe: Recipe, task: Task, types: Summary) -> Segment | None:
+def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
     """The types and the default length field of a task's first samples, if it has any. Bad records wait for later."""
-    pipeline, found = recipe.pipeline, list[pa.Array]()
+    pipeline, found = setup.pipeline, list[pa.Array]()
 
     def note(table: pa.Table) -> None:
         nonlocal types
@@ -183,14 +186,14 @@ def probe(recipe: Recipe, task: Task, types: Summary) -> Segment | None:
         found.append(rows)
 
     def reject(error: InputError, record: object) -> None:
-        if not recipe.skip:
+        if not setup.skip:
             raise error
 
     request = replace(pipeline.needed, reject=reject, known=lambda: types)
     for name, part in task.parts:
-        for chunk in pipeline.chunks(recipe.readers[name].read, part, request):
+        for chunk in pipeline.chunks(setup.readers[name].read, part, request):
             for some in _first_few(chunk) if pipeline.transforms or pipeline.tokenizer else [chunk]:
-                pipeline.run(some, request, recipe.seed, note)
+                pipeline.run(some, request, setup.seed, note)
                 if found:
                     return Segment((), types, (), 0, True, default_length(concat(found)))
     return None

@@ -27,7 +27,7 @@ from streamshard.format.nested import (
 )
 from streamshard.format.schema import TypeConflict, canonical, cast, concat, narrow, with_row
 from streamshard.storage.store import Store
-from streamshard.writing import wide
+from streamshard.writing import sparse_structs
 from streamshard.writing.claims import store_claimed
 
 BLOCK_SIZE = 256 << 10
@@ -43,7 +43,7 @@ class Written:
 
     shard: shard.Shard
     summary: summary.Summary
-    fill: wide.Fill = field(default_factory=wide.Fill, compare=False)
+    fill: sparse_structs.Fill = field(default_factory=sparse_structs.Fill, compare=False)
 
 
 class ShardWriter:
@@ -75,7 +75,7 @@ class ShardWriter:
         self._parsed = True
         self._start_shard()
 
-    def add(self, rows: pa.Array, parsed: bool = False, fill: wide.Fill | None = None) -> None:
+    def add(self, rows: pa.Array, parsed: bool = False, fill: sparse_structs.Fill | None = None) -> None:
         """Takes a canonical struct array. After an `InputError`, none of it was taken."""
         try:
             self.types = check(rows, self.types, self._index, self._length_required)
@@ -100,7 +100,7 @@ class ShardWriter:
         self._lengths: list[Ints] = []
         self._columns: list[list[pa.Array]] = []
         self._summary = summary.Summary()
-        self._fill = wide.Fill()
+        self._fill = sparse_structs.Fill()
         self._raw_size = 0
 
     def _encode_waiting(self, last: bool) -> None:
@@ -130,7 +130,7 @@ class ShardWriter:
 
     def _store_shard(self) -> None:
         if self._blocks:
-            columns = [concat(list(pieces)) for pieces in zip(*self._columns, strict=True)]
+            columns = [concat(list(parts)) for parts in zip(*self._columns, strict=True)]
             entry, data = shard.encode(self._blocks, self._lengths, columns, self._summary)
             store_claimed(self._store, self._owner, entry.name, data)
             self._written.append(Written(entry, self._summary, self._fill))
@@ -154,7 +154,7 @@ def as_rows(table: pa.Table | pa.RecordBatch) -> Iterator[pa.Array]:
 def with_shards(base: Manifest, types: summary.Summary, written: Sequence[Written]) -> Manifest:
     """A manifest of these shards, with the settings of `base`. Warns if their objects became a wide struct."""
     about = functools.reduce(summary.merge, (one.summary for one in written), types)
-    wide.warn(about.type, (one.fill for one in written))
+    sparse_structs.warn(about.type, (one.fill for one in written))
     return replace(base, summary=about, shards=tuple(one.shard for one in written))
 
 

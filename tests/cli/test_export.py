@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.inspection import export, tables
+from streamshard.inspection import export, sample_reading
 from tests.cli.running import failure, lines, output, written
 
 ROWS = [{"text": f"é\u2028{n}", "tokens": list(range(n % 7)), "big": 10**25 + n, "o": {"x": n / 3}} for n in range(300)]
@@ -24,7 +24,7 @@ def dataset(tmp_path):
 @pytest.mark.parametrize("name", ["parquet", "jsonl", "jsonl.gz", "jsonl.zst", "jsonl.bz2", "JSONL.xz"])
 def test_an_export_converts_back_to_the_same_samples(dataset, tmp_path, name, monkeypatch):
     monkeypatch.setattr(export, "_ROW_GROUP_BYTES", 4000)
-    monkeypatch.setattr(tables, "_READ_BYTES", 3000)
+    monkeypatch.setattr(sample_reading, "_READ_BYTES", 3000)
     file = tmp_path / f"a.{name}"
     assert "300 samples" in output("export", dataset, "-o", file)
     assert file.read_bytes().startswith(b'{"text') == (name == "jsonl")

@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import subprocess
@@ -34,3 +35,11 @@ def test_ray_survives_a_killed_worker_and_gives_the_same_dataset(tmp_path):
     ss.convert(raw, tmp_path / "local", lambda sample: sample, tokenizer="bytes")
     assert [one["id"] for one in ss.open(tmp_path / "ray")] == list(range(500))
     assert ss.open(tmp_path / "ray").manifest.fingerprint == ss.open(tmp_path / "local").manifest.fingerprint
+
+
+def test_ray_still_has_the_private_settings_that_keep_a_cluster_on_this_machine():
+    require("ray")
+    import ray
+
+    assert isinstance(ray._private.ray_constants.ENABLE_RAY_CLUSTER, bool)
+    assert '"_node_ip_address"' in inspect.getsource(ray.init)

@@ -25,7 +25,7 @@ from streamshard.errors import InputError, StorageError, StreamshardError
 from streamshard.inputs.remote_file import RemoteFile
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.remote import Remote
-from streamshard.storage.retry import group_failed
+from streamshard.storage.retry import sibling_failed
 
 T = TypeVar("T")
 MAX_WHOLE_BYTES = 1 << 30  # of what is held in memory as one sample
@@ -174,7 +174,7 @@ def read_whole(files: Sequence[File]) -> list[bytes]:
 def concurrently(request: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """The answer for each item. A remote request's time is mostly waiting, so many are made at once."""
     over = threading.Event()
-    with ThreadPoolExecutor(_CONCURRENT_READS, initializer=group_failed.set, initargs=(over,)) as pool:
+    with ThreadPoolExecutor(_CONCURRENT_READS, initializer=sibling_failed.set, initargs=(over,)) as pool:
         try:
             return list(pool.map(request, items))
         finally:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.writing.segments import Event, Job, Recipe, work
+from streamshard.writing.segments import Event, Job, Setup, work
 
 _MOST_ON_WINDOWS = 61  # It cannot wait for more pipes at once.
 
@@ -32,7 +32,7 @@ def _forks() -> bool:
     return sys.platform == "linux" and hasattr(os, "fork") and "fork" in multiprocessing.get_all_start_methods()
 
 
-def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
+def run(setup: Setup, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
     first = list(itertools.islice(jobs, max(2, workers or cores())))
     count = min(cores() if workers is None else workers, len(first))
     if sys.platform == "win32":
@@ -42,7 +42,7 @@ def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[E
     # A daemon, such as a DataLoader's worker, may have no children.
     if count < 2 or multiprocessing.current_process().daemon:
         for job in jobs:
-            yield from work(recipe, job)
+            yield from work(setup, job)
         return
     # As in a DataLoader, forking lets a transform be a lambda, and a script do without a __main__ guard.
     context: Any = multiprocessing.get_context("fork" if _forks() else "spawn")
@@ -50,7 +50,7 @@ def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[E
     try:
         for _ in range(count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(recipe, theirs, os.getpid(), count >= cores()))
+            process = context.Process(target=_serve, args=(setup, theirs, os.getpid(), count >= cores()))
             _start(process)
             processes[ours] = process
             theirs.close()
@@ -114,7 +114,7 @@ def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
         ) from None
 
 
-def _serve(recipe: Recipe, pipe: Any, parent: int, crowded: bool) -> None:
+def _serve(setup: Setup, pipe: Any, parent: int, crowded: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     if _forks():
@@ -126,7 +126,7 @@ def _serve(recipe: Recipe, pipe: Any, parent: int, crowded: bool) -> None:
         torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     try:
         while True:
-            for event in work(recipe, pipe.recv()):
+            for event in work(setup, pipe.recv()):
                 pipe.send(event)
             sys.stdout.flush()
             pipe.send(None)

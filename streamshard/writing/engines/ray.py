@@ -11,19 +11,19 @@ from typing import Any
 import ray
 
 from streamshard.errors import StreamshardError
-from streamshard.writing.segments import Event, Job, Recipe, work
+from streamshard.writing.segments import Event, Job, Setup, work
 
 _ATTEMPTS = 5
 
 
-def run(recipe: Recipe, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
+def run(setup: Setup, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
     started = not ray.is_initialized()
     if started:
         _connect()
     running: list[Any] = []
     try:
         # A job gives the same events each time, so Ray can run it again when its worker dies.
-        remote, shared = ray.remote(max_retries=_ATTEMPTS - 1)(work), ray.put(recipe)
+        remote, shared = ray.remote(max_retries=_ATTEMPTS - 1)(work), ray.put(setup)
         while True:
             room = (workers or int(ray.cluster_resources().get("CPU", 0)) + 1) - len(running)
             running += [remote.remote(shared, job) for job in itertools.islice(jobs, max(room, 0))]

@@ -1,4 +1,4 @@
-"""What there is to know about a stored dataset, as values that strict JSON can hold."""
+"""What `streamshard info` says about a stored dataset, as values that strict JSON can hold."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from streamshard.format.nested import VALUES, Path, is_record, is_tensor
 from streamshard.format.numbers import innermost
 from streamshard.format.schema import BIG_INTEGER, numpy_type
 from streamshard.format.summary import Summary, stacks
-from streamshard.inspection import census
+from streamshard.inspection import counting
 from streamshard.source.stored_dataset import StoredDataset
 
 
-def overview(stored: StoredDataset) -> dict[str, Any]:
+def facts_of(stored: StoredDataset) -> dict[str, Any]:
     contents, summary = stored.manifest, stored.manifest.summary
     return {
         "samples": contents.samples,
@@ -36,8 +36,8 @@ def overview(stored: StoredDataset) -> dict[str, Any]:
         "index": list(contents.indexing.fields),
         "tokenizer": dataclasses.asdict(contents.tokenizer) if contents.tokenizer else None,
         "classes": list(contents.classes),
-        "lengths": census.count_lengths(stored) if contents.samples else None,
-        "counts": census.count_classes(stored) if contents.samples else {},
+        "lengths": counting.count_lengths(stored) if contents.samples else None,
+        "counts": counting.count_classes(stored) if contents.samples else {},
         "stats": {
             ".".join(path): {**_figures(one.stats), "overall": _figures(moments.pooled(one.stats))}
             for path, one in summary.fields.items()

@@ -20,8 +20,8 @@ _GIVEN = "\0given "
 
 
 @dataclass(frozen=True)
-class Met:
-    """What a conversion met: its samples' `fields`, and those named by `--type` that the transforms were `given`."""
+class FieldsSeen:
+    """The samples' `fields`, those named by `--type` that the transforms were `given`, and whether a label changed."""
 
     fields: tuple[str, ...]
     given: tuple[str, ...]
@@ -67,9 +67,9 @@ def _dotted(outer: str, inner: str) -> str:
     return f"{outer}.{inner}"
 
 
-def met(names: Iterable[str]) -> Met:
+def from_names(names: Iterable[str]) -> FieldsSeen:
     """Tells the samples' own fields from the notes among them."""
     names = dict.fromkeys(names)
     notes = [name for name in names if name.startswith(_GIVEN)]
     fields = tuple(name for name in names if name not in (*notes, _RELABELLED))
-    return Met(fields, tuple(name.removeprefix(_GIVEN) for name in notes), _RELABELLED in names)
+    return FieldsSeen(fields, tuple(name.removeprefix(_GIVEN) for name in notes), _RELABELLED in names)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from streamshard.format.nested import Ints, find, pick, spans, type_at
 from streamshard.format.schema import cast
 from streamshard.format.values import to_values
-from streamshard.inspection import tables
+from streamshard.inspection import sample_reading
 from streamshard.inspection.as_json import as_json
 from streamshard.source.stored_dataset import StoredDataset
 
@@ -34,7 +34,7 @@ def count_lengths(stored: StoredDataset) -> dict[str, Any]:
     numbers = np.arange(len(counts))
     if contents.samples > MOST_SAMPLES or len(contents.shards) > _MOST_REQUESTS:
         numbers = _spread(len(counts), min(_MOST_REQUESTS, MOST_SAMPLES * len(counts) // contents.samples))
-    read = (stored.lengths(spans(contents.first_samples[some], counts[some])) for some in _groups(numbers, counts))
+    read = (stored.lengths(spans(contents.first_samples[some], counts[some])) for some in _in_portions(numbers, counts))
     lengths = np.concatenate(list(read))
     lengths.sort()
     low, high, total = int(lengths[0]), int(lengths[-1]), int(contents.blocks["length_sum"].sum())
@@ -101,12 +101,12 @@ def _columns(stored: StoredDataset, name: str) -> Iterator[pa.Array]:
     if name not in contents.indexing.fields:
         blocks = len(contents.blocks)
         numbers = _spread(blocks, min(_MOST_REQUESTS, _MOST_BLOCK_BYTES * blocks // max(1, contents.raw_bytes)))
-        yield from (pick(rows, (name,)) for rows in tables.read_blocks(stored, numbers))
+        yield from (pick(rows, (name,)) for rows in sample_reading.read_blocks(stored, numbers))
         return
     # An index column is read a shard at a time, and fast, so more samples are affordable than for the lengths.
     sizes = np.array([one.samples for one in contents.shards])
     numbers = _spread(len(sizes), min(_MOST_REQUESTS, 8 * MOST_SAMPLES * len(sizes) // contents.samples))
-    for some in _groups(numbers, sizes):
+    for some in _in_portions(numbers, sizes):
         yield StoredDataset(stored.store, replace(contents, shards=tuple(contents.shards[n] for n in some))).column(
             name
         )
@@ -119,6 +119,6 @@ def _spread(total: int, count: int) -> Ints:
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
-def _groups(numbers: Ints, sizes: Ints) -> Iterator[Ints]:
+def _in_portions(numbers: Ints, sizes: Ints) -> Iterator[Ints]:
     cuts = np.flatnonzero(np.diff(np.cumsum(sizes[numbers]) // _AT_ONCE)) + 1
     return (numbers[start:end] for start, end in itertools.pairwise([0, *cuts, len(numbers)]))

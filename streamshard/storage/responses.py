@@ -12,7 +12,7 @@ PROGRESS_BYTES = 16 << 10  # A body that comes in less than this is dripping, no
 _READ_BYTES = 4 << 20
 
 
-class Piece(NamedTuple):
+class Fetched(NamedTuple):
     """A range as the server gave it. It is short only where the file seems to end."""
 
     data: bytes
@@ -48,12 +48,12 @@ class Receiver:
             attempts.note_progress()
         return bool(part) and (end is None or self._position <= end)
 
-    def piece(self) -> Piece:
+    def result(self) -> Fetched:
         if self._size is not None and self._position < min(self._size, self._end or self._size):
             raise ConnectionError("the response was cut short")
-        return Piece(b"".join(self._parts), self._size, self._etag, self._range_ignored)
+        return Fetched(b"".join(self._parts), self._size, self._etag, self._range_ignored)
 
-    async def read_from(self, read: Callable[[int], Awaitable[bytes]]) -> Piece:
+    async def read_from(self, read: Callable[[int], Awaitable[bytes]]) -> Fetched:
         while self.add(await read(_READ_BYTES)):
             pass
-        return self.piece()
+        return self.result()

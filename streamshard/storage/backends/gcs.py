@@ -1,0 +1,48 @@
+"""Google Cloud Storage, through gcsfs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from streamshard.storage import attempts
+from streamshard.storage.backends import private_names
+from streamshard.storage.backends.base import Backend, behind_proxy
+from streamshard.storage.refusals import Refusal
+
+
+class Gcs(Backend):
+    """gcsfs has no switch for its retries and drops a refusal's headers, so its HTTP session is listened to."""
+
+    shows_progress = True
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        import aiohttp
+
+        super().__init__(url, {**options, "skip_instance_cache": True})
+        files, listener = self._files, aiohttp.TraceConfig()
+        listener.on_request_end.append(self._answered)
+        listener.on_request_exception.append(self._failed)
+        listeners = [*files.session_kwargs.get("trace_configs", ()), listener]
+        files.session_kwargs = {"trust_env": behind_proxy(), **files.session_kwargs, "trace_configs": listeners}
+        private_names.wrap_gcs_calls(files, attempts.watched)
+
+    @staticmethod
+    async def _answered(session: Any, context: Any, request: Any) -> None:
+        response = request.response
+        try:
+            if response.status in (401, 407):
+                raise Refusal(response.status, response.headers)
+            if wait := attempts.note_answer(response.status, response.headers):
+                await response.read()  # Frees the connection.
+                await asyncio.sleep(wait)
+        except BaseException:
+            response.close()
+            raise
+
+    @staticmethod
+    async def _failed(session: Any, context: Any, request: Any) -> None:
+        attempt, error = attempts.current.get(), request.exception
+        if attempt and not attempt.answered and isinstance(error, Exception):
+            raise ConnectionError(str(error) or type(error).__name__) from error

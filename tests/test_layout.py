@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,24 @@ def test_imports_point_down_and_only_the_torch_folders_load_torch(layer):
         assert own <= allowed, f"{path} imports {own - allowed}"
         if layer not in ("training", "integrations"):
             assert not any(name.split(".")[0] == "torch" for name in imported_by(tree.body)), f"{path} loads torch"
+
+
+def test_no_two_classes_have_the_same_name():
+    homes = defaultdict(list)
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(str(path.relative_to(PACKAGE)))
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
+
+
+def test_order_does_no_input_or_output_and_draws_no_random_numbers():
+    standard = "__future__ abc base64 bisect collections dataclasses functools hashlib itertools math typing zlib"
+    own = [f"streamshard.{name}" for name in ("_proto", "arguments", "errors", "format", "order")]
+    pure = tuple(f"{name}." for name in (*standard.split(), "numpy", "google.protobuf", *own))
+    for path in (PACKAGE / "order").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        imports = list(imported_by(nodes))
+        assert [name for name in imports if not f"{name}.".startswith(pure) or "random" in name] == [], path
+        used = {ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
+        assert not used & {"open", "print", "np.random", "np.load", "np.save", "np.fromfile", "np.memmap"}, path

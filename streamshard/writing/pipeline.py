@@ -65,7 +65,7 @@ class Pipeline:
             return chunk.fields
         # A field that the transform has used up or dropped may still be named by --drop.
         fields = dict.fromkeys(name for name in chunk.fields if name in self.stored.drop)
-        portions = self._transformed(chunk, reject, fields)
+        portions = self._portions(chunk, reject, fields)
         with seeded(key):
             for samples in (
                 in_file_order(portions, chunk.table, self.stored.options.types) if chunk.objects else portions
@@ -73,7 +73,7 @@ class Pipeline:
                 self._store_values(samples, request, reject, store)
         return list(fields)
 
-    def _transformed(self, chunk: Chunk, reject: bad_records.Reject, fields: dict[str, None]) -> Iterator[Transformed]:
+    def _portions(self, chunk: Chunk, reject: bad_records.Reject, fields: dict[str, None]) -> Iterator[Transformed]:
         """The transformed samples, a few at a time, with the fields that are needed. Notes all that they had."""
         paths, wants = set[Path](), self.needed.wants
         step = _TRANSFORMED_AT_ONCE if self.transforms else max(1, len(chunk.table))

@@ -31,7 +31,7 @@ class Block:
 
 
 class _Codecs(threading.local):
-    """zstandard's objects are not safe to share between threads."""
+    """Each thread's own zstandard objects, which are not safe to share."""
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)

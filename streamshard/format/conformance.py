@@ -127,12 +127,12 @@ def _check_tensors(array: pa.Array) -> None:
 
 
 def column_types(logical: pa.DataType, name: str) -> Types:
-    """For the blocks that hold an index field."""
+    """The types that the blocks of an index field must have."""
     return Types(pa.struct([("value", type_at(logical, find(logical, name) or (name,)))]))
 
 
 def has_shape(numbers: Numbers, shape: tuple[int | None, ...], nullable: bool) -> bool:
-    """`shape` has None for an axis whose size varies."""
+    """Whether every sample has this shape, in which None stands for an axis whose size varies."""
     count, rank = numbers.shapes.shape
     if numbers.valid is not None and not nullable:
         return False

@@ -26,10 +26,9 @@ def encode(name: str, sums: Ints, shortest: int, longest: int) -> bytes:
 
 
 def decode(data: bytes, name: str, blocks: int) -> tuple[Ints, int, int] | None:
-    """None if the file is damaged, or belongs under another name."""
-    if len(data) != _HEAD.size + 8 * blocks + 4 or zlib.crc32(memoryview(data)[:-4]) != int.from_bytes(
-        data[-4:], "little"
-    ):
+    """The blocks' costs and the shortest and longest length, or None if the file is damaged or misnamed."""
+    checksum = int.from_bytes(data[-4:], "little")
+    if len(data) != _HEAD.size + 8 * blocks + 4 or zlib.crc32(memoryview(data)[:-4]) != checksum:
         return None
     magic, named, shortest, longest = _HEAD.unpack_from(data)
     if (magic, named.rstrip(b"\0")) != (_MAGIC, name.encode()):

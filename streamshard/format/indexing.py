@@ -29,7 +29,10 @@ MAX_LENGTH = 2**40
 
 @dataclass(frozen=True)
 class Indexing:
-    """Those of the `fields` that are `presumed` were not asked for, so a sample that lacks one is no bad record."""
+    """Which field gives a sample's length, and which `fields` the index holds.
+
+    Those that are `presumed` were not asked for, so a sample that lacks one is no bad record.
+    """
 
     length: str | None = None
     length_scale: float | None = None

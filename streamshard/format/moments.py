@@ -75,7 +75,7 @@ def merge(first: Stats | None, second: Stats | None) -> Stats | None:
 
 
 def pooled(stats: Stats) -> Stats:
-    """Of all features together."""
+    """The statistics of all features taken together."""
     return _pool([stats], ())
 
 

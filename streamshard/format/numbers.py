@@ -29,7 +29,7 @@ def innermost(kind: pa.DataType) -> pa.DataType:
 
 
 def as_numbers(array: pa.Array) -> Numbers | None:
-    """None if the values do not stack: they have null items, mixed ranks, or inner lists of different lengths."""
+    """The array as flat numbers and shapes, or None if it has null items, mixed ranks or uneven inner lists."""
     valid = None
     if array.null_count:
         valid = array.is_valid().to_numpy(zero_copy_only=False)

@@ -39,7 +39,7 @@ Shape = tuple[int | None, ...]  # None for an axis whose size varies.
 
 
 @dataclass(frozen=True)
-class Form:
+class PortableForm:
     """What stands at a path. `kind` is the name of a tensor's values, and one without a `shape` has no one rank."""
 
     kind: str
@@ -57,12 +57,12 @@ def special(array: pa.Array, path: Path = ()) -> Iterator[tuple[Path, pa.Array]]
             yield from special(child, (*path, name))
 
 
-def form_of(kind: pa.DataType, shape: Shape | None) -> Form:
-    return Form(kind[1].name, shape) if is_tensor(kind) else Form(_EMPTY)
+def form_of(kind: pa.DataType, shape: Shape | None) -> PortableForm:
+    return PortableForm(kind[1].name, shape) if is_tensor(kind) else PortableForm(_EMPTY)
 
 
 def without_bfloat16(array: pa.Array) -> pa.Array:
-    """With float32 in its place, which holds every such value and needs no torch."""
+    """Turns bfloat16 into float32, which holds every such value and needs no torch."""
 
     def change(inner: pa.Array, path: Path) -> pa.Array | None:
         if not is_tensor(inner.type):
@@ -73,7 +73,7 @@ def without_bfloat16(array: pa.Array) -> pa.Array:
     return _rebuilt(array, (), change)
 
 
-def to_portable(rows: pa.Array, forms: Mapping[Path, Form]) -> pa.RecordBatch:
+def to_portable(rows: pa.Array, forms: Mapping[Path, PortableForm]) -> pa.RecordBatch:
     def change(array: pa.Array, path: Path) -> pa.Array | None:
         if path not in forms or not _is_special(array.type):
             return None
@@ -96,7 +96,7 @@ def from_portable(column: pa.Array, note: bytes) -> pa.Array:
     """Values that no longer fit the note, because another program changed them, stay as they are."""
     try:
         forms = {
-            tuple(path): Form(kind, None if shape is None else tuple(size and int(size) for size in shape))
+            tuple(path): PortableForm(kind, None if shape is None else tuple(size and int(size) for size in shape))
             for path, kind, shape in json.loads(note)
         }
     except (ValueError, TypeError):
@@ -179,7 +179,7 @@ def _from_lists(lists: pa.Array, kind: str, shape: Shape) -> pa.Array | None:
     return _with_nulls_of(lists, join_struct({SHAPE: sizes, kind: join_list(shapes.prod(1), values)}, len(shapes)))
 
 
-def _from_parts(array: pa.Array, form: Form) -> pa.Array | None:
+def _from_parts(array: pa.Array, form: PortableForm) -> pa.Array | None:
     parts = children_of(array) if is_record(array.type) else {}
     if list(parts) != ["shape", "values"] or not all(pa.types.is_list(part.type) for part in parts.values()):
         return None

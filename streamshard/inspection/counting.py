@@ -57,13 +57,13 @@ def count_lengths(stored: StoredDataset) -> dict[str, Any]:
 
 
 def _bin_starts(low: int, high: int) -> list[int]:
-    """Powers of two, unless that would make fewer than four bins."""
+    """Where the histogram's bins start: at powers of two, or evenly if that would make fewer than four."""
     starts = [low, *(1 << power for power in range(low.bit_length(), high.bit_length()))]
     return starts if len(starts) >= 4 else list(range(low, high + 1, (high - low) // 8 + 1))
 
 
 def count_classes(stored: StoredDataset) -> dict[str, dict[str, Any]]:
-    """For a label with names, and for each index field with few values: their counts, the commonest first."""
+    """Counts the values of a label with names, and of each index field with few values. The commonest come first."""
     contents, found = stored.manifest, {}
     labelled = bool(contents.classes) and find(contents.summary.type, "label") is not None
     for name in dict.fromkeys([*["label"] * labelled, *contents.indexing.fields]):
@@ -83,7 +83,7 @@ def count_classes(stored: StoredDataset) -> dict[str, dict[str, Any]]:
 
 
 def _tally(columns: Iterator[pa.Array], kind: pa.DataType, most: int) -> Counter[str] | None:
-    """By each value's JSON, in which NaN equals NaN. None if there are more than `most`."""
+    """Counts values by their JSON, in which NaN equals NaN. Gives None if more than `most` differ."""
     counts: Counter[str] = Counter()
     for column in columns:
         column = cast(column, kind)
@@ -107,9 +107,8 @@ def _columns(stored: StoredDataset, name: str) -> Iterator[pa.Array]:
     sizes = np.array([one.samples for one in contents.shards])
     numbers = _spread(len(sizes), min(_MOST_REQUESTS, 8 * MOST_SAMPLES * len(sizes) // contents.samples))
     for some in _in_portions(numbers, sizes):
-        yield StoredDataset(stored.store, replace(contents, shards=tuple(contents.shards[n] for n in some))).column(
-            name
-        )
+        shards = tuple(contents.shards[number] for number in some)
+        yield StoredDataset(stored.store, replace(contents, shards=shards)).column(name)
 
 
 def _spread(total: int, count: int) -> Ints:

@@ -20,7 +20,7 @@ _NO_HOST_OF_THEIR_OWN = {"", "file", "memory", "s3", "s3a", "gs", "gcs", "hf"}
 
 
 @dataclass(frozen=True)
-class Decoder:
+class TokenDecoder:
     field: str
     tokenizer: Tokenizer
 
@@ -41,15 +41,17 @@ class Decoder:
         )
 
 
-def decoder_of(stored: StoredDataset, name: str | None, storage_options: Mapping[str, Any] | None = None) -> Decoder:
-    """With the named tokenizer, or else the recorded one. It decodes `tokens`, or else the length field."""
+def decoder_of(
+    stored: StoredDataset, name: str | None, storage_options: Mapping[str, Any] | None = None
+) -> TokenDecoder:
+    """Makes a decoder for `tokens`, or else the length field, from the named tokenizer or else the recorded one."""
     url, contents = stored.store.url, stored.manifest
     holders = {field.name for field in contents.summary.type if _holds_ids(field.type)}
     field = next((one for one in (FIELD, contents.indexing.length) if one and one in holders), None)
     if field is None:
         raise SettingsError(f'{url} has no tokens to decode: neither "{FIELD}" nor its length field has lists of ids.')
     if name is not None:
-        return Decoder(field, load_tokenizer(name, field, storage_options=storage_options))
+        return TokenDecoder(field, load_tokenizer(name, field, storage_options=storage_options))
     advice = "Name it with --tokenizer bytes|NAME|FILE."
     if (record := contents.tokenizer) is None:
         raise SettingsError(f"{url} does not record its tokenizer. {advice}")
@@ -62,7 +64,7 @@ def decoder_of(stored: StoredDataset, name: str | None, storage_options: Mapping
     if record.name != "bytes" and (size := tokenizer.record.vocabulary) != record.vocabulary:
         reason = f'"{record.name}" has {size:,} ids now, and the tokenizer of {url} had {record.vocabulary:,}.'
         raise SettingsError(f"{reason} {advice}")
-    return Decoder(field, tokenizer)
+    return TokenDecoder(field, tokenizer)
 
 
 def _holds_ids(kind: pa.DataType) -> bool:

@@ -110,7 +110,7 @@ def _write_parquet(stored: StoredDataset, blocks: Iterable[pa.Array], file: IO[b
             writer.write_table(pa.Table.from_batches(held, schema))
 
 
-def _forms(stored: StoredDataset) -> dict[Path, portable.Form]:
+def _forms(stored: StoredDataset) -> dict[Path, portable.PortableForm]:
     """A Parquet column has one depth, so each tensor's rank must be known before the first row."""
     summary = stored.manifest.summary
     kinds = {path: array.type for path, array in portable.special(pa.nulls(0, summary.type)) if path}

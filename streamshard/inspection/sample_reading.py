@@ -38,7 +38,7 @@ def read_first(stored: StoredDataset, count: int | None) -> Iterator[pa.Array]:
 
 
 def read_ids(stored: StoredDataset, ids: Ints) -> Iterator[pa.Array]:
-    """These samples, in this order."""
+    """Reads the samples with these ids, in the order given."""
     contents = stored.manifest
     step = max(1, _READ_BYTES * contents.samples // max(1, contents.raw_bytes))
     for start in range(0, len(ids), step):

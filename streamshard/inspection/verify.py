@@ -51,8 +51,8 @@ def find_damage(store: Store, contents: Manifest, progress: Callable[[int], None
         progress(entry.size)
 
 
-class _File:
-    """A shard, read through a window."""
+class _ShardFile:
+    """Reads a shard in large requests, so that most small reads come from memory."""
 
     def __init__(self, store: Store, name: str, size: int) -> None:
         self._store, self._name, self._size = store, name, size
@@ -73,7 +73,7 @@ class _Inspection:
     def __init__(self, store: Store, contents: Manifest, entry: shard.Shard) -> None:
         self.store, self.contents, self.entry = store, contents, entry
         self.size = entry.size if (size := store.size(entry.name)) is None else size
-        self.blocks, self.index = _File(store, entry.name, self.size), _File(store, entry.name, self.size)
+        self.blocks, self.index = _ShardFile(store, entry.name, self.size), _ShardFile(store, entry.name, self.size)
         self.types = conformance.Types(contents.summary.type)
         self.arrays = [field for field in describe_fields(contents.summary, 0) if field.dtype is not None]
         self.found: list[Damage] = []
@@ -121,7 +121,7 @@ class _Inspection:
         self.found.append(Damage(self.store.url_of(self.entry.name), offset, reason, samples))
 
     def _part(
-        self, file: _File, start: int, size: int, check: Callable[[memoryview], T], samples: range = range(0)
+        self, file: _ShardFile, start: int, size: int, check: Callable[[memoryview], T], samples: range = range(0)
     ) -> T | None:
         """Bytes that went bad on their way are no damage to the dataset, so a part that fails is fetched again."""
         for attempt in range(self.store.fetches):

@@ -55,7 +55,7 @@ class Cache:
                 self._make_room(ledger, 0)
 
     def get(self, place: Place) -> bytes | None:
-        """Bytes of the right length, which the caller must still check."""
+        """The cached bytes of a range, or None. Only their length has been checked."""
         size = place[2] - place[1]
         try:
             with open(self._path(place), "rb") as file:

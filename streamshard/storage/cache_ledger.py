@@ -106,7 +106,7 @@ class Ledger:
 
     @property
     def is_deleted(self) -> bool:
-        """If so, its lock keeps nobody out any more."""
+        """Whether the ledger's file was removed, after which its lock keeps nobody out."""
         return not locks.is_at(self._file, f"{self._folder}/ledger")
 
     def _read(self, slot: int, size: int) -> bytes:

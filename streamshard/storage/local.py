@@ -115,7 +115,7 @@ def rename(partial: str, path: str) -> None:
 
 
 def remove(path: str) -> None:
-    """A file that is already gone is no error."""
+    """Removes a file. One that is already gone is no error."""
     with contextlib.suppress(FileNotFoundError):
         _when_closed(lambda: os.unlink(path))
 

@@ -21,7 +21,7 @@ def shown(url: str) -> str:
 
 
 def scrubbed(text: str, url: str, options: Mapping[str, Any]) -> str:
-    """A backend's or a server's words, which may quote the request."""
+    """Replaces the secrets of the URL, the options and the environment in a backend's or a server's message."""
     in_url = [part for user in _USER.findall(url) for part in user.split(":")] + [v for _, v in _QUERY.findall(url)]
     environment = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_", "HF_"))}
     secrets = {*in_url, *map(unquote, in_url), *_secrets(options), *_secrets(environment)}

@@ -56,7 +56,7 @@ class Remote:
         return scrubbed(text, self.url, self.options)
 
     def fetch(self, name: str, start: int, end: int | None, count: Callable[[str], None] = lambda _: None) -> Fetched:
-        """A range, or with no `end` the whole file."""
+        """Reads a range, or with no `end` the whole file."""
         backend, started = self.backend, time.monotonic()
         if backend.local:
             # The policy costs as much as reading a cached block, so it waits for a first failure.
@@ -78,7 +78,7 @@ class Remote:
         writes: int | None = None,
         count: Callable[[str], None] = lambda _: None,
     ) -> T:
-        """`work(filesystem, path)`, which must be safe to repeat. If it changes anything, `writes` is its bytes."""
+        """Runs `work(filesystem, path)` with retries. If it changes anything, `writes` is how many bytes it sends."""
         path, size = self.path(name), writes or 0
         patience = min(_CALL_PATIENCE + min(size, _SMALL_UPLOAD) / _USUAL_RATE, self.deadline / 4)
         credit = max(0, size - _SMALL_UPLOAD) / _SLOW_RATE

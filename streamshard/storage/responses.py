@@ -38,7 +38,7 @@ class Receiver:
         self._parts, self._noted = list[bytes](), self._position
 
     def add(self, part: bytes) -> bool:
-        """Returns whether to read on."""
+        """Takes the next part of the body, and returns whether more is needed."""
         start, end, position = self._start, self._end, self._position
         if position + len(part) > start:
             self._parts.append(part[max(0, start - position) : None if end is None else end - position])

@@ -68,7 +68,7 @@ class Store:
         return f"{self.url.rstrip('/')}/{name}" if self.local and name else self.remote.url_of(name)
 
     def call(self, name: str, work: Callable[[Any, str], T], writes: int | None = None) -> T:
-        """`work(filesystem, path)`, which must be safe to repeat. If it changes anything, `writes` is its bytes."""
+        """Runs `work(filesystem, path)` with retries. If it changes anything, `writes` is how many bytes it sends."""
         return self.remote.call(name, work, writes, self.count)
 
     def exists(self, name: str) -> bool:
@@ -94,7 +94,7 @@ class Store:
         return decode(self.read(name))
 
     def read_range(self, name: str, start: int, end: int, again: bool = False) -> bytes:
-        """`again` says that the bytes from the last time were bad."""
+        """Reads exactly these bytes of a file. `again` says that those from the last time were damaged."""
         if again:
             self.count("retries")
         if start == end:
@@ -145,7 +145,7 @@ class Store:
         return {}
 
     def remove(self, names: Sequence[str]) -> None:
-        """Files that are already gone are no error. A folder goes with its last file."""
+        """Removes files, and a folder with its last file. Those that are already gone are no error."""
         for name in names:
             with contextlib.suppress(NotFoundError):
                 self.call(name, lambda files, path: (local.remove if self.local else files.rm_file)(path), writes=0)

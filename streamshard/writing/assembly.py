@@ -13,7 +13,7 @@ from streamshard.format.summary import Summary
 from streamshard.inputs.splitting import Task
 from streamshard.writing import skipped
 from streamshard.writing.journal import Journal, Segment
-from streamshard.writing.segments import Advanced, Event, Failed, Finished, Job, Setup, work
+from streamshard.writing.segments import Advanced, ConversionJob, Event, Failed, Finished, Setup, work
 
 _MOST_READERS = 4  # Of one task. Each reads all of it, so more would gain little.
 _WORTH_SHARING = 8 << 20
@@ -35,7 +35,7 @@ class Assembly:
         self.names: list[str] = []
         self.samples = self.reused = 0
         self._read: dict[int, int] = {}
-        self._open: dict[int, Job] = {}
+        self._open: dict[int, ConversionJob] = {}
         self._results: dict[tuple[int, int], Segment | Failed] = {}
         self._next = 0, 0
 
@@ -43,14 +43,14 @@ class Assembly:
     def read(self) -> int:
         return sum(self._read.values())
 
-    def jobs(self, tasks: Iterable[tuple[str, Task]], bytes_each: int) -> Iterator[Job]:
+    def jobs(self, tasks: Iterable[tuple[str, Task]], bytes_each: int) -> Iterator[ConversionJob]:
         """What is left to do. A task with more than one worker's share of the input goes to several."""
         for number, (name, task) in enumerate(tasks):
             done = self._journal.segments(name) if self._journal else {}
             self.names.append(name)
             self._results.update({(number, place): segment for place, segment in done.items()})
             self.reused += sum(segment.samples for segment in done.values())
-            self._open[number] = job = Job(number, name, task, self._first_types, range(0), frozenset(done))
+            self._open[number] = job = ConversionJob(number, name, task, self._first_types, range(0), frozenset(done))
             if any(segment.last and len(done) == place + 1 for place, segment in done.items()):
                 self._read[number] = task.size
                 continue
@@ -101,7 +101,7 @@ class Assembly:
             # The job ended here, so its next segment has to be done in the same way.
             later = itertools.count(number + result.stride, result.stride)
             self._results.setdefault((task, next(one for one in later if one not in job.done)), result)
-        again = Job(task, f"{job.name}-again", job.task, self.types, range(number, number + 1))
+        again = ConversionJob(task, f"{job.name}-again", job.task, self.types, range(number, number + 1))
         *_, outcome = work(self._setup, again)
         if isinstance(outcome, Failed):
             raise outcome.error

@@ -9,6 +9,7 @@ from typing import Any
 
 from streamshard.errors import CorruptDataError, InputError, SettingsError
 from streamshard.format import shard
+from streamshard.format.manifest import HasManifest
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
 from streamshard.writing.arguments import mode_of, several, store_at
@@ -26,7 +27,7 @@ def merge(
     storage_options: Mapping[str, Any] | None = None,
 ) -> int:
     """Writes the samples of these datasets, in order, to one at `url`. Returns how many that then has."""
-    names = [urls] if hasattr(urls, "manifest") else several(urls)  # A Source would be read through as a list.
+    names = [urls] if isinstance(urls, HasManifest) else several(urls)  # A Source would be read through as a list.
     if not names:
         raise SettingsError("merge needs at least one dataset.")
     output = store_at(url, "The output", storage_options)

@@ -27,7 +27,7 @@ _TRANSFORMED_AT_ONCE = 256  # A transform may turn a file's name into its conten
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`stored` says which fields to store, and how to read."""
+    """The steps from a chunk to stored samples. `stored` says which fields to store, and how to read the input."""
 
     transforms: tuple[SampleTransform, ...]
     tokenizer: Tokenizer | None
@@ -35,7 +35,7 @@ class Pipeline:
 
     @property
     def needed(self) -> Request:
-        """The text is read even if it is not stored."""
+        """What to read: the stored fields, and the tokenizer's text even if it is not stored."""
         if self.tokenizer is None:
             return self.stored
         keep, drop, text = self.stored.keep, self.stored.drop, self.tokenizer.record.field
@@ -66,10 +66,10 @@ class Pipeline:
         # A field that the transform has used up or dropped may still be named by --drop.
         fields = dict.fromkeys(name for name in chunk.fields if name in self.stored.drop)
         portions = self._portions(chunk, reject, fields)
+        if chunk.objects:
+            portions = in_file_order(portions, chunk.table, self.stored.options.types)
         with seeded(key):
-            for samples in (
-                in_file_order(portions, chunk.table, self.stored.options.types) if chunk.objects else portions
-            ):
+            for samples in portions:
                 self._store_values(samples, request, reject, store)
         return list(fields)
 

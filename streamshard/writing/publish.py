@@ -36,7 +36,7 @@ def no_dataset(store: Store) -> NotFoundError:
 
 
 def _published(store: Store, whole_only: bool) -> Manifest | None:
-    """With `whole_only`, a manifest that cannot be read counts as none, so that it can be overwritten."""
+    """The manifest, if there is one. With `whole_only` a damaged one counts as none, so that it can be overwritten."""
     try:
         return read_manifest(store)
     except NoBucketError:
@@ -84,7 +84,7 @@ class Destination:
 
     @property
     def samples(self) -> int:
-        """Those that the new ones will follow."""
+        """How many samples are already there, which the new ones will follow."""
         return self.existing.samples if self.existing else 0
 
     def starting_point(self, asked: Manifest) -> Manifest:
@@ -97,7 +97,7 @@ class Destination:
         return replace(self.existing, summary=types, shards=(), ancestors=(), appends=(), classes=classes)
 
     def publish(self, addition: Manifest, announce: Callable[[bytes, int], None] = lambda *_: None) -> Manifest:
-        """Returns the dataset. Before each try, `announce` gets a receipt and the count of earlier samples."""
+        """Writes and returns the manifest. Before each try, `announce` gets a receipt and the earlier sample count."""
         dataset, replaced = addition, None
 
         def attempt(unsure: bool) -> bytes | None:
@@ -127,7 +127,7 @@ class Destination:
         return unsure and changed and _digest(_before_appends(current)) == _digest(addition.shards)
 
     def _following(self, current: Manifest | None, addition: Manifest) -> Manifest:
-        """The dataset as it will be."""
+        """The manifest that results from publishing the addition over the current one."""
         if self.mode != "append":
             return replace(addition, appends=())
         if self.existing and not (current and _grew_from(current, self.existing)):

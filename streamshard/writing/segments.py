@@ -48,7 +48,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Job:
+class ConversionJob:
     """The segments of a task whose numbers are in `wanted` and not in `done`. `types` are those of earlier samples."""
 
     number: int
@@ -92,7 +92,7 @@ class Failed:
 Event = Advanced | Finished | Failed
 
 
-def work(setup: Setup, job: Job) -> Iterator[Event]:
+def work(setup: Setup, job: ConversionJob) -> Iterator[Event]:
     """Does a job, and yields what happens. An error becomes the last event."""
     reader = _JobReader(setup, job)
     try:
@@ -103,7 +103,7 @@ def work(setup: Setup, job: Job) -> Iterator[Event]:
 
 
 class _JobReader:
-    def __init__(self, setup: Setup, job: Job) -> None:
+    def __init__(self, setup: Setup, job: ConversionJob) -> None:
         self.setup, self.job = setup, job
         self.guessed: dict[str, str] = {}
         self._begin(0)

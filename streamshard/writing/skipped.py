@@ -19,7 +19,7 @@ def name_of(task: str, segment: int) -> str:
 
 
 def report_name(first_sample: int) -> str:
-    """Each append has a report of its own."""
+    """The name of the file of skipped records. Each append has its own."""
     return f"skipped-{first_sample}.jsonl" if first_sample else "skipped.jsonl"
 
 

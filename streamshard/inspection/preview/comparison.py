@@ -34,7 +34,7 @@ class Alternative:
 
 
 def compare(source: Source, given: dict[str, Any], epoch: int = 0) -> list[Alternative]:
-    """`given` holds arguments of `check_order`."""
+    """Forecasts an epoch under each way of batching. `given` holds arguments of `check_order`."""
     if not len(source):
         raise SettingsError(f"{source.view.parts[0].store.url} has no samples, so there is nothing to plan.")
     shared = {name: value for name, value in given.items() if name not in BATCHING}

@@ -89,7 +89,7 @@ class Chain(Backend):
 
 
 def _read_exactly(files: Any, path: str, start: int, end: int) -> bytes:
-    """fsspec's own `cat_file` fetches 5 MiB past the end. Not every backend's `open` takes a `cache_type`."""
+    """Reads a range without the 5 MiB more that fsspec would fetch. Not every backend's `open` takes a `cache_type`."""
     with files.open(path, "rb") as file:
         if isinstance(file, AbstractBufferedFile) and file.cache.name not in ("all", "mmap"):
             file.cache = BaseCache(0, file.cache.fetcher, file.size)
@@ -98,5 +98,5 @@ def _read_exactly(files: Any, path: str, start: int, end: int) -> bytes:
 
 
 def behind_proxy() -> bool:
-    """aiohttp looks at the proxy variables only if told to, and then spends two threads' time on every request."""
+    """Whether a proxy is set. aiohttp looks only if told to, and then spends two threads' time on every request."""
     return bool(urllib.request.getproxies().keys() & {"http", "https"})

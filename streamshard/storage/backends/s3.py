@@ -88,7 +88,7 @@ class _SignedReads:
 
     @contextlib.asynccontextmanager
     async def get(self, files: Any, path: str, wanted: str | None) -> AsyncIterator[_Body]:
-        """`wanted` is the Range header. s3fs's `cat_file` would hide the answer's headers."""
+        """Requests a file, with `wanted` as the Range header. s3fs's `cat_file` would hide the answer's headers."""
         bucket, key, version = files.split_path(path)
         client = await files.get_s3(bucket)
         if wanted and (raw := await self._resend(client, path, wanted)):
@@ -108,7 +108,7 @@ class _SignedReads:
             yield _Body(body.read, response.get("ContentRange"), response.get("ETag"))
 
     async def _resend(self, client: Any, path: str, wanted: str) -> Any:
-        """None if a full request is needed: it renews the signature, follows redirects and explains a refusal."""
+        """Sends the file's signed request again, or gives None if it must be signed, redirected or explained anew."""
         signed = self._signed.get(path)
         if signed is None or time.monotonic() - signed.made > _FRESH_SECONDS:
             return None

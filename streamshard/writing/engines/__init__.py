@@ -6,9 +6,9 @@ import importlib
 from collections.abc import Callable, Generator, Iterator
 
 from streamshard.errors import SettingsError
-from streamshard.writing.segments import Event, Job, Setup
+from streamshard.writing.segments import ConversionJob, Event, Setup
 
-Engine = Callable[[Setup, Iterator[Job], int | None], Generator[Event, None, None]]
+Engine = Callable[[Setup, Iterator[ConversionJob], int | None], Generator[Event, None, None]]
 _NAMES = ("local", "ray")
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.writing.segments import Event, Job, Setup, work
+from streamshard.writing.segments import ConversionJob, Event, Setup, work
 
 _MOST_ON_WINDOWS = 61  # It cannot wait for more pipes at once.
 
@@ -32,7 +32,7 @@ def _forks() -> bool:
     return sys.platform == "linux" and hasattr(os, "fork") and "fork" in multiprocessing.get_all_start_methods()
 
 
-def run(setup: Setup, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
+def run(setup: Setup, jobs: Iterator[ConversionJob], workers: int | None) -> Generator[Event, None, None]:
     first = list(itertools.islice(jobs, max(2, workers or cores())))
     count = min(cores() if workers is None else workers, len(first))
     if sys.platform == "win32":
@@ -72,7 +72,7 @@ def _start(process: Any) -> None:
         ) from error
 
 
-def _dispatch(jobs: Iterator[Job], processes: dict[Any, Any]) -> Iterator[Event]:
+def _dispatch(jobs: Iterator[ConversionJob], processes: dict[Any, Any]) -> Iterator[Event]:
     idle, working = list(processes), []
     while True:
         while idle and (job := next(jobs, None)):
@@ -89,7 +89,7 @@ def _dispatch(jobs: Iterator[Job], processes: dict[Any, Any]) -> Iterator[Event]
                 idle.append(pipe)
 
 
-def _pickled(job: Job) -> bytes:
+def _pickled(job: ConversionJob) -> bytes:
     try:
         return pickle.dumps(job)
     except (pickle.PicklingError, AttributeError, TypeError) as error:

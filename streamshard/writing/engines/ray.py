@@ -11,12 +11,12 @@ from typing import Any
 import ray
 
 from streamshard.errors import StreamshardError
-from streamshard.writing.segments import Event, Job, Setup, work
+from streamshard.writing.segments import ConversionJob, Event, Setup, work
 
 _ATTEMPTS = 5
 
 
-def run(setup: Setup, jobs: Iterator[Job], workers: int | None) -> Generator[Event, None, None]:
+def run(setup: Setup, jobs: Iterator[ConversionJob], workers: int | None) -> Generator[Event, None, None]:
     started = not ray.is_initialized()
     if started:
         _connect()

@@ -16,14 +16,14 @@ _UNKNOWN_FRAMES = 2**62
 
 
 def duration_ms(content: bytes, name: str) -> int:
-    """Rounded up, so that a budget of milliseconds is never exceeded."""
+    """A recording's length, rounded up so that a budget of milliseconds is never exceeded."""
     is_wav = content[:4] == b"RIFF" and content[8:12] == b"WAVE"
     frames, rate = (is_wav and _of_wav(content)) or _by_library(content, name)
     return -(-1000 * frames // rate)
 
 
 def _of_wav(content: bytes) -> tuple[int, int] | None:
-    """The frames and their rate, unless it is compressed."""
+    """The number of frames in a WAV file and their rate, or None if it is compressed."""
     at, rate, frame_bytes = 12, 0, 0
     while at + 8 <= len(content):
         kind, size = struct.unpack_from("<4sI", content, at)

@@ -47,7 +47,7 @@ def _is_media(path: str) -> bool:
 
 
 def _mostly_media(listing: Listing) -> bool:
-    """Pictures beside a table are not the data. Captions, which share a media file's name, count for neither side."""
+    """Whether media files outnumber and outweigh the rest. Captions, named like a media file, are not counted."""
     media = [path for path in listing if _is_media(path)]
     if len(media) in (0, len(listing)):
         return bool(media)
@@ -90,7 +90,7 @@ def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
 
 
 def _classes(listing: Listing, options: Options) -> tuple[str, ...]:
-    """Those that have their numbers keep them, and new ones follow in sorted order."""
+    """The classes in the order of their labels: those that are numbered already, then new subfolders, sorted."""
     examples = {path.partition("/")[0]: file for path, file in listing.items() if "/" in path}
     new = sorted(examples.keys() - set(options.classes))
     for name in new:

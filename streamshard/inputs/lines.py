@@ -20,8 +20,8 @@ from streamshard.inputs.files import File, OpenFile, opened
 from streamshard.inputs.interface import CHUNK_BYTES, Options, Part, Request
 
 MAX_LINE_BYTES = 256 << 20
+LINE_END = re.compile(rb"\r\n|\n|\r")
 
-_LINE_END = re.compile(rb"\r\n|\n|\r")
 _SEARCH_BYTES = 64 << 10
 _HEAD_BYTES = 4096
 
@@ -155,7 +155,7 @@ def _line_start(stream: OpenFile, position: int) -> int:
         stream.raw.seek(position)
         # One byte more than is searched, so that a CRLF is never seen as a CR.
         window = stream.read(_SEARCH_BYTES + 1)
-        found = _LINE_END.search(window)
+        found = LINE_END.search(window)
         if found and found.start() < _SEARCH_BYTES:
             return position + found.end()
         if len(window) <= _SEARCH_BYTES:

@@ -6,6 +6,7 @@ With `tarfile`, users would lose speed: it read 11,800 members of 2 KB a second 
 
 from __future__ import annotations
 
+import itertools
 import re
 import zlib
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ class Tar:
             stream.raw.seek(position)
 
     def members(self) -> Iterator[Member]:
-        """While one is handed over, `read` gives its content. Tars that were joined end to end read as one."""
+        """Yields each member, whose content `read` then gives. Tars that were joined end to end read as one."""
         start, extended, zeros = self.position, dict[bytes, bytes](), 0
         while header := self._take(BLOCK):
             if not extended and _ZEROS.startswith(header) and (zeros or len(header) == BLOCK):
@@ -88,15 +89,16 @@ class Tar:
             raise self._cut_short()
         return content
 
-    def find_header(self, within: int) -> bool:
-        """Moves to the next block that looks like a header, if it is near."""
+    def members_near(self, within: int) -> Iterator[Member]:
+        """For a start in the middle of a tar: the members after the next header, if that is `within` so many bytes."""
         for _ in range(within // BLOCK):
             block = self._take(BLOCK)
             if block.startswith(_MAGIC, _MAGIC_AT) and is_header(block):
                 self._buffer, self._at = block + self._buffer[self._at :], 0
                 self.position -= BLOCK
-                return True
-        return False
+                # The first member may have lost the header that holds its long name.
+                yield from itertools.islice(self.members(), 1, None)
+                return
 
     def _take(self, size: int) -> bytes:
         taken = self._buffer[self._at : self._at + size]

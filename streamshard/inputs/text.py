@@ -28,7 +28,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
 
 
 def _paragraphs(part: Part, request: Request) -> Iterator[lines.Lines]:
-    """The runs of lines between blank ones. A chunk's last waits for the next chunk, where it may go on."""
+    """Joins the lines between blank ones. A chunk's last paragraph is held back, since the next may continue it."""
     held, first, last = pa.array([], pa.binary()), np.zeros(0, np.int64), -1
     for run in lines.unchecked(part, request):
         filled = ~lines.blank(run.texts)

@@ -27,7 +27,7 @@ _METADATA = re.compile(rb"__[^/]*__($|/)|(\./)?__MACOSX/")
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """A tar has no index, so the cuts are found by looking for headers. Reading the part before a cut proves it."""
+    """Cuts a large tar between samples, at headers found by a search. Reading the part before a cut proves it right."""
     cuts = [0]
     # The largest parts mean a large input, whose shards of ordinary size are work enough to share out as they are.
     if file.size > (8 if part_bytes >= PART_BYTES else 1) * part_bytes:
@@ -45,14 +45,11 @@ def _holds_tars(archive: Tar) -> bool:
 
 
 def _cut_after(file: File, stream: OpenFile, offset: int, step: int) -> int | None:
-    """The start of a sample. An end marker soon after shows that the headers may be those of a tar inside this one."""
+    """Where a sample starts after `offset`. A place near an end marker may be in an inner tar, and is passed over."""
     for near in range(offset, file.size, step):
         archive = Tar(file, stream, near - near % BLOCK)
-        if not archive.find_header(min(step, _SEARCH_BYTES)):
-            continue
-        cut, previous = None, None
-        # The first member may have lost the header that holds its long name.
-        for count, member in enumerate(itertools.islice(archive.members(), 1, 2 * MAX_FIELDS)):
+        members, cut, previous = archive.members_near(min(step, _SEARCH_BYTES)), None, None
+        for count, member in enumerate(itertools.islice(members, 2 * MAX_FIELDS - 1)):
             if archive.ends:
                 break
             if named := _key_and_field(member):
@@ -83,9 +80,7 @@ def _some_names(file: File, budget: int) -> list[tuple[bytes, bytes]]:
                 break
         if not stream.compression and (near := max(archive.position, file.size - budget)) < file.size:
             archive = Tar(file, stream, near - near % BLOCK)
-            if archive.find_header(min(budget, file.size - near)):
-                # The first member may have lost the header that holds its long name.
-                names += map(_key_and_field, itertools.islice(archive.members(), 1, None))
+            names += map(_key_and_field, archive.members_near(min(budget, file.size - near)))
     return list(filter(None, names))
 
 
@@ -125,7 +120,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
 
 
 def _key_and_field(member: Member) -> tuple[bytes, bytes] | None:
-    """None for what belongs to no sample: folders, hidden files, those with no extension, and `__meta__`."""
+    """A member's key and field. None for folders, hidden files, those with no extension, and `__meta__`."""
     folder, slash, base = member.name.rpartition(b"/")
     stem, _, extension = base.partition(b".")
     if not (member.kind and stem and extension) or _METADATA.match(member.name):
@@ -163,7 +158,7 @@ def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, reques
 
 
 def _as_text(name: str, request: Request) -> bool:
-    """A file is read as text only on the way to a type that the user names."""
+    """Whether a field's files are decoded as text, which they are only where the user names a type for them."""
     return name in request.options.types and request.options.types[name] != pa.binary()
 
 

@@ -63,7 +63,7 @@ def numeric_columns(rows: Sequence[Row]) -> dict[int, list[str]]:
 
 
 def header_row(rows: Sequence[Row]) -> int:
-    """Rows are passed over as a title only if they are narrower than the table and something else sets them apart."""
+    """The place of the header. Rows above it must be narrower than the table, and be set apart in some other way."""
     width = width_of(rows)
     most = max(row.filled for row in rows if len(row.cells) == width)
     for least in (most, most - 1):
@@ -107,6 +107,7 @@ def objection(first: Row, body: Sequence[Row], numeric: dict[int, list[str]]) ->
 
 
 def names_of(heads: Sequence[str]) -> tuple[str, ...]:
+    """The header's cells as field names. Empty and repeated ones get a number."""
     names, written = dict[str, None](), set(heads)
     repeats = collections.Counter[str]()
     for place, head in enumerate(heads, 1):

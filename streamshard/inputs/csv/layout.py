@@ -35,6 +35,8 @@ _SEPARATOR_LINE = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([\t -!#-~])"?[,;]*[\r\n]
 
 @dataclass(frozen=True)
 class TableLayout:
+    """How one CSV file is written: everything that is needed to read any part of it."""
+
     dialect: Dialect
     names: tuple[str, ...]
     header: bytes  # as it is written, without its line end
@@ -50,7 +52,7 @@ class TableLayout:
 
 
 def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
-    """None if the file has no rows. `usual` is the delimiter that the file's name suggests."""
+    """The layout that a file's first rows show, if it has any. `usual` is the delimiter that its name suggests."""
     size = _SAMPLE_BYTES
     while True:
         sample, complete = _sample(file, options, size)
@@ -84,7 +86,7 @@ def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
 
 
 def _dialect(delimiter: str, quote: str | None = None) -> Dialect:
-    """Much TSV has no quoting at all, so there a quote is no fault until the user says that it encloses cells."""
+    """The dialect for a delimiter. Much TSV has no quoting, so there a stray quote is text unless `quote` is given."""
     return Dialect(delimiter, '"', delimiter == "\t") if quote is None else Dialect(delimiter, quote)
 
 
@@ -98,7 +100,7 @@ def _passed_over(above: Sequence[bytes]) -> str | None:
 
 
 def _is_delimiter_in_doubt(layout: TableLayout, by_name: Sequence[Row], usual: str) -> bool:
-    """`by_name` has the rows as the delimiter that the file's name suggests would cut them."""
+    """Whether another delimiter may be meant. `by_name` has the first rows as the `usual` one would cut them."""
     if len(layout.names) == 1:
         return bool(re.fullmatch(rb'[^"]*[,;|\t][^ "][^"]*', layout.header.rstrip(_DELIMITERS.encode())))
     rival = len({len(row.cells) for row in by_name}) == 1 and width_of(by_name) > 1
@@ -117,6 +119,7 @@ def recognises(delimiters: str, start: bytes) -> bool:
 
 
 def _sample(file: File, options: Options, size: int) -> tuple[bytes, bool]:
+    """The start of the file, and whether that is all of it."""
     with opened(file) as stream:
         pieces = filter(None, lines.pieces(stream, lines.whole(file)[0], Request(chunk_bytes=size, options=options)))
         return next(pieces, b""), next(pieces, None) is None
@@ -141,7 +144,7 @@ def _rows(sample: bytes, complete: bool, dialect: Dialect, file: File, skip: int
 
 
 def _score(dialect: Dialect, rows: Sequence[Row], usual: str) -> tuple[float, bool]:
-    """The right delimiter gives the header and the rows one width. A single column may hold any other in its text."""
+    """How well a delimiter fits: the share of rows that it gives one width, and whether it wins a tie."""
     width = width_of(rows)
     if width < 2:
         return (0.5 if dialect.delimiter == usual and not any(row.broken for row in rows) else 0), False
@@ -149,7 +152,7 @@ def _score(dialect: Dialect, rows: Sequence[Row], usual: str) -> tuple[float, bo
     share = len(even) / len(rows)
     if even and len(rows[0].cells) == 1 and not header_row(rows):
         share /= 3
-    elif even and len(even) > 1:
+    elif len(even) > 1:
         # Rows above the table do not count against it.
         share = len(even) / (len(rows) - header_row(rows))
     # Commas in numbers and prose can be as regular as the delimiter between them. Those in a header are not.
@@ -206,16 +209,16 @@ def _layout(rows: Sequence[Row], dialect: Dialect, options: Options, file: File,
         notes["'"] = (
             f'the single quotes in line {first.line} are kept as text. If they enclose cells, pass --quote "\'".'
         )
-    header, top, skip = (
-        (first.raw.strip(b"\r\n"), first.line - 1, first.next_line - 1) if options.header else (b"", skip, skip)
-    )
+    header, top, units = b"", skip, None
+    if options.header:
+        header, top, skip = first.raw.strip(b"\r\n"), first.line - 1, first.next_line - 1
+        units = _units(body, names, options)
     decimal = _decimal_mark(numeric, names, dialect, options)
-    units = _units(body, names, options) if options.header else None
     return TableLayout(dialect, names, header, width, skip, padded, decimal, units, top, tuple(numeric), notes)
 
 
 def _units(body: Sequence[Row], names: Sequence[str], options: Options) -> int | None:
-    """A first row with words over every column of numbers would turn them all into text."""
+    """The line of a first row with words, such as units, over every column of numbers. It would make them text."""
     if len(body) < 3 or len(body[0].cells) < len(names):
         return None
     columns = [one for one in numeric_columns(body[1:]) if one < len(names) and names[one] not in options.types]

@@ -46,7 +46,7 @@ class _Detail:
 
 
 def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Only a pass from the start shows which line ends are inside quotes."""
+    """Cuts a large file between rows. That takes a pass from its start, since a line end may be inside quotes."""
     if file.size <= part_bytes or not lines.can_be_entered(file, options):
         return lines.whole(file)
     layout, cuts = _survey(usual, options, file, part_bytes)
@@ -105,11 +105,11 @@ def _warn(tables: Sequence[tuple[File, TableLayout]]) -> None:
 
 
 def _text_columns(files: Sequence[tuple[File, TableLayout | None]], options: Options) -> tuple[str, ...]:
-    """A column is text in every file if it is in the first that fills it, or if any begins with digits like 007."""
+    """The columns to read as text in all files: those that are text where first filled, or have codes like 007."""
     compared, is_text = files[:: -(-len(files) // _COMPARED_FILES)], dict[str, bool]()
     for file, layout in compared if len(files) > 1 else ():
         size = _COMPARED_BYTES // len(compared) if is_text else CHUNK_BYTES
-        request = Request(options=options, reject=lambda error, record: None, chunk_bytes=size)
+        request = Request(options=options, chunk_bytes=size)
         # A fault is reported by the part that holds it.
         with contextlib.suppress(InputError):
             table = _first_table(file, layout, request) if layout else pa.table({})
@@ -133,7 +133,7 @@ def read(usual: str, part: Part, request: Request) -> Iterator[Chunk]:
             # With a transform, the stored types say nothing about the file's.
             known = request.known().schema or (pa.schema([]) if block.lines[0] == layout.skip + 1 else at_top())
             table, numbers = _table(block, layout, known, request, file, detail.texts)
-        yield Chunk(table, file, functools.partial(_line_of, numbers), "line", layout.names, done)
+        yield Chunk(table, file, numbers.item, "line", layout.names, done)
 
 
 def _blocks(part: Part, layout: TableLayout, request: Request) -> Iterator[tuple[Records, int]]:
@@ -145,14 +145,11 @@ def _blocks(part: Part, layout: TableLayout, request: Request) -> Iterator[tuple
 
 
 def _first_table(file: File, layout: TableLayout, request: Request) -> pa.Table:
+    """The samples of a file's first chunk, less the bad ones."""
     quiet = replace(request, reject=lambda error, record: None)
     for block, _ in _blocks(lines.whole(file)[0], layout, request):
         return _table(block, layout, pa.schema([]), quiet, file.name)[0]
     return pa.table({})
-
-
-def _line_of(numbers: Positions, row: int) -> int:
-    return int(numbers[row])
 
 
 def _table(

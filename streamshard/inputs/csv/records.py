@@ -18,16 +18,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
+from streamshard.inputs.lines import LINE_END
 
 MAX_RECORD_BYTES = 64 << 20
 
 Positions = npt.NDArray[np.int64]
 _LF, _CR = b"\n\r"
-_LINE_END = re.compile(rb"\r\n|\n|\r")
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """The characters that part and enclose a table's cells."""
+
     delimiter: str
     quote: str = '"'  # or "" where nothing encloses cells
     lenient: bool = False  # whether a quote that opens a cell and does not close it is just a character
@@ -35,7 +37,7 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Quotes:
-    """Each is a sorted list of positions."""
+    """Where the quotes of some CSV text are, as sorted byte positions."""
 
     edges: Positions  # where quoted stretches begin and end, in turn
     broken: Positions  # quotes that open a cell and do not close it
@@ -47,7 +49,7 @@ class Quotes:
 
 @dataclass(frozen=True)
 class Records:
-    """Whole records, each with its line end."""
+    """A block of consecutive whole records as they stand in the file, each with its line end."""
 
     data: bytes
     ends: Positions
@@ -75,6 +77,7 @@ class Records:
         return np.asarray(pc.match_substring_regex(self.records, pattern))
 
     def holding(self, positions: Positions) -> npt.NDArray[np.bool_]:
+        """Which records hold any of these byte positions."""
         return np.diff(np.searchsorted(positions, self.ends), prepend=0) > 0
 
 
@@ -86,7 +89,7 @@ def blocks(pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, 
         data, stop, final = data + piece, stop + len(piece), not following
         limit = len(data) - (data.endswith(b"\r") and following.startswith(b"\n"))
         start = len(codecs.BOM_UTF8) * (line == 1 and data.startswith(codecs.BOM_UTF8))
-        for found in itertools.islice(_LINE_END.finditer(data, 0, limit), min(skip, limit)):
+        for found in itertools.islice(LINE_END.finditer(data, 0, limit), min(skip, limit)):
             start, line, skip = found.end(), line + 1, skip - 1
         data, limit = data[start:], limit - start
         if final and not data.endswith((b"\n", b"\r")):
@@ -149,7 +152,7 @@ def _quotes(data: bytes, dialect: Dialect, final: bool) -> Quotes:
 
 @functools.cache
 def _opening(dialect: Dialect) -> re.Pattern[bytes]:
-    """A cell that begins with a quote. If it is not closed properly, the next line is taken to begin a record."""
+    """The pattern of a cell that begins with a quote. If that is not closed, the next line begins a record."""
     ends = re.escape(dialect.delimiter.encode()) + rb"\r\n"
     quote = re.escape(dialect.quote.encode())
     pad = b"" if dialect.delimiter in " \t" else b" *"

@@ -85,7 +85,7 @@ def _findings(
 
 
 def _may_tell_more(block: Records, layout: TableLayout, found: _Findings) -> bool:
-    """Once a CSV file has shown that it needs its quotes, only cells of several lines can cast doubt on them."""
+    """Whether a block can change the verdict. Once quotes are proven needed, only cells of several lines can."""
     several_lines = block.lines[-1] - block.lines[0] > len(block.ends)
     return layout.dialect.lenient or "needed" not in found.first or (several_lines and "wrapped" not in found.first)
 

@@ -43,13 +43,15 @@ class DecimalMark:
 
 @dataclass(frozen=True)
 class TypedCells:
+    """A column's values, and which of its cells do not fit their type."""
+
     values: pa.Array
     bad: Mask | None = None
     why: str = ""  # follows the bad value in a message
 
 
 def declared(cells: pa.Array, name: str, kind: pa.DataType, decimal: DecimalMark) -> TypedCells:
-    """Text that is ready for a cast to `kind`."""
+    """The cells of a column whose type the user named, as text that is ready for a cast to that `kind`."""
     if pa.types.is_string(kind) or pa.types.is_binary(kind):
         return TypedCells(cells)
     texts = pc.utf8_trim(cells, _SPACES)
@@ -65,7 +67,7 @@ def declared(cells: pa.Array, name: str, kind: pa.DataType, decimal: DecimalMark
 
 
 def inferred(cells: pa.Array, name: str, known: pa.DataType, decimal: DecimalMark) -> TypedCells:
-    """`known` is the type of the earlier samples. An `InputError` has the row at fault."""
+    """The cells as numbers, booleans or text, whichever they and the `known` type of earlier samples allow."""
     numeric, boolean = _is_numeric(known), pa.types.is_boolean(known)
     if not (numeric or boolean or pa.types.is_null(known)):
         return TypedCells(cells)

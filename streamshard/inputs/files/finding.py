@@ -72,7 +72,7 @@ def relative(name: str, files: list[File]) -> dict[str, File]:
 
 
 class _Search:
-    """A file's URL is the name as it was given, and then the file's path: a backend's own paths lack the host."""
+    """Finds the files of one input. Their URLs begin as its name does, since a backend's paths lack the host."""
 
     def __init__(self, name: str, options: dict[str, Any], output: str | None) -> None:
         self._name, self._address, self._options, self._remote = name, _Address.of(name), options, is_remote(name)
@@ -93,7 +93,8 @@ class _Search:
         for one, found in zip(urls, self._of_each(urls), strict=True):
             if not found and not _wildcard(one):
                 raise InputError("no file is there. Fetch it, or leave it out of the braces.", file=shown(one))
-            unmatched += [] if found else [one]
+            if not found:
+                unmatched.append(one)
             files.update((file.url, file) for file in found)
         if unmatched and files:
             others = f", nor {len(unmatched) - 1:,} more of the globs" * (len(unmatched) > 1)
@@ -192,7 +193,7 @@ class _Search:
 
 
 def _wildcard(url: str) -> re.Match[str] | None:
-    """The first one in the path. A password has none, and in a web address a question mark starts the query."""
+    """The first wildcard in a URL's path. A password has none, and a web address's question mark is not one."""
     login = re.match(r"\w+://[^/]*@", url)
     pattern = r"[*\[]" if url.startswith(("http:", "https:")) else r"[*?\[]"
     return re.compile(pattern).search(url, login.end() if login else 0)

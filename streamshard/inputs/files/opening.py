@@ -22,7 +22,7 @@ import fsspec
 import pyarrow as pa
 
 from streamshard.errors import InputError, StorageError, StreamshardError
-from streamshard.inputs.remote_file import RemoteFile
+from streamshard.inputs.files.remote_file import RemoteFile
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.remote import Remote
 from streamshard.storage.retry import sibling_failed
@@ -98,6 +98,7 @@ class OpenFile:
 
 @contextmanager
 def opened(file: File) -> Iterator[OpenFile]:
+    """Opens a file for reading, and turns a failure of its storage into an error that names it."""
     with reaching(file.name):
         raw = _raw(file)
     try:
@@ -164,7 +165,7 @@ def read_up_to(source: Any, size: int) -> bytes:
 
 
 def read_whole(files: Sequence[File]) -> list[bytes]:
-    """The stored bytes of each."""
+    """The bytes of each file as they are stored, without decompressing them."""
     # Files inside one archive share its position.
     if len(files) > 1 and is_remote(files[0].url) and "::" not in files[0].url:
         return concurrently(_whole, files)
@@ -172,7 +173,7 @@ def read_whole(files: Sequence[File]) -> list[bytes]:
 
 
 def concurrently(request: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """The answer for each item. A remote request's time is mostly waiting, so many are made at once."""
+    """Calls `request` for each item, in threads. A remote request's time is mostly waiting."""
     over = threading.Event()
     with ThreadPoolExecutor(_CONCURRENT_READS, initializer=sibling_failed.set, initargs=(over,)) as pool:
         try:
@@ -201,7 +202,7 @@ def head(file: File) -> bytes:
 
 
 def options_for(url: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """One set of options serves a whole conversion, and a local path has no use for a bucket's keys."""
+    """The storage options for one input. A local path gets none, since they are meant for the remote ones."""
     return dict(storage_options or {}) if is_remote(url) else {}
 
 
@@ -211,7 +212,7 @@ def is_remote(url: str) -> bool:
 
 @contextmanager
 def reaching(name: str) -> Iterator[None]:
-    """Each fsspec backend has exceptions of its own; callers get ours."""
+    """Turns the exceptions of any fsspec backend into our own, which name the file."""
     try:
         yield
     except NoBucketError:

@@ -37,7 +37,7 @@ class Tree:
         return str(fsspec.core.strip_protocol(url or "."))
 
     def about(self, path: str, pattern: bool = False) -> Details:
-        """With `pattern`, the path is unlikely to be there, and so a refusal to tell counts as a no."""
+        """What is at a path. If that may be a `pattern`, a refusal to tell means that nothing is there."""
         try:
             found = os.stat(path)
         except OSError as error:
@@ -66,7 +66,7 @@ class Tree:
                     yield from self.walk(folder + name, enters, (*above, identity))
 
     def _identity(self, folder: str) -> str:
-        """The same for every path to one folder."""
+        """A name for the folder that is the same by whichever link it is reached."""
         return os.path.join(os.path.realpath(folder), "")
 
     def _list(self, folder: str) -> None:
@@ -131,7 +131,7 @@ class RemoteTree(Tree):
                 self._listed.setdefault(parent, {})[name] = details
 
     def _ask(self, request: Callable[[Any], Any], pattern: bool = False) -> Any:
-        """None if nothing is there. fsspec's `isfile`, `isdir` and `walk` would take a fault for a no."""
+        """The answer to a request, or None if nothing is there. fsspec's own `isdir` and `walk` would hide faults."""
 
         def work(filesystem: Any, _: str) -> Any:
             try:

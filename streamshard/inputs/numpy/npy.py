@@ -19,7 +19,7 @@ _FIELD = "data"
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Runs of rows. A file that may have to be copied before it is read is one part."""
+    """Cuts a file into ranges of rows. One that is compressed or in Fortran order stays whole."""
     with opened(file) as stream:
         header = npy_arrays.read_header(stream, file, _FIELD)
         size = header.offset + header.rows * header.row_bytes

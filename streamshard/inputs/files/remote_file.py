@@ -12,7 +12,7 @@ _FETCHES = 6
 
 
 class RemoteFile(io.RawIOBase):
-    """`size` and `version` are those that the file had when it was found."""
+    """Reads ranges of a remote file, and fails if it no longer has the `size` and `version` it was found with."""
 
     def __init__(self, remote: Remote, name: str, size: int, version: str) -> None:
         self._remote, self.name, self.size, self._version = remote, name, size, version
@@ -23,9 +23,6 @@ class RemoteFile(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = 0) -> int:
         position = offset + (0, self._position, self.size)[whence]

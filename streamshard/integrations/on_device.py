@@ -16,22 +16,22 @@ class OnDevice:
         if not isinstance(loader, Loader):
             raise SettingsError(f"Expected a streamshard.Loader, not {type(loader).__name__}.")
         loader.dataset.check_use()
-        self._dataloader, self._move = loader, move
+        self._loader, self._move = loader, move
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._move(batch) for batch in self._dataloader)
+        return (self._move(batch) for batch in self._loader)
 
     def __len__(self) -> int:
-        return len(self._dataloader)
+        return len(self._loader)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._dataloader, name)
+        return getattr(self._loader, name)
 
     # Checkpointers look for these two on the class.
     def state_dict(self) -> dict[str, str]:
-        return self._dataloader.state_dict()
+        return self._loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._dataloader.load_state_dict(state)
+        self._loader.load_state_dict(state)

@@ -15,7 +15,6 @@ from transformers.trainer_pt_utils import nested_concat
 from transformers.utils.generic import is_flash_attention_requested
 
 from streamshard.errors import SettingsError
-from streamshard.order.cursor import Position
 from streamshard.order.settings import Budget
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
@@ -109,7 +108,7 @@ class Trainer(transformers.Trainer):
         )
 
     def _evaluation_loader(self, given: Any, predicting: bool) -> Loader | None:
-        """None for data that the stock Trainer can batch."""
+        """A Loader for the data to evaluate, or None if the stock Trainer can batch it."""
         if (dataset := _dataset_of(given)) is None:
             return None
         if dataset.maker.batched:
@@ -126,14 +125,12 @@ class Trainer(transformers.Trainer):
             making |= {"world_size": 1}  # Predictions must come in order, and with no filler.
         elif training is not None:
             making |= {"rank": training.rank, "world_size": training.world_size}
-        return self._loader_of(
-            Dataset(dataset.planner.source, batch_size=self.args.eval_batch_size, shuffle=False, **making)
-        )
+        return self._loader_of(dataset.in_stored_order(batch_size=self.args.eval_batch_size, **making))
 
     def _batching_for(self, samples: Dataset) -> dict[str, Any] | None:
         """The arguments of a Dataset that turn these single samples into the model's inputs, if they are not yet."""
         if _has_causal_lm(samples):
-            return _transforms_of(samples)
+            return samples.transform_arguments()
         if samples.maker.has_transforms:
             return None
         fields, training = {field.name for field in samples.source.fields}, _dataset_of(self.train_dataset)
@@ -142,13 +139,13 @@ class Trainer(transformers.Trainer):
             return None
         if training is not None and training.maker.has_transforms:
             lacks_labels = _has_causal_lm(training) and "labels" not in fields
-            return _transforms_of(training) if lacks_input or lacks_labels else None
+            return training.transform_arguments() if lacks_input or lacks_labels else None
         model: Any = self.model
         return {"transform": causal_lm()} if lacks_input and "tokens" in fields and model.can_generate() else None
 
     @property
     def _has_own_collator(self) -> bool:
-        """The stock Trainer makes a collator if it is given none."""
+        """Whether the collator is the user's, and not the one that the stock Trainer makes if it is given none."""
         collator = self.data_collator
         if type(collator) is transformers.DataCollatorWithPadding:
             return collator.tokenizer is not self.processing_class
@@ -214,7 +211,7 @@ class Trainer(transformers.Trainer):
         group, epochs = self.args.gradient_accumulation_steps, self.args.num_train_epochs
         counted = range(epoch, min(math.ceil(epochs), epoch + _MOST_EPOCHS_COUNTED))
         self._loader.set_epoch(epoch)
-        lengths = [self._loader.dataset.length_at(Position(e)) if e > epoch else len(self._loader) for e in counted]
+        lengths = [self._loader.dataset.shown.length(e if e > epoch else None) for e in counted]
         updates = [math.ceil(length / group) for length in lengths]
         # This takes off the rest of a last epoch that is a fraction, or adds the epochs that were not counted.
         return max(0, math.ceil(sum(updates) + (epochs - counted.stop) * updates[-1]) - step // group) if updates else 0
@@ -236,15 +233,6 @@ def _dataset_of(given: object) -> Dataset | None:
 
 def _has_causal_lm(dataset: Dataset) -> bool:
     return any(isinstance(transform, CausalLM) for transform in dataset.maker.transforms)
-
-
-def _transforms_of(dataset: Dataset) -> dict[str, Any]:
-    maker = dataset.maker
-    return {
-        "sample_transform": maker.sample_transforms,
-        "transform": maker.transforms,
-        "pad": dataset._options.pad.values,
-    }
 
 
 def _as_one_row(inputs: Mapping[str, Any], shape: torch.Size) -> dict[str, Any]:

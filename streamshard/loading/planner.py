@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from streamshard.batching.options import Packing
+from streamshard.batching.options import BatchOptions, Packing
 from streamshard.batching.packed import packing_of
+from streamshard.batching.window import Window
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.format.nested import Ints
+from streamshard.loading.stream import Stream, Tally
 from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
@@ -18,6 +21,7 @@ from streamshard.order.population import Population
 from streamshard.order.settings import Budget, Layout, Leg, Settings
 from streamshard.source.source import Identity, Source
 
+Serve = Callable[[Window], Iterator[Any]]  # Makes a stream's items from a window of steps.
 _LOW_FILL = 0.8
 
 
@@ -57,7 +61,7 @@ class Planner:
             self._warn_about_cut_samples(self.packing)
         if not (budget := self.layout.budget) or budget.max_rows:
             return
-        plan = self.epoch(Position()).plan
+        plan = self.epoch(self.start()).plan
         room = plan.steps * self.layout.virtual_ranks * budget.max_tokens
         if plan.geometry.pools > 1 and (fill := plan.tape.running_costs(None).costs[-1] / room) < _LOW_FILL:
             advice = "A larger buffer_size helps, as does a max_tokens that holds several of the longest samples."
@@ -74,6 +78,58 @@ class Planner:
                 f'such samples out with source.where("_length", "<=", {packing.width}).',
                 stacklevel=4,
             )
+
+    def start(self) -> Position:
+        """Where a new run begins."""
+        return Position()
+
+    def after_epoch(self, position: Position) -> Position:
+        """Where a run goes on once it has finished the epoch of this position."""
+        return position.at_epoch(position.epoch + 1)
+
+    def length(self, position: Position, rank: int) -> int:
+        """A rank's steps in the whole epoch of this position."""
+        return self.epoch(position).length(rank)
+
+    def stream(
+        self, position: Position, rank: int, stride: int, options: BatchOptions, serve: Serve, tally: Tally
+    ) -> Stream[Any]:
+        """Starts to load every `stride`th of a rank's steps, from this position to the end of its epoch."""
+        epoch = self.epoch(position)
+        steps = range(position.step, epoch.length(rank), stride)
+        return Stream(self.source_at(position), epoch, rank, steps, options, serve, tally)
+
+    def seeds(self, position: Position, rank: int, stride: int = 1) -> Iterator[int]:
+        """The seed for the transforms of each step that `stream` loads."""
+        return map(self.epoch(position).key_at, itertools.count(position.step, stride), itertools.repeat(rank))
+
+    def warn_about_workers(self, position: Position, workers: int) -> None:
+        """Warns if this many workers, which take a rank's steps in turn, would read the same blocks."""
+        geometry = self.epoch(position).plan.geometry
+        if geometry.lanes % workers and geometry.lanes * geometry.depth > 1:
+            warnings.warn(
+                f"{workers} workers do not divide this rank's {geometry.lanes} lanes, so several read the same blocks. "
+                f"Use a count that divides {geometry.lanes}, or streamshard.Loader, which reads once with any count.",
+                stacklevel=4,
+            )
+
+    def describe(self, position: Position) -> dict[str, str]:
+        """In words, each thing that all ranks of a run must agree on."""
+        identity, settings = self.source.identity, dict(vars(self.settings))
+        earlier = [
+            f"{leg.steps} steps with {_describe(leg.layout)}" for leg in position.legs if leg.layout != self.layout
+        ]
+        place = ", after ".join([f"epoch {position.epoch}, step {position.step}", *earlier])
+        if (data := self.source_at(position).identity.data) != identity.data:
+            place += f", in the data before an append ({data.hex()})"
+        return {
+            "data": f"fingerprint {identity.data.hex()}",
+            "view": identity.view.hex() or "none",
+            "seed": str(settings.pop("seed")),
+            "settings": ", ".join(f"{name}={value!r}" for name, value in settings.items()),
+            "layout": _describe(self.layout),
+            "position": place,
+        }
 
     def source_at(self, position: Position) -> Source:
         return self.source if position.shards is None else self._versions[position.shards]
@@ -159,3 +215,15 @@ class Planner:
                 return source
             self._versions[shards] = source
         return self._versions[shards]
+
+
+def _describe(layout: Layout) -> str:
+    sizes = layout.batch_sizes
+    values = {
+        "world_size": layout.world_size,
+        "virtual_ranks": layout.virtual_ranks if layout.turns > 1 else 0,
+        "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
+        "max_tokens": layout.max_tokens,
+        "buffer_size": layout.buffer_size,
+    }
+    return ", ".join(f"{name}={value}" for name, value in values.items() if value)

@@ -41,7 +41,12 @@ class Position:
             left -= leg.steps
         return replace(self, step=step, legs=tuple(legs))
 
+    def at_epoch(self, epoch: int) -> Position:
+        """The top of an epoch of the same run. Whatever does not belong to one epoch alone carries over."""
+        return replace(self, epoch=epoch, step=0, legs=(), shards=None)
+
     def all_legs(self, layout: Layout) -> tuple[Leg, ...]:
+        """The earlier legs, and then the steps taken since with this layout, if there are any."""
         steps = self.step - sum(leg.steps for leg in self.legs)
         return (*self.legs, Leg(layout, steps)) if steps else self.legs
 

@@ -1,1 +1,1 @@
-"""The torch face of the library."""
+"""What a training loop uses: the Dataset, the Loader, transforms and collectives."""

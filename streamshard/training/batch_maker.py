@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,7 +33,7 @@ def as_chain(transforms: Transforms, name: str) -> tuple[Transform, ...]:
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """`batched` is false where a step is one sample."""
+    """Turns loaded steps into what the training loop gets: batches, or single samples if not `batched`."""
 
     sample_transforms: tuple[Transform, ...]
     transforms: tuple[Transform, ...]
@@ -45,7 +47,7 @@ class BatchMaker:
 
     @property
     def needs_seeds(self) -> bool:
-        """If not, batches can be made on any thread. The random generators belong to the whole process."""
+        """Whether a transform may draw from the process's random generators. If none does, any thread can run them."""
         return bool(self.sample_transforms) or not all(isinstance(one, CausalLM | Normalize) for one in self.transforms)
 
     def __call__(self, step: Window, key: int) -> Any:
@@ -97,3 +99,22 @@ def apply(chain: Sequence[Transform], value: Any) -> Any:
     except StopIteration as error:  # It would pass for the end of the batch or the epoch.
         raise RuntimeError(f"{transform!r} raised StopIteration.") from error
     return value
+
+
+def pinned(value: Any) -> Any:
+    """A batch of the same form, with its tensors in pinned memory."""
+    if hasattr(value, "pin_memory"):
+        return value.pin_memory()
+    if isinstance(value, list | tuple):
+        items = map(pinned, value)
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if not isinstance(value, Mapping):
+        return value
+    inner = {name: pinned(item) for name, item in value.items()}
+    with contextlib.suppress(TypeError):  # A mapping that cannot be rebuilt becomes a dict.
+        if not isinstance(value, MutableMapping):
+            return type(value)(inner)  # type: ignore[call-arg]
+        clone = copy.copy(value)
+        clone.update(inner)
+        return clone
+    return inner

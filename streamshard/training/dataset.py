@@ -1,15 +1,12 @@
-"""The IterableDataset."""
+"""The Dataset, which joins a source, its order and its transforms into one rank's batches."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import sys
-import warnings
 import weakref
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -17,29 +14,18 @@ from streamshard.arguments import one_of, switch, whole_number
 from streamshard.batching import packed
 from streamshard.batching.options import BatchOptions, Padding, check_batching
 from streamshard.batching.window import Window
-from streamshard.errors import CursorMismatchError, SettingsError, StreamshardError
+from streamshard.errors import SettingsError, StreamshardError
 from streamshard.loading.order_arguments import check_order
-from streamshard.loading.planner import Planner
+from streamshard.loading.planner import Planner, Serve
 from streamshard.loading.stream import Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.source import source as sources
 from streamshard.storage.store import Url
+from streamshard.training import frameworks
 from streamshard.training.batch_maker import BatchMaker, Transforms, as_chain
-from streamshard.training.callers import TORCHDATA, called_from, misuse_by, refuse_second_split
-from streamshard.training.orphans import follow_parent
 from streamshard.training.progress import Progress
 from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
-from streamshard.training.shared_start import SharedStart
-
-Serve = Callable[[Window], Iterator[Any]]
-
-
-class Follower(Protocol):
-    """A Loader, which keeps its own position but obeys what its Dataset is told."""
-
-    def set_epoch(self, epoch: int) -> None: ...
-    def seek(self, step: int) -> None: ...
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+from streamshard.training.stock_passes import Pass, StockPasses
 
 
 class Dataset(IterableDataset[Any]):
@@ -108,13 +94,10 @@ class Dataset(IterableDataset[Any]):
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
         check_batching(source.fields, self._options.pad, marks, bool(self.maker.sample_transforms))
         self.planner.warn_about_waste()
-        self.progress = Progress()
-        self.shown = self.progress  # Whose epoch `len`, `ids` and `state_dict` speak of: its own, or a Loader's.
-        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self._shared_start = SharedStart()
-        self._own_start: Position | None = None
-        self._turn = 0  # The worker that a DataLoader would ask for the batch after this pass's last.
-        self._post()
+        self.progress = Progress(self.planner, self.rank, self.planner.start())
+        self.latest = self.progress  # The Progress that moved last: its own, or a Loader's.
+        self.followers: weakref.WeakSet[Progress] = weakref.WeakSet()  # Those of its Loaders, which move when it does.
+        self._passes = StockPasses(self.progress)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "followers": None, "_senders_place": group_place() or self._senders_place}
@@ -124,42 +107,35 @@ class Dataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The steps in the whole epoch, wherever it is resumed."""
-        return self.length_at(self.shown.position)
+        return self.shown.length()
 
     @property
     def epoch(self) -> int:
         return self.shown.position.epoch
 
-    def length_at(self, position: Position) -> int:
-        return self.planner.epoch(position).length(self.rank)
-
-    def position_at(self, position: Position, step: int) -> Position:
-        return position.at(whole_number(step, "step", 0, self.length_at(position)))
+    @property
+    def shown(self) -> Progress:
+        """What `len`, `epoch`, `ids` and `state_dict` speak of: a copy of `latest` that stays in a finished epoch."""
+        return replace(self.latest, rolls_over=False)
 
     def check_use(self) -> None:
         """Raises if ranks would overlap, or a framework would split this rank's share again."""
         if not self._left_whole:
-            refuse_second_split()
+            frameworks.refuse_second_split()
         if self._rank_was_found:
             place = group_place() or (self._senders_place if get_worker_info() else None)
             refuse_stale_rank((self.rank, self.world_size), place)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
-        self.check_use()  # Accelerate calls this on every rank, though it may read on only one.
-        if self._shared_start.is_repeat(0, 0):
-            self.progress.target = None
-        self.progress.set_epoch(whole_number(epoch, "epoch", 0))
-        self._post()
-        for follower in self.followers:
-            follower.set_epoch(epoch)
+        self.check_use()  # A framework calls this on every rank, though it may read on only one.
+        self.progress.set_epoch(epoch, afresh=self._passes.shared.is_repeat(0, 0))
+        self._announce(lambda follower: follower.set_epoch(epoch))
 
     def seek(self, step: int) -> None:
         """Makes the next pass start at this step of the epoch."""
-        self.progress.go_to(self.position_at(self.shown.position, step))
-        self._post()
-        for follower in self.followers:
-            follower.seek(step)
+        self.progress.resume(self.shown.at(step))
+        self._announce(lambda follower: follower.seek(step))
 
     def ids(self, step: int, rank: int | None = None) -> list[int]:
         """The `_id`s of one batch of the current epoch, from the index alone."""
@@ -169,114 +145,71 @@ class Dataset(IterableDataset[Any]):
 
     def state_dict(self, step: int | None = None) -> dict[str, str]:
         """The state after `step` batches of the current epoch, or after those that this process has yielded."""
-        if step is not None:
-            return self.planner.state_at(self.position_at(self.shown.position, step))
-        if get_worker_info() is None and self.shown is self.progress and self._shared_start.workers_have_read:
+        if step is None and get_worker_info():
+            return self.shown.state_dict() | self._passes.worker_state()
+        if step is None and self.latest is self.progress and self._passes.shared.workers_have_read:
             raise StreamshardError(
                 "This process cannot see how far a DataLoader's workers have come. Use streamshard.Loader, "
                 "or count the batches of this epoch and call dataset.state_dict(step=count)."
             )
-        state = self.planner.state_at(self.shown.position)
-        return state | {"layout": self._layout_mark, "turn": str(self._turn)} if get_worker_info() else state
+        return self.shown.state_dict(step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass start where the state was taken."""
         position = self.planner.position_of(state)
         if get_worker_info():
-            # StatefulDataLoader gives each worker the state that it saved itself, which is ahead of the training loop.
-            if state.get("layout", self._layout_mark) != self._layout_mark:
-                raise CursorMismatchError(
-                    "A StatefulDataLoader with workers cannot resume with another world size, batch size, budget or "
-                    "buffer size. Restore them, or train with streamshard.Loader, which can."
-                )
-            self._own_start, self._turn = position, int(state.get("turn", 0))
-            return
-        # StatefulDataLoader holds a state back until iter(), so it arrives after the set_epoch that followed it.
-        if position.epoch < self.progress.position.epoch and called_from(TORCHDATA):
-            return
-        self.progress.go_to(position)
-        self._post()
-        for follower in self.followers:
-            follower.load_state_dict(state)
+            self._passes.restore_worker(position, state)
+        elif not (position.epoch < self.progress.position.epoch and frameworks.state_comes_late()):
+            self.progress.resume(position)
+            self._announce(lambda follower: follower.resume(position))
+
+    def transform_arguments(self) -> dict[str, Any]:
+        """The arguments with which another Dataset pads and transforms its samples as this one does."""
+        maker, pad = self.maker, self._options.pad.values
+        return {"sample_transform": maker.sample_transforms, "transform": maker.transforms, "pad": pad}
+
+    def in_stored_order(self, **arguments: Any) -> Dataset:
+        """An unshuffled Dataset of the same samples, as for evaluation. It takes over no other argument."""
+        return Dataset(self.planner.source, shuffle=False, **arguments)
 
     def stream(self, position: Position, stride: int, tally: Tally, serve: Serve | None = None) -> Stream[Any]:
-        """Starts to load. Without `serve`, its items are for `batches`."""
-        maker, epoch = self.maker, self.planner.epoch(position)
-        steps = range(position.step, epoch.length(self.rank), stride)
+        """Starts to load every `stride`th step from this position. Without `serve`, its items are for `batches`."""
+        maker = self.maker
         maker.collator.begin_pass()
         if serve is None:
             whole = maker.tensors if maker.needs_seeds else maker.batches
             serve = Window.singly if maker.sample_transforms else whole
-        return Stream(self.planner.source_at(position), epoch, self.rank, steps, self._options, serve, tally)
-
-    def seeds(self, position: Position, stride: int = 1) -> Iterator[int]:
-        """What seeds each step's transforms."""
-        return map(
-            self.planner.epoch(position).key_at, itertools.count(position.step, stride), itertools.repeat(self.rank)
-        )
+        return self.planner.stream(position, self.rank, stride, self._options, serve, tally)
 
     def batches(self, stream: Stream[Any], position: Position, stride: int = 1) -> Iterator[Any]:
+        """The finished batches of a stream. Transforms that need a seed run here, on the caller's thread."""
         maker = self.maker
         if not maker.needs_seeds:
             return iter(stream)
-        return map(maker if maker.sample_transforms else maker.transformed, stream, self.seeds(position, stride))
+        seeds = self.planner.seeds(position, self.rank, stride)
+        return map(maker if maker.sample_transforms else maker.transformed, stream, seeds)
 
     def __iter__(self) -> Iterator[Any]:
-        misuse = misuse_by(sys._getframe(1), self.maker.batched)
-        info = get_worker_info()
-        if info:
-            follow_parent()
-        worker, workers = (info.id, info.num_workers) if info else (0, 0)
-        start = self.planner.position_of({"cursor": self._shared_start.cursor()})
-        own, self._own_start, self.shown = self._own_start, None, self.progress
-        repeat = own is None and self._shared_start.is_repeat(worker, workers)
-        overruled = own is not None and own.epoch < start.epoch
-        if own and not overruled:
-            start = own
-        else:
-            # A restored StatefulDataLoader goes on asking its workers in turn, even if set_epoch began a new epoch.
-            first, stride = self._turn if overruled else 0, max(1, workers)
-            start = start.at(0) if repeat else start
-            length = self.length_at(start)
-            self._turn = (first + length - start.step) % stride
-            start = start.at(min(start.step + (worker - first) % stride, max(start.step, length)))
-        self.progress.go_to(start)
-        # It may also drop these workers unused and start others, whose pass is then no repeat.
-        return self._pass(start, worker, workers, repeat, misuse, counts=not overruled)
+        self.latest = self.progress
+        return self._pass(self._passes.choose(), frameworks.misuse_of_dataset(self.maker.batched))
 
-    def _pass(
-        self, start: Position, worker: int, workers: int, repeat: bool, misuse: str | None, counts: bool
-    ) -> Iterator[Any]:
+    def _pass(self, chosen: Pass, misuse: str | None) -> Iterator[Any]:
         self.check_use()
         if misuse:
             raise SettingsError(misuse)
-        if counts:
-            self._shared_start.begin_pass(worker, workers)
-        if worker == 0:
-            self._warn(start, workers, repeat)
-        progress, stride, length = self.progress, max(1, workers), self.length_at(start)
-        progress.begin(start)
+        self._passes.begin(chosen)
+        start, stride = chosen.start, chosen.stride
+        length = self.progress.begin(start)
         with contextlib.closing(self.stream(start, stride, Tally())) as stream:
             batches = self.batches(stream, start, stride)
             for step, batch in zip(range(start.step + stride, length + stride, stride), batches, strict=True):
-                progress.step = min(step, length)
+                self.progress.advance(start, min(step, length), length)
                 yield batch
 
-    def _warn(self, start: Position, workers: int, repeat: bool) -> None:
-        if repeat and self.planner.settings.shuffle:
-            advice = "Call dataset.set_epoch(epoch) before each pass, or use streamshard.Loader, which counts epochs."
-            warnings.warn(f"This pass repeats the order of epoch {start.epoch}. {advice}", stacklevel=3)
-        geometry = self.planner.epoch(start).plan.geometry
-        if workers and geometry.lanes % workers and geometry.lanes * geometry.depth > 1:
-            warnings.warn(
-                f"{workers} workers do not divide this rank's {geometry.lanes} lanes, so several read the same blocks. "
-                f"Use a count that divides {geometry.lanes}, or streamshard.Loader, which reads once with any count.",
-                stacklevel=3,
-            )
-
-    @property
-    def _layout_mark(self) -> str:
-        return f"{zlib.crc32(repr(self.planner.layout).encode()):08x}"
-
-    def _post(self) -> None:
-        self.shown = self.progress
-        self._shared_start.post(self.planner.state_at(self.progress.position)["cursor"])
+    def _announce(self, move: Callable[[Progress], None]) -> None:
+        """Tells a stock DataLoader's workers of a new position, and makes the same move in each Loader."""
+        self.latest = self.progress
+        self._passes.post()
+        for follower in self.followers:
+            move(follower)
+            self.latest = follower

@@ -13,10 +13,8 @@ import torch
 import torch.distributed as dist
 
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.order import cursor
-from streamshard.order.settings import Layout
 from streamshard.training.dataset import Dataset
-from streamshard.training.loader import Loader
+from streamshard.training.loader import EpochSampler, Loader
 from streamshard.training.ranks import find_rank, in_process_group, launcher_variables
 
 _MOST_NAMED = 8
@@ -90,45 +88,18 @@ def _report(given: object) -> _Report:
         return _Report(process, failure=f"gave a {type(given).__name__}, which holds no streamshard Loader or Dataset")
     dataset = holder.dataset if isinstance(holder, Loader) else holder
     try:
-        # A Dataset's own state_dict refuses once stock workers have read, though the ranks can still be compared.
-        state = holder.state_dict() if isinstance(holder, Loader) else dataset.planner.state_at(dataset.shown.position)
-        at, identity = cursor.decode(state["cursor"]), dataset.source.identity
+        facts = dataset.planner.describe(holder.position() if isinstance(holder, Loader) else dataset.shown.position)
     except StreamshardError as error:
         return _Report(process, failure=f"could not describe its data ({error})")
-    settings = dict(vars(at.settings))
-    earlier = [
-        f"{leg.steps} steps with {_describe(leg.layout)}" for leg in at.legs if leg.layout != dataset.planner.layout
-    ]
-    facts = {
-        "data": f"fingerprint {identity.data.hex()}",
-        "view": identity.view.hex() or "none",
-        "seed": str(settings.pop("seed")),
-        "settings": ", ".join(f"{name}={value!r}" for name, value in settings.items()),
-        "layout": _describe(dataset.planner.layout),
-        "position": ", after ".join([f"epoch {at.epoch}, step {at.step}", *earlier]),
-    }
-    if at.data != identity.data:
-        facts["position"] += f", in the data before an append ({at.data.hex()})"
     return _Report(process, dataset.rank, dataset.world_size, facts)
 
 
 def _unwrap(holder: object) -> Loader | Dataset | None:
+    """The Loader or Dataset behind a wrapper, which shows the `sampler` and `dataset` of what it wraps."""
     while holder is not None and not isinstance(holder, Loader | Dataset):
-        inner = getattr(holder, "_dataloader", None)  # Where Fabric keeps the loader.
-        holder = getattr(holder, "dataset", None) if inner is None else inner
+        sampler = getattr(holder, "sampler", None)
+        holder = sampler.loader() if isinstance(sampler, EpochSampler) else getattr(holder, "dataset", None)
     return holder
-
-
-def _describe(layout: Layout) -> str:
-    sizes = layout.batch_sizes
-    values = {
-        "world_size": layout.world_size,
-        "virtual_ranks": layout.virtual_ranks if layout.turns > 1 else 0,
-        "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
-        "max_tokens": layout.max_tokens,
-        "buffer_size": layout.buffer_size,
-    }
-    return ", ".join(f"{name}={value}" for name, value in values.items() if value)
 
 
 def _differences(reports: Sequence[_Report]) -> list[str]:

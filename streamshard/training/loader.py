@@ -13,17 +13,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.pin_memory import pin_memory
 
-from streamshard.arguments import whole_number
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.loading.stream import Stream
 from streamshard.order.cursor import Position
-from streamshard.training.callers import FABRIC, called_from, set_epoch_for_lightning
+from streamshard.training import frameworks
+from streamshard.training.batch_maker import pinned
 from streamshard.training.dataset import Dataset
+from streamshard.training.loader_options import Collate, check_options
 from streamshard.training.metrics import Metrics
-from streamshard.training.options import Collate, check_options
 from streamshard.training.progress import Progress
 from streamshard.training.workers import Task, Workers
 
@@ -31,26 +30,25 @@ _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
 _GRACE_SECONDS = 2
 
 
-class _EpochSampler:
-    """Takes `loader.sampler.set_epoch(epoch)`, which is how Lightning and most DDP loops announce an epoch."""
+class EpochSampler:
+    """Takes `loader.sampler.set_epoch(epoch)`, which is how frameworks and most DDP loops announce an epoch."""
 
     def __init__(self, loader: Loader) -> None:
         # A cycle would keep a dropped Loader's persistent workers alive until the next collection.
-        self._loader = weakref.ref(loader)
+        self.loader = weakref.ref(loader)
 
     def __iter__(self) -> Iterator[None]:
         return itertools.repeat(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _EpochSampler, (self._loader(),)
+        return EpochSampler, (self.loader(),)
 
     def set_epoch(self, epoch: int) -> None:
-        # Fabric passes the number of passes that this process has made, which would undo a resume.
-        loader = self._loader()
-        if loader is not None and not called_from(FABRIC) and not set_epoch_for_lightning(loader, epoch):
-            loader.set_epoch(epoch)
+        if (loader := self.loader()) is not None:
+            frameworks.announce_epoch(loader, epoch)
 
 
+@frameworks.already_prepared
 class Loader(DataLoader[Any]):
     """Iterates a Dataset epoch after epoch, and counts the batches that were received, not those fetched ahead.
 
@@ -59,9 +57,6 @@ class Loader(DataLoader[Any]):
     """
 
     dataset: Dataset
-    # With these, accelerator.prepare returns the Loader as it is, and save_state and load_state include it.
-    _is_accelerate_prepared = True
-    use_stateful_dataloader = True
 
     def __init__(self, dataset: Dataset, **options: Any) -> None:
         if not isinstance(dataset, Dataset):
@@ -74,7 +69,7 @@ class Loader(DataLoader[Any]):
         except (TypeError, ValueError) as error:
             raise SettingsError(f"Loader: {error}") from None
         # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
-        vars(self)["sampler"] = _EpochSampler(self)
+        vars(self)["sampler"] = EpochSampler(self)
         collate = options.pop("collate_fn", None)
         if not (dataset.maker.has_transforms or collate or self.worker_init_fn):
             options = {name: options[name] for name in ("generator", "pin_memory") if name in options}
@@ -84,48 +79,54 @@ class Loader(DataLoader[Any]):
             options.pop("timeout", None)
         needed = options.get("num_workers") or collate or (self.pin_memory and not torch.cuda.is_available())
         self._workers = Workers(dataset.maker, collate and Collate(collate), options) if needed else None
-        self._progress = Progress(target=dataset.progress.target or dataset.progress.origin.at(0))
-        self._ended = False
+        start = dataset.progress.next_start
+        self._progress = Progress(dataset.planner, dataset.rank, start, target=start, rolls_over=True)
         self._metrics = Metrics()
         self._coming: dict[Position, Stream[Any] | None] = {}  # The next epoch, if it has begun to load.
-        dataset.followers.add(self)
+        dataset.followers.add(self._progress)
+
+    def position(self) -> Position:
+        """Where the training loop stands. With an epoch's last batch, that becomes the top of the next epoch."""
+        return self._progress.position
 
     @property
     def epoch(self) -> int:
-        return self._position.epoch
+        return self._progress.position.epoch
 
     @property
     def step(self) -> int:
         """The batches already delivered in this epoch."""
-        return self._position.step
+        return self._progress.position.step
 
     def __len__(self) -> int:
-        return self.dataset.length_at(self._position)
+        return self._progress.length()
 
     def __getitems__(self, indices: object) -> NoReturn:
         """What a DataLoader calls if it was given this Loader as its dataset."""
         raise SettingsError(
-            "A Loader is no dataset, and cannot go into another DataLoader. Iterate it directly. With the Hugging Face "
-            "Trainer, use streamshard.integrations.transformers.Trainer."
+            "A Loader is no dataset, and cannot go into another DataLoader. Iterate it directly. "
+            + frameworks.USE_OUR_TRAINER
         )
 
     def state_dict(self) -> dict[str, str]:
-        return self.dataset.planner.state_at(self._position)
+        """The state after the batches that the training loop has received."""
+        return self._progress.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position = self.dataset.planner.position_of(state)
-        finished = position.step and position.step >= self.dataset.planner.epoch(position).length(0)
-        self._go_to(Position(position.epoch + 1) if finished else position)
+        """Makes the next pass start where the state was taken, or in the next epoch if that was an epoch's end."""
+        self._progress.resume(self.dataset.planner.position_of(state))
+        self.dataset.latest = self._progress
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
         self.dataset.check_use()
-        self._progress.set_epoch(whole_number(epoch, "epoch", 0))
-        self.dataset.shown = self._progress
+        self._progress.set_epoch(epoch)
+        self.dataset.latest = self._progress
 
     def seek(self, step: int) -> None:
         """Makes the next pass start at this step of the epoch."""
-        self._go_to(self.dataset.position_at(self._position, step))
+        self._progress.seek(step)
+        self.dataset.latest = self._progress
 
     def metrics(self) -> dict[str, float]:
         """Counters since this Loader was made, and those of storage since its source was opened."""
@@ -136,29 +137,18 @@ class Loader(DataLoader[Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.dataset.followers.add(self)
+        self.dataset.followers.add(self._progress)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        start = self._progress.target or self._position.at(0)
-        self._go_to(start)
+        start = self._progress.target = self._progress.next_start
+        self.dataset.latest = self._progress
         return self._pass(start)
 
-    @property
-    def _position(self) -> Position:
-        position = self._progress.position
-        return Position(position.epoch + 1) if self._ended and self._progress.target is None else position
-
-    def _go_to(self, position: Position) -> None:
-        self._progress.go_to(position)
-        self.dataset.shown = self._progress
-
     def _pass(self, start: Position) -> Iterator[Any]:
-        self.dataset.check_use()  # Not in __iter__, where Lightning would hide the error behind one of its own.
+        self.dataset.check_use()  # Not in __iter__, where a framework may hide the error behind one of its own.
         progress, metrics, clock = self._progress, self._metrics, time.perf_counter
         start = progress.target or start  # It may have been moved between iter() and the first batch.
-        length = self.dataset.length_at(start)
-        progress.begin(start)
-        self._ended = start.step >= length
+        length = progress.begin(start)
         asked, stepped = clock(), metrics.stepped
         with contextlib.ExitStack() as stack:
             stack.callback(self._end_loading)
@@ -170,8 +160,8 @@ class Loader(DataLoader[Any]):
                 run = self._workers.run(self._tasks(stream, start), length - start.step)
                 batches = stack.enter_context(contextlib.closing(run))
             for step, batch in enumerate(batches, start.step + 1):
-                # Lightning never asks for the batch after the last, so the epoch moves on before that one is given.
-                progress.origin, progress.step, self._ended = start, step, step == length
+                # Some loops never ask for the batch after the last, so the epoch moves on before the last is given.
+                progress.advance(start, step, length)
                 if not (stream().loading or self._coming):
                     self._begin_next_epoch(start, metrics.stepped - stepped, step - start.step)
                 given = clock()
@@ -183,10 +173,10 @@ class Loader(DataLoader[Any]):
 
     def _made_here(self, stream: Stream[Any], start: Position) -> Iterator[Any]:
         batches = self.dataset.batches(stream, start)
-        return map(pin_memory, batches) if self.pin_memory else batches
+        return map(pinned, batches) if self.pin_memory else batches
 
     def _tasks(self, stream: Callable[[], Stream[Window]], start: Position) -> Iterator[Task]:
-        yield from zip(stream(), self.dataset.seeds(start), strict=False)
+        yield from zip(stream(), self.dataset.planner.seeds(start, self.dataset.rank), strict=False)
 
     def _take_stream(self, start: Position) -> Stream[Any]:
         begun = self._coming.pop(start, None)
@@ -198,18 +188,18 @@ class Loader(DataLoader[Any]):
         return self.dataset.stream(start, 1, self._metrics.tally, serve)
 
     def _begin_next_epoch(self, start: Position, stepped: float, steps: int) -> None:
-        """Once this epoch is all in memory, the lanes have room for the next. Only a loop that trains is worth it."""
+        """Starts to load the next epoch, if the loop is slow enough to be training and no worker must be forked."""
         forks = self._workers is not None and self.num_workers and not self.persistent_workers
         if stepped > max(_TRAINING_SECONDS, _TRAINING_STEP * steps) and not forks:
-            following = Position(start.epoch + 1)
+            following = self.dataset.planner.after_epoch(start)
             self._coming[following] = None
             with contextlib.suppress(StreamshardError):  # It comes again if that epoch does.
                 self._coming[following] = self._stream(following)
 
     def _end_loading(self) -> None:
-        """No thread outlives a pass, which may be the last. The next epoch's windows are kept if they arrive soon."""
+        """Ends all threads with the pass. What was loaded for the next epoch is kept if it arrives soon."""
         streams = filter(None, self._coming.values())
-        if not (self._ended and all(stream.comes_to_rest(_GRACE_SECONDS) for stream in streams)):
+        if not (self._progress.ended and all(stream.comes_to_rest(_GRACE_SECONDS) for stream in streams)):
             self._drop_coming()
 
     def _drop_coming(self) -> None:

@@ -11,7 +11,7 @@ from streamshard.source.source import Source
 
 @dataclass(eq=False)
 class Metrics:
-    """`waited` is the time inside the Loader, and `stepped` the time that the loop spent on its batches."""
+    """A Loader's counters. The loop has `waited` these seconds for batches, and `stepped` these working on them."""
 
     steps: int = 0
     waited: float = 0

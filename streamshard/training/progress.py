@@ -1,34 +1,75 @@
-"""How far a training loop has come, and where its next pass starts."""
+"""The one owner of a position: how far a training loop has come, and where its next pass starts."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from streamshard.arguments import whole_number
+from streamshard.loading.planner import Planner
 from streamshard.order.cursor import Position
 
 
 @dataclass(eq=False)
 class Progress:
-    """The pass under way, or the last one, began at `origin` and has reached `step`.
+    """One rank's way through a planner's epochs. A Dataset has one, and so has each Loader.
 
-    `target` is a position that was loaded or sought. It holds until a pass really starts from it, because frameworks
-    call `iter()` more than once before they take a batch.
+    The latest pass began at `origin` and has come to `step`. `target` is a position that was chosen since. It holds
+    until a pass really starts from it, because frameworks call `iter()` more than once before they take a batch.
+    With `rolls_over`, the position moves on to the next epoch as soon as a pass has `ended`.
     """
 
-    origin: Position = field(default_factory=Position)
+    planner: Planner
+    rank: int
+    origin: Position
     step: int = 0
     target: Position | None = None
+    rolls_over: bool = False
+    ended: bool = False
 
     @property
     def position(self) -> Position:
-        return self.target or self.origin.at(self.step)
+        if self.target:
+            return self.target
+        reached = self.origin.at(self.step)
+        return self.planner.after_epoch(reached) if self.ended and self.rolls_over else reached
 
-    def go_to(self, position: Position) -> None:
-        self.target = position
+    @property
+    def next_start(self) -> Position:
+        """Where a new pass starts: at the position that was chosen, or else at the top of the epoch."""
+        return self.target or self.position.at(0)
 
-    def set_epoch(self, epoch: int) -> None:
-        if self.target is None or self.target.epoch != epoch:
-            self.target = Position(epoch)
+    def length(self, epoch: int | None = None) -> int:
+        """This rank's steps in the whole of the current epoch, or in another that starts afresh."""
+        return self.planner.length(self.position if epoch is None else self.position.at_epoch(epoch), self.rank)
 
-    def begin(self, position: Position) -> None:
-        self.origin, self.step, self.target = position, position.step, None
+    def at(self, step: int) -> Position:
+        """The position at this step of the current epoch, which must have such a step."""
+        return self.position.at(whole_number(step, "step", 0, self.length()))
+
+    def state_dict(self, step: int | None = None) -> dict[str, str]:
+        return self.planner.state_at(self.position if step is None else self.at(step))
+
+    def set_epoch(self, epoch: int, afresh: bool = False) -> None:
+        """Chooses the top of an epoch. A position already chosen in that epoch is kept, unless `afresh`."""
+        epoch = whole_number(epoch, "epoch", 0)
+        if afresh or self.target is None or self.target.epoch != epoch:
+            self.target = self.position.at_epoch(epoch)
+
+    def seek(self, step: int) -> None:
+        self.target = self.at(step)
+
+    def resume(self, position: Position) -> None:
+        """Chooses a saved position, or what follows it if that epoch was finished and this Progress rolls over."""
+        finished = self.rolls_over and position.step and position.step >= self.planner.length(position, 0)
+        self.target = self.planner.after_epoch(position) if finished else position
+
+    def begin(self, start: Position) -> int:
+        """Notes that a pass has begun, and returns the step at which it ends."""
+        length = self.planner.length(start, self.rank)
+        self.target = None
+        self.advance(start, start.step, length)
+        return length
+
+    def advance(self, start: Position, step: int, length: int) -> None:
+        """Notes that the pass from `start` has come to `step`. Of passes that overlap, the last to move counts."""
+        self.origin, self.step, self.ended = start, step, step >= length

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
+from streamshard.training.frameworks import WHEN_RANKS_ARE_KNOWN
 
 # Only srun sets the second. In a batch script, SLURM_NTASKS counts tasks that may never be started.
 _SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
@@ -20,7 +21,7 @@ def in_process_group() -> bool:
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The arguments, else the process group, else the launcher's environment, else 0 of 1."""
+    """The rank and world size: from the arguments, else the process group, else the launcher, else 0 of 1."""
     if rank is None or world_size is None:
         found_rank, found_size = _detect()
         if rank is None and world_size not in (None, 1, found_size):
@@ -34,16 +35,17 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def group_place() -> tuple[int, int] | None:
+    """This process's rank and the world size, if there is a process group."""
     return (dist.get_rank(), dist.get_world_size()) if in_process_group() else None
 
 
 def refuse_stale_rank(assumed: tuple[int, int], place: tuple[int, int] | None) -> None:
-    """`assumed` is what a Dataset found when it was made, and `place` is what the process group says now."""
+    """Raises if the rank and world size that a Dataset `assumed` are not the process group's `place` now."""
     if place and place != assumed:
         raise SettingsError(
             f"This Dataset was made as rank {assumed[0]} of {assumed[1]}, but the process is now rank {place[0]} of "
-            f"{place[1]}, so ranks would read the same samples. Make it once the process group exists: after "
-            "fabric.launch() or Accelerator(), or in Lightning's train_dataloader(). Or give it rank= and world_size=."
+            f"{place[1]}, so ranks would read the same samples. Make it once the process group exists: "
+            f"{WHEN_RANKS_ARE_KNOWN}. Or give it rank= and world_size=."
         )
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from streamshard.arguments import switch
 from streamshard.errors import SettingsError
 from streamshard.format.moments import Floats, Stats
-from streamshard.training.callers import flash_attention_is_loaded
+from streamshard.training.frameworks import flash_attention_is_loaded
 
 IGNORED = -100
 _USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask")

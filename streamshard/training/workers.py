@@ -9,25 +9,23 @@ import signal
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from streamshard.batching.window import Window
 from streamshard.errors import StreamshardError
 from streamshard.loading.background import Background, made_ahead
 from streamshard.seeding import seeded
-from streamshard.storage.retry import check_cancelled
-from streamshard.training.batch_maker import BatchMaker, apply
+from streamshard.training import frameworks
+from streamshard.training.batch_maker import BatchMaker, apply, pinned
 from streamshard.training.orphans import follow_parent
 
 Task = tuple[Window, int]  # One step, with the key that seeds its transforms.
 _SHARED_MEMORY_BYTES = 1 << 20  # A smaller tensor crosses faster through the pipe, as numpy.
 _RECEIVED_AHEAD = 4
-_POLL_SECONDS, _STOP_SECONDS = 0.05, 5
+_STOP_SECONDS = 5
 
 
 class Workers:
@@ -40,7 +38,7 @@ class Workers:
     def __init__(self, maker: BatchMaker, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
         self._arguments, self._feed = (maker, collate, options), _Feed()
         self._receiver: Background | None = None  # That of the latest pass.
-        self._processes: list[BaseProcess] = []  # The persistent workers.
+        self._kept: Iterator[_Parcel] | None = None  # torch's iterator, if its workers are persistent.
         self._persistent = bool(options.get("persistent_workers"))
         self._loader = self._new_loader()
 
@@ -55,20 +53,25 @@ class Workers:
 
     def run(self, tasks: Iterator[Task], count: int) -> Generator[Any, None, None]:
         """The batches of `count` tasks."""
-        if self._persistent and self._receiver:
+        if self._kept is not None and self._receiver:
             self._receiver.close()
-            if not all(worker.is_alive() for worker in self._processes):
-                self._replace_workers()
+            # A worker that was killed may have held a lock of the queues, so none of the others is of any use.
+            if not frameworks.workers_are_alive(self._kept):
+                self._stop_kept()
+                self._loader, self._kept = self._new_loader(), None
         errors: list[StreamshardError] = []
-        self._feed.tasks = _until_error(tasks, errors)
-        parcels: Any = iter(self._loader)
-        self._processes = parcels._workers if self._persistent else []
+        self._feed.tasks = feed = _until_error(tasks, errors)
+        parcels = iter(self._loader)
+        if self._persistent and self._kept is None:
+            # Were the iterator collected in a cycle, its queues would close first, and each worker take 5 s to stop.
+            self._kept, self._stop_kept = parcels, weakref.finalize(self, frameworks.stop_workers, parcels)
+            self._stop_kept.atexit = False
         batches = _opened(parcels, errors)
         # A worker that is killed halfway through a message leaves its reader waiting for good, hence a daemon.
         self._receiver = receiver = Background(1, linger=1, daemon=True)
         try:
             if self._loader.num_workers:
-                _adapt(parcels)
+                frameworks.tune_receiving(parcels)
                 batches = made_ahead(batches, count, receiver, _RECEIVED_AHEAD)
             for batch in batches:
                 yield batch
@@ -80,38 +83,16 @@ class Workers:
         finally:
             self._feed.tasks = iter(())
             receiver.cancel()
-            receiver.comes_to_rest(_STOP_SECONDS)
-            # A traceback would otherwise keep the workers alive.
+            if receiver.comes_to_rest(_STOP_SECONDS):
+                feed.close()  # torch's iterator holds it, and through it the Loader.
             if self._loader.num_workers and not self._persistent:
-                parcels._shutdown_workers()
-
-    def _replace_workers(self) -> None:
-        """A worker that was killed may have held a lock of the queues, so none of the others is of any use."""
-        parcels: Any = self._loader._iterator
-        parcels._shutdown_workers()
-        self._loader = self._new_loader()
+                frameworks.stop_workers(parcels)
 
 
 def _opened(parcels: Iterator[_Parcel], errors: list[StreamshardError]) -> Iterator[Any]:
     yield from map(_Parcel.open, parcels)
     if errors:
         raise errors[0]
-
-
-def _adapt(parcels: Any) -> None:
-    """Changes torch's iterator where it has no options. Should its private names change, it still works."""
-    parcels._try_get_data = functools.partial(_poll, weakref.ref(parcels))
-    with contextlib.suppress(ImportError, AttributeError, OSError):  # Only Linux can, and only within the user's quota.
-        import fcntl
-
-        # With the usual 64 KiB, the two ends take several turns for each batch.
-        fcntl.fcntl(parcels._worker_result_queue._reader, fcntl.F_SETPIPE_SZ, _SHARED_MEMORY_BYTES)
-
-
-def _poll(parcels: Callable[[], Any], timeout: float = _POLL_SECONDS) -> Any:
-    """Stands in for torch's wait for a batch, which cannot be called off."""
-    check_cancelled()
-    return type(parcels())._try_get_data(parcels(), timeout)
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
@@ -123,7 +104,7 @@ def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
         users_own(worker)
 
 
-def _until_error(tasks: Iterator[Task], errors: list[StreamshardError]) -> Iterator[Task]:
+def _until_error(tasks: Iterator[Task], errors: list[StreamshardError]) -> Generator[Task, None, None]:
     """Tasks are drawn ahead of the training loop, which must still get every batch before the one that failed."""
     try:
         yield from tasks
@@ -132,6 +113,8 @@ def _until_error(tasks: Iterator[Task], errors: list[StreamshardError]) -> Itera
 
 
 class _Feed:
+    """The DataLoader's sampler, which gives the tasks of the pass that is beginning."""
+
     tasks: Iterator[Task] = iter(())
 
     def __iter__(self) -> Iterator[Task]:
@@ -140,6 +123,8 @@ class _Feed:
 
 @dataclass(frozen=True)
 class _Job(Dataset["_Parcel"]):
+    """The DataLoader's dataset, which takes a task for an index and makes its batch."""
+
     maker: BatchMaker
     collate: Callable[[Any], Any] | None
 
@@ -175,7 +160,7 @@ class _Parcel:
         return self.batch
 
     def pin_memory(self) -> _Parcel:
-        return _Parcel(pin_memory(self.open()))  # type: ignore[no-untyped-call]
+        return _Parcel(pinned(self.open()))
 
 
 def _unchanged(parcel: Any) -> Any:

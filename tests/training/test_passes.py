@@ -1,6 +1,9 @@
 """Passes that overlap, Loaders that are copied, and transforms that end early."""
 
 import copy
+import gc
+import multiprocessing
+import os
 import pickle
 
 import pytest
@@ -60,3 +63,18 @@ def test_a_transform_that_raises_stop_iteration_does_not_end_the_epoch_quietly(u
     collate = options.pop("collate_fn", None)
     with pytest.raises(RuntimeError, match=r"running_out.* raised StopIteration"):
         list(ss.Loader(ss.Dataset(url, batch_size=4, **options), collate_fn=collate))
+
+
+def with_process(batch):
+    return {**batch, "process": os.getpid()}
+
+
+def test_persistent_workers_of_a_loader_that_is_collected_in_a_cycle_are_asked_to_stop(url):
+    loader = ss.Loader(ss.Dataset(url, batch_size=4, transform=with_process), num_workers=1, persistent_workers=True)
+    process = next(iter(loader))["process"]
+    (worker,) = (child for child in multiprocessing.active_children() if child.pid == process)
+    loader.cycle = loader
+    del loader
+    gc.collect()
+    assert worker.exitcode == 0
+    assert not worker.is_alive()

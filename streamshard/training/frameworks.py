@@ -1,0 +1,167 @@
+"""All that the core knows of the insides of torch and of training frameworks.
+
+Frameworks wrap or rebuild a loader without telling it, and some then split, cut or rewind its data. Programs do that
+without importing `streamshard.integrations`, and the call stack is the only sign of it. It is read a few times a pass,
+and no framework is imported. No other file of the core names a framework, reads a frame or uses another library's
+private name, and tests/training/test_frameworks.py fails when a name that is used here moves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from types import FrameType
+from typing import Any, TypeVar
+
+from torch.utils.data import default_collate
+
+from streamshard.errors import SettingsError
+from streamshard.storage.retry import check_cancelled
+
+T = TypeVar("T")
+_FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+_TORCHDATA = ("torchdata.stateful_dataloader.stateful_dataloader", "torchdata.stateful_dataloader.worker")
+_ACCELERATE = ("accelerate.data_loader",)
+_LIGHTNING = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_LIGHTNING_EVALUATION = ("lightning.pytorch.loops.evaluation_loop", "pytorch_lightning.loops.evaluation_loop")
+_POLL_SECONDS, _PIPE_BYTES = 0.05, 1 << 20
+
+WHEN_RANKS_ARE_KNOWN = "after fabric.launch() or Accelerator(), or in Lightning's train_dataloader()"
+USE_OUR_TRAINER = "With the Hugging Face Trainer, use streamshard.integrations.transformers.Trainer."
+WORKERS_KEEP_THEIR_LAYOUT = (
+    "A StatefulDataLoader with workers cannot resume with another world size, batch size, budget or buffer size. "
+    "Restore them, or train with streamshard.Loader, which can."
+)
+
+
+def _called_from(modules: tuple[str, ...]) -> FrameType | None:
+    """The innermost frame on the call stack that belongs to one of these modules."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__") not in modules:
+        frame = frame.f_back
+    return frame
+
+
+def already_prepared(loader_class: type[T]) -> type[T]:
+    """Makes accelerator.prepare return such a loader as it is, and save_state and load_state include it."""
+    for name in ("_is_accelerate_prepared", "use_stateful_dataloader"):
+        setattr(loader_class, name, True)
+    return loader_class
+
+
+def state_comes_late() -> bool:
+    """Whether the state being loaded was held back until `iter()`, past a `set_epoch`, as StatefulDataLoader does."""
+    return bool(_called_from(_TORCHDATA))
+
+
+def misuse_of_dataset(batched: bool) -> str | None:
+    """What is wrong with the code that called `iter()` on a Dataset, if anything. Only `__iter__` may ask."""
+    caller = sys._getframe(2)
+    # This is a DataLoader's fetcher, and nothing else shows that it will batch our batches again.
+    if batched and caller.f_locals.get("auto_collation") and caller.f_locals.get("collate_fn") is default_collate:
+        return (
+            "This Dataset yields whole batches, and the DataLoader would batch them again. "
+            "Use DataLoader(dataset, batch_size=None), or streamshard.Loader."
+        )
+    as_loader = caller.f_globals.get("__name__", "").endswith(".utilities.combined_loader")
+    if as_loader and _called_from(_LIGHTNING) and not _called_from(_LIGHTNING_EVALUATION):
+        return "Lightning would train on a bare Dataset's first epoch again and again. Use streamshard.Loader(dataset)."
+    return None
+
+
+def refuse_second_split() -> None:
+    """Raises if Accelerate is driving a Dataset, whose data is one rank's already."""
+    if _called_from(_ACCELERATE):
+        raise SettingsError(
+            "Accelerate has wrapped a streamshard Dataset, and would split, batch or skip its data a second time. "
+            "Give accelerator.prepare a streamshard.Loader, and use loader.seek in place of skip_first_batches. "
+            f"{USE_OUR_TRAINER} To leave the batching and splitting to Accelerate, as for an eval_dataset, make the "
+            "Dataset with world_size=1 and no batch_size."
+        )
+
+
+def flash_attention_is_loaded() -> bool:
+    """Whether transformers has loaded a FlashAttention kernel, which it does with the first model that asks for one."""
+    return bool(getattr(sys.modules.get("transformers.modeling_flash_attention_utils"), "_loaded_implementation", None))
+
+
+def announce_epoch(loader: Any, epoch: int) -> None:
+    """Does to a Loader what the caller of `loader.sampler.set_epoch(epoch)` means by it."""
+    if _called_from(_FABRIC):
+        return  # Fabric passes the number of passes that this process has made, which would undo a resume.
+    if (frame := _called_from(_LIGHTNING)) and frame.f_code.co_name == "on_advance_start":
+        _follow_lightning(frame.f_locals["self"], loader, epoch)
+    else:
+        loader.set_epoch(epoch)
+
+
+def _follow_lightning(loop: Any, loader: Any, epoch: int) -> None:
+    """Puts a Loader where the fit loop of Lightning's Trainer stands as it begins or resumes an epoch."""
+    combined, batches = loop._combined_loader, loop.epoch_loop.batch_progress
+    resuming = loop.restarting and loop.is_resuming
+    if resuming and (states := loop._combined_loader_states_to_load):
+        # estimated_stepping_batches sets the loaders up before the checkpoint is read, and then none gets its state.
+        stateful = [each for each in combined.flattened if hasattr(each, "load_state_dict")]
+        for each, state in zip(stateful, states, strict=False):
+            if getattr(each, "sampler", None) is loader.sampler:
+                loader.load_state_dict(state)
+    if loop.restarted_on_epoch_end:
+        # Under max_steps, Lightning would take the next epoch for the finished one, and leave it after a batch at most.
+        loop.epoch_progress.increment_completed()
+        loop.reset_restart_stage()
+        loop.epoch_loop.restarting = False
+        loop.epoch_loop.reset_restart_stage()
+    midway = resuming and batches.current.ready and not batches.is_last_batch
+    if not (midway and loader.epoch > epoch):
+        loader.set_epoch(epoch)
+        if resuming and batches.is_last_batch:
+            loader.seek(0)  # A Loader that was cycled had begun the next epoch's order, but does not go on in it.
+    elif combined._mode == "max_size":
+        loader.set_epoch(epoch)
+        loader.seek(len(loader))  # It had run out, and rests until the longest has too.
+    _refuse_cut_epoch(loop.trainer, loader, epoch, loader.step, len(loader))
+
+
+def _refuse_cut_epoch(trainer: Any, loader: object, epoch: int, step: int, length: int) -> None:
+    """Lightning's Trainer counts a loader's steps once, but an elastic resume or a sampled view changes the count."""
+    if trainer.train_dataloader is not loader or trainer.limit_train_batches != 1.0:
+        return
+    if isinstance(trainer.limit_train_batches, int):  # 1 is one batch, and 1.0 is all of them.
+        return
+    loop, counted = trainer.fit_loop.epoch_loop, trainer.num_training_batches
+    done = loop.batch_progress.current.ready
+    # A checkpoint from an epoch's last batch is taken for one from its middle if the next epoch is longer.
+    skipped = getattr(loop, "restarted_on_train_batch_end", False) and not step and 0 < done < counted
+    if skipped or counted < length:
+        raise SettingsError(
+            f"Epoch {epoch} has {length:,} steps, but Lightning expects {done if skipped else counted:,} and would "
+            "leave batches out. Use streamshard.integrations.lightning.DataModule, which counts each epoch anew."
+        )
+
+
+def workers_are_alive(iterator: Any) -> bool:
+    """Whether all worker processes of a DataLoader's iterator still run."""
+    return all(worker.is_alive() for worker in iterator._workers)
+
+
+def stop_workers(iterator: Any) -> None:
+    """Ends the workers of a DataLoader's iterator now. torch waits until nothing refers to it, not even a traceback."""
+    iterator._shutdown_workers()
+
+
+def tune_receiving(iterator: Any) -> None:
+    """Lets the wait for a batch of a DataLoader's iterator be called off, and widens the pipe from its workers."""
+    weak = weakref.ref(iterator)
+
+    def poll(timeout: float = _POLL_SECONDS) -> Any:
+        check_cancelled()
+        alive: Any = weak()
+        return type(alive)._try_get_data(alive, timeout)
+
+    iterator._try_get_data = poll
+    with contextlib.suppress(ImportError, AttributeError, OSError):  # Only Linux can, and only within the user's quota.
+        import fcntl
+
+        # With the usual 64 KiB, the two ends take several turns for each batch.
+        fcntl.fcntl(iterator._worker_result_queue._reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)

@@ -24,7 +24,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_SAMPLE_BYTES = 2 << 10
+_SAMPLE_BYTES = 512  # Few, since one damaged byte among them hides that a file is UTF-8.
 _CONTEXT_BYTES = 16  # of the sample that come before the first byte beyond ASCII
 _PIECE_BYTES = 1 << 20
 _NAMED_FILES = 5  # in the warnings about one encoding

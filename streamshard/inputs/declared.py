@@ -70,10 +70,8 @@ def settled(samples: Samples, types: Types) -> Samples:
 
 def for_transform(sample: Any, types: Types) -> Any:
     """A sample of JSON values, with each declared field as a table would give it, or else `Unreadable`."""
-    if not types:
-        return sample
     sample = _each([sample], types, _as_from_table)[0]
-    return _unspelled(sample) if keeps_spelling(types) else sample
+    return _unspelled(sample) if types and keeps_spelling(types) else sample
 
 
 def _as_from_table(value: Any, kind: pa.DataType, field: str) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 from streamshard.errors import InputError
@@ -25,27 +24,19 @@ def objects_in(samples: Iterable[Any], types: declared.Types) -> Iterator[tuple[
     for _ in range(MAX_DEPTH + 1):
         deeper: dict[Path, list[Any]] = {}
         for path, values in level.items():
-            lists = [value for value in values if type(value) is list]
-            for items in lists if _any_container(chain.from_iterable(lists)) else ():
-                if _any_container(items):
+            for items in [value for value in values if type(value) is list]:
+                if not _CONTAINERS.isdisjoint(map(type, items)):
                     deeper.setdefault(path, []).extend(items)
-            if not (objects := [value for value in values if issubclass(type(value), dict)]):
-                continue
-            yield path, objects
+            if objects := [value for value in values if issubclass(type(value), dict)]:
+                yield path, objects
             inside = defaultdict(list)
-            if _any_container(chain.from_iterable(map(dict.values, objects))):
-                for key, item in chain.from_iterable(one.items() for one in objects):
-                    if type(item) in _CONTAINERS:
-                        inside[key].append(item)
+            for key, item in [pair for one in objects for pair in one.items() if type(pair[1]) in _CONTAINERS]:
+                inside[key].append(item)
             for key, items in inside.items():
                 if ".".join(map(str, (*path, key))) not in types:
                     deeper.setdefault((*path, key), []).extend(items)
         if not (level := deeper):
             return
-
-
-def _any_container(values: Iterable[Any]) -> bool:
-    return not _CONTAINERS.isdisjoint(map(type, values))
 
 
 def paths_in(samples: Iterable[Any], types: declared.Types) -> set[Path]:

@@ -25,8 +25,6 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 class ParsedObject(JsonObject):
     """A sample's values, its bytes, and for each field that cannot be stored as it is, the reason."""
 
-    __slots__ = ("data", "faults")
-
     data: bytes
     faults: dict[str, InputError]
 
@@ -100,7 +98,7 @@ def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | N
         raise InputError("an integer has too many digits to store. Put it in quotes.") from None
     if not isinstance(sample, dict):
         raise InputError(f"the record is {text.strip()[:40]!r}, not a JSON object. {advise(text)}")
-    if "\\" in text and _SURROGATE.search(text):
+    if _SURROGATE.search(text):
         for field, value in sample.items():
             try:
                 json.dumps([field, value], ensure_ascii=False).encode()

@@ -103,6 +103,7 @@ class Request:
     unstored: frozenset[str] = frozenset()  # dropped, and wanted only for a transform: null where they cannot be read
     guessed: Callable[[str, str], None] = field(default=_unheeded, repr=False)  # told a file and its encoding
     for_transform: bool = False  # whether Python values will do in place of a table
+    enough: int | None = None  # for a transform, a format may leave out the samples of a chunk past this many
 
     def wants(self, field: str) -> bool:
         return field not in self.drop and (self.keep is None or field in self.keep)

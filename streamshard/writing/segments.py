@@ -190,6 +190,8 @@ def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
             raise error
 
     request = replace(pipeline.needed, reject=reject, known=lambda: types)
+    # When bad samples are skipped, the first few may all be bad, and the rest are needed.
+    request = replace(request, enough=None if setup.skip else _PROBED)
     for name, part in task.parts:
         for chunk in pipeline.chunks(setup.readers[name].read, part, request):
             for some in _first_few(chunk) if pipeline.transforms or pipeline.tokenizer else [chunk]:

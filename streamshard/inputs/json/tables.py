@@ -63,7 +63,7 @@ def to_chunk(run: Texts, request: Request) -> Chunk:
     if request.skipping() or not len(run.texts):
         table, fields = pa.table({}), []
     elif request.for_transform:
-        found = dict(_records(run, request))
+        found = dict(itertools.islice(_records(run, request), request.enough))
         table, rows = list(found.values()), list(found)
         fields = list(dict.fromkeys(itertools.chain.from_iterable(table)))
     else:

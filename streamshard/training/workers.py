@@ -39,6 +39,7 @@ class Workers:
         self._arguments, self._feed = (maker, collate, options), _Feed()
         self._receiver: Background | None = None  # That of the latest pass.
         self._kept: Iterator[_Parcel] | None = None  # torch's iterator, if its workers are persistent.
+        self._stop_kept: weakref.finalize[..., Workers]
         self._persistent = bool(options.get("persistent_workers"))
         self._loader = self._new_loader()
 

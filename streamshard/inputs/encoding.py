@@ -65,8 +65,10 @@ def as_utf8(
         guessed(file.name, encoding)
     try:
         for piece in pieces:
-            if encoding is None and not piece.isascii() and (encoding := _guess(file, start)) != "utf-8":
-                guessed(file.name, encoding)
+            if encoding is None and not piece.isascii():
+                encoding = _guess(file, start)
+                if encoding != "utf-8":
+                    guessed(file.name, encoding)
             if encoding is None or encoding == "utf-8":
                 yield piece
                 continue
@@ -119,7 +121,7 @@ def _guess(file: File, start: bytes) -> str:
     sample, detector = _sample(file, start), EncodingDetector()
     detector.feed(sample[:_SAMPLE_BYTES], last=len(sample) <= _SAMPLE_BYTES)
     # A Western domain settles close calls for Windows-1252. Without one, "naïve" and "£5" are misread.
-    encoding = detector.guess(tld=b"fr", allow_utf8=True).lower().replace("windows-874", "cp874")
+    encoding: str = detector.guess(tld=b"fr", allow_utf8=True).lower().replace("windows-874", "cp874")
     if file.size > _PIECE_BYTES:  # Finding the sample again could mean reading most of the file.
         _guesses[key] = encoding
     return encoding

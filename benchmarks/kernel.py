@@ -76,7 +76,7 @@ def _measure(folder: str, library: str, bucket: bool, rounds: int) -> list[float
 
 def _pools(dataset: Dataset) -> list[_Pool]:
     steps = defaultdict(list)
-    stream = dataset.stream(dataset.shown.position, 1, Tally(), Window.singly)
+    stream = dataset.stream(dataset.shown.position, 1, Tally(), Window.steps_sharing_samples)
     for window in stream:
         place = [field.name for field in window.samples.fields].index("tokens")
         steps[window.samples.columns[place]].append(window.picks.rows)

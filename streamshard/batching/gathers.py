@@ -87,7 +87,7 @@ def _ragged(column: Ragged, field: Field, pad: float, picks: Picks) -> dict[str,
     if pad == 0 and 2 * (int(sizes.sum()) + CHUNK * len(sizes)) < int(counts @ widths):
         values = _by_chunks(flat, starts, sizes, widths, picks, dtype)
     else:
-        values = _by_windows(flat, starts, sizes, widths, picks, dtype, pad)
+        values = _by_masking(flat, starts, sizes, widths, picks, dtype, pad)
     shapes_ = zip(counts.tolist(), longest.tolist(), *map(itertools.repeat, inner), strict=False)
     return {name: map(np.ndarray.reshape, values, shapes_), f"{name}_lengths": picks.split(lengths)}
 
@@ -101,21 +101,21 @@ def _by_chunks(flat: NDArray[Any], starts: Ints, sizes: Ints, widths: Ints, pick
     yield from copied(flat, sources, lengths, targets, 2 * picks.offsets, counts * widths, dtype)
 
 
-def _by_windows(
+def _by_masking(
     flat: NDArray[Any], starts: Ints, sizes: Ints, widths: Ints, picks: Picks, dtype: Any, pad: float
 ) -> Arrays:
     """Takes as much as the widest row from each row's start, and masks what lies past its end."""
     widest = int(widths.max())
     windows, by_bits = sliding_window_view(flat, widest), pad == 0 and flat.dtype.kind in "iu"
-    # A window that starts `size` before the middle of this row marks what lies past a sample of that size.
+    # A window that starts `size` before the middle of this row pad_masks what lies past a sample of that size.
     ends = np.repeat(np.array([-1, 0]).astype(flat.dtype) if by_bits else np.array([False, True]), widest)
     masks, columns = sliding_window_view(ends, widest), list(map(slice, widths.tolist()))
     taken = map(windows.__getitem__, zip(picks.split(starts), columns, strict=True))
-    marks = map(masks.__getitem__, zip(picks.split(widest - sizes), columns, strict=True))
+    pad_masks = map(masks.__getitem__, zip(picks.split(widest - sizes), columns, strict=True))
     widen = operator.methodcaller("astype", dtype, copy=False)
 
     def filled(values: NDArray[Any], past: NDArray[Any]) -> NDArray[Any]:
         np.copyto(values, dtype.type(pad), where=past)
         return values
 
-    return map(widen, map(operator.iand, taken, marks)) if by_bits else map(filled, map(widen, taken), marks)
+    return map(widen, map(operator.iand, taken, pad_masks)) if by_bits else map(filled, map(widen, taken), pad_masks)

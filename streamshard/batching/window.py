@@ -72,7 +72,7 @@ class Window:
                 sample[name] = value
         return dicts
 
-    def singly(self) -> Iterator[Window]:
+    def steps_sharing_samples(self) -> Iterator[Window]:
         """A window for each step, which shares these samples."""
         for number, span in enumerate(self.picks.slices):
             picks = Picks(self.picks.rows[span], np.array([0, span.stop - span.start]))
@@ -80,8 +80,8 @@ class Window:
             pieces = self.pieces and self.pieces[span]
             yield Window(self.steps[number : number + 1], self.samples, picks, marks, pieces, self.options)
 
-    def each_alone(self) -> Iterator[Window]:
+    def steps_with_own_samples(self) -> Iterator[Window]:
         """A window for each step with only its own samples, and so small enough to send to a worker."""
-        for step in self.singly():
+        for step in self.steps_sharing_samples():
             picks = Picks(np.arange(len(step.picks.rows)), step.picks.offsets)
             yield replace(step, samples=self.samples.take(step.picks.rows), picks=picks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import queue
 import threading
@@ -97,23 +96,15 @@ class Background:
 
 def made_ahead(items: Iterator[T], count: int, maker: Background, most: int) -> Iterator[T]:
     """`count` items. While the caller is busy between them, the `maker` makes the next few, up to `most`."""
-    ready: deque[T] = deque()
-    making: Future[None] | None = None
+    coming: deque[Future[T]] = deque()
     clock, slow = time.perf_counter, False
     for left in range(count - 1, -1, -1):
-        if making and not ready:
-            making.result()
-        item = ready.popleft() if ready else next(items)
-        if slow and len(ready) < min(left, most // 2) and (not making or (making.done() and not making.exception())):
-            making = maker.submit(functools.partial(_fill, ready, items, min(left, most) - len(ready)))
+        item = coming.popleft().result() if coming else next(items)
+        if slow and len(coming) < min(left, most // 2):
+            coming.extend([maker.submit(items.__next__) for _ in range(min(left, most) - len(coming))])
         began = clock()
         yield item
         slow = clock() - began > _SLOW_STEP
-
-
-def _fill(ready: deque[T], items: Iterator[T], count: int) -> None:
-    for _ in range(count):
-        ready.append(next(items))
 
 
 def _end_all() -> None:

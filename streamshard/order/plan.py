@@ -86,7 +86,7 @@ class Plan:
     def pool(self, number: int) -> Pool:
         """Reads a pool's ids from the tape, shuffles them, lets the policy cut them, and deals out the batches."""
         ids, units = self.tape.read(self.start_of(number), self.start_of(number + 1)), self.units_of(number)
-        places, turns = np.arange(len(ids)), np.arange(units.size)
+        places, dealing = np.arange(len(ids)), np.arange(units.size)
         if self.settings.shuffle:
             places = self.rules.shuffle_pool(self, len(ids), key_of(self._key, "samples", number))
         kept = len(ids) - (self.schedule.dropped if number == self.geometry.pools - 1 else 0)
@@ -94,8 +94,8 @@ class Plan:
         if order is not None:
             places = np.concatenate([places[order], places[kept:]])
             if self.settings.shuffle:
-                turns = self.rules.deal(self, number, self._key)
+                dealing = self.rules.deal(self, number, self._key)
         ends = np.empty(units.shape, np.int64)
-        ends.ravel()[turns] = np.cumsum(units.ravel()[turns])
+        ends.ravel()[dealing] = np.cumsum(units.ravel()[dealing])
         starts = ends - units
         return Pool(ids[places], places, *((starts, ends) if bounds is None else (bounds[starts], bounds[ends])))

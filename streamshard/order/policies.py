@@ -1,4 +1,4 @@
-"""The ways to make batches. A new one is a subclass of `BatchPolicy`, and a line in `policy_of`."""
+"""The ways to make batches. Each is a `BatchPolicy`, and `policy_of` chooses one from the settings."""
 
 from __future__ import annotations
 

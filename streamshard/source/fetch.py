@@ -24,7 +24,7 @@ def load(
 ) -> tuple[Samples, Ints]:
     """The samples with these ids, and the row of each id among them, which is negative if it was skipped as damaged.
 
-    Blocks in `held` are not fetched again. Afterwards it has those of its own and of the new blocks that `keep` names.
+    Blocks in `held` are not fetched again. It is updated in place, to hold only the blocks that `keep` names.
     """
     wanted, rows = np.unique(ids, return_inverse=True)
     first_samples = catalog.first_samples

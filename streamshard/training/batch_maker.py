@@ -64,9 +64,9 @@ class BatchMaker:
 
     def tensors(self, window: Window) -> Iterator[Any]:
         if not self.batched:
-            return map(self._single, window.singly())
+            return map(self._single, window.steps_sharing_samples())
         if self.sample_transforms:
-            return map(self._collated, window.singly())
+            return map(self._collated, window.steps_sharing_samples())
         batches = window.batches(torch.from_numpy)
         return map(self._with_bfloat16, batches) if self.bfloat16 else batches
 

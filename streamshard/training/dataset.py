@@ -115,7 +115,7 @@ class Dataset(IterableDataset[Any]):
 
     @property
     def shown(self) -> Progress:
-        """What `len`, `epoch`, `ids` and `state_dict` speak of: a copy of `latest` that stays in a finished epoch."""
+        """The latest progress, without rolling into the next epoch. `len`, `epoch`, `ids` and `state_dict` use it."""
         return replace(self.latest, rolls_over=False)
 
     def check_use(self) -> None:
@@ -178,7 +178,7 @@ class Dataset(IterableDataset[Any]):
         maker.collator.begin_pass()
         if serve is None:
             whole = maker.tensors if maker.needs_seeds else maker.batches
-            serve = Window.singly if maker.sample_transforms else whole
+            serve = Window.steps_sharing_samples if maker.sample_transforms else whole
         return self.planner.stream(position, self.rank, stride, self._options, serve, tally)
 
     def batches(self, stream: Stream[Any], position: Position, stride: int = 1) -> Iterator[Any]:

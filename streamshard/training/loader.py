@@ -184,7 +184,13 @@ class Loader(DataLoader[Any]):
         return begun or self._stream(start)
 
     def _stream(self, start: Position) -> Stream[Any]:
-        serve = None if self._workers is None else Window.each_alone if self.num_workers else Window.singly
+        serve = (
+            None
+            if self._workers is None
+            else Window.steps_with_own_samples
+            if self.num_workers
+            else Window.steps_sharing_samples
+        )
         return self.dataset.stream(start, 1, self._metrics.tally, serve)
 
     def _begin_next_epoch(self, start: Position, stepped: float, steps: int) -> None:

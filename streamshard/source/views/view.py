@@ -38,7 +38,7 @@ class Rule(ABC):
     def before_append(self, now: Sequence[View], then: Sequence[View], by_sample: bool) -> Rule:
         """The rule as it applied when its parents had only their earlier samples.
 
-        What it holds for each position stays with that position, or with `by_sample` follows the sample that is there.
+        Values that it has for each sample, such as weights, are matched by position, or with `by_sample` by id.
         """
         return self
 

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("version", "features", "summary", "indexing", "tokenizer", "shards", "ancestors", "classes", "appends")
+    __slots__ = ("version", "features", "summary", "indexing", "tokenizer", "shards", "ancestors", "classes", "appends", "order")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Manifest(_message.Message):
     ANCESTORS_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     APPENDS_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     summary: Summary
@@ -25,7 +26,8 @@ class Manifest(_message.Message):
     ancestors: _containers.RepeatedScalarFieldContainer[int]
     classes: _containers.RepeatedScalarFieldContainer[str]
     appends: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., tokenizer: _Optional[_Union[Tokenizing, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ancestors: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., appends: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    order: int
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., tokenizer: _Optional[_Union[Tokenizing, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ancestors: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., appends: _Optional[_Iterable[bytes]] = ..., order: _Optional[int] = ...) -> None: ...
 
 class ShardIndex(_message.Message):
     __slots__ = ("shard", "summary")
@@ -64,14 +66,16 @@ class Column(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ..., raw_size: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Indexing(_message.Message):
-    __slots__ = ("length", "length_scale", "fields")
+    __slots__ = ("length", "length_scale", "fields", "further_lengths")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     LENGTH_SCALE_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    FURTHER_LENGTHS_FIELD_NUMBER: _ClassVar[int]
     length: str
     length_scale: float
     fields: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, length: _Optional[str] = ..., length_scale: _Optional[float] = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
+    further_lengths: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, length: _Optional[str] = ..., length_scale: _Optional[float] = ..., fields: _Optional[_Iterable[str]] = ..., further_lengths: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tokenizing(_message.Message):
     __slots__ = ("name", "field", "eos", "vocabulary")

@@ -15,8 +15,7 @@ from streamshard.format.nested import VALUES, Path, find, is_record, is_tensor, 
 from streamshard.format.numbers import innermost
 from streamshard.format.schema import numpy_type
 from streamshard.format.summary import Summary, merge, stacks
-
-LARGE_SAMPLE = 16 << 10
+from streamshard.order.geometry import LARGE_SAMPLE
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def _compare(
         column = next(one for one in columns if one.name == "budget")
         if column.problem:
             raise SettingsError(f"Nothing was saved. {column.problem}")
-        budget = check_order(**column.arguments)[1].budget
+        budget = check_order(source, **column.arguments)[1].budget
         assert budget
         terminal.echo(f"Saved {source.view.parts[0].save_costs(budget)}", err=True)
 
@@ -147,7 +147,7 @@ def _show_step(
     if taken:
         planner, position = resumption.resume(taken, source, given)
     if not taken or epoch != taken.epoch:
-        planner, position = Planner(source, *check_order(**given)), Position(epoch)
+        planner, position = Planner(source, *check_order(source, **given)), Position(epoch)
     if step >= (steps := planner.epoch(position).length(0)):
         hint = ""
         if steps and not position.legs and not planner.settings.pack_whole:

@@ -37,6 +37,7 @@ class Indexing:
     length: str | None = None
     length_scale: float | None = None
     fields: tuple[str, ...] = ()
+    further_lengths: tuple[str, ...] = ()  # Each has a column in the index, after those of the `fields`.
     presumed: tuple[str, ...] = field(default=(), compare=False)
 
 

@@ -23,6 +23,7 @@ from streamshard.format.nested import Ints, find, offsets_of, type_at
 NAME = "manifest.pb"
 MAGIC = b"SSHRDMAN"
 VERSION = 1
+_FEATURES = {"order 2", "several lengths"}
 _CHECKED_AT_ONCE = 256  # Shards.
 
 
@@ -47,6 +48,7 @@ class Manifest:
     ancestors: tuple[int, ...] = ()
     classes: tuple[str, ...] = ()
     appends: tuple[bytes, ...] = ()
+    order: int = 1  # The version of the order that the dataset has by default.
 
     @property
     def samples(self) -> int:
@@ -89,7 +91,15 @@ def encode(manifest: Manifest) -> bytes:
     message = pb.Manifest(
         version=VERSION,
         summary=summary.to_message(manifest.summary),
-        indexing=pb.Indexing(length=indexing.length, length_scale=indexing.length_scale, fields=indexing.fields),
+        features=[f"order {manifest.order}"] * (manifest.order > 1)
+        + ["several lengths"] * bool(indexing.further_lengths),
+        order=manifest.order * (manifest.order > 1),
+        indexing=pb.Indexing(
+            length=indexing.length,
+            length_scale=indexing.length_scale,
+            fields=indexing.fields,
+            further_lengths=indexing.further_lengths,
+        ),
         tokenizer=pb.Tokenizing(**vars(manifest.tokenizer)) if manifest.tokenizer else None,
         shards=map(shard.to_message, manifest.shards),
         ancestors=manifest.ancestors,
@@ -106,9 +116,11 @@ def decode(data: bytes, url: str) -> Manifest:
         raise CorruptDataError("the manifest fails its checksum. Restore it from a copy, or convert again.", shard=url)
     try:
         message = pb.Manifest.FromString(body[len(MAGIC) :])  # type: ignore[arg-type]
-        if message.version > VERSION or message.features:
+        if message.version > VERSION or not _FEATURES.issuperset(message.features):
             needs = ", ".join([f"format version {message.version}", *message.features])
             raise StreamshardError(f"{url} needs {needs:.300}. Upgrade streamshard to read it.")
+        if message.order > 1 and f"order {message.order}" not in message.features:
+            raise ValueError("its order is not among its features")
         if not message.version:
             raise ValueError("it has no format version")
         manifest = _from_message(message)
@@ -133,12 +145,18 @@ def _from_message(message: pb.Manifest) -> Manifest:
         shards.append(replace(one, blocks=own))
     manifest = Manifest(
         summary.from_message(message.summary),
-        Indexing(indexing.length or None, indexing.length_scale or None, tuple(indexing.fields)),
+        Indexing(
+            indexing.length or None,
+            indexing.length_scale or None,
+            tuple(indexing.fields),
+            tuple(indexing.further_lengths),
+        ),
         tuple(shards),
         tokenizer if message.HasField("tokenizer") else None,
         tuple(message.ancestors),
         tuple(message.classes),
         tuple(message.appends),
+        message.order or 1,
     )
     vars(manifest)["blocks"] = blocks
     return manifest
@@ -148,7 +166,7 @@ def _check(manifest: Manifest) -> None:
     """Bounds everything that a reader sizes an array or a request by."""
     for one in manifest.shards:
         shard.check_layout(one)
-        if len(one.columns) != len(manifest.indexing.fields):
+        if len(one.columns) != len(manifest.indexing.fields + manifest.indexing.further_lengths):
             raise ValueError(f"the index of {one.name} is not laid out as the dataset's")
     _check_blocks(manifest)
     if any(a >= b for a, b in itertools.pairwise([0, *manifest.ancestors, len(manifest.shards) or 1])):

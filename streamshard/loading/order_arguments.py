@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import SettingsError
+from streamshard.format.nested import find
 from streamshard.order.cursor import MAX_RANKS
-from streamshard.order.settings import TAILS, Layout, Settings
+from streamshard.order.settings import LENGTH, NEWEST_ORDER, SOURCE, STEP_LENGTHS, TAILS, Layout, Limit, Settings
+from streamshard.source.source import Source
 from streamshard.storage.sizes import parse_size
 
 
 def check_order(
+    source: Source,
     *,
     world_size: int = 1,
     virtual_ranks: int | None = None,
     batch_size: int | Sequence[int] | None = None,
-    max_tokens: int | None = None,
+    max_tokens: int | Mapping[str, int] | None = None,
     pack: int | None = None,
     pack_whole: bool = False,
     bucket: bool = False,
@@ -25,7 +29,12 @@ def check_order(
     seed: int = 0,
     buffer_size: int | str | None = None,
     tail: str = "even",
+    order: int | None = None,
+    step_lengths: str | None = None,
+    group_by: str | None = None,
+    pad_to_multiple_of: int | None = None,
 ) -> tuple[Settings, Layout]:
+    """The settings' `order` is 0 where nothing asks for one, so that a cursor or else the source decides."""
     tail, bucket, shuffle = one_of(tail, "tail", TAILS), switch(bucket, "bucket"), switch(shuffle, "shuffle")
     pack_whole = switch(pack_whole, "pack_whole")
     if bucket and batch_size is None and max_tokens is None:
@@ -40,15 +49,84 @@ def check_order(
         ranks = whole_number(virtual_ranks, "virtual_ranks", most=MAX_RANKS)
         if ranks % world_size:
             raise SettingsError(f"virtual_ranks={ranks} must be a multiple of the world size, {world_size}.")
-    budget = 0 if max_tokens is None else whole_number(max_tokens, "max_tokens")
-    sizes = _batch_sizes(batch_size, ranks, "the world size" if virtual_ranks is None else "virtual_ranks", budget)
+    multiple = 1 if pad_to_multiple_of is None else whole_number(pad_to_multiple_of, "pad_to_multiple_of", most=2**20)
+    if pad_to_multiple_of is not None and (width % multiple or (batch_size is None and max_tokens is None)):
+        raise SettingsError("pad_to_multiple_of needs batch_size or max_tokens, and must divide pack.")
+    limits = () if max_tokens is None else _limits(source, max_tokens, multiple)
+    budget = next((limit.most for limit in limits if limit.name == LENGTH), 0)
+    bucket = bucket or bool(limits)
+    if group_by is not None:
+        _check_group_by(source, group_by, batched=not width and (batch_size is not None or bool(limits)))
+    sizes = _batch_sizes(
+        batch_size, ranks, "the world size" if virtual_ranks is None else "virtual_ranks", bool(limits or group_by)
+    )
     buffer = 0 if buffer_size is None else parse_size(buffer_size, "buffer_size")
     seed = whole_number(seed, "seed", -(2**63), 2**64 - 1) % 2**64
-    settings = Settings(seed, shuffle, bucket or bool(budget), tail, width, pack_whole)
-    return settings, Layout(world_size, sizes, budget, buffer)
+    limits = () if limits == (Limit(LENGTH, budget),) else limits
+    layout = Layout(world_size, sizes, budget, buffer, limits, group_by or "")
+    if step_lengths is not None:
+        if not (shuffle and (bucket or group_by)):
+            raise SettingsError("step_lengths needs shuffled batches with bucket=True, max_tokens or group_by.")
+        if one_of(step_lengths, "step_lengths", STEP_LENGTHS) != layout.default_step_lengths(bucket):
+            layout = replace(layout, step_lengths=step_lengths)
+    newer = {
+        "step_lengths": step_lengths is not None,
+        "group_by": group_by is not None,
+        "pad_to_multiple_of": pad_to_multiple_of is not None,
+        "A budget for several lengths": bool(limits),
+        "Bucketing by several lengths": bucket
+        and all(one.manifest.indexing.further_lengths for one in source.view.parts),
+        "This view": source.view.needs_order_2,
+    }
+    version = 0 if order is None else whole_number(order, "order", 1, NEWEST_ORDER)
+    if needy := next((name for name in newer if newer[name]), None):
+        if version == 1:
+            raise SettingsError(f"{needy} needs order 2. Leave out order=1, which stays as it was released.")
+        version = 2
+    return Settings(seed, shuffle, bucket, tail, width, pack_whole, version), layout
 
 
-def _batch_sizes(batch_size: int | Sequence[int] | None, ranks: int, counted_by: str, budget: int) -> tuple[int, ...]:
+def _limits(source: Source, max_tokens: int | Mapping[str, int], multiple: int) -> tuple[Limit, ...]:
+    """In order of name. The first stored length is always called "_length"."""
+    indexings = [part.manifest.indexing for part in source.view.parts]
+    further = [name for name in indexings[0].further_lengths if all(name in one.further_lengths for one in indexings)]
+    indexed = [name for name in indexings[0].fields if all(name in one.fields for one in indexings)]
+    if not isinstance(max_tokens, Mapping):
+        max_tokens = dict.fromkeys([LENGTH, *further], whole_number(max_tokens, "max_tokens"))
+    limits: dict[str, Limit] = {}
+    for name, most in max_tokens.items():
+        first = name == LENGTH or (name is not None and name == source.length_field)
+        if not (first or name in further or name in indexed):
+            known = ", ".join(dict.fromkeys([source.length_field or LENGTH, *further, *indexed]))
+            raise SettingsError(
+                f"max_tokens names {name!r}, which is neither a stored length nor an index field. Those are: {known}. "
+                f"Convert with --length {name} beside the others."
+            )
+        # Only an array is padded. A number, such as a duration, counts as it is.
+        summary = source.manifest.summary
+        known_field = summary.fields.get(find(summary.type, (source.length_field or "") if first else name) or ())
+        padded = known_field is not None and known_field.smallest[:1] != known_field.largest[:1]
+        limit = Limit(LENGTH if first else name, whole_number(most, f"max_tokens[{name!r}]"), multiple if padded else 1)
+        if limit.most < limit.multiple or limits.setdefault(limit.name, limit) != limit:
+            raise SettingsError(f"max_tokens needs one budget for {name!r}, of at least pad_to_multiple_of.")
+    if not limits:
+        raise SettingsError('max_tokens is empty. Give a number, or a budget by length such as {"tokens": 4096}.')
+    return tuple(sorted(limits.values()))
+
+
+def _check_group_by(source: Source, name: object, batched: bool) -> None:
+    if not batched:
+        raise SettingsError("group_by needs batch_size or max_tokens, and does not go with pack.")
+    for part in source.view.parts:
+        if not isinstance(name, str) or name not in (SOURCE, *part.manifest.indexing.fields):
+            known = ", ".join([SOURCE, *part.manifest.indexing.fields])
+            raise SettingsError(
+                f"group_by takes one index field, and {name!r} is not in the index of {part.store.url}, which has: "
+                f"{known}. Convert with --index {name}, or give the Writer index=[{name!r}]."
+            )
+
+
+def _batch_sizes(batch_size: int | Sequence[int] | None, ranks: int, counted_by: str, budget: bool) -> tuple[int, ...]:
     if batch_size is None:
         return (0 if budget else 1,) * ranks
     if not isinstance(batch_size, Iterable) or isinstance(batch_size, str | bytes | Mapping | Set):
@@ -59,5 +137,8 @@ def _batch_sizes(batch_size: int | Sequence[int] | None, ranks: int, counted_by:
             f"batch_size lists {len(sizes)} sizes, but {counted_by} is {ranks}. Give one for each rank."
         )
     if budget and len(set(sizes)) > 1:
-        warnings.warn(f"Under max_tokens all ranks have one row limit, the smallest given: {min(sizes)}.", stacklevel=4)
+        warnings.warn(
+            f"Under max_tokens or group_by all ranks have one row limit, the smallest given: {min(sizes)}.",
+            stacklevel=4,
+        )
     return sizes

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from streamshard.batching.options import BatchOptions, Packing
+from streamshard.batching.options import BatchOptions
 from streamshard.batching.packed import packing_of
 from streamshard.batching.window import Window
 from streamshard.errors import CursorMismatchError, SettingsError
@@ -18,18 +18,23 @@ from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
 from streamshard.order.population import Population
-from streamshard.order.settings import Budget, Layout, Leg, Settings
+from streamshard.order.settings import LENGTH, Layout, Leg, Settings
 from streamshard.source.source import Identity, Source
 
 Serve = Callable[[Window], Iterator[Any]]  # Makes a stream's items from a window of steps.
-_LOW_FILL = 0.8
 
 
 class Planner:
     """A source with its settings and layout. It holds no position: every question comes with one."""
 
     def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
-        self.source, self.settings, self.layout = source, settings, layout
+        self.source, self.settings, self.layout = (
+            source,
+            replace(settings, order=settings.order or source.order),
+            layout,
+        )
+        self._order_is_open = not settings.order  # Whether a cursor may bring another.
+        self._seeks_blindly = self._order_is_open and source.order > 1
         self._versions: dict[tuple[int, ...], Source] = {}
         self._epochs: dict[tuple[Position, Layout], Epoch] = {}
         if settings.bucket or settings.pack:
@@ -47,38 +52,6 @@ class Planner:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_epochs": {}}
 
-    def warn_about_waste(self) -> None:
-        if self.settings.bucket and self.source.length_field is None and any(f.ragged for f in self.source.fields):
-            warnings.warn("Every sample has length 1. Name the length field when writing: --length.", stacklevel=3)
-        if self.packing and any(
-            one and one.eos is None for one in (p.manifest.tokenizer for p in self.source.view.parts)
-        ):
-            reason = (
-                "The data was tokenized with no end token, so nothing in a packed row's tokens marks a sample's end."
-            )
-            warnings.warn(f"{reason} Convert with --eos.", stacklevel=3)
-        if self.packing and self.settings.pack_whole:
-            self._warn_about_cut_samples(self.packing)
-        if not (budget := self.layout.budget) or budget.max_rows:
-            return
-        plan = self.epoch(self.start()).plan
-        room = plan.steps * self.layout.virtual_ranks * budget.max_tokens
-        if plan.geometry.pools > 1 and (fill := plan.tape.running_costs(None).costs[-1] / room) < _LOW_FILL:
-            advice = "A larger buffer_size helps, as does a max_tokens that holds several of the longest samples."
-            warnings.warn(f"Batches will fill only {fill:.0%} of max_tokens. {advice}", stacklevel=3)
-
-    def _warn_about_cut_samples(self, packing: Packing) -> None:
-        field = next(one for one in self.source.fields if one.name == packing.names[0])
-        if self.source.summary.fields[field.path].largest[0] <= packing.width:
-            return
-        if (longest := self.source.population().extremes(Budget(packing.width, 0))[1]) > packing.width:
-            warnings.warn(
-                f"pack_whole must cut samples that are longer than a row of {packing.width:,}, and the longest has "
-                f"{longest:,} tokens. A piece may then lack its prompt, or have nothing to learn. Raise pack, or leave "
-                f'such samples out with source.where("_length", "<=", {packing.width}).',
-                stacklevel=4,
-            )
-
     def start(self) -> Position:
         """Where a new run begins."""
         return Position()
@@ -86,6 +59,20 @@ class Planner:
     def after_epoch(self, position: Position) -> Position:
         """Where a run goes on once it has finished the epoch of this position."""
         return position.at_epoch(position.epoch + 1)
+
+    def settings_at(self, position: Position) -> Settings:
+        return replace(self.settings, order=position.order or self.settings.order)
+
+    def check_seek(self, position: Position) -> None:
+        """Warns once if a step is sought that may have been counted in an older order."""
+        if self._seeks_blindly and position.step and not position.order:
+            self._seeks_blindly = False
+            warnings.warn(
+                f"This dataset has order {self.settings.order} by default, and a step number does not say in which "
+                f"order it was counted. Give the Dataset order={self.settings.order}, or order=1 if the run began on "
+                "an earlier conversion. A cursor from state_dict() needs neither.",
+                stacklevel=4,
+            )
 
     def length(self, position: Position, rank: int) -> int:
         """A rank's steps in the whole epoch of this position."""
@@ -115,7 +102,7 @@ class Planner:
 
     def describe(self, position: Position) -> dict[str, str]:
         """In words, each thing that all ranks of a run must agree on."""
-        identity, settings = self.source.identity, dict(vars(self.settings))
+        identity, settings = self.source.identity, dict(vars(self.settings_at(position)))
         earlier = [
             f"{leg.steps} steps with {_describe(leg.layout)}" for leg in position.legs if leg.layout != self.layout
         ]
@@ -135,11 +122,12 @@ class Planner:
         return self.source if position.shards is None else self._versions[position.shards]
 
     def epoch(self, position: Position, layout: Layout | None = None) -> Epoch:
-        key = replace(position, step=0), layout or self.layout
+        settings = self.settings_at(position)
+        key = replace(position, step=0, order=settings.order), layout or self.layout
         if key not in self._epochs:
             population = self.source_at(position).population(self.settings.seed, position.epoch)
             self._refuse_long_samples(population)
-            epoch = Epoch(population, self.settings, position.epoch, key[1], position.legs)
+            epoch = Epoch(population, settings, position.epoch, key[1], position.legs)
             self._epochs = {**dict(list(self._epochs.items())[-1:]), key: epoch}
         return self._epochs[key]
 
@@ -157,7 +145,8 @@ class Planner:
     def state_at(self, position: Position) -> dict[str, str]:
         source = self.source_at(position)
         legs = position.all_legs(self.layout)
-        return {"cursor": cursor.encode(Cursor(*source.identity, self.settings, position.epoch, legs))}
+        settings = self.settings_at(position)
+        return {"cursor": cursor.encode(Cursor(*source.identity_in(settings.order), settings, position.epoch, legs))}
 
     def position_of(self, state: Mapping[str, Any]) -> Position:
         if not isinstance(state, Mapping) or not isinstance(text := state.get("cursor"), str):
@@ -165,18 +154,24 @@ class Planner:
         taken = cursor.decode(text)
         # The same samples may lie in another number of shards.
         current = taken.data == self.source.identity.data or not self.source.has_version(taken.shards)
-        source = self.source if current else self._version(taken.shards, taken.view)
-        problems = cursor.differences(taken.settings, self.settings)
+        source = self.source if current else self._version(taken)
+        order = taken.settings.order
+        problems = cursor.differences(taken.settings, replace(self.settings, order=order))
+        if order != self.settings.order and not self._order_is_open:
+            asked = "order=1" if self.settings.order == 1 else "order=2, or a setting or view that only order 2 has"
+            problems.append(f"its order is {order}, but this Dataset has {asked}")
         if taken.data != source.identity.data:
             problems.append(
                 f"it was taken on other data (fingerprint {taken.data.hex()}, now {source.identity.data.hex()})"
             )
-        elif taken.view != source.identity.view:
+        elif taken.view != source.identity_in(order).view:
             problems.append("it was taken with another view of the data")
         if problems:
             raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
         # An epoch that had not begun before an append has the new samples.
-        position = replace(taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards)
+        position = replace(
+            taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards, order=order
+        )
         if not self._can_go_on(source.identity, position.legs):
             last = taken.legs[-1].layout
             raise CursorMismatchError(
@@ -195,23 +190,33 @@ class Planner:
         return cursor.can_be_loaded(Cursor(*identity, self.settings, 2**32, (*legs, Leg(self.layout, 2**61))))
 
     def _refuse_long_samples(self, population: Population) -> None:
-        if (budget := self.layout.budget) and (longest := population.extremes(budget)[1]) > budget.max_tokens:
+        if not ((budget := self.layout.budget) and (found := population.oversized(budget))):
+            return
+        (name, most, multiple), size = found
+        padded, largest = " with its padding" * (multiple > 1), most - most % multiple
+        if name == LENGTH:
             raise SettingsError(
-                f"The longest sample has length {longest:,}, more than max_tokens={budget.max_tokens:,}. Raise "
-                f'max_tokens, or leave such samples out with source.where("_length", "<=", {budget.max_tokens}).'
+                f"The longest sample has length {size:,}{padded}, more than max_tokens={most:,}. Raise max_tokens, or "
+                f'leave such samples out with source.where("_length", "<=", {largest}), or cut them with '
+                f"source.truncate({largest})."
             )
+        raise SettingsError(
+            f"A sample has {size:,} in {name!r}{padded}, more than its budget of {most:,}. Raise that budget, or "
+            f'leave such samples out with source.where("{name}", "<=", {largest}).'
+        )
 
-    def _version(self, shards: tuple[int, ...], view: bytes) -> Source:
+    def _version(self, taken: Cursor) -> Source:
         """The source as it was before an append. The digest of the cursor's view shows how its weights were meant."""
-        if shards not in self._versions or self._versions[shards].identity.view != view:
+        shards, view, order = taken.shards, taken.view, taken.settings.order
+        if shards not in self._versions or self._versions[shards].identity_in(order).view != view:
             try:
                 source = self.source.version(shards, by_sample=True)
-                if source.identity.view != view:
+                if source.identity_in(order).view != view:
                     source = self.source.version(shards, by_sample=False)
             except SettingsError as error:
                 reason = "The cursor is from before an append, and this view does not apply to the samples of then."
                 raise CursorMismatchError(f"{reason} {error}") from None
-            if source.identity.view != view:
+            if source.identity_in(order).view != view:
                 return source
             self._versions[shards] = source
         return self._versions[shards]
@@ -225,5 +230,8 @@ def _describe(layout: Layout) -> str:
         "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
         "max_tokens": layout.max_tokens,
         "buffer_size": layout.buffer_size,
+        "limits": [tuple(limit) for limit in layout.limits],
+        "group_by": layout.group_by,
+        "step_lengths": layout.step_lengths,
     }
     return ", ".join(f"{name}={value}" for name, value in values.items() if value)

@@ -11,7 +11,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from streamshard.batching.fields import LARGE_SAMPLE
 from streamshard.batching.gathers import Picks
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.window import Window
@@ -19,6 +18,7 @@ from streamshard.errors import CorruptDataError
 from streamshard.format.nested import offsets_of
 from streamshard.loading.background import Background, made_ahead
 from streamshard.order.epoch import Epoch, Lane
+from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.runs import spread
 from streamshard.source.fetch import Held, load
@@ -156,6 +156,8 @@ def _window_cuts(batches: RankBatches, sample_bytes: int) -> list[int]:
     """Where a pool's batches are cut into windows. Large samples load a few batches at a time, the first by itself."""
     count = len(batches.steps)
     total = sample_bytes * len(batches.ids)
+    if batches.pieces:  # A long sample has pieces all through the pool, and each window would copy all of it.
+        return [0, count]
     if sample_bytes < LARGE_SAMPLE:
         return [*range(0, count, max(1, count * _WHOLE_POOL_BYTES // max(1, total))), count]
     return [0, *range(1, count, max(1, count * _WINDOW_BYTES // total)), count]

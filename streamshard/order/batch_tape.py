@@ -11,7 +11,6 @@ import functools
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
-from streamshard.order.by_length import costs
 from streamshard.order.plan import Plan, Pool
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.settings import Layout, Measure
@@ -85,5 +84,5 @@ class Unbatched(Tape):
         return np.sort(self._batches.samples(numbers)[1])
 
     def _add_up_costs(self, measure: Measure) -> RunningCosts:
-        sums = [costs(self.lengths(self._expanded(number)), measure).sum() for number in range(self._count)]
+        sums = [self.population.costs(self._expanded(number), measure).sum() for number in range(self._count)]
         return RunningCosts(self._starts, offsets_of(np.array(sums)))

@@ -1,6 +1,12 @@
-"""Batching by length: length classes, what a sample costs under a budget, and the cuts between batches."""
+"""Batching by length: length classes, what a sample costs under a budget, and the cuts between batches.
+
+A sample's `sizes` are what a budget bounds. For a budget with `limits` they are an array with a row for each limit, and
+for any other they are just the lengths.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
@@ -10,6 +16,7 @@ from streamshard.order.settings import Budget, Measure
 BATCH_COST = 1 << 24  # Costs are fixed-point, because a sum of floats depends on its order.
 _CLASS_BITS = 6
 _HALVINGS = 12
+_WHOLE_BUDGET = 1 << 20  # Sizes under different limits are compared as parts of this.
 
 
 def length_classes(lengths: Ints) -> Ints:
@@ -19,67 +26,89 @@ def length_classes(lengths: Ints) -> Ints:
     return np.asarray((shift << (_CLASS_BITS - 1)) + (below >> shift))
 
 
-def fits(lengths: Ints, budget: Budget) -> Ints:
-    """How many samples of each length fit in a batch."""
-    return np.asarray(np.clip(budget.max_tokens // np.maximum(lengths, 1), 1, budget.max_rows or None))
+def wide_classes(lengths: Ints) -> Ints:
+    """Rises with length, in the widest classes whose batches still have under 2% of padding."""
+    bounds, longest = [0], lengths.max(initial=0)
+    while bounds[-1] <= longest:
+        bounds.append(bounds[-1] + 1 + bounds[-1] * 36 // 1000)
+    return np.searchsorted(bounds, lengths, "right")
 
 
-def costs(lengths: Ints, measure: Measure) -> Ints:
-    return lengths if measure is None else -(-BATCH_COST // fits(lengths, measure))
+def fits(sizes: Ints, budget: Budget) -> Ints:
+    """How many samples of each size fit in a batch. A batch is within its budget if no member's fit is exceeded."""
+    if budget.limits:
+        most = (_limits(budget) // np.maximum(sizes, 1)).min(0)
+    else:
+        most = budget.max_tokens // np.maximum(sizes, 1) if budget.max_tokens else np.full(len(sizes), budget.max_rows)
+    return np.asarray(np.clip(most, 1, budget.max_rows or None))
 
 
-def slack(shortest: int, longest: int, budget: Budget) -> int:
-    """A cost beyond a pool's share that is enough for `greedy_cuts` on any pool of samples with such lengths.
+def costs(sizes: Ints, measure: Measure) -> Ints:
+    return sizes if measure is None else -(-BATCH_COST // fits(sizes, measure))
 
-    A full batch falls short of `BATCH_COST` only by holding samples shorter than its longest, and over a sorted pool
-    those shortfalls add up to at most ln(largest fit / smallest fit). One more batch covers the last, partial one, and
-    another the sample that crosses the pool's end.
+
+def slack(shortest: int | Ints, longest: int | Ints, budget: Budget, groups: int = 1) -> int:
+    """A cost beyond a pool's share that is enough for `greedy_cuts` on any pool of samples with such sizes.
+
+    A full batch falls short of `BATCH_COST` only by holding samples shorter than its longest, and over a sorted group
+    those shortfalls add up to at most ln(largest fit / smallest fit). One more batch covers the group's last, partial
+    one, and a last one the sample that crosses the pool's end.
     """
-    most, fewest = map(int, fits(np.array([shortest, longest]), budget))
+    most, fewest = map(int, fits(np.stack([shortest, longest], -1), budget))
     doublings = (-(-most // fewest) - 1).bit_length()
-    return 2 * BATCH_COST + doublings * (BATCH_COST * 7 // 10)
+    return BATCH_COST + groups * (BATCH_COST + doublings * (BATCH_COST * 7 // 10))
 
 
-def longest_first(lengths: Ints, budget: Budget | None) -> Ints:
+def stable_order(*keys: Ints) -> Ints:
+    """The order that sorts by the first key, then by the next, and keeps ties as they are."""
+    # numpy sorts 16 bits by radix, which is several times as fast.
+    narrow = [key.astype(np.int16) if not len(key) or abs(key).max() < 2**15 else key for key in keys]
+    return np.argsort(narrow[0], kind="stable") if len(keys) == 1 else np.lexsort(narrow[::-1])
+
+
+def longest_first(sizes: Ints, budget: Budget | None) -> Ints:
     """A stable order by length class. A budget splits a class wherever the fit changes."""
-    keys = -length_classes(lengths)
-    if budget:
-        keys += fits(lengths, budget)
-    small = not len(keys) or keys.max() < 2**15
-    return np.argsort(keys.astype(np.int16) if small else keys, kind="stable")
+    if budget and len(budget.limits) > 1:
+        # Within a class, those that fill the same limit come together, by how far they fill the next.
+        filled = sizes * _WHOLE_BUDGET // _limits(budget)
+        *_, second, most = np.sort(filled, axis=0)
+        return stable_order(fits(sizes, budget) - length_classes(most), filled.argmax(0), -length_classes(second))
+    keys = -length_classes(sizes.reshape(-1))
+    return stable_order(keys + fits(sizes, budget) if budget else keys)
 
 
-def greedy_cuts(sorted_lengths: Ints, budget: Budget) -> Ints:
-    """The bounds of the fewest batches that hold samples in `longest_first` order."""
-    return _cuts(fits(sorted_lengths, budget), len(sorted_lengths))
+def in_slabs(lengths: Ints, others: Ints, batches: int) -> Ints:
+    """An order for two lengths: slabs of like `lengths`, each sorted by the `others`, up and down in turn."""
+    slabs = np.empty(len(lengths), np.int64)
+    slabs[longest_first(lengths, None)] = np.arange(len(lengths)) * math.isqrt(batches) // max(1, len(lengths))
+    return stable_order(slabs, length_classes(others) * (slabs % 2 * 2 - 1))
 
 
-def even_cuts(sorted_lengths: Ints, budget: Budget, batches: int) -> Ints:
+def greedy_cuts(sorted_sizes: Ints, budget: Budget, room: Ints | None = None) -> Ints:
+    """The bounds of the fewest batches that hold samples in `longest_first` order.
+
+    `room` is a further limit on the batch that starts at each sample, such as the rest of its group.
+    """
+    return _cuts(_within(fits(sorted_sizes, budget), room), sorted_sizes.shape[-1])
+
+
+def even_cuts(sorted_sizes: Ints, budget: Budget, batches: int, room: Ints | None = None) -> Ints:
     """The bounds of exactly this many batches, which is at least the fewest, with about equal work in each.
 
     The budget is lowered as far as that count allows. Halving a few batches instead would leave their ranks waiting.
     """
-    cuts, fit = greedy_cuts(sorted_lengths, budget), fits(sorted_lengths, budget)
-    low, high = 0, budget.max_tokens
-    for _ in range(_HALVINGS):
+    fit = _within(fits(sorted_sizes, budget), room)
+    cuts, low, high = _cuts(fit, len(fit)), 0, budget.max_tokens
+    if budget.limits:
+        sorted_sizes, high = (sorted_sizes * _WHOLE_BUDGET // _limits(budget)).max(0), _WHOLE_BUDGET
+    for _ in range(_HALVINGS if high else 0):
         middle = (low + high + 1) // 2
-        tried = _cuts(np.minimum(fit, fits(sorted_lengths, Budget(middle, 0))), batches)
+        tried = _cuts(np.minimum(fit, fits(sorted_sizes, Budget(middle, 0))), batches)
         if tried[-1] < len(fit):
             low = middle
         else:
             cuts, high = tried, middle
     return split_until(cuts, batches)
-
-
-def _cuts(fit: Ints, most: int) -> Ints:
-    cuts, end, count = [0], 0, len(fit)
-    while end < count and len(cuts) <= most:
-        cuts.append(end := end + fit.item(end))
-    return np.minimum(cuts, count)
-
-
-def count_batches(lengths: Ints, budget: Budget) -> int:
-    return len(greedy_cuts(np.sort(lengths)[::-1], budget)) - 1
 
 
 def split_until(cuts: Ints, batches: int) -> Ints:
@@ -91,3 +120,18 @@ def split_until(cuts: Ints, batches: int) -> Ints:
         largest = np.argsort(-rows, kind="stable")[: min(missing, int((rows > 1).sum()))]
         cuts = np.sort(np.concatenate([cuts, cuts[largest] + rows[largest] // 2]))
     return cuts
+
+
+def _limits(budget: Budget) -> Ints:
+    return np.array([[limit.most] for limit in budget.limits])
+
+
+def _within(fit: Ints, room: Ints | None) -> Ints:
+    return fit if room is None else np.minimum(fit, room)
+
+
+def _cuts(fit: Ints, most: int) -> Ints:
+    cuts, end, count = [0], 0, len(fit)
+    while end < count and len(cuts) <= most:
+        cuts.append(end := end + fit.item(end))
+    return np.minimum(cuts, count)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import itertools
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 
 from google.protobuf.message import DecodeError
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.errors import CursorMismatchError
-from streamshard.order.settings import Layout, Leg, Settings
+from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, Layout, Leg, Limit, Settings
 
-ORDER_VERSION = 1
 MAX_RANKS = 1 << 20
 MAX_LEGS = 256
 MAX_TEXT = 1 << 16
@@ -25,12 +26,14 @@ class Position:
     """A step of an epoch. `legs` are its earlier steps that were taken with other layouts.
 
     `shards` is set while an epoch that began before an append is being finished: each dataset's shard count then.
+    `order` is the version of the order that a cursor has brought along, and otherwise 0.
     """
 
     epoch: int = 0
     step: int = 0
     legs: tuple[Leg, ...] = ()
     shards: tuple[int, ...] | None = None
+    order: int = 0
 
     def at(self, step: int) -> Position:
         """Another step of the same epoch. Going back undoes the legs from that step on."""
@@ -82,25 +85,25 @@ def differences(taken: Settings, now: Settings) -> list[str]:
 
 
 def encode(cursor: Cursor) -> str:
+    settings = dict(vars(cursor.settings))
+    order, legs = settings.pop("order"), map(encode_leg, cursor.legs)
     message = pb.Cursor(
-        order_version=ORDER_VERSION,
+        order_version=order,
         data=cursor.data,
         shards=cursor.shards,
         view=cursor.view,
         epoch=cursor.epoch,
-        **vars(cursor.settings),
+        legs=legs,
+        **settings,
     )
-    for leg in cursor.legs:
-        layout = leg.layout
-        runs = ((size, len(list(run))) for size, run in itertools.groupby(layout.batch_sizes))
-        message.legs.add(
-            world_size=layout.world_size,
-            batch_sizes=itertools.chain.from_iterable(runs),
-            max_tokens=layout.max_tokens,
-            buffer_size=layout.buffer_size,
-            steps=leg.steps,
-        )
-    return _as_text(message.SerializeToString())
+    return as_text(_PREFIX, message.SerializeToString())
+
+
+def encode_leg(leg: Leg) -> pb.Leg:
+    pairs = ((size, len(list(same))) for size, same in itertools.groupby(leg.layout.batch_sizes))
+    limits = (pb.Limit(**limit._asdict()) for limit in leg.layout.limits)
+    lists = {"batch_sizes": itertools.chain.from_iterable(pairs), "limits": limits}
+    return pb.Leg(**vars(leg.layout) | lists, steps=leg.steps)
 
 
 def can_be_loaded(cursor: Cursor) -> bool:
@@ -112,39 +115,60 @@ def can_be_loaded(cursor: Cursor) -> bool:
     return True
 
 
-def _as_text(body: bytes) -> str:
-    return _PREFIX + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4, "little")).decode().rstrip("=")
+def as_text(prefix: str, body: bytes) -> str:
+    return prefix + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4, "little")).decode().rstrip("=")
+
+
+def from_text(prefix: str, text: str) -> bytes:
+    if len(text) > MAX_TEXT:
+        raise ValueError("it is too long")
+    body = base64.urlsafe_b64decode(text.removeprefix(prefix) + "===")[:-4]
+    if as_text(prefix, body) != text:
+        raise ValueError("it fails its checksum")
+    return body
+
+
+@contextlib.contextmanager
+def decoding() -> Iterator[None]:
+    """Turns the errors of reading a cursor into one for the user."""
+    try:
+        yield
+    except (ValueError, DecodeError) as error:
+        raise CursorMismatchError(f"The cursor is damaged, or is not a cursor: {error}.") from None
 
 
 def decode(text: str) -> Cursor:
-    try:
-        if len(text) > MAX_TEXT:
-            raise ValueError("it is too long")
-        body = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "===")[:-4]
-        if _as_text(body) != text:
-            raise ValueError("it fails its checksum")
-        message = pb.Cursor.FromString(body)
-        if message.order_version > ORDER_VERSION:
-            raise CursorMismatchError(f"The cursor has order version {message.order_version}. Upgrade streamshard.")
-        if message.order_version != ORDER_VERSION or message.epoch > 2**32:
+    with decoding():
+        message = pb.Cursor.FromString(from_text(_PREFIX, text))
+        if (order := message.order_version) > NEWEST_ORDER:
+            raise CursorMismatchError(f"The cursor has order version {order}. Upgrade streamshard.")
+        if not order or message.epoch > 2**32:
             raise ValueError("it has an impossible version or epoch")
         if len(message.legs) > MAX_LEGS or sum(sum(leg.batch_sizes[1::2]) for leg in message.legs) > 8 * MAX_RANKS:
             raise ValueError("it has too many changes of layout")
-        legs = tuple(map(_decode_leg, message.legs))
-        if not message.bucket and any(leg.layout.budget for leg in legs):
+        legs = tuple(map(decode_leg, message.legs))
+        if not message.bucket and any(leg.layout.max_tokens or leg.layout.limits for leg in legs):
             raise ValueError("it has a budget without bucketing")
-    except (ValueError, DecodeError) as error:
-        raise CursorMismatchError(f"The cursor is damaged, or is not a cursor: {error}.") from None
-    settings = Settings(**{field.name: getattr(message, field.name) for field in fields(Settings)})
-    return Cursor(message.data, tuple(message.shards), message.view, settings, message.epoch, legs)
+        if (order == 1 or message.pack) and any(leg.layout.needs_order_2 for leg in legs):
+            raise ValueError("it has settings that its order or its packing rules out")
+    values = {field.name: getattr(message, field.name) for field in fields(Settings) if field.name != "order"}
+    return Cursor(
+        message.data, tuple(message.shards), message.view, Settings(**values, order=order), message.epoch, legs
+    )
 
 
-def _decode_leg(message: pb.Leg) -> Leg:
+def decode_leg(message: pb.Leg) -> Leg:
     sizes, counts = message.batch_sizes[::2], message.batch_sizes[1::2]
-    ranks, limited = sum(counts), message.max_tokens or all(sizes)
+    limits = tuple(Limit(one.name, one.most, one.multiple) for one in message.limits)
+    ranks, limited = sum(counts), message.max_tokens or limits or all(sizes)
     if not (0 < message.world_size <= ranks <= MAX_RANKS and ranks % message.world_size == 0 and limited):
         raise ValueError("a leg has an impossible layout")
     if not 0 < message.steps < 2**62 or message.max_tokens >= 2**32 or message.buffer_size >= 2**63:
         raise ValueError("a leg has an impossible number of steps, budget or buffer size")
+    if message.step_lengths not in ("", *STEP_LENGTHS) or not all(
+        0 < one.multiple <= one.most < 2**32 for one in limits
+    ):
+        raise ValueError("a leg has an impossible rule for its batches")
     batch_sizes = tuple(size for size, count in zip(sizes, counts, strict=True) for _ in range(count))
-    return Leg(Layout(message.world_size, batch_sizes, message.max_tokens, message.buffer_size), message.steps)
+    rules = limits, message.group_by, message.step_lengths
+    return Leg(Layout(message.world_size, batch_sizes, message.max_tokens, message.buffer_size, *rules), message.steps)

@@ -18,7 +18,7 @@ from streamshard.order.rank_batches import RankBatches
 from streamshard.order.remainder import Remainder
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.order.tape import Tape
-from streamshard.order.versions import OrderRules
+from streamshard.order.versions import RULES
 
 _FEW_POOLS = 128  # A change of layout can afford to open this many that are under way.
 Lane = tuple[int, int]  # A team of ranks, and one of its lanes.
@@ -30,10 +30,10 @@ class Epoch:
     def __init__(
         self, population: Population, settings: Settings, number: int, layout: Layout, legs: tuple[Leg, ...] = ()
     ) -> None:
-        self.population, self.settings, self.layout, self.rules = population, settings, layout, OrderRules()
+        self.population, self.settings, self.layout, self.rules = population, settings, layout, RULES[settings.order]
         self.first_step = sum(leg.steps for leg in legs)
         for budget in filter(None, (leg.layout.budget for leg in legs)):
-            if population.extremes(budget)[1] > budget.max_tokens:
+            if population.oversized(budget):
                 raise CursorMismatchError("The cursor is damaged: its max_tokens is less than the longest sample.")
         key, layouts = key_of(settings.seed, number), [*(leg.layout for leg in legs), layout]
         self.samples = self.rules.tape(population, settings, layouts[0], key_of(key, "tape"))

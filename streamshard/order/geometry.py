@@ -10,8 +10,9 @@ MAX_LANES = 8
 SMALLEST_DEFAULT_BUFFER = 256 << 20
 LARGEST_DEFAULT_BUFFER = 2 << 30
 BOOKKEEPING = 96  # Bytes that a pool needs for each sample besides the sample itself.
-_GOOD_BLOCKS = 128  # Enough to mix data that is sorted by label.
-_GOOD_BATCHES = 256  # Enough to find samples of like length.
+GOOD_BLOCKS = 128  # Enough to mix data that is sorted by label.
+LARGE_SAMPLE = 16 << 10  # Bytes. Samples of this size are loaded a few batches at a time, and stay in their blocks.
+GOOD_BATCHES = 256  # Enough to find samples of like length.
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,30 @@ class Geometry:
         return self.teams * self.pools_per_team
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a pool should have besides enough blocks to mix labels, as far as the data and the buffer allow."""
+
+    fewest_steps: int  # To be worth cutting at all.
+    batches: int
+    blocks: int = 0
+    own_blocks: int = 0  # These are not worth sharing a pool between ranks for, which makes each read more.
+    lanes: int = MAX_LANES
+
+
 def choose_geometry(
-    settings: Settings, layout: Layout, *, total_bytes: int, block_bytes: int, steps: int, fewest_steps: int
+    settings: Settings, layout: Layout, needs: Needs, *, total_bytes: int, block_bytes: int, steps: int
 ) -> Geometry:
-    """`steps` is at most the real count, and `fewest_steps` is what a pool needs to be worth cutting."""
+    """`steps` is at most the real count."""
     ranks = layout.virtual_ranks
     batch_bytes = total_bytes // max(1, steps * ranks)
     # Half as many blocks will do where they are large, and memory is dearer than the last bit of mixing.
-    mixing = min(_GOOD_BLOCKS * block_bytes, max(_GOOD_BLOCKS // 2 * block_bytes, SMALLEST_DEFAULT_BUFFER // MAX_LANES))
-    good = max(1, mixing * settings.shuffle, _GOOD_BATCHES * batch_bytes * settings.bucket)
-    buffer = layout.buffer_size or min(max(MAX_LANES // 2 * good, SMALLEST_DEFAULT_BUFFER), LARGEST_DEFAULT_BUFFER)
+    mixing = min(GOOD_BLOCKS * block_bytes, max(GOOD_BLOCKS // 2 * block_bytes, SMALLEST_DEFAULT_BUFFER // MAX_LANES))
+    good = max(1, max(mixing, needs.blocks * block_bytes) * settings.shuffle, needs.batches * batch_bytes)
+    best, fewest_steps = max(good, needs.own_blocks * block_bytes), needs.fewest_steps
+    buffer = layout.buffer_size or min(
+        max(MAX_LANES // 2 * good, best, SMALLEST_DEFAULT_BUFFER), LARGEST_DEFAULT_BUFFER
+    )
     buffer = max(buffer, block_bytes)  # A block is decoded whole, however small the buffer.
     pool = min(buffer, max(good, buffer // MAX_LANES))
 
@@ -49,8 +64,8 @@ def choose_geometry(
     share = total_bytes * -(-ranks // teams) // ranks
     depth = -(-share // (buffer if settings.shuffle else pool))
     depth = max(1, min(depth, steps // fewest_steps))
-    lanes = MAX_LANES if settings.shuffle else 1
-    while lanes > 1 and (4 * share < 3 * good * lanes * depth or steps < lanes * depth * fewest_steps):
+    lanes = needs.lanes if settings.shuffle else 1
+    while lanes > 1 and (4 * share < 3 * best * lanes * depth or steps < lanes * depth * fewest_steps):
         lanes //= 2
     if total_bytes <= pool:
         lanes = 1

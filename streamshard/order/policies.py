@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamshard.format.nested import Ints, offsets_of
+from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order import by_length
 from streamshard.order.by_length import BATCH_COST
 from streamshard.order.cuts import BudgetCuts
@@ -52,6 +52,17 @@ class BatchPolicy(ABC):
         The first is None if they stay as they are, and the second if each item is a unit.
         """
 
+    def _bucketed(self, tape: Tape, ids: Ints, batches: int) -> Ints:
+        """The order that brings samples of like length together."""
+        lengths, further = tape.population.lengths(ids), tape.population.further_length(ids)
+        if further is not None:
+            return by_length.in_slabs(lengths, further, batches)
+        return (
+            by_length.stable_order(-by_length.wide_classes(lengths))
+            if tape.cluster
+            else by_length.longest_first(lengths, None)
+        )
+
 
 class FixedBatches(BatchPolicy):
     """`batch_size` samples in each batch, of like length if bucketing. Its unit is a sample."""
@@ -64,7 +75,7 @@ class FixedBatches(BatchPolicy):
         return offsets_of(units)
 
     def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints | None, None]:
-        return by_length.longest_first(tape.lengths(ids), None) if self.settings.bucket else None, None
+        return self._bucketed(tape, ids, units // max(self.layout.batch_sizes)) if self.settings.bucket else None, None
 
 
 class PackedBatches(FixedBatches):
@@ -76,14 +87,14 @@ class PackedBatches(FixedBatches):
 
 @dataclass(frozen=True)
 class BudgetBatches(BatchPolicy):
-    """As many samples of like length as fit in a budget. Its unit is a whole batch."""
+    """As many samples of one group as fit in a budget, of like length if bucketing. Its unit is a whole batch."""
 
     budget: Budget
 
     def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
         ranks, slack = self.layout.virtual_ranks, self._slack(tape)
-        cost = int(tape.running_costs(self.budget).costs[-1])
-        steps = min(cost // BATCH_COST, tape.size) // ranks
+        cost = tape.planned_cost or int(tape.running_costs(self.budget).costs[-1])
+        steps = min(cost // BATCH_COST, tape.planned_size) // ranks
         geometry = self.rules.geometry(tape, self.settings, self.layout, steps, spare=-(-slack // BATCH_COST))
         needed = self._count(tape, geometry.pools, cost, slack)
         batches = min(-(-needed // ranks) * ranks, tape.size)
@@ -93,20 +104,49 @@ class BudgetBatches(BatchPolicy):
         return BudgetCuts(tape, self.budget, units, self._slack(tape), tape.size - schedule.dropped)
 
     def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints, Ints]:
-        lengths = tape.lengths(ids)
-        order = by_length.longest_first(lengths, self.budget)
-        return order, by_length.even_cuts(lengths[order], self.budget, units)
+        order, sizes, room = self._sorted(tape, ids)
+        bounds = by_length.even_cuts(sizes, self.budget, units, room)
+        if not (self.budget.group_by and self.settings.bucket and self.settings.shuffle):
+            return order, bounds
+        # Steps are dealt out by quantile of length, so the groups' batches are merged by length.
+        firsts = order[bounds[:-1]]
+        merged = (
+            by_length.longest_first(sizes[..., bounds[:-1]], self.budget)
+            if self.budget.bounds_lengths
+            else by_length.longest_first(tape.population.lengths(ids[firsts]), None)
+        )
+        rows = np.diff(bounds)[merged]
+        return order[spans(bounds[merged], rows)], offsets_of(rows)
+
+    def _sorted(self, tape: Tape, ids: Ints) -> tuple[Ints, Ints, Ints | None]:
+        """The order by group and length, the sizes in that order, and the samples left in each one's group."""
+        budget, sizes = self.budget, tape.population.sizes(ids, self.budget)
+        order, room = np.arange(len(ids)), None
+        if budget.bounds_lengths:
+            order = by_length.longest_first(sizes, budget)
+        elif self.settings.bucket:
+            order = self._bucketed(
+                tape, ids, len(ids) // budget.max_rows // tape.population.group_count(budget.group_by)
+            )
+        if budget.group_by:
+            groups = tape.population.groups(budget.group_by, ids)
+            order = order[by_length.stable_order(groups[order])]
+            room = np.searchsorted(groups[order], groups[order], "right") - np.arange(len(ids))
+        return order, sizes[..., order], room
 
     def _slack(self, tape: Tape) -> int:
-        return by_length.slack(*tape.population.extremes(self.budget), self.budget)
+        population = tape.population
+        return by_length.slack(
+            *population.extremes(self.budget), self.budget, population.group_count(self.budget.group_by)
+        )
 
     def _count(self, tape: Tape, pools: int, cost: int, slack: int) -> int:
         """Enough batches for every epoch: counted where the pools never change, and otherwise bounded."""
-        if pools > 1 and (self.settings.shuffle or tape.size > _COUNTABLE):
+        if tape.planned_cost or (pools > 1 and (self.settings.shuffle or tape.size > _COUNTABLE)):
             return -(-(cost + pools * slack) // BATCH_COST)
         starts = [tape.position_at(cost * pool // pools, self.budget) for pool in range(pools + 1)]
-        lengths = (tape.lengths(tape.read(start, end)) for start, end in itertools.pairwise(starts))
-        return pools * max(by_length.count_batches(own, self.budget) for own in lengths)
+        each = (self._sorted(tape, tape.read(start, end)) for start, end in itertools.pairwise(starts))
+        return pools * max(len(by_length.greedy_cuts(sizes, self.budget, room)) - 1 for _, sizes, room in each)
 
 
 def policy_of(settings: Settings, layout: Layout, rules: OrderRules) -> BatchPolicy:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.by_length import costs, stable_order
 from streamshard.order.geometry import BOOKKEEPING
 from streamshard.order.portions import Portion
-from streamshard.order.selection import Index, Selection
-from streamshard.order.settings import Budget
+from streamshard.order.selection import Index, Selection, extremes
+from streamshard.order.settings import SOURCE, Budget, Limit, Measure
 
 Each = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
@@ -21,6 +23,7 @@ class Population:
 
     def __init__(self, indexes: Sequence[Index], portions: Sequence[Portion] | None = None, each: Each = map) -> None:
         self.each = each
+        self._groups: dict[str, list[tuple[Ints, NDArray[Any]]]] = {}
         self.indexes = tuple(indexes)
         self.portions = tuple(portions or (Portion(index.samples, index.samples) for index in indexes))
         pairs = list(zip(self.indexes, self.portions, strict=True))
@@ -38,19 +41,75 @@ class Population:
         return parts, ids - self.first_ids[parts]
 
     def lengths(self, ids: Ints) -> Ints:
-        if len(self.indexes) == 1:
-            return self.indexes[0].lengths(ids)
-        parts, local = self.locate(ids)
-        lengths = np.zeros(len(ids), np.int64)
-        places = [np.flatnonzero(parts == part) for part in np.flatnonzero(np.bincount(parts))]
-        for own, found in zip(
-            places, self.each(lambda own: self.indexes[parts[own[0]]].lengths(local[own]), places), strict=True
-        ):
-            lengths[own] = found
-        return lengths
+        return self.sizes(ids, None)
 
-    def extremes(self, budget: Budget) -> tuple[int, int]:
-        """The shortest and the longest length that any epoch can draw."""
-        drawn = (selection for selection, portion in zip(self.selections, self.portions, strict=True) if portion.size)
+    def sizes(self, ids: Ints, measure: Measure) -> Ints:
+        """What the measure bounds in these samples, in the form that `by_length` takes."""
+        return self._look_up(ids, lambda part, own: self.indexes[part].sizes(own, measure))
+
+    def costs(self, ids: Ints, measure: Measure) -> Ints:
+        return costs(self.sizes(ids, measure), measure)
+
+    def further_length(self, ids: Ints) -> Ints | None:
+        """The longest of each sample's stored lengths besides the first, if every dataset has such."""
+        if not all(index.further_lengths for index in self.indexes):
+            return None
+
+        def longest(part: int, own: Ints) -> Ints:
+            index = self.indexes[part]
+            return np.asarray(np.max([index.values(name, own) for name in index.further_lengths], axis=0))
+
+        return self._look_up(ids, longest)
+
+    def extremes(self, budget: Budget) -> tuple[Any, Any]:
+        """The least and the greatest sizes that any epoch can draw."""
+        drawn = (one for one, portion in zip(self.selections, self.portions, strict=True) if portion.size)
         known = list(self.each(lambda selection: selection.costs(budget), drawn))
-        return min((one.shortest for one in known), default=0), max((one.longest for one in known), default=0)
+        return extremes([one.shortest for one in known], [one.longest for one in known], budget)
+
+    def oversized(self, budget: Budget) -> tuple[Limit, int] | None:
+        """A limit that some sample exceeds by itself, and the greatest size under it."""
+        longest = np.atleast_1d(self.extremes(budget)[1]).tolist()
+        pairs = zip(budget.each_limit, longest, strict=False)
+        return next(((limit, size) for limit, size in pairs if size > limit.most), None)
+
+    def groups(self, name: str, ids: Ints) -> Ints:
+        """A number for each sample's value of an index field, or of "_source"."""
+        if name == SOURCE:
+            return self.locate(ids)[0]
+        tables = self._group_tables(name)
+        return self._look_up(ids, lambda part, own: tables[part][0][tables[part][1][own]])
+
+    def group_count(self, name: str) -> int:
+        """How many different values the drawn samples have."""
+        if name in ("", SOURCE):
+            return sum(portion.size > 0 for portion in self.portions) if name else 1
+        return 1 + max(int(numbers.max(initial=0)) for numbers, _ in self._group_tables(name))
+
+    def _group_tables(self, name: str) -> list[tuple[Ints, NDArray[Any]]]:
+        """For each dataset, the common number of each of its values, and which of its values each sample has."""
+        if name not in self._groups:
+            common: dict[object, int] = {}
+            tables = []
+            found = self.each(lambda index: index.groups(name), self.indexes)
+            for (values, codes), portion in zip(found, self.portions, strict=True):
+                numbers = np.zeros(len(values), np.int64)
+                used = np.unique(codes if portion.ids is None else codes[portion.ids]) if portion.size else []
+                for code in used:
+                    value = values[code]
+                    numbers[code] = common.setdefault(value if value == value else "not a number", len(common))
+                tables.append((numbers, codes))
+            self._groups[name] = tables
+        return self._groups[name]
+
+    def _look_up(self, ids: Ints, read: Callable[[int, Ints], Ints]) -> Ints:
+        """Calls `read` for each dataset and its share of the ids, and puts the values in the order of the ids."""
+        if len(self.indexes) == 1 or not len(ids):
+            return read(0, ids)
+        parts, local = self.locate(ids)
+        order = stable_order(parts)
+        places = filter(len, np.split(order, np.cumsum(np.bincount(parts))))
+        found = np.concatenate(list(self.each(lambda own: read(int(parts[own[0]]), local[own]), places)), axis=-1)
+        values = np.empty_like(found)
+        values[..., order] = found
+        return values

@@ -27,6 +27,7 @@ class Portion:
     ids: Ints | None = None
     shares: Ints | None = None
     strata: Ints | None = None
+    tokens: int | None = None  # Its exact share of a mix by tokens, which `size` only comes near.
 
     @property
     def count(self) -> int:
@@ -42,8 +43,10 @@ class Portion:
         return np.full(self.count, self.size / max(1, self.count)) if self.shares is None else self.shares / ONCE
 
     def resized(self, size: int) -> Portion:
-        if self.shares is None or size == self.size:
-            return replace(self, size=size)
+        if size == self.size:
+            return self
+        if self.shares is None:
+            return replace(self, size=size, tokens=None)
         return weigh(self.samples, self.candidates, self.expected, size, self.strata)
 
     def keeping(self, kept: NDArray[np.bool_]) -> Portion:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints, offsets_of, spans
-from streamshard.order.by_length import costs
 from streamshard.order.plan import Plan
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.settings import Measure
@@ -42,7 +41,8 @@ class Remainder(Tape):
         self._starts = offsets_of(np.array([one.size for one in self._leftovers], np.int64))
         size, pools = int(self._starts[-1]), ((one.size, one.pool) for one in self._leftovers)
         before = sum(own if pool is None else plan.start_of(pool + 1) - plan.start_of(pool) for own, pool in pools)
-        super().__init__(plan.tape.population, size, plan.rules.leftover_bytes(plan, size, before))
+        super().__init__(plan.tape.population, size, plan.tape.item_bytes)
+        self.thinning, self.cluster = plan.tape.thinning * before / max(1, size), plan.tape.cluster
 
     def read(self, start: int, end: int) -> Ints:
         ids = [np.zeros(0, np.int64)]
@@ -96,7 +96,7 @@ class Remainder(Tape):
         def add_by_reading(start: int, end: int) -> None:
             if start < end:
                 sizes.append(np.array([end - start]))
-                sums.append(costs(self.lengths(self.read(start, end)), measure).sum(keepdims=True))
+                sums.append(self.population.costs(self.read(start, end), measure).sum(keepdims=True))
 
         for leftover, first in zip(self._leftovers, self._starts.tolist(), strict=False):
             inside = slice(*np.searchsorted(old.positions, [leftover.start, leftover.start + leftover.size + 1]))

@@ -26,6 +26,7 @@ class RowTape(Tape):
 
     def __init__(self, samples: Tape, settings: Settings, rules: OrderRules, key: int) -> None:
         self._samples, self._settings, self._key = samples, settings, key
+        self._shuffles_rows = settings.shuffle and rules.shuffles_rows
         if settings.pack_whole:
             self._first_samples = rules.whole_stretches(samples)
             self._stretches = len(self._first_samples) - 1
@@ -38,7 +39,7 @@ class RowTape(Tape):
             self._stretches = rules.stretches(samples, rows)
             self._first_rows = np.arange(self._stretches + 1) * rows // self._stretches
         size = int(self._first_rows[-1])
-        super().__init__(samples.population, size, samples.item_bytes * samples.size // max(1, size))
+        super().__init__(samples.population, size, samples.item_bytes * samples.planned_size // max(1, size))
 
     def read(self, start: int, end: int) -> Ints:
         return np.arange(start, end)
@@ -53,7 +54,13 @@ class RowTape(Tape):
         numbers, which = np.unique(np.searchsorted(self._first_rows, rows, "right") - 1, return_inverse=True)
         stretches = list(self._packed(numbers.tolist()))
         counts = np.concatenate([np.bincount(one.rows) for one in stretches])
-        places = rows + (offsets_of(np.diff(self._first_rows)[numbers])[:-1] - self._first_rows[numbers])[which]
+        sizes = self._first_rows[numbers + 1] - self._first_rows[numbers]
+        places = rows + (offsets_of(sizes)[:-1] - self._first_rows[numbers])[which]
+        if self._shuffles_rows:
+            # Packing gives the rows of long samples first, and a pool that ends inside a stretch must get both kinds.
+            shuffles = zip(numbers.tolist(), sizes.tolist(), offsets_of(sizes).tolist(), strict=False)
+            orders = [first + permutation(key_of(self._key, number, "rows"), size) for number, size, first in shuffles]
+            places = np.concatenate(orders)[places]
         found = Pieces.joined(stretches)[spans(offsets_of(counts)[places], counts[places])]
         return Pieces(found.samples, found.starts, found.lengths, np.repeat(np.arange(len(rows)), counts[places]))
 
@@ -72,9 +79,9 @@ class RowTape(Tape):
         settings, places = self._settings, [self._span(number) for number in numbers]
         ids = [self._samples.read(start, end) for start, end, _, _ in places]
         # In one call, so that their requests go out together.
-        lengths = np.split(self._samples.lengths(np.concatenate(ids)), np.cumsum(list(map(len, ids)))[:-1])
-        for number, (_, _, low, high), own, sizes in zip(numbers, places, ids, lengths, strict=True):
-            bounds = offsets_of(sizes)
+        lengths = np.split(self._samples.population.lengths(np.concatenate(ids)), np.cumsum(list(map(len, ids)))[:-1])
+        for number, (start, end, low, high), own, sizes in zip(numbers, places, ids, lengths, strict=True):
+            bounds = offsets_of(sizes - self._samples.cut_off(start, end))
             inside = bounds.clip(low, high)
             order = np.flatnonzero(np.diff(inside))
             if settings.shuffle:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.by_length import costs
 from streamshard.order.hashing import hashes
-from streamshard.order.settings import Measure
+from streamshard.order.settings import LENGTH, Measure
 
 _MEASURED_AT_ONCE = 1 << 20
 _GOLDEN = 40_503  # 0.618 of 2^16: the stride whose multiples spread most evenly.
@@ -23,11 +27,11 @@ Runs = np.ndarray[tuple[int], np.dtype[np.void]]
 
 @dataclass(frozen=True, eq=False)
 class Costs:
-    """The total cost of the samples in each block, and the range of their lengths."""
+    """The total cost of the samples in each block, and the range of their sizes: for several limits, that of each."""
 
     sums: Ints
-    shortest: int
-    longest: int
+    shortest: Any
+    longest: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +42,40 @@ class Index:
     raw_bytes: int
     lengths: Callable[[Ints], Ints]  # Gives the lengths of the samples with these ids.
     stored_costs: Callable[[Measure], Costs | None] | None = None  # Gives costs that are known without the lengths.
+    raw_sizes: NDArray[Any] | None = None  # The bytes of each block. Without them, all samples are of one size.
+    column: Callable[[str], NDArray[Any]] | None = None  # Gives each sample's value of a further length or integer.
+    groups: Callable[[str], tuple[list[Any], NDArray[Any]]] | None = None  # Gives a field's values, and each sample's.
+    further_lengths: tuple[str, ...] = ()
 
     @property
     def samples(self) -> int:
         return int(self.first_samples[-1])
+
+    @property
+    def block_bytes(self) -> int:
+        return max(1, self.raw_bytes // max(1, len(self.first_samples) - 1))
+
+    @cached_property
+    def length_sums(self) -> Ints:
+        """The total length of each block."""
+        return Selection(self).costs(None).sums
+
+    def block_sizes(self) -> NDArray[Any]:
+        even = self.raw_sizes is None
+        return np.diff(self.first_samples) * self.raw_bytes // self.samples if even else np.asarray(self.raw_sizes)
+
+    def values(self, name: str, ids: Ints) -> Ints:
+        """One of these samples' lengths, or an integer index field."""
+        if name == LENGTH:
+            return self.lengths(ids)
+        assert self.column
+        return self.column(name)[ids].astype(np.int64)
+
+    def sizes(self, ids: Ints, measure: Measure) -> Ints:
+        """What the measure bounds in these samples, in the form that `by_length` takes."""
+        if measure and measure.limits:
+            return np.stack([-(-self.values(name, ids) // multiple) * multiple for name, _, multiple in measure.limits])
+        return self.lengths(ids) if measure is None or measure.max_tokens else np.ones(len(ids), np.int64)
 
 
 class Selection:
@@ -54,12 +88,25 @@ class Selection:
             self._starts = np.unique(np.searchsorted(ids, index.first_samples))
         self.counts = np.diff(self._starts).astype(np.int32)  # The selected samples in each block.
         self._costs: dict[Measure, Costs] = {}
+        self._parts: tuple[Selection, int] | None = None  # What it was joined from.
 
     def stored_blocks(self) -> Ints:
         """The number that each of its blocks has in the stored dataset."""
         if self._ids is None:
             return np.arange(len(self.counts))
         return np.searchsorted(self.index.first_samples, self._ids[self._starts[:-1]], "right") - 1
+
+    def mean_lengths(self) -> Ints:
+        """The mean length of the samples that are stored in each of its blocks."""
+        means = self.index.length_sums // np.diff(self.index.first_samples)
+        return np.asarray(means if self._ids is None else means[self.stored_blocks()])
+
+    def joined(self, together: int) -> Selection:
+        """The same samples, with this many neighbouring blocks counted as one."""
+        joined = copy.copy(self)
+        joined._starts = np.append(self._starts[:-1:together], self._starts[-1])
+        joined.counts, joined._costs, joined._parts = np.diff(joined._starts).astype(np.int32), {}, (self, together)
+        return joined
 
     def runs(self, blocks: Ints) -> Runs:
         """Each of these blocks as one run."""
@@ -84,9 +131,18 @@ class Selection:
     def costs(self, measure: Measure) -> Costs:
         """The cost of each block. This takes one pass over the lengths, unless the dataset has stored the result."""
         if measure not in self._costs:
-            stored = self.index.stored_costs(measure) if self._ids is None and self.index.stored_costs else None
-            self._costs[measure] = stored or self._measure(self.runs(np.arange(len(self.counts))), 0, measure)
+            self._costs[measure] = self._known_costs(measure) or self._measure(
+                self.runs(np.arange(len(self.counts))), 0, measure
+            )
         return self._costs[measure]
+
+    def _known_costs(self, measure: Measure) -> Costs | None:
+        if measure and not measure.bounds_lengths:
+            return Costs(self.counts * costs(np.ones(1, np.int64), measure), 1, 1)
+        if self._parts:
+            apart = self._parts[0].costs(measure)
+            return replace(apart, sums=np.add.reduceat(apart.sums, np.arange(0, len(apart.sums), self._parts[1])))
+        return self.index.stored_costs(measure) if self._ids is None and self.index.stored_costs else None
 
     def costs_of(self, runs: Runs, key: int, measure: Measure) -> Ints:
         """The cost of each run. Lengths are read for those that are only part of a block."""
@@ -98,11 +154,17 @@ class Selection:
     def _measure(self, runs: Runs, key: int, measure: Measure) -> Costs:
         sums, shortest, longest = [np.zeros(0, np.int64)], [], []
         for some in _a_few_at_a_time(runs):
-            lengths = self.index.lengths(self.ids(some, key))
-            sums.append(np.add.reduceat(costs(lengths, measure), offsets_of(some["count"])[:-1]))
-            shortest.append(int(lengths.min()))
-            longest.append(int(lengths.max()))
-        return Costs(np.concatenate(sums), min(shortest, default=0), max(longest, default=0))
+            sizes = self.index.sizes(self.ids(some, key), measure)
+            sums.append(np.add.reduceat(costs(sizes, measure), offsets_of(some["count"])[:-1]))
+            shortest.append(sizes.min(-1))
+            longest.append(sizes.max(-1))
+        return Costs(np.concatenate(sums), *extremes(shortest, longest, measure))
+
+
+def extremes(shortest: list[Any], longest: list[Any], measure: Measure) -> tuple[Any, Any]:
+    """The least and the most of several sizes, for each of the measure's limits."""
+    none = [np.zeros(len(measure.limits), np.int64) if measure and measure.limits else 0]
+    return np.min(shortest or none, axis=0), np.max(longest or none, axis=0)
 
 
 def _a_few_at_a_time(runs: Runs) -> Iterator[Runs]:

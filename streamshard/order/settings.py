@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 TAILS = ("even", "drop", "uneven")
+STEP_LENGTHS = ("mixed", "alike")
+NEWEST_ORDER = 2
+LENGTH = "_length"
+SOURCE = "_source"
 
 
 @dataclass(frozen=True)
@@ -17,14 +22,36 @@ class Settings:
     tail: str = "even"
     pack: int = 0  # The tokens in a packed row, or 0.
     pack_whole: bool = False
+    order: int = 1
+
+
+class Limit(NamedTuple):
+    """In a batch, the rows times the longest of this length, rounded up to a `multiple`, stay within `most`."""
+
+    name: str
+    most: int
+    multiple: int = 1
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The limits on a batch under `max_tokens`; `max_rows` is 0 where there is no limit on rows."""
+    """The limits on a batch whose number of rows varies, with 0 for no limit.
+
+    Where `max_tokens` alone, on the length as it is stored, does not say all, `limits` take its place.
+    """
 
     max_tokens: int
     max_rows: int
+    limits: tuple[Limit, ...] = ()
+    group_by: str = ""
+
+    @property
+    def bounds_lengths(self) -> bool:
+        return bool(self.max_tokens or self.limits)
+
+    @property
+    def each_limit(self) -> tuple[Limit, ...]:
+        return self.limits or (Limit(LENGTH, self.max_tokens),) * bool(self.max_tokens)
 
 
 # How a sample's cost is measured: under a budget as its share of a batch, and with None as its length.
@@ -36,12 +63,16 @@ class Layout:
     """How an epoch is dealt out, which may change at any step.
 
     `batch_sizes` has an entry for each virtual rank. For it, `max_tokens` and `buffer_size`, 0 means not given.
+    `step_lengths` is empty where it is the default.
     """
 
     world_size: int
     batch_sizes: tuple[int, ...]
     max_tokens: int = 0
     buffer_size: int = 0
+    limits: tuple[Limit, ...] = ()
+    group_by: str = ""
+    step_lengths: str = ""
 
     @property
     def virtual_ranks(self) -> int:
@@ -54,7 +85,17 @@ class Layout:
 
     @property
     def budget(self) -> Budget | None:
-        return Budget(self.max_tokens, min(self.batch_sizes)) if self.max_tokens else None
+        if self.max_tokens or self.limits or self.group_by:
+            return Budget(self.max_tokens, min(self.batch_sizes), self.limits, self.group_by)
+        return None
+
+    @property
+    def needs_order_2(self) -> bool:
+        return bool(self.limits or self.group_by or self.step_lengths)
+
+    def default_step_lengths(self, bucket: bool) -> str:
+        """Ranks with equal numbers of rows would wait for whichever has the longest."""
+        return "alike" if bucket and not (self.max_tokens or self.limits) else "mixed"
 
 
 @dataclass(frozen=True)

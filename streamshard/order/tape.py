@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.order.by_length import costs
 from streamshard.order.population import Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.selection import Runs, Selection
@@ -32,6 +31,10 @@ class Tape(ABC):
 
     def __init__(self, population: Population, size: int, item_bytes: int) -> None:
         self.population, self.size, self.item_bytes = population, size, item_bytes
+        # Where an epoch's draw makes the size or the cost vary, planning uses these, so that `len` does not.
+        self.planned_size, self.planned_cost = size, 0
+        self.thinning = 1.0  # How many times their usual bytes must be fetched for its items.
+        self.cluster = 0  # How many blocks of like length lie together, if the data is stored by length.
         self._running_costs: dict[Measure, RunningCosts] = {}
 
     @abstractmethod
@@ -50,8 +53,9 @@ class Tape(ABC):
     def _add_up_costs(self, measure: Measure) -> RunningCosts:
         raise AssertionError("Only a tape of samples has costs.")
 
-    def lengths(self, ids: Ints) -> Ints:
-        return self.population.lengths(ids)
+    def cut_off(self, start: int, end: int) -> Ints | int:
+        """The tokens to leave out at the end of each sample between two positions."""
+        return 0
 
     def position_at(self, cost: int, measure: Measure) -> int:
         """The first position with at least this cost before it."""
@@ -60,7 +64,7 @@ class Tape(ABC):
         start = int(known.positions[nearest])
         if known.costs[nearest] == cost:
             return start
-        inside = costs(self.lengths(self.read(start, int(known.positions[nearest + 1]))), measure)
+        inside = self.population.costs(self.read(start, int(known.positions[nearest + 1])), measure)
         return start + int(np.searchsorted(offsets_of(inside), cost - known.costs[nearest]))
 
 
@@ -72,6 +76,7 @@ class RunTape(Tape):
     ) -> None:
         self._selections, self._runs, self._key = selections, runs, key
         self._starts = offsets_of(runs["count"])
+        self._shortened: dict[int, int] = {}  # The tokens that the last sample of a run goes without, by run.
         super().__init__(population, int(self._starts[-1]), item_bytes)
 
     def read(self, start: int, end: int) -> Ints:
@@ -84,6 +89,18 @@ class RunTape(Tape):
             ids[parts == part] = own + self.population.first_ids[part]
         return ids[start - self._starts[first] : end - self._starts[first]]
 
+    def shorten_last_samples(self, tokens: Sequence[int]) -> None:
+        """Leaves out so many tokens of each dataset's last sample."""
+        for part in np.flatnonzero(tokens).tolist():
+            self._shortened[int(np.flatnonzero(self._runs["part"] == part)[-1])] = tokens[part]
+
+    def cut_off(self, start: int, end: int) -> Ints | int:
+        tokens = np.zeros(end - start, np.int64)
+        for run, count in self._shortened.items():
+            if start < self._starts[run + 1] <= end:
+                tokens[self._starts[run + 1] - 1 - start] = count
+        return tokens
+
     def _add_up_costs(self, measure: Measure) -> RunningCosts:
         sums = np.zeros(len(self._runs), np.int64)
 
@@ -92,4 +109,6 @@ class RunTape(Tape):
             sums[own] = self._selections[part].costs_of(self._runs[own], self._key, measure)
 
         list(self.population.each(measure_part, range(len(self._selections))))
+        if measure is None:
+            sums[list(self._shortened)] -= np.array(list(self._shortened.values()), np.int64)
         return RunningCosts(self._starts, offsets_of(sums))

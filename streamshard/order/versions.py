@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from streamshard.format.nested import Ints
-from streamshard.order.geometry import BOOKKEEPING, Geometry, choose_geometry
-from streamshard.order.hashing import key_of, permutation
+from streamshard.order.draws import CLUSTERS, draw_tape
+from streamshard.order.geometry import BOOKKEEPING, GOOD_BATCHES, Geometry, Needs, choose_geometry
+from streamshard.order.hashing import hashes, key_of, permutation
 from streamshard.order.population import Population
-from streamshard.order.runs import lay_out
+from streamshard.order.runs import lay_out, spread
 from streamshard.order.settings import Layout, Settings
 from streamshard.order.tape import RunTape, Tape
 
@@ -19,10 +20,18 @@ if TYPE_CHECKING:
 
 STRETCH_SAMPLES = 4096  # Enough to find a sample for nearly every gap in a row, and few beside a pool.
 STRETCH_ROWS = 64  # The fewest in a stretch.
+_FEWEST_LONG_ROWS = 16
+_STRETCH_TOKENS, _STRETCH_BYTES = 2 << 20, 4 << 20
+_BATCHES_A_SPARE = 32
+_MOST_BLOCKS_FOR_A_BATCH = 512
+_MANY_ROWS = 64
+_EIGHTHS = np.array([0, 4, 2, 6, 1, 5, 3, 7])  # Any 2 neighbours are from both halves, and any 4 from all quarters.
 
 
 class OrderRules:
     """Order 1. Stored cursors depend on every one of these rules, so none of them may ever change."""
+
+    shuffles_rows = False  # Whether a packed stretch's rows are shuffled before pools are cut.
 
     def tape(self, population: Population, settings: Settings, layout: Layout, key: int) -> Tape:
         """Draws an epoch's samples and lays them in a row. `layout` is the one with which the epoch began."""
@@ -41,7 +50,9 @@ class OrderRules:
     def geometry(self, tape: Tape, settings: Settings, layout: Layout, steps: int, spare: int) -> Geometry:
         """The pools for about this many steps, if each pool needs `spare` batches beyond what its samples fill."""
         sizes = {"total_bytes": tape.size * tape.item_bytes, "block_bytes": tape.population.block_bytes}
-        return choose_geometry(settings, layout, **sizes, steps=steps, fewest_steps=max(1, spare))
+        return choose_geometry(
+            settings, layout, Needs(max(1, spare), GOOD_BATCHES * settings.bucket), **sizes, steps=steps
+        )
 
     def shuffle_pool(self, plan: Plan, size: int, key: int) -> Ints:
         """The order of a pool's items, before any sorting by length."""
@@ -58,6 +69,66 @@ class OrderRules:
         """The order of a pool's unseen items on the next leg's tape. `places` are their positions on this one."""
         return np.sort(ids)
 
-    def leftover_bytes(self, plan: Plan, size: int, in_their_pools: int) -> int:
-        """The memory to reckon for each of `size` unseen items, whose pools held so many items in all."""
-        return plan.tape.item_bytes
+
+class Order2(OrderRules):
+    """Mixes well and keeps within its buffer on any shape of data, and lets an optimizer step span the lengths."""
+
+    shuffles_rows = True
+
+    def tape(self, population: Population, settings: Settings, layout: Layout, key: int) -> Tape:
+        return draw_tape(population, settings, layout, key)
+
+    def stretches(self, samples: Tape, rows: int) -> int:
+        return max(super().stretches(samples, rows), min(self._small_stretches(samples), rows // _FEWEST_LONG_ROWS))
+
+    def whole_stretches(self, samples: Tape) -> Ints:
+        count, tokens = (
+            max(1, samples.size // STRETCH_SAMPLES, self._small_stretches(samples)),
+            samples.running_costs(None),
+        )
+        inner = tokens.positions[np.searchsorted(tokens.costs, np.arange(1, count) * (int(tokens.costs[-1]) // count))]
+        return np.array([0, *np.unique(inner[(inner > 0) & (inner < samples.size)]), samples.size])
+
+    def _small_stretches(self, samples: Tape) -> int:
+        """How many stretches it takes for each to be small beside a pool, however long its samples are."""
+        tokens = int(samples.running_costs(None).costs[-1])
+        return max(tokens // _STRETCH_TOKENS, samples.size * samples.population.sample_bytes // _STRETCH_BYTES)
+
+    def geometry(self, tape: Tape, settings: Settings, layout: Layout, steps: int, spare: int) -> Geometry:
+        # A late leg's samples are spread thinly over their blocks. Its pools are sized by the blocks, and make do with
+        # fewer batches, so that its first batch comes as soon as an early one.
+        total = int(tape.planned_size * tape.item_bytes * tape.thinning)
+        sizes = {"total_bytes": total, "block_bytes": tape.population.block_bytes}
+        return choose_geometry(settings, layout, self.needs(tape, settings, layout, spare), **sizes, steps=steps)
+
+    def needs(self, tape: Tape, settings: Settings, layout: Layout, spare: int) -> Needs:
+        batches = int(max(GOOD_BATCHES * settings.bucket, _BATCHES_A_SPARE * spare) / max(1, tape.thinning))
+        rows = 0 if settings.bucket or layout.budget or settings.pack else max(layout.batch_sizes)
+        own_blocks = max(min(2 * rows, _MOST_BLOCKS_FOR_A_BATCH), 2 * CLUSTERS * tape.cluster) * settings.shuffle
+        return Needs(max(1, spare), batches, CLUSTERS * tape.cluster, own_blocks)
+
+    def shuffle_pool(self, plan: Plan, size: int, key: int) -> Ints:
+        if plan.geometry.pools == 1 or plan.settings.bucket or plan.layout.budget or plan.settings.pack:
+            return permutation(key, size)
+        # Each batch takes its samples from all over the pool, and so from as many blocks as it can.
+        rows = max(plan.layout.batch_sizes)
+        return spread(key, size, strata=rows) if rows >= _MANY_ROWS else permutation(key, size)
+
+    def deal(self, plan: Plan, pool: int, key: int) -> Ints:
+        """Every 2, 4 or 8 steps in a row span the quantiles of length evenly, for those who accumulate gradients."""
+        steps, ranks = np.array(plan.steps_of(pool), np.int64), np.array(plan.ranks_of(pool))
+        geometry, layout, turns = plan.geometry, plan.layout, steps
+        if geometry.lanes > 1:
+            # A lane has every few steps. Without this shift, its pool would be asked for only some of the quantiles.
+            turns = steps + steps // (8 * max(1, plan.steps // geometry.pools_per_team // GOOD_BATCHES))
+        eighths = _EIGHTHS[turns % 8] ^ key % 8
+        quantiles = eighths << 29 | (hashes(key_of(key, "steps"), steps) >> np.uint64(35)).astype(np.int64)
+        mixed = (layout.step_lengths or layout.default_step_lengths(plan.settings.bucket)) == "mixed"
+        quantiles = (quantiles[:, None] + mixed * (ranks << 32) // layout.virtual_ranks) % 2**32
+        return np.argsort(quantiles.ravel(), kind="stable")
+
+    def leftover(self, ids: Ints, places: Ints) -> Ints:
+        return np.asarray(ids[np.argsort(places)])
+
+
+RULES = {1: OrderRules(), 2: Order2()}

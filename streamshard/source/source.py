@@ -168,6 +168,11 @@ class Source(HasManifest):
         return self._then(Sampled(sampler))
 
     @property
+    def order(self) -> int:
+        """The version of the order that it has by default: the oldest among its datasets'."""
+        return min(one.order for one in self._manifests)
+
+    @property
     def length_field(self) -> str | None:
         return self.manifest.indexing.length
 
@@ -181,6 +186,13 @@ class Source(HasManifest):
     def identity(self) -> Identity:
         digest = hashlib.sha256("".join(one.fingerprint for one in self._manifests).encode()).digest()[:12]
         return Identity(digest, tuple(len(one.shards) for one in self._manifests), self.view.digest)
+
+    def identity_in(self, order: int) -> Identity:
+        """From order 2 on, the exact tokens of a mix are part of what it draws."""
+        tokens = [portion.tokens for portion in self.population().portions]
+        if order == 1 or not self.identity.view or not any(tokens):
+            return self.identity
+        return self.identity._replace(view=hashlib.sha256(self.identity.view + repr(tokens).encode()).digest()[:12])
 
     def population(self, seed: int = 0, epoch: int = 0) -> Population:
         return self.view.population(Draw(seed, epoch))

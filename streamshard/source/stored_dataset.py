@@ -20,7 +20,7 @@ from streamshard.format.nested import Ints, offsets_of, pick, spans
 from streamshard.format.schema import concat
 from streamshard.order.population import Each
 from streamshard.order.selection import Costs, Index, Selection
-from streamshard.order.settings import Budget, Measure
+from streamshard.order.settings import LENGTH, Budget, Measure
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
 from streamshard.storage.threads import concurrently
@@ -42,6 +42,8 @@ class StoredDataset:
         self._lengths = np.zeros(contents.samples if contents.samples <= _KEPT_LENGTHS else 0, f"u{width}")
         self._read = np.zeros(len(contents.blocks), bool)
         self._all_read = self._any_read = False
+        self._known_integers: dict[str, NDArray[Any]] = {}
+        self._known_groups: dict[str, tuple[list[Any], NDArray[Any]]] = {}
         self._types = conformance.Types(contents.summary.type)
 
     def version(self, shards: int) -> StoredDataset:
@@ -50,22 +52,56 @@ class StoredDataset:
 
     @property
     def index(self) -> Index:
-        return Index(self.manifest.first_samples, self.manifest.raw_bytes, self.lengths, self._stored_costs)
+        contents = self.manifest
+        known = contents.blocks["raw_size"], self._integers, self._groups, contents.indexing.further_lengths
+        return Index(contents.first_samples, contents.raw_bytes, self.lengths, self._stored_costs, *known)
 
     def column(self, name: str) -> pa.Array:
         """The values of an index field, or of "_length", for every sample."""
         contents = self.manifest
-        if name == "_length":
+        if name == LENGTH:
             return pa.array(self.lengths(np.arange(contents.samples)))
         if name not in contents.indexing.fields:
             raise SettingsError(
                 f"{name!r} is not in the index of {self.store.url}, which has: "
-                f"{', '.join(['_length', *contents.indexing.fields])}. To index a field, convert with --index {name}, "
+                f"{', '.join([LENGTH, *contents.indexing.fields])}. To index a field, convert with --index {name}, "
                 f"or give the Writer index=[{name!r}]."
             )
-        columns = [one.columns[contents.indexing.fields.index(name)] for one in contents.shards]
+        return self._read_column(
+            contents.indexing.fields.index(name), conformance.column_types(contents.summary.type, name)
+        )
+
+    def _integers(self, name: str) -> NDArray[Any]:
+        """Every sample's value of a further length or of an integer index field, in as few bytes as hold it."""
+        if name not in self._known_integers:
+            indexing = self.manifest.indexing
+            if name in indexing.further_lengths:
+                number = len(indexing.fields) + indexing.further_lengths.index(name)
+                column = self._read_column(number, conformance.Types(pa.struct([("value", pa.int64())])))
+            else:
+                column = self.column(name)
+            values = np.asarray(column) if pa.types.is_integer(column.type) and not column.null_count else None
+            if len(column) and (values is None or not 0 <= values.min() <= values.max() <= MAX_LENGTH):
+                raise SettingsError(
+                    f"A budget needs whole numbers from 0 to 2^40, and {name!r} in {self.store.url} has others."
+                )
+            self._known_integers[name] = (
+                np.zeros(0, np.uint8) if values is None else values.astype(np.min_scalar_type(values.max(initial=0)))
+            )
+        return self._known_integers[name]
+
+    def _groups(self, name: str) -> tuple[list[Any], NDArray[Any]]:
+        """The different values of an index field, and which of them each sample has."""
+        if name not in self._known_groups:
+            encoded = self.column(name).dictionary_encode("encode")
+            codes = np.asarray(encoded.indices).astype(np.min_scalar_type(len(encoded.dictionary)))
+            self._known_groups[name] = encoded.dictionary.to_pylist(), codes
+        return self._known_groups[name]
+
+    def _read_column(self, number: int, types: conformance.Types) -> pa.Array:
+        contents = self.manifest
+        columns = [one.columns[number] for one in contents.shards]
         ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(contents.shards, columns, strict=True)]
-        types = conformance.column_types(contents.summary.type, name)
 
         def decode(position: int, frame: memoryview) -> pa.Array:
             column, count = columns[position], contents.shards[position].samples
@@ -129,13 +165,13 @@ class StoredDataset:
         """Stores what a budget needs to know about the lengths, and returns the file's URL."""
         name = costs.name_of(self.manifest, budget.max_tokens, budget.max_rows)
         found = Selection(replace(self.index, stored_costs=None)).costs(budget)
-        self.store.write(name, costs.encode(name, found.sums, found.shortest, found.longest))
+        self.store.write(name, costs.encode(name, found.sums, int(found.shortest), int(found.longest)))
         return self.store.url_of(name)
 
     def _stored_costs(self, measure: Measure) -> Costs | None:
         if measure is None:
             return Costs(self.manifest.blocks["length_sum"].view(np.int64), 0, MAX_LENGTH)
-        if len(self.manifest.shards) < 2 or self._all_read:
+        if len(self.manifest.shards) < 2 or self._all_read or measure.limits:
             return None
         name = costs.name_of(self.manifest, measure.max_tokens, measure.max_rows)
         try:

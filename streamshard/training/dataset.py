@@ -15,6 +15,7 @@ from streamshard.batching import packed
 from streamshard.batching.options import BatchOptions, Padding, check_batching
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError, StreamshardError
+from streamshard.loading.advice import warn_about_settings
 from streamshard.loading.order_arguments import check_order
 from streamshard.loading.planner import Planner, Serve
 from streamshard.loading.stream import Stream, Tally
@@ -39,15 +40,19 @@ class Dataset(IterableDataset[Any]):
         source: sources.Source | Url,
         *,
         batch_size: int | Sequence[int] | None = None,
-        max_tokens: int | None = None,
+        max_tokens: int | Mapping[str, int] | None = None,
         pack: int | None = None,
         pack_whole: bool = False,
         bucket: bool = False,
+        group_by: str | None = None,
+        step_lengths: str | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        order: int | None = None,
         buffer_size: int | str | None = None,
         tail: str = "even",
         pad: float | Mapping[str, float] = 0,
+        pad_to_multiple_of: int | None = None,
         sample_transform: Transforms = None,
         transform: Transforms = None,
         rank: int | None = None,
@@ -63,7 +68,12 @@ class Dataset(IterableDataset[Any]):
         self._senders_place: tuple[int, int] | None = None
         # Single samples that were not split on purpose are for a framework to batch and split.
         self._left_whole = world_size == 1 and batch_size is None and max_tokens is None
+        if not isinstance(source, sources.Source):
+            source = sources.open(source, storage_options=storage_options)
+        elif storage_options is not None:
+            raise SettingsError("This Source is already open. Give storage_options to streamshard.open.")
         settings, layout = check_order(
+            source,
             world_size=self.world_size,
             virtual_ranks=virtual_ranks,
             batch_size=batch_size,
@@ -75,11 +85,11 @@ class Dataset(IterableDataset[Any]):
             seed=seed,
             buffer_size=buffer_size,
             tail=tail,
+            order=order,
+            step_lengths=step_lengths,
+            group_by=group_by,
+            pad_to_multiple_of=pad_to_multiple_of,
         )
-        if not isinstance(source, sources.Source):
-            source = sources.open(source, storage_options=storage_options)
-        elif storage_options is not None:
-            raise SettingsError("This Source is already open. Give storage_options to streamshard.open.")
         self.source = source
         self.maker = BatchMaker(
             as_chain(sample_transform, "sample_transform"),
@@ -93,7 +103,7 @@ class Dataset(IterableDataset[Any]):
         self._options = BatchOptions(Padding(pad), ids, self.planner.packing)
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
         check_batching(source.fields, self._options.pad, marks, bool(self.maker.sample_transforms))
-        self.planner.warn_about_waste()
+        warn_about_settings(self.planner)
         self.progress = Progress(self.planner, self.rank, self.planner.start())
         self.latest = self.progress  # The Progress that moved last: its own, or a Loader's.
         self.followers: weakref.WeakSet[Progress] = weakref.WeakSet()  # Those of its Loaders, which move when it does.
@@ -135,6 +145,7 @@ class Dataset(IterableDataset[Any]):
     def seek(self, step: int) -> None:
         """Makes the next pass start at this step of the epoch."""
         self.progress.resume(self.shown.at(step))
+        self.planner.check_seek(self.progress.position)
         self._announce(lambda follower: follower.seek(step))
 
     def ids(self, step: int, rank: int | None = None) -> list[int]:

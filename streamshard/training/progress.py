@@ -57,6 +57,7 @@ class Progress:
 
     def seek(self, step: int) -> None:
         self.target = self.at(step)
+        self.planner.check_seek(self.target)
 
     def resume(self, position: Position) -> None:
         """Chooses a saved position, or what follows it if that epoch was finished and this Progress rolls over."""

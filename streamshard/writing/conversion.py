@@ -19,6 +19,7 @@ from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
 from streamshard.inputs.encoding import warn_about_guesses
 from streamshard.inputs.splitting import Inputs, Task
+from streamshard.order.settings import NEWEST_ORDER
 from streamshard.storage.store import Store
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.assembly import Assembly
@@ -80,7 +81,9 @@ def carry_out(
     indexing = setup.indexing
     if destination.existing and destination.samples and indexing.fields:
         indexing = _presuming(indexing, [name for name in inputs.index if name in destination.existing.indexing.fields])
-    start = destination.starting_point(Manifest(Summary(), indexing, (), record, (), inputs.classes))
+    start = destination.starting_point(
+        Manifest(Summary(), indexing, (), record, (), inputs.classes, order=NEWEST_ORDER)
+    )
     setup = replace(setup, indexing=start.indexing, seed=destination.samples)
     settings = digest(settings, start.indexing, start.summary, destination.samples if setup.pipeline.transforms else 0)
     tasks, first, probes = _probed(setup, inputs.tasks, start.summary, resumable, settings)

@@ -16,6 +16,7 @@ from streamshard.format.indexing import default_length
 from streamshard.format.manifest import Manifest, Tokenizing
 from streamshard.format.snapshot import snapshot
 from streamshard.format.values import from_samples
+from streamshard.order.settings import NEWEST_ORDER
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
@@ -50,7 +51,9 @@ class Writer:
                 f"A Writer does not tokenize: tokenizer takes the record in a Source's .tokenizer, not "
                 f"{type(tokenizer).__name__}. To tokenize samples, use ss.convert(samples, url, tokenizer=...)."
             )
-        asked = Manifest(summary.Summary(), asked_indexing(length, length_scale, index), (), tokenizer)
+        asked = Manifest(
+            summary.Summary(), asked_indexing(length, length_scale, index), (), tokenizer, order=NEWEST_ORDER
+        )
         self._sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
         self._destination = Destination(Store(location(url, "url"), fsspec_options(storage_options)), mode)
         self._base = self._destination.starting_point(asked)

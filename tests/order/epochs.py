@@ -1,5 +1,7 @@
 """Epochs planned from lengths alone, with no files."""
 
+import itertools
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -23,6 +25,16 @@ SHAPES = {
 def index_of(lengths, block_samples, sample_bytes=100):
     counts = np.diff(np.append(np.arange(0, len(lengths), block_samples), len(lengths)))
     return Index(offsets_of(counts), sample_bytes * len(lengths), lengths.__getitem__)
+
+
+def sized_index(lengths, sizes=None, first_samples=None, **columns):
+    """With blocks about as a Writer cuts them. A token takes two bytes, unless `sizes` are given."""
+    before = offsets_of(2 * lengths + 16 if sizes is None else sizes)
+    if first_samples is None:
+        block = 1 << 20 if before[-1] > len(lengths) << 14 else 1 << 18
+        firsts = np.unique([0, *np.searchsorted(before, np.arange(block, before[-1], block)), len(lengths)])
+        first_samples = np.concatenate([*(np.arange(*ends, 4096) for ends in itertools.pairwise(firsts)), firsts[-1:]])
+    return Index(first_samples, int(before[-1]), lengths.__getitem__, None, np.diff(before[first_samples]), **columns)
 
 
 def population_of(lengths, block_samples, sample_bytes=100):

@@ -16,11 +16,11 @@ def test_greedy_cutting_stays_within_the_cost_bound(lengths, max_tokens, max_row
     slack = by_length.slack(lengths.min(initial=256), lengths.max(initial=0), budget) if len(lengths) else 2**25
     # One batch of the slack is for the sample that crosses a pool's end.
     assert (count + 1) * by_length.BATCH_COST <= by_length.costs(lengths, budget).sum() + slack
-    assert count == by_length.count_batches(lengths, budget)
+    assert count == len(by_length.greedy_cuts(np.sort(lengths)[::-1], budget)) - 1
 
 
 def test_samples_of_one_length_fill_the_budget_exactly():
-    assert by_length.count_batches(np.full(80, 1000), Budget(8000, 0)) == 10
+    assert len(by_length.greedy_cuts(np.full(80, 1000), Budget(8000, 0))) - 1 == 10
 
 
 def test_length_classes_rise_and_are_at_most_about_three_percent_wide():

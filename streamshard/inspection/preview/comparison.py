@@ -41,7 +41,7 @@ def compare(source: Source, given: dict[str, Any], epoch: int = 0) -> list[Alter
     columns = []
     for name, own in _ways(source, given, shared).items():
         assumed = tuple(key for key in ("batch_size", "max_tokens", "pack") if key in own and _differs(key, own, given))
-        settings, layout = check_order(**shared, **own)
+        settings, layout = check_order(source, **shared, **own)
         try:
             found = forecast(Planner(source, settings, layout).epoch(Position(epoch)))
             columns.append(Alternative(name, own | shared, assumed, found))
@@ -57,7 +57,7 @@ def _differs(name: str, own: dict[str, Any], given: dict[str, Any]) -> bool:
 def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """What was not given is chosen so that the batches of all four hold about as many tokens."""
     size, width = given.get("batch_size", _BATCH_SIZE), whole_number(given.get("pack", _ROW), "pack")
-    rows = float(np.mean(check_order(**shared, batch_size=size)[1].batch_sizes))
+    rows = float(np.mean(check_order(source, **shared, batch_size=size)[1].batch_sizes))
     mean = max(1.0, int(source.manifest.blocks["length_sum"].sum()) / len(source))
     if "max_tokens" in given:
         tokens = whole_number(given["max_tokens"], "max_tokens")

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.fields import LARGE_SAMPLE
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.epoch import Epoch
+from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.plan import Plan
 from streamshard.order.rows import RowTape
 

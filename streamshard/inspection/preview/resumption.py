@@ -83,7 +83,7 @@ def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[P
     origin = origin_of(cursor, source)
     if origin.source is None:
         raise CursorMismatchError(origin.note)
-    planner = Planner(origin.source if cursor.legs else source, *check_order(**arguments))
+    planner = Planner(origin.source if cursor.legs else source, *check_order(source, **arguments))
     return planner, planner.position_of({"cursor": encode(cursor)})
 
 

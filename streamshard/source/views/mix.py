@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -25,28 +27,31 @@ class Mix(Rule):
 
     def apply(self, view: View, draw: Draw) -> Portions:
         populations = [parent.population(draw) for parent in view.parents]
-        totals = [one.size if self._by == "samples" else _tokens(one) for one in populations]
+        tokens = [_tokens(one) if self._by == "tokens" else [] for one in populations]
+        totals = [sum(own) if own else one.size for own, one in zip(tokens, populations, strict=True)]
         weights = np.array(totals) if self._weights is None else self._weights
         for number, total in enumerate(totals):
             if not total and (weights[number] or not weights.any()):
                 raise SettingsError(f"Source {number} of the mix is empty: it has no {self._by}. Leave it out.")
         wanted = apportion(weights, self._size or sum(totals)).tolist()
         portions: list[Portion] = []
-        for population, total, share in zip(populations, totals, wanted, strict=True):
+        for population, own, total, share in zip(populations, tokens, totals, wanted, strict=True):
             size = (population.size * share + total // 2) // max(1, total)
             sizes = np.array([portion.size for portion in population.portions])
-            portions += map(
+            resized = map(
                 Portion.resized, population.portions, (apportion(sizes, size) if size else 0 * sizes).tolist()
             )
+            quotas = apportion(np.array(own), share).tolist() if own and share else [None] * len(sizes)
+            portions += (replace(one, tokens=quota) if own else one for one, quota in zip(resized, quotas, strict=True))
         return portions
 
 
-def _tokens(population: Population) -> int:
-    """The tokens in an average epoch."""
-    tokens = 0
+def _tokens(population: Population) -> list[int]:
+    """The tokens of each portion in an average epoch."""
+    tokens = []
     for selection, portion in zip(population.selections, population.portions, strict=True):
         if portion.shares is None:
-            tokens += int(selection.costs(None).sums.sum()) * portion.size // max(1, portion.count)
+            tokens.append(int(selection.costs(None).sums.sum()) * portion.size // max(1, portion.count))
         else:
-            tokens += round(np.cumsum(selection.index.lengths(portion.candidates) * portion.expected)[-1])
+            tokens.append(round(np.cumsum(selection.index.lengths(portion.candidates) * portion.expected)[-1]))
     return tokens

@@ -29,6 +29,7 @@ class Draw(NamedTuple):
 
 class Rule(ABC):
     per_epoch = False  # Whether its portions, and not only the draws from them, change with the epoch.
+    needs_order_2 = False
     empty = "This view has no samples."
 
     @abstractmethod
@@ -52,6 +53,7 @@ class View:
         self.parents, self.rule = tuple(parents), rule
         self.parts: tuple[StoredDataset, ...] = (stored,) if stored else tuple(p for one in parents for p in one.parts)
         self.per_epoch: bool = bool(rule and rule.per_epoch) or any(parent.per_epoch for parent in parents)
+        self.needs_order_2: bool = bool(rule and rule.needs_order_2) or any(one.needs_order_2 for one in parents)
         self._usual = self._populate(Draw())
         self.size = self._usual.size
 

@@ -1,0 +1,55 @@
+"""What a view's samples are like, judged from the manifest and from the lengths in a few blocks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from streamshard.format.nested import offsets_of
+from streamshard.order.geometry import LARGE_SAMPLE
+from streamshard.order.portions import ONCE, Portion
+from streamshard.order.selection import Selection
+
+_SAMPLES_MEASURED = 64
+_BLOCKS_MEASURED = 16
+_FEW_BLOCKS = 256  # So few share one pool, or nearly.
+_FEW_SAMPLES = 32  # With no more in a block, a batch draws on several blocks anyway.
+
+
+def drawn_bytes(selection: Selection, portion: Portion) -> int:
+    """The memory that all of an epoch's draws from a portion would take."""
+    index = selection.index
+    if not portion.size or (portion.ids is None and portion.shares is None):
+        return index.raw_bytes * portion.size // max(1, index.samples)
+    blocks = selection.stored_blocks()
+    sizes, stored = index.block_sizes()[blocks], np.diff(index.first_samples)[blocks]
+    if portion.shares is None:
+        draws = selection.counts * (portion.size / portion.count)
+        places = (2 * np.arange(_SAMPLES_MEASURED) + 1) * portion.count // (2 * _SAMPLES_MEASURED)
+    else:
+        draws = np.add.reduceat(portion.shares, offsets_of(selection.counts)[:-1]) / ONCE
+        middles = (2 * np.arange(_SAMPLES_MEASURED) + 1) * (portion.size * ONCE // (2 * _SAMPLES_MEASURED))
+        places = np.searchsorted(np.cumsum(portion.shares), middles, "right")
+    if index.raw_bytes >= LARGE_SAMPLE * index.samples:
+        # Large samples stay in their blocks, so a pool holds all of any block that it draws on.
+        visits = portion.size / portion.count if portion.shares is None else np.minimum(draws, 1)
+        return int((sizes * np.maximum(visits, draws / stored)).astype(np.int64).sum())
+    # A view may favour some blocks, or within its blocks the longer samples.
+    ids = places if portion.ids is None else portion.ids[places]
+    homes = np.searchsorted(index.first_samples, ids, "right") - 1
+    by_length = index.block_sizes()[homes] * (index.lengths(ids) / np.maximum(index.length_sums[homes], 1))
+    by_block = int((sizes * draws / stored).astype(np.int64).sum())
+    return max(by_block, int(by_length.astype(np.int64).sum()) * portion.size // _SAMPLES_MEASURED)
+
+
+def is_stored_by_length(selection: Selection) -> bool:
+    """Whether lengths differ between blocks but hardly within them, so that bucketing would undo the shuffle."""
+    blocks = len(selection.counts)
+    if blocks < _FEW_BLOCKS or selection.counts.sum() < _FEW_SAMPLES * blocks:
+        return False
+    means = np.sort(selection.mean_lengths()[:: blocks // _FEW_BLOCKS])
+    if 10 * means[len(means) * 9 // 10] <= 13 * means[len(means) // 10]:
+        return False
+    runs = selection.runs((2 * np.arange(_BLOCKS_MEASURED) + 1) * blocks // (2 * _BLOCKS_MEASURED))
+    lengths = np.split(selection.index.lengths(selection.ids(runs, 0)), np.cumsum(runs["count"])[:-1])
+    quartiles = np.array([np.sort(own)[[len(own) // 4, len(own) * 3 // 4]] for own in lengths])
+    return bool(2 * (10 * quartiles[:, 1] <= 11 * quartiles[:, 0]).sum() > _BLOCKS_MEASURED)

@@ -48,8 +48,17 @@ def wait_for(path):
         time.sleep(0.01)
 
 
+EARLIER_THREADS = set()
+
+
+@pytest.fixture(autouse=True)
+def earlier_threads():
+    """Another test's request may still be waiting for a server that it made stall."""
+    EARLIER_THREADS.update(threading.enumerate())
+
+
 def own_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("streamshard")]
+    return [thread for thread in set(threading.enumerate()) - EARLIER_THREADS if thread.name.startswith("streamshard")]
 
 
 class Witness:

@@ -44,6 +44,15 @@ def write_samples(url, samples, **options):
     return str(url)
 
 
+def write_pairs(url, source, target, frames):
+    """Two stored lengths of these sizes, an integer index field `frames`, and three values of `kind`."""
+    samples = [
+        {"id": n, "source": [1] * a, "target": [2] * b, "frames": int(c), "kind": "abc"[n % 3]}
+        for n, (a, b, c) in enumerate(zip(source, target, frames, strict=True))
+    ]
+    return write_samples(url, samples, length=["source", "target"], index=["frames", "kind"])
+
+
 def plain(value):
     """Tensors and arrays as nested lists, so that `==` compares whole batches."""
     if isinstance(value, dict):

@@ -66,16 +66,18 @@ class Column(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ..., raw_size: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Indexing(_message.Message):
-    __slots__ = ("length", "length_scale", "fields", "further_lengths")
+    __slots__ = ("length", "length_scale", "fields", "further_lengths", "unscaled")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     LENGTH_SCALE_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     FURTHER_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    UNSCALED_FIELD_NUMBER: _ClassVar[int]
     length: str
     length_scale: float
     fields: _containers.RepeatedScalarFieldContainer[str]
     further_lengths: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, length: _Optional[str] = ..., length_scale: _Optional[float] = ..., fields: _Optional[_Iterable[str]] = ..., further_lengths: _Optional[_Iterable[str]] = ...) -> None: ...
+    unscaled: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, length: _Optional[str] = ..., length_scale: _Optional[float] = ..., fields: _Optional[_Iterable[str]] = ..., further_lengths: _Optional[_Iterable[str]] = ..., unscaled: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tokenizing(_message.Message):
     __slots__ = ("name", "field", "eos", "vocabulary")

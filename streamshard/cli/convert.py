@@ -26,7 +26,7 @@ _LOG_SECONDS = 10
 @click.option("--special-tokens", is_flag=True, help="Apply the tokenizer's template, such as [CLS] ... [SEP].")
 @click.option("--keep", metavar="FIELD", multiple=True, help="Store only this field. Repeatable.")
 @click.option("--drop", metavar="FIELD", multiple=True, help="Leave this field out. Repeatable.")
-@click.option("--length", metavar="FIELD", help="The field that gives a sample's length.")
+@click.option("--length", metavar="FIELD", multiple=True, help="A field that gives a sample's length. Repeatable.")
 @click.option("--length-scale", metavar="N", type=float, help="Multiply a float length by this, and round up.")
 @click.option("--index", metavar="FIELD", multiple=True, help="Copy this small field to the index. Repeatable.")
 @click.option(

@@ -33,6 +33,7 @@ def cursor(
     TEXT is loader.state_dict()["cursor"], and URL is the dataset that the run read.
     """
     from streamshard.inspection.preview import resumption
+    from streamshard.loading.order_arguments import layout_arguments, settings_arguments
     from streamshard.order.cursor import decode
     from streamshard.source import source as sources
 
@@ -47,15 +48,16 @@ def cursor(
         "step": taken.step,
         "steps": None,
         "progress": None if taken.legs else 0.0,
-        "settings": resumption.settings_arguments(taken.settings),
-        "legs": [{"steps": leg.steps, **resumption.layout_arguments(leg.layout)} for leg in taken.legs],
+        "order": taken.settings.order,
+        "settings": settings_arguments(taken.settings, source),
+        "legs": [{"steps": leg.steps, **layout_arguments(leg.layout, source)} for leg in taken.legs],
         "data": origin.kind,
         "notes": notes if taken.legs else [*notes, _NOT_BEGUN],
         "ranks": [],
     }
     whole = everything or as_json or rank is not None
     if origin.source is not None and taken.legs:
-        planner, position = resumption.resume(taken, source, resumption.cursor_arguments(taken))
+        planner, position = resumption.resume(taken, source, resumption.cursor_arguments(taken, source))
         epoch = planner.epoch(position)
         report.update(steps=epoch.length(0), progress=taken.step / epoch.length(0))
         ranks = resumption.chosen_ranks(epoch, rank)[: None if whole else _FEW_RANKS]

@@ -48,19 +48,27 @@ def info(url: str, as_json: bool, everything: bool, storage_options: dict[str, A
 def _summary(url: str, facts: Facts) -> list[list[str]]:
     from rich.filesize import decimal
 
+    def measure(name: str) -> str:
+        return (
+            f"{name} times {facts['length_scale']:g}"
+            if facts["length_scale"] and name not in facts["unscaled"]
+            else name
+        )
+
     size = f"{decimal(facts['bytes'])} in {counted(facts['shards'], 'shard')} and {counted(facts['blocks'], 'block')}"
     rows = [["dataset", url], ["samples", f"{facts['samples']:,}"], ["size", size]]
     if facts["compression"]:
         rows.append(["compression", f"{facts['compression']:.2f} to 1, on {decimal(facts['raw_bytes'])} of samples"])
-    rows.append(["fingerprint", facts["fingerprint"]])
+    rows += [["fingerprint", facts["fingerprint"]], ["order", str(facts["order"])]]
     if made := facts["tokenizer"]:
         end = "no end token" if made["eos"] is None else f"end token {made['eos']}"
         rows.append(["tokenizer", f"{made['name']} ({made['vocabulary']:,} ids, {end})"])
     if facts["index"]:
         rows.append(["index", ", ".join(facts["index"])])
     if facts["length"] and (lengths := facts["lengths"]):
-        scale = f" times {facts['length_scale']:g}" if facts["length_scale"] else ""
-        rows.append(["length", f"{facts['length']}{scale}: {lengths['total']:,} in all, mean {lengths['mean']:,.1f}"])
+        rows.append(["length", f"{measure(facts['length'])}: {lengths['total']:,} in all, mean {lengths['mean']:,.1f}"])
+    if facts["further_lengths"]:
+        rows.append(["more lengths", ", ".join(map(measure, facts["further_lengths"]))])
     return rows
 
 

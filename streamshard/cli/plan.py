@@ -13,7 +13,7 @@ from click.core import ParameterSource
 from streamshard.cli import shared_options, terminal
 from streamshard.cli.plan_text import as_arguments, comparison_text, label_of, wrapped
 from streamshard.errors import CursorMismatchError, SettingsError
-from streamshard.order.settings import TAILS
+from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, TAILS
 
 if TYPE_CHECKING:
     from streamshard.order.cursor import Cursor
@@ -29,13 +29,36 @@ def _parse_sizes(context: click.Context, parameter: click.Parameter, text: str |
         raise click.BadParameter("give a whole number, or one for each rank, such as 60,40.") from None
 
 
+def _parse_budgets(
+    context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
+) -> int | dict[str, int] | None:
+    pairs = dict.fromkeys(
+        (name, click.INT.convert(most, parameter, context))
+        for name, _, most in (text.rpartition("=") for text in texts)
+    )
+    budgets = dict(pairs.keys())
+    if len(budgets) < len(pairs) or ("" in budgets and len(budgets) > 1):
+        raise click.UsageError("--max-tokens takes one value, or one NAME=N for each length.")
+    return budgets.get("", budgets or None)
+
+
 @click.command()
 @click.argument("url")
 @click.option("--batch-size", metavar="N", callback=_parse_sizes, help="Rows in a rank's batch; or 60,40 by rank.")
-@click.option("--max-tokens", metavar="N", type=int, help="A budget for rows times longest row.")
+@click.option(
+    "--max-tokens",
+    metavar="[NAME=]N",
+    multiple=True,
+    callback=_parse_budgets,
+    help="A budget for rows times longest row. Repeatable, with the name of each length.",
+)
 @click.option("--bucket", is_flag=True, help="Batch samples of like length together.")
 @click.option("--pack", metavar="N", type=int, help="Pack samples into rows of N tokens.")
 @click.option("--pack-whole", is_flag=True, help="Never cut a sample that fits in a row.")
+@click.option("--group-by", metavar="FIELD", help="Give each batch one value of this index field.")
+@click.option("--pad-to-multiple-of", metavar="N", type=int, help="Round padded lengths up to a multiple of N.")
+@click.option("--step-lengths", type=click.Choice(STEP_LENGTHS), help="Whether a step's ranks hold like lengths.")
+@click.option("--order", type=click.IntRange(1, NEWEST_ORDER), help="The order's version. Default: the dataset's.")
 @click.option("--world-size", "--ranks", metavar="N", type=int, help="The number of ranks. Default: 1.")
 @click.option("--virtual-ranks", metavar="N", type=int, help="Plan for N ranks, as micro-batches.")
 @click.option("--seed", metavar="N", type=int, help="Default: 0.")
@@ -60,7 +83,7 @@ def plan(
     save: bool,
     as_json: bool,
     storage_options: dict[str, Any] | None,
-    **order: Any,
+    **arguments: Any,
 ) -> None:
     """Show an epoch before it runs, from the index alone.
 
@@ -75,14 +98,14 @@ def plan(
     if step is not None and (plot or save):
         raise click.UsageError("--step goes with neither --plot nor --save.")
     set_by = click.get_current_context().get_parameter_source
-    given = {name: value for name, value in order.items() if set_by(name) is not ParameterSource.DEFAULT}
+    given = {name: value for name, value in arguments.items() if set_by(name) is not ParameterSource.DEFAULT}
     taken = None if cursor is None else decode(cursor.strip())
+    source = sources.open(url, storage_options=storage_options)
     if taken:
-        given = cursor_arguments(taken) | given
+        given = cursor_arguments(taken, source) | given
     epoch = epoch if epoch is not None else taken.epoch if taken else 0
     if save and "max_tokens" not in given:
         raise click.UsageError("--save needs --max-tokens: only a budget has to know every length in advance.")
-    source = sources.open(url, storage_options=storage_options)
     if step is None:
         _compare(source, given, epoch, taken, plot, save, as_json)
     else:
@@ -107,11 +130,13 @@ def _compare(
         raise CursorMismatchError(origin.note)
     figure = plotting.new_figure(plot) if plot else None
     columns = compare(source, given, epoch)
+    if taken and any(column.order not in (None, taken.settings.order) for column in columns):
+        raise CursorMismatchError(f"The cursor has order {taken.settings.order}, and these options ask for another.")
     if not any(column.forecast for column in columns):
         raise SettingsError(str(columns[0].problem))
     if as_json:
         plans = {
-            one.name: {"arguments": one.arguments, "assumed": one.assumed, "problem": one.problem}
+            one.name: {"arguments": one.arguments, "assumed": one.assumed, "problem": one.problem, "order": one.order}
             | (asdict(one.forecast.figures) if one.forecast else {})
             for one in columns
         }
@@ -128,6 +153,11 @@ def _compare(
             raise SettingsError(f"Nothing was saved. {column.problem}")
         budget = check_order(source, **column.arguments)[1].budget
         assert budget
+        if budget.limits:
+            raise SettingsError(
+                "Nothing was saved. Costs are saved only for a budget on the first length alone, without "
+                "--pad-to-multiple-of. With other budgets, each rank reads the lengths when it starts."
+            )
         terminal.echo(f"Saved {source.view.parts[0].save_costs(budget)}", err=True)
 
 
@@ -135,7 +165,7 @@ def _show_step(
     source: Source, given: dict[str, Any], epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
 ) -> None:
     from streamshard.inspection.preview import resumption
-    from streamshard.loading.order_arguments import check_order
+    from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
     from streamshard.loading.planner import Planner
     from streamshard.order.cursor import Position
 
@@ -154,7 +184,7 @@ def _show_step(
             hint = f" Counted on through the epochs, it is --epoch {epoch + step // steps} --step {step % steps}."
         raise SettingsError(f"There is no step {step:,}: the epoch has {steps:,}, counted from 0.{hint}")
     then = resumption.epoch_at(planner, position, step)
-    used = resumption.layout_arguments(then.layout) | resumption.settings_arguments(planner.settings)
+    used = layout_arguments(then.layout, source) | settings_arguments(then.settings, source)
     ranks = resumption.chosen_ranks(then, rank)
     batches = zip(ranks, (ids.tolist() for ids in resumption.batches_at(then, step, ranks)), strict=True)
     if as_json:

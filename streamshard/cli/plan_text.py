@@ -51,8 +51,8 @@ def comparison_text(samples: int, epoch: int, columns: list[Alternative]) -> str
 
     shared = {"world_size": 1, "seed": 0} | {k: v for k, v in columns[0].arguments.items() if k not in BATCHING}
     rows = [["", *(column.name for column in columns)]]
-    for name in ("batch_size", "max_tokens", "pack", "pack_whole"):
-        if any(name in column.arguments for column in columns):
+    for name in BATCHING:
+        if name != "bucket" and any(name in column.arguments for column in columns):
             rows.append([name, *(_setting(column, name) for column in columns)])
     rows.append([""] * len(rows[0]))
     for name, (title, form) in _ROWS.items():
@@ -64,6 +64,7 @@ def comparison_text(samples: int, epoch: int, columns: list[Alternative]) -> str
         "* Not given, so chosen to make the batches alike in size." * any(column.assumed for column in columns),
         "Rank balance is the mean rank's padded tokens over the busiest's, step by step.",
         "Shuffle quality is a batch's spread over the dataset; a full shuffle has 100%.",
+        *(label_of(column) for column in columns if isinstance(column.arguments.get("max_tokens"), dict)),
         *map(_note, columns),
     ]
     head = wrapped(f"Epoch {epoch} of {samples:,} samples, with {as_arguments(shared)}")
@@ -74,7 +75,9 @@ def _setting(column: Alternative, name: str) -> str:
     value = column.arguments.get(name)
     if value is None or value is True:
         return "yes" if value else "-"
-    return "by rank" if isinstance(value, list) else f"{'*' * (name in column.assumed)}{value:,}"
+    if isinstance(value, list | dict):
+        return "by rank" if isinstance(value, list) else "by length"
+    return printable(value) if isinstance(value, str) else f"{'*' * (name in column.assumed)}{value:,}"
 
 
 def _note(column: Alternative) -> str:

@@ -126,9 +126,9 @@ def _check_tensors(array: pa.Array) -> None:
                 _check_tensors(child)
 
 
-def column_types(logical: pa.DataType, name: str) -> Types:
-    """The types that the blocks of an index field must have."""
-    return Types(pa.struct([("value", type_at(logical, find(logical, name) or (name,)))]))
+def column_types(logical: pa.DataType, name: str, is_length: bool) -> Types:
+    """The types that a column of the index must have."""
+    return Types(pa.struct([("value", pa.int64() if is_length else type_at(logical, find(logical, name) or (name,)))]))
 
 
 def has_shape(numbers: Numbers, shape: tuple[int | None, ...], nullable: bool) -> bool:

@@ -1,8 +1,8 @@
-"""What the index holds for each sample: its length, and the fields that views use."""
+"""What the index holds for each sample: its lengths, and the fields that views use."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ from streamshard.format.nested import (
     pick,
     row_sizes,
     split_list,
+    type_at,
 )
+from streamshard.format.numbers import innermost
 from streamshard.format.schema import describe
 
 MAX_LENGTH = 2**40
@@ -29,7 +31,7 @@ MAX_LENGTH = 2**40
 
 @dataclass(frozen=True)
 class Indexing:
-    """Which field gives a sample's length, and which `fields` the index holds.
+    """Which fields give a sample's lengths, and which `fields` the index holds.
 
     Those that are `presumed` were not asked for, so a sample that lacks one is no bad record.
     """
@@ -37,8 +39,17 @@ class Indexing:
     length: str | None = None
     length_scale: float | None = None
     fields: tuple[str, ...] = ()
-    further_lengths: tuple[str, ...] = ()  # Each has a column in the index, after those of the `fields`.
+    further_lengths: tuple[str, ...] = ()
+    unscaled: tuple[str, ...] = ()  # Among several lengths, those that `length_scale` does not multiply.
     presumed: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def columns(self) -> list[tuple[str, bool]]:
+        """The name of each column of a shard's index, and whether it holds a length or else the field's own values."""
+        return [(name, False) for name in self.fields] + [(name, True) for name in self.further_lengths]
+
+    def scale_of(self, name: str | None) -> float | None:
+        return None if name in self.unscaled else self.length_scale
 
 
 class NotIndexable(StreamshardError):
@@ -60,16 +71,39 @@ def default_length(rows: pa.Array) -> str | None:
     return max(weights, key=weights.__getitem__, default=None)
 
 
-def lengths(rows: pa.Array, indexing: Indexing, required: bool) -> Ints:
-    """Each sample's length. Unless the field is `required`, a sample without it has length 0."""
-    name = indexing.length
+def with_scale_assigned(indexing: Indexing, kind: pa.DataType) -> Indexing:
+    """Gives the scale to the lengths that hold floats in samples of this type, or else to the only number among them.
+
+    That is settled once for a dataset, because later samples may spell 3.0 seconds as 3.
+    """
+    if indexing.length_scale is None or not indexing.further_lengths:
+        return indexing
+    names = (indexing.length or "", *indexing.further_lengths)
+    kinds = {name: type_at(kind, find(kind, name) or (name,)) for name in names}
+    kinds = {name: innermost(one) if is_tensor(one) else one for name, one in kinds.items()}
+    floats = [name for name, one in kinds.items() if types.is_floating(one) or types.is_decimal(one)]
+    integers = [name for name, one in kinds.items() if types.is_integer(one)]
+    if any(map(types.is_null, kinds.values())):
+        integers = []  # The missing field may be the one that was meant, and gets its own error.
+    elif not floats and len(integers) != 1:
+        raise SettingsError(
+            f"length_scale (--length-scale) multiplies the lengths that hold floats, and in the first samples none of "
+            f"{', '.join(names)} does. Leave it out, or store one as floats, such as with --type NAME=float64."
+        )
+    return replace(indexing, unscaled=tuple(sorted(kinds.keys() - (floats or integers))))
+
+
+def lengths(rows: pa.Array, indexing: Indexing, required: bool, name: str | None = None) -> Ints:
+    """Each sample's first length, or the one of this name. Unless `required`, a sample without the field has 0."""
+    name = indexing.length if name is None else name
+    scale = indexing.scale_of(name)
     if name is None:
         return np.ones(len(rows), np.int64)
     array = _field(rows, name, "length", required)
     if types.is_null(array.type):
         return np.zeros(len(rows), np.int64)
     if (sizes := _sizes(array)) is not None:
-        if required and indexing.length_scale not in (None, 1):
+        if required and scale not in (None, 1) and not indexing.further_lengths:
             raise SettingsError(
                 f'length_scale (--length-scale) multiplies a number, but the length of "{name}" is its size. '
                 "Leave it out, or name a field that holds the length as a number."
@@ -80,20 +114,22 @@ def lengths(rows: pa.Array, indexing: Indexing, required: bool) -> Ints:
             f'the length field "{name}" holds {describe(array.type)}, which have no length.', field=name, row=0
         )
     values = np.nan_to_num(array.cast(pa.float64(), safe=False).fill_null(0).to_numpy(), nan=-1)
-    if indexing.length_scale is None and not types.is_integer(array.type):
+    if scale is None and not types.is_integer(array.type):
         advice = "Pass length_scale (--length-scale), such as 1000 to count seconds in milliseconds."
+        if name in indexing.unscaled:
+            advice = f"The first samples had none, so it is not scaled. Store floats: --type {name}=float64."
         raise InputError(
             f'the length field "{name}" holds floats. {advice}', field=name, row=int(np.argmax(values % 1 != 0))
         )
-    _refuse(name, (values < 0) | (values > MAX_LENGTH / (indexing.length_scale or 1)), "is not between 0 and 2^40")
-    scaled = values * (indexing.length_scale or 1)
+    _refuse(name, (values < 0) | (values > MAX_LENGTH / (scale or 1)), "is not between 0 and 2^40")
+    scaled = values * (scale or 1)
     # 1.1 seconds must be 1,100 ms, although the nearest float is a little more.
     error = 1e-7 if array.type == pa.float32() else 1e-15
     return np.asarray(np.ceil(scaled * (1 - error)), np.int64)
 
 
 def columns(rows: pa.Array, indexing: Indexing) -> list[pa.Array]:
-    """The values of each index field."""
+    """The values of each index field, and then each further length."""
     for name in indexing.presumed:
         array = _field(rows, name, "index", required=False)
         if array.null_count or types.is_nested(array.type):
@@ -103,7 +139,7 @@ def columns(rows: pa.Array, indexing: Indexing) -> list[pa.Array]:
         if types.is_nested(array.type):
             reason = f'the index field "{name}" holds {describe(array.type)}. Only numbers and text can be indexed.'
             raise InputError(reason, field=name, row=0)
-    return arrays
+    return arrays + [pa.array(lengths(rows, indexing, True, name)) for name in indexing.further_lengths]
 
 
 def _field(rows: pa.Array, name: str, role: str, required: bool) -> pa.Array:

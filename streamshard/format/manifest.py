@@ -81,6 +81,8 @@ class Manifest:
     def fingerprint(self) -> str:
         """Depends on the samples, their blocks and their lengths, but not on compression or on the split in shards."""
         digest = hashlib.sha256(f"{self.indexing.length}\0{float(self.indexing.length_scale or 0)}\0".encode())
+        for name in sorted(self.indexing.further_lengths):
+            digest.update(f"{name}\0{float(self.indexing.scale_of(name) or 0)}\0".encode())
         for name in ("count", "raw_size", "checksum", "length_sum"):
             digest.update(np.ascontiguousarray(self.blocks[name]).data)
         return digest.hexdigest()[:32]
@@ -99,6 +101,7 @@ def encode(manifest: Manifest) -> bytes:
             length_scale=indexing.length_scale,
             fields=indexing.fields,
             further_lengths=indexing.further_lengths,
+            unscaled=indexing.unscaled,
         ),
         tokenizer=pb.Tokenizing(**vars(manifest.tokenizer)) if manifest.tokenizer else None,
         shards=map(shard.to_message, manifest.shards),
@@ -150,6 +153,7 @@ def _from_message(message: pb.Manifest) -> Manifest:
             indexing.length_scale or None,
             tuple(indexing.fields),
             tuple(indexing.further_lengths),
+            tuple(indexing.unscaled),
         ),
         tuple(shards),
         tokenizer if message.HasField("tokenizer") else None,
@@ -166,7 +170,7 @@ def _check(manifest: Manifest) -> None:
     """Bounds everything that a reader sizes an array or a request by."""
     for one in manifest.shards:
         shard.check_layout(one)
-        if len(one.columns) != len(manifest.indexing.fields + manifest.indexing.further_lengths):
+        if len(one.columns) != len(manifest.indexing.columns):
             raise ValueError(f"the index of {one.name} is not laid out as the dataset's")
     _check_blocks(manifest)
     if any(a >= b for a, b in itertools.pairwise([0, *manifest.ancestors, len(manifest.shards) or 1])):

@@ -84,8 +84,8 @@ class _Inspection:
         if self.size != entry.size:
             self._note(min(self.size, entry.size), f"the file has {self.size} bytes, and should have {entry.size}")
         columns = [
-            self._part(self.index, at.offset, at.size, functools.partial(self._column, name, at))
-            for name, at in zip(self.contents.indexing.fields, entry.columns, strict=True)
+            self._part(self.index, at.offset, at.size, functools.partial(self._column, *column, at))
+            for column, at in zip(self.contents.indexing.columns, entry.columns, strict=True)
         ]
         offsets, rows = (offsets_of(entry.blocks[name]).tolist() for name in ("size", "count"))
         for number, record in enumerate(entry.blocks.tolist()):
@@ -132,10 +132,10 @@ class _Inspection:
         self._note(start, reason, samples)
         return None
 
-    def _column(self, name: str, at: shard.Column, frame: memoryview) -> pa.Array:
+    def _column(self, name: str, is_length: bool, at: shard.Column, frame: memoryview) -> pa.Array:
         try:
             rows = block.decode(frame, at.raw_size, at.checksum, self.entry.samples)
-            conformance.column_types(self.contents.summary.type, name).check(rows)
+            conformance.column_types(self.contents.summary.type, name, is_length).check(rows)
         except CorruptDataError as error:
             raise CorruptDataError(f'in the index of "{name}", {error.reason}') from None
         return pick(rows, ("value",))
@@ -150,7 +150,7 @@ class _Inspection:
         try:
             for field in self.arrays:
                 read_column(rows, field)
-            for name, own, column in zip(how.fields, indexing.columns(rows, how), listed, strict=True):
+            for (name, _), own, column in zip(how.columns, indexing.columns(rows, how), listed, strict=True):
                 if column is not None and not _same(own, column):
                     raise CorruptDataError(f'the values of "{name}" in the index are not those of the block')
         except InputError as error:

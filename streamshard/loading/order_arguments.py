@@ -1,10 +1,11 @@
-"""The arguments that decide an order, checked and put in the form that `order` takes."""
+"""The arguments that decide an order, checked and put in the form that `order` takes, and back."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from typing import Any
 
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import SettingsError
@@ -86,10 +87,50 @@ def check_order(
     return Settings(seed, shuffle, bucket, tail, width, pack_whole, version), layout
 
 
+def settings_arguments(settings: Settings, source: Source) -> dict[str, Any]:
+    """The arguments with which a Dataset of this source has these settings."""
+    always = {"seed": settings.seed, "shuffle": settings.shuffle, "tail": settings.tail}
+    optional = {"bucket": settings.bucket, "pack": settings.pack, "pack_whole": settings.pack_whole}
+    optional["order"] = settings.order * (max(settings.order, source.order) > 1)
+    return always | {name: value for name, value in optional.items() if value}
+
+
+def layout_arguments(layout: Layout, source: Source) -> dict[str, Any]:
+    """The arguments with which a Dataset of this source has this layout."""
+    sizes, limits = layout.batch_sizes, layout.budget.each_limit if layout.budget else ()
+    # A plain number would bound every stored length.
+    by_name = [limit.name for limit in limits] != [LENGTH] or _further_lengths(source)
+    multiple = max((limit.multiple for limit in limits), default=1)
+    arguments = {
+        "world_size": layout.world_size,
+        "virtual_ranks": layout.virtual_ranks * (layout.turns > 1),
+        "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
+        "max_tokens": {limit.name: limit.most for limit in limits} if by_name else layout.max_tokens,
+        "pad_to_multiple_of": multiple * (multiple > 1),
+        "buffer_size": layout.buffer_size,
+        "group_by": layout.group_by,
+        "step_lengths": layout.step_lengths,
+    }
+    return {name: value for name, value in arguments.items() if value}
+
+
+def is_padded(source: Source, name: str | None) -> bool:
+    """Whether this length is that of an array whose size varies. A number, such as a duration, counts as it is."""
+    summary = source.manifest.summary
+    field = summary.fields.get(find(summary.type, name or "") or ())
+    return field is not None and field.smallest[:1] != field.largest[:1]
+
+
+def _further_lengths(source: Source) -> list[str]:
+    """The stored lengths besides the first that all of the source's datasets have."""
+    first, *others = (part.manifest.indexing.further_lengths for part in source.view.parts)
+    return [name for name in first if all(name in one for one in others)]
+
+
 def _limits(source: Source, max_tokens: int | Mapping[str, int], multiple: int) -> tuple[Limit, ...]:
     """In order of name. The first stored length is always called "_length"."""
     indexings = [part.manifest.indexing for part in source.view.parts]
-    further = [name for name in indexings[0].further_lengths if all(name in one.further_lengths for one in indexings)]
+    further = _further_lengths(source)
     indexed = [name for name in indexings[0].fields if all(name in one.fields for one in indexings)]
     if not isinstance(max_tokens, Mapping):
         max_tokens = dict.fromkeys([LENGTH, *further], whole_number(max_tokens, "max_tokens"))
@@ -102,11 +143,8 @@ def _limits(source: Source, max_tokens: int | Mapping[str, int], multiple: int) 
                 f"max_tokens names {name!r}, which is neither a stored length nor an index field. Those are: {known}. "
                 f"Convert with --length {name} beside the others."
             )
-        # Only an array is padded. A number, such as a duration, counts as it is.
-        summary = source.manifest.summary
-        known_field = summary.fields.get(find(summary.type, (source.length_field or "") if first else name) or ())
-        padded = known_field is not None and known_field.smallest[:1] != known_field.largest[:1]
-        limit = Limit(LENGTH if first else name, whole_number(most, f"max_tokens[{name!r}]"), multiple if padded else 1)
+        step = multiple if is_padded(source, source.length_field if first else name) else 1
+        limit = Limit(LENGTH if first else name, whole_number(most, f"max_tokens[{name!r}]"), step)
         if limit.most < limit.multiple or limits.setdefault(limit.name, limit) != limit:
             raise SettingsError(f"max_tokens needs one budget for {name!r}, of at least pad_to_multiple_of.")
     if not limits:

@@ -13,6 +13,7 @@ from streamshard.batching.packed import packing_of
 from streamshard.batching.window import Window
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.format.nested import Ints
+from streamshard.loading.order_arguments import layout_arguments
 from streamshard.loading.stream import Stream, Tally
 from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, Position
@@ -102,10 +103,12 @@ class Planner:
 
     def describe(self, position: Position) -> dict[str, str]:
         """In words, each thing that all ranks of a run must agree on."""
+
+        def spelt(layout: Layout) -> str:
+            return ", ".join(f"{name}={value}" for name, value in layout_arguments(layout, self.source).items())
+
         identity, settings = self.source.identity, dict(vars(self.settings_at(position)))
-        earlier = [
-            f"{leg.steps} steps with {_describe(leg.layout)}" for leg in position.legs if leg.layout != self.layout
-        ]
+        earlier = [f"{leg.steps} steps with {spelt(leg.layout)}" for leg in position.legs if leg.layout != self.layout]
         place = ", after ".join([f"epoch {position.epoch}, step {position.step}", *earlier])
         if (data := self.source_at(position).identity.data) != identity.data:
             place += f", in the data before an append ({data.hex()})"
@@ -114,7 +117,7 @@ class Planner:
             "view": identity.view.hex() or "none",
             "seed": str(settings.pop("seed")),
             "settings": ", ".join(f"{name}={value!r}" for name, value in settings.items()),
-            "layout": _describe(self.layout),
+            "layout": spelt(self.layout),
             "position": place,
         }
 
@@ -220,18 +223,3 @@ class Planner:
                 return source
             self._versions[shards] = source
         return self._versions[shards]
-
-
-def _describe(layout: Layout) -> str:
-    sizes = layout.batch_sizes
-    values = {
-        "world_size": layout.world_size,
-        "virtual_ranks": layout.virtual_ranks if layout.turns > 1 else 0,
-        "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
-        "max_tokens": layout.max_tokens,
-        "buffer_size": layout.buffer_size,
-        "limits": [tuple(limit) for limit in layout.limits],
-        "group_by": layout.group_by,
-        "step_lengths": layout.step_lengths,
-    }
-    return ", ".join(f"{name}={value}" for name, value in values.items() if value)

@@ -57,29 +57,22 @@ class StoredDataset:
         return Index(contents.first_samples, contents.raw_bytes, self.lengths, self._stored_costs, *known)
 
     def column(self, name: str) -> pa.Array:
-        """The values of an index field, or of "_length", for every sample."""
-        contents = self.manifest
-        if name == LENGTH:
-            return pa.array(self.lengths(np.arange(contents.samples)))
-        if name not in contents.indexing.fields:
+        """The values of an index field, of "_length" or else of one of several stored lengths, for every sample."""
+        indexing = self.manifest.indexing
+        if name == LENGTH or (indexing.further_lengths and name == indexing.length and name not in indexing.fields):
+            return pa.array(self.lengths(np.arange(self.manifest.samples)))
+        if name not in (known := [*dict.fromkeys([LENGTH, *indexing.further_lengths, *indexing.fields])]):
             raise SettingsError(
-                f"{name!r} is not in the index of {self.store.url}, which has: "
-                f"{', '.join([LENGTH, *contents.indexing.fields])}. To index a field, convert with --index {name}, "
-                f"or give the Writer index=[{name!r}]."
+                f"{name!r} is not in the index of {self.store.url}, which has: {', '.join(known)}. To index a field, "
+                f"convert with --index {name}, or give the Writer index=[{name!r}]."
             )
-        return self._read_column(
-            contents.indexing.fields.index(name), conformance.column_types(contents.summary.type, name)
-        )
+        return self._read_column(name, is_length=name not in indexing.fields)
 
     def _integers(self, name: str) -> NDArray[Any]:
         """Every sample's value of a further length or of an integer index field, in as few bytes as hold it."""
         if name not in self._known_integers:
-            indexing = self.manifest.indexing
-            if name in indexing.further_lengths:
-                number = len(indexing.fields) + indexing.further_lengths.index(name)
-                column = self._read_column(number, conformance.Types(pa.struct([("value", pa.int64())])))
-            else:
-                column = self.column(name)
+            is_length = name in self.manifest.indexing.further_lengths
+            column = self._read_column(name, is_length) if is_length else self.column(name)
             values = np.asarray(column) if pa.types.is_integer(column.type) and not column.null_count else None
             if len(column) and (values is None or not 0 <= values.min() <= values.max() <= MAX_LENGTH):
                 raise SettingsError(
@@ -98,8 +91,10 @@ class StoredDataset:
             self._known_groups[name] = encoded.dictionary.to_pylist(), codes
         return self._known_groups[name]
 
-    def _read_column(self, number: int, types: conformance.Types) -> pa.Array:
+    def _read_column(self, name: str, is_length: bool) -> pa.Array:
         contents = self.manifest
+        number = contents.indexing.columns.index((name, is_length))
+        types = conformance.column_types(contents.summary.type, name, is_length)
         columns = [one.columns[number] for one in contents.shards]
         ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(contents.shards, columns, strict=True)]
 

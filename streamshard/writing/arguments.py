@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from streamshard.arguments import switch
@@ -75,10 +75,15 @@ def mode_of(append: object, overwrite: object) -> str:
 
 
 def asked_indexing(length: object, length_scale: Any, index: object) -> Indexing:
+    if isinstance(length, Set):
+        raise SettingsError("length takes a list, not a set, since its first name gives _length.")
+    names = tuple(dict.fromkeys(field_names(length, "length")))
     if length_scale is not None:
         is_number = isinstance(length_scale, numbers.Real) and not isinstance(length_scale, bool)
         if not (is_number and 0 < length_scale < math.inf):
             raise SettingsError(f"length_scale (--length-scale) must be a positive number, not {length_scale!r:.80}.")
-        if length is None:
+        if not names:
             raise SettingsError("length_scale (--length-scale) multiplies a field. Name it with length (--length).")
-    return Indexing(one_name(length, "length"), length_scale, tuple(dict.fromkeys(field_names(index, "index"))))
+    return Indexing(
+        names[0] if names else None, length_scale, tuple(dict.fromkeys(field_names(index, "index"))), names[1:]
+    )

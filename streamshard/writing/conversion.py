@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from streamshard import __version__
 from streamshard.errors import InputError, SettingsError
-from streamshard.format.indexing import Indexing
+from streamshard.format.indexing import Indexing, with_scale_assigned
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
@@ -90,7 +90,8 @@ def carry_out(
     if not destination.samples:
         whole = [name for name in inputs.index if pa.types.is_integer(type_at(first.types.type, (name,)))]
         length = first.length if indexing.length is None else indexing.length
-        start = replace(start, indexing=replace(_presuming(indexing, whole), length=length))
+        indexing = replace(_presuming(indexing, whole), length=length)
+        start = replace(start, indexing=with_scale_assigned(indexing, first.types.type))
     setup, settings = replace(setup, indexing=start.indexing), digest(settings, start.indexing, first.types)
 
     # A transform's random numbers follow from its task's position.

@@ -37,7 +37,7 @@ def convert(
     url: Url,
     sample_transform: SampleTransform | Sequence[SampleTransform] | None = None,
     *,
-    length: str | None = None,
+    length: str | Sequence[str] | None = None,
     length_scale: float | None = None,
     index: str | Sequence[str] = (),
     text: str | None = None,
@@ -100,8 +100,9 @@ def convert(
             stacklevel=2,
         )
     if not transforms:
-        indexing = asked_indexing(length, length_scale, [*indexing.fields, *(n for n in found.index if n not in drop)])
-    indexed = [*field_names(length, "length"), *indexing.fields]
+        fields = dict.fromkeys([*indexing.fields, *(name for name in found.index if name not in drop)])
+        indexing = replace(indexing, fields=tuple(fields))
+    indexed = [*field_names(indexing.length, "length"), *indexing.further_lengths, *indexing.fields]
     stored = replace(stored_fields(keep, drop, indexed, tokenizer is not None), options=options)
     tokens = None
     if tokenizer is not None:
@@ -117,7 +118,7 @@ def convert(
         store,
         watched(Pipeline(transforms, tokens, stored), labels=bool(found.classes) and classes_from is None),
         indexing,
-        length_required=length is not None,
+        length_required=indexing.length is not None,
         block_size=sizes[0],
         shard_size=sizes[1],
         part_bytes=found.part_bytes,

@@ -164,7 +164,7 @@ def _grew_from(current: Manifest, earlier: Manifest) -> bool:
 
 def joined(first: Manifest, second: Manifest) -> Manifest:
     """The samples of one and then the other, whose settings must agree. Raises `InputError` if their types conflict."""
-    places = [second.indexing.fields.index(name) for name in first.indexing.fields if second.shards]
+    places = [second.indexing.columns.index(column) for column in first.indexing.columns if second.shards]
     shards: Sequence[Shard] = [replace(one, columns=tuple(one.columns[n] for n in places)) for one in second.shards]
     return replace(
         first,
@@ -177,9 +177,9 @@ def joined(first: Manifest, second: Manifest) -> Manifest:
 
 def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = False) -> None:
     """Unless `exactly`, a setting that was left out is taken from the dataset."""
-    shared = min(len(have.classes), len(asked.classes))
+    shared, settings = min(len(have.classes), len(asked.classes)), _settings(asked.indexing)
     for name, old, new in (
-        *zip(("length", "length_scale", "index"), _settings(have.indexing), _settings(asked.indexing), strict=True),
+        *((name, old, settings[name]) for name, old in _settings(have.indexing).items()),
         ("tokenizer", have.tokenizer, asked.tokenizer),
         ("classes", have.classes[:shared], asked.classes[:shared]),
     ):
@@ -187,8 +187,14 @@ def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = F
             raise SettingsError(f"Cannot {action} with {name}={new!r:.300}: the dataset was written with {old!r:.300}.")
 
 
-def _settings(indexing: Indexing) -> tuple[object, ...]:
-    return indexing.length, indexing.length_scale, sorted(indexing.fields)
+def _settings(indexing: Indexing) -> dict[str, object]:
+    further = sorted(indexing.further_lengths)
+    return {
+        "length": [indexing.length, *further] if further else indexing.length,
+        "length_scale": indexing.length_scale,
+        "unscaled lengths": list(indexing.unscaled),
+        "index": sorted(indexing.fields),
+    }
 
 
 def _in_the_way(store: Store) -> ExistsError:

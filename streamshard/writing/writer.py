@@ -12,7 +12,7 @@ import pyarrow as pa
 from streamshard.arguments import switch
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
-from streamshard.format.indexing import default_length
+from streamshard.format.indexing import default_length, with_scale_assigned
 from streamshard.format.manifest import Manifest, Tokenizing
 from streamshard.format.snapshot import snapshot
 from streamshard.format.values import from_samples
@@ -29,14 +29,15 @@ from streamshard.writing.shards import BLOCK_SIZE, CHUNK_SIZE, SHARD_SIZE, Shard
 class Writer:
     """Writes samples to a dataset, which appears when the `with` block ends without an exception.
 
-    `length` names the field that gives a sample's length, and `index` the fields that views may use. `mode` is
-    "create", "overwrite" or "append". `block_size` and `shard_size` are in bytes before compression.
+    `length` names the field that gives a sample's length, or several, of which the first is `_length`. `index` names
+    the fields that views may use. `mode` is "create", "overwrite" or "append". `block_size` and `shard_size` are in
+    bytes before compression.
     """
 
     def __init__(
         self,
         url: Url,
-        length: str | None = None,
+        length: str | Sequence[str] | None = None,
         index: str | Sequence[str] = (),
         mode: str = "create",
         *,
@@ -57,7 +58,7 @@ class Writer:
         self._sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
         self._destination = Destination(Store(location(url, "url"), fsspec_options(storage_options)), mode)
         self._base = self._destination.starting_point(asked)
-        self._length_required = length is not None
+        self._length_required = asked.indexing.length is not None
         self._types = self._base.summary
         self._shards: ShardWriter | None = None
         self._samples: list[Any] = []
@@ -84,9 +85,12 @@ class Writer:
         self._refuse_if_closed()
         copy, size, outline = snapshot(sample)
         if outline not in self._checked:
+            indexing = self._base.indexing
+            if indexing.further_lengths and indexing.length_scale and not indexing.unscaled:
+                indexing = replace(indexing, length_scale=1)  # It may not be settled yet which lengths are scaled.
             try:
                 rows = from_samples([copy]).to_batches()[0].to_struct_array()
-                self._types = check(rows, self._types, self._base.indexing, self._length_required)
+                self._types = check(rows, self._types, indexing, self._length_required)
             except InputError as error:
                 raise error.at(None, self._count, "sample") from None
             if len(self._checked) < 10_000:
@@ -148,8 +152,10 @@ class Writer:
             self._types = summary.merge(self._types, summary.summarize_types(rows))
             return
         if self._shards is None:
-            if not self._destination.samples and self._base.indexing.length is None:
-                self._base = replace(self._base, indexing=replace(self._base.indexing, length=default_length(rows)))
+            if not self._destination.samples:
+                indexing = self._base.indexing
+                indexing = replace(indexing, length=default_length(rows)) if indexing.length is None else indexing
+                self._base = replace(self._base, indexing=with_scale_assigned(indexing, rows.type))
             self._shards = ShardWriter(
                 self._destination.store,
                 self._owner,

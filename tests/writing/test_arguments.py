@@ -29,10 +29,13 @@ def converted(inputs, out, **options):
     [
         *((name, "false") for name in ("eos", "special_tokens", "append", "overwrite", "no_header")),
         *((name, value) for name in ("workers", "skip_lines") for value in (True, 1.5, "1", -1)),
-        *((name, ["text", "n"]) for name in ("text", "length", "format", "eos_token", "tokenizer", "classes_from")),
+        *((name, ["text", "n"]) for name in ("text", "format", "eos_token", "tokenizer", "classes_from")),
         *((name, ["a"]) for name in ("encoding", "delimiter", "quote", "decimal", "proto", "message", "records")),
         *((name, {"text": False}) for name in ("keep", "drop", "index", "on_error", "engine", "text_by")),
-        *((name, [0]) for name in ("keep", "drop", "index", "sample_transform", "block_size", "shard_size", "type")),
+        *(
+            (name, [0])
+            for name in ("length", "keep", "drop", "index", "sample_transform", "block_size", "shard_size", "type")
+        ),
         *(("length_scale", value) for value in (True, "1000", 0, float("nan"))),
         ("sample_transform", "upper"),
         ("progress", True),
@@ -53,7 +56,7 @@ def test_convert_names_an_argument_that_it_cannot_take(raw, tmp_path, name, valu
     [
         {"url": None},
         {"url": ""},
-        {"length": ["a", "b"]},
+        {"length": {"a", "b"}},
         {"index": {"a": False}},
         {"mode": True},
         {"length_scale": 1000},

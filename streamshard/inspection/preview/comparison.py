@@ -11,13 +11,21 @@ import numpy as np
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.inspection.preview.forecast import Forecast, forecast
-from streamshard.loading.order_arguments import check_order
+from streamshard.loading.order_arguments import check_order, is_padded
 from streamshard.loading.planner import Planner
 from streamshard.order.cursor import Position
-from streamshard.order.settings import Budget
 from streamshard.source.source import Source
 
-BATCHING = ("batch_size", "bucket", "max_tokens", "pack", "pack_whole")
+BATCHING = (
+    "batch_size",
+    "bucket",
+    "max_tokens",
+    "pack",
+    "pack_whole",
+    "group_by",
+    "pad_to_multiple_of",
+    "step_lengths",
+)
 _BATCH_SIZE = 32
 _ROW = 2048
 
@@ -31,6 +39,7 @@ class Alternative:
     assumed: tuple[str, ...]
     forecast: Forecast | None = None
     problem: str | None = None
+    order: int | None = None
 
 
 def compare(source: Source, given: dict[str, Any], epoch: int = 0) -> list[Alternative]:
@@ -41,10 +50,13 @@ def compare(source: Source, given: dict[str, Any], epoch: int = 0) -> list[Alter
     columns = []
     for name, own in _ways(source, given, shared).items():
         assumed = tuple(key for key in ("batch_size", "max_tokens", "pack") if key in own and _differs(key, own, given))
-        settings, layout = check_order(source, **shared, **own)
+        if given.keys() & own.keys() - {"batch_size"}:
+            check_order(source, **shared, **own)  # A wrong option fails the command, and a wrong guess only its column.
+        multiple = own.get("pad_to_multiple_of", 1) if is_padded(source, source.length_field) else 1
         try:
-            found = forecast(Planner(source, settings, layout).epoch(Position(epoch)))
-            columns.append(Alternative(name, own | shared, assumed, found))
+            planner = Planner(source, *check_order(source, **shared, **own))
+            found = forecast(planner.epoch(Position(epoch)), multiple)
+            columns.append(Alternative(name, own | shared, assumed, found, order=planner.settings.order))
         except SettingsError as error:
             columns.append(Alternative(name, own | shared, assumed, problem=str(error)))
     return columns
@@ -59,23 +71,32 @@ def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict
     size, width = given.get("batch_size", _BATCH_SIZE), whole_number(given.get("pack", _ROW), "pack")
     rows = float(np.mean(check_order(source, **shared, batch_size=size)[1].batch_sizes))
     mean = max(1.0, int(source.manifest.blocks["length_sum"].sum()) / len(source))
-    if "max_tokens" in given:
-        tokens = whole_number(given["max_tokens"], "max_tokens")
-    else:
-        tokens = _power_of_two(rows * (width if "pack" in given and "batch_size" in given else mean), round)
+    rules = {name: given[name] for name in ("group_by", "pad_to_multiple_of", "step_lengths") if name in given}
+    tokens = check_order(source, max_tokens=given.get("max_tokens"))[1].max_tokens or _power_of_two(
+        rows * (width if "pack" in given and "batch_size" in given else mean), round
+    )
     if "batch_size" not in given and "max_tokens" in given:
         size = _power_of_two(tokens / mean, round)
     packed = {"batch_size": max(1, tokens // width), "pack": width}
-    budget = {"max_tokens": tokens}
-    if "max_tokens" not in given:
-        budget["max_tokens"] = max(tokens, _power_of_two(source.population().extremes(Budget(tokens, 0))[1], math.ceil))
+    budget = {"max_tokens": given.get("max_tokens") or _budget_for_all(source, tokens, rules.get("pad_to_multiple_of"))}
     for own, name in ((packed, "pack"), (budget, "max_tokens")):
         if name in given and "batch_size" in given:
             own["batch_size"] = size
     if given.get("pack_whole"):
         packed["pack_whole"] = True
-    fixed = {"batch_size": size}
-    return {"fixed": fixed, "bucketed": fixed | {"bucket": True}, "budget": budget, "packed": packed}
+    if "pack" in given and "pad_to_multiple_of" in given:
+        packed["pad_to_multiple_of"] = given["pad_to_multiple_of"]
+    fixed, bucketed = {"batch_size": size} | rules, {"batch_size": size, "bucket": True} | rules
+    if "group_by" not in rules:
+        fixed.pop("step_lengths", None)
+    return {"fixed": fixed, "bucketed": bucketed, "budget": budget | rules, "packed": packed}
+
+
+def _budget_for_all(source: Source, tokens: int, multiple: int | None) -> int:
+    """A budget of at least this many tokens, in which every sample fits."""
+    budget = check_order(source, max_tokens=max(tokens, multiple or 1), pad_to_multiple_of=multiple)[1].budget
+    assert budget
+    return max(tokens, _power_of_two(np.max(source.population().extremes(budget)[1]), math.ceil))
 
 
 def _power_of_two(value: float, rounding: Any) -> int:

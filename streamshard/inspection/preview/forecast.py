@@ -61,13 +61,14 @@ class Forecast:
     loads: NDArray[np.float64]
 
 
-def forecast(epoch: Epoch) -> Forecast:
-    """Measures an epoch that has one layout throughout."""
+def forecast(epoch: Epoch, multiple: int = 1) -> Forecast:
+    """Measures an epoch that has one layout throughout, and whose batches are padded to this multiple."""
     plan, layout = epoch.plan, epoch.layout
     if not plan.steps:
         raise SettingsError("The epoch has no steps: there is too little data to fill one.")
     pools = _pools_to_open(plan)
     every = np.concatenate([_batches_of(epoch, number) for number in pools])
+    every["width"] += -every["width"] % multiple
     ranks, loads = _loads(every, layout.turns)
     batches = every[every["rows"] > 0]
     tokens, slots = int(batches["tokens"].sum()), batches["rows"] * batches["width"]

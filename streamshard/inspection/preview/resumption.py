@@ -12,11 +12,10 @@ import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.format.nested import Ints
-from streamshard.loading.order_arguments import check_order
+from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
 from streamshard.loading.planner import Planner
 from streamshard.order.cursor import Cursor, Position, encode
 from streamshard.order.epoch import Epoch
-from streamshard.order.settings import Layout, Settings
 from streamshard.source.source import Source
 from streamshard.storage.ranges import Range
 
@@ -54,28 +53,10 @@ def origin_of(cursor: Cursor, source: Source) -> Origin:
     return Origin("earlier", f"{note} Its epoch had not begun, so it has them all.", source)
 
 
-def settings_arguments(settings: Settings) -> dict[str, Any]:
-    """The arguments with which a Dataset has these settings."""
-    optional = {"bucket": settings.bucket, "pack": settings.pack, "pack_whole": settings.pack_whole}
-    always = {"seed": settings.seed, "shuffle": settings.shuffle, "tail": settings.tail}
-    return always | {name: value for name, value in optional.items() if value}
-
-
-def layout_arguments(layout: Layout) -> dict[str, Any]:
-    sizes = layout.batch_sizes
-    arguments = {
-        "world_size": layout.world_size,
-        "virtual_ranks": layout.virtual_ranks * (layout.turns > 1),
-        "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
-        "max_tokens": layout.max_tokens,
-        "buffer_size": layout.buffer_size,
-    }
-    return {name: value for name, value in arguments.items() if value}
-
-
-def cursor_arguments(cursor: Cursor) -> dict[str, Any]:
+def cursor_arguments(cursor: Cursor, source: Source) -> dict[str, Any]:
     """The arguments of the run that wrote a cursor. One from the start of an epoch holds no layout."""
-    return (layout_arguments(cursor.legs[-1].layout) if cursor.legs else {}) | settings_arguments(cursor.settings)
+    layout = layout_arguments(cursor.legs[-1].layout, source) if cursor.legs else {}
+    return layout | settings_arguments(cursor.settings, source)
 
 
 def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[Planner, Position]:

@@ -132,6 +132,8 @@ def _draw_up_to(
     more = 0
     while True:
         drawn, runs = _draw(selection, portion.resized(portion.size + more), rules)
+        # Interleaving scatters the runs that it cuts, which would change the samples that were counted in the last.
+        runs["scattered"] |= rules.shuffle
         totals = offsets_of(drawn.costs_of(runs, key, measure))
         if totals[-1] >= quota:
             break

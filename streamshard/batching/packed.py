@@ -34,11 +34,12 @@ def packing_of(width: int, fields: Sequence[Field], summary: Summary, length_fie
             f"{found}. Convert with --tokenizer, or with --length FIELD."
         )
     model = summary.fields[arrays[length_field].path]
-    alike = (name for name, field in arrays.items() if _as_long(summary.fields[field.path], model, field))
+    alike = (name for name, field in arrays.items() if as_long(summary.fields[field.path], model, field))
     return Packing(width, tuple(dict.fromkeys([length_field, *alike])))
 
 
-def _as_long(one: FieldSummary, model: FieldSummary, field: Field) -> bool:
+def as_long(one: FieldSummary, model: FieldSummary, field: Field) -> bool:
+    """Whether a field's summary, `one`, suggests that it is as long as the model in every sample."""
     if (one.present, one.smallest[0], one.largest[0]) != (model.present, model.smallest[0], model.largest[0]):
         return False
     # Statistics count only finite values, so they say nothing certain about floats.
@@ -146,13 +147,13 @@ def cut_samples(
 ) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
     """For samples that a transform has made: their other fields, and the pieces of those that are packed."""
 
-    def as_long(name: str) -> bool:
+    def fits(name: str) -> bool:
         values = (sample.get(name) for sample in samples)
         sizes = [len(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else -1 for value in values]
         return sizes == list(lengths)
 
-    names = [name for name in samples[0] if name in packing.names or (name not in stored and as_long(name))]
-    if changed := [name for name in names if not as_long(name)]:
+    names = [name for name in samples[0] if name in packing.names or (name not in stored and fits(name))]
+    if changed := [name for name in names if not fits(name)]:
         raise SettingsError(f'sample_transform changed the length of "{changed[0]}", but packing was planned with it.')
     cuts = list(map(slice, pieces.starts.tolist(), (pieces.starts + pieces.lengths).tolist()))
     others = [{name: value for name, value in sample.items() if name not in names} for sample in samples]

@@ -25,6 +25,7 @@ from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.balanced import Balanced
 from streamshard.source.views.sampled import Sampled
 from streamshard.source.views.split import Split
+from streamshard.source.views.truncate import Truncate
 from streamshard.source.views.view import Draw, Rule, View, as_positions
 from streamshard.source.views.weighted import Weighted
 from streamshard.source.views.where import Where
@@ -75,7 +76,7 @@ class Source(HasManifest):
         self.view, self._names, self.is_mix = view, names, is_mix
         self.catalog = Catalog(view.parts)
         self._manifests = [part.manifest for part in view.parts]
-        self.summary = joint_summary([one.summary for one in self._manifests], names)
+        self.summary = joint_summary([part.summary for part in view.parts], names)
         self.fields = describe_fields(self.summary, self.catalog.raw_bytes // max(1, self.catalog.samples), names)
         self._last_block: Held = {}
 
@@ -151,6 +152,10 @@ class Source(HasManifest):
         """The samples whose index field, or "_length", compares so: == != < <= > >= in, not in."""
         return self._then(Where(field, op, value))
 
+    def truncate(self, length: int) -> Source:
+        """Every sample, with its length field and the arrays that are as long cut to at most this length."""
+        return self._then(Truncate(length, self.view.parts, self.fields))
+
     def split(self, fraction: float, seed: int = 0, by: str = "sample") -> tuple[Source, Source]:
         """The rest, and about this fraction. A sample stays on its side after an append."""
         return self._then(Split(fraction, seed, by, False)), self._then(Split(fraction, seed, by, True))
@@ -203,11 +208,11 @@ class Source(HasManifest):
 
     def version(self, shards: tuple[int, ...], by_sample: bool = False) -> Source:
         return Source(
-            self.view.over(map(StoredDataset.version, self.view.parts, shards), by_sample), self._names, self.is_mix
+            self.view.over(map(StoredDataset.version, self.view.stored, shards), by_sample), self._names, self.is_mix
         )
 
     def skipping_damage(self) -> Source:
-        parts = (StoredDataset(part.store, part.manifest, lenient=True) for part in self.view.parts)
+        parts = (StoredDataset(part.store, part.manifest, lenient=True) for part in self.view.stored)
         return Source(self.view.over(parts), self._names, self.is_mix)
 
     def _then(self, rule: Rule) -> Source:

@@ -36,8 +36,11 @@ def each_of(parts: Sequence[StoredDataset]) -> Each:
 class StoredDataset:
     """Keeps the manifest that it opened, whatever is published later. If `lenient`, it passes over damaged blocks."""
 
+    truncated_to = 0  # The length to which its samples are cut, or 0.
+
     def __init__(self, store: Store, contents: manifest.Manifest, lenient: bool = False) -> None:
         self.store, self.manifest, self.lenient = store, contents, lenient
+        self.summary = contents.summary  # Of the samples as they are delivered.
         width = max([1, *(one.length_width for one in contents.shards)])
         self._lengths = np.zeros(contents.samples if contents.samples <= _KEPT_LENGTHS else 0, f"u{width}")
         self._read = np.zeros(len(contents.blocks), bool)

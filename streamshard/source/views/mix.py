@@ -27,7 +27,7 @@ class Mix(Rule):
 
     def apply(self, view: View, draw: Draw) -> Portions:
         populations = [parent.population(draw) for parent in view.parents]
-        tokens = [_tokens(one) if self._by == "tokens" else [] for one in populations]
+        tokens = [tokens_of(one) if self._by == "tokens" else [] for one in populations]
         totals = [sum(own) if own else one.size for own, one in zip(tokens, populations, strict=True)]
         weights = np.array(totals) if self._weights is None else self._weights
         for number, total in enumerate(totals):
@@ -46,7 +46,7 @@ class Mix(Rule):
         return portions
 
 
-def _tokens(population: Population) -> list[int]:
+def tokens_of(population: Population) -> list[int]:
     """The tokens of each portion in an average epoch."""
     tokens = []
     for selection, portion in zip(population.selections, population.portions, strict=True):

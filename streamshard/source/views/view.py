@@ -36,6 +36,10 @@ class Rule(ABC):
     def apply(self, view: View, draw: Draw) -> Portions:
         """A portion for each of `view.parts`."""
 
+    def parts(self, inherited: Sequence[StoredDataset]) -> Sequence[StoredDataset]:
+        """The datasets that its view reads, given those of the parents. Only a rule that changes samples has others."""
+        return inherited
+
     def before_append(self, now: Sequence[View], then: Sequence[View], by_sample: bool) -> Rule:
         """The rule as it applied when its parents had only their earlier samples.
 
@@ -51,7 +55,11 @@ class View:
         self, parents: Sequence[View] = (), rule: Rule | None = None, stored: StoredDataset | None = None
     ) -> None:
         self.parents, self.rule = tuple(parents), rule
-        self.parts: tuple[StoredDataset, ...] = (stored,) if stored else tuple(p for one in parents for p in one.parts)
+        # The datasets as they were opened, and as this view reads them.
+        self.stored: Sequence[StoredDataset] = [stored] if stored else [p for one in parents for p in one.stored]
+        self.parts: tuple[StoredDataset, ...] = tuple(
+            rule.parts([part for one in parents for part in one.parts]) if rule else self.stored
+        )
         self.per_epoch: bool = bool(rule and rule.per_epoch) or any(parent.per_epoch for parent in parents)
         self.needs_order_2: bool = bool(rule and rule.needs_order_2) or any(one.needs_order_2 for one in parents)
         self._usual = self._populate(Draw())
@@ -102,10 +110,13 @@ class View:
             whole &= one.size == one.samples and one.ids is None and one.shares is None
             for array in (np.array([one.size, one.count]), one.ids, one.shares, one.strata):
                 digest.update(b"-" if array is None else np.ascontiguousarray(array, "<i8").data)
+        if any(cut_to := [part.truncated_to for part in self.parts]):
+            digest.update(repr(cut_to).encode())
+            whole = False
         return b"" if whole else digest.digest()[:12]
 
     def over(self, parts: Iterator[StoredDataset], by_sample: bool = False) -> View:
-        """The same view of other parts, such as earlier versions."""
+        """The same view of other `stored` datasets, such as earlier versions."""
         if self.rule is None:
             return View(stored=next(parts))
         parents = [parent.over(parts, by_sample) for parent in self.parents]

@@ -1,0 +1,54 @@
+"""Cutting a field of every sample in a block to a greatest length, in Arrow."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamshard.format.nested import (
+    Ints,
+    Path,
+    is_record,
+    is_tensor,
+    join_list,
+    join_struct,
+    null_mask,
+    offsets_of,
+    spans,
+    split_list,
+    take,
+)
+
+
+def cut(array: pa.Array, path: Path, most: int) -> pa.Array:
+    """Cuts the text, bytes or first axis at this path. Where the path leads through a list, that list is cut."""
+    if is_record(array.type):
+        children = {field.name: array.field(number) for number, field in enumerate(array.type)}
+        if path[0] in children:
+            children[path[0]] = cut(children[path[0]], path[1:], most)
+        return join_struct(children, len(array), null_mask(array))
+    if is_tensor(array.type):
+        return _cut_tensors(array, most)
+    if pa.types.is_list(array.type):
+        return _first_items(array, np.minimum(split_list(array)[0], most))
+    if pa.types.is_string(array.type):
+        return pc.utf8_slice_codeunits(array, 0, most)
+    return pc.binary_slice(array, 0, most) if pa.types.is_binary(array.type) else array
+
+
+def _cut_tensors(array: pa.Array, most: int) -> pa.Array:
+    shapes, values = array.flatten()
+    (ranks, sizes), counts = split_list(shapes), split_list(values)[0]
+    sizes, rows = sizes.to_numpy().copy(), np.flatnonzero(ranks)
+    firsts = offsets_of(ranks)[rows]
+    lengths = sizes[firsts].astype(np.int64)
+    sizes[firsts] = kept = np.minimum(lengths, most)
+    counts[rows] = counts[rows] // np.maximum(lengths, 1) * kept
+    children = join_list(ranks, pa.array(sizes)), _first_items(values, counts)
+    return pa.StructArray.from_arrays(children, [field.name for field in array.type], mask=null_mask(array))
+
+
+def _first_items(lists: pa.Array, counts: Ints) -> pa.Array:
+    lengths, items = split_list(lists)
+    return join_list(counts, take(items, spans(offsets_of(lengths)[:-1], counts)), null_mask(lists))

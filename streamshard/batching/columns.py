@@ -152,8 +152,13 @@ def read_column(rows: pa.Array, field: Field) -> Column:
     return Ragged(flat, offsets_of(shapes.prod(1)), shapes, valid)
 
 
-def pad_arrays(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float) -> NDArray[Any]:
-    shape = np.max([array.shape for array in arrays], axis=0).astype(np.int64)
+def round_up(sizes: Ints, multiple: Ints | int) -> Ints:
+    return -(-sizes // multiple) * multiple
+
+
+def pad_arrays(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float, multiples: Ints | int) -> NDArray[Any]:
+    """One array that holds them all, with each axis rounded up to its multiple."""
+    shape = round_up(np.max([array.shape for array in arrays], axis=0).astype(np.int64), multiples)
     padded = np.full((len(arrays), *shape), pad, dtype)
     for row, array in enumerate(arrays):
         padded[row][tuple(slice(size) for size in array.shape)] = array

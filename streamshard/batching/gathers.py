@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Column, Dense, Ragged, pad_arrays
+from streamshard.batching.columns import Column, Dense, Ragged, pad_arrays, round_up
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.span_copy import CHUNK, copied
 from streamshard.format.nested import Ints, spans
@@ -43,10 +43,13 @@ class Picks:
         return map(values.__getitem__, self.slices)
 
 
-def gather(column: Column, field: Field, pad: float, picks: Picks) -> dict[str, Iterator[Any]]:
+def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Iterator[Any]]:
     if not isinstance(column, Dense | Ragged):
         return {field.name: map(functools.partial(column.values, field), picks.split(picks.rows))}
-    keys = _dense(column, field, pad, picks) if isinstance(column, Dense) else _ragged(column, field, pad, picks)
+    if isinstance(column, Dense):
+        keys = _dense(column, field, pad, picks)
+    else:
+        keys = _ragged(column, field, pad, picks, multiple)
     if column.valid is not None:
         keys[f"{field.name}_valid"] = picks.split(column.valid[picks.rows])
     return keys
@@ -73,15 +76,16 @@ def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> dict[str, A
     return {field.name: map(taken, picks.split(picks.rows))}
 
 
-def _ragged(column: Ragged, field: Field, pad: float, picks: Picks) -> dict[str, Arrays]:
+def _ragged(column: Ragged, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Arrays]:
     assert field.dtype is not None
     name, dtype, lengths = field.name, batch_dtype(field.dtype, field.parsed, pad), column.shapes[:, 0][picks.rows]
     if None in field.shape[1:]:
-        padded = (pad_arrays(column.arrays(rows), dtype, pad) for rows in picks.split(picks.rows))
+        multiples = np.array([multiple if size is None else 1 for size in field.shape])
+        padded = (pad_arrays(column.arrays(rows), dtype, pad, multiples) for rows in picks.split(picks.rows))
         shapes = picks.split(column.shapes[picks.rows])
         return {name: padded, f"{name}_lengths": picks.split(lengths), f"{name}_shapes": shapes}
     inner: Any = field.shape[1:]
-    counts, longest = np.diff(picks.offsets), np.maximum.reduceat(lengths, picks.offsets[:-1])
+    counts, longest = np.diff(picks.offsets), round_up(np.maximum.reduceat(lengths, picks.offsets[:-1]), multiple)
     starts, sizes, widths = column.offsets[picks.rows], lengths * math.prod(inner), longest * math.prod(inner)
     flat = column.with_room(max(CHUNK, int(widths.max())))
     if pad == 0 and 2 * (int(sizes.sum()) + CHUNK * len(sizes)) < int(counts @ widths):

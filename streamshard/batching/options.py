@@ -41,6 +41,7 @@ class BatchOptions:
     pad: Padding
     ids: tuple[str, ...] = ()
     packing: Packing | None = None
+    multiple: int = 1  # What padded axes round up to.
 
 
 def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], open_ended: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Batch, Objects, Ragged, Samples
+from streamshard.batching.columns import Batch, Objects, Ragged, Samples, round_up
 from streamshard.batching.gathers import Picks, gather
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.packed import Rows
@@ -38,7 +38,7 @@ class Window:
             if packing and field.name in packing.names:
                 along[field] = column
             else:
-                keys |= gather(column, field, pad[field.name], self.picks)
+                keys |= gather(column, field, pad[field.name], self.picks, self.options.multiple)
                 lists |= {field.name} if isinstance(column, Objects) else set()
         keys |= {name: self.picks.split(values) for name, values in self.marks.items()}
         if packing:
@@ -55,11 +55,15 @@ class Window:
             rows = int((self.pieces.rows[offsets[1:] - 1] + 1).sum())
             return int(self.pieces.lengths.sum()), rows * self.options.packing.width
         pairs = zip(self.samples.fields, self.samples.columns, strict=True)
-        ragged = {field.name: column for field, column in pairs if isinstance(column, Ragged)}
+        ragged = {field: column for field, column in pairs if isinstance(column, Ragged)}
         if not ragged:
             return 0, 0
-        lengths = ragged.get(length_field or "", next(iter(ragged.values()))).shapes[:, 0][self.picks.rows]
-        return int(lengths.sum()), int(np.diff(offsets) @ np.maximum.reduceat(lengths, offsets[:-1]))
+        field = next((one for one in ragged if one.name == length_field), next(iter(ragged)))
+        lengths = ragged[field].shapes[:, 0][self.picks.rows]
+        multiple = self.options.multiple if field.shape[0] is None else 1
+        return int(lengths.sum()), int(
+            np.diff(offsets) @ round_up(np.maximum.reduceat(lengths, offsets[:-1]), multiple)
+        )
 
     def rows(self) -> Rows:
         assert self.pieces and self.options.packing

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from streamshard.batching.columns import Batch, pad_arrays
 from streamshard.batching.fields import Field, batch_dtype
-from streamshard.batching.options import Padding
 from streamshard.batching.packed import added_keys, cut_samples
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError
+from streamshard.format.nested import Ints
+from streamshard.training.rounding import Given, multiples_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Collator:
         samples = list(map(transform, samples))
         self._check_names(samples, stored, step)
         if packing is None:
-            return self._collate(samples, stored, padding) | dict(step.marks)
+            return self._collate(samples, stored, step) | dict(step.marks)
         rows = step.rows()
         others, pieces = cut_samples(samples, list(map(len, tokens)), rows.pieces, packing, stored)
         keys = {}
@@ -69,7 +70,7 @@ class Collator:
             dtype = batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad)
             form = self._settle(name, _Form(dtype, flat.shape, frozenset(["packed"])))
             keys[name] = rows.along([flat], dtype if form.dtype is None else form.dtype, pad)
-        rest = self._collate(others, stored, padding) | dict(step.marks)
+        rest = self._collate(others, stored, step) | dict(step.marks)
         keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, step.options)
         batch = {name: next(values) for name, values in keys.items()}
         # numpy has no bfloat16, so these were packed as float32.
@@ -93,20 +94,28 @@ class Collator:
                     "Return the same fields for every sample."
                 )
 
-    def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], pad: Padding) -> Batch:
+    def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], step: Window) -> Batch:
         batch: Batch = {}
-        for name in samples[0]:
-            values = [sample[name] for sample in samples]
-            arrays = _as_arrays(values, stored.get(name))
+        pad, multiples = step.options.pad, {}
+        columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+        numeric = {name: _as_arrays(values, stored.get(name)) for name, values in columns.items()}
+        if step.options.multiple > 1:
+            multiples = multiples_of({name: arrays for name, arrays in numeric.items() if arrays}, step)
+        for name, values in columns.items():
+            arrays = numeric[name]
             form = _Form() if arrays is None else _form_of(values, arrays, stored.get(name), pad[name])
             if name in self._forms and all(value is None or _is_empty_list(value) for value in values):
                 # Such values say nothing of their type.
                 form = replace(self._forms[name], suffixes=frozenset(["valid"] if None in values else []))
+                multiples.pop(name, None)
                 arrays = [None if value is None else np.zeros(_emptied(form.shape)) for value in values]
             # A key that the transform gives itself is kept.
             own = {suffix for suffix in ("lengths", "shapes", "valid") if f"{name}_{suffix}" in samples[0]}
             form = self._settle(name, replace(form, suffixes=form.suffixes - own))
-            batch |= {name: values} if arrays is None or form.dtype is None else _stacked(name, arrays, form, pad[name])
+            if arrays is None or form.dtype is None:
+                batch[name] = values
+            else:
+                batch |= _stacked(name, arrays, form, pad[name], multiples.get(name))
         return batch
 
     def _settle(self, name: str, form: _Form) -> _Form:
@@ -186,13 +195,13 @@ def _form_of(values: list[Any], given: list[NDArray[Any] | None], stored: Field 
     return _Form(dtype, shape, frozenset(suffix for suffix in used if used[suffix]), bfloat16)
 
 
-def _stacked(name: str, given: Sequence[NDArray[Any] | None], form: _Form, pad: float) -> Batch:
+def _stacked(name: str, given: Given, form: _Form, pad: float, multiples: Ints | None) -> Batch:
     assert form.dtype is not None
     arrays = [np.full(form.shape, pad, form.dtype) if array is None else array for array in given]
-    if len({array.shape for array in arrays}) == 1:
+    if multiples is None and len({array.shape for array in arrays}) == 1:
         tensor = torch.from_numpy(np.stack(arrays, dtype=form.dtype, casting="unsafe"))
     else:
-        tensor = torch.from_numpy(pad_arrays(arrays, form.dtype, pad))
+        tensor = torch.from_numpy(pad_arrays(arrays, form.dtype, pad, 1 if multiples is None else multiples))
     batch: Batch = {name: tensor.to(torch.bfloat16) if form.bfloat16 else tensor}
     if "lengths" in form.suffixes:
         batch[f"{name}_lengths"] = np.array([len(array) for array in arrays], np.int64)

@@ -100,7 +100,7 @@ class Dataset(IterableDataset[Any]):
         skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
         self.planner = Planner(source.skipping_damage() if skipping else source, settings, layout)
         ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
-        self._options = BatchOptions(Padding(pad), ids, self.planner.packing)
+        self._options = BatchOptions(Padding(pad), ids, self.planner.packing, int(pad_to_multiple_of or 1))
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
         check_batching(source.fields, self._options.pad, marks, bool(self.maker.sample_transforms))
         warn_about_settings(self.planner)
@@ -144,8 +144,9 @@ class Dataset(IterableDataset[Any]):
 
     def seek(self, step: int) -> None:
         """Makes the next pass start at this step of the epoch."""
-        self.progress.resume(self.shown.at(step))
-        self.planner.check_seek(self.progress.position)
+        shown = self.shown
+        shown.seek(step)
+        self.progress.resume(shown.position)
         self._announce(lambda follower: follower.seek(step))
 
     def ids(self, step: int, rank: int | None = None) -> list[int]:
@@ -176,8 +177,9 @@ class Dataset(IterableDataset[Any]):
 
     def transform_arguments(self) -> dict[str, Any]:
         """The arguments with which another Dataset pads and transforms its samples as this one does."""
-        maker, pad = self.maker, self._options.pad.values
-        return {"sample_transform": maker.sample_transforms, "transform": maker.transforms, "pad": pad}
+        maker, pad, multiple = self.maker, self._options.pad.values, self._options.multiple
+        rounding = {"pad_to_multiple_of": multiple} if multiple > 1 else {}
+        return {"sample_transform": maker.sample_transforms, "transform": maker.transforms, "pad": pad, **rounding}
 
     def in_stored_order(self, **arguments: Any) -> Dataset:
         """An unshuffled Dataset of the same samples, as for evaluation. It takes over no other argument."""

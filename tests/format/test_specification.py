@@ -37,7 +37,7 @@ def read_block(frame, raw_size, checksum):
 
 def test_the_page_is_enough_to_read_a_dataset(folder):
     manifest = read_manifest(folder)
-    assert (manifest.version, list(manifest.features), manifest.indexing.length) == (1, [], "tokens")
+    assert (manifest.version, list(manifest.features), manifest.indexing.length) == (1, ["order 2"], "tokens")
     schema = pa.ipc.read_schema(pa.py_buffer(manifest.summary.schema))
     samples, lengths, labels, records = [], [], [], []
     for shard in manifest.shards:

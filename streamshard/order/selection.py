@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -103,7 +102,7 @@ class Selection:
 
     def joined(self, together: int) -> Selection:
         """The same samples, with this many neighbouring blocks counted as one."""
-        joined = copy.copy(self)
+        joined = Selection(self.index, self._ids)
         joined._starts = np.append(self._starts[:-1:together], self._starts[-1])
         joined.counts, joined._costs, joined._parts = np.diff(joined._starts).astype(np.int32), {}, (self, together)
         return joined

@@ -28,7 +28,7 @@ def test_rows_round_up_within_the_budget_and_metrics_count_it(tmp_path, options,
 @pytest.fixture
 def url(tmp_path):
     samples = [
-        {"tokens": np.arange(n), "rows": np.ones((n + 9, 5)), "image": np.ones((3, n, n + 8)), "point": np.ones(3)}
+        {"tokens": np.arange(n), "rows": np.ones((n + 9, 5), int), "image": np.ones((3, n, n + 8)), "point": np.ones(3)}
         for n in (3, 3, 5, 2)
     ]
     return write_samples(tmp_path, samples)

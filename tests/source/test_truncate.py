@@ -139,3 +139,13 @@ def test_a_cursor_holds_the_length_and_outlives_an_append(url):
     loader.load_state_dict(state)
     assert plain(list(loader)) == plain(batches[5:])
     assert sorted(ids_of(loader)) == list(range(302))
+
+
+def test_further_lengths_are_cut_with_their_fields(tmp_path):
+    samples = [{"tokens": np.arange(n), "mask": np.ones(n, bool), "target": np.arange(n // 2)} for n in LENGTHS]
+    source = ss.open(write_samples(tmp_path, samples, length=["tokens", "mask", "target"])).truncate(40)
+    assert len(source.where("mask", "<=", 40)) == len(source.where("tokens", "<=", 40)) == 300
+    assert len(source.where("target", ">", 40)) == (LENGTHS // 2 > 40).sum()
+    batches = list(ss.Dataset(source, max_tokens=120, pad_to_multiple_of=8, with_ids=True))
+    assert sorted(ids_of(batches)) == list(range(300))
+    assert max(batch[name].numel() for batch in batches for name in ("tokens", "mask", "target")) <= 120

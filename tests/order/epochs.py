@@ -1,16 +1,18 @@
 """Epochs planned from lengths alone, with no files."""
 
 import itertools
+from dataclasses import dataclass, replace
 
 import numpy as np
 from hypothesis import strategies as st
 
 from streamshard.format.nested import offsets_of
 from streamshard.order.population import Population
+from streamshard.order.portions import Portion, weigh
 from streamshard.order.selection import Index
-from streamshard.order.settings import TAILS, Layout, Settings
+from streamshard.order.settings import LENGTH, SOURCE, STEP_LENGTHS, TAILS, Layout, Limit, Settings
 
-MAX_TOKENS = 256
+MAX_TOKENS, MAX_MS = 256, 1000
 SHAPES = {
     "lognormal": lambda rng, n: np.clip(rng.lognormal(3, 1, n), 0, MAX_TOKENS),
     "uniform": lambda rng, n: rng.integers(0, MAX_TOKENS + 1, n),
@@ -18,6 +20,7 @@ SHAPES = {
     "just over half": lambda rng, n: np.full(n, MAX_TOKENS // 2 + 1),
     "long with a few short": lambda rng, n: np.where(rng.random(n) < 0.05, 3, 200),
     "sorted": lambda rng, n: np.sort(rng.integers(1, MAX_TOKENS + 1, n)),
+    "short with a few long": lambda rng, n: np.where(rng.random(n) < 0.02, MAX_TOKENS, 1),
     "empty": lambda rng, n: np.zeros(n),
 }
 
@@ -48,14 +51,84 @@ def lengths(draw):
     return shape(np.random.default_rng(draw(st.integers(0, 9))), count).astype(np.int64)
 
 
-settings = st.builds(Settings, st.integers(0, 99), st.booleans(), st.booleans(), st.sampled_from(TAILS))
+@dataclass(repr=False)
+class Samples:
+    """A population, and what a test knows about each of its ids."""
+
+    population: Population
+    lengths: np.ndarray
+    ms: np.ndarray
+    groups: np.ndarray
+
+
+VIEWS = {
+    "filter": lambda portion, lengths, rng: portion.keeping(rng.random(portion.count) < 0.6),
+    "only long": lambda portion, lengths, rng: portion.keeping(lengths >= np.median(lengths)),
+    "fewer": lambda portion, lengths, rng: portion.resized(portion.size // 2),
+    "repeats": lambda portion, lengths, rng: portion.resized(portion.size * 7 // 3),
+    "favour long": lambda portion, lengths, rng: weigh(
+        portion.samples, portion.candidates, portion.expected * (1 + lengths), portion.size
+    ),
+    "balance": lambda portion, lengths, rng: weigh(
+        portion.samples, portion.candidates, np.ones(portion.count), portion.size, np.arange(portion.count) % 3
+    ),
+}
+views = st.lists(st.sampled_from(sorted(VIEWS)), max_size=3)
+orders = st.sampled_from([2, 2, 1])
+
+
+def portion_of(lengths, names, by_tokens=False):
+    """What these views, one on top of another, take from a dataset."""
+    portion, rng = Portion(len(lengths), len(lengths)), np.random.default_rng(0)
+    for name in names:
+        portion = VIEWS[name](portion, lengths[portion.candidates], rng) if portion.size else portion
+    tokens = round(portion.expected @ lengths[portion.candidates])
+    return replace(portion, tokens=tokens) if by_tokens and tokens else portion
 
 
 @st.composite
-def layouts(draw, bucket):
+def samples(draw, lengths=lengths(), by_tokens=st.booleans()):  # noqa: B008
+    """One or two datasets, with even or skewed sizes and blocks, each under a stack of views."""
+    indexes, portions, columns, by_tokens = [], [], [], draw(by_tokens)
+    for own in draw(st.lists(lengths, min_size=1, max_size=2)):
+        count, rng = len(own), np.random.default_rng(len(own))
+        sizes = draw(st.sampled_from([0, 2, 2000])) * own + 100
+        first_samples = np.append(np.arange(0, count, draw(st.sampled_from([1, 3, 50, 4096]))), count)
+        if draw(st.booleans()):  # Blocks of like bytes, as a Writer cuts them.
+            ends = np.flatnonzero(np.diff(offsets_of(sizes) // (20 * int(sizes.sum()) // max(1, count) + 1))) + 1
+            first_samples = np.unique([0, *ends, count])
+        ms, groups = rng.integers(0, MAX_MS + 1, count), rng.geometric(0.5, count).clip(1, 5) - 1
+        fields = {"column": lambda _, ms=ms: ms, "groups": lambda _, groups=groups: (list(range(5)), groups)}
+        indexes.append(sized_index(own, sizes, first_samples, **fields))
+        portions.append(portion_of(own, draw(views), by_tokens))
+        columns.append((own, ms, groups))
+    return Samples(Population(indexes, portions), *map(np.concatenate, zip(*columns, strict=True)))
+
+
+settings = st.builds(Settings, st.integers(0, 99), st.booleans(), st.booleans(), st.sampled_from(TAILS), order=orders)
+
+
+@st.composite
+def layouts(draw, settings):
+    """Any layout that goes with these settings."""
+    layout = draw(plain_layouts(settings.bucket))
+    if settings.order == 1:
+        return layout
+    if layout.max_tokens:
+        tokens, ms = Limit(LENGTH, layout.max_tokens, 8), Limit("ms", draw(st.sampled_from([1, 6])) * MAX_MS)
+        layout = replace(layout, limits=draw(st.sampled_from([(), (), (tokens,), (tokens, ms)])))
+    if len(set(layout.batch_sizes)) == 1:
+        layout = replace(layout, group_by=draw(st.sampled_from(["", "", "group", SOURCE])))
+    if settings.shuffle and (settings.bucket or layout.group_by):
+        layout = replace(layout, step_lengths=draw(st.sampled_from(["", *STEP_LENGTHS])))
+    return layout
+
+
+@st.composite
+def plain_layouts(draw, bucket):
     world_size = draw(st.sampled_from([1, 2, 3, 7]))
     ranks = world_size * draw(st.sampled_from([1, 1, 1, 2, 3]))
-    buffer_size = draw(st.sampled_from([0, 1, 3000, 20_000, 100_000]))
+    buffer_size = draw(st.sampled_from([0, 1, 3000, 20_000, 100_000, 10_000_000]))
     if bucket and draw(st.booleans()):
         rows, budget = draw(st.sampled_from([0, 0, 1, 5])), draw(st.sampled_from([1, 1, 4])) * MAX_TOKENS
         return Layout(world_size, (rows,) * ranks, budget, buffer_size)

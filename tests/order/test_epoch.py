@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamshard.order.epoch import Epoch
-from streamshard.order.settings import Layout, Leg, Settings
+from streamshard.order.settings import LENGTH, SOURCE, Layout, Leg, Settings
 from tests.full import cases
 from tests.order import epochs
 from tests.order.epochs import batches_of, population_of
@@ -17,9 +17,18 @@ from tests.order.epochs import batches_of, population_of
 block_samples = st.sampled_from([1, 3, 50, 4096])
 
 
-def check_rest_of_epoch(epoch, settings, lengths, expected):
+def check_budget(budget, samples, batch):
+    for name, most, multiple in budget.each_limit:
+        longest = (samples.lengths if name == LENGTH else samples.ms)[batch].max()
+        assert len(batch) * -(-longest // multiple) * multiple <= most
+    if budget.group_by:
+        groups = samples.population.locate(np.array(batch))[0] if budget.group_by == SOURCE else samples.groups[batch]
+        assert len(set(groups)) == 1
+
+
+def check_rest_of_epoch(epoch, samples, expected):
     """The last leg delivers the expected ids, in equal steps and within the layout's limits."""
-    layout = epoch.layout
+    layout, settings = epoch.layout, epoch.settings
     ranks = [batches_of(epoch, rank) for rank in range(layout.world_size)]
     delivered = Counter(sample for batches in ranks for batch in batches for sample in batch)
     filler = delivered.pop(-1, 0)
@@ -42,40 +51,60 @@ def check_rest_of_epoch(epoch, settings, lengths, expected):
             assert 1 <= len(batch) <= (limit or len(batch))
             assert batch != [-1] or steps_left == 1
             if layout.budget:
-                assert len(batch) * lengths[batch].max() <= layout.max_tokens
+                check_budget(layout.budget, samples, batch)
             elif steps_left > 2 or settings.tail == "drop":
                 assert len(batch) == limit
 
 
-@hypothesis.settings(max_examples=cases(400))
-@given(epochs.lengths(), block_samples, epochs.settings, st.data())
-def test_every_sample_comes_once_and_every_epoch_has_the_same_steps(lengths, block, settings, data):
-    layout = data.draw(epochs.layouts(settings.bucket))
-    population = population_of(lengths, block)
+def drawn(epoch):
+    """An epoch's ids, after a check that each sample is drawn as often as its view says, to within one."""
+    population, ids = epoch.population, epoch.samples.read(0, epoch.samples.size)
+    by_part = np.split(np.bincount(ids, minlength=population.first_ids[-1]), population.first_ids[1:-1])
+    for portion, counts in zip(population.portions, by_part, strict=True):
+        assert counts[portion.candidates].sum() == counts.sum()
+        if portion.tokens is None or epoch.settings.order == 1 or not epoch.layout.max_tokens:
+            assert counts.sum() == portion.size
+            assert (abs(counts[portion.candidates] - portion.expected) < 1).all()
+    return ids.tolist()
+
+
+@hypothesis.settings(max_examples=cases(320))
+@given(epochs.samples(), epochs.settings, st.data())
+def test_every_sample_comes_once_and_every_epoch_has_the_same_steps(samples, settings, data):
+    layout, population = data.draw(epochs.layouts(settings)), samples.population
     epoch = Epoch(population, settings, 0, layout)
-    check_rest_of_epoch(epoch, settings, lengths, range(len(lengths)))
-    other = Settings(settings.seed + 1, settings.shuffle, settings.bucket, settings.tail)
-    assert Epoch(population, other, 5, layout).length(0) == epoch.length(0)
+    check_rest_of_epoch(epoch, samples, drawn(epoch))
+    # Under a budget, the steps follow the lengths of whichever samples a view happens to draw.
+    alike = all(
+        (one.shares is None and not one.size % max(1, one.count))
+        or (one.tokens and settings.order == 2 and layout.max_tokens)
+        for one in population.portions
+    )
+    if alike or not layout.budget:
+        assert Epoch(population, replace(settings, seed=settings.seed + 1), 5, layout).length(0) == epoch.length(0)
 
 
-@hypothesis.settings(max_examples=cases(250))
-@given(epochs.lengths(), block_samples, epochs.settings, st.data())
-def test_each_change_of_layout_leaves_exactly_the_unseen_samples(lengths, block, settings, data):
-    population, legs, unseen = population_of(lengths, block), (), Counter(range(len(lengths)))
+@hypothesis.settings(max_examples=cases(180))
+@given(epochs.samples(), epochs.settings, st.data())
+def test_each_change_of_layout_leaves_exactly_the_unseen_samples(samples, settings, data):
+    epoch, legs = Epoch(samples.population, settings, 1, data.draw(epochs.layouts(settings))), ()
+    unseen = Counter(drawn(epoch))
     for _ in range(data.draw(st.integers(1, 4))):
-        epoch = Epoch(population, settings, 1, data.draw(epochs.layouts(settings.bucket)), legs)
         ranks = range(epoch.layout.world_size)
         stop = data.draw(st.integers(epoch.first_step, min(map(epoch.length, ranks))))
         unseen -= Counter(sample for rank in ranks for batch in batches_of(epoch, rank, stop) for sample in batch)
         legs += (Leg(epoch.layout, stop - epoch.first_step),) * (stop > epoch.first_step)
-    epoch = Epoch(population, settings, 1, data.draw(epochs.layouts(settings.bucket)), legs)
-    check_rest_of_epoch(epoch, settings, lengths, unseen)
+        epoch = Epoch(samples.population, settings, 1, data.draw(epochs.layouts(settings)), legs)
+        unseen = unseen if legs else Counter(drawn(epoch))
+    check_rest_of_epoch(epoch, samples, unseen)
 
 
-@given(st.integers(0, 500), st.sampled_from([1, 2, 3, 7]), st.sampled_from([0, 2000]))
-def test_without_shuffle_each_rank_reads_its_contiguous_share(count, world_size, buffer_size):
+@given(st.integers(0, 500), st.sampled_from([1, 2, 3, 7]), st.sampled_from([0, 2000]), epochs.orders)
+def test_without_shuffle_each_rank_reads_its_contiguous_share(count, world_size, buffer_size, order):
     layout = Layout(world_size, (4,) * world_size, 0, buffer_size)
-    epoch = Epoch(population_of(np.ones(count, np.int64), 7), Settings(shuffle=False, tail="uneven"), 3, layout)
+    epoch = Epoch(
+        population_of(np.ones(count, np.int64), 7), Settings(shuffle=False, tail="uneven", order=order), 3, layout
+    )
     in_rank_order = [sample for rank in range(world_size) for batch in batches_of(epoch, rank) for sample in batch]
     assert in_rank_order == list(range(count))
 
@@ -138,14 +167,14 @@ def test_a_budget_is_well_filled_and_no_rank_waits(token_lengths):
     assert work.max(0).sum() / work.mean(0).sum() < 1.05
 
 
-@hypothesis.settings(max_examples=40)
-@given(epochs.lengths(), block_samples, st.booleans(), st.data())
-def test_a_huge_budget_run_that_keeps_its_batches_loses_none(lengths, block, shuffle, data):
-    population, settings = population_of(lengths, block), Settings(1, shuffle, True)
+@hypothesis.settings(max_examples=cases(120))
+@given(epochs.lengths(), block_samples, st.booleans(), epochs.orders, st.data())
+def test_a_huge_budget_run_that_keeps_its_batches_loses_none(lengths, block, shuffle, order, data):
+    population, settings = population_of(lengths, block), Settings(1, shuffle, True, order=order)
     legs, unseen = (), Counter(range(len(lengths)))
     with mock.patch("streamshard.order.epoch._FEW_POOLS", 0):
         for budget in (256, 256, data.draw(st.sampled_from([256, 1024])), data.draw(st.sampled_from([256, 1024]))):
-            layout = data.draw(epochs.layouts(False))
+            layout = data.draw(epochs.plain_layouts(False))
             layout = replace(layout, batch_sizes=(0,) * layout.virtual_ranks, max_tokens=budget)
             epoch = Epoch(population, settings, 1, layout, legs)
             ranks = [batches_of(epoch, rank) for rank in range(layout.world_size)]

@@ -6,6 +6,7 @@ from streamshard.format.nested import offsets_of, spans
 from streamshard.order.epoch import Epoch
 from streamshard.order.packing import pack
 from streamshard.order.settings import Layout, Leg, Settings
+from tests.full import cases
 from tests.order import epochs
 
 
@@ -49,17 +50,18 @@ def delivered(epoch, lengths, stop=None):
     return places
 
 
-@settings(max_examples=30)
+@settings(max_examples=cases(80))
 @given(
     st.data(),
     st.sampled_from([0, 5, 900, 13_000]),
     st.sampled_from(sorted(epochs.SHAPES)),
     st.booleans(),
     st.booleans(),
+    epochs.orders,
 )
-def test_every_token_comes_once_through_changes_of_layout(data, count, shape, shuffle, whole):
+def test_every_token_comes_once_through_changes_of_layout(data, count, shape, shuffle, whole, order):
     lengths = epochs.SHAPES[shape](np.random.default_rng(1), count).astype(np.int64) // 8
-    population, fixed = epochs.population_of(lengths, 300), Settings(3, shuffle, pack=24, pack_whole=whole)
+    population, fixed = epochs.population_of(lengths, 300), Settings(3, shuffle, pack=24, pack_whole=whole, order=order)
     legs, places = (), []
     for last in (False, False, True):
         ranks = data.draw(st.sampled_from([1, 2, 3]))
@@ -71,3 +73,17 @@ def test_every_token_comes_once_through_changes_of_layout(data, count, shape, sh
         places += delivered(epoch, lengths, stop)
         legs += (Leg(layout, stop - epoch.first_step),)
     assert np.array_equal(np.sort(np.concatenate(places)), np.arange(lengths.sum()))
+
+
+@settings(max_examples=cases(100))
+@given(epochs.samples(by_tokens=st.just(True)), st.sampled_from([50, 300]), st.booleans(), st.sampled_from([1, 3]))
+def test_a_mix_by_tokens_gives_each_source_exactly_its_tokens_in_every_epoch(samples, width, shuffle, ranks):
+    population, steps = samples.population, set()
+    first_tokens = offsets_of(samples.lengths)[population.first_ids]
+    for number in range(2):
+        epoch = Epoch(population, Settings(3, shuffle, pack=width, order=2), number, Layout(ranks, (4,) * ranks))
+        places = np.concatenate(delivered(epoch, samples.lengths))
+        given_tokens = np.diff([(places < first).sum() for first in first_tokens]).tolist()
+        assert given_tokens == [portion.tokens or 0 for portion in population.portions]
+        steps.add(epoch.length(0))
+    assert len(steps) == 1

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks.files import Files
 from benchmarks.kernel import kernel_table
 from benchmarks.latency import STREAMERS, latency_table
 from benchmarks.loaders import COMPRESSED, CONTESTANTS
+from benchmarks.orders import orders_table
 from benchmarks.packing import packing_table
 from benchmarks.quality import MEASURES, quality_table
 from benchmarks.ranks import ranks_table
@@ -19,10 +21,12 @@ from benchmarks.report import provenance, write_into_page
 from benchmarks.scale import scale_table, view_costs_table
 from benchmarks.speed import Speeds, measure_speeds, speed_table
 from benchmarks.targets import targets_table
+from benchmarks.training import training_table
 from benchmarks.views import LIBRARY, views_table
 from benchmarks.workloads import WORKLOADS
 
 SECTIONS = ["speed", "targets", "kernel", "scale", "quality", "ranks", "views", "packing", "convert", "latency"]
+SECTIONS += ["training"]
 SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
 
 
@@ -36,6 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 2], help="worker counts (default: 0 2)")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each loader (default: 3)")
     parser.add_argument("--data", type=Path, default=data, help="where generated data is kept (default: %(default)s)")
+    public = os.environ.get("STREAMSHARD_TEST_DATA")
+    corpora = Path(public) / "corpora" if public else None
+    parser.add_argument("--corpora", type=Path, default=corpora, help="the folder of texts for the training section")
     parser.add_argument("--rewrite", nargs="+", choices=libraries, default=[], help="write these libraries' data again")
     parser.add_argument("--update-docs", action="store_true", help="also put the tables into docs/benchmarks.md")
     return parser
@@ -46,6 +53,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    trains = "training" in arguments.sections and arguments.corpora and arguments.corpora.is_dir()
+    if "training" in arguments.sections and not trains:
+        advice = "The training section needs a folder with the four corpora in docs/benchmarks.md. Give --corpora."
+        if arguments.sections is not SECTIONS:
+            parser.error(advice)
+        print(advice, file=sys.stderr)
     files = Files(arguments.data, arguments.rewrite)
 
     def loaders(workload: str) -> list[str]:
@@ -69,6 +82,10 @@ def main() -> None:
         tables |= {"scale": partial(scale_table, files), "view-costs": partial(view_costs_table, files)}
     if "quality" in arguments.sections and any(measure.workload in arguments.workloads for measure in MEASURES):
         tables["quality"] = partial(quality_table, arguments.workloads, files)
+    if "quality" in arguments.sections:
+        tables["orders"] = partial(orders_table, files)
+    if trains:
+        tables["training"] = partial(training_table, arguments.corpora, files)
     if "ranks" in arguments.sections and "tokens" in arguments.workloads:
         tables["ranks"] = partial(ranks_table, files)
     if "views" in arguments.sections and "tokens" in arguments.workloads:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,15 +20,19 @@ class Files:
     _written: set[Path] = field(default_factory=set)
 
     def folder(self, contestant: Contestant, workload: Workload) -> Path:
-        folder = self.root / f"{workload.name}-{contestant.library}"
+        return self.written(workload.name, contestant.library, lambda path: contestant.module().write(workload, path))
+
+    def written(self, name: str, library: str, write: Callable[[Path], None]) -> Path:
+        """The folder of a library's dataset, which `write` fills if it is missing or to be written again."""
+        folder = self.root / f"{name}-{library}"
         complete = folder.with_suffix(".complete")
-        outdated = contestant.library in self.rewrite and folder not in self._written
+        outdated = library in self.rewrite and folder not in self._written
         if outdated or not (complete.exists() and folder.exists()):
             print(f"Writing {folder}", file=sys.stderr)
             self.root.mkdir(parents=True, exist_ok=True)
             complete.unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
-            contestant.module().write(workload, folder)
+            write(folder)
             os.sync()  # so that the disk is idle again before anything is timed
             complete.touch()
             self._written.add(folder)

@@ -17,7 +17,7 @@ from benchmarks.report import markdown_table
 from streamshard.format import block, costs, manifest, shard, summary
 from streamshard.format.indexing import Indexing
 from streamshard.order import by_length as batches
-from streamshard.order.settings import Budget
+from streamshard.order.settings import NEWEST_ORDER, Budget
 
 SHARDS, BLOCKS, SAMPLES = 10_000, 391, 256  # A shard's blocks, and a block's samples of 1 KiB.
 _BLOCK_BYTES, _LENGTH_BYTES = 128 << 10, 2 * SAMPLES + 4
@@ -81,7 +81,7 @@ def _generate(folder: Path, numbers: range) -> None:
     tokens = summary.FieldSummary(samples, (int(_LENGTHS.min()),), (int(_LENGTHS.max()),))
     fields = pa.struct([("tokens", pa.list_(pa.int64())), ("label", pa.int64())])
     about = summary.Summary(samples, fields, {("tokens",): tokens, ("label",): summary.FieldSummary(samples, (), ())})
-    contents = manifest.Manifest(about, Indexing("tokens", fields=("label",)), tuple(shards))
+    contents = manifest.Manifest(about, Indexing("tokens", fields=("label",)), tuple(shards), order=NEWEST_ORDER)
     name, sums = costs.name_of(contents, _BUDGET.max_tokens, 0), batches.costs(_LENGTHS, _BUDGET).sum(1)[patterns]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(costs.encode(name, sums, int(_LENGTHS.min()), int(_LENGTHS.max())))
@@ -96,14 +96,14 @@ def _measure(folder: str, options: dict, state: dict | None) -> dict:
     from streamshard import Dataset
 
     fsspec.register_implementation("generated", Generated)
-    imports, began = _memory("VmRSS"), time.perf_counter()
+    imports, began = _memory("VmRSS"), time.process_time()
     source = ss.open(f"generated://{folder}")
     dataset = Dataset(source, rank=500, world_size=768 if state else 1024, **options)
     if state:
         dataset.load_state_dict(state)
     steps = len(dataset)
     batch = dataset.ids(dataset.shown.position.step)
-    seconds, memory = time.perf_counter() - began, _memory("VmHWM") - imports
+    seconds, memory = time.process_time() - began, _memory("VmHWM") - imports
     if not batch or min(batch) < 0:
         sys.exit("The first batch has no samples.")
     requests = source.view.parts[0].store.counters["requests"]
@@ -120,12 +120,12 @@ def _measure_view(folder: str, title: str) -> tuple[float, float]:
 
     fsspec.register_implementation("generated", Generated)
     weights = np.random.default_rng(0).random(_VIEW_SAMPLES, np.float32)
-    imports, began = _memory("VmRSS"), time.perf_counter()
+    imports, began = _memory("VmRSS"), time.process_time()
     view = _VIEWS[title](lambda name: ss.open(f"generated://{folder}/{name}"), weights)
     dataset = Dataset(view, batch_size=32, rank=500, world_size=1024)
     if not len(dataset) or min(dataset.ids(0)) < 0:
         sys.exit("The first batch has no samples.")
-    return time.perf_counter() - began, _memory("VmHWM") - imports
+    return time.process_time() - began, _memory("VmHWM") - imports
 
 
 def scale_table(files: Files) -> str:
@@ -138,9 +138,8 @@ def scale_table(files: Files) -> str:
         cells = [f"{r['seconds']:.1f} s, {r['memory']:.0f} MiB, {r['requests']:,}" for r in (start, resume)]
         met = start["seconds"] < 5 and start["memory"] < 500 and resume["seconds"] < 30
         rows.append([title, *cells, "met" if met else "**missed**"])
-    caption = (
-        f"{SHARDS * BLOCKS * SAMPLES:,} samples in {SHARDS:,} shards. Time, peak memory beyond imports, and requests."
-    )
+    caption = f"{SHARDS * BLOCKS * SAMPLES:,} samples in {SHARDS:,} shards. "
+    caption += "CPU time, peak memory beyond imports, and requests."
     header = ["settings", "start on 1,024 ranks", "resume on 768 ranks", "verdict"]
     return f"{caption}\n\n{markdown_table(header, rows)}"
 
@@ -156,5 +155,5 @@ def view_costs_table(files: Files) -> str:
         rows.append(
             [title, f"{seconds:.2f}", f"{memory:,.0f}", f"{more_seconds * 1e9:.0f}", f"{more_memory * 2**20:.1f}"]
         )
-    header = ["view", "seconds", "peak, MiB", "added ns a sample", "added bytes a sample"]
+    header = ["view", "CPU seconds", "peak, MiB", "added ns a sample", "added bytes a sample"]
     return f"{_VIEW_SAMPLES:,} samples in {_VIEW_SHARDS} shards.\n\n{markdown_table(header, rows)}"

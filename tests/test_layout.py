@@ -47,7 +47,8 @@ def test_no_two_classes_have_the_same_name():
 
 
 def test_order_does_no_input_or_output_and_draws_no_random_numbers():
-    standard = "__future__ abc base64 bisect collections dataclasses functools hashlib itertools math typing zlib"
+    standard = "__future__ abc base64 bisect collections contextlib dataclasses functools hashlib itertools math"
+    standard += " typing zlib"
     own = [f"streamshard.{name}" for name in ("_proto", "arguments", "errors", "format", "order")]
     pure = tuple(f"{name}." for name in (*standard.split(), "numpy", "google.protobuf", *own))
     for path in (PACKAGE / "order").rglob("*.py"):

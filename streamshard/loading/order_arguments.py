@@ -116,9 +116,9 @@ def layout_arguments(layout: Layout, source: Source) -> dict[str, Any]:
 
 def is_padded(source: Source, name: str | None) -> bool:
     """Whether this length is that of an array whose size varies. A number, such as a duration, counts as it is."""
-    summary = source.manifest.summary
-    field = summary.fields.get(find(summary.type, name or "") or ())
-    return field is not None and field.smallest[:1] != field.largest[:1]
+    summaries = [part.manifest.summary for part in source.view.parts]
+    fields = filter(None, (one.fields.get(find(one.type, name or "") or ()) for one in summaries))
+    return len({size[:1] for field in fields for size in (field.smallest, field.largest)}) > 1
 
 
 def _further_lengths(source: Source) -> list[str]:

@@ -85,9 +85,9 @@ def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Select
         runs = at_most(runs, rules.largest)
     order = spread(rules.key, len(runs), times=passes) if rules.shuffle else np.tile(np.arange(len(runs)), passes)
     if not rest:
-        return selection, runs[order]
+        return selection, runs.take(order)
     last = partial_pass(runs, spread(key_of(rules.key, "rest"), len(runs)), rest, rules.key, rules.shuffle)
-    return selection, np.concatenate([runs[order], last])
+    return selection, np.concatenate([runs.take(order), last])
 
 
 def _in_clusters(selection: Selection, passes: int, rest: int, rules: _Rules) -> Runs:

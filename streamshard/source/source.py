@@ -182,7 +182,9 @@ class Source(HasManifest):
         return self.manifest.indexing.length
 
     def require_one_length(self, purpose: str) -> None:
-        units = dict.fromkeys((one.indexing.length, one.indexing.length_scale) for one in self._manifests)
+        units = dict.fromkeys(
+            (one.indexing.length, one.indexing.scale_of(one.indexing.length)) for one in self._manifests
+        )
         if len(units) > 1:
             found = " and ".join(f"{name!r}{f' times {scale:g}' if scale else ''}" for name, scale in units)
             raise SettingsError(f"{purpose} needs one length field, but these datasets have {found}. Set --length.")

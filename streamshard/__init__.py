@@ -21,6 +21,7 @@ from streamshard.errors import (
 
 if TYPE_CHECKING:
     from streamshard.source.mixing import mix
+    from streamshard.source.recipe import Phase, Recipe
     from streamshard.source.source import Source, open
     from streamshard.training import distributed, transforms
     from streamshard.training.dataset import Dataset
@@ -38,6 +39,8 @@ __all__ = [
     "InputError",
     "Loader",
     "NotFoundError",
+    "Phase",
+    "Recipe",
     "SettingsError",
     "Source",
     "StorageError",
@@ -54,6 +57,8 @@ __all__ = [
 _HOMES = {
     "Dataset": "training.dataset",
     "Loader": "training.loader",
+    "Phase": "source.recipe",
+    "Recipe": "source.recipe",
     "Source": "source.source",
     "Writer": "writing.writer",
     "convert": "writing.convert",

@@ -62,3 +62,69 @@ class Limit(_message.Message):
     most: int
     multiple: int
     def __init__(self, name: _Optional[str] = ..., most: _Optional[int] = ..., multiple: _Optional[int] = ...) -> None: ...
+
+class RecipeCursor(_message.Message):
+    __slots__ = ("seed", "packed", "step", "turns", "history", "sources", "rounds", "so_far", "whole")
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    SO_FAR_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    seed: int
+    packed: bool
+    step: int
+    turns: int
+    history: _containers.RepeatedScalarFieldContainer[int]
+    sources: _containers.RepeatedCompositeFieldContainer[SourceState]
+    rounds: _containers.RepeatedCompositeFieldContainer[Round]
+    so_far: bytes
+    whole: bytes
+    def __init__(self, seed: _Optional[int] = ..., packed: bool = ..., step: _Optional[int] = ..., turns: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., so_far: _Optional[bytes] = ..., whole: _Optional[bytes] = ...) -> None: ...
+
+class SourceState(_message.Message):
+    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
+    LEFTOVERS_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_FIELD_NUMBER: _ClassVar[int]
+    ADVANCED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    data: bytes
+    shards: int
+    samples: int
+    tokens: int
+    earlier: _containers.RepeatedScalarFieldContainer[int]
+    leftovers: _containers.RepeatedScalarFieldContainer[int]
+    offset: int
+    given: int
+    advanced: int
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ...) -> None: ...
+
+class Round(_message.Message):
+    __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step")
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    LEGS_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
+    LEG_STEP_FIELD_NUMBER: _ClassVar[int]
+    first_step: int
+    steps: int
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    legs: _containers.RepeatedCompositeFieldContainer[Leg]
+    width: int
+    hold: int
+    bucket: bool
+    leg_step: int
+    def __init__(self, first_step: _Optional[int] = ..., steps: _Optional[int] = ..., counts: _Optional[_Iterable[int]] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., width: _Optional[int] = ..., hold: _Optional[int] = ..., bucket: bool = ..., leg_step: _Optional[int] = ...) -> None: ...

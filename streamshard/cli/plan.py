@@ -165,8 +165,8 @@ def _show_step(
     source: Source, given: dict[str, Any], epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
 ) -> None:
     from streamshard.inspection.preview import resumption
+    from streamshard.loading.epoch_planner import EpochPlanner
     from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
-    from streamshard.loading.planner import Planner
     from streamshard.order.cursor import Position
 
     if "batch_size" not in given and "max_tokens" not in given:
@@ -177,7 +177,7 @@ def _show_step(
     if taken:
         planner, position = resumption.resume(taken, source, given)
     if not taken or epoch != taken.epoch:
-        planner, position = Planner(source, *check_order(source, **given)), Position(epoch)
+        planner, position = EpochPlanner(source, *check_order(source, **given)), Position(epoch)
     if step >= (steps := planner.epoch(position).length(0)):
         hint = ""
         if steps and not position.legs and not planner.settings.pack_whole:

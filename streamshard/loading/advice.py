@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 
+from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.planner import Planner
 from streamshard.order.footprint import drawn_bytes, is_stored_by_length
 from streamshard.order.geometry import GOOD_BLOCKS, MAX_LANES, SMALLEST_DEFAULT_BUFFER
@@ -15,9 +16,9 @@ _LOW_FILL = 0.8
 
 
 def warn_about_settings(planner: Planner) -> None:
-    for advice in (_about_lengths, _about_fill, _about_order_1):
-        for message in advice(planner):
-            warnings.warn(message, stacklevel=3)
+    about_epochs = [*_about_fill(planner), *_about_order_1(planner)] if isinstance(planner, EpochPlanner) else []
+    for message in [*_about_lengths(planner), *about_epochs]:
+        warnings.warn(message, stacklevel=3)
 
 
 def _about_lengths(planner: Planner) -> Iterator[str]:
@@ -41,7 +42,7 @@ def _about_lengths(planner: Planner) -> Iterator[str]:
         )
 
 
-def _about_fill(planner: Planner) -> Iterator[str]:
+def _about_fill(planner: EpochPlanner) -> Iterator[str]:
     if not (budget := planner.layout.budget) or budget.max_rows or budget.limits:
         return
     plan = planner.epoch(planner.start()).plan

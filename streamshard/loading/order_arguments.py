@@ -114,6 +114,10 @@ def layout_arguments(layout: Layout, source: Source) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value}
 
 
+def describe_layout(layout: Layout, source: Source) -> str:
+    return ", ".join(f"{name}={value}" for name, value in layout_arguments(layout, source).items())
+
+
 def is_padded(source: Source, name: str | None) -> bool:
     """Whether this length is that of an array whose size varies. A number, such as a duration, counts as it is."""
     summaries = [part.manifest.summary for part in source.view.parts]

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -20,12 +20,14 @@ from streamshard.loading.background import Background, made_ahead
 from streamshard.order.epoch import Epoch, Lane
 from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.rank_batches import RankBatches
+from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.runs import spread
 from streamshard.source.fetch import Held, load
 from streamshard.source.source import Source
 
 T = TypeVar("T")
 _Served = tuple[Iterator[T], tuple[int, int]]
+Course = Epoch | RecipeRun  # Says which samples each step has.
 _LOADERS = 2
 _MADE_AHEAD = 8
 _LARGER_THAN_A_BATCH = 8 << 20
@@ -51,7 +53,7 @@ class Stream(Generic[T]):
     def __init__(
         self,
         source: Source,
-        epoch: Epoch,
+        epoch: Course,
         rank: int,
         steps: range,
         options: BatchOptions,
@@ -106,7 +108,7 @@ def _one_ahead(
 
 
 def _windows(
-    source: Source, epoch: Epoch, rank: int, steps: range, lane: Lane, options: BatchOptions
+    source: Source, epoch: Course, rank: int, steps: range, lane: Lane, options: BatchOptions
 ) -> Iterator[Window]:
     """A lane's windows. A block is held from the first window that uses it to the last."""
     held: Held = {}
@@ -122,7 +124,7 @@ def _windows(
 
 
 def _load_window(
-    source: Source, epoch: Epoch, batches: RankBatches, options: BatchOptions, held: Held, keep: set[int]
+    source: Source, epoch: Course, batches: RankBatches, options: BatchOptions, held: Held, keep: set[int]
 ) -> Window:
     samples, rows = load(source.catalog, source.fields, batches.ids, held, keep)
     if (lost := rows < 0).any():
@@ -131,16 +133,18 @@ def _load_window(
         rows = rows[kept]
         if emptied:
             samples, rows = load(source.catalog, source.fields, batches.ids, held, keep)
+    if batches.width and options.packing:
+        options = replace(options, packing=replace(options.packing, width=batches.width))
     marks: dict[str, Any] = {}
     if options.ids:
-        sources, ids = epoch.population.locate(batches.ids)
+        sources, ids = epoch.locate(batches.ids)
         marks = dict(zip(options.ids, (np.where(batches.filler, -1, ids), sources), strict=False))
     if epoch.has_filler or source.view.parts[0].lenient:
         marks["_filler"] = batches.filler
     return Window(batches.steps, samples, Picks(rows, offsets_of(batches.sizes)), marks, batches.pieces, options)
 
 
-def _any_whole_sample(source: Source, epoch: Epoch) -> int:
+def _any_whole_sample(source: Source, epoch: Course) -> int:
     """An undamaged sample to use as filler. It is the same throughout an epoch, wherever that was resumed."""
     tape = epoch.samples
     for position in spread(0, min(tape.size, _SEARCHED)).tolist():

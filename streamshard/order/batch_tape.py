@@ -31,6 +31,12 @@ class BatchTape(Tape):
     def read(self, start: int, end: int) -> Ints:
         return np.arange(start, end)
 
+    def find(self, sample: int) -> Ints:
+        found = []
+        for pool, batch in self.plan.find(sample):
+            found.append(self._firsts[pool] + self.plan.units_of(pool).ravel()[:batch].sum())
+        return np.array(found, np.int64)
+
     def in_samples(self, batches: RankBatches) -> RankBatches:
         sizes, ids = self.samples(batches.ids)
         kept = np.where(batches.filler, 1, sizes)
@@ -78,6 +84,11 @@ class Unbatched(Tape):
         return np.concatenate([np.zeros(0, np.int64), *expanded])[
             start - self._starts[first] : end - self._starts[first]
         ]
+
+    def find(self, sample: int) -> Ints:
+        numbers = np.unique(self._left.find(sample) // _EXPANDED_AT_ONCE).tolist()
+        found = (np.flatnonzero(self._expanded(number) == sample) + self._starts[number] for number in numbers)
+        return np.concatenate([np.zeros(0, np.int64), *found])
 
     def _expand(self, number: int) -> Ints:
         numbers = self._left.read(number * _EXPANDED_AT_ONCE, min((number + 1) * _EXPANDED_AT_ONCE, self._left.size))

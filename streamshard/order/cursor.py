@@ -8,6 +8,7 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
@@ -15,6 +16,10 @@ from streamshard._proto import cursor_pb2 as pb
 from streamshard.errors import CursorMismatchError
 from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, Layout, Leg, Limit, Settings
 
+if TYPE_CHECKING:
+    from streamshard.order.recipes.state import Origin
+
+RECIPE_PREFIX = "ssr1."
 MAX_RANKS = 1 << 20
 MAX_LEGS = 256
 MAX_TEXT = 1 << 16
@@ -26,7 +31,8 @@ class Position:
     """A step of an epoch. `legs` are its earlier steps that were taken with other layouts.
 
     `shards` is set while an epoch that began before an append is being finished: each dataset's shard count then.
-    `order` is the version of the order that a cursor has brought along, and otherwise 0.
+    `order` is the version of the order that a cursor has brought along, and otherwise 0. In a recipe, `origin` is the
+    last edit that a cursor has brought along.
     """
 
     epoch: int = 0
@@ -34,6 +40,7 @@ class Position:
     legs: tuple[Leg, ...] = ()
     shards: tuple[int, ...] | None = None
     order: int = 0
+    origin: Origin | None = None
 
     def at(self, step: int) -> Position:
         """Another step of the same epoch. Going back undoes the legs from that step on."""
@@ -138,6 +145,8 @@ def decoding() -> Iterator[None]:
 
 
 def decode(text: str) -> Cursor:
+    if text.startswith(RECIPE_PREFIX):
+        raise CursorMismatchError("The cursor was taken in a recipe, and this run goes through a dataset's epochs.")
     with decoding():
         message = pb.Cursor.FromString(from_text(_PREFIX, text))
         if (order := message.order_version) > NEWEST_ORDER:
@@ -157,13 +166,14 @@ def decode(text: str) -> Cursor:
     )
 
 
-def decode_leg(message: pb.Leg) -> Leg:
+def decode_leg(message: pb.Leg, of_recipe: bool = False) -> Leg:
+    """A recipe's leg may have no steps yet, and ranks that have taken its one step already."""
     sizes, counts = message.batch_sizes[::2], message.batch_sizes[1::2]
     limits = tuple(Limit(one.name, one.most, one.multiple) for one in message.limits)
-    ranks, limited = sum(counts), message.max_tokens or limits or all(sizes)
+    ranks, limited = sum(counts), message.max_tokens or limits or (any if of_recipe else all)(sizes)
     if not (0 < message.world_size <= ranks <= MAX_RANKS and ranks % message.world_size == 0 and limited):
         raise ValueError("a leg has an impossible layout")
-    if not 0 < message.steps < 2**62 or message.max_tokens >= 2**32 or message.buffer_size >= 2**63:
+    if not (not of_recipe) <= message.steps < 2**62 or message.max_tokens >= 2**32 or message.buffer_size >= 2**63:
         raise ValueError("a leg has an impossible number of steps, budget or buffer size")
     if message.step_lengths not in ("", *STEP_LENGTHS) or not all(
         0 < one.multiple <= one.most < 2**32 for one in limits

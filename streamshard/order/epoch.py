@@ -18,7 +18,7 @@ from streamshard.order.rank_batches import RankBatches
 from streamshard.order.remainder import Remainder
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.order.tape import Tape
-from streamshard.order.versions import RULES
+from streamshard.order.versions import RULES, OrderRules
 
 _FEW_POOLS = 128  # A change of layout can afford to open this many that are under way.
 Lane = tuple[int, int]  # A team of ranks, and one of its lanes.
@@ -28,9 +28,20 @@ class Epoch:
     """`legs` are the steps already taken with other layouts. The plan covers what they left, from `first_step` on."""
 
     def __init__(
-        self, population: Population, settings: Settings, number: int, layout: Layout, legs: tuple[Leg, ...] = ()
+        self,
+        population: Population,
+        settings: Settings,
+        number: int,
+        layout: Layout,
+        legs: tuple[Leg, ...] = (),
+        rules: OrderRules | None = None,
     ) -> None:
-        self.population, self.settings, self.layout, self.rules = population, settings, layout, RULES[settings.order]
+        self.population, self.settings, self.layout, self.rules = (
+            population,
+            settings,
+            layout,
+            rules or RULES[settings.order],
+        )
         self.first_step = sum(leg.steps for leg in legs)
         for budget in filter(None, (leg.layout.budget for leg in legs)):
             if population.oversized(budget):
@@ -110,6 +121,17 @@ class Epoch:
             end = max(1, plan.start_of(number + 1))
             found = RankBatches(real_steps[wanted], np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
             yield plan.tape.in_samples(found)
+
+    def locate(self, ids: Ints) -> tuple[Ints, Ints]:
+        """Each sample's `_source` and `_id`."""
+        return self.population.locate(ids)
+
+    def steps_of(self, sample: int) -> Iterator[tuple[int, int]]:
+        """The step and the rank of each batch of the last leg that has a sample."""
+        for pool, batch in self.plan.find(sample):
+            step, rank = divmod(batch, len(self.plan.ranks_of(pool)))
+            real_rank, turn = divmod(self.plan.ranks_of(pool)[rank], self.layout.turns)
+            yield self.first_step + self.plan.steps_of(pool)[step] * self.layout.turns + turn, real_rank
 
     def batch_at(self, step: int, rank: int) -> RankBatches:
         steps = range(step, step + 1)

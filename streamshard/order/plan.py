@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.hashing import key_of
 from streamshard.order.policies import BatchPolicy
 from streamshard.order.tape import Tape
@@ -65,6 +67,17 @@ class Plan:
     def start_of(self, pool: int) -> int:
         """A pool's position on the tape. The last pool also holds the samples to be dropped."""
         return self.tape.size if pool == self.geometry.pools else int(self._starts[pool])
+
+    def pool_at(self, position: int) -> int:
+        return bisect.bisect_right(range(self.geometry.pools), position, key=self.start_of) - 1
+
+    def find(self, sample: int) -> Iterator[tuple[int, int]]:
+        """The pool of each batch that has a sample, and the batch's place in that pool's table of steps by ranks."""
+        positions = self.tape.find(sample)
+        for number in sorted(set(map(self.pool_at, positions.tolist()))):
+            pool = self.pool(number)
+            before = offsets_of(np.isin(pool.places, positions - self.start_of(number)))
+            yield from ((number, batch) for batch in np.flatnonzero(before[pool.ends] > before[pool.starts]).tolist())
 
     def units_of(self, pool: int) -> Ints:
         """How many of the policy's units each batch of a pool has, as a table of steps by ranks."""

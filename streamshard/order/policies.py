@@ -96,7 +96,7 @@ class BudgetBatches(BatchPolicy):
         cost = tape.planned_cost or int(tape.running_costs(self.budget).costs[-1])
         steps = min(cost // BATCH_COST, tape.planned_size) // ranks
         geometry = self.rules.geometry(tape, self.settings, self.layout, steps, spare=-(-slack // BATCH_COST))
-        needed = self._count(tape, geometry.pools, cost, slack)
+        needed = tape.planned_batches or self._count(tape, geometry.pools, cost, slack)
         batches = min(-(-needed // ranks) * ranks, tape.size)
         return make_schedule(batches, np.ones(ranks, np.int64), self.settings.tail), geometry
 

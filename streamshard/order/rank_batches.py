@@ -21,6 +21,7 @@ class RankBatches:
     filler: NDArray[np.bool_]  # For each id, whether it is there only so that its batch is not empty.
     last_ids: Ints  # The pool's last samples on the tape, whose blocks the lane's next pool may need.
     pieces: Pieces | None = None  # When packing, each id stands for a piece, whose `rows` count within its batch.
+    width: int = 0  # The tokens in a packed row, if that is not the same all through the run.
 
     def between(self, first: int, last: int) -> RankBatches:
         """Only the batches from the `first` up to the `last`."""
@@ -47,4 +48,4 @@ class RankBatches:
 
     def _only(self, chosen: slice | NDArray[np.bool_], steps: Ints, sizes: Ints) -> RankBatches:
         pieces = self.pieces and self.pieces[chosen]
-        return RankBatches(steps, sizes, self.ids[chosen], self.filler[chosen], self.last_ids, pieces)
+        return replace(self, steps=steps, sizes=sizes, ids=self.ids[chosen], filler=self.filler[chosen], pieces=pieces)

@@ -55,6 +55,19 @@ class Remainder(Tape):
                 ids.append(self._unseen_of(leftover.pool)[low:high])
         return np.concatenate(ids)
 
+    def find(self, sample: int) -> Ints:
+        old, found = self._plan.tape.find(sample), [np.zeros(0, np.int64)]
+        pools = set(map(self._plan.pool_at, old.tolist()))
+        items = [self._plan.tape.read(position, position + 1)[0] for position in old.tolist()]
+        for leftover, first in zip(self._leftovers, self._starts.tolist(), strict=False):
+            if leftover.pool is None:
+                found.append(
+                    old[(old >= leftover.start) & (old < leftover.start + leftover.size)] - leftover.start + first
+                )
+            elif leftover.pool in pools:
+                found.append(np.flatnonzero(np.isin(self._unseen_of(leftover.pool), items)) + first)
+        return np.concatenate(found)
+
     def in_samples(self, batches: RankBatches) -> RankBatches:
         return self._plan.tape.in_samples(batches)
 

@@ -44,6 +44,28 @@ class RowTape(Tape):
     def read(self, start: int, end: int) -> Ints:
         return np.arange(start, end)
 
+    def find(self, sample: int) -> Ints:
+        positions, stretches = self._samples.find(sample), set[int]()
+        if self._settings.pack_whole:
+            stretches.update((np.searchsorted(self._first_samples, positions, "right") - 1).tolist())
+        else:
+            tokens = self._samples.running_costs(None)
+            nearest, starts = (
+                np.searchsorted(tokens.positions, positions, "right"),
+                self._first_rows * self._settings.pack,
+            )
+            firsts, ends = (
+                np.searchsorted(starts, tokens.costs[nearest - 1], "right") - 1,
+                np.searchsorted(starts, tokens.costs[nearest]),
+            )
+            stretches.update(*map(range, firsts.tolist(), ends.tolist()))
+        found = [np.zeros(0, np.int64)]
+        for number in stretches:
+            if len(rows := np.arange(*self._first_rows[number : number + 2])):
+                pieces = self.pieces(rows)
+                found.append(rows[np.unique(pieces.rows[pieces.samples == sample])])
+        return np.concatenate(found)
+
     def in_samples(self, batches: RankBatches) -> RankBatches:
         # The next pool may need any sample of the stretch in which this one ends.
         last = self._span(int(np.searchsorted(self._first_rows, batches.last_ids[0], "right")) - 1)

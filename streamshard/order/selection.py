@@ -95,6 +95,11 @@ class Selection:
             return np.arange(len(self.counts))
         return np.searchsorted(self.index.first_samples, self._ids[self._starts[:-1]], "right") - 1
 
+    def block_of(self, sample: int) -> int:
+        """The one of its blocks that holds a sample, if it has that sample at all."""
+        place = sample if self._ids is None else np.searchsorted(self._ids, sample)
+        return int(np.searchsorted(self._starts, place, "right")) - 1
+
     def mean_lengths(self) -> Ints:
         """The mean length of the samples that are stored in each of its blocks."""
         means = self.index.length_sums // np.diff(self.index.first_samples)

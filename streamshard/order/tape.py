@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamshard.format.nested import Ints, offsets_of
+from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.population import Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.selection import Runs, Selection
@@ -33,6 +33,7 @@ class Tape(ABC):
         self.population, self.size, self.item_bytes = population, size, item_bytes
         # Where an epoch's draw makes the size or the cost vary, planning uses these, so that `len` does not.
         self.planned_size, self.planned_cost = size, 0
+        self.planned_batches = 0  # How many a budget must make of it, if that is settled beforehand.
         self.thinning = 1.0  # How many times their usual bytes must be fetched for its items.
         self.cluster = 0  # How many blocks of like length lie together, if the data is stored by length.
         self._running_costs: dict[Measure, RunningCosts] = {}
@@ -40,6 +41,10 @@ class Tape(ABC):
     @abstractmethod
     def read(self, start: int, end: int) -> Ints:
         """The ids of the items between two positions."""
+
+    @abstractmethod
+    def find(self, sample: int) -> Ints:
+        """The positions of the items that are this sample, or that hold some of it."""
 
     def in_samples(self, batches: RankBatches) -> RankBatches:
         """Turns batches of this tape's items into batches of samples."""
@@ -69,12 +74,19 @@ class Tape(ABC):
 
 
 class RunTape(Tape):
-    """Runs of samples, end to end. There is a selection for each of the population's datasets."""
+    """Runs of samples, end to end. `parts` says of which dataset each selection is, if not each of the next."""
 
     def __init__(
-        self, population: Population, selections: Sequence[Selection], runs: Runs, key: int, item_bytes: int
+        self,
+        population: Population,
+        selections: Sequence[Selection],
+        runs: Runs,
+        key: int,
+        item_bytes: int,
+        parts: Sequence[int] = (),
     ) -> None:
         self._selections, self._runs, self._key = selections, runs, key
+        self._first_ids = population.first_ids[list(parts or range(len(selections)))]
         self._starts = offsets_of(runs["count"])
         self._shortened: dict[int, int] = {}  # The tokens that the last sample of a run goes without, by run.
         super().__init__(population, int(self._starts[-1]), item_bytes)
@@ -86,8 +98,17 @@ class RunTape(Tape):
         ids = np.empty(len(parts), np.int64)
         for part in np.unique(runs["part"]).tolist():
             own = self._selections[part].ids(runs[runs["part"] == part], self._key)
-            ids[parts == part] = own + self.population.first_ids[part]
+            ids[parts == part] = own + self._first_ids[part]
         return ids[start - self._starts[first] : end - self._starts[first]]
+
+    def find(self, sample: int) -> Ints:
+        found = [np.zeros(0, np.int64)]
+        for part, (selection, first) in enumerate(zip(self._selections, self._first_ids.tolist(), strict=True)):
+            if 0 <= sample - first < selection.index.samples:
+                own = (self._runs["part"] == part) & (self._runs["block"] == selection.block_of(sample - first))
+                positions = spans(self._starts[:-1][own], self._runs["count"][own])
+                found.append(positions[selection.ids(self._runs[own], self._key) == sample - first])
+        return np.concatenate(found)
 
     def shorten_last_samples(self, tokens: Sequence[int]) -> None:
         """Leaves out so many tokens of each dataset's last sample."""

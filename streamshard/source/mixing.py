@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
 import warnings
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import leaves
@@ -14,30 +17,45 @@ from streamshard.format.schema import widen
 from streamshard.source import source
 from streamshard.source.source import Source
 from streamshard.source.views.mix import Mix
-from streamshard.source.views.view import View
+from streamshard.source.views.view import View, as_weights
 from streamshard.storage.store import Url
 from streamshard.storage.threads import concurrently
 
 
 def mix(
-    sources: Iterable[Source | Url], weights: ArrayLike | None = None, by: str = "samples", size: int | None = None
+    sources: Iterable[Source | Url] | Mapping[str, Source | Url],
+    weights: ArrayLike | Mapping[str, float] | None = None,
+    by: str = "samples",
+    size: int | None = None,
 ) -> Source:
     """A blend in which each source has its weight's share of the samples or tokens, all through the epoch.
 
     `size` counts what `by` names, and is the sources' total by default. Without weights each keeps its own share.
     """
-    if isinstance(sources, Mapping | Set):
-        raise SettingsError("mix takes a list of sources and a list of their weights: mix([a, b], weights=[0.9, 0.1]).")
-    if isinstance(sources, Source | str) or not isinstance(sources, Iterable) or not (given := list(sources)):
+    names = list(sources) if isinstance(sources, Mapping) else []
+    values = sources.values() if isinstance(sources, Mapping) else ()
+    if (
+        isinstance(sources, Set)
+        or not all(isinstance(name, str) for name in names)
+        or any(isinstance(one, numbers.Real) for one in values)
+    ):
+        raise SettingsError(
+            "mix takes its sources and their weights apart: mix([a, b], weights=[9, 1]), or by name, "
+            'mix({"a": a, "b": b}, weights={"a": 9, "b": 1}).'
+        )
+    if isinstance(sources, Source | str) or not isinstance(sources, Iterable) or not (given := list(values or sources)):
         raise SettingsError("mix takes a list of at least one source.")
-    opened = concurrently(lambda one: one if isinstance(one, Source) else source.open(one), given)
-    rule = Mix(len(opened), weights, by, size)
+    if names and isinstance(weights, Mapping):
+        weights = weights_by_name(weights, names)
+    opened = open_all(given)
+    rule = Mix(len(opened), cast("ArrayLike | None", weights), by, size, names)
+    labels = [*map(repr, names)] or range(len(opened))
     # Not every source records a tokenizer or class names, so the first that does is compared too.
     recorded = ([one.tokenizer is not None for one in opened], [bool(one.classes) for one in opened])
     for first in sorted({0, *(found.index(True) for found in recorded if any(found))}):
         for number in range(first + 1, len(opened)):
             if problem := _disagreement(opened[first], opened[number]):
-                reason = f"The schemas of sources {first} and {number} of the mix disagree: {problem}."
+                reason = f"The schemas of sources {labels[first]} and {labels[number]} of the mix disagree: {problem}."
                 raise SettingsError(f"{reason} Use select() to keep only fields that agree.")
     mixed = Source(View([one.view for one in opened], rule), [field.name for field in opened[0].fields], is_mix=True)
     unknown = [part.store.url for part in mixed.view.parts if part.manifest.tokenizer is None]
@@ -50,6 +68,27 @@ def mix(
     if by == "tokens":
         mixed.require_one_length("Mixing by tokens")
     return mixed
+
+
+def open_all(sources: Iterable[Source | Url], storage_options: Mapping[str, Any] | None = None) -> list[Source]:
+    """Opens those that are URLs, all at once."""
+    return concurrently(
+        lambda one: one if isinstance(one, Source) else source.open(one, storage_options=storage_options), sources
+    )
+
+
+def weights_by_name(weights: Mapping[str, float], names: Sequence[str]) -> NDArray[np.float64]:
+    """A weight for each name, which is 0 for one that is left out."""
+    if not isinstance(weights, Mapping):
+        raise SettingsError(f'weights must be a dict by name, such as {{"{names[0]}": 3}}, not {weights!r:.80}.')
+    for name, weight in weights.items():
+        if name not in names:
+            raise SettingsError(f"weights names {name!r}, which is no source. The sources are: {', '.join(names)}.")
+        if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= float(weight) < np.inf:
+            raise SettingsError(
+                f"The weight of {name!r} is {weight!r:.80}. Weights must be finite numbers, and not negative."
+            )
+    return as_weights([weights.get(name, 0) for name in names], len(names), "sources")
 
 
 def _disagreement(first: Source, second: Source) -> str | None:

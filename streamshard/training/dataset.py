@@ -16,11 +16,14 @@ from streamshard.batching.options import BatchOptions, Padding, check_batching
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.loading.advice import warn_about_settings
+from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.order_arguments import check_order
 from streamshard.loading.planner import Planner, Serve
+from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.loading.stream import Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.source import source as sources
+from streamshard.source.recipe import Recipe
 from streamshard.storage.store import Url
 from streamshard.training import frameworks
 from streamshard.training.batch_maker import BatchMaker, Transforms, as_chain
@@ -37,7 +40,7 @@ class Dataset(IterableDataset[Any]):
 
     def __init__(
         self,
-        source: sources.Source | Url,
+        source: sources.Source | Recipe | Url,
         *,
         batch_size: int | Sequence[int] | None = None,
         max_tokens: int | Mapping[str, int] | None = None,
@@ -66,39 +69,47 @@ class Dataset(IterableDataset[Any]):
         self.rank, self.world_size = find_rank(rank, world_size)
         self._rank_was_found = world_size is None or (rank is None and world_size != 1)
         self._senders_place: tuple[int, int] | None = None
-        # Single samples that were not split on purpose are for a framework to batch and split.
-        self._left_whole = world_size == 1 and batch_size is None and max_tokens is None
+        self.recipe = source if isinstance(source, Recipe) else None
+        source = source.source if isinstance(source, Recipe) else source
         if not isinstance(source, sources.Source):
             source = sources.open(source, storage_options=storage_options)
         elif storage_options is not None:
             raise SettingsError("This Source is already open. Give storage_options to streamshard.open.")
-        settings, layout = check_order(
-            source,
-            world_size=self.world_size,
-            virtual_ranks=virtual_ranks,
-            batch_size=batch_size,
-            max_tokens=max_tokens,
-            pack=pack,
-            pack_whole=pack_whole,
-            bucket=bucket,
-            shuffle=shuffle,
-            seed=seed,
-            buffer_size=buffer_size,
-            tail=tail,
-            order=order,
-            step_lengths=step_lengths,
-            group_by=group_by,
-            pad_to_multiple_of=pad_to_multiple_of,
-        )
+        arguments: dict[str, Any] = {
+            "world_size": self.world_size,
+            "virtual_ranks": virtual_ranks,
+            "batch_size": batch_size,
+            "max_tokens": max_tokens,
+            "pack": pack,
+            "pack_whole": pack_whole,
+            "bucket": bucket,
+            "shuffle": shuffle,
+            "seed": seed,
+            "buffer_size": buffer_size,
+            "tail": tail,
+            "order": order,
+            "step_lengths": step_lengths,
+            "group_by": group_by,
+            "pad_to_multiple_of": pad_to_multiple_of,
+        }
+        first = arguments | (self.recipe.phases[0].batching if self.recipe else {})
+        batched = first["batch_size"] is not None or first["max_tokens"] is not None
+        # Single samples that were not split on purpose are for a framework to batch and split.
+        self._left_whole = world_size == 1 and not batched
         self.source = source
         self.maker = BatchMaker(
             as_chain(sample_transform, "sample_transform"),
             as_chain(transform, "transform"),
-            batched=batch_size is not None or max_tokens is not None,
+            batched=batched,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
         )
         skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
-        self.planner = Planner(source.skipping_damage() if skipping else source, settings, layout)
+        read = source.skipping_damage() if skipping else source
+        self.planner: Planner = (
+            RecipePlanner(self.recipe, read, arguments)
+            if self.recipe
+            else EpochPlanner(read, *check_order(source, **arguments))
+        )
         ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
         self._options = BatchOptions(Padding(pad), ids, self.planner.packing, int(pad_to_multiple_of or 1))
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
@@ -149,11 +160,26 @@ class Dataset(IterableDataset[Any]):
         self.progress.resume(shown.position)
         self._announce(lambda follower: follower.seek(step))
 
-    def ids(self, step: int, rank: int | None = None) -> list[int]:
-        """The `_id`s of one batch of the current epoch, from the index alone."""
+    def ids(self, step: int, rank: int | None = None, with_source: bool = False) -> list[Any]:
+        """The `_id`s of one batch of the current epoch, from the index alone.
+
+        `with_source` gives pairs of source and id. A source is its name where it has one, and otherwise its `_source`.
+        """
         rank = self.rank if rank is None else whole_number(rank, "rank", 0)
-        ids = self.planner.ids(self.shown.position, whole_number(step, "step", 0), rank)
-        return list(ids.tolist())
+        parts, ids = self.planner.ids(self.shown.position, whole_number(step, "step", 0), rank)
+        if not switch(with_source, "with_source"):
+            return ids
+        names = self.source.view.names
+        return [
+            (names[part] if names.count(names[part]) == 1 and names[part] else part, one)
+            for part, one in zip(parts, ids, strict=True)
+        ]
+
+    def steps_of(self, id: int, source: str | int | None = None) -> list[tuple[int, int]]:
+        """The steps and ranks at which the current epoch, or the recipe since its last edit, delivers a sample."""
+        part = self.planner.part_of(source)
+        sample = whole_number(id, "id", 0, self.source.view.parts[part].manifest.samples - 1)
+        return self.planner.steps_of(self.shown.position, part, sample)
 
     def state_dict(self, step: int | None = None) -> dict[str, str]:
         """The state after `step` batches of the current epoch, or after those that this process has yielded."""

@@ -128,6 +128,10 @@ class Loader(DataLoader[Any]):
         self._progress.seek(step)
         self.dataset.latest = self._progress
 
+    def consumed(self) -> dict[str, dict[str, float]]:
+        """The samples, tokens and passes that each source of a recipe has given on all ranks, up to this step."""
+        return self.dataset.planner.consumed(self._progress.position)
+
     def metrics(self) -> dict[str, float]:
         """Counters since this Loader was made, and those of storage since its source was opened."""
         return self._metrics.report(self.dataset.source)
@@ -200,7 +204,7 @@ class Loader(DataLoader[Any]):
             following = self.dataset.planner.after_epoch(start)
             self._coming[following] = None
             with contextlib.suppress(StreamshardError):  # It comes again if that epoch does.
-                self._coming[following] = self._stream(following)
+                self._coming[following] = self._stream(following) if following != start else None
 
     def _end_loading(self) -> None:
         """Ends all threads with the pass. What was loaded for the next epoch is kept if it arrives soon."""

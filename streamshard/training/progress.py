@@ -36,11 +36,13 @@ class Progress:
     @property
     def next_start(self) -> Position:
         """Where a new pass starts: at the position that was chosen, or else at the top of the epoch."""
-        return self.target or self.position.at(0)
+        return self.target or self.planner.restart(self.position)
 
     def length(self, epoch: int | None = None) -> int:
         """This rank's steps in the whole of the current epoch, or in another that starts afresh."""
-        return self.planner.length(self.position if epoch is None else self.position.at_epoch(epoch), self.rank)
+        return self.planner.length(
+            self.position if epoch is None else self.planner.at_epoch(self.position, epoch), self.rank
+        )
 
     def at(self, step: int) -> Position:
         """The position at this step of the current epoch, which must have such a step."""
@@ -53,11 +55,11 @@ class Progress:
         """Chooses the top of an epoch. A position already chosen in that epoch is kept, unless `afresh`."""
         epoch = whole_number(epoch, "epoch", 0)
         if afresh or self.target is None or self.target.epoch != epoch:
-            self.target = self.position.at_epoch(epoch)
+            self.target = self.planner.at_epoch(self.position, epoch)
 
     def seek(self, step: int) -> None:
-        self.target = self.at(step)
-        self.planner.check_seek(self.target)
+        self.planner.check_seek(target := self.at(step))
+        self.target = target
 
     def resume(self, position: Position) -> None:
         """Chooses a saved position, or what follows it if that epoch was finished and this Progress rolls over."""

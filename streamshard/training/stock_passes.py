@@ -78,7 +78,7 @@ class StockPasses:
         else:
             # A restored loader goes on asking its workers in turn, even if set_epoch began a new epoch.
             first, stride = self._turn if overruled else 0, max(1, workers)
-            start = start.at(0) if repeat else start
+            start = progress.planner.restart(start) if repeat else start
             length = progress.planner.length(start, progress.rank)
             self._turn = (first + length - start.step) % stride
             start = start.at(min(start.step + (worker - first) % stride, max(start.step, length)))

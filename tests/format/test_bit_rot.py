@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 import streamshard as ss
-from streamshard.loading.planner import Planner
+from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.order.cursor import Position
 from streamshard.order.settings import Layout, Leg, Settings
 from tests.format.forging import damage_in, framed, put_block, sealed
@@ -82,7 +82,7 @@ def cache(folder):
 
 def cursor(folder):
     write(folder, 12)
-    run = Planner(ss.open(folder), Settings(), Layout(1, (2,)))
+    run = EpochPlanner(ss.open(folder), Settings(), Layout(1, (2,)))
     state = run.state_at(Position(3, 2, (Leg(Layout(2, (1, 3)), 1),)))
     assert run.position_of(state).step == 2
     for data in variants(state["cursor"].encode(), 2000, 200):

@@ -11,8 +11,8 @@ import numpy as np
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.inspection.preview.forecast import Forecast, forecast
+from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.order_arguments import check_order, is_padded
-from streamshard.loading.planner import Planner
 from streamshard.order.cursor import Position
 from streamshard.source.source import Source
 
@@ -54,7 +54,7 @@ def compare(source: Source, given: dict[str, Any], epoch: int = 0) -> list[Alter
             check_order(source, **shared, **own)  # A wrong option fails the command, and a wrong guess only its column.
         multiple = own.get("pad_to_multiple_of", 1) if is_padded(source, source.length_field) else 1
         try:
-            planner = Planner(source, *check_order(source, **shared, **own))
+            planner = EpochPlanner(source, *check_order(source, **shared, **own))
             found = forecast(planner.epoch(Position(epoch)), multiple)
             columns.append(Alternative(name, own | shared, assumed, found, order=planner.settings.order))
         except SettingsError as error:

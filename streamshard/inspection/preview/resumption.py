@@ -12,8 +12,8 @@ import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.format.nested import Ints
+from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
-from streamshard.loading.planner import Planner
 from streamshard.order.cursor import Cursor, Position, encode
 from streamshard.order.epoch import Epoch
 from streamshard.source.source import Source
@@ -59,16 +59,16 @@ def cursor_arguments(cursor: Cursor, source: Source) -> dict[str, Any]:
     return layout | settings_arguments(cursor.settings, source)
 
 
-def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[Planner, Position]:
+def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[EpochPlanner, Position]:
     """Where a Dataset with these arguments goes on, once it has loaded the cursor."""
     origin = origin_of(cursor, source)
     if origin.source is None:
         raise CursorMismatchError(origin.note)
-    planner = Planner(origin.source if cursor.legs else source, *check_order(source, **arguments))
+    planner = EpochPlanner(origin.source if cursor.legs else source, *check_order(source, **arguments))
     return planner, planner.position_of({"cursor": encode(cursor)})
 
 
-def epoch_at(planner: Planner, position: Position, step: int) -> Epoch:
+def epoch_at(planner: EpochPlanner, position: Position, step: int) -> Epoch:
     """The epoch as it was planned in the leg that the step belongs to."""
     if step >= sum(leg.steps for leg in position.legs):
         return planner.epoch(position)

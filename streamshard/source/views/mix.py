@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +19,10 @@ from streamshard.source.views.weighted import MAX_SIZE
 class Mix(Rule):
     empty = "This size is too small for one sample, so the mix would be empty."
 
-    def __init__(self, sources: int, weights: ArrayLike | None, by: str, size: int | None) -> None:
+    def __init__(
+        self, sources: int, weights: ArrayLike | None, by: str, size: int | None, names: Sequence[str] = ()
+    ) -> None:
+        self.names = names
         if by not in ("samples", "tokens"):
             raise SettingsError(f'mix takes by="samples" or by="tokens", not {by!r}.')
         self._weights = None if weights is None else as_weights(weights, sources, "sources")
@@ -32,7 +36,8 @@ class Mix(Rule):
         weights = np.array(totals) if self._weights is None else self._weights
         for number, total in enumerate(totals):
             if not total and (weights[number] or not weights.any()):
-                raise SettingsError(f"Source {number} of the mix is empty: it has no {self._by}. Leave it out.")
+                label = self.names[number] if self.names else number
+                raise SettingsError(f"Source {label} of the mix is empty: it has no {self._by}. Leave it out.")
         wanted = apportion(weights, self._size or sum(totals)).tolist()
         portions: list[Portion] = []
         for population, own, total, share in zip(populations, tokens, totals, wanted, strict=True):

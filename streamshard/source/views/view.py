@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -30,6 +31,7 @@ class Draw(NamedTuple):
 class Rule(ABC):
     per_epoch = False  # Whether its portions, and not only the draws from them, change with the epoch.
     needs_order_2 = False
+    names: Sequence[str] = ()  # What it calls each of its parents, if anything.
     empty = "This view has no samples."
 
     @abstractmethod
@@ -62,6 +64,9 @@ class View:
         )
         self.per_epoch: bool = bool(rule and rule.per_epoch) or any(parent.per_epoch for parent in parents)
         self.needs_order_2: bool = bool(rule and rule.needs_order_2) or any(one.needs_order_2 for one in parents)
+        # The name that a mix has given each of the `parts`, or "".
+        named = itertools.zip_longest(parents, rule.names if rule else ())
+        self.names: list[str] = [name or own for parent, name in named for own in parent.names] or [""]
         self._usual = self._populate(Draw())
         self.size = self._usual.size
 

@@ -1,0 +1,187 @@
+"""Planning the epochs of a source, and turning positions in them into cursors and back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.loading.order_arguments import describe_layout
+from streamshard.loading.planner import Planner, cursor_text, refuse_long_samples
+from streamshard.order import cursor
+from streamshard.order.cursor import Cursor, Position
+from streamshard.order.epoch import Epoch
+from streamshard.order.settings import Layout, Leg, Settings
+from streamshard.source.source import Identity, Source
+
+
+class EpochPlanner(Planner):
+    """Goes through a source epoch after epoch."""
+
+    def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
+        super().__init__(source, replace(settings, order=settings.order or source.order), layout)
+        self._order_is_open = not settings.order  # Whether a cursor may bring another.
+        self._seeks_blindly = self._order_is_open and source.order > 1
+        self._versions: dict[tuple[int, ...], Source] = {}
+        self._epochs: dict[tuple[Position, Layout], Epoch] = {}
+        refuse_long_samples(source.population(), self.layout)
+        if not self._can_go_on(source.identity, ()):
+            raise SettingsError(
+                f"A cursor for these settings would exceed its limit of {cursor.MAX_TEXT:,} characters. Use fewer "
+                "sources, or fewer different values in batch_size, and a buffer_size that a machine can have."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_epochs": {}}
+
+    def after_epoch(self, position: Position) -> Position:
+        return position.at_epoch(position.epoch + 1)
+
+    def at_epoch(self, position: Position, epoch: int) -> Position:
+        return position.at_epoch(epoch)
+
+    def restart(self, position: Position) -> Position:
+        return position.at(0)
+
+    def settings_at(self, position: Position) -> Settings:
+        return replace(self.settings, order=position.order or self.settings.order)
+
+    def check_seek(self, position: Position) -> None:
+        """Warns once if a step is sought that may have been counted in an older order."""
+        if self._seeks_blindly and position.step and not position.order:
+            self._seeks_blindly = False
+            warnings.warn(
+                f"This dataset has order {self.settings.order} by default, and a step number does not say in which "
+                f"order it was counted. Give the Dataset order={self.settings.order}, or order=1 if the run began on "
+                "an earlier conversion. A cursor from state_dict() needs neither.",
+                stacklevel=4,
+            )
+
+    def warn_about_workers(self, position: Position, workers: int) -> None:
+        """Warns if this many workers, which take a rank's steps in turn, would read the same blocks."""
+        geometry = self.epoch(position).plan.geometry
+        if geometry.lanes % workers and geometry.lanes * geometry.depth > 1:
+            warnings.warn(
+                f"{workers} workers do not divide this rank's {geometry.lanes} lanes, so several read the same blocks. "
+                f"Use a count that divides {geometry.lanes}, or streamshard.Loader, which reads once with any count.",
+                stacklevel=4,
+            )
+
+    def describe(self, position: Position) -> dict[str, str]:
+        """In words, each thing that all ranks of a run must agree on."""
+        identity, settings = self.source.identity, dict(vars(self.settings_at(position)))
+        earlier = [
+            f"{leg.steps} steps with {describe_layout(leg.layout, self.source)}"
+            for leg in position.legs
+            if leg.layout != self.layout
+        ]
+        place = ", after ".join([f"epoch {position.epoch}, step {position.step}", *earlier])
+        if (data := self.source_at(position).identity.data) != identity.data:
+            place += f", in the data before an append ({data.hex()})"
+        return {
+            "data": f"fingerprint {identity.data.hex()}",
+            "view": identity.view.hex() or "none",
+            "seed": str(settings.pop("seed")),
+            "settings": ", ".join(f"{name}={value!r}" for name, value in settings.items()),
+            "layout": describe_layout(self.layout, self.source),
+            "position": place,
+        }
+
+    def source_at(self, position: Position) -> Source:
+        return self.source if position.shards is None else self._versions[position.shards]
+
+    def epoch(self, position: Position, layout: Layout | None = None) -> Epoch:
+        settings = self.settings_at(position)
+        key = replace(position, step=0, order=settings.order), layout or self.layout
+        if key not in self._epochs:
+            population = self.source_at(position).population(self.settings.seed, position.epoch)
+            refuse_long_samples(population, self.layout)
+            epoch = Epoch(population, settings, position.epoch, key[1], position.legs)
+            self._epochs = {**dict(list(self._epochs.items())[-1:]), key: epoch}
+        return self._epochs[key]
+
+    def ids(self, position: Position, step: int, rank: int) -> tuple[list[int], list[int]]:
+        """A step of an earlier leg has the ranks of that leg."""
+        legs = position.at(step + 1).legs
+        earlier = step < sum(leg.steps for leg in position.legs)
+        epoch = self.epoch(replace(position, legs=legs[:-1]), legs[-1].layout) if earlier else self.epoch(position)
+        if not 0 <= rank < epoch.layout.world_size:
+            raise SettingsError(f"There is no rank {rank}: step {step} has {epoch.layout.world_size} ranks.")
+        if not 0 <= step < epoch.length(rank):
+            raise SettingsError(f"There is no step {step}: the epoch has {epoch.length(rank):,} steps.")
+        parts, ids = epoch.locate(epoch.ids(step, rank))
+        return parts.tolist(), ids.tolist()
+
+    def steps_of(self, position: Position, part: int, sample: int) -> list[tuple[int, int]]:
+        found, end = list[tuple[int, int]](), 0
+        for number, leg in enumerate([*position.legs, Leg(self.layout, 2**62)]):
+            epoch, end = self.epoch(replace(position, legs=position.legs[:number]), leg.layout), end + leg.steps
+            if sample < epoch.population.indexes[part].samples:
+                found += (one for one in epoch.steps_of(sample + int(epoch.population.first_ids[part])) if one[0] < end)
+        return sorted(found)
+
+    def consumed(self, position: Position) -> dict[str, dict[str, float]]:
+        raise SettingsError("consumed() is for a Recipe. An epoch delivers all of its source, so use epoch and step.")
+
+    def state_at(self, position: Position) -> dict[str, str]:
+        source = self.source_at(position)
+        legs = position.all_legs(self.layout)
+        settings = self.settings_at(position)
+        return {"cursor": cursor.encode(Cursor(*source.identity_in(settings.order), settings, position.epoch, legs))}
+
+    def position_of(self, state: Mapping[str, Any]) -> Position:
+        taken = cursor.decode(cursor_text(state))
+        # The same samples may lie in another number of shards.
+        current = taken.data == self.source.identity.data or not self.source.has_version(taken.shards)
+        source = self.source if current else self._version(taken)
+        order = taken.settings.order
+        problems = cursor.differences(taken.settings, replace(self.settings, order=order))
+        if order != self.settings.order and not self._order_is_open:
+            asked = "order=1" if self.settings.order == 1 else "order=2, or a setting or view that only order 2 has"
+            problems.append(f"its order is {order}, but this Dataset has {asked}")
+        if taken.data != source.identity.data:
+            problems.append(
+                f"it was taken on other data (fingerprint {taken.data.hex()}, now {source.identity.data.hex()})"
+            )
+        elif taken.view != source.identity_in(order).view:
+            problems.append("it was taken with another view of the data")
+        if problems:
+            raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
+        # An epoch that had not begun before an append has the new samples.
+        position = replace(
+            taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards, order=order
+        )
+        if not self._can_go_on(source.identity, position.legs):
+            last = taken.legs[-1].layout
+            raise CursorMismatchError(
+                f"This epoch has had {len(taken.legs)} layouts, and a cursor cannot hold another. Finish it with the "
+                f"last one, which has world_size={last.world_size} and the batch and buffer sizes that "
+                "`streamshard cursor` shows. The next epoch is free to change again."
+            )
+        if taken.legs:
+            epoch = self.epoch(position)
+            if position.step > (steps := epoch.first_step + epoch.plan.steps * self.layout.turns):
+                raise CursorMismatchError(f"The cursor is damaged: it is at step {position.step:,} of {steps:,}.")
+        return position
+
+    def _can_go_on(self, identity: Identity, legs: tuple[Leg, ...]) -> bool:
+        """Whether every cursor that this layout writes after these legs can be loaded."""
+        return cursor.can_be_loaded(Cursor(*identity, self.settings, 2**32, (*legs, Leg(self.layout, 2**61))))
+
+    def _version(self, taken: Cursor) -> Source:
+        """The source as it was before an append. The digest of the cursor's view shows how its weights were meant."""
+        shards, view, order = taken.shards, taken.view, taken.settings.order
+        if shards not in self._versions or self._versions[shards].identity_in(order).view != view:
+            try:
+                source = self.source.version(shards, by_sample=True)
+                if source.identity_in(order).view != view:
+                    source = self.source.version(shards, by_sample=False)
+            except SettingsError as error:
+                reason = "The cursor is from before an append, and this view does not apply to the samples of then."
+                raise CursorMismatchError(f"{reason} {error}") from None
+            if source.identity_in(order).view != view:
+                return source
+            self._versions[shards] = source
+        return self._versions[shards]

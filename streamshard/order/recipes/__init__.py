@@ -1,0 +1,1 @@
+"""The order of a recipe: each source an endless tape, and a run that takes from them round by round."""

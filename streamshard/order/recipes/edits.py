@@ -1,0 +1,83 @@
+"""From a cursor to the origin of an edited run, in which each source goes on with what it has not yet given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from streamshard.order.cursor import Cursor
+from streamshard.order.hashing import key_of
+from streamshard.order.recipes.slots import Round, Slots, slots_of
+from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.supply import Leftover, Passes, Supply, unwrapped
+from streamshard.order.recipes.timeline import PhasePlan
+from streamshard.order.selection import Selection
+from streamshard.order.settings import Leg, Settings
+
+
+def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple[Origin, int]:
+    """The origin of a run that goes on from the cursor in this phase, and the step of a real rank at which it does.
+
+    This needs no source's data, so it also holds for those that the edit drops.
+    """
+    round, (step, turns), begun = taken.round, taken.step, any(leg.steps for leg in taken.round.legs)
+    slots, sources = Slots(round, taken.seed) if round.hold and begun else None, []
+    for one, advanced in zip(taken.origin.sources, taken.advanced, strict=True):
+        one = replace(one, offset=one.offset + advanced, given=one.given + advanced)
+        if slots and one.name in slots.counts:
+            given = one.given + slots.taken(one.name) * round.width
+            one = replace(one, leftovers=(*one.leftovers, (round, one.offset, 0)), offset=0, given=given)
+        sources.append(one)
+    history, layout = taken.origin.history, phase.layout
+    if round.hold or not begun:
+        turns = 0 if phase.pooled else turns * layout.turns // round.legs[-1].layout.turns
+        return Origin(step, turns, tuple(sources), history), step * layout.turns + turns
+    round = _with_next_leg(round, phase, keep_layout)
+    return Origin(round.first_step, 0, tuple(sources), history, round), round.leg_step * layout.turns + round.legs[
+        -1
+    ].steps
+
+
+def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
+    """A round of pools goes on with the phase's layout if it can, and otherwise with its own on the new ranks."""
+    legs, layout, last = tuple(leg for leg in round.legs if leg.steps), phase.layout, round.legs[-1]
+    if keep_layout or not phase.pooled or phase.settings.bucket != round.bucket:
+        alike = layout.virtual_ranks == last.layout.virtual_ranks
+        sizes = last.layout.batch_sizes if alike else (min(last.layout.batch_sizes),) * layout.virtual_ranks
+        layout = replace(last.layout, world_size=layout.world_size, batch_sizes=sizes)
+    if not last.steps:
+        return replace(round, legs=(*legs, Leg(layout, 0)))
+    position = Cursor(b"", (), b"", Settings(), 0, legs).position_in(layout)
+    steps = position.step - sum(leg.steps for leg in position.legs)
+    leg_step = round.leg_step + (0 if steps else -(-last.steps // last.layout.turns))
+    return replace(round, legs=(*position.legs, Leg(layout, steps)), leg_step=leg_step)
+
+
+def supply_of(
+    state: SourceState, latest: Selection, earlier: Sequence[tuple[Selection, int]], settings: Settings
+) -> Supply:
+    supply: Supply = Passes(latest, earlier, key_of(settings.seed, "source", state.name), bool(settings.pack))
+    for round, start, skipped in state.leftovers:
+        supply = Leftover(supply, start, skipped, slots_of(round, settings.seed), state.name)
+    return supply
+
+
+def tidied(state: SourceState, supply: Supply) -> SourceState:
+    """The same state without the leftovers, and the windows of them, that have been delivered."""
+    supply, offset = unwrapped(supply, state.offset)
+    leftovers = []
+    while isinstance(supply, Leftover):
+        leftovers.append((supply.slots.round, supply.start, supply.skipped))
+        supply = supply.rest
+    return replace(state, leftovers=tuple(reversed(leftovers)), offset=offset)
+
+
+def grown(state: SourceState, supply: Supply, promised: int, now: SourceState) -> SourceState:
+    """The state once samples have been appended. They join after the last pass that has begun or is `promised`."""
+    position = state.offset + promised
+    while isinstance(supply, Leftover):
+        supply, position = supply.rest, supply.end + max(0, position - supply.size)
+    passes = math.ceil(supply.passes.number_at(position)) - sum(passes for _, passes in state.earlier)
+    earlier = (*state.earlier, (state.shards, passes)) if passes > 0 else state.earlier
+    return replace(now, earlier=earlier, leftovers=state.leftovers, offset=state.offset, given=state.given)

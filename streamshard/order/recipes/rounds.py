@@ -1,0 +1,217 @@
+"""The two kinds of round, each of which turns its part of the sources' supplies into batches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.epoch import Epoch
+from streamshard.order.geometry import BOOKKEEPING, Needs
+from streamshard.order.hashing import hashes, key_of, permutations
+from streamshard.order.packing import Pieces
+from streamshard.order.policies import policy_of
+from streamshard.order.population import Population
+from streamshard.order.rank_batches import RankBatches
+from streamshard.order.recipes.slots import Round, Slots
+from streamshard.order.recipes.supply import SCATTER_KEY, Span, Supply
+from streamshard.order.recipes.timeline import Floats
+from streamshard.order.runs import interleave
+from streamshard.order.selection import RUN, Selection
+from streamshard.order.settings import Layout, Settings
+from streamshard.order.tape import RunTape, Tape
+from streamshard.order.versions import Order2
+
+_PRECISION = 400  # A budget's round takes what fits in its steps, to within one part in so many.
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    """A recipe's sources in order of name, which are the population's datasets, and where each supply stands."""
+
+    population: Population
+    names: Sequence[str]
+    supplies: Sequence[Supply]
+    offsets: Ints
+
+    def tape(self, counts: Mapping[int, int], mixed: bool = False) -> RunTape:
+        """The next so many samples of these sources: end to end, or `mixed` with each advancing at a steady pace."""
+        selections, parts, by_source, size = list[Selection](), [], [], 0
+        for part, count in counts.items():
+            start, index, own = int(self.offsets[part]), self.population.indexes[part], [np.zeros(0, RUN)]
+            for selection, runs in self.supplies[part].runs(start, start + count):
+                if not selections or selection is not selections[-1]:
+                    selections.append(selection)
+                    parts.append(part)
+                runs["part"] = len(selections) - 1
+                own.append(runs)
+            by_source.append(np.concatenate(own))
+            size += index.raw_bytes * count // index.samples
+        runs = interleave(by_source, shuffle=True) if mixed and len(by_source) > 1 else np.concatenate(by_source)
+        item_bytes = size // max(1, sum(counts.values())) + BOOKKEEPING
+        return RunTape(self.population, selections, runs, SCATTER_KEY, item_bytes, parts)
+
+
+class SlottedRound:
+    """Each rank takes a contiguous part of each source's window, and shuffles or packs it alone."""
+
+    has_filler = False
+
+    def __init__(self, round: Round, sources: Sources, settings: Settings) -> None:
+        self.round, self._sources, self._slots = round, sources, Slots(round, settings.seed)
+        self._layout, self.end = self._slots.layout, round.first_step + round.steps
+        self._parts = [sources.names.index(name) for name in self._slots.names]
+        self._rows_of = functools.lru_cache(1)(self._make_rows)
+
+    def batches(self, steps: range, rank: int) -> Iterator[RankBatches]:
+        """The batches of one virtual rank, which takes all of these steps."""
+        turns, own = self._layout.turns, np.array(steps)
+        virtual = rank * turns + steps.start % turns
+        pieces, size = self._rows_of(virtual), self._layout.batch_sizes[virtual]
+        # The slots of a step are sorted by source, which its batch should not be.
+        shuffles = permutations(key_of(self._slots.key, virtual), self.round.steps, size)
+        places = own // turns - self.round.first_step
+        rows = (shuffles[places] + places[:, None] * size).ravel()
+        bounds = np.searchsorted(pieces.rows, np.arange(shuffles.size + 1))
+        counts = np.diff(bounds)[rows]
+        pieces = replace(pieces[spans(bounds[rows], counts)], rows=np.repeat(np.arange(len(rows)), counts))
+        last = pieces.samples[-1:]
+        found = RankBatches(own, np.full(len(own), size), pieces.samples, np.zeros(len(rows), bool), last)
+        yield (
+            replace(found.of_pieces(pieces, last), width=self.round.width)
+            if self._sources.supplies[0].packed
+            else found
+        )
+
+    def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
+        """The steps and ranks that have a sample, which lies `within` these spans of its supply."""
+        name, turns, ranks = self._sources.names[part], self._layout.turns, set[int]()
+        for _, _, starts in self._windows(part):
+            for low, high in within:
+                ranks.update(
+                    np.flatnonzero((starts[:-1] < high) & (starts[1:] > np.maximum(low, starts[:-1]))).tolist()
+                )
+        for virtual in ranks:
+            pieces = self._source_rows(self._slots.names.index(name), virtual, *self._slots.of_rank(virtual))
+            rows = pieces.rows[pieces.samples == sample + self._sources.population.first_ids[part]]
+            for step in (self.round.first_step + rows // self._layout.batch_sizes[virtual]).tolist():
+                yield step * turns + virtual % turns, virtual // turns
+
+    def _windows(self, part: int, slots: Ints | None = None) -> Iterator[tuple[int, int, Ints]]:
+        """A source's windows, or only those with any of these slots, and where each rank's part of them starts."""
+        name, start, width = self._sources.names[part], int(self._sources.offsets[part]), self.round.width
+        for first, end in self._sources.supplies[part].windows(start, 0, self._slots.counts[name], width):
+            if slots is None or np.searchsorted(slots, first) < np.searchsorted(slots, end):
+                yield first, end, start + (first + offsets_of(self._slots.by_rank(name, first, end))) * width
+
+    def _make_rows(self, virtual: int) -> Pieces:
+        """All that a virtual rank has in the round, in the order of its slots."""
+        sources, slots = self._slots.of_rank(virtual)
+        each = self._sources.population.each
+        pieces = Pieces.joined(
+            list(each(lambda one: self._source_rows(one, virtual, sources, slots), np.unique(sources).tolist()))
+        )
+        return pieces[np.argsort(pieces.rows, kind="stable")]
+
+    def _source_rows(self, source: int, virtual: int, sources: Ints, slots: Ints) -> Pieces:
+        part, rows = self._parts[source], np.flatnonzero(sources == source)
+        own, found = slots.ravel()[rows], []
+        for first, end, starts in self._windows(part, own):
+            filled = rows[slice(*np.searchsorted(own, [first, end]))]
+            key = key_of(self._slots.key, self._slots.names[source], first, virtual)
+            read, pieces = self._sources.supplies[part].rows(int(starts[virtual]), len(filled), self.round.width, key)
+            ids = read.samples[pieces.samples] + self._sources.population.first_ids[part]
+            found.append(Pieces(ids, read.starts[pieces.samples] + pieces.starts, pieces.lengths, filled[pieces.rows]))
+        return Pieces.joined(found)
+
+
+@dataclass(frozen=True)
+class _RoundRules(Order2):
+    """Order 2 for a tape that is given, with one lane, since the next round is what loads ahead."""
+
+    given: Tape
+
+    def tape(self, population: Population, settings: Settings, layout: Layout, key: int) -> Tape:
+        return self.given
+
+    def needs(self, tape: Tape, settings: Settings, layout: Layout, spare: int) -> Needs:
+        return replace(super().needs(tape, settings, layout, spare), lanes=1)
+
+
+class PooledRound:
+    """A small epoch of the sources' next samples. After an edit it goes on in a new leg, as any epoch does."""
+
+    def __init__(self, round: Round, sources: Sources, settings: Settings) -> None:
+        self.round, self._sources = round, sources
+        tape = sources.tape({sources.names.index(name): count for name, count in round.counts}, mixed=True)
+        tape.planned_batches = round.steps * round.legs[0].layout.virtual_ranks
+        *earlier, last = round.legs
+        settings, rules = replace(settings, bucket=round.bucket), _RoundRules(tape)
+        self._epoch = Epoch(sources.population, settings, round.first_step, last.layout, tuple(earlier), rules)
+        self.end, self.has_filler = round.leg_step + self._epoch.plan.steps, self._epoch.has_filler
+        self._shift = (
+            round.leg_step * last.layout.turns - self._epoch.first_step
+        )  # From the epoch's steps to the run's.
+
+    def batches(self, steps: range, rank: int) -> Iterator[RankBatches]:
+        """The batches of one virtual rank, which takes all of these steps."""
+        own = range(steps.start - self._shift, steps.stop - self._shift, steps.step)
+        for found in self._epoch.batches(own, rank, self._epoch.lanes(own, rank)[0]):
+            yield replace(found, steps=found.steps + self._shift)
+
+    def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
+        found = self._epoch.steps_of(sample + int(self._sources.population.first_ids[part]))
+        return ((step + self._shift, rank) for step, rank in found)
+
+
+def counts_for_budget(
+    sources: Sources, settings: Settings, layout: Layout, steps: int, shares: Floats, means: Floats | None, guess: float
+) -> Ints:
+    """The most samples of each source, in these shares, that make no more than so many steps.
+
+    With the sources' mean lengths, the shares and the `guess` count tokens, and otherwise samples.
+    """
+    parts = np.flatnonzero(shares).tolist()
+    # Rounding up or down by chance gives a source its share even if that is less than a sample in each round.
+    chances = (
+        hashes(key_of(settings.seed, int(sources.offsets.sum())), np.arange(len(parts))) >> np.uint64(11)
+    ) / 2**53
+    ahead: dict[int, RunTape] = {}
+
+    def count(part: int, amount: float, chance: float) -> int:
+        if means is None:
+            return int(amount + chance)
+        tokens = max(0, int(amount - chance * means[part]))
+        while part not in ahead or ahead[part].running_costs(None).costs[-1] < tokens:
+            ahead[part] = sources.tape(
+                {part: 2 * (ahead[part].size if part in ahead else 1 + int(amount / means[part]))}
+            )
+        return ahead[part].position_at(tokens, None)
+
+    def counts_at(total: float) -> tuple[int, ...]:
+        return tuple(
+            sources.population.each(lambda n: count(parts[n], total * shares[parts[n]], chances[n]), range(len(parts)))
+        )
+
+    @functools.cache
+    def steps_of(counts: tuple[int, ...]) -> int:
+        tape = sources.tape(dict(zip(parts, counts, strict=True)))
+        return policy_of(settings, layout, _RoundRules(tape)).schedule(tape)[0].steps
+
+    low, high, tries = 0.0, np.inf, 0
+    while high - low > max(low / min(_PRECISION, 16 * steps), 0.01):
+        made, tries = steps_of(counts_at(guess)), tries + 1
+        low, high = (guess, high) if made <= steps else (low, guess)
+        if steps - steps // _PRECISION <= made <= steps and (steps >= _PRECISION // 8 or tries > 2):
+            break
+        guess *= (steps + (made == steps) / 3) / max(made, 0.5)
+        if high < np.inf and (tries > 2 or not low < guess < high):
+            guess = (low + high) / 2
+    counts = np.zeros(len(shares), np.int64)
+    counts[parts] = counts_at(low)
+    # Where a batch holds about one sample, the steps may be short of some.
+    counts[shares.argmax()] += max(0, steps * layout.virtual_ranks - int(counts.sum()))
+    return counts

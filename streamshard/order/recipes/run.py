@@ -1,0 +1,221 @@
+"""A recipe's run from its last edit to its end, as real ranks see it."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from streamshard.format.nested import Ints
+from streamshard.order.epoch import Lane
+from streamshard.order.hashing import key_of
+from streamshard.order.rank_batches import RankBatches
+from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget
+from streamshard.order.recipes.slots import Round, Slots, split
+from streamshard.order.recipes.state import Origin, RecipeCursor
+from streamshard.order.recipes.supply import Supply
+from streamshard.order.recipes.timeline import Period, Timeline
+from streamshard.order.runs import lay_out
+from streamshard.order.settings import Leg
+from streamshard.order.tape import RunTape, Tape
+
+
+class RecipeRun:
+    """It can be asked about any step from its origin on. `names` and `supplies` are those of the timeline's sources,
+    and `numbers` are what batches call them.
+
+    A step of the recipe has a batch for every virtual rank. Methods that take a rank count a real rank's batches
+    instead, of which a step has `turns`.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        names: Sequence[str],
+        supplies: Sequence[Supply],
+        origin: Origin,
+        numbers: Sequence[int],
+    ) -> None:
+        self.timeline, self.names, self.supplies, self.origin = timeline, names, supplies, origin
+        self.population, self.layout, self.settings = (
+            timeline.population,
+            timeline.phases[0].layout,
+            timeline.phases[0].settings,
+        )
+        self._numbers = np.array(numbers)
+        self.turns, self.steps = self.layout.turns, timeline.bounds[-1]
+        self.first_step = (
+            origin.interrupted.leg_step if origin.interrupted else origin.step
+        ) * self.turns + origin.turns
+        self._states = {source.name: source for source in origin.sources}
+        self._origin_offsets = offsets = np.array([self._states[name].offset for name in names])
+        self.interrupted, self.resumes_at = None, origin.step  # The step from which the timeline's phases apply.
+        if origin.interrupted:
+            self.interrupted = PooledRound(origin.interrupted, self._sources(offsets), self.settings)
+            self.resumes_at, offsets = self.interrupted.end, offsets + self._by_source(origin.interrupted)
+        self.has_filler = bool(self.interrupted and self.interrupted.has_filler)
+        self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.turns))
+        self.offsets = {self.resumes_at: offsets}  # Where the supplies stand at the first steps of some rounds.
+        self._opened = functools.lru_cache(2)(self._open)
+        self._round = functools.lru_cache(4)(self._describe)
+
+    @functools.cached_property
+    def samples(self) -> Tape:
+        """Every source's samples once."""
+        return RunTape(self.population, *lay_out(self.population, 0, shuffle=True), 0, 0)
+
+    def locate(self, ids: Ints) -> tuple[Ints, Ints]:
+        """Each sample's `_source` and `_id`."""
+        parts, ids = self.population.locate(ids)
+        return self._numbers[parts], ids
+
+    def length(self, rank: int) -> int:
+        return self.steps * self.turns
+
+    def key_at(self, step: int, rank: int) -> int:
+        """Seeds the transforms of one batch, alike at every world size that has the same virtual ranks."""
+        return key_of(self.settings.seed, "batch", step // self.turns, rank * self.turns + step % self.turns)
+
+    def lanes(self, steps: range, rank: int) -> list[Lane]:
+        """The lane of each of the first steps. There is one for each of the rank's virtual ranks."""
+        return [(0, step % self.turns) for step in steps[: self.turns]]
+
+    def batches(self, steps: range, rank: int, lane: Lane) -> Iterator[RankBatches]:
+        """A rank's batches at those of the steps that come from one lane, a round at a time."""
+        first = next(step for step in steps if step % self.turns == lane[1])
+        steps = range(first, steps.stop, math.lcm(steps.step, self.turns))
+        while steps:
+            round = self._opened(self._round_start(steps.start // self.turns))
+            inside = range(steps.start, min(steps.stop, round.end * self.turns), steps.step)
+            yield from round.batches(inside, rank)
+            steps = steps[len(inside) :]
+
+    def ids(self, step: int, rank: int) -> Ints:
+        """The ids of one batch, with -1 for filler."""
+        batch = next(self.batches(range(step, step + 1), rank, (0, step % self.turns)))
+        return np.where(batch.filler, -1, batch.ids)
+
+    def steps_of(self, part: int, sample: int) -> list[tuple[int, int]]:
+        """The steps and ranks at which one source's sample comes."""
+        found, step = set[tuple[int, int]](), self.origin.step
+        while step < self.steps:
+            round, start = self._round(self._round_start(step)), int(self._offsets_at(step)[part])
+            end = start + int(self._by_source(round)[part]) * round.width
+            if within := list(self.supplies[part].find(sample, start, end)):
+                found.update(self._opened(self._round_start(step)).find(part, sample, within))
+            step = self.resumes_at if step < self.resumes_at else round.first_step + round.steps
+        return sorted(place for place in found if self.first_step <= place[0] < self.length(0))
+
+    def given(self, step: int) -> dict[str, int]:
+        """What each source has given before a real rank's step, in the unit of its supply.
+
+        Inside a round of pools, this is an estimate.
+        """
+        round, advanced = self._progress(step)
+        given = {name: state.given + advanced.get(name, 0) for name, state in self._states.items()}
+        slots, taken = Slots(round, self.settings.seed) if round.hold else None, step / self.turns - round.first_step
+        end = self.resumes_at if round.first_step < self.resumes_at else round.first_step + round.steps
+        for name, count in round.counts:
+            given[name] += slots.taken(name) * round.width if slots else int(count * taken / (end - round.first_step))
+        return given
+
+    def cursor(self, step: int, whole: bytes) -> RecipeCursor:
+        """The state before a real rank's step. `whole` is the digest of the recipe."""
+        round, advanced = self._progress(step)
+        origin = replace(self.origin, history=self.timeline.history(step // self.turns), interrupted=None)
+        if self.origin.interrupted and round.first_step >= self.resumes_at:
+            # The interrupted round is over, so the run now follows from its end.
+            counts = dict(self.origin.interrupted.counts)
+            sources = (
+                replace(one, offset=one.offset + (n := counts.get(one.name, 0)), given=one.given + n)
+                for one in origin.sources
+            )
+            origin = replace(origin, step=self.resumes_at, turns=0, sources=tuple(sources))
+            advanced = {name: amount - counts.get(name, 0) for name, amount in advanced.items()}
+        beyond = tuple(advanced.get(source.name, 0) for source in origin.sources)
+        so_far = self.digest_up_to(round.first_step + round.steps) if round.first_step >= self.resumes_at else b""
+        return RecipeCursor(self.settings.seed, self.timeline.packed, origin, round, beyond, so_far, whole)
+
+    def digest_up_to(self, step: int) -> bytes:
+        """Equal for runs from one origin that give the same batches before this step, the end of a round."""
+        facts = []
+        for period in self.periods[: bisect.bisect_left(self.periods, step, key=lambda period: period.start)]:
+            settings, layout = self.timeline.phases[period.phase].settings, replace(period.layout, world_size=1)
+            amounts = period.shares if layout.budget else period.counts
+            used = [(self.names[part], amounts[part].item()) for part in np.flatnonzero(amounts)]
+            by = self.timeline.by if layout.budget else ""
+            sizes = [settings.pack, settings.bucket, layout.batch_sizes, layout.max_tokens, layout.buffer_size]
+            rules = [list(map(tuple, layout.limits)), layout.group_by, layout.step_lengths]
+            facts.append((period.start, period.end, period.rounds, period.hold, sizes, rules, by, used))
+        return hashlib.sha256(repr(facts).encode()).digest()[:8]
+
+    def _progress(self, step: int) -> tuple[Round, dict[str, int]]:
+        """The round that is under way before a real rank's step, and how far the sources had advanced at its start."""
+        start = self._round_start(step // self.turns)
+        round = self._round(start)
+        *earlier, last = round.legs
+        round = replace(round, legs=(*earlier, Leg(last.layout, step - round.leg_step * self.turns)))
+        return round, dict(zip(self.names, (self._offsets_at(start) - self._origin_offsets).tolist(), strict=True))
+
+    def _period_at(self, step: int) -> Period:
+        return self.periods[bisect.bisect_right(self.periods, step, key=lambda period: period.start) - 1]
+
+    def _round_start(self, step: int) -> int:
+        """The first step of a step's round. The end of the run counts as a round without steps."""
+        if step < self.resumes_at or step >= self.steps:
+            return self.origin.step if step < self.resumes_at else step
+        period = self._period_at(step)
+        return period.round_start(period.round_of(step))
+
+    def _describe(self, start: int) -> Round:
+        if self.origin.interrupted and start < self.resumes_at:
+            return self.origin.interrupted
+        if start >= self.steps:
+            return Round(start, 0, (), (Leg(self.timeline.phases[-1].layout, 0),), leg_step=start)
+        period = self._period_at(start)
+        end, settings = period.round_start(period.round_of(start) + 1), self.timeline.phases[period.phase].settings
+        counts = (self._offsets_at(end) - self._offsets_at(start)) // (settings.pack or 1)
+        named = tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts))
+        legs = (Leg(period.layout, 0),)
+        return Round(start, end - start, named, legs, settings.pack or 1, period.hold, settings.bucket, start)
+
+    def _open(self, start: int) -> SlottedRound | PooledRound:
+        if self.interrupted and start < self.resumes_at:
+            return self.interrupted
+        round = self._round(start)
+        return (SlottedRound if round.hold else PooledRound)(
+            round, self._sources(self._offsets_at(start)), self.settings
+        )
+
+    def _offsets_at(self, target: int) -> Ints:
+        """Where the supplies stand at the start of a round. Only under a budget does that take every round before."""
+        if target < self.resumes_at:
+            return self._origin_offsets
+        step = target if target in self.offsets else max(known for known in list(self.offsets) if known < target)
+        while step < target:
+            period, offsets = self._period_at(step), self.offsets[step]
+            settings, timeline = self.timeline.phases[period.phase].settings, self.timeline
+            if period.layout.budget:
+                end = period.round_start(period.round_of(step) + 1)
+                means = timeline.means if timeline.by == "tokens" else None
+                guess = np.cumsum(period.counts * (1 if means is None else means))[-1] / (period.end - period.start)
+                sources, steps = self._sources(offsets), end - step
+                counts = counts_for_budget(sources, settings, period.layout, steps, period.shares, means, guess * steps)
+            else:
+                end, used, counts = min(target, period.end), np.flatnonzero(period.counts), 0 * period.counts
+                rows = (np.array([step, end]) - period.start) * sum(period.layout.batch_sizes)
+                counts[used] = np.diff(split(rows, period.counts[used].tolist()), axis=0)[0]
+            step, self.offsets[end] = end, offsets + counts * (settings.pack or 1)
+        return self.offsets[target]
+
+    def _sources(self, offsets: Ints) -> Sources:
+        return Sources(self.population, self.names, self.supplies, offsets)
+
+    def _by_source(self, round: Round) -> Ints:
+        counts = dict(round.counts)
+        return np.array([counts.get(name, 0) for name in self.names])

@@ -1,0 +1,115 @@
+"""Which source fills which row of which step in a round. This follows from the counts alone."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.hashing import key_of
+from streamshard.order.settings import Leg
+
+
+def split(totals: NDArray[Any], counts: list[int]) -> Ints:
+    """Shares each total out in proportion to the counts, as a table of totals by counts.
+
+    No share falls as the total rises, and the counts' own total gives the counts. So the differences between rising
+    totals spread each count evenly.
+    """
+    if len(counts) == 1:
+        return np.asarray(totals, np.int64)[:, None]
+    half, whole = len(counts) // 2, sum(counts)
+    exact = totals.astype(object) if whole >= 2**31 else totals
+    left = (exact * sum(counts[:half]) + whole // 2) // whole
+    return np.hstack([split(left, counts[:half]), split(exact - left, counts[half:])])
+
+
+@dataclass(frozen=True)
+class Round:
+    """Some steps of a recipe, and what each source gives in them. This is all that a cursor keeps of a round.
+
+    `counts` are rows by source, in order of name and without zeros. `legs` say how far the round has come, and in a
+    round of slots there is one. Its layout has a batch size of 0 for a virtual rank that has taken the step already.
+    """
+
+    first_step: int
+    steps: int
+    counts: tuple[tuple[str, int], ...]
+    legs: tuple[Leg, ...]
+    width: int = 1  # A row's tokens when packing, and otherwise 1 for its one sample.
+    hold: int = 0  # The steps after which the slots move on by a rank. 0 in a round of pools.
+    bucket: bool = False
+    leg_step: int = 0  # The step at which the last leg began.
+
+
+class Slots:
+    """A slot is one row of one step. A step's slots are sorted by source and dealt to the virtual ranks in turn.
+
+    A source's slots are numbered through the round. The dealing moves on only every few steps, so that a source with
+    few rows stays with one rank for about a block's worth of them.
+    """
+
+    def __init__(self, round: Round, seed: int) -> None:
+        self.round, self.key = round, key_of(seed, "round", round.first_step)
+        self.names, self.counts = [name for name, _ in round.counts], dict(round.counts)
+        self.layout = round.legs[0].layout
+        sizes = np.array(self.layout.batch_sizes)
+        self._rows = int(sizes.sum())
+        in_turn = np.argsort(spans(np.zeros_like(sizes), sizes), kind="stable")
+        self._owners = np.repeat(np.arange(len(sizes)), sizes)[in_turn]
+        self._shifts = self.key % self._rows + np.arange(round.steps) // round.hold
+
+    @functools.cached_property
+    def _before(self) -> Ints:
+        """Each source's slots before each step."""
+        return split(np.arange(self.round.steps + 1) * self._rows, list(self.counts.values()))
+
+    @functools.cached_property
+    def _starts(self) -> Ints:
+        """Where each source's slots of each step start among all the round's slots, step after step."""
+        return offsets_of(np.diff(self._before, axis=0).ravel())
+
+    def before(self, name: str, step: int) -> int:
+        """The slots of a source before a step of the round."""
+        return int(self._before[step, self.names.index(name)])
+
+    def of_rank(self, rank: int) -> tuple[Ints, Ints]:
+        """The source and the number of each of a virtual rank's slots, as tables of steps by rows."""
+        places = np.sort((np.flatnonzero(self._owners == rank) - self._shifts[:, None]) % self._rows, axis=1)
+        places += np.arange(self.round.steps)[:, None] * self._rows
+        cells = np.searchsorted(self._starts, places, "right") - 1
+        return cells % len(self.names), self._before.ravel()[cells] + places - self._starts[cells]
+
+    def by_rank(self, name: str, first: int, end: int) -> Ints:
+        """How many of a source's slots with numbers from `first` up to `end` each virtual rank has."""
+        source, rows = self.names.index(name), self._rows
+        before = self._before[:, source]
+        steps = np.arange(np.searchsorted(before, first, "right") - 1, np.searchsorted(before, end))
+        low, high = np.maximum(before[steps], first), np.minimum(before[steps + 1], end)
+        starts = (self._starts[steps * len(self.names) + source] + low - before[steps] + self._shifts[steps]) % rows
+        ends = starts + np.maximum(high - low, 0)
+        covered = np.cumsum(np.bincount(starts, minlength=2 * rows) - np.bincount(ends, minlength=2 * rows))
+        return np.bincount(self._owners, covered[:rows] + covered[rows:], self.layout.virtual_ranks).astype(np.int64)
+
+    def taken_by_rank(self, name: str, first: int, end: int) -> Ints:
+        """`by_rank`, for only the slots that the round's leg has delivered."""
+        steps, turns = divmod(self.round.legs[0].steps, self.layout.turns)
+        taken = self.by_rank(name, first, min(end, self.before(name, steps)))
+        if not turns:
+            return taken
+        ahead = np.arange(self.layout.virtual_ranks) % self.layout.turns < turns
+        return np.where(ahead, self.by_rank(name, first, min(end, self.before(name, steps + 1))), taken)
+
+    def taken(self, name: str) -> int:
+        """How many of a source's slots the round's leg has delivered."""
+        return int(self.taken_by_rank(name, 0, self.counts[name]).sum()) if name in self.counts else 0
+
+
+@functools.lru_cache(32)
+def slots_of(round: Round, seed: int) -> Slots:
+    """One table serves all the sources that a round has left something of."""
+    return Slots(round, seed)

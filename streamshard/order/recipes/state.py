@@ -1,0 +1,157 @@
+"""Where a recipe's run stands, and the text that stands for that."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+
+from streamshard._proto import cursor_pb2 as pb
+from streamshard.order import cursor
+from streamshard.order.recipes.slots import Round
+from streamshard.order.recipes.timeline import History
+from streamshard.order.settings import Leg
+
+MAX_LEFTOVERS = 128  # Of one source at a time.
+_MAX_BYTES = 1 << 24
+_MAX_SLOTS = 1 << 31
+_MAX_CELLS = 1 << 28  # A round's steps times its sources.
+
+
+@dataclass(frozen=True)
+class SourceState:
+    """One source at the last edit, whether or not the recipe still has it.
+
+    Its supply is its passes, wrapped in each of the `leftovers` in turn: an interrupted round, a position on the supply
+    before, and the round's slot that lay there. `offset` is how far that supply is used up.
+    """
+
+    name: str
+    data: bytes  # A digest of the samples and the view.
+    shards: int
+    samples: int  # In one pass.
+    tokens: int
+    earlier: tuple[tuple[int, int], ...] = ()  # For each version before an append: its shards, and its passes.
+    leftovers: tuple[tuple[Round, int, int], ...] = ()
+    offset: int = 0
+    given: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A run's start or its last edit, from which all its later steps follow.
+
+    Each real rank had taken `turns` of the step's batches. If a round of pools was `interrupted`, that ends first.
+    """
+
+    step: int = 0
+    turns: int = 0
+    sources: tuple[SourceState, ...] = ()
+    history: History = ()
+    interrupted: Round | None = None
+
+
+@dataclass(frozen=True)
+class RecipeCursor:
+    """`round` is the one under way, at whose start each of the origin's sources had `advanced` so far beyond it."""
+
+    seed: int
+    packed: bool
+    origin: Origin
+    round: Round
+    advanced: tuple[int, ...]
+    so_far: bytes  # A digest of what has decided the steps from the origin to the end of this round.
+    whole: bytes  # A digest of the whole recipe.
+
+    @property
+    def step(self) -> tuple[int, int]:
+        """The step, and how many turns of it each real rank has taken."""
+        steps, turns = divmod(self.round.legs[-1].steps, self.round.legs[-1].layout.turns)
+        return self.round.leg_step + steps, turns
+
+
+def encode(state: RecipeCursor) -> str:
+    origin, names = state.origin, [source.name for source in state.origin.sources]
+    rounds = {state.round: 0}
+    message = pb.RecipeCursor(
+        seed=state.seed,
+        packed=state.packed,
+        step=origin.step,
+        turns=origin.turns,
+        so_far=state.so_far,
+        whole=state.whole,
+        history=[number for span in origin.history for number in span],
+    )
+    for source, advanced in zip(origin.sources, state.advanced, strict=True):
+        leftovers = ((rounds.setdefault(one, len(rounds)), start, skipped) for one, start, skipped in source.leftovers)
+        lists = {"leftovers": leftovers, "earlier": source.earlier}
+        flat = {name: [number for item in items for number in item] for name, items in lists.items()}
+        message.sources.add(**vars(source) | flat, advanced=advanced)
+    for one in rounds:
+        counts = dict(one.counts)
+        message.rounds.add(
+            **vars(one) | {"counts": [counts.get(name, 0) for name in names], "legs": map(cursor.encode_leg, one.legs)}
+        )
+    return cursor.as_text(cursor.RECIPE_PREFIX, zlib.compress(message.SerializeToString(), 1))
+
+
+def decode(text: str) -> RecipeCursor:
+    with cursor.decoding():
+        try:
+            body = zlib.decompressobj().decompress(cursor.from_text(cursor.RECIPE_PREFIX, text), _MAX_BYTES)
+        except zlib.error as error:
+            raise ValueError(error) from None
+        message = pb.RecipeCursor.FromString(body)
+        names = [source.name for source in message.sources]
+        if names != sorted(set(names)) or not message.rounds:
+            raise ValueError("it has impossible sources")
+        if sum(sum(leg.batch_sizes[1::2]) for one in message.rounds for leg in one.legs) > 8 * cursor.MAX_RANKS:
+            raise ValueError("it has too many changes of layout")
+        rounds = [_decode_round(one, names) for one in message.rounds]
+        sources = tuple(_decode_source(source, rounds) for source in message.sources)
+        history = tuple(zip(message.history[::2], message.history[1::2], strict=True))
+        if not all(steps and tokens for steps, tokens in history):
+            raise ValueError("it has an impossible history")
+    origin, advanced = Origin(message.step, message.turns, sources, history), (one.advanced for one in message.sources)
+    return RecipeCursor(message.seed, message.packed, origin, rounds[0], tuple(advanced), message.so_far, message.whole)
+
+
+def _decode_round(message: pb.Round, names: list[str]) -> Round:
+    counts = tuple((name, count) for name, count in zip(names, message.counts, strict=True) if count)
+    legs: tuple[Leg, ...] = tuple(cursor.decode_leg(leg, of_recipe=True) for leg in message.legs)
+    rows = sum(count for _, count in counts)
+    if not (
+        0 < len(legs) <= cursor.MAX_LEGS
+        and message.width
+        and rows < _MAX_SLOTS
+        and message.steps * len(counts) < _MAX_CELLS
+    ):
+        raise ValueError("it has an impossible round")
+    layout, taken = legs[0].layout, legs[0].steps
+    if message.hold and (rows != message.steps * sum(layout.batch_sizes) or taken > message.steps * layout.turns):
+        raise ValueError("it has an impossible round")
+    return Round(
+        message.first_step, message.steps, counts, legs, message.width, message.hold, message.bucket, message.leg_step
+    )
+
+
+def _decode_source(message: pb.SourceState, rounds: list[Round]) -> SourceState:
+    numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
+    if len(numbers) > MAX_LEFTOVERS or not all(
+        n < len(rounds) and rounds[n].hold and message.name in dict(rounds[n].counts) for n in numbers
+    ):
+        raise ValueError("it has impossible leftovers")
+    if not message.samples or max([message.offset, message.advanced, *starts]) >= 2**61:
+        raise ValueError("it has an impossible source")
+    leftovers = tuple(zip((rounds[number] for number in numbers), starts, skipped, strict=True))
+    earlier = tuple(zip(message.earlier[::2], message.earlier[1::2], strict=True))
+    return SourceState(
+        message.name,
+        message.data,
+        message.shards,
+        message.samples,
+        message.tokens,
+        earlier,
+        leftovers,
+        message.offset,
+        message.given,
+    )

@@ -1,0 +1,285 @@
+"""A source's supply: its endless tape of shuffled passes, with what edits have left over in front.
+
+Positions on a supply count tokens when packing, and otherwise samples. A supply is read as pieces, which without
+packing all have length 1.
+"""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.hashing import hashes, key_of, permutation
+from streamshard.order.packing import Pieces, pack
+from streamshard.order.recipes.slots import Slots
+from streamshard.order.runs import at_most, spread
+from streamshard.order.selection import Runs, Selection
+
+SCATTER_KEY = 0  # Runs of a recipe begin at a random place instead.
+_SHUFFLED_AT_ONCE = 4096  # Samples. The passes of a smaller source are made several at a time.
+_LARGEST_RUN = 8  # Times the samples of a usual block.
+_MOST_WINDOWS = 128  # Of a source in a round.
+_NOTHING = Pieces(*[np.zeros(0, np.int64)] * 4)
+Span = tuple[int, int]
+
+
+class Supply(ABC):
+    packed: bool
+    passes: Passes
+
+    @abstractmethod
+    def read(self, start: int, end: int) -> Pieces:
+        """The samples between two positions. The first and the last may be cut."""
+
+    @abstractmethod
+    def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
+        """The samples between two positions as runs, for a supply that is not packed."""
+
+    @abstractmethod
+    def window(self, position: int, width: int, least: int) -> int:
+        """The rows from here to the end of the pass or leftover. Passes shorter than `least` are taken together."""
+
+    @abstractmethod
+    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        """Short spans between two positions, outside which the sample does not come."""
+
+    @abstractmethod
+    def given(self, position: int, sample: int | None = None) -> int:
+        """How much the source, or one sample, has given in the whole run once the supply is used up to here."""
+
+    def _amount(self, sample: int | None, start: int, end: int) -> int:
+        if sample is None:
+            return end - start
+        found = (self.read(*span) for span in self.find(sample, start, end))
+        return sum(int(pieces.lengths[pieces.samples == sample].sum()) for pieces in found)
+
+    def windows(self, start: int, first: int, rows: int, width: int) -> Iterator[Span]:
+        """Cuts a source's slots in a round into windows, from slot `first`, which lies at `start`, up to `rows`.
+
+        A window is shuffled as a whole, and ends with a pass, so that no sample comes again before all have come.
+        """
+        origin, least = start - first * width, width * max(1, rows // _MOST_WINDOWS)
+        while first < rows:
+            end = min(rows, first + self.window(origin + first * width, width, least))
+            yield first, end
+            first = end
+
+    def rows(self, start: int, count: int, width: int, key: int) -> tuple[Pieces, Pieces]:
+        """What lies in `count` rows from `start` on, and its shuffled rows, whose `samples` are places in the first."""
+        read = self.read(start, start + count * width)
+        order = permutation(key, len(read.samples))
+        if not self.packed:
+            return read, Pieces(order, read.starts, read.lengths, np.arange(count))
+        pieces = pack(read.lengths[order], width, whole=False)
+        rows = permutation(key_of(key, "rows"), count)[pieces.rows]
+        return read, Pieces(order[pieces.samples], pieces.starts, pieces.lengths, rows)[np.argsort(rows, kind="stable")]
+
+
+@dataclass(frozen=True, eq=False)
+class _Version:
+    """The passes over a source between two appends. They start at `start`, after `first_pass` earlier ones."""
+
+    selection: Selection
+    size: int
+    start: int
+    first_pass: int
+
+    @property
+    def together(self) -> int:
+        return max(1, _SHUFFLED_AT_ONCE // int(self.selection.counts.sum()))
+
+
+class Passes(Supply):
+    """Pass after pass, each shuffled by the key and its number. `earlier` are older versions, with their passes."""
+
+    def __init__(self, selection: Selection, earlier: Sequence[tuple[Selection, int]], key: int, packed: bool) -> None:
+        self.packed, self.passes, self._key, self._versions = packed, self, key, list[_Version]()
+        start = first_pass = 0
+        for one, passes in [*earlier, (selection, 0)]:
+            size = int((one.costs(None).sums if packed else one.counts).sum())
+            self._versions.append(_Version(one, size, start, first_pass))
+            start, first_pass = start + passes * size, first_pass + passes
+        self.selection = selection
+        self._shuffled = functools.lru_cache(2)(self._shuffle)
+
+    def read(self, start: int, end: int) -> Pieces:
+        found = [_NOTHING]
+        for selection, runs, bounds, low, high in self._between(start, end):
+            ids = selection.ids(runs, SCATTER_KEY)
+            lengths = selection.index.lengths(ids) if self.packed else np.ones(len(ids), np.int64)
+            found.append(_clipped(Pieces(ids, 0 * ids, lengths, 0 * ids), low - int(bounds[0]), high - int(bounds[0])))
+        return Pieces.joined(found)
+
+    def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
+        for selection, runs, bounds, low, high in self._between(start, end):
+            runs, inside = runs.copy(), bounds.clip(low, high)
+            runs["start"] += (inside - bounds)[:-1]
+            runs["count"] = np.diff(inside)
+            yield selection, runs
+
+    def window(self, position: int, width: int, least: int) -> int:
+        # The row in which a pass ends belongs to the next window, so that this one has no part of the next pass.
+        last = position + width - 1
+        version = self._version_at(last)
+        stride = -(-least // version.size) * version.size
+        return (last + stride - (last - version.start) % stride - position) // width
+
+    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        for selection, runs, bounds, low, high in self._between(start, end):
+            for run in np.flatnonzero(runs["block"] == selection.block_of(sample)).tolist():
+                yield max(low, int(bounds[run])), min(high, int(bounds[run + 1]))
+
+    def given(self, position: int, sample: int | None = None) -> int:
+        return self._amount(sample, 0, position)
+
+    def number_at(self, position: int) -> float:
+        """How many passes lie before a position."""
+        version = self._version_at(position)
+        return version.first_pass + (position - version.start) / version.size
+
+    def position_after(self, passes: float) -> int:
+        version = next(one for one in reversed(self._versions) if one.first_pass <= passes)
+        return version.start + int((passes - version.first_pass) * version.size)
+
+    def totals(self, position: int) -> tuple[int, int]:
+        """The samples and the tokens before a position. A sample counts once its last token lies there."""
+        samples = tokens = 0
+        for version, following in zip(self._versions, [*self._versions[1:], None], strict=True):
+            end = min(position, following.start if following else position)
+            passes = max(0, end - version.start) // version.size
+            samples += passes * int(version.selection.counts.sum())
+            tokens += passes * int(version.selection.costs(None).sums.sum())
+            for selection, runs, bounds, _, high in self._between(version.start + passes * version.size, end):
+                lengths = selection.index.lengths(selection.ids(runs[-1:], SCATTER_KEY))
+                inside = high - int(bounds[-2])
+                whole = int(np.searchsorted(np.cumsum(lengths), inside, "right")) if self.packed else inside
+                samples += int(runs["count"][:-1].sum()) + whole
+                tokens += int(selection.costs_of(runs[:-1], SCATTER_KEY, None).sum() + lengths[:whole].sum())
+        return samples, position if self.packed else tokens
+
+    def _version_at(self, position: int) -> _Version:
+        return next(version for version in reversed(self._versions) if version.start <= position)
+
+    def _between(self, start: int, end: int) -> Iterator[tuple[Selection, Runs, Ints, int, int]]:
+        """The runs that reach between two positions, a shuffle at a time, with their bounds and that part's span."""
+        while start < end:
+            version = self._version_at(start)
+            number = (start - version.start) // (version.size * version.together)
+            runs, bounds = self._shuffled(version, number)
+            stop = min(end, int(bounds[-1]), *(one.start for one in self._versions if one.start > start))
+            first, last = np.searchsorted(bounds, start, "right") - 1, np.searchsorted(bounds, stop)
+            yield version.selection, runs[first:last], bounds[first : last + 1], start, stop
+            start = stop
+
+    def _shuffle(self, version: _Version, number: int) -> tuple[Runs, Ints]:
+        """The runs of one pass, or of several small ones, and the position of each."""
+        selection, key = version.selection, key_of(self._key, version.first_pass + number * version.together)
+        runs = selection.runs(np.arange(len(selection.counts)))
+        runs["scattered"] = True
+        if not self.packed:
+            runs = at_most(runs, _LARGEST_RUN * int(selection.counts.mean() + 1))
+        passes = np.repeat(np.arange(version.together), len(runs))
+        runs = runs[spread(key, len(runs), times=version.together)]
+        # A round that ends inside a block must not take the same samples of it in every pass.
+        turned = hashes(key, passes * len(selection.counts) + runs["block"]) >> np.uint64(33)
+        runs["start"] += turned.astype(np.int64) % selection.counts[runs["block"]]
+        amounts = selection.costs(None).sums[runs["block"]] if self.packed else runs["count"]
+        return runs, version.start + number * version.together * version.size + offsets_of(amounts)
+
+
+class Leftover(Supply):
+    """What an edit left unseen of a source's open windows, and then the rest of the supply from which they came.
+
+    The interrupted round's slot number `skipped` lay at `start` on that supply.
+    """
+
+    def __init__(self, rest: Supply, start: int, skipped: int, slots: Slots, name: str) -> None:
+        self.packed, self.passes, self.slots, self._name = rest.packed, rest.passes, slots, name
+        width, parts = slots.round.width, [np.zeros((0, 5), np.int64)]
+        self.start, self.skipped, self.end = start, skipped, start
+        for first, end in rest.windows(start, skipped, slots.counts[name], width):
+            rows, taken = slots.by_rank(name, first, end), slots.taken_by_rank(name, first, end)
+            if not taken.any() and not slots.taken_by_rank(name, end, slots.counts[name]).any():
+                break
+            starts = self.end + offsets_of(rows) * width
+            ranks, self.end = np.flatnonzero(rows > taken), int(starts[-1])
+            if len(ranks):
+                parts.append(np.stack([starts[ranks], rows[ranks], taken[ranks], ranks, 0 * ranks + first], axis=1))
+            elif len(parts) == 1:
+                self.start, self.skipped = self.end, end
+        self.rest, moved = unwrapped(rest, self.start)
+        self._parts = np.concatenate(parts)  # For each rank's part of each window: start, rows, taken, rank, slot.
+        self._parts[:, 0] += moved - self.start
+        self.start, self.end = moved, self.end + moved - self.start
+        self._bounds = offsets_of((self._parts[:, 1] - self._parts[:, 2]) * width)
+        self.size = int(self._bounds[-1])
+        self._unseen = functools.lru_cache(16)(self._find_unseen)
+
+    def read(self, start: int, end: int) -> Pieces:
+        parts = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
+        found = [_clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in parts]
+        return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
+
+    def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
+        if start < min(end, self.size):
+            selection = Selection(self.passes.selection.index, np.sort(self.read(start, min(end, self.size)).samples))
+            yield selection, selection.runs(spread(self.slots.key, len(selection.counts)))
+        yield from self.rest.runs(*self._beyond(start, end))
+
+    def window(self, position: int, width: int, least: int) -> int:
+        if position < self.size:
+            return -(-(self.size - position) // width)
+        return self.rest.window(position + self.end - self.size, width, least)
+
+    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        starts, touched = self._parts[:, 0], np.zeros(len(self._parts), bool)
+        for low, high in self.rest.find(sample, self.start, self.end):
+            touched |= (starts < high) & (starts + self._parts[:, 1] * self.slots.round.width > low)
+        spans = (
+            (max(start, int(self._bounds[n])), min(end, int(self._bounds[n + 1]))) for n in np.flatnonzero(touched)
+        )
+        yield from (span for span in spans if span[0] < span[1])
+        shift = self.end - self.size
+        yield from ((low - shift, high - shift) for low, high in self.rest.find(sample, *self._beyond(start, end)))
+
+    def given(self, position: int, sample: int | None = None) -> int:
+        outstanding = self._amount(sample, min(position, self.size), self.size)
+        return self.rest.given(self._beyond(position, position)[0], sample) - outstanding
+
+    def _beyond(self, start: int, end: int) -> Span:
+        """The part of a span that lies past the leftover, as positions on the rest."""
+        return self.end + max(0, start - self.size), self.end + max(0, end - self.size)
+
+    def _find_unseen(self, part: int) -> Pieces:
+        """Makes one rank's rows again, and gives those that it had not delivered, in the order of the supply."""
+        start, count, taken, rank, slot = self._parts[part].tolist()
+        key = key_of(self.slots.key, self._name, slot, rank)
+        read, pieces = self.rest.rows(start, count, self.slots.round.width, key)
+        pieces = pieces[pieces.rows >= taken]
+        pieces = pieces[np.lexsort((pieces.starts, pieces.samples))]
+        # Pieces that follow one another in a sample become one again.
+        apart = (np.diff(pieces.samples) > 0) | (pieces.starts[1:] != (pieces.starts + pieces.lengths)[:-1])
+        firsts = np.flatnonzero(np.append(True, apart))
+        whole = read[pieces.samples[firsts]]
+        lengths = np.add.reduceat(pieces.lengths, firsts)
+        return Pieces(whole.samples, whole.starts + pieces.starts[firsts], lengths, whole.rows)
+
+
+def unwrapped(supply: Supply, position: int) -> tuple[Supply, int]:
+    """The same position without the leftovers that are used up by then."""
+    while isinstance(supply, Leftover) and position >= supply.size:
+        supply, position = supply.rest, position - supply.size + supply.end
+    return supply, position
+
+
+def _clipped(pieces: Pieces, start: int, end: int) -> Pieces:
+    """What lies between two positions, if the pieces are laid end to end from 0."""
+    bounds = offsets_of(pieces.lengths)
+    inside = bounds.clip(start, end)
+    cut = Pieces(pieces.samples, pieces.starts + (inside - bounds)[:-1], np.diff(inside), pieces.rows)
+    return cut[cut.lengths > 0]

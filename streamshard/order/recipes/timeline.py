@@ -1,0 +1,195 @@
+"""From a recipe's phases to periods: ranges of steps with one layout and one share for each source."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.format.nested import Ints
+from streamshard.order.by_length import BATCH_COST
+from streamshard.order.geometry import BOOKKEEPING, GOOD_BATCHES, SMALLEST_DEFAULT_BUFFER
+from streamshard.order.population import Population
+from streamshard.order.portions import apportion
+from streamshard.order.settings import Layout, Settings
+
+Floats = NDArray[np.float64]
+History = tuple[tuple[int, int], ...]  # The steps taken so far, as pairs of a number of steps and the tokens in each.
+_RANK_BLOCKS, _ROUND_BLOCKS = 128, 1024  # With 16 for each rank, ranks would fetch half as much again as they use.
+_MOST_ROWS = 1 << 30
+_RAMP_PARTS = (8, 64)  # The fewest and the most.
+_SHIFTS = 16  # The fewest times that a round's slots move on, so that every rank gets every source.
+_COUNTED_TENTH = 1000  # Rows. A tenth of a phase with so many has its true shares.
+_LONG_PASS = 80  # Steps.
+
+
+@dataclass(frozen=True, eq=False)
+class PhasePlan:
+    """A phase with every default filled in. It has either `steps` or `tokens`, and its weights add up to 1."""
+
+    steps: int
+    tokens: int
+    weights: Floats
+    ramp: int
+    settings: Settings
+    layout: Layout
+
+    @property
+    def pooled(self) -> bool:
+        """Whether its batches are cut from pools that mix the sources. Otherwise each row is a slot of one source."""
+        return self.settings.bucket or self.layout.budget is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Period:
+    """Steps from `start` up to `end`, in so many `rounds` of equal length.
+
+    `shares` are in the unit that the weights count. `counts` are each source's rows, which under a budget are only an
+    estimate.
+    """
+
+    phase: int
+    start: int
+    end: int
+    layout: Layout
+    shares: Floats
+    counts: Ints
+    rounds: int
+    hold: int
+
+    def round_start(self, number: int) -> int:
+        return self.start + (self.end - self.start) * number // self.rounds
+
+    def round_of(self, step: int) -> int:
+        return ((step - self.start + 1) * self.rounds - 1) // (self.end - self.start)
+
+
+class Timeline:
+    """The sources are the population's datasets, in order of name."""
+
+    def __init__(self, population: Population, phases: Sequence[PhasePlan], by: str, history: History) -> None:
+        self.population, self.phases, self.by = population, phases, by
+        self.packed = bool(phases[0].settings.pack)
+        self.samples = np.array([portion.size for portion in population.portions])
+        self.tokens = np.array(list(population.each(lambda one: one.costs(None).sums.sum(), population.selections)))
+        self.means = np.maximum(self.tokens, 1) / self.samples
+        self._sample_bytes = np.array([one.raw_bytes / one.samples + BOOKKEEPING for one in population.indexes])
+        self._block_bytes = np.array([index.block_bytes for index in population.indexes])
+        self._history = history
+        self.rates = [self._tokens_a_step(phase) for phase in phases]
+        self.bounds = [0]  # The first step of each phase, and then the number of steps.
+        for phase, rate in zip(phases, self.rates, strict=True):
+            self.bounds.append(self.bounds[-1] + phase.steps if phase.steps else self._end(phase.tokens, rate))
+
+    def phase_at(self, step: int) -> int:
+        return min(int(np.searchsorted(self.bounds, step, "right")), len(self.phases)) - 1
+
+    def history(self, step: int) -> History:
+        """The history of a run that has come to this step."""
+        known = sum(steps for steps, _ in self._history)
+        later = zip(np.diff(np.clip(self.bounds, known, None)).tolist(), self.rates, strict=True)
+        spans, left = [], step
+        for rate, same in itertools.groupby(
+            (span for span in [*self._history, *later] if span[0]), lambda span: span[1]
+        ):
+            if steps := min(left, sum(steps for steps, _ in same)):
+                spans.append((steps, rate))
+                left -= steps
+        return tuple(spans)
+
+    def periods(self, first_step: int, turns_taken: int) -> Iterator[Period]:
+        """The periods from a step on, of which each real rank has already taken so many turns."""
+        for number, phase in enumerate(self.phases):
+            start = self.bounds[number]
+            due, given = np.zeros(len(self.samples)), np.zeros(len(self.samples), np.int64)
+            for low, high in itertools.pairwise(self._cuts(number, first_step, bool(turns_taken))):
+                shares, layout = phase.weights, phase.layout
+                if low < start + phase.ramp:
+                    earlier = self.phases[number - 1].weights
+                    shares = earlier + (shares - earlier) * (((low + high) / 2 - start) / phase.ramp)
+                if turns_taken and low == first_step:
+                    sizes = (size * (n % layout.turns >= turns_taken) for n, size in enumerate(layout.batch_sizes))
+                    layout = replace(layout, batch_sizes=tuple(sizes))
+                row_shares = self._row_shares(shares)
+                rows = round((high - low) * self._rows_a_step(layout, row_shares))
+                # Each period makes up for the rounding of those before it.
+                due += rows * row_shares
+                counts = apportion(np.where(shares > 0, np.maximum(due - given, 1e-9), 0), rows)
+                given += counts
+                rounds = -(-(high - low) // self._round_steps(phase, row_shares))
+                hold = 0 if phase.pooled else self._hold(phase, row_shares, (high - low) // rounds)
+                yield Period(number, low, high, layout, shares, counts, rounds, hold)
+
+    def _cuts(self, number: int, first_step: int, partial: bool) -> list[int]:
+        """Where the periods of a phase begin and end."""
+        phase, (start, end) = self.phases[number], self.bounds[number : number + 2]
+        low, ramp_end = max(start, first_step), min(end, start + phase.ramp)
+        tenths = {first + (end - first) * n // 10 for first in (start, low) for n in range(10)}
+        cuts = {low, low + (partial and low == first_step), ramp_end, end}
+        if phase.ramp:
+            parts = int(np.clip(phase.ramp // self._round_steps(phase, self._row_shares(phase.weights)), *_RAMP_PARTS))
+            cuts |= {step for step in tenths if step < ramp_end} | {
+                start + phase.ramp * n // parts for n in range(parts)
+            }
+        budget = phase.layout.budget
+        if phase.pooled and not (budget and budget.bounds_lengths):
+            # A pool is shuffled, so only a whole round is sure to have its shares.
+            cuts |= tenths if -(-(end - low) // 10) * sum(phase.layout.batch_sizes) >= _COUNTED_TENTH else set()
+        return sorted(step for step in cuts if low <= step <= end)
+
+    def _end(self, tokens: int, rate: int) -> int:
+        """The step at which the next phase has had its tokens. Steps that were taken count as what they held."""
+        step, past = self.bounds[-1], 0
+        for steps, then in self._history:
+            past += steps
+            if past > step:
+                if (past - step) * then >= tokens:
+                    return step + -(-tokens // then)
+                step, tokens = past, tokens - (past - step) * then
+        return step + -(-tokens // rate)
+
+    def _row_shares(self, shares: Floats) -> Floats:
+        """A row is some tokens when packing, and otherwise a sample, whichever of the two the weights count."""
+        if self.packed != (self.by == "tokens"):
+            shares = shares * self.means if self.packed else shares / self.means
+        return shares / _total(shares)
+
+    def _rows_a_step(self, layout: Layout, row_shares: Floats) -> float:
+        if not (budget := layout.budget) or not budget.bounds_lengths:
+            return sum(layout.batch_sizes)
+        self.population.extremes(budget)  # Measures all sources at once.
+        costs = np.array([one.costs(budget).sums.sum() for one in self.population.selections]) / self.samples
+        return layout.virtual_ranks * BATCH_COST / _total(row_shares * costs)
+
+    def _tokens_a_step(self, phase: PhasePlan) -> int:
+        shares = self._row_shares(phase.weights)
+        return max(
+            1, round(self._rows_a_step(phase.layout, shares) * (phase.settings.pack or _total(shares * self.means)))
+        )
+
+    def _row_bytes(self, phase: PhasePlan, row_shares: Floats) -> float:
+        return _total(row_shares * self._sample_bytes * (phase.settings.pack / self.means if self.packed else 1))
+
+    def _round_steps(self, phase: PhasePlan, row_shares: Floats) -> int:
+        layout, rows = phase.layout, self._rows_a_step(phase.layout, row_shares)
+        step_bytes = rows / layout.virtual_ranks * self._row_bytes(phase, row_shares)
+        blocks = _RANK_BLOCKS if phase.pooled else max(_RANK_BLOCKS, _ROUND_BLOCKS // layout.virtual_ranks)
+        steps = max(blocks * _total(row_shares * self._block_bytes) / step_bytes, GOOD_BATCHES * phase.pooled)
+        steps = min(steps, (layout.buffer_size or SMALLEST_DEFAULT_BUFFER) / step_bytes, _MOST_ROWS / rows)
+        if phase.pooled:
+            # A round is shuffled as a whole, so it must not reach into a third pass of a source.
+            passes = self.samples[row_shares > 0] / (rows * row_shares[row_shares > 0])
+            steps = min(steps, 0.9 * passes[passes >= _LONG_PASS].min(initial=np.inf))
+        return max(1, int(steps))
+
+    def _hold(self, phase: PhasePlan, row_shares: Floats, steps: int) -> int:
+        block_rows = _total(row_shares * self._block_bytes) / self._row_bytes(phase, row_shares)
+        return max(1, min(int(block_rows), steps // _SHIFTS))
+
+
+def _total(values: Floats) -> float:
+    """A sum from left to right. numpy's own order of adding may differ between machines."""
+    return float(np.cumsum(values)[-1])

@@ -1,0 +1,139 @@
+"""A recipe: named sources, and the phases in which a run takes from them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from streamshard.arguments import one_of, whole_number
+from streamshard.errors import SettingsError
+from streamshard.source.mixing import mix, open_all, weights_by_name
+from streamshard.source.source import Source
+from streamshard.storage.store import Url
+
+Keys = tuple[str | int, ...]  # The way to a value in a recipe, such as ("phases", 1, "weights").
+MAX_STEPS = 2**31 - 1
+_MOST_SOURCES = 1000
+_LONGEST_NAME = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """A part of a run, so many `steps` or `tokens` long. What it leaves out stays as in the phase before.
+
+    Over its first `ramp` steps, the `weights` move in a line from those of the phase before.
+    """
+
+    steps: int | None = None
+    tokens: float | None = None
+    weights: Mapping[str, float] | None = None
+    ramp: int = 0
+    batch_size: int | Sequence[int] | None = None
+    max_tokens: int | Mapping[str, int] | None = None
+    pack: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.tokens is None):
+            raise SettingsError("A phase needs its length, as either steps or tokens.")
+        for name, least, most in (("steps", 1, MAX_STEPS), ("tokens", 1, 2**62), ("ramp", 0, MAX_STEPS)):
+            if (value := getattr(self, name)) is not None or name == "ramp":
+                whole = int(value) if isinstance(value, float) and value.is_integer() else value  # As in 5e9.
+                object.__setattr__(self, name, whole_number(whole, name, least, most))
+        if self.steps and self.ramp > self.steps:
+            raise SettingsError(f"A ramp of {self.ramp:,} steps does not fit in a phase of {self.steps:,}.")
+
+    @property
+    def batching(self) -> dict[str, Any]:
+        """The arguments of the Dataset that it replaces."""
+        given = {"batch_size": self.batch_size, "max_tokens": self.max_tokens, "pack": self.pack}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class Recipe:
+    """A whole run, which has no epochs: it takes from each source pass after pass, in the shares of each phase.
+
+    `by` says whether the weights count "tokens" or "samples". A Dataset refuses a recipe that would go through a source
+    more than `max_passes` times, which is a number or a dict by name. `locate` gives the place of a value in its file.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source | Url],
+        phases: Sequence[Phase],
+        by: str = "tokens",
+        max_passes: float | Mapping[str, float] | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        locate: Callable[[Keys], str] | None = None,
+    ) -> None:
+        self._locate = locate
+        with self.at("by"):
+            self.by = one_of(by, "by", ("tokens", "samples"))
+        with self.at("sources"):
+            named = isinstance(sources, Mapping) and all(
+                isinstance(n, str) and 0 < len(n) <= _LONGEST_NAME for n in sources
+            )
+            if not named or not 0 < len(sources) <= _MOST_SOURCES:
+                raise SettingsError(
+                    f'A recipe takes 1 to {_MOST_SOURCES:,} sources by name, as in {{"web": url}}. A name is text of '
+                    f"up to {_LONGEST_NAME} characters."
+                )
+        self.names = list(sources)
+        with self.at("phases"):
+            if not isinstance(phases, list | tuple) or not phases or not all(isinstance(one, Phase) for one in phases):
+                raise SettingsError("A recipe takes a list of at least one ss.Phase.")
+        self.phases = tuple(phases)
+        for number, phase in enumerate(self.phases):
+            with self.at("phases", number, "weights"):
+                if phase.weights is not None:
+                    weights_by_name(phase.weights, self.names)
+        with self.at("phases", 0, "ramp"):
+            if self.phases[0].ramp:
+                raise SettingsError("The first phase has no weights before it to ramp from.")
+        with self.at("max_passes"):
+            self.max_passes = _passes_by_name(max_passes, self.names)
+        self.sources = dict(zip(self.names, open_all(sources.values(), storage_options), strict=True))
+        for name, source in self.sources.items():
+            with self.at("sources", name):
+                _check_source(name, source)
+        with self.at("sources"):
+            # In order of name, so that the order in which they are listed changes no batch.
+            self.source = mix({name: self.sources[name] for name in sorted(self.names)})
+
+    def __repr__(self) -> str:
+        return f"<Recipe of {len(self.phases)} phases over {', '.join(self.names)}>"
+
+    @contextlib.contextmanager
+    def at(self, *keys: str | int) -> Iterator[None]:
+        """Gives a `SettingsError` the place in the recipe that it is about."""
+        try:
+            yield
+        except SettingsError as error:
+            places = [self._locate(keys)] if self._locate else []
+            places += [f"phases[{keys[1]}]"] if keys[0] == "phases" and len(keys) > 1 else []
+            raise SettingsError(": ".join([*places, str(error)])) from None
+
+
+def _passes_by_name(given: float | Mapping[str, float] | None, names: Sequence[str]) -> dict[str, float]:
+    passes = dict(given) if isinstance(given, Mapping) else {} if given is None else dict.fromkeys(names, given)
+    for name, most in passes.items():
+        if name not in names:
+            raise SettingsError(f"max_passes names {name!r}, which is no source. The sources are: {', '.join(names)}.")
+        if isinstance(most, bool) or not isinstance(most, numbers.Real) or not float(most) > 0:
+            raise SettingsError(f"max_passes must be a number above 0, or a dict of such by name, not {most!r:.80}.")
+    return {name: float(most) for name, most in passes.items() if most < math.inf}
+
+
+def _check_source(name: str, source: Source) -> None:
+    portion, *others = source.population().portions
+    if others or source.view.per_epoch or portion.shares is not None or portion.size != portion.count:
+        raise SettingsError(
+            f"The source {name!r} mixes or repeats samples. A recipe's source is one stored dataset, filtered or not, "
+            "and the phases' weights say how often it comes."
+        )
+    if not len(source):
+        raise SettingsError(f"The source {name!r} is empty. Leave it out.")

@@ -8,7 +8,7 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
@@ -109,7 +109,7 @@ def encode(cursor: Cursor) -> str:
 def encode_leg(leg: Leg) -> pb.Leg:
     pairs = ((size, len(list(same))) for size, same in itertools.groupby(leg.layout.batch_sizes))
     limits = (pb.Limit(**limit._asdict()) for limit in leg.layout.limits)
-    lists = {"batch_sizes": itertools.chain.from_iterable(pairs), "limits": limits}
+    lists: dict[str, Any] = {"batch_sizes": itertools.chain.from_iterable(pairs), "limits": limits}
     return pb.Leg(**vars(leg.layout) | lists, steps=leg.steps)
 
 

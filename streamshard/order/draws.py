@@ -119,7 +119,8 @@ def _quota(selection: Selection, portion: Portion, settings: Settings, measure: 
     if portion.shares is None:
         whole = portion.size % portion.count == 0
         return None if whole else int(selection.costs(measure).sums.sum()) * portion.size // portion.count
-    return round(np.cumsum(costs(selection.index.sizes(portion.candidates, measure), measure) * portion.expected)[-1])
+    expected = costs(selection.index.sizes(portion.candidates, measure), measure) * portion.expected
+    return round(float(np.cumsum(expected)[-1]))
 
 
 def _draw_up_to(

@@ -94,8 +94,8 @@ class Population:
             found = self.each(lambda index: index.groups(name), self.indexes)
             for (values, codes), portion in zip(found, self.portions, strict=True):
                 numbers = np.zeros(len(values), np.int64)
-                used = np.unique(codes if portion.ids is None else codes[portion.ids]) if portion.size else []
-                for code in used:
+                used = np.unique(codes if portion.ids is None else codes[portion.ids])
+                for code in used.tolist() if portion.size else ():
                     value = values[code]
                     numbers[code] = common.setdefault(value if value == value else "not a number", len(common))
                 tables.append((numbers, codes))

@@ -167,7 +167,7 @@ class Selection:
 
 def extremes(shortest: list[Any], longest: list[Any], measure: Measure) -> tuple[Any, Any]:
     """The least and the most of several sizes, for each of the measure's limits."""
-    none = [np.zeros(len(measure.limits), np.int64) if measure and measure.limits else 0]
+    none: list[Any] = [np.zeros(len(measure.limits), np.int64) if measure and measure.limits else 0]
     return np.min(shortest or none, axis=0), np.max(longest or none, axis=0)
 
 

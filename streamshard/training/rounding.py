@@ -57,4 +57,4 @@ def _still_varying(field: Field, before: Ints | None, after: Ints) -> NDArray[np
     """The axes that vary in a stored field, unless it has several such and was resized, as images are."""
     varying, given = np.array([size is None for size in field.shape]), after[:, 0] >= 0
     resized = before is not None and None in field.shape[1:] and (before != after)[given][:, varying].any()
-    return varying & (not resized)
+    return np.asarray(varying & (not resized))

@@ -77,7 +77,8 @@ def grown(state: SourceState, supply: Supply, promised: int, now: SourceState) -
     """The state once samples have been appended. They join after the last pass that has begun or is `promised`."""
     position = state.offset + promised
     while isinstance(supply, Leftover):
-        supply, position = supply.rest, supply.end + max(0, position - supply.size)
+        position = supply.end + max(0, position - supply.size)
+        supply = supply.rest
     passes = math.ceil(supply.passes.number_at(position)) - sum(passes for _, passes in state.earlier)
     earlier = (*state.earlier, (state.shards, passes)) if passes > 0 else state.earlier
     return replace(now, earlier=earlier, leftovers=state.leftovers, offset=state.offset, given=state.given)

@@ -193,7 +193,9 @@ def counts_for_budget(
 
     def counts_at(total: float) -> tuple[int, ...]:
         return tuple(
-            sources.population.each(lambda n: count(parts[n], total * shares[parts[n]], chances[n]), range(len(parts)))
+            sources.population.each(
+                lambda n: count(parts[n], total * shares[parts[n]], chances.item(n)), range(len(parts))
+            )
         )
 
     @functools.cache

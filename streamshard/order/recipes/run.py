@@ -147,7 +147,7 @@ class RecipeRun:
         for period in self.periods[: bisect.bisect_left(self.periods, step, key=lambda period: period.start)]:
             settings, layout = self.timeline.phases[period.phase].settings, replace(period.layout, world_size=1)
             amounts = period.shares if layout.budget else period.counts
-            used = [(self.names[part], amounts[part].item()) for part in np.flatnonzero(amounts)]
+            used = [(self.names[part], amounts[part].item()) for part in np.flatnonzero(amounts).tolist()]
             by = self.timeline.by if layout.budget else ""
             sizes = [settings.pack, settings.bucket, layout.batch_sizes, layout.max_tokens, layout.buffer_size]
             rules = [list(map(tuple, layout.limits)), layout.group_by, layout.step_lengths]
@@ -180,7 +180,7 @@ class RecipeRun:
         period = self._period_at(start)
         end, settings = period.round_start(period.round_of(start) + 1), self.timeline.phases[period.phase].settings
         counts = (self._offsets_at(end) - self._offsets_at(start)) // (settings.pack or 1)
-        named = tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts))
+        named = tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts).tolist())
         legs = (Leg(period.layout, 0),)
         return Round(start, end - start, named, legs, settings.pack or 1, period.hold, settings.bucket, start)
 

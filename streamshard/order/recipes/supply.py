@@ -273,7 +273,8 @@ class Leftover(Supply):
 def unwrapped(supply: Supply, position: int) -> tuple[Supply, int]:
     """The same position without the leftovers that are used up by then."""
     while isinstance(supply, Leftover) and position >= supply.size:
-        supply, position = supply.rest, position - supply.size + supply.end
+        position += supply.end - supply.size
+        supply = supply.rest
     return supply, position
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from streamshard import __version__
-from streamshard.cli import cat, clean, convert, cursor, export, info, merge, plan, verify
+from streamshard.cli import cat, clean, convert, cursor, export, find, info, merge, plan, verify
 from streamshard.cli.shared_options import refuse_repeats
 from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
@@ -64,6 +64,7 @@ main.add_command(cat.cat)
 main.add_command(verify.verify)
 main.add_command(plan.plan)
 main.add_command(cursor.cursor)
+main.add_command(find.find)
 main.add_command(merge.merge)
 main.add_command(export.export)
 main.add_command(clean.clean)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import shared_options, terminal
+from streamshard.cli import recipes, shared_options, terminal
 from streamshard.cli.plan_text import as_arguments, wrapped
 from streamshard.errors import CursorMismatchError
 
@@ -20,25 +20,37 @@ _NOT_BEGUN = "The epoch has not begun, so the cursor holds no ranks or batch siz
 
 @click.command()
 @click.argument("text")
-@click.argument("url")
+@click.argument("url", metavar="[URL_OR_RECIPE]", required=False)
 @click.option("--rank", metavar="N", type=click.IntRange(min=0), help="Only this rank, with every block.")
 @click.option("--all", "everything", is_flag=True, help="Every rank, with every block.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every rank and block.")
 @shared_options.storage_options
 def cursor(
-    text: str, url: str, rank: int | None, everything: bool, as_json: bool, storage_options: dict[str, Any] | None
+    text: str,
+    url: str | None,
+    rank: int | None,
+    everything: bool,
+    as_json: bool,
+    storage_options: dict[str, Any] | None,
 ) -> None:
     """Explain a cursor: its epoch, step and where each rank resumes.
 
-    TEXT is loader.state_dict()["cursor"], and URL is the dataset that the run read.
+    TEXT is loader.state_dict()["cursor"], and URL is the dataset that the run read. The cursor of a recipe shows
+    what each source has given, and needs no file.
     """
     from streamshard.inspection.preview import resumption
     from streamshard.loading.order_arguments import layout_arguments, settings_arguments
-    from streamshard.order.cursor import decode
+    from streamshard.order.cursor import RECIPE_PREFIX, decode
     from streamshard.source import source as sources
 
     if rank is not None and everything:
         raise click.UsageError("--rank shows one rank, and --all every rank. Pass one.")
+    if text.strip().startswith(RECIPE_PREFIX) or (url and recipes.is_recipe(url)):
+        if rank is not None or everything:
+            raise click.UsageError("--rank and --all are for a dataset. For a recipe's batches, use plan --step.")
+        return recipes.show_cursor(text, url, storage_options, as_json)
+    if url is None:
+        raise click.UsageError("Missing argument 'URL'. Only the cursor of a recipe can be explained alone.")
     taken = decode(text.strip())
     source = sources.open(url, storage_options=storage_options)
     origin = resumption.origin_of(taken, source)

@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
-from streamshard.cli import shared_options, terminal
+from streamshard.cli import order_options, recipes, shared_options, terminal
 from streamshard.cli.plan_text import as_arguments, comparison_text, label_of, wrapped
 from streamshard.errors import CursorMismatchError, SettingsError
-from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, TAILS
 
 if TYPE_CHECKING:
     from streamshard.order.cursor import Cursor
@@ -22,54 +20,12 @@ if TYPE_CHECKING:
 _NATURAL = click.IntRange(min=0)
 
 
-def _parse_sizes(context: click.Context, parameter: click.Parameter, text: str | None) -> int | list[int] | None:
-    try:
-        return None if text is None else [int(word) for word in text.split(",")] if "," in text else int(text)
-    except ValueError:
-        raise click.BadParameter("give a whole number, or one for each rank, such as 60,40.") from None
-
-
-def _parse_budgets(
-    context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
-) -> int | dict[str, int] | None:
-    pairs = dict.fromkeys(
-        (name, click.INT.convert(most, parameter, context))
-        for name, _, most in (text.rpartition("=") for text in texts)
-    )
-    budgets = dict(pairs.keys())
-    if len(budgets) < len(pairs) or ("" in budgets and len(budgets) > 1):
-        raise click.UsageError("--max-tokens takes one value, or one NAME=N for each length.")
-    return budgets.get("", budgets or None)
-
-
 @click.command()
-@click.argument("url")
-@click.option("--batch-size", metavar="N", callback=_parse_sizes, help="Rows in a rank's batch; or 60,40 by rank.")
-@click.option(
-    "--max-tokens",
-    metavar="[NAME=]N",
-    multiple=True,
-    callback=_parse_budgets,
-    help="A budget for rows times longest row. Repeatable, with the name of each length.",
-)
-@click.option("--bucket", is_flag=True, help="Batch samples of like length together.")
-@click.option("--pack", metavar="N", type=int, help="Pack samples into rows of N tokens.")
-@click.option("--pack-whole", is_flag=True, help="Never cut a sample that fits in a row.")
-@click.option("--group-by", metavar="FIELD", help="Give each batch one value of this index field.")
-@click.option("--pad-to-multiple-of", metavar="N", type=int, help="Round padded lengths up to a multiple of N.")
-@click.option("--step-lengths", type=click.Choice(STEP_LENGTHS), help="Whether a step's ranks hold like lengths.")
-@click.option("--order", type=click.IntRange(1, NEWEST_ORDER), help="The order's version. Default: the dataset's.")
-@click.option("--world-size", "--ranks", metavar="N", type=int, help="The number of ranks. Default: 1.")
-@click.option("--virtual-ranks", metavar="N", type=int, help="Plan for N ranks, as micro-batches.")
-@click.option("--seed", metavar="N", type=int, help="Default: 0.")
-@click.option("--epoch", metavar="N", type=click.IntRange(0, 2**32 - 1), help="Counted from 0. Default: 0.")
-@click.option("--buffer-size", metavar="SIZE", help="Memory for shuffling, such as 256MiB.")
-@click.option("--tail", type=click.Choice(TAILS), help="How the epoch ends. Default: even.")
-@click.option("--shuffle/--no-shuffle", default=True, help="Default: shuffle.")
-@click.option("--cursor", metavar="TEXT", help="Take the settings and legs from a cursor.")
+@click.argument("url", metavar="URL_OR_RECIPE")
+@order_options.add
 @click.option("--step", metavar="N", type=_NATURAL, help="Print each rank's sample ids at this step of the epoch.")
 @click.option("--rank", metavar="N", type=_NATURAL, help="With --step: only this rank's ids, bare, for cat --ids.")
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw lengths, shapes and load.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the batches, or the mix.")
 @click.option("--save", is_flag=True, help="Store what --max-tokens needs, so that no rank reads every length.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @shared_options.storage_options
@@ -85,9 +41,10 @@ def plan(
     storage_options: dict[str, Any] | None,
     **arguments: Any,
 ) -> None:
-    """Show an epoch before it runs, from the index alone.
+    """Show an epoch or a recipe before it runs, from the index alone.
 
-    Compares fixed batches, bucketing, a token budget and packing. The options are the Dataset's arguments.
+    For a dataset, compares fixed batches, bucketing, a token budget and packing. For a recipe.yaml, shows what each
+    phase takes from each source. The options are the Dataset's arguments.
     """
     from streamshard.inspection.preview.resumption import cursor_arguments
     from streamshard.order.cursor import decode
@@ -97,8 +54,15 @@ def plan(
         raise click.UsageError("--rank goes with --step. For the number of ranks, use --ranks.")
     if step is not None and (plot or save):
         raise click.UsageError("--step goes with neither --plot nor --save.")
-    set_by = click.get_current_context().get_parameter_source
-    given = {name: value for name, value in arguments.items() if set_by(name) is not ParameterSource.DEFAULT}
+    given = order_options.given(arguments)
+    if recipes.is_recipe(url):
+        if epoch is not None or save:
+            raise click.UsageError("--epoch and --save are for a dataset, not a recipe.")
+        planner, position, used = recipes.open_run(url, storage_options, cursor, given, assume=step is None)
+        if step is not None:
+            return recipes.show_step(planner, position, used, step, rank, as_json)
+        assumed = [] if cursor else [name for name in used if name not in given]
+        return recipes.show_plan(planner, position, used, assumed, plot, as_json)
     taken = None if cursor is None else decode(cursor.strip())
     source = sources.open(url, storage_options=storage_options)
     if taken:
@@ -169,11 +133,7 @@ def _show_step(
     from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
     from streamshard.order.cursor import Position
 
-    if "batch_size" not in given and "max_tokens" not in given:
-        why = "A cursor at the start of an epoch holds no ranks or batch size. " if taken else ""
-        raise click.UsageError(
-            f"{why}--step assumes nothing: give the run's --batch-size or --max-tokens, and --ranks."
-        )
+    order_options.require_batching(given, from_cursor=bool(taken))
     if taken:
         planner, position = resumption.resume(taken, source, given)
     if not taken or epoch != taken.epoch:

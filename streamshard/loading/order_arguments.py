@@ -95,11 +95,11 @@ def settings_arguments(settings: Settings, source: Source) -> dict[str, Any]:
     return always | {name: value for name, value in optional.items() if value}
 
 
-def layout_arguments(layout: Layout, source: Source) -> dict[str, Any]:
+def layout_arguments(layout: Layout, source: Source | None) -> dict[str, Any]:
     """The arguments with which a Dataset of this source has this layout."""
     sizes, limits = layout.batch_sizes, layout.budget.each_limit if layout.budget else ()
     # A plain number would bound every stored length.
-    by_name = [limit.name for limit in limits] != [LENGTH] or _further_lengths(source)
+    by_name = [limit.name for limit in limits] != [LENGTH] or (source is not None and _further_lengths(source))
     multiple = max((limit.multiple for limit in limits), default=1)
     arguments = {
         "world_size": layout.world_size,

@@ -62,7 +62,7 @@ class RecipePlanner(Planner):
                 settings, layout = check_order(source, **arguments)
                 if settings.order == 1 or settings.pack_whole or not settings.shuffle or settings.tail != "even":
                     raise SettingsError("A recipe goes with none of order=1, pack_whole, shuffle=False and tail.")
-                kinds.add((bool(settings.pack), arguments["batch_size"] is None and arguments["max_tokens"] is None))
+                kinds.add((bool(settings.pack), all(arguments.get(n) is None for n in ("batch_size", "max_tokens"))))
                 if len(kinds) > 1:
                     raise SettingsError("If one phase of a recipe is packed or batched, all must be, from the first.")
                 refuse_long_samples(self._population, layout)
@@ -131,9 +131,7 @@ class RecipePlanner(Planner):
 
     def came_before_edit(self, position: Position, part: int, sample: int) -> bool:
         """Whether any of a sample was delivered before the run's last edit, of which `steps_of` knows nothing."""
-        run = self.epoch(position)
-        offset = next(one.offset for one in run.origin.sources if one.name == self.names[part])
-        return run.supplies[part].given(offset, sample) > 0
+        return self.epoch(position).came_before_origin(part, sample)
 
     def consumed(self, position: Position) -> dict[str, dict[str, float]]:
         run = self.epoch(position)

@@ -104,6 +104,13 @@ class Recipe:
             # In order of name, so that the order in which they are listed changes no batch.
             self.source = mix({name: self.sources[name] for name in sorted(self.names)})
 
+    @staticmethod
+    def load(url: Url, storage_options: Mapping[str, Any] | None = None) -> Recipe:
+        """Reads a recipe from a YAML file. Relative paths in it count from the file's folder."""
+        from streamshard.source.recipe_file import load  # It imports this module.
+
+        return load(url, storage_options)
+
     def __repr__(self) -> str:
         return f"<Recipe of {len(self.phases)} phases over {', '.join(self.names)}>"
 

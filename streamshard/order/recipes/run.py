@@ -111,6 +111,16 @@ class RecipeRun:
             step = self.resumes_at if step < self.resumes_at else round.first_step + round.steps
         return sorted(place for place in found if self.first_step <= place[0] < self.length(0))
 
+    def came_before_origin(self, part: int, sample: int) -> bool:
+        """Whether any of a sample was delivered before `first_step`, which may lie inside an interrupted round."""
+        if round := self.origin.interrupted:
+            for count, leg in enumerate(round.legs[:-1], 1):
+                then = replace(round, legs=round.legs[:count], leg_step=0)
+                found = PooledRound(then, self._sources(self._origin_offsets), self.settings).find(part, sample, ())
+                if any(step < leg.steps for step, _ in found):
+                    return True
+        return self.supplies[part].given(int(self._origin_offsets[part]), sample) > 0
+
     def given(self, step: int) -> dict[str, int]:
         """What each source has given before a real rank's step, in the unit of its supply.
 

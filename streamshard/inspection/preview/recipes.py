@@ -1,0 +1,159 @@
+"""What a recipe's run will take from each source, and what its cursor says of the past."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streamshard.errors import SettingsError
+from streamshard.loading.order_arguments import layout_arguments
+from streamshard.loading.recipe_planner import RecipePlanner
+from streamshard.order.cursor import Position
+from streamshard.order.recipes import state
+from streamshard.order.recipes.run import RecipeRun
+from streamshard.order.recipes.slots import Round, Slots
+from streamshard.order.recipes.state import RecipeCursor
+from streamshard.order.recipes.supply import Leftover
+from streamshard.order.recipes.timeline import Floats, Timeline
+from streamshard.source.recipe import Recipe
+from streamshard.source.source import Source
+
+_BY_PHASE = {"batch_size", "max_tokens", "pack"}
+
+
+def arguments_of(taken: RecipeCursor, source: Source | None) -> dict[str, Any]:
+    """The arguments with which the cursor's step was planned, some of which its phase may have set."""
+    round, layout = taken.round, taken.round.legs[-1].layout
+    # In a step that an edit has split, some virtual ranks have no rows.
+    layout = replace(layout, batch_sizes=tuple(size or max(layout.batch_sizes) for size in layout.batch_sizes))
+    arguments = layout_arguments(layout, source) | {"seed": taken.seed}
+    if taken.packed:
+        ended = not round.steps and taken.origin.history
+        arguments["pack"] = taken.origin.history[-1][1] // sum(layout.batch_sizes) if ended else round.width
+    return arguments | ({"bucket": True} if round.bucket and "max_tokens" not in arguments else {})
+
+
+def resume_recipe(
+    recipe: Recipe, taken: RecipeCursor, given: dict[str, Any], exact: bool = True
+) -> tuple[RecipePlanner, Position, dict[str, Any]]:
+    """Where a run goes on from the cursor, and its arguments: those given, and the rest from the cursor.
+
+    A phase's own batching hides the Dataset's. Without that, the counts are still right, but not the `exact` batches.
+    """
+    own, saved = arguments_of(taken, recipe.source), {"cursor": state.encode(taken)}
+    planner = RecipePlanner(recipe, recipe.source, own | given)
+    if is_unchanged(planner, taken):
+        return planner, planner.position_of(saved), own | given
+    timeline = Timeline(recipe.source.population(), planner.phases, recipe.by, taken.origin.history)
+    begun = recipe.phases[1 : timeline.phase_at(taken.step[0]) + 1]
+    hidden = {name for phase in begun for name in phase.batching} - recipe.phases[0].batching.keys()
+    # The cursor of a run that has ended does not say whether it was bucketed.
+    for other in (own | {"bucket": True}, {name: value for name, value in own.items() if name not in hidden}):
+        with contextlib.suppress(SettingsError):
+            if other != own and is_unchanged(found := RecipePlanner(recipe, recipe.source, other | given), taken):
+                return found, found.position_of(saved), other | given
+    if exact and hidden and not given.keys() & _BY_PHASE:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in sorted(hidden))
+        raise SettingsError(f"The cursor holds its phase's batching, and not the Dataset's. Give the run's {flags}.")
+    return planner, planner.position_of(saved), own | given
+
+
+def is_unchanged(planner: RecipePlanner, taken: RecipeCursor) -> bool:
+    """Whether the cursor was taken with this very recipe and layout."""
+    return state.decode(planner.state_at(planner.start())["cursor"]).whole == taken.whole
+
+
+def amounts(run: RecipeRun) -> tuple[Floats, Floats, Floats]:
+    """Tables of periods by sources: the samples and the tokens in each, and the passes before each and at the end."""
+    timeline, given = run.timeline, run.given(min(max(run.first_step, run.resumes_at * run.turns), run.length(0)))
+    rows = [one.counts * (timeline.phases[one.phase].settings.pack or 1) for one in run.periods]
+    taken = np.array(rows, np.float64).reshape(len(rows), len(run.names))
+    totals = np.cumsum([[given[name] for name in run.names], *taken], axis=0)
+    passes = [[one.passes.number_at(int(n)) for one, n in zip(run.supplies, row, strict=True)] for row in totals]
+    samples, tokens = (taken / timeline.means, taken) if timeline.packed else (taken, taken * timeline.means)
+    return samples, tokens, np.array(passes)
+
+
+def phase_reports(recipe: Recipe, run: RecipeRun) -> Iterator[dict[str, Any]]:
+    """What each phase takes from each source. Steps are a real rank's, and a phase before the last edit is left out."""
+    samples, tokens, passes = amounts(run)
+    numbers = np.array([one.phase for one in run.periods])
+    for number in np.unique(numbers).tolist():
+        own, plan = np.flatnonzero(numbers == number), run.timeline.phases[number]
+        start, end = max(run.first_step, run.periods[own[0]].start * run.turns), run.periods[own[-1]].end * run.turns
+        counted = (tokens if recipe.by == "tokens" else samples)[own].sum(0)
+        columns = {
+            "share": counted / counted.sum(),
+            "samples": samples[own].sum(0).round().astype(np.int64),
+            "tokens": tokens[own].sum(0).round().astype(np.int64),
+            "passes": passes[own[-1] + 1] - passes[own[0]],
+            "passes_so_far": passes[own[-1] + 1],
+        }
+        by_name = {name: {key: one[n].item() for key, one in columns.items()} for n, name in enumerate(run.names)}
+        batching = layout_arguments(plan.layout, recipe.source) | {"pack": plan.settings.pack}
+        yield {
+            "phase": number,
+            "first_step": start,
+            "steps": end - start,
+            "ramp": plan.ramp * run.turns,
+            "tokens": int(columns["tokens"].sum()),
+            "batching": {name: value for name, value in batching.items() if value and name in _BY_PHASE},
+            "sources": {name: by_name[name] for name in recipe.names},
+        }
+
+
+def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
+    """What the cursor says alone, or with a recipe also where it stands in that. See docs/commands.md."""
+    round, origin = taken.round, taken.origin
+    turns, counts, sources = round.legs[-1].layout.turns, dict(round.counts), dict[str, dict[str, Any]]()
+    slots = Slots(round, taken.seed) if round.hold else None
+    planned = max(1, round.steps * round.legs[0].layout.virtual_ranks)
+    done = min(planned, sum(leg.steps * leg.layout.world_size for leg in round.legs))
+    for one, advanced in zip(origin.sources, taken.advanced, strict=True):
+        estimate = counts.get(one.name, 0) * done // planned
+        amount = one.given + advanced + (slots.taken(one.name) * round.width if slots else estimate)
+        sources[one.name] = {
+            "samples": None if taken.packed else amount,
+            "tokens": amount if taken.packed else None,
+            "passes": amount / max(1, one.tokens if taken.packed else one.samples),
+            "edits": [_step_of(edit) for edit, _, _ in one.leftovers],
+            "left_over": None,
+        }
+    report = {
+        "step": _step_of(round),
+        "steps": None,
+        "phase": None,
+        "last_edit": max(origin.step, round.leg_step * (len(round.legs) > 1)) * turns + origin.turns,
+        "arguments": arguments_of(taken, recipe.source if recipe else None),
+        "exact": bool(round.hold) or not any(leg.steps for leg in round.legs),
+        "unchanged": None,
+        "sources": sources,
+    }
+    if recipe:
+        planner, position, _ = resume_recipe(recipe, taken, {}, exact=False)
+        run, unchanged = planner.epoch(position), is_unchanged(planner, taken)
+        report.update(steps=run.length(0), phase=run.timeline.phase_at(position.step // turns), unchanged=unchanged)
+        left = dict(_left_over(run, position.step)) if unchanged else {}
+        for name, consumed in planner.consumed(position).items():
+            sources[name] = sources.get(name, {"edits": []}) | consumed | {"left_over": left.get(name)}
+    return report
+
+
+def _step_of(round: Round) -> int:
+    """The step of a real rank to which a round has come."""
+    return round.leg_step * round.legs[-1].layout.turns + round.legs[-1].steps
+
+
+def _left_over(run: RecipeRun, step: int) -> Iterator[tuple[str, int]]:
+    """About how much each source has yet to give of what edits put at the front of its supply."""
+    given, states = run.given(step), {one.name: one for one in run.origin.sources}
+    for name, supply in zip(run.names, run.supplies, strict=True):
+        position, left = states[name].offset + given[name] - states[name].given, 0
+        while isinstance(supply, Leftover):
+            left += max(0, supply.size - position)
+            supply, position = supply.rest, supply.end + max(0, position - supply.size)
+        yield name, left

@@ -1,0 +1,247 @@
+"""Reading a recipe from YAML.
+
+PyYAML only parses. What a scalar means is decided here by where it stands, so that a source may be called `no` or
+`2024`, and no tag ever builds an object.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import yaml
+
+from streamshard.errors import SettingsError, StreamshardError
+from streamshard.source import source as sources
+from streamshard.source.mixing import weights_by_name
+from streamshard.source.recipe import Keys, Phase, Recipe
+from streamshard.source.source import Source
+from streamshard.storage.store import Store, Url
+from streamshard.storage.threads import concurrently
+
+_MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = 1 << 20, 16, 100_000  # An alias counts as all that it stands for.
+_TOO_MUCH = f"A recipe may nest {_MAX_DEPTH} deep and hold {_MAX_VALUES:,} values, with those that aliases repeat."
+_QUOTE = 'Put text that starts with a sign in quotes, as in [score, ">", 3] or [lang, "!=", en].'
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None, ".inf": float("inf")}
+_CONDITION = re.compile(r"([^\s<>=!]+)\s*([<>=!]=|[<>]|(?<=\s)(?:not )?in\b)\s*(\S.*)")
+_REMOTE = re.compile(r"(.*?://[^/]*)(.*?)((?:\?|::).*)?")
+
+
+class _Unquoted(str):
+    """A scalar without quotes, which may stand for a number."""
+
+
+class _Composer(yaml.BaseLoader):  # type: ignore[misc]
+    depth = values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        self.depth, self.values = self.depth + 1, self.values + 1
+        if self.depth > _MAX_DEPTH or self.values > _MAX_VALUES:
+            raise yaml.MarkedYAMLError(problem=_TOO_MUCH, problem_mark=event.start_mark)
+        if tag := getattr(event, "tag", None):
+            problem = f"A recipe has no tags, such as {tag!r:.80}. {_QUOTE}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+def load(url: Url, storage_options: Mapping[str, Any] | None) -> Recipe:
+    if not isinstance(url, str | os.PathLike):
+        raise SettingsError(f"Recipe.load takes the path or URL of a YAML file, not {url!r:.80}.")
+    return _RecipeFile(Store(url, storage_options), storage_options).recipe()
+
+
+class _RecipeFile:
+    def __init__(self, store: Store, storage_options: Mapping[str, Any] | None) -> None:
+        self._store, self._options, self._values = store, storage_options, 0
+        self._lines: dict[Keys, int] = {(): 1}
+        self._locate = functools.partial(_place, store.url, self._lines)
+
+    def recipe(self) -> Recipe:
+        content = self._content()
+        top = self._mapping(content, (), ["sources", "phases", "by", "max_passes"], required=2)
+        with self._at("sources"):
+            if not isinstance(top["sources"], dict) or not top["sources"]:
+                raise SettingsError("sources needs a line for each source, such as `web: data/web`.")
+        with self._at("phases"):
+            if not isinstance(top["phases"], list):
+                raise SettingsError("phases needs a list, in which each starts with a dash, as in `- steps: 1000`.")
+        names = list(top["sources"])
+        phases = [self._phase(one, ("phases", number), names) for number, one in enumerate(top["phases"])]
+        opened = concurrently(lambda name: self._source(top["sources"][name], ("sources", name)), names)
+        rest = {key: _typed(top[key]) for key in ("by", "max_passes") if key in top}
+        return Recipe(dict(zip(names, opened, strict=True)), phases, **rest, locate=self._locate)
+
+    def _content(self) -> Any:
+        def read(files: Any, path: str) -> bytes:
+            with files.open(path, "rb") as file:
+                return bytes(file.read(_MAX_BYTES + 1))
+
+        if len(data := self._store.call("", read)) > _MAX_BYTES:
+            raise SettingsError(f"{self._store.url} is larger than {_MAX_BYTES >> 20} MiB, the limit for a recipe.")
+        try:
+            node = yaml.compose(data, _Composer)
+        except yaml.MarkedYAMLError as error:
+            problem = ", ".join(filter(None, [error.context, error.problem]))
+            if not problem.endswith("."):
+                advice = "Indent with spaces, not tabs." if "\\t" in problem else _QUOTE * ("token" in problem)
+                problem = f"This is not valid YAML: {problem}. {advice}".rstrip()
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            raise SettingsError(f"{self._store.url} line {line}: {problem}") from None
+        except yaml.reader.ReaderError as error:
+            line = data.count(b"\n", 0, error.position) + 1
+            raise SettingsError(f"{self._store.url} line {line}: {error.reason}. Save it as UTF-8 text.") from None
+        return node and self._plain(node, ())
+
+    def _plain(self, node: yaml.Node, keys: Keys, depth: int = 0) -> Any:
+        """Dicts, lists and text. Notes the line of each value."""
+        self._values += 1
+        if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
+            raise SettingsError(f"{self._locate(keys)}: {_TOO_MUCH}")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else _Unquoted(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            self._lines.update(((*keys, n), one.start_mark.line + 1) for n, one in enumerate(node.value))
+            return [self._plain(one, (*keys, n), depth + 1) for n, one in enumerate(node.value)]
+        own, merged = dict[str, Any](), dict[str, Any]()
+        for key, value in node.value:
+            place = f"{self._store.url} line {key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise SettingsError(f"{place}: A key must be a name, not a list or a mapping.")
+            if key.value in own:
+                raise SettingsError(f"{place}: {key.value!r:.80} is given twice. Keep one.")
+            if key.value != "<<":
+                self._lines[(*keys, key.value)] = key.start_mark.line + 1
+                own[key.value] = self._plain(value, (*keys, key.value), depth + 1)
+                continue
+            for one in _listed(self._plain(value, (*keys, "<<"), depth + 1)):
+                if not isinstance(one, dict):
+                    raise SettingsError(f"{place}: << takes the alias of a mapping.")
+                merged = one | merged
+        return merged | own
+
+    def _phase(self, given: Any, keys: Keys, names: Sequence[str]) -> Phase:
+        values = _typed(self._mapping(given, keys, [field.name for field in dataclasses.fields(Phase)]))
+        if isinstance(weights := values.get("weights", {}), dict):
+            for name, weight in weights.items():
+                with self._at(*keys, "weights", name):
+                    weights_by_name({name: 1 if weight == 0 else weight}, names)  # One alone may be 0.
+        elif weights is None:
+            raise SettingsError(f"{self._locate((*keys, 'weights'))}: weights is empty. Indent the names under it.")
+        with self._at(*keys):
+            return Phase(**values)
+
+    def _source(self, given: Any, keys: Keys) -> Source:
+        given = {"url": given} if isinstance(given, str) else given
+        values = self._mapping(given, keys, ["url", "where", "select", "truncate"], required=1)
+        with self._at(*keys, "url"):
+            if not isinstance(values["url"], str) or not values["url"]:
+                raise SettingsError(f"The source {keys[1]!r} needs the path or URL of one dataset.")
+            source = sources.open(self._beside(str(values["url"])), storage_options=self._options)
+        where = values.get("where", [])
+        is_one = not isinstance(where, list) or (where and all(map(_is_word, where[:2])))
+        for number, condition in enumerate([where] if is_one else where):
+            place = (*keys, "where") if is_one else (*keys, "where", number)
+            if isinstance(condition, dict):
+                self._mapping(condition, place, ["field", "op", "value"], required=3)
+                condition = [condition[key] for key in ("field", "op", "value")]
+            with self._at(*place):
+                source = _filtered(source, condition)
+        with self._at(*keys, "select"):
+            if "select" in values:
+                source = source.select(*(str(name) for name in _listed(values["select"]) or [""]))
+        with self._at(*keys, "truncate"):
+            return source.truncate(_typed(values["truncate"])) if "truncate" in values else source
+
+    def _beside(self, url: str) -> str:
+        """A relative path counts from the folder of the file."""
+        if "://" in url or os.path.isabs(url) or url.startswith("~"):
+            return url
+        own = self._store.remote.url
+        if remote := _REMOTE.fullmatch(own):
+            return remote[1] + posixpath.normpath(posixpath.join(remote[2] or "/", "..", url)) + (remote[3] or "")
+        return os.path.join(os.path.dirname(own), url)
+
+    def _mapping(self, given: Any, keys: Keys, known: Sequence[str], required: int = 0) -> dict[str, Any]:
+        """Checks that it has only `known` keys, and the first `required` of them."""
+        listed = f"The keys here are: {', '.join(known)}."
+        if not isinstance(given, dict):
+            raise SettingsError(f"{self._locate(keys)}: Expected lines of the form `key: value`. {listed}")
+        if unknown := [key for key in given if key not in known]:
+            raise SettingsError(f"{self._locate((*keys, unknown[0]))}: There is no key {unknown[0]!r:.80}. {listed}")
+        if missing := [key for key in known[:required] if key not in given]:
+            raise SettingsError(f"{self._locate(keys)}: The key {missing[0]!r} is missing.")
+        return given
+
+    @contextlib.contextmanager
+    def _at(self, *keys: str | int) -> Iterator[None]:
+        try:
+            yield
+        except StreamshardError as error:
+            raise type(error)(f"{self._locate(keys)}: {error}") from None
+
+
+def _place(file: str, lines: Mapping[Keys, int], keys: Keys) -> str:
+    """The line of a value, or else of the nearest one that holds it."""
+    return f"{file} line {lines[keys]}" if keys in lines else _place(file, lines, keys[:-1])
+
+
+def _filtered(source: Source, condition: Any) -> Source:
+    """Applies `[field, op, value]`, or the same as one text, such as `score > 3`."""
+    if isinstance(condition, str) and (found := _CONDITION.fullmatch(condition.strip())):
+        condition = [found[1], found[2], _value_in(found[3])]
+    if not (isinstance(condition, list) and len(condition) == 3 and all(map(_is_word, condition[:2]))):
+        raise SettingsError(f"where takes `score > 3` or [field, op, value], or a list of such, not {condition!r:.80}.")
+    field, operator, value = str(condition[0]), str(condition[1]), condition[2]
+    kind = source.schema.field(field).type if field in source.schema.names else pa.null()
+    if not (pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_temporal(kind)):
+        return source.where(field, operator, _typed(value))
+    try:
+        values = pa.array(_listed(value), pa.string()).cast(kind).to_pylist()
+    except (pa.ArrowException, TypeError):
+        raise SettingsError(f"The field {field!r} holds {kind}, which cannot be compared with {value!r:.80}.") from None
+    return source.where(field, operator, values if isinstance(value, list) else values[0])
+
+
+def _value_in(text: str) -> Any:
+    """The end of a condition that is written as text: one word, a quoted text or a list."""
+    with contextlib.suppress(yaml.YAMLError):
+        node = yaml.compose(text, _Composer)
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if all(isinstance(one, yaml.ScalarNode) and (one.style or " " not in one.value) for one in items):
+            values = [one.value if one.style else _Unquoted(one.value) for one in items]
+            return values if isinstance(node, yaml.SequenceNode) else values[0]
+    raise SettingsError(f"{text!r:.80} is not one value. Quote text that has spaces, and list several conditions.")
+
+
+def _is_word(value: Any) -> bool:
+    return isinstance(value, str) and not _CONDITION.fullmatch(value)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _typed(value: Any) -> Any:
+    """The same, with unquoted numbers, true, false and null as what they stand for."""
+    if isinstance(value, dict):
+        return {key: _typed(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if not isinstance(value, _Unquoted):
+        return value
+    if len(value) > 40 or not _NUMBER.fullmatch(value):
+        return _WORDS.get(value.lower(), str(value))
+    with contextlib.suppress(ValueError):
+        return int(value)
+    return int(number) if (number := float(value)).is_integer() and abs(number) < 2**63 else number

@@ -1,0 +1,138 @@
+"""A recipe in YAML is the recipe in Python, or is refused with its line."""
+
+import datetime
+import pickle
+
+import fsspec
+import pytest
+
+import streamshard as ss
+from tests.datasets import write_samples
+
+RECIPE = """\
+sources:
+  no: data
+  2024:
+    url: ./data
+    where: [score, ">", 3]
+    select: [tokens, score, lang, day]
+    truncate: 5
+by: samples
+max_passes: {no: 1e3}
+phases:
+  - steps: 1_0
+    weights: &first
+      no: 8
+      2024: 2.5
+  - tokens: 5e2
+    ramp: 2
+    batch_size: 2
+    weights: {<<: *first, no: 0}
+"""
+
+
+def sample(n):
+    day = datetime.date(2024, 1, 1 + n % 28)
+    return {"tokens": [n + 1] * (1 + n % 9), "score": n % 7, "lang": ["en", "no", "007"][n % 3], "day": day}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipe")
+    write_samples(folder / "data", map(sample, range(84)), index=["score", "lang", "day"])
+    return folder
+
+
+def load(folder, text):
+    (folder / "recipe.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return ss.Recipe.load(folder / "recipe.yaml")
+
+
+def state_of(recipe):
+    return ss.Dataset(recipe, batch_size=4).state_dict(step=12)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_file_gives_the_run_that_python_gives(folder, encoding, newline):
+    data = ss.open(folder / "data")
+    phases = [
+        ss.Phase(steps=10, weights={"no": 8, "2024": 2.5}),
+        ss.Phase(tokens=500, ramp=2, batch_size=2, weights={"no": 0, "2024": 2.5}),
+    ]
+    expected = ss.Recipe({"no": data, "2024": data.where("score", ">", 3).truncate(5)}, phases, by="samples")
+    recipe = pickle.loads(pickle.dumps(load(folder, RECIPE.replace("\n", newline).encode(encoding))))
+    assert (recipe.names, recipe.phases, recipe.max_passes) == (["no", "2024"], tuple(phases), {"no": 1000})
+    assert state_of(recipe) == state_of(expected)
+
+
+def test_paths_count_from_a_remote_file_too(folder):
+    files = fsspec.filesystem("memory")
+    files.put(str(folder / "data"), "/recipes/data", recursive=True)
+    files.pipe("/recipes/runs/a.yaml", RECIPE.replace("./data", "data").replace(": data", ": ../data").encode())
+    assert state_of(ss.Recipe.load("memory://recipes/runs/a.yaml")) == state_of(load(folder, RECIPE))
+    files.rm("/recipes", recursive=True)
+
+
+@pytest.mark.parametrize(
+    ("where", "keeps"),
+    [
+        ("score>=5", lambda one: one["score"] >= 5),
+        ("lang != no", lambda one: one["lang"] != "no"),
+        ("lang not in [007, 'en']", lambda one: one["lang"] == "no"),
+        ("[lang, ==, 007]", lambda one: one["lang"] == "007"),
+        ("[score, in, [1, 2]]", lambda one: one["score"] in (1, 2)),
+        ("day < 2024-01-05", lambda one: one["day"].day < 5),
+        ("{field: _length, op: <, value: 3}", lambda one: len(one["tokens"]) < 3),
+        ("[score > 1, score < 4, lang == en]", lambda one: 1 < one["score"] < 4 and one["lang"] == "en"),
+        ("[[score, <, 4], [lang, '!=', en]]", lambda one: one["score"] < 4 and one["lang"] != "en"),
+    ],
+)
+def test_each_form_of_where_keeps_the_right_samples(folder, where, keeps):
+    recipe = load(folder, f"sources:\n  a:\n    url: data\n    where: {where}\nphases: [{{steps: 1}}]")
+    assert [one["tokens"][0] - 1 for one in recipe.sources["a"]] == [n for n in range(84) if keeps(sample(n))]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("by:", "bye:", "8: There is no key 'bye'"),
+        ("by: samples", "by: rows", "8: by must be"),
+        ("ramp:", "rump:", "16: There is no key 'rump'"),
+        ("ramp: 2", "tokens: 2", "16: 'tokens' is given twice"),
+        ("ramp: 2", "steps: 2", "15: A phase needs its length"),
+        ("1_0", "10,000", "11: steps must be a whole number"),
+        ("2024: 2.5", "2025: 2.5", "14: weights names '2025'"),
+        ("2024: 2.5", "2024: -1", "14: The weight of '2024' is -1"),
+        ("2024: 2.5", "2024: 0", "18: phases.1.: "),
+        ("{<<: *first, no: 0}", "", "18: weights is empty"),
+        ("{no: 1e3}", "{yes: 1}", "9: max_passes names 'yes'"),
+        ("{no: 1e3}", "0.1", "9: The source 'no' would exceed"),
+        ("batch_size: 2", "batch_size: 0", "15: phases.1.: batch_size must be"),
+        ("no: data", "no:", "2: The source 'no' needs the path"),
+        ("no: data", "no: missing", "2: .*missing"),
+        ("    url: ./data\n", "", "3: The key 'url' is missing"),
+        ('">", 3', '">", 30', "5: No sample has"),
+        ('">"', ">", "5: This is not valid YAML.*in quotes"),
+        ('">"', "!=", "5: .*in quotes"),
+        ('[score, ">", 3]', "lang != en and score > 3", "5: .* is not one value"),
+        ("[tokens,", "[token,", "6: There is no field 'token'"),
+        ("    truncate", "\ttruncate", "7: .*not tabs"),
+        ("by: samples", "by: !!python/name:os.getcwd", "8: A recipe has no tags"),
+        ("by: samples", "by: &a [*a]", "8: A recipe may nest"),
+        ("by: samples", "by: " + "[" * 50, "8: A recipe may nest"),
+        (RECIPE, "# Nothing yet", "1: Expected lines"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_a_mistake_is_refused_with_its_line(folder, old, new, message):
+    with pytest.raises(ss.StreamshardError, match=rf"recipe\.yaml line {message}"):
+        state_of(load(folder, RECIPE.replace(old, new)))
+
+
+def test_a_file_that_is_too_large_or_not_text_is_refused(folder):
+    aliases = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+    for text, message in [(aliases, "100,000 values"), ("#" * 2**20 + "\n", "1 MiB"), (b"\n# caf\xe9!", "2: .*UTF-8")]:
+        with pytest.raises(ss.SettingsError, match=message):
+            load(folder, text)
+    with pytest.raises(ss.NotFoundError, match=r"absent\.yaml"):
+        ss.Recipe.load(folder / "absent.yaml")

@@ -23,7 +23,7 @@ _IN_PYTHON = "Make the Dataset in Python, load the state, and call dataset.ids(s
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class Provenance:
     """What a cursor was taken on: "same", "earlier", "view", "mix" or "other". The first two have a `source`."""
 
     kind: str
@@ -31,26 +31,26 @@ class Origin:
     source: Source | None = None
 
 
-def origin_of(cursor: Cursor, source: Source) -> Origin:
+def origin_of(cursor: Cursor, source: Source) -> Provenance:
     url = source.view.parts[0].store.url
     if len(cursor.shards) > 1:
         reason = f"The cursor was taken with a mix of {len(cursor.shards)} datasets, which one URL cannot rebuild."
-        return Origin("mix", f"{reason} {_IN_PYTHON}")
+        return Provenance("mix", f"{reason} {_IN_PYTHON}")
     then = source
     if cursor.data != source.identity.data and source.has_version(cursor.shards):
         then = source.version(cursor.shards)
     if cursor.data != then.identity.data:
         prints = f"its fingerprint is {cursor.data.hex()}, and that of {url} is {source.identity.data.hex()}"
-        return Origin("other", f"The cursor was taken on other data: {prints}. Give the URL that the run read.")
+        return Provenance("other", f"The cursor was taken on other data: {prints}. Give the URL that the run read.")
     if cursor.view:
         reason = "The cursor was taken with a view of this dataset, such as where or split, and holds only its digest."
-        return Origin("view", f"{reason} {_IN_PYTHON}")
+        return Provenance("view", f"{reason} {_IN_PYTHON}")
     if then is source:
-        return Origin("same", source=source)
+        return Provenance("same", source=source)
     note = f"The cursor is from before an append, when the dataset had {len(then):,} of its {len(source):,} samples."
     if cursor.legs:
-        return Origin("earlier", f"{note} Its epoch ends on those, and the next has them all.", then)
-    return Origin("earlier", f"{note} Its epoch had not begun, so it has them all.", source)
+        return Provenance("earlier", f"{note} Its epoch ends on those, and the next has them all.", then)
+    return Provenance("earlier", f"{note} Its epoch had not begun, so it has them all.", source)
 
 
 def cursor_arguments(cursor: Cursor, source: Source) -> dict[str, Any]:

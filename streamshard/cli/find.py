@@ -118,7 +118,7 @@ def _show(report: dict[str, Any]) -> None:
         what, scope = f"Sample {report['id']}", f" in epoch {report['epoch']}"
     else:
         what = f"Sample {report['id']} of {report['source']}"
-        scope = f" from the last edit, at step {report['first_step']:,}, on" * bool(report["first_step"])
+        scope = f" after the last edit, at step {report['first_step']:,}" * bool(report["first_step"])
     times = f"is in {len(places):,} batch{'es' * (len(places) > 1)}" if places else "does not come"
     for line in wrapped(f"{what} {times}{scope}, with {as_arguments(report['arguments'])}").splitlines():
         terminal.echo(line)

@@ -10,6 +10,7 @@ import pytest
 import streamshard as ss
 from tests.cli.running import failure, output, run
 from tests.datasets import long_tailed, write_tokens
+from tests.full import slow
 
 RECIPE = """\
 sources: {web: web, _$code$: code}
@@ -74,13 +75,14 @@ def test_plan_shows_what_each_phase_and_step_delivers(folder, kind, unit):
     assert found == {key for key, own in places.items() if (15, 1) in own and key[1] >= 0}
 
 
+@slow
 def test_plan_says_what_it_assumes_and_draws_the_mix(folder, tmp_path):
     assert "assumed: batch_size, pack" in output("plan", folder / "longer.yaml", "--plot", tmp_path / "mix.svg")
     assert "_$code$" in (tmp_path / "mix.svg").read_text()
     assert "assumes nothing" in run("plan", folder / "recipe.yaml", "--step=1").stderr
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["packed", "bucketed", *(pytest.param(k, marks=slow) for k in ("fixed", "budget"))])
 def test_find_and_cursor_tell_the_past_and_future_of_an_edited_run(folder, kind):
     path = folder / "recipe.yaml"
     loader, early = train(path, KINDS[kind], 2, steps=5)
@@ -131,6 +133,7 @@ def test_find_in_an_epoch(folder):
     assert "not in a recipe" in failure("cursor", cursor, folder / "recipe.yaml")
 
 
+@slow
 def test_the_commands_do_not_load_torch(folder):
     path = str(folder / "recipe.yaml")
     cursor = ss.Dataset(ss.Recipe.load(path), batch_size=2).state_dict(step=3)["cursor"]

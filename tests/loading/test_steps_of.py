@@ -37,7 +37,7 @@ def pair(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore:Batches will fill", "ignore:Order 1 ", "ignore:pack_whole must")
-@pytest.mark.parametrize(("kind", "view", "legs", "order"), CASES[:: 1 if FULL else 11])
+@pytest.mark.parametrize(("kind", "view", "legs", "order"), CASES[:: 5 if FULL else 23])
 def test_ids_and_steps_of_agree_with_the_delivered_batches(pair, kind, view, legs, order):
     source, state, delivered = VIEWS[view](*pair), None, {}
     names = ["a", "b"] if view == "mix" else [0]

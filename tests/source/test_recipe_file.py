@@ -2,8 +2,8 @@
 
 import datetime
 import pickle
+import shutil
 
-import fsspec
 import pytest
 
 import streamshard as ss
@@ -65,12 +65,11 @@ def test_a_file_gives_the_run_that_python_gives(folder, encoding, newline):
     assert state_of(recipe) == state_of(expected)
 
 
-def test_paths_count_from_a_remote_file_too(folder):
-    files = fsspec.filesystem("memory")
-    files.put(str(folder / "data"), "/recipes/data", recursive=True)
-    files.pipe("/recipes/runs/a.yaml", RECIPE.replace("./data", "data").replace(": data", ": ../data").encode())
-    assert state_of(ss.Recipe.load("memory://recipes/runs/a.yaml")) == state_of(load(folder, RECIPE))
-    files.rm("/recipes", recursive=True)
+def test_paths_count_from_a_remote_file_too(folder, served):
+    shutil.copytree(folder / "data", served.folder / "data")
+    (served.folder / "runs").mkdir()
+    (served.folder / "runs/a.yaml").write_text(RECIPE.replace("./data", "data").replace(": data", ": ../data"))
+    assert state_of(ss.Recipe.load(f"{served.url}/runs/a.yaml")) == state_of(load(folder, RECIPE))
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class Trainer(transformers.Trainer):
         return self._loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
-        dataloader.seek(num_batches)
+        dataloader.seek(dataloader.step or num_batches)  # A cursor knows better than the Trainer's count.
         return dataloader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -89,7 +89,7 @@ class Trainer(transformers.Trainer):
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         epochs, *others = super().set_initial_training_values(args, dataloader)
         # Later epochs may be shorter than the first, but each has a step.
-        return max(epochs, args.max_steps), *others
+        return 1 if dataloader.dataset.recipe else max(epochs, args.max_steps), *others
 
     def _loader_of(self, given: Dataset | Loader, persistent: bool = False) -> Loader:
         dataset, args = given.dataset if isinstance(given, Loader) else given, self.args
@@ -198,31 +198,47 @@ class Trainer(transformers.Trainer):
         if cursor is not None and not self.args.ignore_data_skip:
             self._loader.load_state_dict(cursor)
             epoch, step = self._loader.epoch, self._loader.step
-        if self.args.max_steps > 0:
+        if self._loader.dataset.recipe:
+            # The Trainer saves at its last step, which must therefore be the recipe's at the latest.
+            step, epochs = (
+                self._loader.step or step,
+                1 if self.args.max_steps > 0 else min(1, self.args.num_train_epochs),
+            )
+            end = self.state.global_step + self._updates_left(0, step, epochs)
+            self.state.max_steps = min(end, max_steps) if self.args.max_steps > 0 else end
+            if not self.state.global_step:
+                self.state.compute_steps(self.args, self.state.max_steps)
+        elif self.args.max_steps > 0:
             self.state.num_train_epochs = math.ceil(max_steps / updates)
         elif not (self.state.global_step and self.args.ignore_data_skip):
-            self.state.max_steps = self.state.global_step + self._updates_left(epoch, step)
+            self.state.max_steps = self.state.global_step + self._updates_left(epoch, step, self.args.num_train_epochs)
             if not self.state.global_step:
                 self.state.compute_steps(self.args, self.state.max_steps)
         return epoch, step
 
-    def _updates_left(self, epoch: int, step: int) -> int:
-        """The optimizer steps from this position to the end of `num_train_epochs`, which may be a fraction."""
-        group, epochs = self.args.gradient_accumulation_steps, self.args.num_train_epochs
+    def _updates_left(self, epoch: int, step: int, epochs: float) -> int:
+        """The optimizer steps from this position to the end of so many epochs, which may be a fraction."""
+        group = self.args.gradient_accumulation_steps
         counted = range(epoch, min(math.ceil(epochs), epoch + _MOST_EPOCHS_COUNTED))
         self._loader.set_epoch(epoch)
-        lengths = [self._loader.dataset.shown.length(e if e > epoch else None) for e in counted]
+        shown = self._loader.dataset.shown
+        lengths = [shown.length(e) if e > epoch else shown.length() - step % group for e in counted]
         updates = [math.ceil(length / group) for length in lengths]
         # This takes off the rest of a last epoch that is a fraction, or adds the epochs that were not counted.
         return max(0, math.ceil(sum(updates) + (epochs - counted.stop) * updates[-1]) - step // group) if updates else 0
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
-        return super()._prepare_for_training(self.state.max_steps, *args, **kwargs)  # For the learning rate's schedule.
+        scheduled = max_steps if self.args.max_steps > 0 else self.state.max_steps  # For the learning rate.
+        return super()._prepare_for_training(scheduled, *args, **kwargs)
 
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         self._loader.set_epoch(epoch)
-        steps = len(self._loader)
-        updates = max(1, math.ceil(steps / self.args.gradient_accumulation_steps))
+        # The Trainer's groups start at multiples of their size, and a resume need not. It does not count the odd steps.
+        group, taken = self.args.gradient_accumulation_steps, self._loader.step
+        steps = len(self._loader) - taken % group
+        if taken:
+            kwargs["steps_trained_in_current_epoch"] = taken - taken % group
+        updates = max(1, math.ceil(steps / group))
         super()._run_epoch(epoch=epoch, **kwargs | {"steps_in_epoch": steps, "num_update_steps_per_epoch": updates})
 
 

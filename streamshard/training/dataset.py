@@ -29,7 +29,7 @@ from streamshard.training import frameworks
 from streamshard.training.batch_maker import BatchMaker, Transforms, as_chain
 from streamshard.training.progress import Progress
 from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
-from streamshard.training.stock_passes import Pass, StockPasses
+from streamshard.training.stock_passes import Pass, RecipePasses, StockPasses
 
 
 class Dataset(IterableDataset[Any]):
@@ -118,7 +118,7 @@ class Dataset(IterableDataset[Any]):
         self.progress = Progress(self.planner, self.rank, self.planner.start())
         self.latest = self.progress  # The Progress that moved last: its own, or a Loader's.
         self.followers: weakref.WeakSet[Progress] = weakref.WeakSet()  # Those of its Loaders, which move when it does.
-        self._passes = StockPasses(self.progress)
+        self._passes = (RecipePasses if self.recipe else StockPasses)(self.progress)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "followers": None, "_senders_place": group_place() or self._senders_place}
@@ -151,7 +151,8 @@ class Dataset(IterableDataset[Any]):
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
         self.check_use()  # A framework calls this on every rank, though it may read on only one.
         self.progress.set_epoch(epoch, afresh=self._passes.shared.is_repeat(0, 0))
-        self._announce(lambda follower: follower.set_epoch(epoch))
+        if not self.recipe:  # Workers would go back to where this process last saw the run.
+            self._announce(lambda follower: follower.set_epoch(epoch))
 
     def seek(self, step: int) -> None:
         """Makes the next pass start at this step of the epoch."""
@@ -244,6 +245,7 @@ class Dataset(IterableDataset[Any]):
             for step, batch in zip(range(start.step + stride, length + stride, stride), batches, strict=True):
                 self.progress.advance(start, min(step, length), length)
                 yield batch
+        self._passes.end(chosen)
 
     def _announce(self, move: Callable[[Progress], None]) -> None:
         """Tells a stock DataLoader's workers of a new position, and makes the same move in each Loader."""

@@ -30,8 +30,8 @@ _POLL_SECONDS, _PIPE_BYTES = 0.05, 1 << 20
 WHEN_RANKS_ARE_KNOWN = "after fabric.launch() or Accelerator(), or in Lightning's train_dataloader()"
 USE_OUR_TRAINER = "With the Hugging Face Trainer, use streamshard.integrations.transformers.Trainer."
 WORKERS_KEEP_THEIR_LAYOUT = (
-    "A StatefulDataLoader with workers cannot resume with another world size, batch size, budget or buffer size. "
-    "Restore them, or train with streamshard.Loader, which can."
+    "A StatefulDataLoader with workers cannot resume with another world size, batch size, budget, buffer size or "
+    "recipe. Restore them, or train with streamshard.Loader, which can."
 )
 
 
@@ -96,16 +96,41 @@ def announce_epoch(loader: Any, epoch: int) -> None:
         loader.set_epoch(epoch)
 
 
+def announce_pass(loader: Any) -> None:
+    """Has Lightning resume a recipe in the middle of its one epoch, even if it had counted that epoch as done."""
+    frame = _called_from(_LIGHTNING) if loader.dataset.recipe else None
+    if not (frame and frame.f_code.co_name == "setup_data" and (loop := frame.f_locals["self"]).is_resuming):
+        return
+    _load_state_left_out(loop, loader)
+    if loader.step < len(loader) and _sets_the_epoch(loop.trainer, loader):
+        batches = loop.epoch_loop.batch_progress
+        if batches.is_last_batch or loop.epoch_progress.current.processed:
+            loop.epoch_progress.reset()
+            batches.is_last_batch, loop.epoch_loop.restarting = False, True
+        # With virtual ranks, another world size counts the same position in other steps.
+        batches.current.increment_by(loader.step - batches.current.ready)
+
+
+def _load_state_left_out(loop: Any, loader: Any) -> None:
+    """Lightning loads no loader's state from an epoch's end, nor if estimated_stepping_batches had set them up."""
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
+    for each, state in zip(stateful, loop._combined_loader_states_to_load, strict=False):
+        if getattr(each, "sampler", None) is loader.sampler:
+            loader.load_state_dict(state)
+
+
+def _sets_the_epoch(trainer: Any, loader: object) -> bool:
+    """Whether an epoch of Lightning's Trainer is one whole pass over this Loader."""
+    limit = trainer.limit_train_batches  # 1 is one batch, and 1.0 is all of them.
+    return trainer.train_dataloader is loader and limit == 1.0 and not isinstance(limit, int)
+
+
 def _follow_lightning(loop: Any, loader: Any, epoch: int) -> None:
     """Puts a Loader where the fit loop of Lightning's Trainer stands as it begins or resumes an epoch."""
     combined, batches = loop._combined_loader, loop.epoch_loop.batch_progress
     resuming = loop.restarting and loop.is_resuming
-    if resuming and (states := loop._combined_loader_states_to_load):
-        # estimated_stepping_batches sets the loaders up before the checkpoint is read, and then none gets its state.
-        stateful = [each for each in combined.flattened if hasattr(each, "load_state_dict")]
-        for each, state in zip(stateful, states, strict=False):
-            if getattr(each, "sampler", None) is loader.sampler:
-                loader.load_state_dict(state)
+    if resuming or (loop.is_resuming and loader.dataset.recipe):
+        _load_state_left_out(loop, loader)
     if loop.restarted_on_epoch_end:
         # Under max_steps, Lightning would take the next epoch for the finished one, and leave it after a batch at most.
         loop.epoch_progress.increment_completed()
@@ -113,7 +138,10 @@ def _follow_lightning(loop: Any, loader: Any, epoch: int) -> None:
         loop.epoch_loop.restarting = False
         loop.epoch_loop.reset_restart_stage()
     midway = resuming and batches.current.ready and not batches.is_last_batch
-    if not (midway and loader.epoch > epoch):
+    if loader.dataset.recipe:
+        if loader.step >= len(loader):
+            raise StopIteration  # This ends the fit loop, which would go on through empty epochs.
+    elif not (midway and loader.epoch > epoch):
         loader.set_epoch(epoch)
         if resuming and batches.is_last_batch:
             loader.seek(0)  # A Loader that was cycled had begun the next epoch's order, but does not go on in it.
@@ -125,9 +153,7 @@ def _follow_lightning(loop: Any, loader: Any, epoch: int) -> None:
 
 def _refuse_cut_epoch(trainer: Any, loader: object, epoch: int, step: int, length: int) -> None:
     """Lightning's Trainer counts a loader's steps once, but an elastic resume or a sampled view changes the count."""
-    if trainer.train_dataloader is not loader or trainer.limit_train_batches != 1.0:
-        return
-    if isinstance(trainer.limit_train_batches, int):  # 1 is one batch, and 1.0 is all of them.
+    if not _sets_the_epoch(trainer, loader):
         return
     loop, counted = trainer.fit_loop.epoch_loop, trainer.num_training_batches
     done = loop.batch_progress.current.ready

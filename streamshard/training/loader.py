@@ -28,6 +28,7 @@ from streamshard.training.workers import Task, Workers
 
 _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
 _GRACE_SECONDS = 2
+_MOST_EMPTY_PASSES = 1000
 
 
 class EpochSampler:
@@ -81,7 +82,7 @@ class Loader(DataLoader[Any]):
         self._workers = Workers(dataset.maker, collate and Collate(collate), options) if needed else None
         start = dataset.progress.next_start
         self._progress = Progress(dataset.planner, dataset.rank, start, target=start, rolls_over=True)
-        self._metrics = Metrics()
+        self._metrics, self._empty_passes = Metrics(), 0
         self._coming: dict[Position, Stream[Any] | None] = {}  # The next epoch, if it has begun to load.
         dataset.followers.add(self._progress)
 
@@ -144,6 +145,7 @@ class Loader(DataLoader[Any]):
         self.dataset.followers.add(self._progress)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        frameworks.announce_pass(self)
         start = self._progress.target = self._progress.next_start
         self.dataset.latest = self._progress
         return self._pass(start)
@@ -153,6 +155,14 @@ class Loader(DataLoader[Any]):
         progress, metrics, clock = self._progress, self._metrics, time.perf_counter
         start = progress.target or start  # It may have been moved between iter() and the first batch.
         length = progress.begin(start)
+        self._empty_passes = self._empty_passes + 1 if self.dataset.recipe and start.step >= length else 0
+        if self._empty_passes > _MOST_EMPTY_PASSES:
+            raise StreamshardError(
+                f"The recipe has ended, and the loop has asked for {_MOST_EMPTY_PASSES:,} more passes. A recipe has no "
+                "epochs, so loader.epoch stays 0. Iterate the Loader once, or while loader.step < len(loader)."
+            )
+        if self._empty_passes:
+            return
         asked, stepped = clock(), metrics.stepped
         with contextlib.ExitStack() as stack:
             stack.callback(self._end_loading)

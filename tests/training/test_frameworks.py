@@ -67,6 +67,7 @@ def source_of(module):
 
 
 FIT_LOOP = "def on_advance_start|_set_sampler_epoch(|_combined_loader_states_to_load|restarted_on_epoch_end"
+FIT_LOOP += "|def setup_data|except StopIteration"
 NAMES = {
     **dict.fromkeys(frameworks._FABRIC, "_set_sampler_epoch(|__dict__.update(dataloader.__dict__)"),
     **dict.fromkeys(frameworks._TORCHDATA, "try_to_deserialize("),

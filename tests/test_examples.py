@@ -4,10 +4,13 @@ import contextlib
 import io
 import json
 import runpy
+import subprocess
+import sys
 
 import pytest
 import torch.distributed as dist
 
+from tests.full import slow
 from tests.processes import ROOT, run_on_ranks
 
 EXAMPLES = ["balanced_sampling", "uneven_ranks", "early_stopping", "tabular_features"]
@@ -71,3 +74,17 @@ def test_float_features_are_normalized_counted_and_shuffled_anew_each_epoch(repo
         assert max(report["mean error"], report["std error"]) < 1e-4
         assert max(report["first ids"]) - min(report["first ids"]) > 1000
     assert all(second["loss"] < 0.01 for _, second in by_rank)
+
+
+@slow
+def test_a_killed_pretraining_run_goes_on_with_another_recipe_and_three_ranks_and_repeats_nothing():
+    command = [sys.executable, ROOT / "examples" / "pretrain.py"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=240).stdout)
+    before, after = report["before the edit"], report["after the edit"]
+    assert (before["ranks"], after["ranks"]) == (2, 3)
+    assert 0 < before["last step"] == after["first step"] - 1 <= report["killed after step"] < after["last step"] == 150
+    assert (set(before["tokens"]), set(after["tokens"])) == ({"web", "code"}, {"web", "code", "math"})
+    assert report["distinct tokens"] == sum(before["tokens"].values()) + sum(after["tokens"].values())
+    assert report["consumed"] == {name: n + before["tokens"].get(name, 0) for name, n in after["tokens"].items()}
+    assert after["last loss"] < before["last loss"] < before["first loss"]
+    assert after["first loss"] < before["first loss"] - 1

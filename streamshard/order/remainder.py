@@ -16,7 +16,7 @@ from streamshard.order.tape import RunningCosts, Tape
 
 
 @dataclass(frozen=True)
-class _Leftover:
+class _Unseen:
     """`size` items of the old tape from `start` on, or else the unseen items of an old `pool` that was under way."""
 
     size: int
@@ -71,7 +71,7 @@ class Remainder(Tape):
     def in_samples(self, batches: RankBatches) -> RankBatches:
         return self._plan.tape.in_samples(batches)
 
-    def _find_leftovers(self, step: int) -> Iterator[_Leftover]:
+    def _find_leftovers(self, step: int) -> Iterator[_Unseen]:
         plan, geometry = self._plan, self._plan.geometry
         for team in range(geometry.teams):
             for lane in range(geometry.lanes):
@@ -79,14 +79,14 @@ class Remainder(Tape):
                 if not pools:
                     # The samples that the old layout would have dropped are unseen too.
                     if pools.stop == geometry.pools and plan.schedule.dropped:
-                        yield _Leftover(plan.schedule.dropped, pool=pools.stop - 1)
+                        yield _Unseen(plan.schedule.dropped, pool=pools.stop - 1)
                     continue
                 current, seen = pools[0], self._seen(pools[0])
                 if seen.any():
                     size = plan.start_of(current + 1) - plan.start_of(current) - plan.units_of(current)[seen].sum()
-                    yield _Leftover(len(self._unseen_of(current)) if plan.layout.budget else int(size), pool=current)
+                    yield _Unseen(len(self._unseen_of(current)) if plan.layout.budget else int(size), pool=current)
                     current += 1
-                yield _Leftover(plan.start_of(pools.stop) - plan.start_of(current), plan.start_of(current))
+                yield _Unseen(plan.start_of(pools.stop) - plan.start_of(current), plan.start_of(current))
 
     def _seen(self, pool: int) -> NDArray[np.bool_]:
         """Which of a pool's batches were delivered, as a table of steps by ranks."""

@@ -169,7 +169,7 @@ def leg(steps=1, world_size=1, batch_sizes=(4, 1), **more):
     "fields",
     [
         {"epoch": 2**64 - 1},
-        {"order_version": 2},
+        {"order_version": 3},
         {"order_version": 0},
         *({"legs": [leg(steps, batch_sizes=[size, 1])]} for steps in (0, 11, 2**61, 2**64 - 1) for size in (4, 5)),
         {"legs": [leg(8, batch_sizes=[5, 1]), leg(1)]},
@@ -187,11 +187,12 @@ def leg(steps=1, world_size=1, batch_sizes=(4, 1), **more):
 def test_an_absurd_cursor_is_refused_as_it_is_loaded(tmp_path, fields):
     dataset = ss.Dataset(write_tokens(tmp_path, [3] * 40), batch_size=4, bucket=True)
     taken = cursor.decode(dataset.state_dict()["cursor"])
-    honest = {"order_version": 1, "data": taken.data, "shards": taken.shards, "view": taken.view, "legs": [leg()]}
+    honest = {"order_version": 2, "data": taken.data, "shards": taken.shards, "view": taken.view, "legs": [leg()]}
 
     def load(**changes):
-        message = cursor_pb2.Cursor(**{**honest, **changes}, **vars(taken.settings))
-        dataset.load_state_dict({"cursor": cursor._as_text(message.SerializeToString())})
+        settings = {name: value for name, value in vars(taken.settings).items() if name != "order"}
+        message = cursor_pb2.Cursor(**{**honest, **changes}, **settings)
+        dataset.load_state_dict({"cursor": cursor.as_text("ss1.", message.SerializeToString())})
 
     load()
     with pytest.raises(ss.CursorMismatchError):

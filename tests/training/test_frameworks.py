@@ -42,7 +42,7 @@ def test_one_file_of_the_core_uses_private_names_of_other_libraries():
     used = re.compile(r'(?:(?<=[\w)\]])\.|import (?:\w+, )*|attr\([\w.]+, ")(_[a-zA-Z]\w*)')
     foreign = {name: found for name, text in CORE.items() if (found := set(used.findall(text)) - allowed)}
     # The adapters of storage libraries and of Ray are each that library's own file.
-    adapters = {"storage/backends.py", "storage/s3_reads.py", "writing/engines/ray.py"}
+    adapters = {"storage/backends/private_names.py", "writing/engines/ray.py"}
     assert foreign.keys() - adapters == {HOME}, foreign
 
 

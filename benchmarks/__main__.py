@@ -17,6 +17,7 @@ from benchmarks.orders import orders_table
 from benchmarks.packing import packing_table
 from benchmarks.quality import MEASURES, quality_table
 from benchmarks.ranks import ranks_table
+from benchmarks.recipes import recipes_table
 from benchmarks.report import provenance, write_into_page
 from benchmarks.scale import scale_table, view_costs_table
 from benchmarks.speed import Speeds, measure_speeds, speed_table
@@ -26,7 +27,7 @@ from benchmarks.views import LIBRARY, views_table
 from benchmarks.workloads import WORKLOADS
 
 SECTIONS = ["speed", "targets", "kernel", "scale", "quality", "ranks", "views", "packing", "convert", "latency"]
-SECTIONS += ["training"]
+SECTIONS += ["training", "recipes"]
 SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
 
 
@@ -92,6 +93,8 @@ def main() -> None:
         tables["views"] = partial(views_table, arguments.rounds, files)
     if "packing" in arguments.sections and "tokens" in arguments.workloads:
         tables["packing"] = partial(packing_table, arguments.rounds, files)
+    if "recipes" in arguments.sections:
+        tables["recipes"] = partial(recipes_table, arguments.rounds, files)
     if "convert" in arguments.sections:
         tables["convert"] = partial(convert_table, arguments.rounds, files)
     streamers = [name for name in arguments.loaders if name in STREAMERS]

@@ -66,7 +66,7 @@ class Generated(fsspec.AbstractFileSystem):
         return b"".join(row.tobytes() + zlib.crc32(row).to_bytes(4, "little") for row in rows)
 
 
-def _generate(folder: Path, numbers: range) -> None:
+def generate(folder: Path, numbers: range) -> None:
     patterns = np.add.outer(np.multiply(numbers, BLOCKS), np.arange(BLOCKS)).ravel() % len(_LENGTHS)
     records = np.zeros(len(patterns), shard.RECORD)
     records["count"], records["size"], records["raw_size"] = SAMPLES, _BLOCK_BYTES, SAMPLES << 10
@@ -88,7 +88,7 @@ def _generate(folder: Path, numbers: range) -> None:
     (folder / manifest.NAME).write_bytes(manifest.encode(contents))
 
 
-def _memory(name: str) -> float:
+def memory_in_mib(name: str) -> float:
     return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
@@ -96,14 +96,14 @@ def _measure(folder: str, options: dict, state: dict | None) -> dict:
     from streamshard import Dataset
 
     fsspec.register_implementation("generated", Generated)
-    imports, began = _memory("VmRSS"), time.process_time()
+    imports, began = memory_in_mib("VmRSS"), time.process_time()
     source = ss.open(f"generated://{folder}")
     dataset = Dataset(source, rank=500, world_size=768 if state else 1024, **options)
     if state:
         dataset.load_state_dict(state)
     steps = len(dataset)
     batch = dataset.ids(dataset.shown.position.step)
-    seconds, memory = time.process_time() - began, _memory("VmHWM") - imports
+    seconds, memory = time.process_time() - began, memory_in_mib("VmHWM") - imports
     if not batch or min(batch) < 0:
         sys.exit("The first batch has no samples.")
     requests = source.view.parts[0].store.counters["requests"]
@@ -120,17 +120,17 @@ def _measure_view(folder: str, title: str) -> tuple[float, float]:
 
     fsspec.register_implementation("generated", Generated)
     weights = np.random.default_rng(0).random(_VIEW_SAMPLES, np.float32)
-    imports, began = _memory("VmRSS"), time.process_time()
+    imports, began = memory_in_mib("VmRSS"), time.process_time()
     view = _VIEWS[title](lambda name: ss.open(f"generated://{folder}/{name}"), weights)
     dataset = Dataset(view, batch_size=32, rank=500, world_size=1024)
     if not len(dataset) or min(dataset.ids(0)) < 0:
         sys.exit("The first batch has no samples.")
-    return time.process_time() - began, _memory("VmHWM") - imports
+    return time.process_time() - began, memory_in_mib("VmHWM") - imports
 
 
 def scale_table(files: Files) -> str:
     folder = files.root / "billion"
-    _generate(folder, range(SHARDS))
+    generate(folder, range(SHARDS))
     rows = []
     for title, options in _SETTINGS.items():
         start = fresh.call(_measure, folder, options, None)
@@ -147,7 +147,7 @@ def scale_table(files: Files) -> str:
 def view_costs_table(files: Files) -> str:
     folder, numbers = files.root / "view-costs", range(_VIEW_SHARDS)
     for name, shards in (("whole", numbers), ("a", numbers[::2]), ("b", numbers[1::2])):
-        _generate(folder / name, shards)
+        generate(folder / name, shards)
     results = {title: fresh.call(_measure_view, folder, title) for title in _VIEWS}
     rows = []
     for title, (seconds, memory) in results.items():

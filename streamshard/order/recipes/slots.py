@@ -62,6 +62,8 @@ class Slots:
         in_turn = np.argsort(spans(np.zeros_like(sizes), sizes), kind="stable")
         self._owners = np.repeat(np.arange(len(sizes)), sizes)[in_turn]
         self._shifts = self.key % self._rows + np.arange(round.steps) // round.hold
+        # Loading a cursor asks the same of each unfinished edit several times.
+        self.by_rank = functools.lru_cache(256)(self._by_rank)
 
     @functools.cached_property
     def _before(self) -> Ints:
@@ -84,8 +86,10 @@ class Slots:
         cells = np.searchsorted(self._starts, places, "right") - 1
         return cells % len(self.names), self._before.ravel()[cells] + places - self._starts[cells]
 
-    def by_rank(self, name: str, first: int, end: int) -> Ints:
+    def _by_rank(self, name: str, first: int, end: int) -> Ints:
         """How many of a source's slots with numbers from `first` up to `end` each virtual rank has."""
+        if end <= first:
+            return np.zeros(self.layout.virtual_ranks, np.int64)
         source, rows = self.names.index(name), self._rows
         before = self._before[:, source]
         steps = np.arange(np.searchsorted(before, first, "right") - 1, np.searchsorted(before, end))

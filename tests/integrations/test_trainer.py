@@ -48,7 +48,7 @@ def changing_epochs(tmp_path, first_is):
     parts = [ss.open(write_tokens(tmp_path / str(n), long_tailed(20, n, 100))) for n in range(2)]
     source = ss.mix(parts, weights=[3, 1], by="tokens")
     for seed in range(100):
-        dataset, lengths = ss.Dataset(source, max_tokens=200, seed=seed), []
+        dataset, lengths = ss.Dataset(source, max_tokens=200, seed=seed, order=1), []
         for epoch in range(3):
             dataset.set_epoch(epoch)
             lengths.append(len(dataset))

@@ -59,8 +59,8 @@ class ArrayHeader:
         return self.refusal("is followed by more data, perhaps another array. Save each array to a file of its own.")
 
 
-def read_header(source: Any, file: File, name: str) -> ArrayHeader:
-    """Reads an array's header, and refuses an array whose rows cannot be samples."""
+def read_header(source: Any, file: File, name: str, whole: bool = False) -> ArrayHeader:
+    """Reads an array's header, and refuses an array whose rows cannot be samples. A `whole` array is one row."""
     start = read_up_to(source, 8)
     if pickled.recognises(start):
         raise pickled.refusal(file)
@@ -79,6 +79,7 @@ def read_header(source: Any, file: File, name: str) -> ArrayHeader:
     except _DAMAGE as error:
         reason = f'"{name}" is damaged or is not a NumPy array ({error!s:.200}). Write it again, or check --format.'
         raise InputError(reason, file=file.name) from None
+    shape = (1, *shape) if whole else shape
     header = ArrayHeader(file, name, dtype, shape, by_column and len(shape) > 1, 8 + width + size)
     if dtype.hasobject:
         raise header.refusal(f"is an array of Python objects, which NumPy saves pickled. {pickled.ADVICE}")

@@ -1,0 +1,176 @@
+"""Token files as samples: each document is one, with the field "tokens"."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard.errors import InputError
+from streamshard.format.nested import join_list
+from streamshard.inputs.files import File
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.numpy.arrays import to_table
+from streamshard.inputs.tokens import indexes, layout, partners
+from streamshard.inputs.tokens.indexes import AGAIN, Ints, values
+from streamshard.inputs.tokens.layout import Flat, Indexed
+
+MAX_TOKENS = 1 << 25  # of one document
+_LOOK_AHEAD = 1 << 16  # The tokens that are read at first to finish a part's last document.
+_SURVEYED_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Fault:
+    """What is wrong with a whole file. It is a part of its own, so that --on-error decides what happens."""
+
+    file: str
+    reason: str
+
+
+def split(file: File, part_bytes: int, options: Options, megatron: bool = False) -> list[Part]:
+    """Cuts a file into ranges of documents, or of tokens where it has no index. A compressed one stays whole."""
+    try:
+        found = layout.of(file, options, megatron)
+    except InputError as error:
+        return [Part(file, 0, 0, 0, _Fault(error.file or file.name, error.reason))]
+    total = found.documents if isinstance(found, Indexed) else found.tokens
+    count = min(total, 1 if partners.is_compressed(file) else max(1, -(-file.size // part_bytes)))
+    cuts = [(total * part // count, file.size * part // count) for part in range(count + 1)] if count else []
+    parts = [Part(file, start, stop, end - begin, found) for (start, begin), (stop, end) in itertools.pairwise(cuts)]
+    # The fault comes first, so that a terabyte is not converted before it is told.
+    return [Part(file, 0, 0, 0, _Fault(file.name, found.cut)), *parts] if found.cut else parts
+
+
+def survey(parts: Sequence[Part], options: Options) -> list[Part]:
+    """Warns if the first flat file begins without the id to split on, which suggests a wrong id or type."""
+    for part in itertools.islice((part for part in parts if isinstance(part.detail, Flat)), 1):
+        flat, count = part.detail, min(part.detail.tokens, _SURVEYED_TOKENS)
+        with partners.content(part.file) as raw:
+            if flat.split_on not in values(raw, part.file, flat.dtype, 0, count, flat.offset):
+                warnings.warn(
+                    f"The first {count:,} tokens of {part.file.name} are one document, since none of them is "
+                    f"{flat.split_on}. If that is not meant, check --split-on and --dtype.",
+                    stacklevel=2,
+                )
+    return list(parts)
+
+
+def read(part: Part, request: Request) -> Iterator[Chunk]:
+    if isinstance(part.detail, _Fault):
+        request.reject(InputError(part.detail.reason, file=part.detail.file), {"path": part.file.name})
+        return
+    step = max(1, min(request.chunk_bytes // np.dtype(part.detail.dtype).itemsize, MAX_TOKENS))
+    with partners.content(part.file) as raw:
+        yield from (_flat if isinstance(part.detail, Flat) else _indexed)(raw, part, request, step)
+
+
+def _flat(raw: Any, part: Part, request: Request, step: int) -> Iterator[Chunk]:
+    """The documents that begin in the part, of which the last may end beyond it."""
+    flat: Flat = part.detail
+    width, after, ahead = np.dtype(flat.dtype).itemsize, int(not flat.leads), _LOOK_AHEAD
+    tokens = functools.partial(values, raw, part.file, flat.dtype, offset=flat.offset)
+    begun = [] if part.start else [0]  # The start of the unfinished document, if that is this part's to store.
+    stop = max(part.start - after, 0)
+    while stop < flat.tokens and (begun[0] if begun else stop) < part.stop:
+        start, stop = stop, min(stop + step, part.stop + ahead, flat.tokens)
+        ahead *= 2 if stop > part.stop else 1
+        new = tokens(start, stop)
+        found = np.flatnonzero(new == flat.split_on) + start + after
+        if begun and (found[0] if len(found) else stop) - begun[0] > MAX_TOKENS:
+            advice = "Check --split-on and --dtype, or pass --on-error skip."
+            _reject(request, part.file, _too_long(advice), flat.offset + begun[0] * width, "byte")
+            begun = []
+        last = [stop] if stop == flat.tokens and not flat.cut else []
+        edges = np.concatenate([np.array(begun, np.int64), found, np.array(last, np.int64)])
+        edges = edges[np.diff(edges, prepend=-1) > 0]
+        edges = edges[: np.searchsorted(edges, part.stop) + 1]
+        begun = edges[-1:].tolist()
+        if len(edges) > 1:
+            ids = new[max(edges[0] - start, 0) : edges[-1] - start]
+            ids = np.concatenate([tokens(edges[0], start), ids]) if edges[0] < start else ids
+            places = flat.offset + edges * width
+            yield _chunk(part, request, {"tokens": _wide(ids)}, np.diff(edges), places, "byte", stop)
+
+
+def _indexed(raw: Any, part: Part, request: Request, step: int) -> Iterator[Chunk]:
+    found: Indexed = part.detail
+    with contextlib.ExitStack() as stack:
+        entries = stack.enter_context(partners.content(found.index.file))
+        loss = found.loss and stack.enter_context(partners.content(found.loss))
+        for first in range(part.start, part.stop, indexes.WINDOW):
+            numbers, starts, ends = _documents(entries, part, request, first, min(first + indexes.WINDOW, part.stop))
+            breaks = np.flatnonzero((starts[1:] != ends[:-1]) | (np.diff(starts // step) != 0)) + 1
+            for low, high in itertools.pairwise([0, *breaks, len(numbers)] if len(numbers) else []):
+                span = int(starts[low]), int(ends[high - 1])
+                fields = {"tokens": _wide(values(raw, part.file, found.dtype, *span))}
+                if found.loss:
+                    fields["loss_mask"] = values(loss, found.loss, "u1", *span) != 0
+                lengths, places = ends[low:high] - starts[low:high], numbers[low:high] + 1
+                yield _chunk(part, request, fields, lengths, places, "document", int(places[-1]))
+
+
+def _documents(entries: Any, part: Part, request: Request, first: int, stop: int) -> tuple[Ints, Ints, Ints]:
+    """The number, start and end of each good document from `first` to `stop`. The others are rejected."""
+    found: Indexed = part.detail
+    low, high = max(first - 1, 0), min(stop + 1, found.index.documents)
+    edges, lengths = found.index.edges(entries, low, high)
+    starts, ends = edges[:-1], edges[1:]
+    # Of two edges that are out of order either may be wrong, so the documents on both sides are in doubt too.
+    backward = np.pad(ends < starts, 1)
+    wrong = backward[:-2] | backward[1:-1] | backward[2:]
+    wrong |= (ends - starts != lengths) | (starts < 0) | (ends > found.tokens)
+    numbers, bad = np.arange(low, high), wrong | (lengths > MAX_TOKENS)
+    own = (numbers >= first) & (numbers < stop)
+    disagreement = f"the index disagrees with itself or with {part.file.name} at or beside this document. {AGAIN}"
+    for row in np.flatnonzero(bad & own).tolist():
+        reason = disagreement if wrong[row] else _too_long("Cut it into pieces, or pass --on-error skip.")
+        _reject(request, found.index.file if wrong[row] else part.file, reason, low + row + 1, "document")
+    return numbers[own & ~bad], starts[own & ~bad], ends[own & ~bad]
+
+
+def _too_long(advice: str) -> str:
+    return f"the document has more than {MAX_TOKENS:,} tokens. {advice}"
+
+
+def _reject(request: Request, file: File, reason: str, place: int, unit: str) -> None:
+    # The tokens stay where they are, so their place is record enough.
+    request.reject(InputError(reason).at(file.name, place, unit), {"path": file.name, unit: place})
+
+
+def _wide(ids: NDArray[Any]) -> NDArray[Any]:
+    """Ids in the type that a tokenizer gives and a model takes. They are narrowed again in storage."""
+    return ids if ids.dtype.kind == "f" else ids.astype(np.int64)
+
+
+def _chunk(
+    part: Part, request: Request, fields: Mapping[str, NDArray[Any]], lengths: Ints, places: Ints, unit: str, at: int
+) -> Chunk:
+    """A chunk of documents, after which reading has come to `at` in the part's range."""
+    columns = {name: join_list(lengths, pa.array(flat)) for name, flat in fields.items() if request.wants(name)}
+    done = part.size * (min(at, part.stop) - part.start) // (part.stop - part.start)
+    return Chunk(to_table(columns, len(lengths)), part.file.name, places.item, unit, list(fields), done)
+
+
+MEGATRON = Format(
+    "megatron", (), functools.partial(split, megatron=True), read, lambda start: start[:9] == partners.MEGATRON_MARK
+)
+TOKENS = Format(
+    "tokens", (), split, read, lambda start: start[:8] in layout.LLM_C, agree=survey, flags=("--dtype", "--split-on")
+)
+
+
+def format_of(file: File) -> Format | None:
+    """The format of a file whose name or partner shows that it holds tokens. Its own bytes could be anything."""
+    ending = partners.ending(file)
+    if ending == ".bin" and partners.is_megatron_index(partners.beside(file, ".idx")):
+        return MEGATRON
+    return TOKENS if ending.startswith(".ds") else None

@@ -42,6 +42,8 @@ _LOG_SECONDS = 10
 @click.option("--proto", metavar="FILE", help="The .proto file or descriptor set of protobuf inputs.")
 @click.option("--message", metavar="NAME", help="The type of their messages.")
 @click.option("--records", metavar="FIELD", help="The repeated field whose items are the samples.")
+@click.option("--dtype", metavar="TYPE", help="The type of a token file's ids, such as uint16.")
+@click.option("--split-on", metavar="ID", type=click.IntRange(0), help="The id that ends a token file's documents.")
 @click.option("--classes-from", metavar="URL", help="Number the labels as this dataset does.")
 @click.option(
     "--on-error", type=click.Choice(["stop", "skip"]), default="stop", help="Stop at a bad record, or save it aside."

@@ -33,6 +33,8 @@ class Options:
     classes: tuple[str, ...] = field(default=(), repr=False)  # those that already have their numbers
     more_classes: bool = True  # whether others may be numbered after them
     quote: str | None = None  # what encloses a cell of a table, or "" where nothing does
+    dtype: str | None = None  # of the ids in a file of tokens
+    split_on: int | None = None  # the id between its documents
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -29,6 +30,8 @@ def read_options(
     proto: Url | None = None,
     message: str | None = None,
     records: str | None = None,
+    dtype: Any = None,
+    split_on: int | None = None,
     **unknown: Any,
 ) -> Options:
     if unknown:
@@ -65,7 +68,17 @@ def read_options(
         proto=descriptors,
         message=message,
         records=records,
+        dtype=None if dtype is None else _token_type(dtype),
+        split_on=None if split_on is None else whole_number(split_on, "split_on", least=0),
     )
+
+
+def _token_type(dtype: Any) -> str:
+    """The name of an integer type, which may be given as NumPy's own."""
+    name = str(getattr(dtype, "__name__", dtype))
+    if not re.fullmatch("u?int(8|16|32|64)", name):
+        raise SettingsError(f"--dtype takes a type of integer, such as uint16 or uint32, not {dtype!r:.80}.")
+    return name
 
 
 def check_formats(options: Options, formats: Collection[str]) -> None:

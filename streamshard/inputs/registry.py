@@ -11,12 +11,15 @@ from streamshard.inputs.files import File, head
 from streamshard.inputs.interface import FolderFormat, Format, Listing, Options
 from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.mds import reader as mds
-from streamshard.inputs.numpy import npy, npz
+from streamshard.inputs.numpy import array_files, npy, npz
 from streamshard.inputs.protobuf import reader as protobuf
 from streamshard.inputs.tfrecord import reader as tfrecord
+from streamshard.inputs.tokens import reader as tokens
 
 # Where two could match, the earlier wins.
 _ALL: tuple[Format | FolderFormat, ...] = (
+    tokens.MEGATRON,
+    tokens.TOKENS,
     parquet.FORMAT,
     webdataset.FORMAT,
     tfrecord.FORMAT,
@@ -33,6 +36,7 @@ _ALL: tuple[Format | FolderFormat, ...] = (
     mds.FORMAT,
     folder.MEDIA,
     folder.FILES,
+    array_files.FORMAT,
 )
 FORMATS = {format.name: format for format in _ALL}
 _OF_FILES = [format for format in _ALL if isinstance(format, Format)]
@@ -55,6 +59,8 @@ def format_of(file: File) -> Format:
     by_name = [format for format in _OF_FILES if file.suffix in format.suffixes]
     if len(by_name) == 1:
         return by_name[0]
+    if of_tokens := tokens.format_of(file):
+        return of_tokens
     start = head(file)
     # Beam leaves empty shards, with names such as data_tfrecord-00003-of-00008.gz.
     if not start and not by_name and "tfrecord" in file.name.rpartition("/")[2]:
@@ -66,6 +72,8 @@ def format_of(file: File) -> Format:
         return by_name[-1]
     if pickled.recognises(start):
         raise pickled.refusal(file)
+    if file.suffix == ".bin":
+        return tokens.MEGATRON  # It reports the missing index, as a fault that can be skipped.
     raise InputError(
         "neither its name nor its content shows a format that can be converted. Pass --format "
         f"{'|'.join(sorted(FORMATS))}, or leave the file out with a glob such as 'folder/*.jsonl'.",

@@ -12,6 +12,7 @@ from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, registry
 from streamshard.inputs.files import File, find, relative
 from streamshard.inputs.interface import CHUNK_BYTES, PART_BYTES, FolderFormat, Format, Listing, Options, Part, Read
+from streamshard.inputs.tokens import partners
 
 TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
 
@@ -56,6 +57,7 @@ def of_files(
             raise SettingsError(f"The inputs mix paths with {type(name).__name__}. Give either paths or samples.")
         name = os.fspath(name)
         listings.append((name, relative(name, find(name, storage_options, output))))
+    listings = listings if options.proto else partners.gathered(listings, format)
     total = sum(file.size for _, listing in listings for file in listing.values())
     # A power of two, so that mending one file leaves the cuts in the others, and their finished work, as they were.
     part_bytes = min(max(1 << (total // TASKS).bit_length(), 2 * CHUNK_BYTES), PART_BYTES)

@@ -60,7 +60,8 @@ def _array(stored: bytes) -> NDArray[Any]:
     header = npy_arrays.read_header(stream, file, _FIELD, whole=True)
     data = read_up_to(stream, header.row_bytes + 1)
     if len(data) != header.row_bytes:
-        raise header.cut_short() if len(data) < header.row_bytes else header.too_long()
+        short = f"is cut short, with {len(data):,} of its {header.row_bytes:,} bytes. Fetch or write the file again."
+        raise header.refusal(short) if len(data) < header.row_bytes else header.too_long()
     array = np.frombuffer(data, header.dtype).reshape(header.shape[1:], order="F" if header.by_column else "C")
     return np.asarray(array, header.dtype.newbyteorder("="), order="C")
 

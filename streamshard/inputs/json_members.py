@@ -13,19 +13,14 @@ from streamshard.errors import InputError
 from streamshard.format.values import from_samples
 from streamshard.inputs import declared
 
-_NAME = re.compile(r"((?:.*?\.)??json)\.(.+)", re.DOTALL)
+_NAME = re.compile(r"((?:.*?\.)??json)\.(.+)", re.DOTALL)  # A member such as "json" or "meta.json", and a key.
 
 
-def members_of(names: Iterable[str]) -> dict[str, str]:
-    """The member, such as "json" or "meta.json", of each name that may reach into one."""
-    return {name: found[1] for name in names if (found := _NAME.fullmatch(name))}
-
-
-def with_values(table: pa.Table, members: dict[str, str], types: declared.Types) -> pa.Table:
-    """The table with a column for each name that is no field yet, and whose member is bytes or text."""
+def with_values(table: pa.Table, names: Iterable[str], types: declared.Types) -> pa.Table:
+    """The table with a column for each name that is no field yet, and whose JSON member is bytes or text."""
     parsed: dict[str, list[Any]] = {}
-    for name, member in members.items():
-        fields = table.column_names
+    for found in filter(None, map(_NAME.fullmatch, names)):
+        name, member, fields = found[0], found[1], table.column_names
         if name in fields or member not in fields or table[member].type not in (pa.binary(), pa.string()):
             continue
         if member not in parsed:

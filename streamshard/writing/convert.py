@@ -104,6 +104,8 @@ def convert(
         indexing = replace(indexing, fields=tuple(fields))
     indexed = [*field_names(indexing.length, "length"), *indexing.further_lengths, *indexing.fields]
     stored = replace(stored_fields(keep, drop, indexed, tokenizer is not None), options=options)
+    inherited = [existing.indexing.length or "", *dict(existing.indexing.columns)] if existing else []
+    json_values = tuple(indexed + inherited) if "webdataset" in found.readers else ()
     tokens = None
     if tokenizer is not None:
         ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": special_tokens}
@@ -116,7 +118,10 @@ def convert(
     setup = Setup(
         found.readers,
         store,
-        watched(Pipeline(transforms, tokens, stored), labels=bool(found.classes) and classes_from is None),
+        watched(
+            Pipeline(transforms, tokens, stored, json_values=json_values),
+            labels=bool(found.classes) and classes_from is None,
+        ),
         indexing,
         length_required=indexing.length is not None,
         block_size=sizes[0],

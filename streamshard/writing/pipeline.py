@@ -13,7 +13,7 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import Path
 from streamshard.format.summary import Summary
 from streamshard.format.values import JsonObject, to_values
-from streamshard.inputs import bad_records, declared, key_paths, transform_input
+from streamshard.inputs import bad_records, declared, json_members, key_paths, transform_input
 from streamshard.inputs.interface import Chunk, Part, Read, Request
 from streamshard.inputs.unreadable import Needed
 from streamshard.seeding import seeded
@@ -32,6 +32,7 @@ class Pipeline:
     transforms: tuple[SampleTransform, ...]
     tokenizer: Tokenizer | None
     stored: Request
+    json_values: tuple[str, ...] = ()  # Names such as json.width, to be taken out of a WebDataset's members.
 
     @property
     def needed(self) -> Request:
@@ -131,7 +132,9 @@ class Pipeline:
         self, table: pa.Table, rows: Sequence[int], reject: bad_records.Reject, store: Callable[[pa.Table], None]
     ) -> None:
         def attempt(start: int, stop: int) -> None:
-            some = declared.on_table(table.slice(start, stop - start), self.stored.options.types)
+            types = self.stored.options.types
+            some = json_members.with_values(table.slice(start, stop - start), self.json_values, types)
+            some = declared.on_table(some, types)
             if self.tokenizer:
                 some, text = self.tokenizer.add_tokens(some), self.tokenizer.record.field
                 some = some if self.stored.wants(text) else some.drop_columns(text)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from streamshard.errors import InputError
 from streamshard.format.nested import join_list
-from streamshard.inputs.files import File
+from streamshard.inputs.files import File, head
 from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 from streamshard.inputs.numpy.arrays import to_table
 from streamshard.inputs.tokens import indexes, layout, partners
@@ -173,4 +173,9 @@ def format_of(file: File) -> Format | None:
     ending = partners.ending(file)
     if ending == ".bin" and partners.is_megatron_index(partners.beside(file, ".idx")):
         return MEGATRON
+    if ending == ".bin" and not partners.is_compressed(file):
+        try:
+            head(file)
+        except InputError:
+            return MEGATRON  # Its first ids only spell a compression's mark, and its index is missing.
     return TOKENS if ending.startswith(".ds") else None

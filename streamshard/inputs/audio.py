@@ -15,6 +15,12 @@ _UNKNOWN_SIZE = 0x7FFF0000
 _UNKNOWN_FRAMES = 2**62
 
 
+class NoDuration(InputError):
+    """A recording whose length cannot be read. `cause` says why, without advice."""
+
+    cause = ""
+
+
 def duration_ms(content: bytes, name: str) -> int:
     """A recording's length, rounded up so that a budget of milliseconds is never exceeded."""
     is_wav = content[:4] == b"RIFF" and content[8:12] == b"WAVE"
@@ -64,6 +70,8 @@ def _by_library(content: bytes, name: str) -> tuple[int, int]:
     return frames, rate
 
 
-def _unreadable(cause: str) -> InputError:
+def _unreadable(cause: str) -> NoDuration:
     advice = "Write it again as WAV or FLAC, or pass --drop duration_ms or --on-error skip."
-    return InputError(f"its duration cannot be read: {cause}. {advice}", field="duration_ms")
+    error = NoDuration(f"its duration cannot be read: {cause}. {advice}", field="duration_ms")
+    error.cause = cause
+    return error

@@ -42,6 +42,10 @@ def _extension(path: str) -> str:
     return extension.lower() if dot else ""
 
 
+def is_audio(path: str) -> bool:
+    return _extension(path) in _AUDIO
+
+
 def _is_media(path: str) -> bool:
     return _extension(path) in _MEDIA
 
@@ -76,7 +80,7 @@ def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
     classes = _classes(listing, options)
     _check_class_folders(listing, options)
     labels = {name: number for number, name in enumerate(classes)}
-    has = {"label": bool(classes), "duration_ms": any(_extension(path) in _AUDIO for path in listing)}
+    has = {"label": bool(classes), "duration_ms": any(is_audio(path) for path in listing)}
     fields = tuple(name for name in _TYPES if has.get(name, True))
     paths, files, parts = list(listing), list(listing.values()), []
     for run in _runs(files, part_bytes):
@@ -168,7 +172,7 @@ def _samples(
             if label is None and "label" in wanted and "label" not in request.unstored:
                 reason = "it is in no subfolder, so it has no label. Move it into one, or pass --drop label."
                 raise InputError(reason, field="label")
-            if "duration_ms" in wanted and _extension(path) in _AUDIO:
+            if "duration_ms" in wanted and is_audio(path):
                 with contextlib.suppress(*[InputError, SettingsError] * ("duration_ms" in request.unstored)):
                     sample["duration_ms"] = audio.duration_ms(sample["data"], file.name)
         except InputError as error:

@@ -187,9 +187,12 @@ class _Search:
             raise InputError("it is not a regular file. Save its content to a file and convert that.", file=name)
         if details.get("size") is None and (details := tree.about(path)).get("size") is None:
             raise InputError("its server does not tell its size. Download it and convert the copy.", file=name)
-        # Where nothing shows a change, the file counts as changed.
-        version = next((details[key] for key in _VERSIONS if details.get(key)), None) or uuid.uuid4()
-        return File(name, url, int(details["size"]), self._options, str(version))
+        return File(name, url, int(details["size"]), self._options, version_of(details))
+
+
+def version_of(details: Details) -> str:
+    """Text that changes when the file does. Where nothing shows a change, the file counts as changed."""
+    return str(next((details[key] for key in _VERSIONS if details.get(key)), None) or uuid.uuid4())
 
 
 def _wildcard(url: str) -> re.Match[str] | None:

@@ -1,0 +1,109 @@
+"""Cutting clips out of a recording, by reading only the stretches that they need."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from streamshard.errors import InputError, SettingsError
+from streamshard.inputs.files import MAX_WHOLE_BYTES, File, opened
+
+_ROUNDING_SECONDS = 0.01  # Tables give times to two decimals, so a last clip may seem to end this much too late.
+_WARM_UP_SECONDS = 2  # After a seek, a lossy decoder needs what came before to give the same samples.
+_READ_BYTES = 128 << 10
+_LOSSY = ("MPEG", "VORBIS", "OPUS")
+_WIDE = {"PCM_24": "PCM_24", "PCM_32": "PCM_32", "ALAC_20": "PCM_24", "ALAC_24": "PCM_24", "ALAC_32": "PCM_32"}
+
+
+class Cut(NamedTuple):
+    """A clip's start and length in seconds. With no `duration` it lasts to the recording's end."""
+
+    offset: float
+    duration: float | None
+
+
+class _Watched(io.BufferedReader):
+    """Keeps a failure of the storage, which libsndfile would take for the end of the file."""
+
+    failure: Exception | None = None
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return 0 if self.failure else super().readinto(buffer)
+        except Exception as error:
+            self.failure = error
+            return 0
+
+
+def cut_out(file: File, cuts: Sequence[Cut]) -> list[bytes | InputError]:
+    """Each clip as a file of its own with the recording's very samples, or the reason why it cannot be cut."""
+    try:
+        import soundfile
+    except (ImportError, OSError) as error:
+        reason = f"--offset and --duration need soundfile ({error}). pip install 'streamshard[audio]'."
+        raise SettingsError(reason) from error
+
+    class Recording(soundfile.SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            return False  # Or soundfile would seek after each read, which restarts a lossy decoder.
+
+    clips: list[bytes | InputError] = []
+    with opened(file) as stream:
+        source = _Watched(stream.raw, _READ_BYTES)
+        try:
+            with _decoding(), Recording(source) as sound:
+                for cut in cuts:
+                    try:
+                        with _decoding():
+                            clips.append(_clip(sound, cut))
+                    except InputError as error:
+                        clips.append(error)
+        finally:
+            if source.failure:
+                raise source.failure
+    return clips
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise _undecodable(getattr(error, "error_string", str(error)).rstrip(".")) from error
+
+
+def _undecodable(detail: str) -> InputError:
+    return InputError(f"is damaged, or in a codec that soundfile cannot cut ({detail}). Write it again as WAV or FLAC")
+
+
+def _clip(sound: Any, cut: Cut) -> bytes:
+    rate, length = sound.samplerate, sound.frames / sound.samplerate
+    end = length if cut.duration is None else cut.offset + cut.duration
+    if cut.offset >= length or end > length + _ROUNDING_SECONDS:
+        wanted = f"from {cut.offset:.10g} s" + ("" if cut.duration is None else f" to {end:.10g} s")
+        raise InputError(f"ends at {length:.10g} s, so it has no clip {wanted}. Give the times in seconds, fix the row")
+    start = round(cut.offset * rate)
+    count = min(sound.frames - start, sound.frames if cut.duration is None else round(cut.duration * rate))
+    if not 0 < count * sound.channels * 4 <= MAX_WHOLE_BYTES:
+        raise InputError(f"gives a clip that is empty, or above {MAX_WHOLE_BYTES >> 30} GiB once decoded. Fix the row")
+    lossy = sound.subtype.startswith(_LOSSY)
+    subtype = "FLOAT" if lossy else sound.subtype if sound.subtype in ("FLOAT", "DOUBLE") else _WIDE.get(sound.subtype)
+    early = min(start, _WARM_UP_SECONDS * rate * lossy)
+    sound.seek(start - early)
+    samples = sound.read(early + count, {"FLOAT": "float32", "DOUBLE": "float64"}.get(subtype or "", "int32"))[early:]
+    if len(samples) < count:
+        raise _undecodable("it is shorter than its header says")
+    return _encoded(samples, rate, subtype or "PCM_16", "FLAC" if sound.format == "FLAC" else "WAV")
+
+
+def _encoded(samples: Any, rate: int, subtype: str, container: str) -> bytes:
+    import soundfile
+
+    soundfile.write(clip := io.BytesIO(), samples, rate, subtype, format=container)
+    content = clip.getvalue()
+    if subtype in ("FLOAT", "DOUBLE") and (peak := content.find(b"PEAK", 0, content.find(b"data"))) >= 0:
+        # This header holds the time of writing, which would give each conversion another fingerprint.
+        return content[: peak + 12] + bytes(4) + content[peak + 16 :]
+    return content

@@ -1,0 +1,151 @@
+"""Where the paths in a table's rows lead. The table may come from a stranger, so a path is checked before it is used."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import re
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from streamshard.errors import InputError, SettingsError
+from streamshard.inputs.files.finding import version_of
+from streamshard.inputs.files.opening import File, is_remote, options_for, reaching
+from streamshard.inputs.files.tree import RemoteTree, Tree, is_folder
+from streamshard.storage.chained_urls import links, protocol_of
+from streamshard.storage.redaction import shown
+
+_MAX_PATH_BYTES = 4095
+_MAX_NAME_BYTES = 255
+_WEB = ("http://", "https://")
+# In these, the options and not the URL say which server is asked.
+_BUCKET = re.compile(r"(s3a?|gs|gcs|hf|memory)://[\w.-]*/")
+
+
+class _Folder(NamedTuple):
+    """A remote folder in the three pieces of its URL: `https://host`, `/audio` and a query or `::` with an archive."""
+
+    server: str
+    path: str
+    ending: str
+
+    @classmethod
+    def of(cls, url: str) -> _Folder:
+        found = re.fullmatch(r"((?:\w+::)*[^/]*//)(.*)", url, re.DOTALL)
+        assert found
+        protocol, rest = found.groups()
+        place = rest.partition("?")[0] if protocol.endswith(_WEB) else rest.partition("::")[0]
+        in_archive = rest[len(place) :].startswith("::")
+        host = "" if in_archive else place.partition("/")[0]
+        return cls(protocol + host, place[len(host) :].rstrip("/"), rest[len(place) :])
+
+    def url_of(self, path: str) -> str:
+        """The URL of a relative path. No number of `..` leads to another server."""
+        path = posixpath.normpath(f"/{self.path.lstrip('/')}/{quote(path) if self.server.startswith(_WEB) else path}")
+        path = path.lstrip("/")
+        return f"{self.server}{'' if self.server.endswith('//') else '/'}{path}{self.ending}"
+
+
+def checked_root(root: str) -> str:
+    """The value of `--root` as a URL or an absolute path."""
+    if not is_remote(root):
+        if not is_folder(Tree().about(path := Tree().path_of(root))):
+            raise SettingsError(f"--root {root} is not a folder. Give the folder that the table's paths start from.")
+        return os.path.realpath(path)
+    folder = _Folder.of(root)
+    if folder.server.endswith("//") and not folder.path and not folder.ending.startswith("::"):
+        raise SettingsError(f"--root {shown(root)} names no server or bucket. Give the folder that holds the files.")
+    return root
+
+
+class Finder:
+    """Finds the files that the rows of one table name, below `root` or else from the table's own folder."""
+
+    def __init__(self, table: str, root: str | None, storage_options: Mapping[str, Any] | None) -> None:
+        self._root, self._options = root, storage_options
+        self._start = root or (table if is_remote(table) else os.path.dirname(table))
+        self._folder = _Folder.of(self._start) if is_remote(self._start) else None
+        if self._folder and not root:
+            self._folder = self._folder._replace(path=self._folder.path.rpartition("/")[0])
+        self._trees: dict[tuple[str, bool], Tree] = {}
+        self._turn = threading.Lock()
+
+    def locate(self, given: str) -> tuple[str, Mapping[str, Any]]:
+        """The URL or local path that a row's path stands for, and the storage options that may be sent there."""
+        path = given.replace("\\", "/")
+        if "\0" in path or len(path.encode(errors="replace")) > _MAX_PATH_BYTES:
+            raise InputError(f"is no path, as it has a zero byte or more than {_MAX_PATH_BYTES:,} bytes. Fix the row")
+        if re.match("[A-Za-z]:/", path):
+            raise InputError("is on a Windows drive. Make the paths relative to their folder, and give that as --root")
+        if re.match(r"[\w+.:-]+://", path) and is_remote(path):
+            return self._of_url(path)
+        path = re.sub("^(file|local)://", "", path)
+        if self._folder is None:
+            return self._on_disk(path), {}
+        if path.startswith("/"):
+            advice = "Make it relative" if self._root else "Make it relative, or give its folder as --root"
+            raise InputError(f"is a path on this machine, but the files are in {shown(self._start)}. {advice}")
+        return self._below(self._folder, path)
+
+    def find(self, given: str) -> File:
+        """The file at a row's path. A fault of the row raises `InputError`, and one of the storage `StorageError`."""
+        url, options = self.locate(given)
+        with reaching(name := shown(url)):
+            key = _Folder.of(url).server if is_remote(url) else "", bool(options)
+            with self._turn:
+                if key not in self._trees:
+                    self._trees[key] = RemoteTree(url, options) if is_remote(url) else Tree()
+            tree = self._trees[key]
+            with contextlib.nullcontext() if tree.concurrent else self._turn:
+                details = tree.about(tree.path_of(url) if is_remote(url) else url)
+        if not details:
+            raise InputError(f"is missing: there is no {name!r}. Fetch the file, give its folder as --root")
+        if details["type"] != "file":
+            raise InputError("is not a regular file. Fix the row")
+        if details.get("size") is None:
+            raise InputError("is on a server that does not tell its size. Download it and name the copy")
+        return File(name, url, int(details["size"]), options, version_of(details))
+
+    def _on_disk(self, path: str) -> str:
+        try:
+            longest = max(map(len, os.fsencode(path).split(b"/")))
+        except UnicodeError:
+            raise InputError("is no path, as it is not valid text. Fix the row") from None
+        if longest > _MAX_NAME_BYTES:
+            raise InputError(f"is no path, as a name in it has more than {_MAX_NAME_BYTES} bytes. Fix the row")
+        path = os.path.join(self._start, path)
+        if self._root and os.path.commonpath([self._root, path := os.path.realpath(path)]) != self._root:
+            raise self._outside(f" to {path!r}")
+        return path
+
+    def _below(self, folder: _Folder, path: str) -> tuple[str, Mapping[str, Any]]:
+        if self._root and posixpath.normpath(path).partition("/")[0] == "..":
+            raise self._outside()
+        if "::" in path and not folder.server.startswith(_WEB):
+            raise InputError('has "::", which chains URLs. Give an archive as --root, rename the file')
+        return folder.url_of(path), options_for(self._start, self._options)
+
+    def _of_url(self, url: str) -> tuple[str, Mapping[str, Any]]:
+        folder = self._folder
+        if self._root:
+            if not folder or not url.startswith(inside := f"{folder.server}{folder.path}/"):
+                raise self._outside()
+            if not url.startswith(_WEB):
+                return self._below(folder, url.removeprefix(inside))
+            path, mark, query = url.removeprefix(inside).partition("?")
+            return self._below(folder._replace(ending=mark + query or folder.ending), unquote(path))
+        if len(links(url)) == 1:
+            if folder and not folder.server.endswith("//") and url.startswith(f"{folder.server}/"):
+                return url, options_for(url, self._options)
+            if _BUCKET.match(url):
+                is_meant = not folder or protocol_of(url) == protocol_of(folder.server)
+                return url, options_for(url, self._options if is_meant else None)
+            if url.startswith(_WEB):
+                return url, {}
+        raise InputError("is a kind of URL that a row may not choose. Give its folder as --root")
+
+    def _outside(self, where: str = "") -> InputError:
+        return InputError(f"leads out of --root {shown(self._start)}{where}. Fix the row, widen --root")

@@ -1,0 +1,1 @@
+"""Tables of paths: each row names files, whose content is stored with it."""

@@ -1,0 +1,254 @@
+"""Tables of paths: the files that rows name, the clips cut from them, and the paths that are refused."""
+
+import io
+import json
+import os
+import tracemalloc
+import zipfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import s3fs
+import soundfile
+from click.testing import CliRunner
+
+import streamshard as ss
+from streamshard.cli.convert import convert
+from streamshard.inputs.files.named import Finder
+from tests.full import slow
+from tests.inputs.converting import converted
+
+RATE = 16_000
+CUT = {"file": "path", "offset": "offset", "duration": "duration"}
+
+
+def table(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def files(folder, count):
+    folder.mkdir(exist_ok=True)
+    for number in range(count):
+        (folder / f"{number}.bin").write_bytes(b"file %d" % number)
+    return [{"path": f"{number}.bin", "number": number} for number in range(count)]
+
+
+def record(path, seconds, subtype=None, channels=1):
+    sound = np.random.default_rng(0).uniform(-0.3, 0.3, (int(seconds * RATE), channels))
+    soundfile.write(path, sound, RATE, subtype)
+    return soundfile.read(path)[0]
+
+
+def heard(sample):
+    return soundfile.read(io.BytesIO(sample["data"]))[0]
+
+
+def test_recordings_get_what_a_folder_gives_them(tmp_path, shared_data):
+    folder = shared_data / "formats/folder/spoken-digits"
+    wanted = list(converted(folder, tmp_path))
+    (tmp_path / "t.tsv").write_text("path\tsentence\n" + "".join(f"{one['path']}\ta digit\n" for one in wanted))
+    flags = ["-o", tmp_path / "out", "--file", "path", "--root", folder, "--workers", 0]
+    assert CliRunner().invoke(convert, list(map(str, [tmp_path / "t.tsv", *flags]))).exit_code == 0
+    assert list(ss.open(tmp_path / "out")) == [{**one, "sentence": "a digit"} for one in wanted]
+
+
+@pytest.mark.parametrize("transform", [None, lambda sample: {**sample, "data": sample["data"][:]}])
+@pytest.mark.parametrize("name", ["t.jsonl", "t.json", "t.csv", "t.parquet"])
+def test_any_table_keeps_its_order_across_tasks(tmp_path, name, transform):
+    rows = files(tmp_path, 70)
+    table(tmp_path / "t.jsonl", rows)
+    (tmp_path / "t.json").write_text(json.dumps(rows, indent=1))
+    (tmp_path / "t.csv").write_text("path,number\n" + "".join(f".\\{n}.bin,{n}\n" for n in range(70)))
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "t.parquet", row_group_size=25)
+    found = converted(tmp_path / name, tmp_path, file="path", drop="path", sample_transform=transform)
+    assert list(found) == [{"number": n, "data": b"file %d" % n} for n in range(70)]
+
+
+def test_several_files_are_named_after_their_fields(tmp_path):
+    record(tmp_path / "a.wav", 1)
+    files(tmp_path, 1)
+    path = table(tmp_path / "t.jsonl", [{"speech": "a.wav", "image": "0.bin", "from": 0.75}])
+    (sample,) = converted(path, tmp_path, file=["speech", "image"], offset="from", drop=["speech", "image", "from"])
+    assert list(sample) == ["speech_data", "speech_duration_ms", "image_data"]
+    assert (sample["speech_duration_ms"], sample["image_data"]) == (250, b"file 0")
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "error"),
+    [
+        *[("a.wav", subtype, 0) for subtype in ("PCM_U8", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW")],
+        *[("a.flac", "PCM_16", 0), ("a.flac", "PCM_24", 0), ("a.sph.nist", "PCM_16", 0)],
+        *[pytest.param(*case, marks=slow) for case in [("a.ogg", "VORBIS", 0), ("a.mp3", None, 1e-6)]],
+        pytest.param("a.ogg", "OPUS", 1e-6, marks=slow),
+    ],
+)
+def test_a_clip_has_the_very_samples_of_its_recording(tmp_path, name, subtype, error):
+    whole = record(tmp_path / name, 6, subtype, channels=2)
+    times = [(4.0625, 0.5), (0, 0.29), (2.57, 1.13), (5.5, None), (None, 0.1), (5.9, 0.104)]
+    path = table(tmp_path / "t.jsonl", [{"path": name, "offset": at, "duration": length} for at, length in times])
+    for sample, (at, length) in zip(converted(path, tmp_path, **CUT), times, strict=True):
+        wanted = whole[round((at or 0) * RATE) :][: length and round(length * RATE)]
+        np.testing.assert_allclose(heard(sample), wanted, rtol=0, atol=error)
+        assert sample["duration_ms"] == -(-1000 * len(wanted) // RATE)
+        if subtype == "FLOAT":
+            assert sample["data"].partition(b"PEAK")[2][8:12] == bytes(4), "the time of writing is stored"
+
+
+BAD = [
+    ({"path": "gone.wav"}, "is missing"),
+    ({"path": None}, "is empty"),
+    ({"path": "."}, "not a regular file"),
+    ({"path": "noise.wav"}, "has no duration"),
+    ({"path": "noise.wav", "offset": 0.1}, "is damaged"),
+    ({"path": "a.wav", "offset": 0.5, "duration": 0.6}, "ends at 1 s, so it has no clip from 0.5 s to 1.1 s"),
+    ({"path": "a.wav", "offset": 1e300}, "has no clip"),
+    ({"path": "a.wav", "offset": -1.0}, "not a number of seconds"),
+    ({"path": "a.wav", "duration": 0.0}, "clip that is empty"),
+    ({"path": "C:\\clips\\a.wav"}, "Windows drive"),
+    ({"path": "a\0.wav"}, "is no path"),
+    ({"path": "a" * 300}, "is no path"),
+    ({"path": "../secret.wav"}, "leads out of --root"),
+    ({"path": "..\\clips2\\..\\secret.wav"}, "leads out of --root"),
+    ({"path": "link.wav"}, "leads out of --root"),
+    ({"path": "{tmp}/secret.wav"}, "leads out of --root"),
+    ({"path": "file://{tmp}/secret.wav"}, "leads out of --root"),
+    ({"path": "memory://secret.wav"}, "leads out of --root"),
+]
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_a_bad_row_is_named_and_can_be_skipped(tmp_path, transform):
+    (root := tmp_path / "clips").mkdir()
+    record(root / "a.wav", 1)
+    record(tmp_path / "secret.wav", 1)
+    (root / "noise.wav").write_bytes(b"not sound")
+    (root / "link.wav").symlink_to(tmp_path / "secret.wav")
+    good = {"path": str(root / "a.wav"), "offset": 0.0, "duration": 0.5}
+    bad = [row | {"path": row["path"] and row["path"].format(tmp=tmp_path)} for row, _ in BAD]
+    path = table(tmp_path / "t.jsonl", [good] * 40 + bad)
+    options = {**CUT, "root": root, "workers": 0, "sample_transform": transform}
+    with pytest.raises(ss.InputError, match=r"t.jsonl line 41: \"path\" \('gone.wav'\) is missing"):
+        ss.convert(path, tmp_path / "out", **options)
+    path.write_text(path.read_text() + "{broken\n")
+    done = ss.convert(path, tmp_path / "out", on_error="skip", **options)
+    skipped = [json.loads(line) for line in (tmp_path / "out/skipped.jsonl").read_text().splitlines()]
+    reasons = {one["line"]: one["reason"] for one in skipped}
+    assert (done.samples, done.skipped, len(reasons)) == (40, len(BAD) + 1, len(BAD) + 1)
+    for line, (_, cause) in enumerate(BAD, 41):
+        assert cause in reasons[line]
+
+
+def test_mending_a_row_keeps_finished_work_unless_its_files_changed(tmp_path):
+    rows = files(tmp_path, 100)
+    path = table(tmp_path / "t.jsonl", [*rows[:99], {"path": "a longer, misspelt name", "number": 99}])
+    with pytest.raises(ss.InputError, match="line 100"):
+        ss.convert(path, tmp_path / "out", file="path", workers=0)
+    (tmp_path / "40.bin").write_bytes(b"new")
+    assert ss.convert(table(path, rows), tmp_path / "out", file="path", workers=0).reused == 64
+    assert [one["data"] for one in ss.open(tmp_path / "out")] == [(tmp_path / row["path"]).read_bytes() for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"file": "name"}, 'No row has the field "name". Give --file one of: path, number'),
+        ({"file": "path", "offset": "start"}, "Give --offset one of"),
+        ({"root": "."}, "Add --file FIELD"),
+        ({"file": "path", "root": "nowhere"}, "is not a folder"),
+        ({"file": "path", "root": "https://"}, "names no server"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        converted(table(tmp_path / "t.jsonl", files(tmp_path, 1)), tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("root", "path", "url", "has_options"),
+    [
+        (None, "../../../a b#.wav", "https://ours.test/a%20b%23.wav?key=1", True),
+        (None, "https://ours.test/a.wav", "https://ours.test/a.wav", True),
+        (None, "https://ours.test.theirs.test/a.wav", "https://ours.test.theirs.test/a.wav", False),
+        (None, "https://ours.test@theirs.test/a.wav", "https://ours.test@theirs.test/a.wav", False),
+        (None, "http://ours.test/a.wav", "http://ours.test/a.wav", False),
+        (None, "s3://bucket/a.wav", "s3://bucket/a.wav", False),
+        (None, "sftp://theirs.test/a.wav", None, False),
+        (None, "zip://a.wav::https://theirs.test/a.zip", None, False),
+        (None, "/data/a.wav", None, False),
+        (None, "file:///data/a.wav", None, False),
+        ("https://ours.test/set", "%2e%2e/a.wav", "https://ours.test/set/%252e%252e/a.wav", True),
+        ("https://ours.test/set", "https://ours.test/set/%2e%2e/a.wav", None, False),
+        ("s3://bucket/set/", "s3://bucket/set/x/a.wav", "s3://bucket/set/x/a.wav", True),
+        ("s3://bucket/set", "s3://bucket/set2/a.wav", None, False),
+        ("s3://bucket/set", "x/../../a.wav", None, False),
+        ("s3://bucket/set", "a::b.wav", None, False),
+    ],
+)
+def test_a_row_chooses_no_host_for_the_storage_options(root, path, url, has_options):
+    finder, options = Finder("https://ours.test/set/t.csv?key=1", root, {"secret": 1}), {"secret": 1}
+    if url is None:
+        with pytest.raises(ss.InputError):
+            finder.locate(path)
+    else:
+        assert finder.locate(path) == (url, options if has_options else {})
+
+
+def test_the_root_may_be_an_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("clips/0.bin", b"zipped")
+    path = table(tmp_path / "t.jsonl", [{"path": "0.bin"}])
+    assert converted(path, tmp_path, file="path", root=f"zip://clips::{tmp_path}/a.zip")[0]["data"] == b"zipped"
+
+
+@slow
+def test_files_in_a_bucket_are_fetched_side_by_side(tmp_path, s3, proxied, proxy):
+    rows = files(tmp_path / "in", 12)
+    table(tmp_path / "in/t.jsonl", [*rows, {"path": "gone.bin"}])
+    s3fs.S3FileSystem(**s3.options).put(f"{tmp_path}/in/", f"{s3.url}/", recursive=True)
+    proxy.set(delay=0.1)
+    found = converted(f"{s3.url}/t.jsonl", tmp_path, file="path", storage_options=proxied.options, on_error="skip")
+    assert [one["data"] for one in found] == [b"file %d" % n for n in range(12)]
+    assert proxy.counts()["most_at_once"] > 4
+
+
+@slow
+@pytest.mark.parametrize("name", ["long.wav", "long.flac"])
+def test_a_clip_costs_a_small_part_of_its_recording_and_an_outage_is_no_bad_row(tmp_path, served, monkeypatch, name):
+    whole = record(served.folder / name, 300)
+    path = table(tmp_path / "t.jsonl", [{"path": name, "offset": 200, "duration": 1}])
+    (sample,) = converted(path, tmp_path, root=served.url, **CUT)
+    assert np.array_equal(heard(sample), whole[200 * RATE : 201 * RATE])
+    assert served.proxy.counts()["bytes"] < (served.folder / name).stat().st_size / 4
+    monkeypatch.setenv("STREAMSHARD_RETRY_DEADLINE", "0.3")
+    for match in ("", r"bytes=\d{7}-"):
+        served.proxy.set(kinds=["reset"], match=match)
+        with pytest.raises(ss.StorageError):
+            converted(path, tmp_path, root=served.url, on_error="skip", **CUT)
+
+
+@slow
+def test_a_small_table_is_spread_over_the_workers(tmp_path):
+    path = table(tmp_path / "t.jsonl", files(tmp_path, 300))
+    found = converted(path, tmp_path, file="path", workers=2, sample_transform=lambda one: {"pid": os.getpid()})
+    assert len({one["pid"] for one in found}) == 2
+    prints = {converted(path, tmp_path, file="path", workers=count).fingerprint for count in (0, 2)}
+    assert len(prints) == 1
+
+
+@slow
+def test_memory_does_not_grow_with_the_files(tmp_path):
+    for number in range(30):
+        with open(tmp_path / f"{number}.bin", "wb") as file:
+            file.truncate(8 << 20)
+    path = table(tmp_path / "t.jsonl", [{"path": f"{number}.bin"} for number in range(30)])
+    tracemalloc.start()
+    try:
+        found = converted(path, tmp_path, file="path", sample_transform=lambda one: {"size": len(one["data"])})
+        assert tracemalloc.get_traced_memory()[1] < 80 << 20
+    finally:
+        tracemalloc.stop()
+    assert [one["size"] for one in found] == [8 << 20] * 30

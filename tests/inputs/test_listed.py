@@ -235,7 +235,7 @@ def test_a_small_table_is_spread_over_the_workers(tmp_path):
     path = table(tmp_path / "t.jsonl", files(tmp_path, 300))
     found = converted(path, tmp_path, file="path", workers=2, sample_transform=lambda one: {"pid": os.getpid()})
     assert len({one["pid"] for one in found}) == 2
-    prints = {converted(path, tmp_path, file="path", workers=count).fingerprint for count in (0, 2)}
+    prints = {converted(path, tmp_path, file="path", workers=count).manifest.fingerprint for count in (0, 2)}
     assert len(prints) == 1
 
 

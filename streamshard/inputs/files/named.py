@@ -1,4 +1,4 @@
-"""Where the paths in a table's rows lead. The table may come from a stranger, so a path is checked before it is used."""
+"""Where the paths in a table's rows lead. The table may come from a stranger, so each path is checked first."""
 
 from __future__ import annotations
 

@@ -79,8 +79,8 @@ def _chunks(read: Read, part: Part, request: Request) -> Iterator[tuple[Chunk, _
     """Each chunk of the table, with the bad records that were met on the way to it."""
     rejected: _Rejected = []
     for chunk in read(part, replace(request, reject=lambda error, record: rejected.append((error, record)))):
-        yield chunk, rejected
-        rejected = []
+        yield chunk, rejected.copy()
+        rejected.clear()
     if rejected:
         yield Chunk(pa.table({}), part.file.name, int, "line", (), part.size), rejected
 

@@ -22,6 +22,7 @@ from tests.inputs.test_mds import words
 from tests.integrations.conftest import absent, require
 from tests.models import save_model, save_tokenizer
 from tests.processes import ROOT
+from tests.raw_media import write_photos, write_speech
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 MAKE_THEIR_DATASETS = {"README.md", "docs/converting.md"}
@@ -110,6 +111,9 @@ def test_the_examples_run(page, scratch, request):
     if "data/train" in everything and page not in MAKE_THEIR_DATASETS:
         for url in ("data/train", "data/validation"):
             ss.convert("raw", url, tokenizer=HUB_NAMES[0], eos=True, index=["label"], workers=0)
+    for name, write in {"speech": write_speech, "photos": write_photos}.items():
+        if f"{name}/train." in everything:
+            write(scratch / name)
     if "$CURSOR" in everything:
         os.environ["CURSOR"] = ss.Dataset("data/train", batch_size=1, rank=0, world_size=4).state_dict(step=2)["cursor"]
     if "from_pretrained" in everything and not absent(["transformers"]):

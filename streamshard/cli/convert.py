@@ -44,6 +44,10 @@ _LOG_SECONDS = 10
 @click.option("--records", metavar="FIELD", help="The repeated field whose items are the samples.")
 @click.option("--dtype", metavar="TYPE", help="The type of a token file's ids, such as uint16.")
 @click.option("--split-on", metavar="ID", type=click.IntRange(0), help="The id that ends a token file's documents.")
+@click.option("--file", metavar="FIELD", multiple=True, help="Store the file whose path is in this field. Repeatable.")
+@click.option("--root", metavar="URL", help="The folder that those paths start from, and may not leave.")
+@click.option("--offset", metavar="FIELD", help="Where a row's clip starts in its recording, in seconds.")
+@click.option("--duration", metavar="FIELD", help="How long a row's clip is, in seconds.")
 @click.option("--classes-from", metavar="URL", help="Number the labels as this dataset does.")
 @click.option(
     "--on-error", type=click.Choice(["stop", "skip"]), default="stop", help="Stop at a bad record, or save it aside."

@@ -18,6 +18,7 @@ from streamshard.format.indexing import NotIndexable
 from streamshard.format.manifest import HasManifest
 from streamshard.inputs import python, splitting
 from streamshard.inputs.interface import Options, Request
+from streamshard.inputs.listed.reader import with_files
 from streamshard.inputs.options import check_formats, read_options
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
@@ -25,6 +26,7 @@ from streamshard.writing import engines
 from streamshard.writing.arguments import asked_indexing, field_names, functions, location, mode_of, one_name, store_at
 from streamshard.writing.conversion import Conversion, carry_out
 from streamshard.writing.fields_seen import watched
+from streamshard.writing.path_columns import path_columns
 from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_fields
 from streamshard.writing.publish import read_manifest
 from streamshard.writing.segments import Setup
@@ -48,6 +50,10 @@ def convert(
     keep: str | Sequence[str] = (),
     drop: str | Sequence[str] = (),
     format: str | None = None,
+    file: str | Sequence[str] = (),
+    root: Url | None = None,
+    offset: str | None = None,
+    duration: str | None = None,
     classes_from: Url | None = None,
     on_error: str = "stop",
     append: bool = False,
@@ -81,6 +87,7 @@ def convert(
         raise SettingsError("--workers 0 works in this process, and --engine ray on a cluster. Pass one.")
     run_jobs, mode = engines.named(engine), mode_of(append, overwrite)
     store = store_at(url, "The output", storage_options)
+    columns = path_columns(file, root, offset, duration, storage_options)
     options, existing = read_options(storage_options, **reading), None
     if classes_from is not None:
         classes = _classes_of(store_at(classes_from, "classes_from", storage_options))
@@ -115,6 +122,8 @@ def convert(
         found = _with_records_of(inputs, found, stored)
     if classes_from is not None and not found.files:
         found = _with_classes(found, options.classes)
+    if columns:
+        found = with_files(found, columns, Pipeline(transforms, tokens, stored).needed, bool(transforms), skip)
     setup = Setup(
         found.readers,
         store,

@@ -18,7 +18,7 @@ from streamshard.batching.window import Window
 from streamshard.errors import SettingsError
 from streamshard.seeding import seeded
 from streamshard.training.collate import Collator
-from streamshard.training.transforms import CausalLM, Normalize
+from streamshard.training.transforms import ModelInputs, Normalize
 
 Transform = Callable[[Any], Any]
 Transforms = Transform | Sequence[Transform] | None
@@ -48,7 +48,9 @@ class BatchMaker:
     @property
     def needs_seeds(self) -> bool:
         """Whether a transform may draw from the process's random generators. If none does, any thread can run them."""
-        return bool(self.sample_transforms) or not all(isinstance(one, CausalLM | Normalize) for one in self.transforms)
+        return bool(self.sample_transforms) or not all(
+            isinstance(one, ModelInputs | Normalize) for one in self.transforms
+        )
 
     def __call__(self, step: Window, key: int) -> Any:
         with seeded(key):

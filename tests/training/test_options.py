@@ -114,7 +114,7 @@ def warnings_of_causal_lm(tmp_path, stored, batching, **options):
 @pytest.mark.parametrize("batching", [{}, {"pack": 4}])
 @pytest.mark.parametrize(
     ("stored", "advice"),
-    [({"labels": [-100, -100, 7]}, "labels != -100"), ({"loss_mask": [0, 0, 1]}, 'mask="loss_mask"')],
+    [({"labels": [-100, -100, 7]}, 'labels="labels"'), ({"loss_mask": [0, 0, 1]}, 'mask="loss_mask"')],
 )
 def test_causal_lm_warns_that_it_learns_what_stored_labels_leave_out(tmp_path, stored, advice, batching):
     (message,), labels = warnings_of_causal_lm(tmp_path, stored, batching)

@@ -1,0 +1,98 @@
+"""The transform that scales numeric fields by a dataset's statistics."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from streamshard.errors import SettingsError
+from streamshard.format.moments import Floats, Stats
+from streamshard.training.transforms.tokens import is_packed
+
+
+def normalize(stats: Mapping[str, Stats], *fields: str) -> Normalize:
+    """Gives each feature of these fields zero mean and unit variance, by `source.stats`. A constant feature gives 0.
+
+    It takes a batch or a sample. Floats keep their dtype, integers become float32, and padding and nulls stay put.
+    """
+    if not isinstance(stats, Mapping) or not all(isinstance(each, Stats) for each in stats.values()):
+        raise SettingsError('normalize takes source.stats first, and then the fields: normalize(source.stats, "x").')
+    known = ", ".join(stats) or "no field"
+    if not fields:
+        raise SettingsError(f"normalize needs the names of the fields to change. There are statistics for: {known}.")
+    scales = {}
+    for name in fields:
+        if not isinstance(name, str) or name not in stats:
+            raise SettingsError(f"normalize has no statistics for {name!r}. There are statistics for: {known}.")
+        std = stats[name].std
+        scales[name] = np.array(stats[name].mean), np.divide(1, std, out=np.zeros_like(std), where=std > 0)
+    return Normalize(scales)
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize:
+    scales: Mapping[str, tuple[Floats, Floats]]  # Each field's mean, and the factor that follows its subtraction.
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        return {**batch, **{name: self._field(batch, name) for name in self.scales}}
+
+    def _field(self, batch: Mapping[str, Any], name: str) -> Any:
+        if name not in batch:
+            advice = f' A nested field needs source.select("{name}", ...).' if "." in name else ""
+            raise SettingsError(f'normalize needs the field "{name}", but was given: {", ".join(batch)}.{advice}')
+        value = batch[name]
+        if value is None:
+            return None
+        if not isinstance(value, torch.Tensor):
+            array = _numbers(value, name)
+            scaled = self._scale(array, name).astype(array.dtype if array.dtype.kind == "f" else np.float32)
+            return scaled if isinstance(value, np.ndarray) else scaled[()]
+        scaled = self._scale(value.double().numpy(force=True), name)
+        result = torch.from_numpy(scaled).to(value.device, value.dtype if value.is_floating_point() else torch.float32)
+        for real in _real_parts(batch, name, value):
+            result = result.where(real.reshape(*real.shape, *[1] * (value.ndim - real.ndim)), value.to(result.dtype))
+        return result
+
+    def _scale(self, array: NDArray[Any], name: str) -> Floats:
+        """In float64, since float32 would lose the spread of large values such as timestamps."""
+        mean, factor = self.scales[name]
+        if not array.size:
+            return array.astype(np.float64)
+        if mean.ndim and array.shape[-mean.ndim :] != mean.shape:
+            raise SettingsError(
+                f'The statistics of "{name}" are for features of shape {list(mean.shape)}, but its shape here is '
+                f"{list(array.shape)}. Normalize before any transform that reshapes it."
+            )
+        return np.asarray((array - mean) * factor)
+
+
+def _numbers(value: Any, name: str) -> NDArray[Any]:
+    with contextlib.suppress(ValueError):  # Lists of unequal length.
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            return array
+    raise SettingsError(f'normalize needs "{name}" as a number or an array, not as this {type(value).__name__}.')
+
+
+def _real_parts(batch: Mapping[str, Any], name: str, value: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Masks over a batched field's leading axes, false on nulls and on padding."""
+    lead = 1  # The axes that count samples.
+    if is_packed(batch):
+        segments = batch["segment_ids"]
+        if value.shape[:2] == segments.shape:
+            yield segments > 0
+            return
+        lead = 2
+        yield torch.arange(value.shape[1], device=value.device) < segments.amax(1, keepdim=True)
+    valid, lengths, shapes = (batch.get(f"{name}_{suffix}") for suffix in ("valid", "lengths", "shapes"))
+    if isinstance(valid, torch.Tensor) and valid.dtype == torch.bool and valid.shape == value.shape[:lead]:
+        yield valid
+    if isinstance(lengths, torch.Tensor) and value.ndim > lead and lengths.shape == value.shape[:lead]:
+        for axis, sizes in enumerate(shapes.unbind(-1) if isinstance(shapes, torch.Tensor) else [lengths], 1):
+            counting = torch.arange(value.shape[lead + axis - 1], device=value.device)
+            yield counting < sizes.reshape(*sizes.shape, *[1] * axis)

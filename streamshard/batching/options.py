@@ -36,12 +36,25 @@ class Packing:
 
 @dataclass(frozen=True)
 class BatchOptions:
-    """`ids` are the keys that `with_ids` adds: none, `_id`, or that and `_source`."""
+    """`ids` are the keys that say which samples a step has: none, `_id`, or that and `_source`."""
 
     pad: Padding
     ids: tuple[str, ...] = ()
     packing: Packing | None = None
     multiple: int = 1  # What padded axes round up to.
+
+
+def check_collate(collate: object, batched: bool, unused: Mapping[str, object]) -> None:
+    """Refuses a `collate` that cannot run, or that comes with any of the arguments that it would leave `unused`."""
+    if not callable(collate):
+        raise SettingsError(f"collate must be a function of a list of samples, not {collate!r:.80}.")
+    if not batched:
+        raise SettingsError("collate gets the samples of a batch, so it needs batch_size= or max_tokens=.")
+    if given := [name for name, value in unused.items() if value]:
+        raise SettingsError(
+            f"collate replaces the Dataset's own batching, of which {given[0]} is a part. Leave {given[0]} out and do "
+            "that work in the collator, or leave collate out and change the finished batch in transform=."
+        )
 
 
 def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], open_ended: bool) -> None:

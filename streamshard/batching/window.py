@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Batch, Objects, Ragged, Samples, round_up
+from streamshard.batching.columns import Batch, Dense, Objects, Ragged, Samples, round_up
 from streamshard.batching.gathers import Picks, gather
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.packed import Rows
@@ -75,6 +75,20 @@ class Window:
             for sample, value in zip(dicts, values.tolist(), strict=True):
                 sample[name] = value
         return dicts
+
+    def lengths(self, name: str) -> list[int]:
+        """How long an array field is in each pick."""
+        column = self.samples.columns[[field.name for field in self.samples.fields].index(name)]
+        assert isinstance(column, Dense | Ragged)
+        if isinstance(column, Dense):
+            return [column.array.shape[1]] * len(self.picks.rows)
+        return list(column.shapes[self.picks.rows, 0].tolist())
+
+    def only(self, kept: NDArray[np.bool_]) -> Window:
+        """A window of one step with only these of its picks."""
+        picks = Picks(self.picks.rows[kept], np.array([0, kept.sum()]))
+        marks = {name: values[kept] for name, values in self.marks.items()}
+        return replace(self, picks=picks, marks=marks, pieces=self.pieces and self.pieces[kept])
 
     def steps_sharing_samples(self) -> Iterator[Window]:
         """A window for each step, which shares these samples."""

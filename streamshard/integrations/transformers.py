@@ -156,7 +156,7 @@ class Trainer(transformers.Trainer):
         # 8 is the default, and a budget has no one size to compare with.
         other_size = not dataset.planner.layout.max_tokens and args.per_device_train_batch_size not in (8, *sizes)
         for name, unused, advice in [
-            ("data_collator", self._has_own_collator, "Do its work, such as masking, in the Dataset's transform="),
+            ("data_collator", self._has_own_collator, "Pass it to the Dataset as collate="),
             ("per_device_train_batch_size", other_size, "Pass batch_size= to the Dataset"),
             ("auto_find_batch_size", args.auto_find_batch_size, "Pass batch_size= or max_tokens= to the Dataset"),
             ("data_seed", args.data_seed not in (None, settings.seed), "Pass seed= to the Dataset"),

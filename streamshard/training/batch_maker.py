@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -18,6 +17,7 @@ from streamshard.batching.window import Window
 from streamshard.errors import SettingsError
 from streamshard.seeding import seeded
 from streamshard.training.collate import Collator
+from streamshard.training.skipping import Reported, SampleRunner, StepReport
 from streamshard.training.transforms import ModelInputs, Normalize
 
 Transform = Callable[[Any], Any]
@@ -33,28 +33,41 @@ def as_chain(transforms: Transforms, name: str) -> tuple[Transform, ...]:
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """Turns loaded steps into what the training loop gets: batches, or single samples if not `batched`."""
+    """Turns loaded steps into what the training loop gets: batches, or single samples if not `batched`.
+
+    `collate` is the user's function, which takes the place of the `collator`.
+    """
 
     sample_transforms: tuple[Transform, ...]
     transforms: tuple[Transform, ...]
     batched: bool
     bfloat16: tuple[str, ...]
+    runner: SampleRunner
+    collate: Transform | None = None
     collator: Collator = field(default_factory=Collator)
 
     @property
     def has_transforms(self) -> bool:
-        return bool(self.sample_transforms or self.transforms)
+        return self.takes_samples or bool(self.transforms)
+
+    @property
+    def takes_samples(self) -> bool:
+        """Whether a function of the user's gets the samples, which must then come a step at a time, with their ids."""
+        return bool(self.sample_transforms) or self.collate is not None
 
     @property
     def needs_seeds(self) -> bool:
         """Whether a transform may draw from the process's random generators. If none does, any thread can run them."""
-        return bool(self.sample_transforms) or not all(
-            isinstance(one, ModelInputs | Normalize) for one in self.transforms
-        )
+        return self.takes_samples or not all(isinstance(one, ModelInputs | Normalize) for one in self.transforms)
 
     def __call__(self, step: Window, key: int) -> Any:
+        """One step's batch, as `Reported` if there is something to report."""
         with seeded(key):
-            return next(self.batches(step))
+            if not self.takes_samples:
+                return next(self.batches(step))
+            report = StepReport()
+            batch = apply(self.transforms, self._from_samples(step, report))
+        return Reported(batch, report) if report.tried or report.unmarked_filler else batch
 
     def transformed(self, batch: Any, key: int) -> Any:
         with seeded(key):
@@ -66,57 +79,56 @@ class BatchMaker:
 
     def tensors(self, window: Window) -> Iterator[Any]:
         if not self.batched:
-            return map(self._single, window.steps_sharing_samples())
-        if self.sample_transforms:
-            return map(self._collated, window.steps_sharing_samples())
+            return (_single(step, step.dicts()[0]) for step in window.steps_sharing_samples())
         batches = window.batches(torch.from_numpy)
         return map(self._with_bfloat16, batches) if self.bfloat16 else batches
 
-    def _collated(self, step: Window) -> Batch:
-        batch = self.collator(step, functools.partial(apply, self.sample_transforms))
-        return {name: torch.from_numpy(value) if type(value) is np.ndarray else value for name, value in batch.items()}
+    def _from_samples(self, step: Window, report: StepReport) -> Any:
+        transform = functools.partial(apply, self.sample_transforms, none_ends=self.runner.spares is not None)
+        step, samples = self.runner(step, transform, report)
+        if self.collate is not None:
+            batch = _marked(apply([self.collate], samples), step)
+        elif self.batched:
+            arrays = self.collator(step, samples)
+            return {name: torch.from_numpy(one) if type(one) is np.ndarray else one for name, one in arrays.items()}
+        else:
+            batch = _single(step, samples[0])
+        report.unmarked_filler = bool(np.any(step.marks.get("_filler", False))) and not isinstance(batch, Mapping)
+        return batch
 
     def _with_bfloat16(self, batch: Batch) -> Batch:
         return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16}
 
-    def _single(self, step: Window) -> Any:
-        sample = apply(self.sample_transforms, step.dicts()[0])
-        if not isinstance(sample, Mapping):
-            return sample
-        parsed = {one.name for one in step.samples.fields if one.parsed}
-        sample = {**sample, **{name: values.item() for name, values in step.marks.items()}}
-        for name, value in sample.items():
-            if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-                array = np.array(value, batch_dtype(value.dtype, name in parsed, 0))
-                sample[name] = torch.from_numpy(array) if isinstance(value, np.ndarray) else array[()]
-            elif name in parsed and isinstance(value, float):
-                sample[name] = np.float32(value)
+
+def _marked(batch: Any, step: Window) -> Any:
+    """What a `collate` returned, with the step's `_id`, `_source` and `_filler` if it is a mapping."""
+    if not (step.marks and isinstance(batch, Mapping)):
+        return batch
+    marked = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
+    marked.update({name: torch.tensor(values) for name, values in step.marks.items()})
+    return marked
+
+
+def _single(step: Window, sample: Any) -> Any:
+    if not isinstance(sample, Mapping):
         return sample
+    parsed = {one.name for one in step.samples.fields if one.parsed}
+    sample = {**sample, **{name: values.item() for name, values in step.marks.items()}}
+    for name, value in sample.items():
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            array = np.array(value, batch_dtype(value.dtype, name in parsed, 0))
+            sample[name] = torch.from_numpy(array) if isinstance(value, np.ndarray) else array[()]
+        elif name in parsed and isinstance(value, float):
+            sample[name] = np.float32(value)
+    return sample
 
 
-def apply(chain: Sequence[Transform], value: Any) -> Any:
+def apply(chain: Sequence[Transform], value: Any, none_ends: bool = False) -> Any:
     try:
         for transform in chain:
             value = transform(value)
+            if none_ends and value is None:
+                break
     except StopIteration as error:  # It would pass for the end of the batch or the epoch.
         raise RuntimeError(f"{transform!r} raised StopIteration.") from error
     return value
-
-
-def pinned(value: Any) -> Any:
-    """A batch of the same form, with its tensors in pinned memory."""
-    if hasattr(value, "pin_memory"):
-        return value.pin_memory()
-    if isinstance(value, list | tuple):
-        items = map(pinned, value)
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if not isinstance(value, Mapping):
-        return value
-    inner = {name: pinned(item) for name, item in value.items()}
-    with contextlib.suppress(TypeError):  # A mapping that cannot be rebuilt becomes a dict.
-        if not isinstance(value, MutableMapping):
-            return type(value)(inner)  # type: ignore[call-arg]
-        clone = copy.copy(value)
-        clone.update(inner)
-        return clone
-    return inner

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,16 +53,14 @@ class Collator:
         self._names: list[str] | None = None
         self._forms: dict[str, _Form] = {}
 
-    def __call__(self, step: Window, transform: Callable[[Any], Any]) -> Batch:
-        samples, padding, packing = step.dicts(), step.options.pad, step.options.packing
+    def __call__(self, step: Window, samples: Sequence[Any]) -> Batch:
+        padding, packing = step.options.pad, step.options.packing
         stored = {field.name: field for field in step.samples.fields}
-        tokens = [sample[packing.names[0]] for sample in samples] if packing else []
-        samples = list(map(transform, samples))
         self._check_names(samples, stored, step)
         if packing is None:
             return self._collate(samples, stored, step) | dict(step.marks)
         rows = step.rows()
-        others, pieces = cut_samples(samples, list(map(len, tokens)), rows.pieces, packing, stored)
+        others, pieces = cut_samples(samples, step.lengths(packing.names[0]), rows.pieces, packing, stored)
         keys = {}
         for name, values in pieces.items():
             arrays, pad = [np.asarray(_as_numpy(value)) for value in values], padding[name]
@@ -81,7 +79,8 @@ class Collator:
     def _check_names(self, samples: Sequence[Any], stored: Mapping[str, Field], step: Window) -> None:
         for sample in samples:
             if not isinstance(sample, Mapping):
-                raise SettingsError(f"sample_transform must return a dict, not {type(sample).__name__}.")
+                advice = 'To leave it out, pass on_error="skip"' if sample is None else "To batch it, pass collate="
+                raise SettingsError(f"sample_transform must return a dict, not {type(sample).__name__}. {advice}.")
             if self._names is None:
                 step.options.pad.check_names([*stored, *sample])
                 self._names = list(sample)

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.batching import packed
-from streamshard.batching.options import BatchOptions, Padding, check_batching
+from streamshard.batching.options import BatchOptions, Padding, check_batching, check_collate
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.loading.advice import warn_about_settings
@@ -26,9 +26,10 @@ from streamshard.source import source as sources
 from streamshard.source.recipe import Recipe
 from streamshard.storage.store import Url
 from streamshard.training import frameworks
-from streamshard.training.batch_maker import BatchMaker, Transforms, as_chain
+from streamshard.training.batch_maker import BatchMaker, Transform, Transforms, as_chain
 from streamshard.training.progress import Progress
 from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
+from streamshard.training.skipping import Reported, SampleRunner, Skips
 from streamshard.training.stock_passes import Pass, RecipePasses, StockPasses
 
 
@@ -57,12 +58,14 @@ class Dataset(IterableDataset[Any]):
         pad: float | Mapping[str, float] = 0,
         pad_to_multiple_of: int | None = None,
         sample_transform: Transforms = None,
+        collate: Transform | None = None,
         transform: Transforms = None,
         rank: int | None = None,
         world_size: int | None = None,
         virtual_ranks: int | None = None,
         with_ids: bool = False,
         on_corrupt: str = "stop",
+        on_error: str = "stop",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         # A spawned worker has no process group, so the rank is settled here.
@@ -97,23 +100,31 @@ class Dataset(IterableDataset[Any]):
         # Single samples that were not split on purpose are for a framework to batch and split.
         self._left_whole = world_size == 1 and not batched
         self.source = source
+        if collate is not None:
+            packs = pack or any(phase.pack for phase in (self.recipe.phases if self.recipe else ()))
+            check_collate(collate, batched, {"pack": packs, "pad": pad, "pad_to_multiple_of": pad_to_multiple_of})
+        skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
+        read = source.skipping_damage() if skipping else source
+        ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
+        spares = read if one_of(on_error, "on_error", ("stop", "skip")) == "skip" else None
         self.maker = BatchMaker(
             as_chain(sample_transform, "sample_transform"),
             as_chain(transform, "transform"),
             batched=batched,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
+            runner=SampleRunner(self.recipe.names if self.recipe else source.view.names, ids, spares),
+            collate=collate,
         )
-        skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
-        read = source.skipping_damage() if skipping else source
         self.planner: Planner = (
             RecipePlanner(self.recipe, read, arguments)
             if self.recipe
             else EpochPlanner(read, *check_order(source, **arguments))
         )
-        ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
-        self._options = BatchOptions(Padding(pad), ids, self.planner.packing, int(pad_to_multiple_of or 1))
+        carried = ("_id", "_source") if self.maker.takes_samples else ids  # An error names its sample.
+        self._options = BatchOptions(Padding(pad), carried, self.planner.packing, int(pad_to_multiple_of or 1))
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
-        check_batching(source.fields, self._options.pad, marks, bool(self.maker.sample_transforms))
+        fields = [field for field in source.fields if collate is None or field.name in marks]
+        check_batching(fields, self._options.pad, marks, bool(self.maker.sample_transforms))
         warn_about_settings(self.planner)
         self.progress = Progress(self.planner, self.rank, self.planner.start())
         self.latest = self.progress  # The Progress that moved last: its own, or a Loader's.
@@ -205,8 +216,10 @@ class Dataset(IterableDataset[Any]):
     def transform_arguments(self) -> dict[str, Any]:
         """The arguments with which another Dataset pads and transforms its samples as this one does."""
         maker, pad, multiple = self.maker, self._options.pad.values, self._options.multiple
-        rounding = {"pad_to_multiple_of": multiple} if multiple > 1 else {}
-        return {"sample_transform": maker.sample_transforms, "transform": maker.transforms, "pad": pad, **rounding}
+        rare: dict[str, Any] = {"pad_to_multiple_of": multiple} if multiple > 1 else {}
+        rare |= {} if maker.collate is None else {"collate": maker.collate}
+        rare |= {} if maker.runner.spares is None else {"on_error": "skip"}
+        return {"sample_transform": maker.sample_transforms, "transform": maker.transforms, "pad": pad, **rare}
 
     def in_stored_order(self, **arguments: Any) -> Dataset:
         """An unshuffled Dataset of the same samples, as for evaluation. It takes over no other argument."""
@@ -218,7 +231,7 @@ class Dataset(IterableDataset[Any]):
         maker.collator.begin_pass()
         if serve is None:
             whole = maker.tensors if maker.needs_seeds else maker.batches
-            serve = Window.steps_sharing_samples if maker.sample_transforms else whole
+            serve = Window.steps_sharing_samples if maker.takes_samples else whole
         return self.planner.stream(position, self.rank, stride, self._options, serve, tally)
 
     def batches(self, stream: Stream[Any], position: Position, stride: int = 1) -> Iterator[Any]:
@@ -227,7 +240,11 @@ class Dataset(IterableDataset[Any]):
         if not maker.needs_seeds:
             return iter(stream)
         seeds = self.planner.seeds(position, self.rank, stride)
-        return map(maker if maker.sample_transforms else maker.transformed, stream, seeds)
+        return map(maker if maker.takes_samples else maker.transformed, stream, seeds)
+
+    def new_skips(self) -> Skips:
+        """What a loop passes each `Reported` of `batches` through."""
+        return Skips(len(self.source) // self.world_size)
 
     def __iter__(self) -> Iterator[Any]:
         self.latest = self.progress
@@ -241,8 +258,9 @@ class Dataset(IterableDataset[Any]):
         start, stride = chosen.start, chosen.stride
         length = self.progress.begin(start)
         with contextlib.closing(self.stream(start, stride, Tally())) as stream:
-            batches = self.batches(stream, start, stride)
-            for step, batch in zip(range(start.step + stride, length + stride, stride), batches, strict=True):
+            batches, skips = self.batches(stream, start, stride), self.new_skips()
+            for step, made in zip(range(start.step + stride, length + stride, stride), batches, strict=True):
+                batch = skips.receive(made) if type(made) is Reported else made
                 self.progress.advance(start, min(step, length), length)
                 yield batch
         self._passes.end(chosen)

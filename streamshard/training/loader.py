@@ -19,11 +19,12 @@ from streamshard.errors import SettingsError, StreamshardError
 from streamshard.loading.stream import Stream
 from streamshard.order.cursor import Position
 from streamshard.training import frameworks
-from streamshard.training.batch_maker import pinned
 from streamshard.training.dataset import Dataset
+from streamshard.training.devices import check_device, on_device, pinned
 from streamshard.training.loader_options import Collate, check_options
 from streamshard.training.metrics import Metrics
 from streamshard.training.progress import Progress
+from streamshard.training.skipping import Reported
 from streamshard.training.workers import Task, Workers
 
 _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
@@ -54,15 +55,16 @@ class Loader(DataLoader[Any]):
     """Iterates a Dataset epoch after epoch, and counts the batches that were received, not those fetched ahead.
 
     It takes a DataLoader's options. Reading happens on threads of this process; workers run the transforms, and none is
-    started if there is nothing for it to run.
+    started if there is nothing for it to run. With `device`, each batch is copied there during the step before it.
     """
 
     dataset: Dataset
 
-    def __init__(self, dataset: Dataset, **options: Any) -> None:
+    def __init__(self, dataset: Dataset, *, device: torch.device | str | int | None = None, **options: Any) -> None:
         if not isinstance(dataset, Dataset):
             raise SettingsError(f"Loader takes a streamshard.Dataset, not {type(dataset).__name__}.")
         options = check_options(dataset, options)
+        self.device = None if device is None else check_device(device)
         # Without a generator of its own, iter() draws from torch's global one and shifts dropout after a resume.
         options["generator"] = options.get("generator") or torch.Generator()
         try:
@@ -78,11 +80,13 @@ class Loader(DataLoader[Any]):
             reason = "timeout limits the wait for a worker, and this Loader starts none."
             warnings.warn(f"{reason} Workers start with num_workers= and a transform for them to run.", stacklevel=2)
             options.pop("timeout", None)
+        if self.device and self.device.type == "cuda" and options.get("num_workers"):
+            options.setdefault("pin_memory", True)  # On torch's thread, and not on the loop's.
         needed = options.get("num_workers") or collate or (self.pin_memory and not torch.cuda.is_available())
         self._workers = Workers(dataset.maker, collate and Collate(collate), options) if needed else None
         start = dataset.progress.next_start
         self._progress = Progress(dataset.planner, dataset.rank, start, target=start, rolls_over=True)
-        self._metrics, self._empty_passes = Metrics(), 0
+        self._metrics, self._empty_passes = Metrics(dataset.new_skips()), 0
         self._coming: dict[Position, Stream[Any] | None] = {}  # The next epoch, if it has begun to load.
         dataset.followers.add(self._progress)
 
@@ -173,7 +177,10 @@ class Loader(DataLoader[Any]):
             else:
                 run = self._workers.run(self._tasks(stream, start), length - start.step)
                 batches = stack.enter_context(contextlib.closing(run))
-            for step, batch in enumerate(batches, start.step + 1):
+            if self.device is not None:
+                batches = stack.enter_context(contextlib.closing(on_device(batches, self.device)))
+            for step, made in enumerate(batches, start.step + 1):
+                batch = metrics.skips.receive(made) if type(made) is Reported else made
                 # Some loops never ask for the batch after the last, so the epoch moves on before the last is given.
                 progress.advance(start, step, length)
                 if not (stream().loading or self._coming):

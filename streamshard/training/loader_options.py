@@ -25,7 +25,8 @@ _INSTEAD = {
 }
 _NO_LIST = (
     "A Loader's collate_fn gets the dict that the Dataset has made for a step, not a list of samples. The Dataset pads "
-    "and stacks samples itself, given batch_size=. Leave collate_fn out, and do other work on a batch in transform=."
+    "and stacks samples itself, given batch_size=. To batch them with your own function, pass it as Dataset(collate=) "
+    "and leave collate_fn out. Other work on a batch goes in transform=."
 )
 
 
@@ -39,7 +40,7 @@ def check_options(dataset: Dataset, given: Mapping[str, Any]) -> dict[str, Any]:
     known = [name for name in inspect.signature(DataLoader.__init__).parameters if name not in ("self", "dataset")]
     for name, value in options.items():
         if name not in known:
-            choices = ", ".join(option for option in known if option not in _INSTEAD)
+            choices = ", ".join(option for option in (*known, "device") if option not in _INSTEAD)
             for_dataset = name in inspect.signature(Dataset.__init__).parameters
             advice = f"Pass {name}= to the Dataset." if for_dataset else f"It takes {choices}."
             raise SettingsError(f"Loader takes no {name}. {advice}")

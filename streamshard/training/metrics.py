@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 from streamshard.loading.stream import Tally
 from streamshard.source.source import Source
+from streamshard.training.skipping import Skips
 
 
 @dataclass(eq=False)
 class Metrics:
     """A Loader's counters. The loop has `waited` these seconds for batches, and `stepped` these working on them."""
 
+    skips: Skips
     steps: int = 0
     waited: float = 0
     stepped: float = 0
@@ -27,5 +29,6 @@ class Metrics:
             "wait_seconds": self.waited,
             "wait_fraction": self.waited / (self.waited + self.stepped) if self.steps else 0.0,
             "padding": 1 - self.tally.real / self.tally.slots if self.tally.slots else 0.0,
+            "skipped_samples": self.skips.count,
             **storage,
         }

@@ -8,7 +8,7 @@ import gc
 import signal
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,8 +19,10 @@ from streamshard.errors import StreamshardError
 from streamshard.loading.background import Background, made_ahead
 from streamshard.seeding import seeded
 from streamshard.training import frameworks
-from streamshard.training.batch_maker import BatchMaker, apply, pinned
+from streamshard.training.batch_maker import BatchMaker, apply
+from streamshard.training.devices import pinned
 from streamshard.training.orphans import follow_parent
+from streamshard.training.skipping import Reported, StepReport
 
 Task = tuple[Window, int]  # One step, with the key that seeds its transforms.
 _SHARED_MEMORY_BYTES = 1 << 20  # A smaller tensor crosses faster through the pipe, as numpy.
@@ -130,11 +132,13 @@ class _Job(Dataset["_Parcel"]):
     collate: Callable[[Any], Any] | None
 
     def __getitem__(self, task: Task) -> _Parcel:
-        batch = self.maker(*task)
+        made = self.maker(*task)
+        batch, report = made if type(made) is Reported else (made, None)
         if self.collate:
             with seeded(task[1] ^ (2**64 - 1)):
                 batch = apply([self.collate], batch)
-        return _Parcel.wrap(batch) if get_worker_info() else _Parcel(batch)
+        parcel = _Parcel.wrap(batch) if get_worker_info() else _Parcel(batch)
+        return replace(parcel, report=report) if report else parcel
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,7 @@ class _Parcel:
 
     batch: Any
     as_numpy: tuple[Any, ...] = ()
+    report: StepReport | None = None
 
     @staticmethod
     def wrap(batch: Any) -> _Parcel:
@@ -158,7 +163,7 @@ class _Parcel:
     def open(self) -> Any:
         for name in self.as_numpy:
             self.batch[name] = torch.from_numpy(self.batch[name])
-        return self.batch
+        return Reported(self.batch, self.report) if self.report else self.batch
 
     def pin_memory(self) -> _Parcel:
         return _Parcel(pinned(self.open()))

@@ -1,0 +1,110 @@
+"""Pinning the tensors of a batch of any form, and copying them to a device one step ahead."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from streamshard.errors import SettingsError
+
+
+def check_device(given: Any) -> torch.device:
+    try:
+        device = torch.device(given)
+    except (TypeError, RuntimeError) as error:
+        raise SettingsError(f'device must be a torch.device or a name such as "cuda:0", not {given!r:.80}.') from error
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise SettingsError(f'device is "{device}", but torch finds {count} CUDA devices. Choose another, or "cpu".')
+    return device
+
+
+def pinned(batch: Any) -> Any:
+    """A batch of the same form, with its tensors in pinned memory."""
+    return _mapped(batch, lambda value: hasattr(value, "pin_memory"), _pin)
+
+
+def _pin(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value.pin_memory()
+    if not value.is_cpu or value.is_pinned():
+        return value
+    expanded = value.layout == torch.strided and 0 in value.stride()  # Such a tensor cannot be pinned as it is.
+    return (value.contiguous() if expanded else value).pin_memory()
+
+
+def on_device(batches: Iterator[Any], device: torch.device) -> Generator[Any, None, None]:
+    """The batches on the device. Each one's copy is begun before the one before it is given out."""
+    side = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+    copies = (_begin_copy(batch, device, side) for batch in batches)
+    coming = [next(copies, copies)]
+    while coming[0] is not copies:
+        # Before the next copy is queued, or this step would wait for that one too.
+        batch = _end_copy(coming.pop(), device, side)
+        try:
+            coming.append(next(copies, copies))
+        except Exception:
+            yield batch  # The error belongs to the step after this one.
+            raise
+        yield batch
+
+
+def _begin_copy(batch: Any, device: torch.device, side: torch.cuda.Stream | None) -> Any:
+    def copied(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if side is None or not value.is_cpu or value.layout != torch.strided:
+            return value.to(device)
+        value = _pin(value)
+        with torch.cuda.stream(side):
+            return value.to(device, non_blocking=True)
+
+    return _mapped(batch, _moves_itself, copied)
+
+
+def _end_copy(batch: Any, device: torch.device, side: torch.cuda.Stream | None) -> Any:
+    """Has the loop's stream wait for the copy, and moves the objects whose tensors only their own `to` can reach."""
+    loops = None if side is None else torch.cuda.current_stream(device)
+    if loops is not None and side is not None:
+        loops.wait_stream(side)
+
+    def arrived(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            moved = value.to(device)
+            return value if moved is None else moved
+        if loops is not None and value.layout == torch.strided:
+            value.record_stream(loops)  # Or its memory could go to a later copy while the step still reads it.
+        return value
+
+    return _mapped(batch, _moves_itself, arrived)
+
+
+def _moves_itself(value: Any) -> bool:
+    return hasattr(type(value), "to") and not isinstance(value, Mapping)
+
+
+def _mapped(value: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """A value of the same form, with each leaf inside its lists, tuples, mappings and dataclasses changed."""
+    if is_leaf(value):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = (_mapped(item, is_leaf, change) for item in value)
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        inner = {name: _mapped(item, is_leaf, change) for name, item in value.items()}
+        with contextlib.suppress(TypeError):  # A mapping that cannot be rebuilt becomes a dict.
+            if not isinstance(value, MutableMapping):
+                return type(value)(inner)  # type: ignore[call-arg]
+            clone = copy.copy(value)
+            clone.update(inner)
+            return clone
+        return inner
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for name in (field.name for field in dataclasses.fields(value) if hasattr(value, field.name)):
+            object.__setattr__(value, name, _mapped(getattr(value, name), is_leaf, change))
+    return value

@@ -1,0 +1,186 @@
+"""Samples whose `sample_transform` fails: naming them, leaving them out, and stopping when they are too many."""
+
+from __future__ import annotations
+
+import logging
+import math
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamshard.batching.columns import Samples
+from streamshard.batching.gathers import Picks
+from streamshard.batching.window import Window
+from streamshard.errors import StreamshardError
+from streamshard.order.packing import Pieces
+from streamshard.order.runs import spread
+from streamshard.source.fetch import load
+from streamshard.source.source import Source
+
+_log = logging.getLogger("streamshard")
+_ID_KEYS = ("_id", "_source")
+_SPARES = 64  # Samples to try, in search of filler.
+_FEWEST_JUDGED, _MOST_JUDGED = 100, 1000
+_MOST_WARNINGS = 1000  # Python keeps the text of every warning for good.
+_TO_SEE_IT = 'Fix the sample_transform or the data. With on_error="stop", the first error comes with its traceback.'
+
+
+@dataclass
+class StepReport:
+    """What went wrong in one step. A packed sample counts as `skipped` only in the step that has its first piece."""
+
+    tried: int = 0
+    failed: int = 0
+    skipped: int = 0
+    reasons: dict[str, str] = field(default_factory=dict)  # By the name of the sample.
+    unmarked_filler: bool = False
+
+
+class Reported(NamedTuple):
+    """A batch with its report, on the way from where it was made to the `Skips` of the training loop."""
+
+    batch: Any
+    report: StepReport
+
+
+class SampleRunner:
+    """Runs the sample transforms on a step that carries every sample's id. Only the `ids` keys stay in the step.
+
+    `names` are the sources in the order of `_source`.
+    With `spares`, a sample that fails is left out, and that source gives the filler for a step that loses them all.
+    """
+
+    def __init__(self, names: Sequence[str | None], ids: tuple[str, ...], spares: Source | None) -> None:
+        self._names, self._ids, self.spares = names, ids, spares
+        self._loaded: dict[int, Samples] = {}
+
+    def __call__(self, step: Window, transform: Callable[[Any], Any], report: StepReport) -> tuple[Window, list[Any]]:
+        """The step without the samples that failed, and what the transform made of the others."""
+        shown, made, failures = self._shown(step), [], {}
+        for place, sample in enumerate(shown.dicts()):
+            try:
+                made.append(transform(sample))
+            except Exception as error:
+                if self.spares is None:
+                    _add_note(error, f"sample_transform raised this for {self._name(step, place)}.")
+                    raise
+                made.append(None)
+                failures[place] = f"raised {error!r:.300}"
+        if self.spares is None:
+            return shown, made
+        lost, real = np.array([one is None for one in made]), step.marks["_id"] >= 0
+        counted = lost & real & (step.pieces.starts == 0 if step.pieces else True)
+        report.tried, report.failed, report.skipped = int(real.sum()), int((lost & real).sum()), int(counted.sum())
+        for place in np.flatnonzero(lost & real).tolist():
+            report.reasons[self._name(step, place)] = failures.get(place, "returned None")
+        if not lost.all():
+            return shown.only(~lost), [one for one in made if one is not None]
+        for filler in map(self._shown, self._fillers(step, self.spares)):
+            try:
+                if (sample := transform(filler.dicts()[0])) is not None:
+                    return filler, [sample]
+            except Exception:
+                continue
+        raise StreamshardError(
+            "sample_transform fails on most samples: on all of this batch, and on all that were tried as filler from "
+            f"across the dataset. For {self._name(step, 0)} it {failures.get(0, 'returned None')}. {_TO_SEE_IT}"
+        )
+
+    def _shown(self, step: Window) -> Window:
+        """The step with the marks that the user sees."""
+        marks = {name: values for name, values in step.marks.items() if name in self._ids or name not in _ID_KEYS}
+        if self.spares is not None:
+            marks.setdefault("_filler", np.zeros(len(step.picks.rows), bool))
+        return replace(step, marks=marks)
+
+    def _name(self, step: Window, place: int) -> str:
+        id, part = (int(step.marks[name][place]) for name in _ID_KEYS)
+        if id < 0:
+            return "a sample that is repeated as filler"
+        return f"sample {id}" + (f" of source {self._names[part] or part!r}" if len(self._names) > 1 else "")
+
+    def _fillers(self, step: Window, source: Source) -> Iterator[Window]:
+        """Steps of one filler sample each. They depend on the data alone, and so are the same after any resume."""
+        count, zero = min(len(source), _SPARES), np.zeros(1, np.int64)
+        places = spread(0, count) * len(source) // count
+        spares = places if source.view.rule is None else source.view.listing[places]
+        parts, names = source.population().locate(spares)[0], source.view.names
+        if list(self._names) != list(names):  # A recipe numbers its sources in an order of its own.
+            parts = np.array([self._names.index(name) for name in names])[parts]
+        # The step's own source goes first, since its samples are known to fit the step's budget.
+        order = np.argsort(parts != step.marks["_source"][0], kind="stable")
+        for id, part in zip(spares[order].tolist(), parts[order].tolist(), strict=True):
+            ids = np.array([id])
+            if id not in self._loaded:
+                samples, rows = load(source.catalog, source.fields, ids, {}, ())
+                if rows[0] < 0:
+                    continue
+                self._loaded[id] = samples.take(rows)
+            marks = {"_id": zero - 1, "_source": zero + part, "_filler": np.ones(1, bool)}
+            pieces = step.pieces and Pieces(ids, zero, zero, zero)
+            yield replace(step, samples=self._loaded[id], picks=Picks(zero, np.arange(2)), marks=marks, pieces=pieces)
+
+
+def _add_note(error: Exception, note: str) -> None:
+    """Adds a line to the error's traceback, and leaves its type and arguments as they are."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        _log.error("%r: %s", error, note)
+
+
+class Skips:
+    """Counts and announces what the batches that a loop receives have lost. `share` is the samples of its epoch."""
+
+    def __init__(self, share: int) -> None:
+        self.count = self._warned = self._tried = self._failed = 0
+        self._fewest = min(share, _FEWEST_JUDGED)
+        self._latest: deque[tuple[int, int]] = deque()
+
+    def receive(self, reported: Reported) -> Any:
+        """Returns the batch, or raises if most of the latest samples have failed."""
+        report = reported.report
+        for name, reason in report.reasons.items():
+            self._announce(f"Skipped {name}: sample_transform {reason}.")
+        self._judge(report)
+        self.count += report.skipped
+        if report.unmarked_filler:
+            warnings.warn(
+                "A batch is filler, which only keeps the ranks in step, and has no place for the key _filler. "
+                "Return a dict from collate or sample_transform to have it marked, and leave it out of the loss.",
+                stacklevel=1,
+            )
+        return reported.batch
+
+    def _announce(self, message: str) -> None:
+        self._warned += 1
+        if self._warned > _MOST_WARNINGS:
+            _log.info("%s", message)
+        else:
+            last = ' Further ones go to the "streamshard" log, as INFO.' if self._warned == _MOST_WARNINGS else ""
+            warnings.warn(message + last, stacklevel=1)
+
+    def _judge(self, report: StepReport) -> None:
+        if not report.tried:
+            return
+        self._latest.append((report.tried, report.failed))
+        self._tried, self._failed = self._tried + report.tried, self._failed + report.failed
+        while self._tried - self._latest[0][0] >= _MOST_JUDGED:
+            tried, failed = self._latest.popleft()
+            self._tried, self._failed = self._tried - tried, self._failed - failed
+        # Three standard deviations above a half, so that bad luck does not end a run that skips less.
+        if (
+            report.failed
+            and self._tried >= self._fewest
+            and 2 * self._failed > self._tried + 3 * math.sqrt(self._tried)
+        ):
+            name, reason = next(iter(report.reasons.items()))
+            raise StreamshardError(
+                f"This run skips most of its samples: {self._failed:,} of the last {self._tried:,}. "
+                f"For {name}, sample_transform {reason}. {_TO_SEE_IT}"
+            )

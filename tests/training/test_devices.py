@@ -1,0 +1,111 @@
+"""`Loader(device=)` copies batches ahead, and nothing else about the loop changes."""
+
+import collections
+import contextlib
+import dataclasses
+import types
+
+import pytest
+import torch
+
+import streamshard as ss
+from tests.datasets import assert_resumes_at_every_step, plain, write_tokens
+
+Pair = collections.namedtuple("Pair", "tensor text")
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    tensor: torch.Tensor
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    return write_tokens(tmp_path_factory.mktemp("tokens"), [3] * 12)
+
+
+def test_tensors_arrive_from_any_depth_in_the_same_form(url):
+    def nest(batch):
+        ids = batch["id"]
+        sequence = torch.nn.utils.rnn.pack_sequence([ids])
+        return {"list": [Pair(ids, "a")], "map": collections.UserDict(box=Box(ids)), "sequence": sequence}
+
+    batch = next(iter(ss.Loader(ss.Dataset(url, batch_size=4, transform=nest), device="meta")))
+    assert batch["list"][0].tensor.is_meta and batch["list"][0].text == "a"
+    assert type(batch["map"]) is collections.UserDict and batch["map"]["box"].tensor.is_meta
+    assert batch["sequence"].data.is_meta and batch["sequence"].batch_sizes.is_cpu
+
+
+def test_the_position_is_that_of_the_batch_received(url):
+    ahead, usual = (ss.Loader(ss.Dataset(url, batch_size=4), device=device) for device in ("cpu", None))
+    assert [(plain(one), ahead.state_dict()) for one in ahead] == [(plain(one), usual.state_dict()) for one in usual]
+    assert_resumes_at_every_step(lambda: ss.Loader(ss.Dataset(url, batch_size=4), device="cpu"))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_ahead_comes_at_its_own_step(url, workers):
+    dataset = ss.Dataset(url, batch_size=4, shuffle=False, transform=lambda batch: 8 // (8 - int(batch["id"][0])))
+    loader = ss.Loader(dataset, device="cpu", num_workers=workers)
+    batches = iter(loader)
+    assert [next(batches), next(batches)] == [1, 2]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert loader.step == 2
+
+
+@pytest.mark.parametrize("device", ["gpu", 1.5, "cuda:99"])
+def test_a_device_that_is_not_there_is_refused(url, device):
+    with pytest.raises(ss.SettingsError, match="device"):
+        ss.Loader(ss.Dataset(url, batch_size=4), device=device)
+
+
+def test_a_step_waits_for_its_own_copy_and_not_for_the_next(url, monkeypatch):
+    calls, streams = [], ["loop"]
+
+    class Watched(torch.Tensor):
+        def is_pinned(self):
+            return False
+
+        def pin_memory(self):
+            calls.append(f"pin {int(self)}")
+            return self
+
+        def to(self, device, non_blocking):
+            calls.append(f"copy {int(self)} on {streams[-1]}" if non_blocking else "block")
+            return self
+
+        def record_stream(self, stream):
+            calls.append(f"record {int(self)} on {stream.name}")
+
+    @contextlib.contextmanager
+    def use(stream):
+        streams.append(stream)
+        yield
+        streams.pop()
+
+    loop = types.SimpleNamespace(name="loop", wait_stream=lambda stream: calls.append(f"wait for {stream}"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: "side")
+    monkeypatch.setattr(torch.cuda, "stream", use)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: loop)
+    dataset = ss.Dataset(url, batch_size=6, shuffle=False, transform=lambda batch: batch["id"][0].as_subclass(Watched))
+    for batch in ss.Loader(dataset, device="cuda"):
+        calls.append(f"step {int(batch)} on {streams[-1]}")
+    assert ", ".join(calls) == (
+        "pin 0, copy 0 on side, wait for side, record 0 on loop, pin 6, copy 6 on side, step 0 on loop, "
+        "wait for side, record 6 on loop, step 6 on loop"
+    )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_on_a_gpu_keep_their_values_under_a_busy_loop(url, workers):
+    def large(batch):
+        return {"ids": batch["id"].expand(1 << 18, 1)}
+
+    dataset, busy, sums = ss.Dataset(url, batch_size=1, shuffle=False, transform=large), torch.eye(4096).cuda(), []
+    for batch in ss.Loader(dataset, device="cuda", num_workers=workers):
+        assert batch["ids"].is_cuda
+        busy = busy @ busy
+        sums.append(batch["ids"].sum())
+    assert torch.stack(sums).tolist() == [id << 18 for id in range(12)]

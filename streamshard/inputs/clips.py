@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from streamshard.errors import InputError, SettingsError
@@ -52,26 +51,20 @@ def cut_out(file: File, cuts: Sequence[Cut]) -> list[bytes | InputError]:
     clips: list[bytes | InputError] = []
     with opened(file) as stream:
         source = _Watched(stream.raw, _READ_BYTES)
-        try:
-            with _decoding(), Recording(source) as sound:
-                for cut in cuts:
-                    try:
-                        with _decoding():
-                            clips.append(_clip(sound, cut))
-                    except InputError as error:
-                        clips.append(error)
-        finally:
+        # A decoder that has met damage may not recover, so the next clip gets a new one.
+        while len(clips) < len(cuts):
+            source.seek(0)
+            try:
+                with Recording(source) as sound:
+                    for cut in cuts[len(clips) :]:
+                        clips.append(_clip(sound, cut))
+            except InputError as error:
+                clips.append(error)
+            except RuntimeError as error:
+                clips.append(_undecodable(getattr(error, "error_string", str(error)).rstrip(".")))
             if source.failure:
                 raise source.failure
     return clips
-
-
-@contextlib.contextmanager
-def _decoding() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise _undecodable(getattr(error, "error_string", str(error)).rstrip(".")) from error
 
 
 def _undecodable(detail: str) -> InputError:

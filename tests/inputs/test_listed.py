@@ -1,5 +1,6 @@
 """Tables of paths: the files that rows name, the clips cut from them, and the paths that are refused."""
 
+import gzip
 import io
 import json
 import os
@@ -98,6 +99,15 @@ def test_a_clip_has_the_very_samples_of_its_recording(tmp_path, name, subtype, e
             assert sample["data"].partition(b"PEAK")[2][8:12] == bytes(4), "the time of writing is stored"
 
 
+def test_damage_in_a_recording_costs_only_the_clips_that_it_touches(tmp_path):
+    whole = record(tmp_path / "a.flac", 6)
+    content = (tmp_path / "a.flac").read_bytes()
+    (tmp_path / "a.flac").write_bytes(content[: len(content) // 2])
+    path = table(tmp_path / "t.jsonl", [{"path": "a.flac", "offset": at, "duration": 1} for at in (5, 2.5, 1)])
+    (sample,) = converted(path, tmp_path, on_error="skip", **CUT)
+    assert np.array_equal(heard(sample), whole[RATE : 2 * RATE])
+
+
 BAD = [
     ({"path": "gone.wav"}, "is missing"),
     ({"path": None}, "is empty"),
@@ -178,6 +188,7 @@ def test_flags_that_cannot_work_are_refused(tmp_path, options, message):
         (None, "s3://bucket/a.wav", "s3://bucket/a.wav", False),
         (None, "sftp://theirs.test/a.wav", None, False),
         (None, "zip://a.wav::https://theirs.test/a.zip", None, False),
+        (None, "file://a b::https://theirs.test/a.zip", None, False),
         (None, "/data/a.wav", None, False),
         (None, "file:///data/a.wav", None, False),
         ("https://ours.test/set", "%2e%2e/a.wav", "https://ours.test/set/%252e%252e/a.wav", True),
@@ -216,7 +227,7 @@ def test_files_in_a_bucket_are_fetched_side_by_side(tmp_path, s3, proxied, proxy
 
 
 @slow
-@pytest.mark.parametrize("name", ["long.wav", "long.flac"])
+@pytest.mark.parametrize("name", ["a long #1.wav", "long.flac"])
 def test_a_clip_costs_a_small_part_of_its_recording_and_an_outage_is_no_bad_row(tmp_path, served, monkeypatch, name):
     whole = record(served.folder / name, 300)
     path = table(tmp_path / "t.jsonl", [{"path": name, "offset": 200, "duration": 1}])
@@ -237,6 +248,19 @@ def test_a_small_table_is_spread_over_the_workers(tmp_path):
     assert len({one["pid"] for one in found}) == 2
     prints = {converted(path, tmp_path, file="path", workers=count).manifest.fingerprint for count in (0, 2)}
     assert len(prints) == 1
+
+
+@slow
+@pytest.mark.parametrize("name", ["t.jsonl", "t.csv.gz"])
+def test_a_table_of_several_chunks_gives_each_row_once(tmp_path, name):
+    rows = [row | {"text": "word " * 20_000} for row in files(tmp_path, 200)]
+    rows[190]["path"] = "gone.bin"
+    table(tmp_path / "t.jsonl", rows)
+    lines = ["path,number,text", *(",".join(map(str, row.values())) for row in rows)]
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress("\n".join(lines).encode(), 1))
+    ss.convert(tmp_path / name, tmp_path / "out", file="path", drop="text", on_error="skip", workers=0)
+    assert [one["data"] for one in ss.open(tmp_path / "out")] == [b"file %d" % n for n in range(200) if n != 190]
+    assert json.loads((tmp_path / "out/skipped.jsonl").read_text())["line"] == 191 + ("csv" in name)
 
 
 @slow

@@ -75,14 +75,13 @@ class Finder:
 
     def locate(self, given: str) -> tuple[str, Mapping[str, Any]]:
         """The URL or local path that a row's path stands for, and the storage options that may be sent there."""
-        path = given.replace("\\", "/")
+        path = re.sub("^(file|local)://", "", given.replace("\\", "/"))
         if "\0" in path or len(path.encode(errors="replace")) > _MAX_PATH_BYTES:
             raise InputError(f"is no path, as it has a zero byte or more than {_MAX_PATH_BYTES:,} bytes. Fix the row")
         if re.match("[A-Za-z]:/", path):
             raise InputError("is on a Windows drive. Make the paths relative to their folder, and give that as --root")
-        if re.match(r"[\w+.:-]+://", path) and is_remote(path):
+        if "://" in path:
             return self._of_url(path)
-        path = re.sub("^(file|local)://", "", path)
         if self._folder is None:
             return self._on_disk(path), {}
         if path.startswith("/"):

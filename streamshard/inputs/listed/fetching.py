@@ -22,7 +22,7 @@ _CLIP_RATE = 192_000  # Bytes in a second of a clip, as a guess: 16 bits in ster
 
 
 @dataclass
-class Fetched:
+class FetchedRow:
     """The `values` to add to a row, or the `fault` that makes it a bad record."""
 
     row: Row
@@ -41,11 +41,11 @@ class Fetched:
         return sum(cut.duration * _CLIP_RATE if cut and cut.duration else one.size for one, cut in self.files.values())
 
 
-def fetch(rows: Sequence[Row], columns: PathColumns, finder: Finder, request: Request) -> Iterator[list[Fetched]]:
+def fetch(rows: Sequence[Row], columns: PathColumns, finder: Finder, request: Request) -> Iterator[list[FetchedRow]]:
     """The rows in order with what they gain, in runs of about a chunk's size."""
     step = request.enough or _FOUND_AT_ONCE
     for start in range(0, len(rows), step):
-        run, size = list[Fetched](), 0.0
+        run, size = list[FetchedRow](), 0.0
         found = _found(rows[start : start + step], columns, finder)
         while found:
             run.append(found.pop(0))
@@ -55,7 +55,7 @@ def fetch(rows: Sequence[Row], columns: PathColumns, finder: Finder, request: Re
                 run, size = [], 0.0
 
 
-def _found(rows: Sequence[Row], columns: PathColumns, finder: Finder) -> list[Fetched]:
+def _found(rows: Sequence[Row], columns: PathColumns, finder: Finder) -> list[FetchedRow]:
     def find(path: str) -> File | InputError:
         try:
             return finder.find(path)
@@ -63,7 +63,7 @@ def _found(rows: Sequence[Row], columns: PathColumns, finder: Finder) -> list[Fe
             return error
 
     paths = list({path: None for row in rows for name in columns.files if isinstance(path := row.get(name), str)})
-    files, found = dict(zip(paths, concurrently(find, paths), strict=True)), [Fetched(row) for row in rows]
+    files, found = dict(zip(paths, concurrently(find, paths), strict=True)), [FetchedRow(row) for row in rows]
     for one in found:
         for name in columns.files:
             try:
@@ -81,15 +81,15 @@ def _found(rows: Sequence[Row], columns: PathColumns, finder: Finder) -> list[Fe
     return found
 
 
-def _filled(run: list[Fetched], columns: PathColumns, request: Request) -> list[Fetched]:
+def _filled(run: list[FetchedRow], columns: PathColumns, request: Request) -> list[FetchedRow]:
     """Reads the files of some rows. A recording is opened once for all its clips among them."""
-    uses: dict[tuple[str, bool], list[tuple[Fetched, str]]] = {}
+    uses: dict[tuple[str, bool], list[tuple[FetchedRow, str]]] = {}
     for one in run:
         for name, (file, cut) in () if one.fault else one.files.items():
             if any(request.wants(columns.stored_as(name, what)) for what in ("data", "duration_ms")):
                 uses.setdefault((file.url, cut is None), []).append((one, name))
 
-    def read(users: list[tuple[Fetched, str]]) -> Sequence[bytes | InputError]:
+    def read(users: list[tuple[FetchedRow, str]]) -> Sequence[bytes | InputError]:
         files, cuts = zip(*(one.files[name] for one, name in users), strict=True)
         try:
             return clips.cut_out(files[0], cuts) if cuts[0] else read_whole(files[:1]) * len(users)
@@ -110,7 +110,7 @@ def _filled(run: list[Fetched], columns: PathColumns, request: Request) -> list[
     return run
 
 
-def _add(one: Fetched, name: str, content: bytes, columns: PathColumns, request: Request) -> None:
+def _add(one: FetchedRow, name: str, content: bytes, columns: PathColumns, request: Request) -> None:
     one.values[columns.stored_as(name, "data")] = content
     duration = columns.stored_as(name, "duration_ms")
     if columns.is_recording(one.row[name]) and request.wants(duration):

@@ -20,7 +20,7 @@ from streamshard.inputs.files.named import Finder
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.interface import Chunk, Part, Read, Request, stop
 from streamshard.inputs.listed.columns import PathColumns
-from streamshard.inputs.listed.fetching import Fetched, fetch
+from streamshard.inputs.listed.fetching import FetchedRow, fetch
 from streamshard.inputs.splitting import TASKS, Inputs, Task
 
 _FEWEST_ROWS, _MOST_ROWS = 32, 4096  # in a task
@@ -30,7 +30,7 @@ _Rejected = list[tuple[InputError, object]]
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Origin:
     """Which `chunk` of the table's `part` holds some rows.
 
     A restart compares their `content` and not the table's time, so mending one row keeps the work done on the others.
@@ -124,7 +124,7 @@ def _pieces(read: Read, part: Part, columns: PathColumns, request: Request, step
             end = min(start + step, count)
             content = _content(_taken(chunk.table, range(start, end)), columns, finder, [] if start else rejected)
             size = (chunk.done - before) // len(starts)
-            yield _Piece(file, start, end, size, _Rows(part, number, columns, content))
+            yield _Piece(file, start, end, size, _Origin(part, number, columns, content))
         before = chunk.done
 
 
@@ -162,7 +162,7 @@ def _with_content(chunk: Chunk, piece: Part, request: Request) -> Iterator[Chunk
     columns, start = piece.detail.columns, piece.start
     finder, fields = Finder(piece.file.url, columns.root, columns.storage_options), [*chunk.fields, *columns.added]
     for run in fetch(columns.rows(_taken(chunk.table, range(start, piece.stop))), columns, finder, request):
-        good: dict[int, Fetched] = {}
+        good: dict[int, FetchedRow] = {}
         for row, one in enumerate([] if request.skipping() else run, start):
             if one.fault:
                 one.fault.row = row
@@ -189,7 +189,7 @@ def _taken(table: pa.Table | list[Any], rows: Sequence[int]) -> pa.Table | list[
 
 
 def _joined(
-    table: pa.Table | list[Any], fetched: Sequence[Fetched], columns: PathColumns, request: Request
+    table: pa.Table | list[Any], fetched: Sequence[FetchedRow], columns: PathColumns, request: Request
 ) -> pa.Table | list[Any]:
     added = {name: kind for name, kind in columns.added.items() if request.wants(name)}
     if isinstance(table, list):

@@ -19,11 +19,16 @@ _LOG_SECONDS = 10
 @click.option(
     "--format", metavar="NAME", help="The inputs' format, such as jsonl or text. Default: by name or content."
 )
-@click.option("--text", metavar="FIELD", help="The field to tokenize. Default: text.")
+@click.option("--text", metavar="FIELD", multiple=True, help="A field to tokenize. Default: text. Repeatable.")
+@click.option("--chat", metavar="FIELD", multiple=True, help="A conversation to tokenize and mask. Repeatable.")
+@click.option("--tools", metavar="FIELD", help="The field with a chat's tool definitions.")
+@click.option("--prompt", metavar="FIELD", help="The field with the turns that go before each chat.")
+@click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the tokenizer's.")
 @click.option("--tokenizer", metavar="bytes|NAME|FILE", help="Add `tokens`, with a Hub model or a tokenizer.json.")
 @click.option("--eos", is_flag=True, help="Append the end token to each sample.")
 @click.option("--eos-token", metavar="TOKEN", help="The end token, where the tokenizer does not say. Implies --eos.")
 @click.option("--special-tokens", is_flag=True, help="Apply the tokenizer's template, such as [CLS] ... [SEP].")
+@click.option("--literal-specials", is_flag=True, help="Text that spells a special token stays text.")
 @click.option("--keep", metavar="FIELD", multiple=True, help="Store only this field. Repeatable.")
 @click.option("--drop", metavar="FIELD", multiple=True, help="Leave this field out. Repeatable.")
 @click.option("--length", metavar="FIELD", multiple=True, help="A field that gives a sample's length. Repeatable.")
@@ -52,6 +57,7 @@ _LOG_SECONDS = 10
 @click.option(
     "--on-error", type=click.Choice(["stop", "skip"]), default="stop", help="Stop at a bad record, or save it aside."
 )
+@click.option("--max-skipped", metavar="SHARE", type=float, help="Stop if more than this share of the records is bad.")
 @click.option("--workers", metavar="N", type=click.IntRange(0), help="Processes. Default: one for each core.")
 @click.option("--engine", type=click.Choice(["local", "ray"]), default="local", help="Where the workers run.")
 @click.option("--append", is_flag=True, help="Add to the dataset at URL, if there is one.")

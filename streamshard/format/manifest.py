@@ -38,6 +38,11 @@ class Tokenizing:
     eos: int | None
     vocabulary: int
 
+    @property
+    def token_fields(self) -> list[str]:
+        """The names that the tokenizer's fields may have. `field` lists several tokenized fields with commas."""
+        return ["tokens", *(f"{name}_tokens" for name in self.field.split(",") if "," in self.field)]
+
 
 @dataclass(frozen=True, eq=False)
 class Manifest:

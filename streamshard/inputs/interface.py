@@ -101,7 +101,7 @@ class Request:
     options: Options = field(default_factory=Options)
     known: Callable[[], Summary] = field(default=Summary, repr=False)
     skipping: Callable[[], bool] = field(default=bool, repr=False)
-    text: str | None = None  # the field to be tokenized, which is text whatever it looks like
+    texts: frozenset[str] = frozenset()  # the fields to be tokenized, which are text whatever they look like
     unstored: frozenset[str] = frozenset()  # dropped, and wanted only for a transform: null where they cannot be read
     guessed: Callable[[str, str], None] = field(default=_unheeded, repr=False)  # told a file and its encoding
     for_transform: bool = False  # whether Python values will do in place of a table

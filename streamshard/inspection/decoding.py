@@ -21,11 +21,11 @@ _NO_HOST_OF_THEIR_OWN = {"", "file", "memory", "s3", "s3a", "gs", "gcs", "hf"}
 
 @dataclass(frozen=True)
 class TokenDecoder:
-    field: str
+    fields: tuple[str, ...]
     tokenizer: Tokenizer
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        return {**sample, self.field: self._text(sample[self.field])}
+        return {**sample, **{name: self._text(sample[name]) for name in self.fields}}
 
     def _text(self, ids: Any) -> Any:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -44,27 +44,28 @@ class TokenDecoder:
 def decoder_of(
     stored: StoredDataset, name: str | None, storage_options: Mapping[str, Any] | None = None
 ) -> TokenDecoder:
-    """Makes a decoder for `tokens`, or else the length field, from the named tokenizer or else the recorded one."""
+    """Makes a decoder for the fields of tokens, or else the length field, from the named or the recorded tokenizer."""
     url, contents = stored.store.url, stored.manifest
     holders = {field.name for field in contents.summary.type if _holds_ids(field.type)}
-    field = next((one for one in (FIELD, contents.indexing.length) if one and one in holders), None)
-    if field is None:
+    made = contents.tokenizer.token_fields if contents.tokenizer else [FIELD]
+    fields = tuple(one for one in made if one in holders) or tuple(holders & {contents.indexing.length})
+    if not fields:
         raise SettingsError(f'{url} has no tokens to decode: neither "{FIELD}" nor its length field has lists of ids.')
     if name is not None:
-        return TokenDecoder(field, load_tokenizer(name, field, storage_options=storage_options))
+        return TokenDecoder(fields, load_tokenizer(name, fields[0], storage_options=storage_options))
     advice = "Name it with --tokenizer bytes|NAME|FILE."
     if (record := contents.tokenizer) is None:
         raise SettingsError(f"{url} does not record its tokenizer. {advice}")
     if not _may_follow(record.name, url):
         raise SettingsError(f"The tokenizer of {url} is at {record.name}, which is fetched only on request. {advice}")
     try:
-        tokenizer = load_tokenizer(record.name, field, storage_options=storage_options)
+        tokenizer = load_tokenizer(record.name, fields[0], storage_options=storage_options)
     except SettingsError as error:
         raise SettingsError(f"{error} Use --tokenizer to override the name that the dataset records.") from error
     if record.name != "bytes" and (size := tokenizer.record.vocabulary) != record.vocabulary:
         reason = f'"{record.name}" has {size:,} ids now, and the tokenizer of {url} had {record.vocabulary:,}.'
         raise SettingsError(f"{reason} {advice}")
-    return TokenDecoder(field, tokenizer)
+    return TokenDecoder(fields, tokenizer)
 
 
 def _holds_ids(kind: pa.DataType) -> bool:

@@ -59,7 +59,7 @@ def mix(
                 raise SettingsError(f"{reason} Use select() to keep only fields that agree.")
     mixed = Source(View([one.view for one in opened], rule), [field.name for field in opened[0].fields], is_mix=True)
     unknown = [part.store.url for part in mixed.view.parts if part.manifest.tokenizer is None]
-    if unknown and mixed.tokenizer and "tokens" in mixed.schema.names:
+    if unknown and mixed.tokenizer and set(mixed.tokenizer.token_fields) & set(mixed.schema.names):
         warnings.warn(
             f"This mix has tokens of the tokenizer {mixed.tokenizer.name}, but {unknown[0]} does not record which "
             "tokenizer made its own. Make sure that it was the same, or convert its text with --tokenizer.",
@@ -98,9 +98,9 @@ def _disagreement(first: Source, second: Source) -> str | None:
     for name, field in ours.items():
         if not _alike(field.type, theirs[name].type) or len(field.shape) != len(theirs[name].shape):
             return f"{name!r} is {field.type} in one and {theirs[name].type} in the other"
-    if "tokens" in ours and first.tokenizer and second.tokenizer:  # noqa: SIM102
-        if first.tokenizer.vocabulary != second.tokenizer.vocabulary:
-            return f"'tokens' comes from the tokenizer {first.tokenizer.name} and from {second.tokenizer.name}"
+    if first.tokenizer and second.tokenizer and first.tokenizer.vocabulary != second.tokenizer.vocabulary:
+        for name in sorted(ours.keys() & {*first.tokenizer.token_fields, *second.tokenizer.token_fields}):
+            return f"{name!r} comes from the tokenizer {first.tokenizer.name} and from {second.tokenizer.name}"
     if "label" in ours and first.classes and second.classes and first.classes != second.classes:
         return "'label' numbers other classes in each; convert one with --classes-from the other"
     return None

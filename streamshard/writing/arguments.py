@@ -74,6 +74,15 @@ def mode_of(append: object, overwrite: object) -> str:
     return "append" if append else "overwrite" if overwrite else "create"
 
 
+def share_to_skip(max_skipped: Any, strict: bool) -> float:
+    """The share of the records that may be bad. By default that is half if `strict`, and otherwise any."""
+    if max_skipped is None:
+        return 0.5 if strict else 1
+    if isinstance(max_skipped, bool) or not (isinstance(max_skipped, numbers.Real) and 0 <= float(max_skipped) <= 1):
+        raise SettingsError(f"max_skipped (--max-skipped) takes a share between 0 and 1, not {max_skipped!r:.80}.")
+    return float(max_skipped)
+
+
 def asked_indexing(length: object, length_scale: Any, index: object) -> Indexing:
     if isinstance(length, Set):
         raise SettingsError("length takes a list, not a set, since its first name gives _length.")

@@ -33,7 +33,8 @@ from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
 from streamshard.writing.segments import Finished, Setup, probe
 from streamshard.writing.shards import with_shards
-from streamshard.writing.tokenize import FIELD
+
+_FEW = 20  # Fewer skipped records than this say little about the input.
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def carry_out(
 
     `named` has the fields that each option names. Those of `inputs.index` are indexed where they seem to fit.
     """
-    store, journal, tokenizer = setup.store, Journal(setup.store), setup.pipeline.tokenizer
+    store, journal, tokenizer = setup.store, Journal(setup.store), setup.pipeline.tokens.tokenizer
     # Nothing shows whether samples from Python are the same as last time, so their work is not journalled.
     resumable = journal if inputs.files else None
     settings = digest(__version__, setup) if resumable else uuid.uuid4().hex
@@ -149,12 +150,21 @@ def _addition(
         _check_named_fields(named, setup.pipeline, found, addition.summary)
         if not setup.pipeline.stored.options.more_classes:
             _check_labels(found, addition.summary)
-    elif count := sum(one.skipped for one in assembly.segments):
+    elif found.dropped and not assembly.reports:
+        raise InputError("sample_transform dropped every record. Make it return the samples that are to be stored.")
+    count = sum(one.skipped for one in assembly.segments)
+    too_many = count >= _FEW and count > setup.max_skipped * (count + addition.samples)
+    if too_many or (count and not addition.samples):
         store, name = setup.store, skipped.report_name(earlier)
         store.join(name, assembly.reports)
         reason = json.loads(store.read(assembly.reports[0]).partition(b"\n")[0])["reason"]
-        url = store.url_of(name)
-        raise InputError(f"All {count:,} records were skipped, and are saved in {url}. The first reason: {reason}")
+        told = f"were skipped, and are saved in {store.url_of(name)}. The first reason: {reason}"
+        if addition.samples:
+            raise InputError(
+                f"Only {addition.samples:,} samples are good, while {count:,} records {told} If that is as it should "
+                "be, run the command again with --max-skipped 1, which keeps the finished work."
+            )
+        raise InputError(f"All {count:,} records {'that sample_transform did not drop ' * found.dropped}{told}")
     has_classes = "label" in addition.summary.schema.names and not found.relabelled
     return addition if has_classes else replace(addition, classes=())
 
@@ -192,7 +202,7 @@ def _check_named_fields(
     named: Mapping[str, Sequence[str]], pipeline: Pipeline, found: FieldsSeen, stored: Summary
 ) -> None:
     """Refuses an option that names a field which no sample has, since a misspelt name would store the wrong fields."""
-    seen = list(dict.fromkeys([FIELD] * bool(pipeline.tokenizer) + list(found.fields)))
+    seen = list(dict.fromkeys([*pipeline.tokens.made, *found.fields]))
     for option, names in named.items():
         for name in names:
             if name not in seen:

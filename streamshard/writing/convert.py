@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamshard.arguments import one_of, switch, whole_number
+from streamshard.arguments import one_of, whole_number
 from streamshard.errors import NotFoundError, SettingsError
 from streamshard.format.indexing import NotIndexable
 from streamshard.format.manifest import HasManifest
@@ -23,7 +23,15 @@ from streamshard.inputs.options import check_formats, read_options
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import engines
-from streamshard.writing.arguments import asked_indexing, field_names, functions, location, mode_of, one_name, store_at
+from streamshard.writing.arguments import (
+    asked_indexing,
+    field_names,
+    functions,
+    mode_of,
+    one_name,
+    share_to_skip,
+    store_at,
+)
 from streamshard.writing.conversion import Conversion, carry_out
 from streamshard.writing.fields_seen import watched
 from streamshard.writing.path_columns import path_columns
@@ -31,7 +39,7 @@ from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_field
 from streamshard.writing.publish import read_manifest
 from streamshard.writing.segments import Setup
 from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE
-from streamshard.writing.tokenize import FIELD, load_tokenizer
+from streamshard.writing.token_fields import token_fields
 
 
 def convert(
@@ -42,11 +50,16 @@ def convert(
     length: str | Sequence[str] | None = None,
     length_scale: float | None = None,
     index: str | Sequence[str] = (),
-    text: str | None = None,
+    text: str | Sequence[str] | None = None,
+    chat: str | Sequence[str] | None = None,
+    tools: str | None = None,
+    prompt: str | None = None,
+    chat_template: Url | None = None,
     tokenizer: Url | None = None,
     eos: bool = False,
     eos_token: str | None = None,
     special_tokens: bool = False,
+    literal_specials: bool = False,
     keep: str | Sequence[str] = (),
     drop: str | Sequence[str] = (),
     format: str | None = None,
@@ -56,6 +69,7 @@ def convert(
     duration: str | None = None,
     classes_from: Url | None = None,
     on_error: str = "stop",
+    max_skipped: float | None = None,
     append: bool = False,
     overwrite: bool = False,
     workers: int | None = None,
@@ -72,10 +86,7 @@ def convert(
     `type` and `proto`. Each sample goes through `sample_transform`, is tokenized, and is then cut down by `keep` and
     `drop`. `progress` is called after each chunk. On an error nothing is published, and finished work is kept.
     """
-    text, eos_token, format = one_name(text, "text"), one_name(eos_token, "eos_token"), one_name(format, "format")
-    eos, special_tokens = switch(eos, "eos"), switch(special_tokens, "special_tokens")
-    if tokenizer is None and (text is not None or eos or eos_token is not None or special_tokens):
-        raise SettingsError("--text, --eos and --special-tokens need a tokenizer. Add --tokenizer bytes|NAME|FILE.")
+    format = one_name(format, "format")
     if progress is not None and not callable(progress):
         raise SettingsError(f"progress takes a function, which is called with the counts so far, not {progress!r:.80}.")
     workers = None if workers is None else whole_number(workers, "workers", least=0)
@@ -88,6 +99,24 @@ def convert(
     run_jobs, mode = engines.named(engine), mode_of(append, overwrite)
     store = store_at(url, "The output", storage_options)
     columns = path_columns(file, root, offset, duration, storage_options)
+    tokens = token_fields(
+        tokenizer,
+        storage_options,
+        text=text,
+        chat=chat,
+        tools=tools,
+        prompt=prompt,
+        chat_template=chat_template,
+        eos=eos,
+        eos_token=eos_token,
+        special_tokens=special_tokens,
+        literal_specials=literal_specials,
+    )
+    indexing = (
+        asked_indexing([*field_names(length, "length"), *tokens.lengths], length_scale, index)
+        if tokens.lengths
+        else indexing
+    )
     options, existing = read_options(storage_options, **reading), None
     if classes_from is not None:
         classes = _classes_of(store_at(classes_from, "classes_from", storage_options))
@@ -110,20 +139,17 @@ def convert(
         fields = dict.fromkeys([*indexing.fields, *(name for name in found.index if name not in drop)])
         indexing = replace(indexing, fields=tuple(fields))
     indexed = [*field_names(indexing.length, "length"), *indexing.further_lengths, *indexing.fields]
-    stored = replace(stored_fields(keep, drop, indexed, tokenizer is not None), options=options)
+    stored = replace(stored_fields(keep, drop, indexed, tokens.made), options=options)
     inherited = [existing.indexing.length or "", *dict(existing.indexing.columns)] if existing else []
     json_values = tuple(indexed + inherited) if "webdataset" in found.readers else ()
-    tokens = None
-    if tokenizer is not None:
-        ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": special_tokens}
-        name, text = _tokenizer_name(tokenizer), "text" if text is None else text
-        tokens = load_tokenizer(name, text, storage_options=storage_options, **ending)
     if not transforms and isinstance(inputs, HasManifest):
         found = _with_records_of(inputs, found, stored)
     if classes_from is not None and not found.files:
         found = _with_classes(found, options.classes)
     if columns:
-        found = with_files(found, columns, Pipeline(transforms, tokens, stored).needed, bool(transforms), skip)
+        found = with_files(
+            found, columns, Pipeline(transforms, tokens, stored).needed, bool(transforms or tokens.chats), skip
+        )
     setup = Setup(
         found.readers,
         store,
@@ -137,21 +163,13 @@ def convert(
         shard_size=sizes[1],
         part_bytes=found.part_bytes,
         skip=skip,
+        max_skipped=share_to_skip(max_skipped, strict=bool(tokens.chats or columns)),
     )
-    named = {"--keep": keep, "--drop": drop}
+    named = {"--keep": keep, "--drop": drop, "--tools": field_names(tools, "tools")}
     with contextlib.suppress(NotIndexable):
         return carry_out(setup, found, mode, run_jobs, workers, named, progress)
     # The transform gave the first samples a label, but not all. Nothing is lost by leaving it out of the index.
     return carry_out(setup, replace(found, index=()), mode, run_jobs, workers, named, progress)
-
-
-def _tokenizer_name(tokenizer: object) -> str:
-    if not isinstance(tokenizer, str | os.PathLike):
-        raise SettingsError(
-            f'tokenizer takes "bytes", the name of a Hugging Face model or the path of a tokenizer.json, not '
-            f"{type(tokenizer).__name__}. Save a tokenizer that you have loaded, and pass its path."
-        )
-    return location(tokenizer, "tokenizer")
 
 
 def _classes_of(store: Store) -> tuple[str, ...]:
@@ -164,7 +182,8 @@ def _with_records_of(source: Any, found: splitting.Inputs, stored: Request) -> s
     """Carries over a Source's class names and tokenizer, where their fields are stored unchanged."""
     kept = {name for name in source.schema.names if stored.wants(name) and name not in stored.options.types}
     classes = tuple(source.classes) if "label" in kept else ()
-    return replace(found, classes=classes, tokenizer=source.tokenizer if FIELD in kept else None)
+    has_tokens = source.tokenizer and kept.intersection(source.tokenizer.token_fields)
+    return replace(found, classes=classes, tokenizer=source.tokenizer if has_tokens else None)
 
 
 def _with_classes(found: splitting.Inputs, classes: tuple[str, ...]) -> splitting.Inputs:

@@ -16,7 +16,7 @@ from streamshard.inputs.declared import Types
 from streamshard.inputs.key_paths import objects_in, paths_in
 from streamshard.inputs.unreadable import Needed
 
-Transformed = dict[int, Mapping[str, Any]]  # Transformed samples by their rows.
+Transformed = list[tuple[int, Mapping[str, Any]]]  # Transformed samples, each with the row that it came from.
 
 _AT_ONCE = 256  # records
 _HELD_BYTES = 64 << 20
@@ -32,22 +32,22 @@ def in_file_order(portions: Iterator[Transformed], records: Sequence[Any], types
     held, size = [], 0
     for portion in filter(None, portions):
         held.append(portion)
-        if max(portion) >= last_new or (size := size + _size(portion)) > _HELD_BYTES:
+        if portion[-1][0] >= last_new or (size := size + _size(portion)) > _HELD_BYTES:
             break
     orders = {
         path: order
-        for path, objects in objects_in((sample for portion in held for sample in portion.values()), types)
+        for path, objects in objects_in((sample for portion in held for _, sample in portion), types)
         if len(order := _order(objects, path, in_file)) > len(objects[0])
     }
     while held:
-        yield {row: _padded(sample, (), orders) for row, sample in held.pop(0).items()}
+        yield [(row, _padded(sample, (), orders)) for row, sample in held.pop(0)]
     yield from portions
 
 
 def _size(portion: Transformed) -> int:
     """A guess from the first sample, since a transform may turn a file's name into its content."""
     try:
-        return len(portion) * snapshot(next(iter(portion.values())))[1]
+        return len(portion) * snapshot(portion[0][1])[1]
     except Needed:
         return sys.maxsize
 

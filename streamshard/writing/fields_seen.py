@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from streamshard.writing.pipeline import Pipeline
+from streamshard.writing.pipeline import DROPPED, Pipeline
 
 _RELABELLED = "\0relabelled"
 _GIVEN = "\0given "
@@ -21,11 +21,12 @@ _GIVEN = "\0given "
 
 @dataclass(frozen=True)
 class FieldsSeen:
-    """The samples' `fields`, those named by `--type` that the transforms were `given`, and whether a label changed."""
+    """The samples' `fields`, those named by `--type` that the transforms were `given`, and what the transforms did."""
 
     fields: tuple[str, ...]
     given: tuple[str, ...]
     relabelled: bool
+    dropped: bool
 
 
 @dataclass
@@ -43,7 +44,10 @@ class _Watch:
         self.notes = [_GIVEN + name for name in self.names if name in fields]
         return sample
 
-    def after(self, sample: Any) -> Any:
+    def after(self, made: Any) -> Any:
+        return [self._noted(sample) for sample in made] if isinstance(made, list) else self._noted(made)
+
+    def _noted(self, sample: Any) -> Any:
         if not isinstance(sample, Mapping):
             return sample
         label: Any = sample.get("label")
@@ -71,5 +75,7 @@ def from_names(names: Iterable[str]) -> FieldsSeen:
     """Tells the samples' own fields from the notes among them."""
     names = dict.fromkeys(names)
     notes = [name for name in names if name.startswith(_GIVEN)]
-    fields = tuple(name for name in names if name not in (*notes, _RELABELLED))
-    return FieldsSeen(fields, tuple(name.removeprefix(_GIVEN) for name in notes), _RELABELLED in names)
+    fields = tuple(name for name in names if name not in (*notes, _RELABELLED, DROPPED))
+    return FieldsSeen(
+        fields, tuple(name.removeprefix(_GIVEN) for name in notes), _RELABELLED in names, DROPPED in names
+    )

@@ -45,6 +45,7 @@ class Setup:
     part_bytes: int
     skip: bool
     seed: int = 0
+    max_skipped: float = field(default=1, repr=False)  # The share of bad records beyond which nothing is published.
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ class _JobReader:
     def _store(self, chunk: Chunk, table: pa.Table) -> None:
         rows = concat(list(as_rows(table)))
         # A table's own structs have the keys of its schema, however few of them hold values.
-        had_keys = chunk.objects or self.setup.pipeline.transforms or isinstance(chunk.table, list)
+        had_keys = chunk.objects or self.setup.pipeline.by_sample or isinstance(chunk.table, list)
         self.shards.add(rows, self.parsed, sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None)
         self.samples += len(table)
 
@@ -190,21 +191,27 @@ def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
             raise error
 
     request = replace(pipeline.needed, reject=reject, known=lambda: types)
-    # When bad samples are skipped, the first few may all be bad, and the rest are needed.
-    request = replace(request, enough=None if setup.skip else _PROBED)
-    for name, part in task.parts:
-        for chunk in pipeline.chunks(setup.readers[name].read, part, request):
-            for some in _first_few(chunk) if pipeline.transforms or pipeline.tokenizer else [chunk]:
-                pipeline.run(some, request, setup.seed, note)
-                if found:
-                    return Segment((), types, (), 0, True, default_length(concat(found)))
+    # When bad samples are skipped, the first few may all be bad, and the rest are needed. So too if they are dropped.
+    for enough in [None] if setup.skip else [_PROBED, None] if pipeline.transforms else [_PROBED]:
+        request = replace(request, enough=enough)
+        for name, part in task.parts:
+            for chunk in pipeline.chunks(setup.readers[name].read, part, request):
+                for some in _first_few(chunk) if pipeline.transforms or pipeline.tokens.tokenizer else [chunk]:
+                    pipeline.run(some, request, setup.seed, note)
+                    if found:
+                        return Segment((), types, (), 0, True, default_length(concat(found)))
     return None
 
 
 def _first_few(chunk: Chunk) -> Iterator[Chunk]:
-    # The second is needed only when errors are passed over, so its line numbers do not matter.
     yield replace(chunk, table=chunk.table[: min(_PROBED, len(chunk.table))])
-    yield replace(chunk, table=chunk.table[_PROBED:])
+    file_of = chunk.file_of
+    yield replace(
+        chunk,
+        table=chunk.table[_PROBED:],
+        line_of=lambda row: chunk.line_of(row + _PROBED),
+        file_of=(lambda row: file_of(row + _PROBED)) if file_of else None,
+    )
 
 
 def _portable(error: BaseException | None) -> BaseException | None:

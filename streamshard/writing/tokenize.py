@@ -1,4 +1,4 @@
-"""Adding a `tokens` field, from UTF-8 bytes or with a Hugging Face tokenizer."""
+"""Adding fields of tokens, from UTF-8 bytes or with a Hugging Face tokenizer."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,17 @@ class Tokenizer:
     append: int | None
     definition: str | None = None  # as JSON; None for bytes
     special_tokens: bool = False
+    literal_specials: bool = False
+    fields: dict[str, str] = field(default_factory=dict)  # For each field of text, that of its tokens.
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
         """All the ids in a row, and how many each text has."""
         if self.definition is None:
             return _encode_bytes(texts)
-        return _encode(_library(self.definition), self.special_tokens, texts)
+        return _encode(_library(self.definition, self.literal_specials), self.special_tokens, texts)
+
+    def id_of(self, token: str) -> int | None:
+        return None if self.definition is None else _library(self.definition).token_to_id(token)
 
     def knows(self, id: int | None) -> bool:
         if id is None or not 0 <= id < 1 << 32:
@@ -61,15 +66,21 @@ class Tokenizer:
         return str(_library(self.definition).decode(ids, skip_special_tokens=False))
 
     def add_tokens(self, table: pa.Table) -> pa.Table:
-        """The table with a `tokens` column. An `InputError` has the row at fault."""
-        if FIELD in table.column_names:
-            reason = f'there is a field "{FIELD}" already. Pass --drop {FIELD} to replace it, or leave out --tokenizer.'
-            raise InputError(reason, field=FIELD, row=max(pc.index(table[FIELD].is_valid(), True).as_py(), 0))
-        ids, counts = self.encode(_texts(table, self.record.field))
-        if self.append is not None:
-            ids, counts = np.insert(ids, np.cumsum(counts), self.append), counts + 1
-        offsets = pa.array(np.concatenate([[0], np.cumsum(counts)]), pa.int32())
-        return table.append_column(FIELD, pa.ListArray.from_arrays(offsets, pa.array(ids)))
+        """The table with a column of tokens for each field of text. An `InputError` has the row at fault."""
+        for text, name in self.fields.items():
+            if name in table.column_names:
+                raise already_there(name, max(pc.index(table[name].is_valid(), True).as_py(), 0))
+            ids, counts = self.encode(_texts(table, text))
+            if self.append is not None:
+                ids, counts = np.insert(ids, np.cumsum(counts), self.append), counts + 1
+            offsets = pa.array(np.concatenate([[0], np.cumsum(counts)]), pa.int32())
+            table = table.append_column(name, pa.ListArray.from_arrays(offsets, pa.array(ids)))
+        return table
+
+
+def already_there(name: str, row: int | None = None) -> InputError:
+    reason = f'there is a field "{name}" already. Pass --drop {name} to replace it, or leave out --tokenizer.'
+    return InputError(reason, field=name, row=row)
 
 
 def load_tokenizer(
@@ -89,7 +100,7 @@ def load_tokenizer(
         return Tokenizer(Tokenizing(name, text, end, 256 + eos), end)
     if importlib.util.find_spec("tokenizers") is None:
         raise SettingsError(f"--tokenizer {shown(name)} needs a library: pip install 'streamshard[tokenizers]'.")
-    fetch = _locate(name, storage_options)
+    fetch = locate(name, storage_options)
     try:
         definition = json.loads(fetch("tokenizer.json"))
         # A tokenizer saved during training carries that job's settings, which would cut, pad or vary the tokens.
@@ -120,14 +131,16 @@ def load_tokenizer(
 
 
 @functools.lru_cache(1)
-def _library(definition: str) -> Any:
+def _library(definition: str, literal_specials: bool = False) -> Any:
     import tokenizers
 
     library = tokenizers.Tokenizer.from_str(definition)
+    if literal_specials:
+        library.encode_special_tokens = True
     return library.compile() if hasattr(library, "compile") else library  # since tokenizers 1.0
 
 
-def _locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[str], bytes]:
+def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[str], bytes]:
     """A function that fetches one of the tokenizer's files by its usual name."""
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json") and not os.path.exists(name):
         return functools.partial(_from_hub, name)
@@ -149,6 +162,11 @@ def _locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[s
     return fetch
 
 
+def is_missing(error: Exception) -> bool:
+    """Whether a fetch failed only because the tokenizer has no such file."""
+    return isinstance(error, FileNotFoundError) or "EntryNotFound" in type(error).__name__
+
+
 def _from_hub(name: str, file: str) -> bytes:
     import huggingface_hub
 
@@ -162,7 +180,7 @@ def _end_token(definition: Mapping[str, Any], fetch: Callable[[str], bytes]) -> 
         named = json.loads(fetch("tokenizer_config.json")).get("eos_token")
     except Exception as error:
         # Guessing after any other failure could give another token than the last conversion got.
-        if not isinstance(error, FileNotFoundError) and "EntryNotFound" not in type(error).__name__:
+        if not is_missing(error):
             reason = f"tokenizer_config.json cannot be read ({error}). Name the end token with --eos-token."
             raise SettingsError(reason) from error
         named = None
@@ -176,7 +194,7 @@ def _end_token(definition: Mapping[str, Any], fetch: Callable[[str], bytes]) -> 
 
 
 def _texts(table: pa.Table, field: str) -> pa.LargeStringArray:
-    advice = "Name the field to tokenize with --text."
+    advice = "Name the field to tokenize with --text, or that of a conversation with --chat."
     if field not in table.column_names:
         others = f" The fields are {', '.join(table.column_names)}." if table.column_names else ""
         raise InputError(f'there is no field "{field}".{others} {advice}', field=field, row=0)

@@ -29,7 +29,10 @@ def converted(inputs, out, **options):
     [
         *((name, "false") for name in ("eos", "special_tokens", "append", "overwrite", "no_header")),
         *((name, value) for name in ("workers", "skip_lines") for value in (True, 1.5, "1", -1)),
-        *((name, ["text", "n"]) for name in ("text", "format", "eos_token", "tokenizer", "classes_from")),
+        *(
+            (name, ["text", "n"])
+            for name in ("tools", "prompt", "chat_template", "format", "eos_token", "tokenizer", "classes_from")
+        ),
         *((name, ["a"]) for name in ("encoding", "delimiter", "quote", "decimal", "proto", "message", "records")),
         *((name, {"text": False}) for name in ("keep", "drop", "index", "on_error", "engine", "text_by")),
         *(

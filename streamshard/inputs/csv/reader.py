@@ -168,7 +168,7 @@ def _table(
     for name, column in zip(layout.names, cells, strict=True):
         if not request.wants(name):
             continue
-        kind = request.options.types.get(name, pa.string() if name == request.text else None)
+        kind = request.options.types.get(name, pa.string() if name in request.texts else None)
         try:
             if kind is None:
                 typed = csv_values.inferred(column, name, known.get(name, pa.null()), layout.decimal)

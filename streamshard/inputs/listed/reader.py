@@ -56,7 +56,7 @@ def with_files(found: Inputs, columns: PathColumns, needed: Request, transformed
     named = set(columns.flags)
     keep, drop = None if needed.keep is None else needed.keep | named, needed.drop - named
     # Every reading of the table uses this request, so that a row always has the same number in its chunk.
-    table = Request(None, frozenset(), options=needed.options, text=needed.text, for_transform=True)
+    table = Request(None, frozenset(), options=needed.options, texts=needed.texts, for_transform=True)
     table = table if transformed else replace(table, keep=keep, drop=drop, for_transform=False)
     parts = [part for task in found.tasks for part in task.parts]
     count, columns = _survey([(found.readers[name].read, part) for name, part in parts], columns, table, skip)

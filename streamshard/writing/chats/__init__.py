@@ -1,0 +1,1 @@
+"""Turning conversations into tokens and a loss mask, with a chat template."""

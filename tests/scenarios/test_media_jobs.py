@@ -88,10 +88,12 @@ def decode_image(sample):
     return {"pixels": pixels[:, :, ::-1].copy() if np.random.random() < 0.5 else pixels * 0.9, "label": sample["label"]}
 
 
-def test_images_train_in_batches_of_one_shape_and_resume_exactly(tmp_path):
+def test_images_train_in_batches_of_one_shape_past_a_broken_one_and_resume_exactly(tmp_path):
     table, url = write_photos(tmp_path / "raw"), tmp_path / "photos"
+    broken = tmp_path / "raw/7.jpg"
+    broken.write_bytes(broken.read_bytes()[:-20])  # Its header is whole, so only decoding shows the damage.
     ss.convert(table, url, add_aspect, file="path", index="aspect", workers=0)
-    settings = {"batch_size": 6, "group_by": "aspect", "sample_transform": decode_image, "seed": 1}
+    settings = {"batch_size": 6, "group_by": "aspect", "sample_transform": decode_image, "on_error": "skip", "seed": 1}
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
 
     def loss_of(model, batch):
@@ -99,4 +101,4 @@ def test_images_train_in_batches_of_one_shape_and_resume_exactly(tmp_path):
 
     batches = trained_and_resumed(lambda: ss.Dataset(url, **settings), model, loss_of)
     assert {batch["pixels"].shape[2:] for batch in batches} == {(30, 48), (32, 32), (48, 30)}
-    assert sum(len(batch["label"]) for batch in batches) == 48
+    assert sum(len(batch["label"]) for batch in batches) == 47

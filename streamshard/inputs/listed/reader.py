@@ -30,7 +30,7 @@ _Rejected = list[tuple[InputError, object]]
 
 
 @dataclass(frozen=True)
-class _Origin:
+class _RowsInTable:
     """Which `chunk` of the table's `part` holds some rows.
 
     A restart compares their `content` and not the table's time, so mending one row keeps the work done on the others.
@@ -124,7 +124,7 @@ def _pieces(read: Read, part: Part, columns: PathColumns, request: Request, step
             end = min(start + step, count)
             content = _content(_taken(chunk.table, range(start, end)), columns, finder, [] if start else rejected)
             size = (chunk.done - before) // len(starts)
-            yield _Piece(file, start, end, size, _Origin(part, number, columns, content))
+            yield _Piece(file, start, end, size, _RowsInTable(part, number, columns, content))
         before = chunk.done
 
 

@@ -22,8 +22,7 @@ def _parse_budgets(
     context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
 ) -> int | dict[str, int] | None:
     pairs = dict.fromkeys(
-        (name, click.INT.convert(most, parameter, context))
-        for name, _, most in (text.rpartition("=") for text in texts)
+        (name, click.INT(most, parameter, context)) for name, _, most in (text.rpartition("=") for text in texts)
     )
     budgets = dict(pairs.keys())
     if len(budgets) < len(pairs) or ("" in budgets and len(budgets) > 1):

@@ -16,8 +16,9 @@ from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.stream import Course, Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.order.population import Population
-from streamshard.order.settings import LENGTH, Layout, Settings
+from streamshard.order.settings import LENGTH, Layout, Measure, Settings
 from streamshard.source.source import Source
+from streamshard.source.views.saving import save_plan
 
 Serve = Callable[[Window], Iterator[Any]]  # Makes a stream's items from a window of steps.
 
@@ -84,6 +85,14 @@ class Planner(ABC):
     def source_at(self, position: Position) -> Source:
         """The source whose samples a position's steps have."""
         return self.source
+
+    def save_plan(self) -> list[str]:
+        """Stores what the source's views and these settings need. Returns the files' URLs."""
+        return save_plan(self.source.view, self.measures())
+
+    def measures(self) -> set[Measure]:
+        """Those under which planning needs the cost of every block."""
+        return {None, self.layout.budget} if self.packing or self.layout.budget else set()
 
     def part_of(self, source: str | int | None) -> int:
         """The number of the stored dataset that a user has named, or numbered as `_source` does."""

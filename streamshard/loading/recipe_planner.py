@@ -22,6 +22,7 @@ from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.supply import Supply
 from streamshard.order.recipes.timeline import PhasePlan, Timeline
 from streamshard.order.selection import Selection
+from streamshard.order.settings import Measure
 from streamshard.source.mixing import weights_by_name
 from streamshard.source.recipe import MAX_STEPS, Recipe
 from streamshard.source.source import Source
@@ -74,6 +75,9 @@ class RecipePlanner(Planner):
             yield PhasePlan(
                 phase.steps or 0, int(phase.tokens or 0), shares, phase.ramp, replace(settings, order=2), layout
             )
+
+    def measures(self) -> set[Measure]:
+        return {None, *(phase.layout.budget for phase in self.phases)}
 
     def after_epoch(self, position: Position) -> Position:
         return position

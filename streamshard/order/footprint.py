@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from streamshard.format.nested import offsets_of
+from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.portions import ONCE, Portion
 from streamshard.order.selection import Selection
@@ -27,18 +27,26 @@ def drawn_bytes(selection: Selection, portion: Portion) -> int:
         places = (2 * np.arange(_SAMPLES_MEASURED) + 1) * portion.count // (2 * _SAMPLES_MEASURED)
     else:
         draws = np.add.reduceat(portion.shares, offsets_of(selection.counts)[:-1]) / ONCE
-        middles = (2 * np.arange(_SAMPLES_MEASURED) + 1) * (portion.size * ONCE // (2 * _SAMPLES_MEASURED))
-        places = np.searchsorted(np.cumsum(portion.shares), middles, "right")
+        places = _evenly_by_share(portion.shares, offsets_of(selection.counts))
     if index.raw_bytes >= LARGE_SAMPLE * index.samples:
         # Large samples stay in their blocks, so a pool holds all of any block that it draws on.
         visits = portion.size / portion.count if portion.shares is None else np.minimum(draws, 1)
         return int((sizes * np.maximum(visits, draws / stored)).astype(np.int64).sum())
     # A view may favour some blocks, or within its blocks the longer samples.
-    ids = places if portion.ids is None else portion.ids[places]
+    ids = portion.ids_at(places)
     homes = np.searchsorted(index.first_samples, ids, "right") - 1
     by_length = index.block_sizes()[homes] * (index.lengths(ids) / np.maximum(index.length_sums[homes], 1))
     by_block = int((sizes * draws / stored).astype(np.int64).sum())
     return max(by_block, int(by_length.astype(np.int64).sum()) * portion.size // _SAMPLES_MEASURED)
+
+
+def _evenly_by_share(shares: Ints, block_starts: Ints) -> Ints:
+    """The places of some candidates that stand for equal parts of all draws."""
+    before = offsets_of(np.add.reduceat(shares, block_starts[:-1]))
+    middles = (2 * np.arange(_SAMPLES_MEASURED) + 1) * (before[-1] // (2 * _SAMPLES_MEASURED))
+    blocks = np.searchsorted(before, middles, "right") - 1
+    each = zip(block_starts[blocks], block_starts[blocks + 1], middles - before[blocks], strict=True)
+    return np.array([start + np.searchsorted(np.cumsum(shares[start:end]), rest, "right") for start, end, rest in each])
 
 
 def is_stored_by_length(selection: Selection) -> bool:

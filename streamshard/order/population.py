@@ -94,7 +94,7 @@ class Population:
             found = self.each(lambda index: index.groups(name), self.indexes)
             for (values, codes), portion in zip(found, self.portions, strict=True):
                 numbers = np.zeros(len(values), np.int64)
-                used = np.unique(codes if portion.ids is None else codes[portion.ids])
+                used = np.unique(codes if portion.ids is None else codes[portion.candidates])
                 for code in used.tolist() if portion.size else ():
                     value = values[code]
                     numbers[code] = common.setdefault(value if value == value else "not a number", len(common))

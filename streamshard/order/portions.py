@@ -1,22 +1,28 @@
-"""What a view takes from one stored dataset. Filters, splits, weights and mixes all come down to this."""
+"""What a view takes from one stored dataset. Filters, splits, weights and mixes all come down to this.
+
+Arrays with a value for each sample are gone through a part at a time, since they may have a billion.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.format.nested import Ints, offsets_of
-from streamshard.order.hashing import key_of, permutation
+from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.hashing import hashes, key_of, permutation
+from streamshard.order.id_set import AT_ONCE, Bools, Ids, IdSet, as_array
 
 ONCE = 1 << 24  # The share of a sample that is drawn once an epoch. Integers add up alike on every machine.
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
 class Portion:
-    """`size` draws an epoch from a dataset of `samples`: from those with the rising `ids`, or else from all.
+    """`size` draws an epoch from a dataset of `samples`: from its candidates, which are the rising `ids`, or else all.
 
     Without `shares` they are drawn equally often, to within one. The shares of each of the `strata`, such as classes,
     add up to a whole number of draws, which it gets in every epoch.
@@ -24,9 +30,9 @@ class Portion:
 
     samples: int
     size: int
-    ids: Ints | None = None
+    ids: Ids | None = None
     shares: Ints | None = None
-    strata: Ints | None = None
+    strata: NDArray[Any] | None = None
     tokens: int | None = None  # Its exact share of a mix by tokens, which `size` only comes near.
 
     @property
@@ -34,27 +40,50 @@ class Portion:
         return self.samples if self.ids is None else len(self.ids)
 
     @property
-    def candidates(self) -> Ints:
-        return np.arange(self.samples) if self.ids is None else self.ids
+    def is_filter(self) -> bool:
+        """Whether it draws each of its candidates once."""
+        return self.shares is None and self.size == self.count
 
     @property
-    def expected(self) -> NDArray[np.float64]:
+    def candidates(self) -> Ints:
+        return np.arange(self.samples) if self.ids is None else as_array(self.ids)
+
+    def ids_at(self, places: Ints) -> Ints:
+        """The ids of the candidates at these places."""
+        return places if self.ids is None else self.ids[places]
+
+    @property
+    def expected(self) -> Floats:
         """How often each candidate is drawn, on average."""
-        return np.full(self.count, self.size / max(1, self.count)) if self.shares is None else self.shares / ONCE
+        return (
+            np.broadcast_to(self.size / max(1, self.count), self.count) if self.shares is None else self.shares / ONCE
+        )
 
     def resized(self, size: int) -> Portion:
         if size == self.size:
             return self
         if self.shares is None:
             return replace(self, size=size, tokens=None)
-        return weigh(self.samples, self.candidates, self.expected, size, self.strata)
+        return weigh(self.samples, self.ids, self.expected, size, self.strata)
 
-    def keeping(self, kept: NDArray[np.bool_]) -> Portion:
-        """Only some of the candidates, each drawn as often as before."""
-        ids = np.flatnonzero(kept) if self.ids is None else self.ids[kept]
+    def within(self, passing: Iterable[Bools]) -> IdSet:
+        """The candidates that pass a test. `passing` has a bool for every stored sample, in parts of any size."""
+        ids = self.ids if self.ids is None or isinstance(self.ids, IdSet) else IdSet.of_ids(self.ids, self.samples)
+
+        def kept() -> Iterator[Bools]:
+            start = 0
+            for part in passing:
+                yield part if ids is None else part & ids.marks(start, start + len(part))
+                start += len(part)
+
+        return IdSet.of(kept(), self.samples)
+
+    def keeping(self, ids: IdSet) -> Portion:
+        """Only these of the candidates, each drawn as often as before."""
         if self.shares is None:
             size = (self.size * len(ids) + self.count // 2) // max(1, self.count)
             return Portion(self.samples, size, None if len(ids) == self.samples else ids)
+        kept = ids.marks(0, self.samples)[slice(None) if self.ids is None else self.candidates]
         shares, strata = self.shares[kept], None if self.strata is None else self.strata[kept]
         return weigh(self.samples, ids, shares / ONCE, (int(shares.sum()) + ONCE // 2) // ONCE, strata)
 
@@ -69,49 +98,116 @@ class Portion:
         counts[order] += np.diff((offsets_of(fractions[order]) + key_of(key, "offset") % ONCE) // ONCE)
         return np.repeat(self.candidates, counts)
 
+    def draw_in_parts(self, key: int) -> Ints:
+        """Another such draw, which shuffles only a part of the candidates at a time, and so needs little memory."""
+        assert self.shares is not None
+        drawn, done = np.empty(self.size, np.min_scalar_type(-self.samples - 1)), 0
+        strata = np.broadcast_to(np.uint8(0), self.count) if self.strata is None else self.strata
+        owed = (hashes(key, np.arange(int(strata.max(initial=0)) + 1)) % np.uint64(ONCE)).astype(np.int64)
+        for part in _parts(self.count):
+            order = permutation(key_of(key, part.start), len(self.shares[part]))
+            order = order[_stable_order(strata[part][order])]
+            shares, own = self.shares[part][order], strata[part][order]
+            running, firsts = offsets_of(shares), np.searchsorted(own, np.arange(len(owed) + 1))
+            before = running[:-1] + (owed - running[firsts[:-1]])[own]
+            owed, counts = (owed + np.diff(running[firsts])) % ONCE, np.empty(len(order), np.int64)
+            counts[order] = (before + shares) // ONCE - before // ONCE
+            ids = np.repeat(self.ids_at(np.arange(part.start, part.start + len(order))), counts)
+            drawn[done : done + len(ids)], done = ids, done + len(ids)
+        return drawn[:done]
+
 
 def weigh(
     samples: int,
-    ids: Ints,
-    weights: NDArray[np.float64],
+    ids: Ids | None,
+    weights: NDArray[Any],
     size: int,
-    strata: Ints | None = None,
+    strata: NDArray[Any] | None = None,
     quotas: Ints | None = None,
 ) -> Portion:
-    """The portion that draws in proportion to the weights. `quotas` fixes the draws of each stratum."""
+    """The portion that draws these candidates in proportion to the weights. `quotas` fixes each stratum's draws."""
     if not size:
-        return Portion(samples, 0, ids[:0])
+        return Portion(samples, 0, np.zeros(0, np.int64))
     if strata is None:
         shares = apportion(weights, size * ONCE)
     else:
         quotas = apportion(np.bincount(strata, weights), size) if quotas is None else quotas
         shares = apportion_within(strata, weights, quotas * ONCE)
-    drawn = shares > 0
-    chosen = None if drawn.sum() == samples else ids[drawn]
-    if (shares[drawn] == ONCE).all():
-        return Portion(samples, size, chosen)
-    return Portion(samples, size, chosen, shares[drawn], None if strata is None else strata[drawn])
+    if not shares.all():
+        drawn = shares > 0
+        marks = drawn if ids is None else np.zeros(samples, bool)
+        for part in _parts(len(drawn)) if ids is not None else ():
+            marks[Portion(samples, 0, ids).ids_at(part.start + np.flatnonzero(drawn[part]))] = True
+        ids = IdSet.of((marks[part] for part in _parts(samples)), samples)
+        shares, strata = _kept_in_place(shares, drawn), None if strata is None else strata[drawn]
+    ids = None if len(shares) == samples else ids
+    return (
+        Portion(samples, size, ids)
+        if shares.min() == shares.max() == ONCE
+        else Portion(samples, size, ids, shares, strata)
+    )
 
 
 def apportion(weights: NDArray[Any], total: int) -> Ints:
     """Whole numbers in proportion to the weights, with exactly this total."""
     running = np.cumsum(weights, dtype=np.float64)
-    return np.asarray(np.diff(np.rint(running / running[-1] * total).astype(np.int64), prepend=0))
+    whole = running[-1]
+    return _steps_in_place(running, (np.rint(running[part] / whole * total) for part in _parts(len(running))))
 
 
-def apportion_within(groups: Ints, weights: NDArray[np.float64], totals: Ints) -> Ints:
+def apportion_within(groups: NDArray[Any], weights: NDArray[Any], totals: Ints) -> Ints:
     """`apportion` for each group, with its own total."""
-    order = _stable_order(groups)
-    groups = groups[order]
-    # Each group weighs 1, or a light one would vanish in the running sum.
-    sums = np.bincount(groups, weights[order], len(totals))
-    running = np.append(0, np.cumsum(weights[order] / np.where(sums > 0, sums, 1)[groups]))
-    bounds = running[offsets_of(np.bincount(groups, minlength=len(totals)))]
-    within = (running[1:] - bounds[groups]) / np.where(sums > 0, np.diff(bounds), 1)[groups]
-    result = np.empty(len(order), np.int64)
-    result[order] = np.diff(np.rint(within * totals[groups]).astype(np.int64) + offsets_of(totals)[groups], prepend=0)
+    sums, sizes = np.bincount(groups, weights, len(totals)), np.bincount(groups, minlength=len(totals))
+    firsts, running = offsets_of(sizes), np.empty(len(groups))
+    for part, places in _sorted_places(groups, firsts):
+        # Each group weighs 1, or a light one would vanish in the running sum.
+        running[places] = weights[part] / np.where(sums > 0, sums, 1)[groups[part]]
+    np.cumsum(running, out=running)
+    bounds, before = np.where(firsts > 0, running[firsts - 1], 0), offsets_of(totals)
+    widths = np.where(sums > 0, np.diff(bounds), 1)
+
+    def rounded(part: slice) -> Ints:
+        own = np.searchsorted(firsts, np.arange(len(running[part])) + part.start, "right") - 1
+        return np.asarray(
+            np.rint((running[part] - bounds[own]) / widths[own] * totals[own]).astype(np.int64) + before[own]
+        )
+
+    by_group, result = _steps_in_place(running, map(rounded, _parts(len(groups)))), np.empty(len(groups), np.int64)
+    for part, places in _sorted_places(groups, firsts):
+        result[part] = by_group[places]
     return result
 
 
-def _stable_order(codes: Ints) -> Ints:
+def _parts(count: int) -> Iterator[slice]:
+    return (slice(start, start + AT_ONCE) for start in range(0, count, AT_ONCE))
+
+
+def _steps_in_place(memory: Floats, running: Iterable[NDArray[Any]]) -> Ints:
+    """The differences of rising whole numbers, which come a part at a time, written over this memory as they come."""
+    steps, last = memory.view(np.int64), 0
+    for part, values in zip(_parts(len(memory)), running, strict=True):
+        whole = values.astype(np.int64)
+        steps[part], last = np.diff(whole, prepend=last), whole[-1]
+    return steps
+
+
+def _kept_in_place(values: Ints, kept: Bools) -> Ints:
+    done = 0
+    for part in _parts(len(values)):
+        own = values[part][kept[part]]
+        values[done : done + len(own)], done = own, done + len(own)
+    return values[:done]
+
+
+def _sorted_places(groups: NDArray[Any], firsts: Ints) -> Iterator[tuple[slice, Ints]]:
+    """For each part of the samples, their places in a stable order by group. `firsts` are where the groups start."""
+    filled = firsts[:-1].copy()
+    for part in _parts(len(groups)):
+        counts, places = np.bincount(groups[part], minlength=len(filled)), np.empty(len(groups[part]), np.int64)
+        places[_stable_order(groups[part])] = spans(filled, counts)
+        filled += counts
+        yield part, places
+
+
+def _stable_order(codes: NDArray[Any]) -> Ints:
     return np.argsort(codes.astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.by_length import costs
 from streamshard.order.hashing import hashes
+from streamshard.order.id_set import Ids, IdSet
 from streamshard.order.settings import LENGTH, Measure
 
 _MEASURED_AT_ONCE = 1 << 20
@@ -80,36 +81,50 @@ class Index:
 class Selection:
     """The samples with these rising ids, which may repeat, or else all. It numbers only the blocks that hold any."""
 
-    def __init__(self, index: Index, ids: Ints | None = None) -> None:
+    def __init__(self, index: Index, ids: Ids | None = None) -> None:
         self.index, self._ids = index, ids
-        self._starts = index.first_samples
-        if ids is not None:
-            self._starts = np.unique(np.searchsorted(ids, index.first_samples))
-        self.counts = np.diff(self._starts).astype(np.int32)  # The selected samples in each block.
         self._costs: dict[Measure, Costs] = {}
         self._parts: tuple[Selection, int] | None = None  # What it was joined from.
 
-    def stored_blocks(self) -> Ints:
-        """The number that each of its blocks has in the stored dataset."""
-        if self._ids is None:
-            return np.arange(len(self.counts))
-        return np.searchsorted(self.index.first_samples, self._ids[self._starts[:-1]], "right") - 1
+    @cached_property
+    def _starts(self) -> Ints:
+        """How many of its samples lie before each of its blocks."""
+        before = self._before_stored_blocks()
+        holds_any = before[1:] > before[:-1]
+        return before if holds_any.all() else before[np.append(holds_any, True)]
+
+    @cached_property
+    def counts(self) -> NDArray[np.int32]:
+        """Its samples in each of its blocks."""
+        return np.diff(self._starts).astype(np.int32)
+
+    def _before_stored_blocks(self) -> Ints:
+        ids, firsts = self._ids, self.index.first_samples
+        if isinstance(ids, IdSet):
+            return ids.block_starts(firsts)
+        return firsts if ids is None else np.searchsorted(ids, firsts.astype(ids.dtype))
+
+    def stored_blocks(self) -> Ints | slice:
+        """Which of the stored dataset's blocks are its own."""
+        if len(self.counts) == len(self.index.first_samples) - 1:
+            return slice(None)
+        return np.flatnonzero(np.diff(self._before_stored_blocks()))
 
     def block_of(self, sample: int) -> int:
         """The one of its blocks that holds a sample, if it has that sample at all."""
-        place = sample if self._ids is None else np.searchsorted(self._ids, sample)
+        place = sample if self._ids is None else self._ids.searchsorted(np.array([sample]))[0]
         return int(np.searchsorted(self._starts, place, "right")) - 1
 
     def mean_lengths(self) -> Ints:
         """The mean length of the samples that are stored in each of its blocks."""
         means = self.index.length_sums // np.diff(self.index.first_samples)
-        return np.asarray(means if self._ids is None else means[self.stored_blocks()])
+        return np.asarray(means[self.stored_blocks()])
 
     def joined(self, together: int) -> Selection:
         """The same samples, with this many neighbouring blocks counted as one."""
         joined = Selection(self.index, self._ids)
         joined._starts = np.append(self._starts[:-1:together], self._starts[-1])
-        joined.counts, joined._costs, joined._parts = np.diff(joined._starts).astype(np.int32), {}, (self, together)
+        joined._parts = self, together
         return joined
 
     def runs(self, blocks: Ints) -> Runs:
@@ -130,7 +145,7 @@ class Selection:
             shifts = (hashes(key, blocks) >> np.uint64(1)).astype(np.int64) % sizes * scattered
             places = (places * np.repeat(strides, counts) + np.repeat(shifts, counts)) % np.repeat(sizes, counts)
         places += np.repeat(self._starts[blocks], counts)
-        return places if self._ids is None else self._ids[places]
+        return places if self._ids is None else self._ids[places].astype(np.int64, copy=False)
 
     def costs(self, measure: Measure) -> Costs:
         """The cost of each block. This takes one pass over the lengths, unless the dataset has stored the result."""
@@ -146,6 +161,8 @@ class Selection:
         if self._parts:
             apart = self._parts[0].costs(measure)
             return replace(apart, sums=np.add.reduceat(apart.sums, np.arange(0, len(apart.sums), self._parts[1])))
+        if isinstance(self._ids, IdSet):
+            return self._ids.stored_costs(measure)
         return self.index.stored_costs(measure) if self._ids is None and self.index.stored_costs else None
 
     def costs_of(self, runs: Runs, key: int, measure: Measure) -> Ints:

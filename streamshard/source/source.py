@@ -25,6 +25,7 @@ from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.balanced import Balanced
 from streamshard.source.views.sampled import Sampled
 from streamshard.source.views.split import Split
+from streamshard.source.views.subset import Subset
 from streamshard.source.views.truncate import Truncate
 from streamshard.source.views.view import Draw, Rule, View, as_positions
 from streamshard.source.views.weighted import Weighted
@@ -126,7 +127,7 @@ class Source(HasManifest):
     @cached_property
     def lengths(self) -> Ints:
         """Every sample's length, from the index."""
-        return self.population().lengths(self._ids(np.arange(len(self))))
+        return self.population().lengths(self.view.ids_at(np.arange(len(self))))
 
     def take(self, positions: ArrayLike) -> list[dict[str, Any]]:
         """The samples at these positions, or where a mask is true, with each block fetched once."""
@@ -135,7 +136,7 @@ class Source(HasManifest):
             return []
         if (outside := (places < -len(self)) | (places >= len(self))).any():
             raise IndexError(f"There is no sample {places[outside][0]}: the dataset has {len(self):,}.")
-        ids, held = self._ids(places % len(self)), dict(self._last_block)
+        ids, held = self.view.ids_at(places % len(self)), dict(self._last_block)
         samples, rows = load(self.catalog, self.fields, ids, held, keep=self.catalog.blocks_of(ids[-1:]).tolist())
         self._last_block = held
         return samples.dicts(rows)
@@ -157,8 +158,19 @@ class Source(HasManifest):
         return self._then(Truncate(length, self.view.parts, self.fields))
 
     def split(self, fraction: float, seed: int = 0, by: str = "sample") -> tuple[Source, Source]:
-        """The rest, and about this fraction. A sample stays on its side after an append."""
+        """The rest, and about this fraction, `by` "sample", "block" or the values of an index field.
+
+        A sample stays on its side after an append.
+        """
         return self._then(Split(fraction, seed, by, False)), self._then(Split(fraction, seed, by, True))
+
+    def subset(self, mask_or_ids: ArrayLike) -> Source:
+        """The samples at these positions of this Source, or where a mask is true. They keep their stored order."""
+        return self._then(Subset(self.view, mask_or_ids, exclude=False))
+
+    def exclude(self, mask_or_ids: ArrayLike) -> Source:
+        """All samples but those at these positions of this Source, or where a mask is true."""
+        return self._then(Subset(self.view, mask_or_ids, exclude=True))
 
     def balanced(self, field: str = "label") -> Source:
         """An epoch of the same size, with equally many samples for each value of an index field."""
@@ -219,6 +231,3 @@ class Source(HasManifest):
 
     def _then(self, rule: Rule) -> Source:
         return Source(View([self.view], rule), self._names, self.is_mix)
-
-    def _ids(self, positions: Ints) -> Ints:
-        return positions if self.view.rule is None else self.view.listing[positions]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +27,7 @@ from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
 from streamshard.storage.threads import concurrently
 
+_COLUMN_PART = 1 << 19  # Samples.
 _KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
 
 
@@ -59,17 +62,33 @@ class StoredDataset:
         known = contents.blocks["raw_size"], self._integers, self._groups, contents.indexing.further_lengths
         return Index(contents.first_samples, contents.raw_bytes, self.lengths, self._stored_costs, *known)
 
-    def column(self, name: str) -> pa.Array:
-        """The values of an index field, of "_length" or else of one of several stored lengths, for every sample."""
+    def column_in_parts(self, name: str) -> Iterator[pa.Array]:
+        """`column`, a few shards at a time, for a pass that must not hold a value for every sample."""
+        starts = self.manifest.first_samples[self.manifest.first_blocks]
+        cuts = np.unique([*np.searchsorted(starts, np.arange(0, starts[-1], _COLUMN_PART)), len(starts) - 1]).tolist()
+        return (self.column(name, slice(*ends)) for ends in itertools.pairwise(cuts))
+
+    def column_digest(self, name: str) -> str:
+        """Text that changes with the values of a `column`, even if the fingerprint does not."""
         indexing = self.manifest.indexing
+        numbers = [number for number, (known, _) in enumerate(indexing.columns) if known == name]
+        checksums = [one.columns[number].checksum for one in self.manifest.shards for number in numbers]
+        return f"{name!r} {self.truncated_to} {hashlib.sha256(np.array(checksums, '<u4').data).hexdigest()}"
+
+    def column(self, name: str, shards: slice = slice(None)) -> pa.Array:
+        """The values of an index field, of "_length" or else of one of several stored lengths, in these shards."""
+        contents, indexing = self.manifest, self.manifest.indexing
         if name == LENGTH or (indexing.further_lengths and name == indexing.length and name not in indexing.fields):
-            return pa.array(self.lengths(np.arange(self.manifest.samples)))
+            blocks = contents.first_blocks[list(shards.indices(len(contents.shards))[:2])]
+            if len(self._lengths):
+                return pa.array(self.lengths(np.arange(*contents.first_samples[blocks])))
+            return pa.array(self._block_lengths(np.arange(*blocks)).astype(np.int64))
         if name not in (known := [*dict.fromkeys([LENGTH, *indexing.further_lengths, *indexing.fields])]):
             raise SettingsError(
                 f"{name!r} is not in the index of {self.store.url}, which has: {', '.join(known)}. To index a field, "
                 f"convert with --index {name}, or give the Writer index=[{name!r}]."
             )
-        return self._read_column(name, is_length=name not in indexing.fields)
+        return self._read_column(name, name not in indexing.fields, shards)
 
     def _integers(self, name: str) -> NDArray[Any]:
         """Every sample's value of a further length or of an integer index field, in as few bytes as hold it."""
@@ -94,15 +113,15 @@ class StoredDataset:
             self._known_groups[name] = encoded.dictionary.to_pylist(), codes
         return self._known_groups[name]
 
-    def _read_column(self, name: str, is_length: bool) -> pa.Array:
-        contents = self.manifest
+    def _read_column(self, name: str, is_length: bool, which: slice = slice(None)) -> pa.Array:
+        contents, shards = self.manifest, self.manifest.shards[which]
         number = contents.indexing.columns.index((name, is_length))
         types = conformance.column_types(contents.summary.type, name, is_length)
-        columns = [one.columns[number] for one in contents.shards]
-        ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(contents.shards, columns, strict=True)]
+        columns = [one.columns[number] for one in shards]
+        ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(shards, columns, strict=True)]
 
         def decode(position: int, frame: memoryview) -> pa.Array:
-            column, count = columns[position], contents.shards[position].samples
+            column, count = columns[position], shards[position].samples
             rows = block.decode(frame, column.raw_size, column.checksum, count)
             types.check(rows)
             return pick(rows, ("value",))

@@ -49,8 +49,8 @@ class TruncatedDataset(StoredDataset):
         column = functools.partial(self._cut_integers, whole.column)
         return replace(whole, lengths=self.lengths, stored_costs=None, column=column)
 
-    def column(self, name: str) -> pa.Array:
-        values = self._whole.column(name)
+    def column(self, name: str, shards: slice = slice(None)) -> pa.Array:
+        values = self._whole.column(name, shards)
         is_cut = name in self._cut_lengths and pa.types.is_integer(values.type)
         return pa.array(self._clipped(np.asarray(values))) if is_cut else values
 

@@ -193,6 +193,13 @@ class Dataset(IterableDataset[Any]):
         sample = whole_number(id, "id", 0, self.source.view.parts[part].manifest.samples - 1)
         return self.planner.steps_of(self.shown.position, part, sample)
 
+    def save_plan(self) -> list[str]:
+        """Stores beside the data what this view and these settings need, and returns the files' URLs.
+
+        A later start, on any number of ranks, then skips the pass over every sample. One process is enough to call it.
+        """
+        return self.planner.save_plan()
+
     def state_dict(self, step: int | None = None) -> dict[str, str]:
         """The state after `step` batches of the current epoch, or after those that this process has yielded."""
         if step is None and get_worker_info():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamshard.errors import NotFoundError
-from streamshard.format import costs, manifest, shard
+from streamshard.format import costs, manifest, saved_plan, shard
 from streamshard.storage import conditional, local
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims, skipped
@@ -81,12 +81,16 @@ def _used(store: Store) -> set[str]:
 
 
 def _outdated_costs(store: Store, names: Collection[str]) -> set[str]:
-    saved = {name: match["fingerprint"] for name in names if (match := costs.NAME.fullmatch(name))}
+    saved = {
+        name: match["fingerprint"]
+        for name in names
+        if (match := costs.NAME.fullmatch(name) or saved_plan.NAME.fullmatch(name))
+    }
     current = read_manifest(store).fingerprint if saved else None
     return {name for name, fingerprint in saved.items() if fingerprint != current}
 
 
 def _is_ours(name: str | None) -> bool:
     name = posixpath.basename(name or "")
-    forms = (shard.NAME, costs.NAME, skipped.REPORT, conditional.TURN)
+    forms = (shard.NAME, costs.NAME, saved_plan.NAME, skipped.REPORT, conditional.TURN)
     return name == manifest.NAME or any(form.fullmatch(name) for form in forms)

@@ -155,5 +155,6 @@ def _left_over(run: RecipeRun, step: int) -> Iterator[tuple[str, int]]:
         position, left = states[name].offset + given[name] - states[name].given, 0
         while isinstance(supply, Leftover):
             left += max(0, supply.size - position)
-            supply, position = supply.rest, supply.end + max(0, position - supply.size)
+            position = supply.end + max(0, position - supply.size)
+            supply = supply.rest
         yield name, left

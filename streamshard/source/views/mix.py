@@ -29,6 +29,9 @@ class Mix(Rule):
         self._by = by
         self._size = None if size is None else whole_number(size, "size", most=MAX_SIZE if by == "samples" else 2**53)
 
+    def describe(self, view: View) -> str:
+        return f"mix {None if self._weights is None else self._weights.tolist()} {self._by} {self._size}"
+
     def apply(self, view: View, draw: Draw) -> Portions:
         populations = [parent.population(draw) for parent in view.parents]
         tokens = [tokens_of(one) if self._by == "tokens" else [] for one in populations]

@@ -1,18 +1,26 @@
-"""`Source.split`: two sides, by a hash of each sample's or block's position, which an append does not change."""
+"""`Source.split`: two sides, by a hash of each sample's position, block or value, which an append does not change."""
 
 from __future__ import annotations
 
+import copy
 import numbers
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.hashing import hashes, key_of
-from streamshard.source.views.view import Draw, Portions, Rule, View
+from streamshard.order.id_set import AT_ONCE, Bools
+from streamshard.source.views.filter import Filter
+from streamshard.source.views.view import View
+
+_BY_POSITION = ("sample", "block")
 
 
-class Split(Rule):
+class Split(Filter):
     """One side: the fraction if `held_out`, and otherwise the rest."""
 
     _limit: np.uint64
@@ -23,22 +31,54 @@ class Split(Rule):
     def __init__(self, fraction: float, seed: int, by: str, held_out: bool) -> None:
         if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
             raise SettingsError(f"split takes a fraction between 0 and 1, not {fraction!r}.")
-        if by not in ("sample", "block"):
-            raise SettingsError(f'split takes by="sample" or by="block", not {by!r}.')
+        if not isinstance(by, str):
+            raise SettingsError(f'split takes by="sample", by="block" or the name of an index field, not {by!r}.')
         self._limit = np.uint64(int(float(fraction) * 2**64))
         self._seed, self._by, self._held_out = whole_number(seed, "seed", -(2**63), 2**64 - 1), by, held_out
+        self.needs_order_2 = by not in _BY_POSITION
+        units = f"values of {by!r}" if self.needs_order_2 else f"{by}s"
         advice = 'Use by="sample".' if by == "block" else "Use another fraction or seed."
-        self.empty = f"There are too few {by}s to split off {fraction}: one side would be empty. {advice}"
+        self.empty = f"There are too few {units} to split off {fraction}: one side would be empty. {advice}"
 
-    def apply(self, view: View, draw: Draw) -> Portions:
+    def describe(self, view: View) -> str:
+        values = [] if self._by in _BY_POSITION else [part.column_digest(self._by) for part in view.parts]
+        return f"split {int(self._limit)} {self._seed} {self._by!r} {self._held_out} {values}"
+
+    def siblings(self) -> Sequence[Filter]:
+        other = copy.copy(self)
+        other._held_out = not self._held_out
+        return [other]
+
+    def passing(self, view: View, part: int) -> Iterator[Bools]:
         # With the same hash, a second split of the rest would find nothing below its limit.
-        key, portions = key_of("split", self._seed, _splits_in(view)), []
-        for part, portion in zip(view.parts, view.inherited(draw), strict=True):
-            units = portion.candidates
-            if self._by == "block":
-                units = np.searchsorted(part.manifest.first_samples, units, "right") - 1
-            portions.append(portion.keeping((hashes(key, units) < self._limit) == self._held_out))
-        return portions
+        key = key_of("split", self._seed, _splits_in(view))
+        return ((one < self._limit) == self._held_out for one in self._hashes(view, part, key))
+
+    def _hashes(self, view: View, part: int, key: int) -> Iterator[NDArray[np.uint64]]:
+        contents = view.parts[part].manifest
+        if self._by not in _BY_POSITION:
+            try:
+                yield from (_hashes_of_values(key, column) for column in view.parts[part].column_in_parts(self._by))
+            except SettingsError as error:
+                raise SettingsError(f'split takes by="sample", by="block" or an index field. {error}') from None
+            return
+        for start in range(0, contents.samples, AT_ONCE):
+            units = np.arange(start, min(start + AT_ONCE, contents.samples))
+            yield hashes(
+                key, units if self._by == "sample" else np.searchsorted(contents.first_samples, units, "right") - 1
+            )
+
+
+def _hashes_of_values(key: int, column: pa.Array) -> NDArray[np.uint64]:
+    """Equal values hash alike whatever their width, so that they are on the same side in every dataset."""
+    if pa.types.is_integer(column.type) and not column.null_count:
+        return hashes(key, np.asarray(column).astype(np.int64))
+    encoded = column.dictionary_encode("encode")
+    values = (
+        int(one) if isinstance(one, float) and one.is_integer() else one for one in encoded.dictionary.to_pylist()
+    )
+    numbers = [one % 2**64 if isinstance(one, int) else key_of(str(one)) for one in values]
+    return np.asarray(hashes(key, np.array(numbers, np.uint64).view(np.int64))[np.asarray(encoded.indices)])
 
 
 def _splits_in(view: View) -> int:

@@ -32,6 +32,9 @@ class Truncate(Rule):
             read = {path: any(path[: len(field.path)] == field.path for field in selected) for path in others}
             self._paths.append({first: True, **read})
 
+    def describe(self, view: View) -> str:
+        return f"truncate {self._most}"
+
     def parts(self, inherited: Sequence[StoredDataset]) -> Sequence[StoredDataset]:
         return [TruncatedDataset(part, self._most, paths) for part, paths in zip(inherited, self._paths, strict=True)]
 

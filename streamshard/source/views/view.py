@@ -14,10 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
+from streamshard.order.id_set import in_parts
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion, weigh
 from streamshard.order.runs import lay_out
 from streamshard.order.tape import RunTape
+from streamshard.source import saved_plans
 from streamshard.source.stored_dataset import StoredDataset, each_of
 
 Portions = Sequence[Portion]
@@ -37,6 +39,10 @@ class Rule(ABC):
     @abstractmethod
     def apply(self, view: View, draw: Draw) -> Portions:
         """A portion for each of `view.parts`."""
+
+    def describe(self, view: View) -> str | None:
+        """Text that is the same only where the rule keeps the same samples, or None if its result cannot be saved."""
+        return None
 
     def parts(self, inherited: Sequence[StoredDataset]) -> Sequence[StoredDataset]:
         """The datasets that its view reads, given those of the parents. Only a rule that changes samples has others."""
@@ -82,6 +88,24 @@ class View:
         """The values of an index field, or of "_length", as an Arrow array for each of the `parts`."""
         return list(each_of(self.parts)(lambda part: part.column(name), self.parts))
 
+    @cached_property
+    def description(self) -> str | None:
+        """Text that is the same only for views of the same data that keep the same samples, if there is such."""
+        if self.rule is None:
+            return f"{self.parts[0].manifest.fingerprint} in {len(self.parts[0].manifest.shards)} shards"
+        beneath = [parent.description for parent in self.parents]
+        own = self.rule.describe(self) if all(beneath) else None
+        return own and hashlib.sha256(f"{own} of {beneath}".encode()).hexdigest()
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The part and the id of the sample at each of these positions."""
+        return self._usual.locate(self.ids_at(positions))
+
+    def ids_at(self, positions: Ints) -> Ints:
+        """The samples at these positions, with the parts' ids numbered end to end."""
+        portion, *others = self._usual.portions
+        return portion.ids_at(positions) if portion.is_filter and not others else self.listing[positions]
+
     def inherited(self, draw: Draw) -> Portions:
         return [portion for parent in self.parents for portion in parent.population(draw).portions]
 
@@ -99,6 +123,11 @@ class View:
 
     def reweighted(self, weights: NDArray[np.float64], size: int) -> Portions:
         """Portions that draw each position of the listing in proportion to its weight."""
+        portions = self._usual.portions
+        if all(portion.is_filter for portion in portions):
+            by_part = np.split(weights, np.cumsum([portion.size for portion in portions])[:-1])
+            sizes = apportion(np.array([np.cumsum(own)[-1] if len(own) else 0 for own in by_part]), size).tolist()
+            return [weigh(one.samples, one.ids, own, n) for one, own, n in zip(portions, by_part, sizes, strict=True)]
         ids, firsts = np.unique(self.listing, return_index=True)
         weights = np.add.reduceat(weights, firsts)
         parts, local = self._usual.locate(ids)
@@ -109,12 +138,17 @@ class View:
     @cached_property
     def digest(self) -> bytes:
         """Equal for views that draw alike, and empty for a whole dataset."""
+        saved = self.description and any(isinstance(one.ids, saved_plans.SavedIds) for one in self._usual.portions)
+        if saved and (found := saved_plans.read(self.parts[0], f"{self.description} digest", [12])):
+            return found[0].astype(np.uint8).tobytes()
         digest = hashlib.sha256(bytes([self.per_epoch]))
         whole = not self.per_epoch and len(self.parts) == 1
         for one in self._usual.portions:
             whole &= one.size == one.samples and one.ids is None and one.shares is None
             for array in (np.array([one.size, one.count]), one.ids, one.shares, one.strata):
-                digest.update(b"-" if array is None else np.ascontiguousarray(array, "<i8").data)
+                for part in () if array is None else in_parts(array):
+                    digest.update(np.ascontiguousarray(part, "<i8").data)
+                digest.update(b"-" * (array is None))
         if any(cut_to := [part.truncated_to for part in self.parts]):
             digest.update(repr(cut_to).encode())
             whole = False
@@ -174,4 +208,4 @@ def as_weights(weights: ArrayLike, count: int, of: str) -> NDArray[np.float64]:
         )
     if not array.any():
         raise SettingsError("All weights are 0, so the view would be empty. Make at least one positive.")
-    return np.ldexp(array, -int(np.frexp(array.max())[1]))
+    return np.ldexp(array, -int(np.frexp(array.max())[1]), out=array)

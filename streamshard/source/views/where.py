@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
 from streamshard.format.schema import describe
-from streamshard.source.views.view import Draw, Portions, Rule, View
+from streamshard.order.id_set import Bools
+from streamshard.source.views.filter import Filter
+from streamshard.source.views.view import View
 
 _COMPARISONS = {
     "==": "equal",
@@ -25,7 +27,7 @@ _COMPARISONS = {
 _MEMBERSHIP = ("in", "not in")
 
 
-class Where(Rule):
+class Where(Filter):
     def __init__(self, field: str, operator: str, value: Any) -> None:
         if operator not in (*_COMPARISONS, *_MEMBERSHIP):
             raise SettingsError(f"where has no operator {operator!r}. Use {', '.join([*_COMPARISONS, *_MEMBERSHIP])}.")
@@ -38,12 +40,19 @@ class Where(Rule):
         self._values = list(map(_plain, value)) if several else [value]
         self.empty = f"No sample has {field} {operator} {value!r:.200}, so the view would be empty."
 
-    def apply(self, view: View, draw: Draw) -> Portions:
-        portions = []
-        for column, portion in zip(view.columns(self._field), view.inherited(draw), strict=True):
-            kept = self._test(column)
-            portions.append(portion.keeping(kept if portion.ids is None else kept[portion.ids]))
-        return portions
+    def describe(self, view: View) -> str:
+        return f"where {self._operator} {self._values!r} {[part.column_digest(self._field) for part in view.parts]}"
+
+    def passing(self, view: View, part: int) -> Iterator[Bools]:
+        for column in view.parts[part].column_in_parts(self._field):
+            nulls = np.asarray(column.is_null(), bool)
+            if self._values == [None] and self._operator in ("==", "!="):
+                yield nulls if self._operator == "==" else ~nulls
+            else:
+                # A null passes no comparison.
+                passes = np.zeros(len(column), bool)
+                passes[~nulls] = self._test(column.drop_null())
+                yield passes
 
     def _test(self, column: pa.Array) -> NDArray[np.bool_]:
         if not len(column) or not self._values:

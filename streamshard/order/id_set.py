@@ -1,0 +1,109 @@
+"""Some of a stored dataset's samples, as a bit for each. It stands in for the sorted array of their ids."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.format.nested import Ints, offsets_of
+
+if TYPE_CHECKING:
+    from streamshard.order.selection import Costs
+    from streamshard.order.settings import Measure
+
+Bools = NDArray[np.bool_]
+PAGE = 1024  # Samples. Only the pages that hold the ids in question are unpacked, or fetched.
+AT_ONCE = 256 * PAGE  # Samples that a pass over a whole dataset has in memory.
+
+
+class IdSet:
+    """`counts` are its samples in each page, and `read` gives the bits of some pages, in rising order, a row each."""
+
+    def __init__(self, counts: NDArray[Any], read: Callable[[Ints], NDArray[np.uint8]]) -> None:
+        self._before, self.read = offsets_of(counts), read
+
+    @staticmethod
+    def of(marks: Iterable[Bools], samples: int) -> IdSet:
+        """From a bool for each sample, in parts of any size."""
+        pages = -(-samples // PAGE)
+        bits, counts, done = np.zeros((pages, PAGE // 8), np.uint8), np.zeros(pages, np.uint16), 0
+        for part in marks:
+            first, lead = divmod(done, PAGE)
+            rows = np.pad(part, (lead, -(lead + len(part)) % PAGE)).reshape(-1, PAGE)
+            bits[first : first + len(rows)] |= np.packbits(rows, axis=1)
+            counts[first : first + len(rows)] += rows.sum(1, dtype=np.uint16)
+            done += len(part)
+        return IdSet(counts, bits.__getitem__)
+
+    @staticmethod
+    def of_ids(ids: Ints, samples: int) -> IdSet:
+        """From rising ids."""
+        starts = np.arange(0, samples, AT_ONCE)
+        parts = zip(starts.tolist(), np.split(ids, np.searchsorted(ids, starts[1:])), strict=False)
+        return IdSet.of(
+            (np.bincount(own - start, None, min(AT_ONCE, samples - start)) > 0 for start, own in parts), samples
+        )
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    def __getitem__(self, places: Ints) -> Ints:
+        """The ids at these places among its own."""
+        if len(places) > AT_ONCE and len(self) > AT_ONCE:
+            return np.concatenate([self[places[start : start + AT_ONCE]] for start in range(0, len(places), AT_ONCE)])
+        homes = np.searchsorted(self._before, places, "right") - 1
+        pages = np.unique(homes[np.flatnonzero(np.diff(homes, prepend=-1))])
+        shifts = offsets_of(self._before[pages + 1] - self._before[pages])[:-1] - self._before[pages]
+        found = np.flatnonzero(np.unpackbits(self.read(pages)).view(bool))[
+            places + shifts[np.searchsorted(pages, homes)]
+        ]
+        return np.asarray(homes * PAGE + found % PAGE)
+
+    @property
+    def counts(self) -> Ints:
+        return np.diff(self._before)
+
+    def marks(self, start: int, end: int) -> Bools:
+        """Whether it has each of the samples from `start` up to `end`."""
+        bits = np.unpackbits(self.read(np.arange(start // PAGE, -(-end // PAGE))))
+        return bits.view(bool)[start % PAGE :][: end - start]
+
+    def in_parts(self) -> Iterator[Ints]:
+        """All its ids, some at a time."""
+        end = (len(self._before) - 1) * PAGE
+        return (
+            start + np.flatnonzero(self.marks(start, min(start + AT_ONCE, end))) for start in range(0, end, AT_ONCE)
+        )
+
+    def searchsorted(self, rising: Ints) -> Ints:
+        """How many of its ids lie below each of these."""
+        found, end = np.full(len(rising), len(self)), (len(self._before) - 1) * PAGE
+        bounds = np.searchsorted(rising, np.append(np.arange(0, end, AT_ONCE), end))
+        for part in np.flatnonzero(np.diff(bounds)).tolist():
+            start, own = part * AT_ONCE, slice(bounds[part], bounds[part + 1])
+            ids = start + np.flatnonzero(self.marks(start, min(start + AT_ONCE, end)))
+            found[own] = self._before[start // PAGE] + np.searchsorted(ids, rising[own])
+        return found
+
+    def block_starts(self, first_samples: Ints) -> Ints:
+        """How many of its ids lie before each block of its dataset."""
+        return self.searchsorted(first_samples)
+
+    def stored_costs(self, measure: Measure) -> Costs | None:
+        """The cost of its samples in each block that has any, where that is known without their lengths."""
+        return None
+
+
+Ids = Ints | IdSet
+
+
+def in_parts(ids: Ids) -> Iterator[Ints]:
+    """Rising ids, or any other integers, some at a time."""
+    return ids.in_parts() if isinstance(ids, IdSet) else (ids[n : n + AT_ONCE] for n in range(0, len(ids), AT_ONCE))
+
+
+def as_array(ids: Ids) -> Ints:
+    return np.concatenate([np.zeros(0, np.int64), *ids.in_parts()]) if isinstance(ids, IdSet) else ids

@@ -1,0 +1,33 @@
+"""What the views that keep some samples and leave out the others have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+
+from streamshard.order.id_set import Bools
+from streamshard.order.portions import Portion
+from streamshard.source import saved_plans
+from streamshard.source.stored_dataset import each_of
+from streamshard.source.views.view import Draw, Portions, Rule, View
+
+
+class Filter(Rule):
+    """It keeps the samples that pass a test, each as often as before. What it has kept can be saved."""
+
+    @abstractmethod
+    def passing(self, view: View, part: int) -> Iterator[Bools]:
+        """Whether each stored sample of one of the view's parts passes, some at a time."""
+
+    def siblings(self) -> Sequence[Filter]:
+        """The filters that are always made beside this one."""
+        return ()
+
+    def apply(self, view: View, draw: Draw) -> Portions:
+        inherited = view.inherited(draw)
+
+        def filtered(part: int) -> Portion:
+            saved = saved_plans.load_ids(view.parts[part], f"{view.description} {part}") if view.description else None
+            return inherited[part].keeping(inherited[part].within(self.passing(view, part)) if saved is None else saved)
+
+        return list(each_of(view.parts)(filtered, range(len(inherited))))

@@ -1,0 +1,51 @@
+"""`Source.subset` and `Source.exclude`: samples chosen by their positions."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from streamshard.errors import SettingsError
+from streamshard.order.id_set import AT_ONCE, Bools, IdSet, in_parts
+from streamshard.source.views.filter import Filter
+from streamshard.source.views.view import View, as_positions
+
+
+class Subset(Filter):
+    """It holds the stored samples that the positions stood for, so it also applies to a version before an append."""
+
+    needs_order_2 = True
+
+    def __init__(self, parent: View, mask_or_ids: ArrayLike, exclude: bool) -> None:
+        name, self._exclude = "exclude" if exclude else "subset", exclude
+        self.empty = f"{name} leaves no sample, so the view would be empty."
+        marks = [np.zeros(part.manifest.samples, bool) for part in parent.parts]
+        for positions in _in_parts(mask_or_ids, parent.size, name):
+            if (outside := (positions < 0) | (positions >= parent.size)).any():
+                raise SettingsError(
+                    f"{name} was given position {positions[outside][0]}, but there are {parent.size:,} samples."
+                )
+            parts, ids = parent.locate(positions)
+            for part in np.unique(parts).tolist():
+                marks[part][ids[parts == part]] = True
+        self._chosen = [
+            IdSet.of((own[n : n + AT_ONCE] for n in range(0, len(own), AT_ONCE)), len(own)) for own in marks
+        ]
+
+    def describe(self, view: View) -> str:
+        digests = [hashlib.sha256(one.read(np.arange(len(one.counts))).data).hexdigest() for one in self._chosen]
+        return f"subset {self._exclude} {digests}"
+
+    def passing(self, view: View, part: int) -> Iterator[Bools]:
+        samples = view.parts[part].manifest.samples
+        for start in range(0, samples, AT_ONCE):
+            yield self._chosen[part].marks(start, min(start + AT_ONCE, samples)) != self._exclude
+
+
+def _in_parts(given: ArrayLike, count: int, name: str) -> Iterator[np.typing.NDArray[np.int64]]:
+    if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (count,):
+        return (start + np.flatnonzero(given[start : start + AT_ONCE]) for start in range(0, count, AT_ONCE))
+    return in_parts(as_positions(list(given) if isinstance(given, set | frozenset) else given, count, name))

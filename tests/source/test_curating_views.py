@@ -1,0 +1,140 @@
+"""Choosing samples by position and by value, and saving what a view has found."""
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import streamshard as ss
+from streamshard.order import id_set, portions
+from streamshard.order.id_set import IdSet
+from streamshard.order.selection import Selection
+from streamshard.source import saved_plans
+from streamshard.source.stored_dataset import StoredDataset
+from tests.cli.running import run
+from tests.datasets import ids_of, long_tailed, plain, write_samples, write_tokens
+
+LENGTHS, LABELS = long_tailed(40_000, longest=50), np.random.default_rng(0).integers(0, 200, 40_000)
+
+
+@pytest.fixture
+def url(tmp_path):
+    return write_tokens(tmp_path, LENGTHS[:600], LABELS[:600], block_size=2000, shard_size=20_000)
+
+
+def ids_in(source):
+    return [sample["id"] for sample in source.select("id")]
+
+
+@hypothesis.settings(max_examples=20)
+@given(st.sampled_from([1, 1024, 1025, 300_000, 600_001]), st.sampled_from([0.0001, 0.5, 1]), st.integers(1, 5))
+def test_a_set_of_ids_answers_as_their_array_does(samples, share, parts):
+    random = np.random.default_rng(samples)
+    marks = random.random(samples) < share
+    ids, found = np.flatnonzero(marks), IdSet.of(np.array_split(marks, parts), samples)
+    places, values = random.integers(0, max(1, len(ids)), 50)[: len(ids)], np.sort(random.integers(0, samples + 1, 50))
+    assert np.array_equal(id_set.as_array(found), ids)
+    assert np.array_equal(id_set.as_array(IdSet.of_ids(ids, samples)), ids)
+    assert np.array_equal(found[places], ids[places])
+    assert np.array_equal(found.searchsorted(values), ids.searchsorted(values))
+
+
+def test_weights_give_the_same_shares_and_exact_classes_in_parts_of_any_size(monkeypatch):
+    weights, classes = np.random.default_rng(0).random(1000) * (np.arange(1000) % 7 > 0), np.arange(1000) ** 2 % 5
+    whole = portions.weigh(1000, None, weights, 1700, classes)
+    monkeypatch.setattr(portions, "AT_ONCE", 64)
+    parted = portions.weigh(1000, None, weights, 1700, classes)
+    assert (parted.shares.tolist(), parted.candidates.tolist()) == (whole.shares.tolist(), whole.candidates.tolist())
+    counts = np.bincount(parted.draw_in_parts(1), minlength=1000)[parted.candidates]
+    assert np.abs(counts - parted.expected).max() < 1
+    assert np.bincount(parted.strata, counts).tolist() == np.bincount(parted.strata, parted.expected).round().tolist()
+
+
+def test_subset_and_exclude_count_positions_in_their_source(url):
+    source = ss.open(url).where("label", "<", 100)
+    every, mask = ids_in(source), np.arange(len(source)) % 3 == 0
+    assert ids_in(source.subset(mask)) == ids_in(source.subset(mask.tolist())) == every[::3]
+    assert ids_in(source.subset([5, 1, 5])) == [every[1], every[5]]
+    assert ids_in(source.exclude({0, 2})) == [every[1], *every[3:]]
+    assert ids_in(source.exclude([])) == every
+    assert ids_in(ss.mix([source, source]).subset([0, len(every) + 1])) == every[:2]
+    for wrong, message in [([len(every)], "position"), ([-1], "position -1"), ([True], "mask of 1"), ([], "empty")]:
+        with pytest.raises(ss.SettingsError, match=message):
+            source.subset(wrong)
+
+
+def test_a_blocklist_finishes_its_epoch_after_an_append(url):
+    def loader():
+        return ss.Loader(ss.Dataset(ss.open(url).exclude([3, 599]), batch_size=50, order=2))
+
+    before = loader()
+    before.seek(4)
+    state, expected = before.state_dict(), plain(list(before))
+    write_tokens(url, [1] * 10, first_id=600, mode="append")
+    after = loader()
+    after.load_state_dict(state)
+    assert plain(list(after)) == expected
+    assert sorted(ids_of(after, "id")) == [n for n in range(610) if n not in (3, 599)]
+
+
+@pytest.mark.parametrize("kind", [int, str, float])
+def test_a_split_by_a_field_keeps_each_value_on_one_side_in_every_dataset(tmp_path, kind):
+    sides = []
+    for name, values in (("few", range(200)), ("more", range(70_000, -1, -25))):
+        samples = ({"speaker": kind(value)} for value in values for _ in range(2))
+        source = ss.open(write_samples(tmp_path / name, samples, index=["speaker"], shard_size=9000, block_size=900))
+        rest, held_out = ({one["speaker"] for one in side} for side in source.split(0.3, by="speaker"))
+        assert not rest & held_out
+        assert len(held_out) / len(values) == pytest.approx(0.3, abs=0.08)
+        sides.append((rest, held_out))
+    assert not (sides[0][0] & sides[1][1]) | (sides[0][1] & sides[1][0])
+    with pytest.raises(ss.SettingsError, match="'spaeker' is not in the index"):
+        source.split(0.3, by="spaeker")
+
+
+def filtered(url, **options):
+    source = ss.open(f"counted://{url}").where("label", "<", 150).split(0.1, by="label")[0]
+    return ss.Dataset(source, rank=1, world_size=40, buffer_size=20_000, **options)
+
+
+@pytest.mark.filterwarnings("ignore:Batches will fill")
+@pytest.mark.parametrize("options", [{"batch_size": 4}, {"batch_size": 2, "pack": 64}, {"max_tokens": 400}])
+def test_a_saved_plan_gives_the_same_run_without_a_pass_over_the_index(tmp_path, monkeypatch, options):
+    url = write_tokens(tmp_path, LENGTHS, LABELS, block_size=4000, shard_size=200_000)
+    steps = len(before := filtered(url, **options))
+    local = ss.Dataset(ss.open(url).where("label", "<", 150).split(0.1, by="label")[0], **options)
+    assert local.save_plan()
+    monkeypatch.setattr(saved_plans, "_KEPT_PAGES", 0)
+    measured, measure = [], Selection._measure
+    monkeypatch.setattr(
+        Selection, "_measure", lambda self, runs, *rest: measured.extend(runs) or measure(self, runs, *rest)
+    )
+    monkeypatch.setattr(StoredDataset, "column", lambda *_: pytest.fail("An index column was read."))
+    after = filtered(url, **options)
+    assert len(after) == steps
+    assert not measured
+    assert (after.state_dict(step=3), plain(list(after))) == (before.state_dict(step=3), plain(list(before)))
+
+
+def test_a_saved_plan_that_is_stale_or_damaged_is_never_used(url, tmp_path):
+    def view():
+        return ss.open(url).where("label", "<", 100)
+
+    files = [tmp_path / name.rpartition("/")[2] for name in ss.Dataset(view(), batch_size=2, pack=8).save_plan()]
+    expected = plain(list(ss.Dataset(view(), batch_size=2, pack=8)))
+    for file in files:
+        whole = file.read_bytes()
+        file.write_bytes(whole[:18] + bytes([whole[18] ^ 1]) + whole[19:])
+        if whole.startswith(b"SSHRDPLN"):
+            with pytest.warns(UserWarning, match="is damaged, and is not used"):
+                assert plain(list(ss.Dataset(view(), batch_size=2, pack=8))) == expected
+        else:
+            with pytest.raises(ss.CorruptDataError, match="saved plan fails its checksum"):
+                list(view())
+        file.write_bytes(whole)
+    assert ids_in(ss.open(url).where("label", "<", 99)) == np.flatnonzero(LABELS[:600] < 99).tolist()
+    write_tokens(url, [1, 1], [0, 199], first_id=600, mode="append")
+    assert ids_in(view()) == [*np.flatnonzero(LABELS[:600] < 100), 600]
+    run("clean", url)
+    assert not list(tmp_path.glob("plan-*"))

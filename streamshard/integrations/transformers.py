@@ -18,7 +18,7 @@ from streamshard.errors import SettingsError
 from streamshard.order.settings import Budget
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
-from streamshard.training.transforms import IGNORED, CausalLM, causal_lm, sample_bounds
+from streamshard.training.transforms import IGNORED, ModelInputs, causal_lm, sample_bounds
 
 _KEY = "streamshard"
 _MOST_EPOCHS_COUNTED = 100
@@ -34,7 +34,7 @@ class Trainer(transformers.Trainer):
     _weighed_losses: list[tuple[float, float]] | None = None  # While a Loader is evaluated: each loss, and its weight.
 
     def get_train_dataloader(self) -> Loader:
-        dataset = _dataset_of(self.train_dataset)
+        dataset = dataset_of(self.train_dataset)
         if dataset is None or not dataset.maker.batched:
             raise SettingsError("train_dataset must be a streamshard Dataset or Loader with batch_size or max_tokens.")
         self._warn_about_unused_arguments(dataset)
@@ -64,7 +64,7 @@ class Trainer(transformers.Trainer):
         dataloader.set_epoch(0)
         dataloader.seek(0)
         split = dataloader.dataset.world_size > 1
-        self.gather_function = _gather_rows if split else lambda rows: rows
+        self.gather_function = gather_rows if split else lambda rows: rows
         losses: list[tuple[float, float]] = []
         self._weighed_losses = losses
         try:
@@ -80,11 +80,15 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
         if self._weighed_losses is not None and loss is not None:
-            _, weight = self.get_batch_samples(iter([inputs]), 1, self.args.device)
-            if weight is None:
-                weight = (inputs["labels"] != IGNORED).sum() if "labels" in inputs else find_batch_size(inputs)
-            self._weighed_losses.append((loss.item(), torch.as_tensor(weight).sum().item()))
+            self._weighed_losses.append((loss.item(), self._loss_weight(inputs)))
         return loss, *outputs
+
+    def _loss_weight(self, inputs: Any) -> float:
+        """The number of labels or samples of which a batch's evaluation loss is the mean."""
+        _, weight = self.get_batch_samples(iter([inputs]), 1, self.args.device)
+        if weight is None:
+            weight = (inputs["labels"] != IGNORED).sum() if "labels" in inputs else find_batch_size(inputs)
+        return float(torch.as_tensor(weight).sum())
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         epochs, *others = super().set_initial_training_values(args, dataloader)
@@ -109,14 +113,14 @@ class Trainer(transformers.Trainer):
 
     def _evaluation_loader(self, given: Any, predicting: bool) -> Loader | None:
         """A Loader for the data to evaluate, or None if the stock Trainer can batch it."""
-        if (dataset := _dataset_of(given)) is None:
+        if (dataset := dataset_of(given)) is None:
             return None
         if dataset.maker.batched:
             # Training keeps its position in its own Loader.
             return self._loader_of(dataset if given is self.train_dataset else given)
         if (making := self._batching_for(dataset)) is None:
             return None
-        training = _dataset_of(self.train_dataset)
+        training = dataset_of(self.train_dataset)
         if training is not None and (width := training.planner.settings.pack) and not predicting:
             # Packing cuts the samples that are too long for the model. If there are none, it need cut nothing.
             longest = dataset.source.population().extremes(Budget(width, 0))[1]
@@ -129,16 +133,16 @@ class Trainer(transformers.Trainer):
 
     def _batching_for(self, samples: Dataset) -> dict[str, Any] | None:
         """The arguments of a Dataset that turn these single samples into the model's inputs, if they are not yet."""
-        if _has_causal_lm(samples):
+        if _makes_model_inputs(samples):
             return samples.transform_arguments()
         if samples.maker.has_transforms:
             return None
-        fields, training = {field.name for field in samples.source.fields}, _dataset_of(self.train_dataset)
+        fields, training = {field.name for field in samples.source.fields}, dataset_of(self.train_dataset)
         lacks_input = getattr(self.model, "main_input_name", None) not in (None, *fields)
         if self._has_own_collator and not (lacks_input and self.args.remove_unused_columns):
             return None
         if training is not None and training.maker.has_transforms:
-            lacks_labels = _has_causal_lm(training) and "labels" not in fields
+            lacks_labels = _makes_model_inputs(training) and "labels" not in fields
             return training.transform_arguments() if lacks_input or lacks_labels else None
         model: Any = self.model
         return {"transform": causal_lm()} if lacks_input and "tokens" in fields and model.can_generate() else None
@@ -242,13 +246,14 @@ class Trainer(transformers.Trainer):
         super()._run_epoch(epoch=epoch, **kwargs | {"steps_in_epoch": steps, "num_update_steps_per_epoch": updates})
 
 
-def _dataset_of(given: object) -> Dataset | None:
+def dataset_of(given: object) -> Dataset | None:
+    """A Dataset itself, the Dataset of a Loader, or None for anything else."""
     dataset = given.dataset if isinstance(given, Loader) else given
     return dataset if isinstance(dataset, Dataset) else None
 
 
-def _has_causal_lm(dataset: Dataset) -> bool:
-    return any(isinstance(transform, CausalLM) for transform in dataset.maker.transforms)
+def _makes_model_inputs(dataset: Dataset) -> bool:
+    return any(isinstance(transform, ModelInputs) for transform in dataset.maker.transforms)
 
 
 def _as_one_row(inputs: Mapping[str, Any], shape: torch.Size) -> dict[str, Any]:
@@ -259,6 +264,6 @@ def _as_one_row(inputs: Mapping[str, Any], shape: torch.Size) -> dict[str, Any]:
     return row | {name: row[name].flatten(0, 1)[None] for name in along}
 
 
-def _gather_rows(rows: Any) -> Any:
+def gather_rows(rows: Any) -> Any:
     """Joins the rows of all ranks. The Trainer's own gathering needs as many from each."""
     return functools.reduce(nested_concat, gather_object([send_to_device(rows, "cpu")]))

@@ -1,0 +1,147 @@
+"""TRL's trainers learn from our batches what they learn from their own."""
+
+import os
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import streamshard as ss
+from tests.datasets import write_samples
+from tests.integrations.conftest import require
+from tests.integrations.test_fine_tuning import NO_DROPOUT, loss_alone
+from tests.models import save_model
+from tests.processes import run_on_ranks
+from tests.raw_text import add_chat_template
+
+ARGUMENTS = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
+ONE_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "save_strategy": "no"}
+TOKENS = [np.random.default_rng(n).integers(0, 256, 4 + n) for n in range(8)]
+CHATS = [{"tokens": tokens, "learn": np.arange(len(tokens)) >= 2} for tokens in TOKENS]
+PAIRS = [{"prompt": f"{7**n}?", "chosen": " yes" * (n + 1), "rejected": " no" * (4 - n)} for n in range(4)]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    require("trl")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def model(tmp_path):
+    name = save_model(tmp_path / "model", **NO_DROPOUT)
+    add_chat_template(tmp_path / "model")
+    return name
+
+
+def trainer_of(kind, model, dataset, eval_dataset=None, data_collator=None, stock=False, **options):
+    import trl
+
+    from streamshard.integrations import trl as ours
+
+    config = getattr(trl, f"{kind}Config")(f"{model}-run", **ARGUMENTS | ONE_STEP | options)
+    trainer = getattr(trl if stock else ours, f"{kind}Trainer")
+    return trainer(model, args=config, train_dataset=dataset, eval_dataset=eval_dataset, data_collator=data_collator)
+
+
+def weights_after(trainer):
+    trainer.train()
+    return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+
+
+def packed(folder, **options):
+    transform = ss.transforms.causal_lm(mask="learn", **options)
+    return ss.Dataset(
+        write_samples(folder / "chats", CHATS), batch_size=3, pack=32, pack_whole=True, transform=transform
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"varlen": True}, {"shift": True}])
+def test_packed_samples_have_the_loss_that_they_have_alone(tmp_path, model, options):
+    dataset = packed(tmp_path, **options)
+    single = ss.Dataset(str(tmp_path / "chats"), shuffle=False, world_size=1)
+    trainer = trainer_of("SFT", model, dataset, single, per_device_eval_batch_size=1)
+    expected = loss_alone(model, CHATS)
+    assert trainer.evaluate()["eval_loss"] == expected
+    assert trainer.evaluate(dataset)["eval_loss"] == expected
+    assert trainer.train().training_loss == expected
+
+
+def test_a_model_that_cannot_keep_packed_samples_apart_is_refused(tmp_path, model):
+    import transformers
+
+    config = transformers.BloomConfig(vocab_size=257, hidden_size=8, n_layer=1, n_head=1)
+    transformers.BloomForCausalLM(config).save_pretrained(model)
+    with pytest.raises(ss.SettingsError, match="BloomForCausalLM would let the samples of a packed row see"):
+        trainer_of("SFT", model, packed(tmp_path)).train()
+
+
+@pytest.mark.parametrize(
+    ("options", "warned"),
+    [
+        ({"packing": True, "max_length": 32, "dataset_kwargs": {"skip_prepare_dataset": True}}, []),
+        ({"assistant_only_loss": True, "max_length": 8}, ["assistant_only_loss", "max_length"]),
+        ({"padding_free": True, "data_collator": list}, ["data_collator", "padding_free"]),
+    ],
+)
+def test_options_that_ask_for_other_batches_warn(tmp_path, model, options, warned):
+    dataset = packed(tmp_path)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loss = trainer_of("SFT", model, dataset, dataset, **options).train().training_loss
+    assert sorted(str(each.message).split()[0] for each in caught if "does not apply" in str(each.message)) == warned
+    assert loss == loss_alone(model, CHATS)
+
+
+@pytest.mark.parametrize(("kind", "advice"), [("SFT", "causal_lm"), ("DPO", "preference")])
+def test_a_dataset_without_its_transform_is_refused(tmp_path, model, kind, advice):
+    url = write_samples(tmp_path / "data", [{"input_ids": tokens, "labels": tokens} for tokens in TOKENS])
+    with pytest.raises(ss.SettingsError, match=f"transform=ss.transforms.{advice}"):
+        trainer_of(kind, model, ss.Dataset(url, batch_size=2)).train()
+
+
+def stock_and_stored(folder, model, pairs):
+    """TRL's own trainer with these pairs in one batch, and a dataset of the tokens that it made of them."""
+    import datasets
+
+    rows = datasets.Dataset.from_list(pairs)
+    stock = trainer_of("DPO", model, rows, rows, stock=True)
+    samples = [{} for _ in pairs]
+    for sample, row in zip(samples, stock.train_dataset, strict=True):
+        for side in ("chosen", "rejected"):
+            sample[f"{side}_tokens"] = row["prompt_ids"] + row[f"{side}_ids"]
+            sample[f"{side}_loss_mask"] = [0] * len(row["prompt_ids"]) + [1] * len(row[f"{side}_ids"])
+    return stock, write_samples(folder, samples)
+
+
+def dpo(model, url, batch_size, **options):
+    dataset = ss.Dataset(url, batch_size=batch_size, transform=ss.transforms.preference())
+    return trainer_of("DPO", model, dataset, dataset, **options)
+
+
+def test_dpo_takes_the_step_of_trls_own_trainer_however_the_pairs_are_batched(tmp_path, model):
+    stock, url = stock_and_stored(tmp_path / "pairs", model, PAIRS[:3])
+    before = torch.nn.utils.parameters_to_vector(stock.model.parameters()).detach()
+    expected = weights_after(stock)
+    assert (expected - before).abs().max() > 1e-3
+    with pytest.warns(UserWarning, match="precompute_ref_log_probs does not apply"):
+        ours = dpo(model, url, 2, gradient_accumulation_steps=2, precompute_ref_log_probs=True)
+    torch.testing.assert_close(weights_after(ours), expected)
+    assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-3)
+
+
+def dpo_on_a_rank(model, urls):
+    os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE="2")
+    return [weights_after(dpo(model, url, 2)) for url in urls]
+
+
+def test_dpo_takes_that_step_on_ranks_with_unequal_batches_or_filler(tmp_path, model):
+    stocks, urls = zip(*(stock_and_stored(tmp_path / str(n), model, PAIRS[:n]) for n in (3, 1)), strict=True)
+    expected = [weights_after(stock) for stock in stocks]
+    torch.testing.assert_close(run_on_ranks(dpo_on_a_rank, 2, model, urls), [expected, expected])

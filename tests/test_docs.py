@@ -17,6 +17,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import streamshard as ss
+from tests import raw_text
 from tests.full import slow
 from tests.inputs.test_mds import words
 from tests.integrations.conftest import absent, require
@@ -27,10 +28,11 @@ from tests.raw_media import write_photos, write_speech
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 MAKE_THEIR_DATASETS = {"README.md", "docs/converting.md"}
 HUB_NAMES = ["openai-community/gpt2", "distilbert/distilgpt2"]  # A folder of such a name is found before the Hub.
+CHAT_MODEL, TRANSLATOR = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 SHELL, OUTPUT = {"sh", "bash"}, {"text", "json"}
 # These install packages, or take minutes.
 NOT_RUN = re.compile(r"^(pip install|tools/(benchmark|demo|test)\b)[^;&|\n#]*(#.*)?$", re.MULTILINE)
-FRAMEWORK = re.compile(r"^(?:from|import) (accelerate|lightning|torchdata|transformers)\b", re.MULTILINE)
+FRAMEWORK = re.compile(r"^(?:from|import) (accelerate|lightning|torchdata|transformers|trl)\b", re.MULTILINE)
 
 
 def tokens_in(page):
@@ -77,6 +79,16 @@ def write_inputs(folder):
         save_tokenizer(folder / name)
 
 
+def write_text_jobs(folder):
+    require("trl")
+    raw_text.write_chats(folder / "chats")
+    raw_text.write_preferences(folder / "preferences")
+    raw_text.write_translations(folder / "translations")
+    save_model(folder / CHAT_MODEL)
+    raw_text.add_chat_template(folder / CHAT_MODEL)
+    raw_text.save_translator(folder / TRANSLATOR)
+
+
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
     """The working folder. Frameworks write to the environment, so all of it is put back."""
@@ -114,6 +126,8 @@ def test_the_examples_run(page, scratch, request):
     for name, write in {"speech": write_speech, "photos": write_photos}.items():
         if f"{name}/train." in everything:
             write(scratch / name)
+    if CHAT_MODEL in everything:
+        write_text_jobs(scratch)
     if "$CURSOR" in everything:
         os.environ["CURSOR"] = ss.Dataset("data/train", batch_size=1, rank=0, world_size=4).state_dict(step=2)["cursor"]
     if "from_pretrained" in everything and not absent(["transformers"]):

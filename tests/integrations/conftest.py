@@ -18,6 +18,7 @@ PACKAGES = {
     "lightning": ("lightning",),
     "accelerate": ("accelerate",),
     "transformers": ("accelerate", "transformers"),
+    "trl": ("trl",),
 }
 
 

@@ -13,14 +13,13 @@ from tests.datasets import write_samples
 from tests.integrations.conftest import require
 from tests.integrations.test_fine_tuning import NO_DROPOUT, loss_alone
 from tests.models import save_model
-from tests.processes import run_on_ranks
 from tests.raw_text import add_chat_template
 
 ARGUMENTS = {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
 ONE_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "save_strategy": "no"}
 TOKENS = [np.random.default_rng(n).integers(0, 256, 4 + n) for n in range(8)]
 CHATS = [{"tokens": tokens, "learn": np.arange(len(tokens)) >= 2} for tokens in TOKENS]
-PAIRS = [{"prompt": f"{7**n}?", "chosen": " yes" * (n + 1), "rejected": " no" * (4 - n)} for n in range(4)]
+PAIRS = [{"prompt": f"{7**n}?", "chosen": " yes" * (n + 1), "rejected": " no" * (4 - n)} for n in range(3)]
 
 
 @pytest.fixture(autouse=True)
@@ -126,7 +125,7 @@ def dpo(model, url, batch_size, **options):
 
 
 def test_dpo_takes_the_step_of_trls_own_trainer_however_the_pairs_are_batched(tmp_path, model):
-    stock, url = stock_and_stored(tmp_path / "pairs", model, PAIRS[:3])
+    stock, url = stock_and_stored(tmp_path / "pairs", model, PAIRS)
     before = torch.nn.utils.parameters_to_vector(stock.model.parameters()).detach()
     expected = weights_after(stock)
     assert (expected - before).abs().max() > 1e-3
@@ -136,12 +135,12 @@ def test_dpo_takes_the_step_of_trls_own_trainer_however_the_pairs_are_batched(tm
     assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-3)
 
 
-def dpo_on_a_rank(model, urls):
-    os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE="2")
-    return [weights_after(dpo(model, url, 2)) for url in urls]
+def dpo_steps(folder, batch_size):
+    """The weights after a step on three pairs, and on one. On two ranks, those give unequal batches, and filler."""
+    model = save_model(folder / "model", **NO_DROPOUT)
+    pairs = [{"chosen_tokens": TOKENS[n], "rejected_tokens": TOKENS[7 - n]} for n in range(3)]
+    return [weights_after(dpo(model, write_samples(folder / str(n), pairs[:n]), batch_size)) for n in (3, 1)]
 
 
-def test_dpo_takes_that_step_on_ranks_with_unequal_batches_or_filler(tmp_path, model):
-    stocks, urls = zip(*(stock_and_stored(tmp_path / str(n), model, PAIRS[:n]) for n in (3, 1)), strict=True)
-    expected = [weights_after(stock) for stock in stocks]
-    torch.testing.assert_close(run_on_ranks(dpo_on_a_rank, 2, model, urls), [expected, expected])
+def test_dpo_takes_that_step_on_ranks_with_unequal_batches_or_filler(tmp_path, ranks):
+    torch.testing.assert_close([rank.first for rank in ranks], [dpo_steps(tmp_path, batch_size=3)] * 2)

@@ -7,7 +7,7 @@ import functools
 import json
 import re
 import time
-from collections.abc import Callable, Mapping, MappingView
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -34,6 +34,7 @@ _LEFT_OUT = {
     *("expandtabs", "ljust", "rjust", "to_bytes", "translate", "zfill", "encode"),
 }
 _MAKING = nodes.Add, nodes.Mul, nodes.Mod, nodes.Concat, nodes.Call, nodes.Filter, nodes.List, nodes.Dict, nodes.Tuple
+_CONTAINERS = list, tuple, dict, type({}.items()), type({}.values())
 # A template cannot spell these names, so it cannot replace what they stand for.
 _WORK, _COUNTED, _GENERATION = "the work", "counted", "the generation"
 
@@ -79,7 +80,7 @@ class _Work:
             self.made += len(value)
             if self.made > _MAX_MADE or len(value) > MAX_CHARACTERS:
                 _allow(max(self.made, len(value)))
-        elif isinstance(value, list | tuple | dict | MappingView):
+        elif isinstance(value, _CONTAINERS):
             for item in value.items() if isinstance(value, dict) else value:
                 self.count(item)
         if self.steps > MAX_STEPS:

@@ -14,7 +14,7 @@ from streamshard.storage.store import Store
 from streamshard.writing.chats.sandbox import compiled
 from streamshard.writing.tokenize import is_missing, locate
 
-MAX_BYTES = 256 << 10
+MAX_CHARACTERS = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ def _named(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checked(source: Any, origin: str) -> str:
     try:
-        if not isinstance(source, str) or len(source) > MAX_BYTES:
-            raise ValueError(f"it is not text of up to {MAX_BYTES >> 10} KiB")
+        if not isinstance(source, str) or len(source) > MAX_CHARACTERS:
+            raise ValueError(f"it is not text of up to {MAX_CHARACTERS:,} characters")
         compiled(source)
     except Exception as error:
         line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""

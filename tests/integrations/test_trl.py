@@ -135,12 +135,11 @@ def test_dpo_takes_the_step_of_trls_own_trainer_however_the_pairs_are_batched(tm
     assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-3)
 
 
-def dpo_steps(folder, batch_size):
+def dpo_steps(folder, model, batch_size):
     """The weights after a step on three pairs, and on one. On two ranks, those give unequal batches, and filler."""
-    model = save_model(folder / "model", **NO_DROPOUT)
     pairs = [{"chosen_tokens": TOKENS[n], "rejected_tokens": TOKENS[7 - n]} for n in range(3)]
     return [weights_after(dpo(model, write_samples(folder / str(n), pairs[:n]), batch_size)) for n in (3, 1)]
 
 
-def test_dpo_takes_that_step_on_ranks_with_unequal_batches_or_filler(tmp_path, ranks):
-    torch.testing.assert_close([rank.first for rank in ranks], [dpo_steps(tmp_path, batch_size=3)] * 2)
+def test_dpo_takes_that_step_on_ranks_with_unequal_batches_or_filler(tmp_path, model, ranks):
+    torch.testing.assert_close([rank.first for rank in ranks], [dpo_steps(tmp_path, model, batch_size=3)] * 2)

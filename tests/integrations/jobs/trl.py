@@ -1,10 +1,14 @@
-from torch.distributed import get_rank
+import torch.distributed as dist
 
-from tests.integrations.test_trl import dpo_steps
+from tests.integrations.test_trl import NO_DROPOUT, dpo_steps
+from tests.models import save_model
 
 
 def first(folder):
-    return dpo_steps(folder / f"trl-{get_rank()}", batch_size=2)
+    if not dist.get_rank():
+        save_model(folder / "trl-model", **NO_DROPOUT)
+    dist.barrier()
+    return dpo_steps(folder / f"trl-{dist.get_rank()}", str(folder / "trl-model"), batch_size=2)
 
 
 def second(folder):

@@ -48,22 +48,32 @@ class Tokenizer:
         """All the ids in a row, and how many each text has."""
         if self.definition is None:
             return _encode_bytes(texts)
-        return _encode(_library(self.definition, self.literal_specials), self.special_tokens, texts)
+        library, settings = (
+            library_of(self.definition, self.literal_specials),
+            {"add_special_tokens": self.special_tokens},
+        )
+        if self.literal_specials and not hasattr(library, "encode_special_tokens"):  # since tokenizers 1.0
+            settings["encode_special_tokens"] = True
+        return _encode(library, settings, texts)
 
     def id_of(self, token: str) -> int | None:
-        return None if self.definition is None else _library(self.definition).token_to_id(token)
+        return None if self.definition is None else library_of(self.definition, False).token_to_id(token)
 
     def knows(self, id: int | None) -> bool:
         if id is None or not 0 <= id < 1 << 32:
             return False
-        return id <= _BYTES_EOS if self.definition is None else _library(self.definition).id_to_token(id) is not None
+        return (
+            id <= _BYTES_EOS
+            if self.definition is None
+            else library_of(self.definition, False).id_to_token(id) is not None
+        )
 
     def decode(self, ids: list[int]) -> str:
         """The text of known ids, with its special tokens."""
         if self.definition is None:
             data = b"".join(b"<eos>" if id == _BYTES_EOS else bytes([id]) for id in ids)
             return data.decode(errors="backslashreplace")
-        return str(_library(self.definition).decode(ids, skip_special_tokens=False))
+        return str(library_of(self.definition, False).decode(ids, skip_special_tokens=False))
 
     def add_tokens(self, table: pa.Table) -> pa.Table:
         """The table with a column of tokens for each field of text. An `InputError` has the row at fault."""
@@ -108,7 +118,7 @@ def load_tokenizer(
         if definition["model"].get("dropout"):
             definition["model"]["dropout"] = None
         settled = json.dumps(definition)
-        library = _library(settled)
+        library = library_of(settled, False)
     except Exception as error:  # the libraries raise plain Exception, among others
         if isinstance(error, StorageError) and not isinstance(error, NotFoundError):
             raise
@@ -130,14 +140,16 @@ def load_tokenizer(
     return Tokenizer(record, append, settled, special_tokens)
 
 
-@functools.lru_cache(1)
-def _library(definition: str, literal_specials: bool = False) -> Any:
+@functools.lru_cache(3)
+def library_of(definition: str, literal_specials: bool) -> Any:
+    """The library's own tokenizer for a definition, made once in each process."""
     import tokenizers
 
     library = tokenizers.Tokenizer.from_str(definition)
-    if literal_specials:
-        library.encode_special_tokens = True
-    return library.compile() if hasattr(library, "compile") else library  # since tokenizers 1.0
+    if hasattr(library, "compile"):  # since tokenizers 1.0
+        return library.compile()
+    library.encode_special_tokens = literal_specials
+    return library
 
 
 def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[str], bytes]:
@@ -228,18 +240,18 @@ def _encode_bytes(texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
     return data[offsets[0] : offsets[-1]].astype(np.int64), np.diff(offsets)
 
 
-def _encode(library: Any, special_tokens: bool, texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
+def _encode(library: Any, settings: Mapping[str, bool], texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
     encode_batch = getattr(library, "encode_batch_fast", library.encode_batch)
     cuts = np.flatnonzero(np.diff(_offsets(texts)[:-1] // _BATCH_BYTES)) + 1
     batches = []
     for start, stop in itertools.pairwise([0, *cuts, len(texts)]):
         batch = texts[start:stop].to_pylist()
         try:
-            encodings = encode_batch(batch, add_special_tokens=special_tokens)
+            encodings = encode_batch(batch, **settings)
         except Exception:
             for row, text in enumerate(batch, start):
                 try:
-                    library.encode(text, add_special_tokens=special_tokens)
+                    library.encode(text, **settings)
                 except Exception as error:
                     reason = f"the tokenizer refuses the text ({error}). Use one that has a token for unknown text."
                     raise InputError(reason, row=int(row)) from error

@@ -150,6 +150,11 @@ def test_a_prompt_goes_before_each_chat_and_is_not_learned(job, template):
     assert (indexing.length, indexing.further_lengths) == ("chosen_tokens", ("rejected_tokens",))
 
 
+def test_a_token_that_is_partly_the_assistants_is_learned(job):
+    (sample,) = job([{"messages": [SHORT[0], turn("assistant", "\n the"), *SHORT]}])
+    assert job.learned(sample) == ["\n\n the" + END, "hello" + END]
+
+
 def test_a_turn_with_no_weight_is_not_learned(job):
     assert job.learned(job([{"messages": [SHORT[0], turn("assistant", "a", weight=0), *SHORT]}])[0]) == ["hello" + END]
 

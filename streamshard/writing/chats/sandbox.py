@@ -13,10 +13,11 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -34,7 +35,7 @@ _LEFT_OUT = {
     *("expandtabs", "ljust", "rjust", "to_bytes", "translate", "zfill", "encode"),
 }
 _MAKING = nodes.Add, nodes.Mul, nodes.Mod, nodes.Concat, nodes.Call, nodes.Filter, nodes.List, nodes.Dict, nodes.Tuple
-_CONTAINERS = list, tuple, dict, type({}.items()), type({}.values())
+_CONTAINERS: tuple[Any, ...] = list, tuple, dict, type({}.items()), type({}.values())
 # A template cannot spell these names, so it cannot replace what they stand for.
 _WORK, _COUNTED, _GENERATION = "the work", "counted", "the generation"
 
@@ -137,7 +138,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 _allow(len(items) * times if isinstance(items, str | list | tuple) and isinstance(times, int) else 0)
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format.
         if isinstance(text := getattr(method, "__self__", None), str):
             if method.__name__ == "join" and args:

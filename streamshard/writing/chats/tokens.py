@@ -10,11 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from streamshard.errors import InputError
 from streamshard.writing.chats import sandbox
-from streamshard.writing.chats.spans import MARK, Span, spans_of
+from streamshard.writing.chats.mask import masked_tokens
+from streamshard.writing.chats.spans import MARK, spans_of
 from streamshard.writing.chats.templates import Templates
 from streamshard.writing.chats.turns import (
     Turn,
@@ -103,32 +102,13 @@ class Chats:
 
         text = render(turns)
         spans = spans_of(render, turns, text, learned, added, "endgeneration" in source)
-        ids, mask = self._encoded(text, spans, added)
+        definition = self.definition
+        if definition and self.literal_specials and _BREAK in text:
+            definition = _with_breaks(definition)
+        ids, mask = masked_tokens(text, spans, definition, added)
         if not any(mask):
             raise bad(field, "has nothing to learn, since the chat template leaves out what the assistant says")
         return ids, mask
-
-    def _encoded(self, text: str, spans: list[Span], added: re.Pattern[str]) -> tuple[list[int], list[bool]]:
-        """The ids, and whether each token has a character in a span."""
-        try:
-            data = np.frombuffer(text.encode(), np.uint8)
-            if self.definition is None:
-                ids, starts = data.tolist(), np.cumsum(data & 0xC0 != 0x80) - 1
-                stops = starts + 1
-            else:
-                library = _library(self.definition, self.literal_specials and _BREAK in text)
-                encoding = library.encode(text, add_special_tokens=False)
-                ids, (starts, stops) = encoding.ids, np.array(encoding.offsets).reshape(-1, 2).T
-        except Exception as error:
-            raise InputError(f"the tokenizer refuses the text ({error!s:.200}). Fix the record.") from error
-        mask = np.zeros(len(ids), bool)
-        for start, stop in (span for span in spans if span[0] < span[1]):
-            first, end = np.searchsorted(stops, start, "right"), np.searchsorted(starts, stop)
-            # A header's last token may take in the white space after it.
-            if first < end and added.search(text, starts[first], start):
-                first += 1
-            mask[first:end] = True
-        return ids, mask.tolist()
 
 
 def _variables(tokens: Mapping[str, str], turns: Sequence[Turn], tools: Any, prompting: bool) -> dict[str, Any]:
@@ -170,15 +150,12 @@ def _hidden(value: Any, special: re.Pattern[str]) -> Any:
     return special.sub(rf"\g<0>{_BREAK}", value) if isinstance(value, str) else value
 
 
-@functools.lru_cache(2)
-def _library(definition: str, with_breaks: bool) -> Any:
-    import tokenizers
-
-    # A post-processor adds nothing to a chat, but may trim the offsets of white space.
-    settings = json.loads(definition) | {"post_processor": None}
-    if with_breaks:
-        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, settings.get("normalizer")]
-        settings["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
-        for token in settings["added_tokens"]:
-            token["normalized"] &= not token["special"]
-    return tokenizers.Tokenizer.from_str(json.dumps(settings))
+@functools.lru_cache(1)
+def _with_breaks(definition: str) -> str:
+    """The tokenizer with a normalizer that takes out the breaks, once it has looked for special tokens."""
+    settings = json.loads(definition)
+    steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, settings.get("normalizer")]
+    settings["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+    for token in settings["added_tokens"]:
+        token["normalized"] &= not token["special"]
+    return json.dumps(settings)

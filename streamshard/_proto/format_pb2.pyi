@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("version", "features", "summary", "indexing", "tokenizer", "shards", "ancestors", "classes", "appends", "order")
+    __slots__ = ("version", "features", "summary", "indexing", "tokenizer", "shards", "ancestors", "classes", "appends", "order", "groups")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Manifest(_message.Message):
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     APPENDS_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     summary: Summary
@@ -27,7 +28,18 @@ class Manifest(_message.Message):
     classes: _containers.RepeatedScalarFieldContainer[str]
     appends: _containers.RepeatedScalarFieldContainer[bytes]
     order: int
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., tokenizer: _Optional[_Union[Tokenizing, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ancestors: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., appends: _Optional[_Iterable[bytes]] = ..., order: _Optional[int] = ...) -> None: ...
+    groups: _containers.RepeatedCompositeFieldContainer[Group]
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., tokenizer: _Optional[_Union[Tokenizing, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ancestors: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., appends: _Optional[_Iterable[bytes]] = ..., order: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ...) -> None: ...
+
+class Group(_message.Message):
+    __slots__ = ("fields", "index", "added")
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    index: _containers.RepeatedScalarFieldContainer[str]
+    added: bool
+    def __init__(self, fields: _Optional[_Iterable[str]] = ..., index: _Optional[_Iterable[str]] = ..., added: bool = ...) -> None: ...
 
 class ShardIndex(_message.Message):
     __slots__ = ("shard", "summary")
@@ -38,20 +50,22 @@ class ShardIndex(_message.Message):
     def __init__(self, shard: _Optional[_Union[Shard, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("name", "size", "blocks", "lengths_offset", "length_width", "columns")
+    __slots__ = ("name", "size", "blocks", "lengths_offset", "length_width", "columns", "groups")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_OFFSET_FIELD_NUMBER: _ClassVar[int]
     LENGTH_WIDTH_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     name: str
     size: int
     blocks: bytes
     lengths_offset: int
     length_width: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
-    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., blocks: _Optional[bytes] = ..., lengths_offset: _Optional[int] = ..., length_width: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ...) -> None: ...
+    groups: _containers.RepeatedCompositeFieldContainer[Shard]
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., blocks: _Optional[bytes] = ..., lengths_offset: _Optional[int] = ..., length_width: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("offset", "size", "raw_size", "checksum")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -131,15 +132,21 @@ def lengths(rows: pa.Array, indexing: Indexing, required: bool, name: str | None
 def columns(rows: pa.Array, indexing: Indexing) -> list[pa.Array]:
     """The values of each index field, and then each further length."""
     for name in indexing.presumed:
-        array = _field(rows, name, "index", required=False)
+        array = _field(rows, name, "presumed", required=False)
         if array.null_count or types.is_nested(array.type):
             raise NotIndexable(f'"{name}" is not a single value in every sample.')
-    arrays = [_field(rows, name, "index", required=True) for name in indexing.fields]
-    for name, array in zip(indexing.fields, arrays, strict=True):
+    arrays = values(rows, indexing.fields, required=True)
+    return arrays + [pa.array(lengths(rows, indexing, True, name)) for name in indexing.further_lengths]
+
+
+def values(rows: pa.Array, names: Sequence[str], required: bool) -> list[pa.Array]:
+    """The values of these index fields. Unless they are `required`, they may be null."""
+    arrays = [_field(rows, name, "index", required) for name in names]
+    for name, array in zip(names, arrays, strict=True):
         if types.is_nested(array.type):
             reason = f'the index field "{name}" holds {describe(array.type)}. Only numbers and text can be indexed.'
             raise InputError(reason, field=name, row=0)
-    return arrays + [pa.array(lengths(rows, indexing, True, name)) for name in indexing.further_lengths]
+    return arrays
 
 
 def _field(rows: pa.Array, name: str, role: str, required: bool) -> pa.Array:
@@ -155,7 +162,7 @@ def _field(rows: pa.Array, name: str, role: str, required: bool) -> pa.Array:
     if is_tensor(array.type) and _sizes(array) is None:
         # Arrays without axes, such as torch.tensor(3), count as numbers.
         numbers = pc.list_element(array.flatten()[1], 0)
-        return numbers if required or types.is_integer(numbers.type) else pa.nulls(len(rows))
+        return numbers if required or role == "index" or types.is_integer(numbers.type) else pa.nulls(len(rows))
     return array
 
 

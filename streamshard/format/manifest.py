@@ -8,6 +8,7 @@ import math
 import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +17,15 @@ from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2 as pb
 from streamshard.errors import CorruptDataError, StreamshardError
-from streamshard.format import block, conformance, shard, summary
+from streamshard.format import block, conformance, groups, shard, summary
+from streamshard.format.groups import Group
 from streamshard.format.indexing import MAX_LENGTH, Indexing
 from streamshard.format.nested import Ints, find, offsets_of, type_at
 
 NAME = "manifest.pb"
 MAGIC = b"SSHRDMAN"
 VERSION = 1
-_FEATURES = {"order 2", "several lengths"}
+_FEATURES = {"order 2", "several lengths", "field groups"}
 _CHECKED_AT_ONCE = 256  # Shards.
 
 
@@ -54,6 +56,7 @@ class Manifest:
     classes: tuple[str, ...] = ()
     appends: tuple[bytes, ...] = ()
     order: int = 1  # The version of the order that the dataset has by default.
+    groups: tuple[Group, ...] = ()  # After the first. The `summary` has their fields too.
 
     @property
     def samples(self) -> int:
@@ -61,16 +64,55 @@ class Manifest:
 
     @property
     def stored_bytes(self) -> int:
-        return sum(one.size for one in self.shards)
+        return sum(file.size for file in self.files)
+
+    @property
+    def files(self) -> list[shard.Shard]:
+        """The shards, each followed by its groups' files."""
+        return [file for one in self.shards for file in one.files]
+
+    @property
+    def index_fields(self) -> tuple[str, ...]:
+        """Those that were indexed when converting, and those that were indexed afterwards."""
+        return (*self.indexing.fields, *(name for group in self.groups for name in group.index))
+
+    @property
+    def added_fields(self) -> tuple[str, ...]:
+        return tuple(name for group in self.groups if group.added for name in group.fields)
+
+    @cached_property
+    def raw_sizes(self) -> NDArray[Any]:
+        """Each block's bytes before compression, as the order counts them: without the added groups."""
+        return sum((one["raw_size"].astype(np.int64) for one in self._blocks_apart), self.blocks["raw_size"])
+
+    def all_raw_sizes(self) -> Ints:
+        """Each block's bytes before compression, in all groups together."""
+        further = (self.blocks_of(number + 1)["raw_size"] for number in range(len(self.groups)))
+        return sum(further, self.blocks["raw_size"].astype(np.int64))
 
     @cached_property
     def raw_bytes(self) -> int:
-        return int(self.blocks["raw_size"].sum(dtype=np.int64))
+        return int(self.raw_sizes.sum(dtype=np.int64))
 
     @cached_property
     def blocks(self) -> NDArray[np.void]:
         """The records of all blocks, in stored order."""
         return np.frombuffer(b"".join(one.blocks.data for one in self.shards), shard.RECORD)
+
+    def blocks_of(self, group: int) -> NDArray[np.void]:
+        """The records of one group's blocks. The first group is 0."""
+        if group not in self._known_blocks:
+            data = b"".join(one.files[group].blocks.data for one in self.shards)
+            self._known_blocks[group] = np.frombuffer(data, shard.RECORD)
+        return self._known_blocks[group]
+
+    @cached_property
+    def _known_blocks(self) -> dict[int, NDArray[np.void]]:
+        return {0: self.blocks}
+
+    @property
+    def _blocks_apart(self) -> list[NDArray[np.void]]:
+        return [self.blocks_of(number) for number, group in enumerate(self.groups, 1) if not group.added]
 
     @cached_property
     def first_samples(self) -> Ints:
@@ -90,6 +132,8 @@ class Manifest:
             digest.update(f"{name}\0{float(self.indexing.scale_of(name) or 0)}\0".encode())
         for name in ("count", "raw_size", "checksum", "length_sum"):
             digest.update(np.ascontiguousarray(self.blocks[name]).data)
+        for blocks, name in itertools.product(self._blocks_apart, ("raw_size", "checksum")):
+            digest.update(np.ascontiguousarray(blocks[name]).data)
         return digest.hexdigest()[:32]
 
 
@@ -99,7 +143,8 @@ def encode(manifest: Manifest) -> bytes:
         version=VERSION,
         summary=summary.to_message(manifest.summary),
         features=[f"order {manifest.order}"] * (manifest.order > 1)
-        + ["several lengths"] * bool(indexing.further_lengths),
+        + ["several lengths"] * bool(indexing.further_lengths)
+        + ["field groups"] * bool(manifest.groups),
         order=manifest.order * (manifest.order > 1),
         indexing=pb.Indexing(
             length=indexing.length,
@@ -113,6 +158,7 @@ def encode(manifest: Manifest) -> bytes:
         ancestors=manifest.ancestors,
         classes=manifest.classes,
         appends=manifest.appends,
+        groups=[pb.Group(**vars(group)) for group in manifest.groups],
     )
     body: bytes = MAGIC + message.SerializeToString()
     return body + zlib.crc32(body).to_bytes(4, "little")
@@ -129,6 +175,8 @@ def decode(data: bytes, url: str) -> Manifest:
             raise StreamshardError(f"{url} needs {needs:.300}. Upgrade streamshard to read it.")
         if message.order > 1 and f"order {message.order}" not in message.features:
             raise ValueError("its order is not among its features")
+        if message.groups and "field groups" not in message.features:
+            raise ValueError("its groups are not among its features")
         if not message.version:
             raise ValueError("it has no format version")
         manifest = _from_message(message)
@@ -166,6 +214,7 @@ def _from_message(message: pb.Manifest) -> Manifest:
         tuple(message.classes),
         tuple(message.appends),
         message.order or 1,
+        tuple(Group(tuple(one.fields), tuple(one.index), one.added) for one in message.groups),
     )
     vars(manifest)["blocks"] = blocks
     return manifest
@@ -183,9 +232,12 @@ def _check(manifest: Manifest) -> None:
     kind, indexing = manifest.summary.type, manifest.indexing
     if not conformance.is_storable(kind):
         raise ValueError("its schema has a type that cannot be stored")
+    groups.check(manifest.groups, kind, manifest.shards)
+    if len(set(manifest.index_fields)) - len(set(indexing.fields)) < sum(len(one.index) for one in manifest.groups):
+        raise ValueError("a field is indexed twice")
     if indexing.length_scale is not None and not 0 < indexing.length_scale < math.inf:
         raise ValueError("its length scale is not a positive number")
-    for name in indexing.fields if manifest.shards else ():
+    for name in manifest.index_fields if manifest.shards else ():
         if not (path := find(kind, name)) or pa.types.is_nested(type_at(kind, path)):
             raise ValueError(f"{name!r:.100} cannot be an index field")
     _check_shapes(manifest)
@@ -210,7 +262,8 @@ def _check_blocks(manifest: Manifest) -> None:
 
 def _check_shapes(manifest: Manifest) -> None:
     # A value takes at least one bit.
-    in_block, in_all = 8 * int(manifest.blocks["raw_size"].max(initial=0)), 8 * manifest.raw_bytes
+    sizes = manifest.all_raw_sizes() if manifest.groups else manifest.raw_sizes
+    in_block, in_all = 8 * int(sizes.max(initial=0)), 8 * int(sizes.sum(dtype=np.int64))
     for path, field in manifest.summary.fields.items():
         smallest, largest = field.smallest, field.largest
         if not (

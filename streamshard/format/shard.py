@@ -44,6 +44,12 @@ class Shard:
     lengths_offset: int
     length_width: int
     columns: tuple[Column, ...]
+    groups: tuple[Shard, ...] = ()  # The file of each further field group, for the same samples.
+
+    @property
+    def files(self) -> tuple[Shard, ...]:
+        """The file of every group, from the first."""
+        return (self, *self.groups)
 
     @property
     def samples(self) -> int:
@@ -139,10 +145,14 @@ def to_message(shard: Shard) -> pb.Shard:
         lengths_offset=shard.lengths_offset,
         length_width=shard.length_width,
         columns=[pb.Column(**vars(column)) for column in shard.columns],
+        groups=map(to_message, shard.groups),
     )
 
 
 def from_message(message: pb.Shard) -> Shard:
     columns = tuple(Column(one.offset, one.size, one.raw_size, one.checksum) for one in message.columns)
     blocks = np.frombuffer(message.blocks, RECORD)
-    return Shard(message.name, message.size, blocks, message.lengths_offset, message.length_width, columns)
+    if any(one.groups for one in message.groups):
+        raise ValueError("a group's file has groups of its own")
+    groups = tuple(map(from_message, message.groups))
+    return Shard(message.name, message.size, blocks, message.lengths_offset, message.length_width, columns, groups)

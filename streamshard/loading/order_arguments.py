@@ -133,9 +133,9 @@ def _further_lengths(source: Source) -> list[str]:
 
 def _limits(source: Source, max_tokens: int | Mapping[str, int], multiple: int) -> tuple[Limit, ...]:
     """In order of name. The first stored length is always called "_length"."""
-    indexings = [part.manifest.indexing for part in source.view.parts]
+    indexes = [part.manifest.index_fields for part in source.view.parts]
     further = _further_lengths(source)
-    indexed = [name for name in indexings[0].fields if all(name in one.fields for one in indexings)]
+    indexed = [name for name in indexes[0] if all(name in one for one in indexes)]
     if not isinstance(max_tokens, Mapping):
         max_tokens = dict.fromkeys([LENGTH, *further], whole_number(max_tokens, "max_tokens"))
     limits: dict[str, Limit] = {}
@@ -160,8 +160,8 @@ def _check_group_by(source: Source, name: object, batched: bool) -> None:
     if not batched:
         raise SettingsError("group_by needs batch_size or max_tokens, and does not go with pack.")
     for part in source.view.parts:
-        if not isinstance(name, str) or name not in (SOURCE, *part.manifest.indexing.fields):
-            known = ", ".join([SOURCE, *part.manifest.indexing.fields])
+        if not isinstance(name, str) or name not in (SOURCE, *part.manifest.index_fields):
+            known = ", ".join([SOURCE, *part.manifest.index_fields])
             raise SettingsError(
                 f"group_by takes one index field, and {name!r} is not in the index of {part.store.url}, which has: "
                 f"{known}. Convert with --index {name}, or give the Writer index=[{name!r}]."

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.source.stored_dataset import StoredDataset, each_of
+from streamshard.source.stored_dataset import Fields, StoredDataset, each_of
 
 
 class Catalog:
@@ -26,8 +26,8 @@ class Catalog:
     def blocks_of(self, ids: Ints) -> Ints:
         return np.searchsorted(self.first_samples, ids, "right") - 1
 
-    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None]) -> None:
-        """`use(number, samples)` for each of these blocks, which are in rising order."""
+    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None], fields: Fields = None) -> None:
+        """`use(number, samples)` for each of these blocks, which are in rising order, with at least these fields."""
 
         def renumbered(first: int, number: int, rows: pa.Array) -> None:
             use(first + number, rows)
@@ -36,6 +36,6 @@ class Catalog:
 
         def read(part: int) -> None:
             first = int(self.part_blocks[part])
-            self.parts[part].blocks(pieces[part] - first, functools.partial(renumbered, first))
+            self.parts[part].blocks(pieces[part] - first, functools.partial(renumbered, first), fields)
 
         list(each_of(self.parts)(read, [part for part, piece in enumerate(pieces) if len(piece)]))

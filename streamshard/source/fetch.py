@@ -60,7 +60,7 @@ def load(
         collect(number, held[number])
     for number in [number for number in held if number not in keep]:
         del held[number]
-    catalog.blocks(missing, decode)
+    catalog.blocks(missing, decode, {field.path[0] for field in fields})
     # The blocks lie in the columns in the order in which they arrived.
     new_starts = np.full_like(starts, -len(wanted))
     new_starts[arrived] = offsets_of(counts[arrived])[:-1]

@@ -47,7 +47,7 @@ def mix(
         raise SettingsError("mix takes a list of at least one source.")
     if names and isinstance(weights, Mapping):
         weights = weights_by_name(weights, names)
-    opened = open_all(given)
+    opened = _without_unshared_additions(open_all(given))
     rule = Mix(len(opened), cast("ArrayLike | None", weights), by, size, names)
     labels = [*map(repr, names)] or range(len(opened))
     # Not every source records a tokenizer or class names, so the first that does is compared too.
@@ -89,6 +89,18 @@ def weights_by_name(weights: Mapping[str, float], names: Sequence[str]) -> NDArr
                 f"The weight of {name!r} is {weight!r:.80}. Weights must be finite numbers, and not negative."
             )
     return as_weights([weights.get(name, 0) for name in names], len(names), "sources")
+
+
+def _without_unshared_additions(sources: list[Source]) -> list[Source]:
+    """Leaves out each added field that a source lacks, so that adding one to a dataset stops no job that mixes it."""
+    shared = set.intersection(*(set(one.schema.names) for one in sources))
+
+    def narrowed(one: Source) -> Source:
+        added = {name for part in one.view.parts for name in part.manifest.added_fields}
+        kept = [field.name for field in one.fields if field.name in shared or field.path[0] not in added]
+        return one.select(*kept) if 0 < len(kept) < len(one.fields) else one
+
+    return list(map(narrowed, sources))
 
 
 def _disagreement(first: Source, second: Source) -> str | None:

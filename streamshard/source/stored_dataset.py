@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,15 +17,17 @@ from streamshard.errors import CorruptDataError, SettingsError, StorageError
 from streamshard.format import block, conformance, costs, manifest, shard
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.indexing import lengths as lengths_of
-from streamshard.format.nested import Ints, offsets_of, pick, spans
+from streamshard.format.nested import Ints, Path, find, offsets_of, pick, spans
 from streamshard.format.schema import concat
 from streamshard.order.population import Each
 from streamshard.order.selection import Costs, Index, Selection
 from streamshard.order.settings import LENGTH, Budget, Measure
+from streamshard.source.block_reader import BlockReader
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
 from streamshard.storage.threads import concurrently
 
+Fields = Collection[str] | None  # The names of top-level fields, or None for all.
 _COLUMN_PART = 1 << 19  # Samples.
 _KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
 
@@ -50,7 +51,7 @@ class StoredDataset:
         self._all_read = self._any_read = False
         self._known_integers: dict[str, NDArray[Any]] = {}
         self._known_groups: dict[str, tuple[list[Any], NDArray[Any]]] = {}
-        self._types = conformance.Types(contents.summary.type)
+        self._reader = BlockReader(store, contents, lenient)
 
     def version(self, shards: int) -> StoredDataset:
         """The samples as they were before later appends, with today's fields."""
@@ -59,7 +60,7 @@ class StoredDataset:
     @property
     def index(self) -> Index:
         contents = self.manifest
-        known = contents.blocks["raw_size"], self._integers, self._groups, contents.indexing.further_lengths
+        known = contents.raw_sizes, self._integers, self._groups, contents.indexing.further_lengths
         return Index(contents.first_samples, contents.raw_bytes, self.lengths, self._stored_costs, *known)
 
     def column_in_parts(self, name: str) -> Iterator[pa.Array]:
@@ -70,25 +71,31 @@ class StoredDataset:
 
     def column_digest(self, name: str) -> str:
         """Text that changes with the values of a `column`, even if the fingerprint does not."""
-        indexing = self.manifest.indexing
-        numbers = [number for number, (known, _) in enumerate(indexing.columns) if known == name]
-        checksums = [one.columns[number].checksum for one in self.manifest.shards for number in numbers]
+        places = [place for (known, _), place in self._column_places().items() if known == name]
+        checksums = [one.files[group].columns[n].checksum for one in self.manifest.shards for group, n in places]
         return f"{name!r} {self.truncated_to} {hashlib.sha256(np.array(checksums, '<u4').data).hexdigest()}"
 
     def column(self, name: str, shards: slice = slice(None)) -> pa.Array:
         """The values of an index field, of "_length" or else of one of several stored lengths, in these shards."""
-        contents, indexing = self.manifest, self.manifest.indexing
-        if name == LENGTH or (indexing.further_lengths and name == indexing.length and name not in indexing.fields):
+        contents, indexing, fields = self.manifest, self.manifest.indexing, self.manifest.index_fields
+        if name == LENGTH or (indexing.further_lengths and name == indexing.length and name not in fields):
             blocks = contents.first_blocks[list(shards.indices(len(contents.shards))[:2])]
             if len(self._lengths):
                 return pa.array(self.lengths(np.arange(*contents.first_samples[blocks])))
             return pa.array(self._block_lengths(np.arange(*blocks)).astype(np.int64))
-        if name not in (known := [*dict.fromkeys([LENGTH, *indexing.further_lengths, *indexing.fields])]):
+        if name not in (known := [*dict.fromkeys([LENGTH, *indexing.further_lengths, *fields])]):
             raise SettingsError(
                 f"{name!r} is not in the index of {self.store.url}, which has: {', '.join(known)}. To index a field, "
-                f"convert with --index {name}, or give the Writer index=[{name!r}]."
+                f"run `streamshard add URL --index {name}`, convert with --index {name}, or give the Writer "
+                f"index=[{name!r}]."
             )
-        return self._read_column(name, name not in indexing.fields, shards)
+        return self._read_column(name, name not in fields, shards)
+
+    def _column_places(self) -> dict[tuple[str, bool], tuple[int, int]]:
+        """For each column's name, and whether it holds a length: its group, and its number in that group's files."""
+        added = ([(name, False) for name in group.index] for group in self.manifest.groups)
+        by_group = enumerate([self.manifest.indexing.columns, *added])
+        return {column: (group, number) for group, columns in by_group for number, column in enumerate(columns)}
 
     def _integers(self, name: str) -> NDArray[Any]:
         """Every sample's value of a further length or of an integer index field, in as few bytes as hold it."""
@@ -114,8 +121,8 @@ class StoredDataset:
         return self._known_groups[name]
 
     def _read_column(self, name: str, is_length: bool, which: slice = slice(None)) -> pa.Array:
-        contents, shards = self.manifest, self.manifest.shards[which]
-        number = contents.indexing.columns.index((name, is_length))
+        contents, (group, number) = self.manifest, self._column_places()[name, is_length]
+        shards = [one.files[group] for one in contents.shards[which]]
         types = conformance.column_types(contents.summary.type, name, is_length)
         columns = [one.columns[number] for one in shards]
         ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(shards, columns, strict=True)]
@@ -128,30 +135,29 @@ class StoredDataset:
 
         return concat(read_ranges(self.store, ranges, decode))
 
-    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None]) -> None:
-        """`use(number, samples)` for each of these blocks, which are in rising order, on several threads."""
-        records = self.manifest.blocks[numbers].tolist()
+    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None], fields: Fields = None) -> None:
+        """`use(number, samples)` for each of these blocks, which are in rising order, on several threads.
 
-        def decode(position: int, frame: memoryview) -> None:
-            count, _, raw_size, checksum, _ = records[position]
-            number, rows = int(numbers[position]), block.decode(frame, raw_size, checksum, count)
-            self._check(number, rows)
-            try:
-                use(number, rows)
-            except MemoryError:
-                raise block.too_large(raw_size) from None
+        Only the groups that hold any of the top-level `fields` are fetched.
+        """
+        chosen = self._reader.groups_with(fields)
+        has_lengths = self._reader.groups_with(self.length_fields)[0] in chosen
 
-        def skip(position: int, error: CorruptDataError) -> None:
-            first, end = self.manifest.first_samples[numbers[position] :][:2]
-            self.store.count("damaged_blocks")
-            warnings.warn(f"Skipping samples {first:,} to {end - 1:,}, which are damaged: {error}", stacklevel=1)
+        def checked(number: int, rows: pa.Array) -> None:
+            # Only a run that planned with the lengths can be misled by them, so no other pays for measuring.
+            if self._any_read and has_lengths:
+                self._check_lengths(number, rows)
+            use(number, rows)
 
-        read_ranges(self.store, self.addresses(numbers), decode, damaged=skip if self.lenient else None)
+        self._reader.read(numbers, chosen, checked)
 
-    def addresses(self, numbers: Ints) -> list[Range]:
-        shards, firsts = self._shards_of(numbers)
-        starts = self._block_offsets[numbers] - self._block_offsets[firsts]
-        return self._ranges(shards, starts, self.manifest.blocks["size"][numbers])
+    @property
+    def length_fields(self) -> Path:
+        """The top-level field that holds the first length, if there is one."""
+        return (find(self.manifest.summary.type, self.manifest.indexing.length or "") or ())[:1]
+
+    def addresses(self, numbers: Ints, fields: Fields = None) -> list[Range]:
+        return [one for group in self._reader.groups_with(fields) for one in self._reader.addresses(numbers, group)]
 
     def lengths(self, ids: Ints) -> Ints:
         """Reads only the lengths of the blocks that hold these samples."""
@@ -169,14 +175,10 @@ class StoredDataset:
         self._all_read = bool(self._read.all())
         return self._lengths[ids].astype(np.int64)
 
-    def _check(self, number: int, rows: pa.Array) -> None:
-        self._types.check(rows)
-        # Only a run that planned with the lengths can be misled by them, so no other pays for measuring.
-        if self._any_read:
-            first, end = self.manifest.first_samples[number : number + 2]
-            listed = self._lengths[first:end] if self._read[number] else None
-            total = int(self.manifest.blocks["length_sum"][number])
-            conformance.check_lengths(rows, self.manifest.indexing, total, listed)
+    def _check_lengths(self, number: int, rows: pa.Array) -> None:
+        first, end = self.manifest.first_samples[number : number + 2]
+        listed = self._lengths[first:end] if self._read[number] else None
+        conformance.check_lengths(rows, self.manifest.indexing, int(self.manifest.blocks["length_sum"][number]), listed)
 
     def save_costs(self, budget: Budget) -> str:
         """Stores what a budget needs to know about the lengths, and returns the file's URL."""
@@ -226,12 +228,9 @@ class StoredDataset:
         warnings.warn(f"Measuring a block's lengths again, since its index is damaged: {error}", stacklevel=1)
         count, *_, total = self.manifest.blocks[number].tolist()
         found = [np.array([total // count + (n < total % count) for n in range(count)])]
-        self.blocks(np.array([number]), lambda _, rows: found.append(lengths_of(rows, self.manifest.indexing, False)))
+        how = self.manifest.indexing
+        self.blocks(np.array([number]), lambda _, rows: found.append(lengths_of(rows, how, False)), self.length_fields)
         return found[-1].astype(np.uint64)
-
-    @functools.cached_property
-    def _block_offsets(self) -> Ints:
-        return offsets_of(self.manifest.blocks["size"])
 
     def _shards_of(self, numbers: Ints) -> tuple[Ints, Ints]:
         """Each block's shard, and that shard's first block."""

@@ -18,7 +18,7 @@ from streamshard.format.nested import Ints, Path, find
 from streamshard.format.summary import FieldSummary
 from streamshard.order.selection import Index
 from streamshard.order.settings import LENGTH
-from streamshard.source.stored_dataset import StoredDataset
+from streamshard.source.stored_dataset import Fields, StoredDataset
 
 
 class TruncatedDataset(StoredDataset):
@@ -57,22 +57,25 @@ class TruncatedDataset(StoredDataset):
     def lengths(self, ids: Ints) -> Ints:
         return self._clipped(self._whole.lengths(ids))
 
-    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None]) -> None:
-        self._whole.blocks(numbers, lambda number, rows: use(number, self._cut(rows)))
+    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None], fields: Fields = None) -> None:
+        paths = [path for path in self._paths if fields is None or path[0] in fields]
+        if self._cuts_nothing or not paths:
+            self._whole.blocks(numbers, use, fields)
+        else:
+            needed = None if fields is None else {*fields, *self.length_fields}
+            self._whole.blocks(numbers, lambda number, rows: use(number, self._cut(rows, paths)), needed)
 
-    def _cut(self, rows: pa.Array) -> pa.Array:
-        if self._cuts_nothing:
-            return rows
+    def _cut(self, rows: pa.Array, paths: list[Path]) -> pa.Array:
         how = self.manifest.indexing
         lengths = indexing.lengths(rows, how, False)
-        for name in [".".join(path) for path, checked in self._paths.items() if checked][1:]:
+        for name in [".".join(path) for path in list(self._paths)[1:] if self._paths[path] and path in paths]:
             if not np.array_equal(indexing.lengths(rows, indexing.Indexing(name), False), lengths):
                 raise SettingsError(
                     f'"{name}" is not as long as "{how.length}" in every sample of {self.store.url}, so truncate '
                     "cannot cut them together. Leave it out with select() before truncate()."
                 )
         if lengths.max() > self.truncated_to:
-            for path in self._paths:
+            for path in paths:
                 rows = cut(rows, path, self.truncated_to)
         return rows
 

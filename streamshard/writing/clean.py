@@ -75,7 +75,7 @@ def is_being_written(store: Store, name: str) -> bool:
 
 def _used(store: Store) -> set[str]:
     try:
-        return {one.name for one in read_manifest(store).shards}
+        return {one.name for one in read_manifest(store).files}
     except NotFoundError:
         return set()
 

@@ -111,7 +111,7 @@ class Destination:
             dataset, replaced = self._following(current, addition), current and _whole(current)
             receipts = {"create": _digest(dataset.shards), "overwrite": _whole(dataset), "append": self.append_id}
             announce(receipts[self.mode], dataset.samples - addition.samples)
-            self._check_stored(addition.shards)
+            self._check_stored(addition.files)
             return manifest.encode(dataset)
 
         conditional.update(self.store, manifest.NAME, attempt)
@@ -136,6 +136,11 @@ class Destination:
             raise StorageError(
                 f"The dataset at {self.store.url} was replaced or removed during this append, so nothing was added. "
                 "To add to what is there now, run the append again."
+            )
+        if current and self.existing and current.groups != self.existing.groups:
+            raise StorageError(
+                f"Fields were added to the dataset at {self.store.url} during this append, so no samples were added. "
+                "Run the append again, with samples that have those fields."
             )
         appends = (*(current.appends if current else ()), self.append_id)
         if current is None or not current.shards:

@@ -1,0 +1,70 @@
+"""Field groups: fields that lie in files of their own, whose blocks line up with those of the shards."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.format import block, shard
+from streamshard.format.nested import children_of, join_struct
+from streamshard.format.summary import Summary
+
+MOST = 1024  # Groups in a dataset.
+
+
+@dataclass(frozen=True)
+class Group:
+    """The top-level `fields` whose values are in its blocks, and the fields of any group that its `index` holds.
+
+    One that was `added` after converting is outside the fingerprint, and outside the sizes that decide the order.
+    """
+
+    fields: tuple[str, ...] = ()
+    index: tuple[str, ...] = ()
+    added: bool = False
+
+
+def fields_of(kind: pa.DataType, groups: Sequence[Group]) -> list[tuple[str, ...]]:
+    """The fields of the first group, which has all that no other names, and then those of each further group."""
+    elsewhere = {name for group in groups for name in group.fields}
+    return [tuple(field.name for field in kind if field.name not in elsewhere), *(group.fields for group in groups)]
+
+
+def rows_of(rows: pa.Array, fields: Collection[str]) -> pa.Array:
+    """These samples with only those of their top-level fields that are named."""
+    return join_struct({name: child for name, child in children_of(rows).items() if name in fields}, len(rows))
+
+
+def summary_of(whole: Summary, fields: Collection[str]) -> Summary:
+    """The part of a summary that is about these top-level fields."""
+    return replace(
+        whole,
+        type=pa.struct([field for field in whole.type if field.name in fields]),
+        fields={path: one for path, one in whole.fields.items() if path and path[0] in fields},
+        long_integers=frozenset(path for path in whole.long_integers if path and path[0] in fields),
+    )
+
+
+def check(groups: Sequence[Group], kind: pa.DataType, shards: Sequence[shard.Shard]) -> None:
+    """Raises `ValueError` unless each field is in one group, and each shard has a file for each group that lines up."""
+    names = [name for group in groups for name in group.fields]
+    if len(groups) > MOST or len(set(names)) < len(names):
+        raise ValueError("it has too many groups, or a field that is in two")
+    if shards and not {field.name for field in kind}.issuperset(names):
+        raise ValueError("a group has a field that is not in the schema")
+    if any(group.index and not group.added for group in groups):
+        raise ValueError("a group that was not added has an index")
+    for one in shards:
+        if len(one.groups) != len(groups):
+            raise ValueError(f"{one.name} does not have a file for each group")
+        for group, file in zip(groups, one.groups, strict=True):
+            shard.check_layout(file)
+            counts, sizes = file.blocks["count"], (file.blocks[name].astype(np.int64) for name in ("size", "raw_size"))
+            lined_up = np.array_equal(counts, one.blocks["count"]) and np.array_equal(counts, file.blocks["length_sum"])
+            if not lined_up or file.length_width or len(file.columns) != len(group.index):
+                raise ValueError(f"the group's file {file.name} does not line up with {one.name}")
+            if not block.possible_sizes(*sizes).all():
+                raise ValueError("a block's size is out of range")

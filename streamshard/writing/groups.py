@@ -1,0 +1,70 @@
+"""Storing the files of a field group, and putting a new group in a manifest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.errors import SettingsError
+from streamshard.format import block, groups, indexing, shard, summary
+from streamshard.format.groups import Group
+from streamshard.format.manifest import Manifest
+from streamshard.format.schema import concat, narrow
+from streamshard.storage.store import Store
+from streamshard.writing.claims import store_claimed
+
+
+class GroupFile:
+    """A group's file for one shard, which is put together a block at a time."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._blocks: list[block.Block] = []
+        self._counts: list[int] = []
+        self._columns: list[list[pa.Array]] = []
+
+    def add(self, rows: pa.Array) -> int:
+        """Takes one block's samples, which may have other fields too. Returns the block's size before compression."""
+        self._columns.append(indexing.values(rows, self.group.index, required=False))
+        self._blocks.append(block.encode(narrow(groups.rows_of(rows, self.group.fields))))
+        self._counts.append(len(rows))
+        return self._blocks[-1].raw_size
+
+    def store(self, store: Store, owner: str, about: summary.Summary) -> shard.Shard:
+        """Stores the file, claimed by `owner`. `about` is a summary of the samples."""
+        columns = [concat(list(parts)) for parts in zip(*self._columns, strict=True)]
+        lengths = [np.ones(count, np.int64) for count in self._counts]
+        entry, data = shard.encode(self._blocks, lengths, columns, groups.summary_of(about, self.group.fields))
+        store_claimed(store, owner, entry.name, data)
+        return entry
+
+
+def store_group_file(
+    store: Store, owner: str, group: Group, blocks: Iterable[pa.Array], parsed: bool = False
+) -> tuple[shard.Shard, summary.Summary]:
+    """Stores a group's file for one shard, and returns its entry and the summary of the group's fields.
+
+    `blocks` has a canonical struct array for each block of the shard, with the group's fields and those of its index.
+    `parsed` says that the floats came from text.
+    """
+    file, about = GroupFile(group), summary.Summary()
+    for rows in blocks:
+        about = summary.merge(about, summary.summarize(groups.rows_of(rows, group.fields), parsed))
+        file.add(rows)
+    return file.store(store, owner, about), about
+
+
+def with_group(base: Manifest, group: Group, files: Sequence[tuple[shard.Shard, summary.Summary]]) -> Manifest:
+    """The manifest with one more group, given what `store_group_file` returned for each of its shards."""
+    if len(base.groups) >= groups.MOST:
+        raise SettingsError(f"A dataset has at most {groups.MOST:,} groups of fields. Convert it again to join them.")
+    about = functools.reduce(summary.merge, (about for _, about in files), summary.Summary())
+    shards = (replace(one, groups=(*one.groups, file)) for one, (file, _) in zip(base.shards, files, strict=True))
+    whole = summary.merge(base.summary, replace(about, samples=0))
+    result = replace(base, summary=whole, shards=tuple(shards), groups=(*base.groups, group))
+    groups.check(result.groups, whole.type, result.shards)
+    return result

@@ -31,6 +31,8 @@ class Trainer(transformers.Trainer):
     """
 
     _loader: Loader
+    _collates = False  # Whether a Dataset has a `collate`, whose batches get keys that no model takes.
+    _has_filler = False  # Whether the batch in hand is there only so that this rank has a step.
     _weighed_losses: list[tuple[float, float]] | None = None  # While a Loader is evaluated: each loss, and its weight.
 
     def get_train_dataloader(self) -> Loader:
@@ -77,10 +79,17 @@ class Trainer(transformers.Trainer):
             output.metrics[f"{metric_key_prefix}_loss"] = total / sum(weight for _, weight in losses)
         return output._replace(num_samples=len(dataloader.dataset.source))
 
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().compute_loss(*args, **kwargs)
+        if not self._has_filler:
+            return result
+        # The rank still takes part in the step, with no gradient.
+        return (result[0] * 0, *result[1:]) if isinstance(result, tuple) else result * 0
+
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
         if self._weighed_losses is not None and loss is not None:
-            self._weighed_losses.append((loss.item(), self._loss_weight(inputs)))
+            self._weighed_losses.append((loss.item(), self._loss_weight(inputs) * (not self._has_filler)))
         return loss, *outputs
 
     def _loss_weight(self, inputs: Any) -> float:
@@ -100,6 +109,7 @@ class Trainer(transformers.Trainer):
         if dataset.world_size > 1 and dataset.planner.settings.tail == "uneven":
             raise SettingsError('With tail="uneven", a rank with one step more would hang. Use "even" or "drop".')
         dataset.check_use()
+        self._collates |= dataset.maker.collate is not None
         if isinstance(given, Loader):
             return given
         return Loader(
@@ -174,6 +184,9 @@ class Trainer(transformers.Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         prepared = super()._prepare_inputs(inputs)
+        if self._collates and isinstance(prepared, Mapping):
+            self._has_filler = "_filler" in prepared and bool(prepared["_filler"].all())
+            prepared = {name: value for name, value in prepared.items() if name not in ("_filler", "_id", "_source")}
         config: Any = getattr(self.model, "config", None)
         if "position_ids" not in prepared or "attention_mask" in prepared or not hasattr(config, "get_text_config"):
             return prepared

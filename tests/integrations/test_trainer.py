@@ -164,3 +164,26 @@ def test_a_tokenizer_and_arguments_that_agree_with_the_dataset_give_no_warning(t
         warnings.simplefilter("always")
         trainer.get_train_dataloader()
     assert not caught
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]kip")
+def test_a_collators_batch_of_filler_is_not_learned(make, tmp_path):
+    class Summing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.nn.Parameter(torch.zeros(4))
+
+        def forward(self, x):
+            return {"loss": -self.weights[x].sum()}
+
+    dataset = ss.Dataset(
+        write_tokens(tmp_path / "four", [1] * 4),
+        batch_size=1,
+        sample_transform=lambda sample: None if sample["id"] == 2 else {"x": sample["id"]},
+        collate=torch.utils.data.default_collate,
+        on_error="skip",
+    )
+    options = {"optim": "sgd", "learning_rate": 1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    trainer = make(dataset, Summing(), num_train_epochs=1, **options)
+    trainer.train()
+    assert trainer.model.weights.tolist() == [1, 1, 0, 1]

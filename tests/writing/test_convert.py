@@ -187,7 +187,7 @@ def test_keep_and_drop_choose_the_fields(raw, out, options, fields):
         ({"eos": True}, "--tokenizer"),
         ({"tokenizer": "bytes", "text": "label"}, "not text"),
         ({"tokenizer": "./missing.json"}, "missing.json"),
-        ({"format": "docx"}, "--format arrow.*jsonl"),
+        ({"format": "docx"}, "--format arrays.*arrow.*jsonl"),
     ],
 )
 def test_options_that_cannot_work_are_refused(raw, out, options, message):

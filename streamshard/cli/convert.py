@@ -31,6 +31,7 @@ _LOG_SECONDS = 10
 @click.option("--literal-specials", is_flag=True, help="Text that spells a special token stays text.")
 @click.option("--keep", metavar="FIELD", multiple=True, help="Store only this field. Repeatable.")
 @click.option("--drop", metavar="FIELD", multiple=True, help="Leave this field out. Repeatable.")
+@click.option("--apart", metavar="FIELD", multiple=True, help="Store this field in separate files. Repeatable.")
 @click.option("--length", metavar="FIELD", multiple=True, help="A field that gives a sample's length. Repeatable.")
 @click.option("--length-scale", metavar="N", type=float, help="Multiply a float length by this, and round up.")
 @click.option("--index", metavar="FIELD", multiple=True, help="Copy this small field to the index. Repeatable.")

@@ -65,6 +65,9 @@ def _summary(url: str, facts: Facts) -> list[list[str]]:
         rows.append(["tokenizer", f"{made['name']} ({made['vocabulary']:,} ids, {end})"])
     if facts["index"]:
         rows.append(["index", ", ".join(facts["index"])])
+    for group in facts["groups"]:
+        held = ", ".join(group["fields"]) or f"the index of {', '.join(group['index'])}"
+        rows.append(["added" if group["added"] else "apart", f"{held} ({decimal(group['bytes'])})"])
     if facts["length"] and (lengths := facts["lengths"]):
         rows.append(["length", f"{measure(facts['length'])}: {lengths['total']:,} in all, mean {lengths['mean']:,.1f}"])
     if facts["further_lengths"]:

@@ -24,16 +24,19 @@ def verify(url: str, storage_options: dict[str, Any] | None) -> None:
 
     store = Store(url, storage_options)
     contents = read_manifest(store)
-    console, shards, lost = Console(stderr=True), set(), 0
+    console, shards, ranges = Console(stderr=True), set(), []
     with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task("Checking", total=contents.stored_bytes)
         for damage in find_damage(store, contents, lambda size: bar.advance(task, size)):
             echo(str(damage))
             shards.add(damage.shard)
-            lost += len(damage.samples)
+            ranges.append((damage.samples.start, damage.samples.stop))
+    lost = reached = 0
+    for start, stop in sorted(ranges):  # The same samples may be damaged in several groups.
+        lost, reached = lost + max(0, stop - max(start, reached)), max(reached, stop)
     if shards:
         raise click.ClickException(
-            f"{len(shards):,} of {len(contents.shards):,} shards are damaged, in blocks that hold {lost:,} of "
+            f"{len(shards):,} of {len(contents.files):,} shards are damaged, in blocks that hold {lost:,} of "
             f"{contents.samples:,} samples. Restore those shards from a copy, or convert again."
         )
     echo(f"{store.url} is whole: {counted(contents.samples, 'sample')} in {counted(len(contents.shards), 'shard')}.")

@@ -38,6 +38,13 @@ def rows_of(rows: pa.Array, fields: Collection[str]) -> pa.Array:
     return join_struct({name: child for name, child in children_of(rows).items() if name in fields}, len(rows))
 
 
+def side_by_side(pieces: Sequence[pa.Array]) -> pa.Array:
+    """The same samples' blocks from several groups, as one."""
+    fields = [field for piece in pieces for field in piece.type]
+    children = [piece.field(n) for piece in pieces for n in range(piece.type.num_fields)]
+    return pa.StructArray.from_arrays(children, fields=fields) if fields else pieces[0]
+
+
 def summary_of(whole: Summary, fields: Collection[str]) -> Summary:
     """The part of a summary that is about these top-level fields."""
     return replace(
@@ -55,8 +62,8 @@ def check(groups: Sequence[Group], kind: pa.DataType, shards: Sequence[shard.Sha
         raise ValueError("it has too many groups, or a field that is in two")
     if shards and not {field.name for field in kind}.issuperset(names):
         raise ValueError("a group has a field that is not in the schema")
-    if any(group.index and not group.added for group in groups):
-        raise ValueError("a group that was not added has an index")
+    if any(not group.added and (number or group.index) for number, group in enumerate(groups)):
+        raise ValueError("a group that was not added has an index, or follows another")
     for one in shards:
         if len(one.groups) != len(groups):
             raise ValueError(f"{one.name} does not have a file for each group")

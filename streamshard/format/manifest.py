@@ -85,6 +85,7 @@ class Manifest:
         """Each block's bytes before compression, as the order counts them: without the added groups."""
         return sum((one["raw_size"].astype(np.int64) for one in self._blocks_apart), self.blocks["raw_size"])
 
+    @cached_property
     def all_raw_sizes(self) -> Ints:
         """Each block's bytes before compression, in all groups together."""
         further = (self.blocks_of(number + 1)["raw_size"] for number in range(len(self.groups)))
@@ -262,7 +263,7 @@ def _check_blocks(manifest: Manifest) -> None:
 
 def _check_shapes(manifest: Manifest) -> None:
     # A value takes at least one bit.
-    sizes = manifest.all_raw_sizes() if manifest.groups else manifest.raw_sizes
+    sizes = manifest.all_raw_sizes if manifest.groups else manifest.raw_sizes
     in_block, in_all = 8 * int(sizes.max(initial=0)), 8 * int(sizes.sum(dtype=np.int64))
     for path, field in manifest.summary.fields.items():
         smallest, largest = field.smallest, field.largest

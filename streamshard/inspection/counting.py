@@ -66,7 +66,7 @@ def count_classes(stored: StoredDataset) -> dict[str, dict[str, Any]]:
     """Counts the values of a label with names, and of each index field with few values. The commonest come first."""
     contents, found = stored.manifest, {}
     labelled = bool(contents.classes) and find(contents.summary.type, "label") is not None
-    for name in dict.fromkeys([*["label"] * labelled, *contents.indexing.fields]):
+    for name in dict.fromkeys([*["label"] * labelled, *contents.index_fields]):
         names = dict(enumerate(contents.classes)) if name == "label" else {}
         kind = type_at(contents.summary.type, find(contents.summary.type, name) or ())
         counts = None if pa.types.is_nested(kind) else _tally(_columns(stored, name), kind, len(names) + _MOST_VALUES)
@@ -98,10 +98,10 @@ def _tally(columns: Iterator[pa.Array], kind: pa.DataType, most: int) -> Counter
 
 def _columns(stored: StoredDataset, name: str) -> Iterator[pa.Array]:
     contents = stored.manifest
-    if name not in contents.indexing.fields:
+    if name not in contents.index_fields:
         blocks = len(contents.blocks)
         numbers = _spread(blocks, min(_MOST_REQUESTS, _MOST_BLOCK_BYTES * blocks // max(1, contents.raw_bytes)))
-        yield from (pick(rows, (name,)) for rows in sample_reading.read_blocks(stored, numbers))
+        yield from (pick(rows, (name,)) for rows in sample_reading.read_blocks(stored, numbers, [name]))
         return
     # An index column is read a shard at a time, and fast, so more samples are affordable than for the lengths.
     sizes = np.array([one.samples for one in contents.shards])

@@ -88,6 +88,7 @@ def _write_parquet(stored: StoredDataset, blocks: Iterable[pa.Array], file: IO[b
         "classes": contents.classes,
         "tokenizer": contents.tokenizer and dataclasses.asdict(contents.tokenizer),
         **dataclasses.asdict(contents.indexing),
+        "fields": contents.index_fields,
     }
     schema = portable.to_portable(pa.nulls(0, contents.summary.type), forms).schema
     for field in schema:

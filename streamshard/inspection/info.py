@@ -21,13 +21,15 @@ from streamshard.source.stored_dataset import StoredDataset
 
 def facts_of(stored: StoredDataset) -> dict[str, Any]:
     contents, summary = stored.manifest, stored.manifest.summary
+    raw_bytes = int(contents.all_raw_sizes.sum())
+    in_blocks = sum(int(file.blocks["size"].sum()) for file in contents.files)
     return {
         "samples": contents.samples,
         "shards": len(contents.shards),
         "blocks": len(contents.blocks),
         "bytes": contents.stored_bytes,
-        "raw_bytes": contents.raw_bytes,
-        "compression": contents.raw_bytes / int(contents.blocks["size"].sum()) if contents.samples else None,
+        "raw_bytes": raw_bytes,
+        "compression": raw_bytes / in_blocks if contents.samples else None,
         "fingerprint": contents.fingerprint,
         "schema": {field.name: _type_name(field.type) for field in summary.type},
         "fields": [one for top in summary.type for one in _fields(summary, top.type, (top.name,), top.name)],
@@ -36,7 +38,16 @@ def facts_of(stored: StoredDataset) -> dict[str, Any]:
         "further_lengths": list(contents.indexing.further_lengths),
         "unscaled": list(contents.indexing.unscaled),
         "order": contents.order,
-        "index": list(contents.indexing.fields),
+        "index": list(contents.index_fields),
+        "groups": [
+            {
+                "fields": list(group.fields),
+                "index": list(group.index),
+                "added": group.added,
+                "bytes": sum(one.groups[number].size for one in contents.shards),
+            }
+            for number, group in enumerate(contents.groups)
+        ],
         "tokenizer": dataclasses.asdict(contents.tokenizer) if contents.tokenizer else None,
         "classes": list(contents.classes),
         "lengths": counting.count_lengths(stored) if contents.samples else None,

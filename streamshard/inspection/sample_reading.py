@@ -12,19 +12,22 @@ from streamshard.format.nested import Ints
 from streamshard.format.portable import without_bfloat16
 from streamshard.format.schema import cast
 from streamshard.format.values import to_values
-from streamshard.source.stored_dataset import StoredDataset
+from streamshard.source.stored_dataset import Fields, StoredDataset
 
 _READ_BYTES = 4 << 20
 
 
-def read_blocks(stored: StoredDataset, numbers: Ints | None = None) -> Iterator[pa.Array]:
-    """Each of these blocks, or of all, in order. Only a few MiB of them are held at once."""
+def read_blocks(stored: StoredDataset, numbers: Ints | None = None, fields: Fields = None) -> Iterator[pa.Array]:
+    """Each of these blocks, or of all, in order. Only a few MiB of them are held at once.
+
+    The fields of a group that has none of `fields` are not fetched, and are null.
+    """
     contents = stored.manifest
     numbers = np.arange(len(contents.blocks)) if numbers is None else numbers
-    ends = np.cumsum(contents.blocks["raw_size"][numbers], dtype=np.int64)
+    ends = np.cumsum(contents.all_raw_sizes[numbers])
     for some in np.split(numbers, np.flatnonzero(np.diff(ends // _READ_BYTES)) + 1):
         found: dict[int, pa.Array] = {}
-        stored.blocks(some, found.__setitem__)
+        stored.blocks(some, found.__setitem__, fields)
         for number in some.tolist():
             yield cast(found.pop(number), contents.summary.type)
 
@@ -40,7 +43,7 @@ def read_first(stored: StoredDataset, count: int | None) -> Iterator[pa.Array]:
 def read_ids(stored: StoredDataset, ids: Ints) -> Iterator[pa.Array]:
     """Reads the samples with these ids, in the order given."""
     contents = stored.manifest
-    step = max(1, _READ_BYTES * contents.samples // max(1, contents.raw_bytes))
+    step = max(1, _READ_BYTES * contents.samples // max(1, int(contents.all_raw_sizes.sum())))
     for start in range(0, len(ids), step):
         wanted, order = np.unique(ids[start : start + step], return_inverse=True)
         numbers, starts = np.unique(np.searchsorted(contents.first_samples, wanted, "right") - 1, return_index=True)

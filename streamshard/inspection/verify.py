@@ -8,18 +8,18 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from streamshard.batching.columns import read_column
 from streamshard.batching.fields import describe_fields
 from streamshard.errors import CorruptDataError, InputError, NotFoundError
-from streamshard.format import block, conformance, indexing, shard
+from streamshard.format import block, conformance, groups, indexing, shard
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import offsets_of, pick
 from streamshard.format.schema import cast, concat
+from streamshard.format.summary import Summary
 from streamshard.storage.store import Store
 
 T = TypeVar("T")
@@ -42,13 +42,22 @@ class Damage:
 
 def find_damage(store: Store, contents: Manifest, progress: Callable[[int], None] = lambda _: None) -> Iterator[Damage]:
     """Holds one shard's index and a few MiB of its blocks at a time. `progress` gets the size of each shard done."""
+    fields = groups.fields_of(contents.summary.type, contents.groups)
+    summaries = [groups.summary_of(contents.summary, set(own)) for own in fields]
+    indexes = [contents.indexing, *(indexing.Indexing(fields=group.index) for group in contents.groups)]
     for entry, first_block in zip(contents.shards, contents.first_blocks.tolist(), strict=False):
         first = int(contents.first_samples[first_block])
-        try:
-            yield from _Inspection(store, contents, entry).run(first)
-        except NotFoundError:
-            yield Damage(store.url_of(entry.name), 0, "the shard is missing", range(first, first + entry.samples))
-        progress(entry.size)
+        parts = zip(entry.files, summaries, indexes, strict=True)
+        files = [_Inspection(store, contents, first, *part) for part in parts]
+        for number in range(len(entry.blocks)):
+            pieces = [file.read_block(number) for file in files]
+            # An index may be of a field that another group holds.
+            rows = None if any(piece is None for piece in pieces) else groups.side_by_side(pieces)
+            for file in files:
+                file.check_index(number, rows)
+        for file in files:
+            yield from file.finish()
+            progress(file.entry.size)
 
 
 class _ShardFile:
@@ -70,38 +79,66 @@ class _ShardFile:
 
 
 class _Inspection:
-    def __init__(self, store: Store, contents: Manifest, entry: shard.Shard) -> None:
-        self.store, self.contents, self.entry = store, contents, entry
-        self.size = entry.size if (size := store.size(entry.name)) is None else size
-        self.blocks, self.index = _ShardFile(store, entry.name, self.size), _ShardFile(store, entry.name, self.size)
-        self.types = conformance.Types(contents.summary.type)
-        self.arrays = [field for field in describe_fields(contents.summary, 0) if field.dtype is not None]
+    """Checks one file of a shard, whose samples start at `first`. `about` has its fields, and `how` its index."""
+
+    def __init__(
+        self, store: Store, contents: Manifest, first: int, entry: shard.Shard, about: Summary, how: indexing.Indexing
+    ) -> None:
+        self.store, self.contents, self.first, self.entry, self.how = store, contents, first, entry, how
+        self.types = conformance.Types(about.type)
+        self.arrays = [field for field in describe_fields(about, 0) if field.dtype is not None]
+        self.offsets, self.rows = (offsets_of(entry.blocks[name]).tolist() for name in ("size", "count"))
         self.found: list[Damage] = []
         self.digest = hashlib.sha256()
-
-    def run(self, first: int) -> list[Damage]:
-        entry = self.entry
+        self.size, self.missing = entry.size, False
+        try:
+            self.size = entry.size if (size := store.size(entry.name)) is None else size
+        except NotFoundError:
+            self.missing = True
+        self.blocks, self.index = _ShardFile(store, entry.name, self.size), _ShardFile(store, entry.name, self.size)
         if self.size != entry.size:
             self._note(min(self.size, entry.size), f"the file has {self.size} bytes, and should have {entry.size}")
-        columns = [
+        self.columns = [
             self._part(self.index, at.offset, at.size, functools.partial(self._column, *column, at))
-            for column, at in zip(self.contents.indexing.columns, entry.columns, strict=True)
+            for column, at in zip(how.columns, entry.columns, strict=True)
         ]
-        offsets, rows = (offsets_of(entry.blocks[name]).tolist() for name in ("size", "count"))
-        for number, record in enumerate(entry.blocks.tolist()):
-            count, size, _, checksum, total = record
-            start = entry.lengths_offset + entry.length_width * rows[number] + 4 * number
-            decode = functools.partial(shard.decode_lengths, width=entry.length_width, checksum=checksum, total=total)
-            lengths = (
-                self._part(self.index, start, entry.length_width * count + 4, decode) if entry.length_width else None
-            )
-            listed = [column and column[rows[number] : rows[number + 1]] for column in columns]
-            samples = range(first + rows[number], first + rows[number + 1])
-            self._part(
-                self.blocks, offsets[number], size, functools.partial(self._block, record, lengths, listed), samples
-            )
+
+    def read_block(self, number: int) -> pa.Array | None:
+        """A block's samples, unless it is damaged. Blocks must be read in order."""
+        record = self.entry.blocks[number].tolist()
+        check = functools.partial(self._block, record)
+        return self._part(self.blocks, self.offsets[number], record[1], check, self._samples(number))
+
+    def check_index(self, number: int, rows: pa.Array | None) -> None:
+        """Checks a block's part of the index, and compares it with the samples of all groups if they are whole."""
+        count, *_, checksum, total = self.entry.blocks[number].tolist()
+        width, own = self.entry.length_width, slice(*self.rows[number : number + 2])
+        start = self.entry.lengths_offset + width * own.start + 4 * number
+        decode = functools.partial(shard.decode_lengths, width=width, checksum=checksum, total=total)
+        lengths = self._part(self.index, start, width * count + 4, decode) if width else None
+        if rows is None:
+            return
+        try:
+            conformance.check_lengths(rows, self.how, total, lengths)
+            is_first = self.how is self.contents.indexing
+            found = indexing.columns(rows, self.how) if is_first else indexing.values(rows, self.how.fields, False)
+            for (name, _), values, column in zip(self.how.columns, found, self.columns, strict=True):
+                if column is not None and not _same(values, column[own]):
+                    raise CorruptDataError(f'the values of "{name}" in the index are not those of the block')
+        except (CorruptDataError, InputError) as error:
+            self._note(self.offsets[number], error.reason, self._samples(number))
+
+    def _samples(self, number: int) -> range:
+        return range(self.first + self.rows[number], self.first + self.rows[number + 1])
+
+    def finish(self) -> list[Damage]:
+        """Checks the rest of the file, and returns all the damage in it."""
+        entry, offsets = self.entry, self.offsets
         self._part(self.index, offsets[-1], 8, self._frame_header)
         self._part(self.index, entry.index_offset, entry.size - entry.index_offset, self._message)
+        if self.missing:
+            samples = range(self.first, self.first + entry.samples)
+            return [Damage(self.store.url_of(entry.name), 0, "the shard is missing", samples)]
         # zstd ignores a few bits of a frame, and only the name covers those.
         if not self.found:
             for start in range(offsets[-1], self.size, _WINDOW):
@@ -124,11 +161,16 @@ class _Inspection:
         self, file: _ShardFile, start: int, size: int, check: Callable[[memoryview], T], samples: range = range(0)
     ) -> T | None:
         """Bytes that went bad on their way are no damage to the dataset, so a part that fails is fetched again."""
+        if self.missing:
+            return None
         for attempt in range(self.store.fetches):
             try:
                 return check(file.read(start, start + size, again=attempt > 0))
             except CorruptDataError as error:
                 reason = error.reason
+            except NotFoundError:
+                self.missing = True
+                return None
         self._note(start, reason, samples)
         return None
 
@@ -140,24 +182,19 @@ class _Inspection:
             raise CorruptDataError(f'in the index of "{name}", {error.reason}') from None
         return pick(rows, ("value",))
 
-    def _block(
-        self, record: tuple[int, ...], lengths: NDArray[Any] | None, listed: list[pa.Array | None], frame: memoryview
-    ) -> None:
-        count, _, raw_size, checksum, total = record
-        rows, how = block.decode(frame, raw_size, checksum, count), self.contents.indexing
+    def _block(self, record: tuple[int, ...], frame: memoryview) -> pa.Array:
+        count, _, raw_size, checksum, _ = record
+        rows = block.decode(frame, raw_size, checksum, count)
         self.types.check(rows)
-        conformance.check_lengths(rows, how, total, lengths)
         try:
             for field in self.arrays:
                 read_column(rows, field)
-            for (name, _), own, column in zip(how.columns, indexing.columns(rows, how), listed, strict=True):
-                if column is not None and not _same(own, column):
-                    raise CorruptDataError(f'the values of "{name}" in the index are not those of the block')
         except InputError as error:
             raise CorruptDataError(error.reason) from None
         except MemoryError:
             raise block.too_large(raw_size) from None
         self.digest.update(frame)
+        return rows
 
     def _frame_header(self, data: memoryview) -> None:
         if data != struct.pack("<II", shard.SKIPPABLE_FRAME, self.entry.size - self.entry.lengths_offset):

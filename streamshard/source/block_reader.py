@@ -63,7 +63,7 @@ class BlockReader:
                     pieces[which] = rows
                     if len(pieces) < len(chosen):
                         return
-                rows = _side_by_side([pieces[n] for n in range(len(chosen))])
+                rows = groups.side_by_side([pieces[n] for n in range(len(chosen))])
             try:
                 use(int(numbers[place]), rows)
             except MemoryError:
@@ -92,9 +92,3 @@ def _fetching_order(sizes: Ints) -> list[tuple[int, int]]:
     cuts = np.flatnonzero(np.diff(np.cumsum(sizes[by_size[:-1]].sum(0)) // _WAITING_BYTES)) + 1
     runs = np.split(np.arange(sizes.shape[1]), cuts)
     return [(group, place) for run in runs for group in by_size for place in run.tolist()]
-
-
-def _side_by_side(pieces: list[pa.Array]) -> pa.Array:
-    fields = [field for piece in pieces for field in piece.type]
-    children = [piece.field(n) for piece in pieces for n in range(piece.type.num_fields)]
-    return pa.StructArray.from_arrays(children, fields=fields) if fields else pieces[0]

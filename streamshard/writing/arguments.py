@@ -10,6 +10,7 @@ from typing import Any
 
 from streamshard.arguments import switch
 from streamshard.errors import SettingsError
+from streamshard.format.groups import Group
 from streamshard.format.indexing import Indexing
 from streamshard.inputs.files import options_for
 from streamshard.storage.store import Store
@@ -34,6 +35,12 @@ def field_names(value: object, name: str) -> list[str]:
         if not isinstance(one, str):
             raise SettingsError(f"{name} takes the name of a field, or a list of names, not {one!r:.80}.")
     return names
+
+
+def asked_groups(apart: object) -> tuple[Group, ...]:
+    """The one group of the fields that `apart` names, if it names any."""
+    names = field_names(apart, "apart")
+    return (Group(tuple(sorted(set(names)))),) if names else ()
 
 
 def functions(value: object, name: str) -> tuple[Any, ...]:

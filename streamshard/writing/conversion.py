@@ -83,10 +83,11 @@ def carry_out(
     if destination.existing and destination.samples and indexing.fields:
         indexing = _presuming(indexing, [name for name in inputs.index if name in destination.existing.indexing.fields])
     start = destination.starting_point(
-        Manifest(Summary(), indexing, (), record, (), inputs.classes, order=NEWEST_ORDER)
+        Manifest(Summary(), indexing, (), record, (), inputs.classes, order=NEWEST_ORDER, groups=setup.groups)
     )
-    setup = replace(setup, indexing=start.indexing, seed=destination.samples)
-    settings = digest(settings, start.indexing, start.summary, destination.samples if setup.pipeline.transforms else 0)
+    setup = replace(setup, indexing=start.indexing, seed=destination.samples, groups=start.groups)
+    seed = destination.samples if setup.pipeline.transforms else 0
+    settings = digest(settings, start.indexing, start.groups, start.summary, seed)
     tasks, first, probes = _probed(setup, inputs.tasks, start.summary, resumable, settings)
     if not destination.samples:
         whole = [name for name in inputs.index if pa.types.is_integer(type_at(first.types.type, (name,)))]

@@ -24,6 +24,7 @@ from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import engines
 from streamshard.writing.arguments import (
+    asked_groups,
     asked_indexing,
     field_names,
     functions,
@@ -62,6 +63,7 @@ def convert(
     literal_specials: bool = False,
     keep: str | Sequence[str] = (),
     drop: str | Sequence[str] = (),
+    apart: str | Sequence[str] = (),
     format: str | None = None,
     file: str | Sequence[str] = (),
     root: Url | None = None,
@@ -93,6 +95,9 @@ def convert(
     skip = one_of(on_error, "on_error", ("stop", "skip")) == "skip"
     sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
     keep, drop = field_names(keep, "keep"), field_names(drop, "drop")
+    apart = field_names(apart, "apart")
+    if both := sorted({*apart} & {*drop}):
+        raise SettingsError(f"--drop {both[0]} removes a field that --apart names. Leave one out.")
     indexing, transforms = asked_indexing(length, length_scale, index), functions(sample_transform, "sample_transform")
     if workers == 0 and engine == "ray":
         raise SettingsError("--workers 0 works in this process, and --engine ray on a cluster. Pass one.")
@@ -139,7 +144,7 @@ def convert(
         fields = dict.fromkeys([*indexing.fields, *(name for name in found.index if name not in drop)])
         indexing = replace(indexing, fields=tuple(fields))
     indexed = [*field_names(indexing.length, "length"), *indexing.further_lengths, *indexing.fields]
-    stored = replace(stored_fields(keep, drop, indexed, tokens.made), options=options)
+    stored = replace(stored_fields(keep and keep + apart, drop, indexed, tokens.made), options=options)
     inherited = [existing.indexing.length or "", *dict(existing.indexing.columns)] if existing else []
     json_values = tuple(indexed + inherited) if "webdataset" in found.readers else ()
     if not transforms and isinstance(inputs, HasManifest):
@@ -163,6 +168,7 @@ def convert(
         shard_size=sizes[1],
         part_bytes=found.part_bytes,
         skip=skip,
+        groups=asked_groups(apart),
         max_skipped=share_to_skip(max_skipped, strict=bool(tokens.chats or columns)),
     )
     named = {"--keep": keep, "--drop": drop, "--tools": field_names(tools, "tools")}

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from streamshard.errors import SettingsError
+from streamshard.errors import InputError, SettingsError
 from streamshard.format import block, groups, indexing, shard, summary
 from streamshard.format.groups import Group
 from streamshard.format.manifest import Manifest
@@ -41,6 +41,24 @@ class GroupFile:
         entry, data = shard.encode(self._blocks, lengths, columns, groups.summary_of(about, self.group.fields))
         store_claimed(store, owner, entry.name, data)
         return entry
+
+
+def lacking(kind: pa.DataType, known: Sequence[Group]) -> str | None:
+    """Why samples of this type cannot be appended, if they lack an added field. A null must be spelt out."""
+    for name in (name for group in known if group.added for name in group.fields):
+        if kind.get_field_index(name) < 0:
+            return (
+                f'"{name}" was added to the dataset, so new samples need it too. Give each a value or a null, in the '
+                "input or with a sample_transform."
+            )
+    return None
+
+
+def check_added(rows: pa.Array, known: Sequence[Group]) -> None:
+    """Raises `InputError` unless the files of the added groups can be made from these samples."""
+    if reason := lacking(rows.type, known):
+        raise InputError(reason, row=0)
+    indexing.values(rows, [name for group in known for name in group.index], required=False)
 
 
 def store_group_file(

@@ -55,7 +55,7 @@ class Journal:
             segment = self._read(f"{name}.pb")
             if segment is None or (segment.skipped and f"{name}.jsonl" not in self._found):
                 continue
-            if all(self._found.get(one.shard.name) == one.shard.size for one in segment.written):
+            if all(self._found.get(file.name) == file.size for one in segment.written for file in one.shard.files):
                 found[number] = segment
         return found
 

@@ -53,7 +53,8 @@ def merge(
     owner = claims.new_owner()
     try:
         with ThreadPoolExecutor(_COPIES) as copiers:
-            list(copiers.map(lambda pair: copy(*pair), [(store, s.name) for store, one in pairs for s in one.shards]))
+            files = dict.fromkeys((store, file.name) for store, one in pairs for file in one.files)
+            list(copiers.map(lambda pair: copy(*pair), files))
         return destination.publish(merged).samples
     finally:
         claims.release(output, {owner})

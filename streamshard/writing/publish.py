@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ from dataclasses import replace
 from streamshard.arguments import one_of
 from streamshard.errors import ExistsError, InputError, NotFoundError, SettingsError, StorageError, StreamshardError
 from streamshard.format import manifest, summary
-from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
 from streamshard.format.shard import Shard
 from streamshard.storage import conditional
@@ -55,19 +55,22 @@ def has_receipt(store: Store, mode: str, receipt: bytes) -> bool:
     if dataset is None or mode == "append":
         return dataset is not None and receipt in dataset.appends
     # What an overwrite was to replace may begin with the same shards.
-    return receipt == (_whole(dataset) if mode == "overwrite" else _digest(_before_appends(dataset)))
+    return receipt == (_whole(dataset) if mode == "overwrite" else _before_appends(dataset))
 
 
 def _whole(dataset: Manifest) -> bytes:
     return hashlib.sha256(manifest.encode(dataset)).digest()[:16]
 
 
-def _digest(shards: Sequence[Shard]) -> bytes:
-    return hashlib.sha256("".join(one.name for one in shards).encode()).digest()[:16]
+def _digest(dataset: Manifest, shards: int | None = None) -> bytes:
+    """Tells apart the files of a dataset's first so many shards, whatever fields were added to them."""
+    counted = [True, *(not group.added for group in dataset.groups)]
+    names = (file.name for one in dataset.shards[:shards] for file in itertools.compress(one.files, counted))
+    return hashlib.sha256("".join(names).encode()).digest()[:16]
 
 
-def _before_appends(dataset: Manifest) -> Sequence[Shard]:
-    return dataset.shards[: dataset.ancestors[0]] if dataset.ancestors else dataset.shards
+def _before_appends(dataset: Manifest) -> bytes:
+    return _digest(dataset, dataset.ancestors[0] if dataset.ancestors else None)
 
 
 class Destination:
@@ -91,6 +94,9 @@ class Destination:
         """An empty manifest with the settings and types that new samples must follow."""
         if self.existing is None or not self.existing.shards:
             return asked
+        later = {*self.existing.index_fields} - {*self.existing.indexing.fields}
+        fields = tuple(name for name in asked.indexing.fields if name not in later)
+        asked = replace(asked, indexing=replace(asked.indexing, fields=fields))
         check_agrees(self.existing, asked, f"append to {self.store.url}")
         types = replace(self.existing.summary, samples=0, fields={})
         classes = max(self.existing.classes, asked.classes, key=len)
@@ -109,7 +115,7 @@ class Destination:
             if self.mode == "create" and (current or self.store.exists(manifest.NAME)):
                 raise _in_the_way(self.store)
             dataset, replaced = self._following(current, addition), current and _whole(current)
-            receipts = {"create": _digest(dataset.shards), "overwrite": _whole(dataset), "append": self.append_id}
+            receipts = {"create": _digest(dataset), "overwrite": _whole(dataset), "append": self.append_id}
             announce(receipts[self.mode], dataset.samples - addition.samples)
             self._check_stored(addition.files)
             return manifest.encode(dataset)
@@ -124,7 +130,7 @@ class Destination:
         if self.mode == "append":
             return self.append_id in current.appends
         changed = bool(current.appends) and _whole(current) != self._to_replace
-        return unsure and changed and _digest(_before_appends(current)) == _digest(addition.shards)
+        return unsure and changed and _before_appends(current) == _digest(addition)
 
     def _following(self, current: Manifest | None, addition: Manifest) -> Manifest:
         """The manifest that results from publishing the addition over the current one."""
@@ -137,7 +143,7 @@ class Destination:
                 f"The dataset at {self.store.url} was replaced or removed during this append, so nothing was added. "
                 "To add to what is there now, run the append again."
             )
-        if current and self.existing and current.groups != self.existing.groups:
+        if current and self.existing and _added(current) != _added(self.existing):
             raise StorageError(
                 f"Fields were added to the dataset at {self.store.url} during this append, so no samples were added. "
                 "Run the append again, with samples that have those fields."
@@ -164,7 +170,7 @@ class Destination:
 
 
 def _grew_from(current: Manifest, earlier: Manifest) -> bool:
-    return _digest(current.shards[: len(earlier.shards)]) == _digest(earlier.shards)
+    return _digest(current, len(earlier.shards)) == _digest(earlier)
 
 
 def joined(first: Manifest, second: Manifest) -> Manifest:
@@ -182,9 +188,9 @@ def joined(first: Manifest, second: Manifest) -> Manifest:
 
 def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = False) -> None:
     """Unless `exactly`, a setting that was left out is taken from the dataset."""
-    shared, settings = min(len(have.classes), len(asked.classes)), _settings(asked.indexing)
+    shared, settings = min(len(have.classes), len(asked.classes)), _settings(asked)
     for name, old, new in (
-        *((name, old, settings[name]) for name, old in _settings(have.indexing).items()),
+        *((name, old, settings[name]) for name, old in _settings(have).items()),
         ("tokenizer", have.tokenizer, asked.tokenizer),
         ("classes", have.classes[:shared], asked.classes[:shared]),
     ):
@@ -192,13 +198,20 @@ def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = F
             raise SettingsError(f"Cannot {action} with {name}={new!r:.300}: the dataset was written with {old!r:.300}.")
 
 
-def _settings(indexing: Indexing) -> dict[str, object]:
+def _added(dataset: Manifest) -> list[dict[str, list[str]]]:
+    return [{"fields": sorted(one.fields), "index": list(one.index)} for one in dataset.groups if one.added]
+
+
+def _settings(dataset: Manifest) -> dict[str, object]:
+    indexing = dataset.indexing
     further = sorted(indexing.further_lengths)
     return {
         "length": [indexing.length, *further] if further else indexing.length,
         "length_scale": indexing.length_scale,
         "unscaled lengths": list(indexing.unscaled),
         "index": sorted(indexing.fields),
+        "apart": [name for one in dataset.groups if not one.added for name in sorted(one.fields)],
+        "added groups": _added(dataset),
     }
 
 

@@ -14,8 +14,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamshard.errors import InputError
+from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
+from streamshard.format.groups import Group
 from streamshard.format.indexing import Indexing, default_length
 from streamshard.format.schema import concat
 from streamshard.format.summary import Summary
@@ -24,6 +25,7 @@ from streamshard.inputs.splitting import Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.storage.store import Store
 from streamshard.writing import skipped, sparse_structs
+from streamshard.writing.groups import lacking
 from streamshard.writing.journal import Segment
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.shards import ShardWriter, as_rows
@@ -45,6 +47,7 @@ class Setup:
     part_bytes: int
     skip: bool
     seed: int = 0
+    groups: tuple[Group, ...] = ()
     max_skipped: float = field(default=1, repr=False)  # The share of bad records beyond which nothing is published.
 
 
@@ -151,6 +154,7 @@ class _JobReader:
             block_size=setup.block_size,
             shard_size=setup.shard_size,
             declared=tuple(setup.pipeline.stored.options.types),
+            groups=setup.groups,
         )
 
     def _store(self, chunk: Chunk, table: pa.Table) -> None:
@@ -183,6 +187,8 @@ def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
     def note(table: pa.Table) -> None:
         nonlocal types
         rows = concat(list(as_rows(table)))
+        if len(rows) and (reason := lacking(rows.type, setup.groups)):
+            raise SettingsError(f"Cannot append to {setup.store.url}: {reason}")
         types = summary.merge(types, summary.summarize_types(rows))
         found.append(rows)
 

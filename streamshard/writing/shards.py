@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import block, indexing, shard, summary
+from streamshard.format.groups import Group, fields_of, rows_of, summary_of
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import (
     Ints,
@@ -29,6 +30,7 @@ from streamshard.format.schema import TypeConflict, canonical, cast, concat, nar
 from streamshard.storage.store import Store
 from streamshard.writing import sparse_structs
 from streamshard.writing.claims import store_claimed
+from streamshard.writing.groups import GroupFile, check_added
 
 BLOCK_SIZE = 256 << 10
 SHARD_SIZE = 128 << 20
@@ -51,6 +53,7 @@ class ShardWriter:
 
     `types` starts as the summary of the samples that the new ones must fit with, and widens as they arrive.
     The floats of the `declared` fields keep their width in batches even if they were parsed from text.
+    Each shard gets a file for each of the `groups`.
     """
 
     def __init__(
@@ -64,11 +67,12 @@ class ShardWriter:
         block_size: int = BLOCK_SIZE,
         shard_size: int = SHARD_SIZE,
         declared: Sequence[str] = (),
+        groups: Sequence[Group] = (),
     ) -> None:
         self.types = types
         self._store, self._index, self._length_required = store, index, length_required
         self._block_size, self._shard_size = block_size, shard_size
-        self._owner, self._declared = owner, declared
+        self._owner, self._declared, self._groups = owner, declared, groups
         self._written: list[Written] = []
         self._waiting: list[pa.Array] = []
         self._waiting_bytes = 0
@@ -77,6 +81,8 @@ class ShardWriter:
 
     def add(self, rows: pa.Array, parsed: bool = False, fill: sparse_structs.Fill | None = None) -> None:
         """Takes a canonical struct array. After an `InputError`, none of it was taken."""
+        if len(rows):
+            check_added(rows, self._groups)
         try:
             self.types = check(rows, self.types, self._index, self._length_required)
         except TypeConflict:
@@ -99,6 +105,7 @@ class ShardWriter:
         self._blocks: list[block.Block] = []
         self._lengths: list[Ints] = []
         self._columns: list[list[pa.Array]] = []
+        self._files = [GroupFile(group) for group in self._groups]
         self._summary = summary.Summary()
         self._fill = sparse_structs.Fill()
         self._raw_size = 0
@@ -108,7 +115,13 @@ class ShardWriter:
             return
         rows = concat(self._waiting)
         stored = narrow(rows)
-        cuts = _block_cuts(row_sizes(stored), self._block_size)
+        sizes = row_sizes(stored)
+        if self._groups:
+            # Added fields have no say in where blocks end, which is part of the fingerprint.
+            added = [name for group in self._groups if group.added for name in group.fields]
+            sizes -= row_sizes(rows_of(stored, added))
+            stored = rows_of(stored, fields_of(stored.type, self._groups)[0])
+        cuts = _block_cuts(sizes, self._block_size)
         if not last:
             cuts.pop()  # The last block may still grow.
         self._waiting, self._waiting_bytes = [rows[cuts[-1] :]], 0
@@ -118,6 +131,8 @@ class ShardWriter:
             self._blocks.append(block.encode(stored[start:end]))
             self._lengths.append(lengths[start:end])
             self._raw_size += self._blocks[-1].raw_size
+            for file in self._files:
+                self._raw_size += file.add(rows[start:end]) * (not file.group.added)
             if self._raw_size >= self._shard_size or end == cuts[-1]:
                 self._note(rows[first:end])
                 first = end
@@ -131,9 +146,11 @@ class ShardWriter:
     def _store_shard(self) -> None:
         if self._blocks:
             columns = [concat(list(parts)) for parts in zip(*self._columns, strict=True)]
-            entry, data = shard.encode(self._blocks, self._lengths, columns, self._summary)
+            own = summary_of(self._summary, set(fields_of(self._summary.type, self._groups)[0]))
+            entry, data = shard.encode(self._blocks, self._lengths, columns, own)
             store_claimed(self._store, self._owner, entry.name, data)
-            self._written.append(Written(entry, self._summary, self._fill))
+            files = tuple(file.store(self._store, self._owner, self._summary) for file in self._files)
+            self._written.append(Written(replace(entry, groups=files), self._summary, self._fill))
             self._start_shard()
 
 
@@ -154,6 +171,13 @@ def as_rows(table: pa.Table | pa.RecordBatch) -> Iterator[pa.Array]:
 def with_shards(base: Manifest, types: summary.Summary, written: Sequence[Written]) -> Manifest:
     """A manifest of these shards, with the settings of `base`. Warns if their objects became a wide struct."""
     about = functools.reduce(summary.merge, (one.summary for one in written), types)
+    for name in (name for group in base.groups for name in group.fields if written):
+        if name not in about.schema.names:
+            raise InputError(
+                f'No sample has the top-level field "{name}". Give apart (--apart) some of: '
+                f"{', '.join(about.schema.names)}.",
+                field=name,
+            )
     sparse_structs.warn(about.type, (one.fill for one in written))
     return replace(base, summary=about, shards=tuple(one.shard for one in written))
 

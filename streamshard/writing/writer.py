@@ -20,8 +20,9 @@ from streamshard.order.settings import NEWEST_ORDER
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
-from streamshard.writing.arguments import asked_indexing, fsspec_options, location
+from streamshard.writing.arguments import asked_groups, asked_indexing, fsspec_options, location
 from streamshard.writing.audio_length import warn_if_audio
+from streamshard.writing.groups import check_added
 from streamshard.writing.publish import Destination
 from streamshard.writing.shards import BLOCK_SIZE, CHUNK_SIZE, SHARD_SIZE, ShardWriter, as_rows, check, with_shards
 
@@ -31,7 +32,7 @@ class Writer:
 
     `length` names the field that gives a sample's length, or several, of which the first is `_length`. `index` names
     the fields that views may use. `mode` is "create", "overwrite" or "append". `block_size` and `shard_size` are in
-    bytes before compression.
+    bytes before compression. The fields in `apart` get files of their own, which are fetched only if one is selected.
     """
 
     def __init__(
@@ -46,15 +47,15 @@ class Writer:
         block_size: int | str = BLOCK_SIZE,
         shard_size: int | str = SHARD_SIZE,
         tokenizer: Tokenizing | None = None,
+        apart: str | Sequence[str] = (),
     ) -> None:
         if tokenizer is not None and not isinstance(tokenizer, Tokenizing):
             raise SettingsError(
                 f"A Writer does not tokenize: tokenizer takes the record in a Source's .tokenizer, not "
                 f"{type(tokenizer).__name__}. To tokenize samples, use ss.convert(samples, url, tokenizer=...)."
             )
-        asked = Manifest(
-            summary.Summary(), asked_indexing(length, length_scale, index), (), tokenizer, order=NEWEST_ORDER
-        )
+        indexing = asked_indexing(length, length_scale, index)
+        asked = Manifest(summary.Summary(), indexing, (), tokenizer, order=NEWEST_ORDER, groups=asked_groups(apart))
         self._sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
         self._destination = Destination(Store(location(url, "url"), fsspec_options(storage_options)), mode)
         self._base = self._destination.starting_point(asked)
@@ -90,6 +91,7 @@ class Writer:
                 indexing = replace(indexing, length_scale=1)  # It may not be settled yet which lengths are scaled.
             try:
                 rows = from_samples([copy]).to_batches()[0].to_struct_array()
+                check_added(rows, self._base.groups)
                 self._types = check(rows, self._types, indexing, self._length_required)
             except InputError as error:
                 raise error.at(None, self._count, "sample") from None
@@ -164,6 +166,7 @@ class Writer:
                 length_required=self._length_required,
                 block_size=self._sizes[0],
                 shard_size=self._sizes[1],
+                groups=self._base.groups,
             )
         self._shards.types = self._types
         self._shards.add(rows, parsed)

@@ -14,6 +14,7 @@ from streamshard.cli.plan_text import as_arguments, comparison_text, label_of, w
 from streamshard.errors import CursorMismatchError, SettingsError
 
 if TYPE_CHECKING:
+    from streamshard.loading.planner import Planner
     from streamshard.order.cursor import Cursor
     from streamshard.source.source import Source
 
@@ -26,7 +27,7 @@ _NATURAL = click.IntRange(min=0)
 @click.option("--step", metavar="N", type=_NATURAL, help="Print each rank's sample ids at this step of the epoch.")
 @click.option("--rank", metavar="N", type=_NATURAL, help="With --step: only this rank's ids, bare, for cat --ids.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the batches, or the mix.")
-@click.option("--save", is_flag=True, help="Store what --max-tokens needs, so that no rank reads every length.")
+@click.option("--save", is_flag=True, help="Store what budgets and filters need, to spare each rank a pass.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @shared_options.storage_options
 def plan(
@@ -56,13 +57,14 @@ def plan(
         raise click.UsageError("--step goes with neither --plot nor --save.")
     given = order_options.given(arguments)
     if recipes.is_recipe(url):
-        if epoch is not None or save:
-            raise click.UsageError("--epoch and --save are for a dataset, not a recipe.")
+        if epoch is not None:
+            raise click.UsageError("--epoch is for a dataset, not a recipe.")
         planner, position, used = recipes.open_run(url, storage_options, cursor, given, assume=step is None)
         if step is not None:
             return recipes.show_step(planner, position, used, step, rank, as_json)
         assumed = [] if cursor else [name for name in used if name not in given]
-        return recipes.show_plan(planner, position, used, assumed, plot, as_json)
+        recipes.show_plan(planner, position, used, assumed, plot, as_json)
+        return _save(planner) if save else None
     taken = None if cursor is None else decode(cursor.strip())
     source = sources.open(url, storage_options=storage_options)
     if taken:
@@ -88,6 +90,7 @@ def _compare(
     from streamshard.inspection.preview import plot as plotting
     from streamshard.inspection.preview.comparison import compare
     from streamshard.inspection.preview.resumption import origin_of
+    from streamshard.loading.epoch_planner import EpochPlanner
     from streamshard.loading.order_arguments import check_order
 
     if taken and (origin := origin_of(taken, source)).source is None:
@@ -115,14 +118,18 @@ def _compare(
         column = next(one for one in columns if one.name == "budget")
         if column.problem:
             raise SettingsError(f"Nothing was saved. {column.problem}")
-        budget = check_order(source, **column.arguments)[1].budget
-        assert budget
-        if budget.limits:
-            raise SettingsError(
-                "Nothing was saved. Costs are saved only for a budget on the first length alone, without "
-                "--pad-to-multiple-of. With other budgets, each rank reads the lengths when it starts."
-            )
-        terminal.echo(f"Saved {source.view.parts[0].save_costs(budget)}", err=True)
+        _save(EpochPlanner(source, *check_order(source, **column.arguments)))
+
+
+def _save(planner: Planner) -> None:
+    urls = planner.save_plan()
+    if not urls and any(measure and measure.limits for measure in planner.measures()):
+        raise SettingsError(
+            "Nothing was saved. A plan holds filters, and for a whole dataset a budget on the first length alone, "
+            "without --pad-to-multiple-of. With other budgets, each rank reads the lengths when it starts."
+        )
+    for line in [f"Saved {url}" for url in urls] or ["Nothing needs saving: there is no filter and no budget."]:
+        terminal.echo(line, err=True)
 
 
 def _show_step(

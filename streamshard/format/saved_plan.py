@@ -58,5 +58,5 @@ def with_checksum(name: str, offset: int, body: bytes) -> bytes:
 
 def checked(name: str, offset: int, data: memoryview) -> memoryview:
     if zlib.crc32(data[:-4], zlib.crc32(f"{name}@{offset}".encode())) != int.from_bytes(data[-4:], "little"):
-        raise CorruptDataError("the saved plan fails its checksum. Delete it, or save the plan again")
+        raise CorruptDataError("the saved plan fails its checksum")
     return data[:-4]

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 Bools = NDArray[np.bool_]
 PAGE = 1024  # Samples. Only the pages that hold the ids in question are unpacked, or fetched.
 AT_ONCE = 256 * PAGE  # Samples that a pass over a whole dataset has in memory.
+_UNPACKED_PAGES = 1024
+_ONES = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
 class IdSet:
@@ -32,9 +34,10 @@ class IdSet:
         bits, counts, done = np.zeros((pages, PAGE // 8), np.uint8), np.zeros(pages, np.uint16), 0
         for part in marks:
             first, lead = divmod(done, PAGE)
-            rows = np.pad(part, (lead, -(lead + len(part)) % PAGE)).reshape(-1, PAGE)
-            bits[first : first + len(rows)] |= np.packbits(rows, axis=1)
-            counts[first : first + len(rows)] += rows.sum(1, dtype=np.uint16)
+            padding = lead, -(lead + len(part)) % PAGE
+            rows = np.packbits(np.pad(part, padding) if any(padding) else part).reshape(-1, PAGE // 8)
+            bits[first : first + len(rows)] |= rows
+            counts[first : first + len(rows)] += _ONES.take(rows).sum(1, dtype=np.uint16)
             done += len(part)
         return IdSet(counts, bits.__getitem__)
 
@@ -56,6 +59,10 @@ class IdSet:
             return np.concatenate([self[places[start : start + AT_ONCE]] for start in range(0, len(places), AT_ONCE)])
         homes = np.searchsorted(self._before, places, "right") - 1
         pages = np.unique(homes[np.flatnonzero(np.diff(homes, prepend=-1))])
+        if len(pages) > _UNPACKED_PAGES:  # Scattered places, such as a blocklist's, would unpack the whole set.
+            ids, early = np.empty(len(places), np.int64), homes < pages[len(pages) // 2]
+            ids[early], ids[~early] = self[places[early]], self[places[~early]]
+            return ids
         shifts = offsets_of(self._before[pages + 1] - self._before[pages])[:-1] - self._before[pages]
         found = np.flatnonzero(np.unpackbits(self.read(pages)).view(bool))[
             places + shifts[np.searchsorted(pages, homes)]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,9 +48,9 @@ def read(part: StoredDataset, about: str, sizes: Sequence[int]) -> list[NDArray[
 
 
 def save_ids(part: StoredDataset, about: str, ids: IdSet) -> list[str]:
-    name, pages = saved_plan.name_of(part.manifest.fingerprint, f"{about} bits"), len(ids.counts)
-    together = (np.arange(first, min(first + _PAGES, pages)) for first in range(0, pages, _PAGES))
-    checked = (saved_plan.with_checksum(name, n, ids.read(some).tobytes()) for n, some in enumerate(together))
+    name, bits = saved_plan.name_of(part.manifest.fingerprint, f"{about} bits"), ids.read(np.arange(len(ids.counts)))
+    together = (bits[first : first + _PAGES].tobytes() for first in range(0, len(bits), _PAGES))
+    checked = (saved_plan.with_checksum(name, n, some) for n, some in enumerate(together))
     part.store.write(name, b"".join(checked))
     # This file comes last, as it is the one that readers look for.
     return [
@@ -68,18 +69,35 @@ def save_costs(part: StoredDataset, about: str, selection: Selection, measures: 
     return urls
 
 
-def load_ids(part: StoredDataset, about: str) -> SavedIds | None:
+def load_ids(part: StoredDataset, about: str, find_again: Callable[[], IdSet]) -> SavedIds | None:
     found = read(part, about, [-(-part.manifest.samples // PAGE), len(part.manifest.blocks)])
-    return SavedIds(part, about, *found) if found else None
+    return SavedIds(part, about, find_again, *found) if found else None
 
 
 class SavedIds(IdSet):
-    """It holds only counts, and fetches the bits of the pages that a rank's pools need."""
+    """It holds only counts, and fetches the bits of the pages that a rank's pools need.
 
-    def __init__(self, part: StoredDataset, about: str, by_page: NDArray[Any], by_block: NDArray[Any]) -> None:
+    If those turn out to be damaged or gone, `find_again` makes the same set from the index.
+    """
+
+    def __init__(
+        self,
+        part: StoredDataset,
+        about: str,
+        find_again: Callable[[], IdSet],
+        by_page: NDArray[Any],
+        by_block: NDArray[Any],
+    ) -> None:
         super().__init__(by_page, self._read)
         self._part, self._about, self._by_block, self._pages = part, about, by_block, len(by_page)
         self._kept: NDArray[np.uint8] | None = None
+        self._find_again, self._measured = find_again, (part, about)
+
+    def measured_as(self, part: StoredDataset, about: str) -> SavedIds:
+        """The same samples with the lengths of a truncated dataset, whose costs are saved apart."""
+        other = copy.copy(self)
+        other._measured = part, about
+        return other
 
     def block_starts(self, first_samples: Ints) -> Ints:
         return offsets_of(self._by_block)
@@ -87,16 +105,21 @@ class SavedIds(IdSet):
     def stored_costs(self, measure: Measure) -> Costs | None:
         limits = len(measure.limits) if measure else 0
         sizes = [int(np.count_nonzero(self._by_block)), max(1, limits), max(1, limits)]
-        if not (found := read(self._part, _about_costs(self._part, self._about, measure), sizes)):
+        if not (found := read(self._part, _about_costs(*self._measured, measure), sizes)):
             return None
         sums, shortest, longest = (array.astype(np.int64) for array in found)
         return Costs(sums, shortest, longest) if limits else Costs(sums, shortest[0], longest[0])
 
     def _read(self, pages: Ints) -> NDArray[np.uint8]:
-        if self._pages > _KEPT_PAGES:
-            return self._fetch(pages)
         if self._kept is None:
-            self._kept = self._fetch(np.arange(self._pages))
+            try:
+                if self._pages > _KEPT_PAGES:
+                    return self._fetch(pages)
+                self._kept = self._fetch(np.arange(self._pages))
+            except (CorruptDataError, StorageError):
+                problem = f"A saved plan of {self._part.store.url} is damaged, and is not used, or has been deleted."
+                warnings.warn(f"{problem} The index is read instead. Save the plan again.", stacklevel=1)
+                self._kept = self._find_again().read(np.arange(self._pages))
         return self._kept[pages]
 
     def _fetch(self, pages: Ints) -> NDArray[np.uint8]:

@@ -1,5 +1,7 @@
 """Choosing samples by position and by value, and saving what a view has found."""
 
+import pickle
+
 import hypothesis
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from streamshard.source import saved_plans
 from streamshard.source.stored_dataset import StoredDataset
 from tests.cli.running import run
 from tests.datasets import ids_of, long_tailed, plain, write_samples, write_tokens
+from tests.full import slow
 
 LENGTHS, LABELS = long_tailed(40_000, longest=50), np.random.default_rng(0).integers(0, 200, 40_000)
 
@@ -126,15 +129,99 @@ def test_a_saved_plan_that_is_stale_or_damaged_is_never_used(url, tmp_path):
     for file in files:
         whole = file.read_bytes()
         file.write_bytes(whole[:18] + bytes([whole[18] ^ 1]) + whole[19:])
-        if whole.startswith(b"SSHRDPLN"):
-            with pytest.warns(UserWarning, match="is damaged, and is not used"):
-                assert plain(list(ss.Dataset(view(), batch_size=2, pack=8))) == expected
-        else:
-            with pytest.raises(ss.CorruptDataError, match="saved plan fails its checksum"):
-                list(view())
-        file.write_bytes(whole)
+        with pytest.warns(UserWarning, match="is damaged, and is not used"):
+            assert plain(list(ss.Dataset(view(), batch_size=2, pack=8))) == expected
+            ss.Dataset(view(), batch_size=2, pack=8).save_plan()
+        assert file.read_bytes() == whole
     assert ids_in(ss.open(url).where("label", "<", 99)) == np.flatnonzero(LABELS[:600] < 99).tolist()
     write_tokens(url, [1, 1], [0, 199], first_id=600, mode="append")
     assert ids_in(view()) == [*np.flatnonzero(LABELS[:600] < 100), 600]
     run("clean", url)
     assert not list(tmp_path.glob("plan-*"))
+
+
+def test_scattered_places_are_found_a_few_pages_at_a_time(monkeypatch):
+    monkeypatch.setattr(id_set, "_UNPACKED_PAGES", 2)
+    places = np.random.default_rng(0).integers(0, 10_000, 100)
+    assert np.array_equal(IdSet.of([np.arange(30_000) % 3 == 0], 30_000)[places], 3 * places)
+
+
+def test_a_subset_of_draws_has_the_samples_at_those_positions(url):
+    source, positions = ss.open(url), [0, 1, 2, 7, 50, 99]
+    for drawn in (ss.mix([source, source], size=100), source.weighted(np.arange(600) < 9), source.balanced("label")):
+        every = ids_in(drawn)
+        assert ids_in(drawn.subset(positions)) == [every[n] for n in positions]
+        assert every[0] not in ids_in(drawn.exclude([0]))[:10]
+
+
+def test_where_compares_all_shards_in_the_widest_type(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamshard.source.stored_dataset._COLUMN_PART", 1)
+    write_samples(tmp_path, [{"id": 0, "score": np.float32(0.1)}], index=["score"])
+    write_samples(tmp_path, [{"id": 1, "score": 0.1}], mode="append")
+    assert ids_in(ss.open(tmp_path).where("score", "==", 0.1)) == [1]
+
+
+def short(source):
+    return source.where("label", "<", 150)
+
+
+CHAINS = {
+    "truncated after": lambda source: short(source).truncate(5),
+    "truncated before": lambda source: short(source.truncate(5)),
+    "a truncated mix": lambda source: ss.mix([short(source), source], [3, 1], by="tokens").truncate(5),
+    "an empty part": lambda source: ss.mix([short(source), source.subset([0, 1])]).where("label", ">=", 150),
+    "a filtered mix": lambda source: ss.mix([source, short(source)], [1, 3]).split(0.3)[1],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Batches will fill")
+@pytest.mark.parametrize("name", ["truncated after", *(pytest.param(name, marks=slow) for name in list(CHAINS)[1:])])
+def test_a_plan_changes_no_batch_of_its_own_view_or_another(url, name):
+    options = {"max_tokens": 200} if name in ("truncated before", "an empty part") else {"batch_size": 4, "pack": 16}
+
+    def dataset(**more):
+        return ss.Dataset(CHAINS[name](ss.open(url)), **options, **more)
+
+    expected = plain(list(dataset())), dataset().state_dict(step=1)
+    for saving in (ss.Dataset(short(ss.open(url)), **options), dataset(on_corrupt="skip")):
+        assert saving.save_plan()
+        source = pickle.loads(pickle.dumps(CHAINS[name](ss.open(url))))
+        assert (plain(list(ss.Dataset(source, **options))), dataset().state_dict(step=1)) == expected
+
+
+def test_a_running_job_outlives_its_plan(url, tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_plans, "_KEPT_PAGES", 0)
+    ss.Dataset(short(ss.open(url))).save_plan()
+    running = short(ss.open(url))
+    write_tokens(url, [1], [0], first_id=600, mode="append")
+    run("clean", url)
+    with pytest.warns(UserWarning, match="has been deleted"):
+        assert ids_in(running) == np.flatnonzero(LABELS[:600] < 150).tolist()
+
+
+def test_a_plan_of_a_field_that_is_no_longer_indexed_is_not_used(tmp_path):
+    samples = [{"id": n, "a": n % 2, "b": n % 3} for n in range(12)]
+    ss.Dataset(ss.open(write_samples(tmp_path, samples, index=["a"])).where("a", "==", 1)).save_plan()
+    source = ss.open(write_samples(tmp_path, samples, index=["b"], mode="overwrite"))
+    assert ids_in(source.where("b", "==", 1)) == [1, 4, 7, 10]
+    with pytest.raises(ss.SettingsError, match="not in the index"):
+        source.where("a", "==", 1)
+
+
+def test_plan_saves_the_filters_of_a_recipe(url, tmp_path, monkeypatch):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(f"sources:\n  a:\n    url: {url}\n    where: label < 150\nphases:\n  - steps: 5")
+    expected = plain(list(ss.Dataset(ss.Recipe.load(recipe), max_tokens=200)))
+    assert "Saved" in run("plan", recipe, "--max-tokens", 200, "--save").stderr
+    monkeypatch.setattr(StoredDataset, "column", lambda *_: pytest.fail("An index column was read."))
+    assert plain(list(ss.Dataset(ss.Recipe.load(recipe), max_tokens=200))) == expected
+
+
+@slow
+def test_a_plan_on_s3_serves_a_set_in_any_order_through_the_cache(s3, tmp_path, monkeypatch):
+    write_tokens(s3.url, LENGTHS[:600], LABELS[:600], storage_options=s3.options)
+    ss.Dataset(ss.open(s3.url, storage_options=s3.options).where("label", "in", [3, 4])).save_plan()
+    monkeypatch.setattr(StoredDataset, "column", lambda *_: pytest.fail("An index column was read."))
+    for _ in range(2):
+        source = ss.open(s3.url, storage_options=s3.options, cache_dir=tmp_path).where("label", "in", [4, 3])
+        assert ids_in(source) == np.flatnonzero(np.isin(LABELS[:600], [3, 4])).tolist()

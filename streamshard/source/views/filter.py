@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
-from streamshard.order.id_set import Bools
+from streamshard.order.id_set import Bools, IdSet
 from streamshard.order.portions import Portion
 from streamshard.source import saved_plans
 from streamshard.source.stored_dataset import each_of
@@ -27,7 +28,11 @@ class Filter(Rule):
         inherited = view.inherited(draw)
 
         def filtered(part: int) -> Portion:
-            saved = saved_plans.load_ids(view.parts[part], f"{view.description} {part}") if view.description else None
-            return inherited[part].keeping(inherited[part].within(self.passing(view, part)) if saved is None else saved)
+            find, about = functools.partial(self._find, view, part, inherited[part]), f"{view.description} {part}"
+            saved = saved_plans.load_ids(view.parts[part], about, find) if view.description else None
+            return inherited[part].keeping(find() if saved is None else saved)
 
         return list(each_of(view.parts)(filtered, range(len(inherited))))
+
+    def _find(self, view: View, part: int, inherited: Portion) -> IdSet:
+        return inherited.within(self.passing(view, part))

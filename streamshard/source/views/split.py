@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.hashing import hashes, key_of
-from streamshard.order.id_set import AT_ONCE, Bools
+from streamshard.order.id_set import Bools
 from streamshard.source.views.filter import Filter
 from streamshard.source.views.view import View
 
 _BY_POSITION = ("sample", "block")
+_HASHED_AT_ONCE = 1 << 15  # So few stay in the processor's cache, which is several times as fast.
 
 
 class Split(Filter):
@@ -62,17 +63,20 @@ class Split(Filter):
             except SettingsError as error:
                 raise SettingsError(f'split takes by="sample", by="block" or an index field. {error}') from None
             return
-        for start in range(0, contents.samples, AT_ONCE):
-            units = np.arange(start, min(start + AT_ONCE, contents.samples))
-            yield hashes(
-                key, units if self._by == "sample" else np.searchsorted(contents.first_samples, units, "right") - 1
-            )
+        for start in range(0, contents.samples, _HASHED_AT_ONCE):
+            end = min(start + _HASHED_AT_ONCE, contents.samples)
+            if self._by == "sample":
+                yield hashes(key, np.arange(start, end))
+            else:
+                first, last = np.searchsorted(contents.first_samples, [start, end - 1], "right") - 1
+                counts = np.diff(contents.first_samples[first : last + 2].clip(start, end))
+                yield hashes(key, np.arange(first, last + 1)).repeat(counts)
 
 
 def _hashes_of_values(key: int, column: pa.Array) -> NDArray[np.uint64]:
     """Equal values hash alike whatever their width, so that they are on the same side in every dataset."""
     if pa.types.is_integer(column.type) and not column.null_count:
-        return hashes(key, np.asarray(column).astype(np.int64))
+        return hashes(key, np.asarray(column))
     encoded = column.dictionary_encode("encode")
     values = (
         int(one) if isinstance(one, float) and one.is_integer() else one for one in encoded.dictionary.to_pylist()

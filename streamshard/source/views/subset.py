@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from streamshard.errors import SettingsError
+from streamshard.format.nested import Ints
 from streamshard.order.id_set import AT_ONCE, Bools, IdSet, in_parts
+from streamshard.order.portions import weigh
 from streamshard.source.views.filter import Filter
-from streamshard.source.views.view import View, as_positions
+from streamshard.source.views.view import Draw, Portions, View, as_positions
 
 
 class Subset(Filter):
@@ -23,19 +25,38 @@ class Subset(Filter):
         name, self._exclude = "exclude" if exclude else "subset", exclude
         self.empty = f"{name} leaves no sample, so the view would be empty."
         marks = [np.zeros(part.manifest.samples, bool) for part in parent.parts]
+        # Where the parent draws samples, a mark for each cannot say how many of its copies were chosen.
+        counted = not exclude and (
+            parent.per_epoch or not all(one.is_filter for one in parent.population(Draw()).portions)
+        )
+        self._draws: list[tuple[Ints, Ints]] = []
+        every = [np.zeros(0, np.int64)]
         for positions in _in_parts(mask_or_ids, parent.size, name):
             if (outside := (positions < 0) | (positions >= parent.size)).any():
                 raise SettingsError(
                     f"{name} was given position {positions[outside][0]}, but there are {parent.size:,} samples."
                 )
+            every += [positions] * counted
             parts, ids = parent.locate(positions)
             for part in np.unique(parts).tolist():
                 marks[part][ids[parts == part]] = True
+        if counted:
+            parts, ids = parent.locate(np.unique(np.concatenate(every)))
+            self._draws = [np.unique(ids[parts == n], return_counts=True) for n in range(len(marks))]
         self._chosen = [
             IdSet.of((own[n : n + AT_ONCE] for n in range(0, len(own), AT_ONCE)), len(own)) for own in marks
         ]
 
-    def describe(self, view: View) -> str:
+    def apply(self, view: View, draw: Draw) -> Portions:
+        portions = []
+        for part, (ids, counts) in zip(view.parts, self._draws, strict=False):
+            stored = ids < part.manifest.samples
+            portions.append(weigh(part.manifest.samples, ids[stored], counts[stored], int(counts[stored].sum())))
+        return portions or super().apply(view, draw)
+
+    def describe(self, view: View) -> str | None:
+        if self._draws:
+            return None
         digests = [hashlib.sha256(one.read(np.arange(len(one.counts))).data).hexdigest() for one in self._chosen]
         return f"subset {self._exclude} {digests}"
 
@@ -45,7 +66,7 @@ class Subset(Filter):
             yield self._chosen[part].marks(start, min(start + AT_ONCE, samples)) != self._exclude
 
 
-def _in_parts(given: ArrayLike, count: int, name: str) -> Iterator[np.typing.NDArray[np.int64]]:
+def _in_parts(given: ArrayLike, count: int, name: str) -> Iterator[Ints]:
     if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (count,):
         return (start + np.flatnonzero(given[start : start + AT_ONCE]) for start in range(0, count, AT_ONCE))
     return in_parts(as_positions(list(given) if isinstance(given, set | frozenset) else given, count, name))

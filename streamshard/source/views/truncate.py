@@ -15,6 +15,7 @@ from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.nested import Path, find, is_tensor, type_at
 from streamshard.format.summary import FieldSummary
 from streamshard.order.population import Population
+from streamshard.source.saved_plans import SavedIds
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.truncated_dataset import TruncatedDataset
 from streamshard.source.views.mix import tokens_of
@@ -40,13 +41,19 @@ class Truncate(Rule):
 
     def apply(self, view: View, draw: Draw) -> Portions:
         whole = view.parents[0].population(draw)
-        if not any(portion.tokens for portion in whole.portions):
-            return whole.portions
+        portions = [
+            replace(one, ids=one.ids.measured_as(part, f"{view.description} {number}"))
+            if isinstance(one.ids, SavedIds)
+            else one
+            for number, (part, one) in enumerate(zip(view.parts, whole.portions, strict=True))
+        ]
+        if not any(portion.tokens for portion in portions):
+            return portions
         # A mix by tokens draws the same samples as before, so its exact shares shrink by what is cut.
-        shorter = Population([part.index for part in view.parts], whole.portions)
+        shorter = Population([part.index for part in view.parts], portions)
         return [
             replace(portion, tokens=portion.tokens * after // before) if portion.tokens and before else portion
-            for portion, before, after in zip(whole.portions, tokens_of(whole), tokens_of(shorter), strict=True)
+            for portion, before, after in zip(portions, tokens_of(whole), tokens_of(shorter), strict=True)
         ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,8 +12,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
-from streamshard.format.schema import describe
+from streamshard.format.nested import find, type_at
+from streamshard.format.schema import cast, describe, widen
 from streamshard.order.id_set import Bools
+from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.filter import Filter
 from streamshard.source.views.view import View
 
@@ -41,18 +44,19 @@ class Where(Filter):
         self.empty = f"No sample has {field} {operator} {value!r:.200}, so the view would be empty."
 
     def describe(self, view: View) -> str:
-        return f"where {self._operator} {self._values!r} {[part.column_digest(self._field) for part in view.parts]}"
+        values = sorted(map(repr, self._values))  # A set of texts has another order in each process.
+        return f"where {self._operator} {values} {[part.column_digest(self._field) for part in view.parts]}"
 
     def passing(self, view: View, part: int) -> Iterator[Bools]:
-        for column in view.parts[part].column_in_parts(self._field):
-            nulls = np.asarray(column.is_null(), bool)
+        for column in _in_one_type(view.parts[part], self._field):
             if self._values == [None] and self._operator in ("==", "!="):
-                yield nulls if self._operator == "==" else ~nulls
-            else:
-                # A null passes no comparison.
-                passes = np.zeros(len(column), bool)
-                passes[~nulls] = self._test(column.drop_null())
+                yield np.asarray(column.is_null() if self._operator == "==" else column.is_valid(), bool)
+            elif column.null_count:  # A null passes no comparison.
+                passes = np.array(column.is_valid(), bool)
+                passes[np.flatnonzero(passes)] = self._test(column.drop_null())
                 yield passes
+            else:
+                yield self._test(column)
 
     def _test(self, column: pa.Array) -> NDArray[np.bool_]:
         if not len(column) or not self._values:
@@ -66,6 +70,18 @@ class Where(Filter):
         except (pa.ArrowException, TypeError, OverflowError):
             reason = f"holds {describe(column.type)}, which cannot be compared with {self._values[0]!r}"
             raise SettingsError(f"The field {self._field!r} {reason}.") from None
+
+
+def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
+    """The column in parts. Where only some shards have wide floats, all are compared as such."""
+    fields, kind = part.manifest.summary.type, None
+    widest = type_at(fields, path) if (path := find(fields, field)) else pa.null()
+    for column in part.column_in_parts(field):
+        if pa.types.is_floating(widest) and column.type != widest:
+            # The summary will not do, as a version from before an append has today's.
+            kind = kind or functools.reduce(widen, (one.type for one in part.column_in_parts(field)))
+            column = cast(column, kind)
+        yield column
 
 
 def _plain(value: Any) -> Any:

@@ -19,7 +19,7 @@ from benchmarks.quality import MEASURES, quality_table
 from benchmarks.ranks import ranks_table
 from benchmarks.recipes import recipes_table
 from benchmarks.report import provenance, write_into_page
-from benchmarks.scale import scale_table, view_costs_table
+from benchmarks.scale import saved_views_table, scale_table, view_costs_table
 from benchmarks.speed import Speeds, measure_speeds, speed_table
 from benchmarks.targets import targets_table
 from benchmarks.training import training_table
@@ -81,6 +81,7 @@ def main() -> None:
         tables["kernel"] = partial(kernel_table, arguments.rounds, files)
     if "scale" in arguments.sections:
         tables |= {"scale": partial(scale_table, files), "view-costs": partial(view_costs_table, files)}
+        tables["saved-views"] = partial(saved_views_table, files)
     if "quality" in arguments.sections and any(measure.workload in arguments.workloads for measure in MEASURES):
         tables["quality"] = partial(quality_table, arguments.workloads, files)
     if "quality" in arguments.sections:

@@ -24,6 +24,7 @@ _BLOCK_BYTES, _LENGTH_BYTES = 128 << 10, 2 * SAMPLES + 4
 _BUDGET = Budget(16_384, 0)
 _SETTINGS = {
     "`batch_size=32`": {"batch_size": 32},
+    "`batch_size=32, order=1`": {"batch_size": 32, "order": 1},
     "`batch_size=32, bucket=True`": {"batch_size": 32, "bucket": True},
     "`pack=2048, batch_size=8`": {"pack": 2048, "batch_size": 8},
     "`max_tokens=16384`, saved": {"max_tokens": _BUDGET.max_tokens},
@@ -44,26 +45,34 @@ _VIEWS = {
     "`where`, keeping 70%": lambda opened, _: opened("whole").where("label", "<", 50),
     "`split` by sample, the 90%": lambda opened, _: opened("whole").split(0.1)[0],
     "`split` by block, the 90%": lambda opened, _: opened("whole").split(0.1, by="block")[0],
+    "`split` by a field, the 90%": lambda opened, _: opened("whole").split(0.1, by="label")[0],
+    "`subset` by a mask, keeping 70%": lambda opened, given: opened("whole").subset(given["mask"]),
     "`balanced`, 100 classes": lambda opened, _: opened("whole").balanced("label"),
-    "`weighted`": lambda opened, weights: opened("whole").weighted(weights),
+    "`weighted`": lambda opened, given: opened("whole").weighted(given["weights"]),
     "`mix` of two halves, 70/30": lambda opened, _: ss.mix([opened("a"), opened("b")], weights=[0.7, 0.3]),
 }
+_SAVED_VIEWS = ["`where`, keeping 70%", "`split` by sample, the 90%"]
 
 
 class Generated(fsspec.AbstractFileSystem):
-    """Serves the manifest and the costs from a folder, and makes up the lengths and labels that are asked for."""
+    """Keeps the manifest and saved plans in a folder, and makes up the lengths and labels that are asked for."""
 
     protocol = "generated"
 
     def cat_file(self, path, start=None, end=None, **kwargs):
         file = Path(self._strip_protocol(path))
         if not file.name.startswith("shard-"):
-            return file.read_bytes()
+            with file.open("rb") as opened:
+                opened.seek(start or 0)
+                return opened.read(-1 if end is None else end - (start or 0))
         if start == _LABELS_START:
             return _LABEL_COLUMN.frame
         first, last = ((offset - _LENGTHS_START) // _LENGTH_BYTES for offset in (start, end))
         rows = _LENGTHS[(int(file.name[6:38], 16) * BLOCKS + np.arange(first, last)) % len(_LENGTHS)].astype("<u2")
         return b"".join(row.tobytes() + zlib.crc32(row).to_bytes(4, "little") for row in rows)
+
+    def pipe_file(self, path, value, **kwargs):
+        Path(self._strip_protocol(path)).write_bytes(value)
 
 
 def generate(folder: Path, numbers: range) -> None:
@@ -92,12 +101,12 @@ def memory_in_mib(name: str) -> float:
     return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def _measure(folder: str, options: dict, state: dict | None) -> dict:
+def _measure(folder: str, options: dict, state: dict | None, view: str = "none") -> dict:
     from streamshard import Dataset
 
     fsspec.register_implementation("generated", Generated)
     imports, began = memory_in_mib("VmRSS"), time.process_time()
-    source = ss.open(f"generated://{folder}")
+    source = _VIEWS[view](lambda _: ss.open(f"generated://{folder}"), None)
     dataset = Dataset(source, rank=500, world_size=768 if state else 1024, **options)
     if state:
         dataset.load_state_dict(state)
@@ -115,13 +124,30 @@ def _measure(folder: str, options: dict, state: dict | None) -> dict:
     }
 
 
+def _save(folder: str, view: str) -> dict:
+    from streamshard import Dataset
+
+    fsspec.register_implementation("generated", Generated)
+    imports, began = memory_in_mib("VmRSS"), time.process_time()
+    urls = Dataset(_VIEWS[view](lambda _: ss.open(f"generated://{folder}"), None), batch_size=32).save_plan()
+    stored = sum(Path(folder, url.rpartition("/")[2]).stat().st_size for url in urls)
+    return {"seconds": time.process_time() - began, "memory": memory_in_mib("VmHWM") - imports, "stored": stored}
+
+
+def _start_and_resume(folder: Path, options: dict, view: str = "none") -> list[str]:
+    start = fresh.call(_measure, folder, options, None, view)
+    resume = fresh.call(_measure, folder, options, start["state"], view)
+    return [f"{one['seconds']:.1f} s, {one['memory']:.0f} MiB, {one['requests']:,}" for one in (start, resume)]
+
+
 def _measure_view(folder: str, title: str) -> tuple[float, float]:
     from streamshard import Dataset
 
     fsspec.register_implementation("generated", Generated)
     weights = np.random.default_rng(0).random(_VIEW_SAMPLES, np.float32)
+    given = {"weights": weights, "mask": weights < 0.7}
     imports, began = memory_in_mib("VmRSS"), time.process_time()
-    view = _VIEWS[title](lambda name: ss.open(f"generated://{folder}/{name}"), weights)
+    view = _VIEWS[title](lambda name: ss.open(f"generated://{folder}/{name}"), given)
     dataset = Dataset(view, batch_size=32, rank=500, world_size=1024)
     if not len(dataset) or min(dataset.ids(0)) < 0:
         sys.exit("The first batch has no samples.")
@@ -131,17 +157,24 @@ def _measure_view(folder: str, title: str) -> tuple[float, float]:
 def scale_table(files: Files) -> str:
     folder = files.root / "billion"
     generate(folder, range(SHARDS))
-    rows = []
-    for title, options in _SETTINGS.items():
-        start = fresh.call(_measure, folder, options, None)
-        resume = fresh.call(_measure, folder, options, start["state"])
-        cells = [f"{r['seconds']:.1f} s, {r['memory']:.0f} MiB, {r['requests']:,}" for r in (start, resume)]
-        met = start["seconds"] < 5 and start["memory"] < 500 and resume["seconds"] < 30
-        rows.append([title, *cells, "met" if met else "**missed**"])
+    rows = [[title, *_start_and_resume(folder, options)] for title, options in _SETTINGS.items()]
     caption = f"{SHARDS * BLOCKS * SAMPLES:,} samples in {SHARDS:,} shards. "
     caption += "CPU time, peak memory beyond imports, and requests."
-    header = ["settings", "start on 1,024 ranks", "resume on 768 ranks", "verdict"]
+    header = ["settings", "start on 1,024 ranks", "resume on 768 ranks"]
     return f"{caption}\n\n{markdown_table(header, rows)}"
+
+
+def saved_views_table(files: Files) -> str:
+    folder, rows = files.root / "billion", []
+    generate(folder, range(SHARDS))
+    for title in _SAVED_VIEWS:
+        for file in folder.glob("plan-*"):
+            file.unlink()
+        saving = fresh.call(_save, folder, title)
+        saved = f"{saving['seconds']:.0f} s, {saving['memory']:.0f} MiB", f"{saving['stored'] / 1e6:.0f}"
+        rows.append([title, *saved, *_start_and_resume(folder, {"batch_size": 32}, title)])
+    header = ["view", "saving, once", "plan, MB", "start on 1,024 ranks", "resume on 768 ranks"]
+    return f"{SHARDS * BLOCKS * SAMPLES:,} samples, with `batch_size=32`.\n\n{markdown_table(header, rows)}"
 
 
 def view_costs_table(files: Files) -> str:

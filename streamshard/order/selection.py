@@ -14,6 +14,7 @@ from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.by_length import costs
 from streamshard.order.hashing import hashes
 from streamshard.order.id_set import Ids, IdSet
+from streamshard.order.portions import Portion
 from streamshard.order.settings import LENGTH, Measure
 
 _MEASURED_AT_ONCE = 1 << 20
@@ -97,6 +98,11 @@ class Selection:
     def counts(self) -> NDArray[np.int32]:
         """Its samples in each of its blocks."""
         return np.diff(self._starts).astype(np.int32)
+
+    @property
+    def portion(self) -> Portion:
+        """The portion that draws each of its samples once."""
+        return Portion(self.index.samples, int(self._starts[-1]), self._ids)
 
     def _before_stored_blocks(self) -> Ints:
         ids, firsts = self._ids, self.index.first_samples

@@ -307,3 +307,31 @@ def test_an_edit_under_a_budget_says_when_it_applies_and_needs_its_sources_until
 def test_a_bad_recipe_is_refused_with_its_place(sources, phases, options, message):
     with pytest.raises(ss.SettingsError, match=message):
         ss.Dataset(recipe_of(sources, *(ss.Phase(**phase) for phase in phases), **options), batch_size=4)
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 6, "group_by": "label"}, {"max_tokens": 200, "buffer_size": 9000}])
+def test_the_round_under_way_is_the_same_whatever_else_is_listed_or_appended(sources, tmp_path, options):
+    def loaders(steps, state=None, **more):
+        recipe = ss.Recipe({"web": tmp_path / "web", **more}, [ss.Phase(steps=steps, weights={"web": 1})])
+        return ranks_of(recipe, 3, state, **options)
+
+    write_source(tmp_path / "web", "web", range(900))
+    other = [{"tokens": np.ones(1 + n * 199, np.int64), "label": 2} for n in range(2)]
+    other = write_samples(tmp_path / "other", other, index=["label"], block_size=100)
+    take(before := loaders(12), 1)
+    state, expected = before[0].state_dict(), plain(take(before, 2))
+    assert plain(take(loaders(12, state, other=other), 2)) == expected
+    assert plain(take(loaders(30, state, other=other), 2)) == expected
+    write_source(tmp_path / "web", "web", [900], mode="append")
+    assert plain(take(loaders(12, state), 2)) == expected
+
+
+def test_a_resting_source_can_be_dropped_inside_a_round_under_a_budget(sources):
+    def loaders(names, state):
+        recipe = recipe_of(sources, ss.Phase(steps=25, weights={"web": 3, "math": 2}), names=names)
+        return ranks_of(recipe, 1, state, max_tokens=300)
+
+    (start,) = ranks_of(recipe_of(sources, ss.Phase(steps=5, weights={"code": 1})), max_tokens=300)
+    take([start])
+    take(before := loaders(["web", "math", "code"], start.state_dict()), 3)
+    assert plain(take(loaders(["web", "math"], before[0].state_dict()))) == plain(take(before))

@@ -10,7 +10,7 @@ from streamshard.order.cursor import Cursor
 from streamshard.order.hashing import key_of
 from streamshard.order.recipes.slots import Round, Slots, slots_of
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
-from streamshard.order.recipes.supply import Leftover, Passes, Supply, unwrapped
+from streamshard.order.recipes.supply import Leftover, Passes, Supply, reached, unwrapped
 from streamshard.order.recipes.timeline import PhasePlan
 from streamshard.order.selection import Selection
 from streamshard.order.settings import Leg, Settings
@@ -75,10 +75,7 @@ def tidied(state: SourceState, supply: Supply) -> SourceState:
 
 def grown(state: SourceState, supply: Supply, promised: int, now: SourceState) -> SourceState:
     """The state once samples have been appended. They join after the last pass that has begun or is `promised`."""
-    position = state.offset + promised
-    while isinstance(supply, Leftover):
-        position = supply.end + max(0, position - supply.size)
-        supply = supply.rest
+    position = reached(supply, state.offset + promised)
     passes = math.ceil(supply.passes.number_at(position)) - sum(passes for _, passes in state.earlier)
     earlier = (*state.earlier, (state.shards, passes)) if passes > 0 else state.earlier
     return replace(now, earlier=earlier, leftovers=state.leftovers, offset=state.offset, given=state.given)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,10 +14,10 @@ from streamshard.order.geometry import BOOKKEEPING, Needs
 from streamshard.order.hashing import hashes, key_of, permutations
 from streamshard.order.packing import Pieces
 from streamshard.order.policies import policy_of
-from streamshard.order.population import Population
+from streamshard.order.population import Each, Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.slots import Round, Slots
-from streamshard.order.recipes.supply import SCATTER_KEY, Span, Supply
+from streamshard.order.recipes.supply import SCATTER_KEY, Span, Supply, reached
 from streamshard.order.recipes.timeline import Floats
 from streamshard.order.runs import interleave
 from streamshard.order.selection import RUN, Selection
@@ -36,6 +36,19 @@ class Sources:
     names: Sequence[str]
     supplies: Sequence[Supply]
     offsets: Ints
+    population_of: Callable[[tuple[Selection, ...]], Population]
+
+    def only(self, counts: Mapping[int, int]) -> Sources:
+        """Just those that give so many samples, each as it was stored when the last of these joined it.
+
+        Pools depend on their whole population. A round that is made again after an edit must come out the same,
+        whatever has been listed, dropped or appended since.
+        """
+        names, supplies = [self.names[part] for part in counts], [self.supplies[part] for part in counts]
+        offsets = self.offsets[list(counts)]
+        ends = zip(supplies, (offsets + list(counts.values())).tolist(), strict=True)
+        selections = tuple(supply.passes.selection_before(reached(supply, end)) for supply, end in ends)
+        return Sources(self.population_of(selections), names, supplies, offsets, self.population_of)
 
     def tape(self, counts: Mapping[int, int], mixed: bool = False) -> RunTape:
         """The next so many samples of these sources: end to end, or `mixed` with each advancing at a steady pace."""
@@ -53,6 +66,13 @@ class Sources:
         runs = interleave(by_source, shuffle=True) if mixed and len(by_source) > 1 else np.concatenate(by_source)
         item_bytes = size // max(1, sum(counts.values())) + BOOKKEEPING
         return RunTape(self.population, selections, runs, SCATTER_KEY, item_bytes, parts)
+
+
+def population_of(selections: tuple[Selection, ...], each: Each) -> Population:
+    """A population of these very selections, so that the costs that they have measured are kept."""
+    population = Population([one.index for one in selections], [one.portion for one in selections], each)
+    population.selections = list(selections)
+    return population
 
 
 class SlottedRound:
@@ -145,12 +165,15 @@ class PooledRound:
     """A small epoch of the sources' next samples. After an edit it goes on in a new leg, as any epoch does."""
 
     def __init__(self, round: Round, sources: Sources, settings: Settings) -> None:
-        self.round, self._sources = round, sources
-        tape = sources.tape({sources.names.index(name): count for name, count in round.counts}, mixed=True)
+        counts = {sources.names.index(name): count for name, count in round.counts}
+        own = sources.only(counts)
+        self.round, self._parts, self._population = round, list(counts), own.population
+        self._id_shifts = sources.population.first_ids[self._parts] - own.population.first_ids[:-1]
+        tape = own.tape(dict(enumerate(counts.values())), mixed=True)
         tape.planned_batches = round.steps * round.legs[0].layout.virtual_ranks
         *earlier, last = round.legs
         settings, rules = replace(settings, bucket=round.bucket), _RoundRules(tape)
-        self._epoch = Epoch(sources.population, settings, round.first_step, last.layout, tuple(earlier), rules)
+        self._epoch = Epoch(own.population, settings, round.first_step, last.layout, tuple(earlier), rules)
         self.end, self.has_filler = round.leg_step + self._epoch.plan.steps, self._epoch.has_filler
         self._shift = (
             round.leg_step * last.layout.turns - self._epoch.first_step
@@ -160,11 +183,15 @@ class PooledRound:
         """The batches of one virtual rank, which takes all of these steps."""
         own = range(steps.start - self._shift, steps.stop - self._shift, steps.step)
         for found in self._epoch.batches(own, rank, self._epoch.lanes(own, rank)[0]):
-            yield replace(found, steps=found.steps + self._shift)
+            ids, last_ids = (
+                one + self._id_shifts[self._population.locate(one)[0]] for one in (found.ids, found.last_ids)
+            )
+            yield replace(found, steps=found.steps + self._shift, ids=ids, last_ids=last_ids)
 
     def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
-        found = self._epoch.steps_of(sample + int(self._sources.population.first_ids[part]))
-        return ((step + self._shift, rank) for step, rank in found)
+        if part in self._parts and sample < self._population.indexes[own := self._parts.index(part)].samples:
+            found = self._epoch.steps_of(sample + int(self._population.first_ids[own]))
+            yield from ((step + self._shift, rank) for step, rank in found)
 
 
 def counts_for_budget(
@@ -177,7 +204,7 @@ def counts_for_budget(
     parts = np.flatnonzero(shares).tolist()
     # Rounding up or down by chance gives a source its share even if that is less than a sample in each round.
     chances = (
-        hashes(key_of(settings.seed, int(sources.offsets.sum())), np.arange(len(parts))) >> np.uint64(11)
+        hashes(key_of(settings.seed, int(sources.offsets[parts].sum())), np.arange(len(parts))) >> np.uint64(11)
     ) / 2**53
     ahead: dict[int, RunTape] = {}
 
@@ -200,7 +227,9 @@ def counts_for_budget(
 
     @functools.cache
     def steps_of(counts: tuple[int, ...]) -> int:
-        tape = sources.tape(dict(zip(parts, counts, strict=True)))
+        if not (giving := {part: count for part, count in zip(parts, counts, strict=True) if count}):
+            return 0
+        tape = sources.only(giving).tape(dict(enumerate(giving.values())))
         return policy_of(settings, layout, _RoundRules(tape)).schedule(tape)[0].steps
 
     low, high, tries = 0.0, np.inf, 0

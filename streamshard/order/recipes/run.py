@@ -15,7 +15,7 @@ from streamshard.format.nested import Ints
 from streamshard.order.epoch import Lane
 from streamshard.order.hashing import key_of
 from streamshard.order.rank_batches import RankBatches
-from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget
+from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget, population_of
 from streamshard.order.recipes.slots import Round, Slots, split
 from streamshard.order.recipes.state import Origin, RecipeCursor
 from streamshard.order.recipes.supply import Supply
@@ -53,6 +53,7 @@ class RecipeRun:
             origin.interrupted.leg_step if origin.interrupted else origin.step
         ) * self.turns + origin.turns
         self._states = {source.name: source for source in origin.sources}
+        self._population_of = functools.lru_cache(4)(functools.partial(population_of, each=self.population.each))
         self._origin_offsets = offsets = np.array([self._states[name].offset for name in names])
         self.interrupted, self.resumes_at = None, origin.step  # The step from which the timeline's phases apply.
         if origin.interrupted:
@@ -224,7 +225,7 @@ class RecipeRun:
         return self.offsets[target]
 
     def _sources(self, offsets: Ints) -> Sources:
-        return Sources(self.population, self.names, self.supplies, offsets)
+        return Sources(self.population, self.names, self.supplies, offsets, self._population_of)
 
     def _by_source(self, round: Round) -> Ints:
         counts = dict(round.counts)

@@ -142,6 +142,10 @@ class Passes(Supply):
         version = self._version_at(position)
         return version.first_pass + (position - version.start) / version.size
 
+    def selection_before(self, position: int) -> Selection:
+        """The version of the source that holds all before a position. No later append changes it."""
+        return self._version_at(position - 1).selection
+
     def position_after(self, passes: float) -> int:
         version = next(one for one in reversed(self._versions) if one.first_pass <= passes)
         return version.start + int((passes - version.first_pass) * version.size)
@@ -276,6 +280,14 @@ def unwrapped(supply: Supply, position: int) -> tuple[Supply, int]:
         position += supply.end - supply.size
         supply = supply.rest
     return supply, position
+
+
+def reached(supply: Supply, position: int) -> int:
+    """How far its passes have been drawn on once a supply is used up to a position."""
+    while isinstance(supply, Leftover):
+        position = supply.end + max(0, position - supply.size)
+        supply = supply.rest
+    return position
 
 
 def _clipped(pieces: Pieces, start: int, end: int) -> Pieces:

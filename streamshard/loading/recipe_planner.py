@@ -45,7 +45,7 @@ class RecipePlanner(Planner):
         super().__init__(source, self.phases[0].settings, self.phases[0].layout)
         if recipe.by == "tokens" or any(phase.settings.bucket for phase in self.phases):
             source.require_one_length("A recipe by tokens" if recipe.by == "tokens" else "Bucketing")
-        phases = [(*vars(one).values(), one.weights.tolist()) for one in self.phases]
+        phases = [vars(one) | {"weights": one.weights.tolist()} for one in self.phases]
         self._digest = hashlib.sha256(repr((phases, recipe.by, self._fresh)).encode()).digest()[:4]
         self._beginning = Origin(sources=tuple(self._fresh.values()))
         self._runs: dict[Origin, RecipeRun] = {}
@@ -190,13 +190,11 @@ class RecipePlanner(Planner):
         round, (step, turns) = taken.round, taken.step
         if not taken.so_far or ((turns or taken.origin.turns) and round.legs[-1].layout.turns != self.layout.turns):
             return None
-        position = Position(step=step * self.layout.turns + turns, origin=self._with_new_sources(taken.origin))
-        run, end = self.epoch(position), round.first_step + round.steps
-        if run.steps < end or run.digest_up_to(end) != taken.so_far:
-            return None
         advanced = dict(zip((one.name for one in taken.origin.sources), taken.advanced, strict=True))
-        run.offsets[round.first_step] = run.offsets[run.resumes_at] + [advanced.get(name, 0) for name in self.names]
-        return position
+        origin = replace(self._with_new_sources(taken.origin), known=(round.first_step, advanced))
+        position = Position(step=step * self.layout.turns + turns, origin=origin)
+        run, end = self.epoch(position), round.first_step + round.steps
+        return position if run.steps >= end and run.digest_up_to(end) == taken.so_far else None
 
     def _edited(self, taken: RecipeCursor, grown: list[str]) -> Position:
         timeline = Timeline(self._population, self.phases, self.recipe.by, taken.origin.history)

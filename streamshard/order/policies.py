@@ -126,7 +126,7 @@ class BudgetBatches(BatchPolicy):
             order = by_length.longest_first(sizes, budget)
         elif self.settings.bucket:
             order = self._bucketed(
-                tape, ids, len(ids) // budget.max_rows // tape.population.group_count(budget.group_by)
+                tape, ids, len(ids) // budget.max_rows // max(1, tape.population.group_count(budget.group_by))
             )
         if budget.group_by:
             groups = tape.population.groups(budget.group_by, ids)

@@ -1,6 +1,8 @@
 """The five promises of a recipe, checked on what is delivered."""
 
 import logging
+import pickle
+import tracemalloc
 from collections import Counter, defaultdict
 
 import hypothesis
@@ -10,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamshard as ss
+from streamshard.order.recipes import run
 from tests.datasets import long_tailed, plain, write_samples
 from tests.full import cases
 
@@ -328,10 +331,56 @@ def test_the_round_under_way_is_the_same_whatever_else_is_listed_or_appended(sou
 
 def test_a_resting_source_can_be_dropped_inside_a_round_under_a_budget(sources):
     def loaders(names, state):
-        recipe = recipe_of(sources, ss.Phase(steps=25, weights={"web": 3, "math": 2}), names=names)
+        recipe = recipe_of(sources, *[ss.Phase(steps=5, weights={"web": 3, "math": 2})] * 5, names=names)
         return ranks_of(recipe, 1, state, max_tokens=300)
 
     (start,) = ranks_of(recipe_of(sources, ss.Phase(steps=5, weights={"code": 1})), max_tokens=300)
     take([start])
     take(before := loaders(["web", "math", "code"], start.state_dict()), 3)
     assert plain(take(loaders(["web", "math"], before[0].state_dict()))) == plain(take(before))
+
+
+def test_a_phase_has_its_tokens_although_its_ramp_changes_the_mean_length(sources):
+    both = {"short": sources["web"].truncate(2), "long": sources["web"]}
+    phases = [ss.Phase(steps=1, weights={"long": 1}), ss.Phase(tokens=4e5, weights={"short": 1}, ramp=100)]
+    loader = ss.Loader(ss.Dataset(ss.Recipe(both, phases, by="samples"), batch_size=100))
+    loader.seek(len(loader))
+    assert sum(one["tokens"] for one in loader.consumed().values()) == pytest.approx(4e5, rel=0.02)
+
+
+def test_a_fraction_of_max_passes_can_be_met_exactly(sources):
+    recipe = recipe_of(sources, ss.Phase(steps=339), names=["code"], max_passes=1.13)
+    assert len(ss.Dataset(recipe, batch_size=1)) == 339
+
+
+def test_the_cursor_does_not_depend_on_how_numpy_prints(sources):
+    recipe = recipe_of(sources, ss.Phase(steps=5))
+    with np.printoptions(precision=2):
+        state = ss.Dataset(recipe, batch_size=2).state_dict()
+    assert state == ss.Dataset(recipe, batch_size=2).state_dict()
+
+
+def test_many_sources_of_tiny_samples_in_small_batches_are_planned_in_little_memory(tmp_path):
+    source = ss.open(write_samples(tmp_path, [{"tokens": np.ones(2, np.int64)}] * 3000, block_size=1 << 20))
+    recipe = ss.Recipe({str(n): source for n in range(100)}, [ss.Phase(steps=10**7)])
+    tracemalloc.start()
+    try:
+        ss.Dataset(recipe, batch_size=1).state_dict()
+        assert tracemalloc.get_traced_memory()[1] < 200 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_spawned_worker_resumes_under_a_budget_without_planning_earlier_rounds(sources, monkeypatch):
+    recipe = recipe_of(sources, *[ss.Phase(steps=2)] * 6)
+    first, resumed = (ss.Dataset(recipe, max_tokens=300) for _ in range(2))
+    first.seek(11)
+    resumed.load_state_dict(first.state_dict())
+    expected, planned, plan = first.ids(11), [], run.counts_for_budget
+    monkeypatch.setattr(run, "counts_for_budget", lambda *arguments: planned.append(1) or plan(*arguments))
+    assert pickle.loads(pickle.dumps(resumed)).ids(11) == expected
+    assert len(planned) == 1
+
+
+def test_an_empty_dataset_has_no_batches_by_source(tmp_path):
+    assert list(ss.Dataset(write_samples(tmp_path, []), batch_size=4, bucket=True, group_by="_source")) == []

@@ -62,6 +62,8 @@ class RecipeRun:
         self.has_filler = bool(self.interrupted and self.interrupted.has_filler)
         self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.turns))
         self.offsets = {self.resumes_at: offsets}  # Where the supplies stand at the first steps of some rounds.
+        if origin.known:
+            self.offsets[origin.known[0]] = offsets + [origin.known[1].get(name, 0) for name in names]
         self._opened = functools.lru_cache(2)(self._open)
         self._round = functools.lru_cache(4)(self._describe)
 

@@ -41,6 +41,7 @@ class Origin:
     """A run's start or its last edit, from which all its later steps follow.
 
     Each real rank had taken `turns` of the step's batches. If a round of pools was `interrupted`, that ends first.
+    `known` is the start of a later round and how far each source has advanced by then, so none before is planned.
     """
 
     step: int = 0
@@ -48,6 +49,7 @@ class Origin:
     sources: tuple[SourceState, ...] = ()
     history: History = ()
     interrupted: Round | None = None
+    known: tuple[int, dict[str, int]] | None = None
 
 
 @dataclass(frozen=True)

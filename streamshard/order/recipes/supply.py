@@ -148,7 +148,7 @@ class Passes(Supply):
 
     def position_after(self, passes: float) -> int:
         version = next(one for one in reversed(self._versions) if one.first_pass <= passes)
-        return version.start + int((passes - version.first_pass) * version.size)
+        return version.start + int(round((passes - version.first_pass) * version.size, 6))
 
     def totals(self, position: int) -> tuple[int, int]:
         """The samples and the tokens before a position. A sample counts once its last token lies there."""

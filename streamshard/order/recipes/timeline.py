@@ -20,6 +20,7 @@ Floats = NDArray[np.float64]
 History = tuple[tuple[int, int], ...]  # The steps taken so far, as pairs of a number of steps and the tokens in each.
 _RANK_BLOCKS, _ROUND_BLOCKS = 128, 1024  # With 16 for each rank, ranks would fetch half as much again as they use.
 _MOST_ROWS = 1 << 30
+_MOST_CELLS = 1 << 22  # A round's steps times its sources, of which its slots keep tables.
 _RAMP_PARTS = (8, 64)  # The fewest and the most.
 _SHIFTS = 16  # The fewest times that a round's slots move on, so that every rank gets every source.
 _COUNTED_TENTH = 1000  # Rows. A tenth of a phase with so many has its true shares.
@@ -79,7 +80,7 @@ class Timeline:
         self._sample_bytes = np.array([one.raw_bytes / one.samples + BOOKKEEPING for one in population.indexes])
         self._block_bytes = np.array([index.block_bytes for index in population.indexes])
         self._history = history
-        self.rates = [self._tokens_a_step(phase) for phase in phases]
+        self.rates = [self._rate(number) for number in range(len(phases))]
         self.bounds = [0]  # The first step of each phase, and then the number of steps.
         for phase, rate in zip(phases, self.rates, strict=True):
             self.bounds.append(self.bounds[-1] + phase.steps if phase.steps else self._end(phase.tokens, rate))
@@ -164,11 +165,21 @@ class Timeline:
         costs = np.array([one.costs(budget).sums.sum() for one in self.population.selections]) / self.samples
         return layout.virtual_ranks * BATCH_COST / _total(row_shares * costs)
 
-    def _tokens_a_step(self, phase: PhasePlan) -> int:
-        shares = self._row_shares(phase.weights)
-        return max(
-            1, round(self._rows_a_step(phase.layout, shares) * (phase.settings.pack or _total(shares * self.means)))
-        )
+    def _rate(self, number: int) -> int:
+        """The tokens in an average step of a phase. Unless rows are packed, they move with the weights in a ramp."""
+        phase = self.phases[number]
+        rate = self._tokens_a_step(phase, phase.weights)
+        if phase.tokens and phase.ramp:
+            earlier, parts = self.phases[number - 1].weights, _RAMP_PARTS[0]
+            along = (earlier + (phase.weights - earlier) * ((n + 0.5) / parts) for n in range(parts))
+            in_ramp = _total(np.array([self._tokens_a_step(phase, shares) for shares in along])) / parts
+            later = (phase.tokens - phase.ramp * in_ramp) / rate
+            rate = phase.tokens / (phase.ramp + later) if later > 0 else in_ramp
+        return max(1, round(rate))
+
+    def _tokens_a_step(self, phase: PhasePlan, shares: Floats) -> float:
+        shares = self._row_shares(shares)
+        return self._rows_a_step(phase.layout, shares) * (phase.settings.pack or _total(shares * self.means))
 
     def _row_bytes(self, phase: PhasePlan, row_shares: Floats) -> float:
         return _total(row_shares * self._sample_bytes * (phase.settings.pack / self.means if self.packed else 1))
@@ -179,6 +190,7 @@ class Timeline:
         blocks = _RANK_BLOCKS if phase.pooled else max(_RANK_BLOCKS, _ROUND_BLOCKS // layout.virtual_ranks)
         steps = max(blocks * _total(row_shares * self._block_bytes) / step_bytes, GOOD_BATCHES * phase.pooled)
         steps = min(steps, (layout.buffer_size or SMALLEST_DEFAULT_BUFFER) / step_bytes, _MOST_ROWS / rows)
+        steps = min(steps, _MOST_CELLS // int(np.count_nonzero(row_shares)))
         if phase.pooled:
             # A round is shuffled as a whole, so it must not reach into a third pass of a source.
             passes = self.samples[row_shares > 0] / (rows * row_shares[row_shares > 0])

@@ -20,6 +20,7 @@ from streamshard.errors import (
 )
 
 if TYPE_CHECKING:
+    from streamshard.curating.adding import add_fields
     from streamshard.source.mixing import mix
     from streamshard.source.recipe import Phase, Recipe
     from streamshard.source.source import Source, open
@@ -46,6 +47,7 @@ __all__ = [
     "StorageError",
     "StreamshardError",
     "Writer",
+    "add_fields",
     "convert",
     "distributed",
     "merge",
@@ -61,6 +63,7 @@ _HOMES = {
     "Recipe": "source.recipe",
     "Source": "source.source",
     "Writer": "writing.writer",
+    "add_fields": "curating.adding",
     "convert": "writing.convert",
     "distributed": "training.distributed",
     "merge": "writing.merge",

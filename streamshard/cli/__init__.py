@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from streamshard import __version__
-from streamshard.cli import cat, clean, convert, cursor, export, find, info, merge, plan, verify
+from streamshard.cli import add, cat, clean, convert, cursor, export, find, info, merge, plan, verify
 from streamshard.cli.shared_options import refuse_repeats
 from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
@@ -59,6 +59,7 @@ def main() -> None:
 
 
 main.add_command(convert.convert)
+main.add_command(add.add)
 main.add_command(info.info)
 main.add_command(cat.cat)
 main.add_command(verify.verify)

@@ -31,7 +31,7 @@ from streamshard.writing.identity import digest
 from streamshard.writing.journal import Journal, Segment
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
-from streamshard.writing.segments import Finished, Setup, probe
+from streamshard.writing.segments import Finished, Setup, probe, work
 from streamshard.writing.shards import with_shards
 
 _FEW = 20  # Fewer skipped records than this say little about the input.
@@ -106,7 +106,7 @@ def carry_out(
             stack.callback(claims.release, store, assembly.names)
         if mode != "create" and destination.existing is None:
             stack.enter_context(journal.outlasting_creators(key))
-        events = stack.enter_context(contextlib.closing(engine(setup, jobs, workers)))
+        events = stack.enter_context(contextlib.closing(engine(work, setup, jobs, workers)))
         guesses: dict[str, set[str]] = {}
         for event in events:
             if isinstance(event, Finished):

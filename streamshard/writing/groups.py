@@ -62,16 +62,21 @@ def check_added(rows: pa.Array, known: Sequence[Group]) -> None:
 
 
 def store_group_file(
-    store: Store, owner: str, group: Group, blocks: Iterable[pa.Array], parsed: bool = False
+    store: Store,
+    owner: str,
+    group: Group,
+    blocks: Iterable[pa.Array],
+    parsed: bool = False,
+    declared: Sequence[str] = (),
 ) -> tuple[shard.Shard, summary.Summary]:
     """Stores a group's file for one shard, and returns its entry and the summary of the group's fields.
 
     `blocks` has a canonical struct array for each block of the shard, with the group's fields and those of its index.
-    `parsed` says that the floats came from text.
+    `parsed` says that the floats came from text, except in the `declared` fields.
     """
     file, about = GroupFile(group), summary.Summary()
     for rows in blocks:
-        about = summary.merge(about, summary.summarize(groups.rows_of(rows, group.fields), parsed))
+        about = summary.merge(about, summary.summarize(groups.rows_of(rows, group.fields), parsed, declared))
         file.add(rows)
     return file.store(store, owner, about), about
 

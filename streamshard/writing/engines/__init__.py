@@ -1,14 +1,15 @@
-"""Where a conversion's jobs run. An engine yields the jobs' events as they come, and stops them when it is closed."""
+"""Where jobs run. An engine yields the events of each `work(setup, job)` as they come, and stops when it is closed."""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 from streamshard.errors import SettingsError
-from streamshard.writing.segments import ConversionJob, Event, Setup
 
-Engine = Callable[[Setup, Iterator[ConversionJob], int | None], Generator[Event, None, None]]
+Work = Callable[[Any, Any], Iterator[Any]]
+Engine = Callable[[Work, Any, Iterator[Any], int | None], Generator[Any, None, None]]
 _NAMES = ("local", "ray")
 
 

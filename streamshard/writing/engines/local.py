@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.writing.segments import ConversionJob, Event, Setup, work
+from streamshard.writing.engines import Work
 
 _MOST_ON_WINDOWS = 61  # It cannot wait for more pipes at once.
 
@@ -32,7 +32,7 @@ def _forks() -> bool:
     return sys.platform == "linux" and hasattr(os, "fork") and "fork" in multiprocessing.get_all_start_methods()
 
 
-def run(setup: Setup, jobs: Iterator[ConversionJob], workers: int | None) -> Generator[Event, None, None]:
+def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Generator[Any, None, None]:
     first = list(itertools.islice(jobs, max(2, workers or cores())))
     count = min(cores() if workers is None else workers, len(first))
     if sys.platform == "win32":
@@ -50,7 +50,7 @@ def run(setup: Setup, jobs: Iterator[ConversionJob], workers: int | None) -> Gen
     try:
         for _ in range(count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(setup, theirs, os.getpid(), count >= cores()))
+            process = context.Process(target=_serve, args=(work, setup, theirs, os.getpid(), count >= cores()))
             _start(process)
             processes[ours] = process
             theirs.close()
@@ -72,7 +72,7 @@ def _start(process: Any) -> None:
         ) from error
 
 
-def _dispatch(jobs: Iterator[ConversionJob], processes: dict[Any, Any]) -> Iterator[Event]:
+def _dispatch(jobs: Iterator[Any], processes: dict[Any, Any]) -> Iterator[Any]:
     idle, working = list(processes), []
     while True:
         while idle and (job := next(jobs, None)):
@@ -89,7 +89,7 @@ def _dispatch(jobs: Iterator[ConversionJob], processes: dict[Any, Any]) -> Itera
                 idle.append(pipe)
 
 
-def _pickled(job: ConversionJob) -> bytes:
+def _pickled(job: Any) -> bytes:
     try:
         return pickle.dumps(job)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -114,7 +114,7 @@ def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
         ) from None
 
 
-def _serve(setup: Setup, pipe: Any, parent: int, crowded: bool) -> None:
+def _serve(work: Work, setup: Any, pipe: Any, parent: int, crowded: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers.
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     if _forks():

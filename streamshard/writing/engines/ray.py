@@ -11,12 +11,12 @@ from typing import Any
 import ray
 
 from streamshard.errors import StreamshardError
-from streamshard.writing.segments import ConversionJob, Event, Setup, work
+from streamshard.writing.engines import Work
 
 _ATTEMPTS = 5
 
 
-def run(setup: Setup, jobs: Iterator[ConversionJob], workers: int | None) -> Generator[Event, None, None]:
+def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Generator[Any, None, None]:
     started = not ray.is_initialized()
     if started:
         _connect()

@@ -1,0 +1,1 @@
+"""Adding fields to a stored dataset, without rewriting it."""

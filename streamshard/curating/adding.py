@@ -1,0 +1,181 @@
+"""`add_fields`: new fields for the samples of a stored dataset, in a field group of their own."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard.arguments import whole_number
+from streamshard.curating import given, joining, names
+from streamshard.curating.computing import Computation, compute
+from streamshard.curating.given import Given
+from streamshard.curating.group_files import bounds_of, store_file
+from streamshard.curating.publishing import publish
+from streamshard.errors import InputError, SettingsError
+from streamshard.format import groups, summary
+from streamshard.format.groups import Group
+from streamshard.inputs.options import read_options
+from streamshard.source.source import Source
+from streamshard.source.stored_dataset import StoredDataset
+from streamshard.source.views.view import View
+from streamshard.storage.store import Url
+from streamshard.writing import claims, engines
+from streamshard.writing.arguments import field_names, one_name, store_at
+from streamshard.writing.journal import Journal
+from streamshard.writing.publish import read_manifest
+from streamshard.writing.shards import Written
+
+_READING = {"format", "keep", "drop", *inspect.signature(read_options).parameters}
+
+
+@dataclass(frozen=True)
+class Addition:
+    """How far an add has come: `samples` of the `total`, of which an earlier attempt had finished `reused`.
+
+    At the end it has the new `fields`, and the `stored_bytes` of their files.
+    """
+
+    samples: int
+    total: int
+    reused: int = 0
+    fields: tuple[str, ...] = ()
+    stored_bytes: int = 0
+
+
+def add_fields(
+    url: Url,
+    values: Any = None,
+    *,
+    on: str | None = None,
+    reads: str | Sequence[str] | None = None,
+    index: str | Sequence[str] = (),
+    workers: int | None = None,
+    engine: str = "local",
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[Addition], None] | None = None,
+    **reading: Any,
+) -> Addition:
+    """Adds fields to every sample of the dataset at `url`, without rewriting it. Its cursors stay valid.
+
+    `values` is a dict of columns, a table or the paths of files, whose rows are matched to the samples by position or
+    by the key `on`. Or it is a function that returns a sample's new fields, given those that it `reads`. `index` names
+    new or stored fields for views to use. `reading` takes the options with which `convert` reads files.
+    """
+    on, asked = one_name(on, "on"), field_names(index, "index")
+    workers = None if workers is None else whole_number(workers, "workers", least=0)
+    _check_arguments(values, on, reads, asked, workers, engine, progress, reading)
+    run_jobs, store = engines.named(engine), store_at(url, "url", storage_options)
+    stored = StoredDataset(store, dataset := read_manifest(store))
+    if not dataset.samples:
+        raise SettingsError(f"The dataset at {store.url} has no samples to add fields to.")
+    index = tuple(name for name in dict.fromkeys(asked) if name not in dataset.index_fields)
+    state = Addition(0, dataset.samples)
+
+    def report(samples: int, reused: int = 0) -> None:
+        nonlocal state
+        state = replace(state, samples=samples, reused=reused)
+        if progress:
+            progress(state)
+
+    if values is None:
+        names.check_index(dataset, pa.struct([]), index)
+        if not index:
+            return replace(state, samples=dataset.samples)
+    if values is None or callable(values):
+        source = Source(View(stored=stored))
+        if reads is not None:
+            for name in (reads := field_names(reads, "reads")):
+                names.path_of(name, dataset.summary.type, "read")
+            source = source.select(*reads)
+        setup, journal = Computation(source, values, index), Journal(store)
+        owners = setup.owners()
+        written = compute(setup, owners, journal, run_jobs, workers, report)
+        group = publish(store, dataset, index, written)
+        journal.clear(owners[0], owners, abandoned_too=False)
+    else:
+        if given.are_files(values):
+            reading = reading if on is None else joining.reading_key(dataset, on, reading)
+            rows = given.of_files(values, on, workers=workers, storage_options=storage_options, **reading)
+        else:
+            rows = given.of_memory(values)
+        owner = claims.new_owner()
+        try:
+            written = _store_given(stored, rows, on, index, owner, report)
+            group = publish(store, dataset, index, written)
+        finally:
+            claims.release(store, {owner})
+    return replace(state, fields=group.fields, stored_bytes=sum(one.shard.size for one in written))
+
+
+def _check_arguments(
+    values: object,
+    on: str | None,
+    reads: object,
+    index: Sequence[str],
+    workers: int | None,
+    engine: str,
+    progress: object,
+    reading: Mapping[str, Any],
+) -> None:
+    at_hand = values is not None and not callable(values)
+    for wrong, message in (
+        (values is None and not index, "There is nothing to add. Give values, or a field to index (--index)."),
+        (on is not None and not at_hand, "on applies only to values or files, whose rows it matches to the samples."),
+        (reads is not None and not callable(values), "reads applies only to a function. Leave it out."),
+        (engine != "local" and at_hand, "Values and files are stored by this process. Leave out engine (--engine)."),
+        (
+            engine == "ray" and workers == 0,
+            "--workers 0 works in this process, and --engine ray on a cluster. Pass one.",
+        ),
+        (progress is not None and not callable(progress), f"progress takes a function, not {progress!r:.80}."),
+        *(
+            (name not in _READING, f"add_fields has no option {name!r}. See streamshard add --help.")
+            for name in reading
+        ),
+        *((not given.are_files(values), f"{name} applies only to files. Leave it out.") for name in reading),
+    ):
+        if wrong:
+            raise SettingsError(message)
+
+
+def _store_given(
+    stored: StoredDataset,
+    rows: Given,
+    on: str | None,
+    index: tuple[str, ...],
+    owner: str,
+    report: Callable[[int], None],
+) -> list[Written]:
+    """Stores each shard's file, after all checks have passed."""
+    dataset = stored.manifest
+    key = joining.key_fields(rows, on) if on is not None else ()
+    kind = pa.struct([field for field in rows.type if field.name not in key])
+    group = Group(tuple(field.name for field in kind), index, added=True)
+    names.check_new(dataset, group.fields)
+    names.check_index(dataset, kind, index)
+    about = functools.reduce(summary.merge, map(summary.summarize, rows.chunks), summary.Summary())
+    names.check_beside(dataset, groups.summary_of(about, group.fields))
+    matched: NDArray[Any] | None = None
+    if on is not None:
+        matched = joining.matching_rows(stored, rows, on)
+    elif len(rows) != dataset.samples:
+        raise InputError(
+            f"There are {len(rows):,} values for each field, but the dataset has {dataset.samples:,} samples. Give one "
+            "for each sample in stored order, or match them by a key with on= (--on)."
+        )
+    written = []
+    for shard in range(len(dataset.shards)):
+        bounds = bounds_of(dataset, shard)
+        wanted = (np.arange(*ends) if matched is None else matched[slice(*ends)] for ends in itertools.pairwise(bounds))
+        blocks = (groups.rows_of(rows.take(some), group.fields) for some in wanted)
+        written.append(store_file(stored, shard, owner, group, blocks, rows.exact))
+        report(bounds[-1])
+    return written

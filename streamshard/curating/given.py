@@ -1,0 +1,168 @@
+"""The values that a caller has at hand, in memory or in files, as Arrow."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.errors import InputError, SettingsError
+from streamshard.format.indexing import Indexing
+from streamshard.format.nested import Ints, batch_of, offsets_of, take
+from streamshard.format.schema import cast
+from streamshard.format.summary import Summary
+from streamshard.format.values import from_samples, is_torch_tensor
+from streamshard.inspection.sample_reading import read_blocks
+from streamshard.source import source
+from streamshard.writing.arguments import several
+from streamshard.writing.convert import convert
+from streamshard.writing.shards import CHUNK_SIZE, as_rows, check
+
+_AT_ONCE = 4096  # Python values.
+_CHUNK_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Given:
+    """Rows of values, in struct arrays of one `type`. Floats count as parsed from text outside the `exact` fields."""
+
+    type: pa.DataType
+    chunks: Sequence[pa.Array]
+    exact: Sequence[str] | None = None  # None stands for all.
+
+    @cached_property
+    def starts(self) -> Ints:
+        """The number of each chunk's first row, and then the number of rows."""
+        return offsets_of(np.array([len(chunk) for chunk in self.chunks], np.int64))
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def take(self, rows: Ints) -> pa.Array:
+        """These rows. Arrow's own `take` would first join all chunks, which fails beyond 2 GiB."""
+        order = np.argsort(rows)
+        wanted = rows[order]
+        cuts = np.searchsorted(wanted, self.starts)
+        parts = [
+            take(self.chunks[n], wanted[cuts[n] : cuts[n + 1]] - self.starts[n])
+            for n in np.flatnonzero(np.diff(cuts)).tolist()
+        ]
+        return take(pa.concat_arrays(parts), np.argsort(order))
+
+
+def are_files(values: object) -> bool:
+    names = values if isinstance(values, list | tuple) else [values]
+    return bool(names) and all(isinstance(name, str | os.PathLike) for name in names)
+
+
+def of_files(names: Any, key: str | None, **options: Any) -> Given:
+    """Reads the files by converting them, so that every format and flag means what it does there."""
+    with tempfile.TemporaryDirectory(prefix="streamshard-") as folder:
+        try:
+            convert(several(names), folder, block_size=CHUNK_SIZE, **options)
+        except InputError as error:
+            if error.field == key and error.reason.startswith("No sample has the field"):
+                have = error.reason.partition("one of: ")[2]
+                raise InputError(f'The values have no field "{key}" to join on. They have: {have}', field=key) from None
+            raise
+        stored = source.open(folder).view.parts[0]
+        exact = [".".join(path) for path, one in stored.summary.fields.items() if one.binary_floats]
+        return Given(stored.summary.type, _in_few_chunks(read_blocks(stored)), exact)
+
+
+def of_memory(values: Any) -> Given:
+    """Takes a dict of columns, or a table."""
+    try:
+        kind, chunks = _in_one_type(as_rows(_table_of(values)))
+    except pa.ArrowException as error:
+        raise InputError(f"The values cannot be stored: {error}. Give each field one type.") from None
+    return Given(kind, _in_few_chunks(chunks))
+
+
+def _table_of(values: Any) -> pa.Table:
+    if isinstance(values, Mapping):
+        columns = {name: _column(name, column) for name, column in values.items()}
+        if len({len(column) for column in columns.values()}) > 1:
+            counts = ", ".join(f'"{name}" has {len(column):,}' for name, column in columns.items())
+            raise InputError(f"Every field needs the same number of values, but {counts}.")
+        return pa.table(columns)
+    if type(values).__module__.startswith("pandas.") and hasattr(values, "columns"):
+        return pa.Table.from_pandas(values, preserve_index=False)
+    if isinstance(values, pa.Table | pa.RecordBatch) or type(values).__name__ == "DataFrame":
+        return pa.table(values)
+    raise SettingsError(
+        'add_fields takes a dict of columns, such as {"score": values}, a table, the path of a file or a function, '
+        f"not {type(values).__name__}."
+    )
+
+
+def as_table(samples: Sequence[Mapping[str, Any]]) -> pa.Table:
+    """`from_samples`, where an array without axes, such as a model's score, is the number that it holds."""
+    return from_samples([{name: _as_number(value) for name, value in sample.items()} for sample in samples])
+
+
+def _as_number(value: Any) -> Any:
+    if value is np.ma.masked:
+        return None
+    return np.asarray(_as_numpy(value))[()] if getattr(value, "ndim", 1) == 0 else value
+
+
+def _as_numpy(value: Any) -> Any:
+    if not is_torch_tensor(value):
+        return value
+    return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+
+
+def _column(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
+    if not isinstance(name, str):
+        raise SettingsError(f"A field's name is a string, not {name!r:.80}.")
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    axes = getattr(values, "ndim", 1)
+    if not (axes and hasattr(values, "__len__")) or isinstance(values, str | bytes | Mapping | Set):
+        raise SettingsError(f'"{name}" takes a list or an array with a value for each sample, not {values!r:.80}.')
+    if hasattr(values, "iloc"):
+        return pa.array(values)
+    # A row of bfloat16 keeps its type, which numpy lacks.
+    numbers = values if axes > 1 and str(getattr(values, "dtype", "")) == "torch.bfloat16" else _as_numpy(values)
+    if type(numbers) is np.ndarray and numbers.dtype.isnative:
+        if axes == 1 and numbers.dtype.kind in "biufUMm":
+            return pa.array(numbers)
+        if axes == 2 and numbers.dtype.kind in "biuf" and numbers.size:
+            return pa.FixedSizeListArray.from_arrays(numbers.ravel(), numbers.shape[1])
+
+    def pieces(every: Sequence[Any]) -> Iterator[pa.Array]:
+        for start in range(0, len(every), _AT_ONCE):
+            table = as_table([{name: value} for value in every[start : start + _AT_ONCE]])
+            yield table.to_batches()[0].to_struct_array()
+
+    kind, chunks = _in_one_type(pieces(list(values)))
+    return pa.chunked_array([batch_of(chunk).column(0) for chunk in chunks], kind[0].type if chunks else pa.null())
+
+
+def _in_few_chunks(chunks: Iterable[pa.Array]) -> list[pa.Array]:
+    """Joins neighbours, since `take` makes a call for each chunk that it touches."""
+    joined, waiting, size = [], [], 0
+    for chunk in chunks:
+        waiting.append(chunk)
+        if (size := size + chunk.nbytes) >= _CHUNK_BYTES:
+            joined.append(pa.concat_arrays(waiting))
+            waiting, size = [], 0
+    return [*joined, pa.concat_arrays(waiting)] if waiting else joined
+
+
+def _in_one_type(chunks: Iterator[pa.Array]) -> tuple[pa.DataType, list[pa.Array]]:
+    types, found = Summary(), list[pa.Array]()
+    try:
+        for chunk in chunks:
+            types = check(chunk, types, Indexing(), False)
+            found.append(chunk)
+    except InputError as error:
+        raise error.at(None, sum(map(len, found)) + (error.row or 0), "value") from None
+    return types.type, [cast(chunk, types.type) for chunk in found]

@@ -1,0 +1,85 @@
+"""Reading a shard's stored fields, and storing the new group's file beside it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.errors import InputError
+from streamshard.format import groups
+from streamshard.format.groups import Group
+from streamshard.format.manifest import Manifest
+from streamshard.format.nested import Ints, children_of, find, join_struct
+from streamshard.format.schema import cast
+from streamshard.source.stored_dataset import StoredDataset
+from streamshard.writing.groups import store_group_file
+from streamshard.writing.shards import MAX_SAMPLE_SIZE, Written
+
+_READ_BYTES = 4 << 20
+_SAMPLE_OVERHEAD = 200  # About the bytes of a small dict.
+
+
+def roots_of(dataset: Manifest, names: Iterable[str]) -> set[str]:
+    """The top-level stored fields that hold these names. A name that is not stored has none."""
+    return {path[0] for name in names if (path := find(dataset.summary.type, name))}
+
+
+def bounds_of(dataset: Manifest, shard: int) -> list[int]:
+    """The id of the first sample of each of a shard's blocks, and then the id after its last."""
+    return list(dataset.first_samples[dataset.first_blocks[shard] : dataset.first_blocks[shard + 1] + 1].tolist())
+
+
+def runs_of(dataset: Manifest, shard: int) -> list[Ints]:
+    """The numbers of a shard's blocks, in runs that take a few MiB in memory."""
+    files = dataset.shards[shard].files
+    sizes = (
+        np.sum([file.blocks["raw_size"] for file in files], 0, np.int64) + _SAMPLE_OVERHEAD * files[0].blocks["count"]
+    )
+    numbers = np.arange(*dataset.first_blocks[shard : shard + 2])
+    return np.split(numbers, np.flatnonzero(np.diff(np.cumsum(sizes) // _READ_BYTES)) + 1)
+
+
+def stored_blocks(stored: StoredDataset, shard: int, names: Iterable[str]) -> Iterator[pa.Array]:
+    """Each of a shard's blocks, with only the stored fields that hold these names. With none, nothing is fetched."""
+    dataset, roots = stored.manifest, roots_of(stored.manifest, names)
+    if not roots:
+        yield from (join_struct({}, end - start) for start, end in itertools.pairwise(bounds_of(dataset, shard)))
+        return
+    kind = groups.summary_of(dataset.summary, roots).type
+    for run in runs_of(dataset, shard):
+        found: dict[int, pa.Array] = {}
+        stored.blocks(run, found.__setitem__, roots)
+        yield from (cast(found.pop(number), kind) for number in run.tolist())
+
+
+def store_file(
+    stored: StoredDataset,
+    shard: int,
+    owner: str,
+    group: Group,
+    blocks: Iterable[pa.Array],
+    exact: Sequence[str] | None = None,
+) -> Written:
+    """Stores the group's file, given the new fields of each block. The stored fields of its index are read here.
+
+    If `exact` is given, the floats of all other fields count as parsed from text.
+    """
+    dataset = stored.manifest
+
+    def with_indexed() -> Iterator[pa.Array]:
+        for new, old in zip(blocks, stored_blocks(stored, shard, group.index), strict=True):
+            _check_size(new, group.fields)
+            yield join_struct(children_of(old) | children_of(new), len(new)) if roots_of(dataset, group.index) else new
+
+    return Written(*store_group_file(stored.store, owner, group, with_indexed(), exact is not None, exact or ()))
+
+
+def _check_size(rows: pa.Array, fields: Collection[str]) -> None:
+    if rows.nbytes > MAX_SAMPLE_SIZE:
+        raise InputError(
+            f"The values of {', '.join(fields)} take over 1 GiB for the {len(rows):,} samples of one block. Convert "
+            "the dataset with a smaller block_size, or with these fields."
+        )

@@ -1,0 +1,59 @@
+"""Which names a new field may have, and which fields can be indexed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import pyarrow as pa
+
+from streamshard.batching.fields import describe_fields
+from streamshard.batching.options import Padding, check_batching
+from streamshard.errors import InputError, SettingsError
+from streamshard.format.manifest import Manifest
+from streamshard.format.nested import Path, find, type_at
+from streamshard.format.schema import describe
+from streamshard.format.summary import Summary
+
+_OF_BATCHES = ("_id", "_source", "_filler", "_length", "position_ids", "segment_ids")
+
+
+def path_of(name: str, kind: pa.DataType, purpose: str) -> Path:
+    if path := find(kind, name):
+        return path
+    raise SettingsError(f'There is no field "{name}" to {purpose}. The fields are: {", ".join(f.name for f in kind)}.')
+
+
+def check_new(dataset: Manifest, names: Collection[str]) -> None:
+    """Refuses a name that is taken. A job that batches all fields would otherwise stop at its next start."""
+    if not names:
+        raise InputError("There is no new field to add. Give at least one.")
+    for name in names:
+        if find(dataset.summary.type, name):
+            raise InputError(
+                f'The dataset already has the field "{name}". Give the new one another name, or leave it out.',
+                field=name,
+            )
+        if name in (*_OF_BATCHES, f"{dataset.indexing.length}_lengths"):
+            raise InputError(f'Batches need the key "{name}". Give the new field another name.', field=name)
+
+
+def check_beside(dataset: Manifest, added: Summary) -> None:
+    """Refuses a name such as `x_valid` beside a field `x` with nulls, whichever of the two is new."""
+    new = describe_fields(added, 0)
+    for old in describe_fields(dataset.summary, 0):
+        try:
+            check_batching([*new, old], Padding(0), (), True)
+        except SettingsError as error:
+            raise InputError(f"{str(error).rpartition('. ')[0]}. Give the new field another name.") from None
+
+
+def check_index(dataset: Manifest, added: pa.DataType, index: Sequence[str]) -> None:
+    """Refuses to index what is not a single value, in a stored or an added field."""
+    every = pa.struct([*dataset.summary.type, *added])
+    indexing = dataset.indexing
+    for name in index:
+        if indexing.further_lengths and name in (indexing.length, *indexing.further_lengths):
+            raise SettingsError(f'The index already has "{name}", as one of the lengths. Leave it out of index.')
+        if pa.types.is_nested(kind := type_at(every, path_of(name, every, "index"))):
+            reason = f'The index field "{name}" holds {describe(kind)}. Only numbers and text can be indexed.'
+            raise InputError(reason, field=name)

@@ -19,7 +19,7 @@ def die_once(sample):
         os.kill(os.getpid(), signal.SIGKILL)
     return sample
 
-ss.convert(raw, out, die_once, tokenizer="bytes", engine="ray")
+ss.convert(raw, out, die_once, tokenizer="bytes", apart="id", engine="ray")
 """
 
 
@@ -32,7 +32,7 @@ def test_ray_survives_a_killed_worker_and_gives_the_same_dataset(tmp_path):
     command = [sys.executable, "-c", _JOB, raw, tmp_path / "ray", marker]
     subprocess.run(command, env=os.environ | {"RAY_ADDRESS": "local"}, check=True, timeout=200)
     assert marker.exists()
-    ss.convert(raw, tmp_path / "local", lambda sample: sample, tokenizer="bytes")
+    ss.convert(raw, tmp_path / "local", lambda sample: sample, tokenizer="bytes", apart="id")
     assert [one["id"] for one in ss.open(tmp_path / "ray")] == list(range(500))
     assert ss.open(tmp_path / "ray").manifest.fingerprint == ss.open(tmp_path / "local").manifest.fingerprint
 

@@ -31,6 +31,7 @@ class Background:
         self._waiting: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._working = 0
+        self.exited = False  # A pass that was left open is closed once more, when this module may be gone.
         self._lock, self.cancelled = threading.RLock(), threading.Event()
         _running.add(self)
         # The newest hook runs first, before others remove the folders and connections that the work uses.
@@ -50,12 +51,14 @@ class Background:
         return future
 
     def cancel(self) -> None:
-        if self._process == os.getpid():
+        if not self.exited and self._process == os.getpid():
             self.cancelled.set()
             self._waiting.put(None)
 
     def comes_to_rest(self, seconds: float) -> bool:
         """Waits this long at most for its threads to run out of work."""
+        if self.exited:
+            return True
         deadline = time.monotonic() + seconds
         for thread in self._threads if self._may_wait() else ():
             thread.join(max(0, deadline - time.monotonic()))
@@ -63,7 +66,7 @@ class Background:
 
     def close(self) -> None:
         self.cancel()
-        for thread in self._threads if self._may_wait() else ():
+        for thread in self._threads if not self.exited and self._may_wait() else ():
             thread.join()
 
     def _may_wait(self) -> bool:
@@ -114,3 +117,4 @@ def _end_all() -> None:
     for background in running:
         if not background.daemon:
             background.close()
+        background.exited = True

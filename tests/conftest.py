@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import threads
 from tests.faults import FaultProxy
 from tests.servers import BUCKET, s3_server
 from tests.stand_ins import stand_in
@@ -50,6 +52,12 @@ def pytest_collection():
     gc.collect()
     gc.freeze()
     return result
+
+
+@pytest.fixture(autouse=True)
+def earlier_threads() -> None:
+    threads.EARLIER.clear()
+    threads.EARLIER.update(threading.enumerate())
 
 
 @dataclass(frozen=True)

@@ -9,5 +9,5 @@ slow = pytest.mark.skipif(not FULL, reason="slow: set STREAMSHARD_TEST_FULL=1")
 
 
 def cases(count):
-    """How many of a sweep's seeded cases to run: all, or a quarter."""
-    return count if FULL else -(-count // 4)
+    """How many of a sweep's seeded cases to run: all, or an eighth."""
+    return count if FULL else -(-count // 8)

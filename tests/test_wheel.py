@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.full import slow
+
 ROOT = Path(__file__).resolve().parent.parent
 
 READ_AND_RESUME = """
@@ -30,6 +32,7 @@ for batch in first:
         second.load_state_dict(first.state_dict())
 print(json.dumps({"module": ss.__file__, "epoch": epoch, "resumed": [texts(batch) for batch in second]}))
 """
+pytestmark = slow
 
 
 def run(folder: Path, *command: str | Path) -> str:

@@ -67,6 +67,7 @@ def token_fields(
         )
     if chats and frames and not texts:
         raise SettingsError("A chat gets its special tokens from its template. Leave out --eos and --special-tokens.")
+    chats, texts = list(dict.fromkeys(chats)), list(dict.fromkeys(texts))
     name, fields = location(name, "tokenizer"), [*chats, *texts] or ["text"]
     if len(set(fields)) < len(fields) or tools in chats or prompt in chats:
         raise SettingsError("--text, --chat, --tools and --prompt name the same field twice. Name each once.")

@@ -6,6 +6,7 @@ import torch
 
 import streamshard as ss
 from tests.datasets import assert_resumes_at_every_step, long_tailed, plain, tokens_of, write_samples, write_tokens
+from tests.full import slow
 from tests.integrations.conftest import require
 
 LENGTHS = long_tailed(500, longest=400)
@@ -154,6 +155,7 @@ def test_packing_without_an_end_token_warns(tmp_path):
         packed(tmp_path)
 
 
+@slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("varlen", [False, True])
 def test_a_samples_loss_is_the_same_packed_and_alone(tmp_path, family, varlen):

@@ -13,7 +13,7 @@ SINGLE = [
 
 
 def test_every_option_that_takes_one_value_refuses_two():
-    assert ("convert", ["--text"]) in SINGLE
+    assert ("convert", ["--tokenizer"]) in SINGLE
     for command, names in SINGLE:
         result = run(command, names[0], "1", "data", f"{names[-1]}=2")
         assert result.exit_code == 2 and f"{names[-1]} takes one value" in result.stderr, (command, names)

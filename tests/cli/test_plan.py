@@ -9,6 +9,7 @@ import streamshard as ss
 from streamshard.inspection.preview import forecast
 from tests.cli.running import run
 from tests.datasets import bytes_read_by, ids_of, long_tailed, write_samples, write_tokens
+from tests.full import slow
 
 LENGTHS = long_tailed(3000)
 
@@ -135,6 +136,7 @@ def test_what_cannot_be_planned_gets_a_clear_message(url, flags, message):
     assert result.exit_code and message in result.stderr
 
 
+@slow
 def test_a_plot_is_drawn_without_torch(url, tmp_path):
     code = (
         "import sys; from streamshard.cli import main; main(standalone_mode=False); assert 'torch' not in sys.modules"

@@ -45,6 +45,7 @@ def test_every_kind_of_column_comes_back_beside_the_stored_fields(url):
     output("verify", url)
 
 
+@slow
 @pytest.mark.parametrize("index", [(), "id"])
 def test_a_table_is_joined_by_a_stored_key(place, index, monkeypatch):
     monkeypatch.setattr("streamshard.curating.given._CHUNK_BYTES", 1)  # As values beyond 256 MiB are held.

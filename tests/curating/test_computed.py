@@ -66,6 +66,7 @@ def doubled(sample):
     return {"x": 2 * sample["id"]}
 
 
+@slow
 @pytest.mark.parametrize("change", ["nothing", "function", "data"])
 def test_finished_shards_outlast_an_error_and_a_clean_for_the_same_function_and_data(place, monkeypatch, change):
     url, options = place
@@ -103,6 +104,7 @@ def test_two_adds_at_once_both_land_unless_they_share_a_name(place):
     assert [values_of(url, name, **options) for name in "xyz"] == [list(range(COUNT)), [7] * COUNT, [8] * COUNT]
 
 
+@slow
 @pytest.mark.parametrize("mode", ["append", "overwrite"])
 def test_an_add_is_refused_if_the_samples_change_meanwhile(place, mode):
     url, options = place

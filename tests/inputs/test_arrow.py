@@ -15,6 +15,7 @@ from streamshard import InputError
 from streamshard.inputs import arrow
 from streamshard.inputs.files import find
 from streamshard.inputs.interface import Options
+from tests.full import slow
 from tests.inputs.converting import converted, plain, refusals
 from tests.inputs.reading import numbered, samples
 
@@ -62,6 +63,7 @@ FILES = {
 }
 
 
+@slow
 @pytest.mark.parametrize("kind", FILES)
 def test_binary_formats_are_read_from_a_bucket_inside_any_compression(tmp_path, s3, kind):
     for suffix, compress in COMPRESSIONS.items():

@@ -13,6 +13,7 @@ from streamshard.inputs import declared
 from streamshard.inputs.files import find
 from streamshard.inputs.interface import Options, Part, Request
 from streamshard.inputs.json import reader as jsonl
+from tests.full import slow
 from tests.inputs.converting import converted, plain
 
 SETTLED = [
@@ -76,6 +77,7 @@ def test_a_dotted_name_reaches_inside_unless_it_is_a_field(tmp_path):
         assert plain(dataset) == [{"a.b": "1", "a": {"b": 2}, "turns": [{"id": "3"}, None]}]
 
 
+@slow
 @pytest.mark.parametrize("chunk_bytes", [1, 10**6])
 @pytest.mark.parametrize("name", ["string", "json"])
 @pytest.mark.parametrize("texts", [["1", "2.5", "1.10", "1e3"], ['{"a": 1}', '{"b": 0.50}'], ["[1]", "[2.0]"]], ids=str)
@@ -88,6 +90,7 @@ def test_json_keeps_its_spelling_however_it_is_cut(tmp_path, texts, name, chunk_
     ] == texts
 
 
+@slow
 @pytest.mark.parametrize("transform", [None, dict])
 def test_json_text_is_quoted_once(tmp_path, transform):
     values = ["5", 5, {"a": "b"}, *({f"key {key}": 1} for key in range(10_001))]

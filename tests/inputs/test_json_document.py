@@ -11,6 +11,7 @@ from streamshard.inputs.json import document as json_document
 from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.json import tables as json_tables
 from streamshard.inputs.json import wrapper as json_wrapper
+from tests.full import slow
 from tests.inputs.converting import converted, damaged, plain
 from tests.inputs.reading import numbered, samples
 
@@ -141,6 +142,7 @@ def without_nulls(value):
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
+@slow
 @pytest.mark.parametrize("layout", ["indented array", "indented objects", "lines", "wrapped twice"])
 def test_damage_is_refused_or_read_as_python_reads_it(tmp_path, layout):
     (text, records), refused = LAYOUTS[layout], 0

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from streamshard import InputError
 from streamshard.format.values import from_samples
 from streamshard.inputs.json import tables as json_tables
+from tests.full import slow
 from tests.inputs.reading import numbered, samples
 
 
@@ -54,6 +55,7 @@ ROWS = st.fixed_dictionaries(
 )
 
 
+@slow
 @settings(max_examples=40)
 @given(rows=st.lists(ROWS, min_size=1, max_size=6), escaped=st.booleans())
 def test_both_parsers_give_the_same_table(rows, escaped):
@@ -108,6 +110,7 @@ def test_an_unwanted_field_may_hold_anything(tmp_path):
     assert samples(path, drop=frozenset({"junk"})) == [{"v": 1}, {"v": 2}]
 
 
+@slow
 def test_keys_that_differ_on_every_line_are_refused_before_they_fill_memory(tmp_path):
     path = write(tmp_path, *(json.dumps({"v": row, "counts": {f"word{row}": 1}}) for row in range(30_000)))
     with pytest.raises(InputError, match=r"a.jsonl line \d+: .*--drop") as caught:

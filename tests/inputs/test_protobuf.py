@@ -17,6 +17,7 @@ from streamshard.inputs.interface import Request
 from streamshard.inputs.options import read_options
 from streamshard.inputs.protobuf import reader as protobuf
 from streamshard.inputs.protobuf import schema as protobuf_schema
+from tests.full import slow
 from tests.inputs.messages import as_dict, compiled, converted, delimited, framed, mutated, plain, varint
 
 NUMBERS = "double float int32 int64 uint32 uint64 sint32 sint64 fixed32 fixed64 sfixed32 sfixed64 bool"
@@ -268,6 +269,7 @@ def test_float_features_batch_as_float32(schema, tmp_path):
     np.testing.assert_array_equal(batch["many_float"].numpy(), x, strict=True)
 
 
+@slow
 def test_a_damaged_record_is_refused_or_reads_as_in_the_library(schema, tmp_path):
     pick, item, refused = random.Random(1), schema[1]("shop.Item"), []
     data = [mutated(one, pick) if pick.random() < 0.3 else one for one in serialized(made_up(schema, 250))]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import streamshard as ss
 from streamshard.order.recipes import run
 from tests.datasets import long_tailed, plain, write_samples
-from tests.full import cases
+from tests.full import cases, slow
 
 SIZES = {"web": 900, "code": 300, "math": 60, "tiny": 3}
 LENGTHS = {name: long_tailed(size, seed, longest=120) for seed, (name, size) in enumerate(SIZES.items())}
@@ -159,6 +159,7 @@ def shares_of(steps):
     return np.bincount(sources, minlength=2) / len(sources)
 
 
+@slow
 @pytest.mark.parametrize("options", [{"pack": 16}, {}, {"bucket": True}])
 def test_every_tenth_of_a_phase_has_its_shares_through_a_ramp(sources, options):
     phases = (

@@ -3,6 +3,7 @@ import pytest
 
 import streamshard as ss
 from tests.datasets import assert_resumes_at_every_step, ids_of, long_tailed, tokens_of, write_samples, write_tokens
+from tests.full import slow
 
 LENGTHS = long_tailed(1200, longest=200)
 pytestmark = pytest.mark.filterwarnings("ignore:Skipping|Measuring|Batches will fill")
@@ -35,6 +36,7 @@ def epoch(folder, **options):
     return [batch for one in batches for batch in one]
 
 
+@slow
 @pytest.mark.parametrize(
     "options",
     [

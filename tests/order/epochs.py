@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from streamshard.format.nested import offsets_of
+from streamshard.order.id_set import IdSet
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, weigh
 from streamshard.order.selection import Index
@@ -61,9 +62,13 @@ class Samples:
     groups: np.ndarray
 
 
+def keeping(portion, kept):
+    return portion.keeping(IdSet.of_ids(portion.candidates[kept], portion.samples))
+
+
 VIEWS = {
-    "filter": lambda portion, lengths, rng: portion.keeping(rng.random(portion.count) < 0.6),
-    "only long": lambda portion, lengths, rng: portion.keeping(lengths >= np.median(lengths)),
+    "filter": lambda portion, lengths, rng: keeping(portion, rng.random(portion.count) < 0.6),
+    "only long": lambda portion, lengths, rng: keeping(portion, lengths >= np.median(lengths)),
     "fewer": lambda portion, lengths, rng: portion.resized(portion.size // 2),
     "repeats": lambda portion, lengths, rng: portion.resized(portion.size * 7 // 3),
     "favour long": lambda portion, lengths, rng: weigh(

@@ -10,6 +10,7 @@ from streamshard.order.epoch import Epoch
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, weigh
 from streamshard.order.settings import Layout, Leg, Limit, Settings
+from tests.full import slow
 from tests.order.epochs import batches_of, sized_index
 
 MIB = 1 << 20
@@ -86,6 +87,7 @@ def test_a_large_batch_of_large_samples_holds_as_many_labels_as_a_full_shuffle(r
     assert np.mean([len({sample // 30 for sample in batch}) for batch in batches]) > 0.85 * 227
 
 
+@slow
 @pytest.mark.parametrize("pack_whole", [False, True])
 @pytest.mark.parametrize("apart", [False, True])
 def test_long_documents_reach_every_rank_and_tenth_in_small_pools(lengths, pack_whole, apart):
@@ -124,6 +126,7 @@ def test_a_block_of_tiny_samples_among_huge_ones_is_spread_over_the_epoch():
     np.testing.assert_allclose(tiny.mean(1), 4096 / 8096, rtol=0.25)
 
 
+@slow
 @pytest.mark.parametrize("max_tokens", [0, 8192])
 def test_a_late_resume_on_other_ranks_fetches_about_what_an_early_one_does(tokens, max_tokens):
     before, after = (Layout(ranks, (0 if max_tokens else 32,) * ranks, max_tokens) for ranks in (4, 3))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import streamshard as ss
 from tests.datasets import long_tailed, plain, write_tokens
+from tests.full import slow
 from tests.scenarios.loaders import make_loader, make_ranks, samples, take
 
 COUNT = 1500
@@ -65,6 +66,7 @@ def test_every_change_of_layout_leaves_exactly_the_unseen_samples_in_equal_steps
     assert len(samples(*runs)) == len(source)
 
 
+@slow
 @pytest.mark.parametrize(
     "layout",
     [

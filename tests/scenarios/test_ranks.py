@@ -6,8 +6,11 @@ import torch.distributed as dist
 
 import streamshard as ss
 from tests.datasets import long_tailed, plain, write_tokens
+from tests.full import slow
 from tests.processes import run_on_ranks
 from tests.scenarios.loaders import make_loader, make_ranks, samples, take
+
+pytestmark = slow
 
 
 def on_four_processes(url):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.datasets import bytes_read_by, long_tailed, write_tokens
+from tests.full import slow
 from tests.processes import run_on_ranks
 from tests.scenarios.loaders import make_loader, make_ranks, samples, take
 
@@ -30,6 +31,7 @@ def resumed(thousand):
     return run_on_ranks(resume_in_new_processes, 2, thousand, *(loader.state_dict() for loader in loaders))
 
 
+@slow
 def test_prefetched_batches_are_neither_lost_nor_repeated_in_a_new_process(thousand, resumed):
     assert resumed[0][0] == take(make_loader(thousand, batch_size=8))[3:]
 

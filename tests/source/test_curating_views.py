@@ -101,6 +101,7 @@ def filtered(url, **options):
     return ss.Dataset(source, rank=1, world_size=40, buffer_size=20_000, **options)
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:Batches will fill")
 @pytest.mark.parametrize("options", [{"batch_size": 4}, {"batch_size": 2, "pack": 64}, {"max_tokens": 400}])
 def test_a_saved_plan_gives_the_same_run_without_a_pass_over_the_index(tmp_path, monkeypatch, options):

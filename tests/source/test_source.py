@@ -7,6 +7,7 @@ import pytest
 
 import streamshard as ss
 from tests.datasets import bytes_read_by, long_tailed, plain, tokens_of, write_samples, write_tokens
+from tests.full import slow
 
 LENGTHS = long_tailed(300)
 
@@ -50,6 +51,7 @@ def damaged_versions(data):
     yield from (data[:size] for size in range(0, len(data), len(data) // 20))
 
 
+@slow
 @pytest.mark.parametrize("pattern", ["shard-*", "manifest.pb"])
 def test_damage_gives_the_right_batches_or_an_error_that_names_the_file(folder, pattern):
     def read(batches):
@@ -89,11 +91,13 @@ def test_errors_keep_their_type_with_workers(folder, stock):
         list(DataLoader(dataset, batch_size=None, num_workers=1) if stock else ss.Loader(dataset, num_workers=1))
 
 
+@slow
 def test_reading_and_writing_do_not_import_torch(folder):
     code = f"import sys, streamshard as ss; ss.open({str(folder)!r})[0]; ss.Writer; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 
+@slow
 def test_batching_numbers_never_makes_arrow_import_pandas(folder):
     script = f"""
 import sys

@@ -19,7 +19,7 @@ from tests.datasets import (
     write_samples,
     write_tokens,
 )
-from tests.full import cases
+from tests.full import cases, slow
 
 LENGTHS = long_tailed(1000, longest=200)
 LABELS = np.repeat([0, 1, 2, 3], [700, 200, 90, 10])
@@ -229,6 +229,7 @@ def test_any_chain_of_views_survives_an_elastic_resume(source, other, chain, bat
         assert batch["tokens"][0, :length].tolist() == tokens_of(int(batch["id"][0]), length).tolist()
 
 
+@slow
 @pytest.mark.parametrize("name", ["balanced", "sampled", "mix"])
 def test_a_view_resumes_at_every_step(source, other, name):
     view = STEPS[name](source.where("label", ">", 0), other)

@@ -72,6 +72,7 @@ def test_missing_credentials_say_where_they_go(proxy, no_keys):
     assert proxy.counts()["requests"] == 0
 
 
+@slow
 def test_expired_credentials_are_read_again(small, proxy, no_keys, monkeypatch, tmp_path):
     def keep(key):
         (tmp_path / "keys").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=testing\n")

@@ -90,6 +90,7 @@ def test_workers_fill_the_cache_for_another_job_on_s3(s3, tmp_path):
     assert counters(later)["cache_misses"] == 0
 
 
+@slow
 def test_the_limit_holds_and_a_local_dataset_stays_untouched(tmp_path, local):
     near = tmp_path / "near"
     write_blobs(near, seed=1)
@@ -193,6 +194,7 @@ def churn(folder, size, number):
         Cache(folder, size, f"{number} {start}").put((f"shard {number}", start, start + 30_000), bytes(30_000))
 
 
+@slow
 def test_the_limit_holds_under_concurrent_writers_that_are_killed(tmp_path, remote, local):
     size, draw, seen = 400_000, random.Random(0), set()
     epoch(ss.open(remote, cache_dir=tmp_path, cache_size=size))
@@ -218,6 +220,7 @@ def test_the_limit_holds_under_concurrent_writers_that_are_killed(tmp_path, remo
     assert 0.85 * size < disk_use(tmp_path) <= size
 
 
+@slow
 def test_a_suspended_job_holds_up_nobody_for_long_and_its_lock_dies_with_it(tmp_path, remote, local, monkeypatch):
     monkeypatch.setattr(cache_ledger, "_PATIENCE", 0.1)
     ss.open(remote, cache_dir=tmp_path)[0]
@@ -241,6 +244,7 @@ def test_a_suspended_job_holds_up_nobody_for_long_and_its_lock_dies_with_it(tmp_
     assert len(entries(tmp_path)) == BLOCKS
 
 
+@slow
 @pytest.mark.parametrize("what", ["folder", "entries", "ledger"])
 def test_the_cache_can_be_deleted_while_in_use(tmp_path, remote, local, what):
     folder, size = tmp_path / "cache", 1_000_000

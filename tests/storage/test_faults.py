@@ -14,8 +14,10 @@ from streamshard.storage.store import Store
 from tests.conftest import S3
 from tests.datasets import plain
 from tests.faults import MIXED
+from tests.full import slow
 from tests.servers import BUCKET, WEED, free_ports
 from tests.storage.remote import SHARD, epoch_of, files_of, loader_of, make_public, write
+from tests.threads import own_threads
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +54,10 @@ def counters(source):
 
 
 def requests_in_flight():
-    return [one.name for one in threading.enumerate() if one.name.startswith("streamshard")]
+    return [one.name for one in own_threads()]
 
 
+@slow
 def test_a_fifth_of_the_requests_failing_changes_no_batch(through, proxy, clean):
     proxy.set(kinds=MIXED, rate=0.2)
     source = through()
@@ -69,6 +72,7 @@ def test_the_same_holds_over_http(over_http, proxy, clean):
     assert len(proxy.counts()["faults"]) >= 5
 
 
+@slow
 @pytest.mark.parametrize("kind", MIXED)
 def test_each_fault_is_survived_in_the_manifest_and_in_a_block(through, proxy, stored, kind):
     expected = plain(ss.open(stored.url, storage_options=stored.options)[700])
@@ -80,6 +84,7 @@ def test_each_fault_is_survived_in_the_manifest_and_in_a_block(through, proxy, s
     assert proxy.counts()["faults"] == {kind: 1}
 
 
+@slow
 def test_an_outage_changes_no_batch(through, proxy, clean):
     batches = []
     for batch in loader_of(through()):
@@ -127,6 +132,7 @@ def test_a_truncated_shard_is_damage_and_not_a_fault_to_wait_out(s3, kept):
         list(source)
 
 
+@slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_after_an_error_the_cursor_resumes_exactly(through, proxy, clean, workers):
     loader, batches = loader_of(through(retry_deadline=2 if workers else 1), num_workers=workers), []

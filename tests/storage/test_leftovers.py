@@ -61,18 +61,21 @@ def run_job(ending, url, folder):
     return job.returncode, (folder / "output").read_text()
 
 
+@slow
 def test_no_thread_worker_or_file_outlives_a_loop_however_it_ends(blobs, tmp_path):
     code, output = run_job("every_ending_in_turn", blobs, tmp_path)
     assert code == 0, output
     assert "Traceback" not in output
 
 
+@slow
 def test_the_interpreter_does_not_wait_for_what_a_live_iterator_is_loading(blobs, tmp_path):
     code, output = run_job("exit_while_loading", blobs, tmp_path)
     assert code == 0, output
     assert "Traceback" not in output
 
 
+@slow
 def test_workers_follow_a_main_process_that_was_killed(blobs, tmp_path):
     code, output = run_job("killed_alone", blobs, tmp_path)
     assert code == -signal.SIGKILL, output

@@ -19,6 +19,7 @@ from streamshard.storage.cache import Cache
 from streamshard.storage.new_file import new_file
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
+from tests.full import slow
 from tests.processes import ROOT
 from tests.storage.test_cache import FORK, churn, counters, disk_use, entries, epoch, write_blobs
 from tests.storage.test_publishing import Place, refuse, save
@@ -175,6 +176,7 @@ def test_the_cache_serves_a_dataset_on_a_mount(tmp_path):
     assert epoch(ss.open(url, cache_dir=tmp_path / "cache")) == expected
 
 
+@slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_converting_reading_and_the_cache_work_without_what_windows_lacks(tmp_path):
     command = [sys.executable, "-m", "tests.storage.like_windows", str(tmp_path)]

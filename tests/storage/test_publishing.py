@@ -97,6 +97,7 @@ def race(place, mode, count):
     return [process.exitcode for process in processes]
 
 
+@slow
 @on("disk", "no locks or links", "s3")
 def test_of_racing_creators_one_wins_and_racing_appenders_all_do(place):
     codes = race(place, "create", 3)
@@ -322,6 +323,7 @@ def test_sigkill_at_any_moment_leaves_the_old_dataset_or_the_new(tmp_path, raws,
         check_after_kill(Place(tmp_path / f"timed-{number}"), raws, mode, after=moments.uniform(0, duration))
 
 
+@slow
 @on("s3")
 @pytest.mark.parametrize("mode", ["create", "append", "overwrite"])
 def test_sigkill_on_s3_as_it_publishes(place, raws, mode):

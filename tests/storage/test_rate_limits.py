@@ -33,6 +33,7 @@ def reach(request):
     return reach
 
 
+@slow
 @pytest.mark.parametrize(
     ("backend", "kind", "headers"),
     [
@@ -69,7 +70,7 @@ def test_a_limit_that_lasts_ends_in_an_error(reach, headers):
 
 def test_a_long_wait_is_announced_before_it_begins(reach, caplog, monkeypatch):
     monkeypatch.setattr(retry, "_QUIET_SECONDS", 0.15)
-    monkeypatch.setattr(retry._Effort, "warned", 0)
+    monkeypatch.setattr(retry._Retrying, "warned", 0)
     store, proxy = reach("hub", deadline=60)
     proxy.set(kinds=["too_many"], headers={"Retry-After": "0.2"}, times=1)
     assert store.read("file") == b"content"

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import streamshard as ss
+from tests.full import slow
 from tests.processes import Ranks, run_on_ranks
 
 SAMPLES = 1500
@@ -75,6 +76,7 @@ def url(tmp_path_factory) -> Path:
     return folder
 
 
+@slow
 def test_weights_after_a_kill_and_resume_are_bit_identical(url, tmp_path):
     reference = run_on_ranks(train, 2, url, tmp_path / "absent.pt", 0)
     (weights, steps), (other_weights, other_steps) = reference

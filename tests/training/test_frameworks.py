@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import streamshard as ss
 from streamshard.training import frameworks
-from streamshard.training.batch_maker import pinned
+from streamshard.training.devices import pinned
 from tests.integrations.conftest import require
 
 PACKAGE = Path(ss.__file__).parent

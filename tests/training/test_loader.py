@@ -39,6 +39,7 @@ def note_process(batch):
     return {**batch, "process": os.getpid()}
 
 
+@slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -12,6 +12,8 @@ import pytest
 
 import streamshard as ss
 from tests.datasets import long_tailed, plain, write_tokens
+from tests.full import slow
+from tests.threads import own_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -46,19 +48,6 @@ def at_step(url, step, action):
 def wait_for(path):
     while not path.exists():
         time.sleep(0.01)
-
-
-EARLIER_THREADS = set()
-
-
-@pytest.fixture(autouse=True)
-def earlier_threads():
-    """Another test's request may still be waiting for a server that it made stall."""
-    EARLIER_THREADS.update(threading.enumerate())
-
-
-def own_threads():
-    return [thread for thread in set(threading.enumerate()) - EARLIER_THREADS if thread.name.startswith("streamshard")]
 
 
 class Witness:
@@ -123,6 +112,7 @@ def test_a_killed_worker_ends_the_pass(url):
     assert loader.step <= 7
 
 
+@slow
 def test_a_receive_that_is_called_off_leaves_no_pipe_for_the_garbage_collector(url):
     def open_files_after_a_break():
         loader = make(url, at_step(url, 4, functools.partial(time.sleep, 0.5)), num_workers=1)

@@ -17,6 +17,7 @@ import streamshard as ss
 from streamshard.inputs import interface, splitting
 from streamshard.writing import assembly, segments
 from tests.datasets import ids_of, write_samples, write_tokens
+from tests.full import slow
 
 
 @pytest.fixture
@@ -47,6 +48,7 @@ def with_pid(sample):
     return {**sample, "pid": os.getpid()}
 
 
+@slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 def test_one_file_is_shared_by_the_workers_and_their_count_changes_nothing(tiny, tmp_path, name):
     raw = save(tmp_path / name, rows(1500))
@@ -77,6 +79,7 @@ def test_types_widen_late_in_a_file(tiny, tmp_path, name):
     assert (source[0], source[-1]) == ({**samples[0], "d": None}, samples[-1])
 
 
+@slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 def test_a_conflict_names_its_line_wherever_the_cuts_fall(tiny, tmp_path, name):
     # The line at fault is the first of a part, a segment or neither, and a new field makes the first types too few.
@@ -89,6 +92,7 @@ def test_a_conflict_names_its_line_wherever_the_cuts_fall(tiny, tmp_path, name):
     assert not (tmp_path / "out" / "manifest.pb").exists()
 
 
+@slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_skip_counts_and_saves_exactly_the_bad_records(tiny, tmp_path, name, workers):
@@ -200,6 +204,7 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
+@slow
 def test_after_sigkill_the_same_command_finishes_without_redoing_work(tmp_path):
     for n in range(10):
         save(tmp_path / "raw" / f"{n}.jsonl", rows(100, 100 * n))

@@ -8,6 +8,7 @@ import torch
 
 import streamshard as ss
 from tests.datasets import plain, write_samples
+from tests.full import slow
 
 DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "f2", "f4", "f8", "c8"]
 
@@ -170,6 +171,7 @@ def place(request, tmp_path):
     return s3.url, {"storage_options": s3.options}
 
 
+@slow
 def test_a_dataset_is_replaced_only_when_asked_and_only_whole(place):
     url, options = place
     write_samples(url, [{"x": 1}], **options)

@@ -1,4 +1,4 @@
-"""Rendering an untrusted chat template with the settings of transformers, within limits on its output and work."""
+"""Rendering an untrusted chat template with the settings of Hugging Face, within limits on its output and work."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ class Templates:
 
 
 def load_templates(tokenizer: str, file: str | None, storage_options: Mapping[str, Any] | None) -> Templates:
-    """Takes the template in `file`, or else those that transformers would take for this tokenizer."""
+    """Takes the template in `file`, or else those that Hugging Face would take for this tokenizer."""
     fetch = None if tokenizer == "bytes" else locate(tokenizer, storage_options)
     config = _settings(fetch, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:

@@ -135,7 +135,7 @@ def _turn(given: Any, field: str, number: int) -> Turn:
         raise bad(field, f'has no "content" or "value" in turn {number}')
     elif not isinstance(content, str | None) and turn["role"] in _SPEAKERS:
         raise bad(field, f"has content in turn {number} that is neither text nor a list of parts")
-    # Templates read reasoning under either of two names, and transformers fills in both.
+    # Templates read reasoning under either of two names, and Hugging Face fills in both.
     if (reasoning := next((turn[key] for key in REASONING if key in turn), None)) is not None:
         turn = {"thinking": reasoning, **turn, "reasoning_content": reasoning}
     return turn

@@ -3,6 +3,9 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+# Compiling every module of torch and the rest takes minutes. Python compiles those that are used on first import.
+export PIP_COMPILE=0
+unset PYTHONDONTWRITEBYTECODE
 
 # refresh FOLDER INSTALL FILE...: makes the environment in FOLDER and calls INSTALL with its Python, unless that has
 # already succeeded for these files' present content.
@@ -30,8 +33,6 @@ refresh_development() {
 
 # run_tests FOLDER ARGUMENT...: becomes pytest, from the environment in FOLDER.
 run_tests() {
-    # Tests start hundreds of processes, which would each compile the package again.
-    unset PYTHONDONTWRITEBYTECODE
     # A file stays in one process, so that its fixtures, some of which start ranks, are made once.
     exec "$1/bin/python" -m pytest -n 2 --dist loadfile "${@:2}"
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
-from streamshard.order.by_length import costs, wide_classes
+from streamshard.order.by_length import BATCH_COST, costs, wide_classes
 from streamshard.order.footprint import drawn_bytes, is_stored_by_length
 from streamshard.order.geometry import BOOKKEEPING, SMALLEST_DEFAULT_BUFFER
 from streamshard.order.hashing import key_of, permutation
@@ -64,7 +64,9 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
     tape.planned_size, tape.cluster = population.size, max(clusters)
     if measure and any(quotas):
         # A dataset with no quota costs the same in every epoch.
-        tape.planned_cost = int(tape.running_costs(measure).costs[-1]) - sum(min(0, one) for one in excess)
+        # One with a quota below the cost of a batch may exceed it, since it still gives a sample.
+        small = sum(BATCH_COST for quota in quotas if 0 < quota < BATCH_COST)
+        tape.planned_cost = int(tape.running_costs(measure).costs[-1]) - sum(excess) + small
     elif not settings.pack_whole:
         tape.shorten_last_samples(excess)
     return tape
@@ -147,5 +149,5 @@ def _draw_up_to(
         costs(drawn.index.sizes(drawn.ids(runs[-1:], key), measure), measure)
     )
     kept = int(np.searchsorted(inside, quota) if measure is None else np.searchsorted(inside, quota, "right") - 1)
-    runs["count"][-1] = kept = max(kept, len(runs) == 1)
+    runs["count"][-1] = kept = max(kept, int(len(runs) == 1))
     return drawn, runs[runs["count"] > 0], int(inside[kept])

@@ -148,6 +148,7 @@ def test_a_class_has_one_number_across_folders(tmp_path):
 def test_an_array_feature_comes_back_as_an_array(tmp_path):
     values = [[[1, 2, 3], [4, 5, 6]], None, [[7, 8, 9]]]
     note = {"ARROW:extension:name": "datasets.features.features.Array2DExtensionType"}
+    note["ARROW:extension:metadata"] = '[[null, 3], "int16"]'
     schema = pa.schema([pa.field("grid", pa.list_(pa.list_(pa.int16())), metadata=note)])
     dataset = converted(save_to_disk(tmp_path / "a", {"a.arrow": pa.table({"grid": values}, schema)}), tmp_path)
     assert plain(dataset) == [{"grid": value} for value in values]

@@ -81,7 +81,12 @@ def test_every_sample_comes_once_and_every_epoch_has_the_same_steps(samples, set
         for one in population.portions
     )
     if alike or not layout.budget:
-        assert Epoch(population, replace(settings, seed=settings.seed + 1), 5, layout).length(0) == epoch.length(0)
+        other = Epoch(population, replace(settings, seed=settings.seed + 1), 5, layout)
+        if other.length(0) != epoch.length(0):
+            # A mix by tokens may draw too few samples for its batches, and then gives one in each.
+            shorter = min(epoch, other, key=lambda one: one.length(0))
+            assert shorter.samples.planned_cost
+            assert shorter.plan.pool_units().sum() + shorter.plan.schedule.dropped == shorter.samples.size
 
 
 @hypothesis.settings(max_examples=cases(180))

@@ -1,24 +1,19 @@
 """The latency section: an epoch streamed from SeaweedFS, with a delay added to every request and with none."""
 
-import contextlib
 import os
-import subprocess
 import sys
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-import boto3
-
+from benchmarks.bucket import bucket, upload
 from benchmarks.epoch import time_in_fresh_process
 from benchmarks.files import Files, size_on_disk
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import markdown_table
 from benchmarks.workloads import Workload
 from tests.faults import FaultProxy
-from tests.servers import BUCKET, KEY, SECRET, WEED, seaweedfs
+from tests.servers import BUCKET
 
 STREAMERS = ["streamshard", "litdata", "mosaic"]
 DELAY = 0.03
@@ -30,12 +25,13 @@ _HEADER = [
 
 
 def latency_table(workloads: list[Workload], names: list[str], workers: int, rounds: int, files: Files) -> str:
-    with _server() as (endpoint, proxy):
+    with bucket() as endpoint, FaultProxy(endpoint) as proxy:
+        os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
         rows = []
         for workload in workloads:
             folders = {name: files.folder(CONTESTANTS[name], workload) for name in names}
             for folder in folders.values():
-                _upload(folder, endpoint)
+                upload(folder, endpoint)
             rows += _rows(workload, folders, workers, rounds, proxy)
     caption = (
         f"With no delay / with {DELAY * 1000:.0f} ms, and {workers} workers. Epochs are in thousands of samples a "
@@ -77,34 +73,3 @@ def _rows(
         ]
 
     return list(map(row, folders))
-
-
-@contextlib.contextmanager
-def _server() -> Iterator[tuple[str, FaultProxy]]:
-    """The server's own address, and the proxy, at which the environment points every loader."""
-    weed = WEED or subprocess.check_output(["tools/seaweedfs"], text=True).strip()
-    for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN"):
-        os.environ.pop(name, None)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        seaweedfs(folder, weed) as endpoint,
-        FaultProxy(endpoint) as proxy,
-    ):
-        os.environ.update(
-            AWS_ACCESS_KEY_ID=KEY,
-            AWS_SECRET_ACCESS_KEY=SECRET,
-            AWS_DEFAULT_REGION="us-east-1",
-            AWS_ENDPOINT_URL=proxy.endpoint,
-            AWS_EC2_METADATA_DISABLED="true",
-            AWS_CONFIG_FILE=os.devnull,
-            AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-        )
-        yield endpoint, proxy
-
-
-def _upload(folder: Path, endpoint: str) -> None:
-    client = boto3.client("s3", endpoint_url=endpoint)
-    for path in folder.rglob("*"):
-        if path.is_file():
-            client.put_object(Bucket=BUCKET, Key=str(path.relative_to(folder.parent)), Body=path.read_bytes())
-    os.sync()

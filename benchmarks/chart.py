@@ -27,8 +27,8 @@ def draw_chart(workloads: list[str]) -> None:
         axes.set(xticks=[], xlim=(0, 1.2 * max(rates)))
         axes.tick_params(length=0, labelsize=9)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    title = "Thousands of samples a second, at each loader's best worker count"
-    figure.suptitle(f"{title}\nWide bars: after the first batch. Narrow bars and brackets: whole epoch.", fontsize=10)
+    title = "Images, or thousands of other samples, a second, at each loader's best worker count"
+    figure.suptitle(f"{title}\nWide bars: the steady rate. Narrow bars and brackets: whole epoch.", fontsize=10)
     figure.savefig(PAGE.with_name("speed.png"), dpi=100)
 
 

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.fresh import keep_to_one_core
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -69,8 +68,6 @@ def check_content(batch: dict[str, Any], workload: Workload) -> None:
 
 def _time(name: str, workload: Workload, folder: str, workers: int) -> Timing:
     contestant = CONTESTANTS[name]
-    if contestant.one_core:
-        keep_to_one_core()
     library = contestant.module()
     if "://" in folder:
         for client in ("boto3", "s3fs"):  # Loaders import these on first use, and imports are not timed.

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -19,11 +18,6 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     if finished.returncode:
         sys.exit(f"{function.__module__}.{function.__name__}{arguments} failed:\n{finished.stderr}")
     return json.loads(finished.stdout.splitlines()[-1])
-
-
-def keep_to_one_core() -> None:
-    """Holds for this thread, and for all that it starts."""
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
 if __name__ == "__main__":

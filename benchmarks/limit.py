@@ -5,13 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from benchmarks.fresh import keep_to_one_core
 from streamshard.format import manifest
 
 
 def limit_rate(folder: str) -> float:
     """Samples a second. zstd checks each frame's checksum as it decompresses."""
-    keep_to_one_core()
     contents, codec = manifest.decode(Path(folder, manifest.NAME).read_bytes(), folder), pa.Codec("zstd")
     began = time.perf_counter()
     for shard in contents.shards:

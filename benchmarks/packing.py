@@ -2,9 +2,7 @@
 
 import sys
 import time
-from collections import defaultdict
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from benchmarks import fresh
 from benchmarks.files import Files, warm_page_cache
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import markdown_table
+from benchmarks.rounds import medians
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS
 
 WORKLOAD = WORKLOADS["tokens"]
@@ -28,25 +27,20 @@ WAYS = {
 def packing_table(rounds: int, files: Files) -> str:
     import streamshard as ss
 
-    folder, names = files.folder(CONTESTANTS["streamshard"], WORKLOAD), list(WAYS)
-    results: dict[str, list[dict[str, float]]] = defaultdict(list)
-    for number in range(rounds):
-        shift = number % len(names)
-        for way in names[shift:] + names[:shift]:
-            warm_page_cache(folder)
-            results[way].append(fresh.call(time_way, way, folder))
-            print(f"packing, round {number + 1}: {way}, {results[way][-1]['rate']:,.0f}/s", file=sys.stderr)
+    folder = files.folder(CONTESTANTS["streamshard"], WORKLOAD)
+    warm_page_cache(folder)
+    results = medians(WAYS, rounds, lambda way: fresh.call(time_way, way, folder))
 
     def rates(way: str, measure: str) -> list[str]:
-        own, bucketed = (median(result[measure] for result in results[name]) for name in (way, "bucket"))
+        own, bucketed = results[way][measure], results["bucket"][measure]
         return [f"{own / 1e6:,.1f}", f"{own / bucketed:.2f}"]
 
     rows = []
-    for way in names:
-        counted = _count(way, folder, {result["slots"] for result in results[way]})
+    for way in WAYS:
+        counted = _count(way, folder, results[way]["slots"])
         rows.append([f"`{way}`", *counted, *rates(way, "rate"), *rates(way, "whole_rate")])
     rows.append(["concatenate and chunk", *_chunked(ss.open(folder).lengths), *"----"])
-    header = ["batches", "fill", "cut", "after the first batch", "over bucketed", "whole epoch", "over bucketed"]
+    header = ["batches", "fill", "cut", "steady", "over bucketed", "whole epoch", "over bucketed"]
     caption = f"Millions of tokens a second on {WORKLOAD.name}, with 0 workers. Rounds: {rounds}."
     return f"{caption}\n\n{markdown_table(header, rows)}"
 
@@ -73,7 +67,7 @@ def time_way(way: str, folder: str) -> dict[str, float]:
     return {"slots": slots, "rate": rate, "whole_rate": tokens / (ended - opened)}
 
 
-def _count(way: str, folder: Path, timed_slots: set[float]) -> list[str]:
+def _count(way: str, folder: Path, timed_slots: float) -> list[str]:
     """Fill and cuts. Counting takes longer than loading, so it has a pass of its own over the same epoch."""
     import streamshard as ss
 
@@ -82,7 +76,7 @@ def _count(way: str, folder: Path, timed_slots: set[float]) -> list[str]:
         pieces.append(_pieces(batch))
         slots += batch["tokens"].numel()
     ids, sizes = np.concatenate(pieces, axis=1)
-    if timed_slots != {slots} or not np.array_equal(np.bincount(ids, sizes), lengths):
+    if timed_slots != slots or not np.array_equal(np.bincount(ids, sizes), lengths):
         sys.exit(f"{way} did not deliver every token once.")
     return [f"{lengths.sum() / slots:.3%}", f"{(np.bincount(ids) > 1)[lengths <= ROW].mean():.2%}"]
 

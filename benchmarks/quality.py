@@ -50,13 +50,11 @@ MEASURES = [
 ]
 
 
-def quality_table(workloads: list[str], files: Files) -> str:
+def quality_table(files: Files) -> str:
     import streamshard as ss
 
     rows = []
     for measure in MEASURES:
-        if measure.workload not in workloads:
-            continue
         workload = WORKLOADS[measure.workload]
         loader = ss.Loader(ss.Dataset(files.folder(CONTESTANTS["streamshard"], workload), **measure.settings))
         batches = [{name: batch[name].numpy().copy() for name in batch if name != workload.field} for batch in loader]

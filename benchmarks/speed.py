@@ -9,11 +9,13 @@ from benchmarks import fresh
 from benchmarks.epoch import Timing, time_in_fresh_process
 from benchmarks.files import Files, size_on_disk, warm_page_cache
 from benchmarks.limit import limit_rate
-from benchmarks.loaders import CONTESTANTS
+from benchmarks.loaders import CONTESTANTS, FIRST_FIVE
 from benchmarks.report import markdown_table
+from benchmarks.rounds import in_turn
 from benchmarks.workloads import Workload
 
 LIMIT = "the limit, one core"
+RATIOS = "over the fastest peer / of the first five"
 Run = tuple[str, int]  # a contestant and its workers
 
 
@@ -32,23 +34,19 @@ class Speeds:
     def best(self, name: str, measure: str = "rate") -> float:
         return max(self.median(run, measure) for run in self.runs(name))
 
-    def fastest_peer(self, measure: str = "rate") -> str | None:
-        peers = [name for name in self.sizes if CONTESTANTS[name].is_peer]
-        return max(peers, key=lambda name: self.best(name, measure), default=None)
+    def bests(self, measure: str = "rate") -> dict[str, float]:
+        return {name: self.best(name, measure) for name in self.sizes}
 
 
-def measure_speeds(workload: Workload, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> Speeds:
+def _measure(workload: Workload, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> Speeds:
     folders = {name: files.folder(CONTESTANTS[name], workload) for name in names}
     sizes = {name: size_on_disk(folder) for name, folder in folders.items()}
     own = files.folder(CONTESTANTS["streamshard"], workload)
     runs = [(name, workers) for workers in worker_counts for name in names]
-    runs = [run for run in runs if not (CONTESTANTS[run[0]].one_core and run[1])]
     timings: dict[Run, list[Timing]] = defaultdict(list)
     limits = []
     for number in range(rounds):
-        # Each round starts one run later, so that no loader always goes first.
-        shift = number % len(runs)
-        for name, workers in runs[shift:] + runs[:shift]:
+        for name, workers in in_turn(runs, number):
             warm_page_cache(folders[name])
             timing = time_in_fresh_process(name, workload.name, folders[name], workers, cut=CONTESTANTS[name].is_peer)
             timings[name, workers].append(timing)
@@ -58,25 +56,35 @@ def measure_speeds(workload: Workload, names: list[str], worker_counts: list[int
         warm_page_cache(own)
         limits.append(fresh.call(limit_rate, own))
         speeds = Speeds(dict(timings), median(limits), sizes)
-        runs = [run for run in runs if _is_contender(run, speeds, workload)]
+        runs = [run for run in runs if _is_contender(run, speeds)]
     return speeds
 
 
-def _is_contender(run: Run, speeds: Speeds, workload: Workload) -> bool:
+def _is_contender(run: Run, speeds: Speeds) -> bool:
     """Whether a run could decide a ratio, and so is worth another round."""
-    name = run[0]
-    if not CONTESTANTS[name].is_peer:
-        return True
-    has_own_target = (name, workload.name) == ("grain", "blobs")
-    return 2 * speeds.median(run) >= speeds.best(name if has_own_target else speeds.fastest_peer() or name)
+    contestant, (fastest, of_five) = CONTESTANTS[run[0]], _fastest_peers(speeds.bests())
+    return not contestant.is_peer or 2 * speeds.median(run) >= (
+        of_five if contestant.library in FIRST_FIVE else fastest
+    )
 
 
-def speed_table(workload: Workload, speeds: Speeds) -> str:
-    rounds = max(map(len, speeds.timings.values()))
+def _fastest_peers(rates: dict[str, float]) -> tuple[float, float]:
+    """The best rate among all peers, and among the first five. It is 0 if none of them ran."""
+    peers = [rate for name, rate in rates.items() if CONTESTANTS[name].is_peer]
+    five = [rate for name, rate in rates.items() if CONTESTANTS[name].library in FIRST_FIVE]
+    return max(peers, default=0), max(five, default=0)
+
+
+def ratio_cell(rate: float, rates: dict[str, float]) -> str:
+    """A rate over that of the fastest peer, and over that of the fastest of the first five."""
+    return " / ".join(f"{rate / fastest:.2f}" if fastest else "-" for fastest in _fastest_peers(rates))
+
+
+def speed_table(workload: Workload, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> str:
+    speeds = _measure(workload, names, worker_counts, rounds, files)
 
     def ratio(rate: float, measure: str) -> str:
-        peer = speeds.fastest_peer(measure)
-        return f"{rate / speeds.best(peer, measure):.2f}" if peer else "-"
+        return ratio_cell(rate, speeds.bests(measure))
 
     def rate(run: Run, measure: str) -> str:
         timings = speeds.timings[run]
@@ -90,7 +98,7 @@ def speed_table(workload: Workload, speeds: Speeds) -> str:
         firsts = " / ".join(f"{speeds.median(run, 'first_batch_seconds') * 1000:,.0f}" for run in runs)
         return [*cells, firsts, f"{speeds.sizes[name] / 1e6:,.0f}"]
 
-    header = ["loader", "after the first batch", "ratio", "whole epoch", "ratio", "first batch, ms", "on disk, MB"]
+    header = ["loader", "steady", RATIOS, "whole epoch", "the same ratios", "first batch, ms", "on disk, MB"]
     rows = [row(name) for name in speeds.sizes if speeds.runs(name)]
     limit = f"{speeds.limit / 1000:,.1f}"
     rows.append([LIMIT, limit, ratio(speeds.limit, "rate"), limit, ratio(speeds.limit, "whole_rate"), "-", "-"])

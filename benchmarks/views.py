@@ -2,18 +2,16 @@
 
 import sys
 import time
-from collections import defaultdict
-from dataclasses import asdict
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
 from benchmarks import fresh
-from benchmarks.epoch import Timing, check_content, check_ids
+from benchmarks.epoch import check_content, check_ids
 from benchmarks.files import Files, warm_page_cache
 from benchmarks.loaders import Contestant
 from benchmarks.report import markdown_table
+from benchmarks.rounds import medians
 from benchmarks.workloads import WORKLOADS
 
 LIBRARY = Contestant("streamshard", "streamshard_views")
@@ -27,21 +25,16 @@ VIEWS = {
 
 
 def views_table(rounds: int, files: Files) -> str:
-    folder, names = files.folder(LIBRARY, WORKLOAD), list(VIEWS)
-    timings: dict[str, list[Timing]] = defaultdict(list)
-    for number in range(rounds):
-        shift = number % len(names)
-        for view in names[shift:] + names[:shift]:
-            warm_page_cache(folder)
-            timings[view].append(Timing(**fresh.call(time_view, view, folder)))
-            print(f"views, round {number + 1}: {view}, {timings[view][-1].rate:,.0f}/s", file=sys.stderr)
+    folder = files.folder(LIBRARY, WORKLOAD)
+    warm_page_cache(folder)
+    results = medians(VIEWS, rounds, lambda view: fresh.call(time_view, view, folder))
 
     def cells(view: str, measure: str) -> list[str]:
-        own, plain = (median(getattr(timing, measure) for timing in timings[name]) for name in (view, "plain"))
+        own, plain = results[view][measure], results["plain"][measure]
         return [f"{own / 1000:,.1f}", f"{own / plain:.2f}"]
 
     rows = [[title, *cells(view, "rate"), *cells(view, "whole_rate")] for view, title in VIEWS.items()]
-    table = markdown_table(["view", "after the first batch", "over plain", "whole epoch", "over plain"], rows)
+    table = markdown_table(["view", "steady", "over plain", "whole epoch", "over plain"], rows)
     return f"Thousands of samples a second on {WORKLOAD.name}, with 0 workers. Rounds: {rounds}.\n\n{table}"
 
 
@@ -68,4 +61,4 @@ def time_view(view: str, folder: str) -> dict[str, float]:
         if counts.shape != expected.shape or np.abs(counts - expected).max() > 1:
             sys.exit(f"Expected {expected.tolist()} samples by class or source; got {counts.tolist()}.")
     rate = (len(values) - len(first["id"])) / (ended - started)
-    return asdict(Timing(started - opened, rate, len(values) / (ended - opened)))
+    return {"rate": rate, "whole_rate": len(values) / (ended - opened)}

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from benchmarks.photos import photo
+
 BATCH_SIZE = 32
 LABELS = 100
 AUDIO_BYTES_PER_MS = 32  # 16 kHz, 16 bits
@@ -20,6 +22,7 @@ class Workload:
     field: str
     draw: Callable[[np.random.Generator, int], dict[str, Any]]
     table_rows: int
+    batch_size: int = BATCH_SIZE
 
     def table(self, number: int) -> pa.Table:
         """One table of the dataset. Each has its own seed, so that a check can make any of them again."""
@@ -56,6 +59,11 @@ def _blobs(random: np.random.Generator, count: int) -> dict[str, Any]:
     return {"data": pa.array([random.bytes(size) for size in random.integers(60_000, 140_000, count)])}
 
 
+def _jpegs(random: np.random.Generator, count: int) -> dict[str, Any]:
+    """Photos recur, since making one takes far longer than storing it. No loader can gain from that."""
+    return {"data": pa.array([photo(seed) for seed in random.integers(0, 512, count).tolist()])}
+
+
 # Order depends on the samples' sizes and never on their content, so images and clips are zeros: gigabytes to the
 # planner, and almost nothing on disk.
 def _images(random: np.random.Generator, count: int) -> dict[str, Any]:
@@ -77,6 +85,6 @@ WORKLOADS = {
         Workload("clips", 12_000, "data", _clips, table_rows=100),
     ]
 }
-# Other amounts of tokens, for the targets. The tenfold repeats one table, as drawing takes longer than writing.
-FEW_TOKENS = Workload("few-tokens", 30_000, "tokens", _tokens, table_rows=2_000)
+JPEGS = Workload("jpegs", 4_096, "data", _jpegs, table_rows=8, batch_size=128)
+# This repeats one table, as drawing takes longer than writing.
 TENFOLD_TOKENS = Workload("tenfold-tokens", 2_000_000, "tokens", lambda _, rows: _same_tokens(rows), table_rows=2_000)

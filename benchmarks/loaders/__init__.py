@@ -1,14 +1,17 @@
 """The loaders under test, one library a file.
 
 A file has `write(workload, folder)` and `batches(workload, folder, workers, **options)`, which yields one shuffled
-epoch as the training loop wants it: tensors, with tokens padded to int64, and bytes as a list. The latency section
-gives `batches` an S3 URL as its folder. To add a peer, write its file, add its line below and pin it in requirements/.
+epoch as the training loop wants it: tensors, with tokens padded to int64, JPEGs decoded to `pixels`, and other
+bytes as a list. The latency section gives `batches` an S3 URL as its folder. To add a peer, write its file, add its
+line below and pin it in requirements/.
 """
 
 import importlib
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
+
+_SMALL = ("tokens", "vectors")
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,7 @@ class Contestant:
     title: str
     library: str
     options: dict[str, Any] = field(default_factory=dict)
-    only: str | None = None
-    one_core: bool = False
+    workloads: tuple[str, ...] = (*_SMALL, "blobs", "jpegs")
 
     @property
     def is_peer(self) -> bool:
@@ -32,16 +34,18 @@ class Contestant:
 
 CONTESTANTS = {
     "streamshard": Contestant("streamshard", "streamshard"),
-    "streamshard-bucketed": Contestant("streamshard, bucketed", "streamshard", {"bucket": True}, only="tokens"),
-    "streamshard-one-core": Contestant(
-        "streamshard, bucketed, one core", "streamshard", {"bucket": True}, only="tokens", one_core=True
-    ),
+    "streamshard-bucketed": Contestant("streamshard, bucketed", "streamshard", {"bucket": True}, ("tokens",)),
     "litdata": Contestant("LitData", "litdata"),
-    "litdata-tuned": Contestant("LitData, tuned", "litdata", {"batch_decode": "all", "item_shuffle_window": 0}),
+    "litdata-tuned": Contestant("LitData, tuned", "litdata", {"batch_decode": "all", "item_shuffle_window": 0}, _SMALL),
     "huggingface": Contestant("Hugging Face Datasets", "huggingface"),
     "mosaic": Contestant("Mosaic Streaming", "mosaic"),
-    "grain": Contestant("Grain", "grain"),
+    "grain": Contestant("Grain", "grain", workloads=(*_SMALL, "blobs")),
     "webdataset": Contestant("WebDataset", "webdataset"),
+    "zephon": Contestant("Zephon", "zephon", workloads=_SMALL),
+    "megatron": Contestant("Megatron Core", "megatron", workloads=("tokens",)),
+    "files": Contestant("plain files", "files", workloads=("jpegs",)),
+    "spdl": Contestant("SPDL", "spdl", workloads=("jpegs",)),
+    "spdl-subprocess": Contestant("SPDL, in a subprocess", "spdl", {"isolated": True}, ("jpegs",)),
 }
-# These are written for their size on disk, and never read.
-COMPRESSED = [Contestant("LitData with zstd", "litdata_zstd"), Contestant("Mosaic Streaming with zstd", "mosaic_zstd")]
+# The libraries that take any kind of sample. The tables give a ratio to the fastest of these as well.
+FIRST_FIVE = ["litdata", "huggingface", "mosaic", "grain", "webdataset"]

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
-from benchmarks.handover import to_tensors
-from benchmarks.workloads import BATCH_SIZE, Workload
+from benchmarks.handover import collator, to_tensors
+from benchmarks.workloads import JPEGS, Workload
 
 
 def write(workload: Workload, folder: Path) -> None:
@@ -20,8 +20,9 @@ def write(workload: Workload, folder: Path) -> None:
 
 def batches(workload: Workload, folder: str, workers: int) -> Iterable[dict[str, Any]]:
     dataset = datasets.load_from_disk(str(folder)).with_format("arrow")
-    sampler = BatchSampler(RandomSampler(dataset), BATCH_SIZE, drop_last=False)
-    loader = DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=workers, collate_fn=_collate)
+    sampler = BatchSampler(RandomSampler(dataset), workload.batch_size, drop_last=False)
+    collate = (lambda table: collator(JPEGS)(table.to_pylist())) if workload == JPEGS else _collate
+    loader = DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=workers, collate_fn=collate)
     return map(to_tensors, loader)
 
 

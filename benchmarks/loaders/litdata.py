@@ -11,13 +11,13 @@ from litdata import StreamingDataset
 from litdata.streaming import Cache, downloader
 from torch.utils.data import DataLoader
 
-from benchmarks.handover import collate, to_tensors
-from benchmarks.workloads import BATCH_SIZE, Workload
+from benchmarks.handover import collator, to_tensors
+from benchmarks.workloads import Workload
 
 
-def write(workload: Workload, folder: Path, compression: str | None = None) -> None:
+def write(workload: Workload, folder: Path) -> None:
     folder.mkdir()
-    chunks = Cache(str(folder), chunk_bytes="64MB", compression=compression)
+    chunks = Cache(str(folder), chunk_bytes="64MB")
     for table in workload.tables():
         for sample_id, label, value in zip(table["id"], table["label"], table[workload.field], strict=True):
             large = value.as_py() if pa.types.is_binary(value.type) else value.values.to_numpy()
@@ -35,5 +35,5 @@ def batches(workload: Workload, folder: Path | str, workers: int, **options: Any
             "storage_options": {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
         }
     dataset = StreamingDataset(str(folder), shuffle=True, drop_last=False, **options)
-    loader = DataLoader(dataset, batch_size=BATCH_SIZE, num_workers=workers, collate_fn=collate)
+    loader = DataLoader(dataset, batch_size=workload.batch_size, num_workers=workers, collate_fn=collator(workload))
     return map(to_tensors, loader)

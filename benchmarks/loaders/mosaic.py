@@ -11,8 +11,8 @@ from unittest.mock import MagicMock
 import pyarrow as pa
 from torch.utils.data import DataLoader
 
-from benchmarks.handover import collate, to_tensors
-from benchmarks.workloads import BATCH_SIZE, Workload
+from benchmarks.handover import collator, to_tensors
+from benchmarks.workloads import Workload
 
 # Its example datasets and its own DataLoader import torchvision and transformers. Neither is measured.
 for _unused in ("multimodal", "text", "vision", "base.dataloader"):
@@ -23,9 +23,9 @@ from streaming import MDSWriter, StreamingDataset  # noqa: E402
 _ENCODINGS = {"tokens": "ndarray:uint16", "x": "ndarray:float32:153", "data": "bytes"}
 
 
-def write(workload: Workload, folder: Path, compression: str | None = None) -> None:
+def write(workload: Workload, folder: Path) -> None:
     columns = {"id": "int", "label": "int", workload.field: _ENCODINGS[workload.field]}
-    with MDSWriter(out=str(folder), columns=columns, compression=compression) as writer:
+    with MDSWriter(out=str(folder), columns=columns) as writer:
         for table in workload.tables():
             for sample_id, label, value in zip(table["id"], table["label"], table[workload.field], strict=True):
                 large = value.as_py() if pa.types.is_binary(value.type) else value.values.to_numpy()
@@ -37,5 +37,8 @@ def batches(workload: Workload, folder: Path | str, workers: int) -> Iterable[di
     if "://" in str(folder):
         os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
         place = {"remote": str(folder), "local": tempfile.mkdtemp()}
-    dataset = StreamingDataset(**place, shuffle=True, batch_size=BATCH_SIZE)
-    return map(to_tensors, DataLoader(dataset, batch_size=BATCH_SIZE, num_workers=workers, collate_fn=collate))
+    dataset = StreamingDataset(**place, shuffle=True, batch_size=workload.batch_size)
+    return map(
+        to_tensors,
+        DataLoader(dataset, batch_size=workload.batch_size, num_workers=workers, collate_fn=collator(workload)),
+    )

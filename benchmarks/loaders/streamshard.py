@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import streamshard as ss
-from benchmarks.workloads import BATCH_SIZE, Workload
+from benchmarks.photos import decode_photo
+from benchmarks.workloads import JPEGS, Workload
 
 # Named here, so that torch is imported before the clock starts, as it is for the peers.
 from streamshard import Dataset, Loader
@@ -21,4 +22,6 @@ def write(workload: Workload, folder: Path) -> None:
 def batches(workload: Workload, folder: Path | str, workers: int, **options: Any) -> Iterable[dict[str, Any]]:
     if "://" in str(folder):
         options["storage_options"] = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
-    return Loader(Dataset(folder, batch_size=BATCH_SIZE, **options), num_workers=workers)
+    if workload == JPEGS:
+        options["sample_transform"] = decode_photo
+    return Loader(Dataset(folder, batch_size=workload.batch_size, **options), num_workers=workers)

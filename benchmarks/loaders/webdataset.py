@@ -7,9 +7,9 @@ from typing import Any
 import webdataset
 from torch.utils.data import DataLoader
 
-from benchmarks.handover import collate, to_tensors
+from benchmarks.handover import collator, to_tensors
 from benchmarks.records import decode, encoded
-from benchmarks.workloads import BATCH_SIZE, Workload
+from benchmarks.workloads import Workload
 
 _SHARDS = 8
 
@@ -26,11 +26,6 @@ def write(workload: Workload, folder: Path) -> None:
 def batches(workload: Workload, folder: str, workers: int) -> Iterable[dict[str, Any]]:
     shards = sorted(map(str, Path(folder).glob("*.tar")))
     samples = webdataset.WebDataset(shards, shardshuffle=_SHARDS).shuffle(1000)
-    dataset = samples.map(lambda sample: decode(workload.field, sample["bin"])).batched(BATCH_SIZE, _collate)
+    collate = collator(workload)
+    dataset = samples.batched(workload.batch_size, lambda raw: collate([decode(workload.field, s["bin"]) for s in raw]))
     return map(to_tensors, DataLoader(dataset, batch_size=None, num_workers=workers, collate_fn=lambda batch: batch))
-
-
-def _collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    for sample in samples:
-        sample.pop("__key__", None)
-    return collate(samples)

@@ -1,0 +1,72 @@
+"""The images section: JPEGs decoded and cropped in workers, and what that costs the training process."""
+
+import sys
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+
+from benchmarks import fresh
+from benchmarks.epoch import check_ids
+from benchmarks.files import Files, warm_page_cache
+from benchmarks.loaders import CONTESTANTS
+from benchmarks.photos import cropped
+from benchmarks.pss import call_with_peak, measured
+from benchmarks.report import markdown_table
+from benchmarks.rounds import Figures, medians
+from benchmarks.speed import RATIOS, ratio_cell
+from benchmarks.workloads import JPEGS
+
+_STOCK = "files"
+_SAMPLING_SECONDS = 1  # Reading a process's memory takes processor time, so a timed run is sampled seldom.
+_HEADER = [
+    *("loader", "steady", RATIOS, "whole epoch", "the same ratios"),
+    *("for each CPU second of the training process", "over plain files", "memory, MiB"),
+]
+
+
+def images_table(names: list[str], workers: int, rounds: int, files: Files) -> str:
+    folders = {name: files.folder(CONTESTANTS[name], JPEGS) for name in names}
+
+    def measure(name: str) -> Figures:
+        warm_page_cache(folders[name])
+        figures, peak = call_with_peak(fresh.command(time_images, name, folders[name], workers), _SAMPLING_SECONDS)
+        return figures | {"mebibytes": peak / 2**20}
+
+    results = medians(names, rounds, measure)
+    rows = []
+    for name, own in results.items():
+        cells = [CONTESTANTS[name].title]
+        for key in ("rate", "whole_rate"):
+            cells += [f"{own[key]:,.0f}", ratio_cell(own[key], {one: results[one][key] for one in names})]
+        over_stock = f"{own['cpu_rate'] / results[_STOCK]['cpu_rate']:.2f}" if _STOCK in results else "-"
+        rows.append([*cells, f"{own['cpu_rate']:,.0f}", over_stock, f"{own['mebibytes']:,.0f}"])
+    caption = f"Images a second, in batches of {JPEGS.batch_size} with {workers} workers. Rounds: {rounds}."
+    return f"{caption}\n\n{markdown_table(_HEADER, rows)}"
+
+
+def time_images(name: str, folder: str, workers: int) -> Figures:
+    contestant = CONTESTANTS[name]
+    library = contestant.module()
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    ids, arrivals, kept = [], [], []
+    with measured():
+        opened, cpu = time.perf_counter(), time.process_time()
+        for batch in library.batches(JPEGS, folder, workers, **contestant.options):
+            ids += batch["id"].tolist()
+            kept.append((ids[-1], batch["pixels"][-1].numpy().copy()))
+            arrivals.append((time.perf_counter(), time.process_time(), len(ids)))
+
+    check_ids(ids, JPEGS)
+    _check_pixels(kept[0], kept[-1])
+    # Workers finish their first batches together, so the steady rate counts from the last of those.
+    (started, _, early), (ended, spent, count) = arrivals[max(workers - 1, 0)], arrivals[-1]
+    rates = {"rate": (count - early) / (ended - started), "whole_rate": count / (ended - opened)}
+    return rates | {"cpu_rate": count / (spent - cpu)}
+
+
+def _check_pixels(*delivered: tuple[int, Any]) -> None:
+    for sample_id, pixels in delivered:
+        if pixels.dtype != np.uint8 or not np.array_equal(pixels, cropped(JPEGS.value(sample_id))):
+            sys.exit(f"Sample {sample_id} was delivered with the wrong pixels.")

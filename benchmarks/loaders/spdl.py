@@ -1,0 +1,44 @@
+"""SPDL: plain files through a pipeline of threads, in the training process or in a subprocess of its own."""
+
+import random
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from spdl.pipeline import PipelineBuilder, SharedMemorySegmentPool, run_pipeline_in_subprocess
+
+from benchmarks.handover import to_tensors
+from benchmarks.loaders.files import Photos, write  # noqa: F401
+from benchmarks.photos import CROP, decode_photo
+from benchmarks.workloads import Workload
+
+_BUFFERED = 3
+
+
+def batches(workload: Workload, folder: str, workers: int, isolated: bool = False) -> Iterator[dict[str, Any]]:
+    photos, threads = Photos(folder), max(workers, 1)
+    builder = (
+        PipelineBuilder()
+        .add_source(random.Random(0).sample(range(len(photos)), len(photos)))
+        .pipe(partial(_load, photos), concurrency=threads)
+        .aggregate(workload.batch_size)
+        .pipe(_stack)
+        .add_sink(_BUFFERED)
+    )
+    if isolated:
+        arena = SharedMemorySegmentPool(workload.batch_size * CROP * CROP * 3 + 2**20, 2 * _BUFFERED)
+        yield from map(to_tensors, run_pipeline_in_subprocess(builder.get_config(), num_threads=threads, arena=arena))
+    else:
+        pipeline = builder.build(num_threads=threads)
+        with pipeline.auto_stop():
+            yield from map(to_tensors, pipeline)
+
+
+def _load(photos: torch.utils.data.Dataset, position: int) -> dict[str, Any]:
+    return decode_photo(photos[position])
+
+
+def _stack(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}

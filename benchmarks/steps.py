@@ -1,0 +1,112 @@
+"""The steps section: how much the loader slows a training step that needs the GIL, as launching kernels does."""
+
+import gc
+import itertools
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import mean, median
+from typing import Any
+
+from benchmarks import fresh
+from benchmarks.bucket import bucket, upload
+from benchmarks.files import Files, warm_page_cache
+from benchmarks.loaders import CONTESTANTS
+from benchmarks.report import markdown_table
+from benchmarks.rounds import Figures, medians
+from benchmarks.workloads import TENFOLD_TOKENS, WORKLOADS, Workload
+
+CALLS = 12_000
+STEPS = 200
+_MEMORY_STEPS = 60
+_PLACES = ["disk", "S3"]
+
+
+@dataclass(frozen=True)
+class Feed:
+    workload: Workload
+    settings: dict[str, Any]
+
+
+# With a small buffer, pools are replaced all through a short run. The default buffer has the largest pools, and the
+# run sees them load at the start of the epoch.
+FEEDS = {
+    "tokens, buffer of 16 MiB": Feed(TENFOLD_TOKENS, {"batch_size": 128, "bucket": True, "buffer_size": "16MiB"}),
+    "tokens, default buffer": Feed(TENFOLD_TOKENS, {"batch_size": 128, "bucket": True}),
+    "blobs, buffer of 128 MiB": Feed(WORKLOADS["blobs"], {"batch_size": 16, "buffer_size": "128MiB"}),
+}
+
+
+def steps_table(rounds: int, files: Files) -> str:
+    folders = {name: files.folder(CONTESTANTS["streamshard"], feed.workload) for name, feed in FEEDS.items()}
+    with bucket() as endpoint:
+        urls = {folder: upload(folder, endpoint) for folder in set(folders.values())}
+
+        def measure(name: str) -> Figures:
+            warm_page_cache(folders[name])
+            return fresh.call(time_steps, name, folders[name], urls[folders[name]])
+
+        results = medians(FEEDS, rounds, measure)
+    rows = [
+        [
+            name,
+            f"{own['milliseconds']:.1f}",
+            " / ".join(f"{own[f'{place} mean']:.2f}" for place in _PLACES),
+            " / ".join(f"{own[f'{place} longest']:.1f}" for place in ["memory", *_PLACES]),
+            " / ".join(f"{own[f'{place} megabytes']:,.0f}" for place in _PLACES),
+        ]
+        for name, own in results.items()
+    ]
+    header = ["data", "step from memory, ms", "mean step over that: disk / S3"]
+    header += ["longest step in medians: memory / disk / S3", "MB read meanwhile: disk / S3"]
+    caption = f"{STEPS} steps of {CALLS:,} small torch calls each, with 0 workers. Rounds: {rounds}."
+    return f"{caption}\n\n{markdown_table(header, rows)}"
+
+
+def time_steps(name: str, folder: str, url: str) -> Figures:
+    """Steps from memory come before and after each loader's, while no loader is open."""
+    import torch
+
+    from streamshard import Dataset, Loader
+
+    torch.set_num_threads(1)
+    settings = FEEDS[name].settings
+    held = itertools.cycle(list(itertools.islice(Loader(Dataset(folder, **settings)), 8)))
+
+    def from_memory() -> list[float]:
+        gc.collect()
+        time.sleep(0.3)  # for the last loader's requests to end
+        return _seconds(held, _MEMORY_STEPS)
+
+    from_memory()  # warms torch up
+    baselines, figures = [from_memory()], {}
+    s3 = {"storage_options": {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}}
+    for place, source, options in zip(_PLACES, (folder, url), ({}, s3), strict=True):
+        loader = Loader(Dataset(source, **settings, **options))
+        next(batches := iter(loader))
+        before = loader.metrics()["bytes_fetched"]
+        seconds = _seconds(batches, STEPS)
+        figures[f"{place} megabytes"] = (loader.metrics()["bytes_fetched"] - before) / 1e6
+        del batches, loader
+        baselines.append(from_memory())
+        figures[f"{place} mean"] = mean(seconds) / mean(baselines[-2] + baselines[-1])
+        figures[f"{place} longest"] = max(seconds) / median(seconds)
+    seconds = list(itertools.chain(*baselines))
+    return figures | {"memory longest": max(seconds) / median(seconds), "milliseconds": 1000 * mean(seconds)}
+
+
+def _seconds(batches: Iterator[dict[str, Any]], steps: int) -> list[float]:
+    """The time of each step, with its wait for the batch."""
+    import torch
+
+    marks = [time.perf_counter()]
+    for batch in itertools.islice(batches, steps):
+        state = batch["label"][:8].float()
+        for _ in range(CALLS // 2):
+            state = torch.tanh(state + state)
+        marks.append(time.perf_counter())
+    if len(marks) <= steps:
+        sys.exit(f"Expected {steps} steps; got {len(marks) - 1}.")
+    return [end - start for start, end in itertools.pairwise(marks)]

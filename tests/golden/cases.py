@@ -1,5 +1,6 @@
 """What the golden files hold. `python -m tests.golden.cases` adds what is missing, and never changes what is there."""
 
+import dataclasses
 import datetime
 import decimal
 import hashlib
@@ -77,6 +78,19 @@ PLANS = {
     "packed": (1_000_000, 400, 600, Settings(5, pack=512), [Layout(2, (8,) * 2), Layout(3, (4,) * 3)]),
     "huge budget": (3_000_000, 4, 100, Settings(6, bucket=True), [Layout(n, (0,) * n, 256, 3 << 20) for n in (64, 48)]),
 }
+# Pinned in order 2 alone. A sixth item gives the samples' lengths.
+PLANS_2 = PLANS | {
+    "large batches": (3_000_000, 400, 600, Settings(7), [Layout(2, (256,) * 2), Layout(3, (64,) * 3)]),
+    "stored by length": (
+        *(1_000_000, 400, 600, Settings(8, bucket=True), [Layout(2, (32,) * 2), Layout(3, (0,) * 3, 4096)]),
+        lambda ids: 1 + ids // 2000,
+    ),
+    "long documents": (
+        *(40_000, 4, 60_000, Settings(9, pack=4096), [Layout(n, (4,) * n, 0, 32 << 20) for n in (2, 3)]),
+        lambda ids: 1000 * lengths_of(ids),
+    ),
+    "packed whole": (100_000, 400, 600, Settings(10, pack=128, pack_whole=True), [Layout(2, (8,) * 2)]),
+}
 
 
 def digest(value):
@@ -110,9 +124,10 @@ def cursor_after(run, world_size, steps, cursor=None):
     return one.state_dict()["cursor"]
 
 
-def planned(name):
-    samples, block, size, settings, layouts = PLANS[name]
-    index = Index(offsets_of(np.full(samples // block, block)), samples * size, lengths_of)
+def planned(name, order=1):
+    samples, block, size, settings, layouts, *lengths = PLANS_2[name]
+    settings = dataclasses.replace(settings, order=order)
+    index = Index(offsets_of(np.full(samples // block, block)), samples * size, *lengths or [lengths_of])
     legs = tuple(Leg(layout, 101) for layout in layouts[:-1])
     epoch = Epoch(Population([index]), settings, 2, layouts[-1], legs)
     steps = np.linspace(epoch.first_step, epoch.length(0) - 1, 5).astype(int).tolist()

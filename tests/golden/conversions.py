@@ -1,4 +1,4 @@
-"""Conversions that the release got right. Each case writes a dataset at the URL that it is given."""
+"""Conversions that a release got right. Each case writes a dataset at the URL that it is given."""
 
 import gzip
 import json
@@ -9,9 +9,9 @@ import pyarrow as pa
 import torch
 
 import streamshard as ss
-from tests.golden.pins import FOLDER, command
+from tests.golden.pins import FIRST, SECOND, command, digest
 
-RAW = FOLDER / "raw"
+RAW, RAW_2 = FIRST / "raw", SECOND / "raw"
 
 # The arguments of `streamshard convert`, run in the folder of raw files.
 COMMANDS = [
@@ -80,6 +80,33 @@ COMMANDS = [
     "parts --format files",
 ]
 
+# Those of the second release, run in its own folder. `{raw}` is the folder of the first.
+CHAT = "--tokenizer bytes --chat-template plain.jinja"
+COMMANDS_2 = [
+    f"chats.jsonl --chat messages {CHAT}",
+    f"chats.jsonl --chat messages --tools tools {CHAT} --keep tokens",
+    "chats.jsonl --chat messages --tokenizer bytes --chat-template generation.jinja --drop messages",
+    "chats.jsonl --chat messages --tokenizer model/tokenizer.json",
+    "chats.jsonl --chat messages --tokenizer model/tokenizer.json --literal-specials",
+    f"sharegpt.jsonl --chat conversations {CHAT}",
+    f"pairs.jsonl --chat chosen --chat rejected --prompt prompt {CHAT}",
+    "pairs.jsonl --text prompt --text chosen --tokenizer bytes --eos",
+    "pairs.jsonl --length prompt --length rejected",
+    "pairs.jsonl --apart chosen --apart rejected",
+    "megatron.idx",
+    "datatrove.ds",
+    "llmc.bin",
+    "bare.bin --format tokens --dtype uint16 --split-on 50256",
+    "tokens.npy --format tokens --split-on 50256",
+    "arrays --format arrays",
+    "speech.jsonl --file audio --root {raw}",
+    "speech.jsonl --file audio --file picture --root {raw} --apart picture_data",
+    "clips.tsv --file audio --offset offset --duration duration",
+    "quotes.csv --quote none",
+    "quotes.csv --quote '",
+    "keys.tar --index json.width --length json.duration --length-scale 1000",
+]
+
 # The same for the public files, run in the folder that holds corpora/ and formats/. A pattern stands for a case a file.
 PUBLIC_FILES = [
     "formats/arrow/*.arrow",
@@ -117,6 +144,14 @@ def run_command(line, url):
 def outcome(url):
     facts = json.loads(command("info", url, "--json"))
     return {key: facts[key] for key in ("fingerprint", "samples", "index", "classes")}
+
+
+def full_outcome(url):
+    """This has the samples too, since a fingerprint leaves out the fields that were added."""
+    facts = json.loads(command("info", url, "--json"))
+    groups = [{key: group[key] for key in ("fields", "index", "added")} for group in facts["groups"]]
+    kept = {key: facts[key] for key in ("order", "length", "further_lengths")}
+    return outcome(url) | kept | {"groups": groups, "content": digest(list(ss.open(url)))}
 
 
 def draws():
@@ -213,7 +248,7 @@ PROGRAMS = DRAWING | {
     "a list": converting(lambda: list(map(sample_of, range(40))), index="label"),
     "a generator": converting(lambda: map(sample_of, range(40)), block_size=2000),
     "items that are not dicts": converting(lambda: range(20), sample_of),
-    "a Source": converting(lambda: ss.open(FOLDER / "tokens").where("label", "<", 2)),
+    "a Source": converting(lambda: ss.open(FIRST / "tokens").where("label", "<", 2)),
     "a Writer": writing(range(40)),
     "a Writer with options": writing(range(200), length="text", index=["label"], block_size=2000, shard_size=3000),
     "a Writer of tables": write_tables,
@@ -226,8 +261,32 @@ PROGRAMS = DRAWING | {
 }
 
 
+def adding(*values, **options):
+    return lambda url: ss.add_fields(url, *values, workers=0, **options)
+
+
+def added_draws(sample):
+    return {"twice": 2 * sample["id"], "draws": draws()}
+
+
+def add_by_key(url):
+    ss.convert(RAW_2 / "pairs.jsonl", url, workers=0)
+    command("add", url, RAW_2 / "clusters.csv", "--on", "key", "--index", "cluster")
+
+
+PROGRAMS_2 = {
+    "fields by position": in_turn(writing(range(40)), adding({"rank": np.arange(40, dtype=np.int16)}, index=["rank"])),
+    "fields by key": add_by_key,
+    "draws in added fields": in_turn(writing(range(200), block_size=2000, shard_size=3000), adding(added_draws)),
+    "an index of a stored field": in_turn(writing(range(40)), adding(index=["text", "weight"])),
+    "an append to fields apart": in_turn(
+        writing(range(30), apart=["frames"]), writing(range(30, 50), apart=["frames"], mode="append")
+    ),
+}
+
+
 def run_program(name, url):
-    PROGRAMS[name](url)
+    (PROGRAMS | PROGRAMS_2)[name](url)
 
 
 # Files that are large enough to be cut into parts and chunks, whose edges end blocks: a header, and a line's pattern.

@@ -1,15 +1,15 @@
-"""Runs over datasets that the release stored, through the public interface alone."""
+"""Runs over datasets that a release stored, through the public interface alone."""
 
 import numpy as np
 from torch.utils.data import DataLoader
 
 import streamshard as ss
 from tests.golden.conversions import RAW, draws, with_draws
-from tests.golden.pins import FOLDER, digest
+from tests.golden.pins import FIRST, SECOND, digest
 
 
 def stored(name):
-    return ss.open(FOLDER / name)
+    return ss.open(FIRST / name if (FIRST / name).exists() else SECOND / name)
 
 
 def three():
@@ -19,6 +19,11 @@ def three():
 def long():
     """Short samples would fill every row exactly, and `pack_whole` would then change nothing."""
     return stored("tokens").where("_length", ">", 20)
+
+
+def planned_view(talks):
+    """The view whose plans are saved beside `talks`."""
+    return talks.where("score", ">", 0.2).exclude([1, 5, 8]).split(0.2, by="speaker")[0]
 
 
 # `tokens` has 500 long-tailed samples, `books` has 60 that span several rows, and `phrases` has 9,000 short ones.
@@ -38,6 +43,28 @@ SOURCES = {
     "long mix by tokens": lambda: ss.mix([long(), stored("books")], [3, 1], by="tokens", size=12_000),
     "large mix": lambda: ss.mix([stored("phrases"), stored("tokens")], [9, 1], size=30_000),
     "view of a mix": lambda: ss.mix(three(), [6, 0.5, 4], size=700).where("label", "<", 6),
+    # `datasets.py` describes the datasets of the second release.
+    "talks": lambda: stored("talks"),
+    "long talks": lambda: stored("talks").where("_length", ">", 20),
+    "pairs": lambda: stored("pairs"),
+    "novels": lambda: stored("novels"),
+    "videos": lambda: stored("videos"),
+    "one group": lambda: stored("talks").select("frames", "blob"),
+    "fields of each group": lambda: stored("talks").select("tokens", "meta.good", "frames", "score", "words"),
+    "added index": lambda: stored("talks").where("score", "!=", None).where("lang", "in", ["de", "fr"]),
+    "balanced by an added index": lambda: stored("talks").balanced("lang"),
+    "subset": lambda: stored("talks").subset([n * n % 239 for n in range(200)]),
+    "exclude": lambda: stored("talks").exclude(np.arange(240) % 7 < 2),
+    "subset of draws": lambda: long().balanced("label").subset(range(0, 180, 2)),
+    "split by speaker": lambda: stored("talks").split(0.6, seed=3, by="speaker")[1],
+    "split by text": lambda: stored("talks").split(0.5, seed=2, by="lang")[0],
+    "saved plan": lambda: planned_view(stored("talks")),
+    "truncated": lambda: stored("talks").truncate(20).where("_length", ">", 2),
+    "truncated novels": lambda: stored("novels").truncate(500),
+    "named mix": lambda: ss.mix({"a": long(), "b": stored("books")}, {"b": 1, "a": 4}, size=200),
+    "truncated mix": lambda: ss.mix([long(), stored("books").truncate(64)], [1, 1], by="tokens", size=9000),
+    "repeating mix": lambda: ss.mix([long(), stored("books").where("label", "==", 0)], [1, 1], size=240),
+    "few": lambda: stored("talks").subset([3, 100, 200]),
 }
 # The options of the run, and what takes their place in the second of a cursor's legs.
 BATCHING = {
@@ -49,8 +76,23 @@ BATCHING = {
     "packed whole": ({"batch_size": 6, "pack": 96, "pack_whole": True}, {"batch_size": 4}),
     "packed in order": ({"batch_size": 6, "pack": 96, "shuffle": False, "tail": "drop"}, {"batch_size": 4}),
     "virtual ranks": ({"batch_size": 8, "bucket": True, "virtual_ranks": 6}, {}),
+    "single samples": ({}, {"batch_size": 2}),
+    "small batches": ({"batch_size": 2}, {"batch_size": 3}),
+    "large batches": ({"batch_size": 64}, {"batch_size": 20}),
+    "small budget": ({"max_tokens": 256}, {"max_tokens": 192}),
+    "large budget": ({"max_tokens": 20_000}, {"max_tokens": 12_000}),
+    "two budgets": ({"max_tokens": {"source": 400, "target": 150}}, {"max_tokens": {"source": 300, "target": 200}}),
+    "budget on a field": ({"max_tokens": {"source": 500, "frames": 900}}, {"max_tokens": 300}),
+    "grouped": ({"batch_size": 8, "group_by": "lang"}, {"batch_size": 5}),
+    "grouped budget": ({"max_tokens": 256, "group_by": "label"}, {"group_by": "lang"}),
+    "grouped by source": ({"batch_size": 10, "bucket": True, "group_by": "_source"}, {"batch_size": 6}),
+    "few rows": ({"batch_size": 8}, {"batch_size": [3, 5, 4]}),
+    "short rows": ({"batch_size": 4, "pack": 48}, {"batch_size": 3}),
+    "short whole rows": ({"batch_size": 4, "pack": 48, "pack_whole": True}, {"batch_size": 3}),
+    "long rows": ({"batch_size": 3, "pack": 1024}, {"batch_size": 2}),
+    "long whole rows": ({"batch_size": 3, "pack": 1024, "pack_whole": True}, {"batch_size": 2}),
 }
-# A source and a batching, and whether the buffer is so small that there are many pools.
+# A source and a batching, and any of the `EXTRAS`.
 QUICK = ["weighted, packed whole", "mix by tokens, packed, small buffer", "tokens, budget, small buffer"]
 RUNS = [
     *QUICK,
@@ -68,17 +110,76 @@ RUNS = [
 ]
 # Runs whose pools lie in several lanes. They are long, so only some of their ids are pinned.
 LONG_RUNS = [f"large mix, {how}, large buffer" for how in ("fixed", "bucketed", "budget with a row limit", "packed")]
-BUFFERS = {"small buffer": 12_000, "large buffer": "4MiB"}
+EXTRAS = {
+    "small buffer": {"buffer_size": 12_000},  # So small that there are many pools.
+    "medium buffer": {"buffer_size": 100_000},
+    "large buffer": {"buffer_size": "4MiB"},
+    "order 1": {"order": 1},
+    "order 2": {"order": 2},
+    "in order": {"shuffle": False},
+    "by length": {"bucket": True},
+    "drop": {"tail": "drop"},
+    "uneven": {"tail": "uneven"},
+    "mixed": {"step_lengths": "mixed"},
+    "alike": {"step_lengths": "alike"},
+    "rounded": {"pad_to_multiple_of": 16},
+    "own padding": {"pad": {"tokens": -1, "frames": 0.5, "weight": -2}},
+    "six ranks": {"virtual_ranks": 6},
+}
+
+QUICK_2 = [
+    "talks, few rows, small buffer",
+    "talks, short rows, small buffer",
+    "pairs, two budgets, small buffer",
+    "novels, long rows, medium buffer",
+    "videos, small batches, medium buffer",
+    "tokens, bucketed, small buffer, order 2",
+]
+VIEWS_2 = [
+    *("fields of each group", "added index", "balanced by an added index", "subset", "exclude"),
+    *("split by speaker", "split by text", "saved plan", "truncated"),
+]
+RUNS_2 = [
+    *QUICK_2,
+    *(f"{run}, order 2" for run in RUNS if f"{run}, order 2" not in QUICK_2),
+    *(f"talks, few rows, {extra}" for extra in ("order 1", "in order", "rounded", "own padding")),
+    *(f"exclude, few rows, {extra}" for extra in ("drop", "uneven", "by length, drop")),
+    *(f"talks, few rows, by length, {extra}" for extra in ("mixed", "rounded")),
+    *(f"talks, small budget, {extra}" for extra in ("alike", "in order", "uneven", "rounded", "six ranks")),
+    *(f"talks, short rows, {extra}" for extra in ("in order", "drop", "uneven", "own padding", "six ranks")),
+    *(f"talks, {how}" for how in ("single samples", "grouped", "grouped, small buffer", "grouped budget, rounded")),
+    "talks, virtual ranks",
+    "long talks, short whole rows",
+    "truncated novels, packed whole",
+    *(f"{view}, {how}" for view in VIEWS_2 for how in ("small budget", "short rows")),
+    *(f"pairs, {how}" for how in ("fixed", "budget", "budget on a field", "two budgets, rounded")),
+    *(f"novels, {how}, medium buffer" for how in ("small batches", "large budget", "long whole rows")),
+    *(f"videos, {how}" for how in ("small batches, by length", "small budget, medium buffer", "short rows")),
+    *(f"{view}, fixed, order 2" for view in ("balanced", "weighted", "sampled", "repeating mix")),
+    "one group, few rows",
+    "subset of draws, few rows",
+    "truncated novels, packed, small buffer",
+    "named mix, grouped by source",
+    "truncated mix, packed",
+    "truncated mix, budget, small buffer",
+    "phrases, large batches, medium buffer, order 2",
+]
+LONG_RUNS_2 = [f"{run}, order 2" for run in [*LONG_RUNS, "large mix, large batches, large buffer"]]
+# A run, its world size and other options. These have filler, ranks without a batch, or a batch size for each rank.
+ODD_RANKS = {
+    "filler": ("few, small batches", 4, {}),
+    "packed filler": ("few, short rows", 7, {}),
+    "ranks without a batch": ("few, small batches, uneven", 4, {}),
+    "a size for each rank": ("talks, few rows, small buffer", 3, {"batch_size": [11, 3, 7]}),
+}
 
 
 def datasets(run, world_size, **changes):
     """A Dataset for each rank."""
-    source, how, *buffer = run.split(", ")
-    options = (
-        {"seed": 5, "with_ids": True, "buffer_size": BUFFERS[buffer[0]] if buffer else None}
-        | BATCHING[how][0]
-        | changes
-    )
+    source, how, *extras = run.split(", ")
+    options = {"seed": 5, "with_ids": True} | BATCHING[how][0]
+    for more in [*map(EXTRAS.get, extras), changes]:
+        options |= more
     return [ss.Dataset(SOURCES[source](), rank=rank, world_size=world_size, **options) for rank in range(world_size)]
 
 
@@ -91,6 +192,11 @@ def batches(ranks, cursor=None, epochs=2):
         while loader.epoch < epochs:
             seen.append(list(loader))
     return digest(seen)
+
+
+def odd_ranks(name):
+    run, world_size, changes = ODD_RANKS[name]
+    return batches(datasets(run, world_size, **changes), epochs=1)
 
 
 def ids(dataset, first=0):
@@ -144,6 +250,14 @@ def collate_draws(batch):
     return {**batch, "collate draws": draws()}
 
 
+def collator_draws(samples):
+    return {"ids": [sample["id"] for sample in samples], "collator draws": draws()}
+
+
+def dropped_by_chance(sample):
+    return sample_draws(sample) if draws()[0] % 4 else None
+
+
 # The options of the Dataset and of the Loader.
 DRAWS = {
     "sample_transform": ({"batch_size": 4, "sample_transform": sample_draws}, {}),
@@ -157,11 +271,15 @@ DRAWS = {
         {"collate_fn": collate_draws},
     ),
 }
+DRAWS_2 = {f"{name}, order 2": (options | {"order": 2}, loader) for name, (options, loader) in DRAWS.items()} | {
+    "collate": ({"batch_size": 4, "order": 2, "collate": collator_draws, "transform": with_draws}, {}),
+    "skipping": ({"batch_size": 2, "order": 2, "sample_transform": dropped_by_chance, "on_error": "skip"}, {}),
+}
 
 
 def drawn(name, workers=0, stock=False):
     """A digest of two epochs of rank 1, of which the second begins at step 2."""
-    options, loader_options = DRAWS[name]
+    options, loader_options = (DRAWS | DRAWS_2)[name]
     dataset = ss.Dataset(stored("tokens").where("label", "==", 2), seed=5, rank=1, world_size=2, **options)
     if stock:
         loader = DataLoader(dataset, batch_size=None, num_workers=workers, collate_fn=dict)
@@ -171,3 +289,18 @@ def drawn(name, workers=0, stock=False):
     dataset.set_epoch(1)
     dataset.seek(2)
     return digest([first, list(loader)])
+
+
+# A run, and the ready-made transform of its batches.
+MODEL_INPUTS = {
+    "causal_lm": ("talks, few rows", lambda: ss.transforms.causal_lm(mask="loss_mask", shift=True)),
+    "causal_lm, packed": ("talks, short rows", lambda: ss.transforms.causal_lm(mask="loss_mask", keep_apart=True)),
+    "causal_lm, varlen": ("talks, small budget", lambda: ss.transforms.causal_lm(mask="loss_mask", varlen=True)),
+    "seq2seq": ("pairs, fixed", lambda: ss.transforms.seq2seq("source", "target")),
+    "preference": ("pairs, fixed", lambda: ss.transforms.preference("source", "target")),
+}
+
+
+def model_inputs(name):
+    run, transform = MODEL_INPUTS[name]
+    return batches(datasets(run, 1, transform=transform()), epochs=1)

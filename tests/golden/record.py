@@ -1,4 +1,4 @@
-"""`python -m tests.golden.record DATA` pins the cases that have no pin yet, and never changes one that has.
+"""`python -m tests.golden.record 1 DATA`, or `record 2`, pins that release's new cases, and never changes a pin.
 
 Run it with the `streamshard` package of the release, as a pin from later code shows nothing about the release. DATA is
 the folder of public files that STREAMSHARD_TEST_DATA names in the tests.
@@ -16,31 +16,30 @@ import numpy as np
 import streamshard as ss
 from streamshard.cli import main
 from tests.datasets import write_tokens
-from tests.golden import conversions, orders, surface
-from tests.golden.pins import FOLDER, command, pinned
+from tests.golden import cases, conversions, datasets, orders, recipes, surface
+from tests.golden.pins import FIRST, SECOND, command, pinned
 
 
-def add(name, cases, measure):
-    path = FOLDER / f"{name}.json"
-    pins = pinned(name) if path.exists() else {}
-    pins |= {case: measure(case) for case in cases if case not in pins}
+def add_to(release, name, wanted, measure):
+    path, pins = release / f"{name}.json", pinned(name, [release])
+    pins |= {case: measure(case) for case in wanted if case not in pins}
     path.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in pins.items()) + "\n}\n")
 
 
 def store_datasets():
-    if not (url := FOLDER / "books").exists():
+    if not (url := FIRST / "books").exists():
         write_tokens(url, 40 + np.arange(60) ** 3 * 7919 % 359, first_id=1000, block_size=3000)
-    if not (url := FOLDER / "phrases").exists():
+    if not (url := FIRST / "phrases").exists():
         lengths = 1 + (np.arange(9000) * 7919 % 101) ** 3 // 90_000
         write_tokens(url, lengths, first_id=2000, block_size=2500, shard_size=60_000)
         command("plan", url, "--max-tokens", 600, "--save")
         command("plan", url, "--max-tokens", 600, "--batch-size", 120, "--save")
 
 
-def pin_conversion(write, case):
+def pin_conversion(write, case, outcome=conversions.outcome):
     with tempfile.TemporaryDirectory() as folder:
         write(case, url := Path(folder) / "dataset")
-        return conversions.outcome(url)
+        return outcome(url)
 
 
 def pin_run(run):
@@ -65,7 +64,17 @@ def pin_cursor_of_a_conversion(_):
         return {"cursor": cursor, "rest": orders.batches([dataset], cursor)}
 
 
-def record(data):
+def pin_surface(add, callables, keys):
+    names = [f"{module}:{name}" for module, names in callables.items() for name in names]
+    add("signatures", names, lambda name: surface.parameters(surface.find(*name.split(":"))))
+    add("commands", ["", *main.commands], surface.command_line)
+    add("names", ["exported"], lambda _: ss.__all__)
+    add("names", ["errors"], lambda _: {name: surface.bases(name) for name in ss.__all__ if name.endswith("Error")})
+    add("names", ["keys"], lambda _: keys())
+
+
+def record_first(data):
+    add, data = functools.partial(add_to, FIRST), Path(data).resolve()
     store_datasets()
     add("orders", orders.RUNS, pin_run)
     add("orders", orders.LONG_RUNS, pin_long_run)
@@ -81,14 +90,42 @@ def record(data):
     files = [str(path) for pattern in conversions.PUBLIC_FILES for path in sorted(Path().glob(pattern))]
     lines = {conversions.public_pin_name(line): line for line in files + conversions.PUBLIC_COMMANDS}
     add("public-files", lines, lambda name: pin_command(lines[name]))
+    pin_surface(add, surface.CALLABLES, surface.keys)
 
-    names = [f"{module}:{name}" for module, names in surface.CALLABLES.items() for name in names]
-    add("signatures", names, lambda name: surface.parameters(surface.find(*name.split(":"))))
-    add("commands", ["", *main.commands], surface.command_line)
-    add("names", ["exported"], lambda _: ss.__all__)
-    add("names", ["errors"], lambda _: {name: surface.bases(name) for name in ss.__all__ if name.endswith("Error")})
-    add("names", ["keys"], lambda _: surface.keys())
+
+def pin_cursor_before_an_add(_):
+    with tempfile.TemporaryDirectory() as folder:
+        datasets.write_talks(folder)
+        dataset = datasets.reading(ss.open(folder))
+        cursor = dataset.state_dict(3)["cursor"]
+        return {"cursor": cursor, "rest": orders.batches([dataset], cursor), **conversions.outcome(folder)}
+
+
+def record_second():
+    add = functools.partial(add_to, SECOND)
+    for name, write in datasets.WRITERS.items():
+        if not (SECOND / name).exists():
+            write(SECOND / name)
+    if not list((SECOND / "talks").glob("plan-*")):
+        for run in datasets.PLANNED_RUNS:
+            orders.datasets(run, 1)[0].save_plan()
+    add("datasets", datasets.WRITERS, lambda name: conversions.full_outcome(SECOND / name))
+    add("datasets", ["before the add"], pin_cursor_before_an_add)
+    add("orders", orders.RUNS_2, pin_run)
+    add("orders", orders.LONG_RUNS_2, pin_long_run)
+    add("orders", orders.ODD_RANKS, orders.odd_ranks)
+    add("orders", orders.MODEL_INPUTS, orders.model_inputs)
+    add("plans", cases.PLANS_2, functools.partial(cases.planned, order=2))
+    add("draws", orders.DRAWS_2, orders.drawn)
+    add("recipes", recipes.RUNS, recipes.whole_run)
+    add("recipes", recipes.EDITS, recipes.edited_run)
+
+    pin_in_full = functools.partial(pin_conversion, outcome=conversions.full_outcome)
+    os.chdir(conversions.RAW_2)
+    add("conversions", conversions.COMMANDS_2, functools.partial(pin_in_full, conversions.run_command))
+    add("conversions", conversions.PROGRAMS_2, functools.partial(pin_in_full, conversions.run_program))
+    pin_surface(add, surface.CALLABLES_2, surface.keys_2)
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]).resolve())
+    {"1": record_first, "2": record_second}[sys.argv[1]](*sys.argv[2:])

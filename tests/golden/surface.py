@@ -9,7 +9,7 @@ import click
 
 import streamshard as ss
 from streamshard.cli import main
-from tests.golden.pins import FOLDER, command
+from tests.golden.pins import FIRST, SECOND, command
 
 CALLABLES = {
     "streamshard": [
@@ -23,6 +23,14 @@ CALLABLES = {
     "streamshard.integrations.accelerate": ["prepare"],
     "streamshard.integrations.fabric": ["setup"],
     "streamshard.integrations.lightning": ["DataModule", "DataModule.state_dict", "DataModule.load_state_dict"],
+}
+# The second release left the integrations' arguments as they were.
+CALLABLES_2 = {
+    "streamshard": [
+        *CALLABLES["streamshard"],
+        *("add_fields", "Phase", "Recipe", "Recipe.load", "Source.truncate", "Source.subset", "Source.exclude"),
+        *("Dataset.steps_of", "Dataset.save_plan", "Loader.consumed", "transforms.seq2seq", "transforms.preference"),
+    ]
 }
 
 
@@ -73,7 +81,7 @@ def _paths(value, above=""):
 
 def keys():
     """The dotted keys of `metrics()` and of what the commands print as JSON."""
-    url = FOLDER / "tokens"
+    url = FIRST / "tokens"
     loader = ss.Loader(ss.Dataset(url, batch_size=100))
     next(iter(loader))
     results = {
@@ -83,3 +91,18 @@ def keys():
         "cursor": json.loads(command("cursor", loader.state_dict()["cursor"], url, "--json")),
     }
     return {name: sorted(_paths(result)) for name, result in results.items()}
+
+
+def keys_2():
+    """The same, with those of recipes, `find` and field groups."""
+    file, options = SECOND / "recipe.yaml", ("--pack", 32, "--batch-size", 4)
+    loader = ss.Loader(ss.Dataset(ss.Recipe.load(file), pack=32, batch_size=4))
+    loader.seek(5)
+    cursor = loader.state_dict()["cursor"]
+    lines = {
+        "info of groups": ("info", SECOND / "talks"),
+        "plan of a recipe": ("plan", file, *options),
+        "cursor of a recipe": ("cursor", cursor, file),
+        "find": ("find", file, "--source", "web", "--id", 3, "--cursor", cursor),
+    }
+    return keys() | {name: sorted(_paths(json.loads(command(*line, "--json")))) for name, line in lines.items()}

@@ -6,11 +6,12 @@ import pytest
 
 import streamshard as ss
 from tests.full import slow
-from tests.golden import orders
-from tests.golden.pins import FOLDER, command, pinned
+from tests.golden import cases, orders
+from tests.golden.pins import FIRST, command, pinned, remove
 
 PINS, DRAWS = pinned("orders"), pinned("draws")
-RUNS = [pytest.param(run, marks=[] if run in orders.QUICK else [slow]) for run in orders.RUNS]
+QUICK = orders.QUICK + orders.QUICK_2
+RUNS = [pytest.param(run, marks=[slow] * (run not in QUICK)) for run in orders.RUNS + orders.RUNS_2]
 BUDGETS = ["budget", "budget with a row limit"]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small buffers draw advice.
 
@@ -28,10 +29,25 @@ def test_a_cursor_of_three_legs_resumes_alike_whichever_version_wrote_it(run):
 
 
 @slow
-@pytest.mark.parametrize("run", orders.LONG_RUNS)
+@pytest.mark.parametrize("run", orders.LONG_RUNS + orders.LONG_RUNS_2)
 def test_a_long_run_keeps_its_ids_before_and_after_a_cursor(run):
     assert orders.planned(run) == PINS[run]["planned"]
     assert orders.planned_after(run, PINS[run]["cursor"]) == PINS[run]["rest"]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "lanes")) for name in cases.PLANS_2])
+def test_a_large_plan_keeps_order_2(name):
+    assert cases.planned(name, order=2) == pinned("plans")[name]
+
+
+@pytest.mark.parametrize("name", orders.ODD_RANKS)
+def test_ranks_that_get_unequal_shares_keep_their_batches(name):
+    assert orders.odd_ranks(name) == PINS[name]
+
+
+@pytest.mark.parametrize("name", orders.MODEL_INPUTS)
+def test_a_ready_made_transform_gives_a_model_the_same_inputs(name):
+    assert orders.model_inputs(name) == PINS[name]
 
 
 def test_a_released_cursor_keeps_its_order_on_a_new_conversion_of_the_same_file(tmp_path):
@@ -42,18 +58,9 @@ def test_a_released_cursor_keeps_its_order_on_a_new_conversion_of_the_same_file(
 @pytest.fixture
 def phrases(tmp_path, monkeypatch):
     """A copy of `phrases`, which its runs read in place of the golden one."""
-    url = shutil.copytree(FOLDER / "phrases", tmp_path / "phrases")
+    url = shutil.copytree(FIRST / "phrases", tmp_path / "phrases")
     monkeypatch.setitem(orders.SOURCES, "phrases", lambda: ss.open(url))
     return url
-
-
-def remove(folder, pattern):
-    """Returns the contents of the removed files, by name."""
-    files = {path.name: path.read_bytes() for path in folder.glob(pattern)}
-    assert files
-    for name in files:
-        (folder / name).unlink()
-    return files
 
 
 @pytest.mark.parametrize("how", BUDGETS)
@@ -82,17 +89,18 @@ def test_costs_are_saved_as_the_release_reads_them(phrases):
     assert remove(phrases, "costs-*") == released
 
 
-@pytest.mark.parametrize("name", orders.DRAWS)
+@pytest.mark.parametrize("name", orders.DRAWS | orders.DRAWS_2)
 def test_transforms_draw_the_same_random_numbers(name):
     assert orders.drawn(name) == DRAWS[name]
 
 
 @slow
-@pytest.mark.parametrize("name", orders.DRAWS)
+@pytest.mark.parametrize("name", orders.DRAWS | orders.DRAWS_2)
 def test_transforms_draw_the_same_random_numbers_in_workers(name):
     assert orders.drawn(name, workers=2) == DRAWS[name]
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
-def test_transforms_draw_the_same_random_numbers_under_a_stock_dataloader(workers):
-    assert orders.drawn("single samples", workers, stock=True) == DRAWS["single samples"]
+@pytest.mark.parametrize("name", ["single samples", "single samples, order 2"])
+def test_transforms_draw_the_same_random_numbers_under_a_stock_dataloader(name, workers):
+    assert orders.drawn(name, workers, stock=True) == DRAWS[name]

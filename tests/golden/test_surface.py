@@ -1,4 +1,4 @@
-"""A program or command line that was written against the release is still accepted. More may be, but never less."""
+"""A program or command line that was written against a release is still accepted. More may be, but never less."""
 
 import pytest
 import torch
@@ -6,9 +6,11 @@ import torch
 import streamshard as ss
 from tests.full import slow
 from tests.golden import conversions, surface
-from tests.golden.pins import FOLDER, pinned
+from tests.golden.pins import FIRST, RELEASES, SECOND, pinned
 
-SIGNATURES, COMMANDS, NAMES = pinned("signatures"), pinned("commands"), pinned("names")
+SIGNATURES, COMMANDS, NAMES = (
+    {release.name: pinned(name, [release]) for release in RELEASES} for name in ("signatures", "commands", "names")
+)
 FRAMEWORKS = {"streamshard.integrations.accelerate": "accelerate", "streamshard.integrations.lightning": "lightning"}
 FORMAT_KEYWORDS = {
     "type": (),
@@ -21,6 +23,9 @@ FORMAT_KEYWORDS = {
     "proto": None,
     "message": None,
     "records": None,
+    "quote": None,
+    "dtype": None,
+    "split_on": None,
 }
 
 
@@ -33,13 +38,18 @@ def positional(parameters):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[slow] * (name.split(":")[0] in FRAMEWORKS)) for name in SIGNATURES]
+    ("release", "name"),
+    [
+        pytest.param(release, name, marks=[slow] * (name.split(":")[0] in FRAMEWORKS))
+        for release, names in SIGNATURES.items()
+        for name in names
+    ],
 )
-def test_a_function_keeps_its_arguments_in_order_with_their_defaults(name):
+def test_a_function_keeps_its_arguments_in_order_with_their_defaults(release, name):
     module, path = name.split(":")
     if module in FRAMEWORKS:
         pytest.importorskip(FRAMEWORKS[module])
-    then, now = SIGNATURES[name], surface.parameters(surface.find(module, path))
+    then, now = SIGNATURES[release][name], surface.parameters(surface.find(module, path))
     assert positional(now)[: len(positional(then))] == positional(then)
     for argument, (kind, default) in then.items():
         if not kind.startswith("VAR"):
@@ -56,7 +66,7 @@ def test_convert_takes_the_keywords_of_the_formats(name, tmp_path):
 
 
 def test_a_loader_takes_the_options_of_a_dataloader():
-    dataset = ss.Dataset(FOLDER / "books", batch_size=4)
+    dataset = ss.Dataset(FIRST / "books", batch_size=4)
     options = {"num_workers": 1, "prefetch_factor": 3, "persistent_workers": True, "timeout": 9, "pin_memory": False}
     options |= {"worker_init_fn": print, "generator": torch.Generator()}
     loader = ss.Loader(dataset, collate_fn=dict, multiprocessing_context="spawn", **options)
@@ -65,13 +75,15 @@ def test_a_loader_takes_the_options_of_a_dataloader():
     assert isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
 
-def test_the_package_keeps_its_names():
-    assert set(NAMES["exported"]) <= set(ss.__all__)
-    assert not missing(ss, " ".join(NAMES["exported"]))
+@pytest.mark.parametrize("release", NAMES)
+def test_the_package_keeps_its_names(release):
+    assert set(NAMES[release]["exported"]) <= set(ss.__all__)
+    assert not missing(ss, " ".join(NAMES[release]["exported"]))
 
 
-def test_errors_keep_their_bases_and_places():
-    for name, bases in NAMES["errors"].items():
+@pytest.mark.parametrize("release", NAMES)
+def test_errors_keep_their_bases_and_places(release):
+    for name, bases in NAMES[release]["errors"].items():
         assert set(bases) <= set(surface.bases(name)), name
     assert not missing(ss.InputError("reason"), "file line field")
     assert not missing(ss.CorruptDataError("reason"), "shard offset")
@@ -86,27 +98,35 @@ def test_objects_keep_their_attributes(tmp_path):
     assert not missing(dataset.source, "__len__ __getitem__ __iter__ lengths schema stats classes")
     assert not missing(dataset.source.stats["score"], "count mean std min max")
     assert not missing(ss.Loader(dataset), "__len__ epoch step")
+    added = ss.add_fields(tmp_path, lambda sample: {"one": 1}, workers=0, progress=progress.append)
+    assert not missing(added, "fields stored_bytes samples reused")
+    assert not missing(progress[-1], "samples total")
+    assert not missing(ss.Recipe.load(SECOND / "recipe.yaml"), "names sources phases")
 
 
 @slow
 def test_metrics_and_json_output_keep_their_keys():
-    now = surface.keys()
-    assert {name: lost for name, keys in NAMES["keys"].items() if (lost := set(keys) - set(now[name]))} == {}
+    now = surface.keys_2()
+    for then in NAMES.values():
+        assert {name: lost for name, keys in then["keys"].items() if (lost := set(keys) - set(now[name]))} == {}
 
 
 @slow
-def test_the_hugging_face_trainer_is_still_a_trainer_with_its_arguments():
-    stock = pytest.importorskip("transformers").Trainer
-    ours = surface.find("streamshard.integrations.transformers", "Trainer")
+@pytest.mark.parametrize(
+    ("library", "name"), [("transformers", "Trainer"), ("trl", "SFTTrainer"), ("trl", "DPOTrainer")]
+)
+def test_a_hugging_face_trainer_is_still_a_trainer_with_its_arguments(library, name):
+    stock = getattr(pytest.importorskip(library), name)
+    ours = surface.find(f"streamshard.integrations.{library}", name)
     assert issubclass(ours, stock)
     now = surface.parameters(ours)
     passes_all_on = [kind for kind, _ in now.values() if kind != "KEYWORD_ONLY"] == ["VAR_POSITIONAL", "VAR_KEYWORD"]
     assert passes_all_on or list(now)[: len(surface.parameters(stock))] == list(surface.parameters(stock))
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_command_keeps_its_arguments_and_flags(name):
-    then, now = COMMANDS[name], surface.command_line(name)
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in COMMANDS for name in COMMANDS[release]])
+def test_a_command_keeps_its_arguments_and_flags(release, name):
+    then, now = COMMANDS[release][name], surface.command_line(name)
     count = len(then["arguments"])
     for (nargs, required), (nargs_now, required_now) in zip(then["arguments"], now["arguments"][:count], strict=True):
         assert nargs_now in (nargs, -1) and required_now <= required

@@ -53,10 +53,12 @@ def time_images(name: str, folder: str, workers: int) -> Figures:
     ids, arrivals, kept = [], [], []
     with measured():
         opened, cpu = time.perf_counter(), time.process_time()
-        for batch in library.batches(JPEGS, folder, workers, **contestant.options):
+        loader = library.batches(JPEGS, folder, workers, **contestant.options)
+        for batch in loader:
             ids += batch["id"].tolist()
             kept.append((ids[-1], batch["pixels"][-1].numpy().copy()))
             arrivals.append((time.perf_counter(), time.process_time(), len(ids)))
+    del batch  # It may lie in memory that the loader owns.
 
     check_ids(ids, JPEGS)
     _check_pixels(kept[0], kept[-1])

@@ -1,7 +1,8 @@
 """SPDL: plain files through a pipeline of threads, in the training process or in a subprocess of its own."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,17 @@ from benchmarks.workloads import Workload
 _BUFFERED = 3
 
 
-def batches(workload: Workload, folder: str, workers: int, isolated: bool = False) -> Iterator[dict[str, Any]]:
+@dataclass(frozen=True)
+class Batches:
+    """Keeps the pipeline, since its batches may be views of memory that it owns."""
+
+    pipeline: Iterable[dict[str, Any]]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(to_tensors, self.pipeline)
+
+
+def batches(workload: Workload, folder: str, workers: int, isolated: bool = False) -> Batches:
     photos, threads = Photos(folder), max(workers, 1)
     builder = (
         PipelineBuilder()
@@ -27,13 +38,10 @@ def batches(workload: Workload, folder: str, workers: int, isolated: bool = Fals
         .pipe(_stack)
         .add_sink(_BUFFERED)
     )
-    if isolated:
-        arena = SharedMemorySegmentPool(workload.batch_size * CROP * CROP * 3 + 2**20, 2 * _BUFFERED)
-        yield from map(to_tensors, run_pipeline_in_subprocess(builder.get_config(), num_threads=threads, arena=arena))
-    else:
-        pipeline = builder.build(num_threads=threads)
-        with pipeline.auto_stop():
-            yield from map(to_tensors, pipeline)
+    if not isolated:
+        return Batches(builder.build(num_threads=threads))
+    arena = SharedMemorySegmentPool(workload.batch_size * CROP * CROP * 3 + 2**20, 2 * _BUFFERED)
+    return Batches(run_pipeline_in_subprocess(builder.get_config(), num_threads=threads, arena=arena))
 
 
 def _load(photos: torch.utils.data.Dataset, position: int) -> dict[str, Any]:

@@ -1,0 +1,33 @@
+"""The benchmark's arithmetic and its checks. Nothing here is timed."""
+
+import pytest
+
+from benchmarks.epoch import check_ids
+from benchmarks.rounds import medians
+from benchmarks.speed import ratio_cell
+from benchmarks.workloads import JPEGS
+
+
+def test_ratios_are_to_the_fastest_peer_and_to_the_fastest_of_the_first_five():
+    rates = {"streamshard": 12, "streamshard-bucketed": 20, "megatron": 6, "litdata-tuned": 4, "grain": 1}
+    assert ratio_cell(12, rates) == "2.00 / 3.00"
+    assert ratio_cell(12, {"streamshard": 12, "megatron": 6}) == "2.00 / -"
+
+
+def test_runs_take_turns_to_go_first_and_give_their_median():
+    calls, rates = [], iter([1, 10, 30, 100, 2, 20])
+
+    def measure(name):
+        calls.append(name)
+        return {"rate": next(rates)}
+
+    assert medians("ab", 3, measure) == {"a": {"rate": 2}, "b": {"rate": 20}}
+    assert "".join(calls) == "abbaab"
+
+
+def test_an_epoch_counts_only_if_it_is_whole_and_shuffled():
+    ids = list(reversed(range(JPEGS.samples)))
+    check_ids(ids, JPEGS)
+    for wrong in (ids[1:], [ids[1], *ids[1:]], sorted(ids)):
+        with pytest.raises(SystemExit):
+            check_ids(wrong, JPEGS)

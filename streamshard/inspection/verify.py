@@ -65,7 +65,8 @@ class _ShardFile:
 
     def __init__(self, store: Store, name: str, size: int) -> None:
         self._store, self._name, self._size = store, name, size
-        self._start, self._window = 0, b""
+        self._start = 0
+        self._window: bytes | memoryview = b""
 
     def read(self, start: int, end: int, again: bool = False) -> memoryview:
         if end > self._size:

@@ -1,4 +1,4 @@
-"""One try at a request, which runs elsewhere so that its caller can stop waiting for it."""
+"""One try at a request, which runs elsewhere or in short steps, so that its caller can stop waiting for it."""
 
 from __future__ import annotations
 
@@ -9,30 +9,74 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from typing import Any, TypeVar
 
 import fsspec.asyn
 
 from streamshard.storage.refusals import BUSY, Refusal
 
+T = TypeVar("T")
+Steps = Generator[bool, None, T]  # Work that pauses about every `STEP` seconds, to say whether it has made progress.
+STEP = 0.05
 _OWN_PAUSE = 2  # Seconds that gcsfs and huggingface_hub add before they first ask for a page again.
-current: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("attempt", default=None)
+current: contextvars.ContextVar[BackgroundAttempt | None] = contextvars.ContextVar("attempt", default=None)
+
+
+class Declined(Exception):
+    """An inline attempt has met something that it leaves to the next. It does not count as a failure."""
 
 
 class Attempt:
+    """What the retry policy knows of a try."""
+
+    answered = False  # Whether a request of it has succeeded, so that starting again would lose something.
+    refusal: Refusal | None = None  # The one that it is waiting out.
+    moved = -math.inf  # When it last made progress.
+    result: Any = None
+    error: BaseException | None = None
+
+    def __init__(self, files: Any) -> None:
+        self.files, self.started = files, time.monotonic()
+
+    def drop(self) -> None:
+        raise NotImplementedError
+
+
+class InlineAttempt(Attempt):
+    """Runs on its caller's thread, a step at a time, which spares handing the work and the result over."""
+
+    _ended = False
+
+    def __init__(self, steps: Steps[Any], files: Any) -> None:
+        super().__init__(files)
+        self._steps = steps
+
+    def step(self) -> bool:
+        """Works or waits for a moment, and returns whether it has ended."""
+        try:
+            if not self._ended and next(self._steps):
+                self.moved = time.monotonic()
+        except StopIteration as end:
+            self.result, self._ended = end.value, True
+        except Exception as error:
+            self.error, self._ended = error, True
+        return self._ended
+
+    def drop(self) -> None:
+        self._steps.close()
+
+
+class BackgroundAttempt(Attempt):
     """Puts itself in `ended` when it has a result or an error. A coroutine needs no thread of its own."""
 
     def __init__(
         self, work: Callable[[Any], Any], files: Any, ended: queue.Queue[Attempt], credit: float, longest_wait: float
     ) -> None:
-        self.files, self._work, self._ended, self.longest_wait = files, work, ended, longest_wait
-        self.answered = False  # Whether a request of it has succeeded, so that starting again would lose something.
-        self.refusal: Refusal | None = None  # The one that it is waiting out.
-        self.started = time.monotonic()
-        self.moved = self.started + credit if credit else -math.inf  # When it last made progress.
-        self.result: Any = None
-        self.error: BaseException | None = None
+        super().__init__(files)
+        self._work, self._ended, self.longest_wait = work, ended, longest_wait
+        if credit:
+            self.moved = self.started + credit
         self._dropped = False
         self._tasks: set[asyncio.Task[Any]] = set()
         if inspect.iscoroutinefunction(work):

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from streamshard.errors import CorruptDataError
+from streamshard.storage.local import SharedFile
 from streamshard.storage.store import Store
 from streamshard.storage.threads import REMOTE_THREADS, run_all
 
 T = TypeVar("T")
 _LOCAL_THREADS = max(1, min(4, (os.cpu_count() or 1) - 1))
-_LARGEST_REQUEST = 2 << 20
+_LOCAL_SHARE = 256 << 10  # The fewest bytes that are worth a thread.
+_LARGEST_READ = 2 << 20  # From a disk. A server is asked for more at once if there is much to fetch.
+_LARGEST_REQUEST = 16 << 20
+_FEWEST_REQUESTS = 4  # At once, since one connection to S3 is much slower than the network.
+_BYTES_IN_FLIGHT = _FEWEST_REQUESTS * _LARGEST_REQUEST  # For each call.
 
 
 class Range(NamedTuple):
@@ -68,10 +74,17 @@ def _fetch(
 ) -> list[T]:
     results: list[Any] = [None] * len(ranges)
 
-    def request(positions: range) -> None:
-        name, start, _ = ranges[positions[0]]
+    share = 0 if store.local else sum(end - start for _, start, end in ranges) // _FEWEST_REQUESTS
+    requests = _join(ranges, gap, min(max(_LARGEST_READ, share), _LARGEST_REQUEST))
+    spans = [Range(*ranges[positions[0]][:2], ranges[positions[-1]].end) for positions in requests]
+    files = _shared_files(store, spans) if store.local else []
+
+    def request(number: int) -> None:
+        positions, (_, start, _) = requests[number], spans[number]
         try:
-            data = memoryview(store.read_range(name, start, ranges[positions[-1]].end))
+            data = memoryview(
+                store.read_from(files[number], *spans[number]) if files else store.read_range(*spans[number])
+            )
         except CorruptDataError:
             data = None
         for position in positions:
@@ -91,17 +104,38 @@ def _fetch(
             raise failure
         return damaged(position, failure)
 
-    run_all(request, _join(ranges, gap), store.read_threads or (_LOCAL_THREADS if store.local else REMOTE_THREADS))
+    try:
+        run_all(request, range(len(requests)), store.read_threads or _threads(store, spans))
+    finally:
+        for file in set(files):
+            file.close()
     return results
 
 
-def _join(ranges: Sequence[Range], gap: int) -> list[range]:
+def _threads(store: Store, requests: Sequence[Range]) -> int:
+    sizes = [end - start for _, start, end in requests]
+    if store.local:
+        return min(_LOCAL_THREADS, 1 + sum(sizes) // _LOCAL_SHARE)
+    largest_first = itertools.accumulate(sorted(sizes, reverse=True)[:REMOTE_THREADS])
+    return max(_FEWEST_REQUESTS, sum(total <= _BYTES_IN_FLIGHT for total in largest_first))
+
+
+def _shared_files(store: Store, requests: Sequence[Range]) -> list[SharedFile]:
+    """The file of each request. Only requests in a row share one, so few are open at once."""
+    files: list[SharedFile] = []
+    for name, run in itertools.groupby(request.name for request in requests):
+        reads = len(list(run))
+        files += [SharedFile(store.remote.path(name), reads)] * reads
+    return files
+
+
+def _join(ranges: Sequence[Range], gap: int, largest: int) -> list[range]:
     requests, first = [], 0
     for position in range(1, len(ranges) + 1):
         if position < len(ranges):
             this, before = ranges[position], ranges[position - 1]
             near = this.name == before.name and 0 <= this.start - before.end <= gap
-            if near and this.end - ranges[first].start <= _LARGEST_REQUEST:
+            if near and this.end - ranges[first].start <= largest:
                 continue
         requests.append(range(first, position))
         first = position

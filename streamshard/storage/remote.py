@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from streamshard.storage import chained_urls, retry
+from streamshard.storage.attempts import InlineAttempt
 from streamshard.storage.backends import connect
 from streamshard.storage.backends.base import Backend
 from streamshard.storage.failures import Failure, classify, describe, explain
@@ -57,16 +58,21 @@ class Remote:
 
     def fetch(self, name: str, start: int, end: int | None, count: Callable[[str], None] = lambda _: None) -> Fetched:
         """Reads a range, or with no `end` the whole file."""
-        backend, started = self.backend, time.monotonic()
+        (backend, root), started = self._open(), time.monotonic()
+        path = backend.path(root, name)
         if backend.local:
             # The policy costs as much as reading a cached block, so it waits for a first failure.
             with contextlib.suppress(OSError):
-                found: Fetched = backend.fetch(self.path(name), start, end, backend.files())
+                found: Fetched = backend.fetch(path, start, end, backend.files())
                 count("requests")
                 return found
         patience = min(max(_LEAST_PATIENCE, _STRAGGLER * self._usual), self.deadline / 4)
-        work = functools.partial(backend.fetch, self.path(name), start, end)
-        fetched: Fetched = self._run(work, name, patience, count)
+        if begun := None if end is None else backend.fetch_inline(path, start, end):
+            count("requests")
+        if begun and begun.step() and not begun.error:  # Most ranges need no more, and are spared the policy's cost.
+            fetched: Fetched = begun.result
+        else:
+            fetched = self._run(functools.partial(backend.fetch, path, start, end), name, patience, count, begun=begun)
         # An outage must not pass for the usual duration.
         self._usual += (min(time.monotonic() - started, patience / 2) - self._usual) / 8
         return fetched
@@ -90,10 +96,16 @@ class Remote:
         return result
 
     def _run(
-        self, work: Callable[[Any], Any], name: str, patience: float, count: Callable[[str], None], credit: float = 0
+        self,
+        work: Callable[[Any], Any],
+        name: str,
+        patience: float,
+        count: Callable[[str], None],
+        credit: float = 0,
+        begun: InlineAttempt | None = None,
     ) -> Any:
         call = retry.Call(work, self.url_of(name), patience, self.deadline, count, self.scrub, credit)
-        return retry.run(call, self.backend)
+        return retry.run(call, self.backend, begun)
 
     def _open(self) -> tuple[Backend, str]:
         if self._opened is None or self._opened[0] != os.getpid():

@@ -15,7 +15,7 @@ _READ_BYTES = 4 << 20
 class Fetched(NamedTuple):
     """A range as the server gave it. It is short only where the file seems to end."""
 
-    data: bytes
+    data: bytes | memoryview
     size: int | None = None  # Of the whole file.
     etag: str = ""
     range_ignored: bool = False

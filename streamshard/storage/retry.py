@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.storage.attempts import Attempt
+from streamshard.storage.attempts import STEP, Attempt, BackgroundAttempt, Declined, InlineAttempt
 from streamshard.storage.backends.base import Backend
 from streamshard.storage.failures import LIMIT_ADVICE, Failure, classify, describe, explain
 from streamshard.storage.refusals import refusal_in
@@ -27,7 +27,6 @@ DEFAULT_DEADLINE = 120.0
 LONGEST_WAIT = 10  # Times the deadline, for a wait that is no sign of a fault.
 _FREE_WAITS = 3  # So many of the waits that a server asks for do not count towards the deadline.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
-_POLL = 0.05
 _QUIET_SECONDS = 10
 _EXPIRED_TRIES = 5  # With credentials that were given as values, which nothing can renew.
 _jitter = random.SystemRandom()  # Leaves the trainer's random state alone, and differs between forked workers.
@@ -50,8 +49,9 @@ def parse_deadline(seconds: Any) -> float:
 
 
 def check_cancelled() -> None:
-    if any(event and event.is_set() for event in (cancelled.get(), sibling_failed.get())):
-        raise CancelledError
+    for event in (cancelled.get(), sibling_failed.get()):
+        if event and event.is_set():
+            raise CancelledError
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ class Call:
     credit: float = 0  # Seconds for which an attempt counts as moving, though it cannot show it.
 
 
-def run(call: Call, backend: Backend) -> Any:
+def run(call: Call, backend: Backend, begun: InlineAttempt | None = None) -> Any:
     """The result of the first attempt that succeeds. A backend's exception is never chained: it may hold secrets."""
-    retrying = _Retrying(call, backend)
+    retrying = _Retrying(call, backend, begun)
     try:
         return retrying.finish()
     finally:
@@ -82,7 +82,7 @@ class _Retrying:
 
     warned = -math.inf
 
-    def __init__(self, call: Call, backend: Backend) -> None:
+    def __init__(self, call: Call, backend: Backend, begun: InlineAttempt | None) -> None:
         self.call, self.backend = call, backend
         self.running: list[Attempt] = []
         # Python 3.10's SimpleQueue can wait for ever when the timeout is tiny.
@@ -91,6 +91,8 @@ class _Retrying:
         self.free_waits: list[float] = []
         self.tries, self.patience, self.detail = 0, call.patience, "no complete answer"
         self.started = self.not_before = time.monotonic()
+        if begun:
+            self.running, self.tries, self.started = [begun], 1, begun.started
 
     def finish(self) -> Any:
         while True:
@@ -104,11 +106,13 @@ class _Retrying:
                     if self.backend.direct:
                         return self.call.work(files)
                     self._start(files)
-                elif attempt := self._next_ended(min(wait, _POLL)):
+                elif attempt := self._next_ended(min(wait, STEP)):
                     if attempt.error is None:
                         return attempt.result
                     files = attempt.files
                     raise attempt.error
+                continue
+            except Declined:
                 continue
             except (StreamshardError, MemoryError, CancelledError):
                 raise
@@ -124,7 +128,7 @@ class _Retrying:
             return 0
         if self._is_too_late(now):
             if any(now - attempt.moved < min(10, deadline) for attempt in self.running):
-                return _POLL
+                return STEP
             for refusal in filter(None, (attempt.refusal for attempt in self.running)):
                 self.failures.append(classify(refusal, local=False))
                 self.detail = describe(refusal)
@@ -135,7 +139,7 @@ class _Retrying:
 
     def _is_too_late(self, moment: float) -> bool:
         deadline = self.call.deadline
-        return moment - self.started - sum(self.free_waits) > deadline - min(2 * _POLL, deadline / 10)
+        return moment - self.started - sum(self.free_waits) > deadline - min(2 * STEP, deadline / 10)
 
     def _give_up(self) -> StreamshardError:
         last = self.failures[-1] if self.failures else None
@@ -167,9 +171,13 @@ class _Retrying:
             self.running.pop().drop()
             self.patience *= 2
         call = self.call
-        self.running.append(Attempt(call.work, files, self.ended, call.credit, LONGEST_WAIT * call.deadline))
+        self.running.append(BackgroundAttempt(call.work, files, self.ended, call.credit, LONGEST_WAIT * call.deadline))
 
     def _next_ended(self, seconds: float) -> Attempt | None:
+        if self.running and isinstance(first := self.running[0], InlineAttempt):
+            if first.step():
+                return self.running.pop(0)
+            seconds = 0
         with contextlib.suppress(queue.Empty):
             if (attempt := self.ended.get(timeout=seconds)) in self.running:
                 self.running.remove(attempt)

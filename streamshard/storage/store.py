@@ -83,7 +83,7 @@ class Store:
         return None if size is None else int(size)
 
     def read(self, name: str) -> bytes:
-        return self._fetch(name, 0, None)
+        return bytes(self._fetch(name, 0, None))
 
     def read_checked(self, name: str, decode: Callable[[bytes], T]) -> T:
         """Fetches the file again while `decode` finds it damaged, since that may have happened on the way."""
@@ -93,12 +93,13 @@ class Store:
             self.count("retries")
         return decode(self.read(name))
 
-    def read_range(self, name: str, start: int, end: int, again: bool = False) -> bytes:
+    def read_range(self, name: str, start: int, end: int, again: bool = False) -> bytes | memoryview:
         """Reads exactly these bytes of a file. `again` says that those from the last time were damaged."""
         if again:
             self.count("retries")
         if start == end:
             return b""
+        data: bytes | memoryview
         if (copies := self._copies) and copies.pid == os.getpid():
             if again:
                 copies.forget(name)
@@ -109,6 +110,15 @@ class Store:
             reason = f"expected {end - start} bytes and got {len(data)}; the file is truncated"
             raise CorruptDataError(reason, shard=self.url_of(name), offset=start)
         return data
+
+    def read_from(self, file: local.SharedFile, name: str, start: int, end: int) -> bytes | memoryview:
+        """`read_range` for a local file that is kept open. After any trouble, the file is opened anew."""
+        with contextlib.suppress(OSError):
+            if len(data := file.read_range(start, end)) == end - start:
+                self.count("requests")
+                self.count("bytes_fetched", len(data))
+                return data
+        return self.read_range(name, start, end)
 
     def write(self, name: str, data: bytes) -> None:
         """Makes the file appear whole or not at all. `conditional.update` is for a file that others write too."""
@@ -153,7 +163,7 @@ class Store:
             with contextlib.suppress(OSError):
                 os.rmdir(self.remote.path(folder))
 
-    def _fetch(self, name: str, start: int, end: int | None) -> bytes:
+    def _fetch(self, name: str, start: int, end: int | None) -> bytes | memoryview:
         fetched = self.remote.fetch(name, start, end, self.count)
         self.count("bytes_fetched", len(fetched.data))
         if fetched.range_ignored and not (self._copies and self._copies.pid == os.getpid()):

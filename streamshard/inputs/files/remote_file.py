@@ -57,5 +57,5 @@ class RemoteFile(io.RawIOBase):
             if piece.size not in (None, self.size) or (has_etags and piece.etag != self._version):
                 break
             if len(piece.data) == end - start:
-                return piece.data
+                return bytes(piece.data)
         raise InputError("it changed while it was being converted. Run the command again.", file=self.name)

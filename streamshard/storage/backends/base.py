@@ -64,6 +64,10 @@ class Backend:
             data = files.cat_file(path, start=start, end=end)
         return Fetched(data[start:end], range_ignored=True) if len(data) > end - start else Fetched(data)
 
+    def fetch_inline(self, path: str, start: int, end: int) -> attempts.InlineAttempt | None:
+        """A cheaper way to make the first try at a range, if there is one now."""
+        return None
+
 
 class Chain(Backend):
     """A chained URL. It is opened with the first request, since opening an archive reads it, which may need retries."""

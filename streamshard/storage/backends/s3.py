@@ -1,7 +1,7 @@
 """S3 and its like, through s3fs, read with little CPU.
 
-botocore spends milliseconds on building, signing and parsing a request. A signature need not cover the range, so one
-signed request for a shard is sent again for its other ranges, through the same client's connections.
+botocore builds and signs one request for a folder. Its ranges are then read with that request: on plain connections
+where the client's settings allow it, and otherwise through the client's own.
 """
 
 from __future__ import annotations
@@ -10,23 +10,28 @@ import contextlib
 import contextvars
 import copy
 import functools
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from urllib.parse import SplitResult, urlsplit
 
 import fsspec
 
 from streamshard.storage import attempts
+from streamshard.storage.attempts import InlineAttempt, Steps
 from streamshard.storage.backends import private_names
 from streamshard.storage.backends.base import Backend
+from streamshard.storage.backends.connections import LARGEST_RANGE, Connections, Route
+from streamshard.storage.backends.s3_signatures import PLAIN_NAME, SignedRequest
 from streamshard.storage.refusals import BUSY, Refusal, refusal_in
 from streamshard.storage.responses import Fetched, Receiver, range_headers
 
 _CONNECTIONS = 256  # Two loaders of 32 ranges, each with a second request, for a few datasets.
-_FRESH_SECONDS = 240  # S3 accepts a signature for 15 minutes.
 _KEPT = 4096
+_IDLE_SECONDS = 12  # S3 closes a connection after 20.
 
 
 class _Body(NamedTuple):
@@ -36,13 +41,12 @@ class _Body(NamedTuple):
 
 
 @dataclass
-class _Signed:
-    range: str
-    made: float
-    request: Any = None
+class _Sending:
+    range: str | None
+    request: Any = None  # The last that botocore has sent, after any redirect.
 
 
-_signing: contextvars.ContextVar[_Signed | None] = contextvars.ContextVar("signing", default=None)
+_sending: contextvars.ContextVar[_Sending | None] = contextvars.ContextVar("sending", default=None)
 
 
 class S3(Backend):
@@ -70,6 +74,11 @@ class S3(Backend):
         async with files.streamshard_reads.get(files, path, range_headers(start, end).get("Range")) as body:
             return await Receiver(body.content_range, body.etag, start, end).read_from(body.read)
 
+    def fetch_inline(self, path: str, start: int, end: int) -> InlineAttempt | None:
+        files = self._files
+        steps = files.streamshard_reads.get_inline(path, start, end)
+        return InlineAttempt(steps, files) if steps else None
+
     def _make(self) -> Any:
         files = fsspec.filesystem("s3", **{**self._options, "skip_instance_cache": True})
         files.retries, files.read_timeout = 1, 60
@@ -81,10 +90,17 @@ class S3(Backend):
 
 
 class _SignedReads:
-    """Keeps a signed request for each file. It serves one s3fs object, and only on that object's event loop."""
+    """Keeps a signed request for each folder, or else file, of one s3fs object. Only its event loop adds to them."""
 
     def __init__(self) -> None:
-        self._signed: dict[str, _Signed] = {}
+        self._signed: dict[str, tuple[SignedRequest, Connections | None]] = {}
+        self._connections: dict[Route, Connections] = {}
+
+    def get_inline(self, path: str, start: int, end: int) -> Steps[Fetched] | None:
+        signed, connections = self._find(path)
+        if not (signed and connections and connections.usable and 0 < end - start <= LARGEST_RANGE):
+            return None
+        return connections.read(signed.head(path.rpartition("/")[2]), start, end, signed.expire)
 
     @contextlib.asynccontextmanager
     async def get(self, files: Any, path: str, wanted: str | None) -> AsyncIterator[_Body]:
@@ -95,33 +111,68 @@ class _SignedReads:
             with contextlib.closing(raw):
                 yield _Body(raw.content.read, raw.headers.get("Content-Range"), raw.headers.get("ETag"))
             return
-        signed = _Signed(wanted, time.monotonic()) if wanted else None
-        _signing.set(signed)
+        sending, made = _Sending(wanted), time.monotonic()
+        _sending.set(sending)
         client.meta.events.register("before-send.s3.GetObject", _add_range, unique_id="streamshard-range")
         more = {**files.req_kw, **({"VersionId": version} if version else {})}
         response = await private_names.call_s3(files, "get_object", Bucket=bucket, Key=key, **more)
-        if signed and signed.request:
-            self._signed[path] = signed
-            if len(self._signed) > _KEPT:
-                del self._signed[next(iter(self._signed))]
         with contextlib.closing(response["Body"]) as body:
+            if sending.request and not self._find(path)[0]:
+                await self._keep(client, path, sending.request, made)
             yield _Body(body.read, response.get("ContentRange"), response.get("ETag"))
 
+    def _find(self, path: str) -> tuple[SignedRequest | None, Connections | None]:
+        folder, _, name = path.rpartition("/")
+        for place in (f"{folder}/", path) if PLAIN_NAME.fullmatch(name) else (path,):
+            if (found := self._signed.get(place)) and found[0].fresh:
+                return found
+        return None, None
+
+    async def _keep(self, client: Any, path: str, request: Any, made: float) -> None:
+        folder, _, name = path.rpartition("/")
+        secret = route = connections = None
+        with contextlib.suppress(AttributeError, KeyError):  # Where a private name has moved, reading is only slower.
+            secret = await private_names.secret_key(client) if "Authorization" in request.headers else None
+            route = _route(client, urlsplit(request.url))
+        signed = SignedRequest(request, name, secret, made)
+        if route:
+            connections = self._connections.get(route) or self._connections.setdefault(route, Connections(route))
+            await connections.look_up()
+        self._signed[f"{folder}/" if signed.neighbours else path] = signed, connections
+        if len(self._signed) > _KEPT:
+            del self._signed[next(iter(self._signed))]
+
     async def _resend(self, client: Any, path: str, wanted: str) -> Any:
-        """Sends the file's signed request again, or gives None if it must be signed, redirected or explained anew."""
-        signed = self._signed.get(path)
-        if signed is None or time.monotonic() - signed.made > _FRESH_SECONDS:
+        """Sends a signed request again, or gives None if it must be signed, redirected or explained anew."""
+        if (signed := self._find(path)[0]) is None:
             return None
         request = copy.copy(signed.request)
-        request.headers = {**request.headers, "Range": wanted}
+        request.url, headers = signed.url_and_headers(path.rpartition("/")[2])
+        request.headers = {**headers, "Range": wanted}
         response = await private_names.send_signed(client, request)
         if response.status_code in (200, 206):
             return response.raw
         response.raw.close()
         if response.status_code in BUSY:
             raise Refusal(response.status_code, response.headers)
-        self._signed.pop(path, None)
+        signed.expire()
         return None
+
+
+def _route(client: Any, url: SplitResult) -> Route | None:
+    """How the client reaches the URL's server, or None if a plain connection would not do just the same."""
+    config = client.meta.config
+    connector = dict(getattr(config, "connector_args", None) or {})
+    idle = connector.pop("keepalive_timeout", None) or _IDLE_SECONDS
+    if connector or "@" in url.netloc or not private_names.connects_directly(client, url.geturl()):
+        return None
+    tls = private_names.tls_context(client) if url.scheme == "https" else None
+    if url.scheme != "http" and not tls:
+        return None
+    port = url.port or (443 if tls else 80)
+    return Route(
+        url.hostname or "", port, tls, config.connect_timeout or math.inf, config.read_timeout or math.inf, idle
+    )
 
 
 async def _explaining_head(call: Callable[..., Awaitable[Any]], method: str, *arguments: Any, **options: Any) -> Any:
@@ -137,5 +188,7 @@ async def _explaining_head(call: Callable[..., Awaitable[Any]], method: str, *ar
 
 
 def _add_range(request: Any, **_: Any) -> None:
-    if signed := _signing.get():
-        request.headers["Range"], signed.request = signed.range, request
+    if sending := _sending.get():
+        sending.request = request
+        if sending.range:
+            request.headers["Range"] = sending.range

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
+import operator
+import os
 import signal
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from streamshard.batching.window import Window
@@ -20,12 +20,12 @@ from streamshard.loading.background import Background, made_ahead
 from streamshard.seeding import seeded
 from streamshard.training import frameworks
 from streamshard.training.batch_maker import BatchMaker, apply
-from streamshard.training.devices import pinned
+from streamshard.training.memory_file import MemoryFile
 from streamshard.training.orphans import follow_parent
-from streamshard.training.skipping import Reported, StepReport
+from streamshard.training.parcels import Parcel, Unpacked, pack
+from streamshard.training.skipping import Reported
 
 Task = tuple[Window, int]  # One step, with the key that seeds its transforms.
-_SHARED_MEMORY_BYTES = 1 << 20  # A smaller tensor crosses faster through the pipe, as numpy.
 _RECEIVED_AHEAD = 4
 _STOP_SECONDS = 5
 
@@ -38,17 +38,17 @@ class Workers:
     """
 
     def __init__(self, maker: BatchMaker, collate: Callable[[Any], Any] | None, options: Mapping[str, Any]) -> None:
-        self._arguments, self._feed = (maker, collate, options), _Feed()
+        self._arguments, self._feed, self._job = (maker, collate, options), _Feed(), _Job(maker, collate)
         self._receiver: Background | None = None  # That of the latest pass.
-        self._kept: Iterator[_Parcel] | None = None  # torch's iterator, if its workers are persistent.
+        self._kept: Iterator[Parcel] | None = None  # torch's iterator, if its workers are persistent.
         self._stop_kept: weakref.finalize[..., Workers]
         self._persistent = bool(options.get("persistent_workers"))
         self._loader = self._new_loader()
 
     def _new_loader(self) -> DataLoader[Any]:
-        maker, collate, options = self._arguments
+        _, _, options = self._arguments
         options = {**options, "worker_init_fn": functools.partial(_start_worker, options.get("worker_init_fn"))}
-        return DataLoader(_Job(maker, collate), batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options)
+        return DataLoader(self._job, batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has none of the processes, nor the pass under way."""
@@ -63,11 +63,14 @@ class Workers:
                 self._stop_kept()
                 self._loader, self._kept = self._new_loader(), None
         errors: list[StreamshardError] = []
-        self._feed.tasks = feed = _until_error(tasks, errors)
+        if self._kept is None:
+            self._job.files = _Exchange(self._loader.num_workers)
+        files = self._job.files
+        self._feed.tasks = feed = _until_error(map(files.for_worker, tasks), errors)
         parcels = iter(self._loader)
         if self._persistent and self._kept is None:
             # Were the iterator collected in a cycle, its queues would close first, and each worker take 5 s to stop.
-            self._kept, self._stop_kept = parcels, weakref.finalize(self, frameworks.stop_workers, parcels)
+            self._kept, self._stop_kept = parcels, weakref.finalize(self, _stop, parcels, files)
             self._stop_kept.atexit = False
         batches = _opened(parcels, errors)
         # A worker that is killed halfway through a message leaves its reader waiting for good, hence a daemon.
@@ -89,11 +92,16 @@ class Workers:
             if receiver.comes_to_rest(_STOP_SECONDS):
                 feed.close()  # torch's iterator holds it, and through it the Loader.
             if self._loader.num_workers and not self._persistent:
-                frameworks.stop_workers(parcels)
+                _stop(parcels, files)
 
 
-def _opened(parcels: Iterator[_Parcel], errors: list[StreamshardError]) -> Iterator[Any]:
-    yield from map(_Parcel.open, parcels)
+def _stop(parcels: Iterator[Parcel], files: _Exchange) -> None:
+    frameworks.stop_workers(parcels)
+    files.close()
+
+
+def _opened(parcels: Iterator[Parcel], errors: list[StreamshardError]) -> Iterator[Any]:
+    yield from map(operator.methodcaller("open"), parcels)
     if errors:
         raise errors[0]
 
@@ -107,7 +115,7 @@ def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
         users_own(worker)
 
 
-def _until_error(tasks: Iterator[Task], errors: list[StreamshardError]) -> Generator[Task, None, None]:
+def _until_error(tasks: Iterator[Parcel], errors: list[StreamshardError]) -> Generator[Parcel, None, None]:
     """Tasks are drawn ahead of the training loop, which must still get every batch before the one that failed."""
     try:
         yield from tasks
@@ -118,55 +126,50 @@ def _until_error(tasks: Iterator[Task], errors: list[StreamshardError]) -> Gener
 class _Feed:
     """The DataLoader's sampler, which gives the tasks of the pass that is beginning."""
 
-    tasks: Iterator[Task] = iter(())
+    tasks: Iterator[Parcel] = iter(())
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[Parcel]:
         return self.tasks
 
 
-@dataclass(frozen=True)
-class _Job(Dataset["_Parcel"]):
+class _Exchange:
+    """The shared memory of one set of workers: a file for each to write, and a last one for the main process."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers, self._process = workers, os.getpid()
+        self._files = {writer: MemoryFile.create() for writer in range(workers + 1) if workers}
+
+    def for_worker(self, task: Task) -> Parcel:
+        return pack(task, self._files.get(self._workers)) if self._workers else Unpacked(task)
+
+    def for_loop(self, batch: Any) -> Parcel:
+        worker = get_worker_info()
+        return pack(batch, self._files[worker.id]) if self._workers and worker else Unpacked(batch)
+
+    def close(self) -> None:
+        """Frees the memory, although a batch that is kept, or a process that was forked since, holds a file open."""
+        files, self._files = self._files, {}
+        for file in filter(None, files.values()) if self._process == os.getpid() else ():
+            file.trim()
+
+
+@dataclass
+class _Job(Dataset[Parcel]):
     """The DataLoader's dataset, which takes a task for an index and makes its batch."""
 
     maker: BatchMaker
     collate: Callable[[Any], Any] | None
+    files: _Exchange = field(init=False)  # Those of the workers that were started last.
 
-    def __getitem__(self, task: Task) -> _Parcel:
-        made = self.maker(*task)
-        batch, report = made if type(made) is Reported else (made, None)
+    def __getitem__(self, task: Parcel) -> Parcel:
+        step, key = task.open()
+        made = self.maker(step, key)
         if self.collate:
-            with seeded(task[1] ^ (2**64 - 1)):
+            batch, report = made if type(made) is Reported else (made, None)
+            with seeded(key ^ (2**64 - 1)):
                 batch = apply([self.collate], batch)
-        parcel = _Parcel.wrap(batch) if get_worker_info() else _Parcel(batch)
-        return replace(parcel, report=report) if report else parcel
-
-
-@dataclass(frozen=True)
-class _Parcel:
-    """A batch in which the tensors named by `as_numpy` travel as arrays."""
-
-    batch: Any
-    as_numpy: tuple[Any, ...] = ()
-    report: StepReport | None = None
-
-    @staticmethod
-    def wrap(batch: Any) -> _Parcel:
-        if type(batch) is not dict:
-            return _Parcel(batch)
-        arrays = {}
-        for name, value in batch.items():
-            if type(value) is torch.Tensor and value.layout == torch.strided and value.nbytes < _SHARED_MEMORY_BYTES:
-                with contextlib.suppress(TypeError, RuntimeError):  # Some dtypes, and gradients, have no numpy form.
-                    arrays[name] = value.numpy()
-        return _Parcel(batch | arrays, tuple(arrays))
-
-    def open(self) -> Any:
-        for name in self.as_numpy:
-            self.batch[name] = torch.from_numpy(self.batch[name])
-        return Reported(self.batch, self.report) if self.report else self.batch
-
-    def pin_memory(self) -> _Parcel:
-        return _Parcel(pinned(self.open()))
+            made = Reported(batch, report) if report else batch
+        return self.files.for_loop(made)
 
 
 def _unchanged(parcel: Any) -> Any:

@@ -19,6 +19,7 @@ from streamshard.format.nested import (
     find,
     is_tensor,
     join_list,
+    numbers_of,
     pick,
     row_sizes,
     split_list,
@@ -170,7 +171,8 @@ def _sizes(array: pa.Array) -> Ints | None:
     """The size of the first axis, where the values have one."""
     if types.is_string(array.type) or types.is_binary(array.type):
         measure = pc.utf8_length if types.is_string(array.type) else pc.binary_length
-        return np.asarray(measure(array).fill_null(0), np.int64)
+        sizes = measure(array)
+        return numbers_of(sizes.fill_null(0) if sizes.null_count else sizes).astype(np.int64)
     if types.is_list(array.type):
         return split_list(array)[0]
     if not is_tensor(array.type):

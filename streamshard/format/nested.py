@@ -54,14 +54,16 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
         kind, buffers = pa.list_(array.values.type), array.buffers()[:2]
         lengths, items = split_list(pa.Array.from_buffers(kind, len(array), buffers, -1, array.offset, [array.values]))
         return lengths, pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
-    if array.null_count or not len(array) or not pa.types.is_list(array.type):
+    if not len(array):
+        return np.zeros(0, np.int64), array.flatten()
+    if array.null_count or not pa.types.is_list(array.type):
         return array.value_lengths().fill_null(0).to_numpy().astype(np.int64), array.flatten()
     offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
     return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), array.values[int(offsets[0]) : int(offsets[-1])]
 
 
 def join_list(lengths: Ints, items: pa.Array, mask: pa.Array | None = None, *, as_map: bool = False) -> pa.Array:
-    offsets = pa.array(offsets_of(lengths), pa.int32())
+    offsets = array_of(offsets_of(lengths)).cast(pa.int32())
     if as_map:
         return pa.MapArray.from_arrays(offsets, items.field(0), items.field(1), mask=mask)
     return pa.ListArray.from_arrays(offsets, items, mask=mask)
@@ -84,10 +86,29 @@ def children_of(array: pa.Array) -> dict[str, pa.Array]:
     return {field.name: child for field, child in zip(array.type, array.flatten(), strict=True)}
 
 
+def array_of(numbers: NDArray[Any]) -> pa.Array:
+    """Integers or floats of one axis. `pa.array` would first import pandas, which takes half a second."""
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+
+
+def numbers_of(array: pa.Array) -> NDArray[Any]:
+    """Numbers or booleans without nulls, for reading only. `to_numpy` would first import pandas."""
+    if pa.types.is_boolean(array.type):
+        return numbers_of(array.cast(pa.uint8())).view(bool)
+    letter = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
+    values = np.frombuffer(array.buffers()[1] or b"", f"{letter}{array.type.byte_width}", array.offset + len(array))
+    return values[array.offset :]
+
+
+def binary_of(data: bytes) -> pa.Array:
+    """An array of this one value, made without a copy and without pandas."""
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int32))
+    return pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(data)])
+
+
 def take(array: pa.Array, rows: Ints) -> pa.Array:
-    """Given numpy, Arrow would first import pandas, which takes half a second in the middle of an epoch."""
-    buffer = pa.py_buffer(np.ascontiguousarray(rows, np.int64))
-    return array.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, buffer]))
+    return array.take(array_of(np.asarray(rows, np.int64)))
 
 
 def offsets_of(lengths: NDArray[Any]) -> Ints:

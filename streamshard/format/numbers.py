@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.format.nested import Ints, is_number, is_tensor, split_list
+from streamshard.format.nested import Ints, is_number, is_tensor, numbers_of, split_list
 from streamshard.format.values import tensor_items
 
 
@@ -32,7 +32,7 @@ def as_numbers(array: pa.Array) -> Numbers | None:
     """The array as flat numbers and shapes, or None if it has null items, mixed ranks or uneven inner lists."""
     valid = None
     if array.null_count:
-        valid = array.is_valid().to_numpy(zero_copy_only=False)
+        valid = numbers_of(array.is_valid())
         array = array.drop_null()
     if not len(array):
         return Numbers(np.zeros(0, bool), np.zeros((0, 0), np.int64), valid)
@@ -48,6 +48,6 @@ def as_numbers(array: pa.Array) -> Numbers | None:
         if array.null_count or (axes and lengths.min() != lengths.max()):
             return None
         axes.append(np.full(count, lengths[0]) if axes else lengths)
-    flat = array.to_numpy(zero_copy_only=False) if is_number(array.type) else np.zeros(0, bool)
+    flat = numbers_of(array) if is_number(array.type) else np.zeros(0, bool)
     shapes = axes[0][:, None] if len(axes) == 1 else np.array(axes, np.int64).reshape(len(axes), count).T
     return Numbers(flat, shapes, valid)

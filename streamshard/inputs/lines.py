@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
+from streamshard.format.nested import binary_of, numbers_of, take
 from streamshard.inputs import encoding
 from streamshard.inputs.files import File, OpenFile, opened
 from streamshard.inputs.interface import CHUNK_BYTES, Options, Part, Request
@@ -39,7 +40,7 @@ class Lines:
         return self.before() + int(self.numbers[row])
 
     def take(self, rows: list[int]) -> Lines:
-        return Lines(self.texts.take(pa.array(rows, pa.int64())), self.numbers[rows], self.before, self.done)
+        return Lines(take(self.texts, np.array(rows, np.int64)), self.numbers[rows], self.before, self.done)
 
 
 def encoding_of(start: bytes) -> str:
@@ -77,7 +78,7 @@ def unchecked(part: Part, request: Request) -> Iterator[Lines]:
             if block is None:
                 reason = f"the line is longer than {MAX_LINE_BYTES >> 20} MiB. Put each sample on a line of its own."
                 raise InputError(reason, file=part.file.name, line=before() + count + 1)
-            raw = pc.split_pattern(pa.array([block], pa.binary()), b"\n").values
+            raw = pc.split_pattern(binary_of(block), b"\n").values
             raw = raw.slice(0, len(raw) - block.endswith(b"\n"))
             # Files joined with `cat` keep their byte-order marks, so one can begin any line.
             if pc.any(pc.starts_with(raw, "\ufeff")).as_py():
@@ -102,7 +103,7 @@ def checked(run: Lines, file: File, request: Request) -> Lines:
 
 def blank(raw: pa.Array) -> npt.NDArray[np.bool_]:
     texts = raw.view(pa.string())
-    return np.asarray(pc.or_(pc.equal(texts, ""), pc.ascii_is_space(texts)))
+    return np.asarray((numbers_of(pc.binary_length(texts)) == 0) | numbers_of(pc.ascii_is_space(texts)))
 
 
 def faults(raw: pa.BinaryArray) -> dict[int, tuple[str, int]]:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import leftovers, patterns
-from streamshard.inputs.files.opening import File, concurrently, is_remote, options_for, reaching
+from streamshard.inputs.files.opening import File, is_remote, options_for, reaching
 from streamshard.inputs.files.tree import Details, Entries, RemoteTree, Tree, is_folder
 from streamshard.storage.redaction import shown
+from streamshard.storage.threads import concurrently
 
 # What the backends call the detail that changes when a file does. Hashes come before times, which can be coarse.
 _VERSIONS = (

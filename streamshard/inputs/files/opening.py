@@ -8,15 +8,13 @@ import lzma
 import os
 import re
 import tempfile
-import threading
 import traceback
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 import pyarrow as pa
@@ -25,11 +23,9 @@ from streamshard.errors import InputError, StorageError, StreamshardError
 from streamshard.inputs.files.remote_file import RemoteFile
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.remote import Remote
-from streamshard.storage.retry import sibling_failed
+from streamshard.storage.threads import concurrently
 
-T = TypeVar("T")
 MAX_WHOLE_BYTES = 1 << 30  # of what is held in memory as one sample
-_CONCURRENT_READS = 32
 _HEAD_BYTES = 4096
 _COPY_BYTES = 8 << 20
 
@@ -170,16 +166,6 @@ def read_whole(files: Sequence[File]) -> list[bytes]:
     if len(files) > 1 and is_remote(files[0].url) and "::" not in files[0].url:
         return concurrently(_whole, files)
     return [_whole(file) for file in files]
-
-
-def concurrently(request: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Calls `request` for each item, in threads. A remote request's time is mostly waiting."""
-    over = threading.Event()
-    with ThreadPoolExecutor(_CONCURRENT_READS, initializer=sibling_failed.set, initargs=(over,)) as pool:
-        try:
-            return list(pool.map(request, items))
-        finally:
-            over.set()  # After a failure or Ctrl-C, the rest stop retrying.
 
 
 def _whole(file: File) -> bytes:

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from streamshard.errors import InputError
+from streamshard.format.nested import binary_of, join_list, numbers_of
 from streamshard.format.schema import MAX_DEPTH
 from streamshard.inputs import bad_records, declared, key_paths
 from streamshard.inputs.interface import Chunk, Request
@@ -83,7 +84,7 @@ def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
         texts = pc.ascii_trim(texts, " \t")
         if not _braced(texts):
             return None
-    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), "\n")[0].as_buffer()
+    joined = pc.binary_join(join_list(np.array([len(texts)]), texts.view(pa.binary())), binary_of(b"\n"))[0].as_buffer()
     if _dangerously_deep(joined, texts):
         return None
     try:
@@ -128,7 +129,7 @@ def _keys_keep_coming(joined: pa.Buffer, texts: pa.StringArray) -> bool:
 
 
 def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
-    sizes = pc.binary_length(texts).to_numpy()
+    sizes = numbers_of(pc.binary_length(texts))
     if sizes.max() < _HARMLESS_BRACKETS:
         return False
     # "[" and "{" differ in one bit.

@@ -11,10 +11,10 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import audio, clips
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
 from streamshard.inputs.files.named import Finder
-from streamshard.inputs.files.opening import concurrently
 from streamshard.inputs.interface import Request
 from streamshard.inputs.listed.columns import PathColumns, Row
 from streamshard.storage.redaction import shown
+from streamshard.storage.threads import concurrently
 
 _FOUND_AT_ONCE = 256
 _HELD_CHUNKS = 2  # So that files of a few MB are still fetched side by side.

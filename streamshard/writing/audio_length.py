@@ -8,12 +8,13 @@ import warnings
 from pyarrow import types
 
 from streamshard.format.manifest import Manifest
-from streamshard.format.nested import find, is_record, type_at
+from streamshard.format.nested import Path, find, is_record, type_at
 from streamshard.format.numbers import innermost
 from streamshard.format.summary import Summary
 
 _DURATION = re.compile(r"duration(_ms|_s|_secs?|_seconds)?")
 _RECORDING = re.compile(r"(.*[._])?(audio|speech|wav|waveform|flac|mp3|ogg|opus|m4a|mel|fbank|spectrogram)")
+_SHORTEST_WAVEFORM = 8000  # half a second at 16 kHz
 
 
 def warn_if_audio(written: Manifest, stacklevel: int) -> None:
@@ -36,6 +37,13 @@ def warn_if_audio(written: Manifest, stacklevel: int) -> None:
     )
 
 
+def _may_be_sound(path: Path, largest: tuple[int, ...]) -> bool:
+    """Whether floats may be a spectrogram or a waveform. A plain list must be named like one, or be as long."""
+    if len(largest) == 1:
+        return largest[0] >= _SHORTEST_WAVEFORM or any(map(_RECORDING.fullmatch, path))
+    return len(largest) == 2
+
+
 def _audio_field(summary: Summary) -> str | None:
     """A duration, else floats that vary in length and far outnumber the tokens, else a recording, by its name."""
     names = [field.name for field in summary.type if not types.is_null(field.type) and not types.is_string(field.type)]
@@ -46,7 +54,7 @@ def _audio_field(summary: Summary) -> str | None:
         ".".join(path)
         for path, field in summary.fields.items()
         if types.is_floating(innermost(type_at(summary.type, path)))
-        and len(field.largest) <= 2
+        and _may_be_sound(path, field.largest)
         and any(low < high and high > 2 * most for low, high in zip(field.smallest, field.largest, strict=True))
     ]
     return next(iter([*durations, *signals, *filter(_RECORDING.fullmatch, names)]), None)

@@ -22,6 +22,7 @@ def samples(**fields):
         ({"duration": lambda n: n / 2}, "--length duration, with --length-scale 1000"),
         ({"x": lambda n: np.zeros((50 * n, 8), np.float32)}, "--length x "),
         ({"x": lambda n: np.zeros((8, 50 * n), np.float32)}, "a field that holds the duration"),
+        ({"x": lambda n: np.zeros(4000 * n, np.float32)}, "--length x "),
         ({"audio": lambda n: {"array": np.zeros(50 * n)}}, "--length audio.array "),
         ({"flac": lambda n: b"x" * n}, "--length flac "),
         ({"audio": lambda n: {"bytes": b"x", "path": "a.wav"}}, "a field that holds the duration"),
@@ -46,6 +47,7 @@ def test_a_length_that_was_named_or_inherited_draws_none(tmp_path):
 
 def test_text_with_other_numbers_draws_none(tmp_path):
     text = samples(text=lambda n: "a" * 50 * n, log_probs=np.zeros, embedding=lambda n: np.zeros(64))
+    text = [{**sample, "values": [0.5] * 100 * len(sample["tokens"])} for sample in text]
     assert ss.open(written(tmp_path, text)).lengths.tolist() == [2, 3]
 
 

@@ -29,6 +29,7 @@ _LOG_SECONDS = 10
 @click.option("--eos-token", metavar="TOKEN", help="The end token, where the tokenizer does not say. Implies --eos.")
 @click.option("--special-tokens", is_flag=True, help="Apply the tokenizer's template, such as [CLS] ... [SEP].")
 @click.option("--literal-specials", is_flag=True, help="Text that spells a special token stays text.")
+@click.option("--reference-tokenizer", is_flag=True, help="Always tokenize with tokenizers, never with fastokens.")
 @click.option("--keep", metavar="FIELD", multiple=True, help="Store only this field. Repeatable.")
 @click.option("--drop", metavar="FIELD", multiple=True, help="Leave this field out. Repeatable.")
 @click.option("--apart", metavar="FIELD", multiple=True, help="Store this field in separate files. Repeatable.")
@@ -102,6 +103,8 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         done = converting.convert(inputs, url, progress=show, **settings)
     if not done.samples:
         echo("Warning: the inputs hold no samples, so the dataset is empty.", err=True)
+    if done.tokenized_with:
+        echo(f"Tokenized with {done.tokenized_with}.", err=True)
     if done.reused:
         echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
     remote = options_for(url, settings["storage_options"])

@@ -97,8 +97,8 @@ def numbers_of(array: pa.Array) -> NDArray[Any]:
     if pa.types.is_boolean(array.type):
         return numbers_of(array.cast(pa.uint8())).view(bool)
     letter = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
-    values = np.frombuffer(array.buffers()[1] or b"", f"{letter}{array.type.byte_width}", array.offset + len(array))
-    return values[array.offset :]
+    data = memoryview(array.buffers()[1] or b"").toreadonly()
+    return np.frombuffer(data, f"{letter}{array.type.byte_width}", array.offset + len(array))[array.offset :]
 
 
 def binary_of(data: bytes) -> pa.Array:

@@ -7,7 +7,7 @@ import itertools
 import json
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import pyarrow as pa
 
@@ -42,6 +42,7 @@ class Conversion:
     """How far a conversion has come: the samples so far, and `bytes_read` of the `input_bytes` in its `files`.
 
     `reused` of the samples were stored by an earlier attempt. The `skipped` records are saved at `skipped_url`.
+    At the end, `tokenized_with` has the name and version of the library that tokenized the text.
     """
 
     samples: int
@@ -51,6 +52,7 @@ class Conversion:
     reused: int = 0
     skipped: int = 0
     skipped_url: str | None = None
+    tokenized_with: str | None = field(default=None, compare=False)
 
 
 def carry_out(
@@ -119,9 +121,10 @@ def carry_out(
         assembly.finish()
         addition = _addition(start, assembly, setup, named, destination.samples)
         if not setup.length_required and not destination.samples:
-            warn_if_audio(addition, stacklevel=3)
+            warn_if_audio(addition, stacklevel=4)
         count = sum(one.skipped for one in assembly.segments)
-        result = Conversion(addition.samples, inputs.files, total, total, assembly.reused, count)
+        library = setup.pipeline.tokens.library
+        result = Conversion(addition.samples, inputs.files, total, total, assembly.reused, count, None, library)
         told: dict[str, object] = {
             "result": asdict(result),
             "tasks": [*probes, *assembly.names],

@@ -6,14 +6,14 @@ import contextlib
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from streamshard.arguments import one_of, whole_number
-from streamshard.errors import NotFoundError, SettingsError
+from streamshard.arguments import one_of, switch, whole_number
+from streamshard.errors import NotFoundError, SettingsError, StreamshardError
 from streamshard.format.indexing import NotIndexable
 from streamshard.format.manifest import HasManifest
 from streamshard.inputs import python, splitting
@@ -34,13 +34,14 @@ from streamshard.writing.arguments import (
     store_at,
 )
 from streamshard.writing.conversion import Conversion, carry_out
+from streamshard.writing.encoders import IdsDiffer
 from streamshard.writing.fields_seen import watched
 from streamshard.writing.path_columns import path_columns
 from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_fields
 from streamshard.writing.publish import read_manifest
 from streamshard.writing.segments import Setup
 from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE
-from streamshard.writing.token_fields import token_fields
+from streamshard.writing.token_fields import TokenFields, token_fields
 
 
 def convert(
@@ -61,6 +62,7 @@ def convert(
     eos_token: str | None = None,
     special_tokens: bool = False,
     literal_specials: bool = False,
+    reference_tokenizer: bool = False,
     keep: str | Sequence[str] = (),
     drop: str | Sequence[str] = (),
     apart: str | Sequence[str] = (),
@@ -104,6 +106,7 @@ def convert(
     run_jobs, mode = engines.named(engine), mode_of(append, overwrite)
     store = store_at(url, "The output", storage_options)
     columns = path_columns(file, root, offset, duration, storage_options)
+    reference_only = switch(reference_tokenizer, "reference_tokenizer")
     tokens = token_fields(
         tokenizer,
         storage_options,
@@ -172,10 +175,25 @@ def convert(
         max_skipped=share_to_skip(max_skipped, strict=bool(tokens.chats or columns)),
     )
     named = {"--keep": keep, "--drop": drop, "--tools": field_names(tools, "tools")}
-    with contextlib.suppress(NotIndexable):
-        return carry_out(setup, found, mode, run_jobs, workers, named, progress)
-    # The transform gave the first samples a label, but not all. Nothing is lost by leaving it out of the index.
-    return carry_out(setup, replace(found, index=()), mode, run_jobs, workers, named, progress)
+
+    def attempt(tokens: TokenFields) -> Conversion:
+        own = replace(setup, pipeline=replace(setup.pipeline, tokens=tokens))
+        with contextlib.suppress(NotIndexable):
+            return carry_out(own, found, mode, run_jobs, workers, named, progress)
+        # The transform gave the first samples a label, but not all. Nothing is lost by leaving it out of the index.
+        return carry_out(own, replace(found, index=()), mode, run_jobs, workers, named, progress)
+
+    try:
+        return attempt(tokens if reference_only else tokens.sped_up(stacklevel=2))
+    except IdsDiffer as error:
+        if isinstance(found.tasks, Iterator):
+            raise StreamshardError(
+                f"{error} Nothing was published, and an iterable cannot be read twice. "
+                "Convert again with reference_tokenizer=True."
+            ) from None
+        warnings.warn(f"{error} So the conversion starts again with tokenizers, which is slower.", stacklevel=2)
+    # The library counts among the journal's options, so this attempt reuses nothing that fastokens made.
+    return attempt(tokens)
 
 
 def _classes_of(store: Store) -> tuple[str, ...]:

@@ -32,6 +32,17 @@ class TokenFields:
     def made(self) -> list[str]:
         return [*(self.chats.makes if self.chats else ()), *(self.tokenizer.fields.values() if self.tokenizer else ())]
 
+    @property
+    def library(self) -> str | None:
+        """The library that tokenizes, with its version. Bytes need none."""
+        return self.tokenizer.encoder.library if self.tokenizer and self.tokenizer.encoder else None
+
+    def sped_up(self, stacklevel: int) -> TokenFields:
+        """The same with fastokens for the texts, where it fits. A chat's time goes into its template."""
+        if not (self.tokenizer and self.tokenizer.encoder and self.tokenizer.fields):
+            return self
+        return replace(self, tokenizer=replace(self.tokenizer, encoder=self.tokenizer.encoder.sped_up(stacklevel + 1)))
+
 
 def token_fields(
     name: object,
@@ -74,9 +85,8 @@ def token_fields(
     prefixes = {field: f"{field}_" if len(fields) > 1 else "" for field in fields}
     ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": special_tokens}
     tokenizer = replace(
-        load_tokenizer(name, ",".join(fields), storage_options=storage_options, **ending),
+        load_tokenizer(name, ",".join(fields), literal_specials=literal, storage_options=storage_options, **ending),
         fields={field: prefixes[field] + FIELD for field in fields if field not in chats},
-        literal_specials=literal,
     )
     lengths = tuple(prefix + FIELD for prefix in prefixes.values() if prefix)
     if not chats:
@@ -86,4 +96,5 @@ def token_fields(
         end = tokenizer.id_of(templates.tokens["eos_token"])
         tokenizer = replace(tokenizer, record=replace(tokenizer.record, eos=end))
     own = {field: prefixes[field] for field in chats}
-    return TokenFields(tokenizer, Chats(own, tools, prompt, templates, tokenizer.definition, literal), lengths)
+    definition = tokenizer.encoder.definition if tokenizer.encoder else None
+    return TokenFields(tokenizer, Chats(own, tools, prompt, templates, definition, literal), lengths)

@@ -14,15 +14,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError, NotFoundError, SettingsError, StorageError
 from streamshard.format.manifest import Tokenizing
+from streamshard.format.nested import array_of, join_list
 from streamshard.inputs.files import options_for
 from streamshard.storage.redaction import scrubbed, shown
 from streamshard.storage.store import Store
+from streamshard.writing.encoders import Encoded, Encoder
 
 FIELD = "tokens"
 
@@ -32,60 +33,54 @@ _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]
 # The library's result takes about 100 bytes a token, so a chunk goes to it in batches of this much text.
 _BATCH_BYTES = 1 << 20
 
-Ints = npt.NDArray[np.int64]
-
 
 @dataclass(frozen=True)
 class Tokenizer:
     record: Tokenizing
     append: int | None
-    definition: str | None = None  # as JSON; None for bytes
-    special_tokens: bool = False
-    literal_specials: bool = False
+    encoder: Encoder | None = None  # None for bytes
     fields: dict[str, str] = field(default_factory=dict)  # For each field of text, that of its tokens.
 
-    def encode(self, texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
-        """All the ids in a row, and how many each text has."""
-        if self.definition is None:
-            return _encode_bytes(texts)
-        library, settings = (
-            library_of(self.definition, self.literal_specials),
-            {"add_special_tokens": self.special_tokens},
-        )
-        if self.literal_specials and not hasattr(library, "encode_special_tokens"):  # since tokenizers 1.0
-            settings["encode_special_tokens"] = True
-        return _encode(library, settings, texts)
-
     def id_of(self, token: str) -> int | None:
-        return None if self.definition is None else library_of(self.definition, False).token_to_id(token)
+        return None if self.encoder is None else self.encoder.reference.token_to_id(token)
 
     def knows(self, id: int | None) -> bool:
         if id is None or not 0 <= id < 1 << 32:
             return False
-        return (
-            id <= _BYTES_EOS
-            if self.definition is None
-            else library_of(self.definition, False).id_to_token(id) is not None
-        )
+        return id <= _BYTES_EOS if self.encoder is None else self.encoder.reference.id_to_token(id) is not None
 
     def decode(self, ids: list[int]) -> str:
         """The text of known ids, with its special tokens."""
-        if self.definition is None:
+        if self.encoder is None:
             data = b"".join(b"<eos>" if id == _BYTES_EOS else bytes([id]) for id in ids)
             return data.decode(errors="backslashreplace")
-        return str(library_of(self.definition, False).decode(ids, skip_special_tokens=False))
+        return str(self.encoder.reference.decode(ids, skip_special_tokens=False))
 
     def add_tokens(self, table: pa.Table) -> pa.Table:
         """The table with a column of tokens for each field of text. An `InputError` has the row at fault."""
         for text, name in self.fields.items():
             if name in table.column_names:
                 raise already_there(name, max(pc.index(table[name].is_valid(), True).as_py(), 0))
-            ids, counts = self.encode(_texts(table, text))
+            ids, counts = self._encode(_texts(table, text))
             if self.append is not None:
                 ids, counts = np.insert(ids, np.cumsum(counts), self.append), counts + 1
-            offsets = pa.array(np.concatenate([[0], np.cumsum(counts)]), pa.int32())
-            table = table.append_column(name, pa.ListArray.from_arrays(offsets, pa.array(ids)))
+            table = table.append_column(name, join_list(counts, array_of(ids).cast(pa.int64())))
         return table
+
+    def _encode(self, texts: pa.LargeStringArray) -> Encoded:
+        offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset : texts.offset + len(texts) + 1]
+        if self.encoder is None or not len(texts):
+            data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+            return data[offsets[0] : offsets[-1]].astype(np.int64), np.diff(offsets)
+        cuts, batches = np.flatnonzero(np.diff(offsets[:-1] // _BATCH_BYTES)) + 1, []
+        for start, stop in itertools.pairwise([0, *cuts.tolist(), len(texts)]):
+            try:
+                batches.append(self.encoder.encode(texts[start:stop].to_pylist()))
+            except InputError as error:
+                error.row = start + (error.row or 0)
+                raise
+        ids, counts = zip(*batches, strict=True)
+        return np.concatenate(ids), np.concatenate(counts)
 
 
 def already_there(name: str, row: int | None = None) -> InputError:
@@ -100,6 +95,7 @@ def load_tokenizer(
     eos: bool = False,
     eos_token: str | None = None,
     special_tokens: bool = False,
+    literal_specials: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
     """`name` is "bytes", a tokenizer.json or the folder that holds one, or a model on the Hugging Face Hub."""
@@ -117,8 +113,8 @@ def load_tokenizer(
         definition.update(truncation=None, padding=None)
         if definition["model"].get("dropout"):
             definition["model"]["dropout"] = None
-        settled = json.dumps(definition)
-        library = library_of(settled, False)
+        encoder = Encoder(json.dumps(definition), special_tokens, literal_specials)
+        library = encoder.reference
     except Exception as error:  # the libraries raise plain Exception, among others
         if isinstance(error, StorageError) and not isinstance(error, NotFoundError):
             raise
@@ -137,19 +133,7 @@ def load_tokenizer(
         if marked[-1:] == [end] != plain[-1:]:
             append = None
     record = Tokenizing(shown(name), text, end, max(library.get_vocab().values()) + 1)
-    return Tokenizer(record, append, settled, special_tokens)
-
-
-@functools.lru_cache(3)
-def library_of(definition: str, literal_specials: bool) -> Any:
-    """The library's own tokenizer for a definition, made once in each process."""
-    import tokenizers
-
-    library = tokenizers.Tokenizer.from_str(definition)
-    if hasattr(library, "compile"):  # since tokenizers 1.0
-        return library.compile()
-    library.encode_special_tokens = literal_specials
-    return library
+    return Tokenizer(record, append, encoder)
 
 
 def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[str], bytes]:
@@ -210,7 +194,7 @@ def _texts(table: pa.Table, field: str) -> pa.LargeStringArray:
     if field not in table.column_names:
         others = f" The fields are {', '.join(table.column_names)}." if table.column_names else ""
         raise InputError(f'there is no field "{field}".{others} {advice}', field=field, row=0)
-    column = table[field].combine_chunks()
+    column = table[field].chunk(0) if table[field].num_chunks == 1 else table[field].combine_chunks()
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if column.null_count:
@@ -228,34 +212,3 @@ def _texts(table: pa.Table, field: str) -> pa.LargeStringArray:
     elif column.type not in (pa.string(), pa.large_string(), pa.string_view()):
         raise InputError(f'"{field}" is {column.type}, not text. {advice}', field=field, row=0)
     return column.cast(pa.large_string())
-
-
-def _offsets(texts: pa.LargeStringArray) -> Ints:
-    return np.frombuffer(texts.buffers()[1], np.int64)[texts.offset : texts.offset + len(texts) + 1]
-
-
-def _encode_bytes(texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
-    offsets = _offsets(texts)
-    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
-    return data[offsets[0] : offsets[-1]].astype(np.int64), np.diff(offsets)
-
-
-def _encode(library: Any, settings: Mapping[str, bool], texts: pa.LargeStringArray) -> tuple[Ints, Ints]:
-    encode_batch = getattr(library, "encode_batch_fast", library.encode_batch)
-    cuts = np.flatnonzero(np.diff(_offsets(texts)[:-1] // _BATCH_BYTES)) + 1
-    batches = []
-    for start, stop in itertools.pairwise([0, *cuts, len(texts)]):
-        batch = texts[start:stop].to_pylist()
-        try:
-            encodings = encode_batch(batch, **settings)
-        except Exception:
-            for row, text in enumerate(batch, start):
-                try:
-                    library.encode(text, **settings)
-                except Exception as error:
-                    reason = f"the tokenizer refuses the text ({error}). Use one that has a token for unknown text."
-                    raise InputError(reason, row=int(row)) from error
-            raise
-        batches.append(pa.array((encoding.ids for encoding in encodings), pa.list_(pa.int64()), size=len(batch)))
-    lists = pa.concat_arrays(batches)
-    return lists.flatten().to_numpy(), np.diff(lists.offsets.to_numpy()).astype(np.int64)

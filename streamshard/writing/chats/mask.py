@@ -10,7 +10,7 @@ import re
 
 from streamshard.errors import InputError
 from streamshard.writing.chats.spans import Span
-from streamshard.writing.tokenize import library_of
+from streamshard.writing.encoders import library_of
 
 
 def masked_tokens(

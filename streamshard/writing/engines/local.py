@@ -122,6 +122,8 @@ def _serve(work: Work, setup: Any, pipe: Any, parent: int, crowded: bool) -> Non
     # Where the variable is set, the library keeps using a thread pool that the fork has left without threads.
     if crowded or "TOKENIZERS_PARALLELISM" in os.environ:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if crowded:
+        os.environ["FASTOKENS_BPE_THREADS"] = "1"
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     try:

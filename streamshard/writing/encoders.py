@@ -1,0 +1,159 @@
+"""The libraries that turn text into ids: tokenizers, which is the reference, and fastokens, which is held to it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import itertools
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from streamshard.errors import InputError, StreamshardError
+from streamshard.format.nested import Ints, offsets_of
+from streamshard.writing.probe_texts import probe_texts
+
+T = TypeVar("T")
+Encoded = tuple[npt.NDArray[np.integer[Any]], Ints]  # The ids of all texts in a row, and how many each text has.
+
+# Of each batch, the reference checks this share or this many characters, whichever is more. It is slow, so a larger
+# sample would take as long as the rest of the conversion.
+_CHECKED_SHARE, _CHECKED_CHARACTERS = 1 / 256, 4096
+
+
+class IdsDiffer(StreamshardError):
+    """fastokens gave other ids than the reference, so none of its earlier ids can be trusted either."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A tokenizer's definition, as JSON, and how to apply it. If `fast`, fastokens does the work."""
+
+    definition: str
+    special_tokens: bool = False
+    literal_specials: bool = False
+    fast: bool = False
+
+    @property
+    def reference(self) -> Any:
+        return library_of(self.definition, self.literal_specials)
+
+    @property
+    def library(self) -> str:
+        """The name and version of the library that does the work."""
+        name = "fastokens" if self.fast else "tokenizers"
+        return f"{name} {importlib.metadata.version(name)}"
+
+    def sped_up(self, stacklevel: int) -> Encoder:
+        """The same with fastokens, if that loads the tokenizer and passes the probes. tokenizers 1.0 is as fast."""
+        if _is_compiled(self.reference):
+            return self
+        texts = probe_texts([token.content for token in self.reference.get_added_tokens_decoder().values()])
+        if (encoded := self._by_fastokens(texts)) is None:
+            return self
+        try:
+            self._compare(texts, encoded, range(len(texts)))
+        except IdsDiffer as error:
+            warnings.warn(f"{error} So tokenizers does the work, which is slower.", stacklevel=stacklevel + 1)
+            return self
+        return replace(self, fast=True)
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        """An `InputError` has the row of a text that the tokenizer refuses."""
+        if not self.fast or (encoded := self._by_fastokens(texts)) is None:
+            return self._by_reference(texts)
+        if rows := _sample(texts):
+            self._compare(texts, encoded, rows)
+        elif piece := self._by_fastokens(opening := [texts[0][:_CHECKED_CHARACTERS]]):
+            self._compare(opening, piece, [0])  # A few long texts would otherwise go unchecked.
+        return encoded
+
+    def _by_reference(self, texts: Sequence[str]) -> Encoded:
+        library, settings = self.reference, {"add_special_tokens": self.special_tokens}
+        if _is_compiled(library):
+            settings["encode_special_tokens"] = self.literal_specials
+        try:
+            encodings = getattr(library, "encode_batch_fast", library.encode_batch)(texts, **settings)
+        except Exception:  # the library raises plain Exception
+            for row, text in enumerate(texts):
+                try:
+                    library.encode(text, **settings)
+                except Exception as error:
+                    reason = f"the tokenizer refuses the text ({error}). Use one that has a token for unknown text."
+                    raise InputError(reason, row=row) from error
+            raise
+        counts = np.fromiter(map(len, encodings), np.int64, len(encodings))
+        if hasattr(encodings[0], "ids_dlpack"):  # since tokenizers 1.0
+            return np.concatenate([np.from_dlpack(one.ids_dlpack) for one in encodings]), counts
+        return np.fromiter(itertools.chain.from_iterable(one.ids for one in encodings), np.int64), counts
+
+    def _by_fastokens(self, texts: Sequence[str]) -> Encoded | None:
+        """None if fastokens fails, which leaves it to the reference to encode the texts or to say what is wrong."""
+        library = _fastokens_of(self.definition)
+        settings = {"add_special_tokens": self.special_tokens, "split_special_tokens": self.literal_specials}
+        if library is None or (flat := _unless_failing(lambda: library.encode_batch_flat(texts, **settings))) is None:
+            return None
+        ids, offsets = flat
+        return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
+
+    def _compare(self, texts: Sequence[str], encoded: Encoded, rows: Sequence[int]) -> None:
+        """Raises `IdsDiffer` unless the reference gives these rows the same ids."""
+        ids, offsets = encoded[0], offsets_of(encoded[1])
+        for row in rows:
+            try:
+                wanted = self.reference.encode(texts[row], add_special_tokens=self.special_tokens).ids
+            except Exception:  # the library raises plain Exception
+                wanted = None
+            if ids[offsets[row] : offsets[row + 1]].tolist() != wanted:
+                start = texts[row][:40]
+                raise IdsDiffer(f"fastokens gives other ids than tokenizers for the text that starts with {start!r}.")
+
+
+def _sample(texts: Sequence[str]) -> list[int]:
+    """The rows to check. The texts alone seed the draw, so a conversion that goes on finds a difference again."""
+    characters = sum(map(len, texts))
+    share = max(_CHECKED_SHARE, _CHECKED_CHARACTERS / max(characters, 1))
+    random = np.random.default_rng([characters, zlib.crc32(texts[0].encode())])
+    return list(np.flatnonzero(random.random(len(texts)) < share).tolist())
+
+
+def _is_compiled(reference: Any) -> bool:
+    """Whether the reference is tokenizers 1.0 or later."""
+    return not hasattr(reference, "encode_special_tokens")
+
+
+@functools.lru_cache(3)
+def library_of(definition: str, literal_specials: bool) -> Any:
+    """The reference's tokenizer for a definition, made once in each process."""
+    import tokenizers
+
+    library = tokenizers.Tokenizer.from_str(definition)
+    if hasattr(library, "compile"):  # since tokenizers 1.0
+        return library.compile()
+    library.encode_special_tokens = literal_specials
+    return library
+
+
+@functools.lru_cache(1)
+def _fastokens_of(definition: str) -> Any:
+    """None if fastokens is not installed or does not know this kind of tokenizer."""
+    try:
+        import fastokens
+    except ImportError:
+        return None
+    return _unless_failing(lambda: fastokens.Tokenizer.from_json_str(definition))
+
+
+def _unless_failing(call: Callable[[], T]) -> T | None:
+    """The result of a call into fastokens, or None after an error or a panic in its Rust code."""
+    try:
+        return call()
+    except BaseException as error:
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            return None
+        raise

@@ -25,6 +25,7 @@ from benchmarks.report import provenance, write_into_page
 from benchmarks.scale import saved_views_table, scale_table, view_costs_table
 from benchmarks.speed import speed_table
 from benchmarks.steps import steps_table
+from benchmarks.tokenizing import tokenizing_table
 from benchmarks.training import training_table
 from benchmarks.views import LIBRARY, views_table
 from benchmarks.workloads import JPEGS, WORKLOADS
@@ -81,6 +82,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "fields": lambda given, files: {"fields": partial(fields_table, given.rounds, files)},
     "latency": _latency,
     "convert": lambda given, files: {"convert": partial(convert_table, given.rounds, files)},
+    "tokenizing": lambda given, files: {"tokenizing": partial(tokenizing_table, given.rounds, files)},
     "views": lambda given, files: {"views": partial(views_table, given.rounds, files)},
     "recipes": lambda given, files: {"recipes": partial(recipes_table, given.rounds, files)},
     "scale": _scale,

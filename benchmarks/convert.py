@@ -1,4 +1,4 @@
-"""The convert section: raw files to each library's format, tokenizing, and ten times the input."""
+"""The convert section: raw files to each library's format, and ten times the input."""
 
 import json
 import os
@@ -37,8 +37,6 @@ def _documents(number: int) -> pa.Table:
 
 
 def _generate(root: Path) -> None:
-    import tokenizers
-
     for number in range(_FILES):
         ids = np.arange(_DOCUMENTS) + number * _DOCUMENTS
         tokens = pa.table(
@@ -50,15 +48,12 @@ def _generate(root: Path) -> None:
             pq.write_table(table, root / f"{content}-parquet" / f"{number}.parquet", row_group_size=10_000)
             lines = (json.dumps(row) + "\n" for batch in table.to_batches(1000) for row in batch.to_pylist())
             (root / f"{content}-jsonl" / f"{number}.jsonl").write_text("".join(lines))
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(table["text"][:5000].to_pylist(), vocab_size=30_000, show_progress=False)
-    tokenizer.save(str(root / "tokenizer.json"))
 
 
-def _streamshard(files: list[str], out: Path, **options: str) -> Callable[[], int]:
+def _streamshard(files: list[str], out: Path) -> Callable[[], int]:
     from streamshard import convert
 
-    return lambda: convert(files, out, **options).samples
+    return lambda: convert(files, out).samples
 
 
 def _huggingface(files: list[str], out: Path, saved: bool = False) -> Callable[[], int]:
@@ -101,27 +96,11 @@ def _litdata(files: list[str], out: Path) -> Callable[[], int]:
     return run
 
 
-def _tokenizer_file(files: list[str]) -> str:
-    return str(Path(files[0]).parent.parent / "tokenizer.json")
-
-
-def _tokenizer_alone(files: list[str], out: Path) -> Callable[[], int]:
-    import tokenizers
-
-    tokenizer = tokenizers.Tokenizer.from_file(_tokenizer_file(files))
-    texts = [sample["text"] for file in files for sample in _samples_in(file)]
-    return lambda: sum(len(tokenizer.encode_batch_fast(texts[n : n + 1000])) for n in range(0, len(texts), 1000))
-
-
 WRITERS = {
     "streamshard": _streamshard,
     "Hugging Face Datasets, to its cache": _huggingface,
     "Hugging Face Datasets, and `save_to_disk`": lambda files, out: _huggingface(files, out, saved=True),
     "LitData": _litdata,
-}
-_OTHERS = {
-    "tokenizing": lambda files, out: _streamshard(files, out, tokenizer=_tokenizer_file(files), drop="text"),
-    "tokenizer": _tokenizer_alone,
 }
 
 
@@ -144,12 +123,9 @@ def _time(name: str, files: list[Path], out: Path) -> tuple[float, float, int]:
 
 
 def convert_table(rounds: int, files: Files) -> str:
-    root = files.root / "raw"
-    if not (root / "tokenizer.json").exists():
-        _generate(root)
+    root = files.written("convert", "inputs", _generate)
     raw = {kind: sorted((root / kind).iterdir()) for kind in _KINDS}
     runs = {(name, kind): (name, raw[kind]) for kind in raw for name in WRITERS}
-    runs |= {(name, "one"): (name, raw["text-jsonl"][:1]) for name in _OTHERS}
     runs["streamshard", "tenfold"] = ("streamshard", _copies(raw["text-jsonl"], root / "tenfold"))
     results = defaultdict(list)
     for _ in range(rounds):
@@ -165,10 +141,6 @@ def convert_table(rounds: int, files: Files) -> str:
     rows = [[name, *(cell(name, kind) for kind in _KINDS)] for name in WRITERS]
     once, tenfold = ("streamshard", "text-jsonl"), ("streamshard", "tenfold")
     facts = [
-        [
-            "tokenizing, over the tokenizer's own batch speed",
-            f"{seconds['tokenizer', 'one'] / seconds['tokenizing', 'one']:.2f}",
-        ],
         ["time for ten times the JSON Lines, over that for once", f"{seconds[tenfold] / seconds[once]:.1f}"],
         ["peak memory of a worker, once / ten times", f"{memory[once]:.0f} / {memory[tenfold]:.0f} MiB"],
     ]
@@ -190,7 +162,7 @@ def _copies(files: list[Path], folder: Path) -> list[Path]:
 
 
 if __name__ == "__main__":
-    work = (WRITERS | _OTHERS)[sys.argv[1]](sys.argv[3:], Path(sys.argv[2]))
+    work = WRITERS[sys.argv[1]](sys.argv[3:], Path(sys.argv[2]))
     began = time.perf_counter()
     count = work()
     took = time.perf_counter() - began

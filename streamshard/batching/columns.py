@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from streamshard.format.schema import cast
 from streamshard.format.values import as_bfloat16, to_values
 
 Batch = dict[str, Any]
+Place = tuple[int, int | None]  # A part of some `Samples`, and a field's position in it if it holds several.
 Valid = NDArray[np.bool_] | None
 _PLAIN = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool))
 
@@ -35,7 +37,7 @@ class Dense:
         return Dense(self.array.take(rows, 0), _take(self.valid, rows))
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
-        array = self.array.take(rows, 0).astype(field.dtype, copy=False)
+        array = self.array[rows].astype(field.dtype, copy=False)
         if field.shape or is_tensor(field.type):
             return _finish([array[row, ...] for row in range(len(rows))], field, _take(self.valid, rows))
         return _finish(array.tolist() if field.dtype in _PLAIN else list(array), field, _take(self.valid, rows))
@@ -92,11 +94,15 @@ class Blobs(Objects):
     @staticmethod
     def of(array: pa.Array) -> Blobs:
         _, offsets, data = array.buffers()
-        ends = np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset).tolist()
-        views = np.fromiter((data[start:end] for start, end in itertools.pairwise(ends)), object, len(array))
+        blobs = Blobs.between(np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset), data or b"")
         if array.null_count:
-            views[array.is_null().to_numpy(zero_copy_only=False)] = None
-        return Blobs(views)
+            blobs.array[array.is_null().to_numpy(zero_copy_only=False)] = None
+        return blobs
+
+    @staticmethod
+    def between(offsets: NDArray[Any], data: Any) -> Blobs:
+        spans = itertools.starmap(slice, itertools.pairwise(offsets.tolist()))
+        return Blobs(np.fromiter(map(pa.py_buffer(data).__getitem__, spans), object, len(offsets) - 1))
 
     def take(self, rows: Ints) -> Blobs:
         return Blobs(self.array.take(rows))
@@ -110,18 +116,31 @@ Column = Dense | Ragged | Objects
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Some samples in memory, as a column for each field."""
+    """Some samples in memory. A field is one of the `parts`, or with others of its kind a column of one."""
 
     fields: Sequence[Field]
-    columns: Sequence[Column]
+    parts: Sequence[Column]
+    places: Sequence[Place]
+
+    @functools.cached_property
+    def columns(self) -> list[Column]:
+        """A column for each field."""
+        return [_column(self.parts[part], position) for part, position in self.places]
 
     def take(self, rows: Ints) -> Samples:
-        return Samples(self.fields, [column.take(rows) for column in self.columns])
+        return Samples(self.fields, [part.take(rows) for part in self.parts], self.places)
 
     def dicts(self, rows: Ints) -> list[dict[str, Any]]:
         names = [field.name for field in self.fields]
         values = [column.values(field, rows) for field, column in zip(self.fields, self.columns, strict=True)]
         return [dict(zip(names, row, strict=False)) for row in zip(*values, rows, strict=True)]
+
+
+def _column(part: Column, position: int | None) -> Column:
+    if position is None:
+        return part
+    assert isinstance(part, Dense)
+    return Dense(part.array[:, position], None if part.valid is None else part.valid[:, position])
 
 
 def read_column(rows: pa.Array, field: Field) -> Column:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.format.nested import VALUES, Path, find, is_record, is_tensor, type_at
+from streamshard.format.nested import VALUES, Path, find, is_number, is_record, is_tensor, type_at
 from streamshard.format.numbers import innermost
 from streamshard.format.schema import numpy_type
-from streamshard.format.summary import Summary, merge, stacks
+from streamshard.format.summary import FieldSummary, Summary, merge, stacks
 from streamshard.order.geometry import LARGE_SAMPLE
 
 
@@ -30,6 +31,7 @@ class Field:
     nullable: bool = False
     parsed: bool = False  # Its floats all came from text.
     large: bool = False  # It holds bytes, in a dataset of large samples.
+    narrow: np.dtype[Any] | None = None  # For a top-level field of single numbers, a type that should hold them all.
 
     @property
     def ragged(self) -> bool:
@@ -88,9 +90,17 @@ def _describe(name: str, path: Path, summary: Summary) -> Field:
         dtype = np.dtype(np.float32 if kind[1].name == "_bfloat16" else kind[1].name[1:])
     shape = tuple(low if low == high else None for low, high in zip(known.smallest, known.largest, strict=True))
     parsed = dtype == np.float64 and not known.binary_floats
-    return Field(name, path, kind, dtype, shape, known.present < summary.samples, parsed)
+    narrow = _narrow(dtype, known) if len(path) == 1 and is_number(kind) else None
+    return Field(name, path, kind, dtype, shape, known.present < summary.samples, parsed, narrow=narrow)
 
 
+def _narrow(dtype: np.dtype[Any], known: FieldSummary) -> np.dtype[Any]:
+    bounds = (known.stats.min.min(), known.stats.max.max()) if known.stats and dtype.kind in "iu" else (math.nan,)
+    narrow = np.result_type(*(np.min_scalar_type(int(one)) if abs(one) < 2**32 else dtype for one in bounds))
+    return narrow if np.can_cast(narrow, dtype) else dtype
+
+
+@functools.lru_cache(256)
 def batch_dtype(dtype: np.dtype[Any], parsed: bool, pad: float) -> np.dtype[Any]:
     """torch can do little with uint16 and uint32, and a pad such as -100 must fit."""
     if dtype.kind in "fc":

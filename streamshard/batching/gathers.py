@@ -18,13 +18,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Column, Dense, Ragged, pad_arrays, round_up
+from streamshard.batching.columns import Column, Dense, Ragged, Samples, pad_arrays, round_up
 from streamshard.batching.fields import Field, batch_dtype
+from streamshard.batching.options import Padding
 from streamshard.batching.span_copy import CHUNK, copied
 from streamshard.format.nested import Ints, spans
 
 Arrays = Iterator[NDArray[Any]]
 _SMALL_BYTES = 64  # A field with no more for each sample is gathered once, and its batches are slices.
+_MANY_FIELDS = 4  # In a matrix, for it to be gathered as one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,31 @@ class Picks:
         return map(values.__getitem__, self.slices)
 
 
+def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[str, dict[str, Arrays]]:
+    """What `gather` would give for the fields that lie side by side in a wide matrix, at a few calls for each batch.
+
+    The fields of a matrix share an iterator, so a batch must take one value for each of them, in order.
+    """
+    members: dict[int, list[Field]] = {}
+    for field, (part, position) in zip(samples.fields, samples.places, strict=True):
+        if position is not None:
+            members.setdefault(part, []).append(field)
+    found: dict[str, dict[str, Arrays]] = {}
+    for part, fields in members.items():
+        matrix, model = samples.parts[part], fields[0]
+        assert isinstance(matrix, Dense) and model.dtype is not None
+        if len(fields) >= _MANY_FIELDS and not (model.nullable and any(pad[field.name] for field in fields)):
+            keys = {"": _by_field(matrix.array, batch_dtype(model.dtype, model.parsed, 0), picks)}
+            if matrix.valid is not None:
+                keys["_valid"] = _by_field(matrix.valid, matrix.valid.dtype, picks)
+            found |= {field.name: {field.name + suffix: arrays for suffix, arrays in keys.items()} for field in fields}
+    return found
+
+
+def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Arrays:
+    return itertools.chain.from_iterable(matrix.take(rows, 0).T.astype(dtype, "C") for rows in picks.split(picks.rows))
+
+
 def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Iterator[Any]]:
     if not isinstance(column, Dense | Ragged):
         return {field.name: map(functools.partial(column.values, field), picks.split(picks.rows))}
@@ -57,14 +84,11 @@ def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int
 
 def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> dict[str, Arrays]:
     assert field.dtype is not None
-    array, valid, dtype = (
-        column.array,
-        column.valid,
-        batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0),
-    )
+    array, valid = column.array, column.valid
+    dtype = batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0)
 
     def taken(rows: Ints) -> NDArray[Any]:
-        values = array.take(rows, 0).astype(dtype, copy=False)
+        values = array[rows].astype(dtype, copy=False)
         if valid is not None:
             values[~valid[rows]] = pad
         return values

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.batching.columns import Batch, Dense, Objects, Ragged, Samples, round_up
-from streamshard.batching.gathers import Picks, gather
+from streamshard.batching.gathers import Picks, gather, gather_matrices
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.packed import Rows
 from streamshard.format.nested import Ints
@@ -33,10 +33,12 @@ class Window:
         """Each step's batch, with its arrays passed through `convert`."""
         keys: dict[str, Iterator[Any]] = {}
         lists, pad, packing = set(), self.options.pad, self.options.packing
-        along = {}
+        along, gathered = {}, gather_matrices(self.samples, pad, self.picks)
         for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
             if packing and field.name in packing.names:
                 along[field] = column
+            elif field.name in gathered:
+                keys |= gathered[field.name]
             else:
                 keys |= gather(column, field, pad[field.name], self.picks, self.options.multiple)
                 lists |= {field.name} if isinstance(column, Objects) else set()

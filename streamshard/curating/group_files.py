@@ -50,9 +50,7 @@ def stored_blocks(stored: StoredDataset, shard: int, names: Iterable[str]) -> It
         return
     kind = groups.summary_of(dataset.summary, roots).type
     for run in runs_of(dataset, shard):
-        found: dict[int, pa.Array] = {}
-        stored.blocks(run, found.__setitem__, roots)
-        yield from (cast(found.pop(number), kind) for number in run.tolist())
+        yield from (cast(rows, kind) for rows in stored.arrays(run, roots))
 
 
 def store_file(

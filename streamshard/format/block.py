@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import zstandard
+from numpy.typing import NDArray
 
 from streamshard.errors import CorruptDataError, InputError, StreamshardError
-from streamshard.format.ipc import check_stream
-from streamshard.format.nested import batch_of
+from streamshard.format.block_schema import BYTES, LIST, NUMBERS, read_schema
+from streamshard.format.ipc import read_header
+from streamshard.format.nested import Ints, batch_of
 
 MAX_RAW_SIZE = 2**31 - 1
 MAX_SAMPLES = 4096
 _BEST_RATIO = 1 << 15  # zstd needs at least 4 bytes for each 128 KiB.
 _WORTH_IT = 0.875
+_FAILURES = (zstandard.ZstdError, pa.ArrowException, OSError, ValueError, EOFError)
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ def encode(rows: pa.Array) -> Block:
         stream.write_batch(batch)
     raw = sink.getvalue()
     try:
-        check_stream(memoryview(raw).cast("B"), len(rows))
+        read_header(memoryview(raw).cast("B"), len(rows))
     except ValueError as error:
         raise InputError(f"a block cannot be stored, since {error}. Drop that field, or lower block_size.") from None
     frame = _codecs.compressor.compress(raw)
@@ -68,35 +73,81 @@ def encode(rows: pa.Array) -> Block:
 
 
 def decode(frame: bytes | memoryview, raw_size: int, checksum: int, count: int) -> pa.Array:
-    """The samples as a struct array in the block's own types.
+    """The samples as a struct array in the block's own types."""
+    return OpenBlock(frame, raw_size, checksum, count).rows()
+
+
+class OpenBlock:
+    """A block that is decompressed and has passed its checksum. Each of its fields is checked when it is read.
 
     The index repeats the frame's checksum, so zstd's one pass shows both that the bytes are whole and that they are
     the block that was asked for.
     """
-    try:
-        header = zstandard.get_frame_parameters(frame)
-        if header.content_size != raw_size or not header.has_checksum or _checksum(frame) != checksum:
-            raise CorruptDataError("the block does not match its entry in the index")
-        raw = _ZSTD.decompress(frame, raw_size)
-        batch = _read_batch(raw, check_stream(memoryview(raw).cast("B"), count))
-        batch.validate(full=True)
-        rows = batch.to_struct_array()
-    except MemoryError:
-        raise too_large(raw_size) from None
-    except (zstandard.ZstdError, pa.ArrowException, OSError, ValueError, EOFError) as error:
-        raise CorruptDataError(f"the block is damaged ({error})") from None
-    if batch.num_rows != count:
-        raise CorruptDataError(f"the block holds {batch.num_rows} samples, but the index says {count}")
-    return rows
 
+    def __init__(self, frame: bytes | memoryview, raw_size: int, checksum: int, count: int) -> None:
+        try:
+            known = zstandard.get_frame_parameters(frame)
+            if known.content_size != raw_size or not known.has_checksum or _checksum(frame) != checksum:
+                raise CorruptDataError("the block does not match its entry in the index")
+            self.raw = raw = memoryview(_ZSTD.decompress(frame, raw_size)).cast("B")
+            self.header = header = read_header(raw, count)
+            self.schema = schema = read_schema(raw[: header.start].tobytes())
+            if len(header.values) != schema.nodes[-1] or len(header.sizes) != schema.buffers[-1]:
+                raise ValueError("its batch does not fit its schema")
+        except MemoryError:
+            raise too_large(raw_size) from None
+        except _FAILURES as error:
+            raise _damaged(error) from None
+        if header.rows != count:
+            raise CorruptDataError(f"the block holds {header.rows} samples, but the index says {count}")
+        self._batch: pa.RecordBatch | None = None
 
-def _read_batch(raw: pa.Buffer, start: int) -> pa.RecordBatch:
-    return pa.ipc.read_record_batch(raw[start:], _schema(raw[:start].to_pybytes()))
+    def rows(self, names: Collection[str] | None = None) -> pa.Array:
+        """The samples as a struct array, with those of the named top-level fields that the block has, or with all."""
+        start, positions = self.header.start, self.schema.positions
+        try:
+            if (batch := self._batch) is None:
+                schema = _arrow_schema(self.raw[:start].tobytes())
+                batch = self._batch = pa.ipc.read_record_batch(pa.py_buffer(self.raw[start:]), schema)
+            if names is not None and len(chosen := [positions[n] for n in names if n in positions]) < len(positions):
+                batch = batch.select(chosen)
+            batch.validate(full=True)
+            return batch.to_struct_array()
+        except MemoryError:
+            raise too_large(len(self.raw)) from None
+        except _FAILURES as error:
+            raise _damaged(error) from None
+
+    def lists(self, position: int) -> tuple[Ints, Ints, NDArray[Any]] | None:
+        """A field of bytes or of lists of numbers, in place: its offsets, its sizes and its values end to end.
+
+        It is None for any other field, and for one with nulls or anything else unusual, which is left to `rows`.
+        """
+        schema, (_, rows, values, nulls, places, sizes) = self.schema, self.header
+        code, item, node = schema.codes.item(position), schema.item_codes.item(position), schema.nodes.item(position)
+        ends, data = schema.buffers.item(position) + 1, schema.buffers.item(position + 1) - 1
+        if code == BYTES:
+            dtype, total = NUMBERS[0], sizes.item(data)
+        elif code == LIST and item < len(NUMBERS) - 1 and not nulls.item(node + 1):
+            dtype, total = NUMBERS[item], values.item(node + 1)
+        else:
+            return None
+        if nulls.item(node) or values.item(node) != rows or sizes.item(ends) < 4 * rows + 4:
+            return None
+        offsets = np.ndarray((rows + 1,), "<i4", self.raw, places.item(ends)).astype(np.int64)
+        lengths, end = offsets[1:] - offsets[:-1], offsets.item(rows)
+        if offsets.item(0) or not 0 < end <= total <= sizes.item(data) // dtype.itemsize or lengths.min() < 0:
+            return None
+        return offsets, lengths, np.ndarray((end,), dtype, self.raw, places.item(data))
 
 
 @functools.lru_cache(64)
-def _schema(message: bytes) -> pa.Schema:
+def _arrow_schema(message: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(message))
+
+
+def _damaged(error: Exception) -> CorruptDataError:
+    return CorruptDataError(f"the block is damaged ({error})")
 
 
 def too_large(raw_size: int) -> StreamshardError:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from pyarrow import types
 
 from streamshard.errors import CorruptDataError, InputError
 from streamshard.format import indexing
+from streamshard.format.block_schema import NUMBERS, OTHER
 from streamshard.format.nested import (
     VALUES,
     Ints,
@@ -29,6 +32,7 @@ from streamshard.format.numbers import Numbers
 from streamshard.format.schema import MAX_DEPTH, numpy_type, widen_times
 
 MAX_AXES = 64  # numpy's limit.
+_OTHER_TYPES = "the block's types are not those that the manifest gives"
 _OTHER_LEAVES = (types.is_null, types.is_string, types.is_binary, types.is_decimal, types.is_temporal)
 _PARTS = {"_bfloat16": pa.uint16(), "_complex64": pa.float32(), "_complex128": pa.float64()}
 
@@ -81,19 +85,33 @@ def _stands_for(own: pa.DataType, logical: pa.DataType) -> bool:
     return alike and np.can_cast(numpy_type(own), numpy_type(logical))
 
 
+@functools.cache
+def codes_for(dtype: np.dtype[Any]) -> NDArray[np.bool_]:
+    """For each code of a `BlockSchema`, whether it can stand for numbers of this type."""
+    allowed, logical = np.zeros(OTHER + 1, bool), pa.from_numpy_dtype(dtype)
+    allowed[: len(NUMBERS)] = [_stands_for(pa.from_numpy_dtype(own), logical) for own in NUMBERS]
+    return allowed
+
+
 class Types:
     """Checks blocks against one logical type. Blocks mostly share their own types, so the verdicts are kept."""
 
     def __init__(self, logical: pa.DataType) -> None:
         self._logical = logical
         self._passed: list[tuple[pa.DataType, bool]] = []
+        self._passed_names: Collection[str] = ()
+
+    def check_names(self, names: Collection[str]) -> None:
+        if names is not self._passed_names and any(self._logical.get_field_index(name) < 0 for name in names):
+            raise CorruptDataError(_OTHER_TYPES)
+        self._passed_names = names
 
     def check(self, rows: pa.Array) -> None:
         own = rows.type
         tensors = next((tensors for kind, tensors in self._passed if kind.equals(own)), None)
         if tensors is None:
             if not is_storable(own) or not _stands_for(own, self._logical):
-                raise CorruptDataError("the block's types are not those that the manifest gives")
+                raise CorruptDataError(_OTHER_TYPES)
             tensors = _has_tensors(own)
             self._passed = [(own, tensors), *self._passed[:15]]
         if tensors:
@@ -142,13 +160,17 @@ def has_shape(numbers: Numbers, shape: tuple[int | None, ...], nullable: bool) -
     return all(size is None or (numbers.shapes[:, axis] == size).all() for axis, size in enumerate(shape[:rank]))
 
 
+def lengths_agree(found: Ints, total: int, listed: NDArray[Any] | None) -> bool:
+    return bool(found.sum() == total and (listed is None or np.array_equal(found, listed)))
+
+
 def check_lengths(rows: pa.Array, how: indexing.Indexing, total: int, listed: NDArray[Any] | None) -> None:
     """`total` is the block's length sum in the manifest, and `listed` its lengths in the index, if they are at hand."""
     try:
         found: Ints = indexing.lengths(rows, how, False)
     except InputError as error:
         raise CorruptDataError(f"the block has no valid lengths ({error.reason})") from None
-    if found.sum() != total or (listed is not None and not np.array_equal(found, listed)):
+    if not lengths_agree(found, total, listed):
         field = pick(rows, find(rows.type, how.length or "") or ())
         # Whether arrays without axes counted as numbers depended on the samples that were written with them.
         if not is_tensor(field.type) or len(split_list(field.flatten()[0])[1]):

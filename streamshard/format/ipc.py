@@ -1,4 +1,4 @@
-"""What an Arrow IPC stream will cost, found from its headers before Arrow reads it.
+"""The header of a block's Arrow IPC stream, read and checked before anything else touches the stream.
 
 Arrow would inflate compressed buffers, and accepts buffers that overlap and any number of values that take no bytes.
 Its Python interface shows none of this, so the few flatbuffer fields are read here.
@@ -7,32 +7,53 @@ Its Python interface shows none of this, so the few flatbuffer fields are read h
 from __future__ import annotations
 
 import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from streamshard.format.nested import Ints
 
 _RECORD_BATCH = 3
 _FREE_VALUES = 1 << 24  # Nulls and empty dicts inside lists are stored in no bytes, but are read into objects.
 _END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def check_stream(raw: bytes | memoryview, rows: int) -> int:
-    """Where the batch starts. Raises `ValueError` unless this is a schema and one batch of a size in proportion."""
+class Header(NamedTuple):
+    """Where the parts of a stream lie. Arrow numbers the nodes and the buffers field by field, depth first."""
+
+    start: int  # Of the batch. The schema comes before it.
+    rows: int
+    values: Ints  # For each node.
+    nulls: Ints  # For each node.
+    places: Ints  # For each buffer, in the stream.
+    sizes: Ints  # For each buffer.
+
+
+def read_header(raw: bytes | memoryview, rows: int) -> Header:
+    """Raises `ValueError` unless this is a schema and one batch, of a size in proportion to it and to `rows`."""
     try:
         start = 16 + _number("<I", raw, 4)
-        _, kind, header, body, notes = _fields(raw, _follow(raw, start), 5)
+        _, kind, header, size, notes = _fields(raw, _follow(raw, start), 5)
         if notes or not kind or not header or raw[kind] != _RECORD_BATCH:
             raise ValueError("it is not a plain record batch")
-        end = start + _number("<I", raw, start - 4) + (_number("<Q", raw, body) if body else 0)
+        body = start + _number("<I", raw, start - 4)
+        end = body + (_number("<Q", raw, size) if size else 0)
         if raw[:4] != _END[:4] or raw[start - 8 : start - 4] != _END[:4] or raw[end : end + 9] not in (_END, b""):
             raise ValueError("it is not one record batch")
-        _, nodes, buffers, compression = _fields(raw, _follow(raw, header), 4)
+        length, nodes, buffers, compression = _fields(raw, _follow(raw, header), 4)
         if compression:
             raise ValueError("its buffers are compressed a second time")
-        if sum(_pairs(raw, buffers)[1::2]) > len(raw):
+        (values, nulls), (offsets, sizes) = _pairs(raw, nodes), _pairs(raw, buffers)
+        places = offsets + body
+        if sizes.sum() > len(raw):
             raise ValueError("its buffers overlap")
-        if sum(count for count in _pairs(raw, nodes)[::2] if count > rows) > _FREE_VALUES + 64 * len(raw):
+        if end > len(raw) or np.count_nonzero(places + sizes > end):
+            raise IndexError
+        if values.dot(values > rows) > _FREE_VALUES + 64 * len(raw):
             raise ValueError("its lists hold too many nulls or empty dicts")
+        return Header(start - 8, _number("<q", raw, length) if length else 0, values, nulls, places, sizes)
     except (struct.error, IndexError):
         raise ValueError("its header points outside it") from None
-    return start - 8
 
 
 def _number(form: str, raw: bytes | memoryview, place: int) -> int:
@@ -52,8 +73,11 @@ def _fields(raw: bytes | memoryview, table: int, count: int) -> list[int]:
     return [one and table + one for one in struct.unpack_from(f"<{known}H", raw, layout + 4)] + [0] * (count - known)
 
 
-def _pairs(raw: bytes | memoryview, field: int) -> tuple[int, ...]:
-    if not field:
-        return ()
-    vector = _follow(raw, field)
-    return struct.unpack_from(f"<{2 * _number('<I', raw, vector)}Q", raw, vector + 4)
+def _pairs(raw: bytes | memoryview, field: int) -> Ints:
+    """A vector of pairs as two rows. Numbers that are negative or huge become 2^36, so that no sum wraps around."""
+    vector = field and _follow(raw, field)
+    count = field and _number("<I", raw, vector)
+    if vector + 4 + 16 * count > len(raw):
+        raise IndexError
+    pairs: Ints = np.minimum(np.ndarray((count, 2), "<u8", raw, vector + 4), np.uint64(1 << 36)).view(np.int64)
+    return pairs.T

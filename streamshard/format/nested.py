@@ -175,7 +175,13 @@ def pick(array: pa.Array, path: Path) -> pa.Array:
 
 
 def type_at(kind: pa.DataType, path: Path) -> pa.DataType:
-    return pick(pa.nulls(0, kind), path).type
+    """The type of what `pick` gives."""
+    if not path:
+        return kind
+    if pa.types.is_list(kind):
+        return pa.list_(type_at(kind.value_type, path))
+    position = kind.get_field_index(path[0]) if pa.types.is_struct(kind) else -1
+    return pa.null() if position < 0 else type_at(kind[position].type, path[1:])
 
 
 def row_sizes(array: pa.Array) -> Ints:

@@ -26,10 +26,7 @@ def read_blocks(stored: StoredDataset, numbers: Ints | None = None, fields: Fiel
     numbers = np.arange(len(contents.blocks)) if numbers is None else numbers
     ends = np.cumsum(contents.all_raw_sizes[numbers])
     for some in np.split(numbers, np.flatnonzero(np.diff(ends // _READ_BYTES)) + 1):
-        found: dict[int, pa.Array] = {}
-        stored.blocks(some, found.__setitem__, fields)
-        for number in some.tolist():
-            yield cast(found.pop(number), contents.summary.type)
+        yield from (cast(rows, contents.summary.type) for rows in stored.arrays(some, fields))
 
 
 def read_first(stored: StoredDataset, count: int | None) -> Iterator[pa.Array]:

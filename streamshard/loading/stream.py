@@ -11,12 +11,14 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from streamshard.batching.columns import Samples
 from streamshard.batching.gathers import Picks
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.window import Window
 from streamshard.errors import CorruptDataError
-from streamshard.format.nested import offsets_of
+from streamshard.format.nested import Ints, offsets_of
 from streamshard.loading.background import Background, made_ahead
+from streamshard.loading.pace import Pace
 from streamshard.order.epoch import Epoch, Lane
 from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.rank_batches import RankBatches
@@ -65,20 +67,27 @@ class Stream(Generic[T]):
         np.empty(_LARGER_THAN_A_BATCH, np.uint8)
         self._loaders, self._maker, self._count = Background(_LOADERS), Background(1, linger=1), len(steps)
         order, lanes = epoch.lanes(steps, rank), {}
-        self.loading = loading = set(order)
+        self.pace = pace = Pace(len(steps), order, self._loaders.cancelled)
 
         def load_next(lane: Lane, windows: Iterator[Window]) -> _Served[T] | None:
             if window := next(windows, None):
-                return serve(window), window.tokens(source.length_field)
-            loading.remove(lane)
+                served = serve(window), window.tokens(source.length_field)
+                pace.due[lane] = steps.index(int(window.steps[-1])) + 1
+                return served
+            del pace.due[lane]
             return None
 
         for lane in dict.fromkeys(order):
-            work = functools.partial(load_next, lane, _windows(source, epoch, rank, steps, lane, options))
+            work = functools.partial(load_next, lane, _windows(source, epoch, rank, steps, lane, options, pace))
             lanes[lane] = itertools.chain.from_iterable(
                 _one_ahead(self._loaders, work, self._loaders.submit(work), tally)
             )
-        self._items: Iterator[T] = map(next, itertools.cycle([lanes[lane] for lane in order]))
+        turns = itertools.cycle([lanes[lane] for lane in order])
+        self._items: Iterator[T] = map(next, itertools.compress(turns, pace.ticks))
+
+    @property
+    def loading(self) -> bool:
+        return bool(self.pace.due)
 
     def __iter__(self) -> Iterator[T]:
         return made_ahead(self._items, self._count, self._maker, _MADE_AHEAD)
@@ -108,7 +117,7 @@ def _one_ahead(
 
 
 def _windows(
-    source: Source, epoch: Course, rank: int, steps: range, lane: Lane, options: BatchOptions
+    source: Source, epoch: Course, rank: int, steps: range, lane: Lane, options: BatchOptions, pace: Pace
 ) -> Iterator[Window]:
     """A lane's windows. A block is held from the first window that uses it to the last."""
     held: Held = {}
@@ -120,19 +129,24 @@ def _windows(
             keep_until = dict(zip(catalog.blocks_of(batches.ids).tolist(), itertools.count(1))) | keep_until
         for (first, last), end in zip(itertools.pairwise(cuts), offsets_of(batches.sizes)[cuts[1:]], strict=True):
             keep = {block for block, until in keep_until.items() if until > end}
-            yield _load_window(source, epoch, batches.between(first, last), options, held, keep)
+            fetch = functools.partial(load, catalog, source.fields, held=held, keep=keep, pause=pace.pause)
+            yield _load_window(source, epoch, batches.between(first, last), options, fetch)
 
 
 def _load_window(
-    source: Source, epoch: Course, batches: RankBatches, options: BatchOptions, held: Held, keep: set[int]
+    source: Source,
+    epoch: Course,
+    batches: RankBatches,
+    options: BatchOptions,
+    fetch: Callable[[Ints], tuple[Samples, Ints]],
 ) -> Window:
-    samples, rows = load(source.catalog, source.fields, batches.ids, held, keep)
+    samples, rows = fetch(batches.ids)
     if (lost := rows < 0).any():
         emptied = np.logical_and.reduceat(lost, offsets_of(batches.sizes)[:-1]).any()
         batches, kept = batches.without(lost, _any_whole_sample(source, epoch) if emptied else -1)
         rows = rows[kept]
         if emptied:
-            samples, rows = load(source.catalog, source.fields, batches.ids, held, keep)
+            samples, rows = fetch(batches.ids)
     if batches.width and options.packing:
         options = replace(options, packing=replace(options.packing, width=batches.width))
     marks: dict[str, Any] = {}

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Callable, Collection
 
 import numpy as np
-import pyarrow as pa
 
 from streamshard.errors import CorruptDataError
 from streamshard.format import block, conformance, groups
+from streamshard.format.block_samples import BlockSamples
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.storage.ranges import Range, read_ranges
@@ -44,28 +44,28 @@ class BlockReader:
         names = (contents.shards[number].files[group].name for number in shards.tolist())
         return list(map(Range, names, starts.tolist(), ends.tolist()))
 
-    def read(self, numbers: Ints, chosen: list[int], use: Callable[[int, pa.Array], None]) -> None:
+    def read(self, numbers: Ints, chosen: list[int], use: Callable[[int, BlockSamples], None]) -> None:
         """`use(number, samples)` for each of these blocks, with the fields of the `chosen` groups."""
         records = [self._manifest.blocks_of(group)[numbers] for group in chosen]
         order = _fetching_order(np.array([one["raw_size"] for one in records], np.int64))
         addresses, listed = [self.addresses(numbers, group) for group in chosen], [one.tolist() for one in records]
-        waiting: dict[int, dict[int, pa.Array]] = {}
-        skipped, lock = set[int](), threading.Lock()
+        waiting: dict[int, dict[int, block.OpenBlock]] = {}
+        types, skipped, lock = [self._types[group] for group in chosen], set[int](), threading.Lock()
 
         def decode(position: int, frame: memoryview) -> None:
             which, place = order[position]
             count, _, raw_size, checksum, _ = listed[which][place]
-            rows = block.decode(frame, raw_size, checksum, count)
-            self._types[chosen[which]].check(rows)
+            opened = [block.OpenBlock(frame, raw_size, checksum, count)]
+            types[which].check_names(opened[0].schema.positions)
             if len(chosen) > 1:
                 with lock:
                     pieces = waiting.setdefault(place, {})
-                    pieces[which] = rows
+                    pieces[which] = opened[0]
                     if len(pieces) < len(chosen):
                         return
-                rows = groups.side_by_side([pieces[n] for n in range(len(chosen))])
+                opened = [pieces[n] for n in range(len(chosen))]
             try:
-                use(int(numbers[place]), rows)
+                use(numbers.item(place), BlockSamples(opened, types))
             except MemoryError:
                 raise block.too_large(raw_size) from None
             waiting.pop(place, None)  # Not sooner, since a block that `use` refuses is fetched again.

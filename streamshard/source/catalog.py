@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import pyarrow as pa
 
+from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.source.stored_dataset import Fields, StoredDataset, each_of
 
@@ -26,10 +26,19 @@ class Catalog:
     def blocks_of(self, ids: Ints) -> Ints:
         return np.searchsorted(self.first_samples, ids, "right") - 1
 
-    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None], fields: Fields = None) -> None:
+    def runs_of(self, ids: Ints) -> tuple[Ints, Ints]:
+        """For ids in rising order: the blocks that hold them, and where among the ids each block's begin."""
+        first, last = self.blocks_of(ids[[0, -1]])
+        if last - first > len(ids):
+            return np.unique(self.blocks_of(ids), return_index=True)
+        bounds = np.searchsorted(ids, self.first_samples[first : last + 2])
+        used = np.flatnonzero(np.diff(bounds))
+        return first + used, bounds[used]
+
+    def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
         """`use(number, samples)` for each of these blocks, which are in rising order, with at least these fields."""
 
-        def renumbered(first: int, number: int, rows: pa.Array) -> None:
+        def renumbered(first: int, number: int, rows: BlockSamples) -> None:
             use(first + number, rows)
 
         pieces = np.split(numbers, np.searchsorted(numbers, self.part_blocks[1:-1]))

@@ -4,56 +4,62 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from streamshard.batching.collector import Collector
 from streamshard.batching.column_reader import ColumnReader
 from streamshard.batching.columns import Column, Samples
 from streamshard.batching.fields import Field
+from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.source.catalog import Catalog
 
 Held = dict[int, list[Column]]  # Decoded blocks, by number.
+_CLOSE = 8  # Ids are close if their range is at most this many times their count.
 
 
 def load(
-    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int]
+    catalog: Catalog,
+    fields: Sequence[Field],
+    ids: Ints,
+    held: Held,
+    keep: Collection[int],
+    pause: Callable[[int], None] | None = None,
 ) -> tuple[Samples, Ints]:
     """The samples with these ids, and the row of each id among them, which is negative if it was skipped as damaged.
 
     Blocks in `held` are not fetched again. It is updated in place, to hold only the blocks that `keep` names.
+    `pause` is called after each block that is fetched, with the count of them all.
     """
-    wanted, rows = np.unique(ids, return_inverse=True)
+    wanted, rows = _unique(ids)
     first_samples = catalog.first_samples
-    blocks = catalog.blocks_of(wanted)
-    starts = np.flatnonzero(np.diff(blocks, prepend=-1))
+    numbers, starts = catalog.runs_of(wanted)
     counts = np.diff(starts, append=len(wanted))
-    numbers, local = blocks[starts], wanted - first_samples[blocks]
-    collectors, lock = [Collector(len(wanted)) for _ in fields], threading.Lock()
+    collectors, lock = list[Collector](), threading.Lock()
     arrived: list[int] = []
-    read_columns, partial = (
-        ColumnReader(fields),
-        (counts < first_samples[numbers + 1] - first_samples[numbers]).tolist(),
-    )
+    reader, partial = ColumnReader(fields), (counts < first_samples[numbers + 1] - first_samples[numbers]).tolist()
     places = dict(zip(numbers.tolist(), itertools.count()))
 
     def collect(number: int, columns: list[Column]) -> None:
         if partial[place := places[number]]:
-            chosen = local[starts[place] : starts[place] + counts[place]]
+            chosen = wanted[starts[place] : starts[place] + counts[place]] - first_samples[number]
             columns = [column.take(chosen) for column in columns]
         with lock:
+            if not arrived:
+                collectors.extend(Collector(len(wanted)) for _ in columns)
             arrived.append(place)
             for collector, column in zip(collectors, columns, strict=True):
                 collector.add(column)
 
-    def decode(number: int, block: pa.Array) -> None:
-        columns = read_columns(block)
+    def decode(number: int, block: BlockSamples) -> None:
+        columns = reader(block)
         if number in keep:
             held[number] = columns
         collect(number, columns)
+        if pause:
+            pause(len(missing))
 
     missing = np.array([number for number in numbers.tolist() if number not in held], np.int64)
     for number in held.keys() & numbers.tolist():
@@ -64,5 +70,18 @@ def load(
     # The blocks lie in the columns in the order in which they arrived.
     new_starts = np.full_like(starts, -len(wanted))
     new_starts[arrived] = offsets_of(counts[arrived])[:-1]
-    columns = [collector.column() for collector in collectors if arrived]
-    return Samples(fields, columns), spans(new_starts, counts)[rows]
+    return Samples(fields, [one.column() for one in collectors], reader.places), spans(new_starts, counts)[rows]
+
+
+def _unique(ids: Ints) -> tuple[Ints, Ints]:
+    """The different ids in rising order, and the place of each id among them. Ids that lie close need no sorting."""
+    low = int(ids.min())
+    if (span := int(ids.max()) + 1 - low) > _CLOSE * len(ids):
+        return np.unique(ids, return_inverse=True)
+    present, shifted = np.zeros(span, bool), ids - low
+    present[shifted] = True
+    if len(found := np.flatnonzero(present)) == span:
+        return found + low, shifted
+    places = np.empty(span, np.int64)
+    places[found] = np.arange(len(found))
+    return found + low, places[shifted]

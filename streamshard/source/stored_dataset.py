@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import warnings
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from streamshard.errors import CorruptDataError, SettingsError, StorageError
 from streamshard.format import block, conformance, costs, manifest, shard
+from streamshard.format.block_samples import BlockSamples
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.indexing import lengths as lengths_of
 from streamshard.format.nested import Ints, Path, find, offsets_of, pick, spans
@@ -135,7 +137,7 @@ class StoredDataset:
 
         return concat(read_ranges(self.store, ranges, decode))
 
-    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None], fields: Fields = None) -> None:
+    def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
         """`use(number, samples)` for each of these blocks, which are in rising order, on several threads.
 
         Only the groups that hold any of the top-level `fields` are fetched.
@@ -143,7 +145,7 @@ class StoredDataset:
         chosen = self._reader.groups_with(fields)
         has_lengths = self._reader.groups_with(self.length_fields)[0] in chosen
 
-        def checked(number: int, rows: pa.Array) -> None:
+        def checked(number: int, rows: BlockSamples) -> None:
             # Only a run that planned with the lengths can be misled by them, so no other pays for measuring.
             if self._any_read and has_lengths:
                 self._check_lengths(number, rows)
@@ -151,7 +153,13 @@ class StoredDataset:
 
         self._reader.read(numbers, chosen, checked)
 
-    @property
+    def arrays(self, numbers: Ints, fields: Fields = None) -> list[pa.Array]:
+        """Each of these `blocks` as a struct array in its own types."""
+        found: dict[int, pa.Array] = {}
+        self.blocks(numbers, lambda number, samples: found.__setitem__(number, samples.rows()), fields)
+        return [found[number] for number in numbers.tolist() if number in found]
+
+    @functools.cached_property
     def length_fields(self) -> Path:
         """The top-level field that holds the first length, if there is one."""
         return (find(self.manifest.summary.type, self.manifest.indexing.length or "") or ())[:1]
@@ -175,10 +183,13 @@ class StoredDataset:
         self._all_read = bool(self._read.all())
         return self._lengths[ids].astype(np.int64)
 
-    def _check_lengths(self, number: int, rows: pa.Array) -> None:
+    def _check_lengths(self, number: int, rows: BlockSamples) -> None:
         first, end = self.manifest.first_samples[number : number + 2]
         listed = self._lengths[first:end] if self._read[number] else None
-        conformance.check_lengths(rows, self.manifest.indexing, int(self.manifest.blocks["length_sum"][number]), listed)
+        how, total = self.manifest.indexing, self.manifest.blocks["length_sum"].item(number)
+        found = rows.lists(how.length) if how.length in self.length_fields else None
+        if not (found and conformance.lengths_agree(found[2], total, listed)):
+            conformance.check_lengths(rows.rows(self.length_fields), how, total, listed)
 
     def save_costs(self, budget: Budget) -> str:
         """Stores what a budget needs to know about the lengths, and returns the file's URL."""
@@ -227,10 +238,9 @@ class StoredDataset:
         """From the block itself. If that is damaged too, equal shares of its total, so that the ranks still agree."""
         warnings.warn(f"Measuring a block's lengths again, since its index is damaged: {error}", stacklevel=1)
         count, *_, total = self.manifest.blocks[number].tolist()
-        found = [np.array([total // count + (n < total % count) for n in range(count)])]
-        how = self.manifest.indexing
-        self.blocks(np.array([number]), lambda _, rows: found.append(lengths_of(rows, how, False)), self.length_fields)
-        return found[-1].astype(np.uint64)
+        for rows in self.arrays(np.array([number]), self.length_fields):
+            return lengths_of(rows, self.manifest.indexing, False).astype(np.uint64)
+        return np.array([total // count + (n < total % count) for n in range(count)], np.uint64)
 
     def _shards_of(self, numbers: Ints) -> tuple[Ints, Ints]:
         """Each block's shard, and that shard's first block."""

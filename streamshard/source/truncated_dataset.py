@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
 from streamshard.format import indexing
+from streamshard.format.block_samples import BlockSamples
 from streamshard.format.cutting import cut
-from streamshard.format.nested import Ints, Path, find
+from streamshard.format.nested import Ints, Path, children_of, find
 from streamshard.format.summary import FieldSummary
 from streamshard.order.selection import Index
 from streamshard.order.settings import LENGTH
@@ -57,7 +58,7 @@ class TruncatedDataset(StoredDataset):
     def lengths(self, ids: Ints) -> Ints:
         return self._clipped(self._whole.lengths(ids))
 
-    def blocks(self, numbers: Ints, use: Callable[[int, pa.Array], None], fields: Fields = None) -> None:
+    def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
         paths = [path for path in self._paths if fields is None or path[0] in fields]
         if self._cuts_nothing or not paths:
             self._whole.blocks(numbers, use, fields)
@@ -65,8 +66,9 @@ class TruncatedDataset(StoredDataset):
             needed = None if fields is None else {*fields, *self.length_fields}
             self._whole.blocks(numbers, lambda number, rows: use(number, self._cut(rows, paths)), needed)
 
-    def _cut(self, rows: pa.Array, paths: list[Path]) -> pa.Array:
-        how = self.manifest.indexing
+    def _cut(self, samples: BlockSamples, paths: list[Path]) -> BlockSamples:
+        how, roots = self.manifest.indexing, {path[0] for path in paths}
+        rows = samples.rows({*roots, *self.length_fields})
         lengths = indexing.lengths(rows, how, False)
         for name in [".".join(path) for path in list(self._paths)[1:] if self._paths[path] and path in paths]:
             if not np.array_equal(indexing.lengths(rows, indexing.Indexing(name), False), lengths):
@@ -74,10 +76,11 @@ class TruncatedDataset(StoredDataset):
                     f'"{name}" is not as long as "{how.length}" in every sample of {self.store.url}, so truncate '
                     "cannot cut them together. Leave it out with select() before truncate()."
                 )
-        if lengths.max() > self.truncated_to:
-            for path in paths:
-                rows = cut(rows, path, self.truncated_to)
-        return rows
+        if lengths.max() <= self.truncated_to:
+            return samples
+        for path in paths:
+            rows = cut(rows, path, self.truncated_to)
+        return replace(samples, changed={name: array for name, array in children_of(rows).items() if name in roots})
 
     def _cut_integers(self, read: Callable[[str], NDArray[Any]], name: str) -> NDArray[Any]:
         if name in self._cut_lengths and name not in self._cut_columns:

@@ -184,7 +184,7 @@ class Loader(DataLoader[Any]):
                 # Some loops never ask for the batch after the last, so the epoch moves on before the last is given.
                 progress.advance(start, step, length)
                 if not (stream().loading or self._coming):
-                    self._begin_next_epoch(start, metrics.stepped - stepped, step - start.step)
+                    self._begin_next_epoch(stream(), start, metrics.stepped - stepped, step - start.step)
                 given = clock()
                 metrics.steps += 1
                 metrics.waited += given - asked
@@ -214,14 +214,16 @@ class Loader(DataLoader[Any]):
         )
         return self.dataset.stream(start, 1, self._metrics.tally, serve)
 
-    def _begin_next_epoch(self, start: Position, stepped: float, steps: int) -> None:
+    def _begin_next_epoch(self, current: Stream[Any], start: Position, stepped: float, steps: int) -> None:
         """Starts to load the next epoch, if the loop is slow enough to be training and no worker must be forked."""
         forks = self._workers is not None and self.num_workers and not self.persistent_workers
         if stepped > max(_TRAINING_SECONDS, _TRAINING_STEP * steps) and not forks:
             following = self.dataset.planner.after_epoch(start)
             self._coming[following] = None
             with contextlib.suppress(StreamshardError):  # It comes again if that epoch does.
-                self._coming[following] = self._stream(following) if following != start else None
+                if following != start:
+                    self._coming[following] = coming = self._stream(following)
+                    coming.pace.follow(current.pace)
 
     def _end_loading(self) -> None:
         """Ends all threads with the pass. What was loaded for the next epoch is kept if it arrives soon."""

@@ -17,13 +17,13 @@ from streamshard.format.block_schema import NUMBERS, OTHER, BlockSchema
 from streamshard.format.conformance import codes_for
 from streamshard.format.nested import Ints
 
-_KEPT_ROUTES = 16
+_KEPT_SCHEMAS = 16
 _BOOL = len(NUMBERS) - 1
 _BITS = np.array([8 * dtype.itemsize for dtype in NUMBERS[:_BOOL]] + [1])
 
 
-class _Route(NamedTuple):
-    """How to read blocks of one schema. The arrays have an entry for each field that is read in place."""
+class _Whereabouts(NamedTuple):
+    """Where the fields lie in blocks of one schema. The arrays have an entry for each field that is read in place."""
 
     fields: Ints
     nodes: Ints
@@ -50,7 +50,7 @@ class ScalarReader:
             self._allowed[members] = codes_for(fields[members[0]].dtype)
         self._nullable = np.array([field.nullable for field in fields], bool)
         self._positions: dict[int, tuple[Mapping[str, int], Ints]] = {}
-        self._routes: dict[BlockSchema, _Route] = {}
+        self._known: dict[BlockSchema, _Whereabouts] = {}
 
     def __len__(self) -> int:
         return len(self._kinds)
@@ -67,23 +67,23 @@ class ScalarReader:
 
     def _read_in_place(self, piece: OpenBlock, result: list[Dense]) -> Ints | None:
         """The fields that it has read. It reads none of a block whose header is at odds with them."""
-        route, (_, count, values, nulls, places, sizes) = self._route(piece.schema), piece.header
-        wrong = (values[route.nodes] != count) | (8 * sizes[route.buffers] < count * route.bits)
-        has_nulls = nulls[route.nodes] > 0
+        where, (_, count, values, nulls, places, sizes) = self._locate(piece.schema), piece.header
+        wrong = (values[where.nodes] != count) | (8 * sizes[where.buffers] < count * where.bits)
+        has_nulls = nulls[where.nodes] > 0
         if any_nulls := np.count_nonzero(has_nulls):
-            wrong |= has_nulls & ((8 * sizes[route.buffers - 1] < count) | ~self._nullable[route.fields])
+            wrong |= has_nulls & ((8 * sizes[where.buffers - 1] < count) | ~self._nullable[where.fields])
         if np.count_nonzero(wrong):
             return None
-        starts = places[route.buffers]
-        for matrix, code, rows, entries in route.runs:
+        starts = places[where.buffers]
+        for matrix, code, rows, entries in where.runs:
             scalars = _put(result, matrix, rows, _gathered(piece.raw, starts[entries], count, code))
             if scalars.valid is not None:
                 scalars.valid[rows] = True
                 if any_nulls and (some := has_nulls[entries]).any():
-                    valid = _gathered(piece.raw, places[route.buffers[entries][some] - 1], count, _BOOL)
+                    valid = _gathered(piece.raw, places[where.buffers[entries][some] - 1], count, _BOOL)
                     scalars.valid[rows[some]] = valid
                     scalars.array[rows[some]] = np.where(valid, scalars.array[rows[some]], False)
-        return route.fields
+        return where.fields
 
     def _read_rest(self, block: BlockSamples, read: list[Ints], result: list[Dense]) -> None:
         """Has Arrow read, or refuse, the other fields. One that the block lacks stays null, if it may be."""
@@ -107,9 +107,9 @@ class ScalarReader:
             self._positions[id(named)] = named, np.array([named.get(one.path[0], -1) for one in self._fields], np.int64)
         return self._positions[id(named)][1]
 
-    def _route(self, schema: BlockSchema) -> _Route:
-        if route := self._routes.get(schema):
-            return route
+    def _locate(self, schema: BlockSchema) -> _Whereabouts:
+        if where := self._known.get(schema):
+            return where
         positions = self._positions_in(schema)
         fields = np.flatnonzero(positions >= 0)
         fields = fields[self._allowed[fields, schema.codes[positions[fields]]]]
@@ -118,12 +118,12 @@ class ScalarReader:
         rows, ends, positions = self.places[fields], counts.cumsum(), positions[fields]
         spans = {key: slice(ends[key] - counts[key], ends[key]) for key in np.flatnonzero(counts).tolist()}
         runs = [(*divmod(key, len(NUMBERS)), rows[entries], entries) for key, entries in spans.items()]
-        route = _Route(
+        where = _Whereabouts(
             fields, schema.nodes[positions], schema.buffers[positions] + 1, _BITS[schema.codes[positions]], runs
         )
-        if len(self._routes) < _KEPT_ROUTES:
-            self._routes[schema] = route
-        return route
+        if len(self._known) < _KEPT_SCHEMAS:
+            self._known[schema] = where
+        return where
 
 
 def _gathered(raw: memoryview, starts: Ints, count: int, code: int) -> NDArray[Any]:

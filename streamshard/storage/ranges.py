@@ -73,9 +73,7 @@ def _fetch(
     damaged: Callable[[int, CorruptDataError], T] | None,
 ) -> list[T]:
     results: list[Any] = [None] * len(ranges)
-
-    share = 0 if store.local else sum(end - start for _, start, end in ranges) // _FEWEST_REQUESTS
-    requests = _join(ranges, gap, min(max(_LARGEST_READ, share), _LARGEST_REQUEST))
+    requests = _join(ranges, gap, _LARGEST_READ if store.local else _largest_request(ranges))
     spans = [Range(*ranges[positions[0]][:2], ranges[positions[-1]].end) for positions in requests]
     files = _shared_files(store, spans) if store.local else []
 
@@ -110,6 +108,13 @@ def _fetch(
         for file in set(files):
             file.close()
     return results
+
+
+def _largest_request(ranges: Sequence[Range]) -> int:
+    """The bytes at which ranges that all adjoin take the fewest requests, with no remainder for one more."""
+    sizes = [end - start for _, start, end in ranges]
+    share = sum(sizes) // _FEWEST_REQUESTS + max(sizes, default=0) - 1
+    return min(max(_LARGEST_READ, share), _LARGEST_REQUEST)
 
 
 def _threads(store: Store, requests: Sequence[Range]) -> int:

@@ -1,27 +1,24 @@
 """Ranges from S3 skip botocore and the event loop, and still go where and how the options say."""
 
 import contextlib
-import datetime
-import ipaddress
 import re
 import socket
 import ssl
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import streamshard as ss
 from streamshard.storage import retry
 from streamshard.storage.backends.s3_signatures import SignedRequest
 from streamshard.storage.store import Store
+from tests.certificates import write_certificate
 from tests.datasets import long_tailed, write_tokens
 from tests.storage.remote import epoch_of
 
@@ -52,6 +49,8 @@ class Handler(BaseHTTPRequestHandler):
         status = 206
         if manner == "region":
             status, headers, body = 301, {"x-amz-bucket-region": "eu-west-3"}, b""
+        if manner == "expired":
+            status, headers, body = 400, {}, b"<Error><Code>ExpiredToken</Code></Error>"
         if manner == "chunked":
             headers["Transfer-Encoding"], body = "chunked", b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
         else:
@@ -119,17 +118,6 @@ def in_background(monkeypatch):
     made, real = [], retry.BackgroundAttempt
     monkeypatch.setattr(retry, "BackgroundAttempt", lambda *arguments: made.append(1) or real(*arguments))
     return made
-
-
-def write_certificate(path):
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=tests")
-    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(1)
-    host = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day).add_extension(host, False)
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(private + builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    return str(path)
 
 
 def is_signed_rightly(path, headers, region="us-east-1"):
@@ -207,6 +195,27 @@ def test_an_old_signature_is_made_anew(opened, in_background, monkeypatch):
     monkeypatch.setattr(SignedRequest, "fresh", False)
     assert store.read_range("a", 5, 9) == CONTENT[5:9]
     assert len(in_background) == 2
+
+
+def test_ranges_go_on_while_one_of_them_renews_the_signature(server, opened, in_background, monkeypatch):
+    store = opened()
+    monkeypatch.setattr(SignedRequest, "fresh", False)
+    server.manners.append("slow")
+    with ThreadPoolExecutor() as threads:
+        renewing = threads.submit(store.read_range, "a", 5, 9)
+        while len(server.requests) < 2:
+            time.sleep(0.001)
+        assert [store.read_range("b", start, 9) for start in (6, 7)] == [CONTENT[6:9], CONTENT[7:9]]
+        assert renewing.result() == CONTENT[5:9]
+    assert len(in_background) - store.counters["retries"] == 2
+
+
+def test_a_refused_signature_is_not_sent_again(server, opened):
+    store = opened()
+    server.manners.append("expired")
+    assert store.read_range("a", 5, 9) == CONTENT[5:9]
+    first, refused, renewed = [headers["amz-sdk-invocation-id"] for _, headers in server.requests]
+    assert first == refused != renewed
 
 
 def test_a_proxy_is_not_bypassed(server, opened):

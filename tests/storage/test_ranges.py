@@ -32,6 +32,9 @@ def test_a_long_run_takes_few_requests_and_bounded_memory(monkeypatch):
     sizes.clear()
     read_ranges(store, ranges[:16], lambda *_: None)
     assert sizes == [4 * MIB] * 4
+    sizes.clear()
+    read_ranges(store, ranges[:15], lambda *_: None)
+    assert sorted(sizes) == [3 * MIB, 4 * MIB, 4 * MIB, 4 * MIB]
 
 
 @pytest.fixture

@@ -2,6 +2,9 @@
 
 Every system call gives up the GIL, and must then take it back from the training loop. Without TLS, a range takes two or
 three calls here. This is no HTTP client: it accepts only the plain answer to a range, and declines any other.
+
+No library does the job for less. In the s3 benchmark, s3fs takes several times the CPU, and obstore about as much as
+this. obstore would also need s3fs's options, and botocore's choice of endpoint and proxy, translated into its own.
 """
 
 from __future__ import annotations

@@ -97,7 +97,7 @@ class _SignedReads:
         self._connections: dict[Route, Connections] = {}
 
     def get_inline(self, path: str, start: int, end: int) -> Steps[Fetched] | None:
-        signed, connections = self._find(path)
+        signed, connections = self._find(path, SignedRequest.serves)
         if not (signed and connections and connections.usable and 0 < end - start <= LARGEST_RANGE):
             return None
         return connections.read(signed.head(path.rpartition("/")[2]), start, end, signed.expire)
@@ -121,10 +121,12 @@ class _SignedReads:
                 await self._keep(client, path, sending.request, made)
             yield _Body(body.read, response.get("ContentRange"), response.get("ETag"))
 
-    def _find(self, path: str) -> tuple[SignedRequest | None, Connections | None]:
+    def _find(
+        self, path: str, will_do: Callable[[SignedRequest], bool] = lambda signed: signed.fresh
+    ) -> tuple[SignedRequest | None, Connections | None]:
         folder, _, name = path.rpartition("/")
         for place in (f"{folder}/", path) if PLAIN_NAME.fullmatch(name) else (path,):
-            if (found := self._signed.get(place)) and found[0].fresh:
+            if (found := self._signed.get(place)) and will_do(found[0]):
                 return found
         return None, None
 

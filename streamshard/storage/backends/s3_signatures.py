@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import math
 import re
 import time
 from typing import Any
@@ -15,6 +16,7 @@ from urllib.parse import urlsplit
 
 PLAIN_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)  # It is the same in a key and in a URL.
 _FRESH_SECONDS = 240  # S3 accepts a signature for 15 minutes.
+_GRACE_SECONDS = 30
 _KEPT = 256
 _VERSION_4 = re.compile(r"(AWS4-HMAC-SHA256) Credential=[^/]+/([^,]+), SignedHeaders=([^,]+), Signature=(\w+)")
 
@@ -25,6 +27,7 @@ class SignedRequest:
     def __init__(self, request: Any, name: str, secret: str | None, made: float) -> None:
         """`request` is botocore's, for the file `name`. Without the `secret` key, a signed one serves only that."""
         self.request, self._name, self._expires = request, name, made + _FRESH_SECONDS
+        self._renewing = False
         self._url = url = urlsplit(request.url)
         given = {
             key.lower(): value if isinstance(value, str) else value.decode() for key, value in request.headers.items()
@@ -44,8 +47,18 @@ class SignedRequest:
     def fresh(self) -> bool:
         return time.monotonic() < self._expires
 
+    def serves(self) -> bool:
+        """Whether to send it. The first caller to find it old must have it made anew, and the others go on meanwhile.
+
+        Otherwise every range under way would go to botocore at once, and hold up the training loop.
+        """
+        if self.fresh:
+            return True
+        renewing, self._renewing = self._renewing, True
+        return renewing and time.monotonic() < self._expires + _GRACE_SECONDS
+
     def expire(self) -> None:
-        self._expires = 0
+        self._expires = -math.inf
 
     def url_and_headers(self, name: str) -> tuple[str, dict[str, str]]:
         target, authorization = self._for(name)

@@ -22,6 +22,7 @@ from benchmarks.packing import packing_table
 from benchmarks.quality import quality_table
 from benchmarks.recipes import recipes_table
 from benchmarks.report import provenance, write_into_page
+from benchmarks.s3 import s3_table
 from benchmarks.scale import saved_views_table, scale_table, view_costs_table
 from benchmarks.speed import speed_table
 from benchmarks.steps import steps_table
@@ -80,6 +81,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "packing": lambda given, files: {"packing": partial(packing_table, given.rounds, files)},
     "memory": lambda _, files: {"memory": partial(memory_table, files)},
     "fields": lambda given, files: {"fields": partial(fields_table, given.rounds, files)},
+    "s3": lambda given, files: {"s3": partial(s3_table, given.rounds, files)},
     "latency": _latency,
     "convert": lambda given, files: {"convert": partial(convert_table, given.rounds, files)},
     "tokenizing": lambda given, files: {"tokenizing": partial(tokenizing_table, given.rounds, files)},

@@ -14,7 +14,7 @@ from tests.servers import BUCKET, KEY, SECRET, WEED, seaweedfs
 
 
 @contextlib.contextmanager
-def bucket() -> Iterator[str]:
+def bucket(*flags: str) -> Iterator[str]:
     """Starts the server and gives its address. Meanwhile, the environment points every S3 client at it."""
     weed = WEED or subprocess.check_output(["tools/seaweedfs"], text=True).strip()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
@@ -28,7 +28,7 @@ def bucket() -> Iterator[str]:
             AWS_CONFIG_FILE=os.devnull,
             AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         )
-        with seaweedfs(folder, weed) as endpoint:
+        with seaweedfs(folder, weed, *flags) as endpoint:
             os.environ["AWS_ENDPOINT_URL"] = endpoint
             yield endpoint
 

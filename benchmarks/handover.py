@@ -30,6 +30,11 @@ def padded(rows: list[np.ndarray]) -> dict[str, np.ndarray]:
     return {"tokens": tokens, "tokens_lengths": np.asarray(lengths)}
 
 
+def stacked(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """For a loader that moves numpy arrays through shared memory by itself."""
+    return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+
+
 def _collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """Small batches cross fastest as narrow numpy arrays."""
     batch = {name: [sample[name] for sample in samples] for name in samples[0]}

@@ -1,5 +1,6 @@
 """Tables as Markdown, and their place in docs/benchmarks.md."""
 
+import argparse
 import os
 import platform
 import re
@@ -19,9 +20,17 @@ def provenance() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.+)$", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    command = shlex.join(["tools/benchmark", *sys.argv[1:]])
+    command = shlex.join(["tools/benchmark", *without_folders(sys.argv[1:])])
     processor = model[1] if model else platform.machine()
     return f"`{command}` on {cores} cores of {processor}, {platform.system()}, Python {platform.python_version()}."
+
+
+def without_folders(arguments: list[str]) -> list[str]:
+    """The arguments without those that name folders, which mean nothing on another machine."""
+    parser = argparse.ArgumentParser(add_help=False)
+    for flag in ("--data", "--corpora"):
+        parser.add_argument(flag)
+    return parser.parse_known_args(arguments)[1]
 
 
 def write_into_page(name: str, text: str) -> None:

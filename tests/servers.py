@@ -31,7 +31,7 @@ def moto(folder):
     return _serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, Path(folder))
 
 
-def seaweedfs(folder, weed):
+def seaweedfs(folder, weed, *flags):
     folder = Path(folder).resolve()
     user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
@@ -48,6 +48,7 @@ def seaweedfs(folder, weed):
         ),
         *("-master.volumeSizeLimitMB=64", "-volume.max=100", "-volume.minFreeSpace=100MiB"),
         *(f"-{name}={port}" for name, port in zip(names, ports, strict=True)),
+        *flags,
     ]
     return _serving(command, ports[0], folder)
 

@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.epoch import check_ids
+from benchmarks.report import without_folders
 from benchmarks.rounds import medians
 from benchmarks.speed import ratio_cell
 from benchmarks.workloads import JPEGS
@@ -31,3 +32,8 @@ def test_an_epoch_counts_only_if_it_is_whole_and_shuffled():
     for wrong in (ids[1:], [ids[1], *ids[1:]], sorted(ids)):
         with pytest.raises(SystemExit):
             check_ids(wrong, JPEGS)
+
+
+def test_a_published_command_names_no_folder():
+    given = ["--sections", "s3", "steps", "--data", "here", "--corpora=there", "--rounds", "1"]
+    assert without_folders(given) == ["--sections", "s3", "steps", "--rounds", "1"]

@@ -9,9 +9,10 @@ import grain
 from absl import flags
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from benchmarks.handover import collator, to_tensors
+from benchmarks.handover import collator, stacked, to_tensors
+from benchmarks.photos import decode_photo
 from benchmarks.records import decode, encoded
-from benchmarks.workloads import Workload
+from benchmarks.workloads import JPEGS, Workload
 
 _FILE = "data.array_record"
 
@@ -29,7 +30,8 @@ def batches(workload: Workload, folder: str, workers: int) -> Iterable[dict[str,
     source = grain.sources.ArrayRecordDataSource(f"{folder}/{_FILE}")
     samples = grain.MapDataset.source(source).shuffle(seed=0).map(partial(decode, workload.field))
     unthreaded = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-    loader = samples.batch(workload.batch_size, batch_fn=collator(workload)).to_iter_dataset(unthreaded)
+    samples, collate = (samples.map(decode_photo), stacked) if workload == JPEGS else (samples, collator(workload))
+    loader = samples.batch(workload.batch_size, batch_fn=collate).to_iter_dataset(unthreaded)
     if workers:
         loader = loader.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=8))
     return map(to_tensors, loader)

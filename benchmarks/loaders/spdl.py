@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from spdl.pipeline import PipelineBuilder, SharedMemorySegmentPool, run_pipeline_in_subprocess
 
-from benchmarks.handover import to_tensors
+from benchmarks.handover import stacked, to_tensors
 from benchmarks.loaders.files import Photos, write  # noqa: F401
 from benchmarks.photos import CROP, decode_photo
 from benchmarks.workloads import Workload
@@ -35,7 +34,7 @@ def batches(workload: Workload, folder: str, workers: int, isolated: bool = Fals
         .add_source(random.Random(0).sample(range(len(photos)), len(photos)))
         .pipe(partial(_load, photos), concurrency=threads)
         .aggregate(workload.batch_size)
-        .pipe(_stack)
+        .pipe(stacked)
         .add_sink(_BUFFERED)
     )
     if not isolated:
@@ -46,7 +45,3 @@ def batches(workload: Workload, folder: str, workers: int, isolated: bool = Fals
 
 def _load(photos: torch.utils.data.Dataset, position: int) -> dict[str, Any]:
     return decode_photo(photos[position])
-
-
-def _stack(samples: list[dict[str, Any]]) -> dict[str, Any]:
-    return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}

@@ -13,7 +13,6 @@ from benchmarks.workloads import Workload
 
 
 def batches(workload: Workload, folder: str, workers: int) -> Iterable[dict[str, Any]]:
-
     dataset = Dataset.from_path("data", folder)
     # Only this policy delivers the samples that do not fill a last chunk of work.
     work = StaticMixtureWorkSource([dataset], {"data": 1}, shuffle_within_shard=True, exhausted_policy="redistribute")

@@ -16,7 +16,7 @@ from streamshard.batching.gathers import Arrays, Picks
 from streamshard.batching.options import BatchOptions, Packing, Padding
 from streamshard.batching.span_copy import CHUNK, copied
 from streamshard.errors import SettingsError
-from streamshard.format.nested import offsets_of
+from streamshard.format.nested import Ints, offsets_of
 from streamshard.format.summary import FieldSummary, Summary
 from streamshard.order.packing import Pieces
 
@@ -130,16 +130,30 @@ class Rows:
 
     def _by_piece(self, batches: Iterable[Any], pad: float) -> Iterator[Any]:
         """[rows, most pieces, ...], or a list for each row."""
+        first = next(rest := iter(batches))
+        batches, cells = itertools.chain([first], rest), self._picks.split(self._cells)
         shapes = zip(self._counts.tolist(), self._most.tolist(), strict=True)
-        for values, cells, (count, most) in zip(batches, self._picks.split(self._cells), shapes, strict=True):
-            if isinstance(values, list):
-                bounds = np.searchsorted(cells, np.arange(count + 1) * most).tolist()
-                yield [values[start:end] for start, end in itertools.pairwise(bounds)]
-                continue
-            inner, dtype = values.shape[1:], values.dtype if pad == 0 else batch_dtype(values.dtype, False, pad)
-            table = np.full((count * most, *inner), pad, dtype) if pad else np.zeros((count * most, *inner), dtype)
-            table[cells] = values
-            yield table.reshape(count, most, *inner)
+        if isinstance(first, list):
+            return map(_by_row, batches, cells, shapes)
+        if first.ndim > 1:
+            return map(_table, batches, cells, shapes, itertools.repeat(pad))
+        # Single numbers are small, so the tables of all batches are made as one.
+        ends = offsets_of(self._counts * self._most)
+        places = self._cells + np.repeat(ends[:-1], np.diff(self._picks.offsets))
+        tables = _table(np.concatenate(list(batches)), places, (int(ends[-1]),), pad)
+        return map(np.ndarray.reshape, Picks(places, ends).split(tables), shapes)
+
+
+def _table(values: NDArray[Any], cells: Ints, shape: tuple[int, ...], pad: float) -> NDArray[Any]:
+    inner, dtype = values.shape[1:], values.dtype if pad == 0 else batch_dtype(values.dtype, False, pad)
+    table = np.full((math.prod(shape), *inner), pad, dtype)
+    table[cells] = values
+    return table.reshape(*shape, *inner)
+
+
+def _by_row(values: list[Any], cells: Ints, shape: tuple[int, int]) -> list[list[Any]]:
+    bounds = np.searchsorted(cells, np.arange(shape[0] + 1) * shape[1]).tolist()
+    return [values[start:end] for start, end in itertools.pairwise(bounds)]
 
 
 def cut_samples(

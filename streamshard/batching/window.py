@@ -33,7 +33,7 @@ class Window:
         """Each step's batch, with its arrays passed through `convert`."""
         keys: dict[str, Iterator[Any]] = {}
         lists, pad, packing = set(), self.options.pad, self.options.packing
-        along, gathered = {}, gather_matrices(self.samples, pad, self.picks)
+        along, gathered = {}, {} if packing else gather_matrices(self.samples, pad, self.picks)
         for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
             if packing and field.name in packing.names:
                 along[field] = column

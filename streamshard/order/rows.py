@@ -15,6 +15,7 @@ from streamshard.order.tape import Tape
 from streamshard.order.versions import OrderRules
 
 _COUNTED_AT_ONCE = 256
+_KEPT_EDGES = 16
 
 
 class RowTape(Tape):
@@ -27,6 +28,7 @@ class RowTape(Tape):
     def __init__(self, samples: Tape, settings: Settings, rules: OrderRules, key: int) -> None:
         self._samples, self._settings, self._key = samples, settings, key
         self._shuffles_rows = settings.shuffle and rules.shuffles_rows
+        self._edges: dict[int, Pieces] = {}
         if settings.pack_whole:
             self._first_samples = rules.whole_stretches(samples)
             self._stretches = len(self._first_samples) - 1
@@ -74,7 +76,7 @@ class RowTape(Tape):
     def pieces(self, rows: Ints) -> Pieces:
         """The pieces of these rows, with the ids of their samples, and with `rows` as positions in the argument."""
         numbers, which = np.unique(np.searchsorted(self._first_rows, rows, "right") - 1, return_inverse=True)
-        stretches = list(self._packed(numbers.tolist()))
+        stretches = self._packed_sharing_edges(numbers.tolist())
         counts = np.concatenate([np.bincount(one.rows) for one in stretches])
         sizes = self._first_rows[numbers + 1] - self._first_rows[numbers]
         places = rows + (offsets_of(sizes)[:-1] - self._first_rows[numbers])[which]
@@ -96,6 +98,15 @@ class RowTape(Tape):
         first, last = np.searchsorted(tokens.costs, low, "right") - 1, np.searchsorted(tokens.costs, high)
         before = int(tokens.costs[first])
         return int(tokens.positions[first]), int(tokens.positions[last]), low - before, high - before
+
+    def _packed_sharing_edges(self, numbers: list[int]) -> list[Pieces]:
+        """A pool mostly shares its first and last stretch with its neighbours, which then need not pack them again."""
+        edges = self._edges
+        new = [number for number in numbers if number not in edges]
+        known = edges | dict(zip(new, self._packed(new) if new else (), strict=True))
+        ends = {number: known[number] for number in (min(numbers), max(numbers))}
+        self._edges = dict(list((self._edges | ends).items())[-_KEPT_EDGES:])
+        return [known[number] for number in numbers]
 
     def _packed(self, numbers: Sequence[int]) -> Iterator[Pieces]:
         settings, places = self._settings, [self._span(number) for number in numbers]

@@ -183,7 +183,7 @@ class Loader(DataLoader[Any]):
                 batch = metrics.skips.receive(made) if type(made) is Reported else made
                 # Some loops never ask for the batch after the last, so the epoch moves on before the last is given.
                 progress.advance(start, step, length)
-                if not (stream().loading or self._coming):
+                if metrics.stepped - stepped > _TRAINING_SECONDS and not (stream().loading or self._coming):
                     self._begin_next_epoch(stream(), start, metrics.stepped - stepped, step - start.step)
                 given = clock()
                 metrics.steps += 1
@@ -217,7 +217,7 @@ class Loader(DataLoader[Any]):
     def _begin_next_epoch(self, current: Stream[Any], start: Position, stepped: float, steps: int) -> None:
         """Starts to load the next epoch, if the loop is slow enough to be training and no worker must be forked."""
         forks = self._workers is not None and self.num_workers and not self.persistent_workers
-        if stepped > max(_TRAINING_SECONDS, _TRAINING_STEP * steps) and not forks:
+        if stepped > _TRAINING_STEP * steps and not forks:
             following = self.dataset.planner.after_epoch(start)
             self._coming[following] = None
             with contextlib.suppress(StreamshardError):  # It comes again if that epoch does.

@@ -91,7 +91,7 @@ class Workers:
             receiver.cancel()
             if receiver.comes_to_rest(_STOP_SECONDS):
                 feed.close()  # torch's iterator holds it, and through it the Loader.
-            if self._loader.num_workers and not self._persistent:
+            if self._loader.num_workers and not (self._persistent or receiver.exited):
                 _stop(parcels, files)
 
 
@@ -117,9 +117,10 @@ def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
 
 def _until_error(tasks: Iterator[Parcel], errors: list[StreamshardError]) -> Generator[Parcel, None, None]:
     """Tasks are drawn ahead of the training loop, which must still get every batch before the one that failed."""
+    ours = StreamshardError  # A pass that is open at exit is closed when this module's names are gone.
     try:
         yield from tasks
-    except StreamshardError as error:
+    except ours as error:
         errors.append(error)
 
 

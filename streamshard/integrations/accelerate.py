@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from accelerate import Accelerator
-from accelerate.utils import send_to_device
-
 from streamshard.arguments import switch
 from streamshard.errors import SettingsError
+from streamshard.integrations.extras import from_extra
 from streamshard.integrations.on_device import OnDevice
 from streamshard.training.loader import Loader
+
+with from_extra("accelerate"):
+    from accelerate import Accelerator
+    from accelerate.utils import send_to_device
 
 
 def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True) -> OnDevice:

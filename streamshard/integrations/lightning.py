@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
-
 from streamshard.errors import SettingsError
+from streamshard.integrations.extras import from_extra
 from streamshard.training.loader import Loader
+
+with from_extra("lightning"):
+    from lightning.pytorch import LightningDataModule
 
 
 class DataModule(LightningDataModule):

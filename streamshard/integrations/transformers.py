@@ -9,16 +9,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import transformers
-from accelerate.utils import find_batch_size, gather_object, send_to_device
-from transformers.trainer_pt_utils import nested_concat
-from transformers.utils.generic import is_flash_attention_requested
 
 from streamshard.errors import SettingsError
+from streamshard.integrations.extras import from_extra
 from streamshard.order.settings import Budget
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
 from streamshard.training.transforms import IGNORED, ModelInputs, causal_lm, sample_bounds
+
+with from_extra("transformers"):
+    import transformers
+    from accelerate.utils import find_batch_size, gather_object, send_to_device
+    from transformers.trainer_pt_utils import nested_concat
+    from transformers.utils.generic import is_flash_attention_requested
 
 _KEY = "streamshard"
 _MOST_EPOCHS_COUNTED = 100

@@ -8,13 +8,17 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import datasets
 import torch
-import trl
 
 from streamshard.errors import SettingsError
-from streamshard.integrations.transformers import Trainer, dataset_of, gather_rows
+from streamshard.integrations.extras import from_extra
 from streamshard.training.transforms import IGNORED
+
+with from_extra("trl"):
+    import datasets
+    import trl
+
+    from streamshard.integrations.transformers import Trainer, dataset_of, gather_rows
 
 _PACK, _CUT = "Pass pack= to the Dataset", "Cut long samples with source.truncate(n), or leave them out with where"
 _MASK, _TEXT = 'Pass mask="loss_mask" to causal_lm', "Choose the text when converting, with --text or --chat"

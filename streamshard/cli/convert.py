@@ -8,9 +8,8 @@ from typing import Any
 import click
 
 from streamshard.cli import shared_options
+from streamshard.cli.progress import logged_bar
 from streamshard.cli.terminal import counted, echo
-
-_LOG_SECONDS = 10
 
 
 @click.command()
@@ -68,7 +67,6 @@ _LOG_SECONDS = 10
 def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     """Convert files, folders, globs or URLs to a dataset, in input order."""
     from rich import progress
-    from rich.console import Console
     from rich.filesize import decimal
 
     from streamshard.inputs.files import options_for
@@ -77,7 +75,6 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     from streamshard.writing import convert as converting
     from streamshard.writing.conversion import Conversion
 
-    console = Console(stderr=True)
     columns = (
         progress.BarColumn(),
         progress.DownloadColumn(),
@@ -85,20 +82,12 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         progress.TextColumn("{task.fields[samples]:,} samples"),
         progress.TimeRemainingColumn(),
     )
-    started = logged = time.monotonic()
-    with progress.Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None, samples=0)
+    started = time.monotonic()
+    with logged_bar(*columns, samples=0) as update:
 
         def show(state: Conversion) -> None:
-            nonlocal logged
-            bar.update(task, total=state.input_bytes, completed=state.bytes_read, samples=state.samples, refresh=True)
-            # A bar cannot be redrawn in a log file, which gets a line now and then.
-            if not console.is_terminal and time.monotonic() - logged > _LOG_SECONDS:
-                logged = time.monotonic()
-                read = f"{decimal(state.bytes_read)} of {decimal(state.input_bytes)}"
-                echo(f"{read}, {state.samples:,} samples", err=True)
+            line = f"{decimal(state.bytes_read)} of {decimal(state.input_bytes)}, {state.samples:,} samples"
+            update(line, total=state.input_bytes, completed=state.bytes_read, samples=state.samples)
 
         done = converting.convert(inputs, url, progress=show, **settings)
     if not done.samples:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from streamshard.cli import shared_options
+from streamshard.cli.progress import plain_bar
 from streamshard.cli.terminal import counted, echo
 
 
@@ -18,9 +19,7 @@ from streamshard.cli.terminal import counted, echo
 @shared_options.storage_options
 def export(url: str, output: str, format: str | None, overwrite: bool, storage_options: dict[str, Any] | None) -> None:
     """Write a dataset to one Parquet or JSON Lines file."""
-    from rich.console import Console
     from rich.filesize import decimal
-    from rich.progress import Progress
 
     from streamshard.inputs.files import options_for
     from streamshard.inspection import export as exporting
@@ -28,8 +27,7 @@ def export(url: str, output: str, format: str | None, overwrite: bool, storage_o
     from streamshard.storage.redaction import shown
 
     (stored,) = source.open(url, storage_options=options_for(url, storage_options)).view.parts
-    console, samples = Console(stderr=True), stored.manifest.samples
-    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stderr=False) as bar:
-        task = bar.add_task("Exporting", total=samples)
-        size = exporting.export(stored, output, format, overwrite, storage_options, lambda n: bar.advance(task, n))
+    samples = stored.manifest.samples
+    with plain_bar("Exporting", samples, redirect_stderr=False) as advance:
+        size = exporting.export(stored, output, format, overwrite, storage_options, advance)
     echo(f"Wrote {counted(samples, 'sample')} to {shown(output)}: {decimal(size)}.")

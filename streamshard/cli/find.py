@@ -38,7 +38,7 @@ def find(
 
     Give the run's options, or its --cursor, which also tells whether the run has seen the sample.
     """
-    given = order_options.given(arguments)
+    given = shared_options.given(arguments)
     if recipes.is_recipe(url):
         if epoch is not None:
             raise click.UsageError("A recipe has no epochs. Leave out --epoch.")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, TAILS
 
@@ -61,12 +60,6 @@ def add(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
-
-
-def given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those that the user has typed."""
-    set_by = click.get_current_context().get_parameter_source
-    return {name: value for name, value in arguments.items() if set_by(name) is not ParameterSource.DEFAULT}
 
 
 def require_batching(arguments: dict[str, Any], from_cursor: bool = False) -> None:

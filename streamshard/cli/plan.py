@@ -55,7 +55,7 @@ def plan(
         raise click.UsageError("--rank goes with --step. For the number of ranks, use --ranks.")
     if step is not None and (plot or save):
         raise click.UsageError("--step goes with neither --plot nor --save.")
-    given = order_options.given(arguments)
+    given = shared_options.given(arguments)
     if recipes.is_recipe(url):
         if epoch is not None:
             raise click.UsageError("--epoch is for a dataset, not a recipe.")

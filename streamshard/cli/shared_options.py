@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 
 def refuse_repeats(context: click.Context, arguments: list[str]) -> None:
@@ -22,6 +23,12 @@ def refuse_repeats(context: click.Context, arguments: list[str]) -> None:
         if len(set(values.get(option.name or "", ()))) > 1:
             names = " / ".join(option.opts + option.secondary_opts)
             raise click.UsageError(f"{names} takes one value, but was given several. Give it once.", context)
+
+
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The running command's arguments that the user has typed, without those left at their defaults."""
+    set_by = click.get_current_context().get_parameter_source
+    return {name: value for name, value in arguments.items() if set_by(name) is not ParameterSource.DEFAULT}
 
 
 def _parse(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any] | None:

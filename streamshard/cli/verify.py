@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from streamshard.cli import shared_options
+from streamshard.cli.progress import plain_bar
 from streamshard.cli.terminal import counted, echo
 
 
@@ -15,8 +16,6 @@ from streamshard.cli.terminal import counted, echo
 @shared_options.storage_options
 def verify(url: str, storage_options: dict[str, Any] | None) -> None:
     """Check every byte of a dataset, and name what is damaged."""
-    from rich.console import Console
-    from rich.progress import Progress
 
     from streamshard.inspection.verify import find_damage
     from streamshard.storage.store import Store
@@ -24,10 +23,9 @@ def verify(url: str, storage_options: dict[str, Any] | None) -> None:
 
     store = Store(url, storage_options)
     contents = read_manifest(store)
-    console, shards, ranges = Console(stderr=True), set(), []
-    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
-        task = bar.add_task("Checking", total=contents.stored_bytes)
-        for damage in find_damage(store, contents, lambda size: bar.advance(task, size)):
+    shards, ranges = set(), []
+    with plain_bar("Checking", contents.stored_bytes, redirect_stdout=False) as advance:
+        for damage in find_damage(store, contents, advance):
             echo(str(damage))
             shards.add(damage.shard)
             ranges.append((damage.samples.start, damage.samples.stop))

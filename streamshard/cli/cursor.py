@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from streamshard.cli import recipes, shared_options, terminal
-from streamshard.cli.plan_text import as_arguments, wrapped
+from streamshard.cli.terminal import as_arguments, wrapped
 from streamshard.errors import CursorMismatchError
 
 _FEW_RANKS = 4
@@ -100,7 +100,7 @@ def _lines(report: dict[str, Any], whole: bool) -> Iterator[str]:
         for one in report["ranks"]:
             yield from _rank_lines(one["rank"], one["blocks"], whole)
         if not whole and (hidden := report["legs"][-1]["world_size"] - len(report["ranks"])):
-            yield f"... and {hidden:,} more rank{'s' * (hidden > 1)}. Use --rank N or --all."
+            yield f"... and {terminal.counted(hidden, 'more rank')}. Use --rank N or --all."
 
 
 def _rank_lines(rank: int, blocks: list[dict[str, Any]], whole: bool) -> Iterator[str]:
@@ -112,4 +112,4 @@ def _rank_lines(rank: int, blocks: list[dict[str, Any]], whole: bool) -> Iterato
         size, place = sum(block["bytes"] for block in own), f"{own[0]['shard']:<43}{own[0]['offset']:>13,}"
         yield f"{'' if number else rank:<6}{place}{len(own):>8,} {size / 1000:>6,.0f} kB"
     if not whole and (hidden := len(lines) - _FEW_SHARDS) > 0:
-        yield f"{'':<6}... and {hidden:,} more shard{'s' * (hidden > 1)}. Use --rank {rank}."
+        yield f"{'':<6}... and {terminal.counted(hidden, 'more shard')}. Use --rank {rank}."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from streamshard.cli import order_options, recipes, shared_options, terminal
-from streamshard.cli.plan_text import as_arguments, wrapped
+from streamshard.cli.terminal import as_arguments, echo_wrapped
 from streamshard.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ def _report(
     places = planner.steps_of(position, part, sample)
     return {
         "id": sample,
-        "arguments": {"world_size": 1, "seed": 0} | arguments,
+        "arguments": order_options.DEFAULTS | arguments,
         "steps": [{"step": one, "rank": rank} for one, rank in places],
         "cursor_step": step,
         "seen": None if step is None else any(one < step for one, _ in places),
@@ -120,8 +120,7 @@ def _show(report: dict[str, Any]) -> None:
         what = f"Sample {report['id']} of {report['source']}"
         scope = f" after the last edit, at step {report['first_step']:,}" * bool(report["first_step"])
     times = f"is in {len(places):,} batch{'es' * (len(places) > 1)}" if places else "does not come"
-    for line in wrapped(f"{what} {times}{scope}, with {as_arguments(report['arguments'])}").splitlines():
-        terminal.echo(line)
+    echo_wrapped(f"{what} {times}{scope}, with {as_arguments(report['arguments'])}")
     for one in places[:_FEW_PLACES]:
         state = "" if step is None else " (seen)" if one["step"] < step else " (to come)"
         terminal.echo(f"step {one['step']}, rank {one['rank']}{state}")

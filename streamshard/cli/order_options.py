@@ -9,6 +9,8 @@ import click
 
 from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, TAILS
 
+DEFAULTS = {"world_size": 1, "seed": 0}  # A report names these even if they were not given.
+
 
 def _parse_sizes(context: click.Context, parameter: click.Parameter, text: str | None) -> int | list[int] | None:
     try:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from streamshard.cli import order_options, recipes, shared_options, terminal
-from streamshard.cli.plan_text import as_arguments, comparison_text, label_of, wrapped
+from streamshard.cli.plan_text import comparison_text, label_of
+from streamshard.cli.terminal import as_arguments, echo_wrapped
 from streamshard.errors import CursorMismatchError, SettingsError
 
 if TYPE_CHECKING:
@@ -107,9 +108,10 @@ def _compare(
             | (asdict(one.forecast.figures) if one.forecast else {})
             for one in columns
         }
-        click.echo(json.dumps({"samples": len(source), "epoch": epoch, "plans": plans}, indent=2))
+        terminal.echo_json({"samples": len(source), "epoch": epoch, "plans": plans})
     else:
-        click.echo(comparison_text(len(source), epoch, columns))
+        for line in comparison_text(len(source), epoch, columns).splitlines():
+            terminal.echo(line)
     if figure:
         plotting.draw(figure, source, columns, list(map(label_of, columns)))
         figure.savefig(plot)
@@ -156,9 +158,9 @@ def _show_step(
     batches = zip(ranks, (ids.tolist() for ids in resumption.batches_at(then, step, ranks)), strict=True)
     if as_json:
         found = [{"rank": one, "ids": ids} for one, ids in batches]
-        click.echo(json.dumps({"epoch": epoch, "step": step, "steps": steps, "arguments": used, "ranks": found}))
+        terminal.echo(json.dumps({"epoch": epoch, "step": step, "steps": steps, "arguments": used, "ranks": found}))
         return
-    click.echo(wrapped(f"Epoch {epoch}, step {step:,} of {steps:,}, with {as_arguments(used)}"), err=rank is not None)
+    echo_wrapped(f"Epoch {epoch}, step {step:,} of {steps:,}, with {as_arguments(used)}", err=rank is not None)
     for one, ids in batches:
         listed = ",".join(map(str, ids))
-        click.echo(f"rank {one}: {listed or 'no samples'}" if rank is None else listed)
+        terminal.echo(f"rank {one}: {listed or 'no samples'}" if rank is None else listed)

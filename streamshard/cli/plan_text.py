@@ -1,17 +1,16 @@
-"""Plans and settings as text for a terminal of 80 columns."""
+"""The comparison of the ways to batch, as text for a terminal of 80 columns."""
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from streamshard.cli.terminal import counted, printable
+from streamshard.cli.order_options import DEFAULTS
+from streamshard.cli.terminal import as_arguments, counted, printable, wrapped
 
 if TYPE_CHECKING:
     from streamshard.inspection.preview.comparison import Alternative
 
-_WIDTH = 80
 _COUNT, _SHARE = "{:,.0f}".format, "{:.1%}".format
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("steps", _COUNT),
@@ -30,16 +29,6 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 _ONLY_IF_ANY = ("filler", "dropped")
 
 
-def wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(
-        printable(text), _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
-
-
-def as_arguments(arguments: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-
-
 def label_of(column: Alternative) -> str:
     from streamshard.inspection.preview.comparison import BATCHING
 
@@ -49,7 +38,7 @@ def label_of(column: Alternative) -> str:
 def comparison_text(samples: int, epoch: int, columns: list[Alternative]) -> str:
     from streamshard.inspection.preview.comparison import BATCHING
 
-    shared = {"world_size": 1, "seed": 0} | {k: v for k, v in columns[0].arguments.items() if k not in BATCHING}
+    shared = DEFAULTS | {k: v for k, v in columns[0].arguments.items() if k not in BATCHING}
     rows = [["", *(column.name for column in columns)]]
     for name in BATCHING:
         if name != "bucket" and any(name in column.arguments for column in columns):

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from streamshard.cli import terminal
-from streamshard.cli.order_options import require_batching
-from streamshard.cli.plan_text import as_arguments, wrapped
+from streamshard.cli.order_options import DEFAULTS, require_batching
+from streamshard.cli.terminal import as_arguments, echo_wrapped
 from streamshard.errors import CursorMismatchError, SettingsError
 
 if TYPE_CHECKING:
@@ -60,21 +60,23 @@ def show_plan(
     figure, run = new_figure(plot) if plot else None, planner.epoch(position)
     if figure and not run.periods:
         raise SettingsError("The run has no steps after its last edit, so there is nothing to draw.")
-    phases, arguments = list(phase_reports(planner.recipe, run)), {"world_size": 1, "seed": 0} | arguments
+    phases, arguments = list(phase_reports(planner.recipe, run)), DEFAULTS | arguments
     if as_json:
         head = {"steps": run.length(0), "tokens": sum(one["tokens"] for one in phases), "by": planner.recipe.by}
         terminal.echo_json(head | {"arguments": arguments, "assumed": assumed, "phases": phases})
     else:
-        _say(f"A run of {terminal.counted(run.length(0), 'step')}, with {as_arguments(arguments)}")
+        echo_wrapped(f"A run of {terminal.counted(run.length(0), 'step')}, with {as_arguments(arguments)}")
         for phase in phases:
             _show_phase(phase)
         exact = "Tokens are exact, and samples" if planner.packing else "Samples are exact, and tokens"
         exact = "Samples and tokens" if any(one.layout.budget for one in planner.phases) else exact
         terminal.echo()
-        _say(f"Shares count {planner.recipe.by}. {exact} follow from mean lengths.")
-        _say(f"Not given, so assumed: {', '.join(assumed)}." * bool(assumed))
-        _say(f"The figures start at step {run.resumes_at * run.turns:,}, after the last edit." * bool(run.resumes_at))
-        _say(f"Steps count a rank's batches, {run.turns} for each step of a phase." * (run.turns > 1))
+        echo_wrapped(f"Shares count {planner.recipe.by}. {exact} follow from mean lengths.")
+        echo_wrapped(f"Not given, so assumed: {', '.join(assumed)}." * bool(assumed))
+        echo_wrapped(
+            f"The figures start at step {run.resumes_at * run.turns:,}, after the last edit." * bool(run.resumes_at)
+        )
+        echo_wrapped(f"Steps count a rank's batches, {run.turns} for each step of a phase." * (run.turns > 1))
     if figure:
         draw_recipe(figure, run, list(map(terminal.printable, run.names)))
         figure.savefig(plot)
@@ -85,7 +87,7 @@ def _show_phase(phase: dict[str, Any]) -> None:
     steps = f"steps {phase['first_step']:,} to {phase['first_step'] + phase['steps'] - 1:,}"
     facts = [steps, f"{phase['tokens']:,} tokens", f"a ramp of {phase['ramp']:,}" * bool(phase["ramp"])]
     terminal.echo()
-    _say(f"Phase {phase['phase']}: {', '.join(filter(None, [*facts, as_arguments(phase['batching'])]))}")
+    echo_wrapped(f"Phase {phase['phase']}: {', '.join(filter(None, [*facts, as_arguments(phase['batching'])]))}")
     forms = {"share": ".1%", "tokens": ",", "samples": ",", "passes": ",.2f", "passes_so_far": ",.2f"}
     rows = [[name, *(format(one[key], forms[key]) for key in forms)] for name, one in phase["sources"].items()]
     terminal.echo_table(["source", *(key.replace("_", " ") for key in forms)], rows, right=range(1, 6))
@@ -104,7 +106,7 @@ def show_step(
             for one, pairs in batches.items()
         ]
         return terminal.echo_json({"step": step, "steps": steps, "arguments": arguments, "ranks": ranks})
-    _say(f"Step {step:,} of {steps:,}, with {as_arguments(arguments)}")
+    echo_wrapped(f"Step {step:,} of {steps:,}, with {as_arguments(arguments)}")
     for one, batch in batches.items():
         for name in planner.recipe.names:
             if ids := [str(sample) for source, sample in batch if source == name]:
@@ -124,7 +126,7 @@ def show_cursor(text: str, url: str | None, storage_options: dict[str, Any] | No
     step = f"{report['step']:,}" + (f" of {report['steps']:,}, in phase {report['phase']}" if url else "")
     edit = f"at step {report['last_edit']:,}" if report["last_edit"] else "none"
     for name, value in {"step": step, "settings": as_arguments(report["arguments"]), "last edit": edit}.items():
-        _say(f"{name:<11}{value}", " " * 11)
+        echo_wrapped(f"{name:<11}{value}", " " * 11)
     sources = report["sources"]
     forms = {"samples": ",", "tokens": ",", "passes": ",.2f", "left_over": ","}
     keys = [key for key in forms if key == "passes" or any(one[key] for one in sources.values())]
@@ -137,10 +139,10 @@ def show_cursor(text: str, url: str | None, storage_options: dict[str, Any] | No
     terminal.echo()
     headers = ["source", *(key.replace("_", " ") for key in keys), *["edits at steps"] * edited]
     terminal.echo_table(headers, rows, right=range(1, len(keys) + 1))
-    _say("What those edits left unseen comes before the rest of a source." * edited)
-    _say("The cursor is inside a round, so what the sources have given is estimated." * (not report["exact"]))
+    echo_wrapped("What those edits left unseen comes before the rest of a source." * edited)
+    echo_wrapped("The cursor is inside a round, so what the sources have given is estimated." * (not report["exact"]))
     if report["unchanged"] is False:
-        _say("The recipe has been edited since, or a phase hides the batching that the run began with.")
+        echo_wrapped("The recipe has been edited since, or a phase hides the batching that the run began with.")
 
 
 def _decode(text: str) -> RecipeCursor:
@@ -151,8 +153,3 @@ def _decode(text: str) -> RecipeCursor:
         cursor.decode(text.strip())
         raise CursorMismatchError("The cursor was taken on a dataset's epochs, not in a recipe. Give that dataset.")
     return state.decode(text.strip())
-
-
-def _say(text: str, indent: str = "") -> None:
-    for line in wrapped(text, indent).splitlines():
-        terminal.echo(line)

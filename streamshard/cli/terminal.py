@@ -6,7 +6,8 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import Collection, Sequence
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import click
@@ -15,6 +16,7 @@ import click
 _ACTIVE = r"\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufff9-\ufffb"
 _IN_TEXT = re.compile(rf"[\x00-\x1f{_ACTIVE}]")
 _IN_JSON = re.compile(f"[{_ACTIVE}]")
+_WIDTH = 80
 
 
 def printable(text: object) -> str:
@@ -39,9 +41,22 @@ def echo(line: object = "", err: bool = False) -> None:
     click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 
+def wrapped(text: str, indent: str = "") -> str:
+    """A paragraph in lines of up to 80 characters, with `indent` before all but the first."""
+    return textwrap.fill(
+        printable(text), _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def echo_wrapped(text: str, indent: str = "", err: bool = False) -> None:
+    """Prints a paragraph, or nothing if the text is empty."""
+    for line in wrapped(text, indent).splitlines():
+        echo(line, err)
+
+
 def echo_json(value: Any) -> None:
     """Strict JSON, in ASCII."""
-    click.echo(printable_json(json.dumps(value, indent=2, allow_nan=False)))
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
 
 
 def echo_table(headers: Sequence[str] | None, rows: Sequence[Sequence[object]], right: Collection[int] = ()) -> None:
@@ -68,3 +83,7 @@ def echo_table(headers: Sequence[str] | None, rows: Sequence[Sequence[object]], 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def as_arguments(arguments: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())

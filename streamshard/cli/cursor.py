@@ -53,8 +53,8 @@ def cursor(
         raise click.UsageError("Missing argument 'URL'. Only the cursor of a recipe can be explained alone.")
     taken = decode(text.strip())
     source = sources.open(url, storage_options=storage_options)
-    origin = resumption.origin_of(taken, source)
-    notes = [origin.note] if origin.note and origin.kind != "other" else []
+    provenance = resumption.provenance_of(taken, source)
+    notes = [provenance.note] if provenance.note and provenance.kind != "other" else []
     report: dict[str, Any] = {
         "epoch": taken.epoch,
         "step": taken.step,
@@ -63,12 +63,12 @@ def cursor(
         "order": taken.settings.order,
         "settings": settings_arguments(taken.settings, source),
         "legs": [{"steps": leg.steps, **layout_arguments(leg.layout, source)} for leg in taken.legs],
-        "data": origin.kind,
+        "data": provenance.kind,
         "notes": notes if taken.legs else [*notes, _NOT_BEGUN],
         "ranks": [],
     }
     whole = everything or as_json or rank is not None
-    if origin.source is not None and taken.legs:
+    if provenance.source is not None and taken.legs:
         planner, position = resumption.resume(taken, source, resumption.cursor_arguments(taken, source))
         epoch = planner.epoch(position)
         report.update(steps=epoch.length(0), progress=taken.step / epoch.length(0))
@@ -79,8 +79,8 @@ def cursor(
             report["ranks"].append({"rank": one, "blocks": blocks})
     for line in [json.dumps(report)] if as_json else "\n".join(_lines(report, whole)).split("\n"):
         terminal.echo(line)
-    if origin.kind == "other":
-        raise CursorMismatchError(origin.note)
+    if provenance.kind == "other":
+        raise CursorMismatchError(provenance.note)
 
 
 def _lines(report: dict[str, Any], whole: bool) -> Iterator[str]:

@@ -72,8 +72,6 @@ def _in_epoch(
     url: str, options: dict[str, Any] | None, cursor: str | None, given: dict[str, Any], epoch: int | None, sample: int
 ) -> dict[str, Any]:
     from streamshard.inspection.preview import resumption
-    from streamshard.loading.epoch_planner import EpochPlanner
-    from streamshard.loading.order_arguments import check_order
     from streamshard.order.cursor import Position, decode
     from streamshard.source import source as sources
 
@@ -85,7 +83,7 @@ def _in_epoch(
     if taken:
         planner, position = resumption.resume(taken, source, given)
     else:
-        planner, position = EpochPlanner(source, *check_order(source, **given)), Position(epoch or 0)
+        planner, position = resumption.planner_of(source, given), Position(epoch or 0)
     stored = len(source)  # The planner of an epoch that began before an append does not know the new samples.
     report = _report(planner, position, given, 0, sample, position.step if taken else None, stored)
     return report | {"epoch": position.epoch}

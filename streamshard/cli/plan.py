@@ -90,12 +90,10 @@ def _compare(
 ) -> None:
     from streamshard.inspection.preview import plot as plotting
     from streamshard.inspection.preview.comparison import compare
-    from streamshard.inspection.preview.resumption import origin_of
-    from streamshard.loading.epoch_planner import EpochPlanner
-    from streamshard.loading.order_arguments import check_order
+    from streamshard.inspection.preview.resumption import planner_of, provenance_of
 
-    if taken and (origin := origin_of(taken, source)).source is None:
-        raise CursorMismatchError(origin.note)
+    if taken and (provenance := provenance_of(taken, source)).source is None:
+        raise CursorMismatchError(provenance.note)
     figure = plotting.new_figure(plot) if plot else None
     columns = compare(source, given, epoch)
     if taken and any(column.order not in (None, taken.settings.order) for column in columns):
@@ -120,7 +118,7 @@ def _compare(
         column = next(one for one in columns if one.name == "budget")
         if column.problem:
             raise SettingsError(f"Nothing was saved. {column.problem}")
-        _save(EpochPlanner(source, *check_order(source, **column.arguments)))
+        _save(planner_of(source, column.arguments))
 
 
 def _save(planner: Planner) -> None:
@@ -138,15 +136,14 @@ def _show_step(
     source: Source, given: dict[str, Any], epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
 ) -> None:
     from streamshard.inspection.preview import resumption
-    from streamshard.loading.epoch_planner import EpochPlanner
-    from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
+    from streamshard.loading.order_arguments import layout_arguments, settings_arguments
     from streamshard.order.cursor import Position
 
     order_options.require_batching(given, from_cursor=bool(taken))
     if taken:
         planner, position = resumption.resume(taken, source, given)
     if not taken or epoch != taken.epoch:
-        planner, position = EpochPlanner(source, *check_order(source, **given)), Position(epoch)
+        planner, position = resumption.planner_of(source, given), Position(epoch)
     if step >= (steps := planner.epoch(position).length(0)):
         hint = ""
         if steps and not position.legs and not planner.settings.pack_whole:

@@ -44,10 +44,10 @@ _COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
 def export(
     stored: StoredDataset,
     url: str,
-    format: str | None = None,
-    overwrite: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-    progress: Callable[[int], None] = lambda samples: None,
+    format: str | None,
+    overwrite: bool,
+    storage_options: Mapping[str, Any] | None,
+    progress: Callable[[int], None],
 ) -> int:
     """Returns the file's size. `progress` gets each number of samples as they are written."""
     format, compression = _choose(url, format)

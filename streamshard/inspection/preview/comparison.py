@@ -11,7 +11,7 @@ import numpy as np
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.inspection.preview.forecast import Forecast, forecast
-from streamshard.loading.epoch_planner import EpochPlanner
+from streamshard.inspection.preview.resumption import planner_of
 from streamshard.loading.order_arguments import check_order, is_padded
 from streamshard.order.cursor import Position
 from streamshard.source.source import Source
@@ -42,28 +42,26 @@ class Alternative:
     order: int | None = None
 
 
-def compare(source: Source, given: dict[str, Any], epoch: int = 0) -> list[Alternative]:
+def compare(source: Source, given: dict[str, Any], epoch: int) -> list[Alternative]:
     """Forecasts an epoch under each way of batching. `given` holds arguments of `check_order`."""
     if not len(source):
         raise SettingsError(f"{source.view.parts[0].store.url} has no samples, so there is nothing to plan.")
     shared = {name: value for name, value in given.items() if name not in BATCHING}
     columns = []
     for name, own in _ways(source, given, shared).items():
-        assumed = tuple(key for key in ("batch_size", "max_tokens", "pack") if key in own and _differs(key, own, given))
+        assumed = tuple(
+            key for key in ("batch_size", "max_tokens", "pack") if key in own and own[key] != given.get(key)
+        )
         if given.keys() & own.keys() - {"batch_size"}:
             check_order(source, **shared, **own)  # A wrong option fails the command, and a wrong guess only its column.
         multiple = own.get("pad_to_multiple_of", 1) if is_padded(source, source.length_field) else 1
         try:
-            planner = EpochPlanner(source, *check_order(source, **shared, **own))
+            planner = planner_of(source, shared | own)
             found = forecast(planner.epoch(Position(epoch)), multiple)
             columns.append(Alternative(name, own | shared, assumed, found, order=planner.settings.order))
         except SettingsError as error:
             columns.append(Alternative(name, own | shared, assumed, problem=str(error)))
     return columns
-
-
-def _differs(name: str, own: dict[str, Any], given: dict[str, Any]) -> bool:
-    return bool(own[name] != given.get(name))
 
 
 def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -61,7 +61,7 @@ class Forecast:
     loads: NDArray[np.float64]
 
 
-def forecast(epoch: Epoch, multiple: int = 1) -> Forecast:
+def forecast(epoch: Epoch, multiple: int) -> Forecast:
     """Measures an epoch that has one layout throughout, and whose batches are padded to this multiple."""
     plan, layout = epoch.plan, epoch.layout
     if not plan.steps:

@@ -31,7 +31,7 @@ class Provenance:
     source: Source | None = None
 
 
-def origin_of(cursor: Cursor, source: Source) -> Provenance:
+def provenance_of(cursor: Cursor, source: Source) -> Provenance:
     url = source.view.parts[0].store.url
     if len(cursor.shards) > 1:
         reason = f"The cursor was taken with a mix of {len(cursor.shards)} datasets, which one URL cannot rebuild."
@@ -59,12 +59,17 @@ def cursor_arguments(cursor: Cursor, source: Source) -> dict[str, Any]:
     return layout | settings_arguments(cursor.settings, source)
 
 
+def planner_of(source: Source, arguments: dict[str, Any]) -> EpochPlanner:
+    """The planner that a Dataset with these arguments would have."""
+    return EpochPlanner(source, *check_order(source, **arguments))
+
+
 def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[EpochPlanner, Position]:
     """Where a Dataset with these arguments goes on, once it has loaded the cursor."""
-    origin = origin_of(cursor, source)
-    if origin.source is None:
-        raise CursorMismatchError(origin.note)
-    planner = EpochPlanner(origin.source if cursor.legs else source, *check_order(source, **arguments))
+    provenance = provenance_of(cursor, source)
+    if provenance.source is None:
+        raise CursorMismatchError(provenance.note)
+    planner = EpochPlanner(provenance.source if cursor.legs else source, *check_order(source, **arguments))
     return planner, planner.position_of({"cursor": encode(cursor)})
 
 

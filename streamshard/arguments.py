@@ -1,4 +1,4 @@
-"""Checks for the arguments that users give. Each returns the value in its plain form, or raises `SettingsError`."""
+"""Checks for the arguments that users give. A check returns the value in its plain form, or raises `SettingsError`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,11 @@ from typing import TypeVar
 from streamshard.errors import SettingsError
 
 T = TypeVar("T")
+
+
+def is_real(value: object) -> bool:
+    """Whether the value is a number of Python or numpy, and not a bool."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def whole_number(value: object, name: str, least: int = 1, most: int = 2**32 - 1) -> int:

@@ -71,8 +71,8 @@ def add_fields(
     """
     on, asked = one_name(on, "on"), field_names(index, "index")
     workers = None if workers is None else whole_number(workers, "workers", least=0)
-    _check_arguments(values, on, reads, asked, workers, engine, progress, reading)
-    run_jobs, store = engines.named(engine), store_at(url, "url", storage_options)
+    _check_arguments(values, on, reads, asked, engine, progress, reading)
+    run_jobs, store = engines.named(engine, workers), store_at(url, "url", storage_options)
     stored = StoredDataset(store, dataset := read_manifest(store))
     if not dataset.samples:
         raise SettingsError(f"The dataset at {store.url} has no samples to add fields to.")
@@ -120,7 +120,6 @@ def _check_arguments(
     on: str | None,
     reads: object,
     index: Sequence[str],
-    workers: int | None,
     engine: str,
     progress: object,
     reading: Mapping[str, Any],
@@ -131,10 +130,6 @@ def _check_arguments(
         (on is not None and not at_hand, "on applies only to values or files, whose rows it matches to the samples."),
         (reads is not None and not callable(values), "reads applies only to a function. Leave it out."),
         (engine != "local" and at_hand, "Values and files are stored by this process. Leave out engine (--engine)."),
-        (
-            engine == "ray" and workers == 0,
-            "--workers 0 works in this process, and --engine ray on a cluster. Pass one.",
-        ),
         (progress is not None and not callable(progress), f"progress takes a function, not {progress!r:.80}."),
         *(
             (name not in _READING, f"add_fields has no option {name!r}. See streamshard add --help.")

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from streamshard.arguments import is_real
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import leaves
 from streamshard.format.schema import widen
@@ -84,7 +85,7 @@ def weights_by_name(weights: Mapping[str, float], names: Sequence[str]) -> NDArr
     for name, weight in weights.items():
         if name not in names:
             raise SettingsError(f"weights names {name!r}, which is no source. The sources are: {', '.join(names)}.")
-        if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= float(weight) < np.inf:
+        if not is_real(weight) or not 0 <= float(weight) < np.inf:
             raise SettingsError(
                 f"The weight of {name!r} is {weight!r:.80}. Weights must be finite numbers, and not negative."
             )

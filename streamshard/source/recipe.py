@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from streamshard.arguments import one_of, whole_number
+from streamshard.arguments import is_real, one_of, whole_number
 from streamshard.errors import SettingsError
 from streamshard.source.mixing import mix, open_all, weights_by_name
 from streamshard.source.source import Source
@@ -130,7 +129,7 @@ def _passes_by_name(given: float | Mapping[str, float] | None, names: Sequence[s
     for name, most in passes.items():
         if name not in names:
             raise SettingsError(f"max_passes names {name!r}, which is no source. The sources are: {', '.join(names)}.")
-        if isinstance(most, bool) or not isinstance(most, numbers.Real) or not float(most) > 0:
+        if not is_real(most) or not float(most) > 0:
             raise SettingsError(f"max_passes must be a number above 0, or a dict of such by name, not {most!r:.80}.")
     return {name: float(most) for name, most in passes.items() if most < math.inf}
 

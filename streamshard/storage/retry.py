@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import logging
 import math
-import numbers
 import os
 import queue
 import random
@@ -17,6 +16,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any
 
+from streamshard.arguments import is_real
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.storage.attempts import STEP, Attempt, BackgroundAttempt, Declined, InlineAttempt
 from streamshard.storage.backends.base import Backend
@@ -42,7 +42,7 @@ def parse_deadline(seconds: Any) -> float:
         seconds = os.environ.get("STREAMSHARD_RETRY_DEADLINE") or DEFAULT_DEADLINE
         with contextlib.suppress(ValueError):
             seconds = float(seconds)
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+    if not is_real(seconds) or not float(seconds) > 0:
         name = "retry_deadline (or STREAMSHARD_RETRY_DEADLINE)"
         raise SettingsError(f"{name} must be a positive number of seconds, not {seconds!r}.")
     return float(seconds)

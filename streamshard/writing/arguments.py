@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import numbers
 import os
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from streamshard.arguments import switch
+from streamshard.arguments import is_real, switch
 from streamshard.errors import SettingsError
 from streamshard.format.groups import Group
 from streamshard.format.indexing import Indexing
@@ -85,7 +84,7 @@ def share_to_skip(max_skipped: Any, strict: bool) -> float:
     """The share of the records that may be bad. By default that is half if `strict`, and otherwise any."""
     if max_skipped is None:
         return 0.5 if strict else 1
-    if isinstance(max_skipped, bool) or not (isinstance(max_skipped, numbers.Real) and 0 <= float(max_skipped) <= 1):
+    if not (is_real(max_skipped) and 0 <= float(max_skipped) <= 1):
         raise SettingsError(f"max_skipped (--max-skipped) takes a share between 0 and 1, not {max_skipped!r:.80}.")
     return float(max_skipped)
 
@@ -95,8 +94,7 @@ def asked_indexing(length: object, length_scale: Any, index: object) -> Indexing
         raise SettingsError("length takes a list, not a set, since its first name gives _length.")
     names = tuple(dict.fromkeys(field_names(length, "length")))
     if length_scale is not None:
-        is_number = isinstance(length_scale, numbers.Real) and not isinstance(length_scale, bool)
-        if not (is_number and 0 < length_scale < math.inf):
+        if not (is_real(length_scale) and 0 < length_scale < math.inf):
             raise SettingsError(f"length_scale (--length-scale) must be a positive number, not {length_scale!r:.80}.")
         if not names:
             raise SettingsError("length_scale (--length-scale) multiplies a field. Name it with length (--length).")

@@ -101,9 +101,7 @@ def convert(
     if both := sorted({*apart} & {*drop}):
         raise SettingsError(f"--drop {both[0]} removes a field that --apart names. Leave one out.")
     indexing, transforms = asked_indexing(length, length_scale, index), functions(sample_transform, "sample_transform")
-    if workers == 0 and engine == "ray":
-        raise SettingsError("--workers 0 works in this process, and --engine ray on a cluster. Pass one.")
-    run_jobs, mode = engines.named(engine), mode_of(append, overwrite)
+    run_jobs, mode = engines.named(engine, workers), mode_of(append, overwrite)
     store = store_at(url, "The output", storage_options)
     columns = path_columns(file, root, offset, duration, storage_options)
     reference_only = switch(reference_tokenizer, "reference_tokenizer")

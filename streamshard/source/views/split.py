@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import numbers
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.arguments import whole_number
+from streamshard.arguments import is_real, whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.hashing import hashes, key_of
 from streamshard.order.id_set import Bools
@@ -30,7 +29,7 @@ class Split(Filter):
     _held_out: bool
 
     def __init__(self, fraction: float, seed: int, by: str, held_out: bool) -> None:
-        if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
+        if not is_real(fraction) or not 0 < float(fraction) < 1:
             raise SettingsError(f"split takes a fraction between 0 and 1, not {fraction!r}.")
         if not isinstance(by, str):
             raise SettingsError(f'split takes by="sample", by="block" or the name of an index field, not {by!r}.')

@@ -13,7 +13,10 @@ Engine = Callable[[Work, Any, Iterator[Any], int | None], Generator[Any, None, N
 _NAMES = ("local", "ray")
 
 
-def named(name: str) -> Engine:
+def named(name: str, workers: int | None) -> Engine:
+    """The engine of this name, if it can run with so many workers."""
+    if name == "ray" and workers == 0:
+        raise SettingsError("--workers 0 works in this process, and --engine ray on a cluster. Pass one.")
     if name not in _NAMES:
         raise SettingsError(f"There is no engine {name!r}. Pass --engine {'|'.join(_NAMES)}.")
     try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.arrow_tables import Bounded
 from streamshard.inputs.files import File, OpenFile, head, opened, seekable
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request, even_parts
 
 _NAME = "Arrow IPC"
 _FILE_MARK = b"ARROW1"
@@ -36,9 +35,7 @@ def split(file: File, part_bytes: int, options: Options) -> list[Part]:
         if stream.compression or stream.read(len(_FILE_MARK)) != _FILE_MARK:
             return whole
         batches = _indexed(stream.raw).num_record_batches
-    count = max(1, min(batches, -(-file.size // part_bytes)))
-    cuts = [(batches * part // count, file.size * part // count) for part in range(count + 1)]
-    return [Part(file, start, stop, end - begin, labels) for (start, begin), (stop, end) in itertools.pairwise(cuts)]
+    return even_parts(file, batches, max(1, min(batches, -(-file.size // part_bytes))), labels)
 
 
 def _labels(file: File) -> class_labels.Labels | None:
@@ -96,7 +93,7 @@ def _of_stream(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
         # Streams that were joined with `cat` follow one another.
         while True:
             for batch in pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False)):
-                yield _checked(batch), part.size if stream.raw.closed else min(stream.raw.tell(), part.size)
+                yield _checked(batch), part.bytes_read(stream)
             if source.ran_out:
                 detail = "it has no end mark, so it was cut short or its writer was not closed"
                 raise arrow_tables.damaged(part.file, _NAME, detail)

@@ -16,7 +16,7 @@ import pyarrow as pa
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import audio
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
-from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request, slices_of
 
 _AUDIO = frozenset("aac aif aifc aiff au caf flac m4a mp3 oga ogg opus rf64 sph w64 wav wave wma".split())  # noqa: SIM905
 _MEDIA = _AUDIO.union(
@@ -83,13 +83,13 @@ def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
     has = {"label": bool(classes), "duration_ms": any(is_audio(path) for path in listing)}
     fields = tuple(name for name in _TYPES if has.get(name, True))
     paths, files, parts = list(listing), list(listing.values()), []
-    for run in _runs(files, part_bytes):
+    for some in _slices(files, part_bytes):
         rows = [
             (path, labels.get(path[: path.find("/") + 1][:-1]), file.name, file.url, file.size, file.version)
-            for path, file in zip(paths[run], files[run], strict=True)
+            for path, file in zip(paths[some], files[some], strict=True)
         ]
         detail = _Files(fields, zlib.compress(json.dumps(rows).encode(), 1))
-        parts.append(Part(files[run.start], 0, len(rows), sum(file.size for file in files[run]), detail))
+        parts.append(Part(files[some.start], 0, len(rows), sum(file.size for file in files[some]), detail))
     return Contents(parts, classes, ("label",) if classes else ())
 
 
@@ -132,13 +132,8 @@ def _is_text(name: str) -> bool:
     return name.encode(errors="ignore").decode() == name
 
 
-def _runs(files: Sequence[File], size: int) -> Iterator[slice]:
-    start = total = 0
-    for stop, file in enumerate(files, 1):
-        total += file.size + _OPENING_BYTES
-        if total >= size or stop == len(files):
-            yield slice(start, stop)
-            start, total = stop, 0
+def _slices(files: Sequence[File], size: int) -> Iterator[slice]:
+    return slices_of((file.size + _OPENING_BYTES for file in files), size)
 
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:
@@ -146,9 +141,9 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
     files = [File(name, url, size, part.file.storage_options) for _, _, name, url, size, _ in rows]
     wanted = [name for name in part.detail.fields if request.wants(name)]
     done = 0
-    for run in _runs(files, request.chunk_bytes):
-        done += sum(file.size for file in files[run])
-        samples, names = ([], []) if request.skipping() else _samples(rows[run], files[run], wanted, request)
+    for some in _slices(files, request.chunk_bytes):
+        done += sum(file.size for file in files[some])
+        samples, names = ([], []) if request.skipping() else _samples(rows[some], files[some], wanted, request)
         table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
         yield Chunk(table, part.file.name, (1).__add__, "file", part.detail.fields, done, names.__getitem__)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.format.summary import Summary
-from streamshard.inputs.files import File
+from streamshard.inputs.files import File, OpenFile
 
 PART_BYTES = 128 << 20
 CHUNK_BYTES = 8 << 20
@@ -50,6 +51,33 @@ class Part:
     stop: int
     size: int
     detail: Any = None
+
+    @staticmethod
+    def whole(file: File, detail: Any = None) -> Part:
+        """All the bytes of a file as one part."""
+        return Part(file, 0, file.size, file.size, detail)
+
+    def bytes_read(self, stream: OpenFile) -> int:
+        """How much of its `size` has been read, for a part that begins at byte `start`."""
+        # Arrow's decompressor may close the file on reaching its end.
+        return self.size if stream.raw.closed else int(min(stream.raw.tell() - self.start, self.size))
+
+
+def even_parts(file: File, items: int, count: int, detail: Any = None) -> list[Part]:
+    """Cuts a file of so many items, such as rows, into `count` parts of about equal size."""
+    cuts = [(items * part // count, file.size * part // count) for part in range(count + 1)] if count else []
+    return [Part(file, start, stop, end - begin, detail) for (start, begin), (stop, end) in itertools.pairwise(cuts)]
+
+
+def slices_of(sizes: Iterable[int], least: int) -> Iterator[slice]:
+    """Cuts a sequence of items with these sizes into slices, each but the last of at least this size."""
+    start = stop = total = 0
+    for stop, size in enumerate(sizes, 1):
+        if (total := total + size) >= least:
+            yield slice(start, stop)
+            start, total = stop, 0
+    if start < stop:
+        yield slice(start, stop)
 
 
 @dataclass(frozen=True)

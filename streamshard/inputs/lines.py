@@ -48,11 +48,6 @@ def encoding_of(start: bytes) -> str:
     return encoding.of_start(start) or "utf-8"
 
 
-def whole(file: File) -> list[Part]:
-    """The file as a single part."""
-    return [Part(file, 0, file.size, file.size)]
-
-
 def can_be_entered(file: File, options: Options) -> bool:
     """Whether reading can begin at any line of the file, so that it can be cut into parts."""
     with opened(file) as stream:
@@ -63,7 +58,7 @@ def can_be_entered(file: File, options: Options) -> bool:
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
     """Cuts a file into byte ranges. Each part reads the lines that begin in its range."""
     if file.size <= part_bytes or not can_be_entered(file, options):
-        return whole(file)
+        return [Part.whole(file)]
     cuts = [*range(0, file.size, part_bytes), file.size]
     return [Part(file, start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]
 
@@ -83,7 +78,9 @@ def unchecked(part: Part, request: Request) -> Iterator[Lines]:
             # Files joined with `cat` keep their byte-order marks, so one can begin any line.
             if pc.any(pc.starts_with(raw, "\ufeff")).as_py():
                 raw = pc.replace_substring_regex(raw, b"^(?:\xef\xbb\xbf)+", b"")
-            yield Lines(raw, np.arange(count + 1, count + 1 + len(raw), dtype=np.int64), before, progress(stream, part))
+            yield Lines(
+                raw, np.arange(count + 1, count + 1 + len(raw), dtype=np.int64), before, part.bytes_read(stream)
+            )
             count += len(raw)
 
 
@@ -118,12 +115,6 @@ def faults(raw: pa.BinaryArray) -> dict[int, tuple[str, int]]:
             reasons = enumerate(map(encoding.fault, record.splitlines()))
             found[row] = next((reason, below) for below, reason in reasons if reason)
     return found
-
-
-def progress(stream: OpenFile, part: Part) -> int:
-    """How much of the part's `size` has been read."""
-    # Arrow's decompressor may close the file on reaching its end.
-    return part.size if stream.raw.closed else int(min(stream.raw.tell() - part.start, part.size))
 
 
 def pieces(stream: OpenFile, part: Part, request: Request) -> Iterator[bytes]:

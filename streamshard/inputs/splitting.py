@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,17 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, registry
 from streamshard.inputs.files import File, find, relative
-from streamshard.inputs.interface import CHUNK_BYTES, PART_BYTES, FolderFormat, Format, Listing, Options, Part, Read
+from streamshard.inputs.interface import (
+    CHUNK_BYTES,
+    PART_BYTES,
+    FolderFormat,
+    Format,
+    Listing,
+    Options,
+    Part,
+    Read,
+    slices_of,
+)
 from streamshard.inputs.tokens import partners
 
 TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
@@ -76,7 +86,9 @@ def of_files(
         parts += [(its.name, part) for part in contents.parts]
         readers[its.name] = Reader(its.read, its.parsed)
     parts = _agreed(parts, options)
-    tasks = list(_grouped(parts, min(1 << (total // TASKS).bit_length() >> 1, part_bytes // 2)))
+    # Small files share a task, so that they share blocks and shards too.
+    least = min(1 << (total // TASKS).bit_length() >> 1, part_bytes // 2)
+    tasks = [Task(tuple(parts[some])) for some in slices_of((part.size for _, part in parts), least)]
     files = sum(len(listing) for _, listing in listings)
     return Inputs(tasks, readers, sum(task.size for task in tasks), files, part_bytes, options.classes, tuple(index))
 
@@ -100,13 +112,3 @@ def _agreed(parts: list[tuple[str, Part]], options: Options) -> list[tuple[str, 
             agreed = iter(format.agree([part for name, part in parts if name == format.name], options))
             parts = [(name, next(agreed) if name == format.name else part) for name, part in parts]
     return parts
-
-
-def _grouped(parts: Sequence[tuple[str, Part]], least: int) -> Iterator[Task]:
-    """Groups parts into tasks of at least `least` bytes, so that small files share blocks and shards."""
-    start = size = 0
-    for stop, (_, part) in enumerate(parts, 1):
-        size += part.size
-        if size >= least or stop == len(parts):
-            yield Task(tuple(parts[start:stop]))
-            start, size = stop, 0

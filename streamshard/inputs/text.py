@@ -15,7 +15,7 @@ from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    return lines.split(file, part_bytes, options) if options.text_by == "line" else lines.whole(file)
+    return lines.split(file, part_bytes, options) if options.text_by == "line" else [Part.whole(file)]
 
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:

@@ -22,7 +22,7 @@ from streamshard.inputs.csv.header import (
 from streamshard.inputs.csv.records import Dialect
 from streamshard.inputs.csv.values import MISSING, DecimalMark, number
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import Options, Request
+from streamshard.inputs.interface import Options, Part, Request
 
 MAX_COLUMNS = 50_000
 
@@ -121,7 +121,7 @@ def recognises(delimiters: str, start: bytes) -> bool:
 def _sample(file: File, options: Options, size: int) -> tuple[bytes, bool]:
     """The start of the file, and whether that is all of it."""
     with opened(file) as stream:
-        pieces = filter(None, lines.pieces(stream, lines.whole(file)[0], Request(chunk_bytes=size, options=options)))
+        pieces = filter(None, lines.pieces(stream, Part.whole(file), Request(chunk_bytes=size, options=options)))
         return next(pieces, b""), next(pieces, None) is None
 
 

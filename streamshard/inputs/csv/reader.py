@@ -48,7 +48,7 @@ class _Detail:
 def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Part]:
     """Cuts a large file between rows. That takes a pass from its start, since a line end may be inside quotes."""
     if file.size <= part_bytes or not lines.can_be_entered(file, options):
-        return lines.whole(file)
+        return [Part.whole(file)]
     layout, cuts = _survey(usual, options, file, part_bytes)
     pairs = itertools.pairwise([(0, 1), *cuts, (file.size, 0)])
     return [Part(file, start, stop, stop - start, _Detail(layout, line)) for (start, line), (stop, _) in pairs]
@@ -141,13 +141,13 @@ def _blocks(part: Part, layout: TableLayout, request: Request) -> Iterator[tuple
         pieces, skip = lines.pieces(stream, part, request), 0 if part.start else layout.skip
         first_line = (part.detail or _Detail()).first_line
         for block in csv_records.blocks(pieces, layout.dialect, part.file.name, first_line, skip):
-            yield block, lines.progress(stream, part)
+            yield block, part.bytes_read(stream)
 
 
 def _first_table(file: File, layout: TableLayout, request: Request) -> pa.Table:
     """The samples of a file's first chunk, less the bad ones."""
     quiet = replace(request, reject=lambda error, record: None)
-    for block, _ in _blocks(lines.whole(file)[0], layout, request):
+    for block, _ in _blocks(Part.whole(file), layout, request):
         return _table(block, layout, pa.schema([]), quiet, file.name)[0]
     return pa.table({})
 

@@ -18,7 +18,7 @@ from streamshard.inputs.csv.layout import TableLayout, layout_of
 from streamshard.inputs.csv.records import Dialect, Records
 from streamshard.inputs.csv.values import MISSING, Mask
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import CHUNK_BYTES, Options, Request
+from streamshard.inputs.interface import CHUNK_BYTES, Options, Part, Request
 
 _PIECE_BYTES = CHUNK_BYTES // 8
 _NEAR_NUMBER = rf"[0-9]|^\s*(?:{'|'.join(map(re.escape, MISSING))}|(?i:-?nan|-?inf))\s*$"
@@ -67,7 +67,7 @@ def _findings(
     with opened(file) as stream:
         # Cuts count the stored bytes, so these are then not decoded.
         stored = iter(functools.partial(stream.read, min(part_bytes, _PIECE_BYTES)), b"")
-        decoded = lines.pieces(stream, lines.whole(file)[0], Request(chunk_bytes=_PIECE_BYTES, options=options))
+        decoded = lines.pieces(stream, Part.whole(file), Request(chunk_bytes=_PIECE_BYTES, options=options))
         try:
             for block in csv_records.blocks(stored if part_bytes else decoded, layout.dialect, "", skip=layout.top):
                 if part_bytes and cut + part_bytes <= block.stop < file.size and block.lines[-1] > layout.skip + 1:

@@ -77,7 +77,7 @@ def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_CutRe
             run = _CutRecords(text, starts, stops, line - text.count(b"\n", 0, shift), record)
             line, record = line + piece.count(b"\n"), record + len(starts)
             if len(starts):
-                yield run, part.size if stream.raw.closed else min(stream.raw.tell(), part.size)
+                yield run, part.bytes_read(stream)
             if cutter.fault:
                 raise InputError(cutter.fault[1], file=file, line=run.line_at(shift + cutter.fault[0]))
             if sum(map(len, cutter.pending)) > MAX_RECORD_BYTES:

@@ -40,15 +40,14 @@ def split_document(file: File, part_bytes: int, options: Options) -> list[Part]:
 def _split(file: File, part_bytes: int, options: Options, by_line: bool) -> list[Part]:
     if by_line and options.records in (None, json_document.WHOLE):
         return lines.split(file, part_bytes, options)
-    return [Part(file, 0, file.size, file.size, _DOCUMENT)]
+    return [Part.whole(file, _DOCUMENT)]
 
 
 def _first_lines(file: File, options: Options) -> list[bytes]:
     """The first three lines that are not blank, or as many as there are, and at least one."""
     start = bytearray()
-    whole = Part(file, 0, file.size, file.size)
     with opened(file) as stream:
-        for piece in lines.pieces(stream, whole, Request(chunk_bytes=_PIECE_BYTES, options=options)):
+        for piece in lines.pieces(stream, Part.whole(file), Request(chunk_bytes=_PIECE_BYTES, options=options)):
             start += piece
             if len(start) > _LOOKED_AT or (re.search(rb"[\r\n]", piece) and len(_filled(start)) > 3):
                 break

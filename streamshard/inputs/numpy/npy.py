@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from streamshard.inputs.files import File, opened, seekable
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request, even_parts
 from streamshard.inputs.numpy import arrays as npy_arrays
 from streamshard.inputs.numpy.arrays import ArrayHeader
 
@@ -26,8 +25,7 @@ def split(file: File, part_bytes: int, options: Options) -> list[Part]:
         if not stream.compression and file.size != size:
             raise header.cut_short() if file.size < size else header.too_long()
         count = 1 if stream.compression or header.by_column else max(1, min(header.rows, -(-size // part_bytes)))
-    cuts = [(header.rows * part // count, file.size * part // count) for part in range(count + 1)]
-    return [Part(file, start, stop, end - begin) for (start, begin), (stop, end) in itertools.pairwise(cuts)]
+    return even_parts(file, header.rows, count)
 
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:

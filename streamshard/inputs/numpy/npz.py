@@ -26,7 +26,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, Ru
 
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
     """Leaves the file as one part, since each array's checksum covers all of its rows."""
-    return [Part(file, 0, file.size, file.size)]
+    return [Part.whole(file)]
 
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:

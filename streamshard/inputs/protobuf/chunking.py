@@ -46,7 +46,7 @@ def chunks(
     for batch in batches(messages, request.chunk_bytes, width):
         table, kept, fields = _table([] if request.skipping() else batch, decode, part.file.name, before, request)
         line_of = (np.array(kept, np.int64) + before + 1).item
-        yield Chunk(table, part.file.name, line_of, "record", fields, min(stream.raw.tell(), part.size))
+        yield Chunk(table, part.file.name, line_of, "record", fields, part.bytes_read(stream))
         before += len(batch)
 
 

@@ -24,7 +24,7 @@ _CHOOSE = f"Pass --format {SINGLE} for one message to a file, or --format {DELIM
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
     """The whole file as one part, since nothing marks where a message starts."""
     route(options.proto, options.message, options.records)
-    return [Part(file, 0, file.size, file.size)]
+    return [Part.whole(file)]
 
 
 def read(part: Part, request: Request, delimited: bool) -> Iterator[Chunk]:

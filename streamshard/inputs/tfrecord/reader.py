@@ -120,7 +120,7 @@ def _check(batch: Sequence[bytes]) -> None:
 def split(file: File, part_bytes: int, options: Options) -> list[Part]:
     if options.records is not None:
         raise SettingsError(f"{file.name} is TFRecord, in which each record is a sample. Leave --records out.")
-    return [Part(file, 0, file.size, file.size, frozenset())]
+    return [Part.whole(file, frozenset())]
 
 
 def agree(parts: Sequence[Part], options: Options) -> list[Part]:

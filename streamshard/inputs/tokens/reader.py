@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from streamshard.errors import InputError
 from streamshard.format.nested import join_list
 from streamshard.inputs.files import File, head
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Options, Part, Request, even_parts
 from streamshard.inputs.numpy.arrays import to_table
 from streamshard.inputs.tokens import indexes, layout, partners
 from streamshard.inputs.tokens.indexes import AGAIN, Ints, values
@@ -44,8 +44,7 @@ def split(file: File, part_bytes: int, options: Options, megatron: bool = False)
         return [Part(file, 0, 0, 0, _Fault(error.file or file.name, error.reason))]
     total = found.documents if isinstance(found, Indexed) else found.tokens
     count = min(total, 1 if partners.is_compressed(file) else max(1, -(-file.size // part_bytes)))
-    cuts = [(total * part // count, file.size * part // count) for part in range(count + 1)] if count else []
-    parts = [Part(file, start, stop, end - begin, found) for (start, begin), (stop, end) in itertools.pairwise(cuts)]
+    parts = even_parts(file, total, count, found)
     # The fault comes first, so that a terabyte is not converted before it is told.
     return [Part(file, 0, 0, 0, _Fault(file.name, found.cut)), *parts] if found.cut else parts
 

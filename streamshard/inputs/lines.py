@@ -155,22 +155,24 @@ def _line_start(stream: OpenFile, position: int) -> int:
         position += _SEARCH_BYTES
 
 
+def with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """The pieces with every line end made LF, even a CRLF that is cut in two."""
+    after_return = False
+    for piece in filter(None, pieces):
+        skip, after_return = after_return and piece.startswith(b"\n"), piece.endswith(b"\r")
+        piece = piece[skip:]
+        yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
+
+
 def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
     """Runs of whole lines with every line end made LF; None on meeting a line that is too long."""
     # Whole lines wait for the next piece, so that a last line without a line end does not become a run by itself.
     ended: list[bytes | memoryview] = []
     begun: list[bytes] = []
-    after_return = False
-    for piece in pieces:
-        if not piece:
-            continue
+    for piece in with_line_feeds(pieces):
         if ended:
             yield b"".join(ended)
             ended = []
-        skip, after_return = after_return and piece.startswith(b"\n"), piece.endswith(b"\r")
-        piece = piece[skip:]
-        if b"\r" in piece:
-            piece = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         cut = piece.rfind(b"\n") + 1
         if sum(map(len, begun)) + (piece.find(b"\n") if cut else len(piece)) > MAX_LINE_BYTES:
             yield None

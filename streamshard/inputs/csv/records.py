@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
+from streamshard.inputs import byte_ranges
 from streamshard.inputs.lines import LINE_END
 
 MAX_RECORD_BYTES = 64 << 20
@@ -59,9 +60,7 @@ class Records:
 
     @property
     def records(self) -> pa.BinaryArray:
-        offsets = np.concatenate([[0], self.ends]).astype(np.int32)
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.data)]
-        return pa.Array.from_buffers(pa.binary(), len(self.ends), buffers)
+        return byte_ranges.between(self.data, np.concatenate([[0], self.ends]))
 
     def find(self, character: str) -> Positions:
         return np.flatnonzero(np.frombuffer(self.data, np.uint8, self.ends[-1]) == ord(character))

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints
-from streamshard.inputs import lines
+from streamshard.inputs import byte_ranges, lines
 from streamshard.inputs.files import opened
 from streamshard.inputs.interface import Chunk, Part, Request
 from streamshard.inputs.json import parser as json_parser
@@ -71,7 +71,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
 def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_CutRecords, int]]:
     file, line, record = part.file.name, 1, 1
     with opened(part.file) as stream:
-        for piece in _with_line_feeds(lines.pieces(stream, part, request)):
+        for piece in lines.with_line_feeds(lines.pieces(stream, part, request)):
             text, starts, stops = cutter.cut(piece)
             shift = len(text) - len(piece)
             run = _CutRecords(text, starts, stops, line - text.count(b"\n", 0, shift), record)
@@ -104,19 +104,9 @@ def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice:
     return InputError(f"the record that begins here {problem}. {advice}", file=file, line=line)
 
 
-def _with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    after_return = False
-    for piece in filter(None, pieces):
-        skip, after_return = after_return and piece.startswith(b"\n"), piece.endswith(b"\r")
-        piece = piece[skip:]
-        yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
-
-
 def _texts(run: _CutRecords, file: str, done: int) -> json_tables.Texts:
     line_of, unit = run.places()
-    bounds = np.column_stack([run.starts, run.stops]).astype(np.int32).ravel()
-    spans = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(run.text)])
-    raw = spans.take(np.arange(0, len(spans), 2))
+    raw = byte_ranges.picked(run.text, run.starts, run.stops)
     damaged = {}
     try:
         raw.cast(pa.string())

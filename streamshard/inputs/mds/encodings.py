@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from streamshard.errors import InputError
 from streamshard.format.nested import SHAPE, VALUES, Ints, join_list, join_struct, offsets_of
 from streamshard.format.schema import concat
+from streamshard.inputs import byte_ranges
 from streamshard.inputs.key_paths import MAX_CELLS, MAX_KEYS
 from streamshard.inputs.mds.index import MdsColumn
 
@@ -58,12 +59,6 @@ def decoder_of(column: MdsColumn, declared: pa.DataType | None) -> Decoder:
     what = "is pickled, and loading a pickle can run any code" if encoding == "pkl" else f"has the unknown {encoding=}"
     advice = f"Pass --drop {column.name}, or write it as json, bytes or ndarray."
     raise InputError(f'the column "{column.name}" {what}. {advice}', field=column.name)
-
-
-def pieces(data: Any, bounds: Ints) -> pa.Array:
-    """The bytes between each bound and the next, without a copy."""
-    offsets = pa.py_buffer(bounds.astype(np.int32))
-    return pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, offsets, pa.py_buffer(data)])
 
 
 def flat(cells: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
@@ -106,8 +101,7 @@ def _arrays(cells: pa.Array, dtype: str | None, shape: list[int] | None) -> pa.A
     _require(shapes < 2**31)
     with np.errstate(over="ignore", invalid="ignore"):
         _require(shapes.prod(axis=1, dtype=np.float64) * item.itemsize == ends - at)
-    values = pieces(data, np.append(np.column_stack([bounds[:-1], at]), len(data)))
-    items = flat(values.take(np.arange(1, len(values), 2)))[0].view(item)
+    items = flat(byte_ranges.picked(data, at, ends))[0].view(item)
     lists = join_list((ends - at) // item.itemsize, pa.array(items))
     if rank == 1:
         return lists

@@ -16,11 +16,12 @@ from streamshard.errors import InputError
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.format.values import from_samples
 from streamshard.inputs import bad_records, declared
+from streamshard.inputs.byte_ranges import between
 from streamshard.inputs.files import MAX_WHOLE_BYTES, opened
 from streamshard.inputs.interface import Chunk, FolderFormat, Part, Request
 from streamshard.inputs.mds import index as mds_index
 from streamshard.inputs.mds.content import Content
-from streamshard.inputs.mds.encodings import Decoder, TooManyKeys, decoder_of, flat, pieces
+from streamshard.inputs.mds.encodings import Decoder, TooManyKeys, decoder_of, flat
 from streamshard.inputs.mds.index import INDEX, MdsColumn, MdsShard
 
 _MAX_COLUMNS_BYTES = 16 << 20
@@ -42,7 +43,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
             if size > MAX_WHOLE_BYTES:
                 error = InputError(f"the sample is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces.")
                 request.reject(error.at(name, start + 1, "sample"), None)
-            samples = None if request.skipping() or size > MAX_WHOLE_BYTES else pieces(content.read(size), bounds)
+            samples = None if request.skipping() or size > MAX_WHOLE_BYTES else between(content.read(size), bounds)
             # Before the last chunk, so that no finished work comes of a small shard that fails its hash.
             if stop == shard.samples:
                 content.finish()
@@ -124,7 +125,7 @@ def _cells(samples: pa.Array, columns: Sequence[MdsColumn]) -> pa.Array:
     if bad.any():
         reason = "the sample is damaged: its columns do not add up to its size. Fetch or write the shard again."
         raise InputError(reason, row=int(bad.argmax()))
-    return pieces(data, offsets_of(sizes.ravel()))
+    return between(data, offsets_of(sizes.ravel()))
 
 
 def _decoded(cells: pa.Array, column: MdsColumn, decoder: Decoder, request: Request) -> pa.Array:

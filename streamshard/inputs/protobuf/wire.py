@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.inputs import byte_ranges
 
 VARINT, FIXED64, SIZED, GROUP, GROUP_END, FIXED32 = range(6)
 MAX_GROUPS = 100  # Inside one another, as in the library.
@@ -161,12 +162,7 @@ def _varints_at(octets: NDArray[np.uint8], at: Ints) -> tuple[Ints, Ints]:
 
 
 def binary(data: bytes, spans: Spans) -> pa.Array:
-    if not len(spans):
-        return pa.array([], pa.binary())
-    # The gaps between the spans are values too, and are left out.
-    offsets = np.stack([spans.start, spans.stop], axis=1).astype(np.int32).ravel()
-    both = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
-    return both.take(np.arange(0, len(offsets), 2))
+    return byte_ranges.picked(data, spans.start, spans.stop)
 
 
 def numbers(data: bytes, spans: Spans, wire: int) -> tuple[Ints, NDArray[Any]]:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError
+from streamshard.format.nested import Ints
 from streamshard.inputs.files import File, read_up_to
 from streamshard.inputs.tokens.partners import MEGATRON_MARK
 
-Ints = NDArray[np.int64]
 AGAIN = "Fetch or write the files again."
 WINDOW = 1 << 18  # How many entries of an index are in memory at once.
 _HEADER = struct.Struct("<9sQBQQ")

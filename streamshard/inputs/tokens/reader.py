@@ -15,12 +15,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError
-from streamshard.format.nested import join_list
+from streamshard.format.nested import Ints, join_list
 from streamshard.inputs.files import File, head
 from streamshard.inputs.interface import Chunk, Format, Options, Part, Request, even_parts
 from streamshard.inputs.numpy.arrays import to_table
 from streamshard.inputs.tokens import indexes, layout, partners
-from streamshard.inputs.tokens.indexes import AGAIN, Ints, values
+from streamshard.inputs.tokens.indexes import AGAIN, values
 from streamshard.inputs.tokens.layout import Flat, Indexed
 
 MAX_TOKENS = 1 << 25  # of one document

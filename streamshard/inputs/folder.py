@@ -16,6 +16,7 @@ import pyarrow as pa
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import audio
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
+from streamshard.inputs.files.leftovers import warn_about_strays
 from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request, slices_of
 
 _AUDIO = frozenset("aac aif aifc aiff au caf flac m4a mp3 oga ogg opus rf64 sph w64 wav wave wma".split())  # noqa: SIM905
@@ -67,11 +68,7 @@ def split_media(listing: Listing, part_bytes: int, options: Options) -> Contents
         reason = "its name is not that of an image, audio or video. Pass --format files to store any file."
         raise InputError(reason, file=strays[0])
     if strays:
-        warnings.warn(
-            f"Left out {len(strays):,} of {len(listing):,} files that are not images, audio or video: "
-            f"{', '.join(strays[:3])}{', ...' * (len(strays) > 3)}. Pass --format files to store every file.",
-            stacklevel=2,
-        )
+        warn_about_strays(strays, len(listing), "images, audio or video", "Pass --format files to store every file.")
         listing = {path: file for path, file in listing.items() if _is_media(path)}
     return split(listing, part_bytes, options)
 

@@ -13,11 +13,13 @@ from streamshard.inputs.files.opening import (
     seekable,
     spooled,
 )
+from streamshard.inputs.files.remote_file import changed_meanwhile
 
 __all__ = [
     "MAX_WHOLE_BYTES",
     "File",
     "OpenFile",
+    "changed_meanwhile",
     "find",
     "head",
     "opened",

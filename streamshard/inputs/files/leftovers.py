@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 # A folder's name ends in a slash.
 _LEFTOVER = re.compile(
@@ -53,6 +53,13 @@ def doubtful(folder: str, paths: Collection[str]) -> set[str]:
         stacklevel=2,
     )
     return found
+
+
+def warn_about_strays(strays: Sequence[str], files: int, what: str, advice: str = "") -> None:
+    """Warns that a format passes over these of so many files, since they are not `what` it reads."""
+    names = ", ".join(strays[:3]) + ", ..." * (len(strays) > 3)
+    message = f"Left out {len(strays):,} of {files:,} files that are not {what}: {names}. {advice}"
+    warnings.warn(message.rstrip(), stacklevel=3)
 
 
 def check_delta_log(folder: str, log: Collection[str]) -> None:

@@ -20,7 +20,7 @@ import fsspec
 import pyarrow as pa
 
 from streamshard.errors import InputError, StorageError, StreamshardError
-from streamshard.inputs.files.remote_file import RemoteFile
+from streamshard.inputs.files.remote_file import RemoteFile, changed_meanwhile
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.remote import Remote
 from streamshard.storage.threads import concurrently
@@ -177,7 +177,7 @@ def _whole(file: File) -> bytes:
             with open(file.url, "rb", buffering=0) as raw:
                 content = raw.readall()
     if len(content) != file.size:
-        raise InputError("it changed while it was being converted. Run the command again.", file=file.name)
+        raise changed_meanwhile(file.name)
     return content
 
 

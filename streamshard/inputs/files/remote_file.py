@@ -11,6 +11,11 @@ from streamshard.storage.remote import Remote
 _FETCHES = 6
 
 
+def changed_meanwhile(name: str) -> InputError:
+    """The error for an input, remote or not, that is no longer as it was found."""
+    return InputError("it changed while it was being converted. Run the command again.", file=name)
+
+
 class RemoteFile(io.RawIOBase):
     """Reads ranges of a remote file, and fails if it no longer has the `size` and `version` it was found with."""
 
@@ -58,4 +63,4 @@ class RemoteFile(io.RawIOBase):
                 break
             if len(piece.data) == end - start:
                 return bytes(piece.data)
-        raise InputError("it changed while it was being converted. Run the command again.", file=self.name)
+        raise changed_meanwhile(self.name)

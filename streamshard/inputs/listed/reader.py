@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.inputs.files import changed_meanwhile
 from streamshard.inputs.files.named import Finder
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.interface import Chunk, Part, Read, Request, stop
@@ -155,7 +156,7 @@ def _read(read: Read, table: Request, piece: Part, request: Request) -> Iterator
             yield from _with_content(chunk, piece, request)
             return
         number += 1
-    raise InputError("it changed while it was being converted. Run the command again.", file=piece.file.name)
+    raise changed_meanwhile(piece.file.name)
 
 
 def _with_content(chunk: Chunk, piece: Part, request: Request) -> Iterator[Chunk]:

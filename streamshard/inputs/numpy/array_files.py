@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from streamshard.errors import InputError
 from streamshard.format.values import from_samples
 from streamshard.inputs import bad_records, declared, folder
 from streamshard.inputs.files import File, OpenFile, read_up_to
+from streamshard.inputs.files.leftovers import warn_about_strays
 from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request
 from streamshard.inputs.numpy import arrays as npy_arrays
 
@@ -25,11 +25,7 @@ def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
     """Where some files are named .npy, the others are left out."""
     arrays = {path: file for path, file in listing.items() if file.suffix == ".npy"} or listing
     if strays := [file.name for path, file in listing.items() if path not in arrays]:
-        warnings.warn(
-            f"Left out {len(strays):,} of {len(listing):,} files that are not named .npy: "
-            f"{', '.join(strays[:3])}{', ...' * (len(strays) > 3)}.",
-            stacklevel=2,
-        )
+        warn_about_strays(strays, len(listing), "named .npy")
     return folder.split(arrays, part_bytes, options)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints
-from streamshard.inputs.files import File, read_up_to
+from streamshard.inputs.files import File, changed_meanwhile, read_up_to
 from streamshard.inputs.tokens.partners import MEGATRON_MARK
 
 AGAIN = "Fetch or write the files again."
@@ -26,7 +26,7 @@ def values(raw: Any, file: File, dtype: str, start: int, stop: int, offset: int 
     raw.seek(offset + int(start) * width)
     data = read_up_to(raw, int(stop - start) * width)
     if len(data) < (stop - start) * width:
-        raise InputError("it changed while it was being converted. Run the command again.", file=file.name)
+        raise changed_meanwhile(file.name)
     return np.frombuffer(data, dtype)
 
 

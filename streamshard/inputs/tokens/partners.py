@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, find, head, opened, seekable
+from streamshard.inputs.files.leftovers import warn_about_strays
 from streamshard.inputs.interface import Listing
 
 MEGATRON_MARK = b"MMIDIDX\0\0"
@@ -96,9 +96,5 @@ def _without_strays(listing: Listing, format: str) -> Listing:
     if format == "megatron" or any(ending(file) == ".idx" for file in wanted.values()):
         wanted = {path: file for path, file in wanted.items() if ending(file) in (".bin", ".idx")}
     if wanted and (strays := [file.name for path, file in listing.items() if path not in wanted]):
-        warnings.warn(
-            f"Left out {len(strays):,} of {len(listing):,} files that are not named as token files are: "
-            f"{', '.join(strays[:3])}{', ...' * (len(strays) > 3)}. To convert one, name it by itself.",
-            stacklevel=2,
-        )
+        warn_about_strays(strays, len(listing), "named as token files are", "To convert one, name it by itself.")
     return wanted or listing

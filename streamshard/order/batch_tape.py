@@ -81,9 +81,8 @@ class Unbatched(Tape):
     def read(self, start: int, end: int) -> Ints:
         first = int(np.searchsorted(self._starts, start, "right")) - 1
         expanded = map(self._expanded, range(first, np.searchsorted(self._starts, end)))
-        return np.concatenate([np.zeros(0, np.int64), *expanded])[
-            start - self._starts[first] : end - self._starts[first]
-        ]
+        ids = np.concatenate([np.zeros(0, np.int64), *expanded])
+        return ids[start - self._starts[first] : end - self._starts[first]]
 
     def find(self, sample: int) -> Ints:
         numbers = np.unique(self._left.find(sample) // _EXPANDED_AT_ONCE).tolist()

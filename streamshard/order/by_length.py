@@ -7,8 +7,10 @@ for any other they are just the lengths.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints
 from streamshard.order.settings import Budget, Measure
@@ -59,7 +61,7 @@ def slack(shortest: int | Ints, longest: int | Ints, budget: Budget, groups: int
     return BATCH_COST + groups * (BATCH_COST + doublings * (BATCH_COST * 7 // 10))
 
 
-def stable_order(*keys: Ints) -> Ints:
+def stable_order(*keys: NDArray[Any]) -> Ints:
     """The order that sorts by the first key, then by the next, and keeps ties as they are."""
     # numpy sorts 16 bits by radix, which is several times as fast.
     narrow = [key.astype(np.int16) if not len(key) or abs(key).max() < 2**15 else key for key in keys]

@@ -101,9 +101,8 @@ def _in_clusters(selection: Selection, passes: int, rest: int, rules: _Rules) ->
         key = key_of(rules.key, number)
         shuffled = permutation(key, count)
         clusters = spread(key, len(bounds) - 1, strata=CLUSTERS)
-        order = shuffled[np.argsort(classes[shuffled], kind="stable")][
-            spans(bounds[clusters], np.diff(bounds)[clusters])
-        ]
+        by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
+        order = by_class[spans(bounds[clusters], np.diff(bounds)[clusters])]
         by_pass.append(runs[order] if number < passes else partial_pass(runs, order, rest, key, True))
     return np.concatenate([runs[:0], *by_pass])
 

@@ -36,12 +36,8 @@ class Epoch:
         legs: tuple[Leg, ...] = (),
         rules: OrderRules | None = None,
     ) -> None:
-        self.population, self.settings, self.layout, self.rules = (
-            population,
-            settings,
-            layout,
-            rules or RULES[settings.order],
-        )
+        self.population, self.settings, self.layout = population, settings, layout
+        self.rules = rules or RULES[settings.order]
         self.first_step = sum(leg.steps for leg in legs)
         for budget in filter(None, (leg.layout.budget for leg in legs)):
             if population.oversized(budget):
@@ -133,11 +129,8 @@ class Epoch:
             real_rank, turn = divmod(self.plan.ranks_of(pool)[rank], self.layout.turns)
             yield self.first_step + self.plan.steps_of(pool)[step] * self.layout.turns + turn, real_rank
 
-    def batch_at(self, step: int, rank: int) -> RankBatches:
-        steps = range(step, step + 1)
-        return next(self.batches(steps, rank, self.lanes(steps, rank)[0]))
-
     def ids(self, step: int, rank: int) -> Ints:
         """The ids of one batch, with -1 for filler."""
-        batch = self.batch_at(step, rank)
+        steps = range(step, step + 1)
+        batch = next(self.batches(steps, rank, self.lanes(steps, rank)[0]))
         return np.where(batch.filler, -1, batch.ids)

@@ -15,6 +15,11 @@ _FEW_BLOCKS = 256  # So few share one pool, or nearly.
 _FEW_SAMPLES = 32  # With no more in a block, a batch draws on several blocks anyway.
 
 
+def evenly(chosen: int, among: int) -> Ints:
+    """The middles of `chosen` equal parts of `range(among)`."""
+    return (2 * np.arange(chosen) + 1) * among // (2 * chosen)
+
+
 def drawn_bytes(selection: Selection, portion: Portion) -> int:
     """The memory that all of an epoch's draws from a portion would take."""
     index = selection.index
@@ -24,7 +29,7 @@ def drawn_bytes(selection: Selection, portion: Portion) -> int:
     sizes, stored = index.block_sizes()[blocks], np.diff(index.first_samples)[blocks]
     if portion.shares is None:
         draws = selection.counts * (portion.size / portion.count)
-        places = (2 * np.arange(_SAMPLES_MEASURED) + 1) * portion.count // (2 * _SAMPLES_MEASURED)
+        places = evenly(_SAMPLES_MEASURED, portion.count)
     else:
         draws = np.add.reduceat(portion.shares, offsets_of(selection.counts)[:-1]) / ONCE
         places = _evenly_by_share(portion.shares, offsets_of(selection.counts))
@@ -57,7 +62,7 @@ def is_stored_by_length(selection: Selection) -> bool:
     means = np.sort(selection.mean_lengths()[:: blocks // _FEW_BLOCKS])
     if 10 * means[len(means) * 9 // 10] <= 13 * means[len(means) // 10]:
         return False
-    runs = selection.runs((2 * np.arange(_BLOCKS_MEASURED) + 1) * blocks // (2 * _BLOCKS_MEASURED))
+    runs = selection.runs(evenly(_BLOCKS_MEASURED, blocks))
     lengths = np.split(selection.index.lengths(selection.ids(runs, 0)), np.cumsum(runs["count"])[:-1])
     quartiles = np.array([np.sort(own)[[len(own) // 4, len(own) * 3 // 4]] for own in lengths])
     return bool(2 * (10 * quartiles[:, 1] <= 11 * quartiles[:, 0]).sum() > _BLOCKS_MEASURED)

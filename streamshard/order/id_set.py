@@ -64,9 +64,8 @@ class IdSet:
             ids[early], ids[~early] = self[places[early]], self[places[~early]]
             return ids
         shifts = offsets_of(self._before[pages + 1] - self._before[pages])[:-1] - self._before[pages]
-        found = np.flatnonzero(np.unpackbits(self.read(pages)).view(bool))[
-            places + shifts[np.searchsorted(pages, homes)]
-        ]
+        unpacked = np.flatnonzero(np.unpackbits(self.read(pages)).view(bool))
+        found = unpacked[places + shifts[np.searchsorted(pages, homes)]]
         return np.asarray(homes * PAGE + found % PAGE)
 
     @property

@@ -10,8 +10,8 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order import by_length
+from streamshard.order.budget_cuts import BudgetCuts
 from streamshard.order.by_length import BATCH_COST
-from streamshard.order.cuts import BudgetCuts
 from streamshard.order.geometry import Geometry
 from streamshard.order.rows import RowTape
 from streamshard.order.schedule import Schedule, make_schedule

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamshard.format.moments import Floats
 from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.by_length import stable_order
 from streamshard.order.hashing import hashes, key_of, permutation
 from streamshard.order.id_set import AT_ONCE, Bools, Ids, IdSet, as_array
 
 ONCE = 1 << 24  # The share of a sample that is drawn once an epoch. Integers add up alike on every machine.
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +95,7 @@ class Portion:
         order = np.flatnonzero(fractions)
         order = order[permutation(key_of(key, "order"), len(order))]
         if self.strata is not None:
-            order = order[_stable_order(self.strata[order])]
+            order = order[stable_order(self.strata[order])]
         counts[order] += np.diff((offsets_of(fractions[order]) + key_of(key, "offset") % ONCE) // ONCE)
         return np.repeat(self.candidates, counts)
 
@@ -106,7 +107,7 @@ class Portion:
         owed = (hashes(key, np.arange(int(strata.max(initial=0)) + 1)) % np.uint64(ONCE)).astype(np.int64)
         for part in _parts(self.count):
             order = permutation(key_of(key, part.start), len(self.shares[part]))
-            order = order[_stable_order(strata[part][order])]
+            order = order[stable_order(strata[part][order])]
             shares, own = self.shares[part][order], strata[part][order]
             running, firsts = offsets_of(shares), np.searchsorted(own, np.arange(len(owed) + 1))
             before = running[:-1] + (owed - running[firsts[:-1]])[own]
@@ -204,10 +205,6 @@ def _sorted_places(groups: NDArray[Any], firsts: Ints) -> Iterator[tuple[slice, 
     filled = firsts[:-1].copy()
     for part in _parts(len(groups)):
         counts, places = np.bincount(groups[part], minlength=len(filled)), np.empty(len(groups[part]), np.int64)
-        places[_stable_order(groups[part])] = spans(filled, counts)
+        places[stable_order(groups[part])] = spans(filled, counts)
         filled += counts
         yield part, places
-
-
-def _stable_order(codes: NDArray[Any]) -> Ints:
-    return np.argsort(codes.astype(np.min_scalar_type(codes.max(initial=0))), kind="stable")

@@ -82,10 +82,8 @@ class Order2(OrderRules):
         return max(super().stretches(samples, rows), min(self._small_stretches(samples), rows // _FEWEST_LONG_ROWS))
 
     def whole_stretches(self, samples: Tape) -> Ints:
-        count, tokens = (
-            max(1, samples.size // STRETCH_SAMPLES, self._small_stretches(samples)),
-            samples.running_costs(None),
-        )
+        count = max(1, samples.size // STRETCH_SAMPLES, self._small_stretches(samples))
+        tokens = samples.running_costs(None)
         inner = tokens.positions[np.searchsorted(tokens.costs, np.arange(1, count) * (int(tokens.costs[-1]) // count))]
         return np.array([0, *np.unique(inner[(inner > 0) & (inner < samples.size)]), samples.size])
 

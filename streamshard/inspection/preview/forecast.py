@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.epoch import Epoch
+from streamshard.order.footprint import evenly
 from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.plan import Plan
 from streamshard.order.rows import RowTape
@@ -92,11 +93,6 @@ def forecast(epoch: Epoch, multiple: int) -> Forecast:
         measured_steps=min(len(loads) * layout.turns, epoch.length(0)),
     )
     return Forecast(figures, batches, ranks, loads)
-
-
-def evenly(chosen: int, among: int) -> Ints:
-    """The middles of `chosen` equal parts of `range(among)`."""
-    return (2 * np.arange(chosen) + 1) * among // (2 * chosen)
 
 
 def _pools_to_open(plan: Plan) -> list[int]:

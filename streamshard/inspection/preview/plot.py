@@ -10,7 +10,8 @@ import numpy as np
 from streamshard.errors import SettingsError
 from streamshard.format.nested import spans
 from streamshard.inspection.preview.comparison import Alternative
-from streamshard.inspection.preview.forecast import MEASURED_SAMPLES, Forecast, evenly
+from streamshard.inspection.preview.forecast import MEASURED_SAMPLES, Forecast
+from streamshard.order.footprint import evenly
 from streamshard.source.source import Source
 
 _STYLES = {

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from streamshard.errors import SettingsError
+from streamshard.format.moments import Floats
 from streamshard.loading.order_arguments import layout_arguments
 from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.order.cursor import Position
@@ -18,7 +19,7 @@ from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.slots import Round, Slots
 from streamshard.order.recipes.state import RecipeCursor
 from streamshard.order.recipes.supply import Leftover
-from streamshard.order.recipes.timeline import Floats, Timeline
+from streamshard.order.recipes.timeline import Timeline
 from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
 

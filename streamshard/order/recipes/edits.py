@@ -34,9 +34,8 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
         turns = 0 if phase.pooled else turns * layout.turns // round.legs[-1].layout.turns
         return Origin(step, turns, tuple(sources), history), step * layout.turns + turns
     round = _with_next_leg(round, phase, keep_layout)
-    return Origin(round.first_step, 0, tuple(sources), history, round), round.leg_step * layout.turns + round.legs[
-        -1
-    ].steps
+    origin = Origin(round.first_step, 0, tuple(sources), history, round)
+    return origin, round.leg_step * layout.turns + round.legs[-1].steps
 
 
 def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from streamshard.format.moments import Floats
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.epoch import Epoch
 from streamshard.order.geometry import BOOKKEEPING, Needs
@@ -18,7 +19,6 @@ from streamshard.order.population import Each, Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.slots import Round, Slots
 from streamshard.order.recipes.supply import SCATTER_KEY, Span, Supply, reached
-from streamshard.order.recipes.timeline import Floats
 from streamshard.order.runs import interleave
 from streamshard.order.selection import RUN, Selection
 from streamshard.order.settings import Layout, Settings
@@ -175,9 +175,8 @@ class PooledRound:
         settings, rules = replace(settings, bucket=round.bucket), _RoundRules(tape)
         self._epoch = Epoch(own.population, settings, round.first_step, last.layout, tuple(earlier), rules)
         self.end, self.has_filler = round.leg_step + self._epoch.plan.steps, self._epoch.has_filler
-        self._shift = (
-            round.leg_step * last.layout.turns - self._epoch.first_step
-        )  # From the epoch's steps to the run's.
+        # What turns a step of the epoch into one of the run.
+        self._shift = round.leg_step * last.layout.turns - self._epoch.first_step
 
     def batches(self, steps: range, rank: int) -> Iterator[RankBatches]:
         """The batches of one virtual rank, which takes all of these steps."""

@@ -42,16 +42,12 @@ class RecipeRun:
         numbers: Sequence[int],
     ) -> None:
         self.timeline, self.names, self.supplies, self.origin = timeline, names, supplies, origin
-        self.population, self.layout, self.settings = (
-            timeline.population,
-            timeline.phases[0].layout,
-            timeline.phases[0].settings,
-        )
+        self.population = timeline.population
+        self.layout, self.settings = timeline.phases[0].layout, timeline.phases[0].settings
         self._numbers = np.array(numbers)
         self.turns, self.steps = self.layout.turns, timeline.bounds[-1]
-        self.first_step = (
-            origin.interrupted.leg_step if origin.interrupted else origin.step
-        ) * self.turns + origin.turns
+        whole_steps = origin.interrupted.leg_step if origin.interrupted else origin.step
+        self.first_step = whole_steps * self.turns + origin.turns
         self._states = {source.name: source for source in origin.sources}
         self._population_of = functools.lru_cache(4)(functools.partial(population_of, each=self.population.each))
         self._origin_offsets = offsets = np.array([self._states[name].offset for name in names])

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
+from streamshard.format.moments import Floats
 from streamshard.format.nested import Ints
 from streamshard.order.by_length import BATCH_COST
 from streamshard.order.geometry import BOOKKEEPING, GOOD_BATCHES, SMALLEST_DEFAULT_BUFFER
@@ -16,7 +16,6 @@ from streamshard.order.population import Population
 from streamshard.order.portions import apportion
 from streamshard.order.settings import Layout, Settings
 
-Floats = NDArray[np.float64]
 History = tuple[tuple[int, int], ...]  # The steps taken so far, as pairs of a number of steps and the tokens in each.
 _RANK_BLOCKS, _ROUND_BLOCKS = 128, 1024  # With 16 for each rank, ranks would fetch half as much again as they use.
 _MOST_ROWS = 1 << 30

@@ -17,8 +17,9 @@ from streamshard.format.nested import leaves
 from streamshard.format.schema import widen
 from streamshard.source import source
 from streamshard.source.source import Source
+from streamshard.source.views.arguments import as_weights
 from streamshard.source.views.mix import Mix
-from streamshard.source.views.view import View, as_weights
+from streamshard.source.views.view import View
 from streamshard.storage.store import Url
 from streamshard.storage.threads import concurrently
 

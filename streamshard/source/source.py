@@ -22,12 +22,13 @@ from streamshard.order.population import Population
 from streamshard.source.catalog import Catalog
 from streamshard.source.fetch import Held, load
 from streamshard.source.stored_dataset import StoredDataset
+from streamshard.source.views.arguments import as_positions
 from streamshard.source.views.balanced import Balanced
 from streamshard.source.views.sampled import Sampled
 from streamshard.source.views.split import Split
 from streamshard.source.views.subset import Subset
 from streamshard.source.views.truncate import Truncate
-from streamshard.source.views.view import Draw, Rule, View, as_positions
+from streamshard.source.views.view import Draw, Rule, View
 from streamshard.source.views.weighted import Weighted
 from streamshard.source.views.where import Where
 from streamshard.storage import cache

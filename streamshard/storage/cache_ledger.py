@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from streamshard.storage import local, locks
+from streamshard.storage import local, local_ranges, locks
 
 # This is not sqlite3, because a DataLoader's worker that is forked while a thread is in a transaction inherits SQLite's
 # note of the lock, and gets "database is locked" from then on. Adding a block also took 1.5 to 2 times as long.
@@ -110,7 +110,7 @@ class Ledger:
         return not locks.is_at(self._file, f"{self._folder}/ledger")
 
     def _read(self, slot: int, size: int) -> bytes:
-        data = local.read_at(self._file.fileno(), _SLOT, slot * _SLOT)
+        data = local_ranges.read_at(self._file.fileno(), _SLOT, slot * _SLOT)
         if data != _sealed(data[:size]):
             raise OutdatedError
         return data[:size]
@@ -118,7 +118,7 @@ class Ledger:
     def _write(self, slot: int, data: bytes) -> None:
         done = 0
         while done < len(data):
-            done += local.write_at(self._file.fileno(), data[done:], slot * _SLOT + done)
+            done += local_ranges.write_at(self._file.fileno(), data[done:], slot * _SLOT + done)
 
 
 def _sealed(data: bytes) -> bytes:

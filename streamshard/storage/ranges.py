@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from streamshard.errors import CorruptDataError
-from streamshard.storage.local import SharedFile
+from streamshard.storage.local_ranges import SharedFile
 from streamshard.storage.store import Store
 from streamshard.storage.threads import REMOTE_THREADS, run_all
 

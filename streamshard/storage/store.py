@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from streamshard.arguments import whole_number
 from streamshard.errors import CorruptDataError, NotFoundError
-from streamshard.storage import chained_urls, local
+from streamshard.storage import chained_urls, local, local_ranges
 from streamshard.storage.cache import Cache, check_settings
 from streamshard.storage.remote import Remote
 from streamshard.storage.whole_files import Copies
@@ -111,7 +111,7 @@ class Store:
             raise CorruptDataError(reason, shard=self.url_of(name), offset=start)
         return data
 
-    def read_from(self, file: local.SharedFile, name: str, start: int, end: int) -> bytes | memoryview:
+    def read_from(self, file: local_ranges.SharedFile, name: str, start: int, end: int) -> bytes | memoryview:
         """`read_range` for a local file that is kept open. After any trouble, the file is opened anew."""
         with contextlib.suppress(OSError):
             if len(data := file.read_range(start, end)) == end - start:

@@ -12,8 +12,9 @@ from streamshard.format import shard
 from streamshard.format.manifest import HasManifest
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
+from streamshard.writing.agreement import check_agrees, joined
 from streamshard.writing.arguments import mode_of, several, store_at
-from streamshard.writing.publish import Destination, check_agrees, joined, read_manifest
+from streamshard.writing.publish import Destination, read_manifest
 
 _COPIES = 4
 

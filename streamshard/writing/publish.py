@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from streamshard.arguments import one_of
-from streamshard.errors import ExistsError, InputError, NotFoundError, SettingsError, StorageError, StreamshardError
-from streamshard.format import manifest, summary
+from streamshard.errors import ExistsError, InputError, NotFoundError, StorageError, StreamshardError
+from streamshard.format import manifest
 from streamshard.format.manifest import Manifest
 from streamshard.format.shard import Shard
 from streamshard.storage import conditional
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.store import Store
+from streamshard.writing.agreement import added_groups, check_agrees, joined
 
 MODES = ("create", "overwrite", "append")
 
@@ -143,7 +144,7 @@ class Destination:
                 f"The dataset at {self.store.url} was replaced or removed during this append, so nothing was added. "
                 "To add to what is there now, run the append again."
             )
-        if current and self.existing and _added(current) != _added(self.existing):
+        if current and self.existing and added_groups(current) != added_groups(self.existing):
             raise StorageError(
                 f"Fields were added to the dataset at {self.store.url} during this append, so no samples were added. "
                 "Run the append again, with samples that have those fields."
@@ -171,48 +172,6 @@ class Destination:
 
 def _grew_from(current: Manifest, earlier: Manifest) -> bool:
     return _digest(current, len(earlier.shards)) == _digest(earlier)
-
-
-def joined(first: Manifest, second: Manifest) -> Manifest:
-    """The samples of one and then the other, whose settings must agree. Raises `InputError` if their types conflict."""
-    places = [second.indexing.columns.index(column) for column in first.indexing.columns if second.shards]
-    shards: Sequence[Shard] = [replace(one, columns=tuple(one.columns[n] for n in places)) for one in second.shards]
-    return replace(
-        first,
-        summary=summary.merge(first.summary, second.summary),
-        shards=(*first.shards, *shards),
-        classes=max(first.classes, second.classes, key=len),
-        order=min(first.order, second.order),
-    )
-
-
-def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = False) -> None:
-    """Unless `exactly`, a setting that was left out is taken from the dataset."""
-    shared, settings = min(len(have.classes), len(asked.classes)), _settings(asked)
-    for name, old, new in (
-        *((name, old, settings[name]) for name, old in _settings(have).items()),
-        ("tokenizer", have.tokenizer, asked.tokenizer),
-        ("classes", have.classes[:shared], asked.classes[:shared]),
-    ):
-        if (new or exactly) and new != old:
-            raise SettingsError(f"Cannot {action} with {name}={new!r:.300}: the dataset was written with {old!r:.300}.")
-
-
-def _added(dataset: Manifest) -> list[dict[str, list[str]]]:
-    return [{"fields": sorted(one.fields), "index": list(one.index)} for one in dataset.groups if one.added]
-
-
-def _settings(dataset: Manifest) -> dict[str, object]:
-    indexing = dataset.indexing
-    further = sorted(indexing.further_lengths)
-    return {
-        "length": [indexing.length, *further] if further else indexing.length,
-        "length_scale": indexing.length_scale,
-        "unscaled lengths": list(indexing.unscaled),
-        "index": sorted(indexing.fields),
-        "apart": [name for one in dataset.groups if not one.added for name in sorted(one.fields)],
-        "added groups": _added(dataset),
-    }
 
 
 def _in_the_way(store: Store) -> ExistsError:

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from streamshard.storage.local import read_range
+from streamshard.storage.local_ranges import read_range
 
 CONTENT = bytes(range(200))
 

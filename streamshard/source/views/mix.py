@@ -12,7 +12,8 @@ from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion
-from streamshard.source.views.view import Draw, Portions, Rule, View, as_weights
+from streamshard.source.views.arguments import as_weights
+from streamshard.source.views.view import Draw, Portions, Rule, View
 from streamshard.source.views.weighted import MAX_SIZE
 
 
@@ -20,7 +21,7 @@ class Mix(Rule):
     empty = "This size is too small for one sample, so the mix would be empty."
 
     def __init__(
-        self, sources: int, weights: ArrayLike | None, by: str, size: int | None, names: Sequence[str] = ()
+        self, sources: int, weights: ArrayLike | None, by: str, size: int | None, names: Sequence[str]
     ) -> None:
         self.names = names
         if by not in ("samples", "tokens"):

@@ -46,16 +46,16 @@ def _save(view: View, measures: Collection[Measure]) -> Iterator[str]:
         yield from (view.parts[0].save_costs(one) for one in own if one and not one.limits)
     for number, portion in enumerate(population.portions if truncates else ()):
         if isinstance(portion.ids, IdSet):
-            about, needed = f"{view.description} {number}", {None, *own} if portion.tokens else own
+            about, needed = view.description_of(number), {None, *own} if portion.tokens else own
             yield from saved_plans.save_costs(view.parts[number], about, population.selections[number], needed)
     if not is_filter and any(isinstance(portion.ids, IdSet) for portion in population.portions):
-        yield saved_plans.write(view.parts[0], f"{view.description} digest", [np.frombuffer(view.digest, np.uint8)])
+        yield _save_digest(view)
 
 
 def _save_filter(view: View, measures: Collection[Measure]) -> Iterator[str]:
     population = view.population(Draw())
     for number, (part, portion) in enumerate(zip(view.parts, population.portions, strict=True)):
-        about, ids = f"{view.description} {number}", portion.ids
+        about, ids = view.description_of(number), portion.ids
         if ids is None:
             ids = IdSet.of(map(np.ones_like, in_parts(np.broadcast_to(np.True_, portion.samples))), portion.samples)
             yield from (part.save_costs(one) for one in measures if one and not one.limits and not part.truncated_to)
@@ -64,4 +64,8 @@ def _save_filter(view: View, measures: Collection[Measure]) -> Iterator[str]:
         if isinstance(ids, IdSet):
             yield from saved_plans.save_ids(part, about, ids)
     if view.digest:
-        yield saved_plans.write(view.parts[0], f"{view.description} digest", [np.frombuffer(view.digest, np.uint8)])
+        yield _save_digest(view)
+
+
+def _save_digest(view: View) -> str:
+    return saved_plans.write(view.parts[0], f"{view.description} digest", [np.frombuffer(view.digest, np.uint8)])

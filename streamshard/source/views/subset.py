@@ -12,8 +12,9 @@ from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
 from streamshard.order.id_set import AT_ONCE, Bools, IdSet, in_parts
 from streamshard.order.portions import weigh
+from streamshard.source.views.arguments import as_positions
 from streamshard.source.views.filter import Filter
-from streamshard.source.views.view import Draw, Portions, View, as_positions
+from streamshard.source.views.view import Draw, Portions, View
 
 
 class Subset(Filter):

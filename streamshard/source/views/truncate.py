@@ -42,7 +42,7 @@ class Truncate(Rule):
     def apply(self, view: View, draw: Draw) -> Portions:
         whole = view.parents[0].population(draw)
         portions = [
-            replace(one, ids=one.ids.measured_as(part, f"{view.description} {number}"))
+            replace(one, ids=one.ids.measured_as(part, view.description_of(number)))
             if isinstance(one.ids, SavedIds)
             else one
             for number, (part, one) in enumerate(zip(view.parts, whole.portions, strict=True))

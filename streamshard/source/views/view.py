@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
@@ -97,6 +97,10 @@ class View:
         own = self.rule.describe(self) if all(beneath) else None
         return own and hashlib.sha256(f"{own} of {beneath}".encode()).hexdigest()
 
+    def description_of(self, part: int) -> str:
+        """The text under which a saved plan keeps what the view takes from one of its `parts`."""
+        return f"{self.description} {part}"
+
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """The part and the id of the sample at each of these positions."""
         return self._usual.locate(self.ids_at(positions))
@@ -171,41 +175,3 @@ class View:
         if not population.size:
             raise SettingsError(self.rule.empty)
         return population
-
-
-def as_positions(given: ArrayLike, count: int, user: str) -> Ints:
-    """Positions among `count` samples, from whole numbers or from a mask with a bool for each sample."""
-    try:
-        array = np.asarray(given).ravel()
-    except (TypeError, ValueError):
-        array = np.array([None])
-    if array.dtype == bool:
-        if len(array) != count:
-            raise SettingsError(f"{user} was given a mask of {len(array):,} values for {count:,} samples.")
-        return np.flatnonzero(array)
-    if (
-        array.dtype.kind not in "iuf"
-        or (array.dtype.kind != "i" and not (abs(array) < 2**62).all())
-        or (array % 1).any()
-    ):
-        raise SettingsError(f"{user} needs a list of whole numbers, or a bool for each sample, not {given!r:.80}.")
-    return array.astype(np.int64)
-
-
-def as_weights(weights: ArrayLike, count: int, of: str) -> NDArray[np.float64]:
-    """One usable weight for each of `count` things, scaled by a power of two so that their sum cannot overflow."""
-    given: Any = weights.detach().cpu().double() if hasattr(weights, "detach") else weights
-    try:
-        array = np.array(np.asarray(given), np.float64)
-    except (TypeError, ValueError):
-        raise SettingsError(f"weights must be numbers, one for each of the {count:,} {of}.") from None
-    if array.shape != (count,):
-        found = f"{len(array):,} weights" if array.ndim == 1 else f"weights of shape {array.shape}"
-        raise SettingsError(f"There are {found} for {count:,} {of}. Give one weight for each.")
-    if (bad := ~np.isfinite(array) | (array < 0)).any():
-        raise SettingsError(
-            f"weights[{bad.argmax()}] is {array[bad.argmax()]}. Weights must be finite and not negative."
-        )
-    if not array.any():
-        raise SettingsError("All weights are 0, so the view would be empty. Make at least one positive.")
-    return np.ldexp(array, -int(np.frexp(array.max())[1]), out=array)

@@ -16,7 +16,7 @@ from fsspec.implementations.ftp import FTPFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from streamshard.storage import attempts, chained_urls, local
+from streamshard.storage import attempts, chained_urls, local_ranges
 from streamshard.storage.responses import Fetched
 
 
@@ -51,7 +51,7 @@ class Backend:
         if end is None:
             return Fetched(bytes(files.cat_file(path)))
         if self.local:
-            return Fetched(local.read_range(path, start, end))
+            return Fetched(local_ranges.read_range(path, start, end))
         real = files.fs if isinstance(files, DirFileSystem) else files
         if isinstance(real, AbstractArchiveFileSystem | FTPFileSystem):
             # All of its files share one position or one connection, and fsspec hands it to every dataset there.

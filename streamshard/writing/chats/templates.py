@@ -12,7 +12,7 @@ from streamshard.inputs.files import options_for
 from streamshard.storage.redaction import shown
 from streamshard.storage.store import Store
 from streamshard.writing.chats.sandbox import compiled
-from streamshard.writing.tokenize import is_missing, locate
+from streamshard.writing.tokenizer_files import is_missing, locate
 
 MAX_CHARACTERS = 256 << 10
 

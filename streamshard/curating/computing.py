@@ -14,7 +14,7 @@ import pyarrow as pa
 from streamshard import __version__
 from streamshard.curating import names
 from streamshard.curating.given import as_table
-from streamshard.curating.group_files import bounds_of, roots_of, runs_of, store_file, stored_blocks
+from streamshard.curating.group_files import blocks_to_read, bounds_of, roots_of, store_file, stored_blocks
 from streamshard.errors import InputError
 from streamshard.format import groups, summary
 from streamshard.format.groups import Group
@@ -118,8 +118,8 @@ def _new_blocks(setup: Computation, function: Function, shard: int) -> Iterator[
     """What the function makes of each of a shard's blocks."""
     dataset, types = setup.source.manifest, summary.Summary()
     first, fields = bounds_of(dataset, shard)[0], dict[str, None]()
-    for run in runs_of(dataset, shard):
-        bounds = dataset.first_samples[run[0] : run[-1] + 2].tolist()
+    for numbers in blocks_to_read(dataset, shard):
+        bounds = dataset.first_samples[numbers[0] : numbers[-1] + 2].tolist()
         ids = np.arange(bounds[0], bounds[-1])
         samples = iter(setup.source.take(ids) if setup.source.fields else [{} for _ in ids])
         for start, end in itertools.pairwise(bounds):

@@ -14,6 +14,7 @@ from streamshard.format.groups import Group
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, children_of, find, join_struct
 from streamshard.format.schema import cast
+from streamshard.inspection.sample_reading import few_at_a_time
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.writing.groups import store_group_file
 from streamshard.writing.shards import MAX_SAMPLE_SIZE, Written
@@ -32,14 +33,14 @@ def bounds_of(dataset: Manifest, shard: int) -> list[int]:
     return list(dataset.first_samples[dataset.first_blocks[shard] : dataset.first_blocks[shard + 1] + 1].tolist())
 
 
-def runs_of(dataset: Manifest, shard: int) -> list[Ints]:
-    """The numbers of a shard's blocks, in runs that take a few MiB in memory."""
+def blocks_to_read(dataset: Manifest, shard: int) -> list[Ints]:
+    """The numbers of a shard's blocks, in arrays whose blocks take a few MiB in memory."""
     files = dataset.shards[shard].files
     sizes = (
         np.sum([file.blocks["raw_size"] for file in files], 0, np.int64) + _SAMPLE_OVERHEAD * files[0].blocks["count"]
     )
     numbers = np.arange(*dataset.first_blocks[shard : shard + 2])
-    return np.split(numbers, np.flatnonzero(np.diff(np.cumsum(sizes) // _READ_BYTES)) + 1)
+    return few_at_a_time(numbers, sizes, _READ_BYTES)
 
 
 def stored_blocks(stored: StoredDataset, shard: int, names: Iterable[str]) -> Iterator[pa.Array]:
@@ -49,8 +50,8 @@ def stored_blocks(stored: StoredDataset, shard: int, names: Iterable[str]) -> It
         yield from (join_struct({}, end - start) for start, end in itertools.pairwise(bounds_of(dataset, shard)))
         return
     kind = groups.summary_of(dataset.summary, roots).type
-    for run in runs_of(dataset, shard):
-        yield from (cast(rows, kind) for rows in stored.arrays(run, roots))
+    for numbers in blocks_to_read(dataset, shard):
+        yield from (cast(rows, kind) for rows in stored.arrays(numbers, roots))
 
 
 def store_file(

@@ -19,7 +19,7 @@ from streamshard.format import nested
 from streamshard.format.nested import SHAPE, VALUES, Path, join_list, join_struct, null_mask, split_list
 from streamshard.format.schema import MAX_DEPTH, canonical, with_row
 from streamshard.format.values import JsonObject, to_values
-from streamshard.inputs.declared_values import JSON, NAMES, JsonText, Spelled, convert, innermost, mark
+from streamshard.inputs.declared_values import JSON, NAMES, JsonText, Spelled, convert, mark, without_lists
 from streamshard.inputs.unreadable import Unreadable, raising_faults
 
 Types = Mapping[str, pa.DataType]
@@ -65,7 +65,7 @@ def on_values(samples: Samples, types: Types) -> Samples:
 
 def settled(samples: Samples, types: Types) -> Samples:
     """Samples taken from a result of `on_table`, marked so that `on_values` does not quote their JSON text again."""
-    return _each(samples, {name: kind for name, kind in types.items() if innermost(kind) == JSON}, mark)
+    return _each(samples, {name: kind for name, kind in types.items() if without_lists(kind) == JSON}, mark)
 
 
 def for_transform(sample: Any, types: Types) -> Any:
@@ -80,7 +80,7 @@ def _as_from_table(value: Any, kind: pa.DataType, field: str) -> Any:
             value = convert(value, kind, field)
     except InputError as fault:
         return Unreadable(fault)
-    if not nested.is_number(leaf := innermost(kind)) or leaf in (pa.int64(), pa.float64(), pa.bool_()):
+    if not nested.is_number(leaf := without_lists(kind)) or leaf in (pa.int64(), pa.float64(), pa.bool_()):
         return value
     return to_values(pa.array([value], _stored(kind, wide=True)).cast(kind))[0]
 
@@ -127,15 +127,15 @@ def _at(value: Any, name: str, change: Callable[[Any], Any], depth: int = 0) -> 
 
 def keeps_spelling(types: Types) -> bool:
     """Whether a declared type needs floats as they were written, as a string needs "1.10" and not "1.1"."""
-    return any(not nested.is_number(innermost(kind)) for kind in types.values())
+    return any(not nested.is_number(without_lists(kind)) for kind in types.values())
 
 
 def needs_values(table: pa.Table, types: Types) -> bool:
     """Whether a table parsed from JSON has lost what a declared type keeps: 1 from 1.0, or a missing key from null."""
     rows = pa.struct(table.schema)
     for name, kind in types.items():
-        if (path := nested.find(rows, name)) and not nested.is_number(leaf := innermost(kind)):
-            found = innermost(nested.type_at(rows, path))
+        if (path := nested.find(rows, name)) and not nested.is_number(leaf := without_lists(kind)):
+            found = without_lists(nested.type_at(rows, path))
             if not kinds.is_null(found) and (leaf == JSON or kinds.is_floating(found) or kinds.is_struct(found)):
                 return True
     return False
@@ -180,10 +180,10 @@ def _cast(array: pa.Array, kind: pa.DataType, field: str) -> pa.Array:
     if kinds.is_list(kind) and kinds.is_list(array.type):
         lengths, items = split_list(array)
         return join_list(lengths, _cast(items, kind.value_type, field), null_mask(array))
-    numbers = kinds.is_list(kind) and nested.is_number(innermost(kind))
+    numbers = kinds.is_list(kind) and nested.is_number(without_lists(kind))
     if numbers and nested.is_tensor(array.type) and array.type[1].name == VALUES:
         shapes, values = array.flatten()
-        parts = {SHAPE: shapes, VALUES: _cast(values, pa.list_(innermost(kind)), field)}
+        parts = {SHAPE: shapes, VALUES: _cast(values, pa.list_(without_lists(kind)), field)}
         return join_struct(parts, len(array), null_mask(array))
     if (quick := _quick_cast(array, kind)) is not None:
         return quick

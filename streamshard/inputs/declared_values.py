@@ -59,7 +59,7 @@ class Spelled(float):
     text: str
 
 
-def innermost(kind: pa.DataType) -> pa.DataType:
+def without_lists(kind: pa.DataType) -> pa.DataType:
     while kinds.is_list(kind):
         kind = kind.value_type
     return kind
@@ -97,7 +97,7 @@ def _name(kind: pa.DataType) -> str:
 def _convert(value: Any, kind: pa.DataType, whole: bool) -> Any:
     if isinstance(value, np.ndarray | np.generic) or is_torch_tensor(value):
         numeric = value.ndim and (is_torch_tensor(value) or value.dtype.kind in "biuf")
-        if numeric and not whole and kinds.is_list(kind) and is_number(innermost(kind)):
+        if numeric and not whole and kinds.is_list(kind) and is_number(without_lists(kind)):
             return value
         value = _plain(value)
     if value is None:

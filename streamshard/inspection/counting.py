@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -34,8 +33,8 @@ def count_lengths(stored: StoredDataset) -> dict[str, Any]:
     numbers = np.arange(len(counts))
     if contents.samples > MOST_SAMPLES or len(contents.shards) > _MOST_REQUESTS:
         numbers = _spread(len(counts), min(_MOST_REQUESTS, MOST_SAMPLES * len(counts) // contents.samples))
-    read = (stored.lengths(spans(contents.first_samples[some], counts[some])) for some in _in_portions(numbers, counts))
-    lengths = np.concatenate(list(read))
+    chosen = sample_reading.few_at_a_time(numbers, counts[numbers], _AT_ONCE)
+    lengths = np.concatenate([stored.lengths(spans(contents.first_samples[some], counts[some])) for some in chosen])
     lengths.sort()
     low, high, total = int(lengths[0]), int(lengths[-1]), int(contents.blocks["length_sum"].sum())
     starts = _bin_starts(low, high)
@@ -106,7 +105,7 @@ def _columns(stored: StoredDataset, name: str) -> Iterator[pa.Array]:
     # An index column is read a shard at a time, and fast, so more samples are affordable than for the lengths.
     sizes = np.array([one.samples for one in contents.shards])
     numbers = _spread(len(sizes), min(_MOST_REQUESTS, 8 * MOST_SAMPLES * len(sizes) // contents.samples))
-    for some in _in_portions(numbers, sizes):
+    for some in sample_reading.few_at_a_time(numbers, sizes[numbers], _AT_ONCE):
         shards = tuple(contents.shards[number] for number in some)
         yield StoredDataset(stored.store, replace(contents, shards=shards)).column(name)
 
@@ -116,8 +115,3 @@ def _spread(total: int, count: int) -> Ints:
     count = min(total, max(1, count))
     edges = np.arange(count + 1) * total // count
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
-
-
-def _in_portions(numbers: Ints, sizes: Ints) -> Iterator[Ints]:
-    cuts = np.flatnonzero(np.diff(np.cumsum(sizes[numbers]) // _AT_ONCE)) + 1
-    return (numbers[start:end] for start, end in itertools.pairwise([0, *cuts, len(numbers)]))

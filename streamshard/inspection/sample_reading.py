@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints
 from streamshard.format.portable import without_bfloat16
@@ -17,6 +18,11 @@ from streamshard.source.stored_dataset import Fields, StoredDataset
 _READ_BYTES = 4 << 20
 
 
+def few_at_a_time(numbers: Ints, sizes: NDArray[Any], about: int) -> list[Ints]:
+    """Cuts the numbers of some blocks or shards, which have these sizes, into arrays of `about` one size in all."""
+    return np.split(numbers, np.flatnonzero(np.diff(np.cumsum(sizes) // about)) + 1)
+
+
 def read_blocks(stored: StoredDataset, numbers: Ints | None = None, fields: Fields = None) -> Iterator[pa.Array]:
     """Each of these blocks, or of all, in order. Only a few MiB of them are held at once.
 
@@ -24,8 +30,7 @@ def read_blocks(stored: StoredDataset, numbers: Ints | None = None, fields: Fiel
     """
     contents = stored.manifest
     numbers = np.arange(len(contents.blocks)) if numbers is None else numbers
-    ends = np.cumsum(contents.all_raw_sizes[numbers])
-    for some in np.split(numbers, np.flatnonzero(np.diff(ends // _READ_BYTES)) + 1):
+    for some in few_at_a_time(numbers, contents.all_raw_sizes[numbers], _READ_BYTES):
         yield from (cast(rows, contents.summary.type) for rows in stored.arrays(some, fields))
 
 

@@ -22,7 +22,7 @@ _AT_ONCE = 256  # records
 _HELD_BYTES = 64 << 20
 
 
-def in_file_order(portions: Iterator[Transformed], records: Sequence[Any], types: Types) -> Iterator[Transformed]:
+def in_file_order(slices: Iterator[Transformed], records: Sequence[Any], types: Types) -> Iterator[Transformed]:
     """The same samples, but the first object at each path has None for the keys that only later ones pass on."""
     in_file, last_new = set[Path](), 0
     for start in range(0, len(records), _AT_ONCE):
@@ -30,24 +30,24 @@ def in_file_order(portions: Iterator[Transformed], records: Sequence[Any], types
             in_file |= new
             last_new = start + _AT_ONCE - 1
     held, size = [], 0
-    for portion in filter(None, portions):
-        held.append(portion)
-        if portion[-1][0] >= last_new or (size := size + _size(portion)) > _HELD_BYTES:
+    for some in filter(None, slices):
+        held.append(some)
+        if some[-1][0] >= last_new or (size := size + _size(some)) > _HELD_BYTES:
             break
     orders = {
         path: order
-        for path, objects in objects_in((sample for portion in held for _, sample in portion), types)
+        for path, objects in objects_in((sample for some in held for _, sample in some), types)
         if len(order := _order(objects, path, in_file)) > len(objects[0])
     }
     while held:
         yield [(row, _padded(sample, (), orders)) for row, sample in held.pop(0)]
-    yield from portions
+    yield from slices
 
 
-def _size(portion: Transformed) -> int:
+def _size(some: Transformed) -> int:
     """A guess from the first sample, since a transform may turn a file's name into its content."""
     try:
-        return len(portion) * snapshot(portion[0][1])[1]
+        return len(some) * snapshot(some[0][1])[1]
     except Needed:
         return sys.maxsize
 

@@ -74,15 +74,15 @@ class Pipeline:
             return chunk.fields
         # A field that the transform has used up or dropped may still be named by --drop.
         fields = dict.fromkeys(name for name in chunk.fields if name in self.stored.drop)
-        portions = self._portions(chunk, reject, fields)
+        slices = self._slices(chunk, reject, fields)
         if chunk.objects:
-            portions = in_file_order(portions, chunk.table, self.stored.options.types)
+            slices = in_file_order(slices, chunk.table, self.stored.options.types)
         with seeded(key):
-            for samples in portions:
+            for samples in slices:
                 self._store_values(samples, request, reject, store)
         return list(fields)
 
-    def _portions(self, chunk: Chunk, reject: bad_records.Reject, fields: dict[str, None]) -> Iterator[Transformed]:
+    def _slices(self, chunk: Chunk, reject: bad_records.Reject, fields: dict[str, None]) -> Iterator[Transformed]:
         """The transformed samples, a few at a time, with the fields that are needed. Notes all that they had."""
         paths, wants = set[Path](), self.needed.wants
         step = _TRANSFORMED_AT_ONCE if self.by_sample else max(1, len(chunk.table))

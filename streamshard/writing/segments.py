@@ -90,7 +90,7 @@ class Failed:
     error: Exception
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _failed, (self.task, self.number, self.stride, _portable(self.error), _portable(self.error.__cause__))
+        return _failed, (self.task, self.number, self.stride, _picklable(self.error), _picklable(self.error.__cause__))
 
 
 Event = Advanced | Finished | Failed
@@ -220,7 +220,7 @@ def _first_few(chunk: Chunk) -> Iterator[Chunk]:
     )
 
 
-def _portable(error: BaseException | None) -> BaseException | None:
+def _picklable(error: BaseException | None) -> BaseException | None:
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

@@ -14,7 +14,7 @@ from streamshard.errors import InputError
 from streamshard.storage.failures import Failure, classify
 from streamshard.storage.remote import Remote
 
-MAX_DEPTH = 100
+_MAX_FOLDER_DEPTH = 100
 Details = Mapping[str, Any]  # As fsspec gives them. Empty where nothing is there, as behind a broken link.
 Entries = dict[str, Details]  # By name.
 _FOLDER: Details = {"type": "directory"}
@@ -56,8 +56,8 @@ class Tree:
 
     def walk(self, folder: str, enters: Callable[[str], bool], above: tuple[str, ...] = ()) -> Iterator[str]:
         """The folder and those below it whose names `enters` accepts, less links that lead back up."""
-        if len(above) > MAX_DEPTH:
-            raise InputError(f"its folders are more than {MAX_DEPTH} deep. Look for a link that leads back up.")
+        if len(above) > _MAX_FOLDER_DEPTH:
+            raise InputError(f"its folders are more than {_MAX_FOLDER_DEPTH} deep. Look for a link that leads back up.")
         identity = self._identity(folder)
         if not any(earlier.startswith(identity) for earlier in above):
             yield folder

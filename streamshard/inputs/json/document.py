@@ -58,7 +58,7 @@ class _CutRecords:
 def read(part: Part, request: Request) -> Iterator[Chunk]:
     file, named = part.file.name, request.options.records
     cutter = Cutter(None if named == WHOLE else named)
-    runs = _runs(part, request, cutter)
+    runs = _cut_records(part, request, cutter)
     first = list(itertools.islice(runs, 1))
     if first and cutter.of_objects and not named and len(first[0][0].starts) == 1:
         first += itertools.islice(runs, 1)
@@ -68,7 +68,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
         yield json_tables.to_chunk(_texts(run, file, done), request)
 
 
-def _runs(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_CutRecords, int]]:
+def _cut_records(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_CutRecords, int]]:
     file, line, record = part.file.name, 1, 1
     with opened(part.file) as stream:
         for piece in lines.with_line_feeds(lines.pieces(stream, part, request)):

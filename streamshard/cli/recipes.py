@@ -27,7 +27,7 @@ def is_recipe(url: str) -> bool:
 def open_run(
     url: str, storage_options: dict[str, Any] | None, cursor: str | None, given: dict[str, Any], assume: bool = False
 ) -> tuple[RecipePlanner, Position, dict[str, Any]]:
-    """The planner, its position and its arguments. With `assume`, batching that nothing sets gets usual values."""
+    """Opens a recipe for planning. With `assume`, a batch size or row width that nothing sets gets a usual value."""
     from streamshard.inspection.preview.recipes import resume_recipe
     from streamshard.loading.recipe_planner import RecipePlanner
     from streamshard.source.recipe import Recipe

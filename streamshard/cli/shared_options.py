@@ -1,4 +1,4 @@
-"""What the options of every command share: how to reach remote storage, and that none is overruled by a repeat."""
+"""What every command shares: `--storage-options`, and the handling of options that are repeated or left out."""
 
 from __future__ import annotations
 

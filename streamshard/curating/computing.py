@@ -34,7 +34,7 @@ Function = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Computation:
-    """What all workers share. `source` selects the fields that the function reads. Without one, they only index."""
+    """What all workers share. `source` has the fields that `function` reads. With no function, they only index."""
 
     source: Source
     function: Function | None
@@ -90,7 +90,7 @@ def compute(
 def _agreed(
     dataset: Manifest, types: summary.Summary, model: int, number: int, new: summary.Summary
 ) -> summary.Summary:
-    """`types` with one more shard, whose fields must be those of the shard `model`."""
+    """Adds the summary of shard `number` to `types`. Its fields must be those of the shard numbered `model`."""
     first, *_, end = bounds_of(dataset, number)
     if number != model and set(new.schema.names) != set(types.schema.names):
         raise _other_fields(new.schema.names, first, types.schema.names, bounds_of(dataset, model)[0])

@@ -103,7 +103,7 @@ def _table_of(values: Any) -> pa.Table:
 
 
 def as_table(samples: Sequence[Mapping[str, Any]]) -> pa.Table:
-    """`from_samples`, where an array without axes, such as a model's score, is the number that it holds."""
+    """A table of the samples, in which an array without axes, such as a model's score, becomes a plain number."""
     return from_samples([{name: _as_number(value) for name, value in sample.items()} for sample in samples])
 
 

@@ -145,7 +145,7 @@ def _with_arrays(table: pa.Table) -> pa.Table:
 
 
 def _as_arrays(lists: pa.Array, rank: int) -> pa.Array | None:
-    """None unless they are lists of numbers that vary on the first axis at most."""
+    """The lists as arrays, or None unless they hold numbers and vary on the first axis at most."""
     items, shapes = lists, np.zeros((len(lists), rank), np.int64)
     for axis in range(rank):
         if not pa.types.is_list(items.type):

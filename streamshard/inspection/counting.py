@@ -27,7 +27,7 @@ _PERCENTILES = {"p1": 1, "p25": 25, "median": 50, "p75": 75, "p90": 90, "p99": 9
 
 
 def count_lengths(stored: StoredDataset) -> dict[str, Any]:
-    """The total and the mean are always exact. The rest is from the `measured` samples."""
+    """The percentiles and the histogram of the `measured` samples' lengths, and the exact total and mean of all."""
     contents = stored.manifest
     counts = contents.blocks["count"].astype(np.int64)
     numbers = np.arange(len(counts))

@@ -49,7 +49,7 @@ def export(
     storage_options: Mapping[str, Any] | None,
     progress: Callable[[int], None],
 ) -> int:
-    """Returns the file's size. `progress` gets each number of samples as they are written."""
+    """Writes the dataset to a file, and returns its size. `progress` gets the number of samples in each block."""
     format, compression = _choose(url, format)
 
     def blocks() -> Iterator[pa.Array]:

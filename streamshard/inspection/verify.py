@@ -28,7 +28,7 @@ _WINDOW = 8 << 20
 
 @dataclass(frozen=True)
 class Damage:
-    """`samples` are those that cannot be read. Damage to an index costs none."""
+    """A damaged place in a shard, and the `samples` that cannot be read for it. Damage to an index costs none."""
 
     shard: str
     offset: int
@@ -41,7 +41,7 @@ class Damage:
 
 
 def find_damage(store: Store, contents: Manifest, progress: Callable[[int], None] = lambda _: None) -> Iterator[Damage]:
-    """Holds one shard's index and a few MiB of its blocks at a time. `progress` gets the size of each shard done."""
+    """Checks every shard, a few MiB at a time. `progress` gets the size of each file that is done."""
     fields = groups.fields_of(contents.summary.type, contents.groups)
     summaries = [groups.summary_of(contents.summary, set(own)) for own in fields]
     indexes = [contents.indexing, *(indexing.Indexing(fields=group.index) for group in contents.groups)]
@@ -161,7 +161,7 @@ class _Inspection:
     def _part(
         self, file: _ShardFile, start: int, size: int, check: Callable[[memoryview], T], samples: range = range(0)
     ) -> T | None:
-        """Bytes that went bad on their way are no damage to the dataset, so a part that fails is fetched again."""
+        """Checks a range of the file. One that fails is fetched again, as it may have gone bad on its way."""
         if self.missing:
             return None
         for attempt in range(self.store.fetches):

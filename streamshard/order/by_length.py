@@ -22,14 +22,14 @@ _WHOLE_BUDGET = 1 << 20  # Sizes under different limits are compared as parts of
 
 
 def length_classes(lengths: Ints) -> Ints:
-    """Rises with length: exact up to 64, and then in classes 1.6% to 3.1% wide."""
+    """A class for each length, which rises with it: one for each length up to 64, and then 1.6% to 3.1% wide."""
     below = np.maximum(lengths - 1, 0)
     shift = np.maximum(np.frexp(below)[1] - _CLASS_BITS, 0).astype(np.int64)
     return np.asarray((shift << (_CLASS_BITS - 1)) + (below >> shift))
 
 
 def wide_classes(lengths: Ints) -> Ints:
-    """Rises with length, in the widest classes whose batches still have under 2% of padding."""
+    """A class for each length, which rises with it and is as wide as keeps a batch's padding under 2%."""
     bounds, longest = [0], lengths.max(initial=0)
     while bounds[-1] <= longest:
         bounds.append(bounds[-1] + 1 + bounds[-1] * 36 // 1000)

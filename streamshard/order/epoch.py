@@ -25,7 +25,7 @@ Lane = tuple[int, int]  # A team of ranks, and one of its lanes.
 
 
 class Epoch:
-    """`legs` are the steps already taken with other layouts. The plan covers what they left, from `first_step` on."""
+    """One epoch's batches. After the `legs` taken with other layouts, `plan` covers the rest from `first_step` on."""
 
     def __init__(
         self,

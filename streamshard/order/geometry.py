@@ -47,7 +47,7 @@ class Needs:
 def choose_geometry(
     settings: Settings, layout: Layout, needs: Needs, *, total_bytes: int, block_bytes: int, steps: int
 ) -> Geometry:
-    """`steps` is at most the real count."""
+    """Chooses the teams, lanes and pools that suit the data and fit the buffer. `steps` is at most the real count."""
     ranks = layout.virtual_ranks
     batch_bytes = total_bytes // max(1, steps * ranks)
     # Half as many blocks will do where they are large, and memory is dearer than the last bit of mixing.

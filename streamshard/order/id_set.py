@@ -22,14 +22,14 @@ _ONES = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
 class IdSet:
-    """`counts` are its samples in each page, and `read` gives the bits of some pages, in rising order, a row each."""
+    """A set of ids, with its `counts` in each page. `read` gives a row of bits for each of some rising pages."""
 
     def __init__(self, counts: NDArray[Any], read: Callable[[Ints], NDArray[np.uint8]]) -> None:
         self._before, self.read = offsets_of(counts), read
 
     @staticmethod
     def of(marks: Iterable[Bools], samples: int) -> IdSet:
-        """From a bool for each sample, in parts of any size."""
+        """Makes the set from a bool for each sample, which come in parts of any size."""
         pages = -(-samples // PAGE)
         bits, counts, done = np.zeros((pages, PAGE // 8), np.uint8), np.zeros(pages, np.uint16), 0
         for part in marks:
@@ -43,7 +43,7 @@ class IdSet:
 
     @staticmethod
     def of_ids(ids: Ints, samples: int) -> IdSet:
-        """From rising ids."""
+        """Makes the set from rising ids."""
         starts = np.arange(0, samples, AT_ONCE)
         parts = zip(starts.tolist(), np.split(ids, np.searchsorted(ids, starts[1:])), strict=False)
         return IdSet.of(

@@ -29,7 +29,7 @@ class Pieces:
 
 
 def pack(lengths: Ints, width: int, whole: bool, vary: bool = False) -> Pieces:
-    """Every token once, with `samples` as positions in `lengths`.
+    """Packs every token into a row. The `samples` of the result are positions in `lengths`.
 
     A sample that is longer than a row fills rows by itself, and its end is placed like a short sample. With `whole`,
     rows are added as needed. Otherwise there are just enough for the tokens, and samples that find no room are cut to

@@ -16,7 +16,10 @@ from streamshard.order.tape import Tape
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """The batch of its i-th step and j-th rank is `ids[starts[i, j] : ends[i, j]]`. Ids in no batch are dropped."""
+    """A pool cut into batches: that of its i-th step and j-th rank is `ids[starts[i, j] : ends[i, j]]`.
+
+    Ids in no batch are dropped.
+    """
 
     ids: Ints
     places: Ints  # Where each id lies on the tape, counted from the pool's start.
@@ -25,7 +28,7 @@ class Pool:
 
 
 class Plan:
-    """Knows its step count at once, and makes any pool without making the others.
+    """A tape's pools for one layout. It knows its step count at once, and makes any pool without the others.
 
     Pools are numbered along the tape: by team, then lane, then depth. So a lane's pools are neighbours, and the block
     in which one ends is still in memory when the next begins. Step `s` comes from lane `s % lanes`.

@@ -19,7 +19,7 @@ Each = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 class Population:
-    """`each` is a `map` for work on several datasets' lengths. Where those come over a network, it is concurrent."""
+    """Looks up what an epoch's samples are like. `each` is a `map` over datasets, concurrent where they are remote."""
 
     def __init__(self, indexes: Sequence[Index], portions: Sequence[Portion] | None = None, each: Each = map) -> None:
         self.each = each

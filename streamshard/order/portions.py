@@ -80,7 +80,7 @@ class Portion:
         return IdSet.of(kept(), self.samples)
 
     def keeping(self, ids: IdSet) -> Portion:
-        """Only these of the candidates, each drawn as often as before."""
+        """The portion that has only these of the candidates, each drawn as often as before."""
         if self.shares is None:
             size = (self.size * len(ids) + self.count // 2) // max(1, self.count)
             return Portion(self.samples, size, None if len(ids) == self.samples else ids)
@@ -100,7 +100,7 @@ class Portion:
         return np.repeat(self.candidates, counts)
 
     def draw_in_parts(self, key: int) -> Ints:
-        """Another such draw, which shuffles only a part of the candidates at a time, and so needs little memory."""
+        """Order 2's `draw`, which shuffles only some of the candidates at a time, and so needs little memory."""
         assert self.shares is not None
         drawn, done = np.empty(self.size, np.min_scalar_type(-self.samples - 1)), 0
         strata = np.broadcast_to(np.uint8(0), self.count) if self.strata is None else self.strata
@@ -157,7 +157,7 @@ def apportion(weights: NDArray[Any], total: int) -> Ints:
 
 
 def apportion_within(groups: NDArray[Any], weights: NDArray[Any], totals: Ints) -> Ints:
-    """`apportion` for each group, with its own total."""
+    """Whole numbers in proportion to the weights, such that each group's add up to its total."""
     sums, sizes = np.bincount(groups, weights, len(totals)), np.bincount(groups, minlength=len(totals))
     firsts, running = offsets_of(sizes), np.empty(len(groups))
     for part, places in _sorted_places(groups, firsts):

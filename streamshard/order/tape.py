@@ -74,7 +74,7 @@ class Tape(ABC):
 
 
 class RunTape(Tape):
-    """Runs of samples, end to end. `parts` says of which dataset each selection is, if not each of the next."""
+    """Runs of samples, end to end. `parts` has each selection's dataset, which is by default the one at its place."""
 
     def __init__(
         self,

@@ -73,7 +73,7 @@ def mix(
 
 
 def open_all(sources: Iterable[Source | Url], storage_options: Mapping[str, Any] | None = None) -> list[Source]:
-    """Opens those that are URLs, all at once."""
+    """A Source for each of these, with all the URLs among them opened at once."""
     return concurrently(
         lambda one: one if isinstance(one, Source) else source.open(one, storage_options=storage_options), sources
     )
@@ -121,7 +121,7 @@ def _disagreement(first: Source, second: Source) -> str | None:
 
 
 def _alike(first: pa.DataType, second: pa.DataType) -> bool:
-    """Widths may differ, but integers must not turn into floats."""
+    """Whether two types can share a batch. Widths may differ, but integers must not turn into floats."""
     try:
         widen(first, second)
     except InputError:

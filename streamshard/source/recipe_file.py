@@ -104,7 +104,7 @@ class _RecipeFile:
         return node and self._plain(node, ())
 
     def _plain(self, node: yaml.Node, keys: Keys, depth: int = 0) -> Any:
-        """Dicts, lists and text. Notes the line of each value."""
+        """Turns a YAML node into dicts, lists and text, and notes the line of each value."""
         self._values += 1
         if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
             raise SettingsError(f"{self._locate(keys)}: {_TOO_MUCH}")
@@ -173,7 +173,7 @@ class _RecipeFile:
         return os.path.join(os.path.dirname(own), url)
 
     def _mapping(self, given: Any, keys: Keys, known: Sequence[str], required: int = 0) -> dict[str, Any]:
-        """Checks that it has only `known` keys, and the first `required` of them."""
+        """Checks that a mapping has only `known` keys, and has the first `required` of them."""
         listed = f"The keys here are: {', '.join(known)}."
         if not isinstance(given, dict):
             raise SettingsError(f"{self._locate(keys)}: Expected lines of the form `key: value`. {listed}")
@@ -233,7 +233,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _typed(value: Any) -> Any:
-    """The same, with unquoted numbers, true, false and null as what they stand for."""
+    """A copy in which unquoted numbers, true, false and null are Python's values in place of text."""
     if isinstance(value, dict):
         return {key: _typed(one) for key, one in value.items()}
     if isinstance(value, list):

@@ -75,7 +75,7 @@ def load_ids(part: StoredDataset, about: str, find_again: Callable[[], IdSet]) -
 
 
 class SavedIds(IdSet):
-    """It holds only counts, and fetches the bits of the pages that a rank's pools need.
+    """A filter's ids in a saved plan. It holds only counts, and fetches the pages that a rank's pools need.
 
     If those turn out to be damaged or gone, `find_again` makes the same set from the index.
     """

@@ -103,7 +103,7 @@ class Source(HasManifest):
 
     @property
     def manifest(self) -> Manifest:
-        """That of the stored dataset, or of a mix's first."""
+        """The manifest of the stored dataset, or in a mix that of the first."""
         return self._manifests[0]
 
     @property
@@ -208,7 +208,7 @@ class Source(HasManifest):
         return Identity(digest, tuple(len(one.shards) for one in self._manifests), self.view.digest)
 
     def identity_in(self, order: int) -> Identity:
-        """From order 2 on, the exact tokens of a mix are part of what it draws."""
+        """What a cursor of this order records. From order 2 on, that includes the exact tokens of a mix."""
         tokens = [portion.tokens for portion in self.population().portions]
         if order == 1 or not self.identity.view or not any(tokens):
             return self.identity

@@ -133,7 +133,7 @@ def _tag(files: Any, path: str) -> tuple[str | None, str | None]:
 
 
 def _obeys_conditions(files: Any, path: str) -> bool:
-    """Some servers ignore a condition without a word, so one that cannot hold is tried on a name of no use."""
+    """Whether the server heeds a write's condition. Some silently do not, so one that cannot hold is tried."""
     if not hasattr(files, "call_s3"):
         return False
     folder, _, name = path.rpartition("/")

@@ -25,7 +25,7 @@ def write_at(descriptor: int, data: bytes, offset: int) -> int:
 
 
 def read_range(path: str, start: int, end: int) -> bytes:
-    """Short where the file ends."""
+    """Reads a range of a file. The result is short where the file ends."""
     descriptor = _open_to_read(path)
     try:
         return _read_range(descriptor, start, end)
@@ -70,7 +70,7 @@ def _open_to_read(path: str) -> int:
 
 
 def _read_range(descriptor: int, start: int, end: int) -> bytes:
-    """Makes few system calls, since after each it must wait for the GIL again."""
+    """Reads with few system calls, since after each the thread must wait for the GIL again."""
     # The index may be wrong, and `pread` allocates all that it is asked for.
     if end - start > _TRUSTED_SIZE or end > _TRUSTED_END:
         end = min(end, os.fstat(descriptor).st_size)

@@ -78,7 +78,7 @@ def run(call: Call, backend: Backend, begun: InlineAttempt | None = None) -> Any
 
 
 class _Retrying:
-    """At most two attempts run at once. The older is kept, since it may only be slow; the younger is replaced."""
+    """The attempts at one call, two at most at once. The older is kept, as it may only be slow; the younger is not."""
 
     warned = -math.inf
 
@@ -149,7 +149,7 @@ class _Retrying:
         return self._error(last if last in (Failure.EXPIRED, Failure.LIMITED) else Failure.PASSING, preface)
 
     def _warn(self, ahead: float = 0) -> None:
-        """Once the trouble has lasted, or with the wait that is `ahead` will last, long enough to be noticed."""
+        """Logs a warning once the trouble, with the wait that is `ahead`, is long enough to be noticed."""
         now = time.monotonic()
         if now + ahead - self.started > _QUIET_SECONDS and now - _Retrying.warned > _QUIET_SECONDS:
             _Retrying.warned = now

@@ -15,7 +15,7 @@ _DOWNLOADS = 4  # Each holds its file in memory.
 
 
 class Copies:
-    """The files have no names, so they never outlive the process. The least recently used goes first."""
+    """Keeps the files that were used last. The copies have no names, so they never outlive the process."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()

@@ -25,7 +25,7 @@ def joined(first: Manifest, second: Manifest) -> Manifest:
 
 
 def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = False) -> None:
-    """Unless `exactly`, a setting that was left out is taken from the dataset."""
+    """Refuses settings that differ from the dataset's. Unless `exactly`, one that was left out is no difference."""
     shared, settings = min(len(have.classes), len(asked.classes)), _settings(asked)
     for name, old, new in (
         *((name, old, settings[name]) for name, old in _settings(have).items()),

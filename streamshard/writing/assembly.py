@@ -44,7 +44,7 @@ class Assembly:
         return sum(self._read.values())
 
     def jobs(self, tasks: Iterable[tuple[str, Task]], bytes_each: int) -> Iterator[ConversionJob]:
-        """What is left to do. A task with more than one worker's share of the input goes to several."""
+        """The jobs that are left to do. A task with more than one worker's share of the input goes to several."""
         for number, (name, task) in enumerate(tasks):
             done = self._journal.segments(name) if self._journal else {}
             self.names.append(name)

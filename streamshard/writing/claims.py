@@ -27,7 +27,7 @@ def new_owner() -> str:
 
 
 def store_claimed(store: Store, owner: str, name: str, data: bytes) -> None:
-    """A shard is named by its content, so one that is there and whole stays untouched."""
+    """Claims a shard and stores it. It is named by its content, so one that is there and whole stays untouched."""
     store.write(f"{FOLDER}/{owner}.{name}.claim", b"")
     with contextlib.suppress(NotFoundError):
         if store.read(name) == data:

@@ -50,7 +50,7 @@ class Encoder:
         return f"{name} {importlib.metadata.version(name)}"
 
     def sped_up(self, stacklevel: int) -> Encoder:
-        """The same with fastokens, if that loads the tokenizer and passes the probes. tokenizers 1.0 is as fast."""
+        """A copy that uses fastokens, if that loads the tokenizer and passes the probes. tokenizers 1.0 needs none."""
         if _is_compiled(self.reference):
             return self
         texts = probe_texts([token.content for token in self.reference.get_added_tokens_decoder().values()])
@@ -64,7 +64,7 @@ class Encoder:
         return replace(self, fast=True)
 
     def encode(self, texts: Sequence[str]) -> Encoded:
-        """An `InputError` has the row of a text that the tokenizer refuses."""
+        """Tokenizes the texts. An `InputError` has the row of one that the tokenizer refuses."""
         if not self.fast or (encoded := self._by_fastokens(texts)) is None:
             return self._by_reference(texts)
         if rows := _sample(texts):
@@ -93,7 +93,7 @@ class Encoder:
         return np.fromiter(itertools.chain.from_iterable(one.ids for one in encodings), np.int64), counts
 
     def _by_fastokens(self, texts: Sequence[str]) -> Encoded | None:
-        """None if fastokens fails, which leaves it to the reference to encode the texts or to say what is wrong."""
+        """The ids, or None if fastokens fails. The reference then encodes the texts, or says what is wrong."""
         library = _fastokens_of(self.definition)
         settings = {"add_special_tokens": self.special_tokens, "split_special_tokens": self.literal_specials}
         if library is None or (flat := _unless_failing(lambda: library.encode_batch_flat(texts, **settings))) is None:
@@ -141,7 +141,7 @@ def library_of(definition: str, literal_specials: bool) -> Any:
 
 @functools.lru_cache(1)
 def _fastokens_of(definition: str) -> Any:
-    """None if fastokens is not installed or does not know this kind of tokenizer."""
+    """The tokenizer in fastokens, or None if that is not installed or does not know this kind."""
     try:
         import fastokens
     except ImportError:

@@ -45,7 +45,7 @@ def in_file_order(slices: Iterator[Transformed], records: Sequence[Any], types: 
 
 
 def _size(some: Transformed) -> int:
-    """A guess from the first sample, since a transform may turn a file's name into its content."""
+    """The samples' bytes, guessed from the first, since a transform may turn a file's name into its content."""
     try:
         return len(some) * snapshot(some[0][1])[1]
     except Needed:

@@ -54,7 +54,7 @@ def _digest(value: Any, seen: _Seen) -> bytes:
 
 
 def _parts(value: Any) -> list[Any]:
-    """The user's own code counts by what it does and the values that it refers to, and a library's by its name."""
+    """What a value's digest is made of: for the user's code, its bytecode and values, and for a library's, its name."""
     if isinstance(value, list | tuple):
         return list(value)
     if type(value) in (dict, types.MappingProxyType):

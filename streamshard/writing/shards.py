@@ -201,7 +201,7 @@ def check(rows: pa.Array, types: summary.Summary, index: indexing.Indexing, leng
 
 
 def _without_unused_types(array: pa.Array) -> pa.Array:
-    """Untyped where there is no value, so that a conflict shows first at the row that causes it."""
+    """The array with the null type where it has no value, so that a conflict shows at the row that causes it."""
     if array.null_count == len(array):
         return pa.nulls(len(array))
     if is_record(array.type):

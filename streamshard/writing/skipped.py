@@ -24,7 +24,7 @@ def report_name(first_sample: int) -> str:
 
 
 def entry(error: InputError, record: object) -> bytes:
-    """`record` is the bytes in the file, or else the values that were read from them."""
+    """The line that reports a skipped `record`, which is its bytes in the file or the values read from them."""
     line: dict[str, Any] = {
         "file": error.file or None,
         "line": error.line,

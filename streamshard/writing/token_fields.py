@@ -38,7 +38,7 @@ class TokenFields:
         return self.tokenizer.encoder.library if self.tokenizer and self.tokenizer.encoder else None
 
     def sped_up(self, stacklevel: int) -> TokenFields:
-        """The same with fastokens for the texts, where it fits. A chat's time goes into its template."""
+        """A copy that uses fastokens for the texts, where it fits. Chats gain nothing, as the template is slower."""
         if not (self.tokenizer and self.tokenizer.encoder and self.tokenizer.fields):
             return self
         return replace(self, tokenizer=replace(self.tokenizer, encoder=self.tokenizer.encoder.sped_up(stacklevel + 1)))

@@ -93,7 +93,7 @@ def load_tokenizer(
     literal_specials: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
-    """`name` is "bytes", a tokenizer.json or the folder that holds one, or a model on the Hugging Face Hub."""
+    """Loads the tokenizer `name`: "bytes", a tokenizer.json or its folder, or a model on the Hugging Face Hub."""
     if name == "bytes":
         if special_tokens or eos_token is not None:
             raise SettingsError(f"--tokenizer bytes has no special tokens. Its --eos appends {_BYTES_EOS}.")
@@ -132,7 +132,7 @@ def load_tokenizer(
 
 
 def _end_token(definition: Mapping[str, Any], fetch: Callable[[str], bytes]) -> str:
-    """tokenizer.json does not say which token ends a text. The file beside it may, or else the token's name."""
+    """Finds the token that ends a text, in tokenizer_config.json or else by its name. tokenizer.json does not say."""
     try:
         named = json.loads(fetch("tokenizer_config.json")).get("eos_token")
     except Exception as error:

@@ -22,7 +22,7 @@ _FIELD = "data"
 
 
 def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
-    """Where some files are named .npy, the others are left out."""
+    """Cuts the folder into parts. Where some files are named .npy, the others are left out."""
     arrays = {path: file for path, file in listing.items() if file.suffix == ".npy"} or listing
     if strays := [file.name for path, file in listing.items() if path not in arrays]:
         warn_about_strays(strays, len(listing), "named .npy")

@@ -84,7 +84,7 @@ class MegatronIndex:
         return values(raw, self.file, "<i8", first, stop + 1, _HEADER.size + 12 * self.sequences)
 
     def edges(self, raw: Any, first: int, stop: int) -> tuple[Ints, Ints]:
-        """As for datatrove. The edges come from the offsets and the lengths from the lengths, so they can disagree."""
+        """The token at which each document begins, and the lengths. The file stores both, so they can disagree."""
         firsts, width = self._firsts(raw, first, stop), np.dtype(self.dtype).itemsize
         if not self.sequences:
             return firsts, np.diff(firsts)

@@ -48,7 +48,7 @@ class Indexed:
 
 
 def of(file: File, options: Options, megatron: bool) -> Flat | Indexed:
-    """Raises `InputError` where no document of the file can be trusted."""
+    """Finds out how a file holds its tokens. Raises `InputError` where no document of it can be trusted."""
     ending = partners.ending(file)
     if partners.is_partner(file):
         missing = partners.name_beside(file, ".bin" if ending == ".idx" else ".ds")

@@ -50,7 +50,7 @@ def is_megatron_index(file: File | None) -> bool:
 
 
 def is_compressed(file: File) -> bool:
-    """Goes by the name, because bare tokens can begin with any bytes: the id 35615 spells gzip's mark."""
+    """Whether the name shows a compression. Bare tokens can begin with any bytes: the id 35615 spells gzip's mark."""
     return bool(re.search(r"\.(gz|gzip|bz2|xz|zstd?)($|::|\?)", file.url.lower().rpartition("/")[2]))
 
 
@@ -90,7 +90,7 @@ def gathered(listings: Sequence[tuple[str, Listing]], format: str | None) -> lis
 
 
 def _without_strays(listing: Listing, format: str) -> Listing:
-    """Any bytes would pass for tokens, so scripts and notes that lie among token files are left out."""
+    """Leaves out the scripts and notes that lie among token files, since any bytes would pass for tokens."""
     wanted = {path: file for path, file in listing.items() if ending(file)}
     # Megatron keeps its shuffled orders beside the data, as .npy files.
     if format == "megatron" or any(ending(file) == ".idx" for file in wanted.values()):

@@ -32,7 +32,7 @@ _ROW = 2048
 
 @dataclass(frozen=True, eq=False)
 class Alternative:
-    """`arguments` are a Dataset's, of which `assumed` were not given. It has a `forecast`, or else a `problem`."""
+    """One way to batch, with a `forecast` or else a `problem`. Of its Dataset `arguments`, some were `assumed`."""
 
     name: str
     arguments: dict[str, Any]
@@ -65,7 +65,7 @@ def compare(source: Source, given: dict[str, Any], epoch: int) -> list[Alternati
 
 
 def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """What was not given is chosen so that the batches of all four hold about as many tokens."""
+    """The arguments of each way to batch. Those not given are chosen so that all batches hold about as many tokens."""
     size, width = given.get("batch_size", _BATCH_SIZE), whole_number(given.get("pack", _ROW), "pack")
     rows = float(np.mean(check_order(source, **shared, batch_size=size)[1].batch_sizes))
     mean = max(1.0, int(source.manifest.blocks["length_sum"].sum()) / len(source))

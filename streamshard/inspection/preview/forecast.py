@@ -33,7 +33,7 @@ Batches = NDArray[np.void]
 
 @dataclass(frozen=True)
 class Figures:
-    """`steps`, `filler` and `dropped` are exact. The rest are of the measured ranks and steps. See docs/commands.md."""
+    """What `plan` prints, as docs/commands.md explains. Only `steps`, `filler` and `dropped` are always exact."""
 
     steps: int
     filler: int
@@ -54,7 +54,7 @@ class Figures:
 
 @dataclass(frozen=True, eq=False)
 class Forecast:
-    """`loads` are the padded tokens of each measured step and each of `ranks`, with micro-batches taken together."""
+    """An epoch's measured batches. `loads` has the padded tokens, by step and by each of the real `ranks`."""
 
     figures: Figures
     batches: Batches

@@ -15,7 +15,7 @@ _OTHERS = "#bbbbbb"
 
 
 def draw_recipe(figure: Any, run: RecipeRun, labels: Sequence[str]) -> None:
-    """`labels` are for the run's sources. The largest get a colour each, and the others share one."""
+    """Draws a run whose sources have these `labels`. The largest get a colour each, and the others share one."""
     mix, progress = figure.subplots(1, 2)
     samples, tokens, passes = amounts(run)
     counted = tokens if run.timeline.by == "tokens" else samples

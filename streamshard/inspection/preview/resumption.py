@@ -1,4 +1,4 @@
-"""From a cursor back to its run, and from a step to its samples and their bytes."""
+"""Rebuilding the run that wrote a cursor, to tell which samples and blocks come at a step."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ class Sources:
     population_of: Callable[[tuple[Selection, ...]], Population]
 
     def only(self, counts: Mapping[int, int]) -> Sources:
-        """Just those that give so many samples, each as it was stored when the last of these joined it.
+        """The sources that `counts` names, each as it was stored when the last sample that it gives was added.
 
         Pools depend on their whole population. A round that is made again after an edit must come out the same,
         whatever has been listed, dropped or appended since.
@@ -76,7 +76,7 @@ def population_of(selections: tuple[Selection, ...], each: Each) -> Population:
 
 
 class SlottedRound:
-    """Each rank takes a contiguous part of each source's window, and shuffles or packs it alone."""
+    """A round of slots: each rank takes a contiguous part of each source's window, and shuffles or packs it alone."""
 
     has_filler = False
 

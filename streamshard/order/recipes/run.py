@@ -26,8 +26,9 @@ from streamshard.order.tape import RunTape, Tape
 
 
 class RecipeRun:
-    """It can be asked about any step from its origin on. `names` and `supplies` are those of the timeline's sources,
-    and `numbers` are what batches call them.
+    """The batches of a recipe, at any step from its origin on.
+
+    `names` and `supplies` are those of the timeline's sources, and `numbers` are their values of `_source`.
 
     A step of the recipe has a batch for every virtual rank. Methods that take a rank count a real rank's batches
     instead, of which a step has `turns`.
@@ -151,7 +152,7 @@ class RecipeRun:
         return RecipeCursor(self.settings.seed, self.timeline.packed, origin, round, beyond, so_far, whole)
 
     def digest_up_to(self, step: int) -> bytes:
-        """Equal for runs from one origin that give the same batches before this step, the end of a round."""
+        """A digest that is equal for runs from one origin with the same batches before this step, a round's end."""
         facts = []
         for period in self.periods[: bisect.bisect_left(self.periods, step, key=lambda period: period.start)]:
             settings, layout = self.timeline.phases[period.phase].settings, replace(period.layout, world_size=1)

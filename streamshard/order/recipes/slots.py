@@ -100,7 +100,7 @@ class Slots:
         return np.bincount(self._owners, covered[:rows] + covered[rows:], self.layout.virtual_ranks).astype(np.int64)
 
     def taken_by_rank(self, name: str, first: int, end: int) -> Ints:
-        """`by_rank`, for only the slots that the round's leg has delivered."""
+        """How many of a source's slots from `first` up to `end` each virtual rank has already delivered."""
         steps, turns = divmod(self.round.legs[0].steps, self.layout.turns)
         taken = self.by_rank(name, first, min(end, self.before(name, steps)))
         if not turns:
@@ -115,5 +115,5 @@ class Slots:
 
 @functools.lru_cache(32)
 def slots_of(round: Round, seed: int) -> Slots:
-    """One table serves all the sources that a round has left something of."""
+    """A round's slots, made once for all the sources that it has left something of."""
     return Slots(round, seed)

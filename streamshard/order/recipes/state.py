@@ -54,7 +54,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class RecipeCursor:
-    """`round` is the one under way, at whose start each of the origin's sources had `advanced` so far beyond it."""
+    """A position in a recipe. At the start of this `round`, each source had `advanced` so far beyond the origin."""
 
     seed: int
     packed: bool

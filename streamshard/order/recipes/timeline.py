@@ -68,7 +68,7 @@ class Period:
 
 
 class Timeline:
-    """The sources are the population's datasets, in order of name."""
+    """The steps and the periods of a recipe's phases. Its sources are the population's datasets, in order of name."""
 
     def __init__(self, population: Population, phases: Sequence[PhasePlan], by: str, history: History) -> None:
         self.population, self.phases, self.by = population, phases, by
@@ -152,7 +152,7 @@ class Timeline:
         return step + -(-tokens // rate)
 
     def _row_shares(self, shares: Floats) -> Floats:
-        """A row is some tokens when packing, and otherwise a sample, whichever of the two the weights count."""
+        """Turns shares of what the weights count into shares of rows, which are packed tokens or else samples."""
         if self.packed != (self.by == "tokens"):
             shares = shares * self.means if self.packed else shares / self.means
         return shares / _total(shares)

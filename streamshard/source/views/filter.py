@@ -14,7 +14,7 @@ from streamshard.source.views.view import Draw, Portions, Rule, View
 
 
 class Filter(Rule):
-    """It keeps the samples that pass a test, each as often as before. What it has kept can be saved."""
+    """A rule that keeps the samples that pass a test, each as often as before. What it has kept can be saved."""
 
     @abstractmethod
     def passing(self, view: View, part: int) -> Iterator[Bools]:

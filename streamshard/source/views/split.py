@@ -73,7 +73,7 @@ class Split(Filter):
 
 
 def _hashes_of_values(key: int, column: pa.Array) -> NDArray[np.uint64]:
-    """Equal values hash alike whatever their width, so that they are on the same side in every dataset."""
+    """A hash of each value, whatever its width, so that equal values are on the same side in every dataset."""
     if pa.types.is_integer(column.type) and not column.null_count:
         return hashes(key, np.asarray(column))
     encoded = column.dictionary_encode("encode")

@@ -18,7 +18,7 @@ from streamshard.source.views.view import Draw, Portions, View
 
 
 class Subset(Filter):
-    """It holds the stored samples that the positions stood for, so it also applies to a version before an append."""
+    """Keeps or excludes the stored samples that some positions stood for, even in a version before an append."""
 
     needs_order_2 = True
 

@@ -26,11 +26,15 @@ Portions = Sequence[Portion]
 
 
 class Draw(NamedTuple):
+    """The epoch for which a view is applied, where that changes its samples."""
+
     seed: int = 0
     epoch: int = 0
 
 
 class Rule(ABC):
+    """One kind of view, which says what to draw from the samples of its parent views."""
+
     per_epoch = False  # Whether its portions, and not only the draws from them, change with the epoch.
     needs_order_2 = False
     names: Sequence[str] = ()  # What it calls each of its parents, if anything.
@@ -77,7 +81,7 @@ class View:
         self.size = self._usual.size
 
     def population(self, draw: Draw) -> Population:
-        """It has the same size in every epoch."""
+        """The samples from which an epoch is drawn. Their number is the same in every epoch."""
         if not self.per_epoch or draw == Draw():
             return self._usual
         population = self._populate(draw)
@@ -141,7 +145,7 @@ class View:
 
     @cached_property
     def digest(self) -> bytes:
-        """Equal for views that draw alike, and empty for a whole dataset."""
+        """What a cursor records of the view: equal for views that draw alike, and empty for a whole dataset."""
         saved = self.description and any(isinstance(one.ids, saved_plans.SavedIds) for one in self._usual.portions)
         if saved and (found := saved_plans.read(self.parts[0], f"{self.description} digest", [12])):
             return found[0].astype(np.uint8).tobytes()

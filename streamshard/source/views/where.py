@@ -89,7 +89,7 @@ def _plain(value: Any) -> Any:
 
 
 def _comparable(column: pa.Array, values: list[Any]) -> tuple[pa.Array, pa.Array]:
-    """Both in one type. Text never equals a number, and a float32 0.1 equals 0.1."""
+    """The column and the values in one type. Text never equals a number, and a float32 0.1 equals 0.1."""
     kind = column.type
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     if None in values or (numeric and not all(isinstance(value, int | float) for value in values)):

@@ -27,7 +27,7 @@ _shared: dict[tuple[int, str], Backend] = {}
 
 
 def connect(url: str, options: Mapping[str, Any]) -> Backend:
-    """Datasets and input files with the same options share their connections."""
+    """The backend for a URL. Datasets and input files with the same options share one, and so its connections."""
     if len(chained_urls.links(url)) > 1:
         return Chain(url, options)
     protocol = chained_urls.protocol_of(url)

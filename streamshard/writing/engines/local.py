@@ -137,7 +137,7 @@ def _serve(work: Work, setup: Any, pipe: Any, parent: int, crowded: bool) -> Non
 
 
 def _reopen_files() -> None:
-    """A forked process shares each open file's position, so workers that seek in one would read each other's bytes."""
+    """Gives a forked worker its own position in each open file, or workers would read each other's bytes."""
     for number in (number for number in map(int, os.listdir("/proc/self/fd")) if number > 2):
         with contextlib.suppress(OSError):
             flags = int(Path(f"/proc/self/fdinfo/{number}").read_bytes().partition(b"flags:")[2].split()[0], 8)
@@ -150,7 +150,7 @@ def _reopen_files() -> None:
 
 
 def _end_with(parent: int) -> None:
-    """A parent that was killed cannot end its workers. On Windows, an orphan keeps the id of its parent."""
+    """Ends this worker once its parent is gone, even if killed. On Windows, an orphan keeps the id of its parent."""
     process = multiprocessing.parent_process()
     while os.getppid() == parent and process and process.is_alive():
         time.sleep(0.05)

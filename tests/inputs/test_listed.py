@@ -13,11 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 import s3fs
 import soundfile
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli.convert import convert
 from streamshard.inputs.files.named import Finder
+from tests.cli.running import run
 from tests.full import slow
 from tests.inputs.converting import converted
 
@@ -53,7 +52,7 @@ def test_recordings_get_what_a_folder_gives_them(tmp_path, shared_data):
     wanted = list(converted(folder, tmp_path))
     (tmp_path / "t.tsv").write_text("path\tsentence\n" + "".join(f"{one['path']}\ta digit\n" for one in wanted))
     flags = ["-o", tmp_path / "out", "--file", "path", "--root", folder, "--workers", 0]
-    assert CliRunner().invoke(convert, list(map(str, [tmp_path / "t.tsv", *flags]))).exit_code == 0
+    assert run("convert", tmp_path / "t.tsv", *flags).exit_code == 0
     assert list(ss.open(tmp_path / "out")) == [{**one, "sentence": "a digit"} for one in wanted]
 
 

@@ -6,14 +6,13 @@ import struct
 import fsspec
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli.convert import convert
 from streamshard.inputs import registry
 from streamshard.inputs.files import find
 from streamshard.inputs.interface import Options, Request
 from streamshard.inputs.tokens import indexes, reader
+from tests.cli.running import run
 from tests.full import slow
 from tests.inputs.converting import converted, refusals
 
@@ -153,7 +152,7 @@ def test_the_command_leaves_out_a_script_among_token_files(tmp_path, raw):
     saved(raw / "train.bin", packed(ENDED)), saved(raw / "prepare.py", b"import os\n")
     flags = f"--format tokens --dtype uint16 --split-on {END} --workers 0".split()
     with pytest.warns(UserWarning, match="prepare.py"):
-        assert CliRunner().invoke(convert, [str(raw), "-o", str(tmp_path / "out"), *flags]).exit_code == 0
+        assert run("convert", raw, "-o", tmp_path / "out", *flags).exit_code == 0
     assert [sample["tokens"].tolist() for sample in ss.open(tmp_path / "out")] == ENDED
 
 

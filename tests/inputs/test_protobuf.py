@@ -122,6 +122,7 @@ def test_each_framing_is_recognised_and_a_dotted_name_reaches_nested_records(sch
         ([delimited([as_root(data[:1]), as_root(data[1:])])], {"message": "Root", "records": "items"}),
         (serialized([shelves]), {"message": "Root", "records": "shelves.items"}),
         ([framed(data)], {"message": "Item"}),
+        ([pa.compress(delimited(data), "zstd", asbytes=True)], {"message": "Item"}),
     ]
     for case, (files, options) in enumerate(cases):
         for number, content in enumerate(files):

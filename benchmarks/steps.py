@@ -20,6 +20,7 @@ from benchmarks.workloads import TENFOLD_TOKENS, WORKLOADS, Workload
 
 CALLS = 12_000
 STEPS = 200
+START = 10  # Steps that overlap the loading of the first pools, and are reported apart.
 _MEMORY_STEPS = 60
 _PLACES = ["disk", "S3"]
 
@@ -56,12 +57,14 @@ def steps_table(rounds: int, files: Files) -> str:
             " / ".join(f"{own[f'{place} mean']:.2f}" for place in _PLACES),
             " / ".join(f"{own[f'{place} longest']:.1f}" for place in ["memory", *_PLACES]),
             " / ".join(f"{own[f'{place} megabytes']:,.0f}" for place in _PLACES),
+            " / ".join(f"{own[f'{place} start mean']:.1f} ({own[f'{place} start longest']:.1f})" for place in _PLACES),
         ]
         for name, own in results.items()
     ]
     header = ["data", "step from memory, ms", "mean step over that: disk / S3"]
     header += ["longest step in medians: memory / disk / S3", "MB read meanwhile: disk / S3"]
-    caption = f"{STEPS} steps of {CALLS:,} small torch calls each, with 0 workers. Rounds: {rounds}."
+    header += [f"first {START} steps, mean (longest): disk / S3"]
+    caption = f"{STEPS} steps after the first {START}, of {CALLS:,} torch calls each, with 0 workers. Rounds: {rounds}."
     return f"{caption}\n\n{markdown_table(header, rows)}"
 
 
@@ -86,13 +89,15 @@ def time_steps(name: str, folder: str, url: str) -> Figures:
     for place, source, options in zip(_PLACES, (folder, url), ({}, s3), strict=True):
         loader = Loader(Dataset(source, **settings, **options))
         next(batches := iter(loader))
+        start = _seconds(batches, START)
         before = loader.metrics()["bytes_fetched"]
         seconds = _seconds(batches, STEPS)
         figures[f"{place} megabytes"] = (loader.metrics()["bytes_fetched"] - before) / 1e6
         del batches, loader
         baselines.append(from_memory())
-        figures[f"{place} mean"] = mean(seconds) / mean(baselines[-2] + baselines[-1])
-        figures[f"{place} longest"] = max(seconds) / median(seconds)
+        for part, own in {place: seconds, f"{place} start": start}.items():
+            figures[f"{part} mean"] = mean(own) / mean(baselines[-2] + baselines[-1])
+            figures[f"{part} longest"] = max(own) / median(seconds)
     seconds = list(itertools.chain(*baselines))
     return figures | {"memory longest": max(seconds) / median(seconds), "milliseconds": 1000 * mean(seconds)}
 

@@ -24,16 +24,18 @@ from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.runs import spread
+from streamshard.source.catalog import Catalog
 from streamshard.source.fetch import Held, load
 from streamshard.source.source import Source
 
 T = TypeVar("T")
 _Served = tuple[Iterator[T], tuple[int, int]]
 Course = Epoch | RecipeRun  # Says which samples each step has.
-_LOADERS = 2
+_LOADING_THREADS = 2
 _MADE_AHEAD = 8
 _LARGER_THAN_A_BATCH = 8 << 20
 _SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
+_FEW_TO_A_BLOCK = 2
 _WINDOW_BYTES = 16 << 20
 _WHOLE_POOL_BYTES = 512 << 20
 
@@ -65,7 +67,8 @@ class Stream(Generic[T]):
         # glibc gives freed memory back to the kernel, for the next batch to fault in again, until it has seen a larger
         # block freed. This one is never touched.
         np.empty(_LARGER_THAN_A_BATCH, np.uint8)
-        self._loaders, self._maker, self._count = Background(_LOADERS), Background(1, linger=1), len(steps)
+        self._loaders, self._maker = Background(_LOADING_THREADS), Background(1, linger=1)
+        self._count = len(steps)
         order, lanes = epoch.lanes(steps, rank), {}
         self.pace = pace = Pace(len(steps), order, self._loaders.cancelled)
 
@@ -121,9 +124,9 @@ def _windows(
 ) -> Iterator[Window]:
     """A lane's windows. A block is held from the first window that uses it to the last."""
     held: Held = {}
-    catalog = source.catalog
-    for batches in epoch.batches(steps, rank, lane):
-        cuts = _window_cuts(batches, epoch.population.sample_bytes)
+    catalog, sample_bytes = source.catalog, epoch.population.sample_bytes
+    for number, batches in enumerate(epoch.batches(steps, rank, lane)):
+        cuts = _window_cuts(batches, catalog, sample_bytes, awaited=number == 0)
         keep_until = dict.fromkeys(np.unique(catalog.blocks_of(batches.last_ids)).tolist(), len(batches.ids) + 1)
         if len(cuts) > 2:
             keep_until = dict(zip(catalog.blocks_of(batches.ids).tolist(), itertools.count(1))) | keep_until
@@ -170,12 +173,19 @@ def _any_whole_sample(source: Source, epoch: Course) -> int:
     raise CorruptDataError(f"Next to nothing in {source!r} can be read. Run streamshard verify on it.")
 
 
-def _window_cuts(batches: RankBatches, sample_bytes: int) -> list[int]:
-    """Where a pool's batches are cut into windows. Large samples load a few batches at a time, the first by itself."""
+def _window_cuts(batches: RankBatches, catalog: Catalog, sample_bytes: int, awaited: bool) -> list[int]:
+    """Where a pool's batches are cut into windows. The steps of one window are all the time that the next has to load.
+
+    A few batches mostly need all of a pool's blocks, so a pool is one window. Only large samples that hardly share
+    blocks load a few batches at a time. If the loop has `awaited` a pool of large samples, its windows start small.
+    """
     count = len(batches.steps)
-    total = sample_bytes * len(batches.ids)
     if batches.pieces:  # A long sample has pieces all through the pool, and each window would copy all of it.
         return [0, count]
-    if sample_bytes < LARGE_SAMPLE:
-        return [*range(0, count, max(1, count * _WHOLE_POOL_BYTES // max(1, total))), count]
-    return [0, *range(1, count, max(1, count * _WINDOW_BYTES // total)), count]
+    large = sample_bytes >= LARGE_SAMPLE
+    apart = large and len(batches.ids) <= _FEW_TO_A_BLOCK * len(np.unique(catalog.blocks_of(batches.ids)))
+    windows = -(-sample_bytes * len(batches.ids) // (_WINDOW_BYTES if apart else _WHOLE_POOL_BYTES))
+    cuts = set(np.linspace(0, count, min(max(1, windows), count) + 1, dtype=np.int64).tolist())
+    if large and awaited:
+        cuts |= {1 << power for power in range(max(1, min(cuts - {0}).bit_length() - 1))}
+    return sorted(cuts)

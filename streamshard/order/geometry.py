@@ -11,7 +11,7 @@ SMALLEST_DEFAULT_BUFFER = 256 << 20
 LARGEST_DEFAULT_BUFFER = 2 << 30
 BOOKKEEPING = 96  # Bytes that a pool needs for each sample besides the sample itself.
 GOOD_BLOCKS = 128  # Enough to mix data that is sorted by label.
-LARGE_SAMPLE = 16 << 10  # Bytes. Samples of this size are loaded a few batches at a time, and stay in their blocks.
+LARGE_SAMPLE = 16 << 10  # Bytes. Samples of this size stay in their blocks until their batch is made.
 GOOD_BATCHES = 256  # Enough to find samples of like length.
 
 

@@ -15,6 +15,7 @@ from streamshard.batching.fields import Field
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.source.catalog import Catalog
+from streamshard.storage.threads import paced
 
 Held = dict[int, list[Column]]  # Decoded blocks, by number.
 _CLOSE = 8  # Ids are close if their range is at most this many times their count.
@@ -26,7 +27,7 @@ def load(
     ids: Ints,
     held: Held,
     keep: Collection[int],
-    pause: Callable[[int], None] | None = None,
+    pause: Callable[[int], None] = lambda _: None,
 ) -> tuple[Samples, Ints]:
     """The samples with these ids, and the row of each id among them, which is negative if it was skipped as damaged.
 
@@ -58,15 +59,15 @@ def load(
         if number in keep:
             held[number] = columns
         collect(number, columns)
-        if pause:
-            pause(len(missing))
+        pause(len(missing))
 
     missing = np.array([number for number in numbers.tolist() if number not in held], np.int64)
     for number in held.keys() & numbers.tolist():
         collect(number, held[number])
     for number in [number for number in held if number not in keep]:
         del held[number]
-    catalog.blocks(missing, decode, {field.path[0] for field in fields})
+    with paced(lambda: pause(len(missing))):
+        catalog.blocks(missing, decode, {field.path[0] for field in fields})
     # The blocks lie in the columns in the order in which they arrived.
     new_starts = np.full_like(starts, -len(wanted))
     new_starts[arrived] = offsets_of(counts[arrived])[:-1]

@@ -61,3 +61,14 @@ def test_the_next_epoch_loads_over_the_last_steps_of_this_one(monkeypatch):
     coming = pacing.Pace(300, ["lane"], loop)
     coming.follow(loop.pace)
     assert 40 <= loop.load(128, coming) <= 100
+
+
+def test_a_pause_ends_soon_after_the_loop_has_caught_up(monkeypatch):
+    loop = Loop(monkeypatch)
+    loop.wait(STEP * 2.5)
+    loop.pace.due["lane"] = 5000
+    loop.load(10)
+    began = loop.now
+    loop.wait = lambda seconds: (Loop.wait(loop, seconds), loop.pace.due.update(lane=0))[0]
+    loop.pace.pause(10)
+    assert loop.now - began == pytest.approx(0.02)

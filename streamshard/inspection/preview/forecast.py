@@ -163,9 +163,9 @@ def _log_draws(among: float, size: int) -> float:
 
 
 def _memory(epoch: Epoch) -> int:
-    """What a rank holds: its part of each lane's pool and of the next, or for large samples the pool's blocks."""
+    """What a rank holds: its part of each lane's pool and of the next, or for large samples their blocks."""
     tape, geometry = epoch.samples, epoch.plan.geometry
-    total = tape.size * tape.item_bytes
+    total = tape.size * tape.item_bytes * min(2, geometry.depth)
     if tape.population.sample_bytes >= LARGE_SAMPLE:
         return len(set(epoch.lanes(range(epoch.length(0)), 0))) * total // geometry.pools
-    return total * min(2, geometry.depth) // (geometry.depth * epoch.layout.world_size)
+    return total // (geometry.depth * epoch.layout.world_size)

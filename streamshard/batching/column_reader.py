@@ -20,7 +20,7 @@ from streamshard.format.nested import VALUES, is_tensor
 
 
 class ColumnReader:
-    """Gives the parts of `Samples`, in which the fields lie at these `places`."""
+    """Turns a block into columns. Single numbers share a matrix, so `places` says where each field is."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self._scalars = ScalarReader([field for field in fields if field.narrow is not None])

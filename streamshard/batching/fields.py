@@ -43,7 +43,7 @@ class Field:
 
 
 def joint_summary(summaries: Sequence[Summary], names: Sequence[str] | None) -> Summary:
-    """The datasets of a mix need to agree only in the named fields."""
+    """One summary for all the datasets of a mix, which need to agree only in the named fields."""
     if len(summaries) == 1:
         return summaries[0]
     try:
@@ -102,7 +102,7 @@ def _narrow(dtype: np.dtype[Any], known: FieldSummary) -> np.dtype[Any]:
 
 @functools.lru_cache(256)
 def batch_dtype(dtype: np.dtype[Any], parsed: bool, pad: float) -> np.dtype[Any]:
-    """torch can do little with uint16 and uint32, and a pad such as -100 must fit."""
+    """A field's dtype in a batch. torch can do little with uint16 and uint32, and a pad such as -100 must fit."""
     if dtype.kind in "fc":
         return np.dtype(np.float32) if parsed and dtype == np.float64 else dtype
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

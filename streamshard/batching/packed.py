@@ -118,7 +118,7 @@ class Rows:
         return result
 
     def _positions(self) -> Arrays:
-        """In a narrow type that may wrap around, since the differences still come out right."""
+        """Each token's position in its piece. The narrow type may wrap around, and differences still come out right."""
         kind, offsets = np.min_scalar_type(self._packing.width), self._picks.offsets
         counting, before = (
             np.arange(self._counts.max() * self._packing.width).astype(kind),

@@ -66,7 +66,7 @@ class ScalarReader:
         return [Dense(one.array.T.copy(), None if one.valid is None else one.valid.T.copy()) for one in result]
 
     def _read_in_place(self, piece: OpenBlock, result: list[Dense]) -> Ints | None:
-        """The fields that it has read. It reads none of a block whose header is at odds with them."""
+        """Copies fields into `result` and returns their numbers, or None if the header does not fit the fields."""
         where, (_, count, values, nulls, places, sizes) = self._locate(piece.schema), piece.header
         wrong = (values[where.nodes] != count) | (8 * sizes[where.buffers] < count * where.bits)
         has_nulls = nulls[where.nodes] > 0

@@ -20,6 +20,7 @@ from streamshard.format import groups, summary
 from streamshard.format.groups import Group
 from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
+from streamshard.format.nested import rows_of
 from streamshard.order.hashing import key_of
 from streamshard.seeding import seeded
 from streamshard.source.source import Source
@@ -133,7 +134,7 @@ def _new_blocks(setup: Computation, function: Function, shard: int) -> Iterator[
                     elif made[-1].keys() != fields.keys():
                         raise _other_fields(made[-1], id, fields, first)
             try:
-                rows = as_table(made).to_batches()[0].to_struct_array()
+                rows = rows_of(as_table(made))
                 types = check(rows, types, Indexing(), False)
             except InputError as error:
                 raise error.at(None, start + (error.row or 0), "sample") from None

@@ -14,10 +14,10 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.indexing import Indexing
-from streamshard.format.nested import Ints, batch_of, offsets_of, take
+from streamshard.format.nested import Ints, batch_of, offsets_of, rows_of, take
 from streamshard.format.schema import cast
 from streamshard.format.summary import Summary
-from streamshard.format.values import from_samples, is_torch_tensor
+from streamshard.format.values import from_samples, without_torch
 from streamshard.inspection.sample_reading import read_blocks
 from streamshard.source import source
 from streamshard.writing.arguments import several
@@ -110,13 +110,7 @@ def as_table(samples: Sequence[Mapping[str, Any]]) -> pa.Table:
 def _as_number(value: Any) -> Any:
     if value is np.ma.masked:
         return None
-    return np.asarray(_as_numpy(value))[()] if getattr(value, "ndim", 1) == 0 else value
-
-
-def _as_numpy(value: Any) -> Any:
-    if not is_torch_tensor(value):
-        return value
-    return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
+    return np.asarray(without_torch(value))[()] if getattr(value, "ndim", 1) == 0 else value
 
 
 def _column(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
@@ -130,7 +124,7 @@ def _column(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
     if hasattr(values, "iloc"):
         return pa.array(values)
     # A row of bfloat16 keeps its type, which numpy lacks.
-    numbers = values if axes > 1 and str(getattr(values, "dtype", "")) == "torch.bfloat16" else _as_numpy(values)
+    numbers = values if axes > 1 and str(getattr(values, "dtype", "")) == "torch.bfloat16" else without_torch(values)
     if type(numbers) is np.ndarray and numbers.dtype.isnative:
         if axes == 1 and numbers.dtype.kind in "biufUMm":
             return pa.array(numbers)
@@ -140,7 +134,7 @@ def _column(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
     def pieces(every: Sequence[Any]) -> Iterator[pa.Array]:
         for start in range(0, len(every), _AT_ONCE):
             table = as_table([{name: value} for value in every[start : start + _AT_ONCE]])
-            yield table.to_batches()[0].to_struct_array()
+            yield rows_of(table)
 
     kind, chunks = _in_one_type(pieces(list(values)))
     return pa.chunked_array([batch_of(chunk).column(0) for chunk in chunks], kind[0].type if chunks else pa.null())

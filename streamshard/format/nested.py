@@ -81,6 +81,11 @@ def batch_of(rows: pa.Array) -> pa.RecordBatch:
     return pa.RecordBatch.from_struct_array(rows).slice(0, len(rows))
 
 
+def rows_of(table: pa.Table) -> pa.Array:
+    """A table that is not empty, as one struct array."""
+    return table.combine_chunks().to_batches()[0].to_struct_array()
+
+
 def children_of(array: pa.Array) -> dict[str, pa.Array]:
     """A struct's fields, null wherever the struct is."""
     return {field.name: child for field, child in zip(array.type, array.flatten(), strict=True)}

@@ -62,6 +62,13 @@ def is_torch_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def without_torch(value: Any) -> Any:
+    """A tensor as a numpy array, in float32 if it is bfloat16, and any other value as it is."""
+    if not is_torch_tensor(value):
+        return value
+    return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).numpy(force=True)
+
+
 def from_samples(samples: Sequence[Mapping[str, Any]]) -> pa.Table:
     """A table of the samples. An `InputError` has the field and the row at fault."""
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.format import summary
-from streamshard.format.nested import batch_of, is_record
+from streamshard.format.nested import batch_of, is_record, rows_of
 from streamshard.format.schema import TypeConflict, concat
 from streamshard.format.values import from_samples
 from streamshard.inputs import declared
@@ -75,7 +75,7 @@ def decoded_table(
 
     def attempt(start: int, stop: int) -> None:
         nonlocal types
-        rows = declared.on_table(decode(start, stop), request.options.types).to_batches()[0].to_struct_array()
+        rows = rows_of(declared.on_table(decode(start, stop), request.options.types))
         types = summary.merge(types, summary.summarize_types(rows))
         pieces.append(rows)
 

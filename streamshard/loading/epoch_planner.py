@@ -102,11 +102,16 @@ class EpochPlanner(Planner):
             self._epochs = {**dict(list(self._epochs.items())[-1:]), key: epoch}
         return self._epochs[key]
 
+    def epoch_at(self, position: Position, step: int) -> Epoch:
+        """The epoch as it was planned in the leg that the step belongs to."""
+        if step >= sum(leg.steps for leg in position.legs):
+            return self.epoch(position)
+        *earlier, own = position.at(step + 1).legs
+        return self.epoch(replace(position, legs=tuple(earlier)), own.layout)
+
     def ids(self, position: Position, step: int, rank: int) -> tuple[list[int], list[int]]:
         """A step of an earlier leg has the ranks of that leg."""
-        legs = position.at(step + 1).legs
-        earlier = step < sum(leg.steps for leg in position.legs)
-        epoch = self.epoch(replace(position, legs=legs[:-1]), legs[-1].layout) if earlier else self.epoch(position)
+        epoch = self.epoch_at(position, step)
         if not 0 <= rank < epoch.layout.world_size:
             raise SettingsError(f"There is no rank {rank}: step {step} has {epoch.layout.world_size} ranks.")
         if not 0 <= step < epoch.length(rank):

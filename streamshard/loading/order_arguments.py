@@ -35,7 +35,7 @@ def check_order(
     group_by: str | None = None,
     pad_to_multiple_of: int | None = None,
 ) -> tuple[Settings, Layout]:
-    """The settings' `order` is 0 where nothing asks for one, so that a cursor or else the source decides."""
+    """Checks the arguments that decide the order. If none is asked for, `order` is 0 and left to the cursor or data."""
     tail, bucket, shuffle = one_of(tail, "tail", TAILS), switch(bucket, "bucket"), switch(shuffle, "shuffle")
     pack_whole = switch(pack_whole, "pack_whole")
     if bucket and batch_size is None and max_tokens is None:
@@ -132,7 +132,7 @@ def _further_lengths(source: Source) -> list[str]:
 
 
 def _limits(source: Source, max_tokens: int | Mapping[str, int], multiple: int) -> tuple[Limit, ...]:
-    """In order of name. The first stored length is always called "_length"."""
+    """The budgets that `max_tokens` sets, in order of name. The first stored length is always called "_length"."""
     indexes = [part.manifest.index_fields for part in source.view.parts]
     further = _further_lengths(source)
     indexed = [name for name in indexes[0] if all(name in one for one in indexes)]

@@ -91,7 +91,7 @@ class Planner(ABC):
         return save_plan(self.source.view, self.measures())
 
     def measures(self) -> set[Measure]:
-        """Those under which planning needs the cost of every block."""
+        """The measures, such as tokens or a budget, in which planning needs the cost of every block."""
         return {None, self.layout.budget} if self.packing or self.layout.budget else set()
 
     def part_of(self, source: str | int | None) -> int:

@@ -243,7 +243,7 @@ class RecipePlanner(Planner):
 
     def _check(self, run: RecipeRun) -> None:
         """Refuses a run that would exceed `max_passes`, or write a cursor that cannot be loaded."""
-        start = run.given(min(max(run.first_step, run.resumes_at * run.turns), run.length(0)))
+        start = run.given_at_start()
         for name, most in self.recipe.max_passes.items():
             part = self.names.index(name)
             left = run.supplies[part].passes.position_after(most) - start[name]

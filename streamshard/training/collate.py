@@ -18,6 +18,7 @@ from streamshard.batching.packed import added_keys, cut_samples
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
+from streamshard.format.values import without_torch
 from streamshard.training.rounding import Given, multiples_of
 
 
@@ -63,13 +64,13 @@ class Collator:
         others, pieces = cut_samples(samples, step.lengths(packing.names[0]), rows.pieces, packing, stored)
         keys = {}
         for name, values in pieces.items():
-            arrays, pad = [np.asarray(_as_numpy(value)) for value in values], padding[name]
+            arrays, pad = [np.asarray(without_torch(value)) for value in values], padding[name]
             flat = np.concatenate([array for array in arrays if len(array)] or arrays)
             dtype = batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad)
             form = self._settle(name, _Form(dtype, flat.shape, frozenset(["packed"])))
             keys[name] = rows.along([flat], dtype if form.dtype is None else form.dtype, pad)
         rest = self._collate(others, stored, step) | dict(step.marks)
-        keys |= rows.finish({name: iter([_as_numpy(value)]) for name, value in rest.items()}, step.options)
+        keys |= rows.finish({name: iter([without_torch(value)]) for name, value in rest.items()}, step.options)
         batch = {name: next(values) for name, values in keys.items()}
         # numpy has no bfloat16, so these were packed as float32.
         before = rest | {name: values[0] for name, values in pieces.items()}
@@ -129,12 +130,6 @@ class Collator:
         return replace(first, shape=form.shape)
 
 
-def _as_numpy(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-
-
 def _is_empty_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and not value
 
@@ -155,7 +150,7 @@ def _as_arrays(values: list[Any], stored: Field | None) -> list[NDArray[Any] | N
             return None
         if value is not None and not _is_empty_list(value):
             try:
-                arrays[row] = np.asarray(_as_numpy(value))
+                arrays[row] = np.asarray(without_torch(value))
             except ValueError:
                 return None
     # An empty list has no type or axes of its own, so it takes those of the other samples.

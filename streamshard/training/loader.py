@@ -21,7 +21,7 @@ from streamshard.order.cursor import Position
 from streamshard.training import frameworks
 from streamshard.training.dataset import Dataset
 from streamshard.training.devices import check_device, on_device, pinned
-from streamshard.training.loader_options import Collate, check_options
+from streamshard.training.loader_options import ExplainedCollate, check_options
 from streamshard.training.metrics import Metrics
 from streamshard.training.progress import Progress
 from streamshard.training.skipping import Reported
@@ -83,7 +83,7 @@ class Loader(DataLoader[Any]):
         if self.device and self.device.type == "cuda" and options.get("num_workers"):
             options.setdefault("pin_memory", True)  # On torch's thread, and not on the loop's.
         needed = options.get("num_workers") or collate or (self.pin_memory and not torch.cuda.is_available())
-        self._workers = Workers(dataset.maker, collate and Collate(collate), options) if needed else None
+        self._workers = Workers(dataset.maker, collate and ExplainedCollate(collate), options) if needed else None
         start = dataset.progress.next_start
         self._progress = Progress(dataset.planner, dataset.rank, start, target=start, rolls_over=True)
         self._metrics, self._empty_passes = Metrics(dataset.new_skips()), 0

@@ -73,7 +73,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Collate:
+class ExplainedCollate:
     """Calls a `collate_fn`, and explains the errors of one that was written for a list of samples."""
 
     function: Callable[[Any], Any]

@@ -34,7 +34,7 @@ class Slot(NamedTuple):
 
 
 class MemoryFile:
-    """One thread of one process writes it. Workers inherit it, or get it pickled as they are spawned."""
+    """Shared memory that one thread of one process writes. Workers inherit it, or get it pickled when spawned."""
 
     def __init__(self, descriptor: int, key: int) -> None:
         self.key, self._descriptor = key, descriptor
@@ -115,7 +115,7 @@ def _received(duplicate: Any, key: int) -> MemoryFile:
 
 
 def _write_all(descriptor: int, pieces: list[bytes | memoryview], place: int) -> None:
-    """Unlike a copy into the mapping, this lets go of the GIL, and raises if memory is short."""
+    """Writes with system calls, which unlike a copy into the mapping free the GIL, and raise if memory is short."""
     for first in range(0, len(pieces), _MOST_PIECES):
         some = pieces[first : first + _MOST_PIECES]
         written = os.pwritev(descriptor, some, place)

@@ -120,7 +120,7 @@ def _pickled(value: Any, shared: bool) -> tuple[bytes, list[memoryview]]:
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:
-    """An array that is read-only would arrive so."""
+    """Pickles an array so that it arrives writable, even if it is read-only here."""
     return (array if array.flags.writeable else array.copy("A")).__reduce_ex__(5)
 
 

@@ -14,6 +14,7 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
 from streamshard.format.indexing import default_length, with_scale_assigned
 from streamshard.format.manifest import Manifest, Tokenizing
+from streamshard.format.nested import rows_of
 from streamshard.format.snapshot import snapshot
 from streamshard.format.values import from_samples
 from streamshard.order.settings import NEWEST_ORDER
@@ -90,7 +91,7 @@ class Writer:
             if indexing.further_lengths and indexing.length_scale and not indexing.unscaled:
                 indexing = replace(indexing, length_scale=1)  # It may not be settled yet which lengths are scaled.
             try:
-                rows = from_samples([copy]).to_batches()[0].to_struct_array()
+                rows = rows_of(from_samples([copy]))
                 check_added(rows, self._base.groups)
                 self._types = check(rows, self._types, indexing, self._length_required)
             except InputError as error:
@@ -144,7 +145,7 @@ class Writer:
         # A failure leaves the samples waiting, so that closing fails too and nothing is published without them.
         if self._samples:
             try:
-                self._add(from_samples(self._samples).to_batches()[0].to_struct_array(), parsed=False)
+                self._add(rows_of(from_samples(self._samples)), parsed=False)
             except InputError as error:
                 raise error.at(None, self._count - len(self._samples) + (error.row or 0), "sample") from None
             self._samples, self._samples_size = [], 0

@@ -70,7 +70,7 @@ def is_unchanged(planner: RecipePlanner, taken: RecipeCursor) -> bool:
 
 def amounts(run: RecipeRun) -> tuple[Floats, Floats, Floats]:
     """Tables of periods by sources: the samples and the tokens in each, and the passes before each and at the end."""
-    timeline, given = run.timeline, run.given(min(max(run.first_step, run.resumes_at * run.turns), run.length(0)))
+    timeline, given = run.timeline, run.given_at_start()
     rows = [one.counts * (timeline.phases[one.phase].settings.pack or 1) for one in run.periods]
     taken = np.array(rows, np.float64).reshape(len(rows), len(run.names))
     totals = np.cumsum([[given[name] for name in run.names], *taken], axis=0)

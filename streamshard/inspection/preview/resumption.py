@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -71,14 +71,6 @@ def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[E
         raise CursorMismatchError(provenance.note)
     planner = EpochPlanner(provenance.source if cursor.legs else source, *check_order(source, **arguments))
     return planner, planner.position_of({"cursor": encode(cursor)})
-
-
-def epoch_at(planner: EpochPlanner, position: Position, step: int) -> Epoch:
-    """The epoch as it was planned in the leg that the step belongs to."""
-    if step >= sum(leg.steps for leg in position.legs):
-        return planner.epoch(position)
-    *earlier, own = position.at(step + 1).legs
-    return planner.epoch(replace(position, legs=tuple(earlier)), own.layout)
 
 
 def batches_at(epoch: Epoch, step: int, ranks: Iterable[int]) -> Iterator[Ints]:

@@ -121,6 +121,10 @@ class RecipeRun:
                     return True
         return self.supplies[part].given(int(self._origin_offsets[part]), sample) > 0
 
+    def given_at_start(self) -> dict[str, int]:
+        """What each source has given before the first step to which this recipe applies."""
+        return self.given(min(max(self.first_step, self.resumes_at * self.turns), self.length(0)))
+
     def given(self, step: int) -> dict[str, int]:
         """What each source has given before a real rank's step, in the unit of its supply.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -29,7 +29,7 @@ from streamshard.source.fetch import Held, load
 from streamshard.source.source import Source
 
 T = TypeVar("T")
-_Served = tuple[Iterator[T], tuple[int, int]]
+_Served = tuple[Iterator[T], int, tuple[int, int]]  # A window's items, their count, and its tokens.
 Course = Epoch | RecipeRun  # Says which samples each step has.
 _LOADING_THREADS = 2
 _MADE_AHEAD = 8
@@ -74,7 +74,7 @@ class Stream(Generic[T]):
 
         def load_next(lane: Lane, windows: Iterator[Window]) -> _Served[T] | None:
             if window := next(windows, None):
-                served = serve(window), window.tokens(source.length_field)
+                served = serve(window), len(window.steps), window.tokens(source.length_field)
                 pace.due[lane] = steps.index(int(window.steps[-1])) + 1
                 return served
             del pace.due[lane]
@@ -109,13 +109,16 @@ class Stream(Generic[T]):
 
 def _one_ahead(
     loaders: Background, load: Callable[[], _Served[T] | None], coming: Future[_Served[T] | None], tally: Tally
-) -> Iterator[Iterator[T]]:
+) -> Iterator[Iterable[T]]:
     while served := coming.result():
-        coming = loaders.submit(load)
-        tally.real += served[1][0]
-        tally.slots += served[1][1]
-        yield served[0]
-        del served
+        coming, (items, count, (real, slots)) = loaders.submit(load), served
+        tally.real += real
+        tally.slots += slots
+        yield itertools.islice(items, count - 1)
+        # The window is freed with its last item, since the loop may next wait for another lane's window to load.
+        last = [next(items)]
+        del served, items
+        yield map(list.pop, [last])
     raise AssertionError("A lane has fewer steps than were planned.")
 
 

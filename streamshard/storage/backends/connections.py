@@ -25,7 +25,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-import numpy as np
+import pyarrow as pa
 
 from streamshard.storage.attempts import STEP, Declined, Steps
 from streamshard.storage.refusals import BUSY, Refusal
@@ -85,7 +85,8 @@ class Connections:
     def read(self, request: bytes, start: int, end: int, refused: Callable[[], None]) -> Steps[Fetched]:
         """Sends a request that lacks only its range. `refused` is told if the server finds fault with it."""
         request += b"Range: bytes=%d-%d\r\n\r\n" % (start, end - 1)
-        buffer = np.empty(end - start + _LONGEST_HEAD, np.uint8).data
+        # In Arrow's pool, the memory serves decompressed blocks too, and no thread keeps an arena of its own.
+        buffer = memoryview(pa.allocate_buffer(end - start + _LONGEST_HEAD)).cast("B")
         connection, filled = self._take_idle(), 0
         try:
             if connection:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -131,17 +132,22 @@ class Rows:
     def _by_piece(self, batches: Iterable[Any], pad: float) -> Iterator[Any]:
         """[rows, most pieces, ...], or a list for each row."""
         first = next(rest := iter(batches))
-        batches, cells = itertools.chain([first], rest), self._picks.split(self._cells)
+        batches = itertools.chain([first], rest)
         shapes = zip(self._counts.tolist(), self._most.tolist(), strict=True)
         if isinstance(first, list):
-            return map(_by_row, batches, cells, shapes)
+            return map(_by_row, batches, self._picks.split(self._cells), shapes)
         if first.ndim > 1:
-            return map(_table, batches, cells, shapes, itertools.repeat(pad))
+            return map(_table, batches, self._picks.split(self._cells), shapes, itertools.repeat(pad))
         # Single numbers are small, so the tables of all batches are made as one.
+        cells = self._cells_of_all_batches
+        tables = _table(np.concatenate(list(batches)), cells.rows, (int(cells.offsets[-1]),), pad)
+        return map(np.ndarray.reshape, cells.split(tables), shapes)
+
+    @functools.cached_property
+    def _cells_of_all_batches(self) -> Picks:
+        """Where each piece and each batch lies, if the batches' tables are laid end to end."""
         ends = offsets_of(self._counts * self._most)
-        places = self._cells + np.repeat(ends[:-1], np.diff(self._picks.offsets))
-        tables = _table(np.concatenate(list(batches)), places, (int(ends[-1]),), pad)
-        return map(np.ndarray.reshape, Picks(places, ends).split(tables), shapes)
+        return Picks(self._cells + np.repeat(ends[:-1], np.diff(self._picks.offsets)), ends)
 
 
 def _table(values: NDArray[Any], cells: Ints, shape: tuple[int, ...], pad: float) -> NDArray[Any]:

@@ -66,7 +66,7 @@ def test_convert_names_an_argument_that_it_cannot_take(raw, tmp_path, name, valu
         {"tokenizer": "gpt2"},
         {"storage_options": "anon"},
     ],
-    ids=str,
+    ids=lambda options: next(iter(options)),  # The text of a set differs between the processes that run tests.
 )
 def test_a_writer_names_an_argument_that_it_cannot_take(tmp_path, options):
     with pytest.raises(ss.SettingsError, match=next(iter(options))):

@@ -89,7 +89,8 @@ def train(url, folder, stop):
         ids += ids_of([batch])
         if stop and len(ids) > 50:
             (folder / f"{stop}-{os.getpid()}").touch()
-            time.sleep(60)
+            for _ in range(600):  # Python notices a signal that comes just as a sleep begins only when it ends.
+                time.sleep(0.1)
     return ids
 
 

@@ -6,6 +6,8 @@ import contextlib
 import random
 import sys
 from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +24,28 @@ def seeded(key: int) -> Iterator[None]:
         if torch := sys.modules.get("torch"):
             restore.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(key)
-            # Asking for CUDA's state would start it, which costs memory and rules out CUDA in forked workers.
-            if torch.cuda.is_initialized():
-                restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-                torch.cuda.manual_seed_all(key)
-            elif torch.backends.cuda.is_built() and torch.utils.data.get_worker_info():
-                torch.cuda.manual_seed_all(key)  # Takes effect if the transform starts CUDA.
+            _seed_cuda(torch.cuda, key, restore)
         yield
+
+
+def _seed_cuda(cuda: ModuleType, key: int, restore: contextlib.ExitStack) -> None:
+    """Seeds CUDA now, or as soon as it starts. Starting it would cost memory, and rule out CUDA in forked workers."""
+
+    def seed() -> None:
+        for generator in cuda.default_generators:
+            restore.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(key)
+
+    def seed_at_start(waiting: Any) -> None:
+        for programs_own, _ in filter(None, waiting.get_calls()):
+            programs_own()
+        seed()
+
+    if cuda.is_initialized():
+        seed()
+    # torch keeps only the latest seed for CUDA's start, so the public way would lose the program's own.
+    elif waiting := getattr(cuda, "_lazy_seed_tracker", None):
+        ours = type(waiting)()
+        ours.queue_seed_all(lambda: seed_at_start(waiting), [])
+        restore.callback(setattr, cuda, "_lazy_seed_tracker", waiting)
+        vars(cuda)["_lazy_seed_tracker"] = ours

@@ -54,6 +54,14 @@ def pytest_collection():
     return result
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
 @pytest.fixture(autouse=True)
 def earlier_threads() -> None:
     threads.EARLIER.clear()

@@ -1,4 +1,4 @@
-"""Runs a function or a script on real ranks: one process each, joined over gloo on loopback.
+"""Runs a function or a script on real ranks: one process each, joined on loopback, over gloo or NCCL.
 
     results = run_on_ranks(function, 2, url)         # each rank's return value, by rank
 
@@ -25,16 +25,17 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+Target = Callable[..., Any] | Path
 
 
 class Ranks:
     """Running ranks. Leaving the `with` block kills whatever is left of them, DataLoader workers included."""
 
-    def __init__(self, target: Callable[..., Any] | Path, world_size: int, *args: Any, timeout: float = 120) -> None:
+    def __init__(self, target: Target, world_size: int, *args: Any, timeout: float = 120, backend: str = "gloo"):
         self._temporary = tempfile.TemporaryDirectory(prefix="ranks-")
         self._folder = Path(self._temporary.name)
         self._deadline = time.monotonic() + timeout
-        (self._folder / "job").write_bytes(pickle.dumps((target, args)))
+        (self._folder / "job").write_bytes(pickle.dumps((target, args, backend)))
         self._processes = [self._start(rank, world_size) for rank in range(world_size)]
         self._killed = False
 
@@ -97,22 +98,27 @@ class Ranks:
         raise AssertionError("\n".join([reason, *outputs]))
 
 
-def run_on_ranks(target: Callable[..., Any] | Path, world_size: int, *args: Any, timeout: float = 120) -> list[Any]:
+def run_on_ranks(target: Target, world_size: int, *args: Any, **options: Any) -> list[Any]:
     """Runs `target` to its end on every rank, and returns their results by rank."""
-    with Ranks(target, world_size, *args, timeout=timeout) as ranks:
+    with Ranks(target, world_size, *args, **options) as ranks:
         return ranks.results()
 
 
 def _run_rank(folder: Path) -> None:
     gc.disable()  # A third of a rank's start and end would go to searching torch's modules for garbage.
+    import torch
     import torch.distributed as dist
 
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    target, args = pickle.loads((folder / "job").read_bytes())
+    target, args, backend = pickle.loads((folder / "job").read_bytes())
     gc.freeze()
     gc.enable()
+    if "nccl" in backend:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        # NCCL lets two ranks share a GPU only if it takes them for different hosts, which then talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo", NCCL_RAS_ENABLE="0")
     # The ranks meet through a file: torch's TCP store would listen on every interface.
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
+    dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=world_size)
     result = None
     if isinstance(target, Path):
         sys.argv = [str(target), *map(str, args)]

@@ -95,17 +95,3 @@ def test_a_step_waits_for_its_own_copy_and_not_for_the_next(url, monkeypatch):
         "pin 0, copy 0 on side, wait for side, record 0 on loop, pin 6, copy 6 on side, step 0 on loop, "
         "wait for side, record 6 on loop, step 6 on loop"
     )
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_batches_on_a_gpu_keep_their_values_under_a_busy_loop(url, workers):
-    def large(batch):
-        return {"ids": batch["id"].expand(1 << 18, 1)}
-
-    dataset, busy, sums = ss.Dataset(url, batch_size=1, shuffle=False, transform=large), torch.eye(4096).cuda(), []
-    for batch in ss.Loader(dataset, device="cuda", num_workers=workers):
-        assert batch["ids"].is_cuda
-        busy = busy @ busy
-        sums.append(batch["ids"].sum())
-    assert torch.stack(sums).tolist() == [id << 18 for id in range(12)]

@@ -25,7 +25,7 @@ def outcome(call, *arguments):
 
 def every_case(url, copy, other):
     rank, helpers = dist.get_rank(), ss.distributed
-    pair = dist.new_group([1, 2])
+    pair, device = dist.new_group([1, 2]), "cpu" if dist.get_backend() == "gloo" else "cuda"
 
     def check(source=url, step=0, group=None, **options):
         loader = ss.Loader(ss.Dataset(source, **{"batch_size": 4, **options}))
@@ -36,12 +36,13 @@ def every_case(url, copy, other):
         return check(**options) if rank == which else check()
 
     dataset = ss.Dataset(url, batch_size=4)
+    flags = False, rank == 2, torch.tensor(rank == 0, device=device), torch.zeros(2)
     return {
-        "scale": helpers.loss_scale([6, torch.tensor(2), np.int64(0)][rank]),
+        "scale": helpers.loss_scale([6, torch.tensor(2, device=device), np.int64(0)][rank]),
         "scale of nothing": helpers.loss_scale(0),
         "scale in a group": outcome(helpers.loss_scale, torch.tensor([rank]), pair),
         "bad counts": [outcome(helpers.loss_scale, bad if rank == 1 else 3) for bad in (-1, None, torch.ones(2))],
-        "stop": [helpers.should_stop(flag) for flag in (False, rank == 2, torch.tensor(rank == 0), torch.zeros(2))],
+        "stop": [helpers.should_stop(flag) for flag in flags],
         "stop in a group": helpers.should_stop(rank == 1, pair) if rank else None,
         "agreeing": [
             odd_one(1, source=copy),
@@ -68,9 +69,12 @@ def urls(tmp_path_factory):
     return [write_tokens(tmp_path_factory.mktemp("data"), long_tailed(100, seed)) for seed in (0, 0, 1)]
 
 
-@pytest.fixture(scope="module")
-def results(urls):
-    by_rank = run_on_ranks(every_case, 3, *urls)
+ON_GPUS = [pytest.param(backend, marks=pytest.mark.gpu) for backend in ("nccl", "cpu:gloo,cuda:nccl")]
+
+
+@pytest.fixture(scope="module", params=["gloo", *ON_GPUS])
+def results(request, urls):
+    by_rank = run_on_ranks(every_case, 3, *urls, backend=request.param)
     return {case: [each[case] for each in by_rank] for case in by_rank[0]}
 
 

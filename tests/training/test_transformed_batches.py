@@ -80,19 +80,15 @@ def test_a_generator_that_is_seeded_from_random_repeats_after_a_resume(tmp_path)
     assert len({value for batch in batches for value in batch["noise"]}) == 12
 
 
-@pytest.mark.parametrize("device", ["cuda", "a stand-in"])
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu), "a stand-in"])
 def test_cuda_is_seeded_for_a_transform_and_then_put_back(tmp_path, monkeypatch, device):
     if device == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
         torch.cuda.init()
         generator = torch.cuda.default_generators[0]
     else:
         generator = torch.Generator()
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.cuda, "manual_seed_all", generator.manual_seed)
-        monkeypatch.setattr(torch.cuda, "get_rng_state_all", generator.get_state)
-        monkeypatch.setattr(torch.cuda, "set_rng_state_all", generator.set_state)
+        monkeypatch.setattr(torch.cuda, "default_generators", [generator])
 
     def draw(batch):
         return torch.rand(1, generator=generator, device=generator.device)
@@ -101,3 +97,25 @@ def test_cuda_is_seeded_for_a_transform_and_then_put_back(tmp_path, monkeypatch,
     batches = assert_resumes_at_every_step(lambda: ss.Loader(ss.Dataset(url, batch_size=2, transform=draw)))
     assert len({value for (value,) in batches}) == 6
     assert generator.get_state().equal(before)
+
+
+@pytest.mark.parametrize("first_use", [0, 1, None])
+def test_cuda_is_seeded_when_a_transform_starts_it_and_keeps_the_programs_seed(tmp_path, monkeypatch, first_use):
+    generator, started = torch.Generator(), []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(started))
+    monkeypatch.setattr(torch.cuda, "default_generators", [generator])
+    monkeypatch.setattr(torch.cuda, "_lazy_seed_tracker", type(torch.cuda._lazy_seed_tracker)())
+    torch.cuda._lazy_seed_tracker.queue_seed_all(lambda: generator.manual_seed(5), [])
+
+    def draw_on_cuda():
+        if not started:
+            started.extend(call() for call, _ in filter(None, torch.cuda._lazy_seed_tracker.get_calls()))
+        return torch.rand(1, generator=generator).item()
+
+    def draw(batch):
+        return draw_on_cuda() if batch["id"].item() == first_use else 0
+
+    dataset = ss.Dataset(write_tokens(tmp_path, [1] * 2), batch_size=1, shuffle=False, transform=draw)
+    first = list(ss.Loader(dataset))
+    assert draw_on_cuda() == torch.rand(1, generator=torch.Generator().manual_seed(5)).item()
+    assert list(ss.Loader(dataset)) == first

@@ -29,15 +29,16 @@ from benchmarks.steps import steps_table
 from benchmarks.tokenizing import tokenizing_table
 from benchmarks.training import training_table
 from benchmarks.views import LIBRARY, views_table
-from benchmarks.workloads import JPEGS, WORKLOADS
+from benchmarks.workloads import JPEGS, MANY_JPEGS, WORKLOADS, Workload
 
 Tables = dict[str, Callable[[], str]]  # by the name that marks each table's place in the page
 SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
+ON_REQUEST = ["many-images", "gpu-steps"]  # Sections for a machine with many cores and a GPU.
 
 
-def _images(given: argparse.Namespace, files: Files) -> Tables:
+def _images(table: str, workload: Workload, given: argparse.Namespace, files: Files) -> Tables:
     names = _loaders(given, JPEGS.name)
-    return {"images": partial(images_table, names, max(given.workers), given.rounds, files)} if names else {}
+    return {table: partial(images_table, workload, names, max(given.workers), given.rounds, files)} if names else {}
 
 
 def _speed(given: argparse.Namespace, files: Files) -> Tables:
@@ -74,8 +75,10 @@ def _loaders(given: argparse.Namespace, workload: str) -> list[str]:
 
 
 SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
-    "images": _images,
-    "steps": lambda given, files: {"steps": partial(steps_table, given.rounds, files)},
+    "images": partial(_images, "images", JPEGS),
+    "many-images": partial(_images, "many-images", MANY_JPEGS),
+    "steps": lambda given, files: {"steps": partial(steps_table, "cpu", given.rounds, files)},
+    "gpu-steps": lambda given, files: {"gpu-steps": partial(steps_table, "cuda", given.rounds, files)},
     "columns": lambda given, files: {"columns": partial(columns_table, given.rounds, files)},
     "speed": _speed,
     "packing": lambda given, files: {"packing": partial(packing_table, given.rounds, files)},
@@ -97,7 +100,8 @@ def _parser() -> argparse.ArgumentParser:
     data = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "streamshard-benchmarks"
     libraries = sorted({contestant.library for contestant in [*CONTESTANTS.values(), LIBRARY]})
     parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    usual, others = [name for name in SECTIONS if name not in ON_REQUEST], " and ".join(ON_REQUEST)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=usual, help=f"default: all but {others}")
     parser.add_argument("--workloads", nargs="+", choices=SPEED_WORKLOADS, default=SPEED_WORKLOADS)
     parser.add_argument("--loaders", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 2], help="default: 0 2. Images take the highest")

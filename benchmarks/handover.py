@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from benchmarks.photos import decode_photo
-from benchmarks.workloads import JPEGS, Workload
+from benchmarks.workloads import Workload
 
 
 def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def collator(workload: Workload) -> Callable[[list[dict[str, Any]]], dict[str, Any]]:
-    return _collate_photos if workload == JPEGS else _collate
+    return _collate_photos if workload.is_photos else _collate
 
 
 def padded(rows: list[np.ndarray]) -> dict[str, np.ndarray]:

@@ -16,8 +16,9 @@ from benchmarks.pss import call_with_peak, measured
 from benchmarks.report import markdown_table
 from benchmarks.rounds import Figures, medians
 from benchmarks.speed import RATIOS, ratio_cell
-from benchmarks.workloads import JPEGS
+from benchmarks.workloads import JPEGS, MANY_JPEGS, Workload
 
+_WORKLOADS = {workload.name: workload for workload in (JPEGS, MANY_JPEGS)}
 _STOCK = "files"
 _SAMPLING_SECONDS = 1  # Reading a process's memory takes processor time, so a timed run is sampled seldom.
 _HEADER = [
@@ -26,12 +27,13 @@ _HEADER = [
 ]
 
 
-def images_table(names: list[str], workers: int, rounds: int, files: Files) -> str:
-    folders = {name: files.folder(CONTESTANTS[name], JPEGS) for name in names}
+def images_table(workload: Workload, names: list[str], workers: int, rounds: int, files: Files) -> str:
+    folders = {name: files.folder(CONTESTANTS[name], workload) for name in names}
 
     def measure(name: str) -> Figures:
         warm_page_cache(folders[name])
-        figures, peak = call_with_peak(fresh.command(time_images, name, folders[name], workers), _SAMPLING_SECONDS)
+        command = fresh.command(time_images, name, workload.name, folders[name], workers)
+        figures, peak = call_with_peak(command, _SAMPLING_SECONDS)
         return figures | {"mebibytes": peak / 2**20}
 
     results = medians(names, rounds, measure)
@@ -42,33 +44,33 @@ def images_table(names: list[str], workers: int, rounds: int, files: Files) -> s
             cells += [f"{own[key]:,.0f}", ratio_cell(own[key], {one: results[one][key] for one in names})]
         over_stock = f"{own['cpu_rate'] / results[_STOCK]['cpu_rate']:.2f}" if _STOCK in results else "-"
         rows.append([*cells, f"{own['cpu_rate']:,.0f}", over_stock, f"{own['mebibytes']:,.0f}"])
-    caption = f"Images a second, in batches of {JPEGS.batch_size} with {workers} workers. Rounds: {rounds}."
+    caption = f"Images a second, in batches of {workload.batch_size} with {workers} workers. Rounds: {rounds}."
     return f"{caption}\n\n{markdown_table(_HEADER, rows)}"
 
 
-def time_images(name: str, folder: str, workers: int) -> Figures:
-    contestant = CONTESTANTS[name]
+def time_images(name: str, workload_name: str, folder: str, workers: int) -> Figures:
+    contestant, workload = CONTESTANTS[name], _WORKLOADS[workload_name]
     library = contestant.module()
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     ids, arrivals, kept = [], [], []
     with measured():
         opened, cpu = time.perf_counter(), time.process_time()
-        loader = library.batches(JPEGS, folder, workers, **contestant.options)
+        loader = library.batches(workload, folder, workers, **contestant.options)
         for batch in loader:
             ids += batch["id"].tolist()
             kept.append((ids[-1], batch["pixels"][-1].numpy().copy()))
             arrivals.append((time.perf_counter(), time.process_time(), len(ids)))
     del batch  # It may lie in memory that the loader owns.
 
-    check_ids(ids, JPEGS)
-    _check_pixels(kept[0], kept[-1])
+    check_ids(ids, workload)
+    _check_pixels(workload, kept[0], kept[-1])
     # Workers finish their first batches together, so the steady rate counts from the last of those.
     (started, _, early), (ended, spent, count) = arrivals[max(workers - 1, 0)], arrivals[-1]
     rates = {"rate": (count - early) / (ended - started), "whole_rate": count / (ended - opened)}
     return rates | {"cpu_rate": count / (spent - cpu)}
 
 
-def _check_pixels(*delivered: tuple[int, Any]) -> None:
+def _check_pixels(workload: Workload, *delivered: tuple[int, Any]) -> None:
     for sample_id, pixels in delivered:
-        if pixels.dtype != np.uint8 or not np.array_equal(pixels, cropped(JPEGS.value(sample_id))):
+        if pixels.dtype != np.uint8 or not np.array_equal(pixels, cropped(workload.value(sample_id))):
             sys.exit(f"Sample {sample_id} was delivered with the wrong pixels.")

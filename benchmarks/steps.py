@@ -18,7 +18,7 @@ from benchmarks.report import markdown_table
 from benchmarks.rounds import Figures, medians
 from benchmarks.workloads import TENFOLD_TOKENS, WORKLOADS, Workload
 
-CALLS = 12_000
+CALLS = {"cpu": 12_000, "cuda": 3_000}  # Either makes a step of about 15 ms.
 STEPS = 200
 START = 10  # Steps that overlap the loading of the first pools, and are reported apart.
 _MEMORY_STEPS = 60
@@ -40,14 +40,14 @@ FEEDS = {
 }
 
 
-def steps_table(rounds: int, files: Files) -> str:
+def steps_table(device: str, rounds: int, files: Files) -> str:
     folders = {name: files.folder(CONTESTANTS["streamshard"], feed.workload) for name, feed in FEEDS.items()}
     with bucket() as endpoint:
         urls = {folder: upload(folder, endpoint) for folder in set(folders.values())}
 
         def measure(name: str) -> Figures:
             warm_page_cache(folders[name])
-            return fresh.call(time_steps, name, folders[name], urls[folders[name]])
+            return fresh.call(time_steps, name, device, folders[name], urls[folders[name]])
 
         results = medians(FEEDS, rounds, measure)
     rows = [
@@ -64,19 +64,26 @@ def steps_table(rounds: int, files: Files) -> str:
     header = ["data", "step from memory, ms", "mean step over that: disk / S3"]
     header += ["longest step in medians: memory / disk / S3", "MB read meanwhile: disk / S3"]
     header += [f"first {START} steps, mean (longest): disk / S3"]
-    caption = f"{STEPS} steps after the first {START}, of {CALLS:,} torch calls each, with 0 workers. Rounds: {rounds}."
+    calls = f"{CALLS[device]:,} torch calls each on {fresh.call(device_name, device)}"
+    caption = f"{STEPS} steps after the first {START}, of {calls}, with 0 workers. Rounds: {rounds}."
     return f"{caption}\n\n{markdown_table(header, rows)}"
 
 
-def time_steps(name: str, folder: str, url: str) -> Figures:
+def device_name(device: str) -> str:
+    import torch
+
+    return "the CPU" if device == "cpu" else f"an {torch.cuda.get_device_name()}"
+
+
+def time_steps(name: str, device: str, folder: str, url: str) -> Figures:
     """Steps from memory come before and after each loader's, while no loader is open."""
     import torch
 
     from streamshard import Dataset, Loader
 
     torch.set_num_threads(1)
-    settings = FEEDS[name].settings
-    held = itertools.cycle(list(itertools.islice(Loader(Dataset(folder, **settings)), 8)))
+    settings, copies = FEEDS[name].settings, {} if device == "cpu" else {"device": device}
+    held = itertools.cycle(list(itertools.islice(Loader(Dataset(folder, **settings), **copies), 8)))
 
     def from_memory() -> list[float]:
         gc.collect()
@@ -87,7 +94,7 @@ def time_steps(name: str, folder: str, url: str) -> Figures:
     baselines, figures = [from_memory()], {}
     s3 = {"storage_options": {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}}
     for place, source, options in zip(_PLACES, (folder, url), ({}, s3), strict=True):
-        loader = Loader(Dataset(source, **settings, **options))
+        loader = Loader(Dataset(source, **settings, **options), **copies)
         next(batches := iter(loader))
         start = _seconds(batches, START)
         before = loader.metrics()["bytes_fetched"]
@@ -109,8 +116,9 @@ def _seconds(batches: Iterator[dict[str, Any]], steps: int) -> list[float]:
     marks = [time.perf_counter()]
     for batch in itertools.islice(batches, steps):
         state = batch["label"][:8].float()
-        for _ in range(CALLS // 2):
+        for _ in range(CALLS[state.device.type] // 2):
             state = torch.tanh(state + state)
+        state.tolist()  # Waits for the device.
         marks.append(time.perf_counter())
     if len(marks) <= steps:
         sys.exit(f"Expected {steps} steps; got {len(marks) - 1}.")

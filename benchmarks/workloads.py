@@ -1,7 +1,7 @@
 """The generated datasets. Every sample has its position as `id`, a `label`, and one large field; labels are sorted."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -23,6 +23,10 @@ class Workload:
     draw: Callable[[np.random.Generator, int], dict[str, Any]]
     table_rows: int
     batch_size: int = BATCH_SIZE
+
+    @property
+    def is_photos(self) -> bool:
+        return self.draw is _jpegs
 
     def table(self, number: int) -> pa.Table:
         """One table of the dataset. Each has its own seed, so that a check can make any of them again."""
@@ -86,5 +90,6 @@ WORKLOADS = {
     ]
 }
 JPEGS = Workload("jpegs", 4_096, "data", _jpegs, table_rows=8, batch_size=128)
+MANY_JPEGS = replace(JPEGS, name="many-jpegs", samples=32_768)  # Enough to keep 16 workers busy.
 # This repeats one table, as drawing takes longer than writing.
 TENFOLD_TOKENS = Workload("tenfold-tokens", 2_000_000, "tokens", lambda _, rows: _same_tokens(rows), table_rows=2_000)

@@ -12,7 +12,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from benchmarks.handover import collator, stacked, to_tensors
 from benchmarks.photos import decode_photo
 from benchmarks.records import decode, encoded
-from benchmarks.workloads import JPEGS, Workload
+from benchmarks.workloads import Workload
 
 _FILE = "data.array_record"
 
@@ -30,7 +30,7 @@ def batches(workload: Workload, folder: str, workers: int) -> Iterable[dict[str,
     source = grain.sources.ArrayRecordDataSource(f"{folder}/{_FILE}")
     samples = grain.MapDataset.source(source).shuffle(seed=0).map(partial(decode, workload.field))
     unthreaded = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
-    samples, collate = (samples.map(decode_photo), stacked) if workload == JPEGS else (samples, collator(workload))
+    samples, collate = (samples.map(decode_photo), stacked) if workload.is_photos else (samples, collator(workload))
     loader = samples.batch(workload.batch_size, batch_fn=collate).to_iter_dataset(unthreaded)
     if workers:
         loader = loader.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=8))

@@ -10,7 +10,7 @@ import pyarrow as pa
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from benchmarks.handover import collator, to_tensors
-from benchmarks.workloads import JPEGS, Workload
+from benchmarks.workloads import Workload
 
 
 def write(workload: Workload, folder: Path) -> None:
@@ -21,7 +21,7 @@ def write(workload: Workload, folder: Path) -> None:
 def batches(workload: Workload, folder: str, workers: int) -> Iterable[dict[str, Any]]:
     dataset = datasets.load_from_disk(str(folder)).with_format("arrow")
     sampler = BatchSampler(RandomSampler(dataset), workload.batch_size, drop_last=False)
-    collate = (lambda table: collator(JPEGS)(table.to_pylist())) if workload == JPEGS else _collate
+    collate = (lambda table: collator(workload)(table.to_pylist())) if workload.is_photos else _collate
     loader = DataLoader(dataset, sampler=sampler, batch_size=None, num_workers=workers, collate_fn=collate)
     return map(to_tensors, loader)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import streamshard as ss
 from benchmarks.photos import decode_photo
-from benchmarks.workloads import JPEGS, Workload
+from benchmarks.workloads import Workload
 
 # Named here, so that torch is imported before the clock starts, as it is for the peers.
 from streamshard import Dataset, Loader
@@ -22,6 +22,6 @@ def write(workload: Workload, folder: Path) -> None:
 def batches(workload: Workload, folder: Path | str, workers: int, **options: Any) -> Iterable[dict[str, Any]]:
     if "://" in str(folder):
         options["storage_options"] = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
-    if workload == JPEGS:
+    if workload.is_photos:
         options["sample_transform"] = decode_photo
     return Loader(Dataset(folder, batch_size=workload.batch_size, **options), num_workers=workers)

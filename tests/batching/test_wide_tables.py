@@ -78,3 +78,12 @@ def test_fields_with_arrow_metadata_are_read(tmp_path):
     put_block(tmp_path, ss.open(tmp_path).manifest, framed(stream_of(noted.to_batches()[0])), [1, 2], [])
     (batch,) = ss.Dataset(tmp_path, batch_size=2, shuffle=False)
     assert (batch["x"].tolist(), batch["y"].tolist()) == ([5, 6], [[1, 0], [2, 3]])
+
+
+@pytest.mark.parametrize("batch_size", [511, 512, 1025])
+def test_large_batches_of_a_wide_table_have_every_value_in_its_row(tmp_path, batch_size):
+    with ss.Writer(tmp_path) as writer:
+        writer.write_table(pa.table({f"plus_{n}": np.arange(2000) + n for n in range(8)}))
+    batches = list(ss.Dataset(tmp_path, batch_size=batch_size, with_ids=True))
+    assert len(batches[0]["_id"]) == batch_size
+    assert all(batch[f"plus_{n}"].equal(batch["_id"] + n) for batch in batches for n in range(8))

@@ -7,9 +7,10 @@ import random
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import numpy as np
+
+from streamshard.frameworks import at_cuda_start
 
 
 @contextlib.contextmanager
@@ -36,16 +37,7 @@ def _seed_cuda(cuda: ModuleType, key: int, restore: contextlib.ExitStack) -> Non
             restore.callback(generator.set_state, generator.get_state())
             generator.manual_seed(key)
 
-    def seed_at_start(waiting: Any) -> None:
-        for programs_own, _ in filter(None, waiting.get_calls()):
-            programs_own()
-        seed()
-
     if cuda.is_initialized():
         seed()
-    # torch keeps only the latest seed for CUDA's start, so the public way would lose the program's own.
-    elif waiting := getattr(cuda, "_lazy_seed_tracker", None):
-        ours = type(waiting)()
-        ours.queue_seed_all(lambda: seed_at_start(waiting), [])
-        restore.callback(setattr, cuda, "_lazy_seed_tracker", waiting)
-        vars(cuda)["_lazy_seed_tracker"] = ours
+    else:
+        restore.enter_context(at_cuda_start(cuda, seed))

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from streamshard import frameworks
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.batching import packed
 from streamshard.batching.options import BatchOptions, Padding, check_batching, check_collate
@@ -25,7 +26,6 @@ from streamshard.order.cursor import Position
 from streamshard.source import source as sources
 from streamshard.source.recipe import Recipe
 from streamshard.storage.store import Url
-from streamshard.training import frameworks
 from streamshard.training.batch_maker import BatchMaker, Transform, Transforms, as_chain
 from streamshard.training.progress import Progress
 from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank

@@ -14,11 +14,11 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import DataLoader
 
+from streamshard import frameworks
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.loading.stream import Stream
 from streamshard.order.cursor import Position
-from streamshard.training import frameworks
 from streamshard.training.dataset import Dataset
 from streamshard.training.devices import check_device, on_device, pinned
 from streamshard.training.loader_options import ExplainedCollate, check_options

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
-from streamshard.training.frameworks import WHEN_RANKS_ARE_KNOWN
+from streamshard.frameworks import WHEN_RANKS_ARE_KNOWN
 
 # Only srun sets the second. In a batch script, SLURM_NTASKS counts tasks that may never be started.
 _SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")

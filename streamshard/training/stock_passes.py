@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from streamshard.errors import CursorMismatchError, StreamshardError
+from streamshard.frameworks import WORKERS_KEEP_THEIR_LAYOUT
 from streamshard.order.cursor import MAX_TEXT, Position
-from streamshard.training.frameworks import WORKERS_KEEP_THEIR_LAYOUT
 from streamshard.training.orphans import follow_parent
 from streamshard.training.progress import Progress
 

@@ -14,11 +14,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from streamshard import frameworks
 from streamshard.batching.window import Window
 from streamshard.errors import StreamshardError
 from streamshard.loading.background import Background, made_ahead
 from streamshard.seeding import seeded
-from streamshard.training import frameworks
+from streamshard.storage.retry import check_cancelled
 from streamshard.training.batch_maker import BatchMaker, apply
 from streamshard.training.memory_file import MemoryFile
 from streamshard.training.orphans import follow_parent
@@ -77,7 +78,7 @@ class Workers:
         self._receiver = receiver = Background(1, linger=1, daemon=True)
         try:
             if self._loader.num_workers:
-                frameworks.tune_receiving(parcels)
+                frameworks.tune_receiving(parcels, check_cancelled)
                 batches = made_ahead(batches, count, receiver, _RECEIVED_AHEAD)
             for batch in batches:
                 yield batch

@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import streamshard as ss
-from streamshard.training import frameworks
+from streamshard import frameworks
 from streamshard.training.devices import pinned
 from tests.integrations.conftest import require
 
@@ -20,7 +20,7 @@ CORE = {
     for path in PACKAGE.rglob("*.py")
     if path.parent.name not in ("integrations", "_proto")
 }
-HOME = "training/frameworks.py"
+HOME = "frameworks.py"
 
 
 def files_with(pattern):
@@ -49,7 +49,7 @@ def test_one_file_of_the_core_uses_private_names_of_other_libraries():
 def test_the_iterator_of_a_dataloader_has_the_private_names_that_are_used():
     iterator = iter(DataLoader(range(2), batch_size=None, num_workers=1, persistent_workers=True))
     assert iterator._worker_result_queue._reader.fileno() >= 0
-    frameworks.tune_receiving(iterator)
+    frameworks.tune_receiving(iterator, lambda: None)
     polls, poll = [], iterator._try_get_data
     iterator._try_get_data = lambda *timeout: polls.append(timeout) or poll(*timeout)
     assert list(iterator) == [0, 1]

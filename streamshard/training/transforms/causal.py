@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from streamshard.arguments import switch
-from streamshard.training.frameworks import flash_attention_is_loaded
+from streamshard.frameworks import flash_attention_is_loaded
 from streamshard.training.transforms.tokens import IGNORED, Tokens, check_names, field_name, is_packed
 
 _USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask")

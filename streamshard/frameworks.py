@@ -11,13 +11,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from torch.utils.data import default_collate
-
 from streamshard.errors import SettingsError
-from streamshard.storage.retry import check_cancelled
 
 T = TypeVar("T")
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
@@ -57,6 +55,8 @@ def state_comes_late() -> bool:
 
 def misuse_of_dataset(batched: bool) -> str | None:
     """What is wrong with the code that called `iter()` on a Dataset, if anything. Only `__iter__` may ask."""
+    from torch.utils.data import default_collate
+
     caller = sys._getframe(2)
     # This is a DataLoader's fetcher, and nothing else shows that it will batch our batches again.
     if batched and caller.f_locals.get("auto_collation") and caller.f_locals.get("collate_fn") is default_collate:
@@ -84,6 +84,29 @@ def refuse_second_split() -> None:
 def flash_attention_is_loaded() -> bool:
     """Whether transformers has loaded a FlashAttention kernel, which it does with the first model that asks for one."""
     return bool(getattr(sys.modules.get("transformers.modeling_flash_attention_utils"), "_loaded_implementation", None))
+
+
+@contextlib.contextmanager
+def at_cuda_start(cuda: Any, seed: Callable[[], None]) -> Iterator[None]:
+    """If `torch.cuda` starts meanwhile, `seed` is called then, after the program's own seeds have taken effect.
+
+    torch keeps only the latest seed for that moment, so seeding in the public way would lose the program's.
+    """
+    if (waiting := getattr(cuda, "_lazy_seed_tracker", None)) is None:
+        yield
+        return
+
+    def seed_last() -> None:
+        for programs_own, _ in filter(None, waiting.get_calls()):
+            programs_own()
+        seed()
+
+    cuda._lazy_seed_tracker = type(waiting)()
+    try:
+        cuda._lazy_seed_tracker.queue_seed_all(seed_last, [])
+        yield
+    finally:
+        cuda._lazy_seed_tracker = waiting
 
 
 def announce_epoch(loader: Any, epoch: int) -> None:
@@ -176,7 +199,7 @@ def stop_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
-def tune_receiving(iterator: Any) -> None:
+def tune_receiving(iterator: Any, check_cancelled: Callable[[], None]) -> None:
     """Lets the wait for a batch of a DataLoader's iterator be called off, and widens the pipe from its workers."""
     weak = weakref.ref(iterator)
 

@@ -83,7 +83,7 @@ class Stream(Generic[T]):
         for lane in dict.fromkeys(order):
             work = functools.partial(load_next, lane, _windows(source, epoch, rank, steps, lane, options, pace))
             lanes[lane] = itertools.chain.from_iterable(
-                _one_ahead(self._loaders, work, self._loaders.submit(work), tally)
+                _one_ahead(self._loaders, work, [self._loaders.submit(work)], tally)
             )
         turns = itertools.cycle([lanes[lane] for lane in order])
         self._items: Iterator[T] = map(next, itertools.compress(turns, pace.ticks))
@@ -108,10 +108,12 @@ class Stream(Generic[T]):
 
 
 def _one_ahead(
-    loaders: Background, load: Callable[[], _Served[T] | None], coming: Future[_Served[T] | None], tally: Tally
+    loaders: Background, load: Callable[[], _Served[T] | None], coming: list[Future[_Served[T] | None]], tally: Tally
 ) -> Iterator[Iterable[T]]:
-    while served := coming.result():
-        coming, (items, count, (real, slots)) = loaders.submit(load), served
+    # Were a failed future still in this frame, its traceback would form a cycle that keeps the pass's pipes open.
+    while served := coming.pop().result():
+        coming.append(loaders.submit(load))
+        items, count, (real, slots) = served
         tally.real += real
         tally.slots += slots
         yield itertools.islice(items, count - 1)

@@ -58,7 +58,8 @@ def run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None
         contextvars.copy_context().run(drain)
         for helper in helpers:
             helper.join()
+        if errors:
+            raise errors[0]
     finally:
         failed.set()  # After Ctrl-C here, the others stop retrying.
-    if errors:
-        raise errors[0]
+        errors.clear()  # Their tracebacks hold this list, and a cycle would keep every caller's memory and files.

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 import numpy as np
@@ -134,3 +136,21 @@ def test_memory_and_open_files_stay_flat(tmp_path, shards, epochs, monkeypatch):
     later_objects, later_buffers = memory_after(epochs)
     assert later_objects - objects < 80
     assert later_buffers <= buffers
+
+
+def test_a_read_that_is_called_off_leaves_no_cycle_that_holds_its_callers(blobs, monkeypatch):
+    def call_off(*_):
+        raise CancelledError
+
+    def loop():
+        held = np.zeros(1)
+        with contextlib.suppress(CancelledError):
+            pytest.fail(f"got {next(iter(ss.Loader(ss.Dataset(blobs, batch_size=16)))).keys()}")
+        return weakref.ref(held)
+
+    monkeypatch.setattr("streamshard.format.block.OpenBlock", call_off)
+    gc.disable()
+    try:
+        assert loop()() is None
+    finally:
+        gc.enable()

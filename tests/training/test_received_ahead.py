@@ -70,6 +70,15 @@ def test_batches_received_ahead_come_again_after_a_break(url, persistent):
     assert head + list(slowly(loader)) == plain(list(make(url)))
 
 
+@slow
+def test_no_break_leaves_a_thread_whatever_the_receiver_is_doing(url):
+    loader = make(url, num_workers=2, persistent_workers=True)
+    for epoch in range(60):
+        loader.set_epoch(epoch)
+        list(itertools.islice(slowly(loader), 5))
+        assert not own_threads()
+
+
 def test_an_error_comes_after_every_batch_before_it(url):
     loader, batches = make(url, at_step(url, 7, lambda: 1 / 0), num_workers=2), []
     with pytest.raises(ZeroDivisionError):

@@ -41,6 +41,9 @@ class Background:
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
+            if self.cancelled.is_set():  # A thread that started now might outlive `close`.
+                future.cancel()
+                return future
             self._waiting.put((work, future))
             if self._working < self._width:
                 self._working += 1
@@ -60,18 +63,21 @@ class Background:
         if self.exited:
             return True
         deadline = time.monotonic() + seconds
-        for thread in self._threads if self._may_wait() else ():
+        for thread in self._threads_to_wait_for():
             thread.join(max(0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in self._threads)
 
     def close(self) -> None:
         self.cancel()
-        for thread in self._threads if not self.exited and self._may_wait() else ():
+        for thread in self._threads_to_wait_for():
             thread.join()
 
-    def _may_wait(self) -> bool:
+    def _threads_to_wait_for(self) -> list[threading.Thread]:
         # Garbage collection can close it from one of its own threads, which cannot wait for itself.
-        return self._process == os.getpid() and not threading.current_thread().name.startswith("streamshard")
+        if self.exited or self._process != os.getpid() or threading.current_thread().name.startswith("streamshard"):
+            return []
+        with self._lock:  # Another thread may be starting one.
+            return self._threads
 
     def _drain(self) -> None:
         retry.cancelled.set(self.cancelled)

@@ -168,17 +168,10 @@ class Loader(DataLoader[Any]):
         if self._empty_passes:
             return
         asked, stepped = clock(), metrics.stepped
-        with contextlib.ExitStack() as after_workers, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             stack.callback(self._end_loading)
-
-            @functools.cache  # It opens on first use, so that workers are forked before it has threads.
-            def stream() -> Stream[Any]:
-                opened = self._take_stream(start)
-                # The first closing wakes the thread that feeds the workers. The second ends what that began meanwhile.
-                stack.callback(opened.close)
-                after_workers.callback(opened.close)
-                return opened
-
+            # It opens on first use, so that workers are forked before it has threads.
+            stream = functools.cache(lambda: stack.enter_context(contextlib.closing(self._take_stream(start))))
             if self._workers is None:
                 batches = self._made_here(stream(), start)
             else:

@@ -104,7 +104,7 @@ def _stop(parcels: Iterator[Parcel], files: _Exchange) -> None:
 def _opened(parcels: Iterator[Parcel], errors: list[StreamshardError]) -> Iterator[Any]:
     yield from map(operator.methodcaller("open"), parcels)
     if errors:
-        raise errors[0]
+        raise errors.pop()  # Its traceback holds the list, so leaving it there would form a cycle.
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:

@@ -67,6 +67,8 @@ def every_ending_in_turn(source):
                     if step == 2 and ending == "interrupt":
                         time.sleep(0.1)
                         os.killpg(0, signal.SIGINT)
+                        for _ in range(500):  # Another thread may get the signal, and then it is raised a moment later.
+                            time.sleep(0.01)
             except (ValueError, KeyboardInterrupt) as error:
                 caught = error  # Its traceback stays alive, as in a notebook.
             assert (caught is None) == (ending in ("end", "break"))

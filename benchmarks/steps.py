@@ -18,7 +18,7 @@ from benchmarks.report import markdown_table
 from benchmarks.rounds import Figures, medians
 from benchmarks.workloads import TENFOLD_TOKENS, WORKLOADS, Workload
 
-CALLS = {"cpu": 12_000, "cuda": 3_000}  # Either makes a step of 10 to 20 ms.
+CALLS = {"cpu": 12_000, "cuda": 3_000}  # Either makes a step of 10 to 25 ms.
 STEPS = 200
 START = 10  # Steps that overlap the loading of the first pools, and are reported apart.
 _MEMORY_STEPS = 60

@@ -18,12 +18,17 @@ def path_columns(
     offset: str | None,
     duration: str | None,
     storage_options: Mapping[str, Any] | None,
+    suffix: str | None = None,
 ) -> PathColumns | None:
     files = tuple(dict.fromkeys(field_names(file, "file")))
     offset, duration = one_name(offset, "offset"), one_name(duration, "duration")
+    if suffix is not None and not isinstance(suffix, str):
+        raise SettingsError(f"suffix takes the end of a file's name, such as .wav, not {suffix!r:.80}.")
     if files:
         root = None if root is None else checked_root(location(root, "root"))
-        return PathColumns(files, root, offset, duration, storage_options)
-    if (root, offset, duration) != (None, None, None):
-        raise SettingsError("--root, --offset and --duration need the field that holds the paths. Add --file FIELD.")
+        return PathColumns(files, root, offset, duration, storage_options, suffix=suffix or "")
+    if (root, offset, duration, suffix) != (None, None, None, None):
+        raise SettingsError(
+            "--root, --suffix, --offset and --duration need the field that holds the paths. Add --file FIELD."
+        )
     return None

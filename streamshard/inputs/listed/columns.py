@@ -27,6 +27,7 @@ class PathColumns:
     duration: str | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     audio: frozenset[str] = frozenset()
+    suffix: str = ""
 
     @property
     def flags(self) -> dict[str, str]:
@@ -50,9 +51,12 @@ class PathColumns:
         """The values of these fields in each row."""
         names = list(self.flags)
         if isinstance(table, list):
-            return [{name: _usable(row[name]) for name in names if name in row} for row in table]
-        rows: list[Row] = table.select([name for name in names if name in table.column_names]).to_pylist()
-        return rows or [{}] * len(table)
+            rows = [{name: _usable(row[name]) for name in names if name in row} for row in table]
+        else:
+            rows = table.select([name for name in names if name in table.column_names]).to_pylist()
+        for row in rows:
+            row.update({name: row[name] + self.suffix for name in self.files if isinstance(row.get(name), str)})
+        return list(rows) or [{}] * len(table)
 
     def is_recording(self, path: str) -> bool:
         """Whether a path is audio by its name, or must be because clips are cut from it."""

@@ -52,6 +52,7 @@ from streamshard.cli.terminal import counted, echo
 @click.option("--split-on", metavar="ID", type=click.IntRange(0), help="The id that ends a token file's documents.")
 @click.option("--file", metavar="FIELD", multiple=True, help="Store the file whose path is in this field. Repeatable.")
 @click.option("--root", metavar="URL", help="The folder that those paths start from, and may not leave.")
+@click.option("--suffix", metavar="TEXT", help="What to add to each of those paths, such as .wav.")
 @click.option("--offset", metavar="FIELD", help="Where a row's clip starts in its recording, in seconds.")
 @click.option("--duration", metavar="FIELD", help="How long a row's clip is, in seconds.")
 @click.option("--classes-from", metavar="URL", help="Number the labels as this dataset does.")

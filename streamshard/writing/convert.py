@@ -69,6 +69,7 @@ def convert(
     format: str | None = None,
     file: str | Sequence[str] = (),
     root: Url | None = None,
+    suffix: str | None = None,
     offset: str | None = None,
     duration: str | None = None,
     classes_from: Url | None = None,
@@ -103,7 +104,7 @@ def convert(
     indexing, transforms = asked_indexing(length, length_scale, index), functions(sample_transform, "sample_transform")
     run_jobs, mode = engines.named(engine, workers), mode_of(append, overwrite)
     store = store_at(url, "The output", storage_options)
-    columns = path_columns(file, root, offset, duration, storage_options)
+    columns = path_columns(file, root, offset, duration, storage_options, suffix)
     reference_only = switch(reference_tokenizer, "reference_tokenizer")
     tokens = token_fields(
         tokenizer,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,15 +57,26 @@ def token_fields(
     eos_token: object,
     special_tokens: object,
     literal_specials: object,
+    system: object = None,
+    mentioned: Collection[str] = (),
 ) -> TokenFields:
-    """Checks the options of `convert` that concern tokens, and loads the tokenizer `name` and its chat template."""
+    """Checks the options of `convert` that concern tokens, and loads the tokenizer `name` and its chat template.
+
+    `special_tokens` and `literal_specials` are on unless they are False. `mentioned` has the fields that other options
+    name, such as `keep` and `drop`.
+    """
     texts, chats = field_names(text, "text"), field_names(chat, "chat")
     tools, prompt, eos_token = one_name(tools, "tools"), one_name(prompt, "prompt"), one_name(eos_token, "eos_token")
-    eos, special_tokens = switch(eos, "eos"), switch(special_tokens, "special_tokens")
-    literal, frames = switch(literal_specials, "literal_specials"), eos or eos_token is not None or special_tokens
+    system = one_name(system, "system")
+    eos = switch(eos, "eos")
+    framed = None if special_tokens is None else switch(special_tokens, "special_tokens")
+    literal = None if literal_specials is None else switch(literal_specials, "literal_specials")
+    frames = eos or eos_token is not None or framed
     file = None if chat_template is None else location(chat_template, "chat_template")
-    if not chats and (tools, prompt, file) != (None, None, None):
-        raise SettingsError("--tools, --prompt and --chat-template apply to chats. Name their field with --chat.")
+    if not chats and any(option is not None for option in (tools, prompt, system, file)):
+        raise SettingsError(
+            "--tools, --prompt, --system and --chat-template apply to chats. Name their field with --chat."
+        )
     if name is None:
         if texts or frames or chats or literal:
             flags = "--chat and --literal-specials" if chats or literal else "--text, --eos and --special-tokens"
@@ -80,10 +91,14 @@ def token_fields(
         raise SettingsError("A chat gets its special tokens from its template. Leave out --eos and --special-tokens.")
     chats, texts = list(dict.fromkeys(chats)), list(dict.fromkeys(texts))
     name, fields = location(name, "tokenizer"), [*chats, *texts] or ["text"]
-    if len(set(fields)) < len(fields) or tools in chats or prompt in chats:
-        raise SettingsError("--text, --chat, --tools and --prompt name the same field twice. Name each once.")
+    if len(set(fields)) < len(fields) or tools in chats or prompt in chats or system in chats:
+        raise SettingsError("--text, --chat, --tools, --prompt and --system name the same field twice. Name each once.")
     prefixes = {field: f"{field}_" if len(fields) > 1 else "" for field in fields}
-    ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": special_tokens}
+    if framed is None:
+        framed = name != "bytes"
+    if literal is None:
+        literal = True
+    ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": framed}
     tokenizer = replace(
         load_tokenizer(name, ",".join(fields), literal_specials=literal, storage_options=storage_options, **ending),
         fields={field: prefixes[field] + FIELD for field in fields if field not in chats},
@@ -97,4 +112,6 @@ def token_fields(
         tokenizer = replace(tokenizer, record=replace(tokenizer.record, eos=end))
     own = {field: prefixes[field] for field in chats}
     definition = tokenizer.encoder.definition if tokenizer.encoder else None
-    return TokenFields(tokenizer, Chats(own, tools, prompt, templates, definition, literal), lengths)
+    return TokenFields(
+        tokenizer, Chats(own, tools, prompt, system, templates, definition, literal, frozenset(mentioned)), lengths
+    )

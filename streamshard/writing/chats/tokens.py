@@ -41,13 +41,15 @@ class Chats:
     prefixes: dict[str, str]
     tools: str | None
     prompt: str | None
+    system: str | None
     templates: Templates
     definition: str | None  # the tokenizer, as JSON; None for bytes
     literal_specials: bool
+    mentioned: frozenset[str]
 
     @property
     def reads(self) -> list[str]:
-        return [name for name in (*self.prefixes, self.tools, self.prompt) if name is not None]
+        return [name for name in (*self.prefixes, self.tools, self.prompt, self.system) if name is not None]
 
     @property
     def makes(self) -> list[str]:
@@ -60,7 +62,7 @@ class Chats:
                 raise already_there(name)
         given = {name: plain(sample.get(name), name, from_table) for name in self.reads}
         for name in self.reads:
-            if given[name] is None and name != self.tools:
+            if given[name] is None and name not in (self.tools, self.system):
                 raise bad(name, f"is missing or null. The fields are {', '.join(map(str, sample)) or 'not there'}")
         tools = None if self.tools is None else tools_of(given[self.tools], self.tools)
         prompt = [] if self.prompt is None else turns_of(given[self.prompt], self.prompt, "user")
@@ -73,8 +75,12 @@ class Chats:
             turns = turns_of(given[name], name, None if self.prompt is None else "assistant")
             # Many preference sets have the prompt in a field of its own, and at the start of both answers too.
             turns = turns if turns[: len(prompt)] == prompt else [*prompt, *turns]
+            system = turns_of(given[self.system], self.system, "system") if self.system and given[self.system] else []
+            turns = [*system, *turns]
             try:
-                added[prefix + FIELD], added[prefix + MASK] = self._tokenized(name, turns, len(prompt), tools)
+                added[prefix + FIELD], added[prefix + MASK] = self._tokenized(
+                    name, turns, len(system) + len(prompt), tools
+                )
             except InputError as error:
                 if error.field is not None:
                     raise

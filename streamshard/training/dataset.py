@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -28,9 +28,12 @@ from streamshard.source.recipe import Recipe
 from streamshard.storage.store import Url
 from streamshard.training.batch_maker import BatchMaker, Transform, Transforms, as_chain
 from streamshard.training.progress import Progress
-from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
+from streamshard.training.ranks import find_rank, group_place, place_in_mesh, refuse_stale_rank
 from streamshard.training.skipping import Reported, SampleRunner, Skips
 from streamshard.training.stock_passes import Pass, RecipePasses, StockPasses
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Dataset(IterableDataset[Any]):
@@ -62,12 +65,17 @@ class Dataset(IterableDataset[Any]):
         transform: Transforms = None,
         rank: int | None = None,
         world_size: int | None = None,
+        mesh: DeviceMesh | None = None,
         virtual_ranks: int | None = None,
         with_ids: bool = False,
         on_corrupt: str = "stop",
         on_error: str = "stop",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        if mesh is not None:
+            if (rank, world_size) != (None, None):
+                raise SettingsError("mesh decides the rank and the world size. Leave out rank= and world_size=.")
+            rank, world_size = place_in_mesh(mesh)
         # A spawned worker has no process group, so the rank is settled here.
         self.rank, self.world_size = find_rank(rank, world_size)
         self._rank_was_found = world_size is None or (rank is None and world_size != 1)
@@ -98,7 +106,7 @@ class Dataset(IterableDataset[Any]):
         first = arguments | (self.recipe.phases[0].batching if self.recipe else {})
         batched = first["batch_size"] is not None or first["max_tokens"] is not None
         # Single samples that were not split on purpose are for a framework to batch and split.
-        self._left_whole = world_size == 1 and not batched
+        self._left_whole = world_size == 1 and mesh is None and not batched
         self.source = source
         if collate is not None:
             packs = pack or any(phase.pack for phase in (self.recipe.phases if self.recipe else ()))
@@ -115,11 +123,8 @@ class Dataset(IterableDataset[Any]):
             runner=SampleRunner(self.recipe.names if self.recipe else source.view.names, ids, spares),
             collate=collate,
         )
-        self.planner: Planner = (
-            RecipePlanner(self.recipe, read, arguments)
-            if self.recipe
-            else EpochPlanner(read, *check_order(source, **arguments))
-        )
+        self._order_arguments = arguments
+        self.planner = self._new_planner(read, self.world_size)
         carried = ("_id", "_source") if self.maker.takes_samples else ids  # An error names its sample.
         self._options = BatchOptions(Padding(pad), carried, self.planner.packing, int(pad_to_multiple_of or 1))
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
@@ -130,6 +135,31 @@ class Dataset(IterableDataset[Any]):
         self.latest = self.progress  # The Progress that moved last: its own, or a Loader's.
         self.followers: weakref.WeakSet[Progress] = weakref.WeakSet()  # Those of its Loaders, which move when it does.
         self._passes = (RecipePasses if self.recipe else StockPasses)(self.progress)
+
+    def _new_planner(self, read: sources.Source, world_size: int) -> Planner:
+        arguments = self._order_arguments | {"world_size": world_size}
+        if self.recipe:
+            return RecipePlanner(self.recipe, read, arguments)
+        return EpochPlanner(read, *check_order(self.source, **arguments))
+
+    def placed(self, rank: int, world_size: int) -> Dataset:
+        """Gives this Dataset and its Loaders the data-parallel place that a framework knows, and keeps their positions.
+
+        A place that the user gave is never overruled: it must be the same.
+        """
+        if (rank, world_size) != (self.rank, self.world_size):
+            if not self._rank_was_found:
+                raise SettingsError(
+                    f"This Dataset was given rank {self.rank} of {self.world_size}, but the framework trains this "
+                    f"process as data-parallel rank {rank} of {world_size}. Leave out rank=, world_size= and mesh=."
+                )
+            self.planner = self._new_planner(self.planner.source, world_size)
+            self.rank, self.world_size = rank, world_size
+            for progress in (self.progress, *self.followers):
+                progress.move_to(self.planner, rank)
+            self._passes = type(self._passes)(self.progress)
+        self._rank_was_found = False
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "followers": None, "_senders_place": group_place() or self._senders_place}

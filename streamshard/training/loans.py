@@ -88,7 +88,6 @@ class _Child:
 
 
 def _before_fork() -> None:
-    _lock.acquire()
     if loans := [loan for loan in _kept_loans() if not loan.dropped]:
         child = _Child()
         for loan in loans:
@@ -98,12 +97,9 @@ def _before_fork() -> None:
 def _after_fork_in_parent() -> None:
     while _pipes_to_close:
         os.close(_pipes_to_close.pop())
-    _lock.release()
 
 
 def _after_fork_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
     _pipes_to_close.clear()
     inherited = _loans.copy()
     _loans.clear()
@@ -113,3 +109,5 @@ def _after_fork_in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+    # The lock's own methods are the hooks, since Ctrl-C can end a Python function before it has released the lock.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

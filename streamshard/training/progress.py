@@ -66,6 +66,13 @@ class Progress:
         finished = self.rolls_over and position.step and position.step >= self.planner.length(position, 0)
         self.target = self.planner.after_epoch(position) if finished else position
 
+    def move_to(self, planner: Planner, rank: int) -> None:
+        """Goes on from the same position as another rank, or with another world size."""
+        position = planner.position_of(self.state_dict())
+        self.planner, self.rank = planner, rank
+        self.origin, self.step, self.ended = position, position.step, False
+        self.resume(position)
+
     def begin(self, start: Position) -> int:
         """Notes that a pass has begun, and returns the step at which it ends."""
         length = self.planner.length(start, self.rank)

@@ -18,6 +18,8 @@ from streamshard.format.schema import numpy_type
 from streamshard.format.summary import FieldSummary, Summary, merge, stacks
 from streamshard.order.geometry import LARGE_SAMPLE
 
+IGNORED = -100  # The label that torch's losses leave out.
+
 
 @dataclass(frozen=True)
 class Field:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.format.summary import Summary
+from streamshard.source.loss_fields import SuppliedField
 from streamshard.source.stored_dataset import Fields, StoredDataset, each_of
+
+Supplied = Sequence[Sequence[SuppliedField]]
 
 
 class Catalog:
-    def __init__(self, parts: Sequence[StoredDataset]) -> None:
+    """`supplied` has the fields that a mix adds to each of the `parts`, in the order in which they are made."""
+
+    def __init__(self, parts: Sequence[StoredDataset], supplied: Supplied = ()) -> None:
         self.parts = tuple(parts)
+        self.supplied = supplied or [()] * len(parts)
         manifests = [part.manifest for part in parts]
         self.part_blocks = offsets_of(np.array([len(one.blocks) for one in manifests]))
         self.samples = sum(one.samples for one in manifests)
@@ -22,6 +28,13 @@ class Catalog:
         self.first_samples = manifests[0].first_samples
         if len(parts) > 1:
             self.first_samples = offsets_of(np.concatenate([one.blocks["count"] for one in manifests]))
+
+    def summary_of(self, part: int) -> Summary:
+        """The summary of one of the parts, with the fields that are supplied for it."""
+        summary = self.parts[part].summary
+        for field in self.supplied[part]:
+            summary = field.added_to_summary(summary)
+        return summary
 
     def blocks_of(self, ids: Ints) -> Ints:
         return np.searchsorted(self.first_samples, ids, "right") - 1
@@ -37,14 +50,20 @@ class Catalog:
 
     def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
         """`use(number, samples)` for each of these blocks, which are in rising order, with at least these fields."""
-
-        def renumbered(first: int, number: int, rows: BlockSamples) -> None:
-            use(first + number, rows)
-
         pieces = np.split(numbers, np.searchsorted(numbers, self.part_blocks[1:-1]))
 
         def read(part: int) -> None:
             first = int(self.part_blocks[part])
-            self.parts[part].blocks(pieces[part] - first, functools.partial(renumbered, first), fields)
+            supplied, needed = self.supplied[part], fields
+            if fields is not None:
+                supplied = supplied if any(one.name in fields for one in supplied) else ()
+                needed = set(fields).union(*(one.reads for one in supplied))
+
+            def complete(number: int, block: BlockSamples) -> None:
+                for field in supplied:
+                    block = field.added_to_block(block)
+                use(first + number, block)
+
+            self.parts[part].blocks(pieces[part] - first, complete, needed)
 
         list(each_of(self.parts)(read, [part for part, piece in enumerate(pieces) if len(piece)]))

@@ -19,8 +19,9 @@ from streamshard.format.manifest import HasManifest, Manifest, Tokenizing
 from streamshard.format.moments import Stats
 from streamshard.format.nested import Ints
 from streamshard.order.population import Population
-from streamshard.source.catalog import Catalog
+from streamshard.source.catalog import Catalog, Supplied
 from streamshard.source.fetch import Held, load
+from streamshard.source.loss_fields import SuppliedField
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.arguments import as_positions
 from streamshard.source.views.balanced import Balanced
@@ -74,11 +75,13 @@ class Source(HasManifest):
     A view that draws anew each epoch shows one fixed draw here, in stored order.
     """
 
-    def __init__(self, view: View, names: Sequence[str] | None = None, is_mix: bool = False) -> None:
+    def __init__(
+        self, view: View, names: Sequence[str] | None = None, is_mix: bool = False, supplied: Supplied = ()
+    ) -> None:
         self.view, self._names, self.is_mix = view, names, is_mix
-        self.catalog = Catalog(view.parts)
+        self.catalog = Catalog(view.parts, supplied)
         self._manifests = [part.manifest for part in view.parts]
-        self.summary = joint_summary([part.summary for part in view.parts], names)
+        self.summary = joint_summary([self.catalog.summary_of(part) for part in range(len(view.parts))], names)
         self.fields = describe_fields(self.summary, self.catalog.raw_bytes // max(1, self.catalog.samples), names)
         self._last_block: Held = {}
 
@@ -148,7 +151,7 @@ class Source(HasManifest):
         for name in names:
             if not isinstance(name, str) or not any(f"{name}.".startswith(f"{known}.") for known in have):
                 raise SettingsError(f"There is no field {name!r}. The fields are: {', '.join(have)}.")
-        return Source(self.view, names, self.is_mix)
+        return Source(self.view, names, self.is_mix, self.catalog.supplied)
 
     def where(self, field: str, op: str, value: Any) -> Source:
         """The samples whose index field, or "_length", compares so: == != < <= > >= in, not in."""
@@ -222,13 +225,20 @@ class Source(HasManifest):
         return len(shards) == len(known) and all(map(operator.contains, known, shards))
 
     def version(self, shards: tuple[int, ...], by_sample: bool = False) -> Source:
-        return Source(
-            self.view.over(map(StoredDataset.version, self.view.stored, shards), by_sample), self._names, self.is_mix
-        )
+        return self._with(self.view.over(map(StoredDataset.version, self.view.stored, shards), by_sample))
 
     def skipping_damage(self) -> Source:
         parts = (StoredDataset(part.store, part.manifest, lenient=True) for part in self.view.stored)
-        return Source(self.view.over(parts), self._names, self.is_mix)
+        return self._with(self.view.over(parts))
+
+    def supplying(self, field: SuppliedField) -> Source:
+        """The same samples with one more field, or with this one in place of the stored field of its name."""
+        names = [*(one.name for one in self.fields), field.name]
+        return Source(self.view, names, self.is_mix, [(*own, field) for own in self.catalog.supplied])
 
     def _then(self, rule: Rule) -> Source:
-        return Source(View([self.view], rule), self._names, self.is_mix)
+        return self._with(View([self.view], rule))
+
+    def _with(self, view: View) -> Source:
+        """The same fields of another view of its datasets."""
+        return Source(view, self._names, self.is_mix, self.catalog.supplied)

@@ -1,0 +1,213 @@
+"""Bringing the sources of a mix to the same fields, or refusing them where their samples cannot share a batch."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.batching.fields import IGNORED, Field
+from streamshard.batching.packed import as_long
+from streamshard.errors import InputError, SettingsError
+from streamshard.format.nested import leaves
+from streamshard.format.schema import widen
+from streamshard.source.loss_fields import LABELS, SuppliedField, origin_of, tokens_described_by
+from streamshard.source.source import Source
+
+_COMPARED_SAMPLES = 16
+
+
+def in_agreement(sources: Sequence[Source], titles: Sequence[str]) -> list[Source]:
+    """The sources, all with the same fields. `titles` are what an error calls them."""
+    sources = list(sources)
+    loss_fields = _loss_fields(sources)
+    for name, tokens in loss_fields.items():
+        sources = _with_loss_field(sources, name, tokens)
+    shared = _shared_fields(sources)
+    has_tokens = bool(loss_fields) or any(_token_fields(one) & shared for one in sources)
+    sources = [_without_extras(one, shared, has_tokens) for one in sources]
+    _check_fields(sources, titles, shared, loss_fields)
+    _check_meanings(sources, titles)
+    return sources
+
+
+def _fields_of(source: Source) -> dict[str, Field]:
+    return {field.name: field for field in source.fields}
+
+
+def _token_fields(source: Source) -> set[str]:
+    """Those of its fields that its recorded tokenizer made."""
+    return set(source.tokenizer.token_fields if source.tokenizer else ()) & _fields_of(source).keys()
+
+
+def _is_sequence(field: Field) -> bool:
+    """Whether it is a top-level field with a list of numbers in each sample."""
+    return len(field.path) == len(field.shape) == 1 and pa.types.is_list(field.type)
+
+
+def _loss_fields(sources: Sequence[Source]) -> dict[str, str]:
+    """Each mask or field of labels that any source has for tokens that all have, with the name of those tokens."""
+    sequences = [{field.name for field in one.fields if _is_sequence(field)} for one in sources]
+    shared = set.intersection(*sequences)
+    found = {}
+    for source, own in zip(sources, sequences, strict=True):
+        for name in sorted(own):
+            tokens = tokens_described_by(name, source.length_field, shared)
+            if tokens is not None and pa.types.is_integer(_fields_of(source)[tokens].type.value_type):
+                found[name] = tokens
+    return {name: tokens for name, tokens in found.items() if _can_be_supplied(sources, name, tokens)}
+
+
+def _can_be_supplied(sources: Sequence[Source], name: str, tokens: str) -> bool:
+    holders = [one for one in sources if name in _fields_of(one)]
+    if not all(_goes_with(one, name, tokens) for one in holders):
+        return False
+    return name != LABELS or len(holders) == len(sources) or all(_labels_are_tokens(one, tokens) for one in holders)
+
+
+def _goes_with(source: Source, name: str, tokens: str) -> bool:
+    field, summaries = _fields_of(source)[name], source.summary.fields
+    return _is_sequence(field) and as_long(summaries[field.path], summaries[(tokens,)], field)
+
+
+def _labels_are_tokens(source: Source, tokens: str) -> bool:
+    """Whether the first samples' labels are those of a language model. Tags, say, cannot be made from tokens."""
+    for sample in source.select(tokens, LABELS).take(np.arange(min(len(source), _COMPARED_SAMPLES))):
+        ids, labels = np.asarray(sample[tokens]), np.asarray(sample[LABELS])
+        if ids.shape != labels.shape or not ((labels == ids) | (labels == IGNORED)).all():
+            return False
+    return True
+
+
+def _with_loss_field(sources: Sequence[Source], name: str, tokens: str) -> list[Source]:
+    """Supplies the field for each source that lacks it, or that stores it in a type that the others cannot share."""
+    stored = [fields[name].type for fields in map(_fields_of, sources) if name in fields]
+    if len(stored) == len(sources) and all(_alike(stored[0], kind) for kind in stored):
+        return list(sources)
+    numeric = [kind for kind in stored if not pa.types.is_boolean(kind.value_type)]
+    kind = pa.list_(pa.int64()) if name == LABELS else functools.reduce(widen, numeric or stored)
+
+    def supplied(source: Source) -> Source:
+        fields = _fields_of(source)
+        if name in fields and _alike(fields[name].type, kind):
+            return source
+        sequences = [field.name for field in source.fields if _is_sequence(field)]
+        return source.supplying(SuppliedField(name, kind, tokens, origin_of(name, sequences)))
+
+    return list(map(supplied, sources))
+
+
+def _shared_fields(sources: Sequence[Source]) -> set[str]:
+    first, *others = map(_fields_of, sources)
+    return {name for name, field in first.items() if not any(_difference(name, field, one.get(name)) for one in others)}
+
+
+def _without_extras(source: Source, shared: set[str], has_tokens: bool) -> Source:
+    """Leaves out what only some sources have, where that cannot change what a model learns.
+
+    That is a field that was added later, so that adding one stops no job, and beside tokens any text or metadata.
+    """
+    added = {name for part in source.view.parts for name in part.manifest.added_fields}
+
+    def is_extra(field: Field) -> bool:
+        if field.name in shared:
+            return False
+        return field.path[0] in added or (has_tokens and not _may_feed_a_model(field))
+
+    kept = [field.name for field in source.fields if not is_extra(field)]
+    return source.select(*kept) if 0 < len(kept) < len(source.fields) else source
+
+
+def _may_feed_a_model(field: Field) -> bool:
+    """Whether it holds arrays, media or a class."""
+    has_bytes = any(pa.types.is_binary(leaf.type) for _, leaf in leaves(pa.nulls(0, field.type)))
+    return bool(field.shape) or has_bytes or field.name in ("label", LABELS)
+
+
+def _check_fields(
+    sources: Sequence[Source], titles: Sequence[str], shared: set[str], loss_fields: dict[str, str]
+) -> None:
+    ours = _fields_of(sources[0])
+    for source, title in zip(sources[1:], titles[1:], strict=True):
+        theirs = _fields_of(source)
+        if extra := sorted(ours.keys() ^ theirs.keys()):
+            problem = f"only one has {', '.join(map(repr, extra))}"
+        else:
+            problem = next(filter(None, (_difference(name, field, theirs[name]) for name, field in ours.items())), "")
+        if problem:
+            raise _disagreement(titles[0], title, f"{problem}. {_advice(sources, shared, loss_fields)}")
+
+
+def _advice(sources: Sequence[Source], shared: set[str], loss_fields: dict[str, str]) -> str:
+    """How to make the fields agree. It never is to leave out a field that may say which tokens are learned."""
+    for source in sources:
+        for field in source.fields:
+            may_be_mask = "mask" in field.name or field.name == LABELS or field.dtype == bool
+            if field.name not in shared and field.shape and may_be_mask:
+                return (
+                    f"Give every source {field.name!r} in one type, as ss.add_fields can. A mix supplies it only "
+                    'if it is called "loss_mask", or is "labels" that equal the tokens wherever they are not -100.'
+                )
+    if not loss_fields:
+        return "Use select() to keep only fields that agree."
+    return f"Use select() to keep only fields that agree, and keep {' and '.join(loss_fields)} where a source has it."
+
+
+def _difference(name: str, ours: Field, theirs: Field | None) -> str | None:
+    if theirs is None:
+        return f"only one has {name!r}"
+    if not _alike(ours.type, theirs.type) or len(ours.shape) != len(theirs.shape):
+        return f"{name!r} is {ours.type} in one and {theirs.type} in the other"
+    return None
+
+
+@functools.lru_cache(1024)
+def _alike(first: pa.DataType, second: pa.DataType) -> bool:
+    """Whether two types can share a batch. Widths may differ, but integers must not turn into floats."""
+    try:
+        widen(first, second)
+    except InputError:
+        return False
+    ours, theirs = (dict(leaves(pa.nulls(0, kind))) for kind in (first, second))
+    pairs = ((ours[path].type, theirs[path].type) for path in ours.keys() & theirs.keys())
+    return not any(pa.types.is_integer(a) and pa.types.is_floating(b) for pair in pairs for a, b in (pair, pair[::-1]))
+
+
+def _check_meanings(sources: Sequence[Source], titles: Sequence[str]) -> None:
+    """Refuses sources whose token ids or class numbers stand for different things."""
+    names = _fields_of(sources[0]).keys()
+    parts = [(title, part) for title, one in zip(titles, sources, strict=True) for part in one.view.parts]
+    classes = [(title, part.manifest.classes) for title, part in parts if part.manifest.classes]
+    for title, own in classes if "label" in names else ():
+        if own != classes[0][1]:
+            problem = "'label' numbers other classes in each. Convert one with --classes-from the other."
+            raise _disagreement(classes[0][0], title, problem)
+    recorded = [(title, part.manifest.tokenizer) for title, part in parts if part.manifest.tokenizer]
+    fields = sorted(names & {name for _, one in recorded for name in one.token_fields})
+    if not fields:
+        return
+    first_title, first = recorded[0]
+    for title, own in recorded:
+        if own.vocabulary != first.vocabulary:
+            problem = f"{fields[0]!r} comes from the tokenizer {first.name} and from {own.name}."
+            raise _disagreement(first_title, title, f"{problem} Convert both with one --tokenizer.")
+    unknown = [(title, part) for title, part in parts if part.manifest.tokenizer is None]
+    for title, part in unknown:
+        for name in fields:
+            known = part.summary.fields.get((name,))
+            if known and known.stats and (largest := int(known.stats.max.max())) >= first.vocabulary:
+                problem = f"{name!r} holds the id {largest:,} in {part.store.url}, which {first.name} does not have."
+                raise _disagreement(first_title, title, f"{problem} Convert both with one --tokenizer.")
+    if unknown:
+        warnings.warn(
+            f"This mix has tokens of the tokenizer {first.name}, but {unknown[0][1].store.url} does not record which "
+            "tokenizer made its own. Make sure that it was the same, or convert its text with --tokenizer.",
+            stacklevel=4,
+        )
+
+
+def _disagreement(first: str, second: str, problem: str) -> SettingsError:
+    return SettingsError(f"The sources {first} and {second} of the mix disagree: {problem}")

@@ -46,7 +46,7 @@ _OPTIONS = [
     click.option("--group-by", metavar="FIELD", help="Give each batch one value of this index field."),
     click.option("--pad-to-multiple-of", metavar="N", type=int, help="Round padded lengths up to a multiple of N."),
     click.option("--step-lengths", type=click.Choice(STEP_LENGTHS), help="Whether a step's ranks hold like lengths."),
-    click.option("--order", type=click.IntRange(1, NEWEST_ORDER), help="The order's version. Default: the dataset's."),
+    click.option("--order", type=click.IntRange(1, NEWEST_ORDER), help="The order's version. Default: the newest."),
     click.option("--world-size", "--ranks", metavar="N", type=int, help="The number of ranks. Default: 1."),
     click.option("--virtual-ranks", metavar="N", type=int, help="Plan for N ranks, as micro-batches."),
     click.option("--seed", metavar="N", type=int, help="Default: 0."),

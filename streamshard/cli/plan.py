@@ -150,7 +150,7 @@ def _show_step(
             hint = f" Counted on through the epochs, it is --epoch {epoch + step // steps} --step {step % steps}."
         raise SettingsError(f"There is no step {step:,}: the epoch has {steps:,}, counted from 0.{hint}")
     then = planner.epoch_at(position, step)
-    used = layout_arguments(then.layout, source) | settings_arguments(then.settings, source)
+    used = layout_arguments(then.layout, source) | settings_arguments(then.settings)
     ranks = resumption.chosen_ranks(then, rank)
     batches = zip(ranks, (ids.tolist() for ids in resumption.batches_at(then, step, ranks)), strict=True)
     if as_json:

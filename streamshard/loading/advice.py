@@ -7,16 +7,13 @@ from collections.abc import Iterator
 
 from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.planner import Planner
-from streamshard.order.footprint import drawn_bytes, is_stored_by_length
-from streamshard.order.geometry import GOOD_BLOCKS, MAX_LANES, SMALLEST_DEFAULT_BUFFER
 from streamshard.order.settings import Budget
-from streamshard.order.versions import STRETCH_SAMPLES
 
 _LOW_FILL = 0.8
 
 
 def warn_about_settings(planner: Planner) -> None:
-    about_epochs = [*_about_fill(planner), *_about_order_1(planner)] if isinstance(planner, EpochPlanner) else []
+    about_epochs = _about_fill(planner) if isinstance(planner, EpochPlanner) else []
     for message in [*_about_lengths(planner), *about_epochs]:
         warnings.warn(message, stacklevel=3)
 
@@ -50,28 +47,3 @@ def _about_fill(planner: EpochPlanner) -> Iterator[str]:
     if plan.geometry.pools > 1 and (fill := plan.tape.running_costs(None).costs[-1] / room) < _LOW_FILL:
         advice = "A larger buffer_size helps, as does a max_tokens that holds several of the longest samples."
         yield f"Batches will fill only {fill:.0%} of max_tokens. {advice}"
-
-
-def _about_order_1(planner: Planner) -> Iterator[str]:
-    """The shapes of data on which order 1 is known to mix badly or to overrun its buffer."""
-    settings, layout, population = planner.settings, planner.layout, planner.source.population()
-    buffer = layout.buffer_size or SMALLEST_DEFAULT_BUFFER
-    pool, total = min(buffer, SMALLEST_DEFAULT_BUFFER // MAX_LANES), population.size * population.sample_bytes
-    if settings.order != 1 or not settings.shuffle or planner.source.catalog.raw_bytes <= pool:
-        return
-    drawn = sum(map(drawn_bytes, population.selections, population.portions))
-    if settings.pack and STRETCH_SAMPLES * drawn > pool * population.size // 2 and drawn > pool:
-        fault = "packs documents this long with little mixing, and in more memory than buffer_size"
-    elif drawn > max(2 * total, buffer):
-        fault = "takes several times buffer_size for a view that favours large samples"
-    elif settings.bucket and any(map(is_stored_by_length, population.selections)):
-        fault = "buckets data that is stored by length into batches from one or two blocks"
-    elif (
-        not (settings.pack or settings.bucket)
-        and max(layout.batch_sizes) >= 2 * GOOD_BLOCKS
-        and total > GOOD_BLOCKS * population.block_bytes
-    ):
-        fault = "draws a batch this large from too few blocks to mix data that is stored by label"
-    else:
-        return
-    yield f"Order 1 {fault}. Give a new run order=2."

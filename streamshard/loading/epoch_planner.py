@@ -13,7 +13,7 @@ from streamshard.loading.planner import Planner, cursor_text, refuse_long_sample
 from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
-from streamshard.order.settings import Layout, Leg, Settings
+from streamshard.order.settings import NEWEST_ORDER, Layout, Leg, Settings
 from streamshard.source.source import Identity, Source
 
 
@@ -21,9 +21,8 @@ class EpochPlanner(Planner):
     """Goes through a source epoch after epoch."""
 
     def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
-        super().__init__(source, replace(settings, order=settings.order or source.order), layout)
+        super().__init__(source, replace(settings, order=settings.order or NEWEST_ORDER), layout)
         self._order_is_open = not settings.order  # Whether a cursor may bring another.
-        self._seeks_blindly = self._order_is_open and source.order > 1
         self._versions: dict[tuple[int, ...], Source] = {}
         self._epochs: dict[tuple[Position, Layout], Epoch] = {}
         refuse_long_samples(source.population(), self.layout)
@@ -47,17 +46,6 @@ class EpochPlanner(Planner):
 
     def settings_at(self, position: Position) -> Settings:
         return replace(self.settings, order=position.order or self.settings.order)
-
-    def check_seek(self, position: Position) -> None:
-        """Warns once if a step is sought that may have been counted in an older order."""
-        if self._seeks_blindly and position.step and not position.order:
-            self._seeks_blindly = False
-            warnings.warn(
-                f"This dataset has order {self.settings.order} by default, and a step number does not say in which "
-                f"order it was counted. Give the Dataset order={self.settings.order}, or order=1 if the run began on "
-                "an earlier conversion. A cursor from state_dict() needs neither.",
-                stacklevel=4,
-            )
 
     def warn_about_workers(self, position: Position, workers: int) -> None:
         """Warns if this many workers, which take a rank's steps in turn, would read the same blocks."""

@@ -24,7 +24,7 @@ def check_order(
     batch_size: int | Sequence[int] | None = None,
     max_tokens: int | Mapping[str, int] | None = None,
     pack: int | None = None,
-    pack_whole: bool = False,
+    pack_whole: bool | None = None,
     bucket: bool = False,
     shuffle: bool = True,
     seed: int = 0,
@@ -35,9 +35,9 @@ def check_order(
     group_by: str | None = None,
     pad_to_multiple_of: int | None = None,
 ) -> tuple[Settings, Layout]:
-    """Checks the arguments that decide the order. If none is asked for, `order` is 0 and left to the cursor or data."""
+    """Checks the arguments that decide the order. If none is asked for, `order` is 0 and left to a cursor."""
     tail, bucket, shuffle = one_of(tail, "tail", TAILS), switch(bucket, "bucket"), switch(shuffle, "shuffle")
-    pack_whole = switch(pack_whole, "pack_whole")
+    pack_whole = pack_whole is not None and switch(pack_whole, "pack_whole")
     if bucket and batch_size is None and max_tokens is None:
         raise SettingsError("bucket=True needs batch_size or max_tokens.")
     if pack is not None and (batch_size is None or bucket or max_tokens is not None):
@@ -82,17 +82,16 @@ def check_order(
     version = 0 if order is None else whole_number(order, "order", 1, NEWEST_ORDER)
     if needy := next((name for name in newer if newer[name]), None):
         if version == 1:
-            raise SettingsError(f"{needy} needs order 2. Leave out order=1, which stays as it was released.")
+            raise SettingsError(f"{needy} needs order 2. Leave out order=1.")
         version = 2
     return Settings(seed, shuffle, bucket, tail, width, pack_whole, version), layout
 
 
-def settings_arguments(settings: Settings, source: Source) -> dict[str, Any]:
-    """The arguments with which a Dataset of this source has these settings."""
+def settings_arguments(settings: Settings) -> dict[str, Any]:
+    """The arguments with which a Dataset has these settings."""
     always = {"seed": settings.seed, "shuffle": settings.shuffle, "tail": settings.tail}
     optional = {"bucket": settings.bucket, "pack": settings.pack, "pack_whole": settings.pack_whole}
-    optional["order"] = settings.order * (max(settings.order, source.order) > 1)
-    return always | {name: value for name, value in optional.items() if value}
+    return always | {name: value for name, value in optional.items() if value} | {"order": settings.order}
 
 
 def layout_arguments(layout: Layout, source: Source | None) -> dict[str, Any]:

@@ -50,9 +50,9 @@ class Planner(ABC):
     def restart(self, position: Position) -> Position:
         """Where a new pass begins, if the last one stopped here and nothing was chosen since."""
 
-    @abstractmethod
     def check_seek(self, position: Position) -> None:
-        """Raises or warns if a position that was sought by its step cannot be trusted."""
+        """Raises if the run cannot go to this step. An epoch can go to any."""
+        return
 
     @abstractmethod
     def epoch(self, position: Position) -> Course:

@@ -48,7 +48,7 @@ def test_flags_and_cursors_give_the_run_in_either_order(urls, name, flags, argum
     assert plan(url, f"--cursor {cursor}")["plans"][column]["steps"] == len(dataset)
     told = json.loads(output("cursor", cursor, url, "--json"))
     (leg,) = told["legs"]
-    assert (told["steps"], told["order"]) == (len(dataset), arguments.get("order", ss.open(url).order))
+    assert (told["steps"], told["order"]) == (len(dataset), arguments.get("order", 2))
     step = leg.pop("steps")
     assert ss.Dataset(url, rank=1, **told["settings"], **leg).state_dict(step=step)["cursor"] == cursor
 
@@ -91,7 +91,7 @@ def test_new_flags_that_cannot_work_get_a_clear_message(urls, flags, message):
 
 
 def test_a_cursor_refuses_another_order():
-    cursor = ss.Dataset(RELEASED, batch_size=4).state_dict(step=1)["cursor"]
+    cursor = ss.Dataset(RELEASED, batch_size=4, order=1).state_dict(step=1)["cursor"]
     for more in ([], ["--step", 1]):
         result = run("plan", RELEASED, "--cursor", cursor, "--order", 2, *more)
         assert result.exit_code == 1 and "order" in result.stderr

@@ -97,19 +97,21 @@ def digest(value):
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def loader(run, rank, world_size):
+def loader(run, rank, world_size, cursor):
     view, how = run.split(", ")
     source = VIEWS[view](ss.open(FOLDER / "tokens"))
-    return ss.Loader(ss.Dataset(source, seed=11, rank=rank, world_size=world_size, **OPTIONS[how]))
+    order = {} if cursor else {"order": 1}
+    one = ss.Loader(ss.Dataset(source, seed=11, rank=rank, world_size=world_size, **OPTIONS[how], **order))
+    if cursor:
+        one.load_state_dict({"cursor": cursor})
+    return one
 
 
 def batches(run, world_size, cursor=None):
     """Each rank's batches until the end of epoch 1, by content."""
     ranks = []
     for rank in range(world_size):
-        one, seen = loader(run, rank, world_size), []
-        if cursor:
-            one.load_state_dict({"cursor": cursor})
+        one, seen = loader(run, rank, world_size, cursor), []
         while one.epoch < 2:
             seen += [dict(sorted(plain(batch).items())) for batch in one]
         ranks.append(seen)
@@ -117,9 +119,7 @@ def batches(run, world_size, cursor=None):
 
 
 def cursor_after(run, world_size, steps, cursor=None):
-    one = loader(run, 0, world_size)
-    if cursor:
-        one.load_state_dict({"cursor": cursor})
+    one = loader(run, 0, world_size, cursor)
     one.seek(one.step + steps)
     return one.state_dict()["cursor"]
 

@@ -174,10 +174,12 @@ ODD_RANKS = {
 }
 
 
-def datasets(run, world_size, **changes):
-    """A Dataset for each rank."""
+def datasets(run, world_size, resuming=False, **changes):
+    """A Dataset for each rank. A run of the first release asks for order 1, unless a cursor will bring it."""
     source, how, *extras = run.split(", ")
     options = {"seed": 5, "with_ids": True} | BATCHING[how][0]
+    if run in RUNS + LONG_RUNS and not resuming:
+        options["order"] = 1
     for more in [*map(EXTRAS.get, extras), changes]:
         options |= more
     return [ss.Dataset(SOURCES[source](), rank=rank, world_size=world_size, **options) for rank in range(world_size)]
@@ -215,7 +217,7 @@ def planned(run):
 
 def planned_after(run, cursor):
     """The same for what is left after a cursor of three legs."""
-    dataset = datasets(run, 2)[0]
+    dataset = datasets(run, 2, resuming=True)[0]
     dataset.load_state_dict({"cursor": cursor})
     return ids(dataset, first=5)
 
@@ -224,7 +226,7 @@ def cursor_of_three_legs(run):
     """Two steps on two ranks, one on three with other batches, and two on a single rank."""
     state = None
     for world_size, changes, steps in ((2, {}, 2), (3, BATCHING[run.split(", ")[1]][1], 1), (1, {}, 2)):
-        loader = ss.Loader(datasets(run, world_size, **changes)[0])
+        loader = ss.Loader(datasets(run, world_size, resuming=bool(state), **changes)[0])
         if state:
             loader.load_state_dict(state)
         loader.seek(loader.step + steps)
@@ -233,7 +235,7 @@ def cursor_of_three_legs(run):
 
 
 def rest_of_epoch(run, cursor):
-    return batches(datasets(run, 2), cursor, epochs=1)
+    return batches(datasets(run, 2, resuming=True), cursor, epochs=1)
 
 
 def converted_anew(url):
@@ -280,6 +282,7 @@ DRAWS_2 = {f"{name}, order 2": (options | {"order": 2}, loader) for name, (optio
 def drawn(name, workers=0, stock=False):
     """A digest of two epochs of rank 1, of which the second begins at step 2."""
     options, loader_options = (DRAWS | DRAWS_2)[name]
+    options = {"order": 1} | options
     dataset = ss.Dataset(stored("tokens").where("label", "==", 2), seed=5, rank=1, world_size=2, **options)
     if stock:
         loader = DataLoader(dataset, batch_size=None, num_workers=workers, collate_fn=dict)

@@ -1,13 +1,12 @@
 """The settings of order 2, and the choice between the orders, through Dataset and Loader."""
 
-import warnings
-
 import numpy as np
 import pytest
 
 import streamshard as ss
-from tests.datasets import ids_of, long_tailed, plain, write_samples, write_tokens
+from tests.datasets import ids_of, long_tailed, plain, write_samples
 from tests.full import slow
+from tests.golden.pins import FIRST
 
 LENGTHS = long_tailed(401, longest=120)
 LANGUAGES = np.random.default_rng(0).choice(["en", "de", "fr", "is"], 401, p=[0.7, 0.2, 0.09, 0.01])
@@ -137,55 +136,11 @@ def test_a_setting_of_order_2_refuses_order_1_and_its_cursors(url, setting):
         ss.Dataset(url, max_tokens=400, order=1, **setting)
 
 
-@pytest.mark.parametrize("wrap", [lambda dataset: dataset, ss.Loader])
-def test_seek_warns_once_and_only_where_the_order_is_in_doubt(url, wrap):
-    doubtful, told, resumed = (wrap(ss.Dataset(url, batch_size=8, order=order)) for order in (None, 2, None))
-    resumed.load_state_dict(told.state_dict())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        told.seek(3)
-        resumed.seek(3)
-        assert not caught
-        doubtful.seek(3)
-        doubtful.seek(4)
-    (warning,) = caught
-    assert "order=2" in str(warning.message) and warning.filename == __file__
-
-
-def sorted_by_length(folder):
-    return write_tokens(folder, np.arange(20_000) // 1000 + 1, block_size=1500), {"batch_size": 8, "bucket": True}
-
-
-def long_documents(folder):
-    return write_tokens(folder, [5000] * 30, block_size=4000), {"batch_size": 2, "pack": 128}
-
-
-def large_samples_favoured(folder):
-    source = ss.open(write_tokens(folder, [5] * 2000 + [5000] * 20, block_size=4000))
-    return source.where("_length", ">", 5), {"batch_size": 2}
-
-
-def large_batches(folder):
-    return write_tokens(folder, [200] * 3000, block_size=2000), {"batch_size": 256}
-
-
-@pytest.mark.parametrize(
-    ("make", "fault"),
-    [
-        (sorted_by_length, "stored by length"),
-        (long_documents, "packs documents"),
-        (large_samples_favoured, "favours large samples"),
-        (large_batches, "too few blocks"),
-    ],
-)
-def test_order_1_warns_about_the_data_that_it_handles_badly(tmp_path, make, fault):
-    source, options = make(tmp_path)
-    with pytest.warns(UserWarning, match=f"Order 1 .*{fault}.*order=2"):
-        ss.Dataset(source, order=1, buffer_size=50_000, **options)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        ss.Dataset(source, order=2, buffer_size=50_000, **options)
-        ss.Dataset(source, order=1, buffer_size=50_000, shuffle=False, **options)
+@pytest.mark.filterwarnings("error")
+def test_a_new_run_has_order_2_on_a_dataset_of_the_first_release():
+    default, second = (ss.Dataset(FIRST / "tokens", max_tokens=900, order=order) for order in (None, 2))
+    default.seek(3)
+    assert default.state_dict() == second.state_dict(step=3)
 
 
 @pytest.mark.parametrize("buffer_size", [None, pytest.param(30_000, marks=slow)])

@@ -56,7 +56,7 @@ def provenance_of(cursor: Cursor, source: Source) -> Provenance:
 def cursor_arguments(cursor: Cursor, source: Source) -> dict[str, Any]:
     """The arguments of the run that wrote a cursor. One from the start of an epoch holds no layout."""
     layout = layout_arguments(cursor.legs[-1].layout, source) if cursor.legs else {}
-    return layout | settings_arguments(cursor.settings, source)
+    return layout | settings_arguments(cursor.settings)
 
 
 def planner_of(source: Source, arguments: dict[str, Any]) -> EpochPlanner:

@@ -21,10 +21,13 @@ class NoDuration(InputError):
     cause = ""
 
 
-def duration_ms(content: bytes, name: str) -> int:
-    """A recording's length, rounded up so that a budget of milliseconds is never exceeded."""
+def duration_ms(content: bytes, name: str, instead: str = "pass --drop duration_ms") -> int:
+    """A recording's length, rounded up so that a budget of milliseconds is never exceeded.
+
+    `instead` is the advice for a user who would rather not install a decoder.
+    """
     is_wav = content[:4] == b"RIFF" and content[8:12] == b"WAVE"
-    frames, rate = (is_wav and _of_wav(content)) or _by_library(content, name)
+    frames, rate = (is_wav and _of_wav(content)) or _by_library(content, name, instead)
     return -(-1000 * frames // rate)
 
 
@@ -51,13 +54,13 @@ def _of_wav(content: bytes) -> tuple[int, int] | None:
     raise _unreadable("its WAV header is damaged or cut short")
 
 
-def _by_library(content: bytes, name: str) -> tuple[int, int]:
+def _by_library(content: bytes, name: str, instead: str) -> tuple[int, int]:
     try:
         import soundfile
     except (ImportError, OSError) as error:
         raise SettingsError(
             f"{name} is not plain WAV, so its duration needs soundfile ({error}). "
-            "pip install 'streamshard[audio]', or pass --drop duration_ms."
+            f"pip install 'streamshard[audio]', or {instead}."
         ) from error
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as sound:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -158,7 +158,7 @@ class Source(HasManifest):
         return self._then(Where(field, op, value))
 
     def truncate(self, length: int) -> Source:
-        """Every sample, with its length field and the arrays that are as long cut to at most this length."""
+        """Every sample, with each stored length cut to at most this, and with it the arrays that are as long."""
         return self._then(Truncate(length, self.view.parts, self.fields))
 
     def split(self, fraction: float, seed: int = 0, by: str = "sample") -> tuple[Source, Source]:
@@ -226,6 +226,14 @@ class Source(HasManifest):
 
     def version(self, shards: tuple[int, ...], by_sample: bool = False) -> Source:
         return self._with(self.view.over(map(StoredDataset.version, self.view.stored, shards), by_sample))
+
+    def cutting_first_length(self, parts: Collection[int] | None = None) -> Source:
+        """The source as a stored cursor may know it, in which `truncate` cuts no length but the first.
+
+        `parts` are the numbers of the stored datasets to change, by default all. Where nothing changes, this is `self`.
+        """
+        view = self.view.cutting_first_length([parts is None or n in parts for n in range(len(self.view.parts))])
+        return self if view is self.view else self._with(view)
 
     def skipping_damage(self) -> Source:
         parts = (StoredDataset(part.store, part.manifest, lenient=True) for part in self.view.stored)

@@ -43,6 +43,7 @@ class StoredDataset:
     """Keeps the manifest that it opened, whatever is published later. If `lenient`, it passes over damaged blocks."""
 
     truncated_to = 0  # The length to which its samples are cut, or 0.
+    cuts_several_lengths = False
 
     def __init__(self, store: Store, contents: manifest.Manifest, lenient: bool = False) -> None:
         self.store, self.manifest, self.lenient = store, contents, lenient
@@ -152,6 +153,10 @@ class StoredDataset:
             use(number, rows)
 
         self._reader.read(numbers, chosen, checked)
+
+    def changes(self, path: Path) -> bool:
+        """Whether it may deliver a field otherwise than it is stored."""
+        return False
 
     def arrays(self, numbers: Ints, fields: Fields = None) -> list[pa.Array]:
         """Each of these `blocks` as a struct array in its own types."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,22 +22,38 @@ from streamshard.order.settings import LENGTH
 from streamshard.source.stored_dataset import Fields, StoredDataset
 
 
-class TruncatedDataset(StoredDataset):
-    """Cuts the fields at `paths`, of which the first gives the length, to at most `most`.
+@dataclass(frozen=True)
+class Cuts:
+    """The fields to cut: the `lengths`, beginning with the length field, and the arrays `along` any of them.
 
-    The others were chosen from the summary, which can mislead. So those whose value is true are checked in each block.
+    Those arrays were chosen from the summary, which can mislead. So the `checked` ones are measured in each block.
     """
 
-    def __init__(self, part: StoredDataset, most: int, paths: Mapping[Path, bool]) -> None:
+    lengths: tuple[Path, ...]
+    along: tuple[Path, ...]
+    checked: frozenset[Path]
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return *self.lengths, *self.along
+
+
+class TruncatedDataset(StoredDataset):
+    """Cuts some fields of every sample to at most the length `most`."""
+
+    def __init__(self, part: StoredDataset, most: int, cuts: Cuts) -> None:
         super().__init__(part.store, part.manifest, part.lenient)
         self._whole: StoredDataset = part._whole if isinstance(part, TruncatedDataset) else part
-        self.truncated_to, self._paths = min(most, part.truncated_to or most), paths
+        self._cuts = cuts
+        self.truncated_to = min(most, part.truncated_to or most)
+        self.cuts_several_lengths = len(cuts.lengths) > 1
         fields, how = self.summary.fields, self.manifest.indexing
-        known = fields.get(next(iter(paths)), FieldSummary()).largest
-        self._cuts_nothing = bool(known) and known[0] <= self.truncated_to
-        shorter = {path: self._shortened(fields[path]) for path in paths if path in fields and fields[path].largest}
+        shapes = [fields.get(path, FieldSummary()).largest for path in cuts.lengths]
+        self._cuts_nothing = all(shape and shape[0] <= self.truncated_to for shape in shapes)
+        arrays = [path for path in cuts.paths if path in fields and fields[path].largest]
+        shorter = {path: self._shortened(fields[path]) for path in arrays}
         self.summary = replace(self.summary, fields={**fields, **shorter})
-        further = (name for name in how.further_lengths if find(self.summary.type, name) in paths)
+        further = (name for name in how.further_lengths if find(self.summary.type, name) in cuts.paths)
         self._cut_lengths = {LENGTH, how.length, *further}
         self._cut_columns: dict[str, NDArray[Any]] = {}
 
@@ -58,25 +74,31 @@ class TruncatedDataset(StoredDataset):
     def lengths(self, ids: Ints) -> Ints:
         return self._clipped(self._whole.lengths(ids))
 
+    def changes(self, path: Path) -> bool:
+        return path in self._cuts.paths and not self._cuts_nothing
+
     def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
-        paths = [path for path in self._paths if fields is None or path[0] in fields]
+        paths = [path for path in self._cuts.paths if fields is None or path[0] in fields]
         if self._cuts_nothing or not paths:
             self._whole.blocks(numbers, use, fields)
         else:
-            needed = None if fields is None else {*fields, *self.length_fields}
+            needed = None if fields is None else {*fields, *(path[0] for path in self._cuts.lengths)}
             self._whole.blocks(numbers, lambda number, rows: use(number, self._cut(rows, paths)), needed)
 
     def _cut(self, samples: BlockSamples, paths: list[Path]) -> BlockSamples:
-        how, roots = self.manifest.indexing, {path[0] for path in paths}
-        rows = samples.rows({*roots, *self.length_fields})
-        lengths = indexing.lengths(rows, how, False)
-        for name in [".".join(path) for path in list(self._paths)[1:] if self._paths[path] and path in paths]:
-            if not np.array_equal(indexing.lengths(rows, indexing.Indexing(name), False), lengths):
+        roots = {path[0] for path in paths}
+        rows = samples.rows({*roots, *(path[0] for path in self._cuts.lengths)})
+        lengths = [_lengths_at(rows, path) for path in self._cuts.lengths]
+        for path in filter(self._cuts.checked.__contains__, paths):
+            own = _lengths_at(rows, path)
+            if not any(np.array_equal(own, one) for one in lengths):
+                name, length = ".".join(path), self.manifest.indexing.length
                 raise SettingsError(
-                    f'"{name}" is not as long as "{how.length}" in every sample of {self.store.url}, so truncate '
-                    "cannot cut them together. Leave it out with select() before truncate()."
+                    f'"{name}" is not as long as "{length}" in every sample of {self.store.url}, so truncate cannot '
+                    f"cut them together. To cut each by itself, convert with --length {length} --length {name}. If "
+                    f'the model does not need "{name}", leave it out with select() before truncate().'
                 )
-        if lengths.max() <= self.truncated_to:
+        if np.max(lengths) <= self.truncated_to:
             return samples
         for path in paths:
             rows = cut(rows, path, self.truncated_to)
@@ -94,3 +116,7 @@ class TruncatedDataset(StoredDataset):
         """An axis that varied still counts as varying, so that batches keep their keys."""
         (low, *smallest), (high, *largest), most = field.smallest, field.largest, self.truncated_to
         return replace(field, smallest=(min(low, most - (low < high)), *smallest), largest=(min(high, most), *largest))
+
+
+def _lengths_at(rows: pa.Array, path: Path) -> Ints:
+    return indexing.lengths(rows, indexing.Indexing(".".join(path)), False)

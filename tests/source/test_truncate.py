@@ -145,7 +145,30 @@ def test_further_lengths_are_cut_with_their_fields(tmp_path):
     samples = [{"tokens": np.arange(n), "mask": np.ones(n, bool), "target": np.arange(n // 2)} for n in LENGTHS]
     source = ss.open(write_samples(tmp_path, samples, length=["tokens", "mask", "target"])).truncate(40)
     assert len(source.where("mask", "<=", 40)) == len(source.where("tokens", "<=", 40)) == 300
-    assert len(source.where("target", ">", 40)) == (LENGTHS // 2 > 40).sum()
+    assert [len(one["target"]) for one in source] == np.minimum(LENGTHS // 2, 40).tolist()
+    assert len(source.where("target", "==", 40)) == (LENGTHS // 2 >= 40).sum()
     batches = list(ss.Dataset(source, max_tokens=120, pad_to_multiple_of=8, with_ids=True))
     assert sorted(ids_of(batches)) == list(range(300))
     assert max(batch[name].numel() for batch in batches for name in ("tokens", "mask", "target")) <= 120
+
+
+def pair(chosen, rejected, most=999):
+    sides = {"chosen": np.arange(min(chosen, most)), "rejected": np.arange(min(rejected, most))}
+    tokens = {f"{side}_tokens": values for side, values in sides.items()}
+    return tokens | {f"{side}_loss_mask": values > 1 for side, values in sides.items()}
+
+
+@pytest.mark.parametrize("length", [["chosen_tokens", "rejected_tokens"], "chosen_tokens"])
+@pytest.mark.parametrize("sizes", [[(50, 205), (3, 40), (40, 3)], [(2, 40), (40, 2)], [(3, 50), (4, 60)]])
+def test_both_sides_of_a_pair_are_cut_each_with_its_mask(tmp_path, length, sizes):
+    source = ss.open(write_samples(tmp_path, [pair(*one) for one in sizes], length=length)).truncate(32)
+    assert plain(list(source)) == plain([pair(*one, most=32) for one in sizes])
+    assert plain(source.select("rejected_loss_mask")[0]) == {"rejected_loss_mask": [False] * 2 + [True] * 30}
+    assert sorted(ids_of(ss.Dataset(source, max_tokens=32, with_ids=True))) == list(range(len(sizes)))
+
+
+def test_a_further_length_that_is_a_number_stays(tmp_path):
+    samples = [{"tokens": np.arange(9), "text": "abcdefg", "duration_ms": 900}]
+    source = ss.open(write_samples(tmp_path, samples, length=["tokens", "text", "duration_ms"])).truncate(2)
+    assert plain(list(source)) == [{"tokens": [0, 1], "text": "ab", "duration_ms": 900}]
+    assert len(source.where("duration_ms", "==", 900)) == 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,13 +15,15 @@ from streamshard.batching.packed import as_long
 from streamshard.errors import SettingsError
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.nested import Path, find, is_tensor, type_at
-from streamshard.format.summary import FieldSummary
+from streamshard.format.summary import FieldSummary, Summary
 from streamshard.order.population import Population
 from streamshard.source.saved_plans import SavedIds
 from streamshard.source.stored_dataset import StoredDataset
-from streamshard.source.truncated_dataset import TruncatedDataset
+from streamshard.source.truncated_dataset import Cuts, TruncatedDataset
 from streamshard.source.views.mix import tokens_of
 from streamshard.source.views.view import Draw, Portions, Rule, View
+
+_PAIRED = re.compile(r"chosen|rejected|.+_(tokens|input_ids)")  # The sides of a pair that was tokenized beforehand.
 
 
 class Truncate(Rule):
@@ -27,17 +31,23 @@ class Truncate(Rule):
 
     def __init__(self, most: int, parts: Sequence[StoredDataset], selected: Sequence[Field]) -> None:
         self._most = whole_number(most, "The length for truncate", most=MAX_LENGTH)
-        self._paths = []
-        for part in parts:
-            first, *others = _paths_to_cut(part, self._most)
-            read = {path: any(path[: len(field.path)] == field.path for field in selected) for path in others}
-            self._paths.append({first: True, **read})
+        self._cuts = [_cuts(part, _lengths(part, self._most), selected) for part in parts]
+        self._parts, self._selected = parts, selected
 
     def describe(self, view: View) -> str:
-        return f"truncate {self._most}"
+        several = [part.cuts_several_lengths for part in view.parts]
+        return f"truncate {self._most} {several}" if any(several) else f"truncate {self._most}"
 
     def parts(self, inherited: Sequence[StoredDataset]) -> Sequence[StoredDataset]:
-        return [TruncatedDataset(part, self._most, paths) for part, paths in zip(inherited, self._paths, strict=True)]
+        return [TruncatedDataset(part, self._most, cuts) for part, cuts in zip(inherited, self._cuts, strict=True)]
+
+    def cutting_first_length(self, chosen: Sequence[bool]) -> Rule:
+        rule = copy.copy(self)
+        rule._cuts = [
+            _cuts(part, cuts.lengths[:1], self._selected) if is_chosen else cuts
+            for part, cuts, is_chosen in zip(self._parts, self._cuts, chosen, strict=True)
+        ]
+        return rule
 
     def apply(self, view: View, draw: Draw) -> Portions:
         whole = view.parents[0].population(draw)
@@ -57,25 +67,42 @@ class Truncate(Rule):
         ]
 
 
-def _paths_to_cut(part: StoredDataset, most: int) -> list[Path]:
-    """The length field, and then the arrays that seem to be as long in every sample."""
-    summary, name = part.manifest.summary, part.manifest.indexing.length
-    if name is None or (path := find(summary.type, name)) is None:
+def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
+    """The length field, and then the other stored lengths and the other side of a pair, where those can be cut."""
+    summary, how = part.manifest.summary, part.manifest.indexing
+    if how.length is None or (first := find(summary.type, how.length)) is None:
         raise SettingsError(f"truncate needs a length field, and {part.store.url} has none. Convert with --length.")
-    kind, model = type_at(summary.type, path), summary.fields.get(path, FieldSummary())
-    has_axes = is_tensor(kind) and (model.largest or model.irregular)
-    if not (has_axes or pa.types.is_list(kind) or kind in (pa.string(), pa.binary())):
+    if not _can_be_cut(summary, first):
         raise SettingsError(
-            f'truncate cannot cut "{name}", the length field of {part.store.url}, which is a number. Leave long '
+            f'truncate cannot cut "{how.length}", the length field of {part.store.url}, which is a number. Leave long '
             f'samples out with where("_length", "<=", {most}), or convert with --length naming an array or text.'
         )
+    sides = [field.name for field in summary.type if _PAIRED.fullmatch(field.name) and (field.name,) in summary.fields]
+    names = [*how.further_lengths, *(sides if how.length in sides else ())]
+    further = [path for name in names if (path := find(summary.type, name)) and _can_be_cut(summary, path)]
+    return tuple(dict.fromkeys([first, *further]))
 
-    def goes_along(field: Field) -> bool:
-        own = summary.fields[field.path]
+
+def _can_be_cut(summary: Summary, path: Path) -> bool:
+    kind, known = type_at(summary.type, path), summary.fields.get(path, FieldSummary())
+    has_axes = is_tensor(kind) and (known.largest or known.irregular)
+    return bool(has_axes or pa.types.is_list(kind) or kind in (pa.string(), pa.binary()))
+
+
+def _cuts(part: StoredDataset, lengths: tuple[Path, ...], selected: Sequence[Field]) -> Cuts:
+    """These lengths, with the arrays that seem to be as long as one of them in every sample."""
+    summary = part.manifest.summary
+
+    def goes_along(field: Field, length: Path) -> bool:
+        own, model = summary.fields[field.path], summary.fields.get(length, FieldSummary())
         if model.largest and model.smallest[1:] == model.largest[1:]:
             return as_long(own, model, field)
-        # The summary has no sizes of text, or of a list of words, but the index has their total.
-        return bool(field.ragged and own.stats and own.stats.count.max() == part.manifest.blocks["length_sum"].sum())
+        # The summary has no sizes of text, or of a list of words, but the manifest has the first length's total.
+        total = part.manifest.blocks["length_sum"].sum()
+        return bool(length == lengths[0] and field.ragged and own.stats and own.stats.count.max() == total)
 
-    fields = describe_fields(summary, 0, [".".join(one) for one in summary.fields if one != path])
-    return [path, *(one.path for one in fields if one.shape and None not in one.shape[1:] and goes_along(one))]
+    fields = describe_fields(summary, 0, [".".join(path) for path in summary.fields if path not in lengths])
+    arrays = [field for field in fields if field.shape and None not in field.shape[1:]]
+    along = tuple(field.path for field in arrays if any(goes_along(field, length) for length in lengths))
+    read = (path for path in along if any(path[: len(field.path)] == field.path for field in selected))
+    return Cuts(lengths, along, frozenset(read))

@@ -59,6 +59,10 @@ class Rule(ABC):
         """
         return self
 
+    def cutting_first_length(self, chosen: Sequence[bool]) -> Rule:
+        """The rule that truncates only the first length of each of the `chosen` parts, if it truncates at all."""
+        return self
+
 
 class View:
     """One whole stored dataset, or what a rule makes of other views."""
@@ -160,6 +164,8 @@ class View:
         if any(cut_to := [part.truncated_to for part in self.parts]):
             digest.update(repr(cut_to).encode())
             whole = False
+        if any(several := [part.cuts_several_lengths for part in self.parts]):
+            digest.update(repr(several).encode())
         return b"" if whole else digest.digest()[:12]
 
     def over(self, parts: Iterator[StoredDataset], by_sample: bool = False) -> View:
@@ -168,6 +174,15 @@ class View:
             return View(stored=next(parts))
         parents = [parent.over(parts, by_sample) for parent in self.parents]
         return View(parents, self.rule.before_append(self.parents, parents, by_sample))
+
+    def cutting_first_length(self, chosen: Sequence[bool]) -> View:
+        """The same view, with only the first length truncated in each of the `chosen` parts."""
+        truncated = any(part.cuts_several_lengths for part in itertools.compress(self.parts, chosen))
+        if self.rule is None or not truncated:
+            return self
+        rest = iter(chosen)
+        parents = [one.cutting_first_length(list(itertools.islice(rest, len(one.parts)))) for one in self.parents]
+        return View(parents, self.rule.cutting_first_length(chosen))
 
     def _populate(self, draw: Draw) -> Population:
         indexes = [part.index for part in self.parts]

@@ -82,9 +82,11 @@ def canonical(array: pa.Array, path: Path = (), depth: int = 0) -> pa.Array:
     if isinstance(kind, pa.BaseExtensionType):
         return canonical(array.storage, path, depth)
     if types.is_dictionary(kind):
-        return canonical(array.dictionary_decode(), path, depth)
+        # The values come first, since Arrow cannot pick rows out of views, which Polars writes.
+        return canonical(array.dictionary, path, depth).take(array.indices)
     if types.is_run_end_encoded(kind):
-        return canonical(pc.run_end_decode(array), path, depth)
+        runs = np.searchsorted(array.run_ends.to_numpy(), array.offset + np.arange(len(array)), "right")
+        return canonical(array.values, path, depth).take(runs)
     if types.is_map(kind) or any(test(kind) for test in _LISTS):
         lengths, items = split_list(array)
         return join_list(lengths, canonical(items, path, depth + 1), null_mask(array), as_map=types.is_map(kind))

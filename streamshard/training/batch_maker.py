@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from streamshard.seeding import seeded
 from streamshard.training.collate import Collator
 from streamshard.training.skipping import Reported, SampleRunner, StepReport
 from streamshard.training.transforms import ModelInputs, Normalize
+from streamshard.training.transforms.other_keys import stored_fields
 
 Transform = Callable[[Any], Any]
 Transforms = Transform | Sequence[Transform] | None
@@ -35,13 +36,16 @@ def as_chain(transforms: Transforms, name: str) -> tuple[Transform, ...]:
 class BatchMaker:
     """Turns loaded steps into what the training loop gets: batches, or single samples if not `batched`.
 
-    `collate` is the user's function, which takes the place of the `collator`.
+    `collate` is the user's function, which takes the place of the `collator`. `stored` has the source's fields, and for
+    each whether it holds numbers.
     """
 
     sample_transforms: tuple[Transform, ...]
     transforms: tuple[Transform, ...]
     batched: bool
     bfloat16: tuple[str, ...]
+    stored: Mapping[str, bool]
+    skips_damage: bool
     runner: SampleRunner
     collate: Transform | None = None
     collator: Collator = field(default_factory=Collator)
@@ -66,16 +70,21 @@ class BatchMaker:
             if not self.takes_samples:
                 return next(self.batches(step))
             report = StepReport()
-            batch = apply(self.transforms, self._from_samples(step, report))
-        return Reported(batch, report) if report.tried or report.unmarked_filler else batch
+            batch = self.apply(self.transforms, self._from_samples(step, report))
+        return Reported(batch, report) if report.tried else batch
 
     def transformed(self, batch: Any, key: int) -> Any:
         with seeded(key):
-            return apply(self.transforms, batch)
+            return self.apply(self.transforms, batch)
+
+    def apply(self, transforms: Sequence[Transform], batch: Any) -> Any:
+        """Runs transforms on one of this source's batches."""
+        with stored_fields(self.stored):
+            return apply(transforms, batch)
 
     def batches(self, window: Window) -> Iterator[Any]:
         batches = self.tensors(window)
-        return map(functools.partial(apply, self.transforms), batches) if self.transforms else batches
+        return map(functools.partial(self.apply, self.transforms), batches) if self.transforms else batches
 
     def tensors(self, window: Window) -> Iterator[Any]:
         if not self.batched:
@@ -85,6 +94,8 @@ class BatchMaker:
 
     def _from_samples(self, step: Window, report: StepReport) -> Any:
         transform = functools.partial(apply, self.sample_transforms, none_ends=self.runner.spares is not None)
+        # Where the plan has filler, every rank refuses at its first step, and not one of them at the epoch's end.
+        filler_is_planned = "_filler" in step.marks and not self.skips_damage
         step, samples = self.runner(step, transform, report)
         if self.collate is not None:
             batch = _marked(apply([self.collate], samples), step)
@@ -93,7 +104,13 @@ class BatchMaker:
             return {name: torch.from_numpy(one) if type(one) is np.ndarray else one for name, one in arrays.items()}
         else:
             batch = _single(step, samples[0])
-        report.unmarked_filler = bool(np.any(step.marks.get("_filler", False))) and not isinstance(batch, Mapping)
+        if not isinstance(batch, Mapping) and (filler_is_planned or np.any(step.marks.get("_filler", False))):
+            raise SettingsError(
+                "This epoch has filler, a repeated sample that only keeps the ranks in step, and a "
+                f"{type(batch).__name__} has no place for the key _filler, so it would be learned or counted twice. "
+                "Return a dict from collate or sample_transform. An epoch's own filler also goes with "
+                'tail="drop".'
+            )
         return batch
 
     def _with_bfloat16(self, batch: Batch) -> Batch:
@@ -113,7 +130,12 @@ def _single(step: Window, sample: Any) -> Any:
     if not isinstance(sample, Mapping):
         return sample
     parsed = {one.name for one in step.samples.fields if one.parsed}
-    sample = {**sample, **{name: values.item() for name, values in step.marks.items()}}
+    return with_tensors({**sample, **{name: values.item() for name, values in step.marks.items()}}, parsed)
+
+
+def with_tensors(given: Mapping[str, Any], parsed: Collection[str]) -> dict[str, Any]:
+    """A sample as a Dataset of single samples yields it. `parsed` are the fields whose floats came from text."""
+    sample = dict(given)
     for name, value in sample.items():
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             array = np.array(value, batch_dtype(value.dtype, name in parsed, 0))

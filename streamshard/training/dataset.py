@@ -29,8 +29,10 @@ from streamshard.storage.store import Url
 from streamshard.training.batch_maker import BatchMaker, Transform, Transforms, as_chain
 from streamshard.training.progress import Progress
 from streamshard.training.ranks import find_rank, group_place, place_in_mesh, refuse_stale_rank
+from streamshard.training.shared_start import Stage
 from streamshard.training.skipping import Reported, SampleRunner, Skips
 from streamshard.training.stock_passes import Pass, RecipePasses, StockPasses
+from streamshard.training.transforms import CausalLM
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -49,7 +51,7 @@ class Dataset(IterableDataset[Any]):
         batch_size: int | Sequence[int] | None = None,
         max_tokens: int | Mapping[str, int] | None = None,
         pack: int | None = None,
-        pack_whole: bool = False,
+        pack_whole: bool | None = None,
         bucket: bool = False,
         group_by: str | None = None,
         step_lengths: str | None = None,
@@ -78,7 +80,8 @@ class Dataset(IterableDataset[Any]):
             rank, world_size = place_in_mesh(mesh)
         # A spawned worker has no process group, so the rank is settled here.
         self.rank, self.world_size = find_rank(rank, world_size)
-        self._rank_was_found = world_size is None or (rank is None and world_size != 1)
+        self.rank_was_found = world_size is None or (rank is None and world_size != 1)
+        self.peers_are_known = mesh is not None  # Whether a mesh or a framework has said who shares its batches.
         self._senders_place: tuple[int, int] | None = None
         self.recipe = source if isinstance(source, Recipe) else None
         source = source.source if isinstance(source, Recipe) else source
@@ -114,12 +117,15 @@ class Dataset(IterableDataset[Any]):
         skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
         read = source.skipping_damage() if skipping else source
         ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
+        self.with_ids = bool(ids)
         spares = read if one_of(on_error, "on_error", ("stop", "skip")) == "skip" else None
         self.maker = BatchMaker(
             as_chain(sample_transform, "sample_transform"),
             as_chain(transform, "transform"),
             batched=batched,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
+            stored={field.name: field.dtype is not None for field in source.fields},
+            skips_damage=skipping,
             runner=SampleRunner(self.recipe.names if self.recipe else source.view.names, ids, spares),
             collate=collate,
         )
@@ -130,6 +136,9 @@ class Dataset(IterableDataset[Any]):
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
         fields = [field for field in source.fields if collate is None or field.name in marks]
         check_batching(fields, self._options.pad, marks, bool(self.maker.sample_transforms))
+        for each in self.maker.transforms:
+            if self.planner.packing and isinstance(each, CausalLM):
+                each.check_packing()
         warn_about_settings(self.planner)
         self.progress = Progress(self.planner, self.rank, self.planner.start())
         self.latest = self.progress  # The Progress that moved last: its own, or a Loader's.
@@ -148,7 +157,7 @@ class Dataset(IterableDataset[Any]):
         A place that the user gave is never overruled: it must be the same.
         """
         if (rank, world_size) != (self.rank, self.world_size):
-            if not self._rank_was_found:
+            if not self.rank_was_found:
                 raise SettingsError(
                     f"This Dataset was given rank {self.rank} of {self.world_size}, but the framework trains this "
                     f"process as data-parallel rank {rank} of {world_size}. Leave out rank=, world_size= and mesh=."
@@ -158,7 +167,7 @@ class Dataset(IterableDataset[Any]):
             for progress in (self.progress, *self.followers):
                 progress.move_to(self.planner, rank)
             self._passes = type(self._passes)(self.progress)
-        self._rank_was_found = False
+        self.rank_was_found, self.peers_are_known = False, True
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -178,20 +187,22 @@ class Dataset(IterableDataset[Any]):
     @property
     def shown(self) -> Progress:
         """The latest progress, without rolling into the next epoch. `len`, `epoch`, `ids` and `state_dict` use it."""
+        if self.latest is self.progress:
+            self._passes.follow_workers()
         return replace(self.latest, rolls_over=False)
 
     def check_use(self) -> None:
         """Raises if ranks would overlap, or a framework would split this rank's share again."""
         if not self._left_whole:
             frameworks.refuse_second_split()
-        if self._rank_was_found:
+        if self.rank_was_found:
             place = group_place() or (self._senders_place if get_worker_info() else None)
             refuse_stale_rank((self.rank, self.world_size), place)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
         self.check_use()  # A framework calls this on every rank, though it may read on only one.
-        self.progress.set_epoch(epoch, afresh=self._passes.shared.is_repeat(0, 0))
+        self.progress.set_epoch(epoch, afresh=self._passes.shared.was_read)
         if not self.recipe:  # Workers would go back to where this process last saw the run.
             self._announce(lambda follower: follower.set_epoch(epoch))
 
@@ -299,8 +310,10 @@ class Dataset(IterableDataset[Any]):
             for step, made in zip(range(start.step + stride, length + stride, stride), batches, strict=True):
                 batch = skips.receive(made) if type(made) is Reported else made
                 self.progress.advance(start, min(step, length), length)
+                if step >= length:  # Some loops never ask for the batch after the last.
+                    self._passes.note(chosen, Stage.ENDED)
                 yield batch
-        self._passes.end(chosen)
+        self._passes.note(chosen, Stage.EXHAUSTED)
 
     def _announce(self, move: Callable[[Progress], None]) -> None:
         """Tells a stock DataLoader's workers of a new position, and makes the same move in each Loader."""

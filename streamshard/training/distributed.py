@@ -61,11 +61,11 @@ def check_agreement(loader: object, group: dist.ProcessGroup | None = None) -> N
     if problems:
         raise SettingsError(f"The ranks do not agree: {'; '.join(problems)}.")
     if not in_process_group():
-        _warn_about_lone_share(own)
-    if len(reports) > 1 and own.world_size == 1:
+        _refuse_lone_share(own)
+    if len(reports) > 1 and own.world_size == 1 and not own.peers_are_known:
         warnings.warn(
-            f"All {len(reports)} processes will read the same batches. That is right only if they hold one model "
-            "between them. Otherwise make the Dataset after init_process_group, or give it rank= and world_size=.",
+            f"All {len(reports)} processes will read the same batches, as world_size=1 asks. If they hold one model "
+            "between them, pass mesh= in its place. Otherwise leave it out.",
             stacklevel=2,
         )
 
@@ -78,6 +78,7 @@ class _Report:
     rank: int = 0
     world_size: int = 1
     facts: Mapping[str, str] = field(default_factory=dict)
+    peers_are_known: bool = False
     failure: str = ""
 
 
@@ -88,10 +89,11 @@ def _report(given: object) -> _Report:
         return _Report(process, failure=f"gave a {type(given).__name__}, which holds no streamshard Loader or Dataset")
     dataset = holder.dataset if isinstance(holder, Loader) else holder
     try:
+        dataset.check_use()
         facts = dataset.planner.describe(holder.position() if isinstance(holder, Loader) else dataset.shown.position)
     except StreamshardError as error:
-        return _Report(process, failure=f"could not describe its data ({error})")
-    return _Report(process, dataset.rank, dataset.world_size, facts)
+        return _Report(process, failure=f"cannot use its Dataset ({error})")
+    return _Report(process, dataset.rank, dataset.world_size, facts, dataset.peers_are_known)
 
 
 def _unwrap(holder: object) -> Loader | Dataset | None:
@@ -125,17 +127,16 @@ def _gaps(reports: Sequence[_Report]) -> list[str]:
     return [f"{problem}. Check the Dataset's rank= and world_size="]
 
 
-def _warn_about_lone_share(own: _Report) -> None:
+def _refuse_lone_share(own: _Report) -> None:
     """A launcher's variables are also seen in shells and containers where no other rank runs. torchrun's are not."""
     names = launcher_variables()
     if not names or own.world_size == 1 or dist.is_torchelastic_launched():
         return
     if find_rank(None, None) == (own.rank, own.world_size):
-        warnings.warn(
+        raise SettingsError(
             f"This process reads only the share of rank {own.rank} of {own.world_size}, as {' and '.join(names)} say, "
             "and no process group shows that others read the rest. Call init_process_group first. If this process "
-            "runs alone, give the Dataset world_size=1.",
-            stacklevel=3,
+            "runs alone, give the Dataset world_size=1."
         )
 
 

@@ -38,7 +38,6 @@ class StepReport:
     failed: int = 0
     skipped: int = 0
     reasons: dict[str, str] = field(default_factory=dict)  # By the name of the sample.
-    unmarked_filler: bool = False
 
 
 class Reported(NamedTuple):
@@ -149,12 +148,6 @@ class Skips:
             self._announce(f"Skipped {name}: sample_transform {reason}.")
         self._judge(report)
         self.count += report.skipped
-        if report.unmarked_filler:
-            warnings.warn(
-                "A batch is filler, which only keeps the ranks in step, and has no place for the key _filler. "
-                "Return a dict from collate or sample_transform to have it marked, and leave it out of the loss.",
-                stacklevel=1,
-            )
         return reported.batch
 
     def _announce(self, message: str) -> None:

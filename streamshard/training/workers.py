@@ -20,7 +20,7 @@ from streamshard.errors import StreamshardError
 from streamshard.loading.background import Background, made_ahead
 from streamshard.seeding import seeded
 from streamshard.storage.retry import check_cancelled
-from streamshard.training.batch_maker import BatchMaker, apply
+from streamshard.training.batch_maker import BatchMaker
 from streamshard.training.memory_file import MemoryFile
 from streamshard.training.orphans import follow_parent
 from streamshard.training.parcels import Parcel, Unpacked, pack
@@ -169,7 +169,7 @@ class _Job(Dataset[Parcel]):
         if self.collate:
             batch, report = made if type(made) is Reported else (made, None)
             with seeded(key ^ (2**64 - 1)):
-                batch = apply([self.collate], batch)
+                batch = self.maker.apply([self.collate], batch)
             made = Reported(batch, report) if report else batch
         return self.files.for_loop(made)
 

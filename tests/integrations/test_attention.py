@@ -1,7 +1,6 @@
 """Packed samples stay apart under each of transformers' attention back ends."""
 
 import itertools
-import pickle
 
 import pytest
 import torch
@@ -57,6 +56,7 @@ def make_model(family, attention, **options):
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] += family == "rwkv"  # Its weights are scaled by their depth.
     options |= dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], 0.0) if family == "gpt2" else {}
     config = transformers.AutoConfig.for_model(family, vocab_size=100, initializer_range=0.5, **sizes, **options)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
@@ -73,26 +73,47 @@ BACK_ENDS = [*itertools.product(["gpt2", "llama"], ["eager", "sdpa", FLASH]), ("
 
 @pytest.mark.parametrize("varlen", [False, True])
 @pytest.mark.parametrize(("family", "attention"), BACK_ENDS)
-def test_keep_apart_is_all_that_a_model_with_default_settings_needs(flash, packed, family, attention, varlen):
-    (batch,) = packed(ss.transforms.causal_lm(varlen=varlen, keep_apart=True))
+def test_a_model_with_default_settings_keeps_samples_apart(flash, packed, family, attention, varlen):
+    (batch,) = packed(ss.transforms.causal_lm(varlen=varlen))
     with torch.no_grad():
         assert make_model(family, attention)(**batch).loss.item() == loss_alone(family)
 
 
-def test_varlen_serves_a_model_that_does_not_pass_the_bounds_on(flash, packed):
-    (batch,) = packed(ss.transforms.causal_lm(varlen=True, keep_apart=True))
-    assert make_model("falcon", FLASH)(**batch).loss.item() == loss_alone("falcon")
+def test_a_model_that_does_not_pass_the_bounds_on_gets_one_row(flash, packed):
+    model = make_model("falcon", FLASH)
+    (batch,) = packed(ss.transforms.causal_lm(model=model))
+    assert model(**batch).loss.item() == loss_alone("falcon")
 
 
-def test_plain_causal_lm_gives_bounds_once_a_model_has_loaded_flash_attention(flash, packed):
-    transform = ss.transforms.causal_lm()
-    assert list(next(iter(packed(transform)))) == ["input_ids", "position_ids", "labels"]
-    model = make_model("llama", FLASH, use_cache=False)
-    (batch,) = packed(transform)
-    assert model(**{name: value.to("cpu") for name, value in batch.items()}).loss.item() == loss_alone("llama")
-    sent = pickle.dumps(transform)
-    flash._loaded_implementation = None  # As in a spawned worker.
-    assert next(iter(packed(pickle.loads(sent)))).keys() == batch.keys()
+FAMILIES = [
+    *((family, {}) for family in ("llama", "gpt2", "gpt_neox", "opt", "falcon", "bloom", "mpt", "mamba", "rwkv")),
+    *((family, {"is_decoder": True}) for family in ("roberta", "megatron-bert", "openai-gpt")),
+    ("falcon", {"alibi": True}),
+    ("lfm2", {"layer_types": ["conv"], "num_key_value_heads": 2}),
+]
+
+
+@pytest.mark.parametrize(("family", "options"), FAMILIES, ids=str)
+def test_packed_rows_are_refused_for_just_the_models_that_would_mix_their_samples(flash, packed, family, options):
+    model = make_model(family, "eager", **options).eval()
+    (batch,) = packed(ss.transforms.causal_lm())
+    start, end = (batch["position_ids"][0] == 0).nonzero()[1:3, 0]
+    with torch.no_grad():
+        alone, in_row = model(batch["input_ids"][:1, start:end], use_cache=False).logits, model(**batch).logits
+    transform = ss.transforms.causal_lm(model=torch.nn.Sequential(model))
+    if torch.allclose(in_row[:1, start:end], alone, atol=1e-3):
+        assert len(list(packed(transform))) == 1
+    else:
+        with pytest.raises(ss.SettingsError, match=f"{type(model).__name__} would let.*max_tokens"):
+            packed(transform)
+        assert next(iter(ss.Dataset(packed(None).source, batch_size=2, transform=transform)))
+
+
+def test_a_release_of_transformers_that_lets_samples_mix_is_refused(flash, packed, monkeypatch):
+    model = make_model("opt", "eager")
+    monkeypatch.setattr("transformers.__version__", "5.17.0")
+    with pytest.raises(ss.SettingsError, match=r"transformers 5\.17\.0.*Upgrade"):
+        packed(ss.transforms.causal_lm(model=model))
 
 
 def three_keys(batch):

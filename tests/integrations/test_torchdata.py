@@ -1,4 +1,4 @@
-import warnings
+import itertools
 
 import pytest
 
@@ -35,14 +35,12 @@ def run(url, options, state=None, first_epoch=0):
     loader, seen, states, after = make(url, options), [], [], []
     if state:
         loader.load_state_dict(state)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "This pass repeats")
-        for epoch in range(first_epoch, 3):
-            loader.dataset.set_epoch(epoch)
-            for batch in loader:
-                seen.append(batch["id"].tolist())
-                states.append(loader.state_dict())
-            after.append(loader.state_dict())
+    for epoch in range(first_epoch, 3):
+        loader.dataset.set_epoch(epoch)
+        for batch in loader:
+            seen.append(batch["id"].tolist())
+            states.append(loader.state_dict())
+        after.append(loader.state_dict())
     return seen, states, after
 
 
@@ -74,6 +72,16 @@ def test_resumes_in_a_new_process_mid_epoch_and_at_an_epochs_end(url):
         for moment, (_, step) in MOMENTS.items():
             assert results[name, moment] == reference[step:], (name, moment)
         assert results[name, "twice"] == [reference[7:], reference[10:]], name
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_epochs_follow_one_another_after_a_resume_with_no_set_epoch(url, name):
+    reference = ss.Loader(ss.Dataset(url, batch_size=8))
+    reference = [batch["id"].tolist() for _ in range(3) for batch in reference]
+    loader, resumed = make(url, OPTIONS[name]), make(url, OPTIONS[name])
+    seen = [batch["id"].tolist() for batch in [*loader, *itertools.islice(loader, 1)]]
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + [batch["id"].tolist() for _ in range(2) for batch in resumed] == reference
 
 
 @pytest.mark.parametrize("name", ["no workers", "workers"])

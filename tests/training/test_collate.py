@@ -48,13 +48,15 @@ def test_it_runs_in_the_workers_without_any_transform(url):
     assert list(ids) == [ss.Dataset(url, max_tokens=20).ids(n) for n in range(len(ids))]
 
 
-def test_filler_is_marked_in_a_mapping_and_announced_otherwise(url):
+def test_filler_is_marked_in_a_mapping_and_refused_otherwise(url):
     options = {"batch_size": 1, "rank": 2, "world_size": 3, "sample_transform": pair}
     batches = list(ss.Dataset(url, collate=lambda samples: {"n": len(samples)}, with_ids=True, **options))
     assert [batch["_filler"].item() for batch in batches] == [False, False, False, True]
     assert batches[-1]["_id"].tolist() == [-1]
-    with pytest.warns(UserWarning, match="A batch is filler"):
-        list(ss.Loader(ss.Dataset(url, collate=default_collate, **options)))
+    for rank in range(3):
+        with pytest.raises(ss.SettingsError, match=r'has filler.*Return a dict.*tail="drop"'):
+            next(iter(ss.Dataset(url, collate=default_collate, **options | {"rank": rank})))
+    assert len(list(ss.Dataset(url, collate=default_collate, tail="drop", **options))) == 3
 
 
 @pytest.mark.parametrize(

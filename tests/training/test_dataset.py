@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -110,15 +111,56 @@ def test_changing_a_batch_in_place_changes_no_other(url):
 
 
 @pytest.mark.parametrize("workers", [0, 2, 3])
-def test_a_stock_dataloader_resumes_and_then_starts_from_the_top(url, workers):
-    reference = plain(list(ss.Loader(ss.Dataset(url, batch_size=16))))
+def test_a_stock_dataloader_resumes_and_then_goes_on_to_the_next_epoch(url, workers):
+    reference = ss.Loader(ss.Dataset(url, batch_size=16))
     dataset = ss.Dataset(url, batch_size=16)
     dataset.load_state_dict(ss.Dataset(url, batch_size=16).state_dict(step=5))
     dataset.set_epoch(0)
     loader = DataLoader(dataset, batch_size=None, num_workers=workers)
-    assert plain(list(loader)) == reference[5:]
-    with pytest.warns(UserWarning, match="set_epoch"):
-        assert plain(list(dataset)) == reference
+    assert plain(list(loader)) == plain(list(reference))[5:]
+    assert plain(list(dataset)) == plain(list(reference))
+
+
+STOCK = [{}, {"num_workers": 2}, {"num_workers": 3, "persistent_workers": True}]
+
+
+@pytest.mark.parametrize("options", STOCK, ids=str)
+@pytest.mark.parametrize("batch_size", [8, 100])
+def test_each_pass_of_a_stock_dataloader_is_the_next_epoch(url, options, batch_size):
+    dataset, reference = (ss.Dataset(url, batch_size=batch_size) for _ in range(2))
+    loader, reference = DataLoader(dataset, batch_size=None, **options), ss.Loader(reference)
+    for epoch in range(3):
+        # The second epoch never asks for the batch after its last.
+        batches = list(itertools.islice(loader, len(dataset) if epoch == 1 else None))
+        assert (dataset.epoch, dataset.state_dict(step=0)) == (epoch, reference.state_dict())
+        assert plain(batches) == plain(list(reference))
+
+
+@pytest.mark.parametrize("options", STOCK, ids=str)
+def test_a_pass_that_was_broken_off_or_an_epoch_that_was_chosen_comes_again(url, options):
+    dataset = ss.Dataset(url, batch_size=8)
+    loader, first = DataLoader(dataset, batch_size=None, **options), plain(list(ss.Dataset(url, batch_size=8)))
+    next(iter(loader))
+    assert plain(list(loader)) == first
+    dataset.set_epoch(0)
+    assert plain(list(itertools.islice(loader, len(first) - 1))) == first[:-1]
+    dataset.set_epoch(0)
+    assert plain(list(loader)) == first
+
+
+class Endless(torch.utils.data.IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        while True:
+            yield from self.dataset
+
+
+def test_workers_that_cycle_through_a_dataset_give_each_epoch_once(url):
+    reference = ss.Loader(ss.Dataset(url, batch_size=50))
+    loader = DataLoader(Endless(ss.Dataset(url, batch_size=50)), batch_size=None, num_workers=2)
+    assert plain(list(itertools.islice(loader, 20))) == plain([batch for _ in range(5) for batch in reference])
 
 
 @pytest.mark.parametrize("clone", [lambda d: d, copy.deepcopy, lambda d: pickle.loads(pickle.dumps(d))])

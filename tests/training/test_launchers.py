@@ -36,6 +36,7 @@ def dataset_in(url, monkeypatch):
         SRUN | {"SLURM_JOB_NAME": "bash"},
         SRUN | {"SLURM_JOB_NAME": "interactive"},
         {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"},
+        SHELL | {"PMI_RANK": "0", "PMI_SIZE": "4"},
         {"WORLD_SIZE": "4"},
         {"RANK": "", "WORLD_SIZE": ""},
     ],
@@ -54,8 +55,12 @@ def test_a_lone_process_reads_all_of_the_data(dataset_in, environment):
         (SHELL | {"SLURM_TASK_PID": str(os.getpid())}, (0, 4)),
         (SHELL | {"RANK": "1", "WORLD_SIZE": "2"}, (1, 2)),
         (SHELL | {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, (0, 2)),
+        ({"PMI_RANK": "2", "PMI_SIZE": "3"}, (2, 3)),
+        ({"MV2_COMM_WORLD_RANK": "1", "MV2_COMM_WORLD_SIZE": "3"}, (1, 3)),
+        (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "8"}, (5, 8)),
+        (SHELL | {"PMI_RANK": "0", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0"}, (0, 4)),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_a_launcher_counts_even_if_it_was_started_in_that_shell(dataset_in, environment, place):
     dataset = dataset_in(environment)
@@ -75,8 +80,8 @@ def test_a_script_that_wraps_each_task_is_told_from_the_shell_by_its_terminal(da
 
 
 @pytest.mark.parametrize("environment", [SRUN, {"RANK": "0", "WORLD_SIZE": "4"}])
-def test_check_agreement_warns_of_a_share_whose_other_ranks_it_cannot_see(dataset_in, environment):
-    with pytest.warns(UserWarning, match=f"rank 0 of 4, as {next(iter(environment))}.*world_size=1"):
+def test_check_agreement_refuses_a_share_whose_other_ranks_it_cannot_see(dataset_in, environment):
+    with pytest.raises(ss.SettingsError, match=f"rank 0 of 4, as {next(iter(environment))}.*world_size=1"):
         ss.distributed.check_agreement(dataset_in(environment))
     assert ss.distributed.check_agreement(dataset_in(environment, world_size=1)) is None
 

@@ -283,3 +283,28 @@ def test_a_container_with_a_small_dev_shm_trains_and_sigkill_leaves_nothing(url,
         assert time.monotonic() < deadline
         time.sleep(0.05)
     assert not list(tmp_path.iterdir())
+
+
+INTERRUPTED_FORK = """
+import os, sys, threading
+import streamshard as ss
+
+def interrupt(frame, event, _):
+    if event == "call" and frame.f_code.co_name.endswith("fork_in_parent"):
+        raise KeyboardInterrupt
+
+loader = ss.Loader(ss.Dataset(sys.argv[1], batch_size=4, transform=dict), num_workers=1)
+sys.settrace(interrupt)
+if not os.fork():
+    os._exit(0)
+reader = threading.Thread(target=lambda: print(len(list(loader)) == len(loader), flush=True), daemon=True)
+reader.start()
+reader.join(60)
+os._exit(0)
+"""
+
+
+def test_ctrl_c_during_a_fork_leaves_no_lock_held(url):
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED_FORK, url], capture_output=True, text=True)
+    assert "KeyboardInterrupt" in done.stderr
+    assert done.stdout == "True\n"

@@ -23,7 +23,8 @@ def test_causal_lm_ignores_padding_and_masked_tokens(tmp_path):
 def test_causal_lm_learns_nothing_from_filler(tmp_path):
     url = write_samples(tmp_path, SAMPLES[:1])
     (batch,) = ss.Dataset(url, batch_size=2, rank=1, world_size=2, transform=ss.transforms.causal_lm())
-    assert plain(batch) == {"input_ids": [[5, 0, 7]], "attention_mask": [[1, 1, 1]], "labels": [[-100] * 3]}
+    nothing = {"labels": [[-100] * 3], "num_items_in_batch": 1}
+    assert plain(batch) == {"input_ids": [[5, 0, 7]], "attention_mask": [[1, 1, 1]], **nothing}
 
 
 def test_causal_lm_names_a_field_that_is_not_tokens(tmp_path):
@@ -34,11 +35,10 @@ def test_causal_lm_names_a_field_that_is_not_tokens(tmp_path):
 def test_causal_lm_keeps_samples_apart_in_any_packed_field(tmp_path):
     samples = [{"tokens": [1, 2], "other": [7, 8], "tags": [1]}, {"tokens": [3], "other": [9], "tags": [1, 1, 1]}]
     (batch,) = ss.Dataset(write_samples(tmp_path, samples), batch_size=1, pack=4, shuffle=False)
-    assert plain(ss.transforms.causal_lm("other")(batch)) == {
-        "input_ids": [[7, 8, 9, 0]],
-        "position_ids": [[0, 1, 0, 0]],
-        "labels": [[-100, 8, -100, -100]],
-    }
+    rows = {"input_ids": [[7, 8, 9, 0]], "position_ids": [[0, 1, 0, 0]], "labels": [[-100, 8, -100, -100]]}
+    bounds = {"cu_seq_lens_q": [0, 2, 3, 4], "cu_seq_lens_k": [0, 2, 3, 4], "max_length_q": 2, "max_length_k": 2}
+    assert plain(ss.transforms.causal_lm("other", keep_apart=False)(batch)) == rows
+    assert plain(ss.transforms.causal_lm("other")(batch)) == {**rows, **bounds, "use_cache": False}
     with pytest.raises(ss.SettingsError, match='"tokens_lengths" is not packed'):
         ss.transforms.causal_lm("tokens_lengths")(batch)
 

@@ -2,110 +2,171 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from streamshard.arguments import switch
-from streamshard.frameworks import flash_attention_is_loaded
+from streamshard.errors import SettingsError
+from streamshard.training.isolation import leak_of, needs_one_row
+from streamshard.training.transforms.other_keys import passed_on
 from streamshard.training.transforms.tokens import IGNORED, Tokens, check_names, field_name, is_packed
 
-_USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask")
+_USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # Ours, and those that TRL and transformers make.
 
 
 def causal_lm(
     field: str = "tokens",
-    mask: str | None = None,
+    mask: str | Literal[False] | None = None,
     varlen: bool = False,
     *,
-    keep_apart: bool = False,
-    labels: str | None = None,
+    keep_apart: bool = True,
+    labels: str | Literal[False] | None = None,
     shift: bool = False,
+    model: torch.nn.Module | None = None,
 ) -> CausalLM:
-    """Turns a batch into the arguments of a causal language model: `input_ids`, `labels`, and `attention_mask` or, for
-    packed rows, `position_ids`.
+    """Turns a batch into what `model(**batch)` takes: `input_ids`, `labels`, and what tells its samples apart.
 
-    The labels are the tokens, or the stored field that `labels` names, and are not shifted. They are -100 on padding,
-    on filler, on each packed piece's first token, and where the `mask` field is 0. `shift` adds `shift_labels`, which
-    holds at each token the label of the next one in its sample. With `varlen`, the batch is one row without padding,
-    with the bounds that FlashAttention takes.
+    The labels are not shifted. They are -100 on padding, on filler and on each packed piece's first token.
 
-    A Hugging Face model attends across the samples of a packed row if it has a key-value cache, which is its default,
-    or if FlashAttention gets several rows. `keep_apart` adds the arguments that prevent both.
+    Args:
+        field: The field of tokens.
+        mask: A field that is 0 at the tokens not to learn. By default a stored `loss_mask`; False learns every token.
+        varlen: Whether the batch becomes one row without padding, for FlashAttention.
+        keep_apart: Whether packed rows come with the arguments that keep a Hugging Face model from attending across
+            their samples. Turn it off for a model of your own that takes only `position_ids`.
+        labels: A field with the labels. By default stored `labels`, if they are the tokens or -100; False ignores them.
+        shift: Whether to add `shift_labels`, which holds at each token the label of the next one in its sample.
+        model: The model to be trained. If it cannot keep samples apart, packed rows are refused.
     """
-    optional = {argument: name for argument, name in {"mask": mask, "labels": labels}.items() if name is not None}
-    check_names("causal_lm", field=field, **optional)
-    varlen, keep_apart = switch(varlen, "varlen"), switch(keep_apart, "keep_apart")
-    return CausalLM(field, mask, varlen, keep_apart, labels=labels, shift=switch(shift, "shift"))
+    optional = {"mask": mask, "labels": labels}
+    named = {argument: name for argument, name in optional.items() if name is not None and name is not False}
+    check_names("causal_lm", field=field, **named)
+    transform = CausalLM(
+        field=field,
+        mask=mask,
+        labels=labels,
+        varlen=switch(varlen, "varlen") or (model is not None and needs_one_row(model)),
+        keep_apart=switch(keep_apart, "keep_apart"),
+        shift=switch(shift, "shift"),
+        leak=None if model is None else leak_of(model),
+    )
+    if varlen:
+        transform.check_packing()
+    return transform
 
 
 @dataclass(frozen=True)
 class CausalLM:
     field: str
-    mask: str | None
+    mask: str | Literal[False] | None
+    labels: str | Literal[False] | None
     varlen: bool
-    keep_apart: bool = False
-    sender_has_flash: bool = False
-    labels: str | None = None
-    shift: bool = False
+    keep_apart: bool
+    shift: bool
+    leak: str | None  # Why the user's model must get no packed rows.
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker has loaded no model, so it is told what the main process has."""
-        return {**vars(self), "sender_has_flash": self.sender_has_flash or flash_attention_is_loaded()}
+    def check_packing(self) -> None:
+        """Raises if the model cannot take several samples in a row."""
+        if self.leak:
+            raise SettingsError(self.leak)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        tokens, packed = Tokens.find(batch, self.field, "causal_lm"), is_packed(batch)
-        ids, labels, learned = tokens.ids, tokens.ids, tokens.counted
-        positions = (batch["position_ids"] if packed else torch.arange(ids.shape[1], device=ids.device)).expand_as(ids)
-        if packed or self.varlen:
-            learned = learned & (positions > 0)  # Nothing before it may predict a piece's first token.
-        if self.mask is not None:
-            learned = learned & tokens.mask(batch, self.mask, "causal_lm")
-        if self.labels is not None:
-            labels = tokens.beside(batch, field_name(batch, self.labels, "tokens", "causal_lm"), "labels").long()
-            learned = learned & (labels != IGNORED)
-        self._warn_about_unused_fields(batch, tokens, learned, positions)
+        tokens = Tokens.find(batch, self.field, "causal_lm")
+        masks, labels_name = self._mask_names(batch, tokens), self._labels_name(batch, tokens)
+        labels = tokens.ids if labels_name is None else tokens.beside(batch, labels_name, "labels").long()
+        learned = tokens.counted
+        for name in masks:
+            learned = learned & tokens.mask(batch, name, "causal_lm")
+        others = passed_on(batch, [*tokens.keys, *masks, labels_name or "labels"], "causal_lm")
+        if is_packed(batch) or self.varlen:
+            self.check_packing()
+            inputs = self._packed(batch, tokens, labels, learned, others)
+        else:
+            inputs = self._padded(tokens, labels, learned) | others
+        if not (inputs["labels"][:, 1:] != IGNORED).any():
+            # A Hugging Face model divides its summed loss by this, in place of the count of labels, which gives NaN.
+            inputs["num_items_in_batch"] = labels.new_ones(())
+        return inputs
+
+    def _padded(self, tokens: Tokens, labels: torch.Tensor, learned: torch.Tensor) -> dict[str, Any]:
+        after_padding = torch.nn.functional.pad(~tokens.attended, (1, 0))[:, :-1]
+        targets = self._targets(labels, learned & ~after_padding)
+        return {"input_ids": tokens.ids, "attention_mask": tokens.attended.long(), **targets}
+
+    def _packed(
+        self,
+        batch: Mapping[str, Any],
+        tokens: Tokens,
+        labels: torch.Tensor,
+        learned: torch.Tensor,
+        others: dict[str, Any],
+    ) -> dict[str, Any]:
+        ids = tokens.ids
+        if not is_packed(batch):
+            positions = tokens.attended.cumsum(1) - 1
+        else:
+            positions = batch["position_ids"]
+            if "attention_mask" in batch and (~tokens.attended[:, :-1] & (learned & (positions > 0))[:, 1:]).any():
+                raise SettingsError(
+                    'These samples were stored with padding before their tokens, as their "attention_mask" shows, and '
+                    "in a packed row the model would attend to it. Store them without padding, or leave out pack=."
+                )
+        # Nothing before it may predict a piece's first token.
+        rows = {"input_ids": ids, "position_ids": positions, **self._targets(labels, learned & (positions > 0))}
+        rows |= others
+        if self.varlen:
+            along = [name for name, value in rows.items() if getattr(value, "shape", ())[:2] == ids.shape]
+            rows |= {name: rows[name][tokens.attended][None] for name in along}
+        if self.keep_apart or self.varlen:
+            rows |= sample_bounds(rows["position_ids"])
+        if self.keep_apart:
+            rows["use_cache"] = False  # With a key-value cache, a Hugging Face model does not look for the bounds.
+        return rows
+
+    def _targets(self, labels: torch.Tensor, learned: torch.Tensor) -> dict[str, torch.Tensor]:
         targets = {"labels": labels.masked_fill(~learned, IGNORED)}
         if self.shift:
             # A sample's last token is followed by padding or by a first token, so its label is -100.
             targets["shift_labels"] = targets["labels"].roll(-1, 1)
             targets["shift_labels"][:, -1:] = IGNORED
-        if not (packed or self.varlen):
-            return {"input_ids": ids, "attention_mask": tokens.real.long(), **targets}
-        rows = {"input_ids": ids, "position_ids": positions, **targets}
-        if self.varlen:
-            rows = {name: tensor[tokens.real][None] for name, tensor in rows.items()}
-        return rows | self._separation(rows["position_ids"])
+        return targets
 
-    def _separation(self, positions: torch.Tensor) -> dict[str, Any]:
-        """What a model needs beside `position_ids` to keep the samples of these rows apart."""
-        if self.keep_apart:
-            return {**sample_bounds(positions), "use_cache": False}
-        if self.varlen:
-            return sample_bounds(positions)
-        # Further keys would break a model that takes only three, so they come unasked only where those give a wrong
-        # result. They are all tensors, for a loop that moves each value to its device.
-        if len(positions) > 1 and (self.sender_has_flash or flash_attention_is_loaded()):
-            return {name: torch.as_tensor(value) for name, value in sample_bounds(positions).items()}
-        return {}
+    def _mask_names(self, batch: Mapping[str, Any], tokens: Tokens) -> list[str]:
+        """The masks to apply: the one that was named, or else all that were stored for these tokens."""
+        if self.mask is not None:
+            return [field_name(batch, self.mask, "loss_mask", "causal_lm")] if self.mask else []
+        names = [tokens.mask_name, *_USUAL_MASKS] if tokens.is_main else [tokens.mask_name]
+        return [name for name in dict.fromkeys(names) if isinstance(batch.get(name), torch.Tensor)]
 
-    def _warn_about_unused_fields(
-        self, batch: Mapping[str, Any], tokens: Tokens, learned: torch.Tensor, positions: torch.Tensor
-    ) -> None:
-        unused = {"labels": "labels"} if self.labels is None else {}  # Each field, and the argument that would use it.
-        if self.mask is None:
-            unused |= dict.fromkeys((tokens.mask_name, *_USUAL_MASKS), "mask")
-        for name, argument in unused.items():
-            stored = batch.get(name)
-            if not isinstance(stored, torch.Tensor) or stored.shape != tokens.ids.shape:
-                continue
-            against = stored.long() != tokens.ids if argument == "labels" else stored == 0
-            if (against & learned & (positions > 0)).any():
-                reason = f'causal_lm does not use "{name}", so the model also learns the tokens that it leaves out.'
-                warnings.warn(f'{reason} Pass {argument}="{name}".', stacklevel=1)
+    def _labels_name(self, batch: Mapping[str, Any], tokens: Tokens) -> str | None:
+        """The field with the labels, or None if they are the tokens."""
+        if self.labels is not None:
+            return field_name(batch, self.labels, "tokens", "causal_lm") if self.labels else None
+        stored = batch.get("labels")
+        if not (tokens.is_main and isinstance(stored, torch.Tensor) and _are_token_labels(batch, tokens)):
+            return None
+        stored = tokens.beside(batch, "labels", "labels")
+        if ((stored != tokens.ids) & (stored != IGNORED) & tokens.attended).any():
+            raise SettingsError(
+                f'The stored "labels" are as long as "{tokens.name}", but are not those tokens or {IGNORED}. If they '
+                'are the targets, not shifted, pass labels="labels" to causal_lm. To learn the tokens, pass '
+                "labels=False."
+            )
+        return None if self.mask is False else "labels"
+
+
+def _are_token_labels(batch: Mapping[str, Any], tokens: Tokens) -> bool:
+    """Whether "labels" are meant for each token, and are not a sample's classes. Only such labels hold -100."""
+    labels, lengths = batch["labels"], batch.get("labels_lengths")
+    if tokens.is_beside(batch, "labels"):
+        return True
+    if lengths is None or labels.ndim != lengths.ndim + 1:
+        return False
+    given = torch.arange(labels.shape[-1], device=labels.device) < lengths[..., None]
+    return bool((labels[given] == IGNORED).any())
 
 
 def sample_bounds(positions: torch.Tensor) -> dict[str, Any]:

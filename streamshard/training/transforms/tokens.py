@@ -20,7 +20,10 @@ class Tokens:
     name: str
     ids: torch.Tensor
     real: torch.Tensor  # False on padding.
-    counted: torch.Tensor  # False on padding and on filler.
+    attended: torch.Tensor  # False also on padding that was stored, as an "attention_mask" shows.
+    counted: torch.Tensor  # False on all padding and on filler.
+    is_main: bool  # Whether fields with plain names, such as "labels", belong to these tokens.
+    keys: tuple[str, ...]  # The fields and keys that all this was read from.
 
     @classmethod
     def find(cls, batch: Mapping[str, Any], name: str, transform: str) -> Tokens:
@@ -28,29 +31,40 @@ class Tokens:
         ids = batch[name].long()
         if ids.ndim != 2:
             raise SettingsError(f'{transform} needs "{name}" as [rows, tokens]. Set batch_size or max_tokens.')
-        real = torch.ones_like(ids, dtype=torch.bool)
+        real, keys = torch.ones_like(ids, dtype=torch.bool), [name]
         if is_packed(batch):
             if ids.shape != batch["segment_ids"].shape:
                 raise SettingsError(f'"{name}" is not packed, since it is not as long as the length field.')
             real = batch["segment_ids"] > 0
+            keys += ["segment_ids", "position_ids"]
         elif (lengths := batch.get(f"{name}_lengths")) is not None:
             real = torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
         elif (valid := batch.get(f"{name}_valid")) is not None:
             real = real & valid[:, None]
         # A negative pad, such as -100, would be an error in the model's embedding.
         ids = ids.masked_fill(~real & (ids < 0), 0)
-        return cls(name, ids, real, real & ~batch["_filler"][:, None] if "_filler" in batch else real)
+        is_main = name == next((usual for usual in ("tokens", "input_ids") if usual in batch), name)
+        attended, stored = real, batch.get("attention_mask")
+        if is_main and isinstance(stored, torch.Tensor) and stored.shape == ids.shape:
+            attended = real & (stored != 0)
+            keys.append("attention_mask")
+        counted = attended & ~batch["_filler"][:, None] if "_filler" in batch else attended
+        return cls(name, ids, real, attended, counted, is_main, tuple(keys))
 
     @property
     def mask_name(self) -> str:
         """The name under which converting a chat stores the loss mask of these tokens."""
         return "loss_mask" if self.name == "tokens" else f"{self.name.removesuffix('_tokens')}_loss_mask"
 
+    def is_beside(self, batch: Mapping[str, Any], name: str) -> bool:
+        """Whether another field of the batch has a value for each of these tokens."""
+        lengths = batch.get(f"{name}_lengths")
+        return batch[name].shape == self.ids.shape and (lengths is None or lengths.equal(self.real.sum(1)))
+
     def beside(self, batch: Mapping[str, Any], name: str, role: str) -> torch.Tensor:
         """Another field of the batch, which must have a value for each of these tokens."""
         values: torch.Tensor = batch[name]
-        lengths = batch.get(f"{name}_lengths")
-        if values.shape != self.ids.shape or (lengths is not None and not lengths.equal(self.real.sum(1))):
+        if not self.is_beside(batch, name):
             raise SettingsError(f'The {role} "{name}" must be as long as "{self.name}" in every sample.')
         return values
 
@@ -61,6 +75,9 @@ class Tokens:
         if mask.is_signed() and (mask[self.real] == IGNORED).any():
             advice = f'Pass labels="{name}" to causal_lm, or make a mask of {name} != {IGNORED} in a sample_transform.'
             raise SettingsError(f'"{name}" holds {IGNORED}, so it is labels and no mask. {advice}')
+        if mask.is_floating_point() and ((mask != 0) & (mask != 1) & self.real).any():
+            advice = "Make a mask of 0 and 1 in a transform, and apply the weights in your loss."
+            raise SettingsError(f'"{name}" holds weights, and {transform} can only learn a token or not. {advice}')
         return mask != 0
 
 

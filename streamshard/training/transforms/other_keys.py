@@ -1,0 +1,100 @@
+"""What becomes of a batch's other keys when a transform turns its tokens into a model's arguments."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from streamshard.errors import SettingsError
+from streamshard.inputs.media import is_media
+
+# The fields of the source whose batch is being transformed, and for each whether it is stored as numbers.
+_stored: ContextVar[Mapping[str, bool] | None] = ContextVar("stored fields", default=None)
+_IDS = ("_id", "_source")
+_SUFFIXES = ("_lengths", "_shapes", "_valid")
+# Hugging Face's models take their media under these names.
+_MEDIA_ARGUMENTS = (
+    "pixel_values",
+    "pixel_values_videos",
+    "pixel_attention_mask",
+    "image_grid_thw",
+    "image_sizes",
+    "video_grid_thw",
+    "input_features",
+    "input_features_mask",
+    "input_values",
+    "feature_attention_mask",
+)
+_MEDIA_FIELDS = ("image", "images", "audio", "video", "videos", "wave", "waveform", "frames")
+
+
+@contextlib.contextmanager
+def stored_fields(fields: Mapping[str, bool]) -> Iterator[None]:
+    """Tells the transforms that run meanwhile which keys were stored, however deep in a user's function they run."""
+    token = _stored.set(fields)
+    try:
+        yield
+    finally:
+        _stored.reset(token)
+
+
+def passed_on(batch: Mapping[str, Any], used: Collection[str], transform: str) -> dict[str, Any]:
+    """The keys that go to the model as they are: ids, media arguments, and whatever an earlier transform made.
+
+    Other stored fields are dropped, unless they are media that the model would never get.
+    """
+    stored = _stored.get()
+    kept, dropped = {}, {}
+    for name, value in batch.items():
+        field = _field_of(name, batch)
+        if field in used or name == "_filler" or (field != name and field in _MEDIA_ARGUMENTS):
+            continue
+        if name in _IDS or name in _MEDIA_ARGUMENTS or _was_made(field, batch[field], stored):
+            kept[name] = value
+        elif field == name:
+            dropped[name] = value
+    unused = next((name for name, value in dropped.items() if _is_media(name, value)), None)
+    if unused and not any(_could_be_decoded(name, value) for name, value in kept.items()):
+        raise SettingsError(
+            f'{transform} would drop "{unused}", and the model would train without that media. Turn it into the '
+            "model's argument, such as pixel_values, in an earlier transform, or leave it out with source.select()."
+        )
+    return kept
+
+
+def _field_of(name: str, batch: Mapping[str, Any]) -> str:
+    """The field whose sizes or nulls a key describes, or else the key itself."""
+    field = str(name).rpartition("_")[0]
+    return field if str(name).endswith(_SUFFIXES) and field in batch else name
+
+
+def _was_made(name: str, value: Any, stored: Mapping[str, bool] | None) -> bool:
+    if stored is None:  # The batch has left its Dataset, and whoever holds it still has all of its keys.
+        return False
+    return name not in stored or (isinstance(value, torch.Tensor) and not stored[name])
+
+
+def _could_be_decoded(name: str, value: Any) -> bool:
+    """Whether a value has more than a number for each sample or a whole number for each token."""
+    if not isinstance(value, torch.Tensor):
+        return isinstance(value, list) and any(isinstance(one, torch.Tensor) for one in value)
+    return name not in _IDS and (value.ndim > 2 or (value.ndim == 2 and value.is_floating_point()))
+
+
+def _is_media(name: str, value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.ndim > 3 or (value.ndim > 1 and name in _MEDIA_FIELDS)
+    return _holds_media_file(value)
+
+
+def _holds_media_file(value: Any) -> bool:
+    """Whether bytes, or those in a list or in one of Hugging Face's structs, are sound, an image or a video."""
+    if isinstance(value, bytes):
+        return is_media(value)
+    if isinstance(value, Mapping):
+        return _holds_media_file(value.get("bytes"))
+    return isinstance(value, list) and any(map(_holds_media_file, value))

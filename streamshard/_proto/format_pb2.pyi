@@ -94,16 +94,26 @@ class Indexing(_message.Message):
     def __init__(self, length: _Optional[str] = ..., length_scale: _Optional[float] = ..., fields: _Optional[_Iterable[str]] = ..., further_lengths: _Optional[_Iterable[str]] = ..., unscaled: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tokenizing(_message.Message):
-    __slots__ = ("name", "field", "eos", "vocabulary")
+    __slots__ = ("name", "field", "eos", "vocabulary", "digest", "before", "after", "literal_specials", "chat_template")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
     EOS_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    LITERAL_SPECIALS_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     name: str
     field: str
     eos: int
     vocabulary: int
-    def __init__(self, name: _Optional[str] = ..., field: _Optional[str] = ..., eos: _Optional[int] = ..., vocabulary: _Optional[int] = ...) -> None: ...
+    digest: str
+    before: _containers.RepeatedScalarFieldContainer[int]
+    after: _containers.RepeatedScalarFieldContainer[int]
+    literal_specials: bool
+    chat_template: str
+    def __init__(self, name: _Optional[str] = ..., field: _Optional[str] = ..., eos: _Optional[int] = ..., vocabulary: _Optional[int] = ..., digest: _Optional[str] = ..., before: _Optional[_Iterable[int]] = ..., after: _Optional[_Iterable[int]] = ..., literal_specials: bool = ..., chat_template: _Optional[str] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("samples", "schema", "fields", "long_integers")

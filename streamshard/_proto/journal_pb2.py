@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from streamshard._proto import format_pb2 as streamshard_dot___proto_dot_format__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n streamshard/_proto/journal.proto\x12\x0bstreamshard\x1a\x1fstreamshard/_proto/format.proto\"\x96\x01\n\x07Segment\x12\x0c\n\x04last\x18\x01 \x01(\x08\x12\'\n\x06shards\x18\x02 \x03(\x0b\x32\x17.streamshard.ShardIndex\x12#\n\x05types\x18\x03 \x01(\x0b\x32\x14.streamshard.Summary\x12\x0e\n\x06\x66ields\x18\x04 \x03(\t\x12\x0f\n\x07skipped\x18\x05 \x01(\x04\x12\x0e\n\x06length\x18\x06 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n streamshard/_proto/journal.proto\x12\x0bstreamshard\x1a\x1fstreamshard/_proto/format.proto\"\xa8\x01\n\x07Segment\x12\x0c\n\x04last\x18\x01 \x01(\x08\x12\'\n\x06shards\x18\x02 \x03(\x0b\x32\x17.streamshard.ShardIndex\x12#\n\x05types\x18\x03 \x01(\x0b\x32\x14.streamshard.Summary\x12\x0e\n\x06\x66ields\x18\x04 \x03(\t\x12\x0f\n\x07skipped\x18\x05 \x01(\x04\x12\x0e\n\x06length\x18\x06 \x01(\t\x12\x10\n\x08spelling\x18\x07 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,5 +23,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'streamshard._proto.journal_
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_SEGMENT']._serialized_start=83
-  _globals['_SEGMENT']._serialized_end=233
+  _globals['_SEGMENT']._serialized_end=251
 # @@protoc_insertion_point(module_scope)

@@ -22,12 +22,21 @@ from streamshard.cli.terminal import counted, echo
 @click.option("--chat", metavar="FIELD", multiple=True, help="A conversation to tokenize and mask. Repeatable.")
 @click.option("--tools", metavar="FIELD", help="The field with a chat's tool definitions.")
 @click.option("--prompt", metavar="FIELD", help="The field with the turns that go before each chat.")
+@click.option("--system", metavar="FIELD", help="The field with each chat's system turn.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the tokenizer's.")
 @click.option("--tokenizer", metavar="bytes|NAME|FILE", help="Add `tokens`, with a Hub model or a tokenizer.json.")
 @click.option("--eos", is_flag=True, help="Append the end token to each sample.")
 @click.option("--eos-token", metavar="TOKEN", help="The end token, where the tokenizer does not say. Implies --eos.")
-@click.option("--special-tokens", is_flag=True, help="Apply the tokenizer's template, such as [CLS] ... [SEP].")
-@click.option("--literal-specials", is_flag=True, help="Text that spells a special token stays text.")
+@click.option(
+    "--special-tokens/--no-special-tokens",
+    default=None,
+    help="Frame each text as the tokenizer does, such as [CLS] ... [SEP]. Default: on.",
+)
+@click.option(
+    "--literal-specials/--no-literal-specials",
+    default=None,
+    help="Text that spells a special token stays text. Default: on.",
+)
 @click.option("--reference-tokenizer", is_flag=True, help="Always tokenize with tokenizers, never with fastokens.")
 @click.option("--keep", metavar="FIELD", multiple=True, help="Store only this field. Repeatable.")
 @click.option("--drop", metavar="FIELD", multiple=True, help="Leave this field out. Repeatable.")
@@ -50,10 +59,19 @@ from streamshard.cli.terminal import counted, echo
 @click.option("--records", metavar="FIELD", help="The repeated field whose items are the samples.")
 @click.option("--dtype", metavar="TYPE", help="The type of a token file's ids, such as uint16.")
 @click.option("--split-on", metavar="ID", type=click.IntRange(0), help="The id that ends a token file's documents.")
-@click.option("--file", metavar="FIELD", multiple=True, help="Store the file whose path is in this field. Repeatable.")
+@click.option(
+    "--file",
+    metavar="FIELD",
+    multiple=True,
+    help="Store the files in this field, which has a path or a list of paths. Repeatable.",
+)
 @click.option("--root", metavar="URL", help="The folder that those paths start from, and may not leave.")
 @click.option("--suffix", metavar="TEXT", help="What to add to each of those paths, such as .wav.")
-@click.option("--offset", metavar="FIELD", help="Where a row's clip starts in its recording, in seconds.")
+@click.option(
+    "--offset",
+    metavar="FIELD",
+    help="Where a row's clip starts in its recording, in seconds. With none, whole files are stored.",
+)
 @click.option("--duration", metavar="FIELD", help="How long a row's clip is, in seconds.")
 @click.option("--classes-from", metavar="URL", help="Number the labels as this dataset does.")
 @click.option(

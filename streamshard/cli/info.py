@@ -63,6 +63,8 @@ def _summary(url: str, facts: Facts) -> list[list[str]]:
     if made := facts["tokenizer"]:
         end = "no end token" if made["eos"] is None else f"end token {made['eos']}"
         rows.append(["tokenizer", f"{made['name']} ({made['vocabulary']:,} ids, {end})"])
+        if made["before"] or made["after"]:
+            rows.append(["framing", " ".join(map(str, [*made["before"], "...", *made["after"]]))])
     if facts["index"]:
         rows.append(["index", ", ".join(facts["index"])])
     for group in facts["groups"]:

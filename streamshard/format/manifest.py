@@ -35,10 +35,23 @@ class HasManifest:
 
 @dataclass(frozen=True)
 class Tokenizing:
+    """How a dataset's tokens were made, as format.proto describes it. Without a `digest`, the rest is unknown too."""
+
     name: str
     field: str
     eos: int | None
     vocabulary: int
+    digest: str = ""
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    literal_specials: bool = False
+    chat_template: str = ""
+
+    def same_tokenizer(self, other: Tokenizing) -> bool:
+        """Whether the ids of both mean the same, as far as the records tell. The framing may differ."""
+        if self.digest and other.digest:
+            return self.digest == other.digest
+        return self.vocabulary == other.vocabulary or self.name == other.name == "bytes"
 
     @property
     def token_fields(self) -> list[str]:
@@ -191,7 +204,17 @@ def decode(data: bytes, url: str) -> Manifest:
 
 def _from_message(message: pb.Manifest) -> Manifest:
     indexing, made = message.indexing, message.tokenizer
-    tokenizer = Tokenizing(made.name, made.field, made.eos if made.HasField("eos") else None, made.vocabulary)
+    tokenizer = Tokenizing(
+        made.name,
+        made.field,
+        made.eos if made.HasField("eos") else None,
+        made.vocabulary,
+        made.digest,
+        tuple(made.before),
+        tuple(made.after),
+        made.literal_specials,
+        made.chat_template,
+    )
     # The records of a billion samples take 94 MB, so the shards share one copy.
     sizes = [len(one.blocks) // shard.RECORD.itemsize for one in message.shards]
     blocks, shards = np.empty(sum(sizes), shard.RECORD), []

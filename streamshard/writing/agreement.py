@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from streamshard.errors import SettingsError
 from streamshard.format import summary
-from streamshard.format.manifest import Manifest
+from streamshard.format.manifest import Manifest, Tokenizing
 from streamshard.format.shard import Shard
 
 
@@ -19,6 +19,7 @@ def joined(first: Manifest, second: Manifest) -> Manifest:
         first,
         summary=summary.merge(first.summary, second.summary),
         shards=(*first.shards, *shards),
+        tokenizer=fuller_record(first.tokenizer, second.tokenizer),
         classes=max(first.classes, second.classes, key=len),
         order=min(first.order, second.order),
     )
@@ -29,15 +30,94 @@ def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = F
     shared, settings = min(len(have.classes), len(asked.classes)), _settings(asked)
     for name, old, new in (
         *((name, old, settings[name]) for name, old in _settings(have).items()),
-        ("tokenizer", have.tokenizer, asked.tokenizer),
         ("classes", have.classes[:shared], asked.classes[:shared]),
     ):
         if (new or exactly) and new != old:
             raise SettingsError(f"Cannot {action} with {name}={new!r:.300}: the dataset was written with {old!r:.300}.")
+    if (asked.tokenizer or exactly) and (difference := _tokenizer_difference(have.tokenizer, asked.tokenizer)):
+        raise SettingsError(f"Cannot {action}: {difference}")
+
+
+def check_flags_given(have: Manifest, undecided: Sequence[str], action: str) -> None:
+    """Refuses to go by a default where the dataset does not record what it was written with."""
+    if have.shards and have.tokenizer and not have.tokenizer.digest and undecided:
+        choices = ", and ".join(f"--{flag} or --no-{flag}" for flag in undecided)
+        usual = " ".join(f"--no-{flag}" for flag in undecided)
+        raise SettingsError(
+            f"Cannot {action}: the release that wrote it did not record how it treated special tokens. Pass {choices}. "
+            f"That release's default was {usual}."
+        )
+
+
+def fuller_record(first: Tokenizing | None, second: Tokenizing | None) -> Tokenizing | None:
+    """Of two records that agree, the one that says more."""
+    return second if first and second and second.digest and not first.digest else first
+
+
+def token_fields_of(dataset: Manifest) -> list[str]:
+    """The fields of tokens, and their loss masks, that all of the dataset's samples have."""
+    tokens = dataset.tokenizer.token_fields if dataset.tokenizer else ["tokens"]
+    masks = [f"{name.removesuffix('tokens')}loss_mask" for name in tokens]
+    known = dataset.summary.fields
+    return [name for name in (*tokens, *masks) if (name,) in known and known[name,].present == dataset.samples > 0]
+
+
+def check_tokens_kept(have: Manifest, addition: Manifest, action: str) -> None:
+    """Refuses samples that would leave nulls among the dataset's tokens or masks."""
+    for name in token_fields_of(have):
+        if addition.samples and name not in token_fields_of(replace(addition, tokenizer=have.tokenizer)):
+            raise without_tokens(name, action)
+
+
+def without_tokens(name: str, action: str) -> SettingsError:
+    return SettingsError(
+        f'Cannot {action}: all of the dataset\'s samples have "{name}", and new samples lack it. Convert them with '
+        "the dataset's --tokenizer and flags, or give each of them that field."
+    )
 
 
 def added_groups(dataset: Manifest) -> list[dict[str, list[str]]]:
     return [{"fields": sorted(one.fields), "index": list(one.index)} for one in dataset.groups if one.added]
+
+
+def _tokenizer_difference(old: Tokenizing | None, new: Tokenizing | None) -> str | None:
+    """Why the same input would not get the same ids under both records, and what to do about it."""
+    if old is None or new is None:
+        if known := old or new:
+            return (
+                f"only {'the dataset' if old else 'the new data'} records a tokenizer, which is {known.name}. Convert "
+                "both with the same --tokenizer, or keep them apart and blend them with ss.mix."
+            )
+        return None
+    recorded = bool(old.digest and new.digest)
+    if not old.same_tokenizer(new) or (not recorded and old.name != new.name):
+        return (
+            f"the tokenizer {new.name} differs from the one that made the dataset's tokens, which was at {old.name}. "
+            "Pass that one with --tokenizer."
+        )
+    if old.token_fields != new.token_fields or (not recorded and old.field != new.field):
+        return f'the dataset\'s tokenizer read "{old.field}", not "{new.field}". Name the same with --text or --chat.'
+    if old.chat_template != new.chat_template and recorded:
+        if old.chat_template and new.chat_template:
+            return "the dataset's tokenizer had another chat template. Pass that one with --chat-template."
+        return f"the dataset holds {'chats' if old.chat_template else 'plain text'}. Blend text and chats with ss.mix."
+    if recorded and (old.before, old.after) != (new.before, new.after):
+        return (
+            f"the dataset's tokenizer framed each text as {_framing(old)}, not as {_framing(new)}. Pass the same "
+            "--eos, --eos-token and --no-special-tokens as for the dataset."
+        )
+    if not recorded and old.eos != new.eos:
+        return (
+            f"the dataset's tokenizer had the end token {old.eos}, not {new.eos}. Pass the same --eos or --eos-token."
+        )
+    if recorded and old.literal_specials != new.literal_specials:
+        flag = "--literal-specials" if old.literal_specials else "--no-literal-specials"
+        return f"the dataset's tokenizer treated text that spells a special token otherwise. Pass {flag}."
+    return None
+
+
+def _framing(record: Tokenizing) -> str:
+    return f"[{', '.join(map(str, [*record.before, '...', *record.after]))}]"
 
 
 def _settings(dataset: Manifest) -> dict[str, object]:

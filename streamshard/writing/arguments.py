@@ -80,6 +80,16 @@ def mode_of(append: object, overwrite: object) -> str:
     return "append" if append else "overwrite" if overwrite else "create"
 
 
+def either_flag(name: str, on: object, off: object) -> bool | None:
+    """What the keywords of the flags --NAME and --no-NAME say, or None if both were left out."""
+    wanted = None if on is None else switch(on, name)
+    if not switch(off, f"no_{name}"):
+        return wanted
+    if wanted:
+        raise SettingsError(f"{name} and no_{name} exclude each other. Pass one.")
+    return False
+
+
 def share_to_skip(max_skipped: Any, strict: bool) -> float:
     """The share of the records that may be bad. By default that is half if `strict`, and otherwise any."""
     if max_skipped is None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from streamshard.errors import InputError, StreamshardError
+from streamshard.errors import InputError, SettingsError, StreamshardError
 from streamshard.format import summary
 from streamshard.format.summary import Summary
 from streamshard.inputs.splitting import Task
@@ -17,6 +17,7 @@ from streamshard.writing.segments import Advanced, ConversionJob, Event, Failed,
 
 _MOST_READERS = 4  # Of one task. Each reads all of it, so more would gain little.
 _WORTH_SHARING = 8 << 20
+_ENOUGH_TO_JUDGE = 100_000  # Samples. A large input is refused for its special tokens without reading it to the end.
 
 
 class Assembly:
@@ -38,6 +39,7 @@ class Assembly:
         self._open: dict[int, ConversionJob] = {}
         self._results: dict[tuple[int, int], Segment | Failed] = {}
         self._next = 0, 0
+        self._taken = self._spelling = 0
 
     @property
     def read(self) -> int:
@@ -75,6 +77,17 @@ class Assembly:
         self._advance()
         if self._open:
             raise StreamshardError("The engine ended before its work did. Run the same command again.")
+        self._check_spelling()
+
+    def _check_spelling(self) -> None:
+        """Refuses text that mostly spells special tokens, which may be rendered chats or only mention the tokens."""
+        tokenizer = self._setup.pipeline.tokens.tokenizer
+        if tokenizer and "literal-specials" in tokenizer.undecided and 2 * self._spelling > self._taken:
+            raise SettingsError(
+                f"In {self._spelling:,} of {self._taken:,} samples, the text in {', '.join(tokenizer.fields)} spells "
+                f"special tokens of {tokenizer.record.name}. If they are meant as tokens, as in rendered chats, pass "
+                "--no-literal-specials (literal_specials=False). To keep them as text, pass --literal-specials."
+            )
 
     def _advance(self) -> None:
         """Takes the segments that are next in order. So the error that is raised is the first in the input."""
@@ -82,6 +95,10 @@ class Assembly:
             task, number = self._next
             segment, name = self._fitted(self._results.pop(self._next), task, number)
             self.segments.append(segment)
+            self._taken += segment.samples
+            self._spelling += segment.spelling
+            if self._taken >= _ENOUGH_TO_JUDGE:
+                self._check_spelling()
             self.reports += [skipped.name_of(name, number)] * bool(segment.skipped)
             self._next = (task + 1, 0) if segment.last else (task, number + 1)
             if segment.last:

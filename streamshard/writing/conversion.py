@@ -22,6 +22,7 @@ from streamshard.inputs.splitting import Inputs, Task
 from streamshard.order.settings import NEWEST_ORDER
 from streamshard.storage.store import Store
 from streamshard.writing import claims, fields_seen, skipped
+from streamshard.writing.agreement import check_flags_given, token_fields_of
 from streamshard.writing.assembly import Assembly
 from streamshard.writing.audio_length import warn_if_audio
 from streamshard.writing.engines import Engine
@@ -87,6 +88,9 @@ def carry_out(
     start = destination.starting_point(
         Manifest(Summary(), indexing, (), record, (), inputs.classes, order=NEWEST_ORDER, groups=setup.groups)
     )
+    if existing := destination.existing:
+        check_flags_given(existing, tokenizer.undecided if tokenizer else (), f"append to {store.url}")
+        setup = replace(setup, required=tuple(token_fields_of(existing)))
     setup = replace(setup, indexing=start.indexing, seed=destination.samples, groups=start.groups)
     seed = destination.samples if setup.pipeline.transforms else 0
     settings = digest(settings, start.indexing, start.groups, start.summary, seed)

@@ -26,6 +26,7 @@ from streamshard.writing import engines
 from streamshard.writing.arguments import (
     asked_groups,
     asked_indexing,
+    either_flag,
     field_names,
     functions,
     mode_of,
@@ -56,12 +57,15 @@ def convert(
     chat: str | Sequence[str] | None = None,
     tools: str | None = None,
     prompt: str | None = None,
+    system: str | None = None,
     chat_template: Url | None = None,
     tokenizer: Url | None = None,
     eos: bool = False,
     eos_token: str | None = None,
-    special_tokens: bool = False,
-    literal_specials: bool = False,
+    special_tokens: bool | None = None,
+    no_special_tokens: bool = False,
+    literal_specials: bool | None = None,
+    no_literal_specials: bool = False,
     reference_tokenizer: bool = False,
     keep: str | Sequence[str] = (),
     drop: str | Sequence[str] = (),
@@ -113,11 +117,13 @@ def convert(
         chat=chat,
         tools=tools,
         prompt=prompt,
+        system=system,
         chat_template=chat_template,
         eos=eos,
         eos_token=eos_token,
-        special_tokens=special_tokens,
-        literal_specials=literal_specials,
+        special_tokens=either_flag("special_tokens", special_tokens, no_special_tokens),
+        literal_specials=either_flag("literal_specials", literal_specials, no_literal_specials),
+        mentioned=[*keep, *drop, *apart, *indexing.fields, *field_names(length, "length")],
     )
     indexing = (
         asked_indexing([*field_names(length, "length"), *tokens.lengths], length_scale, index)
@@ -173,7 +179,12 @@ def convert(
         groups=asked_groups(apart),
         max_skipped=share_to_skip(max_skipped, strict=bool(tokens.chats or columns)),
     )
-    named = {"--keep": keep, "--drop": drop, "--tools": field_names(tools, "tools")}
+    named = {
+        "--keep": keep,
+        "--drop": drop,
+        "--tools": field_names(tools, "tools"),
+        "--system": field_names(system, "system"),
+    }
 
     def attempt(tokens: TokenFields) -> Conversion:
         own = replace(setup, pipeline=replace(setup.pipeline, tokens=tokens))

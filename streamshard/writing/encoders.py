@@ -32,10 +32,9 @@ class IdsDiffer(StreamshardError):
 
 @dataclass(frozen=True)
 class Encoder:
-    """A tokenizer's definition, as JSON, and how to apply it. If `fast`, fastokens does the work."""
+    """A tokenizer's definition, as JSON, and how to apply it, without framing. If `fast`, fastokens does the work."""
 
     definition: str
-    special_tokens: bool = False
     literal_specials: bool = False
     fast: bool = False
 
@@ -74,7 +73,7 @@ class Encoder:
         return encoded
 
     def _by_reference(self, texts: Sequence[str]) -> Encoded:
-        library, settings = self.reference, {"add_special_tokens": self.special_tokens}
+        library, settings = self.reference, {"add_special_tokens": False}
         if _is_compiled(library):
             settings["encode_special_tokens"] = self.literal_specials
         try:
@@ -95,7 +94,7 @@ class Encoder:
     def _by_fastokens(self, texts: Sequence[str]) -> Encoded | None:
         """The ids, or None if fastokens fails. The reference then encodes the texts, or says what is wrong."""
         library = _fastokens_of(self.definition)
-        settings = {"add_special_tokens": self.special_tokens, "split_special_tokens": self.literal_specials}
+        settings = {"add_special_tokens": False, "split_special_tokens": self.literal_specials}
         if library is None or (flat := _unless_failing(lambda: library.encode_batch_flat(texts, **settings))) is None:
             return None
         ids, offsets = flat
@@ -106,7 +105,7 @@ class Encoder:
         ids, offsets = encoded[0], offsets_of(encoded[1])
         for row in rows:
             try:
-                wanted = self.reference.encode(texts[row], add_special_tokens=self.special_tokens).ids
+                wanted = self.reference.encode(texts[row], add_special_tokens=False).ids
             except Exception:  # the library raises plain Exception
                 wanted = None
             if ids[offsets[row] : offsets[row + 1]].tolist() != wanted:

@@ -30,6 +30,7 @@ class Segment:
     skipped: int
     last: bool
     length: str | None = None
+    spelling: int = 0
 
     @property
     def samples(self) -> int:
@@ -71,6 +72,7 @@ class Journal:
             fields=segment.fields,
             skipped=segment.skipped,
             length=segment.length,
+            spelling=segment.spelling,
         ).SerializeToString()
         self._store.write(f"{FOLDER}/{task}-{number}.pb", _sealed(body))
 
@@ -129,7 +131,8 @@ class Journal:
         message = journal_pb2.Segment.FromString(body)
         written = tuple(Written(shard.from_message(s.shard), summary.from_message(s.summary)) for s in message.shards)
         types = summary.from_message(message.types)
-        return Segment(written, types, tuple(message.fields), message.skipped, message.last, message.length or None)
+        length = message.length or None
+        return Segment(written, types, tuple(message.fields), message.skipped, message.last, length, message.spelling)
 
 
 def _sealed(body: bytes) -> bytes:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from streamshard.errors import CorruptDataError, InputError, SettingsError
 from streamshard.format import shard
-from streamshard.format.manifest import HasManifest
+from streamshard.format.manifest import HasManifest, Manifest
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
-from streamshard.writing.agreement import check_agrees, joined
+from streamshard.writing.agreement import check_agrees, joined, token_fields_of
 from streamshard.writing.arguments import mode_of, several, store_at
 from streamshard.writing.publish import Destination, read_manifest
 
@@ -45,6 +46,8 @@ def merge(
         except InputError as error:
             raise error.at(store.url, None, advice="Convert one of them again with --type.") from None
 
+    _check_tokens([*pairs, (output, destination.existing)] if destination.existing else pairs)
+
     def copy(source: Store, name: str) -> None:
         data = source.read(name)
         if shard.name_of(data) != name:
@@ -59,3 +62,24 @@ def merge(
         return destination.publish(merged).samples
     finally:
         claims.release(output, {owner})
+
+
+def _check_tokens(datasets: Sequence[tuple[Store, Manifest]]) -> None:
+    """Refuses datasets of which only some have tokens, or whose framing may differ without their records showing it."""
+    filled = [(store.url, one) for store, one in datasets if one.samples]
+    fields = {url: token_fields_of(one) for url, one in filled}
+    for name in dict.fromkeys(itertools.chain(*fields.values())):
+        if lacking := [url for url, own in fields.items() if name not in own]:
+            raise SettingsError(
+                f'Cannot merge {lacking[0]}: it has samples without "{name}", which all of another dataset\'s have. '
+                "Convert both with the same --tokenizer and flags."
+            )
+    records = {url: one.tokenizer for url, one in filled if one.tokenizer}
+    older = [url for url, record in records.items() if not record.digest]
+    framed = [url for url, record in records.items() if record.before or record.after not in ((), (record.eos,))]
+    if older and framed:
+        raise SettingsError(
+            f"Cannot merge {framed[0]}, whose texts have the tokenizer's framing, with {older[0]}, which does not "
+            "record whether its own have. Convert the first with --no-special-tokens, as earlier releases did by "
+            "default, or add its input to the second with convert --append."
+        )

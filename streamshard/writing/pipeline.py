@@ -23,6 +23,7 @@ from streamshard.writing.shards import as_rows
 from streamshard.writing.token_fields import TokenFields
 
 SampleTransform = Callable[[Any], Any]
+Sink = Callable[[pa.Table, int], None]  # Takes samples, and how many of them have text that spells a special token.
 DROPPED = "\0dropped"  # Among the fields met, it says that the transform has dropped a record.
 _TRANSFORMED_AT_ONCE = 256  # A transform may turn a file's name into its content.
 
@@ -54,7 +55,7 @@ class Pipeline:
         everything = replace(request, keep=None, drop=frozenset(), unstored=self.stored.drop, for_transform=True)
         return transform_input.read(read, part, replace(everything, known=Summary), request)
 
-    def run(self, chunk: Chunk, request: Request, key: int, store: Callable[[pa.Table], None]) -> Sequence[str]:
+    def run(self, chunk: Chunk, request: Request, key: int, store: Sink) -> Sequence[str]:
         """Hands the chunk's samples to `store`, and the bad ones to `request.reject`. Returns the fields met."""
         is_table, rejected = not self.by_sample and not isinstance(chunk.table, list), set[int]()
 
@@ -140,25 +141,23 @@ class Pipeline:
             )
         return made
 
-    def _store_values(
-        self, samples: Transformed, request: Request, reject: bad_records.Reject, store: Callable[[pa.Table], None]
-    ) -> None:
+    def _store_values(self, samples: Transformed, request: Request, reject: bad_records.Reject, store: Sink) -> None:
         rows, values = [row for row, _ in samples], [sample for _, sample in samples]
         table, kept = bad_records.to_table(values, request, lambda row, error: reject(rows[row], error))
         self._finish(table, [rows[row] for row in kept], reject, store)
 
-    def _finish(
-        self, table: pa.Table, rows: Sequence[int], reject: bad_records.Reject, store: Callable[[pa.Table], None]
-    ) -> None:
+    def _finish(self, table: pa.Table, rows: Sequence[int], reject: bad_records.Reject, store: Sink) -> None:
         def attempt(start: int, stop: int) -> None:
             types = self.stored.options.types
             some = json_members.with_values(table.slice(start, stop - start), self.json_values, types)
             some = declared.on_table(some, types)
-            if self.tokens.tokenizer:
-                some = self.tokens.tokenizer.add_tokens(some)
+            spelling = 0
+            if tokenizer := self.tokens.tokenizer:
+                some = tokenizer.add_tokens(some)
+                spelling = tokenizer.count_spelling(some)
                 unstored = [name for name in self.tokens.reads if not self.stored.wants(name)]
                 some = some.drop_columns([name for name in unstored if name in some.column_names])
-            store(some)
+            store(some, spelling)
 
         bad_records.sift(len(rows), attempt, lambda row, error: reject(rows[row], error))
 

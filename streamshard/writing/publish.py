@@ -17,7 +17,7 @@ from streamshard.format.shard import Shard
 from streamshard.storage import conditional
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.store import Store
-from streamshard.writing.agreement import added_groups, check_agrees, joined
+from streamshard.writing.agreement import added_groups, check_agrees, check_tokens_kept, fuller_record, joined
 
 MODES = ("create", "overwrite", "append")
 
@@ -101,7 +101,10 @@ class Destination:
         check_agrees(self.existing, asked, f"append to {self.store.url}")
         types = replace(self.existing.summary, samples=0, fields={})
         classes = max(self.existing.classes, asked.classes, key=len)
-        return replace(self.existing, summary=types, shards=(), ancestors=(), appends=(), classes=classes)
+        tokenizer = fuller_record(self.existing.tokenizer, asked.tokenizer)
+        return replace(
+            self.existing, summary=types, shards=(), ancestors=(), appends=(), classes=classes, tokenizer=tokenizer
+        )
 
     def publish(self, addition: Manifest, announce: Callable[[bytes, int], None] = lambda *_: None) -> Manifest:
         """Writes and returns the manifest. Before each try, `announce` gets a receipt and the earlier sample count."""
@@ -154,6 +157,7 @@ class Destination:
             return replace(addition, appends=appends, order=(current or addition).order)
         action = f"append to {self.store.url}, where another writer has just published,"
         check_agrees(current, addition, action, exactly=bool(addition.shards))
+        check_tokens_kept(current, addition, f"append to {self.store.url}")
         ancestors = (*current.ancestors, len(current.shards)) if addition.shards else current.ancestors
         try:
             return replace(joined(current, addition), ancestors=ancestors, appends=appends, order=current.order)

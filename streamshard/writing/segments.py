@@ -25,6 +25,7 @@ from streamshard.inputs.splitting import Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.storage.store import Store
 from streamshard.writing import skipped, sparse_structs
+from streamshard.writing.agreement import without_tokens
 from streamshard.writing.groups import lacking
 from streamshard.writing.journal import Segment
 from streamshard.writing.pipeline import Pipeline
@@ -48,6 +49,7 @@ class Setup:
     skip: bool
     seed: int = 0
     groups: tuple[Group, ...] = ()
+    required: tuple[str, ...] = field(default=(), repr=False)  # The fields of tokens that an append must bring.
     max_skipped: float = field(default=1, repr=False)  # The share of bad records beyond which nothing is published.
 
 
@@ -145,6 +147,7 @@ class _JobReader:
         self.number, self.wanted = number, number in self.job.wanted and number not in self.job.done
         self.fields: dict[str, None] = {}
         self.skipped: list[bytes] = []
+        self.spelling = 0
         self.shards = ShardWriter(
             setup.store,
             self.job.name,
@@ -157,12 +160,13 @@ class _JobReader:
             groups=setup.groups,
         )
 
-    def _store(self, chunk: Chunk, table: pa.Table) -> None:
+    def _store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
         rows = concat(list(as_rows(table)))
         # A table's own structs have the keys of its schema, however few of them hold values.
         had_keys = chunk.objects or self.setup.pipeline.by_sample or isinstance(chunk.table, list)
         self.shards.add(rows, self.parsed, sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None)
         self.samples += len(table)
+        self.spelling += spelling
 
     def _reject(self, error: InputError, record: object) -> None:
         if self.wanted and not self.setup.skip:
@@ -174,8 +178,9 @@ class _JobReader:
         if self.wanted:
             if self.skipped:
                 self.setup.store.write(skipped.name_of(self.job.name, self.number), b"".join(self.skipped))
+            written = tuple(self.shards.finish())
             segment = Segment(
-                tuple(self.shards.finish()), self.shards.types, tuple(self.fields), len(self.skipped), last
+                written, self.shards.types, tuple(self.fields), len(self.skipped), last, spelling=self.spelling
             )
             yield Finished(self.job.number, self.number, segment, dict(self.guessed))
 
@@ -184,11 +189,13 @@ def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
     """The types and the default length field of a task's first samples, if it has any. Bad records wait for later."""
     pipeline, found = setup.pipeline, list[pa.Array]()
 
-    def note(table: pa.Table) -> None:
+    def note(table: pa.Table, spelling: int) -> None:
         nonlocal types
         rows = concat(list(as_rows(table)))
         if len(rows) and (reason := lacking(rows.type, setup.groups)):
             raise SettingsError(f"Cannot append to {setup.store.url}: {reason}")
+        if len(rows) and (absent := [name for name in setup.required if name not in table.column_names]):
+            raise without_tokens(absent[0], f"append to {setup.store.url}")
         types = summary.merge(types, summary.summarize_types(rows))
         found.append(rows)
 

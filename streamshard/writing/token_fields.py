@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +12,7 @@ from typing import Any
 from streamshard.arguments import switch
 from streamshard.errors import SettingsError
 from streamshard.writing.arguments import field_names, location, one_name
-from streamshard.writing.chats.templates import load_templates
+from streamshard.writing.chats.templates import Templates, load_templates
 from streamshard.writing.chats.tokens import Chats
 from streamshard.writing.tokenize import FIELD, Tokenizer, load_tokenizer
 
@@ -55,10 +57,10 @@ def token_fields(
     chat_template: object,
     eos: object,
     eos_token: object,
-    special_tokens: object,
-    literal_specials: object,
-    system: object = None,
-    mentioned: Collection[str] = (),
+    special_tokens: bool | None,
+    literal_specials: bool | None,
+    system: object,
+    mentioned: Collection[str],
 ) -> TokenFields:
     """Checks the options of `convert` that concern tokens, and loads the tokenizer `name` and its chat template.
 
@@ -69,17 +71,16 @@ def token_fields(
     tools, prompt, eos_token = one_name(tools, "tools"), one_name(prompt, "prompt"), one_name(eos_token, "eos_token")
     system = one_name(system, "system")
     eos = switch(eos, "eos")
-    framed = None if special_tokens is None else switch(special_tokens, "special_tokens")
-    literal = None if literal_specials is None else switch(literal_specials, "literal_specials")
-    frames = eos or eos_token is not None or framed
+    frames = eos or eos_token is not None or special_tokens
     file = None if chat_template is None else location(chat_template, "chat_template")
     if not chats and any(option is not None for option in (tools, prompt, system, file)):
         raise SettingsError(
             "--tools, --prompt, --system and --chat-template apply to chats. Name their field with --chat."
         )
     if name is None:
-        if texts or frames or chats or literal:
-            flags = "--chat and --literal-specials" if chats or literal else "--text, --eos and --special-tokens"
+        of_text = texts or frames or special_tokens is not None
+        if of_text or chats or literal_specials is not None:
+            flags = "--text, --eos and --special-tokens" if of_text else "--chat and --literal-specials"
             raise SettingsError(f"{flags} need a tokenizer. Add --tokenizer bytes|NAME|FILE.")
         return TokenFields()
     if not isinstance(name, str | os.PathLike):
@@ -94,24 +95,33 @@ def token_fields(
     if len(set(fields)) < len(fields) or tools in chats or prompt in chats or system in chats:
         raise SettingsError("--text, --chat, --tools, --prompt and --system name the same field twice. Name each once.")
     prefixes = {field: f"{field}_" if len(fields) > 1 else "" for field in fields}
-    if framed is None:
-        framed = name != "bytes"
-    if literal is None:
-        literal = True
-    ending: dict[str, Any] = {"eos": eos, "eos_token": eos_token, "special_tokens": framed}
-    tokenizer = replace(
-        load_tokenizer(name, ",".join(fields), literal_specials=literal, storage_options=storage_options, **ending),
-        fields={field: prefixes[field] + FIELD for field in fields if field not in chats},
+    tokenizer = load_tokenizer(
+        name,
+        ",".join(fields),
+        eos=eos,
+        eos_token=eos_token,
+        special_tokens=False if chats and not texts else special_tokens,
+        literal_specials=literal_specials,
+        storage_options=storage_options,
     )
+    tokenizer = replace(tokenizer, fields={field: prefixes[field] + FIELD for field in fields if field not in chats})
     lengths = tuple(prefix + FIELD for prefix in prefixes.values() if prefix)
     if not chats:
         return TokenFields(tokenizer, None, lengths)
+
     templates = load_templates(name, file, storage_options)
+    record = replace(tokenizer.record, chat_template=_digest_of(templates))
     if not texts and "eos_token" in templates.tokens:
-        end = tokenizer.id_of(templates.tokens["eos_token"])
-        tokenizer = replace(tokenizer, record=replace(tokenizer.record, eos=end))
+        record = replace(record, eos=tokenizer.id_of(templates.tokens["eos_token"]))
     own = {field: prefixes[field] for field in chats}
-    definition = tokenizer.encoder.definition if tokenizer.encoder else None
-    return TokenFields(
-        tokenizer, Chats(own, tools, prompt, system, templates, definition, literal, frozenset(mentioned)), lengths
-    )
+    literal = literal_specials is not False
+    chatting = Chats(own, tools, prompt, system, templates, tokenizer.definition, literal, frozenset(mentioned))
+    return TokenFields(replace(tokenizer, record=record), chatting, lengths)
+
+
+def _digest_of(templates: Templates) -> str:
+    """A hash of the templates and of the tokens that they name. Manifests store it, so it must stay as it is."""
+    # Jinja drops one line break at the end, so a file and a tokenizer_config.json may hold the same template.
+    sources = [source.removesuffix("\n") for source in (templates.default, templates.tool_use)]
+    named = {name: token for name, token in templates.tokens.items() if any(name in source for source in sources)}
+    return hashlib.sha256(json.dumps([sources, named], sort_keys=True).encode()).hexdigest()[:32]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import itertools
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +19,9 @@ from streamshard.errors import InputError, NotFoundError, SettingsError, Storage
 from streamshard.format.manifest import Tokenizing
 from streamshard.format.nested import array_of, join_list
 from streamshard.storage.redaction import scrubbed, shown
-from streamshard.writing.encoders import Encoded, Encoder
+from streamshard.writing.encoders import Encoded, Encoder, library_of
+from streamshard.writing.framing import Framing
+from streamshard.writing.tokenizer_definition import Definition, digest_of, framing_of, without_spellings
 from streamshard.writing.tokenizer_files import is_missing, locate
 
 FIELD = "tokens"
@@ -31,34 +35,51 @@ _BATCH_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A loaded tokenizer with its settings. For bytes it has no `definition`, which is JSON, and no `encoder`."""
+
     record: Tokenizing
-    append: int | None
-    encoder: Encoder | None = None  # None for bytes
+    framing: Framing
+    definition: str | None = None
+    encoder: Encoder | None = None
     fields: dict[str, str] = field(default_factory=dict)  # For each field of text, that of its tokens.
+    specials: tuple[str, ...] = field(default=(), repr=False)
+    undecided: tuple[str, ...] = field(default=(), repr=False)  # The flags that matter here and were left out.
 
     def id_of(self, token: str) -> int | None:
-        return None if self.encoder is None else self.encoder.reference.token_to_id(token)
+        return None if self.definition is None else self._library.token_to_id(token)
 
     def knows(self, id: int | None) -> bool:
         if id is None or not 0 <= id < 1 << 32:
             return False
-        return id <= _BYTES_EOS if self.encoder is None else self.encoder.reference.id_to_token(id) is not None
+        return id <= _BYTES_EOS if self.definition is None else self._library.id_to_token(id) is not None
 
     def decode(self, ids: list[int]) -> str:
         """The text of known ids, with its special tokens."""
-        if self.encoder is None:
+        if self.definition is None:
             data = b"".join(b"<eos>" if id == _BYTES_EOS else bytes([id]) for id in ids)
             return data.decode(errors="backslashreplace")
-        return str(self.encoder.reference.decode(ids, skip_special_tokens=False))
+        return str(self._library.decode(ids, skip_special_tokens=False))
+
+    @property
+    def _library(self) -> Any:
+        return library_of(self.definition, self.record.literal_specials)
+
+    def count_spelling(self, table: pa.Table) -> int:
+        """How many of the samples have text that spells a special token. It is 0 if a flag has settled those."""
+        if "literal-specials" not in self.undecided:
+            return 0
+        pattern = "|".join(map(re.escape, self.specials))
+        spelling = np.zeros(len(table), bool)
+        for text in self.fields:
+            spelling |= pc.match_substring_regex(_texts(table, text), pattern).to_numpy(zero_copy_only=False)
+        return int(spelling.sum())
 
     def add_tokens(self, table: pa.Table) -> pa.Table:
         """The table with a column of tokens for each field of text. An `InputError` has the row at fault."""
         for text, name in self.fields.items():
             if name in table.column_names:
                 raise already_there(name, max(pc.index(table[name].is_valid(), True).as_py(), 0))
-            ids, counts = self._encode(_texts(table, text))
-            if self.append is not None:
-                ids, counts = np.insert(ids, np.cumsum(counts), self.append), counts + 1
+            ids, counts = self.framing.apply(self._encode(_texts(table, text)))
             table = table.append_column(name, join_list(counts, array_of(ids).cast(pa.int64())))
         return table
 
@@ -89,27 +110,60 @@ def load_tokenizer(
     *,
     eos: bool = False,
     eos_token: str | None = None,
-    special_tokens: bool = False,
-    literal_specials: bool = False,
+    special_tokens: bool | None = False,
+    literal_specials: bool | None = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
-    """Loads the tokenizer `name`: "bytes", a tokenizer.json or its folder, or a model on the Hugging Face Hub."""
+    """Loads the tokenizer `name`: "bytes", a tokenizer.json or its folder, or a model on the Hugging Face Hub.
+
+    None for `special_tokens` or `literal_specials` means that the user has left the flag out, and so it is on.
+    """
     if name == "bytes":
         if special_tokens or eos_token is not None:
             raise SettingsError(f"--tokenizer bytes has no special tokens. Its --eos appends {_BYTES_EOS}.")
-        end = _BYTES_EOS if eos else None
-        return Tokenizer(Tokenizing(name, text, end, 256 + eos), end)
+        framing = Framing(after=(_BYTES_EOS,) * eos)
+        record = Tokenizing(name, text, _BYTES_EOS if eos else None, 256 + eos, digest=name, after=framing.after)
+        return Tokenizer(record, framing)
+
+    fetch = locate(name, storage_options)
+    with _loading(name, storage_options):
+        definition = _definition(fetch)
+        specials = [one["content"] for one in definition.get("added_tokens", ()) if one["special"]]
+        literal = bool(specials) and literal_specials is not False
+        encoder = Encoder(json.dumps(definition), literal)
+        library = encoder.reference
+        vocabulary = max(library.get_vocab().values()) + 1
+        before, after = framing_of(definition, vocabulary)
+        digest = digest_of(definition)
+    undecided = ["special-tokens"] if special_tokens is None and (before or after) else []
+    undecided += ["literal-specials"] if literal_specials is None and specials else []
+
+    if special_tokens is False:
+        before = after = ()
+    # Where spellings become tokens, a text may bring its own start or end token, as a rendered chat does.
+    start_once = end_once = not literal and special_tokens is None
+    end = None
+    if eos or eos_token is not None:
+        token = _end_token(definition, fetch) if eos_token is None else eos_token
+        end = library.token_to_id(token)
+        if end is None:
+            raise SettingsError(f'The tokenizer has no token "{token}". Name its end token with --eos-token.')
+        after = after if after[-1:] == (end,) else (*after, end)
+        end_once = not literal and token in specials
+    framing = Framing(before, after, start_once, end_once)
+
+    record = Tokenizing(shown(name), text, end, vocabulary, digest, before, after, literal)
+    for_text = _keeping_text(encoder, definition, specials) if literal else encoder
+    return Tokenizer(record, framing, encoder.definition, for_text, {}, tuple(specials), tuple(undecided))
+
+
+@contextlib.contextmanager
+def _loading(name: str, storage_options: Mapping[str, Any] | None) -> Iterator[None]:
+    """Turns whatever goes wrong with a tokenizer's file into an error that says what to pass."""
     if importlib.util.find_spec("tokenizers") is None:
         raise SettingsError(f"--tokenizer {shown(name)} needs a library: pip install 'streamshard[tokenizers]'.")
-    fetch = locate(name, storage_options)
     try:
-        definition = json.loads(fetch("tokenizer.json"))
-        # A tokenizer saved during training carries that job's settings, which would cut, pad or vary the tokens.
-        definition.update(truncation=None, padding=None)
-        if definition["model"].get("dropout"):
-            definition["model"]["dropout"] = None
-        encoder = Encoder(json.dumps(definition), special_tokens, literal_specials)
-        library = encoder.reference
+        yield
     except Exception as error:  # the libraries raise plain Exception, among others
         if isinstance(error, StorageError) and not isinstance(error, NotFoundError):
             raise
@@ -118,20 +172,30 @@ def load_tokenizer(
             f'The tokenizer "{shown(name)}" cannot be loaded ({scrubbed(detail, name, storage_options or {})}). '
             "Pass bytes, the path of a tokenizer.json, or the name of a Hugging Face model that has one."
         ) from error
-    end = append = None
-    if eos or eos_token is not None:
-        token = _end_token(definition, fetch) if eos_token is None else eos_token
-        end = append = library.token_to_id(token)
-        if end is None:
-            raise SettingsError(f'The tokenizer has no token "{token}". Name its end token with --eos-token.')
-        plain, marked = (library.encode("0", add_special_tokens=special).ids for special in (False, special_tokens))
-        if marked[-1:] == [end] != plain[-1:]:
-            append = None
-    record = Tokenizing(shown(name), text, end, max(library.get_vocab().values()) + 1)
-    return Tokenizer(record, append, encoder)
 
 
-def _end_token(definition: Mapping[str, Any], fetch: Callable[[str], bytes]) -> str:
+def _definition(fetch: Callable[[str], bytes]) -> Definition:
+    definition: dict[str, Any] = json.loads(fetch("tokenizer.json"))
+    # A tokenizer saved during training carries that job's settings, which would cut, pad or vary the tokens.
+    definition.update(truncation=None, padding=None)
+    if definition["model"].get("dropout"):
+        definition["model"]["dropout"] = None
+    return definition
+
+
+def _keeping_text(encoder: Encoder, definition: Definition, specials: Sequence[str]) -> Encoder:
+    """An encoder that gives no special token for its spelling, even where the model itself would."""
+    reached = []
+    for token in specials:
+        # A single character, and a word that the model lacks, have no other token to become.
+        if len(token) > 1 and token != definition["model"].get("unk_token"):
+            with contextlib.suppress(InputError):
+                if encoder.reference.token_to_id(token) in encoder.encode([token])[0]:
+                    reached.append(token)
+    return Encoder(json.dumps(without_spellings(definition, reached)), True) if reached else encoder
+
+
+def _end_token(definition: Definition, fetch: Callable[[str], bytes]) -> str:
     """Finds the token that ends a text, in tokenizer_config.json or else by its name. tokenizer.json does not say."""
     try:
         named = json.loads(fetch("tokenizer_config.json")).get("eos_token")

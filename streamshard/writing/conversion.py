@@ -24,7 +24,6 @@ from streamshard.storage.store import Store
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.agreement import check_flags_given, token_fields_of
 from streamshard.writing.assembly import Assembly
-from streamshard.writing.audio_length import warn_if_audio
 from streamshard.writing.engines import Engine
 from streamshard.writing.engines.local import cores
 from streamshard.writing.fields_seen import FieldsSeen
@@ -124,8 +123,6 @@ def carry_out(
         events.close()
         assembly.finish()
         addition = _addition(start, assembly, setup, named, destination.samples)
-        if not setup.length_required and not destination.samples:
-            warn_if_audio(addition, stacklevel=4)
         count = sum(one.skipped for one in assembly.segments)
         library = setup.pipeline.tokens.library
         result = Conversion(addition.samples, inputs.files, total, total, assembly.reused, count, None, library)
@@ -210,7 +207,7 @@ def _check_named_fields(
     named: Mapping[str, Sequence[str]], pipeline: Pipeline, found: FieldsSeen, stored: Summary
 ) -> None:
     """Refuses an option that names a field which no sample has, since a misspelt name would store the wrong fields."""
-    seen = list(dict.fromkeys([*pipeline.tokens.made, *found.fields]))
+    seen = list(dict.fromkeys([*pipeline.tokens.made, *found.fields, *stored.schema.names]))
     for option, names in named.items():
         for name in names:
             if name not in seen:

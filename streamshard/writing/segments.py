@@ -17,15 +17,17 @@ import pyarrow as pa
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
 from streamshard.format.groups import Group
-from streamshard.format.indexing import Indexing, default_length
+from streamshard.format.indexing import Indexing
 from streamshard.format.schema import concat
 from streamshard.format.summary import Summary
 from streamshard.inputs.interface import CHUNK_BYTES, Chunk
+from streamshard.inputs.listed.linked import check_linked_files
 from streamshard.inputs.splitting import Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.storage.store import Store
 from streamshard.writing import skipped, sparse_structs
 from streamshard.writing.agreement import without_tokens
+from streamshard.writing.audio_length import default_length
 from streamshard.writing.groups import lacking
 from streamshard.writing.journal import Segment
 from streamshard.writing.pipeline import Pipeline
@@ -162,6 +164,7 @@ class _JobReader:
 
     def _store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
         rows = concat(list(as_rows(table)))
+        check_linked_files(rows)
         # A table's own structs have the keys of its schema, however few of them hold values.
         had_keys = chunk.objects or self.setup.pipeline.by_sample or isinstance(chunk.table, list)
         self.shards.add(rows, self.parsed, sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None)
@@ -212,7 +215,9 @@ def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
                 for some in _first_few(chunk) if pipeline.transforms or pipeline.tokens.tokenizer else [chunk]:
                     pipeline.run(some, request, setup.seed, note)
                     if found:
-                        return Segment((), types, (), 0, True, default_length(concat(found)))
+                        is_open = setup.indexing.length is None
+                        length = default_length(concat(found), pipeline.stored.drop) if is_open else None
+                        return Segment((), types, (), 0, True, length)
     return None
 
 

@@ -29,6 +29,7 @@ from streamshard.format.nested import (
 from streamshard.format.schema import TypeConflict, canonical, cast, concat, narrow, with_row
 from streamshard.storage.store import Store
 from streamshard.writing import sparse_structs
+from streamshard.writing.audio_length import with_durations
 from streamshard.writing.claims import store_claimed
 from streamshard.writing.groups import GroupFile, check_added
 
@@ -81,6 +82,7 @@ class ShardWriter:
 
     def add(self, rows: pa.Array, parsed: bool = False, fill: sparse_structs.Fill | None = None) -> None:
         """Takes a canonical struct array. After an `InputError`, none of it was taken."""
+        rows = with_durations(rows, self._index)
         if len(rows):
             check_added(rows, self._groups)
         try:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from streamshard.arguments import switch
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
-from streamshard.format.indexing import default_length, with_scale_assigned
+from streamshard.format.indexing import with_scale_assigned
 from streamshard.format.manifest import Manifest, Tokenizing
 from streamshard.format.nested import rows_of
 from streamshard.format.snapshot import snapshot
@@ -22,7 +22,7 @@ from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
 from streamshard.writing.arguments import asked_groups, asked_indexing, fsspec_options, location
-from streamshard.writing.audio_length import warn_if_audio
+from streamshard.writing.audio_length import default_length, with_durations
 from streamshard.writing.groups import check_added
 from streamshard.writing.publish import Destination
 from streamshard.writing.shards import BLOCK_SIZE, CHUNK_SIZE, SHARD_SIZE, ShardWriter, as_rows, check, with_shards
@@ -91,7 +91,7 @@ class Writer:
             if indexing.further_lengths and indexing.length_scale and not indexing.unscaled:
                 indexing = replace(indexing, length_scale=1)  # It may not be settled yet which lengths are scaled.
             try:
-                rows = rows_of(from_samples([copy]))
+                rows = with_durations(rows_of(from_samples([copy])), indexing)
                 check_added(rows, self._base.groups)
                 self._types = check(rows, self._types, indexing, self._length_required)
             except InputError as error:
@@ -126,8 +126,6 @@ class Writer:
         try:
             written = self._shards.finish() if self._shards else []
             addition = with_shards(self._base, self._types, written)
-            if not self._length_required and not self._destination.samples:
-                warn_if_audio(addition, stacklevel=3)
             self._destination.publish(addition)
         finally:
             self._end()

@@ -13,14 +13,16 @@ from streamshard.writing.encoders import library_of
 
 Definition = Mapping[str, Any]
 
+# Files may leave out a setting that is off or empty, and these where they have this value.
+_DEFAULTS = {"use_regex": True, "split": True, "prepend_scheme": "always", "strip_accents": None}
+_WITHOUT_EFFECT = {"trim_offsets", "str_rep"}
+
 
 def digest_of(definition: Definition) -> str:
     """A hash of the vocabulary and of the rules that cut text into it. It ignores how the file was saved.
 
     Manifests store it, so it must stay the same for the same tokenizer.
     """
-    import tokenizers
-
     model = dict(definition["model"])
     vocabulary, merges = model.pop("vocab"), model.pop("merges", ())
     model.pop("type", None)  # Older files leave it out, and the other keys imply it.
@@ -31,13 +33,10 @@ def digest_of(definition: Definition) -> str:
         pieces = [piece for piece, _ in vocabulary]
         numbers = np.array([score for _, score in vocabulary], "<f4")
 
-    # Saving the steps again spells out their defaults, and renames the settings of older files.
-    small = tokenizers.Tokenizer.from_str(_with_one_word(definition, ("normalizer", "pre_tokenizer"), 0))
-    steps = json.loads(small.to_str())
     added = sorted(definition.get("added_tokens", ()), key=lambda token: token["id"])
-    if not steps["normalizer"]:
+    if not definition.get("normalizer"):
         added = [{**token, "normalized": False} for token in added]
-    rules = _settings([model, steps["normalizer"], steps["pre_tokenizer"], added])
+    rules = _settings([model, definition.get("normalizer"), definition.get("pre_tokenizer"), added])
 
     digest = hashlib.sha256(json.dumps(rules, sort_keys=True).encode())
     digest.update("\0".join(pieces).encode())
@@ -48,8 +47,9 @@ def digest_of(definition: Definition) -> str:
 
 def framing_of(definition: Definition, vocabulary: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The ids that the tokenizer puts before a text and after it, such as those of [CLS] and [SEP]."""
-    small = library_of(_with_one_word(definition, ("post_processor",), vocabulary), False)
-    ids = list(small.encode("word", add_special_tokens=True).ids)
+    model = {"type": "WordLevel", "vocab": {"word": vocabulary}, "unk_token": "word"}
+    one_word = {"version": "1.0", "model": model, "post_processor": definition.get("post_processor")}
+    ids = list(library_of(json.dumps(one_word), False).encode("word", add_special_tokens=True).ids)
     place = ids.index(vocabulary)
     return tuple(ids[:place]), tuple(ids[place + 1 :])
 
@@ -73,15 +73,17 @@ def without_spellings(definition: Definition, tokens: Collection[str]) -> Defini
     return {**definition, "model": model, "added_tokens": added}
 
 
-def _with_one_word(definition: Definition, steps: Collection[str], id: int) -> str:
-    """The JSON of a tokenizer with these of the definition's steps, whose only token is "word"."""
-    model = {"type": "WordLevel", "vocab": {"word": id}, "unk_token": "word"}
-    own = {step: definition.get(step) for step in steps}
-    return json.dumps({"version": "1.0", "model": model, **own})
-
-
 def _settings(value: Any) -> Any:
-    """A copy without the settings that are off, which files may leave out, and the one that only concerns offsets."""
-    if isinstance(value, dict):
-        return {key: _settings(item) for key, item in value.items() if item and key != "trim_offsets"}
-    return [_settings(item) for item in value] if isinstance(value, list) else value
+    """A copy with only the settings that bear on the ids and are not at their defaults."""
+    if isinstance(value, list):
+        return [_settings(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    given = dict(value)
+    if given.get("type") == "Metaspace" and not given.pop("add_prefix_space", True):
+        given.setdefault("prepend_scheme", "never")  # The newer name of that setting.
+    return {
+        key: _settings(item)
+        for key, item in given.items()
+        if key not in _WITHOUT_EFFECT and (item != _DEFAULTS[key] if key in _DEFAULTS else item)
+    }

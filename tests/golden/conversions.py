@@ -137,8 +137,18 @@ def public_pin_name(line):
     return f"{line} with pyarrow 18" if line == "corpora/taskmaster.json" and pa.__version__.startswith("18.") else line
 
 
+# Where a release's default was wrong, these flags ask for what it gave.
+FORMER_DEFAULTS = {
+    "rows.jsonl --tokenizer tokenizer.json": "--no-special-tokens",
+    "rows.jsonl --tokenizer tokenizer.json --eos --drop text": "--no-special-tokens",
+    "rows.jsonl --tokenizer tokenizer.json --eos-token [CLS]": "--no-special-tokens",
+    "chats.jsonl --chat messages --tokenizer model/tokenizer.json": "--no-literal-specials",
+}
+
+
 def run_command(line, url):
-    command("convert", *(word.format(raw=RAW) for word in line.split()), "-o", url, "--workers", 0)
+    words = f"{line} {FORMER_DEFAULTS.get(line, '')}".split()
+    command("convert", *(word.format(raw=RAW) for word in words), "-o", url, "--workers", 0)
 
 
 def outcome(url):

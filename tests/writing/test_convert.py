@@ -211,11 +211,11 @@ def test_byte_tokens_are_the_utf8_of_the_text(tmp_path, out, end):
 @pytest.mark.parametrize(
     ("options", "tokens", "eos"),
     [
-        ({}, [[3, 4], [5, 0]], None),
-        ({"eos": True}, [[3, 4, 2], [5, 0, 2]], 2),
-        ({"eos_token": "[STOP]"}, [[3, 4, 6], [5, 0, 6]], 6),
-        ({"special_tokens": True}, [[1, 3, 4, 2], [1, 5, 0, 2]], None),
-        ({"special_tokens": True, "eos": True}, [[1, 3, 4, 2], [1, 5, 0, 2]], 2),
+        ({}, [[1, 3, 4, 2], [1, 5, 0, 2]], None),
+        ({"eos": True}, [[1, 3, 4, 2], [1, 5, 0, 2]], 2),
+        ({"eos_token": "[STOP]"}, [[1, 3, 4, 2, 6], [1, 5, 0, 2, 6]], 6),
+        ({"special_tokens": False}, [[3, 4], [5, 0]], None),
+        ({"no_special_tokens": True, "eos": True}, [[3, 4, 2], [5, 0, 2]], 2),
     ],
 )
 def test_a_tokenizer_file_gives_whole_unpadded_tokens(raw, out, tokenizer, options, tokens, eos, monkeypatch):
@@ -229,7 +229,7 @@ def test_a_tokenizer_file_gives_whole_unpadded_tokens(raw, out, tokenizer, optio
 def test_the_end_token_named_beside_the_tokenizer_wins(raw, out, tokenizer):
     tokenizer.with_name("tokenizer_config.json").write_text('{"eos_token": {"content": "[STOP]"}}')
     ss.convert(raw, out, tokenizer=tokenizer.parent, eos=True)
-    assert stored(out)[0]["tokens"] == [3, 4, 6]
+    assert stored(out)[0]["tokens"] == [1, 3, 4, 2, 6]
 
 
 def test_existing_tokens_are_replaced_only_on_request(tmp_path, out):

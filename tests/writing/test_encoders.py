@@ -52,8 +52,8 @@ def late_difference():
     return [DIFFERS if n == 100 or n >= 4000 else f"{AGREES} {n}" for n in range(6000)]
 
 
-def reference_ids(tokenizer, texts):
-    encodings = tokenizers.Tokenizer.from_file(str(tokenizer)).encode_batch(texts, add_special_tokens=False)
+def reference_ids(tokenizer, texts, framed=True):
+    encodings = tokenizers.Tokenizer.from_file(str(tokenizer)).encode_batch(texts, add_special_tokens=framed)
     return [one.ids for one in encodings]
 
 
@@ -77,7 +77,7 @@ def stop_after(count):
     return progress
 
 
-@pytest.mark.parametrize("options", [{}, {"eos": True}, {"special_tokens": True}, {"literal_specials": True}])
+@pytest.mark.parametrize("options", [{}, {"eos": True}, {"special_tokens": False}, {"literal_specials": False}])
 def test_both_libraries_give_the_same_dataset(tmp_path, tokenizer, options):
     raw = write(tmp_path / "a.jsonl", samples([*probe_texts(["</s>"]), AGREES * 5000]))
     fast = ss.convert(raw, tmp_path / "fast", tokenizer=tokenizer, **options)
@@ -173,6 +173,9 @@ def test_a_chat_is_left_to_the_reference(tmp_path, tokenizer):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": DIFFERS}]
     options = {"chat": "chat", "text": "text", "chat_template": template, "tokenizer": tokenizer}
     assert library(ss.convert([{"chat": chat, "text": AGREES}], tmp_path / "out", **options)) == "fastokens"
-    (sample,), (asked, said) = stored(tmp_path / "out"), reference_ids(tokenizer, ["<s>hi</s><s>", f"{DIFFERS}</s>"])
+    (sample,), (asked, said) = (
+        stored(tmp_path / "out"),
+        reference_ids(tokenizer, ["<s>hi</s><s>", f"{DIFFERS}</s>"], framed=False),
+    )
     assert sample["chat_tokens"] == asked + said
     assert sample["chat_loss_mask"] == [False] * len(asked) + [True] * len(said)

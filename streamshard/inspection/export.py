@@ -10,7 +10,7 @@ import json
 import lzma
 import posixpath
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from streamshard.storage.new_file import new_file
 from streamshard.storage.redaction import shown
 from streamshard.storage.store import Store
 
+_Range = tuple[Sequence[int], Sequence[int]]  # The smallest and the largest size on each axis. None: several ranks.
 _ROW_GROUP_BYTES = 32 << 20
 _FORMATS = {".parquet": "parquet", ".parq": "parquet", ".pq": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -115,38 +116,45 @@ def _forms(stored: StoredDataset) -> dict[Path, portable.PortableForm]:
     """A Parquet column has one depth, so each tensor's rank must be known before the first row."""
     summary = stored.manifest.summary
     kinds = {path: array.type for path, array in portable.special(pa.nulls(0, summary.type)) if path}
-    shapes: dict[Path, portable.Shape | None] = {}
-    for path, known in summary.fields.items():
-        if path in kinds and known.irregular:
-            shapes[path] = None
-        elif path in kinds:
-            shapes[path] = shape = _common(known.smallest, known.largest)
-            if shape and 0 in known.smallest and None in shape[known.smallest.index(0) + 1 :]:
-                reason = "has empty arrays, and nested lists do not show the sizes inside an empty axis."
-                warnings.warn(f'"{".".join(path)}" {reason}', stacklevel=1)
+    ranges: dict[Path, _Range | None] = {
+        path: None if known.irregular else (known.smallest, known.largest)
+        for path, known in summary.fields.items()
+        if path in kinds
+    }
     # The manifest has no shapes for the tensors inside lists.
-    if unknown := {path for path, kind in kinds.items() if is_tensor(kind)} - shapes.keys():
+    if unknown := {path for path, kind in kinds.items() if is_tensor(kind)} - ranges.keys():
         for rows in sample_reading.read_blocks(stored):
             for path, array in portable.special(rows):
                 if path in unknown and len(present := array.drop_null()):
-                    found = _shape_of(present)
-                    shapes[path] = _common(shapes.get(path, found), found)
+                    found = _range_of(present)
+                    ranges[path] = _widest(ranges.get(path, found), found)
+    shapes = {path: _as_lists(sizes) for path, sizes in ranges.items()}
     for path, kind in kinds.items():
         if is_tensor(kind) and shapes.setdefault(path, (None,)) is None:
-            name = ".".join(path)
-            warnings.warn(f'"{name}" has arrays of several ranks, so each is a shape and flat values.', stacklevel=1)
+            what = "several ranks" if ranges[path] is None else "unlike sizes inside an empty axis"
+            warnings.warn(f'"{".".join(path)}" has arrays of {what}, so each is a shape and flat values.', stacklevel=1)
     return {path: portable.form_of(kind, shapes.get(path)) for path, kind in kinds.items()}
 
 
-def _shape_of(tensors: pa.Array) -> portable.Shape | None:
+def _range_of(tensors: pa.Array) -> _Range | None:
     ranks, sizes = split_list(tensors.field(0))
     if np.ptp(ranks):
         return None
     shapes = sizes.to_numpy().reshape(len(tensors), ranks[0])
-    return _common(shapes.min(0).tolist(), shapes.max(0).tolist())
+    return shapes.min(0).tolist(), shapes.max(0).tolist()
 
 
-def _common(first: portable.Shape | None, second: portable.Shape | None) -> portable.Shape | None:
-    if first is None or second is None or len(first) != len(second):
+def _widest(first: _Range | None, second: _Range | None) -> _Range | None:
+    if first is None or second is None or len(first[0]) != len(second[0]):
         return None
-    return tuple(size if size == other else None for size, other in zip(first, second, strict=True))
+    return list(map(min, first[0], second[0])), list(map(max, first[1], second[1]))
+
+
+def _as_lists(sizes: _Range | None) -> portable.Shape | None:
+    """The size of each level of nested lists, with None where it varies. None if such lists would lose a shape."""
+    if sizes is None:
+        return None
+    smallest, largest = sizes
+    shape = tuple(low if low == high else None for low, high in zip(smallest, largest, strict=True))
+    # An empty list does not show the sizes inside it.
+    return None if 0 in smallest and None in shape[smallest.index(0) + 1 :] else shape

@@ -68,10 +68,13 @@ def test_arrays_of_several_ranks_keep_their_shapes(tmp_path, wrap):
     assert repr(list(ss.open(tmp_path / "back"))) == repr(list(ss.open(data)))
 
 
-def test_a_size_that_nested_lists_cannot_show_draws_a_warning(tmp_path):
-    data = written(tmp_path / "data", [{"v": GRID[:0]}, {"v": GRID[:, :1]}])
-    with pytest.warns(UserWarning, match="empty axis"):
+@pytest.mark.parametrize("wrap", [lambda array: array, lambda array: [array]])
+def test_a_size_inside_an_empty_axis_is_kept(tmp_path, wrap):
+    data = written(tmp_path / "data", [{"v": wrap(GRID[:0])}, {"v": wrap(GRID[:, :1])}])
+    with pytest.warns(UserWarning, match="empty axis, so each is a shape and flat values"):
         output("export", data, "-o", tmp_path / "a.parquet")
+    ss.convert(tmp_path / "a.parquet", tmp_path / "back", workers=0)
+    assert repr(list(ss.open(tmp_path / "back"))) == repr(list(ss.open(data)))
 
 
 def test_lists_that_another_program_made_ragged_stay_lists(tmp_path):

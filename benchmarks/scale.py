@@ -17,7 +17,7 @@ from benchmarks.report import markdown_table
 from streamshard.format import block, costs, manifest, shard, summary
 from streamshard.format.indexing import Indexing
 from streamshard.order import by_length as batches
-from streamshard.order.settings import NEWEST_ORDER, Budget
+from streamshard.order.settings import Budget
 
 SHARDS, BLOCKS, SAMPLES = 10_000, 391, 256  # A shard's blocks, and a block's samples of 1 KiB.
 _BLOCK_BYTES, _LENGTH_BYTES = 128 << 10, 2 * SAMPLES + 4
@@ -90,7 +90,7 @@ def generate(folder: Path, numbers: range) -> None:
     tokens = summary.FieldSummary(samples, (int(_LENGTHS.min()),), (int(_LENGTHS.max()),))
     fields = pa.struct([("tokens", pa.list_(pa.int64())), ("label", pa.int64())])
     about = summary.Summary(samples, fields, {("tokens",): tokens, ("label",): summary.FieldSummary(samples, (), ())})
-    contents = manifest.Manifest(about, Indexing("tokens", fields=("label",)), tuple(shards), order=NEWEST_ORDER)
+    contents = manifest.Manifest(about, Indexing("tokens", fields=("label",)), tuple(shards))
     name, sums = costs.name_of(contents, _BUDGET.max_tokens, 0), batches.costs(_LENGTHS, _BUDGET).sum(1)[patterns]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(costs.encode(name, sums, int(_LENGTHS.min()), int(_LENGTHS.max())))

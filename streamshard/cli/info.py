@@ -59,7 +59,7 @@ def _summary(url: str, facts: Facts) -> list[list[str]]:
     rows = [["dataset", url], ["samples", f"{facts['samples']:,}"], ["size", size]]
     if facts["compression"]:
         rows.append(["compression", f"{facts['compression']:.2f} to 1, on {decimal(facts['raw_bytes'])} of samples"])
-    rows += [["fingerprint", facts["fingerprint"]], ["order", str(facts["order"])]]
+    rows.append(["fingerprint", facts["fingerprint"]])
     if made := facts["tokenizer"]:
         end = "no end token" if made["eos"] is None else f"end token {made['eos']}"
         rows.append(["tokenizer", f"{made['name']} ({made['vocabulary']:,} ids, {end})"])

@@ -28,7 +28,7 @@ from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.view import View
 from streamshard.storage.store import Url
 from streamshard.writing import claims, engines
-from streamshard.writing.arguments import field_names, one_name, store_at
+from streamshard.writing.arguments import field_names, one_name, optional_switch, store_at
 from streamshard.writing.journal import Journal
 from streamshard.writing.publish import read_manifest
 from streamshard.writing.shards import Written
@@ -57,6 +57,7 @@ def add_fields(
     on: str | None = None,
     reads: str | Sequence[str] | None = None,
     index: str | Sequence[str] = (),
+    resume: bool | None = None,
     workers: int | None = None,
     engine: str = "local",
     storage_options: Mapping[str, Any] | None = None,
@@ -68,10 +69,14 @@ def add_fields(
     `values` is a dict of columns, a table or the paths of files, whose rows are matched to the samples by position or
     by the key `on`. Or it is a function that returns a sample's new fields, given those that it `reads`. `index` names
     new or stored fields for views to use. `reading` takes the options with which `convert` reads files.
+
+    If an earlier attempt with a function left finished work, `resume=True` keeps it and `resume=False` does it again.
+    Without either, the call is then refused.
     """
     on, asked = one_name(on, "on"), field_names(index, "index")
     workers = None if workers is None else whole_number(workers, "workers", least=0)
-    _check_arguments(values, on, reads, asked, engine, progress, reading)
+    resume = optional_switch(resume, "resume")
+    _check_arguments(values, on, reads, resume, asked, engine, progress, reading)
     run_jobs, store = engines.named(engine, workers), store_at(url, "url", storage_options)
     stored = StoredDataset(store, dataset := read_manifest(store))
     if not dataset.samples:
@@ -97,6 +102,7 @@ def add_fields(
             source = source.select(*reads)
         setup, journal = Computation(source, values, index), Journal(store)
         owners = setup.owners()
+        journal.settle(owners, resume if callable(values) else True, "the function")
         written = compute(setup, owners, journal, run_jobs, workers, report)
         group = publish(store, dataset, index, written)
         journal.clear(owners[0], owners, abandoned_too=False)
@@ -119,6 +125,7 @@ def _check_arguments(
     values: object,
     on: str | None,
     reads: object,
+    resume: bool | None,
     index: Sequence[str],
     engine: str,
     progress: object,
@@ -129,6 +136,7 @@ def _check_arguments(
         (values is None and not index, "There is nothing to add. Give values, or a field to index (--index)."),
         (on is not None and not at_hand, "on applies only to values or files, whose rows it matches to the samples."),
         (reads is not None and not callable(values), "reads applies only to a function. Leave it out."),
+        (resume is not None and not callable(values), "resume applies only to a function. Leave it out."),
         (engine != "local" and at_hand, "Values and files are stored by this process. Leave out engine (--engine)."),
         (progress is not None and not callable(progress), f"progress takes a function, not {progress!r:.80}."),
         *(

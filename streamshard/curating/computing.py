@@ -26,7 +26,7 @@ from streamshard.seeding import seeded
 from streamshard.source.source import Source
 from streamshard.writing.engines import Engine
 from streamshard.writing.identity import digest
-from streamshard.writing.journal import Journal, Segment
+from streamshard.writing.journal import Journal, Segment, task_name
 from streamshard.writing.segments import Event, Failed, Finished
 from streamshard.writing.shards import Written, check
 
@@ -42,14 +42,14 @@ class Computation:
     index: tuple[str, ...]
 
     def owners(self) -> list[str]:
-        """For each shard, the name of its work in the journal: a digest of all that decides the result."""
+        """For each shard, the name of its work in the journal: a digest of all that decides it, but the function."""
         dataset, reads = self.source.manifest, self.source.schema.names if self.function else []
         roots = roots_of(dataset, [*reads, *self.index])
         used = [n for n, own in enumerate(groups.fields_of(dataset.summary.type, dataset.groups)) if roots & set(own)]
         delivered = [repr(field) for field in self.source.fields if field.name in reads]
-        settings = digest(__version__, self.function, delivered, self.index)
+        settings = digest(__version__, self.function is None, delivered, self.index)
         return [
-            digest(settings, bounds_of(dataset, number)[0], one.name, [one.files[group].name for group in used])
+            task_name((settings, bounds_of(dataset, number)[0], one.name, [one.files[group].name for group in used]))
             for number, one in enumerate(dataset.shards)
         ]
 

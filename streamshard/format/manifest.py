@@ -68,7 +68,6 @@ class Manifest:
     ancestors: tuple[int, ...] = ()
     classes: tuple[str, ...] = ()
     appends: tuple[bytes, ...] = ()
-    order: int = 1  # The version of the order that the dataset has by default.
     groups: tuple[Group, ...] = ()  # After the first. The `summary` has their fields too.
 
     @property
@@ -156,10 +155,11 @@ def encode(manifest: Manifest) -> bytes:
     message = pb.Manifest(
         version=VERSION,
         summary=summary.to_message(manifest.summary),
-        features=[f"order {manifest.order}"] * (manifest.order > 1)
+        # The second release takes its order from here. Without it, that release would shuffle otherwise than we do.
+        order=2,
+        features=["order 2"]
         + ["several lengths"] * bool(indexing.further_lengths)
         + ["field groups"] * bool(manifest.groups),
-        order=manifest.order * (manifest.order > 1),
         indexing=pb.Indexing(
             length=indexing.length,
             length_scale=indexing.length_scale,
@@ -187,8 +187,6 @@ def decode(data: bytes, url: str) -> Manifest:
         if message.version > VERSION or not _FEATURES.issuperset(message.features):
             needs = ", ".join([f"format version {message.version}", *message.features])
             raise StreamshardError(f"{url} needs {needs:.300}. Upgrade streamshard to read it.")
-        if message.order > 1 and f"order {message.order}" not in message.features:
-            raise ValueError("its order is not among its features")
         if message.groups and "field groups" not in message.features:
             raise ValueError("its groups are not among its features")
         if not message.version:
@@ -237,7 +235,6 @@ def _from_message(message: pb.Manifest) -> Manifest:
         tuple(message.ancestors),
         tuple(message.classes),
         tuple(message.appends),
-        message.order or 1,
         tuple(Group(tuple(one.fields), tuple(one.index), one.added) for one in message.groups),
     )
     vars(manifest)["blocks"] = blocks

@@ -37,7 +37,6 @@ def facts_of(stored: StoredDataset) -> dict[str, Any]:
         "length_scale": contents.indexing.length_scale,
         "further_lengths": list(contents.indexing.further_lengths),
         "unscaled": list(contents.indexing.unscaled),
-        "order": contents.order,
         "index": list(contents.index_fields),
         "groups": [
             {

@@ -21,7 +21,6 @@ def joined(first: Manifest, second: Manifest) -> Manifest:
         shards=(*first.shards, *shards),
         tokenizer=fuller_record(first.tokenizer, second.tokenizer),
         classes=max(first.classes, second.classes, key=len),
-        order=min(first.order, second.order),
     )
 
 

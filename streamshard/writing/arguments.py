@@ -80,9 +80,13 @@ def mode_of(append: object, overwrite: object) -> str:
     return "append" if append else "overwrite" if overwrite else "create"
 
 
+def optional_switch(value: object, name: str) -> bool | None:
+    return None if value is None else switch(value, name)
+
+
 def either_flag(name: str, on: object, off: object) -> bool | None:
     """What the keywords of the flags --NAME and --no-NAME say, or None if both were left out."""
-    wanted = None if on is None else switch(on, name)
+    wanted = optional_switch(on, name)
     if not switch(off, f"no_{name}"):
         return wanted
     if wanted:

@@ -19,7 +19,6 @@ from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
 from streamshard.inputs.encoding import warn_about_guesses
 from streamshard.inputs.splitting import Inputs, Task
-from streamshard.order.settings import NEWEST_ORDER
 from streamshard.storage.store import Store
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.agreement import check_flags_given, token_fields_of
@@ -28,7 +27,7 @@ from streamshard.writing.engines import Engine
 from streamshard.writing.engines.local import cores
 from streamshard.writing.fields_seen import FieldsSeen
 from streamshard.writing.identity import digest
-from streamshard.writing.journal import Journal, Segment
+from streamshard.writing.journal import Journal, Segment, task_name, undecided
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
 from streamshard.writing.segments import Finished, Setup, probe, work
@@ -63,19 +62,29 @@ def carry_out(
     workers: int | None,
     named: Mapping[str, Sequence[str]],
     progress: Callable[[Conversion], None] | None,
+    resume: bool | None,
 ) -> Conversion:
     """Converts the inputs and publishes the dataset, going on from an earlier attempt where there is one.
 
     `named` has the fields that each option names. Those of `inputs.index` are indexed where they seem to fit.
+    `resume` says whether to keep earlier work, and None refuses if there is any.
     """
     store, journal, tokenizer = setup.store, Journal(setup.store), setup.pipeline.tokens.tokenizer
     # Nothing shows whether samples from Python are the same as last time, so their work is not journalled.
     resumable = journal if inputs.files else None
-    settings = digest(__version__, setup) if resumable else uuid.uuid4().hex
-    key = digest(settings, mode, resumable and inputs.tasks)
+    scope = digest(__version__, setup, bool(setup.pipeline.transforms)) if resumable else uuid.uuid4().hex
+    key = digest(scope, mode, resumable and inputs.tasks)
     announced = journal.announced(key)
     if announced and has_receipt(store, mode, announced[0]):
-        return _wind_up(store, journal, key, mode, announced[1])
+        if resume is None:
+            raise undecided("sample_transform", f"had already published its samples at {store.url}")
+        published = _wind_up(store, journal, key, mode, announced[1])
+        if resume:
+            return published
+        announced = None
+
+    def name_of(task: Task, *details: object) -> str:
+        return task_name((scope, resumable and task), details)
 
     destination = Destination(store, mode)
     if announced and mode == "append":
@@ -85,15 +94,17 @@ def carry_out(
     if destination.existing and destination.samples and indexing.fields:
         indexing = _presuming(indexing, [name for name in inputs.index if name in destination.existing.indexing.fields])
     start = destination.starting_point(
-        Manifest(Summary(), indexing, (), record, (), inputs.classes, order=NEWEST_ORDER, groups=setup.groups)
+        Manifest(Summary(), indexing, (), record, (), inputs.classes, groups=setup.groups)
     )
     if existing := destination.existing:
         check_flags_given(existing, tokenizer.undecided if tokenizer else (), f"append to {store.url}")
         setup = replace(setup, required=tuple(token_fields_of(existing)))
     setup = replace(setup, indexing=start.indexing, seed=destination.samples, groups=start.groups)
+    if resumable:
+        journal.settle(map(name_of, inputs.tasks), resume, "sample_transform")
     seed = destination.samples if setup.pipeline.transforms else 0
-    settings = digest(settings, start.indexing, start.groups, start.summary, seed)
-    tasks, first, probes = _probed(setup, inputs.tasks, start.summary, resumable, settings)
+    settings = digest(setup.pipeline.tokens.library, start.indexing, start.groups, start.summary, seed)
+    tasks, first, probes = _probed(setup, inputs.tasks, start.summary, resumable, name_of, settings)
     if not destination.samples:
         whole = [name for name in inputs.index if pa.types.is_integer(type_at(first.types.type, (name,)))]
         length = first.length if indexing.length is None else indexing.length
@@ -103,7 +114,7 @@ def carry_out(
 
     # A transform's random numbers follow from its task's position.
     placed = bool(setup.pipeline.transforms or not resumable)
-    names = ((digest(settings, resumable and task, placed and number), task) for number, task in enumerate(tasks))
+    names = ((name_of(task, settings, placed and number), task) for number, task in enumerate(tasks))
     assembly, total = Assembly(setup, resumable, first.types), inputs.size if inputs.files else 0
     jobs = assembly.jobs(names, total // max(1, cores() if workers is None else workers))
     with contextlib.ExitStack() as stack:
@@ -188,13 +199,18 @@ def _wind_up(store: Store, journal: Journal, key: str, mode: str, report: bytes)
 
 
 def _probed(
-    setup: Setup, tasks: Iterable[Task], types: Summary, journal: Journal | None, settings: str
+    setup: Setup,
+    tasks: Iterable[Task],
+    types: Summary,
+    journal: Journal | None,
+    name_of: Callable[..., str],
+    settings: str,
 ) -> tuple[Iterator[Task], Segment, list[str]]:
     """Reads the first samples for their types. Gives all the tasks, those types, and their name in the journal."""
     rest, seen = iter(tasks), []
     for task in rest:
         seen.append(task)
-        name = digest(settings, "first", journal and seen)
+        name = name_of(task, settings, "first", journal and seen)
         found = journal.segments(name).get(0) if journal else None
         if not found and (found := probe(setup, task, types)) and journal:
             journal.record(name, 0, found)

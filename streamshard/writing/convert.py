@@ -31,6 +31,7 @@ from streamshard.writing.arguments import (
     functions,
     mode_of,
     one_name,
+    optional_switch,
     share_to_skip,
     store_at,
 )
@@ -81,6 +82,7 @@ def convert(
     max_skipped: float | None = None,
     append: bool = False,
     overwrite: bool = False,
+    resume: bool | None = None,
     workers: int | None = None,
     engine: str = "local",
     storage_options: Mapping[str, Any] | None = None,
@@ -141,6 +143,11 @@ def convert(
     found = _inputs(inputs, format, options, storage_options, os.fspath(url))
     if format and not found.files:
         raise SettingsError("--format says how to read files, but the inputs are samples from Python. Leave it out.")
+    resume = optional_switch(resume, "resume")
+    if resume and not found.files:
+        raise SettingsError("resume=True needs paths as inputs, since no work is kept for samples from Python.")
+    if resume is None and not transforms:
+        resume = True
     check_formats(options, found.readers)
     if existing and found.classes and not existing.classes and "label" in existing.summary.schema.names:
         warnings.warn(
@@ -186,15 +193,16 @@ def convert(
         "--system": field_names(system, "system"),
     }
 
-    def attempt(tokens: TokenFields) -> Conversion:
+    def attempt(tokens: TokenFields, resume: bool | None) -> Conversion:
         own = replace(setup, pipeline=replace(setup.pipeline, tokens=tokens))
         with contextlib.suppress(NotIndexable):
-            return carry_out(own, found, mode, run_jobs, workers, named, progress)
+            return carry_out(own, found, mode, run_jobs, workers, named, progress, resume)
         # The transform gave the first samples a label, but not all. Nothing is lost by leaving it out of the index.
-        return carry_out(own, replace(found, index=()), mode, run_jobs, workers, named, progress)
+        return carry_out(own, replace(found, index=()), mode, run_jobs, workers, named, progress, resume=True)
 
+    # The first try settles what becomes of earlier work, so any that a later try finds may be kept.
     try:
-        return attempt(tokens if reference_only else tokens.sped_up(stacklevel=2))
+        return attempt(tokens if reference_only else tokens.sped_up(stacklevel=2), resume)
     except IdsDiffer as error:
         if isinstance(found.tasks, Iterator):
             raise StreamshardError(
@@ -203,7 +211,7 @@ def convert(
             ) from None
         warnings.warn(f"{error} So the conversion starts again with tokenizers, which is slower.", stacklevel=2)
     # The library counts among the journal's options, so this attempt reuses nothing that fastokens made.
-    return attempt(tokens)
+    return attempt(tokens, resume=True)
 
 
 def _classes_of(store: Store) -> tuple[str, ...]:

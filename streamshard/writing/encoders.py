@@ -8,7 +8,7 @@ import itertools
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,7 +36,7 @@ class Encoder:
 
     definition: str
     literal_specials: bool = False
-    fast: bool = False
+    fast: bool = field(default=False, repr=False)
 
     @property
     def reference(self) -> Any:

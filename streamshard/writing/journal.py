@@ -1,25 +1,29 @@
 """The record of finished work, from which a conversion that was stopped goes on.
 
 It lies beside the shards, in a folder that readers never look at. A record's name is a digest of the options and of its
-input, so one that no longer applies is simply not found.
+input, so one that no longer applies is simply not found. A function of the user's is the exception: it may read the
+environment or a file, so nothing shows whether it has changed, and the user decides with `resume`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from streamshard._proto import format_pb2, journal_pb2
-from streamshard.errors import NotFoundError, StorageError
+from streamshard.errors import NotFoundError, SettingsError, StorageError
 from streamshard.format import manifest, shard, summary
 from streamshard.storage.local import meant_as
 from streamshard.storage.store import Store
 from streamshard.writing import claims
 from streamshard.writing.claims import FOLDER
 from streamshard.writing.clean import is_being_written, remove_unneeded
+from streamshard.writing.identity import digest
 from streamshard.writing.shards import Written
+
+_HALF = 16  # hex digits
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,18 @@ class Segment:
     @property
     def samples(self) -> int:
         return sum(one.summary.samples for one in self.written)
+
+
+def task_name(task: object, details: object = None) -> str:
+    """The name of a task's work. Its first half stands for the task alone, by which `Journal.settle` finds it."""
+    return digest(task)[:_HALF] + digest(details)[:_HALF]
+
+
+def undecided(function: str, work: str) -> SettingsError:
+    return SettingsError(
+        f"An earlier attempt {work}, and nothing shows whether {function} still gives the same values. Pass "
+        "resume=True to keep that work, or resume=False to do it again."
+    )
 
 
 class Journal:
@@ -59,6 +75,17 @@ class Journal:
             if all(self._found.get(file.name) == file.size for one in segment.written for file in one.shard.files):
                 found[number] = segment
         return found
+
+    def settle(self, names: Iterable[str], resume: bool | None, function: str) -> None:
+        """Keeps or forgets the earlier work on these tasks, whatever its details. None refuses if there is any."""
+        if resume or not self._records:
+            return
+        halves = {name[:_HALF] for name in names}
+        earlier = [task for task in self._records if task[:_HALF] in halves]
+        if resume is None and (samples := sum(one.samples for task in earlier for one in self.segments(task).values())):
+            raise undecided(function, f"finished {samples:,} samples at {self._store.url}")
+        # If this attempt stops too, the next must not find the work of both.
+        self._store.remove([f"{FOLDER}/{task}-{number}.pb" for task in earlier for number in self._records.pop(task)])
 
     def record(self, task: str, number: int, segment: Segment) -> None:
         shards = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -32,7 +32,7 @@ _TRANSFORMED_AT_ONCE = 256  # A transform may turn a file's name into its conten
 class Pipeline:
     """The steps from a chunk to stored samples. `stored` says which fields to store, and how to read the input."""
 
-    transforms: tuple[SampleTransform, ...]
+    transforms: tuple[SampleTransform, ...] = field(repr=False)  # No digest can tell whether they have changed.
     tokens: TokenFields
     stored: Request
     json_values: tuple[str, ...] = ()  # Names such as json.width, to be taken out of a WebDataset's members.

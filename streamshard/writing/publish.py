@@ -139,9 +139,7 @@ class Destination:
     def _following(self, current: Manifest | None, addition: Manifest) -> Manifest:
         """The manifest that results from publishing the addition over the current one."""
         if self.mode != "append":
-            # A run that resumes by its step number must find the same order in the same data.
-            same = current is not None and current.fingerprint == addition.fingerprint
-            return replace(addition, appends=(), order=current.order if current and same else addition.order)
+            return replace(addition, appends=())
         if self.existing and not (current and _grew_from(current, self.existing)):
             raise StorageError(
                 f"The dataset at {self.store.url} was replaced or removed during this append, so nothing was added. "
@@ -154,13 +152,13 @@ class Destination:
             )
         appends = (*(current.appends if current else ()), self.append_id)
         if current is None or not current.shards:
-            return replace(addition, appends=appends, order=(current or addition).order)
+            return replace(addition, appends=appends)
         action = f"append to {self.store.url}, where another writer has just published,"
         check_agrees(current, addition, action, exactly=bool(addition.shards))
         check_tokens_kept(current, addition, f"append to {self.store.url}")
         ancestors = (*current.ancestors, len(current.shards)) if addition.shards else current.ancestors
         try:
-            return replace(joined(current, addition), ancestors=ancestors, appends=appends, order=current.order)
+            return replace(joined(current, addition), ancestors=ancestors, appends=appends)
         except InputError as error:
             raise error.at(self.store.url, None, advice="Another writer has just added those.") from None
 

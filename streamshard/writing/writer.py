@@ -17,7 +17,6 @@ from streamshard.format.manifest import Manifest, Tokenizing
 from streamshard.format.nested import rows_of
 from streamshard.format.snapshot import snapshot
 from streamshard.format.values import from_samples
-from streamshard.order.settings import NEWEST_ORDER
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
@@ -56,7 +55,7 @@ class Writer:
                 f"{type(tokenizer).__name__}. To tokenize samples, use ss.convert(samples, url, tokenizer=...)."
             )
         indexing = asked_indexing(length, length_scale, index)
-        asked = Manifest(summary.Summary(), indexing, (), tokenizer, order=NEWEST_ORDER, groups=asked_groups(apart))
+        asked = Manifest(summary.Summary(), indexing, (), tokenizer, groups=asked_groups(apart))
         self._sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
         self._destination = Destination(Store(location(url, "url"), fsspec_options(storage_options)), mode)
         self._base = self._destination.starting_point(asked)

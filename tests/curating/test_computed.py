@@ -67,8 +67,8 @@ def doubled(sample):
 
 
 @slow
-@pytest.mark.parametrize("change", ["nothing", "function", "data"])
-def test_finished_shards_outlast_an_error_and_a_clean_for_the_same_function_and_data(place, monkeypatch, change):
+@pytest.mark.parametrize("change", ["nothing", "data"])
+def test_finished_shards_outlast_an_error_and_a_clean_for_the_same_data(place, monkeypatch, change):
     url, options = place
     monkeypatch.setenv("FAILS_AT", "59")
     with pytest.raises(ss.InputError, match="sample 59: the function raised ValueError") as caught:
@@ -79,21 +79,21 @@ def test_finished_shards_outlast_an_error_and_a_clean_for_the_same_function_and_
     first = 100 * (change == "data")
     if first:
         documents(url, first, mode="overwrite", **options)
-    function = (lambda sample: {"x": sample["id"] * 2 + 0}) if change == "function" else doubled
-    done = ss.add_fields(url, function, workers=0, **options)
+    done = ss.add_fields(url, doubled, resume=True, workers=0, **options)
     assert done.reused == (COUNT - ss.open(url, **options).manifest.shards[-1].samples) * (change == "nothing")
     assert values_of(url, "x", **options) == list(range(2 * first, 2 * (first + COUNT), 2))
     assert bool(clean(url, **options).spared) == (change != "nothing")
 
 
-def adding_while(url, options, change, name="x"):
+def adding_while(url, options, change, name="x", resume=None):
     """Adds a field, and lets another writer act just before it is published."""
 
     def progress(state):
         if state.samples == state.total:
             change()
 
-    return ss.add_fields(url, lambda sample: {name: sample["id"]}, reads="id", workers=0, progress=progress, **options)
+    settings = {"reads": "id", "resume": resume, "workers": 0, "progress": progress}
+    return ss.add_fields(url, lambda sample: {name: sample["id"]}, **settings, **options)
 
 
 def test_two_adds_at_once_both_land_unless_they_share_a_name(place):
@@ -111,7 +111,7 @@ def test_an_add_is_refused_if_the_samples_change_meanwhile(place, mode):
     with pytest.raises(ss.StorageError, match="nothing was added"):
         adding_while(url, options, lambda: documents(url, COUNT, mode=mode, **options))
     assert fields_of(url, options) == []
-    assert adding_while(url, options, lambda: None).reused == COUNT * (mode == "append")
+    assert adding_while(url, options, lambda: None, resume=True).reused == COUNT * (mode == "append")
     assert values_of(url, "x", **options) == values_of(url, "id", **options)
 
 
@@ -152,7 +152,7 @@ def dying(self, name, work, writes=None):
 for left in itertools.count():
     if not (child := os.fork()):
         Store.call = dying
-        ss.add_fields(url, lambda sample: {"x": 2 * sample["id"]}, workers=0, **options)
+        ss.add_fields(url, lambda sample: {"x": 2 * sample["id"]}, resume=True, workers=0, **options)
         os._exit(0)
     assert os.waitpid(child, 0)[1] in (0, signal.SIGKILL)
     if "x" in ss.open(url, **options).schema.names:

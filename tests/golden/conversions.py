@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 import streamshard as ss
+from streamshard._proto import format_pb2
 from tests.golden.pins import FIRST, SECOND, command, digest
 
 RAW, RAW_2 = FIRST / "raw", SECOND / "raw"
@@ -160,7 +161,9 @@ def full_outcome(url):
     """This has the samples too, since a fingerprint leaves out the fields that were added."""
     facts = json.loads(command("info", url, "--json"))
     groups = [{key: group[key] for key in ("fields", "index", "added")} for group in facts["groups"]]
-    kept = {key: facts[key] for key in ("order", "length", "further_lengths")}
+    kept = {key: facts[key] for key in ("length", "further_lengths")}
+    # The second release goes by this field when it reads the dataset.
+    kept["order"] = format_pb2.Manifest.FromString((url / "manifest.pb").read_bytes()[8:-4]).order
     return outcome(url) | kept | {"groups": groups, "content": digest(list(ss.open(url)))}
 
 

@@ -1,12 +1,12 @@
+"""No dataset has an order of its own. The field in the manifest only tells the second release to use order 2 too."""
+
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import streamshard as ss
 from streamshard._proto import format_pb2
-from streamshard.format import manifest
 from tests.cli.running import written
 
 RELEASED = Path(__file__).parents[1] / "golden/version-1/tokens"
@@ -37,26 +37,20 @@ def test_a_new_dataset_has_order_2_among_its_features(new, tmp_path):
     ]
 
 
-def test_an_append_keeps_the_order(old, new):
-    samples = ss.open(old).take([0, 1])
-    for url, other, expected in ((old, new, (0, [])), (new, old, (2, ["order 2"]))):
-        written(url, samples, mode="append")
-        ss.convert(samples, url, append=True, workers=0)
-        ss.merge([other], url, append=True)
-        assert recorded(url) == expected
+def test_an_append_or_a_merge_inherits_no_order(old, new, tmp_path):
+    assert recorded(old) == (0, [])
+    ss.merge([old, new], tmp_path / "merged")
+    ss.convert(ss.open(old).take([0, 1]), old, append=True, workers=0)
+    assert recorded(old) == recorded(tmp_path / "merged") == (2, ["order 2"])
 
 
-def test_an_overwrite_keeps_the_order_only_for_the_same_data(tmp_path):
-    contents = ss.open(written(tmp_path, [{"a": 1}])).manifest
-    (tmp_path / "manifest.pb").write_bytes(manifest.encode(replace(contents, order=1)))
-    assert recorded(written(tmp_path, [{"a": 1}], mode="overwrite")) == (0, [])
-    ss.convert([{"a": 1}], tmp_path, overwrite=True, workers=0)
-    assert recorded(tmp_path) == (0, [])
-    assert recorded(written(tmp_path, [{"a": 2}], mode="overwrite")) == (2, ["order 2"])
-
-
-def test_a_mix_or_merge_takes_the_lowest_order(old, new, tmp_path):
-    for urls, order in (([old, new], 1), ([new, old], 1), ([new, new], 2)):
-        merged = tmp_path / "-".join(url.name for url in urls)
-        ss.merge(urls, merged)
-        assert ss.open(merged).order == ss.mix(list(map(ss.open, urls)), weights=[1, 1]).order == order
+def test_a_cursor_of_order_1_goes_on_after_an_append(old):
+    loader = ss.Loader(ss.Dataset(old, batch_size=4, order=1, with_ids=True))
+    batches = iter(loader)
+    next(batches)
+    state = loader.state_dict()
+    rest = [batch["_id"].tolist() for batch in batches]
+    written(old, ss.open(old).take([0, 1]), mode="append")
+    resumed = ss.Loader(ss.Dataset(old, batch_size=4, with_ids=True))
+    resumed.load_state_dict(state)
+    assert [batch["_id"].tolist() for batch in resumed] == rest

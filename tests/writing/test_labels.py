@@ -61,7 +61,7 @@ def test_labels_that_do_not_fit_the_index_cost_no_sample(folder, tmp_path, trans
 def test_a_restart_remembers_that_labels_were_changed(folder, tmp_path):
     with pytest.raises(ZeroDivisionError):
         ss.convert(folder, tmp_path, merging_in_place, workers=0, progress=fails_at_call(2))
-    assert ss.convert(folder, tmp_path, merging_in_place, workers=0).reused
+    assert ss.convert(folder, tmp_path, merging_in_place, resume=True, workers=0).reused
     assert ss.open(tmp_path).classes == []
 
 

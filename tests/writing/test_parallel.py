@@ -160,22 +160,6 @@ def test_lost_shards_and_damaged_records_are_made_again(interrupted):
     assert list(ss.open(out)) == rows(500)
 
 
-def test_a_changed_transform_is_noticed(tmp_path):
-    def adding(amount):
-        return lambda sample: {"id": sample["id"] + amount, "ok": 1 / (sample["id"] != 250 or os.path.exists(flag))}
-
-    flag = tmp_path / "flag"
-    files = [save(tmp_path / f"{n}.jsonl", rows(100, 100 * n)) for n in range(3)]
-    for out in "ab":
-        with pytest.raises(ss.InputError, match="ZeroDivisionError") as caught:
-            ss.convert(files, tmp_path / out, adding(1), workers=2)
-        assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    flag.touch()
-    assert ss.convert(files, tmp_path / "a", adding(1)).reused == 200
-    assert ss.convert(files, tmp_path / "b", adding(2)).reused == 0
-    assert ss.open(tmp_path / "b")[0]["id"] == 2
-
-
 _SLOW = """
 import os, sys, time
 import streamshard as ss
@@ -188,7 +172,7 @@ def slow(sample):
             time.sleep(0.01)
     return sample
 
-ss.convert(sys.argv[1], sys.argv[2], slow, workers=2)
+ss.convert(sys.argv[1], sys.argv[2], slow, resume=True, workers=2)
 """
 
 

@@ -54,7 +54,7 @@ def test_a_further_length_can_be_filtered_by(url):
 
 def test_info_and_export_name_the_lengths(url, tmp_path):
     facts = json.loads(output("info", url, "--json"))
-    assert (facts["length"], facts["further_lengths"], facts["order"]) == ("text", LENGTHS[1:], 2)
+    assert (facts["length"], facts["further_lengths"]) == ("text", LENGTHS[1:])
     assert "units, seconds times 1000, words" in output("info", url) and "text times" not in output("info", url)
     output("export", url, "-o", tmp_path / "a.parquet")
     assert json.loads(pq.read_schema(tmp_path / "a.parquet").metadata[b"streamshard"])["further_lengths"] == LENGTHS[1:]

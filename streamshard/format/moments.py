@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,11 +37,26 @@ class Stats:
         return self.count, self.mean, self.squares, self.min, self.max
 
 
+def features_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The trailing axes of a fixed shape whose entries each get their own statistics."""
+    while math.prod(shape) > MAX_FEATURES:
+        shape = shape[1:]
+    return shape
+
+
+def of_nothing(features: tuple[int, ...]) -> Stats:
+    return _singles(np.full(features, np.nan))
+
+
+def repeated(stats: Stats, times: float) -> Stats:
+    """The statistics of the same values, each taken this many times."""
+    return replace(stats, count=np.asarray(stats.count * times), squares=np.asarray(stats.squares * times))
+
+
 def measure(flat: NDArray[Any], features: tuple[int, ...]) -> Stats | None:
     if not flat.size or flat.dtype.kind == "c":
         return None
-    while math.prod(features) > MAX_FEATURES:
-        features = features[1:]
+    features = features_of(features)
     rows = flat.reshape(-1, *features)
     step = max(1, (1 << 17) // math.prod(features))  # Pieces that stay in the processor's cache.
     parts = [_measure_rows(rows[start : start + step]) for start in range(0, len(rows), step)]
@@ -62,7 +77,7 @@ def _measure_rows(rows: NDArray[Any]) -> Stats:
 def _singles(values: Floats) -> Stats:
     finite = np.isfinite(values)
     means, lows, highs = (np.where(finite, values, other) for other in (0, np.inf, -np.inf))
-    return Stats(finite.astype(np.float64), means, np.zeros_like(values), lows, highs)
+    return Stats(np.asarray(finite, np.float64), means, np.zeros_like(values), lows, highs)
 
 
 def merge(first: Stats | None, second: Stats | None) -> Stats | None:

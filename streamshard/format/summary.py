@@ -80,11 +80,12 @@ def _summarize_field(array: pa.Array, parsed: bool) -> FieldSummary:
     if numbers is None:
         return FieldSummary(present, irregular=True, binary_floats=binary_floats)
     smallest, largest = tuple(numbers.shapes.min(0).tolist()), tuple(numbers.shapes.max(0).tolist())
-    stats = moments.measure(numbers.flat, _fixed_tail(smallest, largest))
+    stats = moments.measure(numbers.flat, fixed_tail(smallest, largest))
     return FieldSummary(present, smallest, largest, False, binary_floats, stats)
 
 
-def _fixed_tail(smallest: tuple[int, ...], largest: tuple[int, ...]) -> tuple[int, ...]:
+def fixed_tail(smallest: tuple[int, ...], largest: tuple[int, ...]) -> tuple[int, ...]:
+    """The sizes of the axes after the last that varies."""
     varying = [axis for axis, (low, high) in enumerate(zip(smallest, largest, strict=True)) if low != high]
     return largest[max(varying, default=-1) + 1 :]
 

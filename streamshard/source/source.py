@@ -22,6 +22,7 @@ from streamshard.order.population import Population
 from streamshard.source.catalog import Catalog, Supplied
 from streamshard.source.fetch import Held, load
 from streamshard.source.loss_fields import SuppliedField
+from streamshard.source.statistics import Statistics
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.arguments import as_positions
 from streamshard.source.views.balanced import Balanced
@@ -113,11 +114,13 @@ class Source(HasManifest):
     def schema(self) -> pa.Schema:
         return pa.schema([(field.name, field.type) for field in self.fields])
 
-    @property
-    def stats(self) -> dict[str, Stats]:
-        """The statistics of each numeric field of the stored dataset, by dotted name. A mix pools its datasets'."""
-        fields = self.summary.fields.items()
-        return {".".join(path): field.stats for path, field in fields if field.stats is not None}
+    @cached_property
+    def stats(self) -> Mapping[str, Stats]:
+        """The statistics of each numeric field, by dotted name, over this Source's own samples.
+
+        A whole dataset has them stored. A view reads its samples once, when a field is first looked up.
+        """
+        return Statistics(self.view, self.catalog, self.summary, self.fields)
 
     @property
     def classes(self) -> list[str]:
@@ -187,11 +190,6 @@ class Source(HasManifest):
     def sampled(self, sampler: Iterable[Any]) -> Source:
         """Each sample as often as a torch Sampler draws it. The draw is new each epoch and alike on all ranks."""
         return self._then(Sampled(sampler))
-
-    @property
-    def order(self) -> int:
-        """The version of the order that it has by default: the oldest among its datasets'."""
-        return min(one.order for one in self._manifests)
 
     @property
     def length_field(self) -> str | None:

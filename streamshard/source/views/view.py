@@ -83,6 +83,7 @@ class View:
         self.names: list[str] = [name or own for parent, name in named for own in parent.names] or [""]
         self._usual = self._populate(Draw())
         self.size = self._usual.size
+        self.portions, self.first_ids = self._usual.portions, self._usual.first_ids  # Of the draw that it lists.
 
     def population(self, draw: Draw) -> Population:
         """The samples from which an epoch is drawn. Their number is the same in every epoch."""

@@ -21,17 +21,22 @@ def normalize(stats: Mapping[str, Stats], *fields: str) -> Normalize:
 
     It takes a batch or a sample. Floats keep their dtype, integers become float32, and padding and nulls stay put.
     """
-    if not isinstance(stats, Mapping) or not all(isinstance(each, Stats) for each in stats.values()):
+    # Only the fields that are named are looked up, since a view measures them on demand.
+    named = [name for name in fields if isinstance(name, str)]
+    if not isinstance(stats, Mapping) or not all(isinstance(stats[name], Stats) for name in named if name in stats):
         raise SettingsError('normalize takes source.stats first, and then the fields: normalize(source.stats, "x").')
-    known = ", ".join(stats) or "no field"
+    known = ", ".join(map(str, stats)) or "no field"
     if not fields:
         raise SettingsError(f"normalize needs the names of the fields to change. There are statistics for: {known}.")
     scales = {}
     for name in fields:
         if not isinstance(name, str) or name not in stats:
             raise SettingsError(f"normalize has no statistics for {name!r}. There are statistics for: {known}.")
-        std = stats[name].std
-        scales[name] = np.array(stats[name].mean), np.divide(1, std, out=np.zeros_like(std), where=std > 0)
+        own = stats[name]
+        if not own.count.any():
+            raise SettingsError(f"normalize cannot scale {name!r}: it has no value in the samples of these statistics.")
+        std = own.std
+        scales[name] = np.array(own.mean), np.divide(1, std, out=np.zeros_like(std), where=std > 0)
     return Normalize(scales)
 
 

@@ -20,6 +20,8 @@ from streamshard.source.views.view import View
 from streamshard.storage.store import Url
 from streamshard.storage.threads import concurrently
 
+MOST_SOURCES = 1000  # In a recipe, whose cursor has an entry for each.
+
 
 def mix(
     sources: Iterable[Source | Url] | Mapping[str, Source | Url],

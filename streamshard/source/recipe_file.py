@@ -12,7 +12,7 @@ import functools
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -20,14 +20,23 @@ import yaml
 
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.source import source as sources
-from streamshard.source.mixing import weights_by_name
+from streamshard.source.mixing import MOST_SOURCES, weights_by_name
 from streamshard.source.recipe import Keys, Phase, Recipe
 from streamshard.source.source import Source
 from streamshard.storage.store import Store, Url
 from streamshard.storage.threads import concurrently
 
-_MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = 1 << 20, 16, 100_000  # An alias counts as all that it stands for.
-_TOO_MUCH = f"A recipe may nest {_MAX_DEPTH} deep and hold {_MAX_VALUES:,} values, with those that aliases repeat."
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 16
+_MAX_VALUES = 100_000  # An alias counts as all that it stands for, here and in the characters.
+_MAX_CHARACTERS = 2 << 20
+_MAX_CONDITIONS = 100  # Of one source. Each is a view on top of the last, and a pass over the index.
+_MAX_CONDITIONS_IN_ALL = 5_000
+_LONGEST_MESSAGE = 2000
+_TOO_MUCH = (
+    f"A recipe may nest {_MAX_DEPTH} deep and hold {_MAX_VALUES:,} values of {_MAX_CHARACTERS:,} characters in all, "
+    "with those that aliases repeat."
+)
 _QUOTE = 'Put text that starts with a sign in quotes, as in [score, ">", 3] or [lang, "!=", en].'
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None, ".inf": float("inf")}
@@ -63,7 +72,8 @@ def load(url: Url, storage_options: Mapping[str, Any] | None) -> Recipe:
 
 class _RecipeFile:
     def __init__(self, store: Store, storage_options: Mapping[str, Any] | None) -> None:
-        self._store, self._options, self._values = store, storage_options, 0
+        self._store, self._options = store, storage_options
+        self._values = self._characters = self._condition_count = 0
         self._lines: dict[Keys, int] = {(): 1}
         self._locate = functools.partial(_place, store.url, self._lines)
 
@@ -73,12 +83,15 @@ class _RecipeFile:
         with self._at("sources"):
             if not isinstance(top["sources"], dict) or not top["sources"]:
                 raise SettingsError("sources needs a line for each source, such as `web: data/web`.")
+            if len(top["sources"]) > MOST_SOURCES:
+                raise SettingsError(f"A recipe takes at most {MOST_SOURCES:,} sources.")
         with self._at("phases"):
             if not isinstance(top["phases"], list):
                 raise SettingsError("phases needs a list, in which each starts with a dash, as in `- steps: 1000`.")
-        names = list(top["sources"])
+        names = top["sources"].keys()
         phases = [self._phase(one, ("phases", number), names) for number, one in enumerate(top["phases"])]
-        opened = concurrently(lambda name: self._source(top["sources"][name], ("sources", name)), names)
+        entries = {name: self._entry(top["sources"][name], ("sources", name)) for name in names}
+        opened = concurrently(lambda name: self._source(entries[name], ("sources", name)), names)
         rest = {key: _typed(top[key]) for key in ("by", "max_passes") if key in top}
         return Recipe(dict(zip(names, opened, strict=True)), phases, **rest, locate=self._locate)
 
@@ -103,15 +116,20 @@ class _RecipeFile:
             raise SettingsError(f"{self._store.url} line {line}: {error.reason}. Save it as UTF-8 text.") from None
         return node and self._plain(node, ())
 
-    def _plain(self, node: yaml.Node, keys: Keys, depth: int = 0) -> Any:
-        """Turns a YAML node into dicts, lists and text, and notes the line of each value."""
+    def _plain(self, node: yaml.Node, keys: Keys, depth: int = 0, in_text: bool = False) -> Any:
+        """Turns a YAML node into dicts, lists and text, and notes the line of each value.
+
+        A node that was found `in_text`, the value at `keys`, counts its lines from there.
+        """
         self._values += 1
-        if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if depth > _MAX_DEPTH or self._values > _MAX_VALUES or self._characters > _MAX_CHARACTERS:
             raise SettingsError(f"{self._locate(keys)}: {_TOO_MUCH}")
         if isinstance(node, yaml.ScalarNode):
             return node.value if node.style else _Unquoted(node.value)
         if isinstance(node, yaml.SequenceNode):
-            self._lines.update(((*keys, n), one.start_mark.line + 1) for n, one in enumerate(node.value))
+            first_line = self._lines.get(keys, 1) if in_text else 1
+            self._lines.update(((*keys, n), first_line + one.start_mark.line) for n, one in enumerate(node.value))
             return [self._plain(one, (*keys, n), depth + 1) for n, one in enumerate(node.value)]
         own, merged = dict[str, Any](), dict[str, Any]()
         for key, value in node.value:
@@ -120,6 +138,7 @@ class _RecipeFile:
                 raise SettingsError(f"{place}: A key must be a name, not a list or a mapping.")
             if key.value in own:
                 raise SettingsError(f"{place}: {key.value!r:.80} is given twice. Keep one.")
+            self._characters += len(key.value)
             if key.value != "<<":
                 self._lines[(*keys, key.value)] = key.start_mark.line + 1
                 own[key.value] = self._plain(value, (*keys, key.value), depth + 1)
@@ -127,36 +146,58 @@ class _RecipeFile:
             for one in _listed(self._plain(value, (*keys, "<<"), depth + 1)):
                 if not isinstance(one, dict):
                     raise SettingsError(f"{place}: << takes the alias of a mapping.")
-                merged = one | merged
+                merged.update({name: item for name, item in one.items() if name not in merged})
         return merged | own
 
-    def _phase(self, given: Any, keys: Keys, names: Sequence[str]) -> Phase:
+    def _phase(self, given: Any, keys: Keys, names: Collection[str]) -> Phase:
         values = _typed(self._mapping(given, keys, [field.name for field in dataclasses.fields(Phase)]))
         if isinstance(weights := values.get("weights", {}), dict):
             for name, weight in weights.items():
                 with self._at(*keys, "weights", name):
-                    weights_by_name({name: 1 if weight == 0 else weight}, names)  # One alone may be 0.
+                    alone = {name: 1 if weight == 0 else weight}  # One alone may be 0.
+                    weights_by_name(alone, [name] if name in names else list(names))
         elif weights is None:
             raise SettingsError(f"{self._locate((*keys, 'weights'))}: weights is empty. Indent the names under it.")
         with self._at(*keys):
             return Phase(**values)
 
-    def _source(self, given: Any, keys: Keys) -> Source:
+    def _entry(self, given: Any, keys: Keys) -> dict[str, Any]:
+        """What the file says of one source, with its "where" as a dict of conditions by their place."""
         given = {"url": given} if isinstance(given, str) else given
         values = self._mapping(given, keys, ["url", "where", "select", "truncate"], required=1)
+        where, place = values.get("where", []), (*keys, "where")
+        is_one = not isinstance(where, list) or (where and all(map(_is_word, where[:2])))
+        conditions = {place: where} if is_one else {(*place, number): one for number, one in enumerate(where)}
+        self._condition_count += len(conditions)
+        if len(conditions) > _MAX_CONDITIONS or self._condition_count > _MAX_CONDITIONS_IN_ALL:
+            raise SettingsError(
+                f"{self._locate(place)}: A source may have {_MAX_CONDITIONS} conditions, and a recipe "
+                f"{_MAX_CONDITIONS_IN_ALL:,}. Test for many values at once with `in` or `not in`."
+            )
+        return values | {"where": {place: self._condition(one, place) for place, one in conditions.items()}}
+
+    def _condition(self, given: Any, keys: Keys) -> list[Any]:
+        """`[field, op, value]`, from that, from a mapping with those keys, or from one text such as `score > 3`."""
+        if isinstance(given, dict):
+            self._mapping(given, keys, ["field", "op", "value"], required=3)
+            given = [given[key] for key in ("field", "op", "value")]
+        elif isinstance(given, str) and (found := _CONDITION.fullmatch(given.strip())):
+            with self._at(*keys):
+                node = _value_in(found[3])
+            given = [found[1], found[2], self._plain(node, keys, in_text=True)]
+        if not (isinstance(given, list) and len(given) == 3 and all(map(_is_word, given[:2]))):
+            problem = f"where takes `score > 3` or [field, op, value], or a list of such, not {given!r:.80}."
+            raise SettingsError(f"{self._locate(keys)}: {problem}")
+        return given
+
+    def _source(self, values: dict[str, Any], keys: Keys) -> Source:
         with self._at(*keys, "url"):
             if not isinstance(values["url"], str) or not values["url"]:
                 raise SettingsError(f"The source {keys[1]!r} needs the path or URL of one dataset.")
             source = sources.open(self._beside(str(values["url"])), storage_options=self._options)
-        where = values.get("where", [])
-        is_one = not isinstance(where, list) or (where and all(map(_is_word, where[:2])))
-        for number, condition in enumerate([where] if is_one else where):
-            place = (*keys, "where") if is_one else (*keys, "where", number)
-            if isinstance(condition, dict):
-                self._mapping(condition, place, ["field", "op", "value"], required=3)
-                condition = [condition[key] for key in ("field", "op", "value")]
+        for place, (field, operator, value) in values["where"].items():
             with self._at(*place):
-                source = _filtered(source, condition)
+                source = _filtered(source, str(field), str(operator), value)
         with self._at(*keys, "select"):
             if "select" in values:
                 source = source.select(*(str(name) for name in _listed(values["select"]) or [""]))
@@ -188,7 +229,13 @@ class _RecipeFile:
         try:
             yield
         except StreamshardError as error:
-            raise type(error)(f"{self._locate(keys)}: {error}") from None
+            raise type(error)(f"{self._locate(keys)}: {_shortened(str(error))}") from None
+
+
+def _shortened(message: str) -> str:
+    """The start and the end of a message that may quote a huge value."""
+    half = _LONGEST_MESSAGE // 2
+    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} ... {message[-half:]}"
 
 
 def _place(file: str, lines: Mapping[Keys, int], keys: Keys) -> str:
@@ -196,13 +243,8 @@ def _place(file: str, lines: Mapping[Keys, int], keys: Keys) -> str:
     return f"{file} line {lines[keys]}" if keys in lines else _place(file, lines, keys[:-1])
 
 
-def _filtered(source: Source, condition: Any) -> Source:
-    """Applies `[field, op, value]`, or the same as one text, such as `score > 3`."""
-    if isinstance(condition, str) and (found := _CONDITION.fullmatch(condition.strip())):
-        condition = [found[1], found[2], _value_in(found[3])]
-    if not (isinstance(condition, list) and len(condition) == 3 and all(map(_is_word, condition[:2]))):
-        raise SettingsError(f"where takes `score > 3` or [field, op, value], or a list of such, not {condition!r:.80}.")
-    field, operator, value = str(condition[0]), str(condition[1]), condition[2]
+def _filtered(source: Source, field: str, operator: str, value: Any) -> Source:
+    """Applies a condition, whose value is read as the field's type needs."""
     kind = source.schema.field(field).type if field in source.schema.names else pa.null()
     if not (pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_temporal(kind)):
         return source.where(field, operator, _typed(value))
@@ -213,14 +255,13 @@ def _filtered(source: Source, condition: Any) -> Source:
     return source.where(field, operator, values if isinstance(value, list) else values[0])
 
 
-def _value_in(text: str) -> Any:
+def _value_in(text: str) -> yaml.Node:
     """The end of a condition that is written as text: one word, a quoted text or a list."""
     with contextlib.suppress(yaml.YAMLError):
         node = yaml.compose(text, _Composer)
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if all(isinstance(one, yaml.ScalarNode) and (one.style or " " not in one.value) for one in items):
-            values = [one.value if one.style else _Unquoted(one.value) for one in items]
-            return values if isinstance(node, yaml.SequenceNode) else values[0]
+        if all(isinstance(one, yaml.ScalarNode) and (one.style or " " not in one.value) for one in set(items)):
+            return node
     raise SettingsError(f"{text!r:.80} is not one value. Quote text that has spaces, and list several conditions.")
 
 

@@ -3,6 +3,7 @@
 import datetime
 import pickle
 import shutil
+import tracemalloc
 
 import pytest
 
@@ -135,3 +136,33 @@ def test_a_file_that_is_too_large_or_not_text_is_refused(folder):
             load(folder, text)
     with pytest.raises(ss.NotFoundError, match=r"absent\.yaml"):
         ss.Recipe.load(folder / "absent.yaml")
+
+
+LONG = "x" * 30_000
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        (f"where: [lang, in, [&a {LONG}{', *a' * 2000}]]", "characters in all"),
+        (f"where: 'lang in [&a {LONG}{', *a' * 2000}]'", "characters in all"),
+        (f"where: [&a 'lang != {LONG}'{', *a' * 90}]", "characters in all"),
+        (f"select: [&a {LONG}{', *a' * 2000}]", "characters in all"),
+        (f"select: [&a {{? {LONG} : 1}}{', *a' * 2000}]", "characters in all"),
+        (f"where: [&a score > 1{', *a' * 2000}]", "100 conditions"),
+    ],
+    ids=["values", "values in a text", "conditions", "names", "keys", "many conditions"],
+)
+def test_aliases_cannot_multiply_the_work(folder, entry, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ss.SettingsError, match=f"line 4: .*{message}"):
+            load(folder, f"sources:\n  a:\n    url: data\n    {entry}\nphases: [{{steps: 1}}]")
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_too_many_sources_are_refused_before_any_is_opened(folder):
+    with pytest.raises(ss.SettingsError, match="at most 1,000 sources"):
+        load(folder, "phases: [{steps: 1}]\nsources:\n" + "".join(f"  s{n}: absent\n" for n in range(1001)))

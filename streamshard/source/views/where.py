@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,15 +34,17 @@ _MEMBERSHIP = ("in", "not in")
 class Where(Filter):
     def __init__(self, field: str, operator: str, value: Any) -> None:
         if operator not in (*_COMPARISONS, *_MEMBERSHIP):
-            raise SettingsError(f"where has no operator {operator!r}. Use {', '.join([*_COMPARISONS, *_MEMBERSHIP])}.")
+            raise SettingsError(
+                f"where has no operator {operator!r:.80}. Use {', '.join([*_COMPARISONS, *_MEMBERSHIP])}."
+            )
         value = _plain(value)
         several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
         if several != (operator in _MEMBERSHIP):
             wanted = "one value" if several else "a list of values"
-            raise SettingsError(f"where({field!r}, {operator!r}, ...) takes {wanted}, not {value!r}.")
+            raise SettingsError(f"where({field!r}, {operator!r}, ...) takes {wanted}, not {_brief(value)}.")
         self._field, self._operator = field, operator
         self._values = list(map(_plain, value)) if several else [value]
-        self.empty = f"No sample has {field} {operator} {value!r:.200}, so the view would be empty."
+        self.empty = f"No sample has {field} {operator} {_brief(value)}, so the view would be empty."
 
     def describe(self, view: View) -> str:
         values = sorted(map(repr, self._values))  # A set of texts has another order in each process.
@@ -68,7 +71,7 @@ class Where(Filter):
                 return found if self._operator == "in" else ~found
             return np.asarray(pc.call_function(_COMPARISONS[self._operator], [column, values[0]]), bool)
         except (pa.ArrowException, TypeError, OverflowError):
-            reason = f"holds {describe(column.type)}, which cannot be compared with {self._values[0]!r}"
+            reason = f"holds {describe(column.type)}, which cannot be compared with {_brief(self._values[0])}"
             raise SettingsError(f"The field {self._field!r} {reason}.") from None
 
 
@@ -82,6 +85,13 @@ def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
             kind = kind or functools.reduce(widen, (one.type for one in part.column_in_parts(field)))
             column = cast(column, kind)
         yield column
+
+
+def _brief(value: Any) -> str:
+    """A value for a message, at a cost that does not grow with its size."""
+    shortened = reprlib.Repr()
+    shortened.maxstring = shortened.maxother = 80
+    return shortened.repr(value)
 
 
 def _plain(value: Any) -> Any:

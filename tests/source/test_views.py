@@ -149,7 +149,7 @@ class OwnGenerator(Sampler):
     [
         lambda: WeightedRandomSampler([1.0] * 500 + [0.0] * 500, 400),
         lambda: RandomSampler(range(500), replacement=True, num_samples=400, generator=torch.Generator()),
-        lambda: BatchSampler(RandomSampler(range(500), num_samples=400), 7, drop_last=False),
+        lambda: RandomSampler(range(500), num_samples=400),
         OwnGenerator,
     ],
 )
@@ -297,3 +297,12 @@ def test_a_mix_refuses_types_that_disagree_until_they_are_left_out(tmp_path):
     with pytest.raises(ss.SettingsError, match="'y' is string in one"):
         ss.mix([first, second])
     assert list(ss.mix([first.select("x"), second.select("x")])) == [{"x": 1}, {"x": 70_000}]
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [BatchSampler(range(9), 4, drop_last=False), [[0, 1], [2]], [0, (1, 2)], np.ones((2, 2), int), torch.eye(2).long()],
+)
+def test_a_sampler_of_batches_is_refused(source, sampler):
+    with pytest.raises(ss.SettingsError, match="yields batches"):
+        source.sampled(sampler)

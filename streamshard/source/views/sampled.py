@@ -48,12 +48,22 @@ class Sampled(Rule):
             drawn = list(itertools.islice(sampler, limit))
         if not drawn or len(drawn) == limit:
             raise SettingsError(f"{name} {'never ends' if drawn else 'is empty'}. It must draw one epoch and stop.")
-        positions = np.concatenate(drawn) if np.ndim(drawn[0]) else np.array(drawn)
+        one_of_each_type = dict(zip(map(type, drawn), drawn, strict=True))
+        if any(map(_is_batch, one_of_each_type.values())):
+            raise SettingsError(
+                f"{name} yields batches, which sampled would take apart. Pass a sampler that yields one position at a "
+                "time, and make the batches with the Dataset's batch_size, max_tokens, bucket or group_by."
+            )
+        positions = np.array(drawn)
         if positions.dtype.kind not in "iu":
             raise SettingsError(f"{name} must draw whole numbers, not {drawn[0]!r:.80}.")
         if (outside := (positions < 0) | (positions >= samples)).any():
             raise SettingsError(f"{name} drew position {positions[outside][0]}, but there are {samples:,} samples.")
-        return np.bincount(positions.astype(np.int64).ravel(), minlength=samples)
+        return np.bincount(positions.astype(np.int64), minlength=samples)
+
+
+def _is_batch(drawn: Any) -> bool:
+    return isinstance(drawn, Iterable) and not isinstance(drawn, str | bytes) and getattr(drawn, "ndim", 1) > 0
 
 
 def _seeded_copy(value: Any, key: int, epoch: int, outermost: bool = True) -> Any:

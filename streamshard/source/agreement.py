@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Sequence
 
@@ -16,7 +17,9 @@ from streamshard.format.nested import leaves
 from streamshard.format.schema import widen
 from streamshard.source.loss_fields import LABELS, SuppliedField, origin_of, tokens_described_by
 from streamshard.source.source import Source
+from streamshard.source.stored_dataset import StoredDataset
 
+TitledParts = Sequence[tuple[str, StoredDataset]]  # The stored datasets of a mix, each with the title of its source.
 _COMPARED_SAMPLES = 16
 
 
@@ -30,7 +33,10 @@ def in_agreement(sources: Sequence[Source], titles: Sequence[str]) -> list[Sourc
     has_tokens = bool(loss_fields) or any(_token_fields(one) & shared for one in sources)
     sources = [_without_extras(one, shared, has_tokens) for one in sources]
     _check_fields(sources, titles, shared, loss_fields)
-    _check_meanings(sources, titles)
+    parts = [(title, part) for title, one in zip(titles, sources, strict=True) for part in one.view.parts]
+    if "label" in shared:
+        _check_classes(parts)
+    _check_tokenizers(parts, shared)
     return sources
 
 
@@ -176,34 +182,28 @@ def _alike(first: pa.DataType, second: pa.DataType) -> bool:
     return not any(pa.types.is_integer(a) and pa.types.is_floating(b) for pair in pairs for a, b in (pair, pair[::-1]))
 
 
-def _check_meanings(sources: Sequence[Source], titles: Sequence[str]) -> None:
-    """Refuses sources whose token ids or class numbers stand for different things."""
-    names = _fields_of(sources[0]).keys()
-    parts = [(title, part) for title, one in zip(titles, sources, strict=True) for part in one.view.parts]
-    classes = [(title, part.manifest.classes) for title, part in parts if part.manifest.classes]
-    for title, own in classes if "label" in names else ():
-        if own != classes[0][1]:
-            problem = "'label' numbers other classes in each. Convert one with --classes-from the other."
-            raise _disagreement(classes[0][0], title, problem)
-    recorded = [(title, part.manifest.tokenizer) for title, part in parts if part.manifest.tokenizer]
-    fields = sorted(names & {name for _, one in recorded for name in one.token_fields})
-    if not fields:
+def _check_classes(parts: TitledParts) -> None:
+    titles = {part.manifest.classes: title for title, part in parts if part.manifest.classes}
+    if len(titles) > 1:
+        first, second, *_ = titles.values()
+        problem = "'label' numbers other classes in each. Convert one with --classes-from the other."
+        raise _disagreement(first, second, problem)
+
+
+def _check_tokenizers(parts: TitledParts, shared: set[str]) -> None:
+    """Refuses tokens whose ids stand for different things. An older record agrees with several, so all pairs count."""
+    records = {part.manifest.tokenizer: title for title, part in parts if part.manifest.tokenizer}
+    used = [record for record in records if shared.intersection(record.token_fields)]
+    if not used:
         return
-    first_title, first = recorded[0]
-    for title, own in recorded:
-        if own.vocabulary != first.vocabulary:
-            problem = f"{fields[0]!r} comes from the tokenizer {first.name} and from {own.name}."
-            raise _disagreement(first_title, title, f"{problem} Convert both with one --tokenizer.")
-    unknown = [(title, part) for title, part in parts if part.manifest.tokenizer is None]
-    for title, part in unknown:
-        for name in fields:
-            known = part.summary.fields.get((name,))
-            if known and known.stats and (largest := int(known.stats.max.max())) >= first.vocabulary:
-                problem = f"{name!r} holds the id {largest:,} in {part.store.url}, which {first.name} does not have."
-                raise _disagreement(first_title, title, f"{problem} Convert both with one --tokenizer.")
-    if unknown:
+    fields = sorted(shared & {name for record in used for name in record.token_fields})
+    for one, other in itertools.combinations(used, 2):
+        if not one.same_tokenizer(other):
+            problem = f"{fields[0]!r} comes from the tokenizer {one.name} and from another, {other.name}."
+            raise _disagreement(records[one], records[other], f"{problem} Convert both with one --tokenizer.")
+    if unknown := [part.store.url for _, part in parts if part.manifest.tokenizer is None]:
         warnings.warn(
-            f"This mix has tokens of the tokenizer {first.name}, but {unknown[0][1].store.url} does not record which "
+            f"This mix has tokens of the tokenizer {used[0].name}, but {unknown[0]} does not record which "
             "tokenizer made its own. Make sure that it was the same, or convert its text with --tokenizer.",
             stacklevel=4,
         )

@@ -107,3 +107,20 @@ def test_what_cannot_be_supplied_is_refused_and_the_advice_keeps_the_mask(tmp_pa
         assert "select" not in str(error.value)
     with pytest.raises(ss.SettingsError, match=r"only one has 'image'.*keep loss_mask"):
         ss.mix([text, chats_with(tmp_path / "seeing", image=b"...")])
+
+
+def tokenized(folder, words):
+    """One text, converted with a tokenizer that numbers these words."""
+    tokenizers = pytest.importorskip("tokenizers")
+    folder.mkdir()
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, words[0]))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    ss.convert([{"text": "a"}], folder / "out", tokenizer=folder / "tokenizer.json", workers=0)
+    return folder / "out"
+
+
+def test_tokens_mix_only_if_their_ids_mean_the_same(tmp_path):
+    first, same, swapped = (tokenized(tmp_path / str(n), words) for n, words in enumerate(["?ab", "?ab", "?ba"]))
+    assert len(ss.mix([first, same])) == 2
+    with pytest.raises(ss.SettingsError, match="'tokens' comes from the tokenizer"):
+        ss.mix([ss.mix([first, same]), swapped])

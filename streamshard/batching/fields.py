@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from streamshard.batching.images import varying_channel_axis
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import VALUES, Path, find, is_number, is_record, is_tensor, type_at
 from streamshard.format.numbers import innermost
@@ -19,6 +20,9 @@ from streamshard.format.summary import FieldSummary, Summary, merge, stacks
 from streamshard.order.geometry import LARGE_SAMPLE
 
 IGNORED = -100  # The label that torch's losses leave out.
+TOKEN_FIELDS = ("tokens", "input_ids")  # The usual names.
+_MASKS = ("loss_mask", "attention_mask", "completion_mask", "assistant_masks")
+_WHOLE_IN_FLOAT32 = 2**24  # Past this, float32 lacks some whole numbers.
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,10 @@ class Field:
     dtype: np.dtype[Any] | None = None
     shape: tuple[int | None, ...] = ()  # None for an axis whose size varies.
     nullable: bool = False
-    parsed: bool = False  # Its floats all came from text.
+    parsed: bool = False  # Its floats all came from text, and float32 keeps their whole units.
     large: bool = False  # It holds bytes, in a dataset of large samples.
     narrow: np.dtype[Any] | None = None  # For a top-level field of single numbers, a type that should hold them all.
+    mixed_channels: bool = False  # It holds images, and they differ in their channels.
 
     @property
     def ragged(self) -> bool:
@@ -91,9 +96,24 @@ def _describe(name: str, path: Path, summary: Summary) -> Field:
     if is_tensor(kind) and kind[1].name != VALUES:
         dtype = np.dtype(np.float32 if kind[1].name == "_bfloat16" else kind[1].name[1:])
     shape = tuple(low if low == high else None for low, high in zip(known.smallest, known.largest, strict=True))
-    parsed = dtype == np.float64 and not known.binary_floats
+    magnitude = max(-known.stats.min.min(), known.stats.max.max()) if known.stats and dtype.itemsize == 8 else 0
+    parsed = dtype == np.float64 and not known.binary_floats and bool(magnitude <= _WHOLE_IN_FLOAT32)
+    if dtype == np.uint64 and is_labels(name) and magnitude < 2**63:
+        dtype = np.dtype(np.int64)  # No other type holds both these and the ignored label.
     narrow = _narrow(dtype, known) if len(path) == 1 and is_number(kind) else None
-    return Field(name, path, kind, dtype, shape, known.present < summary.samples, parsed, narrow=narrow)
+    nullable = known.present < summary.samples
+    mixed_channels = dtype.kind != "b" and varying_channel_axis(known.smallest, known.largest) is not None
+    return Field(name, path, kind, dtype, shape, nullable, parsed, narrow=narrow, mixed_channels=mixed_channels)
+
+
+def is_mask(name: object) -> bool:
+    """Whether a field of this name says which tokens count, such as "loss_mask" or "attention_mask"."""
+    return isinstance(name, str) and name.endswith(_MASKS)
+
+
+def is_labels(name: object) -> bool:
+    """Whether a field of this name holds a model's targets, such as "labels" or "chosen_labels"."""
+    return isinstance(name, str) and (name == "labels" or name.endswith(("_labels", ".labels")))
 
 
 def _narrow(dtype: np.dtype[Any], known: FieldSummary) -> np.dtype[Any]:

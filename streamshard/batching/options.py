@@ -4,20 +4,41 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from streamshard.batching.fields import Field, batch_dtype
+import numpy as np
+
+from streamshard.batching.fields import IGNORED, Field, batch_dtype, is_labels, is_mask
 from streamshard.errors import SettingsError
 
 
 @dataclass(frozen=True)
 class Padding:
-    """One value for all fields, or a value by field, with 0 for the others."""
+    """One value for all fields but masks, or a value by field, with 0 for the others. The `labels` get -100."""
 
     values: float | Mapping[str, float] = 0
+    labels: frozenset[str] = frozenset()
 
     def __getitem__(self, name: str) -> float:
-        return self.values.get(name, 0) if isinstance(self.values, Mapping) else self.values
+        if name in self.labels:
+            return IGNORED
+        if isinstance(self.values, Mapping):
+            return self.values.get(name, 0)
+        return 0 if is_mask(name) else self.values
+
+    def names(self, field: str) -> bool:
+        """Whether the user has given this field a value of its own."""
+        return isinstance(self.values, Mapping) and field in self.values
+
+    def with_labels(self, dtypes: Mapping[str, np.dtype[Any] | None]) -> Padding:
+        """The padding for fields of these types. It ignores labels that are integers, unless it names them."""
+        types = {name: dtype for name, dtype in dtypes.items() if is_labels(name) and not self.names(name)}
+        labels = {name for name, dtype in types.items() if dtype is not None and dtype.kind in "iu"}
+        return replace(self, labels=self.labels | labels) if labels else self
+
+    def for_fields(self, fields: Sequence[Field]) -> Padding:
+        return self.with_labels({field.name: field.dtype for field in fields})
 
     def check_names(self, fields: Sequence[str]) -> None:
         for name in self.values if isinstance(self.values, Mapping) else ():
@@ -65,7 +86,7 @@ def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], 
             raise SettingsError(f"pad must be a number, or a dict of numbers by field, not {value!r}.")
     if not open_ended:
         pad.check_names(names)
-    added = list(marks)
+    added, pad = list(marks), pad.for_fields(fields)
     for field in fields:
         if field.dtype is not None and (field.ragged or field.nullable):
             batch_dtype(field.dtype, field.parsed, pad[field.name])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.batching.columns import Batch, Dense, Objects, Ragged, Samples, round_up
+from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, batch_dtype
 from streamshard.batching.gathers import Picks, gather, gather_matrices
+from streamshard.batching.images import check_channels
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.packed import Rows
 from streamshard.format.nested import Ints
@@ -32,7 +34,8 @@ class Window:
     def batches(self, convert: Callable[[NDArray[Any]], Any] = np.asarray) -> Iterator[Batch]:
         """Each step's batch, with its arrays passed through `convert`."""
         keys: dict[str, Iterator[Any]] = {}
-        lists, pad, packing = set(), self.options.pad, self.options.packing
+        lists, pad, packing = set(), self.options.pad.for_fields(self.samples.fields), self.options.packing
+        self._check_channels()
         along, gathered = {}, {} if packing else gather_matrices(self.samples, pad, self.picks)
         for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
             if packing and field.name in packing.names:
@@ -45,10 +48,31 @@ class Window:
         keys |= {name: self.picks.split(values) for name, values in self.marks.items()}
         if packing:
             rows = self.rows()
-            keys = rows.columns(along, pad) | rows.finish(keys, self.options)
+            keys = rows.columns(along, pad) | rows.finish(keys, replace(self.options, pad=pad))
+        if "_filler" in keys:
+            for name in self.sequence_labels(pad.labels):
+                keys["_filler"], filler = itertools.tee(keys["_filler"])
+                keys[name] = map(without_filler, keys[name], filler)
         values = [one if name in lists else map(convert, one) for name, one in keys.items()]
         each = zip(*values, strict=True) if values else itertools.repeat((), len(self.steps))
         return map(dict, map(zip, itertools.repeat(tuple(keys)), each))
+
+    def sequence_labels(self, names: Collection[str]) -> list[str]:
+        """Those of these stored labels that are sequences, and so neither a class nor a vector of classes."""
+        packing, fields = self.options.packing, self.samples.fields
+        if packing:
+            return [name for name in packing.names if name in names]
+        token_shapes = [field.shape for field in fields if field.name in TOKEN_FIELDS and field.shape]
+        return [field.name for field in fields if field.name in names and (field.ragged or field.shape in token_shapes)]
+
+    def _check_channels(self) -> None:
+        for number, field in enumerate(self.samples.fields):
+            if field.mixed_channels and not self.options.pad.names(field.name):
+                column = self.samples.columns[number]
+                assert isinstance(column, Ragged)
+                for rows in self.picks.split(self.picks.rows):
+                    present = rows if column.valid is None else rows[column.valid[rows]]
+                    check_channels(field.name, set(map(tuple, column.shapes[present].tolist())))
 
     def tokens(self, length_field: str | None) -> tuple[int, int]:
         """How many tokens its batches hold without and with padding, in the length field or the first padded one."""
@@ -105,3 +129,10 @@ class Window:
         for step in self.steps_sharing_samples():
             picks = Picks(np.arange(len(step.picks.rows)), step.picks.offsets)
             yield replace(step, samples=self.samples.take(step.picks.rows), picks=picks)
+
+
+def without_filler(labels: NDArray[Any], filler: NDArray[np.bool_]) -> NDArray[Any]:
+    """A batch's labels, with those of its filler rows ignored."""
+    labels = labels.astype(batch_dtype(labels.dtype, False, IGNORED))
+    labels[filler] = IGNORED
+    return labels

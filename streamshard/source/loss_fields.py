@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.batching.fields import IGNORED
+from streamshard.batching.fields import IGNORED, TOKEN_FIELDS
 from streamshard.errors import SettingsError
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import join_list, null_mask, numbers_of, pick, split_list
@@ -25,7 +25,7 @@ def tokens_described_by(name: str, length_field: str | None, fields: Collection[
     """The field of tokens that a field of this name is the mask or the labels of, if it is either."""
     candidates: list[str | None] = []
     if name in (*_LOSS_FIELDS, "attention_mask"):
-        candidates = ["tokens", "input_ids", length_field]
+        candidates = [*TOKEN_FIELDS, length_field]
     elif name.endswith("_loss_mask"):
         stem = name.removesuffix("_loss_mask")
         candidates = [f"{stem}_tokens", stem]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import numbers
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from streamshard.batching.columns import Batch, pad_arrays
-from streamshard.batching.fields import Field, batch_dtype
+from streamshard.batching.fields import TOKEN_FIELDS, Field, batch_dtype, is_labels
+from streamshard.batching.images import check_channels
+from streamshard.batching.options import Padding
 from streamshard.batching.packed import added_keys, cut_samples
-from streamshard.batching.window import Window
+from streamshard.batching.window import Window, without_filler
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
 from streamshard.format.values import without_torch
@@ -55,27 +56,54 @@ class Collator:
         self._forms: dict[str, _Form] = {}
 
     def __call__(self, step: Window, samples: Sequence[Any]) -> Batch:
-        padding, packing = step.options.pad, step.options.packing
+        packing = step.options.packing
         stored = {field.name: field for field in step.samples.fields}
         self._check_names(samples, stored, step)
         if packing is None:
-            return self._collate(samples, stored, step) | dict(step.marks)
+            batch = self._collate(samples, stored, step) | dict(step.marks)
+            if "_filler" in batch:
+                return _without_filler_labels(batch, self._sequence_labels(batch, samples, step))
+            return batch
         rows = step.rows()
         others, pieces = cut_samples(samples, step.lengths(packing.names[0]), rows.pieces, packing, stored)
         keys = {}
         for name, values in pieces.items():
-            arrays, pad = [np.asarray(without_torch(value)) for value in values], padding[name]
+            arrays = [_signed(name, np.asarray(without_torch(value))) for value in values]
             flat = np.concatenate([array for array in arrays if len(array)] or arrays)
+            pad = step.options.pad.with_labels({name: flat.dtype})[name]
             dtype = batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad)
             form = self._settle(name, _Form(dtype, flat.shape, frozenset(["packed"])))
             keys[name] = rows.along([flat], dtype if form.dtype is None else form.dtype, pad)
         rest = self._collate(others, stored, step) | dict(step.marks)
-        keys |= rows.finish({name: iter([without_torch(value)]) for name, value in rest.items()}, step.options)
+        options = replace(step.options, pad=self._padding(step))
+        keys |= rows.finish({name: iter([without_torch(value)]) for name, value in rest.items()}, options)
         batch = {name: next(values) for name, values in keys.items()}
+        if "_filler" in batch:
+            batch = _without_filler_labels(batch, options.pad.labels & pieces.keys())
         # numpy has no bfloat16, so these were packed as float32.
         before = rest | {name: values[0] for name, values in pieces.items()}
         narrow = [name for name, value in before.items() if getattr(value, "dtype", None) is torch.bfloat16]
         return batch | {name: torch.from_numpy(batch[name]).bfloat16() for name in narrow}
+
+    def _padding(self, step: Window) -> Padding:
+        """The padding for the types that the fields have had so far."""
+        return step.options.pad.with_labels({name: form.dtype for name, form in self._forms.items()})
+
+    def _sequence_labels(self, batch: Batch, samples: Sequence[Any], step: Window) -> list[str]:
+        """The labels of a padded batch that are sequences, and so neither a class nor a vector of classes."""
+        labels = [name for name in self._padding(step).labels if self._forms[name].shape]
+        stored = step.sequence_labels(labels)
+
+        def shapes(name: str) -> list[tuple[int, ...]]:
+            return [tuple(np.shape(sample[name])) for sample in samples]
+
+        def is_sequence(name: str) -> bool:
+            if name in stored or any(shapes(name) == shapes(one) for one in TOKEN_FIELDS if one in samples[0]):
+                return True
+            # A vector of classes holds only zeros and ones.
+            return "lengths" in self._forms[name].suffixes and bool(batch[name].gt(1).any())
+
+        return list(filter(is_sequence, labels))
 
     def _check_names(self, samples: Sequence[Any], stored: Mapping[str, Field], step: Window) -> None:
         for sample in samples:
@@ -86,8 +114,11 @@ class Collator:
                 step.options.pad.check_names([*stored, *sample])
                 self._names = list(sample)
                 packing = step.options.packing
-                for name in sample.keys() & set(added_keys(packing) if packing else ()):
-                    warnings.warn(f'Packing replaces the "{name}" of sample_transform. Rename yours.', stacklevel=1)
+                if taken := [name for name in (added_keys(packing) if packing else ()) if name in sample]:
+                    raise SettingsError(
+                        f'Packed batches need the key "{taken[0]}", which sample_transform also returns. Rename yours, '
+                        "or leave it out."
+                    )
             if len(sample) != len(self._names) or not all(map(sample.__contains__, self._names)):
                 raise SettingsError(
                     f"sample_transform returned the fields {self._names} and then {list(sample)}. "
@@ -96,14 +127,16 @@ class Collator:
 
     def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], step: Window) -> Batch:
         batch: Batch = {}
-        pad, multiples = step.options.pad, {}
+        multiples = {}
         columns = {name: [sample[name] for sample in samples] for name in samples[0]}
-        numeric = {name: _as_arrays(values, stored.get(name)) for name, values in columns.items()}
+        numeric = {name: _as_arrays(name, values, stored.get(name)) for name, values in columns.items()}
         if step.options.multiple > 1:
             multiples = multiples_of({name: arrays for name, arrays in numeric.items() if arrays}, step)
         for name, values in columns.items():
             arrays = numeric[name]
-            form = _Form() if arrays is None else _form_of(values, arrays, stored.get(name), pad[name])
+            if not step.options.pad.names(name):
+                _check_images(name, values)
+            form = _Form() if arrays is None else _form_of(name, values, arrays, stored.get(name), step.options.pad)
             if name in self._forms and all(value is None or _is_empty_list(value) for value in values):
                 # Such values say nothing of their type.
                 form = replace(self._forms[name], suffixes=frozenset(["valid"] if None in values else []))
@@ -115,7 +148,8 @@ class Collator:
             if arrays is None or form.dtype is None:
                 batch[name] = values
             else:
-                batch |= _stacked(name, arrays, form, pad[name], multiples.get(name))
+                pad = step.options.pad.with_labels({name: form.dtype})[name]
+                batch |= _stacked(name, arrays, form, pad, multiples.get(name))
         return batch
 
     def _settle(self, name: str, form: _Form) -> _Form:
@@ -130,6 +164,22 @@ class Collator:
         return replace(first, shape=form.shape)
 
 
+def _without_filler_labels(batch: Batch, names: Iterable[str]) -> Batch:
+    return batch | {name: without_filler(np.asarray(batch[name]), batch["_filler"]) for name in names}
+
+
+def _check_images(name: str, values: list[Any]) -> None:
+    first = next((value for value in values if value is not None), None)
+    if isinstance(first, np.ndarray | torch.Tensor) and first.ndim >= 2 and not str(first.dtype).endswith("bool"):
+        check_channels(name, {tuple(value.shape) for value in values if hasattr(value, "shape")})
+
+
+def _signed(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """Labels of uint64 as int64, which also holds the ignored label."""
+    fits = array.dtype == np.uint64 and is_labels(name) and array.max(initial=0) < 2**63
+    return array.astype(np.int64) if fits else array
+
+
 def _is_empty_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and not value
 
@@ -138,7 +188,7 @@ def _emptied(shape: Sequence[int]) -> tuple[int, ...]:
     return 0, *shape[1:]
 
 
-def _as_arrays(values: list[Any], stored: Field | None) -> list[NDArray[Any] | None] | None:
+def _as_arrays(name: str, values: list[Any], stored: Field | None) -> list[NDArray[Any] | None] | None:
     """An array for each value but None, if all are numeric and have one number of axes."""
     known = stored.dtype if stored else None
     arrays: dict[int, NDArray[Any]] = {}
@@ -159,10 +209,14 @@ def _as_arrays(values: list[Any], stored: Field | None) -> list[NDArray[Any] | N
         arrays[row] = np.zeros(_emptied(model.shape), model.dtype)
     if not all(array.dtype.kind in "biufc" and array.ndim == model.ndim for array in arrays.values()):
         return None
+    if is_labels(name):
+        arrays = {row: _signed(name, array) for row, array in arrays.items()}
     return list(map(arrays.get, range(len(values)))) if arrays or known is not None else None
 
 
-def _form_of(values: list[Any], given: list[NDArray[Any] | None], stored: Field | None, pad: float) -> _Form:
+def _form_of(
+    name: str, values: list[Any], given: list[NDArray[Any] | None], stored: Field | None, padding: Padding
+) -> _Form:
     arrays = [array for array in given if array is not None]
     nullable = len(arrays) < len(given) or (stored is not None and stored.nullable)
     bfloat16 = any(getattr(value, "dtype", None) is torch.bfloat16 for value in values)
@@ -183,7 +237,8 @@ def _form_of(values: list[Any], given: list[NDArray[Any] | None], stored: Field 
         if any((array < 0).any() for array in arrays):
             return _Form()
         found = np.dtype(np.uint64)
-    dtype = batch_dtype(found, stored is not None and stored.parsed, pad if any(used.values()) else 0)
+    pad = padding.with_labels({name: found})[name] if any(used.values()) else 0
+    dtype = batch_dtype(found, stored is not None and stored.parsed, pad)
     if any(varies):
         shape = _emptied([0 if alike and fixed is None else size for size, fixed in zip(shape, known, strict=True)])
     return _Form(dtype, shape, frozenset(suffix for suffix in used if used[suffix]), bfloat16)

@@ -65,10 +65,9 @@ def test_a_pad_for_a_field_that_the_transform_does_not_make_is_refused(tmp_path)
         batches_of(tmp_path, [{"labels": [1]}], pad={"lables": -100})
 
 
-def test_packing_says_that_it_replaces_a_key_of_the_transform(tmp_path):
-    with pytest.warns(UserWarning, match='replaces the "position_ids"'):
-        (batch,) = batches_of(tmp_path, [{"tokens": [1, 2], "position_ids": [5, 6]}], pack=2)
-    assert batch["position_ids"].tolist() == [[0, 1]]
+def test_packing_refuses_to_replace_a_key_of_the_transform(tmp_path):
+    with pytest.raises(ss.SettingsError, match='need the key "position_ids"'):
+        batches_of(tmp_path, [{"tokens": [1, 2], "position_ids": [5, 6]}], pack=2)
 
 
 def test_a_generator_that_is_seeded_from_random_repeats_after_a_resume(tmp_path):

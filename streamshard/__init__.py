@@ -20,6 +20,7 @@ from streamshard.errors import (
 )
 
 if TYPE_CHECKING:
+    from streamshard.converting.convert import convert
     from streamshard.curating.adding import add_fields
     from streamshard.source.mixing import mix
     from streamshard.source.recipe import Phase, Recipe
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from streamshard.training import distributed, transforms
     from streamshard.training.dataset import Dataset
     from streamshard.training.loader import Loader
-    from streamshard.writing.convert import convert
     from streamshard.writing.merge import merge
     from streamshard.writing.writer import Writer
 
@@ -64,7 +64,7 @@ _HOMES = {
     "Source": "source.source",
     "Writer": "writing.writer",
     "add_fields": "curating.adding",
-    "convert": "writing.convert",
+    "convert": "converting.convert",
     "distributed": "training.distributed",
     "merge": "writing.merge",
     "mix": "source.mixing",

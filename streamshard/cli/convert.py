@@ -84,14 +84,14 @@ from streamshard.cli.terminal import counted, echo
 @click.option("--overwrite", is_flag=True, help="Replace the dataset at URL, if there is one.")
 @shared_options.storage_options
 def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
-    """Convert files, folders, globs or URLs to a dataset, in input order."""
+    """Convert files, folders, globs, URLs or other datasets to a dataset, in input order."""
     from rich import progress
     from rich.filesize import decimal
 
+    from streamshard.converting import convert as converting
     from streamshard.inputs.files import options_for
     from streamshard.source import source
     from streamshard.storage.redaction import shown
-    from streamshard.writing import convert as converting
     from streamshard.writing.conversion import Conversion
 
     columns = (

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from streamshard.converting.convert import convert
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.indexing import Indexing
 from streamshard.format.nested import Ints, batch_of, offsets_of, rows_of, take
@@ -21,7 +22,6 @@ from streamshard.format.values import from_samples, without_torch
 from streamshard.inspection.sample_reading import read_blocks
 from streamshard.source import source
 from streamshard.writing.arguments import several
-from streamshard.writing.convert import convert
 from streamshard.writing.shards import CHUNK_SIZE, as_rows, check
 
 _AT_ONCE = 4096  # Python values.

@@ -33,7 +33,7 @@ def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = F
     ):
         if (new or exactly) and new != old:
             raise SettingsError(f"Cannot {action} with {name}={new!r:.300}: the dataset was written with {old!r:.300}.")
-    if (asked.tokenizer or exactly) and (difference := _tokenizer_difference(have.tokenizer, asked.tokenizer)):
+    if (asked.tokenizer or exactly) and (difference := tokenizer_difference(have.tokenizer, asked.tokenizer)):
         raise SettingsError(f"Cannot {action}: {difference}")
 
 
@@ -79,7 +79,7 @@ def added_groups(dataset: Manifest) -> list[dict[str, list[str]]]:
     return [{"fields": sorted(one.fields), "index": list(one.index)} for one in dataset.groups if one.added]
 
 
-def _tokenizer_difference(old: Tokenizing | None, new: Tokenizing | None) -> str | None:
+def tokenizer_difference(old: Tokenizing | None, new: Tokenizing | None) -> str | None:
     """Why the same input would not get the same ids under both records, and what to do about it."""
     if old is None or new is None:
         if known := old or new:

@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 
 import streamshard as ss
@@ -78,12 +76,15 @@ def test_an_append_follows_the_index_of_the_dataset(folder, tmp_path):
     assert (len(source), source.manifest.indexing.fields) == (84, ("path",))
 
 
-def test_an_append_to_labels_without_names_warns_of_their_numbers(folder, tmp_path):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        converted(folder, tmp_path, merging_in_place, append=True)
-    with pytest.warns(UserWarning, match="have no class names"):
-        assert converted(folder, tmp_path, merging_in_place, append=True).classes == []
+def test_an_append_to_labels_without_names_asks_how_they_are_numbered(folder, tmp_path):
+    named, unnamed = converted(folder, tmp_path / "named"), tmp_path / "unnamed"
+    converted(list(named), unnamed)
+    for inputs in (folder, named):
+        with pytest.raises(ss.SettingsError, match=r"have no class names.*--classes-from"):
+            converted(inputs, unnamed, append=True)
+    assert converted(named, unnamed, append=True, classes_from=tmp_path / "named").classes == CLASSES
+    converted(list(named), tmp_path / "other")
+    assert len(converted(folder, tmp_path / "other", dict, append=True, classes_from=tmp_path / "named")) == 84
 
 
 def test_classes_from_names_numbered_labels_and_nothing_else(folder, tmp_path):

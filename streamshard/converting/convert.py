@@ -1,25 +1,22 @@
-"""Converting raw files, or samples from Python, to a dataset."""
+"""Converting raw files, stored datasets or samples from Python, to a dataset."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-
 from streamshard.arguments import one_of, switch, whole_number
+from streamshard.converting.given_inputs import read_inputs
+from streamshard.converting.stored_inputs import with_records_of
 from streamshard.errors import NotFoundError, SettingsError, StreamshardError
 from streamshard.format.indexing import NotIndexable
-from streamshard.format.manifest import HasManifest
-from streamshard.inputs import python, splitting
-from streamshard.inputs.interface import Options, Request
 from streamshard.inputs.listed.reader import with_files
 from streamshard.inputs.options import check_formats, read_options
+from streamshard.inputs.splitting import Inputs
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import engines
@@ -91,11 +88,14 @@ def convert(
     progress: Callable[[Conversion], None] | None = None,
     **reading: Any,
 ) -> Conversion:
-    """Converts files, folders, globs or URLs, or any iterable or map-style dataset, to a dataset at `url`, in order.
+    """Converts files, folders, globs, URLs, stored datasets, or samples from Python, to a dataset at `url`, in order.
 
     The keywords are the options of `streamshard convert`; `reading` takes those of the formats, such as `no_header`,
     `type` and `proto`. Each sample goes through `sample_transform`, is tokenized, and is then cut down by `keep` and
     `drop`. `progress` is called after each chunk. On an error nothing is published, and finished work is kept.
+
+    If an earlier attempt with a `sample_transform` left such work, `resume=True` keeps it and `resume=False` does it
+    again. Without either, the call is then refused.
     """
     format = one_name(format, "format")
     if progress is not None and not callable(progress):
@@ -140,7 +140,7 @@ def convert(
         with contextlib.suppress(NotFoundError):
             existing = read_manifest(store)
             options = replace(options, classes=existing.classes)
-    found = _inputs(inputs, format, options, storage_options, os.fspath(url))
+    found, datasets = read_inputs(inputs, format, options, storage_options, os.fspath(url))
     if format and not found.files:
         raise SettingsError("--format says how to read files, but the inputs are samples from Python. Leave it out.")
     resume = optional_switch(resume, "resume")
@@ -149,12 +149,6 @@ def convert(
     if resume is None and not transforms:
         resume = True
     check_formats(options, found.readers)
-    if existing and found.classes and not existing.classes and "label" in existing.summary.schema.names:
-        warnings.warn(
-            f"The labels at {store.url} have no class names, so the new classes may be numbered otherwise than the "
-            "old. Pass --classes-from with a dataset that has the names, or convert all the inputs together.",
-            stacklevel=2,
-        )
     if not transforms:
         fields = dict.fromkeys([*indexing.fields, *(name for name in found.index if name not in drop)])
         indexing = replace(indexing, fields=tuple(fields))
@@ -162,10 +156,18 @@ def convert(
     stored = replace(stored_fields(keep and keep + apart, drop, indexed, tokens.made), options=options)
     inherited = [existing.indexing.length or "", *dict(existing.indexing.columns)] if existing else []
     json_values = tuple(indexed + inherited) if "webdataset" in found.readers else ()
-    if not transforms and isinstance(inputs, HasManifest):
-        found = _with_records_of(inputs, found, stored)
-    if classes_from is not None and not found.files:
+    if datasets and not transforms:
+        found = with_records_of(datasets, found, stored)
+    if classes_from is not None and (datasets or not found.files):
         found = _with_classes(found, options.classes)
+    unnamed_labels = existing and not existing.classes and "label" in existing.summary.schema.names
+    if unnamed_labels and found.classes and stored.wants("label"):
+        raise SettingsError(
+            f"The labels at {store.url} have no class names, so the new classes may be numbered otherwise than the "
+            "old. Pass --classes-from with a dataset that has the names, or convert all the inputs together."
+        )
+    if columns and datasets:
+        raise SettingsError("--file needs a table in a file. For a dataset's paths, read them in a sample_transform.")
     if columns:
         found = with_files(
             found, columns, Pipeline(transforms, tokens, stored).needed, bool(transforms or tokens.chats), skip
@@ -220,39 +222,7 @@ def _classes_of(store: Store) -> tuple[str, ...]:
     raise SettingsError(f"--classes-from needs a dataset whose labels have names, and {store.url} has none.")
 
 
-def _with_records_of(source: Any, found: splitting.Inputs, stored: Request) -> splitting.Inputs:
-    """Carries over a Source's class names and tokenizer, where their fields are stored unchanged."""
-    kept = {name for name in source.schema.names if stored.wants(name) and name not in stored.options.types}
-    classes = tuple(source.classes) if "label" in kept else ()
-    has_tokens = source.tokenizer and kept.intersection(source.tokenizer.token_fields)
-    return replace(found, classes=classes, tokenizer=source.tokenizer if has_tokens else None)
-
-
-def _with_classes(found: splitting.Inputs, classes: tuple[str, ...]) -> splitting.Inputs:
+def _with_classes(found: Inputs, classes: tuple[str, ...]) -> Inputs:
     if found.classes != classes[: len(found.classes)]:
         raise SettingsError("classes_from numbers the classes otherwise than the source does. Leave it out.")
     return replace(found, classes=classes)
-
-
-def _inputs(
-    inputs: Any, format: str | None, options: Options, storage_options: Mapping[str, Any] | None, output: str
-) -> splitting.Inputs:
-    """Makes the tasks. The inputs are taken for paths if the first item is one, and otherwise for samples."""
-    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    if isinstance(inputs, pa.Table | pa.RecordBatch) or type(inputs).__name__ == "DataFrame":
-        raise SettingsError("A table's items are its columns. Store its rows with ss.Writer(url).write_table(table).")
-    if python.is_map_style(inputs) and not isinstance(inputs, list | tuple):
-        return python.of_dataset(inputs)
-    if isinstance(inputs, Mapping | bytes) or not isinstance(inputs, Iterable):
-        raise SettingsError(
-            f"convert takes paths, or an iterable or a dataset of samples, not {type(inputs).__name__}."
-        )
-    items = iter(inputs)
-    first = list(itertools.islice(items, 1))
-    if not first:
-        raise SettingsError("There are no inputs. Name at least one file, folder or glob, or give some samples.")
-    if isinstance(first[0], str | os.PathLike):
-        return splitting.of_files([*first, *items], format, options, storage_options, output)
-    return (
-        python.of_dataset(inputs) if python.is_map_style(inputs) else python.of_iterable(itertools.chain(first, items))
-    )

@@ -1,0 +1,101 @@
+"""Stored datasets as the inputs of a conversion, opened or by their paths."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from streamshard.errors import SettingsError, StorageError
+from streamshard.format import manifest
+from streamshard.inputs import python, registry
+from streamshard.inputs.files import File, options_for
+from streamshard.inputs.files.opening import is_remote
+from streamshard.inputs.interface import Chunk, Part, Read, Request
+from streamshard.inputs.splitting import Inputs, Task
+from streamshard.source import source
+from streamshard.source.source import Source
+from streamshard.storage.redaction import shown
+from streamshard.storage.store import Store
+from streamshard.writing.agreement import fuller_record, tokenizer_difference
+from streamshard.writing.identity import digest
+
+_PATIENCE = 2  # Seconds. If the storage is down, looking for files reports that, after its own retries.
+
+
+def open_datasets(names: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[Source]:
+    """The datasets at these paths, or none if they are the paths of raw files."""
+    # Each question about a URL is a request, so the first answers for all.
+    asked = [names[0], *(name for name in names[1:] if not is_remote(name))]
+    dataset = next((name for name in asked if _is_dataset(name, storage_options)), None)
+    if dataset is None:
+        return []
+    for name in names:
+        if name != dataset and not _is_dataset(name, storage_options):
+            raise SettingsError(
+                f"{shown(dataset)} is a dataset, but {shown(name)} is not. Convert one kind of input, and add the "
+                "other with --append."
+            )
+    return [source.open(name, storage_options=options_for(name, storage_options)) for name in names]
+
+
+def _is_dataset(name: str, storage_options: Mapping[str, Any] | None) -> bool:
+    if "://" in name:
+        suffix = File(name, name, 0).suffix
+        named_as_file = any(suffix in getattr(format, "suffixes", ()) for format in registry.FORMATS.values())
+        if named_as_file or re.search(r"[*{]", name):
+            return False
+    elif not os.path.isdir(os.path.expanduser(name)):
+        return False
+    try:
+        return Store(name, options_for(name, storage_options), _PATIENCE).read(manifest.NAME).startswith(manifest.MAGIC)
+    except StorageError:
+        return False
+
+
+def of_datasets(datasets: Sequence[Source]) -> Inputs:
+    """The samples of each in turn. They are cut as an opened dataset's are, but count as files for a restart."""
+    tasks, readers = [], {}
+    for number, dataset in enumerate(datasets):
+        samples, contents = python.of_dataset(dataset), dataset.manifest
+        (reader,) = samples.readers.values()
+        name = f"dataset {number + 1}"
+        readers[name] = replace(reader, read=functools.partial(_read, reader.read))
+        url = dataset.view.parts[0].store.url
+        file = File(url, "", contents.stored_bytes, version=digest([one.name for one in contents.files]))
+        for _, part in (named for task in samples.tasks for named in task.parts):
+            size = file.size * part.stop // len(dataset) - file.size * part.start // len(dataset)
+            tasks.append(Task(((name, replace(part, file=file, size=size)),)))
+    files = sum(1 + len(dataset.manifest.files) for dataset in datasets)
+    return Inputs(tasks, readers, sum(task.size for task in tasks), files)
+
+
+def _read(read: Read, part: Part, request: Request) -> Iterator[Chunk]:
+    """Reads a part whose size is in bytes, with a reader that counts samples."""
+    count = part.stop - part.start
+    for chunk in read(replace(part, size=count), request):
+        yield replace(chunk, file=part.file.name, done=part.size * chunk.done // count)
+
+
+def with_records_of(datasets: Sequence[Source], found: Inputs, stored: Request) -> Inputs:
+    """Carries over the class names and the tokenizer, where their fields are stored unchanged."""
+    classes: tuple[str, ...] = ()
+    tokenizer = None
+    for dataset in datasets:
+        kept = {name for name in dataset.schema.names if stored.wants(name) and name not in stored.options.types}
+        url = dataset.view.parts[0].store.url
+        own_classes = tuple(dataset.classes) if "label" in kept else ()
+        shorter, classes = sorted([classes, own_classes], key=len)
+        if classes[: len(shorter)] != shorter:
+            raise SettingsError(
+                f"{url} numbers its classes otherwise than the inputs before it. Convert its raw files again with "
+                "--classes-from, or pass --drop label."
+            )
+        own = dataset.tokenizer if dataset.tokenizer and kept.intersection(dataset.tokenizer.token_fields) else None
+        if dataset is not datasets[0] and (difference := tokenizer_difference(tokenizer, own)):
+            raise SettingsError(f"Cannot join {url} to the inputs before it: {difference}")
+        tokenizer = fuller_record(tokenizer, own) or own
+    return replace(found, classes=classes, tokenizer=tokenizer)

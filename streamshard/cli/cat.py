@@ -29,7 +29,7 @@ def _parse_ids(context: click.Context, parameter: click.Parameter, text: str | N
 @click.option("--limit", metavar="N", type=click.IntRange(min=0), help="Stop after N samples.")
 @click.option("--ids", metavar="3,17", callback=_parse_ids, help="Only these samples, counted from 0, in this order.")
 @click.option("--with-ids", is_flag=True, help="Add each sample's position, as _id.")
-@click.option("--decode", is_flag=True, help="Show tokens as text, with the tokenizer that made them.")
+@click.option("--decode", is_flag=True, help="Show tokens as text, and a loss mask as the texts that are learned.")
 @click.option("--tokenizer", metavar="bytes|NAME|FILE", help="Decode with this tokenizer. Implies --decode.")
 @shared_options.storage_options
 def cat(

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import urlsplit
 
+import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import SettingsError
 from streamshard.format.nested import is_tensor
 from streamshard.format.numbers import innermost
+from streamshard.inspection import sample_reading
 from streamshard.source.stored_dataset import StoredDataset
+from streamshard.writing.chats.tokens import MASK
 from streamshard.writing.tokenize import FIELD, Tokenizer, load_tokenizer
 
 _NO_HOST_OF_THEIR_OWN = {"", "file", "memory", "s3", "s3a", "gs", "gcs", "hf"}
+_STRETCHES_SHOWN = 6
+_EDGE_SHOWN = 48  # Characters at each end of a long stretch.
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,21 @@ class TokenDecoder:
     tokenizer: Tokenizer
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        return {**sample, **{name: self._text(sample[name]) for name in self.fields}}
+        """The sample with text in place of its tokens, and the learned texts in place of each loss mask."""
+        decoded = dict(sample)
+        for name in self.fields:
+            decoded[name] = self._text(sample[name])
+            if stretches := self.stretches(sample, name):
+                decoded[_mask_of(name)] = [text for is_learned, text in stretches if is_learned]
+        return decoded
+
+    def stretches(self, sample: Mapping[str, Any], name: str) -> list[tuple[bool, str]]:
+        """A field's text, cut where its loss mask changes, with whether each stretch is learned. Empty with no mask."""
+        ids, mask = sample[name], sample.get(_mask_of(name))
+        if not _is_flat(ids) or not _is_flat(mask) or len(ids) != len(mask):
+            return []
+        runs = itertools.groupby(zip(ids, mask, strict=True), lambda pair: bool(pair[1]))
+        return [(is_learned, self._text([id for id, _ in run])) for is_learned, run in runs]
 
     def _text(self, ids: Any) -> Any:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -62,10 +81,40 @@ def decoder_of(
         tokenizer = load_tokenizer(record.name, fields[0], storage_options=storage_options)
     except SettingsError as error:
         raise SettingsError(f"{error} Use --tokenizer to override the name that the dataset records.") from error
-    if record.name != "bytes" and (size := tokenizer.record.vocabulary) != record.vocabulary:
+    if not record.same_tokenizer(tokenizer.record):
+        size = tokenizer.record.vocabulary
         reason = f'"{record.name}" has {size:,} ids now, and the tokenizer of {url} had {record.vocabulary:,}.'
+        if size == record.vocabulary:
+            reason = f'"{record.name}" has changed since it made the tokens of {url}.'
         raise SettingsError(f"{reason} {advice}")
     return TokenDecoder(fields, tokenizer)
+
+
+def learned_preview(
+    stored: StoredDataset, id: int, tokenizer: str, storage_options: Mapping[str, Any] | None = None
+) -> Iterator[str]:
+    """Lines that show the start of each chat in one sample, and say of each stretch whether it is learned."""
+    decoder = decoder_of(stored, tokenizer, storage_options)
+    (rows,) = sample_reading.read_ids(stored, np.array([id], np.int64))
+    (sample,) = sample_reading.as_dicts(rows)
+    for name in decoder.fields:
+        if stretches := decoder.stretches(sample, name):
+            yield f'What a model learns from "{name}" of sample {id:,} (cat --decode shows all of it):'
+        for is_learned, text in stretches[:_STRETCHES_SHOWN]:
+            if len(text) > 3 * _EDGE_SHOWN:
+                text = f"{text[:_EDGE_SHOWN]} ... {text[-_EDGE_SHOWN:]}"
+            yield f"  {'learned' if is_learned else 'context'} | {text}"
+        if len(stretches) > _STRETCHES_SHOWN:
+            yield "  ..."
+
+
+def _mask_of(name: str) -> str:
+    return name.removesuffix(FIELD) + MASK if name.endswith(FIELD) else MASK
+
+
+def _is_flat(value: Any) -> TypeGuard[Sequence[Any]]:
+    """Whether the value is a list or an array of numbers."""
+    return isinstance(value, list | np.ndarray) and all(isinstance(item, int | np.generic) for item in value)
 
 
 def _holds_ids(kind: pa.DataType) -> bool:

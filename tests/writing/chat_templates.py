@@ -68,7 +68,7 @@ REASONING = _chatml(
 )
 
 
-def save_tokenizer(folder, template=None, **config):
+def save_tokenizer(folder, template=None, specials=SPECIALS, **config):
     """A byte-level tokenizer with a few merges, saved with its template as the Hub would have it."""
     merges = [("Ċ", "Ċ"), ("h", "e"), ("Ġ", "t"), ("Ġt", "he"), ("i", "s")]
     vocabulary = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
@@ -76,7 +76,7 @@ def save_tokenizer(folder, template=None, **config):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.post_processor = tokenizers.processors.ByteLevel(trim_offsets=True)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.add_special_tokens(specials)
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>", **config}

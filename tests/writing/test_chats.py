@@ -10,10 +10,7 @@ import streamshard as ss
 from streamshard.cli import main
 from tests.full import slow
 from tests.writing import chat_templates as styles
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
+from tests.writing.chat_job import Job, turn
 
 
 def call(**arguments):
@@ -52,33 +49,6 @@ CASES = {
     ),
     "parts": (styles.PARTS, [turn(one["role"], [{"type": "text", "text": "a"}]) for one in SHORT], ["a" + END]),
 }
-
-
-class Job:
-    """Converts records in a JSON Lines file, and reads the result."""
-
-    def __init__(self, folder):
-        self.folder, self.model, self.file, self.url = (folder / name for name in ("", "model", "a.jsonl", "out"))
-        self.use(styles.CHATML)
-
-    def use(self, template, **config):
-        (self.model / "chat_template.jinja").unlink(missing_ok=True)
-        self.tokenizer = styles.save_tokenizer(self.model, template, **config)
-
-    def __call__(self, records, **options):
-        if isinstance(records, list):
-            self.file.write_text("".join(json.dumps(record) + "\n" for record in records))
-        options = {"chat": "messages", "tokenizer": self.model, "workers": 0, "overwrite": True, **options}
-        self.done = ss.convert(self.file if isinstance(records, list) else records, self.url, **options)
-        source = ss.open(self.url)
-        return [source[n] for n in range(len(source))]
-
-    def text(self, ids):
-        return self.tokenizer.decode(list(ids), skip_special_tokens=False)
-
-    def learned(self, sample, prefix=""):
-        pairs = zip(sample[prefix + "tokens"], sample[prefix + "loss_mask"], strict=True)
-        return [self.text(id for id, _ in run) for on, run in itertools.groupby(pairs, lambda pair: pair[1]) if on]
 
 
 @pytest.fixture
@@ -262,10 +232,10 @@ def test_skipping_most_chats_stops_and_a_restart_keeps_the_work_unless_the_templ
         "{{ 'a\nb' | indent(10**8) }}",
         "{{ ('a' * 10**4).replace('a', 'b' * 10**4) }}",
         "{{ range(10**4) | join('b' * 10**4) }}",
-        "{% set n = namespace(s='a') %}{% for _ in range(27) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(s='a') %}{% for _ in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
         pytest.param(
-            "{% for _ in range(2000) %}{% for _ in range(2000) if false %}{% endfor %}{% endfor %}", marks=slow
+            "{% for _ in range(10**5) %}{% for _ in range(10**5) if false %}{% endfor %}{% endfor %}", marks=slow
         ),
     ],
 )

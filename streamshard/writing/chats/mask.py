@@ -9,7 +9,7 @@ import functools
 import re
 
 from streamshard.errors import InputError
-from streamshard.writing.chats.spans import Span
+from streamshard.writing.chats.marks import Span
 from streamshard.writing.encoders import library_of
 
 

@@ -1,145 +1,180 @@
-"""Finding where in a rendered chat the assistant speaks.
-
-Searching for its words would also find them in a user's turn, and a rendering of the first turns need not be the start
-of the whole. So the whole chat is rendered again with a mark in place of what the assistant says. The text around the
-mark is the template's own and the other turns', and what the real text has in between is the assistant's.
-"""
+"""Rendering a chat, and finding which spans of its text are learned."""
 
 from __future__ import annotations
 
-import contextlib
+import bisect
+import collections
+import functools
 import itertools
-import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from streamshard.errors import InputError
-from streamshard.writing.chats.turns import Turn, as_parts, as_text
-
-Span = tuple[int, int]  # Where some characters start and stop.
-
-MARK = "80417293651840726395"  # Digits pass unchanged through filters such as trim, upper and tojson.
-
-
-class Render(Protocol):
-    def __call__(self, turns: Sequence[Turn], prompting: bool = False, mark: str = "") -> str: ...
+from streamshard.writing.chats.forms import Forms, forms_of, variants
+from streamshard.writing.chats.frames import Frames
+from streamshard.writing.chats.marks import Layout, Span, hollow, lay_out
+from streamshard.writing.chats.omissions import Omission, check_nothing_is_lost
+from streamshard.writing.chats.rendering import ChatTemplate
+from streamshard.writing.chats.turns import INSTRUCTORS, SPEAKERS, Turn, text_of
 
 
-def spans_of(
-    render: Render, turns: list[Turn], text: str, learned: list[int], added: re.Pattern[str], has_blocks: bool
-) -> list[Span]:
-    """The span of each `learned` turn in `text`, with the token that ends it. `added` matches the added tokens."""
-    spoken = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
-    chat = _Chat(render, turns, text, added, *_frame(render, turns, spoken[0], added))
-    spans = (has_blocks and chat.in_blocks(len(spoken))) or chat.all_at_once(spoken)
-    if spans:
-        return [span for number, span in zip(spoken, spans, strict=True) if number in learned]
-    spans = []
-    for number in learned:
-        spans.append(chat.by_replacing(number) or chat.by_cutting(number, spans[-1][1] if spans else 0))
-    return spans
+class ChatRenderer:
+    """Renders chats with a tokenizer's templates. `added` matches its added tokens. It runs in a `Sandbox`."""
+
+    def __init__(self, default: str, tool_use: str, tokens: Mapping[str, str], added: re.Pattern[str]) -> None:
+        self._sources = {False: default, True: tool_use}
+        self._tokens = tuple(tokens.items())
+        self._added = added
+        self._frames: dict[bool, Frames] = {}
+
+    def __call__(self, turns: list[Turn], tools: Any, learned: Collection[int]) -> tuple[str, list[Span]]:
+        """The chat's text, and the spans of the turns with the `learned` numbers."""
+        faults = []
+        for variant in variants(turns):
+            try:
+                return self._render(variant, tools, learned)
+            except InputError as fault:
+                faults.append(fault)
+        raise next((fault for fault in faults if isinstance(fault, Omission)), faults[0])
+
+    def _render(self, turns: list[Turn], tools: Any, learned: Collection[int]) -> tuple[str, list[Span]]:
+        has_tools = tools is not None
+        template, forms = _compiled(self._sources[has_tools], self._tokens)
+        turns = [forms.fit(turn) for turn in turns]
+        layout = lay_out(template, turns, tools)
+        check_nothing_is_lost(layout, turns, template.source)
+        if has_tools not in self._frames:
+            self._frames[has_tools] = Frames(template, forms, self._added, has_tools)
+        chat = _RenderedChat(turns, layout, self._frames[has_tools])
+        return (layout.text, chat.in_blocks(learned)) if layout.blocks else chat.between_frames(learned)
 
 
-def _frame(render: Render, turns: list[Turn], first: int, added: re.Pattern[str]) -> tuple[str, str]:
-    """What the template has a model write before an answer, such as empty reasoning, and to end its last turn."""
-    before, _, after = render([*turns[:first], _marked(turns[first])]).rpartition(MARK)
-    opening = ""
-    with contextlib.suppress(InputError):
-        prompt = render(turns[:first], prompting=True)
-        rest = before[len(prompt) :] if before.startswith(prompt) else ""
-        # In a template that has no generation prompt, the rest is the assistant's header.
-        opening = rest if not rest.strip() or prompt != render(turns[:first]) else ""
-    token = added.search(after)
-    return opening, after[: token.end()] if token else after.rstrip() or after
+@functools.lru_cache(2)
+def _compiled(source: str, tokens: tuple[tuple[str, str], ...]) -> tuple[ChatTemplate, Forms]:
+    template = ChatTemplate(source, dict(tokens))
+    return template, forms_of(template)
 
 
-@dataclass(frozen=True)
-class _Chat:
-    render: Render
-    turns: list[Turn]
-    text: str
-    added: re.Pattern[str]
-    opening: str
-    closing: str
+class _RenderedChat:
+    def __init__(self, turns: list[Turn], layout: Layout, frames: Frames) -> None:
+        self._turns = turns
+        self._layout = layout
+        self._frames = frames
+        self._hollow = functools.cache(lambda number: hollow(turns[number]))
+        self._answers = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
+        self._passages = collections.defaultdict(list)  # For each turn, those that were written, in the text's order.
+        for number in layout.written:
+            self._passages[layout.passages[number].turn].append(number)
+        self._questions = [
+            number for number, turn in enumerate(turns) if turn["role"] == "user" and self._passages[number]
+        ]
 
-    def in_blocks(self, count: int) -> list[Span] | None:
-        """The template's generation blocks, if there is one for each turn. Some leave out the end of the turn."""
-        pieces = self.render(self.turns, mark=MARK).split(MARK)
-        if len(pieces) != 2 * count + 1 or "".join(pieces) != self.text:
-            return None
-        ends, spans = list(itertools.accumulate(map(len, pieces))), []
-        for place in range(1, len(pieces), 2):
-            is_closed = pieces[place].rstrip().endswith(self.closing.strip())
-            spans.append((ends[place - 1], ends[place] + (0 if is_closed else self._ending(pieces[place + 1]))))
+    def in_blocks(self, learned: Collection[int]) -> list[Span]:
+        """The template's own generation blocks. One that stops just short of the end of its turn gets that too."""
+        text, closing = self._layout.text, self._frames.closing
+        is_one_per_turn = len(self._layout.blocks) == len(self._answers)
+        owners = self._answers if is_one_per_turn else self._turns_of_blocks()
+        spans = []
+        for (start, stop), number in zip(self._layout.blocks, owners, strict=True):
+            if number in learned and (start < stop or is_one_per_turn):
+                is_short = text.startswith(closing, stop) and not text[start:stop].rstrip().endswith(closing.strip())
+                spans.append((start, stop + len(closing) if is_short else stop))
         return spans
 
-    def all_at_once(self, spoken: list[int]) -> list[Span] | None:
-        """The spans from one rendering, if the template writes each turn's content as it is, or trimmed."""
-        try:
-            said = [as_text(self.turns[number], "").get("content", "") for number in spoken]
-            marked = [_marked(turn) if turn["role"] == "assistant" else turn for turn in self.turns]
-            gaps = self.render(marked).split(MARK)
-        except InputError:
+    def between_frames(self, learned: Collection[int]) -> tuple[str, list[Span]]:
+        """The text and the spans, where the template has no generation blocks."""
+        text, last = self._layout.text, len(self._turns) - 1
+        if last in learned:
+            text += self._frames.stop_after([*self._context(last), self._hollow(last)])
+        return text, [span for number in sorted(learned) for span in self._spans(text, number)]
+
+    def _turns_of_blocks(self) -> list[int]:
+        """The turn of each block. A turn may have several, some of them with none of its words."""
+        layout = self._layout
+        places = [end for _, end in layout.written.values()]
+        numbers = [layout.passages[number].turn for number in layout.written]
+        owners = []
+        for _, stop in layout.blocks:
+            written = bisect.bisect_right(places, stop)
+            number = numbers[written - 1] if written else 0
+            answer = bisect.bisect_right(self._answers, number)
+            is_before_answer = self._turns[number]["role"] in ("user", *INSTRUCTORS)
+            owners.append(self._answers[min(answer, len(self._answers) - 1) if is_before_answer else answer - 1])
+        return owners
+
+    def _spans(self, text: str, number: int) -> list[Span]:
+        """One turn's span, or several if the template puts results between its parts."""
+        own, context = self._passages[number], self._context(number)
+        if own:
+            before = self._layout.written[own[0]][0]
+            after = self._layout.end_of(own[-1])
+        else:
+            earlier = (self._passages[one] for one in reversed(range(number)) if self._passages[one])
+            before = after = next((self._layout.end_of(passages[-1]) for passages in earlier), 0)
+        start = self._frames.start(text, before, context, self._start_of_words(number))
+        if start is None:
+            raise _not_found(number)
+        if not own and "tool_calls" not in self._turns[number]:
+            return [(start, self._frames.end_of_empty(text, start, context))]
+        edges = [edge for interruption in self._interruptions(number, context) for edge in interruption]
+        turn = [self._hollow(number), *self._results(number)] if edges else [self._unanswered(number)]
+        edges = [start, *edges, self._frames.end(text, after, [*context, *turn])]
+        if edges != sorted(edges):
+            raise _not_found(number)
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def _interruptions(self, number: int, context: list[Turn]) -> Iterator[Span]:
+        """The results that the template writes within a turn, between a call and what else the turn has."""
+        layout, own = self._layout, self._passages[number]
+        calls = 0
+        for index, (passage, following) in enumerate(itertools.pairwise(own), 1):
+            if layout.passages[passage].kind != "call":
+                continue
+            calls += 1
+            turn = self._unanswered(number)
+            gap = self._frames.gaps([*context, turn])[index - len(own) :][0]
+            place, words = layout.end_of(passage), layout.passages[following].text
+            resumes = layout.end_of(following) - len(words)
+            if layout.text[slice(*layout.written[following])] not in (gap, gap + words):
+                so_far = {**turn, "content": "", "tool_calls": turn["tool_calls"][:calls]}
+                yield min(self._frames.end(layout.text, place, [*context, so_far]), resumes), resumes
+
+    def _unanswered(self, number: int) -> Turn:
+        """The hollow turn without the results that it may hold itself, as Gemma's do."""
+        return {key: value for key, value in self._hollow(number).items() if key != "tool_responses"}
+
+    def _results(self, number: int) -> list[Turn]:
+        later = range(number + 1, len(self._turns))
+        results = itertools.takewhile(lambda one: self._turns[one]["role"] not in SPEAKERS, later)
+        return [self._hollow(one) for one in results]
+
+    def _start_of_words(self, number: int) -> int | None:
+        """Where a turn's content starts, if that is the first of the turn to be written and is written as it is."""
+        if not (own := self._passages[number]):
             return None
-        for contents in (said, [one.strip() for one in said]) if len(gaps) == len(said) + 1 else ():
-            pieces = [gaps[0], *itertools.chain.from_iterable(zip(contents, gaps[1:], strict=True))]
-            if "".join(pieces) == self.text:
-                ends = list(itertools.accumulate(map(len, pieces)))
-                return [
-                    (ends[place - 1] - self._opened(pieces[place - 1]), ends[place] + self._ending(pieces[place + 1]))
-                    for place in range(1, len(pieces), 2)
-                ]
-        return None
-
-    def by_replacing(self, number: int) -> Span | None:
-        """One turn's span, unless the other turns are written differently when it is replaced."""
-        try:
-            pieces = self.render([*self.turns[:number], _marked(self.turns[number]), *self.turns[number + 1 :]])
-            before, after = pieces.split(MARK)
-        except (InputError, ValueError):
+        first, end = self._layout.passages[own[0]], self._layout.end_of(own[0])
+        if first.kind != "words" or not self._layout.text.endswith(first.text, 0, end):
             return None
-        before, after = before[: len(before) - self._opened(before)], after[self._ending(after) :]
-        if not (self.text.startswith(before.rstrip()) and self.text.endswith(after.lstrip())):
-            return None
-        start = len(before) if self.text.startswith(before) else len(before.rstrip())
-        stop = len(self.text) - len(after if self.text.endswith(after) else after.lstrip())
-        return (start, stop) if start <= stop else None
+        start = end - len(first.text)
+        lead = text_of(self._turns[number]).partition(first.text)[0]
+        return start - len(lead) if self._layout.text.endswith(lead, 0, start) else start
 
-    def by_cutting(self, number: int, earliest: int) -> Span:
-        """One turn's span, found by the text that it has as the last turn, whole or with its tool calls alone."""
-        earlier, turn = self.turns[:number], self.turns[number]
-        prompt = self.render(earlier, prompting=True)
-        before = self.render([*earlier, _marked(turn)]).rpartition(MARK)[0]
-        header = before[: len(before) - self._opened(before)][-24:]
-        for last in (turn, {"role": "assistant", "content": "", "tool_calls": turn.get("tool_calls")}):
-            whole = self.render([*earlier, last])
-            start = whole.find(header, max(_shared(prompt, whole) - len(header), 0))
-            said = whole[start:].rstrip()
-            if start >= 0 and (found := self.text.find(said, max(earliest - len(header), 0))) >= 0:
-                return found + len(header), found + max(len(said), len(header))
-            if not turn.get("tool_calls"):
-                break
-        raise InputError(
-            f"the chat template does not show which text is turn {number + 1}, the assistant's. Pass a --chat-template "
-            "with {% generation %} and {% endgeneration %} around what the assistant says, or --on-error skip."
-        )
-
-    def _opened(self, before: str) -> int:
-        return len(self.opening) if before.endswith(self.opening) else 0
-
-    def _ending(self, after: str) -> int:
-        """How much of the text after an answer ends its turn. An earlier turn may have another token than the last."""
-        shared = _shared(after, self.closing)
-        token = self.added.match(after, len(after) - len(after.lstrip()))
-        return token.end() if token and shared < len(self.closing) else shared
+    def _context(self, number: int) -> list[Turn]:
+        """The hollow turns that decide how an answer is framed: the system's, the last question, and what came last."""
+        system = len(list(itertools.takewhile(lambda turn: turn["role"] in INSTRUCTORS, self._turns)))
+        asked = bisect.bisect_left(self._questions, number)
+        answered = bisect.bisect_left(self._answers, number)
+        if not asked:
+            return [self._hollow(one) for one in range(number)]
+        question = self._questions[asked - 1]
+        previous = self._answers[answered - 1] if answered else 0
+        latest = previous if previous > question and self._passages[previous] else question + 1
+        return [self._hollow(one) for one in (*range(system), question, *range(latest, number))]
 
 
-def _shared(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071
-
-
-def _marked(turn: Turn) -> Turn:
-    marked = {"role": "assistant", "content": MARK}
-    return as_parts(marked) if isinstance(turn.get("content"), list) else marked
+def _not_found(number: int) -> InputError:
+    return InputError(
+        f"the chat template does not show which text is turn {number + 1}, the assistant's. Pass a --chat-template "
+        "with {% generation %} and {% endgeneration %} around what the assistant says, or --on-error skip."
+    )

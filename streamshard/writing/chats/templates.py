@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,26 @@ from streamshard.errors import SettingsError
 from streamshard.inputs.files import options_for
 from streamshard.storage.redaction import shown
 from streamshard.storage.store import Store
-from streamshard.writing.chats.sandbox import compiled
+from streamshard.writing.tokenize import _USUAL_END_TOKENS as USUAL_END_TOKENS
 from streamshard.writing.tokenizer_files import is_missing, locate
 
 MAX_CHARACTERS = 256 << 10
+
+_NAMES = ("default", "tool_use")
+_END_OF_TEXT = "<|endoftext|>"
+_GPT2 = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT}
+_LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+# Older tokenizers, such as GPT-2's, name these tokens in no file.
+_IMPLIED = {
+    ("gpt2", "gptj", "gptneo", "gptneox", "gptbigcode", "codegen"): _GPT2,
+    ("qwen2", "qwen3"): {"eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT, "pad_token": _END_OF_TEXT},
+    ("llama", "codellama", "mistral"): _LLAMA,
+    ("bart", "roberta", "xlmroberta"): {**_LLAMA, "cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>"},
+    ("gemma",): {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"},
+    ("t5",): {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
+    ("bert", "distilbert"): {"cls_token": "[CLS]", "sep_token": "[SEP]", "unk_token": "[UNK]", "pad_token": "[PAD]"},
+}
+_IMPLIED_NAMES = sorted({name for tokens in _IMPLIED.values() for name in tokens})
 
 
 @dataclass(frozen=True)
@@ -50,12 +67,34 @@ def load_templates(tokenizer: str, file: str | None, storage_options: Mapping[st
             f"only the chat templates {', '.join(named)}, and no default" if any(named.values()) else "no chat template"
         )
         raise SettingsError(f"{where} has {what}. Pass the file of one with --chat-template.")
-    extra = config.get("extra_special_tokens")
+    default, tool_use = (_checked(named.get(name, named["default"]), file or tokenizer) for name in _NAMES)
+    return Templates(default, tool_use, _special_tokens(config, fetch, default + tool_use))
+
+
+def _special_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes] | None, sources: str) -> dict[str, str]:
+    """The tokens in the tokenizer's settings, and those that the templates name and the settings take for granted."""
     tokens = {name: value for name, value in config.items() if name.endswith("_token")}
-    tokens |= extra if isinstance(extra, dict) else {}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        tokens |= extra
+    missing = [name for name in _IMPLIED_NAMES if name in sources and name not in tokens]
+    if missing and fetch:
+        implied = _implied_tokens(config, fetch)
+        tokens |= {name: implied.get(name) for name in missing}
     tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()}
-    sources = (_checked(named.get(name, named["default"]), file or tokenizer) for name in ("default", "tool_use"))
-    return Templates(next(sources), next(sources), {name: one for name, one in tokens.items() if isinstance(one, str)})
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def _implied_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes]) -> dict[str, str]:
+    """The tokens that transformers has in the class of this tokenizer. With no such class, the usual end token."""
+    model = _settings(fetch, "config.json")
+    name = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type")
+    family = re.sub("tokenizer(fast)?$|_", "", str(name).lower())
+    for families, tokens in _IMPLIED.items():
+        if family in families:
+            return tokens
+    added = _settings(fetch, "tokenizer.json").get("added_tokens", ())
+    usual = [token["content"] for token in added if token["content"] in USUAL_END_TOKENS]
+    return {"eos_token": usual[0]} if len(usual) == 1 else {}
 
 
 def _text(fetch: Callable[[str], bytes] | None, name: str) -> str | None:
@@ -84,14 +123,9 @@ def _named(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked(source: Any, origin: str) -> str:
-    try:
-        if not isinstance(source, str) or len(source) > MAX_CHARACTERS:
-            raise ValueError(f"it is not text of up to {MAX_CHARACTERS:,} characters")
-        compiled(source)
-    except Exception as error:
-        line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+    if not isinstance(source, str) or len(source) > MAX_CHARACTERS:
         raise SettingsError(
-            f"The chat template of {shown(origin)} cannot be compiled{line}: {str(error)[:300].rstrip('.')}. Fix it, "
-            "or pass another with --chat-template."
-        ) from error
+            f"The chat template of {shown(origin)} is not text of up to {MAX_CHARACTERS:,} characters. Pass another "
+            "with --chat-template."
+        )
     return source

@@ -1,0 +1,141 @@
+"""Finding where each turn's words are in a rendered chat.
+
+A search would also find an answer's words in the question. So the chat is rendered a second time, with a numbered mark
+after each passage: a turn's content, its reasoning, and the name of each call. Where the marks come out, those end.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from streamshard.writing.chats.rendering import ChatTemplate, template_fault
+from streamshard.writing.chats.turns import REASONING, Turn, function_of, is_text_part, with_function
+
+Span = tuple[int, int]  # Where some characters start and stop.
+Kind = Literal["words", "reasoning", "call"]
+
+MARK = "80417293651840726395"  # Digits pass unchanged through filters such as trim, upper and tojson.
+
+_DIGITS = 7
+_BLOCK = "9" * _DIGITS  # The number of the mark at each end of a generation block.
+_NUMBERED_MARK = re.compile(rf"{MARK}(\d{{{_DIGITS}}})")
+# Templates look for these in a turn's content, and may take them out, so they belong to no passage.
+_MARKUP = re.compile(r"(</?think>|</?tool_response>|/no_?think\b|/think\b)")
+
+
+@dataclass(frozen=True)
+class Passage:
+    turn: int
+    kind: Kind
+    text: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A chat's text, its passages, and the places of those and of the template's generation blocks."""
+
+    text: str
+    passages: list[Passage]
+    written: dict[int, Span]  # For each passage that was written, in that order: from the end of the last to its own.
+    blocks: list[Span]
+
+    def end_of(self, passage: int) -> int:
+        return self.written[passage][1]
+
+
+def lay_out(template: ChatTemplate, turns: list[Turn], tools: Any) -> Layout:
+    """Renders the chat, and finds its passages."""
+    text = template.render(turns, tools)
+    passages: list[Passage] = []
+    marked_turns: list[Turn] = []
+
+    def mark(kind: Kind, words: str) -> str:
+        passages.append(Passage(len(marked_turns), kind, words))
+        return words + _numbered(len(passages) - 1)
+
+    for turn in turns:
+        marked_turns.append(_with_passages(turn, mark))
+    pieces = _NUMBERED_MARK.split(template.render(marked_turns, tools, around_blocks=MARK + _BLOCK))
+    written: dict[int, Span] = {}
+    edges, last = [], 0
+    for number, place in zip(pieces[1::2], _ends(pieces[::2], text), strict=False):
+        if number == _BLOCK:
+            edges.append(place)
+        elif int(number) not in written:  # A template may repeat a passage, as when a result names its call.
+            written[int(number)] = last, place
+            last = place
+    return Layout(text, passages, written, list(zip(edges[::2], edges[1::2], strict=False)))
+
+
+def hollow(turn: Turn) -> Turn:
+    """The turn with a bare mark in place of its words and its reasoning, and after the name of each call."""
+    return _with_passages(turn, lambda kind, words: words + MARK if kind == "call" else MARK)
+
+
+def between_marks(template: ChatTemplate, hollow_turns: str, tools: Any, prompting: bool) -> list[str]:
+    """Renders hollow turns, given as JSON, and splits the text where each mark first comes out."""
+    numbers = itertools.count()
+    turns = json.loads(re.sub(MARK, lambda _: _numbered(next(numbers)), hollow_turns))
+    first, *rest = _NUMBERED_MARK.split(template.render(turns, tools, prompting))
+    gaps, seen = [first], set()
+    for number, text in zip(rest[::2], rest[1::2], strict=True):
+        if number in seen:
+            gaps[-1] += text
+        else:
+            gaps.append(text)
+            seen.add(number)
+    return gaps
+
+
+def _numbered(number: int) -> str:
+    return f"{MARK}{number:0{_DIGITS}}"
+
+
+def _with_passages(turn: Turn, change: Callable[[Kind, str], str]) -> Turn:
+    """A copy of the turn in which each passage is changed. White space stays around it, for a template to trim."""
+    turn = dict(turn)
+    if isinstance(reasoning := turn.get("reasoning_content"), str):
+        changed = _changed_text(reasoning, "reasoning", change)
+        turn.update({key: changed for key in REASONING if turn.get(key) == reasoning})
+    is_answer = turn["role"] == "assistant"
+    if isinstance(content := turn.get("content"), str):
+        turn["content"] = _changed_text(content, "words", change, is_answer)
+    elif isinstance(content, list):
+        turn["content"] = [
+            {**part, "text": _changed_text(part["text"], "words", change, is_answer)} if is_text_part(part) else part
+            for part in content
+        ]
+    if "tool_calls" in turn:
+        turn["tool_calls"] = [
+            with_function(call, name=change("call", str(function_of(call).get("name", ""))))
+            for call in turn["tool_calls"]
+        ]
+    return turn
+
+
+def _changed_text(text: str, kind: Kind, change: Callable[[Kind, str], str], may_reason: bool = False) -> str:
+    pieces = _MARKUP.split(text)
+    reasoning_ends = len(pieces) - pieces[::-1].index("</think>") if may_reason and "</think>" in pieces else 0
+    for index in range(0, len(pieces), 2):
+        if words := pieces[index].strip():
+            changed = change("reasoning" if index < reasoning_ends else kind, words)
+            pieces[index] = pieces[index].replace(words, changed, 1)
+    return "".join(pieces)
+
+
+def _ends(pieces: list[str], text: str) -> list[int]:
+    """Where each of the pieces between the marks ends in the text."""
+    ends, place = [], 0
+    for piece in pieces:
+        if not text.startswith(piece, place):
+            break
+        place += len(piece)
+        ends.append(place)
+    if len(ends) < len(pieces) or place < len(text):
+        raise template_fault("rewrites the turns, so that it cannot be told which text is the assistant's")
+    return ends

@@ -89,9 +89,9 @@ def merge(first: Stats | None, second: Stats | None) -> Stats | None:
     return _pool([first, second], features)
 
 
-def pooled(stats: Stats) -> Stats:
-    """The statistics of all features taken together."""
-    return _pool([stats], ())
+def pooled(stats: Stats, features: tuple[int, ...] = ()) -> Stats:
+    """The statistics for only these trailing axes, or by default of all features taken together."""
+    return _pool([stats], features)
 
 
 def _pool(parts: list[Stats], features: tuple[int, ...]) -> Stats:

@@ -118,7 +118,9 @@ def _merge_fields(first: FieldSummary, second: FieldSummary) -> FieldSummary:
     inner = slice(len(short.largest), None)
     smallest = (*itertools.starmap(min, zip(short.smallest, long.smallest, strict=False)), *long.smallest[inner])
     largest = (*itertools.starmap(max, zip(short.largest, long.largest, strict=False)), *long.largest[inner])
-    stats = moments.merge(first.stats, second.stats)
+    stats, tail = moments.merge(first.stats, second.stats), fixed_tail(smallest, largest)
+    if stats and stats.mean.ndim > len(tail):  # Empty arrays have no statistics, but can make an axis vary.
+        stats = moments.pooled(stats, tail)
     return FieldSummary(present, smallest, largest, False, binary_floats, stats)
 
 

@@ -81,3 +81,8 @@ def test_a_supplied_mask_counts_as_ones(tmp_path):
     text = write_samples(tmp_path / "text", [{"tokens": [5, 6, 7]}])
     chat = write_samples(tmp_path / "chat", [{"tokens": [8, 9], "loss_mask": [False, True]}])
     assert ss.mix([text, chat]).stats["loss_mask"].mean == pytest.approx(0.8)
+
+
+def test_an_empty_array_in_a_block_of_its_own_can_make_an_axis_vary(tmp_path):
+    samples = [{"v": np.zeros((0, 2, 3))}, {"v": np.arange(6.0).reshape(2, 1, 3)}]
+    assert ss.open(write_samples(tmp_path, samples, block_size=1)).stats["v"].mean.tolist() == [1.5, 2.5, 3.5]

@@ -2,13 +2,14 @@
 
 Frameworks wrap or rebuild a loader without telling it, and some then split, cut or rewind its data. Programs do that
 without importing `streamshard.integrations`, and the call stack is the only sign of it. It is read a few times a pass,
-and no framework is imported. No other file of the core names a framework, reads a frame or uses another library's
-private name, and tests/training/test_frameworks.py fails when a name that is used here moves.
+and an integration is imported only once its framework is running. No other file of the core names a framework, reads a
+frame or uses another library's private name, and tests/training/test_frameworks.py fails when a name used here moves.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 _TORCHDATA = ("torchdata.stateful_dataloader.stateful_dataloader", "torchdata.stateful_dataloader.worker")
 _ACCELERATE = ("accelerate.data_loader",)
+_ACCELERATOR = ("accelerate.accelerator",)
 _LIGHTNING = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _LIGHTNING_EVALUATION = ("lightning.pytorch.loops.evaluation_loop", "pytorch_lightning.loops.evaluation_loop")
 _POLL_SECONDS, _PIPE_BYTES = 0.05, 1 << 20
@@ -42,10 +44,20 @@ def _called_from(modules: tuple[str, ...]) -> FrameType | None:
 
 
 def already_prepared(loader_class: type[T]) -> type[T]:
-    """Makes accelerator.prepare return such a loader as it is, and save_state and load_state include it."""
-    for name in ("_is_accelerate_prepared", "use_stateful_dataloader"):
-        setattr(loader_class, name, True)
+    """Makes accelerator.prepare adopt such a loader and not rebuild it, and save_state and load_state include it."""
+    prepared = property(_adopt_by_accelerator, lambda loader, value: None)
+    for name, value in {"_is_accelerate_prepared": prepared, "use_stateful_dataloader": True}.items():
+        setattr(loader_class, name, value)
     return loader_class
+
+
+def _adopt_by_accelerator(loader: Any) -> bool:
+    """Asking whether a loader is prepared is all that accelerator.prepare does with one that is."""
+    if frame := _called_from(_ACCELERATOR):
+        from streamshard.integrations.accelerate import adopt
+
+        adopt(frame.f_locals["self"], loader)
+    return True
 
 
 def state_comes_late() -> bool:
@@ -81,11 +93,6 @@ def refuse_second_split() -> None:
         )
 
 
-def flash_attention_is_loaded() -> bool:
-    """Whether transformers has loaded a FlashAttention kernel, which it does with the first model that asks for one."""
-    return bool(getattr(sys.modules.get("transformers.modeling_flash_attention_utils"), "_loaded_implementation", None))
-
-
 @contextlib.contextmanager
 def at_cuda_start(cuda: Any, seed: Callable[[], None]) -> Iterator[None]:
     """If `torch.cuda` starts meanwhile, `seed` is called then, after the program's own seeds have taken effect.
@@ -113,6 +120,8 @@ def announce_epoch(loader: Any, epoch: int) -> None:
     """Does to a Loader what the caller of `loader.sampler.set_epoch(epoch)` means by it."""
     if _called_from(_FABRIC):
         return  # Fabric passes the number of passes that this process has made, which would undo a resume.
+    if frame := _called_from((*_LIGHTNING, *_LIGHTNING_EVALUATION)):
+        _refuse_split_among_peers(frame.f_locals["self"].trainer, loader.dataset)
     if (frame := _called_from(_LIGHTNING)) and frame.f_code.co_name == "on_advance_start":
         _follow_lightning(frame.f_locals["self"], loader, epoch)
     else:
@@ -171,7 +180,34 @@ def _follow_lightning(loop: Any, loader: Any, epoch: int) -> None:
     elif combined._mode == "max_size":
         loader.set_epoch(epoch)
         loader.seek(len(loader))  # It had run out, and rests until the longest has too.
-    _refuse_cut_epoch(loop.trainer, loader, epoch, loader.step, len(loader))
+    trainer = loop.trainer
+    if trainer.train_dataloader is loader:
+        if loop.restarting and batches.is_last_batch and not loader.step:
+            # Lightning tells that a restored epoch was finished by comparing its count with the next one's length.
+            batches.current.increment_by(max(0, trainer.num_training_batches - batches.current.ready))
+        _check_accumulation(trainer, loader)
+    _refuse_cut_epoch(trainer, loader, epoch, loader.step, len(loader))
+
+
+def _check_accumulation(trainer: Any, loader: Any) -> None:
+    """Under manual optimization, the user's code decides what an optimizer step is."""
+    from streamshard.integrations.checks import check_phase_steps
+
+    if trainer.lightning_module.automatic_optimization:
+        group = trainer.accumulate_grad_batches
+        left = math.ceil(len(loader) / group) - loader.step // group
+        check_phase_steps(loader, group, trainer.max_steps, trainer.global_step + left)
+
+
+def _refuse_split_among_peers(trainer: Any, dataset: Any) -> None:
+    """Lightning has counted a Loader's steps before it announces an epoch, so it is too late to change its rank."""
+    replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+    if replicas < trainer.world_size and dataset.world_size > replicas:
+        raise SettingsError(
+            f"This Dataset is split among {dataset.world_size} ranks, but Lightning's data-parallel size is "
+            f"{replicas}, and processes that hold one model between them need the same batches. Use "
+            "streamshard.integrations.lightning.DataModule, or give the Dataset mesh=trainer.strategy.device_mesh."
+        )
 
 
 def _refuse_cut_epoch(trainer: Any, loader: object, epoch: int, step: int, length: int) -> None:

@@ -2,25 +2,109 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
 from streamshard.arguments import switch
 from streamshard.errors import SettingsError
+from streamshard.integrations.checks import check_classes_in_loop, check_loader, place
 from streamshard.integrations.extras import from_extra
-from streamshard.integrations.on_device import OnDevice
+from streamshard.integrations.filler import telling_filler
+from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
 
 with from_extra("accelerate"):
     from accelerate import Accelerator
-    from accelerate.utils import send_to_device
+    from accelerate.utils import gather_object, recursively_apply, send_to_device
+
+    from streamshard.integrations.gathering import gather_rows, is_first_reader
 
 
-def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True) -> OnDevice:
-    """Moves batches to the accelerator's device, and puts the position in `save_state` and `load_state`.
+def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True) -> Loader:
+    """Makes a Loader one of the accelerator's, and puts its position in `save_state` and `load_state`.
 
-    A validation loader takes `checkpoint=False`, so that it always starts from the top.
+    It gets the data-parallel rank, its batches arrive on the device, `accumulate` ends a group with each epoch, and
+    `gather_for_metrics` gives each sample once. A validation loader takes `checkpoint=False`, so that it always starts
+    from the top.
     """
     if not isinstance(accelerator, Accelerator):
         raise SettingsError(f"prepare takes the Accelerator first, not {type(accelerator).__name__}.")
-    prepared = OnDevice(loader, lambda batch: send_to_device(batch, accelerator.device, accelerator.non_blocking))
-    if switch(checkpoint, "checkpoint"):
+    check_loader(loader)
+    checkpoint = switch(checkpoint, "checkpoint")
+    adopt(accelerator, loader)
+    if checkpoint:
         accelerator.register_for_checkpointing(loader)
-    return prepared
+    return loader
+
+
+def adopt(accelerator: Accelerator, loader: Loader) -> None:
+    """All of `prepare` but the checkpoint. `accelerator.prepare(loader)` leads here too."""
+    peers = _processes_with_one_batch(accelerator)
+    processes = accelerator.num_processes
+    place(loader.dataset, accelerator.process_index // peers, processes // peers, processes)
+    check_classes_in_loop(accelerator, loader.dataset)
+    loader.wrap_pass = functools.partial(_accelerated, accelerator)
+    accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
+
+
+def _processes_with_one_batch(accelerator: Accelerator) -> int:
+    """They are neighbours. DeepSpeed's sequence-parallel ranks each read their own batches, and then exchange them."""
+    config, deepspeed = accelerator.parallelism_config, accelerator.state.deepspeed_plugin
+    tensor = config.tp_size if config else 1
+    context = config.cp_size if config else 1
+    if deepspeed:
+        tensor = deepspeed.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", tensor)
+    return int(tensor * context)
+
+
+class _ActivePass:
+    """A pass under way, in the form in which Accelerate looks at its active loader."""
+
+    remainder = 0  # The rows that Accelerate should keep of the last batch, where 0 is all.
+
+    def __init__(self, dataset: Dataset, process: int) -> None:
+        self._dataset, self._process = dataset, process
+        self.end_of_dataloader = False
+        self.at_filler = False
+
+    @functools.cached_property
+    def is_first_reader(self) -> bool:
+        return is_first_reader(self._dataset, self._process)
+
+
+def _accelerated(accelerator: Accelerator, loader: Loader, batches: Iterator[Any]) -> Iterator[Any]:
+    active = _ActivePass(loader.dataset, accelerator.process_index)
+    steps = len(loader) - loader.step
+    accelerator.gradient_state._add_dataloader(active)
+    try:
+        for taken, (batch, filler) in enumerate(telling_filler(loader, batches), 1):
+            active.at_filler = filler
+            active.end_of_dataloader = taken == steps
+            if accelerator.device_placement:
+                yield send_to_device(batch, accelerator.device, accelerator.non_blocking)
+            else:
+                yield batch
+    finally:
+        accelerator.gradient_state._remove_dataloader(active)
+
+
+def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Accelerate's own needs as many rows from each rank, and would count filler and each tensor-parallel peer."""
+    active = accelerator.gradient_state.active_dataloader
+    if not isinstance(active, _ActivePass) or (accelerator.num_processes == 1 and not active.at_filler):
+        return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    counted = active.is_first_reader and not active.at_filler
+    if use_gather_object or not _has_only_tensors(input_data):
+        return gather_object(input_data if counted else [])
+    return gather_rows(input_data, counted)
+
+
+def _has_only_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(torch.Tensor.dim, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from streamshard.errors import SettingsError
-from streamshard.integrations.on_device import OnDevice
+from streamshard.integrations.checks import check_classes_in_loop, check_loader, place
+from streamshard.integrations.extras import from_extra
 from streamshard.training.loader import Loader
 
-if TYPE_CHECKING:
+with from_extra("lightning"):
     from lightning.fabric import Fabric
 
 
-def setup(fabric: Fabric, loader: Loader) -> OnDevice:
-    """In place of `fabric.setup_dataloaders`, whose wrapper hides `epoch`, `step`, `seek` and `state_dict`."""
+def setup(fabric: Fabric, loader: Loader) -> Loader:
+    """Gives a Loader Fabric's data-parallel rank, and moves its batches to Fabric's device.
+
+    It takes the place of `fabric.setup_dataloaders`, whose wrapper hides `epoch`, `step`, `seek` and `state_dict`.
+    """
     if not hasattr(fabric, "to_device"):
         raise SettingsError(f"setup takes the Fabric first, not {type(fabric).__name__}.")
-    return OnDevice(loader, fabric.to_device)
+    check_loader(loader)
+    fabric._validate_launched()
+    split = getattr(fabric.strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
+    place(loader.dataset, split["rank"], split["num_replicas"], fabric.world_size)
+    check_classes_in_loop(fabric, loader.dataset)
+    loader.wrap_pass = lambda _, batches: map(fabric.to_device, batches)
+    return loader

@@ -7,17 +7,22 @@ from functools import cached_property
 from typing import Any
 
 from streamshard.errors import SettingsError
+from streamshard.integrations.checks import check_classes, classes_of, dataset_of, place
 from streamshard.integrations.extras import from_extra
+from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
 
 with from_extra("lightning"):
     from lightning.pytorch import LightningDataModule
+    from lightning.pytorch.utilities import CombinedLoader
 
 
 class DataModule(LightningDataModule):
-    """Keeps the training Loader's position in every checkpoint, and has the Trainer count each epoch's steps anew.
+    """Gives its Loaders the Trainer's data-parallel rank, and keeps the training position in every checkpoint.
 
-    It takes functions that make the loaders, because a rank is known only once the Trainer has started its processes.
+    Args:
+        train: A function that makes the training Loader. It is called in each process that the Trainer starts.
+        validation: A function that makes a validation loader, or a list, dict or CombinedLoader of them.
     """
 
     def __init__(self, train: Callable[[], Loader], validation: Callable[[], Any] | None = None) -> None:
@@ -38,20 +43,30 @@ class DataModule(LightningDataModule):
         return self._make_validation() if self._make_validation else []
 
     def train_dataloader(self) -> Loader:
+        self._place(self.loader.dataset)
         if self.trainer is not None:
             # An elastic resume, or a sampled view under a token budget, gives epochs of different lengths.
             self.trainer.reload_dataloaders_every_n_epochs = 1
-            # Lightning tells that a restored epoch was finished by comparing its count with the next one's length.
-            progress = self.trainer.fit_loop.epoch_loop.batch_progress
-            if self.trainer.fit_loop.restarting and progress.is_last_batch and not self.loader.step:
-                progress.current.increment_by(max(0, len(self.loader) - progress.current.ready))
         return self.loader
 
     def val_dataloader(self) -> Any:
-        return self._validation
+        loaders = self._validation
+        combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
+        for loader in combined.flattened:
+            if (dataset := dataset_of(loader)) is not None:
+                self._place(dataset)
+                if classes := classes_of(dataset):
+                    check_classes(classes_of(self.loader.dataset), classes)
+        return loaders
 
     def state_dict(self) -> dict[str, str]:
         return self.loader.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._place(self.loader.dataset)  # Under another world size, a cursor would begin a new leg.
         self.loader.load_state_dict(state_dict)
+
+    def _place(self, dataset: Dataset) -> None:
+        if self.trainer is not None:
+            split = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+            place(dataset, split["rank"], split["num_replicas"], self.trainer.world_size)

@@ -59,6 +59,7 @@ class Loader(DataLoader[Any]):
     """
 
     dataset: Dataset
+    wrap_pass: Callable[[Loader, Iterator[Any]], Iterator[Any]] | None = None  # Set by a framework's integration.
 
     def __init__(self, dataset: Dataset, *, device: torch.device | str | int | None = None, **options: Any) -> None:
         if not isinstance(dataset, Dataset):
@@ -142,7 +143,7 @@ class Loader(DataLoader[Any]):
         return self._metrics.report(self.dataset.source)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_coming": {}}
+        return {**vars(self), "_coming": {}, "wrap_pass": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -152,7 +153,8 @@ class Loader(DataLoader[Any]):
         frameworks.announce_pass(self)
         start = self._progress.target = self._progress.next_start
         self.dataset.latest = self._progress
-        return self._pass(start)
+        batches = self._pass(start)
+        return self.wrap_pass(self, batches) if self.wrap_pass else batches
 
     def _pass(self, start: Position) -> Iterator[Any]:
         self.dataset.check_use()  # Not in __iter__, where a framework may hide the error behind one of its own.

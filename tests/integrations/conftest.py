@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
+import streamshard as ss
 from tests.datasets import write_tokens
 from tests.full import FULL
 from tests.integrations import jobs
@@ -33,8 +34,22 @@ def require(*packages):
         stop(f"needs {' and '.join(missing)}: install requirements/frameworks.txt and set STREAMSHARD_TEST_FULL=1")
 
 
+@pytest.fixture(scope="session")
+def class_folders(tmp_path_factory):
+    """Training data of three classes, and validation data that lacks one, numbered by itself or like the first."""
+    folder = tmp_path_factory.mktemp("classes")
+    for name in ("train/cat", "train/dog", "train/emu", "validation/cat", "validation/emu"):
+        (folder / name).mkdir(parents=True)
+        (folder / name / "one.jpg").write_bytes(b"\xff\xd8\xff" + name.encode())
+    urls = {name: str(folder / f"{name}-shards") for name in ("train", "lacking", "alike")}
+    ss.convert(str(folder / "train"), urls["train"])
+    ss.convert(str(folder / "validation"), urls["lacking"])
+    ss.convert(str(folder / "validation"), urls["alike"], classes_from=urls["train"])
+    return urls
+
+
 def run_jobs(folder):
-    for samples in (40, 200, 400, 2000):
+    for samples in (5, 40, 101, 200, 400, 2000):
         write_tokens(folder / str(samples), [3] * samples, block_size=500)
     names = [name for name, packages in PACKAGES.items() if not absent(packages)]
     try:

@@ -22,5 +22,25 @@ def test_a_second_split_is_refused_on_every_rank(ranks):
         assert ["a second time" in message for message in rank.first["refused"]] == [True] * 5
 
 
-def test_a_dataset_made_before_the_process_group_is_refused(ranks):
-    assert all("made as rank 0 of 1" in rank.first["early"] for rank in ranks)
+def test_a_dataset_made_before_the_process_group_gets_its_rank(ranks):
+    assert all(rank.first["early"] == rank.first["reference"] for rank in ranks)
+
+
+@pytest.mark.parametrize("way", ["integration", "stock"])
+@pytest.mark.parametrize("batch_size", [1, 8], ids=["filler", "unequal batches"])
+def test_gather_for_metrics_gives_each_of_101_samples_once(ranks, way, batch_size):
+    for rank in ranks:
+        assert rank.first["gathered", way, batch_size] == (list(range(101)), list(range(101)), 101)
+
+
+@pytest.mark.parametrize("way", ["integration", "stock"])
+def test_an_epoch_ends_a_group_of_accumulated_batches(ranks, way):
+    assert all(rank.first["accumulated", way] == [False, True, True] * 2 for rank in ranks)
+
+
+@pytest.mark.parametrize("way", ["integration", "stock"])
+def test_tensor_parallel_peers_get_the_same_batches_and_are_gathered_once(ranks, way):
+    for rank in ranks:
+        seen, whole, gathered = rank.first["peers", way]
+        assert seen == whole
+        assert gathered == (list(range(40)), list(range(40)), 40)

@@ -1,22 +1,55 @@
 import importlib
 import re
 import sys
+import types
 
 import pytest
 
+from streamshard.integrations.extras import OLDEST
+from tests.processes import ROOT
+
 
 @pytest.mark.parametrize(
-    ("extra", "library"),
+    ("integration", "library"),
     [
         ("accelerate", "accelerate"),
-        ("lightning", "lightning.pytorch"),
+        ("lightning", "lightning"),
+        ("fabric", "lightning"),
         ("transformers", "transformers"),
-        ("trl", "datasets"),
+        ("trl", "trl"),
     ],
 )
-def test_a_missing_framework_names_its_extra(extra, library, monkeypatch):
-    module = f"streamshard.integrations.{extra}"
-    monkeypatch.setitem(sys.modules, library, None)
+def test_a_missing_framework_names_its_extra(integration, library, monkeypatch):
+    with pytest.raises(ModuleNotFoundError, match=re.escape(f"pip install 'streamshard[{library}]'.")):
+        import_beside(monkeypatch, integration, {library: None})
+
+
+@pytest.mark.parametrize(
+    ("integration", "library", "version"),
+    [
+        ("accelerate", "accelerate", "1.9.0"),
+        ("fabric", "lightning", "2.5.6"),
+        ("lightning", "lightning", "1.9.5.post0"),
+        ("transformers", "accelerate", "0.34.2"),
+        ("transformers", "transformers", "4.57.1"),
+        ("trl", "transformers", "5.17.0.dev0"),
+        ("trl", "trl", "0.29.0"),
+    ],
+)
+def test_a_framework_that_is_too_old_is_refused(integration, library, version, monkeypatch):
+    with pytest.raises(ImportError, match=rf"needs {library} [\d.]+ or later, and this is version {version}. Upgrade"):
+        import_beside(monkeypatch, integration, {library: types.SimpleNamespace(__version__=version)})
+
+
+def test_the_oldest_versions_are_those_that_the_extras_install():
+    bounds = re.findall(rf'"({"|".join(OLDEST)})>=(\d+)\.(\d+)"', (ROOT / "pyproject.toml").read_text())
+    assert {(name, (int(major), int(minor))) for name, major, minor in bounds} == set(OLDEST.items())
+
+
+def import_beside(monkeypatch, integration, libraries):
+    """Imports an integration anew, with these in place of its libraries, and stand-ins of a late version for others."""
+    for name in OLDEST:
+        monkeypatch.setitem(sys.modules, name, libraries.get(name, types.SimpleNamespace(__version__="99.0")))
+    module = f"streamshard.integrations.{integration}"
     monkeypatch.delitem(sys.modules, module, raising=False)
-    with pytest.raises(ModuleNotFoundError, match=re.escape(f"pip install 'streamshard[{extra}]'.")):
-        importlib.import_module(module)
+    importlib.import_module(module)

@@ -20,6 +20,17 @@ def test_a_dataset_made_before_the_process_group_is_refused(ranks):
             assert f"made as rank 0 of 1, but the process is now rank {number} of 2" in message
 
 
+def test_setup_gives_such_a_dataset_its_rank(ranks):
+    assert all(rank.first["placed"] == rank.first["reference"] for rank in ranks)
+
+
+def test_tensor_parallel_peers_get_the_same_batches(ranks):
+    for rank in ranks:
+        seen, whole = rank.first["peers"]
+        assert seen == whole
+        assert "data-parallel rank 0 of 1" in rank.first["split peers"]
+
+
 def test_a_dataset_that_was_told_to_stay_whole_is_read_by_every_rank(ranks):
     for rank in ranks:
         assert sorted(sample for batch in rank.first["whole"] for sample in batch) == list(range(40))

@@ -41,13 +41,20 @@ def test_another_batch_size_still_gives_every_sample_once_an_epoch(ranks, before
     assert all(len(rank.second[after]["validated"]) == 3 for rank in ranks)
 
 
-def test_a_checkpoint_from_the_last_batch_of_a_short_epoch_skips_nothing(ranks):
-    assert all(rank.second["narrower again"]["seen"] == rank.first["reference"][20:] for rank in ranks)
+@pytest.mark.parametrize("case", ["narrower again", "stock narrower"])
+def test_a_checkpoint_from_the_last_batch_of_a_short_epoch_skips_nothing(ranks, case):
+    assert all(rank.second[case]["seen"] == rank.first["reference"][20:] for rank in ranks)
 
 
-@pytest.mark.parametrize("case", ["stock wider", "stock skip"])
-def test_the_stock_trainer_is_stopped_before_it_leaves_batches_out(ranks, case):
-    assert all("integrations.lightning.DataModule" in rank.second[case] for rank in ranks)
+def test_the_stock_trainer_is_stopped_before_it_leaves_batches_out(ranks):
+    assert all("integrations.lightning.DataModule" in rank.second["stock wider"] for rank in ranks)
+
+
+def test_tensor_parallel_peers_get_the_same_batches(ranks):
+    for rank in ranks:
+        peers = rank.first["peers"]
+        assert (peers["seen"], peers["validated"]) == (peers["whole"], flat(peers["whole"]))
+        assert "data-parallel size is 1" in rank.first["stock peers"]
 
 
 def test_a_dataset_made_before_the_process_group_is_refused(ranks):

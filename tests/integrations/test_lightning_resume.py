@@ -88,6 +88,18 @@ def test_two_loaders_of_different_lengths_resume_as_the_uninterrupted_run(fit, l
     assert_resumes(fit, lambda: CombinedLoader([loader(short), loader(LONG)], mode), **options)
 
 
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 15}], ids=str)
+def test_a_resume_at_the_first_epochs_last_batch_goes_on_in_a_longer_epoch(fit, tmp_path, limit):
+    from streamshard.integrations.lightning import DataModule
+
+    url = write_tokens(tmp_path / "data", [3] * 4 * LONG)
+    fit(DataModule(lambda: ss.Loader(ss.Dataset(url, batch_size=10))), max_epochs=1)
+    whole = ss.Loader(ss.Dataset(url, batch_size=4))
+    later = [[epoch, batch["id"].tolist()] for epoch in range(4) for batch in whole][LONG:]
+    seen = fit(DataModule(lambda: ss.Loader(ss.Dataset(url, batch_size=4))), "batch-2", estimate=True, **limit)
+    assert seen == later[: 2 * LONG if "max_epochs" in limit else 13]
+
+
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 15}, {"max_steps": 15, "validate": True}], ids=str)
 @pytest.mark.parametrize("bare", [True, False])
 def test_a_resume_is_exact_if_the_optimizer_asks_for_the_steps(fit, loader, bare, limit):

@@ -39,7 +39,7 @@ def run(tmp_path_factory):
         samples = [sample for batch in whole[:step] + resumes[-1][2] for sample in batch]
         assert len(samples) == len(set(samples))
     assert [len(rest) for *_, rest in resumes] == [3, 5, 0, 4]
-    return SimpleNamespace(dataset=dataset, whole=whole, resumes=resumes)
+    return SimpleNamespace(urls=urls, dataset=dataset, whole=whole, resumes=resumes)
 
 
 @pytest.fixture
@@ -129,14 +129,44 @@ def test_lightning_goes_on_after_max_steps_and_counts_the_steps_of_another_world
     assert model.seen == ids(run.dataset(**halves))[MIDWAY:]
 
 
-@pytest.mark.parametrize("limit", [{"num_train_epochs": 3}, {"max_steps": 10**9}], ids=str)
-@pytest.mark.parametrize("group", [1, 2])
+def ten_steps(run, **options):
+    return ss.Dataset(ss.Recipe(run.urls, [ss.Phase(steps=10)]), batch_size=2, **options)
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 10}, {}], ids=str)
+def test_phases_count_optimizer_steps_or_accumulation_is_refused(run, make, fit, limit):  # noqa: F811
+    def hugging_face(dataset):
+        return make(dataset, Counting(), gradient_accumulation_steps=4, **limit).train().global_step
+
+    def lightning(dataset, bare):
+        return fit(dataset, bare, accumulate_grad_batches=4, max_epochs=-1, **limit).global_step
+
+    for train in (hugging_face, lambda dataset: lightning(dataset, True), lambda dataset: lightning(dataset, False)):
+        with pytest.raises(ss.SettingsError, match=r"end after 3 optimizer steps.*virtual_ranks=4.*max_steps=3"):
+            train(ten_steps(run))
+        assert train(ten_steps(run, virtual_ranks=4)) == 10
+
+
+def test_phases_of_tokens_go_with_any_accumulation(run, make):  # noqa: F811
+    dataset = ss.Dataset(ss.Recipe(run.urls, [ss.Phase(tokens=48)]), batch_size=2)
+    assert make(dataset, Counting(), gradient_accumulation_steps=4).train().global_step == 2
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [({"max_steps": 11}, "ends after 10 optimizer steps"), ({"num_train_epochs": 2}, "runs once")]
+)
+def test_the_trainer_refuses_a_length_that_the_recipe_does_not_reach(run, make, limit, message):  # noqa: F811
+    with pytest.raises(ss.SettingsError, match=message):
+        make(ten_steps(run), Counting(), **limit).train()
+
+
+@pytest.mark.parametrize(("group", "limit"), [(1, {}), (1, {"max_steps": STEPS}), (2, {"max_steps": 4})], ids=str)
 def test_the_hugging_face_trainer(run, make, tmp_path, limit, group):  # noqa: F811
-    options = {"gradient_accumulation_steps": group, **limit}
-    trainer = make(run.dataset(), Counting(), save_strategy="steps", save_steps=MIDWAY // group, **options)
+    options = {"gradient_accumulation_steps": group}
+    trainer = make(run.dataset(), Counting(), save_strategy="steps", save_steps=MIDWAY // group, **options | limit)
     assert trainer.train().global_step == trainer.state.max_steps == -(-STEPS // group)
     assert trainer.model.seen == run.whole
-    assert (trainer.lr_scheduler.get_last_lr()[0] > 0) == ("max_steps" in limit)
+    assert trainer.lr_scheduler.get_last_lr()[0] == 0
     for step, edit, rest in run.resumes:
         trainer, saved = make(run.dataset(edit), Counting(), **options), -(-step // group)
         steps = trainer.train(str(tmp_path / "run" / f"checkpoint-{saved}")).global_step

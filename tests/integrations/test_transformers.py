@@ -48,4 +48,16 @@ def test_evaluation_counts_every_token_once_on_all_ranks(ranks, way):
 
 
 def test_prediction_covers_every_sample_once(ranks):
-    assert all(sorted(rank.first["predicted"].tolist()) == list(range(40)) for rank in ranks)
+    assert all(rank.first["predicted"].tolist() == list(range(40)) for rank in ranks)
+
+
+def test_predict_and_compute_metrics_get_each_sample_once_in_stored_order(ranks):
+    ids = list(range(5))
+    for rank in ranks:
+        for predicted, noted in (rank.first["predictions"], rank.first["peers"]["predictions"]):
+            assert predicted == [ids] * 5
+            assert noted == [[ids, ids, 5]] * 10
+
+
+def test_tensor_parallel_peers_get_the_same_batches(ranks):
+    assert all(rank.first["peers"]["seen"] == rank.first["peers"]["whole"] for rank in ranks)

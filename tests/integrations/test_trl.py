@@ -1,7 +1,7 @@
 """TRL's trainers learn from our batches what they learn from their own."""
 
+import math
 import os
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -82,20 +82,62 @@ def test_a_model_that_cannot_keep_packed_samples_apart_is_refused(tmp_path, mode
 
 
 @pytest.mark.parametrize(
-    ("options", "warned"),
+    "options",
     [
-        ({"packing": True, "max_length": 32, "dataset_kwargs": {"skip_prepare_dataset": True}}, []),
-        ({"assistant_only_loss": True, "max_length": 8}, ["assistant_only_loss", "max_length"]),
-        ({"padding_free": True, "data_collator": list}, ["data_collator", "padding_free"]),
+        {"packing": True, "max_length": 32, "dataset_kwargs": {"skip_prepare_dataset": True}},
+        {"assistant_only_loss": True, "max_length": 11, "shuffle_dataset": True},
+        {"padding_free": True, "completion_only_loss": True, "max_length": None, "pad_to_multiple_of": 8},
+    ],
+    ids=str,
+)
+def test_options_that_agree_with_the_dataset_are_taken(tmp_path, model, options):
+    dataset = packed(tmp_path)
+    assert trainer_of("SFT", model, dataset, dataset, **options).train().training_loss == loss_alone(model, CHATS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        ("SFT", "packing", True),
+        ("SFT", "eval_packing", True),
+        ("SFT", "packing_strategy", "wrapped"),
+        ("SFT", "max_length", 10),
+        ("SFT", "padding_free", True),
+        ("SFT", "pad_to_multiple_of", 8),
+        ("SFT", "assistant_only_loss", True),
+        ("SFT", "completion_only_loss", True),
+        ("SFT", "dataset_text_field", "body"),
+        ("SFT", "chat_template_path", "chat.jinja"),
+        ("SFT", "data_collator", list),
+        ("DPO", "max_length", 10),
+        ("DPO", "precompute_ref_log_probs", True),
     ],
 )
-def test_options_that_ask_for_other_batches_warn(tmp_path, model, options, warned):
-    dataset = packed(tmp_path)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loss = trainer_of("SFT", model, dataset, dataset, **options).train().training_loss
-    assert sorted(str(each.message).split()[0] for each in caught if "does not apply" in str(each.message)) == warned
-    assert loss == loss_alone(model, CHATS)
+def test_an_option_that_would_have_no_effect_is_refused(tmp_path, model, kind, name, value):
+    url = write_samples(tmp_path / "text", [{"tokens": tokens} for tokens in TOKENS])
+    dataset = ss.Dataset(url, batch_size=2, transform=ss.transforms.causal_lm())
+    with pytest.raises(ss.SettingsError, match=f"{name}.* would .* Dataset"):
+        trainer_of(kind, model, dataset, **{name: value}).train()
+
+
+def test_a_config_serves_a_second_trainer(tmp_path, model):
+    first = trainer_of("SFT", model, packed(tmp_path))
+    second = type(first)(model, first.args, train_dataset=first.train_dataset)
+    assert second.train().training_loss == loss_alone(model, CHATS)
+
+
+def is_finite(log_history):
+    return all(math.isfinite(value) for entry in log_history for value in entry.values())
+
+
+def test_a_step_with_nothing_to_learn_has_no_loss(tmp_path, model):
+    source = ss.open(write_samples(tmp_path / "chats", CHATS)).truncate(2)
+    dataset = ss.Dataset(source, batch_size=2, transform=ss.transforms.causal_lm(mask="learn"))
+    trainer = trainer_of("SFT", model, dataset, dataset, logging_nan_inf_filter=False)
+    before = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+    assert weights_after(trainer).equal(before)
+    assert trainer.evaluate()["eval_loss"] == 0
+    assert is_finite(trainer.state.log_history)
 
 
 @pytest.mark.parametrize(("kind", "advice"), [("SFT", "causal_lm"), ("DPO", "preference")])
@@ -129,10 +171,38 @@ def test_dpo_takes_the_step_of_trls_own_trainer_however_the_pairs_are_batched(tm
     before = torch.nn.utils.parameters_to_vector(stock.model.parameters()).detach()
     expected = weights_after(stock)
     assert (expected - before).abs().max() > 1e-3
-    with pytest.warns(UserWarning, match="precompute_ref_log_probs does not apply"):
-        ours = dpo(model, url, 2, gradient_accumulation_steps=2, precompute_ref_log_probs=True)
+    ours = dpo(model, url, 2, gradient_accumulation_steps=2)
     torch.testing.assert_close(weights_after(ours), expected)
     assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-3)
+
+
+def masked_pair(chosen, rejected, prompt):
+    sides = {"chosen": chosen, "rejected": rejected}
+    masks = {f"{side}_loss_mask": np.arange(len(tokens)) >= prompt for side, tokens in sides.items()}
+    return {f"{side}_tokens": tokens for side, tokens in sides.items()} | masks
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_pair_with_an_empty_answer_adds_nothing(tmp_path, model, batch_size):
+    whole = [masked_pair(TOKENS[n], TOKENS[7 - n], 2) for n in range(2)]
+    empty = masked_pair(TOKENS[0], TOKENS[7], len(TOKENS[0]))
+    alone = dpo(model, write_samples(tmp_path / "whole", whole), 2)
+    url = write_samples(tmp_path / "all", [whole[0], empty, whole[1]])
+    trainer = dpo(model, url, batch_size, gradient_accumulation_steps=3 // batch_size)
+    torch.testing.assert_close(weights_after(trainer), weights_after(alone))
+    output = trainer.predict(trainer.train_dataset)
+    assert output.metrics["test_loss"] == pytest.approx(alone.evaluate()["eval_loss"], rel=1e-3)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(output.metrics["test_loss"], rel=1e-3)
+    assert output.label_ids[:, 0].tolist() == [TOKENS[n][0] for n in (0, 7, 0, 7, 1, 6)]
+    assert is_finite(trainer.state.log_history)
+
+
+def test_a_resume_without_its_reference_model_is_refused(tmp_path, model):
+    url = write_samples(tmp_path / "pairs", [masked_pair(TOKENS[0], TOKENS[7], 2)])
+    options = {"sync_ref_model": True, "ref_model_sync_steps": 1, "save_strategy": "steps"}
+    dpo(model, url, 1, **options).train()
+    with pytest.raises(ss.SettingsError, match="sync_ref_model=True the reference model has changed"):
+        dpo(model, url, 1, max_steps=2, **options).train(resume_from_checkpoint=True)
 
 
 def dpo_steps(folder, model, batch_size):

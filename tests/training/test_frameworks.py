@@ -77,9 +77,8 @@ NAMES = {
     "lightning.pytorch.loops.loop": "def is_resuming|def restarting",
     "lightning.pytorch.loops.training_epoch_loop": "restarted_on_train_batch_end|def reset_restart_stage",
     "lightning.pytorch.utilities.combined_loader": "self._mode|def flattened",
-    "accelerate.accelerator": "_is_accelerate_prepared",
+    **dict.fromkeys(frameworks._ACCELERATOR, 'getattr(data_loader, "_is_accelerate_prepared"'),
     "accelerate.checkpointing": "use_stateful_dataloader",
-    "transformers.modeling_flash_attention_utils": "_loaded_implementation",
 }
 
 

@@ -3,6 +3,7 @@
 Importing a framework takes seconds, so all of them share the same two pairs of processes.
 """
 
+import contextlib
 import importlib
 import os
 from unittest import mock
@@ -38,6 +39,22 @@ def refusal(work):
     except ss.StreamshardError as error:
         return str(error)
     return None
+
+
+def whole_epoch(folder):
+    """The batches of a lone data-parallel rank, which tensor-parallel peers must all get."""
+    return epochs(ss.Loader(dataset(folder, 40, batch_size=4, world_size=1)), 1)
+
+
+@contextlib.contextmanager
+def tensor_parallel():
+    """Accelerate takes a ParallelismConfig only on accelerators, and only for a process's first Accelerator."""
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state()
+    with mock.patch("accelerate.Accelerator.multi_device", True):
+        yield
+    AcceleratorState._reset_state()
 
 
 def made_early(folder):

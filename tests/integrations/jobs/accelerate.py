@@ -1,11 +1,37 @@
-from accelerate import Accelerator, DataLoaderConfiguration
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
 from torch.utils.data import DataLoader
 
 import streamshard as ss
 from streamshard.integrations.accelerate import prepare
-from tests.integrations.jobs import dataset, epochs, made_early, refusal
+from tests.integrations.jobs import dataset, epochs, made_early, refusal, tensor_parallel, whole_epoch
 
 WAYS = {"integration": prepare, "stock": Accelerator.prepare}
+
+
+def only_ids(batch):
+    return {"id": batch["id"]}
+
+
+def gathered(accelerator, loader):
+    """What gather_for_metrics makes of tensors, of objects and of a count, over an epoch."""
+    ids, names, count = [], [], 0
+    for batch in loader:
+        ids += accelerator.gather_for_metrics({"ids": batch["id"]})["ids"].tolist()
+        names += accelerator.gather_for_metrics([str(one) for one in batch["id"].tolist()])
+        count += accelerator.gather_for_metrics(torch.tensor(len(batch["id"]))).sum().item()
+    return sorted(ids), sorted(map(int, names)), count
+
+
+def accumulated(folder, wrap):
+    """Whether each step of two epochs of three ends a group of two."""
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    loader, ends = wrap(accelerator, ss.Loader(dataset(folder, 5, batch_size=1))), []
+    for _ in range(2):
+        for _ in loader:
+            with accelerator.accumulate():
+                ends.append(accelerator.sync_gradients)
+    return ends
 
 
 def first(folder):
@@ -19,6 +45,14 @@ def first(folder):
                 if len(seen) in (3, 10):
                     accelerator.save_state(folder / f"accelerate-{way}-{len(seen)}")
         results[way] = seen
+        for size in (1, 8):
+            loader = wrap(accelerator, ss.Loader(dataset(folder, 101, batch_size=size, transform=only_ids)))
+            results["gathered", way, size] = gathered(accelerator, loader)
+        results["accumulated", way] = accumulated(folder, wrap)
+        with tensor_parallel():
+            accelerator = Accelerator(cpu=True, parallelism_config=ParallelismConfig(tp_size=2))
+            loader = wrap(accelerator, ss.Loader(dataset(folder, 40, batch_size=4)))
+            results["peers", way] = epochs(loader, 1), whole_epoch(folder), gathered(accelerator, loader)
     for dispatch in (None, False):
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
         results["prepared", dispatch] = epochs(accelerator.prepare(ss.Loader(dataset(folder, 400, batch_size=8))), 1)
@@ -32,7 +66,7 @@ def first(folder):
         results["left whole", dispatch] = [batch["id"].tolist() for batch in whole]
     skipping = accelerator.skip_first_batches(accelerator.prepare(ss.Loader(dataset(folder, 40, batch_size=2))), 3)
     results["refused"].append(refusal(lambda: list(skipping)))
-    results["early"] = refusal(lambda: list(accelerator.prepare(ss.Loader(made_early(folder)))))
+    results["early"] = epochs(accelerator.prepare(ss.Loader(made_early(folder))), 2)
     return results
 
 

@@ -1,9 +1,10 @@
 from lightning.fabric import Fabric
+from lightning.fabric.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
 
 import streamshard as ss
 from streamshard.integrations.fabric import setup
-from tests.integrations.jobs import dataset, epochs, made_early, refusal
+from tests.integrations.jobs import dataset, epochs, made_early, refusal, whole_epoch
 
 WAYS = {"integration": setup, "stock": Fabric.setup_dataloaders}
 
@@ -30,6 +31,13 @@ def first(folder):
     loaders.append(DataLoader(early, batch_size=None, num_workers=1, multiprocessing_context="spawn"))
     results["early"] = [refusal(lambda each=each: list(fabric.setup_dataloaders(each))) for each in loaders]
     results["whole"] = epochs(ss.Loader(dataset(folder, 40, batch_size=2, world_size=1)), 1)
+    results["placed"] = epochs(setup(fabric, ss.Loader(made_early(folder))), 3)
+    strategy = ModelParallelStrategy(lambda model, _: model, data_parallel_size=1, tensor_parallel_size=2)
+    peers = Fabric(accelerator="cpu", strategy=strategy, devices=2)
+    peers.launch()
+    results["peers"] = epochs(setup(peers, ss.Loader(dataset(folder, 40, batch_size=4))), 1), whole_epoch(folder)
+    split = dataset(folder, 40, batch_size=4, rank=peers.global_rank, world_size=2)
+    results["split peers"] = refusal(lambda: setup(peers, ss.Loader(split)))
     return results
 
 

@@ -1,10 +1,11 @@
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 import streamshard as ss
 from streamshard.integrations.lightning import DataModule
-from tests.integrations.jobs import dataset, epochs, made_early, refusal
+from tests.integrations.jobs import dataset, epochs, made_early, refusal, whole_epoch
 
 # Each rank has 100 samples in batches of 5, so an epoch has 20 steps.
 CHECKPOINTS = ["batch-7", "batch-20", "batch-21", "epoch-20", "validation-20", "epoch-40"]
@@ -64,6 +65,22 @@ def fit(folder, way, batch_size=5, resume=None, save=None, validate=True, **opti
     return {"seen": model.seen, "validated": model.validated, "weight": model.weight.item()}
 
 
+class SplitModel(ValidatedModel):
+    def configure_model(self):
+        """The strategy insists on this hook. Which batches arrive does not depend on how the weights are split."""
+
+
+def peers(folder, way):
+    def loader():
+        return ss.Loader(dataset(folder, 40, batch_size=4))
+
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
+    strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    trainer, model = Trainer(accelerator="cpu", strategy=strategy, devices=2, max_epochs=1, **quiet), SplitModel()
+    trainer.fit(model, DataModule(loader, lambda: [loader()]) if way == "integration" else loader())
+    return {"seen": model.seen, "validated": model.validated[-1], "whole": whole_epoch(folder)}
+
+
 def first(folder):
     results = {way: fit(folder, way, save=way) for way in ("integration", "stock")}
     return results | {
@@ -71,6 +88,8 @@ def first(folder):
         "wide": fit(folder, "integration", batch_size=10, save="wide"),
         "stock wide": fit(folder, "stock", batch_size=10, save="stock-wide"),
         "limited": fit(folder, "stock", limit_train_batches=3),
+        "peers": peers(folder, "integration"),
+        "stock peers": refusal(lambda: peers(folder, "stock")),
         "no validation": fit(folder, "integration", validate=False),
         "bare": refusal(lambda: fit(folder, "bare")),
         "early": refusal(lambda: fit(folder, "early")),
@@ -85,5 +104,5 @@ def second(folder):
         "narrower again": fit(folder, "integration", resume="narrower/batch-17"),
         "wider": fit(folder, "integration", batch_size=10, resume="integration/batch-7"),
         "stock wider": refusal(lambda: fit(folder, "stock", batch_size=10, resume="stock/batch-7")),
-        "stock skip": refusal(lambda: fit(folder, "stock", resume="stock-wide/batch-10")),
+        "stock narrower": fit(folder, "stock", resume="stock-wide/batch-10"),
     }

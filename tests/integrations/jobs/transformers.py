@@ -1,10 +1,11 @@
 import torch
 import transformers
+from accelerate import ParallelismConfig
 
 import streamshard as ss
 from streamshard.integrations.transformers import Trainer
 from tests.datasets import write_samples
-from tests.integrations.jobs import dataset, epochs, refusal
+from tests.integrations.jobs import dataset, epochs, refusal, tensor_parallel, whole_epoch
 from tests.integrations.test_attention import SAMPLES, make_model
 
 
@@ -14,7 +15,7 @@ class Model(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.zeros(1))
         self.seen = []
 
-    def forward(self, id):
+    def forward(self, id, labels=None):
         self.seen.append(id.tolist())
         return {"loss": (self.weight - id.float().mean()).square().sum(), "ids": id}
 
@@ -73,6 +74,36 @@ def evaluations(folder):
     return results
 
 
+def predictions(folder, **options):
+    """The ids that predict returns and that compute_metrics gets, for five samples in each kind of Dataset."""
+
+    def labelled(batch):
+        return {"id": batch["id"], "labels": batch["id"]}
+
+    def noting(rows):
+        noted.append([rows.predictions.tolist(), rows.label_ids.tolist(), len(rows.losses)])
+        return {}
+
+    noted, predicted = [], []
+    options |= {"label_names": ["labels"], "include_for_metrics": ["loss"], "per_device_eval_batch_size": 2}
+    trainer = make(folder, None, **options)
+    trainer.compute_metrics, trainer.model.tp_size = noting, trainer.get_tp_size()
+    for batching in ({"batch_size": 1}, {"batch_size": 2}, {"batch_size": 2, "tail": "drop"}, {"max_tokens": 6}, {}):
+        data = dataset(folder, 5, **batching, **{"transform" if batching else "sample_transform": labelled})
+        predicted.append(trainer.predict(data).predictions.tolist())
+        trainer.evaluate(data)
+    return predicted, noted
+
+
+def peers(folder):
+    with tensor_parallel():
+        options = {"parallelism_config": ParallelismConfig(tp_size=2)}
+        trainer = make(folder, dataset(folder, 40, batch_size=4), num_train_epochs=1, **options)
+        trainer.model.tp_size = 2  # Accelerate asks for a model that is already split.
+        trainer.train()
+        return {"seen": trainer.model.seen, "whole": whole_epoch(folder), "predictions": predictions(folder, **options)}
+
+
 def first(folder):
     batched = dataset(folder, 40, batch_size=2)
     stock = [make(folder, data, transformers.Trainer) for data in (batched, dataset(folder, 40), ss.Loader(batched))]
@@ -84,7 +115,9 @@ def first(folder):
         "stock": [refusal(trainer.train) for trainer in stock],
         "predicted": predicting.predict(dataset(folder, 40, shuffle=False, world_size=1), ["loss"]).predictions,
         "evaluations": evaluations(folder),
+        "predictions": predictions(folder),
         "uneven": refusal(make(folder, dataset(folder, 40, batch_size=3, tail="uneven")).train),
+        "peers": peers(folder),
     }
 
 

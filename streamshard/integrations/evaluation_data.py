@@ -1,0 +1,101 @@
+"""Datasets for the Trainer's evaluation, made from those that the user gave."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
+from streamshard.source.source import Source
+from streamshard.training.batch_maker import Transform, apply, with_tensors
+from streamshard.training.dataset import Dataset
+from streamshard.training.transforms import CausalLM, ModelInputs, Preference
+
+ROW_KEYS = "_row_keys"
+
+
+def fits(source: Source, length: int) -> bool:
+    """Whether no stored length of any sample is greater than this."""
+    budget = check_order(source, max_tokens=length)[1].budget
+    return not (budget and source.population().oversized(budget))
+
+
+def causal_lm_of(dataset: Dataset) -> CausalLM | None:
+    return next((one for one in dataset.maker.transforms if isinstance(one, CausalLM)), None)
+
+
+def makes_model_inputs(dataset: Dataset) -> bool:
+    return any(isinstance(transform, ModelInputs) for transform in dataset.maker.transforms)
+
+
+def can_be_unpacked(dataset: Dataset) -> bool:
+    """Whether the model can take a packed Dataset's samples each in a row of its own."""
+    return makes_model_inputs(dataset) and fits(dataset.source, dataset.planner.settings.pack)
+
+
+def collating_arguments(samples: Dataset, collator: Callable[[list[Any]], Any]) -> dict[str, Any]:
+    """The arguments of a Dataset that gives a collator what this one yields, a batch of such samples at a time."""
+    parsed = [field.name for field in samples.source.fields if field.parsed]
+    collate = _CollateAsYielded(parsed, samples.maker.transforms, collator)
+    return samples.transform_arguments() | {"transform": None, "collate": collate}
+
+
+@dataclass(frozen=True)
+class _CollateAsYielded:
+    parsed: Collection[str]
+    transforms: tuple[Transform, ...]
+    collator: Callable[[list[Any]], Any]
+
+    def __call__(self, samples: list[Any]) -> Any:
+        converted = (with_tensors(one, self.parsed) if isinstance(one, Mapping) else one for one in samples)
+        return self.collator([apply(self.transforms, sample) for sample in converted])
+
+
+def with_row_keys(dataset: Dataset, last: Transform | None = None, batch_size: int | None = None) -> Dataset:
+    """The same samples, all of them, each in its own row if that can be, with `ROW_KEYS` to sort the rows by.
+
+    Args:
+        dataset: A batched Dataset.
+        last: A transform to run after the Dataset's own.
+        batch_size: If given, every process reads all samples in stored order, in batches of this size.
+    """
+    source, settings, layout = dataset.planner.source, dataset.planner.settings, dataset.planner.layout
+    order = settings_arguments(settings) | layout_arguments(layout, source)
+    order |= {"rank": dataset.rank, "tail": "even"}
+    if settings.pack and can_be_unpacked(dataset):
+        order |= {"max_tokens": settings.pack * min(layout.batch_sizes), "batch_size": None}
+        order |= {"pack": None, "pack_whole": None}
+    elif settings.pack:
+        order["pack_whole"] = dataset.planner.settings.pack_whole
+    if batch_size:
+        kept = {name: value for name, value in order.items() if name in ("seed", "pack", "pack_whole")}
+        order = kept | {"shuffle": False, "world_size": 1, "batch_size": batch_size}
+    own = (replace(one, varlen=False) if isinstance(one, CausalLM) else one for one in dataset.maker.transforms)
+    keyed = _Keyed((*own, last) if last else tuple(own), dataset.with_ids)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Advice on the user's settings was given when the user made the Dataset.
+        return Dataset(source, **order | dataset.transform_arguments() | {"transform": keyed, "with_ids": True})
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """Runs transforms, and adds each row's source and id. A packed row has those of its first piece."""
+
+    transforms: tuple[Transform, ...]
+    with_ids: bool  # Whether the user has asked for ids too.
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        ids = batch["_id"]
+        keys = torch.stack([batch.get("_source", torch.zeros_like(ids)), ids], -1)
+        if keys.ndim > 2:
+            keys = keys[:, 0]
+        if any(isinstance(one, Preference) for one in self.transforms):
+            keys = keys.repeat(2, 1)
+        marks = {"_filler": batch["_filler"]} if "_filler" in batch else {}
+        if not self.with_ids:
+            batch = {name: value for name, value in batch.items() if name not in ("_id", "_source")}
+        return {**apply(self.transforms, batch), **marks, ROW_KEYS: keys}

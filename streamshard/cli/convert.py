@@ -90,6 +90,7 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
 
     from streamshard.converting import convert as converting
     from streamshard.inputs.files import options_for
+    from streamshard.inspection.decoding import learned_preview
     from streamshard.source import source
     from streamshard.storage.redaction import shown
     from streamshard.writing.conversion import Conversion
@@ -116,7 +117,8 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     if done.reused:
         echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
     remote = options_for(url, settings["storage_options"])
-    manifest, seconds = source.open(url, storage_options=remote).manifest, time.monotonic() - started
+    (stored,) = source.open(url, storage_options=remote).view.parts
+    manifest, seconds = stored.manifest, time.monotonic() - started
     wrote = f"{counted(done.samples, 'sample')} to {shown(url)}"
     if settings["append"]:
         echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")
@@ -124,3 +126,7 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         echo(f"Wrote {wrote}: {decimal(manifest.stored_bytes)} from {decimal(done.input_bytes)}, in {seconds:.1f} s.")
     if done.skipped:
         echo(f"Skipped {counted(done.skipped, 'bad record')}, saved with the reasons in {done.skipped_url}.")
+    if settings["chat"] and done.samples:
+        first = manifest.samples - done.samples
+        for line in learned_preview(stored, first, settings["tokenizer"], settings["storage_options"]):
+            echo(line)

@@ -103,9 +103,10 @@ class Encoder:
     def _compare(self, texts: Sequence[str], encoded: Encoded, rows: Sequence[int]) -> None:
         """Raises `IdsDiffer` unless the reference gives these rows the same ids."""
         ids, offsets = encoded[0], offsets_of(encoded[1])
+        reference = self.reference
         for row in rows:
             try:
-                wanted = self.reference.encode(texts[row], add_special_tokens=False).ids
+                wanted = reference.encode(texts[row], add_special_tokens=False).ids
             except Exception:  # the library raises plain Exception
                 wanted = None
             if ids[offsets[row] : offsets[row + 1]].tolist() != wanted:

@@ -115,7 +115,9 @@ def token_fields(
         record = replace(record, eos=tokenizer.id_of(templates.tokens["eos_token"]))
     own = {field: prefixes[field] for field in chats}
     literal = literal_specials is not False
-    chatting = Chats(own, tools, prompt, system, templates, tokenizer.definition, literal, frozenset(mentioned))
+    chatting = Chats(
+        own, tools, prompt, system, templates, tokenizer.definition, literal, frozenset([*mentioned, *texts])
+    )
     return TokenFields(replace(tokenizer, record=record), chatting, lengths)
 
 

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from streamshard.errors import InputError, NotFoundError, SettingsError, StorageError
 from streamshard.format.manifest import Tokenizing
-from streamshard.format.nested import array_of, join_list
+from streamshard.format.nested import Ints, array_of, join_list
 from streamshard.storage.redaction import scrubbed, shown
 from streamshard.writing.encoders import Encoded, Encoder, library_of
 from streamshard.writing.framing import Framing
@@ -27,7 +27,7 @@ from streamshard.writing.tokenizer_files import is_missing, locate
 FIELD = "tokens"
 
 _BYTES_EOS = 256
-_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 # The library's result takes about 100 bytes a token, so a chunk goes to it in batches of this much text.
 _BATCH_BYTES = 1 << 20
@@ -71,7 +71,10 @@ class Tokenizer:
         pattern = "|".join(map(re.escape, self.specials))
         spelling = np.zeros(len(table), bool)
         for text in self.fields:
-            spelling |= pc.match_substring_regex(_texts(table, text), pattern).to_numpy(zero_copy_only=False)
+            texts = _texts(table, text)
+            # Most chunks have none, and one search of all their bytes is quicker than one for each row.
+            if pc.match_substring_regex(_as_one(texts), pattern)[0].as_py():
+                spelling |= pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
         return int(spelling.sum())
 
     def add_tokens(self, table: pa.Table) -> pa.Table:
@@ -84,10 +87,10 @@ class Tokenizer:
         return table
 
     def _encode(self, texts: pa.LargeStringArray) -> Encoded:
-        offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset : texts.offset + len(texts) + 1]
+        offsets = _offsets(texts)
         if self.encoder is None or not len(texts):
             data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
-            return data[offsets[0] : offsets[-1]].astype(np.int64), np.diff(offsets)
+            return data[offsets[0] : offsets[-1]].astype(np.uint16), np.diff(offsets)
         cuts, batches = np.flatnonzero(np.diff(offsets[:-1] // _BATCH_BYTES)) + 1, []
         for start, stop in itertools.pairwise([0, *cuts.tolist(), len(texts)]):
             try:
@@ -97,6 +100,16 @@ class Tokenizer:
                 raise
         ids, counts = zip(*batches, strict=True)
         return np.concatenate(ids), np.concatenate(counts)
+
+
+def _offsets(texts: pa.LargeStringArray) -> Ints:
+    """Where each text starts among the array's bytes, and then where the last one ends."""
+    return np.frombuffer(texts.buffers()[1], np.int64)[texts.offset : texts.offset + len(texts) + 1]
+
+
+def _as_one(texts: pa.LargeStringArray) -> pa.LargeStringArray:
+    """All the texts as a single one, without a copy."""
+    return pa.LargeStringArray.from_buffers(1, pa.py_buffer(_offsets(texts)[[0, -1]]), texts.buffers()[2])
 
 
 def already_there(name: str, row: int | None = None) -> InputError:
@@ -207,7 +220,7 @@ def _end_token(definition: Definition, fetch: Callable[[str], bytes]) -> str:
         named = None
     if named:
         return str(named["content"] if isinstance(named, dict) else named)
-    usual = [token["content"] for token in definition.get("added_tokens", ()) if token["content"] in _USUAL_END_TOKENS]
+    usual = [token["content"] for token in definition.get("added_tokens", ()) if token["content"] in USUAL_END_TOKENS]
     if len(usual) != 1:
         doubt = f"may be {' or '.join(usual)}" if usual else "is not marked"
         raise SettingsError(f"The tokenizer's end token {doubt}. Name it with --eos-token TOKEN.")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from streamshard.batching.fields import IGNORED, Field
+from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, Field, is_labels
 from streamshard.batching.packed import as_long
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import leaves
@@ -30,8 +30,10 @@ def in_agreement(sources: Sequence[Source], titles: Sequence[str]) -> list[Sourc
     for name, tokens in loss_fields.items():
         sources = _with_loss_field(sources, name, tokens)
     shared = _shared_fields(sources)
-    has_tokens = bool(loss_fields) or any(_token_fields(one) & shared for one in sources)
-    sources = [_without_extras(one, shared, has_tokens) for one in sources]
+    if loss_fields or any(_token_fields(one) & shared for one in sources):
+        sources = [_without_unshared(one, shared, _is_metadata) for one in sources]
+    # Adding a field to a dataset must stop no job that mixes it.
+    sources = [_without_unshared(one, shared, functools.partial(_was_added, one)) for one in sources]
     _check_fields(sources, titles, shared, loss_fields)
     parts = [(title, part) for title, one in zip(titles, sources, strict=True) for part in one.view.parts]
     if "label" in shared:
@@ -111,26 +113,26 @@ def _shared_fields(sources: Sequence[Source]) -> set[str]:
     return {name for name, field in first.items() if not any(_difference(name, field, one.get(name)) for one in others)}
 
 
-def _without_extras(source: Source, shared: set[str], has_tokens: bool) -> Source:
-    """Leaves out what only some sources have, where that cannot change what a model learns.
-
-    That is a field that was added later, so that adding one stops no job, and beside tokens any text or metadata.
-    """
-    added = {name for part in source.view.parts for name in part.manifest.added_fields}
-
-    def is_extra(field: Field) -> bool:
-        if field.name in shared:
-            return False
-        return field.path[0] in added or (has_tokens and not _may_feed_a_model(field))
-
-    kept = [field.name for field in source.fields if not is_extra(field)]
+def _without_unshared(source: Source, shared: set[str], is_dispensable: Callable[[Field], bool]) -> Source:
+    kept = [field.name for field in source.fields if field.name in shared or not is_dispensable(field)]
     return source.select(*kept) if 0 < len(kept) < len(source.fields) else source
 
 
-def _may_feed_a_model(field: Field) -> bool:
-    """Whether it holds arrays, media or a class."""
-    has_bytes = any(pa.types.is_binary(leaf.type) for _, leaf in leaves(pa.nulls(0, field.type)))
-    return bool(field.shape) or has_bytes or field.name in ("label", LABELS)
+def _was_added(source: Source, field: Field) -> bool:
+    return any(field.path[0] in part.manifest.added_fields for part in source.view.parts)
+
+
+def _is_metadata(field: Field) -> bool:
+    """Whether a language model learns the same without this field: it holds no media, features, tokens or mask."""
+    if not field.shape:
+        return not any(pa.types.is_binary(leaf.type) for _, leaf in leaves(pa.nulls(0, field.type)))
+    is_list_of_integers = _is_sequence(field) and pa.types.is_integer(field.type.value_type)
+    return is_list_of_integers and not (field.name.endswith(TOKEN_FIELDS) or _may_be_mask(field))
+
+
+def _may_be_mask(field: Field) -> bool:
+    """Whether a field may say which tokens are learned."""
+    return bool(field.shape) and ("mask" in field.name or is_labels(field.name) or field.dtype == np.bool_)
 
 
 def _check_fields(
@@ -151,8 +153,7 @@ def _advice(sources: Sequence[Source], shared: set[str], loss_fields: dict[str, 
     """How to make the fields agree. It never is to leave out a field that may say which tokens are learned."""
     for source in sources:
         for field in source.fields:
-            may_be_mask = "mask" in field.name or field.name == LABELS or field.dtype == bool
-            if field.name not in shared and field.shape and may_be_mask:
+            if field.name not in shared and _may_be_mask(field):
                 return (
                     f"Give every source {field.name!r} in one type, as ss.add_fields can. A mix supplies it only "
                     'if it is called "loss_mask", or is "labels" that equal the tokens wherever they are not -100.'

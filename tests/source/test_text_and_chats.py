@@ -15,7 +15,8 @@ LEARNED |= {token: flag for tokens, mask in CHATS for token, flag in zip(tokens,
 
 @pytest.fixture
 def text(tmp_path):
-    return ss.open(write_samples(tmp_path / "text", [{"id": 1, "text": "a", "tokens": one} for one in TEXT]))
+    metadata = {"id": 1, "text": "a", "label": 2, "line_numbers": [3, 4]}
+    return ss.open(write_samples(tmp_path / "text", [metadata | {"tokens": one} for one in TEXT]))
 
 
 def chats_with(url, name="loss_mask", dtype=bool, **others):

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Cursor(_message.Message):
-    __slots__ = ("order_version", "data", "shards", "view", "seed", "shuffle", "bucket", "tail", "pack", "pack_whole", "epoch", "legs")
+    __slots__ = ("order_version", "data", "shards", "view", "seed", "shuffle", "bucket", "tail", "pack", "pack_whole", "epoch", "legs", "whole_parts", "revision")
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,8 @@ class Cursor(_message.Message):
     PACK_WHOLE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     LEGS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_PARTS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     order_version: int
     data: bytes
     shards: _containers.RepeatedScalarFieldContainer[int]
@@ -31,7 +33,9 @@ class Cursor(_message.Message):
     pack_whole: bool
     epoch: int
     legs: _containers.RepeatedCompositeFieldContainer[Leg]
-    def __init__(self, order_version: _Optional[int] = ..., data: _Optional[bytes] = ..., shards: _Optional[_Iterable[int]] = ..., view: _Optional[bytes] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., bucket: bool = ..., tail: _Optional[str] = ..., pack: _Optional[int] = ..., pack_whole: bool = ..., epoch: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ...) -> None: ...
+    whole_parts: _containers.RepeatedScalarFieldContainer[int]
+    revision: int
+    def __init__(self, order_version: _Optional[int] = ..., data: _Optional[bytes] = ..., shards: _Optional[_Iterable[int]] = ..., view: _Optional[bytes] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., bucket: bool = ..., tail: _Optional[str] = ..., pack: _Optional[int] = ..., pack_whole: bool = ..., epoch: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., whole_parts: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Leg(_message.Message):
     __slots__ = ("world_size", "batch_sizes", "max_tokens", "buffer_size", "steps", "limits", "group_by", "step_lengths")
@@ -64,7 +68,7 @@ class Limit(_message.Message):
     def __init__(self, name: _Optional[str] = ..., most: _Optional[int] = ..., multiple: _Optional[int] = ...) -> None: ...
 
 class RecipeCursor(_message.Message):
-    __slots__ = ("seed", "packed", "step", "turns", "history", "sources", "rounds", "so_far", "whole")
+    __slots__ = ("seed", "packed", "step", "turns", "history", "sources", "rounds", "so_far", "whole", "weights", "revision")
     SEED_FIELD_NUMBER: _ClassVar[int]
     PACKED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +78,8 @@ class RecipeCursor(_message.Message):
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     SO_FAR_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     seed: int
     packed: bool
     step: int
@@ -83,10 +89,12 @@ class RecipeCursor(_message.Message):
     rounds: _containers.RepeatedCompositeFieldContainer[Round]
     so_far: bytes
     whole: bytes
-    def __init__(self, seed: _Optional[int] = ..., packed: bool = ..., step: _Optional[int] = ..., turns: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., so_far: _Optional[bytes] = ..., whole: _Optional[bytes] = ...) -> None: ...
+    weights: bytes
+    revision: int
+    def __init__(self, seed: _Optional[int] = ..., packed: bool = ..., step: _Optional[int] = ..., turns: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., so_far: _Optional[bytes] = ..., whole: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced")
+    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +105,9 @@ class SourceState(_message.Message):
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     GIVEN_FIELD_NUMBER: _ClassVar[int]
     ADVANCED_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    REPACKINGS_FIELD_NUMBER: _ClassVar[int]
     name: str
     data: bytes
     shards: int
@@ -107,7 +118,10 @@ class SourceState(_message.Message):
     offset: int
     given: int
     advanced: int
-    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ...) -> None: ...
+    width: int
+    room: int
+    repackings: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step")

@@ -61,7 +61,7 @@ def cursor(
         "steps": None,
         "progress": None if taken.legs else 0.0,
         "order": taken.settings.order,
-        "settings": settings_arguments(taken.settings),
+        "settings": settings_arguments(taken.settings, source),
         "legs": [{"steps": leg.steps, **layout_arguments(leg.layout, source)} for leg in taken.legs],
         "data": provenance.kind,
         "notes": notes if taken.legs else [*notes, _NOT_BEGUN],

@@ -42,7 +42,11 @@ _OPTIONS = [
     ),
     click.option("--bucket", is_flag=True, help="Batch samples of like length together."),
     click.option("--pack", metavar="N", type=int, help="Pack samples into rows of N tokens."),
-    click.option("--pack-whole", is_flag=True, help="Never cut a sample that fits in a row."),
+    click.option(
+        "--pack-whole/--no-pack-whole",
+        default=None,
+        help="Never cut a sample that fits in a row. Default: for chats and stored labels.",
+    ),
     click.option("--group-by", metavar="FIELD", help="Give each batch one value of this index field."),
     click.option("--pad-to-multiple-of", metavar="N", type=int, help="Round padded lengths up to a multiple of N."),
     click.option("--step-lengths", type=click.Choice(STEP_LENGTHS), help="Whether a step's ranks hold like lengths."),

@@ -95,7 +95,7 @@ def _compare(
     if taken and (provenance := provenance_of(taken, source)).source is None:
         raise CursorMismatchError(provenance.note)
     figure = plotting.new_figure(plot) if plot else None
-    columns = compare(source, given, epoch)
+    columns = compare(source, given, epoch, taken)
     if taken and any(column.order not in (None, taken.settings.order) for column in columns):
         raise CursorMismatchError(f"The cursor has order {taken.settings.order}, and these options ask for another.")
     if not any(column.forecast for column in columns):
@@ -137,20 +137,20 @@ def _show_step(
 ) -> None:
     from streamshard.inspection.preview import resumption
     from streamshard.loading.order_arguments import layout_arguments, settings_arguments
-    from streamshard.order.cursor import Position
 
     order_options.require_batching(given, from_cursor=bool(taken))
     if taken:
         planner, position = resumption.resume(taken, source, given)
     if not taken or epoch != taken.epoch:
-        planner, position = resumption.planner_of(source, given), Position(epoch)
+        planner = resumption.planner_of(source, given)
+        position = resumption.top_of(epoch, planner, taken)
     if step >= (steps := planner.epoch(position).length(0)):
         hint = ""
         if steps and not position.legs and not planner.settings.pack_whole:
             hint = f" Counted on through the epochs, it is --epoch {epoch + step // steps} --step {step % steps}."
         raise SettingsError(f"There is no step {step:,}: the epoch has {steps:,}, counted from 0.{hint}")
     then = planner.epoch_at(position, step)
-    used = layout_arguments(then.layout, source) | settings_arguments(then.settings)
+    used = layout_arguments(then.layout, source) | settings_arguments(then.settings, source)
     ranks = resumption.chosen_ranks(then, rank)
     batches = zip(ranks, (ids.tolist() for ids in resumption.batches_at(then, step, ranks)), strict=True)
     if as_json:

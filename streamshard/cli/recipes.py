@@ -140,7 +140,7 @@ def show_cursor(text: str, url: str | None, storage_options: dict[str, Any] | No
     headers = ["source", *(key.replace("_", " ") for key in keys), *["edits at steps"] * edited]
     terminal.echo_table(headers, rows, right=range(1, len(keys) + 1))
     echo_wrapped("What those edits left unseen comes before the rest of a source." * edited)
-    echo_wrapped("The cursor is inside a round, so what the sources have given is estimated." * (not report["exact"]))
+    echo_wrapped("What the sources have given is estimated." * (not report["exact"]))
     if report["unchanged"] is False:
         echo_wrapped("The recipe has been edited since, or a phase hides the batching that the run began with.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +10,8 @@ from typing import Any
 
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.order_arguments import describe_layout
-from streamshard.loading.planner import Planner, cursor_text, refuse_long_samples
+from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats
+from streamshard.loading.planner import Planner, cursor_text, refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
@@ -21,9 +23,9 @@ class EpochPlanner(Planner):
     """Goes through a source epoch after epoch."""
 
     def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
-        super().__init__(source, replace(settings, order=settings.order or NEWEST_ORDER), layout)
-        self._order_is_open = not settings.order  # Whether a cursor may bring another.
-        self._versions: dict[tuple[int, ...], Source] = {}
+        super().__init__(source, _with_defaults(settings, source), layout, settings.pack_whole)
+        self._asked_order = settings.order
+        self._versions: dict[tuple[tuple[int, ...] | None, tuple[int, ...]], Source] = {(None, ()): source}
         self._epochs: dict[tuple[Position, Layout], Epoch] = {}
         refuse_long_samples(source.population(), self.layout)
         if not self._can_go_on(source.identity, ()):
@@ -45,7 +47,7 @@ class EpochPlanner(Planner):
         return position.at(0)
 
     def settings_at(self, position: Position) -> Settings:
-        return replace(self.settings, order=position.order or self.settings.order)
+        return position.settings or self.settings
 
     def warn_about_workers(self, position: Position, workers: int) -> None:
         """Warns if this many workers, which take a rank's steps in turn, would read the same blocks."""
@@ -78,14 +80,20 @@ class EpochPlanner(Planner):
         }
 
     def source_at(self, position: Position) -> Source:
-        return self.source if position.shards is None else self._versions[position.shards]
+        return self._versions[position.shards, position.first_length_only]
 
     def epoch(self, position: Position, layout: Layout | None = None) -> Epoch:
         settings = self.settings_at(position)
-        key = replace(position, step=0, order=settings.order), layout or self.layout
+        key = replace(position, step=0, settings=settings), layout or self.layout
         if key not in self._epochs:
-            population = self.source_at(position).population(self.settings.seed, position.epoch)
+            source = self.source_at(position)
+            population = source.population(settings.seed, position.epoch)
             refuse_long_samples(population, self.layout)
+            if settings.revision:
+                refuse_bucketing_without_lengths(source, settings, self.layout)
+                for part, portion in enumerate(population.portions):
+                    if portion.size and settings.packs_whole(part):
+                        refuse_long_chats(source.view.parts[part], population.selections[part], settings.pack)
             epoch = Epoch(population, settings, position.epoch, key[1], position.legs)
             self._epochs = {**dict(list(self._epochs.items())[-1:]), key: epoch}
         return self._epochs[key]
@@ -128,11 +136,12 @@ class EpochPlanner(Planner):
         taken = cursor.decode(cursor_text(state))
         # The same samples may lie in another number of shards.
         current = taken.data == self.source.identity.data or not self.source.has_version(taken.shards)
-        source = self.source if current else self._version(taken)
+        shards = None if current else taken.shards
+        first_length_only, source = self._view_of(taken, shards)
         order = taken.settings.order
-        problems = cursor.differences(taken.settings, replace(self.settings, order=order))
-        if order != self.settings.order and not self._order_is_open:
-            asked = "order=1" if self.settings.order == 1 else "order=2, or a setting or view that only order 2 has"
+        problems = cursor.differences(taken.settings, self._settings_after(taken.settings))
+        if self._asked_order not in (0, order):
+            asked = "order=1" if self._asked_order == 1 else "order=2, or a setting or view that only order 2 has"
             problems.append(f"its order is {order}, but this Dataset has {asked}")
         if taken.data != source.identity.data:
             problems.append(
@@ -144,8 +153,12 @@ class EpochPlanner(Planner):
             raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
         # An epoch that had not begun before an append has the new samples.
         position = replace(
-            taken.position_in(self.layout), shards=None if current or not taken.legs else taken.shards, order=order
+            taken.position_in(self.layout),
+            shards=shards if taken.legs else None,
+            settings=taken.settings,
+            first_length_only=first_length_only,
         )
+        self._versions[shards, first_length_only] = source
         if not self._can_go_on(source.identity, position.legs):
             last = taken.legs[-1].layout
             raise CursorMismatchError(
@@ -163,18 +176,44 @@ class EpochPlanner(Planner):
         """Whether every cursor that this layout writes after these legs can be loaded."""
         return cursor.can_be_loaded(Cursor(*identity, self.settings, 2**32, (*legs, Leg(self.layout, 2**61))))
 
-    def _version(self, taken: Cursor) -> Source:
+    def _settings_after(self, taken: Settings) -> Settings:
+        """This run's settings, with the cursor's in place of the defaults."""
+        settings = replace(self.settings, order=taken.order, revision=taken.revision, whole_parts=taken.whole_parts)
+        if self.pack_whole is None:
+            return replace(settings, pack_whole=taken.pack_whole)
+        return replace(settings, whole_parts=())
+
+    def _view_of(self, taken: Cursor, shards: tuple[int, ...] | None) -> tuple[tuple[int, ...], Source]:
+        """The `first_length_only` of a position and its source, which has the cursor's view if any does."""
+        source = self._version(taken, shards, ())
+        if source.identity_in(taken.settings.order).view == taken.view:
+            return (), source
+        every = tuple(range(len(self.source.view.parts)))
+        if (None, every) not in self._versions:
+            self._versions[None, every] = self.source.cutting_first_length()
+        return every, self._version(taken, shards, every)
+
+    def _version(self, taken: Cursor, shards: tuple[int, ...] | None, first_length_only: tuple[int, ...]) -> Source:
         """The source as it was before an append. The digest of the cursor's view shows how its weights were meant."""
-        shards, view, order = taken.shards, taken.view, taken.settings.order
-        if shards not in self._versions or self._versions[shards].identity_in(order).view != view:
-            try:
-                source = self.source.version(shards, by_sample=True)
-                if source.identity_in(order).view != view:
-                    source = self.source.version(shards, by_sample=False)
-            except SettingsError as error:
-                reason = "The cursor is from before an append, and this view does not apply to the samples of then."
-                raise CursorMismatchError(f"{reason} {error}") from None
-            if source.identity_in(order).view != view:
-                return source
-            self._versions[shards] = source
-        return self._versions[shards]
+        view, order = taken.view, taken.settings.order
+        known = self._versions.get((shards, first_length_only))
+        if known is not None and known.identity_in(order).view == view:
+            return known
+        now = self._versions[None, first_length_only]
+        if shards is None:
+            return now
+        try:
+            source = now.version(shards, by_sample=True)
+            return source if source.identity_in(order).view == view else now.version(shards, by_sample=False)
+        except SettingsError as error:
+            reason = "The cursor is from before an append, and this view does not apply to the samples of then."
+            raise CursorMismatchError(f"{reason} {error}") from None
+
+
+def _with_defaults(settings: Settings, source: Source) -> Settings:
+    """The settings of a new run."""
+    settings = replace(settings, order=settings.order or NEWEST_ORDER)
+    whole = [settings.pack and is_packed_whole(part, settings.pack, settings.pack_whole) for part in source.view.parts]
+    if all(whole):
+        return replace(settings, pack_whole=True)
+    return replace(settings, pack_whole=False, whole_parts=tuple(itertools.compress(itertools.count(), whole)))

@@ -10,6 +10,7 @@ from typing import Any
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import SettingsError
 from streamshard.format.nested import find
+from streamshard.loading.pack_whole import is_packed_whole
 from streamshard.order.cursor import MAX_RANKS
 from streamshard.order.settings import LENGTH, NEWEST_ORDER, SOURCE, STEP_LENGTHS, TAILS, Layout, Limit, Settings
 from streamshard.source.source import Source
@@ -35,9 +36,9 @@ def check_order(
     group_by: str | None = None,
     pad_to_multiple_of: int | None = None,
 ) -> tuple[Settings, Layout]:
-    """Checks the arguments that decide the order. If none is asked for, `order` is 0 and left to a cursor."""
+    """Checks the arguments that decide the order. Those left to a cursor or a default stay 0 or None."""
     tail, bucket, shuffle = one_of(tail, "tail", TAILS), switch(bucket, "bucket"), switch(shuffle, "shuffle")
-    pack_whole = pack_whole is not None and switch(pack_whole, "pack_whole")
+    pack_whole = None if pack_whole is None else switch(pack_whole, "pack_whole")
     if bucket and batch_size is None and max_tokens is None:
         raise SettingsError("bucket=True needs batch_size or max_tokens.")
     if pack is not None and (batch_size is None or bucket or max_tokens is not None):
@@ -87,11 +88,15 @@ def check_order(
     return Settings(seed, shuffle, bucket, tail, width, pack_whole, version), layout
 
 
-def settings_arguments(settings: Settings) -> dict[str, Any]:
-    """The arguments with which a Dataset has these settings."""
+def settings_arguments(settings: Settings, source: Source) -> dict[str, Any]:
+    """The arguments with which a Dataset of this source has these settings."""
     always = {"seed": settings.seed, "shuffle": settings.shuffle, "tail": settings.tail}
     optional = {"bucket": settings.bucket, "pack": settings.pack, "pack_whole": settings.pack_whole}
-    return always | {name: value for name, value in optional.items() if value} | {"order": settings.order}
+    arguments = always | {name: value for name, value in optional.items() if value}
+    is_cut = settings.pack and not settings.pack_whole and not settings.whole_parts
+    if is_cut and any(is_packed_whole(part, settings.pack, None) for part in source.view.parts):
+        arguments["pack_whole"] = False
+    return arguments | {"order": settings.order}
 
 
 def layout_arguments(layout: Layout, source: Source | None) -> dict[str, Any]:

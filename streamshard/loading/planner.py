@@ -24,9 +24,14 @@ Serve = Callable[[Window], Iterator[Any]]  # Makes a stream's items from a windo
 
 
 class Planner(ABC):
-    """A source with its settings and layout. It holds no position: every question comes with one."""
+    """A source with the settings and the layout of a new run. It holds no position: every question comes with one.
 
-    def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
+    `pack_whole` is the Dataset's argument. What only a new run must refuse is refused when its steps are first asked
+    for, because a stored cursor may still be loaded, and that goes on as it began.
+    """
+
+    def __init__(self, source: Source, settings: Settings, layout: Layout, pack_whole: bool | None) -> None:
+        self.pack_whole = pack_whole
         self.source, self.settings, self.layout = source, settings, layout
         if settings.bucket or settings.pack:
             source.require_one_length("Packing" if settings.pack else "Bucketing")
@@ -131,6 +136,17 @@ def cursor_text(state: Mapping[str, Any]) -> str:
     if not isinstance(state, Mapping) or not isinstance(text := state.get("cursor"), str):
         raise CursorMismatchError('A state must be the dict that state_dict() returned: {"cursor": "<text>"}.')
     return text
+
+
+def refuse_bucketing_without_lengths(source: Source, settings: Settings, layout: Layout) -> None:
+    by_field = any(limit.name != LENGTH for limit in layout.limits)
+    if not settings.bucket or source.length_field is not None or by_field:
+        return
+    if ragged := next((field.name for field in source.fields if field.ragged), None):
+        raise SettingsError(
+            f"bucket and max_tokens need each sample's length, and {source.view.parts[0].store.url} stores none. "
+            f"Convert with --length {ragged}, or give only batch_size."
+        )
 
 
 def refuse_long_samples(population: Population, layout: Layout) -> None:

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.errors import CursorMismatchError
-from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, Layout, Leg, Limit, Settings
+from streamshard.order.settings import NEWEST_ORDER, NEWEST_REVISION, STEP_LENGTHS, Layout, Leg, Limit, Settings
 
 if TYPE_CHECKING:
     from streamshard.order.recipes.state import Origin
@@ -31,15 +31,16 @@ class Position:
     """A step of an epoch. `legs` are its earlier steps that were taken with other layouts.
 
     `shards` is set while an epoch that began before an append is being finished: each dataset's shard count then.
-    `order` is the version of the order that a cursor has brought along, and otherwise 0. In a recipe, `origin` is the
-    last edit that a cursor has brought along.
+    The rest is what a cursor has brought along: its `settings`, the numbers of the datasets in which its view
+    truncates the `first_length_only`, and in a recipe its `origin`, which is the last edit.
     """
 
     epoch: int = 0
     step: int = 0
     legs: tuple[Leg, ...] = ()
     shards: tuple[int, ...] | None = None
-    order: int = 0
+    settings: Settings | None = None
+    first_length_only: tuple[int, ...] = ()
     origin: Origin | None = None
 
     def at(self, step: int) -> Position:
@@ -144,6 +145,11 @@ def decoding() -> Iterator[None]:
         raise CursorMismatchError(f"The cursor is damaged, or is not a cursor: {error}.") from None
 
 
+def check_revision(revision: int) -> None:
+    if revision > NEWEST_REVISION:
+        raise CursorMismatchError(f"The cursor follows revision {revision} of the order. Upgrade streamshard.")
+
+
 def decode(text: str) -> Cursor:
     if text.startswith(RECIPE_PREFIX):
         raise CursorMismatchError("The cursor was taken in a recipe, and this run goes through a dataset's epochs.")
@@ -151,6 +157,7 @@ def decode(text: str) -> Cursor:
         message = pb.Cursor.FromString(from_text(_PREFIX, text))
         if (order := message.order_version) > NEWEST_ORDER:
             raise CursorMismatchError(f"The cursor has order version {order}. Upgrade streamshard.")
+        check_revision(message.revision)
         if not order or message.epoch > 2**32:
             raise ValueError("it has an impossible version or epoch")
         if len(message.legs) > MAX_LEGS or sum(sum(leg.batch_sizes[1::2]) for leg in message.legs) > 8 * MAX_RANKS:
@@ -161,6 +168,7 @@ def decode(text: str) -> Cursor:
         if (order == 1 or message.pack) and any(leg.layout.needs_order_2 for leg in legs):
             raise ValueError("it has settings that its order or its packing rules out")
     values = {field.name: getattr(message, field.name) for field in fields(Settings) if field.name != "order"}
+    values["whole_parts"] = tuple(message.whole_parts)
     return Cursor(
         message.data, tuple(message.shards), message.view, Settings(**values, order=order), message.epoch, legs
     )

@@ -67,8 +67,8 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
         # One with a quota below the cost of a batch may exceed it, since it still gives a sample.
         small = sum(BATCH_COST for quota in quotas if 0 < quota < BATCH_COST)
         tape.planned_cost = int(tape.running_costs(measure).costs[-1]) - sum(excess) + small
-    elif not settings.pack_whole:
-        tape.shorten_last_samples(excess)
+    else:
+        tape.shorten_last_samples([0 if settings.packs_whole(part) else tokens for part, tokens in enumerate(excess)])
     return tape
 
 

@@ -47,9 +47,11 @@ class Epoch:
         policy = policy_of(settings, layouts[0], self.rules)
         self.plan = Plan(policy.items(self.samples, key_of(key, "rows")), policy, key)
         self._kept_batches: BatchTape | None = None
+        self.plans = [self.plan]  # One for each leg.
         for leg, later in zip(legs, layouts[1:], strict=True):
             key = key_of(key, "leg")
             self.plan = self._plan_the_rest(leg.steps, later, key)
+            self.plans.append(self.plan)
         self._key = key
 
     def _plan_the_rest(self, steps: int, layout: Layout, key: int) -> Plan:
@@ -101,8 +103,7 @@ class Epoch:
         """A rank's batches at those of the steps that come from one lane, a pool at a time."""
         plan, turns = self.plan, self.layout.turns
         for number in plan.pools_from(self.place(steps.start, rank)[0], *lane):
-            plan_steps, ranks = np.array(plan.steps_of(number), np.int64), np.array(plan.ranks_of(number))
-            real_steps = self.first_step + plan_steps[:, None] * turns + ranks % turns
+            ranks, real_steps = np.array(plan.ranks_of(number)), self._real_steps(number)
             wanted = (ranks // turns == rank) & (real_steps >= steps.start) & (real_steps < steps.stop)
             wanted &= (real_steps - steps.start) % steps.step == 0
             if not wanted.any():
@@ -118,6 +119,11 @@ class Epoch:
             found = RankBatches(real_steps[wanted], np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
             yield plan.tape.in_samples(found)
 
+    def _real_steps(self, pool: int) -> Ints:
+        """The step of a real rank at which each of a pool's batches comes, as a table of steps by virtual ranks."""
+        steps, ranks = np.array(self.plan.steps_of(pool), np.int64), np.array(self.plan.ranks_of(pool))
+        return np.asarray(self.first_step + steps[:, None] * self.layout.turns + ranks % self.layout.turns)
+
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
         """Each sample's `_source` and `_id`."""
         return self.population.locate(ids)
@@ -128,6 +134,19 @@ class Epoch:
             step, rank = divmod(batch, len(self.plan.ranks_of(pool)))
             real_rank, turn = divmod(self.plan.ranks_of(pool)[rank], self.layout.turns)
             yield self.first_step + self.plan.steps_of(pool)[step] * self.layout.turns + turn, real_rank
+
+    def deliveries(self) -> Iterator[tuple[Ints, Ints]]:
+        """For each pool of an epoch that is not packed: the step of each sample in the last leg, and its id."""
+        plan = self.plan
+        for number in range(plan.geometry.pools):
+            pool = plan.pool(number)
+            sizes = (pool.ends - pool.starts).ravel()
+            steps = np.repeat(self._real_steps(number).ravel(), sizes)
+            ids = pool.ids[spans(pool.starts.ravel(), sizes)]
+            if self._kept_batches and len(ids):
+                sizes, ids = self._kept_batches.samples(ids)
+                steps = np.repeat(steps, sizes)
+            yield steps, ids
 
     def ids(self, step: int, rank: int) -> Ints:
         """The ids of one batch, with -1 for filler."""

@@ -35,6 +35,7 @@ class Plan:
     """
 
     def __init__(self, tape: Tape, policy: BatchPolicy, key: int) -> None:
+        tape = policy.arranged(tape, key_of(key, "arranged"))
         self.tape, self.policy, self._key = tape, policy, key
         self.settings, self.layout, self.rules = policy.settings, policy.layout, policy.rules
         self.schedule, self.geometry = policy.schedule(tape)
@@ -106,6 +107,7 @@ class Plan:
         if self.settings.shuffle:
             places = self.rules.shuffle_pool(self, len(ids), key_of(self._key, "samples", number))
         kept = len(ids) - (self.schedule.dropped if number == self.geometry.pools - 1 else 0)
+        places = self.policy.kept_first(places, kept)
         order, bounds = self.policy.cut(self.tape, ids[places[:kept]], int(units.sum()))
         if order is not None:
             places = np.concatenate([places[order], places[kept:]])

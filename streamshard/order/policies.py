@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order import by_length
 from streamshard.order.budget_cuts import BudgetCuts
 from streamshard.order.by_length import BATCH_COST
+from streamshard.order.full_groups import GroupedTape
 from streamshard.order.geometry import Geometry
-from streamshard.order.rows import RowTape
+from streamshard.order.rows import rows_of
 from streamshard.order.schedule import Schedule, make_schedule
 from streamshard.order.settings import Budget, Layout, Settings
 from streamshard.order.tape import Tape
@@ -36,6 +37,14 @@ class BatchPolicy(ABC):
     def items(self, samples: Tape, key: int) -> Tape:
         """The tape of what batches are made of."""
         return samples
+
+    def arranged(self, items: Tape, key: int) -> Tape:
+        """The items of one leg, in the order in which they are cut into pools."""
+        return items
+
+    def kept_first(self, places: Ints, kept: int) -> Ints:
+        """A shuffled pool's places, with the items that are dropped at the end."""
+        return places
 
     @abstractmethod
     def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
@@ -82,7 +91,7 @@ class PackedBatches(FixedBatches):
     """Fixed batches of rows, into which the samples have been packed."""
 
     def items(self, samples: Tape, key: int) -> Tape:
-        return RowTape(samples, self.settings, self.rules, key)
+        return rows_of(samples, self.settings, self.rules, key)
 
 
 @dataclass(frozen=True)
@@ -100,7 +109,7 @@ class BudgetBatches(BatchPolicy):
         batches = min(-(-needed // ranks) * ranks, tape.size)
         return make_schedule(batches, np.ones(ranks, np.int64), self.settings.tail), geometry
 
-    def pool_starts(self, tape: Tape, schedule: Schedule, units: Ints) -> BudgetCuts:
+    def pool_starts(self, tape: Tape, schedule: Schedule, units: Ints) -> Ints | BudgetCuts:
         return BudgetCuts(tape, self.budget, units, self._slack(tape), tape.size - schedule.dropped)
 
     def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints, Ints]:
@@ -149,7 +158,30 @@ class BudgetBatches(BatchPolicy):
         return pools * max(len(by_length.greedy_cuts(sizes, self.budget, room)) - 1 for _, sizes, room in each)
 
 
+@dataclass(frozen=True)
+class FullGroupBatches(BudgetBatches):
+    """`batch_size` samples of one group in every batch, with the rest dropped. Its unit is a whole batch."""
+
+    def arranged(self, items: Tape, key: int) -> Tape:
+        return GroupedTape(items, self.budget, self.layout.virtual_ranks, key if self.settings.shuffle else None)
+
+    def kept_first(self, places: Ints, kept: int) -> Ints:
+        return places[np.argsort(places >= kept, kind="stable")]
+
+    def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        assert isinstance(tape, GroupedTape)
+        batches = (tape.size - tape.dropped) // self.budget.max_rows
+        schedule = make_schedule(batches, np.ones(self.layout.virtual_ranks, np.int64), "drop")
+        geometry = self.rules.geometry(tape, self.settings, self.layout, schedule.steps, spare=0)
+        return replace(schedule, dropped=tape.dropped), geometry
+
+    def pool_starts(self, tape: Tape, schedule: Schedule, units: Ints) -> Ints:
+        return offsets_of(units) * self.budget.max_rows
+
+
 def policy_of(settings: Settings, layout: Layout, rules: OrderRules) -> BatchPolicy:
+    if layout.budget and not layout.budget.bounds_lengths and settings.tail == "drop" and settings.revision:
+        return FullGroupBatches(settings, layout, rules, layout.budget)
     if layout.budget:
         return BudgetBatches(settings, layout, rules, layout.budget)
     return (PackedBatches if settings.pack else FixedBatches)(settings, layout, rules)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +15,80 @@ from streamshard.order.hashing import key_of, permutation
 from streamshard.order.packing import Pieces, pack
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.settings import Settings
-from streamshard.order.tape import Tape
+from streamshard.order.tape import RunTape, Tape
 from streamshard.order.versions import OrderRules
 
 _COUNTED_AT_ONCE = 256
 _KEPT_EDGES = 16
 
 
-class RowTape(Tape):
+class PackedRows(Tape):
+    """A tape whose items are the numbers of rows."""
+
+    def read(self, start: int, end: int) -> Ints:
+        return np.arange(start, end)
+
+    def in_samples(self, batches: RankBatches) -> RankBatches:
+        return batches.of_pieces(self.pieces(batches.ids), self.samples_near(int(batches.last_ids[0])))
+
+    @abstractmethod
+    def pieces(self, rows: Ints) -> Pieces:
+        """The pieces of these rows, with the ids of their samples, and with `rows` as positions in the argument."""
+
+    @abstractmethod
+    def samples_near(self, row: int) -> Ints:
+        """The samples that both a pool which ends with this row and the next pool may need."""
+
+
+def rows_of(samples: Tape, settings: Settings, rules: OrderRules, key: int) -> PackedRows:
+    """Packs a tape. Datasets that are packed whole and those that are cut each have rows of their own."""
+    if not settings.whole_parts:
+        return RowTape(samples, settings, rules, key)
+    assert isinstance(samples, RunTape)
+    others = [part for part in range(len(samples.population.indexes)) if not settings.packs_whole(part)]
+    whole = RowTape(samples.only(settings.whole_parts), replace(settings, pack_whole=True), rules, key_of(key, "whole"))
+    cut = RowTape(samples.only(others), settings, rules, key)
+    return MergedRows(whole, cut) if whole.size and cut.size else whole if whole.size else cut
+
+
+class MergedRows(PackedRows):
+    """The rows of two tapes, each advancing at a steady pace."""
+
+    def __init__(self, first: PackedRows, second: PackedRows) -> None:
+        self._tapes = first, second
+        size = first.size + second.size
+        total_bytes = first.size * first.item_bytes + second.size * second.item_bytes
+        super().__init__(first.population, size, total_bytes // size)
+
+    def find(self, sample: int) -> Ints:
+        def place(side: int, own: int) -> int:
+            return bisect.bisect_right(range(self.size), own, key=lambda row: self._before(row)[side]) - 1
+
+        found = [place(side, own) for side, tape in enumerate(self._tapes) for own in tape.find(sample).tolist()]
+        return np.array(found, np.int64)
+
+    def pieces(self, rows: Ints) -> Pieces:
+        exact = rows.astype(object) if self.size >= 2**31 else rows
+        found = []
+        for tape, before, after in zip(self._tapes, self._before(exact), self._before(exact + 1), strict=True):
+            places = np.flatnonzero(after > before)
+            if len(places):
+                own = tape.pieces(before[places].astype(np.int64))
+                found.append(replace(own, rows=places[own.rows]))
+        pieces = Pieces.joined(found)
+        return pieces[np.argsort(pieces.rows, kind="stable")]
+
+    def samples_near(self, row: int) -> Ints:
+        places = zip(self._tapes, self._before(row + 1), strict=True)
+        return np.concatenate([tape.samples_near(max(0, count - 1)) for tape, count in places])
+
+    def _before(self, rows: Any) -> tuple[Any, Any]:
+        """How many rows of each tape lie before a row, or before each of several."""
+        first = (rows * self._tapes[0].size + self.size // 2) // self.size
+        return first, rows - first
+
+
+class RowTape(PackedRows):
     """The tape of samples is cut into stretches, each packed by itself, and its rows are numbered end to end.
 
     A stretch holds exactly its rows' worth of tokens, so the row count needs only the blocks' length sums. Under
@@ -43,9 +113,6 @@ class RowTape(Tape):
         size = int(self._first_rows[-1])
         super().__init__(samples.population, size, samples.item_bytes * samples.planned_size // max(1, size))
 
-    def read(self, start: int, end: int) -> Ints:
-        return np.arange(start, end)
-
     def find(self, sample: int) -> Ints:
         positions, stretches = self._samples.find(sample), set[int]()
         if self._settings.pack_whole:
@@ -68,13 +135,11 @@ class RowTape(Tape):
                 found.append(rows[np.unique(pieces.rows[pieces.samples == sample])])
         return np.concatenate(found)
 
-    def in_samples(self, batches: RankBatches) -> RankBatches:
-        # The next pool may need any sample of the stretch in which this one ends.
-        last = self._span(int(np.searchsorted(self._first_rows, batches.last_ids[0], "right")) - 1)
-        return batches.of_pieces(self.pieces(batches.ids), self._samples.read(*last[:2]))
+    def samples_near(self, row: int) -> Ints:
+        start, end, _, _ = self._span(int(np.searchsorted(self._first_rows, row, "right")) - 1)
+        return self._samples.read(start, end)
 
     def pieces(self, rows: Ints) -> Pieces:
-        """The pieces of these rows, with the ids of their samples, and with `rows` as positions in the argument."""
         numbers, which = np.unique(np.searchsorted(self._first_rows, rows, "right") - 1, return_inverse=True)
         stretches = self._packed_sharing_edges(numbers.tolist())
         counts = np.concatenate([np.bincount(one.rows) for one in stretches])
@@ -120,7 +185,7 @@ class RowTape(Tape):
             if settings.shuffle:
                 order = order[permutation(key_of(self._key, number), len(order))]
             vary = settings.shuffle and self._stretches == 1
-            pieces = pack(np.diff(inside)[order], settings.pack, settings.pack_whole, vary)
+            pieces = pack(np.diff(inside)[order], settings.pack, bool(settings.pack_whole), vary)
             if not settings.shuffle:
                 pieces = _in_stored_order(pieces)
             chosen = order[pieces.samples]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from streamshard.order.hashing import hashes
 from streamshard.order.id_set import Ids, IdSet
 from streamshard.order.portions import Portion
 from streamshard.order.settings import LENGTH, Measure
+
+if TYPE_CHECKING:
+    from streamshard.order.recipes.whole import Stretches
 
 _MEASURED_AT_ONCE = 1 << 20
 _GOLDEN = 40_503  # 0.618 of 2^16: the stride whose multiples spread most evenly.
@@ -85,6 +88,7 @@ class Selection:
     def __init__(self, index: Index, ids: Ids | None = None) -> None:
         self.index, self._ids = index, ids
         self._costs: dict[Measure, Costs] = {}
+        self.stretches: dict[int, Stretches] = {}  # What `stretches_of` has found, by width.
         self._parts: tuple[Selection, int] | None = None  # What it was joined from.
 
     @cached_property

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 TAILS = ("even", "drop", "uneven")
 STEP_LENGTHS = ("mixed", "alike")
 NEWEST_ORDER = 2
+# A run keeps the revision with which it began. Under revision 0, `group_by` with tail="drop" has short batches, and
+# neither a chat that is longer than a row nor bucketing without a length is refused.
+NEWEST_REVISION = 1
 LENGTH = "_length"
 SOURCE = "_source"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What must stay the same for as long as a cursor is used."""
+    """What must stay the same for as long as a cursor is used.
+
+    If only some datasets of a mix are packed whole, `whole_parts` has their numbers in place of `pack_whole`. Recipes'
+    cursors hold a digest of the `repr`, which therefore leaves out the last two fields.
+    """
 
     seed: int = 0
     shuffle: bool = True
     bucket: bool = False
     tail: str = "even"
     pack: int = 0  # The tokens in a packed row, or 0.
-    pack_whole: bool = False
+    pack_whole: bool | None = False
     order: int = 1
+    whole_parts: tuple[int, ...] = field(default=(), repr=False)
+    revision: int = field(default=NEWEST_REVISION, repr=False)
+
+    def packs_whole(self, part: int) -> bool:
+        return bool(self.pack_whole) or part in self.whole_parts
 
 
 class Limit(NamedTuple):

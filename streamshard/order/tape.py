@@ -110,6 +110,14 @@ class RunTape(Tape):
                 found.append(positions[selection.ids(self._runs[own], self._key) == sample - first])
         return np.concatenate(found)
 
+    def only(self, parts: Sequence[int]) -> RunTape:
+        """The samples of these selections alone, in the same order."""
+        kept = np.isin(self._runs["part"], parts)
+        tape = RunTape(self.population, self._selections, self._runs[kept], self._key, self.item_bytes)
+        tape._first_ids = self._first_ids
+        tape._shortened = {int(kept[:run].sum()): tokens for run, tokens in self._shortened.items() if kept[run]}
+        return tape
+
     def shorten_last_samples(self, tokens: Sequence[int]) -> None:
         """Leaves out so many tokens of each dataset's last sample."""
         for part in np.flatnonzero(tokens).tolist():

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import streamshard as ss
 from tests.cli.running import output, run
 from tests.cli.test_plan import plan
 from tests.datasets import write_pairs, write_tokens
+from tests.golden.pins import SECOND
 
 RELEASED = Path(__file__).parents[1] / "golden/version-1/tokens"
 SIZES = np.random.default_rng(0).integers(1, 100, (3, 600))
@@ -95,3 +95,25 @@ def test_a_cursor_refuses_another_order():
     for more in ([], ["--step", 1]):
         result = run("plan", RELEASED, "--cursor", cursor, "--order", 2, *more)
         assert result.exit_code == 1 and "order" in result.stderr
+
+
+def test_plan_packs_chats_whole_as_a_dataset_does_unless_a_flag_or_a_cursor_cuts_them():
+    url, options = SECOND / "chats", ["--pack", 115, "--batch-size", 1]
+    cutting = ss.Dataset(url, pack=115, batch_size=1, pack_whole=False)
+    whole, *cut = (
+        json.loads(output("plan", url, *options, *more, "--json"))["plans"]["packed"]
+        for more in ([], ["--no-pack-whole"], ["--cursor", cutting.state_dict(step=1)["cursor"]])
+    )
+    assert (whole["steps"], whole["cut"]) == (len(ss.Dataset(url, pack=115, batch_size=1)), 0)
+    assert all(one["steps"] == len(cutting) and one["cut"] > 0 for one in cut)
+
+
+def test_plan_and_cursor_count_a_recipe_of_chats_as_its_loader_does(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(f"sources: {{chats: '{SECOND / 'chats'}'}}\nphases: [{{steps: 9}}, {{steps: 40, pack: 200}}]\n")
+    loader = ss.Loader(ss.Dataset(ss.Recipe.load(path), pack=115, batch_size=2))
+    tokens = [int(batch["tokens_lengths"].sum()) for batch in loader]
+    told = json.loads(output("plan", path, "--pack", 115, "--batch-size", 2, "--json"))
+    assert [phase["tokens"] for phase in told["phases"]] == [sum(tokens[:9]), sum(tokens[9:])]
+    told = json.loads(output("cursor", loader.dataset.state_dict(step=5)["cursor"], path, "--json"))
+    assert told["sources"]["chats"]["tokens"] == sum(tokens[:5])

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from streamshard.cli import main
 
-FIRST, SECOND = RELEASES = [Path(__file__).parent / f"version-{number}" for number in (1, 2)]
+FIRST, SECOND, THIRD = RELEASES = [Path(__file__).parent / f"version-{number}" for number in (1, 2, 3)]
 
 
 def pinned(name, releases=RELEASES):

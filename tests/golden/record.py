@@ -1,4 +1,4 @@
-"""`python -m tests.golden.record 1 DATA`, or `record 2`, pins that release's new cases, and never changes a pin.
+"""`python -m tests.golden.record 1 DATA`, or 2 or 3, pins that release's new cases, and never changes a pin.
 
 Run it with the `streamshard` package of the release, as a pin from later code shows nothing about the release. DATA is
 the folder of public files that STREAMSHARD_TEST_DATA names in the tests.
@@ -16,8 +16,8 @@ import numpy as np
 import streamshard as ss
 from streamshard.cli import main
 from tests.datasets import write_tokens
-from tests.golden import cases, conversions, datasets, orders, recipes, surface
-from tests.golden.pins import FIRST, SECOND, command, pinned
+from tests.golden import cases, conversions, datasets, orders, recipes, rules, surface
+from tests.golden.pins import FIRST, SECOND, THIRD, command, pinned
 
 
 def add_to(release, name, wanted, measure):
@@ -117,6 +117,9 @@ def record_second():
     add("orders", orders.MODEL_INPUTS, orders.model_inputs)
     add("plans", cases.PLANS_2, functools.partial(cases.planned, order=2))
     add("draws", orders.DRAWS_2, orders.drawn)
+    if not (SECOND / "chats").exists():
+        rules.write_chats(SECOND / "chats")
+    add("rules", rules.RUNS, rules.pin)
     add("recipes", recipes.RUNS, recipes.whole_run)
     add("recipes", recipes.EDITS, recipes.edited_run)
 
@@ -127,5 +130,9 @@ def record_second():
     pin_surface(add, surface.CALLABLES_2, surface.keys_2)
 
 
+def record_third():
+    add_to(THIRD, "rules", rules.NEW_RUNS, rules.pin)
+
+
 if __name__ == "__main__":
-    {"1": record_first, "2": record_second}[sys.argv[1]](*sys.argv[2:])
+    {"1": record_first, "2": record_second, "3": record_third}[sys.argv[1]](*sys.argv[2:])

@@ -8,6 +8,8 @@ from tests.golden.pins import pinned
 
 PINS = pinned("recipes")
 QUICK = ["packed", "fixed", "budget by samples", "YAML", "a source dropped and listed again"]
+# Their cursors lie inside a round of pools, where the release only estimated `consumed()`.
+ESTIMATED = ["bucketed, edited", "budget, edited"]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small buffers draw advice.
 
 
@@ -24,4 +26,7 @@ def test_a_recipe_keeps_its_batches_ids_and_counts(name):
 def test_a_cursor_resumes_alike_after_each_edit_whichever_version_wrote_it(name):
     for leg, (pin, today) in enumerate(zip(PINS[name], recipes.cursors(name), strict=True)):
         for cursor in {pin["cursor"], today}:
-            assert recipes.resumed(name, leg, cursor) == pin["rest"], leg
+            found, expected = recipes.resumed(name, leg, cursor), dict(pin["rest"])
+            if name in ESTIMATED:
+                del found["before"], expected["before"]
+            assert found == expected, leg

@@ -156,3 +156,30 @@ def test_a_mix_by_tokens_has_one_length_in_all_epochs_and_packs_exactly_its_size
         tokens = [int(batch["tokens_lengths"].sum()) for batch in loader]
         assert len(tokens) == steps
         assert sum(tokens) == pytest.approx(12_345, rel=0 if "pack" in options else 0.05)
+
+
+@pytest.mark.parametrize("more", [{}, {"buffer_size": 20_000}, {"bucket": True}, {"shuffle": False}])
+def test_groups_with_a_dropped_tail_have_only_full_batches_also_across_an_elastic_resume(url, more):
+    options = {"group_by": "lang", "tail": "drop", **more}
+    state, first = run(url, 3, batch_size=8, **options)
+    _, second = run(url, 2, state, batch_size=5, **options)
+    for ranks, size in ((first, 8), (second, 5)):
+        assert {(len(batch["id"]), len(set(batch["lang"]))) for batches in ranks for batch in batches} == {(size, 1)}
+    assert list(map(len, first)) == [(np.unique(LANGUAGES, return_counts=True)[1] // 8).sum() // 3] * 3
+    seen = samples_in([*(batches[:3] for batches in first), *second])
+    assert len(set(seen)) == len(seen) > 401 - 4 * 5 - 5
+
+
+def test_full_groups_drop_other_samples_in_each_epoch(url):
+    loader = ss.Loader(ss.Dataset(url, batch_size=4, group_by="label", tail="drop", with_ids=True))
+    epochs = [set(ids_of(loader)) for _ in range(3)]
+    assert list(map(len, epochs)) == [396] * 3
+    assert len(set.union(*epochs)) == 401
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 2, "bucket": True}, {"max_tokens": 100}])
+def test_batching_by_length_is_refused_where_no_length_is_stored(tmp_path, options):
+    url = write_samples(tmp_path, ({"left": np.arange(n)} for n in [4, 4]))
+    write_samples(url, ({"left": np.arange(n)} for n in range(1, 9)), mode="append")
+    with pytest.raises(ss.SettingsError, match="--length left"):
+        list(ss.Dataset(url, **options))

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamshard as ss
-from streamshard.order.recipes import run
+from streamshard.order.recipes import rounds, run
 from tests.datasets import long_tailed, plain, write_samples
 from tests.full import cases, slow
 
@@ -385,3 +385,42 @@ def test_a_spawned_worker_resumes_under_a_budget_without_planning_earlier_rounds
 
 def test_an_empty_dataset_has_no_batches_by_source(tmp_path):
     assert list(ss.Dataset(write_samples(tmp_path, []), batch_size=4, bucket=True, group_by="_source")) == []
+
+
+@pytest.mark.parametrize("counted", [True, False])
+@pytest.mark.parametrize("options", [{"max_tokens": 600}, {"batch_size": 8, "bucket": True}])
+def test_consumed_follows_what_is_delivered_when_a_round_goes_on_with_fewer_ranks(
+    sources, options, counted, monkeypatch
+):
+    if not counted:  # As in a round that is too large to count.
+        monkeypatch.setattr(rounds, "_COUNTED_POOLS", 0)
+    recipe, tally, state, before = recipe_of(sources, ss.Phase(steps=60)), Tally(), None, None
+    for world_size, steps in ((8, 24), (1, 16), (3, None)):
+        loaders = ranks_of(recipe, world_size, state, **options)
+        assert before in (None, loaders[0].consumed())
+        tally.add(take(loaders, steps))
+        state, before = loaders[0].state_dict(), loaders[0].consumed()
+        tokens = {name: one["tokens"] for name, one in before.items()}
+        if counted:
+            assert tokens == {name: tally.tokens(name) for name in tokens}
+        assert sum(tokens.values()) == pytest.approx(tally.counts.total(), rel=0.01 if "max_tokens" in options else 0.1)
+
+
+@pytest.mark.parametrize("by", ["tokens", "samples"])
+@pytest.mark.parametrize("world_size", [1, 8])
+def test_new_weights_that_would_never_apply_are_refused(sources, world_size, by):
+    def loaders(*phases):
+        return ranks_of(recipe_of(sources, *phases, by=by), world_size, state, max_tokens=600)
+
+    even, uneven = {"web": 1, "code": 1}, {"web": 9, "code": 1}
+    first = ss.Dataset(
+        recipe_of(sources, ss.Phase(steps=30, weights=even), by=by), max_tokens=600, world_size=8, rank=0
+    )
+    state = first.state_dict(step=10)
+    with pytest.raises(ss.CursorMismatchError, match=r"never apply.*ends at step 30"):
+        loaders(ss.Phase(steps=30, weights=uneven))
+    with pytest.raises(ss.CursorMismatchError, match="never apply"):
+        loaders(ss.Phase(steps=20, weights=even), ss.Phase(steps=10, weights=uneven))
+    assert len(take(loaders(ss.Phase(steps=25, weights=even)))) == 15
+    longer = loaders(ss.Phase(steps=300, weights={"web": 1}))[0]
+    assert {name for name, _ in longer.dataset.ids(299, with_source=True)} == {"web"}

@@ -36,7 +36,7 @@ def pair(tmp_path_factory):
     return [ss.open(write_tokens(folder / str(n), long_tailed(n, n, 150), block_size=1500)) for n in (120, 17)]
 
 
-@pytest.mark.filterwarnings("ignore:Batches will fill", "ignore:pack_whole must")
+@pytest.mark.filterwarnings("ignore:Batches will fill")
 @pytest.mark.parametrize(("kind", "view", "legs", "order"), CASES[:: 5 if FULL else 23])
 def test_ids_and_steps_of_agree_with_the_delivered_batches(pair, kind, view, legs, order):
     source, state, delivered = VIEWS[view](*pair), None, {}

@@ -66,12 +66,3 @@ def test_a_mix_warns_of_tokens_whose_tokenizer_is_unknown(source, tmp_path):
         warnings.simplefilter("error")
         ss.mix([source, source])
         ss.mix([tmp_path, tmp_path])
-
-
-def test_pack_whole_warns_of_the_samples_that_it_must_cut(source):
-    with pytest.warns(UserWarning, match=r'longest has 9 tokens.*where\("_length", "<=", 4\)'):
-        ss.Dataset(source, batch_size=1, pack=4, pack_whole=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        ss.Dataset(source.where("_length", "<=", 4), batch_size=1, pack=4, pack_whole=True)
-        ss.Dataset(source, batch_size=1, pack=4)

@@ -11,9 +11,9 @@ import numpy as np
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.inspection.preview.forecast import Forecast, forecast
-from streamshard.inspection.preview.resumption import planner_of
+from streamshard.inspection.preview.resumption import planner_of, top_of
 from streamshard.loading.order_arguments import check_order, is_padded
-from streamshard.order.cursor import Position
+from streamshard.order.cursor import Cursor
 from streamshard.source.source import Source
 
 BATCHING = (
@@ -42,7 +42,7 @@ class Alternative:
     order: int | None = None
 
 
-def compare(source: Source, given: dict[str, Any], epoch: int) -> list[Alternative]:
+def compare(source: Source, given: dict[str, Any], epoch: int, cursor: Cursor | None = None) -> list[Alternative]:
     """Forecasts an epoch under each way of batching. `given` holds arguments of `check_order`."""
     if not len(source):
         raise SettingsError(f"{source.view.parts[0].store.url} has no samples, so there is nothing to plan.")
@@ -57,7 +57,7 @@ def compare(source: Source, given: dict[str, Any], epoch: int) -> list[Alternati
         multiple = own.get("pad_to_multiple_of", 1) if is_padded(source, source.length_field) else 1
         try:
             planner = planner_of(source, shared | own)
-            found = forecast(planner.epoch(Position(epoch)), multiple)
+            found = forecast(planner.epoch(top_of(epoch, planner, cursor)), multiple)
             columns.append(Alternative(name, own | shared, assumed, found, order=planner.settings.order))
         except SettingsError as error:
             columns.append(Alternative(name, own | shared, assumed, problem=str(error)))
@@ -80,8 +80,8 @@ def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict
     for own, name in ((packed, "pack"), (budget, "max_tokens")):
         if name in given and "batch_size" in given:
             own["batch_size"] = size
-    if given.get("pack_whole"):
-        packed["pack_whole"] = True
+    if "pack_whole" in given:
+        packed["pack_whole"] = given["pack_whole"]
     if "pack" in given and "pad_to_multiple_of" in given:
         packed["pad_to_multiple_of"] = given["pad_to_multiple_of"]
     fixed, bucketed = {"batch_size": size} | rules, {"batch_size": size, "bucket": True} | rules

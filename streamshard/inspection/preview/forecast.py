@@ -15,7 +15,7 @@ from streamshard.order.epoch import Epoch
 from streamshard.order.footprint import evenly
 from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.plan import Plan
-from streamshard.order.rows import RowTape
+from streamshard.order.rows import PackedRows
 
 MEASURED_SAMPLES = 1 << 22  # Beyond this many, only some pools are opened.
 _FEWEST_TEAMS = 8
@@ -121,7 +121,7 @@ def _batches_of(epoch: Epoch, number: int) -> Batches:
         return batches
 
     ids, owners = pool.ids[spans(pool.starts.ravel(), sizes)], np.repeat(np.arange(len(sizes)), sizes)
-    if isinstance(plan.tape, RowTape):
+    if isinstance(plan.tape, PackedRows):
         pieces = plan.tape.pieces(ids)
         ids, owners, lengths, first = pieces.samples, owners[pieces.rows], pieces.lengths, pieces.starts == 0
         whole = population.lengths(ids)

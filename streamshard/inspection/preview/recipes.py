@@ -18,8 +18,9 @@ from streamshard.order.recipes import state
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.slots import Round, Slots
 from streamshard.order.recipes.state import RecipeCursor
-from streamshard.order.recipes.supply import Leftover
+from streamshard.order.recipes.supply import Front
 from streamshard.order.recipes.timeline import Timeline
+from streamshard.order.recipes.whole import Repacked
 from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
 
@@ -70,11 +71,11 @@ def is_unchanged(planner: RecipePlanner, taken: RecipeCursor) -> bool:
 
 def amounts(run: RecipeRun) -> tuple[Floats, Floats, Floats]:
     """Tables of periods by sources: the samples and the tokens in each, and the passes before each and at the end."""
-    timeline, given = run.timeline, run.given_at_start()
-    rows = [one.counts * (timeline.phases[one.phase].settings.pack or 1) for one in run.periods]
-    taken = np.array(rows, np.float64).reshape(len(rows), len(run.names))
-    totals = np.cumsum([[given[name] for name in run.names], *taken], axis=0)
-    passes = [[one.passes.number_at(int(n)) for one, n in zip(run.supplies, row, strict=True)] for row in totals]
+    timeline = run.timeline
+    totals = np.array([run.amounts(part) for part in range(len(run.names))]).T
+    each = [one.passes.in_amounts for one in run.supplies]
+    passes = [[one.number_at(int(n)) for one, n in zip(each, row, strict=True)] for row in totals]
+    taken = np.diff(totals, axis=0).astype(np.float64)
     samples, tokens = (taken / timeline.means, taken) if timeline.packed else (taken, taken * timeline.means)
     return samples, tokens, np.array(passes)
 
@@ -117,20 +118,21 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
     for one, advanced in zip(origin.sources, taken.advanced, strict=True):
         estimate = counts.get(one.name, 0) * done // planned
         amount = one.given + advanced + (slots.taken(one.name) * round.width if slots else estimate)
-        sources[one.name] = {
-            "samples": None if taken.packed else amount,
-            "tokens": amount if taken.packed else None,
-            "passes": amount / max(1, one.tokens if taken.packed else one.samples),
+        sources[one.name] = one.estimate(amount, taken.packed) | {
+            "samples" if taken.packed else "tokens": None,
             "edits": [_step_of(edit) for edit, _, _ in one.leftovers],
             "left_over": None,
         }
+    exact = bool(round.hold) or not any(leg.steps for leg in round.legs)
+    if recipe is None and any(one.width for one in origin.sources):
+        exact = False
     report = {
         "step": _step_of(round),
         "steps": None,
         "phase": None,
         "last_edit": max(origin.step, round.leg_step * (len(round.legs) > 1)) * turns + origin.turns,
         "arguments": arguments_of(taken, recipe.source if recipe else None),
-        "exact": bool(round.hold) or not any(leg.steps for leg in round.legs),
+        "exact": exact,
         "unchanged": None,
         "sources": sources,
     }
@@ -151,11 +153,17 @@ def _step_of(round: Round) -> int:
 
 def _left_over(run: RecipeRun, step: int) -> Iterator[tuple[str, int]]:
     """About how much each source has yet to give of what edits put at the front of its supply."""
-    given, states = run.given(step), {one.name: one for one in run.origin.sources}
-    for name, supply in zip(run.names, run.supplies, strict=True):
-        position, left = states[name].offset + given[name] - states[name].given, 0
-        while isinstance(supply, Leftover):
+    consumed = run.consumed(step)
+    listed = (one for one in run.origin.sources if one.name in run.names)
+    for one, supply in zip(listed, run.supplies, strict=True):
+        at_edit = supply.delivered(one.offset)[1] if supply.width else one.given
+        position = one.offset + int(consumed[one.name]["tokens" if supply.packed else "samples"] - at_edit)
+        left = 0
+        while isinstance(supply, Front):
+            if isinstance(supply, Repacked):
+                supply = supply.before
+                continue
             left += max(0, supply.size - position)
             position = supply.end + max(0, position - supply.size)
             supply = supply.rest
-        yield name, left
+        yield one.name, left

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,12 +56,17 @@ def provenance_of(cursor: Cursor, source: Source) -> Provenance:
 def cursor_arguments(cursor: Cursor, source: Source) -> dict[str, Any]:
     """The arguments of the run that wrote a cursor. One from the start of an epoch holds no layout."""
     layout = layout_arguments(cursor.legs[-1].layout, source) if cursor.legs else {}
-    return layout | settings_arguments(cursor.settings)
+    return layout | settings_arguments(cursor.settings, source)
 
 
 def planner_of(source: Source, arguments: dict[str, Any]) -> EpochPlanner:
     """The planner that a Dataset with these arguments would have."""
     return EpochPlanner(source, *check_order(source, **arguments))
+
+
+def top_of(epoch: int, planner: EpochPlanner, cursor: Cursor | None) -> Position:
+    """The top of an epoch, in the revision that the cursor's run follows if there is one."""
+    return Position(epoch, settings=replace(planner.settings, revision=cursor.settings.revision) if cursor else None)
 
 
 def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[EpochPlanner, Position]:

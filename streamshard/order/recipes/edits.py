@@ -12,6 +12,7 @@ from streamshard.order.recipes.slots import Round, Slots, slots_of
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.supply import Leftover, Passes, Supply, reached, unwrapped
 from streamshard.order.recipes.timeline import PhasePlan
+from streamshard.order.recipes.whole import Repacked, WholePasses
 from streamshard.order.selection import Selection
 from streamshard.order.settings import Leg, Settings
 
@@ -29,12 +30,13 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
             given = one.given + slots.taken(one.name) * round.width
             one = replace(one, leftovers=(*one.leftovers, (round, one.offset, 0)), offset=0, given=given)
         sources.append(one)
-    history, layout = taken.origin.history, phase.layout
+    layout = phase.layout
+    origin = replace(taken.origin, sources=tuple(sources))
     if round.hold or not begun:
         turns = 0 if phase.pooled else turns * layout.turns // round.legs[-1].layout.turns
-        return Origin(step, turns, tuple(sources), history), step * layout.turns + turns
+        return replace(origin, step=step, turns=turns), step * layout.turns + turns
     round = _with_next_leg(round, phase, keep_layout)
-    origin = Origin(round.first_step, 0, tuple(sources), history, round)
+    origin = replace(origin, step=round.first_step, turns=0, interrupted=round)
     return origin, round.leg_step * layout.turns + round.legs[-1].steps
 
 
@@ -56,20 +58,36 @@ def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
 def supply_of(
     state: SourceState, latest: Selection, earlier: Sequence[tuple[Selection, int]], settings: Settings
 ) -> Supply:
-    supply: Supply = Passes(latest, earlier, key_of(settings.seed, "source", state.name), bool(settings.pack))
-    for round, start, skipped in state.leftovers:
-        supply = Leftover(supply, start, skipped, slots_of(round, settings.seed), state.name)
+    key = key_of(settings.seed, "source", state.name)
+    supply: Supply
+    if state.width:
+        supply = WholePasses(latest, earlier, key, state.width)
+    else:
+        supply = Passes(latest, earlier, key, bool(settings.pack))
+    for depth in range(len(state.leftovers) + 1):
+        for beneath, start, width in state.repackings:
+            if beneath == depth:
+                supply = Repacked(supply, start, width)
+        for round, start, skipped in state.leftovers[depth : depth + 1]:
+            supply = Leftover(supply, start, skipped, slots_of(round, settings.seed), state.name)
     return supply
 
 
 def tidied(state: SourceState, supply: Supply) -> SourceState:
-    """The same state without the leftovers, and the windows of them, that have been delivered."""
+    """The same state without the leftovers, the windows of them and the repackings that have been delivered."""
     supply, offset = unwrapped(supply, state.offset)
-    leftovers = []
-    while isinstance(supply, Leftover):
-        leftovers.append((supply.slots.round, supply.start, supply.skipped))
-        supply = supply.rest
-    return replace(state, leftovers=tuple(reversed(leftovers)), offset=offset)
+    layers: list[Leftover | Repacked] = []
+    while isinstance(supply, Leftover | Repacked):
+        layers.append(supply)
+        supply = supply.rest if isinstance(supply, Leftover) else supply.before
+    leftovers: list[tuple[Round, int, int]] = []
+    repackings = []
+    for layer in reversed(layers):
+        if isinstance(layer, Leftover):
+            leftovers.append((layer.slots.round, layer.start, layer.skipped))
+        else:
+            repackings.append((len(leftovers), layer.start, layer.width))
+    return replace(state, leftovers=tuple(leftovers), repackings=tuple(repackings), offset=offset, width=supply.width)
 
 
 def grown(state: SourceState, supply: Supply, promised: int, now: SourceState) -> SourceState:
@@ -77,4 +95,7 @@ def grown(state: SourceState, supply: Supply, promised: int, now: SourceState) -
     position = reached(supply, state.offset + promised)
     passes = math.ceil(supply.passes.number_at(position)) - sum(passes for _, passes in state.earlier)
     earlier = (*state.earlier, (state.shards, passes)) if passes > 0 else state.earlier
-    return replace(now, earlier=earlier, leftovers=state.leftovers, offset=state.offset, given=state.given)
+    room = state.room * now.tokens // max(1, state.tokens)
+    return replace(
+        state, data=now.data, shards=now.shards, samples=now.samples, tokens=now.tokens, earlier=earlier, room=room
+    )

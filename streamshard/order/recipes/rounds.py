@@ -18,13 +18,14 @@ from streamshard.order.policies import policy_of
 from streamshard.order.population import Each, Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.slots import Round, Slots
-from streamshard.order.recipes.supply import SCATTER_KEY, Span, Supply, reached
+from streamshard.order.recipes.supply import PADDING, SCATTER_KEY, Span, Supply, reached
 from streamshard.order.runs import interleave
 from streamshard.order.selection import RUN, Selection
 from streamshard.order.settings import Layout, Settings
 from streamshard.order.tape import RunTape, Tape
 from streamshard.order.versions import Order2
 
+_COUNTED_POOLS = 32  # What a round of no more pools has delivered is counted, and that of a larger one estimated.
 _PRECISION = 400  # A budget's round takes what fits in its steps, to within one part in so many.
 
 
@@ -143,6 +144,7 @@ class SlottedRound:
             filled = rows[slice(*np.searchsorted(own, [first, end]))]
             key = key_of(self._slots.key, self._slots.names[source], first, virtual)
             read, pieces = self._sources.supplies[part].rows(int(starts[virtual]), len(filled), self.round.width, key)
+            pieces = pieces[read.samples[pieces.samples] != PADDING]
             ids = read.samples[pieces.samples] + self._sources.population.first_ids[part]
             found.append(Pieces(ids, read.starts[pieces.samples] + pieces.starts, pieces.lengths, filled[pieces.rows]))
         return Pieces.joined(found)
@@ -191,6 +193,27 @@ class PooledRound:
         if part in self._parts and sample < self._population.indexes[own := self._parts.index(part)].samples:
             found = self._epoch.steps_of(sample + int(self._population.first_ids[own]))
             yield from ((step + self._shift, rank) for step, rank in found)
+
+    def remaining(self, step: int, totals: Ints) -> Ints:
+        """What is left at a real rank's step of the round's `totals`, which are each source's samples and tokens."""
+        step -= self._shift
+        if self._epoch.plans[0].geometry.pools <= _COUNTED_POOLS:
+            return np.asarray(self._remaining_by_step[step - self._epoch.first_step])
+        taken = [*(leg.steps for leg in self.round.legs[:-1]), step - self._epoch.first_step]
+        left = 1.0
+        for plan, steps in zip(self._epoch.plans, taken, strict=True):
+            left *= 1 - steps / max(1, plan.steps * plan.layout.turns)
+        return np.asarray(np.ceil(totals * left), np.int64)
+
+    @functools.cached_property
+    def _remaining_by_step(self) -> Ints:
+        """The samples and tokens of each source that come from each step of the last leg on."""
+        epoch = self._epoch
+        table = np.zeros((epoch.length(0) - epoch.first_step + 1, len(self._parts), 2), np.int64)
+        for steps, ids in epoch.deliveries():
+            amounts = np.stack([np.ones_like(ids), self._population.lengths(ids)], axis=1)
+            np.add.at(table, (steps - epoch.first_step, self._population.locate(ids)[0]), amounts)
+        return np.cumsum(table[::-1], axis=0)[::-1]
 
 
 def counts_for_budget(

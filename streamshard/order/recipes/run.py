@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 import functools
 import hashlib
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +18,10 @@ from streamshard.order.hashing import key_of
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget, population_of
 from streamshard.order.recipes.slots import Round, Slots, split
-from streamshard.order.recipes.state import Origin, RecipeCursor
-from streamshard.order.recipes.supply import Supply
+from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.supply import Leftover, Supply
 from streamshard.order.recipes.timeline import Period, Timeline
+from streamshard.order.recipes.whole import Repacked
 from streamshard.order.runs import lay_out
 from streamshard.order.settings import Leg
 from streamshard.order.tape import RunTape, Tape
@@ -42,7 +44,8 @@ class RecipeRun:
         origin: Origin,
         numbers: Sequence[int],
     ) -> None:
-        self.timeline, self.names, self.supplies, self.origin = timeline, names, supplies, origin
+        self.timeline, self.names, self.origin = timeline, names, origin
+        self._supplies_at_origin = supplies
         self.population = timeline.population
         self.layout, self.settings = timeline.phases[0].layout, timeline.phases[0].settings
         self._numbers = np.array(numbers)
@@ -63,6 +66,36 @@ class RecipeRun:
             self.offsets[origin.known[0]] = offsets + [origin.known[1].get(name, 0) for name in names]
         self._opened = functools.lru_cache(2)(self._open)
         self._round = functools.lru_cache(4)(self._describe)
+
+    @functools.cached_property
+    def repackings(self) -> list[list[tuple[int, int, int]]]:
+        """For each source: the step, the position and the new width wherever a phase takes it whole in other rows."""
+        found: list[list[tuple[int, int, int]]] = [[] for _ in self.names]
+        for part in self.timeline.whole:
+            supply = self._supplies_at_origin[part]
+            position, last_width = int(self._origin_offsets[part]), supply.width
+            recorded = supply.start if isinstance(supply, Repacked) else 0  # A cursor has the changes up to here.
+            for period in self.periods:
+                width = self.timeline.phases[period.phase].settings.pack
+                if period.counts[part] and width != last_width and position >= recorded:
+                    found[part].append((period.start, position, width))
+                    last_width = width
+                position += int(period.counts[part]) * width
+        return found
+
+    @functools.cached_property
+    def supplies(self) -> list[Supply]:
+        supplies = list(self._supplies_at_origin)
+        for part, changes in enumerate(self.repackings):
+            for _, position, width in changes:
+                supplies[part] = Repacked(supplies[part], position, width)
+        return supplies
+
+    @functools.cached_property
+    def whole_phases(self) -> list[tuple[int, int]]:
+        """Each source that is packed whole, with the number of each phase that has yet to take from it."""
+        pairs = ((part, period.phase) for period in self.periods for part in self.timeline.whole if period.counts[part])
+        return list(dict.fromkeys(pairs))
 
     @functools.cached_property
     def samples(self) -> Tape:
@@ -121,27 +154,66 @@ class RecipeRun:
                     return True
         return self.supplies[part].given(int(self._origin_offsets[part]), sample) > 0
 
-    def given_at_start(self) -> dict[str, int]:
-        """What each source has given before the first step to which this recipe applies."""
-        return self.given(min(max(self.first_step, self.resumes_at * self.turns), self.length(0)))
+    def amounts(self, part: int) -> list[int]:
+        """What a source has given before each period and after the last: tokens when packing, and otherwise samples."""
+        if part in self.timeline.whole:
+            steps = [self.resumes_at, *(period.end for period in self.periods)]
+            return [int(self.supplies[part].delivered(int(self._offsets_at(step)[part]))[1]) for step in steps]
+        before = self._states[self.names[part]].given + self.offsets[self.resumes_at][part] - self._origin_offsets[part]
+        widths = [phase.settings.pack or 1 for phase in self.timeline.phases]
+        each = (int(period.counts[part]) * widths[period.phase] for period in self.periods)
+        return list(itertools.accumulate(each, initial=int(before)))
 
-    def given(self, step: int) -> dict[str, int]:
-        """What each source has given before a real rank's step, in the unit of its supply.
-
-        Inside a round of pools, this is an estimate.
-        """
+    def consumed(self, step: int) -> dict[str, dict[str, float]]:
+        """The samples, tokens and passes that each source has given before a real rank's step, dropped ones too."""
         round, advanced = self._progress(step)
-        given = {name: state.given + advanced.get(name, 0) for name, state in self._states.items()}
-        slots, taken = Slots(round, self.settings.seed) if round.hold else None, step / self.turns - round.first_step
-        end = self.resumes_at if round.first_step < self.resumes_at else round.first_step + round.steps
-        for name, count in round.counts:
-            given[name] += slots.taken(name) * round.width if slots else int(count * taken / (end - round.first_step))
-        return given
+        report: dict[str, dict[str, float]] = {}
+        if round.hold:
+            delivered = self._delivered_in_slots(round, advanced)
+        else:
+            delivered = self._delivered_in_pools(step, round, advanced)
+        for name, supply, (samples, tokens) in zip(self.names, self.supplies, delivered.tolist(), strict=True):
+            passes = supply.passes.in_amounts.number_at(tokens if supply.packed else samples)
+            report[name] = {"samples": samples, "tokens": tokens, "passes": passes}
+        for name in sorted(self._states.keys() - report.keys()):
+            report[name] = self._states[name].estimate(self._states[name].given, self.timeline.packed)
+        return report
+
+    def _delivered_in_slots(self, round: Round, advanced: Mapping[str, int]) -> Ints:
+        """The samples and tokens of each source, once a round of slots has come as far as its leg says."""
+        slots, delivered = Slots(round, self.settings.seed), []
+        for name, supply in zip(self.names, self.supplies, strict=True):
+            state, taken = self._states[name], slots.taken(name)
+            if supply.width and taken:
+                delivered.append(Leftover(supply, state.offset + advanced[name], 0, slots, name).delivered(0))
+            else:
+                delivered.append(self._delivered(name, advanced[name] + taken * round.width))
+        return np.array(delivered)
+
+    def _delivered_in_pools(self, step: int, round: Round, advanced: Mapping[str, int]) -> Ints:
+        """The same for a round of pools, or for the end of the run."""
+        delivered = np.array([self._delivered(name, advanced[name]) for name in self.names])
+        if any(leg.steps for leg in round.legs):
+            opened = self._opened(self._round_start(step // self.turns))
+            assert isinstance(opened, PooledRound)
+            parts = [self.names.index(name) for name, _ in round.counts]
+            at_end = np.array([self._delivered(name, advanced[name] + count) for name, count in round.counts])
+            totals = at_end - delivered[parts]
+            delivered[parts] += np.maximum(totals - opened.remaining(step, totals), 0)
+        return delivered
+
+    def _delivered(self, name: str, advanced: int) -> Ints:
+        """The samples and tokens of a source that has advanced so far beyond the origin."""
+        state, supply = self._states[name], self.supplies[self.names.index(name)]
+        if supply.width:
+            return supply.delivered(state.offset + advanced)
+        return supply.passes.delivered(state.given + advanced)
 
     def cursor(self, step: int, whole: bytes) -> RecipeCursor:
         """The state before a real rank's step. `whole` is the digest of the recipe."""
         round, advanced = self._progress(step)
         origin = replace(self.origin, history=self.timeline.history(step // self.turns), interrupted=None)
+        origin = replace(origin, sources=tuple(self._with_repackings(one, round.first_step) for one in origin.sources))
         if self.origin.interrupted and round.first_step >= self.resumes_at:
             # The interrupted round is over, so the run now follows from its end.
             counts = dict(self.origin.interrupted.counts)
@@ -154,6 +226,12 @@ class RecipeRun:
         beyond = tuple(advanced.get(source.name, 0) for source in origin.sources)
         so_far = self.digest_up_to(round.first_step + round.steps) if round.first_step >= self.resumes_at else b""
         return RecipeCursor(self.settings.seed, self.timeline.packed, origin, round, beyond, so_far, whole)
+
+    def _with_repackings(self, state: SourceState, step: int) -> SourceState:
+        """A source's state with the changes of width up to a step, which an edited recipe could not tell."""
+        changes = self.repackings[self.names.index(state.name)] if state.width and state.name in self.names else []
+        made = [(len(state.leftovers), position, width) for start, position, width in changes if start <= step]
+        return replace(state, repackings=(*state.repackings, *made)) if made else state
 
     def digest_up_to(self, step: int) -> bytes:
         """A digest that is equal for runs from one origin with the same batches before this step, a round's end."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.order import cursor
 from streamshard.order.recipes.slots import Round
 from streamshard.order.recipes.timeline import History
-from streamshard.order.settings import Leg
+from streamshard.order.settings import NEWEST_REVISION, Leg
 
 MAX_LEFTOVERS = 128  # Of one source at a time.
 _MAX_BYTES = 1 << 24
@@ -23,6 +23,10 @@ class SourceState:
 
     Its supply is its passes, wrapped in each of the `leftovers` in turn: an interrupted round, a position on the supply
     before, and the round's slot that lay there. `offset` is how far that supply is used up.
+
+    A source that is packed whole has a `width`, and the `room` of one pass in such rows. Its `repackings` lie among the
+    leftovers: each has the number of those beneath it, a position, and the width from there on. Cursors hold a digest
+    of the `repr`, which therefore leaves these three out.
     """
 
     name: str
@@ -34,6 +38,14 @@ class SourceState:
     leftovers: tuple[tuple[Round, int, int], ...] = ()
     offset: int = 0
     given: int = 0
+    width: int = field(default=0, repr=False)
+    room: int = field(default=0, repr=False)
+    repackings: tuple[tuple[int, int, int], ...] = field(default=(), repr=False)
+
+    def estimate(self, amount: int, packed: bool) -> dict[str, float]:
+        """The samples, tokens and passes in an amount of its supply, as far as they can be told without its data."""
+        passes = amount / max(1, self.room or (self.tokens if packed else self.samples))
+        return {"samples": round(passes * self.samples), "tokens": round(passes * self.tokens), "passes": passes}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +62,7 @@ class Origin:
     history: History = ()
     interrupted: Round | None = None
     known: tuple[int, dict[str, int]] | None = None
+    revision: int = NEWEST_REVISION
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,7 @@ class RecipeCursor:
     advanced: tuple[int, ...]
     so_far: bytes  # A digest of what has decided the steps from the origin to the end of this round.
     whole: bytes  # A digest of the whole recipe.
+    weights: bytes = b""  # A digest of the phases' lengths and weights alone.
 
     @property
     def step(self) -> tuple[int, int]:
@@ -81,11 +95,13 @@ def encode(state: RecipeCursor) -> str:
         turns=origin.turns,
         so_far=state.so_far,
         whole=state.whole,
+        weights=state.weights,
+        revision=origin.revision,
         history=[number for span in origin.history for number in span],
     )
     for source, advanced in zip(origin.sources, state.advanced, strict=True):
         leftovers = ((rounds.setdefault(one, len(rounds)), start, skipped) for one, start, skipped in source.leftovers)
-        lists = {"leftovers": leftovers, "earlier": source.earlier}
+        lists = {"leftovers": leftovers, "earlier": source.earlier, "repackings": source.repackings}
         flat = {name: [number for item in items for number in item] for name, items in lists.items()}
         message.sources.add(**vars(source) | flat, advanced=advanced)
     for one in rounds:
@@ -103,6 +119,7 @@ def decode(text: str) -> RecipeCursor:
         except zlib.error as error:
             raise ValueError(error) from None
         message = pb.RecipeCursor.FromString(body)
+        cursor.check_revision(message.revision)
         names = [source.name for source in message.sources]
         if names != sorted(set(names)) or not message.rounds:
             raise ValueError("it has impossible sources")
@@ -113,8 +130,12 @@ def decode(text: str) -> RecipeCursor:
         history = tuple(zip(message.history[::2], message.history[1::2], strict=True))
         if not all(steps and tokens for steps, tokens in history):
             raise ValueError("it has an impossible history")
-    origin, advanced = Origin(message.step, message.turns, sources, history), (one.advanced for one in message.sources)
-    return RecipeCursor(message.seed, message.packed, origin, rounds[0], tuple(advanced), message.so_far, message.whole)
+        if not message.packed and any(source.width for source in sources):
+            raise ValueError("it has whole rows without packing")
+    origin = Origin(message.step, message.turns, sources, history, revision=message.revision)
+    advanced = tuple(one.advanced for one in message.sources)
+    digests = message.so_far, message.whole, message.weights
+    return RecipeCursor(message.seed, message.packed, origin, rounds[0], advanced, *digests)
 
 
 def _decode_round(message: pb.Round, names: list[str]) -> Round:
@@ -146,6 +167,12 @@ def _decode_source(message: pb.SourceState, rounds: list[Round]) -> SourceState:
         raise ValueError("it has an impossible source")
     leftovers = tuple(zip((rounds[number] for number in numbers), starts, skipped, strict=True))
     earlier = tuple(zip(message.earlier[::2], message.earlier[1::2], strict=True))
+    repackings = tuple(zip(*(message.repackings[first::3] for first in range(3)), strict=True))
+    if len(repackings) > MAX_LEFTOVERS or not all(
+        message.width and beneath <= len(leftovers) and start < 2**61 and 0 < width < 2**31
+        for beneath, start, width in repackings
+    ):
+        raise ValueError("it has impossible changes of width")
     return SourceState(
         message.name,
         message.data,
@@ -156,4 +183,7 @@ def _decode_source(message: pb.SourceState, rounds: list[Round]) -> SourceState:
         leftovers,
         message.offset,
         message.given,
+        message.width,
+        message.room,
+        repackings,
     )

@@ -24,13 +24,15 @@ SCATTER_KEY = 0  # Runs of a recipe begin at a random place instead.
 _SHUFFLED_AT_ONCE = 4096  # Samples. The passes of a smaller source are made several at a time.
 _LARGEST_RUN = 8  # Times the samples of a usual block.
 _MOST_WINDOWS = 128  # Of a source in a round.
-_NOTHING = Pieces(*[np.zeros(0, np.int64)] * 4)
+NOTHING = Pieces(*[np.zeros(0, np.int64)] * 4)
+PADDING = -1  # The sample of a piece that only fills up a row of whole samples.
 Span = tuple[int, int]
 
 
 class Supply(ABC):
     packed: bool
     passes: Passes
+    width = 0  # The tokens in a row if the source is packed whole, as `whole.py` describes.
 
     @abstractmethod
     def read(self, start: int, end: int) -> Pieces:
@@ -49,12 +51,14 @@ class Supply(ABC):
         """Short spans between two positions, outside which the sample does not come."""
 
     @abstractmethod
-    def given(self, position: int, sample: int | None = None) -> int:
-        """How much the source, or one sample, has given in the whole run once the supply is used up to here."""
+    def given(self, position: int, sample: int) -> int:
+        """How much of one sample has been given in the whole run once the supply is used up to here."""
 
-    def _amount(self, sample: int | None, start: int, end: int) -> int:
-        if sample is None:
-            return end - start
+    @abstractmethod
+    def delivered(self, position: int) -> Ints:
+        """The samples and the tokens that have been given in the whole run once the supply is used up to here."""
+
+    def _amount(self, sample: int, start: int, end: int) -> int:
         found = (self.read(*span) for span in self.find(sample, start, end))
         return sum(int(pieces.lengths[pieces.samples == sample].sum()) for pieces in found)
 
@@ -72,6 +76,10 @@ class Supply(ABC):
     def rows(self, start: int, count: int, width: int, key: int) -> tuple[Pieces, Pieces]:
         """What lies in `count` rows from `start` on, and its shuffled rows, whose `samples` are places in the first."""
         read = self.read(start, start + count * width)
+        if self.width:
+            rows = permutation(key, count)[offsets_of(read.lengths)[:-1] // width]
+            order = np.argsort(rows, kind="stable")
+            return read, Pieces(order, 0 * order, read.lengths[order], rows[order])
         order = permutation(key, len(read.samples))
         if not self.packed:
             return read, Pieces(order, read.starts, read.lengths, np.arange(count))
@@ -81,7 +89,7 @@ class Supply(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class _Version:
+class Version:
     """The passes over a source between two appends. They start at `start`, after `first_pass` earlier ones."""
 
     selection: Selection
@@ -98,21 +106,26 @@ class Passes(Supply):
     """Pass after pass, each shuffled by the key and its number. `earlier` are older versions, with their passes."""
 
     def __init__(self, selection: Selection, earlier: Sequence[tuple[Selection, int]], key: int, packed: bool) -> None:
-        self.packed, self.passes, self._key, self._versions = packed, self, key, list[_Version]()
+        self.packed, self.passes, self._key, self._versions = packed, self, key, list[Version]()
         start = first_pass = 0
         for one, passes in [*earlier, (selection, 0)]:
-            size = int((one.costs(None).sums if packed else one.counts).sum())
-            self._versions.append(_Version(one, size, start, first_pass))
+            size = self.size_of(one)
+            self._versions.append(Version(one, size, start, first_pass))
             start, first_pass = start + passes * size, first_pass + passes
         self.selection = selection
+        self.in_amounts = self  # The same passes, at positions that count only what is delivered.
         self._shuffled = functools.lru_cache(2)(self._shuffle)
 
+    def size_of(self, selection: Selection) -> int:
+        """The positions that one pass takes."""
+        return int((selection.costs(None).sums if self.packed else selection.counts).sum())
+
     def read(self, start: int, end: int) -> Pieces:
-        found = [_NOTHING]
+        found = [NOTHING]
         for selection, runs, bounds, low, high in self._between(start, end):
             ids = selection.ids(runs, SCATTER_KEY)
             lengths = selection.index.lengths(ids) if self.packed else np.ones(len(ids), np.int64)
-            found.append(_clipped(Pieces(ids, 0 * ids, lengths, 0 * ids), low - int(bounds[0]), high - int(bounds[0])))
+            found.append(clipped(Pieces(ids, 0 * ids, lengths, 0 * ids), low - int(bounds[0]), high - int(bounds[0])))
         return Pieces.joined(found)
 
     def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
@@ -134,7 +147,7 @@ class Passes(Supply):
             for run in np.flatnonzero(runs["block"] == selection.block_of(sample)).tolist():
                 yield max(low, int(bounds[run])), min(high, int(bounds[run + 1]))
 
-    def given(self, position: int, sample: int | None = None) -> int:
+    def given(self, position: int, sample: int) -> int:
         return self._amount(sample, 0, position)
 
     def number_at(self, position: int) -> float:
@@ -150,12 +163,11 @@ class Passes(Supply):
         version = next(one for one in reversed(self._versions) if one.first_pass <= passes)
         return version.start + int(round((passes - version.first_pass) * version.size, 6))
 
-    def totals(self, position: int) -> tuple[int, int]:
-        """The samples and the tokens before a position. A sample counts once its last token lies there."""
+    def delivered(self, position: int) -> Ints:
+        """A sample that is cut counts once its last token lies before the position."""
         samples = tokens = 0
-        for version, following in zip(self._versions, [*self._versions[1:], None], strict=True):
-            end = min(position, following.start if following else position)
-            passes = max(0, end - version.start) // version.size
+        for version, end in self._versions_before(position):
+            passes = (end - version.start) // version.size
             samples += passes * int(version.selection.counts.sum())
             tokens += passes * int(version.selection.costs(None).sums.sum())
             for selection, runs, bounds, _, high in self._between(version.start + passes * version.size, end):
@@ -164,9 +176,16 @@ class Passes(Supply):
                 whole = int(np.searchsorted(np.cumsum(lengths), inside, "right")) if self.packed else inside
                 samples += int(runs["count"][:-1].sum()) + whole
                 tokens += int(selection.costs_of(runs[:-1], SCATTER_KEY, None).sum() + lengths[:whole].sum())
-        return samples, position if self.packed else tokens
+        return np.array([samples, position if self.packed else tokens])
 
-    def _version_at(self, position: int) -> _Version:
+    def _versions_before(self, position: int) -> Iterator[tuple[Version, int]]:
+        """Each version that has begun before a position, and where its part of all that lies there ends."""
+        ends = [*(version.start for version in self._versions[1:]), position]
+        for version, end in zip(self._versions, ends, strict=True):
+            if version.start < position:
+                yield version, min(end, position)
+
+    def _version_at(self, position: int) -> Version:
         return next(version for version in reversed(self._versions) if version.start <= position)
 
     def _between(self, start: int, end: int) -> Iterator[tuple[Selection, Runs, Ints, int, int]]:
@@ -180,7 +199,7 @@ class Passes(Supply):
             yield version.selection, runs[first:last], bounds[first : last + 1], start, stop
             start = stop
 
-    def _shuffle(self, version: _Version, number: int) -> tuple[Runs, Ints]:
+    def _shuffle(self, version: Version, number: int) -> tuple[Runs, Ints]:
         """The runs of one pass, or of several small ones, and the position of each."""
         selection, key = version.selection, key_of(self._key, version.first_pass + number * version.together)
         runs = selection.runs(np.arange(len(selection.counts)))
@@ -196,7 +215,31 @@ class Passes(Supply):
         return runs, version.start + number * version.together * version.size + offsets_of(amounts)
 
 
-class Leftover(Supply):
+class Front(Supply):
+    """A supply whose first `size` positions are its own, and which then goes on with the `rest` from `end` on."""
+
+    rest: Supply
+    size: int
+    end: int
+
+    def given(self, position: int, sample: int) -> int:
+        outstanding = self._amount(sample, min(position, self.size), self.size)
+        return self.rest.given(self._beyond(position, position)[0], sample) - outstanding
+
+    def delivered(self, position: int) -> Ints:
+        outstanding = counted(self.read(min(position, self.size), self.size))
+        return self.rest.delivered(self._beyond(position, position)[0]) - outstanding
+
+    def _beyond(self, start: int, end: int) -> Span:
+        """The part of a span that lies past its own positions, as positions on the rest."""
+        return self.end + max(0, start - self.size), self.end + max(0, end - self.size)
+
+    def _find_beyond(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        shift = self.end - self.size
+        yield from ((low - shift, high - shift) for low, high in self.rest.find(sample, *self._beyond(start, end)))
+
+
+class Leftover(Front):
     """What an edit left unseen of a source's open windows, and then the rest of the supply from which they came.
 
     The interrupted round's slot number `skipped` lay at `start` on that supply.
@@ -204,6 +247,7 @@ class Leftover(Supply):
 
     def __init__(self, rest: Supply, start: int, skipped: int, slots: Slots, name: str) -> None:
         self.packed, self.passes, self.slots, self._name = rest.packed, rest.passes, slots, name
+        self.width = rest.width
         width, parts = slots.round.width, [np.zeros((0, 5), np.int64)]
         self.start, self.skipped, self.end = start, skipped, start
         for first, end in rest.windows(start, skipped, slots.counts[name], width):
@@ -226,7 +270,7 @@ class Leftover(Supply):
 
     def read(self, start: int, end: int) -> Pieces:
         parts = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
-        found = [_clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in parts]
+        found = [clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in parts]
         return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
 
     def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
@@ -248,16 +292,7 @@ class Leftover(Supply):
             (max(start, int(self._bounds[n])), min(end, int(self._bounds[n + 1]))) for n in np.flatnonzero(touched)
         )
         yield from (span for span in spans if span[0] < span[1])
-        shift = self.end - self.size
-        yield from ((low - shift, high - shift) for low, high in self.rest.find(sample, *self._beyond(start, end)))
-
-    def given(self, position: int, sample: int | None = None) -> int:
-        outstanding = self._amount(sample, min(position, self.size), self.size)
-        return self.rest.given(self._beyond(position, position)[0], sample) - outstanding
-
-    def _beyond(self, start: int, end: int) -> Span:
-        """The part of a span that lies past the leftover, as positions on the rest."""
-        return self.end + max(0, start - self.size), self.end + max(0, end - self.size)
+        yield from self._find_beyond(sample, start, end)
 
     def _find_unseen(self, part: int) -> Pieces:
         """Makes one rank's rows again, and gives those that it had not delivered, in the order of the supply."""
@@ -276,7 +311,7 @@ class Leftover(Supply):
 
 def unwrapped(supply: Supply, position: int) -> tuple[Supply, int]:
     """The same position without the leftovers that are used up by then."""
-    while isinstance(supply, Leftover) and position >= supply.size:
+    while isinstance(supply, Front) and position >= supply.size:
         position += supply.end - supply.size
         supply = supply.rest
     return supply, position
@@ -284,13 +319,19 @@ def unwrapped(supply: Supply, position: int) -> tuple[Supply, int]:
 
 def reached(supply: Supply, position: int) -> int:
     """How far its passes have been drawn on once a supply is used up to a position."""
-    while isinstance(supply, Leftover):
+    while isinstance(supply, Front):
         position = supply.end + max(0, position - supply.size)
         supply = supply.rest
     return position
 
 
-def _clipped(pieces: Pieces, start: int, end: int) -> Pieces:
+def counted(pieces: Pieces) -> Ints:
+    """The samples that begin in these pieces, and their tokens."""
+    real = pieces.samples != PADDING
+    return np.array([np.count_nonzero(real & (pieces.starts == 0)), pieces.lengths[real].sum()])
+
+
+def clipped(pieces: Pieces, start: int, end: int) -> Pieces:
     """What lies between two positions, if the pieces are laid end to end from 0."""
     bounds = offsets_of(pieces.lengths)
     inside = bounds.clip(start, end)

@@ -14,6 +14,7 @@ from streamshard.order.by_length import BATCH_COST
 from streamshard.order.geometry import BOOKKEEPING, GOOD_BATCHES, SMALLEST_DEFAULT_BUFFER
 from streamshard.order.population import Population
 from streamshard.order.portions import apportion
+from streamshard.order.recipes.whole import stretches_of
 from streamshard.order.settings import Layout, Settings
 
 History = tuple[tuple[int, int], ...]  # The steps taken so far, as pairs of a number of steps and the tokens in each.
@@ -68,9 +69,15 @@ class Period:
 
 
 class Timeline:
-    """The steps and the periods of a recipe's phases. Its sources are the population's datasets, in order of name."""
+    """The steps and the periods of a recipe's phases. Its sources are the population's datasets, in order of name.
 
-    def __init__(self, population: Population, phases: Sequence[PhasePlan], by: str, history: History) -> None:
+    `whole` are the numbers of those that are packed whole.
+    """
+
+    def __init__(
+        self, population: Population, phases: Sequence[PhasePlan], by: str, history: History, whole: Sequence[int] = ()
+    ) -> None:
+        self.whole = whole
         self.population, self.phases, self.by = population, phases, by
         self.packed = bool(phases[0].settings.pack)
         self.samples = np.array([portion.size for portion in population.portions])
@@ -113,7 +120,7 @@ class Timeline:
                 if turns_taken and low == first_step:
                     sizes = (size * (n % layout.turns >= turns_taken) for n, size in enumerate(layout.batch_sizes))
                     layout = replace(layout, batch_sizes=tuple(sizes))
-                row_shares = self._row_shares(shares)
+                row_shares = self.row_shares(phase, shares)
                 rows = round((high - low) * self._rows_a_step(layout, row_shares))
                 # Each period makes up for the rounding of those before it.
                 due += rows * row_shares
@@ -130,7 +137,8 @@ class Timeline:
         tenths = {first + (end - first) * n // 10 for first in (start, low) for n in range(10)}
         cuts = {low, low + (partial and low == first_step), ramp_end, end}
         if phase.ramp:
-            parts = int(np.clip(phase.ramp // self._round_steps(phase, self._row_shares(phase.weights)), *_RAMP_PARTS))
+            round_steps = self._round_steps(phase, self.row_shares(phase, phase.weights))
+            parts = int(np.clip(phase.ramp // round_steps, *_RAMP_PARTS))
             cuts |= {step for step in tenths if step < ramp_end} | {
                 start + phase.ramp * n // parts for n in range(parts)
             }
@@ -151,11 +159,21 @@ class Timeline:
                 step, tokens = past, tokens - (past - step) * then
         return step + -(-tokens // rate)
 
-    def _row_shares(self, shares: Floats) -> Floats:
+    def row_shares(self, phase: PhasePlan, shares: Floats) -> Floats:
         """Turns shares of what the weights count into shares of rows, which are packed tokens or else samples."""
-        if self.packed != (self.by == "tokens"):
-            shares = shares * self.means if self.packed else shares / self.means
+        if self.packed and self.by == "samples":
+            shares = shares * self._room_a_sample(phase.settings.pack, shares)
+        elif not self.packed and self.by == "tokens":
+            shares = shares / self.means
         return shares / _total(shares)
+
+    def _room_a_sample(self, width: int, shares: Floats) -> Floats:
+        """The room in packed rows that each source's mean sample takes, with any padding."""
+        room = self.means.copy()
+        for part in self.whole:
+            if shares[part]:
+                room[part] = stretches_of(self.population.selections[part], width).room / self.samples[part]
+        return np.asarray(room)
 
     def _rows_a_step(self, layout: Layout, row_shares: Floats) -> float:
         if not (budget := layout.budget) or not budget.bounds_lengths:
@@ -177,7 +195,7 @@ class Timeline:
         return max(1, round(rate))
 
     def _tokens_a_step(self, phase: PhasePlan, shares: Floats) -> float:
-        shares = self._row_shares(shares)
+        shares = self.row_shares(phase, shares)
         return self._rows_a_step(phase.layout, shares) * (phase.settings.pack or _total(shares * self.means))
 
     def _row_bytes(self, phase: PhasePlan, row_shares: Floats) -> float:

@@ -1,0 +1,183 @@
+"""What a recipe and a Dataset's arguments come to, before any cursor is known."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.loading.order_arguments import check_order
+from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats
+from streamshard.loading.planner import refuse_bucketing_without_lengths, refuse_long_samples
+from streamshard.order import cursor
+from streamshard.order.recipes import edits
+from streamshard.order.recipes import state as recipe_cursor
+from streamshard.order.recipes.run import RecipeRun
+from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.supply import Supply
+from streamshard.order.recipes.timeline import PhasePlan, Timeline
+from streamshard.order.recipes.whole import stretches_of
+from streamshard.order.selection import Selection
+from streamshard.source.mixing import weights_by_name
+from streamshard.source.recipe import MAX_STEPS, Recipe
+from streamshard.source.source import Source
+
+
+class RecipePlan:
+    """A recipe's phases with every default filled in, and its sources in order of name. It makes a run from an origin.
+
+    `arguments` are those of `check_order`. `first_length_only` is as in a `Position`.
+    """
+
+    def __init__(
+        self, recipe: Recipe, source: Source, arguments: Mapping[str, Any], first_length_only: tuple[int, ...] = ()
+    ) -> None:
+        self.recipe = recipe
+        self.names = sorted(recipe.names)
+        self.source = source.cutting_first_length(first_length_only)
+        self.sources = {
+            name: recipe.sources[name].cutting_first_length() if part in first_length_only else recipe.sources[name]
+            for part, name in enumerate(self.names)
+        }
+        self.population = self.source.population()
+        self.pack_whole: bool | None = arguments.get("pack_whole")
+        tokens = self.population.each(lambda one: int(one.costs(None).sums.sum()), self.population.selections)
+        self.fresh = {
+            name: SourceState(name, *identity_of(one), len(one), own)
+            for (name, one), own in zip(self.sources.items(), tokens, strict=True)
+        }
+        self.phases = list(self._plan_phases(dict(arguments)))
+        if recipe.by == "tokens" or any(phase.settings.bucket for phase in self.phases):
+            source.require_one_length("A recipe by tokens" if recipe.by == "tokens" else "Bucketing")
+        phases = [vars(one) | {"weights": one.weights.tolist()} for one in self.phases]
+        self.digest = _digest_of((phases, recipe.by, self.fresh))
+        self.weights_digest = _digest_of((list(map(self._weights_of, range(len(phases)))), recipe.by))
+        self._runs: dict[Origin, RecipeRun] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_runs": {}}
+
+    def _plan_phases(self, arguments: dict[str, Any]) -> Iterator[PhasePlan]:
+        sizes = [one.tokens if self.recipe.by == "tokens" else one.samples for one in self.fresh.values()]
+        weights, kinds = np.array(sizes, np.float64), set()
+        for number, phase in enumerate(self.recipe.phases):
+            with self.recipe.at("phases", number):
+                arguments |= phase.batching
+                settings, layout = check_order(self.source, **arguments)
+                if settings.order == 1 or not settings.shuffle or settings.tail != "even":
+                    raise SettingsError("A recipe goes with none of order=1, shuffle=False and tail.")
+                kinds.add((bool(settings.pack), all(arguments.get(n) is None for n in ("batch_size", "max_tokens"))))
+                if len(kinds) > 1:
+                    raise SettingsError("If one phase of a recipe is packed or batched, all must be, from the first.")
+                refuse_long_samples(self.population, layout)
+                weights = weights if phase.weights is None else weights_by_name(phase.weights, self.names)
+                for name, one in self.fresh.items():
+                    if not one.tokens and (settings.pack or self.recipe.by == "tokens"):
+                        raise SettingsError(f"The source {name!r} is empty: it has no tokens. Leave it out.")
+            shares = weights / np.cumsum(weights)[-1]
+            # Whether a source is packed whole belongs to its own state.
+            settings = replace(settings, order=2, pack_whole=False)
+            yield PhasePlan(phase.steps or 0, int(phase.tokens or 0), shares, phase.ramp, settings, layout)
+
+    def _weights_of(self, number: int) -> tuple[Any, ...]:
+        """What the user said of a phase's shares and of when they end. The end of the run changes no share."""
+        given, phase = self.recipe.phases[number].weights, self.phases[number]
+        shares = [(name, share) for name, share in zip(self.names, phase.weights.tolist(), strict=True) if share]
+        length = (phase.steps, phase.tokens) if number + 1 < len(self.phases) else None
+        return [name for name, _ in shares] if given is None else shares, phase.ramp, length
+
+    def with_new_sources(self, origin: Origin) -> Origin:
+        """The origin with a state for each source that it does not know yet."""
+        states = {one.name: one for one in origin.sources}
+        for part, name in enumerate(self.names):
+            if name not in states:
+                states[name] = self._first_state(part)
+        return replace(origin, sources=tuple(states[name] for name in sorted(states)))
+
+    def _first_state(self, part: int) -> SourceState:
+        state = self.fresh[self.names[part]]
+        width = next((phase for phase in self.phases if phase.weights[part]), self.phases[0]).settings.pack
+        if not (width and is_packed_whole(self.source.view.parts[part], width, self.pack_whole)):
+            return state
+        return replace(state, width=width, room=stretches_of(self.population.selections[part], width).room)
+
+    def run(self, origin: Origin) -> RecipeRun:
+        if origin not in self._runs:
+            states = {one.name: one for one in origin.sources}
+            whole = [part for part, name in enumerate(self.names) if states[name].width]
+            timeline = Timeline(self.population, self.phases, self.recipe.by, origin.history, whole)
+            for number, phase in enumerate(self.phases):
+                with self.recipe.at("phases", number):
+                    start, end = timeline.bounds[number : number + 2]
+                    if end * phase.layout.turns > MAX_STEPS or (phase.ramp > end - start and not origin.history):
+                        raise SettingsError(
+                            f"Its {end - start:,} steps are fewer than its ramp, or end past {MAX_STEPS:,}."
+                        )
+            supplies = [self.supply(states[name]) for name in self.names]
+            numbers = [self.recipe.names.index(name) for name in self.names]
+            self._runs = {
+                **dict(list(self._runs.items())[-2:]),
+                origin: RecipeRun(timeline, self.names, supplies, origin, numbers),
+            }
+        return self._runs[origin]
+
+    def supply(self, state: SourceState) -> Supply:
+        def selection(shards: int) -> Selection:
+            return self.sources[state.name].version((shards,)).population().selections[0]
+
+        is_current = state.data == self.fresh[state.name].data
+        latest = self.population.selections[self.names.index(state.name)] if is_current else selection(state.shards)
+        earlier = [(selection(shards), passes) for shards, passes in state.earlier]
+        return edits.supply_of(state, latest, earlier, self.phases[0].settings)
+
+    def cursor(self, run: RecipeRun, step: int) -> RecipeCursor:
+        return replace(run.cursor(step, self.digest), weights=self.weights_digest)
+
+    def refuse_wrong_batches(self, run: RecipeRun) -> None:
+        """Refuses a run that would cut a chat, or bucket without lengths."""
+        for part, number in run.whole_phases:
+            with self.recipe.at("phases", number):
+                width = self.phases[number].settings.pack
+                refuse_long_chats(self.source.view.parts[part], self.population.selections[part], width)
+        for phase in self.phases if run.origin.revision else ():
+            refuse_bucketing_without_lengths(self.source, phase.settings, phase.layout)
+
+    def check_limits(self, run: RecipeRun) -> None:
+        """Refuses a run that would exceed `max_passes`, or write a cursor that cannot be loaded."""
+        for name, most in self.recipe.max_passes.items():
+            part = self.names.index(name)
+            limit = run.supplies[part].passes.in_amounts.position_after(most)
+            amounts = run.amounts(part)
+            for period, before, after in zip(run.periods, amounts, amounts[1:], strict=False):
+                if after > max(before, limit):
+                    step = period.start + max(0, limit - before) * (period.end - period.start) // (after - before)
+                    with self.recipe.at("max_passes"):
+                        raise SettingsError(
+                            f"The source {name!r} would exceed max_passes={most:g} at step {step * run.turns:,} of "
+                            f"{run.length(0):,}. Lower its weight, shorten the run, or raise max_passes."
+                        )
+        now = self.cursor(run, run.first_step)
+        changes = max(map(len, run.repackings))
+        deepest = max(max(len(one.leftovers), len(one.repackings) + changes) for one in now.origin.sources)
+        # A later round adds a few bytes for each source, and for each change of its width.
+        later = 16 * (len(self.names) + sum(map(len, run.repackings)))
+        too_long = len(recipe_cursor.encode(now)) + later > cursor.MAX_TEXT - 1024
+        if too_long or deepest > recipe_cursor.MAX_LEFTOVERS or len(now.round.legs) > cursor.MAX_LEGS:
+            raise CursorMismatchError(
+                "A cursor cannot hold this many sources and unfinished edits. Go on with the recipe and the layout of "
+                "the last run for a while, and then edit again."
+            )
+
+
+def identity_of(source: Source) -> tuple[bytes, int]:
+    """The digest and the shard count by which a cursor knows one of a recipe's sources."""
+    data, shards, view = source.identity
+    return hashlib.sha256(data + view).digest()[:8], shards[0]
+
+
+def _digest_of(facts: object) -> bytes:
+    return hashlib.sha256(repr(facts).encode()).digest()[:4]

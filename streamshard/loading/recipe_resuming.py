@@ -1,0 +1,152 @@
+"""Going on from a cursor in a recipe that may have been edited since."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.loading.order_arguments import describe_layout
+from streamshard.loading.recipe_plan import RecipePlan, identity_of
+from streamshard.order.recipes import edits
+from streamshard.order.recipes.run import RecipeRun
+from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.timeline import Timeline
+from streamshard.source.source import Source
+
+_log = logging.getLogger("streamshard")
+_BY_CHANCE = 4  # Standard deviations by which a round's counts may miss its shares.
+
+
+def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
+    """The origin of the run that goes on from a cursor, and the step of a real rank at which it does."""
+    _refuse_other_run(plan, taken)
+    listed = [one for one in taken.origin.sources if one.name in plan.names]
+    grown = [one.name for one in listed if one.data != plan.fresh[one.name].data]
+    found = None if grown else _unedited(plan, taken)
+    origin, step = found or _edited(plan, taken, grown)
+    if taken.whole != plan.digest:
+        run = plan.run(origin)
+        plan.check_limits(run)
+        if found:
+            _log.warning("The recipe or its layout has changed, but not its batches up to step %s.", f"{step:,}")
+        else:
+            _refuse_idle_edit(plan, taken, run, step)
+            _log.warning("%s", " ".join(_changes(plan, taken, grown, run, step)))
+    return origin, step
+
+
+def was_taken_on(source: Source, then: SourceState) -> bool:
+    """Whether a cursor's state is of this source, as it is now or was before an append."""
+    if identity_of(source)[0] == then.data:
+        return True
+    try:
+        return source.has_version((then.shards,)) and identity_of(source.version((then.shards,)))[0] == then.data
+    except SettingsError:  # The view had no samples then.
+        return False
+
+
+def _refuse_other_run(plan: RecipePlan, taken: RecipeCursor) -> None:
+    if problem := next(_differences(plan, taken), None):
+        raise CursorMismatchError(f"The cursor does not belong to this run: {problem}.")
+
+
+def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
+    settings = plan.phases[0].settings
+    if taken.seed != settings.seed:
+        yield f"seed was {taken.seed} and is now {settings.seed}"
+    if taken.packed != bool(settings.pack):
+        yield "only one of the two is packed"
+    for then in taken.origin.sources:
+        if then.name not in plan.names:
+            continue
+        if not was_taken_on(plan.sources[then.name], then):
+            yield (
+                f"it was taken with other data, or another view of it, under the name {then.name!r}. Give the new data "
+                "a name of its own"
+            )
+        if plan.pack_whole not in (None, bool(then.width)):
+            yield f"pack_whole was {bool(then.width)} for {then.name!r}. Leave it out to go on as before"
+
+
+def _unedited(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int] | None:
+    """The cursor's own origin and step, if this recipe gives the same batches up to the end of the round under way."""
+    round, (step, turns), layout = taken.round, taken.step, plan.phases[0].layout
+    if not taken.so_far or ((turns or taken.origin.turns) and round.legs[-1].layout.turns != layout.turns):
+        return None
+    advanced = dict(zip((one.name for one in taken.origin.sources), taken.advanced, strict=True))
+    origin = replace(plan.with_new_sources(taken.origin), known=(round.first_step, advanced))
+    run, end = plan.run(origin), round.first_step + round.steps
+    is_same = run.steps >= end and run.digest_up_to(end) == taken.so_far
+    return (origin, step * layout.turns + turns) if is_same else None
+
+
+def _edited(plan: RecipePlan, taken: RecipeCursor, grown: list[str]) -> tuple[Origin, int]:
+    timeline = Timeline(plan.population, plan.phases, plan.recipe.by, taken.origin.history)
+    phase = plan.phases[timeline.phase_at(taken.step[0])]
+    origin, step = edits.origin_at(taken, phase, keep_layout=taken.whole == plan.digest)
+    if step > (steps := timeline.bounds[-1] * phase.layout.turns):
+        raise CursorMismatchError(f"The cursor is at step {step:,}, and the recipe ends at {steps:,}. Add a phase.")
+    interrupted = dict(origin.interrupted.counts) if origin.interrupted else {}
+    if missing := [name for name in interrupted if name not in plan.names]:
+        end = (taken.round.first_step + taken.round.steps) * phase.layout.turns
+        raise CursorMismatchError(
+            f"The cursor is inside a round that ends at about step {end:,} and mixes in "
+            f"{', '.join(missing)}. Keep such a source listed until then, with no weight."
+        )
+    sources = []
+    for one in origin.sources:
+        if one.name in plan.names:
+            one = edits.tidied(one, plan.supply(one))
+            if one.name in grown:
+                one = edits.grown(one, plan.supply(one), interrupted.get(one.name, 0), plan.fresh[one.name])
+        sources.append(one)
+    return plan.with_new_sources(replace(origin, sources=tuple(sources))), step
+
+
+def _refuse_idle_edit(plan: RecipePlan, taken: RecipeCursor, run: RecipeRun, step: int) -> None:
+    """Refuses new weights that no step would follow, because the round under way lasts to the end of the run."""
+    if not run.interrupted or run.resumes_at < run.steps or taken.weights == plan.weights_digest:
+        return
+    counts = np.array([dict(taken.round.counts).get(name, 0) for name in plan.names])
+    periods = list(run.timeline.periods(step // run.turns, 0))
+    # Without a digest of the weights, a later phase with other shares is no sign of an edit.
+    for period in periods if taken.weights else periods[:1]:
+        wanted = counts.sum() * run.timeline.row_shares(plan.phases[period.phase], period.shares)
+        variance = np.maximum(wanted, counts) * (1 - np.minimum(wanted, counts) / counts.sum())
+        chance = _BY_CHANCE * np.sqrt(variance) if plan.recipe.by == "tokens" else 0
+        if (abs(wanted - counts) > 1 + chance).any():
+            raise CursorMismatchError(
+                f"The new weights would never apply. The round under way keeps its own and, with this layout, lasts "
+                f"until step {run.resumes_at * run.turns:,}, but the recipe ends at step {run.length(0):,}. Make the "
+                "recipe longer than that, go on with more ranks or larger batches, or keep the old weights."
+            )
+
+
+def _changes(plan: RecipePlan, taken: RecipeCursor, grown: list[str], run: RecipeRun, step: int) -> Iterator[str]:
+    round, known = taken.round, [one.name for one in taken.origin.sources]
+    yield f"The recipe goes on from step {step:,} with what each source has not yet given."
+    lists = {
+        "New": set(plan.names) - set(known),
+        "No longer listed": set(known) - set(plan.names),
+        "Appended to": grown,
+    }
+    yield from (f"{label}: {', '.join(sorted(names))}." for label, names in lists.items() if names)
+    if run.periods:
+        period, phase = run.periods[0], plan.phases[run.periods[0].phase]
+        then = describe_layout(round.legs[-1].layout, plan.source) + f", pack={round.width}" * taken.packed
+        now = describe_layout(phase.layout, plan.source) + f", pack={phase.settings.pack}" * taken.packed
+        yield f"The layout was {then} and is now {now}." if then != now else "The layout is the same."
+        shares = _as_shares(dict(zip(plan.names, period.counts.tolist(), strict=True)))
+        yield f"The shares of rows were {_as_shares(dict(round.counts))} and are now {shares}."
+    if run.interrupted and run.periods:
+        yield f"The round under way ends first, so the new recipe applies from step {run.resumes_at * run.turns:,}."
+    elif run.interrupted:
+        yield f"The round under way, with {_as_shares(dict(round.counts))} of its rows, lasts to the end of the run."
+
+
+def _as_shares(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count / sum(counts.values()):.1%}" for name, count in counts.items() if count) or "none"

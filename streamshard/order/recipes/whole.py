@@ -1,0 +1,223 @@
+"""The supply of a source that is packed whole, whose passes are packed into rows beforehand.
+
+Its positions count the room in those rows. What a row has to spare is read as a piece of the sample `PADDING`, so
+rounds and leftovers treat this supply like any other.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.hashing import key_of, permutation
+from streamshard.order.packing import Pieces, pack
+from streamshard.order.recipes.supply import (
+    NOTHING,
+    PADDING,
+    SCATTER_KEY,
+    Front,
+    Passes,
+    Span,
+    Supply,
+    Version,
+    clipped,
+    counted,
+    reached,
+)
+from streamshard.order.runs import spread
+from streamshard.order.selection import Runs, Selection
+
+_STRETCH_SAMPLES = 1024  # Enough to find a sample for nearly every gap...
+_STRETCH_ROWS = 64  # ...and for the last row, which is half empty, to matter little.
+_MOST_STRETCH_ROWS = 512  # Long samples make do with fewer, so that a stretch stays a few blocks.
+_KEPT_STRETCHES = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Stretches:
+    """A source's blocks, gathered into stretches that are each packed by themselves.
+
+    They are the same in every pass. So every pass has as many rows, and a late one is found without packing the others.
+    """
+
+    runs: Sequence[Runs]
+    rows: Ints
+    totals: Ints  # The samples and the tokens of each.
+    room: int  # In all the rows.
+
+
+def stretches_of(selection: Selection, width: int) -> Stretches:
+    """Packs a source once for each width, to count its rows."""
+    known = selection.stretches
+    if width not in known:
+        runs = selection.runs(spread(0, len(selection.counts)))
+        cuts = _stretch_starts(runs["count"], selection.costs(None).sums[runs["block"]], width)
+        lengths = selection.index.lengths(selection.ids(runs, SCATTER_KEY))
+        each = np.split(lengths, offsets_of(runs["count"])[cuts])
+        rows = [pack(own, width, whole=True).rows.max(initial=-1) + 1 for own in each]
+        totals = [(np.count_nonzero(own), own.sum()) for own in each]
+        known[width] = Stretches(np.split(runs, cuts), np.array(rows), np.array(totals), int(sum(rows)) * width)
+    return known[width]
+
+
+class WholePasses(Passes):
+    """Pass after pass in rows of one width. Each shuffles the stretches, and the samples and rows within each."""
+
+    def __init__(self, selection: Selection, earlier: Sequence[tuple[Selection, int]], key: int, width: int) -> None:
+        self.width = width
+        super().__init__(selection, earlier, key, packed=True)
+        self.in_amounts = Passes(selection, earlier, key, packed=True)
+        self._earlier = earlier
+        self._order = functools.lru_cache(2)(self._shuffle_stretches)
+        self._packed = functools.lru_cache(_KEPT_STRETCHES)(self._pack_stretch)
+
+    def at_width(self, width: int) -> WholePasses:
+        """The same passes in other rows."""
+        return WholePasses(self.selection, self._earlier, self._key, width)
+
+    def size_of(self, selection: Selection) -> int:
+        return stretches_of(selection, self.width).room
+
+    def read(self, start: int, end: int) -> Pieces:
+        found = [NOTHING]
+        for version, number, stretch, first, _ in self._stretches_between(start, end):
+            found.append(clipped(self._packed(version, number, stretch), start - first, end - first))
+        return Pieces.joined(found)
+
+    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        for version, _, stretch, first, last in self._stretches_between(start, end):
+            blocks = stretches_of(version.selection, self.width).runs[stretch]["block"]
+            if version.selection.block_of(sample) in blocks:
+                yield max(start, first), min(end, last)
+
+    def delivered(self, position: int) -> Ints:
+        totals = np.zeros(2, np.int64)
+        for version, end in self._versions_before(position):
+            stretches = stretches_of(version.selection, self.width)
+            passes = (end - version.start) // version.size
+            order, bounds = self._order(version, passes)
+            done = int(np.searchsorted(bounds, end, "right")) - 1
+            totals += passes * stretches.totals.sum(0) + stretches.totals[order[:done]].sum(0)
+            totals += counted(self.read(int(bounds[done]), end))
+        return totals
+
+    def _stretches_between(self, start: int, end: int) -> Iterator[tuple[Version, int, int, int, int]]:
+        """Each stretch that reaches between two positions: its version, its pass there, its number and its span."""
+        while start < end:
+            version = self._version_at(start)
+            number = (start - version.start) // version.size
+            order, bounds = self._order(version, number)
+            place = int(np.searchsorted(bounds, start, "right")) - 1
+            start = int(bounds[place + 1])
+            yield version, number, int(order[place]), int(bounds[place]), start
+
+    def _shuffle_stretches(self, version: Version, number: int) -> tuple[Ints, Ints]:
+        """The stretches of one pass, and the position of each."""
+        rows = stretches_of(version.selection, self.width).rows
+        order = permutation(key_of(self._key, version.first_pass + number), len(rows))
+        return order, version.start + number * version.size + offsets_of(rows[order]) * self.width
+
+    def _pack_stretch(self, version: Version, number: int, stretch: int) -> Pieces:
+        selection = version.selection
+        ids = selection.ids(stretches_of(selection, self.width).runs[stretch], SCATTER_KEY)
+        samples = Pieces(ids, 0 * ids, selection.index.lengths(ids), 0 * ids)
+        return _in_rows(samples, self.width, key_of(self._key, version.first_pass + number, stretch))
+
+
+class Repacked(Front):
+    """A supply whose rows change their width at `start`.
+
+    What was left of the pass under way, and of any leftovers, is packed anew. Whole passes in the new rows follow.
+    """
+
+    def __init__(self, before: Supply, start: int, width: int) -> None:
+        assert isinstance(before.passes, WholePasses)
+        self.before = before
+        self.start = start
+        self.width = width
+        self.packed = True
+        self.rest = self.passes = before.passes.at_width(width)
+        next_pass = math.ceil(before.passes.number_at(reached(before, start)))
+        self._stop = _position_on(before, before.passes.position_after(next_pass))
+        self.end = self.passes.position_after(next_pass)
+        self._rows, self._window_ends = self._repack()
+        self._bounds = start + offsets_of(self._rows.lengths)
+        self.size = int(self._bounds[-1])
+
+    def read(self, start: int, end: int) -> Pieces:
+        earlier = self.before.read(min(start, self.start), min(end, self.start))
+        own = self._rows[slice(*np.searchsorted(self._bounds[:-1], [start, end]))]
+        return Pieces.joined([earlier, own, self.rest.read(*self._beyond(start, end))])
+
+    def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
+        raise AssertionError("Only a supply that is not packed has runs.")
+
+    def window(self, position: int, width: int, least: int) -> int:
+        if position < self.start:
+            return self.before.window(position, width, least)
+        if position < self.size:
+            return (next(end for end in self._window_ends if end > position) - position) // width
+        return self.rest.window(position + self.end - self.size, width, least)
+
+    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        yield from self.before.find(sample, min(start, self.start), min(end, self.start))
+        for piece in np.flatnonzero(self._rows.samples == sample).tolist():
+            if start <= self._bounds[piece] < end:
+                yield int(self._bounds[piece]), int(self._bounds[piece + 1])
+        yield from self._find_beyond(sample, start, end)
+
+    def given(self, position: int, sample: int) -> int:
+        return self.before.given(position, sample) if position < self.start else super().given(position, sample)
+
+    def delivered(self, position: int) -> Ints:
+        return self.before.delivered(position) if position < self.start else super().delivered(position)
+
+    def _repack(self) -> tuple[Pieces, list[int]]:
+        """The new rows, and the position at which each window of them ends. Two passes never share a window."""
+        found = [NOTHING]
+        ends = [self.start]
+        old_width = self.before.width
+        for first, last in self.before.windows(self.start, 0, (self._stop - self.start) // old_width, old_width):
+            left = self.before.read(self.start + first * old_width, self.start + last * old_width)
+            left = left[left.samples != PADDING]
+            cuts = _stretch_starts(np.ones_like(left.lengths), left.lengths, self.width)
+            stretches = itertools.pairwise([0, *cuts, len(left.samples)])
+            rows = [_in_rows(left[low:high], self.width, key_of(first, low)) for low, high in stretches]
+            found += rows
+            ends.append(ends[-1] + sum(int(one.lengths.sum()) for one in rows))
+        return Pieces.joined(found), ends
+
+
+def _position_on(supply: Supply, position: int) -> int:
+    """Where a position on its passes, which no leftover reaches beyond, lies on a supply."""
+    if isinstance(supply, Front):
+        return supply.size + _position_on(supply.rest, position) - supply.end
+    return position
+
+
+def _stretch_starts(samples: Ints, tokens: Ints, width: int) -> Ints:
+    """Cuts a row of items with so many samples and tokens into stretches. Gives the first item of all but the first."""
+    rows = int(tokens.sum()) // width
+    count = max(1, min(int(samples.sum()) // _STRETCH_SAMPLES, rows // _STRETCH_ROWS), rows // _MOST_STRETCH_ROWS)
+    before = offsets_of(tokens)
+    cuts = np.unique(np.searchsorted(before, np.arange(1, count) * (before[-1] // count)))
+    return np.asarray(cuts[cuts < len(tokens)])
+
+
+def _in_rows(samples: Pieces, width: int, key: int) -> Pieces:
+    """The samples in shuffled rows, each filled up with padding. The number of rows depends on the lengths alone."""
+    samples = samples[permutation(key, len(samples.samples))]
+    packed = pack(samples.lengths, width, whole=True)
+    own = samples[packed.samples]
+    own = replace(own, starts=own.starts + packed.starts, lengths=packed.lengths, rows=packed.rows)
+    spare = width - np.bincount(own.rows, own.lengths).astype(np.int64)
+    padding = Pieces(np.full(len(spare), PADDING), 0 * spare, spare, np.arange(len(spare)))
+    pieces = Pieces.joined([own, padding[spare > 0]])
+    places = permutation(key_of(key, "rows"), len(spare))[pieces.rows]
+    return pieces[np.argsort(places, kind="stable")]

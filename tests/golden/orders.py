@@ -49,6 +49,7 @@ SOURCES = {
     "pairs": lambda: stored("pairs"),
     "novels": lambda: stored("novels"),
     "videos": lambda: stored("videos"),
+    "masked": lambda: stored("talks").select("tokens", "loss_mask"),
     "one group": lambda: stored("talks").select("frames", "blob"),
     "fields of each group": lambda: stored("talks").select("tokens", "meta.good", "frames", "score", "words"),
     "added index": lambda: stored("talks").where("score", "!=", None).where("lang", "in", ["de", "fr"]),
@@ -296,9 +297,9 @@ def drawn(name, workers=0, stock=False):
 
 # A run, and the ready-made transform of its batches.
 MODEL_INPUTS = {
-    "causal_lm": ("talks, few rows", lambda: ss.transforms.causal_lm(mask="loss_mask", shift=True)),
-    "causal_lm, packed": ("talks, short rows", lambda: ss.transforms.causal_lm(mask="loss_mask", keep_apart=True)),
-    "causal_lm, varlen": ("talks, small budget", lambda: ss.transforms.causal_lm(mask="loss_mask", varlen=True)),
+    "causal_lm": ("masked, few rows", lambda: ss.transforms.causal_lm(mask="loss_mask", shift=True)),
+    "causal_lm, packed": ("masked, short rows", lambda: ss.transforms.causal_lm(mask="loss_mask", keep_apart=True)),
+    "causal_lm, varlen": ("masked, small budget", lambda: ss.transforms.causal_lm(mask="loss_mask", varlen=True)),
     "seq2seq": ("pairs, fixed", lambda: ss.transforms.seq2seq("source", "target")),
     "preference": ("pairs, fixed", lambda: ss.transforms.preference("source", "target")),
 }
@@ -306,4 +307,4 @@ MODEL_INPUTS = {
 
 def model_inputs(name):
     run, transform = MODEL_INPUTS[name]
-    return batches(datasets(run, 1, transform=transform()), epochs=1)
+    return batches(datasets(run, 1, transform=transform(), with_ids=False), epochs=1)

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from streamshard.errors import InputError
 from streamshard.format import portable
 from streamshard.format.nested import SHAPE, VALUES, is_number, join_list, join_struct, null_mask, row_sizes, split_list
-from streamshard.format.schema import canonical
+from streamshard.format.schema import canonical, concat
 from streamshard.inputs import class_labels
 from streamshard.inputs.files import File, read_up_to
 from streamshard.inputs.interface import Part, Request
@@ -108,7 +108,22 @@ def as_samples(table: pa.Table, part: Part, request: Request) -> Iterator[pa.Tab
     size = sum(decoded_size(array) for column in table.columns for array in column.chunks)
     step = max(request.chunk_bytes * len(table) // size, 1) if size > MAX_DECODED_BYTES else len(table)
     for start in range(0, len(table), step or 1):
-        yield class_labels.renumbered(_with_arrays(table.slice(start, min(step, len(table) - start))), part.detail)
+        some = table.slice(start, min(step, len(table) - start))
+        yield class_labels.renumbered(_with_arrays(_joinable(some)), part.detail)
+
+
+def _joinable(table: pa.Table) -> pa.Table:
+    """Decodes columns whose batches have dictionaries that Arrow cannot join: with nulls, or too many for the index."""
+    for position, field in enumerate(table.schema):
+        if "dictionary<" not in str(field.type):
+            continue
+        column = table.column(position)
+        try:
+            column.unify_dictionaries()
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            decoded = concat([canonical(array, (field.name,)) for array in column.chunks])
+            table = table.set_column(position, field.with_type(decoded.type), decoded)
+    return table
 
 
 def decoded_size(array: pa.Array) -> int:

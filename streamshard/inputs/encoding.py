@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 
+import numpy as np
 from chardetng_py import EncodingDetector
 
 from streamshard.errors import InputError
@@ -24,8 +26,19 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_SAMPLE_BYTES = 512  # Few, since one damaged byte among them hides that a file is UTF-8.
-_CONTEXT_BYTES = 16  # of the sample that come before the first byte beyond ASCII
+_VALID_BYTES = 512  # from the first one beyond ASCII. If they are UTF-8, so is the file.
+_SAMPLE_BYTES = 64 << 10
+_SEARCHED_BYTES = 64 << 20
+_LEAST_EVIDENCE = 8  # bytes beyond ASCII, to tell apart the encodings that are not Western
+_CONTEXT_BYTES = 8  # on each side of a byte beyond ASCII
+_WESTERN_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+# Windows-1252 shows the letters of Turkish, Polish and other languages as these.
+_UNUSUAL = re.compile("[\\xd0\\xdd\\xde\\xf0\\xfd\\xfe\\xb9\\u0160\\u0161\\u017d\\u017e\\u0178]")
+# Read as Windows-1252, these are more often damage than text: rare signs, and other signs in the middle of a word.
+_UNLIKELY = re.compile(
+    "[\ufffd\xff\xfe\xc2\xc3\xa4\xa6\xa8\xac\xaf\xb8\u0192\u02c6\u02dc\u2020\u2021\u2030\u017d\u0178]"
+    "|(?<=[a-z])[^\\w\0-\x7f\xa0\xad\xb4\xb7\u2013\u2014\u2019\u2026](?=[a-z])"
+)
 _PIECE_BYTES = 1 << 20
 _NAMED_FILES = 5  # in the warnings about one encoding
 _guesses: dict[tuple[str, int, str], str] = {}
@@ -115,29 +128,59 @@ def warn_about_guesses(guessed: Mapping[str, str], told: dict[str, set[str]]) ->
 
 
 def _guess(file: File, start: bytes) -> str:
-    """What chardetng makes of the file's first text beyond ASCII. Every part of a file gets the same answer."""
-    if (key := (file.url, file.size, file.version)) in _guesses:
+    """The encoding of a file that is not all ASCII. Every part of a file gets the same answer."""
+    key = file.url, file.size, file.version
+    if key in _guesses:
         return _guesses[key]
-    sample, detector = _sample(file, start), EncodingDetector()
-    detector.feed(sample[:_SAMPLE_BYTES], last=len(sample) <= _SAMPLE_BYTES)
-    # A Western domain settles close calls for Windows-1252. Without one, "naïve" and "£5" are misread.
-    encoding: str = detector.guess(tld=b"fr", allow_utf8=True).lower().replace("windows-874", "cp874")
+    with contextlib.closing(_content(file, start)) as content:
+        sample = _sample(itertools.dropwhile(bytes.isascii, content))
+    encoding = "utf-8" if sample is None else _encoding_of(sample)
     if file.size > _PIECE_BYTES:  # Finding the sample again could mean reading most of the file.
         _guesses[key] = encoding
     return encoding
 
 
-def _sample(file: File, start: bytes) -> bytes:
-    """The content from just before its first byte beyond ASCII: more than `_SAMPLE_BYTES`, or all that is left."""
+def _sample(pieces: Iterator[bytes]) -> bytes | None:
+    """The words beyond ASCII with a little text around each, or None if the first of them are sound UTF-8."""
+    text = next(pieces, b"")
+    first = re.search(rb"[\x80-\xff]", text)
+    begin = first.start() if first else 0
+    if len(text) < begin + _VALID_BYTES:
+        text += next(pieces, b"")
+    with contextlib.suppress(UnicodeDecodeError):
+        codecs.utf_8_decode(text[begin : begin + _VALID_BYTES], "strict", len(text) < begin + _VALID_BYTES)
+        return None
     sample = b""
-    with contextlib.closing(_content(file, start)) as pieces:
-        for piece in pieces:
-            sample += piece
-            beyond = None if sample.isascii() else re.search(rb"[\x80-\xff]", sample)
-            sample = sample[max((beyond.start() if beyond else len(sample)) - _CONTEXT_BYTES, 0) :]
-            if len(sample) > _SAMPLE_BYTES:
-                break
-    return sample
+    for piece in itertools.islice(itertools.chain([text], pieces), _SEARCHED_BYTES // _PIECE_BYTES):
+        codes = np.frombuffer(piece, np.uint8)
+        beyond = np.flatnonzero(codes > 127)[:_SAMPLE_BYTES]
+        near = np.unique(beyond[:, None] + np.arange(-_CONTEXT_BYTES, _CONTEXT_BYTES + 1))
+        sample += codes[near[(near >= 0) & (near < len(codes))]].tobytes()
+        if len(sample) > _SAMPLE_BYTES:
+            break
+    return sample[:_SAMPLE_BYTES]
+
+
+def _encoding_of(sample: bytes) -> str:
+    """The encoding that the sample shows. Where it shows none it is UTF-8, so that each bad byte is reported."""
+    decoded = sample.decode(errors="surrogateescape")
+    invalid = len(re.findall("[\udc80-\udcff]", decoded))
+    valid = len(re.findall("[^\0-\x7f]", decoded)) - invalid
+    if valid >= invalid:
+        return "utf-8"
+    detector = EncodingDetector()
+    detector.feed(sample, last=len(sample) < _SAMPLE_BYTES)
+    # A Western domain settles close calls for Windows-1252. Without one, "naïve" and "£5" are misread.
+    encoding: str = detector.guess(tld=b"fr", allow_utf8=False).lower().replace("windows-874", "cp874")
+    evidence = len(re.findall(rb"[\x80-\xff]", sample))
+    if encoding == "windows-1252":
+        text = sample.decode(encoding, "replace")
+        is_unrivalled = evidence >= _LEAST_EVIDENCE and detector.guess(tld=None, allow_utf8=False).lower() == encoding
+        is_western = is_unrivalled or not _UNUSUAL.search(text)
+        is_likely = is_western and 2 * len(_UNLIKELY.findall(text)) < evidence and not _WESTERN_UTF8.search(sample)
+    else:
+        is_likely = evidence >= _LEAST_EVIDENCE
+    return encoding if is_likely else "utf-8"
 
 
 def _content(file: File, start: bytes) -> Generator[bytes, None, None]:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
-import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.inputs import audio
+from streamshard.inputs import audio, splits
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
-from streamshard.inputs.files.leftovers import warn_about_strays
+from streamshard.inputs.files.leftovers import leave_out
+from streamshard.inputs.files.signatures import refuse_pointer
 from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request, slices_of
 
 _AUDIO = frozenset("aac aif aifc aiff au caf flac m4a mp3 oga ogg opus rf64 sph w64 wav wave wma".split())  # noqa: SIM905
@@ -24,7 +23,7 @@ _MEDIA = _AUDIO.union(
     "avif bmp dcm dng exr gif hdr heic heif ico j2k jfif jp2 jpe jpeg jpg jxl pbm pgm png pnm ppm".split(),  # noqa: SIM905
     "svg tga tif tiff webp 3gp avi flv m4v mkv mov mp4 mpeg mpg ogv webm wmv".split(),  # noqa: SIM905
 )
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation|set)?(?![a-z])")
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # as Hugging Face names it
 _OPENING_BYTES = 4096  # What a file costs besides its content, so that many tiny ones are shared out too.
 _NOTES_BYTES = 1 << 20
 _TYPES = {"data": pa.binary(), "path": pa.string(), "label": pa.int64(), "duration_ms": pa.int64()}
@@ -36,6 +35,7 @@ class _Files:
 
     fields: tuple[str, ...]
     packed: bytes
+    no_labels: str | None  # why the subfolders give no labels, which matters only if those are wanted
 
 
 def _extension(path: str) -> str:
@@ -63,19 +63,35 @@ def _mostly_media(listing: Listing) -> bool:
 
 
 def split_media(listing: Listing, part_bytes: int, options: Options) -> Contents:
-    strays = [file.name for path, file in listing.items() if not _is_media(path)]
-    if len(strays) == len(listing):
+    media = {path: file for path, file in listing.items() if _is_media(path)}
+    strays = {path: file.name for path, file in listing.items() if path not in media}
+    if not media:
         reason = "its name is not that of an image, audio or video. Pass --format files to store any file."
-        raise InputError(reason, file=strays[0])
+        raise InputError(reason, file=next(iter(strays.values())))
     if strays:
-        warn_about_strays(strays, len(listing), "images, audio or video", "Pass --format files to store every file.")
-        listing = {path: file for path, file in listing.items() if _is_media(path)}
-    return split(listing, part_bytes, options)
+        if not options.format_named and (path := _annotation(media, strays)):
+            reason = (
+                "it describes media files, and would be left out. To store both, convert a table of their paths with "
+                "--file. To store the media alone, pass --format media."
+            )
+            raise InputError(reason, file=strays[path])
+        advice = "Pass --format files to store every file, or --format media to leave such files out."
+        leave_out(list(strays.values()), "images, audio or video", advice, meant=options.format_named)
+    return split(media, part_bytes, options)
+
+
+def _annotation(media: Listing, strays: Collection[str]) -> str | None:
+    """A table of the media's metadata, or else a caption or label, if most media files have one of the same name."""
+    tables = [path for path in strays if path.rpartition("/")[2] in _METADATA]
+    stems = {path.rpartition(".")[0] for path in media}
+    captions = [path for path in strays if path.rpartition(".")[0] in stems]
+    found = tables + captions if 2 * len(captions) > len(stems) else tables
+    return found[0] if found else None
 
 
 def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
     classes = _classes(listing, options)
-    _check_class_folders(listing, options)
+    no_labels = _why_no_labels(listing, options)
     labels = {name: number for number, name in enumerate(classes)}
     has = {"label": bool(classes), "duration_ms": any(is_audio(path) for path in listing)}
     fields = tuple(name for name in _TYPES if has.get(name, True))
@@ -85,7 +101,7 @@ def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
             (path, labels.get(path[: path.find("/") + 1][:-1]), file.name, file.url, file.size, file.version)
             for path, file in zip(paths[some], files[some], strict=True)
         ]
-        detail = _Files(fields, zlib.compress(json.dumps(rows).encode(), 1))
+        detail = _Files(fields, zlib.compress(json.dumps(rows).encode(), 1), no_labels)
         parts.append(Part(files[some.start], 0, len(rows), sum(file.size for file in files[some]), detail))
     return Contents(parts, classes, ("label",) if classes else ())
 
@@ -104,25 +120,18 @@ def _classes(listing: Listing, options: Options) -> tuple[str, ...]:
     return (*options.classes, *new) if examples else ()
 
 
-def _check_class_folders(listing: Listing, options: Options) -> None:
-    """Warns where the top subfolders are splits, or one wrapper around the classes."""
-    below: dict[str, set[str]] = {}
-    for folder in {path.rpartition("/")[0] for path in listing} - {""}:
-        top, *deeper = folder.split("/")
-        below.setdefault(top, set()).update(deeper[:1])
-    splits = {top: found[1] for top in below if (found := _SPLIT.search(top.lower()))}
-    # One such word proves nothing: a train is also a class of vehicle.
-    are_splits = len(set(splits.values())) > 1 and 2 * len(splits) > len(below)
-    lone = len(below) == 1 and not options.classes and len(next(iter(below.values()))) > (0 if splits else 1)
-    if are_splits or lone:
-        example = min(splits or below, key=lambda top: (splits.get(top) != "train", top))
-        path, file = next(item for item in listing.items() if item[0].startswith(f"{example}/"))
-        warnings.warn(
-            f"The labels come from the top subfolders, so the classes are {', '.join(sorted(below)[:10])}. If that is "
-            f"not meant, convert one of them at a time, such as {file.name.removesuffix(path)}{example}, and give any "
-            "others --classes-from.",
-            stacklevel=2,
-        )
+def _why_no_labels(listing: Listing, options: Options) -> str | None:
+    """The reason to give if the top subfolders are not the classes. Those that have their numbers already are."""
+    top = splits.above_classes(listing)
+    if top is None or top in options.classes:
+        return None
+    path, file = next(item for item in listing.items() if item[0].startswith(f"{top}/"))
+    tops = sorted({path.partition("/")[0] for path in listing if "/" in path})
+    return (
+        f"the labels would be the top subfolders ({', '.join(tops[:10])}), which do not look like classes. Convert one "
+        f"at a time, such as {file.name.removesuffix(path)}{top}, and give any others --classes-from. To store all "
+        "the files without labels, pass --drop label."
+    )
 
 
 def _is_text(name: str) -> bool:
@@ -137,6 +146,8 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
     rows = json.loads(zlib.decompress(part.detail.packed))
     files = [File(name, url, size, part.file.storage_options) for _, _, name, url, size, _ in rows]
     wanted = [name for name in part.detail.fields if request.wants(name)]
+    if part.detail.no_labels and "label" in wanted and "label" not in request.unstored:
+        raise InputError(part.detail.no_labels, file=part.file.name, field="label")
     done = 0
     for some in _slices(files, request.chunk_bytes):
         done += sum(file.size for file in files[some])
@@ -159,6 +170,7 @@ def _samples(
                 if file.size > MAX_WHOLE_BYTES:
                     raise InputError(f"it is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces.")
                 sample["data"] = next(contents)
+                refuse_pointer(sample["data"])
             if not _is_text(path):
                 raise InputError("its name is not UTF-8. Rename it.", field="path")
             if label is None and "label" in wanted and "label" not in request.unstored:

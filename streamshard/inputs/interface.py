@@ -36,6 +36,16 @@ class Options:
     quote: str | None = None  # what encloses a cell of a table, or "" where nothing does
     dtype: str | None = None  # of the ids in a file of tokens
     split_on: int | None = None  # the id between its documents
+    format_named: bool = False  # whether --format was given, which settles doubts about what the files are
+
+
+@dataclass(frozen=True)
+class PartitionValue:
+    """What a folder such as `year=2024/` says about every sample below it."""
+
+    name: str
+    text: str | None
+    is_integer: bool  # whether all folders of this name hold integers
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,7 @@ class Part:
     stop: int
     size: int
     detail: Any = None
+    partition: tuple[PartitionValue, ...] = field(default=(), kw_only=True)
 
     @staticmethod
     def whole(file: File, detail: Any = None) -> Part:

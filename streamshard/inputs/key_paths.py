@@ -15,6 +15,7 @@ from streamshard.inputs import declared
 
 # Each key is a column with a cell for every line, so keys that are really data (ids, words) take quadratic memory.
 MAX_KEYS, MAX_CELLS = 10_000, 50_000_000
+_MAX_STRUCT_CELLS = 1 << 28  # objects times keys, at one path
 _CONTAINERS = frozenset({dict, JsonObject, list})
 
 
@@ -46,7 +47,8 @@ def paths_in(samples: Iterable[Any], types: declared.Types) -> set[Path]:
 
 def count_keys(samples: Sequence[Mapping[str, Any]], types: declared.Types, paths: set[Path]) -> None:
     """Adds the samples' keys to `paths`. Raises `InputError`, with the row, if that makes too many."""
-    new = paths_in(samples, types) - paths
+    found = [(path, len(objects), set().union(*objects)) for path, objects in objects_in(samples, types)]
+    new = {(*path, key) for path, _, keys in found for key in keys} - paths
     for row, sample in enumerate(samples) if len(paths) + len(new) > MAX_KEYS else ():
         for field, value in sample.items():
             paths |= paths_in([{field: value}], types)
@@ -56,4 +58,12 @@ def count_keys(samples: Sequence[Mapping[str, Any]], types: declared.Types, path
                     f"field. Keep it as text with --type {field}=json, or leave it out with --drop or --keep."
                 )
                 raise InputError(reason, field=field, row=row)
+    for path, count, keys in found:
+        if path and count * len(keys) > _MAX_STRUCT_CELLS:
+            field = ".".join(map(str, path))
+            reason = (
+                f"{json.dumps(field)} holds {count:,} objects with {len(keys):,} different keys, and each object would "
+                f"get them all. Keep it as text with --type {field}=json, or leave it out with --drop or --keep."
+            )
+            raise InputError(reason, field=path[0], row=next(row for row, one in enumerate(samples) if path[0] in one))
     paths |= new

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
-from streamshard.inputs import class_labels, registry
+from streamshard.inputs import class_labels, partitions, registry, splits, table_logs
 from streamshard.inputs.files import File, find, relative
 from streamshard.inputs.interface import (
     CHUNK_BYTES,
@@ -68,6 +69,9 @@ def of_files(
         name = os.fspath(name)
         listings.append((name, relative(name, find(name, storage_options, output))))
     listings = listings if options.proto else partners.gathered(listings, format)
+    table_logs.check([listing for _, listing in listings])
+    partition_of = partitions.of_files([listing for _, listing in listings])
+    options = replace(options, format_named=format is not None)
     total = sum(file.size for _, listing in listings for file in listing.values())
     # A power of two, so that mending one file leaves the cuts in the others, and their finished work, as they were.
     part_bytes = min(max(1 << (total // TASKS).bit_length(), 2 * CHUNK_BYTES), PART_BYTES)
@@ -79,12 +83,14 @@ def of_files(
             contents = its.split(listing, part_bytes, options)
         else:
             its = its or _one_format(name, list(listing.values()), options)
+            splits.check_files(name, listing)
             own = [part for file in listing.values() for part in its.split(file, part_bytes, options)]
+            own = [replace(part, partition=partition_of.get(part.file.url, ())) for part in own]
             contents = class_labels.numbered(own, options)
         options = replace(options, classes=contents.classes or options.classes)
         index.update(dict.fromkeys(contents.index))
         parts += [(its.name, part) for part in contents.parts]
-        readers[its.name] = Reader(its.read, its.parsed)
+        readers[its.name] = Reader(functools.partial(partitions.read, its.read), its.parsed)
     parts = _agreed(parts, options)
     # Small files share a task, so that they share blocks and shards too.
     least = min(1 << (total // TASKS).bit_length() >> 1, part_bytes // 2)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
-import warnings
 from collections.abc import Mapping, Sequence
+
+from streamshard.errors import InputError
 
 _NOTES = frozenset({"cls", "json", "txt"})
 _MANY = 10
@@ -14,7 +15,7 @@ Sample = tuple[str, list[str]]  # A key and its fields.
 
 
 def check(tars: Mapping[str, Sequence[tuple[bytes, bytes]]]) -> None:
-    """Warns once for each kind of trouble. Each tar has the key and the field of some of its files, in order."""
+    """Refuses names that group badly. Each tar has the key and the field of some of its files, in order."""
     grouped = {
         name: [
             (key.decode(errors="replace"), [field.decode(errors="replace").lower() for _, field in files])
@@ -25,8 +26,7 @@ def check(tars: Mapping[str, Sequence[tuple[bytes, bytes]]]) -> None:
     for trouble in (_merged, _parted):
         for name, samples in grouped.items():
             if reason := trouble(samples):
-                warnings.warn(f"{name}: {reason}", stacklevel=2)
-                break
+                raise InputError(f"{reason} If the samples are meant to be so, pass --format webdataset.", file=name)
 
 
 def _merged(samples: Sequence[Sample]) -> str | None:

@@ -62,7 +62,9 @@ def _cut_after(file: File, stream: OpenFile, offset: int, step: int) -> int | No
 
 
 def survey(parts: Sequence[Part], options: Options) -> list[Part]:
-    """Warns about names that group badly. It looks at some of them before the work starts, and so only once."""
+    """Refuses names that group badly, unless the user has asked for this format. It looks at some of them."""
+    if options.format_named:
+        return list(parts)
     files = list({part.file.url: part.file for part in parts}.values())
     files = files[:: -(-len(files) // _SURVEYED_TARS)]
     tar_names.check({file.name: _some_names(file, _SURVEYED_BYTES // len(files) // 2) for file in files})

@@ -153,3 +153,34 @@ def test_an_array_feature_comes_back_as_an_array(tmp_path):
     dataset = converted(save_to_disk(tmp_path / "a", {"a.arrow": pa.table({"grid": values}, schema)}), tmp_path)
     assert plain(dataset) == [{"grid": value} for value in values]
     assert (dataset[0]["grid"].dtype, dataset[0]["grid"].shape) == (np.int16, (2, 3))
+
+
+def coded(values, index="uint32"):
+    return pa.DictionaryArray.from_arrays(pa.array(range(len(values)), index), values)
+
+
+def in_runs(values):
+    ends = pa.array(range(1, len(values) + 1), pa.int32())
+    return pa.Array.from_buffers(
+        pa.run_end_encoded(pa.int32(), values.type), len(values), [None], children=[ends, values]
+    )
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda words: coded(pa.array(words, pa.string_view())),
+        lambda words: coded(pa.array([*words, None], pa.string_view())),
+        lambda words: coded(pa.array(words, pa.binary_view())),
+        lambda words: coded(pa.array(words), "int8"),
+        lambda words: pa.LargeListArray.from_arrays([0, len(words)], coded(pa.array(words, pa.string_view()))),
+        lambda words: pa.StructArray.from_arrays([coded(pa.array(words, pa.string_view()))], ["a"]),
+        lambda words: in_runs(pa.array(words, pa.string_view())),
+    ],
+)
+def test_categories_are_read_as_their_values_though_each_batch_has_its_own(tmp_path, encode):
+    tables = [pa.table({"c": encode([f"{stem} {n}" for n in range(100)])}) for stem in ("a", "longer than a view")]
+    with pa.ipc.new_stream(str(path := tmp_path / "a.arrows"), tables[0].schema) as writer:
+        for table in tables:
+            writer.write_table(table)
+    assert plain(converted(path, tmp_path)) == tables[0].to_pylist() + tables[1].to_pylist()

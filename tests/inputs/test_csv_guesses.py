@@ -1,4 +1,4 @@
-"""No guess about a table's header, delimiter or quotes loses, merges or changes a row unannounced."""
+"""No guess about a table's header, delimiter or quotes loses, merges or changes a row."""
 
 import csv
 import gzip
@@ -90,29 +90,50 @@ def test_a_broken_row_between_stray_quotes_is_not_swallowed(read):
 @pytest.mark.parametrize(
     ("content", "suffix", "count", "warning"),
     [
-        (unquoted(STRAYS["late pair"])[0], "tsv", 300, "line 252 are kept as text"),
-        (unquoted(STRAYS["late pair"], ",")[0], "csv", 297, "line 252 takes in the next lines"),
-        (unquoted(STRAYS["late pair"] | {9: '"a, b"'}, ",")[0], "csv.gz", 297, "line 252 takes in the next lines"),
-        (unquoted(STRAYS["proof after"], ",")[0], "csv", 300, "line 3 are left out"),
-        (unquoted({7: '"a, b"'})[0], "tsv", 300, "line 9 are left out"),
-        ('text\n"We stay.\nno\nGo."\n', "tsv", 1, "line 2 takes in"),
-        ("text\n" + "a\n" * 30 + '"We stay.\nno\nGo."\n', "csv", 31, "line 32 takes in"),
-        ("'id','text'\n1,'a'\n", "csv", 1, "single quotes in line 1"),
         ("Prices\nid,n\n1,2\n", "csv", 1, "line 1 is left out, as standing above the table ('Prices')"),
         ("# a\n# b\n\nid,n\n1,2\n", "csv", 1, "lines 1 to 2 are left out"),
-        ("# made by x, y\ntext,label\nfoo,a\n", "csv", 2, "line 2 looks more like the header"),
         ("sep=;\nid;n\n1;2\n", "csv", 1, "line 1 is left out"),
         ("Source,Eurostat\nid,a,b,c\n1,2,3,4\n", "csv", 1, "line 1 is left out"),
         ("id,n\n1,2\n" + "1,2\n" * 300 + ",\n3,4\n,\n", "csv", 302, "empty cells are left out, the first at line 303"),
-        ("last, first;age\nDoe, J;3\n", "csv", 1, "--delimiter"),
-        ("a;b\n1\n2;3;4\n5;6;7;8\n", "csv", 3, "--delimiter"),
     ],
     ids=lambda value: ascii(value)[:24],
 )
-def test_a_guess_is_announced_with_its_line(read, content, suffix, count, warning):
+def test_what_is_no_sample_is_left_out_and_named(read, content, suffix, count, warning):
     found, told = read(content, suffix=suffix)
     assert len(found) == count
     assert warning in told
+
+
+WRAPPED = {9: '"one\ntwo, three"'}
+
+
+@pytest.mark.parametrize(
+    ("content", "suffix", "reason", "flags", "count"),
+    [
+        (unquoted(STRAYS["late pair"], ",")[0], "csv", "line 252 takes in.*--quote none", {"quote": ""}, 300),
+        (unquoted(STRAYS["late pair"] | {9: '"a, b"'}, ",")[0], "csv.gz", "line 252 takes in", {"quote": '"'}, 297),
+        (unquoted(STRAYS["late pair"] | WRAPPED, ",")[0], "csv", "line 253 takes in", {"quote": '"'}, 297),
+        (unquoted({20: '"We stay.', 21: 'Go."'} | WRAPPED, ",")[0], "csv", "line 23 takes in", {"quote": '"'}, 299),
+        (unquoted({20: '"We stay.', 21: 'Go."'} | WRAPPED)[0], "tsv", "line 23 takes in", {"quote": '"'}, 299),
+        ('text,label\n"a\nb",x\n"We stay.,x\nno,y\nGo.",x\n', "csv", "line 4 takes in", {"quote": '"'}, 2),
+        (unquoted(STRAYS["proof after"], ",")[0], "csv", "line 3 can be read in two ways", {"quote": ""}, 300),
+        (unquoted({7: '"a, b"'})[0], "tsv", "line 9 can be read in two ways", {"quote": '"'}, 300),
+        ('text\n"We stay.\nno\nGo."\n', "tsv", "line 2 takes in", {"quote": ""}, 3),
+        ("text\n" + "a\n" * 30 + '"We stay.\nno\nGo."\n', "csv", "line 32 takes in", {"quote": ""}, 33),
+        ("'id','text'\n1,'a'\n", "csv", "single quotes.*--quote", {"quote": "'"}, 1),
+        ("# made by x, y\ntext,label\nfoo,a\n", "csv", "line 2 looks more like.*--skip-lines 1", {"skip_lines": 1}, 1),
+        ("last, first;age\nDoe, J;3\n", "csv", "--delimiter", {"delimiter": ";"}, 1),
+        ("a;b\n1\n2;3;4\n5;6;7;8\n", "csv", "--delimiter", {"delimiter": ",", "skip_lines": 0}, 3),
+        ("id,,\nred,hi,x\ngreen,yo,3\n", "csv", "line 1 has empty names.*--skip-lines 0", {"skip_lines": 0}, 2),
+        ("id,,\nred,hi,x\ngreen,yo,3\n", "csv", "--no-header", {"header": False}, 3),
+        ("id,,n\nred,hi,1\ngreen,yo,3\n", "csv", "none for column 2.*--skip-lines 0", {"skip_lines": 0}, 2),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_a_doubt_is_refused_until_its_flag_settles_it(read, content, suffix, reason, flags, count):
+    with pytest.raises(ss.InputError, match=reason):
+        read(content, suffix=suffix)
+    assert len(read(content, suffix=suffix, **flags)[0]) == count
 
 
 @pytest.mark.parametrize(
@@ -133,12 +154,13 @@ def test_a_guess_is_announced_with_its_line(read, content, suffix, count, warnin
         "Rome\t1990\nOslo\t800\n",
         "true\tyes\nfalse\tno\n",
         "1\t2\n",
+        "Hello\tHallo\nWhere is the station?\tWo ist der Bahnhof?\nIt rains all day.\tEs regnet viel.\n",
     ],
     ids=ascii,
 )
-def test_a_first_row_that_looks_like_data_names_no_header(read, content):
-    assert "line 1 gives the names" in (told := read(content, suffix="tsv")[1])
-    assert "--no-header" in told
+def test_a_first_row_that_looks_like_data_is_refused(read, content):
+    with pytest.raises(ss.InputError, match=r"line 1 would give the names.*--no-header.*--skip-lines 0"):
+        read(content, suffix="tsv")
     assert read(content, suffix="tsv", skip_lines=0)[1] == ""
     found, told = read(content, suffix="tsv", header=False)
     assert (len(found), told) == (content.count("\n"), "")
@@ -167,10 +189,22 @@ def test_a_first_row_that_looks_like_data_names_no_header(read, content):
         "Zeit,Wie alt bist du?\n2024-01-02,jung\n",
         "id;price\n1;2,5\n",
         "id,text\n",
+        "Frage,Antwort\nWarum ist das so?,Keiner weiß es.\n",
+        "English,German\nHello,Hallo\n",
+        "en,de\ncat,katze\n",
+        ",fruit,hue\n0,pear,green\n1,plum,blue\n",
+        ",name,score\n17,Ann,0.5\n3,Bob,1.5\n",
+        ",,n\na,x,1\na,y,2\n",
+        ",0,1\n0,5,6\n1,7,8\n",
+        "0,1,2\n0.5,1.5,2.5\n",
+        "id,,text,\n1,,a,\n",
+        'text,label\n"Hi, Bob\nsee you",ham\n',
+        'id,text\n1,"Roses are red,\nviolets, blue,\nand so, you"\n',
+        "id\ttext\n" + '1\t"a, b"\n2\tc\n' * 5,
     ],
     ids=ascii,
 )
-def test_a_well_formed_table_gives_no_warning(read, content):
+def test_a_well_formed_table_needs_no_flag(read, content):
     assert read(content)[1] == ""
 
 
@@ -193,10 +227,11 @@ def test_a_row_of_another_width_is_an_error_and_never_the_header(read, content, 
         read(content)
 
 
-def test_files_that_disagree_on_their_names_are_announced(read):
-    assert (
-        "1.csv: line 1 gives the names of the fields ('name, title'), but" in read("a,b\nx,y\n", "name,title\nx,y\n")[1]
-    )
+def test_a_file_that_lacks_the_header_of_the_others_is_refused(read):
+    files = "a,b\nx,y\n", "zork,blip\nWhy so?,Just so.\n"
+    with pytest.raises(ss.InputError, match=r"1\.csv: line 1 .*0\.csv has others.*--skip-lines 0"):
+        read(*files)
+    assert len(read(*files, skip_lines=0)[0]) == len(read(files[0], "name,title\nx,y\n")[0]) == 2
     assert read("fruit,hue\npear,green\n", "fruit,hue\nplum,blue\n")[1] == ""
     assert read("id,text\n1,a\n", "text,id,n\nb,2,3\n")[1] == ""
 
@@ -261,14 +296,14 @@ def written(draw):
 
 
 @pytest.mark.parametrize("seed", range(cases(8)))
-def test_tables_in_many_dialects_come_back_exactly_or_the_user_is_told(read, seed):
+def test_tables_in_many_dialects_come_back_exactly_or_are_refused(read, seed):
     draw, exact = random.Random(seed), 0
     names = ["text", "label", "note", "title", *(f"column_{n}" for n in range(1, 5))]
     types = dict.fromkeys(names, pa.string())
     for _ in range(25):
         content, suffix, rows, flags = written(draw)
         found, told = read(content, suffix=suffix, types=types, skip_lines=0, **flags)
-        assert [list(row.values()) for row in found] == rows or "spaces in front" in told
+        assert [list(row.values()) for row in found] == rows or all(cell[0] == " " for row in rows for cell in row[1:])
         try:
             found, told = read(content, suffix=suffix, types=types)
         except ss.InputError:

@@ -98,6 +98,37 @@ def test_a_damaged_byte_is_not_taken_for_a_letter_once_utf8_is_named(tmp_path, d
         samples(path, options=Options(encoding="utf-8"))
 
 
+@pytest.mark.parametrize("suffix", LAYOUTS)
+@pytest.mark.parametrize(
+    ("bad", "good", "gap"),
+    [
+        (b"caf\xe9", "naïve", 0),
+        (b"caf\xe9", "日本語", 100_000),
+        (b"\x93caf\xe9\x94", "naïve", 3),
+        (b"\xe6\x97", "日本語 \ufffd\ufffd", 0),
+        (b"a\xffb", "plain", 3),
+        (b"a\x80b", "plain", 3),
+        (b"caf\xc3", "plain", 3),
+    ],
+)
+def test_a_bad_byte_early_in_utf8_is_one_bad_record(tmp_path, suffix, bad, good, gap):
+    header, line = ("text\n", "{}\n") if suffix == "csv" else ("", LAYOUTS[suffix])
+    texts = ["plain line"] * gap + [good]
+    content = header + "".join(map(line.format, ["@", *texts]))
+    (path := tmp_path / f"a.{suffix}").write_bytes(content.encode().replace(b"@", bad))
+    rejected = []
+    found = samples(path, reject=lambda error, record: rejected.append(error.line))
+    assert ([sample["text"] for sample in found], rejected) == (texts, [1 + bool(header)])
+
+
+@pytest.mark.parametrize(("encoding", "text"), FOREIGN[:-2])
+def test_a_few_words_in_another_encoding_are_read_right_or_refused(tmp_path, encoding, text):
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    rejected = []
+    found = samples(path, reject=lambda error, record: rejected.append(str(error)))
+    assert found == [{"text": text}] or "--encoding" in rejected[0]
+
+
 def test_a_byte_that_the_named_encoding_lacks_is_named_with_its_line(tmp_path):
     path = tmp_path / "a.txt"
     path.write_bytes(b"\xe9\n\x81\n")

@@ -166,8 +166,9 @@ def test_a_gap_in_braces_is_never_passed_over_in_silence(tmp_path, base):
     write(tmp_path / "data", PATHS)
     with pytest.raises(ss.InputError, match=r"shard-12\.txt: no file is there"):
         found(base, "shard-{10..13}.txt")
-    with pytest.warns(UserWarning, match=r"No file matches .*a/\*\.csv"):
-        assert found(base, "a/*.{csv,txt}") == ["a/1.txt"]
+    with pytest.raises(ss.InputError, match=r"missing/\*\.txt: no file matches"):
+        found(base, "{a,missing}/*.txt")
+    assert found(base, "a/*.{csv,txt}") == ["a/1.txt"]
 
 
 def test_braces_may_be_in_the_address_of_the_server(tmp_path, hosted):
@@ -198,10 +199,10 @@ def test_a_broken_link_is_named(tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may read everything")
-def test_a_folder_that_may_not_be_read_stops_a_folder_and_warns_a_glob(tmp_path):
+def test_a_folder_that_may_not_be_read_stops_a_folder_and_a_glob(tmp_path):
     (write(tmp_path, ["a/1.txt"]) / "locked").mkdir(0)
-    with pytest.warns(UserWarning, match="locked/, which you may not read"):
-        assert found(tmp_path, "*/*.txt") == ["a/1.txt"]
+    with pytest.raises(ss.InputError, match="locked/, which you may not read"):
+        found(tmp_path, "*/*.txt")
     with pytest.raises(ss.StorageError, match="locked"):
         found(tmp_path)
     (tmp_path / "locked").rmdir()
@@ -217,7 +218,7 @@ def tables(root, paths):
 def test_a_folder_of_tables_gives_the_rows_that_pyarrow_reads(tmp_path, base):
     data = ["day=1/part-0.parquet", "day=2/part-0.parquet"]
     left = ["_temporary/0/part-0.parquet", "day=1/_temporary/part-0.parquet", ".hive-staging_1/000000_0", "_SUCCESS"]
-    left += ["_tmp.-ext-10000/000000_0", "_delta_log/00000000000000000000.json", "_change_data/cdc-0.parquet"]
+    left += ["_tmp.-ext-10000/000000_0", "_change_data/cdc-0.parquet"]
     left += ["_spark_metadata/0", "_committed_12", "_started_12", "_metadata", "day=1/.part-0.parquet.Gx81aZ"]
     assert tables(tmp_path / "data", data + left) == [row["id"] for row in converted(base, tmp_path)] == [0, 1]
     assert tables(tmp_path / "data", [*data, "_old/part-0.parquet"]) == [0, 1]
@@ -241,18 +242,47 @@ def test_leftovers_go_but_classes_and_photos_with_an_underscore_stay(tmp_path, b
     assert dataset.classes == ["_background_noise_", "_other", "cat"]
 
 
+@pytest.mark.parametrize("left", ["a.txt.bak", "a.txt.crdownload"])
+def test_a_copy_is_named_and_left_out(tmp_path, left):
+    with pytest.warns(UserWarning, match=f"Left out.*{left}"):
+        assert found(write(tmp_path, ["a.txt", left])) == ["a.txt"]
+
+
+@pytest.mark.parametrize("left", ["b.txt.crdownload", "b.txt.part", "a.txt.aria2"])
+def test_an_unfinished_download_is_refused(tmp_path, left):
+    with pytest.raises(ss.InputError, match=f"{left} shows an unfinished download.*glob"):
+        found(write(tmp_path, ["a.txt", left]))
+    assert found(tmp_path, "*.txt") == ["a.txt"]
+
+
+def test_a_glob_enters_a_tools_folder_only_by_its_name(tmp_path):
+    write(tmp_path, ["a.txt", "_temporary/a.txt"])
+    assert found(tmp_path, "**/*.txt") == ["a.txt"]
+    assert found(tmp_path, "_temporary/*.txt") == found(tmp_path, "**/_temporary/*") == ["_temporary/a.txt"]
+
+
 @pytest.mark.parametrize(
-    ("left", "pattern", "count", "warning"),
+    "paths",
     [
-        ("a.txt.bak", "", 1, "Left out.*a.txt.bak"),
-        ("b.txt.crdownload", "", 1, "Left out.*b.txt.crdownload"),
-        ("_temporary/a.txt", "**/*.txt", 2, "also matches files in _temporary/"),
-        ("_delta_log/00000000000000000001.json", "", 1, "Delta table with several versions"),
+        ["train.txt", "test.txt"],
+        ["wiki.train.txt", "wiki.valid.txt"],
+        ["train/0.txt", "val/0.txt"],
+        ["d/train-0-of-1.txt", "d/test-0-of-1.txt"],
     ],
 )
-def test_a_doubt_about_a_file_is_told(tmp_path, left, pattern, count, warning):
-    with pytest.warns(UserWarning, match=warning):
-        assert len(found(write(tmp_path, ["a.txt", left]), pattern)) == count
+def test_a_folder_of_splits_is_joined_only_by_a_glob(tmp_path, paths):
+    root = write(tmp_path / "data", paths)
+    with pytest.raises(ss.InputError, match=r"several splits.*'folder/\*\*'"):
+        converted(root, tmp_path)
+    assert len(converted(root / "**", tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [["train-0.txt", "train-1.txt"], ["train.txt", "test_tubes.txt"], ["split=train/0.txt", "split=test/0.txt"]],
+)
+def test_a_folder_that_loses_no_split_is_converted(tmp_path, paths):
+    assert len(converted(write(tmp_path / "data", paths), tmp_path)) == 2
 
 
 def test_a_file_keeps_its_version_until_it_changes(tmp_path, base):

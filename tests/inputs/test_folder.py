@@ -79,9 +79,18 @@ def test_classes_sort_by_name_and_a_glob_or_one_file_works_too(tmp_path):
 
 def test_strays_are_left_out_with_a_warning_and_make_no_class(tmp_path):
     root = tree(tmp_path / "in", "b/1.jpg", "b/1.txt", "b/2.jpg", "b/Thumbs.db", "README.md", "annotations/all.csv")
-    with pytest.warns(UserWarning, match=r"2 of 4 files.*all\.csv.*1\.txt.*--format files"):
+    with pytest.warns(UserWarning, match=r"Left out 2 .*all\.csv.*1\.txt"):
         assert labels(converted(root, tmp_path / "out")) == {"b/1.jpg": 0, "b/2.jpg": 0}
     assert len(converted(root, tmp_path / "out", format="files")) == 4
+
+
+@pytest.mark.parametrize("others", [["a/1.txt", "a/2.txt"], ["metadata.csv"], ["a/3.nef"], ["a/3"]])
+def test_captions_and_files_of_unknown_kinds_are_left_out_only_on_request(tmp_path, others):
+    root = tree(tmp_path / "in", "a/1.jpg", "a/2.jpg", *others)
+    with pytest.raises(ss.InputError, match=f"{others[0]}: .*--format media"):
+        converted(root, tmp_path / "out")
+    with pytest.warns(UserWarning, match=others[0]):
+        assert len(converted(root, tmp_path / "out", format="media")) == 2
 
 
 def test_a_picture_beside_a_table_does_not_replace_it(tmp_path):
@@ -164,20 +173,26 @@ def test_damaged_recordings_end_only_in_input_errors():
 
 @pytest.mark.parametrize(
     ("folders", "example"),
-    [(["test/dog", "train/cat"], "train"), (["Train2017", "val2017"], "Train2017"), (["all/cat", "all/dog"], "all")],
+    [
+        (["test/dog", "train/cat"], "train"),
+        (["Train2017", "val2017"], "Train2017"),
+        (["all/cat", "all/dog"], "all"),
+        (["train/cat", "test/cat", "extra", "unlabeled"], "train"),
+    ],
 )
-def test_splits_in_place_of_classes_give_one_warning(tmp_path, folders, example):
+def test_splits_in_place_of_classes_are_refused_unless_no_labels_are_wanted(tmp_path, folders, example):
     root = tree(tmp_path / "in", *(f"{name}/1.png" for name in folders))
-    with pytest.warns(UserWarning, match=f"such as {root}/{example}, .*--classes-from") as caught:
-        converted(root, tmp_path / "out")
-    assert len(caught) == 1
-    assert ss.open(tmp_path / "out").classes == sorted({name.partition("/")[0] for name in folders})
+    for options in ({}, {"on_error": "skip"}, {"format": "files"}, {"sample_transform": dict}):
+        with pytest.raises(ss.InputError, match=f"such as {root}/{example}, .*--classes-from.*--drop label"):
+            converted(root, tmp_path / "out", **options)
+    assert len(converted(root, tmp_path / "out", drop="label")) == len(folders)
+    assert len(converted(root / example, tmp_path / "other")) == sum(name.startswith(example) for name in folders)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "folders", [["bus/red", "train/red"], ["valid", "invalid"], ["bullet_train", "test_tube", "cat", "dog"], ["train"]]
 )
-def test_classes_with_the_name_of_a_split_give_no_warning(tmp_path, folders):
+def test_classes_with_the_name_of_a_split_are_classes(tmp_path, folders):
     root = tree(tmp_path / "in", *(f"{name}/1.png" for name in folders))
     assert len(converted(root, tmp_path / "out")) == len(folders)

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import streamshard as ss
 from streamshard import InputError
 from streamshard.format.values import from_samples
 from streamshard.inputs.json import tables as json_tables
 from tests.full import slow
+from tests.inputs.converting import converted, plain
 from tests.inputs.reading import numbered, samples
 
 
@@ -73,7 +75,7 @@ def test_both_parsers_give_the_same_table(rows, escaped):
         ('{"v": 1}{"v": 2}', "not valid JSON", None),
         ('{"v": 1},', "not valid JSON", None),
         ("null", "not a JSON object", None),
-        ('[{"v": 1}]', "--format json", None),
+        ('[{"v": 1}]', "Put the list in an object", None),
         ('{"v": 1, "v": 2}', "appears twice", "v"),
         ('{"v": "n/a"}', "earlier samples hold", "v"),
         ('{"v": true}', "earlier samples hold", "v"),
@@ -103,6 +105,52 @@ def test_objects_that_straddle_lines_are_refused_even_if_the_count_is_right(tmp_
 def test_a_long_integer_is_not_rounded_to_join_floats(tmp_path):
     with pytest.raises(InputError, match=r"line 2: .*lose digits"):
         samples(write(tmp_path, '{"v": 0.5}', f'{{"v": {2**53 + 1}}}'))
+
+
+CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+@pytest.mark.parametrize("chat", [CHAT, [{"from": "human", "value": "a"}], [{"content": "a}", "role": "user"}]])
+@pytest.mark.parametrize(
+    ("name", "layout", "count"),
+    [
+        ("a.jsonl", "{0}\n {0}\n", 2),
+        ("a.jsonl", "{0}", 1),
+        ("a.jsonl", '{{"messages": {0}}}\n{0}\n', 2),
+        ("a.jsonl", "[{0}, {0}]", 2),
+        ("a.json", "{0}\n{0}\n", 2),
+        ("a.json", "[\n{0},\n{0}\n]", 2),
+        ("chats", "{0}\n{0}\n", 2),
+    ],
+)
+def test_a_bare_list_of_turns_is_a_record_with_messages(tmp_path, chat, name, layout, count):
+    (tmp_path / name).write_text(layout.format(json.dumps(chat)))
+    assert plain(converted(tmp_path / name, tmp_path)) == [{"messages": chat}] * count
+
+
+def test_bare_lists_of_turns_are_tokenized_as_named_ones_are(tmp_path):
+    (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}")
+    options = {"chat": "messages", "tokenizer": "bytes", "chat_template": template}
+    bare = plain(converted(write(tmp_path, *[json.dumps(CHAT)] * 2), tmp_path, **options))
+    assert bare == plain(converted(write(tmp_path, *[json.dumps({"messages": CHAT})] * 2), tmp_path, **options))
+    assert any(bare[1]["loss_mask"])
+
+
+def test_the_advice_on_an_array_over_several_lines_works(tmp_path):
+    path = write(tmp_path, '[{"v": [1]},', '{"v": [2]}]')
+    with pytest.raises(InputError, match="--format json"):
+        ss.convert(path, tmp_path / "out", workers=0)
+    assert plain(converted(path, tmp_path, format="json")) == [{"v": [1]}, {"v": [2]}]
+
+
+def test_a_record_with_too_many_values_is_a_bad_record_and_commas_in_text_do_not_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_tables, "MAX_VALUES", 100)
+    path = write(tmp_path, json.dumps({"v": [{}] * 60}), json.dumps({"w": "{}," * 200}), "{")
+    with pytest.raises(InputError, match="line 1: the record has more than 100 values"):
+        samples(path)
+    rejected = []
+    assert numbered(path, reject=lambda error, record: rejected.append(error.line)) == [(2, {"w": "{}," * 200})]
+    assert rejected == [1, 3]
 
 
 def test_an_unwanted_field_may_hold_anything(tmp_path):

@@ -156,9 +156,42 @@ def test_the_command_leaves_out_a_script_among_token_files(tmp_path, raw):
     assert [sample["tokens"].tolist() for sample in ss.open(tmp_path / "out")] == ENDED
 
 
-def test_an_id_that_does_not_occur_gives_a_warning(tmp_path, raw):
-    with pytest.warns(UserWarning, match="none of them is 1. "):
-        converted(saved(raw / "a.bin", packed(ENDED)), tmp_path, **BARE | {"split_on": 1})
+def test_a_file_that_may_hold_tokens_is_not_left_out(tmp_path, raw):
+    saved(raw / "a.bin", packed(ENDED)), saved(raw / "b.tok", packed(ENDED))
+    with pytest.raises(ss.InputError, match=r"b\.tok: it may hold samples"):
+        converted(raw, tmp_path, **BARE)
+    assert len(converted([raw / "*.bin", raw / "*.tok"], tmp_path, **BARE)) == 2 * len(ENDED)
+
+
+def test_an_id_that_does_not_occur_is_refused_and_a_file_can_be_one_document(tmp_path, raw):
+    path = saved(raw / "a.bin", packed(ENDED))
+    with pytest.raises(ss.SettingsError, match=r"none of its tokens is 1\. .*--text-by file"):
+        converted(path, tmp_path, **BARE | {"split_on": 1})
+    (sample,) = converted(path, tmp_path, format="tokens", dtype="uint16", text_by="file")
+    assert sample["tokens"].tolist() == list(itertools.chain(*ENDED))
+
+
+@pytest.mark.parametrize(
+    ("written", "given", "vocabulary"),
+    [
+        ("uint32", "uint16", 50_000),
+        ("uint32", "uint16", 256_000),
+        ("uint64", "uint16", 128_000),
+        ("uint64", "uint32", 128_000),
+        ("uint16", "uint8", 200),
+        ("uint16", "uint32", 50_000),
+        ("uint32", "uint64", 50_000),
+        ("uint16", "int16", 50_000),
+    ],
+)
+def test_a_wrong_type_of_id_is_refused_with_the_right_one(tmp_path, raw, written, given, vocabulary):
+    ids = np.random.default_rng(0).integers(3, vocabulary, (4, 20))
+    ids[:, -1] = 2
+    path = saved(raw / "a.bin", ids.astype(written).tobytes())
+    with pytest.raises(ss.SettingsError, match=f"Pass --dtype {written}"):
+        converted(path, tmp_path, format="tokens", dtype=given, split_on=2, on_error="skip")
+    source = converted(path, tmp_path, format="tokens", dtype=written, split_on=2)
+    assert [sample["tokens"].tolist() for sample in source] == ids.tolist()
 
 
 def but(documents, *numbers):

@@ -169,7 +169,7 @@ def test_damaged_tars_end_only_in_input_errors(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("names", "count", "warning"),
+    ("names", "count", "reason"),
     [
         ([f"take.{n}.wav" for n in range(3)], 1, r"take\.0\.wav and take\.1\.wav.*take_0\.wav"),
         (["ann.yes.wav", "ann.no.wav", "bob.maybe.wav"], 2, "first dot"),
@@ -178,24 +178,24 @@ def test_damaged_tars_end_only_in_input_errors(tmp_path):
     ],
 )
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_names_that_group_badly_give_one_warning(tmp_path, names, count, warning, pack):
+def test_names_that_group_badly_are_refused_until_the_format_is_named(tmp_path, names, count, reason, pack):
     paths = [saved(tmp_path, pack(tar_of((name, b"x") for name in names)), f"{n}.tar") for n in range(2)]
-    with pytest.warns(UserWarning, match=warning) as caught:
-        assert len(converted(paths, tmp_path / "out")) == 2 * count
-    assert len(caught) == 1
+    with pytest.raises(ss.InputError, match=f"{reason}.*--format webdataset"):
+        converted(paths, tmp_path / "out")
+    assert len(converted(paths, tmp_path / "out", format="webdataset", keep="__key__")) == 2 * count
 
 
-def test_a_long_tar_with_its_labels_at_the_end_warns_though_workers_read_it(tmp_path, monkeypatch):
+def test_a_long_tar_with_its_labels_at_the_end_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(webdataset, "_SURVEYED_BYTES", 200_000)
     path = saved(tmp_path, tar_of((f"{n}.{kind}", b"x") for kind in ("jpg", "cls") for n in range(300)))
-    with pytest.warns(UserWarning, match="--sort=name"):
-        assert len(converted(path, tmp_path / "out", workers=1)) == 600
+    with pytest.raises(ss.InputError, match="--sort=name"):
+        converted(path, tmp_path / "out")
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "fields", [["jpg", "cls"], ["jpg", "seg.png"], ["left.jpg", "right.jpg"], ["0.jpg", "1.jpg", "json"], ["txt"]]
 )
-def test_ordinary_names_give_no_warning(tmp_path, fields):
+def test_ordinary_names_need_no_flag(tmp_path, fields):
     content = tar_of((f"{n}.{field}", b"x") for n in random.Random(0).sample(range(30), 30) for field in fields)
     assert len(converted(saved(tmp_path, content * 2), tmp_path / "out")) == 60

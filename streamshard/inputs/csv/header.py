@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from streamshard.inputs.csv.values import MISSING, number
 
-_ANY_NUMBER = re.compile(f"{number('.')}|{number(',')}")
+ANY_NUMBER = re.compile(f"{number('.')}|{number(',')}")
 _YEAR = re.compile("(19|20)[0-9][0-9]")
 _WORD = re.compile(r"(?!(?i:-?nan|-?inf)$)\W*[^\W\d]")
 # Above a column of single words, only its meaning shows that a word is a name.
@@ -20,7 +20,17 @@ _USUAL_NAME = re.compile(
     "filename|first|gender|group|hypothesis|id|idx|image|index|input|instruction|intent|item|key|kind|label|lang|"
     "language|last|link|message|name|note|number|output|path|premise|price|product|prompt|query|question|rejected|"
     "response|review|role|score|sentence|sentiment|source|speaker|split|src|state|status|subject|summary|tag|target|"
-    "term|text|tgt|time|title|token|topic|transcript|translation|tweet|type|url|user|value|word|year)s?"
+    "term|text|tgt|time|title|token|topic|transcript|translation|tweet|type|url|user|value|word|year|"
+    "abstract|action|anchor|assistant|brand|choice|claim|command|company|correction|definition|dialogue|emotion|"
+    "entity|evidence|example|explanation|filepath|genre|head|headline|highlight|intro|joke|keyword|lemma|line|"
+    "location|lyric|meaning|option|original|paragraph|paraphrase|passage|person|phrase|place|post|problem|quote|"
+    "rating|reason|reference|region|relation|reply|request|result|sequence|smile|solution|statement|story|system|"
+    "tail|task|transcription|utterance|"
+    # Languages, which head the columns of translations, and the commonest names in some of them.
+    "ar|cs|de|en|es|fi|fr|ja|ko|nl|pl|pt|ro|ru|sv|tr|uk|vi|zh|arabic|chinese|deutsch|dutch|english|french|german|"
+    "hindi|italian|japanese|korean|portuguese|russian|spanish|turkish|"
+    "antwort|beschreibung|frage|kategorie|satz|titel|nom|texte|titre|nombre|pregunta|respuesta|texto|domanda|nome|"
+    "risposta|testo|pergunta|resposta)s?"
 )
 # The ways in which a cell may be written. The first that fits counts.
 _DATA_STYLES = (
@@ -59,7 +69,7 @@ def numeric_columns(rows: Sequence[Row]) -> dict[int, list[str]]:
     width = width_of(rows)
     columns = zip(*(row.cells for row in rows if len(row.cells) == width), strict=True)
     present = ([cell for cell in column if cell not in MISSING] for column in columns)
-    return {place: cells for place, cells in enumerate(present) if cells and all(map(_ANY_NUMBER.fullmatch, cells))}
+    return {place: cells for place, cells in enumerate(present) if cells and all(map(ANY_NUMBER.fullmatch, cells))}
 
 
 def header_row(rows: Sequence[Row]) -> int:
@@ -73,8 +83,8 @@ def header_row(rows: Sequence[Row]) -> int:
         above, header, below = rows[:place], rows[place], rows[place + 1 :]
         titled = all(row.filled == 1 and row.cells[0] for row in above)
         apart = header.line > above[-1].next_line and not (below and below[0].line > header.next_line)
-        if any(map(_ANY_NUMBER.fullmatch, header.cells)):
-            if titled and apart and not _ANY_NUMBER.fullmatch(header.cells[0]):
+        if any(map(ANY_NUMBER.fullmatch, header.cells)):
+            if titled and apart and not ANY_NUMBER.fullmatch(header.cells[0]):
                 return place
             continue
         if not apart and _may_be_header(above[-1], width):
@@ -89,15 +99,25 @@ def header_row(rows: Sequence[Row]) -> int:
     return 0
 
 
+def may_be_sparse_header(above: Row, header: Row, body: Sequence[Row]) -> bool:
+    """Whether a row that was taken for a title may be the header, with the first sample right below it."""
+    if header.line > above.next_line or not all(re.fullmatch(r"\w*", cell) for cell in above.cells):
+        return False
+    words_over_numbers = [
+        place for place in numeric_columns(body) if any(map(_WORD.match, header.cells[place : place + 1]))
+    ]
+    return not has_usual_name(header.cells) and (has_usual_name(above.cells) or len(words_over_numbers) < 2)
+
+
 def objection(first: Row, body: Sequence[Row], numeric: dict[int, list[str]]) -> str | None:
     """Why the row is too unlikely a header to go on with, if it is."""
     sparse = first.cells[0] and 2 * first.filled <= len(first.cells)
     apart = len(body) > 1 and body[0].line > first.next_line and body[1].line == body[0].next_line
     like_title = (sparse and body and body[0].filled >= 2 * first.filled) or (apart and len(first.cells) == 1)
-    if like_title and not any(map(_ANY_NUMBER.fullmatch, body[0].cells)):
+    if like_title and not any(map(ANY_NUMBER.fullmatch, body[0].cells)):
         return "the row looks like a title. Pass --skip-lines N, the number of lines above the header."
     heads = [first.cells[column] for column in numeric if column < len(first.cells)]
-    if not heads or not all(map(_ANY_NUMBER.fullmatch, heads)):
+    if not heads or not all(map(ANY_NUMBER.fullmatch, heads)):
         return None
     counted = len(heads) > 1 and heads == [str(place) for place in range(len(heads))]
     years = all(_YEAR.fullmatch(cell) for cell in heads) and not any(
@@ -121,7 +141,7 @@ def names_of(heads: Sequence[str]) -> tuple[str, ...]:
 
 def _may_be_header(row: Row, width: int) -> bool:
     """Whether a row above a wider one reads as names, and not as a title, a comment or a key with its value."""
-    plain = not re.search(rb"^\W*#|, |:", row.raw) and not any(map(_ANY_NUMBER.fullmatch, row.cells))
+    plain = not re.search(rb"^\W*#|, |:", row.raw) and not any(map(ANY_NUMBER.fullmatch, row.cells))
     return row.filled > 1 and (has_usual_names(row) or (plain and (row.filled > 2 or width <= 3)))
 
 
@@ -136,9 +156,9 @@ def looks_like_data(first: Row, body: Sequence[Row]) -> bool:
     ):
         return True
     usual = [cell for cell in heads.values() if _is_usual(cell)]
-    if len(usual) == len(heads):
+    if len(usual) == len(heads) or _is_from_pandas(first, body, numeric):
         return False
-    numbers = [cell for place, cell in heads.items() if place in numeric and _ANY_NUMBER.fullmatch(cell)]
+    numbers = [cell for place, cell in heads.items() if place in numeric and ANY_NUMBER.fullmatch(cell)]
     years = all(map(_YEAR.fullmatch, numbers))
     ordered = len(numbers) > 1 and all((len(a), a) < (len(b), b) for a, b in itertools.pairwise(numbers))
     if any(place in numeric and cell not in MISSING and _WORD.match(cell) for place, cell in heads.items()):
@@ -153,9 +173,38 @@ def looks_like_data(first: Row, body: Sequence[Row]) -> bool:
         over_digits |= styles == {0} and _is_name(cell)
     if alike or over_digits:
         return alike
-    apart &= all(map(_is_name, heads.values()))
+    apart &= all(map(_is_name, heads.values())) and not _may_be_short_sentences(heads, columns)
     lettered = all(len(cell) == 1 and cell.isalpha() for cell in heads.values())
     return not (apart or lettered or 2 * len(usual) >= len(heads))
+
+
+def _is_from_pandas(first: Row, body: Sequence[Row], numeric: dict[int, list[str]]) -> bool:
+    """Whether the row has no name above an index that counts the rows, or numbers columns of fractions from 0."""
+    if len(body) > 1 and not first.cells[0] and [row.cells[0] for row in body] == list(map(str, range(len(body)))):
+        return True
+    heads = first.cells if first.cells[0] else first.cells[1:]
+    is_counted = len(heads) > 1 and heads == list(map(str, range(len(heads))))
+    return is_counted and sum(all("." in cell for cell in cells) for cells in numeric.values()) > 1
+
+
+def _may_be_short_sentences(heads: dict[int, str], columns: dict[int, set[str]]) -> bool:
+    """Whether the cells are capitalised words, as `Hello,Hallo` is, above sentences, and none is known as a name."""
+    if not all(re.fullmatch(r"[A-Z][^\W\dA-Z_]+( [^\W\dA-Z_]+)*", cell) for cell in heads.values()):
+        return False
+    if any(_USUAL_NAME.fullmatch(word.lower()) for cell in heads.values() for word in cell.split()):
+        return False
+    return all(2 * sum(" " in cell and cell[0].isupper() for cell in below) > len(below) for below in columns.values())
+
+
+def unnamed_column(first: Row, body: Sequence[Row]) -> int | None:
+    """The place of a column with values and no name. Those before the first name are an index, as pandas writes it."""
+    start = next(place for place, cell in enumerate(first.cells) if cell)
+    empty = (place for place, cell in enumerate(first.cells) if place > start and not cell)
+    return next((place for place in empty if any(any(row.cells[place : place + 1]) for row in body)), None)
+
+
+def has_usual_name(cells: Sequence[str]) -> bool:
+    return any(map(_is_usual, cells))
 
 
 def has_usual_names(row: Row) -> bool:

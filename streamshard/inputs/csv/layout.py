@@ -6,17 +6,22 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import encoding, lines
 from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.csv.header import (
     Row,
+    has_usual_name,
     has_usual_names,
     header_row,
     looks_like_data,
+    may_be_sparse_header,
     names_of,
     numeric_columns,
     objection,
+    unnamed_column,
     width_of,
 )
 from streamshard.inputs.csv.records import Dialect
@@ -29,6 +34,8 @@ MAX_COLUMNS = 50_000
 _DELIMITERS = ",\t;|"
 _SAMPLE_BYTES = 128 << 10
 _SAMPLE_ROWS = 200
+_MAX_NAME_BYTES = 16 << 10  # No more of a cell than this is looked at.
+_PIECE_BYTES = 4 << 20
 _NUMBER = {mark: re.compile(number(mark)) for mark in ".,"}
 _SEPARATOR_LINE = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([\t -!#-~])"?[,;]*[\r\n]', re.IGNORECASE)
 
@@ -47,7 +54,8 @@ class TableLayout:
     units: int | None  # the line of a second header row
     top: int  # the lines before the header, or where there is none, before the first sample
     numeric: tuple[int, ...]  # the places of the columns that begin with numbers
-    # What the user must be told, by the kind of guess. It has no effect on the samples.
+    # Why the file cannot be read until a flag says how, by that flag, and what is left out as being no sample.
+    doubts: dict[str, str] = field(repr=False, compare=False)
     notes: dict[str, str] = field(repr=False, compare=False)
 
 
@@ -67,18 +75,19 @@ def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
         dialect, rows = max(readings, key=lambda reading: _score(reading[0], reading[1], usual))
         if complete or len(rows) > 3 or size > csv_records.MAX_RECORD_BYTES:
             break
-        size *= 8
+        size = min(8 * size, csv_records.MAX_RECORD_BYTES + _PIECE_BYTES)
     if not rows and not complete:
         reason = f"no row ends in its first {size >> 20} MiB. Close any open quote, or check --quote and --format."
         raise InputError(reason, file=file.name)
     if not rows:
         return None
     layout = _layout(rows, dialect, options, file, skip)
-    if options.skip_lines is None and (note := _passed_over(sample.splitlines()[: layout.top])):
+    above = lines.LINE_END.split(sample[:_SAMPLE_BYTES])[: layout.top] if layout.top else []
+    if options.skip_lines is None and (note := _passed_over(above)):
         layout.notes["--skip-lines"] = f"{note} Pass --skip-lines N, the number of lines above the table."
     if not given and _is_delimiter_in_doubt(layout, readings[0][1], usual):
         count = len(layout.names)
-        layout.notes["--delimiter"] = (
+        layout.doubts["--delimiter"] = (
             f"it is read as {count} column{'s' * (count != 1)} with the delimiter {dialect.delimiter!r}, but another "
             "may be meant. Pass --delimiter CHAR."
         )
@@ -104,7 +113,9 @@ def _is_delimiter_in_doubt(layout: TableLayout, by_name: Sequence[Row], usual: s
     if len(layout.names) == 1:
         return bool(re.fullmatch(rb'[^"]*[,;|\t][^ "][^"]*', layout.header.rstrip(_DELIMITERS.encode())))
     rival = len({len(row.cells) for row in by_name}) == 1 and width_of(by_name) > 1
-    return layout.dialect.delimiter != usual and (rival or usual == "\t" or (layout.padded and not layout.header))
+    # One column of prose has commas too, but then a space follows them, or no row of names stands above.
+    like_prose = (layout.padded or not layout.header) if usual == "\t" else (layout.padded and not layout.header)
+    return layout.dialect.delimiter != usual and (rival or like_prose)
 
 
 def recognises(delimiters: str, start: bytes) -> bool:
@@ -128,17 +139,19 @@ def _sample(file: File, options: Options, size: int) -> tuple[bytes, bool]:
 def _rows(sample: bytes, complete: bool, dialect: Dialect, file: File, skip: int) -> tuple[Dialect, list[Row]]:
     """The first rows that are not empty."""
     rows: list[Row] = []
-    # The space stands for the rest of the file, so that the sample's last row is not taken for a whole one.
-    for block in csv_records.blocks([sample, b"" if complete else b" "], dialect, file.name, skip=skip):
-        if not complete and block.stop > len(sample):
-            break
-        broken = block.holding(block.quotes.broken)
-        for row, record in enumerate(block.records):
-            raw, line = record.as_py(), int(block.lines[row])
-            cells = [cell.decode(errors="replace").strip() for cell in csv_records.cells(raw, dialect)]
+    pieces = (sample[start : start + _PIECE_BYTES] for start in range(0, len(sample), _PIECE_BYTES))
+    for block in csv_records.blocks(pieces, dialect, file.name, skip=skip, complete=complete):
+        broken, records = block.holding(block.quotes.broken), block.records
+        too_wide = block.widths(dialect) > MAX_COLUMNS
+        for row in np.flatnonzero(~block.empty(dialect, 2)):
+            raw, line = records[row].as_py(), int(block.lines[row])
+            found = (
+                raw.split(dialect.delimiter.encode(), MAX_COLUMNS) if too_wide[row] else csv_records.cells(raw, dialect)
+            )
+            cells = [cell[: _MAX_NAME_BYTES + 1].decode(errors="replace").strip() for cell in found]
             if any(cells):
                 rows.append(Row(raw, cells, line, int(block.lines[row + 1]), bool(broken[row])))
-            if len(rows) == _SAMPLE_ROWS:
+            if len(rows) == _SAMPLE_ROWS or too_wide[row]:
                 return dialect, rows
     return dialect, rows
 
@@ -178,6 +191,8 @@ def _layout(rows: Sequence[Row], dialect: Dialect, options: Options, file: File,
     if options.header:
         if fault := encoding.fault(first.raw):
             raise refuse(fault)
+        if max(map(len, csv_records.cells(first.raw, dialect))) > _MAX_NAME_BYTES:
+            raise refuse(f"a name is longer than {_MAX_NAME_BYTES >> 10} KiB. If the row is data, pass --no-header.")
         if first.broken:
             raise refuse(
                 "a quote in the header is not closed where its cell ends. Fix it, or check --quote and --skip-lines."
@@ -190,31 +205,46 @@ def _layout(rows: Sequence[Row], dialect: Dialect, options: Options, file: File,
     if width < count or any(any(row.cells[count:]) for row in body if len(row.cells) == width):
         width = len(heads)
     names = names_of(heads[:count])
-    later = csv_records.written(first.raw, dialect)[1:count]
-    padded = bool(later) and all(cell.startswith(b" ") for cell, _ in later)
-    notes = {}
-    if options.header and guessing and looks_like_data(first, body):
-        notes["--no-header"] = (
-            f"line {first.line} gives the names of the fields ({', '.join(names)[:60]!r}), but looks like the rows "
-            f"below it. If it is data, pass --no-header. If it is the header, pass --skip-lines {first.line - 1}."
-        )
-    elif options.header and guessing and body and has_usual_names(body[0]) and not has_usual_names(first):
-        notes["--no-header"] = (
-            f"line {first.line} gives the names of the fields, but line {body[0].line} looks more like the header. "
-            "Pass --skip-lines N, the number of lines above the header."
-        )
-    if padded and not options.header:
-        notes["spaces"] = f"spaces in front of cells are left out, as one follows every delimiter of line {first.line}."
+    # Without a header, one row could begin each cell with a space by chance.
+    padded = all(_is_padded(row, count, dialect) for row in ([first] if options.header else rows) if len(row.cells) > 1)
+    padded &= count > 1
+    doubts = {}
     if options.quote is None and sum(bool(re.match("'.*'$", cell)) for cell in first.cells) * 2 >= first.filled:
-        notes["'"] = (
-            f'the single quotes in line {first.line} are kept as text. If they enclose cells, pass --quote "\'".'
+        doubts["--quote"] = (
+            f"line {first.line} has cells in single quotes. Pass --quote \"'\" if they enclose cells, or --quote '\"' "
+            "if they are text."
+        )
+    if options.header and guessing and (doubt := _header_doubt(first, body, names)):
+        doubts["--no-header"] = f"{doubt} If line {first.line} is the header, pass --skip-lines {first.line - 1}."
+    if place and may_be_sparse_header(rows[place - 1], first, body):
+        line = rows[place - 1].line
+        doubts["--no-header"] = (
+            f"line {line} has empty names, or is a title. If it is the header, pass --skip-lines {line - 1}, if it is "
+            f"a title, --skip-lines {first.line - 1}, and if it is data, --no-header."
         )
     header, top, units = b"", skip, None
     if options.header:
         header, top, skip = first.raw.strip(b"\r\n"), first.line - 1, first.next_line - 1
         units = _units(body, names, options)
     decimal = _decimal_mark(numeric, names, dialect, options)
-    return TableLayout(dialect, names, header, width, skip, padded, decimal, units, top, tuple(numeric), notes)
+    return TableLayout(dialect, names, header, width, skip, padded, decimal, units, top, tuple(numeric), doubts, {})
+
+
+def _is_padded(row: Row, count: int, dialect: Dialect) -> bool:
+    return all(cell.startswith(b" ") for cell, _ in csv_records.written(row.raw, dialect)[1:count])
+
+
+def _header_doubt(first: Row, body: Sequence[Row], names: Sequence[str]) -> str | None:
+    """Why the row that would give the names may be something else, if it may."""
+    giving = f"line {first.line} would give the names of the fields ({', '.join(names)[:60]!r})"
+    if (place := unnamed_column(first, body)) is not None:
+        return f"{giving}, but has none for column {place + 1}. Name that, or if the row is data, pass --no-header."
+    if looks_like_data(first, body):
+        return f"{giving}, but looks like the rows below it. If it is data, pass --no-header."
+    if body and has_usual_names(body[0]) and not has_usual_name(first.cells):
+        line = body[0].line
+        return f"{giving}, but line {line} looks more like the header. To begin there, pass --skip-lines {line - 1}."
+    return None
 
 
 def _units(body: Sequence[Row], names: Sequence[str], options: Options) -> int | None:

@@ -23,6 +23,7 @@ from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.csv import values as csv_values
+from streamshard.inputs.csv.header import has_usual_name
 from streamshard.inputs.csv.layout import TableLayout, recognises
 from streamshard.inputs.csv.records import Positions, Records
 from streamshard.inputs.csv.survey import surveyed
@@ -64,7 +65,7 @@ def _survey(
 
 
 def agree(usual: str, parts: Sequence[Part], options: Options) -> list[Part]:
-    """Gives each part its layout and the columns that are text in all files, and warns of every guess."""
+    """Gives each part its layout and the columns that are text in all files, and refuses a file that leaves a doubt."""
     ended = threading.Event()
 
     def settled(part: Part) -> Part:
@@ -77,24 +78,38 @@ def agree(usual: str, parts: Sequence[Part], options: Options) -> list[Part]:
         finally:
             ended.set()  # Or Ctrl-C would wait for the end of each large file.
     tables = [(part.file, part.detail.layout) for part in parts if part.start == 0]
-    _warn([(file, layout) for file, layout in tables if layout])
+    known = [(file, layout) for file, layout in tables if layout]
+    _refuse_doubts(known, options)
+    _warn_of_omissions(known)
     texts = _text_columns(tables, options)
     return [replace(part, detail=replace(part.detail, texts=texts)) for part in parts]
 
 
-def _warn(tables: Sequence[tuple[File, TableLayout]]) -> None:
-    told, headers = dict[str, list[str]](), collections.Counter(layout.names for _, layout in tables)
+def _refuse_doubts(tables: Sequence[tuple[File, TableLayout]], options: Options) -> None:
+    headers = collections.Counter(layout.names for _, layout in tables)
     for file, layout in tables:
-        notes, (first_file, first) = dict(layout.notes), tables[0]
+        doubts = dict(layout.doubts)
+        first_file, first = tables[0]
+        is_other = 2 * len({*layout.names} & {*first.names}) < min(len(layout.names), len(first.names))
         # Files that have no header seldom all begin with the same row.
         if headers[layout.names] == len(tables) > 1:
-            notes.pop("--no-header", None)
-        elif 2 * len({*layout.names} & {*first.names}) < min(len(layout.names), len(first.names)):
-            notes["--no-header"] = (
-                f"line {layout.top + 1} gives the names of the fields ({', '.join(layout.names)[:60]!r}), but "
-                f"{first_file.name} has others. Give every file its header, or if none has one, pass --no-header."
+            doubts.pop("--no-header", None)
+        elif is_other and options.skip_lines is None and not layout.numeric and not has_usual_name(layout.names):
+            doubts["--no-header"] = (
+                f"line {layout.top + 1} would give the names of the fields ({', '.join(layout.names)[:60]!r}), but "
+                f"{first_file.name} has others. If no file has a header, pass --no-header, and if each has its own, "
+                f"--skip-lines {layout.top}."
             )
-        for kind, note in notes.items():
+        for flag in ("--delimiter", "--quote", "--no-header"):  # Each may be the cause of those after it.
+            if flag in doubts:
+                raise InputError(doubts[flag], file=file.name)
+
+
+def _warn_of_omissions(tables: Sequence[tuple[File, TableLayout]]) -> None:
+    """Names the titles and the empty rows that are left out."""
+    told = dict[str, list[str]]()
+    for file, layout in tables:
+        for kind, note in layout.notes.items():
             told.setdefault(kind, []).append(f"{file.name}: {note}")
     for found in told.values():
         messages = found[:_NAMED_FILES]

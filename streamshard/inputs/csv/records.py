@@ -22,6 +22,7 @@ from streamshard.inputs import byte_ranges
 from streamshard.inputs.lines import LINE_END
 
 MAX_RECORD_BYTES = 64 << 20
+MAX_RECORD_MARKS = 1 << 23  # quotes, delimiters and line ends, each of which takes many times its size to handle
 
 Positions = npt.NDArray[np.int64]
 _LF, _CR = b"\n\r"
@@ -80,12 +81,15 @@ class Records:
         return np.diff(np.searchsorted(positions, self.ends), prepend=0) > 0
 
 
-def blocks(pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, skip: int = 0) -> Iterator[Records]:
-    """The records of content that begins on `line`, after its first `skip` lines."""
+def blocks(
+    pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, skip: int = 0, complete: bool = True
+) -> Iterator[Records]:
+    """The records of content that begins on `line`, after `skip` lines. Only `complete` content ends a record."""
     data, stop = b"", 0
+    searched = 0  # of `data`, through the last line end at which no record was found to end
     # Looking one piece ahead keeps a last record without a line end from becoming a block by itself.
     for piece, following in itertools.pairwise(itertools.chain(filter(None, pieces), [b""])):
-        data, stop, final = data + piece, stop + len(piece), not following
+        data, stop, final = data + piece, stop + len(piece), complete and not following
         limit = len(data) - (data.endswith(b"\r") and following.startswith(b"\n"))
         start = len(codecs.BOM_UTF8) * (line == 1 and data.startswith(codecs.BOM_UTF8))
         for found in itertools.islice(LINE_END.finditer(data, 0, limit), min(skip, limit)):
@@ -93,13 +97,31 @@ def blocks(pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, 
         data, limit = data[start:], limit - start
         if final and not data.endswith((b"\n", b"\r")):
             data, limit = data + b"\n", limit + 1
-        block = None if skip else _block(data[:limit], dialect, line, stop - len(data), final)
-        if (block.ends[0] if block else len(data)) > MAX_RECORD_BYTES:
-            reason = f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB. Close any open quote, or pass --quote none."
-            raise InputError(reason, file=file, line=line)
+        is_worth_trying = not skip and (final or _may_end(data, searched, dialect))
+        block = _block(data[:limit], dialect, line, stop - len(data), final) if is_worth_trying else None
+        if reason := _excess(data, int(block.ends[0]) if block else len(data), dialect):
+            raise InputError(f"{reason}. Close any open quote, or pass --quote none.", file=file, line=line)
         if block:
             yield block
-            data, line = data[block.ends[-1] :], int(block.lines[-1])
+            data, line, searched = data[block.ends[-1] :], int(block.lines[-1]), 0
+        elif not skip:
+            searched = max(data.rfind(b"\n", 0, limit), data.rfind(b"\r", 0, limit)) + 1
+
+
+def _may_end(data: bytes, searched: int, dialect: Dialect) -> bool:
+    """Whether a record can end past what was `searched`. That takes a line end, and a quote if one is open."""
+    has_line_end = data.find(b"\n", searched) >= 0 or data.find(b"\r", searched) >= 0
+    return has_line_end and (not searched or data.find(dialect.quote.encode(), searched) >= 0)
+
+
+def _excess(data: bytes, size: int, dialect: Dialect) -> str | None:
+    """Which limit the record in the first `size` bytes is past, if any."""
+    if size > MAX_RECORD_BYTES:
+        return f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB"
+    marks = f"{dialect.quote}{dialect.delimiter}\r\n".encode()
+    if size > MAX_RECORD_MARKS and sum(data.count(mark, 0, size) for mark in marks) > MAX_RECORD_MARKS:
+        return f"the row has more than {MAX_RECORD_MARKS:,} quotes, delimiters and line ends"
+    return None
 
 
 def _block(data: bytes, dialect: Dialect, line: int, offset: int, final: bool) -> Records | None:

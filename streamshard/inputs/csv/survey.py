@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.csv import records as csv_records
+from streamshard.inputs.csv.header import ANY_NUMBER
 from streamshard.inputs.csv.layout import TableLayout, layout_of
 from streamshard.inputs.csv.records import Dialect, Records
 from streamshard.inputs.csv.values import MISSING, Mask
@@ -22,6 +23,9 @@ from streamshard.inputs.interface import CHUNK_BYTES, Options, Part, Request
 
 _PIECE_BYTES = CHUNK_BYTES // 8
 _NEAR_NUMBER = rf"[0-9]|^\s*(?:{'|'.join(map(re.escape, MISSING))}|(?i:-?nan|-?inf))\s*$"
+_JUDGED_RECORDS = 64  # of those in one block that may have swallowed rows
+_JUDGED_LINES = 1000
+_ENOUGH_CELLS = 5  # in quotes, to show that a writer has a rule for them
 _ADVICE = "Pass --quote none if quotes are text, or --quote '\"' if they enclose cells."
 
 
@@ -49,15 +53,16 @@ def surveyed(
     guessing = options.quote is None
     enough = cancelled if guessing or part_bytes else lambda: True
     found = _findings(file, options, layout, part_bytes, enough)
-    as_text, note = _verdict(found, layout) if guessing else (False, None)
-    notes = layout.notes | ({"--quote": f"{note} {_ADVICE}"} if note else {})
+    as_text, doubt = _verdict(found, layout) if guessing else (False, None)
+    doubts = {"--quote": f"{doubt} {_ADVICE}"} if doubt else {}
     if as_text:
         options = replace(options, quote="", delimiter=layout.dialect.delimiter)
         layout = layout_of(file, options, usual) or layout
         found = _findings(file, options, layout, part_bytes, enough)
+    notes = dict(layout.notes)
     if "empty" in found.first:
         notes["empty"] = f"rows of empty cells are left out, the first at line {found.first['empty']}."
-    return replace(layout, notes=notes | layout.notes), found.cuts
+    return replace(layout, doubts=layout.doubts | doubts, notes=notes), found.cuts
 
 
 def _findings(
@@ -72,8 +77,10 @@ def _findings(
             for block in csv_records.blocks(stored if part_bytes else decoded, layout.dialect, "", skip=layout.top):
                 if part_bytes and cut + part_bytes <= block.stop < file.size and block.lines[-1] > layout.skip + 1:
                     found.cuts.append((cut := block.stop, int(block.lines[-1])))
-                if judging and _may_tell_more(block, layout, found):
+                if judging and _may_tell_more(layout, found):
                     found.add(block, _kinds(block, layout))
+                if judging and "swallowing" not in found.first:
+                    found.add(block, {"swallowing": _swallowing(block, layout)})
                 found.add(block, {"empty": _all_empty(block, layout), "row": np.ones(len(block.ends), bool)})
                 if enough():
                     break
@@ -84,10 +91,42 @@ def _findings(
     return found
 
 
-def _may_tell_more(block: Records, layout: TableLayout, found: _Findings) -> bool:
-    """Whether a block can change the verdict. Once quotes are proven needed, only cells of several lines can."""
-    several_lines = block.lines[-1] - block.lines[0] > len(block.ends)
-    return layout.dialect.lenient or "needed" not in found.first or (several_lines and "wrapped" not in found.first)
+def _may_tell_more(layout: TableLayout, found: _Findings) -> bool:
+    """Whether a block's `_kinds` can change the verdict. Without tabs they cannot, once quotes are proven needed."""
+    return layout.dialect.lenient or "needed" not in found.first
+
+
+def _swallowing(block: Records, layout: TableLayout) -> Mask:
+    """Which records of several lines are rows between a pair of stray quotes, even where other cells span lines."""
+    spans = np.diff(block.lines)
+    found = np.zeros(len(spans), bool)
+    if len(layout.names) < 2 or spans.max() < 2:
+        return found
+    places = block.find(layout.dialect.delimiter)
+    if not layout.padded:  # In prose a space follows a comma.
+        places = places[np.frombuffer(block.data, np.uint8)[places + 1] != ord(" ")]
+    counts = np.diff(np.searchsorted(places, block.ends), prepend=0)
+    expected = spans * (layout.width - 1)
+    # Two lines of text fit by chance too often, unless numbers stand in their places.
+    suspects = np.flatnonzero((spans >= (2 if layout.numeric else 3)) & (4 * abs(counts - expected) <= expected))
+    records = block.records
+    for row in suspects[:_JUDGED_RECORDS]:
+        found[row] = _holds_rows(records[row].as_py(), layout)
+    return found
+
+
+def _holds_rows(record: bytes, layout: TableLayout) -> bool:
+    """Whether a record's first and last lines, and nearly all between, would be rows if its quotes were text."""
+    dialect = layout.dialect
+    if 2 * dialect.quote.encode() in record:  # Only a writer that quotes leaves these.
+        return False
+    fitting = []
+    for line in record.decode(errors="replace").rstrip("\r\n").split("\n", _JUDGED_LINES)[:_JUDGED_LINES]:
+        cells = line.split(dialect.delimiter)
+        is_row = len(cells) in (layout.width, len(layout.names))
+        numbers = [cells[place].strip() for place in layout.numeric if is_row and place < len(layout.names)]
+        fitting.append(is_row and all(cell in MISSING or ANY_NUMBER.fullmatch(cell) for cell in numbers))
+    return fitting[0] and fitting[-1] and 4 * sum(fitting) >= 3 * len(fitting)
 
 
 def _all_empty(block: Records, layout: TableLayout) -> Mask:
@@ -101,7 +140,7 @@ def _kinds(block: Records, layout: TableLayout) -> dict[str, Mask]:
 
     - enclosed: it has a cell in quotes.
     - doubled: such a cell has two quotes in a row, as only a writer that quotes would leave.
-    - needed: it is a row only if the quotes enclose cells. It is also wrapped if it has several lines.
+    - needed: it is a row only if the quotes enclose cells.
     - merged: it has several lines, and they would be rows by themselves.
     - stray: it has a quote that encloses nothing, or it is a row only if the quotes are text.
     - in, or out, and a character: it has that character inside quotes, or outside them.
@@ -130,7 +169,6 @@ def _kinds(block: Records, layout: TableLayout) -> dict[str, Mask]:
     return kinds | {
         "doubled": block.holding(quotes[1:][np.diff(quotes) == 1]) & kinds["enclosed"] & ~kinds["stray"],
         "needed": fits & ~rows_alone & kinds["enclosed"],
-        "wrapped": fits & ~rows_alone & (spans > 1),
         "merged": rows_alone & (spans > 1),
         "stray": kinds["stray"] | (rows_alone & ~fits & kinds["enclosed"]),
     }
@@ -152,7 +190,7 @@ def _without_quoting(block: Records, layout: TableLayout) -> tuple[Mask, Mask]:
 
 
 def _verdict(found: _Findings, layout: TableLayout) -> tuple[bool, str | None]:
-    """Whether the file's quotes are text, and what to tell the user if the file leaves room for doubt."""
+    """Whether the file's quotes are text, and the reason to refuse it if it leaves a doubt."""
     seen, tabs, several = found.first, layout.dialect.lenient, layout.width > 1
     if "enclosed" not in seen:
         return tabs and "stray" in seen, None
@@ -168,15 +206,27 @@ def _verdict(found: _Findings, layout: TableLayout) -> tuple[bool, str | None]:
     elif proven:
         as_text, sure = False, True
     else:
-        # Some writers enclose a whole column, or each cell that has a comma or a space.
-        by_rule = any(f"in{character}" in seen and f"out{character}" not in seen for character in " ,")
-        by_rule |= 2 * found.counts["enclosed"] >= rows
-        as_text, sure = several if "merged" in seen else not by_rule, False
+        as_text, sure = _without_proof(found, rows, several)
+    if not as_text and "swallowing" in seen:
+        return False, _swallowed(seen["swallowing"])
     # In a single column every line looks like a row, so only quotes that are rare there are suspect.
-    suspect = several or not sure or (not proven and 10 * found.counts["enclosed"] < rows)
-    if not as_text and suspect and "merged" in seen and "wrapped" not in seen:
-        return False, f"a cell in quotes at line {seen['merged']} takes in the next lines, though they look like rows."
+    if not several and "merged" in seen and (not sure or (not proven and 10 * found.counts["enclosed"] < rows)):
+        return False, _swallowed(seen["merged"])
     if sure:
         return as_text, None
-    reading = "kept as text, though they may enclose cells" if as_text else "left out, though they may be text"
-    return as_text, f"quotes such as those at line {seen.get('merged', seen['enclosed'])} are {reading}."
+    return as_text, f"quotes such as those at line {seen.get('merged', seen['enclosed'])} can be read in two ways."
+
+
+def _without_proof(found: _Findings, rows: int, several_columns: bool) -> tuple[bool, bool]:
+    """Whether quotes are text, and whether that is sure, in a file with tabs that needs none and has no stray one."""
+    seen, enclosed = found.first, found.counts["enclosed"]
+    if "merged" in seen:
+        return several_columns, several_columns
+    # Some writers enclose a whole column, or each cell that has a comma or a space.
+    if enclosed == rows or any(f"in{character}" in seen and f"out{character}" not in seen for character in " ,"):
+        return False, enclosed >= _ENOUGH_CELLS
+    return True, 2 * enclosed < rows
+
+
+def _swallowed(line: int) -> str:
+    return f"a cell in quotes at line {line} takes in the next lines, though they look like rows."

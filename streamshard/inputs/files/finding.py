@@ -7,7 +7,6 @@ import os
 import posixpath
 import re
 import uuid
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ _VERSIONS = (
     *("modified", "modificationTime", "modifiedTime", "updated", "created"),
 )
 _CHAIN = re.compile(r"((?:\w*cached?::)*)(.*?)((?:::.*)?)", re.DOTALL)
+_EXTENSION = re.compile(r"\.[\w.]*$")
 _ASKED_AT_ONCE = 1024
 
 
@@ -72,6 +72,28 @@ def relative(name: str, files: list[File]) -> dict[str, File]:
     return {path[shared.rfind("/") + 1 :]: file for path, file in zip(paths, files, strict=True)}
 
 
+def path_of(file: File) -> str:
+    """The file's URL without its caches, its archive or a query, so that it ends in the file's folders and name."""
+    url = _Address.of(file.url).url
+    return url.partition("?")[0] if url.startswith(("http:", "https:")) else url
+
+
+def is_there(folder: str, name: str, file: File) -> bool:
+    """Whether a folder on the `path_of` a file has an entry of this name, as far as its storage will tell."""
+    address = _Address.of(file.url)
+    url = f"{folder}/{name}"
+    tree = RemoteTree(address.at(url), file.storage_options) if is_remote(url) else Tree()
+    with reaching(shown(url)):
+        return bool(tree.about(tree.path_of(url + address.archive), pattern=True))
+
+
+def find_beside(folder: str, name: str, file: File) -> list[File]:
+    """The files, if any, in a subfolder of a folder on the `path_of` a file."""
+    url = _Address.of(file.url).at(f"{folder}/{name}")
+    with reaching(shown(url)):
+        return _Search(url, dict(file.storage_options), None).files()
+
+
 class _Search:
     """Finds the files of one input. Their URLs begin as its name does, since a backend's paths lack the host."""
 
@@ -90,16 +112,17 @@ class _Search:
         if found or (urls := patterns.expand(url)) == [url]:
             return found
         files: dict[str, File] = {}
-        unmatched = []
+        matched: dict[str, bool] = {}
         for one, found in zip(urls, self._of_each(urls), strict=True):
             if not found and not _wildcard(one):
                 raise InputError("no file is there. Fetch it, or leave it out of the braces.", file=shown(one))
-            if not found:
-                unmatched.append(one)
+            # "*.{jpg,png}" asks for either kind, but "{train,valid}/*" for both folders.
+            stem = _EXTENSION.sub("", one)
+            matched[stem] = matched.get(stem, False) or bool(found)
             files.update((file.url, file) for file in found)
+        unmatched = [one for one in urls if not matched[_EXTENSION.sub("", one)]]
         if unmatched and files:
-            others = f", nor {len(unmatched) - 1:,} more of the globs" * (len(unmatched) > 1)
-            warnings.warn(f"No file matches {shown(unmatched[0])}{others}. Check the braces.", stacklevel=3)
+            raise InputError("no file matches. Fetch them, or leave this out of the braces.", file=shown(unmatched[0]))
         return list(files.values())
 
     def _of_each(self, urls: Sequence[str]) -> Iterator[list[File]]:
@@ -147,15 +170,10 @@ class _Search:
             for path, details in _glob(tree, root, re.sub("/+", "/", pattern).split("/")):
                 found.update(self._data(tree, path, base + path[len(root) :]) if path[-1] == "/" else {path: details})
         if denied := [folder for folder in tree.denied if not folder.endswith("/lost+found/")]:
-            warnings.warn(f"{self._name} passes over {denied[0]}, which you may not read.", stacklevel=2)
-        folders = {f"{name}/" for path in found for name in path[len(root) :].split("/")[:-1] if name not in pattern}
-        if name := min((name for name in folders if leftovers.is_leftover(name) and name[0] != "."), default=None):
-            warnings.warn(
-                f"{shown(self._name)} also matches files in {name}, which a tool left there. To leave them out, give "
-                "the folder in place of the glob.",
-                stacklevel=2,
-            )
-        return found
+            raise InputError(f"it leads into {denied[0]}, which you may not read. Get access, or narrow the glob.")
+        folders = {name for path in found for name in path[len(root) :].split("/")[:-1] if name not in pattern}
+        of_tools = {name for name in folders if leftovers.is_leftover(f"{name}/") and not name.startswith(".")}
+        return {path: found[path] for path in found if of_tools.isdisjoint(path[len(root) :].split("/")[:-1])}
 
     def _data(self, tree: Tree, root: str, url: str) -> Entries:
         """The files in a folder and below it, without what tools left there."""
@@ -169,8 +187,6 @@ class _Search:
                 marker = f"{name}/" in entries and not details.get("size")
                 if not (name.endswith("/") or marker or leftovers.is_leftover(name)):
                     found[folder[len(root) :] + name] = details
-            if "_delta_log/" in entries:
-                leftovers.check_delta_log(shown(url), tree.entries(f"{folder}_delta_log/"))
         left_out = leftovers.doubtful(shown(url), found)
         return {root + path: details for path, details in found.items() if path not in left_out}
 

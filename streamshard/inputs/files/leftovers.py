@@ -6,6 +6,8 @@ import re
 import warnings
 from collections.abc import Collection, Sequence
 
+from streamshard.errors import InputError
+
 # A folder's name ends in a slash.
 _LEFTOVER = re.compile(
     r"""
@@ -25,7 +27,19 @@ _LEFTOVER = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_COPY = re.compile(r"\.\w+\.(bak|orig|swp|tmp|part|partial|crdownload|download|aria2|incomplete|inprogress)$")
+_COPY = re.compile(r"\.\w+\.(bak|orig|swp|tmp)$")
+_UNFINISHED = re.compile(r"(.*\.\w+)\.(part|partial|crdownload|download|aria2|incomplete|inprogress)", re.DOTALL)
+# What lies beside arrays, tokens or media without being one: notes, code, tables, archives and Megatron's caches.
+_ASIDE = re.compile(
+    r"""
+      \.(txt|md|rst|pdf|html?|log|lock|cff|bib|cfg|ini|toml|ya?ml|xml|jsonl?|csv|tsv|parquet|xlsx?|lst|list|names)
+        (\.(gz|bz2|xz|zst))?$
+    | \.(py|ipynb|sh|m|pkl|cache|model|vocab|md5|sha\d*|zip|tar|tgz|tar\.\w+|dsc)$
+    | _(doc|document|sample|shuffle)_(idx|index)\.npy$
+    | (^|/)(readme|licen[cs]e|copying|notice|citation|authors|changelog|makefile|(md5|sha\d*)sums)[^/]*$
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 _TABLE = re.compile(
     r"\.(parquet|pq|parq|arrow|feather|ipc|csv|tsv|jsonl?|ndjson)(\.\w+)?$|(^|/)part-[^/]*\d[^/.]*(\.txt)?$"
 )
@@ -39,8 +53,14 @@ def is_leftover(name: str) -> bool:
 
 
 def doubtful(folder: str, paths: Collection[str]) -> set[str]:
-    """The paths below a folder that are probably no data. A warning names them, since that is a guess."""
+    """The paths below a folder that are copies or a tool's own. A warning names them, and a gap is refused."""
     found = set(filter(_COPY.search, paths))
+    for download in filter(None, map(_UNFINISHED.fullmatch, paths)):
+        # aria2 writes into the final name, and removes its own file at the end.
+        if download[1] not in paths or download[2] == "aria2":
+            reason = f"{download[0]} shows an unfinished download. Finish or remove it, or give the others as a glob."
+            raise InputError(reason, file=folder)
+        found.add(download[0])
     underscored = set(filter(_UNDERSCORED.search, paths))
     # Spark and pyarrow pass over such names among tables. Among other files they are classes.
     if underscored and all(_TABLE.search(path) for path in paths if path not in found and path not in underscored):
@@ -55,18 +75,15 @@ def doubtful(folder: str, paths: Collection[str]) -> set[str]:
     return found
 
 
-def warn_about_strays(strays: Sequence[str], files: int, what: str, advice: str = "") -> None:
-    """Warns that a format passes over these of so many files, since they are not `what` it reads."""
-    names = ", ".join(strays[:3]) + ", ..." * (len(strays) > 3)
-    message = f"Left out {len(strays):,} of {files:,} files that are not {what}: {names}. {advice}"
-    warnings.warn(message.rstrip(), stacklevel=3)
+def leave_out(strays: Sequence[str], what: str, advice: str, meant: bool = False) -> None:
+    """Names the files that a format passes over since they are not `what` it reads.
 
-
-def check_delta_log(folder: str, log: Collection[str]) -> None:
-    """Warns if a Delta table has changed since it was written, since only its log tells old files from current ones."""
-    if any(re.fullmatch(r"0*[1-9]\d*\.json", name) for name in log):
-        warnings.warn(
-            f"{folder} holds a Delta table with several versions, and all its files are read. If rows were ever "
-            "changed or deleted, the old ones come back: write the current version to a new folder, and convert that.",
-            stacklevel=2,
+    One that may hold samples is refused with the `advice`, unless the user has `meant` to leave out all such files.
+    """
+    unknown = [] if meant else [name for name in strays if not _ASIDE.search(name.partition("?")[0])]
+    if unknown:
+        raise InputError(
+            f"it may hold samples, but lies among {what} and is not named as one. {advice}", file=unknown[0]
         )
+    names = ", ".join(strays[:3]) + ", ..." * (len(strays) > 3)
+    warnings.warn(f"Left out {len(strays):,} of the files, which are not {what}: {names}.", stacklevel=3)

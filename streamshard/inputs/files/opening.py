@@ -20,6 +20,7 @@ import fsspec
 import pyarrow as pa
 
 from streamshard.errors import InputError, StorageError, StreamshardError
+from streamshard.inputs.files import signatures
 from streamshard.inputs.files.remote_file import RemoteFile, changed_meanwhile
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.remote import Remote
@@ -76,8 +77,9 @@ class OpenFile:
     def __init__(self, file: File, raw: Any) -> None:
         self.raw = raw
         self._file = file
-        start = raw.read(16)
+        start = raw.read(signatures.START_BYTES)
         raw.seek(0)
+        signatures.refuse_unsupported(start, file.name)
         self.compression = next((name for name, kind in _COMPRESSIONS.items() if re.match(kind.magic, start)), None)
         self._content = _COMPRESSIONS[self.compression].open(raw) if self.compression else raw
 
@@ -184,7 +186,9 @@ def _whole(file: File) -> bytes:
 def head(file: File) -> bytes:
     """The first few KiB of the content, to recognise it by."""
     with opened(file) as stream:
-        return stream.read(_HEAD_BYTES)
+        start = stream.read(_HEAD_BYTES)
+    signatures.refuse_unsupported(start, file.name)  # It may have been inside a compression.
+    return start
 
 
 def options_for(url: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from streamshard.errors import InputError
 from streamshard.format.schema import MAX_DEPTH
 from streamshard.format.values import JsonObject
@@ -18,7 +16,6 @@ from streamshard.inputs.declared_values import Spelled
 from streamshard.inputs.json import punctuation
 from streamshard.inputs.unreadable import Unreadable
 
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -75,9 +72,7 @@ def _by_field(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder
 
 def depth_of(line: bytes) -> int:
     """How deeply the brackets of a JSON text are nested."""
-    folded = np.frombuffer(_STRING.sub(b"", line), np.uint8) | 0x20
-    brackets = folded[(folded == ord("{")) | (folded == ord("}"))]
-    return int(np.cumsum(np.where(brackets == ord("{"), 1, -1)).max(initial=0))
+    return max((int(marks.levels.max(initial=0)) for marks in punctuation.of_text(line)), default=0)
 
 
 def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | None = None) -> dict[str, Any]:

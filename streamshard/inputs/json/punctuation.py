@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from streamshard.format.nested import Ints
 OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY, COMMA = b"{}[],"
 KEY_BYTES = 1024  # How far before its value a key is looked for.
 
+_PIECE_BYTES = 1 << 20
 _QUOTE, _BACKSLASH = b'"\\'
 _MATTERS = bytes(byte in b'{}[],"\\' for byte in range(256))
 _STEPS = np.array([(byte in b"{[") - (byte in b"}]") for byte in range(256)], np.int8)
@@ -63,6 +65,13 @@ class Scanner:
         self.depth = int(depths[-1]) if len(depths) else self.depth
         levels = depths + (steps < 0)
         return Punctuation(places, signs, levels)[levels <= deepest]
+
+
+def of_text(text: bytes | memoryview) -> Iterator[Punctuation]:
+    """All the punctuation of a text, a piece at a time, so that a long one takes little memory."""
+    scanner = Scanner()
+    for start in range(0, len(text), _PIECE_BYTES):
+        yield scanner.scan(bytes(text[start : start + _PIECE_BYTES]), len(text))
 
 
 def key_before(text: bytes, place: int) -> str | None:

@@ -25,16 +25,22 @@ def split_lines(file: File, part_bytes: int, options: Options) -> list[Part]:
     """Splits a .jsonl file by lines, unless it is really an indented document or one array on one line."""
     first, *others = _first_lines(file, options)
     indented = first in (b"[", b"{", b"[{") and others and others[0].startswith(b"{" if first == b"[" else b'"')
-    by_line = not indented and not (re.match(rb"\[\s*\{", first) and not others)
-    return _split(file, part_bytes, options, by_line)
+    is_one_array = re.match(rb"\[\s*(\[\s*)?\{", first) and not others and not _is_chat(first)
+    return _split(file, part_bytes, options, not indented and not is_one_array)
 
 
 def split_document(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Keeps a .json file whole, unless each line is an object: lines can be read in parallel, and skipped."""
+    """Keeps a .json file whole, unless each line is a sample: lines can be read in parallel, and skipped."""
     first, *others = _first_lines(file, options)
     braced = [line.startswith(b"{") and line.endswith(b"}") and not re.search(rb'}\s*{\s*"', line) for line in others]
     whole = first.endswith(b"}") and not re.search(rb'}\s*{\s*"', first) and others and others[0].startswith(b"{")
-    return _split(file, part_bytes, options, bool(first.startswith(b"{") and (whole or braced == [True, True])))
+    of_objects = first.startswith(b"{") and (whole or braced == [True, True])
+    of_chats = _is_chat(first) and first.endswith(b"]") and others
+    return _split(file, part_bytes, options, bool(of_objects or of_chats))
+
+
+def _is_chat(line: bytes) -> bool:
+    return re.match(json_tables.BARE_CHAT.encode(), line) is not None
 
 
 def _split(file: File, part_bytes: int, options: Options, by_line: bool) -> list[Part]:
@@ -75,6 +81,8 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
 
 
 def _advice(text: str) -> str:
+    if text.lstrip().startswith("[") and text.rstrip().endswith("]") and text.count("[") == text.count("]"):
+        return 'Put the list in an object that names it, such as {"items": [...]}, or give each item a line of its own.'
     if text.lstrip().startswith("[") or text.strip() == "{":
         return "JSON Lines has one object on each line; if the file is an array or is indented, pass --format json."
     return "Fix the line, so that it holds one whole object."

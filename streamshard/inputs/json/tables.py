@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +17,12 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from streamshard.errors import InputError
-from streamshard.format.nested import binary_of, join_list, numbers_of
+from streamshard.format.nested import Ints, binary_of, join_list, numbers_of, take
 from streamshard.format.schema import MAX_DEPTH
 from streamshard.inputs import bad_records, declared, key_paths
 from streamshard.inputs.interface import Chunk, Request
 from streamshard.inputs.json import parser as json_parser
+from streamshard.inputs.json import punctuation
 from streamshard.inputs.key_paths import MAX_CELLS, MAX_KEYS
 from streamshard.inputs.unreadable import Unreadable
 
@@ -30,6 +31,11 @@ _HARMLESS_BRACKETS = 512
 _CACHED_BYTES = 256 << 10  # A piece that stays in the processor's cache.
 
 _TRIAL_LINES = 2048
+MAX_VALUES = 1 << 23  # of one record. Parsed, each takes up to a hundred bytes.
+_MAX_EMPTY_RECORDS = 1 << 20  # in a row
+_SAVED_BYTES = 1000  # of a record that is refused for its size
+# A list of objects that say who speaks, as in OpenAI's layout or in ShareGPT's.
+BARE_CHAT = r'(?s)^\s*\[\s*\{.*?"(?:role|from)"\s*:'
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ def as_text(raw: pa.BinaryArray, damaged: Collection[int]) -> pa.StringArray:
 def to_chunk(run: Texts, request: Request) -> Chunk:
     """The records as a table, or for a transform, as a list of `ParsedObject`."""
     table: pa.Table | list[json_parser.ParsedObject] | None
+    if not request.skipping():
+        run = _with_named_chats(_within_limits(run, request))
     rows: Sequence[int] = range(len(run.texts))
     if request.skipping() or not len(run.texts):
         table, fields = pa.table({}), []
@@ -74,6 +82,43 @@ def to_chunk(run: Texts, request: Request) -> Chunk:
         if table is None or declared.needs_values(table, request.options.types):
             table, rows, fields = _parse_with_python(run, request)
     return Chunk(table, run.file, lambda row: run.line_of(rows[row]), run.unit, fields, run.done, objects=True)
+
+
+def _within_limits(run: Texts, request: Request) -> Texts:
+    """The records that are small enough to parse. The others are rejected."""
+    if len(run.texts) > _MAX_EMPTY_RECORDS and pc.all(pc.equal(run.texts, "{}")).as_py():
+        error = InputError(f"more than {_MAX_EMPTY_RECORDS:,} records in a row are empty objects. Remove them.")
+        raise error.at(run.file, run.line_of(0), run.unit)
+    long = np.flatnonzero(numbers_of(pc.binary_length(run.texts)) > MAX_VALUES).tolist()
+    bad = [row for row in long if _has_too_many_values(run.texts[row].as_buffer())]
+    if not bad:
+        return run
+    for row in bad:
+        error = InputError(f"the record has more than {MAX_VALUES:,} values. Split it, or pass --on-error skip.")
+        start = run.texts[row].as_buffer()[:_SAVED_BYTES].to_pybytes()
+        request.reject(error.at(run.file, run.line_of(row), run.unit), start)
+    kept = np.delete(np.arange(len(run.texts)), bad)
+    damaged = {int(kept.searchsorted(row)): fault for row, fault in run.damaged.items() if row not in bad}
+    return replace(run, texts=take(run.texts, kept), line_of=lambda row: run.line_of(int(kept[row])), damaged=damaged)
+
+
+def _has_too_many_values(text: pa.Buffer) -> bool:
+    """Counts without parsing: a comma or an opening bracket comes before each value."""
+    count = 0
+    for marks in punctuation.of_text(memoryview(text)):
+        count += np.count_nonzero((marks.signs != punctuation.CLOSE_OBJECT) & (marks.signs != punctuation.CLOSE_ARRAY))
+        if count > MAX_VALUES:
+            return True
+    return False
+
+
+def _with_named_chats(run: Texts) -> Texts:
+    """Each bare list of turns as an object, whose field "messages" holds them."""
+    if not len(run.texts) or pc.all(pc.starts_with(run.texts, "{")).as_py():
+        return run
+    is_chat = pc.match_substring_regex(run.texts, BARE_CHAT)
+    named = pc.binary_join_element_wise('{"messages": ', run.texts, "}", "")
+    return replace(run, texts=pc.if_else(is_chat, named, run.texts))
 
 
 def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
@@ -132,13 +177,18 @@ def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
     sizes = numbers_of(pc.binary_length(texts))
     if sizes.max() < _HARMLESS_BRACKETS:
         return False
+    # Noting where each bracket is would take too much memory for a very long record.
+    counts = sizes if sizes.max() > MAX_VALUES else _bracket_counts(joined, sizes)
+    suspects = np.flatnonzero(counts >= _HARMLESS_BRACKETS)
+    return any(json_parser.depth_of(texts[row].as_buffer().to_pybytes()) > MAX_DEPTH for row in suspects)
+
+
+def _bracket_counts(joined: pa.Buffer, sizes: Ints) -> Ints:
     # "[" and "{" differ in one bit.
     data = np.frombuffer(joined, np.uint8)
     starts = range(0, len(data), _CACHED_BYTES)
     brackets = np.concatenate([np.flatnonzero(data[n : n + _CACHED_BYTES] | 0x20 == ord("{")) + n for n in starts])
-    counts = np.diff(np.searchsorted(brackets, np.cumsum(sizes + 1)), prepend=0)
-    suspects = np.flatnonzero(counts >= _HARMLESS_BRACKETS)
-    return any(json_parser.depth_of(texts[row].as_buffer().to_pybytes()) > MAX_DEPTH for row in suspects)
+    return np.diff(np.searchsorted(brackets, np.cumsum(sizes + 1)), prepend=0)
 
 
 def _depth_and_keys(type: pa.DataType) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from streamshard.errors import InputError
 from streamshard.format.values import from_samples
 from streamshard.inputs import bad_records, declared, folder
 from streamshard.inputs.files import File, OpenFile, read_up_to
-from streamshard.inputs.files.leftovers import warn_about_strays
+from streamshard.inputs.files.leftovers import leave_out
 from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request
 from streamshard.inputs.numpy import arrays as npy_arrays
 
@@ -25,7 +25,7 @@ def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
     """Cuts the folder into parts. Where some files are named .npy, the others are left out."""
     arrays = {path: file for path, file in listing.items() if file.suffix == ".npy"} or listing
     if strays := [file.name for path, file in listing.items() if path not in arrays]:
-        warn_about_strays(strays, len(listing), "named .npy")
+        leave_out(strays, ".npy files", "Name it .npy, or leave it out with a glob such as 'folder/**/*.npy'.")
     return folder.split(arrays, part_bytes, options)
 
 

@@ -9,17 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs.files import File, head, read_up_to
 from streamshard.inputs.interface import Options
 from streamshard.inputs.numpy import arrays as npy_arrays
 from streamshard.inputs.tokens import partners
-from streamshard.inputs.tokens.indexes import AGAIN, DatatroveIndex, Index, MegatronIndex
+from streamshard.inputs.tokens.indexes import AGAIN, DatatroveIndex, Index, MegatronIndex, values
 
 # By llm.c's mark and version: the type, and the token that GPT-2 or Llama 3 puts before a document.
 LLM_C = {struct.pack("<2i", 20240520, 1): ("<u2", 50256), struct.pack("<2i", 20240801, 7): ("<u4", 128000)}
 _LLM_C_HEADER_BYTES = 1024
+_CHECKED_BYTES = 64 << 10
+_LARGEST_VOCABULARY = 1 << 20
 _BARE = "--format tokens --dtype uint16 --split-on ID, with your type and end token"
 
 
@@ -30,7 +33,7 @@ class Flat:
     dtype: str
     tokens: int
     offset: int
-    split_on: int
+    split_on: int | None  # None where the file is one document
     leads: bool  # whether that id begins a document, as in llm.c, and does not end it
     cut: str  # the reason to give, if the file is cut short
 
@@ -91,10 +94,16 @@ def _flat(file: File, raw: Any, size: int, options: Options) -> Flat:
             raise header.refusal(f"{found} Pass --format npy to make a sample of each row.")
         own, offset, promised = header.dtype.str, header.offset, header.rows
     dtype = _settled(file, own, options)
-    if dtype is None or split_on is None:
+    if options.text_by == "paragraph" or (options.text_by == "file" and options.split_on is not None):
+        raise SettingsError("A file of tokens takes either --split-on ID or --text-by file. Leave out the other.")
+    if options.text_by == "file":
+        split_on = None
+    if dtype is None or (split_on is None and options.text_by != "file"):
         what = "the type of its tokens" if dtype is None else "where its documents end"
         raise SettingsError(f"Nothing in {file.name} says {what}. Pass {_BARE}.")
-    if split_on > np.iinfo(dtype).max:
+    if not own:
+        _check_type(file, values(raw, file, "u1", 0, min(size, _CHECKED_BYTES)).tobytes(), np.dtype(dtype))
+    if split_on is not None and split_on > np.iinfo(dtype).max:
         raise SettingsError(f"--split-on {split_on} is too large for the {np.dtype(dtype).name} of {file.name}.")
     width = np.dtype(dtype).itemsize
     needed = size + -size % width if promised is None else offset + promised * width
@@ -103,6 +112,38 @@ def _flat(file: File, raw: Any, size: int, options: Options) -> Flat:
     advice = f"inside a token. Check --dtype. {AGAIN}" if promised is None else f"of {needed:,}. {AGAIN}"
     cut = f"its last document is cut short at byte {size:,} {advice}" if size < needed else ""
     return Flat(dtype, max(size - offset, 0) // width, offset, split_on, leads, cut)
+
+
+def _check_type(file: File, start: bytes, dtype: np.dtype[Any]) -> None:
+    """Refuses a --dtype in which the first bytes of a bare file cannot be ids."""
+    ids = np.frombuffer(start, dtype, len(start) // dtype.itemsize)
+    if len(ids) < 2:
+        return
+    wider = [width for width in (8, 4, 2) if width > dtype.itemsize and _are_wider(ids, width // dtype.itemsize)]
+    if wider:
+        problem, better = "ids alternate with zeros or tiny numbers", f"uint{8 * wider[0]}"
+    elif np.median(np.abs(ids.astype(float))) >= _LARGEST_VOCABULARY:
+        problem, better = "most ids are larger than any vocabulary", f"uint{4 * dtype.itemsize}"
+    elif ids.min() < -100:  # -100 marks what is not learned.
+        problem, better = "some ids are negative", f"uint{8 * dtype.itemsize}"
+    else:
+        return
+    raise SettingsError(
+        f"Read as {dtype.name}, {file.name} begins {ids[:6].tolist()}: {problem}. Pass --dtype {better}. If these are "
+        "its ids, save them as an .npy file, which records their type."
+    )
+
+
+def _are_wider(ids: NDArray[Any], pieces: int) -> bool:
+    """Whether each run of so many ids is one wider id, whose upper pieces are zero or nearly so."""
+    runs = ids[: len(ids) - len(ids) % pieces].reshape(-1, pieces).view(f"<u{ids.itemsize}")
+    if len(runs) < 2 or not runs[:, 0].any() or runs[:, 2:].any():
+        return False
+    lower, upper = runs[:, 0].max(), runs[:, 1].max()
+    # Only a vocabulary beyond 65,536 reaches into the second piece, and its first pieces are then large too.
+    return bool(
+        not upper or (ids.itemsize == 2 and upper < _LARGEST_VOCABULARY >> 16 and lower > 1024 and len(runs) > 2)
+    )
 
 
 def _indexed(file: File, size: int, index_file: File, options: Options) -> Indexed:

@@ -10,7 +10,7 @@ from typing import Any
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, find, head, opened, seekable
-from streamshard.inputs.files.leftovers import warn_about_strays
+from streamshard.inputs.files.leftovers import leave_out
 from streamshard.inputs.interface import Listing
 
 MEGATRON_MARK = b"MMIDIDX\0\0"
@@ -96,5 +96,5 @@ def _without_strays(listing: Listing, format: str) -> Listing:
     if format == "megatron" or any(ending(file) == ".idx" for file in wanted.values()):
         wanted = {path: file for path, file in wanted.items() if ending(file) in (".bin", ".idx")}
     if wanted and (strays := [file.name for path, file in listing.items() if path not in wanted]):
-        warn_about_strays(strays, len(listing), "named as token files are", "To convert one, name it by itself.")
+        leave_out(strays, "token files", "Give each kind of file to convert a glob of its own, such as 'folder/*.bin'.")
     return wanted or listing

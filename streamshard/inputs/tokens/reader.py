@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.errors import InputError
+from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import Ints, join_list
 from streamshard.inputs.files import File, head
 from streamshard.inputs.interface import Chunk, Format, Options, Part, Request, even_parts
@@ -25,7 +24,6 @@ from streamshard.inputs.tokens.layout import Flat, Indexed
 
 MAX_TOKENS = 1 << 25  # of one document
 _LOOK_AHEAD = 1 << 16  # The tokens that are read at first to finish a part's last document.
-_SURVEYED_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -50,17 +48,25 @@ def split(file: File, part_bytes: int, options: Options, megatron: bool = False)
 
 
 def survey(parts: Sequence[Part], options: Options) -> list[Part]:
-    """Warns if the first flat file begins without the id to split on, which suggests a wrong id or type."""
-    for part in itertools.islice((part for part in parts if isinstance(part.detail, Flat)), 1):
-        flat, count = part.detail, min(part.detail.tokens, _SURVEYED_TOKENS)
-        with partners.content(part.file) as raw:
-            if flat.split_on not in values(raw, part.file, flat.dtype, 0, count, flat.offset):
-                warnings.warn(
-                    f"The first {count:,} tokens of {part.file.name} are one document, since none of them is "
-                    f"{flat.split_on}. If that is not meant, check --split-on and --dtype.",
-                    stacklevel=2,
-                )
+    """Refuses an id to split on that no file has, since each file would become one document."""
+    firsts = [part for part in parts if isinstance(part.detail, Flat) and part.start == 0]
+    if firsts and options.text_by != "file" and not any(map(_has_boundary, firsts)):
+        raise SettingsError(
+            f"No document of {firsts[0].file.name} ends, since none of its tokens is {firsts[0].detail.split_on}. "
+            "Check --split-on and --dtype. If each file is one document, pass --text-by file."
+        )
     return list(parts)
+
+
+def _has_boundary(part: Part) -> bool:
+    """Whether the file has the id to split on. A file that is too long for one document is left to `read`."""
+    flat: Flat = part.detail
+    with partners.content(part.file) as raw:
+        for start in range(0, flat.tokens, _LOOK_AHEAD):
+            ids = values(raw, part.file, flat.dtype, start, min(start + _LOOK_AHEAD, flat.tokens), flat.offset)
+            if start > MAX_TOKENS or flat.split_on in ids:
+                return True
+    return False
 
 
 def read(part: Part, request: Request) -> Iterator[Chunk]:
@@ -83,7 +89,7 @@ def _flat(raw: Any, part: Part, request: Request, step: int) -> Iterator[Chunk]:
         start, stop = stop, min(stop + step, part.stop + ahead, flat.tokens)
         ahead *= 2 if stop > part.stop else 1
         new = tokens(start, stop)
-        found = np.flatnonzero(new == flat.split_on) + start + after
+        found = np.flatnonzero(flat.split_on is not None and new == flat.split_on) + start + after
         if begun and (found[0] if len(found) else stop) - begun[0] > MAX_TOKENS:
             advice = "Check --split-on and --dtype, or pass --on-error skip."
             _reject(request, part.file, _too_long(advice), flat.offset + begun[0] * width, "byte")
@@ -163,7 +169,13 @@ MEGATRON = Format(
     "megatron", (), functools.partial(split, megatron=True), read, lambda start: start[:9] == partners.MEGATRON_MARK
 )
 TOKENS = Format(
-    "tokens", (), split, read, lambda start: start[:8] in layout.LLM_C, agree=survey, flags=("--dtype", "--split-on")
+    "tokens",
+    (),
+    split,
+    read,
+    lambda start: start[:8] in layout.LLM_C,
+    agree=survey,
+    flags=("--dtype", "--split-on", "--text-by"),
 )
 
 

@@ -92,10 +92,8 @@ def expected(folder, case, world_size):
     """The summed loss, its gradient and the count of what is learned, from the samples one by one."""
     job, batching = case
     source, objective = JOBS[job].source(folder), JOBS[job].objective
-    if job == "text and chats":
-        samples = [*ss.open(folder / "text"), *ss.open(folder / "chats")]
-    else:
-        samples = list(source)
+    # A mix supplies the mask that text lacks, so its samples are taken from where they were stored.
+    samples = [*ss.open(folder / "text"), *ss.open(folder / "chats")] if JOBS[job].source is both else list(source)
     if batching == "packed" and job.startswith("text"):
         samples = [sample for sample in samples if "loss_mask" in sample] + text_pieces(folder, job, world_size)
     model = objective.model()

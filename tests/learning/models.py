@@ -16,7 +16,7 @@ BETA = 0.1
 
 @dataclass(frozen=True)
 class Objective:
-    """`alone` takes a model and a stored sample, and `batched` a model and a batch. Both give a summed loss and a count."""
+    """Given a model, `alone` takes a stored sample and `batched` a batch. Both give a summed loss and a count."""
 
     model: Callable
     alone: Callable

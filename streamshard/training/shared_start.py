@@ -16,7 +16,8 @@ from streamshard.order.cursor import MAX_TEXT
 _MAX_WORKERS = 1024
 _MARK_BITS = (29, 16, 1, 11, 2, 5)  # Of each field of a mark. It is one word, so that no process reads half of it.
 _MOST_ATTEMPTS, _POSTS = 2**16 - 1, 2**5
-_POST_AT = 8 * _MAX_WORKERS
+_DECIDED = _MAX_WORKERS  # The place, after the workers' own, of the pass that the next to come will join.
+_POST_AT = 8 * (_DECIDED + 1)
 _CURSOR_AT = _POST_AT + 8
 _BYTES = _CURSOR_AT + MAX_TEXT
 
@@ -37,6 +38,10 @@ class Mark(NamedTuple):
     workers: int
     stage: int
     post: int  # Tells a late mark of a persistent worker's old pass from those made since the latest post.
+
+    def following(self, workers: int) -> Mark:
+        """The pass that comes once this one is finished."""
+        return Mark(self.finished + 1, 1, True, workers, Stage.CHOSEN, self.post)
 
     def as_word(self) -> int:
         word = 0
@@ -63,6 +68,7 @@ class SharedStart:
 
     def __init__(self, content: bytes = b"", tensor: torch.Tensor | None = None) -> None:
         self._tensor = tensor
+        self._own: Mark | None = None  # What this process noted last.
         self._copies = [np.frombuffer(mmap.mmap(-1, _BYTES), np.uint8) if tensor is None else tensor.numpy()]
         self._copies[0][: len(content)] = np.frombuffer(content, np.uint8)
 
@@ -101,8 +107,20 @@ class SharedStart:
         return self._copies[0][_CURSOR_AT:].tobytes().partition(b"\0")[0].decode()
 
     def note(self, worker: int, mark: Mark) -> None:
+        """Tells the other processes which pass this one is in, and how far it has come."""
+        if mark.stage == Stage.CHOSEN and not self._goes_on_alone(mark.workers):
+            self._store(_DECIDED, mark)
+        self._store(worker, mark)
+        self._own = mark
+
+    def _store(self, place: int, mark: Mark) -> None:
         for copy in self._copies:
-            copy[:_POST_AT].view(np.uint64)[worker] = mark.as_word()
+            copy[:_POST_AT].view(np.uint64)[place] = mark.as_word()
+
+    def _goes_on_alone(self, workers: int) -> bool:
+        """Whether this very worker has read a pass to its end. Workers that cycle do so each at their own pace."""
+        own = self._own
+        return bool(workers and own and (own.workers, own.stage, own.post) == (workers, Stage.EXHAUSTED, self._post))
 
     def first_pass(self, workers: int) -> Mark:
         return Mark(0, 1, False, workers, Stage.CHOSEN, self._post)
@@ -110,19 +128,19 @@ class SharedStart:
     def next_pass(self, worker: int, workers: int) -> Mark:
         """The pass that this process now takes part in. The first worker to ask decides it, and the others join."""
         marks = self._marks()
+        decided, own = marks.pop(_DECIDED, None), marks.get(worker)
+        if self._own and self._goes_on_alone(workers):
+            return self._own.following(workers)
+        if decided and decided.workers == workers and (own is None or own[:2] < decided[:2]):
+            return decided
         if not marks:
             return self.first_pass(workers)
-        latest, own = max(marks.values()), marks.get(worker)
-        if latest.workers == workers:
-            if own and own.workers == workers and own.stage == Stage.EXHAUSTED:
-                latest = own  # Workers that cycle through a Dataset each do so at their own pace.
-            elif own is None or own[:2] < latest[:2]:
-                return latest._replace(stage=Stage.CHOSEN)
+        latest = max(marks.values())
         stages = [
             mark.stage for mark in marks.values() if (mark.finished, mark.workers) == (latest.finished, latest.workers)
         ]
         if Stage.EXHAUSTED in stages or stages.count(Stage.ENDED) == max(1, latest.workers):
-            return Mark(latest.finished + 1, 1, True, workers, Stage.CHOSEN, latest.post)
+            return latest.following(workers)
         repeat = latest.repeat or max(stages) > Stage.CHOSEN
         attempt = min(latest.attempt + 1, _MOST_ATTEMPTS)
         return Mark(latest.finished, attempt, repeat, workers, Stage.CHOSEN, latest.post)
@@ -144,7 +162,7 @@ class SharedStart:
         return int(self._copies[0][_POST_AT])
 
     def _marks(self) -> dict[int, Mark]:
-        """The mark of each process, by its number as a worker."""
+        """The mark of each process, by its number as a worker, and the one that was decided last."""
         words = self._words()
         marks = {worker: Mark.from_word(int(words[worker])) for worker in np.flatnonzero(words).tolist()}
         return {worker: mark for worker, mark in marks.items() if mark.post == self._post}

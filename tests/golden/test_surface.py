@@ -12,6 +12,8 @@ SIGNATURES, COMMANDS, NAMES = (
     {release.name: pinned(name, [release]) for release in RELEASES} for name in ("signatures", "commands", "names")
 )
 FRAMEWORKS = {"streamshard.integrations.accelerate": "accelerate", "streamshard.integrations.lightning": "lightning"}
+# CHANGELOG.md says what users gain from each of these.
+NEW_DEFAULTS = {"special_tokens": "None", "literal_specials": "None", "pack_whole": "None", "keep_apart": "True"}
 FORMAT_KEYWORDS = {
     "type": (),
     "encoding": None,
@@ -54,7 +56,7 @@ def test_a_function_keeps_its_arguments_in_order_with_their_defaults(release, na
     for argument, (kind, default) in then.items():
         if not kind.startswith("VAR"):
             assert argument in now
-            assert default in (None, now[argument][1]), argument
+            assert default is None or NEW_DEFAULTS.get(argument, default) == now[argument][1], argument
     required = {argument for argument, (kind, default) in now.items() if default is None and not kind.startswith("VAR")}
     assert required <= then.keys()
 

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import pickle
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -157,9 +158,13 @@ class Endless(torch.utils.data.IterableDataset):
             yield from self.dataset
 
 
+def start_late(worker):
+    time.sleep(0.3 * worker)
+
+
 def test_workers_that_cycle_through_a_dataset_give_each_epoch_once(url):
     reference = ss.Loader(ss.Dataset(url, batch_size=50))
-    loader = DataLoader(Endless(ss.Dataset(url, batch_size=50)), batch_size=None, num_workers=2)
+    loader = DataLoader(Endless(ss.Dataset(url, batch_size=50)), None, num_workers=2, worker_init_fn=start_late)
     assert plain(list(itertools.islice(loader, 20))) == plain([batch for _ in range(5) for batch in reference])
 
 

@@ -27,8 +27,9 @@ def files_with(pattern):
     return [name for name, text in CORE.items() if re.search(pattern, text)]
 
 
-def test_one_file_of_the_core_names_frameworks():
-    assert files_with(r"(?i)\b(lightning|fabric|accelerate|torchdata|StatefulDataLoader|transformers)\b") == [HOME]
+def test_one_file_of_the_core_names_frameworks_and_one_their_models():
+    assert files_with(r"(?i)\btransformers\b") == [HOME, "training/isolation.py"]
+    assert files_with(r"(?i)\b(lightning|fabric|accelerate|torchdata|StatefulDataLoader)\b") == [HOME]
 
 
 def test_one_file_of_the_core_reads_the_call_stack():

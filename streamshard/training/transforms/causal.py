@@ -14,7 +14,7 @@ from streamshard.training.isolation import leak_of, needs_one_row
 from streamshard.training.transforms.other_keys import passed_on
 from streamshard.training.transforms.tokens import IGNORED, Tokens, check_names, field_name, is_packed
 
-_USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # Ours, and those that TRL and transformers make.
+_USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # Ours, and those of Hugging Face's libraries.
 
 
 def causal_lm(
@@ -166,7 +166,8 @@ def _are_token_labels(batch: Mapping[str, Any], tokens: Tokens) -> bool:
     if lengths is None or labels.ndim != lengths.ndim + 1:
         return False
     given = torch.arange(labels.shape[-1], device=labels.device) < lengths[..., None]
-    return bool((labels[given] == IGNORED).any())
+    rows = (given & (labels == IGNORED)).flatten(1).any(1)
+    return bool((rows & tokens.counted.any(1)).any())  # Filler has nothing but -100.
 
 
 def sample_bounds(positions: torch.Tensor) -> dict[str, Any]:

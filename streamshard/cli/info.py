@@ -61,7 +61,8 @@ def _summary(url: str, facts: Facts) -> list[list[str]]:
         rows.append(["compression", f"{facts['compression']:.2f} to 1, on {decimal(facts['raw_bytes'])} of samples"])
     rows.append(["fingerprint", facts["fingerprint"]])
     if made := facts["tokenizer"]:
-        end = "no end token" if made["eos"] is None else f"end token {made['eos']}"
+        last = made["after"][-1] if made["after"] else made["eos"]
+        end = "no end token" if last is None else f"end token {last}"
         rows.append(["tokenizer", f"{made['name']} ({made['vocabulary']:,} ids, {end})"])
         if made["before"] or made["after"]:
             rows.append(["framing", " ".join(map(str, [*made["before"], "...", *made["after"]]))])

@@ -43,7 +43,8 @@ REFUSALS = {
 # "reset" and "stall" never reach the server. With "lost" it does the work, and the answer goes missing.
 # The rest spoil a response's body: "short" and "hang" send half and then close or wait, "shrunk" sends half as if it
 # were all, "drip" sends ten bytes a second, and "flip" changes a bit.
-KINDS = (*REFUSALS, "reset", "stall", "lost", "short", "hang", "shrunk", "drip", "flip")
+# "page" is a web page with status 200, as from a login portal.
+KINDS = (*REFUSALS, "page", "reset", "stall", "lost", "short", "hang", "shrunk", "drip", "flip")
 MIXED = (
     "throttle",
     "too_many",
@@ -59,6 +60,7 @@ MIXED = (
     "flip",
 )
 _CONTROL = "/_faults"
+_PAGE = b"<html><body><h1>Back in a moment</h1></body></html>"
 _OWN_HEADERS = {"connection", "keep-alive", "transfer-encoding", "content-length", "expect"}
 
 
@@ -82,6 +84,7 @@ class FaultProxy:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._port = int(self._process.stdout.readline())
         self.endpoint = f"http://127.0.0.1:{self._port}"
+        self.upstream = upstream
 
     def __enter__(self):
         return self
@@ -183,6 +186,9 @@ class _Handler(BaseHTTPRequestHandler):
             text = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>" if code else "<html>Bad gateway"
             self.start(status, (self.period.faults.headers or {}).items(), len(text))
             return self.send(b"" if self.command == "HEAD" else text.encode())
+        if kind == "page":
+            self.start(200, [("Content-Type", "text/html")], len(_PAGE))
+            return self.send(b"" if self.command == "HEAD" else _PAGE)
         if kind in ("reset", "stall"):
             return self.reset() if kind == "reset" else self.stall()
         response, data = self.forward(body)

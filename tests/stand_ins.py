@@ -5,6 +5,7 @@ It answers what huggingface_hub and gcsfs ask for. `FOLDER/datasets/owner/name` 
 """
 
 import contextlib
+import gzip
 import hashlib
 import json
 import re
@@ -16,6 +17,10 @@ from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 PAGE = 10  # Entries in one page of a listing.
+# A file with one of these in its name is stored with `Content-Encoding: gzip`. Google Cloud Storage unpacks such an
+# object and ignores ranges, unless the client accepts gzip. Other servers send ranges of the compressed bytes.
+UNPACKED, PACKED = "-unpacked", "-packed"
+SIGNATURE = "sig=a%2Fb%3A%7e%2B+c/"  # A file with "signed" in its name needs a GET with this query, to the letter.
 
 
 @contextlib.contextmanager
@@ -83,13 +88,19 @@ class _Handler(BaseHTTPRequestHandler):
     def download(self, *parts):
         if not (path := self.root.joinpath(*parts)).is_file():
             return self.missing()
-        data = path.read_bytes()
+        if "signed" in path.name and (self.command, urlsplit(self.path).query) != ("GET", SIGNATURE):
+            return self.send(403, b"")
+        data, headers = path.read_bytes(), {}
+        if UNPACKED in path.name:
+            return self.send_chunked(data)
+        if PACKED in path.name:
+            data, headers = gzip.compress(data, mtime=0), {"Content-Encoding": "gzip"}
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
-            return self.send(200, data)
+            return self.send(200, data, headers)
         start, end = int(wanted[1]), min(int(wanted[2] or len(data)) + 1, len(data))
         if start >= len(data):
             return self.send(416, b"")
-        return self.send(206, data[start:end], {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"})
+        return self.send(206, data[start:end], headers | {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"})
 
     def objects(self, bucket):
         top, prefix = self.root / bucket, self.query.get("prefix", "")
@@ -124,7 +135,11 @@ class _Handler(BaseHTTPRequestHandler):
     def about(self, bucket, name):
         status = (self.root / bucket / name).stat()
         version = str(status.st_mtime_ns)
-        return {"bucket": bucket, "name": name, "size": str(status.st_size), "generation": version, "etag": version}
+        about = {"bucket": bucket, "name": name, "size": str(status.st_size), "generation": version, "etag": version}
+        if UNPACKED in name or PACKED in name:
+            size = len(gzip.compress((self.root / bucket / name).read_bytes()))
+            about |= {"size": str(size), "contentEncoding": "gzip"}
+        return about
 
     def flag(self, name):
         return self.query.get(name, "").lower() == "true"
@@ -135,6 +150,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def missing(self):
         self.send(404, {"error": "Entry not found"}, {"X-Error-Code": "EntryNotFound"})
+
+    def send_chunked(self, data):
+        self.send_response_only(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else b"%x\r\n%s\r\n0\r\n\r\n" % (len(data), data))
 
     def send(self, status, content, headers=()):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()

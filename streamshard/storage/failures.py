@@ -59,6 +59,7 @@ _CLASSES = {
     **dict.fromkeys(("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"), Failure.NO_CREDENTIALS),
     **dict.fromkeys(("HTTPClientError", "ConnectionError", "IncompleteReadError", "EOFError"), Failure.PASSING),
     **dict.fromkeys(("FlexibleChecksumError", "CredentialRetrievalError", "TimeoutError"), Failure.PASSING),
+    "WebPage": Failure.PASSING,
     **dict.fromkeys(("BotoCoreError", "InvalidURL", "IsADirectoryError", "NotADirectoryError"), Failure.REFUSED),
     **dict.fromkeys(("ValueError", "TypeError", "LookupError", "AttributeError", "BadZipFile"), Failure.REFUSED),
     **dict.fromkeys(("NotImplementedError", "AssertionError", "TarError"), Failure.REFUSED),

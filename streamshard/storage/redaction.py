@@ -12,12 +12,34 @@ _USER = re.compile(r"(?<=://)([^/\s]+)@")
 _QUERY = re.compile(r"([?&][^=&?/\s]+=)((?:(?!::)[^&\s'\"])+)")
 _SIGNED = re.compile(r"\b(?:AKIA|ASIA)[A-Z0-9]{12,}|(?<=Credential=)\S+|(?<=Signature=)\S+|(?<=Bearer )\S+")
 _SECRET_NAME = re.compile(r"key|secret|token|pass|auth|credential|sig|cookie|header|param|connection_string", re.I)
+_LOGIN = re.compile(r"(?:(?<=://)|(?<=:\\/\\/))[^/\s\"'\\?#]+(?=@[\w\[])")
+# A parameter of a query, also as JSON and HTML spell it.
+_PARAMETER = re.compile(r"((?:[?&]|\\u0026)(?:amp;)?([\w.-]{1,64})=)((?:(?!::)[^&\s\"',\\]|\\/|\\u00(?!26))+)")
+_SECRET_PARAMETER = re.compile(
+    r"signature|token|secret|credential|passw|hmac|accessid|authoriz|(access|api|auth)key"
+    r"|(^|[_.-])(sig|sign|key|auth|policy|jwt|sas|pwd|session|sessionid|hdnts|hdnea)($|[_.-])",
+    re.I,
+)
+# These are secret only with a value as long as a hash.
+_DIGEST_PARAMETERS = frozenset({"s", "st", "h", "oh", "hash", "md5", "code", "verify", "rlkey"})
+_SHORTEST_DIGEST = 16
 _SHORTEST = 4  # Anything shorter would blot out parts of ordinary words.
 
 
 def shown(url: str) -> str:
     """The URL without its user, its password and the values of its query."""
     return _QUERY.sub(r"\1***", _USER.sub("***@", url)) if "://" in url else url
+
+
+def without_secrets(text: str) -> str:
+    """The text with `***` for the logins, signatures and tokens of its URLs. Other parameters stay."""
+
+    def blotted(found: re.Match[str]) -> str:
+        start, name, value = found.groups()
+        is_digest = name.lower() in _DIGEST_PARAMETERS and len(value) >= _SHORTEST_DIGEST
+        return f"{start}***" if is_digest or _SECRET_PARAMETER.search(name) else found[0]
+
+    return _PARAMETER.sub(blotted, _LOGIN.sub("***", text))
 
 
 def scrubbed(text: str, url: str, options: Mapping[str, Any]) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 from streamshard.storage import attempts
+from streamshard.storage.web_pages import PAGE_HEAD_BYTES, check_not_a_page
 
 PROGRESS_BYTES = 16 << 10  # A body that comes in less than this is dripping, not moving.
 _READ_BYTES = 4 << 20
@@ -26,20 +27,34 @@ def range_headers(start: int, end: int | None) -> dict[str, str]:
     return {"Accept-Encoding": "identity"} | ({} if end is None else {"Range": f"bytes={start}-{end - 1}"})
 
 
+def is_encoded(headers: Mapping[str, str]) -> bool:
+    """Whether the body is compressed in a way that the HTTP client undoes, as with `Content-Encoding: gzip`."""
+    return headers.get("content-encoding", "").lower() in ("gzip", "deflate", "br", "zstd")
+
+
 class Receiver:
     """Is given the parts of a response's body in order, and keeps no more than was asked for."""
 
-    def __init__(self, content_range: str | None, etag: str | None, start: int, end: int | None) -> None:
-        sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", content_range or "")
-        self._position, self._size = (int(sent[1]), int(sent[2]) if sent[2] != "*" else None) if sent else (0, None)
+    def __init__(self, path: str, headers: Mapping[str, str], start: int, end: int | None) -> None:
+        """`headers` are looked up by their names in lower case."""
+        self._path, self._headers, self._start, self._end = path, headers, start, end
+        sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("content-range", ""))
+        self._is_whole = not sent
+        self._position = int(sent[1]) if sent else 0
         if self._position > start:
             raise ConnectionError(f"the server sent bytes from {self._position} in place of {start}")
-        self._start, self._end, self._etag, self._range_ignored = start, end, etag or "", end is not None and not sent
-        self._parts, self._noted = list[bytes](), self._position
+        size = sent[2] if sent else "" if is_encoded(headers) else headers.get("content-length", "")
+        self._size = int(size) if size.isdecimal() else None
+        self._head = b""
+        self._parts: list[bytes] = []
+        self._noted = self._position
 
     def add(self, part: bytes) -> bool:
         """Takes the next part of the body, and returns whether more is needed."""
         start, end, position = self._start, self._end, self._position
+        if self._is_whole and position < PAGE_HEAD_BYTES:
+            self._head += part[:PAGE_HEAD_BYTES]
+            check_not_a_page(self._path, self._headers.get("content-type"), self._head)
         if position + len(part) > start:
             self._parts.append(part[max(0, start - position) : None if end is None else end - position])
         self._position += len(part)
@@ -51,7 +66,8 @@ class Receiver:
     def result(self) -> Fetched:
         if self._size is not None and self._position < min(self._size, self._end or self._size):
             raise ConnectionError("the response was cut short")
-        return Fetched(b"".join(self._parts), self._size, self._etag, self._range_ignored)
+        range_ignored = self._is_whole and self._end is not None
+        return Fetched(b"".join(self._parts), self._size, self._headers.get("etag", ""), range_ignored)
 
     async def read_from(self, read: Callable[[int], Awaitable[bytes]]) -> Fetched:
         while self.add(await read(_READ_BYTES)):

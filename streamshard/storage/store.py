@@ -43,7 +43,9 @@ class Store:
         self.read_threads = (
             None if read_threads is None else whole_number(read_threads, "read_threads", 1, _MOST_THREADS)
         )
-        self.remote = Remote(os.fspath(url).rstrip("/") or "/", dict(storage_options or {}), retry_deadline)
+        url = os.fspath(url)
+        is_signed = url.startswith(("http://", "https://")) and "?" in url  # A signature may end in a slash.
+        self.remote = Remote(url if is_signed else url.rstrip("/") or "/", dict(storage_options or {}), retry_deadline)
         self.url = self.remote.url_of()  # For messages: it has no secrets.
         self.cache: Cache | None = None
         self.counters = dict.fromkeys(COUNTERS, 0)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import IO
 
 _FILES = 64
-_BYTES = 4 << 30
+MAX_COPIED_BYTES = 4 << 30
 _DOWNLOADS = 4  # Each holds its file in memory.
 
 
@@ -30,8 +30,11 @@ class Copies:
             if (data := self._range(name, start, end)) is not None:
                 return data
             whole = download()
-            self._keep(name, whole)
+            self.keep(name, whole)
             return whole[start:end]
+
+    def holds(self, name: str) -> bool:
+        return name in self._kept
 
     def forget(self, name: str) -> None:
         with self._lock:
@@ -46,7 +49,7 @@ class Copies:
             file.seek(start)
             return file.read(min(end, size) - start) if start < size else b""
 
-    def _keep(self, name: str, data: bytes) -> None:
+    def keep(self, name: str, data: bytes) -> None:
         try:
             file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             if file.write(data) != len(data):
@@ -55,7 +58,7 @@ class Copies:
             return None
         with self._lock:
             self._kept[name] = file, len(data)
-            while len(self._kept) > _FILES or sum(size for _, size in self._kept.values()) > _BYTES:
+            while len(self._kept) > _FILES or sum(size for _, size in self._kept.values()) > MAX_COPIED_BYTES:
                 self._kept.pop(next(iter(self._kept)))[0].close()
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from streamshard.errors import InputError
 from streamshard.inputs.files import leftovers, patterns
 from streamshard.inputs.files.opening import File, is_remote, options_for, reaching
+from streamshard.inputs.files.remote_file import true_size
 from streamshard.inputs.files.tree import Details, Entries, RemoteTree, Tree, is_folder
 from streamshard.storage.redaction import shown
 from streamshard.storage.threads import concurrently
@@ -202,9 +203,13 @@ class _Search:
             raise InputError("it is a link to nothing. Fetch its target, or remove it.", file=name)
         if details["type"] != "file":
             raise InputError("it is not a regular file. Save its content to a file and convert that.", file=name)
-        if details.get("size") is None and (details := tree.about(path)).get("size") is None:
-            raise InputError("its server does not tell its size. Download it and convert the copy.", file=name)
-        return File(name, url, int(details["size"]), self._options, version_of(details))
+        if details.get("size") is None:
+            details = tree.about(path)
+        version = version_of(details)
+        if (size := true_size(url, self._options, details, version)) is None:
+            reason = "its server does not tell its size, which is too large to hold. Download it and convert the copy."
+            raise InputError(reason, file=name)
+        return File(name, url, size, self._options, version)
 
 
 def version_of(details: Details) -> str:

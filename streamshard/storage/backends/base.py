@@ -79,6 +79,7 @@ class Chain(Backend):
         for protocol in {chained_urls.protocol_of(link) for link in chained_urls.links(url)} & {"http", "https"}:
             given = options.get(protocol, {})
             options[protocol] = {
+                "encoded": "?" in url,  # It may be signed.
                 **given,
                 "client_kwargs": {"trust_env": behind_proxy(), **given.get("client_kwargs", {})},
             }

@@ -10,6 +10,12 @@ from streamshard.storage import attempts
 from streamshard.storage.backends import private_names
 from streamshard.storage.backends.base import Backend, behind_proxy
 from streamshard.storage.refusals import Refusal
+from streamshard.storage.responses import Fetched, is_encoded
+from streamshard.storage.web_pages import WebPage, check_not_a_page, is_html
+
+
+class _CompressedRange(Exception):
+    """A range of an object that is stored with `Content-Encoding: gzip`. It cannot be unpacked by itself."""
 
 
 class Gcs(Backend):
@@ -28,12 +34,22 @@ class Gcs(Backend):
         files.session_kwargs = {"trust_env": behind_proxy(), **files.session_kwargs, "trace_configs": listeners}
         private_names.wrap_gcs_calls(files, attempts.watched)
 
+    def fetch(self, path: str, start: int, end: int | None, files: Any) -> Any:
+        try:
+            return super().fetch(path, start, end, files)
+        except _CompressedRange:
+            return Fetched(files.cat_file(path)[start:end], range_ignored=True)
+
     @staticmethod
     async def _answered(session: Any, context: Any, request: Any) -> None:
         response = request.response
         try:
             if response.status in (401, 407):
                 raise Refusal(response.status, response.headers)
+            if response.status == 206 and is_encoded(response.headers):
+                raise _CompressedRange
+            if response.status == 200:
+                await _check_not_a_page(response)
             if wait := attempts.note_answer(response.status, response.headers):
                 await response.read()  # Frees the connection.
                 await asyncio.sleep(wait)
@@ -44,5 +60,14 @@ class Gcs(Backend):
     @staticmethod
     async def _failed(session: Any, context: Any, request: Any) -> None:
         attempt, error = attempts.current.get(), request.exception
-        if attempt and not attempt.answered and isinstance(error, Exception):
+        is_failure = isinstance(error, Exception) and not isinstance(error, _CompressedRange)
+        if attempt and not attempt.answered and is_failure:
             raise ConnectionError(str(error) or type(error).__name__) from error
+
+
+async def _check_not_a_page(response: Any) -> None:
+    content_type = response.headers.get("Content-Type")
+    if response.url.query.get("alt") == "media":
+        check_not_a_page(response.url.path, content_type, await response.read())
+    elif is_html(content_type) and await response.read():
+        raise WebPage

@@ -11,6 +11,7 @@ from streamshard.storage import attempts
 from streamshard.storage.backends.base import Backend
 from streamshard.storage.refusals import Refusal
 from streamshard.storage.responses import PROGRESS_BYTES, Fetched, Receiver, range_headers
+from streamshard.storage.web_pages import WebPage, is_html
 
 
 class Hub(Backend):
@@ -42,7 +43,9 @@ class Hub(Backend):
         with send("GET", url, headers=headers, timeout=60) as response:
             if response.status_code >= 300:
                 raise Refusal(response.status_code, response.headers)
-            receiver = Receiver(response.headers.get("Content-Range"), None, start, end)
+            # The ETag is that of the download server, and not the version that the Hub lists.
+            about = {name.lower(): value for name, value in response.headers.items()} | {"etag": ""}
+            receiver = Receiver(path, about, start, end)
             for part in response.iter_bytes() if self.shows_progress else response.iter_content(PROGRESS_BYTES):
                 if not receiver.add(part):
                     break
@@ -64,4 +67,7 @@ class Hub(Backend):
 
     @staticmethod
     def _answered(response: Any) -> None:
+        is_api = "/api/" in response.url.path
+        if attempts.current.get() and is_api and response.is_success and is_html(response.headers.get("Content-Type")):
+            raise WebPage
         attempts.note_answer(response.status_code, response.headers)  # The library does the waiting.

@@ -28,6 +28,7 @@ from streamshard.storage.backends.connections import LARGEST_RANGE, Connections,
 from streamshard.storage.backends.s3_signatures import PLAIN_NAME, SignedRequest
 from streamshard.storage.refusals import BUSY, Refusal, refusal_in
 from streamshard.storage.responses import Fetched, Receiver, range_headers
+from streamshard.storage.web_pages import WebPage, is_html
 
 _CONNECTIONS = 256  # Two loaders of 32 ranges, each with a second request, for a few datasets.
 _KEPT = 4096
@@ -36,8 +37,7 @@ _IDLE_SECONDS = 12  # S3 closes a connection after 20.
 
 class _Body(NamedTuple):
     read: Callable[[int], Awaitable[bytes]]
-    content_range: str | None
-    etag: str | None
+    headers: Mapping[str, str]
 
 
 @dataclass
@@ -72,7 +72,7 @@ class S3(Backend):
 
     async def fetch(self, path: str, start: int, end: int | None, files: Any) -> Fetched:
         async with files.streamshard_reads.get(files, path, range_headers(start, end).get("Range")) as body:
-            return await Receiver(body.content_range, body.etag, start, end).read_from(body.read)
+            return await Receiver(path, body.headers, start, end).read_from(body.read)
 
     def fetch_inline(self, path: str, start: int, end: int) -> InlineAttempt | None:
         files = self._files
@@ -85,7 +85,7 @@ class S3(Backend):
         once = {"retries": {"total_max_attempts": 1}}
         files.config_kwargs = {"max_pool_connections": _CONNECTIONS, **files.config_kwargs, **once}
         files.streamshard_reads = _SignedReads()  # Its signatures go when these credentials do.
-        private_names.wrap_s3_calls(files, functools.partial(attempts.watched, _explaining_head))
+        private_names.wrap_s3_calls(files, functools.partial(attempts.watched, _refusing_pages))
         return files
 
 
@@ -109,7 +109,7 @@ class _SignedReads:
         client = await files.get_s3(bucket)
         if wanted and (raw := await self._resend(client, path, wanted)):
             with contextlib.closing(raw):
-                yield _Body(raw.content.read, raw.headers.get("Content-Range"), raw.headers.get("ETag"))
+                yield _Body(raw.content.read, raw.headers)
             return
         sending, made = _Sending(wanted), time.monotonic()
         _sending.set(sending)
@@ -119,7 +119,7 @@ class _SignedReads:
         with contextlib.closing(response["Body"]) as body:
             if sending.request and not self._find(path)[0]:
                 await self._keep(client, path, sending.request, made)
-            yield _Body(body.read, response.get("ContentRange"), response.get("ETag"))
+            yield _Body(body.read, response["ResponseMetadata"]["HTTPHeaders"])
 
     def _find(
         self, path: str, will_do: Callable[[SignedRequest], bool] = lambda signed: signed.fresh
@@ -175,6 +175,17 @@ def _route(client: Any, url: SplitResult) -> Route | None:
     return Route(
         url.hostname or "", port, tls, config.connect_timeout or math.inf, config.read_timeout or math.inf, idle
     )
+
+
+async def _refusing_pages(call: Callable[..., Awaitable[Any]], method: str, *arguments: Any, **options: Any) -> Any:
+    """botocore would take a web page for an empty listing, a file's details or a write that succeeded."""
+    response = await _explaining_head(call, method, *arguments, **options)
+    headers = response["ResponseMetadata"]["HTTPHeaders"]
+    # A stored page has an ETag, and a body that is read is checked by its receiver.
+    is_checked = "etag" in headers or method == "get_object"
+    if is_html(headers.get("content-type")) and not is_checked and headers.get("content-length") != "0":
+        raise WebPage
+    return response
 
 
 async def _explaining_head(call: Callable[..., Awaitable[Any]], method: str, *arguments: Any, **options: Any) -> Any:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.inputs.files import MAX_WHOLE_BYTES, File, opened
+from streamshard.inputs.files import MAX_WHOLE_BYTES, File, opened, read_whole
 
-_ROUNDING_SECONDS = 0.01  # Tables give times to two decimals, so a last clip may seem to end this much too late.
+_OVERHANG_SECONDS = 0.5  # By which a clip may seem to end after its recording, as Lhotse allows.
+_ROUNDING_SECONDS = 0.01  # Tables give times to two decimals, so a clip may seem to end this much too early.
 _WARM_UP_SECONDS = 2  # After a seek, a lossy decoder needs what came before to give the same samples.
 _READ_BYTES = 128 << 10
 _LOSSY = ("MPEG", "VORBIS", "OPUS")
@@ -57,8 +58,12 @@ def cut_out(file: File, cuts: Sequence[Cut]) -> list[bytes | InputError]:
             try:
                 with Recording(source) as sound:
                     for cut in cuts[len(clips) :]:
-                        clips.append(_clip(sound, cut))
+                        _check_fits(sound, cut)
+                        is_whole = _is_whole_lossy(sound, cut) and file.size <= MAX_WHOLE_BYTES
+                        clips.append(read_whole([file])[0] if is_whole else _clip(sound, cut))
             except InputError as error:
+                if error.file:  # The file changed, which is no fault of the clip.
+                    raise
                 clips.append(error)
             except RuntimeError as error:
                 clips.append(_undecodable(getattr(error, "error_string", str(error)).rstrip(".")))
@@ -71,12 +76,22 @@ def _undecodable(detail: str) -> InputError:
     return InputError(f"is damaged, or in a codec that soundfile cannot cut ({detail}). Write it again as WAV or FLAC")
 
 
-def _clip(sound: Any, cut: Cut) -> bytes:
-    rate, length = sound.samplerate, sound.frames / sound.samplerate
+def _check_fits(sound: Any, cut: Cut) -> None:
+    length = sound.frames / sound.samplerate
     end = length if cut.duration is None else cut.offset + cut.duration
-    if cut.offset >= length or end > length + _ROUNDING_SECONDS:
+    if cut.offset >= length or round(end - length, 6) > _OVERHANG_SECONDS:
         wanted = f"from {cut.offset:.10g} s" + ("" if cut.duration is None else f" to {end:.10g} s")
         raise InputError(f"ends at {length:.10g} s, so it has no clip {wanted}. Give the times in seconds, fix the row")
+
+
+def _is_whole_lossy(sound: Any, cut: Cut) -> bool:
+    """Whether the clip is all of a recording that would grow many times if it were decoded."""
+    reaches_end = cut.duration is None or cut.duration >= sound.frames / sound.samplerate - _ROUNDING_SECONDS
+    return cut.offset == 0 and reaches_end and bool(sound.subtype.startswith(_LOSSY))
+
+
+def _clip(sound: Any, cut: Cut) -> bytes:
+    rate = sound.samplerate
     start = round(cut.offset * rate)
     count = min(sound.frames - start, sound.frames if cut.duration is None else round(cut.duration * rate))
     if not 0 < count * sound.channels * 4 <= MAX_WHOLE_BYTES:

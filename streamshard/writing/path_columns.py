@@ -8,6 +8,7 @@ from typing import Any
 from streamshard.errors import SettingsError
 from streamshard.inputs.files.named import checked_root
 from streamshard.inputs.listed.columns import PathColumns
+from streamshard.inputs.listed.times import Times
 from streamshard.storage.store import Url
 from streamshard.writing.arguments import field_names, location, one_name
 
@@ -26,7 +27,8 @@ def path_columns(
         raise SettingsError(f"suffix takes the end of a file's name, such as .wav, not {suffix!r:.80}.")
     if files:
         root = None if root is None else checked_root(location(root, "root"))
-        return PathColumns(files, root, offset, duration, storage_options, suffix=suffix or "")
+        times = Times(None, duration, has_no_offset=True) if offset == "none" else Times(offset, duration)
+        return PathColumns(files, root, suffix or "", times, storage_options)
     if (root, offset, duration, suffix) != (None, None, None, None):
         raise SettingsError(
             "--root, --suffix, --offset and --duration need the field that holds the paths. Add --file FIELD."

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from streamshard.errors import InputError
+from streamshard.storage.redaction import without_secrets
 from streamshard.writing.claims import FOLDER
 
 REPORT = re.compile(r"skipped(-\d+)?\.jsonl")
@@ -24,18 +25,22 @@ def report_name(first_sample: int) -> str:
 
 
 def entry(error: InputError, record: object) -> bytes:
-    """The line that reports a skipped `record`, which is its bytes in the file or the values read from them."""
+    """The line that reports a skipped `record`, which is its bytes in the file or the values read from them.
+
+    Its URLs lose their secrets, since the report lies beside the dataset and is shared with it.
+    """
     line: dict[str, Any] = {
         "file": error.file or None,
         "line": error.line,
         "field": error.field,
-        "reason": error.reason,
+        "reason": without_secrets(error.reason),
     }
     if not isinstance(record, bytes):
         try:
-            return json.dumps({**line, "sample": record}, default=_spell).encode() + b"\n"
+            return without_secrets(json.dumps({**line, "sample": record}, default=_spell)).encode() + b"\n"
         except (TypeError, ValueError, RecursionError):
             record = ascii(record).encode()
+    record = without_secrets(record.decode("latin-1")).encode("latin-1")
     try:
         line["record"] = record.decode()
     except UnicodeDecodeError:

@@ -13,12 +13,14 @@ import pyarrow.parquet as pq
 import pytest
 import s3fs
 import soundfile
+from PIL import Image
 
 import streamshard as ss
 from streamshard.inputs.files.named import Finder
 from tests.cli.running import run
 from tests.full import slow
 from tests.inputs.converting import converted
+from tests.stand_ins import SIGNATURE
 
 RATE = 16_000
 CUT = {"file": "path", "offset": "offset", "duration": "duration"}
@@ -88,10 +90,10 @@ def test_several_files_are_named_after_their_fields(tmp_path):
 )
 def test_a_clip_has_the_very_samples_of_its_recording(tmp_path, name, subtype, error):
     whole = record(tmp_path / name, 6, subtype, channels=2)
-    times = [(4.0625, 0.5), (0, 0.29), (2.57, 1.13), (5.5, None), (None, 0.1), (5.9, 0.104)]
+    times = [(4.0625, 0.5), (0, 0.29), (2.57, 1.13), (5.5, None), (None, 0.1), (5.9, 0.104), (5.5, 1), (5, 0)]
     path = table(tmp_path / "t.jsonl", [{"path": name, "offset": at, "duration": length} for at, length in times])
     for sample, (at, length) in zip(converted(path, tmp_path, **CUT), times, strict=True):
-        wanted = whole[round((at or 0) * RATE) :][: length and round(length * RATE)]
+        wanted = whole[round((at or 0) * RATE) :][: round(length * RATE) if length else None]
         np.testing.assert_allclose(heard(sample), wanted, rtol=0, atol=error)
         assert sample["duration_ms"] == -(-1000 * len(wanted) // RATE)
         if subtype == "FLOAT":
@@ -107,16 +109,156 @@ def test_damage_in_a_recording_costs_only_the_clips_that_it_touches(tmp_path):
     assert np.array_equal(heard(sample), whole[RATE : 2 * RATE])
 
 
+@pytest.mark.parametrize("times", [{"offset": 0, "duration": 0}, {"duration": 1.07}, {"duration": 0.995}, {}])
+def test_a_clip_that_is_a_whole_mp3_stays_an_mp3(tmp_path, times):
+    record(tmp_path / "a.mp3", 1)
+    path = table(tmp_path / "t.jsonl", [{"path": "a.mp3", "duration": None, **times}])
+    assert converted(path, tmp_path, **CUT)[0]["data"] == (tmp_path / "a.mp3").read_bytes()
+
+
+@pytest.mark.parametrize("options", [{}, {"keep": ["data", "duration_ms"]}, {"duration": "duration"}])
+def test_a_manifest_of_nemo_gives_its_clips_without_flags(tmp_path, options):
+    record(tmp_path / "a.wav", 3)
+    times = [{"duration": 0.5}, {"offset": 0.5, "duration": 1.0}, {"offset": 1.0, "duration": 0}]
+    path = table(tmp_path / "t.jsonl", [{"audio_filepath": "a.wav", **one} for one in times])
+    assert converted(path, tmp_path, file="audio_filepath", **options).lengths.tolist() == [500, 1000, 2000]
+
+
+@pytest.mark.parametrize(
+    ("times", "options"),
+    [
+        ({"offset": 1, "duration": 1}, {}),
+        ({"offset": 1}, {}),
+        ({"duration": 1}, {"drop": "duration"}),
+        ({"start": 1, "end": 2}, {"sample_transform": dict}),
+        ({"start": 1, "duration": 1}, {"duration": "duration"}),
+        ({"start": 0.5, "duration": 1}, {"offset": "start"}),
+    ],
+)
+def test_a_row_about_a_part_of_its_recording_is_refused_until_a_flag_decides(tmp_path, times, options):
+    record(tmp_path / "a.wav", 3)
+    path = table(tmp_path / "t.jsonl", [{"path": "a.wav", **times}])
+    with pytest.raises(ss.SettingsError, match=r"line 1: .*only a part.*--offset none"):
+        converted(path, tmp_path, file="path", on_error="skip", **options)
+    assert converted(path, tmp_path, file="path", offset="none").lengths.tolist() == [3000]
+
+
+def test_files_that_were_cut_beforehand_are_stored_whole(tmp_path):
+    record(tmp_path / "a.wav", 3)
+    path = table(tmp_path / "t.jsonl", [{"path": "a.wav", "start": at, "duration": 2.98} for at in (0, 0.2, 70)])
+    assert converted(path, tmp_path, file="path").lengths.tolist() == [3000] * 3
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize("field", ["images", "turns.image"])
+def test_a_list_of_paths_gives_a_list_of_files(tmp_path, field, transform):
+    files(tmp_path, 2)
+    lists = [["1.bin", "0.bin"], [], ["1.bin"]]
+    path = table(tmp_path / "t.jsonl", [{"images": one, "turns": [{"image": name} for name in one]} for one in lists])
+    found = converted(path, tmp_path, file=field, sample_transform=transform)
+    assert [one["data"] for one in found] == [[b"file 1", b"file 0"], [], [b"file 1"]]
+
+
+@pytest.mark.parametrize("field", ["recording.sources.source", "recording.sources.0.source"])
+def test_a_dotted_name_reaches_the_recording_of_a_lhotse_cut(tmp_path, field):
+    whole = record(tmp_path / "a.wav", 2)
+    cut = {"start": 1.0, "duration": 1.07, "recording": {"sources": [{"type": "file", "source": "a.wav"}]}}
+    options = {"file": field, "offset": "start", "duration": "duration", "keep": ["data", "duration_ms"]}
+    (sample,) = converted(table(tmp_path / "t.jsonl", [cut]), tmp_path, **options)
+    (clip,) = [sample["data"]] if "0" in field else sample["data"]
+    assert np.array_equal(heard({"data": clip}), whole[RATE:]) and sample["duration_ms"] == 1000
+
+
+def test_a_suffix_completes_each_name(tmp_path):
+    record(tmp_path / "12.wav", 1)
+    (tmp_path / "t.csv").write_text("id,text\n12,twelve\n")
+    with pytest.raises(ss.InputError, match="--suffix"):
+        converted(tmp_path / "t.csv", tmp_path, file="id", type={"id": "string"})
+    (sample,) = converted(tmp_path / "t.csv", tmp_path, file="id", suffix=".wav")
+    assert (sample["id"], sample["duration_ms"]) == ("12", 1000)
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_a_field_of_the_table_is_kept_when_the_file_takes_its_name(tmp_path, transform):
+    files(tmp_path, 1)
+    path = table(tmp_path / "t.jsonl", [{"data": "0.bin"}])
+    found = converted(path, tmp_path, file="data", sample_transform=transform)
+    assert list(found) == [{"table_data": "0.bin", "data": b"file 0"}]
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize("name", ["t.parquet", "t.jsonl"])
+def test_a_hugging_face_record_with_only_a_path_gets_its_file_or_is_refused(tmp_path, name, transform):
+    record(tmp_path / "a.wav", 1)
+    content = (tmp_path / "a.wav").read_bytes()
+    rows = [{"audio": {"bytes": None, "path": "a.wav"}}, {"audio": None}]
+    table(tmp_path / "t.jsonl", rows)
+    embedded = [{"audio": {"bytes": content, "path": "elsewhere.wav"}}] * (name == "t.parquet")
+    pq.write_table(pa.Table.from_pylist(rows + embedded), tmp_path / "t.parquet")
+    with pytest.raises(ss.InputError, match=r"1: .*Pass --file audio"):
+        converted(tmp_path / name, tmp_path, sample_transform=transform)
+    found = converted(tmp_path / name, tmp_path, file="audio", sample_transform=transform)
+    assert [one["audio"] and one["audio"]["bytes"] for one in found] == [content, None] + [content] * len(embedded)
+    assert found.lengths[0] == 1000
+
+
+def test_outside_the_folder_of_the_table_only_media_is_stored(tmp_path, served):
+    (folder := tmp_path / "set").mkdir()
+    for place in (tmp_path, served.folder):
+        (place / "key.png").write_bytes(b"a private key")
+    (folder / "link.png").symlink_to(tmp_path / "key.png")
+    (folder / "up").symlink_to(tmp_path)
+    keys = ["../key.png", "link.png", "up/key.png", str(tmp_path / "key.png"), f"{served.url}/key.png"]
+    media = [f"../a.{suffix}" for suffix in ("jpg", "png", "webp", "gif", "bmp", "tiff", "ppm", "mp3", "flac", "ogg")]
+    for name in media[:7]:
+        Image.new("RGB", (2, 2)).save(folder / name)
+    for name in media[7:]:
+        record(folder / name, 0.1)
+    (folder / "notes.txt").write_text("notes")
+    path = table(folder / "t.jsonl", [{"path": name} for name in [*keys, *media, "notes.txt"]])
+    with pytest.raises(ss.InputError, match=r"outside the table's folder.*--root"):
+        converted(path, tmp_path, file="path")
+    assert [one["path"] for one in converted(path, tmp_path, file="path", on_error="skip")] == [*media, "notes.txt"]
+    linked = table(folder / "linked.jsonl", [{"image": {"bytes": None, "path": "../key.png"}}])
+    with pytest.raises(ss.InputError, match="outside the table's folder"):
+        converted(linked, tmp_path, file="image")
+
+
+def test_a_remote_table_has_a_folder_too(tmp_path, served):
+    (served.folder / "key").write_bytes(b"a private key")
+    rows = files(served.folder / "set", 1)
+    keys = ["../key", f"{served.url}/key", f"{served.url}/set/../key"]
+    table(served.folder / "set/t.jsonl", rows + [{"path": key} for key in keys])
+    found = converted(f"{served.url}/set/t.jsonl", tmp_path, file="path", on_error="skip")
+    assert [one["data"] for one in found] == [b"file 0"]
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize("has_root", [False, True])
+def test_a_signed_url_is_fetched_whole_and_stored_without_its_secret(tmp_path, served, has_root, transform):
+    record(served.folder / "signed.wav", 1)
+    url, plain = f"{served.url}/signed.wav?{SIGNATURE}", f"{served.url}/a.wav?version=2"
+    record(served.folder / "a.wav", 1)
+    gone = served.url.replace("://", "://me:hunter2@") + "/gone.wav?X-Amz-Signature=hunter2"
+    path = table(tmp_path / "t.jsonl", [{"url": url}, {"url": plain}, {"url": gone}])
+    path.write_text(path.read_text() + '{"url": "https:\\/\\/a.test\\/a?n=1\\u0026token=hunter2"\n')
+    options = {"root": served.url} if has_root else {}
+    ss.convert(path, tmp_path / "out", transform, file="url", on_error="skip", workers=0, **options)
+    assert [one["url"] for one in ss.open(tmp_path / "out")] == [f"{served.url}/signed.wav?sig=***", plain]
+    report = (tmp_path / "out/skipped.jsonl").read_text()
+    assert len(report.splitlines()) == 2 and "hunter2" not in report
+
+
 BAD = [
     ({"path": "gone.wav"}, "is missing"),
     ({"path": None}, "is empty"),
     ({"path": "."}, "not a regular file"),
     ({"path": "noise.wav"}, "has no duration"),
     ({"path": "noise.wav", "offset": 0.1}, "is damaged"),
-    ({"path": "a.wav", "offset": 0.5, "duration": 0.6}, "ends at 1 s, so it has no clip from 0.5 s to 1.1 s"),
+    ({"path": "a.wav", "offset": 0.5, "duration": 1.1}, "ends at 1 s, so it has no clip from 0.5 s to 1.6 s"),
     ({"path": "a.wav", "offset": 1e300}, "has no clip"),
     ({"path": "a.wav", "offset": -1.0}, "not a number of seconds"),
-    ({"path": "a.wav", "duration": 0.0}, "clip that is empty"),
+    ({"path": "a.wav", "duration": 1e-9}, "clip that is empty"),
     ({"path": "C:\\clips\\a.wav"}, "Windows drive"),
     ({"path": "a\0.wav"}, "is no path"),
     ({"path": "a" * 300}, "is no path"),
@@ -135,6 +277,7 @@ def test_a_bad_row_is_named_and_can_be_skipped(tmp_path, transform):
     record(root / "a.wav", 1)
     record(tmp_path / "secret.wav", 1)
     (root / "noise.wav").write_bytes(b"not sound")
+    (root / "pointer.png").write_text("version https://git-lfs.github.com/spec/v1\n")
     (root / "link.wav").symlink_to(tmp_path / "secret.wav")
     good = {"path": str(root / "a.wav"), "offset": 0.0, "duration": 0.5}
     bad = [row | {"path": row["path"] and row["path"].format(tmp=tmp_path)} for row, _ in BAD]

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import posixpath
 import re
 import threading
 from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs.files.finding import version_of
-from streamshard.inputs.files.opening import File, is_remote, options_for, reaching
+from streamshard.inputs.files.opening import MAX_WHOLE_BYTES, File, is_remote, options_for, reaching
+from streamshard.inputs.files.remote_file import true_size
 from streamshard.inputs.files.tree import RemoteTree, Tree, is_folder
 from streamshard.storage.chained_urls import links, protocol_of
 from streamshard.storage.redaction import shown
@@ -101,12 +104,35 @@ class Finder:
             with contextlib.nullcontext() if tree.concurrent else self._turn:
                 details = tree.about(tree.path_of(url) if is_remote(url) else url)
         if not details:
-            raise InputError(f"is missing: there is no {name!r}. Fetch the file, give its folder as --root")
+            advice = "give its folder as --root" if posixpath.splitext(name)[1] else "give its ending as --suffix"
+            raise InputError(f"is missing: there is no {name!r}. Fetch the file, {advice}")
         if details["type"] != "file":
             raise InputError("is not a regular file. Fix the row")
-        if details.get("size") is None:
-            raise InputError("is on a server that does not tell its size. Download it and name the copy")
-        return File(name, url, int(details["size"]), options, version_of(details))
+        version = version_of(details)
+        if (size := true_size(url, options, details, version, MAX_WHOLE_BYTES)) is None:
+            raise InputError(f"is larger than {MAX_WHOLE_BYTES >> 30} GiB. Download it and name the copy")
+        return File(name, url, size, options, version)
+
+    def check_inside(self, file: File) -> None:
+        """Refuses a file that is not media unless it lies in the table's folder, so that no row can fetch a key."""
+        if not self._root and not self._is_inside(file.url):
+            raise InputError(
+                "lies outside the table's folder, and is not sound, an image or a video. If it is meant to be stored, "
+                "give --root a folder that holds all the files"
+            )
+
+    def _is_inside(self, url: str) -> bool:
+        folder = self._folder
+        if folder is None:
+            return not is_remote(url) and Path(os.path.realpath(url)).is_relative_to(self._real_start)
+        if not is_remote(url) or (other := _Folder.of(url)).server != folder.server:
+            return False
+        path, start = (PurePosixPath("/", unquote(one.path).lstrip("/")) for one in (other, folder))
+        return ".." not in path.parts and path.is_relative_to(start)
+
+    @functools.cached_property
+    def _real_start(self) -> str:
+        return os.path.realpath(self._start)
 
     def _on_disk(self, path: str) -> str:
         try:
@@ -134,8 +160,9 @@ class Finder:
                 raise self._outside()
             if not url.startswith(_WEB):
                 return self._below(folder, url.removeprefix(inside))
-            path, mark, query = url.removeprefix(inside).partition("?")
-            return self._below(folder._replace(ending=mark + query or folder.ending), unquote(path))
+            path, mark, _ = url.removeprefix(inside).partition("?")
+            normal, options = self._below(folder, unquote(path))
+            return (url if mark else normal), options  # A signature holds only for the URL as it is spelt.
         if len(links(url)) == 1:
             if folder and not folder.server.endswith("//") and url.startswith(f"{folder.server}/"):
                 return url, options_for(url, self._options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,9 @@ from streamshard.inputs import audio, clips
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
 from streamshard.inputs.files.named import Finder
 from streamshard.inputs.interface import Request
-from streamshard.inputs.listed.columns import PathColumns, Row
+from streamshard.inputs.listed.columns import PathColumns
+from streamshard.inputs.listed.row_values import Row, as_stored, is_link, outer_names
+from streamshard.inputs.media import is_media
 from streamshard.storage.redaction import shown
 from streamshard.storage.threads import concurrently
 
@@ -21,24 +22,42 @@ _HELD_CHUNKS = 2  # So that files of a few MB are still fetched side by side.
 _CLIP_RATE = 192_000  # Bytes in a second of a clip, as a guess: 16 bits in stereo at 48 kHz.
 
 
-@dataclass
-class FetchedRow:
-    """The `values` to add to a row, or the `fault` that makes it a bad record."""
+@dataclass(slots=True)
+class _NamedFile:
+    """A file, or a clip of it, that an `entry` of the field `name` asks for. Reading it gives the last two values."""
 
-    row: Row
-    values: dict[str, Any] = field(default_factory=dict)
-    fault: InputError | None = None
-    files: dict[str, tuple[File, clips.Cut | None]] = field(default_factory=dict)  # by the field that names each
-
-    def fail(self, name: str, error: InputError) -> None:
-        """Notes the first fault. Its reason is a predicate and advice, as in "is missing. Fetch it"."""
-        path = self.row.get(name)
-        subject = f'"{name}"' + (f" ({shown(path)!r:.200})" if isinstance(path, str) and path else "")
-        self.fault = self.fault or InputError(f"{subject} {error.reason}, or pass --on-error skip.")
+    name: str
+    entry: Any
+    path: str
+    file: File
+    cut: clips.Cut | None
+    content: bytes | None = None
+    duration_ms: int | None = None
 
     @property
     def size(self) -> float:
-        return sum(cut.duration * _CLIP_RATE if cut and cut.duration else one.size for one, cut in self.files.values())
+        return self.cut.duration * _CLIP_RATE if self.cut and self.cut.duration else self.file.size
+
+
+@dataclass(slots=True)
+class FetchedRow:
+    """The fields `added` to a row and those with its `paths` as they are stored, or the `fault` of a bad record."""
+
+    row: Row
+    added: dict[str, Any] = field(default_factory=dict)
+    paths: dict[str, Any] = field(default_factory=dict)
+    fault: InputError | None = None
+    files: list[_NamedFile] = field(default_factory=list)
+
+    def fail(self, name: str, path: str | None, error: InputError) -> None:
+        """Notes the first fault. Its reason is a predicate and advice, as in "is missing. Fetch it"."""
+        subject = f'"{name}" ({shown(path)!r:.200})' if path else f'"{name}"'
+        self.fault = self.fault or InputError(f"{subject} {error.reason}, or pass --on-error skip.")
+
+    @property
+    def shortest_seconds(self) -> float:
+        """The length of the shortest recording or clip that was read for it, or 0 if there is none."""
+        return min((one.duration_ms for one in self.files if one.duration_ms is not None), default=0) / 1000
 
 
 def fetch(rows: Sequence[Row], columns: PathColumns, finder: Finder, request: Request) -> Iterator[list[FetchedRow]]:
@@ -49,9 +68,9 @@ def fetch(rows: Sequence[Row], columns: PathColumns, finder: Finder, request: Re
         found = _found(rows[start : start + step], columns, finder)
         while found:
             run.append(found.pop(0))
-            size += run[-1].size
+            size += sum(one.size for one in run[-1].files)
             if size >= _HELD_CHUNKS * request.chunk_bytes or not found:
-                yield run if request.skipping() else _filled(run, columns, request)
+                yield run if request.skipping() else _filled(run, columns, finder, request)
                 run, size = [], 0.0
 
 
@@ -62,37 +81,55 @@ def _found(rows: Sequence[Row], columns: PathColumns, finder: Finder) -> list[Fe
         except InputError as error:
             return error
 
-    paths = list({path: None for row in rows for name in columns.files if isinstance(path := row.get(name), str)})
-    files, found = dict(zip(paths, concurrently(find, paths), strict=True)), [FetchedRow(row) for row in rows]
-    for one in found:
-        for name in columns.files:
-            try:
-                if not isinstance(path := one.row.get(name), str) or not path:
-                    held = "is empty" if path in (None, "") else f"holds {path!r:.40}"
-                    raise InputError(f"{held}, where --file needs a path as text. Fix the row")
-                if isinstance(file := files[path], InputError):
-                    raise InputError(file.reason)
-                cut = columns.cut(one.row) if columns.is_recording(path) else None
+    found = [FetchedRow(row) for row in rows]
+    asked = [
+        (one, name, entry, columns.path_of(entry))
+        for one in found
+        for name in columns.files
+        for entry in columns.entries(one.row, name)
+    ]
+    paths = list({path: None for *_, path in asked if path})
+    files = dict(zip(paths, concurrently(find, paths), strict=True))
+    for one, name, entry, path in asked:
+        try:
+            if path is None:
+                _check_pathless(entry, one.row, columns)
+            elif isinstance(file := files[path], InputError):
+                raise InputError(file.reason)
+            else:
+                cut = columns.times.cut(one.row) if columns.is_recording(path) else None
                 if cut is None and file.size > MAX_WHOLE_BYTES:
                     raise InputError(f"is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces")
-                one.files[name] = file, cut
-            except InputError as error:
-                one.fail(name, error)
+                one.files.append(_NamedFile(name, entry, path, file, cut))
+        except InputError as error:
+            one.fail(name, path, error)
     return found
 
 
-def _filled(run: list[FetchedRow], columns: PathColumns, request: Request) -> list[FetchedRow]:
-    """Reads the files of some rows. A recording is opened once for all its clips among them."""
-    uses: dict[tuple[str, bool], list[tuple[FetchedRow, str]]] = {}
-    for one in run:
-        for name, (file, cut) in () if one.fault else one.files.items():
-            if any(request.wants(columns.stored_as(name, what)) for what in ("data", "duration_ms")):
-                uses.setdefault((file.url, cut is None), []).append((one, name))
+def _check_pathless(entry: Any, row: Row, columns: PathColumns) -> None:
+    """Only a Hugging Face record can do without a path, since it may hold its file or be empty."""
+    if entry in (None, ""):
+        raise InputError("is empty, where --file needs a path as text. Fix the row")
+    if not is_link(entry):
+        raise InputError(f"holds {as_stored(entry, {})!r:.40}, where --file needs a path as text. Fix the row")
+    if len(columns.files) == 1 and columns.times.cut(row):
+        raise InputError("holds its recording, and clips are cut only from files. Cut it in a sample_transform")
 
-    def read(users: list[tuple[FetchedRow, str]]) -> Sequence[bytes | InputError]:
-        files, cuts = zip(*(one.files[name] for one, name in users), strict=True)
+
+def _filled(run: list[FetchedRow], columns: PathColumns, finder: Finder, request: Request) -> list[FetchedRow]:
+    """Reads the files of some rows. A recording is opened once for all its clips among them."""
+    needed = {name for name in columns.files if any(map(request.wants, _outputs(name, columns)))}
+    uses: dict[tuple[str, bool], list[tuple[FetchedRow, _NamedFile]]] = {}
+    for one in run:
+        for named in () if one.fault else one.files:
+            if named.name in needed:
+                uses.setdefault((named.file.url, named.cut is None), []).append((one, named))
+
+    def read(users: list[tuple[FetchedRow, _NamedFile]]) -> Sequence[bytes | InputError]:
+        file = users[0][1].file
+        cuts = [named.cut for _, named in users if named.cut]
         try:
-            return clips.cut_out(files[0], cuts) if cuts[0] else read_whole(files[:1]) * len(users)
+            return clips.cut_out(file, cuts) if cuts else [_whole(file, finder)] * len(users)
         except InputError as error:
             if error.file:  # It changed or went since it was found, which is no fault of the row.
                 raise
@@ -102,21 +139,62 @@ def _filled(run: list[FetchedRow], columns: PathColumns, request: Request) -> li
     in_archive = any("::" in url for url, _ in uses)
     contents = map(read, uses.values()) if in_archive else concurrently(read, list(uses.values()))
     for users, results in zip(uses.values(), contents, strict=True):
-        for (one, name), content in zip(users, results, strict=True):
+        for (one, named), content in zip(users, results, strict=True):
             if isinstance(content, InputError):
-                one.fail(name, content)
+                one.fail(named.name, named.path, content)
             else:
-                _add(one, name, content, columns, request)
+                named.content = content
+                _measure(one, named, content, columns, request)
+    for one in run:
+        if not one.fault:
+            one.added = _added(one, columns)
+            one.paths = _paths(one, columns)
     return run
 
 
-def _add(one: FetchedRow, name: str, content: bytes, columns: PathColumns, request: Request) -> None:
-    one.values[columns.stored_as(name, "data")] = content
-    duration = columns.stored_as(name, "duration_ms")
-    if columns.is_recording(one.row[name]) and request.wants(duration):
-        try:
-            with contextlib.suppress(*[InputError, SettingsError] * (duration in request.unstored)):
-                one.values[duration] = audio.duration_ms(content, one.files[name][0].name)
-        except audio.NoDuration as error:
-            advice = f"Write it again as WAV or FLAC, pass --drop {duration}"
-            one.fail(name, InputError(f"has no duration that can be read: {error.cause}. {advice}"))
+def _outputs(name: str, columns: PathColumns) -> list[str]:
+    """The fields that get something from the files of this one."""
+    if name in columns.links:
+        return outer_names(name)
+    return [columns.stored_as(name, "data"), columns.stored_as(name, "duration_ms")]
+
+
+def _whole(file: File, finder: Finder) -> bytes:
+    (content,) = read_whole([file])
+    if not is_media(content):
+        finder.check_inside(file)
+    return content
+
+
+def _measure(one: FetchedRow, named: _NamedFile, content: bytes, columns: PathColumns, request: Request) -> None:
+    """Notes a recording's duration. One that cannot be read is a fault only if it is to be stored."""
+    if not columns.is_recording(named.path):
+        return
+    name = columns.stored_as(named.name, "duration_ms")
+    is_stored = name in columns.added and request.wants(name) and name not in request.unstored
+    try:
+        named.duration_ms = audio.duration_ms(content, named.file.name)
+    except audio.NoDuration as error:
+        if is_stored:
+            advice = f"Write it again as WAV or FLAC, pass --drop {name}"
+            one.fail(named.name, named.path, InputError(f"has no duration that can be read: {error.cause}. {advice}"))
+    except SettingsError:
+        if is_stored:
+            raise
+
+
+def _added(one: FetchedRow, columns: PathColumns) -> dict[str, Any]:
+    added: dict[str, Any] = {}
+    for name in columns.files:
+        if name not in columns.links:
+            own = [named for named in one.files if named.name == name]
+            contents = [named.content for named in own]
+            durations = [named.duration_ms for named in own if named.duration_ms is not None]
+            added[columns.stored_as(name, "data")] = contents if name in columns.lists else contents[0]
+            added[columns.stored_as(name, "duration_ms")] = sum(durations) if durations else None
+    return added
+
+
+def _paths(one: FetchedRow, columns: PathColumns) -> dict[str, Any]:
+    contents = {named.entry["path"]: named.content for named in one.files if is_link(named.entry)}
+    return {name: as_stored(one.row[name], contents) for name in columns.path_fields if name in one.row}

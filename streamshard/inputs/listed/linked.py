@@ -22,13 +22,23 @@ def check_linked_files(array: pa.Array, name: str = "") -> None:
             raise
     elif is_record(array.type):
         fields = children_of(array)
-        if name and is_link(array.type):
+        if name and _is_link_type(array.type):
             _check(fields, name)
         for key, child in fields.items():
             check_linked_files(child, f"{name}.{key}" if name else key)
 
 
-def is_link(kind: pa.DataType) -> bool:
+def with_room_for_bytes(kind: pa.DataType) -> pa.DataType:
+    """The type, with binary `bytes` in such records. JSON gives them the null type where no row has any."""
+    if pa.types.is_list(kind):
+        return pa.list_(with_room_for_bytes(kind.value_type))
+    if not is_record(kind):
+        return kind
+    types = {field.name: with_room_for_bytes(field.type) for field in kind}
+    return pa.struct(types | {"bytes": pa.binary()} if _is_link_type(kind) else types)
+
+
+def _is_link_type(kind: pa.DataType) -> bool:
     """Whether a canonical struct is such a record. Where no row has bytes, their type may be null."""
     if {field.name for field in kind} != LINK_FIELDS:
         return False

@@ -6,8 +6,8 @@ import contextlib
 import copy
 import functools
 import hashlib
+import json
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,11 +22,14 @@ from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.interface import Chunk, Part, Read, Request, stop
 from streamshard.inputs.listed.columns import PathColumns
 from streamshard.inputs.listed.fetching import FetchedRow, fetch
+from streamshard.inputs.listed.linked import with_room_for_bytes
+from streamshard.inputs.listed.survey import survey, with_nemo_clips
 from streamshard.inputs.splitting import TASKS, Inputs, Task
 
 _FEWEST_ROWS, _MOST_ROWS = 32, 4096  # in a task
 # A task is one segment, since its chunks follow the sizes of files, which may be mended before a restart.
 _ONE_SEGMENT = 1 << 60
+_OWN = "table_"  # The start of the new name of a field whose own is taken, such as "data".
 _Rejected = list[tuple[InputError, object]]
 
 
@@ -54,13 +57,22 @@ def with_files(found: Inputs, columns: PathColumns, needed: Request, transformed
     """The same inputs, with the files that their rows name. `needed` says which fields the conversion reads."""
     if not found.files:
         raise SettingsError("--file needs a table in a file. For samples from Python, read it in a sample_transform.")
-    named = set(columns.flags)
-    keep, drop = None if needed.keep is None else needed.keep | named, needed.drop - named
-    # Every reading of the table uses this request, so that a row always has the same number in its chunk.
-    table = Request(None, frozenset(), options=needed.options, texts=needed.texts, for_transform=True)
-    table = table if transformed else replace(table, keep=keep, drop=drop, for_transform=False)
     parts = [part for task in found.tasks for part in task.parts]
-    count, columns = _survey([(found.readers[name].read, part) for name, part in parts], columns, table, skip)
+
+    def chunks(request: Request) -> Iterator[Chunk]:
+        for name, part in parts:
+            for chunk, rejected in _chunks(found.readers[name].read, part, request):
+                if rejected and not skip:
+                    stop(*rejected[0])
+                yield chunk
+
+    first_file = parts[0][1].file.name if parts else ""
+    surveyed = survey(chunks(_table_request(columns, needed, transformed)), columns, first_file)
+    count, columns = surveyed.rows, surveyed.columns
+    # Every later reading of the table uses this request, so that a row always has the same number in its chunk.
+    table = _table_request(columns, needed, transformed)
+    if not transformed:  # A transform may cut the clips itself.
+        columns = with_nemo_clips(surveyed, chunks(table))
     step = min(max(1 << (count // TASKS).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
     tasks, task, rows = [], [], 0
     for name, part in parts:
@@ -76,6 +88,18 @@ def with_files(found: Inputs, columns: PathColumns, needed: Request, transformed
     return replace(found, tasks=tasks, readers=readers, part_bytes=_ONE_SEGMENT)
 
 
+def _table_request(columns: PathColumns, needed: Request, transformed: bool) -> Request:
+    """How to read the table: the fields that the conversion needs, and those that say what to store."""
+    # With a suffix, a cell such as 007 is the start of a name.
+    texts = needed.texts.union(columns.files if columns.suffix else ())
+    request = Request(options=needed.options, texts=texts, for_transform=transformed)
+    if transformed:
+        return request
+    renamed = {name for name in columns.added if needed.wants(name) and needed.wants(_OWN + name)}
+    keep = None if needed.keep is None else needed.keep | columns.read_fields | renamed
+    return replace(request, keep=keep, drop=needed.drop - columns.read_fields)
+
+
 def _chunks(read: Read, part: Part, request: Request) -> Iterator[tuple[Chunk, _Rejected]]:
     """Each chunk of the table, with the bad records that were met on the way to it."""
     rejected: _Rejected = []
@@ -84,35 +108,6 @@ def _chunks(read: Read, part: Part, request: Request) -> Iterator[tuple[Chunk, _
         rejected.clear()
     if rejected:
         yield Chunk(pa.table({}), part.file.name, int, "line", (), part.size), rejected
-
-
-def _survey(
-    parts: Sequence[tuple[Read, Part]], columns: PathColumns, request: Request, skip: bool
-) -> tuple[int, PathColumns]:
-    """Counts the rows and finds the fields with audio. A fault of the table shows here, before any file is fetched."""
-    count, fields, audio = 0, dict[str, None](), set[str]()
-    for read, part in parts:
-        for chunk, rejected in _chunks(read, part, request):
-            if rejected and not skip:
-                stop(*rejected[0])
-            count += len(chunk.table)
-            fields.update(dict.fromkeys(chunk.fields))
-            if isinstance(chunk.table, list):
-                fields.update((name, None) for row in chunk.table for name in row)
-            for name in set(columns.files) - audio:
-                paths = (row.get(name) for row in columns.rows(chunk.table))
-                audio.update([name] * any(isinstance(path, str) and columns.is_recording(path) for path in paths))
-    for name, flag in columns.flags.items():
-        if count and name not in fields:
-            reason = f'No row has the field "{name}". Give {flag} one of: {", ".join(fields)}.'
-            raise InputError(reason, file=parts[0][1].file.name, field=name)
-    if count and (columns.offset or columns.duration) and not audio:
-        raise SettingsError("--offset and --duration cut audio, but no --file field has names such as a.wav.")
-    columns = replace(columns, audio=frozenset(audio))
-    for name in columns.added:
-        if name in fields and request.wants(name):
-            warnings.warn(f'--file replaces the table\'s own "{name}". To keep both, rename that field.', stacklevel=4)
-    return count, columns
 
 
 def _pieces(read: Read, part: Part, columns: PathColumns, request: Request, step: int) -> Iterator[Part]:
@@ -138,9 +133,9 @@ def _content(table: pa.Table | list[Any], columns: PathColumns, finder: Finder, 
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
             writer.write_table(table)
         hashed.update(sink.getvalue())
-    for path in (row.get(name) for row in columns.rows(table) for name in columns.files):
+    for path in (path for row in columns.rows(table) for path in columns.paths(row)):
         with contextlib.suppress(InputError, OSError):
-            if isinstance(path, str) and not is_remote(url := finder.locate(path)[0]):
+            if not is_remote(url := finder.locate(path)[0]):
                 found = os.stat(url)
                 hashed.update(ascii((url, found.st_size, found.st_mtime_ns)).encode())
     return hashed.digest()
@@ -161,13 +156,17 @@ def _read(read: Read, table: Request, piece: Part, request: Request) -> Iterator
 
 def _with_content(chunk: Chunk, piece: Part, request: Request) -> Iterator[Chunk]:
     columns, start = piece.detail.columns, piece.start
-    finder, fields = Finder(piece.file.url, columns.root, columns.storage_options), [*chunk.fields, *columns.added]
+    finder = Finder(piece.file.url, columns.root, columns.storage_options)
+    renamed = [_OWN + name for name in columns.added if name in chunk.fields]
+    fields = [*chunk.fields, *renamed, *columns.added]
     for run in fetch(columns.rows(_taken(chunk.table, range(start, piece.stop))), columns, finder, request):
         good: dict[int, FetchedRow] = {}
         for row, one in enumerate([] if request.skipping() else run, start):
             if one.fault:
                 one.fault.row = row
                 request.reject(chunk.locate(one.fault), one.row)
+            elif unheeded := columns.times.unheeded(one.row, one.shortest_seconds):
+                raise _unflagged_clip(chunk, row, unheeded)
             else:
                 good[row] = one
         start, places = start + len(run), list(good)
@@ -179,6 +178,16 @@ def _with_content(chunk: Chunk, piece: Part, request: Request) -> Iterator[Chunk
             fields=list(dict.fromkeys(fields)),
             done=piece.size * (start - piece.start) // (piece.stop - piece.start),
         )
+
+
+def _unflagged_clip(chunk: Chunk, row: int, fields: Sequence[str]) -> SettingsError:
+    """It is no bad record to skip, since the flags are at fault."""
+    reason = (
+        f"by its {' and '.join(map(json.dumps, fields))}, the row is about only a part of its recording. Give "
+        "--offset and --duration the fields with the clip's start and length in seconds, or pass --offset none to "
+        "store the whole file."
+    )
+    return SettingsError(str(chunk.locate(InputError(reason, row=row))))
 
 
 def _at(of_row: Any, places: Sequence[int], row: int) -> Any:
@@ -196,7 +205,20 @@ def _joined(
     if isinstance(table, list):
         rows = [copy.copy(row) for row in table]  # The table outlives these rows, and must not hold their files.
         for row, one in zip(rows, fetched, strict=True):
-            row.update({name: one.values.get(name) for name in added})
+            row.update(one.paths)
+            row.update({_OWN + name: row.pop(name) for name in added if name in row})
+            row.update({name: one.added.get(name) for name in added})
         return rows
-    own = {name: table[name] for name in table.column_names if request.wants(name)}
-    return pa.table(own | {name: pa.array([one.values.get(name) for one in fetched], added[name]) for name in added})
+    stored = {}
+    for name in table.column_names:
+        column = table[name]
+        if name in columns.path_fields and any(one.paths[name] != one.row[name] for one in fetched):
+            column = pa.array([one.paths[name] for one in fetched], with_room_for_bytes(column.type))
+        stored[_stored_name(name, columns, request)] = column
+    stored.update({name: pa.array([one.added.get(name) for one in fetched], kind) for name, kind in added.items()})
+    return pa.table({name: column for name, column in stored.items() if request.wants(name)})
+
+
+def _stored_name(name: str, columns: PathColumns, request: Request) -> str:
+    """A field of the table gets another name if an added field takes its own."""
+    return _OWN + name if name in columns.added and request.wants(name) else name

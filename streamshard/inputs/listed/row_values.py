@@ -1,0 +1,63 @@
+"""The paths in a row's values, which may lie inside records and lists."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from streamshard.inputs.listed.linked import LINK_FIELDS
+from streamshard.storage.redaction import without_secrets
+
+Row = Mapping[str, Any]
+
+
+def outer_names(name: str) -> list[str]:
+    """The fields that a dotted name may start with. The longest comes first, since a field's own name may have dots."""
+    return [name.rsplit(".", cuts)[0] for cuts in range(name.count(".") + 1)]
+
+
+def is_link(value: Any) -> bool:
+    """Whether this is Hugging Face's record for an image, a recording or a video."""
+    return isinstance(value, dict) and value.keys() == LINK_FIELDS
+
+
+def value_at(value: Any, name: str) -> Any:
+    """The value at a dotted name, or None.
+
+    A name that leads through lists gives one flat list, unless it picks an item by its number. One that ends in the
+    `path` of a Hugging Face record gives that record.
+    """
+    if isinstance(value, list):
+        position, _, rest = name.partition(".")
+        if position.isdecimal():
+            return value_at(value[int(position)], rest) if int(position) < len(value) else None
+        found = [value_at(item, name) for item in value]
+        return [one for item in found for one in as_list(item)]
+    if not name or (name == "path" and is_link(value)):
+        return value
+    if not isinstance(value, dict):
+        return None
+    if name in value:
+        return value_at(value[name], "")
+    outer = next((outer for outer in outer_names(name) if outer in value), None)
+    return None if outer is None else value_at(value[outer], name[len(outer) + 1 :])
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def as_stored(value: Any, contents: Mapping[str, bytes | None]) -> Any:
+    """The value with no secrets in its URLs, and with the `contents` of the files that its records link to."""
+    if isinstance(value, str):
+        return without_secrets(value) if "://" in value else value
+    if isinstance(value, list):
+        return [as_stored(item, contents) for item in value]
+    if not isinstance(value, dict):
+        return value
+    record = copy.copy(value)
+    record.update({key: as_stored(item, contents) for key, item in value.items()})
+    if is_link(value) and value["bytes"] is None and isinstance(value["path"], str):
+        record["bytes"] = contents.get(value["path"])
+    return record

@@ -146,6 +146,10 @@ def hugging_face(trainer_class, arguments_class, folder, case, layout, **options
         ddp_backend=None if layout == ONE_RANK else "gloo",
     )
     if config:
+        from transformers.distributed import DistributedConfig
+
+        # As from_pretrained leaves a model that it has split, which it can do only for some families.
+        model.config.distributed_config = DistributedConfig(tp_size=2)
         model._device_mesh, model._tp_size = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)), 2
         split(model, objective, model._device_mesh)
     with allowed:

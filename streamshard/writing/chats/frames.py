@@ -11,13 +11,13 @@ import functools
 import json
 import os
 import re
-from collections.abc import Sequence
 
 from streamshard.errors import InputError
 from streamshard.writing.chats.forms import Forms
 from streamshard.writing.chats.marks import MARK, between_marks
 from streamshard.writing.chats.rendering import ChatTemplate
-from streamshard.writing.chats.turns import Turn
+
+Excerpt = tuple[str, ...]  # The JSON of some hollow turns.
 
 _TOOLS = [
     {
@@ -36,26 +36,27 @@ class Frames:
         self._added = added
         self._tools = _TOOLS if has_tools else None
         self._pieces = functools.lru_cache(1024)(self._render)
-        self._question = forms.fit({"role": "user", "content": MARK})
-        self._answer = forms.fit({"role": "assistant", "content": MARK})
-        self._result = forms.fit({"role": "tool", "content": MARK})
+        self._opening = functools.lru_cache(1024)(self._find_opening)
+        self._question = json.dumps(forms.fit({"role": "user", "content": MARK}))
+        self._answer = json.dumps(forms.fit({"role": "assistant", "content": MARK}))
+        self._result = json.dumps(forms.fit({"role": "tool", "content": MARK}))
 
-        exchange = [self._question, self._answer]
+        exchange = self._question, self._answer
         last = self._tail(exchange)
         self._between = last
         with contextlib.suppress(InputError):
-            self._between = self._head([*exchange, self._question])
+            self._between = self._head((*exchange, self._question))
         self.closing = self._closing(last)
         self._trailer = last[len(self.closing) :]  # What follows the last turn of any chat.
         self._header = self._between[len(self.closing) :].strip()  # That of the user's next turn.
         self._opener = "" if self.closing.strip() else self._find_opener()
 
-    def start(self, text: str, place: int, excerpt: list[Turn], words: int | None) -> int | None:
+    def start(self, text: str, place: int, excerpt: Excerpt, words: int | None) -> int | None:
         """Where the model begins to write the turn after `excerpt`, whose last passage ends at `place` in the text.
 
         `words` is where the turn's content starts, if nothing else of the turn comes before it.
         """
-        prompt, header = self._tail(excerpt, prompting=True), self._head([*excerpt, self._answer])
+        prompt, header = self._tail(excerpt, prompting=True), self._head((*excerpt, self._answer))
         opening = self._opening(excerpt)
         if text.startswith(header, place):
             return place + len(header) - len(opening)
@@ -70,15 +71,15 @@ class Frames:
         ending = unprompted[: token.end()] if token else unprompted.rstrip()
         return start if start >= place + self._agreement(header, 0, ending) else None
 
-    def end_of_empty(self, text: str, start: int, excerpt: list[Turn]) -> int:
+    def end_of_empty(self, text: str, start: int, excerpt: Excerpt) -> int:
         """Where the turn after `excerpt` ends, if it says nothing."""
-        return self.end(text, self._agreement(text, start, self._opening(excerpt)), [*excerpt, self._answer])
+        return self.end(text, self._agreement(text, start, self._opening(excerpt)), (*excerpt, self._answer))
 
-    def gaps(self, excerpt: list[Turn]) -> list[str]:
+    def gaps(self, excerpt: Excerpt) -> list[str]:
         """The text before each passage."""
-        return self._pieces(json.dumps(excerpt), False)[:-1]
+        return self._pieces(excerpt, False)[:-1]
 
-    def end(self, text: str, place: int, excerpt: list[Turn]) -> int:
+    def end(self, text: str, place: int, excerpt: Excerpt) -> int:
         """Where the last turn of `excerpt` ends, with its closing. Its last passage ends at `place` in the text."""
         tail = self._tail(excerpt)
         if self._trailer.strip():
@@ -96,20 +97,20 @@ class Frames:
             return end if opens_turn and not self._opener else end + token.end()
         return end + space + len(self._opener) if self._opener and rest.startswith(self._opener, space) else end
 
-    def stop_after(self, excerpt: list[Turn]) -> str:
+    def stop_after(self, excerpt: Excerpt) -> str:
         """What to add to a chat that ends with these turns, where only the next turn's opener ends the assistant's."""
         if not self._opener:
             return ""
-        if "tool_calls" in excerpt[-1]:
+        if "tool_calls" in json.loads(excerpt[-1]):
             with contextlib.suppress(InputError):
-                after = self._head([*excerpt, self._result]).removeprefix(self._tail(excerpt).rstrip())
+                after = self._head((*excerpt, self._result)).removeprefix(self._tail(excerpt).rstrip())
                 if token := self._added.match(after.lstrip()):
                     return token[0]
         return self._opener
 
-    def _opening(self, excerpt: list[Turn]) -> str:
+    def _find_opening(self, excerpt: Excerpt) -> str:
         """What the template has a model write between the generation prompt and an answer, such as empty reasoning."""
-        prompt, header = self._tail(excerpt, prompting=True), self._head([*excerpt, self._answer])
+        prompt, header = self._tail(excerpt, prompting=True), self._head((*excerpt, self._answer))
         rest = header[len(prompt) :] if header.startswith(prompt) else ""
         # In a template that has no generation prompt, the rest is the assistant's header.
         return rest if not rest.strip() or prompt != self._tail(excerpt) else ""
@@ -141,13 +142,13 @@ class Frames:
                 return place + token.start()
         return place + len(_UNFINISHED_TAG.sub("", shared))
 
-    def _tail(self, excerpt: Sequence[Turn], prompting: bool = False) -> str:
+    def _tail(self, excerpt: Excerpt, prompting: bool = False) -> str:
         """The text after the last passage."""
-        return self._pieces(json.dumps(excerpt), prompting)[-1]
+        return self._pieces(excerpt, prompting)[-1]
 
-    def _head(self, excerpt: Sequence[Turn]) -> str:
+    def _head(self, excerpt: Excerpt) -> str:
         """The text between the last passage and the one before it."""
-        return self._pieces(json.dumps(excerpt), False)[-2:][0]
+        return self._pieces(excerpt, False)[-2:][0]
 
-    def _render(self, excerpt: str, prompting: bool) -> list[str]:
-        return between_marks(self._template, excerpt, self._tools, prompting)
+    def _render(self, excerpt: Excerpt, prompting: bool) -> list[str]:
+        return between_marks(self._template, f"[{','.join(excerpt)}]", self._tools, prompting)

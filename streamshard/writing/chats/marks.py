@@ -36,7 +36,7 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MarkedText:
     """A chat's text, its passages, and the places of those and of the template's generation blocks."""
 
     text: str
@@ -48,7 +48,7 @@ class Layout:
         return self.written[passage][1]
 
 
-def lay_out(template: ChatTemplate, turns: list[Turn], tools: Any) -> Layout:
+def find_passages(template: ChatTemplate, turns: list[Turn], tools: Any) -> MarkedText:
     """Renders the chat, and finds its passages."""
     text = template.render(turns, tools)
     passages: list[Passage] = []
@@ -69,12 +69,12 @@ def lay_out(template: ChatTemplate, turns: list[Turn], tools: Any) -> Layout:
         elif int(number) not in written:  # A template may repeat a passage, as when a result names its call.
             written[int(number)] = last, place
             last = place
-    return Layout(text, passages, written, list(zip(edges[::2], edges[1::2], strict=False)))
+    return MarkedText(text, passages, written, list(zip(edges[::2], edges[1::2], strict=False)))
 
 
-def hollow(turn: Turn) -> Turn:
-    """The turn with a bare mark in place of its words and its reasoning, and after the name of each call."""
-    return _with_passages(turn, lambda kind, words: words + MARK if kind == "call" else MARK)
+def hollow(turn: Turn) -> str:
+    """The JSON of the turn with a bare mark in place of its words and its reasoning, and after each call's name."""
+    return json.dumps(_with_passages(turn, lambda kind, words: words + MARK if kind == "call" else MARK))
 
 
 def between_marks(template: ChatTemplate, hollow_turns: str, tools: Any, prompting: bool) -> list[str]:
@@ -119,7 +119,7 @@ def _with_passages(turn: Turn, change: Callable[[Kind, str], str]) -> Turn:
 
 
 def _changed_text(text: str, kind: Kind, change: Callable[[Kind, str], str], may_reason: bool = False) -> str:
-    pieces = _MARKUP.split(text)
+    pieces = _MARKUP.split(text) if "think" in text or "tool_response>" in text else [text]
     reasoning_ends = len(pieces) - pieces[::-1].index("</think>") if may_reason and "</think>" in pieces else 0
     for index in range(0, len(pieces), 2):
         if words := pieces[index].strip():

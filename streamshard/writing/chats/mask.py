@@ -1,61 +1,91 @@
 """Tokenizing a rendered chat, and finding the tokens of some spans of its text.
 
-Since tokenizers 1.0, an encoding has no offsets. So a place in the text is found by tokenizing the text before it.
+Since tokenizers 1.0, an encoding has no offsets. So a place in the text is found by tokenizing the text before it,
+from the last added token on: what follows such a token is tokenized without regard to what went before it.
 """
 
 from __future__ import annotations
 
+import bisect
+import collections
 import functools
+import itertools
 import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from streamshard.errors import InputError
+from streamshard.format.nested import Ints
 from streamshard.writing.chats.marks import Span
 from streamshard.writing.encoders import library_of
 
 
-def masked_tokens(
-    text: str, spans: list[Span], definition: str | None, added: re.Pattern[str]
-) -> tuple[list[int], list[bool]]:
+Masked = tuple[Ints, NDArray[np.bool_]]
+
+
+def masked_tokens(text: str, spans: list[Span], definition: str | None, added: re.Pattern[str]) -> Masked:
     """The ids, and whether each token has a character in a span. `added` matches the tokenizer's added tokens."""
-    ids = _encode(text, definition)
-    character = token = 0  # The same place in the text and in the ids, before which nothing is tokenized again.
+    if definition is None:
+        return _masked_bytes(text, spans)
+    library = library_of(definition, False)
+    ids = _encode(text, library)
+    known = _added_tokens(text, ids, library, added)
 
     def tokens_before(place: int) -> tuple[int, bool]:
         """How many tokens end by this place, and whether the next one begins before it."""
-        nonlocal character, token
-        some, first = _encode(text[character:place], definition), token
-        pairs = enumerate(zip(some, ids[first : first + len(some)], strict=False))
-        same = next((n for n, (one, other) in pairs if one != other), min(len(some), len(ids) - first))
-        if definition is None:
-            character, token = place, first + same
-        elif found := list(added.finditer(text, character, place)):
-            # What follows an added token is tokenized without regard to what went before it.
-            last, id = found[-1], library_of(definition, False).token_to_id(found[-1][0])
-            places = [n for n in range(same) if some[n] == id]
-            if len(places) == sum(one[0] == last[0] for one in found):
-                character, token = last.start(), first + places[-1]
-        if definition is None or same == len(some):
-            return first + same, False
+        character, first = known[bisect.bisect_left(known, (place, 0)) - 1] if place else known[0]
+        some = _encode(text[character:place], library)
+        if some == ids[first : first + len(some)]:
+            return first + len(some), False
         # The last few tokens differ, as they may where white space meets a word. The length of their text decides.
-        decode = functools.partial(library_of(definition, False).decode, skip_special_tokens=False)
+        pairs = enumerate(zip(some, ids[first : first + len(some)], strict=False))
+        same = next((n for n, (one, other) in pairs if one != other), len(ids) - first)
+        decode = functools.partial(library.decode, skip_special_tokens=False)
         start, end = max(same - 1, 0), first + same
         wanted = len(decode(some[start:]))
         while end < len(ids) and len(decode(ids[first + start : end + 1])) <= wanted:
             end += 1
         return end, len(decode(ids[first + start : end])) < wanted
 
-    mask = [False] * len(ids)
+    mask = np.zeros(len(ids), np.bool_)
     for start, stop in (span for span in spans if span[0] < span[1]):
         (first, _), (end, is_cut) = tokens_before(start), tokens_before(stop)
-        end = min(end + is_cut, len(ids))
-        mask[first:end] = [True] * (end - first)
-    return ids, mask
+        mask[first : end + is_cut] = True
+    return np.array(ids, np.int64), mask
 
 
-def _encode(text: str, definition: str | None) -> list[int]:
+def _masked_bytes(text: str, spans: list[Span]) -> Masked:
+    edges = [0, *itertools.chain.from_iterable(sorted(spans)), len(text)]
     try:
-        if definition is None:
-            return list(text.encode())
-        return list(library_of(definition, False).encode(text, add_special_tokens=False).ids)
+        stretches = [text[start:stop].encode() for start, stop in itertools.pairwise(itertools.accumulate(edges, max))]
+    except UnicodeEncodeError as error:
+        raise InputError(
+            "the text has half of a surrogate pair, which is not valid Unicode. Fix the record."
+        ) from error
+    mask = b"".join(bytes([number % 2]) * len(stretch) for number, stretch in enumerate(stretches))
+    return np.frombuffer(b"".join(stretches), np.uint8).astype(np.int64), np.frombuffer(mask, np.bool_)
+
+
+def _added_tokens(text: str, ids: list[int], library: Any, added: re.Pattern[str]) -> list[tuple[int, int]]:
+    """Where the text and each of its added tokens start: the place in the text, and that in the ids."""
+    places = collections.defaultdict(list)
+    for found in added.finditer(text):
+        places[found[0]].append(found.start())
+    starts = [(0, 0)]
+    for token, characters in places.items():
+        id, index = library.token_to_id(token), -1
+        # The counts differ if the tokenizer does not take each spelling for the token, or has other ways to give it.
+        if ids.count(id) == len(characters):
+            for character in characters:
+                index = ids.index(id, index + 1)
+                starts.append((character, index))
+    return sorted(starts)
+
+
+def _encode(text: str, library: Any) -> list[int]:
+    try:
+        return list(library.encode(text, add_special_tokens=False).ids)
     except Exception as error:  # the library raises plain Exception
         raise InputError(f"the tokenizer refuses the text ({error!s:.200}). Fix the record.") from error

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from streamshard.errors import InputError
-from streamshard.writing.chats.marks import Layout, Passage
+from streamshard.writing.chats.marks import MarkedText, Passage
 from streamshard.writing.chats.rendering import template_fault
 from streamshard.writing.chats.turns import SPEAKERS, Turn, function_of, is_text_part, leaves
 
@@ -21,24 +21,24 @@ class Omission(InputError):
     """A template rendered a chat without complaint, but not all of it."""
 
 
-def check_nothing_is_lost(layout: Layout, turns: list[Turn], source: str) -> None:
+def check_nothing_is_lost(marked: MarkedText, turns: list[Turn], source: str) -> None:
     """Raises an `InputError` unless the text has every turn's words and calls, and the last answer's reasoning."""
     last_speaker = max(number for number, turn in enumerate(turns) if turn["role"] in SPEAKERS)
-    next_ends = dict(layout.written.values())
+    next_ends = dict(marked.written.values())
     calls = (call for turn in turns for call in turn.get("tool_calls", ()))
-    for number, passage in enumerate(layout.passages):
+    for number, passage in enumerate(marked.passages):
         if passage.kind == "call":
-            is_kept = _has_call(_around(layout, number, next_ends), layout.text, function_of(next(calls)), source)
+            is_kept = _has_call(_around(marked, number, next_ends), marked.text, function_of(next(calls)), source)
         elif passage.kind == "reasoning" and passage.turn != last_speaker:
             is_kept = True  # Most models are meant to see no reasoning but that of the answer that they are writing.
         else:
-            is_kept = _has_passage(layout, number, passage)
+            is_kept = _has_passage(marked, number, passage)
         if not is_kept:
             what = f"the call of {passage.text!r:.60}" if passage.kind == "call" else f"the {passage.kind}"
             role = turns[passage.turn]["role"]
             raise _omission(f"{what} in turn {passage.turn + 1} ({role}), or a part of that")
     for number, turn in enumerate(turns):
-        if not _has_words(layout.text, _unmarked(turn, number == last_speaker)):
+        if not _has_words(marked.text, _unmarked(turn, number == last_speaker)):
             raise _omission(f"a part of turn {number + 1} ({turn['role']})")
 
 
@@ -46,19 +46,19 @@ def _omission(what: str) -> Omission:
     return Omission(template_fault(f"leaves out {what}").reason)
 
 
-def _has_passage(layout: Layout, number: int, passage: Passage) -> bool:
-    if number not in layout.written:
+def _has_passage(marked: MarkedText, number: int, passage: Passage) -> bool:
+    if number not in marked.written:
         return False
-    written = layout.text[slice(*layout.written[number])]
+    written = marked.text[slice(*marked.written[number])]
     return written.endswith(passage.text) or _has_words(written, [passage.text])
 
 
-def _around(layout: Layout, number: int, next_ends: dict[int, int]) -> str | None:
+def _around(marked: MarkedText, number: int, next_ends: dict[int, int]) -> str | None:
     """The text from the passage before this one to the end of the next, or None if this one was not written."""
-    if number not in layout.written:
+    if number not in marked.written:
         return None
-    start, end = layout.written[number]
-    return layout.text[start : next_ends.get(end)]
+    start, end = marked.written[number]
+    return marked.text[start : next_ends.get(end)]
 
 
 def _has_call(around_name: str | None, text: str, function: dict[str, Any], source: str) -> bool:

@@ -61,13 +61,13 @@ def template_fault(problem: str) -> InputError:
 
 
 def _compile(source: str) -> jinja2.Template:
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+    jinja = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     jinja.globals.update(raise_exception=_raise, strftime_now=_NOW.strftime)
     jinja.filters["tojson"] = _tojson
     # These two would give other tokens in each run.
     del jinja.filters["random"], jinja.globals["lipsum"]
     try:
-        return jinja.from_string(source)
+        template = jinja.from_string(source)
     except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
         line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise SettingsError(
@@ -76,6 +76,22 @@ def _compile(source: str) -> jinja2.Template:
         ) from error
     except ValueError as error:  # Jinja works out constants while it compiles.
         raise template_fault(f"raised an error: {error!s:.300}") from error
+    template.globals = dict(template.globals)  # Each rendering copies them, which is slow for Jinja's ChainMap.
+    return template
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, which would spend half of its time on asking again whether an attribute is safe."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr  # Jinja decides by these two.
+        if key not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
 
 class _Unprintable(jinja2.Undefined):

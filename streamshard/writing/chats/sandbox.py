@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import faulthandler
+import itertools
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Generic, TypeVar, cast
 
 from streamshard.errors import InputError, SettingsError, StreamshardError
@@ -18,6 +20,7 @@ from streamshard.errors import InputError, SettingsError, StreamshardError
 MAX_MEMORY = 512 << 20
 MAX_SECONDS = 5  # for one call
 
+_BATCH_BYTES = 4 << 20
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _ADVICE = "Pass another --chat-template"
 _OUT_OF_TIME = 1 if sys.platform == "win32" else -signal.SIGPROF  # The exit code.
@@ -33,29 +36,42 @@ class Sandbox(Generic[T]):
 
     def __init__(self, function: Callable[..., T]) -> None:
         self._function = function
-        self._owner: int | None = None
+        self._ready_in: int | None = None  # The id of the process that may send the next batch.
         self._was_stopped = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sandbox, (self._function,)
 
-    def __call__(self, *arguments: Any) -> T:
-        """The function's result. Passing a limit is an `InputError`, or a `SettingsError` if time runs out twice."""
-        try:
-            if self._owner != os.getpid():
-                self._start()
-            _send(arguments, self._requests)
+    def map(self, calls: Iterable[tuple[Any, ...]]) -> Iterator[T | InputError]:
+        """The result for each tuple of arguments, or the `InputError` that it raised or that passing a limit is.
+
+        The calls are sent many at a time, so that the process works ahead while the caller uses the results.
+        """
+        waiting = collections.deque(map(pickle.dumps, calls))
+        while waiting:
+            sizes = itertools.accumulate(map(len, waiting))
+            count = max(sum(size <= _BATCH_BYTES for size in sizes), 1)
+            try:
+                for result in self._results(list(itertools.islice(waiting, count))):
+                    waiting.popleft()
+                    yield result
+            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+                waiting.popleft()
+                yield self._out_of_time()
+
+    def _results(self, batch: list[bytes]) -> Iterator[T | InputError]:
+        if self._ready_in != os.getpid():
+            self._start()
+        self._ready_in = None  # If the batch is given up, its late replies must not be taken for those of the next.
+        _send(batch, self._requests)
+        for unread in reversed(range(len(batch))):
             reply = pickle.load(self._replies)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            self._owner = None
-            raise self._why_it_ended() from None
-        except BaseException:
-            self._owner = None  # Its late reply must not be taken for that of the next call.
-            raise
-        self._was_stopped = False
-        if isinstance(reply, StreamshardError):
-            raise reply
-        return cast(T, reply)
+            self._was_stopped = False
+            if not unread:
+                self._ready_in = os.getpid()
+            if isinstance(reply, SettingsError):
+                raise reply
+            yield reply
 
     def _start(self) -> None:
         # A fresh interpreter, since a fork would begin with all the memory and the locks of the user's process.
@@ -63,18 +79,18 @@ class Sandbox(Generic[T]):
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
-        self._owner = os.getpid()
         weakref.finalize(self, _stop, self._process)
         _send(self._function, self._requests)
 
-    def _why_it_ended(self) -> StreamshardError:
+    def _out_of_time(self) -> InputError:
+        """The error for the call in which the process ended."""
         code = self._process.wait()
         _stop(self._process)
         if code != _OUT_OF_TIME:
-            return StreamshardError(f"The process that runs the chat template ended with exit code {code}.")
+            raise StreamshardError(f"The process that runs the chat template ended with exit code {code}.")
         if self._was_stopped:
             # Skipping would take this long for every record.
-            return SettingsError(f"The chat template takes more than {MAX_SECONDS} s for chat after chat. {_ADVICE}.")
+            raise SettingsError(f"The chat template takes more than {MAX_SECONDS} s for chat after chat. {_ADVICE}.")
         self._was_stopped = True
         return _past_limit(f"it takes more than {MAX_SECONDS} s")
 
@@ -87,14 +103,15 @@ def serve() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         function = pickle.load(requests)
         while True:
-            _send(_answer(function, pickle.load(requests)), replies)
+            for call in pickle.load(requests):
+                _send(_answer(function, call), replies)
     os._exit(0)
 
 
-def _answer(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _answer(function: Callable[..., Any], call: bytes) -> Any:
     _end_after(MAX_SECONDS)
     try:
-        return function(*arguments)
+        return function(*pickle.loads(call))
     except StreamshardError as error:
         return error
     except MemoryError:

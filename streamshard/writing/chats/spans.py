@@ -12,11 +12,11 @@ from typing import Any
 
 from streamshard.errors import InputError
 from streamshard.writing.chats.forms import Forms, forms_of, variants
-from streamshard.writing.chats.frames import Frames
-from streamshard.writing.chats.marks import Layout, Span, hollow, lay_out
+from streamshard.writing.chats.frames import Excerpt, Frames
+from streamshard.writing.chats.marks import MarkedText, Span, hollow, find_passages
 from streamshard.writing.chats.omissions import Omission, check_nothing_is_lost
 from streamshard.writing.chats.rendering import ChatTemplate
-from streamshard.writing.chats.turns import INSTRUCTORS, SPEAKERS, Turn, text_of
+from streamshard.writing.chats.turns import INSTRUCTORS, SPEAKERS, Turn, text_of, without_arguments
 
 
 class ChatRenderer:
@@ -42,12 +42,12 @@ class ChatRenderer:
         has_tools = tools is not None
         template, forms = _compiled(self._sources[has_tools], self._tokens)
         turns = [forms.fit(turn) for turn in turns]
-        layout = lay_out(template, turns, tools)
-        check_nothing_is_lost(layout, turns, template.source)
+        marked = find_passages(template, turns, tools)
+        check_nothing_is_lost(marked, turns, template.source)
         if has_tools not in self._frames:
             self._frames[has_tools] = Frames(template, forms, self._added, has_tools)
-        chat = _RenderedChat(turns, layout, self._frames[has_tools])
-        return (layout.text, chat.in_blocks(learned)) if layout.blocks else chat.between_frames(learned)
+        chat = _RenderedChat(turns, marked, self._frames[has_tools])
+        return (marked.text, chat.in_blocks(learned)) if marked.blocks else chat.between_frames(learned)
 
 
 @functools.lru_cache(2)
@@ -57,26 +57,25 @@ def _compiled(source: str, tokens: tuple[tuple[str, str], ...]) -> tuple[ChatTem
 
 
 class _RenderedChat:
-    def __init__(self, turns: list[Turn], layout: Layout, frames: Frames) -> None:
+    def __init__(self, turns: list[Turn], marked: MarkedText, frames: Frames) -> None:
         self._turns = turns
-        self._layout = layout
+        self._marked = marked
         self._frames = frames
-        self._hollow = functools.cache(lambda number: hollow(turns[number]))
         self._answers = [number for number, turn in enumerate(turns) if turn["role"] == "assistant"]
         self._passages = collections.defaultdict(list)  # For each turn, those that were written, in the text's order.
-        for number in layout.written:
-            self._passages[layout.passages[number].turn].append(number)
+        for number in marked.written:
+            self._passages[marked.passages[number].turn].append(number)
         self._questions = [
             number for number, turn in enumerate(turns) if turn["role"] == "user" and self._passages[number]
         ]
 
     def in_blocks(self, learned: Collection[int]) -> list[Span]:
         """The template's own generation blocks. One that stops just short of the end of its turn gets that too."""
-        text, closing = self._layout.text, self._frames.closing
-        is_one_per_turn = len(self._layout.blocks) == len(self._answers)
+        text, closing = self._marked.text, self._frames.closing
+        is_one_per_turn = len(self._marked.blocks) == len(self._answers)
         owners = self._answers if is_one_per_turn else self._turns_of_blocks()
         spans = []
-        for (start, stop), number in zip(self._layout.blocks, owners, strict=True):
+        for (start, stop), number in zip(self._marked.blocks, owners, strict=True):
             if number in learned and (start < stop or is_one_per_turn):
                 is_short = text.startswith(closing, stop) and not text[start:stop].rstrip().endswith(closing.strip())
                 spans.append((start, stop + len(closing) if is_short else stop))
@@ -84,18 +83,18 @@ class _RenderedChat:
 
     def between_frames(self, learned: Collection[int]) -> tuple[str, list[Span]]:
         """The text and the spans, where the template has no generation blocks."""
-        text, last = self._layout.text, len(self._turns) - 1
+        text, last = self._marked.text, len(self._turns) - 1
         if last in learned:
-            text += self._frames.stop_after([*self._context(last), self._hollow(last)])
+            text += self._frames.stop_after((*self._context(last), self._hollow(last)))
         return text, [span for number in sorted(learned) for span in self._spans(text, number)]
 
     def _turns_of_blocks(self) -> list[int]:
         """The turn of each block. A turn may have several, some of them with none of its words."""
-        layout = self._layout
-        places = [end for _, end in layout.written.values()]
-        numbers = [layout.passages[number].turn for number in layout.written]
+        marked = self._marked
+        places = [end for _, end in marked.written.values()]
+        numbers = [marked.passages[number].turn for number in marked.written]
         owners = []
-        for _, stop in layout.blocks:
+        for _, stop in marked.blocks:
             written = bisect.bisect_right(places, stop)
             number = numbers[written - 1] if written else 0
             answer = bisect.bisect_right(self._answers, number)
@@ -107,44 +106,46 @@ class _RenderedChat:
         """One turn's span, or several if the template puts results between its parts."""
         own, context = self._passages[number], self._context(number)
         if own:
-            before = self._layout.written[own[0]][0]
-            after = self._layout.end_of(own[-1])
+            before = self._marked.written[own[0]][0]
+            after = self._marked.end_of(own[-1])
         else:
             earlier = (self._passages[one] for one in reversed(range(number)) if self._passages[one])
-            before = after = next((self._layout.end_of(passages[-1]) for passages in earlier), 0)
+            before = after = next((self._marked.end_of(passages[-1]) for passages in earlier), 0)
         start = self._frames.start(text, before, context, self._start_of_words(number))
         if start is None:
             raise _not_found(number)
         if not own and "tool_calls" not in self._turns[number]:
             return [(start, self._frames.end_of_empty(text, start, context))]
         edges = [edge for interruption in self._interruptions(number, context) for edge in interruption]
-        turn = [self._hollow(number), *self._results(number)] if edges else [self._unanswered(number)]
-        edges = [start, *edges, self._frames.end(text, after, [*context, *turn])]
+        turn = (self._hollow(number), *self._results(number)) if edges else (self._hollow(number, tool_responses=[]),)
+        edges = [start, *edges, self._frames.end(text, after, context + turn)]
         if edges != sorted(edges):
             raise _not_found(number)
         return list(zip(edges[::2], edges[1::2], strict=True))
 
-    def _interruptions(self, number: int, context: list[Turn]) -> Iterator[Span]:
+    def _interruptions(self, number: int, context: Excerpt) -> Iterator[Span]:
         """The results that the template writes within a turn, between a call and what else the turn has."""
-        layout, own = self._layout, self._passages[number]
+        marked, own = self._marked, self._passages[number]
         calls = 0
         for index, (passage, following) in enumerate(itertools.pairwise(own), 1):
-            if layout.passages[passage].kind != "call":
+            if marked.passages[passage].kind != "call":
                 continue
             calls += 1
-            turn = self._unanswered(number)
-            gap = self._frames.gaps([*context, turn])[index - len(own) :][0]
-            place, words = layout.end_of(passage), layout.passages[following].text
-            resumes = layout.end_of(following) - len(words)
-            if layout.text[slice(*layout.written[following])] not in (gap, gap + words):
-                so_far = {**turn, "content": "", "tool_calls": turn["tool_calls"][:calls]}
-                yield min(self._frames.end(layout.text, place, [*context, so_far]), resumes), resumes
+            gap = self._frames.gaps((*context, self._hollow(number, tool_responses=[])))[index - len(own) :][0]
+            place, words = marked.end_of(passage), marked.passages[following].text
+            resumes = marked.end_of(following) - len(words)
+            if marked.text[slice(*marked.written[following])] not in (gap, gap + words):
+                so_far = self._hollow(
+                    number, content="", tool_calls=self._turns[number]["tool_calls"][:calls], tool_responses=[]
+                )
+                yield min(self._frames.end(marked.text, place, (*context, so_far)), resumes), resumes
 
-    def _unanswered(self, number: int) -> Turn:
-        """The hollow turn without the results that it may hold itself, as Gemma's do."""
-        return {key: value for key, value in self._hollow(number).items() if key != "tool_responses"}
+    def _hollow(self, number: int, **changes: Any) -> str:
+        """A turn for an excerpt, with other values for those of these keys that it has."""
+        turn = self._turns[number]
+        return hollow({key: changes.get(key, value) for key, value in turn.items()} if changes else turn)
 
-    def _results(self, number: int) -> list[Turn]:
+    def _results(self, number: int) -> list[str]:
         later = range(number + 1, len(self._turns))
         results = itertools.takewhile(lambda one: self._turns[one]["role"] not in SPEAKERS, later)
         return [self._hollow(one) for one in results]
@@ -153,24 +154,29 @@ class _RenderedChat:
         """Where a turn's content starts, if that is the first of the turn to be written and is written as it is."""
         if not (own := self._passages[number]):
             return None
-        first, end = self._layout.passages[own[0]], self._layout.end_of(own[0])
-        if first.kind != "words" or not self._layout.text.endswith(first.text, 0, end):
+        first, end = self._marked.passages[own[0]], self._marked.end_of(own[0])
+        if first.kind != "words" or not self._marked.text.endswith(first.text, 0, end):
             return None
         start = end - len(first.text)
         lead = text_of(self._turns[number]).partition(first.text)[0]
-        return start - len(lead) if self._layout.text.endswith(lead, 0, start) else start
+        return start - len(lead) if self._marked.text.endswith(lead, 0, start) else start
 
-    def _context(self, number: int) -> list[Turn]:
+    def _context(self, number: int) -> Excerpt:
         """The hollow turns that decide how an answer is framed: the system's, the last question, and what came last."""
         system = len(list(itertools.takewhile(lambda turn: turn["role"] in INSTRUCTORS, self._turns)))
         asked = bisect.bisect_left(self._questions, number)
         answered = bisect.bisect_left(self._answers, number)
         if not asked:
-            return [self._hollow(one) for one in range(number)]
+            return tuple(map(self._hollow, range(number)))
         question = self._questions[asked - 1]
         previous = self._answers[answered - 1] if answered else 0
         latest = previous if previous > question and self._passages[previous] else question + 1
-        return [self._hollow(one) for one in (*range(system), question, *range(latest, number))]
+        excerpt = [self._hollow(one) for one in (*range(system), question, *range(latest, number))]
+        if latest < number - 1 and self._passages[number - 1] and "tool_calls" in self._turns[latest]:
+            # Only the text after the last result matters, and without the calls' arguments the cache has it.
+            calls = [without_arguments(call) for call in self._turns[latest]["tool_calls"]]
+            excerpt[system + 1] = self._hollow(latest, tool_calls=calls)
+        return tuple(excerpt)
 
 
 def _not_found(number: int) -> InputError:

@@ -32,7 +32,7 @@ def spells_special(turns: list[Turn], tools: Any, special: re.Pattern[str]) -> b
         return False
     if any(_BREAK in text or _ESCAPED_BREAK in text for text in texts):
         raise InputError(
-            "the text has both a special token and the noncharacter U+FDD0. Take one out, or pass --on-error skip."
+            "a chat has both a special token and the noncharacter U+FDD0. Take one out, or pass --on-error skip."
         )
     return True
 

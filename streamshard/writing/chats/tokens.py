@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.inputs.unreadable import raising_faults
 from streamshard.writing.chats import specials
 from streamshard.writing.chats.marks import Span
-from streamshard.writing.chats.mask import masked_tokens
+from streamshard.writing.chats.mask import Masked, masked_tokens
 from streamshard.writing.chats.prompts import joined
 from streamshard.writing.chats.records import bad, is_learned, plain, tools_of, turns_of
 from streamshard.writing.chats.sandbox import Sandbox
@@ -25,6 +26,23 @@ _SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instructi
 
 
 @dataclass(frozen=True)
+class _Chat:
+    """A chat that is ready for its template, with the numbers of its learned turns and the tokenizer for its text."""
+
+    field: str
+    turns: list[Turn]
+    tools: list[Any] | None
+    learned: set[int]
+    definition: str | None
+
+
+@dataclass(frozen=True)
+class _Record:
+    sample: dict[str, Any]
+    chats: list[_Chat]
+
+
+@dataclass(frozen=True)
 class Chats:
     """How to tokenize chats. `prefixes` has each chat's field, and what goes before the names of its new fields."""
 
@@ -36,12 +54,12 @@ class Chats:
     definition: str | None  # the tokenizer, as JSON; None for bytes
     literal_specials: bool
     mentioned: frozenset[str]  # The fields that other options name.
-    _render: Sandbox[tuple[str, list[Span]]] = field(init=False, repr=False, compare=False)
+    _sandbox: Sandbox[tuple[str, list[Span]]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         templates, added = self.templates, specials.added_tokens(self.definition)
         renderer = ChatRenderer(templates.default, templates.tool_use, templates.tokens, added)
-        object.__setattr__(self, "_render", Sandbox(renderer))
+        object.__setattr__(self, "_sandbox", Sandbox(renderer))
 
     @property
     def reads(self) -> list[str]:
@@ -62,7 +80,36 @@ class Chats:
         return [name for name in _SYSTEM_FIELDS if name not in claimed and self.system is None]
 
     def add_tokens(self, sample: Mapping[str, Any], from_table: bool) -> dict[str, Any]:
-        """The sample with the new fields, and with the chats as JSON text, whose type is the same in every sample."""
+        (tokenized,) = self.tokenize([sample], from_table)
+        if isinstance(tokenized, InputError):
+            raise tokenized
+        return tokenized
+
+    def tokenize(self, samples: Iterable[Mapping[str, Any]], from_table: bool) -> Iterator[dict[str, Any] | InputError]:
+        """Each sample with the new fields, or the error that makes it a bad record."""
+        records: list[_Record | InputError] = []
+        for sample in samples:
+            try:
+                with raising_faults():
+                    records.append(self._read(sample, from_table))
+            except InputError as error:
+                records.append(error)
+        chats = [chat for record in records if isinstance(record, _Record) for chat in record.chats]
+        rendered = self._sandbox.map((chat.turns, chat.tools, chat.learned) for chat in chats)
+        for record in records:
+            if isinstance(record, InputError):
+                yield record
+                continue
+            results = [self._tokenized(chat, next(rendered)) for chat in record.chats]
+            for prefix, result in zip(self.prefixes.values(), results, strict=True):
+                if isinstance(result, InputError):
+                    yield result
+                    break
+                record.sample[prefix + FIELD], record.sample[prefix + MASK] = result
+            else:
+                yield record.sample
+
+    def _read(self, sample: Mapping[str, Any], from_table: bool) -> _Record:
         for name in self.makes:
             if sample.get(name) is not None:
                 raise already_there(name)
@@ -73,22 +120,19 @@ class Chats:
         tools = None if self.tools is None else tools_of(given[self.tools], self.tools)
         prompt = [] if self.prompt is None else turns_of(given[self.prompt], self.prompt, "user")
         system = turns_of(given[self.system], self.system, "system") if self.system and given[self.system] else []
-        added: dict[str, Any] = {
+        # As JSON text, a chat has the same type in every sample.
+        as_json = {
             name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             for name, value in given.items()
             if value is not None and not isinstance(sample[name], str)
         }
-        for name, prefix in self.prefixes.items():
+        chats = []
+        for name in self.prefixes:
             chat = turns_of(given[name], name, None if self.prompt is None else "assistant")
             turns, unlearned = joined(system, prompt, chat, name)
             self._check_system_fields(sample, turns)
-            try:
-                added[prefix + FIELD], added[prefix + MASK] = self._tokenized(name, turns, unlearned, tools)
-            except InputError as error:
-                if error.field is not None:
-                    raise
-                raise InputError(f'in "{name}", {error.reason}', field=name) from error.__cause__
-        return {**sample, **added}
+            chats.append(self._prepared(name, turns, unlearned, tools))
+        return _Record({**sample, **as_json}, chats)
 
     def _check_system_fields(self, sample: Mapping[str, Any], turns: list[Turn]) -> None:
         """Refuses a field that seems to hold a system turn which the chat lacks."""
@@ -101,9 +145,7 @@ class Chats:
                     f"{name} to put it first, or leave it out of the chat with --drop {name} or --keep {name}."
                 )
 
-    def _tokenized(
-        self, name: str, turns: list[Turn], unlearned: int, tools: list[Any] | None
-    ) -> tuple[list[int], list[bool]]:
+    def _prepared(self, name: str, turns: list[Turn], unlearned: int, tools: list[Any] | None) -> _Chat:
         learned = {number for number in range(unlearned, len(turns)) if is_learned(turns[number], name)}
         if not any(says_something(turns[number]) for number in learned):
             raise bad(name, "has nothing to learn, since the assistant says nothing in it")
@@ -113,8 +155,15 @@ class Chats:
             turns = [specials.hidden_turn(turn, special) for turn in turns]
             tools = specials.hidden(tools, special)
             definition = specials.removing_breaks(definition)
-        text, spans = self._render(turns, tools, learned)
-        ids, mask = masked_tokens(text, spans, definition, specials.added_tokens(self.definition))
-        if not any(mask):
-            raise bad(name, "has nothing to learn, since the chat template leaves out what the assistant says")
+        return _Chat(name, turns, tools, learned, definition)
+
+    def _tokenized(self, chat: _Chat, rendered: tuple[str, list[Span]] | InputError) -> Masked | InputError:
+        try:
+            if isinstance(rendered, InputError):
+                raise rendered
+            ids, mask = masked_tokens(*rendered, chat.definition, specials.added_tokens(self.definition))
+        except InputError as error:
+            return InputError(f'in "{chat.field}", {error.reason}', field=chat.field)
+        if not mask.any():
+            return bad(chat.field, "has nothing to learn, since the chat template leaves out what the assistant says")
         return ids, mask

@@ -42,6 +42,10 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
     return {**call, **changes} if function is call else {**call, "function": {**function, **changes}}
 
 
+def without_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    return with_function(call, arguments="{}" if isinstance(function_of(call).get("arguments"), str) else {})
+
+
 def leaves(value: Any) -> Iterator[str]:
     """The keys, texts and numbers in a JSON value. Templates spell true, false and null each in their own way."""
     if isinstance(value, dict):

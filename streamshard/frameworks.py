@@ -20,6 +20,7 @@ from streamshard.errors import SettingsError
 
 T = TypeVar("T")
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+_FABRIC_ITSELF = ("lightning.fabric.fabric", "lightning_fabric.fabric")
 _TORCHDATA = ("torchdata.stateful_dataloader.stateful_dataloader", "torchdata.stateful_dataloader.worker")
 _ACCELERATE = ("accelerate.data_loader",)
 _ACCELERATOR = ("accelerate.accelerator",)
@@ -116,6 +117,18 @@ def at_cuda_start(cuda: Any, seed: Callable[[], None]) -> Iterator[None]:
         cuda._lazy_seed_tracker = waiting
 
 
+def announce_sampler(loader: Any) -> None:
+    """Gives a Loader its rank under tensor parallelism. Reading its sampler is all that Fabric does to set one up."""
+    frame = _called_from(_FABRIC_ITSELF)
+    if not (frame and frame.f_code.co_name == "_requires_distributed_sampler"):
+        return
+    from streamshard.integrations.checks import place_by_strategy
+
+    fabric = frame.f_locals["self"]
+    if fabric.strategy.distributed_sampler_kwargs["num_replicas"] < fabric.world_size:
+        place_by_strategy(loader.dataset, fabric.strategy, fabric.world_size)
+
+
 def announce_epoch(loader: Any, epoch: int) -> None:
     """Does to a Loader what the caller of `loader.sampler.set_epoch(epoch)` means by it."""
     if _called_from(_FABRIC):
@@ -185,15 +198,17 @@ def _follow_lightning(loop: Any, loader: Any, epoch: int) -> None:
         if loop.restarting and batches.is_last_batch and not loader.step:
             # Lightning tells that a restored epoch was finished by comparing its count with the next one's length.
             batches.current.increment_by(max(0, trainer.num_training_batches - batches.current.ready))
-        _check_accumulation(trainer, loader)
+        _check_settings(trainer, loader)
     _refuse_cut_epoch(trainer, loader, epoch, loader.step, len(loader))
 
 
-def _check_accumulation(trainer: Any, loader: Any) -> None:
-    """Under manual optimization, the user's code decides what an optimizer step is."""
-    from streamshard.integrations.checks import check_phase_steps
+def _check_settings(trainer: Any, loader: Any) -> None:
+    """Raises if the training Loader's classes or recipe do not go with the rest of what Lightning was given."""
+    from streamshard.integrations.checks import check_classes, check_phase_steps
 
-    if trainer.lightning_module.automatic_optimization:
+    if (validation := trainer.fit_loop.epoch_loop.val_loop._combined_loader) is not None:
+        check_classes(loader, validation.flattened)
+    if trainer.lightning_module.automatic_optimization:  # Otherwise the user's code decides what a step is.
         group = trainer.accumulate_grad_batches
         left = math.ceil(len(loader) / group) - loader.step // group
         check_phase_steps(loader, group, trainer.max_steps, trainer.global_step + left)

@@ -10,7 +10,13 @@ import torch
 
 from streamshard.arguments import switch
 from streamshard.errors import SettingsError
-from streamshard.integrations.checks import check_classes_in_loop, check_loader, place
+from streamshard.integrations.checks import (
+    check_classes_in_loop,
+    check_loader,
+    must_keep_apart,
+    place,
+    refuse_shared_rows,
+)
 from streamshard.integrations.extras import from_extra
 from streamshard.integrations.filler import telling_filler
 from streamshard.training.dataset import Dataset
@@ -42,6 +48,8 @@ def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True
 
 def adopt(accelerator: Accelerator, loader: Loader) -> None:
     """All of `prepare` but the checkpoint. `accelerator.prepare(loader)` leads here too."""
+    if accelerator.parallelism_config and must_keep_apart(loader.dataset):
+        refuse_shared_rows(accelerator.parallelism_config.cp_size)
     peers = _processes_with_one_batch(accelerator)
     processes = accelerator.num_processes
     place(loader.dataset, accelerator.process_index // peers, processes // peers, processes)

@@ -1,13 +1,14 @@
-"""What every integration settles about a Dataset: its rank, its class numbers, and how its recipe counts steps."""
+"""What every integration settles about a Dataset: its rank, its packed rows, its classes and its recipe's steps."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from streamshard.errors import SettingsError
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
+from streamshard.training.transforms import CausalLM
 
 _classes_by_framework: weakref.WeakKeyDictionary[object, list[list[str]]] = weakref.WeakKeyDictionary()
 
@@ -16,6 +17,26 @@ def dataset_of(given: object) -> Dataset | None:
     """A Dataset itself, the Dataset of a loader, or None for anything else."""
     dataset = given if isinstance(given, Dataset) else getattr(given, "dataset", None)
     return dataset if isinstance(dataset, Dataset) else None
+
+
+def causal_lm_of(dataset: Dataset) -> CausalLM | None:
+    return next((one for one in dataset.maker.transforms if isinstance(one, CausalLM)), None)
+
+
+def must_keep_apart(dataset: Dataset) -> bool:
+    """Whether a Dataset's rows have several samples, and the user has not allowed those to see one another."""
+    if (causal := causal_lm_of(dataset)) is None:
+        return dataset.planner.packing is not None
+    return causal.keep_apart and (causal.varlen or dataset.planner.packing is not None)
+
+
+def refuse_shared_rows(processes: int) -> None:
+    """Raises for packed rows, if so many processes each take a part of every row."""
+    if processes > 1:
+        raise SettingsError(
+            "Context parallelism drops the bounds between the samples of a packed row, so they would see one another. "
+            "Use max_tokens= in place of pack=, and leave out varlen."
+        )
 
 
 def check_loader(loader: object) -> None:
@@ -33,13 +54,25 @@ def place(dataset: Dataset, rank: int, replicas: int, processes: int) -> None:
         dataset.placed(rank, replicas)
 
 
-def classes_of(dataset: Dataset) -> list[str]:
-    """The names of the values of "label", if the Dataset has that field."""
-    return dataset.source.classes if "label" in dataset.source.schema.names else []
+def place_by_strategy(dataset: Dataset, strategy: object, processes: int) -> None:
+    """Does `place` for a strategy of Lightning or Fabric. One for a single process has no arguments for a sampler."""
+    split = getattr(strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
+    place(dataset, split["rank"], split["num_replicas"], processes)
 
 
-def check_classes(training: Sequence[str], validation: Sequence[str]) -> None:
-    """Raises unless each label of the validation data means the class that it means in training."""
+def _classes_of(given: object) -> list[str]:
+    """The names of the values of "label", if this is a Dataset with that field, or the loader of one."""
+    dataset = dataset_of(given)
+    return dataset.source.classes if dataset is not None and "label" in dataset.source.schema.names else []
+
+
+def check_classes(training: object, validation: Iterable[object]) -> None:
+    """Raises unless each label means the same class in these Datasets or loaders. Other data is passed over."""
+    for given in validation:
+        _compare_classes(_classes_of(training), _classes_of(given))
+
+
+def _compare_classes(training: Sequence[str], validation: Sequence[str]) -> None:
     if training and list(validation) != list(training[: len(validation)]):
         label = next(n for n, name in enumerate(validation) if n == len(training) or name != training[n])
         in_training = repr(training[label]) if label < len(training) else "no class"
@@ -54,10 +87,10 @@ def check_classes_in_loop(framework: object, dataset: Dataset) -> None:
 
     Nothing says which of them is for training. Two that have no class in common are taken for different tasks.
     """
-    own, earlier = classes_of(dataset), _classes_by_framework.setdefault(framework, [])
+    own, earlier = _classes_of(dataset), _classes_by_framework.setdefault(framework, [])
     for other in earlier:
         if set(own) & set(other):
-            check_classes(*sorted([other, own], key=len, reverse=True))
+            _compare_classes(*sorted([other, own], key=len, reverse=True))
     earlier.append(own)
 
 

@@ -24,10 +24,6 @@ def fits(source: Source, length: int) -> bool:
     return not (budget and source.population().oversized(budget))
 
 
-def causal_lm_of(dataset: Dataset) -> CausalLM | None:
-    return next((one for one in dataset.maker.transforms if isinstance(one, CausalLM)), None)
-
-
 def makes_model_inputs(dataset: Dataset) -> bool:
     return any(isinstance(transform, ModelInputs) for transform in dataset.maker.transforms)
 
@@ -76,9 +72,10 @@ def with_row_keys(dataset: Dataset, last: Transform | None = None, batch_size: i
         order = kept | {"shuffle": False, "world_size": 1, "batch_size": batch_size}
     own = (replace(one, varlen=False) if isinstance(one, CausalLM) else one for one in dataset.maker.transforms)
     keyed = _Keyed((*own, last) if last else tuple(own), dataset.with_ids)
+    arguments: dict[str, Any] = order | dataset.transform_arguments() | {"transform": keyed, "with_ids": True}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Advice on the user's settings was given when the user made the Dataset.
-        return Dataset(source, **order | dataset.transform_arguments() | {"transform": keyed, "with_ids": True})
+        return Dataset(source, **arguments)
 
 
 @dataclass(frozen=True)

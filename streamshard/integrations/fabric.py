@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from streamshard.errors import SettingsError
-from streamshard.integrations.checks import check_classes_in_loop, check_loader, place
+from streamshard.integrations.checks import check_classes_in_loop, check_loader, place_by_strategy
 from streamshard.integrations.extras import from_extra
 from streamshard.training.loader import Loader
 
@@ -20,8 +20,7 @@ def setup(fabric: Fabric, loader: Loader) -> Loader:
         raise SettingsError(f"setup takes the Fabric first, not {type(fabric).__name__}.")
     check_loader(loader)
     fabric._validate_launched()
-    split = getattr(fabric.strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
-    place(loader.dataset, split["rank"], split["num_replicas"], fabric.world_size)
+    place_by_strategy(loader.dataset, fabric.strategy, fabric.world_size)
     check_classes_in_loop(fabric, loader.dataset)
     loader.wrap_pass = lambda _, batches: map(fabric.to_device, batches)
     return loader

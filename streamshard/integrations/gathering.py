@@ -20,7 +20,7 @@ def gather_rows(data: Any, counted: bool = True) -> Any:
     """Each tensor's rows from all processes, in their order, but for the processes that are not `counted`."""
 
     def gather_tensor(tensor: torch.Tensor) -> Any:
-        rows = torch.atleast_1d(tensor)
+        rows = tensor if tensor.ndim else tensor[None]
         kept = rows.new_full((len(rows),), counted, dtype=torch.uint8)
         all_rows, all_kept = gather(pad_across_processes([rows, kept]))
         return all_rows[all_kept.bool()]

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from streamshard.errors import SettingsError
-from streamshard.integrations.checks import check_classes, classes_of, dataset_of, place
+from streamshard.integrations.checks import check_classes, dataset_of, place_by_strategy
 from streamshard.integrations.extras import from_extra
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
@@ -55,8 +55,7 @@ class DataModule(LightningDataModule):
         for loader in combined.flattened:
             if (dataset := dataset_of(loader)) is not None:
                 self._place(dataset)
-                if classes := classes_of(dataset):
-                    check_classes(classes_of(self.loader.dataset), classes)
+                check_classes(self.loader, [dataset])
         return loaders
 
     def state_dict(self) -> dict[str, str]:
@@ -68,5 +67,4 @@ class DataModule(LightningDataModule):
 
     def _place(self, dataset: Dataset) -> None:
         if self.trainer is not None:
-            split = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-            place(dataset, split["rank"], split["num_replicas"], self.trainer.world_size)
+            place_by_strategy(dataset, self.trainer.strategy, self.trainer.world_size)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamshard.errors import SettingsError
-from streamshard.integrations.evaluation_data import causal_lm_of, fits
+from streamshard.integrations.checks import causal_lm_of
+from streamshard.integrations.evaluation_data import fits
 from streamshard.training.dataset import Dataset
 
 _STORED_TARGETS = ("loss_mask", "completion_mask", "assistant_masks", "labels")
@@ -57,7 +58,9 @@ def check_training_arguments(args: Any, dataset: Dataset) -> None:
 
 def check_trl_arguments(config: Any, formatting_func: object, dataset: Dataset) -> None:
     """Raises if an `SFTConfig` or a `DPOConfig` asks for other batches than the Dataset makes."""
-    given = _changed(config, TRL_ADVICE) | ({"formatting_func": formatting_func} if formatting_func else {})
+    given = _changed(config, TRL_ADVICE)
+    if formatting_func is not None:
+        given["formatting_func"] = formatting_func
     settings, causal, is_masked = dataset.planner.settings, causal_lm_of(dataset), _is_masked(dataset)
     longest, multiple = given.get("max_length"), given.get("pad_to_multiple_of")
     widths = settings.pack or dataset.transform_arguments().get("pad_to_multiple_of", 1)

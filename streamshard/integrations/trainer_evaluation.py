@@ -14,7 +14,7 @@ from accelerate.utils import gather_object, recursively_apply
 from torch.utils.data import default_convert
 
 from streamshard.errors import SettingsError
-from streamshard.integrations.checks import check_classes, classes_of, dataset_of, place
+from streamshard.integrations.checks import check_classes, dataset_of, place
 from streamshard.integrations.evaluation_data import (
     ROW_KEYS,
     can_be_unpacked,
@@ -90,6 +90,8 @@ class _Evaluation:
 class EvaluatingTrainer(WeighingTrainer):
     """Makes the Loaders of a Trainer, and evaluates each sample once whatever the batching and the ranks."""
 
+    compute_metrics: Any
+    gather_function: Any
     _evaluation: _Evaluation | None = None
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -195,7 +197,7 @@ class EvaluatingTrainer(WeighingTrainer):
         collate_fn = given.collate_fn if isinstance(given, Loader) and given.collate_fn is not default_convert else None
         if (training := dataset_of(self.train_dataset)) is not None:
             self._place(training)
-            check_classes(classes_of(training), classes_of(dataset))
+            check_classes(training, [dataset])
         if dataset.maker.batched:
             self._check_collator(dataset)
             self._place(dataset)
@@ -220,7 +222,10 @@ class EvaluatingTrainer(WeighingTrainer):
             arguments = collating_arguments(samples, self._get_collator_with_removed_columns(self.data_collator))
         elif training is not None and (width := training.planner.settings.pack) and not predicting:
             # Packing cuts the samples that are too long for the model. If there are none, it need cut nothing.
-            arguments |= {"pack": width, "pack_whole": fits(samples.source, width) or training.planner.settings.pack_whole}
+            arguments |= {
+                "pack": width,
+                "pack_whole": fits(samples.source, width) or training.planner.settings.pack_whole,
+            }
         if training is not None:
             arguments |= {"rank": training.rank, "world_size": training.world_size}
         batched = samples.in_stored_order(batch_size=self.args.eval_batch_size, with_ids=samples.with_ids, **arguments)
@@ -248,7 +253,7 @@ class EvaluatingTrainer(WeighingTrainer):
         """Whether the collator is the user's, and not the one that the stock Trainer makes if it is given none."""
         collator = self.data_collator
         if type(collator) is transformers.DataCollatorWithPadding:
-            return collator != transformers.DataCollatorWithPadding(self.processing_class)
+            return bool(collator != transformers.DataCollatorWithPadding(self.processing_class))
         return collator is not transformers.default_data_collator
 
     def _check_collator(self, dataset: Dataset) -> None:

@@ -14,7 +14,7 @@ from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils.generic import is_flash_attention_requested
 
 from streamshard.errors import SettingsError
-from streamshard.integrations.evaluation_data import causal_lm_of
+from streamshard.integrations.checks import causal_lm_of, must_keep_apart, refuse_shared_rows
 from streamshard.integrations.filler import is_filler
 from streamshard.training.dataset import Dataset
 from streamshard.training.isolation import check_keeps_apart, needs_one_row
@@ -43,15 +43,11 @@ class WeighingTrainer(transformers.Trainer):
         self._loss_shifts_labels |= causal is not None or model_class in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         if causal and not causal.keep_apart:
             self._samples_may_mix = True
-        elif dataset.planner.packing or (causal and causal.varlen):
+        if must_keep_apart(dataset):
             self._check_packing()
 
     def _check_packing(self) -> None:
-        if self.get_cp_size() > 1:
-            raise SettingsError(
-                "Context parallelism drops the bounds between the samples of a packed row, so they would see one "
-                "another. Use max_tokens= in place of pack=, and leave out varlen."
-            )
+        refuse_shared_rows(self.get_cp_size())
         if self._checked_model is not self.model:
             check_keeps_apart(self.model)
             self._checked_model = self.model

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from streamshard.errors import SettingsError
-from streamshard.integrations.checks import check_classes, check_phase_steps, classes_of, dataset_of
+from streamshard.integrations.checks import check_classes, check_phase_steps, dataset_of
 from streamshard.integrations.extras import from_extra
 from streamshard.integrations.trainer_arguments import check_training_arguments
 from streamshard.training.loader import Loader
@@ -34,11 +34,11 @@ class Trainer(EvaluatingTrainer):
         self._check_collator(dataset)
         check_training_arguments(self.args, dataset)
         self._note_transforms(dataset)
-        self._loader = self._loader_of(self.train_dataset, self.args.dataloader_persistent_workers)
         # A mismatch should show now, and not at the first evaluation.
-        for given in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
-            if (validation := dataset_of(given)) is not None:
-                check_classes(classes_of(dataset), classes_of(validation))
+        check_classes(
+            dataset, self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        )
+        self._loader = self._loader_of(self.train_dataset, self.args.dataloader_persistent_workers)
         return self._loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:

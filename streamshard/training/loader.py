@@ -91,6 +91,15 @@ class Loader(DataLoader[Any]):
         self._coming: dict[Position, Stream[Any] | None] = {}  # The next epoch, if it has begun to load.
         dataset.followers.add(self._progress)
 
+    @property
+    def sampler(self) -> Any:
+        frameworks.announce_sampler(self)
+        return vars(self)["sampler"]
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        vars(self)["sampler"] = sampler
+
     def position(self) -> Position:
         """Where the training loop stands. With an epoch's last batch, that becomes the top of the next epoch."""
         return self._progress.position

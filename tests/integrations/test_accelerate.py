@@ -44,3 +44,7 @@ def test_tensor_parallel_peers_get_the_same_batches_and_are_gathered_once(ranks,
         seen, whole, gathered = rank.first["peers", way]
         assert seen == whole
         assert gathered == (list(range(40)), list(range(40)), 40)
+
+
+def test_packed_rows_are_refused_under_context_parallelism(ranks):
+    assert all("Context parallelism drops the bounds" in rank.first["packed"] for rank in ranks)

@@ -29,6 +29,18 @@ def test_a_data_module(loader):
     assert DataModule(lambda: loader("train"), lambda: matching).val_dataloader() is matching
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_loaders_that_are_given_to_lightning_itself(loader):
+    require("lightning")
+    from lightning import Trainer
+
+    from tests.integrations.jobs.lightning import ValidatedModel
+
+    trainer = Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+    with pytest.raises(ss.SettingsError, match=MISMATCH):
+        trainer.fit(ValidatedModel(), loader("train"), loader("lacking"))
+
+
 def with_fabric():
     require("lightning")
     from lightning import Fabric

@@ -24,9 +24,10 @@ def test_setup_gives_such_a_dataset_its_rank(ranks):
     assert all(rank.first["placed"] == rank.first["reference"] for rank in ranks)
 
 
-def test_tensor_parallel_peers_get_the_same_batches(ranks):
+@pytest.mark.parametrize("way", ["integration", "stock"])
+def test_tensor_parallel_peers_get_the_same_batches(ranks, way):
     for rank in ranks:
-        seen, whole = rank.first["peers"]
+        seen, whole = rank.first["peers", way]
         assert seen == whole
         assert "data-parallel rank 0 of 1" in rank.first["split peers"]
 

@@ -71,6 +71,7 @@ FIT_LOOP = "def on_advance_start|_set_sampler_epoch(|_combined_loader_states_to_
 FIT_LOOP += "|def setup_data|except StopIteration"
 NAMES = {
     **dict.fromkeys(frameworks._FABRIC, "_set_sampler_epoch(|__dict__.update(dataloader.__dict__)"),
+    **dict.fromkeys(frameworks._FABRIC_ITSELF, "def _requires_distributed_sampler|dataloader.sampler"),
     **dict.fromkeys(frameworks._TORCHDATA, "try_to_deserialize("),
     **dict.fromkeys(frameworks._ACCELERATE, "class DataLoaderShard|class IterableDatasetShard"),
     **dict.fromkeys(frameworks._LIGHTNING, FIT_LOOP),

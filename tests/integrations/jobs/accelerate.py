@@ -53,6 +53,11 @@ def first(folder):
             accelerator = Accelerator(cpu=True, parallelism_config=ParallelismConfig(tp_size=2))
             loader = wrap(accelerator, ss.Loader(dataset(folder, 40, batch_size=4)))
             results["peers", way] = epochs(loader, 1), whole_epoch(folder), gathered(accelerator, loader)
+    with tensor_parallel():
+        accelerator = Accelerator(cpu=True, parallelism_config=ParallelismConfig(tp_size=2))
+        accelerator.parallelism_config.cp_size = 2  # Accelerate sets this up only beside FSDP, which needs GPUs.
+        packed = ss.Loader(ss.Dataset(folder / "40", batch_size=1, pack=8, transform=ss.transforms.causal_lm()))
+        results["packed"] = refusal(lambda: prepare(accelerator, packed))
     for dispatch in (None, False):
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
         results["prepared", dispatch] = epochs(accelerator.prepare(ss.Loader(dataset(folder, 400, batch_size=8))), 1)

@@ -35,7 +35,9 @@ def first(folder):
     strategy = ModelParallelStrategy(lambda model, _: model, data_parallel_size=1, tensor_parallel_size=2)
     peers = Fabric(accelerator="cpu", strategy=strategy, devices=2)
     peers.launch()
-    results["peers"] = epochs(setup(peers, ss.Loader(dataset(folder, 40, batch_size=4))), 1), whole_epoch(folder)
+    for way, wrap in WAYS.items():
+        loader = wrap(peers, ss.Loader(dataset(folder, 40, batch_size=4)))
+        results["peers", way] = [batch["id"].tolist() for batch in loader], whole_epoch(folder)
     split = dataset(folder, 40, batch_size=4, rank=peers.global_rank, world_size=2)
     results["split peers"] = refusal(lambda: setup(peers, ss.Loader(split)))
     return results

@@ -66,7 +66,7 @@ def with_row_keys(dataset: Dataset, last: Transform | None = None, batch_size: i
         order |= {"max_tokens": settings.pack * min(layout.batch_sizes), "batch_size": None}
         order |= {"pack": None, "pack_whole": None}
     elif settings.pack:
-        order["pack_whole"] = dataset.planner.settings.pack_whole
+        order["pack_whole"] = dataset.planner.pack_whole
     if batch_size:
         kept = {name: value for name, value in order.items() if name in ("seed", "pack", "pack_whole")}
         order = kept | {"shuffle": False, "world_size": 1, "batch_size": batch_size}

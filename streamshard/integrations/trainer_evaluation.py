@@ -224,7 +224,7 @@ class EvaluatingTrainer(WeighingTrainer):
             # Packing cuts the samples that are too long for the model. If there are none, it need cut nothing.
             arguments |= {
                 "pack": width,
-                "pack_whole": fits(samples.source, width) or training.planner.settings.pack_whole,
+                "pack_whole": fits(samples.source, width) or training.planner.pack_whole,
             }
         if training is not None:
             arguments |= {"rank": training.rank, "world_size": training.world_size}

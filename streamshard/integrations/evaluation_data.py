@@ -60,13 +60,11 @@ def with_row_keys(dataset: Dataset, last: Transform | None = None, batch_size: i
         batch_size: If given, every process reads all samples in stored order, in batches of this size.
     """
     source, settings, layout = dataset.planner.source, dataset.planner.settings, dataset.planner.layout
-    order = settings_arguments(settings) | layout_arguments(layout, source)
+    order = settings_arguments(settings, source) | layout_arguments(layout, source)
     order |= {"rank": dataset.rank, "tail": "even"}
     if settings.pack and can_be_unpacked(dataset):
         order |= {"max_tokens": settings.pack * min(layout.batch_sizes), "batch_size": None}
         order |= {"pack": None, "pack_whole": None}
-    elif settings.pack:
-        order["pack_whole"] = dataset.planner.pack_whole
     if batch_size:
         kept = {name: value for name, value in order.items() if name in ("seed", "pack", "pack_whole")}
         order = kept | {"shuffle": False, "world_size": 1, "batch_size": batch_size}

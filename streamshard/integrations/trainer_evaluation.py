@@ -222,10 +222,8 @@ class EvaluatingTrainer(WeighingTrainer):
             arguments = collating_arguments(samples, self._get_collator_with_removed_columns(self.data_collator))
         elif training is not None and (width := training.planner.settings.pack) and not predicting:
             # Packing cuts the samples that are too long for the model. If there are none, it need cut nothing.
-            arguments |= {
-                "pack": width,
-                "pack_whole": fits(samples.source, width) or training.planner.pack_whole,
-            }
+            whole = fits(samples.source, width) or training.planner.pack_whole
+            arguments |= {"pack": width, "pack_whole": whole}
         if training is not None:
             arguments |= {"rank": training.rank, "world_size": training.world_size}
         batched = samples.in_stored_order(batch_size=self.args.eval_batch_size, with_ids=samples.with_ids, **arguments)

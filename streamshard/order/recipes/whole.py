@@ -33,10 +33,10 @@ from streamshard.order.recipes.supply import (
 from streamshard.order.runs import spread
 from streamshard.order.selection import Runs, Selection
 
-_STRETCH_SAMPLES = 1024  # Enough to find a sample for nearly every gap...
+_STRETCH_SAMPLES = 4096  # Enough to find a sample for nearly every gap...
 _STRETCH_ROWS = 64  # ...and for the last row, which is half empty, to matter little.
-_MOST_STRETCH_ROWS = 512  # Long samples make do with fewer, so that a stretch stays a few blocks.
-_KEPT_STRETCHES = 256
+_MOST_STRETCH_ROWS = 1024  # Long samples make do with fewer, so that a stretch stays a few blocks.
+_KEPT_STRETCHES = 64
 
 
 @dataclass(frozen=True, eq=False)

@@ -295,11 +295,21 @@ def drawn(name, workers=0, stock=False):
     return digest([first, list(loader)])
 
 
+def varlen_without_use_cache():
+    """The pin has no `use_cache`, without which a model lets the samples of a row attend to each other."""
+
+    def checked(batch):
+        assert batch.pop("use_cache") is False
+        return batch
+
+    return [ss.transforms.causal_lm(mask="loss_mask", varlen=True), checked]
+
+
 # A run, and the ready-made transform of its batches.
 MODEL_INPUTS = {
     "causal_lm": ("masked, few rows", lambda: ss.transforms.causal_lm(mask="loss_mask", shift=True)),
     "causal_lm, packed": ("masked, short rows", lambda: ss.transforms.causal_lm(mask="loss_mask", keep_apart=True)),
-    "causal_lm, varlen": ("masked, small budget", lambda: ss.transforms.causal_lm(mask="loss_mask", varlen=True)),
+    "causal_lm, varlen": ("masked, small budget", varlen_without_use_cache),
     "seq2seq": ("pairs, fixed", lambda: ss.transforms.seq2seq("source", "target")),
     "preference": ("pairs, fixed", lambda: ss.transforms.preference("source", "target")),
 }

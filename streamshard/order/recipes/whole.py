@@ -10,11 +10,12 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.by_length import stable_order
 from streamshard.order.hashing import key_of, permutation
 from streamshard.order.packing import Pieces, pack
 from streamshard.order.recipes.supply import (
@@ -36,34 +37,55 @@ from streamshard.order.selection import Runs, Selection
 _STRETCH_SAMPLES = 4096  # Enough to find a sample for nearly every gap...
 _STRETCH_ROWS = 64  # ...and for the last row, which is half empty, to matter little.
 _MOST_STRETCH_ROWS = 1024  # Long samples make do with fewer, so that a stretch stays a few blocks.
-_KEPT_STRETCHES = 64
+_KEPT_STRETCHES = 64  # Those of a larger source are packed again in each pass.
 
 
-@dataclass(frozen=True, eq=False)
 class Stretches:
     """A source's blocks, gathered into stretches that are each packed by themselves.
 
     They are the same in every pass. So every pass has as many rows, and a late one is found without packing the others.
     """
 
-    runs: Sequence[Runs]
-    rows: Ints
-    totals: Ints  # The samples and the tokens of each.
-    room: int  # In all the rows.
+    def __init__(self, selection: Selection, width: int) -> None:
+        self._selection = selection
+        self._width = width
+        runs = selection.runs(spread(0, len(selection.counts)))
+        self.runs = np.split(runs, _stretch_starts(runs["count"], selection.costs(None).sums[runs["block"]], width))
+        self._kept: dict[int, tuple[Ints, Ints, Pieces]] = {}
+        rows, totals = [], []
+        for number in range(len(self.runs)):
+            _, lengths, pieces = self._packed(number)
+            rows.append(pieces.rows.max(initial=-1) + 1)
+            totals.append((np.count_nonzero(lengths), lengths.sum()))
+        self.rows = np.array(rows)
+        self.totals = np.array(totals)  # The samples and the tokens of each.
+        self.room = int(self.rows.sum()) * width
+
+    def shuffled(self, number: int, key: int) -> Pieces:
+        """A stretch's padded rows in a new order, in which samples of equal length have changed places."""
+        ids, lengths, pieces = self._packed(number)
+        order = permutation(key, len(ids))
+        others = np.empty_like(ids)
+        others[stable_order(lengths)] = ids[order[stable_order(lengths[order])]]
+        return _padded(replace(pieces, samples=others[pieces.samples]), self._width, key)
+
+    def _packed(self, number: int) -> tuple[Ints, Ints, Pieces]:
+        """A stretch's ids, their lengths, and its rows."""
+        if number in self._kept:
+            return self._kept[number]
+        ids = self._selection.ids(self.runs[number], SCATTER_KEY)
+        lengths = self._selection.index.lengths(ids)
+        packed = ids, lengths, pack(lengths, self._width, whole=True)
+        if number < _KEPT_STRETCHES:
+            self._kept[number] = packed
+        return packed
 
 
 def stretches_of(selection: Selection, width: int) -> Stretches:
-    """Packs a source once for each width, to count its rows."""
-    known = selection.stretches
-    if width not in known:
-        runs = selection.runs(spread(0, len(selection.counts)))
-        cuts = _stretch_starts(runs["count"], selection.costs(None).sums[runs["block"]], width)
-        lengths = selection.index.lengths(selection.ids(runs, SCATTER_KEY))
-        each = np.split(lengths, offsets_of(runs["count"])[cuts])
-        rows = [pack(own, width, whole=True).rows.max(initial=-1) + 1 for own in each]
-        totals = [(np.count_nonzero(own), own.sum()) for own in each]
-        known[width] = Stretches(np.split(runs, cuts), np.array(rows), np.array(totals), int(sum(rows)) * width)
-    return known[width]
+    """Packs a source once for each width."""
+    if width not in selection.stretches:
+        selection.stretches[width] = Stretches(selection, width)
+    return selection.stretches[width]
 
 
 class WholePasses(Passes):
@@ -75,7 +97,7 @@ class WholePasses(Passes):
         self.in_amounts = Passes(selection, earlier, key, packed=True)
         self._earlier = earlier
         self._order = functools.lru_cache(2)(self._shuffle_stretches)
-        self._packed = functools.lru_cache(_KEPT_STRETCHES)(self._pack_stretch)
+        self._rows_of = functools.lru_cache(_KEPT_STRETCHES)(self._shuffle_rows)
 
     def at_width(self, width: int) -> WholePasses:
         """The same passes in other rows."""
@@ -87,7 +109,7 @@ class WholePasses(Passes):
     def read(self, start: int, end: int) -> Pieces:
         found = [NOTHING]
         for version, number, stretch, first, _ in self._stretches_between(start, end):
-            found.append(clipped(self._packed(version, number, stretch), start - first, end - first))
+            found.append(clipped(self._rows_of(version, number, stretch), start - first, end - first))
         return Pieces.joined(found)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
@@ -123,11 +145,9 @@ class WholePasses(Passes):
         order = permutation(key_of(self._key, version.first_pass + number), len(rows))
         return order, version.start + number * version.size + offsets_of(rows[order]) * self.width
 
-    def _pack_stretch(self, version: Version, number: int, stretch: int) -> Pieces:
-        selection = version.selection
-        ids = selection.ids(stretches_of(selection, self.width).runs[stretch], SCATTER_KEY)
-        samples = Pieces(ids, 0 * ids, selection.index.lengths(ids), 0 * ids)
-        return _in_rows(samples, self.width, key_of(self._key, version.first_pass + number, stretch))
+    def _shuffle_rows(self, version: Version, number: int, stretch: int) -> Pieces:
+        key = key_of(self._key, version.first_pass + number, stretch)
+        return stretches_of(version.selection, self.width).shuffled(stretch, key)
 
 
 class Repacked(Front):
@@ -211,13 +231,16 @@ def _stretch_starts(samples: Ints, tokens: Ints, width: int) -> Ints:
 
 
 def _in_rows(samples: Pieces, width: int, key: int) -> Pieces:
-    """The samples in shuffled rows, each filled up with padding. The number of rows depends on the lengths alone."""
-    samples = samples[permutation(key, len(samples.samples))]
+    """Packs whole samples, or parts of them, into padded and shuffled rows."""
     packed = pack(samples.lengths, width, whole=True)
     own = samples[packed.samples]
-    own = replace(own, starts=own.starts + packed.starts, lengths=packed.lengths, rows=packed.rows)
-    spare = width - np.bincount(own.rows, own.lengths).astype(np.int64)
+    return _padded(replace(packed, samples=own.samples, starts=own.starts + packed.starts), width, key)
+
+
+def _padded(packed: Pieces, width: int, key: int) -> Pieces:
+    """The rows in a shuffled order, each filled up with padding."""
+    spare = width - np.bincount(packed.rows, packed.lengths).astype(np.int64)
     padding = Pieces(np.full(len(spare), PADDING), 0 * spare, spare, np.arange(len(spare)))
-    pieces = Pieces.joined([own, padding[spare > 0]])
+    pieces = Pieces.joined([packed, padding[spare > 0]])
     places = permutation(key_of(key, "rows"), len(spare))[pieces.rows]
-    return pieces[np.argsort(places, kind="stable")]
+    return pieces[stable_order(places)]

@@ -190,6 +190,7 @@ def test_a_first_row_that_looks_like_data_is_refused(read, content):
         "id;price\n1;2,5\n",
         "id,text\n",
         "Frage,Antwort\nWarum ist das so?,Keiner weiß es.\n",
+        "Timestamp,How did you hear of us?\n2024-01-01,A friend told me.\n",
         "English,German\nHello,Hallo\n",
         "en,de\ncat,katze\n",
         ",fruit,hue\n0,pear,green\n1,plum,blue\n",

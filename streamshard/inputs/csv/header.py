@@ -25,7 +25,7 @@ _USUAL_NAME = re.compile(
     "entity|evidence|example|explanation|filepath|genre|head|headline|highlight|intro|joke|keyword|lemma|line|"
     "location|lyric|meaning|option|original|paragraph|paraphrase|passage|person|phrase|place|post|problem|quote|"
     "rating|reason|reference|region|relation|reply|request|result|sequence|smile|solution|statement|story|system|"
-    "tail|task|transcription|utterance|"
+    "tail|task|timestamp|transcription|utterance|"
     # Languages, which head the columns of translations, and the commonest names in some of them.
     "ar|cs|de|en|es|fi|fr|ja|ko|nl|pl|pt|ro|ru|sv|tr|uk|vi|zh|arabic|chinese|deutsch|dutch|english|french|german|"
     "hindi|italian|japanese|korean|portuguese|russian|spanish|turkish|"
@@ -157,6 +157,9 @@ def looks_like_data(first: Row, body: Sequence[Row]) -> bool:
         return True
     usual = [cell for cell in heads.values() if _is_usual(cell)]
     if len(usual) == len(heads) or _is_from_pandas(first, body, numeric):
+        return False
+    # A form's export has questions for names, and "Timestamp" above its dates.
+    if any(cell in usual and set(map(_style, columns[place])) == {0} for place, cell in heads.items()):
         return False
     numbers = [cell for place, cell in heads.items() if place in numeric and ANY_NUMBER.fullmatch(cell)]
     years = all(map(_YEAR.fullmatch, numbers))

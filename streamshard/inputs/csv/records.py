@@ -25,6 +25,7 @@ MAX_RECORD_BYTES = 64 << 20
 MAX_RECORD_MARKS = 1 << 23  # quotes, delimiters and line ends, each of which takes many times its size to handle
 
 Positions = npt.NDArray[np.int64]
+_ADVICE = "Close any open quote, pass --quote none, or split the row."
 _LF, _CR = b"\n\r"
 
 
@@ -97,11 +98,14 @@ def blocks(
         data, limit = data[start:], limit - start
         if final and not data.endswith((b"\n", b"\r")):
             data, limit = data + b"\n", limit + 1
-        is_worth_trying = not skip and (final or _may_end(data, searched, dialect))
-        block = _block(data[:limit], dialect, line, stop - len(data), final) if is_worth_trying else None
-        if reason := _excess(data, int(block.ends[0]) if block else len(data), dialect):
-            raise InputError(f"{reason}. Close any open quote, or pass --quote none.", file=file, line=line)
+        block = None
+        if not skip and (final or _may_end(data, searched, dialect)):
+            _check_marks(data, len(data) - len(piece), dialect, file, line)  # before their places fill memory
+            block = _block(data[:limit], dialect, line, stop - len(data), final)
+        if (block.ends[0] if block else len(data)) > MAX_RECORD_BYTES:
+            raise InputError(f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB. {_ADVICE}", file=file, line=line)
         if block:
+            _check_marks(data, int(block.ends[0]), dialect, file, line)
             yield block
             data, line, searched = data[block.ends[-1] :], int(block.lines[-1]), 0
         elif not skip:
@@ -114,14 +118,12 @@ def _may_end(data: bytes, searched: int, dialect: Dialect) -> bool:
     return has_line_end and (not searched or data.find(dialect.quote.encode(), searched) >= 0)
 
 
-def _excess(data: bytes, size: int, dialect: Dialect) -> str | None:
-    """Which limit the record in the first `size` bytes is past, if any."""
-    if size > MAX_RECORD_BYTES:
-        return f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB"
+def _check_marks(data: bytes, size: int, dialect: Dialect, file: str, line: int) -> None:
+    """Refuses the record that takes up the first `size` bytes, if those have too many marks."""
     marks = f"{dialect.quote}{dialect.delimiter}\r\n".encode()
     if size > MAX_RECORD_MARKS and sum(data.count(mark, 0, size) for mark in marks) > MAX_RECORD_MARKS:
-        return f"the row has more than {MAX_RECORD_MARKS:,} quotes, delimiters and line ends"
-    return None
+        reason = f"the row has more than {MAX_RECORD_MARKS:,} quotes, delimiters and line ends. {_ADVICE}"
+        raise InputError(reason, file=file, line=line)
 
 
 def _block(data: bytes, dialect: Dialect, line: int, offset: int, final: bool) -> Records | None:

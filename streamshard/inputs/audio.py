@@ -27,7 +27,8 @@ def duration_ms(content: bytes, name: str, instead: str = "pass --drop duration_
     `instead` is the advice for a user who would rather not install a decoder.
     """
     is_wav = content[:4] == b"RIFF" and content[8:12] == b"WAVE"
-    frames, rate = (is_wav and _of_wav(content)) or _by_library(content, name, instead)
+    counted = _of_wav(content) if is_wav else _of_mp4(content) if content[4:8] == b"ftyp" else None
+    frames, rate = counted or _by_library(content, name, instead)
     return -(-1000 * frames // rate)
 
 
@@ -52,6 +53,29 @@ def _of_wav(content: bytes) -> tuple[int, int] | None:
             return size // frame_bytes, rate
         at += size + size % 2
     raise _unreadable("its WAV header is damaged or cut short")
+
+
+def _of_mp4(content: bytes) -> tuple[int, int]:
+    """The length of an MP4 file, such as .m4a, in ticks, and their rate. soundfile cannot open these."""
+    header = _box(_box(memoryview(content), b"moov"), b"mvhd")
+    layout = struct.Struct(">20xIQ" if header[:1] == b"\x01" else ">12xII")
+    if len(header) < layout.size:
+        raise _unreadable("its MP4 header is damaged or cut short")
+    rate, ticks = layout.unpack_from(header)
+    if not rate or ticks in (0, 2**32 - 1, 2**64 - 1):
+        raise _unreadable("its header does not give its length")
+    return ticks, rate
+
+
+def _box(boxes: memoryview, kind: bytes) -> memoryview:
+    """The content of the first MP4 box of this kind, which is empty if there is none."""
+    while len(boxes) >= 16:
+        size, found, long_size = struct.unpack_from(">I4sQ", boxes)
+        start, end = (16, long_size) if size == 1 else (8, size or len(boxes))
+        if found == kind:
+            return boxes[start:end]
+        boxes = boxes[max(start, end) :]
+    return boxes[:0]
 
 
 def _by_library(content: bytes, name: str, instead: str) -> tuple[int, int]:

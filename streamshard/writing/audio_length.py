@@ -48,9 +48,11 @@ def default_length(rows: pa.Array, dropped: Collection[str] = ()) -> str | None:
     listed = [name for name in recordings if f"{name.removesuffix('_data')}_{DURATION}" in fields]
     if listed:
         return usual if usual in listed else f"{listed[0].removesuffix('_data')}_{DURATION}"
-    if recordings:
-        return usual if DURATION in dropped else DURATION
-    signal = _signal(rows, usual)
+    if recordings and DURATION not in dropped:
+        return DURATION
+    if usual in recordings:
+        return usual
+    signal = (recordings[0],) if recordings and usual else _signal(rows, usual)
     if signal is None or signal[0] == usual:
         return usual
     if DURATION in fields:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import tarfile
 
 import numpy as np
@@ -23,6 +24,14 @@ def sound(seconds, format="WAV"):
     return file.getvalue()
 
 
+def m4a(seconds):
+    def box(kind, content):
+        return struct.pack(">I4s", 8 + len(content), kind) + content
+
+    header = box(b"mvhd", struct.pack(">12xII80x", 600, 600 * seconds))
+    return box(b"ftyp", b"M4A " + bytes(4)) + box(b"mdat", bytes(99)) + box(b"moov", header)
+
+
 def samples(make):
     return [{"text": "word " * (9 - seconds), **make(seconds)} for seconds in SECONDS]
 
@@ -30,6 +39,7 @@ def samples(make):
 SHAPES = {
     "a Hugging Face record": lambda n: {"audio": {"bytes": sound(n, "FLAC"), "path": None}},
     "bytes under any name": lambda n: {"x": sound(n, "OGG")},
+    "an MP4 file": lambda n: {"x": m4a(n)},
     "a list of recordings": lambda n: {"turns": [{"said": sound(1)}] * n},
     "two recordings": lambda n: {"short": sound(1), "long": sound(n)},
     "decoded audio": lambda n: {"audio": {"array": np.zeros(100 * n), "sampling_rate": 100}},
@@ -90,6 +100,12 @@ def test_audio_of_unknown_duration_is_not_measured_by_its_transcript_unless_aske
     with pytest.raises(ss.SettingsError, match=r"seem to hold audio.*--length"):
         converted(samples(make), tmp_path, tokenizer="bytes")
     assert converted(samples(make), tmp_path, tokenizer="bytes", length="tokens").lengths.tolist() == [30, 40, 35]
+
+
+def test_dropping_the_duration_does_not_make_the_transcript_the_length(tmp_path):
+    (tmp_path / "a.wav").write_bytes(sound(1))
+    with pytest.raises(ss.SettingsError, match="--length"):
+        converted(tmp_path / "a.wav", tmp_path, tokenizer="bytes", text="path", drop="duration_ms")
 
 
 def test_a_length_that_was_named_or_inherited_adds_no_field(tmp_path):

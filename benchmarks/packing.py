@@ -2,7 +2,6 @@
 
 import sys
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +71,6 @@ def _count(way: str, folder: Path, timed_slots: float) -> list[str]:
     """Fill and cuts. Counting takes longer than loading, so it has a pass of its own over the same epoch."""
     import streamshard as ss
 
-    warnings.filterwarnings("ignore", "pack_whole must cut")
     pieces, slots, lengths = [], 0, ss.open(folder).lengths
     for batch in ss.Loader(ss.Dataset(folder, **WAYS[way])):
         pieces.append(_pieces(batch))

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import streamshard as ss
 
 CHECKPOINT_EVERY = 100
-BATCHING = {"packed": {"pack": 512, "pack_whole": True, "batch_size": 2}, "budget": {"max_tokens": 1024}}
+BATCHING = {"packed": {"pack": 512, "batch_size": 2}, "budget": {"max_tokens": 1024}}
 
 
 def convert(questions: str, url: Path, name: str) -> None:
@@ -26,7 +26,7 @@ def convert(questions: str, url: Path, name: str) -> None:
     def tokenize(sample: dict) -> dict:
         question = tokenizer.encode(sample["question"] + "\n")
         answer = [*tokenizer.encode(sample["answer"], add_special_tokens=False), tokenizer.eos_token_id]
-        return {"tokens": question + answer, "learn": [False] * len(question) + [True] * len(answer)}
+        return {"tokens": question + answer, "loss_mask": [False] * len(question) + [True] * len(answer)}
 
     ss.convert(questions, url, sample_transform=tokenize)
 
@@ -34,8 +34,7 @@ def convert(questions: str, url: Path, name: str) -> None:
 def train(url: Path, checkpoint: Path, name: str, batching: dict, steps: int) -> None:
     model = AutoModelForCausalLM.from_pretrained(name).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    # Without keep_apart, the model would attend across the samples of a packed row.
-    transform = ss.transforms.causal_lm(mask="learn", keep_apart=True)
+    transform = ss.transforms.causal_lm(model=model)
     loader = ss.Loader(ss.Dataset(url, seed=7, transform=transform, **batching))
 
     parts, step = {"model": model, "optimizer": optimizer, "data": loader}, 0

@@ -146,7 +146,7 @@ class Dataset(IterableDataset[Any]):
         self._passes = (RecipePasses if self.recipe else StockPasses)(self.progress)
 
     def _new_planner(self, read: sources.Source, world_size: int) -> Planner:
-        arguments = self._order_arguments | {"world_size": world_size}
+        arguments: dict[str, Any] = self._order_arguments | {"world_size": world_size}
         if self.recipe:
             return RecipePlanner(self.recipe, read, arguments)
         return EpochPlanner(read, *check_order(self.source, **arguments))

@@ -115,8 +115,8 @@ class CausalLM:
                     "in a packed row the model would attend to it. Store them without padding, or leave out pack=."
                 )
         # Nothing before it may predict a piece's first token.
-        rows = {"input_ids": ids, "position_ids": positions, **self._targets(labels, learned & (positions > 0))}
-        rows |= others
+        targets = self._targets(labels, learned & (positions > 0))
+        rows: dict[str, Any] = {"input_ids": ids, "position_ids": positions, **targets, **others}
         if self.varlen:
             along = [name for name, value in rows.items() if getattr(value, "shape", ())[:2] == ids.shape]
             rows |= {name: rows[name][tokens.attended][None] for name in along}

@@ -213,7 +213,8 @@ class EpochPlanner(Planner):
 def _with_defaults(settings: Settings, source: Source) -> Settings:
     """The settings of a new run."""
     settings = replace(settings, order=settings.order or NEWEST_ORDER)
-    whole = [settings.pack and is_packed_whole(part, settings.pack, settings.pack_whole) for part in source.view.parts]
+    parts = range(len(source.view.parts))
+    whole = [settings.pack and is_packed_whole(source, part, settings.pack, settings.pack_whole) for part in parts]
     if all(whole):
         return replace(settings, pack_whole=True)
     return replace(settings, pack_whole=False, whole_parts=tuple(itertools.compress(itertools.count(), whole)))

@@ -94,7 +94,7 @@ def settings_arguments(settings: Settings, source: Source) -> dict[str, Any]:
     optional = {"bucket": settings.bucket, "pack": settings.pack, "pack_whole": settings.pack_whole}
     arguments = always | {name: value for name, value in optional.items() if value}
     is_cut = settings.pack and not settings.pack_whole and not settings.whole_parts
-    if is_cut and any(is_packed_whole(part, settings.pack, None) for part in source.view.parts):
+    if is_cut and any(is_packed_whole(source, part, settings.pack, None) for part in range(len(source.view.parts))):
         arguments["pack_whole"] = False
     return arguments | {"order": settings.order}
 

@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from streamshard.batching.fields import describe_fields
+from streamshard.batching.fields import TOKEN_FIELDS, describe_fields
 from streamshard.batching.packed import as_long
 from streamshard.errors import SettingsError
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import find
 from streamshard.order.selection import Selection
 from streamshard.order.settings import Budget
+from streamshard.source.source import Source
 from streamshard.source.stored_dataset import StoredDataset
 
+_MARKS_OF_ANSWERS = ("labels", "completion_mask", "assistant_masks")  # As Hugging Face's libraries store them.
 
-def is_packed_whole(part: StoredDataset, width: int, asked: bool | None) -> bool:
-    """Whether a new run packs a dataset whole into rows of this width, given the Dataset's `pack_whole`."""
+
+def is_packed_whole(source: Source, part: int, width: int, asked: bool | None) -> bool:
+    """Whether a new run packs one of a source's datasets whole at this width, given the Dataset's `pack_whole`."""
     if asked is not None:
         return asked
-    if _has_prompts(part.manifest):
+    stored = source.view.parts[part]
+    manifest = stored.manifest
+    if _has_prompts(manifest):
         return True
+    if not _runs_along(manifest, "loss_mask"):
+        return False
     # A mask that was made elsewhere marks either chats, which fit in a row, or spans of documents, which need not.
-    manifest = part.manifest
-    return _runs_along(manifest, "loss_mask") and manifest.summary.fields["loss_mask",].largest[0] <= width
+    if stored.summary.fields["loss_mask",].largest[0] <= width:
+        return True
+    selection = source.population().selections[part]
+    return bool(0 < selection.counts.sum() != manifest.samples) and _longest(selection, width) <= width
 
 
 def refuse_long_chats(part: StoredDataset, selection: Selection, width: int) -> None:
     """Raises if a dataset that is packed whole has a chat, or a sample with labels, that no row can hold."""
     if not _has_prompts(part.manifest):
         return
-    longest = int(selection.costs(Budget(width, 0)).longest)
+    longest = _longest(selection, width)
     if longest > width:
         raise SettingsError(
             f"The longest sample of {part.store.url} has {longest:,} tokens, more than a row of pack={width:,}. If it "
@@ -42,15 +51,22 @@ def is_chat(manifest: Manifest) -> bool:
     return manifest.tokenizer is not None and _runs_along(manifest, "loss_mask")
 
 
+def _longest(selection: Selection, width: int) -> int:
+    return int(selection.costs(Budget(width, 0)).longest)
+
+
 def _has_prompts(manifest: Manifest) -> bool:
-    return is_chat(manifest) or _runs_along(manifest, "labels")
+    return is_chat(manifest) or any(_runs_along(manifest, name) for name in _MARKS_OF_ANSWERS)
 
 
 def _runs_along(manifest: Manifest, name: str) -> bool:
     """Whether a dataset stores a field of this name with a value for each token."""
     summary = manifest.summary
-    tokens = summary.fields.get(find(summary.type, manifest.indexing.length or "") or ())
-    if tokens is None or not tokens.largest or (name,) not in summary.fields or name == manifest.indexing.length:
+    length = manifest.indexing.length
+    if length == name:
+        length = next((one for one in TOKEN_FIELDS if (one,) in summary.fields), None)
+    tokens = summary.fields.get(find(summary.type, length or "") or ())
+    if tokens is None or not tokens.largest or (name,) not in summary.fields:
         return False
     (field,) = describe_fields(summary, 0, [name])
     return bool(field.shape) and as_long(summary.fields[field.path], tokens, field)

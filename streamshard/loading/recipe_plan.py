@@ -101,7 +101,7 @@ class RecipePlan:
     def _first_state(self, part: int) -> SourceState:
         state = self.fresh[self.names[part]]
         width = next((phase for phase in self.phases if phase.weights[part]), self.phases[0]).settings.pack
-        if not (width and is_packed_whole(self.source.view.parts[part], width, self.pack_whole)):
+        if not (width and is_packed_whole(self.source, part, width, self.pack_whole)):
             return state
         return replace(state, width=width, room=stretches_of(self.population.selections[part], width).room)
 

@@ -92,7 +92,7 @@ def tokenizer_difference(old: Tokenizing | None, new: Tokenizing | None) -> str 
     if not old.same_tokenizer(new) or (not recorded and old.name != new.name):
         return (
             f"the tokenizer {new.name} differs from the one that made the dataset's tokens, which was at {old.name}. "
-            "Pass that one with --tokenizer."
+            "Convert the new data with that --tokenizer."
         )
     if old.token_fields != new.token_fields or (not recorded and old.field != new.field):
         return f'the dataset\'s tokenizer read "{old.field}", not "{new.field}". Name the same with --text or --chat.'

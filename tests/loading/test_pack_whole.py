@@ -107,6 +107,24 @@ def test_a_mask_made_elsewhere_is_whole_if_every_sample_fits_and_is_otherwise_cu
     assert len(ss.Dataset(url, pack=45, batch_size=1)) == sum(range(20, 50)) // 45
 
 
+def test_a_mask_made_elsewhere_is_whole_once_the_long_samples_are_left_out_or_shortened(tmp_path):
+    samples = ({"tokens": np.arange(n), "loss_mask": np.arange(n) > 3} for n in range(20, 50))
+    source = ss.open(write_samples(tmp_path, samples, length="tokens"))
+    for view in (source.where("_length", "<=", 45), source.truncate(45)):
+        assert cut_samples(ss.Dataset(view, pack=45, batch_size=2, with_ids=True)) == 0
+
+
+@pytest.mark.parametrize("name", ["labels", "completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("measured_by_it", [False, True])
+def test_chats_that_hugging_face_tokenized_are_whole_or_refused(tmp_path, name, measured_by_it):
+    samples = ({"input_ids": np.arange(n), name: np.ones(n, np.int64)} for n in range(20, 50))
+    url = write_samples(tmp_path, samples, length=name if measured_by_it else "input_ids")
+    dataset = ss.Dataset(url, pack=64, batch_size=2, with_ids=True)
+    assert sorted(n for batch in dataset for n in batch["_id"].flatten().tolist() if n >= 0) == list(range(30))
+    with pytest.raises(ss.SettingsError, match="49 tokens"):
+        len(ss.Dataset(url, pack=45, batch_size=1))
+
+
 def test_a_source_need_fit_only_the_rows_of_the_phases_that_take_it(sources):
     phases = [ss.Phase(steps=5, weights={"text": 1}), ss.Phase(steps=5, weights={"chats": 1}, pack=64)]
     pieces = pieces_in(take(ranks_of(ss.Recipe(sources, phases), pack=16, batch_size=2)))

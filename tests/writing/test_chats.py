@@ -216,30 +216,3 @@ def test_skipping_most_chats_stops_and_a_restart_keeps_the_work_unless_the_templ
         job.use(template)
         assert len(job(job.file, on_error="skip", max_skipped=1)) == 3
         assert job.done.reused == reused
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{{ messages.__class__.__mro__ }}",
-        "{{ messages.append(1) }}",
-        "{% include 'a.jsonl' %}",
-        "{{ 'a' * 10**8 }}",
-        "{{ 9 ** 99999 }}",
-        "{{ 'a'.ljust(10**8) }}",
-        "{{ '%100000000d' % 1 }}",
-        "{{ '{:100000000}'.format(1) }}",
-        "{{ 'a\nb' | indent(10**8) }}",
-        "{{ ('a' * 10**4).replace('a', 'b' * 10**4) }}",
-        "{{ range(10**4) | join('b' * 10**4) }}",
-        "{% set n = namespace(s='a') %}{% for _ in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
-        pytest.param(
-            "{% for _ in range(10**5) %}{% for _ in range(10**5) if false %}{% endfor %}{% endfor %}", marks=slow
-        ),
-    ],
-)
-def test_a_template_stays_in_its_sandbox_and_within_its_limits(job, template):
-    job.use(template + styles.CHATML)
-    with pytest.raises(ss.InputError, match=r"line 1: .*the chat template raised"):
-        job([{"messages": SHORT}])

@@ -151,6 +151,7 @@ def test_tokens_and_marked_masks_are_those_of_transformers(converted):
     transformers = pytest.importorskip("transformers")
     job, samples = converted
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    assert by_transformers(tokenizer, CHATS["turns"])
     for name, chat in CHATS.items():
         if name == "text arguments" or (theirs := by_transformers(tokenizer, chat)) is None:
             continue

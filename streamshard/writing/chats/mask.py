@@ -21,7 +21,6 @@ from streamshard.format.nested import Ints
 from streamshard.writing.chats.marks import Span
 from streamshard.writing.encoders import library_of
 
-
 Masked = tuple[Ints, NDArray[np.bool_]]
 
 

@@ -1,4 +1,4 @@
-"""Rendering a chat template in Jinja's sandbox, with the variables and filters that transformers gives it."""
+"""Rendering a chat template in Jinja's sandbox, with the variables and filters that Hugging Face gives it."""
 
 from __future__ import annotations
 
@@ -95,9 +95,10 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class _Unprintable(jinja2.Undefined):
-    """A variable that a template may test for, but not write."""
+    """A missing `eos_token`, which a template may test for, but not write."""
 
-    __str__ = jinja2.Undefined._fail_with_undefined_error
+    def __str__(self) -> str:
+        _raise(_NO_EOS)
 
 
 class _Generation(Extension):

@@ -13,7 +13,7 @@ from typing import Any
 from streamshard.errors import InputError
 from streamshard.writing.chats.forms import Forms, forms_of, variants
 from streamshard.writing.chats.frames import Excerpt, Frames
-from streamshard.writing.chats.marks import MarkedText, Span, hollow, find_passages
+from streamshard.writing.chats.marks import MarkedText, Span, find_passages, hollow
 from streamshard.writing.chats.omissions import Omission, check_nothing_is_lost
 from streamshard.writing.chats.rendering import ChatTemplate
 from streamshard.writing.chats.turns import INSTRUCTORS, SPEAKERS, Turn, text_of, without_arguments

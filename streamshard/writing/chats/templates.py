@@ -85,7 +85,7 @@ def _special_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes] | N
 
 
 def _implied_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes]) -> dict[str, str]:
-    """The tokens that transformers has in the class of this tokenizer. With no such class, the usual end token."""
+    """The tokens that Hugging Face has in the class of this tokenizer. With no such class, the usual end token."""
     model = _settings(fetch, "config.json")
     name = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type")
     family = re.sub("tokenizer(fast)?$|_", "", str(name).lower())

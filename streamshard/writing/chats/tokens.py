@@ -37,7 +37,7 @@ class _Chat:
 
 
 @dataclass(frozen=True)
-class _Record:
+class _ChatRecord:
     sample: dict[str, Any]
     chats: list[_Chat]
 
@@ -87,14 +87,14 @@ class Chats:
 
     def tokenize(self, samples: Iterable[Mapping[str, Any]], from_table: bool) -> Iterator[dict[str, Any] | InputError]:
         """Each sample with the new fields, or the error that makes it a bad record."""
-        records: list[_Record | InputError] = []
+        records: list[_ChatRecord | InputError] = []
         for sample in samples:
             try:
                 with raising_faults():
                     records.append(self._read(sample, from_table))
             except InputError as error:
                 records.append(error)
-        chats = [chat for record in records if isinstance(record, _Record) for chat in record.chats]
+        chats = [chat for record in records if isinstance(record, _ChatRecord) for chat in record.chats]
         rendered = self._sandbox.map((chat.turns, chat.tools, chat.learned) for chat in chats)
         for record in records:
             if isinstance(record, InputError):
@@ -109,7 +109,7 @@ class Chats:
             else:
                 yield record.sample
 
-    def _read(self, sample: Mapping[str, Any], from_table: bool) -> _Record:
+    def _read(self, sample: Mapping[str, Any], from_table: bool) -> _ChatRecord:
         for name in self.makes:
             if sample.get(name) is not None:
                 raise already_there(name)
@@ -132,7 +132,7 @@ class Chats:
             turns, unlearned = joined(system, prompt, chat, name)
             self._check_system_fields(sample, turns)
             chats.append(self._prepared(name, turns, unlearned, tools))
-        return _Record({**sample, **as_json}, chats)
+        return _ChatRecord({**sample, **as_json}, chats)
 
     def _check_system_fields(self, sample: Mapping[str, Any], turns: list[Turn]) -> None:
         """Refuses a field that seems to hold a system turn which the chat lacks."""

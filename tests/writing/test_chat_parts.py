@@ -110,6 +110,21 @@ LEARNED = {
         [ASK, {**ANSWER, "reasoning_content": "Moon"}],
         ["Moon</think>Noon<end>"],
     ),
+    "a key of the template's own": (
+        template("{{ m.content }}{{ m.function_calls }}"),
+        [ASK, turn("assistant", "", function_calls="tide()"), RESULT, ANSWER],
+        ["tide()<end>", "Noon<end>"],
+    ),
+    "a call before any question": (
+        "{{ (messages | selectattr('role', 'eq', 'user') | first).content[:0] }}" + AS_JSON,
+        [CALL, RESULT, ANSWER, ASK, ANSWER],
+        [CALLED, "Noon<end>", "Noon<end>"],
+    ),
+    "a system turn that the template insists on": (
+        "{{ raise_exception('No system') if messages[0].role != 'system' }}" + PLAIN,
+        [turn("system", "S"), ASK, ANSWER],
+        ["Noon<end>"],
+    ),
     "an empty answer": (PLAIN, [ASK, turn("assistant", ""), ASK, ANSWER], ["<end>", "Noon<end>"]),
 }
 
@@ -201,6 +216,41 @@ def test_a_system_field_is_refused_until_a_flag_says_what_becomes_of_it(job, nam
             job(records, **options)
     for flag in ("keep", "drop"):
         assert job.text(job(records, **{flag: name})[0]["tokens"]).startswith("<user>")
+
+
+TOOLS = [{"type": "function", "function": {"name": "tide"}}]
+WITH_TOOLS = "{{ tools | tojson if tools }}" + AS_JSON
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "chat"),
+    [
+        ("tools", TOOLS, [ASK, CALL]),
+        ("tools", json.dumps(TOOLS), [ASK, CALL]),
+        ("prompt", "Tide?", [ANSWER]),
+        ("prompt", [ASK], [ANSWER]),
+    ],
+)
+def test_tools_or_a_question_that_the_chat_would_lack_are_refused(job, flag, value, chat):
+    job.use(WITH_TOOLS, specials=SPECIALS)
+    records = [{flag: value, "messages": chat}]
+    for options in ({}, {"keep": "tokens"}):
+        with pytest.raises(ss.SettingsError, match=f"--{flag} {flag}.*--drop {flag}"):
+            job(records, **options)
+    assert len(job(records, **{flag: flag})[0]["tokens"]) > len(job(records, drop=flag)[0]["tokens"])
+
+
+def test_fields_that_add_nothing_to_a_chat_need_no_flag(job):
+    job.use(WITH_TOOLS, specials=SPECIALS)
+    records = [
+        {"prompt": "A summary", "tools": json.dumps(TOOLS), "messages": [turn("system", "Call tide"), ASK, CALL]},
+        {"prompt": "Tide?", "tools": "a hammer", "messages": [ASK, CALL]},
+    ]
+    assert [job.learned(sample) for sample in job(records)] == [[CALLED]] * 2
+
+
+def test_a_line_may_be_a_bare_list_of_turns(job):
+    assert [job.learned(sample) for sample in job([[ASK, ANSWER]] * 2)] == [["Noon<end>"]] * 2
 
 
 def test_what_the_chat_has_of_its_prompt_comes_once(job):

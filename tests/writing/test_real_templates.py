@@ -56,8 +56,11 @@ CALLS = [ASK, calling("", ("tide", "PortA")), result("tide", "PortA"), ONE, AGAI
 CHATS = {
     "turns": [ASK, ONE, AGAIN, TWO],
     "system": [turn("system", "Heard0"), ASK, ONE],
+    "a greeting": [ONE, AGAIN, TWO],
     "reasoning": [ASK, {**ONE, **thinking("Mused1")}, AGAIN, {**TWO, **thinking("Mused2")}],
     "inline reasoning": [ASK, ONE, AGAIN, turn("assistant", "<think>\nMused2\n</think>\n\nSaid2")],
+    "two answers in a row": [ASK, ONE, TWO],
+    "a late system turn": [ASK, ONE, turn("system", "Heard0"), AGAIN, TWO],
     "calls": CALLS,
     "null content": [ASK, calling(None, ("tide", "PortA")), result("tide", "PortA"), ONE],
     "text arguments": with_text_arguments(CALLS),
@@ -87,18 +90,27 @@ def needed_words(chat):
     return words_of(json.dumps(chat).replace("\\n", " ")) - earlier
 
 
+def as_parts(chat):
+    return [{**one, "content": [{"type": "text", "text": one["content"]}]} if one["content"] else one for one in chat]
+
+
+class FixedDay(datetime.datetime):
+    @classmethod
+    def now(cls):
+        return cls(2024, 7, 26)
+
+
 def by_transformers(tokenizer, chat):
-    """The ids and the mask, or None if the template fails or leaves out a word."""
-    try:
-        made = tokenizer.apply_chat_template(
-            chat,
-            tools=tools_of(chat),
-            strftime_now=datetime.datetime(2024, 7, 26).strftime,
-            return_assistant_tokens_mask="endgeneration" in tokenizer.chat_template,
-        )
-    except Exception:
-        return None
-    return made if needed_words(chat) <= words_of(tokenizer.decode(made["input_ids"])) else None
+    """The ids and the mask, or None if the template fails or leaves out a word, with content as text and as parts."""
+    has_blocks = "endgeneration" in tokenizer.chat_template
+    for form in (chat, as_parts(chat)):
+        try:
+            made = tokenizer.apply_chat_template(form, tools=tools_of(chat), return_assistant_tokens_mask=has_blocks)
+        except Exception:
+            continue
+        if needed_words(chat) <= words_of(tokenizer.decode(made["input_ids"])):
+            return made
+    return None
 
 
 @pytest.fixture(
@@ -147,8 +159,9 @@ def test_arguments_as_json_text_give_the_tokens_of_an_object(converted):
 
 
 @slow
-def test_tokens_and_marked_masks_are_those_of_transformers(converted):
+def test_tokens_and_marked_masks_are_those_of_transformers(converted, monkeypatch):
     transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", FixedDay)
     job, samples = converted
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     assert by_transformers(tokenizer, CHATS["turns"])
@@ -159,6 +172,7 @@ def test_tokens_and_marked_masks_are_those_of_transformers(converted):
         assert job.text(ours["tokens"][:count]) == job.text(theirs["input_ids"]), name
         assert list(ours["tokens"][:count]) == theirs["input_ids"], name
         if "assistant_masks" in theirs:
-            assert list(ours["loss_mask"]) == list(map(bool, theirs["assistant_masks"])), name
+            # Their mask misses a space that is the first token, as its offsets are empty. No model predicts that one.
+            assert list(ours["loss_mask"][1:]) == list(map(bool, theirs["assistant_masks"][1:])), name
         else:
             assert job.text(ours["tokens"][count:]) in ("", "<|user|>", "<|observation|>"), name

@@ -29,9 +29,11 @@ _UNFINISHED_TAG = re.compile(r"<[^<>\s]*$")
 
 
 class Frames:
-    """The frames of one template, for chats with tools or for those without. `added` matches the added tokens."""
+    """The frames of one template, for chats with or without tools and a system turn. `added` matches added tokens."""
 
-    def __init__(self, template: ChatTemplate, forms: Forms, added: re.Pattern[str], has_tools: bool) -> None:
+    def __init__(
+        self, template: ChatTemplate, forms: Forms, added: re.Pattern[str], has_tools: bool, has_system: bool
+    ) -> None:
         self._template = template
         self._added = added
         self._tools = _TOOLS if has_tools else None
@@ -41,7 +43,10 @@ class Frames:
         self._answer = json.dumps(forms.fit({"role": "assistant", "content": MARK}))
         self._result = json.dumps(forms.fit({"role": "tool", "content": MARK}))
 
-        exchange = self._question, self._answer
+        system = json.dumps(forms.fit({"role": "system", "content": MARK}))
+        self.question = (system, self._question) if has_system else (self._question,)
+
+        exchange = (*self.question, self._answer)
         last = self._tail(exchange)
         self._between = last
         with contextlib.suppress(InputError):
@@ -71,6 +76,17 @@ class Frames:
         ending = unprompted[: token.end()] if token else unprompted.rstrip()
         return start if start >= place + self._agreement(header, 0, ending) else None
 
+    def start_unasked(self, text: str, earliest: int, words: int | None) -> int | None:
+        """Where an answer begins that no question comes before. Many templates refuse an excerpt without one."""
+        opening = self._opening(self.question)
+        if words is not None:
+            return words - len(opening) if text.endswith(opening, earliest, words) else words
+        prompt = self._tail(self.question, prompting=True)
+        start = self._agreement(prompt, 0, self._tail(self.question))
+        header = prompt[start : self._agreement(prompt, 0, self._head((*self.question, self._answer)))]
+        found = text.find(header, earliest)
+        return found + len(header) if header and found >= 0 else None
+
     def end_of_empty(self, text: str, start: int, excerpt: Excerpt) -> int:
         """Where the turn after `excerpt` ends, if it says nothing."""
         return self.end(text, self._agreement(text, start, self._opening(excerpt)), (*excerpt, self._answer))
@@ -85,7 +101,7 @@ class Frames:
         if self._trailer.strip():
             tail = tail.removesuffix(self._trailer)
         if self.closing.strip() or self._opener:
-            tail = tail.rstrip()
+            tail = tail.rstrip() or tail
         end = self._agreement(text, place, tail)
         if end == place + len(tail) and not self._opener:
             return end

@@ -74,9 +74,10 @@ def _has_call(around_name: str | None, text: str, function: dict[str, Any], sour
 
 
 def _unmarked(turn: Turn, with_reasoning: bool) -> Iterable[str]:
-    """The words of a turn that no mark can follow: a result that is JSON, and parts that are not text or media."""
+    """The words of a turn that no mark can follow: JSON results, rarer keys, and parts other than text or media."""
     for result in responses if isinstance(responses := turn.get("tool_responses"), list) else ():
         yield from leaves(result.get("response") if isinstance(result, dict) else result)
+    yield from leaves([turn.get("function_calls"), turn.get("refusal")])
     content = turn.get("content")
     if isinstance(content, str | None):
         return

@@ -26,7 +26,7 @@ class ChatRenderer:
         self._sources = {False: default, True: tool_use}
         self._tokens = tuple(tokens.items())
         self._added = added
-        self._frames: dict[bool, Frames] = {}
+        self._frames: dict[tuple[bool, bool], Frames] = {}
 
     def __call__(self, turns: list[Turn], tools: Any, learned: Collection[int]) -> tuple[str, list[Span]]:
         """The chat's text, and the spans of the turns with the `learned` numbers."""
@@ -44,9 +44,10 @@ class ChatRenderer:
         turns = [forms.fit(turn) for turn in turns]
         marked = find_passages(template, turns, tools)
         check_nothing_is_lost(marked, turns, template.source)
-        if has_tools not in self._frames:
-            self._frames[has_tools] = Frames(template, forms, self._added, has_tools)
-        chat = _RenderedChat(turns, marked, self._frames[has_tools])
+        kind = has_tools, turns[0]["role"] == "system"
+        if kind not in self._frames:
+            self._frames[kind] = Frames(template, forms, self._added, *kind)
+        chat = _RenderedChat(turns, marked, self._frames[kind])
         return (marked.text, chat.in_blocks(learned)) if marked.blocks else chat.between_frames(learned)
 
 
@@ -111,11 +112,19 @@ class _RenderedChat:
         else:
             earlier = (self._passages[one] for one in reversed(range(number)) if self._passages[one])
             before = after = next((self._marked.end_of(passages[-1]) for passages in earlier), 0)
-        start = self._frames.start(text, before, context, self._start_of_words(number))
+        is_asked = bool(self._questions) and self._questions[0] < number
+        words = self._start_of_words(number)
+        start = (
+            self._frames.start(text, before, context, words)
+            if is_asked
+            else self._frames.start_unasked(text, before, words)
+        )
         if start is None:
             raise _not_found(number)
         if not own and "tool_calls" not in self._turns[number]:
-            return [(start, self._frames.end_of_empty(text, start, context))]
+            # The template may write other keys of the turn.
+            with_others = self._frames.end(text, after, (*context, self._hollow(number))) if is_asked else start
+            return [(start, max(with_others, self._frames.end_of_empty(text, start, context)))]
         edges = [edge for interruption in self._interruptions(number, context) for edge in interruption]
         turn = (self._hollow(number), *self._results(number)) if edges else (self._hollow(number, tool_responses=[]),)
         edges = [start, *edges, self._frames.end(text, after, context + turn)]
@@ -167,7 +176,7 @@ class _RenderedChat:
         asked = bisect.bisect_left(self._questions, number)
         answered = bisect.bisect_left(self._answers, number)
         if not asked:
-            return tuple(map(self._hollow, range(number)))
+            return self._frames.question
         question = self._questions[asked - 1]
         previous = self._answers[answered - 1] if answered else 0
         latest = previous if previous > question and self._passages[previous] else question + 1

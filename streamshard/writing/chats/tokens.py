@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from streamshard.errors import InputError, SettingsError
+from streamshard.errors import InputError
 from streamshard.inputs.unreadable import raising_faults
 from streamshard.writing.chats import specials
 from streamshard.writing.chats.marks import Span
@@ -17,12 +18,11 @@ from streamshard.writing.chats.records import bad, is_learned, plain, tools_of, 
 from streamshard.writing.chats.sandbox import Sandbox
 from streamshard.writing.chats.spans import ChatRenderer
 from streamshard.writing.chats.templates import Templates
-from streamshard.writing.chats.turns import Turn, says_something, text_of
+from streamshard.writing.chats.turns import Turn, says_something
+from streamshard.writing.chats.unclaimed import USUAL_FIELDS, check_unclaimed
 from streamshard.writing.tokenize import FIELD, already_there
 
 MASK = "loss_mask"
-
-_SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction", "System", "systemPrompt")
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,12 @@ class Chats:
     def _named(self) -> list[str]:
         return [name for name in (*self.prefixes, self.tools, self.prompt, self.system) if name is not None]
 
-    @property
+    @functools.cached_property
     def _unclaimed(self) -> list[str]:
-        """The usual names of a field with the system's turn, unless an option says what becomes of that."""
+        """The usual names of fields with a part of a chat, unless an option says what becomes of that part."""
         claimed = self.mentioned.union(self._named)
-        return [name for name in _SYSTEM_FIELDS if name not in claimed and self.system is None]
+        given = {"system": self.system, "prompt": self.prompt, "tools": self.tools}
+        return [name for name, option in USUAL_FIELDS.items() if name not in claimed and given[option] is None]
 
     def add_tokens(self, sample: Mapping[str, Any], from_table: bool) -> dict[str, Any]:
         (tokenized,) = self.tokenize([sample], from_table)
@@ -130,20 +131,9 @@ class Chats:
         for name in self.prefixes:
             chat = turns_of(given[name], name, None if self.prompt is None else "assistant")
             turns, unlearned = joined(system, prompt, chat, name)
-            self._check_system_fields(sample, turns)
+            check_unclaimed(sample, self._unclaimed, turns, self.templates.tool_use)
             chats.append(self._prepared(name, turns, unlearned, tools))
         return _ChatRecord({**sample, **as_json}, chats)
-
-    def _check_system_fields(self, sample: Mapping[str, Any], turns: list[Turn]) -> None:
-        """Refuses a field that seems to hold a system turn which the chat lacks."""
-        for name in self._unclaimed:
-            value = sample.get(name)
-            words = value.strip() if isinstance(value, str) else ""
-            if words and not (turns and words in text_of(turns[0])):
-                raise SettingsError(
-                    f'The field "{name}" seems to hold the system\'s turn, which is not in the chat. Pass --system '
-                    f"{name} to put it first, or leave it out of the chat with --drop {name} or --keep {name}."
-                )
 
     def _prepared(self, name: str, turns: list[Turn], unlearned: int, tools: list[Any] | None) -> _Chat:
         learned = {number for number in range(unlearned, len(turns)) if is_learned(turns[number], name)}

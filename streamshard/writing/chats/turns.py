@@ -15,7 +15,9 @@ INSTRUCTORS = ("system", "developer")
 def says_something(turn: Turn) -> bool:
     content = turn.get("content") or ""
     text = content if isinstance(content, str) else "".join(part.get("text", "media") for part in content)
-    return bool(text.strip() or any(turn.get(key) for key in ("tool_calls", "function_call", *REASONING)))
+    return bool(
+        text.strip() or any(turn.get(key) for key in ("tool_calls", "function_call", "function_calls", *REASONING))
+    )
 
 
 def text_of(turn: Turn) -> str:

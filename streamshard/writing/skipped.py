@@ -12,6 +12,7 @@ from streamshard.storage.redaction import without_secrets
 from streamshard.writing.claims import FOLDER
 
 REPORT = re.compile(r"skipped(-\d+)?\.jsonl")
+_EXCERPT = re.compile(r"(?<!\w)'(?:[^'\\]|\\.)*'")
 
 
 def name_of(task: str, segment: int) -> str:
@@ -29,11 +30,14 @@ def entry(error: InputError, record: object) -> bytes:
 
     Its URLs lose their secrets, since the report lies beside the dataset and is shared with it.
     """
+    reason, spelt = without_secrets(error.reason), record.decode("latin-1") if isinstance(record, bytes) else ""
+    if without_secrets(spelt) != spelt:
+        reason = _EXCERPT.sub("'***'", reason)  # An excerpt may begin in the middle of a secret.
     line: dict[str, Any] = {
         "file": error.file or None,
         "line": error.line,
         "field": error.field,
-        "reason": without_secrets(error.reason),
+        "reason": reason,
     }
     if not isinstance(record, bytes):
         try:

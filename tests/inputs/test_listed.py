@@ -129,6 +129,9 @@ def test_a_manifest_of_nemo_gives_its_clips_without_flags(tmp_path, options):
     [
         ({"offset": 1, "duration": 1}, {}),
         ({"offset": 1}, {}),
+        ({"start": 16000, "stop": 32000, "duration": 3}, {}),
+        ({"begin_ms": 0, "end_ms": 2000}, {}),
+        ({"audio_start_sec": 1, "duration": 1}, {}),
         ({"duration": 1}, {"drop": "duration"}),
         ({"start": 1, "end": 2}, {"sample_transform": dict}),
         ({"start": 1, "duration": 1}, {"duration": "duration"}),
@@ -141,6 +144,12 @@ def test_a_row_about_a_part_of_its_recording_is_refused_until_a_flag_decides(tmp
     with pytest.raises(ss.SettingsError, match=r"line 1: .*only a part.*--offset none"):
         converted(path, tmp_path, file="path", on_error="skip", **options)
     assert converted(path, tmp_path, file="path", offset="none").lengths.tolist() == [3000]
+
+
+def test_times_in_samples_that_span_the_whole_file_need_no_flag(tmp_path):
+    record(tmp_path / "a.wav", 3)
+    path = table(tmp_path / "t.jsonl", [{"path": "a.wav", "start": at, "stop": at + 48000} for at in (0, 900)])
+    assert converted(path, tmp_path, file="path").lengths.tolist() == [3000] * 2
 
 
 def test_files_that_were_cut_beforehand_are_stored_whole(tmp_path):
@@ -242,11 +251,12 @@ def test_a_signed_url_is_fetched_whole_and_stored_without_its_secret(tmp_path, s
     gone = served.url.replace("://", "://me:hunter2@") + "/gone.wav?X-Amz-Signature=hunter2"
     path = table(tmp_path / "t.jsonl", [{"url": url}, {"url": plain}, {"url": gone}])
     path.write_text(path.read_text() + '{"url": "https:\\/\\/a.test\\/a?n=1\\u0026token=hunter2"\n')
+    path.write_text(path.read_text() + '{"url": "https://a.test/a?Signature=0123456789abcdef0123456789hunter2"\n')
     options = {"root": served.url} if has_root else {}
     ss.convert(path, tmp_path / "out", transform, file="url", on_error="skip", workers=0, **options)
     assert [one["url"] for one in ss.open(tmp_path / "out")] == [f"{served.url}/signed.wav?sig=***", plain]
     report = (tmp_path / "out/skipped.jsonl").read_text()
-    assert len(report.splitlines()) == 2 and "hunter2" not in report
+    assert len(report.splitlines()) == 3 and "hunter2" not in report
 
 
 BAD = [

@@ -1,6 +1,9 @@
 """Servers that compress a file, check a signature to the letter, or answer with a web page for a while."""
 
+import functools
+import http.server
 import json
+import threading
 from dataclasses import replace
 
 import pytest
@@ -75,7 +78,7 @@ def test_a_web_page_is_waited_out_like_an_outage(place, tmp_path):
     assert proxy.counts()["faults"] == {"page": 7}
 
 
-@pytest.mark.parametrize("match", ["", "bytes=0-15"])
+@pytest.mark.parametrize("match", ["", "bytes=0-255"])
 def test_a_web_page_is_not_converted_in_place_of_an_input(place, tmp_path, match):
     url, options, proxy = place
     proxy.set(kinds=["page"], times=2, match=match)
@@ -89,6 +92,36 @@ def test_a_web_page_that_stays_is_named_and_is_no_damage(served):
     served.proxy.set(kinds=["page"])
     with pytest.raises(ss.StorageError, match="web page"):
         list(ss.Dataset(source, batch_size=1, on_corrupt="skip"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("application/json", b'{"error": "busy"}'),
+        ("application/xml", b'<?xml version="1.0"?><Error><Code>SlowDown</Code></Error>'),
+        ("text/plain", b"Down for maintenance\n"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*ignores ranges")
+def test_any_notice_in_place_of_a_dataset_is_waited_out(tmp_path, kind, body):
+    written(tmp_path / "set", [{"n": 1}])
+    asked = set()
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path in asked:
+                return super().do_GET()
+            asked.add(self.path)
+            self.send_response(200)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        source = ss.open(f"http://127.0.0.1:{server.server_port}/set")
+        assert [batch["n"].tolist() for batch in ss.Dataset(source, batch_size=1, on_corrupt="skip")] == [[1]]
+        server.shutdown()
 
 
 def test_a_stored_web_page_is_an_input_like_any_other(served, tmp_path):

@@ -10,11 +10,13 @@ from streamshard.inputs.clips import Cut
 from streamshard.inputs.listed.row_values import Row, value_at
 
 # What NeMo, Lhotse, Kaldi and SpeechBrain call them.
-STARTS = ("offset", "start", "start_time", "start_sec", "begin", "begin_time")
-_ENDS = ("end", "end_time", "end_sec", "stop")
+_ENDINGS = ("", "_time", "Time", "_sec", "_seconds", "_s", "_ms", "_sample", "_frame")
+STARTS = tuple(word + ending for word in ("offset", "start", "begin", "audio_start") for ending in _ENDINGS)
+_ENDS = tuple(word + ending for word in ("end", "stop", "audio_end") for ending in _ENDINGS)
 USUAL_FIELDS = frozenset({*STARTS, *_ENDS, "duration"})
 _DECODERS_DIFFER = 0.1  # Seconds by which two programs may disagree on a recording's length.
 _COARSEST_ROUNDING = 1.0
+_TICKS_PER_SECOND = (100, 1000, 8000, 16000, 22050, 24000, 32000, 44100, 48000)  # frames, milliseconds and samples
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,12 @@ class Times:
         start_field, start = _first(row, (self.offset,) if self.offset else STARTS)
         if self.duration:
             return [start_field] if start and not self.offset else []
+        end_field, end = _first(row, _ENDS)
+        if start_field and _is_part_in_ticks(start, end, stored_seconds):
+            return [start_field, end_field]
         span_field, span = _first(row, ("duration",))
         if not span:
-            span_field, end = _first(row, _ENDS)
-            span = max(end - start, 0)
+            span_field, span = end_field, max(end - start, 0)
         if self.offset or not start:
             return [span_field] if span and stored_seconds >= span + _COARSEST_ROUNDING else []
         if not span:
@@ -57,6 +61,18 @@ class Times:
 def starts_late(row: Row) -> bool:
     """Whether a row has an `offset` above 0."""
     return _first(row, ("offset",))[1] > 0
+
+
+def _is_part_in_ticks(start: float, end: float, stored_seconds: float) -> bool:
+    """Whether times that are too far apart to be seconds mark a part of a recording, in some finer unit."""
+    if end - start <= 2 * stored_seconds + _COARSEST_ROUNDING:
+        return False
+    if any(abs((end - start) / ticks - stored_seconds) <= _DECODERS_DIFFER for ticks in _TICKS_PER_SECOND):
+        return False
+    return any(
+        (end - start) / ticks > _DECODERS_DIFFER and end / ticks <= stored_seconds + _DECODERS_DIFFER
+        for ticks in _TICKS_PER_SECOND
+    )
 
 
 def _first(row: Row, names: tuple[str, ...]) -> tuple[str, float]:

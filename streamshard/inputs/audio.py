@@ -58,7 +58,7 @@ def _of_wav(content: bytes) -> tuple[int, int] | None:
 def _of_mp4(content: bytes) -> tuple[int, int]:
     """The length of an MP4 file, such as .m4a, in ticks, and their rate. soundfile cannot open these."""
     header = _box(_box(memoryview(content), b"moov"), b"mvhd")
-    layout = struct.Struct(">20xIQ" if header[:1] == b"\x01" else ">12xII")
+    layout = struct.Struct(">20xIQ" if bytes(header[:1]) == b"\x01" else ">12xII")
     if len(header) < layout.size:
         raise _unreadable("its MP4 header is damaged or cut short")
     rate, ticks = layout.unpack_from(header)

@@ -17,7 +17,7 @@ def check_files(name: str, listing: Listing) -> None:
     """Refuses a folder whose files are all named for splits, of which one is for training. A pattern is a choice."""
     if re.search(r"[*?\[{]", name):
         return
-    examples = {}
+    examples: dict[str, str] = {}
     for path in listing:
         found = _OF_FILE.search(path.lower())
         if not found:

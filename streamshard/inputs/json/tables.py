@@ -106,7 +106,8 @@ def _has_too_many_values(text: pa.Buffer) -> bool:
     """Counts without parsing: a comma or an opening bracket comes before each value."""
     count = 0
     for marks in punctuation.of_text(memoryview(text)):
-        count += np.count_nonzero((marks.signs != punctuation.CLOSE_OBJECT) & (marks.signs != punctuation.CLOSE_ARRAY))
+        precedes_value = (marks.signs != punctuation.CLOSE_OBJECT) & (marks.signs != punctuation.CLOSE_ARRAY)
+        count += int(np.count_nonzero(precedes_value))
         if count > MAX_VALUES:
             return True
     return False

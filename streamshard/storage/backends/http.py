@@ -22,6 +22,5 @@ class Http(Backend):
         return f"{folder.rstrip('/')}/{name}{mark}{query}" if name else root
 
     async def fetch(self, path: str, start: int, end: int | None, files: Any) -> Fetched:
-        fetched: Fetched
-        fetched, _ = await files.read_range(path, start, end)
-        return fetched
+        answer: tuple[Fetched, object] = await files.read_range(path, start, end)
+        return answer[0]

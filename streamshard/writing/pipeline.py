@@ -15,7 +15,7 @@ from streamshard.format.summary import Summary
 from streamshard.format.values import JsonObject, to_values
 from streamshard.inputs import bad_records, declared, json_members, key_paths, transform_input
 from streamshard.inputs.interface import Chunk, Part, Read, Request
-from streamshard.inputs.unreadable import Needed, raising_faults
+from streamshard.inputs.unreadable import Needed
 from streamshard.seeding import seeded
 from streamshard.writing.chats.tokens import Chats
 from streamshard.writing.field_order import Transformed, in_file_order
@@ -165,12 +165,10 @@ class Pipeline:
 def _with_chats(
     samples: Transformed, chats: Chats, from_table: bool, reject: bad_records.Reject
 ) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    for row, sample in samples:
-        try:
-            with raising_faults():
-                tokenized = chats.add_tokens(sample, from_table)
-        except InputError as error:
-            reject(row, error)
+    results = chats.tokenize([sample for _, sample in samples], from_table)
+    for (row, _), tokenized in zip(samples, results, strict=True):
+        if isinstance(tokenized, InputError):
+            reject(row, tokenized)
         else:
             yield row, tokenized
 

@@ -55,7 +55,7 @@ def forms_of(template: ChatTemplate) -> Forms:
     def with_call(arguments: Any) -> str:
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": arguments}}
         for content in ("", None):
-            chat = [turns[0], {"role": "assistant", "content": content, "tool_calls": [call]}]
+            chat: list[Turn] = [turns[0], {"role": "assistant", "content": content, "tool_calls": [call]}]
             written = _rendered(template, chat if text else [_as_parts(turn) for turn in chat])
             if written.count(MARK) > 1:
                 return "".join(written.split())

@@ -39,7 +39,7 @@ def spells_special(turns: list[Turn], tools: Any, special: re.Pattern[str]) -> b
 
 def hidden_turn(turn: Turn, special: re.Pattern[str]) -> Turn:
     """A copy in which the tokenizer sees no special token."""
-    turn = hidden(turn, special)
+    turn = dict(hidden(turn, special))
     if special.search(_joined_parts(turn)):
         parts = turn["content"]
         turn["content"] = [{**part, "text": part["text"] + _BREAK} if is_text_part(part) else part for part in parts]

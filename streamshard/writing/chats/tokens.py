@@ -80,12 +80,6 @@ class Chats:
         given = {"system": self.system, "prompt": self.prompt, "tools": self.tools}
         return [name for name, option in USUAL_FIELDS.items() if name not in claimed and given[option] is None]
 
-    def add_tokens(self, sample: Mapping[str, Any], from_table: bool) -> dict[str, Any]:
-        (tokenized,) = self.tokenize([sample], from_table)
-        if isinstance(tokenized, InputError):
-            raise tokenized
-        return tokenized
-
     def tokenize(self, samples: Iterable[Mapping[str, Any]], from_table: bool) -> Iterator[dict[str, Any] | InputError]:
         """Each sample with the new fields, or the error that makes it a bad record."""
         records: list[_ChatRecord | InputError] = []

@@ -218,35 +218,14 @@ def test_a_system_field_is_refused_until_a_flag_says_what_becomes_of_it(job, nam
         assert job.text(job(records, **{flag: name})[0]["tokens"]).startswith("<user>")
 
 
-TOOLS = [{"type": "function", "function": {"name": "tide"}}]
-WITH_TOOLS = "{{ tools | tojson if tools }}" + AS_JSON
-
-
-@pytest.mark.parametrize(
-    ("flag", "value", "chat"),
-    [
-        ("tools", TOOLS, [ASK, CALL]),
-        ("tools", json.dumps(TOOLS), [ASK, CALL]),
-        ("prompt", "Tide?", [ANSWER]),
-        ("prompt", [ASK], [ANSWER]),
-    ],
-)
-def test_tools_or_a_question_that_the_chat_would_lack_are_refused(job, flag, value, chat):
-    job.use(WITH_TOOLS, specials=SPECIALS)
-    records = [{flag: value, "messages": chat}]
+@pytest.mark.parametrize("prompt", ["Tide?", [ASK]])
+def test_a_prompt_field_is_refused_if_the_chat_has_no_question(job, prompt):
+    records = [{"prompt": prompt, "messages": [ANSWER]}]
     for options in ({}, {"keep": "tokens"}):
-        with pytest.raises(ss.SettingsError, match=f"--{flag} {flag}.*--drop {flag}"):
+        with pytest.raises(ss.SettingsError, match=r"--prompt prompt.*--drop prompt"):
             job(records, **options)
-    assert len(job(records, **{flag: flag})[0]["tokens"]) > len(job(records, drop=flag)[0]["tokens"])
-
-
-def test_fields_that_add_nothing_to_a_chat_need_no_flag(job):
-    job.use(WITH_TOOLS, specials=SPECIALS)
-    records = [
-        {"prompt": "A summary", "tools": json.dumps(TOOLS), "messages": [turn("system", "Call tide"), ASK, CALL]},
-        {"prompt": "Tide?", "tools": "a hammer", "messages": [ASK, CALL]},
-    ]
-    assert [job.learned(sample) for sample in job(records)] == [[CALLED]] * 2
+    assert job.text(job(records, drop="prompt")[0]["tokens"]) == "<assistant>Noon<end>"
+    assert job.learned(job([{"prompt": prompt, "messages": [ASK, ANSWER]}])[0]) == ["Noon<end>"]
 
 
 def test_a_line_may_be_a_bare_list_of_turns(job):

@@ -77,7 +77,7 @@ class Chats:
     def _unclaimed(self) -> list[str]:
         """The usual names of fields with a part of a chat, unless an option says what becomes of that part."""
         claimed = self.mentioned.union(self._named)
-        given = {"system": self.system, "prompt": self.prompt, "tools": self.tools}
+        given = {"system": self.system, "prompt": self.prompt}
         return [name for name, option in USUAL_FIELDS.items() if name not in claimed and given[option] is None]
 
     def tokenize(self, samples: Iterable[Mapping[str, Any]], from_table: bool) -> Iterator[dict[str, Any] | InputError]:
@@ -125,7 +125,7 @@ class Chats:
         for name in self.prefixes:
             chat = turns_of(given[name], name, None if self.prompt is None else "assistant")
             turns, unlearned = joined(system, prompt, chat, name)
-            check_unclaimed(sample, self._unclaimed, turns, self.templates.tool_use)
+            check_unclaimed(sample, self._unclaimed, turns)
             chats.append(self._prepared(name, turns, unlearned, tools))
         return _ChatRecord({**sample, **as_json}, chats)
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from streamshard.writing.merge import merge
     from streamshard.writing.writer import Writer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CorruptDataError",
     "CursorMismatchError",

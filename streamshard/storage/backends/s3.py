@@ -183,7 +183,8 @@ async def _refusing_pages(call: Callable[..., Awaitable[Any]], method: str, *arg
     headers = response["ResponseMetadata"]["HTTPHeaders"]
     # A stored page has an ETag, and a body that is read is checked by its receiver.
     is_checked = "etag" in headers or method == "get_object"
-    if is_html(headers.get("content-type")) and not is_checked and headers.get("content-length") != "0":
+    is_empty = response["ResponseMetadata"]["HTTPStatusCode"] == 204 or headers.get("content-length") == "0"
+    if is_html(headers.get("content-type")) and not (is_checked or is_empty):
         raise WebPage
     return response
 

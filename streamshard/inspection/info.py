@@ -16,6 +16,7 @@ from streamshard.format.numbers import innermost
 from streamshard.format.schema import BIG_INTEGER, numpy_type
 from streamshard.format.summary import Summary, stacks
 from streamshard.inspection import counting
+from streamshard.order.settings import NEWEST_ORDER
 from streamshard.source.stored_dataset import StoredDataset
 
 
@@ -31,6 +32,7 @@ def facts_of(stored: StoredDataset) -> dict[str, Any]:
         "raw_bytes": raw_bytes,
         "compression": raw_bytes / in_blocks if contents.samples else None,
         "fingerprint": contents.fingerprint,
+        "order": NEWEST_ORDER,
         "schema": {field.name: _type_name(field.type) for field in summary.type},
         "fields": [one for top in summary.type for one in _fields(summary, top.type, (top.name,), top.name)],
         "length": contents.indexing.length,

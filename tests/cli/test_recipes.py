@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -102,7 +102,11 @@ def test_find_and_cursor_tell_the_past_and_future_of_an_edited_run(folder, kind)
     assert alone["arguments"] == {"world_size": 3, "seed": 5, **KINDS[kind]}
     for name, consumed in loader.consumed().items():
         assert consumed.items() <= full["sources"][name].items()
-        assert alone["sources"][name]["passes"] == pytest.approx(consumed["passes"], abs=0.03 * (not alone["exact"]))
+        # Without the data, the round under way is known only to within a step.
+        a_step = max(Counter(step for own in later.values() for step, _ in own).values())
+        assert alone["sources"][name]["samples"] == pytest.approx(
+            consumed["samples"], abs=a_step * (not alone["exact"])
+        )
     assert "last edit  at step 5" in output("cursor", cursor, path)
     assert report("cursor", ended.state_dict()["cursor"], path)["unchanged"]
 

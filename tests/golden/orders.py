@@ -176,11 +176,13 @@ ODD_RANKS = {
 
 
 def datasets(run, world_size, resuming=False, **changes):
-    """A Dataset for each rank. A run of the first release asks for order 1, unless a cursor will bring it."""
+    """A Dataset for each rank. It asks for its release's order and packing, unless a cursor will bring them."""
     source, how, *extras = run.split(", ")
     options = {"seed": 5, "with_ids": True} | BATCHING[how][0]
     if run in RUNS + LONG_RUNS and not resuming:
         options["order"] = 1
+    if "pack" in options and not resuming:
+        options.setdefault("pack_whole", False)
     for more in [*map(EXTRAS.get, extras), changes]:
         options |= more
     return [ss.Dataset(SOURCES[source](), rank=rank, world_size=world_size, **options) for rank in range(world_size)]

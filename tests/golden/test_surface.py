@@ -6,10 +6,11 @@ import torch
 import streamshard as ss
 from tests.full import slow
 from tests.golden import conversions, surface
-from tests.golden.pins import FIRST, RELEASES, SECOND, pinned
+from tests.golden.pins import FIRST, SECOND, pinned
 
 SIGNATURES, COMMANDS, NAMES = (
-    {release.name: pinned(name, [release]) for release in RELEASES} for name in ("signatures", "commands", "names")
+    {release.name: pinned(name, [release]) for release in (FIRST, SECOND)}
+    for name in ("signatures", "commands", "names")
 )
 FRAMEWORKS = {"streamshard.integrations.accelerate": "accelerate", "streamshard.integrations.lightning": "lightning"}
 # CHANGELOG.md says what users gain from each of these.

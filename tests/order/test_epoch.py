@@ -35,7 +35,13 @@ def check_rest_of_epoch(epoch, samples, expected):
     expected = Counter(expected)
     if settings.tail == "drop":
         assert not delivered - expected
-        assert (expected - delivered).total() < (layout.virtual_ranks if layout.budget else sum(layout.batch_sizes))
+        left_out = (expected - delivered).total()
+        if layout.group_by and not (layout.max_tokens or layout.limits):
+            # Each group loses what does not fill a batch, and the epoch the batches that do not fill a step.
+            size, groups = min(layout.batch_sizes), len(set(samples.groups.tolist()))
+            assert left_out <= groups * (size - 1) + (layout.virtual_ranks - 1) * size
+        else:
+            assert left_out < (layout.virtual_ranks if layout.budget else sum(layout.batch_sizes))
     else:
         assert delivered == expected
     counts = {len(batches) for batches in ranks}

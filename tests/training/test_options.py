@@ -1,7 +1,5 @@
 """Arguments of the Loader, the transforms and the collective helpers take effect, or the user is told."""
 
-import warnings
-
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -103,32 +101,19 @@ def test_wrong_arguments_of_the_integrations_are_refused(url):
             call()
 
 
-def warnings_of_causal_lm(tmp_path, stored, batching, **options):
-    url = write_samples(tmp_path, [{"tokens": [5, 6, 7], **stored}])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        (batch,) = ss.Loader(ss.Dataset(url, batch_size=1, transform=causal_lm(**options), **batching))
-    return [str(each.message) for each in caught], batch["labels"][0, 1:3].tolist()
-
-
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("batching", [{}, {"pack": 4}])
 @pytest.mark.parametrize(
-    ("stored", "advice"),
-    [({"labels": [-100, -100, 7]}, 'labels="labels"'), ({"loss_mask": [0, 0, 1]}, 'mask="loss_mask"')],
-)
-def test_causal_lm_warns_that_it_learns_what_stored_labels_leave_out(tmp_path, stored, advice, batching):
-    (message,), labels = warnings_of_causal_lm(tmp_path, stored, batching)
-    assert advice in message
-    assert labels == [6, 7]
-
-
-@pytest.mark.parametrize(
-    ("stored", "options"),
+    ("stored", "options", "learned"),
     [
-        ({"labels": [-100, 6, 7], "attention_mask": [1, 1, 1]}, {}),
-        ({"labels": 1}, {}),
-        ({"labels": [-100, -100, 7], "learn": [0, 0, 1]}, {"mask": "learn"}),
+        ({"labels": [-100, -100, 7]}, {}, [-100, 7]),
+        ({"loss_mask": [0, 0, 1]}, {}, [-100, 7]),
+        ({"labels": [-100, 6, 7], "attention_mask": [1, 1, 1]}, {}, [6, 7]),
+        ({"labels": 1}, {}, [6, 7]),
+        ({"labels": [-100, -100, 7], "learn": [0, 0, 1]}, {"mask": "learn"}, [-100, 7]),
     ],
 )
-def test_causal_lm_is_silent_if_stored_labels_ask_for_nothing_else(tmp_path, stored, options):
-    assert warnings_of_causal_lm(tmp_path, stored, {}, **options)[0] == []
+def test_causal_lm_leaves_out_what_stored_labels_and_masks_do(tmp_path, stored, options, learned, batching):
+    url = write_samples(tmp_path, [{"tokens": [5, 6, 7], **stored}])
+    (batch,) = ss.Loader(ss.Dataset(url, batch_size=1, transform=causal_lm(**options), **batching))
+    assert batch["labels"][0, 1:3].tolist() == learned

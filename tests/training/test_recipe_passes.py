@@ -17,7 +17,7 @@ from tests.processes import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each of these|This DataLoader will create|Skipping|This pass is empty")
 STEPS = 31
-KINDS = [{"pack": 64, "batch_size": 2}, {"batch_size": 4}, {"max_tokens": 300}]
+KINDS = [{"pack": 64, "batch_size": 2}, {"batch_size": 4}, {"max_tokens": 300, "buffer_size": 4000}]
 
 
 @pytest.fixture

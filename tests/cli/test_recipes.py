@@ -104,9 +104,8 @@ def test_find_and_cursor_tell_the_past_and_future_of_an_edited_run(folder, kind)
         assert consumed.items() <= full["sources"][name].items()
         # Without the data, the round under way is known only to within a step.
         a_step = max(Counter(step for own in later.values() for step, _ in own).values())
-        assert alone["sources"][name]["samples"] == pytest.approx(
-            consumed["samples"], abs=a_step * (not alone["exact"])
-        )
+        unit = "tokens" if kind == "packed" else "samples"
+        assert alone["sources"][name][unit] == pytest.approx(consumed[unit], abs=0 if alone["exact"] else a_step)
     assert "last edit  at step 5" in output("cursor", cursor, path)
     assert report("cursor", ended.state_dict()["cursor"], path)["unchanged"]
 

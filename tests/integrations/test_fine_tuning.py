@@ -74,7 +74,7 @@ def test_the_trainer_keeps_packed_samples_apart_even_if_asked_for_a_cache(tmp_pa
     from streamshard.integrations.transformers import Trainer
 
     name = save_model(tmp_path / "model", **NO_DROPOUT)
-    samples = [{"tokens": torch.randint(256, (n,)).tolist(), "learn": [True] * n} for n in (5, 9, 12, 3)]
+    samples = [{"tokens": torch.randint(256, (n,)).tolist(), "loss_mask": [True] * n} for n in (5, 9, 12, 3)]
     transform = ss.transforms.causal_lm(varlen=varlen)
     dataset = ss.Dataset(write_samples(tmp_path / "data", samples), batch_size=1, pack=32, transform=transform)
     quiet = {"report_to": [], "disable_tqdm": True, "save_strategy": "no"}

@@ -327,3 +327,10 @@ def literal_readings(content, flags):
         list(csv.DictReader(io.StringIO(content, newline=""), delimiter=flags["delimiter"], quoting=habit))
         for habit in habits
     ]
+
+
+@pytest.mark.parametrize("first", ["EU\tB-ORG", "Paris\tB-LOCATION", "Time\tB-person"])
+def test_a_first_row_with_a_tag_is_not_taken_for_names(tmp_path, first):
+    (path := tmp_path / "tags.tsv").write_text(f"{first}\nrejects\tO\nGerman\tB-MISC\ncall\tO\n")
+    with pytest.raises(ss.InputError, match="--no-header"):
+        ss.convert(path, tmp_path / "out", workers=0)

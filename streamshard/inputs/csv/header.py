@@ -38,6 +38,7 @@ _DATA_STYLES = (
     r"(?i:true|false)",
     r'.*[.?!。]|(\S+\s+){4}.*|.{41,}|.*["\\;|\n].*',  # prose
     r"\S*(\.\w|@|\w\d+[^\d_])\S*",  # paths, addresses and hashes
+    r"[BI]-[A-Za-z][\w-]+|__label__\S+",  # the tags of CoNLL and fastText
 )
 _NAME_STYLES = (r".*\s.*", r".*\d", r".*(_|[a-z][A-Z]).*", r"[A-Z]+", r"[A-Z].*", r"[\x00-\x7f]*", r".*")
 _STYLE = re.compile("|".join(f"(?P<s{n}>{one})" for n, one in enumerate(_DATA_STYLES + _NAME_STYLES)), re.DOTALL)

@@ -25,6 +25,7 @@ _LEARNED_IF = {
     **dict.fromkeys(("train", "training", "trainable"), True),
     **dict.fromkeys(("mask", "masked"), False),
 }
+_PART_LISTS = ("content", "train_detail", "training_detail")
 _SWITCHES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -82,9 +83,19 @@ def tools_of(value: Any, field: str) -> list[Any] | None:
 
 def is_learned(turn: Turn, field: str) -> bool:
     """Whether the turn is the assistant's, and has no key such as `"weight": 0` that leaves it out of the loss."""
-    if turn["role"] != "assistant":
+    if turn["role"] != "assistant" or not _is_switched_on(turn, field):
         return False
+    # Axolotl has these keys also on the parts of a turn's content, and on ranges of its characters.
+    lists = [turn[key] for key in _PART_LISTS if isinstance(turn.get(key), list)]
+    if not all(_is_switched_on(part, field) for parts in lists for part in parts if isinstance(part, dict)):
+        raise bad(field, "leaves a part of a turn out of the loss, but a turn is learned whole or not at all")
+    return True
+
+
+def _is_switched_on(turn: Turn, field: str) -> bool:
     for key in filter(_LEARNED_IF.__contains__, turn):
+        if turn[key] is None:
+            continue
         switch = _SWITCHES.get(str(turn[key]).lower())
         if switch is None:
             raise bad(field, f'has a turn with a "{key}" of {turn[key]!r:.40}, but a loss mask holds only 0 and 1')

@@ -19,7 +19,7 @@ from streamshard.writing.chats.sandbox import Sandbox
 from streamshard.writing.chats.spans import ChatRenderer
 from streamshard.writing.chats.templates import Templates
 from streamshard.writing.chats.turns import Turn, says_something
-from streamshard.writing.chats.unclaimed import USUAL_FIELDS, check_unclaimed
+from streamshard.writing.chats.unclaimed import BESIDE_PROMPT, USUAL_FIELDS, check_unclaimed
 from streamshard.writing.tokenize import FIELD, already_there
 
 MASK = "loss_mask"
@@ -78,7 +78,10 @@ class Chats:
         """The usual names of fields with a part of a chat, unless an option says what becomes of that part."""
         claimed = self.mentioned.union(self._named)
         given = {"system": self.system, "prompt": self.prompt}
-        return [name for name, option in USUAL_FIELDS.items() if name not in claimed and given[option] is None]
+        names = [name for name, option in USUAL_FIELDS.items() if given[option] is None]
+        if self.prompt is not None:
+            names += BESIDE_PROMPT
+        return [name for name in names if name not in claimed]
 
     def tokenize(self, samples: Iterable[Mapping[str, Any]], from_table: bool) -> Iterator[dict[str, Any] | InputError]:
         """Each sample with the new fields, or the error that makes it a bad record."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import os
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,8 +18,10 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import audio, splits
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
 from streamshard.inputs.files.leftovers import leave_out
+from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.files.signatures import refuse_pointer
 from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request, slices_of
+from streamshard.inputs.media import is_media
 
 _AUDIO = frozenset("aac aif aifc aiff au caf flac m4a mp3 oga ogg opus rf64 sph w64 wav wave wma".split())  # noqa: SIM905
 _MEDIA = _AUDIO.union(
@@ -142,7 +147,7 @@ def _slices(files: Sequence[File], size: int) -> Iterator[slice]:
     return slices_of((file.size + _OPENING_BYTES for file in files), size)
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
+def read(part: Part, request: Request, only_media: bool = False) -> Iterator[Chunk]:
     rows = json.loads(zlib.decompress(part.detail.packed))
     files = [File(name, url, size, part.file.storage_options) for _, _, name, url, size, _ in rows]
     wanted = [name for name in part.detail.fields if request.wants(name)]
@@ -151,13 +156,14 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
     done = 0
     for some in _slices(files, request.chunk_bytes):
         done += sum(file.size for file in files[some])
-        samples, names = ([], []) if request.skipping() else _samples(rows[some], files[some], wanted, request)
+        unskipped = slice(0) if request.skipping() else some
+        samples, names = _samples(rows[unskipped], files[unskipped], wanted, request, only_media)
         table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
         yield Chunk(table, part.file.name, (1).__add__, "file", part.detail.fields, done, names.__getitem__)
 
 
 def _samples(
-    rows: Sequence[Any], files: Sequence[File], wanted: Sequence[str], request: Request
+    rows: Sequence[Any], files: Sequence[File], wanted: Sequence[str], request: Request, only_media: bool
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """The samples, and the names of the files that they came from."""
     needs_content = "data" in wanted or "duration_ms" in wanted
@@ -171,6 +177,8 @@ def _samples(
                     raise InputError(f"it is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces.")
                 sample["data"] = next(contents)
                 refuse_pointer(sample["data"])
+                if only_media and not is_media(sample["data"]):
+                    _check_inside(file, path)
             if not _is_text(path):
                 raise InputError("its name is not UTF-8. Rename it.", field="path")
             if label is None and "label" in wanted and "label" not in request.unstored:
@@ -188,5 +196,15 @@ def _samples(
     return samples, names
 
 
+def _check_inside(file: File, path: str) -> None:
+    """Refuses a link that leads out of the folder, so that a stranger's archive cannot have a private file stored."""
+    folder = file.url.removesuffix(path)
+    if not is_remote(file.url) and not Path(os.path.realpath(file.url)).is_relative_to(os.path.realpath(folder)):
+        raise InputError(
+            "a link leads from it out of the folder, to a file that is not sound, an image or a video. Remove the "
+            "link, or pass --on-error skip, or --format files to store any file."
+        )
+
+
 FILES = FolderFormat("files", lambda listing: False, split, read)
-MEDIA = FolderFormat("media", _mostly_media, split_media, read)
+MEDIA = FolderFormat("media", _mostly_media, split_media, functools.partial(read, only_media=True))

@@ -23,6 +23,8 @@ _SECRET_PARAMETER = re.compile(
 # These are secret only with a value as long as a hash.
 _DIGEST_PARAMETERS = frozenset({"s", "st", "h", "oh", "hash", "md5", "code", "verify", "rlkey"})
 _SHORTEST_DIGEST = 16
+# A text that is one URL with a login or a signature, and nothing else. Arrow reads this pattern too.
+SIGNED_URL = r"(?i)^\w+://([^/\s:@]+:[^/\s@]+@|\S*[?&]([\w-]*signature|sig)=)\S+$"
 _SHORTEST = 4  # Anything shorter would blot out parts of ordinary words.
 
 

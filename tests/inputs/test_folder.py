@@ -196,3 +196,16 @@ def test_splits_in_place_of_classes_are_refused_unless_no_labels_are_wanted(tmp_
 def test_classes_with_the_name_of_a_split_are_classes(tmp_path, folders):
     root = tree(tmp_path / "in", *(f"{name}/1.png" for name in folders))
     assert len(converted(root, tmp_path / "out")) == len(folders)
+
+
+def test_a_link_out_of_a_folder_of_media_stores_only_media(tmp_path):
+    root = tree(tmp_path / "set", "cat/1.png")
+    (tmp_path / "key").write_text("a private key")
+    (tmp_path / "blob").write_bytes(recording())
+    (root / "cat/2.png").symlink_to(tmp_path / "key")
+    (root / "cat/3.wav").symlink_to(tmp_path / "blob")
+    with pytest.raises(ss.InputError, match=r"2\.png.*out of the folder"):
+        converted(root, tmp_path / "out")
+    for name in (root, f"{root}/*/*"):
+        assert [one["path"] for one in converted(name, tmp_path / "out", on_error="skip")] == ["cat/1.png", "cat/3.wav"]
+    assert converted(root, tmp_path / "out", format="files")[1]["data"] == b"a private key"

@@ -428,3 +428,15 @@ def test_memory_does_not_grow_with_the_files(tmp_path):
     finally:
         tracemalloc.stop()
     assert [one["size"] for one in found] == [8 << 20] * 30
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
+def test_a_signed_url_in_another_column_loses_its_secret(tmp_path, name, transform):
+    record(tmp_path / "a.wav", 1)
+    kept = ["https://a.test/page?key=7", "See https://a.test/a?sig=1 for more.", None]
+    rows = [{"path": "a.wav", "source": url} for url in ["https://a.test/a?v=2&X-Amz-Signature=hunter2", *kept]]
+    table(tmp_path / "t.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "t.parquet")
+    found = converted(tmp_path / name, tmp_path, file="path", sample_transform=transform)
+    assert [one["source"] for one in found] == ["https://a.test/a?v=2&X-Amz-Signature=***", *kept]

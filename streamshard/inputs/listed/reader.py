@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs.files import changed_meanwhile
@@ -23,8 +24,10 @@ from streamshard.inputs.interface import Chunk, Part, Read, Request, stop
 from streamshard.inputs.listed.columns import PathColumns
 from streamshard.inputs.listed.fetching import FetchedRow, fetch
 from streamshard.inputs.listed.linked import with_room_for_bytes
+from streamshard.inputs.listed.row_values import unsigned
 from streamshard.inputs.listed.survey import survey, with_nemo_clips
 from streamshard.inputs.splitting import TASKS, Inputs, Task
+from streamshard.storage.redaction import SIGNED_URL
 
 _FEWEST_ROWS, _MOST_ROWS = 32, 4096  # in a task
 # A task is one segment, since its chunks follow the sizes of files, which may be mended before a restart.
@@ -205,7 +208,7 @@ def _joined(
     if isinstance(table, list):
         rows = [copy.copy(row) for row in table]  # The table outlives these rows, and must not hold their files.
         for row, one in zip(rows, fetched, strict=True):
-            row.update(one.paths)
+            row.update({name: unsigned(value) for name, value in row.items()} | one.paths)
             row.update({_OWN + name: row.pop(name) for name in added if name in row})
             row.update({name: one.added.get(name) for name in added})
         return rows
@@ -214,9 +217,16 @@ def _joined(
         column = table[name]
         if name in columns.path_fields and any(one.paths[name] != one.row[name] for one in fetched):
             column = pa.array([one.paths[name] for one in fetched], with_room_for_bytes(column.type))
+        elif _has_signed_url(column):
+            column = pa.array(map(unsigned, column.to_pylist()), column.type)
         stored[_stored_name(name, columns, request)] = column
     stored.update({name: pa.array([one.added.get(name) for one in fetched], kind) for name, kind in added.items()})
     return pa.table({name: column for name, column in stored.items() if request.wants(name)})
+
+
+def _has_signed_url(column: pa.ChunkedArray) -> bool:
+    is_text = column.type in (pa.string(), pa.large_string())
+    return is_text and bool(pc.any(pc.match_substring_regex(column, SIGNED_URL)).as_py())
 
 
 def _stored_name(name: str, columns: PathColumns, request: Request) -> str:

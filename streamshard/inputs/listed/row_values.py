@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from streamshard.inputs.listed.linked import LINK_FIELDS
-from streamshard.storage.redaction import without_secrets
+from streamshard.storage.redaction import SIGNED_URL, without_secrets
 
 Row = Mapping[str, Any]
 
@@ -46,6 +47,11 @@ def value_at(value: Any, name: str) -> Any:
 
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def unsigned(value: Any) -> Any:
+    """The value of a field that `--file` does not name. It loses its secrets only if all of it is a signed URL."""
+    return without_secrets(value) if type(value) is str and re.match(SIGNED_URL, value) else value
 
 
 def as_stored(value: Any, contents: Mapping[str, bytes | None]) -> Any:

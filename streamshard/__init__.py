@@ -20,12 +20,13 @@ from streamshard.errors import (
 )
 
 if TYPE_CHECKING:
+    from streamshard import transforms
     from streamshard.converting.convert import convert
     from streamshard.curating.adding import add_fields
     from streamshard.source.mixing import mix
     from streamshard.source.recipe import Phase, Recipe
     from streamshard.source.source import Source, open
-    from streamshard.training import distributed, transforms
+    from streamshard.training import distributed
     from streamshard.training.dataset import Dataset
     from streamshard.training.loader import Loader
     from streamshard.writing.merge import merge
@@ -69,7 +70,7 @@ _HOMES = {
     "merge": "writing.merge",
     "mix": "source.mixing",
     "open": "source.source",
-    "transforms": "training.transforms",
+    "transforms": "transforms",
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from streamshard.errors import SettingsError
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
-from streamshard.training.transforms import CausalLM
+from streamshard.transforms import CausalLM
 
 _classes_by_framework: weakref.WeakKeyDictionary[object, list[list[str]]] = weakref.WeakKeyDictionary()
 

@@ -13,7 +13,7 @@ from streamshard.loading.order_arguments import check_order, layout_arguments, s
 from streamshard.source.source import Source
 from streamshard.training.batch_maker import Transform, apply, with_tensors
 from streamshard.training.dataset import Dataset
-from streamshard.training.transforms import CausalLM, ModelInputs, Preference
+from streamshard.transforms import CausalLM, ModelInputs, Preference
 
 ROW_KEYS = "_row_keys"
 

@@ -6,7 +6,7 @@ import contextlib
 import importlib
 from collections.abc import Iterator
 
-from streamshard.training.isolation import OLDEST_TRANSFORMERS
+from streamshard.transforms.isolation import OLDEST_TRANSFORMERS
 
 # The lower bounds of pyproject.toml. The integrations override private methods, which older releases do not call.
 OLDEST = {"accelerate": (1, 16), "lightning": (2, 6), "transformers": OLDEST_TRANSFORMERS, "trl": (1, 20)}

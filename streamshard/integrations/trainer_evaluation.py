@@ -28,7 +28,7 @@ from streamshard.integrations.gathering import gather_rows, is_first_reader
 from streamshard.integrations.trainer_loss import ID_KEYS, WeighingTrainer
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
-from streamshard.training.transforms import causal_lm
+from streamshard.transforms import causal_lm
 
 
 @dataclass

@@ -18,8 +18,8 @@ from streamshard.errors import SettingsError
 from streamshard.seeding import seeded
 from streamshard.training.collate import Collator
 from streamshard.training.skipping import Reported, SampleRunner, StepReport
-from streamshard.training.transforms import ModelInputs, Normalize
-from streamshard.training.transforms.other_keys import stored_fields
+from streamshard.transforms import ModelInputs, Normalize
+from streamshard.transforms.other_keys import stored_fields
 
 Transform = Callable[[Any], Any]
 Transforms = Transform | Sequence[Transform] | None

@@ -32,7 +32,7 @@ from streamshard.training.ranks import find_rank, group_place, place_in_mesh, re
 from streamshard.training.shared_start import Stage
 from streamshard.training.skipping import Reported, SampleRunner, Skips
 from streamshard.training.stock_passes import Pass, RecipePasses, StockPasses
-from streamshard.training.transforms import CausalLM
+from streamshard.transforms import CausalLM
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

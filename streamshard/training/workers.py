@@ -18,12 +18,12 @@ from streamshard import frameworks
 from streamshard.batching.window import Window
 from streamshard.errors import StreamshardError
 from streamshard.loading.background import Background, made_ahead
+from streamshard.readers.memory_file import MemoryFile
+from streamshard.readers.parcels import Parcel, Unpacked, pack
 from streamshard.seeding import seeded
 from streamshard.storage.retry import check_cancelled
 from streamshard.training.batch_maker import BatchMaker
-from streamshard.training.memory_file import MemoryFile
 from streamshard.training.orphans import follow_parent
-from streamshard.training.parcels import Parcel, Unpacked, pack
 from streamshard.training.skipping import Reported
 
 Task = tuple[Window, int]  # One step, with the key that seeds its transforms.

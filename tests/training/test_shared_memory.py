@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.training.memory_file import MemoryFile
+from streamshard.readers.memory_file import MemoryFile
 from tests.datasets import write_samples
 from tests.full import slow
 from tests.processes import ROOT

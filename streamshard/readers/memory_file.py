@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
-from streamshard.training.loans import Loan, on_loan
+from streamshard.readers.loans import Loan, on_loan
 
 _ALIGNMENT = 64  # Of each buffer, as torch aligns its own.
 _BUSY, _ZEROS = b"\1", bytes(_ALIGNMENT)

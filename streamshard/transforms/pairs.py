@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+import numpy as np
 
+from streamshard.batching.fields import IGNORED
 from streamshard.errors import SettingsError
-from streamshard.training.transforms.other_keys import passed_on
-from streamshard.training.transforms.tokens import IGNORED, Tokens, check_names, is_packed
+from streamshard.transforms.arrays import Array, array_at, like
+from streamshard.transforms.other_keys import passed_on
+from streamshard.transforms.tokens import Tokens, check_names, is_packed
 
 
 def seq2seq(source: str, target: str) -> Seq2Seq:
@@ -29,9 +31,9 @@ class Seq2Seq:
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         source, target, whole = _pair(batch, self.source, self.target, "seq2seq")
-        labels = target.ids.masked_fill(~(target.counted & whole), IGNORED)
-        others = passed_on(batch, [*source.keys, *target.keys], "seq2seq")
-        return others | {"input_ids": source.ids, "attention_mask": source.attended.long(), "labels": labels}
+        labels = np.where(target.counted & whole, target.ids, IGNORED)
+        inputs = {"input_ids": source.ids, "attention_mask": source.attended.astype(np.int64), "labels": labels}
+        return like(batch[source.name], inputs) | passed_on(batch, [*source.keys, *target.keys], "seq2seq")
 
 
 def preference(chosen: str = "chosen", rejected: str = "rejected") -> Preference:
@@ -55,42 +57,45 @@ class Preference:
         chosen, rejected, whole = _pair(batch, self.chosen, self.rejected, "preference")
         ids, real = _stacked(chosen.ids, rejected.ids), _stacked(chosen.attended, rejected.attended)
         counted = _stacked(chosen.counted & whole, rejected.counted & whole)
-        same = torch.eq(*ids.chunk(2)) & torch.logical_and(*real.chunk(2))
-        past_shared_start = ((~same).cumsum(1) > 0).repeat(2, 1)
+        shared_start = np.logical_and.accumulate((ids[0] == ids[1]) & real.all(0), axis=1)
         if chosen.mask_name in batch or rejected.mask_name in batch:
             masks = _stacked(*(each.mask(batch, each.mask_name, "preference") for each in (chosen, rejected)))
-            answers = _differing_answers(masks & counted, past_shared_start)
+            answers = _differing_answers(masks & counted, shared_start)
         else:
-            answers = past_shared_start & counted
+            answers = counted & ~shared_start
+        sides = {"input_ids": ids, "attention_mask": real, "completion_mask": answers}
+        inputs = {name: np.concatenate(both, dtype=np.int64) for name, both in sides.items()}
         used = [*chosen.keys, *rejected.keys, chosen.mask_name, rejected.mask_name]
-        inputs = {"input_ids": ids, "attention_mask": real.long(), "completion_mask": answers.long()}
-        return passed_on(batch, used, "preference") | inputs
+        return like(batch[chosen.name], inputs) | passed_on(batch, used, "preference")
 
 
-def _differing_answers(learned: torch.Tensor, past_shared_start: torch.Tensor) -> torch.Tensor:
+def _differing_answers(learned: Array, shared_start: Array) -> Array:
     """Each run of learned tokens that reaches past a pair's shared start, in pairs where both sides have one."""
-    places = torch.arange(learned.shape[1], device=learned.device)
-    shared_length = (~past_shared_start).sum(1, keepdim=True)
+    first_difference = np.arange(shared_start.shape[1]) == shared_start.sum(1, keepdims=True)
     # An answer that begins like the other one is still compared whole.
-    differs_in_answer = torch.logical_or(*(learned & (places == shared_length)).any(1, keepdim=True).chunk(2))
-    history = ~past_shared_start & ~(learned & differs_in_answer.repeat(2, 1))
-    past_history = history.flip(1).cumsum(1).flip(1) == 0
-    answers = learned & past_history
-    both_have_one = torch.logical_and(*answers.any(1, keepdim=True).chunk(2))
-    return answers & both_have_one.repeat(2, 1)
+    differs_in_answer = (learned & first_difference).any((0, 2))[:, None]
+    history = shared_start & ~(learned & differs_in_answer)
+    up_to_end_of_history = np.logical_or.accumulate(history[..., ::-1], axis=2)[..., ::-1]
+    answers = learned & ~up_to_end_of_history
+    both_have_one = answers.any(2).all(0)[:, None]
+    return np.asarray(answers & both_have_one)
 
 
-def _pair(batch: Mapping[str, Any], first: str, second: str, transform: str) -> tuple[Tokens, Tokens, torch.Tensor]:
+def _pair(batch: Mapping[str, Any], first: str, second: str, transform: str) -> tuple[Tokens, Tokens, Array]:
     """Two fields of tokens, and a column that is false for the samples in which either is null."""
     if is_packed(batch):
         raise SettingsError(f"{transform} needs one sample in a row. Use max_tokens= or bucket=True in place of pack=.")
     one, other = Tokens.find(batch, first, transform), Tokens.find(batch, second, transform)
-    always = one.real.new_ones(len(one.real))
-    whole = batch.get(f"{one.name}_valid", always) & batch.get(f"{other.name}_valid", always)
+    whole = np.ones(len(one.ids), bool)
+    for side in (one, other):
+        if (valid := array_at(batch, f"{side.name}_valid")) is not None:
+            whole &= valid
     return one, other, whole[:, None]
 
 
-def _stacked(*parts: torch.Tensor) -> torch.Tensor:
-    """The rows of all parts, padded with zeros to the widest."""
-    width = max(part.shape[1] for part in parts)
-    return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in parts])
+def _stacked(first: Array, second: Array) -> Array:
+    """[2, rows, tokens], padded with zeros to the wider."""
+    both = np.zeros((2, len(first), max(first.shape[1], second.shape[1])), first.dtype)
+    both[0, :, : first.shape[1]] = first
+    both[1, :, : second.shape[1]] = second
+    return both

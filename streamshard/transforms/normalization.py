@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
 from streamshard.format.moments import Floats, Stats
-from streamshard.training.transforms.tokens import is_packed
+from streamshard.format.values import is_torch_tensor, without_torch
+from streamshard.transforms.arrays import Array, array_at, like
+from streamshard.transforms.tokens import is_packed
 
 
 def normalize(stats: Mapping[str, Stats], *fields: str) -> Normalize:
@@ -54,15 +55,14 @@ class Normalize:
         value = batch[name]
         if value is None:
             return None
-        if not isinstance(value, torch.Tensor):
-            array = _numbers(value, name)
-            scaled = self._scale(array, name).astype(array.dtype if array.dtype.kind == "f" else np.float32)
+        array = _numbers(without_torch(value), name)
+        scaled = self._scale(array, name).astype(array.dtype if array.dtype.kind == "f" else np.float32)
+        for real in _real_parts(batch, name, array):
+            np.copyto(scaled, array, "unsafe", where=~real.reshape(*real.shape, *[1] * (array.ndim - real.ndim)))
+        if not is_torch_tensor(value):
             return scaled if isinstance(value, np.ndarray) else scaled[()]
-        scaled = self._scale(value.double().numpy(force=True), name)
-        result = torch.from_numpy(scaled).to(value.device, value.dtype if value.is_floating_point() else torch.float32)
-        for real in _real_parts(batch, name, value):
-            result = result.where(real.reshape(*real.shape, *[1] * (value.ndim - real.ndim)), value.to(result.dtype))
-        return result
+        tensor = like(value, {name: scaled})[name]
+        return tensor.to(value.dtype) if value.is_floating_point() else tensor
 
     def _scale(self, array: NDArray[Any], name: str) -> Floats:
         """In float64, since float32 would lose the spread of large values such as timestamps."""
@@ -84,20 +84,19 @@ def _numbers(value: Any, name: str) -> NDArray[Any]:
     raise SettingsError(f'normalize needs "{name}" as a number or an array, not as this {type(value).__name__}.')
 
 
-def _real_parts(batch: Mapping[str, Any], name: str, value: torch.Tensor) -> Iterator[torch.Tensor]:
+def _real_parts(batch: Mapping[str, Any], name: str, value: Array) -> Iterator[Array]:
     """Masks over a batched field's leading axes, false on nulls and on padding."""
     lead = 1  # The axes that count samples.
     if is_packed(batch):
-        segments = batch["segment_ids"]
+        segments = without_torch(batch["segment_ids"])
         if value.shape[:2] == segments.shape:
             yield segments > 0
             return
         lead = 2
-        yield torch.arange(value.shape[1], device=value.device) < segments.amax(1, keepdim=True)
-    valid, lengths, shapes = (batch.get(f"{name}_{suffix}") for suffix in ("valid", "lengths", "shapes"))
-    if isinstance(valid, torch.Tensor) and valid.dtype == torch.bool and valid.shape == value.shape[:lead]:
+        yield np.arange(value.shape[1]) < segments.max(1, keepdims=True)
+    valid, lengths, shapes = (array_at(batch, f"{name}_{suffix}") for suffix in ("valid", "lengths", "shapes"))
+    if valid is not None and valid.dtype == bool and valid.shape == value.shape[:lead]:
         yield valid
-    if isinstance(lengths, torch.Tensor) and value.ndim > lead and lengths.shape == value.shape[:lead]:
-        for axis, sizes in enumerate(shapes.unbind(-1) if isinstance(shapes, torch.Tensor) else [lengths], 1):
-            counting = torch.arange(value.shape[lead + axis - 1], device=value.device)
-            yield counting < sizes.reshape(*sizes.shape, *[1] * axis)
+    if lengths is not None and value.ndim > lead and lengths.shape == value.shape[:lead]:
+        for axis, sizes in enumerate([lengths] if shapes is None else np.moveaxis(shapes, -1, 0), 1):
+            yield np.arange(value.shape[lead + axis - 1]) < sizes.reshape(*sizes.shape, *[1] * axis)

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from streamshard.readers.loans import Loan
+from streamshard.readers.memory_file import MemoryFile, Slot
 from streamshard.training.devices import pinned
-from streamshard.training.loans import Loan
-from streamshard.training.memory_file import MemoryFile, Slot
 
 _LARGE = 16 << 10  # Bytes. Anything smaller crosses as fast through the pipe.
 _LARGE_FOR_TORCH = 1 << 20  # The same, beside the files in which torch shares a tensor.

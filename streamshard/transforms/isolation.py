@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import sys
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from streamshard.errors import SettingsError
+
+if TYPE_CHECKING:
+    import torch
 
 OLDEST_TRANSFORMERS = (5, 27)  # Before it, models such as OPT and Falcon do not find the bounds in position_ids.
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -53,7 +54,7 @@ def needs_one_row(model: torch.nn.Module) -> bool:
 
 def _pretrained_in(model: torch.nn.Module) -> Any:
     """The Hugging Face model inside any wrappers, or None."""
-    if not isinstance(model, torch.nn.Module):
+    if not hasattr(model, "modules"):
         raise SettingsError(f"model must be a torch module, not {model!r:.80}.")
     if (transformers := sys.modules.get("transformers")) is None:
         return None

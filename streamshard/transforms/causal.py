@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
+import numpy as np
 
 from streamshard.arguments import switch
+from streamshard.batching.fields import IGNORED
 from streamshard.errors import SettingsError
-from streamshard.training.isolation import leak_of, needs_one_row
-from streamshard.training.transforms.other_keys import passed_on
-from streamshard.training.transforms.tokens import IGNORED, Tokens, check_names, field_name, is_packed
+from streamshard.format.values import without_torch
+from streamshard.transforms.arrays import Array, array_at, is_array, like
+from streamshard.transforms.isolation import leak_of, needs_one_row
+from streamshard.transforms.other_keys import passed_on
+from streamshard.transforms.tokens import Tokens, check_names, field_name, is_packed
+
+if TYPE_CHECKING:
+    import torch
 
 _USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # Ours, and those of Hugging Face's libraries.
 
@@ -76,61 +82,49 @@ class CausalLM:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         tokens = Tokens.find(batch, self.field, "causal_lm")
         masks, labels_name = self._mask_names(batch, tokens), self._labels_name(batch, tokens)
-        labels = tokens.ids if labels_name is None else tokens.beside(batch, labels_name, "labels").long()
+        labels = tokens.ids if labels_name is None else tokens.beside(batch, labels_name, "labels")
         learned = tokens.counted
         for name in masks:
             learned = learned & tokens.mask(batch, name, "causal_lm")
         others = passed_on(batch, [*tokens.keys, *masks, labels_name or "labels"], "causal_lm")
         if is_packed(batch) or self.varlen:
             self.check_packing()
-            inputs = self._packed(batch, tokens, labels, learned, others)
+            inputs = self._packed(batch, tokens, labels, learned)
         else:
-            inputs = self._padded(tokens, labels, learned) | others
+            inputs = self._padded(tokens, labels, learned)
+        if self.varlen:
+            others = _as_one_row(others, tokens)
         if not (inputs["labels"][:, 1:] != IGNORED).any():
             # A Hugging Face model divides its summed loss by this, in place of the count of labels, which gives NaN.
-            inputs["num_items_in_batch"] = labels.new_ones(())
-        return inputs
+            inputs["num_items_in_batch"] = np.ones((), np.int64)
+        return like(batch[tokens.name], inputs) | others
 
-    def _padded(self, tokens: Tokens, labels: torch.Tensor, learned: torch.Tensor) -> dict[str, Any]:
-        after_padding = torch.nn.functional.pad(~tokens.attended, (1, 0))[:, :-1]
-        targets = self._targets(labels, learned & ~after_padding)
-        return {"input_ids": tokens.ids, "attention_mask": tokens.attended.long(), **targets}
+    def _padded(self, tokens: Tokens, labels: Array, learned: Array) -> dict[str, Any]:
+        learned = learned.copy()
+        learned[:, 1:] &= tokens.attended[:, :-1]  # Padding that was stored before the tokens predicts nothing.
+        targets = self._targets(labels, learned)
+        return {"input_ids": tokens.ids, "attention_mask": tokens.attended.astype(np.int64), **targets}
 
-    def _packed(
-        self,
-        batch: Mapping[str, Any],
-        tokens: Tokens,
-        labels: torch.Tensor,
-        learned: torch.Tensor,
-        others: dict[str, Any],
-    ) -> dict[str, Any]:
-        ids = tokens.ids
-        if not is_packed(batch):
-            positions = tokens.attended.cumsum(1) - 1
-        else:
-            positions = batch["position_ids"]
-            if "attention_mask" in batch and (~tokens.attended[:, :-1] & (learned & (positions > 0))[:, 1:]).any():
-                raise SettingsError(
-                    'These samples were stored with padding before their tokens, as their "attention_mask" shows, and '
-                    "in a packed row the model would attend to it. Store them without padding, or leave out pack=."
-                )
-        # Nothing before it may predict a piece's first token.
-        targets = self._targets(labels, learned & (positions > 0))
-        rows: dict[str, Any] = {"input_ids": ids, "position_ids": positions, **targets, **others}
+    def _packed(self, batch: Mapping[str, Any], tokens: Tokens, labels: Array, learned: Array) -> dict[str, Any]:
+        positions = without_torch(batch["position_ids"]) if is_packed(batch) else tokens.attended.cumsum(1) - 1
+        learned = learned & (positions > 0)  # Nothing before it may predict a piece's first token.
+        if "attention_mask" in tokens.keys and (learned[:, 1:] & ~tokens.attended[:, :-1]).any():
+            raise SettingsError(
+                'These samples were stored with padding before their tokens, as their "attention_mask" shows, and '
+                "in a packed row the model would attend to it. Store them without padding, or leave out pack=."
+            )
+        rows = {"input_ids": tokens.ids, "position_ids": positions, **self._targets(labels, learned)}
         if self.varlen:
-            along = [name for name, value in rows.items() if getattr(value, "shape", ())[:2] == ids.shape]
-            rows |= {name: rows[name][tokens.attended][None] for name in along}
-        if self.keep_apart or self.varlen:
-            rows |= sample_bounds(rows["position_ids"])
-        if self.keep_apart:
-            rows["use_cache"] = False  # With a key-value cache, a Hugging Face model does not look for the bounds.
-        return rows
+            rows = _as_one_row(rows, tokens)
+        bounds = sample_bounds(rows["position_ids"]) if self.keep_apart or self.varlen else {}
+        # With a key-value cache, a Hugging Face model does not look for the bounds.
+        return rows | bounds | ({"use_cache": False} if self.keep_apart else {})
 
-    def _targets(self, labels: torch.Tensor, learned: torch.Tensor) -> dict[str, torch.Tensor]:
-        targets = {"labels": labels.masked_fill(~learned, IGNORED)}
+    def _targets(self, labels: Array, learned: Array) -> dict[str, Array]:
+        targets = {"labels": np.where(learned, labels.astype(np.int64, copy=False), IGNORED)}
         if self.shift:
             # A sample's last token is followed by padding or by a first token, so its label is -100.
-            targets["shift_labels"] = targets["labels"].roll(-1, 1)
+            targets["shift_labels"] = np.roll(targets["labels"], -1, 1)
             targets["shift_labels"][:, -1:] = IGNORED
         return targets
 
@@ -139,14 +133,13 @@ class CausalLM:
         if self.mask is not None:
             return [field_name(batch, self.mask, "loss_mask", "causal_lm")] if self.mask else []
         names = [tokens.mask_name, *_USUAL_MASKS] if tokens.is_main else [tokens.mask_name]
-        return [name for name in dict.fromkeys(names) if isinstance(batch.get(name), torch.Tensor)]
+        return [name for name in dict.fromkeys(names) if is_array(batch.get(name))]
 
     def _labels_name(self, batch: Mapping[str, Any], tokens: Tokens) -> str | None:
         """The field with the labels, or None if they are the tokens."""
         if self.labels is not None:
             return field_name(batch, self.labels, "tokens", "causal_lm") if self.labels else None
-        stored = batch.get("labels")
-        if not (tokens.is_main and isinstance(stored, torch.Tensor) and _are_token_labels(batch, tokens)):
+        if not (tokens.is_main and is_array(batch.get("labels")) and _are_token_labels(batch, tokens)):
             return None
         stored = tokens.beside(batch, "labels", "labels")
         if ((stored != tokens.ids) & (stored != IGNORED) & tokens.attended).any():
@@ -160,19 +153,28 @@ class CausalLM:
 
 def _are_token_labels(batch: Mapping[str, Any], tokens: Tokens) -> bool:
     """Whether "labels" are meant for each token, and are not a sample's classes. Only such labels hold -100."""
-    labels, lengths = batch["labels"], batch.get("labels_lengths")
+    labels, lengths = without_torch(batch["labels"]), array_at(batch, "labels_lengths")
     if tokens.is_beside(batch, "labels"):
         return True
     if lengths is None or labels.ndim != lengths.ndim + 1:
         return False
-    given = torch.arange(labels.shape[-1], device=labels.device) < lengths[..., None]
-    rows = (given & (labels == IGNORED)).flatten(1).any(1)
+    given = np.arange(labels.shape[-1]) < lengths[..., None]
+    rows = (given & (labels == IGNORED)).any(tuple(range(1, labels.ndim)))
     return bool((rows & tokens.counted.any(1)).any())  # Filler has nothing but -100.
 
 
-def sample_bounds(positions: torch.Tensor) -> dict[str, Any]:
+def _as_one_row(values: Mapping[str, Any], tokens: Tokens) -> dict[str, Any]:
+    """The values, with those that run along the tokens as one row without padding."""
+    along = [name for name, value in values.items() if getattr(value, "shape", ())[:2] == tokens.ids.shape]
+    return {**values, **{name: values[name][tokens.attended][None] for name in along}}
+
+
+def sample_bounds(positions: Any) -> dict[str, Any]:
     """FlashAttention's arguments for packed rows: where each sample starts, with the rows laid end to end."""
-    starts = (positions.diff(prepend=positions[:, :1]) != 1).flatten().nonzero()[:, 0]
-    bounds = torch.cat([starts, starts.new_tensor([positions.numel()])]).int()
-    longest = int(bounds.diff().max()) if len(starts) else 0
-    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+    rows = without_torch(positions)
+    starts = np.ones(rows.shape, bool)
+    starts[:, 1:] = rows[:, 1:] != rows[:, :-1] + 1
+    bounds = np.append(np.flatnonzero(starts), rows.size).astype(np.int32)
+    longest = int(np.diff(bounds).max(initial=0))
+    made = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+    return like(positions, made)

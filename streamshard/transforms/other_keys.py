@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-import torch
-
 from streamshard.errors import SettingsError
 from streamshard.inputs.media import is_media
+from streamshard.transforms.arrays import is_array
 
 # The fields of the source whose batch is being transformed, and for each whether it is stored as numbers.
 _stored: ContextVar[Mapping[str, bool] | None] = ContextVar("stored fields", default=None)
@@ -75,18 +74,18 @@ def _field_of(name: str, batch: Mapping[str, Any]) -> str:
 def _was_made(name: str, value: Any, stored: Mapping[str, bool] | None) -> bool:
     if stored is None:  # The batch has left its Dataset, and whoever holds it still has all of its keys.
         return False
-    return name not in stored or (isinstance(value, torch.Tensor) and not stored[name])
+    return name not in stored or (is_array(value) and not stored[name])
 
 
 def _could_be_decoded(name: str, value: Any) -> bool:
     """Whether a value has more than a number for each sample or a whole number for each token."""
-    if not isinstance(value, torch.Tensor):
-        return isinstance(value, list) and any(isinstance(one, torch.Tensor) for one in value)
-    return name not in _IDS and (value.ndim > 2 or (value.ndim == 2 and value.is_floating_point()))
+    if not is_array(value):
+        return isinstance(value, list) and any(map(is_array, value))
+    return name not in _IDS and (value.ndim > 2 or (value.ndim == 2 and "float" in str(value.dtype)))
 
 
 def _is_media(name: str, value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
+    if is_array(value):
         return value.ndim > 3 or (value.ndim > 1 and name in _MEDIA_FIELDS)
     return _holds_media_file(value)
 

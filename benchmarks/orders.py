@@ -28,8 +28,8 @@ _PACKED = {"pack": 2048, "batch_size": 8}
 
 def _planned(dataset: Dataset, rank: int) -> Iterator[RankBatches]:
     """A rank's batches a pool at a time, which is far quicker than `ids` for each step."""
-    epoch = dataset.planner.epoch(dataset.shown.position)
-    steps = range(dataset.shown.position.step, len(dataset))
+    epoch = dataset.planner.epoch(dataset.position())
+    steps = range(dataset.position().step, len(dataset))
     for lane in set(epoch.lanes(steps, rank)):
         yield from epoch.batches(steps, rank, lane)
 
@@ -103,7 +103,7 @@ def _late_resume(files: Files, order: int) -> str:
     def needed(progress: float) -> int:
         after, step = make(world_size=3), int(len(before) * progress)
         after.load_state_dict(before.state_dict(step=step))
-        epoch, steps = after.planner.epoch(after.shown.position), range(step, len(after))
+        epoch, steps = after.planner.epoch(after.position()), range(step, len(after))
         first = next(epoch.batches(steps, 0, epoch.lanes(steps, 0)[0]))
         return int(after.source.manifest.blocks["raw_size"][_blocks(after, first.ids)].sum())
 

@@ -111,7 +111,7 @@ def _measure(folder: str, options: dict, state: dict | None, view: str = "none")
     if state:
         dataset.load_state_dict(state)
     steps = len(dataset)
-    batch = dataset.ids(dataset.shown.position.step)
+    batch = dataset.ids(dataset.position().step)
     seconds, memory = time.process_time() - began, memory_in_mib("VmHWM") - imports
     if not batch or min(batch) < 0:
         sys.exit("The first batch has no samples.")

@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
@@ -26,7 +25,6 @@ _ACCELERATE = ("accelerate.data_loader",)
 _ACCELERATOR = ("accelerate.accelerator",)
 _LIGHTNING = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 _LIGHTNING_EVALUATION = ("lightning.pytorch.loops.evaluation_loop", "pytorch_lightning.loops.evaluation_loop")
-_POLL_SECONDS, _PIPE_BYTES = 0.05, 1 << 20
 
 WHEN_RANKS_ARE_KNOWN = "after fabric.launch() or Accelerator(), or in Lightning's train_dataloader()"
 USE_OUR_TRAINER = "With the Hugging Face Trainer, use streamshard.integrations.transformers.Trainer."
@@ -248,20 +246,3 @@ def workers_are_alive(iterator: Any) -> bool:
 def stop_workers(iterator: Any) -> None:
     """Ends the workers of a DataLoader's iterator now. torch waits until nothing refers to it, not even a traceback."""
     iterator._shutdown_workers()
-
-
-def tune_receiving(iterator: Any, check_cancelled: Callable[[], None]) -> None:
-    """Lets the wait for a batch of a DataLoader's iterator be called off, and widens the pipe from its workers."""
-    weak = weakref.ref(iterator)
-
-    def poll(timeout: float = _POLL_SECONDS) -> Any:
-        check_cancelled()
-        alive: Any = weak()
-        return type(alive)._try_get_data(alive, timeout)
-
-    iterator._try_get_data = poll
-    with contextlib.suppress(ImportError, AttributeError, OSError):  # Only Linux can, and only within the user's quota.
-        import fcntl
-
-        # With the usual 64 KiB, the two ends take several turns for each batch.
-        fcntl.fcntl(iterator._worker_result_queue._reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)

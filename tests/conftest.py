@@ -68,6 +68,12 @@ def earlier_threads() -> None:
     threads.EARLIER.update(threading.enumerate())
 
 
+@pytest.fixture
+def readers(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Has Loaders read in another process, however small their data."""
+    monkeypatch.setattr("streamshard.readers.sending.SMALLEST_SHARE", 0)
+
+
 @dataclass(frozen=True)
 class S3:
     """An empty prefix on the test server, and the `storage_options` that reach it."""

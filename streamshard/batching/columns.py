@@ -110,6 +110,9 @@ class Blobs(Objects):
     def values(self, field: Field, rows: Ints) -> list[Any]:
         return [None if view is None else view.to_pybytes() for view in self.array.take(rows)]
 
+    def views(self, rows: Ints) -> list[memoryview | None]:
+        return [None if view is None else memoryview(view) for view in self.array.take(rows)]
+
 
 Column = Dense | Ragged | Objects
 

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from streamshard.batching.allocation import empty, widened
 from streamshard.batching.columns import Column, Dense, Ragged, Samples, pad_arrays, round_up
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.options import Padding
@@ -69,7 +70,7 @@ def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[str, d
 
 def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Arrays:
     def turned(rows: Ints) -> NDArray[Any]:
-        fields = np.empty((matrix.shape[1], len(rows)), dtype)
+        fields = empty((matrix.shape[1], len(rows)), dtype)
         for start in range(0, len(rows), _TURNED_AT_ONCE):
             fields[:, start : start + _TURNED_AT_ONCE] = matrix.take(rows[start : start + _TURNED_AT_ONCE], 0).T
         return fields
@@ -95,15 +96,17 @@ def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> dict[str, A
     dtype = batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0)
 
     def taken(rows: Ints) -> NDArray[Any]:
-        values = array[rows].astype(dtype, copy=False)
+        if dtype == array.dtype and array.flags.c_contiguous:
+            # In its default mode, take would fill a buffer and copy that.
+            values = array.take(rows, 0, empty((len(rows), *array.shape[1:]), dtype), "clip")
+        else:
+            values = widened(array[rows], dtype)
         if valid is not None:
             values[~valid[rows]] = pad
         return values
 
     if array[:1].size * dtype.itemsize <= _SMALL_BYTES:
         return {field.name: picks.split(taken(picks.rows))}
-    if valid is None and dtype == array.dtype:
-        return {field.name: map(array.take, picks.split(picks.rows), itertools.repeat(0))}
     return {field.name: map(taken, picks.split(picks.rows))}
 
 
@@ -133,7 +136,7 @@ def _by_chunks(flat: NDArray[Any], starts: Ints, sizes: Ints, widths: Ints, pick
     places = spans(np.zeros_like(counts), counts) * np.repeat(widths, counts)
     pairs = ((starts, len(flat) - CHUNK), (sizes, CHUNK), (places, places + sizes))
     sources, lengths, targets = (np.stack(np.broadcast_arrays(*pair), 1).ravel() for pair in pairs)
-    yield from copied(flat, sources, lengths, targets, 2 * picks.offsets, counts * widths, dtype)
+    yield from copied(flat, sources, lengths, targets, 2 * picks.offsets, counts * widths, dtype, empty)
 
 
 def _by_masking(
@@ -147,7 +150,7 @@ def _by_masking(
     masks, columns = sliding_window_view(ends, widest), list(map(slice, widths.tolist()))
     taken = map(windows.__getitem__, zip(picks.split(starts), columns, strict=True))
     pad_masks = map(masks.__getitem__, zip(picks.split(widest - sizes), columns, strict=True))
-    widen = operator.methodcaller("astype", dtype, copy=False)
+    widen = functools.partial(widened, dtype=dtype)
 
     def filled(values: NDArray[Any], past: NDArray[Any]) -> NDArray[Any]:
         np.copyto(values, dtype.type(pad), where=past)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamshard.batching.allocation import widened
 from streamshard.batching.columns import Column, Dense, Ragged
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.gathers import Arrays, Picks
@@ -87,7 +88,7 @@ class Rows:
         totals, dtype = self._counts * width * size, batch_dtype(field.dtype, field.parsed, pad)
         batches = copied(flat, starts, pieces.lengths * size, places, picks.offsets, totals, flat.dtype)
         for values, used, full in zip(batches, self._used, self._full, strict=True):
-            values = values.astype(dtype, copy=False).reshape(len(used), width, *inner)
+            values = widened(values, dtype).reshape(len(used), width, *inner)
             if not full:
                 values[np.arange(width) >= used[:, None]] = pad
             yield values
@@ -97,7 +98,7 @@ class Rows:
         for values, used, full in zip(batches, self._used, self._full, strict=True):
             shape = (len(used), self._packing.width, *values.shape[1:])
             if full:
-                yield values.astype(dtype, copy=False).reshape(shape)
+                yield widened(values, dtype).reshape(shape)
             else:
                 padded = np.full(shape, pad, dtype)
                 padded[np.arange(shape[1]) < used[:, None]] = values

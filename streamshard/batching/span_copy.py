@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamshard.batching.allocation import Allocator
 from streamshard.format.nested import Ints, offsets_of
 
 CHUNK = 64  # Values. The source must have this many after the end of any span.
@@ -20,7 +21,14 @@ _AT_ONCE = 8192  # Chunks whose addresses are worked out together, and stay in t
 
 
 def copied(
-    flat: NDArray[Any], starts: Ints, sizes: Ints, places: Ints, offsets: Ints, totals: Ints, dtype: np.dtype[Any]
+    flat: NDArray[Any],
+    starts: Ints,
+    sizes: Ints,
+    places: Ints,
+    offsets: Ints,
+    totals: Ints,
+    dtype: np.dtype[Any],
+    allocate: Allocator = np.empty,
 ) -> Iterator[NDArray[Any]]:
     """For each batch, `totals` zeros with its spans, which `offsets` bounds, copied to their rising `places`."""
     counts = -(-sizes // CHUNK)
@@ -35,7 +43,8 @@ def copied(
         sources, targets = starts[span].repeat(counts[span]) + running, places[span].repeat(counts[span]) + running
         each = zip(itertools.pairwise((own - own[0]).tolist()), totals[group : group + step].tolist(), strict=True)
         for (first, end), total in each:
-            batch = np.zeros(total + CHUNK, dtype)
+            batch = allocate((total + CHUNK,), dtype)
+            batch.fill(0)
             values = chunks[sources[first:end]].view(narrow).astype(dtype, copy=False).view(kind)
             np.ndarray((total + 1,), kind, batch, 0, (size,))[targets[first:end]] = values
             yield batch[:total]

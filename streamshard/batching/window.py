@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Batch, Dense, Objects, Ragged, Samples, round_up
+from streamshard.batching.columns import Batch, Blobs, Dense, Ragged, Samples, round_up
 from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, batch_dtype
 from streamshard.batching.gathers import Picks, gather, gather_matrices
 from streamshard.batching.images import check_channels
@@ -31,10 +31,10 @@ class Window:
     pieces: Pieces | None
     options: BatchOptions
 
-    def batches(self, convert: Callable[[NDArray[Any]], Any] = np.asarray) -> Iterator[Batch]:
-        """Each step's batch, with its arrays passed through `convert`."""
+    def batches(self, views: bool = False) -> Iterator[Batch]:
+        """Each step's batch. With `views`, large bytes stay in their blocks, and the batch has a memoryview of each."""
         keys: dict[str, Iterator[Any]] = {}
-        lists, pad, packing = set(), self.options.pad.for_fields(self.samples.fields), self.options.packing
+        pad, packing = self.options.pad.for_fields(self.samples.fields), self.options.packing
         self._check_channels()
         along, gathered = {}, {} if packing else gather_matrices(self.samples, pad, self.picks)
         for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
@@ -42,9 +42,10 @@ class Window:
                 along[field] = column
             elif field.name in gathered:
                 keys |= gathered[field.name]
+            elif views and isinstance(column, Blobs):
+                keys[field.name] = map(column.views, self.picks.split(self.picks.rows))
             else:
                 keys |= gather(column, field, pad[field.name], self.picks, self.options.multiple)
-                lists |= {field.name} if isinstance(column, Objects) else set()
         keys |= {name: self.picks.split(values) for name, values in self.marks.items()}
         if packing:
             rows = self.rows()
@@ -53,8 +54,7 @@ class Window:
             for name in self.sequence_labels(pad.labels):
                 keys["_filler"], filler = itertools.tee(keys["_filler"])
                 keys[name] = map(without_filler, keys[name], filler)
-        values = [one if name in lists else map(convert, one) for name, one in keys.items()]
-        each = zip(*values, strict=True) if values else itertools.repeat((), len(self.steps))
+        each = zip(*keys.values(), strict=True) if keys else itertools.repeat((), len(self.steps))
         return map(dict, map(zip, itertools.repeat(tuple(keys)), each))
 
     def sequence_labels(self, names: Collection[str]) -> list[str]:
@@ -116,7 +116,7 @@ class Window:
         marks = {name: values[kept] for name, values in self.marks.items()}
         return replace(self, picks=picks, marks=marks, pieces=self.pieces and self.pieces[kept])
 
-    def steps_sharing_samples(self) -> Iterator[Window]:
+    def single_steps(self) -> Iterator[Window]:
         """A window for each step, which shares these samples."""
         for number, span in enumerate(self.picks.slices):
             picks = Picks(self.picks.rows[span], np.array([0, span.stop - span.start]))
@@ -124,11 +124,42 @@ class Window:
             pieces = self.pieces and self.pieces[span]
             yield Window(self.steps[number : number + 1], self.samples, picks, marks, pieces, self.options)
 
-    def steps_with_own_samples(self) -> Iterator[Window]:
-        """A window for each step with only its own samples, and so small enough to send to a worker."""
-        for step in self.steps_sharing_samples():
-            picks = Picks(np.arange(len(step.picks.rows)), step.picks.offsets)
-            yield replace(step, samples=self.samples.take(step.picks.rows), picks=picks)
+    def single_samples(self) -> Iterator[dict[str, Any]]:
+        """Each step's sample, where a step has only one."""
+        return (step.as_single(step.dicts()[0]) for step in self.single_steps())
+
+    def as_single(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """This step's only sample as it is delivered: with the marks, and with the types that a batch would have."""
+        marks = {name: values.item() for name, values in self.marks.items()}
+        return with_batch_types({**sample, **marks}, {field.name for field in self.samples.fields if field.parsed})
+
+
+def with_own_samples(steps: Sequence[Window]) -> list[Window]:
+    """The same windows with only the samples that they pick, and so small enough to send to another process."""
+    sharing: dict[Samples, list[Window]] = {}
+    for step in steps:
+        sharing.setdefault(step.samples, []).append(step)
+    smaller = {}
+    for samples, group in sharing.items():
+        rows, places = np.unique(np.concatenate([step.picks.rows for step in group]), return_inverse=True)
+        own = samples.take(rows)
+        ends = np.cumsum([len(step.picks.rows) for step in group]).tolist()
+        for step, end in zip(group, ends, strict=True):
+            picks = Picks(places[end - len(step.picks.rows) : end], step.picks.offsets)
+            smaller[step] = replace(step, samples=own, picks=picks)
+    return [smaller[step] for step in steps]
+
+
+def with_batch_types(given: Mapping[str, Any], parsed: Collection[str]) -> dict[str, Any]:
+    """A sample with its numbers in the types of a batch. `parsed` are the fields whose floats came from text."""
+    sample = dict(given)
+    for name, value in sample.items():
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            array = np.array(value, batch_dtype(value.dtype, name in parsed, 0))
+            sample[name] = array if isinstance(value, np.ndarray) else array[()]
+        elif name in parsed and isinstance(value, float):
+            sample[name] = np.float32(value)
+    return sample
 
 
 def without_filler(labels: NDArray[Any], filler: NDArray[np.bool_]) -> NDArray[Any]:

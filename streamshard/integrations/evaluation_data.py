@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from streamshard.batching.window import with_batch_types
 from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
 from streamshard.source.source import Source
-from streamshard.training.batch_maker import Transform, apply, with_tensors
+from streamshard.training.batch_maker import Transform, apply, as_tensors
 from streamshard.training.dataset import Dataset
 from streamshard.transforms import CausalLM, ModelInputs, Preference
 
@@ -47,7 +48,9 @@ class _CollateAsYielded:
     collator: Callable[[list[Any]], Any]
 
     def __call__(self, samples: list[Any]) -> Any:
-        converted = (with_tensors(one, self.parsed) if isinstance(one, Mapping) else one for one in samples)
+        converted = (
+            as_tensors(with_batch_types(one, self.parsed)) if isinstance(one, Mapping) else one for one in samples
+        )
         return self.collator([apply(self.transforms, sample) for sample in converted])
 
 

@@ -181,7 +181,7 @@ class EvaluatingTrainer(WeighingTrainer):
         if not isinstance(loader, Loader):
             loader = Loader(
                 loader,
-                num_workers=args.dataloader_num_workers,
+                num_workers=args.dataloader_num_workers or None,  # The Trainer's default of 0 is no choice.
                 pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
                 persistent_workers=persistent,
                 prefetch_factor=args.dataloader_prefetch_factor,

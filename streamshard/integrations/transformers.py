@@ -88,7 +88,7 @@ class Trainer(EvaluatingTrainer):
         group = self.args.gradient_accumulation_steps
         counted = range(epoch, min(math.ceil(epochs), epoch + _MOST_EPOCHS_COUNTED))
         self._loader.set_epoch(epoch)
-        shown = self._loader.dataset.shown
+        shown = self._loader.dataset.positions.shown
         lengths = [shown.length(e) if e > epoch else shown.length() - step % group for e in counted]
         updates = [math.ceil(length / group) for length in lengths]
         # This takes off the rest of a last epoch that is a fraction, or adds the epochs that were not counted.

@@ -8,27 +8,23 @@ import queue
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 from streamshard.storage import retry
 
 T = TypeVar("T")
-_SLOW_STEP = 0.0005  # Seconds. A loop that is faster would only wait for another thread instead of for itself.
+_LOADING = ("streamshard-lane", "streamshard-range")
 _running: weakref.WeakSet[Background] = weakref.WeakSet()
 
 
 class Background:
-    """Runs functions in the order given, on up to `width` threads, which wait `linger` seconds for more.
+    """Runs functions in the order given, on up to `width` threads. When the program exits, the work is cancelled."""
 
-    When the program exits, the work is cancelled and, unless this is a `daemon`, waited for.
-    """
-
-    def __init__(self, width: int, linger: float = 0, daemon: bool = False) -> None:
-        self._width, self._linger, self.daemon, self._process = width, linger, daemon, os.getpid()
-        self._waiting: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+    def __init__(self, width: int) -> None:
+        self._width, self._process = width, os.getpid()
+        self._waiting: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._working = 0
         self.exited = False  # A pass that was left open is closed once more, when this module may be gone.
@@ -56,9 +52,8 @@ class Background:
     def cancel(self) -> None:
         if not self.exited and self._process == os.getpid():
             self.cancelled.set()
-            self._waiting.put(None)
 
-    def comes_to_rest(self, seconds: float) -> bool:
+    def wait_idle(self, seconds: float) -> bool:
         """Waits this long at most for its threads to run out of work."""
         if self.exited:
             return True
@@ -74,7 +69,7 @@ class Background:
 
     def _threads_to_wait_for(self) -> list[threading.Thread]:
         # Garbage collection can close it from one of its own threads, which cannot wait for itself.
-        if self.exited or self._process != os.getpid() or threading.current_thread().name.startswith("streamshard"):
+        if self.exited or self._process != os.getpid() or threading.current_thread().name in _LOADING:
             return []
         with self._lock:  # Another thread may be starting one.
             return self._threads
@@ -83,10 +78,7 @@ class Background:
         retry.cancelled.set(self.cancelled)
         while True:
             try:
-                # Not a timeout of 0, with which Python 3.10's SimpleQueue can wait for ever.
-                if task := self._waiting.get(self._linger > 0 and not self.cancelled.is_set(), self._linger):
-                    self._run(*task)
-                del task
+                self._run(*self._waiting.get_nowait())
             except queue.Empty:
                 with self._lock:
                     if self._waiting.empty():
@@ -103,24 +95,10 @@ class Background:
             del future  # The traceback holds this frame, and a cycle would keep the work's pools and pipes alive.
 
 
-def made_ahead(items: Iterator[T], count: int, maker: Background, most: int) -> Iterator[T]:
-    """`count` items. While the caller is busy between them, the `maker` makes the next few, up to `most`."""
-    coming: deque[Future[T]] = deque()
-    clock, slow = time.perf_counter, False
-    for left in range(count - 1, -1, -1):
-        item = coming.popleft().result() if coming else next(items)
-        if slow and len(coming) < min(left, most // 2):
-            coming.extend([maker.submit(items.__next__) for _ in range(min(left, most) - len(coming))])
-        began = clock()
-        yield item
-        slow = clock() - began > _SLOW_STEP
-
-
 def _end_all() -> None:
     running = list(_running)
     for background in running:
         background.cancel()
     for background in running:
-        if not background.daemon:
-            background.close()
+        background.close()
         background.exited = True

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -17,8 +17,7 @@ from streamshard.batching.options import BatchOptions
 from streamshard.batching.window import Window
 from streamshard.errors import CorruptDataError
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.loading.background import Background, made_ahead
-from streamshard.loading.pace import Pace
+from streamshard.loading.background import Background
 from streamshard.order.epoch import Epoch, Lane
 from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.rank_batches import RankBatches
@@ -32,7 +31,6 @@ T = TypeVar("T")
 _Served = tuple[Iterator[T], int, tuple[int, int]]  # A window's items, their count, and its tokens.
 Course = Epoch | RecipeRun  # Says which samples each step has.
 _LOADING_THREADS = 2
-_MADE_AHEAD = 8
 _LARGER_THAN_A_BATCH = 8 << 20
 _SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
 _FEW_TO_A_BLOCK = 2
@@ -46,6 +44,16 @@ class Tally:
 
     real: int = 0
     slots: int = 0
+
+    def add(self, real: int, slots: int) -> None:
+        self.real += real
+        self.slots += slots
+
+    def take(self) -> tuple[int, int]:
+        """Returns the counts, and starts again from 0."""
+        counts = self.real, self.slots
+        self.real = self.slots = 0
+        return counts
 
 
 class Stream(Generic[T]):
@@ -67,65 +75,85 @@ class Stream(Generic[T]):
         # glibc gives freed memory back to the kernel, for the next batch to fault in again, until it has seen a larger
         # block freed. This one is never touched.
         np.empty(_LARGER_THAN_A_BATCH, np.uint8)
-        self._loaders, self._maker = Background(_LOADING_THREADS), Background(1, linger=1)
-        self._count = len(steps)
-        order, lanes = epoch.lanes(steps, rank), {}
-        self.pace = pace = Pace(len(steps), order, self._loaders.cancelled)
+        self._loaders = Background(_LOADING_THREADS)
+        self.left = len(steps)
 
-        def load_next(lane: Lane, windows: Iterator[Window]) -> _Served[T] | None:
-            if window := next(windows, None):
-                served = serve(window), len(window.steps), window.tokens(source.length_field)
-                pace.due[lane] = steps.index(int(window.steps[-1])) + 1
-                return served
-            del pace.due[lane]
-            return None
+        def load_next(windows: Iterator[Window]) -> _Served[T] | None:
+            if (window := next(windows, None)) is None:
+                return None
+            return serve(window), len(window.steps), window.tokens(source.length_field)
 
+        order = epoch.lanes(steps, rank)
+        lanes = {}
         for lane in dict.fromkeys(order):
-            work = functools.partial(load_next, lane, _windows(source, epoch, rank, steps, lane, options, pace))
-            lanes[lane] = itertools.chain.from_iterable(
-                _one_ahead(self._loaders, work, [self._loaders.submit(work)], tally)
-            )
-        turns = itertools.cycle([lanes[lane] for lane in order])
-        self._items: Iterator[T] = map(next, itertools.compress(turns, pace.ticks))
+            load_window = functools.partial(load_next, _windows(source, epoch, rank, steps, lane, options))
+            lanes[lane] = _LoadingLane(functools.partial(self._loaders.submit, load_window), tally)
+        self._lanes = [lanes[lane] for lane in order]  # That of each step, again and again.
+        self._turn = 0
 
     @property
     def loading(self) -> bool:
-        return bool(self.pace.due)
+        """Whether some of the steps are not in memory yet."""
+        return any(lane.loading for lane in self._lanes)
 
     def __iter__(self) -> Iterator[T]:
-        return made_ahead(self._items, self._count, self._maker, _MADE_AHEAD)
+        return self
 
-    def comes_to_rest(self, seconds: float) -> bool:
+    def __next__(self) -> T:
+        if not self.left:
+            raise StopIteration
+        item = self._lanes[self._turn].take()
+        self._turn = (self._turn + 1) % len(self._lanes)
+        self.left -= 1
+        return item
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the next step is in memory within this time, or has failed to load."""
+        return self._lanes[self._turn].wait(seconds)
+
+    def wait_idle(self, seconds: float) -> bool:
         """Whether the windows that are on their way arrive within this time."""
-        return self._loaders.comes_to_rest(seconds)
+        return self._loaders.wait_idle(seconds)
 
     def close(self) -> None:
-        """Ends its threads."""
-        self._loaders.cancel()
-        self._maker.close()
+        """Ends its threads, and frees its windows."""
         self._loaders.close()
-        self._items = iter(())
+        self._lanes, self.left = [], 0
 
 
-def _one_ahead(
-    loaders: Background, load: Callable[[], _Served[T] | None], coming: list[Future[_Served[T] | None]], tally: Tally
-) -> Iterator[Iterable[T]]:
-    # Were a failed future still in this frame, its traceback would form a cycle that keeps the pass's pipes open.
-    while served := coming.pop().result():
-        coming.append(loaders.submit(load))
-        items, count, (real, slots) = served
-        tally.real += real
-        tally.slots += slots
-        yield itertools.islice(items, count - 1)
-        # The window is freed with its last item, since the loop may next wait for another lane's window to load.
-        last = [next(items)]
-        del served, items
-        yield map(list.pop, [last])
-    raise AssertionError("A lane has fewer steps than were planned.")
+class _LoadingLane(Generic[T]):
+    """A lane's items, from the window in use, while the next window loads."""
+
+    def __init__(self, load_next: Callable[[], futures.Future[_Served[T] | None]], tally: Tally) -> None:
+        self._load_next, self._tally = load_next, tally
+        self._coming = [load_next()]
+        self._items: Iterator[T] = iter(())
+        self._left = 0
+
+    @property
+    def loading(self) -> bool:
+        return not all(one.done() and one.exception() is None and one.result() is None for one in self._coming)
+
+    def wait(self, seconds: float) -> bool:
+        return bool(self._left or futures.wait(self._coming, seconds).done)
+
+    def take(self) -> T:
+        if not self._left:
+            # Were a failed future still here, its traceback would form a cycle that keeps the pass's memory.
+            served = self._coming.pop().result()
+            assert served, "A lane has fewer steps than were planned."
+            self._coming.append(self._load_next())
+            self._items, self._left, tokens = served
+            self._tally.add(*tokens)
+        item = next(self._items)
+        self._left -= 1
+        if not self._left:  # The loop may next wait for another lane's window, so this one is freed now.
+            self._items = iter(())
+        return item
 
 
 def _windows(
-    source: Source, epoch: Course, rank: int, steps: range, lane: Lane, options: BatchOptions, pace: Pace
+    source: Source, epoch: Course, rank: int, steps: range, lane: Lane, options: BatchOptions
 ) -> Iterator[Window]:
     """A lane's windows. A block is held from the first window that uses it to the last."""
     held: Held = {}
@@ -137,7 +165,7 @@ def _windows(
             keep_until = dict(zip(catalog.blocks_of(batches.ids).tolist(), itertools.count(1))) | keep_until
         for (first, last), end in zip(itertools.pairwise(cuts), offsets_of(batches.sizes)[cuts[1:]], strict=True):
             keep = {block for block, until in keep_until.items() if until > end}
-            fetch = functools.partial(load, catalog, source.fields, held=held, keep=keep, pause=pace.pause)
+            fetch = functools.partial(load, catalog, source.fields, held=held, keep=keep)
             yield _load_window(source, epoch, batches.between(first, last), options, fetch)
 
 

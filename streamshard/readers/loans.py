@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import threading
 import weakref
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+FREE, WRITTEN, BORROWED = range(3)  # What a slot's first byte says.
 _MOST_KEPT = 16  # In one process. It bounds the memory and the open files that a loop can tie up by keeping batches.
 _loans: set[Loan] = set()
 _lock = threading.RLock()  # Held across a fork. Garbage collection can end a loan at any time, so that takes no lock.
@@ -19,10 +19,10 @@ _pipes_to_close: list[int] = []
 
 @dataclass(eq=False)
 class Loan:
-    """A slot that this process reads. Its first byte is set until the slot is given back."""
+    """A slot that this process reads, in the `memory` of its file."""
 
     file: int
-    memory: mmap.mmap
+    memory: memoryview
     start: int
     end: int
     kept: bool = False  # Whether user code may have views of it.
@@ -32,6 +32,7 @@ class Loan:
     def begin(self) -> NDArray[np.uint8]:
         """The slot's bytes. The loan lasts until the last view of this array is gone, here and in forked children."""
         view = np.frombuffer(self.memory, np.uint8, self.end - self.start, self.start)
+        self.memory[self.start] = BORROWED
         _loans.add(self)
         weakref.finalize(view, self._drop).atexit = False
         return view
@@ -53,7 +54,7 @@ class Loan:
                 _loans.remove(self)
             except KeyError:  # Another thread was first, or this is a forked child, whose parent has the loan.
                 return
-            self.memory[self.start] = 0
+            self.memory[self.start] = FREE
 
 
 def on_loan(file: int) -> list[tuple[int, int]]:

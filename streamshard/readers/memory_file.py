@@ -9,24 +9,32 @@ from __future__ import annotations
 import bisect
 import contextlib
 import ctypes
+import math
 import mmap
+import operator
 import os
 import sys
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from multiprocessing import reduction
-from typing import Any, NamedTuple
+from typing import Any
 
-from streamshard.readers.loans import Loan, on_loan
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
+from streamshard.readers.loans import FREE, WRITTEN, Loan, on_loan
+
+LARGE = 16 << 10  # Bytes. Anything smaller crosses as fast through a pipe.
 _ALIGNMENT = 64  # Of each buffer, as torch aligns its own.
-_BUSY, _ZEROS = b"\1", bytes(_ALIGNMENT)
 _CLOSE_ON_EXEC = 1
-_MOST_PIECES = 1024  # That one system call writes.
 _open_files: weakref.WeakValueDictionary[int, MemoryFile] = weakref.WeakValueDictionary()
 
 
-class Slot(NamedTuple):
+@dataclass(eq=False)
+class Slot:
     """A part of a file that holds one message: a byte that says whether it is in use, and then the buffers."""
 
     start: int
@@ -34,13 +42,15 @@ class Slot(NamedTuple):
 
 
 class MemoryFile:
-    """Shared memory that one thread of one process writes. Workers inherit it, or get it pickled when spawned."""
+    """Shared memory that one process writes. Other processes inherit it, or get it pickled when they are spawned."""
 
-    def __init__(self, descriptor: int, key: int) -> None:
-        self.key, self._descriptor = key, descriptor
-        self._memory: mmap.mmap | None = None
-        self._size = 0
-        self._written: list[Slot] = []  # Those that may still be in use, in order.
+    def __init__(self, descriptor: int, key: int, in_use: Iterable[tuple[int, int]] = ()) -> None:
+        """`in_use` has the start and the end of each slot that an earlier writer left on loan."""
+        self.key, self.descriptor = key, descriptor
+        self.on_mapping: Callable[[NDArray[np.uint8]], None] | None = None  # Called with each new mapping.
+        self._memory = memoryview(b"")
+        self._slots = [Slot(*bounds) for bounds in in_use]  # Those that may still be in use, in order.
+        self._lock = threading.Lock()
         _open_files[key] = self
         weakref.finalize(self, os.close, descriptor).atexit = False
 
@@ -57,69 +67,106 @@ class MemoryFile:
         return _open_files[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (reduction.DupFd(self._descriptor), self.key)
+        return _received, (reduction.DupFd(self.descriptor), self.key)
 
-    def write(self, buffers: Sequence[memoryview]) -> tuple[Slot, list[int]]:
-        """Copies the buffers into a free slot. Returns it, and where in it each buffer starts."""
-        pieces: list[bytes | memoryview] = [_BUSY]
-        starts, size = [], len(_BUSY)
-        for buffer in buffers:
-            padding = -size % _ALIGNMENT
-            pieces += _ZEROS[:padding], buffer
-            starts.append(size + padding)
-            size += padding + len(buffer)
-        slot = self._free_slot(size + -size % mmap.PAGESIZE)
-        _write_all(self._descriptor, pieces, slot.start)
-        bisect.insort(self._written, slot)
-        return slot, starts
+    def reserve(self, size: int) -> Draft:
+        """Takes the first gap with room for this many bytes, so that the same few pages serve again and again."""
+        size = _round_up(_ALIGNMENT + size, mmap.PAGESIZE)
+        with self._lock:
+            memory = self.mapped(self._slots[-1].end if self._slots else 0)
+            self._slots = [slot for slot in self._slots if memory[slot.start] != FREE]
+            start = 0
+            for slot in self._slots:
+                if slot.start - start >= size:
+                    break
+                start = slot.end
+            slot = Slot(start, start + size)
+            if slot.end > os.fstat(self.descriptor).st_size:
+                os.ftruncate(self.descriptor, 8 * slot.end)  # Pages that are never written cost nothing.
+            memory = self.mapped(slot.end)
+            memory[slot.start] = WRITTEN
+            bisect.insort(self._slots, slot, key=operator.attrgetter("start"))
+        return Draft(slot, memory[slot.start : slot.end])
 
-    def borrow(self, slot: Slot) -> Loan:
-        return Loan(self.key, self._mapped(slot.end), *slot)
+    def withdraw(self, slot: Slot) -> None:
+        """Frees a slot that nobody has borrowed. Whoever it was meant for must be unable to borrow it any more."""
+        with self._lock:
+            if slot in self._slots and self._memory[slot.start] == WRITTEN:
+                self._memory[slot.start] = FREE
+
+    def borrow(self, start: int, end: int) -> Loan:
+        return Loan(self.key, self.mapped(end), start, end)
+
+    def mapped(self, end: int) -> memoryview:
+        """The file's bytes, up to `end` at least."""
+        memory = self._memory
+        if len(memory) < end:
+            # Locking pages makes them take memory, so a mapping that may be locked grows more slowly.
+            size = min(os.fstat(self.descriptor).st_size, (2 if self.on_mapping else 8) * end)
+            mapping = np.frombuffer(mmap.mmap(self.descriptor, size), np.uint8)
+            if self.on_mapping:
+                self.on_mapping(mapping)
+            memory = self._memory = mapping.data
+        return memory
 
     def trim(self) -> None:
         """Frees the memory of all slots but those on loan, for which the file stays. Its writer must have stopped."""
-        start, size = 0, os.fstat(self._descriptor).st_size
-        for end, next_start in [*on_loan(self.key), (size, size)]:
-            if end > start:
-                with contextlib.suppress(OSError):
-                    self._mapped(size).madvise(mmap.MADV_REMOVE, start, end - start)
-            start = next_start
+        start, size = 0, os.fstat(self.descriptor).st_size
+        self._memory = memoryview(b"")
+        with contextlib.suppress(OSError, ValueError), mmap.mmap(self.descriptor, size) as memory:
+            for end, next_start in [*on_loan(self.key), (size, size)]:
+                if end > start:
+                    memory.madvise(mmap.MADV_REMOVE, start, end - start)
+                start = next_start
 
-    def _free_slot(self, size: int) -> Slot:
-        """The first gap that is large enough, so that the same few pages serve again and again."""
-        if self._written:
-            memory = self._mapped(self._written[-1].end)
-            self._written = [slot for slot in self._written if memory[slot.start]]
-        start = 0
-        for slot in self._written:
-            if slot.start - start >= size:
-                break
-            start = slot.end
-        if start + size > self._size:
-            # Pages that are never written cost nothing, and each growth makes the readers map the file again.
-            os.ftruncate(self._descriptor, 8 * (start + size))
-            self._size = 8 * (start + size)
-        return Slot(start, start + size)
 
-    def _mapped(self, end: int) -> mmap.mmap:
-        memory = self._memory
-        if memory is None or len(memory) < end:
-            memory = self._memory = mmap.mmap(self._descriptor, 0)
-        return memory
+class Draft:
+    """A slot that is being filled, with arrays that are made in it and with copies of other buffers."""
+
+    def __init__(self, slot: Slot, memory: memoryview) -> None:
+        self.slot, self._memory = slot, memory
+        self._used = _ALIGNMENT
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A new array, which lies in the slot if it is large and there is room."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < LARGE or self._used + size > len(self._memory):
+            return np.empty(shape, dtype)
+        array: NDArray[Any] = np.ndarray(shape, dtype, self._memory, self._used)
+        self._used += _round_up(size, _ALIGNMENT)
+        return array
+
+    def finish(self, buffers: Sequence[memoryview]) -> list[int] | None:
+        """Copies in the buffers that lie elsewhere. Returns where each starts, or None if they do not fit."""
+        first = _address(self._memory)
+        starts = [_address(buffer) - first for buffer in buffers]
+        outside = [number for number, start in enumerate(starts) if not 0 <= start < len(self._memory)]
+        if self._used + room_for([buffers[number] for number in outside]) > len(self._memory):
+            return None
+        for number in outside:
+            start, size = self._used, len(buffers[number])
+            # numpy lets other threads run while it copies.
+            np.frombuffer(self._memory, np.uint8, size, start)[:] = np.frombuffer(buffers[number], np.uint8)
+            starts[number] = start
+            self._used += _round_up(size, _ALIGNMENT)
+        self.slot.end = self.slot.start + _round_up(self._used, mmap.PAGESIZE)
+        return starts
+
+
+def room_for(buffers: Iterable[memoryview]) -> int:
+    """The bytes that these buffers take in a slot."""
+    return sum(_round_up(len(buffer), _ALIGNMENT) for buffer in buffers)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def _address(buffer: memoryview) -> int:
+    return int(pa.py_buffer(buffer).address)
 
 
 def _received(duplicate: Any, key: int) -> MemoryFile:
     descriptor = duplicate.detach()
     os.set_inheritable(descriptor, False)
     return MemoryFile(descriptor, key)
-
-
-def _write_all(descriptor: int, pieces: list[bytes | memoryview], place: int) -> None:
-    """Writes with system calls, which unlike a copy into the mapping free the GIL, and raise if memory is short."""
-    for first in range(0, len(pieces), _MOST_PIECES):
-        some = pieces[first : first + _MOST_PIECES]
-        written = os.pwritev(descriptor, some, place)
-        for piece in some:  # A call stops at 2 GiB, and at a signal.
-            while written < len(piece):
-                written += os.pwrite(descriptor, piece[written:], place + written)
-            written, place = written - len(piece), place + len(piece)

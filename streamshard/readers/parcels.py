@@ -1,53 +1,37 @@
-"""Packing a step or a batch for another process, with its large buffers in shared memory and not in the pipe."""
+"""Packing steps or batches for another process, with their large buffers in shared memory and not in the pipe."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import copyreg
 import pickle
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from streamshard.readers.loans import Loan
-from streamshard.readers.memory_file import MemoryFile, Slot
-from streamshard.training.devices import pinned
+from streamshard.readers.memory_file import LARGE, Draft, MemoryFile, Slot, room_for
 
-_LARGE = 16 << 10  # Bytes. Anything smaller crosses as fast through the pipe.
-_LARGE_FOR_TORCH = 1 << 20  # The same, beside the files in which torch shares a tensor.
-_WITHOUT_NUMPY_FORM = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # What such a dtype travels as, by its size.
-_Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+Reducers = Mapping[type, Callable[[Any], Any]]
+_Spans = list[tuple[int, int]]  # Where each buffer starts and ends in its slot.
 
 
-class Parcel:
-    """Something on its way through one of a DataLoader's queues."""
+class Parcel(ABC):
+    """A value that has come from another process."""
 
-    def open(self) -> Any:
-        raise NotImplementedError
-
-    def pin_memory(self) -> Parcel:
-        """What the DataLoader calls on its pinning thread."""
-        return Unpacked(pinned(self.open()))
-
-
-@dataclass(frozen=True)
-class Unpacked(Parcel):
-    """A value that is in the process that needs it."""
-
-    value: Any
-
-    def open(self) -> Any:
-        return self.value
+    @abstractmethod
+    def open(self) -> Any: ...
 
 
 @dataclass(frozen=True)
 class _Piped(Parcel):
+    """A parcel that travels whole through the pipe."""
+
     pickled: bytes
     buffers: Sequence[bytearray]
 
@@ -56,106 +40,135 @@ class _Piped(Parcel):
 
 
 @dataclass(frozen=True)
-class _Shared(Parcel):
-    """A parcel that has arrived in a slot. If it is dropped unopened, the slot goes back all the same."""
+class _Written:
+    """A parcel in its writer's slot. Whoever unpickles it borrows the slot."""
 
-    loan: Loan
-    buffers: Sequence[memoryview]
+    file: int
+    slot: Slot
+    spans: _Spans
     pickled: bytes | None  # If it is not the last of the buffers.
 
-    def open(self) -> Any:
-        pickled, buffers = (self.pickled, self.buffers) if self.pickled else (self.buffers[-1], self.buffers[:-1])
-        if buffers and not self.loan.may_be_kept():
-            return pickle.loads(pickled, buffers=[np.array(buffer) for buffer in buffers])
-        return pickle.loads(pickled, buffers=buffers)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.file, self.slot.start, self.slot.end, self.spans, self.pickled)
 
 
 @dataclass(frozen=True)
-class _Posted(Parcel):
-    """A parcel that has been written to a slot. It unpickles as `_Shared`."""
+class _Borrowed(Parcel):
+    """A parcel that has arrived in a slot. If it is dropped unopened, the slot goes back all the same.
 
-    arguments: tuple[Any, ...]
+    It can be sent on to a worker, which copies it. This process must keep it until then.
+    """
 
-    def __reduce__(self) -> _Reduced:
-        return _arrive, self.arguments
+    loan: Loan
+    memory: memoryview
+    spans: _Spans
+    pickled: bytes | None
+
+    def open(self) -> Any:
+        return _load(self.memory, self.spans, self.pickled, copy=not self.loan.may_be_kept())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Forwarded, (self.loan.file, self.loan.start, self.loan.end, self.spans, self.pickled)
 
 
-def _arrive(file: int, start: int, end: int, starts: list[int], sizes: list[int], pickled: bytes | None) -> _Shared:
-    loan = MemoryFile.find(file).borrow(Slot(start, end))
-    memory = loan.begin().data
-    return _Shared(loan, [memory[first : first + size] for first, size in zip(starts, sizes, strict=True)], pickled)
+@dataclass(frozen=True)
+class _Forwarded(Parcel):
+    """A parcel in a slot that another process has borrowed."""
+
+    file: int
+    start: int
+    end: int
+    spans: _Spans
+    pickled: bytes | None
+
+    def open(self) -> Any:
+        memory = MemoryFile.find(self.file).mapped(self.end)[self.start : self.end]
+        return _load(memory, self.spans, self.pickled, copy=True)
 
 
-def pack(value: Any, file: MemoryFile | None) -> Parcel:
-    """The value as it is now. Without a file, or if that cannot take it, it goes through the pipe."""
-    pickled, buffers = _pickled(value, file is not None)
-    large = [*buffers, memoryview(pickled)] if len(pickled) >= _LARGE else buffers
+def _arrive(file: int, start: int, end: int, spans: _Spans, pickled: bytes | None) -> _Borrowed:
+    loan = MemoryFile.find(file).borrow(start, end)
+    return _Borrowed(loan, loan.begin().data, spans, pickled)
+
+
+def _load(memory: memoryview, spans: _Spans, pickled: bytes | None, copy: bool) -> Any:
+    buffers = [memory[start:end] for start, end in spans]
+    data = pickled or buffers.pop()
+    return pickle.loads(data, buffers=map(np.array, buffers) if copy else buffers)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A parcel that is ready to be sent, with the sizes of its pickle and of its large buffers."""
+
+    parcel: _Piped | _Written
+    pickle_bytes: int
+    buffer_bytes: int
+
+    @property
+    def slot(self) -> Slot | None:
+        return self.parcel.slot if isinstance(self.parcel, _Written) else None
+
+
+def pack(value: Any, file: MemoryFile | None, reducers: Reducers | None = None, draft: Draft | None = None) -> Packed:
+    """The value as it is now. Without a file, or if that cannot take it, it goes through the pipe.
+
+    `draft` is a slot of the file, in which some of the value's arrays may have been made.
+    """
+    pickled, buffers = _pickled(value, reducers or {})
+    sizes = len(pickled), room_for(buffers)
+    in_pipe = len(pickled) < LARGE
+    large = buffers if in_pipe else [*buffers, memoryview(pickled)]
     if file and large:
         with contextlib.suppress(OSError):
-            slot, starts = file.write(large)
-            return _Posted((file.key, *slot, starts, list(map(len, large)), pickled if large is buffers else None))
-    return _Piped(pickled, list(map(bytearray, buffers)))
+            slot, starts = _write(large, file, draft)
+            spans = [(start, start + len(buffer)) for start, buffer in zip(starts, large, strict=True)]
+            return Packed(_Written(file.key, slot, spans, pickled if in_pipe else None), *sizes)
+    parcel = _Piped(pickled, list(map(bytearray, buffers)))
+    if file and draft:
+        file.withdraw(draft.slot)
+    return Packed(parcel, *sizes)
 
 
-def _pickled(value: Any, shared: bool) -> tuple[bytes, list[memoryview]]:
-    """The pickle, and the large buffers that it leaves out if there is a `shared` file for them."""
+def _write(buffers: Sequence[memoryview], file: MemoryFile, draft: Draft | None) -> tuple[Slot, list[int]]:
+    if draft and (starts := draft.finish(buffers)):
+        return draft.slot, starts
+    larger = file.reserve(room_for(buffers))
+    starts = larger.finish(buffers)
+    assert starts is not None
+    if draft:
+        file.withdraw(draft.slot)
+    return larger.slot, starts
+
+
+def _pickled(value: Any, reducers: Reducers) -> tuple[bytes, list[memoryview]]:
+    """The pickle, and the large buffers that it leaves out."""
     pieces: list[bytes] = []
     buffers: list[memoryview] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if len(raw := buffer.raw()) < _LARGE:
+        if len(raw := buffer.raw()) < LARGE:
             return True
         buffers.append(raw)
         return False
 
     output: Any = SimpleNamespace(write=pieces.append)
-    pickler = ForkingPickler(output, 5, True, stays_inside if shared else None)
-    reducers: Any = pickler.dispatch_table
-    reducers[np.ndarray] = _reduce_array
-    reducers[torch.Tensor] = functools.partial(_reduce_tensor, reducers[torch.Tensor], shared)
-    if shared:
-        reducers[torch.UntypedStorage] = functools.partial(_reduce_storage, reducers[torch.UntypedStorage])
+    pickler = pickle.Pickler(output, 5, buffer_callback=stays_inside)
+    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce_array, memoryview: _reduce_view, **reducers}
     pickler.dump(value)
     return b"".join(pieces), buffers
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:
-    """Pickles an array so that it arrives writable, even if it is read-only here."""
-    return (array if array.flags.writeable else array.copy("A")).__reduce_ex__(5)
+    """Pickles an array so that it arrives writable, and one of numbers so that unpickling it runs no Python."""
+    flags = array.flags
+    if not flags.writeable:
+        return _reduce_array(array.copy("A"))
+    if flags.c_contiguous and array.size and array.dtype.kind in "biufc":
+        return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(array))  # type: ignore[arg-type]
+    return array.__reduce_ex__(5)
 
 
-def _reduce_tensor(torchs_own: Callable[[Any], _Reduced], shared: bool, tensor: torch.Tensor) -> _Reduced:
-    """An ordinary tensor travels as a numpy array, and keeps the order of its axes in memory."""
-    ordinary = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    if not ordinary or tensor.requires_grad or not (shared or tensor.nbytes < _LARGE_FOR_TORCH):
-        return torchs_own(tensor)
-    if tensor.is_contiguous():
-        try:
-            return _from_array, (tensor.numpy(force=True), None)
-        except TypeError:
-            if (stand_in := _WITHOUT_NUMPY_FORM.get(tensor.element_size())) is None:
-                return torchs_own(tensor)
-            return _from_array, (tensor.resolve_conj().resolve_neg().view(stand_in).numpy(), tensor.dtype)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if span > tensor.numel():  # It is a slice, and the gaps stay behind.
-        return _reduce_tensor(torchs_own, shared, tensor.clone())
-    return _strided, (tensor.as_strided((span,), (1,)), tuple(tensor.shape), tensor.stride())
-
-
-def _reduce_storage(torchs_own: Callable[[Any], _Reduced], storage: torch.UntypedStorage) -> _Reduced:
-    """torch takes every other kind of tensor apart into storages, which it would share through /dev/shm."""
-    if storage.device.type != "cpu":
-        return torchs_own(storage)
-    return _storage_of, (torch.empty(0, dtype=torch.uint8).set_(storage),)
-
-
-def _from_array(array: NDArray[Any], dtype: torch.dtype | None) -> torch.Tensor:
-    return torch.from_numpy(array) if dtype is None else torch.from_numpy(array).view(dtype)
-
-
-def _strided(values: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
-    return values.as_strided(shape, strides)
-
-
-def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return tensor.untyped_storage()
+def _reduce_view(view: memoryview) -> Any:
+    """A view arrives as bytes, so large ones are not copied on this side but into the slot."""
+    return bytes, (pickle.PickleBuffer(view),)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -15,24 +15,17 @@ from streamshard.batching.fields import Field
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.source.catalog import Catalog
-from streamshard.storage.threads import paced
 
 Held = dict[int, list[Column]]  # Decoded blocks, by number.
 _CLOSE = 8  # Ids are close if their range is at most this many times their count.
 
 
 def load(
-    catalog: Catalog,
-    fields: Sequence[Field],
-    ids: Ints,
-    held: Held,
-    keep: Collection[int],
-    pause: Callable[[int], None] = lambda _: None,
+    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int]
 ) -> tuple[Samples, Ints]:
     """The samples with these ids, and the row of each id among them, which is negative if it was skipped as damaged.
 
     Blocks in `held` are not fetched again. It is updated in place, to hold only the blocks that `keep` names.
-    `pause` is called after each block that is fetched, with the count of them all.
     """
     wanted, rows = _unique(ids)
     first_samples = catalog.first_samples
@@ -59,15 +52,13 @@ def load(
         if number in keep:
             held[number] = columns
         collect(number, columns)
-        pause(len(missing))
 
     missing = np.array([number for number in numbers.tolist() if number not in held], np.int64)
     for number in held.keys() & numbers.tolist():
         collect(number, held[number])
     for number in [number for number in held if number not in keep]:
         del held[number]
-    with paced(lambda: pause(len(missing))):
-        catalog.blocks(missing, decode, {field.path[0] for field in fields})
+    catalog.blocks(missing, decode, {field.path[0] for field in fields})
     # The blocks lie in the columns in the order in which they arrived.
     new_starts = np.full_like(starts, -len(wanted))
     new_starts[arrived] = offsets_of(counts[arrived])[:-1]

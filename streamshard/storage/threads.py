@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from streamshard.storage.retry import check_cancelled, sibling_failed
@@ -14,17 +13,6 @@ from streamshard.storage.retry import check_cancelled, sibling_failed
 T = TypeVar("T")
 R = TypeVar("R")
 REMOTE_THREADS = 32
-_pause: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("pause", default=lambda: None)
-
-
-@contextlib.contextmanager
-def paced(pause: Callable[[], None]) -> Iterator[None]:
-    """Meanwhile, `run_all` calls `pause` after each thread that it starts, so unhurried work takes few threads."""
-    token = _pause.set(pause)
-    try:
-        yield
-    finally:
-        _pause.reset(token)
 
 
 def concurrently(work: Callable[[T], R], tasks: Iterable[T]) -> list[R]:
@@ -54,7 +42,6 @@ def run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None
             run = contextvars.copy_context().run
             helpers.append(threading.Thread(target=run, args=[drain], name="streamshard-range", daemon=True))
             helpers[-1].start()
-            _pause.get()()
         contextvars.copy_context().run(drain)
         for helper in helpers:
             helper.join()

@@ -1,10 +1,11 @@
-"""The last stage, which a worker can run: a step's samples to tensors, through the transforms."""
+"""The last stage, which a worker can run: a step's samples or arrays to tensors, through the transforms."""
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +13,12 @@ import numpy as np
 import torch
 
 from streamshard.batching.columns import Batch
-from streamshard.batching.fields import batch_dtype
 from streamshard.batching.window import Window
 from streamshard.errors import SettingsError
 from streamshard.seeding import seeded
 from streamshard.training.collate import Collator
 from streamshard.training.skipping import Reported, SampleRunner, StepReport
-from streamshard.transforms import ModelInputs, Normalize
+from streamshard.transforms import READY_MADE
 from streamshard.transforms.other_keys import stored_fields
 
 Transform = Callable[[Any], Any]
@@ -34,10 +34,10 @@ def as_chain(transforms: Transforms, name: str) -> tuple[Transform, ...]:
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """Turns loaded steps into what the training loop gets: batches, or single samples if not `batched`.
+    """Turns a reader's items into what the training loop gets: batches, or single samples if not `batched`.
 
-    `collate` is the user's function, which takes the place of the `collator`. `stored` has the source's fields, and for
-    each whether it holds numbers.
+    `collate` is the user's function, which takes the place of the `collator`, and `last` a Loader's `collate_fn`.
+    `stored` has the source's fields, and for each whether it holds numbers.
     """
 
     sample_transforms: tuple[Transform, ...]
@@ -48,6 +48,7 @@ class BatchMaker:
     skips_damage: bool
     runner: SampleRunner
     collate: Transform | None = None
+    last: Transform | None = None
     collator: Collator = field(default_factory=Collator)
 
     @property
@@ -60,37 +61,40 @@ class BatchMaker:
         return bool(self.sample_transforms) or self.collate is not None
 
     @property
-    def needs_seeds(self) -> bool:
-        """Whether a transform may draw from the process's random generators. If none does, any thread can run them."""
-        return self.takes_samples or not all(isinstance(one, ModelInputs | Normalize) for one in self.transforms)
+    def runs_users_code(self) -> bool:
+        return self.takes_samples or bool(self.last) or not all(type(one) in READY_MADE for one in self.transforms)
 
-    def __call__(self, step: Window, key: int) -> Any:
+    @functools.cached_property
+    def readers_transforms(self) -> tuple[Transform, ...]:
+        """The ready-made transforms that come before any of the user's. numpy has no bfloat16 to give them."""
+        if self.takes_samples or self.bfloat16:
+            return ()
+        return tuple(itertools.takewhile(lambda one: type(one) in READY_MADE, self.transforms))
+
+    def finish(self, items: Iterable[Any], keys: Iterator[int]) -> Iterator[Any]:
+        """The batch for each item, with the user's functions seeded by its key."""
+        self.collator.begin_pass()
+        return map(self, items, keys) if self.runs_users_code or self.bfloat16 else map(as_tensors, items)
+
+    def __call__(self, item: Any, key: int) -> Any:
         """One step's batch, as `Reported` if there is something to report."""
+        report = StepReport()
         with seeded(key):
-            if not self.takes_samples:
-                return next(self.batches(step))
-            report = StepReport()
-            batch = self.apply(self.transforms, self._from_samples(step, report))
+            batch = self._from_samples(item, report) if self.takes_samples else self._from_arrays(item)
+            batch = self.apply(self.transforms[len(self.readers_transforms) :], batch)
+        if self.last:
+            with seeded(key ^ (2**64 - 1)):
+                batch = self.apply([self.last], batch)
         return Reported(batch, report) if report.tried else batch
-
-    def transformed(self, batch: Any, key: int) -> Any:
-        with seeded(key):
-            return self.apply(self.transforms, batch)
 
     def apply(self, transforms: Sequence[Transform], batch: Any) -> Any:
         """Runs transforms on one of this source's batches."""
         with stored_fields(self.stored):
             return apply(transforms, batch)
 
-    def batches(self, window: Window) -> Iterator[Any]:
-        batches = self.tensors(window)
-        return map(functools.partial(self.apply, self.transforms), batches) if self.transforms else batches
-
-    def tensors(self, window: Window) -> Iterator[Any]:
-        if not self.batched:
-            return (_single(step, step.dicts()[0]) for step in window.steps_sharing_samples())
-        batches = window.batches(torch.from_numpy)
-        return map(self._with_bfloat16, batches) if self.bfloat16 else batches
+    def _from_arrays(self, arrays: Batch) -> Batch:
+        batch = as_tensors(arrays)
+        return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16 if self.batched}
 
     def _from_samples(self, step: Window, report: StepReport) -> Any:
         transform = functools.partial(apply, self.sample_transforms, none_ends=self.runner.spares is not None)
@@ -100,10 +104,9 @@ class BatchMaker:
         if self.collate is not None:
             batch = _marked(apply([self.collate], samples), step)
         elif self.batched:
-            arrays = self.collator(step, samples)
-            return {name: torch.from_numpy(one) if type(one) is np.ndarray else one for name, one in arrays.items()}
+            return as_tensors(self.collator(step, samples))
         else:
-            batch = _single(step, samples[0])
+            batch = as_tensors(step.as_single(samples[0])) if isinstance(samples[0], Mapping) else samples[0]
         if not isinstance(batch, Mapping) and (filler_is_planned or np.any(step.marks.get("_filler", False))):
             raise SettingsError(
                 "This epoch has filler, a repeated sample that only keeps the ranks in step, and a "
@@ -113,8 +116,13 @@ class BatchMaker:
             )
         return batch
 
-    def _with_bfloat16(self, batch: Batch) -> Batch:
-        return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16}
+
+def as_tensors(arrays: Batch) -> Batch:
+    """A batch with a tensor in place of each array of numbers. They share their memory."""
+    return {
+        name: torch.from_numpy(value) if type(value) is np.ndarray and value.dtype.kind in "biufc" else value
+        for name, value in arrays.items()
+    }
 
 
 def _marked(batch: Any, step: Window) -> Any:
@@ -124,25 +132,6 @@ def _marked(batch: Any, step: Window) -> Any:
     marked = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
     marked.update({name: torch.tensor(values) for name, values in step.marks.items()})
     return marked
-
-
-def _single(step: Window, sample: Any) -> Any:
-    if not isinstance(sample, Mapping):
-        return sample
-    parsed = {one.name for one in step.samples.fields if one.parsed}
-    return with_tensors({**sample, **{name: values.item() for name, values in step.marks.items()}}, parsed)
-
-
-def with_tensors(given: Mapping[str, Any], parsed: Collection[str]) -> dict[str, Any]:
-    """A sample as a Dataset of single samples yields it. `parsed` are the fields whose floats came from text."""
-    sample = dict(given)
-    for name, value in sample.items():
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            array = np.array(value, batch_dtype(value.dtype, name in parsed, 0))
-            sample[name] = torch.from_numpy(array) if isinstance(value, np.ndarray) else array[()]
-        elif name in parsed and isinstance(value, float):
-            sample[name] = np.float32(value)
-    return sample
 
 
 def apply(chain: Sequence[Transform], value: Any, none_ends: bool = False) -> Any:

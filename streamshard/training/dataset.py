@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -14,24 +12,24 @@ from streamshard import frameworks
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.batching import packed
 from streamshard.batching.options import BatchOptions, Padding, check_batching, check_collate
-from streamshard.batching.window import Window
-from streamshard.errors import SettingsError, StreamshardError
+from streamshard.errors import SettingsError
 from streamshard.loading.advice import warn_about_settings
 from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.order_arguments import check_order
-from streamshard.loading.planner import Planner, Serve
+from streamshard.loading.planner import Planner
 from streamshard.loading.recipe_planner import RecipePlanner
-from streamshard.loading.stream import Stream, Tally
+from streamshard.loading.stream import Tally
 from streamshard.order.cursor import Position
+from streamshard.readers.job import Job
 from streamshard.source import source as sources
 from streamshard.source.recipe import Recipe
 from streamshard.storage.store import Url
 from streamshard.training.batch_maker import BatchMaker, Transform, Transforms, as_chain
-from streamshard.training.progress import Progress
+from streamshard.training.positions import Positions
 from streamshard.training.ranks import find_rank, group_place, place_in_mesh, refuse_stale_rank
 from streamshard.training.shared_start import Stage
 from streamshard.training.skipping import Reported, SampleRunner, Skips
-from streamshard.training.stock_passes import Pass, RecipePasses, StockPasses
+from streamshard.training.stock_passes import Pass
 from streamshard.transforms import CausalLM
 
 if TYPE_CHECKING:
@@ -140,10 +138,7 @@ class Dataset(IterableDataset[Any]):
             if self.planner.packing and isinstance(each, CausalLM):
                 each.check_packing()
         warn_about_settings(self.planner)
-        self.progress = Progress(self.planner, self.rank, self.planner.start())
-        self.latest = self.progress  # The Progress that moved last: its own, or a Loader's.
-        self.followers: weakref.WeakSet[Progress] = weakref.WeakSet()  # Those of its Loaders, which move when it does.
-        self._passes = (RecipePasses if self.recipe else StockPasses)(self.progress)
+        self.positions = Positions(self.planner, self.rank)
 
     def _new_planner(self, read: sources.Source, world_size: int) -> Planner:
         arguments: dict[str, Any] = self._order_arguments | {"world_size": world_size}
@@ -164,32 +159,24 @@ class Dataset(IterableDataset[Any]):
                 )
             self.planner = self._new_planner(self.planner.source, world_size)
             self.rank, self.world_size = rank, world_size
-            for progress in (self.progress, *self.followers):
-                progress.move_to(self.planner, rank)
-            self._passes = type(self._passes)(self.progress)
+            self.positions.place(self.planner, rank)
         self.rank_was_found, self.peers_are_known = False, True
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "followers": None, "_senders_place": group_place() or self._senders_place}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, followers=weakref.WeakSet())
+        return {**vars(self), "_senders_place": group_place() or self._senders_place}
 
     def __len__(self) -> int:
         """The steps in the whole epoch, wherever it is resumed."""
-        return self.shown.length()
+        return self.positions.shown.length()
 
     @property
     def epoch(self) -> int:
-        return self.shown.position.epoch
+        return self.position().epoch
 
-    @property
-    def shown(self) -> Progress:
-        """The latest progress, without rolling into the next epoch. `len`, `epoch`, `ids` and `state_dict` use it."""
-        if self.latest is self.progress:
-            self._passes.follow_workers()
-        return replace(self.latest, rolls_over=False)
+    def position(self) -> Position:
+        """Where the pass that moved last stands, whether it is this Dataset's own or a Loader's."""
+        return self.positions.shown.position
 
     def check_use(self) -> None:
         """Raises if ranks would overlap, or a framework would split this rank's share again."""
@@ -202,16 +189,11 @@ class Dataset(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
         self.check_use()  # A framework calls this on every rank, though it may read on only one.
-        self.progress.set_epoch(epoch, afresh=self._passes.shared.was_read)
-        if not self.recipe:  # Workers would go back to where this process last saw the run.
-            self._announce(lambda follower: follower.set_epoch(epoch))
+        self.positions.set_epoch(epoch)
 
     def seek(self, step: int) -> None:
         """Makes the next pass start at this step of the epoch."""
-        shown = self.shown
-        shown.seek(step)
-        self.progress.resume(shown.position)
-        self._announce(lambda follower: follower.seek(step))
+        self.positions.seek(step)
 
     def ids(self, step: int, rank: int | None = None, with_source: bool = False) -> list[Any]:
         """The `_id`s of one batch of the current epoch, from the index alone.
@@ -219,7 +201,7 @@ class Dataset(IterableDataset[Any]):
         `with_source` gives pairs of source and id. A source is its name where it has one, and otherwise its `_source`.
         """
         rank = self.rank if rank is None else whole_number(rank, "rank", 0)
-        parts, ids = self.planner.ids(self.shown.position, whole_number(step, "step", 0), rank)
+        parts, ids = self.planner.ids(self.position(), whole_number(step, "step", 0), rank)
         if not switch(with_source, "with_source"):
             return ids
         names = self.source.view.names
@@ -232,7 +214,7 @@ class Dataset(IterableDataset[Any]):
         """The steps and ranks at which the current epoch, or the recipe since its last edit, delivers a sample."""
         part = self.planner.part_of(source)
         sample = whole_number(id, "id", 0, self.source.view.parts[part].manifest.samples - 1)
-        return self.planner.steps_of(self.shown.position, part, sample)
+        return self.planner.steps_of(self.position(), part, sample)
 
     def save_plan(self) -> list[str]:
         """Stores beside the data what this view and these settings need, and returns the files' URLs.
@@ -243,23 +225,11 @@ class Dataset(IterableDataset[Any]):
 
     def state_dict(self, step: int | None = None) -> dict[str, str]:
         """The state after `step` batches of the current epoch, or after those that this process has yielded."""
-        if step is None and get_worker_info():
-            return self.shown.state_dict() | self._passes.worker_state()
-        if step is None and self.latest is self.progress and self._passes.shared.workers_have_read:
-            raise StreamshardError(
-                "This process cannot see how far a DataLoader's workers have come. Use streamshard.Loader, "
-                "or count the batches of this epoch and call dataset.state_dict(step=count)."
-            )
-        return self.shown.state_dict(step)
+        return self.positions.state_dict(step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass start where the state was taken."""
-        position = self.planner.position_of(state)
-        if get_worker_info():
-            self._passes.restore_worker(position, state)
-        elif not (position.epoch < self.progress.position.epoch and frameworks.state_comes_late()):
-            self.progress.resume(position)
-            self._announce(lambda follower: follower.resume(position))
+        self.positions.load_state_dict(state)
 
     def transform_arguments(self) -> dict[str, Any]:
         """The arguments with which another Dataset pads and transforms its samples as this one does."""
@@ -273,52 +243,35 @@ class Dataset(IterableDataset[Any]):
         """An unshuffled Dataset of the same samples, as for evaluation. It takes over no other argument."""
         return Dataset(self.planner.source, shuffle=False, **arguments)
 
-    def stream(self, position: Position, stride: int, tally: Tally, serve: Serve | None = None) -> Stream[Any]:
-        """Starts to load every `stride`th step from this position. Without `serve`, its items are for `batches`."""
+    def job(self) -> Job:
+        """What must be read for this rank's batches. The `maker` finishes each of its items."""
         maker = self.maker
-        maker.collator.begin_pass()
-        if serve is None:
-            whole = maker.tensors if maker.needs_seeds else maker.batches
-            serve = Window.steps_sharing_samples if maker.takes_samples else whole
-        return self.planner.stream(position, self.rank, stride, self._options, serve, tally)
-
-    def batches(self, stream: Stream[Any], position: Position, stride: int = 1) -> Iterator[Any]:
-        """The finished batches of a stream. Transforms that need a seed run here, on the caller's thread."""
-        maker = self.maker
-        if not maker.needs_seeds:
-            return iter(stream)
-        seeds = self.planner.seeds(position, self.rank, stride)
-        return map(maker if maker.takes_samples else maker.transformed, stream, seeds)
+        gives: Any = "windows" if maker.takes_samples else "batches" if maker.batched else "samples"
+        return Job(self.planner, self.rank, self._options, gives, maker.readers_transforms, maker.stored)
 
     def new_skips(self) -> Skips:
         """What a loop passes each `Reported` of `batches` through."""
         return Skips(len(self.source) // self.world_size)
 
     def __iter__(self) -> Iterator[Any]:
-        self.latest = self.progress
-        return self._pass(self._passes.choose(), frameworks.misuse_of_dataset(self.maker.batched))
+        self.positions.moving(self.positions.own)
+        return self._pass(self.positions.passes.choose(), frameworks.misuse_of_dataset(self.maker.batched))
 
     def _pass(self, chosen: Pass, misuse: str | None) -> Iterator[Any]:
         self.check_use()
         if misuse:
             raise SettingsError(misuse)
-        self._passes.begin(chosen)
+        progress, passes = self.positions.own, self.positions.passes
+        passes.begin(chosen)
         start, stride = chosen.start, chosen.stride
-        length = self.progress.begin(start)
-        with contextlib.closing(self.stream(start, stride, Tally())) as stream:
-            batches, skips = self.batches(stream, start, stride), self.new_skips()
+        length = progress.begin(start)
+        with contextlib.closing(self.job().stream(start, stride, Tally())) as stream:
+            batches = self.maker.finish(stream, self.planner.seeds(start, self.rank, stride))
+            skips = self.new_skips()
             for step, made in zip(range(start.step + stride, length + stride, stride), batches, strict=True):
                 batch = skips.receive(made) if type(made) is Reported else made
-                self.progress.advance(start, min(step, length), length)
+                progress.advance(start, min(step, length), length)
                 if step >= length:  # Some loops never ask for the batch after the last.
-                    self._passes.note(chosen, Stage.ENDED)
+                    passes.note(chosen, Stage.ENDED)
                 yield batch
-        self._passes.note(chosen, Stage.EXHAUSTED)
-
-    def _announce(self, move: Callable[[Progress], None]) -> None:
-        """Tells a stock DataLoader's workers of a new position, and makes the same move in each Loader."""
-        self.latest = self.progress
-        self._passes.post()
-        for follower in self.followers:
-            move(follower)
-            self.latest = follower
+        passes.note(chosen, Stage.EXHAUSTED)

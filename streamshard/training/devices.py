@@ -5,12 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import os
+import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
+
+_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
 def check_device(given: Any) -> torch.device:
@@ -21,6 +28,37 @@ def check_device(given: Any) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise SettingsError(f'device is "{device}", but torch finds {count} CUDA devices. Choose another, or "cpu".')
     return device
+
+
+def can_pin() -> bool:
+    """Whether there is a device for which memory can be pinned."""
+    return bool(torch.cuda.is_available() or torch.xpu.is_available())
+
+
+@dataclasses.dataclass(frozen=True)
+class PageLock:
+    """Page-locks the shared memory in which batches arrive, so that they go to the device with no copy on the host."""
+
+    device: torch.device | None
+
+    def __call__(self, mapping: NDArray[np.uint8]) -> None:
+        address = mapping.ctypes.data
+        with torch.cuda.device(self.device):
+            failure = int(_runtime().cudaHostRegister(address, mapping.nbytes, _FOR_ALL_DEVICES))
+            if failure:  # Each batch is then pinned by a copy. CUDA hands the failure to the next kernel, so run one.
+                with contextlib.suppress(RuntimeError):
+                    torch.ones(1, device=self.device).neg()
+                return
+        weakref.finalize(mapping, _unlock, address, mapping.base, os.getpid()).atexit = False
+
+
+def _unlock(address: int, still_mapped: object, owner: int) -> None:
+    if os.getpid() == owner:
+        _runtime().cudaHostUnregister(address)
+
+
+def _runtime() -> Any:
+    return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 
 def pinned(batch: Any) -> Any:
@@ -40,17 +78,32 @@ def _pin(value: Any) -> Any:
 def on_device(batches: Iterator[Any], device: torch.device) -> Generator[Any, None, None]:
     """The batches on the device. Each one's copy is begun before the one before it is given out."""
     side = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-    copies = (_begin_copy(batch, device, side) for batch in batches)
-    coming = [next(copies, copies)]
-    while coming[0] is not copies:
-        # Before the next copy is queued, or this step would wait for that one too.
-        batch = _end_copy(coming.pop(), device, side)
-        try:
-            coming.append(next(copies, copies))
-        except Exception:
-            yield batch  # The error belongs to the step after this one.
-            raise
-        yield batch
+    # Batches on the host that a copy may still be reading, since a reader writes over one as soon as it is dropped.
+    sources: deque[tuple[Any, Any]] = deque()
+
+    def begin_copy(batch: Any) -> Any:
+        while sources and sources[0][0].query():
+            sources.popleft()
+        copied = _begin_copy(batch, device, side)
+        if side is not None:
+            sources.append((side.record_event(), batch))
+        return copied
+
+    copies = map(begin_copy, batches)
+    try:
+        coming = [next(copies, copies)]
+        while coming[0] is not copies:
+            # Before the next copy is queued, or this step would wait for that one too.
+            batch = _end_copy(coming.pop(), device, side)
+            try:
+                coming.append(next(copies, copies))
+            except Exception:
+                yield batch  # The error belongs to the step after this one.
+                raise
+            yield batch
+    finally:
+        if sources:
+            sources[-1][0].synchronize()
 
 
 def _begin_copy(batch: Any, device: torch.device, side: torch.cuda.Stream | None) -> Any:

@@ -90,7 +90,7 @@ def _report(given: object) -> _Report:
     dataset = holder.dataset if isinstance(holder, Loader) else holder
     try:
         dataset.check_use()
-        facts = dataset.planner.describe(holder.position() if isinstance(holder, Loader) else dataset.shown.position)
+        facts = dataset.planner.describe(holder.position())
     except StreamshardError as error:
         return _Report(process, failure=f"cannot use its Dataset ({error})")
     return _Report(process, dataset.rank, dataset.world_size, facts, dataset.peers_are_known)

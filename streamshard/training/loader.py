@@ -9,26 +9,26 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader
 
 from streamshard import frameworks
-from streamshard.batching.window import Window
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.loading.stream import Stream
 from streamshard.order.cursor import Position
+from streamshard.readers.pool import Readers, Steps
 from streamshard.training.dataset import Dataset
-from streamshard.training.devices import check_device, on_device, pinned
+from streamshard.training.devices import PageLock, can_pin, check_device, on_device, pinned
 from streamshard.training.loader_options import ExplainedCollate, check_options
 from streamshard.training.metrics import Metrics
 from streamshard.training.progress import Progress
 from streamshard.training.skipping import Reported
-from streamshard.training.workers import Task, Workers
+from streamshard.training.workers import Workers
 
 _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
-_GRACE_SECONDS = 2
 _MOST_EMPTY_PASSES = 1000
 
 
@@ -54,8 +54,9 @@ class EpochSampler:
 class Loader(DataLoader[Any]):
     """Iterates a Dataset epoch after epoch, and counts the batches that were received, not those fetched ahead.
 
-    It takes a DataLoader's options. Reading happens on threads of this process; workers run the transforms, and none is
-    started if there is nothing for it to run. With `device`, each batch is copied there during the step before it.
+    It takes a DataLoader's options. A reader process loads and batches the samples, unless the data is small or
+    `num_workers` is 0. Workers run the user's transforms; if there are none, up to `num_workers` processes read. With
+    `device`, each batch is copied there during the step before it.
     """
 
     dataset: Dataset
@@ -75,21 +76,21 @@ class Loader(DataLoader[Any]):
         # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
         vars(self)["sampler"] = EpochSampler(self)
         collate = options.pop("collate_fn", None)
-        if not (dataset.maker.has_transforms or collate or self.worker_init_fn):
-            options = {name: options[name] for name in ("generator", "pin_memory") if name in options}
-        if self.timeout and not options.get("num_workers"):
+        self._maker = replace(dataset.maker, last=collate and ExplainedCollate(collate))
+        self._workers = None
+        to_cuda = self.device is not None and self.device.type == "cuda"
+        if self.num_workers and (self._maker.runs_users_code or self.worker_init_fn):
+            # Pinning then happens on torch's thread, and not on the loop's.
+            self._workers = Workers(self._maker, {"pin_memory": to_cuda} | options)
+        elif self.timeout:
             reason = "timeout limits the wait for a worker, and this Loader starts none."
             warnings.warn(f"{reason} Workers start with num_workers= and a transform for them to run.", stacklevel=2)
-            options.pop("timeout", None)
-        if self.device and self.device.type == "cuda" and options.get("num_workers"):
-            options.setdefault("pin_memory", True)  # On torch's thread, and not on the loop's.
-        needed = options.get("num_workers") or collate or (self.pin_memory and not torch.cuda.is_available())
-        self._workers = Workers(dataset.maker, collate and ExplainedCollate(collate), options) if needed else None
-        start = dataset.progress.next_start
-        self._progress = Progress(dataset.planner, dataset.rank, start, target=start, rolls_over=True)
+        readers = 1 if self._workers else options.get("num_workers", 1)
+        # A batch can be copied to the device from where it arrives, if no function of the user's sees it on the way.
+        direct = to_cuda and not (self._workers or self._maker.runs_users_code)
+        self._readers = Readers(readers, bool(self._workers), PageLock(self.device) if direct else None)
+        self._progress = dataset.positions.add_loader()
         self._metrics, self._empty_passes = Metrics(dataset.new_skips()), 0
-        self._coming: dict[Position, Stream[Any] | None] = {}  # The next epoch, if it has begun to load.
-        dataset.followers.add(self._progress)
 
     @property
     def sampler(self) -> Any:
@@ -129,19 +130,20 @@ class Loader(DataLoader[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass start where the state was taken, or in the next epoch if that was an epoch's end."""
-        self._progress.resume(self.dataset.planner.position_of(state))
-        self.dataset.latest = self._progress
+        position = self.dataset.planner.position_of(state)
+        self._moving().resume(position)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
         self.dataset.check_use()
-        self._progress.set_epoch(epoch)
-        self.dataset.latest = self._progress
+        self._moving().set_epoch(epoch)
 
     def seek(self, step: int) -> None:
         """Makes the next pass start at this step of the epoch."""
-        self._progress.seek(step)
-        self.dataset.latest = self._progress
+        self._moving().seek(step)
+
+    def _moving(self) -> Progress:
+        return self.dataset.positions.moving(self._progress)
 
     def consumed(self) -> dict[str, dict[str, float]]:
         """The samples, tokens and passes that each source of a recipe has given on all ranks, up to this step."""
@@ -152,16 +154,15 @@ class Loader(DataLoader[Any]):
         return self._metrics.report(self.dataset.source)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_coming": {}, "wrap_pass": None}
+        return {**vars(self), "wrap_pass": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.dataset.followers.add(self._progress)
+        self.dataset.positions.add_loader(self._progress)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         frameworks.announce_pass(self)
-        start = self._progress.target = self._progress.next_start
-        self.dataset.latest = self._progress
+        start = self._moving().target = self._progress.next_start
         batches = self._pass(start)
         return self.wrap_pass(self, batches) if self.wrap_pass else batches
 
@@ -169,6 +170,7 @@ class Loader(DataLoader[Any]):
         self.dataset.check_use()  # Not in __iter__, where a framework may hide the error behind one of its own.
         progress, metrics, clock = self._progress, self._metrics, time.perf_counter
         start = progress.target or start  # It may have been moved between iter() and the first batch.
+        self._readers.prepare(self.dataset.job())
         length = progress.begin(start)
         self._empty_passes = self._empty_passes + 1 if self.dataset.recipe and start.step >= length else 0
         if self._empty_passes > _MOST_EMPTY_PASSES:
@@ -180,22 +182,19 @@ class Loader(DataLoader[Any]):
             return
         asked, stepped = clock(), metrics.stepped
         with contextlib.ExitStack() as stack:
-            stack.callback(self._end_loading)
+            stack.callback(self._end_pass)
             # It opens on first use, so that workers are forked before it has threads.
-            stream = functools.cache(lambda: stack.enter_context(contextlib.closing(self._take_stream(start))))
-            if self._workers is None:
-                batches = self._made_here(stream(), start)
-            else:
-                run = self._workers.run(self._tasks(stream, start), length - start.step)
-                batches = stack.enter_context(contextlib.closing(run))
-            if self.device is not None:
-                batches = stack.enter_context(contextlib.closing(on_device(batches, self.device)))
-            for step, made in enumerate(batches, start.step + 1):
+            steps = functools.cache(lambda: stack.enter_context(closing(self._readers.open(start, metrics.tally))))
+            following = self._pass_to_begin_early(start)
+            for step, made in enumerate(self._batches(steps, start, stack), start.step + 1):
                 batch = metrics.skips.receive(made) if type(made) is Reported else made
                 # Some loops never ask for the batch after the last, so the epoch moves on before the last is given.
                 progress.advance(start, step, length)
-                if metrics.stepped - stepped > _TRAINING_SECONDS and not (stream().loading or self._coming):
-                    self._begin_next_epoch(stream(), start, metrics.stepped - stepped, step - start.step)
+                in_loop = metrics.stepped - stepped
+                is_training = in_loop > _TRAINING_SECONDS and in_loop > _TRAINING_STEP * (step - start.step)
+                if following and is_training and not steps().loading:
+                    self._readers.begin_early(following, metrics.tally)
+                    following = None
                 given = clock()
                 metrics.steps += 1
                 metrics.waited += given - asked
@@ -203,46 +202,29 @@ class Loader(DataLoader[Any]):
                 asked = clock()
                 metrics.stepped += asked - given
 
-    def _made_here(self, stream: Stream[Any], start: Position) -> Iterator[Any]:
-        batches = self.dataset.batches(stream, start)
-        return map(pinned, batches) if self.pin_memory else batches
+    def _batches(self, steps: Callable[[], Steps], start: Position, stack: contextlib.ExitStack) -> Iterator[Any]:
+        """The finished batches, on the device. The `stack` closes what they need."""
+        keys = self.dataset.planner.seeds(start, self.dataset.rank)
+        batches: Iterator[Any]
+        if self._workers:
+            batches = stack.enter_context(closing(self._workers.run(_when_asked(steps), keys, self._readers.files)))
+        else:
+            batches = self._maker.finish(steps(), keys)
+            batches = map(pinned, batches) if self.pin_memory and can_pin() else batches
+        return batches if self.device is None else stack.enter_context(closing(on_device(batches, self.device)))
 
-    def _tasks(self, stream: Callable[[], Stream[Window]], start: Position) -> Iterator[Task]:
-        yield from zip(stream(), self.dataset.planner.seeds(start, self.dataset.rank), strict=False)
+    def _pass_to_begin_early(self, start: Position) -> Position | None:
+        """The next epoch, unless there is none, or it would load on threads while its workers are forked."""
+        following = self.dataset.planner.after_epoch(start)
+        forks = self._workers and not self.persistent_workers
+        return None if following == start or (forks and not self._readers.has_processes) else following
 
-    def _take_stream(self, start: Position) -> Stream[Any]:
-        begun = self._coming.pop(start, None)
-        self._drop_coming()
-        return begun or self._stream(start)
+    def _end_pass(self) -> None:
+        if self._progress.ended:
+            self._readers.rest()
+        else:
+            self._readers.drop_early()
 
-    def _stream(self, start: Position) -> Stream[Any]:
-        serve = (
-            None
-            if self._workers is None
-            else Window.steps_with_own_samples
-            if self.num_workers
-            else Window.steps_sharing_samples
-        )
-        return self.dataset.stream(start, 1, self._metrics.tally, serve)
 
-    def _begin_next_epoch(self, current: Stream[Any], start: Position, stepped: float, steps: int) -> None:
-        """Starts to load the next epoch, if the loop is slow enough to be training and no worker must be forked."""
-        forks = self._workers is not None and self.num_workers and not self.persistent_workers
-        if stepped > _TRAINING_STEP * steps and not forks:
-            following = self.dataset.planner.after_epoch(start)
-            self._coming[following] = None
-            with contextlib.suppress(StreamshardError):  # It comes again if that epoch does.
-                if following != start:
-                    self._coming[following] = coming = self._stream(following)
-                    coming.pace.follow(current.pace)
-
-    def _end_loading(self) -> None:
-        """Ends all threads with the pass. What was loaded for the next epoch is kept if it arrives soon."""
-        streams = filter(None, self._coming.values())
-        if not (self._progress.ended and all(stream.comes_to_rest(_GRACE_SECONDS) for stream in streams)):
-            self._drop_coming()
-
-    def _drop_coming(self) -> None:
-        for stream in filter(None, self._coming.values()):
-            stream.close()
-        self._coming.clear()
+def _when_asked(steps: Callable[[], Steps]) -> Iterator[Any]:
+    yield from steps()

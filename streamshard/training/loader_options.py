@@ -32,7 +32,7 @@ _NO_LIST = (
 
 def check_options(dataset: Dataset, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options in the form that DataLoader takes. They are checked whether or not workers will start."""
-    options = dict(given)
+    options = {name: value for name, value in given.items() if not (name == "num_workers" and value is None)}
     for name, advice in _INSTEAD.items():
         value = options.pop(name, None)
         if value is not None and (value is not False or name == "shuffle"):

@@ -22,7 +22,7 @@ class Metrics:
 
     def report(self, source: Source) -> dict[str, float]:
         storage: Counter[str] = Counter()
-        for store in {id(part.store): part.store for part in source.view.parts}.values():
+        for store in dict.fromkeys(part.store for part in source.view.parts):
             storage.update(store.counters)
         return {
             "steps": self.steps,

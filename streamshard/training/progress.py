@@ -1,4 +1,4 @@
-"""The one owner of a position: how far a training loop has come, and where its next pass starts."""
+"""How far a training loop has come, and where its next pass starts."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ def files_with(pattern):
 
 
 def test_one_file_of_the_core_names_frameworks_and_one_their_models():
-    assert files_with(r"(?i)\btransformers\b") == [HOME, "training/isolation.py"]
+    assert sorted(files_with(r"(?i)\btransformers\b")) == [HOME, "transforms/isolation.py"]
     assert files_with(r"(?i)\b(lightning|fabric|accelerate|torchdata|StatefulDataLoader)\b") == [HOME]
 
 
@@ -49,12 +49,7 @@ def test_one_file_of_the_core_uses_private_names_of_other_libraries():
 
 def test_the_iterator_of_a_dataloader_has_the_private_names_that_are_used():
     iterator = iter(DataLoader(range(2), batch_size=None, num_workers=1, persistent_workers=True))
-    assert iterator._worker_result_queue._reader.fileno() >= 0
-    frameworks.tune_receiving(iterator, lambda: None)
-    polls, poll = [], iterator._try_get_data
-    iterator._try_get_data = lambda *timeout: polls.append(timeout) or poll(*timeout)
     assert list(iterator) == [0, 1]
-    assert polls
     assert frameworks.workers_are_alive(iterator)
     frameworks.stop_workers(iterator)
     assert not frameworks.workers_are_alive(iterator)

@@ -11,7 +11,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +22,7 @@ from streamshard.readers.memory_file import MemoryFile
 from tests.datasets import write_samples
 from tests.full import slow
 from tests.processes import ROOT
+from tests.readers.children import assert_gone_soon
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
@@ -260,12 +260,6 @@ def train_until_killed(url):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def is_running(process):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
-
-
 @slow
 def test_a_container_with_a_small_dev_shm_trains_and_sigkill_leaves_nothing(url, tmp_path):
     contained = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
@@ -278,10 +272,7 @@ def test_a_container_with_a_small_dev_shm_trains_and_sigkill_leaves_nothing(url,
     job = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=100)
     workers = job.stdout.split()
     assert list(map(str.isdigit, workers)) == [True, True], job.stdout + job.stderr
-    deadline = time.monotonic() + 10
-    while any(map(is_running, workers)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    assert_gone_soon(workers)
     assert not list(tmp_path.iterdir())
 
 

@@ -1,11 +1,10 @@
-"""Under a loop that takes time, a thread receives the workers' batches, and nothing else changes."""
+"""Workers run ahead of the training loop, and nothing else changes."""
 
 import functools
 import gc
 import itertools
 import os
 import signal
-import threading
 import time
 
 import pytest
@@ -50,17 +49,6 @@ def wait_for(path):
         time.sleep(0.01)
 
 
-class Witness:
-    def __reduce__(self):
-        return threading.get_ident, ()
-
-
-def test_batches_are_unpickled_off_the_training_thread_and_keep_their_order(url):
-    batches = list(slowly(make(url, lambda batch: batch | {"thread": Witness()}, num_workers=2)))
-    assert threading.get_ident() not in [batch.pop("thread") for batch in batches][5:]
-    assert batches == plain(list(make(url)))
-
-
 @pytest.mark.parametrize("persistent", [False, True])
 def test_batches_received_ahead_come_again_after_a_break(url, persistent):
     loader = make(url, num_workers=2, persistent_workers=persistent)
@@ -71,7 +59,7 @@ def test_batches_received_ahead_come_again_after_a_break(url, persistent):
 
 
 @slow
-def test_no_break_leaves_a_thread_whatever_the_receiver_is_doing(url):
+def test_no_break_leaves_a_thread(url):
     loader = make(url, num_workers=2, persistent_workers=True)
     for epoch in range(60):
         loader.set_epoch(epoch)
@@ -105,7 +93,7 @@ def test_the_timeout_option_holds(url, tmp_path):
     assert loader.step == 4
 
 
-def test_a_later_pass_takes_over_from_one_that_is_receiving(url):
+def test_a_later_pass_takes_over_from_one_that_is_under_way(url):
     loader = make(url, num_workers=2, persistent_workers=True)
     earlier = slowly(loader)
     list(itertools.islice(earlier, 4))
@@ -122,7 +110,7 @@ def test_a_killed_worker_ends_the_pass(url):
 
 
 @slow
-def test_a_receive_that_is_called_off_leaves_no_pipe_for_the_garbage_collector(url):
+def test_a_break_during_a_transform_leaves_no_pipe_for_the_garbage_collector(url):
     def open_files_after_a_break():
         loader = make(url, at_step(url, 4, functools.partial(time.sleep, 0.5)), num_workers=1)
         list(itertools.islice(slowly(loader), 4))

@@ -1,0 +1,162 @@
+"""A Loader's readers: starting them, sharing a pass among them, and beginning the next pass early."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.errors import StreamshardError
+from streamshard.loading.stream import Stream, Tally
+from streamshard.order.cursor import Position
+from streamshard.readers.job import Job
+from streamshard.readers.memory_file import MemoryFile
+from streamshard.readers.messages import Request
+from streamshard.readers.process import ReaderPass, ReaderProcess
+from streamshard.readers.sending import pickled_for_reader
+
+_GRACE_SECONDS = 2
+
+
+class SharedPass:
+    """A pass whose steps come from one or more readers in turn."""
+
+    def __init__(self, shares: Sequence[ReaderPass], steps: int) -> None:
+        self._shares, self._steps = shares, steps
+
+    @property
+    def loading(self) -> bool:
+        return any(share.loading for share in self._shares)
+
+    def __iter__(self) -> Iterator[Any]:
+        if len(self._shares) == 1:
+            return iter(self._shares[0])
+        turns = itertools.cycle([iter(share) for share in self._shares])
+        return map(next, itertools.islice(turns, self._steps))
+
+    def close(self) -> None:
+        for share in self._shares:
+            share.close()
+
+
+Steps = Stream[Any] | SharedPass
+
+
+class Readers:
+    """Reads jobs in up to `most` processes, or on threads where there may be none or the job does not suit them.
+
+    Args:
+        most: The most processes to start.
+        for_workers: Whether the items go on to workers. A reader's are then parcels, which this process leaves closed.
+        on_mapping: Called with each new mapping of the shared memory in which the items arrive.
+    """
+
+    def __init__(self, most: int, for_workers: bool, on_mapping: Callable[[NDArray[np.uint8]], None] | None) -> None:
+        self._most, self._for_workers, self._on_mapping = most, for_workers, on_mapping
+        self._owner = os.getpid()
+        self._job: Job | None = None
+        self._pickled: bytes | None = None
+        self._processes: list[ReaderProcess] = []
+        self._early: dict[Position, Steps | None] = {}  # The next pass, if it was begun early.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has none of the processes."""
+        return Readers, (self._most, self._for_workers, self._on_mapping)
+
+    @functools.cached_property
+    def files(self) -> list[MemoryFile]:
+        """The shared memory for each reader. It outlasts them, since a worker can only get it when it starts."""
+        if not hasattr(os, "sched_getaffinity"):
+            return []
+        count = min(self._most, len(os.sched_getaffinity(0)))
+        files = list(filter(None, (MemoryFile.create() for _ in range(count))))
+        for file in files:
+            file.on_mapping = self._on_mapping
+        return files
+
+    @property
+    def has_processes(self) -> bool:
+        return bool(self._processes)
+
+    def prepare(self, job: Job) -> None:
+        """Makes this the job of the next passes. Its first reader starts now, while the caller plans."""
+        if self._owner != os.getpid():  # A forked process has no share in its parent's readers.
+            fresh = Readers(self._most, self._for_workers, self._on_mapping)
+            vars(self).clear()
+            vars(self).update(vars(fresh))
+        if job == self._job and all(process.is_alive for process in self._processes):
+            return
+        self._stop()
+        self._pickled = pickled_for_reader(job) if self._most else None
+        self._job = job
+        if self._pickled and self.files:
+            self._start(1)
+
+    def open(self, start: Position, tally: Tally) -> Steps:
+        """The steps from this position to the end of its epoch."""
+        early = self._early.pop(start, None)
+        self.drop_early()
+        return early or self._begin(start, tally)
+
+    def begin_early(self, start: Position, tally: Tally) -> None:
+        """Begins to load the pass that will probably come next, unless one has begun."""
+        if not self._early:
+            self._early[start] = None
+            with contextlib.suppress(StreamshardError):  # It comes again if that pass does.
+                self._early[start] = self._begin(start, tally)
+
+    def rest(self) -> None:
+        """Leaves no thread running in this process. An early pass on threads is kept if its windows arrive soon."""
+        streams = [steps for steps in self._early.values() if isinstance(steps, Stream)]
+        if not all(stream.wait_idle(_GRACE_SECONDS) for stream in streams):
+            self.drop_early()
+
+    def drop_early(self) -> None:
+        for steps in filter(None, self._early.values()):
+            steps.close()
+        self._early.clear()
+
+    def _begin(self, start: Position, tally: Tally) -> Steps:
+        job = self._job
+        assert job is not None
+        if not self._processes:
+            return job.stream(start, 1, tally)
+        epoch = job.planner.epoch(start)
+        steps = range(start.step, epoch.length(job.rank))
+        count = _most_sharing(epoch.lanes(steps, job.rank), len(self.files))
+        self._start(count)
+        state = job.planner.state_at(start)
+        shares = []
+        for offset, process in enumerate(self._processes[:count]):
+            request = Request(state, offset, count, self._for_workers)
+            shares.append(ReaderPass(process, job, request, len(steps[offset::count]), tally))
+        return SharedPass(shares, len(steps))
+
+    def _start(self, count: int) -> None:
+        """Starts readers until there are this many."""
+        assert self._pickled is not None
+        self._processes += [ReaderProcess(file, self._pickled) for file in self.files[len(self._processes) : count]]
+
+    def _stop(self) -> None:
+        self.drop_early()
+        for process in self._processes:
+            process.stop()
+        self._processes.clear()
+
+
+def _most_sharing(lanes: Sequence[Hashable], most: int) -> int:
+    """The most readers that can take steps in turn with no lane in common, and so read no block twice.
+
+    `lanes` has the lane of each of the first steps, which the later ones repeat.
+    """
+    for count in range(min(most, len(lanes)), 1, -1):
+        pairs = {(lane, step % count) for step, lane in enumerate(lanes)}
+        if len(lanes) % count == 0 and len(pairs) == len(set(lanes)):
+            return count
+    return 1

@@ -1,0 +1,182 @@
+"""A reader process, as the training process sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from multiprocessing import Pipe, reduction
+from multiprocessing.connection import Connection
+from typing import Any
+
+import fsspec
+
+import streamshard
+from streamshard.errors import StreamshardError
+from streamshard.loading.stream import Tally
+from streamshard.readers.job import Job
+from streamshard.readers.loans import on_loan
+from streamshard.readers.memory_file import MemoryFile
+from streamshard.readers.messages import Delivery, News, Request
+
+# A fresh interpreter shares no lock with this one, and does not run the user's script again as a spawned one would.
+_PROGRAM = """\
+import sys
+sys.path[:] = sys.argv[3:]
+from streamshard.readers.serving import main
+main(int(sys.argv[1]), int(sys.argv[2]))"""
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+_EXIT_SECONDS = 2
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+class ReaderProcess:
+    """Starts a reader that does a job and writes to `file`. It ends with `stop`, this object or this process."""
+
+    def __init__(self, file: MemoryFile, pickled_job: bytes) -> None:
+        self._file = file
+        self._unsent_job: bytes | None = pickled_job  # Sending it waits for the reader to start.
+        self._control, theirs = _connect()
+        paths = [*map(os.path.abspath, sys.path), os.path.dirname(streamshard.__path__[0])]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *paths],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | _ONE_THREAD,
+                pass_fds=(theirs.fileno(), file.descriptor),
+                start_new_session=True,  # Ctrl-C is for the training process, which may go on afterwards.
+            )
+        self._passes: weakref.WeakSet[Connection] = weakref.WeakSet([self._control])
+        self.stop = weakref.finalize(self, _stop, self._process, self._passes, file, os.getpid())
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def request(self, request: Request) -> Connection:
+        """Begins a pass, and returns the connection on which it arrives."""
+        ours, theirs = _connect()
+        self._passes.add(ours)
+        try:
+            with theirs:
+                self._send_job()
+                reduction.send_handle(self._control, theirs.fileno(), self._process.pid)
+            ours.send(request)
+        except OSError:
+            raise self.why_it_ended() from None
+        except BaseException:
+            self.stop()  # Half a message may have been sent.
+            raise
+        return ours
+
+    def _send_job(self) -> None:
+        """The job holds credentials, so it goes through the connection, and not by a file or the command line."""
+        if self._unsent_job:
+            file = self._file
+            self._control.send(((file.descriptor, file.key, on_loan(file.key)), fsspec.config.conf))
+            self._control.send_bytes(self._unsent_job)
+            self._unsent_job = None
+
+    def why_it_ended(self) -> StreamshardError:
+        """The error for a connection that has broken."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        code = self._process.returncode
+        if code is not None and code < 0:
+            cause = f"was killed by signal {-code} ({signal.strsignal(-code)})."
+            cause += " If memory ran out, lower buffer_size or num_workers." * (-code == signal.SIGKILL)
+        else:
+            cause = "has stopped. Any error of its own is printed above. With num_workers=0, no process is needed."
+        return StreamshardError(
+            f"The Loader's reader process {self._process.pid} {cause} To go on from this step with a new reader, call "
+            "loader.load_state_dict(loader.state_dict()) and iterate again."
+        )
+
+
+class ReaderPass:
+    """The items of one request, as they arrive. With `singly`, each is a parcel that is not opened yet."""
+
+    def __init__(self, reader: ReaderProcess, job: Job, request: Request, steps: int, tally: Tally) -> None:
+        self._reader, self._stores, self._tally = reader, job.stores, tally
+        self._steps, self._singly = steps, request.singly
+        self._connection = reader.request(request)
+        self.loading = True
+
+    def __iter__(self) -> Iterator[Any]:
+        left = self._steps
+        while left:
+            delivery = self._receive()
+            if delivery.steps:
+                left -= delivery.steps
+                items = [delivery.parcel] if self._singly else delivery.parcel.open()[::-1]
+                del delivery  # From here on, only the items keep their slot.
+                while items:
+                    yield items.pop()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _receive(self) -> Delivery:
+        try:
+            message = self._connection.recv_bytes()
+        except (EOFError, OSError):
+            raise self._reader.why_it_ended() from None
+        with contextlib.suppress(OSError):  # If the reader has died, what it had sent is still good.
+            self._connection.send_bytes(b"")
+        delivery: Delivery = pickle.loads(message)
+        self.loading = delivery.loading
+        self._tally.add(*delivery.tokens)
+        if delivery.news:
+            self._publish(delivery.news)
+        if delivery.error:
+            errors = [delivery.error]
+            del delivery  # An error in this frame would form a cycle with its own traceback.
+            raise errors.pop()
+        return delivery
+
+    def _publish(self, news: News) -> None:
+        for store, increases in zip(self._stores, news.counters, strict=True):
+            for name, increase in increases.items():
+                store.count(name, increase)
+        for record in news.records:
+            if (log := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                log.handle(record)
+        for message, category in news.warnings:
+            warnings.warn(message, category, stacklevel=1)
+
+
+def _connect() -> tuple[Connection, Connection]:
+    ends = Pipe()
+    _connections.update(ends)
+    return ends
+
+
+def _stop(
+    process: subprocess.Popen[bytes], connections: weakref.WeakSet[Connection], file: MemoryFile, owner: int
+) -> None:
+    if os.getpid() != owner:
+        process.poll()  # A forked child finds that this is no child of its own, and so does not warn of it.
+        return
+    process.kill()
+    process.wait()
+    for connection in list(connections):
+        connection.close()
+    file.trim()
+
+
+def _close_connections() -> None:
+    """A closed connection tells a reader that a pass or its parent has ended, so no fork may keep one open."""
+    for connection in list(_connections):
+        connection.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_connections)

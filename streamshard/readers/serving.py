@@ -1,0 +1,194 @@
+"""The program of a reader process. It imports no torch, and so starts in a fraction of a second."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import threading
+import traceback
+import warnings
+from collections import deque
+from logging.handlers import QueueHandler
+from multiprocessing import reduction
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, NoReturn, TypeVar
+
+import fsspec
+
+from streamshard.batching.allocation import allocating
+from streamshard.batching.window import with_own_samples
+from streamshard.errors import StreamshardError
+from streamshard.loading.stream import Stream, Tally
+from streamshard.readers.job import Job
+from streamshard.readers.memory_file import MemoryFile, Slot
+from streamshard.readers.messages import Delivery, News, Request
+from streamshard.readers.parcels import Packed, pack
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.05
+# A message costs the training process about 50 µs, so small steps come many to one. These bound its time to open one.
+_MOST_STEPS, _BUFFER_BYTES, _PICKLE_BYTES = 64, 2 << 20, 128 << 10
+_MOST_AHEAD, _FEWEST_AHEAD, _BYTES_AHEAD = 4, 2, 16 << 20  # Of the messages that are not acknowledged yet.
+
+
+def main(control_descriptor: int, parent: int) -> NoReturn:
+    """Serves each pass on a thread, until the parent closes the control connection or dies."""
+    with contextlib.suppress(OSError):
+        # A thread of this class that wakes up never pushes the training loop off its core.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    control = Connection(control_descriptor)
+    with contextlib.suppress(EOFError, ConnectionError):
+        file_arguments, settings = control.recv()
+        fsspec.config.conf.update(settings)
+        file, job = MemoryFile(*file_arguments), control.recv()
+        reporter = _Reporter(job)
+        while os.getppid() == parent:
+            if control.poll(1):
+                sender = _Sender(job, file, reporter, Connection(reduction.recv_handle(control)))
+                threading.Thread(target=sender.run, name="streamshard-sender", daemon=True).start()
+    os._exit(0)
+
+
+class _Reporter:
+    """Collects this process's counters, warnings and log records, which belong to the training process."""
+
+    def __init__(self, job: Job) -> None:
+        self._stores = job.stores
+        self._reported = [dict(store.counters) for store in self._stores]
+        self._warnings: SimpleQueue[tuple[str, type[Warning]]] = SimpleQueue()
+        self._records: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        self._lock = threading.Lock()
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = lambda message, category, *_: self._warnings.put((str(message), category))
+        log = logging.getLogger("streamshard")
+        log.setLevel(logging.INFO)
+        log.addHandler(QueueHandler(self._records))
+
+    @property
+    def has_words(self) -> bool:
+        return not (self._warnings.empty() and self._records.empty())
+
+    def take(self) -> News | None:
+        with self._lock:
+            counters = [dict(store.counters) for store in self._stores]
+            if counters == self._reported and not self.has_words:
+                return None
+            increases = [
+                {name: count - before[name] for name, count in now.items() if count != before[name]}
+                for now, before in zip(counters, self._reported, strict=True)
+            ]
+            self._reported = counters
+            return News(increases, _drained(self._warnings), _drained(self._records))
+
+
+def _drained(queue: SimpleQueue[T]) -> list[T]:
+    return [queue.get() for _ in range(queue.qsize())]
+
+
+class _PassClosed(Exception):
+    """The training process wants no more of this pass."""
+
+
+class _Sender:
+    """Makes the items of one pass, and sends them a little ahead of the training loop."""
+
+    def __init__(self, job: Job, file: MemoryFile, reporter: _Reporter, connection: Connection) -> None:
+        self._job, self._file, self._reporter, self._connection = job, file, reporter, connection
+        self._tally = Tally()
+        self._ahead: deque[Slot | None] = deque()  # The slot of each message that is not acknowledged yet.
+
+    def run(self) -> None:
+        with self._connection, contextlib.suppress(_PassClosed):
+            try:
+                self._serve(self._receive())
+            except _PassClosed:
+                raise
+            except BaseException as error:
+                self._send(error=_sendable(error))
+            while True:
+                self._receive()
+        for slot in filter(None, self._ahead):
+            self._file.withdraw(slot)
+
+    def _serve(self, message: bytes) -> None:
+        request: Request = pickle.loads(message)
+        start = self._job.planner.position_of(request.state)
+        start = start.at(start.step + request.offset)
+        with contextlib.closing(self._job.stream(start, request.stride, self._tally, to_send=True)) as stream:
+            steps, room = 1, 0
+            while stream.left:
+                self._wait_for_turn(stream)
+                sent, packed = self._send_steps(stream, steps, room)
+                steps = 1 if request.singly else _steps_after(sent, packed)
+                room = int(1.25 * (packed.buffer_bytes + packed.pickle_bytes) * steps / sent)
+
+    def _wait_for_turn(self, stream: Stream[Any]) -> None:
+        """Waits until the training loop has use for another message, and the next step is loaded."""
+        while self._is_far_ahead():
+            self._take_acknowledgement()
+        while not stream.wait(_POLL_SECONDS):
+            while self._connection.poll():
+                self._take_acknowledgement()
+            if self._reporter.has_words:
+                self._send()
+
+    def _is_far_ahead(self) -> bool:
+        size = sum(slot.end - slot.start for slot in self._ahead if slot)
+        return len(self._ahead) >= (_FEWEST_AHEAD if size > _BYTES_AHEAD else _MOST_AHEAD)
+
+    def _send_steps(self, stream: Stream[Any], most: int, room: int) -> tuple[int, Packed]:
+        """Sends up to `most` steps that are in memory, made in a slot with this much room. Returns their count too."""
+        items: list[Any] = []
+        draft = self._file.reserve(room)
+        try:
+            with allocating(draft.empty):
+                while len(items) < most and stream.left and stream.wait(0):
+                    items.append(next(stream))
+        finally:  # The steps before one that fails are still delivered.
+            items = with_own_samples(items) if self._job.gives == "windows" else items
+            packed = pack(items, self._file, draft=draft)
+            self._send(len(items), packed, loading=stream.loading)
+        return len(items), packed
+
+    def _send(
+        self, steps: int = 0, packed: Packed | None = None, error: BaseException | None = None, loading: bool = True
+    ) -> None:
+        parcel = packed and packed.parcel
+        message = pickle.dumps(Delivery(steps, parcel, error, loading, self._tally.take(), self._reporter.take()), 5)
+        self._ahead.append(packed.slot if packed else None)
+        try:
+            self._connection.send_bytes(message)
+        except OSError:
+            raise _PassClosed from None
+
+    def _take_acknowledgement(self) -> None:
+        self._receive()
+        self._ahead.popleft()
+
+    def _receive(self) -> bytes:
+        try:
+            return self._connection.recv_bytes()
+        except (EOFError, OSError):
+            raise _PassClosed from None
+
+
+def _steps_after(steps: int, packed: Packed) -> int:
+    """How many steps the next message should have, given what these took."""
+    factor = min(2, _BUFFER_BYTES / max(1, packed.buffer_bytes), _PICKLE_BYTES / packed.pickle_bytes)
+    return max(1, min(_MOST_STEPS, int(steps * factor)))
+
+
+def _sendable(error: BaseException) -> BaseException:
+    """The error in a form that can be unpickled. One that is not ours shows where in the reader it was raised."""
+    if isinstance(error, StreamshardError):
+        return error
+    details = "In the reader process:\n" + "".join(traceback.format_exception(error))
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return StreamshardError(details)
+    vars(copy)["__notes__"] = [details]
+    return copy

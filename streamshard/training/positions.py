@@ -1,0 +1,101 @@
+"""The one owner of a Dataset's position, whether a Loader, a bare loop or a stock DataLoader's workers move it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from streamshard import frameworks
+from streamshard.errors import StreamshardError
+from streamshard.loading.planner import Planner
+from streamshard.loading.recipe_planner import RecipePlanner
+from streamshard.training.progress import Progress
+from streamshard.training.stock_passes import RecipePasses, StockPasses
+
+
+class Positions:
+    """Keeps the progress of a Dataset's `own` passes and that of each of its Loaders.
+
+    A move of the Dataset, such as `set_epoch`, moves them all. The Dataset shows the one that moved last.
+    """
+
+    def __init__(self, planner: Planner, rank: int) -> None:
+        self.own = Progress(planner, rank, planner.start())
+        self._is_recipe = isinstance(planner, RecipePlanner)
+        self._latest = self.own
+        self._loaders: weakref.WeakSet[Progress] = weakref.WeakSet()
+        self.passes = self._new_passes()
+
+    def _new_passes(self) -> StockPasses:
+        return RecipePasses(self.own) if self._is_recipe else StockPasses(self.own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaders": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaders=weakref.WeakSet())
+
+    def add_loader(self, progress: Progress | None = None) -> Progress:
+        """The progress of a Loader. A new one starts where the Dataset's next pass would."""
+        start = self.own.next_start
+        progress = progress or Progress(self.own.planner, self.own.rank, start, target=start, rolls_over=True)
+        self._loaders.add(progress)
+        return progress
+
+    def moving(self, progress: Progress) -> Progress:
+        """Returns the progress, which the Dataset shows from now on."""
+        self._latest = progress
+        return progress
+
+    @property
+    def shown(self) -> Progress:
+        """A copy of the progress that moved last, which does not roll into the next epoch."""
+        if self._latest is self.own:
+            self.passes.follow_workers()
+        return replace(self._latest, rolls_over=False)
+
+    def place(self, planner: Planner, rank: int) -> None:
+        """Goes on from the same positions as another rank, or with another world size."""
+        for progress in (self.own, *self._loaders):
+            progress.move_to(planner, rank)
+        self.passes = self._new_passes()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.own.set_epoch(epoch, afresh=self.passes.shared.was_read)
+        if not self._is_recipe:  # Workers would go back to where this process last saw the run.
+            self._announce(lambda progress: progress.set_epoch(epoch))
+
+    def seek(self, step: int) -> None:
+        shown = self.shown
+        shown.seek(step)
+        self.own.resume(shown.position)
+        self._announce(lambda progress: progress.seek(step))
+
+    def state_dict(self, step: int | None) -> dict[str, str]:
+        if step is None and get_worker_info():
+            return self.shown.state_dict() | self.passes.worker_state()
+        if step is None and self._latest is self.own and self.passes.shared.workers_have_read:
+            raise StreamshardError(
+                "This process cannot see how far a DataLoader's workers have come. Use streamshard.Loader, "
+                "or count the batches of this epoch and call dataset.state_dict(step=count)."
+            )
+        return self.shown.state_dict(step)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        position = self.own.planner.position_of(state)
+        if get_worker_info():
+            self.passes.restore_worker(position, state)
+        elif not (position.epoch < self.own.position.epoch and frameworks.state_comes_late()):
+            self.own.resume(position)
+            self._announce(lambda progress: progress.resume(position))
+
+    def _announce(self, move: Callable[[Progress], None]) -> None:
+        """Tells a stock DataLoader's workers of a new position, and makes the same move in each Loader."""
+        self._latest = self.own
+        self.passes.post()
+        for progress in self._loaders:
+            move(self.moving(progress))

@@ -23,6 +23,7 @@ IGNORED = -100  # The label that torch's losses leave out.
 TOKEN_FIELDS = ("tokens", "input_ids")  # The usual names.
 _MASKS = ("loss_mask", "attention_mask", "completion_mask", "assistant_masks")
 _WHOLE_IN_FLOAT32 = 2**24  # Past this, float32 lacks some whole numbers.
+_LEAST_IN_FLOAT32 = float(np.finfo(np.float32).tiny)
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,10 @@ def _describe(name: str, path: Path, summary: Summary) -> Field:
     if is_tensor(kind) and kind[1].name != VALUES:
         dtype = np.dtype(np.float32 if kind[1].name == "_bfloat16" else kind[1].name[1:])
     shape = tuple(low if low == high else None for low, high in zip(known.smallest, known.largest, strict=True))
-    magnitude = max(-known.stats.min.min(), known.stats.max.max()) if known.stats and dtype.itemsize == 8 else 0
-    parsed = dtype == np.float64 and not known.binary_floats and bool(magnitude <= _WHOLE_IN_FLOAT32)
+    bounds = (known.stats.min.min(), known.stats.max.max()) if known.stats and dtype.itemsize == 8 else (0, 0)
+    magnitude = max(-bounds[0], bounds[1])
+    fits_float32 = magnitude <= _WHOLE_IN_FLOAT32 and not any(0 < abs(one) < _LEAST_IN_FLOAT32 for one in bounds)
+    parsed = dtype == np.float64 and not known.binary_floats and bool(fits_float32)
     if dtype == np.uint64 and is_labels(name) and magnitude < 2**63:
         dtype = np.dtype(np.int64)  # No other type holds both these and the ignored label.
     narrow = _narrow(dtype, known) if len(path) == 1 and is_number(kind) else None

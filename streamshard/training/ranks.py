@@ -22,7 +22,9 @@ _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
     _PMI,
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
     _SRUN,
 )
 _MODEL_DIMENSIONS = ("tp", "cp", "sp", "pp", "tensor_parallel")

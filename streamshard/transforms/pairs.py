@@ -14,6 +14,8 @@ from streamshard.transforms.arrays import Array, array_at, like
 from streamshard.transforms.other_keys import passed_on
 from streamshard.transforms.tokens import Tokens, check_names, is_packed
 
+_PROMPTS = ("prompt_tokens", "prompt_input_ids", "prompt_ids")
+
 
 def seq2seq(source: str, target: str) -> Seq2Seq:
     """Turns a batch into the arguments of an encoder-decoder model: `input_ids`, `attention_mask` and `labels`.
@@ -55,6 +57,7 @@ class Preference:
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         chosen, rejected, whole = _pair(batch, self.chosen, self.rejected, "preference")
+        _refuse_separate_prompt(batch, chosen)
         ids, real = _stacked(chosen.ids, rejected.ids), _stacked(chosen.attended, rejected.attended)
         counted = _stacked(chosen.counted & whole, rejected.counted & whole)
         shared_start = np.logical_and.accumulate((ids[0] == ids[1]) & real.all(0), axis=1)
@@ -67,6 +70,22 @@ class Preference:
         inputs = {name: np.concatenate(both, dtype=np.int64) for name, both in sides.items()}
         used = [*chosen.keys, *rejected.keys, chosen.mask_name, rejected.mask_name]
         return like(batch[chosen.name], inputs) | passed_on(batch, used, "preference")
+
+
+def _refuse_separate_prompt(batch: Mapping[str, Any], answers: Tokens) -> None:
+    """Raises if the batch has a prompt's tokens, and the answers do not start with them."""
+    name = next((name for name in _PROMPTS if array_at(batch, name) is not None), None)
+    if name is None:
+        return
+    prompts = Tokens.find(batch, name, "preference")
+    before_last = prompts.real[:, 1:]  # A prompt's last token may merge with the answer's first.
+    width = min(before_last.shape[1], answers.ids.shape[1])
+    compared = before_last[:, :width] & answers.real[:, :width]
+    if (prompts.ids[:, :width] != answers.ids[:, :width])[compared].any():
+        raise SettingsError(
+            f'"{answers.name}" does not start with "{name}", so the answers would be compared without their prompt. '
+            "Convert with --prompt and two --chat, or join the prompt to each answer in a sample_transform."
+        )
 
 
 def _differing_answers(learned: Array, shared_start: Array) -> Array:

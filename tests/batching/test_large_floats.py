@@ -20,7 +20,7 @@ def whole(source, **options):
 
 
 @pytest.mark.parametrize("sample_transform", [None, dict])
-@pytest.mark.parametrize("values", [TIMES, [0.5, 16777217, 1.0], [0.5, -16777217, 1.0]])
+@pytest.mark.parametrize("values", [TIMES, [0.5, 16777217, 1.0], [0.5, -16777217, 1.0], [1e-60, 2e-60, 0.5]])
 def test_floats_from_text_stay_apart_where_float32_would_lose_whole_units(tmp_path, values, sample_transform):
     large, small = [f"large{n}" for n in range(5)], [f"small{n}" for n in range(5)]
     rows = [dict.fromkeys(large, one) | dict.fromkeys(small, 0.5) | {"list": [0.5, one]} for one in values]

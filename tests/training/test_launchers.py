@@ -59,8 +59,10 @@ def test_a_lone_process_reads_all_of_the_data(dataset_in, environment):
         ({"MV2_COMM_WORLD_RANK": "1", "MV2_COMM_WORLD_SIZE": "3"}, (1, 3)),
         (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "8"}, (5, 8)),
         (SHELL | {"PMI_RANK": "0", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0"}, (0, 4)),
+        ({"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2"}, (1, 2)),
+        ({"FLUX_TASK_RANK": "3", "FLUX_JOB_SIZE": "4"}, (3, 4)),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_launcher_counts_even_if_it_was_started_in_that_shell(dataset_in, environment, place):
     dataset = dataset_in(environment)

@@ -182,3 +182,14 @@ def test_half_a_pair_never_counts(tmp_path):
 def test_a_batch_that_does_not_fit_is_refused(tmp_path, samples, transform, options, message):
     with pytest.raises(ss.SettingsError, match=message):
         batch_of(tmp_path, samples, transform, **options)
+
+
+def test_preference_refuses_answers_that_lack_their_stored_prompt(tmp_path):
+    def batches(name, start):
+        pair = {"prompt_tokens": [1, 2, 3], "chosen_tokens": [*start, 4], "rejected_tokens": [*start, 5]}
+        url = write_samples(tmp_path / name, [pair])
+        return list(ss.Dataset(url, batch_size=1, transform=ss.transforms.preference()))
+
+    assert batches("joined", [1, 2, 3])[0]["completion_mask"].tolist() == [[0, 0, 0, 1]] * 2
+    with pytest.raises(ss.SettingsError, match="without their prompt"):
+        batches("apart", [])

@@ -1,6 +1,6 @@
 """What the training process and a reader tell each other about a pass.
 
-The training process sends a `Request`. The reader answers with `Delivery`s, and sends only a few more than the
+The training process sends a `PassRequest`. The reader answers with `Delivery`s, and sends only a few more than the
 training process has acknowledged, each with an empty message. Closing the connection ends the pass.
 """
 
@@ -10,7 +10,7 @@ import logging
 from typing import Any, NamedTuple
 
 
-class Request(NamedTuple):
+class PassRequest(NamedTuple):
     """Asks for every `stride`th step from the `offset`th after a state. With `singly`, a parcel has one step."""
 
     state: dict[str, str]

@@ -40,7 +40,7 @@ class _Piped(Parcel):
 
 
 @dataclass(frozen=True)
-class _Written:
+class _Posted:
     """A parcel in its writer's slot. Whoever unpickles it borrows the slot."""
 
     file: int
@@ -101,13 +101,13 @@ def _load(memory: memoryview, spans: _Spans, pickled: bytes | None, copy: bool) 
 class Packed:
     """A parcel that is ready to be sent, with the sizes of its pickle and of its large buffers."""
 
-    parcel: _Piped | _Written
+    parcel: _Piped | _Posted
     pickle_bytes: int
     buffer_bytes: int
 
     @property
     def slot(self) -> Slot | None:
-        return self.parcel.slot if isinstance(self.parcel, _Written) else None
+        return self.parcel.slot if isinstance(self.parcel, _Posted) else None
 
 
 def pack(value: Any, file: MemoryFile | None, reducers: Reducers | None = None, draft: Draft | None = None) -> Packed:
@@ -123,7 +123,7 @@ def pack(value: Any, file: MemoryFile | None, reducers: Reducers | None = None, 
         with contextlib.suppress(OSError):
             slot, starts = _write(large, file, draft)
             spans = [(start, start + len(buffer)) for start, buffer in zip(starts, large, strict=True)]
-            return Packed(_Written(file.key, slot, spans, pickled if in_pipe else None), *sizes)
+            return Packed(_Posted(file.key, slot, spans, pickled if in_pipe else None), *sizes)
     parcel = _Piped(pickled, list(map(bytearray, buffers)))
     if file and draft:
         file.withdraw(draft.slot)

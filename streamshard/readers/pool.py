@@ -17,7 +17,7 @@ from streamshard.loading.stream import Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.readers.job import Job
 from streamshard.readers.memory_file import MemoryFile
-from streamshard.readers.messages import Request
+from streamshard.readers.messages import PassRequest
 from streamshard.readers.process import ReaderPass, ReaderProcess
 from streamshard.readers.sending import pickled_for_reader
 
@@ -134,7 +134,7 @@ class Readers:
         state = job.planner.state_at(start)
         shares = []
         for offset, process in enumerate(self._processes[:count]):
-            request = Request(state, offset, count, self._for_workers)
+            request = PassRequest(state, offset, count, self._for_workers)
             shares.append(ReaderPass(process, job, request, len(steps[offset::count]), tally))
         return SharedPass(shares, len(steps))
 

@@ -24,7 +24,7 @@ from streamshard.loading.stream import Tally
 from streamshard.readers.job import Job
 from streamshard.readers.loans import on_loan
 from streamshard.readers.memory_file import MemoryFile
-from streamshard.readers.messages import Delivery, News, Request
+from streamshard.readers.messages import Delivery, News, PassRequest
 
 # A fresh interpreter shares no lock with this one, and does not run the user's script again as a spawned one would.
 _PROGRAM = """\
@@ -61,7 +61,7 @@ class ReaderProcess:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def request(self, request: Request) -> Connection:
+    def request(self, request: PassRequest) -> Connection:
         """Begins a pass, and returns the connection on which it arrives."""
         ours, theirs = _connect()
         self._passes.add(ours)
@@ -104,7 +104,7 @@ class ReaderProcess:
 class ReaderPass:
     """The items of one request, as they arrive. With `singly`, each is a parcel that is not opened yet."""
 
-    def __init__(self, reader: ReaderProcess, job: Job, request: Request, steps: int, tally: Tally) -> None:
+    def __init__(self, reader: ReaderProcess, job: Job, request: PassRequest, steps: int, tally: Tally) -> None:
         self._reader, self._stores, self._tally = reader, job.stores, tally
         self._steps, self._singly = steps, request.singly
         self._connection = reader.request(request)

@@ -36,7 +36,7 @@ def pickled_for_reader(job: Job) -> bytes | None:
         return None
     output = io.BytesIO()
     try:
-        _Pickler(output, 5).dump(job)
+        _JobPickler(output, 5).dump(job)
     except Exception:  # Pickling runs the code of whatever the job holds, which may raise anything.
         return None
     return output.getvalue()
@@ -60,7 +60,7 @@ def _is_reachable(url: str) -> bool:
     return True
 
 
-class _Pickler(pickle.Pickler):
+class _JobPickler(pickle.Pickler):
     """Refuses the user's own classes and functions, such as a sampler, which a reader would have to import."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -24,7 +24,7 @@ from streamshard.errors import StreamshardError
 from streamshard.loading.stream import Stream, Tally
 from streamshard.readers.job import Job
 from streamshard.readers.memory_file import MemoryFile, Slot
-from streamshard.readers.messages import Delivery, News, Request
+from streamshard.readers.messages import Delivery, News, PassRequest
 from streamshard.readers.parcels import Packed, pack
 
 T = TypeVar("T")
@@ -114,7 +114,7 @@ class _Sender:
             self._file.withdraw(slot)
 
     def _serve(self, message: bytes) -> None:
-        request: Request = pickle.loads(message)
+        request: PassRequest = pickle.loads(message)
         start = self._job.planner.position_of(request.state)
         start = start.at(start.step + request.offset)
         with contextlib.closing(self._job.stream(start, request.stride, self._tally, to_send=True)) as stream:

@@ -75,17 +75,19 @@ def _pin(value: Any) -> Any:
     return (value.contiguous() if expanded else value).pin_memory()
 
 
-def on_device(batches: Iterator[Any], device: torch.device) -> Generator[Any, None, None]:
-    """The batches on the device. Each one's copy is begun before the one before it is given out."""
+def on_device(batches: Iterator[Any], device: torch.device, page_locked: bool) -> Generator[Any, None, None]:
+    """The batches on the device. Each one's copy is begun before the one before it is given out.
+
+    Batches in a reader's `page_locked` memory are kept until they are copied, or the reader would write over them.
+    """
     side = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
-    # Batches on the host that a copy may still be reading, since a reader writes over one as soon as it is dropped.
-    sources: deque[tuple[Any, Any]] = deque()
+    sources: deque[tuple[Any, Any]] = deque()  # Each with the event that follows its copy.
 
     def begin_copy(batch: Any) -> Any:
         while sources and sources[0][0].query():
             sources.popleft()
         copied = _begin_copy(batch, device, side)
-        if side is not None:
+        if page_locked and side is not None:
             sources.append((side.record_event(), batch))
         return copied
 

@@ -87,8 +87,8 @@ class Loader(DataLoader[Any]):
             warnings.warn(f"{reason} Workers start with num_workers= and a transform for them to run.", stacklevel=2)
         readers = 1 if self._workers else options.get("num_workers", 1)
         # A batch can be copied to the device from where it arrives, if no function of the user's sees it on the way.
-        direct = to_cuda and not (self._workers or self._maker.runs_users_code)
-        self._readers = Readers(readers, bool(self._workers), PageLock(self.device) if direct else None)
+        self._page_locked = to_cuda and not (self._workers or self._maker.runs_users_code)
+        self._readers = Readers(readers, bool(self._workers), PageLock(self.device) if self._page_locked else None)
         self._progress = dataset.positions.add_loader()
         self._metrics, self._empty_passes = Metrics(dataset.new_skips()), 0
 
@@ -211,7 +211,9 @@ class Loader(DataLoader[Any]):
         else:
             batches = self._maker.finish(steps(), keys)
             batches = map(pinned, batches) if self.pin_memory and can_pin() else batches
-        return batches if self.device is None else stack.enter_context(closing(on_device(batches, self.device)))
+        if self.device is None:
+            return batches
+        return stack.enter_context(closing(on_device(batches, self.device, self._page_locked)))
 
     def _pass_to_begin_early(self, start: Position) -> Position | None:
         """The next epoch, unless there is none, or it would load on threads while its workers are forked."""

@@ -96,7 +96,7 @@ def _differing_answers(learned: Array, shared_start: Array) -> Array:
     history = shared_start & ~(learned & differs_in_answer)
     up_to_end_of_history = np.logical_or.accumulate(history[..., ::-1], axis=2)[..., ::-1]
     answers = learned & ~up_to_end_of_history
-    both_have_one = np.asarray(answers.any(2)).all(0, keepdims=True)[..., None]
+    both_have_one = answers.any(2, keepdims=True).all(0)
     return np.asarray(answers & both_have_one)
 
 

@@ -83,6 +83,15 @@ def test_a_step_reads_its_own_batch_however_far_the_gpu_lags(url, workers, own_s
         assert torch.stack(sums).tolist() == [n << 21 for n in range(SAMPLES)]
 
 
+@pytest.mark.parametrize("busy_cycles", [0, 50_000_000])
+def test_batches_are_copied_from_a_readers_memory_however_far_the_gpu_lags(tmp_path, busy_cycles):
+    url, sums = write_samples(tmp_path, ({"x": np.full(1 << 20, n, np.int32)} for n in range(60))), []
+    for batch in ss.Loader(ss.Dataset(url, batch_size=1, shuffle=False), device="cuda"):
+        torch.cuda._sleep(busy_cycles)
+        sums.append(batch["x"].sum())
+    assert torch.stack(sums).tolist() == [n << 20 for n in range(60)]
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_loop_does_not_wait_for_the_gpu(url, workers):
     dataset = ss.Dataset(url, batch_size=2, transform=odd_tensors)

@@ -2,14 +2,17 @@
 
 import collections
 import contextlib
+import ctypes
 import dataclasses
+import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 
 import streamshard as ss
-from tests.datasets import assert_resumes_at_every_step, plain, write_tokens
+from tests.datasets import assert_resumes_at_every_step, plain, write_samples, write_tokens
 
 Pair = collections.namedtuple("Pair", "tensor text")
 
@@ -95,3 +98,37 @@ def test_a_step_waits_for_its_own_copy_and_not_for_the_next(url, monkeypatch):
         "pin 0, copy 0 on side, wait for side, record 0 on loop, pin 6, copy 6 on side, step 0 on loop, "
         "wait for side, record 6 on loop, step 6 on loop"
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="readers need memfd")
+def test_a_readers_memory_is_locked_and_not_used_again_before_it_is_copied(tmp_path, readers, monkeypatch):
+    """The stand-in for CUDA copies a tensor only when the loop waits for an event, as a GPU that lags would."""
+    locked, waiting = {}, []
+
+    def copy_later(tensor, device, non_blocking):
+        address, target = tensor.data_ptr(), torch.zeros_like(tensor)
+        if any(start <= address and address + tensor.nbytes <= start + size for start, size in locked.items()):
+            waiting.append(lambda: ctypes.memmove(target.data_ptr(), address, target.nbytes))
+            return target
+        return tensor.clone()
+
+    event = types.SimpleNamespace(query=lambda: False, synchronize=lambda: [copy() for copy in waiting])
+    runtime = types.SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: locked.update({address: size}) or 0, cudaHostUnregister=locked.pop
+    )
+    for name, value in {
+        "device_count": lambda: 1,
+        "Stream": lambda device: types.SimpleNamespace(record_event=lambda: event),
+        "current_stream": lambda device: types.SimpleNamespace(wait_stream=id),
+        "cudart": lambda: runtime,
+        **dict.fromkeys(["stream", "device"], contextlib.nullcontext),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    for name, value in {"to": copy_later, "is_pinned": lambda _: True, "record_stream": lambda *_: None}.items():
+        monkeypatch.setattr(torch.Tensor, name, value)
+    url = write_samples(tmp_path, ({"x": np.full(600_000, number, np.float32)} for number in range(24)))
+    loader = ss.Loader(ss.Dataset(url, batch_size=1, shuffle=False), device="cuda")
+    assert [batch["x"].unique().tolist() for batch in list(loader)] == [[number] for number in range(24)]
+    assert waiting
+    del loader
+    assert not locked

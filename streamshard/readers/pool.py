@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 import os
@@ -55,10 +56,13 @@ class Readers:
         most: The most processes to start.
         for_workers: Whether the items go on to workers. A reader's are then parcels, which this process leaves closed.
         on_mapping: Called with each new mapping of the shared memory in which the items arrive.
+        timeout: The most seconds to wait for a process's next item, or 0 for no limit.
     """
 
-    def __init__(self, most: int, for_workers: bool, on_mapping: Callable[[NDArray[np.uint8]], None] | None) -> None:
-        self._most, self._for_workers, self._on_mapping = most, for_workers, on_mapping
+    def __init__(
+        self, most: int, for_workers: bool, on_mapping: Callable[[NDArray[np.uint8]], None] | None, timeout: float
+    ) -> None:
+        self._most, self._for_workers, self._on_mapping, self._timeout = most, for_workers, on_mapping, timeout
         self._owner = os.getpid()
         self._job: Job | None = None
         self._pickled: bytes | None = None
@@ -67,7 +71,7 @@ class Readers:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has none of the processes."""
-        return Readers, (self._most, self._for_workers, self._on_mapping)
+        return Readers, (self._most, self._for_workers, self._on_mapping, self._timeout)
 
     @functools.cached_property
     def files(self) -> list[MemoryFile]:
@@ -87,16 +91,17 @@ class Readers:
     def prepare(self, job: Job) -> None:
         """Makes this the job of the next passes. Its first reader starts now, while the caller plans."""
         if self._owner != os.getpid():  # A forked process has no share in its parent's readers.
-            fresh = Readers(self._most, self._for_workers, self._on_mapping)
+            fresh = copy.copy(self)
             vars(self).clear()
             vars(self).update(vars(fresh))
         if job == self._job and all(process.is_alive for process in self._processes):
             return
+        self._job = None  # Until all is ready, so that the pass after a Ctrl-C prepares again.
         self._stop()
         self._pickled = pickled_for_reader(job) if self._most else None
-        self._job = job
         if self._pickled and self.files:
             self._start(1)
+        self._job = job
 
     def open(self, start: Position, tally: Tally) -> Steps:
         """The steps from this position to the end of its epoch."""
@@ -135,13 +140,15 @@ class Readers:
         shares = []
         for offset, process in enumerate(self._processes[:count]):
             request = PassRequest(state, offset, count, self._for_workers)
-            shares.append(ReaderPass(process, job, request, len(steps[offset::count]), tally))
+            shares.append(ReaderPass(process, job, request, len(steps[offset::count]), tally, self._timeout))
         return SharedPass(shares, len(steps))
 
     def _start(self, count: int) -> None:
         """Starts readers until there are this many."""
         assert self._pickled is not None
-        self._processes += [ReaderProcess(file, self._pickled) for file in self.files[len(self._processes) : count]]
+        for file in self.files[len(self._processes) : count]:
+            # One at a time, since a reader that Ctrl-C left off the list would later trim its successor's file.
+            self._processes.append(ReaderProcess(file, self._pickled))
 
     def _stop(self) -> None:
         self.drop_early()

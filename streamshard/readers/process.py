@@ -9,6 +9,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -34,6 +35,8 @@ from streamshard.readers.serving import main
 main(int(sys.argv[1]), int(sys.argv[2]))"""
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 _EXIT_SECONDS = 2
+_LONGEST_WAIT = 2_000_000  # Seconds. The system counts a wait's milliseconds in 31 bits.
+_TO_GO_ON = "To go on from this step with a new reader, call loader.load_state_dict(loader.state_dict()) and iterate."
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
@@ -45,7 +48,7 @@ class ReaderProcess:
         self._unsent_job: bytes | None = pickled_job  # Sending it waits for the reader to start.
         self._control, theirs = _connect()
         paths = [*map(os.path.abspath, sys.path), os.path.dirname(streamshard.__path__[0])]
-        with theirs:
+        with theirs, _handled_signals_blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *paths],
                 stdin=subprocess.DEVNULL,
@@ -85,6 +88,14 @@ class ReaderProcess:
             self._control.send_bytes(self._unsent_job)
             self._unsent_job = None
 
+    def give_up(self, timeout: float) -> StreamshardError:
+        """Stops a reader that has kept the loop waiting, and returns the error for that."""
+        self.stop()
+        return StreamshardError(
+            f"The Loader timed out: its reader process {self._process.pid} gave no batch in timeout={timeout:g} "
+            f"seconds. If the storage is just slow, raise timeout or leave it out. {_TO_GO_ON}"
+        )
+
     def why_it_ended(self) -> StreamshardError:
         """The error for a connection that has broken."""
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -95,43 +106,45 @@ class ReaderProcess:
             cause += " If memory ran out, lower buffer_size or num_workers." * (-code == signal.SIGKILL)
         else:
             cause = "has stopped. Any error of its own is printed above. With num_workers=0, no process is needed."
-        return StreamshardError(
-            f"The Loader's reader process {self._process.pid} {cause} To go on from this step with a new reader, call "
-            "loader.load_state_dict(loader.state_dict()) and iterate again."
-        )
+        return StreamshardError(f"The Loader's reader process {self._process.pid} {cause} {_TO_GO_ON}")
 
 
 class ReaderPass:
     """The items of one request, as they arrive. With `singly`, each is a parcel that is not opened yet."""
 
-    def __init__(self, reader: ReaderProcess, job: Job, request: PassRequest, steps: int, tally: Tally) -> None:
+    def __init__(
+        self, reader: ReaderProcess, job: Job, request: PassRequest, steps: int, tally: Tally, timeout: float
+    ) -> None:
         self._reader, self._stores, self._tally = reader, job.stores, tally
-        self._steps, self._singly = steps, request.singly
+        self._steps, self._singly, self._timeout = steps, request.singly, timeout
         self._connection = reader.request(request)
         self.loading = True
 
     def __iter__(self) -> Iterator[Any]:
         left = self._steps
         while left:
-            delivery = self._receive()
-            if delivery.steps:
-                left -= delivery.steps
-                items = [delivery.parcel] if self._singly else delivery.parcel.open()[::-1]
-                del delivery  # From here on, only the items keep their slot.
-                while items:
-                    yield items.pop()
+            deadline = time.monotonic() + self._timeout
+            while not (delivery := self._receive(deadline)).steps:
+                pass
+            left -= delivery.steps
+            items = [delivery.parcel] if self._singly else delivery.parcel.open()[::-1]
+            del delivery  # From here on, only the items keep their slot.
+            while items:
+                yield items.pop()
 
     def close(self) -> None:
         self._connection.close()
 
-    def _receive(self) -> Delivery:
+    def _receive(self, deadline: float) -> Delivery:
         try:
+            if self._timeout and not self._connection.poll(min(deadline - time.monotonic(), _LONGEST_WAIT)):
+                raise self._reader.give_up(self._timeout)
             message = self._connection.recv_bytes()
         except (EOFError, OSError):
             raise self._reader.why_it_ended() from None
+        delivery: Delivery = pickle.loads(message)  # First, or Ctrl-C could leave its slot to nobody.
         with contextlib.suppress(OSError):  # If the reader has died, what it had sent is still good.
             self._connection.send_bytes(b"")
-        delivery: Delivery = pickle.loads(message)
         self.loading = delivery.loading
         self._tally.add(*delivery.tokens)
         if delivery.news:
@@ -151,6 +164,21 @@ class ReaderPass:
                 log.handle(record)
         for message, category in news.warnings:
             warnings.warn(message, category, stacklevel=1)
+
+
+@contextlib.contextmanager
+def _handled_signals_blocked() -> Iterator[None]:
+    """A process that starts meanwhile never gets the signals that this one handles, and so outlasts them too.
+
+    A scheduler may warn all of a job's processes of its end, and the loop then needs batches until it has saved.
+    """
+    handled = [number for number in signal.Signals if callable(signal.getsignal(number))]
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _connect() -> tuple[Connection, Connection]:

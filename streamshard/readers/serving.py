@@ -83,6 +83,16 @@ class _Reporter:
             self._reported = counters
             return News(increases, _drained(self._warnings), _drained(self._records))
 
+    def put_back(self, news: News) -> None:
+        """Keeps news that were never read for the next message."""
+        with self._lock:
+            for reported, increases in zip(self._reported, news.counters, strict=True):
+                reported.update({name: reported[name] - increase for name, increase in increases.items()})
+        for warning in news.warnings:
+            self._warnings.put(warning)
+        for record in news.records:
+            self._records.put(record)
+
 
 def _drained(queue: SimpleQueue[T]) -> list[T]:
     return [queue.get() for _ in range(queue.qsize())]
@@ -99,17 +109,20 @@ class _Sender:
         self._job, self._file, self._reporter, self._connection = job, file, reporter, connection
         self._tally = Tally()
         self._ahead: deque[Slot | None] = deque()  # The slot of each message that is not acknowledged yet.
+        self._unread: deque[News | None] = deque()  # The news in each of them.
 
     def run(self) -> None:
         with self._connection, contextlib.suppress(_PassClosed):
             try:
                 self._serve(self._receive())
             except _PassClosed:
-                raise
+                pass
             except BaseException as error:
                 self._send(error=_sendable(error))
             while True:
-                self._receive()
+                self._take_acknowledgement()
+        for news in filter(None, self._unread):
+            self._reporter.put_back(news)
         for slot in filter(None, self._ahead):
             self._file.withdraw(slot)
 
@@ -156,9 +169,10 @@ class _Sender:
     def _send(
         self, steps: int = 0, packed: Packed | None = None, error: BaseException | None = None, loading: bool = True
     ) -> None:
-        parcel = packed and packed.parcel
-        message = pickle.dumps(Delivery(steps, parcel, error, loading, self._tally.take(), self._reporter.take()), 5)
+        parcel, news = packed and packed.parcel, self._reporter.take()
+        message = pickle.dumps(Delivery(steps, parcel, error, loading, self._tally.take(), news), 5)
         self._ahead.append(packed.slot if packed else None)
+        self._unread.append(news)
         try:
             self._connection.send_bytes(message)
         except OSError:
@@ -167,6 +181,7 @@ class _Sender:
     def _take_acknowledgement(self) -> None:
         self._receive()
         self._ahead.popleft()
+        self._unread.popleft()
 
     def _receive(self) -> bytes:
         try:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from streamshard.storage import chained_urls, retry
 from streamshard.storage.attempts import InlineAttempt
-from streamshard.storage.backends import connect
+from streamshard.storage.backends import connect, settings
 from streamshard.storage.backends.base import Backend
 from streamshard.storage.failures import Failure, classify, describe, explain
 from streamshard.storage.redaction import scrubbed, shown
@@ -34,10 +34,19 @@ class Remote:
         self.url, self.options, self.cache_folder = chained_urls.without_cache(url, options)
         self.deadline = retry.parse_deadline(deadline)
         self._opened: tuple[int, Backend, str] | None = None
+        self._surroundings: object = None  # Those in which it was opened.
         self._usual = 0.25
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": None}
+        return {**vars(self), "_opened": None, "_surroundings": None}
+
+    def would_reopen_alike(self) -> bool:
+        """Whether a process that starts now would reach the same files, with the same credentials."""
+        return self.backend.local or self._surroundings == self._current_surroundings()
+
+    def _current_surroundings(self) -> object:
+        # A chain, such as zip://::data.zip, may end in a relative path.
+        return settings(), len(chained_urls.links(self.url)) > 1 and os.getcwd()
 
     @property
     def backend(self) -> Backend:
@@ -111,6 +120,7 @@ class Remote:
         if self._opened is None or self._opened[0] != os.getpid():
             try:
                 backend = connect(self.url, self.options)
+                self._surroundings = self._current_surroundings()
                 self._opened = os.getpid(), backend, backend.root(self.url)
                 return self._opened[1:]
             except Exception as error:

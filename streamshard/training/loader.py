@@ -30,6 +30,10 @@ from streamshard.training.workers import Workers
 
 _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
 _MOST_EMPTY_PASSES = 1000
+_NOTHING_TO_TIME = (
+    "timeout limits the wait for a reader process or a worker, and this Loader reads on threads. To limit the wait for "
+    "storage, pass retry_deadline= to streamshard.open."
+)
 
 
 class EpochSampler:
@@ -82,13 +86,11 @@ class Loader(DataLoader[Any]):
         if self.num_workers and (self._maker.runs_users_code or self.worker_init_fn):
             # Pinning then happens on torch's thread, and not on the loop's.
             self._workers = Workers(self._maker, {"pin_memory": to_cuda} | options)
-        elif self.timeout:
-            reason = "timeout limits the wait for a worker, and this Loader starts none."
-            warnings.warn(f"{reason} Workers start with num_workers= and a transform for them to run.", stacklevel=2)
         readers = 1 if self._workers else options.get("num_workers", 1)
         # A batch can be copied to the device from where it arrives, if no function of the user's sees it on the way.
         self._page_locked = to_cuda and not (self._workers or self._maker.runs_users_code)
-        self._readers = Readers(readers, bool(self._workers), PageLock(self.device) if self._page_locked else None)
+        page_lock = PageLock(self.device) if self._page_locked else None
+        self._readers = Readers(readers, bool(self._workers), page_lock, float(self.timeout))
         self._progress = dataset.positions.add_loader()
         self._metrics, self._empty_passes = Metrics(dataset.new_skips()), 0
 
@@ -171,6 +173,8 @@ class Loader(DataLoader[Any]):
         progress, metrics, clock = self._progress, self._metrics, time.perf_counter
         start = progress.target or start  # It may have been moved between iter() and the first batch.
         self._readers.prepare(self.dataset.job())
+        if self.timeout and not (self._workers or self._readers.has_processes):
+            warnings.warn(_NOTHING_TO_TIME, stacklevel=2)
         length = progress.begin(start)
         self._empty_passes = self._empty_passes + 1 if self.dataset.recipe and start.step >= length else 0
         if self._empty_passes > _MOST_EMPTY_PASSES:

@@ -34,6 +34,11 @@ def connect(url: str, options: Mapping[str, Any]) -> Backend:
     kind = _KINDS.get(protocol) or _KINDS_BY_PACKAGE.get(fsspec.get_filesystem_class(protocol).__module__.split(".")[0])
     if kind is None:
         return Backend(url, options)
-    settings = [name for name in os.environ if name.startswith(_SETTINGS) or name.lower().endswith("_proxy")]
-    key = os.getpid(), tokenize(kind, options, [(name, os.environ[name]) for name in settings])
+    key = os.getpid(), tokenize(kind, options, settings())
     return _shared.get(key) or _shared.setdefault(key, kind(url, options))
+
+
+def settings() -> dict[str, str]:
+    """The variables of the environment that a new connection would depend on."""
+    names = [name for name in os.environ if name.startswith(_SETTINGS) or name.lower().endswith("_proxy")]
+    return {name: os.environ[name] for name in names}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ Batch = dict[str, Any]
 Place = tuple[int, int | None]  # A part of some `Samples`, and a field's position in it if it holds several.
 Valid = NDArray[np.bool_] | None
 _PLAIN = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool))
+_NUMBERS_AHEAD = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,19 @@ class Objects:
     def values(self, field: Field, rows: Ints) -> list[Any]:
         return to_values(take(self.array, rows))
 
+    def unmade(self, rows: Ints) -> Unmade:
+        return Unmade(take(self.array, rows))
+
+
+@dataclass(frozen=True)
+class Unmade:
+    """Values that are pickled as an Arrow array, and unpickled as a list of objects."""
+
+    array: pa.Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_values, (self.array,)
+
 
 class Blobs(Objects):
     """Large bytes, as a numpy array of views into their blocks, so that each is copied once: into its batch."""
@@ -134,9 +148,22 @@ class Samples:
         return Samples(self.fields, [part.take(rows) for part in self.parts], self.places)
 
     def dicts(self, rows: Ints) -> list[dict[str, Any]]:
-        names = [field.name for field in self.fields]
         values = [column.values(field, rows) for field, column in zip(self.fields, self.columns, strict=True)]
-        return [dict(zip(names, row, strict=False)) for row in zip(*values, rows, strict=True)]
+        return list(self._as_dicts(values, rows))
+
+    def dicts_in_turn(self, rows: Ints) -> Iterator[dict[str, Any]]:
+        """What `dicts` gives for each row alone. Only single numbers are made ahead of their turn."""
+
+        def values(field: Field, column: Column) -> Iterator[Any]:
+            count = _NUMBERS_AHEAD if field.dtype is not None and not field.shape else 1
+            parts = (column.values(field, rows[start : start + count]) for start in range(0, len(rows), count))
+            return itertools.chain.from_iterable(parts)
+
+        return self._as_dicts(map(values, self.fields, self.columns), rows)
+
+    def _as_dicts(self, values: Iterable[Iterable[Any]], rows: Ints) -> Iterator[dict[str, Any]]:
+        names = [field.name for field in self.fields]
+        return (dict(zip(names, row, strict=False)) for row in zip(*values, rows, strict=True))
 
 
 def _column(part: Column, position: int | None) -> Column:
@@ -180,10 +207,10 @@ def round_up(sizes: Ints, multiple: Ints | int) -> Ints:
 
 def pad_arrays(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float, multiples: Ints | int) -> NDArray[Any]:
     """One array that holds them all, with each axis rounded up to its multiple."""
-    shape = round_up(np.max([array.shape for array in arrays], axis=0).astype(np.int64), multiples)
+    shape = round_up(np.array([array.shape for array in arrays], np.int64).max(0), multiples)
     padded = np.full((len(arrays), *shape), pad, dtype)
     for row, array in enumerate(arrays):
-        padded[row][tuple(slice(size) for size in array.shape)] = array
+        padded[(row, *map(slice, array.shape))] = array
     return padded
 
 

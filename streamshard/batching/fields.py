@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -50,6 +51,22 @@ class Field:
         return is_tensor(self.type) and self.type[1].name == "_bfloat16"
 
 
+class Fields(tuple[Field, ...]):
+    """A source's fields. They go with every step that is sent to another process, so each side converts them once."""
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps(tuple(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._pickled,)
+
+
+@functools.lru_cache(16)
+def _unpickled(pickled: bytes) -> Fields:
+    return Fields(pickle.loads(pickled))
+
+
 def joint_summary(summaries: Sequence[Summary], names: Sequence[str] | None) -> Summary:
     """One summary for all the datasets of a mix, which need to agree only in the named fields."""
     if len(summaries) == 1:
@@ -86,7 +103,7 @@ def describe_fields(summary: Summary, sample_bytes: int, names: Sequence[str] | 
             raise SettingsError(f"There is no field {name!r}. The fields are: {', '.join(every)}.")
         field = _describe(name, path, summary)
         fields.append(replace(field, large=sample_bytes >= LARGE_SAMPLE and field.type == pa.binary()))
-    return tuple(fields)
+    return Fields(fields)
 
 
 def _describe(name: str, path: Path, summary: Summary) -> Field:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Batch, Blobs, Dense, Ragged, Samples, round_up
+from streamshard.batching.columns import Batch, Blobs, Dense, Objects, Ragged, Samples, round_up
 from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, batch_dtype
 from streamshard.batching.gathers import Picks, gather, gather_matrices
 from streamshard.batching.images import check_channels
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.packed import Rows
 from streamshard.format.nested import Ints
+from streamshard.format.timestamps import is_dated
 from streamshard.order.packing import Pieces
+
+_NUMPY = (np.ndarray, np.generic)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +36,10 @@ class Window:
     options: BatchOptions
 
     def batches(self, views: bool = False) -> Iterator[Batch]:
-        """Each step's batch. With `views`, large bytes stay in their blocks, and the batch has a memoryview of each."""
+        """Each step's batch.
+
+        With `views`, it is only good for pickling: large bytes stay in their blocks, and timestamps in their array.
+        """
         keys: dict[str, Iterator[Any]] = {}
         pad, packing = self.options.pad.for_fields(self.samples.fields), self.options.packing
         self._check_channels()
@@ -44,6 +51,8 @@ class Window:
                 keys |= gathered[field.name]
             elif views and isinstance(column, Blobs):
                 keys[field.name] = map(column.views, self.picks.split(self.picks.rows))
+            elif views and not packing and isinstance(column, Objects) and is_dated(field.type):
+                keys[field.name] = map(column.unmade, self.picks.split(self.picks.rows))
             else:
                 keys |= gather(column, field, pad[field.name], self.picks, self.options.multiple)
         keys |= {name: self.picks.split(values) for name, values in self.marks.items()}
@@ -126,12 +135,16 @@ class Window:
 
     def single_samples(self) -> Iterator[dict[str, Any]]:
         """Each step's sample, where a step has only one."""
-        return (step.as_single(step.dicts()[0]) for step in self.single_steps())
+        return map(self.as_single, self.samples.dicts_in_turn(self.picks.rows), itertools.count())
 
-    def as_single(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """This step's only sample as it is delivered: with the marks, and with the types that a batch would have."""
-        marks = {name: values.item() for name, values in self.marks.items()}
-        return with_batch_types({**sample, **marks}, {field.name for field in self.samples.fields if field.parsed})
+    def as_single(self, sample: Mapping[str, Any], pick: int = 0) -> dict[str, Any]:
+        """A step's only sample as it is delivered: with the marks, and with the types that a batch would have."""
+        marks = {name: values.item(pick) for name, values in self.marks.items()}
+        return with_batch_types({**sample, **marks}, self._parsed)
+
+    @functools.cached_property
+    def _parsed(self) -> set[str]:
+        return {field.name for field in self.samples.fields if field.parsed}
 
 
 def with_own_samples(steps: Sequence[Window]) -> list[Window]:
@@ -154,9 +167,12 @@ def with_batch_types(given: Mapping[str, Any], parsed: Collection[str]) -> dict[
     """A sample with its numbers in the types of a batch. `parsed` are the fields whose floats came from text."""
     sample = dict(given)
     for name, value in sample.items():
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            array = np.array(value, batch_dtype(value.dtype, name in parsed, 0))
-            sample[name] = array if isinstance(value, np.ndarray) else array[()]
+        if isinstance(value, _NUMPY) and value.dtype.kind in "biufc":
+            dtype = batch_dtype(value.dtype, name in parsed, 0)
+            if isinstance(value, np.ndarray):
+                sample[name] = np.array(value, dtype)
+            elif dtype != value.dtype:
+                sample[name] = value.astype(dtype)
         elif name in parsed and isinstance(value, float):
             sample[name] = np.float32(value)
     return sample

@@ -57,7 +57,9 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
     if not len(array):
         return np.zeros(0, np.int64), array.flatten()
     if array.null_count or not pa.types.is_list(array.type):
-        return array.value_lengths().fill_null(0).to_numpy().astype(np.int64), array.flatten()
+        lengths = np.zeros(len(array), np.int64)
+        lengths[numbers_of(array.is_valid())] = numbers_of(array.value_lengths().drop_null())
+        return lengths, array.flatten()
     offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
     return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), array.values[int(offsets[0]) : int(offsets[-1])]
 

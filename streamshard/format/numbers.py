@@ -40,7 +40,7 @@ def as_numbers(array: pa.Array) -> Numbers | None:
         ranks, sizes = split_list(array.field(0))
         if ranks.min() != ranks.max():
             return None
-        shapes = sizes.to_numpy().astype(np.int64).reshape(len(array), int(ranks[0]))
+        shapes = numbers_of(sizes).astype(np.int64).reshape(len(array), int(ranks[0]))
         return Numbers(tensor_items(split_list(array.field(1))[1], array.type[1].name), shapes, valid)
     count, axes = len(array), list[Ints]()
     while pa.types.is_list(array.type) and len(array):

@@ -11,7 +11,7 @@ import decimal
 import functools
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,10 +30,12 @@ from streamshard.format.nested import (
     is_tensor,
     join_list,
     join_struct,
+    numbers_of,
     offsets_of,
     split_list,
 )
 from streamshard.format.schema import BIG_INTEGER, MAX_DEPTH, cast, field_error, too_deep, widen, with_row
+from streamshard.format.timestamps import is_dated, to_dates
 
 _INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 _PLAIN = (pa.int64(), pa.float64(), pa.bool_())
@@ -190,7 +192,7 @@ def _from_arrays(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
 
 def tensor_items(items: pa.Array, name: str) -> NDArray[Any]:
     """A tensor's flat values as numpy, which has no bfloat16 and so gets those as float32."""
-    flat: NDArray[Any] = items.to_numpy(zero_copy_only=False)
+    flat: NDArray[Any] = items.to_numpy(zero_copy_only=False) if items.null_count else numbers_of(items)
     if name == "_bfloat16":
         return (flat.astype(np.uint32) << 16).view(np.float32)
     return flat if name == VALUES else flat.view(name[1:])
@@ -215,8 +217,7 @@ def to_values(array: pa.Array) -> list[Any]:
     elif has_items(kind):
         values = _to_lists(array)
     elif is_number(kind) and kind not in _PLAIN:
-        numbers = iter(array.drop_null().to_numpy())
-        return [next(numbers) if valid else None for valid in array.is_valid().to_pylist()]
+        return _with_nulls(numbers_of(_without_nulls(array)), array)
     elif kind == BIG_INTEGER:
         return [None if value is None else int(value) for value in array.to_pylist()]
     else:
@@ -226,8 +227,22 @@ def to_values(array: pa.Array) -> list[Any]:
     return values
 
 
+def _without_nulls(array: pa.Array) -> pa.Array:
+    return array.drop_null() if array.null_count else array
+
+
+def _with_nulls(values: Iterable[Any], array: pa.Array) -> list[Any]:
+    """A value for each of the array's that is present, with None between them for each null."""
+    if not array.null_count:
+        return list(values)
+    present = iter(values)
+    return [next(present) if valid else None for valid in array.is_valid().to_pylist()]
+
+
 def _to_scalars(array: pa.Array) -> list[Any]:
     try:
+        if is_dated(array.type):
+            return _with_nulls(to_dates(_without_nulls(array)), array)
         return list(array.to_pylist())
     except (ValueError, OverflowError):
         # Python's datetime has no nanoseconds and no year past 9999.
@@ -241,7 +256,7 @@ def _to_lists(array: pa.Array) -> list[Any]:
     lengths, items = split_list(array)
     spans = itertools.pairwise(offsets_of(lengths).tolist())
     if is_number(items.type) and items.type not in _PLAIN and not items.null_count:
-        numbers = items.to_numpy()
+        numbers = numbers_of(items)
         return [numbers[start:end].copy() for start, end in spans]
     flat = to_values(items)
     if pa.types.is_map(array.type):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,9 @@ from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
 from streamshard.format.values import without_torch
 from streamshard.training.rounding import Given, multiples_of
+
+# The types of single numbers that are batched a column at a time. Some uint64 change their type, by their values.
+_SCALARS = {bool, int, float, *(np.dtype(code).type for code in "?bhilBHIefd")}
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,42 @@ class _Form:
             return self.dtype is None
         same_axes = len(self.shape) == len(other.shape) and ("packed" in self.suffixes) == ("packed" in other.suffixes)
         return same_axes and other.suffixes <= self.suffixes and np.can_cast(other.dtype, self.dtype)
+
+
+@dataclass(frozen=True)
+class _Scalars:
+    """A field's values in a batch, if all but the Nones are single numbers of one type."""
+
+    present: NDArray[Any]
+    valid: NDArray[np.bool_]
+
+    @staticmethod
+    def of(values: list[Any]) -> _Scalars | None:
+        types = set(map(type, values))
+        kinds = types - {NoneType}
+        if len(kinds) != 1 or not kinds <= _SCALARS:
+            return None
+        valid = np.array([value is not None for value in values]) if NoneType in types else np.ones(len(values), bool)
+        present = itertools.compress(values, valid) if NoneType in types else values
+        try:
+            return _Scalars(np.fromiter(present, kinds.pop()), valid)
+        except OverflowError:
+            return None
+
+    @property
+    def examples(self) -> list[NDArray[Any] | None]:
+        """One of the numbers, and a None if there is any."""
+        number = self.present[0, ...]
+        return [number] if len(self.present) == len(self.valid) else [number, None]
+
+    def stacked(self, name: str, form: _Form, pad: float) -> Batch:
+        if len(self.present) == len(self.valid):
+            column = self.present.astype(form.dtype)
+        else:
+            column = np.full(len(self.valid), pad, form.dtype)
+            column[self.valid] = self.present
+        batch: Batch = {name: _as_tensor(column, form)}
+        return batch | {f"{name}_valid": self.valid} if "valid" in form.suffixes else batch
 
 
 class Collator:
@@ -119,7 +161,7 @@ class Collator:
                         f'Packed batches need the key "{taken[0]}", which sample_transform also returns. Rename yours, '
                         "or leave it out."
                     )
-            if len(sample) != len(self._names) or not all(map(sample.__contains__, self._names)):
+            if list(sample) != self._names and set(sample) != set(self._names):
                 raise SettingsError(
                     f"sample_transform returned the fields {self._names} and then {list(sample)}. "
                     "Return the same fields for every sample."
@@ -128,15 +170,18 @@ class Collator:
     def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], step: Window) -> Batch:
         batch: Batch = {}
         multiples = {}
-        columns = {name: [sample[name] for sample in samples] for name in samples[0]}
-        numeric = {name: _as_arrays(name, values, stored.get(name)) for name, values in columns.items()}
+        columns = {name: list(map(operator.itemgetter(name), samples)) for name in samples[0]}
+        scalars = {name: column for name, values in columns.items() if (column := _Scalars.of(values))}
+        numeric = {name: _as_arrays(name, columns[name], stored.get(name)) for name in columns if name not in scalars}
         if step.options.multiple > 1:
             multiples = multiples_of({name: arrays for name, arrays in numeric.items() if arrays}, step)
         for name, values in columns.items():
-            arrays = numeric[name]
+            # Single numbers of one type all have the same form, so one stands for the rest.
+            arrays = scalars[name].examples if name in scalars else numeric[name]
             if not step.options.pad.names(name):
                 _check_images(name, values)
-            form = _Form() if arrays is None else _form_of(name, values, arrays, stored.get(name), step.options.pad)
+            bfloat16 = name not in scalars and any(getattr(one, "dtype", None) is torch.bfloat16 for one in values)
+            form = _Form() if arrays is None else _form_of(name, arrays, bfloat16, stored.get(name), step.options.pad)
             if name in self._forms and all(value is None or _is_empty_list(value) for value in values):
                 # Such values say nothing of their type.
                 form = replace(self._forms[name], suffixes=frozenset(["valid"] if None in values else []))
@@ -147,8 +192,11 @@ class Collator:
             form = self._settle(name, replace(form, suffixes=form.suffixes - own))
             if arrays is None or form.dtype is None:
                 batch[name] = values
+                continue
+            pad = step.options.pad.with_labels({name: form.dtype})[name]
+            if name in scalars:
+                batch |= scalars[name].stacked(name, form, pad)
             else:
-                pad = step.options.pad.with_labels({name: form.dtype})[name]
                 batch |= _stacked(name, arrays, form, pad, multiples.get(name))
         return batch
 
@@ -181,7 +229,7 @@ def _signed(name: str, array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _is_empty_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and not value
+    return isinstance(value, (list, tuple)) and not value
 
 
 def _emptied(shape: Sequence[int]) -> tuple[int, ...]:
@@ -193,6 +241,9 @@ def _as_arrays(name: str, values: list[Any], stored: Field | None) -> list[NDArr
     known = stored.dtype if stored else None
     arrays: dict[int, NDArray[Any]] = {}
     for row, value in enumerate(values):
+        if type(value) is np.ndarray:
+            arrays[row] = value
+            continue
         if isinstance(value, list | tuple):
             if stored and known is None and str(stored.type).startswith("list"):
                 return None
@@ -215,11 +266,10 @@ def _as_arrays(name: str, values: list[Any], stored: Field | None) -> list[NDArr
 
 
 def _form_of(
-    name: str, values: list[Any], given: list[NDArray[Any] | None], stored: Field | None, padding: Padding
+    name: str, given: list[NDArray[Any] | None], bfloat16: bool, stored: Field | None, padding: Padding
 ) -> _Form:
     arrays = [array for array in given if array is not None]
     nullable = len(arrays) < len(given) or (stored is not None and stored.nullable)
-    bfloat16 = any(getattr(value, "dtype", None) is torch.bfloat16 for value in values)
     if not arrays:
         assert stored is not None
         arrays, bfloat16 = [np.zeros([size or 0 for size in stored.shape], stored.dtype)], stored.bfloat16
@@ -244,14 +294,19 @@ def _form_of(
     return _Form(dtype, shape, frozenset(suffix for suffix in used if used[suffix]), bfloat16)
 
 
+def _as_tensor(array: NDArray[Any], form: _Form) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.to(torch.bfloat16) if form.bfloat16 else tensor
+
+
 def _stacked(name: str, given: Given, form: _Form, pad: float, multiples: Ints | None) -> Batch:
     assert form.dtype is not None
     arrays = [np.full(form.shape, pad, form.dtype) if array is None else array for array in given]
     if multiples is None and len({array.shape for array in arrays}) == 1:
-        tensor = torch.from_numpy(np.stack(arrays, dtype=form.dtype, casting="unsafe"))
+        stacked = np.stack(arrays, dtype=form.dtype, casting="unsafe")
     else:
-        tensor = torch.from_numpy(pad_arrays(arrays, form.dtype, pad, 1 if multiples is None else multiples))
-    batch: Batch = {name: tensor.to(torch.bfloat16) if form.bfloat16 else tensor}
+        stacked = pad_arrays(arrays, form.dtype, pad, 1 if multiples is None else multiples)
+    batch: Batch = {name: _as_tensor(stacked, form)}
     if "lengths" in form.suffixes:
         batch[f"{name}_lengths"] = np.array([len(array) for array in arrays], np.int64)
     if "shapes" in form.suffixes:

@@ -98,7 +98,11 @@ def test_reading_and_writing_do_not_import_torch(folder):
 
 
 @slow
-def test_batching_numbers_never_makes_arrow_import_pandas(folder):
+def test_batching_never_makes_arrow_import_pandas(folder, tmp_path):
+    with ss.Writer(tmp_path / "odd") as writer:
+        for number in range(40):
+            lists = {"maybe": [1, 2] if number % 2 else None, "inner": {"small": np.int8(number)}}
+            writer.write({"image": np.ones((2, 3), np.uint8), "text": "a", **lists})
     script = f"""
 import sys
 from streamshard import Dataset
@@ -109,5 +113,6 @@ class Spy:
 
 sys.meta_path.insert(0, Spy())
 assert len(list(Dataset({str(folder)!r}, batch_size=8, bucket=True, rank=0, world_size=2))) > 1
+assert len(list(Dataset({str(tmp_path / "odd")!r}, batch_size=8))) == 5
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -118,3 +118,16 @@ def test_cuda_is_seeded_when_a_transform_starts_it_and_keeps_the_programs_seed(t
     first = list(ss.Loader(dataset))
     assert draw_on_cuda() == torch.rand(1, generator=torch.Generator().manual_seed(5)).item()
     assert list(ss.Loader(dataset)) == first
+
+
+@pytest.mark.parametrize("kind", [bool, int, float, np.bool_, np.int8, np.uint16, np.int64, np.float16, np.float32])
+@pytest.mark.parametrize("values", [[1, 0, 100, 7], [1, None, 100, 7], [None, 3, None, None]])
+def test_single_numbers_are_batched_like_arrays_without_axes(tmp_path, kind, values):
+    def batches(name, convert):
+        made = [dict.fromkeys(["x", "labels"], None if value is None else convert(value)) for value in values]
+        return [
+            {key: (value.dtype, value.tolist()) for key, value in batch.items()}
+            for batch in batches_of(tmp_path / name, made, pad={"x": -1})
+        ]
+
+    assert batches("numbers", kind) == batches("arrays", lambda value: np.array(kind(value)))

@@ -30,6 +30,7 @@ from streamshard.readers.loans import FREE, WRITTEN, Loan, on_loan
 LARGE = 16 << 10  # Bytes. Anything smaller crosses as fast through a pipe.
 _ALIGNMENT = 64  # Of each buffer, as torch aligns its own.
 _CLOSE_ON_EXEC = 1
+_STANDARD_ERROR = 2
 _open_files: weakref.WeakValueDictionary[int, MemoryFile] = weakref.WeakValueDictionary()
 
 
@@ -60,7 +61,9 @@ class MemoryFile:
         # Many builds of Python lack os.memfd_create, because they were compiled against an older C library.
         create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
         descriptor = create(b"streamshard", _CLOSE_ON_EXEC) if create else -1
-        return MemoryFile(descriptor, int.from_bytes(os.urandom(8), "little")) if descriptor >= 0 else None
+        if descriptor < 0:
+            return None
+        return MemoryFile(past_standard_streams(descriptor), int.from_bytes(os.urandom(8), "little"))
 
     @staticmethod
     def find(key: int) -> MemoryFile:
@@ -156,6 +159,16 @@ class Draft:
 def room_for(buffers: Iterable[memoryview]) -> int:
     """The bytes that these buffers take in a slot."""
     return sum(_round_up(len(buffer), _ALIGNMENT) for buffer in buffers)
+
+
+def past_standard_streams(descriptor: int) -> int:
+    """Moves a descriptor that has taken the place of a closed standard stream, which a new process would replace."""
+    if descriptor > _STANDARD_ERROR:
+        return descriptor
+    try:
+        return past_standard_streams(os.dup(descriptor))
+    finally:
+        os.close(descriptor)
 
 
 def _round_up(size: int, multiple: int) -> int:

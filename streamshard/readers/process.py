@@ -7,13 +7,14 @@ import logging
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from multiprocessing import Pipe, reduction
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -24,7 +25,7 @@ from streamshard.errors import StreamshardError
 from streamshard.loading.stream import Tally
 from streamshard.readers.job import Job
 from streamshard.readers.loans import on_loan
-from streamshard.readers.memory_file import MemoryFile
+from streamshard.readers.memory_file import MemoryFile, past_standard_streams
 from streamshard.readers.messages import Delivery, News, PassRequest
 
 # A fresh interpreter shares no lock with this one, and does not run the user's script again as a spawned one would.
@@ -47,7 +48,7 @@ class ReaderProcess:
         self._file = file
         self._unsent_job: bytes | None = pickled_job  # Sending it waits for the reader to start.
         self._control, theirs = _connect()
-        paths = [*map(os.path.abspath, sys.path), os.path.dirname(streamshard.__path__[0])]
+        paths = [*sys.path, os.path.dirname(streamshard.__path__[0])]
         with theirs, _handled_signals_blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *paths],
@@ -182,9 +183,15 @@ def _handled_signals_blocked() -> Iterator[None]:
 
 
 def _connect() -> tuple[Connection, Connection]:
-    ends = Pipe()
-    _connections.update(ends)
-    return ends
+    ours, theirs = map(_as_connection, socket.socketpair())
+    return ours, theirs
+
+
+def _as_connection(end: socket.socket) -> Connection:
+    end.setblocking(True)  # The program may have set a default timeout.
+    connection = Connection(past_standard_streams(end.detach()))
+    _connections.add(connection)
+    return connection
 
 
 def _stop(

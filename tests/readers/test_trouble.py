@@ -1,18 +1,22 @@
 """A reader under signals, slow storage, and a program that changes its surroundings."""
 
+import io
 import itertools
 import logging
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 
 import pytest
+import torch
 
 import streamshard as ss
 from tests.datasets import ids_of, long_tailed, plain, write_tokens
 from tests.full import slow
+from tests.processes import ROOT
 from tests.readers.children import reader_ids
 
 pytestmark = [
@@ -128,6 +132,40 @@ def test_an_append_changes_neither_a_running_loader_nor_the_epoch_that_is_resume
     assert plain(list(resumed)) == expected[100:]
     assert sorted(ids_of(resumed, "id")) == list(range(2 * SAMPLES))
     assert len(reader_ids()) == 2
+
+
+def test_a_batch_is_saved_and_changed_without_its_neighbours(url):
+    def padded(workers):
+        return ss.Loader(ss.Dataset(url, batch_size=64), num_workers=workers)
+
+    def sizes_and_sums(loader):
+        for batch in itertools.chain(loader, loader):
+            torch.save(batch, saved := io.BytesIO())
+            yield saved.tell(), int(batch["tokens"].sum())
+            batch["tokens"].zero_()
+
+    assert list(sizes_and_sums(padded(None))) == list(sizes_and_sums(padded(0)))
+
+
+DETACHED = """
+import os, socket, sys
+import streamshard as ss
+from streamshard.readers import sending
+from tests.readers.children import reader_ids
+
+sending.SMALLEST_SHARE = 0
+loader = ss.Loader(ss.Dataset(sys.argv[1], batch_size=4))
+socket.setdefaulttimeout(0.001)
+os.rmdir(os.getcwd())
+os.closerange(0, 3)
+os._exit(0 if len(list(loader)) == len(loader) and reader_ids() else 1)
+"""
+
+
+@slow
+def test_a_program_with_no_standard_streams_and_no_directory_has_a_reader(url, tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", DETACHED, url], cwd=tmp_path, env=environment, check=True, timeout=60)
 
 
 class Interrupt(logging.Handler):

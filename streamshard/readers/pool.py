@@ -6,7 +6,9 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import os
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -68,6 +70,7 @@ class Readers:
         self._pickled: bytes | None = None
         self._processes: list[ReaderProcess] = []
         self._early: dict[Position, Steps | None] = {}  # The next pass, if it was begun early.
+        self._early_expires = math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has none of the processes."""
@@ -105,7 +108,7 @@ class Readers:
 
     def open(self, start: Position, tally: Tally) -> Steps:
         """The steps from this position to the end of its epoch."""
-        early = self._early.pop(start, None)
+        early = self._early.pop(start, None) if time.monotonic() < self._early_expires else None
         self.drop_early()
         return early or self._begin(start, tally)
 
@@ -121,8 +124,13 @@ class Readers:
         streams = [steps for steps in self._early.values() if isinstance(steps, Stream)]
         if not all(stream.wait_idle(_GRACE_SECONDS) for stream in streams):
             self.drop_early()
+        elif self._job and self._processes:
+            # A reader loads on through a long pause, and may give up in an outage that is over by the next pass.
+            deadlines = (store.remote.deadline for store in self._job.stores if not store.local)
+            self._early_expires = time.monotonic() + min(deadlines, default=math.inf) / 2
 
     def drop_early(self) -> None:
+        self._early_expires = math.inf
         for steps in filter(None, self._early.values()):
             steps.close()
         self._early.clear()

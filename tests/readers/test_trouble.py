@@ -88,6 +88,18 @@ def test_metrics_count_the_requests_of_a_pass_that_was_broken_off(served):
     assert loader.metrics()["bytes_fetched"] - before == served.proxy.counts()["bytes"]
 
 
+def test_an_outage_between_two_epochs_does_not_fail_the_second(served):
+    write(served.folder)
+    loader = make(ss.open(served.url, retry_deadline=1))
+    for _ in loader:
+        if loader.step == len(loader) - 1:
+            served.proxy.set(kinds=["reset"])
+            time.sleep(1.1)  # A loop this slow has its next epoch loaded early.
+    time.sleep(1.5)
+    served.proxy.set()
+    assert_whole(loader)
+
+
 def test_a_relative_path_and_cache_dir_outlast_a_change_of_directory(served, tmp_path, monkeypatch):
     write(served.folder)
     monkeypatch.chdir(served.folder.parent)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,17 +89,17 @@ class Objects:
         return to_values(take(self.array, rows))
 
     def unmade(self, rows: Ints) -> Unmade:
-        return Unmade(take(self.array, rows))
+        return Unmade(to_values, take(self.array, rows))
 
 
-@dataclass(frozen=True)
 class Unmade:
-    """Values that are pickled as an Arrow array, and unpickled as a list of objects."""
+    """Unpickles as `make(*arguments)`. A few arrays cross between processes faster than the many objects in them."""
 
-    array: pa.Array
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self._call = make, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return to_values, (self.array,)
+        return self._call
 
 
 class Blobs(Objects):
@@ -148,7 +148,14 @@ class Samples:
         return Samples(self.fields, [part.take(rows) for part in self.parts], self.places)
 
     def dicts(self, rows: Ints) -> list[dict[str, Any]]:
-        values = [column.values(field, rows) for field, column in zip(self.fields, self.columns, strict=True)]
+        values, matrices = [], {}
+        for field, (part, position) in zip(self.fields, self.places, strict=True):
+            if position is None:
+                values.append(self.parts[part].values(field, rows))
+                continue
+            if part not in matrices:
+                matrices[part] = _matrix_values(self.parts[part], field, rows)
+            values.append(matrices[part][position])
         return list(self._as_dicts(values, rows))
 
     def dicts_in_turn(self, rows: Ints) -> Iterator[dict[str, Any]]:
@@ -164,6 +171,17 @@ class Samples:
     def _as_dicts(self, values: Iterable[Iterable[Any]], rows: Ints) -> Iterator[dict[str, Any]]:
         names = [field.name for field in self.fields]
         return (dict(zip(names, row, strict=False)) for row in zip(*values, rows, strict=True))
+
+
+def _matrix_values(matrix: Column, model: Field, rows: Ints) -> list[list[Any]]:
+    """The values of each field in a matrix, all of which have the type of the `model`."""
+    assert isinstance(matrix, Dense)
+    array = matrix.array[rows].T.astype(model.dtype, copy=False)
+    values: list[list[Any]] = array.tolist() if model.dtype in _PLAIN else list(map(list, array))
+    if matrix.valid is not None:
+        for position, row in np.argwhere(~matrix.valid[rows].T).tolist():
+            values[position][row] = None
+    return values
 
 
 def _column(part: Column, position: int | None) -> Column:

@@ -47,24 +47,24 @@ class Picks:
         return map(values.__getitem__, self.slices)
 
 
-def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[str, dict[str, Arrays]]:
+def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[tuple[str, ...], Arrays]:
     """What `gather` would give for the fields that lie side by side in a wide matrix, at a few calls for each batch.
 
-    The fields of a matrix share an iterator, so a batch must take one value for each of them, in order.
+    Some keys of a batch come together, as the rows of one array.
     """
     members: dict[int, list[Field]] = {}
     for field, (part, position) in zip(samples.fields, samples.places, strict=True):
         if position is not None:
             members.setdefault(part, []).append(field)
-    found: dict[str, dict[str, Arrays]] = {}
+    found: dict[tuple[str, ...], Arrays] = {}
     for part, fields in members.items():
         matrix, model = samples.parts[part], fields[0]
         assert isinstance(matrix, Dense) and model.dtype is not None
         if len(fields) >= _MANY_FIELDS and not (model.nullable and any(pad[field.name] for field in fields)):
-            keys = {"": _by_field(matrix.array, batch_dtype(model.dtype, model.parsed, 0), picks)}
+            names = tuple(field.name for field in fields)
+            found[names] = _by_field(matrix.array, batch_dtype(model.dtype, model.parsed, 0), picks)
             if matrix.valid is not None:
-                keys["_valid"] = _by_field(matrix.valid, matrix.valid.dtype, picks)
-            found |= {field.name: {field.name + suffix: arrays for suffix, arrays in keys.items()} for field in fields}
+                found[tuple(f"{name}_valid" for name in names)] = _by_field(matrix.valid, matrix.valid.dtype, picks)
     return found
 
 
@@ -75,7 +75,7 @@ def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Array
             fields[:, start : start + _TURNED_AT_ONCE] = matrix.take(rows[start : start + _TURNED_AT_ONCE], 0).T
         return fields
 
-    return itertools.chain.from_iterable(map(turned, picks.split(picks.rows)))
+    return map(turned, picks.split(picks.rows))
 
 
 def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Iterator[Any]]:

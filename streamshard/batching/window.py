@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Batch, Blobs, Dense, Objects, Ragged, Samples, round_up
+from streamshard.batching.columns import Batch, Blobs, Dense, Objects, Ragged, Samples, Unmade, round_up
 from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, batch_dtype
 from streamshard.batching.gathers import Picks, gather, gather_matrices
 from streamshard.batching.images import check_channels
@@ -35,20 +35,24 @@ class Window:
     pieces: Pieces | None
     options: BatchOptions
 
-    def batches(self, views: bool = False) -> Iterator[Batch]:
+    def batches(self, views: bool = False) -> Iterator[Any]:
         """Each step's batch.
 
-        With `views`, it is only good for pickling: large bytes stay in their blocks, and timestamps in their array.
+        With `views`, it is only good for pickling: large bytes stay in their blocks, timestamps in their array, and the
+        columns of a table in their matrix.
         """
         keys: dict[str, Iterator[Any]] = {}
         pad, packing = self.options.pad.for_fields(self.samples.fields), self.options.packing
         self._check_channels()
-        along, gathered = {}, {} if packing else gather_matrices(self.samples, pad, self.picks)
+        along, matrices = {}, {} if packing else gather_matrices(self.samples, pad, self.picks)
+        in_matrices = set(itertools.chain.from_iterable(matrices))
         for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
             if packing and field.name in packing.names:
                 along[field] = column
-            elif field.name in gathered:
-                keys |= gathered[field.name]
+            elif field.name in in_matrices:
+                # These only hold the keys' places in the batch.
+                names = [field.name, f"{field.name}_valid"] if field.nullable else [field.name]
+                keys |= {name: itertools.repeat(None, len(self.steps)) for name in names}
             elif views and isinstance(column, Blobs):
                 keys[field.name] = map(column.views, self.picks.split(self.picks.rows))
             elif views and not packing and isinstance(column, Objects) and is_dated(field.type):
@@ -64,7 +68,11 @@ class Window:
                 keys["_filler"], filler = itertools.tee(keys["_filler"])
                 keys[name] = map(without_filler, keys[name], filler)
         each = zip(*keys.values(), strict=True) if keys else itertools.repeat((), len(self.steps))
-        return map(dict, map(zip, itertools.repeat(tuple(keys)), each))
+        batches = map(dict, map(zip, itertools.repeat(tuple(keys)), each))
+        if not matrices:
+            return batches
+        finish = functools.partial(Unmade, _with_rows) if views else _with_rows
+        return map(finish, batches, itertools.repeat(tuple(matrices)), zip(*matrices.values(), strict=True))
 
     def sequence_labels(self, names: Collection[str]) -> list[str]:
         """Those of these stored labels that are sequences, and so neither a class nor a vector of classes."""
@@ -145,6 +153,13 @@ class Window:
     @functools.cached_property
     def _parsed(self) -> set[str]:
         return {field.name for field in self.samples.fields if field.parsed}
+
+
+def _with_rows(batch: Batch, keys: Sequence[Sequence[str]], matrices: Sequence[NDArray[Any]]) -> Batch:
+    """The batch, with the rows of each matrix under its keys."""
+    for names, matrix in zip(keys, matrices, strict=True):
+        batch.update(zip(names, matrix, strict=True))
+    return batch
 
 
 def with_own_samples(steps: Sequence[Window]) -> list[Window]:

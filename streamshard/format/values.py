@@ -192,7 +192,8 @@ def _from_arrays(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
 
 def tensor_items(items: pa.Array, name: str) -> NDArray[Any]:
     """A tensor's flat values as numpy, which has no bfloat16 and so gets those as float32."""
-    flat: NDArray[Any] = items.to_numpy(zero_copy_only=False) if items.null_count else numbers_of(items)
+    is_whole = is_number(items.type) and not items.null_count
+    flat: NDArray[Any] = numbers_of(items) if is_whole else items.to_numpy(zero_copy_only=False)
     if name == "_bfloat16":
         return (flat.astype(np.uint32) << 16).view(np.float32)
     return flat if name == VALUES else flat.view(name[1:])

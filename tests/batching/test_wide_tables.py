@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import streamshard as ss
+from tests.datasets import plain
 from tests.format.forging import framed, put_block, stream_of
 
 ROWS = 600
@@ -87,3 +88,12 @@ def test_large_batches_of_a_wide_table_have_every_value_in_its_row(tmp_path, bat
     batches = list(ss.Dataset(tmp_path, batch_size=batch_size, with_ids=True))
     assert len(batches[0]["_id"]) == batch_size
     assert all(batch[f"plus_{n}"].equal(batch["_id"] + n) for batch in batches for n in range(8))
+
+
+@pytest.mark.usefixtures("readers")
+def test_a_reader_gives_the_same_keys_in_the_same_order(wide):
+    def batches(**options):
+        loader = ss.Loader(ss.Dataset(wide[0], batch_size=50), **options)
+        return [[(key, plain(value)) for key, value in batch.items()] for batch in loader]
+
+    assert batches() == batches(num_workers=0)

@@ -20,6 +20,7 @@ from benchmarks.memory import memory_table
 from benchmarks.orders import orders_table
 from benchmarks.packing import packing_table
 from benchmarks.quality import quality_table
+from benchmarks.readers import readers_table
 from benchmarks.recipes import recipes_table
 from benchmarks.report import provenance, write_into_page
 from benchmarks.s3 import s3_table
@@ -29,10 +30,11 @@ from benchmarks.steps import steps_table
 from benchmarks.tokenizing import tokenizing_table
 from benchmarks.training import training_table
 from benchmarks.views import LIBRARY, views_table
-from benchmarks.workloads import JPEGS, MANY_JPEGS, WORKLOADS, Workload
+from benchmarks.workloads import JPEGS, LARGE, MANY_JPEGS, WORKLOADS, Workload
 
 Tables = dict[str, Callable[[], str]]  # by the name that marks each table's place in the page
-SPEED_WORKLOADS = ["tokens", "vectors", "blobs"]
+SPEED_WORKLOADS = list(LARGE)
+CHARTED = ["images", "tokens", "vectors", "blobs"]
 ON_REQUEST = ["many-images", "gpu-steps"]  # Sections for a machine with many cores and a GPU.
 
 
@@ -43,7 +45,7 @@ def _images(table: str, workload: Workload, given: argparse.Namespace, files: Fi
 
 def _speed(given: argparse.Namespace, files: Files) -> Tables:
     return {
-        workload: partial(speed_table, WORKLOADS[workload], names, given.workers, given.rounds, files)
+        workload: partial(speed_table, workload, names, given.workers, given.rounds, files)
         for workload in given.workloads
         if (names := _loaders(given, workload))
     }
@@ -51,9 +53,9 @@ def _speed(given: argparse.Namespace, files: Files) -> Tables:
 
 def _latency(given: argparse.Namespace, files: Files) -> Tables:
     names = [name for name in given.loaders if name in STREAMERS]
-    workloads = [WORKLOADS[name] for name in given.workloads]
+    workloads = [WORKLOADS[name] for name in given.workloads if name in WORKLOADS]
     measure = partial(latency_table, workloads, names, min(given.workers), given.rounds, files)
-    return {"latency": measure} if names else {}
+    return {"latency": measure} if names and workloads else {}
 
 
 def _scale(_: argparse.Namespace, files: Files) -> Tables:
@@ -79,6 +81,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "many-images": partial(_images, "many-images", MANY_JPEGS),
     "steps": lambda given, files: {"steps": partial(steps_table, "cpu", given.rounds, files)},
     "gpu-steps": lambda given, files: {"gpu-steps": partial(steps_table, "cuda", given.rounds, files)},
+    "readers": lambda given, files: {"readers": partial(readers_table, given.rounds, files)},
     "columns": lambda given, files: {"columns": partial(columns_table, given.rounds, files)},
     "speed": _speed,
     "packing": lambda given, files: {"packing": partial(packing_table, given.rounds, files)},
@@ -104,7 +107,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=usual, help=f"default: all but {others}")
     parser.add_argument("--workloads", nargs="+", choices=SPEED_WORKLOADS, default=SPEED_WORKLOADS)
     parser.add_argument("--loaders", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
-    parser.add_argument("--workers", nargs="+", type=int, default=[0, 2], help="default: 0 2. Images take the highest")
+    workers = "default: 0 2. Images take the highest. In the speed section, 0 gives streamshard its default reader"
+    parser.add_argument("--workers", nargs="+", type=int, default=[0, 2], help=workers)
     parser.add_argument("--rounds", type=int, default=3, help="runs of each loader (default: 3)")
     parser.add_argument("--data", type=Path, default=data, help="where generated data is kept (default: %(default)s)")
     public = os.environ.get("STREAMSHARD_TEST_DATA")
@@ -132,8 +136,8 @@ def main() -> None:
         print(f"The table {name} took {time.monotonic() - began:.0f} s.", file=sys.stderr)
         if given.update_docs:
             write_into_page(name, text)
-            if name in ["images", *SPEED_WORKLOADS]:
-                draw_chart(["images", *SPEED_WORKLOADS])
+            if name in CHARTED:
+                draw_chart(CHARTED)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from benchmarks import fresh
 from benchmarks.files import Files, warm_page_cache
 from benchmarks.report import markdown_table
 from benchmarks.rounds import Figures, medians
+from benchmarks.workloads import click_columns
 
 BATCH_SIZE = 4096
 ROWS = {39: 250 * BATCH_SIZE, 200: 50 * BATCH_SIZE, 2000: 5 * BATCH_SIZE}  # About as many values at each width.
@@ -46,15 +47,8 @@ def columns_table(rounds: int, files: Files) -> str:
 
 
 def _write_arrow(width: int, folder: Path) -> None:
-    """Like a click log, a third of the columns are measures. The rest are categories, of which a few are common."""
     random, rows = np.random.default_rng(width), ROWS[width]
-    columns = {"id": np.arange(rows, dtype=np.int32)}
-    for number in range(1, width):
-        if number <= width // 3:
-            columns[f"measure_{number}"] = random.lognormal(0, 1, rows).astype(np.float32)
-        else:
-            categories = 10.0 ** (1 + number % 6)
-            columns[f"category_{number}"] = (categories ** random.random(rows)).astype(np.int32)
+    columns = {"id": np.arange(rows, dtype=np.int32), **click_columns(width - 1, random, rows)}
     folder.mkdir()
     table = pa.table(columns)
     with pa.ipc.new_file(folder / _ARROW, table.schema) as writer:
@@ -91,7 +85,10 @@ def time_columns(arrow: str, folder: str) -> Figures:
         for part in taken():
             yield {name: torch.from_numpy(one.to_numpy()) for name, one in zip(names, part.columns, strict=True)}
 
-    ways = {"take": taken, "streamshard": lambda: Loader(Dataset(folder, batch_size=BATCH_SIZE)), "tensors": tensors}
+    def loaded() -> Loader:
+        return Loader(Dataset(folder, batch_size=BATCH_SIZE), num_workers=0)  # A reader's CPU time would not count.
+
+    ways = {"take": taken, "streamshard": loaded, "tensors": tensors}
     table.slice(0, 1).take([0])  # Arrow imports its compute functions on first use.
     rates = {}
     for way, batches in ways.items():

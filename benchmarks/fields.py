@@ -79,7 +79,8 @@ def read_fields(name: str, folder: str) -> Figures:
     from streamshard import Dataset, Loader
 
     def epoch(source: ss.Source | str) -> tuple[float, int]:
-        began, loader = time.process_time(), Loader(Dataset(source, batch_size=BATCH_SIZE))
+        began = time.process_time()
+        loader = Loader(Dataset(source, batch_size=BATCH_SIZE), num_workers=0)  # A reader's CPU time would not count.
         ids = [one for batch in loader for one in batch["id"].tolist()]
         seconds = time.process_time() - began
         check_ids(ids, WORKLOADS[name])

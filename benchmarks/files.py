@@ -20,7 +20,8 @@ class Files:
     _written: set[Path] = field(default_factory=set)
 
     def folder(self, contestant: Contestant, workload: Workload) -> Path:
-        return self.written(workload.name, contestant.library, lambda path: contestant.module().write(workload, path))
+        name, library = workload.stored_as or workload.name, contestant.stored_by or contestant.library
+        return self.written(name, library, lambda path: contestant.module().write(workload, path))
 
     def written(self, name: str, library: str, write: Callable[[Path], None]) -> Path:
         """The folder of a library's dataset, which `write` fills if it is missing or to be written again."""

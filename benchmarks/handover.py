@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from benchmarks.photos import decode_photo
-from benchmarks.workloads import Workload
+from benchmarks.workloads import ARRAYS, Workload
 
 
 def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:
@@ -19,6 +19,8 @@ def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def collator(workload: Workload) -> Callable[[list[dict[str, Any]]], dict[str, Any]]:
+    if workload is ARRAYS:
+        return default_collate  # In a worker, it stacks them straight into shared memory.
     return _collate_photos if workload.is_photos else _collate
 
 

@@ -16,9 +16,8 @@ from benchmarks.pss import call_with_peak, measured
 from benchmarks.report import markdown_table
 from benchmarks.rounds import Figures, medians
 from benchmarks.speed import RATIOS, ratio_cell
-from benchmarks.workloads import JPEGS, MANY_JPEGS, Workload
+from benchmarks.workloads import BY_NAME, Workload
 
-_WORKLOADS = {workload.name: workload for workload in (JPEGS, MANY_JPEGS)}
 _STOCK = "files"
 _SAMPLING_SECONDS = 1  # Reading a process's memory takes processor time, so a timed run is sampled seldom.
 _HEADER = [
@@ -49,7 +48,7 @@ def images_table(workload: Workload, names: list[str], workers: int, rounds: int
 
 
 def time_images(name: str, workload_name: str, folder: str, workers: int) -> Figures:
-    contestant, workload = CONTESTANTS[name], _WORKLOADS[workload_name]
+    contestant, workload = CONTESTANTS[name], BY_NAME[workload_name]
     library = contestant.module()
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     ids, arrivals, kept = [], [], []

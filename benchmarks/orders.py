@@ -81,7 +81,7 @@ def _peak_mib(folders: list[str], order: int) -> float:
         dataset = Dataset(_documents(*folders), **_PACKED, **settings)
     else:
         dataset = Dataset(ss.open(folders[0]).where("_length", ">", 1000), batch_size=8, **settings)
-    if sum(1 for _ in Loader(dataset)) != len(dataset):
+    if sum(1 for _ in Loader(dataset, num_workers=0)) != len(dataset):  # A reader's memory would not count.
         sys.exit("The epoch ended early.")
     return mib("VmHWM") - imports
 

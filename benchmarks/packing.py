@@ -56,7 +56,7 @@ def time_way(way: str, folder: str) -> dict[str, float]:
     from streamshard import Dataset, Loader, open
 
     opened = time.perf_counter()
-    batches = iter(Loader(Dataset(folder, **WAYS[way])))
+    batches = iter(Loader(Dataset(folder, **WAYS[way]), num_workers=0))
     first = next(batches)
     started, slots = time.perf_counter(), first["tokens"].numel()
     for batch in batches:

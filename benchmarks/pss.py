@@ -1,4 +1,4 @@
-"""The peak memory of a process and its workers, as summed PSS, which counts a shared page once."""
+"""The peak memory of a process with its readers and workers, as summed PSS, which counts a shared page once."""
 
 import contextlib
 import json

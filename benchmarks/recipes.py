@@ -86,7 +86,8 @@ def _read(folder: Path, tokens: int, as_recipe: bool, rank: int = 0, world_size:
     began = time.process_time()
     sources = {str(number): str(folder / str(number)) for number in range(len(_TABLES))}
     source = ss.Recipe(sources, [ss.Phase(tokens=tokens)]) if as_recipe else str(folder / "whole")
-    loader = Loader(Dataset(source, rank=rank, world_size=world_size, **PACKED))
+    dataset = Dataset(source, rank=rank, world_size=world_size, **PACKED)
+    loader = Loader(dataset, num_workers=0)  # A reader's CPU time would not count.
     delivered = sum(batch["tokens"].numel() for batch in loader)
     seconds = time.process_time() - began
     if abs(delivered * world_size / tokens - 1) > 0.01:

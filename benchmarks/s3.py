@@ -1,4 +1,4 @@
-"""The s3 section: what streaming from SeaweedFS costs the training process, beside clients that only fetch."""
+"""The s3 section: the CPU time that streaming from SeaweedFS takes, beside clients that only fetch."""
 
 import os
 import random
@@ -78,7 +78,8 @@ def epoch(workload: str, url: str, shuffle: bool) -> Cost:
     import streamshard as ss
 
     source = ss.open(url)
-    loader = ss.Loader(ss.Dataset(source, batch_size=BATCH_SIZE, shuffle=shuffle))
+    dataset = ss.Dataset(source, batch_size=BATCH_SIZE, shuffle=shuffle)
+    loader = ss.Loader(dataset, num_workers=0)  # A reader's CPU time would not count.
     ids, began = [], time.process_time()
     for batch in loader:
         ids += batch["id"].tolist()

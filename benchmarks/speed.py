@@ -12,10 +12,13 @@ from benchmarks.limit import limit_rate
 from benchmarks.loaders import CONTESTANTS, FIRST_FIVE
 from benchmarks.report import markdown_table
 from benchmarks.rounds import in_turn
-from benchmarks.workloads import Workload
+from benchmarks.workloads import ARRAY_BYTES, LARGE, PACKED_TOKENS
 
 LIMIT = "the limit, one core"
 RATIOS = "over the fastest peer / of the first five"
+# Each unit, and how much of it a row is.
+_SAMPLES = ("Thousands of samples", 1e-3)
+_UNITS = {"packed": ("Millions of tokens", PACKED_TOKENS.pack / 1e6), "arrays": ("Megabytes", ARRAY_BYTES / 1e6)}
 Run = tuple[str, int]  # a contestant and its workers
 
 
@@ -23,7 +26,7 @@ Run = tuple[str, int]  # a contestant and its workers
 class Speeds:
     timings: dict[Run, list[Timing]]
     limit: float
-    sizes: dict[str, int]
+    sizes: dict[str, float]  # bytes on disk for each sample
 
     def median(self, run: Run, measure: str = "rate") -> float:
         return median(getattr(timing, measure) for timing in self.timings[run])
@@ -38,24 +41,24 @@ class Speeds:
         return {name: self.best(name, measure) for name in self.sizes}
 
 
-def _measure(workload: Workload, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> Speeds:
-    folders = {name: files.folder(CONTESTANTS[name], workload) for name in names}
-    sizes = {name: size_on_disk(folder) for name, folder in folders.items()}
-    own = files.folder(CONTESTANTS["streamshard"], workload)
+def _measure(workload: str, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> Speeds:
+    large, sized = LARGE[workload], {name: CONTESTANTS[name].sized(workload) for name in names}
+    folders = {name: files.folder(CONTESTANTS[name], sized[name]) for name in names}
+    sizes = {name: size_on_disk(folder) / sized[name].samples for name, folder in folders.items()}
+    own = files.folder(CONTESTANTS["streamshard"], large)
     runs = [(name, workers) for workers in worker_counts for name in names]
     timings: dict[Run, list[Timing]] = defaultdict(list)
-    limits = []
+    warm_page_cache(own)
+    limit = fresh.call(limit_rate, own) * large.rows / large.samples
     for number in range(rounds):
         for name, workers in in_turn(runs, number):
             warm_page_cache(folders[name])
-            timing = time_in_fresh_process(name, workload.name, folders[name], workers, cut=CONTESTANTS[name].is_peer)
+            is_peer = CONTESTANTS[name].is_peer
+            given = workers if workers or is_peer else None
+            timing = time_in_fresh_process(name, sized[name].name, folders[name], given, cut=is_peer)
             timings[name, workers].append(timing)
-            print(
-                f"{workload.name}, round {number + 1}: {name}, {workers} workers, {timing.rate:,.0f}/s", file=sys.stderr
-            )
-        warm_page_cache(own)
-        limits.append(fresh.call(limit_rate, own))
-        speeds = Speeds(dict(timings), median(limits), sizes)
+            print(f"{workload}, round {number + 1}: {name}, {given} workers, {timing.rate:,.0f}/s", file=sys.stderr)
+        speeds = Speeds(dict(timings), limit, sizes)
         runs = [run for run in runs if _is_contender(run, speeds)]
     return speeds
 
@@ -80,8 +83,9 @@ def ratio_cell(rate: float, rates: dict[str, float]) -> str:
     return " / ".join(f"{rate / fastest:.2f}" if fastest else "-" for fastest in _fastest_peers(rates))
 
 
-def speed_table(workload: Workload, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> str:
+def speed_table(workload: str, names: list[str], worker_counts: list[int], rounds: int, files: Files) -> str:
     speeds = _measure(workload, names, worker_counts, rounds, files)
+    unit, scale = _UNITS.get(workload, _SAMPLES)
 
     def ratio(rate: float, measure: str) -> str:
         return ratio_cell(rate, speeds.bests(measure))
@@ -89,19 +93,19 @@ def speed_table(workload: Workload, names: list[str], worker_counts: list[int], 
     def rate(run: Run, measure: str) -> str:
         timings = speeds.timings[run]
         marks = "†" * any(timing.was_cut for timing in timings) + "‡" * (len(timings) < rounds)
-        return f"{speeds.median(run, measure) / 1000:,.1f}{marks}"
+        return f"{speeds.median(run, measure) * scale:,.1f}{marks}"
 
     def row(name: str) -> list[str]:
         cells, runs = [CONTESTANTS[name].title], speeds.runs(name)
         for measure in ("rate", "whole_rate"):
             cells += [" / ".join(rate(run, measure) for run in runs), ratio(speeds.best(name, measure), measure)]
         firsts = " / ".join(f"{speeds.median(run, 'first_batch_seconds') * 1000:,.0f}" for run in runs)
-        return [*cells, firsts, f"{speeds.sizes[name] / 1e6:,.0f}"]
+        return [*cells, firsts, f"{speeds.sizes[name]:,.0f}"]
 
-    header = ["loader", "steady", RATIOS, "whole epoch", "the same ratios", "first batch, ms", "on disk, MB"]
+    header = ["loader", "steady", RATIOS, "whole epoch", "the same ratios", "first batch, ms", "stored bytes a sample"]
     rows = [row(name) for name in speeds.sizes if speeds.runs(name)]
-    limit = f"{speeds.limit / 1000:,.1f}"
+    limit = f"{speeds.limit * scale:,.1f}"
     rows.append([LIMIT, limit, ratio(speeds.limit, "rate"), limit, ratio(speeds.limit, "whole_rate"), "-", "-"])
     counts = " / ".join(dict.fromkeys(str(workers) for _, workers in speeds.timings))
-    caption = f"Thousands of samples a second on {workload.name}, with {counts} workers. Rounds: {rounds}."
+    caption = f"{unit} a second, with {counts} workers. Rounds: {rounds}."
     return f"{caption}\n\n{markdown_table(header, rows)}"

@@ -1,12 +1,14 @@
 """The benchmark's arithmetic and its checks. Nothing here is timed."""
 
 import pytest
+import torch
 
-from benchmarks.epoch import check_ids
+from benchmarks.epoch import check_content, check_ids, check_rows
+from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import without_folders
 from benchmarks.rounds import medians
 from benchmarks.speed import ratio_cell
-from benchmarks.workloads import JPEGS
+from benchmarks.workloads import JPEGS, PACKED_TOKENS
 
 
 def test_ratios_are_to_the_fastest_peer_and_to_the_fastest_of_the_first_five():
@@ -32,6 +34,31 @@ def test_an_epoch_counts_only_if_it_is_whole_and_shuffled():
     for wrong in (ids[1:], [ids[1], *ids[1:]], sorted(ids)):
         with pytest.raises(SystemExit):
             check_ids(wrong, JPEGS)
+
+
+def test_an_epoch_that_was_cut_may_lack_samples_but_not_repeat_or_invent_them():
+    check_ids([5, 3], JPEGS, was_cut=True)
+    for wrong in ([5, 3, 5], [JPEGS.samples, 3]):
+        with pytest.raises(SystemExit):
+            check_ids(wrong, JPEGS, was_cut=True)
+
+
+def test_packed_rows_count_only_if_all_came_and_hold_the_generated_tokens():
+    check_rows(PACKED_TOKENS.rows - 1, PACKED_TOKENS)
+    for wrong in (PACKED_TOKENS.rows // 2, PACKED_TOKENS.rows * 2):
+        with pytest.raises(SystemExit):
+            check_rows(wrong, PACKED_TOKENS)
+    rows = torch.tensor(PACKED_TOKENS.flat_values()[:4096].tolist())[None]
+    check_content({"tokens": rows}, PACKED_TOKENS)
+    for wrong in (rows + 1, rows.int(), rows[:, :2048]):
+        with pytest.raises(SystemExit):
+            check_content({"tokens": wrong}, PACKED_TOKENS)
+
+
+def test_a_slow_peer_reads_fewer_of_the_same_samples():
+    ours, theirs = CONTESTANTS["streamshard"].sized("vectors"), CONTESTANTS["mosaic"].sized("vectors")
+    assert theirs.samples < ours.samples
+    assert theirs.value(7) == ours.value(7)
 
 
 def test_a_published_command_names_no_folder():

@@ -19,9 +19,11 @@ def write(workload: Workload, folder: Path) -> None:
             writer.write_table(table)
 
 
-def batches(workload: Workload, folder: Path | str, workers: int, **options: Any) -> Iterable[dict[str, Any]]:
+def batches(workload: Workload, folder: Path | str, workers: int | None, **options: Any) -> Iterable[dict[str, Any]]:
+    """With `workers` None, the Loader has its default, which is one reader."""
     if "://" in str(folder):
         options["storage_options"] = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     if workload.is_photos:
         options["sample_transform"] = decode_photo
-    return Loader(Dataset(folder, batch_size=workload.batch_size, **options), num_workers=workers)
+    dataset = Dataset(folder, batch_size=workload.batch_size, pack=workload.pack, **options)
+    return Loader(dataset) if workers is None else Loader(dataset, num_workers=workers)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Blobs, Column, Dense, Objects, Ragged
+from streamshard.batching.columns import Column, Dense, InBlocks, Objects, Ragged
 from streamshard.batching.span_copy import CHUNK
 from streamshard.format.nested import offsets_of
 
@@ -46,8 +46,10 @@ class Collector:
             self._append(column.flat, min(guess, _LARGEST_GUESS // column.flat.itemsize))
 
     def column(self) -> Column:
+        if issubclass(self._kind, InBlocks):
+            return self._kind(np.concatenate(self._rest))
         if self._flat is None:
-            return Blobs(np.concatenate(self._rest)) if self._kind is Blobs else Objects(pa.concat_arrays(self._rest))
+            return Objects(pa.concat_arrays(self._rest))
         valid = np.concatenate(self._valid) if self._valid else None
         if self._kind is Dense:
             return Dense(self._flat[: self._size].reshape(self._added, *self._shape), valid)

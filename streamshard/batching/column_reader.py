@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamshard.batching.columns import Blobs, Column, Dense, Place, Ragged, read_column
+from streamshard.batching.columns import Blobs, Column, Dense, LargeArrays, Place, Ragged, read_column
 from streamshard.batching.fields import Field
 from streamshard.batching.scalars import ScalarReader
 from streamshard.format.block_samples import BlockSamples
@@ -37,19 +37,23 @@ class ColumnReader:
             pairs = [(field, column) for (field, _), column in zip(self._others, found, strict=True)]
             rows = block.rows(dict.fromkeys(field.path[0] for field, column in pairs if not column))
             found = [column or read_column(rows, field) for field, column in pairs]
-        return [*filter(None, found), *(self._scalars(block) if self._scalars else ())]
+        columns = [
+            LargeArrays.of(column) if field.large and isinstance(column, Dense) else column
+            for (field, _), column in zip(self._others, filter(None, found), strict=True)
+        ]
+        return [*columns, *(self._scalars(block) if self._scalars else ())]
 
 
 def _may_be_in_place(field: Field) -> bool:
     numbers = len(field.shape) == 1 and not (is_tensor(field.type) and field.type[1].name != VALUES)
-    return len(field.path) == 1 and (field.large or (numbers and not field.nullable))
+    return len(field.path) == 1 and (field.large if field.dtype is None else numbers and not field.nullable)
 
 
 def _in_place(block: BlockSamples, field: Field) -> Column | None:
     if not (found := block.lists(field.path[0])):
         return None
     code, offsets, sizes, flat = found
-    if field.large:
+    if field.dtype is None:
         return Blobs.between(offsets, flat.data) if code == BYTES else None
     if code != LIST or not codes_for(field.dtype)[NUMBERS.index(flat.dtype)]:
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.batching.fields import Field
+from streamshard.batching.allocation import empty
+from streamshard.batching.fields import Field, batch_dtype
 from streamshard.errors import CorruptDataError
 from streamshard.format.conformance import has_shape
 from streamshard.format.nested import Ints, is_tensor, offsets_of, pick, take
@@ -102,8 +104,46 @@ class Unmade:
         return self._call
 
 
-class Blobs(Objects):
-    """Large bytes, as a numpy array of views into their blocks, so that each is copied once: into its batch."""
+class InBlocks(Objects, ABC):
+    """Large values, as a numpy array of views into their blocks, so that each is copied once: into its batch."""
+
+    def take(self, rows: Ints) -> InBlocks:
+        return type(self)(self.array.take(rows))
+
+    def detached(self) -> InBlocks:
+        """Copies of the values, which keep no block in memory."""
+        return type(self)(np.fromiter(map(self._copy, self.array), object, len(self.array)))
+
+    @staticmethod
+    @abstractmethod
+    def _copy(view: Any) -> Any: ...
+
+
+class LargeArrays(InBlocks):
+    """Arrays of one shape. Those from different blocks may differ in their narrow type."""
+
+    @staticmethod
+    def of(dense: Dense) -> LargeArrays:
+        return LargeArrays(np.fromiter(dense.array, object, len(dense.array)))
+
+    @staticmethod
+    def _copy(view: Any) -> Any:
+        return view.copy()
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        return _finish([view.astype(field.dtype) for view in self.array.take(rows)], field, None)
+
+    def stacked(self, field: Field, rows: Ints) -> NDArray[Any]:
+        """These samples as a batch's array."""
+        assert field.dtype is not None
+        batch = empty((len(rows), *self.array[0].shape), batch_dtype(field.dtype, field.parsed, 0))
+        for row, view in enumerate(self.array.take(rows)):
+            batch[row] = view
+        return batch
+
+
+class Blobs(InBlocks):
+    """Bytes, or None for a null."""
 
     @staticmethod
     def of(array: pa.Array) -> Blobs:
@@ -118,8 +158,9 @@ class Blobs(Objects):
         spans = itertools.starmap(slice, itertools.pairwise(offsets.tolist()))
         return Blobs(np.fromiter(map(pa.py_buffer(data).__getitem__, spans), object, len(offsets) - 1))
 
-    def take(self, rows: Ints) -> Blobs:
-        return Blobs(self.array.take(rows))
+    @staticmethod
+    def _copy(view: Any) -> Any:
+        return None if view is None else pa.py_buffer(view.to_pybytes())
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
         return [None if view is None else view.to_pybytes() for view in self.array.take(rows)]

@@ -23,6 +23,8 @@ from streamshard.order.geometry import LARGE_SAMPLE
 IGNORED = -100  # The label that torch's losses leave out.
 TOKEN_FIELDS = ("tokens", "input_ids")  # The usual names.
 _MASKS = ("loss_mask", "attention_mask", "completion_mask", "assistant_masks")
+_LARGE_ARRAY = 64 << 10  # Bytes. Below this, a numpy call for each sample costs more than a second copy.
+_MOST_OF_A_SAMPLE = 0.8  # The rest of the block stays in memory too, beside the copies of its other fields.
 _WHOLE_IN_FLOAT32 = 2**24  # Past this, float32 lacks some whole numbers.
 _LEAST_IN_FLOAT32 = float(np.finfo(np.float32).tiny)
 
@@ -38,7 +40,7 @@ class Field:
     shape: tuple[int | None, ...] = ()  # None for an axis whose size varies.
     nullable: bool = False
     parsed: bool = False  # Its floats all came from text, and float32 keeps their whole units.
-    large: bool = False  # It holds bytes, in a dataset of large samples.
+    large: bool = False  # It stays in its blocks: it holds the bytes of large samples, or an array that is most of one.
     narrow: np.dtype[Any] | None = None  # For a top-level field of single numbers, a type that should hold them all.
     mixed_channels: bool = False  # It holds images, and they differ in their channels.
 
@@ -102,8 +104,15 @@ def describe_fields(summary: Summary, sample_bytes: int, names: Sequence[str] | 
         if path is None:
             raise SettingsError(f"There is no field {name!r}. The fields are: {', '.join(every)}.")
         field = _describe(name, path, summary)
-        fields.append(replace(field, large=sample_bytes >= LARGE_SAMPLE and field.type == pa.binary()))
+        fields.append(replace(field, large=_is_large(field, summary, sample_bytes)))
     return Fields(fields)
+
+
+def _is_large(field: Field, summary: Summary, sample_bytes: int) -> bool:
+    if field.dtype is None or field.ragged or field.nullable or sample_bytes < _LARGE_ARRAY:
+        return sample_bytes >= LARGE_SAMPLE and field.type == pa.binary()
+    size = math.prod(filter(None, field.shape)) * _narrow(field.dtype, summary.fields[field.path]).itemsize
+    return size >= _MOST_OF_A_SAMPLE * sample_bytes
 
 
 def _describe(name: str, path: Path, summary: Summary) -> Field:

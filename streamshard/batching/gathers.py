@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamshard.batching.allocation import empty, widened
-from streamshard.batching.columns import Column, Dense, Ragged, Samples, pad_arrays, round_up
+from streamshard.batching.columns import Column, Dense, LargeArrays, Ragged, Samples, pad_arrays, round_up
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.options import Padding
 from streamshard.batching.span_copy import CHUNK, copied
@@ -79,6 +79,8 @@ def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Array
 
 
 def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Iterator[Any]]:
+    if isinstance(column, LargeArrays):
+        return {field.name: map(functools.partial(column.stacked, field), picks.split(picks.rows))}
     if not isinstance(column, Dense | Ragged):
         return {field.name: map(functools.partial(column.values, field), picks.split(picks.rows))}
     if isinstance(column, Dense):

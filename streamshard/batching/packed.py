@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.batching.allocation import widened
-from streamshard.batching.columns import Column, Dense, Ragged
+from streamshard.batching.columns import Column, Dense, LargeArrays, Ragged
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.gathers import Arrays, Picks
 from streamshard.batching.options import BatchOptions, Packing, Padding
@@ -77,11 +77,12 @@ class Rows:
         return {field.name: self._column(column, field, pad[field.name]) for field, column in columns.items()}
 
     def _column(self, column: Column, field: Field, pad: float) -> Arrays:
-        assert isinstance(column, Dense | Ragged) and field.dtype is not None
+        assert isinstance(column, Dense | LargeArrays | Ragged) and field.dtype is not None
         inner: Any = field.shape[1:]
         size, width, pieces, picks = math.prod(inner), self._packing.width, self.pieces, self._picks
-        if isinstance(column, Dense):
-            flat, firsts = np.append(column.array, np.zeros(CHUNK, bool)), picks.rows * column.array[0].size
+        if not isinstance(column, Ragged):
+            arrays = [column.array] if isinstance(column, Dense) else column.array
+            flat, firsts = np.concatenate([*arrays, np.zeros(CHUNK, bool)], None), picks.rows * column.array[0].size
         else:
             flat, firsts = column.with_room(CHUNK), column.offsets[picks.rows]
         starts, places = firsts + pieces.starts * size, (pieces.rows * width + self._starts) * size

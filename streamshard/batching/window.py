@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Batch, Blobs, Dense, Objects, Ragged, Samples, Unmade, round_up
+from streamshard.batching.columns import Batch, Blobs, Dense, LargeArrays, Objects, Ragged, Samples, Unmade, round_up
 from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, batch_dtype
 from streamshard.batching.gathers import Picks, gather, gather_matrices
 from streamshard.batching.images import check_channels
@@ -122,9 +122,9 @@ class Window:
     def lengths(self, name: str) -> list[int]:
         """How long an array field is in each pick."""
         column = self.samples.columns[[field.name for field in self.samples.fields].index(name)]
-        assert isinstance(column, Dense | Ragged)
-        if isinstance(column, Dense):
-            return [column.array.shape[1]] * len(self.picks.rows)
+        assert isinstance(column, Dense | LargeArrays | Ragged)
+        if not isinstance(column, Ragged):
+            return [len(column.array[0])] * len(self.picks.rows)
         return list(column.shapes[self.picks.rows, 0].tolist())
 
     def only(self, kept: NDArray[np.bool_]) -> Window:

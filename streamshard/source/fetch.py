@@ -10,7 +10,7 @@ import numpy as np
 
 from streamshard.batching.collector import Collector
 from streamshard.batching.column_reader import ColumnReader
-from streamshard.batching.columns import Column, Samples
+from streamshard.batching.columns import Column, InBlocks, Samples
 from streamshard.batching.fields import Field
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of, spans
@@ -36,10 +36,12 @@ def load(
     reader, partial = ColumnReader(fields), (counts < first_samples[numbers + 1] - first_samples[numbers]).tolist()
     places = dict(zip(numbers.tolist(), itertools.count()))
 
-    def collect(number: int, columns: list[Column]) -> None:
+    def collect(number: int, columns: list[Column], was_held: bool) -> None:
         if partial[place := places[number]]:
             chosen = wanted[starts[place] : starts[place] + counts[place]] - first_samples[number]
             columns = [column.take(chosen) for column in columns]
+            if not was_held:  # The buffer has no room for the samples that a view leaves out.
+                columns = [column.detached() if isinstance(column, InBlocks) else column for column in columns]
         with lock:
             if not arrived:
                 collectors.extend(Collector(len(wanted)) for _ in columns)
@@ -51,11 +53,11 @@ def load(
         columns = reader(block)
         if number in keep:
             held[number] = columns
-        collect(number, columns)
+        collect(number, columns, was_held=number in keep)
 
     missing = np.array([number for number in numbers.tolist() if number not in held], np.int64)
     for number in held.keys() & numbers.tolist():
-        collect(number, held[number])
+        collect(number, held[number], was_held=True)
     for number in [number for number in held if number not in keep]:
         del held[number]
     catalog.blocks(missing, decode, {field.path[0] for field in fields})

@@ -269,7 +269,8 @@ def pad_arrays(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float,
     shape = round_up(np.array([array.shape for array in arrays], np.int64).max(0), multiples)
     padded = np.full((len(arrays), *shape), pad, dtype)
     for row, array in enumerate(arrays):
-        padded[(row, *map(slice, array.shape))] = array
+        place: Any = row, *map(slice, array.shape)
+        padded[place] = array
     return padded
 
 

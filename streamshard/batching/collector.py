@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from streamshard.batching.columns import Column, Dense, InBlocks, Objects, Ragged
 from streamshard.batching.span_copy import CHUNK
+from streamshard.batching.spares import spares
 from streamshard.format.nested import offsets_of
 
 _LARGEST_GUESS = 512 << 20  # Bytes. From a block of one huge sample, it would be more than the kernel lends.
@@ -62,10 +63,10 @@ class Collector:
     def _append(self, values: NDArray[Any], expected: int) -> None:
         flat, end = self._flat, self._size + len(values)
         if flat is None:
-            flat = np.empty(max(end, expected), values.dtype)
+            flat = spares.empty(max(end, expected), values.dtype)
         elif end > len(flat) or not np.can_cast(values.dtype, flat.dtype):
             room = len(flat) if end <= len(flat) else max(2 * end, expected)
-            old, flat = flat, np.empty(room, np.promote_types(flat.dtype, values.dtype))
+            old, flat = flat, spares.empty(room, np.promote_types(flat.dtype, values.dtype))
             flat[: self._size] = old[: self._size]
         flat[self._size : end] = values
         self._flat, self._size = flat, end

@@ -19,6 +19,7 @@ from typing import Any, NoReturn, TypeVar
 import fsspec
 
 from streamshard.batching.allocation import allocating
+from streamshard.batching.spares import spares
 from streamshard.batching.window import with_own_samples
 from streamshard.errors import StreamshardError
 from streamshard.loading.stream import Stream, Tally
@@ -29,6 +30,7 @@ from streamshard.readers.parcels import Packed, pack
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
+_SENDER = "streamshard-sender"
 # A message costs the training process about 50 µs, so small steps come many to one. These bound its time to open one.
 _MOST_STEPS, _BUFFER_BYTES, _PICKLE_BYTES = 64, 2 << 20, 128 << 10
 _MOST_AHEAD, _FEWEST_AHEAD, _BYTES_AHEAD = 4, 2, 16 << 20  # Of the messages that are not acknowledged yet.
@@ -45,10 +47,13 @@ def main(control_descriptor: int, parent: int) -> NoReturn:
         fsspec.config.conf.update(settings)
         file, job = MemoryFile(*file_arguments), control.recv()
         reporter = _Reporter(job)
+        spares.keeps = True
         while os.getppid() == parent:
             if control.poll(1):
                 sender = _Sender(job, file, reporter, Connection(reduction.recv_handle(control)))
-                threading.Thread(target=sender.run, name="streamshard-sender", daemon=True).start()
+                threading.Thread(target=sender.run, name=_SENDER, daemon=True).start()
+            elif all(thread.name != _SENDER for thread in threading.enumerate()):
+                spares.release()
     os._exit(0)
 
 
@@ -136,7 +141,8 @@ class _Sender:
                 self._wait_for_turn(stream)
                 sent, packed = self._send_steps(stream, steps, room)
                 steps = 1 if request.singly else _steps_after(sent, packed)
-                room = int(1.25 * (packed.buffer_bytes + packed.pickle_bytes) * steps / sent)
+                # A message that outgrows its slot is copied to another, while room that is left over costs nothing.
+                room = max(room, int(1.25 * (packed.buffer_bytes + packed.pickle_bytes) * max(1, steps / sent)))
 
     def _wait_for_turn(self, stream: Stream[Any]) -> None:
         """Waits until the training loop has use for another message, and the next step is loaded."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.allocation import widened
+from streamshard.batching.allocation import empty, widened
 from streamshard.batching.columns import Column, Dense, LargeArrays, Ragged
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.gathers import Arrays, Picks
@@ -101,7 +101,8 @@ class Rows:
             if full:
                 yield widened(values, dtype).reshape(shape)
             else:
-                padded = np.full(shape, pad, dtype)
+                padded = empty(shape, dtype)
+                np.copyto(padded, pad, "unsafe")
                 padded[np.arange(shape[1]) < used[:, None]] = values
                 yield padded
 
@@ -117,7 +118,8 @@ class Rows:
         split, lengths, wide = self._picks.split, self.pieces.lengths, np.dtype(np.int64)
         result[f"{self._packing.names[0]}_lengths"] = self._by_piece(split(lengths), 0)
         result["position_ids"] = self.along(self._positions(), wide, 0)
-        result["segment_ids"] = self.along(map(np.ndarray.repeat, split(self._places + 1), split(lengths)), wide, 0)
+        segments = (self._places + 1).astype(np.min_scalar_type(self._most.max()))
+        result["segment_ids"] = self.along(map(np.ndarray.repeat, split(segments), split(lengths)), wide, 0)
         return result
 
     def _positions(self) -> Arrays:

@@ -44,7 +44,7 @@ def copied(
         each = zip(itertools.pairwise((own - own[0]).tolist()), totals[group : group + step].tolist(), strict=True)
         for (first, end), total in each:
             batch = allocate((total + CHUNK,), dtype)
-            batch.fill(0)
+            batch.view(np.uint8).fill(0)  # Nearly twice as fast as filling wider numbers.
             values = chunks[sources[first:end]].view(narrow).astype(dtype, copy=False).view(kind)
             np.ndarray((total + 1,), kind, batch, 0, (size,))[targets[first:end]] = values
             yield batch[:total]

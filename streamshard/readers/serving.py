@@ -113,6 +113,7 @@ class _Sender:
     def __init__(self, job: Job, file: MemoryFile, reporter: _Reporter, connection: Connection) -> None:
         self._job, self._file, self._reporter, self._connection = job, file, reporter, connection
         self._tally = Tally()
+        self._room = 0  # Of a new slot. It only grows, since room that is left over costs nothing.
         self._ahead: deque[Slot | None] = deque()  # The slot of each message that is not acknowledged yet.
         self._unread: deque[News | None] = deque()  # The news in each of them.
 
@@ -136,13 +137,11 @@ class _Sender:
         start = self._job.planner.position_of(request.state)
         start = start.at(start.step + request.offset)
         with contextlib.closing(self._job.stream(start, request.stride, self._tally, to_send=True)) as stream:
-            steps, room = 1, 0
+            steps = 1
             while stream.left:
                 self._wait_for_turn(stream)
-                sent, packed = self._send_steps(stream, steps, room)
+                sent, packed = self._send_steps(stream, steps)
                 steps = 1 if request.singly else _steps_after(sent, packed)
-                # A message that outgrows its slot is copied to another, while room that is left over costs nothing.
-                room = max(room, int(1.25 * (packed.buffer_bytes + packed.pickle_bytes) * max(1, steps / sent)))
 
     def _wait_for_turn(self, stream: Stream[Any]) -> None:
         """Waits until the training loop has use for another message, and the next step is loaded."""
@@ -158,10 +157,10 @@ class _Sender:
         size = sum(slot.end - slot.start for slot in self._ahead if slot)
         return len(self._ahead) >= (_FEWEST_AHEAD if size > _BYTES_AHEAD else _MOST_AHEAD)
 
-    def _send_steps(self, stream: Stream[Any], most: int, room: int) -> tuple[int, Packed]:
-        """Sends up to `most` steps that are in memory, made in a slot with this much room. Returns their count too."""
+    def _send_steps(self, stream: Stream[Any], most: int) -> tuple[int, Packed]:
+        """Sends up to `most` steps that are in memory, made in a slot. Returns their count too."""
         items: list[Any] = []
-        draft = self._file.reserve(room)
+        draft = self._file.reserve(self._room)
         try:
             with allocating(draft.empty):
                 while len(items) < most and stream.left and stream.wait(0):
@@ -170,6 +169,8 @@ class _Sender:
             items = with_own_samples(items) if self._job.gives == "windows" else items
             packed = pack(items, self._file, draft=draft)
             self._send(len(items), packed, loading=stream.loading)
+        if packed.slot not in (None, draft.slot):  # The message outgrew its slot, and was copied to another.
+            self._room = int(1.25 * max(self._room, packed.buffer_bytes + packed.pickle_bytes))
         return len(items), packed
 
     def _send(

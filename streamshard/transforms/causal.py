@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from streamshard.arguments import switch
+from streamshard.batching.allocation import empty
 from streamshard.batching.fields import IGNORED
 from streamshard.errors import SettingsError
 from streamshard.format.values import without_torch
@@ -121,7 +122,9 @@ class CausalLM:
         return rows | bounds | ({"use_cache": False} if self.keep_apart else {})
 
     def _targets(self, labels: Array, learned: Array) -> dict[str, Array]:
-        targets = {"labels": np.where(learned, labels.astype(np.int64, copy=False), IGNORED)}
+        targets = {"labels": empty(labels.shape, np.dtype(np.int64))}
+        targets["labels"][...] = labels
+        np.copyto(targets["labels"], IGNORED, where=~learned)
         if self.shift:
             # A sample's last token is followed by padding or by a first token, so its label is -100.
             targets["shift_labels"] = np.roll(targets["labels"], -1, 1)
@@ -171,9 +174,9 @@ def _as_one_row(values: Mapping[str, Any], tokens: Tokens) -> dict[str, Any]:
 
 def sample_bounds(positions: Any) -> dict[str, Any]:
     """FlashAttention's arguments for packed rows: where each sample starts, with the rows laid end to end."""
-    rows = without_torch(positions)
+    rows = without_torch(positions).astype(np.int32)
     starts = np.ones(rows.shape, bool)
-    starts[:, 1:] = rows[:, 1:] != rows[:, :-1] + 1
+    starts[:, 1:] = np.diff(rows) != 1
     bounds = np.append(np.flatnonzero(starts), rows.size).astype(np.int32)
     longest = int(np.diff(bounds).max(initial=0))
     made = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

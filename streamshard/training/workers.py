@@ -57,8 +57,22 @@ class Workers:
         """The batch for each item. The items are first asked for once the workers have started."""
         # A worker that was killed may have held a lock of the queues, so none of the others is of any use.
         if self._kept is not None and not frameworks.workers_are_alive(self._kept):
-            self._stop_kept()
+            self._replace_kept()
+        try:
+            yield from self._run(items, keys, readers_files)
+        except (KeyboardInterrupt, SystemExit):  # It may have left a lock held, or half an exchange with the workers.
+            self._replace_kept()
+            raise
+
+    def _replace_kept(self) -> None:
+        """Stops the persistent workers, so that the next pass starts new ones."""
+        if self._kept is not None:
             self._loader, self._kept = self._new_loader(), None
+            self._stop_kept()
+
+    def _run(
+        self, items: Iterator[Any], keys: Iterator[int], readers_files: Sequence[MemoryFile]
+    ) -> Generator[Any, None, None]:
         if self._kept is None:
             self._work.files = _Exchange(self._loader.num_workers, readers_files)
         files, lent, errors = self._work.files, deque[Any](), list[Exception]()

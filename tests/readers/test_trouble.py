@@ -77,6 +77,26 @@ def test_after_ctrl_c_as_a_reader_starts_the_next_pass_has_one(url, monkeypatch)
     assert len(reader_ids()) == 1
 
 
+def slowly(batch):
+    time.sleep(0.3 if batch["id"][0] == 4 else 0)
+    return batch
+
+
+@slow
+def test_ctrl_c_while_persistent_workers_end_the_earlier_pass_leaves_the_next_one_whole(url):
+    dataset = ss.Dataset(url, batch_size=4, shuffle=False, transform=slowly)
+    loader = ss.Loader(dataset, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            list(loader)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert_whole(loader)
+
+
 def test_metrics_count_the_requests_of_a_pass_that_was_broken_off(served):
     write(served.folder)
     loader = make(ss.open(served.url))

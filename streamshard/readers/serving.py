@@ -32,7 +32,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _SENDER = "streamshard-sender"
 # A message costs the training process about 50 µs, so small steps come many to one. These bound its time to open one.
-_MOST_STEPS, _BUFFER_BYTES, _PICKLE_BYTES = 64, 2 << 20, 128 << 10
+_MOST_STEPS, _BUFFER_BYTES, _PICKLE_BYTES = 64, 4 << 20, 128 << 10
 _MOST_AHEAD, _FEWEST_AHEAD, _BYTES_AHEAD = 4, 2, 16 << 20  # Of the messages that are not acknowledged yet.
 
 

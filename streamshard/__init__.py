@@ -20,7 +20,7 @@ from streamshard.errors import (
 )
 
 if TYPE_CHECKING:
-    from streamshard import transforms
+    from streamshard import decode, transforms
     from streamshard.converting.convert import convert
     from streamshard.curating.adding import add_fields
     from streamshard.source.mixing import mix
@@ -50,6 +50,7 @@ __all__ = [
     "Writer",
     "add_fields",
     "convert",
+    "decode",
     "distributed",
     "merge",
     "mix",
@@ -66,6 +67,7 @@ _HOMES = {
     "Writer": "writing.writer",
     "add_fields": "curating.adding",
     "convert": "converting.convert",
+    "decode": "decode",
     "distributed": "training.distributed",
     "merge": "writing.merge",
     "mix": "source.mixing",

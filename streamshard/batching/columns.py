@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -164,6 +165,9 @@ class Blobs(InBlocks):
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
         return [None if view is None else view.to_pybytes() for view in self.array.take(rows)]
+
+    def buffers(self, rows: Ints) -> list[pickle.PickleBuffer | None]:
+        return [None if view is None else pickle.PickleBuffer(view) for view in self.array.take(rows)]
 
     def views(self, rows: Ints) -> list[memoryview | None]:
         return [None if view is None else memoryview(view) for view in self.array.take(rows)]

@@ -35,11 +35,11 @@ class Window:
     pieces: Pieces | None
     options: BatchOptions
 
-    def batches(self, views: bool = False) -> Iterator[Any]:
+    def batches(self, views: bool = False, files: Collection[str] = ()) -> Iterator[Any]:
         """Each step's batch.
 
         With `views`, it is only good for pickling: large bytes stay in their blocks, timestamps in their array, and the
-        columns of a table in their matrix.
+        columns of a table in their matrix. The large bytes of the fields in `files` stay buffers, also once unpickled.
         """
         keys: dict[str, Iterator[Any]] = {}
         pad, packing = self.options.pad.for_fields(self.samples.fields), self.options.packing
@@ -53,6 +53,8 @@ class Window:
                 # These only hold the keys' places in the batch.
                 names = [field.name, f"{field.name}_valid"] if field.nullable else [field.name]
                 keys |= {name: itertools.repeat(None, len(self.steps)) for name in names}
+            elif field.name in files and isinstance(column, Blobs):
+                keys[field.name] = map(column.buffers, self.picks.split(self.picks.rows))
             elif views and isinstance(column, Blobs):
                 keys[field.name] = map(column.views, self.picks.split(self.picks.rows))
             elif views and not packing and isinstance(column, Objects) and is_dated(field.type):

@@ -9,8 +9,10 @@ from typing import Any, Literal
 
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.window import Window
+from streamshard.decode.stage import Decoding
 from streamshard.loading.planner import Planner
-from streamshard.loading.stream import Stream, Tally
+from streamshard.loading.skipping import StepReport, with_report
+from streamshard.loading.stream import Course, Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.storage.store import Store
 from streamshard.transforms.other_keys import stored_fields
@@ -24,6 +26,8 @@ class Job:
         gives: A step's item: a batch or a single sample of numpy arrays, or a `Window` for the user's functions.
         transforms: Ready-made transforms to run on each batch or sample.
         stored: The source's fields, and for each whether it holds numbers.
+        decoding: What decodes each batch before the transforms. Its threads are shared among a pass's readers.
+        files: The fields that will be decoded, here or later. Their bytes are left where they lie.
     """
 
     planner: Planner
@@ -32,6 +36,8 @@ class Job:
     gives: Literal["batches", "samples", "windows"]
     transforms: tuple[Callable[[Any], Any], ...]
     stored: Mapping[str, bool]
+    decoding: Decoding | None = None
+    files: tuple[str, ...] = ()
 
     @property
     def stores(self) -> list[Store]:
@@ -41,13 +47,25 @@ class Job:
     def stream(self, start: Position, stride: int, tally: Tally, to_send: bool = False) -> Stream[Any]:
         """Starts to load every `stride`th step from `start`. Items `to_send` may hold views in place of bytes."""
         serve = functools.partial(self._items, views=to_send and not self.transforms)
+        if self.decoding:
+            decoding = self.decoding.with_threads(-(-self.decoding.threads // stride))
+            serve = functools.partial(self._decoded_batches, decoding=decoding, epoch=self.planner.epoch(start))
         return self.planner.stream(start, self.rank, stride, self.options, serve, tally)
 
     def _items(self, window: Window, views: bool) -> Iterator[Any]:
         if self.gives == "windows":
             return window.single_steps()
-        items = window.batches(views) if self.gives == "batches" else window.single_samples()
+        items = (
+            window.batches(views, self.files if views else ()) if self.gives == "batches" else window.single_samples()
+        )
         return map(self._transformed, items) if self.transforms else items
+
+    def _decoded_batches(self, window: Window, decoding: Decoding, epoch: Course) -> Iterator[Any]:
+        def decoded(batch: Any, step: int) -> Any:
+            report = StepReport()
+            return with_report(self._transformed(decoding(batch, epoch.key_at(step, self.rank), report)), report)
+
+        return map(decoded, window.batches(files=self.files), window.steps.tolist())
 
     def _transformed(self, batch: Any) -> Any:
         with stored_fields(self.stored):

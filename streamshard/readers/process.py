@@ -34,7 +34,7 @@ import sys
 sys.path[:] = sys.argv[3:]
 from streamshard.readers.serving import main
 main(int(sys.argv[1]), int(sys.argv[2]))"""
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _EXIT_SECONDS = 2
 _LONGEST_WAIT = 2_000_000  # Seconds. The system counts a wait's milliseconds in 31 bits.
 _TO_GO_ON = "To go on from this step with a new reader, call loader.load_state_dict(loader.state_dict()) and iterate."

@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from streamshard.batching.columns import Batch
 from streamshard.batching.window import Window
+from streamshard.decode.stage import Decoding
 from streamshard.errors import SettingsError
+from streamshard.loading.skipping import SampleRunner, StepReport, split_report, with_report
+from streamshard.order.hashing import key_of
 from streamshard.seeding import seeded
 from streamshard.training.collate import Collator
-from streamshard.training.skipping import Reported, SampleRunner, StepReport
 from streamshard.transforms import READY_MADE
 from streamshard.transforms.other_keys import stored_fields
 
@@ -37,7 +40,8 @@ class BatchMaker:
     """Turns a reader's items into what the training loop gets: batches, or single samples if not `batched`.
 
     `collate` is the user's function, which takes the place of the `collator`, and `last` a Loader's `collate_fn`.
-    `stored` has the source's fields, and for each whether it holds numbers.
+    `stored` has the source's fields, and for each whether it holds numbers. With `leaves_files`, the `decoding` is not
+    done here, nor anything after it, and the batches keep their samples' ids for it.
     """
 
     sample_transforms: tuple[Transform, ...]
@@ -48,44 +52,74 @@ class BatchMaker:
     skips_damage: bool
     runner: SampleRunner
     collate: Transform | None = None
+    decoding: Decoding | None = None
     last: Transform | None = None
+    reader_decodes: bool = True
+    leaves_files: bool = False
     collator: Collator = field(default_factory=Collator)
 
     @property
     def has_transforms(self) -> bool:
-        return self.takes_samples or bool(self.transforms)
+        return self.takes_samples or bool(self.transforms or self.decoding)
 
     @property
     def takes_samples(self) -> bool:
         """Whether a function of the user's gets the samples, which must then come a step at a time, with their ids."""
-        return bool(self.sample_transforms) or self.collate is not None
+        return bool(self.sample_transforms) or self.collate is not None or self.decodes_samples
+
+    @property
+    def decodes_samples(self) -> bool:
+        """Whether files are decoded a sample at a time, since there is no batch of ours to decode."""
+        return self.decoding is not None and (self.collate is not None or not self.batched)
 
     @property
     def runs_users_code(self) -> bool:
         return self.takes_samples or bool(self.last) or not all(type(one) in READY_MADE for one in self.transforms)
 
+    @property
+    def readers_decoding(self) -> Decoding | None:
+        """The decoding, if a reader does it. It cannot after a function of the user's, and leaves it to workers."""
+        return self.decoding if self.reader_decodes and not (self.takes_samples or self.leaves_files) else None
+
     @functools.cached_property
     def readers_transforms(self) -> tuple[Transform, ...]:
-        """The ready-made transforms that come before any of the user's. numpy has no bfloat16 to give them."""
-        if self.takes_samples or self.bfloat16:
+        """The ready-made transforms that come before any other work. numpy has no bfloat16 to give them."""
+        if self.takes_samples or self.bfloat16 or self.decoding is not self.readers_decoding:
             return ()
         return tuple(itertools.takewhile(lambda one: type(one) in READY_MADE, self.transforms))
 
     def finish(self, items: Iterable[Any], keys: Iterator[int]) -> Iterator[Any]:
         """The batch for each item, with the user's functions seeded by its key."""
         self.collator.begin_pass()
-        return map(self, items, keys) if self.runs_users_code or self.bfloat16 else map(as_tensors, items)
+        has_work = self.runs_users_code or self.bfloat16 or self.decoding
+        return map(self, items, keys) if has_work else map(as_tensors, items)
 
     def __call__(self, item: Any, key: int) -> Any:
         """One step's batch, as `Reported` if there is something to report."""
-        report = StepReport()
+        item, report = split_report(item)
         with seeded(key):
-            batch = self._from_samples(item, report) if self.takes_samples else self._from_arrays(item)
+            batch = self._from_samples(item, key, report) if self.takes_samples else self._from_arrays(item)
+            if self.leaves_files:
+                return with_report(batch, report)
+            if self.decoding and not (self.readers_decoding or self.decodes_samples):
+                decoding = self.decoding.with_threads(1) if get_worker_info() else self.decoding
+                batch = as_tensors(decoding(batch, key, report))
             batch = self.apply(self.transforms[len(self.readers_transforms) :], batch)
-        if self.last:
-            with seeded(key ^ (2**64 - 1)):
-                batch = self.apply([self.last], batch)
-        return Reported(batch, report) if report.tried else batch
+        return with_report(self._last(batch, key), report)
+
+    def after_decoding(self, made: Any, key: int) -> Any:
+        """Does the rest of the work on a batch whose files were left, and have been decoded since."""
+        batch, report = split_report(made)
+        if self.transforms:
+            with seeded(key_of(key, "decoded") if self.takes_samples else key):
+                batch = self.apply(self.transforms, batch)
+        return with_report(self._last(batch, key), report)
+
+    def _last(self, batch: Any, key: int) -> Any:
+        if self.last is None:
+            return batch
+        with seeded(key ^ (2**64 - 1)):
+            return self.apply([self.last], batch)
 
     def apply(self, transforms: Sequence[Transform], batch: Any) -> Any:
         """Runs transforms on one of this source's batches."""
@@ -96,11 +130,15 @@ class BatchMaker:
         batch = as_tensors(arrays)
         return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16 if self.batched}
 
-    def _from_samples(self, step: Window, report: StepReport) -> Any:
+    def _from_samples(self, step: Window, key: int, report: StepReport) -> Any:
         transform = functools.partial(apply, self.sample_transforms, none_ends=self.runner.spares is not None)
         # Where the plan has filler, every rank refuses at its first step, and not one of them at the epoch's end.
         filler_is_planned = "_filler" in step.marks and not self.skips_damage
         step, samples = self.runner(step, transform, report)
+        if self.decoding and self.decodes_samples:
+            step, samples = self.decoding.of_samples(step, samples, key, report)
+        if self.decodes_samples or not self.decoding:  # Otherwise the decoding of the batch still needs the ids.
+            step = self.runner.shown(step)
         if self.collate is not None:
             batch = _marked(apply([self.collate], samples), step)
         elif self.batched:

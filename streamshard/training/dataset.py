@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -12,12 +13,16 @@ from streamshard import frameworks
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.batching import packed
 from streamshard.batching.options import BatchOptions, Padding, check_batching, check_collate
+from streamshard.decode.arguments import check_decoders
+from streamshard.decode.decoder import Decoder
+from streamshard.decode.stage import Decoding
 from streamshard.errors import SettingsError
 from streamshard.loading.advice import warn_about_settings
 from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.order_arguments import check_order
 from streamshard.loading.planner import Planner
 from streamshard.loading.recipe_planner import RecipePlanner
+from streamshard.loading.skipping import Reported, SampleRunner, Skips
 from streamshard.loading.stream import Tally
 from streamshard.order.cursor import Position
 from streamshard.readers.job import Job
@@ -26,9 +31,8 @@ from streamshard.source.recipe import Recipe
 from streamshard.storage.store import Url
 from streamshard.training.batch_maker import BatchMaker, Transform, Transforms, as_chain
 from streamshard.training.positions import Positions
-from streamshard.training.ranks import find_rank, group_place, place_in_mesh, refuse_stale_rank
+from streamshard.training.ranks import cores_of_rank, find_rank, group_place, place_in_mesh, refuse_stale_rank
 from streamshard.training.shared_start import Stage
-from streamshard.training.skipping import Reported, SampleRunner, Skips
 from streamshard.training.stock_passes import Pass
 from streamshard.transforms import CausalLM
 
@@ -61,6 +65,7 @@ class Dataset(IterableDataset[Any]):
         pad: float | Mapping[str, float] = 0,
         pad_to_multiple_of: int | None = None,
         sample_transform: Transforms = None,
+        decode: Mapping[str, Decoder] | None = None,
         collate: Transform | None = None,
         transform: Transforms = None,
         rank: int | None = None,
@@ -117,23 +122,32 @@ class Dataset(IterableDataset[Any]):
         ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
         self.with_ids = bool(ids)
         spares = read if one_of(on_error, "on_error", ("stop", "skip")) == "skip" else None
+        names = self.recipe.names if self.recipe else source.view.names
+        sample_transforms = as_chain(sample_transform, "sample_transform")
+        decoding = None
+        if decoders := check_decoders(decode, source.fields, group_by, bool(sample_transforms)):
+            multiple, skips = int(pad_to_multiple_of or 1), spares is not None
+            decoding = Decoding(decoders, group_by, Padding(pad), multiple, names, ids, skips, cores_of_rank())
         self.maker = BatchMaker(
-            as_chain(sample_transform, "sample_transform"),
+            sample_transforms,
             as_chain(transform, "transform"),
             batched=batched,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
             stored={field.name: field.dtype is not None for field in source.fields},
             skips_damage=skipping,
-            runner=SampleRunner(self.recipe.names if self.recipe else source.view.names, ids, spares),
+            runner=SampleRunner(names, ids, spares),
             collate=collate,
+            decoding=decoding,
         )
         self._order_arguments = arguments
         self.planner = self._new_planner(read, self.world_size)
-        carried = ("_id", "_source") if self.maker.takes_samples else ids  # An error names its sample.
+        carried = ("_id", "_source") if self.maker.takes_samples or decoding else ids  # An error names its sample.
         self._options = BatchOptions(Padding(pad), carried, self.planner.packing, int(pad_to_multiple_of or 1))
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
         fields = [field for field in source.fields if collate is None or field.name in marks]
         check_batching(fields, self._options.pad, marks, bool(self.maker.sample_transforms))
+        if decoding and self.planner.packing and collate is None:
+            raise SettingsError("decode cannot lay its arrays into packed rows. Use max_tokens= in place of pack=.")
         for each in self.maker.transforms:
             if self.planner.packing and isinstance(each, CausalLM):
                 each.check_packing()
@@ -236,6 +250,7 @@ class Dataset(IterableDataset[Any]):
         maker, pad, multiple = self.maker, self._options.pad.values, self._options.multiple
         rare: dict[str, Any] = {"pad_to_multiple_of": multiple} if multiple > 1 else {}
         rare |= {} if maker.collate is None else {"collate": maker.collate}
+        rare |= {} if maker.decoding is None else {"decode": maker.decoding.decoders}
         rare |= {} if maker.runner.spares is None else {"on_error": "skip"}
         return {"sample_transform": maker.sample_transforms, "transform": maker.transforms, "pad": pad, **rare}
 
@@ -243,11 +258,20 @@ class Dataset(IterableDataset[Any]):
         """An unshuffled Dataset of the same samples, as for evaluation. It takes over no other argument."""
         return Dataset(self.planner.source, shuffle=False, **arguments)
 
-    def job(self) -> Job:
-        """What must be read for this rank's batches. The `maker` finishes each of its items."""
-        maker = self.maker
+    def job(self, maker: BatchMaker) -> Job:
+        """What must be read for this rank's batches, so that the `maker` can finish each of its items."""
         gives: Any = "windows" if maker.takes_samples else "batches" if maker.batched else "samples"
-        return Job(self.planner, self.rank, self._options, gives, maker.readers_transforms, maker.stored)
+        files = tuple(maker.decoding.decoders) if maker.decoding else ()
+        return Job(
+            self.planner,
+            self.rank,
+            self._options,
+            gives,
+            maker.readers_transforms,
+            maker.stored,
+            maker.readers_decoding,
+            files,
+        )
 
     def new_skips(self) -> Skips:
         """What a loop passes each `Reported` of `batches` through."""
@@ -265,8 +289,9 @@ class Dataset(IterableDataset[Any]):
         passes.begin(chosen)
         start, stride = chosen.start, chosen.stride
         length = progress.begin(start)
-        with contextlib.closing(self.job().stream(start, stride, Tally())) as stream:
-            batches = self.maker.finish(stream, self.planner.seeds(start, self.rank, stride))
+        maker = replace(self.maker, reader_decodes=False)
+        with contextlib.closing(self.job(maker).stream(start, stride, Tally())) as stream:
+            batches = maker.finish(stream, self.planner.seeds(start, self.rank, stride))
             skips = self.new_skips()
             for step, made in zip(range(start.step + stride, length + stride, stride), batches, strict=True):
                 batch = skips.receive(made) if type(made) is Reported else made

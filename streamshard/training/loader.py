@@ -18,14 +18,15 @@ from torch.utils.data import DataLoader
 
 from streamshard import frameworks
 from streamshard.errors import SettingsError, StreamshardError
+from streamshard.loading.skipping import Reported
 from streamshard.order.cursor import Position
 from streamshard.readers.pool import Readers, Steps
 from streamshard.training.dataset import Dataset
+from streamshard.training.device_decoding import decoded_on_device, decodes_on_device
 from streamshard.training.devices import PageLock, can_pin, check_device, on_device, pinned
 from streamshard.training.loader_options import ExplainedCollate, check_options
 from streamshard.training.metrics import Metrics
 from streamshard.training.progress import Progress
-from streamshard.training.skipping import Reported
 from streamshard.training.workers import Workers
 
 _TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
@@ -80,15 +81,22 @@ class Loader(DataLoader[Any]):
         # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
         vars(self)["sampler"] = EpochSampler(self)
         collate = options.pop("collate_fn", None)
-        self._maker = replace(dataset.maker, last=collate and ExplainedCollate(collate))
-        self._workers = None
+        maker = replace(dataset.maker, last=collate and ExplainedCollate(collate))
+        if decodes_on_device(maker, self.device):
+            maker = replace(maker, leaves_files=True)
+        has_work = maker.takes_samples if maker.leaves_files else maker.runs_users_code
         to_cuda = self.device is not None and self.device.type == "cuda"
-        if self.num_workers and (self._maker.runs_users_code or self.worker_init_fn):
+        self._workers = None
+        if self.num_workers and (has_work or self.worker_init_fn):
+            maker = replace(maker, reader_decodes=False)
             # Pinning then happens on torch's thread, and not on the loop's.
-            self._workers = Workers(self._maker, {"pin_memory": to_cuda} | options)
+            self._workers = Workers(maker, {"pin_memory": to_cuda} | options)
+        elif self.num_workers and maker.decoding:
+            maker = replace(maker, decoding=maker.decoding.with_threads(self.num_workers))
+        self._maker = maker
         readers = 1 if self._workers else options.get("num_workers", 1)
         # A batch can be copied to the device from where it arrives, if no function of the user's sees it on the way.
-        self._page_locked = to_cuda and not (self._workers or self._maker.runs_users_code)
+        self._page_locked = to_cuda and not (self._workers or maker.runs_users_code or maker.leaves_files)
         page_lock = PageLock(self.device) if self._page_locked else None
         self._readers = Readers(readers, bool(self._workers), page_lock, float(self.timeout))
         self._progress = dataset.positions.add_loader()
@@ -172,7 +180,7 @@ class Loader(DataLoader[Any]):
         self.dataset.check_use()  # Not in __iter__, where a framework may hide the error behind one of its own.
         progress, metrics, clock = self._progress, self._metrics, time.perf_counter
         start = progress.target or start  # It may have been moved between iter() and the first batch.
-        self._readers.prepare(self.dataset.job())
+        self._readers.prepare(self.dataset.job(self._maker))
         if self.timeout and not (self._workers or self._readers.has_processes):
             warnings.warn(_NOTHING_TO_TIME, stacklevel=2)
         length = progress.begin(start)
@@ -208,16 +216,19 @@ class Loader(DataLoader[Any]):
 
     def _batches(self, steps: Callable[[], Steps], start: Position, stack: contextlib.ExitStack) -> Iterator[Any]:
         """The finished batches, on the device. The `stack` closes what they need."""
-        keys = self.dataset.planner.seeds(start, self.dataset.rank)
+        keys = functools.partial(self.dataset.planner.seeds, start, self.dataset.rank)
         batches: Iterator[Any]
         if self._workers:
-            batches = stack.enter_context(closing(self._workers.run(_when_asked(steps), keys, self._readers.files)))
+            batches = stack.enter_context(closing(self._workers.run(_when_asked(steps), keys(), self._readers.files)))
         else:
-            batches = self._maker.finish(steps(), keys)
+            batches = self._maker.finish(steps(), keys())
             batches = map(pinned, batches) if self.pin_memory and can_pin() else batches
         if self.device is None:
             return batches
-        return stack.enter_context(closing(on_device(batches, self.device, self._page_locked)))
+        if self._maker.leaves_files and (decoding := self._maker.decoding):
+            batches = stack.enter_context(closing(decoded_on_device(batches, keys(), decoding, self.device)))
+        batches = stack.enter_context(closing(on_device(batches, self.device, self._page_locked)))
+        return map(self._maker.after_decoding, batches, keys()) if self._maker.leaves_files else batches
 
     def _pass_to_begin_early(self, start: Position) -> Position | None:
         """The next epoch, unless there is none, or it would load on threads while its workers are forked."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from streamshard.loading.skipping import Skips
 from streamshard.loading.stream import Tally
 from streamshard.source.source import Source
-from streamshard.training.skipping import Skips
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ def windows_of(folder, sample_bytes, block_size, samples):
         for _ in window.steps:
             yield weakref.ref(window), len(window.steps)
 
-    return dataset.planner.stream(dataset.position(), 0, 1, dataset.job().options, serve, Tally())
+    return dataset.planner.stream(dataset.position(), 0, 1, dataset.job(dataset.maker).options, serve, Tally())
 
 
 def test_a_window_is_freed_with_its_last_step(tmp_path):

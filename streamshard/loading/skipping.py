@@ -1,4 +1,4 @@
-"""Samples whose `sample_transform` fails: naming them, leaving them out, and stopping when they are too many."""
+"""Samples that fail to transform or decode: naming them, leaving them out, and stopping when they are too many."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,11 +23,12 @@ from streamshard.source.fetch import load
 from streamshard.source.source import Source
 
 _log = logging.getLogger("streamshard")
-_ID_KEYS = ("_id", "_source")
+ID_KEYS = ("_id", "_source")
 _SPARES = 64  # Samples to try, in search of filler.
 _FEWEST_JUDGED, _MOST_JUDGED = 100, 1000
 _MOST_WARNINGS = 1000  # Python keeps the text of every warning for good.
-_TO_SEE_IT = 'Fix the sample_transform or the data. With on_error="stop", the first error comes with its traceback.'
+_GAVE_NONE = "sample_transform returned None"
+_TO_SEE_IT = 'Fix the code or the data. With on_error="stop", the first error comes with its traceback.'
 
 
 @dataclass
@@ -39,6 +40,13 @@ class StepReport:
     skipped: int = 0
     reasons: dict[str, str] = field(default_factory=dict)  # By the name of the sample.
 
+    def add(self, tried: int, failed: int, skipped: int, reasons: Mapping[str, str]) -> None:
+        """Notes the outcome of one stage. A later stage tries only the samples that an earlier one has left."""
+        self.tried = max(self.tried, tried)
+        self.failed += failed
+        self.skipped += skipped
+        self.reasons |= reasons
+
 
 class Reported(NamedTuple):
     """A batch with its report, on the way from where it was made to the `Skips` of the training loop."""
@@ -47,8 +55,25 @@ class Reported(NamedTuple):
     report: StepReport
 
 
+def split_report(made: Any) -> tuple[Any, StepReport]:
+    """A batch and its report, which is empty if the batch came without one."""
+    return made if type(made) is Reported else (made, StepReport())
+
+
+def with_report(batch: Any, report: StepReport) -> Any:
+    """The batch, as `Reported` if there is something to report."""
+    return Reported(batch, report) if report.tried else batch
+
+
+def sample_name(id: int, part: int, names: Sequence[str | None]) -> str:
+    """How messages name a sample, given the names of the sources."""
+    if id < 0:
+        return "a sample that is repeated as filler"
+    return f"sample {id}" + (f" of source {names[part] or part!r}" if len(names) > 1 else "")
+
+
 class SampleRunner:
-    """Runs the sample transforms on a step that carries every sample's id. Only the `ids` keys stay in the step.
+    """Runs the sample transforms on a step that carries every sample's id. They see only the `ids` keys.
 
     `names` are the sources in the order of `_source`.
     With `spares`, a sample that fails is left out, and that source gives the filler for a step that loses them all.
@@ -60,8 +85,10 @@ class SampleRunner:
 
     def __call__(self, step: Window, transform: Callable[[Any], Any], report: StepReport) -> tuple[Window, list[Any]]:
         """The step without the samples that failed, and what the transform made of the others."""
-        shown, made, failures = self._shown(step), [], {}
-        for place, sample in enumerate(shown.dicts()):
+        made, failures = [], {}
+        if self.spares is not None:
+            step = replace(step, marks={"_filler": np.zeros(len(step.picks.rows), bool), **step.marks})
+        for place, sample in enumerate(self.shown(step).dicts()):
             try:
                 made.append(transform(sample))
             except Exception as error:
@@ -69,39 +96,34 @@ class SampleRunner:
                     _add_note(error, f"sample_transform raised this for {self._name(step, place)}.")
                     raise
                 made.append(None)
-                failures[place] = f"raised {error!r:.300}"
+                failures[place] = f"sample_transform raised {error!r:.300}"
         if self.spares is None:
-            return shown, made
+            return step, made
         lost, real = np.array([one is None for one in made]), step.marks["_id"] >= 0
         counted = lost & real & (step.pieces.starts == 0 if step.pieces else True)
-        report.tried, report.failed, report.skipped = int(real.sum()), int((lost & real).sum()), int(counted.sum())
-        for place in np.flatnonzero(lost & real).tolist():
-            report.reasons[self._name(step, place)] = failures.get(place, "returned None")
+        places = np.flatnonzero(lost & real).tolist()
+        reasons = {self._name(step, place): failures.get(place, _GAVE_NONE) for place in places}
+        report.add(tried=int(real.sum()), failed=len(places), skipped=int(counted.sum()), reasons=reasons)
         if not lost.all():
-            return shown.only(~lost), [one for one in made if one is not None]
-        for filler in map(self._shown, self._fillers(step, self.spares)):
+            return step.only(~lost), [one for one in made if one is not None]
+        for filler in self._fillers(step, self.spares):
             try:
-                if (sample := transform(filler.dicts()[0])) is not None:
+                if (sample := transform(self.shown(filler).dicts()[0])) is not None:
                     return filler, [sample]
             except Exception:
                 continue
         raise StreamshardError(
             "sample_transform fails on most samples: on all of this batch, and on all that were tried as filler from "
-            f"across the dataset. For {self._name(step, 0)} it {failures.get(0, 'returned None')}. {_TO_SEE_IT}"
+            f"across the dataset. For {self._name(step, 0)}, {failures.get(0, _GAVE_NONE)}. {_TO_SEE_IT}"
         )
 
-    def _shown(self, step: Window) -> Window:
+    def shown(self, step: Window) -> Window:
         """The step with the marks that the user sees."""
-        marks = {name: values for name, values in step.marks.items() if name in self._ids or name not in _ID_KEYS}
-        if self.spares is not None:
-            marks.setdefault("_filler", np.zeros(len(step.picks.rows), bool))
+        marks = {name: values for name, values in step.marks.items() if name in self._ids or name not in ID_KEYS}
         return replace(step, marks=marks)
 
     def _name(self, step: Window, place: int) -> str:
-        id, part = (int(step.marks[name][place]) for name in _ID_KEYS)
-        if id < 0:
-            return "a sample that is repeated as filler"
-        return f"sample {id}" + (f" of source {self._names[part] or part!r}" if len(self._names) > 1 else "")
+        return sample_name(int(step.marks["_id"][place]), int(step.marks["_source"][place]), self._names)
 
     def _fillers(self, step: Window, source: Source) -> Iterator[Window]:
         """Steps of one filler sample each. They depend on the data alone, and so are the same after any resume."""
@@ -145,7 +167,7 @@ class Skips:
         """Returns the batch, or raises if most of the latest samples have failed."""
         report = reported.report
         for name, reason in report.reasons.items():
-            self._announce(f"Skipped {name}: sample_transform {reason}.")
+            self._announce(f"Skipped {name}: {reason}.")
         self._judge(report)
         self.count += report.skipped
         return reported.batch
@@ -175,5 +197,5 @@ class Skips:
             name, reason = next(iter(report.reasons.items()))
             raise StreamshardError(
                 f"This run skips most of its samples: {self._failed:,} of the last {self._tried:,}. "
-                f"For {name}, sample_transform {reason}. {_TO_SEE_IT}"
+                f"For {name}, {reason}. {_TO_SEE_IT}"
             )

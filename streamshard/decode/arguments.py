@@ -1,0 +1,46 @@
+"""Checking a Dataset's `decode` against its source and its other arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from streamshard.batching.fields import Field
+from streamshard.decode.decoder import Decoder
+from streamshard.errors import SettingsError
+
+
+def check_decoders(given: Any, fields: Sequence[Field], group_by: str | None, open_ended: bool) -> dict[str, Decoder]:
+    """The decoder of each field. A `sample_transform` makes the fields `open_ended`."""
+    if given is None:
+        return {}
+    if not (isinstance(given, Mapping) and all(isinstance(decoder, Decoder) for decoder in given.values())):
+        raise SettingsError(
+            f'decode must be a dict of decoders by field, such as {{"data": ss.decode.Image(224)}}, not {given!r:.80}.'
+        )
+    types = {field.name: field.type for field in fields}
+    with_files = ", ".join(name for name, kind in types.items() if _holds_files(kind)) or "none"
+    for name, decoder in given.items():
+        decoder.check_libraries()
+        if not (open_ended or (name in types and _holds_files(types[name]))):
+            raise SettingsError(
+                f"decode names {name!r}, which is no field of bytes. Those are: {with_files}. For a field of paths, "
+                "convert with --file."
+            )
+        if decoder.groups is not None and not (group_by in types or group_by == "_source"):
+            raise SettingsError(
+                f'The decoder of "{name}" has a size for each group, so the Dataset needs group_by=, and that field '
+                "must be selected."
+            )
+    return dict(given)
+
+
+def _holds_files(kind: pa.DataType) -> bool:
+    """Whether values of this type are bytes, Hugging Face's media structs, or lists of either."""
+    if pa.types.is_list(kind):
+        kind = kind.value_type
+    if pa.types.is_struct(kind):
+        return not {"bytes", "array"}.isdisjoint(field.name for field in kind)
+    return bool(pa.types.is_binary(kind))

@@ -18,6 +18,7 @@ _X, _Y, _FLIP = range(2 * _TRIES, 2 * _TRIES + 3)  # The places of these draws, 
 FRAMING_DRAWS = _FLIP + 1
 _MOST_WASTE = 3  # A picture is cut before it is scaled if the scaled whole would be this many times the result.
 _SHRINKINGS = (8, 4, 2)  # The factors by which a JPEG decoder can shrink an image for less work.
+_LEFT_TO_FILTER = 1.3  # A decoder's shrinking is sharper than Pillow's filter, so this much scaling is left for that.
 
 
 class Box(NamedTuple):
@@ -32,7 +33,7 @@ class Box(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """The `source` box of a picture is scaled to the size `scaled`. The result is the `window` of that, maybe flipped."""
+    """The `source` box is scaled to the size `scaled`. The result is the `window` of that, maybe flipped."""
 
     source: Box
     scaled: tuple[int, int]
@@ -41,7 +42,7 @@ class Crop(NamedTuple):
 
     @property
     def shrinking(self) -> int:
-        """The largest factor by which the picture can be shrunk first, with no need to enlarge it again."""
+        """The largest factor by which the picture can be shrunk while it is decoded."""
         return _shrinking(self.source.height, self.source.width, self.scaled)
 
     def after_shrinking(self, factor: int) -> Crop:
@@ -109,7 +110,7 @@ class Framing:
         return Crop(Box(0, 0, height, width), scaled, _middle(*scaled, *size), flip)
 
     def _random_box(self, height: int, width: int, size: tuple[int, int], draws: Sequence[float]) -> Box:
-        """As torchvision's `RandomResizedCrop`. A large box lies on the grid of the pixels that its decoder will make."""
+        """As torchvision's `RandomResizedCrop`. A large box lies on the grid of the picture once it is shrunk."""
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for attempt in range(_TRIES):
             area = height * width * (least + (most - least) * draws[2 * attempt])
@@ -136,7 +137,8 @@ def check_pixels(height: int, width: int) -> None:
 
 
 def _shrinking(height: int, width: int, scaled: tuple[int, int]) -> int:
-    return next((by for by in _SHRINKINGS if height >= by * scaled[0] and width >= by * scaled[1]), 1)
+    most = min(height / scaled[0], width / scaled[1]) / _LEFT_TO_FILTER
+    return next((factor for factor in _SHRINKINGS if factor <= most), 1)
 
 
 def _middle(height: int, width: int, down: int, across: int) -> Box:

@@ -50,7 +50,8 @@ def ordinary_header(file: Encoded) -> JpegHeader | None:
 def _is_turned(file: Encoded) -> bool:
     from PIL import Image
 
-    return Image.open(io.BytesIO(file), formats=["JPEG"]).getexif().get(_ORIENTATION, 1) != 1
+    exif = Image.open(io.BytesIO(file), formats=["JPEG"]).getexif()
+    return bool(exif.get(_ORIENTATION, 1) != 1)
 
 
 def read_jpeg(file: Encoded, header: JpegHeader, crop: Crop) -> tuple[Pixels, Crop]:

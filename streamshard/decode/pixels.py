@@ -19,12 +19,12 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG200
 
 def read_pixels(file: Encoded) -> Pixels:
     """Any image as it is shown: upright, in RGB with 8 bits, and on white where it is transparent."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     Image.init()
     try:
         image: Any = Image.open(io.BytesIO(file), formats=[name for name in _FORMATS if name in Image.OPEN])
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"it is no image in a known format, and starts with {bytes(file[:12])!r}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InputError(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
@@ -34,7 +34,7 @@ def read_pixels(file: Encoded) -> Pixels:
         raise InputError("its pixels are floats, which have no known range")
     if image.mode.startswith("I"):  # Pillow would clip these 16 bits to 255.
         grey = (np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8)
-        return grey[..., None].repeat(3, 2)
+        return np.dstack([grey] * 3)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.array(image.convert("RGB"))

@@ -55,7 +55,8 @@ class Decoding:
         self, step: Window, samples: Sequence[Any], key: int, report: StepReport
     ) -> tuple[Window, list[Any]]:
         """The step and its samples, each decoded by itself, without those that have failed."""
-        decoded, failures = [], {}
+        decoded = []
+        failures: Failures = {}
         for place, sample in enumerate(samples):
             if not isinstance(sample, Mapping):
                 raise SettingsError(f"With decode, sample_transform must return a dict, not {type(sample).__name__}.")

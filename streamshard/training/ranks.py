@@ -33,7 +33,7 @@ _INTERACTIVE_JOBS = ("interactive", "bash", "sh", "zsh", "csh", "tcsh", "ksh", "
 
 
 def cores_of_rank() -> int:
-    """This process's share of the cores, among the ranks of its machine. More than 16 threads would wait for the GIL."""
+    """This process's share of the cores, among the ranks of its machine. Past 16, threads would wait for the GIL."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, min(16, cores // max(1, int(ranks) if ranks.isdecimal() else 1)))

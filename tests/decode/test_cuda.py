@@ -1,5 +1,9 @@
 """Decoding on a GPU gives the CPU's pixels. Without one, Triton's interpreter runs all but the decoding call."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +13,7 @@ from streamshard.decode import cuda
 from tests.datasets import assert_resumes_at_every_step
 from tests.decode.pictures import encoded, picture, shown, stored, untidy
 from tests.full import slow
+from tests.processes import ROOT
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=slow), pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -81,3 +86,23 @@ def test_a_resume_gives_the_same_pixels(tmp_path, device):
     url = stored(tmp_path, [encoded(picture(8, 8, seed)) for seed in range(4)])
     decode = {"data": ss.decode.Image(3, "random", flip=True)}
     assert_resumes_at_every_step(lambda: ss.Loader(ss.Dataset(url, batch_size=2, decode=decode), device=device))
+
+
+COMPILING = """
+import triton
+from triton.backends.compiler import GPUTarget
+from streamshard.decode.resize_kernel import COLUMNS, resize
+
+types = {"table": "*i64", "out": "*u8", "height": "i32", "width": "i32", "COLUMNS": "constexpr", "BLOCK": "constexpr"}
+source = triton.compiler.ASTSource(resize, types, {"COLUMNS": COLUMNS, "BLOCK": 256})
+print(len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]))
+"""
+
+
+@slow
+def test_the_kernel_compiles_for_an_h100(tmp_path):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", COMPILING], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 1000

@@ -29,7 +29,7 @@ NAME = re.compile(r"shard-[0-9a-f]{32}\.zst")
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnAddress:
     offset: int
     size: int
     raw_size: int
@@ -43,7 +43,7 @@ class Shard:
     blocks: NDArray[np.void]
     lengths_offset: int
     length_width: int
-    columns: tuple[Column, ...]
+    columns: tuple[ColumnAddress, ...]
     groups: tuple[Shard, ...] = ()  # The file of each further field group, for the same samples.
 
     @property
@@ -102,7 +102,7 @@ def encode(
     offset, addresses = lengths_offset + sum(map(len, parts)), []
     for values in columns:
         column = block.encode(narrow(join_struct({"value": values}, len(values))))
-        addresses.append(Column(offset, len(column.frame), column.raw_size, column.checksum))
+        addresses.append(ColumnAddress(offset, len(column.frame), column.raw_size, column.checksum))
         parts.append(column.frame)
         offset += len(column.frame)
     shard = Shard("", 0, records, lengths_offset, width, tuple(addresses))
@@ -150,7 +150,7 @@ def to_message(shard: Shard) -> pb.Shard:
 
 
 def from_message(message: pb.Shard) -> Shard:
-    columns = tuple(Column(one.offset, one.size, one.raw_size, one.checksum) for one in message.columns)
+    columns = tuple(ColumnAddress(one.offset, one.size, one.raw_size, one.checksum) for one in message.columns)
     blocks = np.frombuffer(message.blocks, RECORD)
     if any(one.groups for one in message.groups):
         raise ValueError("a group's file has groups of its own")

@@ -175,7 +175,7 @@ class _Inspection:
         self._note(start, reason, samples)
         return None
 
-    def _column(self, name: str, is_length: bool, at: shard.Column, frame: memoryview) -> pa.Array:
+    def _column(self, name: str, is_length: bool, at: shard.ColumnAddress, frame: memoryview) -> pa.Array:
         try:
             rows = block.decode(frame, at.raw_size, at.checksum, self.entry.samples)
             conformance.column_types(self.contents.summary.type, name, is_length).check(rows)

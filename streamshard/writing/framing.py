@@ -10,7 +10,7 @@ from streamshard.writing.encoders import Encoded
 
 
 @dataclass(frozen=True)
-class Framing:
+class TokenFraming:
     """The ids that go `before` and `after` each text.
 
     With `start_once`, a text that begins with the first of them does not get it again. `end_once` is the same for the

@@ -20,7 +20,7 @@ from streamshard.format.manifest import Tokenizing
 from streamshard.format.nested import Ints, array_of, join_list
 from streamshard.storage.redaction import scrubbed, shown
 from streamshard.writing.encoders import Encoded, Encoder, library_of
-from streamshard.writing.framing import Framing
+from streamshard.writing.framing import TokenFraming
 from streamshard.writing.tokenizer_definition import Definition, digest_of, framing_of, without_spellings
 from streamshard.writing.tokenizer_files import is_missing, locate
 
@@ -38,7 +38,7 @@ class Tokenizer:
     """A loaded tokenizer with its settings. For bytes it has no `definition`, which is JSON, and no `encoder`."""
 
     record: Tokenizing
-    framing: Framing
+    framing: TokenFraming
     definition: str | None = None
     encoder: Encoder | None = None
     fields: dict[str, str] = field(default_factory=dict)  # For each field of text, that of its tokens.
@@ -134,7 +134,7 @@ def load_tokenizer(
     if name == "bytes":
         if special_tokens or eos_token is not None:
             raise SettingsError(f"--tokenizer bytes has no special tokens. Its --eos appends {_BYTES_EOS}.")
-        framing = Framing(after=(_BYTES_EOS,) * eos)
+        framing = TokenFraming(after=(_BYTES_EOS,) * eos)
         record = Tokenizing(name, text, _BYTES_EOS if eos else None, 256 + eos, digest=name, after=framing.after)
         return Tokenizer(record, framing)
 
@@ -163,7 +163,7 @@ def load_tokenizer(
             raise SettingsError(f'The tokenizer has no token "{token}". Name its end token with --eos-token.')
         after = after if after[-1:] == (end,) else (*after, end)
         end_once = not literal and token in specials
-    framing = Framing(before, after, start_once, end_once)
+    framing = TokenFraming(before, after, start_once, end_once)
 
     record = Tokenizing(shown(name), text, end, vocabulary, digest, before, after, literal)
     for_text = _keeping_text(encoder, definition, specials) if literal else encoder

@@ -23,7 +23,7 @@ from streamshard.inputs import byte_ranges
 from streamshard.inputs.key_paths import MAX_CELLS, MAX_KEYS
 from streamshard.inputs.mds.index import MdsColumn
 
-Decoder = Callable[[pa.Array], "pa.Array | list[Any]"]
+MessageDecoder = Callable[[pa.Array], "pa.Array | list[Any]"]
 
 # An array's code for its dtype is the width in bits, plus 1 if it is signed or 2 if it is a float.
 _DTYPES = {
@@ -40,7 +40,7 @@ class TooManyKeys(Exception):
     """A column of JSON has too many different keys to store. No single sample is at fault."""
 
 
-def decoder_of(column: MdsColumn, declared: pa.DataType | None) -> Decoder:
+def decoder_of(column: MdsColumn, declared: pa.DataType | None) -> MessageDecoder:
     encoding = "int64" if column.encoding == "int" else re.sub(r"^jpeg:\d+$", "jpeg", column.encoding)
     if encoding in _DTYPES.values():
         return partial(_numbers, dtype=encoding)

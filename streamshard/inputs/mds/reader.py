@@ -21,7 +21,7 @@ from streamshard.inputs.files import MAX_WHOLE_BYTES, opened
 from streamshard.inputs.interface import Chunk, FolderFormat, Part, Request
 from streamshard.inputs.mds import index as mds_index
 from streamshard.inputs.mds.content import Content
-from streamshard.inputs.mds.encodings import Decoder, TooManyKeys, decoder_of, flat
+from streamshard.inputs.mds.encodings import MessageDecoder, TooManyKeys, decoder_of, flat
 from streamshard.inputs.mds.index import INDEX, MdsColumn, MdsShard
 
 _MAX_COLUMNS_BYTES = 16 << 20
@@ -54,7 +54,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
             start = stop
 
 
-def _decoders(part: Part, request: Request) -> dict[str, Decoder]:
+def _decoders(part: Part, request: Request) -> dict[str, MessageDecoder]:
     decoders = {}
     for column in part.detail.columns:
         try:
@@ -87,7 +87,7 @@ def _offsets(content: Content, shard: MdsShard) -> Ints:
 
 
 def _table(
-    samples: pa.Array, part: Part, first: int, decoders: Mapping[str, Decoder], request: Request
+    samples: pa.Array, part: Part, first: int, decoders: Mapping[str, MessageDecoder], request: Request
 ) -> tuple[pa.Table, list[int]]:
     """A table of the samples that can be stored, and their positions in `samples`."""
 
@@ -128,7 +128,7 @@ def _cells(samples: pa.Array, columns: Sequence[MdsColumn]) -> pa.Array:
     return between(data, offsets_of(sizes.ravel()))
 
 
-def _decoded(cells: pa.Array, column: MdsColumn, decoder: Decoder, request: Request) -> pa.Array:
+def _decoded(cells: pa.Array, column: MdsColumn, decoder: MessageDecoder, request: Request) -> pa.Array:
     try:
         values = decoder(cells)
     except TooManyKeys:

@@ -13,7 +13,7 @@ import numpy as np
 from streamshard.decode.decoder import Column, Decoder, Encoded
 from streamshard.decode.framing import Crop
 from streamshard.decode.image import Image
-from streamshard.decode.jpeg import ordinary_header
+from streamshard.decode.jpeg import JpegHeader, ordinary_header
 
 if TYPE_CHECKING:
     import torch
@@ -62,14 +62,25 @@ class DeviceImage(Decoder):
         size = self._image.framing.size(column.group)
         images = torch.empty((len(column.values), 3, *size), dtype=torch.uint8, device=self._device)
         left = set(range(len(column.values)))
-        for crops in self._plan(column):
+        for headers in self._plan(column):
             try:
-                decoded = decode_jpegs([column.file(row) for row in crops], self._device)
+                decoded = decode_jpegs([column.file(row) for row in headers], self._device)
             except torch.cuda.OutOfMemoryError:
                 raise
             except RuntimeError:  # One of the files is damaged, and the CPU will tell which.
                 continue
-            _resize(decoded, crops, images)
+            # torchcodec reads EXIF by itself, and may turn an image whose odd metadata Pillow passes over.
+            upright = {
+                row: image
+                for (row, header), image in zip(headers.items(), decoded, strict=True)
+                if image.shape == (3, header.height, header.width)
+            }
+            crops = {
+                row: self._image.framing.crop(image.shape[1], image.shape[2], size, column.draws[row].tolist())
+                for row, image in upright.items()
+            }
+            if crops:
+                _resize(list(upright.values()), crops, images)
             left -= crops.keys()
         if rows := sorted(left):
             on_cpu = dict(zip(rows, rest := np.zeros((len(rows), 3, *size), np.uint8), strict=True))
@@ -77,11 +88,10 @@ class DeviceImage(Decoder):
             images[rows] = torch.from_numpy(rest).to(self._device)
         return {"": images}
 
-    def _plan(self, column: Column) -> list[dict[int, Crop]]:
-        """The crop of each row that the GPU can decode, for one call or, if the images are large, for several."""
-        framing, size = self._image.framing, self._image.framing.size(column.group)
+    def _plan(self, column: Column) -> list[dict[int, JpegHeader]]:
+        """The header of each row that the GPU can decode, for one call or, if the images are large, for several."""
         trial = replace(column, threads=1, failures={})  # A file that fails here is left to the CPU.
-        calls: list[dict[int, Crop]] = []
+        calls: list[dict[int, JpegHeader]] = []
         room = 0
         for row, header in trial.each(lambda row: ordinary_header(column.file(row))).items():
             if header and header.channels == 3:
@@ -89,7 +99,7 @@ class DeviceImage(Decoder):
                 if room < 0:
                     calls.append({})
                     room = _PIXELS_AT_ONCE - header.height * header.width
-                calls[-1][row] = framing.crop(header.height, header.width, size, column.draws[row].tolist())
+                calls[-1][row] = header
         return calls
 
 
@@ -99,7 +109,7 @@ def _resize(decoded: Sequence[torch.Tensor], crops: dict[int, Crop], out: torch.
     from streamshard.decode.resize_kernel import COLUMNS, resize
 
     table = []
-    for image, (row, (source, scaled, window, flip)) in zip(decoded, crops.items(), strict=True):
+    for image, (row, (source, scaled, window, flip, _)) in zip(decoded, crops.items(), strict=True):
         strides = image.stride()
         address = image.data_ptr() + source.top * strides[1] + source.left * strides[2]
         table.append((address, *strides, source.height, source.width, *scaled, window.top, window.left, flip, row))

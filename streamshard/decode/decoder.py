@@ -76,6 +76,7 @@ class Decoder(ABC):
 
     extra: ClassVar[str]  # The extra that installs its libraries.
     libraries: ClassVar[tuple[str, ...]]  # They are imported only where decoding runs.
+    slow_imports: ClassVar[tuple[str, ...]] = ()  # A reader imports these while its first files load.
     takes_lists: ClassVar[bool] = False  # Whether a sample may have several files.
 
     @abstractmethod

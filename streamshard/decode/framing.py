@@ -16,7 +16,7 @@ _LONGEST_SIDE = 16_384  # Of a result.
 _TRIES = 10  # As in torchvision.
 _X, _Y, _FLIP = range(2 * _TRIES, 2 * _TRIES + 3)  # The places of these draws, after an area and a ratio for each try.
 FRAMING_DRAWS = _FLIP + 1
-_MOST_WASTE = 3  # A picture is cut before it is scaled if the scaled whole would be this many times the result.
+_MOST_WASTE = 16  # A picture is cut before it is scaled if the scaled whole would be this many times the result.
 _SHRINKINGS = (8, 4, 2)  # The factors by which a JPEG decoder can shrink an image for less work.
 _LEFT_TO_FILTER = 1.3  # A decoder's shrinking is sharper than Pillow's filter, so this much scaling is left for that.
 
@@ -39,17 +39,19 @@ class Crop(NamedTuple):
     scaled: tuple[int, int]
     window: Box
     flip: bool
+    spare: tuple[float, float] = (0, 0)  # The part of the source's last row and column that lies outside the picture.
 
     @property
     def shrinking(self) -> int:
         """The largest factor by which the picture can be shrunk while it is decoded."""
-        return _shrinking(self.source.height, self.source.width, self.scaled)
+        top, left, height, width = self.source
+        return math.gcd(_shrinking(height, width, self.scaled), top, left)
 
     def after_shrinking(self, factor: int) -> Crop:
         """The same crop of a picture that was shrunk by this factor, with its size rounded up."""
         top, left, height, width = self.source
         source = Box(top // factor, left // factor, -(-height // factor), -(-width // factor))
-        return self._replace(source=source)
+        return self._replace(source=source, spare=(-height % factor / factor, -width % factor / factor))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class Image(Decoder):
     """
 
     extra, libraries, takes_lists = "images", ("PIL", "simplejpeg"), True
+    slow_imports = ("torch",)
 
     def __init__(
         self,

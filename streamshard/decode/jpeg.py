@@ -6,16 +6,18 @@ import io
 import struct
 from typing import NamedTuple
 
+import numpy as np
+
 from streamshard.decode.decoder import Encoded
 from streamshard.decode.framing import Crop, check_pixels
-from streamshard.decode.pixels import Pixels
+from streamshard.decode.pixels import Pixels, read_pixels, turn_of
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _BASELINE, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
 _METADATA, _SCAN = 0xE1, 0xDA
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
-_ORIENTATION = 0x0112
 _MARGIN = 32  # Rows below a crop that are decoded too, since colour is interpolated from neighbouring blocks.
+_MOST_CONTRAST = 11  # In levels. Past this, a shrunk picture's crop can be 3 levels away from the whole picture's.
 
 
 class JpegHeader(NamedTuple):
@@ -50,23 +52,40 @@ def ordinary_header(file: Encoded) -> JpegHeader | None:
 def _is_turned(file: Encoded) -> bool:
     from PIL import Image
 
-    exif = Image.open(io.BytesIO(file), formats=["JPEG"]).getexif()
-    return bool(exif.get(_ORIENTATION, 1) != 1)
+    return turn_of(Image.open(io.BytesIO(file), formats=["JPEG"])) is not None
 
 
 def read_jpeg(file: Encoded, header: JpegHeader, crop: Crop) -> tuple[Pixels, Crop]:
     """Enough pixels for a crop, and that crop among them."""
+    height = crop.source.top + crop.source.height + _MARGIN
+    try:
+        if (factor := crop.shrinking) > 1:
+            pixels, shrunk = _decode(file, header, height, factor), crop.after_shrinking(factor)
+            # Several factors give one size to a tiny picture.
+            if pixels.shape[1] == -(-header.width // factor) and _contrast(pixels, shrunk) <= _MOST_CONTRAST:
+                return pixels, shrunk
+        return _decode(file, header, height, 1), crop
+    except ValueError:  # Pillow tells a blemish from damage that leaves no picture.
+        return read_pixels(file), crop
+
+
+def _decode(file: Encoded, header: JpegHeader, height: int, factor: int) -> Pixels:
+    """At least the first `height` rows, shrunk by a factor."""
     import simplejpeg
 
-    height = crop.source.top + crop.source.height + _MARGIN
     if header.height_at is None or height >= header.height:
         height = header.height
     else:  # The decoder stops where it takes the image to end.
         file = b"".join([file[: header.height_at], height.to_bytes(2, "big"), file[header.height_at + 2 :]])
-    factor = crop.shrinking
     least = {"min_height": -(-height // factor), "min_width": -(-header.width // factor)} if factor > 1 else {}
-    # Like Pillow, it passes over stray bytes, which the rows that were left out now are.
-    pixels: Pixels = simplejpeg.decode_jpeg(file, strict=False, min_factor=factor, **least)
-    if pixels.shape[:2] != (-(-height // factor), -(-header.width // factor)):  # Several factors give a tiny size.
-        return simplejpeg.decode_jpeg(file, strict=False), crop
-    return pixels, crop.after_shrinking(factor)
+    # Unless it is strict, an error that follows a warning goes unreported. But rows that are left out cause a warning.
+    pixels: Pixels = simplejpeg.decode_jpeg(file, strict=height == header.height, min_factor=factor, **least)
+    return pixels
+
+
+def _contrast(pixels: Pixels, crop: Crop) -> float:
+    """How much a few of the crop's pixels differ from their diagonal neighbours, less what scaling will smooth."""
+    source = pixels[crop.source.slices]
+    differences = source[1::7, 1::5].astype(np.int16) - source[:-1:7, :-1:5]
+    scaling = min(crop.source.height / crop.scaled[0], crop.source.width / crop.scaled[1])
+    return float(np.abs(differences).mean()) / scaling

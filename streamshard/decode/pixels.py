@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import struct
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,29 @@ from streamshard.errors import InputError
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 # Pillow knows more formats, but reads some of them by running other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO", "QOI")
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+
+
+def turn_of(image: Any) -> str | None:
+    """Pillow's name for the turn that sets an image upright. Metadata that cannot be read asks for none."""
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return None
 
 
 def read_pixels(file: Encoded) -> Pixels:
     """Any image as it is shown: upright, in RGB with 8 bits, and on white where it is transparent."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     Image.init()
     try:
@@ -29,7 +48,9 @@ def read_pixels(file: Encoded) -> Pixels:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InputError(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
     check_pixels(image.height, image.width)
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    if turn := turn_of(image):
+        image = image.transpose(Image.Transpose[turn])
     if image.mode == "F":
         raise InputError("its pixels are floats, which have no known range")
     if image.mode.startswith("I"):  # Pillow would clip these 16 bits to 255.
@@ -48,7 +69,10 @@ def write_crop(pixels: Pixels, crop: Crop, out: NDArray[np.uint8]) -> None:
     if source.shape[1:] != crop.scaled:
         # With the channels last in memory, torch has a vectorized kernel for uint8 that needs no threads.
         given = torch.from_numpy(source)[None]
-        source = torch.nn.functional.interpolate(given, crop.scaled, mode="bilinear", antialias=True).numpy()[0]
+        sides = zip(crop.scaled, source.shape[1:], crop.spare, strict=True)
+        # Unlike a size, factors can leave out a part of a pixel. torch rounds the size that they give down.
+        factors = [(scaled + 1e-9) / (side - spare) for scaled, side, spare in sides]
+        source = torch.nn.functional.interpolate(given, None, factors, "bilinear", antialias=True).numpy()[0]
     rows, columns = crop.window.slices
     result = source[:, rows, columns]
     out[...] = result[..., ::-1] if crop.flip else result

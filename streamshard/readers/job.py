@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -43,6 +45,12 @@ class Job:
     def stores(self) -> list[Store]:
         """The storage of each dataset that is read, once."""
         return list(dict.fromkeys(part.store for part in self.planner.source.view.parts))
+
+    def import_ahead(self) -> None:
+        """Starts to import what decoding will need, so that the first files load meanwhile."""
+        for decoder in self.decoding.decoders.values() if self.decoding else ():
+            for name in decoder.slow_imports:
+                threading.Thread(target=importlib.import_module, args=[name], daemon=True).start()
 
     def stream(self, start: Position, stride: int, tally: Tally, to_send: bool = False) -> Stream[Any]:
         """Starts to load every `stride`th step from `start`. Items `to_send` may hold views in place of bytes."""

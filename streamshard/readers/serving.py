@@ -1,4 +1,4 @@
-"""The program of a reader process. It imports no torch, and so starts in a fraction of a second."""
+"""The program of a reader process. It starts in a fraction of a second, and imports torch only to decode pictures."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ def main(control_descriptor: int, parent: int) -> NoReturn:
         file, job = MemoryFile(*file_arguments), control.recv()
         reporter = _Reporter(job)
         spares.keeps = True
+        job.import_ahead()
         while os.getppid() == parent:
             if control.poll(1):
                 sender = _Sender(job, file, reporter, Connection(reduction.recv_handle(control)))

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -40,8 +40,8 @@ class BatchMaker:
     """Turns a reader's items into what the training loop gets: batches, or single samples if not `batched`.
 
     `collate` is the user's function, which takes the place of the `collator`, and `last` a Loader's `collate_fn`.
-    `stored` has the source's fields, and for each whether it holds numbers. With `leaves_files`, the `decoding` is not
-    done here, nor anything after it, and the batches keep their samples' ids for it.
+    `stored` has the source's fields, and for each whether it holds numbers. `decodes_in` is the earliest stage that
+    may do the `decoding`.
     """
 
     sample_transforms: tuple[Transform, ...]
@@ -54,8 +54,7 @@ class BatchMaker:
     collate: Transform | None = None
     decoding: Decoding | None = None
     last: Transform | None = None
-    reader_decodes: bool = True
-    leaves_files: bool = False
+    decodes_in: Literal["reader", "maker", "device"] = "reader"
     collator: Collator = field(default_factory=Collator)
 
     @property
@@ -73,13 +72,18 @@ class BatchMaker:
         return self.decoding is not None and (self.collate is not None or not self.batched)
 
     @property
+    def leaves_files(self) -> bool:
+        """Whether a device decodes later. The batches keep their ids for it, and `after_decoding` does the rest."""
+        return self.decodes_in == "device"
+
+    @property
     def runs_users_code(self) -> bool:
         return self.takes_samples or bool(self.last) or not all(type(one) in READY_MADE for one in self.transforms)
 
     @property
     def readers_decoding(self) -> Decoding | None:
         """The decoding, if a reader does it. It cannot after a function of the user's, and leaves it to workers."""
-        return self.decoding if self.reader_decodes and not (self.takes_samples or self.leaves_files) else None
+        return self.decoding if self.decodes_in == "reader" and not self.takes_samples else None
 
     @functools.cached_property
     def readers_transforms(self) -> tuple[Transform, ...]:

@@ -289,7 +289,7 @@ class Dataset(IterableDataset[Any]):
         passes.begin(chosen)
         start, stride = chosen.start, chosen.stride
         length = progress.begin(start)
-        maker = replace(self.maker, reader_decodes=False)
+        maker = replace(self.maker, decodes_in="maker")
         with contextlib.closing(self.job(maker).stream(start, stride, Tally())) as stream:
             batches = maker.finish(stream, self.planner.seeds(start, self.rank, stride))
             skips = self.new_skips()

@@ -83,12 +83,12 @@ class Loader(DataLoader[Any]):
         collate = options.pop("collate_fn", None)
         maker = replace(dataset.maker, last=collate and ExplainedCollate(collate))
         if decodes_on_device(maker, self.device):
-            maker = replace(maker, leaves_files=True)
+            maker = replace(maker, decodes_in="device")
         has_work = maker.takes_samples if maker.leaves_files else maker.runs_users_code
         to_cuda = self.device is not None and self.device.type == "cuda"
         self._workers = None
         if self.num_workers and (has_work or self.worker_init_fn):
-            maker = replace(maker, reader_decodes=False)
+            maker = maker if maker.leaves_files else replace(maker, decodes_in="maker")
             # Pinning then happens on torch's thread, and not on the loop's.
             self._workers = Workers(maker, {"pin_memory": to_cuda} | options)
         elif self.num_workers and maker.decoding:

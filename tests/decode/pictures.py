@@ -21,10 +21,10 @@ def encoded(image, format="JPEG", **options):
     return file.getvalue()
 
 
-def turned(image, orientation):
+def turned(image, orientation, format="JPEG"):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    return encoded(image, exif=exif, quality=92)
+    return encoded(image, format, exif=exif, **({"quality": 92} if format == "JPEG" else {}))
 
 
 def shown(file):
@@ -67,9 +67,23 @@ def untidy():
         "palette": encoded(base.quantize(64), "GIF"),
         "one bit": encoded(base.convert("1"), "PNG"),
         "webp": encoded(base, "WEBP"),
+        **{
+            f"several {kind}": encoded(base, kind, save_all=True, append_images=[picture(150, 100, 1)])
+            for kind in ("MPO", "GIF", "WEBP")
+        },
         "a line": encoded(picture(900, 1)),
     }
     return {name: (file, shown(file)) for name, file in files.items()} | {
+        "unreadable metadata": (encoded(base, "PNG", exif=b"Exif\0\0not a table"), base),
+        "grey and transparent": (
+            encoded(Image.fromarray(hidden[..., 2:]), "PNG"),
+            Image.fromarray(on_white[..., [2, 2, 2]]),
+        ),
+        "transparent palette": (
+            encoded(Image.new("P", (9, 9)), "PNG", transparency=0),
+            Image.new("RGB", (9, 9), "white"),
+        ),
+        **{f"turned {kind}": (turned(base, 6, kind), base.transpose(Image.ROTATE_270)) for kind in ("PNG", "TIFF")},
         "transparent": (encoded(Image.fromarray(hidden), "PNG"), Image.fromarray(on_white)),
         "16 bits": (encoded(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), "PNG"), grey.convert("RGB")),
     }

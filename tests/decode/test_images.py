@@ -34,6 +34,16 @@ def test_the_middle_is_torchvisions_at_every_scale(tmp_path, resize):
         assert difference(image, center_crop(shown(file), 64, resize)) < 3
 
 
+@pytest.mark.parametrize("grain", [1, 3, 7, 20])
+def test_harsh_pictures_keep_pillows_pixels(tmp_path, grain):
+    random, files = np.random.default_rng(0), []
+    for size in [(170, 170), (201, 333), (337, 339), (668, 668), (1201, 300)]:
+        blocks = random.integers(0, 2, (size[1] // grain, size[0] // grain, 3), np.uint8) * 255
+        files.append(encoded(Image.fromarray(blocks).resize(size, Image.NEAREST), quality=90))
+    for image, file in zip(decoded(stored(tmp_path, files), ss.decode.Image(64)), files, strict=True):
+        assert difference(image, center_crop(shown(file), 64)) < 3
+
+
 def test_random_crops_have_torchvisions_areas_and_shapes_and_half_are_flipped(tmp_path):
     across, down = np.meshgrid(np.arange(256), np.arange(256))
     coordinates = Image.fromarray(np.dstack([across, down, down]).astype(np.uint8))
@@ -77,6 +87,11 @@ def test_each_group_has_its_size(tmp_path):
         ss.Dataset(url, batch_size=2, decode={"data": ss.decode.Image(sizes)})
 
 
+def damaged_in_the_middle(**options):
+    file = encoded(picture(200, 200), **options)
+    return file[: len(file) // 2] + b"\xff\xc4\0\1" + file[len(file) // 2 :]
+
+
 def claiming_size(side):
     file = bytearray(encoded(picture(16, 16)))
     struct.pack_into(">HH", file, file.index(b"\xff\xc0") + 5, side, side)
@@ -89,11 +104,13 @@ def claiming_size(side):
         (claiming_size(60_000), "more than the limit of 80,000,000"),
         (claiming_size(60_000) + b" ", "than the limit of 80,000,000"),
         (encoded(picture(200, 200))[:2000], "truncated"),
+        (damaged_in_the_middle(), "broken data stream"),
+        (damaged_in_the_middle(progressive=True), "broken data stream"),
         (b"<html>Not found</html>", "no image in a known format"),
         (b"", "it is empty"),
         (None, "it is null"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_file_that_cannot_be_decoded_names_its_sample(tmp_path, file, reason):
     url = stored(tmp_path, [encoded(picture(9, 9)), file])

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.arguments import whole_number
-from streamshard.curating import given, joining, names
+from streamshard.curating import given, joining, measuring, names
 from streamshard.curating.computing import Computation, compute
 from streamshard.curating.given import Given
 from streamshard.curating.group_files import bounds_of, store_file
@@ -90,6 +90,9 @@ def add_fields(
         if progress:
             progress(state)
 
+    if values is None and (unstored := measuring.unstored_fields(dataset, index)):
+        values = functools.partial(measuring.measure, unstored)
+        reads, resume = measuring.fields_with_files(dataset), False
     if values is None:
         names.check_index(dataset, pa.struct([]), index)
         if not index:

@@ -15,6 +15,7 @@ from streamshard import __version__
 from streamshard.curating import names
 from streamshard.curating.given import as_table
 from streamshard.curating.group_files import blocks_to_read, bounds_of, roots_of, store_file, stored_blocks
+from streamshard.curating.measuring import Unmeasurable
 from streamshard.errors import InputError
 from streamshard.format import groups, summary
 from streamshard.format.groups import Group
@@ -147,6 +148,8 @@ def _new_blocks(setup: Computation, function: Function, shard: int) -> Iterator[
 def _call(function: Function, sample: dict[str, Any], id: int) -> dict[str, Any]:
     try:
         made = function(sample)
+    except Unmeasurable as error:
+        raise InputError(str(error), line=id, unit="sample") from None
     except Exception as error:
         raise InputError(f"the function raised {error!r}.", line=id, unit="sample") from error
     if not isinstance(made, Mapping):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from streamshard.arguments import is_real, one_of, switch, whole_number
 from streamshard.errors import InputError, SettingsError
+from streamshard.inputs.images import MOST_PIXELS
 
 Size = int | Sequence[int]
-MOST_PIXELS = 80_000_000  # Of an image, or of a video's frame.
 _LONGEST_SIDE = 16_384  # Of a result.
 _TRIES = 10  # As in torchvision.
 _X, _Y, _FLIP = range(2 * _TRIES, 2 * _TRIES + 3)  # The places of these draws, after an area and a ratio for each try.

@@ -10,7 +10,8 @@ import numpy as np
 
 from streamshard.decode.decoder import Encoded
 from streamshard.decode.framing import Crop, check_pixels
-from streamshard.decode.pixels import Pixels, read_pixels, turn_of
+from streamshard.decode.pixels import Pixels, read_pixels
+from streamshard.inputs.images import turn_of
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _BASELINE, _PROGRESSIVE = (0xC0, 0xC1), 0xC2

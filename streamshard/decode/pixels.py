@@ -2,51 +2,22 @@
 
 from __future__ import annotations
 
-import io
-import struct
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.decode.decoder import Encoded
-from streamshard.decode.framing import MOST_PIXELS, Crop, check_pixels
+from streamshard.decode.framing import Crop, check_pixels
 from streamshard.errors import InputError
+from streamshard.inputs.images import open_image, turn_of
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
-# Pillow knows more formats, but reads some of them by running other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO", "QOI")
-_ORIENTATION = 0x0112
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
-
-
-def turn_of(image: Any) -> str | None:
-    """Pillow's name for the turn that sets an image upright. Metadata that cannot be read asks for none."""
-    try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION))
-    except (SyntaxError, ValueError, TypeError, struct.error):
-        return None
 
 
 def read_pixels(file: Encoded) -> Pixels:
     """Any image as it is shown: upright, in RGB with 8 bits, and on white where it is transparent."""
-    from PIL import Image, UnidentifiedImageError
+    from PIL import Image
 
-    Image.init()
-    try:
-        image: Any = Image.open(io.BytesIO(file), formats=[name for name in _FORMATS if name in Image.OPEN])
-    except UnidentifiedImageError:
-        raise InputError(f"it is no image in a known format, and starts with {bytes(file[:12])!r}") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
+    image = open_image(file)
     check_pixels(image.height, image.width)
     image.load()
     if turn := turn_of(image):

@@ -29,9 +29,9 @@ from streamshard.format.nested import (
 from streamshard.format.schema import TypeConflict, canonical, cast, concat, narrow, with_row
 from streamshard.storage.store import Store
 from streamshard.writing import sparse_structs
-from streamshard.writing.audio_length import with_durations
 from streamshard.writing.claims import store_claimed
 from streamshard.writing.groups import GroupFile, check_added
+from streamshard.writing.media_fields import with_media_fields
 
 BLOCK_SIZE = 256 << 10
 SHARD_SIZE = 128 << 20
@@ -82,7 +82,7 @@ class ShardWriter:
 
     def add(self, rows: pa.Array, parsed: bool = False, fill: sparse_structs.Fill | None = None) -> None:
         """Takes a canonical struct array. After an `InputError`, none of it was taken."""
-        rows = with_durations(rows, self._index)
+        rows = with_media_fields(rows, self._index, self._length_required)
         if len(rows):
             check_added(rows, self._groups)
         try:

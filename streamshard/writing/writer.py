@@ -21,8 +21,9 @@ from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
 from streamshard.writing.arguments import asked_groups, asked_indexing, fsspec_options, location
-from streamshard.writing.audio_length import default_length, with_durations
+from streamshard.writing.audio_length import default_length
 from streamshard.writing.groups import check_added
+from streamshard.writing.media_fields import with_media_fields
 from streamshard.writing.publish import Destination
 from streamshard.writing.shards import BLOCK_SIZE, CHUNK_SIZE, SHARD_SIZE, ShardWriter, as_rows, check, with_shards
 
@@ -90,7 +91,7 @@ class Writer:
             if indexing.further_lengths and indexing.length_scale and not indexing.unscaled:
                 indexing = replace(indexing, length_scale=1)  # It may not be settled yet which lengths are scaled.
             try:
-                rows = with_durations(rows_of(from_samples([copy])), indexing)
+                rows = with_media_fields(rows_of(from_samples([copy])), indexing, self._length_required)
                 check_added(rows, self._base.groups)
                 self._types = check(rows, self._types, indexing, self._length_required)
             except InputError as error:

@@ -1,0 +1,68 @@
+"""A video's size, length and number of frames."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from streamshard.errors import InputError
+from streamshard.inputs.containers import open_container
+from streamshard.inputs.images import MOST_PIXELS
+
+_NO_FRAMES = "it has no frames of video"
+
+
+def shown_size(file: bytes) -> tuple[int, int]:
+    """A video's width and height once it is upright. PyAV tells the rotation only of a decoded frame."""
+    frame = first_frame(file)
+    is_sideways = round(frame.rotation / 90) % 2
+    return (frame.height, frame.width) if is_sideways else (frame.width, frame.height)
+
+
+def first_frame(file: bytes) -> Any:
+    with open_container(file) as container:
+        stream = _stream_of(container)
+        if stream.codec_context.width * stream.codec_context.height > MOST_PIXELS:
+            raise InputError(f"its frames have more pixels than the limit of {MOST_PIXELS:,}")
+        stream.codec_context.thread_count = 1
+        for frame in container.decode(stream):
+            return frame
+    raise InputError(_NO_FRAMES)
+
+
+def frame_count(file: bytes) -> int:
+    return _timing(file)[0]
+
+
+def duration_ms(file: bytes) -> int:
+    return _timing(file)[1]
+
+
+def _timing(file: bytes) -> tuple[int, int]:
+    """The number of frames and their milliseconds, rounded up, from the packets, which are not decoded.
+
+    The figures in a header are often missing or estimated, and count frames that an edit has cut off.
+    """
+    with open_container(file) as container:
+        stream = _stream_of(container)
+        tick = stream.time_base
+        packets = [(one.pts, one.duration or 0) for one in container.demux(stream) if one.size and not one.is_discard]
+    if not packets:
+        raise InputError(_NO_FRAMES)
+    ticks = sum(duration for _, duration in packets)
+    if timed := sorted(packet for packet in packets if packet[0] is not None):
+        last_start, last_duration = timed[-1]
+        span = last_start - timed[0][0]
+        usual_duration = span // max(1, len(timed) - 1)
+        until_end = span + (last_duration or usual_duration)
+        ticks = until_end if len(timed) == len(packets) else max(ticks, until_end)
+    return len(packets), math.ceil(1000 * ticks * tick)
+
+
+def _stream_of(container: Any) -> Any:
+    if not container.streams.video:
+        raise InputError(_NO_FRAMES)
+    stream = container.streams.video[0]
+    if stream.codec_context is None:
+        raise InputError("its codec is unknown")
+    return stream

@@ -34,22 +34,22 @@ def read_blocks(stored: StoredDataset, numbers: Ints | None = None, fields: Fiel
         yield from (cast(rows, contents.summary.type) for rows in stored.arrays(some, fields))
 
 
-def read_first(stored: StoredDataset, count: int | None) -> Iterator[pa.Array]:
+def read_first(stored: StoredDataset, count: int | None, fields: Fields = None) -> Iterator[pa.Array]:
     firsts = stored.manifest.first_samples[:-1]
     count = stored.manifest.samples if count is None else min(count, stored.manifest.samples)
     numbers = np.flatnonzero(firsts < count)
-    for number, rows in zip(numbers, read_blocks(stored, numbers), strict=True):
+    for number, rows in zip(numbers, read_blocks(stored, numbers, fields), strict=True):
         yield rows[: count - int(firsts[number])]
 
 
-def read_ids(stored: StoredDataset, ids: Ints) -> Iterator[pa.Array]:
+def read_ids(stored: StoredDataset, ids: Ints, fields: Fields = None) -> Iterator[pa.Array]:
     """Reads the samples with these ids, in the order given."""
     contents = stored.manifest
     step = max(1, _READ_BYTES * contents.samples // max(1, int(contents.all_raw_sizes.sum())))
     for start in range(0, len(ids), step):
         wanted, order = np.unique(ids[start : start + step], return_inverse=True)
         numbers, starts = np.unique(np.searchsorted(contents.first_samples, wanted, "right") - 1, return_index=True)
-        blocks = zip(numbers, np.split(wanted, starts[1:]), read_blocks(stored, numbers), strict=True)
+        blocks = zip(numbers, np.split(wanted, starts[1:]), read_blocks(stored, numbers, fields), strict=True)
         picked = [rows.take(some - contents.first_samples[number]) for number, some, rows in blocks]
         yield pa.concat_arrays(picked).take(order)
 

@@ -54,7 +54,7 @@ class Sheet:
     def add(self, id: int, label: Any, sample: dict[str, Any]) -> None:
         label = label.decode(errors="replace").strip() if isinstance(label, bytes) else label
         caption = str(id) if label is None else f"{id}: {label}"
-        files: list[tuple[FieldPath, bytes]] = []
+        files: list[tuple[FieldPath, bytes] | None] = []
         map_files(sample, lambda path, content: files.append((path, content)))
         for file in files or [None]:
             if len(self._tiles) == _MOST_TILES:

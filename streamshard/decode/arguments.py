@@ -10,6 +10,9 @@ import pyarrow as pa
 from streamshard.batching.fields import Field
 from streamshard.decode.decoder import Decoder
 from streamshard.errors import SettingsError
+from streamshard.format.manifest import Manifest
+from streamshard.source.counted_dataset import Count, Counts
+from streamshard.source.source import Source
 
 
 def check_decoders(given: Any, fields: Sequence[Field], group_by: str | None, open_ended: bool) -> dict[str, Decoder]:
@@ -35,6 +38,21 @@ def check_decoders(given: Any, fields: Sequence[Field], group_by: str | None, op
                 "must be selected."
             )
     return dict(given)
+
+
+def as_delivered(source: Source, decoders: Mapping[str, Decoder], multiple: int) -> Source:
+    """The source with the lengths that its samples have once they are decoded, which is what a budget must count."""
+    return source.counting([_counts(part.manifest, decoders, multiple) for part in source.view.parts])
+
+
+def _counts(manifest: Manifest, decoders: Mapping[str, Decoder], multiple: int) -> Counts:
+    stored = {manifest.indexing.length, *manifest.indexing.further_lengths, *manifest.index_fields}
+    counts: dict[str, list[Count]] = {}
+    for field, decoder in sorted(decoders.items()):
+        for length, count in decoder.counts(multiple).items():
+            own = f"{field.removesuffix('_data')}_{length}"  # Where a table names several files, each has its own.
+            counts.setdefault(own if own in stored else length, []).append(count)
+    return {name: ways for name, ways in counts.items() if name in stored and set(ways) != {Count()}}
 
 
 def _holds_files(kind: pa.DataType) -> bool:

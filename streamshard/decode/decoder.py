@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.source.counted_dataset import Count
 from streamshard.storage.threads import run_all
 
 T = TypeVar("T")
@@ -88,10 +89,9 @@ class Decoder(ABC):
         """The values of `group_by` that it has a size for, if its size depends on that."""
         return None
 
-    @property
-    def most_milliseconds(self) -> int | None:
-        """The longest time that it delivers of a recording, if it takes only a part."""
-        return None
+    def counts(self, multiple: int) -> Mapping[str, Count]:
+        """How much of each stored length of a file it delivers, where padded axes round up to `multiple`."""
+        return {}
 
     def check_libraries(self) -> None:
         if missing := [name for name in self.libraries if importlib.util.find_spec(name) is None]:

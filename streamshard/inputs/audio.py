@@ -1,9 +1,10 @@
-"""How long a recording is, from its header."""
+"""How long a recording is, from its header, and how a stretch of it is read."""
 
 from __future__ import annotations
 
 import io
 import struct
+from typing import Any
 
 from streamshard.errors import InputError, SettingsError
 
@@ -12,7 +13,9 @@ _PLAIN_CODECS = (1, 3, 6, 7)
 _EXTENSIBLE = 0xFFFE
 # A program that writes to a pipe cannot go back to fill in the size, and puts 2 GiB or more in its place.
 _UNKNOWN_SIZE = 0x7FFF0000
-_UNKNOWN_FRAMES = 2**62
+UNKNOWN_FRAMES = 2**62
+_WARM_UP_SECONDS = 2  # After a seek, a lossy decoder needs what came before to give the same samples.
+_LOSSY = ("MPEG", "VORBIS", "OPUS")
 
 
 class NoDuration(InputError):
@@ -30,6 +33,17 @@ def duration_ms(content: bytes, name: str, instead: str = "pass --drop duration_
     counted = _of_wav(content) if is_wav else _of_mp4(content) if content[4:8] == b"ftyp" else None
     frames, rate = counted or _by_library(content, name, instead)
     return -(-1000 * frames // rate)
+
+
+def is_lossy(sound: Any) -> bool:
+    return bool(sound.subtype.startswith(_LOSSY))
+
+
+def read_stretch(sound: Any, start: int, count: int, dtype: str) -> Any:
+    """These frames of a `SoundFile`, as `[frames, channels]`, with the values that reading all of it would give."""
+    early = min(start, _WARM_UP_SECONDS * sound.samplerate * is_lossy(sound))
+    sound.seek(start - early)
+    return sound.read(early + count, dtype, always_2d=True)[early:]
 
 
 def _of_wav(content: bytes) -> tuple[int, int] | None:
@@ -92,7 +106,7 @@ def _by_library(content: bytes, name: str, instead: str) -> tuple[int, int]:
     except RuntimeError as error:
         detail = getattr(error, "error_string", str(error)).rstrip(".")
         raise _unreadable(f"it is damaged, or in a codec that soundfile lacks ({detail})") from error
-    if not 0 <= frames < _UNKNOWN_FRAMES or rate <= 0:
+    if not 0 <= frames < UNKNOWN_FRAMES or rate <= 0:
         raise _unreadable("its header does not give its length")
     return frames, rate
 

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.inputs.audio import is_lossy, read_stretch
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, opened, read_whole
 
 _OVERHANG_SECONDS = 0.5  # By which a clip may seem to end after its recording, as Lhotse allows.
 _ROUNDING_SECONDS = 0.01  # Tables give times to two decimals, so a clip may seem to end this much too early.
-_WARM_UP_SECONDS = 2  # After a seek, a lossy decoder needs what came before to give the same samples.
 _READ_BYTES = 128 << 10
-_LOSSY = ("MPEG", "VORBIS", "OPUS")
 _WIDE = {"PCM_24": "PCM_24", "PCM_32": "PCM_32", "ALAC_20": "PCM_24", "ALAC_24": "PCM_24", "ALAC_32": "PCM_32"}
 
 
@@ -87,7 +86,7 @@ def _check_fits(sound: Any, cut: Cut) -> None:
 def _is_whole_lossy(sound: Any, cut: Cut) -> bool:
     """Whether the clip is all of a recording that would grow many times if it were decoded."""
     reaches_end = cut.duration is None or cut.duration >= sound.frames / sound.samplerate - _ROUNDING_SECONDS
-    return cut.offset == 0 and reaches_end and bool(sound.subtype.startswith(_LOSSY))
+    return cut.offset == 0 and reaches_end and is_lossy(sound)
 
 
 def _clip(sound: Any, cut: Cut) -> bytes:
@@ -96,11 +95,9 @@ def _clip(sound: Any, cut: Cut) -> bytes:
     count = min(sound.frames - start, sound.frames if cut.duration is None else round(cut.duration * rate))
     if not 0 < count * sound.channels * 4 <= MAX_WHOLE_BYTES:
         raise InputError(f"gives a clip that is empty, or above {MAX_WHOLE_BYTES >> 30} GiB once decoded. Fix the row")
-    lossy = sound.subtype.startswith(_LOSSY)
+    lossy = is_lossy(sound)
     subtype = "FLOAT" if lossy else sound.subtype if sound.subtype in ("FLOAT", "DOUBLE") else _WIDE.get(sound.subtype)
-    early = min(start, _WARM_UP_SECONDS * rate * lossy)
-    sound.seek(start - early)
-    samples = sound.read(early + count, {"FLOAT": "float32", "DOUBLE": "float64"}.get(subtype or "", "int32"))[early:]
+    samples = read_stretch(sound, start, count, {"FLOAT": "float32", "DOUBLE": "float64"}.get(subtype or "", "int32"))
     if len(samples) < count:
         raise _undecodable("it is shorter than its header says")
     return _encoded(samples, rate, subtype or "PCM_16", "FLAC" if sound.format == "FLAC" else "WAV")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -100,8 +101,7 @@ class Recipe:
             with self.at("sources", name):
                 _check_source(name, source)
         with self.at("sources"):
-            # In order of name, so that the order in which they are listed changes no batch.
-            self.source = mix({name: self.sources[name] for name in sorted(self.names)})
+            self.source = _mixed(self.sources)
 
     @staticmethod
     def load(url: Url, storage_options: Mapping[str, Any] | None = None) -> Recipe:
@@ -109,6 +109,13 @@ class Recipe:
         from streamshard.source.recipe_file import load  # It imports this module.
 
         return load(url, storage_options)
+
+    def with_views(self, view: Callable[[Source], Source]) -> Recipe:
+        """The same run over a view of each source."""
+        recipe = copy.copy(self)
+        recipe.sources = {name: view(source) for name, source in self.sources.items()}
+        recipe.source = _mixed(recipe.sources)
+        return recipe
 
     def __repr__(self) -> str:
         return f"<Recipe of {len(self.phases)} phases over {', '.join(self.names)}>"
@@ -122,6 +129,11 @@ class Recipe:
             places = [self._locate(keys)] if self._locate else []
             places += [f"phases[{keys[1]}]"] if keys[0] == "phases" and len(keys) > 1 else []
             raise SettingsError(": ".join([*places, str(error)])) from None
+
+
+def _mixed(sources: Mapping[str, Source]) -> Source:
+    """In order of name, so that the order in which they are listed changes no batch."""
+    return mix({name: sources[name] for name in sorted(sources)})
 
 
 def _passes_by_name(given: float | Mapping[str, float] | None, names: Sequence[str]) -> dict[str, float]:

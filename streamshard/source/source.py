@@ -20,12 +20,14 @@ from streamshard.format.moments import Stats
 from streamshard.format.nested import Ints
 from streamshard.order.population import Population
 from streamshard.source.catalog import Catalog, Supplied
+from streamshard.source.counted_dataset import Counts
 from streamshard.source.fetch import Held, load
 from streamshard.source.loss_fields import SuppliedField
 from streamshard.source.statistics import Statistics
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.arguments import as_positions
 from streamshard.source.views.balanced import Balanced
+from streamshard.source.views.counted import Counted
 from streamshard.source.views.sampled import Sampled
 from streamshard.source.views.split import Split
 from streamshard.source.views.subset import Subset
@@ -236,6 +238,10 @@ class Source(HasManifest):
     def skipping_damage(self) -> Source:
         parts = (StoredDataset(part.store, part.manifest, lenient=True) for part in self.view.stored)
         return self._with(self.view.over(parts))
+
+    def counting(self, counts: Sequence[Counts]) -> Source:
+        """The same samples, whose stored lengths a plan counts in these ways, one for each stored dataset."""
+        return self._then(Counted(counts)) if any(counts) else self
 
     def supplying(self, field: SuppliedField) -> Source:
         """The same samples with one more field, or with this one in place of the stored field of its name."""

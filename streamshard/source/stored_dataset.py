@@ -44,6 +44,7 @@ class StoredDataset:
 
     truncated_to = 0  # The length to which its samples are cut, or 0.
     cuts_several_lengths = False
+    counted = ""  # How its lengths count, if that is not as they are stored.
 
     def __init__(self, store: Store, contents: manifest.Manifest, lenient: bool = False) -> None:
         self.store, self.manifest, self.lenient = store, contents, lenient

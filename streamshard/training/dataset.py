@@ -13,7 +13,7 @@ from streamshard import frameworks
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.batching import packed
 from streamshard.batching.options import BatchOptions, Padding, check_batching, check_collate
-from streamshard.decode.arguments import check_decoders
+from streamshard.decode.arguments import as_delivered, check_decoders
 from streamshard.decode.decoder import Decoder
 from streamshard.decode.stage import Decoding
 from streamshard.errors import SettingsError
@@ -118,15 +118,24 @@ class Dataset(IterableDataset[Any]):
             packs = pack or any(phase.pack for phase in (self.recipe.phases if self.recipe else ()))
             check_collate(collate, batched, {"pack": packs, "pad": pad, "pad_to_multiple_of": pad_to_multiple_of})
         skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
+        sample_transforms = as_chain(sample_transform, "sample_transform")
+        decoders = check_decoders(decode, source.fields, group_by, bool(sample_transforms))
+        multiple = (
+            1 if pad_to_multiple_of is None else whole_number(pad_to_multiple_of, "pad_to_multiple_of", most=2**20)
+        )
+        if decoders and self.recipe:
+            self.recipe = self.recipe.with_views(lambda one: as_delivered(one, decoders, multiple))
+            source = self.recipe.source
+        elif decoders and (max_tokens is not None or switch(bucket, "bucket")):
+            source = as_delivered(source, decoders, multiple)
         read = source.skipping_damage() if skipping else source
         ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
         self.with_ids = bool(ids)
         spares = read if one_of(on_error, "on_error", ("stop", "skip")) == "skip" else None
         names = self.recipe.names if self.recipe else source.view.names
-        sample_transforms = as_chain(sample_transform, "sample_transform")
         decoding = None
-        if decoders := check_decoders(decode, source.fields, group_by, bool(sample_transforms)):
-            multiple, skips = int(pad_to_multiple_of or 1), spares is not None
+        if decoders:
+            skips = spares is not None
             decoding = Decoding(decoders, group_by, Padding(pad), multiple, names, ids, skips, cores_of_rank())
         self.maker = BatchMaker(
             sample_transforms,
@@ -142,7 +151,7 @@ class Dataset(IterableDataset[Any]):
         self._order_arguments = arguments
         self.planner = self._new_planner(read, self.world_size)
         carried = ("_id", "_source") if self.maker.takes_samples or decoding else ids  # An error names its sample.
-        self._options = BatchOptions(Padding(pad), carried, self.planner.packing, int(pad_to_multiple_of or 1))
+        self._options = BatchOptions(Padding(pad), carried, self.planner.packing, multiple)
         marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
         fields = [field for field in source.fields if collate is None or field.name in marks]
         check_batching(fields, self._options.pad, marks, bool(self.maker.sample_transforms))
@@ -158,7 +167,7 @@ class Dataset(IterableDataset[Any]):
         arguments: dict[str, Any] = self._order_arguments | {"world_size": world_size}
         if self.recipe:
             return RecipePlanner(self.recipe, read, arguments)
-        return EpochPlanner(read, *check_order(self.source, **arguments))
+        return EpochPlanner(read, *check_order(read, **arguments))
 
     def placed(self, rank: int, world_size: int) -> Dataset:
         """Gives this Dataset and its Loaders the data-parallel place that a framework knows, and keeps their positions.
@@ -256,7 +265,8 @@ class Dataset(IterableDataset[Any]):
 
     def in_stored_order(self, **arguments: Any) -> Dataset:
         """An unshuffled Dataset of the same samples, as for evaluation. It takes over no other argument."""
-        return Dataset(self.planner.source, shuffle=False, **arguments)
+        source = self.source.skipping_damage() if self.maker.skips_damage else self.source
+        return Dataset(source, shuffle=False, **arguments)
 
     def job(self, maker: BatchMaker) -> Job:
         """What must be read for this rank's batches, so that the `maker` can finish each of its items."""

@@ -11,6 +11,7 @@ from streamshard.order.id_set import IdSet, in_parts
 from streamshard.order.settings import Measure
 from streamshard.source import saved_plans
 from streamshard.source.stored_dataset import StoredDataset
+from streamshard.source.views.counted import Counted
 from streamshard.source.views.filter import Filter
 from streamshard.source.views.truncate import Truncate
 from streamshard.source.views.view import Draw, View
@@ -32,7 +33,7 @@ def save_plan(view: View, measures: Collection[Measure]) -> list[str]:
 def _save(view: View, measures: Collection[Measure]) -> Iterator[str]:
     is_filter, population = isinstance(view.rule, Filter), view.population(Draw())
     own = [measure for measure in measures if measure is None or measure.bounds_lengths]
-    truncates = isinstance(view.rule, Truncate)
+    truncates = isinstance(view.rule, Truncate | Counted)
     for parent in view.parents:
         # A mix by tokens adds up the lengths of its sources.
         yield from _save(parent, () if is_filter or truncates else {None, *own} if len(view.parents) > 1 else own)

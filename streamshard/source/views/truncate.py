@@ -50,21 +50,26 @@ class Truncate(Rule):
         return rule
 
     def apply(self, view: View, draw: Draw) -> Portions:
-        whole = view.parents[0].population(draw)
-        portions = [
-            replace(one, ids=one.ids.measured_as(part, view.description_of(number)))
-            if isinstance(one.ids, SavedIds)
-            else one
-            for number, (part, one) in enumerate(zip(view.parts, whole.portions, strict=True))
-        ]
-        if not any(portion.tokens for portion in portions):
-            return portions
-        # A mix by tokens draws the same samples as before, so its exact shares shrink by what is cut.
-        shorter = Population([part.index for part in view.parts], portions)
-        return [
-            replace(portion, tokens=portion.tokens * after // before) if portion.tokens and before else portion
-            for portion, before, after in zip(portions, tokens_of(whole), tokens_of(shorter), strict=True)
-        ]
+        return measured_again(view, draw)
+
+
+def measured_again(view: View, draw: Draw) -> Portions:
+    """The samples of the view's parent, with the lengths that they have in the view's own parts."""
+    whole = view.parents[0].population(draw)
+    portions = [
+        replace(one, ids=one.ids.measured_as(part, view.description_of(number)))
+        if isinstance(one.ids, SavedIds)
+        else one
+        for number, (part, one) in enumerate(zip(view.parts, whole.portions, strict=True))
+    ]
+    if not any(portion.tokens for portion in portions):
+        return portions
+    # A mix by tokens draws the same samples as before, so its exact shares shrink by what is cut.
+    shorter = Population([part.index for part in view.parts], portions)
+    return [
+        replace(portion, tokens=portion.tokens * after // before) if portion.tokens and before else portion
+        for portion, before, after in zip(portions, tokens_of(whole), tokens_of(shorter), strict=True)
+    ]
 
 
 def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:

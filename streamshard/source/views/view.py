@@ -165,6 +165,9 @@ class View:
         if any(cut_to := [part.truncated_to for part in self.parts]):
             digest.update(repr(cut_to).encode())
             whole = False
+        if any(counted := [part.counted for part in self.parts]):
+            digest.update(repr(counted).encode())
+            whole = False
         if any(several := [part.cuts_several_lengths for part in self.parts]):
             digest.update(repr(several).encode())
         return b"" if whole else digest.digest()[:12]

@@ -30,7 +30,7 @@ from benchmarks.steps import steps_table
 from benchmarks.tokenizing import tokenizing_table
 from benchmarks.training import training_table
 from benchmarks.views import LIBRARY, views_table
-from benchmarks.workloads import JPEGS, LARGE, MANY_JPEGS, WORKLOADS, Workload
+from benchmarks.workloads import JPEGS, LARGE, LARGE_JPEGS, MANY_JPEGS, WORKLOADS, Workload
 
 Tables = dict[str, Callable[[], str]]  # by the name that marks each table's place in the page
 SPEED_WORKLOADS = list(LARGE)
@@ -78,6 +78,7 @@ def _loaders(given: argparse.Namespace, workload: str) -> list[str]:
 
 SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "images": partial(_images, "images", JPEGS),
+    "large-images": partial(_images, "large-images", LARGE_JPEGS),
     "many-images": partial(_images, "many-images", MANY_JPEGS),
     "steps": lambda given, files: {"steps": partial(steps_table, "cpu", given.rounds, files)},
     "gpu-steps": lambda given, files: {"gpu-steps": partial(steps_table, "cuda", given.rounds, files)},

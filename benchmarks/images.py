@@ -1,11 +1,13 @@
-"""The images section: JPEGs decoded and cropped in workers, and what that costs the training process."""
+"""The images section: JPEGs decoded and cropped at random, and what that costs the training process."""
 
+import io
 import sys
 import time
 import warnings
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from benchmarks import fresh
 from benchmarks.epoch import check_ids
@@ -18,7 +20,7 @@ from benchmarks.rounds import Figures, medians
 from benchmarks.speed import RATIOS, ratio_cell
 from benchmarks.workloads import BY_NAME, Workload
 
-_STOCK = "files"
+_STOCK, _WITHOUT_PILLOW = "files", "simplejpeg"  # The ratios are to the peers that use Pillow.
 _SAMPLING_SECONDS = 1  # Reading a process's memory takes processor time, so a timed run is sampled seldom.
 _HEADER = [
     *("loader", "steady", RATIOS, "whole epoch", "the same ratios"),
@@ -40,7 +42,10 @@ def images_table(workload: Workload, names: list[str], workers: int, rounds: int
     for name, own in results.items():
         cells = [CONTESTANTS[name].title]
         for key in ("rate", "whole_rate"):
-            cells += [f"{own[key]:,.0f}", ratio_cell(own[key], {one: results[one][key] for one in names})]
+            cells += [
+                f"{own[key]:,.0f}",
+                ratio_cell(own[key], {one: results[one][key] for one in names if one != _WITHOUT_PILLOW}),
+            ]
         over_stock = f"{own['cpu_rate'] / results[_STOCK]['cpu_rate']:.2f}" if _STOCK in results else "-"
         rows.append([*cells, f"{own['cpu_rate']:,.0f}", over_stock, f"{own['mebibytes']:,.0f}"])
     caption = f"Images a second, in batches of {workload.batch_size} with {workers} workers. Rounds: {rounds}."
@@ -57,19 +62,35 @@ def time_images(name: str, workload_name: str, folder: str, workers: int) -> Fig
         loader = library.batches(workload, folder, workers, **contestant.options)
         for batch in loader:
             ids += batch["id"].tolist()
-            kept.append((ids[-1], batch["pixels"][-1].numpy().copy()))
+            kept.append((ids[-1], batch.get("pixels", batch.get("data"))[-1].numpy().copy()))
             arrivals.append((time.perf_counter(), time.process_time(), len(ids)))
+    is_decoded_by_us = "pixels" not in batch
     del batch  # It may lie in memory that the loader owns.
 
     check_ids(ids, workload)
-    _check_pixels(workload, kept[0], kept[-1])
+    if is_decoded_by_us:
+        _check_pixels(*kept[0], _crop_of_pillows_pixels(workload, folder, kept[0][0]))
+    else:
+        for sample_id, pixels in (kept[0], kept[-1]):
+            _check_pixels(sample_id, pixels, cropped(workload.value(sample_id), sample_id))
     # Workers finish their first batches together, so the steady rate counts from the last of those.
     (started, _, early), (ended, spent, count) = arrivals[max(workers - 1, 0)], arrivals[-1]
     rates = {"rate": (count - early) / (ended - started), "whole_rate": count / (ended - opened)}
     return rates | {"cpu_rate": count / (spent - cpu)}
 
 
-def _check_pixels(workload: Workload, *delivered: tuple[int, Any]) -> None:
-    for sample_id, pixels in delivered:
-        if pixels.dtype != np.uint8 or not np.array_equal(pixels, cropped(workload.value(sample_id))):
-            sys.exit(f"Sample {sample_id} was delivered with the wrong pixels.")
+def _crop_of_pillows_pixels(workload: Workload, folder: str, sample_id: int) -> Any:
+    """What streamshard makes of its first batch's last sample, if Pillow decodes the whole of it."""
+    Image.open(io.BytesIO(workload.value(sample_id))).save(bitmap := io.BytesIO(), "BMP")
+    library = CONTESTANTS["streamshard"].module()
+
+    def as_bitmap(sample: dict[str, Any]) -> dict[str, Any]:
+        return {"data": bitmap.getvalue() if sample["id"] == sample_id else sample["data"]}
+
+    loader = library.batches(workload, folder, 0, sample_transform=as_bitmap, decode=library.DECODE)
+    return next(iter(loader))["data"][-1].numpy()
+
+
+def _check_pixels(sample_id: int, pixels: Any, expected: Any) -> None:
+    if pixels.dtype != np.uint8 or np.abs(pixels.astype(int) - expected).mean() > 3:
+        sys.exit(f"Sample {sample_id} was delivered with the wrong pixels.")

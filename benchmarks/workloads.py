@@ -29,7 +29,7 @@ class Workload:
 
     @property
     def is_photos(self) -> bool:
-        return self.draw is _jpegs
+        return self.draw in (_jpegs, _large_jpegs)
 
     @property
     def rows(self) -> int:
@@ -99,6 +99,10 @@ def _jpegs(random: np.random.Generator, count: int) -> dict[str, Any]:
     return {"data": pa.array([photo(seed) for seed in random.integers(0, 512, count).tolist()])}
 
 
+def _large_jpegs(random: np.random.Generator, count: int) -> dict[str, Any]:
+    return {"data": pa.array([photo(seed, enlarged=4) for seed in random.integers(0, 8, count).tolist()])}
+
+
 # Order depends on the samples' sizes and never on their content, so images and clips are zeros: gigabytes to the
 # planner, and almost nothing on disk.
 def _images(random: np.random.Generator, count: int) -> dict[str, Any]:
@@ -122,6 +126,7 @@ WORKLOADS = {
 }
 JPEGS = Workload("jpegs", 4_096, "data", _jpegs, table_rows=8, batch_size=128)
 MANY_JPEGS = replace(JPEGS, name="many-jpegs", samples=32_768)  # Enough to keep 16 workers busy.
+LARGE_JPEGS = Workload("large-jpegs", 512, "data", _large_jpegs, table_rows=8, batch_size=16)
 # This repeats one table, as drawing takes longer than writing.
 TENFOLD_TOKENS = Workload("tenfold-tokens", 2_000_000, "tokens", lambda _, rows: _same_tokens(rows), table_rows=2_000)
 PACKED_TOKENS = replace(TENFOLD_TOKENS, name="packed", batch_size=64, pack=4096, stored_as=TENFOLD_TOKENS.name)
@@ -136,4 +141,7 @@ LARGE = {
     "blobs": replace(WORKLOADS["blobs"], name="many-blobs", samples=20_000),
     "arrays": ARRAYS,
 }
-BY_NAME = {workload.name: workload for workload in [*WORKLOADS.values(), *LARGE.values(), JPEGS, MANY_JPEGS, CLICKS]}
+BY_NAME = {
+    workload.name: workload
+    for workload in [*WORKLOADS.values(), *LARGE.values(), JPEGS, MANY_JPEGS, LARGE_JPEGS, CLICKS]
+}

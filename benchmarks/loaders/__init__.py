@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from benchmarks.photos import decode_photo
 from benchmarks.workloads import LARGE, WORKLOADS, Workload
 
 _SMALL = ("tokens", "vectors")
@@ -43,6 +44,9 @@ class Contestant:
 
 CONTESTANTS = {
     "streamshard": Contestant("streamshard", "streamshard", workloads=(*LARGE, "jpegs")),
+    "streamshard-pillow": Contestant(
+        "streamshard, Pillow in sample_transform", "streamshard", {"sample_transform": decode_photo}, ("jpegs",)
+    ),
     "streamshard-bucketed": Contestant("streamshard, bucketed", "streamshard", {"bucket": True}, ("tokens",)),
     "litdata": Contestant("LitData", "litdata", workloads=(*_USUAL, "arrays", "jpegs"), slow_on=_SMALL),
     "litdata-tuned": Contestant(
@@ -57,6 +61,7 @@ CONTESTANTS = {
     "zephon": Contestant("Zephon", "zephon", workloads=_USUAL, slow_on=_SMALL, stored_by="litdata"),
     "megatron": Contestant("Megatron Core", "megatron", workloads=("tokens", "packed")),
     "files": Contestant("plain files", "files", workloads=("jpegs",)),
+    "simplejpeg": Contestant("plain files, simplejpeg", "simplejpeg", workloads=("jpegs",), stored_by="files"),
     "spdl": Contestant("SPDL", "spdl", workloads=("jpegs",), stored_by="files"),
     "spdl-subprocess": Contestant("SPDL, in a subprocess", "spdl", {"isolated": True}, ("jpegs",), stored_by="files"),
 }

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import streamshard as ss
-from benchmarks.photos import decode_photo
+from benchmarks.photos import CROP
 from benchmarks.workloads import Workload
 
 # Named here, so that torch is imported before the clock starts, as it is for the peers.
 from streamshard import Dataset, Loader
+
+DECODE = {"data": ss.decode.Image(CROP, crop="random", flip=True)}
 
 
 def write(workload: Workload, folder: Path) -> None:
@@ -23,7 +25,7 @@ def batches(workload: Workload, folder: Path | str, workers: int | None, **optio
     """With `workers` None, the Loader has its default, which is one reader."""
     if "://" in str(folder):
         options["storage_options"] = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
-    if workload.is_photos:
-        options["sample_transform"] = decode_photo
+    if workload.is_photos and "sample_transform" not in options:
+        options["decode"] = DECODE
     dataset = Dataset(folder, batch_size=workload.batch_size, pack=workload.pack, **options)
     return Loader(dataset) if workers is None else Loader(dataset, num_workers=workers)

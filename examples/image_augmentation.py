@@ -1,18 +1,16 @@
-"""An image job: files are stored as they are, and decoded and augmented in the workers.
+"""An image job: files are stored as they are, and decoded and cropped at random while the model trains.
 
 python examples/image_augmentation.py [FOLDER]    (a subfolder for each class; by default, made-up stripes)
 """
 
-import io
 import json
-import random
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 import streamshard as ss
 
@@ -30,21 +28,17 @@ def draw_stripes(folder: Path) -> Path:
     return folder
 
 
-def augment(sample: dict) -> dict:
-    """`random` is seeded from the position, so the crops are new in each epoch and the same after a resume."""
-    image = Image.open(io.BytesIO(sample["data"])).convert("RGB")
-    side = random.uniform(0.6, 1) * min(image.size)
-    left, top = (random.uniform(0, size - side) for size in image.size)
-    image = image.crop((left, top, left + side, top + side)).resize((SIDE, SIDE))
-    image = ImageOps.mirror(image) if random.random() < 0.5 else image
-    return {"image": np.asarray(image, np.float32).transpose(2, 0, 1) / 127.5 - 1, "label": sample["label"]}
+def normalize(batch: dict) -> dict:
+    return {"image": batch["data"] / 127.5 - 1, "label": batch["label"]}
 
 
 def main(folder: str | Path, url: Path) -> None:
     ss.convert(folder, url)
     source = ss.open(url)
-    dataset = ss.Dataset(source, batch_size=16, seed=7, sample_transform=augment)
-    loader = ss.Loader(dataset, num_workers=2, persistent_workers=True)
+    # Crops follow from the position, so they are new in each epoch and the same after a resume.
+    crops = ss.decode.Image(SIDE, crop="random", scale=(0.4, 1), flip=True)
+    dataset = ss.Dataset(source, batch_size=16, seed=7, decode={"data": crops}, transform=normalize)
+    loader = ss.Loader(dataset)
     torch.manual_seed(0)
     layers = [torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()]
     model = torch.nn.Sequential(*layers, torch.nn.Linear(16, len(source.classes)))

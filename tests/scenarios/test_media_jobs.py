@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import streamshard as ss
+from tests.decode.pictures import picture
 from tests.full import slow
 from tests.raw_media import RATE, write_photos, write_speech
 
@@ -83,9 +84,22 @@ def add_aspect(sample):
     return {**sample, "aspect": round(10 * width / height)}
 
 
-def decode_image(sample):
-    pixels = np.asarray(Image.open(io.BytesIO(sample["data"])), np.float32).transpose(2, 0, 1) / 255
-    return {"pixels": pixels[:, :, ::-1].copy() if np.random.random() < 0.5 else pixels * 0.9, "label": sample["label"]}
+def classifier():
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+
+
+def class_loss(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch["data"] / 255), batch["label"])
+
+
+def test_random_crops_train_and_resume_exactly(tmp_path):
+    table, url = write_photos(tmp_path / "raw"), tmp_path / "photos"
+    for path in table.parent.glob("*.jpg"):  # With a pattern, each crop has pixels of its own.
+        Image.blend(Image.open(path).resize((90, 70)), picture(90, 70), 0.3).save(path)
+    ss.convert(table, url, file="path", workers=0)
+    settings = {"batch_size": 6, "decode": {"data": ss.decode.Image(24, crop="random", flip=True)}}
+    batches = trained_and_resumed(lambda: ss.Dataset(url, **settings), classifier(), class_loss)
+    assert [batch["data"].shape for batch in batches] == [(6, 3, 24, 24)] * 8
 
 
 def test_images_train_in_batches_of_one_shape_past_a_broken_one_and_resume_exactly(tmp_path):
@@ -93,12 +107,8 @@ def test_images_train_in_batches_of_one_shape_past_a_broken_one_and_resume_exact
     broken = tmp_path / "raw/7.jpg"
     broken.write_bytes(broken.read_bytes()[:-20])  # Its header is whole, so only decoding shows the damage.
     ss.convert(table, url, add_aspect, file="path", index="aspect", workers=0)
-    settings = {"batch_size": 6, "group_by": "aspect", "sample_transform": decode_image, "on_error": "skip", "seed": 1}
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-
-    def loss_of(model, batch):
-        return torch.nn.functional.cross_entropy(model(batch["pixels"]), batch["label"])
-
-    batches = trained_and_resumed(lambda: ss.Dataset(url, **settings), model, loss_of)
-    assert {batch["pixels"].shape[2:] for batch in batches} == {(30, 48), (32, 32), (48, 30)}
+    decode = {"data": ss.decode.Image({16: (30, 48), 10: 32, 6: (48, 30)}, flip=True)}
+    settings = {"batch_size": 6, "group_by": "aspect", "decode": decode, "on_error": "skip", "seed": 1}
+    batches = trained_and_resumed(lambda: ss.Dataset(url, **settings), classifier(), class_loss)
+    assert {batch["data"].shape[2:] for batch in batches} == {(30, 48), (32, 32), (48, 30)}
     assert sum(len(batch["label"]) for batch in batches) == 47

@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.chart import draw_chart
 from benchmarks.columns import columns_table
 from benchmarks.convert import convert_table
+from benchmarks.decoding_media import media_table
 from benchmarks.fields import fields_table
 from benchmarks.files import Files
 from benchmarks.images import images_table
@@ -83,6 +84,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "steps": lambda given, files: {"steps": partial(steps_table, "cpu", given.rounds, files)},
     "gpu-steps": lambda given, files: {"gpu-steps": partial(steps_table, "cuda", given.rounds, files)},
     "readers": lambda given, files: {"readers": partial(readers_table, given.rounds, files)},
+    "media": lambda given, files: {"media": partial(media_table, max(given.workers), given.rounds, files)},
     "columns": lambda given, files: {"columns": partial(columns_table, given.rounds, files)},
     "speed": _speed,
     "packing": lambda given, files: {"packing": partial(packing_table, given.rounds, files)},

@@ -1,9 +1,8 @@
-"""A speech job: each batch holds at most so many seconds, padding included, and is decoded in the workers.
+"""A speech job: each batch holds at most so many seconds, padding included, and is decoded to one rate.
 
-python examples/speech_budget.py [FOLDER]    (recordings of one sample rate; by default, made-up tones)
+python examples/speech_budget.py [FOLDER]    (recordings of any rates; by default, made-up tones)
 """
 
-import io
 import json
 import sys
 import tempfile
@@ -15,6 +14,7 @@ import soundfile
 import streamshard as ss
 
 BUDGET_MS = 30_000
+RATE = 16_000
 
 
 def record_tones(folder: Path) -> Path:
@@ -26,20 +26,15 @@ def record_tones(folder: Path) -> Path:
     return folder
 
 
-def decode(sample: dict) -> dict:
-    sound, rate = soundfile.read(io.BytesIO(sample["data"]), dtype="float32", always_2d=True)
-    return {"wave": sound.mean(axis=1), "rate": rate}
-
-
 def main(folder: str | Path, url: Path) -> None:
     # Audio gets `duration_ms` as its length, so the batches are planned without decoding anything.
     ss.convert(folder, url)
     source = ss.open(url).where("_length", "<=", BUDGET_MS)
-    loader = ss.Loader(ss.Dataset(source, max_tokens=BUDGET_MS, seed=7, sample_transform=decode), num_workers=2)
-    for batch in loader:
+    dataset = ss.Dataset(source, max_tokens=BUDGET_MS, seed=7, decode={"data": ss.decode.Audio(RATE)})
+    for batch in ss.Loader(dataset):
         # A model takes the padded waves, and their lengths for its mask or its CTC loss.
-        waves, lengths, rate = batch["wave"], batch["wave_lengths"], int(batch["rate"][0])
-        print(json.dumps({"clips": len(waves), "seconds": waves.numel() / rate, "sound": int(lengths.sum()) / rate}))
+        waves, lengths = batch["data"], batch["data_lengths"]
+        print(json.dumps({"clips": len(waves), "seconds": waves.numel() / RATE, "sound": int(lengths.sum()) / RATE}))
 
 
 if __name__ == "__main__":

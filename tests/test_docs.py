@@ -23,7 +23,7 @@ from tests.inputs.test_mds import words
 from tests.integrations.conftest import absent, require
 from tests.models import save_model, save_tokenizer
 from tests.processes import ROOT
-from tests.raw_media import write_photos, write_speech
+from tests.raw_media import write_photos, write_speech, write_videos
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 MAKE_THEIR_DATASETS = {"README.md", "docs/converting.md"}
@@ -126,6 +126,8 @@ def test_the_examples_run(page, scratch, request):
     for name, write in {"speech": write_speech, "photos": write_photos}.items():
         if f"{name}/train." in everything:
             write(scratch / name)
+    if "videos/train" in everything:
+        write_videos(scratch / "videos/train")
     if CHAT_MODEL in everything:
         write_text_jobs(scratch)
     if "$CURSOR" in everything:
@@ -173,3 +175,13 @@ def test_the_readme_lists_every_page_and_extra():
 def test_code_that_would_not_be_run_is_refused(text):
     with pytest.raises(AssertionError, match="line"):
         list(blocks_in(MarkdownIt().parse(text)))
+
+
+@slow
+def test_the_speech_recipe_runs_when_all_transcripts_have_one_length(scratch):
+    table = write_speech(scratch / "speech")
+    table.write_text(re.sub(r'"text": "\w+"', '"text": "ab"', table.read_text()))
+    command, program = (code for _, _, code in blocks_in(tokens_in("docs/cookbook.md")) if "data/speech" in code)
+    subprocess.run(["bash", "-c", command], check=True)
+    exec(program, names := {})
+    assert names["text_lengths"].tolist() == [2] * 48

@@ -1,4 +1,4 @@
-"""A speech job and an image job, from raw files through training to an exact resume."""
+"""Jobs on speech, images and video, from raw files through training to an exact resume."""
 
 import copy
 import io
@@ -12,7 +12,7 @@ from PIL import Image
 import streamshard as ss
 from tests.decode.pictures import picture
 from tests.full import slow
-from tests.raw_media import RATE, write_photos, write_speech
+from tests.raw_media import RATE, write_photos, write_speech, write_videos
 
 pytestmark = slow
 FRAME = 100
@@ -53,16 +53,11 @@ def trained_and_resumed(dataset, model, loss_of):
     return [batch for batch, _ in steps]
 
 
-def decode_sound(sample):
-    wave, _ = soundfile.read(io.BytesIO(sample["data"]), dtype="float32")
-    return {"wave": wave, "tokens": sample["tokens"]}
-
-
 def ctc_loss(model, batch):
-    spectra = torch.fft.rfft(batch["wave"].unflatten(1, (-1, FRAME))).abs().log1p()
+    spectra = torch.fft.rfft(batch["data"].unflatten(1, (-1, FRAME))).abs().log1p()
     scores = model(spectra).log_softmax(-1).transpose(0, 1)
     return torch.nn.functional.ctc_loss(
-        scores, batch["tokens"].long(), batch["wave_lengths"] // FRAME, batch["tokens_lengths"]
+        scores, batch["tokens"].long(), batch["data_lengths"] // FRAME, batch["tokens_lengths"]
     )
 
 
@@ -70,13 +65,13 @@ def test_speech_trains_within_both_budgets_and_resumes_exactly(tmp_path):
     manifest, url = write_speech(tmp_path / "raw"), tmp_path / "speech"
     cut = {"file": "audio_filepath", "offset": "offset", "duration": "duration"}
     ss.convert(manifest, url, tokenizer="bytes", length=["duration_ms", "tokens"], workers=0, **cut)
-    settings = {"max_tokens": {"duration_ms": 6000, "tokens": 50}, "sample_transform": decode_sound, "seed": 1}
+    settings = {"max_tokens": {"duration_ms": 6000, "tokens": 50}, "decode": {"data": ss.decode.Audio(RATE)}, "seed": 1}
     batches = trained_and_resumed(lambda: ss.Dataset(url, **settings), torch.nn.Linear(FRAME // 2 + 1, 256), ctc_loss)
-    assert 4000 < max(batch["wave"].numel() * 1000 / RATE for batch in batches) <= 6000
+    assert 4000 < max(batch["data"].numel() * 1000 / RATE for batch in batches) <= 6000
     assert 35 < max(batch["tokens"].numel() for batch in batches) <= 50
-    assert sum(len(batch["wave"]) for batch in batches) == 48
+    assert sum(len(batch["data"]) for batch in batches) == 48
     recorded = sum(soundfile.info(tmp_path / "raw" / name).frames for name in ("0.wav", "1.flac", "2.wav"))
-    assert sum(batch["wave_lengths"].sum() for batch in batches) == recorded
+    assert sum(batch["data_lengths"].sum() for batch in batches) == recorded
 
 
 def add_aspect(sample):
@@ -112,3 +107,16 @@ def test_images_train_in_batches_of_one_shape_past_a_broken_one_and_resume_exact
     batches = trained_and_resumed(lambda: ss.Dataset(url, **settings), classifier(), class_loss)
     assert {batch["data"].shape[2:] for batch in batches} == {(30, 48), (32, 32), (48, 30)}
     assert sum(len(batch["label"]) for batch in batches) == 47
+
+
+def test_videos_train_on_random_clips_and_resume_exactly(tmp_path):
+    ss.convert(write_videos(tmp_path / "raw"), url := tmp_path / "videos", workers=0)
+    decode = {"data": ss.decode.Video(8, 16, fps=8, crop="random", flip=True)}
+
+    def loss_of(model, batch):
+        brightness = (batch["data"] / 255).mean((2, 3, 4))
+        return torch.nn.functional.cross_entropy(model(brightness.diff()[:, :5] * 10), batch["label"])
+
+    batches = trained_and_resumed(lambda: ss.Dataset(url, batch_size=4, decode=decode), torch.nn.Linear(5, 2), loss_of)
+    assert [batch["data"].shape for batch in batches] == [(4, 8, 3, 16, 16)] * 8
+    assert sorted(torch.cat([batch["data_lengths"] for batch in batches]).tolist()) == [7] * 2 + [8] * 30

@@ -6,8 +6,8 @@ import io
 from typing import TYPE_CHECKING
 
 from streamshard.decode.decoder import Encoded
-from streamshard.decode.framing import MOST_PIXELS
 from streamshard.errors import InputError
+from streamshard.inputs.images import MOST_PIXELS
 
 if TYPE_CHECKING:
     from av.container import InputContainer

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from streamshard.decode.containers import CODEC_OPTIONS, format_of, open_container
 from streamshard.decode.decoder import Encoded
-from streamshard.decode.framing import MOST_PIXELS, check_pixels
+from streamshard.decode.framing import check_pixels
 from streamshard.decode.pixels import Pixels
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints
+from streamshard.inputs.images import MOST_PIXELS
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
@@ -106,7 +107,7 @@ def _timeline(stream: VideoStream, stamps: Sequence[int], last_ticks: int | None
     """Without `stamps`, that of `count` frames at the stream's rate."""
     tick, gap = float(stream.time_base or 0), 1 / float(stream.guessed_rate or _USUAL_FPS)
     starts = (np.array(stamps) - stamps[0]) * tick if stamps else np.arange(count) * gap
-    return Timeline(starts, float(starts[-1]) + (max(0, last_ticks or 0) * tick or gap))
+    return Timeline(starts.astype(np.float64), float(starts[-1]) + (max(0, last_ticks or 0) * tick or gap))
 
 
 def _decode_only(stream: VideoStream, packets: Sequence[Any], wanted: set[int]) -> Iterator[VideoFrame]:

@@ -54,22 +54,23 @@ def _by_libsndfile(file: Encoded, choose: Choose) -> tuple[Wave, int] | None:
     """None if libsndfile cannot open the file, or does not know where it ends."""
     import soundfile
 
-    from streamshard.inputs.audio import UNKNOWN_FRAMES, is_lossy, read_stretch
+    from streamshard.inputs.audio import UNKNOWN_FRAMES, frames_of, is_lossy, read_stretch
 
     try:
         sound = soundfile.SoundFile(_readable(file))
     except soundfile.LibsndfileError:
         return None
     with sound:
-        if sound.frames >= UNKNOWN_FRAMES or not sound.seekable():
+        frames = frames_of(sound, file)
+        if not (frames <= sound.frames < UNKNOWN_FRAMES and sound.seekable()):
             return None
-        stretch = choose(sound.frames, sound.channels, sound.samplerate)
+        stretch = choose(frames, sound.channels, sound.samplerate)
         count = stretch.stop - stretch.start
         wave = read_stretch(sound, stretch.start, count, "float32")
         if len(wave) < count and not is_lossy(sound):
             raise InputError("it is shorter than its header says")
-        # The length of an MP3 may be an estimate, so a stretch can lie past its end.
-        return None if len(wave) < count < sound.frames else (wave, sound.samplerate)
+        # Recordings of a stream often stop before the length that they state, so a stretch can lie past the end.
+        return None if len(wave) < count < frames else (wave, sound.samplerate)
 
 
 def _readable(file: Encoded) -> int | io.BytesIO:

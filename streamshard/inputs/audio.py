@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import struct
 from typing import Any
 
@@ -15,6 +16,14 @@ _EXTENSIBLE = 0xFFFE
 _UNKNOWN_SIZE = 0x7FFF0000
 UNKNOWN_FRAMES = 2**62
 _WARM_UP_SECONDS = 2  # After a seek, a lossy decoder needs what came before to give the same samples.
+# By the version in an MP3 frame's header: the samples in the frame, then its rates and its kbit/s by their codes.
+_LOW_BITRATES = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+_MP3_VERSIONS = {
+    0xE2: (576, (11_025, 12_000, 8000, 0), _LOW_BITRATES),
+    0xF2: (576, (22_050, 24_000, 16_000, 0), _LOW_BITRATES),
+    0xFA: (1152, (44_100, 48_000, 32_000, 0), (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)),
+}
+_MP3_HEADER = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb].", re.DOTALL)
 _LOSSY = ("MPEG", "VORBIS", "OPUS")
 
 
@@ -37,6 +46,26 @@ def duration_ms(content: bytes, name: str, instead: str = "pass --drop duration_
 
 def is_lossy(sound: Any) -> bool:
     return bool(sound.subtype.startswith(_LOSSY))
+
+
+def frames_of(sound: Any, content: bytes | memoryview) -> int:
+    """The length of a `SoundFile`. If an MP3 does not state it, libsndfile guesses from the first bitrate."""
+    if sound.subtype != "MPEG_LAYER_III":
+        return int(sound.frames)
+    at = frames = 0
+    while content[at : at + 3] == b"ID3":
+        at += 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(content[at + 6 : at + 10])))
+    while header := _MP3_HEADER.search(content, at):
+        at, (_, version, codes) = header.start(), header.group()
+        if not frames and re.search(b"Xing|Info", content[at : at + 42]):
+            break
+        samples, rates, bitrates = _MP3_VERSIONS[version & ~1]
+        if rates[codes >> 2 & 3] == sound.samplerate and (bitrate := bitrates[codes >> 4]):
+            at += samples * bitrate * 125 // sound.samplerate + (codes >> 1 & 1)
+            frames += samples
+        else:
+            at += 1
+    return frames or int(sound.frames)
 
 
 def read_stretch(sound: Any, start: int, count: int, dtype: str) -> Any:
@@ -102,7 +131,7 @@ def _by_library(content: bytes, name: str, instead: str) -> tuple[int, int]:
         ) from error
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as sound:
-            frames, rate = int(sound.frames), int(sound.samplerate)
+            frames, rate = frames_of(sound, content), int(sound.samplerate)
     except RuntimeError as error:
         detail = getattr(error, "error_string", str(error)).rstrip(".")
         raise _unreadable(f"it is damaged, or in a codec that soundfile lacks ({detail})") from error

@@ -73,6 +73,19 @@ def test_what_libsndfile_cannot_open_has_its_true_start_and_length(tmp_path, con
     assert np.abs(batch["data"].numpy() - chirp(8000, 16_000).T).mean() < 0.02
 
 
+@pytest.mark.parametrize("rate", [8000, 22_050, 44_100])
+def test_an_mp3_that_does_not_state_its_length_is_whole_and_within_its_duration(tmp_path, rate):
+    (raw := tmp_path / "raw").mkdir()
+    wave = np.concatenate([np.random.default_rng(0).normal(0, 0.2, rate), np.zeros(rate)])
+    for name, file in enumerate(sound_file(one, rate, "MP3") for one in (wave, wave[::-1])):
+        tag = b"ID3\x03\0\0\0\0\1\0" + bytes(128)
+        (raw / f"{name}.mp3").write_bytes(tag + file[file.index(file[:2], 100) :])  # The first frame has the length.
+    ss.convert(raw, tmp_path / "data", workers=0)
+    batch = next(iter(ss.Dataset(tmp_path / "data", batch_size=2, decode={"data": Audio(1000)})))
+    assert batch["data_lengths"].tolist() == pytest.approx(batch["duration_ms"].tolist(), abs=1)
+    assert 2000 <= batch["data_lengths"].min() <= batch["data_lengths"].max() < 2250
+
+
 def test_the_structs_of_hugging_face_are_decoded(tmp_path):
     wave = chirp(800, 8000)
     structs = [

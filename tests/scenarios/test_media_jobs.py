@@ -3,7 +3,6 @@
 import copy
 import io
 
-import numpy as np
 import pytest
 import soundfile
 import torch

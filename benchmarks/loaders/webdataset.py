@@ -17,7 +17,7 @@ _PHOTOS_IN_SHARD = 512  # Each worker needs shards of its own.
 
 def write(workload: Workload, folder: Path) -> None:
     folder.mkdir()
-    in_shard = _PHOTOS_IN_SHARD if workload.is_photos else workload.samples // _SHARDS
+    in_shard = min(_PHOTOS_IN_SHARD if workload.is_photos else workload.samples, workload.samples // _SHARDS)
     # A whole number as mtime spares each member an extended header.
     options = {"maxcount": in_shard, "verbose": 0, "encoder": False, "mtime": 1}
     with webdataset.ShardWriter(str(folder / "%03d.tar"), **options) as writer:

@@ -56,7 +56,7 @@ class Collector:
             return Dense(self._flat[: self._size].reshape(self._added, *self._shape), valid)
         shapes = np.concatenate(self._rest)
         sizes = shapes.prod(1)
-        # With room after the last sample, every sample starts a window as wide as the widest.
+        # With room after the last sample, a slice as wide as the widest sample can start at any of them.
         self._append(np.zeros(max(CHUNK, sizes.max()), bool), 0)
         return Ragged(self._flat[: self._size], offsets_of(sizes), shapes, valid)
 

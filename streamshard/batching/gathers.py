@@ -146,11 +146,11 @@ def _by_masking(
 ) -> Arrays:
     """Takes as much as the widest row from each row's start, and masks what lies past its end."""
     widest = int(widths.max())
-    windows, by_bits = sliding_window_view(flat, widest), pad == 0 and flat.dtype.kind in "iu"
-    # A window that starts `size` before the middle of this row masks what lies past a sample of that size.
+    slices, by_bits = sliding_window_view(flat, widest), pad == 0 and flat.dtype.kind in "iu"
+    # A slice that starts `size` before the middle of this row masks what lies past a sample of that size.
     ends = np.repeat(np.array([-1, 0]).astype(flat.dtype) if by_bits else np.array([False, True]), widest)
     masks, columns = sliding_window_view(ends, widest), list(map(slice, widths.tolist()))
-    taken = map(windows.__getitem__, zip(picks.split(starts), columns, strict=True))
+    taken = map(slices.__getitem__, zip(picks.split(starts), columns, strict=True))
     pad_masks = map(masks.__getitem__, zip(picks.split(widest - sizes), columns, strict=True))
     widen = functools.partial(widened, dtype=dtype)
 

@@ -1,4 +1,4 @@
-"""The memory of a window's columns. A reader keeps it for later windows, as fresh memory is slow to touch."""
+"""The memory of loaded columns. A reader keeps it for later loads, as fresh memory is slow to touch."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Spares:
             self._free.popleft()
         except IndexError:
             pass
-        return np.empty(count + count // 4, dtype)  # The next window may be a little larger.
+        return np.empty(count + count // 4, dtype)  # The next load may be a little larger.
 
 
 spares = Spares()

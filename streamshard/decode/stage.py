@@ -11,8 +11,8 @@ import numpy as np
 
 from streamshard.batching.columns import Batch
 from streamshard.batching.fields import IGNORED, is_labels
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import Padding
-from streamshard.batching.window import Window
 from streamshard.decode.decoder import DRAWS, Column, Decoder
 from streamshard.errors import InputError, SettingsError
 from streamshard.loading.skipping import ID_KEYS, StepReport, sample_name
@@ -52,8 +52,8 @@ class Decoding:
         return {name: value for name, value in batch.items() if name in self.ids or name not in ID_KEYS}
 
     def of_samples(
-        self, step: Window, samples: Sequence[Any], key: int, report: StepReport
-    ) -> tuple[Window, list[Any]]:
+        self, step: LoadedSteps, samples: Sequence[Any], key: int, report: StepReport
+    ) -> tuple[LoadedSteps, list[Any]]:
         """The step and its samples, each decoded by itself, without those that have failed."""
         decoded = []
         failures: Failures = {}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from streamshard.batching.window import with_batch_types
+from streamshard.batching.loaded_steps import with_batch_types
 from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
 from streamshard.source.source import Source
 from streamshard.training.batch_maker import Transform, apply, as_tensors

@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.packed import packing_of
-from streamshard.batching.window import Window
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.stream import Course, Stream, Tally
 from streamshard.order.cursor import Position
@@ -20,7 +20,7 @@ from streamshard.order.settings import LENGTH, Layout, Measure, Settings
 from streamshard.source.source import Source
 from streamshard.source.views.saving import save_plan
 
-Serve = Callable[[Window], Iterator[Any]]  # Makes a stream's items from a window of steps.
+Serve = Callable[[LoadedSteps], Iterator[Any]]  # Makes a stream's items from some loaded steps.
 
 
 class Planner(ABC):

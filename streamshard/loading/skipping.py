@@ -15,7 +15,7 @@ import numpy as np
 
 from streamshard.batching.columns import Samples
 from streamshard.batching.gathers import Picks
-from streamshard.batching.window import Window
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.errors import StreamshardError
 from streamshard.order.packing import Pieces
 from streamshard.order.runs import spread
@@ -83,7 +83,9 @@ class SampleRunner:
         self._names, self._ids, self.spares = names, ids, spares
         self._loaded: dict[int, Samples] = {}
 
-    def __call__(self, step: Window, transform: Callable[[Any], Any], report: StepReport) -> tuple[Window, list[Any]]:
+    def __call__(
+        self, step: LoadedSteps, transform: Callable[[Any], Any], report: StepReport
+    ) -> tuple[LoadedSteps, list[Any]]:
         """The step without the samples that failed, and what the transform made of the others."""
         made, failures = [], {}
         if self.spares is not None:
@@ -117,15 +119,15 @@ class SampleRunner:
             f"across the dataset. For {self._name(step, 0)}, {failures.get(0, _GAVE_NONE)}. {_TO_SEE_IT}"
         )
 
-    def shown(self, step: Window) -> Window:
+    def shown(self, step: LoadedSteps) -> LoadedSteps:
         """The step with the marks that the user sees."""
         marks = {name: values for name, values in step.marks.items() if name in self._ids or name not in ID_KEYS}
         return replace(step, marks=marks)
 
-    def _name(self, step: Window, place: int) -> str:
+    def _name(self, step: LoadedSteps, place: int) -> str:
         return sample_name(int(step.marks["_id"][place]), int(step.marks["_source"][place]), self._names)
 
-    def _fillers(self, step: Window, source: Source) -> Iterator[Window]:
+    def _fillers(self, step: LoadedSteps, source: Source) -> Iterator[LoadedSteps]:
         """Steps of one filler sample each. They depend on the data alone, and so are the same after any resume."""
         count, zero = min(len(source), _SPARES), np.zeros(1, np.int64)
         places = spread(0, count) * len(source) // count

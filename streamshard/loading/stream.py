@@ -13,8 +13,8 @@ import numpy as np
 
 from streamshard.batching.columns import Samples
 from streamshard.batching.gathers import Picks
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import BatchOptions
-from streamshard.batching.window import Window
 from streamshard.errors import CorruptDataError
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.loading.background import Background
@@ -28,19 +28,19 @@ from streamshard.source.fetch import Held, load
 from streamshard.source.source import Source
 
 T = TypeVar("T")
-_Served = tuple[Iterator[T], int, tuple[int, int]]  # A window's items, their count, and its tokens.
+_Served = tuple[Iterator[T], int, tuple[int, int]]  # The items of one load, their count, and its tokens.
 Course = Epoch | RecipeRun  # Says which samples each step has.
 _LOADING_THREADS = 2
 _LARGER_THAN_A_BATCH = 8 << 20
 _SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that is all damaged.
 _FEW_TO_A_BLOCK = 2
-_WINDOW_BYTES = 16 << 20
+_LOAD_BYTES = 16 << 20
 _WHOLE_POOL_BYTES = 512 << 20
 
 
 @dataclass(eq=False)
 class Tally:
-    """The tokens in the windows that have come into use, without and with their padding."""
+    """The tokens in the loaded steps that have come into use, without and with their padding."""
 
     real: int = 0
     slots: int = 0
@@ -57,9 +57,9 @@ class Tally:
 
 
 class Stream(Generic[T]):
-    """An item for each of a rank's steps, which `serve` makes from their windows.
+    """An item for each of a rank's steps, which `serve` makes from `LoadedSteps`.
 
-    Loading starts at once. Each lane then has one window in use and one on its way, until none is `loading`.
+    Loading starts at once. Each lane then has one load in use and one on its way, until none is `loading`.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Stream(Generic[T]):
         rank: int,
         steps: range,
         options: BatchOptions,
-        serve: Callable[[Window], Iterator[T]],
+        serve: Callable[[LoadedSteps], Iterator[T]],
         tally: Tally,
     ) -> None:
         # glibc gives freed memory back to the kernel, for the next batch to fault in again, until it has seen a larger
@@ -78,16 +78,16 @@ class Stream(Generic[T]):
         self._loaders = Background(_LOADING_THREADS)
         self.left = len(steps)
 
-        def load_next(windows: Iterator[Window]) -> _Served[T] | None:
-            if (window := next(windows, None)) is None:
+        def load_next(loads: Iterator[LoadedSteps]) -> _Served[T] | None:
+            if (loaded := next(loads, None)) is None:
                 return None
-            return serve(window), len(window.steps), window.tokens(source.length_field)
+            return serve(loaded), len(loaded.steps), loaded.tokens(source.length_field)
 
         order = epoch.lanes(steps, rank)
         lanes = {}
         for lane in dict.fromkeys(order):
-            load_window = functools.partial(load_next, _windows(source, epoch, rank, steps, lane, options))
-            lanes[lane] = _LoadingLane(functools.partial(self._loaders.submit, load_window), tally)
+            load_lane = functools.partial(load_next, _loads(source, epoch, rank, steps, lane, options))
+            lanes[lane] = _LoadingLane(functools.partial(self._loaders.submit, load_lane), tally)
         self._lanes = [lanes[lane] for lane in order]  # That of each step, again and again.
         self._turn = 0
 
@@ -112,17 +112,17 @@ class Stream(Generic[T]):
         return self._lanes[self._turn].wait(seconds)
 
     def wait_idle(self, seconds: float) -> bool:
-        """Whether the windows that are on their way arrive within this time."""
+        """Whether the loads that are on their way arrive within this time."""
         return self._loaders.wait_idle(seconds)
 
     def close(self) -> None:
-        """Ends its threads, and frees its windows."""
+        """Ends its threads, and frees its loaded steps."""
         self._loaders.close()
         self._lanes, self.left = [], 0
 
 
 class _LoadingLane(Generic[T]):
-    """A lane's items, from the window in use, while the next window loads."""
+    """A lane's items, from the steps in memory, while its next steps load."""
 
     def __init__(self, load_next: Callable[[], futures.Future[_Served[T] | None]], tally: Tally) -> None:
         self._load_next, self._tally = load_next, tally
@@ -147,35 +147,35 @@ class _LoadingLane(Generic[T]):
             self._tally.add(*tokens)
         item = next(self._items)
         self._left -= 1
-        if not self._left:  # The loop may next wait for another lane's window, so this one is freed now.
+        if not self._left:  # The loop may next wait for another lane's steps, so these are freed now.
             self._items = iter(())
         return item
 
 
-def _windows(
+def _loads(
     source: Source, epoch: Course, rank: int, steps: range, lane: Lane, options: BatchOptions
-) -> Iterator[Window]:
-    """A lane's windows. A block is held from the first window that uses it to the last."""
+) -> Iterator[LoadedSteps]:
+    """Loads a lane's steps, some at a time. A block is held from the first load that uses it to the last."""
     held: Held = {}
     catalog, sample_bytes = source.catalog, epoch.population.sample_bytes
     for number, batches in enumerate(epoch.batches(steps, rank, lane)):
-        cuts = _window_cuts(batches, catalog, sample_bytes, awaited=number == 0)
+        cuts = _load_cuts(batches, catalog, sample_bytes, awaited=number == 0)
         keep_until = dict.fromkeys(np.unique(catalog.blocks_of(batches.last_ids)).tolist(), len(batches.ids) + 1)
         if len(cuts) > 2:
             keep_until = dict(zip(catalog.blocks_of(batches.ids).tolist(), itertools.count(1))) | keep_until
         for (first, last), end in zip(itertools.pairwise(cuts), offsets_of(batches.sizes)[cuts[1:]], strict=True):
             keep = {block for block, until in keep_until.items() if until > end}
             fetch = functools.partial(load, catalog, source.fields, held=held, keep=keep)
-            yield _load_window(source, epoch, batches.between(first, last), options, fetch)
+            yield _load_steps(source, epoch, batches.between(first, last), options, fetch)
 
 
-def _load_window(
+def _load_steps(
     source: Source,
     epoch: Course,
     batches: RankBatches,
     options: BatchOptions,
     fetch: Callable[[Ints], tuple[Samples, Ints]],
-) -> Window:
+) -> LoadedSteps:
     samples, rows = fetch(batches.ids)
     if (lost := rows < 0).any():
         emptied = np.logical_and.reduceat(lost, offsets_of(batches.sizes)[:-1]).any()
@@ -191,7 +191,7 @@ def _load_window(
         marks = dict(zip(options.ids, (np.where(batches.filler, -1, ids), sources), strict=False))
     if epoch.has_filler or source.view.parts[0].lenient:
         marks["_filler"] = batches.filler
-    return Window(batches.steps, samples, Picks(rows, offsets_of(batches.sizes)), marks, batches.pieces, options)
+    return LoadedSteps(batches.steps, samples, Picks(rows, offsets_of(batches.sizes)), marks, batches.pieces, options)
 
 
 def _any_whole_sample(source: Source, epoch: Course) -> int:
@@ -206,19 +206,19 @@ def _any_whole_sample(source: Source, epoch: Course) -> int:
     raise CorruptDataError(f"Next to nothing in {source!r} can be read. Run streamshard verify on it.")
 
 
-def _window_cuts(batches: RankBatches, catalog: Catalog, sample_bytes: int, awaited: bool) -> list[int]:
-    """Where a pool's batches are cut into windows. The steps of one window are all the time that the next has to load.
+def _load_cuts(batches: RankBatches, catalog: Catalog, sample_bytes: int, awaited: bool) -> list[int]:
+    """Where a pool's batches are cut into loads. The steps of one load are all the time that the next has to arrive.
 
-    A few batches mostly need all of a pool's blocks, so a pool is one window. Only large samples that hardly share
-    blocks load a few batches at a time. If the loop has `awaited` a pool of large samples, its windows start small.
+    A few batches mostly need all of a pool's blocks, so a pool is one load. Only large samples that hardly share
+    blocks load a few batches at a time. If the loop has `awaited` a pool of large samples, its loads start small.
     """
     count = len(batches.steps)
-    if batches.pieces:  # A long sample has pieces all through the pool, and each window would copy all of it.
+    if batches.pieces:  # A long sample has pieces all through the pool, and each load would copy all of it.
         return [0, count]
     large = sample_bytes >= LARGE_SAMPLE
     apart = large and len(batches.ids) <= _FEW_TO_A_BLOCK * len(np.unique(catalog.blocks_of(batches.ids)))
-    windows = -(-sample_bytes * len(batches.ids) // (_WINDOW_BYTES if apart else _WHOLE_POOL_BYTES))
-    cuts = set(np.linspace(0, count, min(max(1, windows), count) + 1, dtype=np.int64).tolist())
+    loads = -(-sample_bytes * len(batches.ids) // (_LOAD_BYTES if apart else _WHOLE_POOL_BYTES))
+    cuts = set(np.linspace(0, count, min(max(1, loads), count) + 1, dtype=np.int64).tolist())
     if large and awaited:
         cuts |= {1 << power for power in range(max(1, min(cuts - {0}).bit_length() - 1))}
     return sorted(cuts)

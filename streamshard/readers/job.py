@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import BatchOptions
-from streamshard.batching.window import Window
 from streamshard.decode.stage import Decoding
 from streamshard.loading.planner import Planner
 from streamshard.loading.skipping import StepReport, with_report
@@ -25,7 +25,7 @@ class Job:
     """What to read, and how far to take each step.
 
     Attributes:
-        gives: A step's item: a batch or a single sample of numpy arrays, or a `Window` for the user's functions.
+        gives: A step's item: a batch or a single sample of numpy arrays, or `LoadedSteps` for the user's functions.
         transforms: Ready-made transforms to run on each batch or sample.
         stored: The source's fields, and for each whether it holds numbers.
         decoding: What decodes each batch before the transforms. Its threads are shared among a pass's readers.
@@ -35,7 +35,7 @@ class Job:
     planner: Planner
     rank: int
     options: BatchOptions
-    gives: Literal["batches", "samples", "windows"]
+    gives: Literal["batches", "samples", "steps"]
     transforms: tuple[Callable[[Any], Any], ...]
     stored: Mapping[str, bool]
     decoding: Decoding | None = None
@@ -60,20 +60,20 @@ class Job:
             serve = functools.partial(self._decoded_batches, decoding=decoding, epoch=self.planner.epoch(start))
         return self.planner.stream(start, self.rank, stride, self.options, serve, tally)
 
-    def _items(self, window: Window, views: bool) -> Iterator[Any]:
-        if self.gives == "windows":
-            return window.single_steps()
+    def _items(self, loaded: LoadedSteps, views: bool) -> Iterator[Any]:
+        if self.gives == "steps":
+            return loaded.single_steps()
         items = (
-            window.batches(views, self.files if views else ()) if self.gives == "batches" else window.single_samples()
+            loaded.batches(views, self.files if views else ()) if self.gives == "batches" else loaded.single_samples()
         )
         return map(self._transformed, items) if self.transforms else items
 
-    def _decoded_batches(self, window: Window, decoding: Decoding, epoch: Course) -> Iterator[Any]:
+    def _decoded_batches(self, loaded: LoadedSteps, decoding: Decoding, epoch: Course) -> Iterator[Any]:
         def decoded(batch: Any, step: int) -> Any:
             report = StepReport()
             return with_report(self._transformed(decoding(batch, epoch.key_at(step, self.rank), report)), report)
 
-        return map(decoded, window.batches(files=self.files), window.steps.tolist())
+        return map(decoded, loaded.batches(files=self.files), loaded.steps.tolist())
 
     def _transformed(self, batch: Any) -> Any:
         with stored_fields(self.stored):

@@ -120,7 +120,7 @@ class Readers:
                 self._early[start] = self._begin(start, tally)
 
     def rest(self) -> None:
-        """Leaves no thread running in this process. An early pass on threads is kept if its windows arrive soon."""
+        """Leaves no thread running in this process. An early pass on threads is kept if its first steps arrive soon."""
         streams = [steps for steps in self._early.values() if isinstance(steps, Stream)]
         if not all(stream.wait_idle(_GRACE_SECONDS) for stream in streams):
             self.drop_early()

@@ -19,8 +19,8 @@ from typing import Any, NoReturn, TypeVar
 import fsspec
 
 from streamshard.batching.allocation import allocating
+from streamshard.batching.loaded_steps import with_own_samples
 from streamshard.batching.spares import spares
-from streamshard.batching.window import with_own_samples
 from streamshard.errors import StreamshardError
 from streamshard.loading.stream import Stream, Tally
 from streamshard.readers.job import Job
@@ -167,7 +167,7 @@ class _Sender:
                 while len(items) < most and stream.left and stream.wait(0):
                     items.append(next(stream))
         finally:  # The steps before one that fails are still delivered.
-            items = with_own_samples(items) if self._job.gives == "windows" else items
+            items = with_own_samples(items) if self._job.gives == "steps" else items
             packed = pack(items, self._file, draft=draft)
             self._send(len(items), packed, loading=stream.loading)
         if packed.slot not in (None, draft.slot):  # The message outgrew its slot, and was copied to another.

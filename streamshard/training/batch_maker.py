@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from streamshard.batching.columns import Batch
-from streamshard.batching.window import Window
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.decode.stage import Decoding
 from streamshard.errors import SettingsError
 from streamshard.loading.skipping import SampleRunner, StepReport, split_report, with_report
@@ -134,7 +134,7 @@ class BatchMaker:
         batch = as_tensors(arrays)
         return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16 if self.batched}
 
-    def _from_samples(self, step: Window, key: int, report: StepReport) -> Any:
+    def _from_samples(self, step: LoadedSteps, key: int, report: StepReport) -> Any:
         transform = functools.partial(apply, self.sample_transforms, none_ends=self.runner.spares is not None)
         # Where the plan has filler, every rank refuses at its first step, and not one of them at the epoch's end.
         filler_is_planned = "_filler" in step.marks and not self.skips_damage
@@ -167,7 +167,7 @@ def as_tensors(arrays: Batch) -> Batch:
     }
 
 
-def _marked(batch: Any, step: Window) -> Any:
+def _marked(batch: Any, step: LoadedSteps) -> Any:
     """What a `collate` returned, with the step's `_id`, `_source` and `_filler` if it is a mapping."""
     if not (step.marks and isinstance(batch, Mapping)):
         return batch

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from streamshard.batching.columns import Batch, pad_arrays
 from streamshard.batching.fields import TOKEN_FIELDS, Field, batch_dtype, is_labels
 from streamshard.batching.images import check_channels
+from streamshard.batching.loaded_steps import LoadedSteps, without_filler
 from streamshard.batching.options import Padding
 from streamshard.batching.packed import added_keys, cut_samples
-from streamshard.batching.window import Window, without_filler
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
 from streamshard.format.values import without_torch
@@ -97,7 +97,7 @@ class Collator:
         self._names: list[str] | None = None
         self._forms: dict[str, _Form] = {}
 
-    def __call__(self, step: Window, samples: Sequence[Any]) -> Batch:
+    def __call__(self, step: LoadedSteps, samples: Sequence[Any]) -> Batch:
         packing = step.options.packing
         stored = {field.name: field for field in step.samples.fields}
         self._check_names(samples, stored, step)
@@ -127,11 +127,11 @@ class Collator:
         narrow = [name for name, value in before.items() if getattr(value, "dtype", None) is torch.bfloat16]
         return batch | {name: torch.from_numpy(batch[name]).bfloat16() for name in narrow}
 
-    def _padding(self, step: Window) -> Padding:
+    def _padding(self, step: LoadedSteps) -> Padding:
         """The padding for the types that the fields have had so far."""
         return step.options.pad.with_labels({name: form.dtype for name, form in self._forms.items()})
 
-    def _sequence_labels(self, batch: Batch, samples: Sequence[Any], step: Window) -> list[str]:
+    def _sequence_labels(self, batch: Batch, samples: Sequence[Any], step: LoadedSteps) -> list[str]:
         """The labels of a padded batch that are sequences, and so neither a class nor a vector of classes."""
         labels = [name for name in self._padding(step).labels if self._forms[name].shape]
         stored = step.sequence_labels(labels)
@@ -147,7 +147,7 @@ class Collator:
 
         return list(filter(is_sequence, labels))
 
-    def _check_names(self, samples: Sequence[Any], stored: Mapping[str, Field], step: Window) -> None:
+    def _check_names(self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps) -> None:
         for sample in samples:
             if not isinstance(sample, Mapping):
                 advice = 'To leave it out, pass on_error="skip"' if sample is None else "To batch it, pass collate="
@@ -167,7 +167,7 @@ class Collator:
                     "Return the same fields for every sample."
                 )
 
-    def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], step: Window) -> Batch:
+    def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps) -> Batch:
         batch: Batch = {}
         multiples = {}
         columns = {name: list(map(operator.itemgetter(name), samples)) for name in samples[0]}

@@ -270,7 +270,7 @@ class Dataset(IterableDataset[Any]):
 
     def job(self, maker: BatchMaker) -> Job:
         """What must be read for this rank's batches, so that the `maker` can finish each of its items."""
-        gives: Any = "windows" if maker.takes_samples else "batches" if maker.batched else "samples"
+        gives: Any = "steps" if maker.takes_samples else "batches" if maker.batched else "samples"
         files = tuple(maker.decoding.decoders) if maker.decoding else ()
         return Job(
             self.planner,

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from streamshard.batching.columns import Ragged
 from streamshard.batching.fields import Field
-from streamshard.batching.window import Window
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.format.nested import Ints
 
 Given = Sequence[NDArray[Any] | None]  # A field's array in each sample of a batch.
 
 
-def multiples_of(arrays: Mapping[str, Given], step: Window) -> dict[str, Ints]:
+def multiples_of(arrays: Mapping[str, Given], step: LoadedSteps) -> dict[str, Ints]:
     """For each field that is rounded up, the multiple for each of its axes."""
     stored = {field.name: field for field in step.samples.fields}
     pairs = zip(stored, step.samples.columns, strict=True)

@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from streamshard import frameworks
-from streamshard.batching.window import Window, with_own_samples
+from streamshard.batching.loaded_steps import LoadedSteps, with_own_samples
 from streamshard.errors import StreamshardError
 from streamshard.readers.memory_file import MemoryFile
 from streamshard.readers.parcels import Parcel, Reducers, pack
@@ -175,7 +175,7 @@ class _Exchange:
         """A reader's parcel as it is, or a parcel of an item that was read on threads."""
         if isinstance(item, Parcel):
             return item
-        return pack(with_own_samples([item]) if isinstance(item, Window) else [item], self._own).parcel
+        return pack(with_own_samples([item]) if isinstance(item, LoadedSteps) else [item], self._own).parcel
 
     def for_loop(self, batch: Any) -> _Result:
         worker = get_worker_info()

@@ -1,4 +1,4 @@
-"""A reader uses a window's memory again, but never while anything can read it."""
+"""A reader uses a load's memory again, but never while anything can read it."""
 
 import tracemalloc
 
@@ -29,7 +29,7 @@ def test_memory_serves_again_only_when_its_last_view_is_gone():
     assert (again[:100] == 7).all()
 
 
-def test_windows_that_grow_leave_no_memory_behind():
+def test_loads_that_grow_leave_no_memory_behind():
     spares = keeping()
     tracemalloc.start()
     try:

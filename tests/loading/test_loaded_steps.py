@@ -8,31 +8,31 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.batching.window import Window
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.loading.stream import Tally
 
 
-def windows_of(folder, sample_bytes, block_size, samples):
-    """A stream that yields each step's window, as a weak reference, with its count of steps."""
+def loads_of(folder, sample_bytes, block_size, samples):
+    """A stream that yields each step's load, as a weak reference, with its count of steps."""
     with ss.Writer(folder, block_size=block_size) as writer:
         writer.write_table(pa.table({"id": np.arange(samples), "data": [bytes(sample_bytes)] * samples}))
     dataset = ss.Dataset(folder, batch_size=4, buffer_size=sample_bytes * samples // 3)
 
-    def serve(window: Window):
-        for _ in window.steps:
-            yield weakref.ref(window), len(window.steps)
+    def serve(load: LoadedSteps):
+        for _ in load.steps:
+            yield weakref.ref(load), len(load.steps)
 
     return dataset.planner.stream(dataset.position(), 0, 1, dataset.job(dataset.maker).options, serve, Tally())
 
 
-def test_a_window_is_freed_with_its_last_step(tmp_path):
-    stream, left, freed = windows_of(tmp_path, 100, 1000, 600), {}, 0
-    for window, count in stream:
-        left[id(window)] = left.get(id(window), count) - 1
-        if not left[id(window)]:
-            del left[id(window)]
+def test_a_load_is_freed_with_its_last_step(tmp_path):
+    stream, left, freed = loads_of(tmp_path, 100, 1000, 600), {}, 0
+    for load, count in stream:
+        left[id(load)] = left.get(id(load), count) - 1
+        if not left[id(load)]:
+            del left[id(load)]
             gc.collect(0)
-            assert window() is None
+            assert load() is None
             freed += 1
     stream.close()
     assert freed >= 3
@@ -41,7 +41,7 @@ def test_a_window_is_freed_with_its_last_step(tmp_path):
 @pytest.mark.parametrize(("to_a_block", "whole"), [(8, True), (2, False)])
 def test_large_samples_start_with_one_batch_and_go_on_by_pools_if_they_share_blocks(tmp_path, to_a_block, whole):
     size = 200_000
-    stream = windows_of(tmp_path, size, size * to_a_block // 4, 600)  # Large samples get blocks of up to 4 times that.
+    stream = loads_of(tmp_path, size, size * to_a_block // 4, 600)  # Large samples get blocks of up to 4 times that.
     counts = [count for _, count in stream]
     stream.close()
     assert counts[0] == 1

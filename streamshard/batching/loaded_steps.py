@@ -25,7 +25,7 @@ _NUMPY = (np.ndarray, np.generic)
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class LoadedSteps:
     """`picks` says which of the `samples` each step has. `marks`, such as `_id`, and `pieces` describe each pick."""
 
     steps: Ints
@@ -129,19 +129,19 @@ class Window:
             return [len(column.array[0])] * len(self.picks.rows)
         return list(column.shapes[self.picks.rows, 0].tolist())
 
-    def only(self, kept: NDArray[np.bool_]) -> Window:
-        """A window of one step with only these of its picks."""
+    def only(self, kept: NDArray[np.bool_]) -> LoadedSteps:
+        """The only step, with only these of its picks."""
         picks = Picks(self.picks.rows[kept], np.array([0, kept.sum()]))
         marks = {name: values[kept] for name, values in self.marks.items()}
         return replace(self, picks=picks, marks=marks, pieces=self.pieces and self.pieces[kept])
 
-    def single_steps(self) -> Iterator[Window]:
-        """A window for each step, which shares these samples."""
+    def single_steps(self) -> Iterator[LoadedSteps]:
+        """Each step by itself. They all share these samples."""
         for number, span in enumerate(self.picks.slices):
             picks = Picks(self.picks.rows[span], np.array([0, span.stop - span.start]))
             marks = {name: values[span] for name, values in self.marks.items()}
             pieces = self.pieces and self.pieces[span]
-            yield Window(self.steps[number : number + 1], self.samples, picks, marks, pieces, self.options)
+            yield LoadedSteps(self.steps[number : number + 1], self.samples, picks, marks, pieces, self.options)
 
     def single_samples(self) -> Iterator[dict[str, Any]]:
         """Each step's sample, where a step has only one."""
@@ -164,9 +164,9 @@ def _with_rows(batch: Batch, keys: Sequence[Sequence[str]], matrices: Sequence[N
     return batch
 
 
-def with_own_samples(steps: Sequence[Window]) -> list[Window]:
-    """The same windows with only the samples that they pick, and so small enough to send to another process."""
-    sharing: dict[Samples, list[Window]] = {}
+def with_own_samples(steps: Sequence[LoadedSteps]) -> list[LoadedSteps]:
+    """The same steps with only the samples that they pick, and so small enough to send to another process."""
+    sharing: dict[Samples, list[LoadedSteps]] = {}
     for step in steps:
         sharing.setdefault(step.samples, []).append(step)
     smaller = {}

@@ -17,9 +17,9 @@ from streamshard.cli.terminal import counted, echo
 def verify(url: str, storage_options: dict[str, Any] | None) -> None:
     """Check every byte of a dataset, and name what is damaged."""
 
+    from streamshard.format.manifest import read_manifest
     from streamshard.inspection.verify import find_damage
     from streamshard.storage.store import Store
-    from streamshard.writing.publish import read_manifest
 
     store = Store(url, storage_options)
     contents = read_manifest(store)

@@ -14,6 +14,7 @@ from streamshard.converting.given_inputs import read_inputs
 from streamshard.converting.stored_inputs import with_records_of
 from streamshard.errors import NotFoundError, SettingsError, StreamshardError
 from streamshard.format.indexing import NotIndexable
+from streamshard.format.manifest import read_manifest
 from streamshard.inputs.listed.reader import with_files
 from streamshard.inputs.options import check_formats, read_options
 from streamshard.inputs.splitting import Inputs
@@ -37,7 +38,6 @@ from streamshard.writing.encoders import IdsDiffer
 from streamshard.writing.fields_seen import watched
 from streamshard.writing.path_columns import path_columns
 from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_fields
-from streamshard.writing.publish import read_manifest
 from streamshard.writing.segments import Setup
 from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE
 from streamshard.writing.token_fields import TokenFields, token_fields

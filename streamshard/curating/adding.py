@@ -22,6 +22,7 @@ from streamshard.curating.publishing import publish
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import groups, summary
 from streamshard.format.groups import Group
+from streamshard.format.manifest import read_manifest
 from streamshard.inputs.options import read_options
 from streamshard.source.source import Source
 from streamshard.source.stored_dataset import StoredDataset
@@ -30,7 +31,6 @@ from streamshard.storage.store import Url
 from streamshard.writing import claims, engines
 from streamshard.writing.arguments import field_names, one_name, optional_switch, store_at
 from streamshard.writing.journal import Journal
-from streamshard.writing.publish import read_manifest
 from streamshard.writing.shards import Written
 
 _READING = {"format", "keep", "drop", *inspect.signature(read_options).parameters}

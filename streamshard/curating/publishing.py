@@ -9,11 +9,10 @@ from streamshard.curating import names
 from streamshard.errors import StorageError
 from streamshard.format import manifest, summary
 from streamshard.format.groups import Group
-from streamshard.format.manifest import Manifest
+from streamshard.format.manifest import Manifest, read_manifest
 from streamshard.storage import conditional
 from streamshard.storage.store import Store
 from streamshard.writing.groups import with_group
-from streamshard.writing.publish import read_manifest
 from streamshard.writing.shards import Written
 
 

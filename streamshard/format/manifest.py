@@ -16,11 +16,13 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2 as pb
-from streamshard.errors import CorruptDataError, StreamshardError
+from streamshard.errors import CorruptDataError, NotFoundError, StreamshardError
 from streamshard.format import block, conformance, groups, shard, summary
 from streamshard.format.groups import Group
 from streamshard.format.indexing import MAX_LENGTH, Indexing
 from streamshard.format.nested import Ints, find, offsets_of, type_at
+from streamshard.storage.failures import NoBucketError
+from streamshard.storage.store import Store
 
 NAME = "manifest.pb"
 MAGIC = b"SSHRDMAN"
@@ -176,6 +178,21 @@ def encode(manifest: Manifest) -> bytes:
     )
     body: bytes = MAGIC + message.SerializeToString()
     return body + zlib.crc32(body).to_bytes(4, "little")
+
+
+def read_manifest(store: Store) -> Manifest:
+    """Fetches and decodes the manifest of the dataset in `store`."""
+    try:
+        return store.read_checked(NAME, lambda data: decode(data, store.url_of(NAME)))
+    except NoBucketError:
+        raise
+    except NotFoundError:
+        raise no_dataset(store) from None
+
+
+def no_dataset(store: Store) -> NotFoundError:
+    advice = "Check the URL; a conversion that has not finished leaves no dataset."
+    return NotFoundError(f"There is no dataset at {store.url}: it has no {NAME}. {advice}")
 
 
 def decode(data: bytes, url: str) -> Manifest:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from streamshard.batching.fields import describe_fields, joint_summary
 from streamshard.errors import SettingsError
-from streamshard.format.manifest import HasManifest, Manifest, Tokenizing
+from streamshard.format.manifest import HasManifest, Manifest, Tokenizing, read_manifest
 from streamshard.format.moments import Stats
 from streamshard.format.nested import Ints
 from streamshard.order.population import Population
@@ -37,7 +37,6 @@ from streamshard.source.views.weighted import Weighted
 from streamshard.source.views.where import Where
 from streamshard.storage import cache
 from streamshard.storage.store import Store, Url
-from streamshard.writing.publish import read_manifest
 
 _ITERATION_BYTES = 4 << 20
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from streamshard.errors import NotFoundError
 from streamshard.format import costs, manifest, saved_plan, shard
+from streamshard.format.manifest import no_dataset, read_manifest
 from streamshard.storage import conditional, local
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims, skipped
-from streamshard.writing.publish import no_dataset, read_manifest
 
 _BETWEEN_LOOKS = 64
 

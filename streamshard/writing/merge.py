@@ -10,12 +10,12 @@ from typing import Any
 
 from streamshard.errors import CorruptDataError, InputError, SettingsError
 from streamshard.format import shard
-from streamshard.format.manifest import HasManifest, Manifest
+from streamshard.format.manifest import HasManifest, Manifest, read_manifest
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
 from streamshard.writing.agreement import check_agrees, joined, token_fields_of
 from streamshard.writing.arguments import mode_of, several, store_at
-from streamshard.writing.publish import Destination, read_manifest
+from streamshard.writing.publish import Destination
 
 _COPIES = 4
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from streamshard.arguments import one_of
 from streamshard.errors import ExistsError, InputError, NotFoundError, StorageError, StreamshardError
 from streamshard.format import manifest
-from streamshard.format.manifest import Manifest
+from streamshard.format.manifest import Manifest, read_manifest
 from streamshard.format.shard import Shard
 from streamshard.storage import conditional
 from streamshard.storage.failures import NoBucketError
@@ -20,20 +20,6 @@ from streamshard.storage.store import Store
 from streamshard.writing.agreement import added_groups, check_agrees, check_tokens_kept, fuller_record, joined
 
 MODES = ("create", "overwrite", "append")
-
-
-def read_manifest(store: Store) -> Manifest:
-    try:
-        return store.read_checked(manifest.NAME, lambda data: manifest.decode(data, store.url_of(manifest.NAME)))
-    except NoBucketError:
-        raise
-    except NotFoundError:
-        raise no_dataset(store) from None
-
-
-def no_dataset(store: Store) -> NotFoundError:
-    advice = "Check the URL; a conversion that has not finished leaves no dataset."
-    return NotFoundError(f"There is no dataset at {store.url}: it has no {manifest.NAME}. {advice}")
 
 
 def _published(store: Store, whole_only: bool) -> Manifest | None:

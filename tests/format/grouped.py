@@ -6,10 +6,10 @@ import pyarrow as pa
 
 from streamshard.format import manifest
 from streamshard.format.groups import Group
+from streamshard.format.manifest import read_manifest
 from streamshard.storage.store import Store
 from streamshard.writing import claims
 from streamshard.writing.groups import store_group_file, with_group
-from streamshard.writing.publish import read_manifest
 
 
 def add_group(url, columns, index=()):

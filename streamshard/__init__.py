@@ -1,6 +1,15 @@
 """Indexed, compressed shards, streamed into PyTorch.
 
+`convert` and `Writer` make a dataset, `open` reads it, a `Dataset` plans its batches, and a `Loader` delivers them.
 Names load on first use, so that the command line starts without torch or pyarrow.
+
+Example:
+    import streamshard as ss
+
+    ss.convert("raw.jsonl", "data/text", tokenizer="bytes")
+    loader = ss.Loader(ss.Dataset("data/text", batch_size=8))
+    for batch in loader:
+        print(batch["tokens"].shape)
 """
 
 from __future__ import annotations

@@ -64,14 +64,29 @@ def add_fields(
     progress: Callable[[Addition], None] | None = None,
     **reading: Any,
 ) -> Addition:
-    """Adds fields to every sample of the dataset at `url`, without rewriting it. Its cursors stay valid.
+    """Adds fields to every sample of a stored dataset, without rewriting it. Its cursors stay valid.
 
-    `values` is a dict of columns, a table or the paths of files, whose rows are matched to the samples by position or
-    by the key `on`. Or it is a function that returns a sample's new fields, given those that it `reads`. `index` names
-    new or stored fields for views to use. `reading` takes the options with which `convert` reads files.
+    Args:
+        url: The dataset.
+        values: A dict of columns, a table, the paths of files, or a function from a sample to a dict of new fields.
+            Leave it out to only index stored fields.
+        on: The key by which rows are matched to samples. By default they count by position.
+        reads: The fields that the function gets. By default all.
+        index: New or stored fields for views to use.
+        resume: True keeps what an earlier attempt with a function finished, and False does it again. By default such
+            work is refused, since the function may have changed.
+        workers: How many processes run the function. By default one for each core; with 0 it runs in this one.
+        engine: Where the workers run: "local" or "ray".
+        storage_options: Options for the file system, such as {"endpoint_url": ...}.
+        progress: A function that is called after each shard, with the `samples` so far and their `total`.
+        reading: The options with which `ss.convert` reads files, such as `format`, `keep`, `drop` and `type`.
 
-    If an earlier attempt with a function left finished work, `resume=True` keeps it and `resume=False` does it again.
-    Without either, the call is then refused.
+    Returns:
+        The names of the new `fields`, their `stored_bytes`, the `samples`, and how many of those were `reused`.
+
+    Example:
+        ss.add_fields("data/train", "scores.jsonl", on="id", index=["score"])
+        good = ss.open("data/train").where("score", ">", 0.5)
     """
     on, asked = one_name(on, "on"), field_names(index, "index")
     workers = None if workers is None else whole_number(workers, "workers", least=0)

@@ -29,10 +29,18 @@ def mix(
     by: str = "samples",
     size: int | None = None,
 ) -> Source:
-    """A blend in which each source has its weight's share of the samples or tokens, all through the epoch.
+    """Blends sources into one Source, in which each keeps its share all through the epoch.
 
-    `size` counts what `by` names, and is the sources' total by default. Without weights each keeps its own share.
     Text and chats can be mixed: a source without a loss mask, or without labels, learns every token.
+
+    Args:
+        sources: A list of Sources or URLs, or a dict of them by name.
+        weights: Each source's weight, as a list or by name. By default they are in proportion to size.
+        by: What the weights and `size` count: "samples" or "tokens".
+        size: The size of an epoch. By default the sources' total, so a small source may repeat.
+
+    Example:
+        mixed = ss.mix({"web": "data/web", "code": "data/code"}, weights={"web": 7, "code": 3}, by="tokens")
     """
     names = list(sources) if isinstance(sources, Mapping) else []
     values = sources.values() if isinstance(sources, Mapping) else ()

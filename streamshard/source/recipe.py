@@ -23,9 +23,19 @@ _LONGEST_NAME = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """A part of a run, so many `steps` or `tokens` long. What it leaves out stays as in the phase before.
+    """A stretch of a Recipe's run. Weights and batching that it leaves out stay as in the phase before.
 
-    Over its first `ramp` steps, the `weights` move in a line from those of the phase before.
+    Args:
+        steps: The phase's length in steps. Give either this or `tokens`.
+        tokens: Its length in tokens, over all ranks, which is rounded up to whole steps.
+        weights: Each source's weight, by name. A source that is left out rests.
+        ramp: The steps over which the weights move in a line from those of the phase before.
+        batch_size: Replaces the Dataset's from this phase on.
+        max_tokens: Replaces the Dataset's from this phase on.
+        pack: Replaces the Dataset's from this phase on.
+
+    Example:
+        phase = ss.Phase(tokens=5e9, weights={"web": 1, "code": 1}, ramp=200, pack=8192)
     """
 
     steps: int | None = None
@@ -54,10 +64,23 @@ class Phase:
 
 
 class Recipe:
-    """A whole run, which has no epochs: it takes from each source pass after pass, in the shares of each phase.
+    """A whole run without epochs, which takes from each source pass after pass, in the shares of each phase.
 
-    `by` says whether the weights count "tokens" or "samples". A Dataset refuses a recipe that would go through a source
-    more than `max_passes` times, which is a number or a dict by name. `locate` gives the place of a value in its file.
+    It may be edited at a restart, and each source then goes on with the data that it has not yet given. Its `names`,
+    `sources` and `phases` can be read back.
+
+    Args:
+        sources: A dict of Sources or URLs by name. Each is one stored dataset, filtered or not.
+        phases: A list of `ss.Phase`.
+        by: What the weights count: "tokens" or "samples".
+        max_passes: A Dataset refuses a run that would go through a source more often. A number, or a dict by name.
+        storage_options: Options for the file system of those URLs.
+        locate: Gives a value's place in its file, for error messages. Only `Recipe.load` needs it.
+
+    Example:
+        phases = [ss.Phase(steps=1000, weights={"web": 8, "code": 2}), ss.Phase(steps=200, weights={"code": 1})]
+        recipe = ss.Recipe({"web": "data/web", "code": "data/code"}, phases)
+        dataset = ss.Dataset(recipe, pack=2048, batch_size=8)
     """
 
     def __init__(
@@ -105,7 +128,15 @@ class Recipe:
 
     @staticmethod
     def load(url: Url, storage_options: Mapping[str, Any] | None = None) -> Recipe:
-        """Reads a recipe from a YAML file. Relative paths in it count from the file's folder."""
+        """Reads a recipe from a YAML file.
+
+        Args:
+            url: The file. Relative paths in it count from its folder.
+            storage_options: Options for the file system, such as {"anon": True}.
+
+        Example:
+            recipe = ss.Recipe.load("recipe.yaml")
+        """
         from streamshard.source.recipe_file import load  # It imports this module.
 
         return load(url, storage_options)

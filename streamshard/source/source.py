@@ -50,7 +50,20 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
     read_threads: int | None = None,
 ) -> Source:
-    """Opens the dataset at a path or URL. This reads its manifest and nothing else."""
+    """Opens a stored dataset. This reads its manifest and nothing else.
+
+    Args:
+        url: The dataset's folder, as a path or a URL such as "s3://bucket/train".
+        cache_dir: A local folder that keeps the blocks that were read. By default there is no cache.
+        cache_size: The most that the cache holds, in bytes or as text such as "200GiB".
+        retry_deadline: The seconds for which a failing request is retried; 120 by default.
+        storage_options: Options for the file system, such as {"anon": True}.
+        read_threads: How many ranges are read at once. A network mount gains from more.
+
+    Example:
+        source = ss.open("data/train")
+        print(len(source), source[0])
+    """
     if not isinstance(url, str | os.PathLike):
         raise SettingsError(f"A dataset is named by one path or URL, not {url!r:.80}. ss.mix blends several.")
     if not isinstance(storage_options, Mapping | None):
@@ -72,9 +85,17 @@ class Identity(NamedTuple):
 
 
 class Source(HasManifest):
-    """A sequence of samples, each a dict with its numeric arrays as numpy. Views of it read only the index.
+    """A dataset, or a view of one, as a sequence of samples. `ss.open` and `ss.mix` make one.
 
-    A view that draws anew each epoch shows one fixed draw here, in stored order.
+    A sample is a dict, with its numeric arrays as numpy. Methods such as `where` and `split` return a view, which is
+    another Source and is made from the index alone. A view that draws anew each epoch shows one fixed draw when it is
+    indexed or iterated, in stored order.
+
+    Example:
+        source = ss.open("data/train")
+        first = source[0]
+        train, validation = source.where("_length", "<=", 2048).split(0.1)
+        dataset = ss.Dataset(train, batch_size=32)
     """
 
     def __init__(
@@ -113,19 +134,32 @@ class Source(HasManifest):
 
     @property
     def schema(self) -> pa.Schema:
+        """The names and types of the fields, as an Arrow schema.
+
+        Example:
+            print(source.schema.names)
+        """
         return pa.schema([(field.name, field.type) for field in self.fields])
 
     @cached_property
     def stats(self) -> Mapping[str, Stats]:
-        """The statistics of each numeric field, by dotted name, over this Source's own samples.
+        """The `count`, `mean`, `std`, `min` and `max` of each numeric field, by dotted name.
 
-        A whole dataset has them stored. A view reads its samples once, when a field is first looked up.
+        A whole dataset has them stored. A view measures its own samples once, when a field is first looked up.
+
+        Example:
+            print(source.stats["label"].mean)
         """
         return Statistics(self.view, self.catalog, self.summary, self.fields)
 
     @property
     def classes(self) -> list[str]:
-        """The name of each value of "label", where labels have names."""
+        """The name of each value of "label", where labels have names.
+
+        Example:
+            for label, name in enumerate(source.classes):
+                print(label, name)
+        """
         return max((list(one.classes) for one in self._manifests), key=len)
 
     @property
@@ -134,11 +168,22 @@ class Source(HasManifest):
 
     @cached_property
     def lengths(self) -> Ints:
-        """Every sample's length, from the index."""
+        """Every sample's length, from the index.
+
+        Example:
+            longest = source.lengths.max()
+        """
         return self.population().lengths(self.view.ids_at(np.arange(len(self))))
 
     def take(self, positions: ArrayLike) -> list[dict[str, Any]]:
-        """The samples at these positions, or where a mask is true, with each block fetched once."""
+        """Reads a list of samples, and fetches each block only once.
+
+        Args:
+            positions: Their positions, counted from 0, or a mask with a bool for each sample.
+
+        Example:
+            samples = source.take([4, 0, 17])
+        """
         places = as_positions(positions, len(self), "take")
         if not len(places):
             return []
@@ -150,7 +195,14 @@ class Source(HasManifest):
         return samples.dicts(rows)
 
     def select(self, *names: str) -> Source:
-        """Only these fields. A dotted name reaches into a nested field, and is the key that the value gets."""
+        """A view with only some of the fields.
+
+        Args:
+            names: The fields. A dotted name such as "meta.score" reaches into a nested field, and becomes its key.
+
+        Example:
+            view = source.select("tokens", "label")
+        """
         have = [field.name for field in self.fields]
         for name in names:
             if not isinstance(name, str) or not any(f"{name}.".startswith(f"{known}.") for known in have):
@@ -158,38 +210,96 @@ class Source(HasManifest):
         return Source(self.view, names, self.is_mix, self.catalog.supplied)
 
     def where(self, field: str, op: str, value: Any) -> Source:
-        """The samples whose index field, or "_length", compares so: == != < <= > >= in, not in."""
+        """A view of the samples that pass a comparison. A null passes none but `== None`.
+
+        Args:
+            field: An index field, or "_length".
+            op: "==", "!=", "<", "<=", ">", ">=", "in" or "not in".
+            value: What to compare with. For "in" and "not in", a list.
+
+        Example:
+            view = source.where("_length", "<=", 2048).where("label", "in", [0, 1])
+        """
         return self._then(Where(field, op, value))
 
     def truncate(self, length: int) -> Source:
-        """Every sample, with each stored length cut to at most this, and with it the arrays that are as long."""
+        """A view of the start of every sample. Arrays that are as long, such as a loss mask, are cut with it.
+
+        Args:
+            length: The most that each stored length may be.
+
+        Example:
+            view = source.truncate(2048)
+        """
         return self._then(Truncate(length, self.view.parts, self.fields))
 
     def split(self, fraction: float, seed: int = 0, by: str = "sample") -> tuple[Source, Source]:
-        """The rest, and about this fraction, `by` "sample", "block" or the values of an index field.
+        """Splits the samples into two views: the rest, and a held-out share. An append moves no sample's side.
 
-        A sample stays on its side after an append.
+        Args:
+            fraction: About how much to hold out, between 0 and 1.
+            seed: Chooses the split.
+            by: What stays on one side: a "sample", a "block", or all samples with one value of this index field.
+
+        Example:
+            train, validation = source.split(0.1)
         """
         return self._then(Split(fraction, seed, by, False)), self._then(Split(fraction, seed, by, True))
 
     def subset(self, mask_or_ids: ArrayLike) -> Source:
-        """The samples at these positions of this Source, or where a mask is true. They keep their stored order."""
+        """A view of the chosen samples, in stored order.
+
+        Args:
+            mask_or_ids: Their positions in this Source, or a mask with a bool for each sample.
+
+        Example:
+            view = source.subset([1, 4, 9])
+        """
         return self._then(Subset(self.view, mask_or_ids, exclude=False))
 
     def exclude(self, mask_or_ids: ArrayLike) -> Source:
-        """All samples but those at these positions of this Source, or where a mask is true."""
+        """A view of all samples but the chosen ones.
+
+        Args:
+            mask_or_ids: Their positions in this Source, or a mask with a bool for each sample.
+
+        Example:
+            view = source.exclude([0, 3])
+        """
         return self._then(Subset(self.view, mask_or_ids, exclude=True))
 
     def balanced(self, field: str = "label") -> Source:
-        """An epoch of the same size, with equally many samples for each value of an index field."""
+        """A view of the same size in which every class has equally many samples. It draws anew each epoch.
+
+        Args:
+            field: The index field whose values are the classes.
+
+        Example:
+            view = source.balanced("label")
+        """
         return self._then(Balanced(field))
 
     def weighted(self, weights: ArrayLike, size: int | None = None) -> Source:
-        """An epoch of `size` samples, by default as many as now, with each in proportion to its weight."""
+        """A view that has each sample in proportion to its weight. It draws anew each epoch.
+
+        Args:
+            weights: A number for each sample, which is not negative.
+            size: The samples in an epoch. By default as many as now.
+
+        Example:
+            view = source.weighted(source.lengths, size=1000)
+        """
         return self._then(Weighted(weights, size, len(self)))
 
     def sampled(self, sampler: Iterable[Any]) -> Source:
-        """Each sample as often as a torch Sampler draws it. The draw is new each epoch and alike on all ranks."""
+        """A view that has each sample as often as a sampler draws it. The Dataset still decides the order.
+
+        Args:
+            sampler: A torch Sampler of positions. It is seeded anew each epoch, and alike on all ranks.
+
+        Example:
+            view = source.sampled(torch.utils.data.RandomSampler(source, replacement=True))
+        """
         return self._then(Sampled(sampler))
 
     @property

@@ -28,7 +28,18 @@ def merge(
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> int:
-    """Writes the samples of these datasets, in order, to one at `url`. Returns how many that then has."""
+    """Joins datasets by copying their shards, and returns how many samples the joined dataset has.
+
+    Args:
+        urls: The datasets, in the order that their samples should have.
+        url: The folder of the joined dataset.
+        append: Add to the dataset at `url`, if there is one.
+        overwrite: Replace the dataset at `url`, if there is one.
+        storage_options: Options for the file system, such as {"endpoint_url": ...}.
+
+    Example:
+        ss.merge(["data/web", "data/code"], "data/all")
+    """
     names = [urls] if isinstance(urls, HasManifest) else several(urls)  # A Source would be read through as a list.
     if not names:
         raise SettingsError("merge needs at least one dataset.")

@@ -31,9 +31,21 @@ from streamshard.writing.shards import BLOCK_SIZE, CHUNK_SIZE, SHARD_SIZE, Shard
 class Writer:
     """Writes samples to a dataset, which appears when the `with` block ends without an exception.
 
-    `length` names the field that gives a sample's length, or several, of which the first is `_length`. `index` names
-    the fields that views may use. `mode` is "create", "overwrite" or "append". `block_size` and `shard_size` are in
-    bytes before compression. The fields in `apart` get files of their own, which are fetched only if one is selected.
+    Args:
+        url: The dataset's folder, as a path or a URL.
+        length: The field that gives a sample's length, or a list of them, of which the first is `_length`. By default
+            "tokens", else "duration_ms", else the largest field of varying length.
+        index: Small fields that views can use without reading the samples.
+        mode: "create" refuses an existing dataset. "overwrite" replaces it, and "append" adds to it.
+        length_scale: A factor for a numeric length, such as 1000 for seconds. The product is rounded up.
+        storage_options: Options for the file system, such as {"endpoint_url": ...}.
+        block_size: The size of a block before compression, in bytes or as text such as "4MiB".
+        shard_size: The same for a shard.
+        apart: Top-level fields to store in files of their own, which are fetched only if one is selected.
+
+    Example:
+        with ss.Writer("data/new", index=["label"]) as writer:
+            writer.write({"tokens": [7, 8, 9], "label": 1})
     """
 
     def __init__(
@@ -83,7 +95,15 @@ class Writer:
             self._end()
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        """Adds a copy of one sample. A sample whose types do not fit raises `InputError` and is left out."""
+        """Adds a copy of one sample. One whose types do not fit raises `InputError`, and is left out.
+
+        Args:
+            sample: A dict of numbers, bools, text, bytes, None, lists, dicts, numpy arrays or torch tensors.
+
+        Example:
+            with ss.Writer("data/vectors") as writer:
+                writer.write({"x": np.zeros(8, np.float32), "name": "origin"})
+        """
         self._refuse_if_closed()
         copy, size, outline = snapshot(sample)
         if outline not in self._checked:
@@ -105,7 +125,15 @@ class Writer:
             self._flush()
 
     def write_table(self, table: pa.Table | pa.RecordBatch, parsed: bool = False) -> None:
-        """Adds a sample for each row. `parsed` says that the floats came from text, so that they batch as float32."""
+        """Adds a sample for each row of a table.
+
+        Args:
+            table: An Arrow table or record batch.
+
+        Example:
+            with ss.Writer("data/table") as writer:
+                writer.write_table(pa.table({"x": [0.5, 1.5], "label": [0, 1]}))
+        """
         self._refuse_if_closed()
         parsed = switch(parsed, "parsed")
         self._flush()

@@ -74,9 +74,10 @@ def show_plan(
         echo_wrapped(f"Shares count {planner.recipe.by}. {exact} follow from mean lengths.")
         echo_wrapped(f"Not given, so assumed: {', '.join(assumed)}." * bool(assumed))
         echo_wrapped(
-            f"The figures start at step {run.resumes_at * run.turns:,}, after the last edit." * bool(run.resumes_at)
+            f"The figures start at step {run.resumes_at * run.microsteps:,}, after the last edit."
+            * bool(run.resumes_at)
         )
-        echo_wrapped(f"Steps count a rank's batches, {run.turns} for each step of a phase." * (run.turns > 1))
+        echo_wrapped(f"Steps count a rank's batches, {run.microsteps} for each step of a phase." * (run.microsteps > 1))
     if figure:
         draw_recipe(figure, run, list(map(terminal.printable, run.names)))
         figure.savefig(plot)

@@ -20,8 +20,8 @@ from streamshard.curating.given import Given
 from streamshard.curating.group_files import bounds_of, store_file
 from streamshard.curating.publishing import publish
 from streamshard.errors import InputError, SettingsError
-from streamshard.format import groups, summary
-from streamshard.format.groups import Group
+from streamshard.format import field_groups, summary
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.manifest import read_manifest
 from streamshard.inputs.options import read_options
 from streamshard.source.source import Source
@@ -179,11 +179,11 @@ def _store_given(
     dataset = stored.manifest
     key = joining.key_fields(rows, on) if on is not None else ()
     kind = pa.struct([field for field in rows.type if field.name not in key])
-    group = Group(tuple(field.name for field in kind), index, added=True)
+    group = FieldGroup(tuple(field.name for field in kind), index, added=True)
     names.check_new(dataset, group.fields)
     names.check_index(dataset, kind, index)
     about = functools.reduce(summary.merge, map(summary.summarize, rows.chunks), summary.Summary())
-    names.check_beside(dataset, groups.summary_of(about, group.fields))
+    names.check_beside(dataset, field_groups.summary_of(about, group.fields))
     matched: NDArray[Any] | None = None
     if on is not None:
         matched = joining.matching_rows(stored, rows, on)
@@ -196,7 +196,7 @@ def _store_given(
     for shard in range(len(dataset.shards)):
         bounds = bounds_of(dataset, shard)
         wanted = (np.arange(*ends) if matched is None else matched[slice(*ends)] for ends in itertools.pairwise(bounds))
-        blocks = (groups.rows_of(rows.take(some), group.fields) for some in wanted)
+        blocks = (field_groups.rows_of(rows.take(some), group.fields) for some in wanted)
         written.append(store_file(stored, shard, owner, group, blocks, rows.exact))
         report(bounds[-1])
     return written

@@ -17,8 +17,8 @@ from streamshard.curating.given import as_table
 from streamshard.curating.group_files import blocks_to_read, bounds_of, roots_of, store_file, stored_blocks
 from streamshard.curating.measuring import Unmeasurable
 from streamshard.errors import InputError
-from streamshard.format import groups, summary
-from streamshard.format.groups import Group
+from streamshard.format import field_groups, summary
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import rows_of
@@ -46,7 +46,9 @@ class Computation:
         """For each shard, the name of its work in the journal: a digest of all that decides it, but the function."""
         dataset, reads = self.source.manifest, self.source.schema.names if self.function else []
         roots = roots_of(dataset, [*reads, *self.index])
-        used = [n for n, own in enumerate(groups.fields_of(dataset.summary.type, dataset.groups)) if roots & set(own)]
+        used = [
+            n for n, own in enumerate(field_groups.fields_of(dataset.summary.type, dataset.groups)) if roots & set(own)
+        ]
         delivered = [repr(field) for field in self.source.fields if field.name in reads]
         settings = digest(__version__, self.function is None, delivered, self.index)
         return [
@@ -108,7 +110,7 @@ def _work(setup: Computation, job: tuple[int, str]) -> Iterator[Event]:
     try:
         blocks = _new_blocks(setup, setup.function, number) if setup.function else stored_blocks(stored, number, ())
         first = next(blocks)
-        group = Group(tuple(field.name for field in first.type), setup.index, added=True)
+        group = FieldGroup(tuple(field.name for field in first.type), setup.index, added=True)
         written = store_file(stored, number, owner, group, itertools.chain([first], blocks))
     except Exception as error:
         yield Failed(number, 0, 1, error)

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError
-from streamshard.format import groups
-from streamshard.format.groups import Group
+from streamshard.format import field_groups
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, children_of, find, join_struct
 from streamshard.format.schema import cast
@@ -49,7 +49,7 @@ def stored_blocks(stored: StoredDataset, shard: int, names: Iterable[str]) -> It
     if not roots:
         yield from (join_struct({}, end - start) for start, end in itertools.pairwise(bounds_of(dataset, shard)))
         return
-    kind = groups.summary_of(dataset.summary, roots).type
+    kind = field_groups.summary_of(dataset.summary, roots).type
     for numbers in blocks_to_read(dataset, shard):
         yield from (cast(rows, kind) for rows in stored.arrays(numbers, roots))
 
@@ -58,7 +58,7 @@ def store_file(
     stored: StoredDataset,
     shard: int,
     owner: str,
-    group: Group,
+    group: FieldGroup,
     blocks: Iterable[pa.Array],
     exact: Sequence[str] | None = None,
 ) -> Written:

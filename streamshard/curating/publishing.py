@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from streamshard.curating import names
 from streamshard.errors import StorageError
 from streamshard.format import manifest, summary
-from streamshard.format.groups import Group
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.manifest import Manifest, read_manifest
 from streamshard.storage import conditional
 from streamshard.storage.store import Store
@@ -16,10 +16,10 @@ from streamshard.writing.groups import with_group
 from streamshard.writing.shards import Written
 
 
-def publish(store: Store, base: Manifest, index: tuple[str, ...], written: Sequence[Written]) -> Group:
+def publish(store: Store, base: Manifest, index: tuple[str, ...], written: Sequence[Written]) -> FieldGroup:
     """Adds the group whose files were made for the shards of `base`. Other adds may have come between."""
     about = functools.reduce(summary.merge, (one.summary for one in written))
-    group, files = Group(tuple(about.schema.names), index, added=True), [one.shard.name for one in written]
+    group, files = FieldGroup(tuple(about.schema.names), index, added=True), [one.shard.name for one in written]
 
     def attempt(unsure: bool) -> bytes | None:
         current = read_manifest(store)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamshard.format.block import OpenBlock
 from streamshard.format.conformance import Types
-from streamshard.format.groups import side_by_side
+from streamshard.format.field_groups import side_by_side
 from streamshard.format.nested import Ints, children_of, join_struct
 
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2 as pb
 from streamshard.errors import CorruptDataError, NotFoundError, StreamshardError
-from streamshard.format import block, conformance, groups, shard, summary
-from streamshard.format.groups import Group
+from streamshard.format import block, conformance, field_groups, shard, summary
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import MAX_LENGTH, Indexing
 from streamshard.format.nested import Ints, find, offsets_of, type_at
 from streamshard.storage.failures import NoBucketError
@@ -70,7 +70,7 @@ class Manifest:
     ancestors: tuple[int, ...] = ()
     classes: tuple[str, ...] = ()
     appends: tuple[bytes, ...] = ()
-    groups: tuple[Group, ...] = ()  # After the first. The `summary` has their fields too.
+    groups: tuple[FieldGroup, ...] = ()  # After the first. The `summary` has their fields too.
 
     @property
     def samples(self) -> int:
@@ -252,7 +252,7 @@ def _from_message(message: pb.Manifest) -> Manifest:
         tuple(message.ancestors),
         tuple(message.classes),
         tuple(message.appends),
-        tuple(Group(tuple(one.fields), tuple(one.index), one.added) for one in message.groups),
+        tuple(FieldGroup(tuple(one.fields), tuple(one.index), one.added) for one in message.groups),
     )
     vars(manifest)["blocks"] = blocks
     return manifest
@@ -270,7 +270,7 @@ def _check(manifest: Manifest) -> None:
     kind, indexing = manifest.summary.type, manifest.indexing
     if not conformance.is_storable(kind):
         raise ValueError("its schema has a type that cannot be stored")
-    groups.check(manifest.groups, kind, manifest.shards)
+    field_groups.check(manifest.groups, kind, manifest.shards)
     if len(set(manifest.index_fields)) - len(set(indexing.fields)) < sum(len(one.index) for one in manifest.groups):
         raise ValueError("a field is indexed twice")
     if indexing.length_scale is not None and not 0 < indexing.length_scale < math.inf:

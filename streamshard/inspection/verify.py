@@ -15,7 +15,7 @@ import pyarrow as pa
 from streamshard.batching.columns import read_column
 from streamshard.batching.fields import describe_fields
 from streamshard.errors import CorruptDataError, InputError, NotFoundError
-from streamshard.format import block, conformance, groups, indexing, shard
+from streamshard.format import block, conformance, field_groups, indexing, shard
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import offsets_of, pick
 from streamshard.format.schema import cast, concat
@@ -42,8 +42,8 @@ class Damage:
 
 def find_damage(store: Store, contents: Manifest, progress: Callable[[int], None] = lambda _: None) -> Iterator[Damage]:
     """Checks every shard, a few MiB at a time. `progress` gets the size of each file that is done."""
-    fields = groups.fields_of(contents.summary.type, contents.groups)
-    summaries = [groups.summary_of(contents.summary, set(own)) for own in fields]
+    fields = field_groups.fields_of(contents.summary.type, contents.groups)
+    summaries = [field_groups.summary_of(contents.summary, set(own)) for own in fields]
     indexes = [contents.indexing, *(indexing.Indexing(fields=group.index) for group in contents.groups)]
     for entry, first_block in zip(contents.shards, contents.first_blocks.tolist(), strict=False):
         first = int(contents.first_samples[first_block])
@@ -52,7 +52,7 @@ def find_damage(store: Store, contents: Manifest, progress: Callable[[int], None
         for number in range(len(entry.blocks)):
             pieces = [file.read_block(number) for file in files]
             # An index may be of a field that another group holds.
-            rows = None if any(piece is None for piece in pieces) else groups.side_by_side(pieces)
+            rows = None if any(piece is None for piece in pieces) else field_groups.side_by_side(pieces)
             for file in files:
                 file.check_index(number, rows)
         for file in files:

@@ -105,7 +105,7 @@ def check_phase_steps(loader: Loader, accumulation: int, max_steps: int, last_st
     """
     dataset = loader.dataset
     phases = dataset.recipe.phases if dataset.recipe else ()
-    batches = dataset.planner.layout.turns
+    batches = dataset.planner.layout.microsteps
     if batches == accumulation or not any(phase.steps or phase.ramp for phase in phases):
         return
     # A limit that the recipe reaches shows that the user has counted batches. A run under way keeps its count.

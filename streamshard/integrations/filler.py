@@ -21,7 +21,7 @@ def telling_filler(loader: Loader, batches: Iterator[Any]) -> Iterator[tuple[Any
     planner = dataset.planner
     has_filler = planner.epoch(start).has_filler
     # An epoch has filler only in its last step. A recipe may have it wherever an edit has cut a round short.
-    earliest = 0 if dataset.recipe else length - planner.layout.turns
+    earliest = 0 if dataset.recipe else length - planner.layout.microsteps
     for step, batch in enumerate(batches, start.step):
         planned = has_filler and step >= earliest and max(planner.ids(start, step, dataset.rank)[1]) < 0
         yield batch, planned or is_filler(batch)

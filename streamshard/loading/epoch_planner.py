@@ -168,7 +168,7 @@ class EpochPlanner(Planner):
             )
         if taken.legs:
             epoch = self.epoch(position)
-            if position.step > (steps := epoch.first_step + epoch.plan.steps * self.layout.turns):
+            if position.step > (steps := epoch.first_step + epoch.plan.steps * self.layout.microsteps):
                 raise CursorMismatchError(f"The cursor is damaged: it is at step {position.step:,} of {steps:,}.")
         return position
 

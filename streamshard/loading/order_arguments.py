@@ -107,7 +107,7 @@ def layout_arguments(layout: Layout, source: Source | None) -> dict[str, Any]:
     multiple = max((limit.multiple for limit in limits), default=1)
     arguments = {
         "world_size": layout.world_size,
-        "virtual_ranks": layout.virtual_ranks * (layout.turns > 1),
+        "virtual_ranks": layout.virtual_ranks * (layout.microsteps > 1),
         "batch_size": list(sizes) if len(set(sizes)) > 1 else sizes[0],
         "max_tokens": {limit.name: limit.most for limit in limits} if by_name else layout.max_tokens,
         "pad_to_multiple_of": multiple * (multiple > 1),

@@ -113,7 +113,7 @@ class RecipePlan:
             for number, phase in enumerate(self.phases):
                 with self.recipe.at("phases", number):
                     start, end = timeline.bounds[number : number + 2]
-                    if end * phase.layout.turns > MAX_STEPS or (phase.ramp > end - start and not origin.history):
+                    if end * phase.layout.microsteps > MAX_STEPS or (phase.ramp > end - start and not origin.history):
                         raise SettingsError(
                             f"Its {end - start:,} steps are fewer than its ramp, or end past {MAX_STEPS:,}."
                         )
@@ -157,8 +157,8 @@ class RecipePlan:
                     step = period.start + max(0, limit - before) * (period.end - period.start) // (after - before)
                     with self.recipe.at("max_passes"):
                         raise SettingsError(
-                            f"The source {name!r} would exceed max_passes={most:g} at step {step * run.turns:,} of "
-                            f"{run.length(0):,}. Lower its weight, shorten the run, or raise max_passes."
+                            f"The source {name!r} would exceed max_passes={most:g} at step {step * run.microsteps:,} "
+                            f"of {run.length(0):,}. Lower its weight, shorten the run, or raise max_passes."
                         )
         now = self.cursor(run, run.first_step)
         changes = max(map(len, run.repackings))

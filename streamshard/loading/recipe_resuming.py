@@ -74,25 +74,27 @@ def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
 
 def _unedited(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int] | None:
     """The cursor's own origin and step, if this recipe gives the same batches up to the end of the round under way."""
-    round, (step, turns), layout = taken.round, taken.step, plan.phases[0].layout
-    if not taken.so_far or ((turns or taken.origin.turns) and round.legs[-1].layout.turns != layout.turns):
+    round, (step, microsteps), layout = taken.round, taken.step, plan.phases[0].layout
+    if not taken.so_far or (
+        (microsteps or taken.origin.microsteps) and round.legs[-1].layout.microsteps != layout.microsteps
+    ):
         return None
     advanced = dict(zip((one.name for one in taken.origin.sources), taken.advanced, strict=True))
     origin = replace(plan.with_new_sources(taken.origin), known=(round.first_step, advanced))
     run, end = plan.run(origin), round.first_step + round.steps
     is_same = run.steps >= end and run.digest_up_to(end) == taken.so_far
-    return (origin, step * layout.turns + turns) if is_same else None
+    return (origin, step * layout.microsteps + microsteps) if is_same else None
 
 
 def _edited(plan: RecipePlan, taken: RecipeCursor, grown: list[str]) -> tuple[Origin, int]:
     timeline = Timeline(plan.population, plan.phases, plan.recipe.by, taken.origin.history)
     phase = plan.phases[timeline.phase_at(taken.step[0])]
     origin, step = edits.origin_at(taken, phase, keep_layout=taken.whole == plan.digest)
-    if step > (steps := timeline.bounds[-1] * phase.layout.turns):
+    if step > (steps := timeline.bounds[-1] * phase.layout.microsteps):
         raise CursorMismatchError(f"The cursor is at step {step:,}, and the recipe ends at {steps:,}. Add a phase.")
     interrupted = dict(origin.interrupted.counts) if origin.interrupted else {}
     if missing := [name for name in interrupted if name not in plan.names]:
-        end = (taken.round.first_step + taken.round.steps) * phase.layout.turns
+        end = (taken.round.first_step + taken.round.steps) * phase.layout.microsteps
         raise CursorMismatchError(
             f"The cursor is inside a round that ends at about step {end:,} and mixes in "
             f"{', '.join(missing)}. Keep such a source listed until then, with no weight."
@@ -112,7 +114,7 @@ def _refuse_idle_edit(plan: RecipePlan, taken: RecipeCursor, run: RecipeRun, ste
     if not run.interrupted or run.resumes_at < run.steps or taken.weights == plan.weights_digest:
         return
     counts = np.array([dict(taken.round.counts).get(name, 0) for name in plan.names])
-    periods = list(run.timeline.periods(step // run.turns, 0))
+    periods = list(run.timeline.periods(step // run.microsteps, 0))
     # Without a digest of the weights, a later phase with other shares is no sign of an edit.
     for period in periods if taken.weights else periods[:1]:
         wanted = counts.sum() * run.timeline.row_shares(plan.phases[period.phase], period.shares)
@@ -121,8 +123,8 @@ def _refuse_idle_edit(plan: RecipePlan, taken: RecipeCursor, run: RecipeRun, ste
         if (abs(wanted - counts) > 1 + chance).any():
             raise CursorMismatchError(
                 f"The new weights would never apply. The round under way keeps its own and, with this layout, lasts "
-                f"until step {run.resumes_at * run.turns:,}, but the recipe ends at step {run.length(0):,}. Make the "
-                "recipe longer than that, go on with more ranks or larger batches, or keep the old weights."
+                f"until step {run.resumes_at * run.microsteps:,}, but the recipe ends at step {run.length(0):,}. "
+                "Make the recipe longer than that, go on with more ranks or larger batches, or keep the old weights."
             )
 
 
@@ -143,7 +145,8 @@ def _changes(plan: RecipePlan, taken: RecipeCursor, grown: list[str], run: Recip
         shares = _as_shares(dict(zip(plan.names, period.counts.tolist(), strict=True)))
         yield f"The shares of rows were {_as_shares(dict(round.counts))} and are now {shares}."
     if run.interrupted and run.periods:
-        yield f"The round under way ends first, so the new recipe applies from step {run.resumes_at * run.turns:,}."
+        first_step = run.resumes_at * run.microsteps
+        yield f"The round under way ends first, so the new recipe applies from step {first_step:,}."
     elif run.interrupted:
         yield f"The round under way, with {_as_shares(dict(round.counts))} of its rows, lasts to the end of the run."
 

@@ -17,8 +17,8 @@ from streamshard.batching.columns import Samples
 from streamshard.batching.gathers import Picks
 from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.errors import StreamshardError
+from streamshard.order.extents import spread
 from streamshard.order.packing import Pieces
-from streamshard.order.runs import spread
 from streamshard.source.fetch import load
 from streamshard.source.source import Source
 

@@ -19,10 +19,10 @@ from streamshard.errors import CorruptDataError
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.loading.background import Background
 from streamshard.order.epoch import Epoch, Lane
+from streamshard.order.extents import spread
 from streamshard.order.geometry import LARGE_SAMPLE
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.run import RecipeRun
-from streamshard.order.runs import spread
 from streamshard.source.catalog import Catalog
 from streamshard.source.fetch import Held, load
 from streamshard.source.source import Source

@@ -79,11 +79,11 @@ class Cursor:
         """Where a run with this layout goes on: in the last leg if it can keep its plan, and otherwise in a new one."""
         if self.legs:
             *earlier, last = self.legs
-            groups, partial = divmod(last.steps, last.layout.turns)
+            groups, partial = divmod(last.steps, last.layout.microsteps)
             if last.layout == layout:
                 return Position(self.epoch, self.step, tuple(earlier))
             if not partial and replace(last.layout, world_size=layout.world_size) == layout:
-                return Position(self.epoch, self.step - last.steps + groups * layout.turns, tuple(earlier))
+                return Position(self.epoch, self.step - last.steps + groups * layout.microsteps, tuple(earlier))
         return Position(self.epoch, self.step, self.legs)
 
 

@@ -8,26 +8,26 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.by_length import BATCH_COST, costs, wide_classes
+from streamshard.order.extents import at_most, interleave, partial_pass, spread, weighted_draws
 from streamshard.order.footprint import drawn_bytes, is_stored_by_length
 from streamshard.order.geometry import BOOKKEEPING, SMALLEST_DEFAULT_BUFFER
 from streamshard.order.hashing import key_of, permutation
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion
-from streamshard.order.runs import at_most, interleave, partial_pass, spread, weighted_draws
-from streamshard.order.selection import Runs, Selection
+from streamshard.order.selection import Extents, Selection
 from streamshard.order.settings import Layout, Measure, Settings
-from streamshard.order.tape import RunTape
+from streamshard.order.tape import ExtentTape
 
 CLUSTERS = 16  # In a pool of data that is stored by length.
 _CLUSTER_BLOCKS = 24
-_LARGEST_RUN = 8  # Times the samples of a usual run. Cutting runs to this reads at most an eighth more.
-_MOST_RUNS = 1 << 19  # Beyond this many, the neighbouring blocks of a repeated dataset count as one...
+_LARGEST_EXTENT = 8  # Times the samples of a usual extent. Cutting extents to this reads at most an eighth more.
+_MOST_EXTENTS = 1 << 19  # Beyond this many, the neighbouring blocks of a repeated dataset count as one...
 _JOINED_BYTES = 4 << 20  # ...of up to this size.
 
 
 @dataclass(frozen=True)
 class _Rules:
-    """How runs are made: `largest` is the most samples in one, and blocks of like length travel `cluster` at a time."""
+    """An extent has at most `largest` samples, and blocks of like length travel `cluster` at a time."""
 
     key: int
     shuffle: bool
@@ -35,32 +35,32 @@ class _Rules:
     cluster: int
 
 
-def draw_tape(population: Population, settings: Settings, layout: Layout, key: int) -> RunTape:
+def draw_tape(population: Population, settings: Settings, layout: Layout, key: int) -> ExtentTape:
     pairs = list(zip(population.selections, population.portions, strict=True))
     total = sum(population.each(lambda pair: drawn_bytes(*pair), pairs))
     item_bytes = total // max(1, population.size) + BOOKKEEPING
     # One block of tiny samples among blocks of huge ones would fill pools by itself. To packing they weigh the same.
     block_bytes = max((one.index.block_bytes for one, portion in pairs if portion.size), default=0)
-    largest = _LARGEST_RUN * max(1, block_bytes // item_bytes) if settings.shuffle and not settings.pack else 2**31
+    largest = _LARGEST_EXTENT * max(1, block_bytes // item_bytes) if settings.shuffle and not settings.pack else 2**31
     pool_blocks = (layout.buffer_size or SMALLEST_DEFAULT_BUFFER) // max(1, block_bytes)
     cluster = min(_CLUSTER_BLOCKS, pool_blocks // CLUSTERS) * (settings.bucket and settings.shuffle)
     measure = layout.budget
 
-    def draw(part: int) -> tuple[Selection, Runs, int, int, int]:
+    def draw(part: int) -> tuple[Selection, Extents, int, int, int]:
         selection, portion = pairs[part]
         clustered = cluster if cluster > 1 and portion.shares is None and is_stored_by_length(selection) else 0
         rules = _Rules(key_of(key, part), settings.shuffle, largest, clustered)
         quota, cost = _quota(selection, portion, settings, measure), 0
         if quota is None:
-            selection, runs = _draw(selection, portion, rules)
+            selection, extents = _draw(selection, portion, rules)
         else:
-            selection, runs, cost = _draw_up_to(quota, measure, selection, portion, rules, key)
-        runs["part"] = part
-        return selection, runs, clustered, quota or 0, cost - (quota or 0)
+            selection, extents, cost = _draw_up_to(quota, measure, selection, portion, rules, key)
+        extents["part"] = part
+        return selection, extents, clustered, quota or 0, cost - (quota or 0)
 
     selections, by_part, clusters, quotas, excess = zip(*population.each(draw, range(len(pairs))), strict=True)
-    runs = by_part[0] if len(pairs) == 1 else interleave(list(by_part), settings.shuffle)
-    tape = RunTape(population, selections, runs, key, item_bytes)
+    extents = by_part[0] if len(pairs) == 1 else interleave(list(by_part), settings.shuffle)
+    tape = ExtentTape(population, selections, extents, key, item_bytes)
     tape.planned_size, tape.cluster = population.size, max(clusters)
     if measure and any(quotas):
         # A dataset with no quota costs the same in every epoch.
@@ -72,30 +72,30 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
     return tape
 
 
-def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Selection, Runs]:
+def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Selection, Extents]:
     if portion.shares is not None:
         selection = Selection(selection.index, portion.draw_in_parts(rules.key))
         return selection, weighted_draws(selection, rules.key, rules.shuffle, rules.largest)
     passes, rest = divmod(portion.size, max(1, portion.count))
-    together = min(passes * len(selection.counts) // _MOST_RUNS + 1, _JOINED_BYTES // selection.index.block_bytes)
-    if passes > _LARGEST_RUN and together > 1:
+    together = min(passes * len(selection.counts) // _MOST_EXTENTS + 1, _JOINED_BYTES // selection.index.block_bytes)
+    if passes > _LARGEST_EXTENT and together > 1:
         selection = selection.joined(together)
-    runs = selection.runs(np.arange(len(selection.counts)))
+    extents = selection.extents(np.arange(len(selection.counts)))
     if rules.cluster:
         return selection, _in_clusters(selection, passes, rest, rules)
-    if passes <= _LARGEST_RUN or together <= 1:
-        runs = at_most(runs, rules.largest)
-    order = spread(rules.key, len(runs), times=passes) if rules.shuffle else np.tile(np.arange(len(runs)), passes)
+    if passes <= _LARGEST_EXTENT or together <= 1:
+        extents = at_most(extents, rules.largest)
+    order = spread(rules.key, len(extents), times=passes) if rules.shuffle else np.tile(np.arange(len(extents)), passes)
     if not rest:
-        return selection, runs.take(order)
-    last = partial_pass(runs, spread(key_of(rules.key, "rest"), len(runs)), rest, rules.key, rules.shuffle)
-    return selection, np.concatenate([runs.take(order), last])
+        return selection, extents.take(order)
+    last = partial_pass(extents, spread(key_of(rules.key, "rest"), len(extents)), rest, rules.key, rules.shuffle)
+    return selection, np.concatenate([extents.take(order), last])
 
 
-def _in_clusters(selection: Selection, passes: int, rest: int, rules: _Rules) -> Runs:
+def _in_clusters(selection: Selection, passes: int, rest: int, rules: _Rules) -> Extents:
     """For data that is stored by length: blocks of one length class come together, so that a batch draws on several."""
-    runs, by_pass = selection.runs(np.arange(len(selection.counts))), []
-    classes, count = wide_classes(selection.mean_lengths()), len(runs)
+    extents, by_pass = selection.extents(np.arange(len(selection.counts))), []
+    classes, count = wide_classes(selection.mean_lengths()), len(extents)
     bounds = np.linspace(0, count, -(-count // rules.cluster) + 1).astype(np.int64)
     for number in range(passes + bool(rest)):
         key = key_of(rules.key, number)
@@ -103,8 +103,8 @@ def _in_clusters(selection: Selection, passes: int, rest: int, rules: _Rules) ->
         clusters = spread(key, len(bounds) - 1, strata=CLUSTERS)
         by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
         order = by_class[spans(bounds[clusters], np.diff(bounds)[clusters])]
-        by_pass.append(runs[order] if number < passes else partial_pass(runs, order, rest, key, True))
-    return np.concatenate([runs[:0], *by_pass])
+        by_pass.append(extents[order] if number < passes else partial_pass(extents, order, rest, key, True))
+    return np.concatenate([extents[:0], *by_pass])
 
 
 def _quota(selection: Selection, portion: Portion, settings: Settings, measure: Measure) -> int | None:
@@ -126,27 +126,27 @@ def _quota(selection: Selection, portion: Portion, settings: Settings, measure: 
 
 def _draw_up_to(
     quota: int, measure: Measure, selection: Selection, portion: Portion, rules: _Rules, key: int
-) -> tuple[Selection, Runs, int]:
+) -> tuple[Selection, Extents, int]:
     """Draws too many samples and leaves out the last, and gives their cost.
 
     Tokens end with the sample that reaches the quota, since it can be cut. Any other cost ends before that one.
     """
     more = 0
     while True:
-        drawn, runs = _draw(selection, portion.resized(portion.size + more), rules)
-        # Interleaving scatters the runs that it cuts, which would change the samples that were counted in the last.
-        runs["scattered"] |= rules.shuffle
-        totals = offsets_of(drawn.costs_of(runs, key, measure))
+        drawn, extents = _draw(selection, portion.resized(portion.size + more), rules)
+        # Interleaving scatters the extents that it cuts, which would change the samples that were counted in the last.
+        extents["scattered"] |= rules.shuffle
+        totals = offsets_of(drawn.costs_of(extents, key, measure))
         if totals[-1] >= quota:
             break
         more = 2 * more + 1 + portion.size * (quota - int(totals[-1])) // quota
     # Samples without tokens stay, so that a whole pass is whole.
-    runs = runs[: len(runs) if totals[-1] == quota else np.searchsorted(totals, quota)].copy()
-    if totals[len(runs)] == quota:
-        return drawn, runs, quota
-    inside: Ints = totals[len(runs) - 1] + offsets_of(
-        costs(drawn.index.sizes(drawn.ids(runs[-1:], key), measure), measure)
+    extents = extents[: len(extents) if totals[-1] == quota else np.searchsorted(totals, quota)].copy()
+    if totals[len(extents)] == quota:
+        return drawn, extents, quota
+    inside: Ints = totals[len(extents) - 1] + offsets_of(
+        costs(drawn.index.sizes(drawn.ids(extents[-1:], key), measure), measure)
     )
     kept = int(np.searchsorted(inside, quota) if measure is None else np.searchsorted(inside, quota, "right") - 1)
-    runs["count"][-1] = kept = max(kept, int(len(runs) == 1))
-    return drawn, runs[runs["count"] > 0], int(inside[kept])
+    extents["count"][-1] = kept = max(kept, int(len(extents) == 1))
+    return drawn, extents[extents["count"] > 0], int(inside[kept])

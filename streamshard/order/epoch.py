@@ -57,7 +57,7 @@ class Epoch:
     def _plan_the_rest(self, steps: int, layout: Layout, key: int) -> Plan:
         """The plan for another layout, of what the present one has left after these steps."""
         plan, settings, budget = self.plan, self.settings, self.plan.layout.budget
-        if steps > plan.steps * plan.layout.turns:
+        if steps > plan.steps * plan.layout.microsteps:
             raise CursorMismatchError("The cursor is damaged: it has taken more steps than its epoch has.")
         huge = plan.geometry.teams * plan.geometry.lanes > _FEW_POOLS
         if huge and budget and budget == layout.budget and not plan.schedule.dropped:
@@ -78,16 +78,16 @@ class Epoch:
 
     def length(self, rank: int) -> int:
         """A rank's steps in the whole epoch, with those of earlier legs."""
-        turns = self.layout.turns
-        steps = self.plan.steps * turns
+        microsteps = self.layout.microsteps
+        steps = self.plan.steps * microsteps
         if steps and self.settings.tail == "uneven":
-            steps -= int((self.plan.schedule.ending[1, rank * turns : (rank + 1) * turns] == 0).sum())
+            steps -= int((self.plan.schedule.ending[1, rank * microsteps : (rank + 1) * microsteps] == 0).sum())
         return self.first_step + steps
 
     def place(self, step: int, rank: int) -> tuple[int, int]:
         """The step of the plan, and the virtual rank, that a real rank's step stands for."""
-        plan_step, turn = divmod(step - self.first_step, self.layout.turns)
-        return plan_step, rank * self.layout.turns + turn
+        plan_step, microstep = divmod(step - self.first_step, self.layout.microsteps)
+        return plan_step, rank * self.layout.microsteps + microstep
 
     def key_at(self, step: int, rank: int) -> int:
         """Seeds the transforms of one batch, alike at every world size that has the same virtual ranks."""
@@ -96,15 +96,15 @@ class Epoch:
     def lanes(self, steps: range, rank: int) -> list[Lane]:
         """The lane of each of the first steps. The steps after them repeat this list."""
         lanes = self.plan.geometry.lanes
-        places = (self.place(step, rank) for step in steps[: lanes * self.layout.turns])
+        places = (self.place(step, rank) for step in steps[: lanes * self.layout.microsteps])
         return [(self.plan.team_of(virtual), plan_step % lanes) for plan_step, virtual in places]
 
     def batches(self, steps: range, rank: int, lane: Lane) -> Iterator[RankBatches]:
         """A rank's batches at those of the steps that come from one lane, a pool at a time."""
-        plan, turns = self.plan, self.layout.turns
+        plan, microsteps = self.plan, self.layout.microsteps
         for number in plan.pools_from(self.place(steps.start, rank)[0], *lane):
             ranks, real_steps = np.array(plan.ranks_of(number)), self._real_steps(number)
-            wanted = (ranks // turns == rank) & (real_steps >= steps.start) & (real_steps < steps.stop)
+            wanted = (ranks // microsteps == rank) & (real_steps >= steps.start) & (real_steps < steps.stop)
             wanted &= (real_steps - steps.start) % steps.step == 0
             if not wanted.any():
                 continue
@@ -122,7 +122,7 @@ class Epoch:
     def _real_steps(self, pool: int) -> Ints:
         """The step of a real rank at which each of a pool's batches comes, as a table of steps by virtual ranks."""
         steps, ranks = np.array(self.plan.steps_of(pool), np.int64), np.array(self.plan.ranks_of(pool))
-        return np.asarray(self.first_step + steps[:, None] * self.layout.turns + ranks % self.layout.turns)
+        return np.asarray(self.first_step + steps[:, None] * self.layout.microsteps + ranks % self.layout.microsteps)
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
         """Each sample's `_source` and `_id`."""
@@ -132,8 +132,8 @@ class Epoch:
         """The step and the rank of each batch of the last leg that has a sample."""
         for pool, batch in self.plan.find(sample):
             step, rank = divmod(batch, len(self.plan.ranks_of(pool)))
-            real_rank, turn = divmod(self.plan.ranks_of(pool)[rank], self.layout.turns)
-            yield self.first_step + self.plan.steps_of(pool)[step] * self.layout.turns + turn, real_rank
+            real_rank, microstep = divmod(self.plan.ranks_of(pool)[rank], self.layout.microsteps)
+            yield self.first_step + self.plan.steps_of(pool)[step] * self.layout.microsteps + microstep, real_rank
 
     def deliveries(self) -> Iterator[tuple[Ints, Ints]]:
         """For each pool of an epoch that is not packed: the step of each sample in the last leg, and its id."""

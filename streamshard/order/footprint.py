@@ -62,7 +62,7 @@ def is_stored_by_length(selection: Selection) -> bool:
     means = np.sort(selection.mean_lengths()[:: blocks // _FEW_BLOCKS])
     if 10 * means[len(means) * 9 // 10] <= 13 * means[len(means) // 10]:
         return False
-    runs = selection.runs(evenly(_BLOCKS_MEASURED, blocks))
-    lengths = np.split(selection.index.lengths(selection.ids(runs, 0)), np.cumsum(runs["count"])[:-1])
+    extents = selection.extents(evenly(_BLOCKS_MEASURED, blocks))
+    lengths = np.split(selection.index.lengths(selection.ids(extents, 0)), np.cumsum(extents["count"])[:-1])
     quartiles = np.array([np.sort(own)[[len(own) // 4, len(own) * 3 // 4]] for own in lengths])
     return bool(2 * (10 * quartiles[:, 1] <= 11 * quartiles[:, 0]).sum() > _BLOCKS_MEASURED)

@@ -60,10 +60,10 @@ def pack(lengths: Ints, width: int, whole: bool, vary: bool = False) -> Pieces:
 
 def _best_fit(falling: Ints, started: Ints, empty: int, width: int) -> Ints:
     """The row of each length, or -1. Rows with equal gaps are filled together, as are samples of equal length."""
-    runs: dict[int, list[tuple[int, int]]] = {width: [(len(started), empty)]} if empty else {}
+    rows_by_gap: dict[int, list[tuple[int, int]]] = {width: [(len(started), empty)]} if empty else {}
     for row, gap in enumerate(started.tolist()):
-        runs.setdefault(gap, []).append((row, 1))
-    gaps, moves = sorted(runs), [0, 0, 0]
+        rows_by_gap.setdefault(gap, []).append((row, 1))
+    gaps, moves = sorted(rows_by_gap), [0, 0, 0]
     firsts = np.flatnonzero(np.diff(falling, prepend=0))
     for length, left in zip(falling[firsts].tolist(), np.diff(firsts, append=len(falling)).tolist(), strict=True):
         while left:
@@ -72,7 +72,7 @@ def _best_fit(falling: Ints, started: Ints, empty: int, width: int) -> Ints:
                 moves += (-1, 1, left)
                 break
             gap = gaps[place]
-            alike = runs[gap]
+            alike = rows_by_gap[gap]
             row, count = alike.pop()
             each = gap // length if gap < left * length else left
             used = count if count * each <= left else left // each
@@ -81,12 +81,12 @@ def _best_fit(falling: Ints, started: Ints, empty: int, width: int) -> Ints:
             if used < count:
                 alike.append((row + used, count - used))
             elif not alike:
-                del gaps[place], runs[gap]
+                del gaps[place], rows_by_gap[gap]
             gap -= each * length
-            if gap in runs:
-                runs[gap].append((row, used))
+            if gap in rows_by_gap:
+                rows_by_gap[gap].append((row, used))
             elif gap:
-                runs[gap] = [(row, used)]
+                rows_by_gap[gap] = [(row, used)]
                 bisect.insort(gaps, gap)
     first_rows, used_rows, per_row = np.array(moves, np.int64).reshape(-1, 3).T
     return np.repeat(spans(first_rows, used_rows), np.repeat(per_row, used_rows))

@@ -33,9 +33,9 @@ class Remainder(Tape):
 
     def __init__(self, plan: Plan, steps: int) -> None:
         self._plan = plan
-        whole, extra = divmod(steps, plan.layout.turns)
+        whole, extra = divmod(steps, plan.layout.microsteps)
         # The steps that each virtual rank has taken.
-        self._taken = whole + (np.arange(plan.layout.virtual_ranks) % plan.layout.turns < extra)
+        self._taken = whole + (np.arange(plan.layout.virtual_ranks) % plan.layout.microsteps < extra)
         self._unseen: dict[int, Ints] = {}
         self._leftovers = [one for one in self._find_leftovers(whole) if one.size]
         self._starts = offsets_of(np.array([one.size for one in self._leftovers], np.int64))

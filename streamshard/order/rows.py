@@ -15,7 +15,7 @@ from streamshard.order.hashing import key_of, permutation
 from streamshard.order.packing import Pieces, pack
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.settings import Settings
-from streamshard.order.tape import RunTape, Tape
+from streamshard.order.tape import ExtentTape, Tape
 from streamshard.order.versions import OrderRules
 
 _COUNTED_AT_ONCE = 256
@@ -44,7 +44,7 @@ def rows_of(samples: Tape, settings: Settings, rules: OrderRules, key: int) -> P
     """Packs a tape. Datasets that are packed whole and those that are cut each have rows of their own."""
     if not settings.whole_parts:
         return RowTape(samples, settings, rules, key)
-    assert isinstance(samples, RunTape)
+    assert isinstance(samples, ExtentTape)
     others = [part for part in range(len(samples.population.indexes)) if not settings.packs_whole(part)]
     whole = RowTape(samples.only(settings.whole_parts), replace(settings, pack_whole=True), rules, key_of(key, "whole"))
     cut = RowTape(samples.only(others), settings, rules, key)

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 _MEASURED_AT_ONCE = 1 << 20
 _GOLDEN = 40_503  # 0.618 of 2^16: the stride whose multiples spread most evenly.
 
-# A run is `count` of the samples that a selection has in one block, from `start` on. They are in stored order or, if
-# `scattered`, in one that roams over the block. `part` says which selection of a tape is meant.
-RUN = np.dtype([("part", "i4"), ("block", "i4"), ("start", "i4"), ("count", "i4"), ("scattered", "?")])
-Runs = np.ndarray[tuple[int], np.dtype[np.void]]
+# An extent is `count` of the samples that a selection has in one block, from `start` on. They are in stored order or,
+# if `scattered`, in one that roams over the block. `part` says which selection of a tape is meant.
+EXTENT = np.dtype([("part", "i4"), ("block", "i4"), ("start", "i4"), ("count", "i4"), ("scattered", "?")])
+Extents = np.ndarray[tuple[int], np.dtype[np.void]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,17 +137,17 @@ class Selection:
         joined._parts = self, together
         return joined
 
-    def runs(self, blocks: Ints) -> Runs:
-        """Each of these blocks as one run."""
-        runs = np.zeros(len(blocks), RUN)
-        runs["block"], runs["count"] = blocks, self.counts[blocks]
-        return runs
+    def extents(self, blocks: Ints) -> Extents:
+        """Each of these blocks as one extent."""
+        extents = np.zeros(len(blocks), EXTENT)
+        extents["block"], extents["count"] = blocks, self.counts[blocks]
+        return extents
 
-    def ids(self, runs: Runs, key: int) -> Ints:
-        """The samples of these runs, end to end. The key decides where scattered runs begin to roam."""
-        blocks, counts = runs["block"], runs["count"]
-        places = spans(runs["start"], counts)
-        if (scattered := runs["scattered"]).any():
+    def ids(self, extents: Extents, key: int) -> Ints:
+        """The samples of these extents, end to end. The key decides where scattered extents begin to roam."""
+        blocks, counts = extents["block"], extents["count"]
+        places = spans(extents["start"], counts)
+        if (scattered := extents["scattered"]).any():
             sizes = self.counts[blocks].astype(np.int64)
             strides = np.where(scattered, sizes * _GOLDEN >> 16, 1)
             while (shared := np.gcd(strides, sizes) > 1).any():
@@ -161,7 +161,7 @@ class Selection:
         """The cost of each block. This takes one pass over the lengths, unless the dataset has stored the result."""
         if measure not in self._costs:
             self._costs[measure] = self._known_costs(measure) or self._measure(
-                self.runs(np.arange(len(self.counts))), 0, measure
+                self.extents(np.arange(len(self.counts))), 0, measure
             )
         return self._costs[measure]
 
@@ -175,16 +175,16 @@ class Selection:
             return self._ids.stored_costs(measure)
         return self.index.stored_costs(measure) if self._ids is None and self.index.stored_costs else None
 
-    def costs_of(self, runs: Runs, key: int, measure: Measure) -> Ints:
-        """The cost of each run. Lengths are read for those that are only part of a block."""
-        partial = runs["count"] < self.counts[runs["block"]]
-        sums = np.zeros(len(runs), np.int64) if partial.all() else self.costs(measure).sums[runs["block"]]
-        sums[partial] = self._measure(runs[partial], key, measure).sums
+    def costs_of(self, extents: Extents, key: int, measure: Measure) -> Ints:
+        """The cost of each extent. Lengths are read for those that are only part of a block."""
+        partial = extents["count"] < self.counts[extents["block"]]
+        sums = np.zeros(len(extents), np.int64) if partial.all() else self.costs(measure).sums[extents["block"]]
+        sums[partial] = self._measure(extents[partial], key, measure).sums
         return sums
 
-    def _measure(self, runs: Runs, key: int, measure: Measure) -> Costs:
+    def _measure(self, extents: Extents, key: int, measure: Measure) -> Costs:
         sums, shortest, longest = [np.zeros(0, np.int64)], [], []
-        for some in _a_few_at_a_time(runs):
+        for some in _a_few_at_a_time(extents):
             sizes = self.index.sizes(self.ids(some, key), measure)
             sums.append(np.add.reduceat(costs(sizes, measure), offsets_of(some["count"])[:-1]))
             shortest.append(sizes.min(-1))
@@ -198,7 +198,7 @@ def extremes(shortest: list[Any], longest: list[Any], measure: Measure) -> tuple
     return np.min(shortest or none, axis=0), np.max(longest or none, axis=0)
 
 
-def _a_few_at_a_time(runs: Runs) -> Iterator[Runs]:
-    offsets = offsets_of(runs["count"])
+def _a_few_at_a_time(extents: Extents) -> Iterator[Extents]:
+    offsets = offsets_of(extents["count"])
     limits = np.arange(_MEASURED_AT_ONCE, offsets[-1], _MEASURED_AT_ONCE)
-    return filter(len, np.split(runs, np.searchsorted(offsets[:-1], limits)))
+    return filter(len, np.split(extents, np.searchsorted(offsets[:-1], limits)))

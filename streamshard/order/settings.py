@@ -91,7 +91,7 @@ class Layout:
         return len(self.batch_sizes)
 
     @property
-    def turns(self) -> int:
+    def microsteps(self) -> int:
         """How many virtual ranks each real rank stands for."""
         return self.virtual_ranks // self.world_size
 

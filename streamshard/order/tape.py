@@ -11,7 +11,7 @@ import numpy as np
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.population import Population
 from streamshard.order.rank_batches import RankBatches
-from streamshard.order.selection import Runs, Selection
+from streamshard.order.selection import Extents, Selection
 from streamshard.order.settings import Measure
 
 
@@ -73,31 +73,31 @@ class Tape(ABC):
         return start + int(np.searchsorted(offsets_of(inside), cost - known.costs[nearest]))
 
 
-class RunTape(Tape):
-    """Runs of samples, end to end. `parts` has each selection's dataset, which is by default the one at its place."""
+class ExtentTape(Tape):
+    """Extents end to end. `parts` has each selection's dataset, which is by default the one at its place."""
 
     def __init__(
         self,
         population: Population,
         selections: Sequence[Selection],
-        runs: Runs,
+        extents: Extents,
         key: int,
         item_bytes: int,
         parts: Sequence[int] = (),
     ) -> None:
-        self._selections, self._runs, self._key = selections, runs, key
+        self._selections, self._extents, self._key = selections, extents, key
         self._first_ids = population.first_ids[list(parts or range(len(selections)))]
-        self._starts = offsets_of(runs["count"])
-        self._shortened: dict[int, int] = {}  # The tokens that the last sample of a run goes without, by run.
+        self._starts = offsets_of(extents["count"])
+        self._shortened: dict[int, int] = {}  # The tokens that the last sample of an extent goes without, by extent.
         super().__init__(population, int(self._starts[-1]), item_bytes)
 
     def read(self, start: int, end: int) -> Ints:
         first = int(np.searchsorted(self._starts, start, "right")) - 1
-        runs = self._runs[first : np.searchsorted(self._starts, end)]
-        parts = np.repeat(runs["part"], runs["count"])
+        extents = self._extents[first : np.searchsorted(self._starts, end)]
+        parts = np.repeat(extents["part"], extents["count"])
         ids = np.empty(len(parts), np.int64)
-        for part in np.unique(runs["part"]).tolist():
-            own = self._selections[part].ids(runs[runs["part"] == part], self._key)
+        for part in np.unique(extents["part"]).tolist():
+            own = self._selections[part].ids(extents[extents["part"] == part], self._key)
             ids[parts == part] = own + self._first_ids[part]
         return ids[start - self._starts[first] : end - self._starts[first]]
 
@@ -105,37 +105,39 @@ class RunTape(Tape):
         found = [np.zeros(0, np.int64)]
         for part, (selection, first) in enumerate(zip(self._selections, self._first_ids.tolist(), strict=True)):
             if 0 <= sample - first < selection.index.samples:
-                own = (self._runs["part"] == part) & (self._runs["block"] == selection.block_of(sample - first))
-                positions = spans(self._starts[:-1][own], self._runs["count"][own])
-                found.append(positions[selection.ids(self._runs[own], self._key) == sample - first])
+                own = (self._extents["part"] == part) & (self._extents["block"] == selection.block_of(sample - first))
+                positions = spans(self._starts[:-1][own], self._extents["count"][own])
+                found.append(positions[selection.ids(self._extents[own], self._key) == sample - first])
         return np.concatenate(found)
 
-    def only(self, parts: Sequence[int]) -> RunTape:
+    def only(self, parts: Sequence[int]) -> ExtentTape:
         """The samples of these selections alone, in the same order."""
-        kept = np.isin(self._runs["part"], parts)
-        tape = RunTape(self.population, self._selections, self._runs[kept], self._key, self.item_bytes)
+        kept = np.isin(self._extents["part"], parts)
+        tape = ExtentTape(self.population, self._selections, self._extents[kept], self._key, self.item_bytes)
         tape._first_ids = self._first_ids
-        tape._shortened = {int(kept[:run].sum()): tokens for run, tokens in self._shortened.items() if kept[run]}
+        tape._shortened = {
+            int(kept[:extent].sum()): tokens for extent, tokens in self._shortened.items() if kept[extent]
+        }
         return tape
 
     def shorten_last_samples(self, tokens: Sequence[int]) -> None:
         """Leaves out so many tokens of each dataset's last sample."""
         for part in np.flatnonzero(tokens).tolist():
-            self._shortened[int(np.flatnonzero(self._runs["part"] == part)[-1])] = tokens[part]
+            self._shortened[int(np.flatnonzero(self._extents["part"] == part)[-1])] = tokens[part]
 
     def cut_off(self, start: int, end: int) -> Ints | int:
         tokens = np.zeros(end - start, np.int64)
-        for run, count in self._shortened.items():
-            if start < self._starts[run + 1] <= end:
-                tokens[self._starts[run + 1] - 1 - start] = count
+        for extent, count in self._shortened.items():
+            if start < self._starts[extent + 1] <= end:
+                tokens[self._starts[extent + 1] - 1 - start] = count
         return tokens
 
     def _add_up_costs(self, measure: Measure) -> RunningCosts:
-        sums = np.zeros(len(self._runs), np.int64)
+        sums = np.zeros(len(self._extents), np.int64)
 
         def measure_part(part: int) -> None:
-            own = self._runs["part"] == part if len(self._selections) > 1 else slice(None)
-            sums[own] = self._selections[part].costs_of(self._runs[own], self._key, measure)
+            own = self._extents["part"] == part if len(self._selections) > 1 else slice(None)
+            sums[own] = self._selections[part].costs_of(self._extents[own], self._key, measure)
 
         list(self.population.each(measure_part, range(len(self._selections))))
         if measure is None:

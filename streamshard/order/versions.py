@@ -8,12 +8,12 @@ import numpy as np
 
 from streamshard.format.nested import Ints
 from streamshard.order.draws import CLUSTERS, draw_tape
+from streamshard.order.extents import lay_out, spread
 from streamshard.order.geometry import BOOKKEEPING, GOOD_BATCHES, Geometry, Needs, choose_geometry
 from streamshard.order.hashing import hashes, key_of, permutation
 from streamshard.order.population import Population
-from streamshard.order.runs import lay_out, spread
 from streamshard.order.settings import Layout, Settings
-from streamshard.order.tape import RunTape, Tape
+from streamshard.order.tape import ExtentTape, Tape
 
 if TYPE_CHECKING:
     from streamshard.order.plan import Plan
@@ -35,8 +35,8 @@ class OrderRules:
 
     def tape(self, population: Population, settings: Settings, layout: Layout, key: int) -> Tape:
         """Draws an epoch's samples and lays them in a row. `layout` is the one with which the epoch began."""
-        selections, runs = lay_out(population, key, settings.shuffle)
-        return RunTape(population, selections, runs, key, population.sample_bytes + BOOKKEEPING)
+        selections, extents = lay_out(population, key, settings.shuffle)
+        return ExtentTape(population, selections, extents, key, population.sample_bytes + BOOKKEEPING)
 
     def stretches(self, samples: Tape, rows: int) -> int:
         """Into how many stretches a tape is cut, to be packed into this many rows."""
@@ -115,11 +115,11 @@ class Order2(OrderRules):
     def deal(self, plan: Plan, pool: int, key: int) -> Ints:
         """Every 2, 4 or 8 steps in a row span the quantiles of length evenly, for those who accumulate gradients."""
         steps, ranks = np.array(plan.steps_of(pool), np.int64), np.array(plan.ranks_of(pool))
-        geometry, layout, turns = plan.geometry, plan.layout, steps
+        geometry, layout, shifted = plan.geometry, plan.layout, steps
         if geometry.lanes > 1:
             # A lane has every few steps. Without this shift, its pool would be asked for only some of the quantiles.
-            turns = steps + steps // (8 * max(1, plan.steps // geometry.pools_per_team // GOOD_BATCHES))
-        eighths = _EIGHTHS[turns % 8] ^ key % 8
+            shifted = steps + steps // (8 * max(1, plan.steps // geometry.pools_per_team // GOOD_BATCHES))
+        eighths = _EIGHTHS[shifted % 8] ^ key % 8
         quantiles = eighths << 29 | (hashes(key_of(key, "steps"), steps) >> np.uint64(35)).astype(np.int64)
         mixed = (layout.step_lengths or layout.default_step_lengths(plan.settings.bucket)) == "mixed"
         quantiles = (quantiles[:, None] + mixed * (ranks << 32) // layout.virtual_ranks) % 2**32

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from streamshard.errors import CorruptDataError
-from streamshard.format import block, conformance, groups
+from streamshard.format import block, conformance, field_groups
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, offsets_of
@@ -25,8 +25,10 @@ class BlockReader:
 
     def __init__(self, store: Store, contents: Manifest, lenient: bool) -> None:
         self._store, self._manifest, self._lenient = store, contents, lenient
-        self._fields = groups.fields_of(contents.summary.type, contents.groups)
-        self._types = [conformance.Types(groups.summary_of(contents.summary, set(own)).type) for own in self._fields]
+        self._fields = field_groups.fields_of(contents.summary.type, contents.groups)
+        self._types = [
+            conformance.Types(field_groups.summary_of(contents.summary, set(own)).type) for own in self._fields
+        ]
         self._offsets = functools.cache(lambda group: offsets_of(contents.blocks_of(group)["size"]))
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -39,7 +39,7 @@ class Catalog:
     def blocks_of(self, ids: Ints) -> Ints:
         return np.searchsorted(self.first_samples, ids, "right") - 1
 
-    def runs_of(self, ids: Ints) -> tuple[Ints, Ints]:
+    def blocks_and_starts(self, ids: Ints) -> tuple[Ints, Ints]:
         """For ids in rising order: the blocks that hold them, and where among the ids each block's begin."""
         first, last = self.blocks_of(ids[[0, -1]])
         if last - first > len(ids):

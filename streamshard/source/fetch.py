@@ -29,7 +29,7 @@ def load(
     """
     wanted, rows = _unique(ids)
     first_samples = catalog.first_samples
-    numbers, starts = catalog.runs_of(wanted)
+    numbers, starts = catalog.blocks_and_starts(wanted)
     counts = np.diff(starts, append=len(wanted))
     collectors, lock = list[Collector](), threading.Lock()
     arrived: list[int] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from streamshard.arguments import is_real, switch
 from streamshard.errors import SettingsError
-from streamshard.format.groups import Group
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import Indexing
 from streamshard.inputs.files import options_for
 from streamshard.storage.store import Store
@@ -36,10 +36,10 @@ def field_names(value: object, name: str) -> list[str]:
     return names
 
 
-def asked_groups(apart: object) -> tuple[Group, ...]:
+def asked_groups(apart: object) -> tuple[FieldGroup, ...]:
     """The one group of the fields that `apart` names, if it names any."""
     names = field_names(apart, "apart")
-    return (Group(tuple(sorted(set(names)))),) if names else ()
+    return (FieldGroup(tuple(sorted(set(names)))),) if names else ()
 
 
 def functions(value: object, name: str) -> tuple[Any, ...]:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.format import block, groups, indexing, shard, summary
-from streamshard.format.groups import Group
+from streamshard.format import block, field_groups, indexing, shard, summary
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.manifest import Manifest
 from streamshard.format.schema import concat, narrow
 from streamshard.storage.store import Store
@@ -21,7 +21,7 @@ from streamshard.writing.claims import store_claimed
 class GroupFile:
     """A group's file for one shard, which is put together a block at a time."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: FieldGroup) -> None:
         self.group = group
         self._blocks: list[block.Block] = []
         self._counts: list[int] = []
@@ -30,7 +30,7 @@ class GroupFile:
     def add(self, rows: pa.Array) -> int:
         """Takes one block's samples, which may have other fields too. Returns the block's size before compression."""
         self._columns.append(indexing.values(rows, self.group.index, required=False))
-        self._blocks.append(block.encode(narrow(groups.rows_of(rows, self.group.fields))))
+        self._blocks.append(block.encode(narrow(field_groups.rows_of(rows, self.group.fields))))
         self._counts.append(len(rows))
         return self._blocks[-1].raw_size
 
@@ -38,12 +38,12 @@ class GroupFile:
         """Stores the file, claimed by `owner`. `about` is a summary of the samples."""
         columns = [concat(list(parts)) for parts in zip(*self._columns, strict=True)]
         lengths = [np.ones(count, np.int64) for count in self._counts]
-        entry, data = shard.encode(self._blocks, lengths, columns, groups.summary_of(about, self.group.fields))
+        entry, data = shard.encode(self._blocks, lengths, columns, field_groups.summary_of(about, self.group.fields))
         store_claimed(store, owner, entry.name, data)
         return entry
 
 
-def lacking(kind: pa.DataType, known: Sequence[Group]) -> str | None:
+def lacking(kind: pa.DataType, known: Sequence[FieldGroup]) -> str | None:
     """Why samples of this type cannot be appended, if they lack an added field. A null must be spelt out."""
     for name in (name for group in known if group.added for name in group.fields):
         if kind.get_field_index(name) < 0:
@@ -54,7 +54,7 @@ def lacking(kind: pa.DataType, known: Sequence[Group]) -> str | None:
     return None
 
 
-def check_added(rows: pa.Array, known: Sequence[Group]) -> None:
+def check_added(rows: pa.Array, known: Sequence[FieldGroup]) -> None:
     """Raises `InputError` unless the files of the added groups can be made from these samples."""
     if reason := lacking(rows.type, known):
         raise InputError(reason, row=0)
@@ -64,7 +64,7 @@ def check_added(rows: pa.Array, known: Sequence[Group]) -> None:
 def store_group_file(
     store: Store,
     owner: str,
-    group: Group,
+    group: FieldGroup,
     blocks: Iterable[pa.Array],
     parsed: bool = False,
     declared: Sequence[str] = (),
@@ -76,18 +76,20 @@ def store_group_file(
     """
     file, about = GroupFile(group), summary.Summary()
     for rows in blocks:
-        about = summary.merge(about, summary.summarize(groups.rows_of(rows, group.fields), parsed, declared))
+        about = summary.merge(about, summary.summarize(field_groups.rows_of(rows, group.fields), parsed, declared))
         file.add(rows)
     return file.store(store, owner, about), about
 
 
-def with_group(base: Manifest, group: Group, files: Sequence[tuple[shard.Shard, summary.Summary]]) -> Manifest:
+def with_group(base: Manifest, group: FieldGroup, files: Sequence[tuple[shard.Shard, summary.Summary]]) -> Manifest:
     """The manifest with one more group, given what `store_group_file` returned for each of its shards."""
-    if len(base.groups) >= groups.MOST:
-        raise SettingsError(f"A dataset has at most {groups.MOST:,} groups of fields. Convert it again to join them.")
+    if len(base.groups) >= field_groups.MOST:
+        raise SettingsError(
+            f"A dataset has at most {field_groups.MOST:,} groups of fields. Convert it again to join them."
+        )
     about = functools.reduce(summary.merge, (about for _, about in files), summary.Summary())
     shards = (replace(one, groups=(*one.groups, file)) for one, (file, _) in zip(base.shards, files, strict=True))
     whole = summary.merge(base.summary, replace(about, samples=0))
     result = replace(base, summary=whole, shards=tuple(shards), groups=(*base.groups, group))
-    groups.check(result.groups, whole.type, result.shards)
+    field_groups.check(result.groups, whole.type, result.shards)
     return result

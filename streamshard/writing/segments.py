@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
-from streamshard.format.groups import Group
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import Indexing
 from streamshard.format.schema import concat
 from streamshard.format.summary import Summary
@@ -50,7 +50,7 @@ class Setup:
     part_bytes: int
     skip: bool
     seed: int = 0
-    groups: tuple[Group, ...] = ()
+    groups: tuple[FieldGroup, ...] = ()
     required: tuple[str, ...] = field(default=(), repr=False)  # The fields of tokens that an append must bring.
     max_skipped: float = field(default=1, repr=False)  # The share of bad records beyond which nothing is published.
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import block, indexing, shard, summary
-from streamshard.format.groups import Group, fields_of, rows_of, summary_of
+from streamshard.format.field_groups import FieldGroup, fields_of, rows_of, summary_of
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import (
     Ints,
@@ -68,7 +68,7 @@ class ShardWriter:
         block_size: int = BLOCK_SIZE,
         shard_size: int = SHARD_SIZE,
         declared: Sequence[str] = (),
-        groups: Sequence[Group] = (),
+        groups: Sequence[FieldGroup] = (),
     ) -> None:
         self.types = types
         self._store, self._index, self._length_required = store, index, length_required

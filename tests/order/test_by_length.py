@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamshard.order import by_length
+from streamshard.order.extents import spread
 from streamshard.order.hashing import hashes, permutation
-from streamshard.order.runs import spread
 from streamshard.order.settings import Budget
 from tests.order import epochs
 

@@ -45,15 +45,15 @@ def check_rest_of_epoch(epoch, samples, expected):
     else:
         assert delivered == expected
     counts = {len(batches) for batches in ranks}
-    assert max(counts) - min(counts) <= (layout.turns if settings.tail == "uneven" else 0)
+    assert max(counts) - min(counts) <= (layout.microsteps if settings.tail == "uneven" else 0)
     assert bool(filler) == epoch.plan.has_filler
     if filler:
         assert settings.tail == "even"
-        assert all(len(batch) == 1 for batches in ranks for batch in batches[-2 * layout.turns :])
+        assert all(len(batch) == 1 for batches in ranks for batch in batches[-2 * layout.microsteps :])
     for rank, batches in enumerate(ranks):
         for step, batch in enumerate(batches):
-            steps_left = epoch.plan.steps - step // layout.turns
-            limit = layout.batch_sizes[rank * layout.turns + step % layout.turns]
+            steps_left = epoch.plan.steps - step // layout.microsteps
+            limit = layout.batch_sizes[rank * layout.microsteps + step % layout.microsteps]
             assert 1 <= len(batch) <= (limit or len(batch))
             assert batch != [-1] or steps_left == 1
             if layout.budget:
@@ -125,8 +125,10 @@ def test_virtual_ranks_give_the_same_global_batches_at_any_world_size():
 
     def global_batches(world_size):
         epoch = Epoch(population, settings, 0, Layout(world_size, (0,) * 6, 512, 30_000))
-        ranks, turns = [batches_of(epoch, rank) for rank in range(world_size)], 6 // world_size
-        return [[b for batches in ranks for b in batches[s : s + turns]] for s in range(0, epoch.length(0), turns)]
+        ranks, microsteps = [batches_of(epoch, rank) for rank in range(world_size)], 6 // world_size
+        return [
+            [b for batches in ranks for b in batches[s : s + microsteps]] for s in range(0, epoch.length(0), microsteps)
+        ]
 
     assert global_batches(1) == global_batches(2) == global_batches(3) == global_batches(6)
 

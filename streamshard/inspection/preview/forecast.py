@@ -70,7 +70,7 @@ def forecast(epoch: Epoch, multiple: int) -> Forecast:
     pools = _pools_to_open(plan)
     every = np.concatenate([_batches_of(epoch, number) for number in pools])
     every["width"] += -every["width"] % multiple
-    ranks, loads = _loads(every, layout.turns)
+    ranks, loads = _loads(every, layout.microsteps)
     batches = every[every["rows"] > 0]
     tokens, slots = int(batches["tokens"].sum()), batches["rows"] * batches["width"]
     used = tokens / int(slots.sum()) if slots.any() else 1.0
@@ -90,7 +90,7 @@ def forecast(epoch: Epoch, multiple: int) -> Forecast:
         memory_bytes=_memory(epoch),
         sampled=len(pools) < plan.geometry.pools,
         measured_ranks=len(ranks),
-        measured_steps=min(len(loads) * layout.turns, epoch.length(0)),
+        measured_steps=min(len(loads) * layout.microsteps, epoch.length(0)),
     )
     return Forecast(figures, batches, ranks, loads)
 
@@ -139,13 +139,13 @@ def _batches_of(epoch: Epoch, number: int) -> Batches:
     return batches
 
 
-def _loads(batches: Batches, turns: int) -> tuple[Ints, NDArray[np.float64]]:
+def _loads(batches: Batches, microsteps: int) -> tuple[Ints, NDArray[np.float64]]:
     steps, step = np.unique(batches["step"], return_inverse=True)
-    ranks, rank = np.unique(batches["rank"] // turns, return_inverse=True)
+    ranks, rank = np.unique(batches["rank"] // microsteps, return_inverse=True)
     cells = step * len(ranks) + rank
     # A sample of pools may hold only some of a rank's virtual ranks.
     means = np.bincount(cells, batches["rows"] * batches["width"]) / np.bincount(cells)
-    return ranks, means.reshape(len(steps), len(ranks)) * turns
+    return ranks, means.reshape(len(steps), len(ranks)) * microsteps
 
 
 def _classes_by_chance(sizes: Ints, samples: int) -> float:

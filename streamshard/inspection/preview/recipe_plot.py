@@ -21,7 +21,7 @@ def draw_recipe(figure: Any, run: RecipeRun, labels: Sequence[str]) -> None:
     counted = tokens if run.timeline.by == "tokens" else samples
     ranked = np.argsort(-counted.sum(0), kind="stable")
     largest, others = ranked[: len(_COLORS)], ranked[len(_COLORS) :]
-    edges = np.array([run.periods[0].start, *(one.end for one in run.periods)]) * run.turns
+    edges = np.array([run.periods[0].start, *(one.end for one in run.periods)]) * run.microsteps
     shares = np.array([one.shares for one in run.periods])
     layers, names = [shares[:, part] for part in largest], [labels[part] for part in largest]
     if len(others):
@@ -36,7 +36,7 @@ def draw_recipe(figure: Any, run: RecipeRun, labels: Sequence[str]) -> None:
     progress.set(title="Passes over each source", ylabel="passes", ylim=(0, None))
     for axes in (mix, progress):
         for bound in run.timeline.bounds[1:-1]:
-            axes.axvline(bound * run.turns, color="black", linestyle="--", linewidth=0.8)
+            axes.axvline(bound * run.microsteps, color="black", linestyle="--", linewidth=0.8)
         axes.set(xlabel="step" + " (dashed: a new phase)" * (len(run.timeline.phases) > 1), xlim=edges[[0, -1]])
         axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
         axes.xaxis.set_major_formatter("{x:,.0f}")

@@ -86,7 +86,10 @@ def phase_reports(recipe: Recipe, run: RecipeRun) -> Iterator[dict[str, Any]]:
     numbers = np.array([one.phase for one in run.periods])
     for number in np.unique(numbers).tolist():
         own, plan = np.flatnonzero(numbers == number), run.timeline.phases[number]
-        start, end = max(run.first_step, run.periods[own[0]].start * run.turns), run.periods[own[-1]].end * run.turns
+        start, end = (
+            max(run.first_step, run.periods[own[0]].start * run.microsteps),
+            run.periods[own[-1]].end * run.microsteps,
+        )
         counted = (tokens if recipe.by == "tokens" else samples)[own].sum(0)
         columns = {
             "share": counted / counted.sum(),
@@ -101,7 +104,7 @@ def phase_reports(recipe: Recipe, run: RecipeRun) -> Iterator[dict[str, Any]]:
             "phase": number,
             "first_step": start,
             "steps": end - start,
-            "ramp": plan.ramp * run.turns,
+            "ramp": plan.ramp * run.microsteps,
             "tokens": int(columns["tokens"].sum()),
             "batching": {name: value for name, value in batching.items() if value and name in _BY_PHASE},
             "sources": {name: by_name[name] for name in recipe.names},
@@ -111,7 +114,7 @@ def phase_reports(recipe: Recipe, run: RecipeRun) -> Iterator[dict[str, Any]]:
 def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
     """What the cursor says alone, or with a recipe also where it stands in that. See docs/commands.md."""
     round, origin = taken.round, taken.origin
-    turns, counts, sources = round.legs[-1].layout.turns, dict(round.counts), dict[str, dict[str, Any]]()
+    microsteps, counts, sources = round.legs[-1].layout.microsteps, dict(round.counts), dict[str, dict[str, Any]]()
     slots = Slots(round, taken.seed) if round.hold else None
     planned = max(1, round.steps * round.legs[0].layout.virtual_ranks)
     done = min(planned, sum(leg.steps * leg.layout.world_size for leg in round.legs))
@@ -130,7 +133,7 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
         "step": _step_of(round),
         "steps": None,
         "phase": None,
-        "last_edit": max(origin.step, round.leg_step * (len(round.legs) > 1)) * turns + origin.turns,
+        "last_edit": max(origin.step, round.leg_step * (len(round.legs) > 1)) * microsteps + origin.microsteps,
         "arguments": arguments_of(taken, recipe.source if recipe else None),
         "exact": exact,
         "unchanged": None,
@@ -139,7 +142,9 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
     if recipe:
         planner, position, _ = resume_recipe(recipe, taken, {}, exact=False)
         run, unchanged = planner.epoch(position), is_unchanged(planner, taken)
-        report.update(steps=run.length(0), phase=run.timeline.phase_at(position.step // turns), unchanged=unchanged)
+        report.update(
+            steps=run.length(0), phase=run.timeline.phase_at(position.step // microsteps), unchanged=unchanged
+        )
         left = dict(_left_over(run, position.step)) if unchanged else {}
         for name, consumed in planner.consumed(position).items():
             sources[name] = sources.get(name, {"edits": []}) | consumed | {"left_over": left.get(name)}
@@ -148,7 +153,7 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
 
 def _step_of(round: Round) -> int:
     """The step of a real rank to which a round has come."""
-    return round.leg_step * round.legs[-1].layout.turns + round.legs[-1].steps
+    return round.leg_step * round.legs[-1].layout.microsteps + round.legs[-1].steps
 
 
 def _left_over(run: RecipeRun, step: int) -> Iterator[tuple[str, int]]:

@@ -22,7 +22,7 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
 
     This needs no source's data, so it also holds for those that the edit drops.
     """
-    round, (step, turns), begun = taken.round, taken.step, any(leg.steps for leg in taken.round.legs)
+    round, (step, microsteps), begun = taken.round, taken.step, any(leg.steps for leg in taken.round.legs)
     slots, sources = Slots(round, taken.seed) if round.hold and begun else None, []
     for one, advanced in zip(taken.origin.sources, taken.advanced, strict=True):
         one = replace(one, offset=one.offset + advanced, given=one.given + advanced)
@@ -33,11 +33,11 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
     layout = phase.layout
     origin = replace(taken.origin, sources=tuple(sources))
     if round.hold or not begun:
-        turns = 0 if phase.pooled else turns * layout.turns // round.legs[-1].layout.turns
-        return replace(origin, step=step, turns=turns), step * layout.turns + turns
+        microsteps = 0 if phase.pooled else microsteps * layout.microsteps // round.legs[-1].layout.microsteps
+        return replace(origin, step=step, microsteps=microsteps), step * layout.microsteps + microsteps
     round = _with_next_leg(round, phase, keep_layout)
-    origin = replace(origin, step=round.first_step, turns=0, interrupted=round)
-    return origin, round.leg_step * layout.turns + round.legs[-1].steps
+    origin = replace(origin, step=round.first_step, microsteps=0, interrupted=round)
+    return origin, round.leg_step * layout.microsteps + round.legs[-1].steps
 
 
 def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
@@ -51,7 +51,7 @@ def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
         return replace(round, legs=(*legs, Leg(layout, 0)))
     position = Cursor(b"", (), b"", Settings(), 0, legs).position_in(layout)
     steps = position.step - sum(leg.steps for leg in position.legs)
-    leg_step = round.leg_step + (0 if steps else -(-last.steps // last.layout.turns))
+    leg_step = round.leg_step + (0 if steps else -(-last.steps // last.layout.microsteps))
     return replace(round, legs=(*position.legs, Leg(layout, steps)), leg_step=leg_step)
 
 
@@ -74,7 +74,7 @@ def supply_of(
 
 
 def tidied(state: SourceState, supply: Supply) -> SourceState:
-    """The same state without the leftovers, the windows of them and the repackings that have been delivered."""
+    """The same state without the leftovers, the decks of them and the repackings that have been delivered."""
     supply, offset = unwrapped(supply, state.offset)
     layers: list[Leftover | Repacked] = []
     while isinstance(supply, Leftover | Repacked):

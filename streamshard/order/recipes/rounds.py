@@ -1,4 +1,4 @@
-"""The two kinds of round, each of which turns its part of the sources' supplies into batches."""
+"""The two kinds of round, each of which makes its part of the sources' supplies into batches."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from streamshard.format.moments import Floats
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.epoch import Epoch
+from streamshard.order.extents import interleave
 from streamshard.order.geometry import BOOKKEEPING, Needs
 from streamshard.order.hashing import hashes, key_of, permutations
 from streamshard.order.packing import Pieces
@@ -19,10 +20,9 @@ from streamshard.order.population import Each, Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.slots import Round, Slots
 from streamshard.order.recipes.supply import PADDING, SCATTER_KEY, Span, Supply, reached
-from streamshard.order.runs import interleave
-from streamshard.order.selection import RUN, Selection
+from streamshard.order.selection import EXTENT, Selection
 from streamshard.order.settings import Layout, Settings
-from streamshard.order.tape import RunTape, Tape
+from streamshard.order.tape import ExtentTape, Tape
 from streamshard.order.versions import Order2
 
 _COUNTED_POOLS = 32  # What a round of no more pools has delivered is counted, and that of a larger one estimated.
@@ -51,22 +51,22 @@ class Sources:
         selections = tuple(supply.passes.selection_before(reached(supply, end)) for supply, end in ends)
         return Sources(self.population_of(selections), names, supplies, offsets, self.population_of)
 
-    def tape(self, counts: Mapping[int, int], mixed: bool = False) -> RunTape:
+    def tape(self, counts: Mapping[int, int], mixed: bool = False) -> ExtentTape:
         """The next so many samples of these sources: end to end, or `mixed` with each advancing at a steady pace."""
         selections, parts, by_source, size = list[Selection](), [], [], 0
         for part, count in counts.items():
-            start, index, own = int(self.offsets[part]), self.population.indexes[part], [np.zeros(0, RUN)]
-            for selection, runs in self.supplies[part].runs(start, start + count):
+            start, index, own = int(self.offsets[part]), self.population.indexes[part], [np.zeros(0, EXTENT)]
+            for selection, extents in self.supplies[part].extents(start, start + count):
                 if not selections or selection is not selections[-1]:
                     selections.append(selection)
                     parts.append(part)
-                runs["part"] = len(selections) - 1
-                own.append(runs)
+                extents["part"] = len(selections) - 1
+                own.append(extents)
             by_source.append(np.concatenate(own))
             size += index.raw_bytes * count // index.samples
-        runs = interleave(by_source, shuffle=True) if mixed and len(by_source) > 1 else np.concatenate(by_source)
+        extents = interleave(by_source, shuffle=True) if mixed and len(by_source) > 1 else np.concatenate(by_source)
         item_bytes = size // max(1, sum(counts.values())) + BOOKKEEPING
-        return RunTape(self.population, selections, runs, SCATTER_KEY, item_bytes, parts)
+        return ExtentTape(self.population, selections, extents, SCATTER_KEY, item_bytes, parts)
 
 
 def population_of(selections: tuple[Selection, ...], each: Each) -> Population:
@@ -77,7 +77,7 @@ def population_of(selections: tuple[Selection, ...], each: Each) -> Population:
 
 
 class SlottedRound:
-    """A round of slots: each rank takes a contiguous part of each source's window, and shuffles or packs it alone."""
+    """A round of slots: each rank takes a contiguous part of each source's deck, and shuffles or packs it alone."""
 
     has_filler = False
 
@@ -89,12 +89,12 @@ class SlottedRound:
 
     def batches(self, steps: range, rank: int) -> Iterator[RankBatches]:
         """The batches of one virtual rank, which takes all of these steps."""
-        turns, own = self._layout.turns, np.array(steps)
-        virtual = rank * turns + steps.start % turns
+        microsteps, own = self._layout.microsteps, np.array(steps)
+        virtual = rank * microsteps + steps.start % microsteps
         pieces, size = self._rows_of(virtual), self._layout.batch_sizes[virtual]
         # The slots of a step are sorted by source, which its batch should not be.
         shuffles = permutations(key_of(self._slots.key, virtual), self.round.steps, size)
-        places = own // turns - self.round.first_step
+        places = own // microsteps - self.round.first_step
         rows = (shuffles[places] + places[:, None] * size).ravel()
         bounds = np.searchsorted(pieces.rows, np.arange(shuffles.size + 1))
         counts = np.diff(bounds)[rows]
@@ -109,8 +109,8 @@ class SlottedRound:
 
     def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
         """The steps and ranks that have a sample, which lies `within` these spans of its supply."""
-        name, turns, ranks = self._sources.names[part], self._layout.turns, set[int]()
-        for _, _, starts in self._windows(part):
+        name, microsteps, ranks = self._sources.names[part], self._layout.microsteps, set[int]()
+        for _, _, starts in self._decks(part):
             for low, high in within:
                 ranks.update(
                     np.flatnonzero((starts[:-1] < high) & (starts[1:] > np.maximum(low, starts[:-1]))).tolist()
@@ -119,12 +119,12 @@ class SlottedRound:
             pieces = self._source_rows(self._slots.names.index(name), virtual, *self._slots.of_rank(virtual))
             rows = pieces.rows[pieces.samples == sample + self._sources.population.first_ids[part]]
             for step in (self.round.first_step + rows // self._layout.batch_sizes[virtual]).tolist():
-                yield step * turns + virtual % turns, virtual // turns
+                yield step * microsteps + virtual % microsteps, virtual // microsteps
 
-    def _windows(self, part: int, slots: Ints | None = None) -> Iterator[tuple[int, int, Ints]]:
-        """A source's windows, or only those with any of these slots, and where each rank's part of them starts."""
+    def _decks(self, part: int, slots: Ints | None = None) -> Iterator[tuple[int, int, Ints]]:
+        """A source's decks, or only those with any of these slots, and where each rank's part of them starts."""
         name, start, width = self._sources.names[part], int(self._sources.offsets[part]), self.round.width
-        for first, end in self._sources.supplies[part].windows(start, 0, self._slots.counts[name], width):
+        for first, end in self._sources.supplies[part].decks(start, 0, self._slots.counts[name], width):
             if slots is None or np.searchsorted(slots, first) < np.searchsorted(slots, end):
                 yield first, end, start + (first + offsets_of(self._slots.by_rank(name, first, end))) * width
 
@@ -140,7 +140,7 @@ class SlottedRound:
     def _source_rows(self, source: int, virtual: int, sources: Ints, slots: Ints) -> Pieces:
         part, rows = self._parts[source], np.flatnonzero(sources == source)
         own, found = slots.ravel()[rows], []
-        for first, end, starts in self._windows(part, own):
+        for first, end, starts in self._decks(part, own):
             filled = rows[slice(*np.searchsorted(own, [first, end]))]
             key = key_of(self._slots.key, self._slots.names[source], first, virtual)
             read, pieces = self._sources.supplies[part].rows(int(starts[virtual]), len(filled), self.round.width, key)
@@ -177,8 +177,8 @@ class PooledRound:
         settings, rules = replace(settings, bucket=round.bucket), _RoundRules(tape)
         self._epoch = Epoch(own.population, settings, round.first_step, last.layout, tuple(earlier), rules)
         self.end, self.has_filler = round.leg_step + self._epoch.plan.steps, self._epoch.has_filler
-        # What turns a step of the epoch into one of the run.
-        self._shift = round.leg_step * last.layout.turns - self._epoch.first_step
+        # Added to a step of the epoch, this gives a step of the run.
+        self._shift = round.leg_step * last.layout.microsteps - self._epoch.first_step
 
     def batches(self, steps: range, rank: int) -> Iterator[RankBatches]:
         """The batches of one virtual rank, which takes all of these steps."""
@@ -202,7 +202,7 @@ class PooledRound:
         taken = [*(leg.steps for leg in self.round.legs[:-1]), step - self._epoch.first_step]
         left = 1.0
         for plan, steps in zip(self._epoch.plans, taken, strict=True):
-            left *= 1 - steps / max(1, plan.steps * plan.layout.turns)
+            left *= 1 - steps / max(1, plan.steps * plan.layout.microsteps)
         return np.asarray(np.ceil(totals * left), np.int64)
 
     @functools.cached_property
@@ -228,7 +228,7 @@ def counts_for_budget(
     chances = (
         hashes(key_of(settings.seed, int(sources.offsets[parts].sum())), np.arange(len(parts))) >> np.uint64(11)
     ) / 2**53
-    ahead: dict[int, RunTape] = {}
+    ahead: dict[int, ExtentTape] = {}
 
     def count(part: int, amount: float, chance: float) -> int:
         if means is None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from streamshard.format.nested import Ints
 from streamshard.order.epoch import Lane
+from streamshard.order.extents import lay_out
 from streamshard.order.hashing import key_of
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget, population_of
@@ -22,9 +23,8 @@ from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.supply import Leftover, Supply
 from streamshard.order.recipes.timeline import Period, Timeline
 from streamshard.order.recipes.whole import Repacked
-from streamshard.order.runs import lay_out
 from streamshard.order.settings import Leg
-from streamshard.order.tape import RunTape, Tape
+from streamshard.order.tape import ExtentTape, Tape
 
 
 class RecipeRun:
@@ -33,7 +33,7 @@ class RecipeRun:
     `names` and `supplies` are those of the timeline's sources, and `numbers` are their values of `_source`.
 
     A step of the recipe has a batch for every virtual rank. Methods that take a rank count a real rank's batches
-    instead, of which a step has `turns`.
+    instead, of which a step has `microsteps`.
     """
 
     def __init__(
@@ -49,9 +49,9 @@ class RecipeRun:
         self.population = timeline.population
         self.layout, self.settings = timeline.phases[0].layout, timeline.phases[0].settings
         self._numbers = np.array(numbers)
-        self.turns, self.steps = self.layout.turns, timeline.bounds[-1]
+        self.microsteps, self.steps = self.layout.microsteps, timeline.bounds[-1]
         whole_steps = origin.interrupted.leg_step if origin.interrupted else origin.step
-        self.first_step = whole_steps * self.turns + origin.turns
+        self.first_step = whole_steps * self.microsteps + origin.microsteps
         self._states = {source.name: source for source in origin.sources}
         self._population_of = functools.lru_cache(4)(functools.partial(population_of, each=self.population.each))
         self._origin_offsets = offsets = np.array([self._states[name].offset for name in names])
@@ -60,7 +60,7 @@ class RecipeRun:
             self.interrupted = PooledRound(origin.interrupted, self._sources(offsets), self.settings)
             self.resumes_at, offsets = self.interrupted.end, offsets + self._by_source(origin.interrupted)
         self.has_filler = bool(self.interrupted and self.interrupted.has_filler)
-        self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.turns))
+        self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.microsteps))
         self.offsets = {self.resumes_at: offsets}  # Where the supplies stand at the first steps of some rounds.
         if origin.known:
             self.offsets[origin.known[0]] = offsets + [origin.known[1].get(name, 0) for name in names]
@@ -100,7 +100,7 @@ class RecipeRun:
     @functools.cached_property
     def samples(self) -> Tape:
         """Every source's samples once."""
-        return RunTape(self.population, *lay_out(self.population, 0, shuffle=True), 0, 0)
+        return ExtentTape(self.population, *lay_out(self.population, 0, shuffle=True), 0, 0)
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
         """Each sample's `_source` and `_id`."""
@@ -108,29 +108,31 @@ class RecipeRun:
         return self._numbers[parts], ids
 
     def length(self, rank: int) -> int:
-        return self.steps * self.turns
+        return self.steps * self.microsteps
 
     def key_at(self, step: int, rank: int) -> int:
         """Seeds the transforms of one batch, alike at every world size that has the same virtual ranks."""
-        return key_of(self.settings.seed, "batch", step // self.turns, rank * self.turns + step % self.turns)
+        return key_of(
+            self.settings.seed, "batch", step // self.microsteps, rank * self.microsteps + step % self.microsteps
+        )
 
     def lanes(self, steps: range, rank: int) -> list[Lane]:
         """The lane of each of the first steps. There is one for each of the rank's virtual ranks."""
-        return [(0, step % self.turns) for step in steps[: self.turns]]
+        return [(0, step % self.microsteps) for step in steps[: self.microsteps]]
 
     def batches(self, steps: range, rank: int, lane: Lane) -> Iterator[RankBatches]:
         """A rank's batches at those of the steps that come from one lane, a round at a time."""
-        first = next(step for step in steps if step % self.turns == lane[1])
-        steps = range(first, steps.stop, math.lcm(steps.step, self.turns))
+        first = next(step for step in steps if step % self.microsteps == lane[1])
+        steps = range(first, steps.stop, math.lcm(steps.step, self.microsteps))
         while steps:
-            round = self._opened(self._round_start(steps.start // self.turns))
-            inside = range(steps.start, min(steps.stop, round.end * self.turns), steps.step)
+            round = self._opened(self._round_start(steps.start // self.microsteps))
+            inside = range(steps.start, min(steps.stop, round.end * self.microsteps), steps.step)
             yield from round.batches(inside, rank)
             steps = steps[len(inside) :]
 
     def ids(self, step: int, rank: int) -> Ints:
         """The ids of one batch, with -1 for filler."""
-        batch = next(self.batches(range(step, step + 1), rank, (0, step % self.turns)))
+        batch = next(self.batches(range(step, step + 1), rank, (0, step % self.microsteps)))
         return np.where(batch.filler, -1, batch.ids)
 
     def steps_of(self, part: int, sample: int) -> list[tuple[int, int]]:
@@ -194,7 +196,7 @@ class RecipeRun:
         """The same for a round of pools, or for the end of the run."""
         delivered = np.array([self._delivered(name, advanced[name]) for name in self.names])
         if any(leg.steps for leg in round.legs):
-            opened = self._opened(self._round_start(step // self.turns))
+            opened = self._opened(self._round_start(step // self.microsteps))
             assert isinstance(opened, PooledRound)
             parts = [self.names.index(name) for name, _ in round.counts]
             at_end = np.array([self._delivered(name, advanced[name] + count) for name, count in round.counts])
@@ -212,7 +214,7 @@ class RecipeRun:
     def cursor(self, step: int, whole: bytes) -> RecipeCursor:
         """The state before a real rank's step. `whole` is the digest of the recipe."""
         round, advanced = self._progress(step)
-        origin = replace(self.origin, history=self.timeline.history(step // self.turns), interrupted=None)
+        origin = replace(self.origin, history=self.timeline.history(step // self.microsteps), interrupted=None)
         origin = replace(origin, sources=tuple(self._with_repackings(one, round.first_step) for one in origin.sources))
         if self.origin.interrupted and round.first_step >= self.resumes_at:
             # The interrupted round is over, so the run now follows from its end.
@@ -221,7 +223,7 @@ class RecipeRun:
                 replace(one, offset=one.offset + (n := counts.get(one.name, 0)), given=one.given + n)
                 for one in origin.sources
             )
-            origin = replace(origin, step=self.resumes_at, turns=0, sources=tuple(sources))
+            origin = replace(origin, step=self.resumes_at, microsteps=0, sources=tuple(sources))
             advanced = {name: amount - counts.get(name, 0) for name, amount in advanced.items()}
         beyond = tuple(advanced.get(source.name, 0) for source in origin.sources)
         so_far = self.digest_up_to(round.first_step + round.steps) if round.first_step >= self.resumes_at else b""
@@ -248,10 +250,10 @@ class RecipeRun:
 
     def _progress(self, step: int) -> tuple[Round, dict[str, int]]:
         """The round that is under way before a real rank's step, and how far the sources had advanced at its start."""
-        start = self._round_start(step // self.turns)
+        start = self._round_start(step // self.microsteps)
         round = self._round(start)
         *earlier, last = round.legs
-        round = replace(round, legs=(*earlier, Leg(last.layout, step - round.leg_step * self.turns)))
+        round = replace(round, legs=(*earlier, Leg(last.layout, step - round.leg_step * self.microsteps)))
         return round, dict(zip(self.names, (self._offsets_at(start) - self._origin_offsets).tolist(), strict=True))
 
     def _period_at(self, step: int) -> Period:

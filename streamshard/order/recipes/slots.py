@@ -101,11 +101,11 @@ class Slots:
 
     def taken_by_rank(self, name: str, first: int, end: int) -> Ints:
         """How many of a source's slots from `first` up to `end` each virtual rank has already delivered."""
-        steps, turns = divmod(self.round.legs[0].steps, self.layout.turns)
+        steps, microsteps = divmod(self.round.legs[0].steps, self.layout.microsteps)
         taken = self.by_rank(name, first, min(end, self.before(name, steps)))
-        if not turns:
+        if not microsteps:
             return taken
-        ahead = np.arange(self.layout.virtual_ranks) % self.layout.turns < turns
+        ahead = np.arange(self.layout.virtual_ranks) % self.layout.microsteps < microsteps
         return np.where(ahead, self.by_rank(name, first, min(end, self.before(name, steps + 1))), taken)
 
     def taken(self, name: str) -> int:

@@ -52,12 +52,12 @@ class SourceState:
 class Origin:
     """A run's start or its last edit, from which all its later steps follow.
 
-    Each real rank had taken `turns` of the step's batches. If a round of pools was `interrupted`, that ends first.
+    Each real rank had taken `microsteps` of the step's batches. If a round of pools was `interrupted`, that ends first.
     `known` is the start of a later round and how far each source has advanced by then, so none before is planned.
     """
 
     step: int = 0
-    turns: int = 0
+    microsteps: int = 0
     sources: tuple[SourceState, ...] = ()
     history: History = ()
     interrupted: Round | None = None
@@ -80,9 +80,9 @@ class RecipeCursor:
 
     @property
     def step(self) -> tuple[int, int]:
-        """The step, and how many turns of it each real rank has taken."""
-        steps, turns = divmod(self.round.legs[-1].steps, self.round.legs[-1].layout.turns)
-        return self.round.leg_step + steps, turns
+        """The step, and how many microsteps of it each real rank has taken."""
+        steps, microsteps = divmod(self.round.legs[-1].steps, self.round.legs[-1].layout.microsteps)
+        return self.round.leg_step + steps, microsteps
 
 
 def encode(state: RecipeCursor) -> str:
@@ -92,7 +92,7 @@ def encode(state: RecipeCursor) -> str:
         seed=state.seed,
         packed=state.packed,
         step=origin.step,
-        turns=origin.turns,
+        turns=origin.microsteps,
         so_far=state.so_far,
         whole=state.whole,
         weights=state.weights,
@@ -150,7 +150,7 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
     ):
         raise ValueError("it has an impossible round")
     layout, taken = legs[0].layout, legs[0].steps
-    if message.hold and (rows != message.steps * sum(layout.batch_sizes) or taken > message.steps * layout.turns):
+    if message.hold and (rows != message.steps * sum(layout.batch_sizes) or taken > message.steps * layout.microsteps):
         raise ValueError("it has an impossible round")
     return Round(
         message.first_step, message.steps, counts, legs, message.width, message.hold, message.bucket, message.leg_step

@@ -14,16 +14,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.extents import at_most, spread
 from streamshard.order.hashing import hashes, key_of, permutation
 from streamshard.order.packing import Pieces, pack
 from streamshard.order.recipes.slots import Slots
-from streamshard.order.runs import at_most, spread
-from streamshard.order.selection import Runs, Selection
+from streamshard.order.selection import Extents, Selection
 
-SCATTER_KEY = 0  # Runs of a recipe begin at a random place instead.
+SCATTER_KEY = 0  # Extents of a recipe begin at a random place instead.
 _SHUFFLED_AT_ONCE = 4096  # Samples. The passes of a smaller source are made several at a time.
-_LARGEST_RUN = 8  # Times the samples of a usual block.
-_MOST_WINDOWS = 128  # Of a source in a round.
+_LARGEST_EXTENT = 8  # Times the samples of a usual block.
+_MOST_DECKS = 128  # Of a source in a round.
 NOTHING = Pieces(*[np.zeros(0, np.int64)] * 4)
 PADDING = -1  # The sample of a piece that only fills up a row of whole samples.
 Span = tuple[int, int]
@@ -39,11 +39,11 @@ class Supply(ABC):
         """The samples between two positions. The first and the last may be cut."""
 
     @abstractmethod
-    def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
-        """The samples between two positions as runs, for a supply that is not packed."""
+    def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
+        """The samples between two positions as extents, for a supply that is not packed."""
 
     @abstractmethod
-    def window(self, position: int, width: int, least: int) -> int:
+    def deck(self, position: int, width: int, least: int) -> int:
         """The rows from here to the end of the pass or leftover. Passes shorter than `least` are taken together."""
 
     @abstractmethod
@@ -62,14 +62,14 @@ class Supply(ABC):
         found = (self.read(*span) for span in self.find(sample, start, end))
         return sum(int(pieces.lengths[pieces.samples == sample].sum()) for pieces in found)
 
-    def windows(self, start: int, first: int, rows: int, width: int) -> Iterator[Span]:
-        """Cuts a source's slots in a round into windows, from slot `first`, which lies at `start`, up to `rows`.
+    def decks(self, start: int, first: int, rows: int, width: int) -> Iterator[Span]:
+        """Cuts a source's slots in a round into decks, from slot `first`, which lies at `start`, up to `rows`.
 
-        A window is shuffled as a whole, and ends with a pass, so that no sample comes again before all have come.
+        A deck is shuffled as a whole, and ends with a pass, so that no sample comes again before all have come.
         """
-        origin, least = start - first * width, width * max(1, rows // _MOST_WINDOWS)
+        origin, least = start - first * width, width * max(1, rows // _MOST_DECKS)
         while first < rows:
-            end = min(rows, first + self.window(origin + first * width, width, least))
+            end = min(rows, first + self.deck(origin + first * width, width, least))
             yield first, end
             first = end
 
@@ -122,30 +122,30 @@ class Passes(Supply):
 
     def read(self, start: int, end: int) -> Pieces:
         found = [NOTHING]
-        for selection, runs, bounds, low, high in self._between(start, end):
-            ids = selection.ids(runs, SCATTER_KEY)
+        for selection, extents, bounds, low, high in self._between(start, end):
+            ids = selection.ids(extents, SCATTER_KEY)
             lengths = selection.index.lengths(ids) if self.packed else np.ones(len(ids), np.int64)
             found.append(clipped(Pieces(ids, 0 * ids, lengths, 0 * ids), low - int(bounds[0]), high - int(bounds[0])))
         return Pieces.joined(found)
 
-    def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
-        for selection, runs, bounds, low, high in self._between(start, end):
-            runs, inside = runs.copy(), bounds.clip(low, high)
-            runs["start"] += (inside - bounds)[:-1]
-            runs["count"] = np.diff(inside)
-            yield selection, runs
+    def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
+        for selection, extents, bounds, low, high in self._between(start, end):
+            extents, inside = extents.copy(), bounds.clip(low, high)
+            extents["start"] += (inside - bounds)[:-1]
+            extents["count"] = np.diff(inside)
+            yield selection, extents
 
-    def window(self, position: int, width: int, least: int) -> int:
-        # The row in which a pass ends belongs to the next window, so that this one has no part of the next pass.
+    def deck(self, position: int, width: int, least: int) -> int:
+        # The row in which a pass ends belongs to the next deck, so that this one has no part of the next pass.
         last = position + width - 1
         version = self._version_at(last)
         stride = -(-least // version.size) * version.size
         return (last + stride - (last - version.start) % stride - position) // width
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
-        for selection, runs, bounds, low, high in self._between(start, end):
-            for run in np.flatnonzero(runs["block"] == selection.block_of(sample)).tolist():
-                yield max(low, int(bounds[run])), min(high, int(bounds[run + 1]))
+        for selection, extents, bounds, low, high in self._between(start, end):
+            for extent in np.flatnonzero(extents["block"] == selection.block_of(sample)).tolist():
+                yield max(low, int(bounds[extent])), min(high, int(bounds[extent + 1]))
 
     def given(self, position: int, sample: int) -> int:
         return self._amount(sample, 0, position)
@@ -170,12 +170,12 @@ class Passes(Supply):
             passes = (end - version.start) // version.size
             samples += passes * int(version.selection.counts.sum())
             tokens += passes * int(version.selection.costs(None).sums.sum())
-            for selection, runs, bounds, _, high in self._between(version.start + passes * version.size, end):
-                lengths = selection.index.lengths(selection.ids(runs[-1:], SCATTER_KEY))
+            for selection, extents, bounds, _, high in self._between(version.start + passes * version.size, end):
+                lengths = selection.index.lengths(selection.ids(extents[-1:], SCATTER_KEY))
                 inside = high - int(bounds[-2])
                 whole = int(np.searchsorted(np.cumsum(lengths), inside, "right")) if self.packed else inside
-                samples += int(runs["count"][:-1].sum()) + whole
-                tokens += int(selection.costs_of(runs[:-1], SCATTER_KEY, None).sum() + lengths[:whole].sum())
+                samples += int(extents["count"][:-1].sum()) + whole
+                tokens += int(selection.costs_of(extents[:-1], SCATTER_KEY, None).sum() + lengths[:whole].sum())
         return np.array([samples, position if self.packed else tokens])
 
     def _versions_before(self, position: int) -> Iterator[tuple[Version, int]]:
@@ -188,31 +188,31 @@ class Passes(Supply):
     def _version_at(self, position: int) -> Version:
         return next(version for version in reversed(self._versions) if version.start <= position)
 
-    def _between(self, start: int, end: int) -> Iterator[tuple[Selection, Runs, Ints, int, int]]:
-        """The runs that reach between two positions, a shuffle at a time, with their bounds and that part's span."""
+    def _between(self, start: int, end: int) -> Iterator[tuple[Selection, Extents, Ints, int, int]]:
+        """The extents that reach between two positions, a shuffle at a time, with their bounds and that part's span."""
         while start < end:
             version = self._version_at(start)
             number = (start - version.start) // (version.size * version.together)
-            runs, bounds = self._shuffled(version, number)
+            extents, bounds = self._shuffled(version, number)
             stop = min(end, int(bounds[-1]), *(one.start for one in self._versions if one.start > start))
             first, last = np.searchsorted(bounds, start, "right") - 1, np.searchsorted(bounds, stop)
-            yield version.selection, runs[first:last], bounds[first : last + 1], start, stop
+            yield version.selection, extents[first:last], bounds[first : last + 1], start, stop
             start = stop
 
-    def _shuffle(self, version: Version, number: int) -> tuple[Runs, Ints]:
-        """The runs of one pass, or of several small ones, and the position of each."""
+    def _shuffle(self, version: Version, number: int) -> tuple[Extents, Ints]:
+        """The extents of one pass, or of several small ones, and the position of each."""
         selection, key = version.selection, key_of(self._key, version.first_pass + number * version.together)
-        runs = selection.runs(np.arange(len(selection.counts)))
-        runs["scattered"] = True
+        extents = selection.extents(np.arange(len(selection.counts)))
+        extents["scattered"] = True
         if not self.packed:
-            runs = at_most(runs, _LARGEST_RUN * int(selection.counts.mean() + 1))
-        passes = np.repeat(np.arange(version.together), len(runs))
-        runs = runs[spread(key, len(runs), times=version.together)]
+            extents = at_most(extents, _LARGEST_EXTENT * int(selection.counts.mean() + 1))
+        passes = np.repeat(np.arange(version.together), len(extents))
+        extents = extents[spread(key, len(extents), times=version.together)]
         # A round that ends inside a block must not take the same samples of it in every pass.
-        turned = hashes(key, passes * len(selection.counts) + runs["block"]) >> np.uint64(33)
-        runs["start"] += turned.astype(np.int64) % selection.counts[runs["block"]]
-        amounts = selection.costs(None).sums[runs["block"]] if self.packed else runs["count"]
-        return runs, version.start + number * version.together * version.size + offsets_of(amounts)
+        turned = hashes(key, passes * len(selection.counts) + extents["block"]) >> np.uint64(33)
+        extents["start"] += turned.astype(np.int64) % selection.counts[extents["block"]]
+        amounts = selection.costs(None).sums[extents["block"]] if self.packed else extents["count"]
+        return extents, version.start + number * version.together * version.size + offsets_of(amounts)
 
 
 class Front(Supply):
@@ -240,7 +240,7 @@ class Front(Supply):
 
 
 class Leftover(Front):
-    """What an edit left unseen of a source's open windows, and then the rest of the supply from which they came.
+    """What an edit left unseen of a source's open decks, and then the rest of the supply from which they came.
 
     The interrupted round's slot number `skipped` lay at `start` on that supply.
     """
@@ -250,7 +250,7 @@ class Leftover(Front):
         self.width = rest.width
         width, parts = slots.round.width, [np.zeros((0, 5), np.int64)]
         self.start, self.skipped, self.end = start, skipped, start
-        for first, end in rest.windows(start, skipped, slots.counts[name], width):
+        for first, end in rest.decks(start, skipped, slots.counts[name], width):
             rows, taken = slots.by_rank(name, first, end), slots.taken_by_rank(name, first, end)
             if not taken.any() and not slots.taken_by_rank(name, end, slots.counts[name]).any():
                 break
@@ -261,7 +261,7 @@ class Leftover(Front):
             elif len(parts) == 1:
                 self.start, self.skipped = self.end, end
         self.rest, moved = unwrapped(rest, self.start)
-        self._parts = np.concatenate(parts)  # For each rank's part of each window: start, rows, taken, rank, slot.
+        self._parts = np.concatenate(parts)  # For each rank's part of each deck: start, rows, taken, rank, slot.
         self._parts[:, 0] += moved - self.start
         self.start, self.end = moved, self.end + moved - self.start
         self._bounds = offsets_of((self._parts[:, 1] - self._parts[:, 2]) * width)
@@ -273,16 +273,16 @@ class Leftover(Front):
         found = [clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in parts]
         return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
 
-    def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
+    def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         if start < min(end, self.size):
             selection = Selection(self.passes.selection.index, np.sort(self.read(start, min(end, self.size)).samples))
-            yield selection, selection.runs(spread(self.slots.key, len(selection.counts)))
-        yield from self.rest.runs(*self._beyond(start, end))
+            yield selection, selection.extents(spread(self.slots.key, len(selection.counts)))
+        yield from self.rest.extents(*self._beyond(start, end))
 
-    def window(self, position: int, width: int, least: int) -> int:
+    def deck(self, position: int, width: int, least: int) -> int:
         if position < self.size:
             return -(-(self.size - position) // width)
-        return self.rest.window(position + self.end - self.size, width, least)
+        return self.rest.deck(position + self.end - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         starts, touched = self._parts[:, 0], np.zeros(len(self._parts), bool)

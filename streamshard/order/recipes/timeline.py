@@ -107,18 +107,20 @@ class Timeline:
                 left -= steps
         return tuple(spans)
 
-    def periods(self, first_step: int, turns_taken: int) -> Iterator[Period]:
-        """The periods from a step on, of which each real rank has already taken so many turns."""
+    def periods(self, first_step: int, microsteps_taken: int) -> Iterator[Period]:
+        """The periods from a step on, of which each real rank has already taken so many microsteps."""
         for number, phase in enumerate(self.phases):
             start = self.bounds[number]
             due, given = np.zeros(len(self.samples)), np.zeros(len(self.samples), np.int64)
-            for low, high in itertools.pairwise(self._cuts(number, first_step, bool(turns_taken))):
+            for low, high in itertools.pairwise(self._cuts(number, first_step, bool(microsteps_taken))):
                 shares, layout = phase.weights, phase.layout
                 if low < start + phase.ramp:
                     earlier = self.phases[number - 1].weights
                     shares = earlier + (shares - earlier) * (((low + high) / 2 - start) / phase.ramp)
-                if turns_taken and low == first_step:
-                    sizes = (size * (n % layout.turns >= turns_taken) for n, size in enumerate(layout.batch_sizes))
+                if microsteps_taken and low == first_step:
+                    sizes = (
+                        size * (n % layout.microsteps >= microsteps_taken) for n, size in enumerate(layout.batch_sizes)
+                    )
                     layout = replace(layout, batch_sizes=tuple(sizes))
                 row_shares = self.row_shares(phase, shares)
                 rows = round((high - low) * self._rows_a_step(layout, row_shares))

@@ -16,6 +16,7 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.by_length import stable_order
+from streamshard.order.extents import spread
 from streamshard.order.hashing import key_of, permutation
 from streamshard.order.packing import Pieces, pack
 from streamshard.order.recipes.supply import (
@@ -31,8 +32,7 @@ from streamshard.order.recipes.supply import (
     counted,
     reached,
 )
-from streamshard.order.runs import spread
-from streamshard.order.selection import Runs, Selection
+from streamshard.order.selection import Extents, Selection
 
 _STRETCH_SAMPLES = 4096  # Enough to find a sample for nearly every gap...
 _STRETCH_ROWS = 64  # ...and for the last row, which is half empty, to matter little.
@@ -49,11 +49,13 @@ class Stretches:
     def __init__(self, selection: Selection, width: int) -> None:
         self._selection = selection
         self._width = width
-        runs = selection.runs(spread(0, len(selection.counts)))
-        self.runs = np.split(runs, _stretch_starts(runs["count"], selection.costs(None).sums[runs["block"]], width))
+        extents = selection.extents(spread(0, len(selection.counts)))
+        self.extents = np.split(
+            extents, _stretch_starts(extents["count"], selection.costs(None).sums[extents["block"]], width)
+        )
         self._kept: dict[int, tuple[Ints, Ints, Pieces]] = {}
         rows, totals = [], []
-        for number in range(len(self.runs)):
+        for number in range(len(self.extents)):
             _, lengths, pieces = self._packed(number)
             rows.append(pieces.rows.max(initial=-1) + 1)
             totals.append((np.count_nonzero(lengths), lengths.sum()))
@@ -73,7 +75,7 @@ class Stretches:
         """A stretch's ids, their lengths, and its rows."""
         if number in self._kept:
             return self._kept[number]
-        ids = self._selection.ids(self.runs[number], SCATTER_KEY)
+        ids = self._selection.ids(self.extents[number], SCATTER_KEY)
         lengths = self._selection.index.lengths(ids)
         packed = ids, lengths, pack(lengths, self._width, whole=True)
         if number < _KEPT_STRETCHES:
@@ -114,7 +116,7 @@ class WholePasses(Passes):
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         for version, _, stretch, first, last in self._stretches_between(start, end):
-            blocks = stretches_of(version.selection, self.width).runs[stretch]["block"]
+            blocks = stretches_of(version.selection, self.width).extents[stretch]["block"]
             if version.selection.block_of(sample) in blocks:
                 yield max(start, first), min(end, last)
 
@@ -166,7 +168,7 @@ class Repacked(Front):
         next_pass = math.ceil(before.passes.number_at(reached(before, start)))
         self._stop = _position_on(before, before.passes.position_after(next_pass))
         self.end = self.passes.position_after(next_pass)
-        self._rows, self._window_ends = self._repack()
+        self._rows, self._deck_ends = self._repack()
         self._bounds = start + offsets_of(self._rows.lengths)
         self.size = int(self._bounds[-1])
 
@@ -175,15 +177,15 @@ class Repacked(Front):
         own = self._rows[slice(*np.searchsorted(self._bounds[:-1], [start, end]))]
         return Pieces.joined([earlier, own, self.rest.read(*self._beyond(start, end))])
 
-    def runs(self, start: int, end: int) -> Iterator[tuple[Selection, Runs]]:
-        raise AssertionError("Only a supply that is not packed has runs.")
+    def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
+        raise AssertionError("Only a supply that is not packed has extents.")
 
-    def window(self, position: int, width: int, least: int) -> int:
+    def deck(self, position: int, width: int, least: int) -> int:
         if position < self.start:
-            return self.before.window(position, width, least)
+            return self.before.deck(position, width, least)
         if position < self.size:
-            return (next(end for end in self._window_ends if end > position) - position) // width
-        return self.rest.window(position + self.end - self.size, width, least)
+            return (next(end for end in self._deck_ends if end > position) - position) // width
+        return self.rest.deck(position + self.end - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         yield from self.before.find(sample, min(start, self.start), min(end, self.start))
@@ -199,11 +201,11 @@ class Repacked(Front):
         return self.before.delivered(position) if position < self.start else super().delivered(position)
 
     def _repack(self) -> tuple[Pieces, list[int]]:
-        """The new rows, and the position at which each window of them ends. Two passes never share a window."""
+        """The new rows, and the position at which each deck of them ends. Two passes never share a deck."""
         found = [NOTHING]
         ends = [self.start]
         old_width = self.before.width
-        for first, last in self.before.windows(self.start, 0, (self._stop - self.start) // old_width, old_width):
+        for first, last in self.before.decks(self.start, 0, (self._stop - self.start) // old_width, old_width):
             left = self.before.read(self.start + first * old_width, self.start + last * old_width)
             left = left[left.samples != PADDING]
             cuts = _stretch_starts(np.ones_like(left.lengths), left.lengths, self.width)

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
+from streamshard.order.extents import lay_out
 from streamshard.order.id_set import in_parts
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion, weigh
-from streamshard.order.runs import lay_out
-from streamshard.order.tape import RunTape
+from streamshard.order.tape import ExtentTape
 from streamshard.source import saved_plans
 from streamshard.source.stored_dataset import StoredDataset, each_of
 
@@ -125,7 +125,7 @@ class View:
     @cached_property
     def listing(self) -> Ints:
         """The ids that positions in this view stand for: one draw, in stored order."""
-        return np.sort(RunTape(self._usual, *lay_out(self._usual, 0, False), 0, 0).read(0, self.size), kind="stable")
+        return np.sort(ExtentTape(self._usual, *lay_out(self._usual, 0, False), 0, 0).read(0, self.size), kind="stable")
 
     def positions_of(self, earlier: View) -> Ints:
         """For each position of an earlier version, one that has the same sample now, or else one nearby."""

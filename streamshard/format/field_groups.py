@@ -16,7 +16,7 @@ MOST = 1024  # Groups in a dataset.
 
 
 @dataclass(frozen=True)
-class Group:
+class FieldGroup:
     """The top-level `fields` whose values are in its blocks, and the fields of any group that its `index` holds.
 
     One that was `added` after converting is outside the fingerprint, and outside the sizes that decide the order.
@@ -27,7 +27,7 @@ class Group:
     added: bool = False
 
 
-def fields_of(kind: pa.DataType, groups: Sequence[Group]) -> list[tuple[str, ...]]:
+def fields_of(kind: pa.DataType, groups: Sequence[FieldGroup]) -> list[tuple[str, ...]]:
     """The fields of the first group, which has all that no other names, and then those of each further group."""
     elsewhere = {name for group in groups for name in group.fields}
     return [tuple(field.name for field in kind if field.name not in elsewhere), *(group.fields for group in groups)]
@@ -55,7 +55,7 @@ def summary_of(whole: Summary, fields: Collection[str]) -> Summary:
     )
 
 
-def check(groups: Sequence[Group], kind: pa.DataType, shards: Sequence[shard.Shard]) -> None:
+def check(groups: Sequence[FieldGroup], kind: pa.DataType, shards: Sequence[shard.Shard]) -> None:
     """Raises `ValueError` unless each field is in one group, and each shard has a file for each group that lines up."""
     names = [name for group in groups for name in group.fields]
     if len(groups) > MOST or len(set(names)) < len(names):

@@ -1,0 +1,117 @@
+"""Drawing an epoch's samples, and laying them in a row of extents, each from one block."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.hashing import key_of, permutations
+from streamshard.order.population import Population
+from streamshard.order.selection import EXTENT, Extents, Selection
+
+_STRATA = 128
+_FEWEST_BLOCKS = 256  # Part of a dataset comes from at least this many of its blocks, so that it resembles the whole.
+_MIX_EXTENTS = 1 << 14
+
+
+def lay_out(population: Population, key: int, shuffle: bool) -> tuple[list[Selection], Extents]:
+    """Draws an epoch: the selection of each dataset that its extents refer to, and the extents of all in one row."""
+    selections, extents_by_part = list(population.selections), []
+    for part, portion in enumerate(population.portions):
+        part_key = key_of(key, part)
+        if portion.shares is None:
+            extents = _equal_draws(selections[part], portion.size, part_key, shuffle)
+        else:
+            selections[part] = Selection(selections[part].index, portion.draw(part_key))
+            extents = weighted_draws(selections[part], part_key, shuffle)
+        extents["part"] = part
+        extents_by_part.append(extents)
+    return selections, extents_by_part[0] if len(extents_by_part) == 1 else interleave(extents_by_part, shuffle)
+
+
+def spread(key: int, count: int, strata: int = _STRATA, times: int = 1) -> Ints:
+    """A permutation in which any `strata` neighbours come from all over the range, or several such end to end.
+
+    The range is cut into strata, and each round takes one number from each. With a plain permutation, a pool of 128
+    blocks of data sorted by 100 labels would miss a quarter of the labels.
+    """
+    strata = max(1, min(count, strata))
+    bounds = np.arange(strata + 1) * count // strata
+    depth = -(-count // strata)
+    picks = permutations(key_of(key, "within"), times * strata, depth).reshape(times, strata, depth) + bounds[:-1, None]
+    picks[picks >= bounds[1:, None]] = -1
+    rounds = picks.transpose(0, 2, 1).reshape(times * depth, strata)
+    rounds = np.take_along_axis(rounds, permutations(key_of(key, "across"), times * depth, strata), axis=1)
+    return np.asarray(rounds[rounds >= 0])
+
+
+def _equal_draws(selection: Selection, size: int, key: int, shuffle: bool) -> Extents:
+    """Whole passes over the selection, and then part of one."""
+    blocks = len(selection.counts)
+    passes, rest = divmod(size, max(1, int(selection.counts.sum())))
+    extents_by_pass = [
+        selection.extents(spread(key_of(key, n), blocks) if shuffle else np.arange(blocks)) for n in range(passes)
+    ]
+    if rest:
+        every = selection.extents(np.arange(blocks))
+        extents_by_pass.append(partial_pass(every, spread(key_of(key, passes), blocks), rest, key, shuffle))
+    return extents_by_pass[0] if len(extents_by_pass) == 1 else np.concatenate([np.zeros(0, EXTENT), *extents_by_pass])
+
+
+def partial_pass(extents: Extents, order: Ints, size: int, key: int, shuffle: bool) -> Extents:
+    """`size` samples from the first extents in this order. Whole blocks are left out so as not to read them."""
+    order = order[: max(_FEWEST_BLOCKS, int(np.searchsorted(offsets_of(extents["count"][order]), size)))]
+    extents = extents[order if shuffle else np.sort(order)]
+    offsets = offsets_of(extents["count"])
+    surplus = np.diff((offsets * (offsets[-1] - size) + key % int(offsets[-1])) // offsets[-1])
+    extents["count"] -= surplus
+    extents["scattered"] |= surplus > 0
+    return extents[extents["count"] > 0]
+
+
+def at_most(extents: Extents, largest: int) -> Extents:
+    """The same samples, with each extent of more than `largest` cut into equal ones."""
+    if extents["count"].max(initial=0) <= largest:
+        return extents
+    return _split(extents, -(-extents["count"].astype(np.int64) // largest))
+
+
+def _split(extents: Extents, parts: Ints) -> Extents:
+    """Cuts each extent into so many equal parts."""
+    within = spans(np.zeros(len(parts), np.int64), parts) * np.repeat(extents["count"], parts)
+    return _cut(extents, np.repeat(offsets_of(extents["count"])[:-1], parts) + within // np.repeat(parts, parts), True)
+
+
+def weighted_draws(selection: Selection, key: int, shuffle: bool, largest: int = 2**31) -> Extents:
+    """A block that is drawn several times over becomes as many extents, so that its copies spread over the epoch."""
+    extents = selection.extents(np.arange(len(selection.counts)))
+    if not shuffle:
+        return extents
+    stored = np.diff(selection.index.first_samples)[selection.stored_blocks()]
+    extents = at_most(_split(extents, np.maximum((selection.counts + stored // 2) // stored, 1)), largest)
+    return extents[spread(key, len(extents))]
+
+
+def interleave(extents_by_part: list[Extents], shuffle: bool) -> Extents:
+    """Merges the datasets' extents so that each advances at a steady pace. A block's pieces stay close together."""
+    pieces, places = [], []
+    wanted = max(_STRATA, _MIX_EXTENTS // len(extents_by_part))
+    for extents in extents_by_part:
+        size = int(extents["count"].sum())
+        if 0 < len(extents) < wanted:
+            extents = _cut(extents, np.arange(wanted) * size // wanted, shuffle)
+        pieces.append(extents)
+        places.append((offsets_of(extents["count"])[:-1] + extents["count"] / 2) / max(1, size))
+    return np.concatenate(pieces)[np.argsort(np.concatenate(places), kind="stable")]
+
+
+def _cut(extents: Extents, positions: Ints, scatter: bool) -> Extents:
+    """The same samples, with an extent also starting at each of these positions."""
+    offsets = offsets_of(extents["count"])
+    starts = np.union1d(offsets[:-1], positions)
+    whole = np.searchsorted(offsets, starts, "right") - 1
+    pieces = extents[whole]
+    pieces["start"] += starts - offsets[whole]
+    pieces["count"] = np.diff(starts, append=offsets[-1])
+    pieces["scattered"] |= scatter & (pieces["count"] < extents["count"][whole])
+    return pieces

@@ -25,6 +25,10 @@ def failure(*arguments):
     return result.stderr
 
 
+def report(*arguments):
+    return json.loads(output(*arguments, "--json"))
+
+
 def lines(*arguments):
     return [json.loads(line) for line in output(*arguments).splitlines()]
 

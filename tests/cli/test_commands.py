@@ -1,5 +1,6 @@
 import datetime
 import json
+import re
 import subprocess
 import sys
 from decimal import Decimal
@@ -124,3 +125,19 @@ for command in (["convert", {str(raw)!r}, "-o"], ["info"], ["cat"]):
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_convert_stops_when_too_many_records_are_skipped(tmp_path):
+    raw = tmp_path / "raw.jsonl"
+    raw.write_text('{"a": 1}\n' * 90 + "broken\n" * 30)
+    command = ["convert", raw, "--output", tmp_path / "out", "--engine", "local", "--workers", 0, "--on-error", "skip"]
+    assert run(*command, "--max-skipped", 0.1).exit_code == 1
+    assert "Skipped 30 bad records" in run(*command, "--max-skipped", 0.5).stdout
+
+
+def test_add_says_what_it_stored(raw, tmp_path):
+    ss.convert(raw, tmp_path / "out", workers=0)
+    (tmp_path / "scores.csv").write_text("0.5;x\n" * len(ROWS))
+    options = ["--no-header", "--delimiter", ";", "--workers", 0]
+    printed = run("add", tmp_path / "out", tmp_path / "scores.csv", *options).stdout
+    assert re.match(r"Added \w+, \w+ to 200 samples at .*: [1-9][\d.]* (bytes|kB), in ", printed)

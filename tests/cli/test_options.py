@@ -1,6 +1,7 @@
 import click
 import pytest
 
+import streamshard as ss
 from streamshard.cli import main
 from tests.cli.running import failure, lines, output, run
 
@@ -36,3 +37,10 @@ def test_a_repeat_that_says_the_same_is_taken(tmp_path):
     twice = ["-o", tmp_path / "out", "--workers", 0, "--overwrite", "--text", "--text", "--tokenizer", "bytes"] * 2
     output("convert", tmp_path / "a.csv", *twice, "--keep", "a", "--keep", "b")
     assert lines("cat", tmp_path / "out") == [{"a": 1, "b": 2, "tokens": [120]}]
+
+
+def test_the_program_gives_its_version_and_every_command_its_help():
+    assert ss.__version__ in output("--version")
+    for name in main.commands:
+        assert name in output("-h")
+        assert "--storage-options" in output(name, "-h")

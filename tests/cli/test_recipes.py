@@ -1,6 +1,5 @@
 """`plan`, `cursor` and `find` tell what a run delivers."""
 
-import json
 import subprocess
 import sys
 from collections import Counter, defaultdict
@@ -8,7 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, output, run
+from tests.cli.running import failure, output, report, run
 from tests.datasets import long_tailed, write_tokens
 from tests.full import slow
 
@@ -38,10 +37,6 @@ def folder(tmp_path_factory):
 
 def flags(options):
     return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
-
-
-def report(*arguments):
-    return json.loads(output(*arguments, "--json"))
 
 
 def train(path, options, world_size, state=None, steps=None):

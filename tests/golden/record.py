@@ -14,9 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import streamshard as ss
-from streamshard.cli import main
 from tests.datasets import write_tokens
-from tests.golden import cases, conversions, datasets, orders, recipes, rules, surface
+from tests.golden import cases, conversions, datasets, orders, recipes, rules
 from tests.golden.pins import FIRST, SECOND, THIRD, command, pinned
 
 
@@ -64,15 +63,6 @@ def pin_cursor_of_a_conversion(_):
         return {"cursor": cursor, "rest": orders.batches([dataset], cursor)}
 
 
-def pin_surface(add, callables, keys):
-    names = [f"{module}:{name}" for module, names in callables.items() for name in names]
-    add("signatures", names, lambda name: surface.parameters(surface.find(*name.split(":"))))
-    add("commands", ["", *main.commands], surface.command_line)
-    add("names", ["exported"], lambda _: ss.__all__)
-    add("names", ["errors"], lambda _: {name: surface.bases(name) for name in ss.__all__ if name.endswith("Error")})
-    add("names", ["keys"], lambda _: keys())
-
-
 def record_first(data):
     add, data = functools.partial(add_to, FIRST), Path(data).resolve()
     store_datasets()
@@ -90,7 +80,6 @@ def record_first(data):
     files = [str(path) for pattern in conversions.PUBLIC_FILES for path in sorted(Path().glob(pattern))]
     lines = {conversions.public_pin_name(line): line for line in files + conversions.PUBLIC_COMMANDS}
     add("public-files", lines, lambda name: pin_command(lines[name]))
-    pin_surface(add, surface.CALLABLES, surface.keys)
 
 
 def pin_cursor_before_an_add(_):
@@ -127,7 +116,6 @@ def record_second():
     os.chdir(conversions.RAW_2)
     add("conversions", conversions.COMMANDS_2, functools.partial(pin_in_full, conversions.run_command))
     add("conversions", conversions.PROGRAMS_2, functools.partial(pin_in_full, conversions.run_program))
-    pin_surface(add, surface.CALLABLES_2, surface.keys_2)
 
 
 def record_third():

@@ -6,6 +6,7 @@ import types
 import pytest
 
 from streamshard.integrations.extras import OLDEST
+from tests.full import slow
 from tests.processes import ROOT
 
 
@@ -53,3 +54,12 @@ def import_beside(monkeypatch, integration, libraries):
     module = f"streamshard.integrations.{integration}"
     monkeypatch.delitem(sys.modules, module, raising=False)
     importlib.import_module(module)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("library", "name"), [("transformers", "Trainer"), ("trl", "SFTTrainer"), ("trl", "DPOTrainer")]
+)
+def test_a_hugging_face_trainer_is_a_kind_of_the_stock_one(library, name):
+    stock = getattr(pytest.importorskip(library), name)
+    assert issubclass(getattr(importlib.import_module(f"streamshard.integrations.{library}"), name), stock)

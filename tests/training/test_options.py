@@ -117,3 +117,13 @@ def test_causal_lm_leaves_out_what_stored_labels_and_masks_do(tmp_path, stored, 
     url = write_samples(tmp_path, [{"tokens": [5, 6, 7], **stored}])
     (batch,) = ss.Loader(ss.Dataset(url, batch_size=1, transform=causal_lm(**options), **batching))
     assert batch["labels"][0, 1:3].tolist() == learned
+
+
+@pytest.mark.filterwarnings("ignore:generator sets neither")
+def test_a_loader_is_a_dataloader_with_its_options(url):
+    options = {"num_workers": 1, "prefetch_factor": 3, "persistent_workers": True, "timeout": 9, "pin_memory": False}
+    options |= {"worker_init_fn": print, "generator": torch.Generator()}
+    loader = ss.Loader(ss.Dataset(url), collate_fn=dict, multiprocessing_context="spawn", **options)
+    assert {name: getattr(loader, name) for name in options} == options
+    assert isinstance(loader, torch.utils.data.DataLoader)
+    assert isinstance(loader.dataset, torch.utils.data.IterableDataset)

@@ -97,6 +97,7 @@ def test_inputs_of_any_format_are_stored_in_the_order_given(tmp_path, out):
     assert [sample["text"] for sample in stored(out)] == ["one", "two", "three", "four"]
     assert sorted({report.samples for report in reports}) == [1, 2, 3, 4]
     assert reports[-1] == done
+    assert (done.files, done.input_bytes) == (4, sum(path.stat().st_size for path in tmp_path.glob("[xyz]*")))
 
 
 def test_types_widen_across_files_in_any_order(tmp_path):

@@ -21,7 +21,7 @@ from streamshard.source.source import Source
 from streamshard.storage.redaction import shown
 from streamshard.storage.store import Store
 from streamshard.writing.agreement import fuller_record, tokenizer_difference
-from streamshard.writing.identity import digest
+from streamshard.writing.journal import digest
 
 _PATIENCE = 2  # Seconds. If the storage is down, looking for files reports that, after its own retries.
 

@@ -26,8 +26,7 @@ from streamshard.order.hashing import key_of
 from streamshard.seeding import seeded
 from streamshard.source.source import Source
 from streamshard.writing.engines import Engine
-from streamshard.writing.identity import digest
-from streamshard.writing.journal import Journal, Segment, task_name
+from streamshard.writing.journal import Journal, Segment, digest, task_name
 from streamshard.writing.segments import Event, Failed, Finished
 from streamshard.writing.shards import Written, check
 

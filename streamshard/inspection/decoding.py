@@ -17,7 +17,8 @@ from streamshard.format.numbers import innermost
 from streamshard.inspection import sample_reading
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.writing.chats.tokens import MASK
-from streamshard.writing.tokenize import FIELD, Tokenizer, load_tokenizer
+from streamshard.writing.tokenize import FIELD, Tokenizer
+from streamshard.writing.tokenizer_loading import load_tokenizer
 
 _NO_HOST_OF_THEIR_OWN = {"", "file", "memory", "s3", "s3a", "gs", "gcs", "hf"}
 _STRETCHES_SHOWN = 6

@@ -26,8 +26,7 @@ from streamshard.writing.assembly import Assembly
 from streamshard.writing.engines import Engine
 from streamshard.writing.engines.local import cores
 from streamshard.writing.fields_seen import FieldsSeen
-from streamshard.writing.identity import digest
-from streamshard.writing.journal import Journal, Segment, task_name, undecided
+from streamshard.writing.journal import Journal, Segment, digest, task_name, undecided
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
 from streamshard.writing.segments import Finished, Setup, probe, work
@@ -121,7 +120,7 @@ def carry_out(
         if not resumable:
             stack.callback(claims.release, store, assembly.names)
         if mode != "create" and destination.existing is None:
-            stack.enter_context(journal.outlasting_creators(key))
+            stack.enter_context(journal.mark_running(key))
         events = stack.enter_context(contextlib.closing(engine(work, setup, jobs, workers)))
         guesses: dict[str, set[str]] = {}
         for event in events:

@@ -8,9 +8,15 @@ environment or a file, so nothing shows whether it has changed, and the user dec
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import hashlib
+import pickle
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
 
 from streamshard._proto import format_pb2, journal_pb2
 from streamshard.errors import NotFoundError, SettingsError, StorageError
@@ -20,10 +26,10 @@ from streamshard.storage.store import Store
 from streamshard.writing import claims
 from streamshard.writing.claims import FOLDER
 from streamshard.writing.clean import is_being_written, remove_unneeded
-from streamshard.writing.identity import digest
 from streamshard.writing.shards import Written
 
 _HALF = 16  # hex digits
+_Digests = dict[int, tuple[Any, bytes]]  # By id, each value that was hashed already and its digest.
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,35 @@ class Segment:
     @property
     def samples(self) -> int:
         return sum(one.summary.samples for one in self.written)
+
+
+def digest(*values: Any) -> str:
+    """32 hex digits for plain values, collections and dataclasses. A field that is not in its repr does not count."""
+    return _digest(values, {}).hex()[:32]
+
+
+def _digest(value: Any, seen: _Digests) -> bytes:
+    kind = type(value).__qualname__.encode() + b":"
+    if value is None or isinstance(value, str | int | float | pa.DataType):
+        return hashlib.sha256(kind + ascii(value).encode()).digest()
+    if id(value) not in seen:
+        # Many slices share one detail. Keeping the value alive stops another from getting its id.
+        seen[id(value)] = value, hashlib.sha256(kind + _content(value, seen)).digest()
+    return seen[id(value)][1]
+
+
+def _content(value: Any, seen: _Digests) -> bytes:
+    if isinstance(value, Set):
+        return b"".join(sorted(_digest(item, seen) for item in value))
+    if isinstance(value, Mapping):
+        items = [side for pair in value.items() for side in pair]
+    elif isinstance(value, list | tuple):
+        items = list(value)
+    elif dataclasses.is_dataclass(value):
+        items = [getattr(value, field.name) for field in dataclasses.fields(value) if field.repr]
+    else:
+        return pickle.dumps(value)
+    return b"".join(_digest(item, seen) for item in items)
 
 
 def task_name(task: object, details: object = None) -> str:
@@ -114,7 +149,7 @@ class Journal:
         return note[:16], note[16:]
 
     @contextlib.contextmanager
-    def outlasting_creators(self, conversion: str) -> Iterator[None]:
+    def mark_running(self, conversion: str) -> Iterator[None]:
         """Tells a conversion that creates the dataset meanwhile that this one can still publish after it."""
         self._store.write(f"{FOLDER}/{conversion}.running", b"")
         try:

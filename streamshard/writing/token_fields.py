@@ -14,7 +14,8 @@ from streamshard.errors import SettingsError
 from streamshard.writing.arguments import field_names, location, one_name
 from streamshard.writing.chats.templates import Templates, load_templates
 from streamshard.writing.chats.tokens import Chats
-from streamshard.writing.tokenize import FIELD, Tokenizer, load_tokenizer
+from streamshard.writing.tokenize import FIELD, Tokenizer
+from streamshard.writing.tokenizer_loading import load_tokenizer
 
 
 @dataclass(frozen=True)

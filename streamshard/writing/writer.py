@@ -9,11 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamshard.arguments import switch
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import summary
 from streamshard.format.indexing import with_scale_assigned
-from streamshard.format.manifest import Manifest, Tokenizing
+from streamshard.format.manifest import Manifest
 from streamshard.format.nested import rows_of
 from streamshard.format.snapshot import snapshot
 from streamshard.format.values import from_samples
@@ -59,16 +58,10 @@ class Writer:
         storage_options: Mapping[str, Any] | None = None,
         block_size: int | str = BLOCK_SIZE,
         shard_size: int | str = SHARD_SIZE,
-        tokenizer: Tokenizing | None = None,
         apart: str | Sequence[str] = (),
     ) -> None:
-        if tokenizer is not None and not isinstance(tokenizer, Tokenizing):
-            raise SettingsError(
-                f"A Writer does not tokenize: tokenizer takes the record in a Source's .tokenizer, not "
-                f"{type(tokenizer).__name__}. To tokenize samples, use ss.convert(samples, url, tokenizer=...)."
-            )
         indexing = asked_indexing(length, length_scale, index)
-        asked = Manifest(summary.Summary(), indexing, (), tokenizer, groups=asked_groups(apart))
+        asked = Manifest(summary.Summary(), indexing, (), None, groups=asked_groups(apart))
         self._sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
         self._destination = Destination(Store(location(url, "url"), fsspec_options(storage_options)), mode)
         self._base = self._destination.starting_point(asked)
@@ -124,7 +117,7 @@ class Writer:
         if self._samples_size >= CHUNK_SIZE:
             self._flush()
 
-    def write_table(self, table: pa.Table | pa.RecordBatch, parsed: bool = False) -> None:
+    def write_table(self, table: pa.Table | pa.RecordBatch) -> None:
         """Adds a sample for each row of a table.
 
         Args:
@@ -135,12 +128,11 @@ class Writer:
                 writer.write_table(pa.table({"x": [0.5, 1.5], "label": [0, 1]}))
         """
         self._refuse_if_closed()
-        parsed = switch(parsed, "parsed")
         self._flush()
         first = self._count
         try:
             for rows in as_rows(table):
-                self._add(rows, parsed)
+                self._add(rows)
                 self._count += len(rows)
         except InputError as error:
             error.row = self._count - first + (error.row or 0)
@@ -171,12 +163,12 @@ class Writer:
         # A failure leaves the samples waiting, so that closing fails too and nothing is published without them.
         if self._samples:
             try:
-                self._add(rows_of(from_samples(self._samples)), parsed=False)
+                self._add(rows_of(from_samples(self._samples)))
             except InputError as error:
                 raise error.at(None, self._count - len(self._samples) + (error.row or 0), "sample") from None
             self._samples, self._samples_size = [], 0
 
-    def _add(self, rows: pa.Array, parsed: bool) -> None:
+    def _add(self, rows: pa.Array) -> None:
         if not len(rows):
             self._types = summary.merge(self._types, summary.summarize_types(rows))
             return
@@ -196,5 +188,5 @@ class Writer:
                 groups=self._base.groups,
             )
         self._shards.types = self._types
-        self._shards.add(rows, parsed)
+        self._shards.add(rows)
         self._types = self._shards.types

@@ -4,7 +4,6 @@ import pickle
 import time
 
 import numpy as np
-import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -91,10 +90,12 @@ def test_select_makes_a_tensor_of_a_nested_field(tmp_path):
 
 @pytest.mark.parametrize(("parsed", "dtype"), [(True, torch.float32), (False, torch.float64)])
 def test_floats_from_text_batch_as_float32(tmp_path, parsed, dtype):
-    with ss.Writer(tmp_path) as writer:
-        writer.write_table(pa.table({"x": [0.1]}), parsed=parsed)
-    assert only_batch(tmp_path)["x"].dtype == dtype
-    assert ss.open(tmp_path)[0] == {"x": 0.1}
+    text = tmp_path / "a.jsonl"
+    text.write_text('{"x": 0.1}\n')
+    url = tmp_path / "out"
+    ss.convert(text if parsed else [{"x": 0.1}], url, workers=0)
+    assert only_batch(url)["x"].dtype == dtype
+    assert ss.open(url)[0] == {"x": 0.1}
 
 
 def test_what_a_sample_transform_makes_is_padded(tmp_path):

@@ -63,7 +63,6 @@ def test_convert_names_an_argument_that_it_cannot_take(raw, tmp_path, name, valu
         {"index": {"a": False}},
         {"mode": True},
         {"length_scale": 1000},
-        {"tokenizer": "gpt2"},
         {"storage_options": "anon"},
     ],
     ids=lambda options: next(iter(options)),  # The text of a set differs between the processes that run tests.
@@ -71,11 +70,6 @@ def test_convert_names_an_argument_that_it_cannot_take(raw, tmp_path, name, valu
 def test_a_writer_names_an_argument_that_it_cannot_take(tmp_path, options):
     with pytest.raises(ss.SettingsError, match=next(iter(options))):
         ss.Writer(**{"url": tmp_path, **options})
-
-
-def test_write_table_refuses_text_for_a_switch(tmp_path):
-    with pytest.raises(ss.SettingsError, match="parsed"):
-        ss.Writer(tmp_path).write_table(pa.table({"x": [0.1]}), parsed="no")
 
 
 def test_merge_refuses_what_it_would_misread(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import streamshard as ss
 from streamshard.inputs import splitting
 from streamshard.writing import encoders
-from streamshard.writing.probe_texts import probe_texts
+from streamshard.writing.encoders import probe_texts
 from tests.cli.running import run
 from tests.writing.test_convert import stored, write
 

@@ -12,8 +12,7 @@ from streamshard.errors import SettingsError
 from streamshard.inputs.files import options_for
 from streamshard.storage.redaction import shown
 from streamshard.storage.store import Store
-from streamshard.writing.tokenize import USUAL_END_TOKENS as USUAL_END_TOKENS
-from streamshard.writing.tokenizer_files import is_missing, locate
+from streamshard.writing.tokenizer_loading import USUAL_END_TOKENS, is_missing, locate
 
 MAX_CHARACTERS = 256 << 10
 

@@ -13,13 +13,12 @@ from streamshard.inputs.unreadable import raising_faults
 from streamshard.writing.chats import specials
 from streamshard.writing.chats.marks import Span
 from streamshard.writing.chats.mask import Masked, masked_tokens
-from streamshard.writing.chats.prompts import joined
+from streamshard.writing.chats.prompts import BESIDE_PROMPT, USUAL_FIELDS, check_unclaimed, joined
 from streamshard.writing.chats.records import bad, is_learned, plain, tools_of, turns_of
 from streamshard.writing.chats.sandbox import Sandbox
 from streamshard.writing.chats.spans import ChatRenderer
 from streamshard.writing.chats.templates import Templates
 from streamshard.writing.chats.turns import Turn, says_something
-from streamshard.writing.chats.unclaimed import BESIDE_PROMPT, USUAL_FIELDS, check_unclaimed
 from streamshard.writing.tokenize import FIELD, already_there
 
 MASK = "loss_mask"

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from streamshard.converting.convert import convert
     from streamshard.curating.adding import add_fields
     from streamshard.source.mixing import mix
-    from streamshard.source.recipe import Phase, Recipe
+    from streamshard.source.phase import Phase
+    from streamshard.source.recipe import Recipe
     from streamshard.source.source import Source, open
     from streamshard.training import distributed
     from streamshard.training.dataset import Dataset
@@ -70,7 +71,7 @@ __all__ = [
 _HOMES = {
     "Dataset": "training.dataset",
     "Loader": "training.loader",
-    "Phase": "source.recipe",
+    "Phase": "source.phase",
     "Recipe": "source.recipe",
     "Source": "source.source",
     "Writer": "writing.writer",

@@ -148,9 +148,9 @@ def show_cursor(text: str, url: str | None, storage_options: dict[str, Any] | No
 
 def _decode(text: str) -> RecipeCursor:
     from streamshard.order import cursor
-    from streamshard.order.recipes import state
+    from streamshard.order.recipes import cursor as recipe_cursor
 
     if not text.strip().startswith(cursor.RECIPE_PREFIX):
         cursor.decode(text.strip())
         raise CursorMismatchError("The cursor was taken on a dataset's epochs, not in a recipe. Give that dataset.")
-    return state.decode(text.strip())
+    return recipe_cursor.decode(text.strip())

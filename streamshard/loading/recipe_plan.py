@@ -14,8 +14,8 @@ from streamshard.loading.order_arguments import check_order
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats
 from streamshard.loading.planner import refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.order import cursor
+from streamshard.order.recipes import cursor as recipe_cursor
 from streamshard.order.recipes import edits
-from streamshard.order.recipes import state as recipe_cursor
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.supply import Supply
@@ -23,7 +23,8 @@ from streamshard.order.recipes.timeline import PhasePlan, Timeline
 from streamshard.order.recipes.whole import stretches_of
 from streamshard.order.selection import Selection
 from streamshard.source.mixing import weights_by_name
-from streamshard.source.recipe import MAX_STEPS, Recipe
+from streamshard.source.phase import MAX_STEPS
+from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
 
 

@@ -15,7 +15,7 @@ from streamshard.loading.recipe_plan import RecipePlan
 from streamshard.loading.recipe_resuming import resume, was_taken_on
 from streamshard.order import cursor
 from streamshard.order.cursor import Position
-from streamshard.order.recipes import state as recipe_cursor
+from streamshard.order.recipes import cursor as recipe_cursor
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.state import Origin, SourceState
 from streamshard.order.settings import Measure

@@ -7,6 +7,7 @@ for any other they are just the lengths.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,15 @@ BATCH_COST = 1 << 24  # Costs are fixed-point, because a sum of floats depends o
 _CLASS_BITS = 6
 _HALVINGS = 12
 _WHOLE_BUDGET = 1 << 20  # Sizes under different limits are compared as parts of this.
+
+
+@dataclass(frozen=True, eq=False)
+class Costs:
+    """The total cost of the samples in each block, and the range of their sizes: for several limits, that of each."""
+
+    sums: Ints
+    shortest: Any
+    longest: Any
 
 
 def length_classes(lengths: Ints) -> Ints:

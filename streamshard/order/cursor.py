@@ -8,16 +8,14 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.errors import CursorMismatchError
+from streamshard.order.recipes.state import Origin
 from streamshard.order.settings import NEWEST_ORDER, NEWEST_REVISION, STEP_LENGTHS, Layout, Leg, Limit, Settings
-
-if TYPE_CHECKING:
-    from streamshard.order.recipes.state import Origin
 
 RECIPE_PREFIX = "ssr1."
 MAX_RANKS = 1 << 20

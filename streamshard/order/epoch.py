@@ -84,27 +84,27 @@ class Epoch:
             steps -= int((self.plan.schedule.ending[1, rank * microsteps : (rank + 1) * microsteps] == 0).sum())
         return self.first_step + steps
 
-    def place(self, step: int, rank: int) -> tuple[int, int]:
-        """The step of the plan, and the virtual rank, that a real rank's step stands for."""
-        plan_step, microstep = divmod(step - self.first_step, self.layout.microsteps)
-        return plan_step, rank * self.layout.microsteps + microstep
+    def _to_virtual(self, step: int, rank: int) -> tuple[int, int]:
+        """The step of the last leg's plan, and the virtual rank, that a real rank's step stands for."""
+        return self.layout.to_virtual(step - self.first_step, rank)
 
     def key_at(self, step: int, rank: int) -> int:
         """Seeds the transforms of one batch, alike at every world size that has the same virtual ranks."""
-        return key_of(self._key, "batch", *self.place(step, rank))
+        return key_of(self._key, "batch", *self._to_virtual(step, rank))
 
     def lanes(self, steps: range, rank: int) -> list[Lane]:
         """The lane of each of the first steps. The steps after them repeat this list."""
         lanes = self.plan.geometry.lanes
-        places = (self.place(step, rank) for step in steps[: lanes * self.layout.microsteps])
+        places = (self._to_virtual(step, rank) for step in steps[: lanes * self.layout.microsteps])
         return [(self.plan.team_of(virtual), plan_step % lanes) for plan_step, virtual in places]
 
     def batches(self, steps: range, rank: int, lane: Lane) -> Iterator[RankBatches]:
         """A rank's batches at those of the steps that come from one lane, a pool at a time."""
-        plan, microsteps = self.plan, self.layout.microsteps
-        for number in plan.pools_from(self.place(steps.start, rank)[0], *lane):
-            ranks, real_steps = np.array(plan.ranks_of(number)), self._real_steps(number)
-            wanted = (ranks // microsteps == rank) & (real_steps >= steps.start) & (real_steps < steps.stop)
+        plan = self.plan
+        first_step, _ = self._to_virtual(steps.start, rank)
+        for number in plan.pools_from(first_step, *lane):
+            real_steps, real_ranks = self._to_real(number)
+            wanted = (real_ranks == rank) & (real_steps >= steps.start) & (real_steps < steps.stop)
             wanted &= (real_steps - steps.start) % steps.step == 0
             if not wanted.any():
                 continue
@@ -119,10 +119,12 @@ class Epoch:
             found = RankBatches(real_steps[wanted], np.maximum(sizes, 1), ids, filler, plan.tape.read(end - 1, end))
             yield plan.tape.in_samples(found)
 
-    def _real_steps(self, pool: int) -> Ints:
-        """The step of a real rank at which each of a pool's batches comes, as a table of steps by virtual ranks."""
-        steps, ranks = np.array(self.plan.steps_of(pool), np.int64), np.array(self.plan.ranks_of(pool))
-        return np.asarray(self.first_step + steps[:, None] * self.layout.microsteps + ranks % self.layout.microsteps)
+    def _to_real(self, pool: int) -> tuple[Ints, Ints]:
+        """The real step of each batch in a pool's table of steps by virtual ranks, and the real rank of each column."""
+        plan_steps = np.array(self.plan.steps_of(pool), np.int64)
+        virtual_ranks = np.array(self.plan.ranks_of(pool))
+        steps, ranks = self.layout.to_real(plan_steps[:, None], virtual_ranks)
+        return self.first_step + steps, ranks
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
         """Each sample's `_source` and `_id`."""
@@ -131,9 +133,9 @@ class Epoch:
     def steps_of(self, sample: int) -> Iterator[tuple[int, int]]:
         """The step and the rank of each batch of the last leg that has a sample."""
         for pool, batch in self.plan.find(sample):
-            step, rank = divmod(batch, len(self.plan.ranks_of(pool)))
-            real_rank, microstep = divmod(self.plan.ranks_of(pool)[rank], self.layout.microsteps)
-            yield self.first_step + self.plan.steps_of(pool)[step] * self.layout.microsteps + microstep, real_rank
+            steps, ranks = self._to_real(pool)
+            row, column = divmod(batch, len(ranks))
+            yield int(steps[row, column]), int(ranks[column])
 
     def deliveries(self) -> Iterator[tuple[Ints, Ints]]:
         """For each pool of an epoch that is not packed: the step of each sample in the last leg, and its id."""
@@ -141,7 +143,8 @@ class Epoch:
         for number in range(plan.geometry.pools):
             pool = plan.pool(number)
             sizes = (pool.ends - pool.starts).ravel()
-            steps = np.repeat(self._real_steps(number).ravel(), sizes)
+            real_steps, _ = self._to_real(number)
+            steps = np.repeat(real_steps.ravel(), sizes)
             ids = pool.ids[spans(pool.starts.ravel(), sizes)]
             if self._kept_batches and len(ids):
                 sizes, ids = self._kept_batches.samples(ids)

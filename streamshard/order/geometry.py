@@ -1,9 +1,12 @@
-"""How many pools a tape is cut into, and which ranks share them."""
+"""The shape of a plan: its steps, the size of each batch, its pools, and the ranks that share them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from streamshard.format.nested import Ints
 from streamshard.order.settings import Layout, Settings
 
 MAX_LANES = 8
@@ -13,6 +16,21 @@ BOOKKEEPING = 96  # Bytes that a pool needs for each sample besides the sample i
 GOOD_BLOCKS = 128  # Enough to mix data that is sorted by label.
 LARGE_SAMPLE = 16 << 10  # Bytes. Samples of this size stay in their blocks until their batch is made.
 GOOD_BATCHES = 256  # Enough to find samples of like length.
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """The size of every batch, in the unit of its policy. Only the last two steps may be short."""
+
+    steps: int
+    sizes: Ints  # For each rank, in a full step.
+    ending: Ints  # [2, ranks], in the last two steps. A 0 is filler, or no batch at all if the tail is "uneven".
+    dropped: int
+
+    def sizes_at(self, steps: Ints, ranks: slice) -> Ints:
+        """The size of each batch, as a table of these steps by these ranks."""
+        rows = np.vstack([self.sizes[ranks], self.ending[:, ranks]])
+        return np.asarray(rows[np.maximum(steps - (self.steps - 3), 0)])
 
 
 @dataclass(frozen=True)
@@ -34,6 +52,17 @@ class Geometry:
 
 
 @dataclass(frozen=True)
+class PoolPlace:
+    """Where a pool lies in a plan of `plan_steps` steps: it has the batches of these `steps` for these `ranks`."""
+
+    number: int
+    steps: range
+    ranks: range
+    geometry: Geometry
+    plan_steps: int
+
+
+@dataclass(frozen=True)
 class Needs:
     """What a pool should have besides enough blocks to mix labels, as far as the data and the buffer allow."""
 
@@ -42,6 +71,25 @@ class Needs:
     blocks: int = 0
     own_blocks: int = 0  # These are not worth sharing a pool between ranks for, which makes each read more.
     lanes: int = MAX_LANES
+
+
+def make_schedule(total: int, sizes: Ints, tail: str) -> Schedule:
+    """Deals `total` units out to ranks that take these `sizes` in a full step."""
+    steps, rest = divmod(total, int(sizes.sum()))
+    if not rest or tail == "drop":
+        return Schedule(steps, sizes, np.stack([sizes, sizes]), rest)
+    # Rather than leave a rank empty, take samples from the step before.
+    borrowed = min(max(0, len(sizes) - rest), int(sizes.sum()) - len(sizes)) if steps and tail == "even" else 0
+    ending = [_share(int(sizes.sum()) - borrowed, sizes), _share(rest + borrowed, sizes)]
+    return Schedule(steps + 1, sizes, np.stack(ending), 0)
+
+
+def _share(total: int, sizes: Ints) -> Ints:
+    """One for each rank while they last, and the rest in proportion to the room that is left."""
+    if total <= len(sizes):
+        return (np.arange(len(sizes)) < total).astype(np.int64)
+    room = np.cumsum(sizes - 1)
+    return np.asarray(1 + np.diff(-(-room * (total - len(sizes)) // room[-1]), prepend=0))
 
 
 def choose_geometry(

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints, offsets_of
-
-if TYPE_CHECKING:
-    from streamshard.order.selection import Costs
-    from streamshard.order.settings import Measure
+from streamshard.order.by_length import Costs
+from streamshard.order.settings import Measure
 
 Bools = NDArray[np.bool_]
 PAGE = 1024  # Samples. Only the pages that hold the ids in question are unpacked, or fetched.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.geometry import PoolPlace
 from streamshard.order.hashing import key_of
 from streamshard.order.policies import BatchPolicy
 from streamshard.order.tape import Tape
@@ -102,18 +103,27 @@ class Plan:
 
     def pool(self, number: int) -> Pool:
         """Reads a pool's ids from the tape, shuffles them, lets the policy cut them, and deals out the batches."""
-        ids, units = self.tape.read(self.start_of(number), self.start_of(number + 1)), self.units_of(number)
-        places, dealing = np.arange(len(ids)), np.arange(units.size)
+        ids = self.tape.read(self.start_of(number), self.start_of(number + 1))
+        units = self.units_of(number)
+        places = np.arange(len(ids))
         if self.settings.shuffle:
-            places = self.rules.shuffle_pool(self, len(ids), key_of(self._key, "samples", number))
-        kept = len(ids) - (self.schedule.dropped if number == self.geometry.pools - 1 else 0)
+            key = key_of(self._key, "samples", number)
+            places = self.rules.shuffle_pool(len(ids), self.settings, self.layout, self.geometry, key)
+
+        is_last = number == self.geometry.pools - 1
+        kept = len(ids) - self.schedule.dropped if is_last else len(ids)
         places = self.policy.kept_first(places, kept)
         order, bounds = self.policy.cut(self.tape, ids[places[:kept]], int(units.sum()))
+        dealing = np.arange(units.size)
         if order is not None:
             places = np.concatenate([places[order], places[kept:]])
             if self.settings.shuffle:
-                dealing = self.rules.deal(self, number, self._key)
+                place = PoolPlace(number, self.steps_of(number), self.ranks_of(number), self.geometry, self.steps)
+                dealing = self.rules.deal(place, self.settings, self.layout, self._key)
+
         ends = np.empty(units.shape, np.int64)
         ends.ravel()[dealing] = np.cumsum(units.ravel()[dealing])
         starts = ends - units
-        return Pool(ids[places], places, *((starts, ends) if bounds is None else (bounds[starts], bounds[ends])))
+        if bounds is None:
+            return Pool(ids[places], places, starts, ends)
+        return Pool(ids[places], places, bounds[starts], bounds[ends])

@@ -13,9 +13,8 @@ from streamshard.order import by_length
 from streamshard.order.budget_cuts import BudgetCuts
 from streamshard.order.by_length import BATCH_COST
 from streamshard.order.full_groups import GroupedTape
-from streamshard.order.geometry import Geometry
+from streamshard.order.geometry import Geometry, Schedule, make_schedule
 from streamshard.order.rows import rows_of
-from streamshard.order.schedule import Schedule, make_schedule
 from streamshard.order.settings import Budget, Layout, Settings
 from streamshard.order.tape import Tape
 from streamshard.order.versions import OrderRules

@@ -33,11 +33,9 @@ class Remainder(Tape):
 
     def __init__(self, plan: Plan, steps: int) -> None:
         self._plan = plan
-        whole, extra = divmod(steps, plan.layout.microsteps)
-        # The steps that each virtual rank has taken.
-        self._taken = whole + (np.arange(plan.layout.virtual_ranks) % plan.layout.microsteps < extra)
+        self._taken = plan.layout.plan_steps_taken(steps)
         self._unseen: dict[int, Ints] = {}
-        self._leftovers = [one for one in self._find_leftovers(whole) if one.size]
+        self._leftovers = [one for one in self._find_leftovers(steps // plan.layout.microsteps) if one.size]
         self._starts = offsets_of(np.array([one.size for one in self._leftovers], np.int64))
         size, pools = int(self._starts[-1]), ((one.size, one.pool) for one in self._leftovers)
         before = sum(own if pool is None else plan.start_of(pool + 1) - plan.start_of(pool) for own, pool in pools)

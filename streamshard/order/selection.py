@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints, offsets_of, spans
-from streamshard.order.by_length import costs
+from streamshard.order.by_length import Costs, costs
 from streamshard.order.hashing import hashes
 from streamshard.order.id_set import Ids, IdSet
 from streamshard.order.portions import Portion
 from streamshard.order.settings import LENGTH, Measure
-
-if TYPE_CHECKING:
-    from streamshard.order.recipes.whole import Stretches
 
 _MEASURED_AT_ONCE = 1 << 20
 _GOLDEN = 40_503  # 0.618 of 2^16: the stride whose multiples spread most evenly.
@@ -27,15 +24,6 @@ _GOLDEN = 40_503  # 0.618 of 2^16: the stride whose multiples spread most evenly
 # if `scattered`, in one that roams over the block. `part` says which selection of a tape is meant.
 EXTENT = np.dtype([("part", "i4"), ("block", "i4"), ("start", "i4"), ("count", "i4"), ("scattered", "?")])
 Extents = np.ndarray[tuple[int], np.dtype[np.void]]
-
-
-@dataclass(frozen=True, eq=False)
-class Costs:
-    """The total cost of the samples in each block, and the range of their sizes: for several limits, that of each."""
-
-    sums: Ints
-    shortest: Any
-    longest: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +76,7 @@ class Selection:
     def __init__(self, index: Index, ids: Ids | None = None) -> None:
         self.index, self._ids = index, ids
         self._costs: dict[Measure, Costs] = {}
-        self.stretches: dict[int, Stretches] = {}  # What `stretches_of` has found, by width.
+        self.packings: dict[int, Any] = {}  # By width: the rows into which a recipe has packed these samples.
         self._parts: tuple[Selection, int] | None = None  # What it was joined from.
 
     @cached_property

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 TAILS = ("even", "drop", "uneven")
 STEP_LENGTHS = ("mixed", "alike")
@@ -13,6 +16,7 @@ NEWEST_ORDER = 2
 NEWEST_REVISION = 1
 LENGTH = "_length"
 SOURCE = "_source"
+_Numbers = TypeVar("_Numbers", int, NDArray[np.int64])
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,23 @@ class Layout:
     def microsteps(self) -> int:
         """How many virtual ranks each real rank stands for."""
         return self.virtual_ranks // self.world_size
+
+    def to_virtual(self, step: int, rank: int) -> tuple[int, int]:
+        """The step of the plan, and the virtual rank, that a real rank's step stands for."""
+        plan_step, microstep = divmod(step, self.microsteps)
+        return plan_step, rank * self.microsteps + microstep
+
+    def to_real(self, plan_step: _Numbers, virtual_rank: _Numbers) -> tuple[_Numbers, _Numbers]:
+        """The step and the real rank that take a virtual rank's batch. It undoes `to_virtual`, also for arrays."""
+        rank = virtual_rank // self.microsteps
+        microstep = virtual_rank % self.microsteps
+        return plan_step * self.microsteps + microstep, rank
+
+    def plan_steps_taken(self, steps: int) -> NDArray[np.int64]:
+        """How many steps of the plan each virtual rank has taken, once the real ranks have taken these."""
+        whole, microsteps = divmod(steps, self.microsteps)
+        is_ahead = np.arange(self.virtual_ranks) % self.microsteps < microsteps
+        return np.asarray(whole + is_ahead)
 
     @property
     def budget(self) -> Budget | None:

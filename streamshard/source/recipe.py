@@ -6,61 +6,17 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from streamshard.arguments import is_real, one_of, whole_number
+from streamshard.arguments import is_real, one_of
 from streamshard.errors import SettingsError
-from streamshard.source.mixing import mix, open_all, weights_by_name
+from streamshard.source.mixing import MOST_SOURCES, mix, open_all, weights_by_name
+from streamshard.source.phase import Phase
+from streamshard.source.recipe_file import Keys, read_recipe
 from streamshard.source.source import Source
 from streamshard.storage.store import Url
 
-Keys = tuple[str | int, ...]  # The way to a value in a recipe, such as ("phases", 1, "weights").
-MAX_STEPS = 2**31 - 1
-_MOST_SOURCES = 1000
 _LONGEST_NAME = 100
-
-
-@dataclass(frozen=True, kw_only=True)
-class Phase:
-    """A stretch of a Recipe's run. Weights and batching that it leaves out stay as in the phase before.
-
-    Args:
-        steps: The phase's length in steps. Give either this or `tokens`.
-        tokens: Its length in tokens, over all ranks, which is rounded up to whole steps.
-        weights: Each source's weight, by name. A source that is left out rests.
-        ramp: The steps over which the weights move in a line from those of the phase before.
-        batch_size: Replaces the Dataset's from this phase on.
-        max_tokens: Replaces the Dataset's from this phase on.
-        pack: Replaces the Dataset's from this phase on.
-
-    Example:
-        phase = ss.Phase(tokens=5e9, weights={"web": 1, "code": 1}, ramp=200, pack=8192)
-    """
-
-    steps: int | None = None
-    tokens: float | None = None
-    weights: Mapping[str, float] | None = None
-    ramp: int = 0
-    batch_size: int | Sequence[int] | None = None
-    max_tokens: int | Mapping[str, int] | None = None
-    pack: int | None = None
-
-    def __post_init__(self) -> None:
-        if (self.steps is None) == (self.tokens is None):
-            raise SettingsError("A phase needs its length, as either steps or tokens.")
-        for name, least, most in (("steps", 1, MAX_STEPS), ("tokens", 1, 2**62), ("ramp", 0, MAX_STEPS)):
-            if (value := getattr(self, name)) is not None or name == "ramp":
-                whole = int(value) if isinstance(value, float) and value.is_integer() else value  # As in 5e9.
-                object.__setattr__(self, name, whole_number(whole, name, least, most))
-        if self.steps and self.ramp > self.steps:
-            raise SettingsError(f"A ramp of {self.ramp:,} steps does not fit in a phase of {self.steps:,}.")
-
-    @property
-    def batching(self) -> dict[str, Any]:
-        """The arguments of the Dataset that it replaces."""
-        given = {"batch_size": self.batch_size, "max_tokens": self.max_tokens, "pack": self.pack}
-        return {name: value for name, value in given.items() if value is not None}
 
 
 class Recipe:
@@ -100,9 +56,9 @@ class Recipe:
             named = isinstance(sources, Mapping) and all(
                 isinstance(n, str) and 0 < len(n) <= _LONGEST_NAME for n in sources
             )
-            if not named or not 0 < len(sources) <= _MOST_SOURCES:
+            if not named or not 0 < len(sources) <= MOST_SOURCES:
                 raise SettingsError(
-                    f'A recipe takes 1 to {_MOST_SOURCES:,} sources by name, as in {{"web": url}}. A name is text of '
+                    f'A recipe takes 1 to {MOST_SOURCES:,} sources by name, as in {{"web": url}}. A name is text of '
                     f"up to {_LONGEST_NAME} characters."
                 )
         self.names = list(sources)
@@ -137,9 +93,7 @@ class Recipe:
         Example:
             recipe = ss.Recipe.load("recipe.yaml")
         """
-        from streamshard.source.recipe_file import load  # It imports this module.
-
-        return load(url, storage_options)
+        return Recipe(**read_recipe(url, storage_options))
 
     def with_views(self, view: Callable[[Source], Source]) -> Recipe:
         """The same run over a view of each source."""

@@ -21,11 +21,12 @@ import yaml
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.source import source as sources
 from streamshard.source.mixing import MOST_SOURCES, weights_by_name
-from streamshard.source.recipe import Keys, Phase, Recipe
+from streamshard.source.phase import Phase
 from streamshard.source.source import Source
 from streamshard.storage.store import Store, Url
 from streamshard.storage.threads import concurrently
 
+Keys = tuple[str | int, ...]  # The way to a value in a recipe, such as ("phases", 1, "weights").
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 16
 _MAX_VALUES = 100_000  # An alias counts as all that it stands for, here and in the characters.
@@ -64,10 +65,11 @@ class _Composer(yaml.BaseLoader):  # type: ignore[misc]
         return node
 
 
-def load(url: Url, storage_options: Mapping[str, Any] | None) -> Recipe:
+def read_recipe(url: Url, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns the arguments of `Recipe` that a YAML file gives, with its sources opened."""
     if not isinstance(url, str | os.PathLike):
         raise SettingsError(f"Recipe.load takes the path or URL of a YAML file, not {url!r:.80}.")
-    return _RecipeFile(Store(url, storage_options), storage_options).recipe()
+    return _RecipeFile(Store(url, storage_options), storage_options).arguments()
 
 
 class _RecipeFile:
@@ -77,7 +79,7 @@ class _RecipeFile:
         self._lines: dict[Keys, int] = {(): 1}
         self._locate = functools.partial(_place, store.url, self._lines)
 
-    def recipe(self) -> Recipe:
+    def arguments(self) -> dict[str, Any]:
         content = self._content()
         top = self._mapping(content, (), ["sources", "phases", "by", "max_passes"], required=2)
         with self._at("sources"):
@@ -93,7 +95,7 @@ class _RecipeFile:
         entries = {name: self._entry(top["sources"][name], ("sources", name)) for name in names}
         opened = concurrently(lambda name: self._source(entries[name], ("sources", name)), names)
         rest = {key: _typed(top[key]) for key in ("by", "max_passes") if key in top}
-        return Recipe(dict(zip(names, opened, strict=True)), phases, **rest, locate=self._locate)
+        return {"sources": dict(zip(names, opened, strict=True)), "phases": phases, "locate": self._locate, **rest}
 
     def _content(self) -> Any:
         def read(files: Any, path: str) -> bytes:

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from streamshard.errors import CorruptDataError, StorageError
 from streamshard.format import saved_plan
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.order.by_length import Costs
 from streamshard.order.id_set import PAGE, IdSet
-from streamshard.order.selection import Costs, Selection
+from streamshard.order.selection import Selection
 from streamshard.order.settings import Measure
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.storage.ranges import Range, read_ranges

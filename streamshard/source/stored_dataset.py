@@ -21,8 +21,9 @@ from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.indexing import lengths as lengths_of
 from streamshard.format.nested import Ints, Path, find, offsets_of, pick, spans
 from streamshard.format.schema import concat
+from streamshard.order.by_length import Costs
 from streamshard.order.population import Each
-from streamshard.order.selection import Costs, Index, Selection
+from streamshard.order.selection import Index, Selection
 from streamshard.order.settings import LENGTH, Budget, Measure
 from streamshard.source.block_reader import BlockReader
 from streamshard.storage.ranges import Range, read_ranges

@@ -14,7 +14,7 @@ from streamshard.format.moments import Floats
 from streamshard.loading.order_arguments import layout_arguments
 from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.order.cursor import Position
-from streamshard.order.recipes import state
+from streamshard.order.recipes import cursor as recipe_cursor
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.slots import Round, Slots
 from streamshard.order.recipes.state import RecipeCursor
@@ -46,7 +46,7 @@ def resume_recipe(
 
     A phase's own batching hides the Dataset's. Without that, the counts are still right, but not the `exact` batches.
     """
-    own, saved = arguments_of(taken, recipe.source), {"cursor": state.encode(taken)}
+    own, saved = arguments_of(taken, recipe.source), {"cursor": recipe_cursor.encode(taken)}
     planner = RecipePlanner(recipe, recipe.source, own | given)
     if is_unchanged(planner, taken):
         return planner, planner.position_of(saved), own | given
@@ -66,7 +66,7 @@ def resume_recipe(
 
 def is_unchanged(planner: RecipePlanner, taken: RecipeCursor) -> bool:
     """Whether the cursor was taken with this very recipe and layout."""
-    return state.decode(planner.state_at(planner.start())["cursor"]).whole == taken.whole
+    return recipe_cursor.decode(planner.state_at(planner.start())["cursor"]).whole == taken.whole
 
 
 def amounts(run: RecipeRun) -> tuple[Floats, Floats, Floats]:

@@ -23,7 +23,7 @@ from streamshard.order.recipes.supply import PADDING, SCATTER_KEY, Span, Supply,
 from streamshard.order.selection import EXTENT, Selection
 from streamshard.order.settings import Layout, Settings
 from streamshard.order.tape import ExtentTape, Tape
-from streamshard.order.versions import Order2
+from streamshard.order.versions import OrderRules
 
 _COUNTED_POOLS = 32  # What a round of no more pools has delivered is counted, and that of a larger one estimated.
 _PRECISION = 400  # A budget's round takes what fits in its steps, to within one part in so many.
@@ -89,12 +89,12 @@ class SlottedRound:
 
     def batches(self, steps: range, rank: int) -> Iterator[RankBatches]:
         """The batches of one virtual rank, which takes all of these steps."""
-        microsteps, own = self._layout.microsteps, np.array(steps)
-        virtual = rank * microsteps + steps.start % microsteps
+        own = np.array(steps)
+        _, virtual = self._layout.to_virtual(steps.start, rank)
         pieces, size = self._rows_of(virtual), self._layout.batch_sizes[virtual]
         # The slots of a step are sorted by source, which its batch should not be.
         shuffles = permutations(key_of(self._slots.key, virtual), self.round.steps, size)
-        places = own // microsteps - self.round.first_step
+        places = own // self._layout.microsteps - self.round.first_step
         rows = (shuffles[places] + places[:, None] * size).ravel()
         bounds = np.searchsorted(pieces.rows, np.arange(shuffles.size + 1))
         counts = np.diff(bounds)[rows]
@@ -109,7 +109,8 @@ class SlottedRound:
 
     def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
         """The steps and ranks that have a sample, which lies `within` these spans of its supply."""
-        name, microsteps, ranks = self._sources.names[part], self._layout.microsteps, set[int]()
+        name = self._sources.names[part]
+        ranks: set[int] = set()
         for _, _, starts in self._decks(part):
             for low, high in within:
                 ranks.update(
@@ -119,7 +120,7 @@ class SlottedRound:
             pieces = self._source_rows(self._slots.names.index(name), virtual, *self._slots.of_rank(virtual))
             rows = pieces.rows[pieces.samples == sample + self._sources.population.first_ids[part]]
             for step in (self.round.first_step + rows // self._layout.batch_sizes[virtual]).tolist():
-                yield step * microsteps + virtual % microsteps, virtual // microsteps
+                yield self._layout.to_real(step, virtual)
 
     def _decks(self, part: int, slots: Ints | None = None) -> Iterator[tuple[int, int, Ints]]:
         """A source's decks, or only those with any of these slots, and where each rank's part of them starts."""
@@ -151,7 +152,7 @@ class SlottedRound:
 
 
 @dataclass(frozen=True)
-class _RoundRules(Order2):
+class _RoundRules(OrderRules):
     """Order 2 for a tape that is given, with one lane, since the next round is what loads ahead."""
 
     given: Tape

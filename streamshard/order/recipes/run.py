@@ -112,9 +112,7 @@ class RecipeRun:
 
     def key_at(self, step: int, rank: int) -> int:
         """Seeds the transforms of one batch, alike at every world size that has the same virtual ranks."""
-        return key_of(
-            self.settings.seed, "batch", step // self.microsteps, rank * self.microsteps + step % self.microsteps
-        )
+        return key_of(self.settings.seed, "batch", *self.layout.to_virtual(step, rank))
 
     def lanes(self, steps: range, rank: int) -> list[Lane]:
         """The lane of each of the first steps. There is one for each of the rank's virtual ranks."""

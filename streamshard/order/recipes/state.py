@@ -1,20 +1,14 @@
-"""Where a recipe's run stands, and the text that stands for that."""
+"""Where a recipe's run stands."""
 
 from __future__ import annotations
 
-import zlib
 from dataclasses import dataclass, field
 
-from streamshard._proto import cursor_pb2 as pb
-from streamshard.order import cursor
 from streamshard.order.recipes.slots import Round
 from streamshard.order.recipes.timeline import History
-from streamshard.order.settings import NEWEST_REVISION, Leg
+from streamshard.order.settings import NEWEST_REVISION
 
 MAX_LEFTOVERS = 128  # Of one source at a time.
-_MAX_BYTES = 1 << 24
-_MAX_SLOTS = 1 << 31
-_MAX_CELLS = 1 << 28  # A round's steps times its sources.
 
 
 @dataclass(frozen=True)
@@ -83,107 +77,3 @@ class RecipeCursor:
         """The step, and how many microsteps of it each real rank has taken."""
         steps, microsteps = divmod(self.round.legs[-1].steps, self.round.legs[-1].layout.microsteps)
         return self.round.leg_step + steps, microsteps
-
-
-def encode(state: RecipeCursor) -> str:
-    origin, names = state.origin, [source.name for source in state.origin.sources]
-    rounds = {state.round: 0}
-    message = pb.RecipeCursor(
-        seed=state.seed,
-        packed=state.packed,
-        step=origin.step,
-        turns=origin.microsteps,
-        so_far=state.so_far,
-        whole=state.whole,
-        weights=state.weights,
-        revision=origin.revision,
-        history=[number for span in origin.history for number in span],
-    )
-    for source, advanced in zip(origin.sources, state.advanced, strict=True):
-        leftovers = ((rounds.setdefault(one, len(rounds)), start, skipped) for one, start, skipped in source.leftovers)
-        lists = {"leftovers": leftovers, "earlier": source.earlier, "repackings": source.repackings}
-        flat = {name: [number for item in items for number in item] for name, items in lists.items()}
-        message.sources.add(**vars(source) | flat, advanced=advanced)
-    for one in rounds:
-        counts = dict(one.counts)
-        message.rounds.add(
-            **vars(one) | {"counts": [counts.get(name, 0) for name in names], "legs": map(cursor.encode_leg, one.legs)}
-        )
-    return cursor.as_text(cursor.RECIPE_PREFIX, zlib.compress(message.SerializeToString(), 1))
-
-
-def decode(text: str) -> RecipeCursor:
-    with cursor.decoding():
-        try:
-            body = zlib.decompressobj().decompress(cursor.from_text(cursor.RECIPE_PREFIX, text), _MAX_BYTES)
-        except zlib.error as error:
-            raise ValueError(error) from None
-        message = pb.RecipeCursor.FromString(body)
-        cursor.check_revision(message.revision)
-        names = [source.name for source in message.sources]
-        if names != sorted(set(names)) or not message.rounds:
-            raise ValueError("it has impossible sources")
-        if sum(sum(leg.batch_sizes[1::2]) for one in message.rounds for leg in one.legs) > 8 * cursor.MAX_RANKS:
-            raise ValueError("it has too many changes of layout")
-        rounds = [_decode_round(one, names) for one in message.rounds]
-        sources = tuple(_decode_source(source, rounds) for source in message.sources)
-        history = tuple(zip(message.history[::2], message.history[1::2], strict=True))
-        if not all(steps and tokens for steps, tokens in history):
-            raise ValueError("it has an impossible history")
-        if not message.packed and any(source.width for source in sources):
-            raise ValueError("it has whole rows without packing")
-    origin = Origin(message.step, message.turns, sources, history, revision=message.revision)
-    advanced = tuple(one.advanced for one in message.sources)
-    digests = message.so_far, message.whole, message.weights
-    return RecipeCursor(message.seed, message.packed, origin, rounds[0], advanced, *digests)
-
-
-def _decode_round(message: pb.Round, names: list[str]) -> Round:
-    counts = tuple((name, count) for name, count in zip(names, message.counts, strict=True) if count)
-    legs: tuple[Leg, ...] = tuple(cursor.decode_leg(leg, of_recipe=True) for leg in message.legs)
-    rows = sum(count for _, count in counts)
-    if not (
-        0 < len(legs) <= cursor.MAX_LEGS
-        and message.width
-        and rows < _MAX_SLOTS
-        and message.steps * len(counts) < _MAX_CELLS
-    ):
-        raise ValueError("it has an impossible round")
-    layout, taken = legs[0].layout, legs[0].steps
-    if message.hold and (rows != message.steps * sum(layout.batch_sizes) or taken > message.steps * layout.microsteps):
-        raise ValueError("it has an impossible round")
-    return Round(
-        message.first_step, message.steps, counts, legs, message.width, message.hold, message.bucket, message.leg_step
-    )
-
-
-def _decode_source(message: pb.SourceState, rounds: list[Round]) -> SourceState:
-    numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
-    if len(numbers) > MAX_LEFTOVERS or not all(
-        n < len(rounds) and rounds[n].hold and message.name in dict(rounds[n].counts) for n in numbers
-    ):
-        raise ValueError("it has impossible leftovers")
-    if not message.samples or max([message.offset, message.advanced, *starts]) >= 2**61:
-        raise ValueError("it has an impossible source")
-    leftovers = tuple(zip((rounds[number] for number in numbers), starts, skipped, strict=True))
-    earlier = tuple(zip(message.earlier[::2], message.earlier[1::2], strict=True))
-    repackings = tuple(zip(*(message.repackings[first::3] for first in range(3)), strict=True))
-    if len(repackings) > MAX_LEFTOVERS or not all(
-        message.width and beneath <= len(leftovers) and start < 2**61 and 0 < width < 2**31
-        for beneath, start, width in repackings
-    ):
-        raise ValueError("it has impossible changes of width")
-    return SourceState(
-        message.name,
-        message.data,
-        message.shards,
-        message.samples,
-        message.tokens,
-        earlier,
-        leftovers,
-        message.offset,
-        message.given,
-        message.width,
-        message.room,
-        repackings,
-    )

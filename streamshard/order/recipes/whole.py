@@ -85,9 +85,10 @@ class Stretches:
 
 def stretches_of(selection: Selection, width: int) -> Stretches:
     """Packs a source once for each width."""
-    if width not in selection.stretches:
-        selection.stretches[width] = Stretches(selection, width)
-    return selection.stretches[width]
+    if width not in selection.packings:
+        selection.packings[width] = Stretches(selection, width)
+    stretches: Stretches = selection.packings[width]
+    return stretches
 
 
 class WholePasses(Passes):

@@ -65,32 +65,19 @@ class BatchOptions:
     multiple: int = 1  # What padded axes round up to.
 
 
-def check_collate(collate: object, batched: bool, unused: Mapping[str, object]) -> None:
-    """Refuses a `collate` that cannot run, or that comes with any of the arguments that it would leave `unused`."""
-    if not callable(collate):
-        raise SettingsError(f"collate must be a function of a list of samples, not {collate!r:.80}.")
-    if not batched:
-        raise SettingsError("collate gets the samples of a batch, so it needs batch_size= or max_tokens=.")
-    if given := [name for name, value in unused.items() if value]:
-        raise SettingsError(
-            f"collate replaces the Dataset's own batching, of which {given[0]} is a part. Leave {given[0]} out and do "
-            "that work in the collator, or leave collate out and change the finished batch in transform=."
-        )
-
-
 def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], open_ended: bool) -> None:
     """Refuses a pad that cannot be used, and a field whose name a batch needs. Transforms make `open_ended` fields."""
-    names = [field.name for field in fields]
     for value in pad.values.values() if isinstance(pad.values, Mapping) else [pad.values]:
         if not isinstance(value, numbers.Real):
             raise SettingsError(f"pad must be a number, or a dict of numbers by field, not {value!r}.")
+    names = [field.name for field in fields]
     if not open_ended:
         pad.check_names(names)
-    added, pad = list(marks), pad.for_fields(fields)
+    pad = pad.for_fields(fields)
+    added = list(marks)
     for field in fields:
-        if field.dtype is not None and (field.ragged or field.nullable):
-            batch_dtype(field.dtype, field.parsed, pad[field.name])
-            suffixes = {"lengths": field.ragged, "shapes": None in field.shape[1:], "valid": field.nullable}
-            added += [f"{field.name}_{suffix}" for suffix, used in suffixes.items() if used]
+        if field.dtype is not None and field.suffixes:
+            batch_dtype(field.dtype, field.parsed, pad[field.name])  # It raises if the pad does not fit.
+            added += [field.name + suffix for suffix in field.suffixes]
     if taken := [name for name in added if name in names]:
         raise SettingsError(f'Batches need the key "{taken[0]}", which is also a field. Leave it out with select().')

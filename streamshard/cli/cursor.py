@@ -39,7 +39,7 @@ def cursor(
     what each source has given, and needs no file.
     """
     from streamshard.inspection.preview import resumption
-    from streamshard.loading.order_arguments import layout_arguments, settings_arguments
+    from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
     from streamshard.order.cursor import RECIPE_PREFIX, decode
     from streamshard.source import source as sources
 
@@ -69,7 +69,8 @@ def cursor(
     }
     whole = everything or as_json or rank is not None
     if provenance.source is not None and taken.legs:
-        planner, position = resumption.resume(taken, source, resumption.cursor_arguments(taken, source))
+        arguments = OrderArguments(**resumption.cursor_arguments(taken, source))
+        planner, position = resumption.resume(taken, source, arguments)
         epoch = planner.epoch(position)
         report.update(steps=epoch.length(0), progress=taken.step / epoch.length(0))
         ranks = resumption.chosen_ranks(epoch, rank)[: None if whole else _FEW_RANKS]

@@ -72,6 +72,7 @@ def _in_epoch(
     url: str, options: dict[str, Any] | None, cursor: str | None, given: dict[str, Any], epoch: int | None, sample: int
 ) -> dict[str, Any]:
     from streamshard.inspection.preview import resumption
+    from streamshard.loading.order_arguments import OrderArguments
     from streamshard.order.cursor import Position, decode
     from streamshard.source import source as sources
 
@@ -81,9 +82,10 @@ def _in_epoch(
     given = (resumption.cursor_arguments(taken, source) if taken else {}) | given
     order_options.require_batching(given, from_cursor=bool(taken))
     if taken:
-        planner, position = resumption.resume(taken, source, given)
+        planner, position = resumption.resume(taken, source, OrderArguments(**given))
     else:
-        planner, position = resumption.planner_of(source, given), Position(epoch or 0)
+        planner = resumption.planner_of(source, OrderArguments(**given))
+        position = Position(epoch or 0)
     stored = len(source)  # The planner of an epoch that began before an append does not know the new samples.
     report = _report(planner, position, given, 0, sample, position.step if taken else None, stored)
     return report | {"epoch": position.epoch}

@@ -91,6 +91,7 @@ def _compare(
     from streamshard.inspection.preview import plot as plotting
     from streamshard.inspection.preview.comparison import compare
     from streamshard.inspection.preview.resumption import planner_of, provenance_of
+    from streamshard.loading.order_arguments import OrderArguments
 
     if taken and (provenance := provenance_of(taken, source)).source is None:
         raise CursorMismatchError(provenance.note)
@@ -118,7 +119,7 @@ def _compare(
         column = next(one for one in columns if one.name == "budget")
         if column.problem:
             raise SettingsError(f"Nothing was saved. {column.problem}")
-        _save(planner_of(source, column.arguments))
+        _save(planner_of(source, OrderArguments(**column.arguments)))
 
 
 def _save(planner: Planner) -> None:
@@ -136,13 +137,13 @@ def _show_step(
     source: Source, given: dict[str, Any], epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
 ) -> None:
     from streamshard.inspection.preview import resumption
-    from streamshard.loading.order_arguments import layout_arguments, settings_arguments
+    from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
 
     order_options.require_batching(given, from_cursor=bool(taken))
     if taken:
-        planner, position = resumption.resume(taken, source, given)
+        planner, position = resumption.resume(taken, source, OrderArguments(**given))
     if not taken or epoch != taken.epoch:
-        planner = resumption.planner_of(source, given)
+        planner = resumption.planner_of(source, OrderArguments(**given))
         position = resumption.top_of(epoch, planner, taken)
     if step >= (steps := planner.epoch(position).length(0)):
         hint = ""

@@ -29,6 +29,7 @@ def open_run(
 ) -> tuple[RecipePlanner, Position, dict[str, Any]]:
     """Opens a recipe for planning. With `assume`, a batch size or row width that nothing sets gets a usual value."""
     from streamshard.inspection.preview.recipes import resume_recipe
+    from streamshard.loading.order_arguments import OrderArguments
     from streamshard.loading.recipe_planner import RecipePlanner
     from streamshard.source.recipe import Recipe
 
@@ -41,7 +42,7 @@ def open_run(
         given = given | {name: value for name, value in _ASSUMED.items() if needed[name] and name not in first}
     else:
         require_batching(first)
-    planner = RecipePlanner(recipe, recipe.source, given)
+    planner = RecipePlanner(recipe, recipe.source, OrderArguments(**given))
     return planner, planner.start(), given
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from streamshard.batching.loaded_steps import with_batch_types
-from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
+from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
 from streamshard.source.source import Source
 from streamshard.training.batch_maker import Transform, apply, as_tensors
 from streamshard.training.dataset import Dataset
@@ -21,8 +21,8 @@ ROW_KEYS = "_row_keys"
 
 def fits(source: Source, length: int) -> bool:
     """Whether no stored length of any sample is greater than this."""
-    budget = check_order(source, max_tokens=length)[1].budget
-    return not (budget and source.population().oversized(budget))
+    _, layout = OrderArguments(max_tokens=length).resolve(source)
+    return not (layout.budget and source.population().oversized(layout.budget))
 
 
 def makes_model_inputs(dataset: Dataset) -> bool:
@@ -34,11 +34,32 @@ def can_be_unpacked(dataset: Dataset) -> bool:
     return makes_model_inputs(dataset) and fits(dataset.source, dataset.planner.settings.pack)
 
 
+def transform_arguments(dataset: Dataset) -> dict[str, Any]:
+    """The arguments with which another Dataset pads and transforms its samples as this one does."""
+    given = dataset.batch_arguments
+    return {
+        "pad": given.pad,
+        "pad_to_multiple_of": dataset.options.multiple if dataset.options.multiple > 1 else None,
+        "sample_transform": given.sample_transforms,
+        "decode": given.decoders,
+        "collate": given.collate,
+        "transform": given.transforms,
+        "on_error": "skip" if given.skips_errors else "stop",
+    }
+
+
+def in_stored_order(dataset: Dataset, **arguments: Any) -> Dataset:
+    """An unshuffled Dataset of the same samples, with their ids if this one has them, and with these arguments."""
+    given = dataset.batch_arguments
+    source = dataset.source.skipping_damage() if given.skips_damage else dataset.source
+    return Dataset(source, shuffle=False, with_ids=given.with_ids, **arguments)
+
+
 def collating_arguments(samples: Dataset, collator: Callable[[list[Any]], Any]) -> dict[str, Any]:
     """The arguments of a Dataset that gives a collator what this one yields, a batch of such samples at a time."""
     parsed = [field.name for field in samples.source.fields if field.parsed]
     collate = _CollateAsYielded(parsed, samples.maker.transforms, collator)
-    return samples.transform_arguments() | {"transform": None, "collate": collate}
+    return transform_arguments(samples) | {"transform": None, "collate": collate}
 
 
 @dataclass(frozen=True)
@@ -72,8 +93,8 @@ def with_row_keys(dataset: Dataset, last: Transform | None = None, batch_size: i
         kept = {name: value for name, value in order.items() if name in ("seed", "pack", "pack_whole")}
         order = kept | {"shuffle": False, "world_size": 1, "batch_size": batch_size}
     own = (replace(one, varlen=False) if isinstance(one, CausalLM) else one for one in dataset.maker.transforms)
-    keyed = _Keyed((*own, last) if last else tuple(own), dataset.with_ids)
-    arguments: dict[str, Any] = order | dataset.transform_arguments() | {"transform": keyed, "with_ids": True}
+    keyed = _Keyed((*own, last) if last else tuple(own), dataset.batch_arguments.with_ids)
+    arguments: dict[str, Any] = order | transform_arguments(dataset) | {"transform": keyed, "with_ids": True}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Advice on the user's settings was given when the user made the Dataset.
         return Dataset(source, **arguments)

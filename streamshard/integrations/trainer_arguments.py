@@ -63,7 +63,7 @@ def check_trl_arguments(config: Any, formatting_func: object, dataset: Dataset) 
         given["formatting_func"] = formatting_func
     settings, causal, is_masked = dataset.planner.settings, causal_lm_of(dataset), _is_masked(dataset)
     longest, multiple = given.get("max_length"), given.get("pad_to_multiple_of")
-    widths = settings.pack or dataset.transform_arguments().get("pad_to_multiple_of", 1)
+    widths = settings.pack or dataset.options.multiple
     agrees = {
         "packing": settings.pack,
         "eval_packing": settings.pack or not given.get("eval_packing"),

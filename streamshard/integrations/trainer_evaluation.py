@@ -20,7 +20,9 @@ from streamshard.integrations.evaluation_data import (
     can_be_unpacked,
     collating_arguments,
     fits,
+    in_stored_order,
     makes_model_inputs,
+    transform_arguments,
     with_row_keys,
 )
 from streamshard.integrations.filler import is_filler, marking_filler
@@ -226,14 +228,14 @@ class EvaluatingTrainer(WeighingTrainer):
             arguments |= {"pack": width, "pack_whole": whole}
         if training is not None:
             arguments |= {"rank": training.rank, "world_size": training.world_size}
-        batched = samples.in_stored_order(batch_size=self.args.eval_batch_size, with_ids=samples.with_ids, **arguments)
+        batched = in_stored_order(samples, batch_size=self.args.eval_batch_size, **arguments)
         self._place(batched)
         return batched
 
     def _transform_arguments(self, samples: Dataset, training: Dataset | None) -> dict[str, Any] | None:
         """The arguments of a Dataset that turn these single samples into the model's inputs, if they are not yet."""
         if makes_model_inputs(samples):
-            return samples.transform_arguments()
+            return transform_arguments(samples)
         if samples.maker.has_transforms:
             return None
         fields = samples.source.schema.names
@@ -242,7 +244,7 @@ class EvaluatingTrainer(WeighingTrainer):
             return None
         if training is not None and training.maker.has_transforms:
             lacks_labels = makes_model_inputs(training) and "labels" not in fields
-            return training.transform_arguments() if lacks_input or lacks_labels else None
+            return transform_arguments(training) if lacks_input or lacks_labels else None
         model: Any = self.model
         return {"transform": causal_lm()} if lacks_input and "tokens" in fields and model.can_generate() else None
 

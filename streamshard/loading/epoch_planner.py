@@ -22,6 +22,8 @@ from streamshard.source.source import Identity, Source
 class EpochPlanner(Planner):
     """Goes through a source epoch after epoch."""
 
+    has_epochs = True
+
     def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
         super().__init__(source, _with_defaults(settings, source), layout, settings.pack_whole)
         self._asked_order = settings.order
@@ -36,15 +38,6 @@ class EpochPlanner(Planner):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_epochs": {}}
-
-    def after_epoch(self, position: Position) -> Position:
-        return position.at_epoch(position.epoch + 1)
-
-    def at_epoch(self, position: Position, epoch: int) -> Position:
-        return position.at_epoch(epoch)
-
-    def restart(self, position: Position) -> Position:
-        return position.at(0)
 
     def settings_at(self, position: Position) -> Settings:
         return position.settings or self.settings
@@ -122,9 +115,6 @@ class EpochPlanner(Planner):
             if sample < epoch.population.indexes[part].samples:
                 found += (one for one in epoch.steps_of(sample + int(epoch.population.first_ids[part])) if one[0] < end)
         return sorted(found)
-
-    def consumed(self, position: Position) -> dict[str, dict[str, float]]:
-        raise SettingsError("consumed() is for a Recipe. An epoch delivers all of its source, so use epoch and step.")
 
     def state_at(self, position: Position) -> dict[str, str]:
         source = self.source_at(position)

@@ -1,10 +1,10 @@
-"""The arguments that decide an order, checked and put in the form that `order` takes, and back."""
+"""The arguments that decide an order: from a user's words to the `Settings` and `Layout` of a plan, and back."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from streamshard.arguments import one_of, switch, whole_number
@@ -13,79 +13,146 @@ from streamshard.format.nested import find
 from streamshard.loading.pack_whole import is_packed_whole
 from streamshard.order.cursor import MAX_RANKS
 from streamshard.order.settings import LENGTH, NEWEST_ORDER, SOURCE, STEP_LENGTHS, TAILS, Layout, Limit, Settings
+from streamshard.source.recipe import Phase
 from streamshard.source.source import Source
 from streamshard.storage.sizes import parse_size
 
 
-def check_order(
-    source: Source,
-    *,
-    world_size: int = 1,
-    virtual_ranks: int | None = None,
-    batch_size: int | Sequence[int] | None = None,
-    max_tokens: int | Mapping[str, int] | None = None,
-    pack: int | None = None,
-    pack_whole: bool | None = None,
-    bucket: bool = False,
-    shuffle: bool = True,
-    seed: int = 0,
-    buffer_size: int | str | None = None,
-    tail: str = "even",
-    order: int | None = None,
-    step_lengths: str | None = None,
-    group_by: str | None = None,
-    pad_to_multiple_of: int | None = None,
-) -> tuple[Settings, Layout]:
-    """Checks the arguments that decide the order. Those left to a cursor or a default stay 0 or None."""
-    tail, bucket, shuffle = one_of(tail, "tail", TAILS), switch(bucket, "bucket"), switch(shuffle, "shuffle")
-    pack_whole = None if pack_whole is None else switch(pack_whole, "pack_whole")
-    if bucket and batch_size is None and max_tokens is None:
-        raise SettingsError("bucket=True needs batch_size or max_tokens.")
-    if pack is not None and (batch_size is None or bucket or max_tokens is not None):
-        raise SettingsError("pack needs batch_size, the rows in a batch, and goes with neither bucket nor max_tokens.")
-    if pack_whole and pack is None:
-        raise SettingsError("pack_whole=True needs pack, the tokens in a row.")
-    width = 0 if pack is None else whole_number(pack, "pack", most=2**31 - 1)
-    ranks = world_size = whole_number(world_size, "world_size", most=MAX_RANKS)
-    if virtual_ranks is not None:
-        ranks = whole_number(virtual_ranks, "virtual_ranks", most=MAX_RANKS)
+@dataclass(frozen=True, kw_only=True)
+class OrderArguments:
+    """The arguments of a Dataset that decide its order, as the user gave them. `Dataset` says what each means.
+
+    A Dataset or a command makes one, a recipe's phases change it, and a planner calls `resolve`.
+    """
+
+    world_size: int = 1
+    virtual_ranks: int | None = None
+    batch_size: int | Sequence[int] | None = None
+    max_tokens: int | Mapping[str, int] | None = None
+    pack: int | None = None
+    pack_whole: bool | None = None
+    bucket: bool = False
+    group_by: str | None = None
+    step_lengths: str | None = None
+    pad_to_multiple_of: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    order: int | None = None
+    buffer_size: int | str | None = None
+    tail: str = "even"
+
+    @property
+    def batched(self) -> bool:
+        """Whether a step is a batch, and not a single sample."""
+        return self.batch_size is not None or self.max_tokens is not None
+
+    @property
+    def bucketed(self) -> bool:
+        """Whether samples of like length are batched together, as they always are under a budget."""
+        return switch(self.bucket, "bucket") or self.max_tokens is not None
+
+    @property
+    def multiple(self) -> int:
+        """What padded axes round up to."""
+        if self.pad_to_multiple_of is None:
+            return 1
+        return whole_number(self.pad_to_multiple_of, "pad_to_multiple_of", most=2**20)
+
+    def in_phase(self, phase: Phase) -> OrderArguments:
+        """These arguments, with those that a recipe's phase sets in their place."""
+        return replace(self, **phase.batching)
+
+    def resolve(self, source: Source) -> tuple[Settings, Layout]:
+        """Checks the arguments against one another and the source. Those left to a cursor stay 0 or None."""
+        settings = Settings(
+            seed=whole_number(self.seed, "seed", -(2**63), 2**64 - 1) % 2**64,
+            shuffle=switch(self.shuffle, "shuffle"),
+            bucket=self.bucketed,
+            tail=one_of(self.tail, "tail", TAILS),
+            pack=0 if self.pack is None else whole_number(self.pack, "pack", most=2**31 - 1),
+            pack_whole=None if self.pack_whole is None else switch(self.pack_whole, "pack_whole"),
+        )
+        self._check_combination(settings)
+        layout = self._layout(source)
+        return replace(settings, order=self._order_version(source, layout)), layout
+
+    def _check_combination(self, settings: Settings) -> None:
+        if settings.bucket and not self.batched:
+            raise SettingsError("bucket=True needs batch_size or max_tokens.")
+        if settings.pack and (self.batch_size is None or settings.bucket):
+            raise SettingsError(
+                "pack needs batch_size, the rows in a batch, and goes with neither bucket nor max_tokens."
+            )
+        if settings.pack_whole and not settings.pack:
+            raise SettingsError("pack_whole=True needs pack, the tokens in a row.")
+        if self.pad_to_multiple_of is not None and (settings.pack % self.multiple or not self.batched):
+            raise SettingsError("pad_to_multiple_of needs batch_size or max_tokens, and must divide pack.")
+        if self.group_by is not None and (settings.pack or not self.batched):
+            raise SettingsError("group_by needs batch_size or max_tokens, and does not go with pack.")
+        if self.step_lengths is not None and not (settings.shuffle and (settings.bucket or self.group_by)):
+            raise SettingsError("step_lengths needs shuffled batches with bucket=True, max_tokens or group_by.")
+
+    def _layout(self, source: Source) -> Layout:
+        world_size = whole_number(self.world_size, "world_size", most=MAX_RANKS)
+        limits = () if self.max_tokens is None else _limits(source, self.max_tokens, self.multiple)
+        budget = next((limit.most for limit in limits if limit.name == LENGTH), 0)
+        if self.group_by is not None:
+            _check_group_by(source, self.group_by)
+        layout = Layout(
+            world_size,
+            batch_sizes=self._batch_sizes(world_size),
+            max_tokens=budget,
+            buffer_size=0 if self.buffer_size is None else parse_size(self.buffer_size, "buffer_size"),
+            limits=() if limits == (Limit(LENGTH, budget),) else limits,
+            group_by=self.group_by or "",
+        )
+        if self.step_lengths is None:
+            return layout
+        step_lengths = one_of(self.step_lengths, "step_lengths", STEP_LENGTHS)
+        is_default = step_lengths == layout.default_step_lengths(self.bucketed)
+        return layout if is_default else replace(layout, step_lengths=step_lengths)
+
+    def _batch_sizes(self, world_size: int) -> tuple[int, ...]:
+        """The rows in the batch of each virtual rank, or 0 for no limit."""
+        ranks = world_size
+        if self.virtual_ranks is not None:
+            ranks = whole_number(self.virtual_ranks, "virtual_ranks", most=MAX_RANKS)
         if ranks % world_size:
             raise SettingsError(f"virtual_ranks={ranks} must be a multiple of the world size, {world_size}.")
-    multiple = 1 if pad_to_multiple_of is None else whole_number(pad_to_multiple_of, "pad_to_multiple_of", most=2**20)
-    if pad_to_multiple_of is not None and (width % multiple or (batch_size is None and max_tokens is None)):
-        raise SettingsError("pad_to_multiple_of needs batch_size or max_tokens, and must divide pack.")
-    limits = () if max_tokens is None else _limits(source, max_tokens, multiple)
-    budget = next((limit.most for limit in limits if limit.name == LENGTH), 0)
-    bucket = bucket or bool(limits)
-    if group_by is not None:
-        _check_group_by(source, group_by, batched=not width and (batch_size is not None or bool(limits)))
-    sizes = _batch_sizes(
-        batch_size, ranks, "the world size" if virtual_ranks is None else "virtual_ranks", bool(limits or group_by)
-    )
-    buffer = 0 if buffer_size is None else parse_size(buffer_size, "buffer_size")
-    seed = whole_number(seed, "seed", -(2**63), 2**64 - 1) % 2**64
-    limits = () if limits == (Limit(LENGTH, budget),) else limits
-    layout = Layout(world_size, sizes, budget, buffer, limits, group_by or "")
-    if step_lengths is not None:
-        if not (shuffle and (bucket or group_by)):
-            raise SettingsError("step_lengths needs shuffled batches with bucket=True, max_tokens or group_by.")
-        if one_of(step_lengths, "step_lengths", STEP_LENGTHS) != layout.default_step_lengths(bucket):
-            layout = replace(layout, step_lengths=step_lengths)
-    newer = {
-        "step_lengths": step_lengths is not None,
-        "group_by": group_by is not None,
-        "pad_to_multiple_of": pad_to_multiple_of is not None,
-        "A budget for several lengths": bool(limits),
-        "Bucketing by several lengths": bucket
-        and all(one.manifest.indexing.further_lengths for one in source.view.parts),
-        "This view": source.view.needs_order_2,
-    }
-    version = 0 if order is None else whole_number(order, "order", 1, NEWEST_ORDER)
-    if needy := next((name for name in newer if newer[name]), None):
-        if version == 1:
-            raise SettingsError(f"{needy} needs order 2. Leave out order=1.")
-        version = 2
-    return Settings(seed, shuffle, bucket, tail, width, pack_whole, version), layout
+        rows_vary = self.max_tokens is not None or self.group_by is not None
+        if self.batch_size is None:
+            return (0 if rows_vary else 1,) * ranks
+        if not isinstance(self.batch_size, Iterable) or isinstance(self.batch_size, str | bytes | Mapping | Set):
+            return (whole_number(self.batch_size, "batch_size"),) * ranks
+        sizes = tuple(whole_number(size, "Each batch_size") for size in self.batch_size)
+        if len(sizes) != ranks:
+            counted_by = "the world size" if self.virtual_ranks is None else "virtual_ranks"
+            raise SettingsError(
+                f"batch_size lists {len(sizes)} sizes, but {counted_by} is {ranks}. Give one for each rank."
+            )
+        if rows_vary and len(set(sizes)) > 1:
+            warnings.warn(
+                f"Under max_tokens or group_by all ranks have one row limit, the smallest given: {min(sizes)}.",
+                stacklevel=5,
+            )
+        return sizes
+
+    def _order_version(self, source: Source, layout: Layout) -> int:
+        """The version that was asked for or that a setting needs, or 0 if any will do."""
+        several_lengths = all(part.manifest.indexing.further_lengths for part in source.view.parts)
+        needs_order_2 = {
+            "step_lengths": self.step_lengths is not None,
+            "group_by": self.group_by is not None,
+            "pad_to_multiple_of": self.pad_to_multiple_of is not None,
+            "A budget for several lengths": bool(layout.limits),
+            "Bucketing by several lengths": self.bucketed and several_lengths,
+            "This view": source.view.needs_order_2,
+        }
+        asked = 0 if self.order is None else whole_number(self.order, "order", 1, NEWEST_ORDER)
+        for feature, is_used in needs_order_2.items():
+            if is_used and asked == 1:
+                raise SettingsError(f"{feature} needs order 2. Leave out order=1.")
+        return 2 if any(needs_order_2.values()) else asked
 
 
 def settings_arguments(settings: Settings, source: Source) -> dict[str, Any]:
@@ -160,9 +227,7 @@ def _limits(source: Source, max_tokens: int | Mapping[str, int], multiple: int) 
     return tuple(sorted(limits.values()))
 
 
-def _check_group_by(source: Source, name: object, batched: bool) -> None:
-    if not batched:
-        raise SettingsError("group_by needs batch_size or max_tokens, and does not go with pack.")
+def _check_group_by(source: Source, name: object) -> None:
     for part in source.view.parts:
         if not isinstance(name, str) or name not in (SOURCE, *part.manifest.index_fields):
             known = ", ".join([SOURCE, *part.manifest.index_fields])
@@ -170,21 +235,3 @@ def _check_group_by(source: Source, name: object, batched: bool) -> None:
                 f"group_by takes one index field, and {name!r} is not in the index of {part.store.url}, which has: "
                 f"{known}. Convert with --index {name}, or give the Writer index=[{name!r}]."
             )
-
-
-def _batch_sizes(batch_size: int | Sequence[int] | None, ranks: int, counted_by: str, budget: bool) -> tuple[int, ...]:
-    if batch_size is None:
-        return (0 if budget else 1,) * ranks
-    if not isinstance(batch_size, Iterable) or isinstance(batch_size, str | bytes | Mapping | Set):
-        return (whole_number(batch_size, "batch_size"),) * ranks
-    sizes = tuple(whole_number(size, "Each batch_size") for size in batch_size)
-    if len(sizes) != ranks:
-        raise SettingsError(
-            f"batch_size lists {len(sizes)} sizes, but {counted_by} is {ranks}. Give one for each rank."
-        )
-    if budget and len(set(sizes)) > 1:
-        warnings.warn(
-            f"Under max_tokens or group_by all ranks have one row limit, the smallest given: {min(sizes)}.",
-            stacklevel=4,
-        )
-    return sizes

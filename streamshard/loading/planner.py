@@ -7,7 +7,7 @@ import numbers
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import BatchOptions
@@ -30,9 +30,13 @@ class Planner(ABC):
     for, because a stored cursor may still be loaded, and that goes on as it began.
     """
 
+    has_epochs: ClassVar[bool]  # A recipe has none: its run is one pass, which never starts again.
+
     def __init__(self, source: Source, settings: Settings, layout: Layout, pack_whole: bool | None) -> None:
         self.pack_whole = pack_whole
-        self.source, self.settings, self.layout = source, settings, layout
+        self.source = source
+        self.settings = settings
+        self.layout = layout
         if settings.bucket or settings.pack:
             source.require_one_length("Packing" if settings.pack else "Bucketing")
         self.packing = None
@@ -43,17 +47,17 @@ class Planner(ABC):
         """Where a new run begins."""
         return Position()
 
-    @abstractmethod
-    def after_epoch(self, position: Position) -> Position:
-        """Where a run goes on once it has finished the epoch of this position."""
-
-    @abstractmethod
     def at_epoch(self, position: Position, epoch: int) -> Position:
         """Where `set_epoch` leads from a position."""
+        return position.at_epoch(epoch) if self.has_epochs else position
 
-    @abstractmethod
+    def after_epoch(self, position: Position) -> Position:
+        """Where a run goes on once it has finished the epoch of this position."""
+        return self.at_epoch(position, position.epoch + 1)
+
     def restart(self, position: Position) -> Position:
         """Where a new pass begins, if the last one stopped here and nothing was chosen since."""
+        return position.at(0) if self.has_epochs else position
 
     def check_seek(self, position: Position) -> None:
         """Raises if the run cannot go to this step. An epoch can go to any."""
@@ -70,10 +74,6 @@ class Planner(ABC):
     @abstractmethod
     def steps_of(self, position: Position, part: int, sample: int) -> list[tuple[int, int]]:
         """The steps and ranks at which a sample of one stored dataset comes."""
-
-    @abstractmethod
-    def consumed(self, position: Position) -> dict[str, dict[str, float]]:
-        """What each source has given up to a position."""
 
     @abstractmethod
     def describe(self, position: Position) -> dict[str, str]:

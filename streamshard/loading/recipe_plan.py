@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
-from streamshard.loading.order_arguments import check_order
+from streamshard.loading.order_arguments import OrderArguments
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats
 from streamshard.loading.planner import refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.order import cursor
@@ -31,11 +31,11 @@ from streamshard.source.source import Source
 class RecipePlan:
     """A recipe's phases with every default filled in, and its sources in order of name. It makes a run from an origin.
 
-    `arguments` are those of `check_order`. `first_length_only` is as in a `Position`.
+    `first_length_only` is as in a `Position`.
     """
 
     def __init__(
-        self, recipe: Recipe, source: Source, arguments: Mapping[str, Any], first_length_only: tuple[int, ...] = ()
+        self, recipe: Recipe, source: Source, arguments: OrderArguments, first_length_only: tuple[int, ...] = ()
     ) -> None:
         self.recipe = recipe
         self.names = sorted(recipe.names)
@@ -45,13 +45,13 @@ class RecipePlan:
             for part, name in enumerate(self.names)
         }
         self.population = self.source.population()
-        self.pack_whole: bool | None = arguments.get("pack_whole")
+        self.pack_whole = arguments.pack_whole
         tokens = self.population.each(lambda one: int(one.costs(None).sums.sum()), self.population.selections)
         self.fresh = {
             name: SourceState(name, *identity_of(one), len(one), own)
             for (name, one), own in zip(self.sources.items(), tokens, strict=True)
         }
-        self.phases = list(self._plan_phases(dict(arguments)))
+        self.phases = list(self._plan_phases(arguments))
         if recipe.by == "tokens" or any(phase.settings.bucket for phase in self.phases):
             source.require_one_length("A recipe by tokens" if recipe.by == "tokens" else "Bucketing")
         phases = [vars(one) | {"weights": one.weights.tolist()} for one in self.phases]
@@ -62,16 +62,17 @@ class RecipePlan:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_runs": {}}
 
-    def _plan_phases(self, arguments: dict[str, Any]) -> Iterator[PhasePlan]:
+    def _plan_phases(self, arguments: OrderArguments) -> Iterator[PhasePlan]:
         sizes = [one.tokens if self.recipe.by == "tokens" else one.samples for one in self.fresh.values()]
-        weights, kinds = np.array(sizes, np.float64), set()
+        weights = np.array(sizes, np.float64)
+        kinds = set()
         for number, phase in enumerate(self.recipe.phases):
             with self.recipe.at("phases", number):
-                arguments |= phase.batching
-                settings, layout = check_order(self.source, **arguments)
+                arguments = arguments.in_phase(phase)
+                settings, layout = arguments.resolve(self.source)
                 if settings.order == 1 or not settings.shuffle or settings.tail != "even":
                     raise SettingsError("A recipe goes with none of order=1, shuffle=False and tail.")
-                kinds.add((bool(settings.pack), all(arguments.get(n) is None for n in ("batch_size", "max_tokens"))))
+                kinds.add((bool(settings.pack), arguments.batched))
                 if len(kinds) > 1:
                     raise SettingsError("If one phase of a recipe is packed or batched, all must be, from the first.")
                 refuse_long_samples(self.population, layout)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
-from streamshard.loading.order_arguments import describe_layout
+from streamshard.loading.order_arguments import OrderArguments, describe_layout
 from streamshard.loading.planner import Planner, cursor_text
 from streamshard.loading.recipe_plan import RecipePlan
 from streamshard.loading.recipe_resuming import resume, was_taken_on
@@ -24,30 +24,23 @@ from streamshard.source.source import Source
 
 
 class RecipePlanner(Planner):
-    """The whole run is one epoch, at whose end a position stays. `arguments` are those of `check_order`."""
+    """The whole run is one epoch, at whose end a position stays."""
 
-    def __init__(self, recipe: Recipe, source: Source, arguments: Mapping[str, Any]) -> None:
+    has_epochs = False
+
+    def __init__(self, recipe: Recipe, source: Source, arguments: OrderArguments) -> None:
         plan = RecipePlan(recipe, source, arguments)
         self.recipe = recipe
         self.names = plan.names
         self.phases = plan.phases
         super().__init__(source, plan.phases[0].settings, plan.phases[0].layout, plan.pack_whole)
-        self._arguments = dict(arguments)
+        self._arguments = arguments
         self._plans: dict[tuple[int, ...], RecipePlan] = {(): plan}
         self._beginning = plan.with_new_sources(Origin())
         plan.check_limits(plan.run(self._beginning))
 
     def measures(self) -> set[Measure]:
         return {None, *(phase.layout.budget for phase in self.phases)}
-
-    def after_epoch(self, position: Position) -> Position:
-        return position
-
-    def at_epoch(self, position: Position, epoch: int) -> Position:
-        return position
-
-    def restart(self, position: Position) -> Position:
-        return position
 
     def source_at(self, position: Position) -> Source:
         return self._plan_at(position).source
@@ -87,6 +80,7 @@ class RecipePlanner(Planner):
         return self._run(position).came_before_origin(part, sample)
 
     def consumed(self, position: Position) -> dict[str, dict[str, float]]:
+        """What each source has given up to a position."""
         report = self._run(position).consumed(position.step)
         return {name: report[name] for name in self.recipe.names} | report
 

@@ -11,30 +11,27 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from streamshard import frameworks
 from streamshard.arguments import one_of, switch, whole_number
-from streamshard.batching import packed
-from streamshard.batching.options import BatchOptions, Padding, check_batching, check_collate
-from streamshard.decode.arguments import as_delivered, check_decoders
+from streamshard.decode.arguments import check_decoders
 from streamshard.decode.decoder import Decoder
-from streamshard.decode.stage import Decoding
 from streamshard.errors import SettingsError
 from streamshard.loading.advice import warn_about_settings
 from streamshard.loading.epoch_planner import EpochPlanner
-from streamshard.loading.order_arguments import check_order
+from streamshard.loading.order_arguments import OrderArguments
 from streamshard.loading.planner import Planner
 from streamshard.loading.recipe_planner import RecipePlanner
-from streamshard.loading.skipping import Reported, SampleRunner, Skips
+from streamshard.loading.skipping import Reported, Skips
 from streamshard.loading.stream import Tally
 from streamshard.order.cursor import Position
 from streamshard.readers.job import Job
 from streamshard.source import source as sources
 from streamshard.source.recipe import Recipe
 from streamshard.storage.store import Url
+from streamshard.training.batch_arguments import BatchArguments
 from streamshard.training.batch_maker import BatchMaker, Transform, Transforms, as_chain
 from streamshard.training.positions import Positions
-from streamshard.training.ranks import cores_of_rank, find_rank, group_place, place_in_mesh, refuse_stale_rank
+from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
 from streamshard.training.shared_start import Stage
 from streamshard.training.stock_passes import Pass
-from streamshard.transforms import CausalLM
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -77,97 +74,55 @@ class Dataset(IterableDataset[Any]):
         on_error: str = "stop",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if mesh is not None:
-            if (rank, world_size) != (None, None):
-                raise SettingsError("mesh decides the rank and the world size. Leave out rank= and world_size=.")
-            rank, world_size = place_in_mesh(mesh)
         # A spawned worker has no process group, so the rank is settled here.
-        self.rank, self.world_size = find_rank(rank, world_size)
-        self.rank_was_found = world_size is None or (rank is None and world_size != 1)
+        self.rank, self.world_size = find_rank(rank, world_size, mesh)
+        self.rank_was_found = mesh is None and (world_size is None or (rank is None and world_size != 1))
         self.peers_are_known = mesh is not None  # Whether a mesh or a framework has said who shares its batches.
         self._senders_place: tuple[int, int] | None = None
-        self.recipe = source if isinstance(source, Recipe) else None
-        source = source.source if isinstance(source, Recipe) else source
-        if not isinstance(source, sources.Source):
-            source = sources.open(source, storage_options=storage_options)
-        elif storage_options is not None:
-            raise SettingsError("This Source is already open. Give storage_options to streamshard.open.")
-        arguments: dict[str, Any] = {
-            "world_size": self.world_size,
-            "virtual_ranks": virtual_ranks,
-            "batch_size": batch_size,
-            "max_tokens": max_tokens,
-            "pack": pack,
-            "pack_whole": pack_whole,
-            "bucket": bucket,
-            "shuffle": shuffle,
-            "seed": seed,
-            "buffer_size": buffer_size,
-            "tail": tail,
-            "order": order,
-            "step_lengths": step_lengths,
-            "group_by": group_by,
-            "pad_to_multiple_of": pad_to_multiple_of,
-        }
-        first = arguments | (self.recipe.phases[0].batching if self.recipe else {})
-        batched = first["batch_size"] is not None or first["max_tokens"] is not None
-        # Single samples that were not split on purpose are for a framework to batch and split.
-        self._left_whole = world_size == 1 and mesh is None and not batched
-        self.source = source
-        if collate is not None:
-            packs = pack or any(phase.pack for phase in (self.recipe.phases if self.recipe else ()))
-            check_collate(collate, batched, {"pack": packs, "pad": pad, "pad_to_multiple_of": pad_to_multiple_of})
-        skipping = one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip"
-        sample_transforms = as_chain(sample_transform, "sample_transform")
-        decoders = check_decoders(decode, source.fields, group_by, bool(sample_transforms))
-        multiple = (
-            1 if pad_to_multiple_of is None else whole_number(pad_to_multiple_of, "pad_to_multiple_of", most=2**20)
-        )
-        if decoders and self.recipe:
-            self.recipe = self.recipe.with_views(lambda one: as_delivered(one, decoders, multiple))
-            source = self.recipe.source
-        elif decoders and (max_tokens is not None or switch(bucket, "bucket")):
-            source = as_delivered(source, decoders, multiple)
-        read = source.skipping_damage() if skipping else source
-        ids = ("_id", "_source")[: switch(with_ids, "with_ids") * (1 + source.is_mix)]
-        self.with_ids = bool(ids)
-        spares = read if one_of(on_error, "on_error", ("stop", "skip")) == "skip" else None
-        names = self.recipe.names if self.recipe else source.view.names
-        decoding = None
-        if decoders:
-            skips = spares is not None
-            decoding = Decoding(decoders, group_by, Padding(pad), multiple, names, ids, skips, cores_of_rank())
-        self.maker = BatchMaker(
-            sample_transforms,
-            as_chain(transform, "transform"),
-            batched=batched,
-            bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
-            stored={field.name: field.dtype is not None for field in source.fields},
-            skips_damage=skipping,
-            runner=SampleRunner(names, ids, spares),
-            collate=collate,
-            decoding=decoding,
-        )
-        self._order_arguments = arguments
-        self.planner = self._new_planner(read, self.world_size)
-        carried = ("_id", "_source") if self.maker.takes_samples or decoding else ids  # An error names its sample.
-        self._options = BatchOptions(Padding(pad), carried, self.planner.packing, multiple)
-        marks = [*ids, "_filler", *(packed.added_keys(self.planner.packing) if self.planner.packing else ())]
-        fields = [field for field in source.fields if collate is None or field.name in marks]
-        check_batching(fields, self._options.pad, marks, bool(self.maker.sample_transforms))
-        if decoding and self.planner.packing and collate is None:
-            raise SettingsError("decode cannot lay its arrays into packed rows. Use max_tokens= in place of pack=.")
-        for each in self.maker.transforms:
-            if self.planner.packing and isinstance(each, CausalLM):
-                each.check_packing()
-        warn_about_settings(self.planner)
-        self.positions = Positions(self.planner, self.rank)
 
-    def _new_planner(self, read: sources.Source, world_size: int) -> Planner:
-        arguments: dict[str, Any] = self._order_arguments | {"world_size": world_size}
+        self.source, recipe = _open(source, storage_options)
+        self._order_arguments = OrderArguments(
+            virtual_ranks=virtual_ranks,
+            batch_size=batch_size,
+            max_tokens=max_tokens,
+            pack=pack,
+            pack_whole=pack_whole,
+            bucket=bucket,
+            group_by=group_by,
+            step_lengths=step_lengths,
+            pad_to_multiple_of=pad_to_multiple_of,
+            shuffle=shuffle,
+            seed=seed,
+            order=order,
+            buffer_size=buffer_size,
+            tail=tail,
+        )
+        sample_transforms = as_chain(sample_transform, "sample_transform")
+        self.batch_arguments = BatchArguments(
+            pad=pad,
+            sample_transforms=sample_transforms,
+            decoders=check_decoders(decode, self.source.fields, group_by, open_ended=bool(sample_transforms)),
+            collate=collate,
+            transforms=as_chain(transform, "transform"),
+            with_ids=switch(with_ids, "with_ids"),
+            skips_damage=one_of(on_corrupt, "on_corrupt", ("stop", "skip")) == "skip",
+            skips_errors=one_of(on_error, "on_error", ("stop", "skip")) == "skip",
+        )
+
+        read, self.recipe = self.batch_arguments.as_read(self.source, recipe, self._order_arguments)
+        self.maker = self.batch_arguments.maker(read, self.recipe, self._order_arguments)
+        self.planner = self._new_planner(read, self.world_size)
+        self.options = self.batch_arguments.options(read, self.planner.packing, self._order_arguments.multiple)
+        self.positions = Positions(self.planner, self.rank)
+        # Single samples that were not split on purpose are for a framework to batch and split.
+        self._left_whole = world_size == 1 and not self.maker.batched
+        warn_about_settings(self.planner)
+
+    def _new_planner(self, source: sources.Source, world_size: int) -> Planner:
+        arguments = replace(self._order_arguments, world_size=world_size)
         if self.recipe:
-            return RecipePlanner(self.recipe, read, arguments)
-        return EpochPlanner(read, *check_order(read, **arguments))
+            return RecipePlanner(self.recipe, source, arguments)
+        return EpochPlanner(source, *arguments.resolve(source))
 
     def placed(self, rank: int, world_size: int) -> Dataset:
         """Gives this Dataset and its Loaders the data-parallel place that a framework knows, and keeps their positions.
@@ -254,20 +209,6 @@ class Dataset(IterableDataset[Any]):
         """Makes the next pass start where the state was taken."""
         self.positions.load_state_dict(state)
 
-    def transform_arguments(self) -> dict[str, Any]:
-        """The arguments with which another Dataset pads and transforms its samples as this one does."""
-        maker, pad, multiple = self.maker, self._options.pad.values, self._options.multiple
-        rare: dict[str, Any] = {"pad_to_multiple_of": multiple} if multiple > 1 else {}
-        rare |= {} if maker.collate is None else {"collate": maker.collate}
-        rare |= {} if maker.decoding is None else {"decode": maker.decoding.decoders}
-        rare |= {} if maker.runner.spares is None else {"on_error": "skip"}
-        return {"sample_transform": maker.sample_transforms, "transform": maker.transforms, "pad": pad, **rare}
-
-    def in_stored_order(self, **arguments: Any) -> Dataset:
-        """An unshuffled Dataset of the same samples, as for evaluation. It takes over no other argument."""
-        source = self.source.skipping_damage() if self.maker.skips_damage else self.source
-        return Dataset(source, shuffle=False, **arguments)
-
     def job(self, maker: BatchMaker) -> Job:
         """What must be read for this rank's batches, so that the `maker` can finish each of its items."""
         gives: Any = "steps" if maker.takes_samples else "batches" if maker.batched else "samples"
@@ -275,7 +216,7 @@ class Dataset(IterableDataset[Any]):
         return Job(
             self.planner,
             self.rank,
-            self._options,
+            self.options,
             gives,
             maker.readers_transforms,
             maker.stored,
@@ -310,3 +251,14 @@ class Dataset(IterableDataset[Any]):
                     passes.note(chosen, Stage.ENDED)
                 yield batch
         passes.note(chosen, Stage.EXHAUSTED)
+
+
+def _open(
+    given: sources.Source | Recipe | Url, storage_options: Mapping[str, Any] | None
+) -> tuple[sources.Source, Recipe | None]:
+    """The Source that a Dataset reads, and the recipe if it was given one."""
+    if not isinstance(given, sources.Source | Recipe):
+        return sources.open(given, storage_options=storage_options), None
+    if storage_options is not None:
+        raise SettingsError("This Source is already open. Give storage_options to streamshard.open.")
+    return (given.source, given) if isinstance(given, Recipe) else (given, None)

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from streamshard import frameworks
 from streamshard.errors import SettingsError, StreamshardError
+from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.loading.skipping import Reported
 from streamshard.order.cursor import Position
 from streamshard.readers.pool import Readers, Steps
@@ -157,7 +158,12 @@ class Loader(DataLoader[Any]):
 
     def consumed(self) -> dict[str, dict[str, float]]:
         """The samples, tokens and passes that each source of a recipe has given on all ranks, up to this step."""
-        return self.dataset.planner.consumed(self._progress.position)
+        planner = self.dataset.planner
+        if not isinstance(planner, RecipePlanner):
+            raise SettingsError(
+                "consumed() is for a Recipe. An epoch delivers all of its source, so use epoch and step."
+            )
+        return planner.consumed(self._progress.position)
 
     def metrics(self) -> dict[str, float]:
         """Counters since this Loader was made, and those of storage since its source was opened."""

@@ -12,7 +12,6 @@ from torch.utils.data import get_worker_info
 from streamshard import frameworks
 from streamshard.errors import StreamshardError
 from streamshard.loading.planner import Planner
-from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.training.progress import Progress
 from streamshard.training.stock_passes import RecipePasses, StockPasses
 
@@ -25,13 +24,12 @@ class Positions:
 
     def __init__(self, planner: Planner, rank: int) -> None:
         self.own = Progress(planner, rank, planner.start())
-        self._is_recipe = isinstance(planner, RecipePlanner)
         self._latest = self.own
         self._loaders: weakref.WeakSet[Progress] = weakref.WeakSet()
         self.passes = self._new_passes()
 
     def _new_passes(self) -> StockPasses:
-        return RecipePasses(self.own) if self._is_recipe else StockPasses(self.own)
+        return StockPasses(self.own) if self.own.planner.has_epochs else RecipePasses(self.own)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loaders": None}
@@ -66,7 +64,7 @@ class Positions:
 
     def set_epoch(self, epoch: int) -> None:
         self.own.set_epoch(epoch, afresh=self.passes.shared.was_read)
-        if not self._is_recipe:  # Workers would go back to where this process last saw the run.
+        if self.own.planner.has_epochs:  # A recipe's workers would go back to where this process last saw the run.
             self._announce(lambda progress: progress.set_epoch(epoch))
 
     def seek(self, step: int) -> None:

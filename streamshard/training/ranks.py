@@ -43,8 +43,12 @@ def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def find_rank(rank: int | None, world_size: int | None, mesh: DeviceMesh | None = None) -> tuple[int, int]:
     """The rank and world size: from the arguments, else the process group, else the launcher, else 0 of 1."""
+    if mesh is not None:
+        if rank is not None or world_size is not None:
+            raise SettingsError("mesh decides the rank and the world size. Leave out rank= and world_size=.")
+        rank, world_size = place_in_mesh(mesh)
     if rank is None or world_size is None:
         found_rank, found_size = _detect()
         if rank is None and world_size not in (None, 1, found_size):

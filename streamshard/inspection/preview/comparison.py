@@ -12,7 +12,7 @@ from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.inspection.preview.forecast import Forecast, forecast
 from streamshard.inspection.preview.resumption import planner_of, top_of
-from streamshard.loading.order_arguments import check_order, is_padded
+from streamshard.loading.order_arguments import OrderArguments, is_padded
 from streamshard.order.cursor import Cursor
 from streamshard.source.source import Source
 
@@ -43,7 +43,7 @@ class Alternative:
 
 
 def compare(source: Source, given: dict[str, Any], epoch: int, cursor: Cursor | None = None) -> list[Alternative]:
-    """Forecasts an epoch under each way of batching. `given` holds arguments of `check_order`."""
+    """Forecasts an epoch under each way of batching. `given` holds the `OrderArguments` that were typed."""
     if not len(source):
         raise SettingsError(f"{source.view.parts[0].store.url} has no samples, so there is nothing to plan.")
     shared = {name: value for name, value in given.items() if name not in BATCHING}
@@ -52,11 +52,12 @@ def compare(source: Source, given: dict[str, Any], epoch: int, cursor: Cursor | 
         assumed = tuple(
             key for key in ("batch_size", "max_tokens", "pack") if key in own and own[key] != given.get(key)
         )
+        arguments = OrderArguments(**shared, **own)
         if given.keys() & own.keys() - {"batch_size"}:
-            check_order(source, **shared, **own)  # A wrong option fails the command, and a wrong guess only its column.
+            arguments.resolve(source)  # A wrong option fails the command, and a wrong guess only its column.
         multiple = own.get("pad_to_multiple_of", 1) if is_padded(source, source.length_field) else 1
         try:
-            planner = planner_of(source, shared | own)
+            planner = planner_of(source, arguments)
             found = forecast(planner.epoch(top_of(epoch, planner, cursor)), multiple)
             columns.append(Alternative(name, own | shared, assumed, found, order=planner.settings.order))
         except SettingsError as error:
@@ -67,10 +68,11 @@ def compare(source: Source, given: dict[str, Any], epoch: int, cursor: Cursor | 
 def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The arguments of each way to batch. Those not given are chosen so that all batches hold about as many tokens."""
     size, width = given.get("batch_size", _BATCH_SIZE), whole_number(given.get("pack", _ROW), "pack")
-    rows = float(np.mean(check_order(source, **shared, batch_size=size)[1].batch_sizes))
+    rows = float(np.mean(OrderArguments(**shared, batch_size=size).resolve(source)[1].batch_sizes))
     mean = max(1.0, int(source.manifest.blocks["length_sum"].sum()) / len(source))
     rules = {name: given[name] for name in ("group_by", "pad_to_multiple_of", "step_lengths") if name in given}
-    tokens = check_order(source, max_tokens=given.get("max_tokens"))[1].max_tokens or _power_of_two(
+    _, asked = OrderArguments(max_tokens=given.get("max_tokens")).resolve(source)
+    tokens = asked.max_tokens or _power_of_two(
         rows * (width if "pack" in given and "batch_size" in given else mean), round
     )
     if "batch_size" not in given and "max_tokens" in given:
@@ -92,7 +94,8 @@ def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict
 
 def _budget_for_all(source: Source, tokens: int, multiple: int | None) -> int:
     """A budget of at least this many tokens, in which every sample fits."""
-    budget = check_order(source, max_tokens=max(tokens, multiple or 1), pad_to_multiple_of=multiple)[1].budget
+    _, layout = OrderArguments(max_tokens=max(tokens, multiple or 1), pad_to_multiple_of=multiple).resolve(source)
+    budget = layout.budget
     assert budget
     return max(tokens, _power_of_two(np.max(source.population().extremes(budget)[1]), math.ceil))
 

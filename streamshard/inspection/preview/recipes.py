@@ -11,7 +11,7 @@ import numpy as np
 
 from streamshard.errors import SettingsError
 from streamshard.format.moments import Floats
-from streamshard.loading.order_arguments import layout_arguments
+from streamshard.loading.order_arguments import OrderArguments, layout_arguments
 from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.order.cursor import Position
 from streamshard.order.recipes import cursor as recipe_cursor
@@ -47,7 +47,7 @@ def resume_recipe(
     A phase's own batching hides the Dataset's. Without that, the counts are still right, but not the `exact` batches.
     """
     own, saved = arguments_of(taken, recipe.source), {"cursor": recipe_cursor.encode(taken)}
-    planner = RecipePlanner(recipe, recipe.source, own | given)
+    planner = RecipePlanner(recipe, recipe.source, OrderArguments(**own | given))
     if is_unchanged(planner, taken):
         return planner, planner.position_of(saved), own | given
     timeline = Timeline(recipe.source.population(), planner.phases, recipe.by, taken.origin.history)
@@ -56,7 +56,8 @@ def resume_recipe(
     # The cursor of a run that has ended does not say whether it was bucketed.
     for other in (own | {"bucket": True}, {name: value for name, value in own.items() if name not in hidden}):
         with contextlib.suppress(SettingsError):
-            if other != own and is_unchanged(found := RecipePlanner(recipe, recipe.source, other | given), taken):
+            found = planner if other == own else RecipePlanner(recipe, recipe.source, OrderArguments(**other | given))
+            if is_unchanged(found, taken):
                 return found, found.position_of(saved), other | given
     if exact and hidden and not given.keys() & _BY_PHASE:
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in sorted(hidden))

@@ -13,7 +13,7 @@ import numpy as np
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.format.nested import Ints
 from streamshard.loading.epoch_planner import EpochPlanner
-from streamshard.loading.order_arguments import check_order, layout_arguments, settings_arguments
+from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
 from streamshard.order.cursor import Cursor, Position, encode
 from streamshard.order.epoch import Epoch
 from streamshard.source.source import Source
@@ -59,9 +59,9 @@ def cursor_arguments(cursor: Cursor, source: Source) -> dict[str, Any]:
     return layout | settings_arguments(cursor.settings, source)
 
 
-def planner_of(source: Source, arguments: dict[str, Any]) -> EpochPlanner:
+def planner_of(source: Source, arguments: OrderArguments) -> EpochPlanner:
     """The planner that a Dataset with these arguments would have."""
-    return EpochPlanner(source, *check_order(source, **arguments))
+    return EpochPlanner(source, *arguments.resolve(source))
 
 
 def top_of(epoch: int, planner: EpochPlanner, cursor: Cursor | None) -> Position:
@@ -69,12 +69,12 @@ def top_of(epoch: int, planner: EpochPlanner, cursor: Cursor | None) -> Position
     return Position(epoch, settings=replace(planner.settings, revision=cursor.settings.revision) if cursor else None)
 
 
-def resume(cursor: Cursor, source: Source, arguments: dict[str, Any]) -> tuple[EpochPlanner, Position]:
+def resume(cursor: Cursor, source: Source, arguments: OrderArguments) -> tuple[EpochPlanner, Position]:
     """Where a Dataset with these arguments goes on, once it has loaded the cursor."""
     provenance = provenance_of(cursor, source)
     if provenance.source is None:
         raise CursorMismatchError(provenance.note)
-    planner = EpochPlanner(provenance.source if cursor.legs else source, *check_order(source, **arguments))
+    planner = EpochPlanner(provenance.source if cursor.legs else source, *arguments.resolve(source))
     return planner, planner.position_of({"cursor": encode(cursor)})
 
 

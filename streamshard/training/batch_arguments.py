@@ -1,0 +1,112 @@
+"""The arguments of a Dataset that decide what becomes of a step's samples, and the checks that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from streamshard.batching import packed
+from streamshard.batching.options import BatchOptions, Packing, Padding, check_batching
+from streamshard.decode.arguments import as_delivered
+from streamshard.decode.decoder import Decoder
+from streamshard.decode.stage import Decoding
+from streamshard.errors import SettingsError
+from streamshard.loading.order_arguments import OrderArguments
+from streamshard.loading.skipping import ID_KEYS, SampleRunner
+from streamshard.source.recipe import Recipe
+from streamshard.source.source import Source
+from streamshard.training.batch_maker import BatchMaker, Transform
+from streamshard.training.ranks import cores_of_rank
+from streamshard.transforms import CausalLM
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchArguments:
+    """`Dataset` says what each means. `skips_damage` is its `on_corrupt`, and `skips_errors` its `on_error`."""
+
+    pad: float | Mapping[str, float]
+    sample_transforms: tuple[Transform, ...]
+    decoders: Mapping[str, Decoder]
+    collate: Transform | None
+    transforms: tuple[Transform, ...]
+    with_ids: bool
+    skips_damage: bool
+    skips_errors: bool
+
+    def as_read(self, source: Source, recipe: Recipe | None, order: OrderArguments) -> tuple[Source, Recipe | None]:
+        """The source and the recipe to plan on. They have the lengths that decoding delivers, and may skip damage."""
+        if self.decoders and recipe:
+            recipe = recipe.with_views(lambda one: as_delivered(one, self.decoders, order.multiple))
+            source = recipe.source
+        elif self.decoders and order.bucketed:
+            source = as_delivered(source, self.decoders, order.multiple)
+        return source.skipping_damage() if self.skips_damage else source, recipe
+
+    def maker(self, source: Source, recipe: Recipe | None, order: OrderArguments) -> BatchMaker:
+        """What turns the steps of this source into the loop's batches."""
+        phases = recipe.phases if recipe else ()
+        batched = (order.in_phase(phases[0]) if phases else order).batched
+        if self.collate is not None:
+            self._check_collate(order, batched, packs=bool(order.pack) or any(phase.pack for phase in phases))
+        names = recipe.names if recipe else source.view.names
+        ids = self._id_keys(source)
+        decoding = None
+        if self.decoders:
+            decoding = Decoding(
+                decoders=self.decoders,
+                group_by=order.group_by,
+                pad=Padding(self.pad),
+                multiple=order.multiple,
+                names=names,
+                ids=ids,
+                skips=self.skips_errors,
+                threads=cores_of_rank(),
+            )
+        return BatchMaker(
+            self.sample_transforms,
+            self.transforms,
+            batched=batched,
+            bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
+            stored={field.name: field.dtype is not None for field in source.fields},
+            skips_damage=self.skips_damage,
+            runner=SampleRunner(names, ids, spares=source if self.skips_errors else None),
+            collate=self.collate,
+            decoding=decoding,
+        )
+
+    def options(self, source: Source, packing: Packing | None, multiple: int) -> BatchOptions:
+        """How a reader lays out the samples of this source. Raises if their batches cannot be made."""
+        ids = self._id_keys(source)
+        marks = [*ids, "_filler", *(packed.added_keys(packing) if packing else ())]
+        fields = [field for field in source.fields if self.collate is None or field.name in marks]
+        check_batching(fields, Padding(self.pad), marks, open_ended=bool(self.sample_transforms))
+        if packing:
+            self._check_packing()
+        if self.sample_transforms or self.collate is not None or self.decoders:
+            ids = ID_KEYS  # An error in any of these names its sample.
+        return BatchOptions(Padding(self.pad), ids, packing, multiple)
+
+    def _id_keys(self, source: Source) -> tuple[str, ...]:
+        """The keys by which the loop's batches say which samples they hold."""
+        if not self.with_ids:
+            return ()
+        return ("_id", "_source") if source.is_mix else ("_id",)
+
+    def _check_collate(self, order: OrderArguments, batched: bool, packs: bool) -> None:
+        if not callable(self.collate):
+            raise SettingsError(f"collate must be a function of a list of samples, not {self.collate!r:.80}.")
+        if not batched:
+            raise SettingsError("collate gets the samples of a batch, so it needs batch_size= or max_tokens=.")
+        for name, value in {"pack": packs, "pad": self.pad, "pad_to_multiple_of": order.pad_to_multiple_of}.items():
+            if value:
+                raise SettingsError(
+                    f"collate replaces the Dataset's own batching, of which {name} is a part. Leave {name} out and do "
+                    "that work in the collator, or leave collate out and change the finished batch in transform=."
+                )
+
+    def _check_packing(self) -> None:
+        if self.decoders:
+            raise SettingsError("decode cannot lay its arrays into packed rows. Use max_tokens= in place of pack=.")
+        for transform in self.transforms:
+            if isinstance(transform, CausalLM):
+                transform.check_packing()

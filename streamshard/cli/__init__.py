@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import warnings
@@ -10,16 +11,19 @@ from typing import Any
 import click
 
 from streamshard import __version__
-from streamshard.cli import add, cat, clean, convert, cursor, export, find, info, merge, plan, verify
 from streamshard.cli.shared_options import refuse_repeats
 from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
 
+# Each is a click command of that name, in a file of that name.
+_COMMANDS = ("add", "cat", "clean", "convert", "cursor", "export", "find", "info", "merge", "plan", "verify")
 _DEBUG = "STREAMSHARD_TRACEBACK"
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 
 
-class _Commands(click.Group):
+class _Program(click.Group):
+    """Refuses repeated options, and turns an exception into a short message and an exit status."""
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
@@ -51,21 +55,12 @@ class _Commands(click.Group):
         return result
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="streamshard")
 def main() -> None:
     """Convert raw data to indexed, compressed shards, and look inside them."""
     warnings.formatwarning = lambda message, *place, **named: f"Warning: {printable_message(message)}\n"
 
 
-main.add_command(convert.convert)
-main.add_command(add.add)
-main.add_command(info.info)
-main.add_command(cat.cat)
-main.add_command(verify.verify)
-main.add_command(plan.plan)
-main.add_command(cursor.cursor)
-main.add_command(find.find)
-main.add_command(merge.merge)
-main.add_command(export.export)
-main.add_command(clean.clean)
+for _name in _COMMANDS:
+    main.add_command(getattr(importlib.import_module(f"streamshard.cli.{_name}"), _name))

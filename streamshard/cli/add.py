@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 import click
+from rich.filesize import decimal
 
 from streamshard.cli import convert, shared_options
-from streamshard.cli.progress import logged_bar
-from streamshard.cli.terminal import counted, echo
+from streamshard.cli.terminal import counted, echo, logged_bar
 
 _READING = {"format", "keep", "drop", "type", "encoding", "text_by", "no_header", "delimiter", "quote", "decimal"}
 _READING |= {"skip_lines", "proto", "message", "records", "dtype", "split_on", "workers", "engine"}
@@ -24,7 +24,6 @@ _READING |= {"skip_lines", "proto", "message", "records", "dtype", "split_on", "
 def add(url: str, files: tuple[str, ...], **settings: Any) -> None:
     """Add the fields in some files to a dataset's samples, or index a field that they have."""
     from rich import progress
-    from rich.filesize import decimal
 
     from streamshard.curating.adding import Addition, add_fields
     from streamshard.storage.redaction import shown

@@ -61,7 +61,7 @@ def cat(
     """Print samples as JSON Lines in stored order, with bytes as base64, or save or draw their media."""
     import numpy as np
 
-    from streamshard.cli import cat_files, cat_sheet
+    from streamshard.cli import cat_media
     from streamshard.curating.group_files import roots_of
     from streamshard.curating.names import path_of
     from streamshard.format.nested import join_struct, pick
@@ -80,19 +80,19 @@ def cat(
     if ids is not None:
         ids = _stored_ids(ids, dataset.samples, stored.store.url)[:limit]
     if save or sheet:
-        cat_files.check_fields(dataset, names)
+        cat_media.check_fields(dataset, names)
     asked = len(ids) if ids is not None else min(limit or 0, dataset.samples)
-    drawing = cat_sheet.Sheet(sheet, dataset, asked) if sheet else None
+    drawing = cat_media.Sheet(sheet, dataset, asked) if sheet else None
 
-    fetched = roots_of(dataset, [*names, *cat_sheet.LABELS] if sheet else names)
+    fetched = roots_of(dataset, [*names, *cat_media.LABELS] if sheet else names)
     if ids is None:
-        parts = sample_reading.read_first(stored, limit, fetched)
+        blocks = sample_reading.read_first(stored, limit, fetched)
     else:
-        parts = sample_reading.read_ids(stored, np.array(ids, np.int64), fetched)
+        blocks = sample_reading.read_ids(stored, np.array(ids, np.int64), fetched)
 
     def samples() -> Iterator[tuple[dict[str, Any], Any]]:
         """Each sample's shown fields, and its label for the sheet."""
-        for rows in parts:
+        for rows in blocks:
             shown = join_struct({name: pick(rows, path) for name, path in paths.items()}, len(rows))
             labels = drawing.labels(rows) if drawing else [None] * len(rows)
             yield from zip(sample_reading.as_dicts(shown), labels, strict=True)
@@ -101,7 +101,7 @@ def cat(
         if drawing:
             drawing.add(id, label, sample)
         if save:
-            sample = cat_files.save(sample, id, save)
+            sample = cat_media.save(sample, id, save)
         elif drawing and drawing.has_overflowed:
             break
         elif drawing:
@@ -122,6 +122,7 @@ def _field_names(given: Sequence[str], stored: Sequence[str]) -> list[str]:
 
 
 def _stored_ids(ids: list[int], samples: int, url: str) -> list[int]:
+    """The ids without filler. One that the dataset lacks is refused."""
     for id in ids:
         if not _FILLER <= id < samples:
             raise SettingsError(f"There is no sample {id}: {url} has {samples:,}, counted from 0.")

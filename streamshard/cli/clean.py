@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import click
+from rich.filesize import decimal
 
 from streamshard.cli import shared_options
 from streamshard.cli.terminal import counted, echo
@@ -20,17 +21,16 @@ def clean(url: str, dry_run: bool, **settings: Any) -> None:
 
     A run that opened the dataset before an overwrite still reads the old shards, so let it end first.
     """
-    from rich.filesize import decimal
-
     from streamshard.writing import clean as cleaning
     from streamshard.writing.arguments import location
 
     done = cleaning.clean(location(url, "The URL"), dry_run=dry_run, **settings)
     for name in done.removed:
         echo(name)
-    removed, spared = (
-        f"{counted(len(of), 'file')} ({decimal(sum(of.values()))})" for of in (done.removed, done.spared)
-    )
-    echo(f"{'Would remove' if dry_run else 'Removed'} {removed}.")
+    echo(f"{'Would remove' if dry_run else 'Removed'} {_files_and_size(done.removed)}.")
     if done.spared:
-        echo(f"Spared {spared} of unfinished work. If that is abandoned, pass --unfinished.")
+        echo(f"Spared {_files_and_size(done.spared)} of unfinished work. If that is abandoned, pass --unfinished.")
+
+
+def _files_and_size(sizes: dict[str, int]) -> str:
+    return f"{counted(len(sizes), 'file')} ({decimal(sum(sizes.values()))})"

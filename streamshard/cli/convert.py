@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 import click
+from rich.filesize import decimal
 
 from streamshard.cli import shared_options
-from streamshard.cli.progress import logged_bar
-from streamshard.cli.terminal import counted, echo
+from streamshard.cli.terminal import counted, echo, logged_bar
 
 
 @click.command()
@@ -86,7 +86,6 @@ from streamshard.cli.terminal import counted, echo
 def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     """Convert files, folders, globs, URLs or other datasets to a dataset, in input order."""
     from rich import progress
-    from rich.filesize import decimal
 
     from streamshard.converting import convert as converting
     from streamshard.inputs.files import options_for

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import click
+from rich.filesize import decimal
 
 from streamshard.cli import shared_options
-from streamshard.cli.progress import plain_bar
-from streamshard.cli.terminal import counted, echo
+from streamshard.cli.terminal import counted, echo, plain_bar
 
 
 @click.command()
@@ -19,7 +19,6 @@ from streamshard.cli.terminal import counted, echo
 @shared_options.storage_options
 def export(url: str, output: str, format: str | None, overwrite: bool, storage_options: dict[str, Any] | None) -> None:
     """Write a dataset to one Parquet or JSON Lines file."""
-    from rich.filesize import decimal
 
     from streamshard.inputs.files import options_for
     from streamshard.inspection import export as exporting

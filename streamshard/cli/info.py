@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import click
+from rich.filesize import decimal
 
 from streamshard.cli import shared_options
 from streamshard.cli.terminal import counted, echo, echo_json, echo_table
 
 _BAR_WIDTH = 16
-_MOST_FIELDS, _MOST_VALUES, _LONGEST_VALUE = 40, 12, 60
+_MOST_FIELDS = 40
+_MOST_VALUES = 12
+_LONGEST_VALUE = 60
 _STATISTICS = ("mean", "std", "min", "max")
 _PERCENTILES = ("min", "p1", "p25", "median", "p75", "p90", "p99", "max")
 Facts = dict[str, Any]
@@ -35,7 +37,8 @@ def info(url: str, as_json: bool, everything: bool, storage_options: dict[str, A
         echo_json(facts)
         return
     echo_table(None, _summary(stored.store.url, facts))
-    most_fields, most_values = (None, None) if everything else (_MOST_FIELDS, _MOST_VALUES)
+    most_fields = None if everything else _MOST_FIELDS
+    most_values = None if everything else _MOST_VALUES
     _show_fields(facts["fields"], most_fields)
     if facts["length"] and facts["lengths"]:
         _show_lengths(facts["lengths"], facts["samples"])
@@ -46,14 +49,12 @@ def info(url: str, as_json: bool, everything: bool, storage_options: dict[str, A
 
 
 def _summary(url: str, facts: Facts) -> list[list[str]]:
-    from rich.filesize import decimal
+    """The rows of the first table, each a title and its value."""
 
     def measure(name: str) -> str:
-        return (
-            f"{name} times {facts['length_scale']:g}"
-            if facts["length_scale"] and name not in facts["unscaled"]
-            else name
-        )
+        if facts["length_scale"] and name not in facts["unscaled"]:
+            return f"{name} times {facts['length_scale']:g}"
+        return name
 
     size = f"{decimal(facts['bytes'])} in {counted(facts['shards'], 'shard')} and {counted(facts['blocks'], 'block')}"
     rows = [["dataset", url], ["samples", f"{facts['samples']:,}"], ["size", size]]
@@ -90,10 +91,12 @@ def _show_fields(fields: Sequence[Facts], most: int | None) -> None:
 
 def _show_lengths(lengths: Facts, samples: int) -> None:
     bins: list[Facts] = []
-    for empty, group in itertools.groupby(lengths["histogram"], lambda one: not one["samples"]):
-        run = list(group)
-        bins += [{**run[0], "max": run[-1]["max"]}] if empty else run
-    names = [" - ".join(dict.fromkeys(f"{one[end]:,}" for end in ("min", "max"))) for one in bins]
+    for one in lengths["histogram"]:
+        if bins and not bins[-1]["samples"] and not one["samples"]:
+            bins[-1] = bins[-1] | {"max": one["max"]}  # Empty bins that touch are shown as one.
+        else:
+            bins.append(one)
+    names = [f"{one['min']:,}" if one["min"] == one["max"] else f"{one['min']:,} - {one['max']:,}" for one in bins]
     rows = [[name, *bar] for name, bar in zip(names, _bars(bins, samples), strict=True)]
     _section(["length", "samples", "share", ""], rows, range(3))
     figures = {key: f"{lengths[key]:,}" for key in _PERCENTILES}
@@ -101,7 +104,7 @@ def _show_lengths(lengths: Facts, samples: int) -> None:
         _section(list(figures), [list(figures.values())], range(len(figures)))
     else:
         _section(["", "length"], list(figures.items()), [1])
-    _admit_sample("Lengths", lengths)
+    _note_if_estimated("Lengths", lengths)
 
 
 def _show_classes(field: str, counts: Facts, samples: int, most: int | None) -> None:
@@ -114,10 +117,11 @@ def _show_classes(field: str, counts: Facts, samples: int, most: int | None) -> 
     rows = [[spelt(one), *bar] for one, bar in zip(values, _bars(values, samples), strict=True)]
     rest = f", the rarest with {counted(values[-1]['samples'], 'sample')}"
     _section([field, "samples", "share", ""], rows, [1, 2], most, rest)
-    _admit_sample("Counts", counts)
+    _note_if_estimated("Counts", counts)
 
 
 def _bars(counts: Sequence[Facts], samples: int) -> list[list[str]]:
+    """For each count, the cells of its number, its share and its bar."""
     sizes = [one["samples"] for one in counts]
     most = max(1, *sizes)
     return [[f"{size:,}", f"{size / samples:.1%}", "#" * math.ceil(_BAR_WIDTH * size / most)] for size in sizes]
@@ -126,6 +130,7 @@ def _bars(counts: Sequence[Facts], samples: int) -> list[list[str]]:
 def _section(
     headers: list[str], rows: Sequence[Sequence[str]], right: Collection[int], most: int | None = None, rest: str = ""
 ) -> None:
+    """Prints a table of at most `most` rows, and says how many more there are, followed by `rest`."""
     if rows:
         echo()
         echo_table(headers, rows[:most], right)
@@ -133,7 +138,7 @@ def _section(
         echo(f"... and {len(rows) - most:,} more{rest}; --all shows them.")
 
 
-def _admit_sample(what: str, figures: Facts) -> None:
+def _note_if_estimated(what: str, figures: Facts) -> None:
     if not figures["exact"]:
         echo(f"{what} are estimated from a sample of {figures['measured']:,}, spread over the dataset.")
 

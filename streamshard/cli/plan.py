@@ -112,7 +112,7 @@ def _compare(
         for line in comparison_text(len(source), epoch, columns).splitlines():
             terminal.echo(line)
     if figure:
-        plotting.draw(figure, source, columns, list(map(label_of, columns)))
+        plotting.draw_comparison(figure, source, columns, list(map(label_of, columns)))
         figure.savefig(plot)
         terminal.echo(f"Drew {plot}", err=True)
     if save:

@@ -54,8 +54,7 @@ def show_plan(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    from streamshard.inspection.preview.plot import new_figure
-    from streamshard.inspection.preview.recipe_plot import draw_recipe
+    from streamshard.inspection.preview.plot import draw_recipe, new_figure
     from streamshard.inspection.preview.recipes import phase_reports
 
     figure, run = new_figure(plot) if plot else None, planner.epoch(position)

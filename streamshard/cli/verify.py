@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from streamshard.cli import shared_options
-from streamshard.cli.progress import plain_bar
-from streamshard.cli.terminal import counted, echo
+from streamshard.cli.terminal import counted, echo, plain_bar
 
 
 @click.command()
@@ -16,25 +15,22 @@ from streamshard.cli.terminal import counted, echo
 @shared_options.storage_options
 def verify(url: str, storage_options: dict[str, Any] | None) -> None:
     """Check every byte of a dataset, and name what is damaged."""
-
     from streamshard.format.manifest import read_manifest
-    from streamshard.inspection.verify import find_damage
+    from streamshard.inspection.verify import find_damage, lost_samples
     from streamshard.storage.store import Store
 
     store = Store(url, storage_options)
     contents = read_manifest(store)
-    shards, ranges = set(), []
+    damages = []
     with plain_bar("Checking", contents.stored_bytes, redirect_stdout=False) as advance:
         for damage in find_damage(store, contents, advance):
             echo(str(damage))
-            shards.add(damage.shard)
-            ranges.append((damage.samples.start, damage.samples.stop))
-    lost = reached = 0
-    for start, stop in sorted(ranges):  # The same samples may be damaged in several groups.
-        lost, reached = lost + max(0, stop - max(start, reached)), max(reached, stop)
-    if shards:
+            damages.append(damage)
+    if damages:
+        shards = {damage.shard for damage in damages}
         raise click.ClickException(
-            f"{len(shards):,} of {len(contents.files):,} shards are damaged, in blocks that hold {lost:,} of "
-            f"{contents.samples:,} samples. Restore those shards from a copy, or convert again."
+            f"{len(shards):,} of {len(contents.files):,} shards are damaged, in blocks that hold "
+            f"{lost_samples(damages):,} of {contents.samples:,} samples. "
+            "Restore those shards from a copy, or convert again."
         )
     echo(f"{store.url} is whole: {counted(contents.samples, 'sample')} in {counted(len(contents.shards), 'shard')}.")

@@ -1,1 +1,1 @@
-"""Looking at a dataset or a planned run: what `info`, `cat`, `plan`, `verify` and `export` do."""
+"""Looking at a dataset or a planned run: what `info`, `cat`, `plan`, `cursor`, `find`, `verify` and `export` do."""

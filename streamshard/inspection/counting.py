@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,7 +23,8 @@ MOST_SAMPLES = 1 << 22
 _MOST_REQUESTS = 512
 _MOST_BLOCK_BYTES = 64 << 20
 _AT_ONCE = 1 << 18  # Samples.
-_FEW_VALUES, _MOST_VALUES = 20, 1_000
+_FEW_VALUES = 20
+_MOST_VALUES = 1_000
 _PERCENTILES = {"p1": 1, "p25": 25, "median": 50, "p75": 75, "p90": 90, "p99": 99}
 
 
@@ -36,7 +38,8 @@ def count_lengths(stored: StoredDataset) -> dict[str, Any]:
     chosen = sample_reading.few_at_a_time(numbers, counts[numbers], _AT_ONCE)
     lengths = np.concatenate([stored.lengths(spans(contents.first_samples[some], counts[some])) for some in chosen])
     lengths.sort()
-    low, high, total = int(lengths[0]), int(lengths[-1]), int(contents.blocks["length_sum"].sum())
+    low, high = int(lengths[0]), int(lengths[-1])
+    total = int(contents.blocks["length_sum"].sum())
     starts = _bin_starts(low, high)
     # Rounding the running count keeps the sum of the estimates right.
     below = [int(place) * contents.samples // len(lengths) for place in np.searchsorted(lengths, [*starts, high + 1])]
@@ -46,7 +49,7 @@ def count_lengths(stored: StoredDataset) -> dict[str, Any]:
         "total": total,
         "mean": total / contents.samples,
         "min": low,
-        **{name: int(lengths[-(-share * len(lengths) // 100) - 1]) for name, share in _PERCENTILES.items()},
+        **{name: int(lengths[math.ceil(share * len(lengths) / 100) - 1]) for name, share in _PERCENTILES.items()},
         "max": high,
         "histogram": [
             {"min": start, "max": end - 1, "samples": count}
@@ -63,16 +66,24 @@ def _bin_starts(low: int, high: int) -> list[int]:
 
 def count_classes(stored: StoredDataset) -> dict[str, dict[str, Any]]:
     """Counts the values of a label with names, and of each index field with few values. The commonest come first."""
-    contents, found = stored.manifest, {}
-    labelled = bool(contents.classes) and find(contents.summary.type, "label") is not None
-    for name in dict.fromkeys([*["label"] * labelled, *contents.index_fields]):
+    contents = stored.manifest
+    fields = list(contents.index_fields)
+    if contents.classes and find(contents.summary.type, "label") is not None:
+        fields.insert(0, "label")
+    found = {}
+    for name in dict.fromkeys(fields):
         names = dict(enumerate(contents.classes)) if name == "label" else {}
         kind = type_at(contents.summary.type, find(contents.summary.type, name) or ())
-        counts = None if pa.types.is_nested(kind) else _tally(_columns(stored, name), kind, len(names) + _MOST_VALUES)
-        if counts is None or not (names or len(counts) <= max(_FEW_VALUES, counts.total() // 2)):
+        if pa.types.is_nested(kind):
             continue
-        measured, values = counts.total(), []
-        counts.update(dict.fromkeys(map(str, names), 0))
+        counts = _tally(_columns(stored, name), kind, len(names) + _MOST_VALUES)
+        if counts is None:
+            continue
+        measured = counts.total()
+        if not names and len(counts) > max(_FEW_VALUES, measured // 2):
+            continue
+        counts.update(dict.fromkeys(map(str, names), 0))  # A class without samples is listed too.
+        values = []
         for spelt, count in counts.most_common():
             value = json.loads(spelt, parse_constant=str)
             estimate = round(count * contents.samples / measured)
@@ -86,7 +97,9 @@ def _tally(columns: Iterator[pa.Array], kind: pa.DataType, most: int) -> Counter
     counts: Counter[str] = Counter()
     for column in columns:
         column = cast(column, kind)
-        values, times = (column.cast(pa.float32()) if kind == pa.float16() else column).value_counts().flatten()
+        if kind == pa.float16():
+            column = column.cast(pa.float32())
+        values, times = column.value_counts().flatten()
         if len(values) > most:
             return None
         counts.update(dict(zip(map(as_json, to_values(values)), times.to_pylist(), strict=True)))
@@ -96,6 +109,7 @@ def _tally(columns: Iterator[pa.Array], kind: pa.DataType, most: int) -> Counter
 
 
 def _columns(stored: StoredDataset, name: str) -> Iterator[pa.Array]:
+    """A field's values, from the index if it is there. A large dataset gives an even sample of them."""
     contents = stored.manifest
     if name not in contents.index_fields:
         blocks = len(contents.blocks)

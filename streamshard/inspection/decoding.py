@@ -27,6 +27,8 @@ _EDGE_SHOWN = 48  # Characters at each end of a long stretch.
 
 @dataclass(frozen=True)
 class TokenDecoder:
+    """Shows these `fields` of a sample, which hold tokens, as text."""
+
     fields: tuple[str, ...]
     tokenizer: Tokenizer
 
@@ -44,8 +46,8 @@ class TokenDecoder:
         ids, mask = sample[name], sample.get(_mask_of(name))
         if not _is_flat(ids) or not _is_flat(mask) or len(ids) != len(mask):
             return []
-        runs = itertools.groupby(zip(ids, mask, strict=True), lambda pair: bool(pair[1]))
-        return [(is_learned, self._text([id for id, _ in run])) for is_learned, run in runs]
+        stretches = itertools.groupby(zip(ids, mask, strict=True), lambda pair: bool(pair[1]))
+        return [(is_learned, self._text([id for id, _ in pairs])) for is_learned, pairs in stretches]
 
     def _text(self, ids: Any) -> Any:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -55,17 +57,19 @@ class TokenDecoder:
             return [self._text(item) for item in ids]
         # A tokenizer leaves out the ids that it lacks, and those may be just what is being looked for.
         ids = [None if id is None else int(id) for id in ids]
-        return "".join(
-            self.tokenizer.decode(list(run)) if known else "".join(f"<{id}>" for id in run)
-            for known, run in itertools.groupby(ids, self.tokenizer.knows)
-        )
+        text = ""
+        for known, stretch in itertools.groupby(ids, self.tokenizer.knows):
+            some = list(stretch)
+            text += self.tokenizer.decode(some) if known else "".join(f"<{id}>" for id in some)
+        return text
 
 
 def decoder_of(
     stored: StoredDataset, name: str | None, storage_options: Mapping[str, Any] | None = None
 ) -> TokenDecoder:
     """Makes a decoder for the fields of tokens, or else the length field, from the named or the recorded tokenizer."""
-    url, contents = stored.store.url, stored.manifest
+    url = stored.store.url
+    contents = stored.manifest
     holders = {field.name for field in contents.summary.type if _holds_ids(field.type)}
     made = contents.tokenizer.token_fields if contents.tokenizer else [FIELD]
     fields = tuple(one for one in made if one in holders) or tuple(holders & {contents.indexing.length})

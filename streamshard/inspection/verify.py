@@ -6,7 +6,7 @@ import functools
 import hashlib
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from streamshard.batching.columns import read_column
 from streamshard.batching.fields import describe_fields
 from streamshard.errors import CorruptDataError, InputError, NotFoundError
 from streamshard.format import block, conformance, field_groups, indexing, shard
+from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import offsets_of, pick
 from streamshard.format.schema import cast, concat
@@ -23,7 +24,7 @@ from streamshard.format.summary import Summary
 from streamshard.storage.store import Store
 
 T = TypeVar("T")
-_WINDOW = 8 << 20
+_READ_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,16 @@ def find_damage(store: Store, contents: Manifest, progress: Callable[[int], None
     """Checks every shard, a few MiB at a time. `progress` gets the size of each file that is done."""
     fields = field_groups.fields_of(contents.summary.type, contents.groups)
     summaries = [field_groups.summary_of(contents.summary, set(own)) for own in fields]
-    indexes = [contents.indexing, *(indexing.Indexing(fields=group.index) for group in contents.groups)]
+    indexes = [contents.indexing, *(Indexing(fields=group.index) for group in contents.groups)]
     for entry, first_block in zip(contents.shards, contents.first_blocks.tolist(), strict=False):
         first = int(contents.first_samples[first_block])
-        parts = zip(entry.files, summaries, indexes, strict=True)
-        files = [_Inspection(store, contents, first, *part) for part in parts]
+        files = [
+            _FileCheck(store, contents, first, file, summary, index)
+            for file, summary, index in zip(entry.files, summaries, indexes, strict=True)
+        ]
         for number in range(len(entry.blocks)):
             pieces = [file.read_block(number) for file in files]
-            # An index may be of a field that another group holds.
+            # An index may be of a field that another field group holds.
             rows = None if any(piece is None for piece in pieces) else field_groups.side_by_side(pieces)
             for file in files:
                 file.check_index(number, rows)
@@ -60,70 +63,94 @@ def find_damage(store: Store, contents: Manifest, progress: Callable[[int], None
             progress(file.entry.size)
 
 
+def lost_samples(damages: Iterable[Damage]) -> int:
+    """How many samples cannot be read. One that is damaged in several field groups counts once."""
+    lost = 0
+    counted_to = 0
+    for samples in sorted((damage.samples for damage in damages), key=lambda samples: samples.start):
+        lost += len(range(max(samples.start, counted_to), samples.stop))
+        counted_to = max(counted_to, samples.stop)
+    return lost
+
+
 class _ShardFile:
     """Reads a shard in large requests, so that most small reads come from memory."""
 
     def __init__(self, store: Store, name: str, size: int) -> None:
-        self._store, self._name, self._size = store, name, size
+        self._store = store
+        self._name = name
+        self._size = size
         self._start = 0
-        self._window: bytes | memoryview = b""
+        self._buffer: bytes | memoryview = b""
 
     def read(self, start: int, end: int, again: bool = False) -> memoryview:
         if end > self._size:
-            raise CorruptDataError(f"the file ends at byte {self._size}, before this part does")
+            raise CorruptDataError(f"the file ends at byte {self._size}, before this range does")
         if again:
             return memoryview(self._store.read_range(self._name, start, end, again=True))
-        if start < self._start or end > self._start + len(self._window):
-            self._start, self._window = start, b""
-            self._window = self._store.read_range(self._name, start, min(max(end, start + _WINDOW), self._size))
-        return memoryview(self._window)[start - self._start : end - self._start]
+        if start < self._start or end > self._start + len(self._buffer):
+            self._start = start
+            self._buffer = b""  # Frees the old bytes before the new ones arrive.
+            self._buffer = self._store.read_range(self._name, start, min(max(end, start + _READ_BYTES), self._size))
+        return memoryview(self._buffer)[start - self._start : end - self._start]
 
 
-class _Inspection:
-    """Checks one file of a shard, whose samples start at `first`. `about` has its fields, and `how` its index."""
+class _FileCheck:
+    """Checks one file of a shard, whose samples start at `first`. `summary` has its fields, and `indexed` its index."""
 
     def __init__(
-        self, store: Store, contents: Manifest, first: int, entry: shard.Shard, about: Summary, how: indexing.Indexing
+        self, store: Store, contents: Manifest, first: int, entry: shard.Shard, summary: Summary, indexed: Indexing
     ) -> None:
-        self.store, self.contents, self.first, self.entry, self.how = store, contents, first, entry, how
-        self.types = conformance.Types(about.type)
-        self.arrays = [field for field in describe_fields(about, 0) if field.dtype is not None]
-        self.offsets, self.rows = (offsets_of(entry.blocks[name]).tolist() for name in ("size", "count"))
+        self.store = store
+        self.contents = contents
+        self.first = first
+        self.entry = entry
+        self.indexed = indexed
+        self.types = conformance.Types(summary.type)
+        self.arrays = [field for field in describe_fields(summary, 0) if field.dtype is not None]
+        self.offsets = offsets_of(entry.blocks["size"]).tolist()
+        self.rows = offsets_of(entry.blocks["count"]).tolist()
         self.found: list[Damage] = []
         self.digest = hashlib.sha256()
-        self.size, self.missing = entry.size, False
+        self.size = entry.size
+        self.missing = False
         try:
-            self.size = entry.size if (size := store.size(entry.name)) is None else size
+            if (size := store.size(entry.name)) is not None:
+                self.size = size
         except NotFoundError:
             self.missing = True
-        self.blocks, self.index = _ShardFile(store, entry.name, self.size), _ShardFile(store, entry.name, self.size)
+        self.blocks = _ShardFile(store, entry.name, self.size)
+        self.index = _ShardFile(store, entry.name, self.size)
         if self.size != entry.size:
             self._note(min(self.size, entry.size), f"the file has {self.size} bytes, and should have {entry.size}")
         self.columns = [
-            self._part(self.index, at.offset, at.size, functools.partial(self._column, *column, at))
-            for column, at in zip(how.columns, entry.columns, strict=True)
+            self._checked(self.index, at.offset, at.size, functools.partial(self._check_column, *column, at))
+            for column, at in zip(indexed.columns, entry.columns, strict=True)
         ]
 
     def read_block(self, number: int) -> pa.Array | None:
         """A block's samples, unless it is damaged. Blocks must be read in order."""
         record = self.entry.blocks[number].tolist()
-        check = functools.partial(self._block, record)
-        return self._part(self.blocks, self.offsets[number], record[1], check, self._samples(number))
+        check = functools.partial(self._check_block, record)
+        return self._checked(self.blocks, self.offsets[number], record[1], check, self._samples(number))
 
     def check_index(self, number: int, rows: pa.Array | None) -> None:
-        """Checks a block's part of the index, and compares it with the samples of all groups if they are whole."""
+        """Checks what the index says of a block, and compares it with the samples if no field group is damaged."""
         count, *_, checksum, total = self.entry.blocks[number].tolist()
-        width, own = self.entry.length_width, slice(*self.rows[number : number + 2])
+        width = self.entry.length_width
+        own = slice(self.rows[number], self.rows[number + 1])
         start = self.entry.lengths_offset + width * own.start + 4 * number
         decode = functools.partial(shard.decode_lengths, width=width, checksum=checksum, total=total)
-        lengths = self._part(self.index, start, width * count + 4, decode) if width else None
+        lengths = self._checked(self.index, start, width * count + 4, decode) if width else None
         if rows is None:
             return
         try:
-            conformance.check_lengths(rows, self.how, total, lengths)
-            is_first = self.how is self.contents.indexing
-            found = indexing.columns(rows, self.how) if is_first else indexing.values(rows, self.how.fields, False)
-            for (name, _), values, column in zip(self.how.columns, found, self.columns, strict=True):
+            conformance.check_lengths(rows, self.indexed, total, lengths)
+            if self.indexed is self.contents.indexing:
+                found = indexing.columns(rows, self.indexed)
+            else:
+                found = indexing.values(rows, self.indexed.fields, False)
+            for (name, _), values, column in zip(self.indexed.columns, found, self.columns, strict=True):
                 if column is not None and not _same(values, column[own]):
                     raise CorruptDataError(f'the values of "{name}" in the index are not those of the block')
         except (CorruptDataError, InputError) as error:
@@ -135,30 +162,30 @@ class _Inspection:
     def finish(self) -> list[Damage]:
         """Checks the rest of the file, and returns all the damage in it."""
         entry, offsets = self.entry, self.offsets
-        self._part(self.index, offsets[-1], 8, self._frame_header)
-        self._part(self.index, entry.index_offset, entry.size - entry.index_offset, self._message)
+        self._checked(self.index, offsets[-1], 8, self._check_frame_header)
+        self._checked(self.index, entry.index_offset, entry.size - entry.index_offset, self._check_message)
         if self.missing:
             samples = range(self.first, self.first + entry.samples)
             return [Damage(self.store.url_of(entry.name), 0, "the shard is missing", samples)]
         # zstd ignores a few bits of a frame, and only the name covers those.
         if not self.found:
-            for start in range(offsets[-1], self.size, _WINDOW):
-                self.digest.update(self.index.read(start, min(start + _WINDOW, self.size)))
+            for start in range(offsets[-1], self.size, _READ_BYTES):
+                self.digest.update(self.index.read(start, min(start + _READ_BYTES, self.size)))
             if not self._has_its_name() and not self._has_its_name(again=True):
-                self._note(0, "every part can be read, but the file's SHA-256 is not the one in its name")
+                self._note(0, "all of it can be read, but the file's SHA-256 is not the one in its name")
         return sorted(self.found, key=lambda damage: damage.offset)
 
     def _has_its_name(self, again: bool = False) -> bool:
         if again:
             self.digest = hashlib.sha256()
-            for start in range(0, self.size, _WINDOW):
-                self.digest.update(self.blocks.read(start, min(start + _WINDOW, self.size), again=True))
+            for start in range(0, self.size, _READ_BYTES):
+                self.digest.update(self.blocks.read(start, min(start + _READ_BYTES, self.size), again=True))
         return shard.name_from(self.digest.hexdigest()) == self.entry.name
 
     def _note(self, offset: int, reason: str, samples: range = range(0)) -> None:
         self.found.append(Damage(self.store.url_of(self.entry.name), offset, reason, samples))
 
-    def _part(
+    def _checked(
         self, file: _ShardFile, start: int, size: int, check: Callable[[memoryview], T], samples: range = range(0)
     ) -> T | None:
         """Checks a range of the file. One that fails is fetched again, as it may have gone bad on its way."""
@@ -175,7 +202,7 @@ class _Inspection:
         self._note(start, reason, samples)
         return None
 
-    def _column(self, name: str, is_length: bool, at: shard.ColumnAddress, frame: memoryview) -> pa.Array:
+    def _check_column(self, name: str, is_length: bool, at: shard.ColumnAddress, frame: memoryview) -> pa.Array:
         try:
             rows = block.decode(frame, at.raw_size, at.checksum, self.entry.samples)
             conformance.column_types(self.contents.summary.type, name, is_length).check(rows)
@@ -183,7 +210,7 @@ class _Inspection:
             raise CorruptDataError(f'in the index of "{name}", {error.reason}') from None
         return pick(rows, ("value",))
 
-    def _block(self, record: tuple[int, ...], frame: memoryview) -> pa.Array:
+    def _check_block(self, record: tuple[int, ...], frame: memoryview) -> pa.Array:
         count, _, raw_size, checksum, _ = record
         rows = block.decode(frame, raw_size, checksum, count)
         self.types.check(rows)
@@ -197,11 +224,11 @@ class _Inspection:
         self.digest.update(frame)
         return rows
 
-    def _frame_header(self, data: memoryview) -> None:
+    def _check_frame_header(self, data: memoryview) -> None:
         if data != struct.pack("<II", shard.SKIPPABLE_FRAME, self.entry.size - self.entry.lengths_offset):
             raise CorruptDataError("the header of the index frame is damaged")
 
-    def _message(self, data: memoryview) -> None:
+    def _check_message(self, data: memoryview) -> None:
         message = data[: -shard.TAIL.size]
         if data[-shard.TAIL.size :] != shard.TAIL.pack(len(message), zlib.crc32(message), shard.MAGIC):
             raise CorruptDataError("the index, or the tail after it, fails its checksum")

@@ -1,7 +1,8 @@
-"""A comparison as a picture. matplotlib is optional, so it is imported only here."""
+"""The pictures of `plan --plot`. matplotlib is optional, so it is imported only here."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from streamshard.errors import SettingsError
 from streamshard.format.nested import spans
 from streamshard.inspection.preview.comparison import Alternative
 from streamshard.inspection.preview.forecast import MEASURED_SAMPLES, Forecast
+from streamshard.inspection.preview.recipes import amounts
 from streamshard.order.footprint import evenly
+from streamshard.order.recipes.run import RecipeRun
 from streamshard.source.source import Source
 
 _STYLES = {
@@ -20,6 +23,8 @@ _STYLES = {
     "budget": ("#009e73", "^"),
     "packed": ("#cc3377", "D"),
 }
+_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc3377", "#56b4e9", "#d55e00", "#7755aa", "#bbaa22", "#664422")
+_OTHERS = "#bbbbbb"
 _DOTS = 2000
 _BINS = 60
 
@@ -38,7 +43,8 @@ def new_figure(path: Path) -> Any:
     return figure
 
 
-def draw(figure: Any, source: Source, columns: list[Alternative], labels: list[str]) -> None:
+def draw_comparison(figure: Any, source: Source, columns: list[Alternative], labels: list[str]) -> None:
+    """Draws the lengths, and for each way to batch its shapes and the load of each rank."""
     lengths, shapes, loads = figure.subplots(1, 3)
     _draw_lengths(lengths, source)
     sampled = any(column.forecast and column.forecast.figures.sampled for column in columns)
@@ -46,7 +52,7 @@ def draw(figure: Any, source: Source, columns: list[Alternative], labels: list[s
         if column.forecast:
             _draw_batches(shapes, loads, column.forecast, label, *_STYLES[column.name])
     shapes.set(title="Batch shapes", xlabel="padded length", ylabel="rows", xscale="log", yscale="log")
-    loads.set(title="Load by rank" + " (a sample)" * sampled, xlabel="rank (bars: 5% to 95% of steps)")
+    loads.set(title="Load by rank (a sample)" if sampled else "Load by rank", xlabel="rank (bars: 5% to 95% of steps)")
     loads.set(ylabel="tokens a step, with padding", ylim=(0, None))
     loads.set_xlim(-0.5, columns[0].arguments.get("world_size", 1) - 0.5)
     low, high = shapes.get_ylim()
@@ -88,3 +94,37 @@ def _draw_batches(shapes: Any, loads: Any, found: Forecast, label: str, color: s
     places = found.ranks + (list(_STYLES.values()).index((color, marker)) - 1.5) * 0.14
     loads.vlines(places, *np.percentile(found.loads, [5, 95], axis=0), color=color, alpha=min(0.5, 10 / len(places)))
     loads.plot(places, found.loads.mean(0), marker, color=color, markersize=5, label=label)
+
+
+def draw_recipe(figure: Any, run: RecipeRun, labels: Sequence[str]) -> None:
+    """Draws a run whose sources have these `labels`. The largest get a colour each, and the others share one."""
+    mix, progress = figure.subplots(1, 2)
+    samples, tokens, passes = amounts(run)
+    counted = tokens if run.timeline.by == "tokens" else samples
+    ranked = np.argsort(-counted.sum(0), kind="stable")
+    largest, others = ranked[: len(_COLORS)], ranked[len(_COLORS) :]
+    edges = np.array([run.periods[0].start, *(one.end for one in run.periods)]) * run.microsteps
+    shares = np.array([one.shares for one in run.periods])
+    layers = [shares[:, part] for part in largest]
+    names = [labels[part] for part in largest]
+    if len(others):
+        layers.append(shares[:, others].sum(1))
+        names.append(f"{len(others):,} more")
+        progress.plot(edges, passes[:, others], color=_OTHERS, linewidth=0.8)
+    areas = mix.stackplot(np.repeat(edges, 2)[1:-1], np.repeat(layers, 2, axis=1), colors=[*_COLORS, _OTHERS])
+    for part, color in zip(largest, _COLORS, strict=False):
+        progress.plot(edges, passes[:, part], color=color, linewidth=2)
+    mix.set(title="The mix", ylabel=f"share of {run.timeline.by}", ylim=(0, 1))
+    mix.yaxis.set_major_formatter("{x:.0%}")
+    progress.set(title="Passes over each source", ylabel="passes", ylim=(0, None))
+    xlabel = "step (dashed: a new phase)" if len(run.timeline.phases) > 1 else "step"
+    for axes in (mix, progress):
+        for bound in run.timeline.bounds[1:-1]:
+            axes.axvline(bound * run.microsteps, color="black", linestyle="--", linewidth=0.8)
+        axes.set(xlabel=xlabel, xlim=edges[[0, -1]])
+        axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = figure.legend(areas, ["source"] * len(areas), loc="outside lower center", ncols=5, frameon=False)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)  # matplotlib would read "$" as a formula, and hide a name after "_".

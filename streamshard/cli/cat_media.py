@@ -1,31 +1,85 @@
-"""`cat --sheet`: a contact sheet, with a tile for each media file."""
+"""The media files in samples: `cat --save` writes them to a folder, and `cat --sheet` draws a tile for each."""
 
 from __future__ import annotations
 
 import importlib.util
 import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from streamshard.cli.cat_files import FieldPath, map_files
 from streamshard.cli.terminal import counted, echo
+from streamshard.curating.group_files import roots_of
+from streamshard.curating.measuring import fields_with_files
 from streamshard.decode.pixels import read_pixels
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import pick
 from streamshard.inputs import video
 from streamshard.inputs.containers import open_container
-from streamshard.inputs.media import kind_by_content, kind_by_name
+from streamshard.inputs.media import is_media, kind_by_content, kind_by_name, media_type
 
+FieldPath = tuple[str, ...]
 LABELS = ("label", "cls")  # The second is WebDataset's usual name.
 _MOST_TILES = 256
-_SIDE, _CAPTION_HEIGHT, _GAP, _FONT_SIZE = 160, 20, 6, 13  # In pixels.
+_SIDE = 160  # In pixels, as are the next three.
+_CAPTION_HEIGHT = 20
+_GAP = 6
+_FONT_SIZE = 13
+_LONGEST_NAME = 60
 _LONGEST_CAPTION = 60
-_PAPER, _BACKGROUND, _INK, _WAVE, _FAILED = "white", "#e8e8e8", "black", "#1f5fa8", "#b3261e"
+_PAPER = "white"
+_BACKGROUND = "#e8e8e8"
+_INK = "black"
+_WAVE = "#1f5fa8"
+_FAILED = "#b3261e"
 _SAMPLES_PER_PEAK = 32
+
+
+def check_fields(dataset: Manifest, names: Sequence[str]) -> None:
+    if not roots_of(dataset, names).intersection(fields_with_files(dataset)):
+        raise SettingsError(f"--save and --sheet need the bytes of files, and there are none in: {', '.join(names)}.")
+
+
+def _map_files(value: Any, change: Callable[[FieldPath, bytes], Any], path: FieldPath = ()) -> Any:
+    """The value with each media file changed. A damaged one is known by its field's name, as `data` or `image`."""
+    if isinstance(value, Mapping):
+        return {name: _map_files(inner, change, (*path, name)) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_files(item, change, path) for item in value]
+    if isinstance(value, bytes) and (is_media(value) or kind_by_name(path) or path == ("data",)):
+        return change(path, value)
+    return value
+
+
+def save(sample: dict[str, Any], id: int, folder: Path) -> dict[str, Any]:
+    """Writes a sample's media files, and returns it with their paths in place of their bytes."""
+
+    def write(path: FieldPath, content: bytes) -> str:
+        field = re.sub(r"[^A-Za-z0-9]+", "_", "_".join(path))[:_LONGEST_NAME]
+        found = media_type(content)
+        return str(_write_new(folder, f"{id:06}-{field}", found.suffix if found else "bin", content))
+
+    return dict(_map_files(sample, write))
+
+
+def _write_new(folder: Path, stem: str, suffix: str, content: bytes) -> Path:
+    """Writes a file without replacing one: a name that is taken gets a number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / f"{stem}.{suffix}"
+    number = 1
+    while True:
+        try:
+            with file.open("xb") as opened:  # This refuses a link too, wherever it leads.
+                opened.write(content)
+            return file
+        except FileExistsError:
+            number += 1
+            file = folder / f"{stem}-{number}.{suffix}"
 
 
 class Sheet:
@@ -41,7 +95,8 @@ class Sheet:
         if importlib.util.find_spec("PIL") is None:
             raise SettingsError("--sheet needs Pillow: pip install 'streamshard[images]'")
         self.has_overflowed = False
-        self._file, self._dataset = file, dataset
+        self._file = file
+        self._dataset = dataset
         self._tiles: list[tuple[Any, str]] = []
 
     def labels(self, rows: pa.Array) -> list[Any]:
@@ -55,7 +110,7 @@ class Sheet:
         label = label.decode(errors="replace").strip() if isinstance(label, bytes) else label
         caption = str(id) if label is None else f"{id}: {label}"
         files: list[tuple[FieldPath, bytes] | None] = []
-        map_files(sample, lambda path, content: files.append((path, content)))
+        _map_files(sample, lambda path, content: files.append((path, content)))
         for file in files or [None]:
             if len(self._tiles) == _MOST_TILES:
                 self.has_overflowed = True
@@ -144,7 +199,8 @@ def _waveform(container: Any) -> Any:
     import av
     from PIL import Image, ImageDraw
 
-    to_floats, pieces = av.AudioResampler(format="flt"), []
+    to_floats = av.AudioResampler(format="flt")
+    pieces = []
     for frame in container.decode(audio=0):
         for converted in to_floats.resample(frame):
             values = np.abs(converted.to_ndarray().ravel())
@@ -153,7 +209,8 @@ def _waveform(container: Any) -> Any:
         raise InputError("it has no sound")
     peaks = np.nan_to_num(np.concatenate(pieces)).clip(0, 1)
     columns = np.maximum.reduceat(peaks, np.arange(_SIDE) * len(peaks) // _SIDE)
-    picture, middle = Image.new("RGB", (_SIDE, _SIDE), _BACKGROUND), _SIDE // 2
+    picture = Image.new("RGB", (_SIDE, _SIDE), _BACKGROUND)
+    middle = _SIDE // 2
     pen = ImageDraw.Draw(picture)
     for x, peak in enumerate(columns.tolist()):
         pen.line((x, middle * (1 - peak), x, middle * (1 + peak)), fill=_WAVE)

@@ -14,10 +14,12 @@ import streamshard as ss
 from benchmarks import fresh
 from benchmarks.files import Files
 from benchmarks.report import markdown_table
-from streamshard.format import block, costs, manifest, shard, summary
+from streamshard.format import block, manifest, shard, summary
 from streamshard.format.indexing import Indexing
 from streamshard.order import by_length as batches
 from streamshard.order.settings import Budget
+from streamshard.source.stored_dataset import StoredDataset
+from streamshard.storage.store import Store
 
 SHARDS, BLOCKS, SAMPLES = 10_000, 391, 256  # A shard's blocks, and a block's samples of 1 KiB.
 _BLOCK_BYTES, _LENGTH_BYTES = 128 << 10, 2 * SAMPLES + 4
@@ -91,10 +93,11 @@ def generate(folder: Path, numbers: range) -> None:
     fields = pa.struct([("tokens", pa.list_(pa.int64())), ("label", pa.int64())])
     about = summary.Summary(samples, fields, {("tokens",): tokens, ("label",): summary.FieldSummary(samples, (), ())})
     contents = manifest.Manifest(about, Indexing("tokens", fields=("label",)), tuple(shards))
-    name, sums = costs.name_of(contents, _BUDGET.max_tokens, 0), batches.costs(_LENGTHS, _BUDGET).sum(1)[patterns]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / name).write_bytes(costs.encode(name, sums, int(_LENGTHS.min()), int(_LENGTHS.max())))
     (folder / manifest.NAME).write_bytes(manifest.encode(contents))
+    sums = batches.costs(_LENGTHS, _BUDGET).sum(1)[patterns]
+    costs = batches.Costs(sums, _LENGTHS.min(), _LENGTHS.max())
+    StoredDataset(Store(folder), contents).save_costs(_BUDGET, costs)
 
 
 def memory_in_mib(name: str) -> float:

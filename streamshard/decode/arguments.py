@@ -11,8 +11,8 @@ from streamshard.batching.fields import Field
 from streamshard.decode.decoder import Decoder
 from streamshard.errors import SettingsError
 from streamshard.format.manifest import Manifest
-from streamshard.source.counted_dataset import Count, Counts
 from streamshard.source.source import Source
+from streamshard.source.views.counted import Count, Counts
 
 
 def check_decoders(given: Any, fields: Sequence[Field], group_by: str | None, open_ended: bool) -> dict[str, Decoder]:

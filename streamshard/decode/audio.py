@@ -15,7 +15,7 @@ from streamshard.batching.allocation import empty
 from streamshard.decode.decoder import Column, Decoder
 from streamshard.decode.waves import Wave, check_size, read_array, read_file
 from streamshard.errors import SettingsError
-from streamshard.source.counted_dataset import Count
+from streamshard.source.views.counted import Count
 
 _HIGHEST_RATE = 768_000
 _MOST_SECONDS = 86_400

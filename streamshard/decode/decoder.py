@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.source.counted_dataset import Count
+from streamshard.source.views.counted import Count
 from streamshard.storage.threads import run_all
 
 T = TypeVar("T")

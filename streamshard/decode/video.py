@@ -17,7 +17,7 @@ from streamshard.decode.framing import DEFAULT_RATIO, DEFAULT_SCALE, FRAMING_DRA
 from streamshard.decode.pixels import write_crop
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
-from streamshard.source.counted_dataset import Count
+from streamshard.source.views.counted import Count
 
 _START = FRAMING_DRAWS  # The place of this draw.
 _MOST_FRAMES = 65_536

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from streamshard._proto import format_pb2 as pb
 from streamshard.errors import CorruptDataError, NotFoundError, StreamshardError
 from streamshard.format import block, conformance, field_groups, shard, summary
+from streamshard.format.checksums import passes_checksum, with_checksum
 from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import MAX_LENGTH, Indexing
 from streamshard.format.nested import Ints, find, offsets_of, type_at
@@ -177,7 +177,7 @@ def encode(manifest: Manifest) -> bytes:
         groups=[pb.Group(**vars(group)) for group in manifest.groups],
     )
     body: bytes = MAGIC + message.SerializeToString()
-    return body + zlib.crc32(body).to_bytes(4, "little")
+    return with_checksum(body)
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -197,7 +197,7 @@ def no_dataset(store: Store) -> NotFoundError:
 
 def decode(data: bytes, url: str) -> Manifest:
     body = memoryview(data)[:-4]
-    if body[: len(MAGIC)] != MAGIC or zlib.crc32(body) != int.from_bytes(data[-4:], "little"):
+    if body[: len(MAGIC)] != MAGIC or not passes_checksum(data):
         raise CorruptDataError("the manifest fails its checksum. Restore it from a copy, or convert again.", shard=url)
     try:
         message = pb.Manifest.FromString(body[len(MAGIC) :])  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The files in which `save_plan` keeps what a view has found out, so that no rank has to go through every sample.
+"""The files in which `save_plan` keeps what a pass over the index has found, so that no rank has to make that pass.
 
 Each is named for the dataset's fingerprint and for a digest of all else that its content depends on.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -14,49 +15,72 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.errors import CorruptDataError
+from streamshard.errors import CorruptDataError, StorageError
+from streamshard.format.checksums import passes_checksum, with_checksum
+from streamshard.storage.store import Store
 
-NAME = re.compile(r"plan-(?P<fingerprint>[0-9a-f]{32})-[0-9a-f]{32}\.bin")
+# The "costs" files of earlier releases are never read, but `clean` must know them as the dataset's own.
+NAME = re.compile(r"(plan|costs)-(?P<fingerprint>[0-9a-f]{32})-([0-9a-f]{32}|\d+-\d+)\.bin")
 _MAGIC = b"SSHRDPLN"
-_TYPES = tuple(map(np.dtype, ("u1", "<u2", "<u4", "<u8")))
+_ARRAY_HEAD = 9  # Bytes: one for the width, and eight for the number of values.
 
 
 def name_of(fingerprint: str, about: str) -> str:
+    """The name of the file whose content `about` describes."""
     return f"plan-{fingerprint}-{hashlib.sha256(about.encode()).hexdigest()[:32]}.bin"
 
 
-def encode(name: str, arrays: Sequence[NDArray[Any]]) -> bytes:
-    """Arrays of integers from 0 on, each in the narrowest type that holds it."""
-    parts = [_MAGIC]
+def write_arrays(store: Store, name: str, arrays: Sequence[NDArray[Any]]) -> str:
+    """Stores arrays of integers from 0 on, each in the narrowest type that holds it. Returns the file's URL."""
+    chunks = [_MAGIC]
     for array in arrays:
         narrow = array.astype(np.min_scalar_type(array.max(initial=0)).newbyteorder("<"))
-        parts += [bytes([narrow.itemsize]), len(narrow).to_bytes(8, "little"), narrow.tobytes()]
-    return with_checksum(name, 0, b"".join(parts))
+        chunks += [bytes([narrow.itemsize]), len(narrow).to_bytes(8, "little"), narrow.tobytes()]
+    store.write(name, encode_piece(name, 0, b"".join(chunks)))
+    return store.url_of(name)
 
 
-def decode(name: str, data: bytes) -> list[NDArray[Any]]:
-    body, arrays = checked(name, 0, memoryview(data)), []
+def read_arrays(store: Store, name: str, sizes: Sequence[int]) -> list[NDArray[Any]] | None:
+    """The stored arrays, which must have these sizes. None if the file is missing, or with a warning if damaged."""
+    try:
+        arrays = _decode_arrays(decode_piece(name, 0, memoryview(store.read(name))))
+    except StorageError:  # Without the right to list, S3 says that access to a missing file is denied.
+        return None
+    except CorruptDataError:
+        arrays = []
+    if [len(array) for array in arrays] == list(sizes):
+        return arrays
+    warnings.warn(f"{store.url_of(name)} is damaged, and is not used. Save the plan again.", stacklevel=1)
+    return None
+
+
+def _decode_arrays(body: memoryview) -> list[NDArray[Any]]:
     if body[: len(_MAGIC)] != _MAGIC:
         raise CorruptDataError("it is no saved plan")
     body = body[len(_MAGIC) :]
+    arrays = []
     while body:
-        kind, count = (
-            next((one for one in _TYPES if one.itemsize == body[0]), None),
-            int.from_bytes(body[1:9], "little"),
-        )
-        if kind is None or 9 + count * kind.itemsize > len(body):
+        width = body[0]
+        count = int.from_bytes(body[1:_ARRAY_HEAD], "little")
+        end = _ARRAY_HEAD + count * width
+        if width not in (1, 2, 4, 8) or end > len(body):
             raise CorruptDataError("the saved plan is cut short")
-        arrays.append(np.frombuffer(body, kind, count, 9))
-        body = body[9 + count * kind.itemsize :]
+        arrays.append(np.frombuffer(body, f"<u{width}", count, _ARRAY_HEAD))
+        body = body[end:]
     return arrays
 
 
-def with_checksum(name: str, offset: int, body: bytes) -> bytes:
-    """The checksum also covers the file's name and the place in it, so that bytes from elsewhere fail it."""
-    return body + zlib.crc32(body, zlib.crc32(f"{name}@{offset}".encode())).to_bytes(4, "little")
+def encode_piece(name: str, number: int, body: bytes) -> bytes:
+    """Adds a checksum that also covers the file's name and the piece's number, so that bytes from elsewhere fail it."""
+    return with_checksum(body, _checksum_of_place(name, number))
 
 
-def checked(name: str, offset: int, data: memoryview) -> memoryview:
-    if zlib.crc32(data[:-4], zlib.crc32(f"{name}@{offset}".encode())) != int.from_bytes(data[-4:], "little"):
+def decode_piece(name: str, number: int, data: memoryview) -> memoryview:
+    """Checks what `encode_piece` made, and returns the body."""
+    if not passes_checksum(data, _checksum_of_place(name, number)):
         raise CorruptDataError("the saved plan fails its checksum")
     return data[:-4]
+
+
+def _checksum_of_place(name: str, number: int) -> int:
+    return zlib.crc32(f"{name}@{number}".encode())

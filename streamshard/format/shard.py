@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from streamshard._proto import format_pb2 as pb
 from streamshard.errors import CorruptDataError
 from streamshard.format import block, summary
+from streamshard.format.checksums import passes_checksum, with_checksum
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.nested import Ints, join_struct
 from streamshard.format.schema import narrow
@@ -113,13 +114,12 @@ def encode(
 
 
 def _encode_lengths(lengths: Ints, width: int, checksum: int) -> bytes:
-    raw = lengths.astype(f"<u{width}").tobytes()
-    return raw + zlib.crc32(raw, checksum).to_bytes(4, "little")
+    return with_checksum(lengths.astype(f"<u{width}").tobytes(), checksum)
 
 
 def decode_lengths(data: bytes | memoryview, width: int, checksum: int, total: int) -> NDArray[np.uint64]:
     """One block's lengths. Their CRC starts from the block's checksum, which ties them to it."""
-    if zlib.crc32(data[:-4], checksum) != int.from_bytes(data[-4:], "little"):
+    if not passes_checksum(data, checksum):
         raise CorruptDataError("the lengths in the index fail their checksum")
     lengths = np.frombuffer(data[:-4], f"<u{width}")
     if (width == 8 and lengths.max() > MAX_LENGTH) or lengths.sum(dtype=np.int64) != total:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import contextlib
 import itertools
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -14,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.errors import CursorMismatchError
+from streamshard.format.checksums import with_checksum
 from streamshard.order.recipes.state import Origin
 from streamshard.order.settings import NEWEST_ORDER, NEWEST_REVISION, STEP_LENGTHS, Layout, Leg, Limit, Settings
 
@@ -122,7 +122,7 @@ def can_be_loaded(cursor: Cursor) -> bool:
 
 
 def as_text(prefix: str, body: bytes) -> str:
-    return prefix + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4, "little")).decode().rstrip("=")
+    return prefix + base64.urlsafe_b64encode(with_checksum(body)).decode().rstrip("=")
 
 
 def from_text(prefix: str, text: str) -> bytes:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from streamshard.format import saved_plan
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.by_length import Costs
 from streamshard.order.id_set import PAGE, IdSet
-from streamshard.order.selection import Selection
 from streamshard.order.settings import Measure
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.storage.ranges import Range, read_ranges
@@ -26,53 +24,37 @@ _CHECKED_BYTES = _PAGES * PAGE // 8 + 4
 _KEPT_PAGES = 1 << 15  # With no more than this, all are fetched at once and kept.
 
 
-def write(part: StoredDataset, about: str, arrays: Sequence[NDArray[Any]]) -> str:
-    """Stores some arrays under a description of what they are, and returns the file's URL."""
-    name = saved_plan.name_of(part.manifest.fingerprint, about)
-    part.store.write(name, saved_plan.encode(name, arrays))
-    return part.store.url_of(name)
-
-
-def read(part: StoredDataset, about: str, sizes: Sequence[int]) -> list[NDArray[Any]] | None:
-    """The arrays of these sizes that were stored under this description, if there are any."""
-    name = saved_plan.name_of(part.manifest.fingerprint, about)
-    try:
-        arrays = saved_plan.decode(name, part.store.read(name))
-    except StorageError:  # Without the right to list, S3 says that access to a missing file is denied.
-        return None
-    except CorruptDataError:
-        arrays = []
-    if list(map(len, arrays)) == list(sizes):
-        return arrays
-    warnings.warn(f"{part.store.url_of(name)} is damaged, and is not used. Save the plan again.", stacklevel=1)
-    return None
-
-
 def save_ids(part: StoredDataset, about: str, ids: IdSet) -> list[str]:
-    name, bits = saved_plan.name_of(part.manifest.fingerprint, f"{about} bits"), ids.read(np.arange(len(ids.counts)))
-    together = (bits[first : first + _PAGES].tobytes() for first in range(0, len(bits), _PAGES))
-    checked = (saved_plan.with_checksum(name, n, some) for n, some in enumerate(together))
-    part.store.write(name, b"".join(checked))
-    # This file comes last, as it is the one that readers look for.
-    return [
-        part.store.url_of(name),
-        write(part, about, [ids.counts, np.diff(ids.block_starts(part.manifest.first_samples))]),
+    """Saves a filter's ids under its description, as a file of bits and one of counts. Returns their URLs."""
+    name = part.plan_name(f"{about} bits")
+    bits = ids.read(np.arange(len(ids.counts)))
+    pieces = [
+        saved_plan.encode_piece(name, number, bits[first : first + _PAGES].tobytes())
+        for number, first in enumerate(range(0, len(bits), _PAGES))
     ]
-
-
-def save_costs(part: StoredDataset, about: str, selection: Selection, measures: Iterable[Measure]) -> list[str]:
-    urls = []
-    for measure in measures:
-        costs = selection.costs(measure)
-        urls.append(
-            write(part, _about_costs(part, about, measure), [costs.sums, *np.atleast_1d(costs.shortest, costs.longest)])
-        )
-    return urls
+    part.store.write(name, b"".join(pieces))
+    # The counts come last, as theirs is the file that readers look for.
+    by_block = np.diff(ids.block_starts(part.manifest.first_samples))
+    counts_url = saved_plan.write_arrays(part.store, part.plan_name(about), [ids.counts, by_block])
+    return [part.store.url_of(name), counts_url]
 
 
 def load_ids(part: StoredDataset, about: str, find_again: Callable[[], IdSet]) -> SavedIds | None:
-    found = read(part, about, [-(-part.manifest.samples // PAGE), len(part.manifest.blocks)])
-    return SavedIds(part, about, find_again, *found) if found else None
+    """The ids that were saved under this description, if there are any."""
+    pages = -(-part.manifest.samples // PAGE)
+    counts = saved_plan.read_arrays(part.store, part.plan_name(about), [pages, len(part.manifest.blocks)])
+    return SavedIds(part, about, find_again, *counts) if counts else None
+
+
+def save_digest(part: StoredDataset, about: str, digest: bytes) -> str:
+    """Saves the digest by which a cursor knows a view, which would take all its bits to work out. Returns the URL."""
+    return saved_plan.write_arrays(part.store, part.plan_name(f"{about} digest"), [np.frombuffer(digest, np.uint8)])
+
+
+def load_digest(part: StoredDataset, about: str) -> bytes | None:
+    """The digest that was saved under this description, if there is one."""
+    arrays = saved_plan.read_arrays(part.store, part.plan_name(f"{about} digest"), [12])
+    return arrays[0].astype(np.uint8).tobytes() if arrays else None
 
 
 class SavedIds(IdSet):
@@ -90,9 +72,13 @@ class SavedIds(IdSet):
         by_block: NDArray[Any],
     ) -> None:
         super().__init__(by_page, self._read)
-        self._part, self._about, self._by_block, self._pages = part, about, by_block, len(by_page)
+        self._part = part
+        self._about = about
+        self._by_block = by_block
+        self._pages = len(by_page)
+        self._find_again = find_again
+        self._measured = part, about  # Whose lengths its saved costs count, and their description.
         self._kept: NDArray[np.uint8] | None = None
-        self._find_again, self._measured = find_again, (part, about)
 
     def measured_as(self, part: StoredDataset, about: str) -> SavedIds:
         """The same samples with the lengths of a truncated dataset, whose costs are saved apart."""
@@ -104,12 +90,8 @@ class SavedIds(IdSet):
         return offsets_of(self._by_block)
 
     def stored_costs(self, measure: Measure) -> Costs | None:
-        limits = len(measure.limits) if measure else 0
-        sizes = [int(np.count_nonzero(self._by_block)), max(1, limits), max(1, limits)]
-        if not (found := read(self._part, _about_costs(*self._measured, measure), sizes)):
-            return None
-        sums, shortest, longest = (array.astype(np.int64) for array in found)
-        return Costs(sums, shortest, longest) if limits else Costs(sums, shortest[0], longest[0])
+        part, about = self._measured
+        return part.saved_costs(measure, about, int(np.count_nonzero(self._by_block)))
 
     def _read(self, pages: Ints) -> NDArray[np.uint8]:
         if self._kept is None:
@@ -124,19 +106,12 @@ class SavedIds(IdSet):
         return self._kept[pages]
 
     def _fetch(self, pages: Ints) -> NDArray[np.uint8]:
-        name = saved_plan.name_of(self._part.manifest.fingerprint, f"{self._about} bits")
+        name = self._part.plan_name(f"{self._about} bits")
         numbers, which = np.unique(pages // _PAGES, return_inverse=True)
         size = self._pages * PAGE // 8 + 4 * -(-self._pages // _PAGES)
         ranges = [Range(name, n * _CHECKED_BYTES, min(size, (n + 1) * _CHECKED_BYTES)) for n in numbers.tolist()]
         found = read_ranges(
-            self._part.store, ranges, lambda n, data: bytes(saved_plan.checked(name, int(numbers[n]), data))
+            self._part.store, ranges, lambda n, data: bytes(saved_plan.decode_piece(name, int(numbers[n]), data))
         )
         rows = np.frombuffer(b"".join(found), np.uint8).reshape(-1, PAGE // 8)
         return np.asarray(rows[which * _PAGES + pages % _PAGES])
-
-
-def _about_costs(part: StoredDataset, about: str, measure: Measure) -> str:
-    if measure is None:
-        return f"{about} lengths {part.truncated_to}"
-    limits = [(*limit, part.column_digest(limit.name)) for limit in replace(measure, group_by="").each_limit]
-    return f"{about} costs {part.truncated_to} {measure.max_rows} {limits}"

@@ -20,14 +20,13 @@ from streamshard.format.moments import Stats
 from streamshard.format.nested import Ints
 from streamshard.order.population import Population
 from streamshard.source.catalog import Catalog, Supplied
-from streamshard.source.counted_dataset import Counts
 from streamshard.source.fetch import Held, load
 from streamshard.source.loss_fields import SuppliedField
 from streamshard.source.statistics import Statistics
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.arguments import as_positions
 from streamshard.source.views.balanced import Balanced
-from streamshard.source.views.counted import Counted
+from streamshard.source.views.counted import Counted, Counts
 from streamshard.source.views.sampled import Sampled
 from streamshard.source.views.split import Split
 from streamshard.source.views.subset import Subset

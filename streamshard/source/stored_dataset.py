@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.errors import CorruptDataError, SettingsError, StorageError
-from streamshard.format import block, conformance, costs, manifest, shard
+from streamshard.errors import CorruptDataError, SettingsError
+from streamshard.format import block, conformance, manifest, saved_plan, shard
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.indexing import lengths as lengths_of
@@ -23,14 +23,15 @@ from streamshard.format.nested import Ints, Path, find, offsets_of, pick, spans
 from streamshard.format.schema import concat
 from streamshard.order.by_length import Costs
 from streamshard.order.population import Each
-from streamshard.order.selection import Index, Selection
-from streamshard.order.settings import LENGTH, Budget, Measure
+from streamshard.order.selection import Index
+from streamshard.order.settings import LENGTH, Measure
 from streamshard.source.block_reader import BlockReader
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
 from streamshard.storage.threads import concurrently
 
 Fields = Collection[str] | None  # The names of top-level fields, or None for all.
+_ALL_SAMPLES = "all samples"  # What a saved plan calls a dataset without a view.
 _COLUMN_PART = 1 << 19  # Samples.
 _KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
 
@@ -198,27 +199,37 @@ class StoredDataset:
         if not (found and conformance.lengths_agree(found[2], total, listed)):
             conformance.check_lengths(rows.rows(self.length_fields), how, total, listed)
 
-    def save_costs(self, budget: Budget) -> str:
-        """Stores what a budget needs to know about the lengths, and returns the file's URL."""
-        name = costs.name_of(self.manifest, budget.max_tokens, budget.max_rows)
-        found = Selection(replace(self.index, stored_costs=None)).costs(budget)
-        self.store.write(name, costs.encode(name, found.sums, int(found.shortest), int(found.longest)))
-        return self.store.url_of(name)
+    def plan_name(self, about: str) -> str:
+        """The name of the saved plan's file whose content this text describes."""
+        return saved_plan.name_of(self.manifest.fingerprint, about)
+
+    def save_costs(self, measure: Measure, costs: Costs, about: str = _ALL_SAMPLES) -> str:
+        """Saves the costs of the samples that `about` describes, and returns the file's URL."""
+        arrays = [costs.sums, np.atleast_1d(costs.shortest), np.atleast_1d(costs.longest)]
+        return saved_plan.write_arrays(self.store, self._costs_name(measure, about), arrays)
+
+    def saved_costs(self, measure: Measure, about: str, blocks: int) -> Costs | None:
+        """What `save_costs` saved for a selection with samples in so many blocks, if anything."""
+        limits = len(measure.limits) if measure else 0
+        sizes = [blocks, max(1, limits), max(1, limits)]
+        arrays = saved_plan.read_arrays(self.store, self._costs_name(measure, about), sizes)
+        if arrays is None:
+            return None
+        sums, shortest, longest = (array.astype(np.int64) for array in arrays)
+        return Costs(sums, shortest, longest) if limits else Costs(sums, shortest[0], longest[0])
+
+    def _costs_name(self, measure: Measure, about: str) -> str:
+        if measure is None:
+            return self.plan_name(f"{about} lengths {self.truncated_to}")
+        limits = [(*limit, self.column_digest(limit.name)) for limit in measure.each_limit]
+        return self.plan_name(f"{about} costs {self.truncated_to} {measure.max_rows} {limits}")
 
     def _stored_costs(self, measure: Measure) -> Costs | None:
         if measure is None:
             return Costs(self.manifest.blocks["length_sum"].view(np.int64), 0, MAX_LENGTH)
         if len(self.manifest.shards) < 2 or self._all_read or measure.limits:
             return None
-        name = costs.name_of(self.manifest, measure.max_tokens, measure.max_rows)
-        try:
-            data = self.store.read(name)
-        except StorageError:  # Without the right to list, S3 says that access to a missing file is denied.
-            return None
-        if found := costs.decode(data, name, len(self.manifest.blocks)):
-            return Costs(*found)
-        warnings.warn(f"{self.store.url_of(name)} is damaged, and is not used. Run plan --save again.", stacklevel=1)
-        return None
+        return self.saved_costs(measure, _ALL_SAMPLES, len(self.manifest.blocks))
 
     def _block_lengths(self, numbers: Ints) -> NDArray[Any]:
         contents, self._any_read = self.manifest, True

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamshard.errors import NotFoundError
-from streamshard.format import costs, manifest, saved_plan, shard
+from streamshard.format import manifest, saved_plan, shard
 from streamshard.format.manifest import no_dataset, read_manifest
 from streamshard.storage import conditional, local
 from streamshard.storage.store import Store, Url
@@ -81,16 +81,12 @@ def _used(store: Store) -> set[str]:
 
 
 def _outdated_costs(store: Store, names: Collection[str]) -> set[str]:
-    saved = {
-        name: match["fingerprint"]
-        for name in names
-        if (match := costs.NAME.fullmatch(name) or saved_plan.NAME.fullmatch(name))
-    }
+    saved = {name: match["fingerprint"] for name in names if (match := saved_plan.NAME.fullmatch(name))}
     current = read_manifest(store).fingerprint if saved else None
     return {name for name, fingerprint in saved.items() if fingerprint != current}
 
 
 def _is_ours(name: str | None) -> bool:
     name = posixpath.basename(name or "")
-    forms = (shard.NAME, costs.NAME, saved_plan.NAME, skipped.REPORT, conditional.TURN)
+    forms = (shard.NAME, saved_plan.NAME, skipped.REPORT, conditional.TURN)
     return name == manifest.NAME or any(form.fullmatch(name) for form in forms)

@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import hashlib
 import pickle
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +20,7 @@ import pyarrow as pa
 from streamshard._proto import format_pb2, journal_pb2
 from streamshard.errors import NotFoundError, SettingsError, StorageError
 from streamshard.format import manifest, shard, summary
+from streamshard.format.checksums import passes_checksum, with_checksum
 from streamshard.storage.local import meant_as
 from streamshard.storage.store import Store
 from streamshard.writing import claims
@@ -136,11 +136,11 @@ class Journal:
             length=segment.length,
             spelling=segment.spelling,
         ).SerializeToString()
-        self._store.write(f"{FOLDER}/{task}-{number}.pb", _sealed(body))
+        self._store.write(f"{FOLDER}/{task}-{number}.pb", with_checksum(body))
 
     def announce(self, conversion: str, receipt: bytes, report: bytes) -> None:
         """Notes what is about to be published, so that a restart will not append the samples twice."""
-        self._store.write(_announcement(conversion), _sealed(receipt + report))
+        self._store.write(_announcement(conversion), with_checksum(receipt + report))
 
     def announced(self, conversion: str) -> tuple[bytes, bytes] | None:
         """The receipt and the report, if this conversion was stopped while it published, or just after."""
@@ -183,7 +183,7 @@ class Journal:
                 data = self._store.read(name)
             except NotFoundError:
                 return None
-            if len(data) > 4 and _sealed(data[:-4]) == data:
+            if len(data) > 4 and passes_checksum(data):
                 return data[:-4]
         return None
 
@@ -195,10 +195,6 @@ class Journal:
         types = summary.from_message(message.types)
         length = message.length or None
         return Segment(written, types, tuple(message.fields), message.skipped, message.last, length, message.spelling)
-
-
-def _sealed(body: bytes) -> bytes:
-    return body + zlib.crc32(body).to_bytes(4, "little")
 
 
 def _announcement(conversion: str) -> str:

@@ -183,9 +183,9 @@ def start(folder):
 
 
 def save(folder):
-    before = set(folder.glob("costs-*"))
+    before = set(folder.glob("plan-*"))
     assert run("plan", folder, "--max-tokens", 4096, "--save").exit_code == 0
-    return set(folder.glob("costs-*")) - before
+    return set(folder.glob("plan-*")) - before
 
 
 @pytest.mark.filterwarnings("ignore:Batches will fill")
@@ -195,7 +195,7 @@ def test_saved_costs_spare_the_lengths_and_keep_the_order(sharded):
     spared = (sharded / "manifest.pb").stat().st_size + file.stat().st_size
     assert read > 40_000 > spared and start(sharded) == (spared, order)
     whole = file.read_bytes()
-    for damaged in (whole[:-9], whole[:100] + bytes([whole[100] ^ 1]) + whole[101:], b""):
+    for damaged in (whole[:-9], whole[:20] + bytes([whole[20] ^ 1]) + whole[21:], b""):
         file.write_bytes(damaged)
         with pytest.warns(UserWarning, match="is damaged, and is not used"):
             assert start(sharded)[1] == order
@@ -213,4 +213,4 @@ def test_outdated_costs_are_ignored_and_cleaned_away(sharded):
     assert start(sharded)[1] == with_old[1] and with_old[0] > 40_000
     assert old.name in run("clean", sharded, "--dry-run").stdout and old.exists()
     run("clean", sharded)
-    assert list(sharded.glob("costs-*")) == [new]
+    assert list(sharded.glob("plan-*")) == [new]

@@ -88,7 +88,7 @@ def test_padding_counts_the_rounding(urls):
 )
 def test_new_flags_that_cannot_work_get_a_clear_message(urls, flags, message):
     result = run("plan", urls["pairs"], *flags.split())
-    assert result.exit_code and message in result.stderr and not list(Path(urls["pairs"]).glob("costs-*"))
+    assert result.exit_code and message in result.stderr and not list(Path(urls["pairs"]).glob("plan-*"))
 
 
 def test_a_cursor_refuses_another_order():

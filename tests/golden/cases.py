@@ -15,7 +15,7 @@ from streamshard.format.nested import offsets_of
 from streamshard.order.epoch import Epoch
 from streamshard.order.population import Population
 from streamshard.order.selection import Index
-from streamshard.order.settings import Budget, Layout, Leg, Settings
+from streamshard.order.settings import Layout, Leg, Settings
 from tests.datasets import plain, write_samples, write_tokens
 
 FOLDER = Path(__file__).parent / "version-1"
@@ -151,7 +151,6 @@ def _add_missing():
         pins["before the append"] = cursor_after("whole, fixed", 1, 5)
         write_tokens(url, lengths_of(np.arange(400, 500)), first_id=400, block_size=1500, mode="append")
         pins["after the append"] = batches("whole, fixed", 1, pins["before the append"])
-        ss.open(url).view.parts[0].save_costs(Budget(400, 0))
     pins |= {run: _pin_run(run) for run in RUNS if run not in pins}
     pins |= {name: planned(name) for name in PLANS if name not in pins}
     PINS.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in pins.items()) + "\n}\n")

@@ -63,12 +63,13 @@ def phrases(tmp_path, monkeypatch):
     return url
 
 
-@pytest.mark.parametrize("how", BUDGETS)
-def test_released_costs_give_the_length_without_reading_any_shard(how, phrases):
+@pytest.mark.parametrize(("how", "flags"), [("budget", []), ("budget with a row limit", ["--batch-size", 120])])
+def test_costs_saved_anew_give_the_released_length_without_reading_any_shard(how, flags, phrases):
     run = f"phrases, {how}, small buffer"
+    command("plan", phrases, "--max-tokens", 600, *flags, "--save")
     remove(phrases, "shard-*")
     assert len(orders.datasets(run, 2)[0]) == PINS[run]["planned"][0]
-    remove(phrases, "costs-*")
+    remove(phrases, "plan-*")
     with pytest.raises(ss.NotFoundError):
         len(orders.datasets(run, 2)[0])
 
@@ -82,11 +83,11 @@ def test_the_order_is_the_same_with_and_without_released_costs(how, phrases):
     assert orders.planned(run) == PINS[run]["planned"]
 
 
-def test_costs_are_saved_as_the_release_reads_them(phrases):
-    released = remove(phrases, "costs-*")
-    command("plan", phrases, "--max-tokens", 600, "--save")
-    command("plan", phrases, "--max-tokens", 600, "--batch-size", 120, "--save")
-    assert remove(phrases, "costs-*") == released
+def test_released_costs_are_cleaned_away_once_they_are_outdated(phrases):
+    current = sorted(phrases.glob("costs-*"))
+    shutil.copy(current[0], phrases / f"costs-{'0' * 32}-600-0.bin")
+    command("clean", phrases)
+    assert sorted(phrases.glob("costs-*")) == current
 
 
 @pytest.mark.parametrize("name", orders.DRAWS | orders.DRAWS_2)

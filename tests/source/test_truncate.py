@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.order.settings import Budget
 from tests.datasets import ids_of, long_tailed, plain, tokens_of, write_samples, write_tokens
 from tests.loading.test_skipping import damage
 
@@ -97,11 +96,11 @@ def test_batches_keep_their_keys_when_every_sample_is_cut(tmp_path):
 
 
 def test_a_budget_counts_the_cut_lengths_and_not_saved_costs(url):
-    ss.open(url).view.parts[0].save_costs(Budget(100, 0))
-    dataset = ss.Dataset(ss.open(url).truncate(40), max_tokens=100, with_ids=True)
+    ss.Dataset(url, max_tokens=200).save_plan()
+    dataset = ss.Dataset(ss.open(url).truncate(40), max_tokens=200, with_ids=True)
     batches = list(ss.Loader(dataset))
     assert delivered(batches) == expected()
-    assert len(batches) == len(dataset) and max(one["tokens"].numel() for one in batches) <= 100
+    assert len(batches) == len(dataset) and max(one["tokens"].numel() for one in batches) <= 200
 
 
 @pytest.mark.parametrize("pack_whole", [False, True])

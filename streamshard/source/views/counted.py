@@ -1,17 +1,84 @@
-"""Every sample, counted as what its decoders deliver."""
+"""Every sample, counted in a plan as what its decoders deliver of it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
 
-from streamshard.source.counted_dataset import CountedDataset, Counts
-from streamshard.source.stored_dataset import StoredDataset
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.format.block_samples import BlockSamples
+from streamshard.format.nested import Ints, Path
+from streamshard.order.selection import Index
+from streamshard.order.settings import LENGTH
+from streamshard.source.stored_dataset import Fields, StoredDataset
 from streamshard.source.views.truncate import measured_again
 from streamshard.source.views.view import Draw, Portions, Rule, View
 
 
+@dataclass(frozen=True)
+class Count:
+    """A stored length counts as from `least` to `most`, rounded up to a multiple of `step`."""
+
+    least: int = 0
+    most: int | None = None
+    step: Fraction = Fraction(1)
+
+    def __call__(self, lengths: NDArray[Any]) -> Ints:
+        clipped = np.clip(lengths.astype(np.int64), self.least, self.most)
+        steps = -(-clipped * self.step.denominator // self.step.numerator)
+        return np.asarray(-(-steps * self.step.numerator // self.step.denominator))
+
+
+Counts = Mapping[str, Sequence[Count]]  # By stored length. Where several files share one, the largest count holds.
+
+
+class CountedDataset(StoredDataset):
+    """Changes only the lengths that plans see. The samples keep their stored fields."""
+
+    def __init__(self, part: StoredDataset, counts: Counts) -> None:
+        super().__init__(part.store, part.manifest, part.lenient)
+        self._part, self.summary = part, part.summary
+        self.truncated_to, self.cuts_several_lengths = part.truncated_to, part.cuts_several_lengths
+        ways = {name: [(one.least, one.most, str(one.step)) for one in counts[name]] for name in sorted(counts)}
+        self.counted = f"{part.counted}{ways}"
+        first = counts.get(part.manifest.indexing.length or "")
+        self._counts = {**counts, LENGTH: first} if first else counts
+        self._counted_columns: dict[str, NDArray[Any]] = {}
+
+    @property
+    def index(self) -> Index:
+        return replace(self._part.index, lengths=self.lengths, stored_costs=None, column=self._counted_column)
+
+    def lengths(self, ids: Ints) -> Ints:
+        return self._count(LENGTH, self._part.lengths(ids))
+
+    def changes(self, path: Path) -> bool:
+        return self._part.changes(path)
+
+    def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
+        self._part.blocks(numbers, use, fields)
+
+    def _counted_column(self, name: str) -> NDArray[Any]:
+        if name not in self._counted_columns:
+            read = self._part.index.column
+            assert read
+            values = self._count(name, read(name))
+            self._counted_columns[name] = values.astype(np.min_scalar_type(values.max(initial=0)), copy=False)
+        return self._counted_columns[name]
+
+    def _count(self, name: str, lengths: NDArray[Any]) -> NDArray[Any]:
+        if name not in self._counts:
+            return lengths
+        return np.asarray(np.max([count(lengths) for count in self._counts[name]], axis=0))
+
+
 class Counted(Rule):
     needs_order_2 = True
+    changes_lengths = True
 
     def __init__(self, counts: Sequence[Counts]) -> None:
         self._counts = counts

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from streamshard.order.id_set import IdSet, in_parts
+from streamshard.order.id_set import AT_ONCE, IdSet
+from streamshard.order.selection import Selection
 from streamshard.order.settings import Measure
 from streamshard.source import saved_plans
 from streamshard.source.stored_dataset import StoredDataset
-from streamshard.source.views.counted import Counted
 from streamshard.source.views.filter import Filter
-from streamshard.source.views.truncate import Truncate
 from streamshard.source.views.view import Draw, View
 
 
@@ -31,42 +31,67 @@ def save_plan(view: View, measures: Collection[Measure]) -> list[str]:
 
 
 def _save(view: View, measures: Collection[Measure]) -> Iterator[str]:
-    is_filter, population = isinstance(view.rule, Filter), view.population(Draw())
-    own = [measure for measure in measures if measure is None or measure.bounds_lengths]
-    truncates = isinstance(view.rule, Truncate | Counted)
+    """Saves the view's parents and then the view, and yields the URL of each file."""
+    measures = [measure for measure in measures if measure is None or measure.bounds_lengths]
     for parent in view.parents:
-        # A mix by tokens adds up the lengths of its sources.
-        yield from _save(parent, () if is_filter or truncates else {None, *own} if len(view.parents) > 1 else own)
+        yield from _save(parent, _measures_of_parents(view, measures))
     if not view.description:
         return
-    for sibling in view.rule.siblings() if isinstance(view.rule, Filter) else ():
-        yield from _save_filter(View(view.parents, sibling), ())
-    if is_filter:
-        yield from _save_filter(view, own)
-    elif view.rule is None:
-        yield from (view.parts[0].save_costs(one) for one in own if one and not one.limits)
-    for number, portion in enumerate(population.portions if truncates else ()):
+    if view.rule is None:
+        yield from _save_costs_of_all(view.parts[0], measures)
+    elif isinstance(view.rule, Filter):
+        for sibling in view.rule.siblings():
+            yield from _save_filter(View(view.parents, sibling), ())
+        yield from _save_filter(view, measures)
+    else:
+        if view.rule.changes_lengths:
+            yield from _save_changed_costs(view, measures)
+        if any(isinstance(portion.ids, IdSet) for portion in view.portions):
+            yield saved_plans.save_digest(view.parts[0], view.description, view.digest)
+
+
+def _measures_of_parents(view: View, measures: Collection[Measure]) -> Collection[Measure]:
+    """The costs of its parents that a view uses."""
+    if isinstance(view.rule, Filter) or (view.rule and view.rule.changes_lengths):
+        return ()
+    if len(view.parents) > 1:  # A mix by tokens adds up the lengths of its sources.
+        return {None, *measures}
+    return measures
+
+
+def _save_costs_of_all(part: StoredDataset, measures: Collection[Measure]) -> Iterator[str]:
+    """Saves the costs of a whole dataset under plain budgets. Its manifest already has the sums of its lengths."""
+    selection = Selection(replace(part.index, stored_costs=None))
+    for measure in measures:
+        if measure and not measure.limits and not part.truncated_to:
+            yield part.save_costs(measure, selection.costs(measure))
+
+
+def _save_changed_costs(view: View, measures: Collection[Measure]) -> Iterator[str]:
+    """Saves the costs of filtered samples whose lengths the view has changed."""
+    selections = view.population(Draw()).selections
+    for number, (part, portion) in enumerate(zip(view.parts, view.portions, strict=True)):
         if isinstance(portion.ids, IdSet):
-            about, needed = view.description_of(number), {None, *own} if portion.tokens else own
-            yield from saved_plans.save_costs(view.parts[number], about, population.selections[number], needed)
-    if not is_filter and any(isinstance(portion.ids, IdSet) for portion in population.portions):
-        yield _save_digest(view)
+            for measure in {None, *measures} if portion.tokens else measures:
+                yield part.save_costs(measure, selections[number].costs(measure), view.description_of(number))
 
 
 def _save_filter(view: View, measures: Collection[Measure]) -> Iterator[str]:
-    population = view.population(Draw())
-    for number, (part, portion) in enumerate(zip(view.parts, population.portions, strict=True)):
-        about, ids = view.description_of(number), portion.ids
-        if ids is None:
-            ids = IdSet.of(map(np.ones_like, in_parts(np.broadcast_to(np.True_, portion.samples))), portion.samples)
-            yield from (part.save_costs(one) for one in measures if one and not one.limits and not part.truncated_to)
-        elif isinstance(ids, IdSet):
-            yield from saved_plans.save_costs(part, about, population.selections[number], measures)
-        if isinstance(ids, IdSet):
-            yield from saved_plans.save_ids(part, about, ids)
-    if view.digest:
-        yield _save_digest(view)
+    """Saves the samples that a filter keeps, their costs, and its digest."""
+    selections = view.population(Draw()).selections
+    for number, (part, portion) in enumerate(zip(view.parts, view.portions, strict=True)):
+        about = view.description_of(number)
+        if portion.ids is None:
+            yield from _save_costs_of_all(part, measures)
+            yield from saved_plans.save_ids(part, about, _every_id(portion.samples))
+        elif isinstance(portion.ids, IdSet):
+            for measure in measures:
+                yield part.save_costs(measure, selections[number].costs(measure), about)
+            yield from saved_plans.save_ids(part, about, portion.ids)
+    if view.description and view.digest:
+        yield saved_plans.save_digest(view.parts[0], view.description, view.digest)
 
 
-def _save_digest(view: View) -> str:
-    return saved_plans.write(view.parts[0], f"{view.description} digest", [np.frombuffer(view.digest, np.uint8)])
+def _every_id(samples: int) -> IdSet:
+    marks = (np.ones(min(AT_ONCE, samples - start), bool) for start in range(0, samples, AT_ONCE))
+    return IdSet.of(marks, samples)

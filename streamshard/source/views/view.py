@@ -37,6 +37,7 @@ class Rule(ABC):
 
     per_epoch = False  # Whether its portions, and not only the draws from them, change with the epoch.
     needs_order_2 = False
+    changes_lengths = False  # Whether its `parts` have other lengths than those of its parents.
     names: Sequence[str] = ()  # What it calls each of its parents, if anything.
     empty = "This view has no samples."
 
@@ -151,9 +152,9 @@ class View:
     @cached_property
     def digest(self) -> bytes:
         """What a cursor records of the view: equal for views that draw alike, and empty for a whole dataset."""
-        saved = self.description and any(isinstance(one.ids, saved_plans.SavedIds) for one in self._usual.portions)
-        if saved and (found := saved_plans.read(self.parts[0], f"{self.description} digest", [12])):
-            return found[0].astype(np.uint8).tobytes()
+        saved = any(isinstance(one.ids, saved_plans.SavedIds) for one in self._usual.portions)
+        if self.description and saved and (found := saved_plans.load_digest(self.parts[0], self.description)):
+            return found
         digest = hashlib.sha256(bytes([self.per_epoch]))
         whole = not self.per_epoch and len(self.parts) == 1
         for one in self._usual.portions:

@@ -18,19 +18,21 @@ from streamshard.curating import given, joining, measuring, names
 from streamshard.curating.computing import Computation, compute
 from streamshard.curating.given import Given
 from streamshard.curating.group_files import bounds_of, store_file
-from streamshard.curating.publishing import publish
-from streamshard.errors import InputError, SettingsError
+from streamshard.errors import InputError, SettingsError, StorageError
 from streamshard.format import field_groups, summary
 from streamshard.format.field_groups import FieldGroup
-from streamshard.format.manifest import read_manifest
+from streamshard.format.manifest import Manifest, no_dataset, read_manifest
 from streamshard.inputs.options import read_options
 from streamshard.source.source import Source
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.view import View
-from streamshard.storage.store import Url
+from streamshard.storage.store import Store, Url
 from streamshard.writing import claims, engines
 from streamshard.writing.arguments import field_names, one_name, optional_switch, store_at
+from streamshard.writing.attempt import Attempt
+from streamshard.writing.groups import with_group
 from streamshard.writing.journal import Journal
+from streamshard.writing.publish import commit
 from streamshard.writing.shards import Written
 
 _READING = {"format", "keep", "drop", *inspect.signature(read_options).parameters}
@@ -88,12 +90,15 @@ def add_fields(
         ss.add_fields("data/train", "scores.jsonl", on="id", index=["score"])
         good = ss.open("data/train").where("score", ">", 0.5)
     """
-    on, asked = one_name(on, "on"), field_names(index, "index")
+    on = one_name(on, "on")
+    asked = field_names(index, "index")
     workers = None if workers is None else whole_number(workers, "workers", least=0)
     resume = optional_switch(resume, "resume")
     _check_arguments(values, on, reads, resume, asked, engine, progress, reading)
-    run_jobs, store = engines.named(engine, workers), store_at(url, "url", storage_options)
-    stored = StoredDataset(store, dataset := read_manifest(store))
+    run_jobs = engines.named(engine, workers)
+    store = store_at(url, "url", storage_options)
+    dataset = read_manifest(store)
+    stored = StoredDataset(store, dataset)
     if not dataset.samples:
         raise SettingsError(f"The dataset at {store.url} has no samples to add fields to.")
     index = tuple(name for name in dict.fromkeys(asked) if name not in dataset.index_fields)
@@ -107,22 +112,19 @@ def add_fields(
 
     if values is None and (unstored := measuring.unstored_fields(dataset, index)):
         values = functools.partial(measuring.measure, unstored)
-        reads, resume = measuring.fields_with_files(dataset), False
+        reads = measuring.fields_with_files(dataset)
+        resume = False
     if values is None:
         names.check_index(dataset, pa.struct([]), index)
         if not index:
             return replace(state, samples=dataset.samples)
     if values is None or callable(values):
-        source = Source(View(stored=stored))
-        if reads is not None:
-            for name in (reads := field_names(reads, "reads")):
-                names.path_of(name, dataset.summary.type, "read")
-            source = source.select(*reads)
-        setup, journal = Computation(source, values, index), Journal(store)
-        owners = setup.owners()
+        computation = Computation(_source_with(stored, reads), values, index)
+        owners = computation.owners()
+        journal = Journal(store)
         journal.settle(owners, resume if callable(values) else True, "the function")
-        written = compute(setup, owners, journal, run_jobs, workers, report)
-        group = publish(store, dataset, index, written)
+        written = compute(computation, owners, Attempt(journal, run_jobs, workers), report)
+        group = _publish(store, dataset, index, written)
         journal.clear(owners[0], owners, abandoned_too=False)
     else:
         if given.are_files(values):
@@ -130,13 +132,21 @@ def add_fields(
             rows = given.of_files(values, on, workers=workers, storage_options=storage_options, **reading)
         else:
             rows = given.of_memory(values)
-        owner = claims.new_owner()
-        try:
+        with claims.temporary_owner(store) as owner:
             written = _store_given(stored, rows, on, index, owner, report)
-            group = publish(store, dataset, index, written)
-        finally:
-            claims.release(store, {owner})
+            group = _publish(store, dataset, index, written)
     return replace(state, fields=group.fields, stored_bytes=sum(one.shard.size for one in written))
+
+
+def _source_with(stored: StoredDataset, reads: str | Sequence[str] | None) -> Source:
+    """A source with only the fields that the function reads."""
+    source = Source(View(stored=stored))
+    if reads is None:
+        return source
+    fields = field_names(reads, "reads")
+    for name in fields:
+        names.path_of(name, stored.manifest.summary.type, "read")
+    return source.select(*fields)
 
 
 def _check_arguments(
@@ -150,21 +160,23 @@ def _check_arguments(
     reading: Mapping[str, Any],
 ) -> None:
     at_hand = values is not None and not callable(values)
-    for wrong, message in (
-        (values is None and not index, "There is nothing to add. Give values, or a field to index (--index)."),
-        (on is not None and not at_hand, "on applies only to values or files, whose rows it matches to the samples."),
-        (reads is not None and not callable(values), "reads applies only to a function. Leave it out."),
-        (resume is not None and not callable(values), "resume applies only to a function. Leave it out."),
-        (engine != "local" and at_hand, "Values and files are stored by this process. Leave out engine (--engine)."),
-        (progress is not None and not callable(progress), f"progress takes a function, not {progress!r:.80}."),
-        *(
-            (name not in _READING, f"add_fields has no option {name!r}. See streamshard add --help.")
-            for name in reading
-        ),
-        *((not given.are_files(values), f"{name} applies only to files. Leave it out.") for name in reading),
-    ):
-        if wrong:
-            raise SettingsError(message)
+    if values is None and not index:
+        raise SettingsError("There is nothing to add. Give values, or a field to index (--index).")
+    if on is not None and not at_hand:
+        raise SettingsError("on applies only to values or files, whose rows it matches to the samples.")
+    if reads is not None and not callable(values):
+        raise SettingsError("reads applies only to a function. Leave it out.")
+    if resume is not None and not callable(values):
+        raise SettingsError("resume applies only to a function. Leave it out.")
+    if engine != "local" and at_hand:
+        raise SettingsError("Values and files are stored by this process. Leave out engine (--engine).")
+    if progress is not None and not callable(progress):
+        raise SettingsError(f"progress takes a function, not {progress!r:.80}.")
+    for name in reading:
+        if name not in _READING:
+            raise SettingsError(f"add_fields has no option {name!r}. See streamshard add --help.")
+        if not given.are_files(values):
+            raise SettingsError(f"{name} applies only to files. Leave it out.")
 
 
 def _store_given(
@@ -200,3 +212,40 @@ def _store_given(
         written.append(store_file(stored, shard, owner, group, blocks, rows.exact))
         report(bounds[-1])
     return written
+
+
+def _publish(store: Store, base: Manifest, index: tuple[str, ...], written: Sequence[Written]) -> FieldGroup:
+    """Publishes the field group whose files were made for the shards of `base`. Other adds may have come between."""
+    about = functools.reduce(summary.merge, (one.summary for one in written))
+    group = FieldGroup(tuple(about.schema.names), index, added=True)
+    files = [one.shard for one in written]
+
+    def change(current: Manifest | None, is_retry: bool) -> Manifest | None:
+        if current is None:
+            raise no_dataset(store)
+        if group in current.groups:
+            published = _file_names(current, current.groups.index(group) + 1)
+            if published[: len(files)] == [file.name for file in files]:
+                return None  # An earlier try went through.
+        if any(_file_names(current, number) != _file_names(base, number) for number in range(len(base.groups) + 1)):
+            raise StorageError(
+                f"Another writer appended to the dataset at {store.url} or replaced it during this add, so nothing was "
+                "added. Run the add again, for the samples that are there now."
+            )
+        if group.fields:
+            names.check_new(current, group.fields)
+        names.check_beside(current, about)
+        names.check_index(current, about.type, index)
+        if twice := set(index) & set(current.index_fields):
+            raise StorageError(
+                f'Another writer has just indexed "{min(twice)}", so nothing was added. Run the add again.'
+            )
+        return with_group(current, group, [(one.shard, one.summary) for one in written])
+
+    commit(store, files, change)
+    return group
+
+
+def _file_names(dataset: Manifest, number: int) -> list[str]:
+    """The name of each shard's file with this number: 0 for its own, and then one for each field group."""
+    return [one.files[number].name for one in dataset.shards if number < len(one.files)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ from streamshard.format.nested import rows_of
 from streamshard.order.hashing import key_of
 from streamshard.seeding import seeded
 from streamshard.source.source import Source
-from streamshard.writing.engines import Engine
-from streamshard.writing.journal import Journal, Segment, digest, task_name
+from streamshard.writing.attempt import Attempt
+from streamshard.writing.journal import Segment, digest, task_name
 from streamshard.writing.segments import Event, Failed, Finished
 from streamshard.writing.shards import Written, check
 
@@ -43,11 +42,11 @@ class Computation:
 
     def owners(self) -> list[str]:
         """For each shard, the name of its work in the journal: a digest of all that decides it, but the function."""
-        dataset, reads = self.source.manifest, self.source.schema.names if self.function else []
+        dataset = self.source.manifest
+        reads = self.source.schema.names if self.function else []
         roots = roots_of(dataset, [*reads, *self.index])
-        used = [
-            n for n, own in enumerate(field_groups.fields_of(dataset.summary.type, dataset.groups)) if roots & set(own)
-        ]
+        fields_by_file = field_groups.fields_of(dataset.summary.type, dataset.groups)
+        used = [number for number, fields in enumerate(fields_by_file) if roots & set(fields)]
         delivered = [repr(field) for field in self.source.fields if field.name in reads]
         settings = digest(__version__, self.function is None, delivered, self.index)
         return [
@@ -57,36 +56,34 @@ class Computation:
 
 
 def compute(
-    setup: Computation,
-    owners: list[str],
-    journal: Journal,
-    engine: Engine,
-    workers: int | None,
-    report: Callable[[int, int], None],
+    setup: Computation, owners: list[str], attempt: Attempt, report: Callable[[int, int], None]
 ) -> list[Written]:
-    """The new group's file for each shard. `report` gets the samples so far, and how many of them were reused."""
-    dataset, done = setup.source.manifest, dict[int, Written]()
+    """The new field group's file for each shard. `report` gets the samples so far, and how many of them were reused."""
+    done: dict[int, Written] = {}
     types = summary.Summary()
 
-    def take(number: int, written: Written) -> None:
+    def note(number: int, segment: Segment) -> None:
         nonlocal types
-        types = _agreed(dataset, types, next(iter(done), number), number, written.summary)
+        (written,) = segment.written
+        types = _agreed(setup.source.manifest, types, next(iter(done), number), number, written.summary)
         done[number] = written
 
+    def take(event: Event) -> None:
+        if isinstance(event, Failed):
+            raise event.error
+        assert isinstance(event, Finished)
+        note(event.task, event.segment)
+        report(types.samples, attempt.reused)
+
+    jobs = []
     for number, owner in enumerate(owners):
-        if segment := journal.segments(owner).get(0):
-            take(number, segment.written[0])
-    report(types.samples, reused := types.samples)
-    jobs = [job for job in enumerate(owners) if job[0] not in done]
-    with (
-        contextlib.closing(engine(_work, setup, iter(jobs), workers)) if jobs else contextlib.nullcontext(()) as events
-    ):
-        for event in events:
-            if isinstance(event, Failed):
-                raise event.error
-            journal.record(owners[event.task], 0, event.segment)
-            take(event.task, event.segment.written[0])
-            report(types.samples, reused)
+        if finished := attempt.add_task(owner):
+            note(number, finished[0])
+        else:
+            jobs.append((number, owner))
+    report(types.samples, attempt.reused)
+    if jobs:
+        attempt.run(_work, setup, iter(jobs), take)
     return [done[number] for number in range(len(owners))]
 
 
@@ -105,7 +102,8 @@ def _agreed(
 
 def _work(setup: Computation, job: tuple[int, str]) -> Iterator[Event]:
     """Stores one shard's file, and yields it or the error."""
-    (number, owner), stored = job, setup.source.view.parts[0]
+    number, owner = job
+    stored = setup.source.view.parts[0]
     try:
         blocks = _new_blocks(setup, setup.function, number) if setup.function else stored_blocks(stored, number, ())
         first = next(blocks)
@@ -119,8 +117,10 @@ def _work(setup: Computation, job: tuple[int, str]) -> Iterator[Event]:
 
 def _new_blocks(setup: Computation, function: Function, shard: int) -> Iterator[pa.Array]:
     """What the function makes of each of a shard's blocks."""
-    dataset, types = setup.source.manifest, summary.Summary()
-    first, fields = bounds_of(dataset, shard)[0], dict[str, None]()
+    dataset = setup.source.manifest
+    first = bounds_of(dataset, shard)[0]
+    types = summary.Summary()
+    fields: dict[str, None] = {}
     for numbers in blocks_to_read(dataset, shard):
         bounds = dataset.first_samples[numbers[0] : numbers[-1] + 2].tolist()
         ids = np.arange(bounds[0], bounds[-1])

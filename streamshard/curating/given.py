@@ -22,6 +22,7 @@ from streamshard.format.values import from_samples, without_torch
 from streamshard.inspection.sample_reading import read_blocks
 from streamshard.source import source
 from streamshard.writing.arguments import several
+from streamshard.writing.conversion import NoSuchField
 from streamshard.writing.shards import CHUNK_SIZE, as_rows, check
 
 _AT_ONCE = 4096  # Python values.
@@ -66,14 +67,17 @@ def of_files(names: Any, key: str | None, **options: Any) -> Given:
     with tempfile.TemporaryDirectory(prefix="streamshard-") as folder:
         try:
             convert(several(names), folder, block_size=CHUNK_SIZE, **options)
-        except InputError as error:
-            if error.field == key and error.reason.startswith("No sample has the field"):
-                have = error.reason.partition("one of: ")[2]
-                raise InputError(f'The values have no field "{key}" to join on. They have: {have}', field=key) from None
+        except NoSuchField as error:
+            if error.field == key:
+                raise no_such_key(key, error.known) from None
             raise
         stored = source.open(folder).view.parts[0]
         exact = [".".join(path) for path, one in stored.summary.fields.items() if one.binary_floats]
         return Given(stored.summary.type, _in_few_chunks(read_blocks(stored)), exact)
+
+
+def no_such_key(key: str | None, known: Sequence[str]) -> InputError:
+    return InputError(f'The values have no field "{key}" to join on. They have: {", ".join(known)}.', field=key)
 
 
 def of_memory(values: Any) -> Given:

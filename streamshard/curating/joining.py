@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from streamshard.curating.given import Given
+from streamshard.curating.given import Given, no_such_key
 from streamshard.curating.group_files import stored_blocks
 from streamshard.curating.names import path_of
 from streamshard.errors import InputError
@@ -39,8 +39,7 @@ def reading_key(dataset: Manifest, name: str, reading: Mapping[str, Any]) -> dic
 def key_fields(rows: Given, name: str) -> Path:
     """The top-level field of the values that holds nothing but the key, and so is not added."""
     if not (path := find(rows.type, name)):
-        have = ", ".join(field.name for field in rows.type)
-        raise InputError(f'The values have no field "{name}" to join on. They have: {have}.', field=name)
+        raise no_such_key(name, [field.name for field in rows.type])
     return path[:1] if len(list(leaves(pa.nulls(0, rows.type[path[0]].type)))) == 1 else ()
 
 

@@ -14,6 +14,8 @@ from streamshard.format.values import from_samples
 from streamshard.writing.media_fields import MEDIA_FIELDS, with_measured
 from streamshard.writing.shards import as_rows
 
+_ADVICE = "Convert the dataset again with --index and --on-error skip."
+
 
 class Unmeasurable(StreamshardError):
     """A sample has no file that gives the field."""
@@ -34,10 +36,9 @@ def unstored_fields(dataset: Manifest, names: Sequence[str]) -> list[str]:
 def measure(names: Sequence[str], sample: dict[str, Any]) -> dict[str, Any]:
     (rows,) = as_rows(from_samples([sample]))
     try:
-        fields = children_of(with_measured(rows, names))
+        fields = children_of(with_measured(rows, names, _ADVICE))
     except InputError as error:
-        cause = str(error).rpartition(". ")[0]
-        raise Unmeasurable(f"{cause}. Convert the dataset again with --index and --on-error skip.") from None
+        raise Unmeasurable(error.reason) from None
     if missing := [name for name in names if name not in fields]:
         raise Unmeasurable(f'it has no file on which "{missing[0]}" can be measured.')
     return {name: fields[name][0].as_py() for name in names}

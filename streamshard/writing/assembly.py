@@ -12,7 +12,8 @@ from streamshard.format import summary
 from streamshard.format.summary import Summary
 from streamshard.inputs.splitting import Task
 from streamshard.writing import skipped
-from streamshard.writing.journal import Journal, Segment
+from streamshard.writing.attempt import Attempt
+from streamshard.writing.journal import Segment
 from streamshard.writing.segments import Advanced, ConversionJob, Event, Failed, Finished, Setup, work
 
 _MOST_READERS = 4  # Of one task. Each reads all of it, so more would gain little.
@@ -28,13 +29,12 @@ class Assembly:
     `--on-error skip` leaves out the same records that one process would have.
     """
 
-    def __init__(self, setup: Setup, journal: Journal | None, types: Summary) -> None:
-        self._setup, self._journal, self._first_types = setup, journal, types
+    def __init__(self, setup: Setup, attempt: Attempt, types: Summary) -> None:
+        self._setup, self._attempt, self._first_types = setup, attempt, types
         self.types = types
         self.segments: list[Segment] = []
         self.reports: list[str] = []
-        self.names: list[str] = []
-        self.samples = self.reused = 0
+        self.samples = 0
         self._read: dict[int, int] = {}
         self._open: dict[int, ConversionJob] = {}
         self._results: dict[tuple[int, int], Segment | Failed] = {}
@@ -48,10 +48,8 @@ class Assembly:
     def jobs(self, tasks: Iterable[tuple[str, Task]], bytes_each: int) -> Iterator[ConversionJob]:
         """The jobs that are left to do. A task with more than one worker's share of the input goes to several."""
         for number, (name, task) in enumerate(tasks):
-            done = self._journal.segments(name) if self._journal else {}
-            self.names.append(name)
+            done = self._attempt.add_task(name)
             self._results.update({(number, place): segment for place, segment in done.items()})
-            self.reused += sum(segment.samples for segment in done.values())
             self._open[number] = job = ConversionJob(number, name, task, self._first_types, range(0), frozenset(done))
             if any(segment.last and len(done) == place + 1 for place, segment in done.items()):
                 self._read[number] = task.size
@@ -66,8 +64,6 @@ class Assembly:
             self._read[event.task] = max(event.read, self._read.get(event.task, 0))
             self.samples += event.samples
         elif isinstance(event, Finished):
-            if self._journal:
-                self._journal.record(self.names[event.task], event.number, event.segment)
             self._results[event.task, event.number] = event.segment
         else:
             self._results.setdefault((event.task, event.number), event)

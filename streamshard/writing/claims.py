@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from streamshard.errors import NotFoundError, StorageError
 from streamshard.format import shard
@@ -24,6 +24,16 @@ _CLAIM = re.compile(rf".*\.({shard.NAME.pattern})\.claim")
 
 def new_owner() -> str:
     return f"{WRITER}{uuid.uuid4().hex}"
+
+
+@contextlib.contextmanager
+def temporary_owner(store: Store) -> Iterator[str]:
+    """An owner for work that no restart goes on with. Its claims are released when the block ends."""
+    owner = new_owner()
+    try:
+        yield owner
+    finally:
+        release(store, {owner})
 
 
 def store_claimed(store: Store, owner: str, name: str, data: bytes) -> None:

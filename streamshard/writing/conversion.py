@@ -23,13 +23,14 @@ from streamshard.storage.store import Store
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.agreement import check_flags_given, token_fields_of
 from streamshard.writing.assembly import Assembly
+from streamshard.writing.attempt import Attempt
 from streamshard.writing.engines import Engine
 from streamshard.writing.engines.local import cores
 from streamshard.writing.fields_seen import FieldsSeen
 from streamshard.writing.journal import Journal, Segment, digest, task_name, undecided
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
-from streamshard.writing.segments import Finished, Setup, probe, work
+from streamshard.writing.segments import Event, Finished, Setup, probe, work
 from streamshard.writing.shards import with_shards
 
 _FEW = 20  # Fewer skipped records than this say little about the input.
@@ -53,6 +54,30 @@ class Conversion:
     tokenized_with: str | None = field(default=None, compare=False)
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    """What is left to do once the dataset is published. The journal has it as JSON, for an attempt that stops there."""
+
+    result: Conversion
+    tasks: list[str]  # Their names in the journal.
+    reports: list[str]  # The files with each segment's skipped records.
+    earlier: int  # How many samples come before the new ones.
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @staticmethod
+    def decode(data: bytes) -> _Outcome:
+        fields = json.loads(data)
+        return _Outcome(Conversion(**fields.pop("result")), **fields)
+
+
+class NoSuchField(InputError):
+    """An option names a field that no sample has. `known` has those that it could name."""
+
+    known: Sequence[str] = ()
+
+
 def carry_out(
     setup: Setup,
     inputs: Inputs,
@@ -68,87 +93,109 @@ def carry_out(
     `named` has the fields that each option names. Those of `inputs.index` are indexed where they seem to fit.
     `resume` says whether to keep earlier work, and None refuses if there is any.
     """
-    store, journal, tokenizer = setup.store, Journal(setup.store), setup.pipeline.tokens.tokenizer
+    store = setup.store
+    journal = Journal(store)
     # Nothing shows whether samples from Python are the same as last time, so their work is not journalled.
     resumable = journal if inputs.files else None
-    scope = digest(__version__, setup, bool(setup.pipeline.transforms)) if resumable else uuid.uuid4().hex
+    has_transforms = bool(setup.pipeline.transforms)
+    scope = digest(__version__, setup, has_transforms) if resumable else uuid.uuid4().hex
     key = digest(scope, mode, resumable and inputs.tasks)
-    announced = journal.announced(key)
-    if announced and has_receipt(store, mode, announced[0]):
-        if resume is None:
-            raise undecided("sample_transform", f"had already published its samples at {store.url}")
-        published = _wind_up(store, journal, key, mode, announced[1])
-        if resume:
-            return published
-        announced = None
 
     def name_of(task: Task, *details: object) -> str:
         return task_name((scope, resumable and task), details)
 
+    # An earlier attempt may have stopped while it published, or just after.
+    receipt, announced = journal.announced(key) or (b"", b"")
+    if announced and has_receipt(store, mode, receipt):
+        if resume is None:
+            raise undecided("sample_transform", f"had already published its samples at {store.url}")
+        published = _wind_up(store, journal, key, mode, _Outcome.decode(announced))
+        if resume:
+            return published
+        announced = b""
     destination = Destination(store, mode)
     if announced and mode == "append":
-        destination.append_id = announced[0]  # The stopped attempt's request may still arrive.
-    record = tokenizer.record if tokenizer else inputs.tokenizer
-    indexing = setup.indexing
-    if destination.existing and destination.samples and indexing.fields:
-        indexing = _presuming(indexing, [name for name in inputs.index if name in destination.existing.indexing.fields])
-    start = destination.starting_point(
-        Manifest(Summary(), indexing, (), record, (), inputs.classes, groups=setup.groups)
-    )
-    if existing := destination.existing:
-        check_flags_given(existing, tokenizer.undecided if tokenizer else (), f"append to {store.url}")
-        setup = replace(setup, required=tuple(token_fields_of(existing)))
-    setup = replace(setup, indexing=start.indexing, seed=destination.samples, groups=start.groups)
+        destination.append_id = receipt  # The stopped attempt's request may still arrive.
+
+    start = _starting_point(destination, setup, inputs)
+    required = tuple(token_fields_of(destination.existing)) if destination.existing else ()
+    setup = replace(setup, indexing=start.indexing, seed=destination.samples, groups=start.groups, required=required)
     if resumable:
         journal.settle(map(name_of, inputs.tasks), resume, "sample_transform")
-    seed = destination.samples if setup.pipeline.transforms else 0
+
+    # The first samples settle the types that every job starts from, and a new dataset's index.
+    seed = destination.samples if has_transforms else 0
     settings = digest(setup.pipeline.tokens.library, start.indexing, start.groups, start.summary, seed)
     tasks, first, probes = _probed(setup, inputs.tasks, start.summary, resumable, name_of, settings)
     if not destination.samples:
-        whole = [name for name in inputs.index if pa.types.is_integer(type_at(first.types.type, (name,)))]
-        length = first.length if indexing.length is None else indexing.length
-        indexing = replace(_presuming(indexing, whole), length=length)
-        start = replace(start, indexing=with_scale_assigned(indexing, first.types.type))
-    setup, settings = replace(setup, indexing=start.indexing), digest(settings, start.indexing, first.types)
+        start = replace(start, indexing=_fitted_to(first, start.indexing, inputs.index))
+        setup = replace(setup, indexing=start.indexing)
+    settings = digest(settings, start.indexing, first.types)
 
     # A transform's random numbers follow from its task's position.
-    placed = bool(setup.pipeline.transforms or not resumable)
-    names = ((name_of(task, settings, placed and number), task) for number, task in enumerate(tasks))
-    assembly, total = Assembly(setup, resumable, first.types), inputs.size if inputs.files else 0
-    jobs = assembly.jobs(names, total // max(1, cores() if workers is None else workers))
+    by_position = has_transforms or not resumable
+    named_tasks = ((name_of(task, settings, by_position and number), task) for number, task in enumerate(tasks))
+    attempt = Attempt(resumable, engine, workers)
+    assembly = Assembly(setup, attempt, first.types)
+    total = inputs.size if inputs.files else 0
+    bytes_each = total // max(1, cores() if workers is None else workers)
+    guesses: dict[str, set[str]] = {}
+
+    def take(event: Event) -> None:
+        if isinstance(event, Finished):
+            warn_about_guesses(event.guessed, guesses)
+        assembly.take(event)
+        if progress:
+            samples = assembly.samples + attempt.reused
+            progress(Conversion(samples, inputs.files, min(assembly.read, total), total, attempt.reused))
+
     with contextlib.ExitStack() as stack:
         if not resumable:
-            stack.callback(claims.release, store, assembly.names)
+            stack.callback(claims.release, store, attempt.task_names)
         if mode != "create" and destination.existing is None:
             stack.enter_context(journal.mark_running(key))
-        events = stack.enter_context(contextlib.closing(engine(work, setup, jobs, workers)))
-        guesses: dict[str, set[str]] = {}
-        for event in events:
-            if isinstance(event, Finished):
-                warn_about_guesses(event.guessed, guesses)
-            assembly.take(event)
-            if progress:
-                samples, read = assembly.samples + assembly.reused, min(assembly.read, total)
-                progress(Conversion(samples, inputs.files, read, total, assembly.reused))
-        events.close()
+        attempt.run(work, setup, assembly.jobs(named_tasks, bytes_each), take)
         assembly.finish()
+
         addition = _addition(start, assembly, setup, named, destination.samples)
-        count = sum(one.skipped for one in assembly.segments)
+        count = sum(segment.skipped for segment in assembly.segments)
         library = setup.pipeline.tokens.library
-        result = Conversion(addition.samples, inputs.files, total, total, assembly.reused, count, None, library)
-        told: dict[str, object] = {
-            "result": asdict(result),
-            "tasks": [*probes, *assembly.names],
-            "reports": assembly.reports,
-        }
+        result = Conversion(addition.samples, inputs.files, total, total, attempt.reused, count, None, library)
+        earlier = _Outcome.decode(announced).earlier if announced else destination.samples
+        outcome = _Outcome(result, [*probes, *attempt.task_names], assembly.reports, earlier)
 
         def announce(receipt: bytes, earlier: int) -> None:
-            told["earlier"] = earlier
-            journal.announce(key, receipt, json.dumps(told).encode())
+            nonlocal outcome
+            outcome = replace(outcome, earlier=earlier)
+            journal.announce(key, receipt, outcome.encode())
 
-        told["earlier"] = json.loads(announced[1])["earlier"] if announced else destination.samples
         destination.publish(addition, announce)
-        return _wind_up(store, journal, key, mode, json.dumps(told).encode())
+        return _wind_up(store, journal, key, mode, outcome)
+
+
+def _starting_point(destination: Destination, setup: Setup, inputs: Inputs) -> Manifest:
+    """An empty manifest with the settings that the new samples follow. Refuses those that do not fit an append."""
+    existing = destination.existing
+    tokenizer = setup.pipeline.tokens.tokenizer
+    record = tokenizer.record if tokenizer else inputs.tokenizer
+    indexing = setup.indexing
+    if existing and destination.samples and indexing.fields:
+        indexing = _presuming(indexing, [name for name in inputs.index if name in existing.indexing.fields])
+    asked = Manifest(Summary(), indexing, (), record, (), inputs.classes, groups=setup.groups)
+    start = destination.starting_point(asked)
+    if existing and tokenizer:
+        check_flags_given(existing, tokenizer.undecided, f"append to {destination.store.url}")
+    return start
+
+
+def _fitted_to(first: Segment, indexing: Indexing, suggested: Sequence[str]) -> Indexing:
+    """The indexing, with the first samples' default length and those `suggested` fields that hold integers there."""
+    kind = first.types.type
+    integers = [name for name in suggested if pa.types.is_integer(type_at(kind, (name,)))]
+    indexing = _presuming(indexing, integers)
+    if indexing.length is None:
+        indexing = replace(indexing, length=first.length)
+    return with_scale_assigned(indexing, kind)
 
 
 def _presuming(indexing: Indexing, names: Sequence[str]) -> Indexing:
@@ -170,7 +217,8 @@ def _addition(
     count = sum(one.skipped for one in assembly.segments)
     too_many = count >= _FEW and count > setup.max_skipped * (count + addition.samples)
     if too_many or (count and not addition.samples):
-        store, name = setup.store, skipped.report_name(earlier)
+        store = setup.store
+        name = skipped.report_name(earlier)
         store.join(name, assembly.reports)
         reason = json.loads(store.read(assembly.reports[0]).partition(b"\n")[0])["reason"]
         told = f"were skipped, and are saved in {store.url_of(name)}. The first reason: {reason}"
@@ -179,22 +227,23 @@ def _addition(
                 f"Only {addition.samples:,} samples are good, while {count:,} records {told} If that is as it should "
                 "be, run the command again with --max-skipped 1, which keeps the finished work."
             )
-        raise InputError(f"All {count:,} records {'that sample_transform did not drop ' * found.dropped}{told}")
+        which = "records that sample_transform did not drop" if found.dropped else "records"
+        raise InputError(f"All {count:,} {which} {told}")
     has_classes = "label" in addition.summary.schema.names and not found.relabelled
     return addition if has_classes else replace(addition, classes=())
 
 
-def _wind_up(store: Store, journal: Journal, key: str, mode: str, report: bytes) -> Conversion:
+def _wind_up(store: Store, journal: Journal, key: str, mode: str, outcome: _Outcome) -> Conversion:
     """Saves the skipped records and clears the journal, once the dataset is published. It is safe to repeat."""
-    told = json.loads(report)
-    name, reports = skipped.report_name(told["earlier"]), told["reports"]
+    name = skipped.report_name(outcome.earlier)
+    reports = outcome.reports
     # The segments' reports are removed only after they were joined.
     if reports and store.listing(claims.FOLDER).keys() >= set(reports):
         store.join(name, reports)
-    elif not reports and not told["earlier"]:
+    elif not reports and not outcome.earlier:
         store.remove([name])
-    journal.clear(key, told["tasks"], abandoned_too=mode == "create")
-    return replace(Conversion(**told["result"]), skipped_url=store.url_of(name) if reports else None)
+    journal.clear(key, outcome.tasks, abandoned_too=mode == "create")
+    return replace(outcome.result, skipped_url=store.url_of(name) if reports else None)
 
 
 def _probed(
@@ -206,13 +255,16 @@ def _probed(
     settings: str,
 ) -> tuple[Iterator[Task], Segment, list[str]]:
     """Reads the first samples for their types. Gives all the tasks, those types, and their name in the journal."""
-    rest, seen = iter(tasks), []
+    rest = iter(tasks)
+    seen = []
     for task in rest:
         seen.append(task)
         name = name_of(task, settings, "first", journal and seen)
         found = journal.segments(name).get(0) if journal else None
-        if not found and (found := probe(setup, task, types)) and journal:
-            journal.record(name, 0, found)
+        if not found:
+            found = probe(setup, task, types)
+            if found and journal:
+                journal.record(name, 0, found)
         if found:
             return itertools.chain(iter(seen), rest), found, [name]
     return iter(seen), Segment((), types, (), 0, True), []
@@ -240,7 +292,9 @@ def _check_named_fields(
 
 
 def _no_such_field(name: str, option: str, seen: Sequence[str]) -> InputError:
-    return InputError(f'No sample has the field "{name}". Give {option} one of: {", ".join(seen)}.', field=name)
+    error = NoSuchField(f'No sample has the field "{name}". Give {option} one of: {", ".join(seen)}.', field=name)
+    error.known = seen
+    return error
 
 
 def _check_labels(found: FieldsSeen, stored: Summary) -> None:

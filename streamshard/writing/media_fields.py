@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -48,11 +48,14 @@ def _of_recording(content: bytes) -> int:
     return audio.duration_ms(content, "The audio", "name another length with --length")
 
 
-_AS_MP4 = "Write it again as MP4"
+_AS_MP4 = "Write it again as MP4, or pass --on-error skip."
 # A later measure of a field applies only to the samples that an earlier one left without it.
 _MEASURES = (
     _Measure(
-        (DURATION,), {"audio": _of_recording}, True, "Write it again as WAV or FLAC, name another length with --length"
+        (DURATION,),
+        {"audio": _of_recording},
+        True,
+        "Write it again as WAV or FLAC, name another length with --length, or pass --on-error skip.",
     ),
     _Measure((DURATION,), {"video": video.duration_ms}, True, _AS_MP4),
     _Measure(("frames",), {"video": video.frame_count}, True, _AS_MP4),
@@ -60,7 +63,7 @@ _MEASURES = (
         ("width", "height"),
         {"image": images.shown_size, "video": video.shown_size},
         False,
-        "Write it again as JPEG, PNG or MP4",
+        "Write it again as JPEG, PNG or MP4, or pass --on-error skip.",
     ),
 )
 MEDIA_FIELDS = frozenset(name for measure in _MEASURES for name in measure.fields)
@@ -75,11 +78,14 @@ def with_media_fields(rows: pa.Array, index: Indexing, length_required: bool) ->
     return with_measured(rows, names)
 
 
-def with_measured(rows: pa.Array, names: Collection[str]) -> pa.Array:
-    """The samples with the gaps in these fields filled. Raises `InputError`, with the row, for an unreadable file."""
+def with_measured(rows: pa.Array, names: Collection[str], advice: str = "") -> pa.Array:
+    """The samples with the gaps in these fields filled.
+
+    An unreadable file raises `InputError`, with its row. `advice` replaces what that says to do.
+    """
     for measure in _MEASURES:
         if any(name in names for name in measure.fields):
-            rows = _filled(rows, measure, names)
+            rows = _filled(rows, replace(measure, advice=advice or measure.advice), names)
     return rows
 
 
@@ -122,7 +128,7 @@ def _refuse_unknown_files(rows: pa.Array, is_unmeasured: _Mask, measure: _Measur
         if types.is_binary(leaf.type) and leaf.null_count < len(leaf):
             raise InputError(
                 f'"{name}" is missing, and cannot be measured, because "{".".join(path)}" is no '
-                f"{' or '.join(measure.readers)} in a known format. {measure.advice}, or pass --on-error skip.",
+                f"{' or '.join(measure.readers)} in a known format. {measure.advice}",
                 field=name,
                 row=row,
             )
@@ -185,7 +191,7 @@ def _of_file(content: bytes, named: Kind | None, name: str, row: int, measure: _
     except Exception as error:  # Libraries raise all kinds of errors on a damaged file.
         cause = error.cause if isinstance(error, audio.NoDuration) else str(error).rstrip(".")
         what = " and ".join(measure.fields).removesuffix("_ms")
-        reason = f'"{name}" has no {what} that can be read: {cause}. {measure.advice}, or pass --on-error skip.'
+        reason = f'"{name}" has no {what} that can be read: {cause}. {measure.advice}'
         raise InputError(reason, field=name, row=row) from None
 
 

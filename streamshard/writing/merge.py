@@ -65,14 +65,11 @@ def merge(
             raise CorruptDataError("the shard is damaged. Restore it before merging.", shard=source.url_of(name))
         claims.store_claimed(output, owner, name, data)
 
-    owner = claims.new_owner()
-    try:
+    with claims.temporary_owner(output) as owner:
         with ThreadPoolExecutor(_COPIES) as copiers:
             files = dict.fromkeys((store, file.name) for store, one in pairs for file in one.files)
             list(copiers.map(lambda pair: copy(*pair), files))
         return destination.publish(merged).samples
-    finally:
-        claims.release(output, {owner})
 
 
 def _check_tokens(datasets: Sequence[tuple[Store, Manifest]]) -> None:

@@ -1,4 +1,4 @@
-"""Turning stored shards into a dataset, by writing the manifest last."""
+"""Turning stored shards into a dataset, by writing the manifest last. Every change to it goes through `commit`."""
 
 from __future__ import annotations
 
@@ -22,8 +22,41 @@ from streamshard.writing.agreement import added_groups, check_agrees, check_toke
 MODES = ("create", "overwrite", "append")
 
 
-def _published(store: Store, whole_only: bool) -> Manifest | None:
-    """The manifest, if there is one. With `whole_only` a damaged one counts as none, so that it can be overwritten."""
+def commit(
+    store: Store,
+    new_files: Sequence[Shard],
+    change: Callable[[Manifest | None, bool], Manifest | None],
+    replace_damaged: bool = False,
+) -> None:
+    """Replaces the manifest with `change(current, is_retry)`, unless that returns None.
+
+    `change` is called again whenever another writer comes between. On a retry, an earlier try may have gone through.
+    `current` is None if there is no manifest or, with `replace_damaged`, a damaged one. Nothing is written unless all
+    of the `new_files` are stored.
+    """
+
+    def encoded(is_retry: bool) -> bytes | None:
+        changed = change(_published(store, replace_damaged), is_retry)
+        if changed is None:
+            return None
+        _check_stored(store, new_files)
+        return manifest.encode(changed)
+
+    conditional.update(store, manifest.NAME, encoded)
+
+
+def _check_stored(store: Store, files: Sequence[Shard]) -> None:
+    sizes = store.listing() if files else {}
+    for file in files:
+        if sizes.get(file.name) != file.size:
+            raise StorageError(
+                f"{store.url_of(file.name)} was removed or changed after it was written, so nothing was published. "
+                "Was `streamshard clean --unfinished` running? Write the data again."
+            )
+
+
+def _published(store: Store, replace_damaged: bool) -> Manifest | None:
+    """The manifest, if there is one. With `replace_damaged`, a damaged one counts as none."""
     try:
         return read_manifest(store)
     except NoBucketError:
@@ -31,25 +64,27 @@ def _published(store: Store, whole_only: bool) -> Manifest | None:
     except NotFoundError:
         pass
     except StreamshardError as error:
-        if not whole_only or isinstance(error, StorageError):
+        if not replace_damaged or isinstance(error, StorageError):
             raise
     return None
 
 
 def has_receipt(store: Store, mode: str, receipt: bytes) -> bool:
     """Whether the publishing that announced this receipt took place."""
-    dataset = _published(store, whole_only=mode == "overwrite")
-    if dataset is None or mode == "append":
-        return dataset is not None and receipt in dataset.appends
+    dataset = _published(store, replace_damaged=mode == "overwrite")
+    if dataset is None:
+        return False
+    if mode == "append":
+        return receipt in dataset.appends
     # What an overwrite was to replace may begin with the same shards.
-    return receipt == (_whole(dataset) if mode == "overwrite" else _before_appends(dataset))
+    return receipt == (_manifest_digest(dataset) if mode == "overwrite" else _before_appends(dataset))
 
 
-def _whole(dataset: Manifest) -> bytes:
+def _manifest_digest(dataset: Manifest) -> bytes:
     return hashlib.sha256(manifest.encode(dataset)).digest()[:16]
 
 
-def _digest(dataset: Manifest, shards: int | None = None) -> bytes:
+def _files_digest(dataset: Manifest, shards: int | None = None) -> bytes:
     """Tells apart the files of a dataset's first so many shards, whatever fields were added to them."""
     counted = [True, *(not group.added for group in dataset.groups)]
     names = (file.name for one in dataset.shards[:shards] for file in itertools.compress(one.files, counted))
@@ -57,19 +92,20 @@ def _digest(dataset: Manifest, shards: int | None = None) -> bytes:
 
 
 def _before_appends(dataset: Manifest) -> bytes:
-    return _digest(dataset, dataset.ancestors[0] if dataset.ancestors else None)
+    return _files_digest(dataset, dataset.ancestors[0] if dataset.ancestors else None)
 
 
 class Destination:
     """Where a dataset will appear. Refuses at once what `publish` would refuse after all the work."""
 
     def __init__(self, store: Store, mode: str) -> None:
-        self.store, self.mode = store, one_of(mode, "mode", MODES)
+        self.store = store
+        self.mode = one_of(mode, "mode", MODES)
         if mode == "create" and store.exists(manifest.NAME):
             raise _in_the_way(store)
-        found = None if mode == "create" else _published(store, whole_only=mode == "overwrite")
+        found = None if mode == "create" else _published(store, replace_damaged=mode == "overwrite")
         self.existing = found if mode == "append" else None
-        self._to_replace = found and _whole(found)
+        self._to_replace = found and _manifest_digest(found)
         self.append_id = uuid.uuid4().bytes
 
     @property
@@ -94,33 +130,37 @@ class Destination:
 
     def publish(self, addition: Manifest, announce: Callable[[bytes, int], None] = lambda *_: None) -> Manifest:
         """Writes and returns the manifest. Before each try, `announce` gets a receipt and the earlier sample count."""
-        dataset, replaced = addition, None
+        dataset = addition
+        replaced = None
 
-        def attempt(unsure: bool) -> bytes | None:
+        def change(current: Manifest | None, is_retry: bool) -> Manifest | None:
             nonlocal dataset, replaced
-            current = _published(self.store, whole_only=self.mode != "append")
-            if current and self._is_in(current, addition, unsure):
+            if current and self._is_in(current, addition, is_retry):
                 dataset = current
                 return None
             if self.mode == "create" and (current or self.store.exists(manifest.NAME)):
                 raise _in_the_way(self.store)
-            dataset, replaced = self._following(current, addition), current and _whole(current)
-            receipts = {"create": _digest(dataset), "overwrite": _whole(dataset), "append": self.append_id}
+            dataset = self._following(current, addition)
+            replaced = current and _manifest_digest(current)
+            receipts = {
+                "create": _files_digest(dataset),
+                "overwrite": _manifest_digest(dataset),
+                "append": self.append_id,
+            }
             announce(receipts[self.mode], dataset.samples - addition.samples)
-            self._check_stored(addition.files)
-            return manifest.encode(dataset)
+            return dataset
 
-        conditional.update(self.store, manifest.NAME, attempt)
+        commit(self.store, addition.files, change, replace_damaged=self.mode != "append")
         if self.mode == "overwrite" and replaced not in (None, self._to_replace):
             warnings.warn(f"This overwrite also replaced what another writer put at {self.store.url}.", stacklevel=2)
         return dataset
 
-    def _is_in(self, current: Manifest, addition: Manifest, unsure: bool) -> bool:
+    def _is_in(self, current: Manifest, addition: Manifest, is_retry: bool) -> bool:
         """Whether an earlier try went through, although others have appended since."""
         if self.mode == "append":
             return self.append_id in current.appends
-        changed = bool(current.appends) and _whole(current) != self._to_replace
-        return unsure and changed and _before_appends(current) == _digest(addition)
+        changed = bool(current.appends) and _manifest_digest(current) != self._to_replace
+        return is_retry and changed and _before_appends(current) == _files_digest(addition)
 
     def _following(self, current: Manifest | None, addition: Manifest) -> Manifest:
         """The manifest that results from publishing the addition over the current one."""
@@ -148,18 +188,9 @@ class Destination:
         except InputError as error:
             raise error.at(self.store.url, None, advice="Another writer has just added those.") from None
 
-    def _check_stored(self, shards: Sequence[Shard]) -> None:
-        stored = self.store.listing() if shards else {}
-        for one in shards:
-            if stored.get(one.name) != one.size:
-                raise StorageError(
-                    f"{self.store.url_of(one.name)} was removed or changed after it was written, so nothing was "
-                    "published. Was `streamshard clean --unfinished` running? Write the samples again."
-                )
-
 
 def _grew_from(current: Manifest, earlier: Manifest) -> bool:
-    return _digest(current, len(earlier.shards)) == _digest(earlier)
+    return _files_digest(current, len(earlier.shards)) == _files_digest(earlier)
 
 
 def _in_the_way(store: Store) -> ExistsError:

@@ -67,9 +67,7 @@ def _scale(_: argparse.Namespace, files: Files) -> Tables:
 def _training(given: argparse.Namespace, files: Files) -> Tables:
     if given.corpora and given.corpora.is_dir():
         return {"training": partial(training_table, given.corpora, files)}
-    print(
-        "The training section needs a folder with the corpora in docs/benchmarks.md. Give --corpora.", file=sys.stderr
-    )
+    print("The training section needs --corpora, with the files that benchmarks/training.py names.", file=sys.stderr)
     return {}
 
 
@@ -118,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     corpora = Path(public) / "corpora" if public else None
     parser.add_argument("--corpora", type=Path, default=corpora, help="the folder of texts for the training section")
     parser.add_argument("--rewrite", nargs="+", choices=libraries, default=[], help="write these libraries' data again")
-    parser.add_argument("--update-docs", action="store_true", help="also put the tables into docs/benchmarks.md")
+    parser.add_argument("--update-docs", action="store_true", help="also renew the tables of docs/benchmarks.md")
     return parser
 
 

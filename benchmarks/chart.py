@@ -1,5 +1,6 @@
-"""The chart of the speed tables. It is drawn from the page, so the two agree even after a partial run."""
+"""The README's chart of the speed tables. It is drawn from the page, so the two agree even after a partial run."""
 
+import math
 import re
 
 from matplotlib.figure import Figure
@@ -7,24 +8,24 @@ from matplotlib.figure import Figure
 from benchmarks.report import PAGE, rows_in_page
 from benchmarks.speed import LIMIT
 
-_OURS, _PEER, _LIMIT = "#1f6fb2", "#8c8c8c", "#d9a441"
+_OURS = "#1f6fb2"
+_PEER = "#8c8c8c"
 
 
 def draw_chart(workloads: list[str]) -> None:
     tables = {name: rows for name in workloads if (rows := rows_in_page(name))}
-    heights = [len(rows) + 1 for rows in tables.values()]
-    figure = Figure(figsize=(8, 0.6 + 0.25 * sum(heights)), layout="constrained")
-    panels = figure.subplots(len(tables), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (name, rows) in zip(panels, tables.items(), strict=True):
-        bars = sorted((_best(row[1]), _best(row[3]), row[0]) for row in rows)
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    for number, (name, rows) in enumerate(tables.items(), start=1):
+        axes = figure.add_subplot(math.ceil(len(tables) / 2), 2, number)
+        bars = sorted((_best(row[1]), _best(row[3]), row[0]) for row in rows if row[0] != LIMIT)
         rates, whole_rates, titles = zip(*bars, strict=True)
-        colours = [_LIMIT if one == LIMIT else _OURS if one.startswith("streamshard") else _PEER for one in titles]
+        colours = [_OURS if one.startswith("streamshard") else _PEER for one in titles]
         drawn = axes.barh(titles, rates, color=colours, alpha=0.45)
         axes.barh(titles, whole_rates, color=colours, height=0.4)
-        labels = [f"{rate:,g}" + f" ({whole:,g})" * (title != LIMIT) for rate, whole, title in bars]
+        labels = [f"{rate:,.0f} ({whole:,.0f})" for rate, whole, _ in bars]
         axes.bar_label(drawn, labels, padding=3, fontsize=8)
         axes.set_title(name, loc="left", fontsize=10, fontweight="bold")
-        axes.set(xticks=[], xlim=(0, 1.2 * max(rates)))
+        axes.set(xticks=[], xlim=(0, 1.3 * max(rates)))
         axes.tick_params(length=0, labelsize=9)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     title = "Images, or thousands of other samples, a second, at each loader's best worker count"

@@ -34,12 +34,13 @@ def without_folders(arguments: list[str]) -> list[str]:
 
 
 def write_into_page(name: str, text: str) -> None:
-    """Replaces what lies between the page's two markers for the table `name`."""
+    """Replaces what lies between the page's two markers for the table `name`. A table that has none is left out."""
     begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
     before, _, rest = PAGE.read_text(encoding="utf-8").partition(begin)
     _, found, after = rest.partition(end)
     if not found:
-        sys.exit(f"{PAGE} has no place for this table. Add the lines {begin} and {end}.")
+        print(f"The table {name} was only printed, since {PAGE.name} has no place for it.", file=sys.stderr)
+        return
     PAGE.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}", encoding="utf-8")
 
 

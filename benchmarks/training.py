@@ -1,4 +1,8 @@
-"""The training section: what the order of an epoch does to the held-out loss of a small language model."""
+"""The training section: what the order of an epoch does to the held-out loss of a small language model.
+
+It reads `banking77-train.csv` (Banking77), `gsm8k-train.jsonl` (GSM8K), `taskmaster.json` (the first file of
+Taskmaster-4) and `tinyshakespeare.txt`. They do not come with streamshard, so give their folder with `--corpora`.
+"""
 
 import csv
 import json

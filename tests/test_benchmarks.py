@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks import report
 from benchmarks.epoch import check_content, check_ids, check_rows
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import without_folders
@@ -64,3 +65,12 @@ def test_a_slow_peer_reads_fewer_of_the_same_samples():
 def test_a_published_command_names_no_folder():
     given = ["--sections", "s3", "steps", "--data", "here", "--corpora=there", "--rounds", "1"]
     assert without_folders(given) == ["--sections", "s3", "steps", "--rounds", "1"]
+
+
+def test_updating_the_page_renews_its_tables_and_adds_no_other(tmp_path, monkeypatch):
+    page = tmp_path / "benchmarks.md"
+    page.write_text("Before.\n<!-- begin tokens -->\nold\n<!-- end tokens -->\nAfter.\n")
+    monkeypatch.setattr(report, "PAGE", page)
+    report.write_into_page("tokens", "new")
+    report.write_into_page("views", "only printed")
+    assert page.read_text() == "Before.\n<!-- begin tokens -->\n\nnew\n\n<!-- end tokens -->\nAfter.\n"

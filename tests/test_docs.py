@@ -152,7 +152,8 @@ def test_the_examples_run(page, scratch, request):
 def test_no_block_is_passed_over_and_every_link_leads_somewhere(page):
     tokens = tokens_in(page)
     list(blocks_in(tokens))
-    links = [child.attrs["href"] for token in tokens for child in token.children or () if child.type == "link_open"]
+    children = [child for token in tokens for child in token.children or ()]
+    links = [child.attrs[name] for child in children for name in ("href", "src") if name in child.attrs]
     for link in (link for link in links if "://" not in link):
         file, _, anchor = link.partition("#")
         target = (ROOT / page).parent / file if file else ROOT / page

@@ -50,11 +50,11 @@ class Given:
         order = np.argsort(rows)
         wanted = rows[order]
         cuts = np.searchsorted(wanted, self.starts)
-        parts = [
+        arrays = [
             take(self.chunks[n], wanted[cuts[n] : cuts[n + 1]] - self.starts[n])
             for n in np.flatnonzero(np.diff(cuts)).tolist()
         ]
-        return take(pa.concat_arrays(parts), np.argsort(order))
+        return take(pa.concat_arrays(arrays), np.argsort(order))
 
 
 def are_files(values: object) -> bool:
@@ -146,17 +146,21 @@ def _column(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
 
 def _in_few_chunks(chunks: Iterable[pa.Array]) -> list[pa.Array]:
     """Joins neighbours, since `take` makes a call for each chunk that it touches."""
-    joined, waiting, size = [], [], 0
+    joined = []
+    waiting = []
+    size = 0
     for chunk in chunks:
         waiting.append(chunk)
         if (size := size + chunk.nbytes) >= _CHUNK_BYTES:
             joined.append(pa.concat_arrays(waiting))
-            waiting, size = [], 0
+            waiting = []
+            size = 0
     return [*joined, pa.concat_arrays(waiting)] if waiting else joined
 
 
 def _in_one_type(chunks: Iterator[pa.Array]) -> tuple[pa.DataType, list[pa.Array]]:
-    types, found = Summary(), list[pa.Array]()
+    types = Summary()
+    found = list[pa.Array]()
     try:
         for chunk in chunks:
             types = check(chunk, types, Indexing(), False)

@@ -1,4 +1,4 @@
-"""Reading a shard's stored fields, and storing the new group's file beside it."""
+"""Reading a shard's stored fields, and storing the new field group's file beside it."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def blocks_to_read(dataset: Manifest, shard: int) -> list[Ints]:
 
 def stored_blocks(stored: StoredDataset, shard: int, names: Iterable[str]) -> Iterator[pa.Array]:
     """Each of a shard's blocks, with only the stored fields that hold these names. With none, nothing is fetched."""
-    dataset, roots = stored.manifest, roots_of(stored.manifest, names)
+    dataset = stored.manifest
+    roots = roots_of(stored.manifest, names)
     if not roots:
         yield from (join_struct({}, end - start) for start, end in itertools.pairwise(bounds_of(dataset, shard)))
         return
@@ -62,7 +63,7 @@ def store_file(
     blocks: Iterable[pa.Array],
     exact: Sequence[str] | None = None,
 ) -> Written:
-    """Stores the group's file, given the new fields of each block. The stored fields of its index are read here.
+    """Stores the field group's file, given the new fields of each block. The stored fields of its index are read here.
 
     If `exact` is given, the floats of all other fields count as parsed from text.
     """

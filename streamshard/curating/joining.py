@@ -26,7 +26,8 @@ _LARGE = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}  # All
 
 def reading_key(dataset: Manifest, name: str, reading: Mapping[str, Any]) -> dict[str, Any]:
     """The options for reading files, such that the key is kept, and "007" stays text if the stored key is text."""
-    options, types = dict(reading), reading.get("type") or ()
+    options = dict(reading)
+    types = reading.get("type") or ()
     if keep := field_names(reading.get("keep"), "keep"):
         options["keep"] = keep if "." in name else [*keep, name]
     if pa.types.is_string(_stored_key(dataset, name)[1]) and name not in declared.parse(types):
@@ -45,12 +46,13 @@ def key_fields(rows: Given, name: str) -> Path:
 
 def matching_rows(stored: StoredDataset, given: Given, name: str) -> NDArray[Any]:
     """The row for each sample. Every sample must have exactly one row, and every row exactly one sample."""
-    (path, stored_type), given_path = _stored_key(stored.manifest, name), find(given.type, name) or ()
+    path, stored_type = _stored_key(stored.manifest, name)
+    given_path = find(given.type, name) or ()
     kind = _common_type(name, stored_type, type_at(given.type, given_path))
     large = _LARGE.get(kind, kind)
 
-    def keys(parts: Iterable[pa.Array]) -> pa.ChunkedArray:
-        return pa.chunked_array([cast(part, kind, (name,)).cast(large) for part in parts], large)
+    def keys(arrays: Iterable[pa.Array]) -> pa.ChunkedArray:
+        return pa.chunked_array([cast(array, kind, (name,)).cast(large) for array in arrays], large)
 
     if name in stored.manifest.index_fields:
         ours = keys(stored.column_in_parts(name))

@@ -26,7 +26,8 @@ def joined(first: Manifest, second: Manifest) -> Manifest:
 
 def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = False) -> None:
     """Refuses settings that differ from the dataset's. Unless `exactly`, one that was left out is no difference."""
-    shared, settings = min(len(have.classes), len(asked.classes)), _settings(asked)
+    shared = min(len(have.classes), len(asked.classes))
+    settings = _settings(asked)
     for name, old, new in (
         *((name, old, settings[name]) for name, old in _settings(have).items()),
         ("classes", have.classes[:shared], asked.classes[:shared]),

@@ -37,7 +37,7 @@ def field_names(value: object, name: str) -> list[str]:
 
 
 def asked_groups(apart: object) -> tuple[FieldGroup, ...]:
-    """The one group of the fields that `apart` names, if it names any."""
+    """The one field group of the fields that `apart` names, if it names any."""
     names = field_names(apart, "apart")
     return (FieldGroup(tuple(sorted(set(names)))),) if names else ()
 
@@ -74,7 +74,8 @@ def store_at(url: object, name: str, storage_options: object) -> Store:
 
 
 def mode_of(append: object, overwrite: object) -> str:
-    append, overwrite = switch(append, "append"), switch(overwrite, "overwrite")
+    append = switch(append, "append")
+    overwrite = switch(overwrite, "overwrite")
     if append and overwrite:
         raise SettingsError("--append and --overwrite exclude each other. Pass one.")
     return "append" if append else "overwrite" if overwrite else "create"

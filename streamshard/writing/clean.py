@@ -34,31 +34,32 @@ def clean(
     files = store.listing() | store.listing(claims.FOLDER)
     shards = [name for name in files if shard.NAME.fullmatch(name)]
     work = {name for name in files if claims.owner_of(name) or conditional.TURN.fullmatch(name)}
-    halves = {name for name in files if local.meant_as(name) and (name in work or _is_ours(local.meant_as(name)))}
+    half_written = {name for name in files if local.meant_as(name) and (name in work or _is_ours(local.meant_as(name)))}
     published = manifest.NAME in files
-    if not (published or shards or work or halves):
+    if not (published or shards or work or half_written):
         raise no_dataset(store)
     used = _used(store)
     unused = [name for name in shards if name not in used]
     # Without a manifest, the shards may be those of a copy that is under way, or of a dataset that lost it.
     owners = {claims.owner_of(name) for name in work} if unfinished else set()
     gone = remove_unneeded(store, unused if published or unfinished else [], owners, dry_run)
-    rest = {name for name in halves if not is_being_written(store, name)} | (work if unfinished else set())
+    rest = {name for name in half_written if not is_being_written(store, name)} | (work if unfinished else set())
     rest |= _outdated_costs(store, files) if published else set()
     if not dry_run:
         with conditional.holding_off_updates(store) if conditional.LOCK in files else contextlib.nullcontext():
             store.remove(sorted(rest))
     removed = {name: files[name] for name in sorted({*gone, *rest})}
-    return Cleaning(removed, {name: files[name] for name in sorted({*unused, *work, *halves} - removed.keys())})
+    return Cleaning(removed, {name: files[name] for name in sorted({*unused, *work, *half_written} - removed.keys())})
 
 
 def remove_unneeded(
     store: Store, shards: list[str], abandoned: Collection[str | None], dry_run: bool = False
 ) -> list[str]:
     """Removes those of these shards that are neither published nor claimed, by an owner that is not `abandoned`."""
-    removed, shards = [], sorted(set(shards) - _used(store))
+    removed = []
+    shards = sorted(set(shards) - _used(store))
     # A writer may take up an old shard with the same content, so a long removal keeps looking.
-    step = max(_BETWEEN_LOOKS, len(shards) * (dry_run or store.local))
+    step = max(_BETWEEN_LOOKS, len(shards)) if dry_run or store.local else _BETWEEN_LOOKS
     for start in range(0, len(shards), step):
         with contextlib.nullcontext() if dry_run else conditional.holding_off_updates(store):
             live = (name for name in store.listing(claims.FOLDER) if claims.owner_of(name) not in abandoned)

@@ -22,7 +22,8 @@ Encoded = tuple[npt.NDArray[np.integer[Any]], Ints]  # The ids of all texts in a
 
 # Of each batch, the reference checks this share or this many characters, whichever is more. It is slow, so a larger
 # sample would take as long as the rest of the conversion.
-_CHECKED_SHARE, _CHECKED_CHARACTERS = 1 / 256, 4096
+_CHECKED_SHARE = 1 / 256
+_CHECKED_CHARACTERS = 4096
 
 _MOST_ADDED_TOKENS = 128  # from each end of the list, since some tokenizers reserve thousands
 # Text on which the libraries tend to disagree, and which a sample of ordinary text would miss.
@@ -66,7 +67,7 @@ class Encoder:
 
     def sped_up(self, stacklevel: int) -> Encoder:
         """A copy that uses fastokens, if that loads the tokenizer and passes the probes. tokenizers 1.0 needs none."""
-        if _is_compiled(self.reference):
+        if _is_version_1():
             return self
         texts = probe_texts([token.content for token in self.reference.get_added_tokens_decoder().values()])
         if (encoded := self._by_fastokens(texts)) is None:
@@ -80,20 +81,26 @@ class Encoder:
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Tokenizes the texts. An `InputError` has the row of one that the tokenizer refuses."""
-        if not self.fast or (encoded := self._by_fastokens(texts)) is None:
+        encoded = self._by_fastokens(texts) if self.fast else None
+        if encoded is None:
             return self._by_reference(texts)
         if rows := _sample(texts):
             self._compare(texts, encoded, rows)
-        elif piece := self._by_fastokens(opening := [texts[0][:_CHECKED_CHARACTERS]]):
-            self._compare(opening, piece, [0])  # A few long texts would otherwise go unchecked.
+        else:
+            # A few long texts would otherwise go unchecked.
+            opening = [texts[0][:_CHECKED_CHARACTERS]]
+            if encoded_opening := self._by_fastokens(opening):
+                self._compare(opening, encoded_opening, [0])
         return encoded
 
     def _by_reference(self, texts: Sequence[str]) -> Encoded:
-        library, settings = self.reference, {"add_special_tokens": False}
-        if _is_compiled(library):
+        library = self.reference
+        settings = {"add_special_tokens": False}
+        if _is_version_1():
             settings["encode_special_tokens"] = self.literal_specials
+        encode_batch = library.encode_batch if _is_version_1() else library.encode_batch_fast
         try:
-            encodings = getattr(library, "encode_batch_fast", library.encode_batch)(texts, **settings)
+            encodings = encode_batch(texts, **settings)
         except Exception:  # the library raises plain Exception
             for row, text in enumerate(texts):
                 try:
@@ -103,22 +110,26 @@ class Encoder:
                     raise InputError(reason, row=row) from error
             raise
         counts = np.fromiter(map(len, encodings), np.int64, len(encodings))
-        if hasattr(encodings[0], "ids_dlpack"):  # since tokenizers 1.0
+        if _is_version_1():
             return np.concatenate([np.from_dlpack(one.ids_dlpack) for one in encodings]), counts
         return np.fromiter(itertools.chain.from_iterable(one.ids for one in encodings), np.int64), counts
 
     def _by_fastokens(self, texts: Sequence[str]) -> Encoded | None:
         """The ids, or None if fastokens fails. The reference then encodes the texts, or says what is wrong."""
         library = _fastokens_of(self.definition)
+        if library is None:
+            return None
         settings = {"add_special_tokens": False, "split_special_tokens": self.literal_specials}
-        if library is None or (flat := _unless_failing(lambda: library.encode_batch_flat(texts, **settings))) is None:
+        flat = _unless_failing(lambda: library.encode_batch_flat(texts, **settings))
+        if flat is None:
             return None
         ids, offsets = flat
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
 
     def _compare(self, texts: Sequence[str], encoded: Encoded, rows: Sequence[int]) -> None:
         """Raises `IdsDiffer` unless the reference gives these rows the same ids."""
-        ids, offsets = encoded[0], offsets_of(encoded[1])
+        ids = encoded[0]
+        offsets = offsets_of(encoded[1])
         reference = self.reference
         for row in rows:
             try:
@@ -151,9 +162,11 @@ def _sample(texts: Sequence[str]) -> list[int]:
     return list(np.flatnonzero(random.random(len(texts)) < share).tolist())
 
 
-def _is_compiled(reference: Any) -> bool:
-    """Whether the reference is tokenizers 1.0 or later."""
-    return not hasattr(reference, "encode_special_tokens")
+def _is_version_1() -> bool:
+    """Whether tokenizers is 1.0 or later. Both lines are in use, since transformers requires 0.x."""
+    import tokenizers
+
+    return not tokenizers.__version__.startswith("0.")
 
 
 @functools.lru_cache(3)
@@ -162,7 +175,7 @@ def library_of(definition: str, literal_specials: bool) -> Any:
     import tokenizers
 
     library = tokenizers.Tokenizer.from_str(definition)
-    if hasattr(library, "compile"):  # since tokenizers 1.0
+    if _is_version_1():
         return library.compile()
     library.encode_special_tokens = literal_specials
     return library

@@ -22,15 +22,17 @@ _AT_ONCE = 256  # records
 _HELD_BYTES = 64 << 20
 
 
-def in_file_order(slices: Iterator[Transformed], records: Sequence[Any], types: Types) -> Iterator[Transformed]:
+def in_file_order(batches: Iterator[Transformed], records: Sequence[Any], types: Types) -> Iterator[Transformed]:
     """The same samples, but the first object at each path has None for the keys that only later ones pass on."""
-    in_file, last_new = set[Path](), 0
+    in_file = set[Path]()
+    last_new = 0
     for start in range(0, len(records), _AT_ONCE):
         if new := paths_in(records[start : start + _AT_ONCE], types) - in_file:
             in_file |= new
             last_new = start + _AT_ONCE - 1
-    held, size = [], 0
-    for some in filter(None, slices):
+    held = []
+    size = 0
+    for some in filter(None, batches):
         held.append(some)
         if some[-1][0] >= last_new or (size := size + _size(some)) > _HELD_BYTES:
             break
@@ -41,7 +43,7 @@ def in_file_order(slices: Iterator[Transformed], records: Sequence[Any], types: 
     }
     while held:
         yield [(row, _padded(sample, (), orders)) for row, sample in held.pop(0)]
-    yield from slices
+    yield from batches
 
 
 def _size(some: Transformed) -> int:
@@ -54,14 +56,16 @@ def _size(some: Transformed) -> int:
 
 def _order(objects: Sequence[dict[str, Any]], path: Path, in_file: set[Path]) -> list[str]:
     """The first object's keys, and each later key of the file before the added key that follows it."""
-    first, placed = objects[0], set(objects[0])
+    first = objects[0]
+    placed = set(objects[0])
     before: dict[str | None, list[str]] = {key: [] for key in (*first, None)}
     for one in objects:
         if not one.keys() <= placed:
             late: list[str] = []
             for key in one:
                 if (*path, key) in in_file:
-                    late += [key] * (key not in placed)
+                    if key not in placed:
+                        late.append(key)
                 elif key in first:
                     before[key] += late
                     late = []

@@ -59,10 +59,13 @@ class _Watch:
 def watched(pipeline: Pipeline, labels: bool) -> Pipeline:
     """The pipeline, with a watch on the fields that `--type` names and, if `labels`, on the field "label"."""
     # A dotted name may be a field's own, or reach into a nested one.
-    names = [part for name in pipeline.stored.options.types for part in itertools.accumulate(name.split("."), _dotted)]
+    names = [
+        prefix for name in pipeline.stored.options.types for prefix in itertools.accumulate(name.split("."), _dotted)
+    ]
     if not pipeline.transforms or not (names or labels):
         return pipeline
-    watch, notes = _Watch(tuple(names), labels), {_RELABELLED, *(_GIVEN + name for name in names)}
+    watch = _Watch(tuple(names), labels)
+    notes = {_RELABELLED, *(_GIVEN + name for name in names)}
     stored = replace(pipeline.stored, drop=pipeline.stored.drop | notes)
     return replace(pipeline, transforms=(watch.before, *pipeline.transforms, watch.after), stored=stored)
 

@@ -1,4 +1,4 @@
-"""Storing the files of a field group, and putting a new group in a manifest."""
+"""Storing the files of a field group, and putting a new field group in a manifest."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from streamshard.writing.claims import store_claimed
 
 
 class GroupFile:
-    """A group's file for one shard, which is put together a block at a time."""
+    """A field group's file for one shard, which is put together a block at a time."""
 
     def __init__(self, group: FieldGroup) -> None:
         self.group = group
@@ -36,7 +36,7 @@ class GroupFile:
 
     def store(self, store: Store, owner: str, about: summary.Summary) -> shard.Shard:
         """Stores the file, claimed by `owner`. `about` is a summary of the samples."""
-        columns = [concat(list(parts)) for parts in zip(*self._columns, strict=True)]
+        columns = [concat(list(arrays)) for arrays in zip(*self._columns, strict=True)]
         lengths = [np.ones(count, np.int64) for count in self._counts]
         entry, data = shard.encode(self._blocks, lengths, columns, field_groups.summary_of(about, self.group.fields))
         store_claimed(store, owner, entry.name, data)
@@ -55,7 +55,7 @@ def lacking(kind: pa.DataType, known: Sequence[FieldGroup]) -> str | None:
 
 
 def check_added(rows: pa.Array, known: Sequence[FieldGroup]) -> None:
-    """Raises `InputError` unless the files of the added groups can be made from these samples."""
+    """Raises `InputError` unless the files of the added field groups can be made from these samples."""
     if reason := lacking(rows.type, known):
         raise InputError(reason, row=0)
     indexing.values(rows, [name for group in known for name in group.index], required=False)
@@ -69,12 +69,13 @@ def store_group_file(
     parsed: bool = False,
     declared: Sequence[str] = (),
 ) -> tuple[shard.Shard, summary.Summary]:
-    """Stores a group's file for one shard, and returns its entry and the summary of the group's fields.
+    """Stores a field group's file for one shard, and returns its entry and the summary of the group's fields.
 
     `blocks` has a canonical struct array for each block of the shard, with the group's fields and those of its index.
     `parsed` says that the floats came from text, except in the `declared` fields.
     """
-    file, about = GroupFile(group), summary.Summary()
+    file = GroupFile(group)
+    about = summary.Summary()
     for rows in blocks:
         about = summary.merge(about, summary.summarize(field_groups.rows_of(rows, group.fields), parsed, declared))
         file.add(rows)
@@ -82,7 +83,7 @@ def store_group_file(
 
 
 def with_group(base: Manifest, group: FieldGroup, files: Sequence[tuple[shard.Shard, summary.Summary]]) -> Manifest:
-    """The manifest with one more group, given what `store_group_file` returned for each of its shards."""
+    """The manifest with one more field group, given what `store_group_file` returned for each of its shards."""
     if len(base.groups) >= field_groups.MOST:
         raise SettingsError(
             f"A dataset has at most {field_groups.MOST:,} groups of fields. Convert it again to join them."

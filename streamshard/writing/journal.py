@@ -34,6 +34,8 @@ _Digests = dict[int, tuple[Any, bytes]]  # By id, each value that was hashed alr
 
 @dataclass(frozen=True)
 class Segment:
+    """The unit of finished work: the shards made of a task, or of some of it. `last` ends the task."""
+
     written: tuple[Written, ...]
     types: summary.Summary
     fields: tuple[str, ...]
@@ -89,6 +91,8 @@ def undecided(function: str, work: str) -> SettingsError:
 
 
 class Journal:
+    """The records that were in the store when it was opened, and the writing and removing of records."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._found = store.listing() | store.listing(FOLDER)
@@ -164,16 +168,20 @@ class Journal:
 
         That is for one that has created the dataset, since no other that was to create it can publish now.
         """
-        store, owners = self._store, {*tasks, conversion}
+        store = self._store
+        owners = {*tasks, conversion}
         work = {name: owner for name in store.listing(FOLDER) if (owner := claims.owner_of(name))}
-        if abandoned_too and not any(n.endswith(".running") or o.startswith(claims.WRITER) for n, o in work.items()):
+        others_may_publish = any(
+            name.endswith(".running") or owner.startswith(claims.WRITER) for name, owner in work.items()
+        )
+        if abandoned_too and not others_may_publish:
             owners |= {owner for name, owner in work.items() if name in self._found}
         records = [name for name, owner in work.items() if owner in owners]
         shards = claims.claimed(records)
         if abandoned_too:
             remove_unneeded(store, sorted(shards), owners)
-        halves = [name for name in self._found if (meant := meant_as(name)) in shards or meant == manifest.NAME]
-        store.remove([name for name in halves if not is_being_written(store, name)])
+        half_written = [name for name in self._found if (meant := meant_as(name)) in shards or meant == manifest.NAME]
+        store.remove([name for name in half_written if not is_being_written(store, name)])
         store.remove([name for name in records if name != _announcement(conversion)])
         store.remove([_announcement(conversion)])
 

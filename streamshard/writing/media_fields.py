@@ -168,7 +168,8 @@ def _of_lists(lists: pa.Array, path: Path, measure: _Measure, is_wanted: _Mask) 
         raise
     values = np.full((len(lists), len(measure.fields)), _NONE, np.int64)
     is_known = each[:, 0] != _NONE
-    owners, each = owners[is_known], each[is_known]
+    owners = owners[is_known]
+    each = each[is_known]
     if measure.add_up:
         values[owners] = 0
         np.add.at(values, owners, each)

@@ -54,7 +54,7 @@ class ShardWriter:
 
     `types` starts as the summary of the samples that the new ones must fit with, and widens as they arrive.
     The floats of the `declared` fields keep their width in batches even if they were parsed from text.
-    Each shard gets a file for each of the `groups`.
+    Each shard gets a file for each of the field `groups`.
     """
 
     def __init__(
@@ -71,9 +71,14 @@ class ShardWriter:
         groups: Sequence[FieldGroup] = (),
     ) -> None:
         self.types = types
-        self._store, self._index, self._length_required = store, index, length_required
-        self._block_size, self._shard_size = block_size, shard_size
-        self._owner, self._declared, self._groups = owner, declared, groups
+        self._store = store
+        self._index = index
+        self._length_required = length_required
+        self._block_size = block_size
+        self._shard_size = shard_size
+        self._owner = owner
+        self._declared = declared
+        self._groups = groups
         self._written: list[Written] = []
         self._waiting: list[pa.Array] = []
         self._waiting_bytes = 0
@@ -126,7 +131,8 @@ class ShardWriter:
         cuts = _block_cuts(sizes, self._block_size)
         if not last:
             cuts.pop()  # The last block may still grow.
-        self._waiting, self._waiting_bytes = [rows[cuts[-1] :]], 0
+        self._waiting = [rows[cuts[-1] :]]
+        self._waiting_bytes = 0
         lengths = indexing.lengths(rows, self._index, self._length_required)
         first = 0
         for start, end in itertools.pairwise(cuts):
@@ -134,7 +140,9 @@ class ShardWriter:
             self._lengths.append(lengths[start:end])
             self._raw_size += self._blocks[-1].raw_size
             for file in self._files:
-                self._raw_size += file.add(rows[start:end]) * (not file.group.added)
+                size = file.add(rows[start:end])
+                if not file.group.added:
+                    self._raw_size += size
             if self._raw_size >= self._shard_size or end == cuts[-1]:
                 self._note(rows[first:end])
                 first = end
@@ -147,7 +155,7 @@ class ShardWriter:
 
     def _store_shard(self) -> None:
         if self._blocks:
-            columns = [concat(list(parts)) for parts in zip(*self._columns, strict=True)]
+            columns = [concat(list(arrays)) for arrays in zip(*self._columns, strict=True)]
             own = summary_of(self._summary, set(fields_of(self._summary.type, self._groups)[0]))
             entry, data = shard.encode(self._blocks, self._lengths, columns, own)
             store_claimed(self._store, self._owner, entry.name, data)

@@ -30,7 +30,8 @@ def entry(error: InputError, record: object) -> bytes:
 
     Its URLs lose their secrets, since the report lies beside the dataset and is shared with it.
     """
-    reason, spelt = without_secrets(error.reason), record.decode("latin-1") if isinstance(record, bytes) else ""
+    reason = without_secrets(error.reason)
+    spelt = record.decode("latin-1") if isinstance(record, bytes) else ""
     if without_secrets(spelt) != spelt:
         reason = _EXCERPT.sub("'***'", reason)  # An excerpt may begin in the middle of a secret.
     line: dict[str, Any] = {

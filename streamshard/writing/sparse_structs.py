@@ -42,13 +42,15 @@ def warn(kind: pa.DataType, fills: Iterable[Fill]) -> None:
         total.update(fill)
     sparse = {}
     for path in (path for path, what in total if what == "objects" and total[path, "values"]):
-        keys, usual = innermost(type_at(kind, path)).num_fields, total[path, "values"] / total[path, "objects"]
+        keys = innermost(type_at(kind, path)).num_fields
+        usual = total[path, "values"] / total[path, "objects"]
         if keys >= _WIDE and usual <= keys * _SPARSE:
             sparse[path] = keys, usual
     if not sparse:
         return
     path = max(sparse, key=sparse.__getitem__)
-    (keys, usual), name = sparse[path], ".".join(path)
+    keys, usual = sparse[path]
+    name = ".".join(path)
     if path:
         what = f"The objects in {json.dumps(name, ensure_ascii=False)}"
         advice = f"To store each as it is, as JSON text, pass --type {shlex.quote(f'{name}=json')}."

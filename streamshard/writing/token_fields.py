@@ -28,7 +28,8 @@ class TokenFields:
 
     @property
     def reads(self) -> list[str]:
-        chats, texts = self.chats.reads if self.chats else (), self.tokenizer.fields if self.tokenizer else ()
+        chats = self.chats.reads if self.chats else ()
+        texts = self.tokenizer.fields if self.tokenizer else ()
         return list(dict.fromkeys([*chats, *texts]))
 
     @property
@@ -68,8 +69,11 @@ def token_fields(
     `special_tokens` and `literal_specials` are on unless they are False. `mentioned` has the fields that other options
     name, such as `keep` and `drop`.
     """
-    texts, chats = field_names(text, "text"), field_names(chat, "chat")
-    tools, prompt, eos_token = one_name(tools, "tools"), one_name(prompt, "prompt"), one_name(eos_token, "eos_token")
+    texts = field_names(text, "text")
+    chats = field_names(chat, "chat")
+    tools = one_name(tools, "tools")
+    prompt = one_name(prompt, "prompt")
+    eos_token = one_name(eos_token, "eos_token")
     system = one_name(system, "system")
     eos = switch(eos, "eos")
     frames = eos or eos_token is not None or special_tokens
@@ -91,8 +95,10 @@ def token_fields(
         )
     if chats and frames and not texts:
         raise SettingsError("A chat gets its special tokens from its template. Leave out --eos and --special-tokens.")
-    chats, texts = list(dict.fromkeys(chats)), list(dict.fromkeys(texts))
-    name, fields = location(name, "tokenizer"), [*chats, *texts] or ["text"]
+    chats = list(dict.fromkeys(chats))
+    texts = list(dict.fromkeys(texts))
+    name = location(name, "tokenizer")
+    fields = [*chats, *texts] or ["text"]
     if len(set(fields)) < len(fields) or tools in chats or prompt in chats or system in chats:
         raise SettingsError("--text, --chat, --tools, --prompt and --system name the same field twice. Name each once.")
     prefixes = {field: f"{field}_" if len(fields) > 1 else "" for field in fields}

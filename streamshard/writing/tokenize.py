@@ -112,7 +112,8 @@ class Tokenizer:
         if self.encoder is None or not len(texts):
             data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
             return data[offsets[0] : offsets[-1]].astype(np.uint16), np.diff(offsets)
-        cuts, batches = np.flatnonzero(np.diff(offsets[:-1] // _BATCH_BYTES)) + 1, []
+        cuts = np.flatnonzero(np.diff(offsets[:-1] // _BATCH_BYTES)) + 1
+        batches = []
         for start, stop in itertools.pairwise([0, *cuts.tolist(), len(texts)]):
             try:
                 batches.append(self.encoder.encode(texts[start:stop].to_pylist()))

@@ -24,7 +24,8 @@ def digest_of(definition: Definition) -> str:
     Manifests store it, so it must stay the same for the same tokenizer.
     """
     model = dict(definition["model"])
-    vocabulary, merges = model.pop("vocab"), model.pop("merges", ())
+    vocabulary = model.pop("vocab")
+    merges = model.pop("merges", ())
     model.pop("type", None)  # Older files leave it out, and the other keys imply it.
     if isinstance(vocabulary, dict):
         pieces = sorted(vocabulary, key=vocabulary.__getitem__)

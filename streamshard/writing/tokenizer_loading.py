@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import json
 import os
+import pathlib
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,7 +42,7 @@ def load_tokenizer(
     if name == "bytes":
         if special_tokens or eos_token is not None:
             raise SettingsError(f"--tokenizer bytes has no special tokens. Its --eos appends {BYTES_EOS}.")
-        framing = TokenFraming(after=(BYTES_EOS,) * eos)
+        framing = TokenFraming(after=(BYTES_EOS,) if eos else ())
         record = Tokenizing(name, text, BYTES_EOS if eos else None, 256 + eos, digest=name, after=framing.after)
         return Tokenizer(record, framing)
 
@@ -119,12 +120,12 @@ def _end_token(definition: Definition, fetch: Callable[[str], bytes]) -> str:
     """Finds the token that ends a text, in tokenizer_config.json or else by its name. tokenizer.json does not say."""
     try:
         named = json.loads(fetch("tokenizer_config.json")).get("eos_token")
+    except FileNotFoundError:
+        named = None
     except Exception as error:
         # Guessing after any other failure could give another token than the last conversion got.
-        if not is_missing(error):
-            reason = f"tokenizer_config.json cannot be read ({error}). Name the end token with --eos-token."
-            raise SettingsError(reason) from error
-        named = None
+        reason = f"tokenizer_config.json cannot be read ({error}). Name the end token with --eos-token."
+        raise SettingsError(reason) from error
     if named:
         return str(named["content"] if isinstance(named, dict) else named)
     usual = [token["content"] for token in definition.get("added_tokens", ()) if token["content"] in USUAL_END_TOKENS]
@@ -135,7 +136,7 @@ def _end_token(definition: Definition, fetch: Callable[[str], bytes]) -> str:
 
 
 def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[str], bytes]:
-    """A function that fetches one of the tokenizer's files by its usual name."""
+    """A function that fetches one of the tokenizer's files by its usual name, or raises `FileNotFoundError`."""
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json") and not os.path.exists(name):
         return functools.partial(_from_hub, name)
     store = Store(name, options_for(name, storage_options))
@@ -156,13 +157,11 @@ def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[st
     return fetch
 
 
-def is_missing(error: Exception) -> bool:
-    """Whether a fetch failed only because the tokenizer has no such file."""
-    return isinstance(error, FileNotFoundError) or "EntryNotFound" in type(error).__name__
-
-
 def _from_hub(name: str, file: str) -> bytes:
     import huggingface_hub
 
-    with open(huggingface_hub.hf_hub_download(name, file), "rb") as handle:
-        return handle.read()
+    try:
+        path = huggingface_hub.hf_hub_download(name, file)
+    except huggingface_hub.errors.EntryNotFoundError as error:
+        raise FileNotFoundError(str(error)) from error
+    return pathlib.Path(path).read_bytes()

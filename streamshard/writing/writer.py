@@ -166,7 +166,8 @@ class Writer:
                 self._add(rows_of(from_samples(self._samples)))
             except InputError as error:
                 raise error.at(None, self._count - len(self._samples) + (error.row or 0), "sample") from None
-            self._samples, self._samples_size = [], 0
+            self._samples = []
+            self._samples_size = 0
 
     def _add(self, rows: pa.Array) -> None:
         if not len(rows):

@@ -61,7 +61,8 @@ def forms_of(template: ChatTemplate) -> Forms:
                 return "".join(written.split())
         return ""
 
-    of_object, of_text = with_call({"key": MARK}), with_call(json.dumps({"key": MARK}))
+    of_object = with_call({"key": MARK})
+    of_text = with_call(json.dumps({"key": MARK}))
     # A template that only prints the arguments is meant for text, and writes an object as Python would.
     is_printed = f"{{'key':'{MARK}'}}" in of_object and f'{{"key":"{MARK}"}}' in of_text
     takes_object = bool(of_object) and not is_printed

@@ -61,7 +61,8 @@ class Frames:
 
         `words` is where the turn's content starts, if nothing else of the turn comes before it.
         """
-        prompt, header = self._tail(excerpt, prompting=True), self._head((*excerpt, self._answer))
+        prompt = self._tail(excerpt, prompting=True)
+        header = self._head((*excerpt, self._answer))
         opening = self._opening(excerpt)
         if text.startswith(header, place):
             return place + len(header) - len(opening)
@@ -126,7 +127,8 @@ class Frames:
 
     def _find_opening(self, excerpt: Excerpt) -> str:
         """What the template has a model write between the generation prompt and an answer, such as empty reasoning."""
-        prompt, header = self._tail(excerpt, prompting=True), self._head((*excerpt, self._answer))
+        prompt = self._tail(excerpt, prompting=True)
+        header = self._head((*excerpt, self._answer))
         rest = header[len(prompt) :] if header.startswith(prompt) else ""
         # In a template that has no generation prompt, the rest is the assistant's header.
         return rest if not rest.strip() or prompt != self._tail(excerpt) else ""

@@ -62,7 +62,8 @@ def find_passages(template: ChatTemplate, turns: list[Turn], tools: Any) -> Mark
         marked_turns.append(_with_passages(turn, mark))
     pieces = _NUMBERED_MARK.split(template.render(marked_turns, tools, around_blocks=MARK + _BLOCK))
     written: dict[int, Span] = {}
-    edges, last = [], 0
+    edges = []
+    last = 0
     for number, place in zip(pieces[1::2], _ends(pieces[::2], text), strict=False):
         if number == _BLOCK:
             edges.append(place)
@@ -82,7 +83,8 @@ def between_marks(template: ChatTemplate, hollow_turns: str, tools: Any, prompti
     numbers = itertools.count()
     turns = json.loads(re.sub(MARK, lambda _: _numbered(next(numbers)), hollow_turns))
     first, *rest = _NUMBERED_MARK.split(template.render(turns, tools, prompting))
-    gaps, seen = [first], set()
+    gaps = [first]
+    seen = set()
     for number, text in zip(rest[::2], rest[1::2], strict=True):
         if number in seen:
             gaps[-1] += text
@@ -130,7 +132,8 @@ def _changed_text(text: str, kind: Kind, change: Callable[[Kind, str], str], may
 
 def _ends(pieces: list[str], text: str) -> list[int]:
     """Where each of the pieces between the marks ends in the text."""
-    ends, place = [], 0
+    ends = []
+    place = 0
     for piece in pieces:
         if not text.startswith(piece, place):
             break

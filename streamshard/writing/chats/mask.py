@@ -42,7 +42,8 @@ def masked_tokens(text: str, spans: list[Span], definition: str | None, added: r
         pairs = enumerate(zip(some, ids[first : first + len(some)], strict=False))
         same = next((n for n, (one, other) in pairs if one != other), len(ids) - first)
         decode = functools.partial(library.decode, skip_special_tokens=False)
-        start, end = max(same - 1, 0), first + same
+        start = max(same - 1, 0)
+        end = first + same
         wanted = len(decode(some[start:]))
         while end < len(ids) and len(decode(ids[first + start : end + 1])) <= wanted:
             end += 1
@@ -50,7 +51,8 @@ def masked_tokens(text: str, spans: list[Span], definition: str | None, added: r
 
     mask = np.zeros(len(ids), np.bool_)
     for start, stop in (span for span in spans if span[0] < span[1]):
-        (first, _), (end, is_cut) = tokens_before(start), tokens_before(stop)
+        first, _ = tokens_before(start)
+        end, is_cut = tokens_before(stop)
         mask[first : end + is_cut] = True
     return np.array(ids, np.int64), mask
 
@@ -74,7 +76,8 @@ def _added_tokens(text: str, ids: list[int], library: Any, added: re.Pattern[str
         places[found[0]].append(found.start())
     starts = [(0, 0)]
     for token, characters in places.items():
-        id, index = library.token_to_id(token), -1
+        id = library.token_to_id(token)
+        index = -1
         # The counts differ if the tokenizer does not take each spelling for the token, or has other ways to give it.
         if ids.count(id) == len(characters):
             for character in characters:

@@ -46,7 +46,8 @@ def _split(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
 
 def _overlap(prompt: list[Turn], chat: list[Turn]) -> tuple[int, int]:
     """How many of the prompt's first turns the chat lacks, and where the prompt ends once it has them."""
-    asked, said = _gist(prompt), _gist(chat)
+    asked = _gist(prompt)
+    said = _gist(chat)
     for missing in range(len(asked)):
         if asked[missing:] == said[: len(asked) - missing]:
             return missing, len(asked)
@@ -69,7 +70,8 @@ def _gist(turns: list[Turn]) -> list[object]:
 def check_unclaimed(sample: Mapping[str, Any], names: Collection[str], turns: list[Turn]) -> None:
     """Raises a `SettingsError` if one of these fields seems to hold something that the turns lack."""
     for name in names:
-        option, value = USUAL_FIELDS.get(name), sample.get(name)
+        option = USUAL_FIELDS.get(name)
+        value = sample.get(name)
         if value is not None and _is_missing(option, plain(value, name, from_table=False), turns):
             part = _PARTS[option] if option else "a part of the prompt"
             remedy = f"Pass --{option} {name} to put it in" if option else "Join it to the prompt in a sample_transform"

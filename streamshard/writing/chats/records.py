@@ -124,7 +124,8 @@ def _turn(given: Any, field: str, number: int) -> Turn:
     turn = {key: value for key, value in given.items() if value is not None}
     if "role" not in turn:
         turn = {{"from": "role", "value": "content"}.get(key, key): value for key, value in turn.items()}
-    role, content = turn.get("role"), turn.get("content")
+    role = turn.get("role")
+    content = turn.get("content")
     if not isinstance(role, str) or role.lower() not in _ROLES:
         what = 'no "role" or "from"' if role is None else f"the unknown role {role!r:.60}"
         raise bad(field, f"has {what} in turn {number}. The roles are {', '.join(_ROLES)}")

@@ -97,7 +97,8 @@ class Sandbox(Generic[T]):
 
 def serve() -> None:
     """Answers the calls of a `Sandbox` until its process closes the pipe or dies."""
-    requests, replies = sys.stdin.buffer, sys.stdout.buffer
+    requests = sys.stdin.buffer
+    replies = sys.stdout.buffer
     sys.stdout = sys.stderr
     _limit_memory()
     with contextlib.suppress(EOFError, BrokenPipeError):

@@ -72,7 +72,8 @@ class _RenderedChat:
 
     def in_blocks(self, learned: Collection[int]) -> list[Span]:
         """The template's own generation blocks. One that stops just short of the end of its turn gets that too."""
-        text, closing = self._marked.text, self._frames.closing
+        text = self._marked.text
+        closing = self._frames.closing
         is_one_per_turn = len(self._marked.blocks) == len(self._answers)
         owners = self._answers if is_one_per_turn else self._turns_of_blocks()
         spans = []
@@ -84,7 +85,8 @@ class _RenderedChat:
 
     def between_frames(self, learned: Collection[int]) -> tuple[str, list[Span]]:
         """The text and the spans, where the template has no generation blocks."""
-        text, last = self._marked.text, len(self._turns) - 1
+        text = self._marked.text
+        last = len(self._turns) - 1
         if last in learned:
             text += self._frames.stop_after((*self._context(last), self._hollow(last)))
         return text, [span for number in sorted(learned) for span in self._spans(text, number)]
@@ -105,7 +107,8 @@ class _RenderedChat:
 
     def _spans(self, text: str, number: int) -> list[Span]:
         """One turn's span, or several if the template puts results between its parts."""
-        own, context = self._passages[number], self._context(number)
+        own = self._passages[number]
+        context = self._context(number)
         if own:
             before = self._marked.written[own[0]][0]
             after = self._marked.end_of(own[-1])
@@ -134,14 +137,16 @@ class _RenderedChat:
 
     def _interruptions(self, number: int, context: Excerpt) -> Iterator[Span]:
         """The results that the template writes within a turn, between a call and what else the turn has."""
-        marked, own = self._marked, self._passages[number]
+        marked = self._marked
+        own = self._passages[number]
         calls = 0
         for index, (passage, following) in enumerate(itertools.pairwise(own), 1):
             if marked.passages[passage].kind != "call":
                 continue
             calls += 1
             gap = self._frames.gaps((*context, self._hollow(number, tool_responses=[])))[index - len(own) :][0]
-            place, words = marked.end_of(passage), marked.passages[following].text
+            place = marked.end_of(passage)
+            words = marked.passages[following].text
             resumes = marked.end_of(following) - len(words)
             if marked.text[slice(*marked.written[following])] not in (gap, gap + words):
                 so_far = self._hollow(
@@ -163,7 +168,8 @@ class _RenderedChat:
         """Where a turn's content starts, if that is the first of the turn to be written and is written as it is."""
         if not (own := self._passages[number]):
             return None
-        first, end = self._marked.passages[own[0]], self._marked.end_of(own[0])
+        first = self._marked.passages[own[0]]
+        end = self._marked.end_of(own[0])
         if first.kind != "words" or not self._marked.text.endswith(first.text, 0, end):
             return None
         start = end - len(first.text)

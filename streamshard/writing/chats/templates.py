@@ -12,7 +12,7 @@ from streamshard.errors import SettingsError
 from streamshard.inputs.files import options_for
 from streamshard.storage.redaction import shown
 from streamshard.storage.store import Store
-from streamshard.writing.tokenizer_loading import USUAL_END_TOKENS, is_missing, locate
+from streamshard.writing.tokenizer_loading import USUAL_END_TOKENS, locate
 
 MAX_CHARACTERS = 256 << 10
 
@@ -99,11 +99,11 @@ def _implied_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes]) ->
 def _text(fetch: Callable[[str], bytes] | None, name: str) -> str | None:
     try:
         return fetch(name).decode("utf-8-sig") if fetch else None
+    except FileNotFoundError:
+        return None
     except Exception as error:
         # Going on after any other failure could give another template than the last conversion got.
-        if not is_missing(error):
-            raise SettingsError(f"{name} cannot be read ({error}). --chat needs it.") from error
-        return None
+        raise SettingsError(f"{name} cannot be read ({error}). --chat needs it.") from error
 
 
 def _settings(fetch: Callable[[str], bytes] | None, name: str) -> dict[str, Any]:

@@ -56,7 +56,8 @@ class Chats:
     _sandbox: Sandbox[tuple[str, list[Span]]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        templates, added = self.templates, specials.added_tokens(self.definition)
+        templates = self.templates
+        added = specials.added_tokens(self.definition)
         renderer = ChatRenderer(templates.default, templates.tool_use, templates.tokens, added)
         object.__setattr__(self, "_sandbox", Sandbox(renderer))
 

@@ -23,7 +23,8 @@ def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Gen
     running: list[Any] = []
     try:
         # A job gives the same events each time, so Ray can run it again when its worker dies.
-        remote, shared = ray.remote(max_retries=_ATTEMPTS - 1)(work), ray.put(setup)
+        remote = ray.remote(max_retries=_ATTEMPTS - 1)(work)
+        shared = ray.put(setup)
         while True:
             room = (workers or int(ray.cluster_resources().get("CPU", 0)) + 1) - len(running)
             running += [remote.remote(shared, job) for job in itertools.islice(jobs, max(room, 0))]

@@ -118,10 +118,6 @@ def stop(error: InputError, record: object) -> None:
     raise error
 
 
-def _unheeded(file: str, encoding: str) -> None:
-    """The default answer to a guess at an encoding."""
-
-
 @dataclass(frozen=True)
 class Request:
     """How to read a part.
@@ -142,7 +138,6 @@ class Request:
     skipping: Callable[[], bool] = field(default=bool, repr=False)
     texts: frozenset[str] = frozenset()  # the fields to be tokenized, which are text whatever they look like
     unstored: frozenset[str] = frozenset()  # dropped, and wanted only for a transform: null where they cannot be read
-    guessed: Callable[[str, str], None] = field(default=_unheeded, repr=False)  # told a file and its encoding
     for_transform: bool = False  # whether Python values will do in place of a table
     enough: int | None = None  # for a transform, a format may leave out the samples of a chunk past this many
 

@@ -43,11 +43,6 @@ class Lines:
         return Lines(take(self.texts, np.array(rows, np.int64)), self.numbers[rows], self.before, self.done)
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding that a file's first bytes show."""
-    return encoding.of_start(start) or "utf-8"
-
-
 def can_be_entered(file: File, options: Options) -> bool:
     """Whether reading can begin at any line of the file, so that it can be cut into parts."""
     with opened(file) as stream:
@@ -125,7 +120,7 @@ def pieces(stream: OpenFile, part: Part, request: Request) -> Iterator[bytes]:
     else:
         first = start + stream.read(max(request.chunk_bytes - len(start), 0))
         stored = itertools.chain([first], iter(functools.partial(stream.read, request.chunk_bytes), b""))
-    yield from encoding.as_utf8(stored, start, part.file, request.options.encoding, request.guessed)
+    yield from encoding.as_utf8(stored, encoding.of_start(start, request.options.encoding), part.file.name)
 
 
 def _range(stream: OpenFile, part: Part, size: int) -> Iterator[bytes]:

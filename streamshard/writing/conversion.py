@@ -17,7 +17,6 @@ from streamshard.format.indexing import Indexing, with_scale_assigned
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
-from streamshard.inputs.encoding import warn_about_guesses
 from streamshard.inputs.splitting import Inputs, Task
 from streamshard.storage.store import Store
 from streamshard.writing import claims, fields_seen, skipped
@@ -30,7 +29,7 @@ from streamshard.writing.fields_seen import FieldsSeen
 from streamshard.writing.journal import Journal, Segment, digest, task_name, undecided
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.publish import Destination, has_receipt
-from streamshard.writing.segments import Event, Finished, Setup, probe, work
+from streamshard.writing.segments import Event, Setup, probe, work
 from streamshard.writing.shards import with_shards
 
 _FEW = 20  # Fewer skipped records than this say little about the input.
@@ -139,11 +138,8 @@ def carry_out(
     assembly = Assembly(setup, attempt, first.types)
     total = inputs.size if inputs.files else 0
     bytes_each = total // max(1, cores() if workers is None else workers)
-    guesses: dict[str, set[str]] = {}
 
     def take(event: Event) -> None:
-        if isinstance(event, Finished):
-            warn_about_guesses(event.guessed, guesses)
         assembly.take(event)
         if progress:
             samples = assembly.samples + attempt.reused

@@ -81,7 +81,6 @@ class Finished:
     task: int
     number: int
     segment: Segment
-    guessed: Mapping[str, str] = field(default_factory=dict)  # encodings, by file
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,6 @@ def work(setup: Setup, job: ConversionJob) -> Iterator[Event]:
 class _JobReader:
     def __init__(self, setup: Setup, job: ConversionJob) -> None:
         self.setup, self.job = setup, job
-        self.guessed: dict[str, str] = {}
         self._begin(0)
 
     def run(self) -> Iterator[Event]:
@@ -121,7 +119,6 @@ class _JobReader:
         request = replace(
             setup.pipeline.needed,
             reject=self._reject,
-            guessed=self.guessed.__setitem__,
             skipping=lambda: not self.wanted,
             known=lambda: self.shards.types,
         )
@@ -185,7 +182,7 @@ class _JobReader:
             segment = Segment(
                 written, self.shards.types, tuple(self.fields), len(self.skipped), last, spelling=self.spelling
             )
-            yield Finished(self.job.number, self.number, segment, dict(self.guessed))
+            yield Finished(self.job.number, self.number, segment)
 
 
 def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:

@@ -140,6 +140,7 @@ def public_pin_name(line):
 
 # Where a release's default was wrong, these flags ask for what it gave.
 FORMER_DEFAULTS = {
+    "windows-1252.txt": "--encoding windows-1252",
     "rows.jsonl --tokenizer tokenizer.json": "--no-special-tokens",
     "rows.jsonl --tokenizer tokenizer.json --eos --drop text": "--no-special-tokens",
     "rows.jsonl --tokenizer tokenizer.json --eos-token [CLS]": "--no-special-tokens",

@@ -82,7 +82,6 @@ def test_real_files_give_what_an_independent_reader_does(shared_data, tmp_path, 
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.rstrip(),
         CLEAN + ",,\n\n\x1a",

@@ -25,7 +25,7 @@ def read(path, **settings):
 def test_encodings_and_line_ends_give_the_same_lines(tmp_path, encoding, mark, end):
     path = tmp_path / "a.txt"
     path.write_bytes((mark + TEXT.replace("\n", end)).encode(encoding))
-    assert read(path, part_bytes=7) == EXPECTED
+    assert read(path, part_bytes=7, options=Options(encoding=None if mark else encoding)) == EXPECTED
 
 
 def test_any_cut_into_parts_and_chunks_gives_each_line_once_with_its_number(tmp_path):

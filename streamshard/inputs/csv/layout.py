@@ -120,7 +120,7 @@ def _is_delimiter_in_doubt(layout: TableLayout, by_name: Sequence[Row], usual: s
 
 def recognises(delimiters: str, start: bytes) -> bool:
     """Whether a file begins with a row of plain names and rows of the same width."""
-    text = start.decode(lines.encoding_of(start), "replace").lstrip("\ufeff")
+    text = start.decode(encoding.of_start(start), "replace").lstrip("\ufeff")
     for delimiter in delimiters:
         name = r'"?\w[\w .()/%-]{0,40}"?'
         if re.match(f"{name}(?:[{delimiter}]{name})+[\r\n]", text):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from streamshard.errors import InputError
-from streamshard.inputs import lines
+from streamshard.inputs import encoding, lines
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
 from streamshard.inputs.json import document as json_document
@@ -89,7 +89,7 @@ def _advice(text: str) -> str:
 
 
 def _recognises(start: bytes) -> bool:
-    return re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', start.decode(lines.encoding_of(start), "ignore")) is not None
+    return re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', start.decode(encoding.of_start(start), "ignore")) is not None
 
 
 FORMAT = Format("jsonl", (".jsonl", ".ndjson", ".jsonlines"), split_lines, read, parsed=True, flags=_FLAGS)

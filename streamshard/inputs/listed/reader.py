@@ -146,7 +146,7 @@ def _content(table: pa.Table | list[Any], columns: PathColumns, finder: Finder, 
 
 def _read(read: Read, table: Request, piece: Part, request: Request) -> Iterator[Chunk]:
     rows, number = piece.detail, 0
-    table = replace(table, guessed=request.guessed, skipping=lambda: number < rows.chunk)
+    table = replace(table, skipping=lambda: number < rows.chunk)
     for chunk, rejected in _chunks(read, rows.part, table):
         if number == rows.chunk:
             for error, record in [] if piece.start else rejected:

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from streamshard import __version__
-from streamshard.cli.shared_options import refuse_repeats
+from streamshard.cli.options import refuse_repeats
 from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
 

@@ -8,11 +8,8 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from streamshard.cli import convert, shared_options
+from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo, logged_bar
-
-_READING = {"format", "keep", "drop", "type", "encoding", "text_by", "no_header", "delimiter", "quote", "decimal"}
-_READING |= {"skip_lines", "proto", "message", "records", "dtype", "split_on", "workers", "engine"}
 
 
 @click.command()
@@ -20,7 +17,8 @@ _READING |= {"skip_lines", "proto", "message", "records", "dtype", "split_on", "
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @click.option("--on", metavar="FIELD", help="The key by which rows are matched to samples. Default: by position.")
 @click.option("--index", metavar="FIELD", multiple=True, help="Index this new or stored field. Repeatable.")
-@shared_options.storage_options
+@options.reading
+@options.storage
 def add(url: str, files: tuple[str, ...], **settings: Any) -> None:
     """Add the fields in some files to a dataset's samples, or index a field that they have."""
     from rich import progress
@@ -35,12 +33,9 @@ def add(url: str, files: tuple[str, ...], **settings: Any) -> None:
         def show(state: Addition) -> None:
             update(f"{state.samples:,} of {counted(state.total, 'sample')}", total=state.total, completed=state.samples)
 
-        done = add_fields(url, files or None, progress=show, **shared_options.given(settings))
+        done = add_fields(url, files or None, progress=show, **options.given(settings))
     if done.reused:
         echo(f"Kept {counted(done.reused, 'sample')} from an earlier attempt.", err=True)
     what = f"Added {', '.join(done.fields)} to" if done.fields else f"Indexed {', '.join(settings['index'])} in"
     cost = f"{decimal(done.stored_bytes)}, in {time.monotonic() - started:.1f} s"
     echo(f"{what} {counted(done.samples, 'sample')} at {shown(url)}: {cost}.")
-
-
-add.params[-1:-1] = [option for option in convert.convert.params if option.name in _READING]

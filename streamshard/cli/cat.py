@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import shared_options
+from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo, printable_json
 from streamshard.errors import SettingsError
 
@@ -45,7 +45,7 @@ def _local_path(context: click.Context, parameter: click.Parameter, text: str | 
     "--save", metavar="FOLDER", callback=_local_path, help="Write the media files here, and print their paths."
 )
 @click.option("--sheet", metavar="FILE.png", callback=_local_path, help="Draw the media on a contact sheet.")
-@shared_options.storage_options
+@options.storage
 def cat(
     url: str,
     limit: int | None,

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from streamshard.cli import shared_options
+from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo
 
 
@@ -15,7 +15,7 @@ from streamshard.cli.terminal import counted, echo
 @click.argument("url")
 @click.option("--dry-run", is_flag=True, help="List the files, and remove none.")
 @click.option("--unfinished", is_flag=True, help="Also remove unfinished work. Any writer that is running then fails.")
-@shared_options.storage_options
+@options.storage
 def clean(url: str, dry_run: bool, **settings: Any) -> None:
     """Remove shards that the dataset does not use, outdated costs and half-written files.
 

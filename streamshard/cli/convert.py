@@ -8,16 +8,14 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from streamshard.cli import shared_options
+from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo, logged_bar
 
 
 @click.command()
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("-o", "--output", "url", metavar="URL", required=True, help="The folder or prefix of the new dataset.")
-@click.option(
-    "--format", metavar="NAME", help="The inputs' format, such as jsonl or text. Default: by name or content."
-)
+@options.reading
 @click.option("--text", metavar="FIELD", multiple=True, help="A field to tokenize. Default: text. Repeatable.")
 @click.option("--chat", metavar="FIELD", multiple=True, help="A conversation to tokenize and mask. Repeatable.")
 @click.option("--tools", metavar="FIELD", help="The field with a chat's tool definitions.")
@@ -38,27 +36,10 @@ from streamshard.cli.terminal import counted, echo, logged_bar
     help="Text that spells a special token stays text. Default: on.",
 )
 @click.option("--reference-tokenizer", is_flag=True, help="Always tokenize with tokenizers, never with fastokens.")
-@click.option("--keep", metavar="FIELD", multiple=True, help="Store only this field. Repeatable.")
-@click.option("--drop", metavar="FIELD", multiple=True, help="Leave this field out. Repeatable.")
 @click.option("--apart", metavar="FIELD", multiple=True, help="Store this field in separate files. Repeatable.")
 @click.option("--length", metavar="FIELD", multiple=True, help="A field that gives a sample's length. Repeatable.")
 @click.option("--length-scale", metavar="N", type=float, help="Multiply a float length by this, and round up.")
 @click.option("--index", metavar="FIELD", multiple=True, help="Copy this small field to the index. Repeatable.")
-@click.option(
-    "--type", metavar="FIELD=TYPE", multiple=True, help="Read a field as this type, such as string. Repeatable."
-)
-@click.option("--encoding", metavar="NAME", help="The encoding of text files, such as windows-1252.")
-@click.option("--text-by", type=click.Choice(["line", "paragraph", "file"]), default="line", help="A text's samples.")
-@click.option("--no-header", is_flag=True, help="A CSV file's first row is a sample, not the names of the fields.")
-@click.option("--delimiter", metavar="CHAR", help="What separates a CSV file's fields.")
-@click.option("--quote", metavar="CHAR|none", help="What encloses a CSV file's fields. With none, quotes are text.")
-@click.option("--decimal", metavar="CHAR", help="The decimal mark in a CSV file: a point or a comma.")
-@click.option("--skip-lines", metavar="N", type=click.IntRange(0), help="Lines above a CSV file's header.")
-@click.option("--proto", metavar="FILE", help="The .proto file or descriptor set of protobuf inputs.")
-@click.option("--message", metavar="NAME", help="The type of their messages.")
-@click.option("--records", metavar="FIELD", help="The repeated field whose items are the samples.")
-@click.option("--dtype", metavar="TYPE", help="The type of a token file's ids, such as uint16.")
-@click.option("--split-on", metavar="ID", type=click.IntRange(0), help="The id that ends a token file's documents.")
 @click.option(
     "--file",
     metavar="FIELD",
@@ -78,11 +59,9 @@ from streamshard.cli.terminal import counted, echo, logged_bar
     "--on-error", type=click.Choice(["stop", "skip"]), default="stop", help="Stop at a bad record, or save it aside."
 )
 @click.option("--max-skipped", metavar="SHARE", type=float, help="Stop if more than this share of the records is bad.")
-@click.option("--workers", metavar="N", type=click.IntRange(0), help="Processes. Default: one for each core.")
-@click.option("--engine", type=click.Choice(["local", "ray"]), default="local", help="Where the workers run.")
 @click.option("--append", is_flag=True, help="Add to the dataset at URL, if there is one.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset at URL, if there is one.")
-@shared_options.storage_options
+@options.storage
 def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     """Convert files, folders, globs, URLs or other datasets to a dataset, in input order."""
     from rich import progress
@@ -117,7 +96,8 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
     remote = options_for(url, settings["storage_options"])
     (stored,) = source.open(url, storage_options=remote).view.parts
-    manifest, seconds = stored.manifest, time.monotonic() - started
+    manifest = stored.manifest
+    seconds = time.monotonic() - started
     wrote = f"{counted(done.samples, 'sample')} to {shown(url)}"
     if settings["append"]:
         echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from streamshard.cli import shared_options
+from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo, plain_bar
 
 
@@ -16,7 +16,7 @@ from streamshard.cli.terminal import counted, echo, plain_bar
 @click.option("-o", "--output", metavar="FILE", required=True, help="A path or URL, such as a.parquet or a.jsonl.gz.")
 @click.option("--format", type=click.Choice(["parquet", "jsonl"]), help="Default: by the file's name.")
 @click.option("--overwrite", is_flag=True, help="Replace the file, if there is one.")
-@shared_options.storage_options
+@options.storage
 def export(url: str, output: str, format: str | None, overwrite: bool, storage_options: dict[str, Any] | None) -> None:
     """Write a dataset to one Parquet or JSON Lines file."""
 

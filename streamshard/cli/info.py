@@ -9,7 +9,7 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from streamshard.cli import shared_options
+from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo, echo_json, echo_table
 
 _BAR_WIDTH = 16
@@ -25,7 +25,7 @@ Facts = dict[str, Any]
 @click.argument("url")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for scripts.")
 @click.option("--all", "everything", is_flag=True, help="Show every field and class, however many there are.")
-@shared_options.storage_options
+@options.storage
 def info(url: str, as_json: bool, everything: bool, storage_options: dict[str, Any] | None) -> None:
     """Show a dataset's schema, sizes, lengths, classes and statistics."""
     from streamshard.inspection.info import facts_of

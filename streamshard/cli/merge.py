@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from streamshard.cli import shared_options
+from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo
 
 
@@ -15,7 +15,7 @@ from streamshard.cli.terminal import counted, echo
 @click.option("-o", "--output", "url", metavar="URL", required=True, help="The folder or prefix of the joined dataset.")
 @click.option("--append", is_flag=True, help="Add to the dataset at the output, if there is one.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset at the output, if there is one.")
-@shared_options.storage_options
+@options.storage
 def merge(urls: tuple[str, ...], url: str, **settings: Any) -> None:
     """Join datasets, in the order given, by copying their shards as they are."""
     from streamshard.storage.redaction import shown

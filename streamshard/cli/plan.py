@@ -3,34 +3,53 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from streamshard.cli import order_options, recipes, shared_options, terminal
-from streamshard.cli.plan_text import comparison_text, label_of
-from streamshard.cli.terminal import as_arguments, echo_wrapped
+from streamshard.cli import options, recipes
+from streamshard.cli.terminal import as_arguments, counted, echo, echo_json, echo_wrapped, printable
 from streamshard.errors import CursorMismatchError, SettingsError
 
 if TYPE_CHECKING:
+    from streamshard.inspection.preview.comparison import Alternative
     from streamshard.loading.planner import Planner
     from streamshard.order.cursor import Cursor
     from streamshard.source.source import Source
 
 _NATURAL = click.IntRange(min=0)
+_COUNT = "{:,.0f}".format
+_SHARE = "{:.1%}".format
+# The rows of the comparison: for each figure, its title and its spelling.
+_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "steps": ("steps", _COUNT),
+    "samples_per_batch": ("samples a batch", "{:,.1f}".format),
+    "tokens_per_batch": ("tokens a batch", _COUNT),
+    "largest_batch": ("largest batch, padded", _COUNT),
+    "padding": ("padding", _SHARE),
+    "fill": ("fill", _SHARE),
+    "cut": ("short samples cut", _SHARE),
+    "rank_balance": ("rank balance", _SHARE),
+    "shuffle_quality": ("shuffle quality", "{:.0%}".format),
+    "memory_bytes": ("memory a rank, about", lambda size: f"{size / 2**20:,.1f} MiB"),
+    "filler": ("filler batches", _COUNT),
+    "dropped": ("rows dropped", _COUNT),
+}
+_ONLY_IF_ANY = ("filler", "dropped")
 
 
 @click.command()
 @click.argument("url", metavar="URL_OR_RECIPE")
-@order_options.add
+@options.order
 @click.option("--step", metavar="N", type=_NATURAL, help="Print each rank's sample ids at this step of the epoch.")
 @click.option("--rank", metavar="N", type=_NATURAL, help="With --step: only this rank's ids, bare, for cat --ids.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the batches, or the mix.")
 @click.option("--save", is_flag=True, help="Store what budgets and filters need, to spare each rank a pass.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@shared_options.storage_options
+@options.storage
 def plan(
     url: str,
     epoch: int | None,
@@ -56,21 +75,25 @@ def plan(
         raise click.UsageError("--rank goes with --step. For the number of ranks, use --ranks.")
     if step is not None and (plot or save):
         raise click.UsageError("--step goes with neither --plot nor --save.")
-    given = shared_options.given(arguments)
+    given = options.given(arguments)
     if recipes.is_recipe(url):
         if epoch is not None:
             raise click.UsageError("--epoch is for a dataset, not a recipe.")
         planner, position, used = recipes.open_run(url, storage_options, cursor, given, assume=step is None)
         if step is not None:
-            return recipes.show_step(planner, position, used, step, rank, as_json)
+            recipes.show_step(planner, position, used, step, rank, as_json)
+            return
         assumed = [] if cursor else [name for name in used if name not in given]
         recipes.show_plan(planner, position, used, assumed, plot, as_json)
-        return _save(planner) if save else None
+        if save:
+            _save(planner)
+        return
     taken = None if cursor is None else decode(cursor.strip())
     source = sources.open(url, storage_options=storage_options)
     if taken:
         given = cursor_arguments(taken, source) | given
-    epoch = epoch if epoch is not None else taken.epoch if taken else 0
+    if epoch is None:
+        epoch = taken.epoch if taken else 0
     if save and "max_tokens" not in given:
         raise click.UsageError("--save needs --max-tokens: only a budget has to know every length in advance.")
     if step is None:
@@ -88,6 +111,7 @@ def _compare(
     save: bool,
     as_json: bool,
 ) -> None:
+    """Shows the four ways to batch side by side, and draws or saves them if asked."""
     from streamshard.inspection.preview import plot as plotting
     from streamshard.inspection.preview.comparison import compare
     from streamshard.inspection.preview.resumption import planner_of, provenance_of
@@ -102,24 +126,93 @@ def _compare(
     if not any(column.forecast for column in columns):
         raise SettingsError(str(columns[0].problem))
     if as_json:
-        plans = {
-            one.name: {"arguments": one.arguments, "assumed": one.assumed, "problem": one.problem, "order": one.order}
-            | (asdict(one.forecast.figures) if one.forecast else {})
-            for one in columns
-        }
-        terminal.echo_json({"samples": len(source), "epoch": epoch, "plans": plans})
+        plans = {column.name: _plan_report(column) for column in columns}
+        echo_json({"samples": len(source), "epoch": epoch, "plans": plans})
     else:
-        for line in comparison_text(len(source), epoch, columns).splitlines():
-            terminal.echo(line)
+        _show_comparison(len(source), epoch, columns)
     if figure:
-        plotting.draw_comparison(figure, source, columns, list(map(label_of, columns)))
+        plotting.draw_comparison(figure, source, columns, [_label(column) for column in columns])
         figure.savefig(plot)
-        terminal.echo(f"Drew {plot}", err=True)
+        echo(f"Drew {plot}", err=True)
     if save:
         column = next(one for one in columns if one.name == "budget")
         if column.problem:
             raise SettingsError(f"Nothing was saved. {column.problem}")
         _save(planner_of(source, OrderArguments(**column.arguments)))
+
+
+def _plan_report(column: Alternative) -> dict[str, Any]:
+    figures = asdict(column.forecast.figures) if column.forecast else {}
+    return {
+        "arguments": column.arguments,
+        "assumed": column.assumed,
+        "problem": column.problem,
+        "order": column.order,
+        **figures,
+    }
+
+
+def _show_comparison(samples: int, epoch: int, columns: list[Alternative]) -> None:
+    """Prints a table of 80 columns: the arguments that differ, the figures, and then notes."""
+    from streamshard.inspection.preview.comparison import BATCHING
+
+    shared = {name: value for name, value in columns[0].arguments.items() if name not in BATCHING}
+    echo_wrapped(f"Epoch {epoch} of {samples:,} samples, with {as_arguments(options.DEFAULTS | shared)}")
+    echo()
+    _show_row("", [column.name for column in columns])
+    for name in BATCHING:
+        if name != "bucket" and any(name in column.arguments for column in columns):
+            _show_row(name, [_setting(column, name) for column in columns])
+    echo()
+    for name, (title, spell) in _ROWS.items():
+        values = [getattr(column.forecast.figures, name) if column.forecast else None for column in columns]
+        known = [value for value in values if value is not None]
+        if any(known) or (known and name not in _ONLY_IF_ANY):
+            _show_row(title, ["-" if value is None else spell(value) for value in values])
+    echo()
+    for note in _notes(columns):
+        echo_wrapped(note, "  ")
+
+
+def _show_row(title: str, cells: list[str]) -> None:
+    echo(f"{title:<22}" + "".join(f" {cell:>13}" for cell in cells))
+
+
+def _setting(column: Alternative, name: str) -> str:
+    """An argument's cell in the table."""
+    value = column.arguments.get(name)
+    if value is None:
+        return "-"
+    if value is True:
+        return "yes"
+    if isinstance(value, list):
+        return "by rank"
+    if isinstance(value, dict):
+        return "by length"
+    if isinstance(value, str):
+        return printable(value)
+    return f"*{value:,}" if name in column.assumed else f"{value:,}"
+
+
+def _notes(columns: list[Alternative]) -> list[str]:
+    notes = []
+    if any(column.assumed for column in columns):
+        notes.append("* Not given, so chosen to make the batches alike in size.")
+    notes.append("Rank balance is the mean rank's padded tokens over the busiest's, step by step.")
+    notes.append("Shuffle quality is a batch's spread over the dataset; a full shuffle has 100%.")
+    notes += [_label(column) for column in columns if isinstance(column.arguments.get("max_tokens"), dict)]
+    for column in columns:
+        name = column.name.capitalize()
+        if column.forecast is None:
+            notes.append(f"{name} cannot work: {column.problem}")
+        elif (figures := column.forecast.figures).sampled:
+            sample = f"{figures.measured_steps:,} steps of {counted(figures.measured_ranks, 'rank')}"
+            notes.append(f"{name}: steps are exact; the rest is from {sample}.")
+    return notes
+
+
+def _label(column: Alternative) -> str:
+    return f"{column.name}: {as_arguments(column.batching)}"
 
 
 def _save(planner: Planner) -> None:
@@ -129,23 +222,23 @@ def _save(planner: Planner) -> None:
             "Nothing was saved. A plan holds filters, and for a whole dataset a budget on the first length alone, "
             "without --pad-to-multiple-of. With other budgets, each rank reads the lengths when it starts."
         )
-    for line in [f"Saved {url}" for url in urls] or ["Nothing needs saving: there is no filter and no budget."]:
-        terminal.echo(line, err=True)
+    if not urls:
+        echo("Nothing needs saving: there is no filter and no budget.", err=True)
+    for url in urls:
+        echo(f"Saved {url}", err=True)
 
 
 def _show_step(
     source: Source, given: dict[str, Any], epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
 ) -> None:
+    """Shows the ids in each rank's batch at a step."""
     from streamshard.inspection.preview import resumption
     from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
 
-    order_options.require_batching(given, from_cursor=bool(taken))
-    if taken:
-        planner, position = resumption.resume(taken, source, OrderArguments(**given))
-    if not taken or epoch != taken.epoch:
-        planner = resumption.planner_of(source, OrderArguments(**given))
-        position = resumption.top_of(epoch, planner, taken)
-    if step >= (steps := planner.epoch(position).length(0)):
+    options.require_batching(given, from_cursor=bool(taken))
+    planner, position = resumption.open_epoch(source, OrderArguments(**given), epoch, taken)
+    steps = planner.epoch(position).length(0)
+    if step >= steps:
         hint = ""
         if steps and not position.legs and not planner.settings.pack_whole:
             hint = f" Counted on through the epochs, it is --epoch {epoch + step // steps} --step {step % steps}."
@@ -153,12 +246,12 @@ def _show_step(
     then = planner.epoch_at(position, step)
     used = layout_arguments(then.layout, source) | settings_arguments(then.settings, source)
     ranks = resumption.chosen_ranks(then, rank)
-    batches = zip(ranks, (ids.tolist() for ids in resumption.batches_at(then, step, ranks)), strict=True)
+    batches = zip(ranks, resumption.batches_at(then, step, ranks), strict=True)
     if as_json:
-        found = [{"rank": one, "ids": ids} for one, ids in batches]
-        terminal.echo(json.dumps({"epoch": epoch, "step": step, "steps": steps, "arguments": used, "ranks": found}))
+        found = [{"rank": one, "ids": ids.tolist()} for one, ids in batches]
+        echo(json.dumps({"epoch": epoch, "step": step, "steps": steps, "arguments": used, "ranks": found}))
         return
     echo_wrapped(f"Epoch {epoch}, step {step:,} of {steps:,}, with {as_arguments(used)}", err=rank is not None)
     for one, ids in batches:
-        listed = ",".join(map(str, ids))
-        terminal.echo(f"rank {one}: {listed or 'no samples'}" if rank is None else listed)
+        listed = ",".join(map(str, ids.tolist()))
+        echo(f"rank {one}: {listed or 'no samples'}" if rank is None else listed)

@@ -7,17 +7,18 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from streamshard.cli import terminal
-from streamshard.cli.order_options import DEFAULTS, require_batching
-from streamshard.cli.terminal import as_arguments, echo_wrapped
+from streamshard.cli.options import DEFAULTS, require_batching
+from streamshard.cli.terminal import as_arguments, counted, echo, echo_json, echo_table, echo_wrapped, printable
 from streamshard.errors import CursorMismatchError, SettingsError
 
 if TYPE_CHECKING:
     from streamshard.loading.recipe_planner import RecipePlanner
     from streamshard.order.cursor import Position
+    from streamshard.order.recipes.run import RecipeRun
     from streamshard.order.recipes.state import RecipeCursor
 
-_ASSUMED = {"batch_size": 32, "pack": 2048}
+_ASSUMED_BATCH_SIZE = 32
+_ASSUMED_PACK = 2048
 
 
 def is_recipe(url: str) -> bool:
@@ -38,8 +39,11 @@ def open_run(
         return resume_recipe(recipe, _decode(cursor), given)
     first = given | recipe.phases[0].batching
     if assume:
-        needed = {"batch_size": "max_tokens" not in first, "pack": any(phase.pack for phase in recipe.phases)}
-        given = given | {name: value for name, value in _ASSUMED.items() if needed[name] and name not in first}
+        given = dict(given)
+        if "batch_size" not in first and "max_tokens" not in first:
+            given["batch_size"] = _ASSUMED_BATCH_SIZE
+        if "pack" not in first and any(phase.pack for phase in recipe.phases):
+            given["pack"] = _ASSUMED_PACK
     else:
         require_batching(first)
     planner = RecipePlanner(recipe, recipe.source, OrderArguments(**given))
@@ -54,51 +58,69 @@ def show_plan(
     plot: Path | None,
     as_json: bool,
 ) -> None:
+    """Shows what each phase takes from each source. `assumed` names the `arguments` that nobody gave."""
     from streamshard.inspection.preview.plot import draw_recipe, new_figure
     from streamshard.inspection.preview.recipes import phase_reports
 
-    figure, run = new_figure(plot) if plot else None, planner.epoch(position)
+    figure = new_figure(plot) if plot else None
+    run = planner.epoch(position)
     if figure and not run.periods:
         raise SettingsError("The run has no steps after its last edit, so there is nothing to draw.")
-    phases, arguments = list(phase_reports(planner.recipe, run)), DEFAULTS | arguments
+    phases = list(phase_reports(planner.recipe, run))
+    arguments = DEFAULTS | arguments
     if as_json:
         head = {"steps": run.length(0), "tokens": sum(one["tokens"] for one in phases), "by": planner.recipe.by}
-        terminal.echo_json(head | {"arguments": arguments, "assumed": assumed, "phases": phases})
+        echo_json(head | {"arguments": arguments, "assumed": assumed, "phases": phases})
     else:
-        echo_wrapped(f"A run of {terminal.counted(run.length(0), 'step')}, with {as_arguments(arguments)}")
+        echo_wrapped(f"A run of {counted(run.length(0), 'step')}, with {as_arguments(arguments)}")
         for phase in phases:
             _show_phase(phase)
-        exact = "Tokens are exact, and samples" if planner.packing else "Samples are exact, and tokens"
-        exact = "Samples and tokens" if any(one.layout.budget for one in planner.phases) else exact
-        terminal.echo()
-        echo_wrapped(f"Shares count {planner.recipe.by}. {exact} follow from mean lengths.")
-        echo_wrapped(f"Not given, so assumed: {', '.join(assumed)}." * bool(assumed))
-        echo_wrapped(
-            f"The figures start at step {run.resumes_at * run.microsteps:,}, after the last edit."
-            * bool(run.resumes_at)
-        )
-        echo_wrapped(f"Steps count a rank's batches, {run.microsteps} for each step of a phase." * (run.microsteps > 1))
+        echo()
+        _show_notes(planner, run, assumed)
     if figure:
-        draw_recipe(figure, run, list(map(terminal.printable, run.names)))
+        draw_recipe(figure, run, list(map(printable, run.names)))
         figure.savefig(plot)
-        terminal.echo(f"Drew {plot}", err=True)
+        echo(f"Drew {plot}", err=True)
+
+
+def _show_notes(planner: RecipePlanner, run: RecipeRun, assumed: list[str]) -> None:
+    if any(phase.layout.budget for phase in planner.phases):
+        estimated = "Samples and tokens"
+    elif planner.packing:
+        estimated = "Tokens are exact, and samples"
+    else:
+        estimated = "Samples are exact, and tokens"
+    echo_wrapped(f"Shares count {planner.recipe.by}. {estimated} follow from mean lengths.")
+    if assumed:
+        echo_wrapped(f"Not given, so assumed: {', '.join(assumed)}.")
+    if run.resumes_at:
+        echo_wrapped(f"The figures start at step {run.resumes_at * run.microsteps:,}, after the last edit.")
+    if run.microsteps > 1:
+        echo_wrapped(f"Steps count a rank's batches, {run.microsteps} for each step of a phase.")
 
 
 def _show_phase(phase: dict[str, Any]) -> None:
-    steps = f"steps {phase['first_step']:,} to {phase['first_step'] + phase['steps'] - 1:,}"
-    facts = [steps, f"{phase['tokens']:,} tokens", f"a ramp of {phase['ramp']:,}" * bool(phase["ramp"])]
-    terminal.echo()
-    echo_wrapped(f"Phase {phase['phase']}: {', '.join(filter(None, [*facts, as_arguments(phase['batching'])]))}")
+    last_step = phase["first_step"] + phase["steps"] - 1
+    facts = [f"steps {phase['first_step']:,} to {last_step:,}", f"{phase['tokens']:,} tokens"]
+    if phase["ramp"]:
+        facts.append(f"a ramp of {phase['ramp']:,}")
+    if phase["batching"]:
+        facts.append(as_arguments(phase["batching"]))
+    echo()
+    echo_wrapped(f"Phase {phase['phase']}: {', '.join(facts)}")
     forms = {"share": ".1%", "tokens": ",", "samples": ",", "passes": ",.2f", "passes_so_far": ",.2f"}
     rows = [[name, *(format(one[key], forms[key]) for key in forms)] for name, one in phase["sources"].items()]
-    terminal.echo_table(["source", *(key.replace("_", " ") for key in forms)], rows, right=range(1, 6))
+    echo_table(["source", *(key.replace("_", " ") for key in forms)], rows, right=range(1, 6))
 
 
 def show_step(
     planner: RecipePlanner, position: Position, arguments: dict[str, Any], step: int, rank: int | None, as_json: bool
 ) -> None:
-    steps, batches = planner.length(position, 0), {}
-    for one in range(planner.layout.world_size) if rank is None else [rank]:
+    """Shows the ids in each rank's batch at a step, by source."""
+    steps = planner.length(position, 0)
+    chosen = range(planner.layout.world_size) if rank is None else [rank]
+    batches = {}
+    for one in chosen:
         pairs = zip(*planner.ids(position, step, one), strict=True)
         batches[one] = [(planner.names[part], sample) for part, sample in pairs if sample >= 0]
     if as_json:
@@ -106,15 +128,16 @@ def show_step(
             {"rank": one, "sources": [name for name, _ in pairs], "ids": [sample for _, sample in pairs]}
             for one, pairs in batches.items()
         ]
-        return terminal.echo_json({"step": step, "steps": steps, "arguments": arguments, "ranks": ranks})
+        return echo_json({"step": step, "steps": steps, "arguments": arguments, "ranks": ranks})
     echo_wrapped(f"Step {step:,} of {steps:,}, with {as_arguments(arguments)}")
     for one, batch in batches.items():
         for name in planner.recipe.names:
             if ids := [str(sample) for source, sample in batch if source == name]:
-                terminal.echo(f"rank {one}, {name}: {','.join(ids)}")
+                echo(f"rank {one}, {name}: {','.join(ids)}")
 
 
 def show_cursor(text: str, url: str | None, storage_options: dict[str, Any] | None, as_json: bool) -> None:
+    """Explains the cursor of a recipe, alone or beside the recipe's file at `url`."""
     from streamshard.inspection.preview.recipes import cursor_report
     from streamshard.source.recipe import Recipe
 
@@ -123,27 +146,38 @@ def show_cursor(text: str, url: str | None, storage_options: dict[str, Any] | No
         raise CursorMismatchError("The cursor was taken in a recipe. Give its YAML file, or the cursor alone.")
     report = cursor_report(taken, Recipe.load(url, storage_options) if url else None)
     if as_json:
-        return terminal.echo_json(report)
-    step = f"{report['step']:,}" + (f" of {report['steps']:,}, in phase {report['phase']}" if url else "")
+        return echo_json(report)
+    step = f"{report['step']:,}"
+    if url:
+        step += f" of {report['steps']:,}, in phase {report['phase']}"
     edit = f"at step {report['last_edit']:,}" if report["last_edit"] else "none"
     for name, value in {"step": step, "settings": as_arguments(report["arguments"]), "last edit": edit}.items():
         echo_wrapped(f"{name:<11}{value}", " " * 11)
-    sources = report["sources"]
-    forms = {"samples": ",", "tokens": ",", "passes": ",.2f", "left_over": ","}
-    keys = [key for key in forms if key == "passes" or any(one[key] for one in sources.values())]
-    edited = any(one["edits"] for one in sources.values())
-    rows = [
-        [name, *("-" if one[key] is None else format(one[key], forms[key]) for key in keys)]
-        + [" ".join(map(str, one["edits"])) or "-"] * edited
-        for name, one in sources.items()
-    ]
-    terminal.echo()
-    headers = ["source", *(key.replace("_", " ") for key in keys), *["edits at steps"] * edited]
-    terminal.echo_table(headers, rows, right=range(1, len(keys) + 1))
-    echo_wrapped("What those edits left unseen comes before the rest of a source." * edited)
-    echo_wrapped("What the sources have given is estimated." * (not report["exact"]))
+    echo()
+    _show_sources(report["sources"])
+    if not report["exact"]:
+        echo_wrapped("What the sources have given is estimated.")
     if report["unchanged"] is False:
         echo_wrapped("The recipe has been edited since, or a phase hides the batching that the run began with.")
+
+
+def _show_sources(sources: dict[str, dict[str, Any]]) -> None:
+    """Prints what each source has given. A column that is empty for all of them is left out."""
+    forms = {"samples": ",", "tokens": ",", "passes": ",.2f", "left_over": ","}
+    keys = [key for key in forms if key == "passes" or any(one[key] for one in sources.values())]
+    headers = ["source", *(key.replace("_", " ") for key in keys)]
+    edited = any(one["edits"] for one in sources.values())
+    if edited:
+        headers.append("edits at steps")
+    rows = []
+    for name, one in sources.items():
+        row = [name, *("-" if one[key] is None else format(one[key], forms[key]) for key in keys)]
+        if edited:
+            row.append(" ".join(map(str, one["edits"])) or "-")
+        rows.append(row)
+    echo_table(headers, rows, right=range(1, len(keys) + 1))
+    if edited:
+        echo_wrapped("What those edits left unseen comes before the rest of a source.")
 
 
 def _decode(text: str) -> RecipeCursor:
@@ -151,6 +185,6 @@ def _decode(text: str) -> RecipeCursor:
     from streamshard.order.recipes import cursor as recipe_cursor
 
     if not text.strip().startswith(cursor.RECIPE_PREFIX):
-        cursor.decode(text.strip())
+        cursor.decode(text.strip())  # Text that is no cursor at all gets its own error.
         raise CursorMismatchError("The cursor was taken on a dataset's epochs, not in a recipe. Give that dataset.")
     return recipe_cursor.decode(text.strip())

@@ -48,16 +48,10 @@ def echo(line: object = "", err: bool = False) -> None:
     click.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 
-def wrapped(text: str, indent: str = "") -> str:
-    """A paragraph in lines of up to 80 characters, with `indent` before all but the first."""
-    return textwrap.fill(
-        printable(text), _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
-
-
 def echo_wrapped(text: str, indent: str = "", err: bool = False) -> None:
-    """Prints a paragraph, or nothing if the text is empty."""
-    for line in wrapped(text, indent).splitlines():
+    """Prints a paragraph in lines of up to 80 characters, with `indent` before all but the first."""
+    wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    for line in wrapper.wrap(printable(text)):
         echo(line, err)
 
 

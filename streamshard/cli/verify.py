@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from streamshard.cli import shared_options
+from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo, plain_bar
 
 
 @click.command()
 @click.argument("url")
-@shared_options.storage_options
+@options.storage
 def verify(url: str, storage_options: dict[str, Any] | None) -> None:
     """Check every byte of a dataset, and name what is damaged."""
     from streamshard.format.manifest import read_manifest

@@ -69,9 +69,11 @@ def export(
 
 
 def _choose(url: str, format: str | None) -> tuple[str, str]:
+    """The file's format, and the suffix of its compression if it has one."""
     if url == "-":
         raise SettingsError("export writes a file. To print JSON Lines, use streamshard cat.")
-    stem, suffix = posixpath.splitext((url.partition("?")[0] if "://" in url else url).lower())
+    path = url.partition("?")[0] if "://" in url else url
+    stem, suffix = posixpath.splitext(path.lower())
     compression = suffix if suffix in _COMPRESSIONS else ""
     format = format or _FORMATS.get(posixpath.splitext(stem)[1] if compression else suffix)
     if format is None or format not in _FORMATS.values():
@@ -82,7 +84,8 @@ def _choose(url: str, format: str | None) -> tuple[str, str]:
 
 
 def _write_parquet(stored: StoredDataset, blocks: Iterable[pa.Array], file: IO[bytes]) -> None:
-    contents, forms = stored.manifest, _forms(stored)
+    contents = stored.manifest
+    forms = _forms(stored)
     if contents.samples and not contents.summary.type.num_fields:
         raise SettingsError("The samples have no fields, and Parquet has no rows without columns. Export JSON Lines.")
     about = {

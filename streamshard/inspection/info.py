@@ -21,7 +21,9 @@ from streamshard.source.stored_dataset import StoredDataset
 
 
 def facts_of(stored: StoredDataset) -> dict[str, Any]:
-    contents, summary = stored.manifest, stored.manifest.summary
+    """What `streamshard info --json` prints."""
+    contents = stored.manifest
+    summary = contents.summary
     raw_bytes = int(contents.all_raw_sizes.sum())
     in_blocks = sum(int(file.blocks["size"].sum()) for file in contents.files)
     return {
@@ -63,9 +65,11 @@ def facts_of(stored: StoredDataset) -> dict[str, Any]:
 
 def _fields(summary: Summary, kind: pa.DataType, path: Path, name: str) -> Iterator[dict[str, Any]]:
     """The innermost fields, with [] in a name where the way leads through a list."""
-    inner, lists = kind, ""
+    inner = kind
+    lists = ""
     while pa.types.is_list(inner):
-        inner, lists = inner.value_type, f"{lists}[]"
+        inner = inner.value_type
+        lists += "[]"
     if is_record(inner) and inner.num_fields:
         for field in inner:
             yield from _fields(summary, field.type, (*path, field.name), f"{name}{lists}.{field.name}")

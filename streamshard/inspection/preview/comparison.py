@@ -41,6 +41,11 @@ class Alternative:
     problem: str | None = None
     order: int | None = None
 
+    @property
+    def batching(self) -> dict[str, Any]:
+        """The arguments that set it apart from the other ways."""
+        return {name: value for name, value in self.arguments.items() if name in BATCHING}
+
 
 def compare(source: Source, given: dict[str, Any], epoch: int, cursor: Cursor | None = None) -> list[Alternative]:
     """Forecasts an epoch under each way of batching. `given` holds the `OrderArguments` that were typed."""
@@ -53,7 +58,7 @@ def compare(source: Source, given: dict[str, Any], epoch: int, cursor: Cursor | 
             key for key in ("batch_size", "max_tokens", "pack") if key in own and own[key] != given.get(key)
         )
         arguments = OrderArguments(**shared, **own)
-        if given.keys() & own.keys() - {"batch_size"}:
+        if (given.keys() & own.keys()) - {"batch_size"}:
             arguments.resolve(source)  # A wrong option fails the command, and a wrong guess only its column.
         multiple = own.get("pad_to_multiple_of", 1) if is_padded(source, source.length_field) else 1
         try:
@@ -67,28 +72,34 @@ def compare(source: Source, given: dict[str, Any], epoch: int, cursor: Cursor | 
 
 def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The arguments of each way to batch. Those not given are chosen so that all batches hold about as many tokens."""
-    size, width = given.get("batch_size", _BATCH_SIZE), whole_number(given.get("pack", _ROW), "pack")
-    rows = float(np.mean(OrderArguments(**shared, batch_size=size).resolve(source)[1].batch_sizes))
-    mean = max(1.0, int(source.manifest.blocks["length_sum"].sum()) / len(source))
+    size = given.get("batch_size", _BATCH_SIZE)
+    width = whole_number(given.get("pack", _ROW), "pack")
+    mean_length = max(1.0, int(source.manifest.blocks["length_sum"].sum()) / len(source))
     rules = {name: given[name] for name in ("group_by", "pad_to_multiple_of", "step_lengths") if name in given}
-    _, asked = OrderArguments(max_tokens=given.get("max_tokens")).resolve(source)
-    tokens = asked.max_tokens or _power_of_two(
-        rows * (width if "pack" in given and "batch_size" in given else mean), round
-    )
+
+    _, by_size = OrderArguments(**shared, batch_size=size).resolve(source)
+    _, by_budget = OrderArguments(max_tokens=given.get("max_tokens")).resolve(source)
+    row_length = width if "pack" in given and "batch_size" in given else mean_length
+    tokens = by_budget.max_tokens or _power_of_two(float(np.mean(by_size.batch_sizes)) * row_length, round)
     if "batch_size" not in given and "max_tokens" in given:
-        size = _power_of_two(tokens / mean, round)
-    packed = {"batch_size": max(1, tokens // width), "pack": width}
+        size = _power_of_two(tokens / mean_length, round)
+
+    fixed = {"batch_size": size} | rules
+    if "group_by" not in rules:
+        fixed.pop("step_lengths", None)
+    bucketed = {"batch_size": size, "bucket": True} | rules
+
     budget = {"max_tokens": given.get("max_tokens") or _budget_for_all(source, tokens, rules.get("pad_to_multiple_of"))}
-    for own, name in ((packed, "pack"), (budget, "max_tokens")):
-        if name in given and "batch_size" in given:
-            own["batch_size"] = size
+    if "max_tokens" in given and "batch_size" in given:
+        budget["batch_size"] = size
+
+    packed = {"batch_size": max(1, tokens // width), "pack": width}
+    if "pack" in given and "batch_size" in given:
+        packed["batch_size"] = size
     if "pack_whole" in given:
         packed["pack_whole"] = given["pack_whole"]
     if "pack" in given and "pad_to_multiple_of" in given:
         packed["pad_to_multiple_of"] = given["pad_to_multiple_of"]
-    fixed, bucketed = {"batch_size": size} | rules, {"batch_size": size, "bucket": True} | rules
-    if "group_by" not in rules:
-        fixed.pop("step_lengths", None)
     return {"fixed": fixed, "bucketed": bucketed, "budget": budget | rules, "packed": packed}
 
 

@@ -19,7 +19,7 @@ from streamshard.order.rows import PackedRows
 
 MEASURED_SAMPLES = 1 << 22  # Beyond this many, only some pools are opened.
 _FEWEST_TEAMS = 8
-_CLASSES = 100
+_CLASSES = 100  # To judge a shuffle, the stored order is cut into this many equal classes.
 
 # `rank` is virtual and `step` is the plan's. When packing, `pieces` are those of samples, and otherwise whole samples.
 _BATCH = np.dtype(
@@ -64,20 +64,26 @@ class Forecast:
 
 def forecast(epoch: Epoch, multiple: int) -> Forecast:
     """Measures an epoch that has one layout throughout, and whose batches are padded to this multiple."""
-    plan, layout = epoch.plan, epoch.layout
+    plan = epoch.plan
+    layout = epoch.layout
     if not plan.steps:
         raise SettingsError("The epoch has no steps: there is too little data to fill one.")
     pools = _pools_to_open(plan)
     every = np.concatenate([_batches_of(epoch, number) for number in pools])
-    every["width"] += -every["width"] % multiple
+    every["width"] += -every["width"] % multiple  # Rounds up.
     ranks, loads = _loads(every, layout.microsteps)
     batches = every[every["rows"] > 0]
-    tokens, slots = int(batches["tokens"].sum()), batches["rows"] * batches["width"]
+    tokens = int(batches["tokens"].sum())
+    slots = batches["rows"] * batches["width"]
     used = tokens / int(slots.sum()) if slots.any() else 1.0
-    fill = tokens / (len(batches) * layout.max_tokens) if layout.max_tokens else used if plan.settings.pack else None
+    fill = None
+    if layout.max_tokens:
+        fill = tokens / (len(batches) * layout.max_tokens)
+    elif plan.settings.pack:
+        fill = used
     figures = Figures(
         steps=epoch.length(0),
-        filler=int((plan.schedule.ending[1] == 0).sum()) * plan.has_filler,
+        filler=int((plan.schedule.ending[1] == 0).sum()) if plan.has_filler else 0,
         dropped=plan.schedule.dropped,
         samples_per_batch=float(batches["samples"].mean()),
         tokens_per_batch=tokens / len(batches),
@@ -107,8 +113,10 @@ def _pools_to_open(plan: Plan) -> list[int]:
 
 def _batches_of(epoch: Epoch, number: int) -> Batches:
     """The shape of each batch of one pool, for all the ranks that share it."""
-    plan, population = epoch.plan, epoch.plan.tape.population
-    pool, width = plan.pool(number), plan.settings.pack
+    plan = epoch.plan
+    population = plan.tape.population
+    pool = plan.pool(number)
+    width = plan.settings.pack
     sizes = (pool.ends - pool.starts).ravel()
     batches = np.zeros(len(sizes), _BATCH)
     batches["step"] = np.repeat(plan.steps_of(number), len(plan.ranks_of(number)))
@@ -120,19 +128,24 @@ def _batches_of(epoch: Epoch, number: int) -> Batches:
     if not sizes.any():
         return batches
 
-    ids, owners = pool.ids[spans(pool.starts.ravel(), sizes)], np.repeat(np.arange(len(sizes)), sizes)
+    ids = pool.ids[spans(pool.starts.ravel(), sizes)]
+    owners = np.repeat(np.arange(len(sizes)), sizes)  # The batch of each id.
     if isinstance(plan.tape, PackedRows):
         pieces = plan.tape.pieces(ids)
-        ids, owners, lengths, first = pieces.samples, owners[pieces.rows], pieces.lengths, pieces.starts == 0
+        ids = pieces.samples
+        owners = owners[pieces.rows]
+        lengths = pieces.lengths
+        first = pieces.starts == 0
         whole = population.lengths(ids)
         short = first & (whole <= width)
-        counted = {"samples": first, "short": short, "cut": short & (lengths < whole)}
+        for name, chosen in {"samples": first, "short": short, "cut": short & (lengths < whole)}.items():
+            batches[name] = np.bincount(owners[chosen], minlength=len(sizes))
         batches["width"] = width
     else:
-        lengths, counted = population.lengths(ids), {"samples": slice(None)}
+        lengths = population.lengths(ids)
+        batches["samples"] = sizes
         batches["width"][sizes > 0] = np.maximum.reduceat(lengths, offsets_of(sizes)[:-1][sizes > 0])
-    for name, chosen in (counted | {"pieces": slice(None)}).items():
-        batches[name] = np.bincount(owners[chosen], minlength=len(sizes))
+    batches["pieces"] = np.bincount(owners, minlength=len(sizes))
     batches["tokens"] = np.bincount(owners, lengths, len(sizes))
     met = np.unique(owners * _CLASSES + ids * _CLASSES // population.first_ids[-1])
     batches["classes"] = np.bincount(met // _CLASSES, minlength=len(sizes))
@@ -140,6 +153,7 @@ def _batches_of(epoch: Epoch, number: int) -> Batches:
 
 
 def _loads(batches: Batches, microsteps: int) -> tuple[Ints, NDArray[np.float64]]:
+    """The real ranks that were measured, and their padded tokens by step and rank."""
     steps, step = np.unique(batches["step"], return_inverse=True)
     ranks, rank = np.unique(batches["rank"] // microsteps, return_inverse=True)
     cells = step * len(ranks) + rank
@@ -151,7 +165,8 @@ def _loads(batches: Batches, microsteps: int) -> tuple[Ints, NDArray[np.float64]
 def _classes_by_chance(sizes: Ints, samples: int) -> float:
     """How many classes batches of these sizes would hold in all, if each were drawn from the whole dataset."""
     classes = min(_CLASSES, samples)
-    others, total = samples - samples / classes, 0.0
+    others = samples - samples / classes
+    total = 0.0
     for size, count in zip(*(array.tolist() for array in np.unique(sizes, return_counts=True)), strict=True):
         missed = math.exp(_log_draws(others, size) - _log_draws(samples, size)) if size <= others else 0.0
         total += count * classes * (1 - missed)
@@ -159,6 +174,7 @@ def _classes_by_chance(sizes: Ints, samples: int) -> float:
 
 
 def _log_draws(among: float, size: int) -> float:
+    """The logarithm of the number of ways to draw `size` in order, without putting any back."""
     return math.lgamma(among + 1) - math.lgamma(among - size + 1)
 
 

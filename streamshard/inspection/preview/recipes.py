@@ -29,14 +29,17 @@ _BY_PHASE = {"batch_size", "max_tokens", "pack"}
 
 def arguments_of(taken: RecipeCursor, source: Source | None) -> dict[str, Any]:
     """The arguments with which the cursor's step was planned, some of which its phase may have set."""
-    round, layout = taken.round, taken.round.legs[-1].layout
+    round = taken.round
+    layout = round.legs[-1].layout
     # In a step that an edit has split, some virtual ranks have no rows.
     layout = replace(layout, batch_sizes=tuple(size or max(layout.batch_sizes) for size in layout.batch_sizes))
     arguments = layout_arguments(layout, source) | {"seed": taken.seed}
     if taken.packed:
         ended = not round.steps and taken.origin.history
         arguments["pack"] = taken.origin.history[-1][1] // sum(layout.batch_sizes) if ended else round.width
-    return arguments | ({"bucket": True} if round.bucket and "max_tokens" not in arguments else {})
+    if round.bucket and "max_tokens" not in arguments:
+        arguments["bucket"] = True
+    return arguments
 
 
 def resume_recipe(
@@ -46,7 +49,8 @@ def resume_recipe(
 
     A phase's own batching hides the Dataset's. Without that, the counts are still right, but not the `exact` batches.
     """
-    own, saved = arguments_of(taken, recipe.source), {"cursor": recipe_cursor.encode(taken)}
+    own = arguments_of(taken, recipe.source)
+    saved = {"cursor": recipe_cursor.encode(taken)}
     planner = RecipePlanner(recipe, recipe.source, OrderArguments(**own | given))
     if is_unchanged(planner, taken):
         return planner, planner.position_of(saved), own | given
@@ -77,8 +81,9 @@ def amounts(run: RecipeRun) -> tuple[Floats, Floats, Floats]:
     each = [one.passes.in_amounts for one in run.supplies]
     passes = [[one.number_at(int(n)) for one, n in zip(each, row, strict=True)] for row in totals]
     taken = np.diff(totals, axis=0).astype(np.float64)
-    samples, tokens = (taken / timeline.means, taken) if timeline.packed else (taken, taken * timeline.means)
-    return samples, tokens, np.array(passes)
+    if timeline.packed:
+        return taken / timeline.means, taken, np.array(passes)
+    return taken, taken * timeline.means, np.array(passes)
 
 
 def phase_reports(recipe: Recipe, run: RecipeRun) -> Iterator[dict[str, Any]]:
@@ -86,11 +91,10 @@ def phase_reports(recipe: Recipe, run: RecipeRun) -> Iterator[dict[str, Any]]:
     samples, tokens, passes = amounts(run)
     numbers = np.array([one.phase for one in run.periods])
     for number in np.unique(numbers).tolist():
-        own, plan = np.flatnonzero(numbers == number), run.timeline.phases[number]
-        start, end = (
-            max(run.first_step, run.periods[own[0]].start * run.microsteps),
-            run.periods[own[-1]].end * run.microsteps,
-        )
+        own = np.flatnonzero(numbers == number)
+        plan = run.timeline.phases[number]
+        start = max(run.first_step, run.periods[own[0]].start * run.microsteps)
+        end = run.periods[own[-1]].end * run.microsteps
         counted = (tokens if recipe.by == "tokens" else samples)[own].sum(0)
         columns = {
             "share": counted / counted.sum(),
@@ -113,12 +117,15 @@ def phase_reports(recipe: Recipe, run: RecipeRun) -> Iterator[dict[str, Any]]:
 
 
 def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
-    """What the cursor says alone, or with a recipe also where it stands in that. See docs/commands.md."""
-    round, origin = taken.round, taken.origin
-    microsteps, counts, sources = round.legs[-1].layout.microsteps, dict(round.counts), dict[str, dict[str, Any]]()
+    """What `streamshard cursor --json` prints: what each source has given, and with a recipe the run's progress."""
+    round = taken.round
+    origin = taken.origin
+    microsteps = round.legs[-1].layout.microsteps
+    counts = dict(round.counts)
     slots = Slots(round, taken.seed) if round.hold else None
     planned = max(1, round.steps * round.legs[0].layout.virtual_ranks)
     done = min(planned, sum(leg.steps * leg.layout.world_size for leg in round.legs))
+    sources: dict[str, dict[str, Any]] = {}
     for one, advanced in zip(origin.sources, taken.advanced, strict=True):
         estimate = counts.get(one.name, 0) * done // planned
         amount = one.given + advanced + (slots.taken(one.name) * round.width if slots else estimate)
@@ -130,11 +137,12 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
     exact = bool(round.hold) or not any(leg.steps for leg in round.legs)
     if recipe is None and any(one.width for one in origin.sources):
         exact = False
+    last_edit = max(origin.step, round.leg_step) if len(round.legs) > 1 else origin.step
     report = {
         "step": _step_of(round),
         "steps": None,
         "phase": None,
-        "last_edit": max(origin.step, round.leg_step * (len(round.legs) > 1)) * microsteps + origin.microsteps,
+        "last_edit": last_edit * microsteps + origin.microsteps,
         "arguments": arguments_of(taken, recipe.source if recipe else None),
         "exact": exact,
         "unchanged": None,
@@ -142,10 +150,11 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
     }
     if recipe:
         planner, position, _ = resume_recipe(recipe, taken, {}, exact=False)
-        run, unchanged = planner.epoch(position), is_unchanged(planner, taken)
-        report.update(
-            steps=run.length(0), phase=run.timeline.phase_at(position.step // microsteps), unchanged=unchanged
-        )
+        run = planner.epoch(position)
+        unchanged = is_unchanged(planner, taken)
+        report["steps"] = run.length(0)
+        report["phase"] = run.timeline.phase_at(position.step // microsteps)
+        report["unchanged"] = unchanged
         left = dict(_left_over(run, position.step)) if unchanged else {}
         for name, consumed in planner.consumed(position).items():
             sources[name] = sources.get(name, {"edits": []}) | consumed | {"left_over": left.get(name)}

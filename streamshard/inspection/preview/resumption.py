@@ -17,8 +17,8 @@ from streamshard.loading.order_arguments import OrderArguments, layout_arguments
 from streamshard.order.cursor import Cursor, Position, encode
 from streamshard.order.epoch import Epoch
 from streamshard.source.source import Source
-from streamshard.storage.ranges import Range
 
+_NOT_BEGUN = "The epoch has not begun, so the cursor holds no ranks or batch size. streamshard plan shows what comes."
 _IN_PYTHON = "Make the Dataset in Python, load the state, and call dataset.ids(step, rank)."
 
 
@@ -32,6 +32,7 @@ class Provenance:
 
 
 def provenance_of(cursor: Cursor, source: Source) -> Provenance:
+    """Compares the data that a cursor was taken on with this dataset."""
     url = source.view.parts[0].store.url
     if len(cursor.shards) > 1:
         reason = f"The cursor was taken with a mix of {len(cursor.shards)} datasets, which one URL cannot rebuild."
@@ -66,16 +67,25 @@ def planner_of(source: Source, arguments: OrderArguments) -> EpochPlanner:
 
 def top_of(epoch: int, planner: EpochPlanner, cursor: Cursor | None) -> Position:
     """The top of an epoch, in the revision that the cursor's run follows if there is one."""
-    return Position(epoch, settings=replace(planner.settings, revision=cursor.settings.revision) if cursor else None)
+    if cursor is None:
+        return Position(epoch)
+    return Position(epoch, settings=replace(planner.settings, revision=cursor.settings.revision))
 
 
-def resume(cursor: Cursor, source: Source, arguments: OrderArguments) -> tuple[EpochPlanner, Position]:
-    """Where a Dataset with these arguments goes on, once it has loaded the cursor."""
-    provenance = provenance_of(cursor, source)
-    if provenance.source is None:
-        raise CursorMismatchError(provenance.note)
-    planner = EpochPlanner(provenance.source if cursor.legs else source, *arguments.resolve(source))
-    return planner, planner.position_of({"cursor": encode(cursor)})
+def open_epoch(
+    source: Source, arguments: OrderArguments, epoch: int, cursor: Cursor | None
+) -> tuple[EpochPlanner, Position]:
+    """Where a Dataset with these arguments starts an epoch: at the cursor if that is in it, and else at the top."""
+    if cursor:
+        provenance = provenance_of(cursor, source)
+        if provenance.source is None:
+            raise CursorMismatchError(provenance.note)
+        planner = planner_of(provenance.source if cursor.legs else source, arguments)
+        position = planner.position_of({"cursor": encode(cursor)})  # This refuses arguments that contradict it.
+        if epoch == cursor.epoch:
+            return planner, position
+    planner = planner_of(source, arguments)
+    return planner, top_of(epoch, planner, cursor)
 
 
 def batches_at(epoch: Epoch, step: int, ranks: Iterable[int]) -> Iterator[Ints]:
@@ -90,6 +100,7 @@ def batches_at(epoch: Epoch, step: int, ranks: Iterable[int]) -> Iterator[Ints]:
 
 
 def chosen_ranks(epoch: Epoch, rank: int | None) -> range:
+    """The given rank, or else all."""
     if rank is None:
         return range(epoch.layout.world_size)
     if rank >= epoch.layout.world_size:
@@ -97,6 +108,39 @@ def chosen_ranks(epoch: Epoch, rank: int | None) -> range:
     return range(rank, rank + 1)
 
 
-def blocks_of(source: Source, ids: Ints) -> list[Range]:
+def cursor_report(cursor: Cursor, source: Source, rank: int | None, most_ranks: int | None) -> dict[str, Any]:
+    """What `streamshard cursor --json` prints: where the run stands, and the blocks of each rank's next batch."""
+    provenance = provenance_of(cursor, source)
+    report: dict[str, Any] = {
+        "epoch": cursor.epoch,
+        "step": cursor.step,
+        "steps": None,
+        "progress": None if cursor.legs else 0.0,
+        "order": cursor.settings.order,
+        "settings": settings_arguments(cursor.settings, source),
+        "legs": [{"steps": leg.steps, **layout_arguments(leg.layout, source)} for leg in cursor.legs],
+        "data": provenance.kind,
+        "notes": [],
+        "ranks": [],
+    }
+    if provenance.note and provenance.kind != "other":  # The note on other data is the command's error.
+        report["notes"].append(provenance.note)
+    if not cursor.legs:
+        report["notes"].append(_NOT_BEGUN)
+    if provenance.source is None or not cursor.legs:
+        return report
+
+    planner, position = open_epoch(source, OrderArguments(**cursor_arguments(cursor, source)), cursor.epoch, cursor)
+    epoch = planner.epoch(position)
+    report["steps"] = epoch.length(0)
+    report["progress"] = cursor.step / epoch.length(0)
+    ranks = chosen_ranks(epoch, rank)[:most_ranks]
+    for one, ids in zip(ranks, batches_at(epoch, position.step, ranks), strict=True):
+        report["ranks"].append({"rank": one, "blocks": _blocks_of(planner.source, ids)})
+    return report
+
+
+def _blocks_of(source: Source, ids: Ints) -> list[dict[str, Any]]:
     """Where these samples lie, in stored order."""
-    return source.view.parts[0].addresses(np.unique(source.catalog.blocks_of(ids)))
+    ranges = source.view.parts[0].addresses(np.unique(source.catalog.blocks_of(ids)))
+    return [{"shard": at.name, "offset": at.start, "bytes": at.end - at.start} for at in ranges]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -246,3 +247,11 @@ def workers_are_alive(iterator: Any) -> bool:
 def stop_workers(iterator: Any) -> None:
     """Ends the workers of a DataLoader's iterator now. torch waits until nothing refers to it, not even a traceback."""
     iterator._shutdown_workers()
+
+
+def start_ray_on_loopback(ray: Any) -> None:
+    """Starts a Ray cluster that only this machine reaches. Once imported, Ray has no public way to do so."""
+    # Without these two, Ray replaces 127.0.0.1 with an address that other machines can reach.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1")

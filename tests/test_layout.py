@@ -28,7 +28,7 @@ def test_every_folder_has_its_place():
 
 @pytest.mark.parametrize("layer", LAYERS[:-2])
 def test_imports_point_down_and_only_the_torch_folders_load_torch(layer):
-    allowed = {*LAYERS[LAYERS.index(layer) :], "arguments", "frameworks", "seeding", "__version__"}
+    allowed = {*LAYERS[LAYERS.index(layer) :], "arguments", "frameworks", "orphans", "seeding", "__version__"}
     for path in (PACKAGE / layer).rglob("*.py"):
         tree = ast.parse(path.read_text())
         own = {name.split(".")[1] for name in imported_by(ast.walk(tree)) if name.startswith("streamshard.")}

@@ -191,15 +191,12 @@ class _FileCheck:
         """Checks a range of the file. One that fails is fetched again, as it may have gone bad on its way."""
         if self.missing:
             return None
-        for attempt in range(self.store.fetches):
-            try:
-                return check(file.read(start, start + size, again=attempt > 0))
-            except CorruptDataError as error:
-                reason = error.reason
-            except NotFoundError:
-                self.missing = True
-                return None
-        self._note(start, reason, samples)
+        try:
+            return self.store.retry_damaged(lambda again: check(file.read(start, start + size, again)))
+        except CorruptDataError as error:
+            self._note(start, error.reason, samples)
+        except NotFoundError:
+            self.missing = True
         return None
 
     def _check_column(self, name: str, is_length: bool, at: shard.ColumnAddress, frame: memoryview) -> pa.Array:

@@ -17,7 +17,6 @@ from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import BatchOptions
 from streamshard.errors import CorruptDataError
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.loading.background import Background
 from streamshard.order.epoch import Epoch, Lane
 from streamshard.order.extents import spread
 from streamshard.order.geometry import LARGE_SAMPLE
@@ -26,6 +25,7 @@ from streamshard.order.recipes.run import RecipeRun
 from streamshard.source.catalog import Catalog
 from streamshard.source.fetch import Held, load
 from streamshard.source.source import Source
+from streamshard.storage.threads import Executor
 
 T = TypeVar("T")
 _Served = tuple[Iterator[T], int, tuple[int, int]]  # The items of one load, their count, and its tokens.
@@ -75,7 +75,8 @@ class Stream(Generic[T]):
         # glibc gives freed memory back to the kernel, for the next batch to fault in again, until it has seen a larger
         # block freed. This one is never touched.
         np.empty(_LARGER_THAN_A_BATCH, np.uint8)
-        self._loaders = Background(_LOADING_THREADS)
+        self._loaders = Executor(_LOADING_THREADS, "lane")
+        self._loaders.close_at_exit()
         self.left = len(steps)
 
         def load_next(loads: Iterator[LoadedSteps]) -> _Served[T] | None:

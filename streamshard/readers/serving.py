@@ -23,6 +23,7 @@ from streamshard.batching.loaded_steps import with_own_samples
 from streamshard.batching.spares import spares
 from streamshard.errors import StreamshardError
 from streamshard.loading.stream import Stream, Tally
+from streamshard.orphans import follow_parent
 from streamshard.readers.job import Job
 from streamshard.readers.memory_file import MemoryFile, Slot
 from streamshard.readers.messages import Delivery, News, PassRequest
@@ -41,6 +42,7 @@ def main(control_descriptor: int, parent: int) -> NoReturn:
     with contextlib.suppress(OSError):
         # A thread of this class that wakes up never pushes the training loop off its core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    follow_parent(parent)
     control = Connection(control_descriptor)
     with contextlib.suppress(EOFError, ConnectionError):
         file_arguments, settings = control.recv()
@@ -49,7 +51,7 @@ def main(control_descriptor: int, parent: int) -> NoReturn:
         reporter = _Reporter(job)
         spares.keeps = True
         job.import_ahead()
-        while os.getppid() == parent:
+        while True:
             if control.poll(1):
                 sender = _Sender(job, file, reporter, Connection(reduction.recv_handle(control)))
                 threading.Thread(target=sender.run, name=_SENDER, daemon=True).start()

@@ -91,11 +91,16 @@ def _fetch(
 
     def settle(position: int, data: memoryview | None) -> T:
         place = ranges[position]
-        for tries in range(store.fetches):
-            try:
-                return use(position, data or memoryview(store.read_range(*place, again=tries > 0)))
-            except CorruptDataError as error:
-                reason, data = error.reason, None
+
+        def read(again: bool) -> T:
+            if data and not again:
+                return use(position, data)
+            return use(position, memoryview(store.read_range(*place, again=again)))
+
+        try:
+            return store.retry_damaged(read)
+        except CorruptDataError as error:
+            reason = error.reason
         advice = "Restore the shard from a copy, or convert again."
         failure = CorruptDataError(f"{reason}. {advice}", shard=store.url_of(place.name), offset=place.start)
         if damaged is None:

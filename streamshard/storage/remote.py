@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
@@ -11,11 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from streamshard.storage import chained_urls, retry
-from streamshard.storage.attempts import InlineAttempt
 from streamshard.storage.backends import connect, settings
 from streamshard.storage.backends.base import Backend
 from streamshard.storage.failures import Failure, classify, describe, explain
 from streamshard.storage.redaction import scrubbed, shown
+from streamshard.storage.refusals import Refusal
 from streamshard.storage.responses import Fetched
 
 T = TypeVar("T")
@@ -67,21 +66,21 @@ class Remote:
 
     def fetch(self, name: str, start: int, end: int | None, count: Callable[[str], None] = lambda _: None) -> Fetched:
         """Reads a range, or with no `end` the whole file."""
-        (backend, root), started = self._open(), time.monotonic()
+        backend, root = self._open()
         path = backend.path(root, name)
-        if backend.local:
-            # The policy costs as much as reading a cached block, so it waits for a first failure.
-            with contextlib.suppress(OSError):
-                found: Fetched = backend.fetch(path, start, end, backend.files())
-                count("requests")
-                return found
+        started = time.monotonic()
         patience = min(max(_LEAST_PATIENCE, _STRAGGLER * self._usual), self.deadline / 4)
-        if begun := None if end is None else backend.fetch_inline(path, start, end):
+        fetched = failed = None
+        if end is not None:
+            try:
+                # The policy costs as much as reading a cached block, so it waits for a first failure.
+                fetched = backend.fetch_inline(path, start, end, patience)
+            except (Refusal, ConnectionError) as error:
+                failed = retry.FailedTry(started, error.with_traceback(None))
+        if fetched or failed:
             count("requests")
-        if begun and begun.step() and not begun.error:  # Most ranges need no more, and are spared the policy's cost.
-            fetched: Fetched = begun.result
-        else:
-            fetched = self._run(functools.partial(backend.fetch, path, start, end), name, patience, count, begun=begun)
+        if fetched is None:
+            fetched = self._run(functools.partial(backend.fetch, path, start, end), name, patience, count, 0, failed)
         # An outage must not pass for the usual duration.
         self._usual += (min(time.monotonic() - started, patience / 2) - self._usual) / 8
         return fetched
@@ -101,7 +100,7 @@ class Remote:
             patience = math.inf
         elif writes is None and not self.backend.shows_progress:
             credit = retry.LONGEST_WAIT * self.deadline  # It may be a long listing.
-        result: T = self._run(lambda files: work(files, path), name, patience, count, credit)
+        result: T = self._run(functools.partial(self.backend.call, work, path), name, patience, count, credit)
         return result
 
     def _run(
@@ -111,10 +110,10 @@ class Remote:
         patience: float,
         count: Callable[[str], None],
         credit: float = 0,
-        begun: InlineAttempt | None = None,
+        failed: retry.FailedTry | None = None,
     ) -> Any:
         call = retry.Call(work, self.url_of(name), patience, self.deadline, count, self.scrub, credit)
-        return retry.run(call, self.backend, begun)
+        return retry.run(call, self.backend, failed)
 
     def _open(self) -> tuple[Backend, str]:
         if self._opened is None or self._opened[0] != os.getpid():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ class Receiver:
         self._head = b""
         self._parts: list[bytes] = []
         self._noted = self._position
+        self.moved = time.monotonic()  # When the body last made progress.
 
     def add(self, part: bytes) -> bool:
         """Takes the next part of the body, and returns whether more is needed."""
@@ -60,6 +62,7 @@ class Receiver:
         self._position += len(part)
         if self._position - self._noted >= PROGRESS_BYTES:
             self._noted = self._position
+            self.moved = time.monotonic()
             attempts.note_progress()
         return bool(part) and (end is None or self._position <= end)
 

@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import logging
 import math
 import os
-import queue
 import random
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
 from streamshard.arguments import is_real
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.storage.attempts import STEP, Attempt, BackgroundAttempt, Declined, InlineAttempt
+from streamshard.storage.attempts import Attempt
 from streamshard.storage.backends.base import Backend
 from streamshard.storage.failures import LIMIT_ADVICE, Failure, classify, describe, explain
 from streamshard.storage.refusals import refusal_in
+from streamshard.storage.threads import check_cancelled
 
 DEFAULT_DEADLINE = 120.0
 LONGEST_WAIT = 10  # Times the deadline, for a wait that is no sign of a fault.
 _FREE_WAITS = 3  # So many of the waits that a server asks for do not count towards the deadline.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _QUIET_SECONDS = 10
+_POLL_SECONDS = 0.05  # Between two looks at whether the call is cancelled.
 _EXPIRED_TRIES = 5  # With credentials that were given as values, which nothing can renew.
 _jitter = random.SystemRandom()  # Leaves the trainer's random state alone, and differs between forked workers.
-
-# Set by a reader that works ahead of need, so that it can call off its requests.
-cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancelled", default=None)
-# Set for requests that are of use only together.
-sibling_failed: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("sibling_failed", default=None)
 
 
 def parse_deadline(seconds: Any) -> float:
@@ -46,12 +40,6 @@ def parse_deadline(seconds: Any) -> float:
         name = "retry_deadline (or STREAMSHARD_RETRY_DEADLINE)"
         raise SettingsError(f"{name} must be a positive number of seconds, not {seconds!r}.")
     return float(seconds)
-
-
-def check_cancelled() -> None:
-    for event in (cancelled.get(), sibling_failed.get()):
-        if event and event.is_set():
-            raise CancelledError
 
 
 @dataclass(frozen=True)
@@ -67,34 +55,45 @@ class Call:
     credit: float = 0  # Seconds for which an attempt counts as moving, though it cannot show it.
 
 
-def run(call: Call, backend: Backend, begun: InlineAttempt | None = None) -> Any:
+@dataclass(frozen=True)
+class FailedTry:
+    """A first try that the caller has made itself. It counts towards the tries and the deadline."""
+
+    started: float
+    error: Exception
+
+
+def run(call: Call, backend: Backend, failed: FailedTry | None = None) -> Any:
     """The result of the first attempt that succeeds. A backend's exception is never chained: it may hold secrets."""
-    retrying = _Retrying(call, backend, begun)
+    retrying = _Retrying(call, backend)
     try:
-        return retrying.finish()
+        return retrying.finish(failed)
     finally:
         for attempt in retrying.running:
             attempt.drop()
 
 
 class _Retrying:
-    """The attempts at one call, two at most at once. The older is kept, as it may only be slow; the younger is not."""
+    """The attempts at one call. A slow one is hedged: the first attempt is kept, and the backup is replaced."""
 
     warned = -math.inf
 
-    def __init__(self, call: Call, backend: Backend, begun: InlineAttempt | None) -> None:
-        self.call, self.backend = call, backend
+    def __init__(self, call: Call, backend: Backend) -> None:
+        self.call = call
+        self.backend = backend
         self.running: list[Attempt] = []
-        # Python 3.10's SimpleQueue can wait for ever when the timeout is tiny.
-        self.ended: queue.Queue[Attempt] = queue.Queue()
         self.failures: list[Failure] = []
         self.free_waits: list[float] = []
-        self.tries, self.patience, self.detail = 0, call.patience, "no complete answer"
+        self.tries = 0
+        self.patience = call.patience
+        self.detail = "no complete answer"
         self.started = self.not_before = time.monotonic()
-        if begun:
-            self.running, self.tries, self.started = [begun], 1, begun.started
 
-    def finish(self) -> Any:
+    def finish(self, failed: FailedTry | None) -> Any:
+        if failed:
+            self.started = failed.started
+            self.tries = 1
+            self._failed(*self._examine(failed.error), files=None)
         while True:
             check_cancelled()
             wait = self._until_due()
@@ -106,20 +105,21 @@ class _Retrying:
                     if self.backend.direct:
                         return self.call.work(files)
                     self._start(files)
-                elif attempt := self._next_ended(min(wait, STEP)):
-                    if attempt.error is None:
-                        return attempt.result
+                elif attempt := self._next_ended(min(wait, _POLL_SECONDS)):
                     files = attempt.files
-                    raise attempt.error
+                    return attempt.future.result()
                 continue
-            except Declined:
-                continue
-            except (StreamshardError, MemoryError, CancelledError):
+            except (StreamshardError, MemoryError, futures.CancelledError):
                 raise
             except Exception as error:  # Each backend has exceptions of its own.
-                failure, self.detail = classify(error, self.backend.local), describe(error)
-                asked = refusal.wait if (refusal := refusal_in(error)) else 0
-            self._failed(failure, files, asked)
+                failure, asked = self._examine(error)
+            self._failed(failure, asked, files)  # Out here, what it raises has no context.
+
+    def _examine(self, error: Exception) -> tuple[Failure, float]:
+        """Keeps the error's words. Gives its kind, and the seconds that the server has asked us to wait."""
+        self.detail = describe(error)
+        refusal = refusal_in(error)
+        return classify(error, self.backend.local), refusal.wait if refusal else 0
 
     def _until_due(self) -> float:
         """Seconds until the next attempt. Raises at the deadline, unless a transfer is still moving."""
@@ -128,7 +128,7 @@ class _Retrying:
             return 0
         if self._is_too_late(now):
             if any(now - attempt.moved < min(10, deadline) for attempt in self.running):
-                return STEP
+                return _POLL_SECONDS
             for refusal in filter(None, (attempt.refusal for attempt in self.running)):
                 self.failures.append(classify(refusal, local=False))
                 self.detail = describe(refusal)
@@ -139,7 +139,7 @@ class _Retrying:
 
     def _is_too_late(self, moment: float) -> bool:
         deadline = self.call.deadline
-        return moment - self.started - sum(self.free_waits) > deadline - min(2 * STEP, deadline / 10)
+        return moment - self.started - sum(self.free_waits) > deadline - min(2 * _POLL_SECONDS, deadline / 10)
 
     def _give_up(self) -> StreamshardError:
         last = self.failures[-1] if self.failures else None
@@ -170,21 +170,20 @@ class _Retrying:
         if len(self.running) > 1:
             self.running.pop().drop()
             self.patience *= 2
-        call = self.call
-        self.running.append(BackgroundAttempt(call.work, files, self.ended, call.credit, LONGEST_WAIT * call.deadline))
+        self.running.append(Attempt(self.call.work, files, self.call.credit, LONGEST_WAIT * self.call.deadline))
 
     def _next_ended(self, seconds: float) -> Attempt | None:
-        if self.running and isinstance(first := self.running[0], InlineAttempt):
-            if first.step():
-                return self.running.pop(0)
-            seconds = 0
-        with contextlib.suppress(queue.Empty):
-            if (attempt := self.ended.get(timeout=seconds)) in self.running:
+        """Takes out an attempt that ends within this time, if one does."""
+        if not self.running:
+            time.sleep(seconds)
+        futures.wait([attempt.future for attempt in self.running], seconds, futures.FIRST_COMPLETED)
+        for attempt in self.running:
+            if attempt.future.done():
                 self.running.remove(attempt)
                 return attempt
         return None
 
-    def _failed(self, failure: Failure, files: Any, asked: float) -> None:
+    def _failed(self, failure: Failure, asked: float, files: Any) -> None:
         """Raises, or sets the time of the next attempt. `asked` is the wait that the server has asked for."""
         self.failures.append(failure)
         times, renewable = self.failures.count(failure), self.backend.renewable

@@ -26,6 +26,7 @@ Url = str | os.PathLike[str]
 COUNTERS = ("requests", "bytes_fetched", "retries", "cache_hits", "cache_misses", "damaged_blocks")
 _COPY_BYTES = 8 << 20
 _MOST_THREADS = 1024
+_LOCAL_READS, _REMOTE_READS = 2, 6  # Of bytes that fail their check, before they count as damaged.
 
 
 class Store:
@@ -51,7 +52,6 @@ class Store:
         self.counters = dict.fromkeys(COUNTERS, 0)
         self._copies: Copies | None = None
         self.local = self.remote.backend.local
-        self.fetches = 2 if self.local else 6  # Of bytes that fail their check, before they count as damaged.
         if self.local:
             self.remote.url = self.remote.path()  # Stays right if the working directory changes.
         if (folder := self.remote.cache_folder) == chained_urls.TEMPORARY:
@@ -87,13 +87,23 @@ class Store:
     def read(self, name: str) -> bytes:
         return bytes(self._fetch(name, 0, None))
 
-    def read_checked(self, name: str, decode: Callable[[bytes], T]) -> T:
-        """Fetches the file again while `decode` finds it damaged, since that may have happened on the way."""
-        for _ in range(self.fetches - 1):
+    def retry_damaged(self, read: Callable[[bool], T]) -> T:
+        """Calls `read(again)` a few times while it raises `CorruptDataError`, as bytes can be spoiled on their way."""
+        reads = _LOCAL_READS if self.local else _REMOTE_READS
+        for number in range(reads - 1):
             with contextlib.suppress(CorruptDataError):
-                return decode(self.read(name))
-            self.count("retries")
-        return decode(self.read(name))
+                return read(number > 0)
+        return read(True)
+
+    def read_checked(self, name: str, decode: Callable[[bytes], T]) -> T:
+        """Reads a whole file and decodes it. It is read again while `decode` finds it damaged."""
+
+        def read(again: bool) -> T:
+            if again:
+                self.count("retries")
+            return decode(self.read(name))
+
+        return self.retry_damaged(read)
 
     def read_range(self, name: str, start: int, end: int, again: bool = False) -> bytes | memoryview:
         """Reads exactly these bytes of a file. `again` says that those from the last time were damaged."""

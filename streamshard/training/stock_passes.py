@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 from streamshard.errors import CursorMismatchError, StreamshardError
 from streamshard.frameworks import WORKERS_KEEP_THEIR_LAYOUT
 from streamshard.order.cursor import Position
-from streamshard.training.orphans import follow_parent
+from streamshard.orphans import follow_parent
 from streamshard.training.progress import Progress
 from streamshard.training.shared_start import Mark, SharedStart, Stage
 

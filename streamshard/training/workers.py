@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from streamshard import frameworks
 from streamshard.batching.loaded_steps import LoadedSteps, with_own_samples
 from streamshard.errors import StreamshardError
+from streamshard.orphans import follow_parent
 from streamshard.readers.memory_file import MemoryFile
 from streamshard.readers.parcels import Parcel, Reducers, pack
 from streamshard.training.batch_maker import BatchMaker
 from streamshard.training.devices import pinned
-from streamshard.training.orphans import follow_parent
 from streamshard.training.tensor_pickling import tensor_reducers
 
 _Task = tuple[Any, int]  # A parcel with one step's item, and the key that seeds its transforms.

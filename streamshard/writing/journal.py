@@ -18,7 +18,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamshard._proto import format_pb2, journal_pb2
-from streamshard.errors import NotFoundError, SettingsError, StorageError
+from streamshard.errors import CorruptDataError, NotFoundError, SettingsError, StorageError
 from streamshard.format import manifest, shard, summary
 from streamshard.format.checksums import passes_checksum, with_checksum
 from streamshard.storage.local import meant_as
@@ -186,14 +186,10 @@ class Journal:
         store.remove([_announcement(conversion)])
 
     def _unsealed(self, name: str) -> bytes | None:
-        for _ in range(self._store.fetches):
-            try:
-                data = self._store.read(name)
-            except NotFoundError:
-                return None
-            if len(data) > 4 and passes_checksum(data):
-                return data[:-4]
-        return None
+        try:
+            return self._store.read_checked(name, _unseal)
+        except (NotFoundError, CorruptDataError):
+            return None
 
     def _read(self, name: str) -> Segment | None:
         if (body := self._unsealed(name)) is None:
@@ -203,6 +199,12 @@ class Journal:
         types = summary.from_message(message.types)
         length = message.length or None
         return Segment(written, types, tuple(message.fields), message.skipped, message.last, length, message.spelling)
+
+
+def _unseal(data: bytes) -> bytes:
+    if len(data) <= 4 or not passes_checksum(data):
+        raise CorruptDataError("the record does not match its checksum")
+    return data[:-4]
 
 
 def _announcement(conversion: str) -> str:

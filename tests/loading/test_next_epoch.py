@@ -20,7 +20,7 @@ def make(url, workers=0, **options):
 
 
 def reading_threads():
-    return {thread for thread in threading.enumerate() if thread.name == "streamshard-lane"}
+    return {thread for thread in threading.enumerate() if thread.name == "streamshard-executor-lane"}
 
 
 def slow_pass(loader, stop=None):

@@ -39,12 +39,10 @@ def test_one_file_of_the_core_reads_the_call_stack():
 def test_one_file_of_the_core_uses_private_names_of_other_libraries():
     defined = re.findall(r"(?:def |class |self\.|^ *)(_\w+)", "\n".join(CORE.values()), re.MULTILINE)
     allowed = {*defined, "_proto", "_exit", "_fields", "_replace", "_asdict"}  # os and namedtuple document the last.
-    # An attribute, a part of a module's path, an imported name, or a name given to getattr and its kin.
-    used = re.compile(r'(?:(?<=[\w)\]])\.|import (?:\w+, )*|attr\([\w.]+, ")(_[a-zA-Z]\w*)')
+    # An attribute, a part of a module's path, an imported name, a name given to getattr and its kin, or a keyword.
+    used = re.compile(r'(?:(?<=[\w)\]])\.|import (?:\w+, )*|attr\([\w.]+, "|[(,] ?(?=\w+=))(_[a-zA-Z]\w*)')
     foreign = {name: found for name, text in CORE.items() if (found := set(used.findall(text)) - allowed)}
-    # The adapters of storage libraries and of Ray are each that library's own file.
-    adapters = {"storage/backends/private_names.py", "writing/engines/ray.py"}
-    assert foreign.keys() - adapters == {HOME}, foreign
+    assert foreign.keys() == {HOME}, foreign
 
 
 def test_the_iterator_of_a_dataloader_has_the_private_names_that_are_used():

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import urllib.request
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
@@ -18,6 +19,8 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from streamshard.storage import attempts, chained_urls, local_ranges
 from streamshard.storage.responses import Fetched
+
+T = TypeVar("T")
 
 
 class Backend:
@@ -64,9 +67,19 @@ class Backend:
             data = files.cat_file(path, start=start, end=end)
         return Fetched(data[start:end], range_ignored=True) if len(data) > end - start else Fetched(data)
 
-    def fetch_inline(self, path: str, start: int, end: int) -> attempts.InlineAttempt | None:
-        """A cheaper way to make the first try at a range, if there is one now."""
+    def fetch_inline(self, path: str, start: int, end: int, patience: float) -> Fetched | None:
+        """Makes a cheap first try at a range on this thread, or gives None to leave that to the retry policy.
+
+        A try that is worth repeating raises `Refusal` or `ConnectionError`.
+        """
+        if self.local:
+            with contextlib.suppress(OSError):
+                return Fetched(local_ranges.read_range(path, start, end))
         return None
+
+    def call(self, work: Callable[[Any, str], T], path: str, files: Any) -> T:
+        """Makes one attempt at any request other than a read."""
+        return work(files, path)
 
 
 class Chain(Backend):

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamshard.storage import attempts
-from streamshard.storage.backends import private_names
 from streamshard.storage.backends.base import Backend, behind_proxy
 from streamshard.storage.refusals import Refusal
 from streamshard.storage.responses import Fetched, is_encoded
@@ -28,17 +27,21 @@ class Gcs(Backend):
 
         super().__init__(url, {**options, "skip_instance_cache": True})
         files, listener = self._files, aiohttp.TraceConfig()
+        listener.on_request_start.append(self._starting)
         listener.on_request_end.append(self._answered)
         listener.on_request_exception.append(self._failed)
         listeners = [*files.session_kwargs.get("trace_configs", ()), listener]
         files.session_kwargs = {"trust_env": behind_proxy(), **files.session_kwargs, "trace_configs": listeners}
-        private_names.wrap_gcs_calls(files, attempts.watched)
 
     def fetch(self, path: str, start: int, end: int | None, files: Any) -> Any:
         try:
             return super().fetch(path, start, end, files)
         except _CompressedRange:
             return Fetched(files.cat_file(path)[start:end], range_ignored=True)
+
+    @staticmethod
+    async def _starting(session: Any, context: Any, request: Any) -> None:
+        attempts.note_request()
 
     @staticmethod
     async def _answered(session: Any, context: Any, request: Any) -> None:

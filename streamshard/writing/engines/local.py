@@ -10,14 +10,13 @@ import pickle
 import signal
 import stat
 import sys
-import threading
-import time
 from collections.abc import Generator, Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
+from streamshard.orphans import follow_parent
 from streamshard.writing.engines import Work
 
 _MOST_ON_WINDOWS = 61  # It cannot wait for more pipes at once.
@@ -116,7 +115,7 @@ def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
 
 def _serve(work: Work, setup: Any, pipe: Any, parent: int, crowded: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers.
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    follow_parent(parent)
     if _forks():
         _reopen_files()
     # Where the variable is set, the library keeps using a thread pool that the fork has left without threads.
@@ -147,11 +146,3 @@ def _reopen_files() -> None:
                 os.lseek(own, position, os.SEEK_SET)
                 os.dup2(own, number, os.get_inheritable(number))
                 os.close(own)
-
-
-def _end_with(parent: int) -> None:
-    """Ends this worker once its parent is gone, even if killed. On Windows, an orphan keeps the id of its parent."""
-    process = multiprocessing.parent_process()
-    while os.getppid() == parent and process and process.is_alive():
-        time.sleep(0.05)
-    os._exit(1)

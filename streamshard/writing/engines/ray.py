@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from streamshard.errors import StreamshardError
+from streamshard.frameworks import start_ray_on_loopback
 from streamshard.writing.engines import Work
 
 _ATTEMPTS = 5
@@ -57,7 +58,4 @@ def _connect() -> None:
     except ConnectionError as error:
         if address:
             raise StreamshardError(f"There is no Ray cluster at RAY_ADDRESS={address}: {error}") from None
-    # Without this, Ray replaces 127.0.0.1 with an address that other machines can reach.
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1")
+    start_ray_on_loopback(ray)

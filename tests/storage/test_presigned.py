@@ -54,12 +54,12 @@ class Handler(BaseHTTPRequestHandler):
             status, headers, body = 400, {}, b"<Error><Code>ExpiredToken</Code></Error>"
         if manner == "no presigning" and is_presigned(self.path):
             status, headers, body = 403, {}, b"<Error><Code>AccessDenied</Code></Error>"
-        if manner == "bad header":
-            headers["no name"] = ""
         if manner == "chunked":
             headers["Transfer-Encoding"], body = "chunked", b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
         else:
             headers["Content-Length"] = len(body)
+        if manner == "bad header":
+            headers["no name"] = ""
         if manner == "stall":
             return self.rfile.read()
         time.sleep(0.4 if manner == "slow" else 0)

@@ -33,7 +33,7 @@ class Remainder(Tape):
 
     def __init__(self, plan: Plan, steps: int) -> None:
         self._plan = plan
-        self._taken = plan.layout.plan_steps_taken(steps)
+        self._taken = plan.layout.plan_steps_taken(steps, np.arange(plan.layout.virtual_ranks))
         self._unseen: dict[int, Ints] = {}
         self._leftovers = [one for one in self._find_leftovers(steps // plan.layout.microsteps) if one.size]
         self._starts = offsets_of(np.array([one.size for one in self._leftovers], np.int64))

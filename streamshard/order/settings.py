@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # `streamshard --help` imports this module, and should not wait for numpy.
+    import numpy as np
+    from numpy.typing import NDArray
 
 TAILS = ("even", "drop", "uneven")
 STEP_LENGTHS = ("mixed", "alike")
@@ -16,7 +17,7 @@ NEWEST_ORDER = 2
 NEWEST_REVISION = 1
 LENGTH = "_length"
 SOURCE = "_source"
-_Numbers = TypeVar("_Numbers", int, NDArray[np.int64])
+_Numbers = TypeVar("_Numbers", int, "NDArray[np.int64]")
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,10 @@ class Layout:
         microstep = virtual_rank % self.microsteps
         return plan_step * self.microsteps + microstep, rank
 
-    def plan_steps_taken(self, steps: int) -> NDArray[np.int64]:
-        """How many steps of the plan each virtual rank has taken, once the real ranks have taken these."""
+    def plan_steps_taken(self, steps: int, virtual_rank: _Numbers) -> _Numbers:
+        """How many steps of the plan a virtual rank has taken, once the real ranks have taken these."""
         whole, microsteps = divmod(steps, self.microsteps)
-        is_ahead = np.arange(self.virtual_ranks) % self.microsteps < microsteps
-        return np.asarray(whole + is_ahead)
+        return whole + (virtual_rank % self.microsteps < microsteps)
 
     @property
     def budget(self) -> Budget | None:

@@ -105,7 +105,7 @@ class Slots:
         taken = self.by_rank(name, first, min(end, self.before(name, steps)))
         if not microsteps:
             return taken
-        ahead = self.layout.plan_steps_taken(self.round.legs[0].steps) > steps
+        ahead = self.layout.plan_steps_taken(self.round.legs[0].steps, np.arange(self.layout.virtual_ranks)) > steps
         return np.where(ahead, self.by_rank(name, first, min(end, self.before(name, steps + 1))), taken)
 
     def taken(self, name: str) -> int:

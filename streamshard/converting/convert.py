@@ -30,13 +30,13 @@ from streamshard.writing.arguments import (
     mode_of,
     one_name,
     optional_switch,
+    path_columns,
     share_to_skip,
     store_at,
 )
 from streamshard.writing.conversion import Conversion, carry_out
 from streamshard.writing.encoders import IdsDiffer
 from streamshard.writing.fields_seen import watched
-from streamshard.writing.path_columns import path_columns
 from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_fields
 from streamshard.writing.segments import Setup
 from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 
 from streamshard.batching.fields import describe_fields
-from streamshard.batching.options import Padding, check_batching
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Path, find, type_at
@@ -40,11 +39,17 @@ def check_new(dataset: Manifest, names: Collection[str]) -> None:
 def check_beside(dataset: Manifest, added: Summary) -> None:
     """Refuses a name such as `x_valid` beside a field `x` with nulls, whichever of the two is new."""
     new = describe_fields(added, 0)
-    for old in describe_fields(dataset.summary, 0):
-        try:
-            check_batching([*new, old], Padding(0), (), True)
-        except SettingsError as error:
-            raise InputError(f"{str(error).rpartition('. ')[0]}. Give the new field another name.") from None
+    new_names = {field.name for field in new}
+    fields = [*new, *describe_fields(dataset.summary, 0)]
+    every_name = {field.name for field in fields}
+    for field in fields:
+        if field.dtype is None:
+            continue
+        for key in (field.name + suffix for suffix in field.suffixes):
+            if key in every_name and (key in new_names or field.name in new_names):
+                raise InputError(
+                    f'Batches need the key "{key}", which is also a field. Give the new field another name.'
+                )
 
 
 def check_index(dataset: Manifest, added: pa.DataType, index: Sequence[str]) -> None:

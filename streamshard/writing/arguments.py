@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from streamshard.arguments import is_real, switch
@@ -12,7 +12,10 @@ from streamshard.errors import SettingsError
 from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import Indexing
 from streamshard.inputs.files import options_for
-from streamshard.storage.store import Store
+from streamshard.inputs.files.named import checked_root
+from streamshard.inputs.listed.columns import PathColumns
+from streamshard.inputs.listed.times import Times
+from streamshard.storage.store import Store, Url
 
 
 def several(value: Any) -> list[Any]:
@@ -116,3 +119,28 @@ def asked_indexing(length: object, length_scale: Any, index: object) -> Indexing
     return Indexing(
         names[0] if names else None, length_scale, tuple(dict.fromkeys(field_names(index, "index"))), names[1:]
     )
+
+
+def path_columns(
+    file: str | Sequence[str],
+    root: Url | None,
+    offset: str | None,
+    duration: str | None,
+    storage_options: Mapping[str, Any] | None,
+    suffix: str | None = None,
+) -> PathColumns | None:
+    """What the keywords say that make the input a table of paths, or None if it is not one."""
+    files = tuple(dict.fromkeys(field_names(file, "file")))
+    offset = one_name(offset, "offset")
+    duration = one_name(duration, "duration")
+    if suffix is not None and not isinstance(suffix, str):
+        raise SettingsError(f"suffix takes the end of a file's name, such as .wav, not {suffix!r:.80}.")
+    if files:
+        root = None if root is None else checked_root(location(root, "root"))
+        times = Times(None, duration, has_no_offset=True) if offset == "none" else Times(offset, duration)
+        return PathColumns(files, root, suffix or "", times, storage_options)
+    if (root, offset, duration, suffix) != (None, None, None, None):
+        raise SettingsError(
+            "--root, --suffix, --offset and --duration need the field that holds the paths. Add --file FIELD."
+        )
+    return None

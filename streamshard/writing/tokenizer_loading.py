@@ -158,10 +158,11 @@ def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[st
 
 
 def _from_hub(name: str, file: str) -> bytes:
-    import huggingface_hub
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        path = huggingface_hub.hf_hub_download(name, file)
-    except huggingface_hub.errors.EntryNotFoundError as error:
+        path = hf_hub_download(name, file)
+    except EntryNotFoundError as error:
         raise FileNotFoundError(str(error)) from error
     return pathlib.Path(path).read_bytes()

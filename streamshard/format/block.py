@@ -104,7 +104,8 @@ class OpenBlock:
 
     def rows(self, names: Collection[str] | None = None) -> pa.Array:
         """The samples as a struct array, with those of the named top-level fields that the block has, or with all."""
-        start, positions = self.header.start, self.schema.positions
+        start = self.header.start
+        positions = self.schema.positions
         try:
             if (batch := self._batch) is None:
                 schema = _arrow_schema(self.raw[:start].tobytes())
@@ -123,19 +124,26 @@ class OpenBlock:
 
         It is None for any other field, and for one with nulls or anything else unusual, which is left to `rows`.
         """
-        schema, (_, rows, values, nulls, places, sizes) = self.schema, self.header
-        code, item, node = schema.codes.item(position), schema.item_codes.item(position), schema.nodes.item(position)
-        ends, data = schema.buffers.item(position) + 1, schema.buffers.item(position + 1) - 1
+        schema = self.schema
+        (_, rows, values, nulls, places, sizes) = self.header
+        code = schema.codes.item(position)
+        item = schema.item_codes.item(position)
+        node = schema.nodes.item(position)
+        ends = schema.buffers.item(position) + 1
+        data = schema.buffers.item(position + 1) - 1
         if code == BYTES:
-            dtype, total = NUMBERS[0], sizes.item(data)
+            dtype = NUMBERS[0]
+            total = sizes.item(data)
         elif code == LIST and item < len(NUMBERS) - 1 and not nulls.item(node + 1):
-            dtype, total = NUMBERS[item], values.item(node + 1)
+            dtype = NUMBERS[item]
+            total = values.item(node + 1)
         else:
             return None
         if nulls.item(node) or values.item(node) != rows or sizes.item(ends) < 4 * rows + 4:
             return None
         offsets = np.ndarray((rows + 1,), "<i4", self.raw, places.item(ends)).astype(np.int64)
-        lengths, end = offsets[1:] - offsets[:-1], offsets.item(rows)
+        lengths = offsets[1:] - offsets[:-1]
+        end = offsets.item(rows)
         if offsets.item(0) or not 0 < end <= total <= sizes.item(data) // dtype.itemsize or lengths.min() < 0:
             return None
         return offsets, lengths, np.ndarray((end,), dtype, self.raw, places.item(data))

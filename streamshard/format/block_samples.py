@@ -1,4 +1,4 @@
-"""The samples of one block, side by side from the groups that were fetched."""
+"""The samples of one block, side by side from the field groups that were fetched."""
 
 from __future__ import annotations
 

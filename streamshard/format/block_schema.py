@@ -21,7 +21,11 @@ NUMBERS = tuple(map(np.dtype, ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "
 BYTES, LIST, OTHER = range(len(NUMBERS), len(NUMBERS) + 3)
 
 # Arrow's numbers for its types, and how many buffers each has. The format uses no others.
-_INT, _FLOAT, _BINARY, _BOOL, _LIST = 2, 3, 4, 6, 12
+_INT = 2
+_FLOAT = 3
+_BINARY = 4
+_BOOL = 6
+_LIST = 12
 _BUFFERS = np.full(256, -1)
 _BUFFERS[[1, 13]] = 0, 1
 _BUFFERS[[_INT, _FLOAT, _BOOL, 7, 8, 9, 10, 11, _LIST, 17, 18]] = 2
@@ -115,7 +119,8 @@ class _Tables:
         codes = _CODES[kinds, size + ((signed > 0) & (kinds == _INT))]
         codes[self.i32[self.follow(notes)] != 0] = OTHER  # Metadata can name an extension type.
         counts, inner = self.items(children)
-        item_codes, nodes = np.full_like(codes, OTHER), np.ones_like(codes)
+        item_codes = np.full_like(codes, OTHER)
+        nodes = np.ones_like(codes)
         if len(inner):
             _, inner_codes, _, inner_nodes, inner_buffers = self.describe(inner, depth + 1)
             bounds = offsets_of(counts)

@@ -39,8 +39,10 @@ def cut(array: pa.Array, path: Path, most: int) -> pa.Array:
 
 def _cut_tensors(array: pa.Array, most: int) -> pa.Array:
     shapes, values = array.flatten()
-    (ranks, sizes), counts = split_list(shapes), split_list(values)[0]
-    sizes, rows = sizes.to_numpy().copy(), np.flatnonzero(ranks)
+    (ranks, sizes) = split_list(shapes)
+    counts = split_list(values)[0]
+    sizes = sizes.to_numpy().copy()
+    rows = np.flatnonzero(ranks)
     firsts = offsets_of(ranks)[rows]
     lengths = sizes[firsts].astype(np.int64)
     sizes[firsts] = kept = np.minimum(lengths, most)

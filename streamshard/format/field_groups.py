@@ -12,12 +12,12 @@ from streamshard.format import block, shard
 from streamshard.format.nested import children_of, join_struct
 from streamshard.format.summary import Summary
 
-MOST = 1024  # Groups in a dataset.
+MOST = 1024  # Field groups in a dataset.
 
 
 @dataclass(frozen=True)
 class FieldGroup:
-    """The top-level `fields` whose values are in its blocks, and the fields of any group that its `index` holds.
+    """The top-level `fields` whose values are in its blocks, and the fields, of any file, that its `index` holds.
 
     One that was `added` after converting is outside the fingerprint, and outside the sizes that decide the order.
     """
@@ -28,7 +28,7 @@ class FieldGroup:
 
 
 def fields_of(kind: pa.DataType, groups: Sequence[FieldGroup]) -> list[tuple[str, ...]]:
-    """The fields of the first group, which has all that no other names, and then those of each further group."""
+    """The fields of each field group. The first has all that no other names."""
     elsewhere = {name for group in groups for name in group.fields}
     return [tuple(field.name for field in kind if field.name not in elsewhere), *(group.fields for group in groups)]
 
@@ -39,7 +39,7 @@ def rows_of(rows: pa.Array, fields: Collection[str]) -> pa.Array:
 
 
 def side_by_side(pieces: Sequence[pa.Array]) -> pa.Array:
-    """The same samples' blocks from several groups, as one."""
+    """The same samples' blocks from several field groups, as one."""
     fields = [field for piece in pieces for field in piece.type]
     children = [piece.field(n) for piece in pieces for n in range(piece.type.num_fields)]
     return pa.StructArray.from_arrays(children, fields=fields) if fields else pieces[0]
@@ -56,22 +56,23 @@ def summary_of(whole: Summary, fields: Collection[str]) -> Summary:
 
 
 def check(groups: Sequence[FieldGroup], kind: pa.DataType, shards: Sequence[shard.Shard]) -> None:
-    """Raises `ValueError` unless each field is in one group, and each shard has a file for each group that lines up."""
+    """Raises `ValueError` unless each field is in one field group, and their files line up with the shards."""
     names = [name for group in groups for name in group.fields]
     if len(groups) > MOST or len(set(names)) < len(names):
-        raise ValueError("it has too many groups, or a field that is in two")
+        raise ValueError("it has too many field groups, or a field that is in two")
     if shards and not {field.name for field in kind}.issuperset(names):
-        raise ValueError("a group has a field that is not in the schema")
+        raise ValueError("a field group has a field that is not in the schema")
     if any(not group.added and (number or group.index) for number, group in enumerate(groups)):
-        raise ValueError("a group that was not added has an index, or follows another")
+        raise ValueError("a field group that was not added has an index, or follows another")
     for one in shards:
         if len(one.groups) != len(groups):
-            raise ValueError(f"{one.name} does not have a file for each group")
+            raise ValueError(f"{one.name} does not have a file for each field group")
         for group, file in zip(groups, one.groups, strict=True):
             shard.check_layout(file)
-            counts, sizes = file.blocks["count"], (file.blocks[name].astype(np.int64) for name in ("size", "raw_size"))
+            counts = file.blocks["count"]
+            sizes = (file.blocks[name].astype(np.int64) for name in ("size", "raw_size"))
             lined_up = np.array_equal(counts, one.blocks["count"]) and np.array_equal(counts, file.blocks["length_sum"])
             if not lined_up or file.length_width or len(file.columns) != len(group.index):
-                raise ValueError(f"the group's file {file.name} does not line up with {one.name}")
+                raise ValueError(f"the field group's file {file.name} does not line up with {one.name}")
             if not block.possible_sizes(*sizes).all():
                 raise ValueError("a block's size is out of range")

@@ -45,7 +45,8 @@ def read_header(raw: bytes | memoryview, rows: int) -> Header:
         length, nodes, buffers, compression = _fields(raw, _follow(raw, header), 4)
         if compression:
             raise ValueError("its buffers are compressed a second time")
-        (values, nulls), (offsets, sizes) = _pairs(raw, nodes), _pairs(raw, buffers)
+        (values, nulls) = _pairs(raw, nodes)
+        (offsets, sizes) = _pairs(raw, buffers)
         places = offsets + body
         if np.add.reduce(sizes) > len(raw):
             raise ValueError("its buffers overlap")

@@ -82,7 +82,7 @@ class Manifest:
 
     @property
     def files(self) -> list[shard.Shard]:
-        """The shards, each followed by its groups' files."""
+        """The shards, each followed by its field groups' files."""
         return [file for one in self.shards for file in one.files]
 
     @property
@@ -96,12 +96,12 @@ class Manifest:
 
     @cached_property
     def raw_sizes(self) -> NDArray[Any]:
-        """Each block's bytes before compression, as the order counts them: without the added groups."""
+        """Each block's bytes before compression, as the order counts them: without the added field groups."""
         return sum((one["raw_size"].astype(np.int64) for one in self._blocks_apart), self.blocks["raw_size"])
 
     @cached_property
     def all_raw_sizes(self) -> Ints:
-        """Each block's bytes before compression, in all groups together."""
+        """Each block's bytes before compression, in all field groups together."""
         further = (self.blocks_of(number + 1)["raw_size"] for number in range(len(self.groups)))
         return sum(further, self.blocks["raw_size"].astype(np.int64))
 
@@ -115,7 +115,7 @@ class Manifest:
         return np.frombuffer(b"".join(one.blocks.data for one in self.shards), shard.RECORD)
 
     def blocks_of(self, group: int) -> NDArray[np.void]:
-        """The records of one group's blocks. The first group is 0."""
+        """The records of one field group's blocks. The first is 0."""
         if group not in self._known_blocks:
             data = b"".join(one.files[group].blocks.data for one in self.shards)
             self._known_blocks[group] = np.frombuffer(data, shard.RECORD)
@@ -205,7 +205,7 @@ def decode(data: bytes, url: str) -> Manifest:
             needs = ", ".join([f"format version {message.version}", *message.features])
             raise StreamshardError(f"{url} needs {needs:.300}. Upgrade streamshard to read it.")
         if message.groups and "field groups" not in message.features:
-            raise ValueError("its groups are not among its features")
+            raise ValueError("its field groups are not among its features")
         if not message.version:
             raise ValueError("it has no format version")
         manifest = _from_message(message)
@@ -218,7 +218,8 @@ def decode(data: bytes, url: str) -> Manifest:
 
 
 def _from_message(message: pb.Manifest) -> Manifest:
-    indexing, made = message.indexing, message.tokenizer
+    indexing = message.indexing
+    made = message.tokenizer
     tokenizer = Tokenizing(
         made.name,
         made.field,
@@ -232,7 +233,8 @@ def _from_message(message: pb.Manifest) -> Manifest:
     )
     # The records of a billion samples take 94 MB, so the shards share one copy.
     sizes = [len(one.blocks) // shard.RECORD.itemsize for one in message.shards]
-    blocks, shards = np.empty(sum(sizes), shard.RECORD), []
+    blocks = np.empty(sum(sizes), shard.RECORD)
+    shards = []
     for one, own in zip(
         map(shard.from_message, message.shards), np.split(blocks, np.cumsum(sizes, dtype=int)), strict=False
     ):
@@ -267,7 +269,8 @@ def _check(manifest: Manifest) -> None:
     _check_blocks(manifest)
     if any(a >= b for a, b in itertools.pairwise([0, *manifest.ancestors, len(manifest.shards) or 1])):
         raise ValueError("its ancestors are not earlier versions of it")
-    kind, indexing = manifest.summary.type, manifest.indexing
+    kind = manifest.summary.type
+    indexing = manifest.indexing
     if not conformance.is_storable(kind):
         raise ValueError("its schema has a type that cannot be stored")
     field_groups.check(manifest.groups, kind, manifest.shards)
@@ -283,13 +286,15 @@ def _check(manifest: Manifest) -> None:
 
 def _check_blocks(manifest: Manifest) -> None:
     for first in range(0, len(manifest.shards), _CHECKED_AT_ONCE):
-        shards, bounds = manifest.shards[first : first + _CHECKED_AT_ONCE], manifest.first_blocks[first:]
+        shards = manifest.shards[first : first + _CHECKED_AT_ONCE]
+        bounds = manifest.first_blocks[first:]
         blocks = manifest.blocks[bounds[0] : bounds[len(shards)]]
         counts, sizes, raw_sizes = (blocks[name].astype(np.int64) for name in ("count", "size", "raw_size"))
         if not ((counts >= 1) & (counts <= block.MAX_SAMPLES) & block.possible_sizes(sizes, raw_sizes)).all():
             raise ValueError("a block's size is out of range")
         longest = np.array([min(256**one.length_width - 1, MAX_LENGTH) for one in shards], np.int64)
-        most, sums = np.repeat(longest, np.diff(bounds[: len(shards) + 1])) * counts, blocks["length_sum"]
+        most = np.repeat(longest, np.diff(bounds[: len(shards) + 1])) * counts
+        sums = blocks["length_sum"]
         if np.where(most, sums > most, sums != counts).any():
             raise ValueError("a block's lengths are out of range")
     if manifest.blocks["length_sum"].sum(dtype=np.float64) > 2**62:
@@ -301,7 +306,8 @@ def _check_blocks(manifest: Manifest) -> None:
 def _check_shapes(manifest: Manifest) -> None:
     # A value takes at least one bit.
     sizes = manifest.all_raw_sizes if manifest.groups else manifest.raw_sizes
-    in_block, in_all = 8 * int(sizes.max(initial=0)), 8 * int(sizes.sum(dtype=np.int64))
+    in_block = 8 * int(sizes.max(initial=0))
+    in_all = 8 * int(sizes.sum(dtype=np.int64))
     for path, field in manifest.summary.fields.items():
         smallest, largest = field.smallest, field.largest
         if not (

@@ -51,7 +51,8 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
     """Each list's length, 0 where it is null, and the items of all of them. A map's items are key-value structs."""
     if pa.types.is_map(array.type):
         # Not `view`, which gives the wrong length to a field of the null type inside the values.
-        kind, buffers = pa.list_(array.values.type), array.buffers()[:2]
+        kind = pa.list_(array.values.type)
+        buffers = array.buffers()[:2]
         lengths, items = split_list(pa.Array.from_buffers(kind, len(array), buffers, -1, array.offset, [array.values]))
         return lengths, pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
     if not len(array):

@@ -42,7 +42,8 @@ def as_numbers(array: pa.Array) -> Numbers | None:
             return None
         shapes = numbers_of(sizes).astype(np.int64).reshape(len(array), int(ranks[0]))
         return Numbers(tensor_items(split_list(array.field(1))[1], array.type[1].name), shapes, valid)
-    count, axes = len(array), list[Ints]()
+    count = len(array)
+    axes = list[Ints]()
     while pa.types.is_list(array.type) and len(array):
         lengths, array = split_list(array)
         if array.null_count or (axes and lengths.min() != lengths.max()):

@@ -84,7 +84,8 @@ def to_portable(rows: pa.Array, forms: Mapping[Path, PortableForm]) -> pa.Record
             return join_struct({"shape": array.flatten()[0], "values": _values(array)}, len(array), null_mask(array))
         return _as_lists(array, len(form.shape), path)
 
-    fields, columns = [], []
+    fields = []
+    columns = []
     for name, child in children_of(rows).items():
         notes = [[path[1:], form.kind, form.shape] for path, form in forms.items() if path[0] == name]
         columns.append(_rebuilt(child, (name,), change) if notes else child)

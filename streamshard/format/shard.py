@@ -49,7 +49,7 @@ class Shard:
 
     @property
     def files(self) -> tuple[Shard, ...]:
-        """The file of every group, from the first."""
+        """The file of every field group, from the first."""
         return (self, *self.groups)
 
     @property
@@ -70,7 +70,8 @@ def check_layout(shard: Shard) -> None:
     """Raises `ValueError` unless the parts lie end to end inside a file of the dataset's own folder."""
     if not NAME.fullmatch(shard.name):
         raise ValueError(f"{shard.name!r:.100} is not a shard's name")
-    width, offset = shard.length_width, shard.lengths_end
+    width = shard.length_width
+    offset = shard.lengths_end
     fits = len(shard.blocks) > 0 and width in (0, 1, 2, 4, 8)
     fits &= shard.lengths_offset == int(shard.blocks["size"].sum(dtype=np.int64)) + 8
     for column in sorted(shard.columns, key=lambda column: column.offset):
@@ -100,7 +101,8 @@ def encode(
     width = 0 if (every == 1).all() else np.min_scalar_type(int(every.max())).itemsize
     parts = [_encode_lengths(n, width, b.checksum) for b, n in zip(blocks, lengths, strict=True) if width]
     lengths_offset = sum(len(b.frame) for b in blocks) + 8
-    offset, addresses = lengths_offset + sum(map(len, parts)), []
+    offset = lengths_offset + sum(map(len, parts))
+    addresses = []
     for values in columns:
         column = block.encode(narrow(join_struct({"value": values}, len(values))))
         addresses.append(ColumnAddress(offset, len(column.frame), column.raw_size, column.checksum))
@@ -153,6 +155,6 @@ def from_message(message: pb.Shard) -> Shard:
     columns = tuple(ColumnAddress(one.offset, one.size, one.raw_size, one.checksum) for one in message.columns)
     blocks = np.frombuffer(message.blocks, RECORD)
     if any(one.groups for one in message.groups):
-        raise ValueError("a group's file has groups of its own")
+        raise ValueError("a field group's file has field groups of its own")
     groups = tuple(map(from_message, message.groups))
     return Shard(message.name, message.size, blocks, message.lengths_offset, message.length_width, columns, groups)

@@ -109,7 +109,8 @@ def merge(first: Summary, second: Summary) -> Summary:
 def _merge_fields(first: FieldSummary, second: FieldSummary) -> FieldSummary:
     if not first.present or not second.present:
         return first if first.present else second
-    present, binary_floats = first.present + second.present, first.binary_floats or second.binary_floats
+    present = first.present + second.present
+    binary_floats = first.binary_floats or second.binary_floats
     short, long = sorted((first, second), key=lambda summary: len(summary.largest))
     # Lists that are all empty say nothing about the axes inside them.
     ranks_agree = len(short.largest) == len(long.largest) or short.largest[-1:] == (0,)
@@ -118,7 +119,8 @@ def _merge_fields(first: FieldSummary, second: FieldSummary) -> FieldSummary:
     inner = slice(len(short.largest), None)
     smallest = (*itertools.starmap(min, zip(short.smallest, long.smallest, strict=False)), *long.smallest[inner])
     largest = (*itertools.starmap(max, zip(short.largest, long.largest, strict=False)), *long.largest[inner])
-    stats, tail = moments.merge(first.stats, second.stats), fixed_tail(smallest, largest)
+    stats = moments.merge(first.stats, second.stats)
+    tail = fixed_tail(smallest, largest)
     if stats and stats.mean.ndim > len(tail):  # Empty arrays have no statistics, but can make an axis vary.
         stats = moments.pooled(stats, tail)
     return FieldSummary(present, smallest, largest, False, binary_floats, stats)
@@ -137,7 +139,8 @@ def to_message(summary: Summary) -> pb.Summary:
     for path, one in summary.fields.items():
         entry = message.fields.add(path=pb.Path(names=path), present=one.present, smallest=one.smallest)
         entry.largest.extend(one.largest)
-        entry.irregular, entry.binary_floats = one.irregular, one.binary_floats
+        entry.irregular = one.irregular
+        entry.binary_floats = one.binary_floats
         if one.stats is not None:
             entry.moments.CopyFrom(
                 pb.Moments(shape=one.stats.mean.shape, **{n: getattr(one.stats, n).ravel().tolist() for n in _MOMENTS})

@@ -23,7 +23,8 @@ def is_dated(kind: pa.DataType) -> bool:
 
 def to_dates(array: pa.Array) -> list[Any]:
     """The objects for an array without nulls."""
-    kind, unit = array.type, getattr(array.type, "unit", "D")
+    kind = array.type
+    unit = getattr(array.type, "unit", "D")
     if len(array) < _FEWEST:
         return list(array.to_pylist())
     counts = numbers_of(array.view(pa.int32() if unit == "D" else pa.int64())).astype(np.int64, copy=False)

@@ -167,7 +167,8 @@ def _from_arrays(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
     if is_torch_tensor(values[0]):
         torch = sys.modules["torch"]
         if values[0].dtype == torch.bfloat16:
-            name, values = "_bfloat16", [value.detach().view(torch.uint16) for value in values]
+            name = "_bfloat16"
+            values = [value.detach().view(torch.uint16) for value in values]
         try:
             values = [value.numpy(force=True) for value in values]
         except TypeError as error:
@@ -181,7 +182,9 @@ def _from_arrays(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
     flat = np.concatenate([np.asarray(array).ravel() for array in arrays], dtype=dtype)
     sizes = np.array([array.size for array in arrays], np.int64)
     if dtype.kind == "c":
-        name, flat, sizes = f"_{dtype}", flat.view(flat.real.dtype), 2 * sizes
+        name = f"_{dtype}"
+        flat = flat.view(flat.real.dtype)
+        sizes = 2 * sizes
     lists = join_list(sizes, pa.array(flat))
     # Nested lists come back as Python lists, so an array in a dict needs its shape to come back as an array.
     if depth == 1 and name == VALUES and arrays[0].ndim == 1:
@@ -269,7 +272,8 @@ def _to_tensors(array: pa.Array) -> list[Any]:
     shapes, lists = array.flatten()
     name = array.type[1].name
     flat = tensor_items(split_list(lists)[1], name)
-    values, start = [], 0
+    values = []
+    start = 0
     for shape in shapes.to_pylist():
         end = start if shape is None else start + int(np.prod(shape))
         value = flat[start:end].reshape(-1 if shape is None else shape).copy()

@@ -72,7 +72,8 @@ class Unbatched(Tape):
     """The samples of what is left of a `BatchTape`, for a leg with another budget. This opens every pool."""
 
     def __init__(self, left: Tape, batches: BatchTape) -> None:
-        self._left, self._batches = left, batches
+        self._left = left
+        self._batches = batches
         self._expanded = functools.lru_cache(4)(self._expand)
         self._count = -(-left.size // _EXPANDED_AT_ONCE)
         self._starts = offsets_of(np.array([len(self._expanded(number)) for number in range(self._count)]))

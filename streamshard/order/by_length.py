@@ -40,7 +40,8 @@ def length_classes(lengths: Ints) -> Ints:
 
 def wide_classes(lengths: Ints) -> Ints:
     """A class for each length, which rises with it and is as wide as keeps a batch's padding under 2%."""
-    bounds, longest = [0], lengths.max(initial=0)
+    bounds = [0]
+    longest = lengths.max(initial=0)
     while bounds[-1] <= longest:
         bounds.append(bounds[-1] + 1 + bounds[-1] * 36 // 1000)
     return np.searchsorted(bounds, lengths, "right")
@@ -110,16 +111,20 @@ def even_cuts(sorted_sizes: Ints, budget: Budget, batches: int, room: Ints | Non
     The budget is lowered as far as that count allows. Halving a few batches instead would leave their ranks waiting.
     """
     fit = _within(fits(sorted_sizes, budget), room)
-    cuts, low, high = _cuts(fit, len(fit)), 0, budget.max_tokens
+    cuts = _cuts(fit, len(fit))
+    low = 0
+    high = budget.max_tokens
     if budget.limits:
-        sorted_sizes, high = (sorted_sizes * _WHOLE_BUDGET // _limits(budget)).max(0), _WHOLE_BUDGET
+        sorted_sizes = (sorted_sizes * _WHOLE_BUDGET // _limits(budget)).max(0)
+        high = _WHOLE_BUDGET
     for _ in range(_HALVINGS if high else 0):
         middle = (low + high + 1) // 2
         tried = _cuts(np.minimum(fit, fits(sorted_sizes, Budget(middle, 0))), batches)
         if tried[-1] < len(fit):
             low = middle
         else:
-            cuts, high = tried, middle
+            cuts = tried
+            high = middle
     return split_until(cuts, batches)
 
 
@@ -143,7 +148,9 @@ def _within(fit: Ints, room: Ints | None) -> Ints:
 
 
 def _cuts(fit: Ints, most: int) -> Ints:
-    cuts, end, count = [0], 0, len(fit)
+    cuts = [0]
+    end = 0
+    count = len(fit)
     while end < count and len(cuts) <= most:
         cuts.append(end := end + fit.item(end))
     return np.minimum(cuts, count)

@@ -43,7 +43,8 @@ class Position:
 
     def at(self, step: int) -> Position:
         """Another step of the same epoch. Going back undoes the legs from that step on."""
-        legs, left = [], step
+        legs = []
+        left = step
         for leg in self.legs:
             if left > 0:
                 legs.append(Leg(leg.layout, min(leg.steps, left)))
@@ -62,6 +63,8 @@ class Position:
 
 @dataclass(frozen=True)
 class Cursor:
+    """A position in an epoch, with digests of the `data` and the `view`, and the shard count of each dataset."""
+
     data: bytes
     shards: tuple[int, ...]
     view: bytes
@@ -77,22 +80,26 @@ class Cursor:
         """Where a run with this layout goes on: in the last leg if it can keep its plan, and otherwise in a new one."""
         if self.legs:
             *earlier, last = self.legs
-            groups, partial = divmod(last.steps, last.layout.microsteps)
+            plan_steps, microsteps = divmod(last.steps, last.layout.microsteps)
             if last.layout == layout:
                 return Position(self.epoch, self.step, tuple(earlier))
-            if not partial and replace(last.layout, world_size=layout.world_size) == layout:
-                return Position(self.epoch, self.step - last.steps + groups * layout.microsteps, tuple(earlier))
+            if not microsteps and replace(last.layout, world_size=layout.world_size) == layout:
+                step = self.step - last.steps + plan_steps * layout.microsteps
+                return Position(self.epoch, step, tuple(earlier))
         return Position(self.epoch, self.step, self.legs)
 
 
 def differences(taken: Settings, now: Settings) -> list[str]:
+    """A phrase for each setting that has changed."""
     pairs = ((field.name, getattr(taken, field.name), getattr(now, field.name)) for field in fields(Settings))
     return [f"{name} was {old!r} and is now {new!r}" for name, old, new in pairs if old != new]
 
 
 def encode(cursor: Cursor) -> str:
+    """The text of a cursor."""
     settings = dict(vars(cursor.settings))
-    order, legs = settings.pop("order"), map(encode_leg, cursor.legs)
+    order = settings.pop("order")
+    legs = map(encode_leg, cursor.legs)
     message = pb.Cursor(
         order_version=order,
         data=cursor.data,
@@ -106,6 +113,7 @@ def encode(cursor: Cursor) -> str:
 
 
 def encode_leg(leg: Leg) -> pb.Leg:
+    """A leg as a message, with its batch sizes as pairs of a size and how many ranks in a row have it."""
     pairs = ((size, len(list(same))) for size, same in itertools.groupby(leg.layout.batch_sizes))
     limits = (pb.Limit(**limit._asdict()) for limit in leg.layout.limits)
     lists: dict[str, Any] = {"batch_sizes": itertools.chain.from_iterable(pairs), "limits": limits}
@@ -122,10 +130,12 @@ def can_be_loaded(cursor: Cursor) -> bool:
 
 
 def as_text(prefix: str, body: bytes) -> str:
+    """A prefix, and then the body and its checksum in URL-safe Base64."""
     return prefix + base64.urlsafe_b64encode(with_checksum(body)).decode().rstrip("=")
 
 
 def from_text(prefix: str, text: str) -> bytes:
+    """The body that `as_text` was given. Raises `ValueError` for any other text."""
     if len(text) > MAX_TEXT:
         raise ValueError("it is too long")
     body = base64.urlsafe_b64decode(text.removeprefix(prefix) + "===")[:-4]
@@ -144,11 +154,13 @@ def decoding() -> Iterator[None]:
 
 
 def check_revision(revision: int) -> None:
+    """Refuses a cursor of a later release."""
     if revision > NEWEST_REVISION:
         raise CursorMismatchError(f"The cursor follows revision {revision} of the order. Upgrade streamshard.")
 
 
 def decode(text: str) -> Cursor:
+    """Reads the text of a cursor, and raises `CursorMismatchError` if it is damaged or too new."""
     if text.startswith(RECIPE_PREFIX):
         raise CursorMismatchError("The cursor was taken in a recipe, and this run goes through a dataset's epochs.")
     with decoding():
@@ -173,18 +185,28 @@ def decode(text: str) -> Cursor:
 
 
 def decode_leg(message: pb.Leg, of_recipe: bool = False) -> Leg:
-    """A recipe's leg may have no steps yet, and ranks that have taken its one step already."""
-    sizes, counts = message.batch_sizes[::2], message.batch_sizes[1::2]
+    """Checks a stored leg. That of a recipe may have no steps yet, and ranks that have taken its one step already."""
+    sizes = message.batch_sizes[::2]
+    counts = message.batch_sizes[1::2]
     limits = tuple(Limit(one.name, one.most, one.multiple) for one in message.limits)
-    ranks, limited = sum(counts), message.max_tokens or limits or (any if of_recipe else all)(sizes)
-    if not (0 < message.world_size <= ranks <= MAX_RANKS and ranks % message.world_size == 0 and limited):
+    ranks = sum(counts)
+    has_sizes = any(sizes) if of_recipe else all(sizes)
+    is_bounded = has_sizes or message.max_tokens or limits
+    if not (0 < message.world_size <= ranks <= MAX_RANKS and ranks % message.world_size == 0 and is_bounded):
         raise ValueError("a leg has an impossible layout")
-    if not (not of_recipe) <= message.steps < 2**62 or message.max_tokens >= 2**32 or message.buffer_size >= 2**63:
+    fewest_steps = 0 if of_recipe else 1
+    if not fewest_steps <= message.steps < 2**62 or message.max_tokens >= 2**32 or message.buffer_size >= 2**63:
         raise ValueError("a leg has an impossible number of steps, budget or buffer size")
-    if message.step_lengths not in ("", *STEP_LENGTHS) or not all(
-        0 < one.multiple <= one.most < 2**32 for one in limits
-    ):
+    limits_are_possible = all(0 < one.multiple <= one.most < 2**32 for one in limits)
+    if message.step_lengths not in ("", *STEP_LENGTHS) or not limits_are_possible:
         raise ValueError("a leg has an impossible rule for its batches")
-    batch_sizes = tuple(size for size, count in zip(sizes, counts, strict=True) for _ in range(count))
-    rules = limits, message.group_by, message.step_lengths
-    return Leg(Layout(message.world_size, batch_sizes, message.max_tokens, message.buffer_size, *rules), message.steps)
+    layout = Layout(
+        world_size=message.world_size,
+        batch_sizes=tuple(size for size, count in zip(sizes, counts, strict=True) for _ in range(count)),
+        max_tokens=message.max_tokens,
+        buffer_size=message.buffer_size,
+        limits=limits,
+        group_by=message.group_by,
+        step_lengths=message.step_lengths,
+    )
+    return Leg(layout, message.steps)

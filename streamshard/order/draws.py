@@ -36,6 +36,7 @@ class _Rules:
 
 
 def draw_tape(population: Population, settings: Settings, layout: Layout, key: int) -> ExtentTape:
+    """Draws each dataset's samples as extents, and interleaves those into one tape."""
     pairs = list(zip(population.selections, population.portions, strict=True))
     total = sum(population.each(lambda pair: drawn_bytes(*pair), pairs))
     item_bytes = total // max(1, population.size) + BOOKKEEPING
@@ -50,7 +51,8 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
         selection, portion = pairs[part]
         clustered = cluster if cluster > 1 and portion.shares is None and is_stored_by_length(selection) else 0
         rules = _Rules(key_of(key, part), settings.shuffle, largest, clustered)
-        quota, cost = _quota(selection, portion, settings, measure), 0
+        quota = _quota(selection, portion, settings, measure)
+        cost = 0
         if quota is None:
             selection, extents = _draw(selection, portion, rules)
         else:
@@ -61,7 +63,8 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
     selections, by_part, clusters, quotas, excess = zip(*population.each(draw, range(len(pairs))), strict=True)
     extents = by_part[0] if len(pairs) == 1 else interleave(list(by_part), settings.shuffle)
     tape = ExtentTape(population, selections, extents, key, item_bytes)
-    tape.planned_size, tape.cluster = population.size, max(clusters)
+    tape.planned_size = population.size
+    tape.cluster = max(clusters)
     if measure and any(quotas):
         # A dataset with no quota costs the same in every epoch.
         # One with a quota below the cost of a batch may exceed it, since it still gives a sample.
@@ -94,8 +97,10 @@ def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Select
 
 def _in_clusters(selection: Selection, passes: int, rest: int, rules: _Rules) -> Extents:
     """For data that is stored by length: blocks of one length class come together, so that a batch draws on several."""
-    extents, by_pass = selection.extents(np.arange(len(selection.counts))), []
-    classes, count = wide_classes(selection.mean_lengths()), len(extents)
+    extents = selection.extents(np.arange(len(selection.counts)))
+    by_pass = []
+    classes = wide_classes(selection.mean_lengths())
+    count = len(extents)
     bounds = np.linspace(0, count, -(-count // rules.cluster) + 1).astype(np.int64)
     for number in range(passes + bool(rest)):
         key = key_of(rules.key, number)

@@ -36,13 +36,16 @@ class Epoch:
         legs: tuple[Leg, ...] = (),
         rules: OrderRules | None = None,
     ) -> None:
-        self.population, self.settings, self.layout = population, settings, layout
+        self.population = population
+        self.settings = settings
+        self.layout = layout
         self.rules = rules or RULES[settings.order]
         self.first_step = sum(leg.steps for leg in legs)
         for budget in filter(None, (leg.layout.budget for leg in legs)):
             if population.oversized(budget):
                 raise CursorMismatchError("The cursor is damaged: its max_tokens is less than the longest sample.")
-        key, layouts = key_of(settings.seed, number), [*(leg.layout for leg in legs), layout]
+        key = key_of(settings.seed, number)
+        layouts = [*(leg.layout for leg in legs), layout]
         self.samples = self.rules.tape(population, settings, layouts[0], key_of(key, "tape"))
         policy = policy_of(settings, layouts[0], self.rules)
         self.plan = Plan(policy.items(self.samples, key_of(key, "rows")), policy, key)
@@ -56,7 +59,9 @@ class Epoch:
 
     def _plan_the_rest(self, steps: int, layout: Layout, key: int) -> Plan:
         """The plan for another layout, of what the present one has left after these steps."""
-        plan, settings, budget = self.plan, self.settings, self.plan.layout.budget
+        plan = self.plan
+        settings = self.settings
+        budget = self.plan.layout.budget
         if steps > plan.steps * plan.layout.microsteps:
             raise CursorMismatchError("The cursor is damaged: it has taken more steps than its epoch has.")
         huge = plan.geometry.teams * plan.geometry.lanes > _FEW_POOLS
@@ -69,7 +74,8 @@ class Epoch:
             settings = replace(settings, bucket=False)
             layout = Layout(layout.world_size, (1,) * layout.virtual_ranks, buffer_size=layout.buffer_size)
         elif self._kept_batches:
-            tape, self._kept_batches = Unbatched(tape, self._kept_batches), None
+            tape = Unbatched(tape, self._kept_batches)
+            self._kept_batches = None
         return Plan(tape, policy_of(settings, layout, self.rules), key)
 
     @property

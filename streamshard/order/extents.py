@@ -16,7 +16,8 @@ _MIX_EXTENTS = 1 << 14
 
 def lay_out(population: Population, key: int, shuffle: bool) -> tuple[list[Selection], Extents]:
     """Draws an epoch: the selection of each dataset that its extents refer to, and the extents of all in one row."""
-    selections, extents_by_part = list(population.selections), []
+    selections = list(population.selections)
+    extents_by_part = []
     for part, portion in enumerate(population.portions):
         part_key = key_of(key, part)
         if portion.shares is None:
@@ -94,7 +95,8 @@ def weighted_draws(selection: Selection, key: int, shuffle: bool, largest: int =
 
 def interleave(extents_by_part: list[Extents], shuffle: bool) -> Extents:
     """Merges the datasets' extents so that each advances at a steady pace. A block's pieces stay close together."""
-    pieces, places = [], []
+    pieces = []
+    places = []
     wanted = max(_STRATA, _MIX_EXTENTS // len(extents_by_part))
     for extents in extents_by_part:
         size = int(extents["count"].sum())

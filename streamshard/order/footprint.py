@@ -26,7 +26,8 @@ def drawn_bytes(selection: Selection, portion: Portion) -> int:
     if not portion.size or (portion.ids is None and portion.shares is None):
         return index.raw_bytes * portion.size // max(1, index.samples)
     blocks = selection.stored_blocks()
-    sizes, stored = index.block_sizes()[blocks], np.diff(index.first_samples)[blocks]
+    sizes = index.block_sizes()[blocks]
+    stored = np.diff(index.first_samples)[blocks]
     if portion.shares is None:
         draws = selection.counts * (portion.size / portion.count)
         places = evenly(_SAMPLES_MEASURED, portion.count)

@@ -101,7 +101,8 @@ def choose_geometry(
     # Half as many blocks will do where they are large, and memory is dearer than the last bit of mixing.
     mixing = min(GOOD_BLOCKS * block_bytes, max(GOOD_BLOCKS // 2 * block_bytes, SMALLEST_DEFAULT_BUFFER // MAX_LANES))
     good = max(1, max(mixing, needs.blocks * block_bytes) * settings.shuffle, needs.batches * batch_bytes)
-    best, fewest_steps = max(good, needs.own_blocks * block_bytes), needs.fewest_steps
+    best = max(good, needs.own_blocks * block_bytes)
+    fewest_steps = needs.fewest_steps
     buffer = layout.buffer_size or min(
         max(MAX_LANES // 2 * good, best, SMALLEST_DEFAULT_BUFFER), LARGEST_DEFAULT_BUFFER
     )

@@ -23,13 +23,16 @@ class IdSet:
     """A set of ids, with its `counts` in each page. `read` gives a row of bits for each of some rising pages."""
 
     def __init__(self, counts: NDArray[Any], read: Callable[[Ints], NDArray[np.uint8]]) -> None:
-        self._before, self.read = offsets_of(counts), read
+        self._before = offsets_of(counts)
+        self.read = read
 
     @staticmethod
     def of(marks: Iterable[Bools], samples: int) -> IdSet:
         """Makes the set from a bool for each sample, which come in parts of any size."""
         pages = -(-samples // PAGE)
-        bits, counts, done = np.zeros((pages, PAGE // 8), np.uint8), np.zeros(pages, np.uint16), 0
+        bits = np.zeros((pages, PAGE // 8), np.uint8)
+        counts = np.zeros(pages, np.uint16)
+        done = 0
         for part in marks:
             first, lead = divmod(done, PAGE)
             padding = lead, -(lead + len(part)) % PAGE
@@ -58,8 +61,10 @@ class IdSet:
         homes = np.searchsorted(self._before, places, "right") - 1
         pages = np.unique(homes[np.flatnonzero(np.diff(homes, prepend=-1))])
         if len(pages) > _UNPACKED_PAGES:  # Scattered places, such as a blocklist's, would unpack the whole set.
-            ids, early = np.empty(len(places), np.int64), homes < pages[len(pages) // 2]
-            ids[early], ids[~early] = self[places[early]], self[places[~early]]
+            ids = np.empty(len(places), np.int64)
+            early = homes < pages[len(pages) // 2]
+            ids[early] = self[places[early]]
+            ids[~early] = self[places[~early]]
             return ids
         shifts = offsets_of(self._before[pages + 1] - self._before[pages])[:-1] - self._before[pages]
         unpacked = np.flatnonzero(np.unpackbits(self.read(pages)).view(bool))
@@ -84,10 +89,12 @@ class IdSet:
 
     def searchsorted(self, rising: Ints) -> Ints:
         """How many of its ids lie below each of these."""
-        found, end = np.full(len(rising), len(self)), (len(self._before) - 1) * PAGE
+        found = np.full(len(rising), len(self))
+        end = (len(self._before) - 1) * PAGE
         bounds = np.searchsorted(rising, np.append(np.arange(0, end, AT_ONCE), end))
         for part in np.flatnonzero(np.diff(bounds)).tolist():
-            start, own = part * AT_ONCE, slice(bounds[part], bounds[part + 1])
+            start = part * AT_ONCE
+            own = slice(bounds[part], bounds[part + 1])
             ids = start + np.flatnonzero(self.marks(start, min(start + AT_ONCE, end)))
             found[own] = self._before[start // PAGE] + np.searchsorted(ids, rising[own])
         return found

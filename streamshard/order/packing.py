@@ -44,7 +44,8 @@ def pack(lengths: Ints, width: int, whole: bool, vary: bool = False) -> Pieces:
     items = np.flatnonzero(ends)
     spare = max(0, fewest - full - int((2 * ends > width).sum())) // 2 if vary else 0
     leading = np.flatnonzero(2 * ends[items] <= width)[:spare]
-    starters, items = items[leading], np.delete(items, leading)
+    starters = items[leading]
+    items = np.delete(items, leading)
     items = items[np.argsort((-ends[items]).astype(np.min_scalar_type(-width)), kind="stable")]
     room = len(items) if whole else fewest - full - len(starters)
     rows = np.concatenate([np.arange(len(starters)), _best_fit(ends[items], width - ends[starters], room, width)])
@@ -63,7 +64,8 @@ def _best_fit(falling: Ints, started: Ints, empty: int, width: int) -> Ints:
     rows_by_gap: dict[int, list[tuple[int, int]]] = {width: [(len(started), empty)]} if empty else {}
     for row, gap in enumerate(started.tolist()):
         rows_by_gap.setdefault(gap, []).append((row, 1))
-    gaps, moves = sorted(rows_by_gap), [0, 0, 0]
+    gaps = sorted(rows_by_gap)
+    moves = [0, 0, 0]
     firsts = np.flatnonzero(np.diff(falling, prepend=0))
     for length, left in zip(falling[firsts].tolist(), np.diff(firsts, append=len(falling)).tolist(), strict=True):
         while left:
@@ -95,7 +97,8 @@ def _best_fit(falling: Ints, started: Ints, empty: int, width: int) -> Ints:
 def _cut_to_fit(left: Pieces, gaps: Ints) -> Pieces:
     """Lays the samples end to end over the gaps, widest first."""
     rows = np.argsort(-gaps, kind="stable")
-    sample_starts, gap_starts = offsets_of(left.lengths), offsets_of(gaps[rows])
+    sample_starts = offsets_of(left.lengths)
+    gap_starts = offsets_of(gaps[rows])
     cuts = np.union1d(sample_starts, gap_starts[gap_starts < sample_starts[-1]])
     which = np.searchsorted(sample_starts, cuts[:-1], "right") - 1
     starts = left.starts[which] + cuts[:-1] - sample_starts[which]

@@ -37,8 +37,12 @@ class Plan:
 
     def __init__(self, tape: Tape, policy: BatchPolicy, key: int) -> None:
         tape = policy.arranged(tape, key_of(key, "arranged"))
-        self.tape, self.policy, self._key = tape, policy, key
-        self.settings, self.layout, self.rules = policy.settings, policy.layout, policy.rules
+        self.tape = tape
+        self.policy = policy
+        self._key = key
+        self.settings = policy.settings
+        self.layout = policy.layout
+        self.rules = policy.rules
         self.schedule, self.geometry = policy.schedule(tape)
         self.steps = self.schedule.steps
         self._first_ranks = np.arange(self.geometry.teams + 1) * self.layout.virtual_ranks // self.geometry.teams
@@ -49,22 +53,28 @@ class Plan:
         return self.settings.tail == "even" and not self.schedule.ending.all()
 
     def team_of(self, rank: int) -> int:
+        """The team that a virtual rank belongs to."""
         return int(np.searchsorted(self._first_ranks, rank, "right")) - 1
 
     def ranks_of(self, pool: int) -> range:
+        """The virtual ranks that take batches from a pool."""
         team = pool // self.geometry.pools_per_team
         return range(self._first_ranks[team], self._first_ranks[team + 1])
 
     def steps_of(self, pool: int) -> range:
-        lanes, depth = self.geometry.lanes, self.geometry.depth
+        """The steps whose batches come from a pool."""
+        lanes = self.geometry.lanes
+        depth = self.geometry.depth
         lane, level = divmod(pool % (lanes * depth), depth)
         steps = range(lane, self.steps, lanes)
         return steps[len(steps) * level // depth : len(steps) * (level + 1) // depth]
 
     def pools_from(self, step: int, team: int, lane: int) -> range:
         """The pools of one lane, from the one that holds its first step at or after this one."""
-        lanes, depth = self.geometry.lanes, self.geometry.depth
-        done, count = len(range(lane, step, lanes)), len(range(lane, self.steps, lanes))
+        lanes = self.geometry.lanes
+        depth = self.geometry.depth
+        done = len(range(lane, step, lanes))
+        count = len(range(lane, self.steps, lanes))
         level = ((done + 1) * depth - 1) // count if done < count else depth
         first = (team * lanes + lane) * depth
         return range(first + level, first + depth)
@@ -74,6 +84,7 @@ class Plan:
         return self.tape.size if pool == self.geometry.pools else int(self._starts[pool])
 
     def pool_at(self, position: int) -> int:
+        """The pool that holds a position of the tape."""
         return bisect.bisect_right(range(self.geometry.pools), position, key=self.start_of) - 1
 
     def find(self, sample: int) -> Iterator[tuple[int, int]]:
@@ -86,12 +97,14 @@ class Plan:
 
     def units_of(self, pool: int) -> Ints:
         """How many of the policy's units each batch of a pool has, as a table of steps by ranks."""
-        steps, ranks = self.steps_of(pool), self.ranks_of(pool)
+        steps = self.steps_of(pool)
+        ranks = self.ranks_of(pool)
         return self.schedule.sizes_at(np.arange(steps.start, steps.stop, steps.step), slice(ranks.start, ranks.stop))
 
     def pool_units(self) -> Ints:
         """How many of the policy's units each pool makes."""
-        lanes, depth = self.geometry.lanes, self.geometry.depth
+        lanes = self.geometry.lanes
+        depth = self.geometry.depth
         counts = np.array([len(range(lane, self.steps, lanes)) for lane in range(lanes)])
         steps = np.diff(counts[:, None] * np.arange(depth + 1) // depth).ravel()
         units = np.add.reduceat(self.schedule.sizes, self._first_ranks[:-1])[:, None] * steps

@@ -61,14 +61,13 @@ class BatchPolicy(ABC):
 
     def _bucketed(self, tape: Tape, ids: Ints, batches: int) -> Ints:
         """The order that brings samples of like length together."""
-        lengths, further = tape.population.lengths(ids), tape.population.further_length(ids)
+        lengths = tape.population.lengths(ids)
+        further = tape.population.further_length(ids)
         if further is not None:
             return by_length.in_slabs(lengths, further, batches)
-        return (
-            by_length.stable_order(-by_length.wide_classes(lengths))
-            if tape.cluster
-            else by_length.longest_first(lengths, None)
-        )
+        if tape.cluster:
+            return by_length.stable_order(-by_length.wide_classes(lengths))
+        return by_length.longest_first(lengths, None)
 
 
 class FixedBatches(BatchPolicy):
@@ -82,7 +81,9 @@ class FixedBatches(BatchPolicy):
         return offsets_of(units)
 
     def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints | None, None]:
-        return self._bucketed(tape, ids, units // max(self.layout.batch_sizes)) if self.settings.bucket else None, None
+        if not self.settings.bucket:
+            return None, None
+        return self._bucketed(tape, ids, units // max(self.layout.batch_sizes)), None
 
 
 class PackedBatches(FixedBatches):
@@ -99,7 +100,8 @@ class BudgetBatches(BatchPolicy):
     budget: Budget
 
     def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
-        ranks, slack = self.layout.virtual_ranks, self._slack(tape)
+        ranks = self.layout.virtual_ranks
+        slack = self._slack(tape)
         cost = tape.planned_cost or int(tape.running_costs(self.budget).costs[-1])
         steps = min(cost // BATCH_COST, tape.planned_size) // ranks
         geometry = self.rules.geometry(tape, self.settings, self.layout, steps, spare=-(-slack // BATCH_COST))
@@ -117,18 +119,19 @@ class BudgetBatches(BatchPolicy):
             return order, bounds
         # Steps are dealt out by quantile of length, so the groups' batches are merged by length.
         firsts = order[bounds[:-1]]
-        merged = (
-            by_length.longest_first(sizes[..., bounds[:-1]], self.budget)
-            if self.budget.bounds_lengths
-            else by_length.longest_first(tape.population.lengths(ids[firsts]), None)
-        )
+        if self.budget.bounds_lengths:
+            merged = by_length.longest_first(sizes[..., bounds[:-1]], self.budget)
+        else:
+            merged = by_length.longest_first(tape.population.lengths(ids[firsts]), None)
         rows = np.diff(bounds)[merged]
         return order[spans(bounds[merged], rows)], offsets_of(rows)
 
     def _sorted(self, tape: Tape, ids: Ints) -> tuple[Ints, Ints, Ints | None]:
         """The order by group and length, the sizes in that order, and the samples left in each one's group."""
-        budget, sizes = self.budget, tape.population.sizes(ids, self.budget)
-        order, room = np.arange(len(ids)), None
+        budget = self.budget
+        sizes = tape.population.sizes(ids, self.budget)
+        order = np.arange(len(ids))
+        room = None
         if budget.bounds_lengths:
             order = by_length.longest_first(sizes, budget)
         elif self.settings.bucket:
@@ -187,7 +190,9 @@ class BudgetCuts:
     """
 
     def __init__(self, tape: Tape, budget: Budget, batches: Ints, slack: int, usable: int) -> None:
-        self._tape, self._budget, self._usable = tape, budget, usable
+        self._tape = tape
+        self._budget = budget
+        self._usable = usable
         self._batches_before = offsets_of(batches)
         known = tape.running_costs(budget)
         room = np.maximum(batches * BATCH_COST - slack, 0)
@@ -201,7 +206,8 @@ class BudgetCuts:
 
     def __getitem__(self, pool: int) -> int:
         """Where this pool starts."""
-        lead, limit = int(self._at_least[pool]), self._usable - int(self._batches_before[-1])
+        lead = int(self._at_least[pool])
+        limit = self._usable - int(self._batches_before[-1])
         for earlier in np.flatnonzero(self._at_most[: pool + 1] > lead)[::-1].tolist():
             if lead < min(limit, self._at_most[earlier]):
                 lead = max(lead, self.by_cost(earlier) - int(self._batches_before[earlier]))
@@ -219,4 +225,6 @@ def policy_of(settings: Settings, layout: Layout, rules: OrderRules) -> BatchPol
         return FullGroupBatches(settings, layout, rules, layout.budget)
     if layout.budget:
         return BudgetBatches(settings, layout, rules, layout.budget)
-    return (PackedBatches if settings.pack else FixedBatches)(settings, layout, rules)
+    if settings.pack:
+        return PackedBatches(settings, layout, rules)
+    return FixedBatches(settings, layout, rules)

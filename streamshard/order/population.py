@@ -41,6 +41,7 @@ class Population:
         return parts, ids - self.first_ids[parts]
 
     def lengths(self, ids: Ints) -> Ints:
+        """The length of each of these samples."""
         return self.sizes(ids, None)
 
     def sizes(self, ids: Ints, measure: Measure) -> Ints:
@@ -48,6 +49,7 @@ class Population:
         return self._look_up(ids, lambda part, own: self.indexes[part].sizes(own, measure))
 
     def costs(self, ids: Ints, measure: Measure) -> Ints:
+        """What each of these samples costs under the measure."""
         return costs(self.sizes(ids, measure), measure)
 
     def further_length(self, ids: Ints) -> Ints | None:

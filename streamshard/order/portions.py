@@ -85,7 +85,8 @@ class Portion:
             size = (self.size * len(ids) + self.count // 2) // max(1, self.count)
             return Portion(self.samples, size, None if len(ids) == self.samples else ids)
         kept = ids.marks(0, self.samples)[slice(None) if self.ids is None else self.candidates]
-        shares, strata = self.shares[kept], None if self.strata is None else self.strata[kept]
+        shares = self.shares[kept]
+        strata = None if self.strata is None else self.strata[kept]
         return weigh(self.samples, ids, shares / ONCE, (int(shares.sum()) + ONCE // 2) // ONCE, strata)
 
     def draw(self, key: int) -> Ints:
@@ -102,19 +103,24 @@ class Portion:
     def draw_in_parts(self, key: int) -> Ints:
         """Order 2's `draw`, which shuffles only some of the candidates at a time, and so needs little memory."""
         assert self.shares is not None
-        drawn, done = np.empty(self.size, np.min_scalar_type(-self.samples - 1)), 0
+        drawn = np.empty(self.size, np.min_scalar_type(-self.samples - 1))
+        done = 0
         strata = np.broadcast_to(np.uint8(0), self.count) if self.strata is None else self.strata
         owed = (hashes(key, np.arange(int(strata.max(initial=0)) + 1)) % np.uint64(ONCE)).astype(np.int64)
         for part in _parts(self.count):
             order = permutation(key_of(key, part.start), len(self.shares[part]))
             order = order[stable_order(strata[part][order])]
-            shares, own = self.shares[part][order], strata[part][order]
-            running, firsts = offsets_of(shares), np.searchsorted(own, np.arange(len(owed) + 1))
+            shares = self.shares[part][order]
+            own = strata[part][order]
+            running = offsets_of(shares)
+            firsts = np.searchsorted(own, np.arange(len(owed) + 1))
             before = running[:-1] + (owed - running[firsts[:-1]])[own]
-            owed, counts = (owed + np.diff(running[firsts])) % ONCE, np.empty(len(order), np.int64)
+            owed = (owed + np.diff(running[firsts])) % ONCE
+            counts = np.empty(len(order), np.int64)
             counts[order] = (before + shares) // ONCE - before // ONCE
             ids = np.repeat(self.ids_at(np.arange(part.start, part.start + len(order))), counts)
-            drawn[done : done + len(ids)], done = ids, done + len(ids)
+            drawn[done : done + len(ids)] = ids
+            done = done + len(ids)
         return drawn[:done]
 
 
@@ -140,7 +146,8 @@ def weigh(
         for part in _parts(len(drawn)) if ids is not None else ():
             marks[Portion(samples, 0, ids).ids_at(part.start + np.flatnonzero(drawn[part]))] = True
         ids = IdSet.of((marks[part] for part in _parts(samples)), samples)
-        shares, strata = _kept_in_place(shares, drawn), None if strata is None else strata[drawn]
+        shares = _kept_in_place(shares, drawn)
+        strata = None if strata is None else strata[drawn]
     ids = None if len(shares) == samples else ids
     return (
         Portion(samples, size, ids)
@@ -158,13 +165,16 @@ def apportion(weights: NDArray[Any], total: int) -> Ints:
 
 def apportion_within(groups: NDArray[Any], weights: NDArray[Any], totals: Ints) -> Ints:
     """Whole numbers in proportion to the weights, such that each group's add up to its total."""
-    sums, sizes = np.bincount(groups, weights, len(totals)), np.bincount(groups, minlength=len(totals))
-    firsts, running = offsets_of(sizes), np.empty(len(groups))
+    sums = np.bincount(groups, weights, len(totals))
+    sizes = np.bincount(groups, minlength=len(totals))
+    firsts = offsets_of(sizes)
+    running = np.empty(len(groups))
     for part, places in _sorted_places(groups, firsts):
         # Each group weighs 1, or a light one would vanish in the running sum.
         running[places] = weights[part] / np.where(sums > 0, sums, 1)[groups[part]]
     np.cumsum(running, out=running)
-    bounds, before = np.where(firsts > 0, running[firsts - 1], 0), offsets_of(totals)
+    bounds = np.where(firsts > 0, running[firsts - 1], 0)
+    before = offsets_of(totals)
     widths = np.where(sums > 0, np.diff(bounds), 1)
 
     def rounded(part: slice) -> Ints:
@@ -173,7 +183,8 @@ def apportion_within(groups: NDArray[Any], weights: NDArray[Any], totals: Ints) 
             np.rint((running[part] - bounds[own]) / widths[own] * totals[own]).astype(np.int64) + before[own]
         )
 
-    by_group, result = _steps_in_place(running, map(rounded, _parts(len(groups)))), np.empty(len(groups), np.int64)
+    by_group = _steps_in_place(running, map(rounded, _parts(len(groups))))
+    result = np.empty(len(groups), np.int64)
     for part, places in _sorted_places(groups, firsts):
         result[part] = by_group[places]
     return result
@@ -185,10 +196,12 @@ def _parts(count: int) -> Iterator[slice]:
 
 def _steps_in_place(memory: Floats, running: Iterable[NDArray[Any]]) -> Ints:
     """The differences of rising whole numbers, which come a part at a time, written over this memory as they come."""
-    steps, last = memory.view(np.int64), 0
+    steps = memory.view(np.int64)
+    last = 0
     for part, values in zip(_parts(len(memory)), running, strict=True):
         whole = values.astype(np.int64)
-        steps[part], last = np.diff(whole, prepend=last), whole[-1]
+        steps[part] = np.diff(whole, prepend=last)
+        last = whole[-1]
     return steps
 
 
@@ -196,7 +209,8 @@ def _kept_in_place(values: Ints, kept: Bools) -> Ints:
     done = 0
     for part in _parts(len(values)):
         own = values[part][kept[part]]
-        values[done : done + len(own)], done = own, done + len(own)
+        values[done : done + len(own)] = own
+        done = done + len(own)
     return values[:done]
 
 
@@ -204,7 +218,8 @@ def _sorted_places(groups: NDArray[Any], firsts: Ints) -> Iterator[tuple[slice, 
     """For each part of the samples, their places in a stable order by group. `firsts` are where the groups start."""
     filled = firsts[:-1].copy()
     for part in _parts(len(groups)):
-        counts, places = np.bincount(groups[part], minlength=len(filled)), np.empty(len(groups[part]), np.int64)
+        counts = np.bincount(groups[part], minlength=len(filled))
+        places = np.empty(len(groups[part]), np.int64)
         places[stable_order(groups[part])] = spans(filled, counts)
         filled += counts
         yield part, places

@@ -31,7 +31,8 @@ class RankBatches:
     def without(self, lost: NDArray[np.bool_], spare: int) -> tuple[RankBatches, NDArray[np.bool_]]:
         """The batches less the `lost` ids, and which ids are kept. A batch that loses all gets `spare` as filler."""
         firsts = offsets_of(self.sizes)[:-1]
-        sizes, kept = np.add.reduceat(~lost, firsts, dtype=np.int64), ~lost
+        sizes = np.add.reduceat(~lost, firsts, dtype=np.int64)
+        kept = ~lost
         kept[firsts[sizes == 0]] = True
         marked = replace(self, ids=np.where(lost, spare, self.ids), filler=self.filler | lost)
         if pieces := self.pieces:
@@ -42,7 +43,8 @@ class RankBatches:
     def of_pieces(self, pieces: Pieces, last_ids: Ints) -> RankBatches:
         """For batches whose ids stand for packed rows: the same batches, from the pieces of each of those rows."""
         first_rows = offsets_of(self.sizes)
-        sizes, filler = np.diff(np.searchsorted(pieces.rows, first_rows)), self.filler[pieces.rows]
+        sizes = np.diff(np.searchsorted(pieces.rows, first_rows))
+        filler = self.filler[pieces.rows]
         pieces = replace(pieces, rows=pieces.rows - np.repeat(first_rows[:-1], sizes))
         return RankBatches(self.steps, sizes, pieces.samples, filler, last_ids, pieces)
 

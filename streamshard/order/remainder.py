@@ -37,15 +37,18 @@ class Remainder(Tape):
         self._unseen: dict[int, Ints] = {}
         self._leftovers = [one for one in self._find_leftovers(steps // plan.layout.microsteps) if one.size]
         self._starts = offsets_of(np.array([one.size for one in self._leftovers], np.int64))
-        size, pools = int(self._starts[-1]), ((one.size, one.pool) for one in self._leftovers)
+        size = int(self._starts[-1])
+        pools = ((one.size, one.pool) for one in self._leftovers)
         before = sum(own if pool is None else plan.start_of(pool + 1) - plan.start_of(pool) for own, pool in pools)
         super().__init__(plan.tape.population, size, plan.tape.item_bytes)
-        self.thinning, self.cluster = plan.tape.thinning * before / max(1, size), plan.tape.cluster
+        self.thinning = plan.tape.thinning * before / max(1, size)
+        self.cluster = plan.tape.cluster
 
     def read(self, start: int, end: int) -> Ints:
         ids = [np.zeros(0, np.int64)]
         for number in range(np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, end)):
-            leftover, first = self._leftovers[number], int(self._starts[number])
+            leftover = self._leftovers[number]
+            first = int(self._starts[number])
             low, high = max(start - first, 0), min(end - first, leftover.size)
             if leftover.pool is None:
                 ids.append(self._plan.tape.read(leftover.start + low, leftover.start + high))
@@ -54,7 +57,8 @@ class Remainder(Tape):
         return np.concatenate(ids)
 
     def find(self, sample: int) -> Ints:
-        old, found = self._plan.tape.find(sample), [np.zeros(0, np.int64)]
+        old = self._plan.tape.find(sample)
+        found = [np.zeros(0, np.int64)]
         pools = set(map(self._plan.pool_at, old.tolist()))
         items = [self._plan.tape.read(position, position + 1)[0] for position in old.tolist()]
         for leftover, first in zip(self._leftovers, self._starts.tolist(), strict=False):
@@ -70,7 +74,8 @@ class Remainder(Tape):
         return self._plan.tape.in_samples(batches)
 
     def _find_leftovers(self, step: int) -> Iterator[_Unseen]:
-        plan, geometry = self._plan, self._plan.geometry
+        plan = self._plan
+        geometry = self._plan.geometry
         for team in range(geometry.teams):
             for lane in range(geometry.lanes):
                 pools = plan.pools_from(step, team, lane)
@@ -79,7 +84,8 @@ class Remainder(Tape):
                     if pools.stop == geometry.pools and plan.schedule.dropped:
                         yield _Unseen(plan.schedule.dropped, pool=pools.stop - 1)
                     continue
-                current, seen = pools[0], self._seen(pools[0])
+                current = pools[0]
+                seen = self._seen(pools[0])
                 if seen.any():
                     size = plan.start_of(current + 1) - plan.start_of(current) - plan.units_of(current)[seen].sum()
                     yield _Unseen(len(self._unseen_of(current)) if plan.layout.budget else int(size), pool=current)
@@ -88,12 +94,14 @@ class Remainder(Tape):
 
     def _seen(self, pool: int) -> NDArray[np.bool_]:
         """Which of a pool's batches were delivered, as a table of steps by ranks."""
-        steps, ranks = self._plan.steps_of(pool), self._plan.ranks_of(pool)
+        steps = self._plan.steps_of(pool)
+        ranks = self._plan.ranks_of(pool)
         return np.arange(steps.start, steps.stop, steps.step)[:, None] < self._taken[ranks.start : ranks.stop]
 
     def _unseen_of(self, number: int) -> Ints:
         if number not in self._unseen:
-            pool, seen = self._plan.pool(number), self._seen(number)
+            pool = self._plan.pool(number)
+            seen = self._seen(number)
             delivered = spans(pool.starts[seen], (pool.ends - pool.starts)[seen])
             unseen = np.delete(pool.ids, delivered), np.delete(pool.places, delivered)
             self._unseen[number] = self._plan.rules.leftover(*unseen)
@@ -102,7 +110,8 @@ class Remainder(Tape):
     def _add_up_costs(self, measure: Measure) -> RunningCosts:
         """Takes what it can from the old tape's running costs, and reads lengths only for the rest."""
         old = self._plan.tape.running_costs(measure)
-        sizes, sums = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        sizes = [np.zeros(0, np.int64)]
+        sums = [np.zeros(0, np.int64)]
 
         def add_by_reading(start: int, end: int) -> None:
             if start < end:
@@ -111,7 +120,8 @@ class Remainder(Tape):
 
         for leftover, first in zip(self._leftovers, self._starts.tolist(), strict=False):
             inside = slice(*np.searchsorted(old.positions, [leftover.start, leftover.start + leftover.size + 1]))
-            positions, done = old.positions[inside] - leftover.start + first, first
+            positions = old.positions[inside] - leftover.start + first
+            done = first
             if leftover.pool is None and len(positions):
                 add_by_reading(first, int(positions[0]))
                 sizes.append(np.diff(positions))

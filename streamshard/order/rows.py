@@ -96,7 +96,9 @@ class RowTape(PackedRows):
     """
 
     def __init__(self, samples: Tape, settings: Settings, rules: OrderRules, key: int) -> None:
-        self._samples, self._settings, self._key = samples, settings, key
+        self._samples = samples
+        self._settings = settings
+        self._key = key
         self._shuffles_rows = settings.shuffle and rules.shuffles_rows
         self._edges: dict[int, Pieces] = {}
         if settings.pack_whole:
@@ -114,19 +116,16 @@ class RowTape(PackedRows):
         super().__init__(samples.population, size, samples.item_bytes * samples.planned_size // max(1, size))
 
     def find(self, sample: int) -> Ints:
-        positions, stretches = self._samples.find(sample), set[int]()
+        positions = self._samples.find(sample)
+        stretches = set[int]()
         if self._settings.pack_whole:
             stretches.update((np.searchsorted(self._first_samples, positions, "right") - 1).tolist())
         else:
             tokens = self._samples.running_costs(None)
-            nearest, starts = (
-                np.searchsorted(tokens.positions, positions, "right"),
-                self._first_rows * self._settings.pack,
-            )
-            firsts, ends = (
-                np.searchsorted(starts, tokens.costs[nearest - 1], "right") - 1,
-                np.searchsorted(starts, tokens.costs[nearest]),
-            )
+            nearest = np.searchsorted(tokens.positions, positions, "right")
+            starts = self._first_rows * self._settings.pack
+            firsts = np.searchsorted(starts, tokens.costs[nearest - 1], "right") - 1
+            ends = np.searchsorted(starts, tokens.costs[nearest])
             stretches.update(*map(range, firsts.tolist(), ends.tolist()))
         found = [np.zeros(0, np.int64)]
         for number in stretches:
@@ -174,7 +173,8 @@ class RowTape(PackedRows):
         return [known[number] for number in numbers]
 
     def _packed(self, numbers: Sequence[int]) -> Iterator[Pieces]:
-        settings, places = self._settings, [self._span(number) for number in numbers]
+        settings = self._settings
+        places = [self._span(number) for number in numbers]
         ids = [self._samples.read(start, end) for start, end, _, _ in places]
         # In one call, so that their requests go out together.
         lengths = np.split(self._samples.population.lengths(np.concatenate(ids)), np.cumsum(list(map(len, ids)))[:-1])

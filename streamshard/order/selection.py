@@ -53,6 +53,7 @@ class Index:
         return Selection(self).costs(None).sums
 
     def block_sizes(self) -> NDArray[Any]:
+        """The bytes of each block before compression."""
         even = self.raw_sizes is None
         return np.diff(self.first_samples) * self.raw_bytes // self.samples if even else np.asarray(self.raw_sizes)
 
@@ -74,10 +75,11 @@ class Selection:
     """The samples with these rising ids, which may repeat, or else all. It numbers only the blocks that hold any."""
 
     def __init__(self, index: Index, ids: Ids | None = None) -> None:
-        self.index, self._ids = index, ids
+        self.index = index
+        self._ids = ids
         self._costs: dict[Measure, Costs] = {}
         self.packings: dict[int, Any] = {}  # By width: the rows into which a recipe has packed these samples.
-        self._parts: tuple[Selection, int] | None = None  # What it was joined from.
+        self._joined_from: tuple[Selection, int] | None = None  # And how many blocks count as one.
 
     @cached_property
     def _starts(self) -> Ints:
@@ -97,7 +99,8 @@ class Selection:
         return Portion(self.index.samples, int(self._starts[-1]), self._ids)
 
     def _before_stored_blocks(self) -> Ints:
-        ids, firsts = self._ids, self.index.first_samples
+        ids = self._ids
+        firsts = self.index.first_samples
         if isinstance(ids, IdSet):
             return ids.block_starts(firsts)
         return firsts if ids is None else np.searchsorted(ids, firsts.astype(ids.dtype))
@@ -122,18 +125,20 @@ class Selection:
         """The same samples, with this many neighbouring blocks counted as one."""
         joined = Selection(self.index, self._ids)
         joined._starts = np.append(self._starts[:-1:together], self._starts[-1])
-        joined._parts = self, together
+        joined._joined_from = self, together
         return joined
 
     def extents(self, blocks: Ints) -> Extents:
         """Each of these blocks as one extent."""
         extents = np.zeros(len(blocks), EXTENT)
-        extents["block"], extents["count"] = blocks, self.counts[blocks]
+        extents["block"] = blocks
+        extents["count"] = self.counts[blocks]
         return extents
 
     def ids(self, extents: Extents, key: int) -> Ints:
         """The samples of these extents, end to end. The key decides where scattered extents begin to roam."""
-        blocks, counts = extents["block"], extents["count"]
+        blocks = extents["block"]
+        counts = extents["count"]
         places = spans(extents["start"], counts)
         if (scattered := extents["scattered"]).any():
             sizes = self.counts[blocks].astype(np.int64)
@@ -148,17 +153,19 @@ class Selection:
     def costs(self, measure: Measure) -> Costs:
         """The cost of each block. This takes one pass over the lengths, unless the dataset has stored the result."""
         if measure not in self._costs:
-            self._costs[measure] = self._known_costs(measure) or self._measure(
-                self.extents(np.arange(len(self.counts))), 0, measure
-            )
+            found = self._known_costs(measure)
+            if found is None:
+                found = self._measure(self.extents(np.arange(len(self.counts))), 0, measure)
+            self._costs[measure] = found
         return self._costs[measure]
 
     def _known_costs(self, measure: Measure) -> Costs | None:
         if measure and not measure.bounds_lengths:
             return Costs(self.counts * costs(np.ones(1, np.int64), measure), 1, 1)
-        if self._parts:
-            apart = self._parts[0].costs(measure)
-            return replace(apart, sums=np.add.reduceat(apart.sums, np.arange(0, len(apart.sums), self._parts[1])))
+        if self._joined_from:
+            original, together = self._joined_from
+            apart = original.costs(measure)
+            return replace(apart, sums=np.add.reduceat(apart.sums, np.arange(0, len(apart.sums), together)))
         if isinstance(self._ids, IdSet):
             return self._ids.stored_costs(measure)
         return self.index.stored_costs(measure) if self._ids is None and self.index.stored_costs else None
@@ -171,7 +178,9 @@ class Selection:
         return sums
 
     def _measure(self, extents: Extents, key: int, measure: Measure) -> Costs:
-        sums, shortest, longest = [np.zeros(0, np.int64)], [], []
+        sums = [np.zeros(0, np.int64)]
+        shortest = []
+        longest = []
         for some in _a_few_at_a_time(extents):
             sizes = self.index.sizes(self.ids(some, key), measure)
             sums.append(np.add.reduceat(costs(sizes, measure), offsets_of(some["count"])[:-1]))

@@ -68,7 +68,9 @@ class Budget:
 
     @property
     def each_limit(self) -> tuple[Limit, ...]:
-        return self.limits or (Limit(LENGTH, self.max_tokens),) * bool(self.max_tokens)
+        if self.limits or not self.max_tokens:
+            return self.limits
+        return (Limit(LENGTH, self.max_tokens),)
 
 
 # How a sample's cost is measured: under a budget as its share of a batch, and with None as its length.

@@ -30,9 +30,12 @@ class Tape(ABC):
     """
 
     def __init__(self, population: Population, size: int, item_bytes: int) -> None:
-        self.population, self.size, self.item_bytes = population, size, item_bytes
+        self.population = population
+        self.size = size
+        self.item_bytes = item_bytes
         # Where an epoch's draw makes the size or the cost vary, planning uses these, so that `len` does not.
-        self.planned_size, self.planned_cost = size, 0
+        self.planned_size = size
+        self.planned_cost = 0
         self.planned_batches = 0  # How many a budget must make of it, if that is settled beforehand.
         self.thinning = 1.0  # How many times their usual bytes must be fetched for its items.
         self.cluster = 0  # How many blocks of like length lie together, if the data is stored by length.
@@ -51,6 +54,7 @@ class Tape(ABC):
         return batches
 
     def running_costs(self, measure: Measure) -> RunningCosts:
+        """What the samples cost up to some positions. It is worked out once for each measure."""
         if measure not in self._running_costs:
             self._running_costs[measure] = self._add_up_costs(measure)
         return self._running_costs[measure]
@@ -85,7 +89,9 @@ class ExtentTape(Tape):
         item_bytes: int,
         parts: Sequence[int] = (),
     ) -> None:
-        self._selections, self._extents, self._key = selections, extents, key
+        self._selections = selections
+        self._extents = extents
+        self._key = key
         self._first_ids = population.first_ids[list(parts or range(len(selections)))]
         self._starts = offsets_of(extents["count"])
         self._shortened: dict[int, int] = {}  # The tokens that the last sample of an extent goes without, by extent.

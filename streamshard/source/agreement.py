@@ -77,14 +77,16 @@ def _can_be_supplied(sources: Sequence[Source], name: str, tokens: str) -> bool:
 
 
 def _goes_with(source: Source, name: str, tokens: str) -> bool:
-    field, summaries = _fields_of(source)[name], source.summary.fields
+    field = _fields_of(source)[name]
+    summaries = source.summary.fields
     return _is_sequence(field) and as_long(summaries[field.path], summaries[(tokens,)], field)
 
 
 def _labels_are_tokens(source: Source, tokens: str) -> bool:
     """Whether the first samples' labels are those of a language model. Tags, say, cannot be made from tokens."""
     for sample in source.select(tokens, LABELS).take(np.arange(min(len(source), _COMPARED_SAMPLES))):
-        ids, labels = np.asarray(sample[tokens]), np.asarray(sample[LABELS])
+        ids = np.asarray(sample[tokens])
+        labels = np.asarray(sample[LABELS])
         if ids.shape != labels.shape or not ((labels == ids) | (labels == IGNORED)).all():
             return False
     return True

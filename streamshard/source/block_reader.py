@@ -1,4 +1,4 @@
-"""Fetching a dataset's blocks from the groups that hold some fields, and putting their samples side by side."""
+"""Fetching a dataset's blocks from the field groups that are needed, and putting their samples side by side."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ from streamshard.format.nested import Ints, offsets_of
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
 
-_WAITING_BYTES = 16 << 20  # Of blocks that are decoded, and wait for their samples' fields in a larger group.
+_WAITING_BYTES = 16 << 20  # Of blocks that are decoded, and wait for the blocks of a larger field group.
 
 
 class BlockReader:
-    """Groups are numbered from the first, which is 0. If `lenient`, it passes over samples with a damaged block."""
+    """Reads blocks from field groups, which count from 0. If `lenient`, it skips the samples of a damaged block."""
 
     def __init__(self, store: Store, contents: Manifest, lenient: bool) -> None:
-        self._store, self._manifest, self._lenient = store, contents, lenient
+        self._store = store
+        self._manifest = contents
+        self._lenient = lenient
         self._fields = field_groups.fields_of(contents.summary.type, contents.groups)
         self._types = [
             conformance.Types(field_groups.summary_of(contents.summary, set(own)).type) for own in self._fields
@@ -34,25 +36,32 @@ class BlockReader:
     def __reduce__(self) -> tuple[object, ...]:
         return BlockReader, (self._store, self._manifest, self._lenient)
 
-    def groups_with(self, fields: Collection[str] | None) -> list[int]:
-        """The groups that hold any of these top-level fields, or with None any field at all."""
+    def field_groups_with(self, fields: Collection[str] | None) -> list[int]:
+        """The field groups that hold any of these top-level fields, or with None any field at all."""
         held = (own if fields is None else not set(fields).isdisjoint(own) for own in self._fields)
         return [group for group, holds in enumerate(held) if holds] or [0]
 
     def addresses(self, numbers: Ints, group: int) -> list[Range]:
-        contents, offsets = self._manifest, self._offsets(group)
+        """Where these blocks of one field group lie in its files."""
+        contents = self._manifest
+        offsets = self._offsets(group)
         shards = np.searchsorted(contents.first_blocks, numbers, "right") - 1
-        starts, ends = (offsets[numbers + n] - offsets[contents.first_blocks[shards]] for n in (0, 1))
+        file_starts = offsets[contents.first_blocks[shards]]
+        starts = offsets[numbers] - file_starts
+        ends = offsets[numbers + 1] - file_starts
         names = (contents.shards[number].files[group].name for number in shards.tolist())
         return list(map(Range, names, starts.tolist(), ends.tolist()))
 
     def read(self, numbers: Ints, chosen: list[int], use: Callable[[int, BlockSamples], None]) -> None:
-        """`use(number, samples)` for each of these blocks, with the fields of the `chosen` groups."""
+        """`use(number, samples)` for each of these blocks, with the fields of the `chosen` field groups."""
         records = [self._manifest.blocks_of(group)[numbers] for group in chosen]
         order = _fetching_order(np.array([one["raw_size"] for one in records], np.int64))
-        addresses, listed = [self.addresses(numbers, group) for group in chosen], [one.tolist() for one in records]
+        addresses = [self.addresses(numbers, group) for group in chosen]
+        listed = [one.tolist() for one in records]
         waiting: dict[int, dict[int, block.OpenBlock]] = {}
-        types, skipped, lock = [self._types[group] for group in chosen], set[int](), threading.Lock()
+        types = [self._types[group] for group in chosen]
+        skipped = set[int]()
+        lock = threading.Lock()
 
         def decode(position: int, frame: memoryview) -> None:
             which, place = order[position]
@@ -86,11 +95,12 @@ class BlockReader:
 
 
 def _fetching_order(sizes: Ints) -> list[tuple[int, int]]:
-    """Each (group, block) of this table of sizes. A run of blocks goes a group at a time, the smallest group first.
+    """The order in which to fetch each (field group, block) of this table of sizes.
 
+    Some blocks at a time are fetched from one field group after another, the smallest first.
     So neighbours in a file share a request, and few bytes wait for the rest of their samples.
     """
     by_size = np.argsort(sizes.sum(1), kind="stable").tolist()
     cuts = np.flatnonzero(np.diff(np.cumsum(sizes[by_size[:-1]].sum(0)) // _WAITING_BYTES)) + 1
-    runs = np.split(np.arange(sizes.shape[1]), cuts)
-    return [(group, place) for run in runs for group in by_size for place in run.tolist()]
+    chunks = np.split(np.arange(sizes.shape[1]), cuts)
+    return [(group, place) for chunk in chunks for group in by_size for place in chunk.tolist()]

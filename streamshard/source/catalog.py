@@ -37,6 +37,7 @@ class Catalog:
         return summary
 
     def blocks_of(self, ids: Ints) -> Ints:
+        """The block that holds each of these samples."""
         return np.searchsorted(self.first_samples, ids, "right") - 1
 
     def blocks_and_starts(self, ids: Ints) -> tuple[Ints, Ints]:
@@ -54,7 +55,8 @@ class Catalog:
 
         def read(part: int) -> None:
             first = int(self.part_blocks[part])
-            supplied, needed = self.supplied[part], fields
+            supplied = self.supplied[part]
+            needed = fields
             if fields is not None:
                 supplied = supplied if any(one.name in fields for one in supplied) else ()
                 needed = set(fields).union(*(one.reads for one in supplied))

@@ -31,13 +31,16 @@ def load(
     first_samples = catalog.first_samples
     numbers, starts = catalog.blocks_and_starts(wanted)
     counts = np.diff(starts, append=len(wanted))
-    collectors, lock = list[Collector](), threading.Lock()
+    collectors: list[Collector] = []
+    lock = threading.Lock()
     arrived: list[int] = []
-    reader, partial = ColumnReader(fields), (counts < first_samples[numbers + 1] - first_samples[numbers]).tolist()
+    reader = ColumnReader(fields)
+    partial = (counts < first_samples[numbers + 1] - first_samples[numbers]).tolist()
     places = dict(zip(numbers.tolist(), itertools.count()))
 
     def collect(number: int, columns: list[Column], was_held: bool) -> None:
-        if partial[place := places[number]]:
+        place = places[number]
+        if partial[place]:
             chosen = wanted[starts[place] : starts[place] + counts[place]] - first_samples[number]
             columns = [column.take(chosen) for column in columns]
             if not was_held:  # The buffer has no room for the samples that a view leaves out.
@@ -70,11 +73,14 @@ def load(
 def _unique(ids: Ints) -> tuple[Ints, Ints]:
     """The different ids in rising order, and the place of each id among them. Ids that lie close need no sorting."""
     low = int(ids.min())
-    if (span := int(ids.max()) + 1 - low) > _CLOSE * len(ids):
+    span = int(ids.max()) + 1 - low
+    if span > _CLOSE * len(ids):
         return np.unique(ids, return_inverse=True)
-    present, shifted = np.zeros(span, bool), ids - low
+    present = np.zeros(span, bool)
+    shifted = ids - low
     present[shifted] = True
-    if len(found := np.flatnonzero(present)) == span:
+    found = np.flatnonzero(present)
+    if len(found) == span:
         return found + low, shifted
     places = np.empty(span, np.int64)
     places[found] = np.arange(len(found))

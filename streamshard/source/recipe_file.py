@@ -54,7 +54,8 @@ class _Composer(yaml.BaseLoader):  # type: ignore[misc]
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
-        self.depth, self.values = self.depth + 1, self.values + 1
+        self.depth += 1
+        self.values += 1
         if self.depth > _MAX_DEPTH or self.values > _MAX_VALUES:
             raise yaml.MarkedYAMLError(problem=_TOO_MUCH, problem_mark=event.start_mark)
         if tag := getattr(event, "tag", None):
@@ -74,7 +75,8 @@ def read_recipe(url: Url, storage_options: Mapping[str, Any] | None) -> dict[str
 
 class _RecipeFile:
     def __init__(self, store: Store, storage_options: Mapping[str, Any] | None) -> None:
-        self._store, self._options = store, storage_options
+        self._store = store
+        self._options = storage_options
         self._values = self._characters = self._condition_count = 0
         self._lines: dict[Keys, int] = {(): 1}
         self._locate = functools.partial(_place, store.url, self._lines)
@@ -133,7 +135,8 @@ class _RecipeFile:
             first_line = self._lines.get(keys, 1) if in_text else 1
             self._lines.update(((*keys, n), first_line + one.start_mark.line) for n, one in enumerate(node.value))
             return [self._plain(one, (*keys, n), depth + 1) for n, one in enumerate(node.value)]
-        own, merged = dict[str, Any](), dict[str, Any]()
+        own = dict[str, Any]()
+        merged = dict[str, Any]()
         for key, value in node.value:
             place = f"{self._store.url} line {key.start_mark.line + 1}"
             if not isinstance(key, yaml.ScalarNode):
@@ -167,7 +170,8 @@ class _RecipeFile:
         """What the file says of one source, with its "where" as a dict of conditions by their place."""
         given = {"url": given} if isinstance(given, str) else given
         values = self._mapping(given, keys, ["url", "where", "select", "truncate"], required=1)
-        where, place = values.get("where", []), (*keys, "where")
+        where = values.get("where", [])
+        place = (*keys, "where")
         is_one = not isinstance(where, list) or (where and all(map(_is_word, where[:2])))
         conditions = {place: where} if is_one else {(*place, number): one for number, one in enumerate(where)}
         self._condition_count += len(conditions)

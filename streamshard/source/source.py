@@ -100,7 +100,9 @@ class Source(HasManifest):
     def __init__(
         self, view: View, names: Sequence[str] | None = None, is_mix: bool = False, supplied: Supplied = ()
     ) -> None:
-        self.view, self._names, self.is_mix = view, names, is_mix
+        self.view = view
+        self._names = names
+        self.is_mix = is_mix
         self.catalog = Catalog(view.parts, supplied)
         self._manifests = [part.manifest for part in view.parts]
         self.summary = joint_summary([self.catalog.summary_of(part) for part in range(len(view.parts))], names)
@@ -188,7 +190,8 @@ class Source(HasManifest):
             return []
         if (outside := (places < -len(self)) | (places >= len(self))).any():
             raise IndexError(f"There is no sample {places[outside][0]}: the dataset has {len(self):,}.")
-        ids, held = self.view.ids_at(places % len(self)), dict(self._last_block)
+        ids = self.view.ids_at(places % len(self))
+        held = dict(self._last_block)
         samples, rows = load(self.catalog, self.fields, ids, held, keep=self.catalog.blocks_of(ids[-1:]).tolist())
         self._last_block = held
         return samples.dicts(rows)

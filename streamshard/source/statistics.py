@@ -32,7 +32,9 @@ class Statistics(Mapping[str, Stats]):
     """
 
     def __init__(self, view: View, catalog: Catalog, summary: Summary, selected: Sequence[Field]) -> None:
-        self._view, self._catalog, self._summary = view, catalog, summary
+        self._view = view
+        self._catalog = catalog
+        self._summary = summary
         self._paths = {".".join(path): path for path, field in summary.fields.items() if field.stats is not None}
         roots = {field.path[0] for field in selected}
         self._selected = [name for name, path in self._paths.items() if path[0] in roots]
@@ -60,7 +62,8 @@ class Statistics(Mapping[str, Stats]):
         return moments.features_of(fixed_tail(field.smallest, field.largest))
 
     def _of_part(self, part: int, name: str) -> Stats | None:
-        stored, portion = self._view.parts[part], self._view.portions[part]
+        stored = self._view.parts[part]
+        portion = self._view.portions[part]
         if not portion.size:
             return None
         if self._manifest_suffices(part, name):
@@ -77,14 +80,17 @@ class Statistics(Mapping[str, Stats]):
 
     def _manifest_suffices(self, part: int, name: str) -> bool:
         """Whether the view takes all of a part's values alike. In a large part, it matters little how draws round."""
-        stored, portion, path = self._view.parts[part], self._view.portions[part], self._paths[name]
+        stored = self._view.parts[part]
+        portion = self._view.portions[part]
+        path = self._paths[name]
         if stored.changes(path) or any(field.name == name for field in self._catalog.supplied[part]):
             return False
         evenly = portion.ids is None and portion.shares is None
         return evenly and (portion.size % portion.count == 0 or stored.manifest.raw_bytes > 4 * _BYTES_AT_ONCE)
 
     def _from_index(self, part: int, name: str) -> Stats | None:
-        column, first = self._view.parts[part].column(name), self._view.first_ids[part]
+        column = self._view.parts[part].column(name)
+        first = self._view.first_ids[part]
         stats = None
         for ids in self._ids(part, _BYTES_OF_BOOKKEEPING):
             if numbers := as_numbers(take(column, ids - first)):

@@ -32,7 +32,7 @@ from streamshard.storage.threads import concurrently
 
 Fields = Collection[str] | None  # The names of top-level fields, or None for all.
 _ALL_SAMPLES = "all samples"  # What a saved plan calls a dataset without a view.
-_COLUMN_PART = 1 << 19  # Samples.
+_COLUMN_CHUNK = 1 << 19  # Samples.
 _KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the lengths that it has read.
 
 
@@ -49,7 +49,9 @@ class StoredDataset:
     counted = ""  # How its lengths count, if that is not as they are stored.
 
     def __init__(self, store: Store, contents: manifest.Manifest, lenient: bool = False) -> None:
-        self.store, self.manifest, self.lenient = store, contents, lenient
+        self.store = store
+        self.manifest = contents
+        self.lenient = lenient
         self.summary = contents.summary  # Of the samples as they are delivered.
         width = max([1, *(one.length_width for one in contents.shards)])
         self._lengths = np.zeros(contents.samples if contents.samples <= _KEPT_LENGTHS else 0, f"u{width}")
@@ -65,14 +67,22 @@ class StoredDataset:
 
     @property
     def index(self) -> Index:
-        contents = self.manifest
-        known = contents.raw_sizes, self._integers, self._groups, contents.indexing.further_lengths
-        return Index(contents.first_samples, contents.raw_bytes, self.lengths, self._stored_costs, *known)
+        """What the order may know about this dataset."""
+        return Index(
+            first_samples=self.manifest.first_samples,
+            raw_bytes=self.manifest.raw_bytes,
+            lengths=self.lengths,
+            stored_costs=self._stored_costs,
+            raw_sizes=self.manifest.raw_sizes,
+            column=self._integers,
+            groups=self._groups,
+            further_lengths=self.manifest.indexing.further_lengths,
+        )
 
     def column_in_parts(self, name: str) -> Iterator[pa.Array]:
         """`column`, a few shards at a time, for a pass that must not hold a value for every sample."""
         starts = self.manifest.first_samples[self.manifest.first_blocks]
-        cuts = np.unique([*np.searchsorted(starts, np.arange(0, starts[-1], _COLUMN_PART)), len(starts) - 1]).tolist()
+        cuts = np.unique([*np.searchsorted(starts, np.arange(0, starts[-1], _COLUMN_CHUNK)), len(starts) - 1]).tolist()
         return (self.column(name, slice(*ends)) for ends in itertools.pairwise(cuts))
 
     def column_digest(self, name: str) -> str:
@@ -83,7 +93,9 @@ class StoredDataset:
 
     def column(self, name: str, shards: slice = slice(None)) -> pa.Array:
         """The values of an index field, of "_length" or else of one of several stored lengths, in these shards."""
-        contents, indexing, fields = self.manifest, self.manifest.indexing, self.manifest.index_fields
+        contents = self.manifest
+        indexing = self.manifest.indexing
+        fields = self.manifest.index_fields
         if name == LENGTH or (indexing.further_lengths and name == indexing.length and name not in fields):
             blocks = contents.first_blocks[list(shards.indices(len(contents.shards))[:2])]
             if len(self._lengths):
@@ -98,7 +110,7 @@ class StoredDataset:
         return self._read_column(name, name not in fields, shards)
 
     def _column_places(self) -> dict[tuple[str, bool], tuple[int, int]]:
-        """For each column's name, and whether it holds a length: its group, and its number in that group's files."""
+        """For each column's name, and whether it holds a length: its field group, and its number in those files."""
         added = ([(name, False) for name in group.index] for group in self.manifest.groups)
         by_group = enumerate([self.manifest.indexing.columns, *added])
         return {column: (group, number) for group, columns in by_group for number, column in enumerate(columns)}
@@ -127,14 +139,16 @@ class StoredDataset:
         return self._known_groups[name]
 
     def _read_column(self, name: str, is_length: bool, which: slice = slice(None)) -> pa.Array:
-        contents, (group, number) = self.manifest, self._column_places()[name, is_length]
+        contents = self.manifest
+        (group, number) = self._column_places()[name, is_length]
         shards = [one.files[group] for one in contents.shards[which]]
         types = conformance.column_types(contents.summary.type, name, is_length)
         columns = [one.columns[number] for one in shards]
         ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(shards, columns, strict=True)]
 
         def decode(position: int, frame: memoryview) -> pa.Array:
-            column, count = columns[position], shards[position].samples
+            column = columns[position]
+            count = shards[position].samples
             rows = block.decode(frame, column.raw_size, column.checksum, count)
             types.check(rows)
             return pick(rows, ("value",))
@@ -144,10 +158,10 @@ class StoredDataset:
     def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
         """`use(number, samples)` for each of these blocks, which are in rising order, on several threads.
 
-        Only the groups that hold any of the top-level `fields` are fetched.
+        Only the field groups that hold any of the top-level `fields` are fetched.
         """
-        chosen = self._reader.groups_with(fields)
-        has_lengths = self._reader.groups_with(self.length_fields)[0] in chosen
+        chosen = self._reader.field_groups_with(fields)
+        has_lengths = self._reader.field_groups_with(self.length_fields)[0] in chosen
 
         def checked(number: int, rows: BlockSamples) -> None:
             # Only a run that planned with the lengths can be misled by them, so no other pays for measuring.
@@ -173,13 +187,16 @@ class StoredDataset:
         return (find(self.manifest.summary.type, self.manifest.indexing.length or "") or ())[:1]
 
     def addresses(self, numbers: Ints, fields: Fields = None) -> list[Range]:
-        return [one for group in self._reader.groups_with(fields) for one in self._reader.addresses(numbers, group)]
+        return [
+            one for group in self._reader.field_groups_with(fields) for one in self._reader.addresses(numbers, group)
+        ]
 
     def lengths(self, ids: Ints) -> Ints:
         """Reads only the lengths of the blocks that hold these samples."""
         if self._all_read:
             return self._lengths[ids].astype(np.int64)
-        first_samples, counts = self.manifest.first_samples, self.manifest.blocks["count"]
+        first_samples = self.manifest.first_samples
+        counts = self.manifest.blocks["count"]
         blocks = np.searchsorted(first_samples, ids, "right") - 1
         numbers = np.unique(blocks)
         if len(self._lengths) < self.manifest.samples:
@@ -194,7 +211,8 @@ class StoredDataset:
     def _check_lengths(self, number: int, rows: BlockSamples) -> None:
         first, end = self.manifest.first_samples[number : number + 2]
         listed = self._lengths[first:end] if self._read[number] else None
-        how, total = self.manifest.indexing, self.manifest.blocks["length_sum"].item(number)
+        how = self.manifest.indexing
+        total = self.manifest.blocks["length_sum"].item(number)
         found = rows.lists(how.length) if how.length in self.length_fields else None
         if not (found and conformance.lengths_agree(found[2], total, listed)):
             conformance.check_lengths(rows.rows(self.length_fields), how, total, listed)
@@ -232,7 +250,8 @@ class StoredDataset:
         return self.saved_costs(measure, _ALL_SAMPLES, len(self.manifest.blocks))
 
     def _block_lengths(self, numbers: Ints) -> NDArray[Any]:
-        contents, self._any_read = self.manifest, True
+        contents = self.manifest
+        self._any_read = True
         shards, firsts = self._shards_of(numbers)
         widths = np.array([contents.shards[number].length_width for number in shards.tolist()], np.int64)
         starts = np.array([contents.shards[number].lengths_offset for number in shards.tolist()], np.int64)

@@ -16,7 +16,9 @@ _MAX_CELLS = 1 << 28  # A round's steps times its sources.
 
 
 def encode(state: RecipeCursor) -> str:
-    origin, names = state.origin, [source.name for source in state.origin.sources]
+    """The text of a recipe's cursor. A round that several leftovers share is stored once."""
+    origin = state.origin
+    names = [source.name for source in state.origin.sources]
     rounds = {state.round: 0}
     message = pb.RecipeCursor(
         seed=state.seed,
@@ -43,6 +45,7 @@ def encode(state: RecipeCursor) -> str:
 
 
 def decode(text: str) -> RecipeCursor:
+    """Reads the text of a recipe's cursor, and raises `CursorMismatchError` if it is damaged or too new."""
     with cursor.decoding():
         try:
             body = zlib.decompressobj().decompress(cursor.from_text(cursor.RECIPE_PREFIX, text), _MAX_BYTES)
@@ -79,7 +82,8 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
         and message.steps * len(counts) < _MAX_CELLS
     ):
         raise ValueError("it has an impossible round")
-    layout, taken = legs[0].layout, legs[0].steps
+    layout = legs[0].layout
+    taken = legs[0].steps
     if message.hold and (rows != message.steps * sum(layout.batch_sizes) or taken > message.steps * layout.microsteps):
         raise ValueError("it has an impossible round")
     return Round(

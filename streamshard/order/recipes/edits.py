@@ -22,8 +22,11 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
 
     This needs no source's data, so it also holds for those that the edit drops.
     """
-    round, (step, microsteps), begun = taken.round, taken.step, any(leg.steps for leg in taken.round.legs)
-    slots, sources = Slots(round, taken.seed) if round.hold and begun else None, []
+    round = taken.round
+    (step, microsteps) = taken.step
+    begun = any(leg.steps for leg in taken.round.legs)
+    slots = Slots(round, taken.seed) if round.hold and begun else None
+    sources = []
     for one, advanced in zip(taken.origin.sources, taken.advanced, strict=True):
         one = replace(one, offset=one.offset + advanced, given=one.given + advanced)
         if slots and one.name in slots.counts:
@@ -42,7 +45,9 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
 
 def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
     """A round of pools goes on with the phase's layout if it can, and otherwise with its own on the new ranks."""
-    legs, layout, last = tuple(leg for leg in round.legs if leg.steps), phase.layout, round.legs[-1]
+    legs = tuple(leg for leg in round.legs if leg.steps)
+    layout = phase.layout
+    last = round.legs[-1]
     if keep_layout or not phase.pooled or phase.settings.bucket != round.bucket:
         alike = layout.virtual_ranks == last.layout.virtual_ranks
         sizes = last.layout.batch_sizes if alike else (min(last.layout.batch_sizes),) * layout.virtual_ranks

@@ -45,7 +45,8 @@ class Sources:
         Pools depend on their whole population. A round that is made again after an edit must come out the same,
         whatever has been listed, dropped or appended since.
         """
-        names, supplies = [self.names[part] for part in counts], [self.supplies[part] for part in counts]
+        names = [self.names[part] for part in counts]
+        supplies = [self.supplies[part] for part in counts]
         offsets = self.offsets[list(counts)]
         ends = zip(supplies, (offsets + list(counts.values())).tolist(), strict=True)
         selections = tuple(supply.passes.selection_before(reached(supply, end)) for supply, end in ends)
@@ -53,9 +54,14 @@ class Sources:
 
     def tape(self, counts: Mapping[int, int], mixed: bool = False) -> ExtentTape:
         """The next so many samples of these sources: end to end, or `mixed` with each advancing at a steady pace."""
-        selections, parts, by_source, size = list[Selection](), [], [], 0
+        selections = list[Selection]()
+        parts = []
+        by_source = []
+        size = 0
         for part, count in counts.items():
-            start, index, own = int(self.offsets[part]), self.population.indexes[part], [np.zeros(0, EXTENT)]
+            start = int(self.offsets[part])
+            index = self.population.indexes[part]
+            own = [np.zeros(0, EXTENT)]
             for selection, extents in self.supplies[part].extents(start, start + count):
                 if not selections or selection is not selections[-1]:
                     selections.append(selection)
@@ -82,8 +88,11 @@ class SlottedRound:
     has_filler = False
 
     def __init__(self, round: Round, sources: Sources, settings: Settings) -> None:
-        self.round, self._sources, self._slots = round, sources, Slots(round, settings.seed)
-        self._layout, self.end = self._slots.layout, round.first_step + round.steps
+        self.round = round
+        self._sources = sources
+        self._slots = Slots(round, settings.seed)
+        self._layout = self._slots.layout
+        self.end = round.first_step + round.steps
         self._parts = [sources.names.index(name) for name in self._slots.names]
         self._rows_of = functools.lru_cache(1)(self._make_rows)
 
@@ -91,7 +100,8 @@ class SlottedRound:
         """The batches of one virtual rank, which takes all of these steps."""
         own = np.array(steps)
         _, virtual = self._layout.to_virtual(steps.start, rank)
-        pieces, size = self._rows_of(virtual), self._layout.batch_sizes[virtual]
+        pieces = self._rows_of(virtual)
+        size = self._layout.batch_sizes[virtual]
         # The slots of a step are sorted by source, which its batch should not be.
         shuffles = permutations(key_of(self._slots.key, virtual), self.round.steps, size)
         places = own // self._layout.microsteps - self.round.first_step
@@ -124,7 +134,9 @@ class SlottedRound:
 
     def _decks(self, part: int, slots: Ints | None = None) -> Iterator[tuple[int, int, Ints]]:
         """A source's decks, or only those with any of these slots, and where each rank's part of them starts."""
-        name, start, width = self._sources.names[part], int(self._sources.offsets[part]), self.round.width
+        name = self._sources.names[part]
+        start = int(self._sources.offsets[part])
+        width = self.round.width
         for first, end in self._sources.supplies[part].decks(start, 0, self._slots.counts[name], width):
             if slots is None or np.searchsorted(slots, first) < np.searchsorted(slots, end):
                 yield first, end, start + (first + offsets_of(self._slots.by_rank(name, first, end))) * width
@@ -139,8 +151,10 @@ class SlottedRound:
         return pieces[np.argsort(pieces.rows, kind="stable")]
 
     def _source_rows(self, source: int, virtual: int, sources: Ints, slots: Ints) -> Pieces:
-        part, rows = self._parts[source], np.flatnonzero(sources == source)
-        own, found = slots.ravel()[rows], []
+        part = self._parts[source]
+        rows = np.flatnonzero(sources == source)
+        own = slots.ravel()[rows]
+        found = []
         for first, end, starts in self._decks(part, own):
             filled = rows[slice(*np.searchsorted(own, [first, end]))]
             key = key_of(self._slots.key, self._slots.names[source], first, virtual)
@@ -170,14 +184,18 @@ class PooledRound:
     def __init__(self, round: Round, sources: Sources, settings: Settings) -> None:
         counts = {sources.names.index(name): count for name, count in round.counts}
         own = sources.only(counts)
-        self.round, self._parts, self._population = round, list(counts), own.population
+        self.round = round
+        self._parts = list(counts)
+        self._population = own.population
         self._id_shifts = sources.population.first_ids[self._parts] - own.population.first_ids[:-1]
         tape = own.tape(dict(enumerate(counts.values())), mixed=True)
         tape.planned_batches = round.steps * round.legs[0].layout.virtual_ranks
         *earlier, last = round.legs
-        settings, rules = replace(settings, bucket=round.bucket), _RoundRules(tape)
+        settings = replace(settings, bucket=round.bucket)
+        rules = _RoundRules(tape)
         self._epoch = Epoch(own.population, settings, round.first_step, last.layout, tuple(earlier), rules)
-        self.end, self.has_filler = round.leg_step + self._epoch.plan.steps, self._epoch.has_filler
+        self.end = round.leg_step + self._epoch.plan.steps
+        self.has_filler = self._epoch.has_filler
         # Added to a step of the epoch, this gives a step of the run.
         self._shift = round.leg_step * last.layout.microsteps - self._epoch.first_step
 
@@ -255,9 +273,12 @@ def counts_for_budget(
         tape = sources.only(giving).tape(dict(enumerate(giving.values())))
         return policy_of(settings, layout, _RoundRules(tape)).schedule(tape)[0].steps
 
-    low, high, tries = 0.0, np.inf, 0
+    low = 0.0
+    high = np.inf
+    tries = 0
     while high - low > max(low / min(_PRECISION, 16 * steps), 0.01):
-        made, tries = steps_of(counts_at(guess)), tries + 1
+        made = steps_of(counts_at(guess))
+        tries = tries + 1
         low, high = (guess, high) if made <= steps else (low, guess)
         if steps - steps // _PRECISION <= made <= steps and (steps >= _PRECISION // 8 or tries > 2):
             break

@@ -44,12 +44,16 @@ class RecipeRun:
         origin: Origin,
         numbers: Sequence[int],
     ) -> None:
-        self.timeline, self.names, self.origin = timeline, names, origin
+        self.timeline = timeline
+        self.names = names
+        self.origin = origin
         self._supplies_at_origin = supplies
         self.population = timeline.population
-        self.layout, self.settings = timeline.phases[0].layout, timeline.phases[0].settings
+        self.layout = timeline.phases[0].layout
+        self.settings = timeline.phases[0].settings
         self._numbers = np.array(numbers)
-        self.microsteps, self.steps = self.layout.microsteps, timeline.bounds[-1]
+        self.microsteps = self.layout.microsteps
+        self.steps = timeline.bounds[-1]
         whole_steps = origin.interrupted.leg_step if origin.interrupted else origin.step
         self.first_step = whole_steps * self.microsteps + origin.microsteps
         self._states = {source.name: source for source in origin.sources}
@@ -58,7 +62,8 @@ class RecipeRun:
         self.interrupted, self.resumes_at = None, origin.step  # The step from which the timeline's phases apply.
         if origin.interrupted:
             self.interrupted = PooledRound(origin.interrupted, self._sources(offsets), self.settings)
-            self.resumes_at, offsets = self.interrupted.end, offsets + self._by_source(origin.interrupted)
+            self.resumes_at = self.interrupted.end
+            offsets = offsets + self._by_source(origin.interrupted)
         self.has_filler = bool(self.interrupted and self.interrupted.has_filler)
         self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.microsteps))
         self.offsets = {self.resumes_at: offsets}  # Where the supplies stand at the first steps of some rounds.
@@ -73,7 +78,8 @@ class RecipeRun:
         found: list[list[tuple[int, int, int]]] = [[] for _ in self.names]
         for part in self.timeline.whole:
             supply = self._supplies_at_origin[part]
-            position, last_width = int(self._origin_offsets[part]), supply.width
+            position = int(self._origin_offsets[part])
+            last_width = supply.width
             recorded = supply.start if isinstance(supply, Repacked) else 0  # A cursor has the changes up to here.
             for period in self.periods:
                 width = self.timeline.phases[period.phase].settings.pack
@@ -100,7 +106,8 @@ class RecipeRun:
     @functools.cached_property
     def samples(self) -> Tape:
         """Every source's samples once."""
-        return ExtentTape(self.population, *lay_out(self.population, 0, shuffle=True), 0, 0)
+        selections, extents = lay_out(self.population, key=0, shuffle=True)
+        return ExtentTape(self.population, selections, extents, key=0, item_bytes=0)
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
         """Each sample's `_source` and `_id`."""
@@ -135,9 +142,11 @@ class RecipeRun:
 
     def steps_of(self, part: int, sample: int) -> list[tuple[int, int]]:
         """The steps and ranks at which one source's sample comes."""
-        found, step = set[tuple[int, int]](), self.origin.step
+        found = set[tuple[int, int]]()
+        step = self.origin.step
         while step < self.steps:
-            round, start = self._round(self._round_start(step)), int(self._offsets_at(step)[part])
+            round = self._round(self._round_start(step))
+            start = int(self._offsets_at(step)[part])
             end = start + int(self._by_source(round)[part]) * round.width
             if within := list(self.supplies[part].find(sample, start, end)):
                 found.update(self._opened(self._round_start(step)).find(part, sample, within))
@@ -181,9 +190,11 @@ class RecipeRun:
 
     def _delivered_in_slots(self, round: Round, advanced: Mapping[str, int]) -> Ints:
         """The samples and tokens of each source, once a round of slots has come as far as its leg says."""
-        slots, delivered = Slots(round, self.settings.seed), []
+        slots = Slots(round, self.settings.seed)
+        delivered = []
         for name, supply in zip(self.names, self.supplies, strict=True):
-            state, taken = self._states[name], slots.taken(name)
+            state = self._states[name]
+            taken = slots.taken(name)
             if supply.width and taken:
                 delivered.append(Leftover(supply, state.offset + advanced[name], 0, slots, name).delivered(0))
             else:
@@ -204,7 +215,8 @@ class RecipeRun:
 
     def _delivered(self, name: str, advanced: int) -> Ints:
         """The samples and tokens of a source that has advanced so far beyond the origin."""
-        state, supply = self._states[name], self.supplies[self.names.index(name)]
+        state = self._states[name]
+        supply = self.supplies[self.names.index(name)]
         if supply.width:
             return supply.delivered(state.offset + advanced)
         return supply.passes.delivered(state.given + advanced)
@@ -237,7 +249,8 @@ class RecipeRun:
         """A digest that is equal for runs from one origin with the same batches before this step, a round's end."""
         facts = []
         for period in self.periods[: bisect.bisect_left(self.periods, step, key=lambda period: period.start)]:
-            settings, layout = self.timeline.phases[period.phase].settings, replace(period.layout, world_size=1)
+            settings = self.timeline.phases[period.phase].settings
+            layout = replace(period.layout, world_size=1)
             amounts = period.shares if layout.budget else period.counts
             used = [(self.names[part], amounts[part].item()) for part in np.flatnonzero(amounts).tolist()]
             by = self.timeline.by if layout.budget else ""
@@ -270,7 +283,8 @@ class RecipeRun:
         if start >= self.steps:
             return Round(start, 0, (), (Leg(self.timeline.phases[-1].layout, 0),), leg_step=start)
         period = self._period_at(start)
-        end, settings = period.round_start(period.round_of(start) + 1), self.timeline.phases[period.phase].settings
+        end = period.round_start(period.round_of(start) + 1)
+        settings = self.timeline.phases[period.phase].settings
         counts = (self._offsets_at(end) - self._offsets_at(start)) // (settings.pack or 1)
         named = tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts).tolist())
         legs = (Leg(period.layout, 0),)
@@ -280,9 +294,10 @@ class RecipeRun:
         if self.interrupted and start < self.resumes_at:
             return self.interrupted
         round = self._round(start)
-        return (SlottedRound if round.hold else PooledRound)(
-            round, self._sources(self._offsets_at(start)), self.settings
-        )
+        sources = self._sources(self._offsets_at(start))
+        if round.hold:
+            return SlottedRound(round, sources, self.settings)
+        return PooledRound(round, sources, self.settings)
 
     def _offsets_at(self, target: int) -> Ints:
         """Where the supplies stand at the start of a round. Only under a budget does that take every round before."""
@@ -290,19 +305,25 @@ class RecipeRun:
             return self._origin_offsets
         step = target if target in self.offsets else max(known for known in list(self.offsets) if known < target)
         while step < target:
-            period, offsets = self._period_at(step), self.offsets[step]
-            settings, timeline = self.timeline.phases[period.phase].settings, self.timeline
+            period = self._period_at(step)
+            offsets = self.offsets[step]
+            settings = self.timeline.phases[period.phase].settings
+            timeline = self.timeline
             if period.layout.budget:
                 end = period.round_start(period.round_of(step) + 1)
                 means = timeline.means if timeline.by == "tokens" else None
                 guess = np.cumsum(period.counts * (1 if means is None else means))[-1] / (period.end - period.start)
-                sources, steps = self._sources(offsets), end - step
+                sources = self._sources(offsets)
+                steps = end - step
                 counts = counts_for_budget(sources, settings, period.layout, steps, period.shares, means, guess * steps)
             else:
-                end, used, counts = min(target, period.end), np.flatnonzero(period.counts), 0 * period.counts
+                end = min(target, period.end)
+                used = np.flatnonzero(period.counts)
+                counts = 0 * period.counts
                 rows = (np.array([step, end]) - period.start) * sum(period.layout.batch_sizes)
                 counts[used] = np.diff(split(rows, period.counts[used].tolist()), axis=0)[0]
-            step, self.offsets[end] = end, offsets + counts * (settings.pack or 1)
+            step = end
+            self.offsets[end] = offsets + counts * (settings.pack or 1)
         return self.offsets[target]
 
     def _sources(self, offsets: Ints) -> Sources:

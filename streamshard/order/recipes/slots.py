@@ -22,7 +22,8 @@ def split(totals: NDArray[Any], counts: list[int]) -> Ints:
     """
     if len(counts) == 1:
         return np.asarray(totals, np.int64)[:, None]
-    half, whole = len(counts) // 2, sum(counts)
+    half = len(counts) // 2
+    whole = sum(counts)
     exact = totals.astype(object) if whole >= 2**31 else totals
     left = (exact * sum(counts[:half]) + whole // 2) // whole
     return np.hstack([split(left, counts[:half]), split(exact - left, counts[half:])])
@@ -54,8 +55,10 @@ class Slots:
     """
 
     def __init__(self, round: Round, seed: int) -> None:
-        self.round, self.key = round, key_of(seed, "round", round.first_step)
-        self.names, self.counts = [name for name, _ in round.counts], dict(round.counts)
+        self.round = round
+        self.key = key_of(seed, "round", round.first_step)
+        self.names = [name for name, _ in round.counts]
+        self.counts = dict(round.counts)
         self.layout = round.legs[0].layout
         sizes = np.array(self.layout.batch_sizes)
         self._rows = int(sizes.sum())
@@ -90,7 +93,8 @@ class Slots:
         """How many of a source's slots with numbers from `first` up to `end` each virtual rank has."""
         if end <= first:
             return np.zeros(self.layout.virtual_ranks, np.int64)
-        source, rows = self.names.index(name), self._rows
+        source = self.names.index(name)
+        rows = self._rows
         before = self._before[:, source]
         steps = np.arange(np.searchsorted(before, first, "right") - 1, np.searchsorted(before, end))
         low, high = np.maximum(before[steps], first), np.minimum(before[steps + 1], end)

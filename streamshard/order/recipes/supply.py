@@ -67,7 +67,8 @@ class Supply(ABC):
 
         A deck is shuffled as a whole, and ends with a pass, so that no sample comes again before all have come.
         """
-        origin, least = start - first * width, width * max(1, rows // _MOST_DECKS)
+        origin = start - first * width
+        least = width * max(1, rows // _MOST_DECKS)
         while first < rows:
             end = min(rows, first + self.deck(origin + first * width, width, least))
             yield first, end
@@ -106,12 +107,16 @@ class Passes(Supply):
     """Pass after pass, each shuffled by the key and its number. `earlier` are older versions, with their passes."""
 
     def __init__(self, selection: Selection, earlier: Sequence[tuple[Selection, int]], key: int, packed: bool) -> None:
-        self.packed, self.passes, self._key, self._versions = packed, self, key, list[Version]()
+        self.packed = packed
+        self.passes = self
+        self._key = key
+        self._versions = list[Version]()
         start = first_pass = 0
         for one, passes in [*earlier, (selection, 0)]:
             size = self.size_of(one)
             self._versions.append(Version(one, size, start, first_pass))
-            start, first_pass = start + passes * size, first_pass + passes
+            start = start + passes * size
+            first_pass = first_pass + passes
         self.selection = selection
         self.in_amounts = self  # The same passes, at positions that count only what is delivered.
         self._shuffled = functools.lru_cache(2)(self._shuffle)
@@ -130,7 +135,8 @@ class Passes(Supply):
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         for selection, extents, bounds, low, high in self._between(start, end):
-            extents, inside = extents.copy(), bounds.clip(low, high)
+            extents = extents.copy()
+            inside = bounds.clip(low, high)
             extents["start"] += (inside - bounds)[:-1]
             extents["count"] = np.diff(inside)
             yield selection, extents
@@ -201,7 +207,8 @@ class Passes(Supply):
 
     def _shuffle(self, version: Version, number: int) -> tuple[Extents, Ints]:
         """The extents of one pass, or of several small ones, and the position of each."""
-        selection, key = version.selection, key_of(self._key, version.first_pass + number * version.together)
+        selection = version.selection
+        key = key_of(self._key, version.first_pass + number * version.together)
         extents = selection.extents(np.arange(len(selection.counts)))
         extents["scattered"] = True
         if not self.packed:
@@ -246,20 +253,29 @@ class Leftover(Front):
     """
 
     def __init__(self, rest: Supply, start: int, skipped: int, slots: Slots, name: str) -> None:
-        self.packed, self.passes, self.slots, self._name = rest.packed, rest.passes, slots, name
+        self.packed = rest.packed
+        self.passes = rest.passes
+        self.slots = slots
+        self._name = name
         self.width = rest.width
-        width, parts = slots.round.width, [np.zeros((0, 5), np.int64)]
-        self.start, self.skipped, self.end = start, skipped, start
+        width = slots.round.width
+        parts = [np.zeros((0, 5), np.int64)]
+        self.start = start
+        self.skipped = skipped
+        self.end = start
         for first, end in rest.decks(start, skipped, slots.counts[name], width):
-            rows, taken = slots.by_rank(name, first, end), slots.taken_by_rank(name, first, end)
+            rows = slots.by_rank(name, first, end)
+            taken = slots.taken_by_rank(name, first, end)
             if not taken.any() and not slots.taken_by_rank(name, end, slots.counts[name]).any():
                 break
             starts = self.end + offsets_of(rows) * width
-            ranks, self.end = np.flatnonzero(rows > taken), int(starts[-1])
+            ranks = np.flatnonzero(rows > taken)
+            self.end = int(starts[-1])
             if len(ranks):
                 parts.append(np.stack([starts[ranks], rows[ranks], taken[ranks], ranks, 0 * ranks + first], axis=1))
             elif len(parts) == 1:
-                self.start, self.skipped = self.end, end
+                self.start = self.end
+                self.skipped = end
         self.rest, moved = unwrapped(rest, self.start)
         self._parts = np.concatenate(parts)  # For each rank's part of each deck: start, rows, taken, rank, slot.
         self._parts[:, 0] += moved - self.start
@@ -285,7 +301,8 @@ class Leftover(Front):
         return self.rest.deck(position + self.end - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
-        starts, touched = self._parts[:, 0], np.zeros(len(self._parts), bool)
+        starts = self._parts[:, 0]
+        touched = np.zeros(len(self._parts), bool)
         for low, high in self.rest.find(sample, self.start, self.end):
             touched |= (starts < high) & (starts + self._parts[:, 1] * self.slots.round.width > low)
         spans = (

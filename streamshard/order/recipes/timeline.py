@@ -78,7 +78,9 @@ class Timeline:
         self, population: Population, phases: Sequence[PhasePlan], by: str, history: History, whole: Sequence[int] = ()
     ) -> None:
         self.whole = whole
-        self.population, self.phases, self.by = population, phases, by
+        self.population = population
+        self.phases = phases
+        self.by = by
         self.packed = bool(phases[0].settings.pack)
         self.samples = np.array([portion.size for portion in population.portions])
         self.tokens = np.array(list(population.each(lambda one: one.costs(None).sums.sum(), population.selections)))
@@ -98,7 +100,8 @@ class Timeline:
         """The history of a run that has come to this step."""
         known = sum(steps for steps, _ in self._history)
         later = zip(np.diff(np.clip(self.bounds, known, None)).tolist(), self.rates, strict=True)
-        spans, left = [], step
+        spans = []
+        left = step
         for rate, same in itertools.groupby(
             (span for span in [*self._history, *later] if span[0]), lambda span: span[1]
         ):
@@ -111,9 +114,11 @@ class Timeline:
         """The periods from a step on, of which each real rank has already taken so many microsteps."""
         for number, phase in enumerate(self.phases):
             start = self.bounds[number]
-            due, given = np.zeros(len(self.samples)), np.zeros(len(self.samples), np.int64)
+            due = np.zeros(len(self.samples))
+            given = np.zeros(len(self.samples), np.int64)
             for low, high in itertools.pairwise(self._cuts(number, first_step, bool(microsteps_taken))):
-                shares, layout = phase.weights, phase.layout
+                shares = phase.weights
+                layout = phase.layout
                 if low < start + phase.ramp:
                     earlier = self.phases[number - 1].weights
                     shares = earlier + (shares - earlier) * (((low + high) / 2 - start) / phase.ramp)
@@ -134,8 +139,10 @@ class Timeline:
 
     def _cuts(self, number: int, first_step: int, partial: bool) -> list[int]:
         """Where the periods of a phase begin and end."""
-        phase, (start, end) = self.phases[number], self.bounds[number : number + 2]
-        low, ramp_end = max(start, first_step), min(end, start + phase.ramp)
+        phase = self.phases[number]
+        (start, end) = self.bounds[number : number + 2]
+        low = max(start, first_step)
+        ramp_end = min(end, start + phase.ramp)
         tenths = {first + (end - first) * n // 10 for first in (start, low) for n in range(10)}
         cuts = {low, low + (partial and low == first_step), ramp_end, end}
         if phase.ramp:
@@ -152,7 +159,8 @@ class Timeline:
 
     def _end(self, tokens: int, rate: int) -> int:
         """The step at which the next phase has had its tokens. Steps that were taken count as what they held."""
-        step, past = self.bounds[-1], 0
+        step = self.bounds[-1]
+        past = 0
         for steps, then in self._history:
             past += steps
             if past > step:
@@ -189,7 +197,8 @@ class Timeline:
         phase = self.phases[number]
         rate = self._tokens_a_step(phase, phase.weights)
         if phase.tokens and phase.ramp:
-            earlier, parts = self.phases[number - 1].weights, _RAMP_PARTS[0]
+            earlier = self.phases[number - 1].weights
+            parts = _RAMP_PARTS[0]
             along = (earlier + (phase.weights - earlier) * ((n + 0.5) / parts) for n in range(parts))
             in_ramp = _total(np.array([self._tokens_a_step(phase, shares) for shares in along])) / parts
             later = (phase.tokens - phase.ramp * in_ramp) / rate
@@ -204,7 +213,8 @@ class Timeline:
         return _total(row_shares * self._sample_bytes * (phase.settings.pack / self.means if self.packed else 1))
 
     def _round_steps(self, phase: PhasePlan, row_shares: Floats) -> int:
-        layout, rows = phase.layout, self._rows_a_step(phase.layout, row_shares)
+        layout = phase.layout
+        rows = self._rows_a_step(phase.layout, row_shares)
         step_bytes = rows / layout.virtual_ranks * self._row_bytes(phase, row_shares)
         blocks = _RANK_BLOCKS if phase.pooled else max(_RANK_BLOCKS, _ROUND_BLOCKS // layout.virtual_ranks)
         steps = max(blocks * _total(row_shares * self._block_bytes) / step_bytes, GOOD_BATCHES * phase.pooled)

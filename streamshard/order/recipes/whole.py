@@ -54,7 +54,8 @@ class Stretches:
             extents, _stretch_starts(extents["count"], selection.costs(None).sums[extents["block"]], width)
         )
         self._kept: dict[int, tuple[Ints, Ints, Pieces]] = {}
-        rows, totals = [], []
+        rows = []
+        totals = []
         for number in range(len(self.extents)):
             _, lengths, pieces = self._packed(number)
             rows.append(pieces.rows.max(initial=-1) + 1)

@@ -41,8 +41,10 @@ class CountedDataset(StoredDataset):
 
     def __init__(self, part: StoredDataset, counts: Counts) -> None:
         super().__init__(part.store, part.manifest, part.lenient)
-        self._part, self.summary = part, part.summary
-        self.truncated_to, self.cuts_several_lengths = part.truncated_to, part.cuts_several_lengths
+        self._part = part
+        self.summary = part.summary
+        self.truncated_to = part.truncated_to
+        self.cuts_several_lengths = part.cuts_several_lengths
         ways = {name: [(one.least, one.most, str(one.step)) for one in counts[name]] for name in sorted(counts)}
         self.counted = f"{part.counted}{ways}"
         first = counts.get(part.manifest.indexing.length or "")

@@ -28,7 +28,8 @@ class Filter(Rule):
         inherited = view.inherited(draw)
 
         def filtered(part: int) -> Portion:
-            find, about = functools.partial(self._find, view, part, inherited[part]), view.description_of(part)
+            find = functools.partial(self._find, view, part, inherited[part])
+            about = view.description_of(part)
             saved = saved_plans.load_ids(view.parts[part], about, find) if view.description else None
             return inherited[part].keeping(find() if saved is None else saved)
 

@@ -39,7 +39,8 @@ class Sampled(Rule):
         return parent.reweighted(counts.astype(np.float64), int(counts.sum()))
 
     def _counts(self, samples: int, draw: Draw) -> Ints:
-        name, key = type(self._sampler).__name__, key_of("sampler", *draw)
+        name = type(self._sampler).__name__
+        key = key_of("sampler", *draw)
         limit = _PASSES * samples + 1_000_000
         with seeded(key):
             sampler = _seeded_copy(self._sampler, key, draw.epoch)

@@ -34,7 +34,9 @@ class Split(Filter):
         if not isinstance(by, str):
             raise SettingsError(f'split takes by="sample", by="block" or the name of an index field, not {by!r}.')
         self._limit = np.uint64(int(float(fraction) * 2**64))
-        self._seed, self._by, self._held_out = whole_number(seed, "seed", -(2**63), 2**64 - 1), by, held_out
+        self._seed = whole_number(seed, "seed", -(2**63), 2**64 - 1)
+        self._by = by
+        self._held_out = held_out
         self.needs_order_2 = by not in _BY_POSITION
         units = f"values of {by!r}" if self.needs_order_2 else f"{by}s"
         advice = 'Use by="sample".' if by == "block" else "Use another fraction or seed."

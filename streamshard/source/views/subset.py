@@ -23,7 +23,8 @@ class Subset(Filter):
     needs_order_2 = True
 
     def __init__(self, parent: View, mask_or_ids: ArrayLike, exclude: bool) -> None:
-        name, self._exclude = "exclude" if exclude else "subset", exclude
+        name = "exclude" if exclude else "subset"
+        self._exclude = exclude
         self.empty = f"{name} leaves no sample, so the view would be empty."
         marks = [np.zeros(part.manifest.samples, bool) for part in parent.parts]
         # Where the parent draws samples, a mark for each cannot say how many of its copies were chosen.

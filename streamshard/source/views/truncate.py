@@ -59,7 +59,8 @@ class TruncatedDataset(StoredDataset):
         self._cuts = cuts
         self.truncated_to = min(most, part.truncated_to or most)
         self.cuts_several_lengths = len(cuts.lengths) > 1
-        fields, how = self.summary.fields, self.manifest.indexing
+        fields = self.summary.fields
+        how = self.manifest.indexing
         shapes = [fields.get(path, FieldSummary()).largest for path in cuts.lengths]
         self._cuts_nothing = all(shape and shape[0] <= self.truncated_to for shape in shapes)
         arrays = [path for path in cuts.paths if path in fields and fields[path].largest]
@@ -104,7 +105,8 @@ class TruncatedDataset(StoredDataset):
         for path in filter(self._cuts.checked.__contains__, paths):
             own = _lengths_at(rows, path)
             if not any(np.array_equal(own, one) for one in lengths):
-                name, length = ".".join(path), self.manifest.indexing.length
+                name = ".".join(path)
+                length = self.manifest.indexing.length
                 raise SettingsError(
                     f'"{name}" is not as long as "{length}" in every sample of {self.store.url}, so truncate cannot '
                     f"cut them together. To cut each by itself, convert with --length {length} --length {name}. If "
@@ -126,7 +128,9 @@ class TruncatedDataset(StoredDataset):
 
     def _shortened(self, field: FieldSummary) -> FieldSummary:
         """An axis that varied still counts as varying, so that batches keep their keys."""
-        (low, *smallest), (high, *largest), most = field.smallest, field.largest, self.truncated_to
+        (low, *smallest) = field.smallest
+        (high, *largest) = field.largest
+        most = self.truncated_to
         return replace(field, smallest=(min(low, most - (low < high)), *smallest), largest=(min(high, most), *largest))
 
 
@@ -141,7 +145,8 @@ class Truncate(Rule):
     def __init__(self, most: int, parts: Sequence[StoredDataset], selected: Sequence[Field]) -> None:
         self._most = whole_number(most, "The length for truncate", most=MAX_LENGTH)
         self._cuts = [_cuts(part, _lengths(part, self._most), selected) for part in parts]
-        self._parts, self._selected = parts, selected
+        self._parts = parts
+        self._selected = selected
 
     def describe(self, view: View) -> str:
         several = [part.cuts_several_lengths for part in view.parts]
@@ -183,7 +188,8 @@ def measured_again(view: View, draw: Draw) -> Portions:
 
 def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
     """The length field, and then the other stored lengths and the other side of a pair, where those can be cut."""
-    summary, how = part.manifest.summary, part.manifest.indexing
+    summary = part.manifest.summary
+    how = part.manifest.indexing
     if how.length is None or (first := find(summary.type, how.length)) is None:
         raise SettingsError(f"truncate needs a length field, and {part.store.url} has none. Convert with --length.")
     if not _can_be_cut(summary, first):
@@ -198,7 +204,8 @@ def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
 
 
 def _can_be_cut(summary: Summary, path: Path) -> bool:
-    kind, known = type_at(summary.type, path), summary.fields.get(path, FieldSummary())
+    kind = type_at(summary.type, path)
+    known = summary.fields.get(path, FieldSummary())
     has_axes = is_tensor(kind) and (known.largest or known.irregular)
     return bool(has_axes or pa.types.is_list(kind) or kind in (pa.string(), pa.binary()))
 
@@ -208,7 +215,8 @@ def _cuts(part: StoredDataset, lengths: tuple[Path, ...], selected: Sequence[Fie
     summary = part.manifest.summary
 
     def goes_along(field: Field, length: Path) -> bool:
-        own, model = summary.fields[field.path], summary.fields.get(length, FieldSummary())
+        own = summary.fields[field.path]
+        model = summary.fields.get(length, FieldSummary())
         if model.largest and model.smallest[1:] == model.largest[1:]:
             return as_long(own, model, field)
         # The summary has no sizes of text, or of a list of words, but the manifest has the first length's total.

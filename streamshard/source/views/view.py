@@ -71,20 +71,22 @@ class View:
     def __init__(
         self, parents: Sequence[View] = (), rule: Rule | None = None, stored: StoredDataset | None = None
     ) -> None:
-        self.parents, self.rule = tuple(parents), rule
+        self.parents = tuple(parents)
+        self.rule = rule
         # The datasets as they were opened, and as this view reads them.
         self.stored: Sequence[StoredDataset] = [stored] if stored else [p for one in parents for p in one.stored]
-        self.parts: tuple[StoredDataset, ...] = tuple(
-            rule.parts([part for one in parents for part in one.parts]) if rule else self.stored
-        )
+        self.parts: tuple[StoredDataset, ...] = tuple(self.stored)
+        if rule:
+            self.parts = tuple(rule.parts([part for one in parents for part in one.parts]))
         self.per_epoch: bool = bool(rule and rule.per_epoch) or any(parent.per_epoch for parent in parents)
         self.needs_order_2: bool = bool(rule and rule.needs_order_2) or any(one.needs_order_2 for one in parents)
         # The name that a mix has given each of the `parts`, or "".
         named = itertools.zip_longest(parents, rule.names if rule else ())
         self.names: list[str] = [name or own for parent, name in named for own in parent.names] or [""]
-        self._usual = self._populate(Draw())
+        self._usual = self._populate(Draw())  # The draw that a Source lists.
         self.size = self._usual.size
-        self.portions, self.first_ids = self._usual.portions, self._usual.first_ids  # Of the draw that it lists.
+        self.portions = self._usual.portions
+        self.first_ids = self._usual.first_ids
 
     def population(self, draw: Draw) -> Population:
         """The samples from which an epoch is drawn. Their number is the same in every epoch."""
@@ -121,12 +123,15 @@ class View:
         return portion.ids_at(positions) if portion.is_filter and not others else self.listing[positions]
 
     def inherited(self, draw: Draw) -> Portions:
+        """The portions of all its parents, one for each of the `parts`."""
         return [portion for parent in self.parents for portion in parent.population(draw).portions]
 
     @cached_property
     def listing(self) -> Ints:
         """The ids that positions in this view stand for: one draw, in stored order."""
-        return np.sort(ExtentTape(self._usual, *lay_out(self._usual, 0, False), 0, 0).read(0, self.size), kind="stable")
+        selections, extents = lay_out(self._usual, key=0, shuffle=False)
+        tape = ExtentTape(self._usual, selections, extents, key=0, item_bytes=0)
+        return np.sort(tape.read(0, self.size), kind="stable")
 
     def positions_of(self, earlier: View) -> Ints:
         """For each position of an earlier version, one that has the same sample now, or else one nearby."""
@@ -160,9 +165,11 @@ class View:
         for one in self._usual.portions:
             whole &= one.size == one.samples and one.ids is None and one.shares is None
             for array in (np.array([one.size, one.count]), one.ids, one.shares, one.strata):
-                for part in () if array is None else in_parts(array):
-                    digest.update(np.ascontiguousarray(part, "<i8").data)
-                digest.update(b"-" * (array is None))
+                if array is None:
+                    digest.update(b"-")
+                else:
+                    for chunk in in_parts(array):
+                        digest.update(np.ascontiguousarray(chunk, "<i8").data)
         if any(cut_to := [part.truncated_to for part in self.parts]):
             digest.update(repr(cut_to).encode())
             whole = False

@@ -42,7 +42,8 @@ class Where(Filter):
         if several != (operator in _MEMBERSHIP):
             wanted = "one value" if several else "a list of values"
             raise SettingsError(f"where({field!r}, {operator!r}, ...) takes {wanted}, not {_brief(value)}.")
-        self._field, self._operator = field, operator
+        self._field = field
+        self._operator = operator
         self._values = list(map(_plain, value)) if several else [value]
         self.empty = f"No sample has {field} {operator} {_brief(value)}, so the view would be empty."
 
@@ -77,7 +78,8 @@ class Where(Filter):
 
 def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
     """The column in parts. Where only some shards have wide floats, all are compared as such."""
-    fields, kind = part.manifest.summary.type, None
+    fields = part.manifest.summary.type
+    kind = None
     widest = type_at(fields, path) if (path := find(fields, field)) else pa.null()
     for column in part.column_in_parts(field):
         if pa.types.is_floating(widest) and column.type != widest:

@@ -13,7 +13,7 @@ from streamshard.format.nested import find
 from streamshard.loading.pack_whole import is_packed_whole
 from streamshard.order.cursor import MAX_RANKS
 from streamshard.order.settings import LENGTH, NEWEST_ORDER, SOURCE, STEP_LENGTHS, TAILS, Layout, Limit, Settings
-from streamshard.source.recipe import Phase
+from streamshard.source.phase import Phase
 from streamshard.source.source import Source
 from streamshard.storage.sizes import parse_size
 

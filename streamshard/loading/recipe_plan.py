@@ -17,7 +17,7 @@ from streamshard.order import cursor
 from streamshard.order.recipes import cursor as recipe_cursor
 from streamshard.order.recipes import edits
 from streamshard.order.recipes.run import RecipeRun
-from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import MAX_LEFTOVERS, Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.supply import Supply
 from streamshard.order.recipes.timeline import PhasePlan, Timeline
 from streamshard.order.recipes.whole import stretches_of
@@ -168,7 +168,7 @@ class RecipePlan:
         # A later round adds a few bytes for each source, and for each change of its width.
         later = 16 * (len(self.names) + sum(map(len, run.repackings)))
         too_long = len(recipe_cursor.encode(now)) + later > cursor.MAX_TEXT - 1024
-        if too_long or deepest > recipe_cursor.MAX_LEFTOVERS or len(now.round.legs) > cursor.MAX_LEGS:
+        if too_long or deepest > MAX_LEFTOVERS or len(now.round.legs) > cursor.MAX_LEGS:
             raise CursorMismatchError(
                 "A cursor cannot hold this many sources and unfinished edits. Go on with the recipe and the layout of "
                 "the last run for a while, and then edit again."

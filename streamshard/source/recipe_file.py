@@ -96,7 +96,7 @@ class _RecipeFile:
         phases = [self._phase(one, ("phases", number), names) for number, one in enumerate(top["phases"])]
         entries = {name: self._entry(top["sources"][name], ("sources", name)) for name in names}
         opened = concurrently(lambda name: self._source(entries[name], ("sources", name)), names)
-        rest = {key: _typed(top[key]) for key in ("by", "max_passes") if key in top}
+        rest: dict[str, Any] = {key: _typed(top[key]) for key in ("by", "max_passes") if key in top}
         return {"sources": dict(zip(names, opened, strict=True)), "phases": phases, "locate": self._locate, **rest}
 
     def _content(self) -> Any:

@@ -2,7 +2,6 @@ import json
 
 from click.testing import CliRunner
 
-import streamshard as ss
 from streamshard.cli import main
 
 # Before 8.2, click keeps stderr apart only on request.
@@ -31,10 +30,3 @@ def report(*arguments):
 
 def lines(*arguments):
     return [json.loads(line) for line in output(*arguments).splitlines()]
-
-
-def written(url, samples, **settings):
-    with ss.Writer(url, **settings) as writer:
-        for sample in samples:
-            writer.write(sample)
-    return url

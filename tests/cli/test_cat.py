@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.format.manifest import Tokenizing
-from tests.cli.running import failure, lines, output, run, written
+from tests.cli.running import failure, lines, output, run
+from tests.datasets import write_samples
+from tests.format.forging import edit_manifest
 
 
 def save_tokenizer(path, words):
@@ -21,7 +22,7 @@ def save_tokenizer(path, words):
 
 
 def test_ids_come_in_their_order_without_the_filler(tmp_path):
-    written(tmp_path, [{"n": n} for n in range(500)], block_size=200)
+    write_samples(tmp_path, [{"n": n} for n in range(500)], block_size=200)
     assert lines("cat", tmp_path, "--ids", "[499, -1, 3]", "--with-ids") == [{"_id": n, "n": n} for n in (499, 3)]
     only = run("cat", tmp_path, "--ids", "-1,-1")
     assert (only.exit_code, only.stdout, "2 fillers" in only.stderr) == (0, "", True)
@@ -30,7 +31,7 @@ def test_ids_come_in_their_order_without_the_filler(tmp_path):
 
 
 def test_decoding_hides_no_id(tmp_path):
-    written(tmp_path, [{"tokens": [0xC3, 0xA9, 0xFF, -100, 999, 256]}, {"tokens": None}, {"tokens": []}])
+    write_samples(tmp_path, [{"tokens": [0xC3, 0xA9, 0xFF, -100, 999, 256]}, {"tokens": None}, {"tokens": []}])
     assert "--tokenizer" in failure("cat", tmp_path, "--decode")
     texts = [sample["tokens"] for sample in lines("cat", tmp_path, "--tokenizer", "bytes")]
     assert texts == ["é\\xff<-100><999><eos>", None, ""]
@@ -46,7 +47,8 @@ def test_decoding_uses_the_recorded_tokenizer_unless_it_has_changed(tmp_path):
 
 
 def test_a_dataset_cannot_send_the_reader_to_another_server(tmp_path, proxy):
-    written(tmp_path, [{"tokens": [1]}], tokenizer=Tokenizing(f"{proxy.endpoint}/t.json", "text", None, 3))
+    ss.convert([{"text": "a"}], tmp_path, tokenizer="bytes", workers=0)
+    edit_manifest(tmp_path, lambda manifest: setattr(manifest.tokenizer, "name", f"{proxy.endpoint}/t.json"))
     assert "only on request" in failure("cat", tmp_path, "--decode")
     assert proxy.counts()["requests"] == 0
 
@@ -74,7 +76,7 @@ def test_a_signed_tokenizer_url_leaves_no_secret_behind(tmp_path, s3):
 
 
 def test_bfloat16_is_shown_and_exported_without_torch(tmp_path):
-    data = written(tmp_path / "data", [{"x": torch.ones(2, dtype=torch.bfloat16)}])
+    data = write_samples(tmp_path / "data", [{"x": torch.ones(2, dtype=torch.bfloat16)}])
     assert output("cat", data) == '{"x": [1.0, 1.0]}\n'
     script = """
 import sys

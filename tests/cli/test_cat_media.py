@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, lines, run, written
+from tests.cli.running import failure, lines, run
+from tests.datasets import write_samples
 from tests.media_files import Image, folder_of, movie, picture, rising_tone
 
 
@@ -23,7 +24,7 @@ def test_fields_are_shown_in_the_order_given_and_no_others_are_fetched(tmp_path)
 def test_saved_files_are_named_by_their_content_and_replace_nothing(tmp_path):
     png, clip, sound = picture(4, 3, "PNG"), movie(2, "webm"), rising_tone()
     sample = {"jpg": png, "../../up": [clip, clip], "audio": {"bytes": sound, "path": "../a"}, "data": b"?", "id": b"a"}
-    data, out = written(tmp_path / "data", [sample]), tmp_path / "out"
+    data, out = write_samples(tmp_path / "data", [sample]), tmp_path / "out"
     out.mkdir()
     (out / "000000-jpg.png").symlink_to(tmp_path / "elsewhere")
     (shown,) = lines("cat", data, "--save", out)
@@ -59,7 +60,7 @@ def test_a_sheet_shows_each_kind_of_file_upright_and_marks_a_damaged_one(tmp_pat
 
 
 def test_a_sheet_has_a_limit(tmp_path):
-    data, sheet = written(tmp_path / "data", [{"image": picture(2, 2), "n": 1}] * 257), tmp_path / "s.png"
+    data, sheet = write_samples(tmp_path / "data", [{"image": picture(2, 2), "n": 1}] * 257), tmp_path / "s.png"
     assert "holds 256 tiles" in failure("cat", data, "--sheet", sheet, "--limit", 257)
     assert ".png" in failure("cat", data, "--sheet", tmp_path / "s.txt")
     assert "none in: n" in failure("cat", data, "--sheet", sheet, "--fields", "n")
@@ -69,6 +70,6 @@ def test_a_sheet_has_a_limit(tmp_path):
 
 @pytest.mark.parametrize(("module", "extra"), [("av", "video"), ("PIL", "images")])
 def test_a_sheet_names_the_extra_that_it_lacks(tmp_path, monkeypatch, module, extra):
-    data = written(tmp_path / "data", [{"data": movie(1)}])
+    data = write_samples(tmp_path / "data", [{"data": movie(1)}])
     monkeypatch.setitem(sys.modules, module, None)
     assert f"streamshard[{extra}]" in failure("cat", data, "--sheet", tmp_path / "s.png")

@@ -6,7 +6,7 @@ import pytest
 
 import streamshard as ss
 from streamshard.format import block
-from tests.cli.test_plan import run
+from tests.cli.running import run
 from tests.datasets import long_tailed, write_tokens
 
 

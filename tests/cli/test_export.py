@@ -1,5 +1,6 @@
 import datetime
 import json
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 
 import streamshard as ss
 from streamshard.inspection import export, sample_reading
-from tests.cli.running import failure, lines, output, written
+from tests.cli.running import failure, lines, output
+from tests.datasets import write_samples
 
 ROWS = [{"text": f"é\u2028{n}", "tokens": list(range(n % 7)), "big": 10**25 + n, "o": {"x": n / 3}} for n in range(300)]
 GRID = np.arange(6, dtype=np.int16).reshape(1, 2, 3)
@@ -18,7 +20,7 @@ GRID = np.arange(6, dtype=np.int16).reshape(1, 2, 3)
 
 @pytest.fixture
 def dataset(tmp_path):
-    return written(tmp_path / "data", ROWS, block_size=1000)
+    return write_samples(tmp_path / "data", ROWS, block_size=1000)
 
 
 @pytest.mark.parametrize("name", ["parquet", "jsonl", "jsonl.gz", "jsonl.zst", "jsonl.bz2", "JSONL.xz"])
@@ -50,7 +52,7 @@ def test_an_export_converts_back_to_the_same_samples(dataset, tmp_path, name, mo
     ],
 )
 def test_parquet_has_ordinary_types_that_convert_restores(tmp_path, values, read):
-    data = written(tmp_path / "data", [{"v": value} for value in values], block_size=1)
+    data = write_samples(tmp_path / "data", [{"v": value} for value in values], block_size=1)
     output("export", data, "-o", tmp_path / "a.parquet")
     assert pq.read_table(tmp_path / "a.parquet")["v"].to_pylist() == read
     ss.convert(tmp_path / "a.parquet", tmp_path / "back", workers=0)
@@ -60,7 +62,7 @@ def test_parquet_has_ordinary_types_that_convert_restores(tmp_path, values, read
 
 @pytest.mark.parametrize("wrap", [lambda array: array, lambda array: [array]])
 def test_arrays_of_several_ranks_keep_their_shapes(tmp_path, wrap):
-    data = written(tmp_path / "data", [{"v": wrap(GRID)}, {"v": wrap(GRID[0])}], block_size=1)
+    data = write_samples(tmp_path / "data", [{"v": wrap(GRID)}, {"v": wrap(GRID[0])}], block_size=1)
     with pytest.warns(UserWarning, match="several ranks"):
         output("export", data, "-o", tmp_path / "a.parquet")
     assert pq.read_table(tmp_path / "a.parquet")["v"][1].as_py() == wrap({"shape": [2, 3], "values": list(range(6))})
@@ -70,7 +72,7 @@ def test_arrays_of_several_ranks_keep_their_shapes(tmp_path, wrap):
 
 @pytest.mark.parametrize("wrap", [lambda array: array, lambda array: [array]])
 def test_a_size_inside_an_empty_axis_is_kept(tmp_path, wrap):
-    data = written(tmp_path / "data", [{"v": wrap(GRID[:0])}, {"v": wrap(GRID[:, :1])}])
+    data = write_samples(tmp_path / "data", [{"v": wrap(GRID[:0])}, {"v": wrap(GRID[:, :1])}])
     with pytest.warns(UserWarning, match="empty axis, so each is a shape and flat values"):
         output("export", data, "-o", tmp_path / "a.parquet")
     ss.convert(tmp_path / "a.parquet", tmp_path / "back", workers=0)
@@ -78,14 +80,14 @@ def test_a_size_inside_an_empty_axis_is_kept(tmp_path, wrap):
 
 
 def test_lists_that_another_program_made_ragged_stay_lists(tmp_path):
-    output("export", written(tmp_path / "data", [{"v": GRID[0]}]), "-o", tmp_path / "a.parquet")
+    output("export", write_samples(tmp_path / "data", [{"v": GRID[0]}]), "-o", tmp_path / "a.parquet")
     pq.write_table(pa.table({"v": [[[1], [2, 3, 4]]]}, pq.read_schema(tmp_path / "a.parquet")), tmp_path / "b.parquet")
     ss.convert(tmp_path / "b.parquet", tmp_path / "back", workers=0)
     assert lines("cat", tmp_path / "back") == [{"v": [[1], [2, 3, 4]]}]
 
 
 def test_an_empty_dataset_gives_an_empty_file(tmp_path):
-    output("export", written(tmp_path / "data", []), "-o", tmp_path / "a", "--format", "parquet")
+    output("export", write_samples(tmp_path / "data", []), "-o", tmp_path / "a", "--format", "parquet")
     assert pq.read_metadata(tmp_path / "a").num_rows == 0
 
 
@@ -103,12 +105,12 @@ def test_a_file_is_replaced_only_on_request_and_only_by_a_whole_one(dataset, tmp
         folder, options = s3.url, s3.options
     files, path = fsspec.url_to_fs(folder, use_listings_cache=False, **options)
     to = ["-o", f"{folder}/a.parquet", "--storage-options", json.dumps(options)]
-    output("export", written(tmp_path / "one", [{"a": 1}]), *to)
+    output("export", write_samples(tmp_path / "one", [{"a": 1}]), *to)
     assert "--overwrite" in failure("export", dataset, *to)
     output("export", dataset, *to, "--overwrite")
     whole = files.cat_file(f"{path}/a.parquet")
     assert pq.read_metadata(pa.BufferReader(whole)).num_rows == 300
-    shard = next(dataset.glob("shard-*"))
+    shard = next(Path(dataset).glob("shard-*"))
     shard.write_bytes(shard.read_bytes()[: shard.stat().st_size // 2])
     assert shard.name in failure("export", dataset, *to, "--overwrite")
     assert list(files.cat(files.find(path)).values()) == [whole]

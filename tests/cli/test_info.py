@@ -6,7 +6,8 @@ import pytest
 
 import streamshard as ss
 from streamshard.inspection import counting
-from tests.cli.running import output, written
+from tests.cli.running import output
+from tests.datasets import write_samples
 
 
 def facts(url):
@@ -55,7 +56,7 @@ def test_classes_have_their_names_with_or_without_the_index(tmp_path):
 
 
 def test_nan_is_counted_as_one_value(tmp_path):
-    written(tmp_path, [{"x": x} for x in (np.nan, np.nan, 1.5)], index=["x"])
+    write_samples(tmp_path, [{"x": x} for x in (np.nan, np.nan, 1.5)], index=["x"])
     assert counts(tmp_path, "x") == {"NaN": 2, 1.5: 1}
 
 
@@ -63,7 +64,7 @@ def test_a_wide_and_deep_schema_fits_80_columns(tmp_path):
     deep = np.full((2, 3), -1.23456e-100)
     for _ in range(20):
         deep = {"a_rather_long_name": deep}
-    written(tmp_path, [{**deep, **{f"field{n}": n for n in range(100)}}])
+    write_samples(tmp_path, [{**deep, **{f"field{n}": n for n in range(100)}}])
     brief, whole = output("info", tmp_path), output("info", tmp_path, "--all")
     assert max(map(len, whole.splitlines())) <= 80
     assert all(fact in brief for fact in ("float64[2, 3]", "-1.235e-100", "61 more"))

@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import pickle
 import sys
@@ -73,3 +74,28 @@ def ranks(request, tmp_path_factory):
     if isinstance(results, str):
         pytest.fail(results, pytrace=False)
     return [SimpleNamespace(first=first[name], second=second[name]) for first, second in zip(*results, strict=True)]
+
+
+@pytest.fixture
+def lightning_trainer(tmp_path, caplog):
+    """Makes a quiet Trainer. With `saving`, it leaves checkpoints such as "batch-3", "epoch-5" and "end-7"."""
+    require("lightning")
+    from lightning.pytorch import Callback, Trainer
+
+    caplog.set_level(logging.ERROR, "lightning.pytorch.utilities.rank_zero")
+
+    class Saving(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint(tmp_path / f"batch-{trainer.global_step}")
+
+        def on_train_epoch_end(self, trainer, _):
+            trainer.save_checkpoint(tmp_path / f"epoch-{trainer.global_step}")
+
+        def on_train_end(self, trainer, _):
+            trainer.save_checkpoint(tmp_path / f"end-{trainer.global_step}")
+
+    def make(saving, **options):
+        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
+        return Trainer(accelerator="cpu", callbacks=[Saving()] if saving else [], **quiet, **options)
+
+    return make

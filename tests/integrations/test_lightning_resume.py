@@ -1,24 +1,18 @@
 """Resumes in one process, where Lightning cycles a Loader or sets it up before it has read the checkpoint."""
 
-import logging
-
 import pytest
 import torch
 
 import streamshard as ss
 from tests.datasets import write_tokens
-from tests.integrations.conftest import require
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LONG = 5  # The steps in an epoch.
 
 
 @pytest.fixture
-def fit(tmp_path, caplog):
-    require("lightning")
-    from lightning.pytorch import Callback, LightningModule, Trainer
-
-    caplog.set_level(logging.ERROR, "lightning.pytorch.utilities.rank_zero")
+def fit(tmp_path, lightning_trainer):
+    from lightning.pytorch import LightningModule
 
     class Model(LightningModule):
         def __init__(self, estimate):
@@ -42,16 +36,8 @@ def fit(tmp_path, caplog):
         def validation_step(self, batch):
             pass
 
-    class Saving(Callback):
-        def on_train_batch_end(self, trainer, *_):
-            trainer.save_checkpoint(tmp_path / f"batch-{trainer.global_step}")
-
-        def on_train_epoch_end(self, trainer, _):
-            trainer.save_checkpoint(tmp_path / f"epoch-{trainer.global_step}")
-
     def run(data, resume=None, estimate=False, validate=False, **limit):
-        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
-        trainer = Trainer(accelerator="cpu", callbacks=[] if resume else [Saving()], **quiet, **limit)
+        trainer = lightning_trainer(saving=not resume, **limit)
         model = (ValidatedModel if validate else Model)(estimate)
         trainer.fit(model, data, ckpt_path=resume and tmp_path / resume)
         return model.seen

@@ -1,6 +1,5 @@
 """Each framework runs a recipe once, resumes it exactly, and goes on in an edited or longer one."""
 
-import logging
 from types import SimpleNamespace
 
 import pytest
@@ -43,13 +42,10 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture
-def fit(tmp_path, caplog):
-    require("lightning")
-    from lightning.pytorch import Callback, LightningModule, Trainer
+def fit(tmp_path, lightning_trainer):
+    from lightning.pytorch import LightningModule
 
     from streamshard.integrations.lightning import DataModule
-
-    caplog.set_level(logging.ERROR, "lightning.pytorch.utilities.rank_zero")
 
     class Model(LightningModule):
         def __init__(self, estimate):
@@ -74,20 +70,9 @@ def fit(tmp_path, caplog):
             assert not self.estimate or self.trainer.estimated_stepping_batches
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    class Saving(Callback):
-        def on_train_batch_end(self, trainer, *_):
-            trainer.save_checkpoint(tmp_path / f"batch-{trainer.global_step}")
-
-        def on_train_epoch_end(self, trainer, _):
-            trainer.save_checkpoint(tmp_path / f"epoch-{trainer.global_step}")
-
-        def on_train_end(self, trainer, _):
-            trainer.save_checkpoint(tmp_path / f"end-{trainer.global_step}")
-
     def fit(dataset, bare, resume=None, estimate=False, **limit):
-        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
-        callbacks, model = [] if resume else [Saving()], Model(estimate)
-        trainer = Trainer(accelerator="cpu", callbacks=callbacks, num_sanity_val_steps=0, **quiet, **limit)
+        model = Model(estimate)
+        trainer = lightning_trainer(saving=not resume, num_sanity_val_steps=0, **limit)
         if bare:
             trainer.fit(model, ss.Loader(dataset), ckpt_path=resume and tmp_path / resume)
         else:

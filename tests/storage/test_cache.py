@@ -194,24 +194,31 @@ def churn(folder, size, number):
         Cache(folder, size, f"{number} {start}").put((f"shard {number}", start, start + 30_000), bytes(30_000))
 
 
+@contextlib.contextmanager
+def churning(folder, size, numbers):
+    """Runs a writer for each number, and kills them at the end. None may have failed before."""
+    writers = [FORK.Process(target=churn, args=(folder, size, number)) for number in numbers]
+    for writer in writers:
+        writer.start()
+    try:
+        yield writers
+    finally:
+        for writer in writers:
+            writer.kill()
+            writer.join()
+    assert {writer.exitcode for writer in writers} == {-signal.SIGKILL}
+
+
 @slow
 def test_the_limit_holds_under_concurrent_writers_that_are_killed(tmp_path, remote, local):
     size, draw, seen = 400_000, random.Random(0), set()
     epoch(ss.open(remote, cache_dir=tmp_path, cache_size=size))
     (folder,) = tmp_path.iterdir()
     for turn in range(6):
-        writers = [FORK.Process(target=churn, args=(str(folder), size, 3 * turn + n)) for n in range(3)]
-        for writer in writers:
-            writer.start()
-        try:
+        with churning(str(folder), size, range(3 * turn, 3 * turn + 3)):
             for _ in range(draw.randrange(30, 100)):
                 assert disk_use(tmp_path) <= size
                 seen.update(entries(tmp_path))
-        finally:
-            for writer in writers:
-                writer.kill()
-                writer.join()
-        assert {writer.exitcode for writer in writers} == {-signal.SIGKILL}
     assert len(seen) > 100
     source = ss.open(remote, cache_dir=tmp_path, cache_size=size)
     with warnings.catch_warnings():

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -21,7 +20,7 @@ from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
 from tests.full import slow
 from tests.processes import ROOT
-from tests.storage.test_cache import FORK, churn, counters, disk_use, entries, epoch, write_blobs
+from tests.storage.test_cache import FORK, churning, counters, disk_use, entries, epoch, write_blobs
 from tests.storage.test_publishing import Place, refuse, save
 
 LACKING = [524, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM]
@@ -57,18 +56,10 @@ def test_a_sync_that_fails_publishes_nothing(place, monkeypatch):
 def test_without_locks_the_limit_of_the_cache_holds_under_writers_that_are_killed(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse(524))
     folder, size, seen = str(tmp_path / "own"), 200_000, set()
-    writers = [FORK.Process(target=churn, args=(folder, size, number)) for number in range(3)]
-    for writer in writers:
-        writer.start()
-    try:
+    with churning(folder, size, range(3)) as writers:
         while len(seen) < 60 and all(writer.is_alive() for writer in writers):
             assert disk_use(tmp_path) <= size
             seen.update(entries(tmp_path))
-    finally:
-        for writer in writers:
-            writer.kill()
-            writer.join()
-    assert {writer.exitcode for writer in writers} == {-signal.SIGKILL}
 
 
 @pytest.mark.parametrize("holder", ["here", "elsewhere"])

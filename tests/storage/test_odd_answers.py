@@ -10,7 +10,7 @@ import pytest
 import s3fs
 
 import streamshard as ss
-from tests.cli.running import written
+from tests.datasets import write_samples
 from tests.full import slow
 from tests.inputs.converting import converted
 from tests.stand_ins import PACKED, SIGNATURE, UNPACKED
@@ -40,7 +40,7 @@ def test_a_text_with_a_content_encoding_is_read_whole(request, tmp_path, kind, n
 def test_a_signed_url_is_sent_as_it_was_given(served, tmp_path):
     (served.folder / "signed.txt").write_text("a line")
     assert converted(f"{served.url}/signed.txt?{SIGNATURE}", tmp_path)[0]["text"] == "a line"
-    written(served.folder / "set", [{"n": 1}])
+    write_samples(served.folder / "set", [{"n": 1}])
     served.proxy.set()
     assert list(ss.open(f"{served.url}/set?{SIGNATURE}")) == [{"n": 1}]
     assert all(f"?{SIGNATURE}" in request for request in served.proxy.counts()["log"])
@@ -51,7 +51,7 @@ def place(request, tmp_path):
     """A URL, its options and its proxy. It has a dataset at `set`, and a text at `a.txt`."""
     place = request.getfixturevalue(request.param)
     folder = getattr(place, "folder", tmp_path / "bucket")
-    written(folder / "set", [{"n": n} for n in range(100)], index=["n"])
+    write_samples(folder / "set", [{"n": n} for n in range(100)], index=["n"])
     (folder / "a.txt").write_text("\n".join(LINES))
     if request.param != "proxied":
         return place.url, place.options, place.proxy
@@ -87,7 +87,7 @@ def test_a_web_page_is_not_converted_in_place_of_an_input(place, tmp_path, match
 
 
 def test_a_web_page_that_stays_is_named_and_is_no_damage(served):
-    written(served.folder, [{"n": 1}])
+    write_samples(served.folder, [{"n": 1}])
     source = ss.open(served.url, retry_deadline=0.3)
     served.proxy.set(kinds=["page"])
     with pytest.raises(ss.StorageError, match="web page"):
@@ -104,7 +104,7 @@ def test_a_web_page_that_stays_is_named_and_is_no_damage(served):
 )
 @pytest.mark.filterwarnings("ignore:.*ignores ranges")
 def test_any_notice_in_place_of_a_dataset_is_waited_out(tmp_path, kind, body):
-    written(tmp_path / "set", [{"n": 1}])
+    write_samples(tmp_path / "set", [{"n": 1}])
     asked = set()
 
     class Handler(http.server.SimpleHTTPRequestHandler):

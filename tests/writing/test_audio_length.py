@@ -12,7 +12,7 @@ import pytest
 import soundfile
 
 import streamshard as ss
-from tests.cli.running import written
+from tests.datasets import write_samples
 from tests.inputs.converting import converted
 
 SECONDS = [3, 1, 2]
@@ -53,7 +53,7 @@ def test_audio_is_as_long_as_its_sound(tmp_path, shape):
     rows = samples(SHAPES[shape])
     tokenized = converted(rows, tmp_path, tokenizer="bytes")
     assert tokenized.lengths.tolist() == [one["duration_ms"] for one in tokenized] == MILLISECONDS
-    assert ss.open(written(tmp_path / "written", rows)).lengths.tolist() == MILLISECONDS
+    assert ss.open(write_samples(tmp_path / "written", rows)).lengths.tolist() == MILLISECONDS
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_dropping_the_duration_does_not_make_the_transcript_the_length(tmp_path)
 
 def test_a_length_that_was_named_or_inherited_adds_no_field(tmp_path):
     rows = samples(SHAPES["bytes under any name"])
-    written(tmp_path, rows, length="text")
+    write_samples(tmp_path, rows, length="text")
     ss.convert(rows, tmp_path, append=True, workers=0)
     assert list(ss.open(tmp_path)) == rows * 2
 

@@ -7,13 +7,13 @@ import pytest
 
 import streamshard as ss
 from streamshard._proto import format_pb2
-from tests.cli.running import written
+from tests.datasets import write_samples
 
 RELEASED = Path(__file__).parents[1] / "golden/version-1/tokens"
 
 
 def recorded(url):
-    message = format_pb2.Manifest.FromString((url / "manifest.pb").read_bytes()[8:-4])
+    message = format_pb2.Manifest.FromString((Path(url) / "manifest.pb").read_bytes()[8:-4])
     return message.order, list(message.features)
 
 
@@ -30,8 +30,8 @@ def new(tmp_path):
 
 
 def test_a_new_dataset_has_order_2_among_its_features(new, tmp_path):
-    assert recorded(new) == recorded(written(tmp_path / "one", [{"a": 1}])) == (2, ["order 2"])
-    assert recorded(written(tmp_path / "two", [{"a": 1, "b": 2}], length=["a", "b"]))[1] == [
+    assert recorded(new) == recorded(write_samples(tmp_path / "one", [{"a": 1}])) == (2, ["order 2"])
+    assert recorded(write_samples(tmp_path / "two", [{"a": 1, "b": 2}], length=["a", "b"]))[1] == [
         "order 2",
         "several lengths",
     ]
@@ -50,7 +50,7 @@ def test_a_cursor_of_order_1_goes_on_after_an_append(old):
     next(batches)
     state = loader.state_dict()
     rest = [batch["_id"].tolist() for batch in batches]
-    written(old, ss.open(old).take([0, 1]), mode="append")
+    write_samples(old, ss.open(old).take([0, 1]), mode="append")
     resumed = ss.Loader(ss.Dataset(old, batch_size=4, with_ids=True))
     resumed.load_state_dict(state)
     assert [batch["_id"].tolist() for batch in resumed] == rest

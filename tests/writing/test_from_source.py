@@ -1,7 +1,8 @@
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, output, written
+from tests.cli.running import failure, output
+from tests.datasets import write_samples
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +49,8 @@ def test_a_path_to_a_dataset_converts_as_the_opened_one(labelled, tmp_path):
 
 
 def test_several_datasets_are_read_in_turn_from_any_storage(s3, tmp_path):
-    written(s3.url, [{"text": "a"}, {"text": "b"}], storage_options=s3.options)
-    inputs = [s3.url, written(tmp_path / "empty", []), written(tmp_path / "local", [{"text": "c"}])]
+    write_samples(s3.url, [{"text": "a"}, {"text": "b"}], storage_options=s3.options)
+    inputs = [s3.url, write_samples(tmp_path / "empty", []), write_samples(tmp_path / "local", [{"text": "c"}])]
     ss.convert(inputs, tmp_path / "out", tokenizer="bytes", storage_options=s3.options, workers=2)
     assert [sample["tokens"].tolist() for sample in ss.open(tmp_path / "out")] == [[97], [98], [99]]
 
@@ -69,10 +70,10 @@ def test_a_conversion_of_a_dataset_goes_on_unless_that_has_changed(tmp_path):
     def failing(sample):
         return {"inverse": 1 / (sample["id"] - 600)}
 
-    data = written(tmp_path / "data", [{"id": n} for n in range(700)])
+    data = write_samples(tmp_path / "data", [{"id": n} for n in range(700)])
     for out in "ab":
         with pytest.raises(ss.InputError, match="data sample 600"):
             ss.convert(data, tmp_path / out, failing, workers=0)
     assert ss.convert(data, tmp_path / "a", dict, resume=True, workers=0).reused == 512
-    written(data, [{"id": -n} for n in range(700)], mode="overwrite")
+    write_samples(data, [{"id": -n} for n in range(700)], mode="overwrite")
     assert ss.convert(data, tmp_path / "b", dict, resume=True, workers=0).reused == 0

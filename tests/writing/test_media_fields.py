@@ -9,7 +9,8 @@ import pytest
 import streamshard as ss
 from streamshard.decode.pixels import read_pixels
 from streamshard.inputs.containers import open_container
-from tests.cli.running import failure, lines, output, written
+from tests.cli.running import failure, lines, output
+from tests.datasets import write_samples
 from tests.media_files import CODECS, folder_of, movie, picture, rising_tone
 
 SIZE = ("--index", "width", "--index", "height")
@@ -59,8 +60,8 @@ def test_every_format_is_measured(tmp_path):
         "t.parquet": ("--keep", "image", "--keep", "width"),
     }.items():
         assert sizes(converted(tmp_path / name, tmp_path / f"{name}-out", *SIZE, *options)) == expected
-    assert sizes(ss.open(written(tmp_path / "written", records, index=["width", "height"]))) == expected
-    output("add", written(tmp_path / "added", records), *SIZE, "--workers", 0)
+    assert sizes(ss.open(write_samples(tmp_path / "written", records, index=["width", "height"]))) == expected
+    output("add", write_samples(tmp_path / "added", records), *SIZE, "--workers", 0)
     assert sizes(lines("cat", tmp_path / "added")) == expected
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import streamshard as ss
-from tests.cli.running import written
+from tests.datasets import write_samples
 from tests.writing.test_parallel import rows, save
 
 
@@ -23,7 +23,7 @@ def attempt(request, tmp_path, monkeypatch):
     files = [save(tmp_path / f"{n}.jsonl", rows(100, 100 * n)) for n in range(3)]
     if request.param == "add_fields":
         for n in range(3):
-            written(out, rows(100, 100 * n), mode="append")
+            write_samples(out, rows(100, 100 * n), mode="append")
 
     def attempt(score, fails_at=-1, **options):
         monkeypatch.setenv("SCORE", score)
@@ -88,4 +88,4 @@ def test_resume_is_refused_where_it_can_have_no_effect(tmp_path):
     with pytest.raises(ss.SettingsError, match="needs paths"):
         ss.convert(rows(1), tmp_path, dict, resume=True)
     with pytest.raises(ss.SettingsError, match="only to a function"):
-        ss.add_fields(written(tmp_path, rows(1)), {"x": [1]}, resume=True)
+        ss.add_fields(write_samples(tmp_path, rows(1)), {"x": [1]}, resume=True)

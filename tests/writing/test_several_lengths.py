@@ -1,12 +1,14 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
 from streamshard.format import manifest
-from tests.cli.running import failure, output, written
+from tests.cli.running import failure, output
+from tests.datasets import write_samples
 
 SAMPLES = [
     {"id": n, "text": "é" * (n % 7 + 1), "units": [1] * (n % 5), "seconds": n / 2, "words": 2**33 + n, "lang": n % 2}
@@ -35,7 +37,7 @@ def jsonl(path, samples):
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     sizes = {"block_size": 300, "shard_size": 2000}
-    return written(
+    return write_samples(
         tmp_path_factory.mktemp("several"), SAMPLES, length=LENGTHS, length_scale=1000, index="lang", **sizes
     )
 
@@ -62,33 +64,33 @@ def test_info_and_export_name_the_lengths(url, tmp_path):
 
 def test_only_a_further_length_changes_the_fingerprint(tmp_path):
     ways = ["text", ["text"], ["text", "text"], ["text", "units"], ["text", "words"]]
-    urls = [written(tmp_path / str(n), SAMPLES, length=length) for n, length in enumerate(ways)]
-    assert len({(url / "manifest.pb").read_bytes() for url in urls[:3]}) == 1
+    urls = [write_samples(tmp_path / str(n), SAMPLES, length=length) for n, length in enumerate(ways)]
+    assert len({(Path(url) / "manifest.pb").read_bytes() for url in urls[:3]}) == 1
     assert len({ss.open(url).manifest.fingerprint for url in urls}) == 3
 
 
 def test_an_append_measures_as_the_dataset_does(tmp_path):
-    written(tmp_path, SAMPLES[:38], length=LENGTHS, length_scale=1000)
-    written(tmp_path, [SAMPLES[38] | {"seconds": 19}], mode="append")
+    write_samples(tmp_path, SAMPLES[:38], length=LENGTHS, length_scale=1000)
+    write_samples(tmp_path, [SAMPLES[38] | {"seconds": 19}], mode="append")
     ss.convert(SAMPLES[39:], tmp_path, append=True, workers=0, length=["text", "words", "seconds", "units"])
     assert stored(tmp_path) == STORED
     with pytest.raises(ss.SettingsError, match=r"length=\['text', 'id'\]"):
         ss.Writer(tmp_path, ["text", "id"], mode="append")
     with pytest.raises(ss.InputError, match=r'"words" holds floats.*--type words=float64'):
-        written(tmp_path, [SAMPLES[0] | {"words": 0.5}], mode="append")
+        write_samples(tmp_path, [SAMPLES[0] | {"words": 0.5}], mode="append")
 
 
 def test_a_merge_matches_the_columns_by_name(tmp_path):
-    first = written(tmp_path / "a", SAMPLES[:20], length=LENGTHS, length_scale=1000, index=["lang", "id"])
+    first = write_samples(tmp_path / "a", SAMPLES[:20], length=LENGTHS, length_scale=1000, index=["lang", "id"])
     turned = {"length": ["text", *LENGTHS[:0:-1]], "length_scale": 1000, "index": ["id", "lang"]}
-    ss.merge([first, written(tmp_path / "b", SAMPLES[20:], **turned)], tmp_path / "both")
+    ss.merge([first, write_samples(tmp_path / "b", SAMPLES[20:], **turned)], tmp_path / "both")
     assert stored(tmp_path / "both") == STORED and len(ss.open(tmp_path / "both").where("lang", "==", 1)) == 20
     with pytest.raises(ss.SettingsError, match="with length='text'"):
-        ss.merge([first, written(tmp_path / "c", SAMPLES, length="text")], tmp_path / "refused")
+        ss.merge([first, write_samples(tmp_path / "c", SAMPLES, length="text")], tmp_path / "refused")
 
 
 def test_a_field_may_be_both_a_length_and_in_the_index(tmp_path):
-    source = ss.open(written(tmp_path, SAMPLES, length=["units", "text"], index="text"))
+    source = ss.open(write_samples(tmp_path, SAMPLES, length=["units", "text"], index="text"))
     assert len(source.where("text", "==", "éé")) == 6
     with pytest.raises(ss.SettingsError, match="A sample has 7 in 'text'"):
         ss.Dataset(source, max_tokens={"text": 6})
@@ -103,7 +105,7 @@ def test_a_restart_with_other_lengths_reuses_nothing(tmp_path):
 
 
 def test_verify_finds_a_length_that_is_not_the_samples(tmp_path):
-    contents = ss.open(written(tmp_path, SAMPLES, length=["text", "units", "words"])).manifest
+    contents = ss.open(write_samples(tmp_path, SAMPLES, length=["text", "units", "words"])).manifest
     swapped = replace(contents, indexing=replace(contents.indexing, further_lengths=("words", "units")))
     (tmp_path / "manifest.pb").write_bytes(manifest.encode(swapped))
     failure("verify", tmp_path)

@@ -8,7 +8,8 @@ import pytest
 
 import streamshard as ss
 from streamshard.format import manifest
-from tests.cli.running import failure, output, written
+from tests.cli.running import failure, output
+from tests.datasets import write_samples
 from tests.golden.pins import FIRST
 from tests.writing.test_convert import write
 
@@ -140,7 +141,7 @@ def test_an_append_refuses_another_chat_template_and_plain_text(tmp_path, tokeni
     with pytest.raises(ss.SettingsError, match="holds chats"):
         converted(["cat"], tmp_path / "out", tokenizer, append=True)
     with pytest.raises(ss.SettingsError, match="loss_mask"):
-        written(tmp_path / "out", [{"tokens": [CAT]}], mode="append")
+        write_samples(tmp_path / "out", [{"tokens": [CAT]}], mode="append")
 
 
 @pytest.mark.parametrize("recorded", [True, False])
@@ -149,15 +150,15 @@ def test_no_append_or_merge_leaves_null_tokens(tmp_path, recorded):
     if recorded:
         converted(["a"], url, "bytes")
     else:
-        written(url, [with_tokens])
+        write_samples(url, [with_tokens])
     for samples in ([{"text": "b"}], [with_tokens] * 99 + [{"text": "b"}]):
         with pytest.raises(ss.SettingsError, match="--tokenizer"):
             ss.convert(samples, url, append=True, workers=0)
         with pytest.raises(ss.SettingsError, match="--tokenizer"):
-            written(url, samples, mode="append")
+            write_samples(url, samples, mode="append")
     with pytest.raises(ss.SettingsError, match="--tokenizer"):
-        ss.merge([written(tmp_path / "some", samples), url], tmp_path / "both")
-    assert len(ss.open(written(url, [with_tokens], mode="append"))) == 2
+        ss.merge([write_samples(tmp_path / "some", samples), url], tmp_path / "both")
+    assert len(ss.open(write_samples(url, [with_tokens], mode="append"))) == 2
 
 
 def test_an_append_to_an_older_dataset_asks_once_for_the_flags_that_it_cannot_tell(tmp_path, tokenizer):

@@ -88,14 +88,68 @@ def convert(
     progress: Callable[[Conversion], None] | None = None,
     **reading: Any,
 ) -> Conversion:
-    """Converts files, folders, globs, URLs, stored datasets, or samples from Python, to a dataset at `url`, in order.
+    """Converts raw files, stored datasets or samples from Python to a dataset, in input order.
 
-    The keywords are the options of `streamshard convert`; `reading` takes those of the formats, such as `no_header`,
-    `type` and `proto`. Each sample goes through `sample_transform`, is tokenized, and is then cut down by `keep` and
-    `drop`. `progress` is called after each chunk. On an error nothing is published, and finished work is kept.
+    Each sample goes through `sample_transform`, is tokenized, and is then cut down by `keep` and `drop`. On an error
+    nothing is published, and finished work is kept for the next attempt. Where a field is asked for, `length`, `index`,
+    `text`, `chat`, `keep`, `drop`, `apart` and `file` also take a list.
 
-    If an earlier attempt with a `sample_transform` left such work, `resume=True` keeps it and `resume=False` does it
-    again. Without either, the call is then refused.
+    Args:
+        inputs: A file, folder, glob or URL, or a list of them. Also a Source, a table, or an iterable of dicts.
+        url: The folder of the new dataset, as a path or a URL.
+        sample_transform: A function from a sample to a sample, or a list of such. Returning None leaves it out.
+        length: The field that gives a sample's length. By default "tokens", else "duration_ms", else the largest
+            field of varying length.
+        length_scale: A factor for a numeric length, such as 1000 for seconds. The product is rounded up.
+        index: Small fields that views can use without reading the samples.
+        text: The field to tokenize. By default "text".
+        chat: A field with a conversation, which is tokenized and gets a loss mask.
+        tools: The field with a chat's tool definitions.
+        prompt: The field with the turns that go before each chat.
+        system: The field with each chat's system turn.
+        chat_template: A Jinja file to use in place of the tokenizer's template.
+        tokenizer: "bytes", the name of a Hub model, or a tokenizer.json. It adds the field "tokens".
+        eos: Append the end token to each sample.
+        eos_token: The end token, where the tokenizer does not say. It implies `eos`.
+        special_tokens: Frame each text as the tokenizer does, such as [CLS] ... [SEP]. On by default.
+        no_special_tokens: The same as `special_tokens=False`.
+        literal_specials: Text that spells a special token stays text. On by default.
+        no_literal_specials: The same as `literal_specials=False`.
+        reference_tokenizer: Always tokenize with the library tokenizers, and never with the faster fastokens.
+        keep: Store only these top-level fields, with the tokens and the fields that other arguments name.
+        drop: Leave these top-level fields out.
+        apart: Fields to store in files of their own, which are fetched only if one is selected.
+        format: The inputs' format, such as "jsonl" or "text". By default it follows from their names or content.
+        file: A field with paths, whose files are stored with the sample.
+        root: The folder that those paths start from, and may not leave.
+        suffix: What to add to each of those paths, such as ".wav".
+        offset: The field that says where a row's clip starts in its recording, in seconds.
+        duration: The field that says how long that clip is, in seconds.
+        classes_from: A stored dataset whose numbering of the classes to follow.
+        on_error: "stop" at a bad record, or "skip" it and save it aside with the reason.
+        max_skipped: Publish nothing if at least 20 records, and more than this share of all, were skipped.
+        append: Add to the dataset at `url`, if there is one.
+        overwrite: Replace the dataset at `url`, if there is one.
+        resume: True keeps what an earlier attempt with a `sample_transform` finished, and False does it again. By
+            default such work is refused, since the function may have changed.
+        workers: How many processes do the work. By default one for each core; with 0 it is done in this one.
+        engine: Where the workers run: "local" or "ray".
+        storage_options: Options for the file system, such as {"endpoint_url": ...}.
+        block_size: The size of a block before compression, in bytes or as text such as "4MiB".
+        shard_size: The same for a shard.
+        progress: A function that gets the counts so far, about every 8 MB.
+        reading: The formats' own options. `type` gives fields their types, as in "id=string". Text takes `encoding`,
+            and `text_by` with "line", "paragraph" or "file". CSV takes `no_header`, `delimiter`, `quote`, `decimal` and
+            `skip_lines`. Protobuf takes the `proto` file, the `message` type, and the repeated field of its `records`.
+            Token files take the `dtype` of their ids, and `split_on`, the id that ends a document.
+
+    Returns:
+        The counts of `samples`, `files` and `input_bytes`, the samples `reused` from an earlier attempt, the records
+        `skipped` and their `skipped_url`, and the library that it `tokenized_with`.
+
+    Example:
+        done = ss.convert("raw/*.jsonl", "data/tokens", tokenizer="bytes", eos=True, index=["label"])
+        print(done.samples)
     """
     format = one_name(format, "format")
     if progress is not None and not callable(progress):

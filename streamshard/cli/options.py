@@ -10,6 +10,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from streamshard.inputs.options import FLAGS, Flag
 from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, TAILS
 
 DEFAULTS = {"world_size": 1, "seed": 0}  # A report names these even if they were not given.
@@ -97,6 +98,20 @@ def _parse_json(context: click.Context, parameter: click.Parameter, text: str | 
     return value
 
 
+def _option_of(flag: Flag) -> _Decorator:
+    """The option for a flag of the input formats."""
+    kind: dict[str, Any]
+    if flag.metavar is None:
+        kind = {"is_flag": True}
+    elif isinstance(flag.takes, tuple):
+        kind = {"type": click.Choice(flag.takes)}
+    elif flag.takes is int:
+        kind = {"type": click.IntRange(0)}
+    else:
+        kind = {"multiple": flag.takes is list}
+    return click.option(flag.name, metavar=flag.metavar, help=flag.help, **kind)
+
+
 storage = click.option(
     "--storage-options", metavar="JSON", callback=_parse_json, help="""Options for fsspec, such as '{"anon": true}'."""
 )
@@ -108,23 +123,7 @@ reading = _together(
     ),
     click.option("--keep", metavar="FIELD", multiple=True, help="Store only this field. Repeatable."),
     click.option("--drop", metavar="FIELD", multiple=True, help="Leave this field out. Repeatable."),
-    click.option(
-        "--type", metavar="FIELD=TYPE", multiple=True, help="Read a field as this type, such as string. Repeatable."
-    ),
-    click.option("--encoding", metavar="NAME", help="The encoding of text files, such as windows-1252."),
-    click.option(
-        "--text-by", type=click.Choice(["line", "paragraph", "file"]), default="line", help="A text's samples."
-    ),
-    click.option("--no-header", is_flag=True, help="A CSV file's first row is a sample, not the names of the fields."),
-    click.option("--delimiter", metavar="CHAR", help="What separates a CSV file's fields."),
-    click.option("--quote", metavar="CHAR|none", help="What encloses a CSV file's fields. With none, quotes are text."),
-    click.option("--decimal", metavar="CHAR", help="The decimal mark in a CSV file: a point or a comma."),
-    click.option("--skip-lines", metavar="N", type=click.IntRange(0), help="Lines above a CSV file's header."),
-    click.option("--proto", metavar="FILE", help="The .proto file or descriptor set of protobuf inputs."),
-    click.option("--message", metavar="NAME", help="The type of their messages."),
-    click.option("--records", metavar="FIELD", help="The repeated field whose items are the samples."),
-    click.option("--dtype", metavar="TYPE", help="The type of a token file's ids, such as uint16."),
-    click.option("--split-on", metavar="ID", type=click.IntRange(0), help="The id that ends a token file's documents."),
+    *map(_option_of, FLAGS.values()),
     click.option("--workers", metavar="N", type=click.IntRange(0), help="Processes. Default: one for each core."),
     click.option("--engine", type=click.Choice(["local", "ray"]), default="local", help="Where the workers run."),
 )

@@ -15,8 +15,9 @@ from streamshard.converting.stored_inputs import with_records_of
 from streamshard.errors import NotFoundError, SettingsError, StreamshardError
 from streamshard.format.indexing import NotIndexable
 from streamshard.format.manifest import read_manifest
+from streamshard.inputs import registry
 from streamshard.inputs.listed.reader import with_files
-from streamshard.inputs.options import check_formats, read_options
+from streamshard.inputs.options import read_options
 from streamshard.inputs.splitting import Inputs
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
@@ -202,12 +203,12 @@ def convert(
         raise SettingsError("resume=True needs paths as inputs, since no work is kept for samples from Python.")
     if resume is None and not transforms:
         resume = True
-    check_formats(options, found.readers)
+    registry.check_flags(options, found.readers)
     if not transforms:
         fields = dict.fromkeys([*indexing.fields, *(name for name in found.index if name not in drop)])
         indexing = replace(indexing, fields=tuple(fields))
     indexed = [*field_names(indexing.length, "length"), *indexing.further_lengths, *indexing.fields]
-    stored = replace(stored_fields(keep and keep + apart, drop, indexed, tokens.made), options=options)
+    stored = replace(options, fields=stored_fields(keep and keep + apart, drop, indexed, tokens.made))
     inherited = [existing.indexing.length or "", *dict(existing.indexing.columns)] if existing else []
     json_values = tuple(indexed + inherited) if "webdataset" in found.readers else ()
     if datasets and not transforms:
@@ -237,7 +238,7 @@ def convert(
         length_required=indexing.length is not None,
         block_size=sizes[0],
         shard_size=sizes[1],
-        part_bytes=found.part_bytes,
+        slice_bytes=found.slice_bytes,
         skip=skip,
         groups=asked_groups(apart),
         max_skipped=share_to_skip(max_skipped, strict=bool(tokens.chats or columns)),

@@ -12,7 +12,7 @@ import pyarrow as pa
 from streamshard.converting.stored_inputs import of_datasets, open_datasets
 from streamshard.errors import SettingsError
 from streamshard.inputs import python, splitting
-from streamshard.inputs.interface import Options
+from streamshard.inputs.options import Options
 from streamshard.inputs.splitting import Inputs
 from streamshard.source.source import Source
 

@@ -14,7 +14,8 @@ from streamshard.format import manifest
 from streamshard.inputs import python, registry
 from streamshard.inputs.files import File, options_for
 from streamshard.inputs.files.opening import is_remote
-from streamshard.inputs.interface import Chunk, Part, Read, Request
+from streamshard.inputs.interface import Chunk, Item, Read, Slice, map_chunks
+from streamshard.inputs.options import Options
 from streamshard.inputs.splitting import Inputs, Task
 from streamshard.source import source
 from streamshard.source.source import Source
@@ -66,26 +67,29 @@ def of_datasets(datasets: Sequence[Source]) -> Inputs:
         readers[name] = replace(reader, read=functools.partial(_read, reader.read))
         url = dataset.view.parts[0].store.url
         file = File(url, "", contents.stored_bytes, version=digest([one.name for one in contents.files]))
-        for _, part in (named for task in samples.tasks for named in task.parts):
-            size = file.size * part.stop // len(dataset) - file.size * part.start // len(dataset)
-            tasks.append(Task(((name, replace(part, file=file, size=size)),)))
+        for _, slice in (named for task in samples.tasks for named in task.slices):
+            size = file.size * slice.stop // len(dataset) - file.size * slice.start // len(dataset)
+            tasks.append(Task(((name, replace(slice, file=file, size=size)),)))
     files = sum(1 + len(dataset.manifest.files) for dataset in datasets)
     return Inputs(tasks, readers, sum(task.size for task in tasks), files)
 
 
-def _read(read: Read, part: Part, request: Request) -> Iterator[Chunk]:
-    """Reads a part whose size is in bytes, with a reader that counts samples."""
-    count = part.stop - part.start
-    for chunk in read(replace(part, size=count), request):
-        yield replace(chunk, file=part.file.name, done=part.size * chunk.done // count)
+def _read(read: Read, slice: Slice, options: Options) -> Iterator[Item]:
+    """Reads a slice whose size is in bytes, with a reader that counts samples."""
+    count = slice.stop - slice.start
+
+    def in_bytes(chunk: Chunk) -> Chunk:
+        return replace(chunk, file=slice.file.name, done=slice.size * chunk.done // count)
+
+    return map_chunks(read(replace(slice, size=count), options), in_bytes)
 
 
-def with_records_of(datasets: Sequence[Source], found: Inputs, stored: Request) -> Inputs:
+def with_records_of(datasets: Sequence[Source], found: Inputs, stored: Options) -> Inputs:
     """Carries over the class names and the tokenizer, where their fields are stored unchanged."""
     classes: tuple[str, ...] = ()
     tokenizer = None
     for dataset in datasets:
-        kept = {name for name in dataset.schema.names if stored.wants(name) and name not in stored.options.types}
+        kept = {name for name in dataset.schema.names if stored.wants(name) and name not in stored.types}
         url = dataset.view.parts[0].store.url
         own_classes = tuple(dataset.classes) if "label" in kept else ()
         shorter, classes = sorted([classes, own_classes], key=len)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from streamshard.errors import InputError, SettingsError, StorageError
 from streamshard.format import field_groups, summary
 from streamshard.format.field_groups import FieldGroup
 from streamshard.format.manifest import Manifest, no_dataset, read_manifest
-from streamshard.inputs.options import read_options
+from streamshard.inputs.options import KEYWORDS
 from streamshard.source.source import Source
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.view import View
@@ -35,7 +34,7 @@ from streamshard.writing.journal import Journal
 from streamshard.writing.publish import commit
 from streamshard.writing.shards import Written
 
-_READING = {"format", "keep", "drop", *inspect.signature(read_options).parameters}
+_READING = {"format", "keep", "drop", *KEYWORDS}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.arrow_tables import Bounded
 from streamshard.inputs.files import File, OpenFile, head, opened, seekable
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request, even_parts
+from streamshard.inputs.interface import Chunk, Format, Item, Slice, even_slices
+from streamshard.inputs.options import Options
 
 _NAME = "Arrow IPC"
 _FILE_MARK = b"ARROW1"
@@ -25,17 +26,17 @@ _SCHEMA_BYTES = 16 << 10
 _MAX_BATCH_ROWS = 2**31  # Columns of nulls take no room, so nothing else limits what a damaged count can claim.
 
 
-def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Parts of whole record batches. A stream or a compressed file has no index of them, and is one part."""
+def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    """Slices of whole record batches. A stream or a compressed file has no index of them, and is one slice."""
     labels = _labels(file)
-    whole = [Part(file, 0, _ALL_BATCHES, file.size, labels)]
-    if file.size <= part_bytes:
+    whole = [Slice(file, 0, _ALL_BATCHES, file.size, labels)]
+    if file.size <= slice_bytes:
         return whole
     with opened(file) as stream, arrow_tables.damage(file, _NAME):
         if stream.compression or stream.read(len(_FILE_MARK)) != _FILE_MARK:
             return whole
         batches = _indexed(stream.raw).num_record_batches
-    return even_parts(file, batches, max(1, min(batches, -(-file.size // part_bytes))), labels)
+    return even_slices(file, batches, max(1, min(batches, -(-file.size // slice_bytes))), labels)
 
 
 def _labels(file: File) -> class_labels.Labels | None:
@@ -48,20 +49,20 @@ def _labels(file: File) -> class_labels.Labels | None:
     return None
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    start = head(part.file)
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    start = head(slice.file)
     if start.startswith(b"FEA1"):
         reason = "it is in Feather's first version. Write it again with pyarrow.feather.write_feather."
-        raise InputError(reason, file=part.file.name)
-    batches = _of_file(part) if start.startswith(_FILE_MARK) else _of_stream(part)
-    # Counting means reading all that comes before the part, so it waits until a message needs a row number.
-    before = functools.cache(functools.partial(_rows_before, part))
+        raise InputError(reason, file=slice.file.name)
+    batches = _of_file(slice) if start.startswith(_FILE_MARK) else _of_stream(slice)
+    # Counting means reading all that comes before the slice, so it waits until a message needs a row number.
+    before = functools.cache(functools.partial(_rows_before, slice))
     rows = 0
-    for table, done in arrow_tables.in_chunks(batches, request.chunk_bytes):
+    for table, done in arrow_tables.in_chunks(batches, options.chunk_bytes):
         fields = table.column_names
-        wanted = table.select(arrow_tables.wanted(fields, part.file, request))
-        for some in arrow_tables.as_samples(wanted, part, request):
-            yield Chunk(some, part.file.name, functools.partial(_row_number, before, rows), "row", fields, done)
+        wanted = table.select(arrow_tables.wanted(fields, slice.file, options))
+        for some in arrow_tables.as_samples(wanted, slice, options):
+            yield Chunk(some, slice.file.name, functools.partial(_row_number, before, rows), "row", fields, done)
             rows += len(some)
 
 
@@ -69,34 +70,34 @@ def _row_number(before: Callable[[], int], first: int, row: int) -> int:
     return before() + first + row + 1
 
 
-def _rows_before(part: Part) -> int:
-    return sum(len(batch) for batch, _ in _of_file(Part(part.file, 0, part.start, 0))) if part.start else 0
+def _rows_before(slice: Slice) -> int:
+    return sum(len(batch) for batch, _ in _of_file(Slice(slice.file, 0, slice.start, 0))) if slice.start else 0
 
 
 def _indexed(raw: Any) -> Any:
     return pa.ipc.open_file(Bounded(raw), options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
-def _of_file(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
-    with seekable(part.file) as raw, arrow_tables.damage(part.file, _NAME):
+def _of_file(slice: Slice) -> Iterator[tuple[pa.RecordBatch, int]]:
+    with seekable(slice.file) as raw, arrow_tables.damage(slice.file, _NAME):
         reader = _indexed(raw)
-        numbers = range(part.start, reader.num_record_batches if part.stop == _ALL_BATCHES else part.stop)
+        numbers = range(slice.start, reader.num_record_batches if slice.stop == _ALL_BATCHES else slice.stop)
         for count, number in enumerate(numbers, 1):
-            yield _checked(reader.get_batch(number)), part.size * count // len(numbers)
+            yield _checked(reader.get_batch(number)), slice.size * count // len(numbers)
 
 
-def _of_stream(part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
-    with opened(part.file) as stream, arrow_tables.damage(part.file, _NAME):
+def _of_stream(slice: Slice) -> Iterator[tuple[pa.RecordBatch, int]]:
+    with opened(slice.file) as stream, arrow_tables.damage(slice.file, _NAME):
         # Each message takes several small reads, and in a bucket each of those would be a request.
         ahead = io.BufferedReader(_Raw(stream), _READ_BYTES)
         source = Bounded(ahead)
         # Streams that were joined with `cat` follow one another.
         while True:
             for batch in pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False)):
-                yield _checked(batch), part.bytes_read(stream)
+                yield _checked(batch), slice.bytes_read(stream)
             if source.ran_out:
                 detail = "it has no end mark, so it was cut short or its writer was not closed"
-                raise arrow_tables.damaged(part.file, _NAME, detail)
+                raise arrow_tables.damaged(slice.file, _NAME, detail)
             if not ahead.peek(1):
                 return
 

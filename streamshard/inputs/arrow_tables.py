@@ -19,7 +19,8 @@ from streamshard.format.nested import SHAPE, VALUES, is_number, join_list, join_
 from streamshard.format.schema import canonical, concat
 from streamshard.inputs import class_labels
 from streamshard.inputs.files import File, read_up_to
-from streamshard.inputs.interface import Part, Request
+from streamshard.inputs.interface import Slice
+from streamshard.inputs.options import Options
 
 # What one Arrow array holds. Smaller chunks are left whole, since their ends are part of a dataset's fingerprint.
 MAX_DECODED_BYTES = 2**31 - 1
@@ -73,9 +74,9 @@ def damaged(file: File, format: str, detail: str) -> InputError:
     return InputError(reason, file=file.name)
 
 
-def wanted(fields: Sequence[str], file: File, request: Request) -> list[str]:
+def wanted(fields: Sequence[str], file: File, options: Options) -> list[str]:
     names: dict[str, None] = {}
-    for field in filter(request.wants, fields):
+    for field in filter(options.wants, fields):
         if field in names:
             reason = f'two columns are named "{field}". Rename one, or leave both out with --drop.'
             raise InputError(reason, file=file.name, field=field)
@@ -103,13 +104,13 @@ def in_chunks(batches: Iterable[tuple[pa.RecordBatch, int]], size: int) -> Itera
         yield pa.Table.from_batches(held), done
 
 
-def as_samples(table: pa.Table, part: Part, request: Request) -> Iterator[pa.Table]:
+def as_samples(table: pa.Table, slice: Slice, options: Options) -> Iterator[pa.Table]:
     """The table with its arrays and labels as they are stored, in pieces if it is too large to decode at once."""
     size = sum(decoded_size(array) for column in table.columns for array in column.chunks)
-    step = max(request.chunk_bytes * len(table) // size, 1) if size > MAX_DECODED_BYTES else len(table)
+    step = max(options.chunk_bytes * len(table) // size, 1) if size > MAX_DECODED_BYTES else len(table)
     for start in range(0, len(table), step or 1):
         some = table.slice(start, min(step, len(table) - start))
-        yield class_labels.renumbered(_with_arrays(_joinable(some)), part.detail)
+        yield class_labels.renumbered(_with_arrays(_joinable(some)), slice.detail)
 
 
 def _joinable(table: pa.Table) -> pa.Table:
@@ -171,8 +172,8 @@ def _as_arrays(lists: pa.Array, rank: int) -> pa.Array | None:
         shapes[:, axis] = lengths.max(initial=0) if axis else lengths
     if not is_number(items.type):
         return None
-    parts = {
+    children = {
         SHAPE: join_list(np.full(len(lists), rank), pa.array(shapes.ravel())),
         VALUES: join_list(shapes.prod(axis=1), items),
     }
-    return join_struct(parts, len(lists), null_mask(lists))
+    return join_struct(children, len(lists), null_mask(lists))

@@ -12,14 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
-from streamshard.inputs.interface import Contents, Options, Part
+from streamshard.inputs.interface import Contents, Slice
+from streamshard.inputs.options import Options
 
 _LABEL = "label"
 
 
 @dataclass(frozen=True)
 class Labels:
-    """A part's detail: its classes in the file's own order, and the number of each in the dataset if that differs."""
+    """A slice's detail: its classes in the file's own order, and the number of each in the dataset if that differs."""
 
     names: tuple[str, ...]
     numbers: tuple[int, ...] | None = None
@@ -50,24 +51,26 @@ def _of_metadata(note: bytes) -> Labels | None:
         return None
 
 
-def numbered(parts: Sequence[Part], options: Options) -> Contents:
-    """Numbers the classes of all parts alike. Known ones keep their numbers, and new ones follow as they are met."""
+def numbered(slices: Sequence[Slice], options: Options) -> Contents:
+    """Numbers the classes of all slices alike. Known ones keep their numbers, and new ones follow as they are met."""
     classes, settled = options.classes, dict[Labels, Labels]()
-    for part in parts:
-        if not isinstance(own := part.detail, Labels) or own in settled:
+    for slice in slices:
+        if not isinstance(own := slice.detail, Labels) or own in settled:
             continue
         classes = classes or own.names
         known = set(classes)
         new = [name for name in dict.fromkeys(own.names) if name not in known]
         if new and not options.more_classes:
             reason = f'its class "{new[0]}" is not among those of --classes-from. Leave that option out, or the class.'
-            raise InputError(reason, file=part.file.name, field=_LABEL)
+            raise InputError(reason, file=slice.file.name, field=_LABEL)
         classes = (*classes, *new)
         numbers = {name: number for number, name in enumerate(classes)}
         same = classes[: len(own.names)] == own.names
         settled[own] = own if same else Labels(own.names, tuple(numbers[name] for name in own.names))
-    parts = [replace(part, detail=settled[part.detail]) if isinstance(part.detail, Labels) else part for part in parts]
-    return Contents(parts, classes if settled else ())
+    slices = [
+        replace(slice, detail=settled[slice.detail]) if isinstance(slice.detail, Labels) else slice for slice in slices
+    ]
+    return Contents(slices, classes if settled else ())
 
 
 def renumbered(table: pa.Table, labels: Labels | None) -> pa.Table:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
@@ -15,13 +14,25 @@ from typing import Any
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.format.summary import Summary
 from streamshard.inputs import audio, splits
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
 from streamshard.inputs.files.leftovers import leave_out
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.files.signatures import refuse_pointer
-from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request, slices_of
+from streamshard.inputs.interface import (
+    BadRow,
+    Chunk,
+    Contents,
+    FolderFormat,
+    Item,
+    LazyChunk,
+    Listing,
+    Slice,
+    spans_of,
+)
 from streamshard.inputs.media import is_media
+from streamshard.inputs.options import Options
 
 _AUDIO = frozenset("aac aif aifc aiff au caf flac m4a mp3 oga ogg opus rf64 sph w64 wav wave wma".split())  # noqa: SIM905
 _MEDIA = _AUDIO.union(
@@ -36,7 +47,7 @@ _TYPES = {"data": pa.binary(), "path": pa.string(), "label": pa.int64(), "durati
 
 @dataclass(frozen=True)
 class _Files:
-    """A part's files. They are packed, so that a million are cheap to hold, to send and to compare on a restart."""
+    """A slice's files. They are packed, so that a million are cheap to hold, to send and to compare on a restart."""
 
     fields: tuple[str, ...]
     packed: bytes
@@ -67,7 +78,7 @@ def _mostly_media(listing: Listing) -> bool:
     return len(media) > len(others) and sum(file.size for file in others) <= allowed
 
 
-def split_media(listing: Listing, part_bytes: int, options: Options) -> Contents:
+def split_media(listing: Listing, slice_bytes: int, options: Options) -> Contents:
     media = {path: file for path, file in listing.items() if _is_media(path)}
     strays = {path: file.name for path, file in listing.items() if path not in media}
     if not media:
@@ -82,7 +93,7 @@ def split_media(listing: Listing, part_bytes: int, options: Options) -> Contents
             raise InputError(reason, file=strays[path])
         advice = "Pass --format files to store every file, or --format media to leave such files out."
         leave_out(list(strays.values()), "images, audio or video", advice, meant=options.format_named)
-    return split(media, part_bytes, options)
+    return split(media, slice_bytes, options)
 
 
 def _annotation(media: Listing, strays: Collection[str]) -> str | None:
@@ -94,21 +105,21 @@ def _annotation(media: Listing, strays: Collection[str]) -> str | None:
     return found[0] if found else None
 
 
-def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
+def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
     classes = _classes(listing, options)
     no_labels = _why_no_labels(listing, options)
     labels = {name: number for number, name in enumerate(classes)}
     has = {"label": bool(classes), "duration_ms": any(is_audio(path) for path in listing)}
     fields = tuple(name for name in _TYPES if has.get(name, True))
-    paths, files, parts = list(listing), list(listing.values()), []
-    for some in _slices(files, part_bytes):
+    paths, files, slices = list(listing), list(listing.values()), []
+    for some in _spans(files, slice_bytes):
         rows = [
             (path, labels.get(path[: path.find("/") + 1][:-1]), file.name, file.url, file.size, file.version)
             for path, file in zip(paths[some], files[some], strict=True)
         ]
         detail = _Files(fields, zlib.compress(json.dumps(rows).encode(), 1), no_labels)
-        parts.append(Part(files[some.start], 0, len(rows), sum(file.size for file in files[some]), detail))
-    return Contents(parts, classes, ("label",) if classes else ())
+        slices.append(Slice(files[some.start], 0, len(rows), sum(file.size for file in files[some]), detail))
+    return Contents(slices, classes, ("label",) if classes else ())
 
 
 def _classes(listing: Listing, options: Options) -> tuple[str, ...]:
@@ -143,32 +154,40 @@ def _is_text(name: str) -> bool:
     return name.encode(errors="ignore").decode() == name
 
 
-def _slices(files: Sequence[File], size: int) -> Iterator[slice]:
-    return slices_of((file.size + _OPENING_BYTES for file in files), size)
+def _spans(files: Sequence[File], size: int) -> Iterator[slice]:
+    return spans_of((file.size + _OPENING_BYTES for file in files), size)
 
 
-def read(part: Part, request: Request, only_media: bool = False) -> Iterator[Chunk]:
-    rows = json.loads(zlib.decompress(part.detail.packed))
-    files = [File(name, url, size, part.file.storage_options) for _, _, name, url, size, _ in rows]
-    wanted = [name for name in part.detail.fields if request.wants(name)]
-    if part.detail.no_labels and "label" in wanted and "label" not in request.unstored:
-        raise InputError(part.detail.no_labels, file=part.file.name, field="label")
-    done = 0
-    for some in _slices(files, request.chunk_bytes):
-        done += sum(file.size for file in files[some])
-        unskipped = slice(0) if request.skipping() else some
-        samples, names = _samples(rows[unskipped], files[unskipped], wanted, request, only_media)
+def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[Item]:
+    rows = json.loads(zlib.decompress(slice.detail.packed))
+    files = [File(name, url, size, slice.file.storage_options) for _, _, name, url, size, _ in rows]
+    wanted = [name for name in slice.detail.fields if options.wants(name)]
+    if slice.detail.no_labels and "label" in wanted and "label" not in options.fields.optional:
+        raise InputError(slice.detail.no_labels, file=slice.file.name, field="label")
+
+    def read_chunk(rows: Sequence[Any], files: Sequence[File], done: int, earlier: Summary) -> Iterator[BadRow | Chunk]:
+        samples, names = [], []
+        for file, sample in zip(files, _samples(rows, files, wanted, options, only_media), strict=True):
+            if isinstance(sample, BadRow):
+                yield sample
+            else:
+                samples.append(sample)
+                names.append(file.name)
         table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
-        yield Chunk(table, part.file.name, (1).__add__, "file", part.detail.fields, done, names.__getitem__)
+        yield Chunk(table, slice.file.name, lambda row: row + 1, "file", slice.detail.fields, done, names.__getitem__)
+
+    done = 0
+    for some in _spans(files, options.chunk_bytes):
+        done += sum(file.size for file in files[some])
+        yield LazyChunk(functools.partial(read_chunk, rows[some], files[some], done))
 
 
 def _samples(
-    rows: Sequence[Any], files: Sequence[File], wanted: Sequence[str], request: Request, only_media: bool
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """The samples, and the names of the files that they came from."""
+    rows: Sequence[Any], files: Sequence[File], wanted: Sequence[str], options: Options, only_media: bool
+) -> Iterator[dict[str, Any] | BadRow]:
+    """Each file's sample, or what is wrong with it."""
     needs_content = "data" in wanted or "duration_ms" in wanted
     contents = iter(read_whole([file for file in files if needs_content and file.size <= MAX_WHOLE_BYTES]))
-    samples, names = [], []
     for (path, label, *_), file in zip(rows, files, strict=True):
         sample = {"path": path, "label": label}
         try:
@@ -181,19 +200,25 @@ def _samples(
                     _check_inside(file, path)
             if not _is_text(path):
                 raise InputError("its name is not UTF-8. Rename it.", field="path")
-            if label is None and "label" in wanted and "label" not in request.unstored:
+            if label is None and "label" in wanted and "label" not in options.fields.optional:
                 reason = "it is in no subfolder, so it has no label. Move it into one, or pass --drop label."
                 raise InputError(reason, field="label")
             if "duration_ms" in wanted and is_audio(path):
-                with contextlib.suppress(*[InputError, SettingsError] * ("duration_ms" in request.unstored)):
-                    sample["duration_ms"] = audio.duration_ms(sample["data"], file.name)
+                sample["duration_ms"] = _duration(sample["data"], file, options)
         except InputError as error:
             # The file itself stays where it is, so its path is record enough.
-            request.reject(error.at(file.name if _is_text(file.name) else ascii(file.name), None), {"path": path})
+            yield BadRow(error.at(file.name if _is_text(file.name) else ascii(file.name), None), {"path": path})
         else:
-            samples.append(sample)
-            names.append(file.name)
-    return samples, names
+            yield sample
+
+
+def _duration(content: bytes, file: File, options: Options) -> int | None:
+    try:
+        return audio.duration_ms(content, file.name)
+    except (InputError, SettingsError):
+        if "duration_ms" in options.fields.optional:
+            return None
+        raise
 
 
 def _check_inside(file: File, path: str) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from streamshard.errors import InputError
 from streamshard.inputs import arrow, class_labels
 from streamshard.inputs.files import File, opened, read_up_to
-from streamshard.inputs.interface import Contents, FolderFormat, Listing, Options
+from streamshard.inputs.interface import Contents, FolderFormat, Listing
+from streamshard.inputs.options import Options
 
 _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 _MAX_NOTE_BYTES = 64 << 20
@@ -20,7 +21,7 @@ def claims(listing: Listing) -> bool:
     return bool(_find(listing, _SPLITS) or (_find(listing, _STATE) and _find(listing, _INFO)))
 
 
-def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
+def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
     state = _find(listing, _STATE)
     if not state:
         raise _no_dataset(listing)
@@ -30,15 +31,15 @@ def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
     entries = _note(state, "_data_files")
     if not isinstance(entries, list) or not all(isinstance(_get(entry, "filename"), str) for entry in entries):
         raise InputError("it does not list the data files. Save the dataset again.", file=state.name)
-    parts = []
+    slices = []
     for entry in entries:
         if not (file := _find(listing, entry["filename"])):
             raise InputError(f"it lists {entry['filename']}, which is not there. Fetch that file.", file=state.name)
-        parts += arrow.split(file, part_bytes, options)
+        slices += arrow.split(file, slice_bytes, options)
     info = _find(listing, _INFO)
     if info and (labels := class_labels.of_features(_note(info, "features"))):
-        parts = [replace(part, detail=labels) for part in parts]
-    return class_labels.numbered(parts, options)
+        slices = [replace(slice, detail=labels) for slice in slices]
+    return class_labels.numbered(slices, options)
 
 
 def _no_dataset(listing: Listing) -> InputError:

@@ -1,4 +1,4 @@
-"""Lines of text from a part of a file, whatever its encoding, line ends and compression."""
+"""Lines of text from a slice of a file, whatever its encoding, line ends and compression."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from streamshard.errors import InputError
 from streamshard.format.nested import binary_of, numbers_of, take
 from streamshard.inputs import encoding
 from streamshard.inputs.files import File, OpenFile, opened
-from streamshard.inputs.interface import CHUNK_BYTES, Options, Part, Request
+from streamshard.inputs.interface import BadRow, Slice
+from streamshard.inputs.options import CHUNK_BYTES, Options
 
 MAX_LINE_BYTES = 256 << 20
 LINE_END = re.compile(rb"\r\n|\n|\r")
@@ -32,8 +33,8 @@ class Lines:
     """Consecutive lines or paragraphs, without their last line ends. They are bytes until they are `checked`."""
 
     texts: pa.StringArray
-    numbers: npt.NDArray[np.int64]  # within the part, from 1
-    before: Callable[[], int]  # the count of lines before the part
+    numbers: npt.NDArray[np.int64]  # within the slice, from 1
+    before: Callable[[], int]  # the count of lines before the slice
     done: int
 
     def line_of(self, row: int) -> int:
@@ -44,53 +45,54 @@ class Lines:
 
 
 def can_be_entered(file: File, options: Options) -> bool:
-    """Whether reading can begin at any line of the file, so that it can be cut into parts."""
+    """Whether reading can begin at any line of the file, so that it can be cut into slices."""
     with opened(file) as stream:
         start = stream.read(_HEAD_BYTES)
         return not stream.compression and encoding.can_be_entered(encoding.of_start(start, options.encoding))
 
 
-def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Cuts a file into byte ranges. Each part reads the lines that begin in its range."""
-    if file.size <= part_bytes or not can_be_entered(file, options):
-        return [Part.whole(file)]
-    cuts = [*range(0, file.size, part_bytes), file.size]
-    return [Part(file, start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]
+def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    """Cuts a file into byte ranges. Each slice reads the lines that begin in its range."""
+    if file.size <= slice_bytes or not can_be_entered(file, options):
+        return [Slice.whole(file)]
+    cuts = [*range(0, file.size, slice_bytes), file.size]
+    return [Slice(file, start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]
 
 
-def unchecked(part: Part, request: Request) -> Iterator[Lines]:
-    """Every line of the part as bytes, which may be blank or invalid."""
-    # Counting means reading all that comes before the part, so it waits until a message needs a line number.
-    before = functools.cache(functools.partial(_lines_before, part))
+def unchecked(slice: Slice, options: Options) -> Iterator[Lines]:
+    """Every line of the slice as bytes, which may be blank or invalid."""
+    # Counting means reading all that comes before the slice, so it waits until a message needs a line number.
+    before = functools.cache(functools.partial(_lines_before, slice))
     count = 0
-    with opened(part.file) as stream:
-        for block in _blocks(pieces(stream, part, request)):
+    with opened(slice.file) as stream:
+        for block in _blocks(pieces(stream, slice, options)):
             if block is None:
                 reason = f"the line is longer than {MAX_LINE_BYTES >> 20} MiB. Put each sample on a line of its own."
-                raise InputError(reason, file=part.file.name, line=before() + count + 1)
+                raise InputError(reason, file=slice.file.name, line=before() + count + 1)
             raw = pc.split_pattern(binary_of(block), b"\n").values
             raw = raw.slice(0, len(raw) - block.endswith(b"\n"))
             # Files joined with `cat` keep their byte-order marks, so one can begin any line.
             if pc.any(pc.starts_with(raw, "\ufeff")).as_py():
                 raw = pc.replace_substring_regex(raw, b"^(?:\xef\xbb\xbf)+", b"")
             yield Lines(
-                raw, np.arange(count + 1, count + 1 + len(raw), dtype=np.int64), before, part.bytes_read(stream)
+                raw, np.arange(count + 1, count + 1 + len(raw), dtype=np.int64), before, slice.bytes_read(stream)
             )
             count += len(raw)
 
 
-def checked(run: Lines, file: File, request: Request) -> Lines:
-    """The lines as text. Blank ones are left out, and those that are not text go to `request.reject`."""
+def checked(run: Lines, file: File) -> tuple[Lines, list[BadRow]]:
+    """The lines that are text and not blank, and those that are not text."""
     raw = run.texts
+    bad_rows = []
     if found := faults(raw):
         for row, (reason, below) in found.items():
-            request.reject(InputError(reason, file=file.name, line=run.line_of(row) + below), raw[row].as_py())
+            bad_rows.append(BadRow(InputError(reason, file=file.name, line=run.line_of(row) + below), raw[row].as_py()))
         run = run.take([row for row in range(len(raw)) if row not in found])
     texts, numbers = run.texts.view(pa.string()), run.numbers
     filled = ~blank(texts)
     if not filled.all():
         texts, numbers = texts.filter(filled), numbers[filled]
-    return Lines(texts, numbers, run.before, run.done)
+    return Lines(texts, numbers, run.before, run.done), bad_rows
 
 
 def blank(raw: pa.Array) -> npt.NDArray[np.bool_]:
@@ -112,25 +114,25 @@ def faults(raw: pa.BinaryArray) -> dict[int, tuple[str, int]]:
     return found
 
 
-def pieces(stream: OpenFile, part: Part, request: Request) -> Iterator[bytes]:
-    """The part's content as UTF-8, cut anywhere. `encoding.fault` explains what is left invalid."""
+def pieces(stream: OpenFile, slice: Slice, options: Options) -> Iterator[bytes]:
+    """The slice's content as UTF-8, cut anywhere. `encoding.fault` explains what is left invalid."""
     start = stream.read(_HEAD_BYTES)
-    if part.size < part.file.size:
-        stored = _range(stream, part, request.chunk_bytes)
+    if slice.size < slice.file.size:
+        stored = _range(stream, slice, options.chunk_bytes)
     else:
-        first = start + stream.read(max(request.chunk_bytes - len(start), 0))
-        stored = itertools.chain([first], iter(functools.partial(stream.read, request.chunk_bytes), b""))
-    yield from encoding.as_utf8(stored, encoding.of_start(start, request.options.encoding), part.file.name)
+        first = start + stream.read(max(options.chunk_bytes - len(start), 0))
+        stored = itertools.chain([first], iter(functools.partial(stream.read, options.chunk_bytes), b""))
+    yield from encoding.as_utf8(stored, encoding.of_start(start, options.encoding), slice.file.name)
 
 
-def _range(stream: OpenFile, part: Part, size: int) -> Iterator[bytes]:
-    start, stop = _line_start(stream, part.start), _line_start(stream, part.stop)
+def _range(stream: OpenFile, slice: Slice, size: int) -> Iterator[bytes]:
+    start, stop = _line_start(stream, slice.start), _line_start(stream, slice.stop)
     stream.raw.seek(start)
     while start < stop and (piece := stream.read(min(size, stop - start))):
         start += len(piece)
         yield piece
-    if start < max(stop, part.stop):
-        raise InputError("it got shorter while it was read. Convert it once it is complete.", file=part.file.name)
+    if start < max(stop, slice.stop):
+        raise InputError("it got shorter while it was read. Convert it once it is complete.", file=slice.file.name)
 
 
 def _line_start(stream: OpenFile, position: int) -> int:
@@ -179,9 +181,9 @@ def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
         yield last
 
 
-def _lines_before(part: Part) -> int:
-    if part.start == 0:
+def _lines_before(slice: Slice) -> int:
+    if slice.start == 0:
         return 0
-    with opened(part.file) as stream:
-        blocks = _blocks(_range(stream, Part(part.file, 0, part.start, part.start), CHUNK_BYTES))
+    with opened(slice.file) as stream:
+        blocks = _blocks(_range(stream, Slice(slice.file, 0, slice.start, slice.start), CHUNK_BYTES))
         return sum(block.count(b"\n") for block in blocks if block)

@@ -1,95 +1,200 @@
-"""The formats' flags, checked and put in the form that they take."""
+"""The one value that tells a format how to read.
+
+A flag is declared here alone, as a field of `Options` made by `_flag`. The commands `convert` and `add`, and the
+keywords of `ss.convert` and `ss.add_fields`, follow from it. The command line imports this file, so it loads no Arrow.
+"""
 
 from __future__ import annotations
 
 import codecs
+import dataclasses
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from streamshard.arguments import one_of, switch, whole_number
 from streamshard.errors import SettingsError
-from streamshard.inputs import declared, registry
-from streamshard.inputs.interface import Options
-from streamshard.inputs.protobuf import schema as protobuf_schema
-from streamshard.storage.store import Url
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+CHUNK_BYTES = 8 << 20
+_TEXT_UNITS = ("line", "paragraph", "file")
 
 
-def read_options(
-    storage_options: Mapping[str, Any] | None = None,
-    *,
-    type: Mapping[str, str] | Iterable[str] | str = (),
-    encoding: str | None = None,
-    text_by: str = "line",
-    no_header: bool = False,
-    delimiter: str | None = None,
-    quote: str | None = None,
-    decimal: str | None = None,
-    skip_lines: int | None = None,
-    proto: Url | None = None,
-    message: str | None = None,
-    records: str | None = None,
-    dtype: Any = None,
-    split_on: int | None = None,
-    **unknown: Any,
-) -> Options:
-    if unknown:
-        raise SettingsError(f"convert has no option {next(iter(unknown))!r}. See streamshard convert --help.")
-    texts = {"encoding": encoding, "delimiter": delimiter, "quote": quote, "message": message, "records": records}
-    for name, value in texts.items():
-        if not isinstance(value, str | None):
-            raise SettingsError(f"{name} takes one string, not {value!r:.80}.")
-    if not isinstance(proto, str | os.PathLike | None):
-        raise SettingsError(f"proto takes the path or URL of one .proto file or descriptor set, not {proto!r:.80}.")
-    delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-    if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
-        raise SettingsError(f"--delimiter takes one ASCII character, or tab, not {delimiter!r}.")
-    quote = "" if quote == "none" else quote
-    if quote and (len(quote) != 1 or not quote.isascii() or quote in ("\r", "\n", delimiter)):
-        raise SettingsError(f"--quote takes none, or one ASCII character that is not the delimiter, not {quote!r}.")
-    if decimal not in (None, ".", ","):
-        raise SettingsError(f"--decimal takes a point or a comma, not {decimal!r}.")
+@dataclass(frozen=True)
+class Flag:
+    """How users give one field of `Options`."""
+
+    name: str  # on the command line, such as "--skip-lines"
+    metavar: str | None  # None for a switch
+    help: str
+    parse: Callable[[Any, str], Any]  # from the user's value and the keyword, to the field's value
+    takes: type | tuple[str, ...] = str  # on the command line: `str`, `int`, a `list` of repeats, or some choices
+
+    @property
+    def keyword(self) -> str:
+        """Its name in Python, such as `skip_lines`."""
+        return self.name.removeprefix("--").replace("-", "_")
+
+
+def _flag(*declaration: Any, default: Any = None) -> Any:
+    return field(default=default, metadata={"flag": Flag(*declaration)})
+
+
+def _text(value: Any, keyword: str) -> str:
+    if not isinstance(value, str):
+        raise SettingsError(f"{keyword} takes one string, not {value!r:.80}.")
+    return value
+
+
+def _count(value: Any, keyword: str) -> int:
+    return whole_number(value, keyword, least=0)
+
+
+def _types(value: Any, keyword: str) -> Mapping[str, pa.DataType]:
+    from streamshard.inputs import declared
+
+    return declared.parse(value)
+
+
+def _encoding(value: Any, keyword: str) -> str | None:
+    if not _text(value, keyword):
+        return None
     try:
-        encoding = codecs.lookup(encoding).name if encoding else None
-        "a".encode(encoding or "utf-8")  # Refuses codecs that are not for text, such as hex.
+        "a".encode(value)  # Refuses codecs that are not for text, such as hex.
     except (LookupError, UnicodeError):
-        raise SettingsError(f"There is no encoding {encoding!r}. Usual ones are utf-8 and windows-1252.") from None
-    descriptors = protobuf_schema.load(proto, message, records, storage_options)
-    return Options(
-        types=declared.parse(type),
-        encoding=encoding,
-        header=not switch(no_header, "no_header"),
-        delimiter=delimiter,
-        quote=quote,
-        decimal=decimal,
-        skip_lines=None if skip_lines is None else whole_number(skip_lines, "skip_lines", least=0),
-        text_by=one_of(text_by, "text_by", ("line", "paragraph", "file")),
-        proto=descriptors,
-        message=message,
-        records=records,
-        dtype=None if dtype is None else _token_type(dtype),
-        split_on=None if split_on is None else whole_number(split_on, "split_on", least=0),
-    )
+        raise SettingsError(f"There is no encoding {value!r}. Usual ones are utf-8 and windows-1252.") from None
+    return codecs.lookup(value).name
 
 
-def _token_type(dtype: Any) -> str:
+def _text_unit(value: Any, keyword: str) -> str:
+    return one_of(value, keyword, _TEXT_UNITS)
+
+
+def _negated(value: Any, keyword: str) -> bool:
+    return not switch(value, keyword)
+
+
+def _delimiter(value: Any, keyword: str) -> str:
+    delimiter = _text(value, keyword)
+    if delimiter in ("\\t", "tab"):
+        return "\t"
+    if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
+        raise SettingsError(f"--delimiter takes one ASCII character, or tab, not {delimiter!r}.")
+    return delimiter
+
+
+def _quote(value: Any, keyword: str) -> str:
+    """The character that encloses a cell, or "" where none does."""
+    quote = _text(value, keyword)
+    if quote in ("", "none"):
+        return ""
+    if len(quote) != 1 or not quote.isascii() or quote in "\r\n":
+        raise _wrong_quote(quote)
+    return quote
+
+
+def _wrong_quote(quote: str) -> SettingsError:
+    return SettingsError(f"--quote takes none, or one ASCII character that is not the delimiter, not {quote!r}.")
+
+
+def _decimal(value: Any, keyword: str) -> str:
+    if value not in (".", ","):
+        raise SettingsError(f"--decimal takes a point or a comma, not {value!r}.")
+    return str(value)
+
+
+def _proto(value: Any, keyword: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise SettingsError(f"proto takes the path or URL of one .proto file or descriptor set, not {value!r:.80}.")
+    return os.fspath(value)
+
+
+def _integer_type(value: Any, keyword: str) -> str:
     """The name of an integer type, which may be given as NumPy's own."""
-    name = str(getattr(dtype, "__name__", dtype))
+    name = str(getattr(value, "__name__", value))
     if not re.fullmatch("u?int(8|16|32|64)", name):
-        raise SettingsError(f"--dtype takes a type of integer, such as uint16 or uint32, not {dtype!r:.80}.")
+        raise SettingsError(f"--dtype takes a type of integer, such as uint16 or uint32, not {value!r:.80}.")
     return name
 
 
-def check_formats(options: Options, formats: Collection[str]) -> None:
-    """Refuses a flag that none of the inputs' formats reads, unless it only says what holds anyway."""
-    for flag in sorted({flag for format in registry.FORMATS.values() for flag in format.flags}):
-        readers = sorted(format.name for format in registry.FORMATS.values() if flag in format.flags)
-        name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
-        value = getattr(options, name)
-        needless = value == getattr(Options(), name) or (name, value) in (("encoding", "utf-8"), ("skip_lines", 0))
-        if not needless and not set(readers) & set(formats):
-            applies = f"{flag} applies only to files in these formats: {', '.join(readers)}."
-            if "python" in formats:
-                raise SettingsError(f"{applies} The inputs are samples from Python, so leave it out.")
-            raise SettingsError(f"{applies} The inputs are {' and '.join(formats)}. Leave it out, or pass --format.")
+@dataclass(frozen=True)
+class FieldChoice:
+    """Which of an input's fields to read."""
+
+    keep: frozenset[str] | None = None  # None keeps them all
+    drop: frozenset[str] = frozenset()
+    texts: frozenset[str] = frozenset()  # These are text, whatever they look like.
+    optional: frozenset[str] = frozenset()  # These are null where they cannot be read.
+
+
+_TYPE = Flag("--type", "FIELD=TYPE", "Read a field as this type, such as string. Repeatable.", _types, list)
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to read an input. A format ignores what does not concern it, and finds out for itself what is None."""
+
+    types: Mapping[str, pa.DataType] = field(default_factory=dict, metadata={"flag": _TYPE})
+    encoding: str | None = _flag("--encoding", "NAME", "The encoding of text files, such as windows-1252.", _encoding)
+    text_by: str = _flag(
+        "--text-by", "[line|paragraph|file]", "A text's samples.", _text_unit, _TEXT_UNITS, default="line"
+    )
+    header: bool = _flag(
+        "--no-header", None, "A CSV file's first row is a sample, not the names of the fields.", _negated, default=True
+    )
+    delimiter: str | None = _flag("--delimiter", "CHAR", "What separates a CSV file's fields.", _delimiter)
+    quote: str | None = _flag(
+        "--quote", "CHAR|none", "What encloses a CSV file's fields. With none, quotes are text.", _quote
+    )
+    decimal: str | None = _flag("--decimal", "CHAR", "The decimal mark in a CSV file: a point or a comma.", _decimal)
+    skip_lines: int | None = _flag("--skip-lines", "N", "Lines above a CSV file's header.", _count, int)
+    proto: str | None = _flag("--proto", "FILE", "The .proto file or descriptor set of protobuf inputs.", _proto)
+    message: str | None = _flag("--message", "NAME", "The type of their messages.", _text)
+    records: str | None = _flag("--records", "FIELD", "The repeated field whose items are the samples.", _text)
+    dtype: str | None = _flag("--dtype", "TYPE", "The type of a token file's ids, such as uint16.", _integer_type)
+    split_on: int | None = _flag("--split-on", "ID", "The id that ends a token file's documents.", _count, int)
+
+    # The rest is set by `convert`.
+    descriptors: bytes | None = None  # the schema at `proto`, as a serialized FileDescriptorSet
+    classes: tuple[str, ...] = field(default=(), repr=False)  # those that already have their numbers
+    more_classes: bool = True  # whether others may be numbered after them
+    format_named: bool = False  # whether --format was given, which settles doubts about what the files are
+    fields: FieldChoice = FieldChoice()
+    chunk_bytes: int = CHUNK_BYTES
+    as_values: bool = False  # whether a chunk may be a list of Python values in place of a table
+    row_limit: int | None = None  # A format may leave out the rows of a chunk past this many.
+
+    def wants(self, name: str) -> bool:
+        """Whether a field is to be read."""
+        return name not in self.fields.drop and (self.fields.keep is None or name in self.fields.keep)
+
+    def with_fields(self, **changes: frozenset[str] | None) -> Options:
+        """These options with another choice of fields."""
+        return dataclasses.replace(self, fields=dataclasses.replace(self.fields, **changes))  # type: ignore[arg-type]
+
+
+# By the name of the field of `Options` that each sets.
+FLAGS: dict[str, Flag] = {one.name: one.metadata["flag"] for one in dataclasses.fields(Options) if one.metadata}
+KEYWORDS = frozenset(flag.keyword for flag in FLAGS.values())
+
+
+def read_options(storage_options: Mapping[str, Any] | None = None, **given: Any) -> Options:
+    """Checks the formats' keywords that a user has given. None stands for a keyword's default."""
+    from streamshard.inputs.protobuf import schema
+
+    for keyword in given:
+        if keyword not in KEYWORDS:
+            raise SettingsError(f"convert has no option {keyword!r}. See streamshard convert --help.")
+    values = {}
+    for name, flag in FLAGS.items():
+        if given.get(flag.keyword) is not None:
+            values[name] = flag.parse(given[flag.keyword], flag.keyword)
+    options = Options(**values)
+    if options.quote and options.quote == options.delimiter:
+        raise _wrong_quote(options.quote)
+    descriptors = schema.load(options.proto, options.message, options.records, storage_options)
+    return dataclasses.replace(options, descriptors=descriptors)

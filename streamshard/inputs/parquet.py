@@ -17,7 +17,8 @@ from streamshard.format.nested import row_sizes
 from streamshard.format.schema import canonical
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.files import File, opened, seekable, spooled
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Item, Slice
+from streamshard.inputs.options import Options
 
 # A row group's recorded size is that of its encoded values, which for repeated ones is far below their size in memory.
 _MAX_CHUNK_ROWS = 16_384
@@ -27,51 +28,51 @@ _PROBED_ROWS = 64
 _WIDEST_NUMBER = 12
 
 
-def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Runs of whole row groups. A file inside a compression is one part, so that it is not unpacked for each."""
+def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    """Runs of whole row groups. A file inside a compression is one slice, so that it is not unpacked for each."""
     with opened(file) as stream, arrow_tables.damage(file, "Parquet"):
         if stream.compression:
             with spooled(stream, file) as copy:
-                return [Part(file, 0, _ALL_GROUPS, file.size, class_labels.of_schema(_parquet(copy).schema_arrow))]
+                return [Slice(file, 0, _ALL_GROUPS, file.size, class_labels.of_schema(_parquet(copy).schema_arrow))]
         parquet = _parquet(stream.raw)
         labels = class_labels.of_schema(parquet.schema_arrow)
         sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
     total = max(sum(sizes), 1)
-    parts, start, before, through = [], 0, 0, 0
+    slices, start, before, through = [], 0, 0, 0
     for group, size in enumerate(sizes, 1):
         through += size
-        if through - before >= part_bytes or group == len(sizes):
-            parts.append(Part(file, start, group, file.size * through // total - file.size * before // total, labels))
+        if through - before >= slice_bytes or group == len(sizes):
+            slices.append(Slice(file, start, group, file.size * through // total - file.size * before // total, labels))
             start, before = group, through
-    return parts
+    return slices
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    with seekable(part.file) as raw, arrow_tables.damage(part.file, "Parquet"):
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    with seekable(slice.file) as raw, arrow_tables.damage(slice.file, "Parquet"):
         parquet = _parquet(raw)
-        if part.stop == _ALL_GROUPS:
-            part = replace(part, stop=parquet.num_row_groups)
+        if slice.stop == _ALL_GROUPS:
+            slice = replace(slice, stop=parquet.num_row_groups)
         fields = parquet.schema_arrow.names
-        wanted = arrow_tables.wanted(fields, part.file, request)
-        groups = [parquet.metadata.row_group(group) for group in range(part.stop)]
-        first = sum(group.num_rows for group in groups[: part.start])
-        rows = sum(group.num_rows for group in groups[part.start :])
+        wanted = arrow_tables.wanted(fields, slice.file, options)
+        groups = [parquet.metadata.row_group(group) for group in range(slice.stop)]
+        first = sum(group.num_rows for group in groups[: slice.start])
+        rows = sum(group.num_rows for group in groups[slice.start :])
         if rows == 0:
             return
-        _check_int96(part, raw, parquet, wanted)
-        size = sum(group.total_byte_size for group in groups[part.start :])
-        batch_rows = min(max(request.chunk_bytes * rows // max(size, 1), 1), _MAX_CHUNK_ROWS)
+        _check_int96(slice, raw, parquet, wanted)
+        size = sum(group.total_byte_size for group in groups[slice.start :])
+        batch_rows = min(max(options.chunk_bytes * rows // max(size, 1), 1), _MAX_CHUNK_ROWS)
         done = 0
-        for table in _tables(raw, parquet, range(part.start, part.stop), wanted, batch_rows, request.chunk_bytes):
+        for table in _tables(raw, parquet, range(slice.start, slice.stop), wanted, batch_rows, options.chunk_bytes):
             # Nothing else checks that a string column holds UTF-8.
             table.validate(full=True)
-            for some in arrow_tables.as_samples(table.select(wanted), part, request):
+            for some in arrow_tables.as_samples(table.select(wanted), slice, options):
                 line_of = functools.partial(operator.add, first + done + 1)
                 done += len(some)
-                yield Chunk(some, part.file.name, line_of, "row", fields, part.size * done // rows)
+                yield Chunk(some, slice.file.name, line_of, "row", fields, slice.size * done // rows)
         if done != rows:
             reason = f"its footer promises {rows} rows where there are {done}. Fetch or write the file again."
-            raise InputError(reason, file=part.file.name)
+            raise InputError(reason, file=slice.file.name)
 
 
 def _tables(raw: Any, parquet: Any, groups: range, wanted: list[str], rows: int, size: int) -> Iterator[pa.Table]:
@@ -145,20 +146,20 @@ def _owners(column: Any, wanted: list[str]) -> list[str]:
     return [field for field in wanted if f"{column.path}.".startswith(f"{field}.")]
 
 
-def _check_int96(part: Part, raw: Any, parquet: Any, wanted: list[str]) -> None:
+def _check_int96(slice: Slice, raw: Any, parquet: Any, wanted: list[str]) -> None:
     """Arrow reads Spark's and Hive's INT96 times as nanoseconds, and wraps around those that do not fit."""
     for column in parquet.schema:
         owners = _owners(column, wanted)
         if column.physical_type != "INT96" or not owners:
             continue
         coarse = _parquet(raw, int96_unit="ms")
-        for batch in coarse.iter_batches(row_groups=range(part.start, part.stop), columns=[column.path]):
+        for batch in coarse.iter_batches(row_groups=range(slice.start, slice.stop), columns=[column.path]):
             if any(_beyond_nanoseconds(array) for array in batch.columns):
                 reason = (
                     f'"{column.path}" holds an INT96 time outside the years 1677 to 2262. Write the file with '
                     "timestamps in microseconds, or leave the field out with --drop."
                 )
-                raise InputError(reason, file=part.file.name, field=owners[0])
+                raise InputError(reason, file=slice.file.name, field=owners[0])
 
 
 def _beyond_nanoseconds(array: pa.Array) -> bool:

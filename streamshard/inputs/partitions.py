@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.inputs.files.finding import path_of
-from streamshard.inputs.interface import Chunk, Listing, Part, PartitionValue, Read, Request
+from streamshard.inputs.interface import Chunk, Item, Listing, PartitionValue, Read, Slice, map_chunks
+from streamshard.inputs.options import Options
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _FOLDER = re.compile(r"(?<![^/])([^/=]+)=([^/]*)/")
@@ -44,21 +45,24 @@ def _is_int32(text: str) -> bool:
     return bool(re.fullmatch("-?[0-9]{1,18}", text)) and -(2**31) <= int(text) < 2**31
 
 
-def read(reader: Read, part: Part, request: Request) -> Iterator[Chunk]:
-    """The part's chunks with the fields of its folders, after the file's own."""
-    for chunk in reader(part, request):
-        for value in part.partition:
-            chunk = _with_field(chunk, value, request)
-        yield chunk
+def read(reader: Read, slice: Slice, options: Options) -> Iterator[Item]:
+    """The slice's chunks with the fields of its folders, after the file's own."""
+
+    def with_fields(chunk: Chunk) -> Chunk:
+        for value in slice.partition:
+            chunk = _with_field(chunk, value, options)
+        return chunk
+
+    return map_chunks(reader(slice, options), with_fields)
 
 
-def _with_field(chunk: Chunk, partition: PartitionValue, request: Request) -> Chunk:
+def _with_field(chunk: Chunk, partition: PartitionValue, options: Options) -> Chunk:
     name, table = partition.name, chunk.table
     fields = list(dict.fromkeys([*chunk.fields, name]))
-    if not request.wants(name) or not len(table):
+    if not options.wants(name) or not len(table):
         return replace(chunk, fields=fields)
     # A declared type starts from the text, so that 007 can stay as it is written.
-    is_integer = partition.is_integer and name not in request.options.types and name not in request.texts
+    is_integer = partition.is_integer and name not in options.types and name not in options.fields.texts
     value = int(partition.text) if is_integer and partition.text else partition.text
     if isinstance(table, list):
         own = [sample.setdefault(name, value) for sample in table]

@@ -13,7 +13,8 @@ from streamshard.errors import CorruptDataError, InputError, StorageError
 from streamshard.format.snapshot import snapshot
 from streamshard.format.values import is_torch_tensor
 from streamshard.inputs.files import File
-from streamshard.inputs.interface import Chunk, Part, Request
+from streamshard.inputs.interface import BadRow, Chunk, Item, Slice
+from streamshard.inputs.options import Options
 from streamshard.inputs.splitting import TASKS, Inputs, Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.seeding import seeded
@@ -58,7 +59,7 @@ def of_dataset(dataset: Any) -> Inputs:
     count = len(dataset)
     step = max(_FIRST_TASK, -(-count // TASKS))
     spans = [(start, min(start + step, count)) for start in range(0, count, step)]
-    tasks = [Task(((_NAME, Part(_NO_FILE, start, stop, stop - start)),)) for start, stop in spans]
+    tasks = [Task(((_NAME, Slice(_NO_FILE, start, stop, stop - start)),)) for start, stop in spans]
     return Inputs(tasks, {_NAME: Reader(functools.partial(_read_dataset, dataset), False)}, count)
 
 
@@ -69,7 +70,7 @@ def of_iterable(samples: Iterable[Any]) -> Inputs:
 def _tasks(samples: Iterator[_Held]) -> Iterator[Task]:
     start = 0
     while some := _take(samples, max(_FIRST_TASK, start // 4), _TASK_BYTES):
-        yield Task(((_NAME, Part(_NO_FILE, start, start + len(some), len(some), some)),))
+        yield Task(((_NAME, Slice(_NO_FILE, start, start + len(some), len(some), some)),))
         start += len(some)
 
 
@@ -98,16 +99,16 @@ def _take(samples: Iterator[_Held], most: int, most_bytes: int) -> list[_Held]:
     return taken
 
 
-def _read_dataset(dataset: Any, part: Part, request: Request) -> Iterator[Chunk]:
+def _read_dataset(dataset: Any, slice: Slice, options: Options) -> Iterator[Item]:
     def samples() -> Iterator[_Held]:
-        for start in range(part.start, part.stop, _FETCHED_AT_ONCE):
-            fetched = _fetched(dataset, range(start, min(start + _FETCHED_AT_ONCE, part.stop)))
+        for start in range(slice.start, slice.stop, _FETCHED_AT_ONCE):
+            fetched = _fetched(dataset, range(start, min(start + _FETCHED_AT_ONCE, slice.stop)))
             first = next(fetched)
             # Only a pickle shows the size of an object such as a decoded image.
             usual = _pickled(first).size
             yield from (_copied(sample, usual) for sample in itertools.chain([first], fetched))
 
-    return _chunks(samples(), part, request)
+    return _chunks(samples(), slice, options)
 
 
 def _fetched(dataset: Any, positions: range) -> Iterator[Any]:
@@ -130,22 +131,22 @@ def _fetched(dataset: Any, positions: range) -> Iterator[Any]:
             yield failure
 
 
-def _read_sent(part: Part, request: Request) -> Iterator[Chunk]:
-    return _chunks((_Held(held.sample(), held.size) for held in part.detail), part, request)
+def _read_sent(slice: Slice, options: Options) -> Iterator[Item]:
+    return _chunks((_Held(held.sample(), held.size) for held in slice.detail), slice, options)
 
 
-def _chunks(samples: Iterator[_Held], part: Part, request: Request) -> Iterator[Chunk]:
+def _chunks(samples: Iterator[_Held], slice: Slice, options: Options) -> Iterator[Item]:
     done = 0
-    while done < part.size:
+    while done < slice.size:
         # Forked workers would all draw the same numbers for a dataset that augments its samples.
-        with seeded(key_of(part.start + done)):
+        with seeded(key_of(slice.start + done)):
             # The first chunk is small, because the default length field is chosen from it before the work begins.
-            most = _CHUNK_SAMPLES if done or part.start else 32
-            some = [held.value for held in _take(samples, most, request.chunk_bytes)]
+            most = _CHUNK_SAMPLES if done or slice.start else 32
+            some = [held.value for held in _take(samples, most, options.chunk_bytes)]
         rows = [row for row, sample in enumerate(some) if not isinstance(sample, InputError)]
         for sample in some:
             if isinstance(sample, InputError):
-                request.reject(sample, b"")
-        places = [part.start + done + row for row in rows]
+                yield BadRow(sample, b"")
+        places = [slice.start + done + row for row in rows]
         done += len(some)
         yield Chunk([some[row] for row in rows], "", places.__getitem__, "sample", (), done)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import arrow, folder, huggingface, parquet, pickled, text, webdataset
 from streamshard.inputs.csv import reader as csv
 from streamshard.inputs.files import File, head
-from streamshard.inputs.interface import FolderFormat, Format, Listing, Options
+from streamshard.inputs.interface import FolderFormat, Format, Listing
 from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.mds import reader as mds
 from streamshard.inputs.numpy import array_files, npy, npz
+from streamshard.inputs.options import FLAGS, Options
 from streamshard.inputs.protobuf import reader as protobuf
 from streamshard.inputs.tfrecord import reader as tfrecord
 from streamshard.inputs.tokens import reader as tokens
@@ -79,6 +80,20 @@ def format_of(file: File) -> Format:
         f"{'|'.join(sorted(FORMATS))}, or leave the file out with a glob such as 'folder/*.jsonl'.",
         file=file.name,
     )
+
+
+def check_flags(options: Options, formats: Collection[str]) -> None:
+    """Refuses a flag that none of the inputs' formats reads, unless it only says what holds anyway."""
+    for name, flag in sorted(FLAGS.items(), key=lambda item: item[1].name):
+        readers = sorted(format.name for format in _ALL if flag.name in format.flags)
+        value = getattr(options, name)
+        is_needless = value == getattr(Options(), name) or (name, value) in (("encoding", "utf-8"), ("skip_lines", 0))
+        if is_needless or not readers or set(readers) & set(formats):
+            continue
+        applies = f"{flag.name} applies only to files in these formats: {', '.join(readers)}."
+        if "python" in formats:
+            raise SettingsError(f"{applies} The inputs are samples from Python, so leave it out.")
+        raise SettingsError(f"{applies} The inputs are {' and '.join(formats)}. Leave it out, or pass --format.")
 
 
 def format_with_schema(files: Sequence[File], options: Options) -> Format:

@@ -12,17 +12,8 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, partitions, registry, splits, table_logs
 from streamshard.inputs.files import File, find, relative
-from streamshard.inputs.interface import (
-    CHUNK_BYTES,
-    PART_BYTES,
-    FolderFormat,
-    Format,
-    Listing,
-    Options,
-    Part,
-    Read,
-    slices_of,
-)
+from streamshard.inputs.interface import SLICE_BYTES, FolderFormat, Format, Listing, Read, Slice, spans_of
+from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.inputs.tokens import partners
 
 TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
@@ -36,13 +27,13 @@ class Reader:
 
 @dataclass(frozen=True)
 class Task:
-    """Consecutive parts, each with the name of its reader."""
+    """Consecutive slices, each with the name of its reader."""
 
-    parts: tuple[tuple[str, Part], ...]
+    slices: tuple[tuple[str, Slice], ...]
 
     @property
     def size(self) -> int:
-        return sum(part.size for _, part in self.parts)
+        return sum(slice.size for _, slice in self.slices)
 
 
 @dataclass(frozen=True)
@@ -53,7 +44,7 @@ class Inputs:
     readers: Mapping[str, Reader]
     size: int
     files: int = 0
-    part_bytes: int = PART_BYTES
+    slice_bytes: int = SLICE_BYTES
     classes: tuple[str, ...] = ()
     index: tuple[str, ...] = ()
     tokenizer: Tokenizing | None = None  # What made the tokens that the samples already have.
@@ -74,29 +65,29 @@ def of_files(
     options = replace(options, format_named=format is not None)
     total = sum(file.size for _, listing in listings for file in listing.values())
     # A power of two, so that mending one file leaves the cuts in the others, and their finished work, as they were.
-    part_bytes = min(max(1 << (total // TASKS).bit_length(), 2 * CHUNK_BYTES), PART_BYTES)
-    parts: list[tuple[str, Part]] = []
+    slice_bytes = min(max(1 << (total // TASKS).bit_length(), 2 * CHUNK_BYTES), SLICE_BYTES)
+    slices: list[tuple[str, Slice]] = []
     readers, index = {}, dict[str, None]()
     for name, listing in listings:
         its = registry.named(format) if format else None if options.proto else registry.folder_format_of(listing)
         if isinstance(its, FolderFormat):
-            contents = its.split(listing, part_bytes, options)
+            contents = its.split(listing, slice_bytes, options)
         else:
             its = its or _one_format(name, list(listing.values()), options)
             splits.check_files(name, listing)
-            own = [part for file in listing.values() for part in its.split(file, part_bytes, options)]
-            own = [replace(part, partition=partition_of.get(part.file.url, ())) for part in own]
+            own = [slice for file in listing.values() for slice in its.split(file, slice_bytes, options)]
+            own = [replace(slice, partition=partition_of.get(slice.file.url, ())) for slice in own]
             contents = class_labels.numbered(own, options)
         options = replace(options, classes=contents.classes or options.classes)
         index.update(dict.fromkeys(contents.index))
-        parts += [(its.name, part) for part in contents.parts]
+        slices += [(its.name, slice) for slice in contents.slices]
         readers[its.name] = Reader(functools.partial(partitions.read, its.read), its.parsed)
-    parts = _agreed(parts, options)
+    slices = _agreed(slices, options)
     # Small files share a task, so that they share blocks and shards too.
-    least = min(1 << (total // TASKS).bit_length() >> 1, part_bytes // 2)
-    tasks = [Task(tuple(parts[some])) for some in slices_of((part.size for _, part in parts), least)]
+    least = min(1 << (total // TASKS).bit_length() >> 1, slice_bytes // 2)
+    tasks = [Task(tuple(slices[some])) for some in spans_of((slice.size for _, slice in slices), least)]
     files = sum(len(listing) for _, listing in listings)
-    return Inputs(tasks, readers, sum(task.size for task in tasks), files, part_bytes, options.classes, tuple(index))
+    return Inputs(tasks, readers, sum(task.size for task in tasks), files, slice_bytes, options.classes, tuple(index))
 
 
 def _one_format(name: str, files: Sequence[File], options: Options) -> Format:
@@ -112,9 +103,9 @@ def _one_format(name: str, files: Sequence[File], options: Options) -> Format:
     return formats[0]
 
 
-def _agreed(parts: list[tuple[str, Part]], options: Options) -> list[tuple[str, Part]]:
-    for format in map(registry.named, {name for name, _ in parts}):
+def _agreed(slices: list[tuple[str, Slice]], options: Options) -> list[tuple[str, Slice]]:
+    for format in map(registry.named, {name for name, _ in slices}):
         if isinstance(format, Format) and format.agree:
-            agreed = iter(format.agree([part for name, part in parts if name == format.name], options))
-            parts = [(name, next(agreed) if name == format.name else part) for name, part in parts]
-    return parts
+            agreed = iter(format.agree([slice for name, slice in slices if name == format.name], options))
+            slices = [(name, next(agreed) if name == format.name else slice) for name, slice in slices]
+    return slices

@@ -11,26 +11,28 @@ import pyarrow.compute as pc
 from streamshard.errors import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Item, Slice
+from streamshard.inputs.options import Options
 
 
-def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    return lines.split(file, part_bytes, options) if options.text_by == "line" else [Part.whole(file)]
+def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    return lines.split(file, slice_bytes, options) if options.text_by == "line" else [Slice.whole(file)]
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    cut = {"line": lines.unchecked, "paragraph": _paragraphs, "file": _file}[request.options.text_by]
-    for raw in cut(part, request):
-        run = lines.checked(raw, part.file, request)
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    cut = {"line": lines.unchecked, "paragraph": _paragraphs, "file": _file}[options.text_by]
+    for raw in cut(slice, options):
+        run, bad_rows = lines.checked(raw, slice.file)
+        yield from bad_rows
         if len(run.texts):
-            table = pa.table({"text": run.texts}).select(["text"] if request.wants("text") else [])
-            yield Chunk(table, part.file.name, run.line_of, "line", ["text"], run.done)
+            table = pa.table({"text": run.texts}).select(["text"] if options.wants("text") else [])
+            yield Chunk(table, slice.file.name, run.line_of, "line", ["text"], run.done)
 
 
-def _paragraphs(part: Part, request: Request) -> Iterator[lines.Lines]:
+def _paragraphs(slice: Slice, options: Options) -> Iterator[lines.Lines]:
     """Joins the lines between blank ones. A chunk's last paragraph is held back, since the next may continue it."""
     held, first, last = pa.array([], pa.binary()), np.zeros(0, np.int64), -1
-    for run in lines.unchecked(part, request):
+    for run in lines.unchecked(slice, options):
         filled = ~lines.blank(run.texts)
         if not filled.any():
             continue
@@ -40,21 +42,21 @@ def _paragraphs(part: Part, request: Request) -> Iterator[lines.Lines]:
         texts = pa.ListArray.from_arrays(offsets, pa.concat_arrays([held, run.texts.filter(filled)]))
         texts, starts = pc.binary_join(texts, b"\n"), np.concatenate([first, numbers])[begins]
         if pc.binary_length(texts[0]).as_py() > lines.MAX_LINE_BYTES:
-            raise _too_long("paragraph", part.file, int(starts[0]))
+            raise _too_long("paragraph", slice.file, int(starts[0]))
         held, first, last = texts[-1:], starts[-1:], numbers[-1]
         yield lines.Lines(texts[:-1], starts[:-1], int, run.done)
-    yield lines.Lines(held, first, int, part.size)
+    yield lines.Lines(held, first, int, slice.size)
 
 
-def _file(part: Part, request: Request) -> Iterator[lines.Lines]:
+def _file(slice: Slice, options: Options) -> Iterator[lines.Lines]:
     content = bytearray()
-    with opened(part.file) as stream:
-        for piece in lines.pieces(stream, part, request):
+    with opened(slice.file) as stream:
+        for piece in lines.pieces(stream, slice, options):
             content += piece
             if len(content) > lines.MAX_LINE_BYTES:
-                raise _too_long("file", part.file, None)
+                raise _too_long("file", slice.file, None)
     content = content.removeprefix("\ufeff".encode()).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    yield lines.Lines(pa.array([content], pa.binary()), np.ones(1, np.int64), int, part.size)
+    yield lines.Lines(pa.array([content], pa.binary()), np.ones(1, np.int64), int, slice.size)
 
 
 def _too_long(what: str, file: File, line: int | None) -> InputError:

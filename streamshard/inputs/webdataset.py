@@ -14,7 +14,8 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.inputs import tar, tar_names
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
-from streamshard.inputs.interface import PART_BYTES, Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import SLICE_BYTES, BadRow, Chunk, Format, Item, Slice
+from streamshard.inputs.options import Options
 from streamshard.inputs.tar import BLOCK, Member, Tar
 
 KEY = "__key__"
@@ -26,17 +27,17 @@ _HEADER_COST = 4096  # Of a member whose content is passed over on a disk.
 _METADATA = re.compile(rb"__[^/]*__($|/)|(\./)?__MACOSX/")
 
 
-def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Cuts a large tar between samples, at headers found by a search. Reading the part before a cut proves it right."""
+def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    """Cuts a large tar between samples, at headers found by a search. Reading up to a cut proves it right."""
     cuts = [0]
-    # The largest parts mean a large input, whose shards of ordinary size are work enough to share out as they are.
-    if file.size > (8 if part_bytes >= PART_BYTES else 1) * part_bytes:
+    # The largest slices mean a large input, whose shards of ordinary size are work enough to share out as they are.
+    if file.size > (8 if slice_bytes >= SLICE_BYTES else 1) * slice_bytes:
         # Damage is reported when it is read, so that the first error in the input is the one that is shown.
         with opened(file) as stream, contextlib.suppress(InputError):
             if not stream.compression and not _holds_tars(Tar(file, stream)):
-                while cut := _cut_after(file, stream, cuts[-1] + part_bytes, part_bytes):
+                while cut := _cut_after(file, stream, cuts[-1] + slice_bytes, slice_bytes):
                     cuts.append(cut)
-    return [Part(file, start, stop, stop - start) for start, stop in itertools.pairwise([*cuts, file.size])]
+    return [Slice(file, start, stop, stop - start) for start, stop in itertools.pairwise([*cuts, file.size])]
 
 
 def _holds_tars(archive: Tar) -> bool:
@@ -61,14 +62,14 @@ def _cut_after(file: File, stream: OpenFile, offset: int, step: int) -> int | No
     return None
 
 
-def survey(parts: Sequence[Part], options: Options) -> list[Part]:
+def survey(slices: Sequence[Slice], options: Options) -> list[Slice]:
     """Refuses names that group badly, unless the user has asked for this format. It looks at some of them."""
     if options.format_named:
-        return list(parts)
-    files = list({part.file.url: part.file for part in parts}.values())
+        return list(slices)
+    files = list({slice.file.url: slice.file for slice in slices}.values())
     files = files[:: -(-len(files) // _SURVEYED_TARS)]
     tar_names.check({file.name: _some_names(file, _SURVEYED_BYTES // len(files) // 2) for file in files})
-    return list(parts)
+    return list(slices)
 
 
 def _some_names(file: File, budget: int) -> list[tuple[bytes, bytes]]:
@@ -95,30 +96,30 @@ class _Sample:
     fault: tuple[str, str | None] | None = None  # a reason and a field
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    with opened(part.file) as stream:
-        archive = Tar(part.file, stream, part.start)
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    with opened(slice.file) as stream:
+        archive = Tar(slice.file, stream, slice.start)
         samples: list[_Sample] = []
-        key, first, skipping = None, part.start, request.skipping()
+        first = slice.start
         for member in archive.members():
-            if part.stop < part.file.size and member.start >= part.stop:
-                if member.start == part.stop:
+            if slice.stop < slice.file.size and member.start >= slice.stop:
+                if member.start == slice.stop:
                     break
                 reason = "it holds other tars, whose headers cannot be told from its own. Convert a gzipped copy."
-                raise InputError(reason, file=part.file.name)
+                raise InputError(reason, file=slice.file.name)
             if not (named := _key_and_field(member)):
                 continue
-            if named[0] != key:
-                key = named[0]
-                if member.start - first >= request.chunk_bytes:
-                    done = (stream.raw.tell() if stream.compression else member.start) - part.start
-                    yield _chunk(part, samples, request, done)
-                    samples, first, skipping = [], member.start, request.skipping()
-                if not skipping:
-                    samples.append(_Sample(key, member.start))
-            if not skipping and not samples[-1].fault:
-                _add(samples[-1], named[1], member, archive, request)
-        yield _chunk(part, samples, request, part.size)
+            key, extension = named
+            if not samples or key != samples[-1].key:
+                if member.start - first >= options.chunk_bytes:
+                    done = (stream.raw.tell() if stream.compression else member.start) - slice.start
+                    yield from _chunk(slice, samples, options, done)
+                    samples = []
+                    first = member.start
+                samples.append(_Sample(key, member.start))
+            if not samples[-1].fault:
+                _add(samples[-1], extension, member, archive, options)
+        yield from _chunk(slice, samples, options, slice.size)
 
 
 def _key_and_field(member: Member) -> tuple[bytes, bytes] | None:
@@ -130,7 +131,7 @@ def _key_and_field(member: Member) -> tuple[bytes, bytes] | None:
     return folder + slash + stem, extension
 
 
-def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, request: Request) -> None:
+def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, options: Options) -> None:
     try:
         member.name.decode()
     except UnicodeDecodeError:
@@ -141,7 +142,7 @@ def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, reques
         sample.fault = f'has the field "{name}" twice. Give each sample a name of its own.', name
     elif len(sample.files) >= MAX_FIELDS:
         sample.fault = f"has more than {MAX_FIELDS:,} files. A key ends at the first dot, so rename them.", None
-    elif not request.wants(name):
+    elif not options.wants(name):
         sample.files[name] = None
     elif member.kind != "file":
         advice = "Write the tar with --dereference --hard-dereference and without --sparse."
@@ -151,38 +152,38 @@ def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, reques
     else:
         sample.size += member.size
         sample.files[name] = archive.read(member.size)
-        if _as_text(name, request):
+        if _as_text(name, options):
             try:
                 text = sample.files[name].decode("utf-8-sig")
-                sample.files[name] = text if request.options.types[name] == pa.string() else text.strip()
+                sample.files[name] = text if options.types[name] == pa.string() else text.strip()
             except UnicodeDecodeError:
                 sample.fault = f'has a "{name}" that is not UTF-8 text. Fix it, or leave out --type {name}.', name
 
 
-def _as_text(name: str, request: Request) -> bool:
+def _as_text(name: str, options: Options) -> bool:
     """Whether a field's files are decoded as text, which they are only where the user names a type for them."""
-    return name in request.options.types and request.options.types[name] != pa.binary()
+    return name in options.types and options.types[name] != pa.binary()
 
 
-def _chunk(part: Part, samples: list[_Sample], request: Request, done: int) -> Chunk:
+def _chunk(slice: Slice, samples: list[_Sample], options: Options, done: int) -> Iterator[BadRow | Chunk]:
     good = []
     for sample in samples:
         if sample.fault:
             key, (reason, name) = sample.key.decode(errors="backslashreplace"), sample.fault
-            error = InputError(f'the sample "{key}" {reason}', field=name).at(part.file.name, sample.start, "byte")
-            request.reject(error, {KEY: key, **sample.files})
+            error = InputError(f'the sample "{key}" {reason}', field=name).at(slice.file.name, sample.start, "byte")
+            yield BadRow(error, {KEY: key, **sample.files})
         else:
             good.append(sample)
     names = dict.fromkeys(name for sample in good for name in sample.files)
     if len(names) > MAX_FIELDS:
         reason = f"its files have more than {MAX_FIELDS:,} extensions. A key ends at the first dot, so rename them."
-        raise InputError(reason, file=part.file.name)
+        raise InputError(reason, file=slice.file.name)
     columns = {KEY: pa.array([sample.key for sample in good], pa.string())}
-    for name in filter(request.wants, names):
-        kind = pa.string() if _as_text(name, request) else pa.binary()
+    for name in filter(options.wants, names):
+        kind = pa.string() if _as_text(name, options) else pa.binary()
         columns[name] = pa.array([sample.files.get(name) for sample in good], kind)
-    table = pa.table(columns).select([name for name in columns if request.wants(name)])
-    return Chunk(table, part.file.name, [sample.start for sample in good].__getitem__, "byte", [KEY, *names], done)
+    table = pa.table(columns).select([name for name in columns if options.wants(name)])
+    yield Chunk(table, slice.file.name, [sample.start for sample in good].__getitem__, "byte", [KEY, *names], done)
 
 
 FORMAT = Format(

@@ -206,7 +206,7 @@ def _addition(
     found = fields_seen.from_names(name for segment in assembly.segments for name in segment.fields)
     if addition.samples:
         _check_named_fields(named, setup.pipeline, found, addition.summary)
-        if not setup.pipeline.stored.options.more_classes:
+        if not setup.pipeline.stored.more_classes:
             _check_labels(found, addition.summary)
     elif found.dropped and not assembly.reports:
         raise InputError("sample_transform dropped every record. Make it return the samples that are to be stored.")
@@ -275,7 +275,7 @@ def _check_named_fields(
         for name in names:
             if name not in seen:
                 raise _no_such_field(name, option, seen)
-    typed = pipeline.stored.options.types
+    typed = pipeline.stored.types
     for name in typed:
         outer = [one for one in (*seen, *found.given) if name.startswith(f"{one}.")]
         if name in (*seen, *found.given) or find(stored.type, name):

@@ -59,14 +59,12 @@ class _Watch:
 def watched(pipeline: Pipeline, labels: bool) -> Pipeline:
     """The pipeline, with a watch on the fields that `--type` names and, if `labels`, on the field "label"."""
     # A dotted name may be a field's own, or reach into a nested one.
-    names = [
-        prefix for name in pipeline.stored.options.types for prefix in itertools.accumulate(name.split("."), _dotted)
-    ]
+    names = [prefix for name in pipeline.stored.types for prefix in itertools.accumulate(name.split("."), _dotted)]
     if not pipeline.transforms or not (names or labels):
         return pipeline
     watch = _Watch(tuple(names), labels)
     notes = {_RELABELLED, *(_GIVEN + name for name in names)}
-    stored = replace(pipeline.stored, drop=pipeline.stored.drop | notes)
+    stored = pipeline.stored.with_fields(drop=pipeline.stored.fields.drop | notes)
     return replace(pipeline, transforms=(watch.before, *pipeline.transforms, watch.after), stored=stored)
 
 

@@ -1,4 +1,4 @@
-"""A worker's part of a conversion: reading a task, and storing it a segment at a time.
+"""A worker's share of a conversion: reading a task, and storing it a segment at a time.
 
 A segment is the unit of finished work. Most tasks are one segment. A file that cannot be entered in the middle, such as
 a gzip, has many: several workers then read all of it, and each stores its own segments.
@@ -6,7 +6,7 @@ a gzip, has many: several workers then read all of it, and each stores its own s
 
 from __future__ import annotations
 
-import functools
+import itertools
 import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,14 +14,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamshard.errors import InputError, SettingsError
+from streamshard.errors import SettingsError
 from streamshard.format import summary
 from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import Indexing
 from streamshard.format.schema import concat
 from streamshard.format.summary import Summary
-from streamshard.inputs.interface import CHUNK_BYTES, Chunk
+from streamshard.inputs.interface import BadRow, Chunk
 from streamshard.inputs.listed.linked import check_linked_files
+from streamshard.inputs.options import CHUNK_BYTES
 from streamshard.inputs.splitting import Reader, Task
 from streamshard.order.hashing import key_of
 from streamshard.storage.store import Store
@@ -31,6 +32,7 @@ from streamshard.writing.audio_length import default_length
 from streamshard.writing.groups import lacking
 from streamshard.writing.journal import Segment
 from streamshard.writing.pipeline import Pipeline
+from streamshard.writing.reading import ReadChunk
 from streamshard.writing.shards import ShardWriter, as_rows
 
 _PROBED = 32  # Samples that go through a transform to show what it makes.
@@ -47,7 +49,7 @@ class Setup:
     length_required: bool
     block_size: int
     shard_size: int
-    part_bytes: int
+    slice_bytes: int
     skip: bool
     seed: int = 0
     groups: tuple[FieldGroup, ...] = ()
@@ -101,131 +103,156 @@ Event = Advanced | Finished | Failed
 
 def work(setup: Setup, job: ConversionJob) -> Iterator[Event]:
     """Does a job, and yields what happens. An error becomes the last event."""
-    reader = _JobReader(setup, job)
+    segment = _SegmentWriter(setup, job)
+    chunks = bytes_read = 0
     try:
-        yield from reader.run()
-    except Exception as error:
-        later = job.wanted[max(0, -((job.wanted.start - reader.number) // job.wanted.step)) :]
-        yield Failed(job.number, next(one for one in later if one not in job.done), job.wanted.step, error)
-
-
-class _JobReader:
-    def __init__(self, setup: Setup, job: ConversionJob) -> None:
-        self.setup, self.job = setup, job
-        self._begin(0)
-
-    def run(self) -> Iterator[Event]:
-        setup, job = self.setup, self.job
-        request = replace(
-            setup.pipeline.needed,
-            reject=self._reject,
-            skipping=lambda: not self.wanted,
-            known=lambda: self.shards.types,
-        )
-        chunks = read = 0
-        for position, (name, part) in enumerate(job.task.parts):
-            self.parsed = setup.readers[name].parsed
-            for count, chunk in enumerate(setup.pipeline.chunks(setup.readers[name].read, part, request)):
-                if self.wanted:
-                    self.samples, key = 0, key_of(setup.seed, job.number, position, count)
-                    store = functools.partial(self._store, chunk)
-                    self.fields.update(dict.fromkeys(setup.pipeline.run(chunk, request, key, store)))
-                    yield Advanced(job.number, read + chunk.done, self.samples)
-                # A part's first chunk does not count, so that many small files make one segment.
-                chunks += count > 0
-                if chunks * CHUNK_BYTES // (2 * setup.part_bytes) > self.number:
-                    yield from self._end(last=False)
-                    if self.number + 1 >= job.wanted.stop:
+        for position, (name, slice) in enumerate(job.task.slices):
+            reader = setup.readers[name]
+            segment.parsed = reader.parsed
+            for count, chunk in enumerate(setup.pipeline.chunks(reader.read, slice, segment)):
+                if chunk:
+                    samples = segment.add(chunk, key_of(setup.seed, job.number, position, count))
+                    yield Advanced(job.number, bytes_read + chunk.done, samples)
+                # A slice's first chunk does not count, so that many small files make one segment.
+                if count > 0:
+                    chunks += 1
+                if chunks * CHUNK_BYTES // (2 * setup.slice_bytes) > segment.number:
+                    yield from segment.finish(last=False)
+                    if segment.number + 1 >= job.wanted.stop:
                         return
-                    self._begin(self.number + 1)
-            read += part.size
-        yield from self._end(last=True)
+                    segment.begin(segment.number + 1)
+            bytes_read += slice.size
+        yield from segment.finish(last=True)
+    except Exception as error:
+        unfinished = next(number for number in job.wanted if number >= segment.number and number not in job.done)
+        yield Failed(job.number, unfinished, job.wanted.step, error)
 
-    def _begin(self, number: int) -> None:
-        setup = self.setup
-        self.number, self.wanted = number, number in self.job.wanted and number not in self.job.done
-        self.fields: dict[str, None] = {}
-        self.skipped: list[bytes] = []
-        self.spelling = 0
-        self.shards = ShardWriter(
+
+class _SegmentWriter:
+    """The `Sink` of a job. It writes one segment after another, and passes over those that are not the job's."""
+
+    def __init__(self, setup: Setup, job: ConversionJob) -> None:
+        self._setup = setup
+        self._job = job
+        self._samples = 0
+        self.parsed = False  # Whether the floats that come next were parsed from text.
+        self.begin(0)
+
+    def begin(self, number: int) -> None:
+        setup = self._setup
+        self.number = number
+        self.wants_rows = number in self._job.wanted and number not in self._job.done
+        self._fields: dict[str, None] = {}
+        self._skipped: list[bytes] = []
+        self._spelling = 0
+        self._shards = ShardWriter(
             setup.store,
-            self.job.name,
+            self._job.name,
             setup.indexing,
-            self.job.types,
+            self._job.types,
             length_required=setup.length_required,
             block_size=setup.block_size,
             shard_size=setup.shard_size,
-            declared=tuple(setup.pipeline.stored.options.types),
+            declared=tuple(setup.pipeline.stored.types),
             groups=setup.groups,
         )
 
-    def _store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
+    @property
+    def types(self) -> Summary:
+        return self._shards.types
+
+    def add(self, chunk: ReadChunk, seed: int) -> int:
+        """Puts a chunk through the pipeline, and returns how many samples it became."""
+        before = self._samples
+        self._fields.update(dict.fromkeys(self._setup.pipeline.run(chunk, seed, self)))
+        return self._samples - before
+
+    def store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
         rows = concat(list(as_rows(table)))
         check_linked_files(rows)
         # A table's own structs have the keys of its schema, however few of them hold values.
-        had_keys = chunk.objects or self.setup.pipeline.by_sample or isinstance(chunk.table, list)
-        self.shards.add(rows, self.parsed, sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None)
-        self.samples += len(table)
-        self.spelling += spelling
+        had_keys = chunk.objects or self._setup.pipeline.by_sample or isinstance(chunk.table, list)
+        self._shards.add(rows, self.parsed, sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None)
+        self._samples += len(table)
+        self._spelling += spelling
 
-    def _reject(self, error: InputError, record: object) -> None:
-        if self.wanted and not self.setup.skip:
-            raise error
-        if self.wanted:
-            self.skipped.append(skipped.entry(error, record))
+    def reject(self, bad_row: BadRow) -> None:
+        if not self.wants_rows:
+            return
+        if not self._setup.skip:
+            raise bad_row.error
+        self._skipped.append(skipped.entry(bad_row.error, bad_row.record))
 
-    def _end(self, last: bool) -> Iterator[Finished]:
-        if self.wanted:
-            if self.skipped:
-                self.setup.store.write(skipped.name_of(self.job.name, self.number), b"".join(self.skipped))
-            written = tuple(self.shards.finish())
-            segment = Segment(
-                written, self.shards.types, tuple(self.fields), len(self.skipped), last, spelling=self.spelling
-            )
-            yield Finished(self.job.number, self.number, segment)
+    def finish(self, last: bool) -> Iterator[Finished]:
+        if not self.wants_rows:
+            return
+        if self._skipped:
+            self._setup.store.write(skipped.name_of(self._job.name, self.number), b"".join(self._skipped))
+        written = tuple(self._shards.finish())
+        segment = Segment(written, self.types, tuple(self._fields), len(self._skipped), last, spelling=self._spelling)
+        yield Finished(self._job.number, self.number, segment)
 
 
-def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
-    """The types and the default length field of a task's first samples, if it has any. Bad records wait for later."""
-    pipeline, found = setup.pipeline, list[pa.Array]()
+@dataclass
+class _Probe:
+    """A `Sink` that notes the first samples and their types, and stores nothing."""
 
-    def note(table: pa.Table, spelling: int) -> None:
-        nonlocal types
+    setup: Setup
+    types: Summary
+    found: list[pa.Array] = field(default_factory=list)
+    wants_rows: bool = True
+
+    def store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
+        setup = self.setup
         rows = concat(list(as_rows(table)))
         if len(rows) and (reason := lacking(rows.type, setup.groups)):
             raise SettingsError(f"Cannot append to {setup.store.url}: {reason}")
         if len(rows) and (absent := [name for name in setup.required if name not in table.column_names]):
             raise without_tokens(absent[0], f"append to {setup.store.url}")
-        types = summary.merge(types, summary.summarize_types(rows))
-        found.append(rows)
+        self.types = summary.merge(self.types, summary.summarize_types(rows))
+        self.found.append(rows)
 
-    def reject(error: InputError, record: object) -> None:
-        if not setup.skip:
-            raise error
+    def reject(self, bad_row: BadRow) -> None:
+        if not self.setup.skip:
+            raise bad_row.error
 
-    request = replace(pipeline.needed, reject=reject, known=lambda: types)
-    # When bad samples are skipped, the first few may all be bad, and the rest are needed. So too if they are dropped.
-    for enough in [None] if setup.skip else [_PROBED, None] if pipeline.transforms else [_PROBED]:
-        request = replace(request, enough=enough)
-        for name, part in task.parts:
-            for chunk in pipeline.chunks(setup.readers[name].read, part, request):
-                for some in _first_few(chunk) if pipeline.transforms or pipeline.tokens.tokenizer else [chunk]:
-                    pipeline.run(some, request, setup.seed, note)
-                    if found:
-                        is_open = setup.indexing.length is None
-                        length = default_length(concat(found), pipeline.stored.drop) if is_open else None
-                        return Segment((), types, (), 0, True, length)
+
+def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
+    """The types and the default length field of a task's first samples, if it has any. Bad records wait for later."""
+    sink = _Probe(setup, types)
+    for chunk in _probed_chunks(setup, task, sink):
+        setup.pipeline.run(chunk, setup.seed, sink)
+        if sink.found:
+            length = None
+            if setup.indexing.length is None:
+                length = default_length(concat(sink.found), setup.pipeline.stored.fields.drop)
+            return Segment((), sink.types, (), 0, True, length)
     return None
 
 
-def _first_few(chunk: Chunk) -> Iterator[Chunk]:
-    yield replace(chunk, table=chunk.table[: min(_PROBED, len(chunk.table))])
+def _probed_chunks(setup: Setup, task: Task, sink: _Probe) -> Iterator[ReadChunk]:
+    """A task's chunks. Where samples are costly to make, the first few of each chunk come by themselves."""
+    pipeline = setup.pipeline
+    # The first few rows may all be skipped, or be dropped by a transform, and then the rest are needed.
+    row_limits: list[int | None] = [] if setup.skip else [_PROBED]
+    if setup.skip or pipeline.transforms:
+        row_limits.append(None)
+    for row_limit, (name, slice) in itertools.product(row_limits, task.slices):
+        for chunk in filter(None, pipeline.chunks(setup.readers[name].read, slice, sink, row_limit)):
+            if pipeline.transforms or pipeline.tokens.tokenizer:
+                yield replace(chunk, table=chunk.table[: min(_PROBED, len(chunk.table))])
+                yield _rows_from(chunk, _PROBED)
+            else:
+                yield chunk
+
+
+def _rows_from(chunk: ReadChunk, first: int) -> ReadChunk:
     file_of = chunk.file_of
-    yield replace(
+    return replace(
         chunk,
-        table=chunk.table[_PROBED:],
-        line_of=lambda row: chunk.line_of(row + _PROBED),
-        file_of=(lambda row: file_of(row + _PROBED)) if file_of else None,
+        table=chunk.table[first:],
+        line_of=lambda row: chunk.line_of(row + first),
+        file_of=(lambda row: file_of(row + first)) if file_of else None,
     )
 
 

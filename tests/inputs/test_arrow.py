@@ -14,7 +14,7 @@ import streamshard as ss
 from streamshard import InputError
 from streamshard.inputs import arrow
 from streamshard.inputs.files import find
-from streamshard.inputs.interface import Options
+from streamshard.inputs.options import Options
 from tests.full import slow
 from tests.inputs.converting import converted, plain, refusals
 from tests.inputs.reading import numbered, samples

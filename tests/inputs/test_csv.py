@@ -12,7 +12,7 @@ from streamshard import InputError
 from streamshard.format.summary import Summary
 from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.files import find
-from streamshard.inputs.interface import Options
+from streamshard.inputs.options import Options
 from streamshard.inputs.registry import format_of
 from tests.full import slow
 from tests.inputs.reading import numbered, samples
@@ -49,7 +49,7 @@ def skipping(path, **settings):
 def column(saved, cells, delimiter=",", known=None, **options):
     path = saved(f"k{delimiter}v\n" + "".join(f'x{delimiter}"{cell}"\n' for cell in cells))
     types = Summary(type=pa.struct([("v", known)])) if known else Summary()
-    return [row["v"] for row in samples(path, options=Options(**options), known=lambda: types)]
+    return [row["v"] for row in samples(path, options=Options(**options), known=types)]
 
 
 @pytest.mark.parametrize(

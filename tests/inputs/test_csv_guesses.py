@@ -13,10 +13,10 @@ import pytest
 
 import streamshard as ss
 from streamshard.inputs import splitting
-from streamshard.inputs.interface import Options, Request
+from streamshard.inputs.options import Options
 from tests.full import cases, slow
 from tests.inputs.converting import converted
-from tests.inputs.reading import samples
+from tests.inputs.reading import chunks_in, samples
 
 
 @pytest.fixture
@@ -33,8 +33,8 @@ def read(tmp_path):
         found = [
             row
             for task in inputs.tasks
-            for name, part in task.parts
-            for chunk in inputs.readers[name].read(part, Request(options=Options(**options)))
+            for name, part in task.slices
+            for chunk in chunks_in(inputs.readers[name].read(part, Options(**options)))
             for row in chunk.table.to_pylist()
         ]
         return found, "\n".join(str(one.message) for one in caught)

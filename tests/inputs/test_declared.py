@@ -11,10 +11,12 @@ from streamshard import InputError, SettingsError
 from streamshard.format.values import from_samples
 from streamshard.inputs import declared
 from streamshard.inputs.files import find
-from streamshard.inputs.interface import Options, Part, Request
+from streamshard.inputs.interface import Slice
 from streamshard.inputs.json import reader as jsonl
+from streamshard.inputs.options import Options
 from tests.full import slow
 from tests.inputs.converting import converted, plain
+from tests.inputs.reading import chunks_in
 
 SETTLED = [
     ("string", [5, "n/a", 2.5, 1, True, None, ["a"], b"x"], ["5", "n/a", "2.5", "1", "true", None, '["a"]', "x"]),
@@ -83,8 +85,8 @@ def test_a_dotted_name_reaches_inside_unless_it_is_a_field(tmp_path):
 @pytest.mark.parametrize("texts", [["1", "2.5", "1.10", "1e3"], ['{"a": 1}', '{"b": 0.50}'], ["[1]", "[2.0]"]], ids=str)
 def test_json_keeps_its_spelling_however_it_is_cut(tmp_path, texts, name, chunk_bytes):
     (tmp_path / "a.jsonl").write_text("".join(f'{{"v": {text}{" " * 5000}}}\n' for text in texts))
-    (file,), options = find(str(tmp_path / "a.jsonl")), Options(declared.parse({"v": name}))
-    chunks = jsonl.read(Part(file, 0, file.size, file.size), Request(chunk_bytes=chunk_bytes, options=options))
+    (file,), options = find(str(tmp_path / "a.jsonl")), Options(declared.parse({"v": name}), chunk_bytes=chunk_bytes)
+    chunks = chunks_in(jsonl.read(Slice.whole(file), options))
     assert [
         text for chunk in chunks for text in declared.on_table(chunk.table, options.types)["v"].to_pylist()
     ] == texts

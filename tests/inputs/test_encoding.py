@@ -2,7 +2,7 @@ import pytest
 
 import streamshard as ss
 from streamshard import InputError, SettingsError
-from streamshard.inputs.interface import Options
+from streamshard.inputs.options import Options
 from tests.inputs.converting import converted
 from tests.inputs.reading import samples
 

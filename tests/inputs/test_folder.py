@@ -14,8 +14,9 @@ import soundfile
 import streamshard as ss
 from streamshard.inputs import audio, folder
 from streamshard.inputs.files import find, relative
-from streamshard.inputs.interface import Options, Request
+from streamshard.inputs.options import Options
 from tests.inputs.media import converted, damaged
+from tests.inputs.reading import chunks_in
 
 
 def tree(root, *paths):
@@ -120,15 +121,12 @@ def test_a_failing_transform_names_the_file(tmp_path):
         converted(root, tmp_path / "out", sample_transform=lambda sample: {"x": 1 / int(sample["path"][:-4])})
 
 
-def test_many_files_share_a_part_and_a_chunk(tmp_path):
+def test_many_files_share_a_slice_and_a_chunk(tmp_path):
     paths = [f"{n // 100}/{n:03}.jpg" for n in range(500)]
-    parts = folder.split(relative(str(tmp_path), find(str(tree(tmp_path, *paths)))), 1 << 20, Options()).parts
-    tables = [chunk.table for part in parts for chunk in folder.read(part, Request(chunk_bytes=1 << 19))]
+    parts = folder.split(relative(str(tmp_path), find(str(tree(tmp_path, *paths)))), 1 << 20, Options()).slices
+    tables = [chunk.table for part in parts for chunk in chunks_in(folder.read(part, Options(chunk_bytes=1 << 19)))]
     assert (len(parts), len(tables)) == (2, 4)
     assert [data.decode() for table in tables for data in table["data"].to_pylist()] == paths
-    assert [
-        len(chunk.table) for chunk in folder.read(parts[0], Request(chunk_bytes=1 << 19, skipping=lambda: True))
-    ] == [0, 0]
 
 
 def test_a_remote_folder_gives_the_same_samples(tmp_path, s3):

@@ -6,11 +6,11 @@ import pytest
 from streamshard import InputError
 from streamshard.inputs import lines
 from streamshard.inputs.files import find
-from streamshard.inputs.interface import Options
 from streamshard.inputs.json import document as json_document
 from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.json import tables as json_tables
 from streamshard.inputs.json import wrapper as json_wrapper
+from streamshard.inputs.options import Options
 from tests.full import slow
 from tests.inputs.converting import converted, damaged, plain
 from tests.inputs.reading import numbered, samples

@@ -7,7 +7,7 @@ import zstandard
 
 from streamshard import InputError
 from streamshard.inputs import lines
-from streamshard.inputs.interface import Options
+from streamshard.inputs.options import Options
 from tests.inputs.reading import numbered, samples
 
 TEXT = "first\n\n  café 😀 \n \t\n007\u2028same line\nlast"

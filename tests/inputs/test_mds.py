@@ -19,9 +19,10 @@ from PIL import Image
 
 import streamshard as ss
 from streamshard.inputs.files import find, relative
-from streamshard.inputs.interface import Options, Request
 from streamshard.inputs.mds import reader as mds
+from streamshard.inputs.options import Options
 from tests.inputs.media import converted, damaged
+from tests.inputs.reading import chunks_in
 
 PACKERS = {
     "br": lambda data: pa.compress(data, "brotli", asbytes=True),
@@ -66,9 +67,9 @@ def words(folder, texts, **how):
     return write(folder, {"word": ("str", None)}, [[text] for text in texts], **how)
 
 
-def chunks(folder, **request):
-    parts = mds.FORMAT.split(relative(str(folder), find(str(folder))), 2**30, Options()).parts
-    return (chunk for part in parts for chunk in mds.read(part, Request(**request)))
+def chunks(folder, **options):
+    parts = mds.FORMAT.split(relative(str(folder), find(str(folder))), 2**30, Options()).slices
+    return (chunk for part in parts for chunk in chunks_in(mds.read(part, Options(**options))))
 
 
 def read_plainly(folder):
@@ -165,16 +166,12 @@ def test_hashes_that_cannot_be_checked_name_the_extra(tmp_path, monkeypatch):
         list(chunks(tmp_path))
 
 
-def test_a_count_that_looks_like_gzip_is_read_in_chunks_that_skipping_does_not_move(tmp_path):
+def test_a_count_that_looks_like_gzip_is_read_in_chunks(tmp_path):
     texts = [str(n) for n in range(0x8B1F)]
     words(tmp_path, map(str.encode, texts), hashes=["md5"])
-    whole, some = [chunk.table for chunk in chunks(tmp_path, chunk_bytes=30_000)], []
-    for chunk in chunks(tmp_path, chunk_bytes=30_000, skipping=lambda: len(some) % 2 > 0):
-        some.append(chunk.table)
-    assert pa.concat_tables(whole)["word"].to_pylist() == texts
-    assert len(some) == len(whole) > 6
-    assert some[::2] == whole[::2]
-    assert not any(map(len, some[1::2]))
+    tables = [chunk.table for chunk in chunks(tmp_path, chunk_bytes=30_000)]
+    assert pa.concat_tables(tables)["word"].to_pylist() == texts
+    assert len(tables) > 6
 
 
 def test_the_top_index_decides_and_without_one_the_subfolders_do(tmp_path):

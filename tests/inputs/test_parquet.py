@@ -7,7 +7,7 @@ import pytest
 from streamshard import InputError
 from streamshard.inputs import parquet
 from streamshard.inputs.files import find
-from streamshard.inputs.interface import Options
+from streamshard.inputs.options import Options
 from tests.inputs.reading import numbered, samples
 
 ROWS = [{"id": row, "a.b": f"text {row}", "a": {"b": row / 2}} for row in range(100)]

@@ -2,6 +2,7 @@ import gzip
 import json
 import random
 import struct
+from dataclasses import replace
 
 import fsspec
 import numpy as np
@@ -13,12 +14,13 @@ from google.protobuf.message import DecodeError
 import streamshard as ss
 from streamshard.errors import SettingsError
 from streamshard.inputs.files import find
-from streamshard.inputs.interface import Request
+from streamshard.inputs.interface import Slice, after_chunks
 from streamshard.inputs.options import read_options
 from streamshard.inputs.protobuf import reader as protobuf
 from streamshard.inputs.protobuf import schema as protobuf_schema
 from tests.full import slow
 from tests.inputs.messages import as_dict, compiled, converted, delimited, framed, mutated, plain, varint
+from tests.inputs.reading import chunks_in
 
 NUMBERS = "double float int32 int64 uint32 uint64 sint32 sint64 fixed32 fixed64 sfixed32 sfixed64 bool"
 NUMBER_FIELDS = " ".join(
@@ -246,20 +248,18 @@ def test_public_files_read_as_the_library_reads_them_with_a_partial_schema(share
     assert ss.open(tmp_path / "Root")[0]["vehicle"]["position"] == {"latitude": 47, "longitude": -122}
 
 
-def read(path, format, options, **request):
+def read(path, format, options, reject=None):
     (file,) = find(str(path))
-    return format.read(*format.split(file, 1, options), Request(options=options, **request))
+    return chunks_in(format.read(*format.split(file, 1, options), options), reject)
 
 
-def test_skipped_chunks_end_where_read_ones_do(schema, tmp_path):
+def test_a_chunk_is_the_same_whether_or_not_those_before_it_are_decoded(schema, tmp_path):
     (tmp_path / "a").write_bytes(as_root(serialized(made_up(schema, 40))))
-    options, seen = read_options(proto=schema[0], message="Root", records="items"), []
-    whole = list(read(tmp_path / "a", protobuf.FORMAT, options, chunk_bytes=2000))
-    for chunk in read(tmp_path / "a", protobuf.FORMAT, options, chunk_bytes=2000, skipping=lambda: len(seen) < 2):
-        seen.append(chunk)
-    assert [len(chunk.table) for chunk in seen[:2]] == [0, 0]
+    options = replace(read_options(proto=schema[0], message="Root", records="items"), chunk_bytes=2000)
+    whole = list(read(tmp_path / "a", protobuf.FORMAT, options))
+    later = chunks_in(after_chunks(protobuf.FORMAT.read(Slice.whole(*find(str(tmp_path / "a"))), options), 2))
     assert len(whole) > 3
-    assert [(one.table, one.line_of(0)) for one in seen[2:]] == [(one.table, one.line_of(0)) for one in whole[2:]]
+    assert [(one.table, one.line_of(0)) for one in later] == [(one.table, one.line_of(0)) for one in whole[2:]]
 
 
 def test_float_features_batch_as_float32(schema, tmp_path):

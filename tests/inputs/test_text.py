@@ -4,7 +4,7 @@ import pytest
 
 from streamshard import InputError
 from streamshard.inputs import lines
-from streamshard.inputs.interface import Options
+from streamshard.inputs.options import Options
 from tests.inputs.reading import numbered, samples
 
 PARAGRAPHS, FILES = Options(text_by="paragraph"), Options(text_by="file")

@@ -10,11 +10,12 @@ import pytest
 import streamshard as ss
 from streamshard.inputs import registry
 from streamshard.inputs.files import find
-from streamshard.inputs.interface import Options, Request
+from streamshard.inputs.options import Options
 from streamshard.inputs.tokens import indexes, reader
 from tests.cli.running import run
 from tests.full import slow
 from tests.inputs.converting import converted, refusals
+from tests.inputs.reading import chunks_in
 
 END = 50256
 TEXTS = [[35615, 2, 3], [], [4], list(range(10, 40)), [65535, 5], [6, 7, 8], [9, 9]]  # 35615 spells gzip's mark.
@@ -101,7 +102,7 @@ def test_each_document_is_a_sample_wherever_parts_and_chunks_end(tmp_path, raw, 
     format = registry.named("tokens") if options else registry.format_of(file)
     for part_bytes, chunk_bytes in [(1, 1), (9, 100), (25, 6), (10**6, 10)]:
         parts = format.split(file, part_bytes, Options(dtype=options.get("dtype"), split_on=options.get("split_on")))
-        chunks = [chunk for part in parts for chunk in format.read(part, Request(chunk_bytes=chunk_bytes))]
+        chunks = [chunk for part in parts for chunk in chunks_in(format.read(part, Options(chunk_bytes=chunk_bytes)))]
         assert [one for chunk in chunks for one in chunk.table["tokens"].to_pylist()] == expected
         assert len(parts) > 1 or part_bytes > file.size or file.name.endswith(".gz")
 

@@ -14,9 +14,9 @@ import zstandard
 import streamshard as ss
 from streamshard.inputs import webdataset
 from streamshard.inputs.files import find
-from streamshard.inputs.interface import Options, Request
+from streamshard.inputs.options import Options
 from tests.inputs.media import converted, damaged
-from tests.inputs.reading import samples
+from tests.inputs.reading import chunks_in, samples
 
 
 def tar_of(members, format=tarfile.PAX_FORMAT):
@@ -127,23 +127,13 @@ def test_a_bad_sample_is_named_and_can_be_skipped(tmp_path, bad, reason):
     assert reason in json.loads((tmp_path / "out/skipped.jsonl").read_text())["reason"]
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_skipping_a_chunk_leaves_the_others_as_they_were(tmp_path, pack):
-    (part,) = webdataset.split(*find(str(saved(tmp_path, pack(tar_of(members_of(rows_of(300))))))), 2**30, Options())
-    whole, some = [chunk.table for chunk in webdataset.read(part, Request(chunk_bytes=50_000))], []
-    for chunk in webdataset.read(part, Request(chunk_bytes=50_000, skipping=lambda: len(some) % 3 > 0)):
-        some.append(chunk.table)
-    assert len(some) == len(whole) > 6
-    assert some[::3] == whole[::3]
-    assert not any(map(len, some[1::3]))
-
-
 def test_a_remote_tar_is_read_in_parts(s3):
     rows = rows_of(100)
     fsspec.filesystem("s3", **s3.options).pipe(f"{s3.url}/a.tar", tar_of(members_of(rows)))
     parts = webdataset.split(*find(s3.url, s3.options), 100_000, Options())
     assert len(parts) > 2
-    assert [row for part in parts for one in webdataset.read(part, Request()) for row in one.table.to_pylist()] == rows
+    chunks = [chunk for part in parts for chunk in chunks_in(webdataset.read(part, Options()))]
+    assert [row for chunk in chunks for row in chunk.table.to_pylist()] == rows
 
 
 def with_checksums(content):

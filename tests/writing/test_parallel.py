@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.inputs import interface, splitting
+from streamshard.inputs import options, splitting
 from streamshard.writing import assembly, segments
 from tests.datasets import ids_of, write_samples, write_tokens
 from tests.full import slow
@@ -22,8 +22,8 @@ from tests.full import slow
 
 @pytest.fixture
 def tiny(monkeypatch):
-    defaults = [2000 if value == interface.CHUNK_BYTES else value for value in interface.Request.__init__.__defaults__]
-    monkeypatch.setattr(interface.Request.__init__, "__defaults__", tuple(defaults))
+    defaults = [2000 if value == options.CHUNK_BYTES else value for value in options.Options.__init__.__defaults__]
+    monkeypatch.setattr(options.Options.__init__, "__defaults__", tuple(defaults))
     monkeypatch.setattr(splitting, "CHUNK_BYTES", 2000)
     monkeypatch.setattr(segments, "CHUNK_BYTES", 2000)
     monkeypatch.setattr(assembly, "_WORTH_SHARING", 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,7 +27,8 @@ from streamshard.inputs.csv.header import (
 from streamshard.inputs.csv.records import Dialect
 from streamshard.inputs.csv.values import MISSING, DecimalMark, number
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import Options, Part, Request
+from streamshard.inputs.interface import Slice
+from streamshard.inputs.options import Options
 
 MAX_COLUMNS = 50_000
 
@@ -42,7 +43,7 @@ _SEPARATOR_LINE = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([\t -!#-~])"?[,;]*[\r\n]
 
 @dataclass(frozen=True)
 class TableLayout:
-    """How one CSV file is written: everything that is needed to read any part of it."""
+    """How one CSV file is written: everything that is needed to read any slice of it."""
 
     dialect: Dialect
     names: tuple[str, ...]
@@ -132,7 +133,7 @@ def recognises(delimiters: str, start: bytes) -> bool:
 def _sample(file: File, options: Options, size: int) -> tuple[bytes, bool]:
     """The start of the file, and whether that is all of it."""
     with opened(file) as stream:
-        pieces = filter(None, lines.pieces(stream, Part.whole(file), Request(chunk_bytes=size, options=options)))
+        pieces = filter(None, lines.pieces(stream, Slice.whole(file), replace(options, chunk_bytes=size)))
         return next(pieces, b""), next(pieces, None) is None
 
 

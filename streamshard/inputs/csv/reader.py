@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from streamshard.errors import InputError
+from streamshard.format.summary import Summary
 from streamshard.inputs import lines
 from streamshard.inputs.csv import records as csv_records
 from streamshard.inputs.csv import values as csv_values
@@ -28,7 +29,8 @@ from streamshard.inputs.csv.layout import TableLayout, recognises
 from streamshard.inputs.csv.records import Positions, Records
 from streamshard.inputs.csv.survey import surveyed
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import CHUNK_BYTES, Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import BadRow, Chunk, Format, Item, LazyChunk, Slice
+from streamshard.inputs.options import CHUNK_BYTES, Options
 
 _Faults = dict[int, InputError]  # By record of the block.
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
@@ -46,43 +48,43 @@ class _Detail:
     texts: tuple[str, ...] = ()  # the columns that are text in all files
 
 
-def split(usual: str, file: File, part_bytes: int, options: Options) -> list[Part]:
+def split(usual: str, file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a large file between rows. That takes a pass from its start, since a line end may be inside quotes."""
-    if file.size <= part_bytes or not lines.can_be_entered(file, options):
-        return [Part.whole(file)]
-    layout, cuts = _survey(usual, options, file, part_bytes)
+    if file.size <= slice_bytes or not lines.can_be_entered(file, options):
+        return [Slice.whole(file)]
+    layout, cuts = _survey(usual, options, file, slice_bytes)
     pairs = itertools.pairwise([(0, 1), *cuts, (file.size, 0)])
-    return [Part(file, start, stop, stop - start, _Detail(layout, line)) for (start, line), (stop, _) in pairs]
+    return [Slice(file, start, stop, stop - start, _Detail(layout, line)) for (start, line), (stop, _) in pairs]
 
 
 def _survey(
-    usual: str, options: Options, file: File, part_bytes: int = 0, cancelled: Callable[[], bool] = bool
+    usual: str, options: Options, file: File, slice_bytes: int = 0, cancelled: Callable[[], bool] = bool
 ) -> tuple[TableLayout | None, list[tuple[int, int]]]:
-    # A fault is reported by the part that holds it, after the work before it is done.
+    # A fault is reported by the slice that holds it, after the work before it is done.
     with contextlib.suppress(InputError):
-        return surveyed(file, options, usual, part_bytes, cancelled)
+        return surveyed(file, options, usual, slice_bytes, cancelled)
     return None, []
 
 
-def agree(usual: str, parts: Sequence[Part], options: Options) -> list[Part]:
-    """Gives each part its layout and the columns that are text in all files, and refuses a file that leaves a doubt."""
+def agree(usual: str, slices: Sequence[Slice], options: Options) -> list[Slice]:
+    """Gives each slice its layout and the columns that are text in all files. Refuses a file that leaves a doubt."""
     ended = threading.Event()
 
-    def settled(part: Part) -> Part:
-        detail = part.detail or _Detail(_survey(usual, options, part.file, 0, ended.is_set)[0])
-        return replace(part, detail=detail)
+    def settled(slice: Slice) -> Slice:
+        detail = slice.detail or _Detail(_survey(usual, options, slice.file, 0, ended.is_set)[0])
+        return replace(slice, detail=detail)
 
     with ThreadPoolExecutor(_SURVEYS_AT_ONCE) as pool:
         try:
-            parts = list(pool.map(settled, parts))
+            slices = list(pool.map(settled, slices))
         finally:
             ended.set()  # Or Ctrl-C would wait for the end of each large file.
-    tables = [(part.file, part.detail.layout) for part in parts if part.start == 0]
+    tables = [(slice.file, slice.detail.layout) for slice in slices if slice.start == 0]
     known = [(file, layout) for file, layout in tables if layout]
     _refuse_doubts(known, options)
     _warn_of_omissions(known)
     texts = _text_columns(tables, options)
-    return [replace(part, detail=replace(part.detail, texts=texts)) for part in parts]
+    return [replace(slice, detail=replace(slice.detail, texts=texts)) for slice in slices]
 
 
 def _refuse_doubts(tables: Sequence[tuple[File, TableLayout]], options: Options) -> None:
@@ -124,10 +126,11 @@ def _text_columns(files: Sequence[tuple[File, TableLayout | None]], options: Opt
     compared, is_text = files[:: -(-len(files) // _COMPARED_FILES)], dict[str, bool]()
     for file, layout in compared if len(files) > 1 else ():
         size = _COMPARED_BYTES // len(compared) if is_text else CHUNK_BYTES
-        request = Request(options=options, chunk_bytes=size)
-        # A fault is reported by the part that holds it.
+        # A fault is reported by the slice that holds it.
         with contextlib.suppress(InputError):
-            table = _first_table(file, layout, request) if layout else pa.table({})
+            table = (
+                _first_table(file, layout, replace(options, chunk_bytes=size), Summary()) if layout else pa.table({})
+            )
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if column.type == pa.string():
                     is_text[name] = is_text.get(name, True) or pc.any(pc.match_substring_regex(column, _CODE)).as_py()
@@ -136,54 +139,66 @@ def _text_columns(files: Sequence[tuple[File, TableLayout | None]], options: Opt
     return tuple(name for name, text in is_text.items() if text)
 
 
-def read(usual: str, part: Part, request: Request) -> Iterator[Chunk]:
-    detail, file = part.detail or _Detail(), part.file.name
-    layout = detail.layout or surveyed(part.file, request.options, usual)[0]
+def read(usual: str, slice: Slice, options: Options) -> Iterator[Item]:
+    detail, file = slice.detail or _Detail(), slice.file.name
+    layout = detail.layout or surveyed(slice.file, options, usual)[0]
     if layout is None:
         return
-    at_top = functools.cache(lambda: _first_table(part.file, layout, request).schema)
-    for block, done in _blocks(part, layout, request):
-        table, numbers = pa.table({}), block.lines
-        if not request.skipping():
-            # With a transform, the stored types say nothing about the file's.
-            known = request.known().schema or (pa.schema([]) if block.lines[0] == layout.skip + 1 else at_top())
-            table, numbers = _table(block, layout, known, request, file, detail.texts)
+    top_types: list[pa.Schema] = []
+
+    def decode(block: Records, done: int, earlier: Summary) -> Iterator[BadRow | Chunk]:
+        types = earlier.schema
+        # Where no earlier rows give the types, the top of the file does.
+        if not types and block.lines[0] != layout.skip + 1:
+            if not top_types:
+                top_types.append(_first_table(slice.file, layout, options, earlier).schema)
+            types = top_types[0]
+        table, numbers, bad_rows = _table(block, layout, types, earlier, options, file, detail.texts)
+        yield from bad_rows
         yield Chunk(table, file, numbers.item, "line", layout.names, done)
 
-
-def _blocks(part: Part, layout: TableLayout, request: Request) -> Iterator[tuple[Records, int]]:
-    with opened(part.file) as stream:
-        pieces, skip = lines.pieces(stream, part, request), 0 if part.start else layout.skip
-        first_line = (part.detail or _Detail()).first_line
-        for block in csv_records.blocks(pieces, layout.dialect, part.file.name, first_line, skip):
-            yield block, part.bytes_read(stream)
+    for block, done in _blocks(slice, layout, options):
+        yield LazyChunk(functools.partial(decode, block, done))
 
 
-def _first_table(file: File, layout: TableLayout, request: Request) -> pa.Table:
+def _blocks(slice: Slice, layout: TableLayout, options: Options) -> Iterator[tuple[Records, int]]:
+    with opened(slice.file) as stream:
+        pieces, skip = lines.pieces(stream, slice, options), 0 if slice.start else layout.skip
+        first_line = (slice.detail or _Detail()).first_line
+        for block in csv_records.blocks(pieces, layout.dialect, slice.file.name, first_line, skip):
+            yield block, slice.bytes_read(stream)
+
+
+def _first_table(file: File, layout: TableLayout, options: Options, earlier: Summary) -> pa.Table:
     """The samples of a file's first chunk, less the bad ones."""
-    quiet = replace(request, reject=lambda error, record: None)
-    for block, _ in _blocks(Part.whole(file), layout, request):
-        return _table(block, layout, pa.schema([]), quiet, file.name)[0]
+    for block, _ in _blocks(Slice.whole(file), layout, options):
+        return _table(block, layout, pa.schema([]), earlier, options, file.name)[0]
     return pa.table({})
 
 
 def _table(
-    block: Records, layout: TableLayout, types: pa.Schema, request: Request, file: str, texts: Sequence[str] = ()
-) -> tuple[pa.Table, Positions]:
-    """The block's samples and their lines."""
+    block: Records,
+    layout: TableLayout,
+    types: pa.Schema,
+    earlier: Summary,
+    options: Options,
+    file: str,
+    texts: Sequence[str] = (),
+) -> tuple[pa.Table, Positions, list[BadRow]]:
+    """The block's samples, their lines, and its bad rows."""
     faults: _Faults = {}
     rows, cells = _cells(block, layout, faults)
-    if (total := _total(cells, layout, request, block.lines[0] == layout.skip + 1)) is not None:
+    if (total := _total(cells, layout, options, block.lines[0] == layout.skip + 1)) is not None:
         faults[rows[-1]] = total
         rows, cells = rows[:-1], [column[:-1] for column in cells]
     known, columns, kept = {field.name: field.type for field in types}, {}, np.ones(len(rows), bool)
     # What is stored already keeps its type.
-    stored = {field.name for field in request.known().schema if field.type != pa.null()}
+    stored = {field.name for field in earlier.schema if field.type != pa.null()}
     known.update({name: pa.string() for name in texts if name not in stored})
     for name, column in zip(layout.names, cells, strict=True):
-        if not request.wants(name):
+        if not options.wants(name):
             continue
-        kind = request.options.types.get(name, pa.string() if name in request.texts else None)
+        kind = options.types.get(name, pa.string() if name in options.fields.texts else None)
         try:
             if kind is None:
                 typed = csv_values.inferred(column, name, known.get(name, pa.null()), layout.decimal)
@@ -197,10 +212,12 @@ def _table(
             reason = f'"{name}" holds {column[row].as_py()[:40]!r}, {typed.why}. {advice}'
             faults[rows[row]], kept[row] = InputError(reason, field=name), False
     records = block.records
-    for place, fault in sorted(faults.items()):
-        request.reject(fault.at(file, fault.line or int(block.lines[place])), records[place].as_py().rstrip(b"\r\n"))
+    bad_rows = [
+        BadRow(fault.at(file, fault.line or int(block.lines[place])), records[place].as_py().rstrip(b"\r\n"))
+        for place, fault in sorted(faults.items())
+    ]
     table = pa.table(columns) if columns else pa.table([rows], ["row"]).select([])
-    return table if kept.all() else table.filter(kept), block.lines[rows[kept]]
+    return table if kept.all() else table.filter(kept), block.lines[rows[kept]], bad_rows
 
 
 def _cells(block: Records, layout: TableLayout, faults: _Faults) -> tuple[Positions, list[pa.Array]]:
@@ -274,11 +291,11 @@ def _parse(records: pa.BinaryArray, layout: TableLayout) -> list[pa.Array]:
     return [column.combine_chunks() for column in table.columns]
 
 
-def _total(cells: list[pa.Array], layout: TableLayout, request: Request, from_top: bool) -> InputError | None:
+def _total(cells: list[pa.Array], layout: TableLayout, options: Options, from_top: bool) -> InputError | None:
     """The fault of a last row that is called a total and holds the sum of a column."""
     last = {place: text for place, column in enumerate(cells) if len(column) > 2 and (text := column[-1].as_py())}
     label = min(last, default=None)
-    if label is None or not _TOTAL.fullmatch(last.pop(label).strip()) or layout.names[label] in request.options.types:
+    if label is None or not _TOTAL.fullmatch(last.pop(label).strip()) or layout.names[label] in options.types:
         return None
     for place in last:
         with contextlib.suppress(InputError):

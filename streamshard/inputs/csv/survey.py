@@ -19,7 +19,8 @@ from streamshard.inputs.csv.layout import TableLayout, layout_of
 from streamshard.inputs.csv.records import Dialect, Records
 from streamshard.inputs.csv.values import MISSING, Mask
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import CHUNK_BYTES, Options, Part, Request
+from streamshard.inputs.interface import Slice
+from streamshard.inputs.options import CHUNK_BYTES, Options
 
 _PIECE_BYTES = CHUNK_BYTES // 8
 _NEAR_NUMBER = rf"[0-9]|^\s*(?:{'|'.join(map(re.escape, MISSING))}|(?i:-?nan|-?inf))\s*$"
@@ -45,20 +46,20 @@ class _Findings:
 
 
 def surveyed(
-    file: File, options: Options, usual: str, part_bytes: int = 0, cancelled: Callable[[], bool] = bool
+    file: File, options: Options, usual: str, slice_bytes: int = 0, cancelled: Callable[[], bool] = bool
 ) -> tuple[TableLayout | None, list[tuple[int, int]]]:
-    """The file's layout, and given `part_bytes`, the byte and the line at which each part after the first begins."""
+    """The file's layout, and given `slice_bytes`, the byte and the line at which each slice after the first begins."""
     if (layout := layout_of(file, options, usual)) is None:
         return None, []
     guessing = options.quote is None
-    enough = cancelled if guessing or part_bytes else lambda: True
-    found = _findings(file, options, layout, part_bytes, enough)
+    enough = cancelled if guessing or slice_bytes else lambda: True
+    found = _findings(file, options, layout, slice_bytes, enough)
     as_text, doubt = _verdict(found, layout) if guessing else (False, None)
     doubts = {"--quote": f"{doubt} {_ADVICE}"} if doubt else {}
     if as_text:
         options = replace(options, quote="", delimiter=layout.dialect.delimiter)
         layout = layout_of(file, options, usual) or layout
-        found = _findings(file, options, layout, part_bytes, enough)
+        found = _findings(file, options, layout, slice_bytes, enough)
     notes = dict(layout.notes)
     if "empty" in found.first:
         notes["empty"] = f"rows of empty cells are left out, the first at line {found.first['empty']}."
@@ -66,16 +67,16 @@ def surveyed(
 
 
 def _findings(
-    file: File, options: Options, layout: TableLayout, part_bytes: int, enough: Callable[[], bool]
+    file: File, options: Options, layout: TableLayout, slice_bytes: int, enough: Callable[[], bool]
 ) -> _Findings:
     found, judging, cut = _Findings(), options.quote is None, 0
     with opened(file) as stream:
         # Cuts count the stored bytes, so these are then not decoded.
-        stored = iter(functools.partial(stream.read, min(part_bytes, _PIECE_BYTES)), b"")
-        decoded = lines.pieces(stream, Part.whole(file), Request(chunk_bytes=_PIECE_BYTES, options=options))
+        stored = iter(functools.partial(stream.read, min(slice_bytes, _PIECE_BYTES)), b"")
+        decoded = lines.pieces(stream, Slice.whole(file), replace(options, chunk_bytes=_PIECE_BYTES))
         try:
-            for block in csv_records.blocks(stored if part_bytes else decoded, layout.dialect, "", skip=layout.top):
-                if part_bytes and cut + part_bytes <= block.stop < file.size and block.lines[-1] > layout.skip + 1:
+            for block in csv_records.blocks(stored if slice_bytes else decoded, layout.dialect, "", skip=layout.top):
+                if slice_bytes and cut + slice_bytes <= block.stop < file.size and block.lines[-1] > layout.skip + 1:
                     found.cuts.append((cut := block.stop, int(block.lines[-1])))
                 if judging and _may_tell_more(layout, found):
                     found.add(block, _kinds(block, layout))
@@ -85,7 +86,7 @@ def _findings(
                 if enough():
                     break
         except InputError as error:
-            # The part that holds a fault reports it. One with a line is an endless row, as a stray quote makes.
+            # The slice that holds a fault reports it. One with a line is an endless row, as a stray quote makes.
             if error.line:
                 found.first.setdefault("stray", error.line)
     return found

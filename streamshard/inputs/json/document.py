@@ -15,11 +15,12 @@ from streamshard.errors import InputError
 from streamshard.format.nested import Ints
 from streamshard.inputs import byte_ranges, lines
 from streamshard.inputs.files import opened
-from streamshard.inputs.interface import Chunk, Part, Request
+from streamshard.inputs.interface import Item, Slice
 from streamshard.inputs.json import parser as json_parser
 from streamshard.inputs.json import tables as json_tables
 from streamshard.inputs.json.cutter import BLANK, Cutter
 from streamshard.inputs.json.wrapper import wrapper_advice
+from streamshard.inputs.options import Options
 
 WHOLE = "."  # As --records: each outermost object is a sample, whatever it looks like.
 MAX_RECORD_BYTES = 256 << 20
@@ -55,29 +56,29 @@ class _CutRecords:
         return lambda row: self.line_at(self.stops[row] - len(self.record(row).lstrip(BLANK))), "line"
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    file, named = part.file.name, request.options.records
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    file, named = slice.file.name, options.records
     cutter = Cutter(None if named == WHOLE else named)
-    runs = _cut_records(part, request, cutter)
+    runs = _cut_records(slice, options, cutter)
     first = list(itertools.islice(runs, 1))
     if first and cutter.of_objects and not named and len(first[0][0].starts) == 1:
         first += itertools.islice(runs, 1)
         if len(first) == 1 and (advice := wrapper_advice(first[0][0].record(0))):
             raise InputError(f"it is a single object. {advice} If it is one sample, pass --records {WHOLE}", file=file)
     for run, done in itertools.chain(first, runs):
-        yield json_tables.to_chunk(_texts(run, file, done), request)
+        yield json_tables.to_chunk(_texts(run, file, done), options)
 
 
-def _cut_records(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple[_CutRecords, int]]:
-    file, line, record = part.file.name, 1, 1
-    with opened(part.file) as stream:
-        for piece in lines.with_line_feeds(lines.pieces(stream, part, request)):
+def _cut_records(slice: Slice, options: Options, cutter: Cutter) -> Iterator[tuple[_CutRecords, int]]:
+    file, line, record = slice.file.name, 1, 1
+    with opened(slice.file) as stream:
+        for piece in lines.with_line_feeds(lines.pieces(stream, slice, options)):
             text, starts, stops = cutter.cut(piece)
             shift = len(text) - len(piece)
             run = _CutRecords(text, starts, stops, line - text.count(b"\n", 0, shift), record)
             line, record = line + piece.count(b"\n"), record + len(starts)
             if len(starts):
-                yield run, part.bytes_read(stream)
+                yield run, slice.bytes_read(stream)
             if cutter.fault:
                 raise InputError(cutter.fault[1], file=file, line=run.line_at(shift + cutter.fault[0]))
             if sum(map(len, cutter.pending)) > MAX_RECORD_BYTES:
@@ -85,7 +86,7 @@ def _cut_records(part: Part, request: Request, cutter: Cutter) -> Iterator[tuple
     if not cutter.complete:
         raise _unfinished(cutter, file, line, "does not end", "The file may be cut short: fetch or write it again.")
     if (rest := b"".join(cutter.pending)).strip(BLANK):
-        yield _CutRecords(rest, np.array([0]), np.array([len(rest)]), line - rest.count(b"\n"), record), part.size
+        yield _CutRecords(rest, np.array([0]), np.array([len(rest)]), line - rest.count(b"\n"), record), slice.size
 
 
 def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice: str) -> InputError:

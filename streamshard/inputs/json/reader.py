@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from streamshard.errors import InputError
 from streamshard.inputs import encoding, lines
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Format, Item, Slice
 from streamshard.inputs.json import document as json_document
 from streamshard.inputs.json import tables as json_tables
 from streamshard.inputs.json.cutter import BLANK
+from streamshard.inputs.options import Options
 
 _FLAGS = ("--encoding", "--records")
 _DOCUMENT = "document"
@@ -21,39 +23,39 @@ _PIECE_BYTES = 64 << 10
 _LOOKED_AT = 4 << 20
 
 
-def split_lines(file: File, part_bytes: int, options: Options) -> list[Part]:
+def split_lines(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Splits a .jsonl file by lines, unless it is really an indented document or one array on one line."""
     first, *others = _first_lines(file, options)
     indented = first in (b"[", b"{", b"[{") and others and others[0].startswith(b"{" if first == b"[" else b'"')
     is_one_array = re.match(rb"\[\s*(\[\s*)?\{", first) and not others and not _is_chat(first)
-    return _split(file, part_bytes, options, not indented and not is_one_array)
+    return _split(file, slice_bytes, options, not indented and not is_one_array)
 
 
-def split_document(file: File, part_bytes: int, options: Options) -> list[Part]:
+def split_document(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Keeps a .json file whole, unless each line is a sample: lines can be read in parallel, and skipped."""
     first, *others = _first_lines(file, options)
     braced = [line.startswith(b"{") and line.endswith(b"}") and not re.search(rb'}\s*{\s*"', line) for line in others]
     whole = first.endswith(b"}") and not re.search(rb'}\s*{\s*"', first) and others and others[0].startswith(b"{")
     of_objects = first.startswith(b"{") and (whole or braced == [True, True])
     of_chats = _is_chat(first) and first.endswith(b"]") and others
-    return _split(file, part_bytes, options, bool(of_objects or of_chats))
+    return _split(file, slice_bytes, options, bool(of_objects or of_chats))
 
 
 def _is_chat(line: bytes) -> bool:
     return re.match(json_tables.BARE_CHAT.encode(), line) is not None
 
 
-def _split(file: File, part_bytes: int, options: Options, by_line: bool) -> list[Part]:
+def _split(file: File, slice_bytes: int, options: Options, by_line: bool) -> list[Slice]:
     if by_line and options.records in (None, json_document.WHOLE):
-        return lines.split(file, part_bytes, options)
-    return [Part.whole(file, _DOCUMENT)]
+        return lines.split(file, slice_bytes, options)
+    return [Slice.whole(file, _DOCUMENT)]
 
 
 def _first_lines(file: File, options: Options) -> list[bytes]:
     """The first three lines that are not blank, or as many as there are, and at least one."""
     start = bytearray()
     with opened(file) as stream:
-        for piece in lines.pieces(stream, Part.whole(file), Request(chunk_bytes=_PIECE_BYTES, options=options)):
+        for piece in lines.pieces(stream, Slice.whole(file), replace(options, chunk_bytes=_PIECE_BYTES)):
             start += piece
             if len(start) > _LOOKED_AT or (re.search(rb"[\r\n]", piece) and len(_filled(start)) > 3):
                 break
@@ -64,20 +66,20 @@ def _filled(text: bytearray) -> list[bytes]:
     return [stripped for line in bytes(text).splitlines() if (stripped := line.strip(BLANK))]
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    if part.detail == _DOCUMENT:
-        yield from json_document.read(part, request)
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    if slice.detail == _DOCUMENT:
+        yield from json_document.read(slice, options)
         return
-    for run in lines.unchecked(part, request):
+    for run in lines.unchecked(slice, options):
         if (blank := lines.blank(run.texts)).any():
             run = run.take(np.flatnonzero(~blank).tolist())
         damaged = {
-            row: (InputError(reason, file=part.file.name, line=run.line_of(row) + below), run.texts[row].as_py())
+            row: (InputError(reason, file=slice.file.name, line=run.line_of(row) + below), run.texts[row].as_py())
             for row, (reason, below) in lines.faults(run.texts).items()
         }
         if len(texts := json_tables.as_text(run.texts, damaged)):
-            found = json_tables.Texts(texts, part.file.name, run.line_of, "line", run.done, _advice, damaged)
-            yield json_tables.to_chunk(found, request)
+            found = json_tables.Texts(texts, slice.file.name, run.line_of, "line", run.done, _advice, damaged)
+            yield json_tables.to_chunk(found, options)
 
 
 def _advice(text: str) -> str:

@@ -6,6 +6,7 @@ give the same values.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,11 +20,13 @@ import pyarrow.json
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints, binary_of, join_list, numbers_of, take
 from streamshard.format.schema import MAX_DEPTH
+from streamshard.format.summary import Summary
 from streamshard.inputs import bad_records, declared, key_paths
-from streamshard.inputs.interface import Chunk, Request
+from streamshard.inputs.interface import BadRow, Chunk, LazyChunk
 from streamshard.inputs.json import parser as json_parser
 from streamshard.inputs.json import punctuation
 from streamshard.inputs.key_paths import MAX_CELLS, MAX_KEYS
+from streamshard.inputs.options import Options
 from streamshard.inputs.unreadable import Unreadable
 
 # Arrow's parser recurses on the C stack. A line with fewer opening brackets than this cannot exhaust it.
@@ -63,43 +66,51 @@ def as_text(raw: pa.BinaryArray, damaged: Collection[int]) -> pa.StringArray:
     return pa.array(texts, pa.string())
 
 
-def to_chunk(run: Texts, request: Request) -> Chunk:
-    """The records as a table, or for a transform, as a list of `ParsedObject`."""
-    table: pa.Table | list[json_parser.ParsedObject] | None
-    if not request.skipping():
-        run = _with_named_chats(_within_limits(run, request))
-    rows: Sequence[int] = range(len(run.texts))
-    if request.skipping() or not len(run.texts):
-        table, fields = pa.table({}), []
-    elif request.for_transform:
-        found = dict(itertools.islice(_records(run, request), request.enough))
-        table, rows = list(found.values()), list(found)
-        fields = list(dict.fromkeys(itertools.chain.from_iterable(table)))
-    else:
-        if (table := None if run.damaged else _parse_with_arrow(run.texts)) is not None:
-            fields = table.column_names
-            table = table.select([field for field in fields if request.wants(field)])
-        if table is None or declared.needs_values(table, request.options.types):
-            table, rows, fields = _parse_with_python(run, request)
+def to_chunk(run: Texts, options: Options) -> LazyChunk:
+    """The records as a table, or under `options.as_values` as a list of `ParsedObject`."""
+    return LazyChunk(functools.partial(_decode, run, options))
+
+
+def _decode(run: Texts, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
+    run, too_large = _within_limits(run)
+    yield from too_large
+    run = _with_named_chats(run)
+    if not len(run.texts):
+        yield _chunk(run, pa.table({}), [], [])
+        return
+    table = None if options.as_values or run.damaged else _parse_with_arrow(run.texts)
+    if table is not None:
+        wanted = table.select([field for field in table.column_names if options.wants(field)])
+        if not declared.needs_values(wanted, options.types):
+            yield _chunk(run, wanted, range(len(run.texts)), table.column_names)
+            return
+    yield from _parse_with_python(run, options, earlier)
+
+
+def _chunk(
+    run: Texts, table: pa.Table | list[json_parser.ParsedObject], rows: Sequence[int], fields: list[str]
+) -> Chunk:
     return Chunk(table, run.file, lambda row: run.line_of(rows[row]), run.unit, fields, run.done, objects=True)
 
 
-def _within_limits(run: Texts, request: Request) -> Texts:
-    """The records that are small enough to parse. The others are rejected."""
+def _within_limits(run: Texts) -> tuple[Texts, list[BadRow]]:
+    """The records that are small enough to parse, and the others."""
     if len(run.texts) > _MAX_EMPTY_RECORDS and pc.all(pc.equal(run.texts, "{}")).as_py():
         error = InputError(f"more than {_MAX_EMPTY_RECORDS:,} records in a row are empty objects. Remove them.")
         raise error.at(run.file, run.line_of(0), run.unit)
     long = np.flatnonzero(numbers_of(pc.binary_length(run.texts)) > MAX_VALUES).tolist()
     bad = [row for row in long if _has_too_many_values(run.texts[row].as_buffer())]
     if not bad:
-        return run
+        return run, []
+    bad_rows = []
     for row in bad:
         error = InputError(f"the record has more than {MAX_VALUES:,} values. Split it, or pass --on-error skip.")
         start = run.texts[row].as_buffer()[:_SAVED_BYTES].to_pybytes()
-        request.reject(error.at(run.file, run.line_of(row), run.unit), start)
+        bad_rows.append(BadRow(error.at(run.file, run.line_of(row), run.unit), start))
     kept = np.delete(np.arange(len(run.texts)), bad)
     damaged = {int(kept.searchsorted(row)): fault for row, fault in run.damaged.items() if row not in bad}
-    return replace(run, texts=take(run.texts, kept), line_of=lambda row: run.line_of(int(kept[row])), damaged=damaged)
+    rest = replace(run, texts=take(run.texts, kept), line_of=lambda row: run.line_of(int(kept[row])), damaged=damaged)
+    return rest, bad_rows
 
 
 def _has_too_many_values(text: pa.Buffer) -> bool:
@@ -219,9 +230,9 @@ def _may_be_rounded(array: pa.Array) -> bool:
     return bool(pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= 2**53)
 
 
-def _records(run: Texts, request: Request) -> Iterator[tuple[int, json_parser.ParsedObject]]:
-    """Parses each text, and yields its row and object or rejects it. A fault counts only in a field to be stored."""
-    spelling = declared.keeps_spelling(request.options.types)
+def _records(run: Texts, options: Options) -> Iterator[tuple[int, json_parser.ParsedObject | BadRow]]:
+    """Parses each text, and yields its row with its object or its fault. A fault counts only in a wanted field."""
+    spelling = declared.keeps_spelling(options.types)
     for row, text in enumerate(run.texts.to_pylist()):
         try:
             record = json_parser.parse_record(text, run.advise, spelling)
@@ -229,35 +240,38 @@ def _records(run: Texts, request: Request) -> Iterator[tuple[int, json_parser.Pa
                 record.data = run.damaged[row][1]
                 record.faults = dict.fromkeys(record.faults, run.damaged[row][0])
                 record.update(dict.fromkeys(record.faults, Unreadable(run.damaged[row][0])))
-            for field, fault in () if request.for_transform else record.faults.items():
-                if request.wants(field):
+            for field, fault in () if options.as_values else record.faults.items():
+                if options.wants(field):
                     raise fault
         except InputError as error:
             below = error.line - 1 if error.line and run.unit == "line" else 0
             located = error.at(run.file, run.line_of(row) + below, run.unit)
-            request.reject(*run.damaged.get(row, (located, text.encode())))
+            yield row, BadRow(*run.damaged.get(row, (located, text.encode())))
         else:
             yield row, record
 
 
-def _parse_with_python(run: Texts, request: Request) -> tuple[pa.Table, Sequence[int], list[str]]:
-    """The table, the texts that are in it, and the fields that were met."""
-    samples, rows = [], []
-    fields: dict[str, None] = {}
-    found: dict[int, bytes] = {}
-    for row, record in _records(run, request):
-        found[row] = record.data
-        fields.update(dict.fromkeys(record))
-        samples.append({field: value for field, value in record.items() if request.wants(field)})
+def _parse_with_python(run: Texts, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
+    records, rows = [], []
+    for row, record in _records(run, options):
+        if isinstance(record, BadRow):
+            yield record
+            continue
+        records.append(record)
         rows.append(row)
+        if options.as_values and len(rows) == options.row_limit:
+            break
+    fields = list(dict.fromkeys(itertools.chain.from_iterable(records)))
+    if options.as_values:
+        yield _chunk(run, records, rows, fields)
+        return
+    samples = [{field: value for field, value in record.items() if options.wants(field)} for record in records]
     try:
-        key_paths.count_keys(samples, request.options.types, set())
+        key_paths.count_keys(samples, options.types, set())
     except InputError as error:
         raise error.at(run.file, run.line_of(rows[error.row or 0]), run.unit) from None
-
-    def reject(place: int, error: InputError) -> None:
-        located = error.at(run.file, run.line_of(rows[place]), run.unit, bad_records.advice(error, objects=True))
-        request.reject(located, found[rows[place]])
-
-    table, kept = bad_records.to_table(samples, request, reject)
-    return table, [rows[place] for place in kept], list(fields)
+    builder = bad_records.TableBuilder(earlier, options.types)
+    for place, fault in builder.add_values(samples):
+        located = fault.at(run.file, run.line_of(rows[place]), run.unit, bad_records.advice(fault, objects=True))
+        yield BadRow(located, records[place].data)
+    yield _chunk(run, builder.table(), [rows[place] for place in builder.kept], fields)

@@ -10,10 +10,10 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import audio, clips
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
 from streamshard.inputs.files.named import Finder
-from streamshard.inputs.interface import Request
 from streamshard.inputs.listed.columns import PathColumns
 from streamshard.inputs.listed.row_values import Row, as_stored, is_link, outer_names
 from streamshard.inputs.media import is_media
+from streamshard.inputs.options import Options
 from streamshard.storage.redaction import shown
 from streamshard.storage.threads import concurrently
 
@@ -60,18 +60,22 @@ class FetchedRow:
         return min((one.duration_ms for one in self.files if one.duration_ms is not None), default=0) / 1000
 
 
-def fetch(rows: Sequence[Row], columns: PathColumns, finder: Finder, request: Request) -> Iterator[list[FetchedRow]]:
-    """The rows in order with what they gain, in runs of about a chunk's size."""
-    step = request.enough or _FOUND_AT_ONCE
+def find_files(
+    rows: Sequence[Row], columns: PathColumns, finder: Finder, options: Options
+) -> Iterator[list[FetchedRow]]:
+    """The rows in order with the files that they name, not yet read, in batches of about a chunk's size."""
+    step = options.row_limit or _FOUND_AT_ONCE
     for start in range(0, len(rows), step):
-        run, size = list[FetchedRow](), 0.0
+        batch: list[FetchedRow] = []
+        size = 0.0
         found = _found(rows[start : start + step], columns, finder)
         while found:
-            run.append(found.pop(0))
-            size += sum(one.size for one in run[-1].files)
-            if size >= _HELD_CHUNKS * request.chunk_bytes or not found:
-                yield run if request.skipping() else _filled(run, columns, finder, request)
-                run, size = [], 0.0
+            batch.append(found.pop(0))  # So that the files of earlier batches can be freed.
+            size += sum(one.size for one in batch[-1].files)
+            if size >= _HELD_CHUNKS * options.chunk_bytes or not found:
+                yield batch
+                batch = []
+                size = 0.0
 
 
 def _found(rows: Sequence[Row], columns: PathColumns, finder: Finder) -> list[FetchedRow]:
@@ -116,11 +120,11 @@ def _check_pathless(entry: Any, row: Row, columns: PathColumns) -> None:
         raise InputError("holds its recording, and clips are cut only from files. Cut it in a sample_transform")
 
 
-def _filled(run: list[FetchedRow], columns: PathColumns, finder: Finder, request: Request) -> list[FetchedRow]:
+def read_files(batch: list[FetchedRow], columns: PathColumns, finder: Finder, options: Options) -> list[FetchedRow]:
     """Reads the files of some rows. A recording is opened once for all its clips among them."""
-    needed = {name for name in columns.files if any(map(request.wants, _outputs(name, columns)))}
+    needed = {name for name in columns.files if any(map(options.wants, _outputs(name, columns)))}
     uses: dict[tuple[str, bool], list[tuple[FetchedRow, _NamedFile]]] = {}
-    for one in run:
+    for one in batch:
         for named in () if one.fault else one.files:
             if named.name in needed:
                 uses.setdefault((named.file.url, named.cut is None), []).append((one, named))
@@ -144,12 +148,12 @@ def _filled(run: list[FetchedRow], columns: PathColumns, finder: Finder, request
                 one.fail(named.name, named.path, content)
             else:
                 named.content = content
-                _measure(one, named, content, columns, request)
-    for one in run:
+                _measure(one, named, content, columns, options)
+    for one in batch:
         if not one.fault:
             one.added = _added(one, columns)
             one.paths = _paths(one, columns)
-    return run
+    return batch
 
 
 def _outputs(name: str, columns: PathColumns) -> list[str]:
@@ -166,12 +170,12 @@ def _whole(file: File, finder: Finder) -> bytes:
     return content
 
 
-def _measure(one: FetchedRow, named: _NamedFile, content: bytes, columns: PathColumns, request: Request) -> None:
+def _measure(one: FetchedRow, named: _NamedFile, content: bytes, columns: PathColumns, options: Options) -> None:
     """Notes a recording's duration. One that cannot be read is a fault only if it is to be stored."""
     if not columns.is_recording(named.path):
         return
     name = columns.stored_as(named.name, "duration_ms")
-    is_stored = name in columns.added and request.wants(name) and name not in request.unstored
+    is_stored = name in columns.added and options.wants(name) and name not in options.fields.optional
     try:
         named.duration_ms = audio.duration_ms(content, named.file.name)
     except audio.NoDuration as error:

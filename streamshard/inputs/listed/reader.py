@@ -17,15 +17,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.format.summary import Summary
 from streamshard.inputs.files import changed_meanwhile
 from streamshard.inputs.files.named import Finder
 from streamshard.inputs.files.opening import is_remote
-from streamshard.inputs.interface import Chunk, Part, Read, Request, stop
+from streamshard.inputs.interface import BadRow, Chunk, Item, LazyChunk, Read, Slice, after_chunks, decode
 from streamshard.inputs.listed.columns import PathColumns
-from streamshard.inputs.listed.fetching import FetchedRow, fetch
+from streamshard.inputs.listed.fetching import FetchedRow, find_files, read_files
 from streamshard.inputs.listed.linked import with_room_for_bytes
 from streamshard.inputs.listed.row_values import unsigned
 from streamshard.inputs.listed.survey import survey, with_nemo_clips
+from streamshard.inputs.options import FieldChoice, Options
 from streamshard.inputs.splitting import TASKS, Inputs, Task
 from streamshard.storage.redaction import SIGNED_URL
 
@@ -33,53 +35,52 @@ _FEWEST_ROWS, _MOST_ROWS = 32, 4096  # in a task
 # A task is one segment, since its chunks follow the sizes of files, which may be mended before a restart.
 _ONE_SEGMENT = 1 << 60
 _OWN = "table_"  # The start of the new name of a field whose own is taken, such as "data".
-_Rejected = list[tuple[InputError, object]]
 
 
 @dataclass(frozen=True)
 class _RowsInTable:
-    """Which `chunk` of the table's `part` holds some rows.
+    """Which `chunk` of the table's `slice` holds some rows.
 
     A restart compares their `content` and not the table's time, so mending one row keeps the work done on the others.
     """
 
-    part: Part = field(repr=False)
+    slice: Slice = field(repr=False)
     chunk: int
     columns: PathColumns
     content: bytes
 
 
 @dataclass(frozen=True)
-class _Piece(Part):
+class _Piece(Slice):
     """Rows `start` to `stop` of a chunk. A restart ignores their share of the table's size, which any edit shifts."""
 
     size: int = field(repr=False)
 
 
-def with_files(found: Inputs, columns: PathColumns, needed: Request, transformed: bool, skip: bool) -> Inputs:
+def with_files(found: Inputs, columns: PathColumns, needed: Options, transformed: bool, skip: bool) -> Inputs:
     """The same inputs, with the files that their rows name. `needed` says which fields the conversion reads."""
     if not found.files:
         raise SettingsError("--file needs a table in a file. For samples from Python, read it in a sample_transform.")
-    parts = [part for task in found.tasks for part in task.parts]
+    slices = [slice for task in found.tasks for slice in task.slices]
 
-    def chunks(request: Request) -> Iterator[Chunk]:
-        for name, part in parts:
-            for chunk, rejected in _chunks(found.readers[name].read, part, request):
-                if rejected and not skip:
-                    stop(*rejected[0])
+    def chunks(options: Options) -> Iterator[Chunk]:
+        for name, slice in slices:
+            for chunk, bad_rows in _chunks(found.readers[name].read, slice, options):
+                if bad_rows and not skip:
+                    raise bad_rows[0].error
                 yield chunk
 
-    first_file = parts[0][1].file.name if parts else ""
-    surveyed = survey(chunks(_table_request(columns, needed, transformed)), columns, first_file)
+    first_file = slices[0][1].file.name if slices else ""
+    surveyed = survey(chunks(_table_options(columns, needed, transformed)), columns, first_file)
     count, columns = surveyed.rows, surveyed.columns
-    # Every later reading of the table uses this request, so that a row always has the same number in its chunk.
-    table = _table_request(columns, needed, transformed)
+    # Every later reading of the table uses these options, so that a row always has the same number in its chunk.
+    table = _table_options(columns, needed, transformed)
     if not transformed:  # A transform may cut the clips itself.
         columns = with_nemo_clips(surveyed, chunks(table))
     step = min(max(1 << (count // TASKS).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
     tasks, task, rows = [], [], 0
-    for name, part in parts:
-        for piece in _pieces(found.readers[name].read, part, columns, table, step):
+    for name, slice in slices:
+        for piece in _pieces(found.readers[name].read, slice, columns, table, step):
             task.append((name, piece))
             if (rows := rows + piece.stop - piece.start) >= step:
                 tasks.append(Task(tuple(task)))
@@ -88,48 +89,53 @@ def with_files(found: Inputs, columns: PathColumns, needed: Request, transformed
     readers = {
         name: replace(one, read=functools.partial(_read, one.read, table)) for name, one in found.readers.items()
     }
-    return replace(found, tasks=tasks, readers=readers, part_bytes=_ONE_SEGMENT)
+    return replace(found, tasks=tasks, readers=readers, slice_bytes=_ONE_SEGMENT)
 
 
-def _table_request(columns: PathColumns, needed: Request, transformed: bool) -> Request:
+def _table_options(columns: PathColumns, needed: Options, transformed: bool) -> Options:
     """How to read the table: the fields that the conversion needs, and those that say what to store."""
     # With a suffix, a cell such as 007 is the start of a name.
-    texts = needed.texts.union(columns.files if columns.suffix else ())
-    request = Request(options=needed.options, texts=texts, for_transform=transformed)
+    texts = needed.fields.texts.union(columns.files if columns.suffix else ())
     if transformed:
-        return request
-    renamed = {name for name in columns.added if needed.wants(name) and needed.wants(_OWN + name)}
-    keep = None if needed.keep is None else needed.keep | columns.read_fields | renamed
-    return replace(request, keep=keep, drop=needed.drop - columns.read_fields)
+        return replace(needed, fields=FieldChoice(texts=texts), as_values=True)
+    keep = needed.fields.keep
+    if keep is not None:
+        renamed = {name for name in columns.added if needed.wants(name) and needed.wants(_OWN + name)}
+        keep |= columns.read_fields | renamed
+    return replace(needed, fields=FieldChoice(keep, needed.fields.drop - columns.read_fields, texts))
 
 
-def _chunks(read: Read, part: Part, request: Request) -> Iterator[tuple[Chunk, _Rejected]]:
-    """Each chunk of the table, with the bad records that were met on the way to it."""
-    rejected: _Rejected = []
-    for chunk in read(part, replace(request, reject=lambda error, record: rejected.append((error, record)))):
-        yield chunk, rejected.copy()
-        rejected.clear()
-    if rejected:
-        yield Chunk(pa.table({}), part.file.name, int, "line", (), part.size), rejected
+def _chunks(read: Read, slice: Slice, options: Options, first: int = 0) -> Iterator[tuple[Chunk, list[BadRow]]]:
+    """The table's chunks from number `first` on, each with the bad rows that were met on the way to it."""
+    bad_rows: list[BadRow] = []
+    for item in after_chunks(read(slice, options), first):
+        for decoded in decode(item, Summary()):
+            if isinstance(decoded, BadRow):
+                bad_rows.append(decoded)
+            else:
+                yield decoded, bad_rows
+                bad_rows = []
+    if bad_rows:
+        yield Chunk(pa.table({}), slice.file.name, int, "line", (), slice.size), bad_rows
 
 
-def _pieces(read: Read, part: Part, columns: PathColumns, request: Request, step: int) -> Iterator[Part]:
-    finder, before = Finder(part.file.url, columns.root, columns.storage_options), 0
-    file = replace(part.file, size=0, version="")
-    for number, (chunk, rejected) in enumerate(_chunks(read, part, request)):
+def _pieces(read: Read, slice: Slice, columns: PathColumns, options: Options, step: int) -> Iterator[Slice]:
+    finder, before = Finder(slice.file.url, columns.root, columns.storage_options), 0
+    file = replace(slice.file, size=0, version="")
+    for number, (chunk, bad_rows) in enumerate(_chunks(read, slice, options)):
         count = len(chunk.table)
-        starts = range(0, max(count, bool(rejected)), step)
+        starts = range(0, max(count, bool(bad_rows)), step)
         for start in starts:
             end = min(start + step, count)
-            content = _content(_taken(chunk.table, range(start, end)), columns, finder, [] if start else rejected)
+            content = _content(_taken(chunk.table, range(start, end)), columns, finder, [] if start else bad_rows)
             size = (chunk.done - before) // len(starts)
-            yield _Piece(file, start, end, size, _RowsInTable(part, number, columns, content))
+            yield _Piece(file, start, end, size, _RowsInTable(slice, number, columns, content))
         before = chunk.done
 
 
-def _content(table: pa.Table | list[Any], columns: PathColumns, finder: Finder, rejected: _Rejected) -> bytes:
+def _content(table: pa.Table | list[Any], columns: PathColumns, finder: Finder, bad_rows: list[BadRow]) -> bytes:
     """A hash of some rows, and of the sizes and times of the local files that they name."""
-    hashed = hashlib.sha256(ascii(rejected).encode())
+    hashed = hashlib.sha256(ascii(bad_rows).encode())
     if isinstance(table, list):
         hashed.update(ascii([row.data for row in table]).encode())
     else:
@@ -144,43 +150,44 @@ def _content(table: pa.Table | list[Any], columns: PathColumns, finder: Finder, 
     return hashed.digest()
 
 
-def _read(read: Read, table: Request, piece: Part, request: Request) -> Iterator[Chunk]:
-    rows, number = piece.detail, 0
-    table = replace(table, skipping=lambda: number < rows.chunk)
-    for chunk, rejected in _chunks(read, rows.part, table):
-        if number == rows.chunk:
-            for error, record in [] if piece.start else rejected:
-                request.reject(error, record)
-            yield from _with_content(chunk, piece, request)
-            return
-        number += 1
-    raise changed_meanwhile(piece.file.name)
-
-
-def _with_content(chunk: Chunk, piece: Part, request: Request) -> Iterator[Chunk]:
-    columns, start = piece.detail.columns, piece.start
+def _read(read: Read, table: Options, piece: Slice, options: Options) -> Iterator[Item]:
+    """Reads some rows of the table, and adds the files that they name."""
+    where: _RowsInTable = piece.detail
+    chunk, bad_rows = next(_chunks(read, where.slice, table, where.chunk), (None, []))
+    if chunk is None:
+        raise changed_meanwhile(piece.file.name)
+    if piece.start == 0:
+        yield from bad_rows
+    columns = where.columns
     finder = Finder(piece.file.url, columns.root, columns.storage_options)
     renamed = [_OWN + name for name in columns.added if name in chunk.fields]
-    fields = [*chunk.fields, *renamed, *columns.added]
-    for run in fetch(columns.rows(_taken(chunk.table, range(start, piece.stop))), columns, finder, request):
+    fields = list(dict.fromkeys([*chunk.fields, *renamed, *columns.added]))
+
+    def with_content(batch: list[FetchedRow], start: int, earlier: Summary) -> Iterator[BadRow | Chunk]:
         good: dict[int, FetchedRow] = {}
-        for row, one in enumerate([] if request.skipping() else run, start):
+        for row, one in enumerate(read_files(batch, columns, finder, options), start):
             if one.fault:
                 one.fault.row = row
-                request.reject(chunk.locate(one.fault), one.row)
+                yield BadRow(chunk.locate(one.fault), one.row)
             elif unheeded := columns.times.unheeded(one.row, one.shortest_seconds):
                 raise _unflagged_clip(chunk, row, unheeded)
             else:
                 good[row] = one
-        start, places = start + len(run), list(good)
+        places = list(good)
         yield replace(
             chunk,
-            table=_joined(_taken(chunk.table, places), list(good.values()), columns, request),
+            table=_joined(_taken(chunk.table, places), list(good.values()), columns, options),
             line_of=functools.partial(_at, chunk.line_of, places),
             file_of=chunk.file_of and functools.partial(_at, chunk.file_of, places),
-            fields=list(dict.fromkeys(fields)),
-            done=piece.size * (start - piece.start) // (piece.stop - piece.start),
+            fields=fields,
+            done=piece.size * (start + len(batch) - piece.start) // (piece.stop - piece.start),
         )
+
+    start = piece.start
+    rows = columns.rows(_taken(chunk.table, range(piece.start, piece.stop)))
+    for batch in find_files(rows, columns, finder, options):
+        yield LazyChunk(functools.partial(with_content, batch, start))
+        start += len(batch)
 
 
 def _unflagged_clip(chunk: Chunk, row: int, fields: Sequence[str]) -> SettingsError:
@@ -202,9 +209,9 @@ def _taken(table: pa.Table | list[Any], rows: Sequence[int]) -> pa.Table | list[
 
 
 def _joined(
-    table: pa.Table | list[Any], fetched: Sequence[FetchedRow], columns: PathColumns, request: Request
+    table: pa.Table | list[Any], fetched: Sequence[FetchedRow], columns: PathColumns, options: Options
 ) -> pa.Table | list[Any]:
-    added = {name: kind for name, kind in columns.added.items() if request.wants(name)}
+    added = {name: kind for name, kind in columns.added.items() if options.wants(name)}
     if isinstance(table, list):
         rows = [copy.copy(row) for row in table]  # The table outlives these rows, and must not hold their files.
         for row, one in zip(rows, fetched, strict=True):
@@ -219,9 +226,9 @@ def _joined(
             column = pa.array([one.paths[name] for one in fetched], with_room_for_bytes(column.type))
         elif _has_signed_url(column):
             column = pa.array(map(unsigned, column.to_pylist()), column.type)
-        stored[_stored_name(name, columns, request)] = column
+        stored[_stored_name(name, columns, options)] = column
     stored.update({name: pa.array([one.added.get(name) for one in fetched], kind) for name, kind in added.items()})
-    return pa.table({name: column for name, column in stored.items() if request.wants(name)})
+    return pa.table({name: column for name, column in stored.items() if options.wants(name)})
 
 
 def _has_signed_url(column: pa.ChunkedArray) -> bool:
@@ -229,6 +236,6 @@ def _has_signed_url(column: pa.ChunkedArray) -> bool:
     return is_text and bool(pc.any(pc.match_substring_regex(column, SIGNED_URL)).as_py())
 
 
-def _stored_name(name: str, columns: PathColumns, request: Request) -> str:
+def _stored_name(name: str, columns: PathColumns, options: Options) -> str:
     """A field of the table gets another name if an added field takes its own."""
-    return _OWN + name if name in columns.added and request.wants(name) else name
+    return _OWN + name if name in columns.added and options.wants(name) else name

@@ -1,4 +1,4 @@
-"""The index.json of an MDS folder, checked and turned into a part for each shard."""
+"""The index.json of an MDS folder, checked and turned into a slice for each shard."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, head, read_whole
-from streamshard.inputs.interface import Contents, Listing, Options, Part
+from streamshard.inputs.interface import Contents, Listing, Slice
+from streamshard.inputs.options import Options
 
 INDEX = "index.json"
 CODECS = {"br": "brotli", "bz2": "bz2", "gz": "gzip", "snappy": "snappy", "zstd": "zstd"}
@@ -45,22 +46,22 @@ def claims(listing: Listing) -> bool:
     return INDEX in listing and bool(re.search(rb'"shards":\s*\[\s*(\]|\{\s*"column_)', head(listing[INDEX])))
 
 
-def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
-    """A part for each shard in the top index, or, where parallel writers left none, in the subfolders' indexes."""
+def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
+    """A slice for each shard in the top index, or, where parallel writers left none, in the subfolders' indexes."""
     folders = {path.removesuffix(INDEX) for path in listing if posixpath.basename(path) == INDEX}
     for path, file in listing.items():
         if (not folders or path.endswith(_SHARD_NAMES)) and folders.isdisjoint(_folders_above(path)):
             reason = f"there is no {INDEX} for it. Convert the whole MDS folder, once its writer has finished."
             raise InputError(reason, file=file.name)
     tops = sorted(folder for folder in folders if folders.isdisjoint(_folders_above(folder + INDEX)[:-1]))
-    return Contents([part for folder in tops for part in _parts(listing, folder)])
+    return Contents([slice for folder in tops for slice in _parts(listing, folder)])
 
 
 def _folders_above(path: str) -> list[str]:
     return ["", *(path[: slash.end()] for slash in re.finditer("/", path))]
 
 
-def _parts(listing: Listing, folder: str) -> list[Part]:
+def _parts(listing: Listing, folder: str) -> list[Slice]:
     index = listing[folder + INDEX]
     try:
         if index.size > MAX_WHOLE_BYTES:
@@ -76,7 +77,7 @@ def _parts(listing: Listing, folder: str) -> list[Part]:
         raise InputError(reason, file=index.name) from error
 
 
-def _part(entry: Any, listing: Listing, folder: str, index: File) -> Part:
+def _part(entry: Any, listing: Listing, folder: str, index: File) -> Slice:
     if _get(entry, "format", str) != "mds":
         raise InputError(f"its shards are {entry['format']!r}, not MDS. Convert them with a glob.", file=index.name)
     raw = _get(entry, "raw_data", dict)
@@ -96,7 +97,7 @@ def _part(entry: Any, listing: Listing, folder: str, index: File) -> Part:
         if file and file.size == _get(about, "bytes", int):
             samples, size = _get(entry, "samples", int), _get(raw, "bytes", int)
             shard = MdsShard(columns_of(entry), samples, size, _hashes(raw), codec, _hashes(about) if codec else ())
-            return Part(file, 0, samples, file.size, shard)
+            return Slice(file, 0, samples, file.size, shard)
         if file and about is copies[-1][0]:
             reason = f"it has {file.size:,} bytes where {INDEX} gives {about['bytes']:,}. Fetch or write it again."
             raise InputError(reason, file=file.name)

@@ -5,6 +5,7 @@ A sample is the sizes of its columns of varying size, and then each column's byt
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,55 +15,55 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.format.summary import Summary
 from streamshard.format.values import from_samples
 from streamshard.inputs import bad_records, declared
 from streamshard.inputs.byte_ranges import between
 from streamshard.inputs.files import MAX_WHOLE_BYTES, opened
-from streamshard.inputs.interface import Chunk, FolderFormat, Part, Request
+from streamshard.inputs.interface import BadRow, Chunk, FolderFormat, Item, LazyChunk, Slice
 from streamshard.inputs.mds import index as mds_index
 from streamshard.inputs.mds.content import Content
 from streamshard.inputs.mds.encodings import MessageDecoder, TooManyKeys, decoder_of, flat
 from streamshard.inputs.mds.index import INDEX, MdsColumn, MdsShard
+from streamshard.inputs.options import Options
 
 _MAX_COLUMNS_BYTES = 16 << 20
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    shard, name = part.detail, part.file.name
-    fields = [column.name for column in shard.columns]
-    decoders = _decoders(part, request)
-    with opened(part.file) as stream:
-        content = Content(part.file, shard, stream.raw)
-        offsets, start = _offsets(content, shard), 0
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    shard = slice.detail
+    decoders = _decoders(slice, options)
+    with opened(slice.file) as stream:
+        content = Content(slice.file, shard, stream.raw)
+        offsets = _offsets(content, shard)
+        start = 0
         while start < shard.samples:
-            stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + request.chunk_bytes, "right")) - 1)
-            bounds, table, rows = offsets[start : stop + 1] - offsets[start], pa.table({}), list[int]()
+            stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + options.chunk_bytes, "right")) - 1)
+            bounds = offsets[start : stop + 1] - offsets[start]
             size = int(bounds[-1])
-            if request.skipping() or size > MAX_WHOLE_BYTES:
-                content.skip(size)
             if size > MAX_WHOLE_BYTES:
+                content.skip(size)
                 error = InputError(f"the sample is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces.")
-                request.reject(error.at(name, start + 1, "sample"), None)
-            samples = None if request.skipping() or size > MAX_WHOLE_BYTES else between(content.read(size), bounds)
+                yield BadRow(error.at(slice.file.name, start + 1, "sample"), None)
+                samples = pa.array([], pa.binary())
+            else:
+                samples = between(content.read(size), bounds)
             # Before the last chunk, so that no finished work comes of a small shard that fails its hash.
             if stop == shard.samples:
                 content.finish()
-            if samples is not None:
-                table, rows = _table(samples, part, start, decoders, request)
-            line_of = (np.array(rows, np.int64) + start + 1).tolist().__getitem__
-            yield Chunk(table, name, line_of, "sample", fields, part.size * stop // shard.samples)
+            yield LazyChunk(functools.partial(_decode_samples, samples, slice, range(start, stop), decoders, options))
             start = stop
 
 
-def _decoders(part: Part, request: Request) -> dict[str, MessageDecoder]:
+def _decoders(slice: Slice, options: Options) -> dict[str, MessageDecoder]:
     decoders = {}
-    for column in part.detail.columns:
+    for column in slice.detail.columns:
         try:
-            if request.wants(column.name):
-                decoders[column.name] = decoder_of(column, request.options.types.get(column.name))
+            if options.wants(column.name):
+                decoders[column.name] = decoder_of(column, options.types.get(column.name))
         except InputError as error:
-            if column.name not in request.unstored:
-                raise error.at(part.file.name, None) from None
+            if column.name not in options.fields.optional:
+                raise error.at(slice.file.name, None) from None
             decoders[column.name] = lambda cells: pa.nulls(len(cells))
     return decoders
 
@@ -86,29 +87,37 @@ def _offsets(content: Content, shard: MdsShard) -> Ints:
     return offsets
 
 
-def _table(
-    samples: pa.Array, part: Part, first: int, decoders: Mapping[str, MessageDecoder], request: Request
-) -> tuple[pa.Table, list[int]]:
-    """A table of the samples that can be stored, and their positions in `samples`."""
+def _decode_samples(
+    samples: pa.Array,
+    slice: Slice,
+    rows: range,
+    decoders: Mapping[str, MessageDecoder],
+    options: Options,
+    earlier: Summary,
+) -> Iterator[BadRow | Chunk]:
+    """Makes a chunk of the shard's samples whose numbers are `rows`."""
+    shard = slice.detail
+    file = slice.file.name
 
     def decode(start: int, stop: int) -> pa.Table:
-        cells = _cells(samples[start:stop], part.detail.columns)
+        cells = _cells(samples[start:stop], shard.columns)
         columns = {}
-        for place, column in enumerate(part.detail.columns, 1):
+        for place, column in enumerate(shard.columns, 1):
             if column.name in decoders:
-                own = cells.take(np.arange(place, len(cells), len(part.detail.columns) + 1))
-                columns[column.name] = _decoded(own, column, decoders[column.name], request)
+                own = cells.take(np.arange(place, len(cells), len(shard.columns) + 1))
+                columns[column.name] = _decoded(own, column, decoders[column.name], options)
         return pa.table(columns) if columns else pa.table({"": pa.nulls(stop - start)}).select([])
 
-    def reject(row: int, error: InputError) -> None:
-        located = error.at(part.file.name, first + row + 1, "sample", bad_records.advice(error))
-        request.reject(located, samples[row].as_py())
-
+    builder = bad_records.TableBuilder(earlier, options.types)
     try:
-        return bad_records.decoded_table(len(samples), decode, request, reject)
+        for row, fault in builder.add(len(samples), decode):
+            yield BadRow(fault.at(file, rows[row] + 1, "sample", bad_records.advice(fault)), samples[row].as_py())
     except TooManyKeys as error:
         reason = f'"{error}" has too many different keys to make each a field. Pass --type {error}=string.'
-        raise InputError(reason, file=part.file.name, field=str(error)) from None
+        raise InputError(reason, file=file, field=str(error)) from None
+    line_of = (np.array(builder.kept, np.int64) + rows.start + 1).item
+    fields = [column.name for column in shard.columns]
+    yield Chunk(builder.table(), file, line_of, "sample", fields, slice.size * rows.stop // shard.samples)
 
 
 def _cells(samples: pa.Array, columns: Sequence[MdsColumn]) -> pa.Array:
@@ -128,7 +137,7 @@ def _cells(samples: pa.Array, columns: Sequence[MdsColumn]) -> pa.Array:
     return between(data, offsets_of(sizes.ravel()))
 
 
-def _decoded(cells: pa.Array, column: MdsColumn, decoder: MessageDecoder, request: Request) -> pa.Array:
+def _decoded(cells: pa.Array, column: MdsColumn, decoder: MessageDecoder, options: Options) -> pa.Array:
     try:
         values = decoder(cells)
     except TooManyKeys:
@@ -138,7 +147,7 @@ def _decoded(cells: pa.Array, column: MdsColumn, decoder: MessageDecoder, reques
         raise InputError(f"{reason} Fix the sample, or pass --on-error skip.", field=column.name) from None
     if not isinstance(values, list):
         return values
-    samples = declared.on_values([{column.name: value} for value in values], request.options.types)
+    samples = declared.on_values([{column.name: value} for value in values], options.types)
     return from_samples(samples).column(0).combine_chunks()
 
 

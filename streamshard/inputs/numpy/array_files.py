@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,44 +11,53 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.errors import InputError
+from streamshard.format.summary import Summary
 from streamshard.format.values import from_samples
 from streamshard.inputs import bad_records, declared, folder
 from streamshard.inputs.files import File, OpenFile, read_up_to
 from streamshard.inputs.files.leftovers import leave_out
-from streamshard.inputs.interface import Chunk, Contents, FolderFormat, Listing, Options, Part, Request
+from streamshard.inputs.interface import BadRow, Chunk, Contents, FolderFormat, Item, LazyChunk, Listing, Slice, decode
 from streamshard.inputs.numpy import arrays as npy_arrays
+from streamshard.inputs.options import Options
 
 _FIELD = "data"
 
 
-def split(listing: Listing, part_bytes: int, options: Options) -> Contents:
-    """Cuts the folder into parts. Where some files are named .npy, the others are left out."""
+def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
+    """Cuts the folder into slices. Where some files are named .npy, the others are left out."""
     arrays = {path: file for path, file in listing.items() if file.suffix == ".npy"} or listing
     if strays := [file.name for path, file in listing.items() if path not in arrays]:
         leave_out(strays, ".npy files", "Name it .npy, or leave it out with a glob such as 'folder/**/*.npy'.")
-    return folder.split(arrays, part_bytes, options)
+    return folder.split(arrays, slice_bytes, options)
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    for chunk in folder.read(part, request):
-        yield _decoded(chunk, request) if request.wants(_FIELD) else chunk
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    for item in folder.read(slice, options):
+        yield LazyChunk(functools.partial(_with_arrays, item, options)) if options.wants(_FIELD) else item
 
 
-def _decoded(chunk: Chunk, request: Request) -> Chunk:
-    """The chunk, with each file's array in place of its bytes."""
+def _with_arrays(files: Item, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
+    """Reads a chunk of files, and puts each one's array in place of its bytes."""
+    for item in decode(files, earlier):
+        if isinstance(item, BadRow):
+            yield item
+        else:
+            yield from _parsed(item, options, earlier)
+
+
+def _parsed(chunk: Chunk, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
     files: Any = chunk.table
-    samples, name_of = files.to_pylist(), chunk.file_of or str
+    samples = files.to_pylist()
+    name_of = chunk.file_of or str
 
-    def decode(start: int, stop: int) -> Any:
+    def table_of(start: int, stop: int) -> Any:
         arrays = [{**sample, _FIELD: _array(sample[_FIELD])} for sample in samples[start:stop]]
-        return from_samples(declared.on_values(arrays, request.options.types))
+        return from_samples(declared.on_values(arrays, options.types))
 
-    def reject(row: int, error: InputError) -> None:
-        request.reject(error.at(name_of(row), None, advice=bad_records.advice(error)), {"path": name_of(row)})
-
-    table, kept = bad_records.decoded_table(len(samples), decode, request, reject)
-    return replace(chunk, table=table, file_of=lambda row: name_of(kept[row]))
+    builder = bad_records.TableBuilder(earlier, options.types)
+    for row, error in builder.add(len(samples), table_of):
+        yield BadRow(error.at(name_of(row), None, advice=bad_records.advice(error)), {"path": name_of(row)})
+    yield replace(chunk, table=builder.table(), file_of=lambda row: name_of(builder.kept[row]))
 
 
 def _array(stored: bytes) -> NDArray[Any]:

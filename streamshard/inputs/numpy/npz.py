@@ -17,27 +17,28 @@ from numpy.typing import NDArray
 from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, pickled
 from streamshard.inputs.files import File, seekable, spooled
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Chunk, Format, Item, Slice
 from streamshard.inputs.numpy import arrays as npy_arrays
 from streamshard.inputs.numpy.arrays import ArrayHeader
+from streamshard.inputs.options import Options
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, ValueError)
 
 
-def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """Leaves the file as one part, since each array's checksum covers all of its rows."""
-    return [Part.whole(file)]
+def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    """Leaves the file as one slice, since each array's checksum covers all of its rows."""
+    return [Slice.whole(file)]
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    file = part.file
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    file = slice.file
     with seekable(file) as raw, _damage(file), ExitStack() as stack:
         if pickled.recognises(raw.read(512)):
             raise pickled.refusal(file)
         archive = stack.enter_context(zipfile.ZipFile(arrow_tables.Bounded(raw)))
         members = [member for member in archive.infolist() if not member.filename.endswith("/")]
         fields = [member.filename.removesuffix(".npy") for member in members]
-        wanted = arrow_tables.wanted(fields, file, request)
+        wanted = arrow_tables.wanted(fields, file, options)
         sources = [stack.enter_context(archive.open(members[fields.index(name)])) for name in wanted]
         headers = [npy_arrays.read_header(source, file, name) for source, name in zip(sources, wanted, strict=True)]
         if fields and not headers:
@@ -46,7 +47,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
             shapes = ", ".join(f"{header.name} {header.shape}" for header in headers)
             reason = f"its arrays differ along the first axis: {shapes}. Choose some that agree with --keep or --drop."
             raise InputError(reason, file=file.name)
-        step = npy_arrays.rows_per_chunk(sum(header.row_bytes for header in headers), request.chunk_bytes)
+        step = npy_arrays.rows_per_chunk(sum(header.row_bytes for header in headers), options.chunk_bytes)
         rows = range(0, headers[0].rows if headers else 0, step)
         readers = [_rows(source, header, rows) for source, header in zip(sources, headers, strict=True)]
         # Being strict runs every reader to its end, where its checksum is checked.
@@ -54,7 +55,7 @@ def read(part: Part, request: Request) -> Iterator[Chunk]:
             columns = {one.name: npy_arrays.to_column(array, one) for one, array in zip(headers, arrays, strict=True)}
             table = npy_arrays.to_table(columns, min(step, rows.stop - start))
             line_of = functools.partial(operator.add, start + 1)
-            yield Chunk(table, file.name, line_of, "row", fields, part.size * (start + len(table)) // rows.stop)
+            yield Chunk(table, file.name, line_of, "row", fields, slice.size * (start + len(table)) // rows.stop)
 
 
 def _rows(source: Any, header: ArrayHeader, rows: range) -> Iterator[NDArray[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.format.nested import batch_of
+from streamshard.format.summary import Summary
 from streamshard.inputs import bad_records
 from streamshard.inputs.files import OpenFile
-from streamshard.inputs.interface import Chunk, Part, Request
+from streamshard.inputs.interface import BadRow, Chunk, Item, LazyChunk, Slice
+from streamshard.inputs.options import Options
 from streamshard.inputs.protobuf import wire
 from streamshard.inputs.protobuf.columns import MAX_COLUMNS, TooWide
 from streamshard.inputs.protobuf.schema import fields_by_number
@@ -22,8 +25,8 @@ CHECK = "Check --proto, --message, --records and --format, or write the file aga
 # A message of no bytes still takes a row in every column.
 _MAX_RECORDS, _MAX_CELLS = 65_536, 16_000_000
 
-# From messages to a struct for each with the wanted fields, and the names of all their fields.
-Decode = Callable[[Sequence[bytes]], tuple[pa.Array, Iterable[str]]]
+# From messages and the types of earlier rows, to a struct of the wanted fields for each, and the names of all fields.
+Decode = Callable[[Sequence[bytes], Summary], tuple[pa.Array, Iterable[str]]]
 
 
 def batches(messages: Iterable[bytes], size: int, width: int = 1) -> Iterator[list[bytes]]:
@@ -40,35 +43,34 @@ def batches(messages: Iterable[bytes], size: int, width: int = 1) -> Iterator[li
 
 
 def chunks(
-    messages: Iterable[bytes], decode: Decode, part: Part, stream: OpenFile, request: Request, width: int
-) -> Iterator[Chunk]:
+    messages: Iterable[bytes], decode: Decode, slice: Slice, stream: OpenFile, options: Options, width: int
+) -> Iterator[Item]:
     before = 0
-    for batch in batches(messages, request.chunk_bytes, width):
-        table, kept, fields = _table([] if request.skipping() else batch, decode, part.file.name, before, request)
-        line_of = (np.array(kept, np.int64) + before + 1).item
-        yield Chunk(table, part.file.name, line_of, "record", fields, part.bytes_read(stream))
+    for batch in batches(messages, options.chunk_bytes, width):
+        done = slice.bytes_read(stream)
+        yield LazyChunk(functools.partial(_decode_batch, batch, decode, slice.file.name, before, done, options))
         before += len(batch)
 
 
-def _table(
-    batch: list[bytes], decode: Decode, file: str, before: int, request: Request
-) -> tuple[pa.Table, list[int], list[str]]:
+def _decode_batch(
+    batch: list[bytes], decode: Decode, file: str, before: int, done: int, options: Options, earlier: Summary
+) -> Iterator[BadRow | Chunk]:
     fields: dict[str, None] = {}
 
     def table_of(start: int, stop: int) -> pa.Table:
-        rows, names = decode(batch[start:stop])
+        rows, names = decode(batch[start:stop], earlier)
         fields.update(dict.fromkeys(names))
         return pa.Table.from_batches([batch_of(rows)])
 
-    def reject(row: int, error: InputError) -> None:
-        request.reject(error.at(file, before + row + 1, "record", bad_records.advice(error)), bytes(batch[row]))
-
+    builder = bad_records.TableBuilder(earlier, options.types)
     try:
-        table, kept = bad_records.decoded_table(len(batch), table_of, request, reject)
+        for row, fault in builder.add(len(batch), table_of):
+            yield BadRow(fault.at(file, before + row + 1, "record", bad_records.advice(fault)), bytes(batch[row]))
     except TooWide as error:
         reason = f'"{error}" brings the count of fields past {MAX_COLUMNS:,}. Leave some out with --keep or --drop.'
         raise InputError(reason, file=file, field=str(error)) from None
-    return table, kept, list(fields)
+    line_of = (np.array(builder.kept, np.int64) + before + 1).item
+    yield Chunk(builder.table(), file, line_of, "record", list(fields), done)
 
 
 def matching(messages: Iterator[bytes], kind: Any, file: str) -> Iterator[bytes]:

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import BadRow, Format, Item, Slice
+from streamshard.inputs.options import Options
 from streamshard.inputs.protobuf import framing
 from streamshard.inputs.protobuf.chunking import CHECK, chunks, matching, no_match
 from streamshard.inputs.protobuf.columns import to_rows
@@ -21,29 +22,27 @@ _FLAGS = ("--proto", "--records")
 _CHOOSE = f"Pass --format {SINGLE} for one message to a file, or --format {DELIMITED} for a stream."
 
 
-def split(file: File, part_bytes: int, options: Options) -> list[Part]:
-    """The whole file as one part, since nothing marks where a message starts."""
-    route(options.proto, options.message, options.records)
-    return [Part.whole(file)]
+def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    """The whole file as one slice, since nothing marks where a message starts."""
+    route(options.descriptors, options.message, options.records)
+    return [Slice.whole(file)]
 
 
-def read(part: Part, request: Request, delimited: bool) -> Iterator[Chunk]:
-    file, options = part.file, request.options
-    root, path = route(options.proto, options.message, options.records)
+def read(slice: Slice, options: Options, delimited: bool) -> Iterator[Item]:
+    file = slice.file
+    root, path = route(options.descriptors, options.message, options.records)
     kind = path[-1].message_type if path else root
     with opened(file) as stream:
         reader = framing.reader_of(file, stream)
         messages = matching(_located(framing.samples(reader, root, path, delimited), reader, file), kind, file.name)
-        yield from chunks(
-            messages, functools.partial(decode, kind=kind, request=request), part, stream, request, width(kind)
-        )
+        yield from chunks(messages, lambda batch, _: decode(batch, kind, options), slice, stream, options, width(kind))
     if path and reader.position and not reader.matched:
-        request.reject(no_match(file.name, root), b"")
+        yield BadRow(no_match(file.name, root), b"")
 
 
-def decode(messages: Sequence[bytes], kind: Any, request: Request) -> tuple[pa.Array, Iterable[str]]:
+def decode(messages: Sequence[bytes], kind: Any, options: Options) -> tuple[pa.Array, Iterable[str]]:
     try:
-        return to_rows(messages, kind, request.wants), fields_of(kind)
+        return to_rows(messages, kind, options.wants), fields_of(kind)
     except InputError as error:
         raise error.at(None, None, advice=CHECK) from None
 
@@ -57,7 +56,7 @@ def _located(samples: Iterator[bytes], reader: framing.WireReader, file: File) -
 
 def format_of(files: Sequence[File], options: Options) -> Format:
     """Whether the files hold one message each or streams. Damaged files are ignored, unless no other settles it."""
-    root, path = route(options.proto, options.message, options.records)
+    root, path = route(options.descriptors, options.message, options.records)
     shown: dict[str, File] = {}
     unclear = unfit = None
     for file in files:

@@ -13,9 +13,11 @@ import google_crc32c
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.format.summary import Summary
 from streamshard.inputs import bad_records
 from streamshard.inputs.files import File, OpenFile, opened
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request
+from streamshard.inputs.interface import Format, Item, Slice
+from streamshard.inputs.options import Options
 from streamshard.inputs.protobuf import reader as protobuf
 from streamshard.inputs.protobuf.chunking import MAX_RECORD_BYTES, batches, chunks, matching
 from streamshard.inputs.protobuf.columns import TooWide
@@ -117,64 +119,60 @@ def _check(batch: Sequence[bytes]) -> None:
         raise InputError(f"it fails its checksum. {_AGAIN}, or pass --on-error skip.", row=kinds.index(_Damaged))
 
 
-def split(file: File, part_bytes: int, options: Options) -> list[Part]:
+def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     if options.records is not None:
         raise SettingsError(f"{file.name} is TFRecord, in which each record is a sample. Leave --records out.")
-    return [Part.whole(file, frozenset())]
+    return [Slice.whole(file, frozenset())]
 
 
-def agree(parts: Sequence[Part], options: Options) -> list[Part]:
-    """Gives each part the names of the features that are lists, going by the first records of all the files.
+def agree(slices: Sequence[Slice], options: Options) -> list[Slice]:
+    """Gives each slice the names of the features that are lists, going by the first records of all the files.
 
     An Example holds every feature as a list, and the choice must be the same in each chunk of each file.
     """
     lists: set[str] = set()
-    for part in parts if options.proto is None else ():
-        _survey(part.file, max(SURVEY_BYTES // len(parts), _LEAST_SURVEY_BYTES), lists)
+    for slice in slices if options.proto is None else ():
+        _survey(slice.file, max(SURVEY_BYTES // len(slices), _LEAST_SURVEY_BYTES), lists)
     detail = frozenset(lists)
-    return [replace(part, detail=detail) for part in parts]
+    return [replace(slice, detail=detail) for slice in slices]
 
 
 def _survey(file: File, size: int, lists: set[str]) -> None:
-    patience = 100
+    patience = 100  # bad records
 
     def attempt(start: int, stop: int) -> None:
         _check(batch[start:stop])
         lists.update(tfrecord_examples.not_single(batch[start:stop]))
 
-    def reject(row: int, error: InputError) -> None:
-        nonlocal patience
-        patience -= 1
-        if not patience:
-            raise error
-
     # What is wrong is reported in its turn, by the reading proper.
     with opened(file) as stream, contextlib.suppress(InputError, TooWide):
         for batch in batches(_records(file, stream), min(size, 4 << 20)):
-            bad_records.sift(len(batch), attempt, reject)
-            if (size := size - sum(map(len, batch)) - len(batch)) <= 0:
+            for _ in bad_records.sift(len(batch), attempt):
+                patience -= 1
+                if not patience:
+                    return
+            size -= sum(map(len, batch)) + len(batch)
+            if size <= 0:
                 return
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    options = request.options
-    kind = route(options.proto, options.message, None)[0] if options.proto else None
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    kind = route(options.descriptors, options.message, None)[0] if options.proto else None
 
-    def is_list(name: str, around: int) -> bool:
-        known = request.known().type
+    def is_list(known: pa.StructType, name: str, around: int) -> bool:
         stored = known.field(name).type if known.get_field_index(name) >= 0 else pa.null()
-        return name in part.detail or max(_depth(stored), _depth(options.types.get(name, pa.null()))) > around
+        return name in slice.detail or max(_depth(stored), _depth(options.types.get(name, pa.null()))) > around
 
-    def decode(batch: Sequence[bytes]) -> tuple[pa.Array, Iterable[str]]:
+    def decode(batch: Sequence[bytes], earlier: Summary) -> tuple[pa.Array, Iterable[str]]:
         _check(batch)
         if kind:
-            return protobuf.decode(batch, kind, request)
-        return tfrecord_examples.to_rows(batch, request.wants, is_list)
+            return protobuf.decode(batch, kind, options)
+        return tfrecord_examples.to_rows(batch, options.wants, functools.partial(is_list, earlier.type))
 
-    with opened(part.file) as stream:
-        messages = _records(part.file, stream)
-        messages = matching(messages, kind, part.file.name) if kind else messages
-        yield from chunks(messages, decode, part, stream, request, width(kind) if kind else 1)
+    with opened(slice.file) as stream:
+        messages = _records(slice.file, stream)
+        messages = matching(messages, kind, slice.file.name) if kind else messages
+        yield from chunks(messages, decode, slice, stream, options, width(kind) if kind else 1)
 
 
 def _depth(kind: pa.DataType) -> int:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs.files import File, head, read_up_to
-from streamshard.inputs.interface import Options
 from streamshard.inputs.numpy import arrays as npy_arrays
+from streamshard.inputs.options import Options
 from streamshard.inputs.tokens import partners
 from streamshard.inputs.tokens.indexes import AGAIN, DatatroveIndex, Index, MegatronIndex, values
 

@@ -16,116 +16,118 @@ from numpy.typing import NDArray
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import Ints, join_list
 from streamshard.inputs.files import File, head
-from streamshard.inputs.interface import Chunk, Format, Options, Part, Request, even_parts
+from streamshard.inputs.interface import BadRow, Chunk, Format, Item, Slice, even_slices
 from streamshard.inputs.numpy.arrays import to_table
+from streamshard.inputs.options import Options
 from streamshard.inputs.tokens import indexes, layout, partners
 from streamshard.inputs.tokens.indexes import AGAIN, values
 from streamshard.inputs.tokens.layout import Flat, Indexed
 
 MAX_TOKENS = 1 << 25  # of one document
-_LOOK_AHEAD = 1 << 16  # The tokens that are read at first to finish a part's last document.
+_LOOK_AHEAD = 1 << 16  # The tokens that are read at first to finish a slice's last document.
 
 
 @dataclass(frozen=True)
 class _Fault:
-    """What is wrong with a whole file. It is a part of its own, so that --on-error decides what happens."""
+    """What is wrong with a whole file. It is a slice of its own, so that --on-error decides what happens."""
 
     file: str
     reason: str
 
 
-def split(file: File, part_bytes: int, options: Options, megatron: bool = False) -> list[Part]:
+def split(file: File, slice_bytes: int, options: Options, megatron: bool = False) -> list[Slice]:
     """Cuts a file into ranges of documents, or of tokens where it has no index. A compressed one stays whole."""
     try:
         found = layout.of(file, options, megatron)
     except InputError as error:
-        return [Part(file, 0, 0, 0, _Fault(error.file or file.name, error.reason))]
+        return [Slice(file, 0, 0, 0, _Fault(error.file or file.name, error.reason))]
     total = found.documents if isinstance(found, Indexed) else found.tokens
-    count = min(total, 1 if partners.is_compressed(file) else max(1, -(-file.size // part_bytes)))
-    parts = even_parts(file, total, count, found)
+    count = min(total, 1 if partners.is_compressed(file) else max(1, -(-file.size // slice_bytes)))
+    slices = even_slices(file, total, count, found)
     # The fault comes first, so that a terabyte is not converted before it is told.
-    return [Part(file, 0, 0, 0, _Fault(file.name, found.cut)), *parts] if found.cut else parts
+    return [Slice(file, 0, 0, 0, _Fault(file.name, found.cut)), *slices] if found.cut else slices
 
 
-def survey(parts: Sequence[Part], options: Options) -> list[Part]:
+def survey(slices: Sequence[Slice], options: Options) -> list[Slice]:
     """Refuses an id to split on that no file has, since each file would become one document."""
-    firsts = [part for part in parts if isinstance(part.detail, Flat) and part.start == 0]
+    firsts = [slice for slice in slices if isinstance(slice.detail, Flat) and slice.start == 0]
     if firsts and options.text_by != "file" and not any(map(_has_boundary, firsts)):
         raise SettingsError(
             f"No document of {firsts[0].file.name} ends, since none of its tokens is {firsts[0].detail.split_on}. "
             "Check --split-on and --dtype. If each file is one document, pass --text-by file."
         )
-    return list(parts)
+    return list(slices)
 
 
-def _has_boundary(part: Part) -> bool:
+def _has_boundary(slice: Slice) -> bool:
     """Whether the file has the id to split on. A file that is too long for one document is left to `read`."""
-    flat: Flat = part.detail
-    with partners.content(part.file) as raw:
+    flat: Flat = slice.detail
+    with partners.content(slice.file) as raw:
         for start in range(0, flat.tokens, _LOOK_AHEAD):
-            ids = values(raw, part.file, flat.dtype, start, min(start + _LOOK_AHEAD, flat.tokens), flat.offset)
+            ids = values(raw, slice.file, flat.dtype, start, min(start + _LOOK_AHEAD, flat.tokens), flat.offset)
             if start > MAX_TOKENS or flat.split_on in ids:
                 return True
     return False
 
 
-def read(part: Part, request: Request) -> Iterator[Chunk]:
-    if isinstance(part.detail, _Fault):
-        request.reject(InputError(part.detail.reason, file=part.detail.file), {"path": part.file.name})
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    if isinstance(slice.detail, _Fault):
+        yield BadRow(InputError(slice.detail.reason, file=slice.detail.file), {"path": slice.file.name})
         return
-    step = max(1, min(request.chunk_bytes // np.dtype(part.detail.dtype).itemsize, MAX_TOKENS))
-    with partners.content(part.file) as raw:
-        yield from (_flat if isinstance(part.detail, Flat) else _indexed)(raw, part, request, step)
+    step = max(1, min(options.chunk_bytes // np.dtype(slice.detail.dtype).itemsize, MAX_TOKENS))
+    with partners.content(slice.file) as raw:
+        yield from (_flat if isinstance(slice.detail, Flat) else _indexed)(raw, slice, options, step)
 
 
-def _flat(raw: Any, part: Part, request: Request, step: int) -> Iterator[Chunk]:
-    """The documents that begin in the part, of which the last may end beyond it."""
-    flat: Flat = part.detail
+def _flat(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]:
+    """The documents that begin in the slice, of which the last may end beyond it."""
+    flat: Flat = slice.detail
     width, after, ahead = np.dtype(flat.dtype).itemsize, int(not flat.leads), _LOOK_AHEAD
-    tokens = functools.partial(values, raw, part.file, flat.dtype, offset=flat.offset)
-    begun = [] if part.start else [0]  # The start of the unfinished document, if that is this part's to store.
-    stop = max(part.start - after, 0)
-    while stop < flat.tokens and (begun[0] if begun else stop) < part.stop:
-        start, stop = stop, min(stop + step, part.stop + ahead, flat.tokens)
-        ahead *= 2 if stop > part.stop else 1
+    tokens = functools.partial(values, raw, slice.file, flat.dtype, offset=flat.offset)
+    begun = [] if slice.start else [0]  # The start of the unfinished document, if that is this slice's to store.
+    stop = max(slice.start - after, 0)
+    while stop < flat.tokens and (begun[0] if begun else stop) < slice.stop:
+        start, stop = stop, min(stop + step, slice.stop + ahead, flat.tokens)
+        ahead *= 2 if stop > slice.stop else 1
         new = tokens(start, stop)
         found = np.flatnonzero(flat.split_on is not None and new == flat.split_on) + start + after
         if begun and (found[0] if len(found) else stop) - begun[0] > MAX_TOKENS:
             advice = "Check --split-on and --dtype, or pass --on-error skip."
-            _reject(request, part.file, _too_long(advice), flat.offset + begun[0] * width, "byte")
+            yield _bad_row(slice.file, _too_long(advice), flat.offset + begun[0] * width, "byte")
             begun = []
         last = [stop] if stop == flat.tokens and not flat.cut else []
         edges = np.concatenate([np.array(begun, np.int64), found, np.array(last, np.int64)])
         edges = edges[np.diff(edges, prepend=-1) > 0]
-        edges = edges[: np.searchsorted(edges, part.stop) + 1]
+        edges = edges[: np.searchsorted(edges, slice.stop) + 1]
         begun = edges[-1:].tolist()
         if len(edges) > 1:
             ids = new[max(edges[0] - start, 0) : edges[-1] - start]
             ids = np.concatenate([tokens(edges[0], start), ids]) if edges[0] < start else ids
             places = flat.offset + edges * width
-            yield _chunk(part, request, {"tokens": _wide(ids)}, np.diff(edges), places, "byte", stop)
+            yield _chunk(slice, options, {"tokens": _wide(ids)}, np.diff(edges), places, "byte", stop)
 
 
-def _indexed(raw: Any, part: Part, request: Request, step: int) -> Iterator[Chunk]:
-    found: Indexed = part.detail
+def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]:
+    found: Indexed = slice.detail
     with contextlib.ExitStack() as stack:
         entries = stack.enter_context(partners.content(found.index.file))
         loss = found.loss and stack.enter_context(partners.content(found.loss))
-        for first in range(part.start, part.stop, indexes.WINDOW):
-            numbers, starts, ends = _documents(entries, part, request, first, min(first + indexes.WINDOW, part.stop))
+        for first in range(slice.start, slice.stop, indexes.WINDOW):
+            numbers, starts, ends, bad_rows = _documents(entries, slice, first, min(first + indexes.WINDOW, slice.stop))
+            yield from bad_rows
             breaks = np.flatnonzero((starts[1:] != ends[:-1]) | (np.diff(starts // step) != 0)) + 1
             for low, high in itertools.pairwise([0, *breaks, len(numbers)] if len(numbers) else []):
                 span = int(starts[low]), int(ends[high - 1])
-                fields = {"tokens": _wide(values(raw, part.file, found.dtype, *span))}
+                fields = {"tokens": _wide(values(raw, slice.file, found.dtype, *span))}
                 if found.loss:
                     fields["loss_mask"] = values(loss, found.loss, "u1", *span) != 0
                 lengths, places = ends[low:high] - starts[low:high], numbers[low:high] + 1
-                yield _chunk(part, request, fields, lengths, places, "document", int(places[-1]))
+                yield _chunk(slice, options, fields, lengths, places, "document", int(places[-1]))
 
 
-def _documents(entries: Any, part: Part, request: Request, first: int, stop: int) -> tuple[Ints, Ints, Ints]:
-    """The number, start and end of each good document from `first` to `stop`. The others are rejected."""
-    found: Indexed = part.detail
+def _documents(entries: Any, slice: Slice, first: int, stop: int) -> tuple[Ints, Ints, Ints, list[BadRow]]:
+    """The number, start and end of each good document from `first` to `stop`, and the bad documents."""
+    found: Indexed = slice.detail
     low, high = max(first - 1, 0), min(stop + 1, found.index.documents)
     edges, lengths = found.index.edges(entries, low, high)
     starts, ends = edges[:-1], edges[1:]
@@ -135,20 +137,21 @@ def _documents(entries: Any, part: Part, request: Request, first: int, stop: int
     wrong |= (ends - starts != lengths) | (starts < 0) | (ends > found.tokens)
     numbers, bad = np.arange(low, high), wrong | (lengths > MAX_TOKENS)
     own = (numbers >= first) & (numbers < stop)
-    disagreement = f"the index disagrees with itself or with {part.file.name} at or beside this document. {AGAIN}"
+    disagreement = f"the index disagrees with itself or with {slice.file.name} at or beside this document. {AGAIN}"
+    bad_rows = []
     for row in np.flatnonzero(bad & own).tolist():
         reason = disagreement if wrong[row] else _too_long("Cut it into pieces, or pass --on-error skip.")
-        _reject(request, found.index.file if wrong[row] else part.file, reason, low + row + 1, "document")
-    return numbers[own & ~bad], starts[own & ~bad], ends[own & ~bad]
+        bad_rows.append(_bad_row(found.index.file if wrong[row] else slice.file, reason, low + row + 1, "document"))
+    return numbers[own & ~bad], starts[own & ~bad], ends[own & ~bad], bad_rows
 
 
 def _too_long(advice: str) -> str:
     return f"the document has more than {MAX_TOKENS:,} tokens. {advice}"
 
 
-def _reject(request: Request, file: File, reason: str, place: int, unit: str) -> None:
+def _bad_row(file: File, reason: str, place: int, unit: str) -> BadRow:
     # The tokens stay where they are, so their place is record enough.
-    request.reject(InputError(reason).at(file.name, place, unit), {"path": file.name, unit: place})
+    return BadRow(InputError(reason).at(file.name, place, unit), {"path": file.name, unit: place})
 
 
 def _wide(ids: NDArray[Any]) -> NDArray[Any]:
@@ -157,12 +160,12 @@ def _wide(ids: NDArray[Any]) -> NDArray[Any]:
 
 
 def _chunk(
-    part: Part, request: Request, fields: Mapping[str, NDArray[Any]], lengths: Ints, places: Ints, unit: str, at: int
+    slice: Slice, options: Options, fields: Mapping[str, NDArray[Any]], lengths: Ints, places: Ints, unit: str, at: int
 ) -> Chunk:
-    """A chunk of documents, after which reading has come to `at` in the part's range."""
-    columns = {name: join_list(lengths, pa.array(flat)) for name, flat in fields.items() if request.wants(name)}
-    done = part.size * (min(at, part.stop) - part.start) // (part.stop - part.start)
-    return Chunk(to_table(columns, len(lengths)), part.file.name, places.item, unit, list(fields), done)
+    """A chunk of documents, after which reading has come to `at` in the slice's range."""
+    columns = {name: join_list(lengths, pa.array(flat)) for name, flat in fields.items() if options.wants(name)}
+    done = slice.size * (min(at, slice.stop) - slice.start) // (slice.stop - slice.start)
+    return Chunk(to_table(columns, len(lengths)), slice.file.name, places.item, unit, list(fields), done)
 
 
 MEGATRON = Format(

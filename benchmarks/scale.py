@@ -82,7 +82,9 @@ def generate(folder: Path, numbers: range) -> None:
     records = np.zeros(len(patterns), shard.RECORD)
     records["count"], records["size"], records["raw_size"] = SAMPLES, _BLOCK_BYTES, SAMPLES << 10
     records["length_sum"] = _LENGTHS.sum(1)[patterns]
-    labels = shard.Column(_LABELS_START, len(_LABEL_COLUMN.frame), _LABEL_COLUMN.raw_size, _LABEL_COLUMN.checksum)
+    labels = shard.ColumnAddress(
+        _LABELS_START, len(_LABEL_COLUMN.frame), _LABEL_COLUMN.raw_size, _LABEL_COLUMN.checksum
+    )
     size = _LABELS_START + labels.size + BLOCKS * 24 + 1000
     shards = [
         shard.Shard(f"shard-{n:032x}.zst", size, own, _LENGTHS_START, 2, (labels,))

@@ -55,7 +55,7 @@ def matching_rows(stored: StoredDataset, given: Given, name: str) -> NDArray[Any
         return pa.chunked_array([cast(array, kind, (name,)).cast(large) for array in arrays], large)
 
     if name in stored.manifest.index_fields:
-        ours = keys(stored.column_in_parts(name))
+        ours = keys(stored.column_in_chunks(name))
     else:
         # A copy, since a slice would keep the whole block in memory.
         blocks = (rows for shard in range(len(stored.manifest.shards)) for rows in stored_blocks(stored, shard, [name]))

@@ -59,8 +59,8 @@ def measure(flat: NDArray[Any], features: tuple[int, ...]) -> Stats | None:
     features = features_of(features)
     rows = flat.reshape(-1, *features)
     step = max(1, (1 << 17) // math.prod(features))  # Pieces that stay in the processor's cache.
-    parts = [_measure_rows(rows[start : start + step]) for start in range(0, len(rows), step)]
-    return _pool(parts, features)
+    chunks = [_measure_rows(rows[start : start + step]) for start in range(0, len(rows), step)]
+    return _pool(chunks, features)
 
 
 def _measure_rows(rows: NDArray[Any]) -> Stats:
@@ -94,10 +94,10 @@ def pooled(stats: Stats, features: tuple[int, ...] = ()) -> Stats:
     return _pool([stats], features)
 
 
-def _pool(parts: list[Stats], features: tuple[int, ...]) -> Stats:
+def _pool(chunks: list[Stats], features: tuple[int, ...]) -> Stats:
     count, mean, squares, low, high = (
         np.concatenate([array.reshape(-1, *features) for array in arrays])
-        for arrays in zip(*(part.arrays for part in parts), strict=True)
+        for arrays in zip(*(chunk.arrays for chunk in chunks), strict=True)
     )
     with np.errstate(all="ignore"):
         total = count.sum(0)

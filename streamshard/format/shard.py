@@ -67,7 +67,7 @@ class Shard:
 
 
 def check_layout(shard: Shard) -> None:
-    """Raises `ValueError` unless the parts lie end to end inside a file of the dataset's own folder."""
+    """Raises `ValueError` unless the sections lie end to end inside a file of the dataset's own folder."""
     if not NAME.fullmatch(shard.name):
         raise ValueError(f"{shard.name!r:.100} is not a shard's name")
     width = shard.length_width
@@ -78,7 +78,7 @@ def check_layout(shard: Shard) -> None:
         fits &= column.offset == offset and block.possible_sizes(column.size, column.raw_size)
         offset += column.size
     if not fits or not offset + TAIL.size < shard.size < shard.lengths_offset + 2**32:
-        raise ValueError(f"the parts of {shard.name} do not add up")
+        raise ValueError(f"the sections of {shard.name} do not add up")
 
 
 def name_of(data: bytes) -> str:
@@ -99,19 +99,21 @@ def encode(
     )
     every = np.concatenate(lengths)
     width = 0 if (every == 1).all() else np.min_scalar_type(int(every.max())).itemsize
-    parts = [_encode_lengths(n, width, b.checksum) for b, n in zip(blocks, lengths, strict=True) if width]
+    sections = [_encode_lengths(n, width, b.checksum) for b, n in zip(blocks, lengths, strict=True) if width]
     lengths_offset = sum(len(b.frame) for b in blocks) + 8
-    offset = lengths_offset + sum(map(len, parts))
+    offset = lengths_offset + sum(map(len, sections))
     addresses = []
     for values in columns:
         column = block.encode(narrow(join_struct({"value": values}, len(values))))
         addresses.append(ColumnAddress(offset, len(column.frame), column.raw_size, column.checksum))
-        parts.append(column.frame)
+        sections.append(column.frame)
         offset += len(column.frame)
     shard = Shard("", 0, records, lengths_offset, width, tuple(addresses))
     index = pb.ShardIndex(shard=to_message(shard), summary=summary.to_message(about)).SerializeToString()
-    parts += [index, TAIL.pack(len(index), zlib.crc32(index), MAGIC)]
-    data = b"".join([*(b.frame for b in blocks), struct.pack("<II", SKIPPABLE_FRAME, sum(map(len, parts))), *parts])
+    sections += [index, TAIL.pack(len(index), zlib.crc32(index), MAGIC)]
+    data = b"".join(
+        [*(b.frame for b in blocks), struct.pack("<II", SKIPPABLE_FRAME, sum(map(len, sections))), *sections]
+    )
     return replace(shard, name=name_of(data), size=len(data)), data
 
 

@@ -77,7 +77,7 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
 
 def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Selection, Extents]:
     if portion.shares is not None:
-        selection = Selection(selection.index, portion.draw_in_parts(rules.key))
+        selection = Selection(selection.index, portion.draw_in_chunks(rules.key))
         return selection, weighted_draws(selection, rules.key, rules.shuffle, rules.largest)
     passes, rest = divmod(portion.size, max(1, portion.count))
     together = min(passes * len(selection.counts) // _MOST_EXTENTS + 1, _JOINED_BYTES // selection.index.block_bytes)

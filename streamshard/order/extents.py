@@ -77,10 +77,12 @@ def at_most(extents: Extents, largest: int) -> Extents:
     return _split(extents, -(-extents["count"].astype(np.int64) // largest))
 
 
-def _split(extents: Extents, parts: Ints) -> Extents:
-    """Cuts each extent into so many equal parts."""
-    within = spans(np.zeros(len(parts), np.int64), parts) * np.repeat(extents["count"], parts)
-    return _cut(extents, np.repeat(offsets_of(extents["count"])[:-1], parts) + within // np.repeat(parts, parts), True)
+def _split(extents: Extents, counts: Ints) -> Extents:
+    """Cuts each extent into so many equal ones."""
+    within = spans(np.zeros(len(counts), np.int64), counts) * np.repeat(extents["count"], counts)
+    return _cut(
+        extents, np.repeat(offsets_of(extents["count"])[:-1], counts) + within // np.repeat(counts, counts), True
+    )
 
 
 def weighted_draws(selection: Selection, key: int, shuffle: bool, largest: int = 2**31) -> Extents:

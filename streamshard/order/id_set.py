@@ -28,27 +28,27 @@ class IdSet:
 
     @staticmethod
     def of(marks: Iterable[Bools], samples: int) -> IdSet:
-        """Makes the set from a bool for each sample, which come in parts of any size."""
+        """Makes the set from a bool for each sample, which come in chunks of any size."""
         pages = -(-samples // PAGE)
         bits = np.zeros((pages, PAGE // 8), np.uint8)
         counts = np.zeros(pages, np.uint16)
         done = 0
-        for part in marks:
+        for chunk in marks:
             first, lead = divmod(done, PAGE)
-            padding = lead, -(lead + len(part)) % PAGE
-            rows = np.packbits(np.pad(part, padding) if any(padding) else part).reshape(-1, PAGE // 8)
+            padding = lead, -(lead + len(chunk)) % PAGE
+            rows = np.packbits(np.pad(chunk, padding) if any(padding) else chunk).reshape(-1, PAGE // 8)
             bits[first : first + len(rows)] |= rows
             counts[first : first + len(rows)] += _ONES.take(rows).sum(1, dtype=np.uint16)
-            done += len(part)
+            done += len(chunk)
         return IdSet(counts, bits.__getitem__)
 
     @staticmethod
     def of_ids(ids: Ints, samples: int) -> IdSet:
         """Makes the set from rising ids."""
         starts = np.arange(0, samples, AT_ONCE)
-        parts = zip(starts.tolist(), np.split(ids, np.searchsorted(ids, starts[1:])), strict=False)
+        chunks = zip(starts.tolist(), np.split(ids, np.searchsorted(ids, starts[1:])), strict=False)
         return IdSet.of(
-            (np.bincount(own - start, None, min(AT_ONCE, samples - start)) > 0 for start, own in parts), samples
+            (np.bincount(own - start, None, min(AT_ONCE, samples - start)) > 0 for start, own in chunks), samples
         )
 
     def __len__(self) -> int:
@@ -80,7 +80,7 @@ class IdSet:
         bits = np.unpackbits(self.read(np.arange(start // PAGE, -(-end // PAGE))))
         return bits.view(bool)[start % PAGE :][: end - start]
 
-    def in_parts(self) -> Iterator[Ints]:
+    def in_chunks(self) -> Iterator[Ints]:
         """All its ids, some at a time."""
         end = (len(self._before) - 1) * PAGE
         return (
@@ -92,9 +92,9 @@ class IdSet:
         found = np.full(len(rising), len(self))
         end = (len(self._before) - 1) * PAGE
         bounds = np.searchsorted(rising, np.append(np.arange(0, end, AT_ONCE), end))
-        for part in np.flatnonzero(np.diff(bounds)).tolist():
-            start = part * AT_ONCE
-            own = slice(bounds[part], bounds[part + 1])
+        for chunk in np.flatnonzero(np.diff(bounds)).tolist():
+            start = chunk * AT_ONCE
+            own = slice(bounds[chunk], bounds[chunk + 1])
             ids = start + np.flatnonzero(self.marks(start, min(start + AT_ONCE, end)))
             found[own] = self._before[start // PAGE] + np.searchsorted(ids, rising[own])
         return found
@@ -111,10 +111,10 @@ class IdSet:
 Ids = Ints | IdSet
 
 
-def in_parts(ids: Ids) -> Iterator[Ints]:
+def in_chunks(ids: Ids) -> Iterator[Ints]:
     """Rising ids, or any other integers, some at a time."""
-    return ids.in_parts() if isinstance(ids, IdSet) else (ids[n : n + AT_ONCE] for n in range(0, len(ids), AT_ONCE))
+    return ids.in_chunks() if isinstance(ids, IdSet) else (ids[n : n + AT_ONCE] for n in range(0, len(ids), AT_ONCE))
 
 
 def as_array(ids: Ids) -> Ints:
-    return np.concatenate([np.zeros(0, np.int64), *ids.in_parts()]) if isinstance(ids, IdSet) else ids
+    return np.concatenate([np.zeros(0, np.int64), *ids.in_chunks()]) if isinstance(ids, IdSet) else ids

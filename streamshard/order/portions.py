@@ -1,6 +1,6 @@
 """What a view takes from one stored dataset. Filters, splits, weights and mixes all come down to this.
 
-Arrays with a value for each sample are gone through a part at a time, since they may have a billion.
+Arrays with a value for each sample are gone through a chunk at a time, since they may have a billion.
 """
 
 from __future__ import annotations
@@ -68,14 +68,14 @@ class Portion:
         return weigh(self.samples, self.ids, self.expected, size, self.strata)
 
     def within(self, passing: Iterable[Bools]) -> IdSet:
-        """The candidates that pass a test. `passing` has a bool for every stored sample, in parts of any size."""
+        """The candidates that pass a test. `passing` has a bool for every stored sample, in chunks of any size."""
         ids = self.ids if self.ids is None or isinstance(self.ids, IdSet) else IdSet.of_ids(self.ids, self.samples)
 
         def kept() -> Iterator[Bools]:
             start = 0
-            for part in passing:
-                yield part if ids is None else part & ids.marks(start, start + len(part))
-                start += len(part)
+            for chunk in passing:
+                yield chunk if ids is None else chunk & ids.marks(start, start + len(chunk))
+                start += len(chunk)
 
         return IdSet.of(kept(), self.samples)
 
@@ -100,25 +100,25 @@ class Portion:
         counts[order] += np.diff((offsets_of(fractions[order]) + key_of(key, "offset") % ONCE) // ONCE)
         return np.repeat(self.candidates, counts)
 
-    def draw_in_parts(self, key: int) -> Ints:
+    def draw_in_chunks(self, key: int) -> Ints:
         """Order 2's `draw`, which shuffles only some of the candidates at a time, and so needs little memory."""
         assert self.shares is not None
         drawn = np.empty(self.size, np.min_scalar_type(-self.samples - 1))
         done = 0
         strata = np.broadcast_to(np.uint8(0), self.count) if self.strata is None else self.strata
         owed = (hashes(key, np.arange(int(strata.max(initial=0)) + 1)) % np.uint64(ONCE)).astype(np.int64)
-        for part in _parts(self.count):
-            order = permutation(key_of(key, part.start), len(self.shares[part]))
-            order = order[stable_order(strata[part][order])]
-            shares = self.shares[part][order]
-            own = strata[part][order]
+        for chunk in _chunks(self.count):
+            order = permutation(key_of(key, chunk.start), len(self.shares[chunk]))
+            order = order[stable_order(strata[chunk][order])]
+            shares = self.shares[chunk][order]
+            own = strata[chunk][order]
             running = offsets_of(shares)
             firsts = np.searchsorted(own, np.arange(len(owed) + 1))
             before = running[:-1] + (owed - running[firsts[:-1]])[own]
             owed = (owed + np.diff(running[firsts])) % ONCE
             counts = np.empty(len(order), np.int64)
             counts[order] = (before + shares) // ONCE - before // ONCE
-            ids = np.repeat(self.ids_at(np.arange(part.start, part.start + len(order))), counts)
+            ids = np.repeat(self.ids_at(np.arange(chunk.start, chunk.start + len(order))), counts)
             drawn[done : done + len(ids)] = ids
             done = done + len(ids)
         return drawn[:done]
@@ -143,9 +143,9 @@ def weigh(
     if not shares.all():
         drawn = shares > 0
         marks = drawn if ids is None else np.zeros(samples, bool)
-        for part in _parts(len(drawn)) if ids is not None else ():
-            marks[Portion(samples, 0, ids).ids_at(part.start + np.flatnonzero(drawn[part]))] = True
-        ids = IdSet.of((marks[part] for part in _parts(samples)), samples)
+        for chunk in _chunks(len(drawn)) if ids is not None else ():
+            marks[Portion(samples, 0, ids).ids_at(chunk.start + np.flatnonzero(drawn[chunk]))] = True
+        ids = IdSet.of((marks[chunk] for chunk in _chunks(samples)), samples)
         shares = _kept_in_place(shares, drawn)
         strata = None if strata is None else strata[drawn]
     ids = None if len(shares) == samples else ids
@@ -160,7 +160,7 @@ def apportion(weights: NDArray[Any], total: int) -> Ints:
     """Whole numbers in proportion to the weights, with exactly this total."""
     running = np.cumsum(weights, dtype=np.float64)
     whole = running[-1]
-    return _steps_in_place(running, (np.rint(running[part] / whole * total) for part in _parts(len(running))))
+    return _steps_in_place(running, (np.rint(running[chunk] / whole * total) for chunk in _chunks(len(running))))
 
 
 def apportion_within(groups: NDArray[Any], weights: NDArray[Any], totals: Ints) -> Ints:
@@ -169,57 +169,57 @@ def apportion_within(groups: NDArray[Any], weights: NDArray[Any], totals: Ints) 
     sizes = np.bincount(groups, minlength=len(totals))
     firsts = offsets_of(sizes)
     running = np.empty(len(groups))
-    for part, places in _sorted_places(groups, firsts):
+    for chunk, places in _sorted_places(groups, firsts):
         # Each group weighs 1, or a light one would vanish in the running sum.
-        running[places] = weights[part] / np.where(sums > 0, sums, 1)[groups[part]]
+        running[places] = weights[chunk] / np.where(sums > 0, sums, 1)[groups[chunk]]
     np.cumsum(running, out=running)
     bounds = np.where(firsts > 0, running[firsts - 1], 0)
     before = offsets_of(totals)
     widths = np.where(sums > 0, np.diff(bounds), 1)
 
-    def rounded(part: slice) -> Ints:
-        own = np.searchsorted(firsts, np.arange(len(running[part])) + part.start, "right") - 1
+    def rounded(chunk: slice) -> Ints:
+        own = np.searchsorted(firsts, np.arange(len(running[chunk])) + chunk.start, "right") - 1
         return np.asarray(
-            np.rint((running[part] - bounds[own]) / widths[own] * totals[own]).astype(np.int64) + before[own]
+            np.rint((running[chunk] - bounds[own]) / widths[own] * totals[own]).astype(np.int64) + before[own]
         )
 
-    by_group = _steps_in_place(running, map(rounded, _parts(len(groups))))
+    by_group = _steps_in_place(running, map(rounded, _chunks(len(groups))))
     result = np.empty(len(groups), np.int64)
-    for part, places in _sorted_places(groups, firsts):
-        result[part] = by_group[places]
+    for chunk, places in _sorted_places(groups, firsts):
+        result[chunk] = by_group[places]
     return result
 
 
-def _parts(count: int) -> Iterator[slice]:
+def _chunks(count: int) -> Iterator[slice]:
     return (slice(start, start + AT_ONCE) for start in range(0, count, AT_ONCE))
 
 
 def _steps_in_place(memory: Floats, running: Iterable[NDArray[Any]]) -> Ints:
-    """The differences of rising whole numbers, which come a part at a time, written over this memory as they come."""
+    """The differences of rising whole numbers, which come a chunk at a time, written over this memory as they come."""
     steps = memory.view(np.int64)
     last = 0
-    for part, values in zip(_parts(len(memory)), running, strict=True):
+    for chunk, values in zip(_chunks(len(memory)), running, strict=True):
         whole = values.astype(np.int64)
-        steps[part] = np.diff(whole, prepend=last)
+        steps[chunk] = np.diff(whole, prepend=last)
         last = whole[-1]
     return steps
 
 
 def _kept_in_place(values: Ints, kept: Bools) -> Ints:
     done = 0
-    for part in _parts(len(values)):
-        own = values[part][kept[part]]
+    for chunk in _chunks(len(values)):
+        own = values[chunk][kept[chunk]]
         values[done : done + len(own)] = own
         done = done + len(own)
     return values[:done]
 
 
 def _sorted_places(groups: NDArray[Any], firsts: Ints) -> Iterator[tuple[slice, Ints]]:
-    """For each part of the samples, their places in a stable order by group. `firsts` are where the groups start."""
+    """For each chunk of the samples, their places in a stable order by group. `firsts` are where the groups start."""
     filled = firsts[:-1].copy()
-    for part in _parts(len(groups)):
-        counts = np.bincount(groups[part], minlength=len(filled))
-        places = np.empty(len(groups[part]), np.int64)
-        places[stable_order(groups[part])] = spans(filled, counts)
+    for chunk in _chunks(len(groups)):
+        counts = np.bincount(groups[chunk], minlength=len(filled))
+        places = np.empty(len(groups[chunk]), np.int64)
+        places[stable_order(groups[chunk])] = spans(filled, counts)
         filled += counts
-        yield part, places
+        yield chunk, places

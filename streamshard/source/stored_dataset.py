@@ -79,7 +79,7 @@ class StoredDataset:
             further_lengths=self.manifest.indexing.further_lengths,
         )
 
-    def column_in_parts(self, name: str) -> Iterator[pa.Array]:
+    def column_in_chunks(self, name: str) -> Iterator[pa.Array]:
         """`column`, a few shards at a time, for a pass that must not hold a value for every sample."""
         starts = self.manifest.first_samples[self.manifest.first_blocks]
         cuts = np.unique([*np.searchsorted(starts, np.arange(0, starts[-1], _COLUMN_CHUNK)), len(starts) - 1]).tolist()
@@ -268,8 +268,8 @@ class StoredDataset:
             return self._lengths_without_index(int(numbers[stored[position]]), error)
 
         read = iter(read_ranges(self.store, ranges, decode, 4096, recover if self.lenient else None))
-        parts = [next(read) if w else np.ones(n, np.uint8) for w, n in zip(widths, records["count"], strict=True)]
-        return np.concatenate([np.zeros(0, np.uint8), *parts])
+        by_block = [next(read) if w else np.ones(n, np.uint8) for w, n in zip(widths, records["count"], strict=True)]
+        return np.concatenate([np.zeros(0, np.uint8), *by_block])
 
     def _lengths_without_index(self, number: int, error: CorruptDataError) -> NDArray[Any]:
         """From the block itself. If that is damaged too, equal shares of its total, so that the ranks still agree."""

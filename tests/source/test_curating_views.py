@@ -49,7 +49,7 @@ def test_weights_give_the_same_shares_and_exact_classes_in_parts_of_any_size(mon
     monkeypatch.setattr(portions, "AT_ONCE", 64)
     parted = portions.weigh(1000, None, weights, 1700, classes)
     assert (parted.shares.tolist(), parted.candidates.tolist()) == (whole.shares.tolist(), whole.candidates.tolist())
-    counts = np.bincount(parted.draw_in_parts(1), minlength=1000)[parted.candidates]
+    counts = np.bincount(parted.draw_in_chunks(1), minlength=1000)[parted.candidates]
     assert np.abs(counts - parted.expected).max() < 1
     assert np.bincount(parted.strata, counts).tolist() == np.bincount(parted.strata, parted.expected).round().tolist()
 
@@ -112,7 +112,7 @@ def test_a_saved_plan_gives_the_same_run_without_a_pass_over_the_index(tmp_path,
     monkeypatch.setattr(saved_plans, "_KEPT_PAGES", 0)
     measured, measure = [], Selection._measure
     monkeypatch.setattr(
-        Selection, "_measure", lambda self, runs, *rest: measured.extend(runs) or measure(self, runs, *rest)
+        Selection, "_measure", lambda self, some, *rest: measured.extend(some) or measure(self, some, *rest)
     )
     monkeypatch.setattr(StoredDataset, "column", lambda *_: pytest.fail("An index column was read."))
     after = filtered(url, **options)
@@ -156,7 +156,7 @@ def test_a_subset_of_draws_has_the_samples_at_those_positions(url):
 
 
 def test_where_compares_all_shards_in_the_widest_type(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamshard.source.stored_dataset._COLUMN_PART", 1)
+    monkeypatch.setattr("streamshard.source.stored_dataset._COLUMN_CHUNK", 1)
     write_samples(tmp_path, [{"id": 0, "score": np.float32(0.1)}], index=["score"])
     write_samples(tmp_path, [{"id": 1, "score": 0.1}], mode="append")
     assert ids_in(ss.open(tmp_path).where("score", "==", 0.1)) == [1]

@@ -60,7 +60,7 @@ class Split(Filter):
         contents = view.parts[part].manifest
         if self._by not in _BY_POSITION:
             try:
-                yield from (_hashes_of_values(key, column) for column in view.parts[part].column_in_parts(self._by))
+                yield from (_hashes_of_values(key, column) for column in view.parts[part].column_in_chunks(self._by))
             except SettingsError as error:
                 raise SettingsError(f'split takes by="sample", by="block" or an index field. {error}') from None
             return

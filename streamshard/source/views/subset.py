@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
-from streamshard.order.id_set import AT_ONCE, Bools, IdSet, in_parts
+from streamshard.order.id_set import AT_ONCE, Bools, IdSet, in_chunks
 from streamshard.order.portions import weigh
 from streamshard.source.views.arguments import as_positions
 from streamshard.source.views.filter import Filter
@@ -33,7 +33,7 @@ class Subset(Filter):
         )
         self._draws: list[tuple[Ints, Ints]] = []
         every = [np.zeros(0, np.int64)]
-        for positions in _in_parts(mask_or_ids, parent.size, name):
+        for positions in _in_chunks(mask_or_ids, parent.size, name):
             if (outside := (positions < 0) | (positions >= parent.size)).any():
                 raise SettingsError(
                     f"{name} was given position {positions[outside][0]}, but there are {parent.size:,} samples."
@@ -68,7 +68,7 @@ class Subset(Filter):
             yield self._chosen[part].marks(start, min(start + AT_ONCE, samples)) != self._exclude
 
 
-def _in_parts(given: ArrayLike, count: int, name: str) -> Iterator[Ints]:
+def _in_chunks(given: ArrayLike, count: int, name: str) -> Iterator[Ints]:
     if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (count,):
         return (start + np.flatnonzero(given[start : start + AT_ONCE]) for start in range(0, count, AT_ONCE))
-    return in_parts(as_positions(list(given) if isinstance(given, set | frozenset) else given, count, name))
+    return in_chunks(as_positions(list(given) if isinstance(given, set | frozenset) else given, count, name))

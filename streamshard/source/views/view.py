@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
 from streamshard.order.extents import lay_out
-from streamshard.order.id_set import in_parts
+from streamshard.order.id_set import in_chunks
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion, weigh
 from streamshard.order.tape import ExtentTape
@@ -168,7 +168,7 @@ class View:
                 if array is None:
                     digest.update(b"-")
                 else:
-                    for chunk in in_parts(array):
+                    for chunk in in_chunks(array):
                         digest.update(np.ascontiguousarray(chunk, "<i8").data)
         if any(cut_to := [part.truncated_to for part in self.parts]):
             digest.update(repr(cut_to).encode())

@@ -81,10 +81,10 @@ def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
     fields = part.manifest.summary.type
     kind = None
     widest = type_at(fields, path) if (path := find(fields, field)) else pa.null()
-    for column in part.column_in_parts(field):
+    for column in part.column_in_chunks(field):
         if pa.types.is_floating(widest) and column.type != widest:
             # The summary will not do, as a version from before an append has today's.
-            kind = kind or functools.reduce(widen, (one.type for one in part.column_in_parts(field)))
+            kind = kind or functools.reduce(widen, (one.type for one in part.column_in_chunks(field)))
             column = cast(column, kind)
         yield column
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.arrow_tables import Bounded
-from streamshard.inputs.files import File, OpenFile, head, opened, seekable
+from streamshard.inputs.files import File, head, opened, seekable
 from streamshard.inputs.interface import Chunk, Format, Item, Slice, even_slices
 from streamshard.inputs.options import Options
 
@@ -42,7 +41,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 def _labels(file: File) -> class_labels.Labels | None:
     """The class names in the schema at the start of the file, if any. Damage is reported later, by `read`."""
     with contextlib.suppress(InputError), opened(file) as stream, arrow_tables.damage(file, _NAME):
-        ahead = io.BufferedReader(_Raw(stream), _SCHEMA_BYTES)
+        ahead = stream.buffered(_SCHEMA_BYTES)
         if (start := ahead.peek(_SCHEMA_BYTES)).startswith(_FILE_MARK):
             ahead.read(max(start.find(_MESSAGE_MARK), 0))
         return class_labels.of_schema(pa.ipc.open_stream(Bounded(ahead)).schema)
@@ -88,8 +87,7 @@ def _of_file(slice: Slice) -> Iterator[tuple[pa.RecordBatch, int]]:
 
 def _of_stream(slice: Slice) -> Iterator[tuple[pa.RecordBatch, int]]:
     with opened(slice.file) as stream, arrow_tables.damage(slice.file, _NAME):
-        # Each message takes several small reads, and in a bucket each of those would be a request.
-        ahead = io.BufferedReader(_Raw(stream), _READ_BYTES)
+        ahead = stream.buffered(_READ_BYTES)
         source = Bounded(ahead)
         # Streams that were joined with `cat` follow one another.
         while True:
@@ -100,19 +98,6 @@ def _of_stream(slice: Slice) -> Iterator[tuple[pa.RecordBatch, int]]:
                 raise arrow_tables.damaged(slice.file, _NAME, detail)
             if not ahead.peek(1):
                 return
-
-
-class _Raw(io.RawIOBase):
-    def __init__(self, stream: OpenFile) -> None:
-        self._stream = stream
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -51,7 +51,7 @@ def _cut_after(file: File, stream: OpenFile, offset: int, step: int) -> int | No
         archive = Tar(file, stream, near - near % BLOCK)
         members, cut, previous = archive.members_near(min(step, _SEARCH_BYTES)), None, None
         for count, member in enumerate(itertools.islice(members, 2 * MAX_FIELDS - 1)):
-            if archive.ends:
+            if archive.end_markers:
                 break
             if named := _key_and_field(member):
                 if cut is None and previous not in (None, named[0]):

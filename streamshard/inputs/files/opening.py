@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import re
@@ -92,6 +93,47 @@ class OpenFile:
                 raise
             reason = f"the {self.compression} data is damaged or cut short ({error}). Fetch or write the file again."
             raise InputError(reason, file=self._file.name) from error
+
+    def buffered(self, buffer_bytes: int, position: int = 0) -> io.BufferedReader:
+        """The content from `position` on, for a library that makes many small reads.
+
+        In a bucket, each of those would be a request. A compressed file can only be passed through forwards.
+        """
+        content = _RawContent(self, self._file.size)
+        content.seek(position)
+        return io.BufferedReader(content, buffer_bytes)
+
+
+class _RawContent(io.RawIOBase):
+    def __init__(self, stream: OpenFile, stored_bytes: int) -> None:
+        self._stream = stream
+        self._stored_bytes = stored_bytes
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(min(len(buffer), _COPY_BYTES))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
+        """Goes to a position counted from the start, or to the end if that comes first."""
+        if not self._stream.compression:
+            self._position = min(position, self._stored_bytes)
+            self._stream.raw.seek(self._position)
+            return self._position
+        while self._position < position and (data := self._stream.read(min(position - self._position, _COPY_BYTES))):
+            self._position += len(data)
+        return self._position
 
 
 @contextmanager

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import fnmatch
-import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+
+from braceexpand import braceexpand
 
 from streamshard.errors import InputError
 
 MAX_NAMES = 1_000_000
 MAX_BRACES = 64
-_RANGE = re.compile(r"(?:([-+]?[0-9]{1,18})\.\.([-+]?[0-9]{1,18})|([a-zA-Z])\.\.([a-zA-Z]))(?:\.\.[-+]?([0-9]{1,18}))?")
+_BRACE_TOKEN = re.compile(r"\{(-?\d+|[a-zA-Z])\.\.(-?\d+|[a-zA-Z])(?:\.\.-?(\d+))?\}|[{,}]")
 _SET = re.compile(r"\[([!^]?)(\]?(?:\[:[a-z]+:\]|[^\]])*)\]")
 _CLASSES = {
     "[:alnum:]": "a-zA-Z0-9",
@@ -30,49 +31,37 @@ def expand(text: str) -> list[str]:
     """The names that the braces in a text stand for, in order: "a{1..2}{x,y}" gives a1x, a1y, a2x and a2y."""
     if text.count("{") > MAX_BRACES:
         raise InputError(f"it has more than {MAX_BRACES} braces. Give it as several inputs.")
-    for start in (brace.start() for brace in re.finditer("{", text)):
-        if group := _group(text, start):
-            choices, end = group
-            endings = expand(text[end:])
-            _check_count(len(choices) * len(endings))
-            return [text[:start] + choice + ending for choice in choices for ending in endings]
-    return [text]
-
-
-def _group(text: str, start: int) -> tuple[list[str], int] | None:
-    """The choices of the brace at `start`, and where it ends. None if it opens neither a list nor a range."""
-    depth, cuts = 0, [start]
-    for place in range(start + 1, len(text)):
-        if text[place] == "," and not depth:
-            cuts.append(place)
-        elif text[place] == "}" and not depth:
-            if len(cuts) == 1:
-                bounds = _RANGE.fullmatch(text, start + 1, place)
-                return (list(_range(bounds)), place + 1) if bounds else None
-            choices: list[str] = []
-            for before, after in itertools.pairwise([*cuts, place]):
-                choices += expand(text[before + 1 : after])
-                _check_count(len(choices))
-            return choices, place + 1
-        depth += (text[place] == "{") - (text[place] == "}")
-    return None
-
-
-def _range(bounds: re.Match[str]) -> Iterator[str]:
-    letters, step = bool(bounds[3]), int(bounds[5] or 1) or 1
-    first, last = map(ord, bounds.group(3, 4)) if letters else map(int, bounds.group(1, 2))
-    values = range(first, last + 1, step) if first <= last else range(first, last - 1, -step)
-    _check_count(len(values))
-    if letters:
-        return map(chr, values)
-    padded = any(re.match("-?0.", bound) for bound in bounds.group(1, 2))
-    width = max(map(len, bounds.group(1, 2))) if padded else 1
-    return (f"{value:0{width}}" for value in values)
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_NAMES:
+    try:
+        count = _count(text)
+        names = list(braceexpand(text, escape=False)) if count <= MAX_NAMES else []
+    except ValueError:
+        return [text]  # Braces that do not pair up stand for themselves.
+    if not names:
         raise InputError(f"its braces stand for more than {MAX_NAMES:,} names. Use * in their place.")
+    return names
+
+
+def _count(text: str) -> int:
+    """How many names the braces stand for. The library would fill the memory before it gave the first of too many."""
+    # For each open brace: the names of its finished choices, and those of the choice that is being read.
+    finished = [0]
+    current = [1]
+    for token in _BRACE_TOKEN.finditer(text):
+        if token[1]:
+            first, last = (ord(bound) if bound.isalpha() else int(bound) for bound in token.group(1, 2))
+            current[-1] *= abs(last - first) // (int(token[3] or 1) or 1) + 1
+        elif token[0] == "{":
+            finished.append(0)
+            current.append(1)
+        elif token[0] == "," and len(current) > 1:
+            finished[-1] += current[-1]
+            current[-1] = 1
+        elif token[0] == "}":
+            if len(current) == 1:
+                raise ValueError("a brace is closed but was not opened")
+            choices = finished.pop() + current.pop()
+            current[-1] *= choices
+    return current[0]
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:

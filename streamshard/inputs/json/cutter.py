@@ -29,13 +29,13 @@ class Cutter:
         self.of_objects: bool | None = False if field else None  # None until the first byte that is not blank
         self.pending: list[bytes] = []  # the record that has begun
         self.fault: tuple[int, str] | None = None  # the place in the last piece past which nothing can be cut, and why
-        self._last_cut = CLOSE_ARRAY
-        self._ended = False
-        self._tail = b""
-        self._keys: list[str | None] = []
+        self._last_cut = CLOSE_ARRAY  # the bracket or comma before the pending record
+        self._ended = False  # whether the document's one array has been closed
+        self._tail = b""  # the end of the last piece, which may hold a key
+        self._keys: list[str | None] = []  # of the open containers, from the second level down
         self._level = 0  # that of the open array of records, if there is one
-        self._found = False
-        self._arrays: dict[str, None] = {}
+        self._found = False  # whether the current outermost value has had the named array
+        self._arrays: dict[str, None] = {}  # the names of other arrays, for an error
 
     @property
     def complete(self) -> bool:
@@ -58,6 +58,7 @@ class Cutter:
         return self._between(piece, marks)
 
     def _between(self, piece: bytes, cuts: Punctuation) -> tuple[bytes, Ints, Ints]:
+        """The records between these brackets and commas. What follows the last of them is kept as pending."""
         if not len(cuts.places):
             if self.of_objects or self._last_cut in (OPEN_ARRAY, COMMA):
                 self.pending.append(piece)
@@ -79,11 +80,14 @@ class Cutter:
         return text, starts[kept], (places + (cuts.signs == CLOSE_OBJECT))[kept]
 
     def _in_only_array(self, piece: bytes, marks: Punctuation) -> Punctuation:
+        """The marks up to the end of the document's one array. Any text after that is a fault."""
         after = 0
         if self._ended:
             marks = marks[:0]
         elif len(ends := np.flatnonzero((marks.signs == CLOSE_ARRAY) | (marks.signs == CLOSE_OBJECT))):
-            self._ended, marks, after = True, marks[: ends[0] + 1], int(marks.places[ends[0]]) + 1
+            self._ended = True
+            after = int(marks.places[ends[0]]) + 1
+            marks = marks[: ends[0] + 1]
         if self._ended and (more := _FILLED.search(piece, after)):
             reason = (
                 "more follows the end of the array. Remove it, or keep each array in a file of its own. If each array "
@@ -93,7 +97,9 @@ class Cutter:
         return marks
 
     def _in_named_arrays(self, piece: bytes, marks: Punctuation) -> NDArray[np.bool_]:
-        text, shift = self._tail + piece, len(self._tail)
+        """Which marks are the brackets and commas of an array that `field` names."""
+        text = self._tail + piece
+        shift = len(self._tail)
         self._tail = text[-punctuation.KEY_BYTES :]
         chosen = np.zeros(len(marks.places), np.bool_)
         since = 0
@@ -103,19 +109,20 @@ class Cutter:
                 chosen[since:stop] = marks.levels[since:stop] == self._level
 
         brackets = np.flatnonzero(marks.signs != COMMA)
-        some = [column[brackets].tolist() for column in (marks.places, marks.signs, marks.levels)]
-        for index, place, sign, level in zip(brackets.tolist(), *some, strict=True):
+        columns = [column[brackets].tolist() for column in (marks.places, marks.signs, marks.levels)]
+        for index, place, sign, level in zip(brackets.tolist(), *columns, strict=True):
             if self._level:
                 if level == self._level:
                     choose(index + 1)
                     self._level = 0
             elif sign in (OPEN_ARRAY, OPEN_OBJECT):
-                # The keys of the containers from the second level down to this one.
                 self._keys[max(level - 2, 0) :] = [punctuation.key_before(text, shift + place)] if level > 1 else []
                 if sign == OPEN_ARRAY and level > 1 and None not in self._keys:
                     name = ".".join(map(str, self._keys))
                     if name == self.field:
-                        self._level, self._found, since = level, True, index
+                        self._level = level
+                        self._found = True
+                        since = index
                     elif len(self._arrays) < 10:
                         self._arrays[name] = None
             elif level <= 1:

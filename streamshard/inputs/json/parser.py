@@ -106,7 +106,8 @@ def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | N
 
 def _cause(text: str, place: int) -> str | None:
     """Advice for a syntax error at `place`, if it is one of the mistakes that people often make."""
-    before, after = text[:place].rstrip()[-1:], text[place:].lstrip()[:100]
+    before = text[:place].rstrip()[-1:]
+    after = text[place:].lstrip()[:100]
     if after.startswith(("//", "/*", "#")):
         return "JSON has no comments. Remove this one."
     if after.startswith("```"):

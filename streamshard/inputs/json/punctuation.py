@@ -44,7 +44,8 @@ class Scanner:
     def scan(self, piece: bytes, deepest: int) -> Punctuation:
         """The brackets and commas of the next piece that are outside strings and at most `deepest` levels down."""
         if self._escaped and piece:
-            piece, self._escaped = b" " + piece[1:], False
+            piece = b" " + piece[1:]
+            self._escaped = False
         places = np.flatnonzero(np.frombuffer(piece.translate(_MATTERS), np.bool_))
         signs = np.frombuffer(piece, np.uint8)[places]
         if len(slashes := np.flatnonzero(signs == _BACKSLASH)):
@@ -59,7 +60,8 @@ class Scanner:
         inside = np.logical_xor.accumulate(quotes) ^ self.in_string
         self.in_string = bool(inside[-1]) if len(inside) else self.in_string
         outside = np.flatnonzero(~(inside | quotes | (signs == _BACKSLASH)))
-        places, signs = places[outside], signs[outside]
+        places = places[outside]
+        signs = signs[outside]
         steps = _STEPS[signs]
         depths = np.cumsum(steps, dtype=np.int32) + self.depth
         self.depth = int(depths[-1]) if len(depths) else self.depth

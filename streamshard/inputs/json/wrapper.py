@@ -27,56 +27,68 @@ def wrapper_advice(text: bytes) -> str | None:
     """What to do about an object, or the start of one, if it looks like a holder of many samples."""
     if not _OPENS_OBJECT.match(text):
         return None
-    survey = _Survey(text)
+    counter = _ArrayCounter(text)
     for start in range(0, len(text), _PIECE_BYTES):
-        survey.scan(start)
-        if len(survey.sizes) > _LISTED or survey.steps > _MOST_CONTAINERS:
+        counter.scan(start)
+        if len(counter.sizes) > _LISTED or counter.steps > _MOST_CONTAINERS:
             break
     arrays = [
-        f"{json.dumps(name)} ({'at least ' * (name == survey.open)}{size:,} item{'s' * (size > 1)})"
-        for name, size in survey.sizes.items()
+        f"{json.dumps(name)} ({'at least ' * (name == counter.open)}{size:,} item{'s' * (size > 1)})"
+        for name, size in counter.sizes.items()
     ]
     if len(arrays) == 1:
-        return f"If the samples are those of {arrays[0]}, pass --records {shlex.quote(next(iter(survey.sizes)))}."
+        return f"If the samples are those of {arrays[0]}, pass --records {shlex.quote(next(iter(counter.sizes)))}."
     if arrays:
-        listed = ", ".join(arrays[:_LISTED]) + ", and perhaps more" * bool(arrays[_LISTED:] or survey.scanner.depth)
+        listed = ", ".join(arrays[:_LISTED])
+        if len(arrays) > _LISTED or counter.scanner.depth:
+            listed += ", and perhaps more"
         return f"Its arrays of objects are {listed}. If the samples are the items of one, pass --records NAME."
-    if survey.containers >= survey.values:
+    if counter.containers >= counter.values:
         return "If it holds many samples, by column or by key, write an object for each (in pandas, orient='records')."
     return None
 
 
-class _Survey:
+class _ArrayCounter:
     """Counts the items in an object's arrays of objects, and how many of its own values are containers."""
 
     def __init__(self, text: bytes) -> None:
-        self.text, self.scanner = text, punctuation.Scanner()
+        self.text = text
+        self.scanner = punctuation.Scanner()
         self.sizes: dict[str, int] = {}
         self.open: str | None = None  # the array that is being counted
-        self.values, self.containers, self.steps = 1, 0, 0
+        self.values = 1
+        self.containers = 0
+        self.steps = 0
         self._level = 0  # that of the outermost open array
         self._places: list[int] = []  # where the open containers begin, from the second level down
 
     def scan(self, start: int) -> None:
+        """Counts within the piece of the text that begins at `start`."""
         marks = self.scanner.scan(self.text[start : start + _PIECE_BYTES], _DEPTH)
-        commas, opens = marks.signs == COMMA, (marks.signs == OPEN_ARRAY) | (marks.signs == OPEN_OBJECT)
+        commas = marks.signs == COMMA
+        opens = (marks.signs == OPEN_ARRAY) | (marks.signs == OPEN_OBJECT)
         self.values += int(np.count_nonzero(commas & (marks.levels == 1)))
         self.containers += int(np.count_nonzero(opens & (marks.levels == 2)))
-        openings, total = np.flatnonzero(opens & (marks.levels > 1)), len(commas)
+        openings = np.flatnonzero(opens & (marks.levels > 1))
+        total = len(commas)
         ends = [np.flatnonzero((marks.signs == CLOSE_ARRAY) & (marks.levels == level)) for level in range(_DEPTH + 1)]
         at = 0
-        while (stop := _next(ends[self._level] if self._level else openings, at, total)) < total or self._level:
-            if not self._level:
-                self._enter(start + int(marks.places[stop]), int(marks.signs[stop]), int(marks.levels[stop]))
+        while at < total:
+            # Inside an array, the next step is to its end, and outside, to the next container.
+            stop = _next(ends[self._level] if self._level else openings, at, total)
+            if self.open is not None:
+                self.sizes[self.open] += int(np.sum(commas[at:stop] & (marks.levels[at:stop] == self._level)))
+            if stop == total:
+                return
+            if self._level:
+                self._level = 0
+                self.open = None
             else:
-                if self.open is not None:
-                    self.sizes[self.open] += int(np.sum(commas[at:stop] & (marks.levels[at:stop] == self._level)))
-                if stop == total:
-                    return
-                self._level, self.open = 0, None
+                self._enter(start + int(marks.places[stop]), int(marks.signs[stop]), int(marks.levels[stop]))
             at = stop + 1
 
     def _enter(self, place: int, sign: int, level: int) -> None:
+        """Notes a container outside any array, and begins to count it if it is an array of objects."""
         self.steps += 1
         self._places[level - 2 :] = [place]
         if sign == OPEN_ARRAY:

@@ -108,7 +108,7 @@ def test_files_as_people_save_them_give_the_same_rows(saved, content):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("a,,a,a_2\n1,2,3,4\n", [{"a": 1, "column_2": 2, "a_3": 3, "a_2": 4}]),
+        ("a,,a,a_2\n1,,3,4\n", [{"a": 1, "column_2": None, "a_3": 3, "a_2": 4}]),
         (",text\n0,hi\n1,ho\n", [{"column_1": 0, "text": "hi"}, {"column_1": 1, "text": "ho"}]),
         ("land,2019,2020\nx,1,2\n", [{"land": "x", "2019": 1, "2020": 2}]),
         ("text\na;b\nc;d\n", [{"text": "a;b"}, {"text": "c;d"}]),
@@ -121,7 +121,6 @@ def test_files_as_people_save_them_give_the_same_rows(saved, content):
             "word,n\nthe,9\nof,7\ntotal,2\n",
             [{"word": "the", "n": 9}, {"word": "of", "n": 7}, {"word": "total", "n": 2}],
         ),
-        ("last, first;age\nDoe, J;3\n", [{"last, first": "Doe, J", "age": 3}]),
         ("a,b\n", []),
         ("", []),
     ],
@@ -258,6 +257,16 @@ def test_bad_rows_are_skipped_with_their_lines_and_take_no_good_row_along(saved)
     bad = [(4, b"2"), (5, b'3,"open'), (7, b"5,x,y"), (8, b"6,\0"), (10, b'8,"end')]
     for size in (1, 7, 1000):
         assert skipping(path, part_bytes=size) == ([2, 6, 9, 11], bad)
+
+
+def test_many_stray_quotes_are_each_one_bad_row(saved):
+    kept, rejected = skipping(saved("id,n\n1,2\n" + 'a","b\n' * 20_000 + "3,4\n"), options=Options(skip_lines=0))
+    assert (kept, len(rejected)) == ([2, 20_003], 20_000)
+
+
+def test_a_long_cell_is_kept_whole(saved):
+    text = "word\n" * 100_000
+    assert samples(saved(f'id,text\n1,"{text}"\n'), chunk_bytes=50_000) == [{"id": 1, "text": text}]
 
 
 def test_an_endless_row_is_refused(saved, monkeypatch):

@@ -1,4 +1,4 @@
-"""Which of a table's first rows holds the names, and how sure that is."""
+"""Which of a table's first rows holds the names. A row that shows no sign of being the header is refused."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from streamshard.inputs.csv.values import MISSING, number
+from streamshard.inputs.csv.values import ANY_NUMBER, MISSING
 
-ANY_NUMBER = re.compile(f"{number('.')}|{number(',')}")
+_MOST_TITLES = 50
 _YEAR = re.compile("(19|20)[0-9][0-9]")
 _WORD = re.compile(r"(?!(?i:-?nan|-?inf)$)\W*[^\W\d]")
 # Above a column of single words, only its meaning shows that a word is a name.
@@ -32,27 +32,24 @@ _USUAL_NAME = re.compile(
     "antwort|beschreibung|frage|kategorie|satz|titel|nom|texte|titre|nombre|pregunta|respuesta|texto|domanda|nome|"
     "risposta|testo|pergunta|resposta)s?"
 )
-# The ways in which a cell may be written. The first that fits counts.
-_DATA_STYLES = (
-    r"[-+.,$€£]*\d.*",  # numbers, dates and codes
-    r"(?i:true|false)",
-    r'.*[.?!。]|(\S+\s+){4}.*|.{41,}|.*["\\;|\n].*',  # prose
-    r"\S*(\.\w|@|\w\d+[^\d_])\S*",  # paths, addresses and hashes
-    r"[BI]-[A-Za-z][\w-]+|__label__\S+",  # the tags of CoNLL and fastText
-)
-_NAME_STYLES = (r".*\s.*", r".*\d", r".*(_|[a-z][A-Z]).*", r"[A-Z]+", r"[A-Z].*", r"[\x00-\x7f]*", r".*")
-_STYLE = re.compile("|".join(f"(?P<s{n}>{one})" for n, one in enumerate(_DATA_STYLES + _NAME_STYLES)), re.DOTALL)
+# The kinds of cell that names seldom are. The first that fits counts.
+_KINDS = {
+    "digits": re.compile(r"[-+.,$€£]*\d.*"),  # numbers, dates and codes
+    "boolean": re.compile("true|false", re.IGNORECASE),
+    "prose": re.compile(r'.*[.?!。]|(\S+\s+){4}.*|.{41,}|.*["\\;|\n].*', re.DOTALL),
+    "path": re.compile(r"\S*(\.\w|@|\w\d+[^\d_])\S*"),  # also addresses and hashes
+    "tag": re.compile(r"[BI]-[A-Za-z][\w-]+|__label__\S+"),  # of CoNLL and fastText
+}
 
 
 @dataclass(frozen=True)
 class Row:
-    """One of the first rows of a file. Its cells are trimmed."""
+    """One of the first rows of a file. Its cells are trimmed, and it has none if a quote is not closed."""
 
     raw: bytes
     cells: list[str]
     line: int
     next_line: int
-    broken: bool
 
     @property
     def filled(self) -> int:
@@ -61,75 +58,129 @@ class Row:
 
 def width_of(rows: Sequence[Row]) -> int:
     """The commonest number of cells; of equals, the earliest that is more than one."""
-    counts = collections.Counter(len(row.cells) for row in rows)
+    counts = collections.Counter(len(row.cells) for row in rows if row.cells)
     return max(counts, key=lambda width: (counts[width], width > 1), default=0)
 
 
-def numeric_columns(rows: Sequence[Row]) -> dict[int, list[str]]:
-    """The cells of each column that holds only numbers, by its place."""
+def columns_of(rows: Sequence[Row]) -> list[list[str]]:
+    """The values in each column, from the rows of the usual width."""
     width = width_of(rows)
     columns = zip(*(row.cells for row in rows if len(row.cells) == width), strict=True)
-    present = ([cell for cell in column if cell not in MISSING] for column in columns)
-    return {place: cells for place, cells in enumerate(present) if cells and all(map(ANY_NUMBER.fullmatch, cells))}
+    return [[cell for cell in column if cell not in MISSING] for column in columns]
 
 
-def header_row(rows: Sequence[Row]) -> int:
-    """The place of the header. Rows above it must be narrower than the table, and be set apart in some other way."""
+def numeric_columns(rows: Sequence[Row]) -> dict[int, list[str]]:
+    """The values of each column that holds only numbers, by its place."""
+    columns = enumerate(columns_of(rows))
+    return {place: cells for place, cells in columns if cells and all(map(ANY_NUMBER.fullmatch, cells))}
+
+
+def count_titles(rows: Sequence[Row]) -> int:
+    """How many rows stand above the header. Each must be unlike the table's, and a plain header must follow."""
     width = width_of(rows)
-    most = max(row.filled for row in rows if len(row.cells) == width)
-    for least in (most, most - 1):
-        place = next(place for place, row in enumerate(rows) if row.filled >= least)
-        if not 0 < place <= 50 or least < 2:
-            continue
-        above, header, below = rows[:place], rows[place], rows[place + 1 :]
-        titled = all(row.filled == 1 and row.cells[0] for row in above)
-        apart = header.line > above[-1].next_line and not (below and below[0].line > header.next_line)
-        if any(map(ANY_NUMBER.fullmatch, header.cells)):
-            if titled and apart and not ANY_NUMBER.fullmatch(header.cells[0]):
-                return place
-            continue
-        if not apart and _may_be_header(above[-1], width):
-            # The rows below it are then too long, which is an error. Passing over it would lose one of them.
-            return rows.index(above[-1]) if all(row.filled == 1 for row in above[:-1]) else 0
-        worded = titled and re.search("[ #:]", above[0].cells[0]) and b", " not in header.raw
-        over_numbers = any(
-            header.cells[column : column + 1] not in ([one] for one in MISSING) for column in numeric_columns(below)
-        )
-        if apart or over_numbers or (worded and all(len(row.cells) == width for row in below)):
-            return place
-    return 0
+    most = max((row.filled for row in rows if len(row.cells) == width), default=0)
+    # The index of pandas has no name, so a header may have one cell fewer filled than the rows.
+    narrow = itertools.takewhile(lambda row: row.filled < most - (row.cells[:1] == [""]), rows[:_MOST_TITLES])
+    count = len(list(narrow))
+    if not count:
+        return 0
+    titles, header, body = rows[:count], rows[count], rows[count + 1 :]
+    set_apart = header.line > titles[-1].next_line and not (body and body[0].line > header.next_line)
+    if not set_apart and not all(_is_title(row, header) for row in titles):
+        return 0
+    return count if _reads_as_names(header, body) else 0
 
 
-def may_be_sparse_header(above: Row, header: Row, body: Sequence[Row]) -> bool:
-    """Whether a row that was taken for a title may be the header, with the first sample right below it."""
-    if header.line > above.next_line or not all(re.fullmatch(r"\w*", cell) for cell in above.cells):
+def _is_title(row: Row, header: Row) -> bool:
+    """Whether a narrow row is a comment or a title, and not a header that lacks some names."""
+    if re.search(rb"^\W*#|:", row.raw):
+        return True
+    if row.filled != 1:
+        return b", " in row.raw and has_usual_name(header.cells) and not has_usual_name(row.cells)
+    if " " in row.cells[0] and not has_usual_name(row.cells):
+        return True
+    return has_usual_name(header.cells) and not (has_usual_name(row.cells) and row.cells[0].islower())
+
+
+def doubt(first: Row, body: Sequence[Row]) -> str | None:
+    """Why the row that would give the names may be something else, and the flag that says so."""
+    to_skip = "If it is a title, pass --skip-lines N, the number of lines above the header."
+    # Empty names before the first name are an index, as pandas writes it.
+    start = next(place for place, cell in enumerate(first.cells) if cell)
+    for place, (head, values) in enumerate(zip(first.cells, columns_of(body), strict=False)):
+        if place > start and values and not head:
+            return f"has none for column {place + 1}. Name that, or if the row is data, pass --no-header. {to_skip}"
+    set_apart = len(body) > 1 and body[0].line > first.next_line and body[1].line == body[0].next_line
+    if len(first.cells) == 1 and (set_apart or (width_of(body) > 1 and not has_usual_name(first.cells))):
+        return f"stands apart from the rows below it. {to_skip}"
+    names_follow = body and body[0].filled > 1 and all(map(_is_usual, filter(None, body[0].cells)))
+    if names_follow and not has_usual_name(first.cells):
+        return f"line {body[0].line} looks more like the header. To begin there, pass --skip-lines {body[0].line - 1}."
+    if not _reads_as_names(first, [row for row in body if row.cells != first.cells]):
+        return "looks like the rows below it. If it is data, pass --no-header."
+    return None
+
+
+def _reads_as_names(first: Row, body: Sequence[Row]) -> bool:
+    """Whether something sets the row apart from the samples below it."""
+    heads = [cell for cell in first.cells if cell]
+    usual = [cell for cell in heads if _is_usual(cell)]
+    if len(usual) == len(heads) or _is_from_pandas(first, body):
+        return True
+    columns = [(head, values) for head, values in zip(first.cells, columns_of(body), strict=False) if head]
+    kinds = [(head, set(map(_kind, values))) for head, values in columns]
+
+    # Numbers above numbers are names only if they are years, or count the columns.
+    above_digits = [head for head, below in kinds if below == {"digits"}]
+    numbers = [head for head in above_digits if ANY_NUMBER.fullmatch(head)]
+    rising = len(numbers) > 1 and all((len(a), a) < (len(b), b) for a, b in itertools.pairwise(numbers))
+    years = all(map(_YEAR.fullmatch, numbers))
+    if any(head not in MISSING and _WORD.match(head) and _kind(head) != "path" for head in above_digits):
+        return years or rising
+    if numbers:
+        return years and (rising or bool(usual))
+
+    repeated = any(head in values and head not in usual for head, values in columns)
+    if repeated or any(_kind(head) in below - {"name"} for head, below in kinds):
         return False
-    words_over_numbers = [
-        place for place in numeric_columns(body) if any(map(_WORD.match, header.cells[place : place + 1]))
-    ]
-    return not has_usual_name(header.cells) and (has_usual_name(above.cells) or len(words_over_numbers) < 2)
+    if 2 * len(usual) >= len(heads) or all(len(head) == 1 and head.isalpha() for head in heads):
+        return True
+    # A capitalised word above prose may be a short sentence, as in "Hello,Hallo".
+    unlike = [head for head, below in kinds if below and "name" not in below]
+    return all(_kind(head) == "name" for head in heads) and not all(map(str.istitle, unlike))
 
 
-def objection(first: Row, body: Sequence[Row], numeric: dict[int, list[str]]) -> str | None:
-    """Why the row is too unlikely a header to go on with, if it is."""
-    sparse = first.cells[0] and 2 * first.filled <= len(first.cells)
-    apart = len(body) > 1 and body[0].line > first.next_line and body[1].line == body[0].next_line
-    like_title = (sparse and body and body[0].filled >= 2 * first.filled) or (apart and len(first.cells) == 1)
-    if like_title and not any(map(ANY_NUMBER.fullmatch, body[0].cells)):
-        return "the row looks like a title. Pass --skip-lines N, the number of lines above the header."
-    heads = [first.cells[column] for column in numeric if column < len(first.cells)]
-    if not heads or not all(map(ANY_NUMBER.fullmatch, heads)):
+def _is_from_pandas(first: Row, body: Sequence[Row]) -> bool:
+    """Whether the row has no name above an index that counts the rows, or numbers columns of fractions from 0."""
+    index = [row.cells[0] for row in body if row.cells]
+    if len(index) > 1 and not first.cells[0] and _counts_from_zero(index):
+        return True
+    heads = first.cells if first.cells[0] else first.cells[1:]
+    fractions = [cells for cells in numeric_columns(body).values() if all("." in cell for cell in cells)]
+    return _counts_from_zero(heads) and len(fractions) > 1
+
+
+def _counts_from_zero(cells: list[str]) -> bool:
+    return cells == [str(number) for number in range(len(cells))]
+
+
+def line_of_units(body: Sequence[Row], places: Sequence[int]) -> int | None:
+    """The line of a first row with words, such as units, above the numbers in these columns. They would become text."""
+    if len(body) < 3 or len(body[0].cells) < width_of(body):
         return None
-    counted = len(heads) > 1 and heads == [str(place) for place in range(len(heads))]
-    years = all(_YEAR.fullmatch(cell) for cell in heads) and not any(
-        _YEAR.fullmatch(cells[0]) for cells in numeric.values()
-    )
-    return None if counted or years else "the row holds numbers, like those below it. If it is data, pass --no-header."
+    row = body[0]
+    cells = [row.cells[place] for place in numeric_columns(body[1:]) if place in places]
+    words = [cell for cell in cells if cell not in MISSING]
+    if not words or any(re.match("[-+.,]*[0-9]|(?i:-?(nan|inf))", word) for word in words):
+        return None
+    alone = len(words) == row.filled < len(row.cells) - 1
+    return row.line if len(words) > 1 or alone or words[0].startswith(("(", "[")) else None
 
 
 def names_of(heads: Sequence[str]) -> tuple[str, ...]:
     """The header's cells as field names. Empty and repeated ones get a number."""
-    names, written = dict[str, None](), set(heads)
+    names: dict[str, None] = {}
+    written = set(heads)
     repeats = collections.Counter[str]()
     for place, head in enumerate(heads, 1):
         name = stem = head or f"column_{place}"
@@ -140,96 +191,17 @@ def names_of(heads: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _may_be_header(row: Row, width: int) -> bool:
-    """Whether a row above a wider one reads as names, and not as a title, a comment or a key with its value."""
-    plain = not re.search(rb"^\W*#|, |:", row.raw) and not any(map(ANY_NUMBER.fullmatch, row.cells))
-    return row.filled > 1 and (has_usual_names(row) or (plain and (row.filled > 2 or width <= 3)))
-
-
-def looks_like_data(first: Row, body: Sequence[Row]) -> bool:
-    """Whether the row that gives the names may as well be a sample, since too little sets it apart from the rest."""
-    numeric = numeric_columns(body)
-    heads = {place: cell for place, cell in enumerate(first.cells) if cell}
-    columns = {place: {value for row in body for value in row.cells[place : place + 1] if value} for place in heads}
-    # "text 0" above "text 1" is no name.
-    if any(
-        _stem(cell) != cell and _is_name(cell) and _stem(cell) in map(_stem, columns[at]) for at, cell in heads.items()
-    ):
-        return True
-    usual = [cell for cell in heads.values() if _is_usual(cell)]
-    if len(usual) == len(heads) or _is_from_pandas(first, body, numeric):
-        return False
-    # A form's export has questions for names, and "Timestamp" above its dates.
-    if any(cell in usual and set(map(_style, columns[place])) == {0} for place, cell in heads.items()):
-        return False
-    numbers = [cell for place, cell in heads.items() if place in numeric and ANY_NUMBER.fullmatch(cell)]
-    years = all(map(_YEAR.fullmatch, numbers))
-    ordered = len(numbers) > 1 and all((len(a), a) < (len(b), b) for a, b in itertools.pairwise(numbers))
-    if any(place in numeric and cell not in MISSING and _WORD.match(cell) for place, cell in heads.items()):
-        return not (years or ordered)
-    if years and (ordered or (numbers and usual)):
-        return False
-    apart = over_digits = alike = False
-    for place, cell in heads.items():
-        below, styles = columns[place], set(map(_style, columns[place]))
-        alike |= (cell in below and cell not in usual) or (_style(cell) in styles and not _is_name(cell))
-        apart |= bool(below) and _style(cell) not in styles
-        over_digits |= styles == {0} and _is_name(cell)
-    if alike or over_digits:
-        return alike
-    apart &= all(map(_is_name, heads.values())) and not _may_be_short_sentences(heads, columns)
-    lettered = all(len(cell) == 1 and cell.isalpha() for cell in heads.values())
-    return not (apart or lettered or 2 * len(usual) >= len(heads))
-
-
-def _is_from_pandas(first: Row, body: Sequence[Row], numeric: dict[int, list[str]]) -> bool:
-    """Whether the row has no name above an index that counts the rows, or numbers columns of fractions from 0."""
-    if len(body) > 1 and not first.cells[0] and [row.cells[0] for row in body] == list(map(str, range(len(body)))):
-        return True
-    heads = first.cells if first.cells[0] else first.cells[1:]
-    is_counted = len(heads) > 1 and heads == list(map(str, range(len(heads))))
-    return is_counted and sum(all("." in cell for cell in cells) for cells in numeric.values()) > 1
-
-
-def _may_be_short_sentences(heads: dict[int, str], columns: dict[int, set[str]]) -> bool:
-    """Whether the cells are capitalised words, as `Hello,Hallo` is, above sentences, and none is known as a name."""
-    if not all(re.fullmatch(r"[A-Z][^\W\dA-Z_]+( [^\W\dA-Z_]+)*", cell) for cell in heads.values()):
-        return False
-    if any(_USUAL_NAME.fullmatch(word.lower()) for cell in heads.values() for word in cell.split()):
-        return False
-    return all(2 * sum(" " in cell and cell[0].isupper() for cell in below) > len(below) for below in columns.values())
-
-
-def unnamed_column(first: Row, body: Sequence[Row]) -> int | None:
-    """The place of a column with values and no name. Those before the first name are an index, as pandas writes it."""
-    start = next(place for place, cell in enumerate(first.cells) if cell)
-    empty = (place for place, cell in enumerate(first.cells) if place > start and not cell)
-    return next((place for place in empty if any(any(row.cells[place : place + 1]) for row in body)), None)
+def _kind(cell: str) -> str:
+    return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(cell[:100])), "name")
 
 
 def has_usual_name(cells: Sequence[str]) -> bool:
     return any(map(_is_usual, cells))
 
 
-def has_usual_names(row: Row) -> bool:
-    return row.filled > 1 and all(_is_usual(cell) for cell in row.cells if cell)
-
-
-def _stem(cell: str) -> str:
-    return re.sub("[0-9]+", "#", cell)
-
-
-def _style(cell: str) -> int:
-    found = _STYLE.fullmatch(cell[:100])
-    assert found and found.lastgroup
-    return int(found.lastgroup[1:])
-
-
-def _is_name(cell: str) -> bool:
-    return cell not in MISSING and _style(cell) >= len(_DATA_STYLES)
-
-
 def _is_usual(cell: str) -> bool:
     """Whether the cell is a common name for a column, or ends in one as `userId` and `review_text` do."""
-    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", cell) if _is_name(cell) and cell.count(" ") < 2 else []
+    if _kind(cell) != "name" or cell.count(" ") > 1 or re.search(" [0-9]", cell):
+        return False
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", cell)
     return bool(words and _USUAL_NAME.fullmatch(words[-1].lower()))

@@ -4,28 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import encoding, lines
-from streamshard.inputs.csv import records as csv_records
-from streamshard.inputs.csv.header import (
-    Row,
-    has_usual_name,
-    has_usual_names,
-    header_row,
-    looks_like_data,
-    may_be_sparse_header,
-    names_of,
-    numeric_columns,
-    objection,
-    unnamed_column,
-    width_of,
-)
+from streamshard.inputs.csv import header, quotes, records
+from streamshard.inputs.csv.header import Row, width_of
 from streamshard.inputs.csv.records import Dialect
-from streamshard.inputs.csv.values import MISSING, DecimalMark, number
+from streamshard.inputs.csv.values import DecimalMark, number
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.interface import Slice
 from streamshard.inputs.options import Options
@@ -34,8 +22,9 @@ MAX_COLUMNS = 50_000
 
 _DELIMITERS = ",\t;|"
 _SAMPLE_BYTES = 128 << 10
-_SAMPLE_ROWS = 200
-_MAX_NAME_BYTES = 16 << 10  # No more of a cell than this is looked at.
+_SAMPLE_ROWS = 1000
+_JUDGED_ROWS = 200  # for the header and the types of the columns
+_MAX_NAME_CHARACTERS = 16 << 10  # No more of a cell than this is looked at.
 _PIECE_BYTES = 4 << 20
 _NUMBER = {mark: re.compile(number(mark)) for mark in ".,"}
 _SEPARATOR_LINE = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([\t -!#-~])"?[,;]*[\r\n]', re.IGNORECASE)
@@ -46,232 +35,228 @@ class TableLayout:
     """How one CSV file is written: everything that is needed to read any slice of it."""
 
     dialect: Dialect
+    is_quoted: bool  # whether its writer is known to put cells in quotes
     names: tuple[str, ...]
     header: bytes  # as it is written, without its line end
     width: int  # the cells in a usual row, which a trailing delimiter makes more than the names
+    titles: int  # the rows that were found above the header
     skip: int  # the lines before the first sample
-    padded: bool  # whether a space follows each delimiter
-    decimal: DecimalMark
     units: int | None  # the line of a second header row
-    top: int  # the lines before the header, or where there is none, before the first sample
     numeric: tuple[int, ...]  # the places of the columns that begin with numbers
-    # Why the file cannot be read until a flag says how, by that flag, and what is left out as being no sample.
-    doubts: dict[str, str] = field(repr=False, compare=False)
-    notes: dict[str, str] = field(repr=False, compare=False)
+    decimal: DecimalMark
 
 
 def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
     """The layout that a file's first rows show, if it has any. `usual` is the delimiter that its name suggests."""
-    size = _SAMPLE_BYTES
-    while True:
-        sample, complete = _sample(file, options, size)
-        stated = _SEPARATOR_LINE.match(sample)
-        skip = int(bool(stated)) if options.skip_lines is None else options.skip_lines
-        given = options.delimiter or (stated[1].decode() if stated else None)
-        if (given or usual) == options.quote:
-            raise SettingsError(f"--quote names the delimiter of {file.name}. Name another quote, or pass --delimiter.")
-        others = [one for one in _DELIMITERS if one not in (usual, options.quote) and one.encode() in sample]
-        tried = given or [usual, *others]
-        readings = [_rows(sample, complete, _dialect(one, options.quote), file, skip) for one in tried]
-        dialect, rows = max(readings, key=lambda reading: _score(reading[0], reading[1], usual))
-        if complete or len(rows) > 3 or size > csv_records.MAX_RECORD_BYTES:
-            break
-        size = min(8 * size, csv_records.MAX_RECORD_BYTES + _PIECE_BYTES)
-    if not rows and not complete:
-        reason = f"no row ends in its first {size >> 20} MiB. Close any open quote, or check --quote and --format."
-        raise InputError(reason, file=file.name)
+    sample = _Sample.of(file, options, usual)
+    dialect, rows = _best_reading(sample, options, usual)
     if not rows:
         return None
-    layout = _layout(rows, dialect, options, file, skip)
-    above = lines.LINE_END.split(sample[:_SAMPLE_BYTES])[: layout.top] if layout.top else []
-    if options.skip_lines is None and (note := _passed_over(above)):
-        layout.notes["--skip-lines"] = f"{note} Pass --skip-lines N, the number of lines above the table."
-    if not given and _is_delimiter_in_doubt(layout, readings[0][1], usual):
-        count = len(layout.names)
-        layout.doubts["--delimiter"] = (
-            f"it is read as {count} column{'s' * (count != 1)} with the delimiter {dialect.delimiter!r}, but another "
-            "may be meant. Pass --delimiter CHAR."
-        )
-    return layout
+    if options.skip_lines is None and rows[0].raw.startswith(b"```"):
+        reason = "the line is a Markdown code fence. Remove the fences above and below the table."
+        raise InputError(reason, file=file.name, line=rows[0].line)
+    titles = _count_titles(rows, options)
+    is_quoted: bool | None = True
+    if dialect.delimiter == "\t" and options.quote is None:
+        numeric = header.numeric_columns(rows[titles + 1 : _JUDGED_ROWS])
+        is_quoted = quotes.tsv_is_quoted(rows[titles:], len(rows[titles].cells) or width_of(rows), numeric)
+        if is_quoted is False:
+            dialect = replace(dialect, quote="")
+            rows = sample.rows(dialect)
+    if _is_padded(rows[titles:], dialect, options):
+        dialect = replace(dialect, padded=True)
+        rows = sample.rows(dialect)
 
-
-def _dialect(delimiter: str, quote: str | None = None) -> Dialect:
-    """The dialect for a delimiter. Much TSV has no quoting, so there a stray quote is text unless `quote` is given."""
-    return Dialect(delimiter, '"', delimiter == "\t") if quote is None else Dialect(delimiter, quote)
-
-
-def _passed_over(above: Sequence[bytes]) -> str | None:
-    texts = [line.decode(errors="replace").strip("\ufeff ") for line in above]
-    filled = [number for number, text in enumerate(texts, 1) if text.strip()]
-    if not filled:
-        return None
-    which = f"line {filled[0]} is" if len(filled) == 1 else f"lines {filled[0]} to {filled[-1]} are"
-    return f"{which} left out, as standing above the table ({texts[filled[0] - 1][:60]!r})."
-
-
-def _is_delimiter_in_doubt(layout: TableLayout, by_name: Sequence[Row], usual: str) -> bool:
-    """Whether another delimiter may be meant. `by_name` has the first rows as the `usual` one would cut them."""
-    if len(layout.names) == 1:
-        return bool(re.fullmatch(rb'[^"]*[,;|\t][^ "][^"]*', layout.header.rstrip(_DELIMITERS.encode())))
-    rival = len({len(row.cells) for row in by_name}) == 1 and width_of(by_name) > 1
-    # One column of prose has commas too, but then a space follows them, or no row of names stands above.
-    like_prose = (layout.padded or not layout.header) if usual == "\t" else (layout.padded and not layout.header)
-    return layout.dialect.delimiter != usual and (rival or like_prose)
+    first = rows[titles]
+    body = rows[titles + options.header : _JUDGED_ROWS]
+    if reason := _objection(first, body, options):
+        raise InputError(reason, file=file.name, line=first.line)
+    heads = first.cells if options.header else [""] * width_of(body)
+    names, width = _names_and_width(heads, body)
+    numeric = header.numeric_columns(body)
+    undeclared = [place for place, name in enumerate(names) if name not in options.types]
+    return TableLayout(
+        dialect=dialect,
+        is_quoted=bool(is_quoted),
+        names=names,
+        header=first.raw.strip(b"\r\n") if options.header else b"",
+        width=width,
+        titles=titles,
+        skip=first.next_line - 1 if options.header else sample.skip,
+        units=header.line_of_units(body, undeclared) if options.header else None,
+        numeric=tuple(place for place in numeric if place < len(names)),
+        decimal=_decimal_mark(numeric, names, dialect, options),
+    )
 
 
 def recognises(delimiters: str, start: bytes) -> bool:
     """Whether a file begins with a row of plain names and rows of the same width."""
     text = start.decode(encoding.of_start(start), "replace").lstrip("\ufeff")
+    name = r'"?\w[\w .()/%-]{0,40}"?'
     for delimiter in delimiters:
-        name = r'"?\w[\w .()/%-]{0,40}"?'
         if re.match(f"{name}(?:[{delimiter}]{name})+[\r\n]", text):
-            rows = _rows(text.encode(), False, _dialect(delimiter), File("", "", 0), 0)[1]
-            return len(rows) > 1 and len({len(row.cells) for row in rows}) == 1
+            rows = _Sample("", text.encode(), False, 0, delimiter).rows(Dialect(delimiter))
+            return len(rows) > 1 and len({len(row.cells) for row in rows if row.cells}) == 1
     return False
 
 
-def _sample(file: File, options: Options, size: int) -> tuple[bytes, bool]:
-    """The start of the file, and whether that is all of it."""
-    with opened(file) as stream:
-        pieces = filter(None, lines.pieces(stream, Slice.whole(file), replace(options, chunk_bytes=size)))
-        return next(pieces, b""), next(pieces, None) is None
+@dataclass(frozen=True)
+class _Sample:
+    """The start of a file as UTF-8."""
+
+    file: str
+    text: bytes
+    complete: bool  # whether that is all of the file
+    skip: int  # the lines to pass over
+    delimiter: str | None  # that of --delimiter, or of a first line such as "sep=;"
+
+    @staticmethod
+    def of(file: File, options: Options, usual: str) -> _Sample:
+        """Reads enough of the file to hold a few rows, however long they are."""
+        size = _SAMPLE_BYTES
+        while True:
+            with opened(file) as stream:
+                pieces = lines.pieces(stream, Slice.whole(file), replace(options, chunk_bytes=size))
+                text = next(pieces, b"")
+                complete = not any(pieces)
+            stated = _SEPARATOR_LINE.match(text)
+            skip = int(bool(stated)) if options.skip_lines is None else options.skip_lines
+            delimiter = options.delimiter or (stated[1].decode() if stated else None)
+            if (delimiter or usual) == options.quote:
+                advice = "Name another quote, or pass --delimiter."
+                raise SettingsError(f"--quote names the delimiter of {file.name}. {advice}")
+            sample = _Sample(file.name, text, complete, skip, delimiter)
+            if complete:
+                return sample
+            rows = sample.rows(_dialect(delimiter or usual, options), most=4)
+            if len(rows) == 4 or (rows and size > records.MAX_RECORD_BYTES):
+                return sample
+            if size > records.MAX_RECORD_BYTES:
+                advice = "Close any open quote, or check --quote and --format."
+                raise InputError(f"no row ends in its first {size >> 20} MiB. {advice}", file=file.name)
+            size = min(8 * size, records.MAX_RECORD_BYTES + _PIECE_BYTES)
+
+    def rows(self, dialect: Dialect, most: int = _SAMPLE_ROWS) -> list[Row]:
+        """The first rows that are not empty."""
+        rows: list[Row] = []
+        pieces = (self.text[start : start + _PIECE_BYTES] for start in range(0, len(self.text), _PIECE_BYTES))
+        for block in records.blocks(pieces, dialect, self.file, skip=self.skip, complete=self.complete):
+            for row in np.flatnonzero(~block.empty(dialect, 2)).tolist():
+                written = block.cells[block.first_cells[row] : block.first_cells[row + 1]]
+                cells = [cell[: _MAX_NAME_CHARACTERS + 1].strip() for cell in written[: MAX_COLUMNS + 1].to_pylist()]
+                if any(cells) or not cells:
+                    rows.append(Row(block.raw[row].as_py(), cells, int(block.lines[row]), int(block.lines[row + 1])))
+                if len(rows) == most:
+                    return rows
+        return rows
 
 
-def _rows(sample: bytes, complete: bool, dialect: Dialect, file: File, skip: int) -> tuple[Dialect, list[Row]]:
-    """The first rows that are not empty."""
-    rows: list[Row] = []
-    pieces = (sample[start : start + _PIECE_BYTES] for start in range(0, len(sample), _PIECE_BYTES))
-    for block in csv_records.blocks(pieces, dialect, file.name, skip=skip, complete=complete):
-        broken, records = block.holding(block.quotes.broken), block.records
-        too_wide = block.widths(dialect) > MAX_COLUMNS
-        for row in np.flatnonzero(~block.empty(dialect, 2)):
-            raw, line = records[row].as_py(), int(block.lines[row])
-            found = (
-                raw.split(dialect.delimiter.encode(), MAX_COLUMNS) if too_wide[row] else csv_records.cells(raw, dialect)
-            )
-            cells = [cell[: _MAX_NAME_BYTES + 1].decode(errors="replace").strip() for cell in found]
-            if any(cells):
-                rows.append(Row(raw, cells, line, int(block.lines[row + 1]), bool(broken[row])))
-            if len(rows) == _SAMPLE_ROWS or too_wide[row]:
-                return dialect, rows
-    return dialect, rows
+def _dialect(delimiter: str, options: Options) -> Dialect:
+    return Dialect(delimiter) if options.quote is None else Dialect(delimiter, options.quote)
 
 
-def _score(dialect: Dialect, rows: Sequence[Row], usual: str) -> tuple[float, bool]:
-    """How well a delimiter fits: the share of rows that it gives one width, and whether it wins a tie."""
-    width = width_of(rows)
-    if width < 2:
-        return (0.5 if dialect.delimiter == usual and not any(row.broken for row in rows) else 0), False
-    even = [row for row in rows if len(row.cells) == width and not row.broken]
-    share = len(even) / len(rows)
-    if even and len(rows[0].cells) == 1 and not header_row(rows):
-        share /= 3
-    elif len(even) > 1:
-        # Rows above the table do not count against it.
-        share = len(even) / (len(rows) - header_row(rows))
-    # Commas in numbers and prose can be as regular as the delimiter between them. Those in a header are not.
-    commas_divide = re.search(",[^ 0-9]", rows[0].cells[0])
-    return share, dialect.delimiter == usual != "," or (dialect.delimiter in ";\t" and not commas_divide)
+def _count_titles(rows: Sequence[Row], options: Options) -> int:
+    return header.count_titles(rows[:_JUDGED_ROWS]) if options.header and options.skip_lines is None else 0
 
 
-def _layout(rows: Sequence[Row], dialect: Dialect, options: Options, file: File, skip: int) -> TableLayout:
-    guessing = options.skip_lines is None
-    if guessing and rows[0].raw.startswith(b"```"):
-        reason = "the line is a Markdown code fence. Remove the fences above and below the table."
-        raise InputError(reason, file=file.name, line=rows[0].line)
-    place = header_row(rows) if guessing and options.header else 0
-    first, body = rows[place], rows[place + options.header :]
+def _best_reading(sample: _Sample, options: Options, usual: str) -> tuple[Dialect, list[Row]]:
+    """The dialect that gives the most rows the width of the first, and its rows. Refuses a doubt."""
+    if sample.delimiter:
+        dialect = _dialect(sample.delimiter, options)
+        return dialect, sample.rows(dialect)
+    others = [one for one in _DELIMITERS if one not in (usual, options.quote) and one.encode() in sample.text]
+    readings = {one: sample.rows(_dialect(one, options)) for one in [usual, *others]}
+    if not readings[usual]:
+        return _dialect(usual, options), []
+    shares = {one: _even_share(rows, one, options) for one, rows in readings.items()}
+    best = max(shares, key=shares.__getitem__)
+    rivals = [one for one in shares if one != best and shares[one] == shares[best] > 0]
+    # Commas in prose and in numbers can be as regular as a delimiter, and tabs cannot.
+    if "\t" in (best, *rivals):
+        best = "\t"
+        rivals = []
+    if not shares[best]:
+        best = usual
+        name = readings[usual][0].raw.strip().rstrip(_DELIMITERS.encode())
+        if len(readings[usual][0].cells) == width_of(readings[usual]) == 1:
+            rivals = [one for one in others if re.fullmatch(rb'[^"]*[%b][^ "][^"]*' % one.encode(), name)]
+    elif best not in (usual, "\t"):
+        # One column of prose has commas too, but then a space follows them, or no row of names stands above.
+        signs_of_prose = _is_padded(readings[best], Dialect(best), options) + (not options.header)
+        if signs_of_prose >= (1 if usual == "\t" else 2):
+            rivals.append(usual)
+    if rivals:
+        reason = f"its delimiter may be {best!r} or {rivals[0]!r}. Pass --delimiter CHAR."
+        raise InputError(reason, file=sample.file)
+    return _dialect(best, options), readings[best]
 
-    def refuse(reason: str) -> InputError:
-        return InputError(reason, file=file.name, line=first.line)
 
+def _even_share(rows: Sequence[Row], delimiter: str, options: Options) -> float:
+    """The share of the table's rows that are as wide as its first. It is 0 for one column, or for half or less."""
+    table = rows[_count_titles(rows, options) : _JUDGED_ROWS]
+    # A quote may be text, which is settled later.
+    widths = [len(row.cells) or row.raw.count(delimiter.encode()) + 1 for row in table]
+    if not widths or widths[0] < 2:
+        return 0
+    # Only the header, or only the rows, may have a trailing delimiter.
+    share = sum(width > 1 and abs(width - widths[0]) <= 1 for width in widths) / len(widths)
+    return share if share > 0.5 else 0
+
+
+def _is_padded(table: Sequence[Row], dialect: Dialect, options: Options) -> bool:
+    """Whether a space follows each delimiter of the header, or where there is none, of every row."""
+    delimiter = dialect.delimiter.encode()
+    text = table[0].raw if options.header else b"".join(row.raw for row in table)
+    if quote := re.escape(dialect.quote.encode()):
+        text = re.sub(rb"%b[^%b]*%b" % (quote, quote, quote), b"x", text)
+    followers = set(re.findall(rb"%b([^\r\n])" % re.escape(delimiter), text))
+    return delimiter != b" " and followers == {b" "}
+
+
+def _objection(first: Row, body: Sequence[Row], options: Options) -> str | None:
+    """Why a table cannot be read with this first row, if it cannot."""
     if len(first.cells) > MAX_COLUMNS:
-        raise refuse(f"the row has more than {MAX_COLUMNS:,} cells, and each is a field. Check --delimiter.")
-    numeric = numeric_columns(body)
-    heads = first.cells if options.header else [""] * width_of(rows)
-    if options.header:
-        if fault := encoding.fault(first.raw):
-            raise refuse(fault)
-        if max(map(len, csv_records.cells(first.raw, dialect))) > _MAX_NAME_BYTES:
-            raise refuse(f"a name is longer than {_MAX_NAME_BYTES >> 10} KiB. If the row is data, pass --no-header.")
-        if first.broken:
-            raise refuse(
-                "a quote in the header is not closed where its cell ends. Fix it, or check --quote and --skip-lines."
-            )
-        if guessing and (doubt := objection(first, body, numeric)):
-            raise refuse(f"{doubt} If it is the header, pass --skip-lines {first.line - 1}.")
-    count, width = len(heads), width_of(body) or len(heads)
-    while count > 1 and not heads[count - 1] and not any(any(row.cells[count - 1 : count]) for row in body):
-        count -= 1
-    if width < count or any(any(row.cells[count:]) for row in body if len(row.cells) == width):
-        width = len(heads)
-    names = names_of(heads[:count])
-    # Without a header, one row could begin each cell with a space by chance.
-    padded = all(_is_padded(row, count, dialect) for row in ([first] if options.header else rows) if len(row.cells) > 1)
-    padded &= count > 1
-    doubts = {}
-    if options.quote is None and sum(bool(re.match("'.*'$", cell)) for cell in first.cells) * 2 >= first.filled:
-        doubts["--quote"] = (
-            f"line {first.line} has cells in single quotes. Pass --quote \"'\" if they enclose cells, or --quote '\"' "
-            "if they are text."
-        )
-    if options.header and guessing and (doubt := _header_doubt(first, body, names)):
-        doubts["--no-header"] = f"{doubt} If line {first.line} is the header, pass --skip-lines {first.line - 1}."
-    if place and may_be_sparse_header(rows[place - 1], first, body):
-        line = rows[place - 1].line
-        doubts["--no-header"] = (
-            f"line {line} has empty names, or is a title. If it is the header, pass --skip-lines {line - 1}, if it is "
-            f"a title, --skip-lines {first.line - 1}, and if it is data, --no-header."
-        )
-    header, top, units = b"", skip, None
-    if options.header:
-        header, top, skip = first.raw.strip(b"\r\n"), first.line - 1, first.next_line - 1
-        units = _units(body, names, options)
-    decimal = _decimal_mark(numeric, names, dialect, options)
-    return TableLayout(dialect, names, header, width, skip, padded, decimal, units, top, tuple(numeric), doubts, {})
-
-
-def _is_padded(row: Row, count: int, dialect: Dialect) -> bool:
-    return all(cell.startswith(b" ") for cell, _ in csv_records.written(row.raw, dialect)[1:count])
-
-
-def _header_doubt(first: Row, body: Sequence[Row], names: Sequence[str]) -> str | None:
-    """Why the row that would give the names may be something else, if it may."""
-    giving = f"line {first.line} would give the names of the fields ({', '.join(names)[:60]!r})"
-    if (place := unnamed_column(first, body)) is not None:
-        return f"{giving}, but has none for column {place + 1}. Name that, or if the row is data, pass --no-header."
-    if looks_like_data(first, body):
-        return f"{giving}, but looks like the rows below it. If it is data, pass --no-header."
-    if body and has_usual_names(body[0]) and not has_usual_name(first.cells):
-        line = body[0].line
-        return f"{giving}, but line {line} looks more like the header. To begin there, pass --skip-lines {line - 1}."
+        return f"the row has more than {MAX_COLUMNS:,} cells, and each is a field. Check --delimiter."
+    if options.header and (fault := encoding.fault(first.raw)):
+        return fault
+    if not first.cells and (options.header or not width_of(body)):
+        return "a quote in the row is not closed where its cell ends. Fix it, or check --quote and --skip-lines."
+    in_single_quotes = [cell for cell in first.cells if re.match("'.*'$", cell)]
+    if options.quote is None and 2 * len(in_single_quotes) >= first.filled > 0:
+        return "the row has cells in single quotes. Pass --quote \"'\" if they enclose cells, or else --quote '\"'."
+    if not options.header:
+        return None
+    if max(map(len, first.cells)) > _MAX_NAME_CHARACTERS:
+        return f"a name is longer than {_MAX_NAME_CHARACTERS:,} characters. If the row is data, pass --no-header."
+    if options.skip_lines is None and (doubt := header.doubt(first, body)):
+        giving = f"the row would give the names of the fields ({', '.join(first.cells)[:60]!r})"
+        return f"{giving}, but {doubt} If it is the header, pass --skip-lines {first.line - 1}."
     return None
 
 
-def _units(body: Sequence[Row], names: Sequence[str], options: Options) -> int | None:
-    """The line of a first row with words, such as units, over every column of numbers. It would make them text."""
-    if len(body) < 3 or len(body[0].cells) < len(names):
-        return None
-    columns = [one for one in numeric_columns(body[1:]) if one < len(names) and names[one] not in options.types]
-    cells = [body[0].cells[column] for column in columns if body[0].cells[column] not in MISSING]
-    if any(re.search("^[-+.,]*[0-9]|(?i:^-?(nan|inf))", cell) for cell in cells):
-        return None
-    alone = len(cells) == body[0].filled < len(names) - 1
-    return body[0].line if len(cells) > 1 or alone or any(cell[0] in "([" for cell in cells) else None
+def _names_and_width(heads: list[str], body: Sequence[Row]) -> tuple[tuple[str, ...], int]:
+    """The names of the columns, less empty ones at the end, and the number of cells in a usual row."""
+    count = len(heads)
+    while count > 1 and not heads[count - 1] and not any(any(row.cells[count - 1 : count]) for row in body):
+        count -= 1
+    width = width_of(body)
+    if width < count or any(any(row.cells[count:]) for row in body if len(row.cells) == width):
+        width = len(heads)
+    return header.names_of(heads[:count]), width
 
 
 def _decimal_mark(
     numeric: dict[int, list[str]], names: Sequence[str], dialect: Dialect, options: Options
 ) -> DecimalMark:
+    """The mark that --decimal names, or that the columns of numbers agree on."""
     if options.decimal:
-        return DecimalMark(options.decimal, True, options.decimal == ",")
-    shown = {
-        mark
-        for column, cells in numeric.items()
-        if column < len(names) and str(options.types.get(names[column])) != "string"
-        for mark, other in (".,", ",.")
-        if all(map(_NUMBER[mark].fullmatch, cells))
-        and any(mark in cell and not _NUMBER[other].fullmatch(cell) for cell in cells)
-    }
-    semicolons = dialect.delimiter == ";"
-    return DecimalMark(shown.pop() if shown == {"."} or (shown == {","} and semicolons) else None, False, semicolons)
+        return DecimalMark(options.decimal, certain=True, comma_is_usual=options.decimal == ",")
+    shown = set()
+    for place, cells in numeric.items():
+        if place < len(names) and str(options.types.get(names[place])) != "string":
+            fitting = [mark for mark, pattern in _NUMBER.items() if all(map(pattern.fullmatch, cells))]
+            if len(fitting) == 1:
+                shown.add(fitting[0])
+    has_semicolons = dialect.delimiter == ";"
+    is_shown = shown == {"."} or (shown == {","} and has_semicolons)
+    return DecimalMark(shown.pop() if is_shown else None, comma_is_usual=has_semicolons)

@@ -1,214 +1,189 @@
-"""Where CSV records begin and end, and how many cells each has.
+"""The records of CSV text, as Python's strict reader finds them, each with its bytes and its line.
 
-Arrow's parser tells neither a record's line nor that a quote was never closed, so it gets only records checked here.
+Arrow's own parser is not used: it tells neither a record's line nor that a quote was never closed.
 """
 
 from __future__ import annotations
 
 import codecs
-import functools
+import csv
+import io
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
+from streamshard.format.nested import Ints
 from streamshard.inputs import byte_ranges
-from streamshard.inputs.lines import LINE_END
+from streamshard.inputs.csv.values import Mask
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_RECORD_MARKS = 1 << 23  # quotes, delimiters and line ends, each of which takes many times its size to handle
 
-Positions = npt.NDArray[np.int64]
 _ADVICE = "Close any open quote, pass --quote none, or split the row."
+_CACHED_CELLS = 4096  # So many of Python's strings stay in the processor's cache until Arrow copies them.
 _LF, _CR = b"\n\r"
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The characters that part and enclose a table's cells."""
+    """The characters that separate and enclose a table's cells."""
 
     delimiter: str
     quote: str = '"'  # or "" where nothing encloses cells
-    lenient: bool = False  # whether a quote that opens a cell and does not close it is just a character
-
-
-@dataclass(frozen=True)
-class Quotes:
-    """Where the quotes of some CSV text are, as sorted byte positions."""
-
-    edges: Positions  # where quoted stretches begin and end, in turn
-    broken: Positions  # quotes that open a cell and do not close it
-    unusual: Positions  # quotes that Arrow would read in another way
-
-    def outside(self, positions: Positions) -> Positions:
-        return positions[np.searchsorted(self.edges, positions) & 1 == 0] if len(self.edges) else positions
+    padded: bool = False  # whether spaces in front of a cell are no part of it
 
 
 @dataclass(frozen=True)
 class Records:
-    """A block of consecutive whole records as they stand in the file, each with its line end."""
+    """A block of consecutive whole records. One with a quote that is not closed is a single line, with no cells."""
 
-    data: bytes
-    ends: Positions
-    lines: Positions  # on which each record begins, and then the next block
-    quotes: Quotes
-    stop: int  # the bytes of the input up to here
+    raw: pa.BinaryArray  # as they stand in the file, with their line ends
+    lines: Ints  # on which each record begins, and then the next block
+    cells: pa.StringArray  # of all the records
+    first_cells: Ints  # where each record begins in `cells`, and then their count
+    stop: int  # the bytes of the input up to the end of the block
 
     @property
-    def records(self) -> pa.BinaryArray:
-        return byte_ranges.between(self.data, np.concatenate([[0], self.ends]))
+    def widths(self) -> Ints:
+        return np.diff(self.first_cells)
 
-    def find(self, character: str) -> Positions:
-        return np.flatnonzero(np.frombuffer(self.data, np.uint8, self.ends[-1]) == ord(character))
-
-    def widths(self, dialect: Dialect) -> Positions:
-        delimiters = self.quotes.outside(self.find(dialect.delimiter))
-        return np.diff(np.searchsorted(delimiters, self.ends), prepend=0) + 1
-
-    def empty(self, dialect: Dialect, width: int) -> npt.NDArray[np.bool_]:
+    def empty(self, dialect: Dialect, width: int) -> Mask:
         """Which records have no value. In a table of one column, two quotes are how an empty value is written."""
-        cell = rf"\s*(?:\x{ord(dialect.quote):02x}{{2}})?\s*" if width > 1 and dialect.quote else r"\s*"
+        cell = r"\s*"
+        if width > 1 and dialect.quote:
+            cell = rf"\s*(?:\x{ord(dialect.quote):02x}{{2}})?\s*"
         pattern = rf"^{cell}(?:\x{ord(dialect.delimiter):02x}{cell})*\x1a?\s*$"
-        return np.asarray(pc.match_substring_regex(self.records, pattern))
-
-    def holding(self, positions: Positions) -> npt.NDArray[np.bool_]:
-        """Which records hold any of these byte positions."""
-        return np.diff(np.searchsorted(positions, self.ends), prepend=0) > 0
+        return np.asarray(pc.match_substring_regex(self.raw, pattern))
 
 
 def blocks(
-    pieces: Iterable[bytes], dialect: Dialect, file: str, line: int = 1, skip: int = 0, complete: bool = True
+    pieces: Iterable[bytes],
+    dialect: Dialect,
+    file: str,
+    *,
+    line: int = 1,
+    skip: int = 0,
+    complete: bool = True,
+    need_cells: bool = True,
 ) -> Iterator[Records]:
-    """The records of content that begins on `line`, after `skip` lines. Only `complete` content ends a record."""
-    data, stop = b"", 0
-    searched = 0  # of `data`, through the last line end at which no record was found to end
+    """The records that end in each piece of some UTF-8 text.
+
+    Args:
+        pieces: The text, cut anywhere.
+        dialect: How it is written.
+        file: Its name, for errors.
+        line: The number of its first line.
+        skip: How many lines to pass over.
+        complete: Whether the text ends where the file does, so that its last line is whole.
+        need_cells: If false, the records may come without their cells, which is faster.
+    """
+    data = b""
+    read = 0
+    in_quotes = 0  # the bytes of `data` that are known to end inside quotes
     # Looking one piece ahead keeps a last record without a line end from becoming a block by itself.
     for piece, following in itertools.pairwise(itertools.chain(filter(None, pieces), [b""])):
-        data, stop, final = data + piece, stop + len(piece), complete and not following
-        limit = len(data) - (data.endswith(b"\r") and following.startswith(b"\n"))
-        start = len(codecs.BOM_UTF8) * (line == 1 and data.startswith(codecs.BOM_UTF8))
-        for found in itertools.islice(LINE_END.finditer(data, 0, limit), min(skip, limit)):
-            start, line, skip = found.end(), line + 1, skip - 1
-        data, limit = data[start:], limit - start
-        if final and not data.endswith((b"\n", b"\r")):
-            data, limit = data + b"\n", limit + 1
-        block = None
-        if not skip and (final or _may_end(data, searched, dialect)):
-            _check_marks(data, len(data) - len(piece), dialect, file, line)  # before their places fill memory
-            block = _block(data[:limit], dialect, line, stop - len(data), final)
-        if (block.ends[0] if block else len(data)) > MAX_RECORD_BYTES:
-            raise InputError(f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB. {_ADVICE}", file=file, line=line)
-        if block:
-            _check_marks(data, int(block.ends[0]), dialect, file, line)
-            yield block
-            data, line, searched = data[block.ends[-1] :], int(block.lines[-1]), 0
-        elif not skip:
-            searched = max(data.rfind(b"\n", 0, limit), data.rfind(b"\r", 0, limit)) + 1
+        final = complete and not following
+        read += len(piece)
+        data += piece
+        if line == 1:
+            data = data.removeprefix(codecs.BOM_UTF8)
+        if data.endswith(b"\r") and following.startswith(b"\n"):
+            starts = _line_starts(data[:-1], final)
+        else:
+            starts = _line_starts(data, final)
+        if skip:
+            skipped = min(skip, len(starts) - 1)
+            data = data[starts[skipped] :]
+            starts = starts[skipped:] - starts[skipped]
+            line += skipped
+            skip -= skipped
+        if final or not in_quotes or data.find(dialect.quote.encode(), in_quotes) >= 0:
+            if need_cells or (dialect.quote and dialect.quote.encode() in data):
+                first_lines, cells, first_cells = _parse(data, starts, dialect, final)
+            else:
+                first_lines = np.arange(len(starts))
+                cells = pa.array([], pa.string())
+                first_cells = np.zeros_like(starts)
+            bounds = starts[first_lines]
+            size = int(bounds[-1])
+            in_quotes = int(starts[-1]) - size
+            if size:
+                _check_size(data[: bounds[1]], dialect, file, line)
+                raw = byte_ranges.between(data, bounds)
+                yield Records(raw, line + first_lines, cells, first_cells, read - len(data) + size)
+                data = data[size:]
+                line += int(first_lines[-1])
+        _check_size(data, dialect, file, line)
 
 
-def _may_end(data: bytes, searched: int, dialect: Dialect) -> bool:
-    """Whether a record can end past what was `searched`. That takes a line end, and a quote if one is open."""
-    has_line_end = data.find(b"\n", searched) >= 0 or data.find(b"\r", searched) >= 0
-    return has_line_end and (not searched or data.find(dialect.quote.encode(), searched) >= 0)
+def _line_starts(data: bytes, final: bool) -> Ints:
+    """Where each whole line begins, and then where the last one ends."""
+    codes = np.frombuffer(data, np.uint8)
+    ends = codes == _LF
+    if b"\r" in data:
+        before_line_feed = np.append(ends[1:], False)
+        ends |= (codes == _CR) & ~before_line_feed
+    if final and data:
+        ends[-1] = True
+    return np.concatenate([[0], np.flatnonzero(ends) + 1])
 
 
-def _check_marks(data: bytes, size: int, dialect: Dialect, file: str, line: int) -> None:
-    """Refuses the record that takes up the first `size` bytes, if those have too many marks."""
+def _parse(data: bytes, starts: Ints, dialect: Dialect, final: bool) -> tuple[Ints, pa.StringArray, Ints]:
+    """The line at which each whole record begins, all their cells, and the cell at which each begins."""
+    # The module's limit on a cell is only 128 KiB, and is one for the whole process.
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
+    count = len(starts) - 1
+    first_lines = [0]
+    widths = [0]
+    arrays = []
+    cells: list[str] = []
+    failed_at = 0
+    while (first := first_lines[-1]) < count:
+        # The lines that a stray quote took in are read again one by one, or many such quotes would take square time.
+        available = 1 if first + 1 < failed_at else count - first
+        reader = csv.reader(
+            itertools.islice(_text_from(data, int(starts[first])), available),
+            delimiter=dialect.delimiter,
+            quotechar=dialect.quote or None,
+            quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
+            skipinitialspace=dialect.padded,
+            strict=True,
+        )
+        try:
+            for row in reader:
+                cells += row
+                widths.append(len(row))
+                first_lines.append(first + reader.line_num)
+                if len(cells) > _CACHED_CELLS:
+                    arrays.append(pa.array(cells, pa.string()))
+                    cells = []
+        except csv.Error as error:
+            if "end of data" in str(error) and first + available == count and not final:
+                break  # The next piece may close the quote.
+            failed_at = max(failed_at, first + reader.line_num)
+            widths.append(0)
+            first_lines.append(first_lines[-1] + 1)
+    arrays.append(pa.array(cells, pa.string()))
+    return np.array(first_lines), pa.concat_arrays(arrays), np.cumsum(widths)
+
+
+def _text_from(data: bytes, start: int) -> Iterable[str]:
+    """The lines from `start` on. Invalid bytes may be replaced, since their record is refused by its `raw` bytes."""
+    stream = io.BytesIO(data)
+    stream.seek(start)
+    return io.TextIOWrapper(stream, "utf-8", errors="replace", newline="")
+
+
+def _check_size(record: bytes, dialect: Dialect, file: str, line: int) -> None:
+    """Refuses a record, or the start of one, that is past a limit."""
+    if len(record) > MAX_RECORD_BYTES:
+        raise InputError(f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB. {_ADVICE}", file=file, line=line)
     marks = f"{dialect.quote}{dialect.delimiter}\r\n".encode()
-    if size > MAX_RECORD_MARKS and sum(data.count(mark, 0, size) for mark in marks) > MAX_RECORD_MARKS:
+    if len(record) > MAX_RECORD_MARKS and sum(map(record.count, marks)) > MAX_RECORD_MARKS:
         reason = f"the row has more than {MAX_RECORD_MARKS:,} quotes, delimiters and line ends. {_ADVICE}"
         raise InputError(reason, file=file, line=line)
-
-
-def _block(data: bytes, dialect: Dialect, line: int, offset: int, final: bool) -> Records | None:
-    codes = np.frombuffer(data, np.uint8)
-    breaks = np.flatnonzero(codes == _LF)
-    if b"\r" in data:
-        returns = np.flatnonzero(codes == _CR)
-        if len(lone := returns[codes[np.minimum(returns + 1, len(codes) - 1)] != _LF]):
-            breaks = np.union1d(breaks, lone)
-    if not len(breaks):
-        return None
-    quotes = _quotes(data[: breaks[-1] + 1], dialect, final)
-    ends = quotes.outside(breaks) + 1
-    if not len(ends):
-        return None
-    lines = line + np.concatenate([[0], np.searchsorted(breaks, ends)])
-    return Records(data, ends, lines, quotes, offset + int(ends[-1]))
-
-
-def _quotes(data: bytes, dialect: Dialect, final: bool) -> Quotes:
-    none = np.zeros(0, np.int64)
-    if not dialect.quote or dialect.quote.encode() not in data:
-        return Quotes(none, none, none)
-    codes = np.frombuffer(data, np.uint8)
-    quotes = np.flatnonzero(codes == ord(dialect.quote))
-    # In a well-formed file, quotes open and close in turn. The byte before the first is the line end at the back.
-    beside = np.concatenate([codes[quotes[0::2] - 1], codes[quotes[1::2] + 1]])
-    if np.isin(beside, [ord(dialect.delimiter), ord(dialect.quote), _LF, _CR]).all() and not (
-        final and len(quotes) % 2
-    ):
-        return Quotes(quotes, none, none)
-    edges, broken, unusual, done = list[int](), list[int](), list[int](), 0
-    # Trying the pattern only where a cell begins with a quote or a space is many times faster than a search.
-    places = quotes if dialect.delimiter in " \t" else np.flatnonzero((codes == ord(dialect.quote)) | (codes == 32))
-    for place in places[np.isin(codes[places - 1], [ord(dialect.delimiter), _LF, _CR])].tolist():
-        if place < done or not (found := _opening(dialect).match(data, place)):
-            continue
-        done = found.end()
-        if found["cell"]:
-            edges += found.start("cell"), found.end("cell") - 1
-            unusual += [found.start()] * (found.span() != found.span("cell"))
-        elif found["open"] and not final:
-            edges.append(found.start())
-            break
-        else:
-            (unusual if dialect.lenient else broken).append(found.start())
-    return Quotes(*(np.array(positions, np.int64) for positions in (edges, broken, unusual)))
-
-
-@functools.cache
-def _opening(dialect: Dialect) -> re.Pattern[bytes]:
-    """The pattern of a cell that begins with a quote. If that is not closed, the next line begins a record."""
-    ends = re.escape(dialect.delimiter.encode()) + rb"\r\n"
-    quote = re.escape(dialect.quote.encode())
-    pad = b"" if dialect.delimiter in " \t" else b" *"
-    rest = rb"[^%b]*" % ends if dialect.lenient else rb"[^\r\n]*"
-    begun = rb'"[^"]*(?:""[^"]*)*'.replace(b'"', quote)
-    closed = rb"%b(?P<cell>%b%b)%b(?=[%b])" % (pad, begun, quote, pad, ends)
-    return re.compile(rb"(?<![^%b])(?:%b|(?=(?P<open>%b\Z)?)%b%b)" % (ends, closed, begun, quote, rest))
-
-
-def written(record: bytes, dialect: Dialect) -> list[tuple[bytes, bool]]:
-    """The record's cells as they stand in the file, each with whether quotes enclose it."""
-    record, delimiter = record.removesuffix(b"\n").removesuffix(b"\r") + b"\n", dialect.delimiter.encode()
-    found, start = list[tuple[bytes, bool]](), 0
-    for quoted in _opening(dialect).finditer(record) if dialect.quote and dialect.quote.encode() in record else ():
-        if quoted["cell"]:
-            found += [(cell, False) for cell in record[start : quoted.start()].split(delimiter)[:-1]]
-            found.append((quoted[0], True))
-            start = quoted.end() + 1
-    return found + [(cell, False) for cell in record[start:-1].split(delimiter) if start < len(record)]
-
-
-def cells(record: bytes, dialect: Dialect, padded: bool = False) -> list[bytes]:
-    """The record's values. If it is `padded`, spaces in front of a cell are not part of it."""
-    quote = dialect.quote.encode()
-    return [
-        cell.strip(b" ")[1:-1].replace(2 * quote, quote) if enclosed else cell.lstrip(b" " * padded)
-        for cell, enclosed in written(record, dialect)
-    ]
-
-
-def rewritten(record: bytes, dialect: Dialect, width: int, padded: bool) -> bytes:
-    """The record in the plain form that Arrow reads, with empty cells added or removed at its end."""
-    values = (cells(record, dialect, padded) + [b""] * width)[:width]
-    if quote := dialect.quote.encode():
-        values = [quote + value.replace(quote, 2 * quote) + quote for value in values]
-    return dialect.delimiter.encode().join(values) + b"\n"

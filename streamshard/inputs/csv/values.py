@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,7 @@ def number(mark: str) -> str:
     return f"[-+\u2212]?(?:(?:{_WHOLE}|{grouped})(?:[{mark}][0-9]+)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 
+ANY_NUMBER = re.compile(f"{number('.')}|{number(',')}")
 # Numbers as accountants and spreadsheets spoil them. Among numbers, they are faults and not a sign of text.
 _SPOILT = r"\([0-9.,]+\)|[0-9.,]+-|#[A-Z/0]+[!?]|#{3,}|[-0-9.,]*[\x{ff0d}-\x{ff19}][\x{ff0c}-\x{ff19}0-9.,]*"
 
@@ -68,9 +70,12 @@ def declared(cells: pa.Array, name: str, kind: pa.DataType, decimal: DecimalMark
 
 def inferred(cells: pa.Array, name: str, known: pa.DataType, decimal: DecimalMark) -> TypedCells:
     """The cells as numbers, booleans or text, whichever they and the `known` type of earlier samples allow."""
-    numeric, boolean = _is_numeric(known), pa.types.is_boolean(known)
+    numeric = _is_numeric(known)
+    boolean = pa.types.is_boolean(known)
     if not (numeric or boolean or pa.types.is_null(known)):
         return TypedCells(cells)
+    if not boolean and (plain := _plain_numbers(cells, decimal)) is not None:
+        return TypedCells(plain)
     texts = pc.utf8_trim(cells, _SPACES)
     missing = np.asarray(pc.is_in(texts, pa.array(MISSING)))
     if missing.all():
@@ -83,17 +88,14 @@ def inferred(cells: pa.Array, name: str, known: pa.DataType, decimal: DecimalMar
         bad = ~missing & ~np.asarray(pc.is_in(lower, pa.array(["true", "false"])))
         return TypedCells(pc.equal(lower, "true"), bad, why) if boolean or not bad.any() else TypedCells(cells)
 
-    if (_matches(texts, "0|-?[1-9][0-9]{0,14}") | missing).all():
-        return TypedCells(texts.cast(pa.int64()))
-    if mark := decimal.likely or ("" if decimal.comma_is_usual else "."):
-        usual = f"-?(?:0|[1-9][0-9]{{0,14}})(?:[{mark}][0-9]+(?:[eE][-+]?[0-9][0-9]?)?)?"
-        if (_matches(texts, usual) | missing).all():
-            return TypedCells((texts if mark == "." else pc.replace_substring(texts, ",", ".")).cast(pa.float64()))
+    if (plain := _plain_numbers(texts, decimal)) is not None:
+        return TypedCells(plain)
     mark, fits, doubt = _mark(texts, decimal)
     if doubt is not None and not numeric:
         raise _ambiguous(texts, name, doubt)
     if doubt is not None:
-        fits, why = fits & ~doubt, "whose decimal mark is in doubt: --decimal names it"
+        fits = fits & ~doubt
+        why = "whose decimal mark is in doubt: --decimal names it"
     values, fits = _numbers(_plain(_without(texts, ~fits), mark), known)
     bad = ~fits & ~missing
     if numeric or (fits.any() and not bad.any()):
@@ -103,6 +105,27 @@ def inferred(cells: pa.Array, name: str, known: pa.DataType, decimal: DecimalMar
     if fits.any() and (slips or _matches(texts, _SPOILT)[bad].all()):
         return TypedCells(values, bad, "but the other rows hold plain numbers")
     return TypedCells(cells)
+
+
+def _plain_numbers(texts: pa.Array, decimal: DecimalMark) -> pa.Array | None:
+    """The values by Arrow's cast, if every text is a number as programs write it. Most columns of numbers are."""
+    filled = texts.drop_null()
+    if not len(filled):
+        return None
+    # One match of the whole column is faster than one of each cell. No cell holds a zero byte.
+    column = pc.binary_join(pa.ListArray.from_arrays([0, len(filled)], filled), "\0")
+
+    def all_are(pattern: str) -> bool:
+        return bool(_matches(column, rf"(?:{pattern})(?:\x00(?:{pattern}))*")[0])
+
+    if all_are("0|-?[1-9][0-9]{0,14}"):
+        return texts.cast(pa.int64())
+    mark = decimal.likely or ("" if decimal.comma_is_usual else ".")
+    if not mark or not all_are(f"-?(?:0|[1-9][0-9]{{0,14}})(?:[{mark}][0-9]+(?:[eE][-+]?[0-9][0-9]?)?)?"):
+        return None
+    if mark == ",":
+        texts = pc.replace_substring(texts, ",", ".")
+    return texts.cast(pa.float64())
 
 
 def _mark(texts: pa.Array, decimal: DecimalMark) -> tuple[str, Mask, Mask | None]:
@@ -145,7 +168,8 @@ def _plain(texts: pa.Array, mark: str) -> pa.Array:
 def _numbers(texts: pa.Array, known: pa.DataType) -> tuple[pa.Array, Mask]:
     """The values of plainly written numbers, and which of them are surely numbers and keep their digits."""
     fits = np.array(texts.is_valid())
-    whole, bare = _matches(texts, "[-+]?[0-9]+"), _matches(texts, "[-+]?[0-9]+[eE][0-9]+")
+    whole = _matches(texts, "[-+]?[0-9]+")
+    bare = _matches(texts, "[-+]?[0-9]+[eE][0-9]+")
     special = _matches(texts, _SPECIAL)
     measured = pa.types.is_floating(known) or (fits & ~whole & ~bare & ~special).any()
     # "1e5" may be an id, "+44" a dialling code and "Nan" a name, unless their neighbours show otherwise.

@@ -8,15 +8,11 @@ import subprocess
 import sys
 import warnings
 
-import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.inputs import splitting
-from streamshard.inputs.options import Options
 from tests.full import cases, slow
 from tests.inputs.converting import converted
-from tests.inputs.reading import chunks_in, samples
 
 
 @pytest.fixture
@@ -29,14 +25,7 @@ def read(tmp_path):
             path.write_bytes(gzip.compress(content.encode()) if suffix.endswith("gz") else content.encode())
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            inputs = splitting.of_files(paths, None, Options(**options), None, str(tmp_path / "out"))
-        found = [
-            row
-            for task in inputs.tasks
-            for name, part in task.slices
-            for chunk in chunks_in(inputs.readers[name].read(part, Options(**options)))
-            for row in chunk.table.to_pylist()
-        ]
+            found = list(converted(paths, tmp_path, **options))
         return found, "\n".join(str(one.message) for one in caught)
 
     return read
@@ -52,8 +41,6 @@ STRAYS = {
     "early pair": {1: '"We stay.', 3: 'That is final."'},
     "late pair": {250: '"We stay.', 253: 'That is final."', 260: '"Good night."'},
     "pair around all": {0: '"We stay.', 299: 'That is final."'},
-    "early whole cell": {2: '"Good night."'},
-    "late whole cell": {280: '"Good night."'},
     "never closed": {250: '"We stay.'},
     "alone": {210: '"', 211: '"'},
     "proof after": {1: '"Good night."', 290: 'a 5" disk'},
@@ -71,37 +58,28 @@ def test_unquoted_tsv_keeps_its_quotes_wherever_they_are(read, case, suffix):
 @pytest.mark.parametrize("case", STRAYS)
 def test_quote_none_keeps_the_quotes_of_csv(read, case):
     content, rows = unquoted(STRAYS[case], ",")
-    assert read(content, quote="") == (rows, "")
+    assert read(content, quote="none") == (rows, "")
 
 
-def test_a_quote_far_down_decides_for_all_parts_and_for_a_later_file(read, tmp_path):
-    content, rows = unquoted({5: '"Good night."', 9000: '"We stay.', 9900: 'Go."'}, count=10_000)
-    plain, before = unquoted({})
-    assert read(plain, content, suffix="tsv")[0] == before + rows
-    assert samples(tmp_path / "1.tsv", part_bytes=60_000) == rows
+def test_quotes_far_down_are_refused_even_when_bad_rows_are_skipped(read):
+    content, rows = unquoted({9000: '"We stay.', 9900: 'Go."'}, count=10_000)
+    with pytest.raises(ss.InputError, match=r"line 9002: .*takes in.*--quote none"):
+        read(content, suffix="tsv", on_error="skip")
+    assert read(content, suffix="tsv", quote="none")[0] == rows
 
 
 def test_a_broken_row_between_stray_quotes_is_not_swallowed(read):
     content, _ = unquoted({250: '"We stay.', 255: "one\ttoo many", 260: 'Go."'})
-    with pytest.raises(ss.InputError, match="line 257: the row has 4 cells"):
+    with pytest.raises(ss.InputError, match=r"line 252: .*--quote none"):
         read(content, suffix="tsv")
 
 
-@pytest.mark.parametrize(
-    ("content", "suffix", "count", "warning"),
-    [
-        ("Prices\nid,n\n1,2\n", "csv", 1, "line 1 is left out, as standing above the table ('Prices')"),
-        ("# a\n# b\n\nid,n\n1,2\n", "csv", 1, "lines 1 to 2 are left out"),
-        ("sep=;\nid;n\n1;2\n", "csv", 1, "line 1 is left out"),
-        ("Source,Eurostat\nid,a,b,c\n1,2,3,4\n", "csv", 1, "line 1 is left out"),
-        ("id,n\n1,2\n" + "1,2\n" * 300 + ",\n3,4\n,\n", "csv", 302, "empty cells are left out, the first at line 303"),
-    ],
-    ids=lambda value: ascii(value)[:24],
-)
-def test_what_is_no_sample_is_left_out_and_named(read, content, suffix, count, warning):
-    found, told = read(content, suffix=suffix)
-    assert len(found) == count
-    assert warning in told
+@pytest.mark.parametrize("title", ["Prices\n", "Prices of May,\n,\n", "# a\n# b\n\n"], ids=ascii)
+def test_a_title_is_left_out_and_named(read, title):
+    found, told = read(title + "id,n\n1,2\n")
+    line = title.count("\n") + 1
+    assert found == [{"id": 1, "n": 2}]
+    assert f"above the header at line {line} is left out" in told
 
 
 WRAPPED = {9: '"one\ntwo, three"'}
@@ -110,22 +88,23 @@ WRAPPED = {9: '"one\ntwo, three"'}
 @pytest.mark.parametrize(
     ("content", "suffix", "reason", "flags", "count"),
     [
-        (unquoted(STRAYS["late pair"], ",")[0], "csv", "line 252 takes in.*--quote none", {"quote": ""}, 300),
-        (unquoted(STRAYS["late pair"] | {9: '"a, b"'}, ",")[0], "csv.gz", "line 252 takes in", {"quote": '"'}, 297),
-        (unquoted(STRAYS["late pair"] | WRAPPED, ",")[0], "csv", "line 253 takes in", {"quote": '"'}, 297),
-        (unquoted({20: '"We stay.', 21: 'Go."'} | WRAPPED, ",")[0], "csv", "line 23 takes in", {"quote": '"'}, 299),
-        (unquoted({20: '"We stay.', 21: 'Go."'} | WRAPPED)[0], "tsv", "line 23 takes in", {"quote": '"'}, 299),
-        ('text,label\n"a\nb",x\n"We stay.,x\nno,y\nGo.",x\n', "csv", "line 4 takes in", {"quote": '"'}, 2),
-        (unquoted(STRAYS["proof after"], ",")[0], "csv", "line 3 can be read in two ways", {"quote": ""}, 300),
-        (unquoted({7: '"a, b"'})[0], "tsv", "line 9 can be read in two ways", {"quote": '"'}, 300),
-        ('text\n"We stay.\nno\nGo."\n', "tsv", "line 2 takes in", {"quote": ""}, 3),
-        ("text\n" + "a\n" * 30 + '"We stay.\nno\nGo."\n', "csv", "line 32 takes in", {"quote": ""}, 33),
+        (unquoted(STRAYS["late pair"], ",")[0], "csv", "line 252: .*takes in.*--quote none", {"quote": "none"}, 300),
+        (unquoted(STRAYS["late pair"] | {9: '"a, b"'}, ",")[0], "csv.gz", "line 252: .*takes in", {"quote": '"'}, 297),
+        (unquoted(STRAYS["late pair"] | WRAPPED, ",")[0], "csv", "line 253: .*takes in", {"quote": '"'}, 297),
+        (unquoted({20: '"We stay.', 21: 'Go."'} | WRAPPED, ",")[0], "csv", "line 23: .*takes in", {"quote": '"'}, 299),
+        (unquoted({20: '"We stay.', 21: 'Go."'} | WRAPPED)[0], "tsv", "line 23: .*takes in", {"quote": '"'}, 299),
+        ('text,label\n"a\nb",x\n"We stay.,x\nno,y\nGo.",x\n', "csv", "line 4: .*takes in", {"quote": '"'}, 2),
+        (unquoted({280: '"Good night."'})[0], "tsv", "line 282: .*two ways", {"quote": "none"}, 300),
+        ("Preise\nware,preis\nTee,2\n", "csv", "line 1: .*title.*--skip-lines", {"skip_lines": 1}, 1),
+        (unquoted({7: '"a, b"'})[0], "tsv", "line 9: .*can be read in two ways", {"quote": '"'}, 300),
+        ('text\n"We stay.\nno\nGo."\n', "tsv", "line 2: .*takes in", {"quote": "none"}, 3),
+        ("text\n" + "a\n" * 30 + '"We stay.\nno\nGo."\n', "csv", "line 32: .*takes in", {"quote": "none"}, 33),
         ("'id','text'\n1,'a'\n", "csv", "single quotes.*--quote", {"quote": "'"}, 1),
         ("# made by x, y\ntext,label\nfoo,a\n", "csv", "line 2 looks more like.*--skip-lines 1", {"skip_lines": 1}, 1),
         ("last, first;age\nDoe, J;3\n", "csv", "--delimiter", {"delimiter": ";"}, 1),
         ("a;b\n1\n2;3;4\n5;6;7;8\n", "csv", "--delimiter", {"delimiter": ",", "skip_lines": 0}, 3),
-        ("id,,\nred,hi,x\ngreen,yo,3\n", "csv", "line 1 has empty names.*--skip-lines 0", {"skip_lines": 0}, 2),
-        ("id,,\nred,hi,x\ngreen,yo,3\n", "csv", "--no-header", {"header": False}, 3),
+        ("id,,\nred,hi,x\ngreen,yo,3\n", "csv", "line 1: .*none for column 2.*--skip-lines 0", {"skip_lines": 0}, 2),
+        ("id,,\nred,hi,x\ngreen,yo,3\n", "csv", "--no-header", {"no_header": True}, 3),
         ("id,,n\nred,hi,1\ngreen,yo,3\n", "csv", "none for column 2.*--skip-lines 0", {"skip_lines": 0}, 2),
     ],
     ids=lambda value: ascii(value)[:24],
@@ -159,10 +138,10 @@ def test_a_doubt_is_refused_until_its_flag_settles_it(read, content, suffix, rea
     ids=ascii,
 )
 def test_a_first_row_that_looks_like_data_is_refused(read, content):
-    with pytest.raises(ss.InputError, match=r"line 1 would give the names.*--no-header.*--skip-lines 0"):
+    with pytest.raises(ss.InputError, match=r"line 1: the row would give the names.*--no-header.*--skip-lines 0"):
         read(content, suffix="tsv")
     assert read(content, suffix="tsv", skip_lines=0)[1] == ""
-    found, told = read(content, suffix="tsv", header=False)
+    found, told = read(content, suffix="tsv", no_header=True)
     assert (len(found), told) == (content.count("\n"), "")
 
 
@@ -216,7 +195,7 @@ def test_a_well_formed_table_needs_no_flag(read, content):
         ("name,note\nred,hi,x\ngreen,yo\nblue,ho\n", 2),
         ("name,note\nred,hi\ngreen,yo,x\nblue,ho,4\ngrey,he,5\npink,hu,6\n", 3),
         ("name,note\nred,hi,x,y\ngreen,yo,3,4\nblue,ho,4,5\n", 2),
-        ("# Colours\nname,note\nred,hi,x\ngreen,yo,3\nblue,ho,4\n", 3),
+        ("# Colours\nname,note\nred,hi,x\ngreen,yo,3\nblue,ho,4\n", 2),
         ("a,b,c\nred,hi,x,y,z\ngreen,yo,3,4,5\nblue,ho,4,5,6\n", 2),
         ("name,note,n\nred,hi\ngreen,yo,3\nblue,ho,4\n", 2),
         ("name,n\nred,1\ngreen,2\nExported today\n", 4),
@@ -230,26 +209,25 @@ def test_a_row_of_another_width_is_an_error_and_never_the_header(read, content, 
 
 def test_a_file_that_lacks_the_header_of_the_others_is_refused(read):
     files = "a,b\nx,y\n", "zork,blip\nWhy so?,Just so.\n"
-    with pytest.raises(ss.InputError, match=r"1\.csv: line 1 .*0\.csv has others.*--skip-lines 0"):
+    with pytest.raises(ss.InputError, match=r"1\.csv line 1: .*0\.csv has others.*--skip-lines 0"):
         read(*files)
     assert len(read(*files, skip_lines=0)[0]) == len(read(files[0], "name,title\nx,y\n")[0]) == 2
-    assert read("fruit,hue\npear,green\n", "fruit,hue\nplum,blue\n")[1] == ""
     assert read("id,text\n1,a\n", "text,id,n\nb,2,3\n")[1] == ""
 
 
-def test_a_guess_about_many_files_gives_few_warnings(read):
+def test_a_guess_about_many_files_gives_one_warning(read):
     told = read(*["Prices\nid,n\n1,2\n"] * 12)[1].splitlines()
-    assert len(told) == 5
-    assert told[-1].endswith("7 more of the files.")
+    assert len(told) == 1
+    assert "11 more of the files" in told[0]
 
 
 def test_only_spaces_outside_quotes_are_padding(read):
     assert read('a, b\nx, "  y"\n')[0] == [{"a": "x", "b": "  y"}]
-    assert read('"a, b",c\n x, y\n')[0] == [{"a, b": " x", "c": " y"}]
+    assert read('"a, b",c\n x, y\n', skip_lines=0)[0] == [{"a, b": " x", "c": " y"}]
 
 
 def test_without_a_header_an_empty_first_value_is_a_row(read):
-    assert read('""\nx\n', header=False) == ([{"column_1": ""}, {"column_1": "x"}], "")
+    assert read('""\nx\n', no_header=True) == ([{"column_1": ""}, {"column_1": "x"}], "")
 
 
 def test_the_quote_can_be_named(tmp_path):
@@ -264,7 +242,7 @@ def test_the_command_prints_a_guess_once(tmp_path):
     (path := tmp_path / "a.csv").write_text("Prices\nid,n\n1,2\n")
     command = [sys.executable, "-m", "streamshard", "convert", path, "-o", tmp_path / "out"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert printed.count("a.csv: line 1 is left out") == printed.count("Warning: ") == 1
+    assert printed.count("a.csv: what stands above") == printed.count("Warning: ") == 1
 
 
 def written(draw):
@@ -293,20 +271,18 @@ def written(draw):
             text.write(delimiter.join(row))
         text.write(end)
     suffix = ("tsv" if delimiter == "\t" else "csv") + draw.choice(["", "", ".gz"])
-    return text.getvalue(), suffix, rows, {"delimiter": delimiter, "quote": quote, "header": header}
+    return text.getvalue(), suffix, rows, {"delimiter": delimiter, "quote": quote or "none", "no_header": not header}
 
 
 @pytest.mark.parametrize("seed", range(cases(8)))
 def test_tables_in_many_dialects_come_back_exactly_or_are_refused(read, seed):
     draw, exact = random.Random(seed), 0
-    names = ["text", "label", "note", "title", *(f"column_{n}" for n in range(1, 5))]
-    types = dict.fromkeys(names, pa.string())
     for _ in range(25):
         content, suffix, rows, flags = written(draw)
-        found, told = read(content, suffix=suffix, types=types, skip_lines=0, **flags)
+        found, told = read(content, suffix=suffix, skip_lines=0, **flags)
         assert [list(row.values()) for row in found] == rows or all(cell[0] == " " for row in rows for cell in row[1:])
         try:
-            found, told = read(content, suffix=suffix, types=types)
+            found, told = read(content, suffix=suffix)
         except ss.InputError:
             continue
         same = [list(row.values()) for row in found] == rows
@@ -320,7 +296,7 @@ def literal_readings(content, flags):
 
     Single quotes are text until a flag says otherwise, and double quotes around a CSV cell mean what the standard says.
     """
-    if flags["quote"] == '"' or (flags["quote"], flags["delimiter"]) == ("", "\t"):
+    if flags["quote"] == '"' or (flags["quote"], flags["delimiter"]) == ("none", "\t"):
         return []
     habits = [csv.QUOTE_MINIMAL] + [csv.QUOTE_NONE] * (flags["delimiter"] == "\t")
     return [

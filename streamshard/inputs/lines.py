@@ -80,19 +80,22 @@ def unchecked(slice: Slice, options: Options) -> Iterator[Lines]:
             count += len(raw)
 
 
-def checked(run: Lines, file: File) -> tuple[Lines, list[BadRow]]:
+def checked(block: Lines, file: File) -> tuple[Lines, list[BadRow]]:
     """The lines that are text and not blank, and those that are not text."""
-    raw = run.texts
+    raw = block.texts
     bad_rows = []
     if found := faults(raw):
         for row, (reason, below) in found.items():
-            bad_rows.append(BadRow(InputError(reason, file=file.name, line=run.line_of(row) + below), raw[row].as_py()))
-        run = run.take([row for row in range(len(raw)) if row not in found])
-    texts, numbers = run.texts.view(pa.string()), run.numbers
+            error = InputError(reason, file=file.name, line=block.line_of(row) + below)
+            bad_rows.append(BadRow(error, raw[row].as_py()))
+        block = block.take([row for row in range(len(raw)) if row not in found])
+    texts = block.texts.view(pa.string())
+    numbers = block.numbers
     filled = ~blank(texts)
     if not filled.all():
-        texts, numbers = texts.filter(filled), numbers[filled]
-    return Lines(texts, numbers, run.before, run.done), bad_rows
+        texts = texts.filter(filled)
+        numbers = numbers[filled]
+    return Lines(texts, numbers, block.before, block.done), bad_rows
 
 
 def blank(raw: pa.Array) -> npt.NDArray[np.bool_]:
@@ -126,7 +129,8 @@ def pieces(stream: OpenFile, slice: Slice, options: Options) -> Iterator[bytes]:
 
 
 def _range(stream: OpenFile, slice: Slice, size: int) -> Iterator[bytes]:
-    start, stop = _line_start(stream, slice.start), _line_start(stream, slice.stop)
+    start = _line_start(stream, slice.start)
+    stop = _line_start(stream, slice.stop)
     stream.raw.seek(start)
     while start < stop and (piece := stream.read(min(size, stop - start))):
         start += len(piece)
@@ -143,12 +147,12 @@ def _line_start(stream: OpenFile, position: int) -> int:
     while True:
         stream.raw.seek(position)
         # One byte more than is searched, so that a CRLF is never seen as a CR.
-        window = stream.read(_SEARCH_BYTES + 1)
-        found = LINE_END.search(window)
+        ahead = stream.read(_SEARCH_BYTES + 1)
+        found = LINE_END.search(ahead)
         if found and found.start() < _SEARCH_BYTES:
             return position + found.end()
-        if len(window) <= _SEARCH_BYTES:
-            return position + len(window)
+        if len(ahead) <= _SEARCH_BYTES:
+            return position + len(ahead)
         position += _SEARCH_BYTES
 
 
@@ -156,14 +160,15 @@ def with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """The pieces with every line end made LF, even a CRLF that is cut in two."""
     after_return = False
     for piece in filter(None, pieces):
-        skip, after_return = after_return and piece.startswith(b"\n"), piece.endswith(b"\r")
+        skip = after_return and piece.startswith(b"\n")
+        after_return = piece.endswith(b"\r")
         piece = piece[skip:]
         yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
 
 
 def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
-    """Runs of whole lines with every line end made LF; None on meeting a line that is too long."""
-    # Whole lines wait for the next piece, so that a last line without a line end does not become a run by itself.
+    """Blocks of whole lines with every line end made LF; None on meeting a line that is too long."""
+    # Whole lines wait for the next piece, so that a last line without a line end does not become a block by itself.
     ended: list[bytes | memoryview] = []
     begun: list[bytes] = []
     for piece in with_line_feeds(pieces):
@@ -175,7 +180,8 @@ def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
             yield None
             return
         if cut:
-            ended, begun = [*begun, memoryview(piece)[:cut]], []
+            ended = [*begun, memoryview(piece)[:cut]]
+            begun = []
         begun.append(piece[cut:])
     if last := b"".join([*ended, *begun]):
         yield last

@@ -22,29 +22,34 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 def read(slice: Slice, options: Options) -> Iterator[Item]:
     cut = {"line": lines.unchecked, "paragraph": _paragraphs, "file": _file}[options.text_by]
     for raw in cut(slice, options):
-        run, bad_rows = lines.checked(raw, slice.file)
+        block, bad_rows = lines.checked(raw, slice.file)
         yield from bad_rows
-        if len(run.texts):
-            table = pa.table({"text": run.texts}).select(["text"] if options.wants("text") else [])
-            yield Chunk(table, slice.file.name, run.line_of, "line", ["text"], run.done)
+        if len(block.texts):
+            table = pa.table({"text": block.texts}).select(["text"] if options.wants("text") else [])
+            yield Chunk(table, slice.file.name, block.line_of, "line", ["text"], block.done)
 
 
 def _paragraphs(slice: Slice, options: Options) -> Iterator[lines.Lines]:
     """Joins the lines between blank ones. A chunk's last paragraph is held back, since the next may continue it."""
-    held, first, last = pa.array([], pa.binary()), np.zeros(0, np.int64), -1
-    for run in lines.unchecked(slice, options):
-        filled = ~lines.blank(run.texts)
+    held = pa.array([], pa.binary())
+    first = np.zeros(0, np.int64)
+    last = -1
+    for block in lines.unchecked(slice, options):
+        filled = ~lines.blank(block.texts)
         if not filled.any():
             continue
-        numbers = run.numbers[filled]
+        numbers = block.numbers[filled]
         begins = np.concatenate([np.ones(len(held), bool), np.diff(numbers, prepend=last) > 1])
         offsets = pa.array([*np.flatnonzero(begins).tolist(), len(begins)], pa.int32())
-        texts = pa.ListArray.from_arrays(offsets, pa.concat_arrays([held, run.texts.filter(filled)]))
-        texts, starts = pc.binary_join(texts, b"\n"), np.concatenate([first, numbers])[begins]
+        texts = pa.ListArray.from_arrays(offsets, pa.concat_arrays([held, block.texts.filter(filled)]))
+        texts = pc.binary_join(texts, b"\n")
+        starts = np.concatenate([first, numbers])[begins]
         if pc.binary_length(texts[0]).as_py() > lines.MAX_LINE_BYTES:
             raise _too_long("paragraph", slice.file, int(starts[0]))
-        held, first, last = texts[-1:], starts[-1:], numbers[-1]
-        yield lines.Lines(texts[:-1], starts[:-1], int, run.done)
+        held = texts[-1:]
+        first = starts[-1:]
+        last = numbers[-1]
+        yield lines.Lines(texts[:-1], starts[:-1], int, block.done)
     yield lines.Lines(held, first, int, slice.size)
 
 

@@ -13,7 +13,7 @@ LEGACY = [
     ("gbk", "北京欢迎你"),
     ("utf-16-le", "without a mark"),
 ]
-LAYOUTS = {"txt": "{}\n", "csv": 'text\n"{}"\n', "jsonl": '{{"text": "{}"}}\n'}
+LAYOUTS = {"txt": "{}\n", "csv": 'text\n"{}"\n', "jsonl": '{{"text": "{}"}}\n', "json": '{{"text": "{}"}}\n'}
 
 
 @pytest.mark.parametrize("suffix", LAYOUTS)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
@@ -36,6 +35,7 @@ class _CutRecords:
     stops: Ints
     first_line: int
     first_record: int
+    done: int  # how many of the file's bytes have been read
 
     @functools.cached_property
     def _line_ends(self) -> Ints:
@@ -57,42 +57,50 @@ class _CutRecords:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
-    file, named = slice.file.name, options.records
+    file = slice.file.name
+    named = options.records
     cutter = Cutter(None if named == WHOLE else named)
-    runs = _cut_records(slice, options, cutter)
-    first = list(itertools.islice(runs, 1))
-    if first and cutter.of_objects and not named and len(first[0][0].starts) == 1:
-        first += itertools.islice(runs, 1)
-        if len(first) == 1 and (advice := wrapper_advice(first[0][0].record(0))):
+    blocks = _cut_records(slice, options, cutter)
+    # Only the blocks after the first show whether the file is a single object.
+    start = list(itertools.islice(blocks, 1))
+    if start and cutter.of_objects and not named and len(start[0].starts) == 1:
+        start += itertools.islice(blocks, 1)
+        if len(start) == 1 and (advice := wrapper_advice(start[0].record(0))):
             raise InputError(f"it is a single object. {advice} If it is one sample, pass --records {WHOLE}", file=file)
-    for run, done in itertools.chain(first, runs):
-        yield json_tables.to_chunk(_texts(run, file, done), options)
+    for block in itertools.chain(start, blocks):
+        yield json_tables.to_chunk(_texts(block, file), options)
 
 
-def _cut_records(slice: Slice, options: Options, cutter: Cutter) -> Iterator[tuple[_CutRecords, int]]:
-    file, line, record = slice.file.name, 1, 1
+def _cut_records(slice: Slice, options: Options, cutter: Cutter) -> Iterator[_CutRecords]:
+    file = slice.file.name
+    line = 1
+    record = 1
     with opened(slice.file) as stream:
         for piece in lines.with_line_feeds(lines.pieces(stream, slice, options)):
             text, starts, stops = cutter.cut(piece)
             shift = len(text) - len(piece)
-            run = _CutRecords(text, starts, stops, line - text.count(b"\n", 0, shift), record)
-            line, record = line + piece.count(b"\n"), record + len(starts)
+            block = _CutRecords(
+                text, starts, stops, line - text.count(b"\n", 0, shift), record, slice.bytes_read(stream)
+            )
+            line += piece.count(b"\n")
+            record += len(starts)
             if len(starts):
-                yield run, slice.bytes_read(stream)
+                yield block
             if cutter.fault:
-                raise InputError(cutter.fault[1], file=file, line=run.line_at(shift + cutter.fault[0]))
+                raise InputError(cutter.fault[1], file=file, line=block.line_at(shift + cutter.fault[0]))
             if sum(map(len, cutter.pending)) > MAX_RECORD_BYTES:
                 raise _unfinished(cutter, file, line, f"is longer than {MAX_RECORD_BYTES >> 20} MiB", "Split it.")
     if not cutter.complete:
         raise _unfinished(cutter, file, line, "does not end", "The file may be cut short: fetch or write it again.")
     if (rest := b"".join(cutter.pending)).strip(BLANK):
-        yield _CutRecords(rest, np.array([0]), np.array([len(rest)]), line - rest.count(b"\n"), record), slice.size
+        yield _CutRecords(rest, np.array([0]), np.array([len(rest)]), line - rest.count(b"\n"), record, slice.size)
 
 
 def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice: str) -> InputError:
     """The error for a record without an end. A stray quote or bracket is the usual cause, so the parser seeks it."""
     text = b"".join(cutter.pending).lstrip(BLANK)
-    line, start = last_line - text.count(b"\n"), text[:_LOOKED_AT]
+    line = last_line - text.count(b"\n")
+    start = text[:_LOOKED_AT]
     if not text:
         return InputError(f"the JSON {problem}. {advice}", file=file, line=line)
     try:
@@ -105,33 +113,16 @@ def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice:
     return InputError(f"the record that begins here {problem}. {advice}", file=file, line=line)
 
 
-def _texts(run: _CutRecords, file: str, done: int) -> json_tables.Texts:
-    line_of, unit = run.places()
-    raw = byte_ranges.picked(run.text, run.starts, run.stops)
+def _texts(block: _CutRecords, file: str) -> json_tables.Texts:
+    line_of, unit = block.places()
+    raw = byte_ranges.picked(block.text, block.starts, block.stops)
     damaged = {}
-    try:
-        raw.cast(pa.string())
-    except pa.ArrowInvalid:
-        for row in range(len(raw)):
-            if fault := _not_utf8(run.record(row).lstrip(BLANK)):
-                error = InputError(fault[1], file=file, line=line_of(row) + fault[0] * (unit == "line"), unit=unit)
-                damaged[row] = error, run.record(row).strip()
+    for row, (reason, below) in lines.faults(raw).items():
+        record = block.record(row)
+        line = block.line_at(block.starts[row]) + below if unit == "line" else line_of(row)
+        damaged[row] = InputError(reason, file=file, line=line, unit=unit), record.strip()
     texts = pc.utf8_trim(json_tables.as_text(raw, damaged), " \t\n\ufeff")
-    return json_tables.Texts(texts, file, line_of, unit, done, _advice, damaged)
-
-
-def _not_utf8(record: bytes) -> tuple[int, str] | None:
-    """How many lines into the record its first invalid byte is, and a message about it. None if it is UTF-8."""
-    try:
-        record.decode()
-    except UnicodeDecodeError as error:
-        context = record[max(error.start - 20, 0) : error.end + 20].decode(errors="replace")
-        reason = (
-            f"byte 0x{record[error.start]:02x} in {context!r} is not valid UTF-8. If the file is in another encoding, "
-            "name it, such as --encoding windows-1252."
-        )
-        return record.count(b"\n", 0, error.start), reason
-    return None
+    return json_tables.Texts(texts, file, line_of, unit, block.done, _advice, damaged)
 
 
 def _advice(text: str) -> str:

@@ -70,15 +70,15 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
     if slice.detail == _DOCUMENT:
         yield from json_document.read(slice, options)
         return
-    for run in lines.unchecked(slice, options):
-        if (blank := lines.blank(run.texts)).any():
-            run = run.take(np.flatnonzero(~blank).tolist())
+    for block in lines.unchecked(slice, options):
+        if (blank := lines.blank(block.texts)).any():
+            block = block.take(np.flatnonzero(~blank).tolist())
         damaged = {
-            row: (InputError(reason, file=slice.file.name, line=run.line_of(row) + below), run.texts[row].as_py())
-            for row, (reason, below) in lines.faults(run.texts).items()
+            row: (InputError(reason, file=slice.file.name, line=block.line_of(row) + below), block.texts[row].as_py())
+            for row, (reason, below) in lines.faults(block.texts).items()
         }
-        if len(texts := json_tables.as_text(run.texts, damaged)):
-            found = json_tables.Texts(texts, slice.file.name, run.line_of, "line", run.done, _advice, damaged)
+        if len(texts := json_tables.as_text(block.texts, damaged)):
+            found = json_tables.Texts(texts, slice.file.name, block.line_of, "line", block.done, _advice, damaged)
             yield json_tables.to_chunk(found, options)
 
 

@@ -66,50 +66,52 @@ def as_text(raw: pa.BinaryArray, damaged: Collection[int]) -> pa.StringArray:
     return pa.array(texts, pa.string())
 
 
-def to_chunk(run: Texts, options: Options) -> LazyChunk:
+def to_chunk(block: Texts, options: Options) -> LazyChunk:
     """The records as a table, or under `options.as_values` as a list of `ParsedObject`."""
-    return LazyChunk(functools.partial(_decode, run, options))
+    return LazyChunk(functools.partial(_decode, block, options))
 
 
-def _decode(run: Texts, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
-    run, too_large = _within_limits(run)
+def _decode(block: Texts, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
+    block, too_large = _within_limits(block)
     yield from too_large
-    run = _with_named_chats(run)
-    if not len(run.texts):
-        yield _chunk(run, pa.table({}), [], [])
+    block = _with_named_chats(block)
+    if not len(block.texts):
+        yield _chunk(block, pa.table({}), [], [])
         return
-    table = None if options.as_values or run.damaged else _parse_with_arrow(run.texts)
+    table = None if options.as_values or block.damaged else _parse_with_arrow(block.texts)
     if table is not None:
         wanted = table.select([field for field in table.column_names if options.wants(field)])
         if not declared.needs_values(wanted, options.types):
-            yield _chunk(run, wanted, range(len(run.texts)), table.column_names)
+            yield _chunk(block, wanted, range(len(block.texts)), table.column_names)
             return
-    yield from _parse_with_python(run, options, earlier)
+    yield from _parse_with_python(block, options, earlier)
 
 
 def _chunk(
-    run: Texts, table: pa.Table | list[json_parser.ParsedObject], rows: Sequence[int], fields: list[str]
+    block: Texts, table: pa.Table | list[json_parser.ParsedObject], rows: Sequence[int], fields: list[str]
 ) -> Chunk:
-    return Chunk(table, run.file, lambda row: run.line_of(rows[row]), run.unit, fields, run.done, objects=True)
+    return Chunk(table, block.file, lambda row: block.line_of(rows[row]), block.unit, fields, block.done, objects=True)
 
 
-def _within_limits(run: Texts) -> tuple[Texts, list[BadRow]]:
+def _within_limits(block: Texts) -> tuple[Texts, list[BadRow]]:
     """The records that are small enough to parse, and the others."""
-    if len(run.texts) > _MAX_EMPTY_RECORDS and pc.all(pc.equal(run.texts, "{}")).as_py():
+    if len(block.texts) > _MAX_EMPTY_RECORDS and pc.all(pc.equal(block.texts, "{}")).as_py():
         error = InputError(f"more than {_MAX_EMPTY_RECORDS:,} records in a row are empty objects. Remove them.")
-        raise error.at(run.file, run.line_of(0), run.unit)
-    long = np.flatnonzero(numbers_of(pc.binary_length(run.texts)) > MAX_VALUES).tolist()
-    bad = [row for row in long if _has_too_many_values(run.texts[row].as_buffer())]
+        raise error.at(block.file, block.line_of(0), block.unit)
+    long = np.flatnonzero(numbers_of(pc.binary_length(block.texts)) > MAX_VALUES).tolist()
+    bad = [row for row in long if _has_too_many_values(block.texts[row].as_buffer())]
     if not bad:
-        return run, []
+        return block, []
     bad_rows = []
     for row in bad:
         error = InputError(f"the record has more than {MAX_VALUES:,} values. Split it, or pass --on-error skip.")
-        start = run.texts[row].as_buffer()[:_SAVED_BYTES].to_pybytes()
-        bad_rows.append(BadRow(error.at(run.file, run.line_of(row), run.unit), start))
-    kept = np.delete(np.arange(len(run.texts)), bad)
-    damaged = {int(kept.searchsorted(row)): fault for row, fault in run.damaged.items() if row not in bad}
-    rest = replace(run, texts=take(run.texts, kept), line_of=lambda row: run.line_of(int(kept[row])), damaged=damaged)
+        start = block.texts[row].as_buffer()[:_SAVED_BYTES].to_pybytes()
+        bad_rows.append(BadRow(error.at(block.file, block.line_of(row), block.unit), start))
+    kept = np.delete(np.arange(len(block.texts)), bad)
+    damaged = {int(kept.searchsorted(row)): fault for row, fault in block.damaged.items() if row not in bad}
+    rest = replace(
+        block, texts=take(block.texts, kept), line_of=lambda row: block.line_of(int(kept[row])), damaged=damaged
+    )
     return rest, bad_rows
 
 
@@ -124,13 +126,13 @@ def _has_too_many_values(text: pa.Buffer) -> bool:
     return False
 
 
-def _with_named_chats(run: Texts) -> Texts:
+def _with_named_chats(block: Texts) -> Texts:
     """Each bare list of turns as an object, whose field "messages" holds them."""
-    if not len(run.texts) or pc.all(pc.starts_with(run.texts, "{")).as_py():
-        return run
-    is_chat = pc.match_substring_regex(run.texts, BARE_CHAT)
-    named = pc.binary_join_element_wise('{"messages": ', run.texts, "}", "")
-    return replace(run, texts=pc.if_else(is_chat, named, run.texts))
+    if not len(block.texts) or pc.all(pc.starts_with(block.texts, "{")).as_py():
+        return block
+    is_chat = pc.match_substring_regex(block.texts, BARE_CHAT)
+    named = pc.binary_join_element_wise('{"messages": ', block.texts, "}", "")
+    return replace(block, texts=pc.if_else(is_chat, named, block.texts))
 
 
 def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
@@ -205,7 +207,9 @@ def _bracket_counts(joined: pa.Buffer, sizes: Ints) -> Ints:
 
 def _depth_and_keys(type: pa.DataType) -> tuple[int, int]:
     """How deeply a type is nested, and how many keys its structs have in all."""
-    depth, keys, level = 0, 0, [type]
+    depth = 0
+    keys = 0
+    level = [type]
     while level := [each for each in level if pa.types.is_nested(each)]:
         depth += 1
         keys += sum(each.num_fields for each in level if pa.types.is_struct(each))
@@ -230,30 +234,31 @@ def _may_be_rounded(array: pa.Array) -> bool:
     return bool(pa.types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= 2**53)
 
 
-def _records(run: Texts, options: Options) -> Iterator[tuple[int, json_parser.ParsedObject | BadRow]]:
+def _records(block: Texts, options: Options) -> Iterator[tuple[int, json_parser.ParsedObject | BadRow]]:
     """Parses each text, and yields its row with its object or its fault. A fault counts only in a wanted field."""
     spelling = declared.keeps_spelling(options.types)
-    for row, text in enumerate(run.texts.to_pylist()):
+    for row, text in enumerate(block.texts.to_pylist()):
         try:
-            record = json_parser.parse_record(text, run.advise, spelling)
-            if row in run.damaged:
-                record.data = run.damaged[row][1]
-                record.faults = dict.fromkeys(record.faults, run.damaged[row][0])
-                record.update(dict.fromkeys(record.faults, Unreadable(run.damaged[row][0])))
+            record = json_parser.parse_record(text, block.advise, spelling)
+            if row in block.damaged:
+                record.data = block.damaged[row][1]
+                record.faults = dict.fromkeys(record.faults, block.damaged[row][0])
+                record.update(dict.fromkeys(record.faults, Unreadable(block.damaged[row][0])))
             for field, fault in () if options.as_values else record.faults.items():
                 if options.wants(field):
                     raise fault
         except InputError as error:
-            below = error.line - 1 if error.line and run.unit == "line" else 0
-            located = error.at(run.file, run.line_of(row) + below, run.unit)
-            yield row, BadRow(*run.damaged.get(row, (located, text.encode())))
+            below = error.line - 1 if error.line and block.unit == "line" else 0
+            located = error.at(block.file, block.line_of(row) + below, block.unit)
+            yield row, BadRow(*block.damaged.get(row, (located, text.encode())))
         else:
             yield row, record
 
 
-def _parse_with_python(run: Texts, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
-    records, rows = [], []
-    for row, record in _records(run, options):
+def _parse_with_python(block: Texts, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
+    records = []
+    rows = []
+    for row, record in _records(block, options):
         if isinstance(record, BadRow):
             yield record
             continue
@@ -263,15 +268,15 @@ def _parse_with_python(run: Texts, options: Options, earlier: Summary) -> Iterat
             break
     fields = list(dict.fromkeys(itertools.chain.from_iterable(records)))
     if options.as_values:
-        yield _chunk(run, records, rows, fields)
+        yield _chunk(block, records, rows, fields)
         return
     samples = [{field: value for field, value in record.items() if options.wants(field)} for record in records]
     try:
         key_paths.count_keys(samples, options.types, set())
     except InputError as error:
-        raise error.at(run.file, run.line_of(rows[error.row or 0]), run.unit) from None
+        raise error.at(block.file, block.line_of(rows[error.row or 0]), block.unit) from None
     builder = bad_records.TableBuilder(earlier, options.types)
     for place, fault in builder.add_values(samples):
-        located = fault.at(run.file, run.line_of(rows[place]), run.unit, bad_records.advice(fault, objects=True))
+        located = fault.at(block.file, block.line_of(rows[place]), block.unit, bad_records.advice(fault, objects=True))
         yield BadRow(located, records[place].data)
-    yield _chunk(run, builder.table(), [rows[place] for place in builder.kept], fields)
+    yield _chunk(block, builder.table(), [rows[place] for place in builder.kept], fields)

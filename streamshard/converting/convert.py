@@ -96,7 +96,7 @@ def convert(
     `text`, `chat`, `keep`, `drop`, `apart` and `file` also take a list.
 
     Args:
-        inputs: A file, folder, glob or URL, or a list of them. Also a Source, a table, or an iterable of dicts.
+        inputs: A file, folder, glob or URL, or a list of them. Also a Source, or an iterable of dicts.
         url: The folder of the new dataset, as a path or a URL.
         sample_transform: A function from a sample to a sample, or a list of such. Returning None leaves it out.
         length: The field that gives a sample's length. By default "tokens", else "duration_ms", else the largest

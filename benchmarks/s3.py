@@ -20,7 +20,7 @@ from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import markdown_table
 from benchmarks.rounds import Figures, medians
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS
-from tests.certificates import write_certificate
+from tests.storage.certificates import write_certificate
 from tests.servers import free_ports
 
 _RANGE = 1_000_000

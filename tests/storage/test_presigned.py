@@ -19,8 +19,8 @@ from botocore.credentials import Credentials
 import streamshard as ss
 from streamshard.storage.backends import s3_presigned
 from streamshard.storage.store import Store
-from tests.certificates import write_certificate
 from tests.datasets import long_tailed, write_tokens
+from tests.storage.certificates import write_certificate
 from tests.storage.remote import epoch_of
 
 CONTENT = bytes(range(251)) * 1000

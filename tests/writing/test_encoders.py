@@ -10,7 +10,7 @@ from streamshard.inputs import splitting
 from streamshard.writing import encoders
 from streamshard.writing.encoders import probe_texts
 from tests.cli.running import run
-from tests.writing.test_convert import stored, write
+from tests.converting.test_convert import stored, write
 
 pytest.importorskip("fastokens")
 tokenizers = pytest.importorskip("tokenizers")

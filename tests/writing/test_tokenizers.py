@@ -9,9 +9,9 @@ import pytest
 import streamshard as ss
 from streamshard.format import manifest
 from tests.cli.running import failure, output
+from tests.converting.test_convert import write
 from tests.datasets import write_samples
 from tests.golden.pins import FIRST
-from tests.writing.test_convert import write
 
 tokenizers = pytest.importorskip("tokenizers")
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import streamshard as ss
+from tests.converting.test_parallel import rows, save
 from tests.datasets import write_samples
-from tests.writing.test_parallel import rows, save
 
 
 def scored(sample):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 
 from streamshard.arguments import switch
 from streamshard.errors import SettingsError
+from streamshard.frameworks import USE_OUR_TRAINER
 from streamshard.integrations.checks import (
     check_classes_in_loop,
     check_loader,
@@ -35,6 +37,14 @@ def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True
     It gets the data-parallel rank, its batches arrive on the device, `accumulate` ends a group with each epoch, and
     `gather_for_metrics` gives each sample once. A validation loader takes `checkpoint=False`, so that it always starts
     from the top.
+
+    Args:
+        accelerator: The program's Accelerator.
+        loader: The Loader, which is changed in place and returned.
+        checkpoint: Whether `save_state` and `load_state` include its position.
+
+    Example:
+        loader = prepare(accelerator, ss.Loader(ss.Dataset(url, batch_size=32)))
     """
     if not isinstance(accelerator, Accelerator):
         raise SettingsError(f"prepare takes the Accelerator first, not {type(accelerator).__name__}.")
@@ -46,8 +56,23 @@ def prepare(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True
     return loader
 
 
+def on_prepare(frame: FrameType, loader: Loader) -> None:
+    """Adopts a Loader that was given straight to `accelerator.prepare`. `frameworks.find_hook` calls it."""
+    adopt(frame.f_locals["self"], loader)
+
+
+def on_dataset_use(frame: FrameType) -> None:
+    """Refuses to let Accelerate drive a Dataset, whose data is one rank's already. `frameworks.find_hook` calls it."""
+    raise SettingsError(
+        "Accelerate has wrapped a streamshard Dataset, and would split, batch or skip its data a second time. "
+        "Give accelerator.prepare a streamshard.Loader, and use loader.seek in place of skip_first_batches. "
+        f"{USE_OUR_TRAINER} To leave the batching and splitting to Accelerate, as for an eval_dataset, make the "
+        "Dataset with world_size=1 and no batch_size."
+    )
+
+
 def adopt(accelerator: Accelerator, loader: Loader) -> None:
-    """All of `prepare` but the checkpoint. `accelerator.prepare(loader)` leads here too."""
+    """All of `prepare` but the checkpoint."""
     if accelerator.parallelism_config and must_keep_apart(loader.dataset):
         refuse_shared_rows(accelerator.parallelism_config.cp_size)
     peers = _processes_with_one_batch(accelerator)

@@ -158,8 +158,8 @@ class Dataset(IterableDataset[Any]):
 
     def check_use(self) -> None:
         """Raises if ranks would overlap, or a framework would split this rank's share again."""
-        if not self._left_whole:
-            frameworks.refuse_second_split()
+        if not self._left_whole and (hook := frameworks.find_hook("on_dataset_use")):
+            hook()
         if self.rank_was_found:
             place = group_place() or (self._senders_place if get_worker_info() else None)
             refuse_stale_rank((self.rank, self.world_size), place)

@@ -52,8 +52,12 @@ class EpochSampler:
         return EpochSampler, (self.loader(),)
 
     def set_epoch(self, epoch: int) -> None:
-        if (loader := self.loader()) is not None:
-            frameworks.announce_epoch(loader, epoch)
+        if (loader := self.loader()) is None:
+            return
+        if hook := frameworks.find_hook("on_set_epoch"):
+            hook(loader, epoch)
+        else:
+            loader.set_epoch(epoch)
 
 
 @frameworks.already_prepared
@@ -105,7 +109,8 @@ class Loader(DataLoader[Any]):
 
     @property
     def sampler(self) -> Any:
-        frameworks.announce_sampler(self)
+        if hook := frameworks.find_hook("on_sampler_read"):
+            hook(self)
         return vars(self)["sampler"]
 
     @sampler.setter
@@ -177,7 +182,8 @@ class Loader(DataLoader[Any]):
         self.dataset.positions.add_loader(self._progress)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        frameworks.announce_pass(self)
+        if hook := frameworks.find_hook("on_loader_iter"):
+            hook(self)
         start = self._moving().target = self._progress.next_start
         batches = self._pass(start)
         return self.wrap_pass(self, batches) if self.wrap_pass else batches

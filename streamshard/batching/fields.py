@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import pickle
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.batching.images import varying_channel_axis
+from streamshard.batching.keys import suffixes_of
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import VALUES, Path, find, is_number, is_record, is_tensor, type_at
 from streamshard.format.numbers import innermost
@@ -23,7 +23,6 @@ from streamshard.order.geometry import LARGE_SAMPLE
 
 IGNORED = -100  # The label that torch's losses leave out.
 TOKEN_FIELDS = ("tokens", "input_ids")  # The usual names.
-SUFFIXES = ("_lengths", "_shapes", "_valid")  # Of the keys that say what in an array is not padding.
 _MASKS = ("loss_mask", "attention_mask", "completion_mask", "assistant_masks")
 _LARGE_ARRAY = 64 << 10  # Bytes. Below this, a numpy call for each sample costs more than a second copy.
 _MOST_OF_A_SAMPLE = 0.8  # The rest of the block stays in memory too, beside the copies of its other fields.
@@ -140,12 +139,6 @@ def _describe(name: str, path: Path, summary: Summary) -> Field:
     nullable = known.present < summary.samples
     mixed_channels = dtype.kind != "b" and varying_channel_axis(known.smallest, known.largest) is not None
     return Field(name, path, kind, dtype, shape, nullable, parsed, narrow=narrow, mixed_channels=mixed_channels)
-
-
-def suffixes_of(varies: Sequence[bool], nullable: bool) -> tuple[str, ...]:
-    """The endings of the keys that describe a padded array, given which axes of its samples vary."""
-    used = (any(varies), any(varies[1:]), nullable)
-    return tuple(itertools.compress(SUFFIXES, used))
 
 
 def is_mask(name: object) -> bool:

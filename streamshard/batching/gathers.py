@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from streamshard.batching.allocation import empty, widened
 from streamshard.batching.columns import Column, Dense, LargeArrays, Ragged, Samples, pad_arrays, round_up
 from streamshard.batching.fields import Field, batch_dtype
+from streamshard.batching.keys import VALID, describing_keys
 from streamshard.batching.options import Padding
 from streamshard.batching.span_copy import CHUNK, copied
 from streamshard.format.nested import Ints, spans
@@ -64,7 +65,7 @@ def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[tuple[
             names = tuple(field.name for field in fields)
             found[names] = _by_field(matrix.array, batch_dtype(model.dtype, model.parsed, 0), picks)
             if matrix.valid is not None:
-                found[tuple(f"{name}_valid" for name in names)] = _by_field(matrix.valid, matrix.valid.dtype, picks)
+                found[tuple(name + VALID for name in names)] = _by_field(matrix.valid, matrix.valid.dtype, picks)
     return found
 
 
@@ -79,20 +80,24 @@ def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Array
 
 
 def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Iterator[Any]]:
+    """The keys that one field has in a batch, each with its value in every batch of the picks."""
     if isinstance(column, LargeArrays):
         return {field.name: map(functools.partial(column.stacked, field), picks.split(picks.rows))}
     if not isinstance(column, Dense | Ragged):
         return {field.name: map(functools.partial(column.values, field), picks.split(picks.rows))}
+    valid = None if column.valid is None else column.valid[picks.rows]
     if isinstance(column, Dense):
-        keys = _dense(column, field, pad, picks)
+        shapes = None
+        arrays = _dense(column, field, pad, picks)
     else:
-        keys = _ragged(column, field, pad, picks, multiple)
-    if column.valid is not None:
-        keys[f"{field.name}_valid"] = picks.split(column.valid[picks.rows])
-    return keys
+        shapes = column.shapes.take(picks.rows, 0)
+        arrays = _ragged(column, field, pad, picks, shapes[:, 0], multiple)
+    described = describing_keys(field.name, field.suffixes, shapes, valid)
+    return {field.name: arrays} | {key: picks.split(values) for key, values in described.items()}
 
 
-def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> dict[str, Arrays]:
+def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> Arrays:
+    """The batches of a field that has one shape, with `pad` for a null."""
     assert field.dtype is not None
     array, valid = column.array, column.valid
     dtype = batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0)
@@ -108,28 +113,32 @@ def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> dict[str, A
         return values
 
     if array[:1].size * dtype.itemsize <= _SMALL_BYTES:
-        return {field.name: picks.split(taken(picks.rows))}
-    return {field.name: map(taken, picks.split(picks.rows))}
+        return picks.split(taken(picks.rows))
+    return map(taken, picks.split(picks.rows))
 
 
-def _ragged(column: Ragged, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Arrays]:
+def _ragged(column: Ragged, field: Field, pad: float, picks: Picks, lengths: Ints, multiple: int) -> Arrays:
+    """The batches of a field whose shape varies, each padded to its largest. `lengths` are those of the picks."""
     assert field.dtype is not None
-    name, dtype, lengths = field.name, batch_dtype(field.dtype, field.parsed, pad), column.shapes[:, 0][picks.rows]
-    if None in field.shape[1:]:
-        multiples = np.array([multiple if size is None else 1 for size in field.shape])
-        padded = (pad_arrays(column.arrays(rows), dtype, pad, multiples) for rows in picks.split(picks.rows))
-        shapes = picks.split(column.shapes[picks.rows])
-        return {name: padded, f"{name}_lengths": picks.split(lengths), f"{name}_shapes": shapes}
+    dtype = batch_dtype(field.dtype, field.parsed, pad)
     inner: Any = field.shape[1:]
-    counts, longest = np.diff(picks.offsets), round_up(np.maximum.reduceat(lengths, picks.offsets[:-1]), multiple)
-    starts, sizes, widths = column.offsets[picks.rows], lengths * math.prod(inner), longest * math.prod(inner)
+    if None in inner:
+        multiples = np.array([multiple if size is None else 1 for size in field.shape])
+        return (pad_arrays(column.arrays(rows), dtype, pad, multiples) for rows in picks.split(picks.rows))
+    counts = np.diff(picks.offsets)
+    longest = round_up(np.maximum.reduceat(lengths, picks.offsets[:-1]), multiple)
+    # From here on, a sample is a span of the column's flat values.
+    starts = column.offsets[picks.rows]
+    sizes = lengths * math.prod(inner)
+    widths = longest * math.prod(inner)
     flat = column.with_room(max(CHUNK, int(widths.max())))
-    if pad == 0 and 2 * (int(sizes.sum()) + CHUNK * len(sizes)) < int(counts @ widths):
+    mostly_padding = 2 * (int(sizes.sum()) + CHUNK * len(sizes)) < int(counts @ widths)
+    if pad == 0 and mostly_padding:
         values = _by_chunks(flat, starts, sizes, widths, picks, dtype)
     else:
         values = _by_masking(flat, starts, sizes, widths, picks, dtype, pad)
-    shapes_ = zip(counts.tolist(), longest.tolist(), *map(itertools.repeat, inner), strict=False)
-    return {name: map(np.ndarray.reshape, values, shapes_), f"{name}_lengths": picks.split(lengths)}
+    shapes = zip(counts.tolist(), longest.tolist(), *map(itertools.repeat, inner), strict=False)
+    return map(np.ndarray.reshape, values, shapes)
 
 
 def _by_chunks(flat: NDArray[Any], starts: Ints, sizes: Ints, widths: Ints, picks: Picks, dtype: Any) -> Arrays:

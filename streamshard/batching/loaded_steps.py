@@ -15,7 +15,7 @@ from streamshard.batching.columns import Batch, Blobs, Dense, LargeArrays, Objec
 from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, batch_dtype
 from streamshard.batching.gathers import Picks, gather, gather_matrices
 from streamshard.batching.images import check_channels
-from streamshard.batching.options import BatchOptions
+from streamshard.batching.options import BatchOptions, Padding
 from streamshard.batching.packed import Rows
 from streamshard.format.nested import Ints
 from streamshard.format.timestamps import is_dated
@@ -26,7 +26,16 @@ _NUMPY = (np.ndarray, np.generic)
 
 @dataclass(frozen=True, eq=False)
 class LoadedSteps:
-    """`picks` says which of the `samples` each step has. `marks`, such as `_id`, and `pieces` describe each pick."""
+    """Some steps of one rank, with their samples in memory.
+
+    Attributes:
+        steps: The steps' numbers.
+        samples: The samples that the steps use, as one column for each field.
+        picks: Which of the samples each step has.
+        marks: The keys that are no fields, such as `_id` and `_filler`, with a value for each pick.
+        pieces: Under packing, the span of its sample that each pick takes, and the row that it goes into.
+        options: How the batches are padded or packed.
+    """
 
     steps: Ints
     samples: Samples
@@ -36,23 +45,37 @@ class LoadedSteps:
     options: BatchOptions
 
     def batches(self, views: bool = False, files: Collection[str] = ()) -> Iterator[Any]:
-        """Each step's batch.
+        """Each step's batch, as a dict of numpy arrays and lists.
 
         With `views`, it is only good for pickling: large bytes stay in their blocks, timestamps in their array, and the
         columns of a table in their matrix. The large bytes of the fields in `files` stay buffers, also once unpickled.
         """
-        keys: dict[str, Iterator[Any]] = {}
-        pad, packing = self.options.pad.for_fields(self.samples.fields), self.options.packing
         self._check_channels()
-        along, matrices = {}, {} if packing else gather_matrices(self.samples, pad, self.picks)
-        in_matrices = set(itertools.chain.from_iterable(matrices))
+        pad = self.options.pad.for_fields(self.samples.fields)
+        matrices = {} if self.options.packing else gather_matrices(self.samples, pad, self.picks)
+        keys = self._keys(pad, set(itertools.chain.from_iterable(matrices)), views, files)
+        # This is the hot loop: `map` and `zip` make each batch's dict without a Python frame.
+        values = zip(*keys.values(), strict=True) if keys else itertools.repeat((), len(self.steps))
+        batches = map(dict, map(zip, itertools.repeat(tuple(keys)), values))
+        if not matrices:
+            return batches
+        finish = functools.partial(Unmade, _with_rows) if views else _with_rows
+        return map(finish, batches, itertools.repeat(tuple(matrices)), zip(*matrices.values(), strict=True))
+
+    def _keys(
+        self, pad: Padding, in_matrices: Collection[str], views: bool, files: Collection[str]
+    ) -> dict[str, Iterator[Any]]:
+        """The keys of a batch in their order, each with its value in every step."""
+        packing = self.options.packing
+        keys: dict[str, Iterator[Any]] = {}
+        packed = {}
         for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
             if packing and field.name in packing.names:
-                along[field] = column
+                packed[field] = column
             elif field.name in in_matrices:
                 # These only hold the keys' places in the batch.
-                names = [field.name, f"{field.name}_valid"] if field.nullable else [field.name]
-                keys |= {name: itertools.repeat(None, len(self.steps)) for name in names}
+                for suffix in ("", *field.suffixes):
+                    keys[field.name + suffix] = itertools.repeat(None, len(self.steps))
             elif field.name in files and isinstance(column, Blobs):
                 keys[field.name] = map(column.buffers, self.picks.split(self.picks.rows))
             elif views and isinstance(column, Blobs):
@@ -64,17 +87,12 @@ class LoadedSteps:
         keys |= {name: self.picks.split(values) for name, values in self.marks.items()}
         if packing:
             rows = self.rows()
-            keys = rows.columns(along, pad) | rows.finish(keys, replace(self.options, pad=pad))
+            keys = rows.columns(packed, pad) | rows.finish(keys, replace(self.options, pad=pad))
         if "_filler" in keys:
             for name in self.sequence_labels(pad.labels):
                 keys["_filler"], filler = itertools.tee(keys["_filler"])
                 keys[name] = map(without_filler, keys[name], filler)
-        each = zip(*keys.values(), strict=True) if keys else itertools.repeat((), len(self.steps))
-        batches = map(dict, map(zip, itertools.repeat(tuple(keys)), each))
-        if not matrices:
-            return batches
-        finish = functools.partial(Unmade, _with_rows) if views else _with_rows
-        return map(finish, batches, itertools.repeat(tuple(matrices)), zip(*matrices.values(), strict=True))
+        return keys
 
     def sequence_labels(self, names: Collection[str]) -> list[str]:
         """Those of these stored labels that are sequences, and so neither a class nor a vector of classes."""
@@ -111,10 +129,12 @@ class LoadedSteps:
         )
 
     def rows(self) -> Rows:
+        """Where the pieces lie in the packed rows."""
         assert self.pieces and self.options.packing
         return Rows(self.pieces, self.picks, self.options.packing)
 
     def dicts(self) -> list[dict[str, Any]]:
+        """Each pick as a sample, with its marks."""
         dicts = self.samples.dicts(self.picks.rows)
         for name, values in self.marks.items():
             for sample, value in zip(dicts, values.tolist(), strict=True):
@@ -170,11 +190,11 @@ def with_own_samples(steps: Sequence[LoadedSteps]) -> list[LoadedSteps]:
     for step in steps:
         sharing.setdefault(step.samples, []).append(step)
     smaller = {}
-    for samples, group in sharing.items():
-        rows, places = np.unique(np.concatenate([step.picks.rows for step in group]), return_inverse=True)
+    for samples, sharers in sharing.items():
+        rows, places = np.unique(np.concatenate([step.picks.rows for step in sharers]), return_inverse=True)
         own = samples.take(rows)
-        ends = np.cumsum([len(step.picks.rows) for step in group]).tolist()
-        for step, end in zip(group, ends, strict=True):
+        ends = np.cumsum([len(step.picks.rows) for step in sharers]).tolist()
+        for step, end in zip(sharers, ends, strict=True):
             picks = Picks(places[end - len(step.picks.rows) : end], step.picks.offsets)
             smaller[step] = replace(step, samples=own, picks=picks)
     return [smaller[step] for step in steps]

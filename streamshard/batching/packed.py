@@ -15,6 +15,7 @@ from streamshard.batching.allocation import empty, widened
 from streamshard.batching.columns import Column, Dense, LargeArrays, Ragged
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.gathers import Arrays, Picks
+from streamshard.batching.keys import LENGTHS, is_describing
 from streamshard.batching.options import BatchOptions, Packing, Padding
 from streamshard.batching.span_copy import CHUNK, copied
 from streamshard.errors import SettingsError
@@ -24,7 +25,7 @@ from streamshard.order.packing import Pieces
 
 
 def added_keys(packing: Packing) -> tuple[str, ...]:
-    return f"{packing.names[0]}_lengths", "position_ids", "segment_ids"
+    return packing.names[0] + LENGTHS, "position_ids", "segment_ids"
 
 
 def packing_of(width: int, fields: Sequence[Field], summary: Summary, length_field: str | None) -> Packing:
@@ -112,11 +113,12 @@ class Rows:
         for name, batches in keys.items():
             if name == "_filler":
                 result[name] = map(np.full, self._counts.tolist(), map(np.all, batches))
+            elif name in options.ids:
+                result[name] = self._by_piece(batches, -1)
             else:
-                added = name.rpartition("_")[0] in keys and name.endswith(("_lengths", "_shapes", "_valid"))
-                result[name] = self._by_piece(batches, -1 if name in options.ids else 0 if added else options.pad[name])
+                result[name] = self._by_piece(batches, 0 if is_describing(name, keys) else options.pad[name])
         split, lengths, wide = self._picks.split, self.pieces.lengths, np.dtype(np.int64)
-        result[f"{self._packing.names[0]}_lengths"] = self._by_piece(split(lengths), 0)
+        result[self._packing.names[0] + LENGTHS] = self._by_piece(split(lengths), 0)
         result["position_ids"] = self.along(self._positions(), wide, 0)
         segments = (self._places + 1).astype(np.min_scalar_type(self._most.max()))
         result["segment_ids"] = self.along(map(np.ndarray.repeat, split(segments), split(lengths)), wide, 0)

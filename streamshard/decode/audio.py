@@ -35,7 +35,8 @@ class Audio(Decoder):
         ss.Dataset(url, max_tokens=600_000, decode={"data": ss.decode.Audio(16_000)})
     """
 
-    extra, libraries = "audio", ("soundfile", "soxr", "av")
+    extra = "audio"
+    libraries = ("soundfile", "soxr", "av")
 
     def __init__(self, rate: int, mono: bool = True, seconds: float | None = None) -> None:
         self.rate = whole_number(rate, "rate", most=_HIGHEST_RATE)

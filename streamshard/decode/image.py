@@ -31,7 +31,9 @@ class Image(Decoder):
         ss.Dataset(url, batch_size=256, decode={"data": ss.decode.Image(224, crop="random", flip=True)})
     """
 
-    extra, libraries, takes_lists = "images", ("PIL", "simplejpeg"), True
+    extra = "images"
+    libraries = ("PIL", "simplejpeg")
+    takes_lists = True
     slow_imports = ("torch",)
 
     def __init__(

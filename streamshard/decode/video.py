@@ -47,7 +47,8 @@ class Video(Decoder):
         ss.Dataset(url, batch_size=8, decode={"data": ss.decode.Video(16, 224, fps=8, crop="random", flip=True)})
     """
 
-    extra, libraries = "video", ("av",)
+    extra = "video"
+    libraries = ("av",)
 
     def __init__(
         self,

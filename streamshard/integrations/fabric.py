@@ -15,6 +15,13 @@ def setup(fabric: Fabric, loader: Loader) -> Loader:
     """Gives a Loader Fabric's data-parallel rank, and moves its batches to Fabric's device.
 
     It takes the place of `fabric.setup_dataloaders`, whose wrapper hides `epoch`, `step`, `seek` and `state_dict`.
+
+    Args:
+        fabric: The program's Fabric, once it is launched.
+        loader: The Loader, which is changed in place and returned.
+
+    Example:
+        loader = setup(fabric, ss.Loader(ss.Dataset(url, max_tokens=16_384)))
     """
     if not hasattr(fabric, "to_device"):
         raise SettingsError(f"setup takes the Fabric first, not {type(fabric).__name__}.")

@@ -23,13 +23,18 @@ class DataModule(LightningDataModule):
     Args:
         train: A function that makes the training Loader. It is called in each process that the Trainer starts.
         validation: A function that makes a validation loader, or a list, dict or CombinedLoader of them.
+
+    Example:
+        data = DataModule(lambda: ss.Loader(ss.Dataset(url, batch_size=32)))
+        lightning.Trainer(max_epochs=3).fit(task, datamodule=data)
     """
 
     def __init__(self, train: Callable[[], Loader], validation: Callable[[], Any] | None = None) -> None:
         super().__init__()
         if not callable(train) or not (validation is None or callable(validation)):
             raise SettingsError("DataModule takes functions that make loaders: DataModule(lambda: ss.Loader(...)).")
-        self._make_train, self._make_validation = train, validation
+        self._make_train = train
+        self._make_validation = validation
 
     @cached_property
     def loader(self) -> Loader:

@@ -16,11 +16,10 @@ from transformers.utils.generic import is_flash_attention_requested
 from streamshard.errors import SettingsError
 from streamshard.integrations.checks import causal_lm_of, must_keep_apart, refuse_shared_rows
 from streamshard.integrations.filler import is_filler
+from streamshard.loading.skipping import ID_KEYS
 from streamshard.training.dataset import Dataset
 from streamshard.transforms import IGNORED, sample_bounds
 from streamshard.transforms.isolation import check_keeps_apart, needs_one_row
-
-ID_KEYS = ("_id", "_source")
 
 
 class WeighingTrainer(transformers.Trainer):

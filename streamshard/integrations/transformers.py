@@ -22,6 +22,15 @@ class Trainer(EvaluatingTrainer):
     """Trains on a Dataset's or Loader's batches as they are, and resumes from a cursor in trainer_state.json.
 
     It takes the arguments of `transformers.Trainer`. To combine it with another: `class Both(Trainer, Seq2SeqTrainer)`.
+
+    Args:
+        train_dataset: A Dataset or Loader with `batch_size` or `max_tokens`.
+        eval_dataset: A Dataset, a Loader or any other dataset, or a dict of them.
+        args: The `TrainingArguments`. One that asks for other batches than the Dataset makes is refused.
+
+    Example:
+        dataset = ss.Dataset(url, batch_size=8, pack=512, transform=ss.transforms.causal_lm())
+        Trainer(model, transformers.TrainingArguments("run"), train_dataset=dataset).train()
     """
 
     _loader: Loader

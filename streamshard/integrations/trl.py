@@ -42,9 +42,8 @@ class _TrlTrainer(Trainer):
         self._stand_in = datasets.Dataset.from_dict({"input_ids": [[0]]})
         multiple = getattr(config, "pad_to_multiple_of", "auto")
         super().__init__(**given | {"train_dataset": self._stand_in, "args": _without_batching(config)})
-        self.args.pad_to_multiple_of = (
-            multiple  # TRL puts a number in place of "auto", which would pass for the user's.
-        )
+        # TRL puts a number in place of "auto", which would pass for the user's.
+        self.args.pad_to_multiple_of = multiple
         self.train_dataset = train_dataset
 
     @property
@@ -66,9 +65,20 @@ class _TrlTrainer(Trainer):
 
 
 class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
-    """TRL's SFTTrainer, for a Dataset or Loader with the `causal_lm` transform. It resumes from a cursor."""
+    """TRL's SFTTrainer, for a Dataset or Loader with the `causal_lm` transform. It resumes from a cursor.
 
-    _batch_keys, _transform = ("input_ids", "labels"), "causal_lm"
+    Args:
+        train_dataset: A Dataset or Loader whose batches come from that transform.
+        args: The `SFTConfig`. An option that asks for other batches than the Dataset makes is refused.
+        **kwargs: The other arguments of `trl.SFTTrainer`.
+
+    Example:
+        dataset = ss.Dataset(url, batch_size=4, pack=2048, transform=ss.transforms.causal_lm())
+        SFTTrainer(model, args=trl.SFTConfig("run"), train_dataset=dataset).train()
+    """
+
+    _batch_keys = ("input_ids", "labels")
+    _transform = "causal_lm"
 
     def _reject_skip_prepare_without_labels(self, given: dict[str, Any], *args: Any) -> None:
         others = {name: dataset for name, dataset in given.items() if dataset_of(dataset) is None}
@@ -85,9 +95,19 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
 
     All pairs of an optimizer step weigh the same, however they are spread over ranks and micro-batches. Filler and
     pairs with nothing to learn are left out.
+
+    Args:
+        train_dataset: A Dataset or Loader whose batches come from that transform.
+        args: The `DPOConfig`. An option that asks for other batches than the Dataset makes is refused.
+        **kwargs: The other arguments of `trl.DPOTrainer`.
+
+    Example:
+        dataset = ss.Dataset(url, batch_size=4, transform=ss.transforms.preference())
+        DPOTrainer(model, args=trl.DPOConfig("run"), train_dataset=dataset).train()
     """
 
-    _batch_keys, _transform = ("input_ids", "attention_mask", "completion_mask"), "preference"
+    _batch_keys = ("input_ids", "attention_mask", "completion_mask")
+    _transform = "preference"
 
     def _weight(self, batch: Any) -> int:
         return 0 if is_filler(batch) else int(self._counted_pairs(batch).sum())

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from streamshard.batching.columns import Batch, pad_arrays
 from streamshard.batching.fields import TOKEN_FIELDS, Field, batch_dtype, is_labels
 from streamshard.batching.images import check_channels
+from streamshard.batching.keys import LENGTHS, SUFFIXES, VALID, describing_keys, suffixes_of
 from streamshard.batching.loaded_steps import LoadedSteps, without_filler
-from streamshard.batching.options import Padding
+from streamshard.batching.options import Packing, Padding
 from streamshard.batching.packed import added_keys, cut_samples
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
@@ -37,17 +38,18 @@ class _Form:
     shape: tuple[int, ...] = ()  # Of a sample that is None.
     suffixes: frozenset[str] = frozenset()
     bfloat16: bool = False
+    packed: bool = False  # Whether it runs along packed rows.
 
     def __str__(self) -> str:
         if self.dtype is None:
             return "a list of objects"
-        return f"{len(self.shape)}-axis {self.dtype} values{' and None' if 'valid' in self.suffixes else ''}"
+        return f"{len(self.shape)}-axis {self.dtype} values{' and None' if VALID in self.suffixes else ''}"
 
     def holds(self, other: _Form) -> bool:
         """Whether values of the other form can take this one with nothing lost."""
         if self.dtype is None or other.dtype is None:
             return self.dtype is None
-        same_axes = len(self.shape) == len(other.shape) and ("packed" in self.suffixes) == ("packed" in other.suffixes)
+        same_axes = len(self.shape) == len(other.shape) and self.packed == other.packed
         return same_axes and other.suffixes <= self.suffixes and np.can_cast(other.dtype, self.dtype)
 
 
@@ -83,8 +85,7 @@ class _Scalars:
         else:
             column = np.full(len(self.valid), pad, form.dtype)
             column[self.valid] = self.present
-        batch: Batch = {name: _as_tensor(column, form)}
-        return batch | {f"{name}_valid": self.valid} if "valid" in form.suffixes else batch
+        return {name: _as_tensor(column, form), **describing_keys(name, form.suffixes, None, self.valid)}
 
 
 class Collator:
@@ -98,14 +99,20 @@ class Collator:
         self._forms: dict[str, _Form] = {}
 
     def __call__(self, step: LoadedSteps, samples: Sequence[Any]) -> Batch:
-        packing = step.options.packing
+        """The batch of one step, from what the transform made of its samples."""
         stored = {field.name: field for field in step.samples.fields}
         self._check_names(samples, stored, step)
-        if packing is None:
-            batch = self._collate(samples, stored, step) | dict(step.marks)
-            if "_filler" in batch:
-                return _without_filler_labels(batch, self._sequence_labels(batch, samples, step))
-            return batch
+        if step.options.packing:
+            return self._packed(samples, stored, step, step.options.packing)
+        batch = self._collate(samples, stored, step) | dict(step.marks)
+        if "_filler" in batch:
+            return _without_filler_labels(batch, self._sequence_labels(batch, samples, step))
+        return batch
+
+    def _packed(
+        self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps, packing: Packing
+    ) -> Batch:
+        """Lays the fields that run along the tokens into rows, and gives each piece its sample's other fields."""
         rows = step.rows()
         others, pieces = cut_samples(samples, step.lengths(packing.names[0]), rows.pieces, packing, stored)
         keys = {}
@@ -114,7 +121,7 @@ class Collator:
             flat = np.concatenate([array for array in arrays if len(array)] or arrays)
             pad = step.options.pad.with_labels({name: flat.dtype})[name]
             dtype = batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad)
-            form = self._settle(name, _Form(dtype, flat.shape, frozenset(["packed"])))
+            form = self._settle(name, _Form(dtype, flat.shape, packed=True))
             keys[name] = rows.along([flat], dtype if form.dtype is None else form.dtype, pad)
         rest = self._collate(others, stored, step) | dict(step.marks)
         options = replace(step.options, pad=self._padding(step))
@@ -143,11 +150,12 @@ class Collator:
             if name in stored or any(shapes(name) == shapes(one) for one in TOKEN_FIELDS if one in samples[0]):
                 return True
             # A vector of classes holds only zeros and ones.
-            return "lengths" in self._forms[name].suffixes and bool(batch[name].gt(1).any())
+            return LENGTHS in self._forms[name].suffixes and bool(batch[name].gt(1).any())
 
         return list(filter(is_sequence, labels))
 
     def _check_names(self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps) -> None:
+        """Raises unless each sample is a dict with the fields of the pass's first."""
         for sample in samples:
             if not isinstance(sample, Mapping):
                 advice = 'To leave it out, pass on_error="skip"' if sample is None else "To batch it, pass collate="
@@ -168,6 +176,7 @@ class Collator:
                 )
 
     def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps) -> Batch:
+        """Pads and stacks each field, and adds the keys that describe it."""
         batch: Batch = {}
         multiples = {}
         columns = {name: list(map(operator.itemgetter(name), samples)) for name in samples[0]}
@@ -184,11 +193,11 @@ class Collator:
             form = _Form() if arrays is None else _form_of(name, arrays, bfloat16, stored.get(name), step.options.pad)
             if name in self._forms and all(value is None or _is_empty_list(value) for value in values):
                 # Such values say nothing of their type.
-                form = replace(self._forms[name], suffixes=frozenset(["valid"] if None in values else []))
+                form = replace(self._forms[name], suffixes=frozenset([VALID] if None in values else []))
                 multiples.pop(name, None)
                 arrays = [None if value is None else np.zeros(_emptied(form.shape)) for value in values]
             # A key that the transform gives itself is kept.
-            own = {suffix for suffix in ("lengths", "shapes", "valid") if f"{name}_{suffix}" in samples[0]}
+            own = {suffix for suffix in SUFFIXES if name + suffix in samples[0]}
             form = self._settle(name, replace(form, suffixes=form.suffixes - own))
             if arrays is None or form.dtype is None:
                 batch[name] = values
@@ -201,6 +210,7 @@ class Collator:
         return batch
 
     def _settle(self, name: str, form: _Form) -> _Form:
+        """The form that the field had in the first batch of the pass. Raises if this one does not fit in it."""
         first = self._forms.setdefault(name, form)
         if not first.holds(form):
             raise SettingsError(
@@ -268,6 +278,7 @@ def _as_arrays(name: str, values: list[Any], stored: Field | None) -> list[NDArr
 def _form_of(
     name: str, given: list[NDArray[Any] | None], bfloat16: bool, stored: Field | None, padding: Padding
 ) -> _Form:
+    """How these arrays of one field are batched, judged by this batch and by what is stored under its name."""
     arrays = [array for array in given if array is not None]
     nullable = len(arrays) < len(given) or (stored is not None and stored.nullable)
     if not arrays:
@@ -279,7 +290,7 @@ def _form_of(
     alike = stored is not None and stored.dtype is not None and len(stored.shape) == len(shape)
     known = stored.shape if stored and alike else (None,) * len(shape)
     varies = [any(array.shape[axis] != size for array in arrays) for axis, size in enumerate(known)]
-    used = {"lengths": any(varies), "shapes": any(varies[1:]), "valid": nullable}
+    suffixes = suffixes_of(varies, nullable)
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
     found = np.result_type(*dtypes)
     if found.kind == "f" and all(one.kind in "biu" for one in dtypes):
@@ -287,11 +298,11 @@ def _form_of(
         if any((array < 0).any() for array in arrays):
             return _Form()
         found = np.dtype(np.uint64)
-    pad = padding.with_labels({name: found})[name] if any(used.values()) else 0
+    pad = padding.with_labels({name: found})[name] if suffixes else 0
     dtype = batch_dtype(found, stored is not None and stored.parsed, pad)
     if any(varies):
         shape = _emptied([0 if alike and fixed is None else size for size, fixed in zip(shape, known, strict=True)])
-    return _Form(dtype, shape, frozenset(suffix for suffix in used if used[suffix]), bfloat16)
+    return _Form(dtype, shape, frozenset(suffixes), bfloat16)
 
 
 def _as_tensor(array: NDArray[Any], form: _Form) -> torch.Tensor:
@@ -306,11 +317,6 @@ def _stacked(name: str, given: Given, form: _Form, pad: float, multiples: Ints |
         stacked = np.stack(arrays, dtype=form.dtype, casting="unsafe")
     else:
         stacked = pad_arrays(arrays, form.dtype, pad, 1 if multiples is None else multiples)
-    batch: Batch = {name: _as_tensor(stacked, form)}
-    if "lengths" in form.suffixes:
-        batch[f"{name}_lengths"] = np.array([len(array) for array in arrays], np.int64)
-    if "shapes" in form.suffixes:
-        batch[f"{name}_shapes"] = np.array([array.shape for array in arrays], np.int64)
-    if "valid" in form.suffixes:
-        batch[f"{name}_valid"] = np.array([array is not None for array in given])
-    return batch
+    shapes = np.array([array.shape for array in arrays], np.int64) if form.suffixes - {VALID} else None
+    valid = np.array([array is not None for array in given]) if VALID in form.suffixes else None
+    return {name: _as_tensor(stacked, form), **describing_keys(name, form.suffixes, shapes, valid)}

@@ -40,7 +40,46 @@ if TYPE_CHECKING:
 class Dataset(IterableDataset[Any]):
     """One rank's batches of a source, in an order that depends only on the data, the settings and the epoch.
 
-    Iterate it through `Loader`, or through `DataLoader(dataset, batch_size=None)`. docs/api.md has the arguments.
+    Iterate it through `Loader`, or through `DataLoader(dataset, batch_size=None)`.
+
+    Args:
+        source: The URL of a dataset, a Source or a Recipe. A recipe's whole run counts as one epoch.
+        batch_size: The samples in a rank's batch, or a list with a size for each rank. Without it or `max_tokens`, a
+            step is one sample.
+        max_tokens: A budget for a batch's rows times its longest row, or a dict with one for each of several lengths.
+            It implies `bucket`.
+        pack: With `batch_size`, the tokens in each row. A row then holds several samples.
+        pack_whole: Whether no sample that fits in a row is cut. By default, true for chats and stored labels.
+        bucket: Whether samples of like length are batched together.
+        group_by: An index field, or "_source", of which each batch holds one value. `batch_size` is then the most.
+        step_lengths: Whether the ranks of a step hold "mixed" or "alike" lengths. By default they are mixed under
+            `max_tokens`, and alike with `bucket` alone.
+        shuffle: Whether each epoch has a random order, and not the stored one.
+        seed: Decides the order, and the random draws of transforms and decoders.
+        order: Pins the version of the order, 1 or 2. By default it is a loaded cursor's, or else the newest.
+        buffer_size: The memory for shuffling, in bytes or as text such as "256MiB". By default it is 256 MiB, and up
+            to 2 GiB for large samples.
+        tail: How an epoch ends. "even" gives every sample once in equal steps, "drop" gives only full batches, and
+            "uneven" lets the ranks differ by a step.
+        pad: The padding value, or a dict by field. Unless the dict names them, labels get -100 and masks 0.
+        pad_to_multiple_of: What padded axes round up to. A budget counts that padding.
+        sample_transform: A function, or a list of them, to run on each sample before batching.
+        decode: A decoder for each field of encoded files, such as `{"data": ss.decode.Image(224)}`.
+        collate: Your own function from a list of samples to a batch, in place of padding and stacking.
+        transform: A function, or a list of them, to run on each batch, such as `ss.transforms.causal_lm()`.
+        rank: This process's data-parallel rank. By default it is the process group's, else the launcher's, else 0.
+        world_size: The number of such ranks, which by default is found in the same way.
+        mesh: A `DeviceMesh`, from which the rank and the world size follow.
+        virtual_ranks: Plans for this many ranks, so that any world size that divides it gets the same batches.
+        with_ids: Whether batches have `_id`, each sample's position in its stored dataset, and in a mix `_source`.
+        on_corrupt: Whether a damaged block should "stop" the run, or is one to "skip".
+        on_error: The same for a sample whose `sample_transform` raises or returns None, or that cannot be decoded.
+        storage_options: If `source` is a URL, the options of its file system, such as credentials.
+
+    Example:
+        dataset = ss.Dataset(url, batch_size=8, pack=2048, transform=ss.transforms.causal_lm())
+        for batch in ss.Loader(dataset):
+            loss = model(**batch).loss
     """
 
     def __init__(
@@ -150,6 +189,7 @@ class Dataset(IterableDataset[Any]):
 
     @property
     def epoch(self) -> int:
+        """The current epoch, from 0."""
         return self.position().epoch
 
     def position(self) -> Position:
@@ -165,18 +205,38 @@ class Dataset(IterableDataset[Any]):
             refuse_stale_rank((self.rank, self.world_size), place)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
+        """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept.
+
+        Args:
+            epoch: The epoch, from 0. Without this call, the pass after a finished one is the next epoch.
+
+        Example:
+            dataset.set_epoch(2)
+        """
         self.check_use()  # A framework calls this on every rank, though it may read on only one.
         self.positions.set_epoch(epoch)
 
     def seek(self, step: int) -> None:
-        """Makes the next pass start at this step of the epoch."""
+        """Makes the next pass start at this step of the epoch. No earlier batch is read.
+
+        Args:
+            step: The number of batches to skip, up to `len(dataset)`.
+
+        Example:
+            dataset.seek(1000)
+        """
         self.positions.seek(step)
 
     def ids(self, step: int, rank: int | None = None, with_source: bool = False) -> list[Any]:
         """The `_id`s of one batch of the current epoch, from the index alone.
 
-        `with_source` gives pairs of source and id. A source is its name where it has one, and otherwise its `_source`.
+        Args:
+            step: The batch's step, from 0.
+            rank: The batch's rank. By default it is this Dataset's.
+            with_source: Whether to give pairs of source and id. A source is its name, or without one its `_source`.
+
+        Example:
+            suspects = dataset.ids(4312, rank=3)
         """
         rank = self.rank if rank is None else whole_number(rank, "rank", 0)
         parts, ids = self.planner.ids(self.position(), whole_number(step, "step", 0), rank)
@@ -189,7 +249,15 @@ class Dataset(IterableDataset[Any]):
         ]
 
     def steps_of(self, id: int, source: str | int | None = None) -> list[tuple[int, int]]:
-        """The steps and ranks at which the current epoch, or the recipe since its last edit, delivers a sample."""
+        """The steps and ranks at which the current epoch, or the recipe since its last edit, delivers a sample.
+
+        Args:
+            id: The sample's `_id`.
+            source: In a mix or a recipe, the name or the `_source` of the dataset that has the sample.
+
+        Example:
+            step, rank = dataset.steps_of(17)[0]
+        """
         part = self.planner.part_of(source)
         sample = whole_number(id, "id", 0, self.source.view.parts[part].manifest.samples - 1)
         return self.planner.steps_of(self.position(), part, sample)
@@ -198,20 +266,40 @@ class Dataset(IterableDataset[Any]):
         """Stores beside the data what this view and these settings need, and returns the files' URLs.
 
         A later start, on any number of ranks, then skips the pass over every sample. One process is enough to call it.
+
+        Example:
+            ss.Dataset(url, max_tokens=16_384).save_plan()
         """
         return self.planner.save_plan()
 
     def state_dict(self, step: int | None = None) -> dict[str, str]:
-        """The state after `step` batches of the current epoch, or after those that this process has yielded."""
+        """The position as `{"cursor": "<text>"}`, which is equal on all ranks.
+
+        Args:
+            step: The batches taken in the current epoch. By default they are those that this process has yielded, so
+                give it if a stock DataLoader's workers read.
+
+        Example:
+            state = dataset.state_dict(step=500)
+        """
         return self.positions.state_dict(step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass start where the state was taken."""
+        """Makes the next pass start where the state was taken.
+
+        Args:
+            state: What `state_dict` returned. The world size and the batch size may have changed since.
+
+        Example:
+            dataset.load_state_dict(state)
+        """
         self.positions.load_state_dict(state)
 
     def job(self, maker: BatchMaker) -> Job:
         """What must be read for this rank's batches, so that the `maker` can finish each of its items."""
-        gives: Any = "steps" if maker.takes_samples else "batches" if maker.batched else "samples"
+        gives: Any = "batches" if maker.batched else "samples"
+        if maker.takes_samples:
+            gives = "steps"
         files = tuple(maker.decoding.decoders) if maker.decoding else ()
         return Job(
             self.planner,
@@ -225,7 +313,7 @@ class Dataset(IterableDataset[Any]):
         )
 
     def new_skips(self) -> Skips:
-        """What a loop passes each `Reported` of `batches` through."""
+        """A new count of skipped samples, which stops a loop that loses most of them."""
         return Skips(len(self.source) // self.world_size)
 
     def __iter__(self) -> Iterator[Any]:
@@ -233,10 +321,12 @@ class Dataset(IterableDataset[Any]):
         return self._pass(self.positions.passes.choose(), frameworks.misuse_of_dataset(self.maker.batched))
 
     def _pass(self, chosen: Pass, misuse: str | None) -> Iterator[Any]:
+        """Yields this process's steps of a pass without a Loader, read on threads."""
         self.check_use()
         if misuse:
             raise SettingsError(misuse)
-        progress, passes = self.positions.own, self.positions.passes
+        progress = self.positions.own
+        passes = self.positions.passes
         passes.begin(chosen)
         start, stride = chosen.start, chosen.stride
         length = progress.begin(start)

@@ -23,7 +23,12 @@ _MOST_NAMED = 8
 def loss_scale(count: SupportsFloat, group: dist.ProcessGroup | None = None) -> float:
     """The factor on this rank's mean loss that makes DDP's average the mean over all ranks' samples or tokens.
 
-    `count` is how many of them this rank's mean was taken over. A rank with none gets 0.
+    Args:
+        count: How many of them this rank's mean was taken over. A rank with none gets 0.
+        group: The process group of the ranks. By default it is all processes.
+
+    Example:
+        (loss * ss.distributed.loss_scale(len(batch["label"]))).backward()
     """
     try:
         own = float(count)
@@ -39,7 +44,16 @@ def loss_scale(count: SupportsFloat, group: dist.ProcessGroup | None = None) -> 
 
 
 def should_stop(flag: object, group: dist.ProcessGroup | None = None) -> bool:
-    """True on all ranks if `flag` is true on any. A tensor is true if any of its values is."""
+    """True on all ranks if `flag` is true on any, so that they all leave the loop at the same step.
+
+    Args:
+        flag: Whether this rank wants to stop. A tensor is true if any of its values is.
+        group: The process group of the ranks. By default it is all processes.
+
+    Example:
+        if ss.distributed.should_stop(time.time() > deadline):
+            break
+    """
     own = flag.any() if hasattr(flag, "any") else flag
     return _sum(float(bool(own)), group)[0] > 0
 
@@ -48,7 +62,15 @@ def check_agreement(loader: object, group: dist.ProcessGroup | None = None) -> N
     """Raises the same `SettingsError` on every rank unless together they will deliver one epoch, each sample once.
 
     They must have the same data, view, seed, settings, layout and position, and hold every data-parallel rank between
-    them. `loader` is a Loader, a Dataset, or a framework's wrapper of either.
+    them.
+
+    Args:
+        loader: A Loader, a Dataset, or a framework's wrapper of either.
+        group: The process group of the ranks. By default it is all processes.
+
+    Example:
+        loader.load_state_dict(state)
+        ss.distributed.check_agreement(loader)
     """
     _check_group(group)
     own = _report(loader)

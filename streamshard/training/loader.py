@@ -22,6 +22,7 @@ from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.loading.skipping import Reported
 from streamshard.order.cursor import Position
 from streamshard.readers.pool import Readers, Steps
+from streamshard.training.batch_maker import BatchMaker, Transform
 from streamshard.training.dataset import Dataset
 from streamshard.training.device_decoding import decoded_on_device, decodes_on_device
 from streamshard.training.devices import PageLock, can_pin, check_device, on_device, pinned
@@ -30,7 +31,9 @@ from streamshard.training.metrics import Metrics
 from streamshard.training.progress import Progress
 from streamshard.training.workers import Workers
 
-_TRAINING_STEP, _TRAINING_SECONDS = 0.002, 0.3
+# A loop counts as training, and its next epoch loads early, once it has spent this long a step and in all.
+_TRAINING_STEP = 0.002
+_TRAINING_SECONDS = 0.3
 _MOST_EMPTY_PASSES = 1000
 _NOTHING_TO_TIME = (
     "timeout limits the wait for a reader process or a worker, and this Loader reads on threads. To limit the wait for "
@@ -62,11 +65,26 @@ class EpochSampler:
 
 @frameworks.already_prepared
 class Loader(DataLoader[Any]):
-    """Iterates a Dataset epoch after epoch, and counts the batches that were received, not those fetched ahead.
+    """A DataLoader that iterates a Dataset epoch after epoch, and can save and resume its exact position.
 
-    It takes a DataLoader's options. A reader process loads and batches the samples, unless the data is small or
-    `num_workers` is 0. Workers run the user's transforms; if there are none, up to `num_workers` processes read. With
-    `device`, each batch is copied there during the step before it.
+    It counts the batches that the loop has received, and not those fetched ahead. A process of its own, the reader,
+    loads and batches the samples, unless the data is small. Workers run your transforms.
+
+    Args:
+        dataset: The Dataset, which decides the batches and their order.
+        device: Where the batches arrive, such as "cuda". Each is copied during the step before it.
+        **options: These options of a DataLoader:
+            num_workers: Left out, one reader starts and your transforms run in this process. With 0, no process
+                starts. With `n`, so many workers run your transforms, or if you have none, up to `n` readers start.
+            collate_fn: A function of the finished batch. For one of a list of samples, use `Dataset(collate=)`.
+            timeout: The most seconds to wait for a reader or a worker.
+            pin_memory, persistent_workers, prefetch_factor, worker_init_fn, multiprocessing_context: As in torch.
+
+    Example:
+        loader = ss.Loader(ss.Dataset(url, batch_size=32))
+        while loader.epoch < 3:
+            for batch in loader:
+                state = loader.state_dict()  # Save it with the model.
     """
 
     dataset: Dataset
@@ -85,27 +103,34 @@ class Loader(DataLoader[Any]):
             raise SettingsError(f"Loader: {error}") from None
         # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
         vars(self)["sampler"] = EpochSampler(self)
-        collate = options.pop("collate_fn", None)
-        maker = replace(dataset.maker, last=collate and ExplainedCollate(collate))
+        self._maker, has_workers = self._share_out_work(options.pop("collate_fn", None))
+        to_cuda = self.device is not None and self.device.type == "cuda"
+        # With workers, pinning happens on torch's thread, and not on the loop's.
+        self._workers = Workers(self._maker, {"pin_memory": to_cuda} | options) if has_workers else None
+        # A batch can be copied to the device from where it arrives, if no function of the user's sees it on the way.
+        self._page_locked = to_cuda and not (has_workers or self._maker.runs_users_code or self._maker.leaves_files)
+        self._readers = Readers(
+            most=1 if has_workers else options.get("num_workers", 1),
+            for_workers=has_workers,
+            on_mapping=PageLock(self.device) if self._page_locked else None,
+            timeout=float(self.timeout),
+        )
+        self._progress = dataset.positions.add_loader()
+        self._metrics = Metrics(dataset.new_skips())
+        self._empty_passes = 0
+
+    def _share_out_work(self, collate_fn: Transform | None) -> tuple[BatchMaker, bool]:
+        """The Dataset's maker, set to decode where this Loader does, and whether workers run it."""
+        maker = replace(self.dataset.maker, last=collate_fn and ExplainedCollate(collate_fn))
         if decodes_on_device(maker, self.device):
             maker = replace(maker, decodes_in="device")
         has_work = maker.takes_samples if maker.leaves_files else maker.runs_users_code
-        to_cuda = self.device is not None and self.device.type == "cuda"
-        self._workers = None
-        if self.num_workers and (has_work or self.worker_init_fn):
-            maker = maker if maker.leaves_files else replace(maker, decodes_in="maker")
-            # Pinning then happens on torch's thread, and not on the loop's.
-            self._workers = Workers(maker, {"pin_memory": to_cuda} | options)
-        elif self.num_workers and maker.decoding:
+        has_workers = bool(self.num_workers and (has_work or self.worker_init_fn))
+        if has_workers and not maker.leaves_files:
+            maker = replace(maker, decodes_in="maker")
+        if self.num_workers and not has_workers and maker.decoding:
             maker = replace(maker, decoding=maker.decoding.with_threads(self.num_workers))
-        self._maker = maker
-        readers = 1 if self._workers else options.get("num_workers", 1)
-        # A batch can be copied to the device from where it arrives, if no function of the user's sees it on the way.
-        self._page_locked = to_cuda and not (self._workers or maker.runs_users_code or maker.leaves_files)
-        page_lock = PageLock(self.device) if self._page_locked else None
-        self._readers = Readers(readers, bool(self._workers), page_lock, float(self.timeout))
-        self._progress = dataset.positions.add_loader()
-        self._metrics, self._empty_passes = Metrics(dataset.new_skips()), 0
+        return maker, has_workers
 
     @property
     def sampler(self) -> Any:
@@ -123,6 +148,7 @@ class Loader(DataLoader[Any]):
 
     @property
     def epoch(self) -> int:
+        """The current epoch, from 0. It moves on as the last batch is handed over."""
         return self._progress.position.epoch
 
     @property
@@ -131,6 +157,7 @@ class Loader(DataLoader[Any]):
         return self._progress.position.step
 
     def __len__(self) -> int:
+        """The steps in the whole epoch, wherever it is resumed."""
         return self._progress.length()
 
     def __getitems__(self, indices: object) -> NoReturn:
@@ -141,28 +168,57 @@ class Loader(DataLoader[Any]):
         )
 
     def state_dict(self) -> dict[str, str]:
-        """The state after the batches that the training loop has received."""
+        """The state after the batches that the training loop has received. It is equal on all ranks.
+
+        Example:
+            torch.save({"model": model.state_dict(), "data": loader.state_dict()}, "checkpoint.pt")
+        """
         return self._progress.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass start where the state was taken, or in the next epoch if that was an epoch's end."""
+        """Makes the next pass start where the state was taken, or in the next epoch if that was an epoch's end.
+
+        Args:
+            state: What `state_dict` returned. The world size and the batch size may have changed since.
+
+        Example:
+            loader.load_state_dict(torch.load("checkpoint.pt")["data"])
+        """
         position = self.dataset.planner.position_of(state)
         self._moving().resume(position)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept."""
+        """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept.
+
+        Args:
+            epoch: The epoch, from 0. Without this call, each pass goes on to the next.
+
+        Example:
+            loader.set_epoch(2)
+        """
         self.dataset.check_use()
         self._moving().set_epoch(epoch)
 
     def seek(self, step: int) -> None:
-        """Makes the next pass start at this step of the epoch."""
+        """Makes the next pass start at this step of the epoch. No earlier batch is read.
+
+        Args:
+            step: The number of batches to skip, up to `len(loader)`.
+
+        Example:
+            loader.seek(1000)
+        """
         self._moving().seek(step)
 
     def _moving(self) -> Progress:
         return self.dataset.positions.moving(self._progress)
 
     def consumed(self) -> dict[str, dict[str, float]]:
-        """The samples, tokens and passes that each source of a recipe has given on all ranks, up to this step."""
+        """The samples, tokens and passes that each source of a recipe has given on all ranks, up to this step.
+
+        Example:
+            loader.consumed()["web"]["tokens"]
+        """
         planner = self.dataset.planner
         if not isinstance(planner, RecipePlanner):
             raise SettingsError(
@@ -171,7 +227,11 @@ class Loader(DataLoader[Any]):
         return planner.consumed(self._progress.position)
 
     def metrics(self) -> dict[str, float]:
-        """Counters since this Loader was made, and those of storage since its source was opened."""
+        """Counters since this Loader was made, and those of storage since its source was opened.
+
+        Example:
+            loader.metrics()["wait_fraction"]  # The share of the time that the loop has waited for data.
+        """
         return self._metrics.report(self.dataset.source)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -184,27 +244,29 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if hook := frameworks.find_hook("on_loader_iter"):
             hook(self)
-        start = self._moving().target = self._progress.next_start
+        progress = self._moving()
+        start = progress.next_start
+        progress.target = start
         batches = self._pass(start)
         return self.wrap_pass(self, batches) if self.wrap_pass else batches
 
     def _pass(self, start: Position) -> Iterator[Any]:
+        """Yields the batches up to the end of the epoch, and moves the position on with each."""
         self.dataset.check_use()  # Not in __iter__, where a framework may hide the error behind one of its own.
-        progress, metrics, clock = self._progress, self._metrics, time.perf_counter
+        progress = self._progress
+        metrics = self._metrics
+        clock = time.perf_counter
         start = progress.target or start  # It may have been moved between iter() and the first batch.
         self._readers.prepare(self.dataset.job(self._maker))
         if self.timeout and not (self._workers or self._readers.has_processes):
             warnings.warn(_NOTHING_TO_TIME, stacklevel=2)
         length = progress.begin(start)
-        self._empty_passes = self._empty_passes + 1 if self.dataset.recipe and start.step >= length else 0
-        if self._empty_passes > _MOST_EMPTY_PASSES:
-            raise StreamshardError(
-                f"The recipe has ended, and the loop has asked for {_MOST_EMPTY_PASSES:,} more passes. A recipe has no "
-                "epochs, so loader.epoch stays 0. Iterate the Loader once, or while loader.step < len(loader)."
-            )
-        if self._empty_passes:
+        if self.dataset.recipe and start.step >= length:
+            self._count_empty_pass()
             return
-        asked, stepped = clock(), metrics.stepped
+        self._empty_passes = 0
+        asked = clock()
+        stepped_before = metrics.stepped
         with contextlib.ExitStack() as stack:
             stack.callback(self._end_pass)
             # It opens on first use, so that workers are forked before it has threads.
@@ -214,7 +276,7 @@ class Loader(DataLoader[Any]):
                 batch = metrics.skips.receive(made) if type(made) is Reported else made
                 # Some loops never ask for the batch after the last, so the epoch moves on before the last is given.
                 progress.advance(start, step, length)
-                in_loop = metrics.stepped - stepped
+                in_loop = metrics.stepped - stepped_before
                 is_training = in_loop > _TRAINING_SECONDS and in_loop > _TRAINING_STEP * (step - start.step)
                 if following and is_training and not steps().loading:
                     self._readers.begin_early(following, metrics.tally)
@@ -225,6 +287,15 @@ class Loader(DataLoader[Any]):
                 yield batch
                 asked = clock()
                 metrics.stepped += asked - given
+
+    def _count_empty_pass(self) -> None:
+        """Stops a loop that waits for another epoch of a recipe, and so would never end."""
+        self._empty_passes += 1
+        if self._empty_passes > _MOST_EMPTY_PASSES:
+            raise StreamshardError(
+                f"The recipe has ended, and the loop has asked for {_MOST_EMPTY_PASSES:,} more passes. A recipe has no "
+                "epochs, so loader.epoch stays 0. Iterate the Loader once, or while loader.step < len(loader)."
+            )
 
     def _batches(self, steps: Callable[[], Steps], start: Position, stack: contextlib.ExitStack) -> Iterator[Any]:
         """The finished batches, on the device. The `stack` closes what they need."""
@@ -256,4 +327,5 @@ class Loader(DataLoader[Any]):
 
 
 def _when_asked(steps: Callable[[], Steps]) -> Iterator[Any]:
+    """The steps, which are opened only when the first is asked for."""
     yield from steps()

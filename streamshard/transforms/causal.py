@@ -47,6 +47,9 @@ def causal_lm(
         labels: A field with the labels. By default stored `labels`, if they are the tokens or -100; False ignores them.
         shift: Whether to add `shift_labels`, which holds at each token the label of the next one in its sample.
         model: The model to be trained. If it cannot keep samples apart, packed rows are refused.
+
+    Example:
+        ss.Dataset(url, batch_size=8, pack=2048, transform=ss.transforms.causal_lm(model=model))
     """
     optional = {"mask": mask, "labels": labels}
     named = {argument: name for argument, name in optional.items() if name is not None and name is not False}
@@ -67,6 +70,8 @@ def causal_lm(
 
 @dataclass(frozen=True)
 class CausalLM:
+    """The transform that `causal_lm` returns. That function describes its settings."""
+
     field: str
     mask: str | Literal[False] | None
     labels: str | Literal[False] | None
@@ -173,7 +178,14 @@ def _as_one_row(values: Mapping[str, Any], tokens: Tokens) -> dict[str, Any]:
 
 
 def sample_bounds(positions: Any) -> dict[str, Any]:
-    """FlashAttention's arguments for packed rows: where each sample starts, with the rows laid end to end."""
+    """FlashAttention's arguments for packed rows: where each sample starts, with the rows laid end to end.
+
+    Args:
+        positions: The `position_ids` of a packed batch.
+
+    Example:
+        model(**batch, **ss.transforms.sample_bounds(batch["position_ids"]))
+    """
     rows = without_torch(positions).astype(np.int32)
     starts = np.ones(rows.shape, bool)
     starts[:, 1:] = np.diff(rows) != 1

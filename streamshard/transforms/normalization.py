@@ -21,6 +21,13 @@ def normalize(stats: Mapping[str, Stats], *fields: str) -> Normalize:
     """Gives each feature of these fields zero mean and unit variance, by `source.stats`. A constant feature gives 0.
 
     It takes a batch or a sample. Floats keep their dtype, integers become float32, and padding and nulls stay put.
+
+    Args:
+        stats: The statistics of the training data, `source.stats`.
+        *fields: The names of the fields to change.
+
+    Example:
+        ss.Dataset(source, batch_size=256, transform=ss.transforms.normalize(source.stats, "features"))
     """
     # Only the fields that are named are looked up, since a view measures them on demand.
     named = [name for name in fields if isinstance(name, str)]
@@ -43,6 +50,8 @@ def normalize(stats: Mapping[str, Stats], *fields: str) -> Normalize:
 
 @dataclass(frozen=True, eq=False)
 class Normalize:
+    """The transform that `normalize` returns."""
+
     scales: Mapping[str, tuple[Floats, Floats]]  # Each field's mean, and the factor that follows its subtraction.
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:

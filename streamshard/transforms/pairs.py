@@ -20,7 +20,14 @@ _PROMPTS = ("prompt_tokens", "prompt_input_ids", "prompt_ids")
 def seq2seq(source: str, target: str) -> Seq2Seq:
     """Turns a batch into the arguments of an encoder-decoder model: `input_ids`, `attention_mask` and `labels`.
 
-    Each argument names a field of tokens, or its stem: "de" for "de_tokens". The labels are -100 on padding and filler.
+    The labels are -100 on padding and filler.
+
+    Args:
+        source: The field of tokens for the encoder, or its stem: "de" for "de_tokens".
+        target: The field of tokens to predict, or its stem.
+
+    Example:
+        ss.Dataset(url, max_tokens=4096, transform=ss.transforms.seq2seq("de", "en"))
     """
     check_names("seq2seq", source=source, target=target)
     return Seq2Seq(source, target)
@@ -28,6 +35,8 @@ def seq2seq(source: str, target: str) -> Seq2Seq:
 
 @dataclass(frozen=True)
 class Seq2Seq:
+    """The transform that `seq2seq` returns."""
+
     source: str
     target: str
 
@@ -41,10 +50,16 @@ class Seq2Seq:
 def preference(chosen: str = "chosen", rejected: str = "rejected") -> Preference:
     """Turns a batch into what a DPO loss takes: `input_ids`, `attention_mask` and `completion_mask`.
 
-    Each has two rows for a sample: first all chosen answers, and then all rejected ones, each with its prompt. The
-    arguments name fields of tokens, or their stems: "chosen" for "chosen_tokens". `completion_mask` is the stored
-    `<stem>_loss_mask`, less the answers that both share, and is all 0 for filler and for a pair that lacks an answer.
-    Where neither field has a mask, it is 1 after their shared start.
+    Each has two rows for a sample: first all chosen answers, and then all rejected ones, each with its prompt.
+    `completion_mask` is the stored `<stem>_loss_mask`, less the answers that both share, and is all 0 for filler and
+    for a pair that lacks an answer. Where neither field has a mask, it is 1 after their shared start.
+
+    Args:
+        chosen: The field of tokens with the better answer, or its stem: "chosen" for "chosen_tokens".
+        rejected: The field of tokens with the worse answer, or its stem.
+
+    Example:
+        ss.Dataset(url, batch_size=8, transform=ss.transforms.preference())
     """
     check_names("preference", chosen=chosen, rejected=rejected)
     return Preference(chosen, rejected)
@@ -52,6 +67,8 @@ def preference(chosen: str = "chosen", rejected: str = "rejected") -> Preference
 
 @dataclass(frozen=True)
 class Preference:
+    """The transform that `preference` returns."""
+
     chosen: str
     rejected: str
 

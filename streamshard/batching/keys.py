@@ -1,0 +1,41 @@
+"""The keys that come with a padded array in a batch, and say what in it is not padding.
+
+Stored fields and the results of a `sample_transform` both get them from here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+LENGTHS = "_lengths"  # Each sample's size along its first axis.
+SHAPES = "_shapes"  # Each sample's size along all its axes.
+VALID = "_valid"  # Whether each sample has a value, and not a null.
+SUFFIXES = (LENGTHS, SHAPES, VALID)
+
+
+def suffixes_of(varies: Sequence[bool], nullable: bool) -> tuple[str, ...]:
+    """The endings of an array's keys, given which axes of its samples vary and whether any may be null."""
+    needed = {LENGTHS: any(varies), SHAPES: any(varies[1:]), VALID: nullable}
+    return tuple(suffix for suffix in SUFFIXES if needed[suffix])
+
+
+def describing_keys(
+    name: str, suffixes: Collection[str], shapes: NDArray[Any] | None, valid: NDArray[Any] | None
+) -> dict[str, NDArray[Any]]:
+    """The keys with these endings. `shapes` and `valid` have a row for each sample, or are None if not needed."""
+    keys = {}
+    if shapes is not None and LENGTHS in suffixes:
+        keys[name + LENGTHS] = shapes[:, 0].copy()
+    if shapes is not None and SHAPES in suffixes:
+        keys[name + SHAPES] = shapes
+    if valid is not None and VALID in suffixes:
+        keys[name + VALID] = valid
+    return keys
+
+
+def is_describing(key: str, names: Collection[str]) -> bool:
+    """Whether a key describes the array under one of these names."""
+    return key.endswith(SUFFIXES) and key.rpartition("_")[0] in names

@@ -30,6 +30,7 @@ class Collector:
         self._valid: list[NDArray[np.bool_]] = []
 
     def add(self, column: Column) -> None:
+        """Appends one block's column."""
         self._kind = type(column)
         if isinstance(column, Objects):
             self._rest.append(column.array)
@@ -47,6 +48,7 @@ class Collector:
             self._append(column.flat, min(guess, _LARGEST_GUESS // column.flat.itemsize))
 
     def column(self) -> Column:
+        """All that was added, as one column."""
         if issubclass(self._kind, InBlocks):
             return self._kind(np.concatenate(self._rest))
         if self._flat is None:
@@ -61,6 +63,7 @@ class Collector:
         return Ragged(self._flat[: self._size], offsets_of(sizes), shapes, valid)
 
     def _append(self, values: NDArray[Any], expected: int) -> None:
+        """Copies values to the end of the flat array, which is made for the `expected` count and grows if need be."""
         flat, end = self._flat, self._size + len(values)
         if flat is None:
             flat = spares.empty(max(end, expected), values.dtype)

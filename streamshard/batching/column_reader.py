@@ -32,16 +32,19 @@ class ColumnReader:
         self.places: list[Place] = [next(alone if field.narrow is None else together) for field in fields]
 
     def __call__(self, block: BlockSamples) -> list[Column]:
-        found = [_in_place(block, field) if plain else None for field, plain in self._others]
-        if None in found:
-            pairs = [(field, column) for (field, _), column in zip(self._others, found, strict=True)]
-            rows = block.rows(dict.fromkeys(field.path[0] for field, column in pairs if not column))
-            found = [column or read_column(rows, field) for field, column in pairs]
-        columns = [
-            LargeArrays.of(column) if field.large and isinstance(column, Dense) else column
-            for (field, _), column in zip(self._others, filter(None, found), strict=True)
-        ]
-        return [*columns, *(self._scalars(block) if self._scalars else ())]
+        """The block's holders: a column for each field that is no single number, and then the matrices."""
+        found = {field.name: _in_place(block, field) if plain else None for field, plain in self._others}
+        if left := [field for field, _ in self._others if found[field.name] is None]:
+            rows = block.rows(dict.fromkeys(field.path[0] for field in left))
+            found |= {field.name: read_column(rows, field) for field in left}
+        columns: list[Column] = []
+        for field, _ in self._others:
+            column = found[field.name]
+            assert column is not None
+            columns.append(LargeArrays.of(column) if field.large and isinstance(column, Dense) else column)
+        if self._scalars:
+            columns += self._scalars(block)
+        return columns
 
 
 def _may_be_in_place(field: Field) -> bool:
@@ -50,6 +53,7 @@ def _may_be_in_place(field: Field) -> bool:
 
 
 def _in_place(block: BlockSamples, field: Field) -> Column | None:
+    """A column that points into the block, or None if the block stores the field in another form."""
     if not (found := block.lists(field.path[0])):
         return None
     code, offsets, sizes, flat = found

@@ -24,7 +24,7 @@ from streamshard.format.schema import cast
 from streamshard.format.values import as_bfloat16, to_values
 
 Batch = dict[str, Any]
-Place = tuple[int, int | None]  # A part of some `Samples`, and a field's position in it if it holds several.
+Place = tuple[int, int | None]  # Which holder of some `Samples` has a field, and where if that is a matrix.
 Valid = NDArray[np.bool_] | None
 _PLAIN = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool))
 _NUMBERS_AHEAD = 64
@@ -32,7 +32,7 @@ _NUMBERS_AHEAD = 64
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """Numbers of one shape."""
+    """Numbers of one shape, with a row for each sample. `valid` is false for a null, or None if there are none."""
 
     array: NDArray[Any]
     valid: Valid
@@ -49,7 +49,7 @@ class Dense:
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Numbers whose shape varies, end to end. Whatever follows the last in `flat` is zeros."""
+    """Numbers whose shape varies. Sample `i` is `flat[offsets[i] : offsets[i + 1]]`, and zeros follow the last."""
 
     flat: NDArray[Any]
     offsets: Ints
@@ -178,38 +178,46 @@ Column = Dense | Ragged | Objects
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Some samples in memory. A field is one of the `parts`, or with others of its kind a column of one."""
+    """Some samples in memory.
+
+    Attributes:
+        fields: The fields of a sample.
+        holders: Their values. Most fields have a holder of their own, but single numbers of one type share a matrix.
+        places: Where each field is among the holders.
+    """
 
     fields: Sequence[Field]
-    parts: Sequence[Column]
+    holders: Sequence[Column]
     places: Sequence[Place]
 
     @functools.cached_property
     def columns(self) -> list[Column]:
         """A column for each field."""
-        return [_column(self.parts[part], position) for part, position in self.places]
+        return [_column(self.holders[holder], position) for holder, position in self.places]
 
     def take(self, rows: Ints) -> Samples:
-        return Samples(self.fields, [part.take(rows) for part in self.parts], self.places)
+        return Samples(self.fields, [holder.take(rows) for holder in self.holders], self.places)
 
     def dicts(self, rows: Ints) -> list[dict[str, Any]]:
-        values, matrices = [], {}
-        for field, (part, position) in zip(self.fields, self.places, strict=True):
+        """The samples in these rows, each as a dict."""
+        values = []
+        matrices = {}
+        for field, (holder, position) in zip(self.fields, self.places, strict=True):
             if position is None:
-                values.append(self.parts[part].values(field, rows))
+                values.append(self.holders[holder].values(field, rows))
                 continue
-            if part not in matrices:
-                matrices[part] = _matrix_values(self.parts[part], field, rows)
-            values.append(matrices[part][position])
+            if holder not in matrices:
+                matrices[holder] = _matrix_values(self.holders[holder], field, rows)
+            values.append(matrices[holder][position])
         return list(self._as_dicts(values, rows))
 
-    def dicts_in_turn(self, rows: Ints) -> Iterator[dict[str, Any]]:
-        """What `dicts` gives for each row alone. Only single numbers are made ahead of their turn."""
+    def dicts_one_by_one(self, rows: Ints) -> Iterator[dict[str, Any]]:
+        """What `dicts` gives for each row alone. Only single numbers are made ahead of need."""
 
         def values(field: Field, column: Column) -> Iterator[Any]:
             count = _NUMBERS_AHEAD if field.dtype is not None and not field.shape else 1
-            parts = (column.values(field, rows[start : start + count]) for start in range(0, len(rows), count))
-            return itertools.chain.from_iterable(parts)
+            chunks = (column.values(field, rows[start : start + count]) for start in range(0, len(rows), count))
+            return itertools.chain.from_iterable(chunks)
 
         return self._as_dicts(map(values, self.fields, self.columns), rows)
 
@@ -229,11 +237,11 @@ def _matrix_values(matrix: Column, model: Field, rows: Ints) -> list[list[Any]]:
     return values
 
 
-def _column(part: Column, position: int | None) -> Column:
+def _column(holder: Column, position: int | None) -> Column:
     if position is None:
-        return part
-    assert isinstance(part, Dense)
-    return Dense(part.array[:, position], None if part.valid is None else part.valid[:, position])
+        return holder
+    assert isinstance(holder, Dense)
+    return Dense(holder.array[:, position], None if holder.valid is None else holder.valid[:, position])
 
 
 def read_column(rows: pa.Array, field: Field) -> Column:
@@ -283,6 +291,7 @@ def _take(valid: Valid, rows: Ints) -> Valid:
 
 
 def _finish(values: list[Any], field: Field, valid: Valid) -> list[Any]:
+    """The values as a sample has them: None for a null, and a tensor for bfloat16."""
     if field.bfloat16:
         values = list(map(as_bfloat16, values))
     return values if valid is None else [value if ok else None for value, ok in zip(values, valid, strict=True)]

@@ -54,12 +54,12 @@ def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[tuple[
     Some keys of a batch come together, as the rows of one array.
     """
     members: dict[int, list[Field]] = {}
-    for field, (part, position) in zip(samples.fields, samples.places, strict=True):
+    for field, (holder, position) in zip(samples.fields, samples.places, strict=True):
         if position is not None:
-            members.setdefault(part, []).append(field)
+            members.setdefault(holder, []).append(field)
     found: dict[tuple[str, ...], Arrays] = {}
-    for part, fields in members.items():
-        matrix, model = samples.parts[part], fields[0]
+    for holder, fields in members.items():
+        matrix, model = samples.holders[holder], fields[0]
         assert isinstance(matrix, Dense) and model.dtype is not None
         if len(fields) >= _MANY_FIELDS and not (model.nullable and any(pad[field.name] for field in fields)):
             names = tuple(field.name for field in fields)

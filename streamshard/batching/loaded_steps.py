@@ -165,7 +165,7 @@ class LoadedSteps:
 
     def single_samples(self) -> Iterator[dict[str, Any]]:
         """Each step's sample, where a step has only one."""
-        return map(self.as_single, self.samples.dicts_in_turn(self.picks.rows), itertools.count())
+        return map(self.as_single, self.samples.dicts_one_by_one(self.picks.rows), itertools.count())
 
     def as_single(self, sample: Mapping[str, Any], pick: int = 0) -> dict[str, Any]:
         """A step's only sample as it is delivered: with the marks, and with the types that a batch would have."""

@@ -30,19 +30,37 @@ def copied(
     dtype: np.dtype[Any],
     allocate: Allocator = np.empty,
 ) -> Iterator[NDArray[Any]]:
-    """For each batch, `totals` zeros with its spans, which `offsets` bounds, copied to their rising `places`."""
-    counts = -(-sizes // CHUNK)
+    """Each batch as one flat array of zeros, with its spans copied in.
+
+    Args:
+        flat: The values to copy from.
+        starts: Where each span starts in `flat`.
+        sizes: The values in each span.
+        places: Where each span goes in its batch. They rise within a batch.
+        offsets: Batch `i` has the spans from `offsets[i]` up to `offsets[i + 1]`.
+        totals: The values in each batch.
+        dtype: The batches' type.
+        allocate: Makes a batch's array.
+    """
+    counts = -(-sizes // CHUNK)  # The chunks of each span.
     before = offsets_of(counts)
-    bounds, shifts = before[offsets], CHUNK * before[:-1]
-    starts, places = starts - shifts, places - shifts
-    chunks, narrow, size = _as_chunks(flat), flat.dtype, dtype.itemsize
-    kind, step = np.dtype((np.void, CHUNK * size)), max(1, _AT_ONCE * len(totals) // max(1, int(bounds[-1])))
-    for group in range(0, len(totals), step):
-        own = bounds[group : group + step + 1]
-        span, running = slice(offsets[group], offsets[group + len(own) - 1]), np.arange(own[0], own[-1]) * CHUNK
-        sources, targets = starts[span].repeat(counts[span]) + running, places[span].repeat(counts[span]) + running
-        each = zip(itertools.pairwise((own - own[0]).tolist()), totals[group : group + step].tolist(), strict=True)
-        for (first, end), total in each:
+    bounds = before[offsets]  # The first chunk of each batch.
+    # With these, chunk n of all is copied from its span's start plus n * CHUNK, to its span's place plus the same.
+    starts = starts - CHUNK * before[:-1]
+    places = places - CHUNK * before[:-1]
+    chunks = _as_chunks(flat)
+    narrow = flat.dtype
+    size = dtype.itemsize
+    kind = np.dtype((np.void, CHUNK * size))
+    together = max(1, _AT_ONCE * len(totals) // max(1, int(bounds[-1])))  # Batches.
+    for low in range(0, len(totals), together):
+        own = bounds[low : low + together + 1]
+        spans = slice(offsets[low], offsets[low + len(own) - 1])
+        running = np.arange(own[0], own[-1]) * CHUNK
+        sources = starts[spans].repeat(counts[spans]) + running
+        targets = places[spans].repeat(counts[spans]) + running
+        ranges = itertools.pairwise((own - own[0]).tolist())
+        for (first, end), total in zip(ranges, totals[low : low + together].tolist(), strict=True):
             batch = allocate((total + CHUNK,), dtype)
             batch.view(np.uint8).fill(0)  # Nearly twice as fast as filling wider numbers.
             values = chunks[sources[first:end]].view(narrow).astype(dtype, copy=False).view(kind)

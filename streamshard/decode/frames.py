@@ -28,7 +28,7 @@ _USUAL_FPS = 25  # FFmpeg's own guess.
 
 
 @dataclass(frozen=True)
-class Timeline:
+class FrameTimes:
     """When each frame starts to be shown, and when the last one ends, in seconds from the first."""
 
     starts: NDArray[np.float64]
@@ -44,7 +44,7 @@ class Timeline:
         return np.searchsorted(self.starts, late[late < self.end], "right") - 1
 
 
-def read_frames(file: Encoded, choose: Callable[[Timeline], Ints], write: Callable[[Ints, Pixels], None]) -> int:
+def read_frames(file: Encoded, choose: Callable[[FrameTimes], Ints], write: Callable[[Ints, Pixels], None]) -> int:
     """Has each frame that `choose` numbers written, as it is shown, to its places in that list. Returns its length."""
     with open_container(file) as container:
         stream = _video_stream(container)
@@ -103,11 +103,11 @@ def _stamps(times: Sequence[Any]) -> list[int]:
     return sorted(times) if len(set(times) - {None}) == len(times) else []
 
 
-def _timeline(stream: VideoStream, stamps: Sequence[int], last_ticks: int | None, count: int = 0) -> Timeline:
+def _timeline(stream: VideoStream, stamps: Sequence[int], last_ticks: int | None, count: int = 0) -> FrameTimes:
     """Without `stamps`, that of `count` frames at the stream's rate."""
     tick, gap = float(stream.time_base or 0), 1 / float(stream.guessed_rate or _USUAL_FPS)
     starts = (np.array(stamps) - stamps[0]) * tick if stamps else np.arange(count) * gap
-    return Timeline(starts.astype(np.float64), float(starts[-1]) + (max(0, last_ticks or 0) * tick or gap))
+    return FrameTimes(starts.astype(np.float64), float(starts[-1]) + (max(0, last_ticks or 0) * tick or gap))
 
 
 def _decode_only(stream: VideoStream, packets: Sequence[Any], wanted: set[int]) -> Iterator[VideoFrame]:

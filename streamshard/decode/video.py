@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from streamshard.arguments import is_real, whole_number
 from streamshard.batching.allocation import empty
 from streamshard.decode.decoder import Column, Decoder
-from streamshard.decode.frames import Timeline, read_frames
+from streamshard.decode.frames import FrameTimes, read_frames
 from streamshard.decode.framing import DEFAULT_RATIO, DEFAULT_SCALE, FRAMING_DRAWS, Framing, Size
 from streamshard.decode.pixels import write_crop
 from streamshard.errors import SettingsError
@@ -98,7 +98,7 @@ class Video(Decoder):
 
         return read_frames(column.file(row), lambda timeline: self._choose(timeline, draws[_START]), write)
 
-    def _choose(self, timeline: Timeline, draw: float) -> Ints:
+    def _choose(self, timeline: FrameTimes, draw: float) -> Ints:
         """The numbers of the clip's frames in the video."""
         if self.fps is None:
             return self._spanning(timeline)
@@ -111,7 +111,7 @@ class Video(Decoder):
             return timeline.shown_at(timeline.starts[timeline.shown_at(np.array([about]))] + offsets)
         return timeline.shown_at(self.start + offsets)
 
-    def _spanning(self, timeline: Timeline) -> Ints:
+    def _spanning(self, timeline: FrameTimes) -> Ints:
         start = 0 if isinstance(self.start, str) else self.start
         shown = timeline.shown_at(np.array([start]))
         rest = np.arange(shown[0], len(timeline.starts)) if len(shown) else shown

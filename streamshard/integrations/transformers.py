@@ -94,14 +94,18 @@ class Trainer(EvaluatingTrainer):
 
     def _updates_left(self, epoch: int, step: int, epochs: float) -> int:
         """The optimizer steps from this position to the end of so many epochs, which may be a fraction."""
-        group = self.args.gradient_accumulation_steps
+        accumulation = self.args.gradient_accumulation_steps
         counted = range(epoch, min(math.ceil(epochs), epoch + _MOST_EPOCHS_COUNTED))
         self._loader.set_epoch(epoch)
         shown = self._loader.dataset.positions.shown
-        lengths = [shown.length(e) if e > epoch else shown.length() - step % group for e in counted]
-        updates = [math.ceil(length / group) for length in lengths]
+        lengths = [shown.length(e) if e > epoch else shown.length() - step % accumulation for e in counted]
+        updates = [math.ceil(length / accumulation) for length in lengths]
         # This takes off the rest of a last epoch that is a fraction, or adds the epochs that were not counted.
-        return max(0, math.ceil(sum(updates) + (epochs - counted.stop) * updates[-1]) - step // group) if updates else 0
+        return (
+            max(0, math.ceil(sum(updates) + (epochs - counted.stop) * updates[-1]) - step // accumulation)
+            if updates
+            else 0
+        )
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         scheduled = max_steps if self.args.max_steps > 0 else self.state.max_steps  # For the learning rate.
@@ -110,9 +114,9 @@ class Trainer(EvaluatingTrainer):
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         self._loader.set_epoch(epoch)
         # The Trainer's groups start at multiples of their size, and a resume need not. It does not count the odd steps.
-        group, taken = self.args.gradient_accumulation_steps, self._loader.step
-        steps = len(self._loader) - taken % group
+        accumulation, taken = self.args.gradient_accumulation_steps, self._loader.step
+        steps = len(self._loader) - taken % accumulation
         if taken:
-            kwargs["steps_trained_in_current_epoch"] = taken - taken % group
-        updates = max(1, math.ceil(steps / group))
+            kwargs["steps_trained_in_current_epoch"] = taken - taken % accumulation
+        updates = max(1, math.ceil(steps / accumulation))
         super()._run_epoch(epoch=epoch, **kwargs | {"steps_in_epoch": steps, "num_update_steps_per_epoch": updates})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
 from streamshard.order.settings import NEWEST_ORDER, Layout, Leg, Settings
 from streamshard.source.source import Identity, Source
+
+_LOW_FILL = 0.8  # Of a budget.
 
 
 class EpochPlanner(Planner):
@@ -41,6 +43,18 @@ class EpochPlanner(Planner):
 
     def settings_at(self, position: Position) -> Settings:
         return position.settings or self.settings
+
+    def advice(self) -> Iterator[str]:
+        yield from super().advice()
+        if not (budget := self.layout.budget) or budget.max_rows or budget.limits:
+            return
+        if self.source.length_field is None:
+            return
+        plan = self.epoch(self.start()).plan
+        room = plan.steps * self.layout.virtual_ranks * budget.max_tokens
+        if plan.geometry.pools > 1 and (fill := plan.tape.running_costs(None).costs[-1] / room) < _LOW_FILL:
+            advice = "A larger buffer_size helps, as does a max_tokens that holds several of the longest samples."
+            yield f"Batches will fill only {fill:.0%} of max_tokens. {advice}"
 
     def warn_about_workers(self, position: Position, workers: int) -> None:
         """Warns if this many workers, which take a rank's steps in turn, would read the same blocks."""

@@ -13,6 +13,7 @@ from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import BatchOptions
 from streamshard.batching.packed import packing_of
 from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.loading.pack_whole import is_chat
 from streamshard.loading.stream import Course, Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.order.population import Population
@@ -108,6 +109,15 @@ class Planner(ABC):
             return int(source or 0)
         known = f"one of {', '.join(dict.fromkeys(names))}, or " if all(names) else ""
         raise SettingsError(f"source must be {known}a number from 0 to {count - 1}, not {source!r}.")
+
+    def advice(self) -> Iterator[str]:
+        """Warnings about settings that work, but probably not as their user wants."""
+        tokenizers = (part.manifest.tokenizer for part in self.source.view.parts if not is_chat(part.manifest))
+        if self.packing and any(one and one.eos is None and not (one.before or one.after) for one in tokenizers):
+            yield (
+                "The data was tokenized with no end token, so nothing in a packed row's tokens marks a sample's end. "
+                "Convert with --eos."
+            )
 
     def warn_about_workers(self, position: Position, workers: int) -> None:
         """Warns if this many workers, which take a rank's steps in turn, would read the same blocks."""

@@ -90,7 +90,7 @@ class Stream(Generic[T]):
             load_lane = functools.partial(load_next, _loads(source, epoch, rank, steps, lane, options))
             lanes[lane] = _LoadingLane(functools.partial(self._loaders.submit, load_lane), tally)
         self._lanes = [lanes[lane] for lane in order]  # That of each step, again and again.
-        self._turn = 0
+        self._next_lane = 0
 
     @property
     def loading(self) -> bool:
@@ -103,14 +103,14 @@ class Stream(Generic[T]):
     def __next__(self) -> T:
         if not self.left:
             raise StopIteration
-        item = self._lanes[self._turn].take()
-        self._turn = (self._turn + 1) % len(self._lanes)
+        item = self._lanes[self._next_lane].take()
+        self._next_lane = (self._next_lane + 1) % len(self._lanes)
         self.left -= 1
         return item
 
     def wait(self, seconds: float) -> bool:
         """Whether the next step is in memory within this time, or has failed to load."""
-        return self._lanes[self._turn].wait(seconds)
+        return self._lanes[self._next_lane].wait(seconds)
 
     def wait_idle(self, seconds: float) -> bool:
         """Whether the loads that are on their way arrive within this time."""
@@ -126,7 +126,8 @@ class _LoadingLane(Generic[T]):
     """A lane's items, from the steps in memory, while its next steps load."""
 
     def __init__(self, load_next: Callable[[], futures.Future[_Served[T] | None]], tally: Tally) -> None:
-        self._load_next, self._tally = load_next, tally
+        self._load_next = load_next
+        self._tally = tally
         self._coming = [load_next()]
         self._items: Iterator[T] = iter(())
         self._left = 0
@@ -139,6 +140,7 @@ class _LoadingLane(Generic[T]):
         return bool(self._left or futures.wait(self._coming, seconds).done)
 
     def take(self) -> T:
+        """The next item. If it is the first of a load, this waits for that load and starts the one after it."""
         if not self._left:
             # Were a failed future still here, its traceback would form a cycle that keeps the pass's memory.
             served = self._coming.pop().result()
@@ -158,13 +160,18 @@ def _loads(
 ) -> Iterator[LoadedSteps]:
     """Loads a lane's steps, some at a time. A block is held from the first load that uses it to the last."""
     held: Held = {}
-    catalog, sample_bytes = source.catalog, epoch.population.sample_bytes
+    catalog = source.catalog
+    sample_bytes = epoch.population.sample_bytes
     for number, batches in enumerate(epoch.batches(steps, rank, lane)):
         cuts = _load_cuts(batches, catalog, sample_bytes, awaited=number == 0)
-        keep_until = dict.fromkeys(np.unique(catalog.blocks_of(batches.last_ids)).tolist(), len(batches.ids) + 1)
+        # For each block, how many of the pool's samples must be loaded before it can go.
+        keep_until = {}
         if len(cuts) > 2:
-            keep_until = dict(zip(catalog.blocks_of(batches.ids).tolist(), itertools.count(1))) | keep_until
-        for (first, last), end in zip(itertools.pairwise(cuts), offsets_of(batches.sizes)[cuts[1:]], strict=True):
+            keep_until = dict(zip(catalog.blocks_of(batches.ids).tolist(), itertools.count(1)))
+        for block in np.unique(catalog.blocks_of(batches.last_ids)).tolist():  # The lane's next pool may share these.
+            keep_until[block] = len(batches.ids) + 1
+        ends = offsets_of(batches.sizes)[cuts[1:]]
+        for (first, last), end in zip(itertools.pairwise(cuts), ends, strict=True):
             keep = {block for block, until in keep_until.items() if until > end}
             fetch = functools.partial(load, catalog, source.fields, held=held, keep=keep)
             yield _load_steps(source, epoch, batches.between(first, last), options, fetch)
@@ -177,6 +184,7 @@ def _load_steps(
     options: BatchOptions,
     fetch: Callable[[Ints], tuple[Samples, Ints]],
 ) -> LoadedSteps:
+    """Fetches the samples of some batches. Damaged ones are left out, and a batch that loses all gets filler."""
     samples, rows = fetch(batches.ids)
     if (lost := rows < 0).any():
         emptied = np.logical_and.reduceat(lost, offsets_of(batches.sizes)[:-1]).any()

@@ -61,11 +61,13 @@ class Job:
         return self.planner.stream(start, self.rank, stride, self.options, serve, tally)
 
     def _items(self, loaded: LoadedSteps, views: bool) -> Iterator[Any]:
+        """The item of each loaded step, in the form that this job `gives`."""
         if self.gives == "steps":
             return loaded.single_steps()
-        items = (
-            loaded.batches(views, self.files if views else ()) if self.gives == "batches" else loaded.single_samples()
-        )
+        if self.gives == "batches":
+            items = loaded.batches(views, self.files if views else ())
+        else:
+            items = loaded.single_samples()
         return map(self._transformed, items) if self.transforms else items
 
     def _decoded_batches(self, loaded: LoadedSteps, decoding: Decoding, epoch: Course) -> Iterator[Any]:

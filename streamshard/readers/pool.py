@@ -40,8 +40,8 @@ class SharedPass:
     def __iter__(self) -> Iterator[Any]:
         if len(self._shares) == 1:
             return iter(self._shares[0])
-        turns = itertools.cycle([iter(share) for share in self._shares])
-        return map(next, itertools.islice(turns, self._steps))
+        readers = itertools.cycle([iter(share) for share in self._shares])
+        return map(next, itertools.islice(readers, self._steps))
 
     def close(self) -> None:
         for share in self._shares:

@@ -33,8 +33,13 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _SENDER = "streamshard-sender"
 # A message costs the training process about 50 µs, so small steps come many to one. These bound its time to open one.
-_MOST_STEPS, _BUFFER_BYTES, _PICKLE_BYTES = 64, 4 << 20, 128 << 10
-_MOST_AHEAD, _FEWEST_AHEAD, _BYTES_AHEAD = 4, 2, 16 << 20  # Of the messages that are not acknowledged yet.
+_MOST_STEPS = 64
+_BUFFER_BYTES = 4 << 20
+_PICKLE_BYTES = 128 << 10
+# These bound the messages that are not acknowledged yet.
+_MOST_AHEAD = 4
+_FEWEST_AHEAD = 2
+_BYTES_AHEAD = 16 << 20
 
 
 def main(control_descriptor: int, parent: int) -> NoReturn:
@@ -47,7 +52,8 @@ def main(control_descriptor: int, parent: int) -> NoReturn:
     with contextlib.suppress(EOFError, ConnectionError):
         file_arguments, settings = control.recv()
         fsspec.config.conf.update(settings)
-        file, job = MemoryFile(*file_arguments), control.recv()
+        file = MemoryFile(*file_arguments)
+        job = control.recv()
         reporter = _Reporter(job)
         spares.keeps = True
         job.import_ahead()
@@ -76,13 +82,13 @@ class _Reporter:
         log.addHandler(QueueHandler(self._records))
 
     @property
-    def has_words(self) -> bool:
+    def has_warnings_or_logs(self) -> bool:
         return not (self._warnings.empty() and self._records.empty())
 
     def take(self) -> News | None:
         with self._lock:
             counters = [dict(store.counters) for store in self._stores]
-            if counters == self._reported and not self.has_words:
+            if counters == self._reported and not self.has_warnings_or_logs:
                 return None
             increases = [
                 {name: count - before[name] for name, count in now.items() if count != before[name]}
@@ -136,24 +142,25 @@ class _Sender:
             self._file.withdraw(slot)
 
     def _serve(self, message: bytes) -> None:
+        """Sends all the steps that a `PassRequest` asks for."""
         request: PassRequest = pickle.loads(message)
         start = self._job.planner.position_of(request.state)
         start = start.at(start.step + request.offset)
         with contextlib.closing(self._job.stream(start, request.stride, self._tally, to_send=True)) as stream:
             steps = 1
             while stream.left:
-                self._wait_for_turn(stream)
+                self._wait_to_send(stream)
                 sent, packed = self._send_steps(stream, steps)
                 steps = 1 if request.singly else _steps_after(sent, packed)
 
-    def _wait_for_turn(self, stream: Stream[Any]) -> None:
+    def _wait_to_send(self, stream: Stream[Any]) -> None:
         """Waits until the training loop has use for another message, and the next step is loaded."""
         while self._is_far_ahead():
             self._take_acknowledgement()
         while not stream.wait(_POLL_SECONDS):
             while self._connection.poll():
                 self._take_acknowledgement()
-            if self._reporter.has_words:
+            if self._reporter.has_warnings_or_logs:
                 self._send()
 
     def _is_far_ahead(self) -> bool:

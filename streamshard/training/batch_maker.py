@@ -29,7 +29,10 @@ Transforms = Transform | Sequence[Transform] | None
 
 
 def as_chain(transforms: Transforms, name: str) -> tuple[Transform, ...]:
-    chain = () if transforms is None else tuple(transforms) if isinstance(transforms, list | tuple) else (transforms,)
+    """The argument of this name, which is one function, a list of them or None, as a tuple."""
+    if transforms is None:
+        return ()
+    chain = tuple(transforms) if isinstance(transforms, list | tuple) else (transforms,)
     if not all(map(callable, chain)):
         raise SettingsError(f"{name} must be a callable or a list of callables, not {transforms!r}.")
     return chain
@@ -39,9 +42,16 @@ def as_chain(transforms: Transforms, name: str) -> tuple[Transform, ...]:
 class BatchMaker:
     """Turns a reader's items into what the training loop gets: batches, or single samples if not `batched`.
 
-    `collate` is the user's function, which takes the place of the `collator`, and `last` a Loader's `collate_fn`.
-    `stored` has the source's fields, and for each whether it holds numbers. `decodes_in` is the earliest stage that
-    may do the `decoding`.
+    The stages are the sample transforms, batching, decoding, the transforms and `last`. A reader does those that come
+    before any function of the user's.
+
+    Attributes:
+        bfloat16: The fields that numpy carries as float32, and that become bfloat16 here.
+        stored: The source's fields, and for each whether it holds numbers.
+        runner: Runs the sample transforms, and leaves out the samples that fail if the user has asked for that.
+        collate: The user's function that takes the place of the `collator`.
+        last: A Loader's `collate_fn`.
+        decodes_in: The earliest stage that may do the `decoding`.
     """
 
     sample_transforms: tuple[Transform, ...]
@@ -131,10 +141,12 @@ class BatchMaker:
             return apply(transforms, batch)
 
     def _from_arrays(self, arrays: Batch) -> Batch:
+        """The tensors of a batch that a reader has made."""
         batch = as_tensors(arrays)
         return batch | {name: batch[name].to(torch.bfloat16) for name in self.bfloat16 if self.batched}
 
     def _from_samples(self, step: LoadedSteps, key: int, report: StepReport) -> Any:
+        """The batch of a step whose samples first go through a function of the user's, or are decoded singly."""
         transform = functools.partial(apply, self.sample_transforms, none_ends=self.runner.spares is not None)
         # Where the plan has filler, every rank refuses at its first step, and not one of them at the epoch's end.
         filler_is_planned = "_filler" in step.marks and not self.skips_damage
@@ -177,6 +189,7 @@ def _marked(batch: Any, step: LoadedSteps) -> Any:
 
 
 def apply(chain: Sequence[Transform], value: Any, none_ends: bool = False) -> Any:
+    """Passes a value through each transform. With `none_ends`, one that returns None is the last."""
     try:
         for transform in chain:
             value = transform(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,6 @@ from streamshard.arguments import one_of, switch, whole_number
 from streamshard.decode.arguments import check_decoders
 from streamshard.decode.decoder import Decoder
 from streamshard.errors import SettingsError
-from streamshard.loading.advice import warn_about_settings
 from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.order_arguments import OrderArguments
 from streamshard.loading.planner import Planner
@@ -155,7 +155,8 @@ class Dataset(IterableDataset[Any]):
         self.positions = Positions(self.planner, self.rank)
         # Single samples that were not split on purpose are for a framework to batch and split.
         self._left_whole = world_size == 1 and not self.maker.batched
-        warn_about_settings(self.planner)
+        for message in self.planner.advice():
+            warnings.warn(message, stacklevel=2)
 
     def _new_planner(self, source: sources.Source, world_size: int) -> Planner:
         arguments = replace(self._order_arguments, world_size=world_size)

@@ -8,9 +8,10 @@ import itertools
 import time
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -19,15 +20,16 @@ from torch.utils.data import DataLoader
 from streamshard import frameworks
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.loading.recipe_planner import RecipePlanner
-from streamshard.loading.skipping import Reported
+from streamshard.loading.skipping import Reported, Skips
+from streamshard.loading.stream import Tally
 from streamshard.order.cursor import Position
 from streamshard.readers.pool import Readers, Steps
+from streamshard.source.source import Source
 from streamshard.training.batch_maker import BatchMaker, Transform
 from streamshard.training.dataset import Dataset
 from streamshard.training.device_decoding import decoded_on_device, decodes_on_device
 from streamshard.training.devices import PageLock, can_pin, check_device, on_device, pinned
 from streamshard.training.loader_options import ExplainedCollate, check_options
-from streamshard.training.metrics import Metrics
 from streamshard.training.progress import Progress
 from streamshard.training.workers import Workers
 
@@ -39,6 +41,30 @@ _NOTHING_TO_TIME = (
     "timeout limits the wait for a reader process or a worker, and this Loader reads on threads. To limit the wait for "
     "storage, pass retry_deadline= to streamshard.open."
 )
+
+
+@dataclass(eq=False)
+class Metrics:
+    """A Loader's counters. The loop has `waited` these seconds for batches, and `stepped` these working on them."""
+
+    skips: Skips
+    steps: int = 0
+    waited: float = 0
+    stepped: float = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def report(self, source: Source) -> dict[str, float]:
+        storage: Counter[str] = Counter()
+        for store in dict.fromkeys(part.store for part in source.view.parts):
+            storage.update(store.counters)
+        return {
+            "steps": self.steps,
+            "wait_seconds": self.waited,
+            "wait_fraction": self.waited / (self.waited + self.stepped) if self.steps else 0.0,
+            "padding": 1 - self.tally.real / self.tally.slots if self.tally.slots else 0.0,
+            "skipped_samples": self.skips.count,
+            **storage,
+        }
 
 
 class EpochSampler:

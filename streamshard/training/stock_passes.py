@@ -39,7 +39,7 @@ class StockPasses:
     def __init__(self, progress: Progress) -> None:
         self._progress, self.shared = progress, SharedStart()
         self._restored: Position | None = None  # Where this worker stood in a state that it has loaded.
-        self._turn = 0  # The worker that a DataLoader would ask for the batch after this pass's last.
+        self._next_worker = 0  # The worker that a DataLoader would ask for the batch after this pass's last.
         self.post()
 
     def post(self) -> None:
@@ -48,7 +48,7 @@ class StockPasses:
 
     def worker_state(self) -> dict[str, str]:
         """What a worker saves beside its cursor, for a loader that keeps a state for each worker."""
-        return {"layout": self._layout, "turn": str(self._turn)}
+        return {"layout": self._layout, "turn": str(self._next_worker)}
 
     @functools.cached_property
     def _layout(self) -> str:
@@ -58,7 +58,7 @@ class StockPasses:
         """Takes the state that this worker saved. It is ahead of the training loop, so it fits only the same layout."""
         if state.get("layout", self._layout) != self._layout:
             raise CursorMismatchError(WORKERS_KEEP_THEIR_LAYOUT)
-        self._restored, self._turn = position, int(state.get("turn", 0))
+        self._restored, self._next_worker = position, int(state.get("turn", 0))
 
     def choose(self) -> Pass:
         """Settles this process's part of the next pass, which after a finished one is the next epoch."""
@@ -76,9 +76,9 @@ class StockPasses:
             mark = self.shared.next_pass(worker, workers)
             start = self._start_of(mark)
             # A restored loader goes on asking its workers in turn, even if set_epoch began a new epoch.
-            first, stride = self._turn if overruled else 0, max(1, workers)
+            first, stride = self._next_worker if overruled else 0, max(1, workers)
             length = planner.length(start, progress.rank)
-            self._turn = (first + length - start.step) % stride
+            self._next_worker = (first + length - start.step) % stride
             start = start.at(min(start.step + (worker - first) % stride, max(start.step, length)))
         progress.resume(start)
         chosen = Pass(start, worker, mark, noted=not overruled)

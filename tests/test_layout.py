@@ -1,6 +1,7 @@
 """Imports point down the list in docs/architecture.md."""
 
 import ast
+import graphlib
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -35,6 +36,20 @@ def test_imports_point_down_and_only_the_torch_folders_load_torch(layer):
         assert own <= allowed, f"{path} imports {own - allowed}"
         if layer not in ("training", "integrations"):
             assert not any(name.split(".")[0] == "torch" for name in imported_by(tree.body)), f"{path} loads torch"
+
+
+def test_no_modules_import_each_other_in_a_circle_even_for_types_or_inside_functions():
+    paths = {}
+    for path in PACKAGE.rglob("*.py"):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        paths[name.removesuffix(".__init__")] = path
+    del paths["streamshard"]  # It holds the version, and loads each public name only when that is used.
+    imports = defaultdict(set)
+    for module, path in paths.items():
+        for name in imported_by(ast.walk(ast.parse(path.read_text()))):
+            imports[module].add(name if name in paths else name.rpartition(".")[0])
+    assert "streamshard.order.plan" in imports["streamshard.order.epoch"]
+    graphlib.TopologicalSorter(imports).prepare()  # Raises an error that lists a circle.
 
 
 def test_no_two_classes_have_the_same_name():

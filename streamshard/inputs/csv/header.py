@@ -166,7 +166,7 @@ def _counts_from_zero(cells: list[str]) -> bool:
 
 def line_of_units(body: Sequence[Row], places: Sequence[int]) -> int | None:
     """The line of a first row with words, such as units, above the numbers in these columns. They would become text."""
-    if len(body) < 3 or len(body[0].cells) < width_of(body):
+    if len(body) < 3 or len(body[0].cells) < width_of(body[1:]):
         return None
     row = body[0]
     cells = [row.cells[place] for place in numeric_columns(body[1:]) if place in places]

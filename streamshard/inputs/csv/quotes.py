@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
+from streamshard.format.nested import Ints
 from streamshard.inputs.csv.header import Row
 from streamshard.inputs.csv.records import Dialect, Records
 from streamshard.inputs.csv.values import ANY_NUMBER, MISSING
@@ -40,12 +41,11 @@ def tsv_is_quoted(rows: Sequence[Row], width: int, numeric: Collection[int]) -> 
 
 def check(block: Records, dialect: Dialect, width: int, numeric: Collection[int], is_quoted: bool, file: str) -> None:
     """Refuses a block that would give other rows or values if its quotes were text, and may be meant so."""
-    spanning = np.flatnonzero(np.diff(block.lines) > 1)
     # In a single column every line looks like a row, so only quotes that are rare there are suspect.
     if width == 1 and is_quoted and 10 * pc.sum(pc.starts_with(block.raw, '"')).as_py() >= len(block.raw):
         return
-    for row, record in zip(spanning, block.raw.take(spanning).to_pylist(), strict=True):
-        if _holds_rows(record, dialect, width, numeric):
+    for row in _may_hold_rows(block, dialect, width):
+        if _holds_rows(block.raw[row].as_py(), dialect, width, numeric):
             reason = f"a cell in quotes takes in the next lines, though they look like rows. {_ADVICE}"
             raise InputError(reason, file=file, line=int(block.lines[row]))
     if not is_quoted:
@@ -53,6 +53,20 @@ def check(block: Records, dialect: Dialect, width: int, numeric: Collection[int]
         if row >= 0:
             reason = f"the quotes around a cell can be read in two ways. {_ADVICE}"
             raise InputError(reason, file=file, line=int(block.lines[row]))
+
+
+def _may_hold_rows(block: Records, dialect: Dialect, width: int) -> Ints:
+    """The records of several lines with enough delimiters for `_holds_rows`, which is too slow to try on all."""
+    spans = np.diff(block.lines)
+    if spans.max() < 2:
+        return np.zeros(0, np.int64)
+    bounds = np.frombuffer(block.raw.buffers()[1], np.int32)
+    codes = np.frombuffer(block.raw.buffers()[2], np.uint8)
+    places = np.flatnonzero(codes == ord(dialect.delimiter))
+    if dialect.delimiter == "," and not dialect.padded:
+        places = places[codes.take(places + 1, mode="clip") != ord(" ")]
+    counts = np.diff(np.searchsorted(places, bounds))
+    return np.flatnonzero((spans > 1) & (4 * counts >= 3 * np.minimum(spans, _JUDGED_LINES) * (width - 1)))
 
 
 def _holds_rows(record: bytes, dialect: Dialect, width: int, numeric: Collection[int]) -> bool:

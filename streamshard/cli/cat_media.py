@@ -20,8 +20,8 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import pick
 from streamshard.inputs import video
-from streamshard.inputs.containers import open_container
 from streamshard.inputs.media import is_media, kind_by_content, kind_by_name, media_type
+from streamshard.inputs.video import open_container
 
 FieldPath = tuple[str, ...]
 LABELS = ("label", "cls")  # The second is WebDataset's usual name.

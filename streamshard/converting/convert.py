@@ -10,11 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from streamshard.arguments import one_of, switch, whole_number
-from streamshard.converting.given_inputs import read_inputs
-from streamshard.converting.stored_inputs import with_records_of
+from streamshard.converting.inputs import read_inputs, with_records_of
 from streamshard.errors import NotFoundError, SettingsError, StreamshardError
 from streamshard.format.indexing import NotIndexable
-from streamshard.format.manifest import read_manifest
+from streamshard.format.manifest import Manifest, read_manifest
 from streamshard.inputs import registry
 from streamshard.inputs.listed.reader import with_files
 from streamshard.inputs.options import read_options
@@ -157,13 +156,17 @@ def convert(
         raise SettingsError(f"progress takes a function, which is called with the counts so far, not {progress!r:.80}.")
     workers = None if workers is None else whole_number(workers, "workers", least=0)
     skip = one_of(on_error, "on_error", ("stop", "skip")) == "skip"
-    sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
-    keep, drop = field_names(keep, "keep"), field_names(drop, "drop")
+    block_size = parse_size(block_size, "block_size")
+    shard_size = parse_size(shard_size, "shard_size")
+    keep = field_names(keep, "keep")
+    drop = field_names(drop, "drop")
     apart = field_names(apart, "apart")
     if both := sorted({*apart} & {*drop}):
         raise SettingsError(f"--drop {both[0]} removes a field that --apart names. Leave one out.")
-    indexing, transforms = asked_indexing(length, length_scale, index), functions(sample_transform, "sample_transform")
-    run_jobs, mode = engines.named(engine, workers), mode_of(append, overwrite)
+    indexing = asked_indexing(length, length_scale, index)
+    transforms = functions(sample_transform, "sample_transform")
+    run_jobs = engines.named(engine, workers)
+    mode = mode_of(append, overwrite)
     store = store_at(url, "The output", storage_options)
     columns = path_columns(file, root, offset, duration, storage_options, suffix)
     reference_only = switch(reference_tokenizer, "reference_tokenizer")
@@ -182,12 +185,10 @@ def convert(
         literal_specials=either_flag("literal_specials", literal_specials, no_literal_specials),
         mentioned=[*keep, *drop, *apart, *indexing.fields, *field_names(length, "length")],
     )
-    indexing = (
-        asked_indexing([*field_names(length, "length"), *tokens.lengths], length_scale, index)
-        if tokens.lengths
-        else indexing
-    )
-    options, existing = read_options(storage_options, **reading), None
+    if tokens.lengths:
+        indexing = asked_indexing([*field_names(length, "length"), *tokens.lengths], length_scale, index)
+    options = read_options(storage_options, **reading)
+    existing = None
     if classes_from is not None:
         classes = _classes_of(store_at(classes_from, "classes_from", storage_options))
         options = replace(options, classes=classes, more_classes=False)
@@ -195,49 +196,39 @@ def convert(
         with contextlib.suppress(NotFoundError):
             existing = read_manifest(store)
             options = replace(options, classes=existing.classes)
+
     found, datasets = read_inputs(inputs, format, options, storage_options, os.fspath(url))
     if format and not found.files:
         raise SettingsError("--format says how to read files, but the inputs are samples from Python. Leave it out.")
-    resume = optional_switch(resume, "resume")
-    if resume and not found.files:
-        raise SettingsError("resume=True needs paths as inputs, since no work is kept for samples from Python.")
-    if resume is None and not transforms:
-        resume = True
+    resume = _resume_of(resume, found, bool(transforms))
     registry.check_flags(options, found.readers)
+
     if not transforms:
         fields = dict.fromkeys([*indexing.fields, *(name for name in found.index if name not in drop)])
         indexing = replace(indexing, fields=tuple(fields))
     indexed = [*field_names(indexing.length, "length"), *indexing.further_lengths, *indexing.fields]
     stored = replace(options, fields=stored_fields(keep and keep + apart, drop, indexed, tokens.made))
-    inherited = [existing.indexing.length or "", *dict(existing.indexing.columns)] if existing else []
-    json_values = tuple(indexed + inherited) if "webdataset" in found.readers else ()
     if datasets and not transforms:
         found = with_records_of(datasets, found, stored)
     if classes_from is not None and (datasets or not found.files):
         found = _with_classes(found, options.classes)
-    unnamed_labels = existing and not existing.classes and "label" in existing.summary.schema.names
-    if unnamed_labels and found.classes and stored.wants("label"):
-        raise SettingsError(
-            f"The labels at {store.url} have no class names, so the new classes may be numbered otherwise than the "
-            "old. Pass --classes-from with a dataset that has the names, or convert all the inputs together."
-        )
+    if existing and found.classes and stored.wants("label"):
+        _check_labels_are_named(existing, store)
+    json_values = _json_values(indexed, existing) if "webdataset" in found.readers else ()
+    pipeline = Pipeline(transforms, tokens, stored, json_values)
     if columns and datasets:
         raise SettingsError("--file needs a table in a file. For a dataset's paths, read them in a sample_transform.")
     if columns:
-        found = with_files(
-            found, columns, Pipeline(transforms, tokens, stored).needed, bool(transforms or tokens.chats), skip
-        )
+        found = with_files(found, columns, pipeline.needed, pipeline.by_sample, skip)
+
     setup = Setup(
         found.readers,
         store,
-        watched(
-            Pipeline(transforms, tokens, stored, json_values=json_values),
-            labels=bool(found.classes) and classes_from is None,
-        ),
+        watched(pipeline, labels=bool(found.classes) and classes_from is None),
         indexing,
         length_required=indexing.length is not None,
-        block_size=sizes[0],
-        shard_size=sizes[1],
+        block_size=block_size,
+        shard_size=shard_size,
         slice_bytes=found.slice_bytes,
         skip=skip,
         groups=asked_groups(apart),
@@ -269,6 +260,31 @@ def convert(
         warnings.warn(f"{error} So the conversion starts again with tokenizers, which is slower.", stacklevel=2)
     # The library counts among the journal's options, so this attempt reuses nothing that fastokens made.
     return attempt(tokens, resume=True)
+
+
+def _resume_of(resume: bool | None, found: Inputs, has_transform: bool) -> bool | None:
+    """Whether to keep the work of an earlier attempt. None leaves that to the user, as a transform may have changed."""
+    resume = optional_switch(resume, "resume")
+    if resume and not found.files:
+        raise SettingsError("resume=True needs paths as inputs, since no work is kept for samples from Python.")
+    if resume is None and not has_transform:
+        return True
+    return resume
+
+
+def _json_values(indexed: Sequence[str], existing: Manifest | None) -> tuple[str, ...]:
+    """The names that may reach into a WebDataset's JSON members: those indexed now, or by the dataset appended to."""
+    if not existing:
+        return tuple(indexed)
+    return (*indexed, existing.indexing.length or "", *dict(existing.indexing.columns))
+
+
+def _check_labels_are_named(existing: Manifest, store: Store) -> None:
+    if not existing.classes and "label" in existing.summary.schema.names:
+        raise SettingsError(
+            f"The labels at {store.url} have no class names, so the new classes may be numbered otherwise than the "
+            "old. Pass --classes-from with a dataset that has the names, or convert all the inputs together."
+        )
 
 
 def _classes_of(store: Store) -> tuple[str, ...]:

@@ -183,8 +183,8 @@ def _cast(array: pa.Array, kind: pa.DataType, field: str) -> pa.Array:
     numbers = kinds.is_list(kind) and nested.is_number(without_lists(kind))
     if numbers and nested.is_tensor(array.type) and array.type[1].name == VALUES:
         shapes, values = array.flatten()
-        parts = {SHAPE: shapes, VALUES: _cast(values, pa.list_(without_lists(kind)), field)}
-        return join_struct(parts, len(array), null_mask(array))
+        children = {SHAPE: shapes, VALUES: _cast(values, pa.list_(without_lists(kind)), field)}
+        return join_struct(children, len(array), null_mask(array))
     if (quick := _quick_cast(array, kind)) is not None:
         return quick
     values = to_values(array)

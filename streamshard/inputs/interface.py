@@ -7,7 +7,8 @@ A format splits a file into slices that can be read independently, and reads a s
 
     def read(slice: Slice, options: Options) -> Iterator[Item]:
         with opened(slice.file) as stream:
-            table = pa.table({"word": stream.read(slice.size).decode().split()})
+            text = read_up_to(stream, MAX_WHOLE_BYTES).decode()
+        table = pa.table({"word": text.split()})
         wanted = table.select([name for name in table.column_names if options.wants(name)])
         yield Chunk(wanted, slice.file.name, lambda row: row + 1, "word", table.column_names, slice.size)
 

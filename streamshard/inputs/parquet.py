@@ -17,7 +17,7 @@ from streamshard.format.nested import row_sizes
 from streamshard.format.schema import canonical
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.files import File, opened, seekable, spooled
-from streamshard.inputs.interface import Chunk, Format, Item, Slice
+from streamshard.inputs.interface import Chunk, Format, Item, Slice, spans_of
 from streamshard.inputs.options import Options
 
 # A row group's recorded size is that of its encoded values, which for repeated ones is far below their size in memory.
@@ -29,7 +29,7 @@ _WIDEST_NUMBER = 12
 
 
 def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
-    """Runs of whole row groups. A file inside a compression is one slice, so that it is not unpacked for each."""
+    """Slices of whole row groups. A file inside a compression is one slice, so that it is not unpacked for each."""
     with opened(file) as stream, arrow_tables.damage(file, "Parquet"):
         if stream.compression:
             with spooled(stream, file) as copy:
@@ -38,12 +38,13 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
         labels = class_labels.of_schema(parquet.schema_arrow)
         sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
     total = max(sum(sizes), 1)
-    slices, start, before, through = [], 0, 0, 0
-    for group, size in enumerate(sizes, 1):
-        through += size
-        if through - before >= slice_bytes or group == len(sizes):
-            slices.append(Slice(file, start, group, file.size * through // total - file.size * before // total, labels))
-            start, before = group, through
+    slices = []
+    before = 0
+    for groups in spans_of(sizes, slice_bytes):
+        through = before + sum(sizes[groups])
+        share = file.size * through // total - file.size * before // total
+        slices.append(Slice(file, groups.start, groups.stop, share, labels))
+        before = through
     return slices
 
 
@@ -85,8 +86,8 @@ def _tables(raw: Any, parquet: Any, groups: range, wanted: list[str], rows: int,
     )
 
     def batches(count: int) -> Iterator[pa.RecordBatch]:
-        for run in [[group] for group in groups] if apart else [groups]:
-            yield from parquet.iter_batches(count, run, columns, use_threads=False)
+        for row_groups in [[group] for group in groups] if apart else [groups]:
+            yield from parquet.iter_batches(count, row_groups, columns, use_threads=False)
 
     largest = _largest_row(raw, parquet, groups, wanted, rows)
     few = max(4 * size // max(largest, 1), 1)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.inputs import arrow, folder, huggingface, parquet, pickled, text, webdataset
+from streamshard.inputs import arrow, folder, huggingface, parquet, text, webdataset
 from streamshard.inputs.csv import reader as csv
-from streamshard.inputs.files import File, head
+from streamshard.inputs.files import File, head, signatures
 from streamshard.inputs.interface import FolderFormat, Format, Listing
 from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.mds import reader as mds
@@ -55,8 +55,8 @@ def folder_format_of(listing: Listing) -> FolderFormat | None:
 
 def format_of(file: File) -> Format:
     """The file's format, found by its extension, or by its first bytes where the extension does not settle it."""
-    if file.suffix in pickled.SUFFIXES:
-        raise pickled.refusal(file)
+    if file.suffix in signatures.PICKLE_SUFFIXES:
+        raise signatures.pickle_refusal(file.name)
     by_name = [format for format in _OF_FILES if file.suffix in format.suffixes]
     if len(by_name) == 1:
         return by_name[0]
@@ -71,8 +71,8 @@ def format_of(file: File) -> Format:
             return format
     if by_name:
         return by_name[-1]
-    if pickled.recognises(start):
-        raise pickled.refusal(file)
+    if signatures.is_pickle(start):
+        raise signatures.pickle_refusal(file.name)
     if file.suffix == ".bin":
         return tokens.MEGATRON  # It reports the missing index, as a fault that can be skipped.
     raise InputError(

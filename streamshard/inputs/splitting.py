@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, partitions, registry, splits, table_logs
-from streamshard.inputs.files import File, find, relative
+from streamshard.inputs.files import find, relative
 from streamshard.inputs.interface import SLICE_BYTES, FolderFormat, Format, Listing, Read, Slice, spans_of
 from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.inputs.tokens import partners
@@ -53,47 +53,57 @@ class Inputs:
 def of_files(
     names: Iterable[Any], format: str | None, options: Options, storage_options: Mapping[str, Any] | None, output: str
 ) -> Inputs:
-    listings: list[tuple[str, Listing]] = []
-    for name in names:
-        if not isinstance(name, str | os.PathLike):
-            raise SettingsError(f"The inputs mix paths with {type(name).__name__}. Give either paths or samples.")
-        name = os.fspath(name)
-        listings.append((name, relative(name, find(name, storage_options, output))))
-    listings = listings if options.proto else partners.gathered(listings, format)
+    """Finds the files that the inputs name, settles their formats, and cuts them into tasks."""
+    listings = [_listed(name, storage_options, output) for name in names]
+    if not options.proto:
+        listings = partners.gathered(listings, format)
     table_logs.check([listing for _, listing in listings])
     partition_of = partitions.of_files([listing for _, listing in listings])
     options = replace(options, format_named=format is not None)
     total = sum(file.size for _, listing in listings for file in listing.values())
     # A power of two, so that mending one file leaves the cuts in the others, and their finished work, as they were.
-    slice_bytes = min(max(1 << (total // TASKS).bit_length(), 2 * CHUNK_BYTES), SLICE_BYTES)
+    task_bytes = 1 << (total // TASKS).bit_length()
+    slice_bytes = min(max(task_bytes, 2 * CHUNK_BYTES), SLICE_BYTES)
+
     slices: list[tuple[str, Slice]] = []
-    readers, index = {}, dict[str, None]()
+    readers = {}
+    index: dict[str, None] = {}
     for name, listing in listings:
-        its = registry.named(format) if format else None if options.proto else registry.folder_format_of(listing)
-        if isinstance(its, FolderFormat):
-            contents = its.split(listing, slice_bytes, options)
+        its_format = registry.named(format) if format else _format_of(name, listing, options)
+        if isinstance(its_format, FolderFormat):
+            contents = its_format.split(listing, slice_bytes, options)
         else:
-            its = its or _one_format(name, list(listing.values()), options)
             splits.check_files(name, listing)
-            own = [slice for file in listing.values() for slice in its.split(file, slice_bytes, options)]
+            own = [slice for file in listing.values() for slice in its_format.split(file, slice_bytes, options)]
             own = [replace(slice, partition=partition_of.get(slice.file.url, ())) for slice in own]
             contents = class_labels.numbered(own, options)
         options = replace(options, classes=contents.classes or options.classes)
         index.update(dict.fromkeys(contents.index))
-        slices += [(its.name, slice) for slice in contents.slices]
-        readers[its.name] = Reader(functools.partial(partitions.read, its.read), its.parsed)
+        slices += [(its_format.name, slice) for slice in contents.slices]
+        readers[its_format.name] = Reader(functools.partial(partitions.read, its_format.read), its_format.parsed)
     slices = _agreed(slices, options)
+
     # Small files share a task, so that they share blocks and shards too.
-    least = min(1 << (total // TASKS).bit_length() >> 1, slice_bytes // 2)
-    tasks = [Task(tuple(slices[some])) for some in spans_of((slice.size for _, slice in slices), least)]
+    least = min(task_bytes, slice_bytes) // 2
+    tasks = [Task(tuple(slices[span])) for span in spans_of((slice.size for _, slice in slices), least)]
     files = sum(len(listing) for _, listing in listings)
     return Inputs(tasks, readers, sum(task.size for task in tasks), files, slice_bytes, options.classes, tuple(index))
 
 
-def _one_format(name: str, files: Sequence[File], options: Options) -> Format:
+def _listed(name: Any, storage_options: Mapping[str, Any] | None, output: str) -> tuple[str, Listing]:
+    if not isinstance(name, str | os.PathLike):
+        raise SettingsError(f"The inputs mix paths with {type(name).__name__}. Give either paths or samples.")
+    name = os.fspath(name)
+    return name, relative(name, find(name, storage_options, output))
+
+
+def _format_of(name: str, listing: Listing, options: Options) -> Format | FolderFormat:
     """The format that all the files share. A mix is refused, so that notes beside the data do not become samples."""
+    files = list(listing.values())
     if options.proto:
         return registry.format_with_schema(files, options)
+    if of_folder := registry.folder_format_of(listing):
+        return of_folder
     formats = [registry.format_of(file) for file in files]
     examples = {format.name: file.name for file, format in zip(files, formats, strict=True)}
     if len(examples) > 1:

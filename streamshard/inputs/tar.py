@@ -104,7 +104,7 @@ class Tar:
         while info := archive.next():
             if info.size < 0 or not info.offset_data <= archive.offset <= _MAX_MEMBER_BYTES:
                 raise _BadHeader(start)
-            archive.members.clear()  # It would hold every header.
+            archive.members.clear()  # type: ignore[attr-defined]  # It would hold every header.
             yield Member(start, info.offset_data, info.name.encode(errors="surrogateescape"), info.size, _kind(info))
             start = archive.offset
         self.end_markers += 1

@@ -1,15 +1,19 @@
-"""A video's size, length and number of frames."""
+"""Opening media with PyAV, which may read the given bytes and nothing else, and measuring a video."""
 
 from __future__ import annotations
 
+import io
 import math
 from typing import Any
 
-from streamshard.errors import InputError
-from streamshard.inputs.containers import open_container
+from streamshard.errors import InputError, SettingsError
 from streamshard.inputs.images import MOST_PIXELS
 
 _NO_FRAMES = "it has no frames of video"
+# FFmpeg also knows playlists and scripts, such as HLS and concat, which name other files and URLs for it to open.
+_VIDEO_FORMATS = "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,gif,yuv4mpegpipe"
+_AUDIO_FORMATS = "wav,w64,flac,mp3,aac,aiff,au,caf,nistsphere,amr,wv"
+_RESTRICTIONS = {"format_whitelist": f"{_VIDEO_FORMATS},{_AUDIO_FORMATS}", "protocol_whitelist": "none"}
 
 
 def shown_size(file: bytes) -> tuple[int, int]:
@@ -66,3 +70,16 @@ def _stream_of(container: Any) -> Any:
     if stream.codec_context is None:
         raise InputError("its codec is unknown")
     return stream
+
+
+def open_container(file: bytes | memoryview) -> Any:
+    """PyAV's container of a file, for a `with` statement. Raises `InputError` unless it is in an ordinary format."""
+    try:
+        import av
+    except ImportError as error:
+        raise SettingsError(f"Reading this file needs PyAV ({error}): pip install 'streamshard[video]'") from error
+    try:
+        return av.open(io.BytesIO(file), "r", container_options=dict(_RESTRICTIONS), metadata_errors="replace")
+    except (av.FFmpegError, OSError, ValueError):
+        reason = f"it is damaged, or no video or audio in a known format, and starts with {bytes(file[:12])!r}"
+        raise InputError(reason) from None

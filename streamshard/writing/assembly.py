@@ -30,7 +30,9 @@ class Assembly:
     """
 
     def __init__(self, setup: Setup, attempt: Attempt, types: Summary) -> None:
-        self._setup, self._attempt, self._first_types = setup, attempt, types
+        self._setup = setup
+        self._attempt = attempt
+        self._first_types = types
         self.types = types
         self.segments: list[Segment] = []
         self.reports: list[str] = []
@@ -38,8 +40,9 @@ class Assembly:
         self._read: dict[int, int] = {}
         self._open: dict[int, ConversionJob] = {}
         self._results: dict[tuple[int, int], Segment | Failed] = {}
-        self._next = 0, 0
-        self._taken = self._spelling = 0
+        self._next = 0, 0  # The task and the segment that come next in the input.
+        self._taken = 0  # Samples before that place.
+        self._spelling = 0  # Those of them whose text spells a special token.
 
     @property
     def read(self) -> int:
@@ -95,12 +98,16 @@ class Assembly:
             self._spelling += segment.spelling
             if self._taken >= _ENOUGH_TO_JUDGE:
                 self._check_spelling()
-            self.reports += [skipped.name_of(name, number)] * bool(segment.skipped)
-            self._next = (task + 1, 0) if segment.last else (task, number + 1)
+            if segment.skipped:
+                self.reports.append(skipped.name_of(name, number))
             if segment.last:
                 del self._open[task]
+                self._next = task + 1, 0
+            else:
+                self._next = task, number + 1
 
     def _fitted(self, result: Segment | Failed, task: int, number: int) -> tuple[Segment, str]:
+        """The segment and its job's name. It is made again if the types of the segments before it could change it."""
         job = self._open[task]
         if isinstance(result, Segment):
             try:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,8 +12,8 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import Path
-from streamshard.format.values import JsonObject, to_values
-from streamshard.inputs import bad_records, declared, json_members, key_paths
+from streamshard.format.values import JsonObject, from_samples, to_values
+from streamshard.inputs import bad_records, declared, key_paths
 from streamshard.inputs.interface import BadRow, Chunk, Read, Slice
 from streamshard.inputs.options import FieldChoice, Options
 from streamshard.inputs.unreadable import Needed
@@ -27,6 +28,7 @@ SampleTransform = Callable[[Any], Any]
 Reject = Callable[[int, InputError], None]  # Takes a bad row of a chunk. It raises, or else the row is left out.
 DROPPED = "\0dropped"  # Among the fields met, it says that the transform has dropped a record.
 _TRANSFORMED_AT_ONCE = 256  # A transform may turn a file's name into its content.
+_JSON_VALUE = re.compile(r"((?:.*?\.)??json)\.(.+)", re.DOTALL)  # A member such as "json" or "meta.json", and a key.
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,13 @@ class Pipeline:
         return self.stored.with_fields(keep=keep, drop=stored.drop - texts, texts=texts)
 
     def chunks(self, read: Read, slice: Slice, sink: Sink, row_limit: int | None = None) -> Iterator[ReadChunk | None]:
-        """Reads a slice for `run`. A chunk that the sink does not want is None."""
+        """Reads a slice for `process`. A chunk that the sink does not want is None."""
         options = replace(self.needed, row_limit=row_limit)
         if self.by_sample:
             return read_values(read, slice, options, self.stored.fields.drop, sink)
         return read_tables(read, slice, options, sink)
 
-    def run(self, chunk: ReadChunk, seed: int, sink: Sink) -> Sequence[str]:
+    def process(self, chunk: ReadChunk, seed: int, sink: Sink) -> Sequence[str]:
         """Hands the chunk's samples and bad rows to the sink. Returns the fields met."""
         is_table = not self.by_sample and not isinstance(chunk.table, list)
         rejected: set[int] = set()
@@ -161,7 +163,7 @@ class Pipeline:
 
         def attempt(start: int, stop: int) -> None:
             types = self.stored.types
-            some = json_members.with_values(table.slice(start, stop - start), self.json_values, types)
+            some = _with_json_values(table.slice(start, stop - start), self.json_values, types)
             some = declared.on_table(some, types)
             spelling = 0
             if tokenizer := self.tokens.tokenizer:
@@ -215,3 +217,36 @@ def stored_fields(keep: list[str], drop: list[str], indexed: list[str], made: li
             raise SettingsError(f"--drop {name} removes a field that --keep, --length or --index names. Leave one out.")
     kept = {*keep, *roots} - set(made)
     return FieldChoice(frozenset(kept) if keep else None, frozenset(drop))
+
+
+def _with_json_values(table: pa.Table, names: Iterable[str], types: declared.Types) -> pa.Table:
+    """Adds a column for each name such as `json.width`, from inside a WebDataset sample's JSON member."""
+    parsed: dict[str, list[Any]] = {}
+    for found in filter(None, map(_JSON_VALUE.fullmatch, names)):
+        name, member = found.group(0, 1)
+        fields = table.column_names
+        if name in fields or member not in fields or table[member].type not in (pa.binary(), pa.string()):
+            continue
+        if member not in parsed:
+            parsed[member] = [_parsed_member(text, member, row) for row, text in enumerate(table[member].to_pylist())]
+        values = [{name: _value_inside(value, name[len(member) + 1 :])} for value in parsed[member]]
+        table = table.append_column(name, from_samples(declared.on_values(values, types))[name])
+    return table
+
+
+def _parsed_member(text: bytes | str | None, member: str, row: int) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        reason = f'"{member}" cannot be read as JSON ({error!s:.200}). Fix the sample, or pass --on-error skip.'
+        raise InputError(reason, field=member, row=row) from None
+
+
+def _value_inside(value: Any, name: str) -> Any:
+    """The value at a dotted name, or None. A key may have dots of its own."""
+    if not isinstance(value, dict):
+        return None
+    if name in value:
+        return value[name]
+    key = next((name[: dot.start()] for dot in re.finditer(r"\.", name) if name[: dot.start()] in value), None)
+    return None if key is None else _value_inside(value[key], name[len(key) + 1 :])

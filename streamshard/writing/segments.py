@@ -21,7 +21,7 @@ from streamshard.format.indexing import Indexing
 from streamshard.format.schema import concat
 from streamshard.format.summary import Summary
 from streamshard.inputs.interface import BadRow, Chunk
-from streamshard.inputs.listed.linked import check_linked_files
+from streamshard.inputs.listed.row_values import check_linked_files
 from streamshard.inputs.options import CHUNK_BYTES
 from streamshard.inputs.splitting import Reader, Task
 from streamshard.order.hashing import key_of
@@ -164,7 +164,7 @@ class _SegmentWriter:
     def add(self, chunk: ReadChunk, seed: int) -> int:
         """Puts a chunk through the pipeline, and returns how many samples it became."""
         before = self._samples
-        self._fields.update(dict.fromkeys(self._setup.pipeline.run(chunk, seed, self)))
+        self._fields.update(dict.fromkeys(self._setup.pipeline.process(chunk, seed, self)))
         return self._samples - before
 
     def store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
@@ -221,7 +221,7 @@ def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
     """The types and the default length field of a task's first samples, if it has any. Bad records wait for later."""
     sink = _Probe(setup, types)
     for chunk in _probed_chunks(setup, task, sink):
-        setup.pipeline.run(chunk, setup.seed, sink)
+        setup.pipeline.process(chunk, setup.seed, sink)
         if sink.found:
             length = None
             if setup.indexing.length is None:

@@ -97,7 +97,7 @@ def test_each_document_is_a_sample_wherever_parts_and_chunks_end(tmp_path, raw, 
     source = converted(raw, tmp_path, **options)
     assert [sample["tokens"].tolist() for sample in source] == expected
     assert source[0]["tokens"].dtype == np.int64
-    monkeypatch.setattr(indexes, "WINDOW", 3)
+    monkeypatch.setattr(indexes, "ENTRIES_AT_ONCE", 3)
     monkeypatch.setattr(reader, "_LOOK_AHEAD", 1)
     format = registry.named("tokens") if options else registry.format_of(file)
     for part_bytes, chunk_bytes in [(1, 1), (9, 100), (25, 6), (10**6, 10)]:

@@ -8,7 +8,7 @@ import pytest
 
 import streamshard as ss
 from streamshard.decode.pixels import read_pixels
-from streamshard.inputs.containers import open_container
+from streamshard.inputs.video import open_container
 from tests.cli.running import failure, lines, output
 from tests.datasets import write_samples
 from tests.media_files import CODECS, folder_of, movie, picture, rising_tone

@@ -40,7 +40,7 @@ def true_size(
 
 @functools.cache
 def _copies(pid: int) -> Copies:
-    """A process's copies of the inputs that can only be read whole, so that each part does not download its own."""
+    """A process's copies of the inputs that can only be read whole, so that each slice does not download its own."""
     return Copies()
 
 

@@ -1,4 +1,4 @@
-"""Files that are known by their first bytes to hold no samples that can be read, whatever their names say."""
+"""Files that are recognised only to be refused with advice: pointers, pickles, and formats that have no reader."""
 
 from __future__ import annotations
 
@@ -28,6 +28,15 @@ _UNSUPPORTED = {
     rb"Obj\x01.*avro\.(schema|codec)": f"it is an Avro file. Read it with fastavro, {_FROM_PYTHON}",
     rb"ORC[\0-\x1f].{0,16}\0": "it is an ORC file. Read it with pyarrow.orc, and write it as Parquet.",
 }
+# Pickles are recognised only to be refused, since loading one runs whatever code it holds.
+PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".joblib", ".dill")
+PICKLE_ADVICE = (
+    "A pickle can run any code, so none is ever loaded. If you trust this one, load it in Python and give its samples "
+    "to streamshard.convert."
+)
+
+# torch.save writes a zip whose first member is the pickle.
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04.{26}[^\0]{0,255}data\.pkl", re.DOTALL)
 
 
 def refuse_pointer(content: bytes, file: str | None = None) -> None:
@@ -44,3 +53,11 @@ def _refuse(reasons: dict[bytes, str], start: bytes, file: str | None) -> None:
     for signature, reason in reasons.items():
         if re.match(signature, start, re.DOTALL):
             raise InputError(reason, file=file)
+
+
+def is_pickle(start: bytes) -> bool:
+    return _PICKLE_START.match(start) is not None
+
+
+def pickle_refusal(file: str) -> InputError:
+    return InputError(f"it is pickled. {PICKLE_ADVICE}", file=file)

@@ -21,17 +21,17 @@ from streamshard.format.summary import Summary
 from streamshard.inputs.files import changed_meanwhile
 from streamshard.inputs.files.named import Finder
 from streamshard.inputs.files.opening import is_remote
-from streamshard.inputs.interface import BadRow, Chunk, Item, LazyChunk, Read, Slice, after_chunks, decode
+from streamshard.inputs.interface import BadRow, Chunk, Item, LazyChunk, Read, Slice, after_chunks, decode, spans_of
 from streamshard.inputs.listed.columns import PathColumns
 from streamshard.inputs.listed.fetching import FetchedRow, find_files, read_files
-from streamshard.inputs.listed.linked import with_room_for_bytes
-from streamshard.inputs.listed.row_values import unsigned
+from streamshard.inputs.listed.row_values import unsigned, with_room_for_bytes
 from streamshard.inputs.listed.survey import survey, with_nemo_clips
 from streamshard.inputs.options import FieldChoice, Options
 from streamshard.inputs.splitting import TASKS, Inputs, Task
 from streamshard.storage.redaction import SIGNED_URL
 
-_FEWEST_ROWS, _MOST_ROWS = 32, 4096  # in a task
+_FEWEST_ROWS = 32  # in a task
+_MOST_ROWS = 4096
 # A task is one segment, since its chunks follow the sizes of files, which may be mended before a restart.
 _ONE_SEGMENT = 1 << 60
 _OWN = "table_"  # The start of the new name of a field whose own is taken, such as "data".
@@ -72,20 +72,18 @@ def with_files(found: Inputs, columns: PathColumns, needed: Options, transformed
 
     first_file = slices[0][1].file.name if slices else ""
     surveyed = survey(chunks(_table_options(columns, needed, transformed)), columns, first_file)
-    count, columns = surveyed.rows, surveyed.columns
+    columns = surveyed.columns
     # Every later reading of the table uses these options, so that a row always has the same number in its chunk.
     table = _table_options(columns, needed, transformed)
     if not transformed:  # A transform may cut the clips itself.
         columns = with_nemo_clips(surveyed, chunks(table))
-    step = min(max(1 << (count // TASKS).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
-    tasks, task, rows = [], [], 0
-    for name, slice in slices:
-        for piece in _pieces(found.readers[name].read, slice, columns, table, step):
-            task.append((name, piece))
-            if (rows := rows + piece.stop - piece.start) >= step:
-                tasks.append(Task(tuple(task)))
-                task, rows = [], 0
-    tasks += [Task(tuple(task))] * bool(task)
+    step = min(max(1 << (surveyed.rows // TASKS).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
+    pieces = [
+        (name, piece)
+        for name, slice in slices
+        for piece in _pieces(found.readers[name].read, slice, columns, table, step)
+    ]
+    tasks = [Task(tuple(pieces[span])) for span in spans_of((piece.stop - piece.start for _, piece in pieces), step)]
     readers = {
         name: replace(one, read=functools.partial(_read, one.read, table)) for name, one in found.readers.items()
     }
@@ -120,7 +118,9 @@ def _chunks(read: Read, slice: Slice, options: Options, first: int = 0) -> Itera
 
 
 def _pieces(read: Read, slice: Slice, columns: PathColumns, options: Options, step: int) -> Iterator[Slice]:
-    finder, before = Finder(slice.file.url, columns.root, columns.storage_options), 0
+    """Cuts a slice of the table into pieces of `step` rows."""
+    finder = Finder(slice.file.url, columns.root, columns.storage_options)
+    before = 0
     file = replace(slice.file, size=0, version="")
     for number, (chunk, bad_rows) in enumerate(_chunks(read, slice, options)):
         count = len(chunk.table)

@@ -89,9 +89,9 @@ def _arrays(cells: pa.Array, dtype: str | None, shape: list[int] | None) -> pa.A
     ranks = data[at] >> 2 if not shape else np.full(len(cells), len(shape))
     kinds = 256 * codes.astype(np.int64) + ranks
     if (kinds != kinds[0]).any():
-        groups = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
-        alike = [_arrays(cells.take(rows), dtype, shape) for rows in groups]
-        return concat(alike).take(np.argsort(np.concatenate(groups)))
+        rows_by_kind = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+        alike = [_arrays(cells.take(rows), dtype, shape) for rows in rows_by_kind]
+        return concat(alike).take(np.argsort(np.concatenate(rows_by_kind)))
     _require(bool(dtype) or codes[0] in _DTYPES, "its dtype is unknown")
     item, rank = np.dtype(dtype or _DTYPES[int(codes[0])]), int(ranks[0])
     if shape:

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from streamshard.errors import InputError
 from streamshard.format.nested import SHAPE, VALUES, join_list, join_struct
-from streamshard.inputs import pickled
-from streamshard.inputs.files import File, read_up_to
+from streamshard.inputs.files import File, read_up_to, signatures
 
 MARK = b"\x93NUMPY"
 MAX_ROW_BYTES = 256 << 20
@@ -62,8 +61,8 @@ class ArrayHeader:
 def read_header(source: Any, file: File, name: str, whole: bool = False) -> ArrayHeader:
     """Reads an array's header, and refuses an array whose rows cannot be samples. A `whole` array is one row."""
     start = read_up_to(source, 8)
-    if pickled.recognises(start):
-        raise pickled.refusal(file)
+    if signatures.is_pickle(start):
+        raise signatures.pickle_refusal(file.name)
     try:
         if start[:6] != MARK or start[6:7] not in (b"\1", b"\2", b"\3"):
             raise ValueError("it does not begin as one")
@@ -82,7 +81,7 @@ def read_header(source: Any, file: File, name: str, whole: bool = False) -> Arra
     shape = (1, *shape) if whole else shape
     header = ArrayHeader(file, name, dtype, shape, by_column and len(shape) > 1, 8 + width + size)
     if dtype.hasobject:
-        raise header.refusal(f"is an array of Python objects, which NumPy saves pickled. {pickled.ADVICE}")
+        raise header.refusal(f"is an array of Python objects, which NumPy saves pickled. {signatures.PICKLE_ADVICE}")
     if not shape:
         raise header.refusal("is a single value, with no first axis to count samples along. Leave it out with --drop.")
     if math.prod(max(length, 1) for length in shape[1:]) * dtype.itemsize > MAX_ROW_BYTES:

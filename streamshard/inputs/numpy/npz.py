@@ -15,8 +15,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError
-from streamshard.inputs import arrow_tables, pickled
-from streamshard.inputs.files import File, seekable, spooled
+from streamshard.inputs import arrow_tables
+from streamshard.inputs.files import File, seekable, signatures, spooled
 from streamshard.inputs.interface import Chunk, Format, Item, Slice
 from streamshard.inputs.numpy import arrays as npy_arrays
 from streamshard.inputs.numpy.arrays import ArrayHeader
@@ -33,8 +33,8 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 def read(slice: Slice, options: Options) -> Iterator[Item]:
     file = slice.file
     with seekable(file) as raw, _damage(file), ExitStack() as stack:
-        if pickled.recognises(raw.read(512)):
-            raise pickled.refusal(file)
+        if signatures.is_pickle(raw.read(512)):
+            raise signatures.pickle_refusal(file.name)
         archive = stack.enter_context(zipfile.ZipFile(arrow_tables.Bounded(raw)))
         members = [member for member in archive.infolist() if not member.filename.endswith("/")]
         fields = [member.filename.removesuffix(".npy") for member in members]

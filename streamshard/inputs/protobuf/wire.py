@@ -212,7 +212,7 @@ def one_of(members: dict[int, Spans]) -> dict[int, Spans]:
     number = np.repeat(list(members), [len(spans) for spans in members.values()])
     row = np.concatenate([spans.row for spans in members.values()])
     order = np.argsort(np.concatenate([spans.start for spans in members.values()]))
-    run = np.cumsum((np.diff(row[order], prepend=-1) != 0) | (np.diff(number[order], prepend=-1) != 0))
+    streak = np.cumsum((np.diff(row[order], prepend=-1) != 0) | (np.diff(number[order], prepend=-1) != 0))
     stands = np.empty(len(order), bool)
-    stands[order] = run == run[np.searchsorted(row[order], row[order], "right") - 1]
+    stands[order] = streak == streak[np.searchsorted(row[order], row[order], "right") - 1]
     return {one: spans[stands[number == one]] for one, spans in members.items()}

@@ -67,18 +67,18 @@ def _features(
         if len(wanted := list(filter(wants, known))) > MAX_COLUMNS:
             raise TooWide(wanted[MAX_COLUMNS])
         order = np.argsort(codes, kind="stable")
-        groups = np.split(order, np.cumsum(np.bincount(codes))[:-1])
+        by_name = np.split(order, np.cumsum(np.bincount(codes))[:-1])
         counts = wire.totals(values, len(entries))
         firsts = np.cumsum(counts) - counts
-        for name, group in sorted(zip(known, groups, strict=False)):
+        for name, named in sorted(zip(known, by_name, strict=False)):
             if wants(name):
-                group = group[entries[group].is_last()]
-                own = values[spans(firsts[group], counts[group])].under(np.repeat(np.arange(len(group)), counts[group]))
+                named = named[entries[named].is_last()]
+                own = values[spans(firsts[named], counts[named])].under(np.repeat(np.arange(len(named)), counts[named]))
                 if number == 1:
-                    yield name, entries.row[group], None, own, len(group)
+                    yield name, entries.row[named], None, own, len(named)
                 else:
                     steps = _scan(data, own, (1,)).get(1, NONE)
-                    yield name, entries.row[group], wire.totals(steps, len(group)), steps.apart(), len(steps)
+                    yield name, entries.row[named], wire.totals(steps, len(named)), steps.apart(), len(steps)
 
 
 def _lists(data: bytes, features: Spans) -> Iterator[tuple[Ints, Ints, pa.Array]]:

@@ -15,7 +15,7 @@ from streamshard.inputs.files import File, changed_meanwhile, read_up_to
 from streamshard.inputs.tokens.partners import MEGATRON_MARK
 
 AGAIN = "Fetch or write the files again."
-WINDOW = 1 << 18  # How many entries of an index are in memory at once.
+ENTRIES_AT_ONCE = 1 << 18  # How many entries of an index are in memory at once.
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 
@@ -91,8 +91,8 @@ class MegatronIndex:
         offsets, totals, total = np.full(len(firsts), -1), np.zeros(len(firsts), np.int64), 0
         known = firsts[(firsts >= 0) & (firsts <= self.sequences)]
         least, most = int(known.min(initial=self.sequences - 1)), int(known.max(initial=0))
-        for low in range(least, min(most + 1, self.sequences), WINDOW):
-            high = min(low + WINDOW, most + 1, self.sequences)
+        for low in range(least, min(most + 1, self.sequences), ENTRIES_AT_ONCE):
+            high = min(low + ENTRIES_AT_ONCE, most + 1, self.sequences)
             lengths = values(raw, self.file, "<i4", low, high, _HEADER.size).astype(np.int64)
             starts = values(raw, self.file, "<i8", low, high, _HEADER.size + 4 * self.sequences)
             sums = np.cumsum(np.insert(lengths, 0, total))

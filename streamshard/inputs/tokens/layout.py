@@ -135,14 +135,14 @@ def _check_type(file: File, start: bytes, dtype: np.dtype[Any]) -> None:
 
 
 def _are_wider(ids: NDArray[Any], pieces: int) -> bool:
-    """Whether each run of so many ids is one wider id, whose upper pieces are zero or nearly so."""
-    runs = ids[: len(ids) - len(ids) % pieces].reshape(-1, pieces).view(f"<u{ids.itemsize}")
-    if len(runs) < 2 or not runs[:, 0].any() or runs[:, 2:].any():
+    """Whether every so many ids in a row are one wider id, whose upper pieces are zero or nearly so."""
+    wide = ids[: len(ids) - len(ids) % pieces].reshape(-1, pieces).view(f"<u{ids.itemsize}")
+    if len(wide) < 2 or not wide[:, 0].any() or wide[:, 2:].any():
         return False
-    lower, upper = runs[:, 0].max(), runs[:, 1].max()
+    lower, upper = wide[:, 0].max(), wide[:, 1].max()
     # Only a vocabulary beyond 65,536 reaches into the second piece, and its first pieces are then large too.
     return bool(
-        not upper or (ids.itemsize == 2 and upper < _LARGEST_VOCABULARY >> 16 and lower > 1024 and len(runs) > 2)
+        not upper or (ids.itemsize == 2 and upper < _LARGEST_VOCABULARY >> 16 and lower > 1024 and len(wide) > 2)
     )
 
 

@@ -112,8 +112,9 @@ def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[It
     with contextlib.ExitStack() as stack:
         entries = stack.enter_context(partners.content(found.index.file))
         loss = found.loss and stack.enter_context(partners.content(found.loss))
-        for first in range(slice.start, slice.stop, indexes.WINDOW):
-            numbers, starts, ends, bad_rows = _documents(entries, slice, first, min(first + indexes.WINDOW, slice.stop))
+        for first in range(slice.start, slice.stop, indexes.ENTRIES_AT_ONCE):
+            stop = min(first + indexes.ENTRIES_AT_ONCE, slice.stop)
+            numbers, starts, ends, bad_rows = _documents(entries, slice, first, stop)
             yield from bad_rows
             breaks = np.flatnonzero((starts[1:] != ends[:-1]) | (np.diff(starts // step) != 0)) + 1
             for low, high in itertools.pairwise([0, *breaks, len(numbers)] if len(numbers) else []):

@@ -1,17 +1,20 @@
-"""Stored datasets as the inputs of a conversion, opened or by their paths."""
+"""Telling what kind of inputs `convert` was given: files, stored datasets or samples from Python."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from streamshard.errors import SettingsError, StorageError
 from streamshard.format import manifest
-from streamshard.inputs import python, registry
+from streamshard.inputs import python, registry, splitting
 from streamshard.inputs.files import File, options_for
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.interface import Chunk, Item, Read, Slice, map_chunks
@@ -27,7 +30,37 @@ from streamshard.writing.journal import digest
 _PATIENCE = 2  # Seconds. If the storage is down, looking for files reports that, after its own retries.
 
 
-def open_datasets(names: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[Source]:
+def read_inputs(
+    inputs: Any, format: str | None, options: Options, storage_options: Mapping[str, Any] | None, output: str
+) -> tuple[Inputs, list[Source]]:
+    """The tasks, and the stored datasets that they read, if any. The first item tells paths from samples."""
+    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    if isinstance(inputs, pa.Table | pa.RecordBatch) or type(inputs).__name__ == "DataFrame":
+        raise SettingsError("A table's items are its columns. Store its rows with ss.Writer(url).write_table(table).")
+    if python.is_map_style(inputs) and not isinstance(inputs, list | tuple):
+        return python.of_dataset(inputs), [inputs] if isinstance(inputs, Source) else []
+    if isinstance(inputs, Mapping | bytes) or not isinstance(inputs, Iterable):
+        raise SettingsError(
+            f"convert takes paths, or an iterable or a dataset of samples, not {type(inputs).__name__}."
+        )
+
+    items = iter(inputs)
+    first = list(itertools.islice(items, 1))
+    if not first:
+        raise SettingsError("There are no inputs. Name at least one file, folder or glob, or give some samples.")
+    if not isinstance(first[0], str | os.PathLike):
+        if python.is_map_style(inputs):
+            return python.of_dataset(inputs), []
+        return python.of_iterable(itertools.chain(first, items)), []
+
+    names = [*first, *items]
+    all_paths = all(isinstance(name, str | os.PathLike) for name in names)
+    if all_paths and not format and (datasets := _open_datasets(list(map(os.fspath, names)), storage_options)):
+        return _of_datasets(datasets), datasets
+    return splitting.of_files(names, format, options, storage_options, output), []
+
+
+def _open_datasets(names: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[Source]:
     """The datasets at these paths, or none if they are the paths of raw files."""
     # Each question about a URL is a request, so the first answers for all.
     asked = [names[0], *(name for name in names[1:] if not is_remote(name))]
@@ -57,14 +90,16 @@ def _is_dataset(name: str, storage_options: Mapping[str, Any] | None) -> bool:
         return False
 
 
-def of_datasets(datasets: Sequence[Source]) -> Inputs:
+def _of_datasets(datasets: Sequence[Source]) -> Inputs:
     """The samples of each in turn. They are cut as an opened dataset's are, but count as files for a restart."""
-    tasks, readers = [], {}
+    tasks = []
+    readers = {}
     for number, dataset in enumerate(datasets):
-        samples, contents = python.of_dataset(dataset), dataset.manifest
+        samples = python.of_dataset(dataset)
+        contents = dataset.manifest
         (reader,) = samples.readers.values()
         name = f"dataset {number + 1}"
-        readers[name] = replace(reader, read=functools.partial(_read, reader.read))
+        readers[name] = replace(reader, read=functools.partial(_read_in_bytes, reader.read))
         url = dataset.view.parts[0].store.url
         file = File(url, "", contents.stored_bytes, version=digest([one.name for one in contents.files]))
         for _, slice in (named for task in samples.tasks for named in task.slices):
@@ -74,7 +109,7 @@ def of_datasets(datasets: Sequence[Source]) -> Inputs:
     return Inputs(tasks, readers, sum(task.size for task in tasks), files)
 
 
-def _read(read: Read, slice: Slice, options: Options) -> Iterator[Item]:
+def _read_in_bytes(read: Read, slice: Slice, options: Options) -> Iterator[Item]:
     """Reads a slice whose size is in bytes, with a reader that counts samples."""
     count = slice.stop - slice.start
 

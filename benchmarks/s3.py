@@ -20,8 +20,8 @@ from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import markdown_table
 from benchmarks.rounds import Figures, medians
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS
-from tests.storage.certificates import write_certificate
 from tests.servers import free_ports
+from tests.storage.certificates import write_certificate
 
 _RANGE = 1_000_000
 _AT_ONCE = 32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -32,5 +33,5 @@ def clean(url: str, dry_run: bool, **settings: Any) -> None:
         echo(f"Spared {_files_and_size(done.spared)} of unfinished work. If that is abandoned, pass --unfinished.")
 
 
-def _files_and_size(sizes: dict[str, int]) -> str:
+def _files_and_size(sizes: Mapping[str, int]) -> str:
     return f"{counted(len(sizes), 'file')} ({decimal(sum(sizes.values()))})"

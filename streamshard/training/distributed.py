@@ -51,8 +51,9 @@ def should_stop(flag: object, group: dist.ProcessGroup | None = None) -> bool:
         group: The process group of the ranks. By default it is all processes.
 
     Example:
-        if ss.distributed.should_stop(time.time() > deadline):
-            break
+        for batch in loader:
+            if ss.distributed.should_stop(time.time() > deadline):
+                break
     """
     own = flag.any() if hasattr(flag, "any") else flag
     return _sum(float(bool(own)), group)[0] > 0

@@ -30,7 +30,7 @@ _LIGHTNING_EVALUATION = ("lightning.pytorch.loops.evaluation_loop", "pytorch_lig
 _LIGHTNING_LOOPS = (*_LIGHTNING, *_LIGHTNING_EVALUATION)
 
 # For each moment, the files of integrations/ that have a function of its name, and the modules whose calls they take.
-_HOOKS = {
+_HOOKS: dict[str, dict[str, tuple[str, ...]]] = {
     "on_prepare": {"accelerate": _ACCELERATOR},
     "on_dataset_use": {"accelerate": _ACCELERATE},
     "on_dataset_iter": {"lightning_hooks": _LIGHTNING_LOOPS},

@@ -27,7 +27,8 @@ from streamshard.integrations.evaluation_data import (
 )
 from streamshard.integrations.filler import is_filler, marking_filler
 from streamshard.integrations.gathering import gather_rows, is_first_reader
-from streamshard.integrations.trainer_loss import ID_KEYS, WeighingTrainer
+from streamshard.integrations.trainer_loss import WeighingTrainer
+from streamshard.loading.skipping import ID_KEYS
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
 from streamshard.transforms import causal_lm

@@ -80,7 +80,7 @@ def blocks(
         line: The number of its first line.
         skip: How many lines to pass over.
         complete: Whether the text ends where the file does, so that its last line is whole.
-        need_cells: If false, the records may come without their cells, which is faster.
+        need_cells: If false, the records come without their cells, which is faster.
     """
     data = b""
     read = 0
@@ -104,7 +104,7 @@ def blocks(
             skip -= skipped
         if final or not in_quotes or data.find(dialect.quote.encode(), in_quotes) >= 0:
             if need_cells or (dialect.quote and dialect.quote.encode() in data):
-                first_lines, cells, first_cells = _parse(data, starts, dialect, final)
+                first_lines, cells, first_cells = _parse(data, starts, dialect, final, need_cells)
             else:
                 first_lines = np.arange(len(starts))
                 cells = pa.array([], pa.string())
@@ -124,16 +124,18 @@ def blocks(
 def _line_starts(data: bytes, final: bool) -> Ints:
     """Where each whole line begins, and then where the last one ends."""
     codes = np.frombuffer(data, np.uint8)
-    ends = codes == _LF
+    is_end = codes == _LF
     if b"\r" in data:
-        before_line_feed = np.append(ends[1:], False)
-        ends |= (codes == _CR) & ~before_line_feed
+        returns = np.flatnonzero(codes == _CR)
+        is_end[returns] = ~is_end.take(returns + 1, mode="clip")
     if final and data:
-        ends[-1] = True
-    return np.concatenate([[0], np.flatnonzero(ends) + 1])
+        is_end[-1] = True
+    return np.concatenate([[0], np.flatnonzero(is_end) + 1])
 
 
-def _parse(data: bytes, starts: Ints, dialect: Dialect, final: bool) -> tuple[Ints, pa.StringArray, Ints]:
+def _parse(
+    data: bytes, starts: Ints, dialect: Dialect, final: bool, need_cells: bool
+) -> tuple[Ints, pa.StringArray, Ints]:
     """The line at which each whole record begins, all their cells, and the cell at which each begins."""
     # The module's limit on a cell is only 128 KiB, and is one for the whole process.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
@@ -156,7 +158,8 @@ def _parse(data: bytes, starts: Ints, dialect: Dialect, final: bool) -> tuple[In
         )
         try:
             for row in reader:
-                cells += row
+                if need_cells:
+                    cells += row
                 widths.append(len(row))
                 first_lines.append(first + reader.line_num)
                 if len(cells) > _CACHED_CELLS:

@@ -130,7 +130,7 @@ class Readers:
             self._early_expires = time.monotonic() + min(deadlines, default=math.inf) / 2
 
     def drop_early(self) -> None:
-        self._early_expires = math.inf
+        self._early_expires = float("inf")  # This also runs as Python exits, when `math` may be gone.
         for steps in filter(None, self._early.values()):
             steps.close()
         self._early.clear()

@@ -41,6 +41,8 @@ class Receiver:
         self._path, self._headers, self._start, self._end = path, headers, start, end
         sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("content-range", ""))
         self._is_whole = not sent
+        # S3 itself sends a stored object. Even if that is text or a web page, waiting would not change it.
+        self._is_stored = "etag" in headers and "x-amz-request-id" in headers
         self._position = int(sent[1]) if sent else 0
         if self._position > start:
             raise ConnectionError(f"the server sent bytes from {self._position} in place of {start}")
@@ -54,7 +56,7 @@ class Receiver:
     def add(self, part: bytes) -> bool:
         """Takes the next part of the body, and returns whether more is needed."""
         start, end, position = self._start, self._end, self._position
-        if self._is_whole and position < PAGE_HEAD_BYTES:
+        if self._is_whole and not self._is_stored and position < PAGE_HEAD_BYTES:
             self._head += part[:PAGE_HEAD_BYTES]
             check_not_a_page(self._path, self._headers.get("content-type"), self._head)
         if position + len(part) > start:

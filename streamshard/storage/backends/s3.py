@@ -89,7 +89,7 @@ class S3(Backend):
         files.session.register("after-call.s3", _after_call, unique_id="streamshard-after-call")
         files.streamshard_presigned = PresignedReads(files, _CONNECTIONS)  # Its URLs go when these credentials do.
         self._files = files
-        self._connected = False
+        self._connected: bool = False
 
 
 def _before_call(**_: Any) -> None:

@@ -18,10 +18,10 @@ from streamshard.storage.refusals import BUSY, Refusal
 from streamshard.storage.threads import Executor
 
 _OWN_PAUSE = 2  # Seconds that gcsfs and huggingface_hub add before they first ask for a page again.
-current: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("attempt", default=None)
+current: contextvars.ContextVar[RequestAttempt | None] = contextvars.ContextVar("attempt", default=None)
 
 
-class Attempt:
+class RequestAttempt:
     """Starts `work(files)`: a coroutine on fsspec's event loop, and a plain function on a thread of its own.
 
     Attributes:

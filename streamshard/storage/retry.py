@@ -15,7 +15,7 @@ from typing import Any
 
 from streamshard.arguments import is_real
 from streamshard.errors import SettingsError, StreamshardError
-from streamshard.storage.attempts import Attempt
+from streamshard.storage.attempts import RequestAttempt
 from streamshard.storage.backends.base import Backend
 from streamshard.storage.failures import LIMIT_ADVICE, Failure, classify, describe, explain
 from streamshard.storage.refusals import refusal_in
@@ -81,7 +81,7 @@ class _Retrying:
     def __init__(self, call: Call, backend: Backend) -> None:
         self.call = call
         self.backend = backend
-        self.running: list[Attempt] = []
+        self.running: list[RequestAttempt] = []
         self.failures: list[Failure] = []
         self.free_waits: list[float] = []
         self.tries = 0
@@ -170,9 +170,9 @@ class _Retrying:
         if len(self.running) > 1:
             self.running.pop().drop()
             self.patience *= 2
-        self.running.append(Attempt(self.call.work, files, self.call.credit, LONGEST_WAIT * self.call.deadline))
+        self.running.append(RequestAttempt(self.call.work, files, self.call.credit, LONGEST_WAIT * self.call.deadline))
 
-    def _next_ended(self, seconds: float) -> Attempt | None:
+    def _next_ended(self, seconds: float) -> RequestAttempt | None:
         """Takes out an attempt that ends within this time, if one does."""
         if not self.running:
             time.sleep(seconds)

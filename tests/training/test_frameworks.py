@@ -38,7 +38,15 @@ def test_one_file_of_the_core_reads_the_call_stack():
 
 def test_one_file_of_the_core_uses_private_names_of_other_libraries():
     defined = re.findall(r"(?:def |class |self\.|^ *)(_\w+)", "\n".join(CORE.values()), re.MULTILINE)
-    allowed = {*defined, "_proto", "_exit", "_fields", "_replace", "_asdict"}  # os and namedtuple document the last.
+    allowed = {
+        *defined,
+        "_proto",
+        "_exit",
+        "_fields",
+        "_make",
+        "_replace",
+        "_asdict",
+    }  # os and namedtuple document these.
     # An attribute, a part of a module's path, an imported name, a name given to getattr and its kin, or a keyword.
     used = re.compile(r'(?:(?<=[\w)\]])\.|import (?:\w+, )*|attr\([\w.]+, "|[(,] ?(?=\w+=))(_[a-zA-Z]\w*)')
     foreign = {name: found for name, text in CORE.items() if (found := set(used.findall(text)) - allowed)}

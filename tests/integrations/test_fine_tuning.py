@@ -41,12 +41,12 @@ def fine_tune(tmp_path, monkeypatch, capsys):
     return run
 
 
-def loss_alone(name, samples):
+def loss_alone(name, samples, mask="loss_mask"):
     import transformers
 
     model, total, count = transformers.AutoModelForCausalLM.from_pretrained(name), 0, 0
     for sample in samples:
-        tokens, learn = torch.tensor(sample["tokens"]).long(), torch.tensor(sample["loss_mask"])[1:]
+        tokens, learn = torch.tensor(sample["tokens"]).long(), torch.tensor(sample[mask])[1:]
         losses = torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, :-1], tokens[1:], reduction="none")
         total, count = total + losses[learn].sum().item(), count + int(learn.sum())
     return pytest.approx(total / count, rel=1e-5)

@@ -66,7 +66,7 @@ def test_packed_samples_have_the_loss_that_they_have_alone(tmp_path, model, opti
     dataset = packed(tmp_path, **options)
     single = ss.Dataset(str(tmp_path / "chats"), shuffle=False, world_size=1)
     trainer = trainer_of("SFT", model, dataset, single, per_device_eval_batch_size=1)
-    expected = loss_alone(model, CHATS)
+    expected = loss_alone(model, CHATS, mask="learn")
     assert trainer.evaluate()["eval_loss"] == expected
     assert trainer.evaluate(dataset)["eval_loss"] == expected
     assert trainer.train().training_loss == expected
@@ -92,7 +92,9 @@ def test_a_model_that_cannot_keep_packed_samples_apart_is_refused(tmp_path, mode
 )
 def test_options_that_agree_with_the_dataset_are_taken(tmp_path, model, options):
     dataset = packed(tmp_path)
-    assert trainer_of("SFT", model, dataset, dataset, **options).train().training_loss == loss_alone(model, CHATS)
+    assert trainer_of("SFT", model, dataset, dataset, **options).train().training_loss == loss_alone(
+        model, CHATS, mask="learn"
+    )
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,7 @@ def test_an_option_that_would_have_no_effect_is_refused(tmp_path, model, kind, n
 def test_a_config_serves_a_second_trainer(tmp_path, model):
     first = trainer_of("SFT", model, packed(tmp_path))
     second = type(first)(model, first.args, train_dataset=first.train_dataset)
-    assert second.train().training_loss == loss_alone(model, CHATS)
+    assert second.train().training_loss == loss_alone(model, CHATS, mask="learn")
 
 
 def is_finite(log_history):

@@ -163,7 +163,7 @@ def _sample(texts: Sequence[str]) -> list[int]:
 
 
 def _is_version_1() -> bool:
-    """Whether tokenizers is 1.0 or later. Both lines are in use, since transformers requires 0.x."""
+    """Whether tokenizers is 1.0 or later. Both lines are in use, since model libraries require 0.x."""
     import tokenizers
 
     return not tokenizers.__version__.startswith("0.")

@@ -2,7 +2,7 @@ import re
 
 from tests.processes import ROOT
 
-FRAMEWORKS = {"accelerate", "lightning", "ray", "transformers", "trl"}
+FRAMEWORKS = {"accelerate", "lightning", "ray", "torchcodec", "transformers", "trl"}  # None is installed there.
 
 
 def test_the_oldest_environment_has_every_lower_bound():

@@ -48,7 +48,7 @@ class TableLayout:
 
 def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
     """The layout that a file's first rows show, if it has any. `usual` is the delimiter that its name suggests."""
-    sample = _Sample.of(file, options, usual)
+    sample = _FirstRows.of(file, options, usual)
     dialect, rows = _best_reading(sample, options, usual)
     if not rows:
         return None
@@ -69,8 +69,8 @@ def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
 
     first = rows[titles]
     body = rows[titles + options.header : _JUDGED_ROWS]
-    if reason := _objection(first, body, options):
-        raise InputError(reason, file=file.name, line=first.line)
+    if objection := _objection(first, body, options):
+        raise InputError(objection, file=file.name, line=first.line)
     heads = first.cells if options.header else [""] * width_of(body)
     names, width = _names_and_width(heads, body)
     numeric = header.numeric_columns(body)
@@ -95,13 +95,13 @@ def recognises(delimiters: str, start: bytes) -> bool:
     name = r'"?\w[\w .()/%-]{0,40}"?'
     for delimiter in delimiters:
         if re.match(f"{name}(?:[{delimiter}]{name})+[\r\n]", text):
-            rows = _Sample("", text.encode(), False, 0, delimiter).rows(Dialect(delimiter))
+            rows = _FirstRows("", text.encode(), False, 0, delimiter).rows(Dialect(delimiter))
             return len(rows) > 1 and len({len(row.cells) for row in rows if row.cells}) == 1
     return False
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _FirstRows:
     """The start of a file as UTF-8."""
 
     file: str
@@ -111,7 +111,7 @@ class _Sample:
     delimiter: str | None  # that of --delimiter, or of a first line such as "sep=;"
 
     @staticmethod
-    def of(file: File, options: Options, usual: str) -> _Sample:
+    def of(file: File, options: Options, usual: str) -> _FirstRows:
         """Reads enough of the file to hold a few rows, however long they are."""
         size = _SAMPLE_BYTES
         while True:
@@ -125,7 +125,7 @@ class _Sample:
             if (delimiter or usual) == options.quote:
                 advice = "Name another quote, or pass --delimiter."
                 raise SettingsError(f"--quote names the delimiter of {file.name}. {advice}")
-            sample = _Sample(file.name, text, complete, skip, delimiter)
+            sample = _FirstRows(file.name, text, complete, skip, delimiter)
             if complete:
                 return sample
             rows = sample.rows(_dialect(delimiter or usual, options), most=4)
@@ -159,7 +159,7 @@ def _count_titles(rows: Sequence[Row], options: Options) -> int:
     return header.count_titles(rows[:_JUDGED_ROWS]) if options.header and options.skip_lines is None else 0
 
 
-def _best_reading(sample: _Sample, options: Options, usual: str) -> tuple[Dialect, list[Row]]:
+def _best_reading(sample: _FirstRows, options: Options, usual: str) -> tuple[Dialect, list[Row]]:
     """The dialect that gives the most rows the width of the first, and its rows. Refuses a doubt."""
     if sample.delimiter:
         dialect = _dialect(sample.delimiter, options)

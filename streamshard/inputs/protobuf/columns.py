@@ -67,10 +67,10 @@ def mismatch(field: Any, found: int, path: Path) -> InputError:
 def to_rows(messages: Sequence[bytes], kind: Any, wants: Callable[[str], bool]) -> pa.Array:
     """A struct for each message, with the wanted fields."""
     data, spans = wire.joined(messages)
-    return join_struct(_Decoder(data).columns(spans, len(messages), kind, (), 1, wants), len(messages))
+    return join_struct(_MessageDecoder(data).columns(spans, len(messages), kind, (), 1, wants), len(messages))
 
 
-class _Decoder:
+class _MessageDecoder:
     def __init__(self, data: bytes) -> None:
         self.data, self.made = data, 0
 

@@ -26,6 +26,7 @@ class S3(Backend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._options = options
         self._lock = threading.Lock()
+        self._connected = False
         self._reset()
         self.renewable = not (self._files.key or self._files.anon or "aws_access_key_id" in self._files.client_kwargs)
 
@@ -89,7 +90,7 @@ class S3(Backend):
         files.session.register("after-call.s3", _after_call, unique_id="streamshard-after-call")
         files.streamshard_presigned = PresignedReads(files, _CONNECTIONS)  # Its URLs go when these credentials do.
         self._files = files
-        self._connected: bool = False
+        self._connected = False
 
 
 def _before_call(**_: Any) -> None:

@@ -80,7 +80,7 @@ def test_single_samples_and_a_collator_get_decoded_samples(url):
     assert torch.equal(torch.cat([batch["data"] for batch in collated]), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"sample_transform": dict}, {"collate": default_collate}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"sample_transform": dict}, {"collate": default_collate}], ids=range(3))
 def test_skipping_keeps_the_ranks_in_step_and_loses_only_the_broken_files(damaged, options):
     options = options | {"on_error": "skip", "shuffle": False, "with_ids": True, "world_size": 2}
     loaders = [ss.Loader(make(damaged, rank=rank, **options)) for rank in range(2)]

@@ -95,7 +95,7 @@ class LoadedSteps:
         return keys
 
     def sequence_labels(self, names: Collection[str]) -> list[str]:
-        """Those of these stored labels that are sequences, and so neither a class nor a vector of classes."""
+        """Which of these label fields have a label for each position, rather than a class or a vector of classes."""
         packing, fields = self.options.packing, self.samples.fields
         if packing:
             return [name for name in packing.names if name in names]

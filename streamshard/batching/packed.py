@@ -25,10 +25,12 @@ from streamshard.order.packing import Pieces
 
 
 def added_keys(packing: Packing) -> tuple[str, ...]:
+    """The keys that a packed batch has beside its fields."""
     return packing.names[0] + LENGTHS, "position_ids", "segment_ids"
 
 
 def packing_of(width: int, fields: Sequence[Field], summary: Summary, length_field: str | None) -> Packing:
+    """Chooses the fields that run along a row: the length field first, then each array that seems as long."""
     arrays = {field.name: field for field in fields if field.dtype and field.shape and None not in field.shape[1:]}
     if length_field not in arrays:
         found = "no length field" if length_field is None else f'the length field "{length_field}"'

@@ -19,6 +19,7 @@ TENSOR_VALUES = (VALUES, "_bfloat16", "_complex64", "_complex128")
 
 
 def is_tensor(kind: pa.DataType) -> bool:
+    """Whether this is the struct of a shape and flat values in which an array is stored, and not Arrow's own tensor."""
     return bool(
         pa.types.is_struct(kind) and kind.num_fields == 2 and kind[0].name == SHAPE and kind[1].name in TENSOR_VALUES
     )

@@ -38,4 +38,5 @@ def snapshot(value: Any, depth: int = 0) -> tuple[Any, int, object]:
 
 
 def _snapshots(values: Sequence[Any], depth: int) -> tuple[tuple[Any, ...], ...]:
+    """The `snapshot` of each of a container's values, as three tuples: the copies, the sizes and the outlines."""
     return tuple(zip(*[snapshot(value, depth + 1) for value in values], strict=True)) or ((), (), ())

@@ -69,7 +69,7 @@ def settled(samples: Samples, types: Types) -> Samples:
 
 
 def for_transform(sample: Any, types: Types) -> Any:
-    """A sample of JSON values, with each declared field as a table would give it, or else `Unreadable`."""
+    """A JSON sample as a transform gets it: each declared field has its type, or is `Unreadable` if it does not fit."""
     sample = _each([sample], types, _as_from_table)[0]
     return _unspelled(sample) if types and keeps_spelling(types) else sample
 

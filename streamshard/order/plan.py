@@ -102,7 +102,7 @@ class Plan:
         return self.schedule.sizes_at(np.arange(steps.start, steps.stop, steps.step), slice(ranks.start, ranks.stop))
 
     def pool_units(self) -> Ints:
-        """How many of the policy's units each pool makes."""
+        """How many units each pool makes. A unit is what the `BatchPolicy` counts in, such as samples or batches."""
         lanes = self.geometry.lanes
         depth = self.geometry.depth
         counts = np.array([len(range(lane, self.steps, lanes)) for lane in range(lanes)])

@@ -53,7 +53,7 @@ class Job:
                 threading.Thread(target=importlib.import_module, args=[name], daemon=True).start()
 
     def stream(self, start: Position, stride: int, tally: Tally, to_send: bool = False) -> Stream[Any]:
-        """Starts to load every `stride`th step from `start`. Items `to_send` may hold views in place of bytes."""
+        """Starts to load every `stride`th step from `start`. Items `to_send` may hold buffers in place of bytes."""
         serve = functools.partial(self._items, views=to_send and not self.transforms)
         if self.decoding:
             decoding = self.decoding.with_threads(-(-self.decoding.threads // stride))

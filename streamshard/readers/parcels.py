@@ -1,4 +1,4 @@
-"""Packing steps or batches for another process, with their large buffers in shared memory and not in the pipe."""
+"""Pickling steps or batches for another process, with their large buffers in shared memory and not in the pipe."""
 
 from __future__ import annotations
 

@@ -336,6 +336,7 @@ class Source(HasManifest):
         return len(shards) == len(known) and all(map(operator.contains, known, shards))
 
     def version(self, shards: tuple[int, ...], by_sample: bool = False) -> Source:
+        """The source as it was before later appends, when each of its stored datasets had so many shards."""
         return self._with(self.view.over(map(StoredDataset.version, self.view.stored, shards), by_sample))
 
     def cutting_first_length(self, parts: Collection[int] | None = None) -> Source:

@@ -123,6 +123,7 @@ def _largest_request(ranges: Sequence[Range]) -> int:
 
 
 def _threads(store: Store, requests: Sequence[Range]) -> int:
+    """How many requests to run at once: on a disk more for more bytes, and remotely as many as fit in flight."""
     sizes = [end - start for _, start, end in requests]
     if store.local:
         return min(_LOCAL_THREADS, 1 + sum(sizes) // _LOCAL_SHARE)

@@ -146,7 +146,10 @@ class Loader(DataLoader[Any]):
         self._empty_passes = 0
 
     def _share_out_work(self, collate_fn: Transform | None) -> tuple[BatchMaker, bool]:
-        """The Dataset's maker, set to decode where this Loader does, and whether workers run it."""
+        """The Dataset's maker with this Loader's `collate_fn` and place of decoding, and whether workers run it.
+
+        If workers would have nothing to do, none start, and `num_workers` sets the threads of any decoding.
+        """
         maker = replace(self.dataset.maker, last=collate_fn and ExplainedCollate(collate_fn))
         if decodes_on_device(maker, self.device):
             maker = replace(maker, decodes_in="device")

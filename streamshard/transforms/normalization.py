@@ -74,7 +74,10 @@ class Normalize:
         return tensor.to(value.dtype) if value.is_floating_point() else tensor
 
     def _scale(self, array: NDArray[Any], name: str) -> Floats:
-        """In float64, since float32 would lose the spread of large values such as timestamps."""
+        """Subtracts the field's mean and multiplies by its factor.
+
+        This is done in float64, since float32 would lose the spread of large values such as timestamps.
+        """
         mean, factor = self.scales[name]
         if not array.size:
             return array.astype(np.float64)

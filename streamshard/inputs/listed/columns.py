@@ -96,5 +96,5 @@ class PathColumns:
 
 
 def _usable(value: Any) -> Any:
-    """The value, or its fault if it could not be read, which is then refused as no path and no number."""
+    """The value, or the error of an `Unreadable`, which is safe to inspect and passes for neither path nor number."""
     return object.__getattribute__(value, "fault") if type(value) is Unreadable else value

@@ -18,7 +18,11 @@ class Filter(Rule):
 
     @abstractmethod
     def passing(self, view: View, part: int) -> Iterator[Bools]:
-        """Whether each stored sample of one of the view's parts passes, some at a time."""
+        """Whether each stored sample of one of the view's parts passes, in chunks of any size.
+
+        The bools go by id, and include the samples that the parent has left out. A filter on positions in its parent
+        finds their ids with the parent's `locate`, as `Subset` does.
+        """
 
     def siblings(self) -> Sequence[Filter]:
         """The filters that are always made beside this one."""

@@ -181,7 +181,10 @@ class View:
         return b"" if whole else digest.digest()[:12]
 
     def over(self, parts: Iterator[StoredDataset], by_sample: bool = False) -> View:
-        """The same view of other `stored` datasets, such as earlier versions."""
+        """The same rules over earlier versions of its `stored` datasets, which `parts` yields in that order.
+
+        `by_sample` is passed to `Rule.before_append`.
+        """
         if self.rule is None:
             return View(stored=next(parts))
         parents = [parent.over(parts, by_sample) for parent in self.parents]

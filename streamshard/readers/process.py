@@ -7,14 +7,13 @@ import logging
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from multiprocessing import reduction
+from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -183,13 +182,13 @@ def _handled_signals_blocked() -> Iterator[None]:
 
 
 def _connect() -> tuple[Connection, Connection]:
-    ours, theirs = map(_as_connection, socket.socketpair())
+    ours, theirs = map(_as_connection, Pipe())
     return ours, theirs
 
 
-def _as_connection(end: socket.socket) -> Connection:
-    end.setblocking(True)  # The program may have set a default timeout.
-    connection = Connection(past_standard_streams(end.detach()))
+def _as_connection(end: Connection) -> Connection:
+    with end:
+        connection = Connection(past_standard_streams(os.dup(end.fileno())))
     _connections.add(connection)
     return connection
 

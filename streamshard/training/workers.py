@@ -79,10 +79,12 @@ class Workers:
         self._feed.tasks = feed = _tasks(map(files.for_worker, items), keys, lent, errors)
         results = iter(self._loader)  # This waits until persistent workers have done the earlier pass's tasks.
         self._lent = lent
-        if self._persistent and self._kept is None:
+        if self._kept is None:
             # Were the iterator collected in a cycle, its queues would close first, and each worker take 5 s to stop.
-            self._kept, self._stop_kept = results, weakref.finalize(self, _stop, results, files)
-            self._stop_kept.atexit = False
+            stop = weakref.finalize(self, _stop, results, files)
+            stop.atexit = False  # It does nothing once Python exits, when this module may be gone.
+            if self._persistent:
+                self._kept, self._stop_kept = results, stop
         try:
             for batch in map(_Result.open, results):
                 lent.popleft()
@@ -98,7 +100,7 @@ class Workers:
             self._feed.tasks = iter(())
             feed.close()  # torch's iterator holds it, and through it the Loader.
             if not self._persistent:
-                _stop(results, files)
+                stop()
                 lent.clear()
 
 

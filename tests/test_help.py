@@ -11,7 +11,8 @@ import streamshard as ss
 from streamshard.cli import main
 
 MEMBERS = {
-    "Source": "schema stats classes lengths take select where truncate split subset exclude balanced weighted sampled",
+    "Source": "schema stats classes lengths take select where truncate windows split subset exclude balanced weighted "
+    "sampled",
     "Writer": "write write_table",
     "Recipe": "load",
     "Dataset": "set_epoch seek ids steps_of save_plan state_dict load_state_dict",

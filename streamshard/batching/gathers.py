@@ -24,6 +24,7 @@ from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.keys import VALID, describing_keys
 from streamshard.batching.options import Padding
 from streamshard.batching.span_copy import CHUNK, copied
+from streamshard.batching.windows import Windows
 from streamshard.format.nested import Ints, spans
 
 Arrays = Iterator[NDArray[Any]]
@@ -81,7 +82,7 @@ def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Array
 
 def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Iterator[Any]]:
     """The keys that one field has in a batch, each with its value in every batch of the picks."""
-    if isinstance(column, LargeArrays):
+    if isinstance(column, LargeArrays | Windows) and field.dtype is not None:
         return {field.name: map(functools.partial(column.stacked, field), picks.split(picks.rows))}
     if not isinstance(column, Dense | Ragged):
         return {field.name: map(functools.partial(column.values, field), picks.split(picks.rows))}

@@ -80,7 +80,7 @@ class LoadedSteps:
                 keys[field.name] = map(column.buffers, self.picks.split(self.picks.rows))
             elif views and isinstance(column, Blobs):
                 keys[field.name] = map(column.views, self.picks.split(self.picks.rows))
-            elif views and not packing and isinstance(column, Objects) and is_dated(field.type):
+            elif views and not packing and type(column) is Objects and is_dated(field.type):
                 keys[field.name] = map(column.unmade, self.picks.split(self.picks.rows))
             else:
                 keys |= gather(column, field, pad[field.name], self.picks, self.options.multiple)

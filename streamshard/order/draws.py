@@ -8,7 +8,7 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.by_length import BATCH_COST, costs, wide_classes
-from streamshard.order.extents import at_most, interleave, partial_pass, spread, weighted_draws
+from streamshard.order.extents import at_most, interleave, partial_pass, spread, spread_extents, weighted_draws
 from streamshard.order.footprint import drawn_bytes, is_stored_by_length
 from streamshard.order.geometry import BOOKKEEPING, SMALLEST_DEFAULT_BUFFER
 from streamshard.order.hashing import key_of, permutation
@@ -49,7 +49,8 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
 
     def draw(part: int) -> tuple[Selection, Extents, int, int, int]:
         selection, portion = pairs[part]
-        clustered = cluster if cluster > 1 and portion.shares is None and is_stored_by_length(selection) else 0
+        may_cluster = cluster > 1 and portion.shares is None and selection.index.run_blocks == 1
+        clustered = cluster if may_cluster and is_stored_by_length(selection) else 0
         rules = _Rules(key_of(key, part), settings.shuffle, largest, clustered)
         quota = _quota(selection, portion, settings, measure)
         cost = 0
@@ -81,6 +82,8 @@ def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Select
         return selection, weighted_draws(selection, rules.key, rules.shuffle, rules.largest)
     passes, rest = divmod(portion.size, max(1, portion.count))
     together = min(passes * len(selection.counts) // _MOST_EXTENTS + 1, _JOINED_BYTES // selection.index.block_bytes)
+    if selection.index.run_blocks > 1:
+        together = 1
     if passes > _LARGEST_EXTENT and together > 1:
         selection = selection.joined(together)
     extents = selection.extents(np.arange(len(selection.counts)))
@@ -88,10 +91,14 @@ def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Select
         return selection, _in_clusters(selection, passes, rest, rules)
     if passes <= _LARGEST_EXTENT or together <= 1:
         extents = at_most(extents, rules.largest)
-    order = spread(rules.key, len(extents), times=passes) if rules.shuffle else np.tile(np.arange(len(extents)), passes)
+    if rules.shuffle:
+        order = spread_extents(rules.key, selection, extents, passes)
+    else:
+        order = np.tile(np.arange(len(extents)), passes)
     if not rest:
         return selection, extents.take(order)
-    last = partial_pass(extents, spread(key_of(rules.key, "rest"), len(extents)), rest, rules.key, rules.shuffle)
+    last_order = spread_extents(key_of(rules.key, "rest"), selection, extents)
+    last = partial_pass(extents, last_order, rest, rules.key, rules.shuffle)
     return selection, np.concatenate([extents.take(order), last])
 
 

@@ -46,6 +46,21 @@ def spread(key: int, count: int, strata: int = _STRATA, times: int = 1) -> Ints:
     return np.asarray(rounds[rounds >= 0])
 
 
+def spread_extents(key: int, selection: Selection, extents: Extents, times: int = 1) -> Ints:
+    """`spread` for extents that are in stored order. Under windows, those of a run of adjacent blocks stay together."""
+    index = selection.index
+    if index.run_blocks == 1 or not len(extents):
+        return spread(key, len(extents), times=times)
+    blocks = np.arange(len(index.first_samples) - 1)[selection.stored_blocks()][extents["block"]]
+    # The extents of one block go to different runs, so that they still spread over the epoch.
+    copies = np.arange(len(blocks)) - np.searchsorted(blocks, blocks)
+    runs = blocks // index.run_blocks * (copies.max() + 1) + copies
+    by_run = np.argsort(runs, kind="stable")
+    _, firsts, counts = np.unique(runs[by_run], return_index=True, return_counts=True)
+    order = spread(key, len(firsts), times=times)
+    return by_run[spans(firsts[order], counts[order])]
+
+
 def _equal_draws(selection: Selection, size: int, key: int, shuffle: bool) -> Extents:
     """Whole passes over the selection, and then part of one."""
     blocks = len(selection.counts)
@@ -92,7 +107,7 @@ def weighted_draws(selection: Selection, key: int, shuffle: bool, largest: int =
         return extents
     stored = np.diff(selection.index.first_samples)[selection.stored_blocks()]
     extents = at_most(_split(extents, np.maximum((selection.counts + stored // 2) // stored, 1)), largest)
-    return extents[spread(key, len(extents))]
+    return extents[spread_extents(key, selection, extents)]
 
 
 def interleave(extents_by_part: list[Extents], shuffle: bool) -> Extents:

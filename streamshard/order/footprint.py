@@ -23,6 +23,18 @@ def evenly(chosen: int, among: int) -> Ints:
 def drawn_bytes(selection: Selection, portion: Portion) -> int:
     """The memory that all of an epoch's draws from a portion would take."""
     index = selection.index
+    own = _own_bytes(selection, portion)
+    if len(index.reach) == 1 or not portion.size:
+        return own
+    # Windows share their rows, so they hold at most their blocks, and the rows beyond the ends of each run.
+    in_blocks = int(index.block_sizes()[selection.stored_blocks()].sum()) * portion.size // portion.count
+    beyond = (index.reach[-1] - index.reach[0]) * (len(index.first_samples) - 1)
+    in_runs = index.run_blocks * index.samples
+    return min(own * len(index.reach), max(own, in_blocks) * (in_runs + beyond) // in_runs)
+
+
+def _own_bytes(selection: Selection, portion: Portion) -> int:
+    index = selection.index
     if not portion.size or (portion.ids is None and portion.shares is None):
         return index.raw_bytes * portion.size // max(1, index.samples)
     blocks = selection.stored_blocks()

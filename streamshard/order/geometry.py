@@ -41,6 +41,7 @@ class Geometry:
     lanes: int
     depth: int
     buffer_size: int
+    in_runs: bool = False  # Whether a pool consists of runs of adjacent blocks, as under windows.
 
     @property
     def pools_per_team(self) -> int:

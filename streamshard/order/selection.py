@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from streamshard.order.portions import Portion
 from streamshard.order.settings import LENGTH, Measure
 
 _MEASURED_AT_ONCE = 1 << 20
+_RUN_FOR_A_BLOCK_BEYOND = 2.5  # So an epoch of windows reads about 1.4 times its blocks.
 _GOLDEN = 40_503  # 0.618 of 2^16: the stride whose multiples spread most evenly.
 
 # An extent is `count` of the samples that a selection has in one block, from `start` on. They are in stored order or,
@@ -38,6 +40,14 @@ class Index:
     column: Callable[[str], NDArray[Any]] | None = None  # Gives each sample's value of a further length or integer.
     groups: Callable[[str], tuple[list[Any], NDArray[Any]]] | None = None  # Gives a field's values, and each sample's.
     further_lengths: tuple[str, ...] = ()
+    reach: tuple[int, ...] = (0,)  # The rising offsets of the rows that are loaded with a sample.
+
+    @property
+    def run_blocks(self) -> int:
+        """How many adjacent blocks stay together on a tape, so that their windows need few blocks besides."""
+        blocks = len(self.first_samples) - 1
+        beyond = sum(-(-rows * blocks // max(1, self.samples)) for rows in (-self.reach[0], self.reach[-1]))
+        return max(1, math.ceil(_RUN_FOR_A_BLOCK_BEYOND * beyond))
 
     @property
     def samples(self) -> int:

@@ -5,6 +5,8 @@ Stored cursors depend on every rule here, so none may change. A new version is a
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from streamshard.format.nested import Ints
@@ -24,6 +26,7 @@ _STRETCH_BYTES = 4 << 20
 _BATCHES_A_SPARE = 32
 _MOST_BLOCKS_FOR_A_BATCH = 512
 _MANY_ROWS = 64
+_FEWEST_RUNS = 64
 _EIGHTHS = np.array([0, 4, 2, 6, 1, 5, 3, 7])  # Any 2 neighbours are from both halves, and any 4 from all quarters.
 
 
@@ -56,19 +59,23 @@ class OrderRules:
         total = int(tape.planned_size * tape.item_bytes * tape.thinning)
         needs = self.needs(tape, settings, layout, spare)
         block_bytes = tape.population.block_bytes
-        return choose_geometry(settings, layout, needs, total_bytes=total, block_bytes=block_bytes, steps=steps)
+        geometry = choose_geometry(settings, layout, needs, total_bytes=total, block_bytes=block_bytes, steps=steps)
+        return replace(geometry, in_runs=_run_blocks(tape) > 1)
 
     def needs(self, tape: Tape, settings: Settings, layout: Layout, spare: int) -> Needs:
         """The batches and blocks that a good pool of this tape has."""
         batches = int(max(GOOD_BATCHES * settings.bucket, _BATCHES_A_SPARE * spare) / max(1, tape.thinning))
         rows = 0 if settings.bucket or layout.budget or settings.pack else max(layout.batch_sizes)
         own_blocks = max(min(2 * rows, _MOST_BLOCKS_FOR_A_BATCH), 2 * CLUSTERS * tape.cluster) * settings.shuffle
+        if (run := _run_blocks(tape)) > 1:  # A run mixes no better than one block.
+            own_blocks = run * max(own_blocks, _FEWEST_RUNS * settings.shuffle)
         return Needs(max(1, spare), batches, CLUSTERS * tape.cluster, own_blocks)
 
     def shuffle_pool(self, size: int, settings: Settings, layout: Layout, geometry: Geometry, key: int) -> Ints:
         """The order of a pool's items, before any sorting by length."""
         rows = max(layout.batch_sizes)
-        if geometry.pools == 1 or settings.bucket or layout.budget or settings.pack or rows < _MANY_ROWS:
+        few_rows = rows < _MANY_ROWS and not geometry.in_runs
+        if geometry.pools == 1 or settings.bucket or layout.budget or settings.pack or few_rows:
             return permutation(key, size)
         # Each batch takes its samples from all over the pool, and so from as many blocks as it can.
         return spread(key, size, strata=rows)
@@ -128,6 +135,11 @@ class Order1(OrderRules):
 
     def leftover(self, ids: Ints, places: Ints) -> Ints:
         return np.sort(ids)
+
+
+def _run_blocks(tape: Tape) -> int:
+    """The most adjacent blocks that stay together on a tape."""
+    return max(index.run_blocks for index in tape.population.indexes)
 
 
 def _usual_stretches(samples: Tape, rows: int) -> int:

@@ -26,6 +26,7 @@ _COMPARED_SAMPLES = 16
 def in_agreement(sources: Sequence[Source], titles: Sequence[str]) -> list[Source]:
     """The sources, all with the same fields. `titles` are what an error calls them."""
     sources = list(sources)
+    _check_windows(sources, titles)
     loss_fields = _loss_fields(sources)
     for name, tokens in loss_fields.items():
         sources = _with_loss_field(sources, name, tokens)
@@ -42,6 +43,15 @@ def in_agreement(sources: Sequence[Source], titles: Sequence[str]) -> list[Sourc
     return sources
 
 
+def _check_windows(sources: Sequence[Source], titles: Sequence[str]) -> None:
+    ours = _fields_of(sources[0])
+    for source, title in zip(sources[1:], titles[1:], strict=True):
+        for field in source.fields:
+            if field.offsets != ours.get(field.name, field).offsets:
+                problem = f"they have different windows of {field.name!r}. Give all the same offsets."
+                raise _disagreement(titles[0], title, problem)
+
+
 def _fields_of(source: Source) -> dict[str, Field]:
     return {field.name: field for field in source.fields}
 
@@ -53,7 +63,7 @@ def _token_fields(source: Source) -> set[str]:
 
 def _is_sequence(field: Field) -> bool:
     """Whether it is a top-level field with a list of numbers in each sample."""
-    return len(field.path) == len(field.shape) == 1 and pa.types.is_list(field.type)
+    return len(field.path) == len(field.shape) == 1 and pa.types.is_list(field.type) and not field.row
 
 
 def _loss_fields(sources: Sequence[Source]) -> dict[str, str]:

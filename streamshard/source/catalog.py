@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from streamshard.batching.fields import Field
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.format.summary import Summary
+from streamshard.source.episodes import Windowing, rows_around
 from streamshard.source.loss_fields import SuppliedField
 from streamshard.source.stored_dataset import Fields, StoredDataset, each_of
 
@@ -18,7 +21,10 @@ Supplied = Sequence[Sequence[SuppliedField]]
 class Catalog:
     """`supplied` has the fields that a mix adds to each of the `parts`, in the order in which they are made."""
 
-    def __init__(self, parts: Sequence[StoredDataset], supplied: Supplied = ()) -> None:
+    def __init__(
+        self, parts: Sequence[StoredDataset], supplied: Supplied = (), windows: Sequence[Windowing | None] = ()
+    ) -> None:
+        self.windows = windows or [None] * len(parts)
         self.parts = tuple(parts)
         self.supplied = supplied or [()] * len(parts)
         manifests = [part.manifest for part in parts]
@@ -35,6 +41,18 @@ class Catalog:
         for field in self.supplied[part]:
             summary = field.added_to_summary(summary)
         return summary
+
+    @cached_property
+    def episode_starts(self) -> Ints:
+        """The first id of each episode, and then the number of samples. All the parts must have windows."""
+        firsts = self.first_samples[self.part_blocks]
+        by_part = (first + one.starts[:-1] for first, one in zip(firsts, self.windows, strict=False) if one)
+        return np.concatenate([*by_part, [self.samples]])
+
+    def rows_for(self, ids: Ints, fields: Sequence[Field]) -> Ints:
+        """The ids of the stored rows that these samples are made of."""
+        offsets = {offset for field in fields for offset in field.offsets}
+        return rows_around(self.episode_starts, ids, offsets) if offsets else ids
 
     def blocks_of(self, ids: Ints) -> Ints:
         """The block that holds each of these samples."""

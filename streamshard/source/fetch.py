@@ -12,9 +12,12 @@ from streamshard.batching.collector import Collector
 from streamshard.batching.column_reader import ColumnReader
 from streamshard.batching.columns import Column, InBlocks, Samples
 from streamshard.batching.fields import Field
+from streamshard.batching.keys import VALID
+from streamshard.batching.windows import Windows
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.source.catalog import Catalog
+from streamshard.source.episodes import centres_of
 
 Held = dict[int, list[Column]]  # Decoded blocks, by number.
 _CLOSE = 8  # Ids are close if their range is at most this many times their count.
@@ -27,6 +30,42 @@ def load(
 
     Blocks in `held` are not fetched again. It is updated in place, to hold only the blocks that `keep` names.
     """
+    reading = _load_windows if any(field.row for field in fields) else _load_rows
+    return reading(catalog, fields, ids, held, keep)
+
+
+def _load_windows(
+    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int]
+) -> tuple[Samples, Ints]:
+    """Loads the samples with their neighbours. A sample counts as damaged if any row of its windows is."""
+    stored = {(field.row or field).name: field.row or field for field in fields}
+    around = catalog.rows_for(ids, fields)
+    samples, places = _load_rows(catalog, list(stored.values()), around, held, keep)
+    rows = places[np.searchsorted(around, ids)]
+    whole = places >= 0
+    if not whole.all():
+        own, first, last = centres_of(catalog.episode_starts, ids).T
+        for offset in {offset for field in fields for offset in field.offsets}:
+            rows[~whole[np.searchsorted(around, np.clip(own + offset, first, last))]] = -1
+    if not whole.any():
+        return samples, rows
+    ids_by_row = np.empty(whole.sum(), np.int64)
+    ids_by_row[places[whole]] = around[whole]
+    centres = centres_of(catalog.episode_starts, ids_by_row)
+    holders = list(samples.holders)
+    where = dict(zip(stored, samples.places, strict=True))
+    for field in fields:
+        if field.row and field.name in stored:
+            holder = where[field.name][0]
+            holders[holder] = windows = Windows(holders[holder], np.array(field.offsets), centres, around, places)
+            where[field.name + VALID] = len(holders), None
+            holders.append(windows.validity())
+    return Samples(fields, holders, [where[field.name] for field in fields]), rows
+
+
+def _load_rows(
+    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int]
+) -> tuple[Samples, Ints]:
     wanted, rows = _unique(ids)
     first_samples = catalog.first_samples
     numbers, starts = catalog.blocks_and_starts(wanted)

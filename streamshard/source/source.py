@@ -34,6 +34,7 @@ from streamshard.source.views.truncate import Truncate
 from streamshard.source.views.view import Draw, Rule, View
 from streamshard.source.views.weighted import Weighted
 from streamshard.source.views.where import Where
+from streamshard.source.views.windows import Windowed, stored_names, with_windows
 from streamshard.storage import cache
 from streamshard.storage.store import Store, Url
 
@@ -103,10 +104,12 @@ class Source(HasManifest):
         self.view = view
         self._names = names
         self.is_mix = is_mix
-        self.catalog = Catalog(view.parts, supplied)
+        self.catalog = Catalog(view.parts, supplied, view.windows)
+        names = stored_names(self.catalog, names)
         self._manifests = [part.manifest for part in view.parts]
         self.summary = joint_summary([self.catalog.summary_of(part) for part in range(len(view.parts))], names)
-        self.fields = describe_fields(self.summary, self.catalog.raw_bytes // max(1, self.catalog.samples), names)
+        stored = describe_fields(self.summary, self.catalog.raw_bytes // max(1, self.catalog.samples), names)
+        self.fields = with_windows(self.catalog, stored)
         self._last_block: Held = {}
 
     def __repr__(self) -> str:
@@ -124,7 +127,8 @@ class Source(HasManifest):
         return self.take(positions)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        step = max(1, _ITERATION_BYTES // (self.population().sample_bytes + 200))
+        rows = max([1, *(len(field.offsets) for field in self.fields)])
+        step = max(1, _ITERATION_BYTES // (rows * self.population().sample_bytes + 200))
         for start in range(0, len(self), step):
             yield from self.take(np.arange(start, min(start + step, len(self))))
 
@@ -192,7 +196,8 @@ class Source(HasManifest):
             raise IndexError(f"There is no sample {places[outside][0]}: the dataset has {len(self):,}.")
         ids = self.view.ids_at(places % len(self))
         held = dict(self._last_block)
-        samples, rows = load(self.catalog, self.fields, ids, held, keep=self.catalog.blocks_of(ids[-1:]).tolist())
+        last_blocks = self.catalog.blocks_of(self.catalog.rows_for(ids[-1:], self.fields))
+        samples, rows = load(self.catalog, self.fields, ids, held, keep=set(last_blocks.tolist()))
         self._last_block = held
         return samples.dicts(rows)
 
@@ -234,6 +239,25 @@ class Source(HasManifest):
             view = source.truncate(2048)
         """
         return self._then(Truncate(length, self.view.parts, self.fields))
+
+    def windows(
+        self, offsets: Mapping[str, Iterable[int]], by: str | None = "episode", stride: int = 1, whole: bool = False
+    ) -> Source:
+        """A view in which some fields of each row also hold its neighbours in stored order, along a new first axis.
+
+        Past an edge of the episode the nearest row repeats, and `<name>_valid` is false. Filters choose the rows, and
+        never remove their neighbours.
+
+        Args:
+            offsets: For each such field, the rows to take, counted from the sample's own. None may pass 65,536.
+            by: The index field that names a row's episode, whose rows must adjoin. With None, a dataset is one episode.
+            stride: Keeps every nth row of an episode as a sample, from its first. Offsets still count all rows.
+            whole: Whether to leave out the rows whose windows pass an edge.
+
+        Example:
+            view = source.windows({"image": [-1, 0], "action": range(16)}, by="episode")
+        """
+        return self._then(Windowed(offsets, by, stride, whole, self.fields))
 
     def split(self, fraction: float, seed: int = 0, by: str = "sample") -> tuple[Source, Source]:
         """Splits the samples into two views: the rest, and a held-out share. An append moves no sample's side.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from streamshard.batching import packed
 from streamshard.batching.options import BatchOptions, Packing, Padding, check_batching
@@ -18,6 +18,7 @@ from streamshard.source.source import Source
 from streamshard.training.batch_maker import BatchMaker, Transform
 from streamshard.training.ranks import cores_of_rank
 from streamshard.transforms import CausalLM
+from streamshard.transforms.normalization import Normalize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +64,8 @@ class BatchArguments:
                 threads=cores_of_rank(),
             )
         return BatchMaker(
-            self.sample_transforms,
-            self.transforms,
+            _knowing_windows(self.sample_transforms, source),
+            _knowing_windows(self.transforms, source),
             batched=batched,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
             stored={field.name: field.dtype is not None for field in source.fields},
@@ -110,3 +111,9 @@ class BatchArguments:
         for transform in self.transforms:
             if isinstance(transform, CausalLM):
                 transform.check_packing()
+
+
+def _knowing_windows(transforms: tuple[Transform, ...], source: Source) -> tuple[Transform, ...]:
+    """The transforms, with `normalize` told which fields are windows."""
+    windows = frozenset(field.name for field in source.fields if field.row)
+    return tuple(replace(one, windows=windows) if windows and isinstance(one, Normalize) else one for one in transforms)

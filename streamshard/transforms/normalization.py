@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamshard.batching.keys import VALID
 from streamshard.errors import SettingsError
 from streamshard.format.moments import Floats, Stats
 from streamshard.format.values import is_torch_tensor, without_torch
@@ -53,6 +54,7 @@ class Normalize:
     """The transform that `normalize` returns."""
 
     scales: Mapping[str, tuple[Floats, Floats]]  # Each field's mean, and the factor that follows its subtraction.
+    windows: frozenset[str] = frozenset()  # Fields that are known to be windows.
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return {**batch, **{name: self._field(batch, name) for name in self.scales}}
@@ -66,7 +68,14 @@ class Normalize:
             return None
         array = _numbers(without_torch(value), name)
         scaled = self._scale(array, name).astype(array.dtype if array.dtype.kind == "f" else np.float32)
-        for real in _real_parts(batch, name, array):
+        # What a window repeats past an edge is no padding. In a sample, its `_valid` looks like that of a batch.
+        is_sample = not is_torch_tensor(value) and any(
+            isinstance(one, int | float | np.number) for one in batch.values()
+        )
+        is_window = name in self.windows or (
+            is_sample and array.ndim and not is_packed(batch) and name + VALID in batch
+        )
+        for real in () if is_window else _real_parts(batch, name, array):
             np.copyto(scaled, array, "unsafe", where=~real.reshape(*real.shape, *[1] * (array.ndim - real.ndim)))
         if not is_torch_tensor(value):
             return scaled if isinstance(value, np.ndarray) else scaled[()]

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.order.extents import at_most, spread
+from streamshard.order.extents import at_most, spread, spread_extents
 from streamshard.order.hashing import hashes, key_of, permutation
 from streamshard.order.packing import Pieces, pack
 from streamshard.order.recipes.slots import Slots
@@ -214,7 +214,7 @@ class Passes(Supply):
         if not self.packed:
             extents = at_most(extents, _LARGEST_EXTENT * int(selection.counts.mean() + 1))
         passes = np.repeat(np.arange(version.together), len(extents))
-        extents = extents[spread(key, len(extents), times=version.together)]
+        extents = extents[spread_extents(key, selection, extents, version.together)]
         # A round that ends inside a block must not take the same samples of it in every pass.
         turned = hashes(key, passes * len(selection.counts) + extents["block"]) >> np.uint64(33)
         extents["start"] += turned.astype(np.int64) % selection.counts[extents["block"]]

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion, weigh
 from streamshard.order.tape import ExtentTape
 from streamshard.source import saved_plans
+from streamshard.source.episodes import Windowing
 from streamshard.source.stored_dataset import StoredDataset, each_of
 
 Portions = Sequence[Portion]
@@ -53,6 +55,10 @@ class Rule(ABC):
         """The datasets that its view reads, given those of the parents. Only a rule that changes samples has others."""
         return inherited
 
+    def windows(self, view: View) -> Sequence[Windowing | None]:
+        """The windows over each of `view.parts`, if it has any."""
+        return [one for parent in view.parents for one in parent.windows]
+
     def before_append(self, now: Sequence[View], then: Sequence[View], by_sample: bool) -> Rule:
         """The rule as it applied when its parents had only their earlier samples.
 
@@ -78,6 +84,7 @@ class View:
         self.parts: tuple[StoredDataset, ...] = tuple(self.stored)
         if rule:
             self.parts = tuple(rule.parts([part for one in parents for part in one.parts]))
+        self.windows: Sequence[Windowing | None] = rule.windows(self) if rule else [None]
         self.per_epoch: bool = bool(rule and rule.per_epoch) or any(parent.per_epoch for parent in parents)
         self.needs_order_2: bool = bool(rule and rule.needs_order_2) or any(one.needs_order_2 for one in parents)
         # The name that a mix has given each of the `parts`, or "".
@@ -178,6 +185,9 @@ class View:
             whole = False
         if any(several := [part.cuts_several_lengths for part in self.parts]):
             digest.update(repr(several).encode())
+        if any(self.windows):
+            digest.update(repr(self.windows).encode())
+            whole = False
         return b"" if whole else digest.digest()[:12]
 
     def over(self, parts: Iterator[StoredDataset], by_sample: bool = False) -> View:
@@ -200,7 +210,8 @@ class View:
         return View(parents, self.rule.cutting_first_length(chosen))
 
     def _populate(self, draw: Draw) -> Population:
-        indexes = [part.index for part in self.parts]
+        pairs = zip(self.parts, self.windows, strict=True)
+        indexes = [replace(part.index, reach=windows.reach) if windows else part.index for part, windows in pairs]
         if self.rule is None:
             return Population(indexes)
         if not any(parent.size for parent in self.parents):

@@ -1,0 +1,102 @@
+"""Where a stored dataset's episodes begin, and which rows the windows of some samples need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard.errors import SettingsError
+from streamshard.format.nested import Ints, Path, spans, take
+from streamshard.format.schema import concat
+from streamshard.source.stored_dataset import StoredDataset
+
+
+@dataclass(frozen=True, eq=False)
+class Windowing:
+    """The windows over one stored dataset. `starts` has the id of each episode's first row, and then the row count."""
+
+    offsets: Mapping[Path, tuple[int, ...]]
+    by: str | None
+    starts: Ints
+
+    def __repr__(self) -> str:
+        """What a cursor records of it."""
+        return repr((sorted(self.offsets.items()), self.by))
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        """The offsets of all fields together with 0, rising."""
+        return tuple(sorted({0}.union(*self.offsets.values())))
+
+    def offsets_at(self, path: Path | None) -> tuple[int, ...]:
+        """The offsets of a field, or of the one that it is nested in. A field without a window has none."""
+        return next((own for root, own in self.offsets.items() if path and path[: len(root)] == root), ())
+
+
+def episode_starts(part: StoredDataset, by: str | None) -> Ints:
+    """Where each episode begins, and then the number of rows. It raises if the rows of one do not adjoin."""
+    samples = part.manifest.samples
+    if by is None or not samples:
+        return np.array([0, samples])
+    if by not in part.manifest.index_fields:
+        raise SettingsError(
+            f"windows takes as `by` an index field, and {by!r} is none in {part.store.url}, which has: "
+            f"{', '.join(part.manifest.index_fields) or 'none'}. Run `streamshard add URL --index {by}`, or convert "
+            f"with --index {by}. If all rows are one sequence, pass by=None."
+        )
+    starts_by_chunk = []
+    names_by_chunk = []
+    done = 0
+    for column in part.column_in_chunks(by):
+        changes = _changes(_codes(column))
+        starts_by_chunk.append(done + changes)
+        names_by_chunk.append(take(column, changes))
+        done += len(column)
+    starts = np.concatenate(starts_by_chunk)
+    names = concat(names_by_chunk)
+    codes = _codes(names)
+    changes = _changes(codes)
+    # Values are numbered as they first come, so one that comes back is out of step.
+    if len(repeated := changes[codes[changes] != np.arange(len(changes))]):
+        again = int(repeated[0])
+        raise SettingsError(
+            f"The rows with {by} = {names[again].as_py()!r:.80} do not adjoin in {part.store.url}: they begin at row "
+            f"{starts[np.argmax(codes == codes[again])]:,}, and again at row {starts[again]:,}. Sort the rows by "
+            "episode and time before converting, or give each episode a value of its own."
+        )
+    return np.append(starts[changes], samples)
+
+
+def centres_of(starts: Ints, ids: Ints) -> Ints:
+    """A row for each id: itself, and the first and the last id of its episode."""
+    episodes = np.searchsorted(starts, ids, "right")
+    return np.stack([ids, starts[episodes - 1], starts[episodes] - 1], 1)
+
+
+def rows_around(starts: Ints, ids: Ints, offsets: Iterable[int]) -> Ints:
+    """The rising ids of these samples and of their neighbours at these offsets."""
+    own, first, last = centres_of(starts, np.sort(ids)).T
+    steps = np.array(sorted({0, *offsets}))
+    runs = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
+    by_run = [_merged(np.clip(own + run[0], first, last), np.clip(own + run[-1], first, last)) for run in runs]
+    lows, highs = np.concatenate(by_run, 1)
+    order = np.argsort(lows)
+    lows, highs = _merged(lows[order], np.maximum.accumulate(highs[order]))
+    return spans(lows, highs + 1 - lows)
+
+
+def _merged(lows: Ints, highs: Ints) -> Ints:
+    """The first and the last ids of spans whose ends both rise, with those that touch made one."""
+    gaps = lows[1:] > highs[:-1] + 1
+    return np.stack([lows[np.append(True, gaps)], highs[np.append(gaps, True)]])
+
+
+def _codes(column: pa.Array) -> Ints:
+    return np.asarray(column.dictionary_encode().indices)
+
+
+def _changes(codes: Ints) -> Ints:
+    return np.flatnonzero(np.diff(codes, prepend=-1))

@@ -25,6 +25,7 @@ from benchmarks.readers import readers_table
 from benchmarks.recipes import recipes_table
 from benchmarks.report import provenance, write_into_page
 from benchmarks.s3 import s3_table
+from benchmarks.samplers import samplers_table
 from benchmarks.scale import saved_views_table, scale_table, view_costs_table
 from benchmarks.speed import speed_table
 from benchmarks.steps import steps_table
@@ -94,6 +95,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "tokenizing": lambda given, files: {"tokenizing": partial(tokenizing_table, given.rounds, files)},
     "views": lambda given, files: {"views": partial(views_table, given.rounds, files)},
     "recipes": lambda given, files: {"recipes": partial(recipes_table, given.rounds, files)},
+    "samplers": lambda given, files: {"samplers": partial(samplers_table, given.rounds, files)},
     "scale": _scale,
     "quality": lambda _, files: {"quality": partial(quality_table, files), "orders": partial(orders_table, files)},
     "training": _training,

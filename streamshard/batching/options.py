@@ -49,7 +49,10 @@ class Padding:
 
 @dataclass(frozen=True)
 class Packing:
-    """`names` are the fields that are packed: the length field, and then those that are as long."""
+    """`names` are the fields that are packed: the length field, and then those that are as long.
+
+    There are none if the user's `collate` lays out the rows.
+    """
 
     width: int
     names: tuple[str, ...]

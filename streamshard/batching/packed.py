@@ -172,6 +172,23 @@ def _by_row(values: list[Any], cells: Ints, shape: tuple[int, int]) -> list[list
     return [values[start:end] for start, end in itertools.pairwise(bounds)]
 
 
+def in_rows(
+    samples: Sequence[Any], marks: Mapping[str, NDArray[Any]], pieces: Pieces
+) -> tuple[list[list[Any]], dict[str, NDArray[Any]]]:
+    """One step's whole samples as a list for each row, and its marks in the shapes that a packed batch has.
+
+    A row that has lost all its samples is left out.
+    """
+    _, firsts, counts = np.unique(pieces.rows, return_index=True, return_counts=True)
+    shape = len(counts), int(counts.max())
+    cells = np.flatnonzero(np.arange(shape[1]) < counts[:, None])
+    by_row = {
+        name: np.logical_and.reduceat(values, firsts) if name == "_filler" else _table(values, cells, shape, -1)
+        for name, values in marks.items()
+    }
+    return _by_row(list(samples), cells, shape), by_row
+
+
 def cut_samples(
     samples: Sequence[Any], lengths: Sequence[int], pieces: Pieces, packing: Packing, stored: Collection[str]
 ) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:

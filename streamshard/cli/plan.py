@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from streamshard.cli import options, recipes
+from streamshard.cli import options, plan_batches, recipes
 from streamshard.cli.terminal import as_arguments, counted, echo, echo_json, echo_wrapped, printable
 from streamshard.errors import CursorMismatchError, SettingsError
 
@@ -46,6 +46,11 @@ _ONLY_IF_ANY = ("filler", "dropped")
 @options.order
 @click.option("--step", metavar="N", type=_NATURAL, help="Print each rank's sample ids at this step of the epoch.")
 @click.option("--rank", metavar="N", type=_NATURAL, help="With --step: only this rank's ids, bare, for cat --ids.")
+@click.option(
+    "--batches",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Show what a sampler's batches cost to read. The file is a JSON list of lists of positions.",
+)
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the batches, or the mix.")
 @click.option("--save", is_flag=True, help="Store what budgets and filters need, to spare each rank a pass.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -56,6 +61,7 @@ def plan(
     cursor: str | None,
     step: int | None,
     rank: int | None,
+    batches: Path | None,
     plot: Path | None,
     save: bool,
     as_json: bool,
@@ -76,6 +82,11 @@ def plan(
     if step is not None and (plot or save):
         raise click.UsageError("--step goes with neither --plot nor --save.")
     given = options.given(arguments)
+    if batches:
+        if recipes.is_recipe(url) or plot or save or any(one is not None for one in (step, epoch, cursor)):
+            raise click.UsageError("--batches is for a dataset, without --step, --epoch, --cursor, --plot or --save.")
+        plan_batches.show_cost(sources.open(url, storage_options=storage_options), batches, given, as_json)
+        return
     if recipes.is_recipe(url):
         if epoch is not None:
             raise click.UsageError("--epoch is for a dataset, not a recipe.")

@@ -31,6 +31,8 @@ def makes_model_inputs(dataset: Dataset) -> bool:
 
 def can_be_unpacked(dataset: Dataset) -> bool:
     """Whether the model can take a packed Dataset's samples each in a row of its own."""
+    if dataset.planner.collated_rows:  # The collator takes nothing but rows.
+        return False
     return makes_model_inputs(dataset) and fits(dataset.source, dataset.planner.settings.pack)
 
 
@@ -92,6 +94,8 @@ def with_row_keys(dataset: Dataset, last: Transform | None = None, batch_size: i
     if batch_size:
         kept = {name: value for name, value in order.items() if name in ("seed", "pack", "pack_whole")}
         order = kept | {"shuffle": False, "world_size": 1, "batch_size": batch_size}
+    if source.view.has_batches:  # A sampler has made them, so they have no size to set.
+        order["batch_size"] = None
     own = (replace(one, varlen=False) if isinstance(one, CausalLM) else one for one in dataset.maker.transforms)
     keyed = _Keyed((*own, last) if last else tuple(own), dataset.batch_arguments.with_ids)
     arguments: dict[str, Any] = order | transform_arguments(dataset) | {"transform": keyed, "with_ids": True}

@@ -10,7 +10,7 @@ from typing import Any
 
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.order_arguments import describe_layout
-from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats
+from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
 from streamshard.loading.planner import Planner, cursor_text, refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, Position
@@ -19,6 +19,7 @@ from streamshard.order.settings import NEWEST_ORDER, Layout, Leg, Settings
 from streamshard.source.source import Identity, Source
 
 _LOW_FILL = 0.8  # Of a budget.
+_VIEW_BYTES = 12  # In a cursor, the digest of a view is this long. That of a sampler's batches follows it.
 
 
 class EpochPlanner(Planner):
@@ -26,8 +27,8 @@ class EpochPlanner(Planner):
 
     has_epochs = True
 
-    def __init__(self, source: Source, settings: Settings, layout: Layout) -> None:
-        super().__init__(source, _with_defaults(settings, source), layout, settings.pack_whole)
+    def __init__(self, source: Source, settings: Settings, layout: Layout, collated_rows: bool = False) -> None:
+        super().__init__(source, _with_defaults(settings, source), layout, settings.pack_whole, collated_rows)
         self._asked_order = settings.order
         self._versions: dict[tuple[tuple[int, ...] | None, tuple[int, ...]], Source] = {(None, ()): source}
         self._epochs: dict[tuple[Position, Layout], Epoch] = {}
@@ -79,12 +80,17 @@ class EpochPlanner(Planner):
             place += f", in the data before an append ({data.hex()})"
         return {
             "data": f"fingerprint {identity.data.hex()}",
-            "view": identity.view.hex() or "none",
+            "view": (identity.view + self._batches_digest(position)).hex() or "none",
             "seed": str(settings.pop("seed")),
             "settings": ", ".join(f"{name}={value!r}" for name, value in settings.items()),
             "layout": describe_layout(self.layout, self.source),
             "position": place,
         }
+
+    def _batches_digest(self, position: Position) -> bytes:
+        """The digest of the batches that a sampler has drawn for this epoch, or nothing without such a sampler."""
+        batches = self.source.view.has_batches and self.epoch(position).population.batches
+        return batches.digest if batches else b""
 
     def source_at(self, position: Position) -> Source:
         return self._versions[position.shards, position.first_length_only]
@@ -96,6 +102,9 @@ class EpochPlanner(Planner):
             source = self.source_at(position)
             population = source.population(settings.seed, position.epoch)
             refuse_long_samples(population, self.layout)
+            for part, portion in enumerate(population.portions if self.collated_rows else ()):
+                if portion.size:
+                    refuse_rowless_samples(source.view.parts[part], population.selections[part], settings.pack)
             if settings.revision:
                 refuse_bucketing_without_lengths(source, settings, self.layout)
                 for part, portion in enumerate(population.portions):
@@ -134,10 +143,14 @@ class EpochPlanner(Planner):
         source = self.source_at(position)
         legs = position.all_legs(self.layout)
         settings = self.settings_at(position)
-        return {"cursor": cursor.encode(Cursor(*source.identity_in(settings.order), settings, position.epoch, legs))}
+        data, shards, view = source.identity_in(settings.order)
+        view += self._batches_digest(position)
+        return {"cursor": cursor.encode(Cursor(data, shards, view, settings, position.epoch, legs))}
 
     def position_of(self, state: Mapping[str, Any]) -> Position:
         taken = cursor.decode(cursor_text(state))
+        batches_digest = taken.view[_VIEW_BYTES:]
+        taken = replace(taken, view=taken.view[:_VIEW_BYTES])
         # The same samples may lie in another number of shards.
         current = taken.data == self.source.identity.data or not self.source.has_version(taken.shards)
         shards = None if current else taken.shards
@@ -163,6 +176,11 @@ class EpochPlanner(Planner):
             first_length_only=first_length_only,
         )
         self._versions[shards, first_length_only] = source
+        if batches_digest != self._batches_digest(position.at(0)):
+            raise CursorMismatchError(
+                f"The cursor does not belong to this run: the sampler now draws other batches in epoch {taken.epoch}. "
+                "Give it the state that it had then, or load no cursor and begin an epoch with set_epoch."
+            )
         if not self._can_go_on(source.identity, position.legs):
             last = taken.legs[-1].layout
             raise CursorMismatchError(

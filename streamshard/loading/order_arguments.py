@@ -22,7 +22,8 @@ from streamshard.storage.sizes import parse_size
 class OrderArguments:
     """The arguments of a Dataset that decide its order, as the user gave them. `Dataset` says what each means.
 
-    A Dataset or a command makes one, a recipe's phases change it, and a planner calls `resolve`.
+    A Dataset or a command makes one, a recipe's phases change it, and a planner calls `resolve`. `own_batches` says
+    that the source has a sampler's batches, and `collated_rows` that a function of the user's lays out packed rows.
     """
 
     world_size: int = 1
@@ -40,11 +41,13 @@ class OrderArguments:
     order: int | None = None
     buffer_size: int | str | None = None
     tail: str = "even"
+    own_batches: bool = False
+    collated_rows: bool = False
 
     @property
     def batched(self) -> bool:
         """Whether a step is a batch, and not a single sample."""
-        return self.batch_size is not None or self.max_tokens is not None
+        return self.batch_size is not None or self.max_tokens is not None or self.own_batches
 
     @property
     def bucketed(self) -> bool:
@@ -77,6 +80,12 @@ class OrderArguments:
         return replace(settings, order=self._order_version(source, layout)), layout
 
     def _check_combination(self, settings: Settings) -> None:
+        for name in ("batch_size", "max_tokens", "pack", "bucket", "group_by") if self.own_batches else ():
+            if getattr(self, name) is not None and (name != "bucket" or settings.bucket):
+                raise SettingsError(
+                    f"This source has a sampler's own batches, which {name} would take apart. Leave {name} out, or "
+                    "give sampled a sampler of single positions."
+                )
         if settings.bucket and not self.batched:
             raise SettingsError("bucket=True needs batch_size or max_tokens.")
         if settings.pack and (self.batch_size is None or settings.bucket):
@@ -146,6 +155,7 @@ class OrderArguments:
             "pad_to_multiple_of": self.pad_to_multiple_of is not None,
             "A budget for several lengths": bool(layout.limits),
             "Bucketing by several lengths": self.bucketed and several_lengths,
+            "A batch sampler": self.own_batches,
             "This view": source.view.needs_order_2,
         }
         asked = 0 if self.order is None else whole_number(self.order, "order", 1, NEWEST_ORDER)

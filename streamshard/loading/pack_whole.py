@@ -46,6 +46,24 @@ def refuse_long_chats(part: StoredDataset, selection: Selection, width: int) -> 
         )
 
 
+def refuse_rowless_samples(part: StoredDataset, selection: Selection, width: int) -> None:
+    """Raises unless every sample has a place in one row, as a `collate` that gets whole samples needs."""
+    url, length = part.store.url, part.manifest.indexing.length
+    if length is None:
+        raise SettingsError(f"pack needs each sample's length, and {url} stores none. Convert with --length FIELD.")
+    costs = selection.costs(Budget(width, 0))
+    if (longest := int(costs.longest)) > width:
+        raise SettingsError(
+            f"The longest sample of {url} has length {longest:,}, more than a row of pack={width:,}, and collate gets "
+            f'whole samples. Raise pack, or leave such samples out with source.where("_length", "<=", {width}).'
+        )
+    if not costs.shortest:
+        raise SettingsError(
+            f"A sample of {url} has length 0 in {length!r}, so no row would hold it. Store a length of at least 1, or "
+            'leave such samples out with source.where("_length", ">", 0).'
+        )
+
+
 def is_chat(manifest: Manifest) -> bool:
     """Whether a dataset was converted from chats."""
     return manifest.tokenizer is not None and _runs_along(manifest, "loss_mask")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from streamshard.batching.loaded_steps import LoadedSteps
-from streamshard.batching.options import BatchOptions
+from streamshard.batching.options import BatchOptions, Packing
 from streamshard.batching.packed import packing_of
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.pack_whole import is_chat
@@ -33,7 +33,10 @@ class Planner(ABC):
 
     has_epochs: ClassVar[bool]  # A recipe has none: its run is one pass, which never starts again.
 
-    def __init__(self, source: Source, settings: Settings, layout: Layout, pack_whole: bool | None) -> None:
+    def __init__(
+        self, source: Source, settings: Settings, layout: Layout, pack_whole: bool | None, collated_rows: bool
+    ) -> None:
+        self.collated_rows = collated_rows
         self.pack_whole = pack_whole
         self.source = source
         self.settings = settings
@@ -41,7 +44,9 @@ class Planner(ABC):
         if settings.bucket or settings.pack:
             source.require_one_length("Packing" if settings.pack else "Bucketing")
         self.packing = None
-        if settings.pack:
+        if collated_rows:
+            self.packing = Packing(settings.pack, ())
+        elif settings.pack:
             self.packing = packing_of(settings.pack, source.fields, source.summary, source.length_field)
 
     def start(self) -> Position:

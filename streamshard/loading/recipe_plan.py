@@ -11,7 +11,7 @@ import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.order_arguments import OrderArguments
-from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats
+from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
 from streamshard.loading.planner import refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.order import cursor
 from streamshard.order.recipes import cursor as recipe_cursor
@@ -46,6 +46,7 @@ class RecipePlan:
         }
         self.population = self.source.population()
         self.pack_whole = arguments.pack_whole
+        self._refuse_samples = refuse_rowless_samples if arguments.collated_rows else refuse_long_chats
         tokens = self.population.each(lambda one: int(one.costs(None).sums.sum()), self.population.selections)
         self.fresh = {
             name: SourceState(name, *identity_of(one), len(one), own)
@@ -140,11 +141,11 @@ class RecipePlan:
         return replace(run.cursor(step, self.digest), weights=self.weights_digest)
 
     def refuse_wrong_batches(self, run: RecipeRun) -> None:
-        """Refuses a run that would cut a chat, or bucket without lengths."""
+        """Refuses a run that would cut a chat or a sample for `collate`, or bucket without lengths."""
         for part, number in run.whole_phases:
             with self.recipe.at("phases", number):
                 width = self.phases[number].settings.pack
-                refuse_long_chats(self.source.view.parts[part], self.population.selections[part], width)
+                self._refuse_samples(self.source.view.parts[part], self.population.selections[part], width)
         for phase in self.phases if run.origin.revision else ():
             refuse_bucketing_without_lengths(self.source, phase.settings, phase.layout)
 

@@ -33,7 +33,9 @@ class RecipePlanner(Planner):
         self.recipe = recipe
         self.names = plan.names
         self.phases = plan.phases
-        super().__init__(source, plan.phases[0].settings, plan.phases[0].layout, plan.pack_whole)
+        super().__init__(
+            source, plan.phases[0].settings, plan.phases[0].layout, plan.pack_whole, arguments.collated_rows
+        )
         self._arguments = arguments
         self._plans: dict[tuple[int, ...], RecipePlan] = {(): plan}
         self._beginning = plan.with_new_sources(Origin())

@@ -226,6 +226,8 @@ def _load_cuts(batches: RankBatches, catalog: Catalog, sample_bytes: int, awaite
         return [0, count]
     if any(catalog.windows):  # Windows overlap, so each load would need most rows of the pool.
         return [0, count]
+    if batches.scattered:  # Smaller loads would hold whole blocks for one another.
+        return [0, count]
     large = sample_bytes >= LARGE_SAMPLE
     apart = large and len(batches.ids) <= _FEW_TO_A_BLOCK * len(np.unique(catalog.blocks_of(batches.ids)))
     loads = -(-sample_bytes * len(batches.ids) // (_LOAD_BYTES if apart else _WHOLE_POOL_BYTES))

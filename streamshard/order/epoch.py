@@ -47,7 +47,7 @@ class Epoch:
         key = key_of(settings.seed, number)
         layouts = [*(leg.layout for leg in legs), layout]
         self.samples = self.rules.tape(population, settings, layouts[0], key_of(key, "tape"))
-        policy = policy_of(settings, layouts[0], self.rules)
+        policy = policy_of(population, settings, layouts[0], self.rules)
         self.plan = Plan(policy.items(self.samples, key_of(key, "rows")), policy, key)
         self._kept_batches: BatchTape | None = None
         self.plans = [self.plan]  # One for each leg.
@@ -76,7 +76,7 @@ class Epoch:
         elif self._kept_batches:
             tape = Unbatched(tape, self._kept_batches)
             self._kept_batches = None
-        return Plan(tape, policy_of(settings, layout, self.rules), key)
+        return Plan(tape, policy_of(self.population, settings, layout, self.rules), key)
 
     @property
     def has_filler(self) -> bool:
@@ -152,8 +152,8 @@ class Epoch:
             real_steps, _ = self._to_real(number)
             steps = np.repeat(real_steps.ravel(), sizes)
             ids = pool.ids[spans(pool.starts.ravel(), sizes)]
-            if self._kept_batches and len(ids):
-                sizes, ids = self._kept_batches.samples(ids)
+            if (whole := self._kept_batches or self.population.batches) and len(ids):
+                sizes, ids = whole.samples(ids)
                 steps = np.repeat(steps, sizes)
             yield steps, ids
 

@@ -119,7 +119,7 @@ class Plan:
         ids = self.tape.read(self.start_of(number), self.start_of(number + 1))
         units = self.units_of(number)
         places = np.arange(len(ids))
-        if self.settings.shuffle:
+        if self.policy.shuffles:
             key = key_of(self._key, "samples", number)
             places = self.rules.shuffle_pool(len(ids), self.settings, self.layout, self.geometry, key)
 

@@ -13,7 +13,9 @@ from streamshard.order import by_length
 from streamshard.order.by_length import BATCH_COST
 from streamshard.order.full_groups import GroupedTape
 from streamshard.order.geometry import Geometry, Schedule, make_schedule
+from streamshard.order.population import Population
 from streamshard.order.rows import rows_of
+from streamshard.order.sampler_tape import SamplerTape, pools_needed
 from streamshard.order.settings import Budget, Layout, Settings
 from streamshard.order.tape import Tape
 from streamshard.order.versions import OrderRules
@@ -31,6 +33,11 @@ class BatchPolicy(ABC):
     settings: Settings
     layout: Layout
     rules: OrderRules
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether a pool is shuffled before it is cut."""
+        return self.settings.shuffle
 
     def items(self, samples: Tape, key: int) -> Tape:
         """The tape of what batches are made of."""
@@ -91,6 +98,22 @@ class PackedBatches(FixedBatches):
 
     def items(self, samples: Tape, key: int) -> Tape:
         return rows_of(samples, self.settings, self.rules, key)
+
+
+class SamplerBatches(FixedBatches):
+    """A sampler's own batches. Its unit is a whole batch, and all ranks share one lane, so they take them in turn."""
+
+    @property
+    def shuffles(self) -> bool:
+        return False
+
+    def items(self, samples: Tape, key: int) -> Tape:
+        return SamplerTape(samples.population)
+
+    def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        schedule, usual = super().schedule(tape)
+        depth = pools_needed(tape, self.layout, schedule.steps, usual.buffer_size)
+        return schedule, replace(usual, teams=1, lanes=1, depth=depth)
 
 
 @dataclass(frozen=True)
@@ -219,8 +242,10 @@ class BudgetCuts:
         return self._by_cost[pool]
 
 
-def policy_of(settings: Settings, layout: Layout, rules: OrderRules) -> BatchPolicy:
-    """The way of making batches that the settings and the layout ask for."""
+def policy_of(population: Population, settings: Settings, layout: Layout, rules: OrderRules) -> BatchPolicy:
+    """The way of making batches that the view, the settings and the layout ask for."""
+    if population.batches:
+        return SamplerBatches(settings, layout, rules)
     if layout.budget and not layout.budget.bounds_lengths and settings.tail == "drop" and settings.revision:
         return FullGroupBatches(settings, layout, rules, layout.budget)
     if layout.budget:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.by_length import costs, stable_order
 from streamshard.order.geometry import BOOKKEEPING
+from streamshard.order.own_batches import OwnBatches
 from streamshard.order.portions import Portion
 from streamshard.order.selection import Index, Selection, extremes
 from streamshard.order.settings import SOURCE, Budget, Limit, Measure
@@ -20,6 +21,8 @@ Each = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 class Population:
     """Looks up what an epoch's samples are like. `each` is a `map` over datasets, concurrent where they are remote."""
+
+    batches: OwnBatches | None = None  # If a sampler has drawn the epoch's batches too.
 
     def __init__(self, indexes: Sequence[Index], portions: Sequence[Portion] | None = None, each: Each = map) -> None:
         self.each = each
@@ -51,6 +54,17 @@ class Population:
     def costs(self, ids: Ints, measure: Measure) -> Ints:
         """What each of these samples costs under the measure."""
         return costs(self.sizes(ids, measure), measure)
+
+    def memory(self, ids: Ints) -> Ints:
+        """About how many bytes each of these samples takes: its share of its block, by length."""
+
+        def share(part: int, own: Ints) -> Ints:
+            index = self.indexes[part]
+            blocks = np.searchsorted(index.first_samples, own, "right") - 1
+            whole = index.length_sums[blocks] + np.diff(index.first_samples)[blocks]
+            return np.asarray(index.block_sizes()[blocks] * ((index.lengths(own) + 1) / whole), np.int64)
+
+        return self._look_up(ids, share) if len(ids) else ids
 
     def further_length(self, ids: Ints) -> Ints | None:
         """The longest of each sample's stored lengths besides the first, if every dataset has such."""

@@ -22,6 +22,7 @@ class RankBatches:
     last_ids: Ints  # The pool's last samples on the tape, whose blocks the lane's next pool may need.
     pieces: Pieces | None = None  # When packing, each id stands for a piece, whose `rows` count within its batch.
     width: int = 0  # The tokens in a packed row, if that is not the same all through the run.
+    scattered: bool = False  # Whether the samples may lie in far more blocks than a rank can hold.
 
     def between(self, first: int, last: int) -> RankBatches:
         """Only the batches from the `first` up to the `last`."""

@@ -318,13 +318,18 @@ class Source(HasManifest):
         return self._then(Weighted(weights, size, len(self)))
 
     def sampled(self, sampler: Iterable[Any]) -> Source:
-        """A view that has each sample as often as a sampler draws it. The Dataset still decides the order.
+        """A view that has each sample as often as a sampler draws it, or a batch sampler's own batches.
+
+        With single positions, the Dataset still decides the order. Batches come exactly as they were drawn, to the
+        ranks in turn, and the Dataset then takes no batch size.
 
         Args:
-            sampler: A torch Sampler of positions. It is seeded anew each epoch, and alike on all ranks.
+            sampler: A torch Sampler of positions or of batches, or a list of lists of positions. It is seeded anew each
+                epoch, and alike on all ranks.
 
         Example:
             view = source.sampled(torch.utils.data.RandomSampler(source, replacement=True))
+            dataset = ss.Dataset(source.sampled([[4, 0, 17], [2, 9]]))
         """
         return self._then(Sampled(sampler))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from streamshard.arguments import switch
 from streamshard.batching import packed
 from streamshard.batching.options import BatchOptions, Packing, Padding, check_batching
 from streamshard.decode.arguments import as_delivered
@@ -34,12 +35,21 @@ class BatchArguments:
     skips_damage: bool
     skips_errors: bool
 
+    def with_whole_rows(self, order: OrderArguments, recipe: Recipe | None) -> OrderArguments:
+        """The arguments of the order, which cut no sample if `collate` is to get packed rows."""
+        packs = order.pack is not None or any(phase.pack for phase in (recipe.phases if recipe else ()))
+        if self.collate is None or not packs:
+            return order
+        if order.pack_whole is not None and not switch(order.pack_whole, "pack_whole"):
+            raise SettingsError("Under pack, collate gets whole samples, so none can be cut. Leave pack_whole out.")
+        return replace(order, pack_whole=True, collated_rows=True)
+
     def as_read(self, source: Source, recipe: Recipe | None, order: OrderArguments) -> tuple[Source, Recipe | None]:
         """The source and the recipe to plan on. They have the lengths that decoding delivers, and may skip damage."""
         if self.decoders and recipe:
             recipe = recipe.with_views(lambda one: as_delivered(one, self.decoders, order.multiple))
             source = recipe.source
-        elif self.decoders and order.bucketed:
+        elif self.decoders and (order.bucketed or order.collated_rows):
             source = as_delivered(source, self.decoders, order.multiple)
         return source.skipping_damage() if self.skips_damage else source, recipe
 
@@ -48,7 +58,7 @@ class BatchArguments:
         phases = recipe.phases if recipe else ()
         batched = (order.in_phase(phases[0]) if phases else order).batched
         if self.collate is not None:
-            self._check_collate(order, batched, packs=bool(order.pack) or any(phase.pack for phase in phases))
+            self._check_collate(order, batched)
         names = recipe.names if recipe else source.view.names
         ids = self._id_keys(source)
         decoding = None
@@ -78,10 +88,10 @@ class BatchArguments:
     def options(self, source: Source, packing: Packing | None, multiple: int) -> BatchOptions:
         """How a reader lays out the samples of this source. Raises if their batches cannot be made."""
         ids = self._id_keys(source)
-        marks = [*ids, "_filler", *(packed.added_keys(packing) if packing else ())]
+        marks = [*ids, "_filler", *(packed.added_keys(packing) if packing and packing.names else ())]
         fields = [field for field in source.fields if self.collate is None or field.name in marks]
         check_batching(fields, Padding(self.pad), marks, open_ended=bool(self.sample_transforms))
-        if packing:
+        if packing and packing.names:
             self._check_packing()
         if self.sample_transforms or self.collate is not None or self.decoders:
             ids = ID_KEYS  # An error in any of these names its sample.
@@ -93,12 +103,12 @@ class BatchArguments:
             return ()
         return ("_id", "_source") if source.is_mix else ("_id",)
 
-    def _check_collate(self, order: OrderArguments, batched: bool, packs: bool) -> None:
+    def _check_collate(self, order: OrderArguments, batched: bool) -> None:
         if not callable(self.collate):
             raise SettingsError(f"collate must be a function of a list of samples, not {self.collate!r:.80}.")
         if not batched:
             raise SettingsError("collate gets the samples of a batch, so it needs batch_size= or max_tokens=.")
-        for name, value in {"pack": packs, "pad": self.pad, "pad_to_multiple_of": order.pad_to_multiple_of}.items():
+        for name, value in {"pad": self.pad, "pad_to_multiple_of": order.pad_to_multiple_of}.items():
             if value:
                 raise SettingsError(
                     f"collate replaces the Dataset's own batching, of which {name} is a part. Leave {name} out and do "
@@ -107,7 +117,9 @@ class BatchArguments:
 
     def _check_packing(self) -> None:
         if self.decoders:
-            raise SettingsError("decode cannot lay its arrays into packed rows. Use max_tokens= in place of pack=.")
+            raise SettingsError(
+                "decode cannot lay its arrays into packed rows. Pass collate= to lay them out, or use max_tokens=."
+            )
         for transform in self.transforms:
             if isinstance(transform, CausalLM):
                 transform.check_packing()

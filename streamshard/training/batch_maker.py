@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 
 from streamshard.batching.columns import Batch
 from streamshard.batching.loaded_steps import LoadedSteps
+from streamshard.batching.packed import in_rows
 from streamshard.decode.stage import Decoding
 from streamshard.errors import SettingsError
 from streamshard.loading.skipping import SampleRunner, StepReport, split_report, with_report
@@ -155,8 +156,11 @@ class BatchMaker:
             step, samples = self.decoding.of_samples(step, samples, key, report)
         if self.decodes_samples or not self.decoding:  # Otherwise the decoding of the batch still needs the ids.
             step = self.runner.shown(step)
-        if self.collate is not None:
-            batch = _marked(apply([self.collate], samples), step)
+        if self.collate is not None and step.pieces:
+            rows, marks = in_rows(samples, step.marks, step.pieces)
+            batch = _marked(apply([self.collate], rows), marks)
+        elif self.collate is not None:
+            batch = _marked(apply([self.collate], samples), step.marks)
         elif self.batched:
             return as_tensors(self.collator(step, samples))
         else:
@@ -179,12 +183,12 @@ def as_tensors(arrays: Batch) -> Batch:
     }
 
 
-def _marked(batch: Any, step: LoadedSteps) -> Any:
+def _marked(batch: Any, marks: Mapping[str, Any]) -> Any:
     """What a `collate` returned, with the step's `_id`, `_source` and `_filler` if it is a mapping."""
-    if not (step.marks and isinstance(batch, Mapping)):
+    if not (marks and isinstance(batch, Mapping)):
         return batch
     marked = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
-    marked.update({name: torch.tensor(values) for name, values in step.marks.items()})
+    marked.update({name: torch.tensor(values) for name, values in marks.items()})
     return marked
 
 

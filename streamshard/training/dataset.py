@@ -45,7 +45,7 @@ class Dataset(IterableDataset[Any]):
     Args:
         source: The URL of a dataset, a Source or a Recipe. A recipe's whole run counts as one epoch.
         batch_size: The samples in a rank's batch, or a list with a size for each rank. Without it or `max_tokens`, a
-            step is one sample.
+            step is one sample, or one batch of a `sampled` view that has batches.
         max_tokens: A budget for a batch's rows times its longest row, or a dict with one for each of several lengths.
             It implies `bucket`.
         pack: With `batch_size`, the tokens in each row. A row then holds several samples.
@@ -65,7 +65,8 @@ class Dataset(IterableDataset[Any]):
         pad_to_multiple_of: What padded axes round up to. A budget counts that padding.
         sample_transform: A function, or a list of them, to run on each sample before batching.
         decode: A decoder for each field of encoded files, such as `{"data": ss.decode.Image(224)}`.
-        collate: Your own function from a list of samples to a batch, in place of padding and stacking.
+        collate: Your own function from a list of samples to a batch, in place of padding and stacking. Under
+            `pack` it gets a list of rows, each a list of whole samples, and the length may be a stored number.
         transform: A function, or a list of them, to run on each batch, such as `ss.transforms.causal_lm()`.
         rank: This process's data-parallel rank. By default it is the process group's, else the launcher's, else 0.
         world_size: The number of such ranks, which by default is found in the same way.
@@ -135,6 +136,7 @@ class Dataset(IterableDataset[Any]):
             order=order,
             buffer_size=buffer_size,
             tail=tail,
+            own_batches=self.source.view.has_batches,
         )
         sample_transforms = as_chain(sample_transform, "sample_transform")
         self.batch_arguments = BatchArguments(
@@ -148,9 +150,12 @@ class Dataset(IterableDataset[Any]):
             skips_errors=one_of(on_error, "on_error", ("stop", "skip")) == "skip",
         )
 
+        self._order_arguments = self.batch_arguments.with_whole_rows(self._order_arguments, recipe)
         read, self.recipe = self.batch_arguments.as_read(self.source, recipe, self._order_arguments)
         self.maker = self.batch_arguments.maker(read, self.recipe, self._order_arguments)
         self.planner = self._new_planner(read, self.world_size)
+        if self._order_arguments.collated_rows:
+            self.planner.epoch(self.planner.start())  # This refuses a sample that no row can hold.
         self.options = self.batch_arguments.options(read, self.planner.packing, self._order_arguments.multiple)
         self.positions = Positions(self.planner, self.rank)
         # Single samples that were not split on purpose are for a framework to batch and split.
@@ -162,7 +167,7 @@ class Dataset(IterableDataset[Any]):
         arguments = replace(self._order_arguments, world_size=world_size)
         if self.recipe:
             return RecipePlanner(self.recipe, source, arguments)
-        return EpochPlanner(source, *arguments.resolve(source))
+        return EpochPlanner(source, *arguments.resolve(source), collated_rows=arguments.collated_rows)
 
     def placed(self, rank: int, world_size: int) -> Dataset:
         """Gives this Dataset and its Loaders the data-parallel place that a framework knows, and keeps their positions.

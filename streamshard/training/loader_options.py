@@ -20,7 +20,7 @@ _INSTEAD = {
     "batch_size": "Pass batch_size= to the Dataset.",
     "shuffle": "Pass shuffle= to the Dataset.",
     "sampler": "Give the Dataset a view such as source.sampled(sampler), or its shuffle= and seed=.",
-    "batch_sampler": "Pass batch_size=, bucket= or max_tokens= to the Dataset.",
+    "batch_sampler": "Give the Dataset source.sampled(batch_sampler), and no batch size.",
     "drop_last": 'Pass tail="drop" to the Dataset.',
 }
 _NO_LIST = (

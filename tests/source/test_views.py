@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Sampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler, Sampler, WeightedRandomSampler
 
 import streamshard as ss
 from tests.datasets import (
@@ -297,12 +297,3 @@ def test_a_mix_refuses_types_that_disagree_until_they_are_left_out(tmp_path):
     with pytest.raises(ss.SettingsError, match="'y' is string in one"):
         ss.mix([first, second])
     assert list(ss.mix([first.select("x"), second.select("x")])) == [{"x": 1}, {"x": 70_000}]
-
-
-@pytest.mark.parametrize(
-    "sampler",
-    [BatchSampler(range(9), 4, drop_last=False), [[0, 1], [2]], [0, (1, 2)], np.ones((2, 2), int), torch.eye(2).long()],
-)
-def test_a_sampler_of_batches_is_refused(source, sampler):
-    with pytest.raises(ss.SettingsError, match="yields batches"):
-        source.sampled(sampler)

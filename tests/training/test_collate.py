@@ -62,7 +62,7 @@ def test_filler_is_marked_in_a_mapping_and_refused_otherwise(url):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pack": 8}, "Leave pack out"),
+        ({"pack": 8, "pack_whole": False}, "Leave pack_whole out"),
         ({"pad": -1}, "Leave pad out"),
         ({"pad_to_multiple_of": 8}, "Leave pad_to_multiple_of out"),
         ({"batch_size": None}, "needs batch_size"),

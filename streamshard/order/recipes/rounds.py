@@ -271,7 +271,7 @@ def counts_for_budget(
         if not (giving := {part: count for part, count in zip(parts, counts, strict=True) if count}):
             return 0
         tape = sources.only(giving).tape(dict(enumerate(giving.values())))
-        return policy_of(settings, layout, _RoundRules(tape)).schedule(tape)[0].steps
+        return policy_of(tape.population, settings, layout, _RoundRules(tape)).schedule(tape)[0].steps
 
     low = 0.0
     high = np.inf

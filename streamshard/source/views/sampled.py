@@ -1,4 +1,4 @@
-"""`Source.sampled`: as often as a torch Sampler draws each sample."""
+"""`Source.sampled`: as often as a torch Sampler draws each sample, or a batch sampler's own batches."""
 
 from __future__ import annotations
 
@@ -7,17 +7,33 @@ import copy
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from streamshard.errors import SettingsError
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.hashing import key_of
+from streamshard.order.own_batches import OwnBatches
 from streamshard.seeding import seeded
-from streamshard.source.views.view import Draw, Portions, Rule, View
+from streamshard.source.views.view import Batched, Draw, Portions, Rule, View
 
 _PASSES = 20  # A sampler without a length that draws the data this many times over is taken to be endless.
+
+
+@dataclass(frozen=True, eq=False)
+class _Drawn:
+    """An epoch's positions, and if they came in batches, where each begins and the last ends."""
+
+    positions: Ints
+    offsets: Ints | None
+
+    def is_like(self, other: _Drawn) -> bool:
+        """Whether both make the same epoch. Of single positions, only the counts matter."""
+        if self.offsets is None or other.offsets is None:
+            return np.array_equal(np.bincount(self.positions), np.bincount(other.positions))
+        return np.array_equal(self.offsets, other.offsets) and np.array_equal(self.positions, other.positions)
 
 
 class Sampled(Rule):
@@ -26,41 +42,112 @@ class Sampled(Rule):
     def __init__(self, sampler: Iterable[Any]) -> None:
         if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator | str | bytes | Mapping):
             raise SettingsError(f"sampled needs a Sampler, which can draw again each epoch, not {sampler!r:.80}.")
-        self._sampler = sampler
+        self._name = type(sampler).__name__
+        # Listed batches are kept as arrays, which a reader process can take without torch.
+        self._sampler = self._as_arrays(list(sampler)) if _lists_batches(sampler) else sampler
 
-    def apply(self, view: View, draw: Draw) -> Portions:
+    def apply(self, view: View, draw: Draw) -> Portions | Batched:
         parent = view.parents[0]
-        counts = self._counts(parent.size, draw)
-        if draw == Draw() and not np.array_equal(counts, self._counts(parent.size, draw)):
+        drawn = self._draw(parent.size, draw)
+        if draw == Draw() and not drawn.is_like(self._draw(parent.size, draw)):
             raise SettingsError(
-                f"{type(self._sampler).__name__} draws differently each time, although it was seeded, so it cannot be "
+                f"{self._name} draws differently each time, although it was seeded, so it cannot be "
                 "made to repeat on every rank. Let it draw from torch, numpy, random or a generator that it holds."
             )
-        return parent.reweighted(counts.astype(np.float64), int(counts.sum()))
+        counts = np.bincount(drawn.positions, minlength=parent.size)
+        portions = parent.reweighted(counts.astype(np.float64), len(drawn.positions))
+        if drawn.offsets is None:
+            return portions
+        return Batched(portions, OwnBatches(np.asarray(parent.ids_at(drawn.positions), np.int64), drawn.offsets))
 
-    def _counts(self, samples: int, draw: Draw) -> Ints:
-        name = type(self._sampler).__name__
-        key = key_of("sampler", *draw)
-        limit = _PASSES * samples + 1_000_000
-        with seeded(key):
-            sampler = _seeded_copy(self._sampler, key, draw.epoch)
-            with contextlib.suppress(TypeError, NotImplementedError):
-                limit += len(sampler)
-            drawn = list(itertools.islice(sampler, limit))
-        if not drawn or len(drawn) == limit:
-            raise SettingsError(f"{name} {'never ends' if drawn else 'is empty'}. It must draw one epoch and stop.")
-        one_of_each_type = dict(zip(map(type, drawn), drawn, strict=True))
-        if any(map(_is_batch, one_of_each_type.values())):
+    def _draw(self, samples: int, draw: Draw) -> _Drawn:
+        drawn = self._sampler
+        if not isinstance(drawn, _Drawn):
+            drawn = self._as_arrays(self._run(drawn, samples, draw))
+        if len(outside := np.flatnonzero((drawn.positions < 0) | (drawn.positions >= samples))):
+            first = outside[0]
+            place = "" if drawn.offsets is None else f" in batch {np.searchsorted(drawn.offsets, first, 'right') - 1}"
             raise SettingsError(
-                f"{name} yields batches, which sampled would take apart. Pass a sampler that yields one position at a "
-                "time, and make the batches with the Dataset's batch_size, max_tokens, bucket or group_by."
+                f"{self._name} drew position {drawn.positions[first]}{place}, but there are {samples:,} samples. "
+                "Positions count from 0 in the Source on which sampled is called."
             )
-        positions = np.array(drawn)
-        if positions.dtype.kind not in "iu":
-            raise SettingsError(f"{name} must draw whole numbers, not {drawn[0]!r:.80}.")
-        if (outside := (positions < 0) | (positions >= samples)).any():
-            raise SettingsError(f"{name} drew position {positions[outside][0]}, but there are {samples:,} samples.")
-        return np.bincount(positions.astype(np.int64), minlength=samples)
+        return drawn
+
+    def _run(self, original: Iterable[Any], samples: int, draw: Draw) -> list[Any]:
+        """What the sampler yields in one epoch."""
+        key = key_of("sampler", *draw)
+        limit, stated = _PASSES * samples + 1_000_000, 0
+        with seeded(key):
+            sampler = _seeded_copy(original, key, draw.epoch)
+            with contextlib.suppress(TypeError, NotImplementedError):
+                stated = len(sampler)
+            items = iter(sampler)
+            drawn = list(itertools.islice(items, 1))
+            if drawn and _is_batch(drawn[0]):
+                drawn, ended = _copied_batches(itertools.chain(drawn, items), stated, limit)
+            else:
+                drawn += itertools.islice(items, stated + limit)
+                ended = len(drawn) < stated + limit
+        if not (drawn and ended):
+            raise SettingsError(
+                f"{self._name} {'never ends' if drawn else 'is empty'}. It must draw one epoch and stop."
+            )
+        return drawn
+
+    def _as_arrays(self, drawn: list[Any]) -> _Drawn:
+        kinds = set(map(_is_batch, _one_of_each_type(drawn)))
+        if len(kinds) > 1:
+            raise SettingsError(f"{self._name} yields both batches and single positions. Put each position in a list.")
+        if kinds == {False}:
+            return _Drawn(self._as_positions(drawn), None)
+        batches = list(map(_as_list, drawn))
+        if [] in batches:
+            raise SettingsError(f"Batch {batches.index([])} of {self._name} is empty. Leave empty batches out.")
+        positions = self._as_positions(list(itertools.chain.from_iterable(batches)))
+        return _Drawn(positions, offsets_of(np.array(list(map(len, batches)))))
+
+    def _as_positions(self, drawn: list[Any]) -> Ints:
+        for one in _one_of_each_type(drawn):
+            if _is_batch(one) or np.array(one).dtype.kind not in "iu":
+                raise SettingsError(f"{self._name} must draw whole numbers, not {one!r:.80}.")
+        try:
+            return np.array(drawn, np.int64)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise SettingsError(f"{self._name} must draw whole numbers that are positions: {error}.") from None
+
+
+def _one_of_each_type(drawn: list[Any]) -> Iterable[Any]:
+    return dict(zip(map(type, drawn), drawn, strict=True)).values()
+
+
+def _copied_batches(batches: Iterator[Any], stated: int, limit: int) -> tuple[list[Any], bool]:
+    """The batches as new lists, since a sampler may reuse its own, and whether they end.
+
+    They are taken not to if those beyond the `stated` number hold `limit` positions.
+    """
+    copies: list[Any] = []
+    for batch in batches:
+        copies.append(_as_list(batch) if _is_batch(batch) else batch)
+        if len(copies) > stated:
+            limit -= 1 + (len(copies[-1]) if _is_batch(batch) else 0)
+        if limit <= 0:
+            return copies, False
+    return copies, True
+
+
+def _as_list(batch: Any) -> list[Any]:
+    return list(batch.tolist() if hasattr(batch, "tolist") else batch)
+
+
+def _lists_batches(sampler: Any) -> bool:
+    """Whether it is a plain list or array of batches, which is the same in every epoch."""
+    if type(sampler) in (list, tuple):
+        return bool(sampler) and all(map(_is_plain, _one_of_each_type(sampler)))
+    return getattr(sampler, "ndim", 0) > 1 and len(sampler) > 0
+
+
+def _is_plain(batch: Any) -> bool:
+    return isinstance(batch, list | tuple | range) or getattr(batch, "ndim", 0) > 0
 
 
 def _is_batch(drawn: Any) -> bool:

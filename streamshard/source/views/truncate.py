@@ -141,6 +141,7 @@ def _lengths_at(rows: pa.Array, path: Path) -> Ints:
 class Truncate(Rule):
     needs_order_2 = True
     changes_lengths = True
+    keeps_batches = True
 
     def __init__(self, most: int, parts: Sequence[StoredDataset], selected: Sequence[Field]) -> None:
         self._most = whole_number(most, "The length for truncate", most=MAX_LENGTH)

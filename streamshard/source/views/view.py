@@ -17,6 +17,7 @@ from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
 from streamshard.order.extents import lay_out
 from streamshard.order.id_set import in_chunks
+from streamshard.order.own_batches import OwnBatches
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion, weigh
 from streamshard.order.tape import ExtentTape
@@ -34,17 +35,25 @@ class Draw(NamedTuple):
     epoch: int = 0
 
 
+class Batched(NamedTuple):
+    """The portions of a rule that also puts their draws into batches."""
+
+    portions: Portions
+    batches: OwnBatches
+
+
 class Rule(ABC):
     """One kind of view, which says what to draw from the samples of its parent views."""
 
     per_epoch = False  # Whether its portions, and not only the draws from them, change with the epoch.
     needs_order_2 = False
     changes_lengths = False  # Whether its `parts` have other lengths than those of its parents.
+    keeps_batches = False  # Whether it draws just what its parent does, so that a sampler's batches stay whole.
     names: Sequence[str] = ()  # What it calls each of its parents, if anything.
     empty = "This view has no samples."
 
     @abstractmethod
-    def apply(self, view: View, draw: Draw) -> Portions:
+    def apply(self, view: View, draw: Draw) -> Portions | Batched:
         """A portion for each of `view.parts`."""
 
     def describe(self, view: View) -> str | None:
@@ -94,12 +103,17 @@ class View:
         self.size = self._usual.size
         self.portions = self._usual.portions
         self.first_ids = self._usual.first_ids
+        self.has_batches: bool = self._usual.batches is not None
 
     def population(self, draw: Draw) -> Population:
-        """The samples from which an epoch is drawn. Their number is the same in every epoch."""
+        """The samples from which an epoch is drawn. Their number is the same in every epoch, or a batch sampler's."""
         if not self.per_epoch or draw == Draw():
             return self._usual
         population = self._populate(draw)
+        if (population.batches is not None) != self.has_batches:
+            raise SettingsError("The sampler yields batches in some epochs and positions in others. Keep to one kind.")
+        if self.has_batches:
+            return population
         sizes = apportion(np.array([portion.size for portion in population.portions]), self.size).tolist()
         return Population(population.indexes, list(map(Portion.resized, population.portions, sizes)), population.each)
 
@@ -169,7 +183,8 @@ class View:
             return found
         digest = hashlib.sha256(bytes([self.per_epoch]))
         whole = not self.per_epoch and len(self.parts) == 1
-        for one in self._usual.portions:
+        # A sampler may learn as the run goes on, so a cursor records the batches of its own epoch instead.
+        for one in () if self.has_batches else self._usual.portions:
             whole &= one.size == one.samples and one.ids is None and one.shares is None
             for array in (np.array([one.size, one.count]), one.ids, one.shares, one.strata):
                 if array is None:
@@ -209,6 +224,18 @@ class View:
         parents = [one.cutting_first_length(list(itertools.islice(rest, len(one.parts)))) for one in self.parents]
         return View(parents, self.rule.cutting_first_length(chosen))
 
+    def _apply(self, rule: Rule, draw: Draw) -> Portions | Batched:
+        if not any(parent.has_batches for parent in self.parents):
+            return rule.apply(self, draw)
+        if not rule.keeps_batches:
+            raise SettingsError(
+                "This source has a sampler's own batches, which a further view, a mix or a recipe would take apart. "
+                "Filter, split or mix first, and call sampled last, with positions in that view."
+            )
+        beneath = self.parents[0].population(draw)
+        assert beneath.batches
+        return Batched(beneath.portions, beneath.batches)
+
     def _populate(self, draw: Draw) -> Population:
         pairs = zip(self.parts, self.windows, strict=True)
         indexes = [replace(part.index, reach=windows.reach) if windows else part.index for part, windows in pairs]
@@ -216,7 +243,10 @@ class View:
             return Population(indexes)
         if not any(parent.size for parent in self.parents):
             raise SettingsError(f"{self.parts[0].store.url} has no samples, so a view of it would be empty.")
-        population = Population(indexes, self.rule.apply(self, draw), each_of(self.parts))
+        drawn = self._apply(self.rule, draw)
+        portions, batches = drawn if isinstance(drawn, Batched) else (drawn, None)
+        population = Population(indexes, portions, each_of(self.parts))
+        population.batches = batches
         if not population.size:
             raise SettingsError(self.rule.empty)
         return population

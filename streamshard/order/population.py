@@ -56,15 +56,20 @@ class Population:
         return costs(self.sizes(ids, measure), measure)
 
     def memory(self, ids: Ints) -> Ints:
-        """About how many bytes each of these samples takes: its share of its block, by length."""
+        """About how many bytes each of these samples takes: its share of its block by length, for each row of it."""
 
         def share(part: int, own: Ints) -> Ints:
             index = self.indexes[part]
             blocks = np.searchsorted(index.first_samples, own, "right") - 1
             whole = index.length_sums[blocks] + np.diff(index.first_samples)[blocks]
-            return np.asarray(index.block_sizes()[blocks] * ((index.lengths(own) + 1) / whole), np.int64)
+            shares = len(index.reach) * (index.lengths(own) + 1) / whole
+            return np.asarray(index.block_sizes()[blocks] * shares, np.int64)
 
         return self._look_up(ids, share) if len(ids) else ids
+
+    def memory_of_all(self, ids: Ints) -> int:
+        """About how many bytes these samples take together, with each row held once."""
+        return min(int(self.memory(np.unique(ids)).sum()), sum(index.raw_bytes for index in self.indexes))
 
     def further_length(self, ids: Ints) -> Ints | None:
         """The longest of each sample's stored lengths besides the first, if every dataset has such."""

@@ -39,12 +39,10 @@ def pools_needed(tape: Tape, layout: Layout, steps: int, buffer: int) -> int:
     assert batches
     numbers = tape.read(0, tape.size)[: steps * layout.virtual_ranks]
     sizes, ids = batches.samples(numbers)
-    distinct, places = np.unique(ids, return_inverse=True)
-    sample_bytes = tape.population.memory(distinct)
-    if sample_bytes.sum() <= buffer:  # A load holds a sample once, however often it is drawn.
+    if tape.population.memory_of_all(ids) <= buffer:
         return 1
     batch_bytes = np.zeros(steps * layout.virtual_ranks, np.int64)
-    batch_bytes[: len(numbers)] = np.add.reduceat(sample_bytes[places] + BOOKKEEPING, offsets_of(sizes)[:-1])
+    batch_bytes[: len(numbers)] = np.add.reduceat(tape.population.memory(ids) + BOOKKEEPING, offsets_of(sizes)[:-1])
     running = np.zeros((steps + 1, layout.world_size), np.int64)
     running[1:] = batch_bytes.reshape(steps, layout.world_size, layout.microsteps).sum(2).cumsum(0)
     # Some steps may be much heavier than others, as at the end of a curriculum by length.

@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import streamshard as ss
 from streamshard.cli import main
-from tests.datasets import assert_resumes_at_every_step, long_tailed, write_samples, write_tokens
+from tests.datasets import assert_resumes_at_every_step, bytes_read_by, long_tailed, write_samples, write_tokens
 from tests.full import slow
 
 SAMPLES = 600
@@ -128,17 +129,27 @@ def test_positions_count_in_the_view_beneath_and_truncate_keeps_the_batches(sour
     assert batches[0]["tokens"].shape == (2, 1)
 
 
+def test_the_batches_may_be_of_windows(source):
+    def dataset(offsets):
+        return ss.Dataset(source.windows({"id": offsets}, by=None).sampled([[9, 0], [300]]), buffer_size=1)
+
+    assert ids_in(dataset([-1, 0])) == [[[8, 9], [0, 0]], [[299, 300]]]
+    with pytest.raises(ss.CursorMismatchError, match="another view"):
+        dataset([0, 1]).load_state_dict(dataset([-1, 0]).state_dict(step=1))
+
+
 @pytest.mark.parametrize("large", [False, True])
 def test_data_that_fits_is_read_once_and_plan_says_what_more_costs(tmp_path, large):
     draw, size = random.Random(0), 20_000 if large else 2000
     url = write_samples(tmp_path / "data", [{"data": draw.randbytes(size)} for _ in range(200)], block_size=10 * size)
     (file := tmp_path / "batches.json").write_text(json.dumps(batches := some_batches(0, 400, 200)))
     for buffer, fits in {210 * size: True, 30 * size: False}.items():
-        loader = ss.Loader(ss.Dataset(ss.open(url).sampled(batches), buffer_size=buffer), num_workers=0)
-        assert len(list(loader)) == 400
+        dataset = ss.Dataset(ss.open(f"counted://{url}").sampled(batches), buffer_size=buffer)
+        assert len(dataset) == 400
+        read = bytes_read_by(partial(list, dataset))
         command = ["plan", url, "--batches", str(file), "--buffer-size", str(buffer)]
         cost = json.loads(CliRunner().invoke(main, [*command, "--json"]).stdout)
-        assert loader.stats()["bytes_read"] == pytest.approx(cost["bytes_read"], rel=0.02)
+        assert read == pytest.approx(cost["bytes_read"], rel=0.02)
         assert (cost["bytes_read"] == cost["dataset_bytes"]) == fits
         assert fits or cost["loads"] >= sum(map(len, batches)) / 30
         assert ("reads no block twice" in CliRunner().invoke(main, command).stdout) != fits

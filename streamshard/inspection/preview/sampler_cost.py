@@ -54,6 +54,6 @@ def sampler_cost(source: Source, epoch: Epoch) -> SamplerCost:
         loads=plan.geometry.depth,
         bytes_read=max(map(read_by, ranks)),
         dataset_bytes=int(block_bytes.sum()),
-        buffer_to_read_once=int(population.memory(np.unique(population.batches.ids)).sum()),
+        buffer_to_read_once=population.memory_of_all(population.batches.ids),
         measured_ranks=len(ranks),
     )

@@ -32,6 +32,7 @@ from benchmarks.steps import steps_table
 from benchmarks.tokenizing import tokenizing_table
 from benchmarks.training import training_table
 from benchmarks.views import LIBRARY, views_table
+from benchmarks.vision_language import vision_language_table
 from benchmarks.workloads import JPEGS, LARGE, LARGE_JPEGS, MANY_JPEGS, WORKLOADS, Workload
 
 Tables = dict[str, Callable[[], str]]  # by the name that marks each table's place in the page
@@ -87,6 +88,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "columns": lambda given, files: {"columns": partial(columns_table, given.rounds, files)},
     "speed": _speed,
     "packing": lambda given, files: {"packing": partial(packing_table, given.rounds, files)},
+    "vision-language": lambda given, files: {"vision-language": partial(vision_language_table, given.rounds, files)},
     "memory": lambda _, files: {"memory": partial(memory_table, files)},
     "fields": lambda given, files: {"fields": partial(fields_table, given.rounds, files)},
     "s3": lambda given, files: {"s3": partial(s3_table, given.rounds, files)},

@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import streamshard as ss
-from tests import raw_text
+from tests import raw_text, vision_language
 from tests.full import slow
 from tests.inputs.test_mds import words
 from tests.integrations.conftest import absent, require
@@ -29,6 +29,7 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 MAKE_THEIR_DATASETS = {"README.md", "docs/converting.md"}
 HUB_NAMES = ["openai-community/gpt2", "distilbert/distilgpt2"]  # A folder of such a name is found before the Hub.
 CHAT_MODEL, TRANSLATOR = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHELL, OUTPUT = {"sh", "bash"}, {"text", "json"}
 # These install packages, or take minutes.
 NOT_RUN = re.compile(r"^(pip install|tools/(benchmark|demo|test)\b)[^;&|\n#]*(#.*)?$", re.MULTILINE)
@@ -130,6 +131,11 @@ def test_the_examples_run(page, scratch, request):
         write_videos(scratch / "videos/train")
     if CHAT_MODEL in everything:
         write_text_jobs(scratch)
+    if VISION_MODEL in everything:
+        require("trl")
+        vision_language.write_chats(scratch / "visual")
+        vision_language.save_processor(scratch / VISION_MODEL, "smolvlm")
+        vision_language.model_of("smolvlm").save_pretrained(scratch / VISION_MODEL)
     if "$CURSOR" in everything:
         os.environ["CURSOR"] = ss.Dataset("data/train", batch_size=1, rank=0, world_size=4).state_dict(step=2)["cursor"]
     if "from_pretrained" in everything and not absent(["transformers"]):

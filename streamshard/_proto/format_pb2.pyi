@@ -94,7 +94,7 @@ class Indexing(_message.Message):
     def __init__(self, length: _Optional[str] = ..., length_scale: _Optional[float] = ..., fields: _Optional[_Iterable[str]] = ..., further_lengths: _Optional[_Iterable[str]] = ..., unscaled: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tokenizing(_message.Message):
-    __slots__ = ("name", "field", "eos", "vocabulary", "digest", "before", "after", "literal_specials", "chat_template")
+    __slots__ = ("name", "field", "eos", "vocabulary", "digest", "before", "after", "literal_specials", "chat_template", "processor")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
     EOS_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,7 @@ class Tokenizing(_message.Message):
     AFTER_FIELD_NUMBER: _ClassVar[int]
     LITERAL_SPECIALS_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     name: str
     field: str
     eos: int
@@ -113,7 +114,8 @@ class Tokenizing(_message.Message):
     after: _containers.RepeatedScalarFieldContainer[int]
     literal_specials: bool
     chat_template: str
-    def __init__(self, name: _Optional[str] = ..., field: _Optional[str] = ..., eos: _Optional[int] = ..., vocabulary: _Optional[int] = ..., digest: _Optional[str] = ..., before: _Optional[_Iterable[int]] = ..., after: _Optional[_Iterable[int]] = ..., literal_specials: bool = ..., chat_template: _Optional[str] = ...) -> None: ...
+    processor: str
+    def __init__(self, name: _Optional[str] = ..., field: _Optional[str] = ..., eos: _Optional[int] = ..., vocabulary: _Optional[int] = ..., digest: _Optional[str] = ..., before: _Optional[_Iterable[int]] = ..., after: _Optional[_Iterable[int]] = ..., literal_specials: bool = ..., chat_template: _Optional[str] = ..., processor: _Optional[str] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("samples", "schema", "fields", "long_integers")

@@ -23,6 +23,7 @@ from streamshard.cli.terminal import counted, echo, logged_bar
 @click.option("--system", metavar="FIELD", help="The field with each chat's system turn.")
 @click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the tokenizer's.")
 @click.option("--tokenizer", metavar="bytes|NAME|FILE", help="Add `tokens`, with a Hub model or a tokenizer.json.")
+@click.option("--processor", metavar="NAME|FOLDER", help="Tokenize a chat and its images as this model does.")
 @click.option("--eos", is_flag=True, help="Append the end token to each sample.")
 @click.option("--eos-token", metavar="TOKEN", help="The end token, where the tokenizer does not say. Implies --eos.")
 @click.option(
@@ -107,5 +108,6 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         echo(f"Skipped {counted(done.skipped, 'bad record')}, saved with the reasons in {done.skipped_url}.")
     if settings["chat"] and done.samples:
         first = manifest.samples - done.samples
-        for line in learned_preview(stored, first, settings["tokenizer"], settings["storage_options"]):
+        tokenizer = settings["tokenizer"] or settings["processor"]
+        for line in learned_preview(stored, first, tokenizer, settings["storage_options"]):
             echo(line)

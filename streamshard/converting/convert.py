@@ -17,6 +17,7 @@ from streamshard.format.manifest import Manifest, read_manifest
 from streamshard.inputs import registry
 from streamshard.inputs.listed.reader import with_files
 from streamshard.inputs.options import read_options
+from streamshard.inputs.processor import IMAGES
 from streamshard.inputs.splitting import Inputs
 from streamshard.storage.sizes import parse_size
 from streamshard.storage.store import Store, Url
@@ -58,6 +59,7 @@ def convert(
     system: str | None = None,
     chat_template: Url | None = None,
     tokenizer: Url | None = None,
+    processor: Url | None = None,
     eos: bool = False,
     eos_token: str | None = None,
     special_tokens: bool | None = None,
@@ -109,6 +111,8 @@ def convert(
         system: The field with each chat's system turn.
         chat_template: A Jinja file to use in place of the tokenizer's template.
         tokenizer: "bytes", the name of a Hub model, or a tokenizer.json. It adds the field "tokens".
+        processor: The Hub name or the folder of a vision-language model's processor, in place of `tokenizer`. A chat
+            gets that processor's tokens for its images, which are in `file`, "images" or "image", and stored in "data".
         eos: Append the end token to each sample.
         eos_token: The end token, where the tokenizer does not say. It implies `eos`.
         special_tokens: Frame each text as the tokenizer does, such as [CLS] ... [SEP]. On by default.
@@ -184,7 +188,13 @@ def convert(
         special_tokens=either_flag("special_tokens", special_tokens, no_special_tokens),
         literal_specials=either_flag("literal_specials", literal_specials, no_literal_specials),
         mentioned=[*keep, *drop, *apart, *indexing.fields, *field_names(length, "length")],
+        processor=processor,
+        files=field_names(file, "file"),
     )
+    if processor is not None:
+        if IMAGES in drop:
+            raise SettingsError(f"--drop {IMAGES} would leave the images' tokens without their images. Leave it out.")
+        keep = keep and [*keep, IMAGES]
     if tokens.lengths:
         indexing = asked_indexing([*field_names(length, "length"), *tokens.lengths], length_scale, index)
     options = read_options(storage_options, **reading)

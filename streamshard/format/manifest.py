@@ -48,6 +48,7 @@ class Tokenizing:
     after: tuple[int, ...] = ()
     literal_specials: bool = False
     chat_template: str = ""
+    processor: str = ""
 
     def same_tokenizer(self, other: Tokenizing) -> bool:
         """Whether the ids of both mean the same, as far as the records tell. The framing may differ."""
@@ -71,6 +72,11 @@ class Manifest:
     classes: tuple[str, ...] = ()
     appends: tuple[bytes, ...] = ()
     groups: tuple[FieldGroup, ...] = ()  # After the first. The `summary` has their fields too.
+
+    @property
+    def processor(self) -> str:
+        """The digest of the processor that gave the samples' images their tokens. It is empty if none did."""
+        return self.tokenizer.processor if self.tokenizer else ""
 
     @property
     def samples(self) -> int:
@@ -230,6 +236,7 @@ def _from_message(message: pb.Manifest) -> Manifest:
         tuple(made.after),
         made.literal_specials,
         made.chat_template,
+        made.processor,
     )
     # The records of a billion samples take 94 MB, so the shards share one copy.
     sizes = [len(one.blocks) // shard.RECORD.itemsize for one in message.shards]

@@ -17,10 +17,14 @@ _MARKS_OF_ANSWERS = ("labels", "completion_mask", "assistant_masks")  # As Huggi
 
 def is_packed_whole(source: Source, part: int, width: int, asked: bool | None) -> bool:
     """Whether a new run packs one of a source's datasets whole at this width, given the Dataset's `pack_whole`."""
-    if asked is not None:
-        return asked
     stored = source.view.parts[part]
     manifest = stored.manifest
+    if asked is False and manifest.processor:
+        raise SettingsError(
+            f"pack_whole=False would part the images of {stored.store.url} from their tokens. Leave it out."
+        )
+    if asked is not None:
+        return asked
     if _has_prompts(manifest):
         return True
     if not _runs_along(manifest, "loss_mask"):
@@ -37,6 +41,12 @@ def refuse_long_chats(part: StoredDataset, selection: Selection, width: int) -> 
     if not _has_prompts(part.manifest):
         return
     longest = _longest(selection, width)
+    if longest > width and part.manifest.processor:
+        raise SettingsError(
+            f"The longest sample of {part.store.url} has {longest:,} tokens, more than a row of pack={width:,}, and a "
+            "chat with images cannot be cut. Raise pack, or leave such samples out with "
+            f'source.where("_length", "<=", {width}).'
+        )
     if longest > width:
         raise SettingsError(
             f"The longest sample of {part.store.url} has {longest:,} tokens, more than a row of pack={width:,}. If it "

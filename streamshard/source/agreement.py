@@ -27,6 +27,7 @@ def in_agreement(sources: Sequence[Source], titles: Sequence[str]) -> list[Sourc
     """The sources, all with the same fields. `titles` are what an error calls them."""
     sources = list(sources)
     _check_windows(sources, titles)
+    _check_processors(sources, titles)
     loss_fields = _loss_fields(sources)
     for name, tokens in loss_fields.items():
         sources = _with_loss_field(sources, name, tokens)
@@ -200,6 +201,17 @@ def _check_classes(parts: TitledParts) -> None:
     if len(titles) > 1:
         first, second, *_ = titles.values()
         problem = "'label' numbers other classes in each. Convert one with --classes-from the other."
+        raise _disagreement(first, second, problem)
+
+
+def _check_processors(sources: Sequence[Source], titles: Sequence[str]) -> None:
+    """Refuses sources whose images would not get their tokens, or be stored, in the same way."""
+    digests = {
+        part.manifest.processor: title for title, one in zip(titles, sources, strict=True) for part in one.view.parts
+    }
+    if len(digests) > 1:
+        first, second, *_ = digests.values()
+        problem = "their processors are not the same. Convert both with one --processor, even if one has no images."
         raise _disagreement(first, second, problem)
 
 

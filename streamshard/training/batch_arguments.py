@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from streamshard.source.source import Source
 from streamshard.training.batch_maker import BatchMaker, Transform
 from streamshard.training.ranks import cores_of_rank
 from streamshard.transforms import CausalLM
+from streamshard.transforms.causal import VisionLM
 from streamshard.transforms.normalization import Normalize
 
 
@@ -59,6 +61,7 @@ class BatchArguments:
         batched = (order.in_phase(phases[0]) if phases else order).batched
         if self.collate is not None:
             self._check_collate(order, batched)
+        self._check_processor(source)
         names = recipe.names if recipe else source.view.names
         ids = self._id_keys(source)
         decoding = None
@@ -113,6 +116,15 @@ class BatchArguments:
                 raise SettingsError(
                     f"collate replaces the Dataset's own batching, of which {name} is a part. Leave {name} out and do "
                     "that work in the collator, or leave collate out and change the finished batch in transform=."
+                )
+
+    def _check_processor(self, source: Source) -> None:
+        processors = [transform.processor for transform in self.transforms if isinstance(transform, VisionLM)]
+        for processor, part in itertools.product(processors, source.view.parts):
+            if part.manifest.processor not in ("", processor.digest):
+                raise SettingsError(
+                    f"This {processor.name} gives images other tokens than those in {part.store.url}. Pass causal_lm "
+                    "the processor that converted the data, with the same settings, or convert the data again."
                 )
 
     def _check_packing(self) -> None:

@@ -13,10 +13,12 @@ from streamshard.batching.allocation import empty
 from streamshard.batching.fields import IGNORED
 from streamshard.errors import SettingsError
 from streamshard.format.values import without_torch
+from streamshard.inputs.processor import IMAGES, ImageProcessor
 from streamshard.transforms.arrays import Array, array_at, is_array, like
 from streamshard.transforms.isolation import leak_of, needs_one_row
 from streamshard.transforms.other_keys import passed_on
 from streamshard.transforms.tokens import Tokens, check_names, field_name, is_packed
+from streamshard.transforms.vision import image_arguments, leak_of_processor, processor_of
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +35,7 @@ def causal_lm(
     labels: str | Literal[False] | None = None,
     shift: bool = False,
     model: torch.nn.Module | None = None,
+    processor: Any = None,
 ) -> CausalLM:
     """Turns a batch into what `model(**batch)` takes: `input_ids`, `labels`, and what tells its samples apart.
 
@@ -47,6 +50,8 @@ def causal_lm(
         labels: A field with the labels. By default stored `labels`, if they are the tokens or -100; False ignores them.
         shift: Whether to add `shift_labels`, which holds at each token the label of the next one in its sample.
         model: The model to be trained. If it cannot keep samples apart, packed rows are refused.
+        processor: The Hugging Face processor that converted the data, or its name. It adds the pixels of the batch's
+            images, as its model takes them.
 
     Example:
         ss.Dataset(url, batch_size=8, pack=2048, transform=ss.transforms.causal_lm(model=model))
@@ -63,6 +68,11 @@ def causal_lm(
         shift=switch(shift, "shift"),
         leak=None if model is None else leak_of(model),
     )
+    if processor is not None:
+        loaded = processor_of(processor)
+        transform = VisionLM(
+            **vars(transform) | {"leak": transform.leak or leak_of_processor(loaded)}, processor=loaded
+        )
     if varlen:
         transform.check_packing()
     return transform
@@ -157,6 +167,18 @@ class CausalLM:
                 "labels=False."
             )
         return None if self.mask is False else "labels"
+
+
+@dataclass(frozen=True)
+class VisionLM(CausalLM):
+    """`causal_lm` with a processor. That is slow and loads torch, so it runs where the user's transforms do."""
+
+    processor: ImageProcessor
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = super().__call__({name: value for name, value in batch.items() if name != IMAGES})
+        ids = inputs["input_ids"]
+        return inputs | like(ids, image_arguments(self.processor, batch.get(IMAGES), without_torch(ids)))
 
 
 def _are_token_labels(batch: Mapping[str, Any], tokens: Tokens) -> bool:

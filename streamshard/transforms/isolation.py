@@ -35,7 +35,7 @@ def leak_of(model: torch.nn.Module) -> str | None:
             f"With transformers {version}, {name} may let the samples of a packed row see one another. "
             f"Upgrade it: pip install 'transformers>={needed}'."
         )
-    if not (_has_only_attention(pretrained) and _masks_by_position(pretrained)):
+    if _has_spatial_positions(pretrained) or not (_has_only_attention(pretrained) and _masks_by_position(pretrained)):
         return (
             f"{name} would let the samples of a packed row see one another. "
             "Use max_tokens= in place of pack=, and leave out varlen."
@@ -59,6 +59,11 @@ def _pretrained_in(model: torch.nn.Module) -> Any:
     if (transformers := sys.modules.get("transformers")) is None:
         return None
     return next((module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)), None)
+
+
+def _has_spatial_positions(model: Any) -> bool:
+    """Under M-RoPE, as in Qwen2-VL, a token has several positions, and plain `position_ids` give no bounds."""
+    return any(hasattr(module, "get_rope_index") or hasattr(module, "mrope_section") for module in model.modules())
 
 
 def _has_only_attention(model: Any) -> bool:

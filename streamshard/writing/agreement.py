@@ -97,6 +97,10 @@ def tokenizer_difference(old: Tokenizing | None, new: Tokenizing | None) -> str 
         )
     if old.token_fields != new.token_fields or (not recorded and old.field != new.field):
         return f'the dataset\'s tokenizer read "{old.field}", not "{new.field}". Name the same with --text or --chat.'
+    if old.processor != new.processor:
+        if old.processor:
+            return f"the dataset's images got their tokens from the processor at {old.name}. Pass that --processor."
+        return "the dataset was converted without --processor. Blend it and chats that have images with ss.mix."
     if old.chat_template != new.chat_template and recorded:
         if old.chat_template and new.chat_template:
             return "the dataset's tokenizer had another chat template. Pass that one with --chat-template."

@@ -5,16 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from streamshard.arguments import switch
 from streamshard.errors import SettingsError
+from streamshard.inputs.processor import processor_of_worker
 from streamshard.writing.arguments import field_names, location, one_name
+from streamshard.writing.chats.images import USUAL_IMAGE_FIELDS, ChatImages
 from streamshard.writing.chats.templates import Templates, load_templates
 from streamshard.writing.chats.tokens import Chats
 from streamshard.writing.tokenize import FIELD, Tokenizer
+from streamshard.writing.tokenizer_definition import framing_of
 from streamshard.writing.tokenizer_loading import load_tokenizer
 
 
@@ -63,11 +66,13 @@ def token_fields(
     literal_specials: bool | None,
     system: object,
     mentioned: Collection[str],
+    processor: object = None,
+    files: Sequence[str] = (),
 ) -> TokenFields:
     """Checks the options of `convert` that concern tokens, and loads the tokenizer `name` and its chat template.
 
     `special_tokens` and `literal_specials` are on unless they are False. `mentioned` has the fields that other options
-    name, such as `keep` and `drop`.
+    name, such as `keep` and `drop`. A `processor` brings its own tokenizer, for a chat with the images in `files`.
     """
     texts = field_names(text, "text")
     chats = field_names(chat, "chat")
@@ -82,6 +87,9 @@ def token_fields(
         raise SettingsError(
             "--tools, --prompt, --system and --chat-template apply to chats. Name their field with --chat."
         )
+    if processor is not None:
+        _check_processor_fits(processor, name, chats, texts, files)
+        name = processor
     if name is None:
         of_text = texts or frames or special_tokens is not None
         if of_text or chats or literal_specials is not None:
@@ -102,6 +110,8 @@ def token_fields(
     if len(set(fields)) < len(fields) or tools in chats or prompt in chats or system in chats:
         raise SettingsError("--text, --chat, --tools, --prompt and --system name the same field twice. Name each once.")
     prefixes = {field: f"{field}_" if len(fields) > 1 else "" for field in fields}
+    processor_of_worker.cache_clear()
+    loaded = None if processor is None else processor_of_worker(name)
     tokenizer = load_tokenizer(
         name,
         ",".join(fields),
@@ -110,22 +120,43 @@ def token_fields(
         special_tokens=False if chats and not texts else special_tokens,
         literal_specials=literal_specials,
         storage_options=storage_options,
+        in_place_of_file=loaded.definition if loaded else None,
     )
     tokenizer = replace(tokenizer, fields={field: prefixes[field] + FIELD for field in fields if field not in chats})
     lengths = tuple(prefix + FIELD for prefix in prefixes.values() if prefix)
     if not chats:
         return TokenFields(tokenizer, None, lengths)
 
-    templates = load_templates(name, file, storage_options)
+    templates = load_templates(name, file, storage_options, loaded and loaded.chat_template)
     record = replace(tokenizer.record, chat_template=_digest_of(templates))
     if not texts and "eos_token" in templates.tokens:
         record = replace(record, eos=tokenizer.id_of(templates.tokens["eos_token"]))
     own = {field: prefixes[field] for field in chats}
     literal = literal_specials is not False
-    chatting = Chats(
-        own, tools, prompt, system, templates, tokenizer.definition, literal, frozenset([*mentioned, *texts])
-    )
+    images = None
+    if loaded and tokenizer.definition:
+        record = replace(record, processor=loaded.digest)
+        framing = framing_of(json.loads(tokenizer.definition), record.vocabulary)
+        images = ChatImages(name, tuple(files) or USUAL_IMAGE_FIELDS, tokenizer.definition, *framing)
+    claimed = frozenset([*mentioned, *texts])
+    chatting = Chats(own, tools, prompt, system, templates, tokenizer.definition, literal, claimed, images)
     return TokenFields(replace(tokenizer, record=record), chatting, lengths)
+
+
+def _check_processor_fits(
+    processor: object, tokenizer: object, chats: Sequence[str], texts: Sequence[str], files: Sequence[str]
+) -> None:
+    if not isinstance(processor, str | os.PathLike):
+        raise SettingsError(
+            f"processor takes the name of a Hugging Face model or a local folder, not {type(processor).__name__}. "
+            "Save a processor that you have loaded, and pass its folder."
+        )
+    if tokenizer is not None:
+        raise SettingsError("--processor brings its own tokenizer. Leave out --tokenizer.")
+    if len(set(chats)) != 1 or texts or len(files) > 1:
+        raise SettingsError(
+            "--processor takes one chat and its images. Pass one --chat, at most one --file, and no --text."
+        )
 
 
 def _digest_of(templates: Templates) -> str:

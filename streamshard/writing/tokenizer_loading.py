@@ -34,10 +34,12 @@ def load_tokenizer(
     special_tokens: bool | None = False,
     literal_specials: bool | None = False,
     storage_options: Mapping[str, Any] | None = None,
+    in_place_of_file: str | None = None,
 ) -> Tokenizer:
     """Loads the tokenizer `name`: "bytes", a tokenizer.json or its folder, or a model on the Hugging Face Hub.
 
     None for `special_tokens` or `literal_specials` means that the user has left the flag out, and so it is on.
+    `in_place_of_file` is JSON to use instead of the tokenizer.json.
     """
     if name == "bytes":
         if special_tokens or eos_token is not None:
@@ -48,7 +50,7 @@ def load_tokenizer(
 
     fetch = locate(name, storage_options)
     with _loading(name, storage_options):
-        definition = _definition(fetch)
+        definition = _definition(in_place_of_file or fetch("tokenizer.json"))
         specials = [one["content"] for one in definition.get("added_tokens", ()) if one["special"]]
         literal = bool(specials) and literal_specials is not False
         encoder = Encoder(json.dumps(definition), literal)
@@ -95,8 +97,8 @@ def _loading(name: str, storage_options: Mapping[str, Any] | None) -> Iterator[N
         ) from error
 
 
-def _definition(fetch: Callable[[str], bytes]) -> Definition:
-    definition: dict[str, Any] = json.loads(fetch("tokenizer.json"))
+def _definition(content: str | bytes) -> Definition:
+    definition: dict[str, Any] = json.loads(content)
     # A tokenizer saved during training carries that job's settings, which would cut, pad or vary the tokens.
     definition.update(truncation=None, padding=None)
     if definition["model"].get("dropout"):

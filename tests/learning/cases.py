@@ -3,13 +3,14 @@
 To cover a new feature, add a `Job` or a way to batch. Every trainer then runs it on every layout of ranks.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 import streamshard as ss
-from tests import raw_text
+from tests import raw_text, vision_language
 from tests.learning import models
 from tests.models import save_tokenizer
 
@@ -31,6 +32,7 @@ class Job:
     transform: Callable
     objective: models.Objective
     packs: bool = True
+    family: str | None = None  # Of a vision-language model. Its transform is made from the processor.
 
 
 def both(folder):
@@ -40,6 +42,11 @@ def both(folder):
 def cut_chats(folder):
     """Some of these end within their first question, and have nothing to learn."""
     return ss.open(folder / "chats").truncate(26)
+
+
+def with_images(family):
+    transform = functools.cache(lambda folder: ss.transforms.causal_lm(processor=folder / f"{family}-processor"))
+    return Job(lambda folder: ss.open(folder / family), transform, models.VISION[family], family=family)
 
 
 CAUSAL, SEQ2SEQ, DPO = ss.transforms.causal_lm(), ss.transforms.seq2seq("en", "de"), ss.transforms.preference()
@@ -52,6 +59,7 @@ JOBS = {
     "pairs": Job(lambda folder: ss.open(folder / "pairs"), DPO, models.PREFERENCE, packs=False),
     "truncated pairs": Job(lambda folder: ss.open(folder / "pairs").truncate(26), DPO, models.PREFERENCE, packs=False),
     "translation": Job(lambda folder: ss.open(folder / "translations"), SEQ2SEQ, models.TRANSLATION, packs=False),
+    **{family: with_images(family) for family in models.VISION},
 }
 CASES = [(job, batching) for job in JOBS for batching in BATCHINGS if JOBS[job].packs or batching != "packed"]
 
@@ -76,6 +84,9 @@ def write_data(folder):
     ss.convert(chats, folder / "chats", chat="messages", **options)
     ss.convert(pairs, folder / "pairs", chat=["chosen", "rejected"], **options)
     ss.convert(translations, folder / "translations", text=["en", "de"], eos=True, **options)
+    for family in models.VISION:
+        processor = vision_language.save_processor(folder / f"{family}-processor", family)
+        ss.convert(vision_language.chats(), folder / family, chat="messages", processor=processor, workers=0)
     with ss.Writer(folder / "labelled") as writer:
         for n in numbers:
             tokens = list(range(n, 20 + 6 * n))
@@ -85,7 +96,8 @@ def write_data(folder):
 def dataset_of(folder, case, **place):
     """The case as a user would set it up, with no other argument."""
     job, batching = case
-    return ss.Dataset(JOBS[job].source(folder), transform=JOBS[job].transform, **BATCHINGS[batching], **place)
+    transform = JOBS[job].transform(folder) if JOBS[job].family else JOBS[job].transform
+    return ss.Dataset(JOBS[job].source(folder), transform=transform, **BATCHINGS[batching], **place)
 
 
 def expected(folder, case, world_size):
@@ -96,11 +108,18 @@ def expected(folder, case, world_size):
     samples = [*ss.open(folder / "text"), *ss.open(folder / "chats")] if JOBS[job].source is both else list(source)
     if batching == "packed" and job.startswith("text"):
         samples = [sample for sample in samples if "loss_mask" in sample] + text_pieces(folder, job, world_size)
+    if family := JOBS[job].family:
+        samples = [sample | {"pixels": pixels_of(folder, family, sample["data"])} for sample in samples]
     model = objective.model()
     losses, counts = zip(*(objective.alone(model, sample) for sample in samples), strict=True)
     total = torch.stack(losses).sum()
     total.backward()
     return total.item(), models.gradient_of(model), sum(counts)
+
+
+def pixels_of(folder, family, files):
+    images = vision_language.processor_in(folder / f"{family}-processor").image_processor
+    return images([vision_language.opened(files)], return_tensors="pt") if files else {}
 
 
 def text_pieces(folder, job, world_size):

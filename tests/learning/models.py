@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy, logsigmoid
 
+from tests import vision_language
+
 BETA = 0.1
 
 
@@ -50,10 +52,10 @@ def ids_of(values):
     return torch.tensor(np.asarray(values, np.int64))
 
 
-def surprise(model, tokens, learned):
+def surprise(model, tokens, learned, **images):
     """The summed loss of the learned tokens of one sequence."""
     tokens, learned = ids_of(tokens), torch.tensor(np.asarray(learned, bool))
-    return cross_entropy(model(tokens[None]).logits[0, :-1], tokens[1:], reduction="none")[learned[1:]].sum()
+    return cross_entropy(model(tokens[None], **images).logits[0, :-1], tokens[1:], reduction="none")[learned[1:]].sum()
 
 
 def language_alone(model, sample):
@@ -66,6 +68,11 @@ def language_alone(model, sample):
 def language_batched(model, batch):
     count = int((batch["labels"][:, 1:] != -100).sum())
     return model(**batch).loss * count, count
+
+
+def vision_alone(model, sample):
+    loss = surprise(model, sample["tokens"], sample["loss_mask"], **sample["pixels"])
+    return loss, int(np.count_nonzero(sample["loss_mask"][1:]))
 
 
 def translation_alone(model, sample):
@@ -102,11 +109,20 @@ def flat(tensors):
 
 
 def gradient_of(model):
-    return flat(parameter.grad for parameter in model.parameters())
+    return flat(one.grad if one.requires_grad else torch.zeros_like(one) for one in model.parameters())
 
 
 LLAMA_SPLIT = {"model.layers.0.mlp.gate_proj": 0, "model.layers.0.mlp.up_proj": 0, "model.layers.0.mlp.down_proj": 1}
 T5_SPLIT = {"encoder.block.0.layer.1.DenseReluDense.wi": 0, "encoder.block.0.layer.1.DenseReluDense.wo": 1}
 LANGUAGE = Objective(llama, language_alone, language_batched, LLAMA_SPLIT)
 PREFERENCE = Objective(llama, preference_alone, preference_batched, LLAMA_SPLIT)
+VISION = {
+    family: Objective(
+        functools.partial(vision_language.model_of, family),
+        vision_alone,
+        language_batched,
+        {name.replace("model.", f"model.{text_model}."): axis for name, axis in LLAMA_SPLIT.items()},
+    )
+    for family, text_model in {"smolvlm": "text_model", "llava": "language_model"}.items()
+}
 TRANSLATION = Objective(t5, translation_alone, translation_batched, T5_SPLIT)

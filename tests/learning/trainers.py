@@ -15,6 +15,7 @@ from torch.distributed.tensor import parallel
 import streamshard as ss
 from tests.learning import models
 from tests.learning.cases import JOBS, dataset_of
+from tests.vision_language import processor_in
 
 ONE_RANK, TWO_RANKS, TENSOR_PARALLEL = LAYOUTS = ["one rank", "two ranks", "tensor-parallel"]
 
@@ -174,19 +175,21 @@ def trl(folder, case, layout):
     from streamshard.integrations.trl import DPOTrainer, SFTTrainer
 
     tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer")
-    if JOBS[case[0]].objective is models.LANGUAGE:
+    if family := JOBS[case[0]].family:
+        tokenizer = processor_in(folder / f"{family}-processor")
+    if JOBS[case[0]].objective is not models.PREFERENCE:
         return hugging_face(SFTTrainer, SFTConfig, folder, case, layout, processing_class=tokenizer)
     options = {"processing_class": tokenizer, "ref_model": models.llama(seed=1)}
     return hugging_face(DPOTrainer, functools.partial(DPOConfig, beta=models.BETA), folder, case, layout, **options)
 
 
-ALL = (models.LANGUAGE, models.PREFERENCE, models.TRANSLATION)
+ALL = (models.LANGUAGE, models.PREFERENCE, models.TRANSLATION, *models.VISION.values())
 # Each trainer, with the objectives that it has a loss for.
 TRAINERS = {
     plain_loop: ALL,
     fabric: ALL,
     lightning: ALL,
     accelerate: ALL,
-    trainer: (models.LANGUAGE, models.TRANSLATION),
-    trl: (models.LANGUAGE, models.PREFERENCE),
+    trainer: (models.LANGUAGE, models.TRANSLATION, *models.VISION.values()),
+    trl: (models.LANGUAGE, models.PREFERENCE, *models.VISION.values()),
 }

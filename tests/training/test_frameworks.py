@@ -27,8 +27,8 @@ def files_with(pattern):
     return [name for name, text in CORE.items() if re.search(pattern, text)]
 
 
-def test_one_file_of_the_core_names_frameworks_and_one_their_models():
-    assert sorted(files_with(r"(?i)\btransformers\b")) == [HOME, "transforms/isolation.py"]
+def test_one_file_of_the_core_names_frameworks_and_two_their_models():
+    assert sorted(files_with(r"(?i)\btransformers\b")) == [HOME, "inputs/processor.py", "transforms/isolation.py"]
     assert files_with(r"(?i)\b(lightning|fabric|accelerate|torchdata|StatefulDataLoader)\b") == [HOME]
 
 

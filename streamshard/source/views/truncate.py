@@ -23,6 +23,7 @@ from streamshard.format.cutting import cut
 from streamshard.format.indexing import MAX_LENGTH
 from streamshard.format.nested import Ints, Path, children_of, find, is_tensor, type_at
 from streamshard.format.summary import FieldSummary, Summary
+from streamshard.inputs.processor import IMAGES_END
 from streamshard.order.population import Population
 from streamshard.order.selection import Index
 from streamshard.order.settings import LENGTH
@@ -145,6 +146,8 @@ class Truncate(Rule):
 
     def __init__(self, most: int, parts: Sequence[StoredDataset], selected: Sequence[Field]) -> None:
         self._most = whole_number(most, "The length for truncate", most=MAX_LENGTH)
+        for part in parts:
+            _check_images_stay(part, self._most)
         self._cuts = [_cuts(part, _lengths(part, self._most), selected) for part in parts]
         self._parts = parts
         self._selected = selected
@@ -202,6 +205,19 @@ def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
     names = [*how.further_lengths, *(sides if how.length in sides else ())]
     further = [path for name in names if (path := find(summary.type, name)) and _can_be_cut(summary, path)]
     return tuple(dict.fromkeys([first, *further]))
+
+
+def _check_images_stay(part: StoredDataset, most: int) -> None:
+    if not part.manifest.processor:
+        return
+    fields = part.manifest.summary.fields
+    stats = fields.get((IMAGES_END,), FieldSummary()).stats
+    end = int(stats.max.max()) if stats else MAX_LENGTH
+    if end > most:
+        raise SettingsError(
+            f"truncate({most}) would cut the tokens of an image in {part.store.url}, where those reach to token "
+            f'{end:,}. In its place, leave long samples out with where("_length", "<=", {most}).'
+        )
 
 
 def _can_be_cut(summary: Summary, path: Path) -> bool:

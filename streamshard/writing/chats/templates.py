@@ -42,8 +42,10 @@ class Templates:
     tokens: dict[str, str]
 
 
-def load_templates(tokenizer: str, file: str | None, storage_options: Mapping[str, Any] | None) -> Templates:
-    """Takes the template in `file`, or else those that Hugging Face would take for this tokenizer."""
+def load_templates(
+    tokenizer: str, file: str | None, storage_options: Mapping[str, Any] | None, of_processor: Any = None
+) -> Templates:
+    """Takes the template in `file`, or else a processor's, or those that Hugging Face would take for this tokenizer."""
     fetch = None if tokenizer == "bytes" else locate(tokenizer, storage_options)
     config = _settings(fetch, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
@@ -57,6 +59,8 @@ def load_templates(tokenizer: str, file: str | None, storage_options: Mapping[st
         named = (
             _named(_settings(lambda _: store.read(""), shown(file))) if file.endswith(".json") else {"default": text}
         )
+    elif of_processor:
+        named = _named({"chat_template": of_processor})
     else:
         files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
         named = {name: text for name, path in files.items() if (text := _text(fetch, path))} or _named(config)

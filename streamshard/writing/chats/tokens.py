@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamshard.errors import InputError
+from streamshard.inputs.processor import IMAGES, IMAGES_END
 from streamshard.inputs.unreadable import raising_faults
 from streamshard.writing.chats import specials
+from streamshard.writing.chats.images import ChatImages
 from streamshard.writing.chats.marks import Span
-from streamshard.writing.chats.mask import Masked, masked_tokens
+from streamshard.writing.chats.mask import masked_tokens
 from streamshard.writing.chats.prompts import BESIDE_PROMPT, USUAL_FIELDS, check_unclaimed, joined
 from streamshard.writing.chats.records import bad, is_learned, plain, tools_of, turns_of
 from streamshard.writing.chats.sandbox import Sandbox
@@ -53,6 +55,7 @@ class Chats:
     definition: str | None  # the tokenizer, as JSON; None for bytes
     literal_specials: bool
     mentioned: frozenset[str]  # The fields that other options name.
+    images: ChatImages | None = None
     _sandbox: Sandbox[tuple[str, list[Span]]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -63,11 +66,12 @@ class Chats:
 
     @property
     def reads(self) -> list[str]:
-        return [*self._named, *self._unclaimed]
+        return [*self._named, *self._unclaimed, *((*self.images.fields, IMAGES) if self.images else ())]
 
     @property
     def makes(self) -> list[str]:
-        return [prefix + name for prefix in self.prefixes.values() for name in (FIELD, MASK)]
+        names = (FIELD, MASK, IMAGES_END) if self.images else (FIELD, MASK)
+        return [prefix + name for prefix in self.prefixes.values() for name in names]
 
     @property
     def _named(self) -> list[str]:
@@ -98,12 +102,12 @@ class Chats:
             if isinstance(record, InputError):
                 yield record
                 continue
-            results = [self._tokenized(chat, next(rendered)) for chat in record.chats]
+            results = [self._tokenized(chat, next(rendered), record.sample) for chat in record.chats]
             for prefix, result in zip(self.prefixes.values(), results, strict=True):
                 if isinstance(result, InputError):
                     yield result
                     break
-                record.sample[prefix + FIELD], record.sample[prefix + MASK] = result
+                record.sample.update({prefix + name: value for name, value in result.items()})
             else:
                 yield record.sample
 
@@ -111,6 +115,8 @@ class Chats:
         for name in self.makes:
             if sample.get(name) is not None:
                 raise already_there(name)
+        if self.images:
+            sample = self.images.gathered(sample)
         given = {name: plain(sample.get(name), name, from_table) for name in self._named}
         for name, value in given.items():
             if value is None and name not in (self.tools, self.system):
@@ -129,6 +135,8 @@ class Chats:
             chat = turns_of(given[name], name, None if self.prompt is None else "assistant")
             turns, unlearned = joined(system, prompt, chat, name)
             check_unclaimed(sample, self._unclaimed, turns)
+            if self.images:
+                turns = self.images.placed(turns, len(sample[IMAGES]), name)
             chats.append(self._prepared(name, turns, unlearned, tools))
         return _ChatRecord({**sample, **as_json}, chats)
 
@@ -144,13 +152,20 @@ class Chats:
             definition = specials.removing_breaks(definition)
         return _Chat(name, turns, tools, learned, definition)
 
-    def _tokenized(self, chat: _Chat, rendered: tuple[str, list[Span]] | InputError) -> Masked | InputError:
+    def _tokenized(
+        self, chat: _Chat, rendered: tuple[str, list[Span]] | InputError, sample: Mapping[str, Any]
+    ) -> dict[str, Any] | InputError:
+        """The chat's new fields."""
+        made: dict[str, Any] = {}
         try:
             if isinstance(rendered, InputError):
                 raise rendered
-            ids, mask = masked_tokens(*rendered, chat.definition, specials.added_tokens(self.definition))
+            if self.images:
+                (ids, mask), made[IMAGES_END] = self.images.tokenized(*rendered, chat.definition, sample[IMAGES])
+            else:
+                ids, mask = masked_tokens(*rendered, chat.definition, specials.added_tokens(self.definition))
         except InputError as error:
             return InputError(f'in "{chat.field}", {error.reason}', field=chat.field)
         if not mask.any():
             return bad(chat.field, "has nothing to learn, since the chat template leaves out what the assistant says")
-        return ids, mask
+        return {FIELD: ids, MASK: mask, **made}

@@ -14,6 +14,7 @@ import pyarrow as pa
 from streamshard.errors import SettingsError
 from streamshard.format.nested import is_tensor
 from streamshard.format.numbers import innermost
+from streamshard.inputs.processor import load_processor
 from streamshard.inspection import sample_reading
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.writing.chats.tokens import MASK
@@ -83,7 +84,8 @@ def decoder_of(
     if not _may_follow(record.name, url):
         raise SettingsError(f"The tokenizer of {url} is at {record.name}, which is fetched only on request. {advice}")
     try:
-        tokenizer = load_tokenizer(record.name, fields[0], storage_options=storage_options)
+        definition = load_processor(record.name).definition if record.processor else None
+        tokenizer = load_tokenizer(record.name, fields[0], storage_options=storage_options, in_place_of_file=definition)
     except SettingsError as error:
         raise SettingsError(f"{error} Use --tokenizer to override the name that the dataset records.") from error
     if not record.same_tokenizer(tokenizer.record):

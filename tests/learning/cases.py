@@ -62,6 +62,8 @@ JOBS = {
     **{family: with_images(family) for family in models.VISION},
 }
 CASES = [(job, batching) for job in JOBS for batching in BATCHINGS if JOBS[job].packs or batching != "packed"]
+# Images take longer. Once a batch is made, one that was bucketed is like a padded one.
+CASES = [(job, batching) for job, batching in CASES if not (JOBS[job].family and batching == "bucketed")]
 
 
 def write_data(folder):

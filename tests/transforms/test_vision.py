@@ -108,6 +108,19 @@ def test_a_batch_has_its_samples_tiles_in_order_and_no_others(folder, family, ba
     assert sorted(seen) == list(range(7))
 
 
+@pytest.mark.parametrize("batching", [{"batch_size": 3}, {"batch_size": 2, "pack": 64}, {"batch_size": 1}], ids=str)
+def test_a_skipped_sample_takes_its_images_along(folder, batching):
+    def without_second(sample):
+        return None if sample["data"] == vl.chats()[1]["images"] else sample
+
+    options = {"sample_transform": without_second, "on_error": "skip", "transform": transform_of(folder, "llava")}
+    batches = list(ss.Loader(ss.Dataset(folder / "llava", **options, **batching), num_workers=1))
+    learned = [int(sample["loss_mask"].sum()) for sample in ss.open(folder / "llava")]
+    assert sum(int((batch["labels"] != -100).sum()) for batch in batches) == sum(learned) - learned[1]
+    for batch in batches:
+        assert (batch["input_ids"] == vl.IMAGE_TOKEN).sum() == 4 * len(batch.get("pixel_values", ()))
+
+
 def test_nothing_parts_images_from_their_tokens(folder):
     source = ss.open(folder / "smolvlm")
     with pytest.raises(SettingsError, match="with images cannot be cut"):

@@ -33,6 +33,7 @@ from benchmarks.tokenizing import tokenizing_table
 from benchmarks.training import training_table
 from benchmarks.views import LIBRARY, views_table
 from benchmarks.vision_language import vision_language_table
+from benchmarks.windows import windows_table
 from benchmarks.workloads import JPEGS, LARGE, LARGE_JPEGS, MANY_JPEGS, WORKLOADS, Workload
 
 Tables = dict[str, Callable[[], str]]  # by the name that marks each table's place in the page
@@ -96,6 +97,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "convert": lambda given, files: {"convert": partial(convert_table, given.rounds, files)},
     "tokenizing": lambda given, files: {"tokenizing": partial(tokenizing_table, given.rounds, files)},
     "views": lambda given, files: {"views": partial(views_table, given.rounds, files)},
+    "windows": lambda given, _: {"windows": partial(windows_table, given.rounds)},
     "recipes": lambda given, files: {"recipes": partial(recipes_table, given.rounds, files)},
     "samplers": lambda given, files: {"samplers": partial(samplers_table, given.rounds, files)},
     "scale": _scale,

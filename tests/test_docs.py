@@ -10,6 +10,8 @@ import tarfile
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import s3fs
 import torch
@@ -80,6 +82,14 @@ def write_inputs(folder):
         save_tokenizer(folder / name)
 
 
+def write_episodes(folder):
+    folder.mkdir()
+    Image.new("RGB", (8, 8)).save(frame := io.BytesIO(), "PNG")
+    image = {"bytes": frame.getvalue(), "path": "frame.png"}
+    rows = [{"episode_index": n // 5, "observation.image": image, "action": [n / 2, 1 - n / 4]} for n in range(100)]
+    pq.write_table(pa.Table.from_pylist(rows), folder / "train.parquet")
+
+
 def write_text_jobs(folder):
     require("trl")
     raw_text.write_chats(folder / "chats")
@@ -124,7 +134,7 @@ def test_the_examples_run(page, scratch, request):
     if "data/train" in everything and page not in MAKE_THEIR_DATASETS:
         for url in ("data/train", "data/validation"):
             ss.convert("raw", url, tokenizer=HUB_NAMES[0], eos=True, index=["label"], workers=0)
-    for name, write in {"speech": write_speech, "photos": write_photos}.items():
+    for name, write in {"robot": write_episodes, "speech": write_speech, "photos": write_photos}.items():
         if f"{name}/train." in everything:
             write(scratch / name)
     if "videos/train" in everything:
@@ -192,3 +202,13 @@ def test_the_speech_recipe_runs_when_all_transcripts_have_one_length(scratch):
     subprocess.run(["bash", "-c", command], check=True)
     exec(program, names := {})
     assert names["text_lengths"].tolist() == [2] * 48
+
+
+@slow
+def test_the_robot_recipe_gives_windows_of_images_and_actions(scratch):
+    write_episodes(scratch / "robot")
+    command, program = (code for _, _, code in blocks_in(tokens_in("docs/cookbook.md")) if "data/robot" in code)
+    subprocess.run(["bash", "-c", command], check=True)
+    exec(program, names := {})
+    assert names["images"].shape[1:] == (2, 3, 96, 96)
+    assert len(names["targets"]) == names["batch"]["action_valid"].sum() > 0

@@ -82,7 +82,9 @@ def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Array
 
 def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Iterator[Any]]:
     """The keys that one field has in a batch, each with its value in every batch of the picks."""
-    if isinstance(column, LargeArrays | Windows) and field.dtype is not None:
+    if isinstance(column, Windows) and field.dtype is not None:
+        return {field.name: column.batches(field, picks.rows, picks.offsets)}
+    if isinstance(column, LargeArrays):
         return {field.name: map(functools.partial(column.stacked, field), picks.split(picks.rows))}
     if not isinstance(column, Dense | Ragged):
         return {field.name: map(functools.partial(column.values, field), picks.split(picks.rows))}

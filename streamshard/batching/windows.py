@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +15,8 @@ from streamshard.batching.columns import Dense, LargeArrays, Objects
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.format.nested import Ints
 from streamshard.format.values import as_bfloat16
+
+_ROWS_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,23 +45,36 @@ class Windows(Objects):
     def neighbours(self, rows: Ints) -> Ints:
         """For each of these samples and each offset, a position in `ids`. Past an edge, it is that of the edge."""
         own, first, last = self.centres[rows].T[:, :, None]
-        return np.searchsorted(self.ids, np.clip(own + self.offsets, first, last))
+        wanted = np.clip(own + self.offsets, first, last)
+        if self.offsets.max() - self.offsets.min() + 1 > len(np.unique(self.offsets)):
+            return np.asarray(np.searchsorted(self.ids, wanted))
+        # A window without gaps lies together in `ids` too, so one search finds all of it.
+        return np.asarray(np.searchsorted(self.ids, wanted[:, :1]) + wanted - wanted[:, :1])
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
         assert field.row is not None
         if field.dtype is None:
-            flat = self.array.values(field.row, self.places[self.neighbours(rows)].ravel())
+            flat = self.array.values(field.row, self._located(rows).ravel())
             return [flat[start : start + len(self.offsets)] for start in range(0, len(flat), len(self.offsets))]
-        windows = list(self._gathered(rows, field.dtype))
+        windows = list(self._gathered(self._located(rows), field.dtype))
         return list(map(as_bfloat16, windows)) if field.bfloat16 else windows
 
-    def stacked(self, field: Field, rows: Ints) -> NDArray[Any]:
-        """These samples as a batch's array."""
+    def batches(self, field: Field, rows: Ints, bounds: Ints) -> Iterator[NDArray[Any]]:
+        """An array for each batch of these samples. The index work is done for several batches at a time."""
         assert field.dtype is not None
-        return self._gathered(rows, batch_dtype(field.dtype, field.parsed, 0))
+        dtype = batch_dtype(field.dtype, field.parsed, 0)
+        together = max(1, _ROWS_AT_ONCE // (int(np.diff(bounds).max()) * len(self.offsets)))
+        for first in range(0, len(bounds) - 1, together):
+            ends = bounds[first : first + together + 1]
+            located = self._located(rows[ends[0] : ends[-1]])
+            for start, end in itertools.pairwise((ends - ends[0]).tolist()):
+                yield self._gathered(located[start:end], dtype)
 
-    def _gathered(self, rows: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
-        places = self.places[self.neighbours(rows)]
+    def _located(self, rows: Ints) -> NDArray[Any]:
+        """What `_gathered` makes these samples' windows from: the places of their rows in the column."""
+        return self.places[self.neighbours(rows)]
+
+    def _gathered(self, places: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         stored = self.array.array
         if isinstance(self.array, LargeArrays):
             batch = empty((*places.shape, *stored[0].shape), dtype)
@@ -78,7 +95,10 @@ class Windows(Objects):
 class Validity(Windows):
     """Whether each row of a window lies in its episode. If numbers may be null, `array` says which are not."""
 
-    def _gathered(self, rows: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
+    def _located(self, rows: Ints) -> NDArray[Any]:
         own, first, last = self.centres[rows].T[:, :, None]
         inside = (self.offsets >= first - own) & (self.offsets <= last - own)
-        return np.asarray(inside if self.array is None else inside & super()._gathered(rows, dtype))
+        return np.asarray(inside if self.array is None else inside & self.array.array[super()._located(rows)])
+
+    def _gathered(self, places: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        return places.copy()

@@ -8,7 +8,15 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.by_length import BATCH_COST, costs, wide_classes
-from streamshard.order.extents import at_most, interleave, partial_pass, spread, spread_extents, weighted_draws
+from streamshard.order.extents import (
+    at_most,
+    interleave,
+    partial_pass,
+    shifted_runs,
+    spread,
+    spread_extents,
+    weighted_draws,
+)
 from streamshard.order.footprint import drawn_bytes, is_stored_by_length
 from streamshard.order.geometry import BOOKKEEPING, SMALLEST_DEFAULT_BUFFER
 from streamshard.order.hashing import key_of, permutation
@@ -54,7 +62,10 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
         rules = _Rules(key_of(key, part), settings.shuffle, largest, clustered)
         quota = _quota(selection, portion, settings, measure)
         cost = 0
-        if quota is None:
+        is_whole = len(pairs) == 1 and portion.shares is None and portion.size and portion.size % portion.count == 0
+        if quota is None and is_whole and settings.shuffle and selection.index.run_blocks > 1:
+            extents = shifted_runs(rules.key, selection, portion.size // portion.count)
+        elif quota is None:
             selection, extents = _draw(selection, portion, rules)
         else:
             selection, extents, cost = _draw_up_to(quota, measure, selection, portion, rules, key)

@@ -61,6 +61,22 @@ def spread_extents(key: int, selection: Selection, extents: Extents, times: int 
     return by_run[spans(firsts[order], counts[order])]
 
 
+def shifted_runs(key: int, selection: Selection, times: int) -> Extents:
+    """Whole passes over windows, in runs that begin inside a block and can so be about half as long.
+
+    None of these extents may be scattered later, since the rest of its block would no longer be its complement.
+    """
+    index = selection.index
+    blocks = np.arange(0, len(index.first_samples) - 1, index.shifted_run_blocks).astype(np.int64)
+    first_ids = index.first_samples[blocks[1:]] - index.reach[0]
+    starts = np.union1d([0], selection.before(first_ids[first_ids < index.samples]))
+    starts = starts[starts < selection.counts.sum()]
+    extents = _cut(selection.extents(np.arange(len(selection.counts))), starts, scatter=False)
+    firsts = np.searchsorted(offsets_of(extents["count"]), starts)
+    order = spread(key, len(firsts), times=times)
+    return extents[spans(firsts[order], np.diff(firsts, append=len(extents))[order])]
+
+
 def _equal_draws(selection: Selection, size: int, key: int, shuffle: bool) -> Extents:
     """Whole passes over the selection, and then part of one."""
     blocks = len(selection.counts)

@@ -29,7 +29,7 @@ def drawn_bytes(selection: Selection, portion: Portion) -> int:
     # Windows share their rows, so they hold at most their blocks, and the rows beyond the ends of each run.
     in_blocks = int(index.block_sizes()[selection.stored_blocks()].sum()) * portion.size // portion.count
     beyond = (index.reach[-1] - index.reach[0]) * (len(index.first_samples) - 1)
-    in_runs = index.run_blocks * index.samples
+    in_runs = int(index.shifted_run_blocks * index.samples)
     return min(own * len(index.reach), max(own, in_blocks) * (in_runs + beyond) // in_runs)
 
 

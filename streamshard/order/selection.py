@@ -43,6 +43,12 @@ class Index:
     reach: tuple[int, ...] = (0,)  # The rising offsets of the rows that are loaded with a sample.
 
     @property
+    def shifted_run_blocks(self) -> float:
+        """The `run_blocks` that do if a run's first window starts with a block, and so only its end needs more."""
+        rows = self.reach[-1] - self.reach[0]
+        return _RUN_FOR_A_BLOCK_BEYOND * -(-rows * (len(self.first_samples) - 1) // max(1, self.samples))
+
+    @property
     def run_blocks(self) -> int:
         """How many adjacent blocks stay together on a tape, so that their windows need few blocks besides."""
         blocks = len(self.first_samples) - 1
@@ -120,6 +126,10 @@ class Selection:
         if len(self.counts) == len(self.index.first_samples) - 1:
             return slice(None)
         return np.flatnonzero(np.diff(self._before_stored_blocks()))
+
+    def before(self, samples: Ints) -> Ints:
+        """How many of its samples lie before each of these rising ids."""
+        return samples if self._ids is None else np.asarray(self._ids.searchsorted(samples))
 
     def block_of(self, sample: int) -> int:
         """The one of its blocks that holds a sample, if it has that sample at all."""

@@ -209,3 +209,19 @@ def test_rows_that_cannot_make_windows_are_refused(source, tmp_path):
         odd.windows({"points": [0]}, by=None)
     with pytest.raises(ss.SettingsError, match="in one call"):
         source.windows({"state": [0]}).windows({"action": [0]})
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_an_epoch_reads_little_twice_and_mixes_episodes(tmp_path, stride):
+    rows = np.arange(64_000)
+    table = pa.table({"row": rows, "episode": rows // 640, "action": np.random.default_rng(0).random(len(rows))})
+    with ss.Writer(tmp_path, index="episode", block_size=1024) as writer:
+        writer.write_table(table)
+    view = ss.open(tmp_path).windows({"action": range(-1, 16)}, stride=stride)
+    loader = ss.Loader(ss.Dataset(view, batch_size=16, buffer_size=len(rows) * 120 // 10))
+    before = loader.metrics()["bytes_fetched"]
+    batches = list(loader)
+    assert sorted(torch.cat([one["row"] for one in batches]).tolist()) == rows[rows % 640 % stride == 0].tolist()
+    assert loader.metrics()["bytes_fetched"] - before <= 1.5 * view.manifest.blocks["size"].sum()
+    in_a_full_shuffle = 100 * (1 - 0.99**16)
+    assert np.mean([len(one["episode"].unique()) for one in batches]) >= 0.75 * in_a_full_shuffle

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.order.extents import at_most, spread, spread_extents
+from streamshard.order.extents import at_most, spread_extents
 from streamshard.order.hashing import hashes, key_of, permutation
 from streamshard.order.packing import Pieces, pack
 from streamshard.order.recipes.slots import Slots
@@ -292,7 +292,8 @@ class Leftover(Front):
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         if start < min(end, self.size):
             selection = Selection(self.passes.selection.index, np.sort(self.read(start, min(end, self.size)).samples))
-            yield selection, selection.extents(spread(self.slots.key, len(selection.counts)))
+            extents = selection.extents(np.arange(len(selection.counts)))
+            yield selection, extents[spread_extents(self.slots.key, selection, extents)]
         yield from self.rest.extents(*self._beyond(start, end))
 
     def deck(self, position: int, width: int, least: int) -> int:

@@ -79,7 +79,8 @@ class Windowed(Filter):
 
 def _checked(name: str, given: Iterable[int]) -> tuple[int, ...]:
     is_sequence = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | Set)
-    offsets = list(itertools.islice(given, MAX_OFFSET + 1)) if is_sequence and getattr(given, "ndim", 1) else []
+    has_axes = getattr(given, "ndim", None) != 0
+    offsets = list(itertools.islice(given, MAX_OFFSET + 1)) if is_sequence and has_axes else []
     if not 0 < len(offsets) <= MAX_OFFSET:
         raise SettingsError(
             f"The window of {name!r} must be a list of 1 to {MAX_OFFSET:,} offsets, such as [-1, 0] or range(16), "

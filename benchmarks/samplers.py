@@ -31,10 +31,10 @@ class PK:
 
 
 def samplers_table(rounds: int, files: Files) -> str:
-    folder = str(files.written("classes", "streamshard", _write))
+    folder = files.written("classes", "streamshard", _write)
     warm_page_cache(folder)
-    stored = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
-    results = medians([*BUFFERS, STOCK, IN_MEMORY], rounds, lambda way: fresh.call(time_epoch, way, folder))
+    stored = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    results = medians([*BUFFERS, STOCK, IN_MEMORY], rounds, lambda way: fresh.call(time_epoch, way, str(folder)))
     rows = [[way, f"{own['rate'] / 1000:,.1f}", f"{own['bytes'] / stored:,.1f}"] for way, own in results.items()]
     table = markdown_table(["loader", "thousands of samples a second", "bytes read over the dataset's"], rows)
     about = f"{SAMPLES:,} vectors of {4 * VALUES // 1024} KiB in the page cache, in batches of {P} x {K}"

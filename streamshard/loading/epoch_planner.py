@@ -17,6 +17,7 @@ from streamshard.order.cursor import Cursor, Position
 from streamshard.order.epoch import Epoch
 from streamshard.order.settings import NEWEST_ORDER, Layout, Leg, Settings
 from streamshard.source.source import Identity, Source
+from streamshard.source.views.view import Draw
 
 _LOW_FILL = 0.8  # Of a budget.
 _VIEW_BYTES = 12  # In a cursor, the digest of a view is this long. That of a sampler's batches follows it.
@@ -89,8 +90,15 @@ class EpochPlanner(Planner):
 
     def _batches_digest(self, position: Position) -> bytes:
         """The digest of the batches that a sampler has drawn for this epoch, or nothing without such a sampler."""
-        batches = self.source.view.has_batches and self.epoch(position).population.batches
-        return batches.digest if batches else b""
+        if not self.source.view.has_batches:
+            return b""
+        if position.step:
+            population = self.epoch(position).population
+        else:  # This draw is not kept, since the sampler may yet learn something before the epoch begins.
+            draw = Draw(self.settings_at(position).seed, position.epoch)
+            population = self.source_at(position).view.population_now(draw)
+        assert population.batches
+        return population.batches.digest
 
     def source_at(self, position: Position) -> Source:
         return self._versions[position.shards, position.first_length_only]
@@ -100,7 +108,7 @@ class EpochPlanner(Planner):
         key = replace(position, step=0, settings=settings), layout or self.layout
         if key not in self._epochs:
             source = self.source_at(position)
-            population = source.population(settings.seed, position.epoch)
+            population = source.view.population_now(Draw(settings.seed, position.epoch))
             refuse_long_samples(population, self.layout)
             for part, portion in enumerate(population.portions if self.collated_rows else ()):
                 if portion.size:

@@ -17,6 +17,7 @@ class OwnBatches:
 
     ids: Ints
     offsets: Ints
+    may_change: bool  # Whether they come from an object of the user's, which may learn between epochs.
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -344,6 +344,8 @@ class Loader(DataLoader[Any]):
 
     def _pass_to_begin_early(self, start: Position) -> Position | None:
         """The next epoch, unless there is none, or it would load on threads while its workers are forked."""
+        if self.dataset.source.view.may_change:  # A sampler may learn from this epoch what to draw in the next.
+            return None
         following = self.dataset.planner.after_epoch(start)
         forks = self._workers and not self.persistent_workers
         return None if following == start or (forks and not self._readers.has_processes) else following

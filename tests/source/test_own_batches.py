@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import time
 from functools import partial
 
 import numpy as np
@@ -102,6 +103,26 @@ def test_a_curriculum_has_its_own_length_in_each_epoch_and_resumes(source):
         assert len(loader) == 3 + epoch
         assert [batch[0] for batch in ids_in(loader)] == list(range(epoch, 3 + 2 * epoch))
     assert_resumes_at_every_step(lambda: ss.Loader(ss.Dataset(source.sampled(Growing()), rank=1, world_size=2)))
+
+
+def test_a_sampler_may_learn_between_epochs(source):
+    class Learning(Growing):
+        def __iter__(self):
+            return iter([[(self.epoch + 1) * self.step]] * 4)
+
+    sampler = Learning()
+    loader = ss.Loader(ss.Dataset(source.sampled(sampler)))
+    for epoch in range(3):
+        sampler.step = 10 * epoch + 2
+        loader.set_epoch(epoch)
+        firsts = []
+        for batch in loader:
+            firsts.append(batch["id"][0].item())
+            time.sleep(0.12)  # A slow loop has its next epoch loaded early, if that can be.
+            state = loader.state_dict()
+        assert firsts[0] == (epoch + 1) * sampler.step
+        ss.Dataset(source.sampled(sampler)).load_state_dict(state)
+        ss.Dataset(source.sampled(sampler)).load_state_dict(loader.state_dict())
 
 
 def test_a_cursor_is_refused_if_its_epoch_now_has_other_batches(source):

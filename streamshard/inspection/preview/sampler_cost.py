@@ -35,7 +35,7 @@ def sampler_cost(source: Source, epoch: Epoch) -> SamplerCost:
     assert population.batches
     manifest = source.manifest
     groups = range(1 + len(manifest.groups))
-    block_bytes = np.sum([manifest.blocks_of(group)["size"] for group in groups], axis=0, dtype=np.int64)
+    block_bytes = np.array([manifest.blocks_of(group)["size"] for group in groups], np.int64).sum(0)
 
     def read_by(rank: int) -> int:
         total, held = 0, np.zeros(0, np.int64)

@@ -58,7 +58,8 @@ class Sampled(Rule):
         portions = parent.reweighted(counts.astype(np.float64), len(drawn.positions))
         if drawn.offsets is None:
             return portions
-        return Batched(portions, OwnBatches(np.asarray(parent.ids_at(drawn.positions), np.int64), drawn.offsets))
+        ids = np.asarray(parent.ids_at(drawn.positions), np.int64)
+        return Batched(portions, OwnBatches(ids, drawn.offsets, may_change=drawn is not self._sampler))
 
     def _draw(self, samples: int, draw: Draw) -> _Drawn:
         drawn = self._sampler

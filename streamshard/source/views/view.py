@@ -104,11 +104,19 @@ class View:
         self.portions = self._usual.portions
         self.first_ids = self._usual.first_ids
         self.has_batches: bool = self._usual.batches is not None
+        self.may_change: bool = bool(self._usual.batches and self._usual.batches.may_change)
 
     def population(self, draw: Draw) -> Population:
         """The samples from which an epoch is drawn. Their number is the same in every epoch, or a batch sampler's."""
         if not self.per_epoch or draw == Draw():
             return self._usual
+        return self._drawn_anew(draw)
+
+    def population_now(self, draw: Draw) -> Population:
+        """The `population` of an epoch that is being planned, for which a batch sampler draws as it now stands."""
+        return self._drawn_anew(draw) if self.may_change else self.population(draw)
+
+    def _drawn_anew(self, draw: Draw) -> Population:
         population = self._populate(draw)
         if (population.batches is not None) != self.has_batches:
             raise SettingsError("The sampler yields batches in some epochs and positions in others. Keep to one kind.")
@@ -232,7 +240,7 @@ class View:
                 "This source has a sampler's own batches, which a further view, a mix or a recipe would take apart. "
                 "Filter, split or mix first, and call sampled last, with positions in that view."
             )
-        beneath = self.parents[0].population(draw)
+        beneath = self.parents[0].population_now(draw)
         assert beneath.batches
         return Batched(beneath.portions, beneath.batches)
 

@@ -225,3 +225,9 @@ def test_an_epoch_reads_little_twice_and_mixes_episodes(tmp_path, stride):
     assert loader.metrics()["bytes_fetched"] - before <= 1.5 * view.manifest.blocks["size"].sum()
     in_a_full_shuffle = 100 * (1 - 0.99**16)
     assert np.mean([len(one["episode"].unique()) for one in batches]) >= 0.75 * in_a_full_shuffle
+
+
+def test_a_batch_sampler_gets_windows(source):
+    wanted = [[299, 0, 41], [42, 41, 150]]
+    batches = ss.Dataset(source.windows(OFFSETS).sampled(wanted))
+    assert [check(samples_of([batch])) for batch in batches] == wanted

@@ -50,8 +50,9 @@ class ImageProcessor:
 
         self.placeholder = str(loaded.image_token)
         trial = self.of_images([Image.new("RGB", size) for size in _TRIAL_SIZES])
-        self.token_id = int(np.bincount(trial.ids).argmax())  # Some processors replace the placeholder by another.
-        if len(trial.replacements) != len(_TRIAL_SIZES) or not self._marks_only_images(trial):
+        # The token that an image fills. It need not be the placeholder, and then the tokenizer names it.
+        self.token_id = getattr(loaded.tokenizer, "image_token_id", None) or getattr(loaded, "image_token_id", None)
+        if not self._only_replaces(trial):
             raise SettingsError(
                 f"{self.name} does not simply give each image its tokens in the text, so they cannot be stored. "
                 "Convert without --processor, and call the processor in the Dataset's collate=."
@@ -101,7 +102,9 @@ class ImageProcessor:
             pixels={name: np.asarray(value) for name, value in made.items() if name not in (*_OF_TEXT, *_MARKS)},
         )
 
-    def _marks_only_images(self, trial: Processed) -> bool:
+    def _only_replaces(self, trial: Processed) -> bool:
+        if len(trial.replacements) != len(_TRIAL_SIZES) or not np.any(trial.ids == self.token_id):
+            return False
         marks_fit = all(np.array_equal(mark, trial.ids == self.token_id) for mark in trial.marks.values())
         return marks_fit and "cross_attention_mask" not in trial.pixels
 
@@ -119,7 +122,7 @@ def load_processor(name: str) -> ImageProcessor:
     from transformers import AutoProcessor
 
     try:
-        loaded = AutoProcessor.from_pretrained(name, trust_remote_code=False)  # type: ignore[no-untyped-call]
+        loaded = AutoProcessor.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         detail = str(error).strip().partition("\n")[0].rstrip(".")
         raise SettingsError(

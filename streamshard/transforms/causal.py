@@ -70,9 +70,8 @@ def causal_lm(
     )
     if processor is not None:
         loaded = processor_of(processor)
-        transform = VisionLM(
-            **vars(transform) | {"leak": transform.leak or leak_of_processor(loaded)}, processor=loaded
-        )
+        settings: dict[str, Any] = vars(transform) | {"leak": transform.leak or leak_of_processor(loaded)}
+        transform = VisionLM(**settings, processor=loaded)
     if varlen:
         transform.check_packing()
     return transform

@@ -170,3 +170,19 @@ def test_a_model_with_spatial_positions_gets_no_packed_rows(folder, tmp_path):
     trainer = Trainer(model, arguments, train_dataset=ss.Dataset(**packed, transform=transform_of(folder, "llava")))
     with pytest.raises(SettingsError, match="see one another"):
         trainer.train()
+
+
+def test_a_processor_that_marks_images_gives_its_marks_and_no_packed_rows(folder, tmp_path):
+    import transformers
+
+    named = {"boi_token": "<image>", "eoi_token": "<global-img>", "image_token": "<row_1_col_1>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "smolvlm-processor", extra_special_tokens=named)
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+    processor = transformers.Gemma3Processor(images, tokenizer, chat_template=vl.TEMPLATE, image_seq_length=1)
+    processor.save_pretrained(tmp_path / "gemma-processor")
+    source = convert(tmp_path, vl.chats()[1:2], tmp_path / "data", "gemma")
+    (batch,) = ss.Dataset(source, batch_size=1, transform=transform_of(tmp_path, "gemma"))
+    for name, wanted in by_processor(tmp_path, "gemma", vl.chats()[1]).items():
+        assert torch.equal(batch[name], wanted), name
+    with pytest.raises(SettingsError, match="attention of their own"):
+        ss.Dataset(source, batch_size=1, pack=64, transform=transform_of(tmp_path, "gemma"))

@@ -147,7 +147,7 @@ def _with_plain_images(turn: Turn) -> Turn:
 def _split(turn: Turn, spelled: re.Pattern[str]) -> Turn:
     """The turn with a part of an image for each placeholder in its text."""
     content = turn.get("content")
-    given = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    given: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
     parts: list[Any] = []
     for part in given:
         if not (is_text_part(part) and spelled.search(part["text"])):

@@ -56,10 +56,13 @@ class Ragged:
     shapes: Ints
     valid: Valid
 
-    def take(self, rows: Ints) -> Ragged:
-        # Seen as byte strings, the samples are taken with one memcpy each.
+    def as_bytes(self) -> pa.Array:
+        """The samples as byte strings, which Arrow takes with one memcpy each."""
         buffers = [None, pa.py_buffer(self.offsets * self.flat.itemsize), pa.py_buffer(self.flat.view(np.uint8))]
-        taken = take(pa.Array.from_buffers(pa.large_binary(), len(self.shapes), buffers), rows)
+        return pa.Array.from_buffers(pa.large_binary(), len(self.shapes), buffers)
+
+    def take(self, rows: Ints) -> Ragged:
+        taken = take(self.as_bytes(), rows)
         offsets = offsets_of(self.offsets[rows + 1] - self.offsets[rows])
         flat = np.frombuffer(taken.buffers()[2], self.flat.dtype, offsets[-1])
         return Ragged(flat, offsets, self.shapes[rows], _take(self.valid, rows))

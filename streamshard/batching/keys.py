@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 LENGTHS = "_lengths"  # Each sample's size along its first axis.
 SHAPES = "_shapes"  # Each sample's size along all its axes.
 VALID = "_valid"  # Whether each sample has a value, and not a null.
+OFFSETS = "_offsets"  # In place of the sizes, where each sample of a jagged array starts, and the last ends.
 SUFFIXES = (LENGTHS, SHAPES, VALID)
 
 

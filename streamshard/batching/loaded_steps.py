@@ -15,6 +15,8 @@ from streamshard.batching.columns import Batch, Blobs, Dense, LargeArrays, Objec
 from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, batch_dtype
 from streamshard.batching.gathers import Picks, gather, gather_matrices
 from streamshard.batching.images import check_channels
+from streamshard.batching.jagged import gather_jagged
+from streamshard.batching.keys import OFFSETS
 from streamshard.batching.options import BatchOptions, Padding
 from streamshard.batching.packed import Rows
 from streamshard.format.nested import Ints
@@ -68,10 +70,12 @@ class LoadedSteps:
         """The keys of a batch in their order, each with its value in every step."""
         packing = self.options.packing
         keys: dict[str, Iterator[Any]] = {}
-        packed = {}
+        packed, jagged = {}, pad.jagged
         for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
             if packing and field.name in packing.names:
                 packed[field] = column
+            elif field.name in jagged:
+                keys |= gather_jagged(column, field, pad[field.name], self.picks)
             elif field.name in in_matrices:
                 # These only hold the keys' places in the batch.
                 for suffix in ("", *field.suffixes):
@@ -91,6 +95,9 @@ class LoadedSteps:
         if "_filler" in keys:
             for name in self.sequence_labels(pad.labels):
                 keys["_filler"], filler = itertools.tee(keys["_filler"])
+                if name in jagged:
+                    keys[name + OFFSETS], offsets = itertools.tee(keys[name + OFFSETS])
+                    filler = map(np.repeat, filler, map(np.diff, offsets))
                 keys[name] = map(without_filler, keys[name], filler)
         return keys
 
@@ -121,8 +128,11 @@ class LoadedSteps:
         ragged = {field: column for field, column in pairs if isinstance(column, Ragged)}
         if not ragged:
             return 0, 0
-        field = next((one for one in ragged if one.name == length_field), next(iter(ragged)))
+        jagged = self.options.pad.jagged
+        field = min(ragged, key=lambda one: (one.name != length_field, one.name in jagged))
         lengths = ragged[field].shapes[:, 0][self.picks.rows]
+        if field.name in jagged:
+            return int(lengths.sum()), int(lengths.sum())
         multiple = self.options.multiple if field.shape[0] is None else 1
         return int(lengths.sum()), int(
             np.diff(offsets) @ round_up(np.maximum.reduceat(lengths, offsets[:-1]), multiple)

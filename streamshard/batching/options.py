@@ -3,33 +3,48 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from streamshard.batching.fields import IGNORED, Field, batch_dtype, is_labels, is_mask
+from streamshard.batching.keys import OFFSETS
 from streamshard.errors import SettingsError
 
 
 @dataclass(frozen=True)
 class Padding:
-    """One value for all fields but masks, or a value by field, with 0 for the others. The `labels` get -100."""
+    """One value for all fields but masks, or a value by field, with 0 for the others. The `labels` get -100.
 
-    values: float | Mapping[str, float] = 0
+    A field whose value is None is jagged, and has no padding.
+    """
+
+    values: float | Mapping[str, float | None] = 0
     labels: frozenset[str] = frozenset()
 
     def __getitem__(self, name: str) -> float:
         if name in self.labels:
             return IGNORED
         if isinstance(self.values, Mapping):
-            return self.values.get(name, 0)
+            return self.values.get(name) or 0
         return 0 if is_mask(name) else self.values
+
+    @property
+    def jagged(self) -> list[str]:
+        by_field = self.values if isinstance(self.values, Mapping) else {}
+        return [name for name, value in by_field.items() if value is None]
+
+    def without(self, fields: Collection[str]) -> Padding:
+        """The padding as if it did not name these fields."""
+        if not isinstance(self.values, Mapping):
+            return self
+        return replace(self, values={name: value for name, value in self.values.items() if name not in fields})
 
     def names(self, field: str) -> bool:
         """Whether the user has given this field a value of its own."""
-        return isinstance(self.values, Mapping) and field in self.values
+        return isinstance(self.values, Mapping) and self.values.get(field) is not None
 
     def with_labels(self, dtypes: Mapping[str, np.dtype[Any] | None]) -> Padding:
         """The padding for fields of these types. It ignores labels that are integers, unless it names them."""
@@ -68,11 +83,23 @@ class BatchOptions:
     multiple: int = 1  # What padded axes round up to.
 
 
+def check_offsets_are_free(pad: Padding, fields: Collection[str]) -> None:
+    """Refuses a field that has the name of a jagged field's offsets."""
+    if taken := [key for name in pad.jagged if (key := f"{name}{OFFSETS}") in fields]:
+        raise SettingsError(
+            f'Jagged batches need the key "{taken[0]}", which is also a field. Leave it out with select(), or '
+            "rename it in a sample_transform."
+        )
+
+
 def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], open_ended: bool) -> None:
     """Refuses a pad that cannot be used, and a field whose name a batch needs. Transforms make `open_ended` fields."""
-    for value in pad.values.values() if isinstance(pad.values, Mapping) else [pad.values]:
+    padded = pad.without(pad.jagged).values
+    for value in padded.values() if isinstance(padded, Mapping) else [padded]:
         if not isinstance(value, numbers.Real):
-            raise SettingsError(f"pad must be a number, or a dict of numbers by field, not {value!r}.")
+            raise SettingsError(
+                f"pad must be a number, or a dict of numbers by field, not {value!r}. In a dict, None means jagged."
+            )
     names = [field.name for field in fields]
     if not open_ended:
         pad.check_names(names)

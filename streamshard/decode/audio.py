@@ -15,6 +15,7 @@ from streamshard.batching.allocation import empty
 from streamshard.decode.decoder import Column, Decoder
 from streamshard.decode.waves import Wave, check_size, read_array, read_file
 from streamshard.errors import SettingsError
+from streamshard.format.nested import Ints, offsets_of
 from streamshard.source.views.counted import Count
 
 _HIGHEST_RATE = 768_000
@@ -27,7 +28,7 @@ class Audio(Decoder):
     Args:
         rate: The samples a second, to which every recording is resampled.
         mono: Whether the channels are averaged. If not, the shape is `[batch, channels, time]`, with at least two
-            channels, and a mono recording is repeated in each.
+            channels, and a mono recording is repeated in each. A jagged field is `[time]` or `[time, channels]`.
         seconds: The length of a random stretch to take. A shorter recording stays whole. A budget on `duration_ms`
             then counts the stretch.
 
@@ -54,8 +55,10 @@ class Audio(Decoder):
         waves = column.each(functools.partial(self._decode_row, column))
         lengths = np.zeros(len(column.values), np.int64)
         lengths[list(waves)] = [len(wave) for wave in waves.values()]
-        time = -(-int(lengths.max(initial=1)) // column.multiple) * column.multiple
         channels = 1 if self.mono else max([2, *(wave.shape[1] for wave in waves.values())])
+        if column.jagged:
+            return self._jagged(waves, offsets_of(lengths), channels)
+        time = -(-int(lengths.max(initial=1)) // column.multiple) * column.multiple
         batch = empty((len(lengths), channels, time), np.dtype(np.float32))
         for row, length in enumerate(lengths.tolist()):
             batch[row, :, length:] = column.pad
@@ -64,6 +67,15 @@ class Audio(Decoder):
             batch[row, :filled, : len(wave)] = wave.T
             batch[row, filled:, : len(wave)] = 0
         return {"": batch.reshape(len(lengths), time) if self.mono else batch, "_lengths": lengths}
+
+    def _jagged(self, waves: Mapping[int, Wave], offsets: Ints, channels: int) -> dict[str, Any]:
+        batch = empty((int(offsets[-1]), channels), np.dtype(np.float32))
+        for row, wave in waves.items():
+            own = batch[offsets[row] : offsets[row + 1]]
+            filled = channels if wave.shape[1] == 1 else wave.shape[1]
+            own[:, :filled] = wave
+            own[:, filled:] = 0
+        return {"": batch.reshape(-1) if self.mono else batch, "_offsets": offsets}
 
     def _decode_row(self, column: Column, row: int) -> Wave:
         import soxr

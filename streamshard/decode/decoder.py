@@ -31,6 +31,7 @@ class Column:
         group: The batch's value of `group_by`, if a decoder depends on that.
         pad: The value for padding.
         multiple: What padded axes round up to.
+        jagged: Whether the rows are wanted end to end, with their offsets.
         failures: Why each row that could not be decoded has failed. `each` fills it.
     """
 
@@ -40,6 +41,7 @@ class Column:
     group: Any = None
     pad: float = 0
     multiple: int = 1
+    jagged: bool = False
     failures: dict[int, Exception] = field(default_factory=dict)
 
     def each(self, work: Callable[[int], T], rows: Sequence[int] | None = None) -> dict[int, T]:
@@ -82,7 +84,10 @@ class Decoder(ABC):
 
     @abstractmethod
     def __call__(self, column: Column) -> dict[str, Any]:
-        """The arrays for the batch, by the suffix of their key: "" and perhaps "_lengths". A failed row is padding."""
+        """The arrays for the batch, by the suffix of their key: "" and perhaps "_lengths" or "_offsets".
+
+        A failed row is padding.
+        """
 
     @property
     def groups(self) -> Sequence[Any] | None:

@@ -11,10 +11,12 @@ import numpy as np
 
 from streamshard.batching.columns import Batch
 from streamshard.batching.fields import IGNORED, is_labels
+from streamshard.batching.jagged import jagged_rows, not_arrays
 from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import Padding
 from streamshard.decode.decoder import DRAWS, Column, Decoder
 from streamshard.errors import InputError, SettingsError
+from streamshard.format.nested import offsets_of
 from streamshard.loading.skipping import ID_KEYS, StepReport, sample_name
 from streamshard.order.hashing import hashes, key_of
 
@@ -48,7 +50,7 @@ class Decoding:
         batch = {**batch, **decoded}
         if self.skips:
             batch.setdefault("_filler", np.zeros(len(batch["_id"]), bool))
-            batch = _without_rows(batch, failures) if failures else batch
+            batch = _without_rows(batch, failures, self.pad.jagged) if failures else batch
         return {name: value for name, value in batch.items() if name in self.ids or name not in ID_KEYS}
 
     def of_samples(
@@ -81,11 +83,13 @@ class Decoding:
                 raise SettingsError(f'decode names "{name}", but after sample_transform the samples have {found}.')
             draws = hashes(key_of(key, "decode", name), np.arange(len(values) * DRAWS)) >> np.uint64(11)
             group = None if decoder.groups is None else self._group_of(batch, decoder.groups)
+            jagged = name in self.pad.jagged
             column = Column(
-                values, draws.reshape(-1, DRAWS) / 2**53, self.threads, group, self.pad[name], self.multiple
+                values, draws.reshape(-1, DRAWS) / 2**53, self.threads, group, self.pad[name], self.multiple, jagged
             )
             has_lists = any(isinstance(value, list) for value in values)
-            arrays = _decode_lists(name, decoder, column) if has_lists else decoder(column)
+            wants_lists = jagged and decoder.takes_lists
+            arrays = _decode_lists(name, decoder, column) if has_lists or wants_lists else decoder(column)
             decoded |= {name + suffix: array for suffix, array in arrays.items()}
             for row, error in column.failures.items():
                 reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
@@ -118,15 +122,19 @@ class Decoding:
 
 
 def _decode_lists(name: str, decoder: Decoder, column: Column) -> dict[str, Any]:
-    """Decodes several files for each sample, all with one crop, along a new axis that is padded with zeros."""
+    """Decodes several files for each sample, all with one crop, end to end or along a new axis padded with zeros."""
     if not decoder.takes_lists:
         raise SettingsError(f'"{name}" has a list of files for each sample, and only Image decodes those.')
+    if column.jagged and not all(files is None or isinstance(files, list) for files in column.values):
+        raise not_arrays(name)
     counts = np.array([len(files or ()) for files in column.values])
     owners = np.repeat(np.arange(len(counts)), counts)
     files = list(itertools.chain.from_iterable(filter(None, column.values)))
     flat = replace(column, values=files, draws=column.draws[owners], failures={})
     decoded = decoder(flat)[""]
     column.failures.update({int(owners[row]): error for row, error in flat.failures.items()})
+    if column.jagged:
+        return {"": decoded, "_offsets": offsets_of(counts)}
     shape = (len(counts), int(counts.max()), *decoded.shape[1:])
     if (counts == counts.max()).all():
         return {"": decoded.reshape(shape), "_lengths": counts}
@@ -135,14 +143,19 @@ def _decode_lists(name: str, decoder: Decoder, column: Column) -> dict[str, Any]
     return {"": padded, "_lengths": counts}
 
 
-def _without_rows(batch: Batch, failures: Failures) -> Batch:
+def _rows_of(values: Any, rows: list[int]) -> Any:
+    return [values[row] for row in rows] if isinstance(values, list) else values[rows]
+
+
+def _without_rows(batch: Batch, failures: Failures, jagged: Sequence[str] = ()) -> Batch:
     """The batch without these rows. If none would be left, the first stays as filler, so the ranks stay in step."""
     kept = [row for row in range(len(batch["_id"])) if row not in failures]
     rows = kept or [0]
-    batch = {name: [one[row] for row in rows] if isinstance(one, list) else one[rows] for name, one in batch.items()}
+    joined = {key: one for name in jagged if name in batch for key, one in jagged_rows(batch, name, rows).items()}
+    batch = {name: joined[name] if name in joined else _rows_of(one, rows) for name, one in batch.items()}
     if not kept:
         batch["_filler"][:], batch["_id"][:] = True, -1
         for name in batch:
-            if is_labels(name) and f"{name}_lengths" in batch:
+            if is_labels(name) and (f"{name}_lengths" in batch or name in jagged):
                 batch[name][:] = IGNORED
     return batch

@@ -16,7 +16,7 @@ from streamshard.decode.frames import FrameTimes, read_frames
 from streamshard.decode.framing import DEFAULT_RATIO, DEFAULT_SCALE, FRAMING_DRAWS, Framing, Size
 from streamshard.decode.pixels import write_crop
 from streamshard.errors import SettingsError
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, offsets_of
 from streamshard.source.views.counted import Count
 
 _START = FRAMING_DRAWS  # The place of this draw.
@@ -84,6 +84,8 @@ class Video(Decoder):
         clips = empty((len(column.values), self.frames, 3, *self.framing.size(column.group)), np.dtype(np.uint8))
         decoded = column.each(lambda row: self._decode_row(column, row, clips[row]))
         lengths = np.array([decoded.get(row, 0) for row in range(len(clips))], np.int64)
+        if column.jagged:
+            return {"": clips[np.arange(self.frames) < lengths[:, None]], "_offsets": offsets_of(lengths)}
         for clip, length in zip(clips, lengths.tolist(), strict=True):
             clip[length:] = 0
         return {"": clips, "_lengths": lengths}

@@ -20,24 +20,27 @@ from streamshard.format.nested import (
     take,
 )
 
+_LONGEST = 2**31 - 1  # No text or bytes in an Arrow array are longer.
 
-def cut(array: pa.Array, path: Path, most: int) -> pa.Array:
+
+def cut(array: pa.Array, path: Path, most: int, keeps_end: bool) -> pa.Array:
     """Cuts the text, bytes or first axis at this path. Where the path leads through a list, that list is cut."""
     if is_record(array.type):
         children = {field.name: array.field(number) for number, field in enumerate(array.type)}
         if path[0] in children:
-            children[path[0]] = cut(children[path[0]], path[1:], most)
+            children[path[0]] = cut(children[path[0]], path[1:], most, keeps_end)
         return join_struct(children, len(array), null_mask(array))
     if is_tensor(array.type):
-        return _cut_tensors(array, most)
+        return _cut_tensors(array, most, keeps_end)
     if pa.types.is_list(array.type):
-        return _first_items(array, np.minimum(split_list(array)[0], most))
+        return _kept_items(array, np.minimum(split_list(array)[0], most), keeps_end)
+    span = (-most, _LONGEST) if keeps_end else (0, most)
     if pa.types.is_string(array.type):
-        return pc.utf8_slice_codeunits(array, 0, most)
-    return pc.binary_slice(array, 0, most) if pa.types.is_binary(array.type) else array
+        return pc.utf8_slice_codeunits(array, *span)
+    return pc.binary_slice(array, *span) if pa.types.is_binary(array.type) else array
 
 
-def _cut_tensors(array: pa.Array, most: int) -> pa.Array:
+def _cut_tensors(array: pa.Array, most: int, keeps_end: bool) -> pa.Array:
     shapes, values = array.flatten()
     (ranks, sizes) = split_list(shapes)
     counts = split_list(values)[0]
@@ -47,10 +50,12 @@ def _cut_tensors(array: pa.Array, most: int) -> pa.Array:
     lengths = sizes[firsts].astype(np.int64)
     sizes[firsts] = kept = np.minimum(lengths, most)
     counts[rows] = counts[rows] // np.maximum(lengths, 1) * kept
-    children = join_list(ranks, pa.array(sizes)), _first_items(values, counts)
+    children = join_list(ranks, pa.array(sizes)), _kept_items(values, counts, keeps_end)
     return pa.StructArray.from_arrays(children, [field.name for field in array.type], mask=null_mask(array))
 
 
-def _first_items(lists: pa.Array, counts: Ints) -> pa.Array:
+def _kept_items(lists: pa.Array, counts: Ints, keeps_end: bool) -> pa.Array:
     lengths, items = split_list(lists)
-    return join_list(counts, take(items, spans(offsets_of(lengths)[:-1], counts)), null_mask(lists))
+    offsets = offsets_of(lengths)
+    starts = offsets[1:] - counts if keeps_end else offsets[:-1]
+    return join_list(counts, take(items, spans(starts, counts)), null_mask(lists))

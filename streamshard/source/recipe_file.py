@@ -31,6 +31,7 @@ _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 16
 _MAX_VALUES = 100_000  # An alias counts as all that it stands for, here and in the characters.
 _MAX_CHARACTERS = 2 << 20
+_MAX_CUTS = 100
 _MAX_CONDITIONS = 100  # Of one source. Each is a view on top of the last, and a pass over the index.
 _MAX_CONDITIONS_IN_ALL = 5_000
 _LONGEST_MESSAGE = 2000
@@ -207,8 +208,19 @@ class _RecipeFile:
         with self._at(*keys, "select"):
             if "select" in values:
                 source = source.select(*(str(name) for name in _listed(values["select"]) or [""]))
-        with self._at(*keys, "truncate"):
-            return source.truncate(_typed(values["truncate"])) if "truncate" in values else source
+        return self._truncated(source, values["truncate"], (*keys, "truncate")) if "truncate" in values else source
+
+    def _truncated(self, source: Source, given: Any, keys: Keys) -> Source:
+        """The source after one cut or a list of them, each a length or a mapping of `truncate`'s arguments."""
+        cuts = {(*keys, n): one for n, one in enumerate(given)} if given and isinstance(given, list) else {keys: given}
+        if len(cuts) > _MAX_CUTS:
+            raise SettingsError(f"{self._locate(keys)}: truncate may list {_MAX_CUTS} cuts, not {len(cuts):,}.")
+        for place, one in cuts.items():
+            named = one if isinstance(one, dict) else {"length": one}
+            self._mapping(named, place, ["length", "field", "keep"], required=1)
+            with self._at(*place):
+                source = source.truncate(**_typed(named))
+        return source
 
     def _beside(self, url: str) -> str:
         """A relative path counts from the folder of the file."""

@@ -229,16 +229,18 @@ class Source(HasManifest):
         """
         return self._then(Where(field, op, value))
 
-    def truncate(self, length: int) -> Source:
-        """A view of the start of every sample. Arrays that are as long, such as a loss mask, are cut with it.
+    def truncate(self, length: int, field: str | None = None, keep: str = "start") -> Source:
+        """A view of every sample's start or end. Arrays that are as long, such as a loss mask, are cut with it.
 
         Args:
             length: The most that each stored length may be.
+            field: An array, list, text or bytes to cut alone, in place of the stored lengths and their arrays.
+            keep: Whether the "start" stays, or the "end", such as the latest events of a history.
 
         Example:
             view = source.truncate(2048)
         """
-        return self._then(Truncate(length, self.view.parts, self.fields))
+        return self._then(Truncate(length, field, keep, self.view.parts, self.fields))
 
     def windows(
         self, offsets: Mapping[str, Iterable[int]], by: str | None = "episode", stride: int = 1, whole: bool = False

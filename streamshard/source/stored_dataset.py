@@ -44,7 +44,7 @@ def each_of(parts: Sequence[StoredDataset]) -> Each:
 class StoredDataset:
     """Keeps the manifest that it opened, whatever is published later. If `lenient`, it passes over damaged blocks."""
 
-    truncated_to = 0  # The length to which its samples are cut, or 0.
+    truncated_to: int | str = 0  # The length of the start that its samples keep, text for any other cuts, or 0.
     cuts_several_lengths = False
     counted = ""  # How its lengths count, if that is not as they are stored.
 

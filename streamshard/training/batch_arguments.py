@@ -6,9 +6,12 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
 from streamshard.arguments import switch
 from streamshard.batching import packed
-from streamshard.batching.options import BatchOptions, Packing, Padding, check_batching
+from streamshard.batching.jagged import check_jagged, not_arrays
+from streamshard.batching.options import BatchOptions, Packing, Padding, check_batching, check_offsets_are_free
 from streamshard.decode.arguments import as_delivered
 from streamshard.decode.decoder import Decoder
 from streamshard.decode.stage import Decoding
@@ -19,16 +22,17 @@ from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
 from streamshard.training.batch_maker import BatchMaker, Transform
 from streamshard.training.ranks import cores_of_rank
-from streamshard.transforms import CausalLM
+from streamshard.transforms import READY_MADE, CausalLM, ModelInputs
 from streamshard.transforms.causal import VisionLM
 from streamshard.transforms.normalization import Normalize
+from streamshard.transforms.tokens import check_padded
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchArguments:
     """`Dataset` says what each means. `skips_damage` is its `on_corrupt`, and `skips_errors` its `on_error`."""
 
-    pad: float | Mapping[str, float]
+    pad: float | Mapping[str, float | None]
     sample_transforms: tuple[Transform, ...]
     decoders: Mapping[str, Decoder]
     collate: Transform | None
@@ -62,6 +66,8 @@ class BatchArguments:
         if self.collate is not None:
             self._check_collate(order, batched)
         self._check_processor(source)
+        if Padding(self.pad).jagged:
+            self._check_jagged(source, batched, packs=bool(order.pack) or any(phase.pack for phase in phases))
         names = recipe.names if recipe else source.view.names
         ids = self._id_keys(source)
         decoding = None
@@ -98,7 +104,9 @@ class BatchArguments:
             self._check_packing()
         if self.sample_transforms or self.collate is not None or self.decoders:
             ids = ID_KEYS  # An error in any of these names its sample.
-        return BatchOptions(Padding(self.pad), ids, packing, multiple)
+        pad = Padding(self.pad)
+        decoded = [name for name in pad.jagged if name in self.decoders]  # These are jagged only once decoded.
+        return BatchOptions(pad.without(decoded), ids, packing, multiple)
 
     def _id_keys(self, source: Source) -> tuple[str, ...]:
         """The keys by which the loop's batches say which samples they hold."""
@@ -126,6 +134,27 @@ class BatchArguments:
                     f"This {processor.name} gives images other tokens than those in {part.store.url}. Pass causal_lm "
                     "the processor that converted the data, with the same settings, or convert the data again."
                 )
+
+    def _check_jagged(self, source: Source, batched: bool, packs: bool) -> None:
+        pad = Padding(self.pad)
+        asked = f'pad={{"{pad.jagged[0]}": None}}'
+        if not batched:
+            raise SettingsError(f"{asked} joins the samples of a batch, so it needs batch_size= or max_tokens=.")
+        if packs:
+            raise SettingsError(
+                f"{asked} does not go with pack, which fills rows of one width. Use max_tokens= in place of pack=."
+            )
+        for transform in itertools.takewhile(lambda one: type(one) in READY_MADE, self.transforms):
+            if isinstance(transform, ModelInputs):
+                check_padded(pad.jagged, [one for one in vars(transform).values() if isinstance(one, str)])
+        if self.sample_transforms:  # They may change any field.
+            return
+        check_offsets_are_free(pad, [field.name for field in source.fields])
+        for field in (field for field in source.fields if field.name in pad.jagged):
+            if field.name not in self.decoders:
+                check_jagged(field)
+            elif self.decoders[field.name].takes_lists and not pa.types.is_list(field.type):
+                raise not_arrays(field.name)
 
     def _check_packing(self) -> None:
         if self.decoders:

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from streamshard.batching.columns import Batch, pad_arrays
 from streamshard.batching.fields import TOKEN_FIELDS, Field, batch_dtype, is_labels
 from streamshard.batching.images import check_channels
-from streamshard.batching.keys import LENGTHS, SUFFIXES, VALID, describing_keys, suffixes_of
+from streamshard.batching.jagged import join_arrays, not_arrays
+from streamshard.batching.keys import LENGTHS, OFFSETS, SUFFIXES, VALID, describing_keys, suffixes_of
 from streamshard.batching.loaded_steps import LoadedSteps, without_filler
-from streamshard.batching.options import Packing, Padding
+from streamshard.batching.options import Packing, Padding, check_offsets_are_free
 from streamshard.batching.packed import added_keys, cut_samples
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
@@ -106,7 +107,7 @@ class Collator:
             return self._packed(samples, stored, step, step.options.packing)
         batch = self._collate(samples, stored, step) | dict(step.marks)
         if "_filler" in batch:
-            return _without_filler_labels(batch, self._sequence_labels(batch, samples, step))
+            return _without_filler_labels(batch, self._sequence_labels(batch, samples, step), step.options.pad.jagged)
         return batch
 
     def _packed(
@@ -169,6 +170,7 @@ class Collator:
                         f'Packed batches need the key "{taken[0]}", which sample_transform also returns. Rename yours, '
                         "or leave it out."
                     )
+                check_offsets_are_free(step.options.pad, sample)
             if list(sample) != self._names and set(sample) != set(self._names):
                 raise SettingsError(
                     f"sample_transform returned the fields {self._names} and then {list(sample)}. "
@@ -179,6 +181,7 @@ class Collator:
         """Pads and stacks each field, and adds the keys that describe it."""
         batch: Batch = {}
         multiples = {}
+        jagged = step.options.pad.jagged
         columns = {name: list(map(operator.itemgetter(name), samples)) for name in samples[0]}
         scalars = {name: column for name, values in columns.items() if (column := _Scalars.of(values))}
         numeric = {name: _as_arrays(name, columns[name], stored.get(name)) for name in columns if name not in scalars}
@@ -187,7 +190,7 @@ class Collator:
         for name, values in columns.items():
             # Single numbers of one type all have the same form, so one stands for the rest.
             arrays = scalars[name].examples if name in scalars else numeric[name]
-            if not step.options.pad.names(name):
+            if not (step.options.pad.names(name) or name in jagged):
                 _check_images(name, values)
             bfloat16 = name not in scalars and any(getattr(one, "dtype", None) is torch.bfloat16 for one in values)
             form = _Form() if arrays is None else _form_of(name, arrays, bfloat16, stored.get(name), step.options.pad)
@@ -199,6 +202,9 @@ class Collator:
             # A key that the transform gives itself is kept.
             own = {suffix for suffix in SUFFIXES if name + suffix in samples[0]}
             form = self._settle(name, replace(form, suffixes=form.suffixes - own))
+            if name in jagged:
+                batch |= _jagged(name, arrays, form)
+                continue
             if arrays is None or form.dtype is None:
                 batch[name] = values
                 continue
@@ -222,8 +228,11 @@ class Collator:
         return replace(first, shape=form.shape)
 
 
-def _without_filler_labels(batch: Batch, names: Iterable[str]) -> Batch:
-    return batch | {name: without_filler(np.asarray(batch[name]), batch["_filler"]) for name in names}
+def _without_filler_labels(batch: Batch, names: Iterable[str], jagged: Sequence[str] = ()) -> Batch:
+    def filler(name: str) -> Any:
+        return np.repeat(batch["_filler"], np.diff(batch[name + OFFSETS])) if name in jagged else batch["_filler"]
+
+    return batch | {name: without_filler(np.asarray(batch[name]), filler(name)) for name in names}
 
 
 def _check_images(name: str, values: list[Any]) -> None:
@@ -308,6 +317,14 @@ def _form_of(
 def _as_tensor(array: NDArray[Any], form: _Form) -> torch.Tensor:
     tensor = torch.from_numpy(array)
     return tensor.to(torch.bfloat16) if form.bfloat16 else tensor
+
+
+def _jagged(name: str, given: Given | None, form: _Form) -> Batch:
+    if given is None or form.dtype is None or not form.shape:
+        raise not_arrays(name)
+    keys = join_arrays(name, given, form.dtype, form.shape)
+    valid = np.array([array is not None for array in given])
+    return keys | {name: _as_tensor(keys[name], form), **describing_keys(name, form.suffixes, None, valid)}
 
 
 def _stacked(name: str, given: Given, form: _Form, pad: float, multiples: Ints | None) -> Batch:

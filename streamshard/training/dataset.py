@@ -61,7 +61,8 @@ class Dataset(IterableDataset[Any]):
             to 2 GiB for large samples.
         tail: How an epoch ends. "even" gives every sample once in equal steps, "drop" gives only full batches, and
             "uneven" lets the ranks differ by a step.
-        pad: The padding value, or a dict by field. Unless the dict names them, labels get -100 and masks 0.
+        pad: The padding value, or a dict by field. Unless the dict names them, labels get -100 and masks 0. None
+            in the dict makes a field jagged: its samples lie end to end, and `<name>_offsets` says where.
         pad_to_multiple_of: What padded axes round up to. A budget counts that padding.
         sample_transform: A function, or a list of them, to run on each sample before batching.
         decode: A decoder for each field of encoded files, such as `{"data": ss.decode.Image(224)}`.
@@ -99,7 +100,7 @@ class Dataset(IterableDataset[Any]):
         order: int | None = None,
         buffer_size: int | str | None = None,
         tail: str = "even",
-        pad: float | Mapping[str, float] = 0,
+        pad: float | Mapping[str, float | None] = 0,
         pad_to_multiple_of: int | None = None,
         sample_transform: Transforms = None,
         decode: Mapping[str, Decoder] | None = None,

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.keys import VALID
+from streamshard.batching.jagged import is_jagged
+from streamshard.batching.keys import OFFSETS, VALID
 from streamshard.errors import SettingsError
 from streamshard.format.moments import Floats, Stats
 from streamshard.format.values import is_torch_tensor, without_torch
@@ -67,7 +68,8 @@ class Normalize:
         if value is None:
             return None
         array = _numbers(without_torch(value), name)
-        scaled = self._scale(array, name).astype(array.dtype if array.dtype.kind == "f" else np.float32)
+        scaled = self._scale(self._by_sample(batch, name, array), name).reshape(array.shape)
+        scaled = scaled.astype(array.dtype if array.dtype.kind == "f" else np.float32)
         # What a window repeats past an edge is no padding. In a sample, its `_valid` looks like that of a batch.
         is_sample = not is_torch_tensor(value) and any(
             isinstance(one, int | float | np.number) for one in batch.values()
@@ -81,6 +83,14 @@ class Normalize:
             return scaled if isinstance(value, np.ndarray) else scaled[()]
         tensor = like(value, {name: scaled})[name]
         return tensor.to(value.dtype) if value.is_floating_point() else tensor
+
+    def _by_sample(self, batch: Mapping[str, Any], name: str, array: Array) -> Array:
+        """The array, with a row for each sample if it is jagged and the statistics are for whole samples."""
+        shape = self.scales[name][0].shape
+        if array.size and len(shape) == array.ndim and shape[1:] == array.shape[1:] and is_jagged(batch, name):
+            lengths = np.diff(without_torch(batch[name + OFFSETS]))
+            return array.reshape(-1, *shape) if np.isin(lengths, (0, shape[0])).all() else array
+        return array
 
     def _scale(self, array: NDArray[Any], name: str) -> Floats:
         """Subtracts the field's mean and multiplies by its factor.
@@ -116,6 +126,8 @@ def _real_parts(batch: Mapping[str, Any], name: str, value: Array) -> Iterator[A
         lead = 2
         yield np.arange(value.shape[1]) < segments.max(1, keepdims=True)
     valid, lengths, shapes = (array_at(batch, f"{name}_{suffix}") for suffix in ("valid", "lengths", "shapes"))
+    if valid is not None and is_jagged(batch, name) and batch[name + OFFSETS].shape[0] - 1 == valid.size:
+        return  # A null has no values there.
     if valid is not None and valid.dtype == bool and valid.shape == value.shape[:lead]:
         yield valid
     if lengths is not None and value.ndim > lead and lengths.shape == value.shape[:lead]:

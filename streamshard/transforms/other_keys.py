@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from streamshard.batching.jagged import is_jagged
+from streamshard.batching.keys import OFFSETS
 from streamshard.errors import SettingsError
 from streamshard.inputs.media import is_media
 from streamshard.transforms.arrays import is_array
@@ -56,8 +58,8 @@ def passed_on(batch: Mapping[str, Any], used: Collection[str], transform: str) -
             kept[name] = value
         elif field == name:
             dropped[name] = value
-    unused = next((name for name, value in dropped.items() if _is_media(name, value)), None)
-    if unused and not any(_could_be_decoded(name, value) for name, value in kept.items()):
+    unused = next((name for name in dropped if _is_media(name, _with_rows(batch, name))), None)
+    if unused and not any(_could_be_decoded(name, _with_rows(batch, name)) for name in kept):
         raise SettingsError(
             f'{transform} would drop "{unused}", and the model would train without that media. Turn it into the '
             "model's argument, such as pixel_values, in an earlier transform, or leave it out with source.select()."
@@ -68,7 +70,13 @@ def passed_on(batch: Mapping[str, Any], used: Collection[str], transform: str) -
 def _field_of(name: str, batch: Mapping[str, Any]) -> str:
     """The field whose sizes or nulls a key describes, or else the key itself."""
     field = str(name).rpartition("_")[0]
-    return field if str(name).endswith(_SUFFIXES) and field in batch else name
+    describes = is_jagged(batch, field) if str(name).endswith(OFFSETS) else str(name).endswith(_SUFFIXES)
+    return field if describes and field in batch else name
+
+
+def _with_rows(batch: Mapping[str, Any], name: str) -> Any:
+    """A key's value. A jagged array becomes one row, so that it has as many axes as a padded one."""
+    return batch[name][None] if is_jagged(batch, name) else batch[name]
 
 
 def _was_made(name: str, value: Any, stored: Mapping[str, bool] | None) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from streamshard.batching.fields import IGNORED, TOKEN_FIELDS
+from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, is_labels, is_mask
+from streamshard.batching.jagged import is_jagged
 from streamshard.errors import SettingsError
 from streamshard.format.values import without_torch
 from streamshard.transforms.arrays import Array, array_at, is_array
@@ -29,6 +30,7 @@ class Tokens:
     @classmethod
     def find(cls, batch: Mapping[str, Any], name: str, transform: str) -> Tokens:
         name = field_name(batch, name, "tokens", transform)
+        check_padded((key for key in batch if is_jagged(batch, key) and batch[key].ndim == 1), [name])
         ids = without_torch(batch[name]).astype(np.int64, copy=False)
         if ids.ndim != 2:
             raise SettingsError(f'{transform} needs "{name}" as [rows, tokens]. Set batch_size or max_tokens.')
@@ -93,6 +95,16 @@ def field_name(batch: Mapping[str, Any], name: str, suffix: str, transform: str)
     wanted = " or ".join(f'"{each}"' for each in names)
     numeric = [key for key, value in batch.items() if is_array(value)]
     raise SettingsError(f"{transform} needs a numeric field {wanted}. The batch has: {', '.join(numeric) or 'none'}.")
+
+
+def check_padded(jagged: Iterable[str], used: Collection[str]) -> None:
+    """Refuses jagged labels, masks and tokens. `used` has the fields that a transform reads, or their stems."""
+    for name in jagged:
+        if is_labels(name) or is_mask(name) or name in used or str(name).removesuffix("_tokens") in used:
+            raise SettingsError(
+                f'The transforms for language models need "{name}" in rows, and it is jagged. Leave it out of pad. '
+                "For tokens without padding, use pack= or causal_lm(varlen=True)."
+            )
 
 
 def check_names(transform: str, **names: object) -> None:

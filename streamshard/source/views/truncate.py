@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.arguments import whole_number
+from streamshard.arguments import one_of, whole_number
 from streamshard.batching.fields import Field, describe_fields
 from streamshard.batching.packed import as_long
 from streamshard.errors import SettingsError
@@ -37,44 +37,67 @@ _PAIRED = re.compile(r"chosen|rejected|.+_(tokens|input_ids)")  # The sides of a
 
 @dataclass(frozen=True)
 class Cuts:
-    """The fields to cut: the `lengths`, beginning with the length field, and the arrays `along` any of them.
+    """What one `truncate` cuts: the `lengths`, beginning with the length field, and the arrays `along` any of them.
 
     Those arrays were chosen from the summary, which can mislead. So the `checked` ones are measured in each block.
+    A field that is cut `alone` is the only one of the `lengths`.
     """
 
+    most: int
+    keeps_end: bool
     lengths: tuple[Path, ...]
-    along: tuple[Path, ...]
-    checked: frozenset[Path]
+    along: tuple[Path, ...] = ()
+    checked: frozenset[Path] = frozenset()
+    alone: bool = False
 
     @property
     def paths(self) -> tuple[Path, ...]:
         return *self.lengths, *self.along
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its length says all about it."""
+        return not (self.keeps_end or self.alone)
+
+    def reaches(self, path: Path) -> bool:
+        return any(path[: len(own)] == own for own in self.paths)
+
+    def shortens(self, summary: Summary) -> bool:
+        """Whether any sample may be longer than it allows."""
+        shapes = [summary.fields.get(path, FieldSummary()).largest for path in self.lengths]
+        return not all(shape and shape[0] <= self.most for shape in shapes)
+
 
 class TruncatedDataset(StoredDataset):
-    """Cuts some fields of every sample to at most the length `most`."""
+    """Cuts some fields of every sample, after any cuts that the `part` makes."""
 
-    def __init__(self, part: StoredDataset, most: int, cuts: Cuts) -> None:
+    def __init__(self, part: StoredDataset, cuts: Cuts) -> None:
         super().__init__(part.store, part.manifest, part.lenient)
         self._whole: StoredDataset = part._whole if isinstance(part, TruncatedDataset) else part
-        self._cuts = cuts
-        self.truncated_to = min(most, part.truncated_to or most)
-        self.cuts_several_lengths = len(cuts.lengths) > 1
+        earlier = list(part._asked) if isinstance(part, TruncatedDataset) else []
+        if earlier and earlier[-1].is_plain and cuts.is_plain:
+            cuts = replace(cuts, most=min(cuts.most, earlier.pop().most))
+        self._asked: list[Cuts] = [*earlier, cuts]
+        if cuts.is_plain and not earlier:
+            self.truncated_to = cuts.most
+            self.cuts_several_lengths = len(cuts.lengths) > 1
+        else:
+            self.truncated_to = repr([(one.most, one.keeps_end, one.lengths, one.alone) for one in self._asked])
+        self._cuts = [one for one in self._asked if one.shortens(self.summary)]
         fields = self.summary.fields
-        how = self.manifest.indexing
-        shapes = [fields.get(path, FieldSummary()).largest for path in cuts.lengths]
-        self._cuts_nothing = all(shape and shape[0] <= self.truncated_to for shape in shapes)
-        arrays = [path for path in cuts.paths if path in fields and fields[path].largest]
-        shorter = {path: self._shortened(fields[path]) for path in arrays}
+        limits = {path: _limit(self._asked, path) for path, field in fields.items() if field.largest}
+        shorter = {path: _shortened(fields[path], most) for path, most in limits.items() if most}
         self.summary = replace(self.summary, fields={**fields, **shorter})
-        further = (name for name in how.further_lengths if find(self.summary.type, name) in cuts.paths)
-        self._cut_lengths = {LENGTH, how.length, *further}
+        how = self.manifest.indexing
+        names = {LENGTH: how.length, **{name: name for name in (how.length, *how.further_lengths) if name}}
+        paths = {key: find(self.summary.type, name) for key, name in names.items() if name}
+        self._limits = {key: most for key, path in paths.items() if path and (most := _limit(self._cuts, path))}
         self._cut_columns: dict[str, NDArray[Any]] = {}
 
     @property
     def index(self) -> Index:
         whole = self._whole.index
-        if self._cuts_nothing:
+        if not self._limits:
             return whole
         assert whole.column
         column = functools.partial(self._cut_integers, whole.column)
@@ -82,28 +105,39 @@ class TruncatedDataset(StoredDataset):
 
     def column(self, name: str, shards: slice = slice(None)) -> pa.Array:
         values = self._whole.column(name, shards)
-        is_cut = name in self._cut_lengths and pa.types.is_integer(values.type)
-        return pa.array(self._clipped(np.asarray(values))) if is_cut else values
+        is_cut = name in self._limits and pa.types.is_integer(values.type)
+        return pa.array(self._clipped(name, np.asarray(values))) if is_cut else values
 
     def lengths(self, ids: Ints) -> Ints:
-        return self._clipped(self._whole.lengths(ids))
+        return self._clipped(LENGTH, self._whole.lengths(ids))
 
     def changes(self, path: Path) -> bool:
-        return path in self._cuts.paths and not self._cuts_nothing
+        return any(cuts.reaches(path) for cuts in self._cuts)
 
     def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
-        paths = [path for path in self._cuts.paths if fields is None or path[0] in fields]
-        if self._cuts_nothing or not paths:
+        roots = {path[0] for cuts in self._cuts for path in cuts.paths if fields is None or path[0] in fields}
+        if not roots:
             self._whole.blocks(numbers, use, fields)
-        else:
-            needed = None if fields is None else {*fields, *(path[0] for path in self._cuts.lengths)}
-            self._whole.blocks(numbers, lambda number, rows: use(number, self._cut(rows, paths)), needed)
+            return
+        wanted = [cuts for cuts in self._cuts if any(path[0] in roots for path in cuts.paths)]
+        needed = None if fields is None else {*fields, *(path[0] for cuts in wanted for path in cuts.lengths)}
+        self._whole.blocks(numbers, lambda number, rows: use(number, self._cut(rows, wanted, roots)), needed)
 
-    def _cut(self, samples: BlockSamples, paths: list[Path]) -> BlockSamples:
-        roots = {path[0] for path in paths}
-        rows = samples.rows({*roots, *(path[0] for path in self._cuts.lengths)})
-        lengths = [_lengths_at(rows, path) for path in self._cuts.lengths]
-        for path in filter(self._cuts.checked.__contains__, paths):
+    def _cut(self, samples: BlockSamples, wanted: list[Cuts], roots: set[str]) -> BlockSamples:
+        """The samples, with these cuts made in the fields `roots`."""
+        rows = samples.rows({*roots, *(path[0] for cuts in wanted for path in cuts.lengths)})
+        needed = [cuts for cuts in wanted if cuts.alone or self._longest(rows, cuts, roots) > cuts.most]
+        if not needed:
+            return samples
+        for cuts in needed:
+            for path in (path for path in cuts.paths if path[0] in roots):
+                rows = cut(rows, path, cuts.most, cuts.keeps_end)
+        return replace(samples, changed={name: array for name, array in children_of(rows).items() if name in roots})
+
+    def _longest(self, rows: pa.Array, cuts: Cuts, roots: set[str]) -> int:
+        """The greatest of the lengths in these stored rows. Raises if an array does not go along one after all."""
+        lengths = [_lengths_at(rows, path) for path in cuts.lengths]
+        for path in (path for path in cuts.along if path in cuts.checked and path[0] in roots):
             own = _lengths_at(rows, path)
             if not any(np.array_equal(own, one) for one in lengths):
                 name = ".".join(path)
@@ -113,26 +147,29 @@ class TruncatedDataset(StoredDataset):
                     f"cut them together. To cut each by itself, convert with --length {length} --length {name}. If "
                     f'the model does not need "{name}", leave it out with select() before truncate().'
                 )
-        if np.max(lengths) <= self.truncated_to:
-            return samples
-        for path in paths:
-            rows = cut(rows, path, self.truncated_to)
-        return replace(samples, changed={name: array for name, array in children_of(rows).items() if name in roots})
+        return int(np.max(lengths))
 
     def _cut_integers(self, read: Callable[[str], NDArray[Any]], name: str) -> NDArray[Any]:
-        if name in self._cut_lengths and name not in self._cut_columns:
-            self._cut_columns[name] = self._clipped(read(name))
+        if name in self._limits and name not in self._cut_columns:
+            self._cut_columns[name] = self._clipped(name, read(name))
         return self._cut_columns[name] if name in self._cut_columns else read(name)
 
-    def _clipped(self, lengths: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(np.minimum(lengths, min(self.truncated_to, np.iinfo(lengths.dtype).max)))
+    def _clipped(self, name: str, lengths: NDArray[Any]) -> NDArray[Any]:
+        if name not in self._limits:
+            return lengths
+        return np.asarray(np.minimum(lengths, min(self._limits[name], np.iinfo(lengths.dtype).max)))
 
-    def _shortened(self, field: FieldSummary) -> FieldSummary:
-        """An axis that varied still counts as varying, so that batches keep their keys."""
-        (low, *smallest) = field.smallest
-        (high, *largest) = field.largest
-        most = self.truncated_to
-        return replace(field, smallest=(min(low, most - (low < high)), *smallest), largest=(min(high, most), *largest))
+
+def _limit(cuts: Sequence[Cuts], path: Path) -> int:
+    """The length to which these cuts bring a field, or 0 if none reaches it."""
+    return min((one.most for one in cuts if one.reaches(path)), default=0)
+
+
+def _shortened(field: FieldSummary, most: int) -> FieldSummary:
+    """An axis that varied still counts as varying, so that batches keep their keys."""
+    (low, *smallest) = field.smallest
+    (high, *largest) = field.largest
+    return replace(field, smallest=(min(low, most - (low < high)), *smallest), largest=(min(high, most), *largest))
 
 
 def _lengths_at(rows: pa.Array, path: Path) -> Ints:
@@ -144,25 +181,35 @@ class Truncate(Rule):
     changes_lengths = True
     keeps_batches = True
 
-    def __init__(self, most: int, parts: Sequence[StoredDataset], selected: Sequence[Field]) -> None:
-        self._most = whole_number(most, "The length for truncate", most=MAX_LENGTH)
-        for part in parts:
-            _check_images_stay(part, self._most)
-        self._cuts = [_cuts(part, _lengths(part, self._most), selected) for part in parts]
+    def __init__(
+        self, most: int, field: str | None, keep: str, parts: Sequence[StoredDataset], selected: Sequence[Field]
+    ) -> None:
+        self._most = most = whole_number(most, "The length for truncate", most=MAX_LENGTH)
+        keeps_end = one_of(keep, "keep", ("start", "end")) == "end"
+        if field is None:
+            self._cuts = [_with_along(part, Cuts(most, keeps_end, _lengths(part, most)), selected) for part in parts]
+        else:
+            self._cuts = [Cuts(most, keeps_end, (_path_of(part, field),), alone=True) for part in parts]
+        for part, cuts in zip(parts, self._cuts, strict=True):
+            _check_images_stay(part, cuts)
         self._parts = parts
         self._selected = selected
 
     def describe(self, view: View) -> str:
+        if not self._cuts[0].is_plain:
+            return f"truncate {[part.truncated_to for part in view.parts]}"
         several = [part.cuts_several_lengths for part in view.parts]
         return f"truncate {self._most} {several}" if any(several) else f"truncate {self._most}"
 
     def parts(self, inherited: Sequence[StoredDataset]) -> Sequence[StoredDataset]:
-        return [TruncatedDataset(part, self._most, cuts) for part, cuts in zip(inherited, self._cuts, strict=True)]
+        return [TruncatedDataset(part, cuts) for part, cuts in zip(inherited, self._cuts, strict=True)]
 
     def cutting_first_length(self, chosen: Sequence[bool]) -> Rule:
         rule = copy.copy(self)
         rule._cuts = [
-            _cuts(part, cuts.lengths[:1], self._selected) if is_chosen else cuts
+            _with_along(part, replace(cuts, lengths=cuts.lengths[:1]), self._selected)
+            if is_chosen and cuts.is_plain
+            else cuts
             for part, cuts, is_chosen in zip(self._parts, self._cuts, chosen, strict=True)
         ]
         return rule
@@ -195,7 +242,9 @@ def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
     summary = part.manifest.summary
     how = part.manifest.indexing
     if how.length is None or (first := find(summary.type, how.length)) is None:
-        raise SettingsError(f"truncate needs a length field, and {part.store.url} has none. Convert with --length.")
+        raise SettingsError(
+            f"truncate needs a length field, and {part.store.url} has none. Convert with --length, or pass field=."
+        )
     if not _can_be_cut(summary, first):
         raise SettingsError(
             f'truncate cannot cut "{how.length}", the length field of {part.store.url}, which is a number. Leave long '
@@ -207,9 +256,15 @@ def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
     return tuple(dict.fromkeys([first, *further]))
 
 
-def _check_images_stay(part: StoredDataset, most: int) -> None:
+def _check_images_stay(part: StoredDataset, cuts: Cuts) -> None:
     if not part.manifest.processor:
         return
+    most = cuts.most
+    if not cuts.is_plain:
+        raise SettingsError(
+            f"With field= or keep=, truncate could part the images in {part.store.url} from their tokens. Leave those "
+            f'arguments out, or leave long samples out with where("_length", "<=", {most}).'
+        )
     fields = part.manifest.summary.fields
     stats = fields.get((IMAGES_END,), FieldSummary()).stats
     end = int(stats.max.max()) if stats else MAX_LENGTH
@@ -227,9 +282,27 @@ def _can_be_cut(summary: Summary, path: Path) -> bool:
     return bool(has_axes or pa.types.is_list(kind) or kind in (pa.string(), pa.binary()))
 
 
-def _cuts(part: StoredDataset, lengths: tuple[Path, ...], selected: Sequence[Field]) -> Cuts:
-    """These lengths, with the arrays that seem to be as long as one of them in every sample."""
+def _path_of(part: StoredDataset, name: str) -> Path:
+    """Where the field lies that is to be cut alone."""
     summary = part.manifest.summary
+    path = find(summary.type, name) if isinstance(name, str) else None
+    if path is None:
+        known = ", ".join(field.name for field in summary.type)
+        raise SettingsError(f"truncate names {name!r:.80}, which is no field of {part.store.url}. It has: {known}.")
+    for depth in range(1, len(path)):
+        if pa.types.is_list(type_at(summary.type, path[:depth])):
+            outer = ".".join(path[:depth])
+            raise SettingsError(
+                f'truncate cannot cut "{name}" alone, as it lies in the list "{outer}". Name that list.'
+            )
+    if not _can_be_cut(summary, path):
+        raise SettingsError(f'truncate cannot cut "{name}", which has no length. Name an array, a list, text or bytes.')
+    return path
+
+
+def _with_along(part: StoredDataset, cuts: Cuts, selected: Sequence[Field]) -> Cuts:
+    """The cuts, with the arrays that seem to be as long as one of their lengths in every stored sample."""
+    summary, lengths = part.manifest.summary, cuts.lengths
 
     def goes_along(field: Field, length: Path) -> bool:
         own = summary.fields[field.path]
@@ -244,4 +317,4 @@ def _cuts(part: StoredDataset, lengths: tuple[Path, ...], selected: Sequence[Fie
     arrays = [field for field in fields if field.shape and None not in field.shape[1:]]
     along = tuple(field.path for field in arrays if any(goes_along(field, length) for length in lengths))
     read = (path for path in along if any(path[: len(field.path)] == field.path for field in selected))
-    return Cuts(lengths, along, frozenset(read))
+    return replace(cuts, along=along, checked=frozenset(read))

@@ -15,6 +15,7 @@ from benchmarks.decoding_media import media_table
 from benchmarks.fields import fields_table
 from benchmarks.files import Files
 from benchmarks.images import images_table
+from benchmarks.jagged import jagged_table
 from benchmarks.latency import STREAMERS, latency_table
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.memory import memory_table
@@ -90,6 +91,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "speed": _speed,
     "packing": lambda given, files: {"packing": partial(packing_table, given.rounds, files)},
     "vision-language": lambda given, files: {"vision-language": partial(vision_language_table, given.rounds, files)},
+    "jagged": lambda given, _: {"jagged": partial(jagged_table, given.rounds)},
     "memory": lambda _, files: {"memory": partial(memory_table, files)},
     "fields": lambda given, files: {"fields": partial(fields_table, given.rounds, files)},
     "s3": lambda given, files: {"s3": partial(s3_table, given.rounds, files)},

@@ -71,6 +71,7 @@ def listed(value):
         ({"batch_size": 4, "sample_transform": dict, "pad_to_multiple_of": 8}, 0),
     ],
 )
+@pytest.mark.usefixtures("readers")
 def test_every_kind_of_array_comes_end_to_end(users, options, workers):
     loader = ss.Loader(ss.Dataset(users.select("n", *ARRAYS), pad=JAGGED, **options), num_workers=workers)
     seen = []
@@ -86,6 +87,7 @@ def test_every_kind_of_array_comes_end_to_end(users, options, workers):
     assert loader.metrics()["padding"] == 0
 
 
+@pytest.mark.usefixtures("readers")
 def test_a_large_mix_goes_into_embedding_bag_and_nested_tensors(tmp_path):
     histories = [np.arange(n * 37 % 900) * 70 for n in range(1500)]
     source = write(tmp_path / "long", ({"history": one} for one in histories))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.batching.allocation import empty
-from streamshard.batching.columns import Batch, Column, Dense, LargeArrays, Ragged
+from streamshard.batching.columns import Batch, Column, Dense, Ragged
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.gathers import Arrays, Picks, gather
 from streamshard.batching.keys import LENGTHS, OFFSETS, VALID
@@ -23,8 +23,8 @@ _TAKEN_AT_ONCE = 1 << 18  # Bytes, few enough to stay in the processor's cache u
 
 def gather_jagged(column: Column, field: Field, pad: float, picks: Picks) -> dict[str, Iterator[Any]]:
     """The keys that a jagged field has in a batch, each with its value in every batch of the picks."""
-    assert field.dtype is not None and isinstance(column, Dense | LargeArrays | Ragged)
-    valid = None if isinstance(column, LargeArrays) or column.valid is None else column.valid[picks.rows]
+    assert field.dtype is not None
+    valid = column.valid[picks.rows] if isinstance(column, Dense | Ragged) and column.valid is not None else None
     inner: Any = field.shape[1:]
     if isinstance(column, Ragged):
         ends = offsets_of(column.shapes[picks.rows, 0])

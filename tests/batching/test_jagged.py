@@ -122,6 +122,12 @@ def test_normalize_gives_the_values_of_single_samples(users, size):
             np.testing.assert_allclose(np.ravel(batch[name].numpy()), np.ravel(expected), atol=1e-6)
 
 
+def test_windows_lie_end_to_end_too(users):
+    view = users.select("vector").windows({"vector": [0, 1]}, by=None)
+    batch = next(iter(ss.Dataset(view, batch_size=2, shuffle=False, pad={"vector": None})))
+    assert rows(batch, "vector") == [[listed(user(n + step)["vector"]) for step in (0, 1)] for n in (0, 1)]
+
+
 def png(shade):
     file = io.BytesIO()
     pytest.importorskip("PIL.Image").new("RGB", (8, 8), (shade,) * 3).save(file, "PNG")

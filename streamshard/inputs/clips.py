@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.inputs.audio import is_lossy, read_stretch
+from streamshard.inputs.audio import frames_of, is_lossy, read_stretch
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, opened, read_whole
 
 _OVERHANG_SECONDS = 0.5  # By which a clip may seem to end after its recording, as Lhotse allows.
@@ -57,6 +57,7 @@ def cut_out(file: File, cuts: Sequence[Cut]) -> list[bytes | InputError]:
             try:
                 with Recording(source) as sound:
                     for cut in cuts[len(clips) :]:
+                        _check_end_is_known(sound, cut, file)
                         _check_fits(sound, cut)
                         is_whole = _is_whole_lossy(sound, cut) and file.size <= MAX_WHOLE_BYTES
                         clips.append(read_whole([file])[0] if is_whole else _clip(sound, cut))
@@ -73,6 +74,18 @@ def cut_out(file: File, cuts: Sequence[Cut]) -> list[bytes | InputError]:
 
 def _undecodable(detail: str) -> InputError:
     return InputError(f"is damaged, or in a codec that soundfile cannot cut ({detail}). Write it again as WAV or FLAC")
+
+
+def _check_end_is_known(sound: Any, cut: Cut, file: File) -> None:
+    """Refuses a clip that reaches where libsndfile takes an MP3 to end, if that is only its guess and too early."""
+    guessed = sound.frames / sound.samplerate
+    stops_before = cut.duration is not None and cut.offset + cut.duration < guessed - _ROUNDING_SECONDS
+    if sound.subtype != "MPEG_LAYER_III" or stops_before or file.size > MAX_WHOLE_BYTES:
+        return
+    length = frames_of(sound, read_whole([file])[0]) / sound.samplerate
+    is_all = cut.offset == 0 and cut.duration is None
+    if length - guessed > _OVERHANG_SECONDS and not is_all:
+        raise InputError("is an MP3 that does not state its length, so it cannot be cut. Write it again as FLAC")
 
 
 def _check_fits(sound: Any, cut: Cut) -> None:

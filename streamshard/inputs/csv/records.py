@@ -103,12 +103,12 @@ def blocks(
             line += skipped
             skip -= skipped
         if final or not in_quotes or data.find(dialect.quote.encode(), in_quotes) >= 0:
-            if need_cells or (dialect.quote and dialect.quote.encode() in data):
+            first_lines = None if need_cells else _unquoted_lines(data, starts, dialect, final)
+            if first_lines is None:
                 first_lines, cells, first_cells = _parse(data, starts, dialect, final, need_cells)
             else:
-                first_lines = np.arange(len(starts))
                 cells = pa.array([], pa.string())
-                first_cells = np.zeros_like(starts)
+                first_cells = np.zeros_like(first_lines)
             bounds = starts[first_lines]
             size = int(bounds[-1])
             in_quotes = int(starts[-1]) - size
@@ -131,6 +131,21 @@ def _line_starts(data: bytes, final: bool) -> Ints:
     if final and data:
         is_end[-1] = True
     return np.concatenate([[0], np.flatnonzero(is_end) + 1])
+
+
+def _unquoted_lines(data: bytes, starts: Ints, dialect: Dialect, final: bool) -> Ints | None:
+    """The lines that begin outside quotes, by counting those. None unless each is at a cell's edge or doubled."""
+    if not dialect.quote or dialect.quote.encode() not in data:
+        return np.arange(len(starts))
+    codes = np.frombuffer(data, np.uint8)[: starts[-1]]
+    quotes = np.flatnonzero(codes == ord(dialect.quote))
+    is_edge = np.zeros(256, bool)
+    is_edge[[_LF, _CR, ord(dialect.delimiter), ord(dialect.quote)]] = True
+    outer = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
+    # Python 3.10 refuses a line with a NUL.
+    if (final and len(quotes) % 2) or b"\0" in data or not is_edge[codes.take(outer, mode="clip")].all():
+        return None
+    return np.flatnonzero(np.searchsorted(quotes, starts) % 2 == 0)
 
 
 def _parse(

@@ -57,6 +57,9 @@ from streamshard.cli.terminal import counted, echo, logged_bar
 @click.option("--duration", metavar="FIELD", help="How long a row's clip is, in seconds.")
 @click.option("--classes-from", metavar="URL", help="Number the labels as this dataset does.")
 @click.option(
+    "--limit", metavar="N", type=click.IntRange(1), help="Convert only the first N records, for a first look."
+)
+@click.option(
     "--on-error", type=click.Choice(["stop", "skip"]), default="stop", help="Stop at a bad record, or save it aside."
 )
 @click.option("--max-skipped", metavar="SHARE", type=float, help="Stop if more than this share of the records is bad.")
@@ -70,6 +73,7 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     from streamshard.converting import convert as converting
     from streamshard.inputs.files import options_for
     from streamshard.inspection.decoding import learned_preview
+    from streamshard.inspection.first_lines import reading_lines
     from streamshard.source import source
     from streamshard.storage.redaction import shown
     from streamshard.writing.conversion import Conversion
@@ -96,7 +100,8 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
     if done.reused:
         echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
     remote = options_for(url, settings["storage_options"])
-    (stored,) = source.open(url, storage_options=remote).view.parts
+    opened = source.open(url, storage_options=remote)
+    (stored,) = opened.view.parts
     manifest = stored.manifest
     seconds = time.monotonic() - started
     wrote = f"{counted(done.samples, 'sample')} to {shown(url)}"
@@ -104,10 +109,17 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")
     else:
         echo(f"Wrote {wrote}: {decimal(manifest.stored_bytes)} from {decimal(done.input_bytes)}, in {seconds:.1f} s.")
+    if limit := settings["limit"]:
+        echo(f"This is a first look, at no more than {counted(limit, 'record')}. For all, leave out --limit.")
     if done.skipped:
         echo(f"Skipped {counted(done.skipped, 'bad record')}, saved with the reasons in {done.skipped_url}.")
     if settings["chat"] and done.samples:
         first = manifest.samples - done.samples
         tokenizer = settings["tokenizer"] or settings["processor"]
         for line in learned_preview(stored, first, tokenizer, settings["storage_options"]):
+            echo(line)
+    if manifest.samples:
+        echo(f"To read it{', give ss.open your storage_options too' if remote else ''}:")
+        echo()
+        for line in reading_lines(opened, shown(url), settings["processor"] and shown(settings["processor"])):
             echo(line)

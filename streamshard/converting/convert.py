@@ -16,7 +16,7 @@ from streamshard.format.indexing import NotIndexable
 from streamshard.format.manifest import Manifest, read_manifest
 from streamshard.inputs import registry
 from streamshard.inputs.listed.reader import with_files
-from streamshard.inputs.options import read_options
+from streamshard.inputs.options import FieldChoice, read_options
 from streamshard.inputs.processor import IMAGES
 from streamshard.inputs.splitting import Inputs
 from streamshard.storage.sizes import parse_size
@@ -77,6 +77,7 @@ def convert(
     offset: str | None = None,
     duration: str | None = None,
     classes_from: Url | None = None,
+    limit: int | None = None,
     on_error: str = "stop",
     max_skipped: float | None = None,
     append: bool = False,
@@ -130,6 +131,7 @@ def convert(
         offset: The field that says where a row's clip starts in its recording, in seconds.
         duration: The field that says how long that clip is, in seconds.
         classes_from: A stored dataset whose numbering of the classes to follow.
+        limit: Convert only so many of the first records, for a first look. Those that are skipped or dropped count.
         on_error: "stop" at a bad record, or "skip" it and save it aside with the reason.
         max_skipped: Publish nothing if at least 20 records, and more than this share of all, were skipped.
         append: Add to the dataset at `url`, if there is one.
@@ -198,6 +200,8 @@ def convert(
     if tokens.lengths:
         indexing = asked_indexing([*field_names(length, "length"), *tokens.lengths], length_scale, index)
     options = read_options(storage_options, **reading)
+    if limit is not None:
+        options = replace(options, limit=whole_number(limit, "limit", least=1))
     existing = None
     if classes_from is not None:
         classes = _classes_of(store_at(classes_from, "classes_from", storage_options))
@@ -207,7 +211,8 @@ def convert(
             existing = read_manifest(store)
             options = replace(options, classes=existing.classes)
 
-    found, datasets = read_inputs(inputs, format, options, storage_options, os.fspath(url))
+    chosen = FieldChoice(frozenset(keep) or None, frozenset(drop))
+    found, datasets = read_inputs(inputs, format, options, storage_options, os.fspath(url), chosen)
     if format and not found.files:
         raise SettingsError("--format says how to read files, but the inputs are samples from Python. Leave it out.")
     resume = _resume_of(resume, found, bool(transforms))

@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from streamshard.errors import SettingsError, StorageError
 from streamshard.format import manifest
-from streamshard.inputs import python, registry, splitting
+from streamshard.inputs import first_records, python, registry, splitting
 from streamshard.inputs.files import File, options_for
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.interface import Chunk, Item, Read, Slice, map_chunks
-from streamshard.inputs.options import Options
+from streamshard.inputs.options import FieldChoice, Options
 from streamshard.inputs.splitting import Inputs, Task
 from streamshard.source import source
 from streamshard.source.source import Source
@@ -31,14 +31,22 @@ _PATIENCE = 2  # Seconds. If the storage is down, looking for files reports that
 
 
 def read_inputs(
-    inputs: Any, format: str | None, options: Options, storage_options: Mapping[str, Any] | None, output: str
+    inputs: Any,
+    format: str | None,
+    options: Options,
+    storage_options: Mapping[str, Any] | None,
+    output: str,
+    chosen: FieldChoice | None = None,
 ) -> tuple[Inputs, list[Source]]:
-    """The tasks, and the stored datasets that they read, if any. The first item tells paths from samples."""
+    """The tasks, and the stored datasets that they read, if any. The first item tells paths from samples.
+
+    A limit counts the records of the `chosen` fields.
+    """
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if isinstance(inputs, pa.Table | pa.RecordBatch) or type(inputs).__name__ == "DataFrame":
         raise SettingsError("A table's items are its columns. Store its rows with ss.Writer(url).write_table(table).")
     if python.is_map_style(inputs) and not isinstance(inputs, list | tuple):
-        return python.of_dataset(inputs), [inputs] if isinstance(inputs, Source) else []
+        return python.of_dataset(inputs, options.limit), [inputs] if isinstance(inputs, Source) else []
     if isinstance(inputs, Mapping | bytes) or not isinstance(inputs, Iterable):
         raise SettingsError(
             f"convert takes paths, or an iterable or a dataset of samples, not {type(inputs).__name__}."
@@ -50,14 +58,17 @@ def read_inputs(
         raise SettingsError("There are no inputs. Name at least one file, folder or glob, or give some samples.")
     if not isinstance(first[0], str | os.PathLike):
         if python.is_map_style(inputs):
-            return python.of_dataset(inputs), []
-        return python.of_iterable(itertools.chain(first, items)), []
+            return python.of_dataset(inputs, options.limit), []
+        return python.of_iterable(itertools.islice(itertools.chain(first, items), options.limit)), []
 
     names = [*first, *items]
     all_paths = all(isinstance(name, str | os.PathLike) for name in names)
     if all_paths and not format and (datasets := _open_datasets(list(map(os.fspath, names)), storage_options)):
-        return _of_datasets(datasets), datasets
-    return splitting.of_files(names, format, options, storage_options, output), []
+        return _of_datasets(datasets, options.limit), datasets
+    of_files = functools.partial(splitting.of_files, names, format, options, storage_options, output)
+    if options.limit:
+        return first_records.of(of_files, options.limit, replace(options, fields=chosen or options.fields)), []
+    return of_files(), []
 
 
 def _open_datasets(names: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[Source]:
@@ -90,12 +101,13 @@ def _is_dataset(name: str, storage_options: Mapping[str, Any] | None) -> bool:
         return False
 
 
-def _of_datasets(datasets: Sequence[Source]) -> Inputs:
+def _of_datasets(datasets: Sequence[Source], limit: int | None) -> Inputs:
     """The samples of each in turn. They are cut as an opened dataset's are, but count as files for a restart."""
     tasks = []
     readers = {}
     for number, dataset in enumerate(datasets):
-        samples = python.of_dataset(dataset)
+        samples = python.of_dataset(dataset, limit)
+        limit = limit and limit - samples.size
         contents = dataset.manifest
         (reader,) = samples.readers.values()
         name = f"dataset {number + 1}"

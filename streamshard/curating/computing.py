@@ -80,7 +80,7 @@ def compute(
         if finished := attempt.add_task(owner):
             note(number, finished[0])
         else:
-            jobs.append((number, owner))
+            jobs.append((owner, (number, owner)))
     report(types.samples, attempt.reused)
     if jobs:
         attempt.run(_work, setup, iter(jobs), take)

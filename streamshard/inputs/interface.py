@@ -46,6 +46,14 @@ class PartitionValue:
 
 
 @dataclass(frozen=True)
+class Head:
+    """The first `records` of a slice, for which `size` of its bytes are read."""
+
+    records: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Slice:
     """A piece of an input that can be read by itself.
 
@@ -59,6 +67,7 @@ class Slice:
     size: int
     detail: Any = None
     partition: tuple[PartitionValue, ...] = field(default=(), kw_only=True)
+    head: Head | None = field(default=None, kw_only=True)  # All that --limit takes of it. A format ignores this.
 
     @staticmethod
     def whole(file: File, detail: Any = None) -> Slice:

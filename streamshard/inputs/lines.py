@@ -53,7 +53,7 @@ def can_be_entered(file: File, options: Options) -> bool:
 
 def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a file into byte ranges. Each slice reads the lines that begin in its range."""
-    if file.size <= slice_bytes or not can_be_entered(file, options):
+    if file.size <= slice_bytes or options.limit or not can_be_entered(file, options):
         return [Slice.whole(file)]
     cuts = [*range(0, file.size, slice_bytes), file.size]
     return [Slice(file, start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]

@@ -166,6 +166,7 @@ class Options:
     fields: FieldChoice = FieldChoice()
     chunk_bytes: int = CHUNK_BYTES
     as_values: bool = False  # whether a chunk may be a list of Python values in place of a table
+    limit: int | None = None  # How many records are converted. A format then reads nothing just to cut a file.
     row_limit: int | None = None  # A format may leave out the rows of a chunk past this many.
 
     def wants(self, name: str) -> bool:

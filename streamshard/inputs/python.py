@@ -55,8 +55,8 @@ def is_map_style(inputs: object) -> bool:
     )
 
 
-def of_dataset(dataset: Any) -> Inputs:
-    count = len(dataset)
+def of_dataset(dataset: Any, limit: int | None = None) -> Inputs:
+    count = len(dataset) if limit is None else min(len(dataset), limit)
     step = max(_FIRST_TASK, -(-count // TASKS))
     spans = [(start, min(start + step, count)) for start in range(0, count, step)]
     tasks = [Task(((_NAME, Slice(_NO_FILE, start, stop, stop - start)),)) for start, stop in spans]

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, partitions, registry, splits, table_logs
-from streamshard.inputs.files import find, relative
+from streamshard.inputs.files import File, find, relative
+from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.interface import SLICE_BYTES, FolderFormat, Format, Listing, Read, Slice, spans_of
 from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.inputs.tokens import partners
+from streamshard.storage.threads import concurrently
 
 TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
+_FEWEST_LISTED = 64  # Files. Fewer say too little about a folder's format.
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Task:
 
     @property
     def size(self) -> int:
-        return sum(slice.size for _, slice in self.slices)
+        return sum((slice.head or slice).size for _, slice in self.slices)
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,22 @@ class Inputs:
     classes: tuple[str, ...] = ()
     index: tuple[str, ...] = ()
     tokenizer: Tokenizing | None = None  # What made the tokens that the samples already have.
+    partial: bool = False  # Whether the inputs may have further files, which were not looked at.
 
 
 def of_files(
-    names: Iterable[Any], format: str | None, options: Options, storage_options: Mapping[str, Any] | None, output: str
+    names: Iterable[Any],
+    format: str | None,
+    options: Options,
+    storage_options: Mapping[str, Any] | None,
+    output: str,
+    most: int | None = None,
 ) -> Inputs:
-    """Finds the files that the inputs name, settles their formats, and cuts them into tasks."""
-    listings = [_listed(name, storage_options, output) for name in names]
+    """Finds the files that the inputs name, settles their formats, and cuts them into tasks.
+
+    With `most`, it may stop once it has so many files.
+    """
+    listings, partial = _listings(names, storage_options, output, most)
     if not options.proto:
         listings = partners.gathered(listings, format)
     table_logs.check([listing for _, listing in listings])
@@ -68,15 +82,25 @@ def of_files(
     slices: list[tuple[str, Slice]] = []
     readers = {}
     index: dict[str, None] = {}
+    files = 0
     for name, listing in listings:
-        its_format = registry.named(format) if format else _format_of(name, listing, options)
+        if most and files >= most:
+            partial = True
+            break
+        first = first_files(listing, most - files) if most else listing
+        its_format = registry.named(format) if format else format_of(name, listing, options, first)
         if isinstance(its_format, FolderFormat):
+            if partial and splits.above_classes(listing):  # The first class alone may look like a wrapper.
+                _, listing = _listed(name, storage_options, output)
             contents = its_format.split(listing, slice_bytes, options)
         else:
             splits.check_files(name, listing)
-            own = [slice for file in listing.values() for slice in its_format.split(file, slice_bytes, options)]
+            partial |= len(first) < len(listing)
+            listing = first
+            own = _slices_of(its_format, listing, slice_bytes, options)
             own = [replace(slice, partition=partition_of.get(slice.file.url, ())) for slice in own]
             contents = class_labels.numbered(own, options)
+        files += len(listing)
         options = replace(options, classes=contents.classes or options.classes)
         index.update(dict.fromkeys(contents.index))
         slices += [(its_format.name, slice) for slice in contents.slices]
@@ -86,25 +110,69 @@ def of_files(
     # Small files share a task, so that they share blocks and shards too.
     least = min(task_bytes, slice_bytes) // 2
     tasks = [Task(tuple(slices[span])) for span in spans_of((slice.size for _, slice in slices), least)]
-    files = sum(len(listing) for _, listing in listings)
-    return Inputs(tasks, readers, sum(task.size for task in tasks), files, slice_bytes, options.classes, tuple(index))
+    size = sum(task.size for task in tasks)
+    return Inputs(tasks, readers, size, files, slice_bytes, options.classes, tuple(index), partial=partial)
 
 
-def _listed(name: Any, storage_options: Mapping[str, Any] | None, output: str) -> tuple[str, Listing]:
+def first_files(listing: Listing, count: int) -> Listing:
+    return dict(itertools.islice(listing.items(), count))
+
+
+def _listings(
+    names: Iterable[Any], storage_options: Mapping[str, Any] | None, output: str, most: int | None
+) -> tuple[list[tuple[str, Listing]], bool]:
+    """Each name with its files, and whether the search stopped since it had `most` of them."""
+    most = most and max(most, _FEWEST_LISTED)
+    listings = []
+    for name in names:
+        listings.append(_listed(name, storage_options, output, most))
+        if most and (most := most - len(listings[-1][1])) <= 0:
+            return listings, True
+    return listings, False
+
+
+def _listed(
+    name: Any, storage_options: Mapping[str, Any] | None, output: str, most: int | None = None
+) -> tuple[str, Listing]:
     if not isinstance(name, str | os.PathLike):
         raise SettingsError(f"The inputs mix paths with {type(name).__name__}. Give either paths or samples.")
     name = os.fspath(name)
-    return name, relative(name, find(name, storage_options, output))
+    return name, relative(name, find(name, storage_options, output, most))
 
 
-def _format_of(name: str, listing: Listing, options: Options) -> Format | FolderFormat:
-    """The format that all the files share. A mix is refused, so that notes beside the data do not become samples."""
-    files = list(listing.values())
+def _slices_of(format: Format, listing: Listing, slice_bytes: int, options: Options) -> list[Slice]:
+    of_each = _for_each(lambda file: format.split(file, slice_bytes, options), list(listing.values()))
+    return [slice for slices in of_each for slice in slices]
+
+
+def _for_each(work: Callable[[File], _Result], files: list[File]) -> list[_Result]:
+    """Like `map`, but remote files are looked at together. The error that is raised is still the first file's."""
+
+    def outcome(file: File) -> _Result | InputError:
+        try:
+            return work(file)
+        except InputError as error:
+            return error
+
+    results = []
+    for result in (concurrently if is_remote(files[0].url) else map)(outcome, files):
+        if isinstance(result, InputError):
+            raise result
+        results.append(result)
+    return results
+
+
+def format_of(name: str, listing: Listing, options: Options, opened: Listing) -> Format | FolderFormat:
+    """The format of the folder, or else the one that all the files to be `opened` share.
+
+    A mix is refused, so that notes beside the data do not become samples.
+    """
+    files = list(opened.values())
     if options.proto:
         return registry.format_with_schema(files, options)
     if of_folder := registry.folder_format_of(listing):
         return of_folder
-    formats = [registry.format_of(file) for file in files]
+    formats = _for_each(registry.format_of, files)
     examples = {format.name: file.name for file, format in zip(files, formats, strict=True)}
     if len(examples) > 1:
         kinds = ", ".join(f"{example} is {kind}" for kind, example in examples.items())

@@ -31,7 +31,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a large tar between samples, at headers found by a search. Reading up to a cut proves it right."""
     cuts = [0]
     # The largest slices mean a large input, whose shards of ordinary size are work enough to share out as they are.
-    if file.size > (8 if slice_bytes >= SLICE_BYTES else 1) * slice_bytes:
+    if not options.limit and file.size > (8 if slice_bytes >= SLICE_BYTES else 1) * slice_bytes:
         # Damage is reported when it is read, so that the first error in the input is the one that is shown.
         with opened(file) as stream, contextlib.suppress(InputError):
             if not stream.compression and not _holds_tars(Tar(file, stream)):
@@ -68,7 +68,8 @@ def survey(slices: Sequence[Slice], options: Options) -> list[Slice]:
         return list(slices)
     files = list({slice.file.url: slice.file for slice in slices}.values())
     files = files[:: -(-len(files) // _SURVEYED_TARS)]
-    tar_names.check({file.name: _some_names(file, _SURVEYED_BYTES // len(files) // 2) for file in files})
+    budget = _SURVEYED_BYTES // (_SURVEYED_TARS if options.limit else len(files)) // 2
+    tar_names.check({file.name: _some_names(file, budget) for file in files})
     return list(slices)
 
 

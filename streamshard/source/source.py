@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from streamshard.batching.fields import describe_fields, joint_summary
-from streamshard.errors import SettingsError
+from streamshard.errors import NotFoundError, SettingsError, StorageError
 from streamshard.format.manifest import HasManifest, Manifest, Tokenizing, read_manifest
 from streamshard.format.moments import Stats
 from streamshard.format.nested import Ints
@@ -70,7 +70,17 @@ def open(
         raise SettingsError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
     caching = cache.check_settings(cache_dir, cache_size)
     store = Store(url, storage_options, retry_deadline, read_threads=read_threads)
-    contents = read_manifest(store)
+    try:
+        contents = read_manifest(store)
+    except StorageError as error:
+        # A local file is refused as a folder. Other faults would only be met again.
+        if not isinstance(error, NotFoundError) and not store.local:
+            raise
+        from streamshard.inputs import commands  # Only this error needs the input formats, which are slow to load.
+
+        if advice := commands.advice_for(os.fspath(url), storage_options):
+            raise NotFoundError(advice) from None
+        raise
     if caching:
         store.cache = cache.Cache(*caching, contents.fingerprint)
     return Source(View(stored=StoredDataset(store, contents)))

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from streamshard.errors import StorageError
 from streamshard.writing.engines import Engine, Work
 from streamshard.writing.journal import Journal, Segment
-from streamshard.writing.segments import Event, Finished
+from streamshard.writing.segments import Event, Failed, Finished
 
 
 class Attempt:
@@ -28,10 +29,22 @@ class Attempt:
         self.reused += sum(segment.samples for segment in finished.values())
         return finished
 
-    def run(self, work: Work, setup: Any, jobs: Iterator[Any], take: Callable[[Event], None]) -> None:
-        """Runs `work(setup, job)` for each job, and passes each event to `take`. An exception stops the workers."""
-        with contextlib.closing(self._engine(work, setup, jobs, self._workers)) as events:
+    def run(self, work: Work, setup: Any, jobs: Iterator[tuple[str, Any]], take: Callable[[Event], None]) -> None:
+        """Runs `work(setup, job)` for each task's name and job, and gives `take` the events. Errors stop it."""
+        with contextlib.closing(self._engine(_journalled, (work, setup, self._journal), jobs, self._workers)) as events:
             for event in events:
-                if self._journal and isinstance(event, Finished):
-                    self._journal.record(self.task_names[event.task], event.number, event.segment)
                 take(event)
+
+
+def _journalled(shared: tuple[Work, Any, Journal | None], named: tuple[str, Any]) -> Iterator[Event]:
+    """A job's events. Each worker notes its own results, or all would wait while one process wrote them in turn."""
+    work, setup, journal = shared
+    name, job = named
+    for event in work(setup, job):
+        if journal and isinstance(event, Finished):
+            try:
+                journal.record(name, event.number, event.segment)
+            except StorageError as error:
+                yield Failed(event.task, event.number, 1, error)
+                return
+        yield event

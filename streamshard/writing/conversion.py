@@ -18,7 +18,6 @@ from streamshard.format.manifest import Manifest
 from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
 from streamshard.inputs.splitting import Inputs, Task
-from streamshard.storage.store import Store
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.agreement import check_flags_given, token_fields_of
 from streamshard.writing.assembly import Assembly
@@ -108,7 +107,7 @@ def carry_out(
     if announced and has_receipt(store, mode, receipt):
         if resume is None:
             raise undecided("sample_transform", f"had already published its samples at {store.url}")
-        published = _wind_up(store, journal, key, mode, _Outcome.decode(announced))
+        published = _wind_up(setup, journal, key, mode, _Outcome.decode(announced))
         if resume:
             return published
         announced = b""
@@ -150,7 +149,7 @@ def carry_out(
             stack.callback(claims.release, store, attempt.task_names)
         if mode != "create" and destination.existing is None:
             stack.enter_context(journal.mark_running(key))
-        attempt.run(work, setup, assembly.jobs(named_tasks, bytes_each), take)
+        attempt.run(work, setup, ((job.name, job) for job in assembly.jobs(named_tasks, bytes_each)), take)
         assembly.finish()
 
         addition = _addition(start, assembly, setup, named, destination.samples)
@@ -166,7 +165,7 @@ def carry_out(
             journal.announce(key, receipt, outcome.encode())
 
         destination.publish(addition, announce)
-        return _wind_up(store, journal, key, mode, outcome)
+        return _wind_up(setup, journal, key, mode, outcome)
 
 
 def _starting_point(destination: Destination, setup: Setup, inputs: Inputs) -> Manifest:
@@ -229,8 +228,9 @@ def _addition(
     return addition if has_classes else replace(addition, classes=())
 
 
-def _wind_up(store: Store, journal: Journal, key: str, mode: str, outcome: _Outcome) -> Conversion:
+def _wind_up(setup: Setup, journal: Journal, key: str, mode: str, outcome: _Outcome) -> Conversion:
     """Saves the skipped records and clears the journal, once the dataset is published. It is safe to repeat."""
+    store = setup.store
     name = skipped.report_name(outcome.earlier)
     reports = outcome.reports
     # The segments' reports are removed only after they were joined.
@@ -238,7 +238,8 @@ def _wind_up(store: Store, journal: Journal, key: str, mode: str, outcome: _Outc
         store.join(name, reports)
     elif not reports and not outcome.earlier:
         store.remove([name])
-    journal.clear(key, outcome.tasks, abandoned_too=mode == "create")
+    # A first look leaves the work of a whole conversion that was stopped, which can still overwrite it.
+    journal.clear(key, outcome.tasks, abandoned_too=mode == "create" and not setup.pipeline.stored.limit)
     return replace(outcome.result, skipped_url=store.url_of(name) if reports else None)
 
 

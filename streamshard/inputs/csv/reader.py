@@ -43,7 +43,7 @@ class _Detail:
 
 def split(usual: str, file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a large file between rows. That takes a pass from its start, since a line end may be inside quotes."""
-    if file.size <= slice_bytes or not lines.can_be_entered(file, options):
+    if file.size <= slice_bytes or options.limit or not lines.can_be_entered(file, options):
         return [Slice.whole(file)]
     layout = layout_of(file, options, usual)
     if layout is None:

@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from streamshard.errors import InputError
@@ -27,6 +27,7 @@ _VERSIONS = (
 _CHAIN = re.compile(r"((?:\w*cached?::)*)(.*?)((?:::.*)?)", re.DOTALL)
 _EXTENSION = re.compile(r"\.[\w.]*$")
 _ASKED_AT_ONCE = 1024
+_MOST_STEPS = 8  # Down through folders that hold only folders, each of which is a request.
 
 
 class _Address(NamedTuple):
@@ -47,12 +48,15 @@ class _Address(NamedTuple):
         return self.caches + url + self.archive
 
 
-def find(name: str, storage_options: Mapping[str, Any] | None = None, output: str | None = None) -> list[File]:
+def find(
+    name: str, storage_options: Mapping[str, Any] | None = None, output: str | None = None, most: int | None = None
+) -> list[File]:
     """The files of a name, a folder or a pattern, less those inside `output`.
 
-    They are sorted by name, except that braces keep their own order.
+    They are sorted by name, except that braces keep their own order. With `most`, later folders may be left out
+    once there are so many files.
     """
-    search = _Search(name, options_for(name, storage_options), output)
+    search = _Search(name, options_for(name, storage_options), output, most)
     with reaching(shown(name)):
         try:
             files = search.files()
@@ -98,7 +102,8 @@ def find_beside(folder: str, name: str, file: File) -> list[File]:
 class _Search:
     """Finds the files of one input. Their URLs begin as its name does, since a backend's paths lack the host."""
 
-    def __init__(self, name: str, options: dict[str, Any], output: str | None) -> None:
+    def __init__(self, name: str, options: dict[str, Any], output: str | None, most: int | None = None) -> None:
+        self._most = most
         self._name, self._address, self._options, self._remote = name, _Address.of(name), options, is_remote(name)
         self._output = output and (output if is_remote(output) else Tree().path_of(output)).rstrip("/") + "/"
         self._trees: dict[str, Tree] = {}
@@ -114,6 +119,8 @@ class _Search:
             return found
         files: dict[str, File] = {}
         matched: dict[str, bool] = {}
+        if not any(map(_wildcard, urls)):
+            urls = urls[: self._most]
         for one, found in zip(urls, self._of_each(urls), strict=True):
             if not found and not _wildcard(one):
                 raise InputError("no file is there. Fetch it, or leave it out of the braces.", file=shown(one))
@@ -121,10 +128,15 @@ class _Search:
             stem = _EXTENSION.sub("", one)
             matched[stem] = matched.get(stem, False) or bool(found)
             files.update((file.url, file) for file in found)
+            if self._has_enough(files):
+                return list(files.values())
         unmatched = [one for one in urls if not matched[_EXTENSION.sub("", one)]]
         if unmatched and files:
             raise InputError("no file matches. Fetch them, or leave this out of the braces.", file=shown(unmatched[0]))
         return list(files.values())
+
+    def _has_enough(self, found: Sized) -> bool:
+        return self._most is not None and len(found) >= self._most
 
     def _of_each(self, urls: Sequence[str]) -> Iterator[list[File]]:
         # Globs take turns, since they share listings.
@@ -168,7 +180,12 @@ class _Search:
     def _matches(self, tree: Tree, root: str, pattern: str, base: str) -> Entries:
         found: Entries = {}
         if self._remote or tree.about(root):
+            last = root
             for path, details in _glob(tree, root, re.sub("/+", "/", pattern).split("/")):
+                # Without "**", the matches come in the order of their names.
+                if "**" not in pattern and self._has_enough(found) and not path.startswith(last):
+                    break
+                last = path[: path.rstrip("/").rfind("/") + 1]
                 found.update(self._data(tree, path, base + path[len(root) :]) if path[-1] == "/" else {path: details})
         if denied := [folder for folder in tree.denied if not folder.endswith("/lost+found/")]:
             raise InputError(f"it leads into {denied[0]}, which you may not read. Get access, or narrow the glob.")
@@ -179,7 +196,7 @@ class _Search:
     def _data(self, tree: Tree, root: str, url: str) -> Entries:
         """The files in a folder and below it, without what tools left there."""
         found: Entries = {}
-        for folder in tree.walk(root, lambda name: not leftovers.is_leftover(name)):
+        for folder in self._first_folders(tree, root, found) if self._most else tree.walk(root, _may_be_data):
             entries = tree.entries(folder)
             if folder in tree.denied:
                 raise tree.denied[folder]
@@ -190,6 +207,19 @@ class _Search:
                     found[folder[len(root) :] + name] = details
         left_out = leftovers.doubtful(shown(url), found)
         return {root + path: details for path, details in found.items() if path not in left_out}
+
+    def _first_folders(self, tree: Tree, folder: str, found: Entries, depth: int = 0) -> Iterator[str]:
+        """Folders in order, until enough is `found`. One with files, such as an index, comes with all below it."""
+        names = sorted(filter(_may_be_data, tree.entries(folder)))
+        if depth == _MOST_STEPS or not all(name.endswith("/") for name in names):
+            yield from tree.walk(folder, _may_be_data)
+            return
+        yield folder
+        for name in names:
+            if self._has_enough(found):
+                return
+            if not tree.leads_back(folder, name):
+                yield from self._first_folders(tree, folder + name, found, depth + 1)
 
     def _label(self, url: str) -> str:
         if self._remote or os.path.isabs(self._name):
@@ -210,6 +240,10 @@ class _Search:
             reason = "its server does not tell its size, which is too large to hold. Download it and convert the copy."
             raise InputError(reason, file=name)
         return File(name, url, size, self._options, version)
+
+
+def _may_be_data(name: str) -> bool:
+    return not leftovers.is_leftover(name)
 
 
 def version_of(details: Details) -> str:
@@ -239,6 +273,6 @@ def _glob(tree: Tree, folder: str, steps: Sequence[str]) -> Iterator[tuple[str, 
         yield from _glob(tree, f"{folder}{step}/", rest or [""])
     else:
         matches = patterns.matcher(step)
-        for name, details in tree.entries(folder).items():
+        for name, details in sorted(tree.entries(folder).items()):
             if matches(name.removesuffix("/")) and (not rest or name.endswith("/")):
                 yield from _glob(tree, folder + name, rest) if rest else [(folder + name, details)]

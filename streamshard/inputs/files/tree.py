@@ -65,6 +65,10 @@ class Tree:
                 if name.endswith("/") and enters(name):
                     yield from self.walk(folder + name, enters, (*above, identity))
 
+    def leads_back(self, folder: str, name: str) -> bool:
+        """Whether a subfolder is a link to this folder, or to one above it."""
+        return self._identity(folder).startswith(self._identity(folder + name))
+
     def _identity(self, folder: str) -> str:
         """A name for the folder that is the same by whichever link it is reached."""
         return os.path.join(os.path.realpath(folder), "")

@@ -68,6 +68,12 @@ def earlier_threads() -> None:
     threads.EARLIER.update(threading.enumerate())
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_state(tmp_path_factory: pytest.TempPathFactory) -> None:
+    """Keeps the folders that conversions in place may read out of the developer's home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def readers(monkeypatch: pytest.MonkeyPatch) -> None:
     """Has Loaders read in another process, however small their data."""

@@ -50,7 +50,7 @@ class ShardIndex(_message.Message):
     def __init__(self, shard: _Optional[_Union[Shard, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("name", "size", "blocks", "lengths_offset", "length_width", "columns", "groups")
+    __slots__ = ("name", "size", "blocks", "lengths_offset", "length_width", "columns", "groups", "inputs")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,7 @@ class Shard(_message.Message):
     LENGTH_WIDTH_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     size: int
     blocks: bytes
@@ -65,7 +66,50 @@ class Shard(_message.Message):
     length_width: int
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     groups: _containers.RepeatedCompositeFieldContainer[Shard]
-    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., blocks: _Optional[bytes] = ..., lengths_offset: _Optional[int] = ..., length_width: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ...) -> None: ...
+    inputs: str
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., blocks: _Optional[bytes] = ..., lengths_offset: _Optional[int] = ..., length_width: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., groups: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., inputs: _Optional[str] = ...) -> None: ...
+
+class Places(_message.Message):
+    __slots__ = ("kind", "spans", "layout")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    layout: bytes
+    def __init__(self, kind: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., layout: _Optional[bytes] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("file", "file_size", "start", "runs", "checksum")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    FILE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    file: str
+    file_size: int
+    start: int
+    runs: _containers.RepeatedScalarFieldContainer[int]
+    checksum: int
+    def __init__(self, file: _Optional[str] = ..., file_size: _Optional[int] = ..., start: _Optional[int] = ..., runs: _Optional[_Iterable[int]] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class Contents(_message.Message):
+    __slots__ = ("fields", "owners")
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
+    fields: _containers.RepeatedCompositeFieldContainer[ContentField]
+    owners: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, fields: _Optional[_Iterable[_Union[ContentField, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ContentField(_message.Message):
+    __slots__ = ("name", "is_list", "counts")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    IS_LIST_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    is_list: bool
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., is_list: bool = ..., counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("offset", "size", "raw_size", "checksum")

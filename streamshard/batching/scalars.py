@@ -90,6 +90,8 @@ class ScalarReader:
         left = ~self._nullable
         for piece in block.pieces:
             left |= self._positions_in(piece.schema) >= 0
+        if block.in_place is not None:
+            left |= np.array([block.has_in_place(field.path[0]) for field in self._fields])
         for fields in read:
             left[fields] = False
         for number in np.flatnonzero(left).tolist():

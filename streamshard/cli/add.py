@@ -18,6 +18,7 @@ from streamshard.cli.terminal import counted, echo, logged_bar
 @click.option("--on", metavar="FIELD", help="The key by which rows are matched to samples. Default: by position.")
 @click.option("--index", metavar="FIELD", multiple=True, help="Index this new or stored field. Repeatable.")
 @options.reading
+@options.inputs
 @options.storage
 def add(url: str, files: tuple[str, ...], **settings: Any) -> None:
     """Add the fields in some files to a dataset's samples, or index a field that they have."""

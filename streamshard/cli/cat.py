@@ -45,6 +45,7 @@ def _local_path(context: click.Context, parameter: click.Parameter, text: str | 
     "--save", metavar="FOLDER", callback=_local_path, help="Write the media files here, and print their paths."
 )
 @click.option("--sheet", metavar="FILE.png", callback=_local_path, help="Draw the media on a contact sheet.")
+@options.inputs
 @options.storage
 def cat(
     url: str,
@@ -56,6 +57,7 @@ def cat(
     tokenizer: str | None,
     save: Path | None,
     sheet: Path | None,
+    inputs: str | None,
     storage_options: dict[str, Any] | None,
 ) -> None:
     """Print samples as JSON Lines in stored order, with bytes as base64, or save or draw their media."""
@@ -70,7 +72,7 @@ def cat(
     from streamshard.inspection.decoding import decoder_of
     from streamshard.source import source
 
-    (stored,) = source.open(url, storage_options=storage_options).view.parts
+    (stored,) = source.open(url, storage_options=storage_options, inputs=inputs).view.parts
     dataset = stored.manifest
     names = _field_names(fields, dataset.summary.schema.names)
     paths = {name: path_of(name, dataset.summary.type, "show") for name in names}

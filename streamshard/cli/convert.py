@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich.filesize import decimal
 
 from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo, logged_bar
+
+if TYPE_CHECKING:
+    from streamshard.source.stored_dataset import StoredDataset
 
 
 @click.command()
@@ -38,6 +41,7 @@ from streamshard.cli.terminal import counted, echo, logged_bar
 )
 @click.option("--reference-tokenizer", is_flag=True, help="Always tokenize with tokenizers, never with fastokens.")
 @click.option("--apart", metavar="FIELD", multiple=True, help="Store this field in separate files. Repeatable.")
+@click.option("--in-place", is_flag=True, help="Leave the large fields in the input files, and write only an index.")
 @click.option("--length", metavar="FIELD", multiple=True, help="A field that gives a sample's length. Repeatable.")
 @click.option("--length-scale", metavar="N", type=float, help="Multiply a float length by this, and round up.")
 @click.option("--index", metavar="FIELD", multiple=True, help="Copy this small field to the index. Repeatable.")
@@ -109,6 +113,9 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")
     else:
         echo(f"Wrote {wrote}: {decimal(manifest.stored_bytes)} from {decimal(done.input_bytes)}, in {seconds:.1f} s.")
+    if settings["in_place"] and done.samples:
+        for line in _about_inputs(stored):
+            echo(line)
     if limit := settings["limit"]:
         echo(f"This is a first look, at no more than {counted(limit, 'record')}. For all, leave out --limit.")
     if done.skipped:
@@ -123,3 +130,14 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         echo()
         for line in reading_lines(opened, shown(url), settings["processor"] and shown(settings["processor"])):
             echo(line)
+
+
+def _about_inputs(stored: StoredDataset) -> list[str]:
+    from streamshard.storage import input_folders
+
+    dataset = stored.store.location
+    folder = input_folders.holding_all(dataset, stored.manifest.input_folders)
+    lines = [f"Left {', '.join(stored.manifest.groups[0].fields)} in the files of {folder}. Keep those as they are."]
+    if not input_folders.is_beside(dataset, folder):
+        lines.append(f"As another user or on another machine, open it with inputs={str(folder)!r}.")
+    return lines

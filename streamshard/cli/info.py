@@ -69,7 +69,9 @@ def _summary(url: str, facts: Facts) -> list[list[str]]:
             rows.append(["framing", " ".join(map(str, [*made["before"], "...", *made["after"]]))])
     if facts["index"]:
         rows.append(["index", ", ".join(facts["index"])])
-    for group in facts["groups"]:
+    if stays := facts.get("in_place"):
+        rows.append(["in place", f"{', '.join(stays['fields'])} ({decimal(stays['bytes'])}) in {stays['inputs']}"])
+    for group in facts["groups"][bool(stays) :]:
         held = ", ".join(group["fields"]) or f"the index of {', '.join(group['index'])}"
         rows.append(["added" if group["added"] else "apart", f"{held} ({decimal(group['bytes'])})"])
     if facts["length"] and (lengths := facts["lengths"]):

@@ -116,6 +116,8 @@ storage = click.option(
     "--storage-options", metavar="JSON", callback=_parse_json, help="""Options for fsspec, such as '{"anon": true}'."""
 )
 
+inputs = click.option("--inputs", metavar="URL", help="The folder of the input files, for a dataset in place.")
+
 # How `convert` and `add` read files.
 reading = _together(
     click.option(

@@ -12,20 +12,27 @@ from streamshard.cli.terminal import counted, echo, plain_bar
 
 @click.command()
 @click.argument("url")
+@options.inputs
 @options.storage
-def verify(url: str, storage_options: dict[str, Any] | None) -> None:
+def verify(url: str, inputs: str | None, storage_options: dict[str, Any] | None) -> None:
     """Check every byte of a dataset, and name what is damaged."""
-    from streamshard.format.manifest import read_manifest
     from streamshard.inspection.verify import find_damage, lost_samples
-    from streamshard.storage.store import Store
+    from streamshard.source import source
 
-    store = Store(url, storage_options)
-    contents = read_manifest(store)
+    (stored,) = source.open(url, storage_options=storage_options, inputs=inputs).view.parts
+    store = stored.store
+    contents = stored.manifest
     damages = []
     with plain_bar("Checking", contents.stored_bytes, redirect_stdout=False) as advance:
         for damage in find_damage(store, contents, advance):
             echo(str(damage))
             damages.append(damage)
+    if changed := {damage.shard for damage in damages if damage.is_input}:
+        raise click.ClickException(
+            f"{counted(len(changed), 'input file')} changed or went missing, and {lost_samples(damages):,} of "
+            f"{contents.samples:,} samples cannot be read. Restore them, name their folder with --inputs, or "
+            "convert again."
+        )
     if damages:
         shards = {damage.shard for damage in damages}
         raise click.ClickException(

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from streamshard.arguments import one_of, switch, whole_number
+from streamshard.converting.in_place import own_files, staying_of
 from streamshard.converting.inputs import read_inputs, with_records_of
 from streamshard.errors import NotFoundError, SettingsError, StreamshardError
 from streamshard.format.indexing import NotIndexable
@@ -70,6 +71,7 @@ def convert(
     keep: str | Sequence[str] = (),
     drop: str | Sequence[str] = (),
     apart: str | Sequence[str] = (),
+    in_place: bool = False,
     format: str | None = None,
     file: str | Sequence[str] = (),
     root: Url | None = None,
@@ -124,6 +126,8 @@ def convert(
         keep: Store only these top-level fields, with the tokens and the fields that other arguments name.
         drop: Leave these top-level fields out.
         apart: Fields to store in files of their own, which are fetched only if one is selected.
+        in_place: Leave the large fields, and those in `apart`, in the input files, which must then be kept. Only an
+            index and the small fields are written.
         format: The inputs' format, such as "jsonl" or "text". By default it follows from their names or content.
         file: A field with paths, whose files are stored with the sample.
         root: The folder that those paths start from, and may not leave.
@@ -212,7 +216,11 @@ def convert(
             options = replace(options, classes=existing.classes)
 
     chosen = FieldChoice(frozenset(keep) or None, frozenset(drop))
-    found, datasets = read_inputs(inputs, format, options, storage_options, os.fspath(url), chosen)
+    in_place = switch(in_place, "in_place")
+    output = own_files(store) if in_place else os.fspath(url)
+    options = replace(options, in_place=in_place and not columns)  # Of a table, it is the listed files that stay.
+    found, datasets = read_inputs(inputs, format, options, storage_options, output, chosen)
+    staying = staying_of(found, columns, store) if in_place else None
     if format and not found.files:
         raise SettingsError("--format says how to read files, but the inputs are samples from Python. Leave it out.")
     resume = _resume_of(resume, found, bool(transforms))
@@ -222,7 +230,9 @@ def convert(
         fields = dict.fromkeys([*indexing.fields, *(name for name in found.index if name not in drop)])
         indexing = replace(indexing, fields=tuple(fields))
     indexed = [*field_names(indexing.length, "length"), *indexing.further_lengths, *indexing.fields]
-    stored = replace(options, fields=stored_fields(keep and keep + apart, drop, indexed, tokens.made))
+    stored = replace(
+        options, in_place=in_place, fields=stored_fields(keep and keep + apart, drop, indexed, tokens.made)
+    )
     if datasets and not transforms:
         found = with_records_of(datasets, found, stored)
     if classes_from is not None and (datasets or not found.files):
@@ -247,6 +257,7 @@ def convert(
         slice_bytes=found.slice_bytes,
         skip=skip,
         groups=asked_groups(apart),
+        staying=staying,
         max_skipped=share_to_skip(max_skipped, strict=bool(tokens.chats or columns)),
     )
     named = {

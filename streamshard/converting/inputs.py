@@ -16,6 +16,7 @@ from streamshard.errors import SettingsError, StorageError
 from streamshard.format import manifest
 from streamshard.inputs import first_records, python, registry, splitting
 from streamshard.inputs.files import File, options_for
+from streamshard.inputs.files.finding import Output
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.interface import Chunk, Item, Read, Slice, map_chunks
 from streamshard.inputs.options import FieldChoice, Options
@@ -35,7 +36,7 @@ def read_inputs(
     format: str | None,
     options: Options,
     storage_options: Mapping[str, Any] | None,
-    output: str,
+    output: Output,
     chosen: FieldChoice | None = None,
 ) -> tuple[Inputs, list[Source]]:
     """The tasks, and the stored datasets that they read, if any. The first item tells paths from samples.
@@ -63,7 +64,9 @@ def read_inputs(
 
     names = [*first, *items]
     all_paths = all(isinstance(name, str | os.PathLike) for name in names)
-    if all_paths and not format and (datasets := _open_datasets(list(map(os.fspath, names)), storage_options)):
+    # Files that stay in place may share their folder with a dataset, such as the one that is being replaced.
+    may_be_datasets = all_paths and not format and not options.in_place
+    if may_be_datasets and (datasets := _open_datasets(list(map(os.fspath, names)), storage_options)):
         return _of_datasets(datasets, options.limit), datasets
     of_files = functools.partial(splitting.of_files, names, format, options, storage_options, output)
     if options.limit:

@@ -62,6 +62,7 @@ def add_fields(
     workers: int | None = None,
     engine: str = "local",
     storage_options: Mapping[str, Any] | None = None,
+    inputs: Url | None = None,
     progress: Callable[[Addition], None] | None = None,
     **reading: Any,
 ) -> Addition:
@@ -79,6 +80,7 @@ def add_fields(
         workers: How many processes run the function. By default one for each core; with 0 it runs in this one.
         engine: Where the workers run: "local" or "ray".
         storage_options: Options for the file system, such as {"endpoint_url": ...}.
+        inputs: For a dataset in place, the folder of its input files, as in `ss.open`.
         progress: A function that is called after each shard, with the `samples` so far and their `total`.
         reading: The options with which `ss.convert` reads files, such as `format`, `keep`, `drop` and `type`.
 
@@ -97,6 +99,7 @@ def add_fields(
     run_jobs = engines.named(engine, workers)
     store = store_at(url, "url", storage_options)
     dataset = read_manifest(store)
+    store.find_inputs(dataset.input_folders, inputs)
     stored = StoredDataset(store, dataset)
     if not dataset.samples:
         raise SettingsError(f"The dataset at {store.url} has no samples to add fields to.")

@@ -67,9 +67,20 @@ def encode(rows: pa.Array) -> Block:
         read_header(memoryview(raw).cast("B"), len(rows))
     except ValueError as error:
         raise InputError(f"a block cannot be stored, since {error}. Drop that field, or lower block_size.") from None
+    return Block(compress(raw), raw.size)
+
+
+def compress(raw: bytes | pa.Buffer) -> bytes:
     frame = _codecs.compressor.compress(raw)
     # Floats shrink by a few percent, and then take five times as long to read as a frame that only wraps them.
-    return Block(frame if len(frame) < _WORTH_IT * raw.size else _codecs.wrapper.compress(raw), raw.size)
+    return frame if len(frame) < _WORTH_IT * len(raw) else _codecs.wrapper.compress(raw)
+
+
+def decompress(frame: bytes | memoryview, raw_size: int, checksum: int) -> memoryview:
+    known = zstandard.get_frame_parameters(frame)
+    if known.content_size != raw_size or not known.has_checksum or _checksum(frame) != checksum:
+        raise CorruptDataError("the block does not match its entry in the index")
+    return memoryview(_ZSTD.decompress(frame, raw_size)).cast("B")
 
 
 def decode(frame: bytes | memoryview, raw_size: int, checksum: int, count: int) -> pa.Array:
@@ -86,10 +97,7 @@ class OpenBlock:
 
     def __init__(self, frame: bytes | memoryview, raw_size: int, checksum: int, count: int) -> None:
         try:
-            known = zstandard.get_frame_parameters(frame)
-            if known.content_size != raw_size or not known.has_checksum or _checksum(frame) != checksum:
-                raise CorruptDataError("the block does not match its entry in the index")
-            self.raw = raw = memoryview(_ZSTD.decompress(frame, raw_size)).cast("B")
+            self.raw = raw = decompress(frame, raw_size, checksum)
             self.header = header = read_header(raw, count)
             self.schema = schema = read_schema(raw[: header.start].tobytes())
             if len(header.values) != schema.nodes[-1] or len(header.sizes) != schema.buffers[-1]:

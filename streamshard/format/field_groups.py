@@ -13,6 +13,8 @@ from streamshard.format.nested import children_of, join_struct
 from streamshard.format.summary import Summary
 
 MOST = 1024  # Field groups in a dataset.
+APART = 1  # The number of the group that is stored apart or stays in place, if there is one.
+_LONGEST_FOLDER = 4096
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,17 @@ def check(groups: Sequence[FieldGroup], kind: pa.DataType, shards: Sequence[shar
     if any(not group.added and (number or group.index) for number, group in enumerate(groups)):
         raise ValueError("a field group that was not added has an index, or follows another")
     for one in shards:
-        if len(one.groups) != len(groups):
+        if len(one.groups) != len(groups) or one.inputs:
             raise ValueError(f"{one.name} does not have a file for each field group")
         for group, file in zip(groups, one.groups, strict=True):
             shard.check_layout(file)
             counts = file.blocks["count"]
-            sizes = (file.blocks[name].astype(np.int64) for name in ("size", "raw_size"))
+            sizes, raw_sizes = (file.blocks[name].astype(np.int64) for name in ("size", "raw_size"))
             lined_up = np.array_equal(counts, one.blocks["count"]) and np.array_equal(counts, file.blocks["length_sum"])
             if not lined_up or file.length_width or len(file.columns) != len(group.index):
                 raise ValueError(f"the field group's file {file.name} does not line up with {one.name}")
-            if not block.possible_sizes(*sizes).all():
+            # A block of places may be of any size beside its values.
+            if not block.possible_sizes(raw_sizes if file.inputs else sizes, raw_sizes).all():
                 raise ValueError("a block's size is out of range")
+            if file.inputs and (group.added or "\0" in file.inputs or len(file.inputs) > _LONGEST_FOLDER):
+                raise ValueError(f"the fields of {file.name} cannot be in place")

@@ -27,7 +27,7 @@ from streamshard.storage.store import Store
 NAME = "manifest.pb"
 MAGIC = b"SSHRDMAN"
 VERSION = 1
-_FEATURES = {"order 2", "several lengths", "field groups"}
+_FEATURES = {"order 2", "several lengths", "field groups", "in place"}
 _CHECKED_AT_ONCE = 256  # Shards.
 
 
@@ -90,6 +90,21 @@ class Manifest:
     def files(self) -> list[shard.Shard]:
         """The shards, each followed by its field groups' files."""
         return [file for one in self.shards for file in one.files]
+
+    @cached_property
+    def input_folders(self) -> list[str]:
+        """The folders in which fields have stayed, as it names them."""
+        return list(dict.fromkeys(file.inputs for file in self.files if file.inputs))
+
+    @cached_property
+    def in_place(self) -> NDArray[np.bool_]:
+        """For each block, whether the values of the group that is stored apart have stayed in the input files."""
+        by_shard = np.array([any(file.inputs for file in one.groups) for one in self.shards], bool)
+        return np.repeat(by_shard, np.diff(self.first_blocks))
+
+    @property
+    def bytes_in_place(self) -> int:
+        return sum(int(file.blocks["raw_size"].sum(dtype=np.int64)) for file in self.files if file.inputs)
 
     @property
     def index_fields(self) -> tuple[str, ...]:
@@ -167,7 +182,8 @@ def encode(manifest: Manifest) -> bytes:
         order=2,
         features=["order 2"]
         + ["several lengths"] * bool(indexing.further_lengths)
-        + ["field groups"] * bool(manifest.groups),
+        + ["field groups"] * bool(manifest.groups)
+        + ["in place"] * bool(manifest.input_folders),
         indexing=pb.Indexing(
             length=indexing.length,
             length_scale=indexing.length_scale,

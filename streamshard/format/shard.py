@@ -46,6 +46,7 @@ class Shard:
     length_width: int
     columns: tuple[ColumnAddress, ...]
     groups: tuple[Shard, ...] = ()  # The file of each further field group, for the same samples.
+    inputs: str = ""  # The folder in which the values have stayed, if the blocks hold only their places.
 
     @property
     def files(self) -> tuple[Shard, ...]:
@@ -150,6 +151,7 @@ def to_message(shard: Shard) -> pb.Shard:
         length_width=shard.length_width,
         columns=[pb.Column(**vars(column)) for column in shard.columns],
         groups=map(to_message, shard.groups),
+        inputs=shard.inputs,
     )
 
 
@@ -159,4 +161,13 @@ def from_message(message: pb.Shard) -> Shard:
     if any(one.groups for one in message.groups):
         raise ValueError("a field group's file has field groups of its own")
     groups = tuple(map(from_message, message.groups))
-    return Shard(message.name, message.size, blocks, message.lengths_offset, message.length_width, columns, groups)
+    return Shard(
+        message.name,
+        message.size,
+        blocks,
+        message.lengths_offset,
+        message.length_width,
+        columns,
+        groups,
+        message.inputs,
+    )

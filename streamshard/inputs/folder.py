@@ -20,6 +20,9 @@ from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
 from streamshard.inputs.files.leftovers import leave_out
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.files.signatures import refuse_pointer
+from streamshard.inputs.in_place import contents
+from streamshard.inputs.in_place.contents import Content
+from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import (
     BadRow,
     Chunk,
@@ -166,15 +169,18 @@ def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[I
         raise InputError(slice.detail.no_labels, file=slice.file.name, field="label")
 
     def read_chunk(rows: Sequence[Any], files: Sequence[File], done: int, earlier: Summary) -> Iterator[BadRow | Chunk]:
-        samples, names = [], []
+        samples, names, places = [], [], []
         for file, sample in zip(files, _samples(rows, files, wanted, options, only_media), strict=True):
             if isinstance(sample, BadRow):
                 yield sample
             else:
                 samples.append(sample)
                 names.append(file.name)
+                places.append([Content("data", file.url, file.size, 0, sample.get("data", b""))])
         table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
-        yield Chunk(table, slice.file.name, lambda row: row + 1, "file", slice.detail.fields, done, names.__getitem__)
+        placed = Placed(contents.KIND, table.select(list({"data"} & {*wanted})), places) if options.in_place else None
+        fields = slice.detail.fields
+        yield Chunk(table, slice.file.name, lambda row: row + 1, "file", fields, done, names.__getitem__, placed=placed)
 
     done = 0
     for some in _spans(files, options.chunk_bytes):
@@ -187,14 +193,14 @@ def _samples(
 ) -> Iterator[dict[str, Any] | BadRow]:
     """Each file's sample, or what is wrong with it."""
     needs_content = "data" in wanted or "duration_ms" in wanted
-    contents = iter(read_whole([file for file in files if needs_content and file.size <= MAX_WHOLE_BYTES]))
+    fetched = iter(read_whole([file for file in files if needs_content and file.size <= MAX_WHOLE_BYTES]))
     for (path, label, *_), file in zip(rows, files, strict=True):
         sample = {"path": path, "label": label}
         try:
             if needs_content:
                 if file.size > MAX_WHOLE_BYTES:
                     raise InputError(f"it is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces.")
-                sample["data"] = next(contents)
+                sample["data"] = next(fetched)
                 refuse_pointer(sample["data"])
                 if only_media and not is_media(sample["data"]):
                     _check_inside(file, path)
@@ -231,5 +237,5 @@ def _check_inside(file: File, path: str) -> None:
         )
 
 
-FILES = FolderFormat("files", lambda listing: False, split, read)
-MEDIA = FolderFormat("media", _mostly_media, split_media, functools.partial(read, only_media=True))
+FILES = FolderFormat("files", lambda listing: False, split, read, in_place=True)
+MEDIA = FolderFormat("media", _mostly_media, split_media, functools.partial(read, only_media=True), in_place=True)

@@ -31,6 +31,7 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.format.summary import Summary
 from streamshard.inputs.files import File, OpenFile
+from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.options import Options
 
 SLICE_BYTES = 128 << 20
@@ -92,6 +93,7 @@ class Chunk:
     done: int  # how much of the slice's `size` has been read
     file_of: Callable[[int], str] | None = None  # where each row is a file of its own
     objects: bool = False  # whether the rows were JSON objects, each with its own keys
+    placed: Placed | None = None  # where the rows' values lie, under `Options.in_place`
 
     def locate(self, error: InputError, advice: str = "") -> InputError:
         """Turns an error about a row of the table into one about a place in the file."""
@@ -136,6 +138,7 @@ class Format:
     parsed: bool = False  # whether its floats were parsed from text
     agree: Callable[[Sequence[Slice], Options], list[Slice]] | None = None  # settles what all slices must read alike
     flags: tuple[str, ...] = ()  # those that it reads and some other formats do not, such as "--encoding"
+    in_place: bool = False  # whether it can say where its values lie
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,7 @@ class FolderFormat:
     read: Read
     parsed: bool = False
     flags: tuple[str, ...] = ()
+    in_place: bool = False
 
 
 def decode(item: Item, types: Summary) -> Iterable[BadRow | Chunk]:

@@ -163,6 +163,7 @@ class Options:
     classes: tuple[str, ...] = field(default=(), repr=False)  # those that already have their numbers
     more_classes: bool = True  # whether others may be numbered after them
     format_named: bool = False  # whether --format was given, which settles doubts about what the files are
+    in_place: bool = False  # whether chunks say where their values lie
     fields: FieldChoice = FieldChoice()
     chunk_bytes: int = CHUNK_BYTES
     as_values: bool = False  # whether a chunk may be a list of Python values in place of a table

@@ -13,10 +13,13 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, partitions, registry, splits, table_logs
 from streamshard.inputs.files import File, find, relative
+from streamshard.inputs.files.finding import Output
 from streamshard.inputs.files.opening import is_remote
+from streamshard.inputs.in_place.finding import check_format, folder_of
 from streamshard.inputs.interface import SLICE_BYTES, FolderFormat, Format, Listing, Read, Slice, spans_of
 from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.inputs.tokens import partners
+from streamshard.storage.input_folders import Location
 from streamshard.storage.threads import concurrently
 
 TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
@@ -54,6 +57,7 @@ class Inputs:
     index: tuple[str, ...] = ()
     tokenizer: Tokenizing | None = None  # What made the tokens that the samples already have.
     partial: bool = False  # Whether the inputs may have further files, which were not looked at.
+    folder: Location | None = None  # The one that holds all the files, if they are to stay in place.
 
 
 def of_files(
@@ -61,7 +65,7 @@ def of_files(
     format: str | None,
     options: Options,
     storage_options: Mapping[str, Any] | None,
-    output: str,
+    output: Output,
     most: int | None = None,
 ) -> Inputs:
     """Finds the files that the inputs name, settles their formats, and cuts them into tasks.
@@ -72,6 +76,7 @@ def of_files(
     if not options.proto:
         listings = partners.gathered(listings, format)
     table_logs.check([listing for _, listing in listings])
+    folder = folder_of([listing for _, listing in listings]) if options.in_place else None
     partition_of = partitions.of_files([listing for _, listing in listings])
     options = replace(options, format_named=format is not None)
     total = sum(file.size for _, listing in listings for file in listing.values())
@@ -89,6 +94,8 @@ def of_files(
             break
         first = first_files(listing, most - files) if most else listing
         its_format = registry.named(format) if format else format_of(name, listing, options, first)
+        if options.in_place:
+            check_format(its_format, first, readers)
         if isinstance(its_format, FolderFormat):
             if partial and splits.above_classes(listing):  # The first class alone may look like a wrapper.
                 _, listing = _listed(name, storage_options, output)
@@ -111,7 +118,9 @@ def of_files(
     least = min(task_bytes, slice_bytes) // 2
     tasks = [Task(tuple(slices[span])) for span in spans_of((slice.size for _, slice in slices), least)]
     size = sum(task.size for task in tasks)
-    return Inputs(tasks, readers, size, files, slice_bytes, options.classes, tuple(index), partial=partial)
+    return Inputs(
+        tasks, readers, size, files, slice_bytes, options.classes, tuple(index), partial=partial, folder=folder
+    )
 
 
 def first_files(listing: Listing, count: int) -> Listing:
@@ -119,7 +128,7 @@ def first_files(listing: Listing, count: int) -> Listing:
 
 
 def _listings(
-    names: Iterable[Any], storage_options: Mapping[str, Any] | None, output: str, most: int | None
+    names: Iterable[Any], storage_options: Mapping[str, Any] | None, output: Output, most: int | None
 ) -> tuple[list[tuple[str, Listing]], bool]:
     """Each name with its files, and whether the search stopped since it had `most` of them."""
     most = most and max(most, _FEWEST_LISTED)
@@ -132,7 +141,7 @@ def _listings(
 
 
 def _listed(
-    name: Any, storage_options: Mapping[str, Any] | None, output: str, most: int | None = None
+    name: Any, storage_options: Mapping[str, Any] | None, output: Output, most: int | None = None
 ) -> tuple[str, Listing]:
     if not isinstance(name, str | os.PathLike):
         raise SettingsError(f"The inputs mix paths with {type(name).__name__}. Give either paths or samples.")

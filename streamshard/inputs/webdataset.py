@@ -14,6 +14,9 @@ import pyarrow as pa
 from streamshard.errors import InputError
 from streamshard.inputs import tar, tar_names
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
+from streamshard.inputs.in_place import contents
+from streamshard.inputs.in_place.contents import Content
+from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import SLICE_BYTES, BadRow, Chunk, Format, Item, Slice
 from streamshard.inputs.options import Options
 from streamshard.inputs.tar import BLOCK, Member, Tar
@@ -93,6 +96,7 @@ class _Sample:
     key: bytes
     start: int
     files: dict[str, Any] = field(default_factory=dict)  # None for those that are not wanted
+    starts: dict[str, int] = field(default_factory=dict)  # of the content of those that are read as bytes
     size: int = 0
     fault: tuple[str, str | None] | None = None  # a reason and a field
 
@@ -159,6 +163,8 @@ def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, option
                 sample.files[name] = text if options.types[name] == pa.string() else text.strip()
             except UnicodeDecodeError:
                 sample.fault = f'has a "{name}" that is not UTF-8 text. Fix it, or leave out --type {name}.', name
+        else:
+            sample.starts[name] = member.data_start
 
 
 def _as_text(name: str, options: Options) -> bool:
@@ -184,9 +190,25 @@ def _chunk(slice: Slice, samples: list[_Sample], options: Options, done: int) ->
         kind = pa.string() if _as_text(name, options) else pa.binary()
         columns[name] = pa.array([sample.files.get(name) for sample in good], kind)
     table = pa.table(columns).select([name for name in columns if options.wants(name)])
-    yield Chunk(table, slice.file.name, [sample.start for sample in good].__getitem__, "byte", [KEY, *names], done)
+    placed = _placed(slice.file, good, table) if options.in_place else None
+    starts = [sample.start for sample in good]
+    yield Chunk(table, slice.file.name, starts.__getitem__, "byte", [KEY, *names], done, placed=placed)
+
+
+def _placed(file: File, samples: list[_Sample], table: pa.Table) -> Placed:
+    places = [
+        [Content(name, file.url, file.size, start, sample.files[name]) for name, start in sample.starts.items()]
+        for sample in samples
+    ]
+    return Placed(contents.KIND, table.select([one.name for one in table.schema if one.type == pa.binary()]), places)
 
 
 FORMAT = Format(
-    "webdataset", (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"), split, read, tar.is_header, agree=survey
+    "webdataset",
+    (".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
+    split,
+    read,
+    tar.is_header,
+    agree=survey,
+    in_place=True,
 )

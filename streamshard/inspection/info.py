@@ -18,14 +18,15 @@ from streamshard.format.summary import Summary, stacks
 from streamshard.inspection import counting
 from streamshard.order.settings import NEWEST_ORDER
 from streamshard.source.stored_dataset import StoredDataset
+from streamshard.storage import input_folders
 
 
 def facts_of(stored: StoredDataset) -> dict[str, Any]:
     """What `streamshard info --json` prints."""
     contents = stored.manifest
     summary = contents.summary
-    raw_bytes = int(contents.all_raw_sizes.sum())
-    in_blocks = sum(int(file.blocks["size"].sum()) for file in contents.files)
+    raw_bytes = int(contents.all_raw_sizes.sum()) - contents.bytes_in_place
+    in_blocks = sum(int(file.blocks["size"].sum()) for file in contents.files if not file.inputs)
     return {
         "samples": contents.samples,
         "shards": len(contents.shards),
@@ -51,6 +52,7 @@ def facts_of(stored: StoredDataset) -> dict[str, Any]:
             }
             for number, group in enumerate(contents.groups)
         ],
+        **({"in_place": _in_place(stored)} if contents.input_folders else {}),
         "tokenizer": dataclasses.asdict(contents.tokenizer) if contents.tokenizer else None,
         "classes": list(contents.classes),
         "lengths": counting.count_lengths(stored) if contents.samples else None,
@@ -61,6 +63,12 @@ def facts_of(stored: StoredDataset) -> dict[str, Any]:
             if one.stats is not None
         },
     }
+
+
+def _in_place(stored: StoredDataset) -> dict[str, Any]:
+    contents = stored.manifest
+    folder = input_folders.holding_all(stored.store.location, contents.input_folders)
+    return {"fields": list(contents.groups[0].fields), "inputs": str(folder), "bytes": contents.bytes_in_place}
 
 
 def _fields(summary: Summary, kind: pa.DataType, path: Path, name: str) -> Iterator[dict[str, Any]]:

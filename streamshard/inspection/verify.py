@@ -15,12 +15,13 @@ import pyarrow as pa
 from streamshard.batching.columns import read_column
 from streamshard.batching.fields import describe_fields
 from streamshard.errors import CorruptDataError, InputError, NotFoundError
-from streamshard.format import block, conformance, field_groups, indexing, shard
+from streamshard.format import block, conformance, field_groups, indexing, places, shard
 from streamshard.format.indexing import Indexing
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import offsets_of, pick
 from streamshard.format.schema import cast, concat
 from streamshard.format.summary import Summary
+from streamshard.source.input_reader import BlockInPlace, InputReader
 from streamshard.storage.store import Store
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class Damage:
     offset: int
     reason: str
     samples: range = range(0)
+    is_input: bool = False  # Whether the `shard` is an input file, of a dataset in place.
 
     def __str__(self) -> str:
         lost = f", samples {self.samples[0]} to {self.samples[-1]}" if self.samples else ""
@@ -114,6 +116,8 @@ class _FileCheck:
         self.digest = hashlib.sha256()
         self.size = entry.size
         self.missing = False
+        self.inputs = InputReader(store, self.types)
+        self.whole_inputs: set[tuple[str, int]] = set()
         try:
             if (size := store.size(entry.name)) is not None:
                 self.size = size
@@ -131,8 +135,30 @@ class _FileCheck:
     def read_block(self, number: int) -> pa.Array | None:
         """A block's samples, unless it is damaged. Blocks must be read in order."""
         record = self.entry.blocks[number].tolist()
-        check = functools.partial(self._check_block, record)
-        return self._checked(self.blocks, self.offsets[number], record[1], check, self._samples(number))
+        check = functools.partial(self._check_places if self.entry.inputs else self._check_block, record)
+        found = self._checked(self.blocks, self.offsets[number], record[1], check, self._samples(number))
+        return self._read_in_place(found, self._samples(number)) if isinstance(found, BlockInPlace) else found
+
+    def _read_in_place(self, placed: BlockInPlace, samples: range) -> pa.Array | None:
+        store = self.inputs.store_of(placed.inputs)
+        found: dict[int, pa.Array] = {}
+        changed: list[Damage] = []
+
+        def note(_: int, error: CorruptDataError) -> None:
+            changed.append(Damage(error.shard or store.url, error.offset or 0, error.reason, samples, True))
+
+        for name, size in sorted({(span.file, span.file_size) for span in placed.places.spans} - self.whole_inputs):
+            try:
+                store.check(name, size)
+                self.whole_inputs.add((name, size))
+            except NotFoundError:
+                note(0, CorruptDataError("the input file is missing", shard=store.url_of(name)))
+            except CorruptDataError as error:
+                note(0, error)
+        if not changed:
+            self.inputs.read([placed], found.__setitem__, note)
+        self.found += changed
+        return found.get(0)
 
     def check_index(self, number: int, rows: pa.Array | None) -> None:
         """Checks what the index says of a block, and compares it with the samples if no field group is damaged."""
@@ -206,6 +232,12 @@ class _FileCheck:
         except CorruptDataError as error:
             raise CorruptDataError(f'in the index of "{name}", {error.reason}') from None
         return pick(rows, ("value",))
+
+    def _check_places(self, record: tuple[int, ...], frame: memoryview) -> BlockInPlace:
+        count, *_, checksum, _ = record
+        found = places.decode(frame, checksum)
+        self.digest.update(frame)
+        return BlockInPlace(self.entry.inputs, found, count)
 
     def _check_block(self, record: tuple[int, ...], frame: memoryview) -> pa.Array:
         count, _, raw_size, checksum, _ = record

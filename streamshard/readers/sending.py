@@ -12,8 +12,8 @@ import fsspec
 from fsspec.registry import known_implementations
 
 from streamshard.readers.job import Job
+from streamshard.source.stored_dataset import StoredDataset
 from streamshard.storage import chained_urls
-from streamshard.storage.remote import Remote
 
 # Bytes of a rank's samples. Less is read in under a tenth of the time that a reader takes to start.
 SMALLEST_SHARE = 16 << 20
@@ -33,7 +33,7 @@ _IN_THIS_PROCESS = {"memory", "dask"}
 def pickled_for_reader(job: Job) -> bytes | None:
     """The job as a reader takes it, or None if it should be done on threads of this process."""
     has_interpreter = sys.executable and not getattr(sys, "frozen", False)
-    if not (has_interpreter and _is_large(job) and all(_is_reachable(store.remote) for store in job.stores)):
+    if not (has_interpreter and _is_large(job) and all(map(_is_reachable, job.planner.source.view.parts))):
         return None
     output = io.BytesIO()
     try:
@@ -49,16 +49,24 @@ def _is_large(job: Job) -> bool:
     return len(source) * sample_bytes / job.planner.layout.world_size >= SMALLEST_SHARE
 
 
-def _is_reachable(remote: Remote) -> bool:
-    """Whether another process finds the same files here. It knows no file system that a program has registered."""
-    for link in chained_urls.links(remote.url):
+def _is_reachable(part: StoredDataset) -> bool:
+    """Whether another process finds the same files here."""
+    remote = part.store.remote
+    inputs = [str(part.store.inputs.get(name, name)) for name in part.manifest.input_folders]
+    urls = [remote.url, *(url for url in inputs if "://" in url)]
+    return all(map(_is_known, urls)) and remote.would_reopen_alike()
+
+
+def _is_known(url: str) -> bool:
+    """Whether another process knows the URL's file systems. It knows none that a program has registered."""
+    for link in chained_urls.links(url):
         protocol = chained_urls.protocol_of(link) or ("file" if "/" in link else link)
         if protocol in _IN_THIS_PROCESS or protocol not in known_implementations:
             return False
         package = known_implementations[protocol]["class"].partition(".")[0]
         if fsspec.get_filesystem_class(protocol).__module__.partition(".")[0] != package:
             return False
-    return remote.would_reopen_alike()
+    return True
 
 
 class _JobPickler(pickle.Pickler):

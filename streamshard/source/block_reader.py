@@ -6,18 +6,24 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from streamshard.errors import CorruptDataError
-from streamshard.format import block, conformance, field_groups
+from streamshard.format import block, conformance, field_groups, places
 from streamshard.format.block_samples import BlockSamples
+from streamshard.format.field_groups import APART
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, offsets_of
+from streamshard.source.input_reader import BlockInPlace, Damaged, InputReader
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
+from streamshard.storage.threads import run_all
 
 _WAITING_BYTES = 16 << 20  # Of blocks that are decoded, and wait for the blocks of a larger field group.
+_SPARE = 50  # Beside values in place, a request for small blocks may fetch one part in so many that it does not need.
 
 
 class BlockReader:
@@ -32,6 +38,7 @@ class BlockReader:
             conformance.Types(field_groups.summary_of(contents.summary, set(own)).type) for own in self._fields
         ]
         self._offsets = functools.cache(lambda group: offsets_of(contents.blocks_of(group)["size"]))
+        self._inputs = InputReader(store, self._types[APART]) if contents.input_folders else None
 
     def __reduce__(self) -> tuple[object, ...]:
         return BlockReader, (self._store, self._manifest, self._lenient)
@@ -54,13 +61,63 @@ class BlockReader:
 
     def read(self, numbers: Ints, chosen: list[int], use: Callable[[int, BlockSamples], None]) -> None:
         """`use(number, samples)` for each of these blocks, with the fields of the `chosen` field groups."""
+        if self._inputs and APART in chosen:
+            in_place = self._manifest.in_place[numbers]
+            others = [group for group in chosen if group != APART]
+            sizes = np.zeros(in_place.sum(), np.int64)
+            for group in others:
+                sizes += self._manifest.blocks_of(group)["raw_size"][numbers[in_place]]
+            for some in _few_at_a_time(numbers[in_place], sizes) if len(sizes) else ():
+                self._read_in_place(self._inputs, some, others, use)
+            numbers = numbers[~in_place]
+        self._read_stored(numbers, chosen, use, self._skipper(numbers))
+
+    def _read_in_place(
+        self, inputs: InputReader, numbers: Ints, others: list[int], use: Callable[[int, BlockSamples], None]
+    ) -> None:
+        """Fetches the blocks' places together with the `others` of their field groups, and then the values."""
+        contents = self._manifest
+        records = contents.blocks_of(APART)[numbers]
+        shards = (np.searchsorted(contents.first_blocks, numbers, "right") - 1).tolist()
+        gap = 0 if self._store.local else int(records["raw_size"].mean()) // _SPARE
+        skip = self._skipper(numbers)
+        stored: dict[int, BlockSamples] = {}
+        placed: dict[int, BlockInPlace] = {}
+
+        def note(place: int, frame: memoryview) -> None:
+            count, _, _, checksum, _ = records.item(place)
+            folder = contents.shards[shards[place]].files[APART].inputs
+            placed[place] = BlockInPlace(folder, places.decode(frame, checksum), count)
+
+        fetches: list[Callable[[], object]] = [
+            lambda: read_ranges(self._store, self.addresses(numbers, APART), note, gap, skip)
+        ]
+        if others:
+            fetches.append(lambda: self._read_stored(numbers, others, stored.__setitem__, skip, gap))
+        run_all(lambda fetch: fetch(), fetches, 1 if self._store.local else len(fetches))  # type: ignore[arg-type]
+        whole = [place for place in sorted(placed) if not others or numbers.item(place) in stored]
+
+        def complete(position: int, values: pa.Array) -> None:
+            number = numbers.item(whole[position])
+            use(number, replace(stored.get(number, BlockSamples((), ())), in_place=values))
+
+        damaged = (lambda position, error: skip(whole[position], error)) if skip else None
+        inputs.read([placed[place] for place in whole], complete, damaged)
+
+    def _read_stored(
+        self,
+        numbers: Ints,
+        chosen: list[int],
+        use: Callable[[int, BlockSamples], None],
+        skip: Damaged | None,
+        gap: int = 0,
+    ) -> None:
         records = [self._manifest.blocks_of(group)[numbers] for group in chosen]
         order = _fetching_order(np.array([one["raw_size"] for one in records], np.int64))
         addresses = [self.addresses(numbers, group) for group in chosen]
         listed = [one.tolist() for one in records]
         waiting: dict[int, dict[int, block.OpenBlock]] = {}
         types = [self._types[group] for group in chosen]
-        skipped = set[int]()
         lock = threading.Lock()
 
         def decode(position: int, frame: memoryview) -> None:
@@ -81,17 +138,30 @@ class BlockReader:
                 raise block.too_large(raw_size) from None
             waiting.pop(place, None)  # Not sooner, since a block that `use` refuses is fetched again.
 
-        def skip(position: int, error: CorruptDataError) -> None:
+        ranges = [addresses[which][place] for which, place in order]
+        damaged = (lambda position, error: skip(order[position][1], error)) if skip else None
+        read_ranges(self._store, ranges, decode, gap, damaged)
+
+    def _skipper(self, numbers: Ints) -> Damaged | None:
+        """What to call with the place of a damaged block among these, unless damage is to be raised."""
+        skipped = set[int]()
+        lock = threading.Lock()
+
+        def skip(place: int, error: CorruptDataError) -> None:
             with lock:
-                if (place := order[position][1]) in skipped:
+                if place in skipped:
                     return
                 skipped.add(place)
             first, end = self._manifest.first_samples[numbers[place] :][:2]
             self._store.count("damaged_blocks")
             warnings.warn(f"Skipping samples {first:,} to {end - 1:,}, which are damaged: {error}", stacklevel=1)
 
-        ranges = [addresses[which][place] for which, place in order]
-        read_ranges(self._store, ranges, decode, damaged=skip if self._lenient else None)
+        return skip if self._lenient else None
+
+
+def _few_at_a_time(items: Ints, waiting: Ints) -> list[Ints]:
+    """Cuts the items so that few bytes wait at once, given how many wait for each."""
+    return np.split(items, np.flatnonzero(np.diff(np.cumsum(waiting) // _WAITING_BYTES)) + 1)
 
 
 def _fetching_order(sizes: Ints) -> list[tuple[int, int]]:
@@ -101,6 +171,5 @@ def _fetching_order(sizes: Ints) -> list[tuple[int, int]]:
     So neighbours in a file share a request, and few bytes wait for the rest of their samples.
     """
     by_size = np.argsort(sizes.sum(1), kind="stable").tolist()
-    cuts = np.flatnonzero(np.diff(np.cumsum(sizes[by_size[:-1]].sum(0)) // _WAITING_BYTES)) + 1
-    chunks = np.split(np.arange(sizes.shape[1]), cuts)
+    chunks = _few_at_a_time(np.arange(sizes.shape[1]), sizes[by_size[:-1]].sum(0))
     return [(group, place) for chunk in chunks for group in by_size for place in chunk.tolist()]

@@ -170,7 +170,7 @@ class _RecipeFile:
     def _entry(self, given: Any, keys: Keys) -> dict[str, Any]:
         """What the file says of one source, with its "where" as a dict of conditions by their place."""
         given = {"url": given} if isinstance(given, str) else given
-        values = self._mapping(given, keys, ["url", "where", "select", "truncate"], required=1)
+        values = self._mapping(given, keys, ["url", "where", "select", "truncate", "inputs"], required=1)
         where = values.get("where", [])
         place = (*keys, "where")
         is_one = not isinstance(where, list) or (where and all(map(_is_word, where[:2])))
@@ -201,7 +201,10 @@ class _RecipeFile:
         with self._at(*keys, "url"):
             if not isinstance(values["url"], str) or not values["url"]:
                 raise SettingsError(f"The source {keys[1]!r} needs the path or URL of one dataset.")
-            source = sources.open(self._beside(str(values["url"])), storage_options=self._options)
+            if not isinstance(inputs := values.get("inputs", ""), str):
+                raise SettingsError(f"The inputs of the source {keys[1]!r} are the path or URL of one folder.")
+            folder = self._beside(str(inputs)) if inputs else None
+            source = sources.open(self._beside(str(values["url"])), storage_options=self._options, inputs=folder)
         for place, (field, operator, value) in values["where"].items():
             with self._at(*place):
                 source = _filtered(source, str(field), str(operator), value)

@@ -49,6 +49,7 @@ def open(
     *,
     storage_options: Mapping[str, Any] | None = None,
     read_threads: int | None = None,
+    inputs: Url | None = None,
 ) -> Source:
     """Opens a stored dataset. This reads its manifest and nothing else.
 
@@ -59,6 +60,8 @@ def open(
         retry_deadline: The seconds for which a failing request is retried; 120 by default.
         storage_options: Options for the file system, such as {"anon": True}.
         read_threads: How many ranges are read at once. A network mount gains from more.
+        inputs: For a dataset that was converted in place, the folder of its input files. It is needed if they were
+            moved, or if they are not beside the dataset and another user or machine converted them.
 
     Example:
         source = ss.open("data/train")
@@ -81,6 +84,7 @@ def open(
         if advice := commands.advice_for(os.fspath(url), storage_options):
             raise NotFoundError(advice) from None
         raise
+    store.find_inputs(contents.input_folders, inputs)
     if caching:
         store.cache = cache.Cache(*caching, contents.fingerprint)
     return Source(View(stored=StoredDataset(store, contents)))

@@ -33,27 +33,30 @@ def read_ranges(
     use: Callable[[int, memoryview], T],
     gap: int = 0,
     damaged: Callable[[int, CorruptDataError], T] | None = None,
+    keys: Sequence[Range] = (),
 ) -> list[T]:
     """`use(position, data)` for each range, as soon as it arrives. Ranges up to `gap` apart share a request.
 
     `use` checks the bytes, and raises `CorruptDataError` before it has any effect. The range is then fetched again by
     itself. If it stays bad, the error is raised with its place, or `damaged` gives the result instead.
-    The store's cache is asked first, and gets each fetched range that `use` has accepted.
+    The store's cache is asked first, and gets each fetched range that `use` has accepted. It knows the ranges by
+    their `keys`, if there are any.
     """
     if (cache := store.cache) is None:
         return _fetch(store, ranges, use, gap, damaged)
+    keys = keys or ranges
     found: dict[int, T] = {}
 
     def serve(position: int) -> None:
-        if (data := cache.get(ranges[position])) is not None:
+        if (data := cache.get(keys[position])) is not None:
             try:
                 found[position] = use(position, memoryview(data))
             except CorruptDataError:
-                cache.drop(ranges[position])
+                cache.drop(keys[position])
 
     def keep(number: int, data: memoryview) -> T:
         result = use(missing[number], data)
-        cache.put(ranges[missing[number]], data)
+        cache.put(keys[missing[number]], data)
         return result
 
     run_all(serve, range(len(ranges)), store.read_threads or _LOCAL_THREADS)
@@ -101,8 +104,7 @@ def _fetch(
             return store.retry_damaged(read)
         except CorruptDataError as error:
             reason = error.reason
-        advice = "Restore the shard from a copy, or convert again."
-        failure = CorruptDataError(f"{reason}. {advice}", shard=store.url_of(place.name), offset=place.start)
+        failure = CorruptDataError(f"{reason}. {store.advice}", shard=store.url_of(place.name), offset=place.start)
         if damaged is None:
             raise failure
         return damaged(position, failure)

@@ -11,13 +11,14 @@ import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from streamshard.arguments import whole_number
-from streamshard.errors import CorruptDataError, NotFoundError
-from streamshard.storage import chained_urls, local, local_ranges
+from streamshard.errors import CorruptDataError, NotFoundError, SettingsError
+from streamshard.storage import chained_urls, input_folders, local, local_ranges
 from streamshard.storage.cache import Cache, check_settings
+from streamshard.storage.input_folders import Location
 from streamshard.storage.remote import Remote
 from streamshard.storage.whole_files import Copies
 
@@ -31,6 +32,8 @@ _LOCAL_READS, _REMOTE_READS = 2, 6  # Of bytes that fail their check, before the
 
 class Store:
     """Reads and writes whole files and ranges under the retry policy. It pickles, and connects anew in each process."""
+
+    advice = "Restore the shard from a copy, or convert again."  # What to do about damage.
 
     def __init__(
         self,
@@ -49,6 +52,7 @@ class Store:
         self.remote = Remote(url if is_signed else url.rstrip("/") or "/", dict(storage_options or {}), retry_deadline)
         self.url = self.remote.url_of()  # For messages: it has no secrets.
         self.cache: Cache | None = None
+        self.inputs: Mapping[str, Location] = {}  # Where the user says that the manifest's input folders are.
         self.counters = dict.fromkeys(COUNTERS, 0)
         self._copies: Copies | None = None
         self.local = self.remote.backend.local
@@ -62,6 +66,19 @@ class Store:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_copies": None}
+
+    @property
+    def location(self) -> Location:
+        return Location.of(self.remote.url)
+
+    def find_inputs(self, names: Collection[str], inputs: Url | None) -> None:
+        """Takes the user's word, if there is any, for where the input folders are that the manifest calls so."""
+        if inputs is None:
+            return
+        if not (isinstance(inputs, str | os.PathLike) and os.fspath(inputs)):
+            raise SettingsError("inputs takes the path or URL of one folder.")
+        if names:
+            self.inputs = input_folders.moved(self.location, names, Location.of(os.fspath(inputs)))
 
     def count(self, counter: str, amount: int = 1) -> None:
         self.counters[counter] += amount

@@ -34,7 +34,9 @@ def clean(
     files = store.listing() | store.listing(claims.FOLDER)
     shards = [name for name in files if shard.NAME.fullmatch(name)]
     work = {name for name in files if claims.owner_of(name) or conditional.TURN.fullmatch(name)}
-    half_written = {name for name in files if local.meant_as(name) and (name in work or _is_ours(local.meant_as(name)))}
+    half_written = {
+        name for name in files if local.meant_as(name) and (name in work or _has_our_name(local.meant_as(name)))
+    }
     published = manifest.NAME in files
     if not (published or shards or work or half_written):
         raise no_dataset(store)
@@ -87,7 +89,12 @@ def _outdated_costs(store: Store, names: Collection[str]) -> set[str]:
     return {name for name, fingerprint in saved.items() if fingerprint != current}
 
 
-def _is_ours(name: str | None) -> bool:
+def is_ours(name: str) -> bool:
+    """Whether a file with this path in a dataset's folder may be replaced or removed as one of the dataset's own."""
+    return bool(claims.owner_of(name)) or ("/" not in name and _has_our_name(name))
+
+
+def _has_our_name(name: str | None) -> bool:
     name = posixpath.basename(name or "")
     forms = (shard.NAME, saved_plan.NAME, skipped.REPORT, conditional.TURN)
     return name == manifest.NAME or any(form.fullmatch(name) for form in forms)

@@ -13,11 +13,14 @@ import pyarrow as pa
 
 from streamshard import __version__
 from streamshard.errors import InputError, SettingsError
+from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import Indexing, with_scale_assigned
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import find, leaves, type_at
 from streamshard.format.summary import Summary
+from streamshard.inputs.in_place.interface import not_in_place
 from streamshard.inputs.splitting import Inputs, Task
+from streamshard.storage import input_folders
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.agreement import check_flags_given, token_fields_of
 from streamshard.writing.assembly import Assembly
@@ -127,7 +130,10 @@ def carry_out(
     tasks, first, probes = _probed(setup, inputs.tasks, start.summary, resumable, name_of, settings)
     if not destination.samples:
         start = replace(start, indexing=_fitted_to(first, start.indexing, inputs.index))
-        setup = replace(setup, indexing=start.indexing)
+        if first.fields:
+            apart = {name for group in start.groups for name in group.fields}
+            start = replace(start, groups=(FieldGroup(tuple(sorted(apart.union(first.fields)))),))
+        setup = replace(setup, indexing=start.indexing, groups=start.groups)
     settings = digest(settings, start.indexing, first.types)
 
     # A transform's random numbers follow from its task's position.
@@ -164,6 +170,8 @@ def carry_out(
             outcome = replace(outcome, earlier=earlier)
             journal.announce(key, receipt, outcome.encode())
 
+        if setup.staying:
+            input_folders.allow(setup.staying.dataset, setup.staying.folder)
         destination.publish(addition, announce)
         return _wind_up(setup, journal, key, mode, outcome)
 
@@ -178,6 +186,8 @@ def _starting_point(destination: Destination, setup: Setup, inputs: Inputs) -> M
         indexing = _presuming(indexing, [name for name in inputs.index if name in existing.indexing.fields])
     asked = Manifest(Summary(), indexing, (), record, (), inputs.classes, groups=setup.groups)
     start = destination.starting_point(asked)
+    if setup.staying and destination.samples and all(group.added for group in start.groups):
+        raise not_in_place("The new data", f"the dataset at {destination.store.url} holds all its fields itself")
     if existing and tokenizer:
         check_flags_given(existing, tokenizer.undecided, f"append to {destination.store.url}")
     return start

@@ -11,6 +11,7 @@ from typing import Any
 from streamshard.errors import CorruptDataError, InputError, SettingsError
 from streamshard.format import shard
 from streamshard.format.manifest import HasManifest, Manifest, read_manifest
+from streamshard.storage import input_folders
 from streamshard.storage.store import Store, Url
 from streamshard.writing import claims
 from streamshard.writing.agreement import check_agrees, joined, token_fields_of
@@ -46,7 +47,7 @@ def merge(
     output = store_at(url, "The output", storage_options)
     stores = [store_at(name, "Each input of merge", storage_options) for name in names]
     destination = Destination(output, mode_of(append, overwrite))
-    pairs = [(store, read_manifest(store)) for store in stores]
+    pairs = [(store, _as_seen_from(output, store)) for store in stores]
     pairs = [pair for pair in pairs if pair[1].shards] or pairs[:1]
     merged = destination.starting_point(replace(pairs[0][1], shards=(), ancestors=()))
     merged = replace(merged, summary=replace(merged.summary, samples=0, fields={}))
@@ -70,6 +71,26 @@ def merge(
             files = dict.fromkeys((store, file.name) for store, one in pairs for file in one.files)
             list(copiers.map(lambda pair: copy(*pair), files))
         return destination.publish(merged).samples
+
+
+def _as_seen_from(output: Store, store: Store) -> Manifest:
+    """A dataset's manifest, with its input folders named from the output, which may read what the dataset may."""
+    contents = read_manifest(store)
+    names = {"": ""}
+    for name in contents.input_folders:
+        folder = input_folders.resolved(store.location, name)
+        if not input_folders.is_allowed(store.location, folder):
+            raise SettingsError(
+                f"Cannot merge {store.url}: its input files are in {str(folder)!r:.300}, which is not beside it. Open "
+                "it with inputs= and blend it with ss.mix, or add those files with convert --in-place --append."
+            )
+        input_folders.allow(output.location, folder)
+        names[name] = input_folders.recorded(output.location, folder)
+    shards = (
+        replace(one, groups=tuple(replace(file, inputs=names[file.inputs]) for file in one.groups))
+        for one in contents.shards
+    )
+    return replace(contents, shards=tuple(shards))
 
 
 def _check_tokens(datasets: Sequence[tuple[Store, Manifest]]) -> None:

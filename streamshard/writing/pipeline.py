@@ -77,7 +77,7 @@ class Pipeline:
             sink.reject(BadRow(located, _sample_at(chunk, row)))
 
         if is_table:
-            for row, error in self._store_table(chunk.table, chunk, sink):
+            for row, error in self._store_table(chunk.table, range(len(chunk.table)), chunk, sink):
                 reject(row, error)
             return chunk.fields
         # A field that the transform has used up or dropped may still be named by --drop.
@@ -155,11 +155,13 @@ class Pipeline:
         builder = bad_records.TableBuilder(sink.types, self.stored.types)
         for place, error in builder.add_values([sample for _, sample in samples]):
             yield rows[place], error
-        for place, error in self._store_table(builder.table(), chunk, sink):
-            yield rows[builder.kept[place]], error
+        table = builder.table()
+        kept = [rows[place] for place in builder.kept]
+        for place, error in self._store_table(table, kept, chunk, sink):
+            yield kept[place], error
 
-    def _store_table(self, table: pa.Table, chunk: Chunk, sink: Sink) -> bad_records.Failures:
-        """Tokenizes and stores a table, and yields its bad rows."""
+    def _store_table(self, table: pa.Table, rows: Sequence[int], chunk: Chunk, sink: Sink) -> bad_records.Failures:
+        """Tokenizes and stores a table that was made from these `rows` of the chunk, and yields its bad rows."""
 
         def attempt(start: int, stop: int) -> None:
             types = self.stored.types
@@ -171,7 +173,8 @@ class Pipeline:
                 spelling = tokenizer.count_spelling(some)
                 unstored = [name for name in self.tokens.reads if not self.stored.wants(name)]
                 some = some.drop_columns([name for name in unstored if name in some.column_names])
-            sink.store(chunk, some, spelling)
+            own = replace(chunk, placed=chunk.placed.take(rows[start:stop])) if chunk.placed else chunk
+            sink.store(own, some, spelling)
 
         return bad_records.sift(len(table), attempt)
 

@@ -14,7 +14,7 @@ from streamshard.errors import ExistsError, InputError, NotFoundError, StorageEr
 from streamshard.format import manifest
 from streamshard.format.manifest import Manifest, read_manifest
 from streamshard.format.shard import Shard
-from streamshard.storage import conditional
+from streamshard.storage import conditional, input_folders
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.store import Store
 from streamshard.writing.agreement import added_groups, check_agrees, check_tokens_kept, fuller_record, joined
@@ -40,6 +40,8 @@ def commit(
         if changed is None:
             return None
         _check_stored(store, new_files)
+        if changed.input_folders:  # One `inputs=` must be able to name them all.
+            input_folders.holding_all(store.location, changed.input_folders)
         return manifest.encode(changed)
 
     conditional.update(store, manifest.NAME, encoded)

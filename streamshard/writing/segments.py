@@ -30,6 +30,7 @@ from streamshard.writing import skipped, sparse_structs
 from streamshard.writing.agreement import without_tokens
 from streamshard.writing.audio_length import default_length
 from streamshard.writing.groups import lacking
+from streamshard.writing.in_place import Staying, check_unchanged, staying_fields
 from streamshard.writing.journal import Segment
 from streamshard.writing.pipeline import Pipeline
 from streamshard.writing.reading import ReadChunk
@@ -53,6 +54,7 @@ class Setup:
     skip: bool
     seed: int = 0
     groups: tuple[FieldGroup, ...] = ()
+    staying: Staying | None = None
     required: tuple[str, ...] = field(default=(), repr=False)  # The fields of tokens that an append must bring.
     max_skipped: float = field(default=1, repr=False)  # The share of bad records beyond which nothing is published.
 
@@ -155,6 +157,7 @@ class _SegmentWriter:
             shard_size=setup.shard_size,
             declared=tuple(setup.pipeline.stored.types),
             groups=setup.groups,
+            staying=setup.staying,
         )
 
     @property
@@ -170,9 +173,15 @@ class _SegmentWriter:
     def store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
         rows = concat(list(as_rows(table)))
         check_linked_files(rows)
+        if chunk.placed and len(rows):
+            pipeline = self._setup.pipeline
+            check_unchanged(
+                chunk.placed, rows, self._setup.groups[0].fields, bool(pipeline.by_sample or pipeline.stored.types)
+            )
         # A table's own structs have the keys of its schema, however few of them hold values.
         had_keys = chunk.objects or self._setup.pipeline.by_sample or isinstance(chunk.table, list)
-        self._shards.add(rows, self.parsed, sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None)
+        fill = sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None
+        self._shards.add(rows, self.parsed, fill, chunk.placed)
         self._samples += len(table)
         self._spelling += spelling
 
@@ -201,6 +210,7 @@ class _Probe:
     types: Summary
     found: list[pa.Array] = field(default_factory=list)
     wants_rows: bool = True
+    staying: set[str] = field(default_factory=set)  # The fields that these would leave in place.
 
     def store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
         setup = self.setup
@@ -210,6 +220,8 @@ class _Probe:
         if len(rows) and (absent := [name for name in setup.required if name not in table.column_names]):
             raise without_tokens(absent[0], f"append to {setup.store.url}")
         self.types = summary.merge(self.types, summary.summarize_types(rows))
+        if chunk.placed and len(rows):
+            self.staying.update(staying_fields(chunk.placed, rows))
         self.found.append(rows)
 
     def reject(self, bad_row: BadRow) -> None:
@@ -218,15 +230,18 @@ class _Probe:
 
 
 def probe(setup: Setup, task: Task, types: Summary) -> Segment | None:
-    """The types and the default length field of a task's first samples, if it has any. Bad records wait for later."""
+    """The types and the default length field of a task's first samples, if it has any. Bad records wait for later.
+
+    Its `fields` are those to leave in place.
+    """
     sink = _Probe(setup, types)
     for chunk in _probed_chunks(setup, task, sink):
         setup.pipeline.process(chunk, setup.seed, sink)
-        if sink.found:
+        if sink.found and (sink.staying or not setup.staying):
             length = None
             if setup.indexing.length is None:
                 length = default_length(concat(sink.found), setup.pipeline.stored.fields.drop)
-            return Segment((), sink.types, (), 0, True, length)
+            return Segment((), sink.types, tuple(sorted(sink.staying)), 0, True, length)
     return None
 
 
@@ -253,6 +268,7 @@ def _rows_from(chunk: ReadChunk, first: int) -> ReadChunk:
         table=chunk.table[first:],
         line_of=lambda row: chunk.line_of(row + first),
         file_of=(lambda row: file_of(row + first)) if file_of else None,
+        placed=chunk.placed and chunk.placed.take(range(first, len(chunk.table))),
     )
 
 

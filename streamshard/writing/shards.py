@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,10 +28,12 @@ from streamshard.format.nested import (
     split_list,
 )
 from streamshard.format.schema import TypeConflict, canonical, cast, concat, narrow, with_row
+from streamshard.inputs.in_place.interface import InPlaceKind, Placed
 from streamshard.storage.store import Store
 from streamshard.writing import sparse_structs
 from streamshard.writing.claims import store_claimed
 from streamshard.writing.groups import GroupFile, check_added
+from streamshard.writing.in_place import PlacesFile, Staying
 from streamshard.writing.media_fields import with_media_fields
 
 BLOCK_SIZE = 256 << 10
@@ -54,7 +57,7 @@ class ShardWriter:
 
     `types` starts as the summary of the samples that the new ones must fit with, and widens as they arrive.
     The floats of the `declared` fields keep their width in batches even if they were parsed from text.
-    Each shard gets a file for each of the field `groups`.
+    Each shard gets a file for each of the field `groups`. With `staying`, the first of those is left in place.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class ShardWriter:
         shard_size: int = SHARD_SIZE,
         declared: Sequence[str] = (),
         groups: Sequence[FieldGroup] = (),
+        staying: Staying | None = None,
     ) -> None:
         self.types = types
         self._store = store
@@ -79,13 +83,22 @@ class ShardWriter:
         self._owner = owner
         self._declared = declared
         self._groups = groups
+        self._staying = staying
+        self._kind: InPlaceKind | None = None
+        self._places: list[Any] = []  # Of the rows that wait.
         self._written: list[Written] = []
         self._waiting: list[pa.Array] = []
         self._waiting_bytes = 0
         self._parsed = True
         self._start_shard()
 
-    def add(self, rows: pa.Array, parsed: bool = False, fill: sparse_structs.Fill | None = None) -> None:
+    def add(
+        self,
+        rows: pa.Array,
+        parsed: bool = False,
+        fill: sparse_structs.Fill | None = None,
+        placed: Placed | None = None,
+    ) -> None:
         """Takes a canonical struct array. After an `InputError`, none of it was taken."""
         rows = with_media_fields(rows, self._index, self._length_required)
         if len(rows):
@@ -99,6 +112,9 @@ class ShardWriter:
         self._parsed &= parsed
         self._fill.update(fill)
         self._waiting.append(rows)
+        if placed:
+            self._kind = placed.kind
+            self._places += placed.places
         self._waiting_bytes += rows.nbytes
         if self._waiting_bytes >= 16 * self._block_size:
             self._encode_waiting(last=False)
@@ -113,6 +129,8 @@ class ShardWriter:
         self._lengths: list[Ints] = []
         self._columns: list[list[pa.Array]] = []
         self._files = [GroupFile(group) for group in self._groups]
+        if self._staying and self._groups:
+            self._files[0] = PlacesFile(self._groups[0], self._staying)
         self._summary = summary.Summary()
         self._fill = sparse_structs.Fill()
         self._raw_size = 0
@@ -128,10 +146,13 @@ class ShardWriter:
             added = [name for group in self._groups if group.added for name in group.fields]
             sizes -= row_sizes(rows_of(stored, added))
             stored = rows_of(stored, fields_of(stored.type, self._groups)[0])
-        cuts = _block_cuts(sizes, self._block_size)
+        kind = self._kind
+        places = self._places
+        cuts = kind.cuts(places) if kind and kind.cuts else _block_cuts(sizes, self._block_size)
         if not last:
             cuts.pop()  # The last block may still grow.
         self._waiting = [rows[cuts[-1] :]]
+        self._places = places[cuts[-1] :]
         self._waiting_bytes = 0
         lengths = indexing.lengths(rows, self._index, self._length_required)
         first = 0
@@ -140,7 +161,10 @@ class ShardWriter:
             self._lengths.append(lengths[start:end])
             self._raw_size += self._blocks[-1].raw_size
             for file in self._files:
-                size = file.add(rows[start:end])
+                if kind and isinstance(file, PlacesFile):
+                    size = file.add_places(rows[start:end], kind, places[start:end])
+                else:
+                    size = file.add(rows[start:end])
                 if not file.group.added:
                     self._raw_size += size
             if self._raw_size >= self._shard_size or end == cuts[-1]:

@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from streamshard.errors import InputError
@@ -28,6 +28,7 @@ _CHAIN = re.compile(r"((?:\w*cached?::)*)(.*?)((?:::.*)?)", re.DOTALL)
 _EXTENSION = re.compile(r"\.[\w.]*$")
 _ASKED_AT_ONCE = 1024
 _MOST_STEPS = 8  # Down through folders that hold only folders, each of which is a request.
+Output = str | Callable[[str], bool]  # The folder that is written to, or a test for the URLs of its own files.
 
 
 class _Address(NamedTuple):
@@ -49,9 +50,9 @@ class _Address(NamedTuple):
 
 
 def find(
-    name: str, storage_options: Mapping[str, Any] | None = None, output: str | None = None, most: int | None = None
+    name: str, storage_options: Mapping[str, Any] | None = None, output: Output | None = None, most: int | None = None
 ) -> list[File]:
-    """The files of a name, a folder or a pattern, less those inside `output`.
+    """The files of a name, a folder or a pattern, less those of the `output`.
 
     They are sorted by name, except that braces keep their own order. With `most`, later folders may be left out
     once there are so many files.
@@ -102,10 +103,10 @@ def find_beside(folder: str, name: str, file: File) -> list[File]:
 class _Search:
     """Finds the files of one input. Their URLs begin as its name does, since a backend's paths lack the host."""
 
-    def __init__(self, name: str, options: dict[str, Any], output: str | None, most: int | None = None) -> None:
+    def __init__(self, name: str, options: dict[str, Any], output: Output | None, most: int | None = None) -> None:
         self._most = most
         self._name, self._address, self._options, self._remote = name, _Address.of(name), options, is_remote(name)
-        self._output = output and (output if is_remote(output) else Tree().path_of(output)).rstrip("/") + "/"
+        self._is_output = output if callable(output) else _test_of_being_in(output)
         self._trees: dict[str, Tree] = {}
         self._relative_path = functools.cache(os.path.relpath)
 
@@ -173,7 +174,7 @@ class _Search:
         files = []
         for path in sorted(found):
             location = self._address.at(base + path[len(folder) :])
-            if not self._output or not location.startswith(self._output):
+            if not self._is_output(location):
                 files.append(self._file(tree, path, found.pop(path), location, self._label(location)))
         return files
 
@@ -244,6 +245,13 @@ class _Search:
 
 def _may_be_data(name: str) -> bool:
     return not leftovers.is_leftover(name)
+
+
+def _test_of_being_in(folder: str | None) -> Callable[[str], bool]:
+    if not folder:
+        return lambda url: False
+    start = (folder if is_remote(folder) else Tree().path_of(folder)).rstrip("/") + "/"
+    return lambda url: url.startswith(start)
 
 
 def version_of(details: Details) -> str:

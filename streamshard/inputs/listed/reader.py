@@ -21,6 +21,9 @@ from streamshard.format.summary import Summary
 from streamshard.inputs.files import changed_meanwhile
 from streamshard.inputs.files.named import Finder
 from streamshard.inputs.files.opening import is_remote
+from streamshard.inputs.in_place import contents
+from streamshard.inputs.in_place.contents import Content
+from streamshard.inputs.in_place.interface import Placed, not_in_place
 from streamshard.inputs.interface import BadRow, Chunk, Item, LazyChunk, Read, Slice, after_chunks, decode, spans_of
 from streamshard.inputs.listed.columns import PathColumns
 from streamshard.inputs.listed.fetching import FetchedRow, find_files, read_files
@@ -92,6 +95,7 @@ def with_files(found: Inputs, columns: PathColumns, needed: Options, transformed
 
 def _table_options(columns: PathColumns, needed: Options, transformed: bool) -> Options:
     """How to read the table: the fields that the conversion needs, and those that say what to store."""
+    needed = replace(needed, in_place=False)  # It is the files that stay, and not the table.
     # With a suffix, a cell such as 007 is the start of a name.
     texts = needed.fields.texts.union(columns.files if columns.suffix else ())
     if transformed:
@@ -180,6 +184,7 @@ def _read(read: Read, table: Options, piece: Slice, options: Options) -> Iterato
             line_of=functools.partial(_at, chunk.line_of, places),
             file_of=chunk.file_of and functools.partial(_at, chunk.file_of, places),
             fields=fields,
+            placed=_placed(list(good.values()), columns, options) if options.in_place else None,
             done=piece.size * (start + len(batch) - piece.start) // (piece.stop - piece.start),
         )
 
@@ -188,6 +193,19 @@ def _read(read: Read, table: Options, piece: Slice, options: Options) -> Iterato
     for batch in find_files(rows, columns, finder, options):
         yield LazyChunk(functools.partial(with_content, batch, start))
         start += len(batch)
+
+
+def _placed(fetched: Sequence[FetchedRow], columns: PathColumns, options: Options) -> Placed:
+    stored = {name: columns.stored_as(name, "data") for name in columns.files if name not in columns.links}
+    stored = {name: field for name, field in stored.items() if options.wants(field)}
+    places = []
+    for one in fetched:
+        own = [named for named in one.files if named.name in stored]
+        if clips := [named for named in own if named.cut]:
+            raise not_in_place(clips[0].file.name, "clips are cut from it", "Pass --offset none to read whole files.")
+        places.append([Content(stored[it.name], it.file.url, it.file.size, 0, it.content or b"") for it in own])
+    values = {name: pa.array([one.added[name] for one in fetched], columns.added[name]) for name in stored.values()}
+    return Placed(contents.KIND, pa.table(values), places)
 
 
 def _unflagged_clip(chunk: Chunk, row: int, fields: Sequence[str]) -> SettingsError:

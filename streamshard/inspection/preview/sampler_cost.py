@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streamshard.format.field_groups import APART
 from streamshard.order.epoch import Epoch
 from streamshard.order.footprint import evenly
 from streamshard.source.source import Source
@@ -36,6 +37,8 @@ def sampler_cost(source: Source, epoch: Epoch) -> SamplerCost:
     manifest = source.manifest
     groups = range(1 + len(manifest.groups))
     block_bytes = np.array([manifest.blocks_of(group)["size"] for group in groups], np.int64).sum(0)
+    if manifest.input_folders:
+        block_bytes += manifest.in_place * manifest.blocks_of(APART)["raw_size"]
 
     def read_by(rank: int) -> int:
         total, held = 0, np.zeros(0, np.int64)

@@ -1,0 +1,101 @@
+"""Values that lie in files byte for byte: the members of a tar, and whole files."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard._proto import format_pb2 as pb
+from streamshard.format.nested import Ints, array_of, children_of, join_list, join_struct, offsets_of, split_list, take
+from streamshard.format.places import LARGEST_GAP, InputSpan, crc32c, joined
+from streamshard.inputs.in_place.interface import InPlaceKind
+
+_NULL = -1
+
+
+class Content(NamedTuple):
+    """A value of a `field`, or an item of it, and where it starts in a file. A row's place is a list of these."""
+
+    field: str
+    file: str
+    file_size: int
+    start: int
+    data: bytes
+
+
+def describe(places: Sequence[Sequence[Content]], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+    columns = {name: column for name, column in children_of(rows).items() if column.null_count < len(column)}
+    numbers = {name: number for number, name in enumerate(columns)}
+    contents = [one for place in places for one in place if one.field in numbers]
+    fields = [_described(name, column) for name, column in columns.items()]
+    layout = pb.Contents(fields=fields, owners=[numbers[one.field] for one in contents])
+    return list(map(_span, _neighbours(contents))), layout.SerializeToString()
+
+
+def _described(name: str, column: pa.Array) -> pb.ContentField:
+    is_list = pa.types.is_list(column.type)
+    counts = np.where(column.is_null().to_numpy(zero_copy_only=False), _NULL, split_list(column)[0] if is_list else 1)
+    return pb.ContentField(name=name, is_list=is_list, counts=counts.tolist())
+
+
+def _neighbours(contents: Sequence[Content]) -> Iterator[Sequence[Content]]:
+    """The contents in order, cut wherever the next does not follow closely in the same file."""
+    first = 0
+    for after, one in enumerate(contents, 1):
+        follower = contents[after] if after < len(contents) else None
+        if not (follower and follower.file == one.file and 0 < _gap(one, follower) <= LARGEST_GAP):
+            yield contents[first:after]
+            first = after
+
+
+def _gap(one: Content, follower: Content) -> int:
+    return follower.start - one.start - len(one.data)
+
+
+def _span(contents: Sequence[Content]) -> InputSpan:
+    first = contents[0]
+    runs = [len(first.data)]
+    checksum = crc32c(first.data)
+    for before, one in itertools.pairwise(contents):
+        runs += [_gap(before, one), len(one.data)]
+        checksum = crc32c(one.data, checksum)
+    return InputSpan(first.file, first.file_size, first.start, tuple(runs), checksum)
+
+
+def values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
+    message = pb.Contents.FromString(layout)
+    offsets = offsets_of(np.array([size for span in spans for size in span.runs[::2]], np.int64))
+    buffers = [
+        None,
+        pa.py_buffer(offsets.astype(np.int32)),
+        pa.py_buffer(data[0] if len(data) == 1 else joined(data)),
+    ]
+    every = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+    owners = np.array(message.owners, np.int64)
+    columns = {}
+    for number, field in enumerate(message.fields):
+        items = every if len(message.fields) == 1 else take(every, np.flatnonzero(owners == number))
+        columns[field.name] = _column(items, np.array(field.counts, np.int64), field.is_list)
+    return join_struct(columns, count)
+
+
+def _column(items: pa.Array, counts: Ints, is_list: bool) -> pa.Array:
+    is_null = counts == _NULL
+    lengths = np.where(is_null, 0, counts)
+    if lengths.min() < 0 or lengths.sum() != len(items) or not (is_list or (counts[~is_null] == 1).all()):
+        raise ValueError("its values do not add up")
+    if is_list:
+        return join_list(lengths, items, array_of(is_null.view(np.uint8)).cast(pa.bool_()))
+    if not is_null.any():
+        return items
+    _, offsets, data = items.buffers()
+    offsets = np.frombuffer(offsets, np.int32)[offsets_of(lengths)]
+    valid = np.packbits(~is_null, bitorder="little")
+    return pa.Array.from_buffers(pa.binary(), len(counts), [pa.py_buffer(valid), pa.py_buffer(offsets), data])
+
+
+KIND = InPlaceKind("contents", describe, values)

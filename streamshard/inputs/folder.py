@@ -21,7 +21,7 @@ from streamshard.inputs.files.leftovers import leave_out
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.files.signatures import refuse_pointer
 from streamshard.inputs.in_place import contents
-from streamshard.inputs.in_place.contents import Content
+from streamshard.inputs.in_place.contents import FileValue
 from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import (
     BadRow,
@@ -176,7 +176,7 @@ def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[I
             else:
                 samples.append(sample)
                 names.append(file.name)
-                places.append([Content("data", file.url, file.size, 0, sample.get("data", b""))])
+                places.append([FileValue("data", file.url, file.size, 0, sample.get("data", b""))])
         table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
         placed = Placed(contents.KIND, table.select(list({"data"} & {*wanted})), places) if options.in_place else None
         fields = slice.detail.fields

@@ -15,7 +15,7 @@ from streamshard.errors import InputError
 from streamshard.inputs import tar, tar_names
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
 from streamshard.inputs.in_place import contents
-from streamshard.inputs.in_place.contents import Content
+from streamshard.inputs.in_place.contents import FileValue
 from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import SLICE_BYTES, BadRow, Chunk, Format, Item, Slice
 from streamshard.inputs.options import Options
@@ -197,7 +197,7 @@ def _chunk(slice: Slice, samples: list[_Sample], options: Options, done: int) ->
 
 def _placed(file: File, samples: list[_Sample], table: pa.Table) -> Placed:
     places = [
-        [Content(name, file.url, file.size, start, sample.files[name]) for name, start in sample.starts.items()]
+        [FileValue(name, file.url, file.size, start, sample.files[name]) for name, start in sample.starts.items()]
         for sample in samples
     ]
     return Placed(contents.KIND, table.select([one.name for one in table.schema if one.type == pa.binary()]), places)

@@ -17,7 +17,7 @@ from streamshard.inputs.in_place.interface import InPlaceKind
 _NULL = -1
 
 
-class Content(NamedTuple):
+class FileValue(NamedTuple):
     """A value of a `field`, or an item of it, and where it starts in a file. A row's place is a list of these."""
 
     field: str
@@ -27,7 +27,7 @@ class Content(NamedTuple):
     data: bytes
 
 
-def describe(places: Sequence[Sequence[Content]], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+def describe(places: Sequence[Sequence[FileValue]], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
     columns = {name: column for name, column in children_of(rows).items() if column.null_count < len(column)}
     numbers = {name: number for number, name in enumerate(columns)}
     contents = [one for place in places for one in place if one.field in numbers]
@@ -42,7 +42,7 @@ def _described(name: str, column: pa.Array) -> pb.ContentField:
     return pb.ContentField(name=name, is_list=is_list, counts=counts.tolist())
 
 
-def _neighbours(contents: Sequence[Content]) -> Iterator[Sequence[Content]]:
+def _neighbours(contents: Sequence[FileValue]) -> Iterator[Sequence[FileValue]]:
     """The contents in order, cut wherever the next does not follow closely in the same file."""
     first = 0
     for after, one in enumerate(contents, 1):
@@ -52,11 +52,11 @@ def _neighbours(contents: Sequence[Content]) -> Iterator[Sequence[Content]]:
             first = after
 
 
-def _gap(one: Content, follower: Content) -> int:
+def _gap(one: FileValue, follower: FileValue) -> int:
     return follower.start - one.start - len(one.data)
 
 
-def _span(contents: Sequence[Content]) -> InputSpan:
+def _span(contents: Sequence[FileValue]) -> InputSpan:
     first = contents[0]
     runs = [len(first.data)]
     checksum = crc32c(first.data)

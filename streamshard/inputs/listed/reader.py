@@ -22,7 +22,7 @@ from streamshard.inputs.files import changed_meanwhile
 from streamshard.inputs.files.named import Finder
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.in_place import contents
-from streamshard.inputs.in_place.contents import Content
+from streamshard.inputs.in_place.contents import FileValue
 from streamshard.inputs.in_place.interface import Placed, not_in_place
 from streamshard.inputs.interface import BadRow, Chunk, Item, LazyChunk, Read, Slice, after_chunks, decode, spans_of
 from streamshard.inputs.listed.columns import PathColumns
@@ -203,7 +203,7 @@ def _placed(fetched: Sequence[FetchedRow], columns: PathColumns, options: Option
         own = [named for named in one.files if named.name in stored]
         if clips := [named for named in own if named.cut]:
             raise not_in_place(clips[0].file.name, "clips are cut from it", "Pass --offset none to read whole files.")
-        places.append([Content(stored[it.name], it.file.url, it.file.size, 0, it.content or b"") for it in own])
+        places.append([FileValue(stored[it.name], it.file.url, it.file.size, 0, it.content or b"") for it in own])
     values = {name: pa.array([one.added[name] for one in fetched], columns.added[name]) for name in stored.values()}
     return Placed(contents.KIND, pa.table(values), places)
 

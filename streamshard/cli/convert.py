@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,7 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
 
     from streamshard.converting import convert as converting
     from streamshard.inputs.files import options_for
+    from streamshard.inputs.in_place.interface import NotInPlace
     from streamshard.inspection.decoding import learned_preview
     from streamshard.inspection.first_lines import reading_lines
     from streamshard.source import source
@@ -96,7 +98,10 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
             line = f"{decimal(state.bytes_read)} of {decimal(state.input_bytes)}, {state.samples:,} samples"
             update(line, total=state.input_bytes, completed=state.bytes_read, samples=state.samples)
 
-        done = converting.convert(inputs, url, progress=show, **settings)
+        try:
+            done = converting.convert(inputs, url, progress=show, **settings)
+        except NotInPlace as error:
+            raise NotInPlace(f"{error} That is: {_command_that_copies()}") from None
     if not done.samples:
         echo("Warning: the inputs hold no samples, so the dataset is empty.", err=True)
     if done.tokenized_with:
@@ -130,6 +135,24 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
         echo()
         for line in reading_lines(opened, shown(url), settings["processor"] and shown(settings["processor"])):
             echo(line)
+
+
+def _command_that_copies() -> str:
+    """The running command without --in-place, and without its secrets."""
+    from streamshard.storage.redaction import shown
+
+    context = click.get_current_context()
+    given = options.given(context.params)
+    words = ["streamshard", "convert", *given["inputs"]]
+    for option in context.command.params:
+        if not isinstance(option, click.Option) or option.name not in given or option.name == "in_place":
+            continue
+        value = "..." if option.name == "storage_options" else given[option.name]
+        if option.is_flag:
+            words.append((option.opts if value else option.secondary_opts)[0])
+        else:
+            words += [word for one in (value if option.multiple else [value]) for word in (option.opts[0], str(one))]
+    return shlex.join(map(shown, words))
 
 
 def _about_inputs(stored: StoredDataset) -> list[str]:

@@ -85,7 +85,7 @@ def of_files(
     slice_bytes = min(max(task_bytes, 2 * CHUNK_BYTES), SLICE_BYTES)
 
     slices: list[tuple[str, Slice]] = []
-    readers = {}
+    readers: dict[str, Reader] = {}
     index: dict[str, None] = {}
     files = 0
     for name, listing in listings:

@@ -134,9 +134,9 @@ def moved(dataset: Location, names: Collection[str], inputs: Location) -> dict[s
 
 
 def is_beside(dataset: Location, folder: Location) -> bool:
-    """Whether a folder lies in the dataset's own, or in the one above if that does not hold the user's home."""
-    holds_home = dataset.parent.name_of(Location.of("~")) is not None
-    return is_within(folder, dataset) or (not holds_home and is_within(folder, dataset.parent))
+    """Whether a folder lies in the dataset's own or in the one above. One that holds the user's home does not count."""
+    home = Location.of("~")
+    return any(outer.name_of(home) is None and is_within(folder, outer) for outer in (dataset, dataset.parent))
 
 
 def is_within(folder: Location, outer: Location) -> bool:

@@ -78,12 +78,13 @@ def staying_fields(placed: Placed, rows: pa.Array) -> list[str]:
 
 def check_unchanged(placed: Placed, rows: pa.Array, fields: Collection[str], compare: bool) -> None:
     """Refuses samples whose staying `fields` are not the files' own. Only with `compare` are the values looked at."""
-    for name, stored in children_of(rows).items():
-        if name not in fields or stored.null_count == len(stored):
-            continue
+    columns = children_of(rows)
+    for name in fields:
+        stored = columns.get(name, pa.nulls(len(rows)))
         if name not in placed.values.column_names:
-            raise not_in_place(f'"{name}"', "it does not lie in the files as it is stored")
-        if compare and not _is_same(stored, placed.values[name]):
+            if stored.null_count < len(stored):
+                raise not_in_place(f'"{name}"', "it does not lie in the files as it is stored")
+        elif compare and not _is_same(stored, placed.values[name]):
             reason = "sample_transform or --type changes it"
             raise not_in_place(f'"{name}"', reason, "Change it while training, in the Dataset's transform.")
 

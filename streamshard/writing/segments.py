@@ -175,9 +175,8 @@ class _SegmentWriter:
         check_linked_files(rows)
         if chunk.placed and len(rows):
             pipeline = self._setup.pipeline
-            check_unchanged(
-                chunk.placed, rows, self._setup.groups[0].fields, bool(pipeline.by_sample or pipeline.stored.types)
-            )
+            staying = list(filter(pipeline.stored.wants, self._setup.groups[0].fields))
+            check_unchanged(chunk.placed, rows, staying, compare=bool(pipeline.by_sample or pipeline.stored.types))
         # A table's own structs have the keys of its schema, however few of them hold values.
         had_keys = chunk.objects or self._setup.pipeline.by_sample or isinstance(chunk.table, list)
         fill = sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None

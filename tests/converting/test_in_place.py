@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import shlex
 import shutil
 import tarfile
 from dataclasses import replace
@@ -389,6 +390,23 @@ def test_what_cannot_stay_is_refused_with_what_works(tmp_path):
     ss.convert(raw, tmp_path / "index", workers=0)
     with pytest.raises(ss.SettingsError, match="without --in-place"):
         ss.convert(raw, tmp_path / "index", in_place=True, append=True, workers=0)
+
+
+def test_a_transform_that_takes_the_field_from_later_samples_is_refused(tmp_path):
+    def without_later(sample):
+        return sample if sample["__key__"] < "00040" else {"__key__": sample["__key__"]}
+
+    with pytest.raises(ss.SettingsError, match="changes it"):
+        ss.convert(write_tars(tmp_path / "raw"), tmp_path / "index", without_later, in_place=True, workers=0)
+
+
+def test_the_command_that_a_refusal_gives_works(tmp_path):
+    write_tar(tmp_path / "a.tar", range(5))
+    (tmp_path / "a b.tgz").write_bytes(gzip.compress((tmp_path / "a.tar").read_bytes()))
+    flags = "--in-place", "--keep", "jpg", "--keep", "cls", "--overwrite", "--workers", 0
+    refusal = command("convert", tmp_path / "a b.tgz", "-o", tmp_path / "index", *flags, status=1)
+    command(*shlex.split(refusal.partition("That is: streamshard")[2]))
+    assert ss.open(tmp_path / "index")[1] == {"cls": b"1", "jpg": content(1)}
 
 
 def test_only_a_dataset_in_place_needs_the_feature(tmp_path, tars, monkeypatch):

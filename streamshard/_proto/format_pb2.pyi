@@ -212,3 +212,33 @@ class Moments(_message.Message):
     min: _containers.RepeatedScalarFieldContainer[float]
     max: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., count: _Optional[_Iterable[float]] = ..., mean: _Optional[_Iterable[float]] = ..., squares: _Optional[_Iterable[float]] = ..., min: _Optional[_Iterable[float]] = ..., max: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class TokenLayout(_message.Message):
+    __slots__ = ("lengths", "dtypes")
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    DTYPES_FIELD_NUMBER: _ClassVar[int]
+    lengths: bytes
+    dtypes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, lengths: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TableLayout(_message.Message):
+    __slots__ = ("fields", "groups", "schemas")
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    SCHEMAS_FIELD_NUMBER: _ClassVar[int]
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    groups: _containers.RepeatedCompositeFieldContainer[RowGroup]
+    schemas: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, fields: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[RowGroup, _Mapping]]] = ..., schemas: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class RowGroup(_message.Message):
+    __slots__ = ("spans", "rows", "number", "schema")
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    spans: _containers.RepeatedScalarFieldContainer[int]
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    number: int
+    schema: int
+    def __init__(self, spans: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., number: _Optional[int] = ..., schema: _Optional[int] = ...) -> None: ...

@@ -13,6 +13,9 @@ from streamshard.errors import InputError
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.arrow_tables import Bounded
 from streamshard.inputs.files import File, head, opened, seekable
+from streamshard.inputs.in_place import arrow as in_place
+from streamshard.inputs.in_place import row_groups
+from streamshard.inputs.in_place.finding import check_uncompressed
 from streamshard.inputs.interface import Chunk, Format, Item, Slice, even_slices
 from streamshard.inputs.options import Options
 
@@ -27,6 +30,8 @@ _MAX_BATCH_ROWS = 2**31  # Columns of nulls take no room, so nothing else limits
 
 def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Slices of whole record batches. A stream or a compressed file has no index of them, and is one slice."""
+    if options.in_place:
+        check_uncompressed(file)
     labels = _labels(file)
     whole = [Slice(file, 0, _ALL_BATCHES, file.size, labels)]
     if file.size <= slice_bytes:
@@ -34,7 +39,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     with opened(file) as stream, arrow_tables.damage(file, _NAME):
         if stream.compression or stream.read(len(_FILE_MARK)) != _FILE_MARK:
             return whole
-        batches = _indexed(stream.raw).num_record_batches
+        batches = _indexed(Bounded(stream.raw)).num_record_batches
     return even_slices(file, batches, max(1, min(batches, -(-file.size // slice_bytes))), labels)
 
 
@@ -53,7 +58,13 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
     if start.startswith(b"FEA1"):
         reason = "it is in Feather's first version. Write it again with pyarrow.feather.write_feather."
         raise InputError(reason, file=slice.file.name)
-    batches = _of_file(slice) if start.startswith(_FILE_MARK) else _of_stream(slice)
+    batches_of = _of_file if start.startswith(_FILE_MARK) else _of_stream
+    scan = row_groups.Scan(in_place.KIND) if options.in_place else None
+    if scan:
+        recorder = in_place.Recorder(slice.file)
+        batches = scan.batches(in_place.scan(slice.file, recorder, batches_of(slice, recorder.around)))
+    else:
+        batches = batches_of(slice)
     # Counting means reading all that comes before the slice, so it waits until a message needs a row number.
     before = functools.cache(functools.partial(_rows_before, slice))
     rows = 0
@@ -61,7 +72,9 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
         fields = table.column_names
         wanted = table.select(arrow_tables.wanted(fields, slice.file, options))
         for some in arrow_tables.as_samples(wanted, slice, options):
-            yield Chunk(some, slice.file.name, functools.partial(_row_number, before, rows), "row", fields, done)
+            line_of = functools.partial(_row_number, before, rows)
+            placed = scan.placed(some) if scan else None
+            yield Chunk(some, slice.file.name, line_of, "row", fields, done, placed=placed)
             rows += len(some)
 
 
@@ -73,22 +86,22 @@ def _rows_before(slice: Slice) -> int:
     return sum(len(batch) for batch, _ in _of_file(Slice(slice.file, 0, slice.start, 0))) if slice.start else 0
 
 
-def _indexed(raw: Any) -> Any:
-    return pa.ipc.open_file(Bounded(raw), options=pa.ipc.IpcReadOptions(use_threads=False))
+def _indexed(source: Bounded) -> Any:
+    return pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
-def _of_file(slice: Slice) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _of_file(slice: Slice, wrap: Callable[[Any], Bounded] = Bounded) -> Iterator[tuple[pa.RecordBatch, int]]:
     with seekable(slice.file) as raw, arrow_tables.damage(slice.file, _NAME):
-        reader = _indexed(raw)
+        reader = _indexed(wrap(raw))
         numbers = range(slice.start, reader.num_record_batches if slice.stop == _ALL_BATCHES else slice.stop)
         for count, number in enumerate(numbers, 1):
             yield _checked(reader.get_batch(number)), slice.size * count // len(numbers)
 
 
-def _of_stream(slice: Slice) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _of_stream(slice: Slice, wrap: Callable[[Any], Bounded] = Bounded) -> Iterator[tuple[pa.RecordBatch, int]]:
     with opened(slice.file) as stream, arrow_tables.damage(slice.file, _NAME):
         ahead = stream.buffered(_READ_BYTES)
-        source = Bounded(ahead)
+        source = wrap(ahead)
         # Streams that were joined with `cat` follow one another.
         while True:
             for batch in pa.ipc.open_stream(source, options=pa.ipc.IpcReadOptions(use_threads=False)):
@@ -120,4 +133,4 @@ def _recognises(start: bytes) -> bool:
     return start.startswith((_FILE_MARK, b"FEA1")) or (start.startswith(_MESSAGE_MARK) and start[7:8] == b"\0")
 
 
-FORMAT = Format("arrow", (".arrow", ".arrows", ".feather", ".ipc"), split, read, _recognises)
+FORMAT = Format("arrow", (".arrow", ".arrows", ".feather", ".ipc"), split, read, _recognises, in_place=True)

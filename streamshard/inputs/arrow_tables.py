@@ -110,7 +110,7 @@ def as_samples(table: pa.Table, slice: Slice, options: Options) -> Iterator[pa.T
     step = max(options.chunk_bytes * len(table) // size, 1) if size > MAX_DECODED_BYTES else len(table)
     for start in range(0, len(table), step or 1):
         some = table.slice(start, min(step, len(table) - start))
-        yield class_labels.renumbered(_with_arrays(_joinable(some)), slice.detail)
+        yield class_labels.renumbered(with_arrays(_joinable(some)), slice.detail)
 
 
 def _joinable(table: pa.Table) -> pa.Table:
@@ -145,7 +145,7 @@ def decoded_size(array: pa.Array) -> int:
     return decoded_size(split_list(array)[1]) if pa.types.is_map(kind) else int(array.nbytes)
 
 
-def _with_arrays(table: pa.Table) -> pa.Table:
+def with_arrays(table: pa.Table) -> pa.Table:
     """Hugging Face (Array2D to Array5D) and `export` keep arrays as lists of lists. Here they are arrays again."""
     for position, field in enumerate(table.schema):
         if note := (field.metadata or {}).get(portable.NOTE):

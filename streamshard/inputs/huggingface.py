@@ -70,4 +70,4 @@ def _get(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
 
 
-FORMAT = FolderFormat("huggingface", claims, split, arrow.read)
+FORMAT = FolderFormat("huggingface", claims, split, arrow.read, in_place=True)

@@ -17,6 +17,8 @@ from streamshard.format.nested import row_sizes
 from streamshard.format.schema import canonical
 from streamshard.inputs import arrow_tables, class_labels
 from streamshard.inputs.files import File, opened, seekable, spooled
+from streamshard.inputs.in_place import parquet as in_place
+from streamshard.inputs.in_place import row_groups
 from streamshard.inputs.interface import Chunk, Format, Item, Slice, spans_of
 from streamshard.inputs.options import Options
 
@@ -37,6 +39,8 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
         parquet = _parquet(stream.raw)
         labels = class_labels.of_schema(parquet.schema_arrow)
         sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
+        for group in range(parquet.num_row_groups if options.in_place else 0):
+            row_groups.check_size(file, in_place.NOUN, parquet.metadata.row_group(group).num_rows)
     total = max(sum(sizes), 1)
     slices = []
     before = 0
@@ -64,13 +68,21 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
         size = sum(group.total_byte_size for group in groups[slice.start :])
         batch_rows = min(max(options.chunk_bytes * rows // max(size, 1), 1), _MAX_CHUNK_ROWS)
         done = 0
-        for table in _tables(raw, parquet, range(slice.start, slice.stop), wanted, batch_rows, options.chunk_bytes):
+        numbers = range(slice.start, slice.stop)
+        scan = row_groups.Scan(in_place.KIND) if options.in_place else None
+        if scan:
+            batches = scan.batches(in_place.scan(slice.file, raw, numbers, wanted))
+            tables: Iterator[pa.Table] = (table for table, _ in arrow_tables.in_chunks(batches, options.chunk_bytes))
+        else:
+            tables = _tables(raw, parquet, numbers, wanted, batch_rows, options.chunk_bytes)
+        for table in tables:
             # Nothing else checks that a string column holds UTF-8.
             table.validate(full=True)
             for some in arrow_tables.as_samples(table.select(wanted), slice, options):
                 line_of = functools.partial(operator.add, first + done + 1)
                 done += len(some)
-                yield Chunk(some, slice.file.name, line_of, "row", fields, slice.size * done // rows)
+                placed = scan.placed(some) if scan else None
+                yield Chunk(some, slice.file.name, line_of, "row", fields, slice.size * done // rows, placed=placed)
         if done != rows:
             reason = f"its footer promises {rows} rows where there are {done}. Fetch or write the file again."
             raise InputError(reason, file=slice.file.name)
@@ -86,8 +98,8 @@ def _tables(raw: Any, parquet: Any, groups: range, wanted: list[str], rows: int,
     )
 
     def batches(count: int) -> Iterator[pa.RecordBatch]:
-        for row_groups in [[group] for group in groups] if apart else [groups]:
-            yield from parquet.iter_batches(count, row_groups, columns, use_threads=False)
+        for some in [[group] for group in groups] if apart else [groups]:
+            yield from parquet.iter_batches(count, some, columns, use_threads=False)
 
     largest = _largest_row(raw, parquet, groups, wanted, rows)
     few = max(4 * size // max(largest, 1), 1)
@@ -184,4 +196,6 @@ def _parquet(raw: Any, int96_unit: str = "ns", **options: Any) -> Any:
     )
 
 
-FORMAT = Format("parquet", (".parquet", ".pq", ".parq"), split, read, lambda start: start.startswith(b"PAR1"))
+FORMAT = Format(
+    "parquet", (".parquet", ".pq", ".parq"), split, read, lambda start: start.startswith(b"PAR1"), in_place=True
+)

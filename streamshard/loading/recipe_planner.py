@@ -15,6 +15,8 @@ from streamshard.loading.recipe_plan import RecipePlan
 from streamshard.loading.recipe_resuming import resume, was_taken_on
 from streamshard.order import cursor
 from streamshard.order.cursor import Position
+from streamshard.order.geometry import SMALLEST_DEFAULT_BUFFER
+from streamshard.order.large_blocks import check_buffer
 from streamshard.order.recipes import cursor as recipe_cursor
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.state import Origin, SourceState
@@ -40,6 +42,8 @@ class RecipePlanner(Planner):
         self._plans: dict[tuple[int, ...], RecipePlan] = {(): plan}
         self._beginning = plan.with_new_sources(Origin())
         plan.check_limits(plan.run(self._beginning))
+        if self.settings.shuffle:
+            check_buffer(source.population(), self.layout.buffer_size or SMALLEST_DEFAULT_BUFFER)
 
     def measures(self) -> set[Measure]:
         return {None, *(phase.layout.budget for phase in self.phases)}

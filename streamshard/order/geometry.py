@@ -15,6 +15,7 @@ LARGEST_DEFAULT_BUFFER = 2 << 30
 BOOKKEEPING = 96  # Bytes that a pool needs for each sample besides the sample itself.
 GOOD_BLOCKS = 128  # Enough to mix data that is sorted by label.
 LARGE_SAMPLE = 16 << 10  # Bytes. Samples of this size stay in their blocks until their batch is made.
+FEWEST_BLOCKS = GOOD_BLOCKS // 2  # These will do where blocks are large.
 GOOD_BATCHES = 256  # Enough to find samples of like length.
 
 
@@ -100,7 +101,7 @@ def choose_geometry(
     ranks = layout.virtual_ranks
     batch_bytes = total_bytes // max(1, steps * ranks)
     # Half as many blocks will do where they are large, and memory is dearer than the last bit of mixing.
-    mixing = min(GOOD_BLOCKS * block_bytes, max(GOOD_BLOCKS // 2 * block_bytes, SMALLEST_DEFAULT_BUFFER // MAX_LANES))
+    mixing = min(GOOD_BLOCKS * block_bytes, max(FEWEST_BLOCKS * block_bytes, SMALLEST_DEFAULT_BUFFER // MAX_LANES))
     good = max(1, max(mixing, needs.blocks * block_bytes) * settings.shuffle, needs.batches * batch_bytes)
     best = max(good, needs.own_blocks * block_bytes)
     fewest_steps = needs.fewest_steps

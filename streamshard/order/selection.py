@@ -41,6 +41,7 @@ class Index:
     groups: Callable[[str], tuple[list[Any], NDArray[Any]]] | None = None  # Gives a field's values, and each sample's.
     further_lengths: tuple[str, ...] = ()
     reach: tuple[int, ...] = (0,)  # The rising offsets of the rows that are loaded with a sample.
+    in_place: bool = False  # Whether its blocks lie in the input files, whose row groups may have decided their size.
 
     @property
     def shifted_run_blocks(self) -> float:

@@ -14,6 +14,7 @@ from streamshard.order.draws import CLUSTERS, draw_tape
 from streamshard.order.extents import lay_out, spread
 from streamshard.order.geometry import BOOKKEEPING, GOOD_BATCHES, Geometry, Needs, PoolPlace, choose_geometry
 from streamshard.order.hashing import hashes, key_of, permutation
+from streamshard.order.large_blocks import check_buffer
 from streamshard.order.population import Population
 from streamshard.order.settings import Layout, Settings
 from streamshard.order.tape import ExtentTape, Tape
@@ -60,6 +61,8 @@ class OrderRules:
         needs = self.needs(tape, settings, layout, spare)
         block_bytes = tape.population.block_bytes
         geometry = choose_geometry(settings, layout, needs, total_bytes=total, block_bytes=block_bytes, steps=steps)
+        if settings.shuffle:
+            check_buffer(tape.population, geometry.buffer_size, total)
         return replace(geometry, in_runs=_run_blocks(tape) > 1)
 
     def needs(self, tape: Tape, settings: Settings, layout: Layout, spare: int) -> Needs:

@@ -77,6 +77,7 @@ class StoredDataset:
             column=self._integers,
             groups=self._groups,
             further_lengths=self.manifest.indexing.further_lengths,
+            in_place=bool(self.manifest.input_folders),
         )
 
     def column_in_chunks(self, name: str) -> Iterator[pa.Array]:

@@ -12,6 +12,7 @@ from streamshard.inputs.files.finding import path_of
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.in_place.interface import not_in_place
 from streamshard.inputs.interface import FolderFormat, Format, Listing
+from streamshard.inputs.tokens import partners
 from streamshard.storage.chained_urls import links
 from streamshard.storage.input_folders import Location, shared_folder
 from streamshard.storage.redaction import shown
@@ -49,11 +50,13 @@ def check_format(format: Format | FolderFormat, listing: Listing, earlier: Colle
         reason = f"it is {format.name}, and other inputs are {others.pop()}"
         raise not_in_place(first, reason, "Convert one format, and add the other with --append.")
     if isinstance(format, Format):
-        concurrently(check_uncompressed, listing.values())
+        by_content = format.name not in ("megatron", "tokens")
+        concurrently(lambda file: check_uncompressed(file, by_content), listing.values())
 
 
-def check_uncompressed(file: File) -> None:
+def check_uncompressed(file: File, by_content: bool = True) -> None:
     with opened(file) as stream:
-        if stream.compression:
+        # Bare tokens can begin with any bytes, so only its name tells whether a file of them is compressed.
+        if stream.compression and (by_content or partners.is_compressed(file)):
             reason = f"it is compressed with {stream.compression}, and so can be read only from its start"
             raise not_in_place(file.name, reason, "Decompress it first.")

@@ -14,8 +14,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.format.nested import Ints, join_list
+from streamshard.format.nested import Ints, join_list, offsets_of
 from streamshard.inputs.files import File, head
+from streamshard.inputs.in_place import tokens as in_place
+from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import BadRow, Chunk, Format, Item, Slice, even_slices
 from streamshard.inputs.numpy.arrays import to_table
 from streamshard.inputs.options import Options
@@ -104,7 +106,7 @@ def _flat(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]
             ids = new[max(edges[0] - start, 0) : edges[-1] - start]
             ids = np.concatenate([tokens(edges[0], start), ids]) if edges[0] < start else ids
             places = flat.offset + edges * width
-            yield _chunk(slice, options, {"tokens": _wide(ids)}, np.diff(edges), places, "byte", stop)
+            yield _chunk(slice, options, {"tokens": _wide(ids)}, np.diff(edges), places, "byte", stop, int(places[0]))
 
 
 def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]:
@@ -123,7 +125,8 @@ def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[It
                 if found.loss:
                     fields["loss_mask"] = values(loss, found.loss, "u1", *span) != 0
                 lengths, places = ends[low:high] - starts[low:high], numbers[low:high] + 1
-                yield _chunk(slice, options, fields, lengths, places, "document", int(places[-1]))
+                first_byte = span[0] * np.dtype(found.dtype).itemsize
+                yield _chunk(slice, options, fields, lengths, places, "document", int(places[-1]), first_byte)
 
 
 def _documents(entries: Any, slice: Slice, first: int, stop: int) -> tuple[Ints, Ints, Ints, list[BadRow]]:
@@ -161,16 +164,37 @@ def _wide(ids: NDArray[Any]) -> NDArray[Any]:
 
 
 def _chunk(
-    slice: Slice, options: Options, fields: Mapping[str, NDArray[Any]], lengths: Ints, places: Ints, unit: str, at: int
+    slice: Slice,
+    options: Options,
+    fields: Mapping[str, NDArray[Any]],
+    lengths: Ints,
+    places: Ints,
+    unit: str,
+    at: int,
+    first_byte: int,
 ) -> Chunk:
-    """A chunk of documents, after which reading has come to `at` in the slice's range."""
+    """A chunk of the documents from `first_byte` on, after which reading has come to `at` in the slice's range."""
     columns = {name: join_list(lengths, pa.array(flat)) for name, flat in fields.items() if options.wants(name)}
     done = slice.size * (min(at, slice.stop) - slice.start) // (slice.stop - slice.start)
-    return Chunk(to_table(columns, len(lengths)), slice.file.name, places.item, unit, list(fields), done)
+    table = to_table(columns, len(lengths))
+    placed = _placed(slice, table, lengths, first_byte) if options.in_place else None
+    return Chunk(table, slice.file.name, places.item, unit, list(fields), done, placed=placed)
+
+
+def _placed(slice: Slice, table: pa.Table, lengths: Ints, first_byte: int) -> Placed:
+    source = in_place.TokenFile(slice.file, np.dtype(slice.detail.dtype).str)
+    starts = first_byte + offsets_of(lengths)[:-1] * np.dtype(source.dtype).itemsize
+    staying = table.select([name for name in table.column_names if name == in_place.FIELD])
+    return Placed(in_place.KIND, staying, list(zip(itertools.repeat(source), starts.tolist())))
 
 
 MEGATRON = Format(
-    "megatron", (), functools.partial(split, megatron=True), read, lambda start: start[:9] == partners.MEGATRON_MARK
+    "megatron",
+    (),
+    functools.partial(split, megatron=True),
+    read,
+    lambda start: start[:9] == partners.MEGATRON_MARK,
+    in_place=True,
 )
 TOKENS = Format(
     "tokens",
@@ -180,6 +204,7 @@ TOKENS = Format(
     lambda start: start[:8] in layout.LLM_C,
     agree=survey,
     flags=("--dtype", "--split-on", "--text-by"),
+    in_place=True,
 )
 
 

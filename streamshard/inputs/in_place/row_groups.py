@@ -1,0 +1,120 @@
+"""What Parquet's row groups and Arrow's record batches share: each is fetched whole, so a block holds whole ones."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from streamshard._proto import format_pb2
+from streamshard.format.block import MAX_SAMPLES
+from streamshard.format.nested import is_number, join_struct, take
+from streamshard.format.places import InputSpan
+from streamshard.format.schema import canonical, concat, narrow
+from streamshard.inputs import arrow_tables
+from streamshard.inputs.files import File
+from streamshard.inputs.in_place.interface import InPlaceKind, Placed, not_in_place
+
+MAX_BYTES = 256 << 20
+_BLOCK_BYTES = 256 << 10
+_MOST_GATHERED_BYTES = 8 << 20
+_BYTES_FOR_A_FOOTER_BYTE = 10
+
+
+@dataclass(frozen=True, eq=False)
+class RowGroup:
+    """A row group or a record batch, of `size` bytes when it is decoded."""
+
+    file: File
+    rows: int
+    size: int
+    common: InputSpan  # What every field needs: Parquet's footer, or the whole record batch.
+    columns: Mapping[str, Sequence[InputSpan] | None]  # What each field needs besides, or None if it cannot stay.
+    number: int = 0
+    footer_size: int = 0
+    schema: bytes = b""
+
+
+Place = tuple[RowGroup, int]
+
+
+def check_size(file: File, noun: str, rows: int, size: int = 0) -> None:
+    """Refuses a row group that one block cannot hold."""
+    if rows > MAX_SAMPLES or size > MAX_BYTES:
+        found = f"{rows:,} rows" if rows > MAX_SAMPLES else f"{size:,} bytes"
+        limits = f"{MAX_SAMPLES:,} rows and {MAX_BYTES >> 20} MiB"
+        raise not_in_place(file.name, f"it has a {noun} of {found}, and those over {limits} are too large to shuffle")
+
+
+class Scan:
+    """Joins a file's row groups into tables, and gives their rows' places in the same order."""
+
+    def __init__(self, kind: InPlaceKind) -> None:
+        self._kind = kind
+        self._places = collections.deque[Place]()
+
+    def batches(self, groups: Iterable[tuple[RowGroup, pa.Table, int]]) -> Iterator[tuple[pa.RecordBatch, int]]:
+        for group, table, done in groups:
+            self._places.extend(zip(itertools.repeat(group), range(group.rows)))
+            yield from ((batch, done) for batch in table.to_batches())
+
+    def placed(self, table: pa.Table) -> Placed:
+        """The places of the next rows."""
+        places = [self._places.popleft() for _ in range(len(table))]
+        able = places[0][0].columns
+        names = [one.name for one in table.schema if able.get(one.name) is not None and not is_number(one.type)]
+        return Placed(self._kind, table.select(names), places)
+
+
+def cuts(places: Sequence[Place]) -> list[int]:
+    """Where blocks end. Small row groups share one, and more do where each block must fetch a large footer."""
+    ends = [0]
+    stop = size = 0
+    for group, own in itertools.groupby(places, lambda place: place[0]):
+        start, stop = stop, stop + len(list(own))
+        enough = min(max(_BLOCK_BYTES, _BYTES_FOR_A_FOOTER_BYTE * group.footer_size), _MOST_GATHERED_BYTES)
+        if start > ends[-1] and (size + group.size > enough or stop - ends[-1] > MAX_SAMPLES):
+            ends.append(start)
+            size = 0
+        size += group.size
+        ends += range(ends[-1] + MAX_SAMPLES, stop, MAX_SAMPLES)  # A transform may have made more rows.
+    return [*ends, stop] if stop else ends
+
+
+def describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+    spans: dict[InputSpan, int] = {}
+    schemas: dict[bytes, int] = {}
+    layout = format_pb2.TableLayout(fields=[one.name for one in rows.type])
+    for group, own in itertools.groupby(places, lambda place: place[0]):
+        chosen = [row for _, row in own]
+        needed = [group.common]
+        for name in layout.fields:
+            if (own_spans := group.columns.get(name, ())) is None:
+                raise not_in_place(group.file.name, f'"{name}" has a dictionary, which lies apart from its rows')
+            needed += own_spans
+        numbers = dict.fromkeys(spans.setdefault(span, len(spans)) for span in needed)
+        whole = chosen == list(range(group.rows))
+        schema = schemas.setdefault(group.schema, len(schemas))
+        layout.groups.add(number=group.number, schema=schema, spans=numbers, rows=[] if whole else chosen)
+    layout.schemas.extend(schemas)
+    return list(spans), layout.SerializeToString()
+
+
+def samples_of(layout: format_pb2.TableLayout, tables: Iterable[pa.Table]) -> pa.Array:
+    """A block's samples, given a table for each of its row groups. They have the types of a full conversion."""
+    parts = []
+    for group, table in zip(layout.groups, tables, strict=True):
+        table.validate(full=True)
+        if len(table) > MAX_SAMPLES:
+            raise ValueError("its row group has too many rows")
+        table = arrow_tables.with_arrays(table)
+        children = {
+            name: concat([canonical(array, (name,), 1) for array in table[name].chunks]) for name in table.column_names
+        }
+        rows = join_struct(children, len(table))
+        parts.append(take(rows, np.array(group.rows)) if group.rows else rows)
+    return narrow(concat(parts))

@@ -1,0 +1,79 @@
+"""Documents that stay in a file of tokens. Those that follow one another in the file are one span."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamshard._proto import format_pb2
+from streamshard.format.nested import join_list, join_struct, offsets_of, split_list
+from streamshard.format.places import InputSpan, crc32c
+from streamshard.format.schema import narrow
+from streamshard.inputs.files import File
+from streamshard.inputs.in_place.interface import InPlaceKind, not_in_place
+
+FIELD = "tokens"
+_DTYPES = frozenset(np.dtype(order + code).str for order in "<>" for code in "bBhHiIqQfd")
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """A file, and the NumPy type of its tokens."""
+
+    file: File
+    dtype: str
+
+
+Place = tuple[TokenFile, int]  # With the byte at which the document begins.
+
+
+def _describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+    if [field.name for field in rows.type] != [FIELD]:
+        raise not_in_place(places[0][0].file.name, f'only "{FIELD}" can stay in it, and the dataset leaves others')
+    lengths, items = split_list(rows.field(FIELD))
+    ids = items.to_numpy()
+    offsets = offsets_of(lengths)
+    layout = format_pb2.TokenLayout(lengths=lengths.astype("<u4").tobytes())
+    spans = []
+    first = 0
+    for source, own in itertools.groupby(places, lambda place: place[0]):
+        starts = np.array([start for _, start in own], np.int64)
+        edges = offsets[first : first + len(starts) + 1]
+        shifts = starts - edges[:-1] * np.dtype(source.dtype).itemsize
+        for low, high in itertools.pairwise([0, *np.flatnonzero(np.diff(shifts)) + 1, len(starts)]):
+            data = ids[edges[low] : edges[high]].astype(source.dtype).tobytes()
+            if data:
+                spans.append(InputSpan(source.file.url, source.file.size, int(starts[low]), (len(data),), crc32c(data)))
+                layout.dtypes.append(source.dtype)
+        first += len(starts)
+    return spans, layout.SerializeToString()
+
+
+def _values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
+    described = format_pb2.TokenLayout.FromString(layout)
+    lengths = np.frombuffer(described.lengths, "<u4")
+    parts = [_ids(own, dtype) for own, dtype in zip(data, described.dtypes, strict=True)]
+    ids = parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.uint8), *parts])
+    if len(lengths) != count or lengths.sum() != len(ids):
+        raise ValueError("the documents' lengths do not fit their tokens")
+    # The buffer counts ids in their narrowest type.
+    items = narrow(pa.array(ids)) if ids.itemsize > 2 else pa.array(ids)
+    return join_struct({FIELD: join_list(lengths, items)}, count)
+
+
+def _ids(data: memoryview, dtype: str) -> NDArray[Any]:
+    """The ids in a type that may stand for that of a full conversion, and without a copy where the file's may."""
+    if dtype not in _DTYPES:
+        raise ValueError("its tokens have an unknown type")
+    ids = np.frombuffer(data, dtype)
+    native = ids.dtype.newbyteorder("=")
+    return np.require(ids, np.int64 if native == np.uint64 else native, "A")
+
+
+KIND = InPlaceKind("tokens", _describe, _values)

@@ -1,0 +1,272 @@
+"""Token files, Parquet and Arrow that stay in place give the samples of a full conversion."""
+
+import gzip
+import os
+import re
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import streamshard as ss
+from tests.cli.running import failure, output
+from tests.datasets import assert_resumes_at_every_step, plain
+from tests.full import slow
+from tests.inputs.test_token_files import BARE, ENDED, datatrove, llm_c, megatron, npy, packed
+
+GOLDEN = Path(__file__).parents[1] / "golden/version-3/in-place"
+
+
+def table(rows=60, size=1500, first=0):
+    draws = np.random.default_rng(first)
+    ids = range(first, first + rows)
+    return pa.table(
+        {
+            "id": ids,
+            "image": [None if n % 17 == 3 else {"bytes": draws.bytes(size), "path": f"{n}.jpg"} for n in ids],
+            "text": pa.array([f"{n} é " * 300 for n in ids], pa.large_string()),
+            "tokens": [list(range(n, n + 200 + n % 7)) for n in ids],
+            "kind": pa.array([f"kind {n % 3}" for n in ids]).dictionary_encode(),
+        }
+    )
+
+
+def parquet(folder, rows=None, name="a", group=8):
+    pq.write_table(rows or table(), folder / f"{name}.parquet", row_group_size=group)
+    return folder / f"{name}.parquet"
+
+
+def arrow(folder, rows=None, name="a", group=8, new=pa.ipc.new_file, compression=None):
+    rows = rows or table()
+    with new(folder / f"{name}.arrow", rows.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write_table(rows, group)
+    return folder / f"{name}.arrow"
+
+
+def stream(folder, **options):
+    return arrow(folder, new=pa.ipc.new_stream, **options)
+
+
+def joined_streams(folder):
+    first = stream(folder).read_bytes()
+    path = stream(folder, rows=table(first=100).drop_columns("text"))
+    path.write_bytes(first + path.read_bytes())
+
+
+def huggingface(folder):
+    stream(folder)
+    (folder / "state.json").write_text('{"_data_files": [{"filename": "a.arrow"}]}')
+    (folder / "dataset_info.json").write_text("{}")
+
+
+def documents(folder, **options):
+    return megatron(folder, documents=[list(range(n, n + 200 + n % 7)) for n in range(60)], **options)
+
+
+def flat(folder):
+    (folder / "a.bin").write_bytes(packed(ENDED))
+
+
+def with_loss(folder):
+    datatrove(folder)
+    (folder / "a.ds.loss").write_bytes(bytes(n % 3 for n in range(sum(map(len, ENDED)))))
+
+
+INPUTS = {
+    "megatron": (megatron, {}),
+    "two types": (lambda folder: (megatron(folder), megatron(folder, "b", [[70_000, 1], [2]], "<i4")), {}),
+    "only empty documents": (lambda folder: megatron(folder, documents=[[], [], [1]]), {"block_size": 1}),
+    "flat": (flat, BARE),
+    "llm.c": (llm_c, {}),
+    "big-endian npy": (npy, {"format": "tokens", "split_on": 50256}),
+    "datatrove": (with_loss, {}),
+    "parquet": (parquet, {}),
+    "parquet of many blocks": (lambda folder: parquet(folder, table(300, 20_000), group=7), {}),
+    "parquet that lacks a column": (
+        lambda folder: (parquet(folder), parquet(folder, table(first=60).drop_columns("image"), "b")),
+        {},
+    ),
+    "parquet with fields left out": (parquet, {"drop": "image"}),
+    "arrow": (arrow, {}),
+    "arrow with compressed buffers": (lambda folder: arrow(folder, compression="lz4"), {}),
+    "arrow stream": (stream, {}),
+    "joined streams": (joined_streams, {}),
+    "huggingface": (huggingface, {}),
+}
+KINDS = pytest.mark.parametrize("make", [documents, parquet, arrow])
+
+
+@pytest.fixture
+def raw(tmp_path):
+    (tmp_path / "raw").mkdir()
+    return tmp_path / "raw"
+
+
+def samples(url, **options):
+    source = ss.open(url, **options)
+    return plain(source.take(np.arange(len(source))))
+
+
+def both(raw, *transform, **options):
+    """The dataset in place, and a full conversion."""
+    for name, in_place in ("place", True), ("full", False):
+        ss.convert(raw, raw.parent / name, *transform, in_place=in_place, workers=1, **options)
+    return raw.parent / "place", raw.parent / "full"
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_the_samples_are_those_of_a_full_conversion(raw, name):
+    make, options = INPUTS[name]
+    make(raw)
+    place, full = both(raw, **options)
+    assert ss.open(place).manifest.bytes_in_place
+    assert ss.open(place).schema == ss.open(full).schema
+    assert samples(place) == samples(full)
+    assert ss.open(place).lengths.tolist() == ss.open(full).lengths.tolist()
+    output("verify", place)
+
+
+def test_an_append_may_be_of_another_kind(raw):
+    inputs = [parquet(raw), arrow(raw, name="b"), documents(raw, name="c"), parquet(raw, name="d")]
+    ss.convert(inputs[0], raw.parent / "place", in_place=True, apart="tokens", workers=1)
+    for path in inputs[1:]:
+        ss.convert(path, raw.parent / "place", in_place=True, append=True, workers=1)
+    ss.convert(inputs, raw.parent / "full", workers=1)
+    assert samples(raw.parent / "place") == samples(raw.parent / "full")
+
+
+@KINDS
+def test_a_limit_may_end_inside_a_row_group(raw, make):
+    make(raw)
+    place, full = both(raw, limit=11)
+    assert len(samples(place)) == 11
+    assert samples(place) == samples(full)
+
+
+def some_twice(sample):
+    return [sample] * (sample["tokens"][0] % 3)
+
+
+@KINDS
+def test_a_transform_may_drop_and_repeat_samples(raw, make):
+    make(raw)
+    place, full = both(raw, some_twice)
+    assert samples(place) == samples(full)
+
+
+@KINDS
+@pytest.mark.parametrize("tokens", [None, [1, 2]])
+def test_a_transform_may_not_change_what_stays(raw, make, tokens):
+    make(raw)
+    with pytest.raises(ss.SettingsError, match="cannot stay in place"):
+        both(raw, lambda sample: {**sample, "tokens": tokens}, apart="tokens")
+
+
+@KINDS
+def test_views_packing_appends_and_added_fields_work(raw, make):
+    make(raw)
+    both(raw, length="tokens")
+    more = make(raw, name="b")
+    found = []
+    for name, in_place in ("place", True), ("full", False):
+        url = raw.parent / name
+        ss.convert(more, url, append=True, in_place=in_place, workers=1)
+        ss.add_fields(url, {"score": np.arange(120)}, index="score")
+        view = ss.open(url).where("score", ">", 30).select("tokens").truncate(150)
+        found.append(plain(list(ss.Dataset(ss.mix([view, view]), batch_size=4, pack=256, shuffle=False))))
+    assert found[0]
+    assert found[0] == found[1]
+
+
+@slow
+@KINDS
+def test_a_run_resumes_at_every_step(raw, make):
+    make(raw)
+    place, _ = both(raw)
+    assert_resumes_at_every_step(lambda: ss.Loader(ss.Dataset(ss.open(place).select("tokens"), batch_size=16)))
+
+
+@slow
+@KINDS
+def test_reader_processes_give_the_same_batches(raw, make, request):
+    make(raw)
+    place, _ = both(raw)
+    dataset = ss.Dataset(ss.open(place).select("tokens"), batch_size=8)
+    expected = plain(list(ss.Loader(dataset)))
+    request.getfixturevalue("readers")
+    assert plain(list(ss.Loader(ss.Dataset(ss.open(place).select("tokens"), batch_size=8)))) == expected
+
+
+@slow
+@KINDS
+def test_the_files_may_be_on_s3(raw, make, s3, tmp_path):
+    make(raw)
+    _, full = both(raw)
+    for path in raw.iterdir():
+        with fsspec.open(f"{s3.url}/raw/{path.name}", "wb", **s3.options) as file:
+            file.write(path.read_bytes())
+    ss.convert(f"{s3.url}/raw", f"{s3.url}/place", in_place=True, workers=1, storage_options=s3.options)
+    for _ in range(2):
+        assert samples(f"{s3.url}/place", storage_options=s3.options, cache_dir=tmp_path / "cache") == samples(full)
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@KINDS
+@pytest.mark.parametrize("harm", [lambda path: flip(path, 5000), lambda path: os.truncate(path, 3000), Path.unlink])
+def test_a_harmed_input_is_named(raw, make, harm):
+    path = make(raw)
+    place, _ = both(raw)
+    harm(path)
+    with pytest.raises(ss.StreamshardError, match=path.name):
+        samples(place)
+
+
+def test_a_changed_footer_is_noticed(raw):
+    path = parquet(raw)
+    place, _ = both(raw)
+    flip(path, -30)
+    with pytest.raises(ss.CorruptDataError, match=path.name):
+        samples(place)
+
+
+@pytest.mark.parametrize("make", [parquet, arrow])
+def test_huge_row_groups_are_refused(raw, make):
+    make(raw, pa.table({"text": ["a"] * 5000}), group=5000)
+    assert "without --in-place" in failure("convert", raw, "-o", raw.parent / "out", "--in-place")
+
+
+@pytest.mark.parametrize("make", [documents, parquet, stream])
+def test_compressed_files_are_refused(raw, make):
+    path = make(raw)
+    path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    path.unlink()
+    with pytest.raises(ss.SettingsError, match=r"compressed.*without --in-place"):
+        both(raw)
+
+
+@pytest.mark.parametrize("as_recipe", [False, True])
+def test_a_buffer_that_holds_too_few_row_groups_is_refused_with_one_that_will_do(raw, as_recipe):
+    parquet(raw, table(80, 100_000), group=20)
+    place, _ = both(raw)
+    source = ss.open(place).select("id")
+    if as_recipe:
+        source = ss.Recipe({"all": source}, [ss.Phase(steps=10, weights={"all": 1})])
+    with pytest.raises(ss.SettingsError, match="too few") as refusal:
+        list(ss.Dataset(source, batch_size=8, buffer_size="3MiB"))
+    enough = re.search(r'buffer_size="(\w+)"', str(refusal.value))[1]
+    assert len(list(ss.Dataset(source, batch_size=8, buffer_size=enough))) == 10
+    assert len(list(ss.Dataset(place, batch_size=8, buffer_size="3MiB", shuffle=False))) == 10
+
+
+@pytest.mark.parametrize("kind", ["tokens", "parquet", "arrow"])
+def test_a_stored_dataset_of_each_kind_still_opens(kind):
+    found = samples(GOLDEN / kind / "dataset")
+    assert [sample["tokens"] for sample in found] == [list(range(n, 2 * n + 1)) for n in range(6)]

@@ -18,6 +18,7 @@ from streamshard.format.field_groups import APART
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.source.input_reader import BlockInPlace, Damaged, InputReader
+from streamshard.storage.paged_store import PagedStore
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
 from streamshard.storage.threads import run_all
@@ -70,7 +71,19 @@ class BlockReader:
             for some in _few_at_a_time(numbers[in_place], sizes) if len(sizes) else ():
                 self._read_in_place(self._inputs, some, others, use)
             numbers = numbers[~in_place]
-        self._read_stored(numbers, chosen, use, self._skipper(numbers))
+        self._read_stored(self._store, numbers, chosen, use, self._skipper(numbers))
+
+    @functools.cached_property
+    def _spare_bytes(self) -> int:
+        """How much more than a small block a server is asked for, which is little beside that block's values."""
+        contents = self._manifest
+        return 0 if self._store.local else contents.bytes_in_place // int(contents.in_place.sum()) // _SPARE
+
+    @functools.cached_property
+    def _small_blocks(self) -> Store:
+        """The store for the blocks that go with values in place. Each would otherwise cost a request of its own."""
+        sizes = {file.name: file.size for file in self._manifest.files}
+        return PagedStore(self._store, sizes, self._spare_bytes) if self._spare_bytes else self._store
 
     def _read_in_place(
         self, inputs: InputReader, numbers: Ints, others: list[int], use: Callable[[int, BlockSamples], None]
@@ -79,7 +92,8 @@ class BlockReader:
         contents = self._manifest
         records = contents.blocks_of(APART)[numbers]
         shards = (np.searchsorted(contents.first_blocks, numbers, "right") - 1).tolist()
-        gap = 0 if self._store.local else int(records["raw_size"].mean()) // _SPARE
+        store = self._small_blocks
+        gap = self._spare_bytes
         skip = self._skipper(numbers)
         stored: dict[int, BlockSamples] = {}
         placed: dict[int, BlockInPlace] = {}
@@ -90,10 +104,10 @@ class BlockReader:
             placed[place] = BlockInPlace(folder, places.decode(frame, checksum), count)
 
         fetches: list[Callable[[], object]] = [
-            lambda: read_ranges(self._store, self.addresses(numbers, APART), note, gap, skip)
+            lambda: read_ranges(store, self.addresses(numbers, APART), note, gap, skip)
         ]
         if others:
-            fetches.append(lambda: self._read_stored(numbers, others, stored.__setitem__, skip, gap))
+            fetches.append(lambda: self._read_stored(store, numbers, others, stored.__setitem__, skip, gap))
         run_all(lambda fetch: fetch(), fetches, 1 if self._store.local else len(fetches))  # type: ignore[arg-type]
         whole = [place for place in sorted(placed) if not others or numbers.item(place) in stored]
 
@@ -106,6 +120,7 @@ class BlockReader:
 
     def _read_stored(
         self,
+        store: Store,
         numbers: Ints,
         chosen: list[int],
         use: Callable[[int, BlockSamples], None],
@@ -140,7 +155,7 @@ class BlockReader:
 
         ranges = [addresses[which][place] for which, place in order]
         damaged = (lambda position, error: skip(order[position][1], error)) if skip else None
-        read_ranges(self._store, ranges, decode, gap, damaged)
+        read_ranges(store, ranges, decode, gap, damaged)
 
     def _skipper(self, numbers: Ints) -> Damaged | None:
         """What to call with the place of a damaged block among these, unless damage is to be raised."""

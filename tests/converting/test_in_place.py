@@ -8,6 +8,8 @@ import pickle
 import random
 import shlex
 import shutil
+import subprocess
+import sys
 import tarfile
 from dataclasses import replace
 
@@ -20,6 +22,8 @@ from streamshard.cli import main
 from streamshard.format import manifest
 from streamshard.storage.input_store import InputStore
 from streamshard.writing import in_place
+from tests.full import slow
+from tests.integrations.conftest import require
 from tests.media_files import picture
 
 SMALL = {"block_size": 8192, "shard_size": 100_000, "workers": 0}
@@ -288,6 +292,23 @@ def test_on_s3_neighbours_share_a_request_and_no_secret_is_stored(s3, tmp_path):
         assert counters["bytes_fetched"] < 1.1 * source.manifest.bytes_in_place
     assert source.manifest.input_folders == [f"{s3.url}/raw"]
     assert not any(b"testing" in data for data, _ in snapshot(tmp_path / "index").values())
+
+
+def test_a_block_from_a_server_mostly_costs_one_request(tmp_path, served):
+    write_tar(served.folder / "a.tar", range(30), size=50_000)
+    ss.convert(served.folder / "a.tar", served.folder / "index", in_place=True, workers=0)
+    source = ss.open(f"{served.url}/index")
+    assert [source[n]["jpg"] for n in range(30)] == [content(n, 50_000) for n in range(30)]
+    assert source.view.parts[0].store.counters["requests"] == 3 + len(source.manifest.blocks) > 6
+
+
+@slow
+def test_a_scan_on_ray_gives_the_same_dataset(tmp_path, tars):
+    require("ray")
+    flags = ["-o", tmp_path / "ray", "--in-place", "--engine", "ray", "--type", "cls=int64"]
+    words = [sys.executable, "-m", "streamshard", "convert", tmp_path / "raw", *flags]
+    subprocess.run(words, env=os.environ | {"RAY_ADDRESS": "local"}, check=True, timeout=200)
+    assert list(ss.open(tmp_path / "ray")) == tars
 
 
 def test_a_login_is_not_stored(tmp_path, served):

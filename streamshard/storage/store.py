@@ -20,6 +20,7 @@ from streamshard.storage import chained_urls, input_folders, local, local_ranges
 from streamshard.storage.cache import Cache, check_settings
 from streamshard.storage.input_folders import Location
 from streamshard.storage.remote import Remote
+from streamshard.storage.threads import REMOTE_THREADS, run_all
 from streamshard.storage.whole_files import Copies
 
 T = TypeVar("T")
@@ -185,9 +186,12 @@ class Store:
 
     def remove(self, names: Sequence[str]) -> None:
         """Removes files, and a folder with its last file. Those that are already gone are no error."""
-        for name in names:
+
+        def remove(name: str) -> None:
             with contextlib.suppress(NotFoundError):
                 self.call(name, lambda files, path: (local.remove if self.local else files.rm_file)(path), writes=0)
+
+        run_all(remove, names, 1 if self.local else REMOTE_THREADS)
         for folder in {posixpath.dirname(name) for name in names} - {""} if self.local else ():
             with contextlib.suppress(OSError):
                 os.rmdir(self.remote.path(folder))

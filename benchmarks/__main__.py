@@ -15,6 +15,7 @@ from benchmarks.decoding_media import media_table
 from benchmarks.fields import fields_table
 from benchmarks.files import Files
 from benchmarks.images import images_table
+from benchmarks.in_place import in_place_table
 from benchmarks.jagged import jagged_table
 from benchmarks.latency import STREAMERS, latency_table
 from benchmarks.loaders import CONTESTANTS
@@ -97,6 +98,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "s3": lambda given, files: {"s3": partial(s3_table, given.rounds, files)},
     "latency": _latency,
     "convert": lambda given, files: {"convert": partial(convert_table, given.rounds, files)},
+    "in-place": lambda given, files: {"in-place": partial(in_place_table, given.rounds, files)},
     "tokenizing": lambda given, files: {"tokenizing": partial(tokenizing_table, given.rounds, files)},
     "views": lambda given, files: {"views": partial(views_table, given.rounds, files)},
     "windows": lambda given, _: {"windows": partial(windows_table, given.rounds)},

@@ -17,7 +17,6 @@ from streamshard.inputs.tokens import partners
 from streamshard.storage.redaction import shown
 
 _LOOKED_AT = 64  # Files. They are enough to tell the format.
-_IN_PLACE = ("webdataset", "media", "megatron", "tokens", "parquet", "arrow")
 _COMPRESSED_TARS = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 
 
@@ -40,7 +39,7 @@ def advice_for(name: str, storage_options: Mapping[str, Any] | None) -> str | No
     output = _output_for(given)
     words = ["streamshard", "convert", given, "-o", output]
     compressed = any(partners.is_compressed(file) or file.suffix in _COMPRESSED_TARS for file in first.values())
-    if format.name in _IN_PLACE and not compressed:
+    if format.in_place and not compressed:
         words.append("--in-place")
     options = ", with your options as --storage-options," if storage_options else ","
     return (

@@ -176,3 +176,11 @@ def test_the_printed_lines_run(tmp_path, capsys, kind):
     keys = capsys.readouterr().out
     assert keys.startswith("[")
     assert expected in program + keys
+
+
+@pytest.mark.parametrize("kind", ["tars", "images"])
+def test_a_limit_works_in_place(tmp_path, kind):
+    image = picture(64, 64)
+    tars = {f"{n}.tar": tar_of(range(10 * n, 10 * n + 10), image) for n in range(3)}
+    raw = folder_of(tmp_path / "raw", tars if kind == "tars" else {f"a/{n}.jpg": image for n in range(30)})
+    assert converted(raw, tmp_path / "look", limit=13, in_place=True) == converted(raw, tmp_path / "whole")[:13]

@@ -25,8 +25,8 @@ def advice_for(name: str, storage_options: Mapping[str, Any] | None) -> str | No
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The command gives them.
-            listing = relative(name, find(name, storage_options, most=_LOOKED_AT))
-            ((_, listing),) = partners.gathered([(name, listing)], None)
+            found = relative(name, find(name, storage_options, most=_LOOKED_AT))
+            ((_, listing),) = partners.gathered([(name, found)], None)
             first = splitting.first_files(listing, _LOOKED_AT)
             format = splitting.format_of(name, listing, Options(), first)
     except (StreamshardError, ValueError):

@@ -35,7 +35,7 @@ def of(inputs_in: Callable[[int], Inputs], limit: int, options: Options) -> Inpu
 
 def _first_tasks(found: Inputs, limit: int, options: Options) -> tuple[list[Task], int]:
     """The tasks with up to `limit` records, and how many they have."""
-    tasks = []
+    tasks: list[Task] = []
     records = 0
     for task in found.tasks:
         for number, (name, slice) in enumerate(task.slices):
@@ -102,7 +102,7 @@ def _read(read: Read, slice: Slice, options: Options) -> Iterator[Item]:
 def _first(bad_rows: list[BadRow], chunk: Chunk, most: int) -> tuple[list[BadRow], int]:
     """The bad rows among a chunk's first `most` records, and the number of its good ones there."""
     rows = min(len(chunk.table), most)
-    bad = []
+    bad: list[BadRow] = []
     for one in sorted(bad_rows, key=lambda one: one.error.line or 0):
         last = most - len(bad) - 1  # The row that would have to give way.
         if last < 0 or (last < rows and not _comes_before(one.error, chunk, last)):

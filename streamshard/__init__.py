@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from streamshard import decode, transforms
     from streamshard.converting.convert import convert
     from streamshard.curating.adding import add_fields
+    from streamshard.curating.dropping import drop_fields
     from streamshard.source.mixing import mix
     from streamshard.source.phase import Phase
     from streamshard.source.recipe import Recipe
@@ -62,6 +63,7 @@ __all__ = [
     "convert",
     "decode",
     "distributed",
+    "drop_fields",
     "merge",
     "mix",
     "open",
@@ -76,6 +78,7 @@ _HOMES = {
     "Source": "source.source",
     "Writer": "writing.writer",
     "add_fields": "curating.adding",
+    "drop_fields": "curating.dropping",
     "convert": "converting.convert",
     "decode": "decode",
     "distributed": "training.distributed",

@@ -38,7 +38,7 @@ class Cursor(_message.Message):
     def __init__(self, order_version: _Optional[int] = ..., data: _Optional[bytes] = ..., shards: _Optional[_Iterable[int]] = ..., view: _Optional[bytes] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., bucket: bool = ..., tail: _Optional[str] = ..., pack: _Optional[int] = ..., pack_whole: bool = ..., epoch: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., whole_parts: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Leg(_message.Message):
-    __slots__ = ("world_size", "batch_sizes", "max_tokens", "buffer_size", "steps", "limits", "group_by", "step_lengths")
+    __slots__ = ("world_size", "batch_sizes", "max_tokens", "buffer_size", "steps", "limits", "group_by", "step_lengths", "replacements")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZES_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,7 @@ class Leg(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     GROUP_BY_FIELD_NUMBER: _ClassVar[int]
     STEP_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    REPLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     world_size: int
     batch_sizes: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -55,7 +56,8 @@ class Leg(_message.Message):
     limits: _containers.RepeatedCompositeFieldContainer[Limit]
     group_by: str
     step_lengths: str
-    def __init__(self, world_size: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., buffer_size: _Optional[int] = ..., steps: _Optional[int] = ..., limits: _Optional[_Iterable[_Union[Limit, _Mapping]]] = ..., group_by: _Optional[str] = ..., step_lengths: _Optional[str] = ...) -> None: ...
+    replacements: int
+    def __init__(self, world_size: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., buffer_size: _Optional[int] = ..., steps: _Optional[int] = ..., limits: _Optional[_Iterable[_Union[Limit, _Mapping]]] = ..., group_by: _Optional[str] = ..., step_lengths: _Optional[str] = ..., replacements: _Optional[int] = ...) -> None: ...
 
 class Limit(_message.Message):
     __slots__ = ("name", "most", "multiple")

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("version", "features", "summary", "indexing", "tokenizer", "shards", "ancestors", "classes", "appends", "order", "groups")
+    __slots__ = ("version", "features", "summary", "indexing", "tokenizer", "shards", "ancestors", "classes", "appends", "order", "groups", "replaced")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class Manifest(_message.Message):
     APPENDS_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
     version: int
     features: _containers.RepeatedScalarFieldContainer[str]
     summary: Summary
@@ -29,7 +30,8 @@ class Manifest(_message.Message):
     appends: _containers.RepeatedScalarFieldContainer[bytes]
     order: int
     groups: _containers.RepeatedCompositeFieldContainer[Group]
-    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., tokenizer: _Optional[_Union[Tokenizing, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ancestors: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., appends: _Optional[_Iterable[bytes]] = ..., order: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ...) -> None: ...
+    replaced: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., tokenizer: _Optional[_Union[Tokenizing, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ancestors: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., appends: _Optional[_Iterable[bytes]] = ..., order: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., replaced: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("fields", "index", "added")

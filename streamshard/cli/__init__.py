@@ -16,7 +16,7 @@ from streamshard.cli.terminal import printable_message
 from streamshard.errors import StreamshardError
 
 # Each is a click command of that name, in a file of that name.
-_COMMANDS = ("add", "cat", "clean", "convert", "cursor", "export", "find", "info", "merge", "plan", "verify")
+_COMMANDS = ("add", "cat", "clean", "convert", "cursor", "drop", "export", "find", "info", "merge", "plan", "verify")
 _DEBUG = "STREAMSHARD_TRACEBACK"
 _CLOSED_PIPE = 141  # what a shell reports for a program that SIGPIPE ended
 

@@ -15,7 +15,19 @@ from streamshard.cli.terminal import counted, echo, logged_bar
 @click.command()
 @click.argument("url")
 @click.argument("files", metavar="[FILE]...", nargs=-1)
-@click.option("--on", metavar="FIELD", help="The key by which rows are matched to samples. Default: by position.")
+@click.option(
+    "--on",
+    metavar="FIELD",
+    multiple=True,
+    help="The key by which rows are matched to samples, or _id for their position. Give it twice for its name in the "
+    "dataset and then in the files. Default: the rows are in stored order.",
+)
+@click.option(
+    "--missing",
+    type=click.Choice(["error", "null"]),
+    help="With null, samples may lack a row, and rows a sample. Default: error.",
+)
+@click.option("--replace", is_flag=True, help="Replace added fields of the same names.")
 @click.option("--index", metavar="FIELD", multiple=True, help="Index this new or stored field. Repeatable.")
 @options.reading
 @options.inputs

@@ -20,7 +20,8 @@ from streamshard.cli.terminal import counted, echo
 def clean(url: str, dry_run: bool, **settings: Any) -> None:
     """Remove shards that the dataset does not use, outdated costs and half-written files.
 
-    A run that opened the dataset before an overwrite still reads the old shards, so let it end first.
+    A run that opened the dataset before an overwrite, a replacement or a drop still reads the old files, so let it
+    end first.
     """
     from streamshard.writing import clean as cleaning
     from streamshard.writing.arguments import location

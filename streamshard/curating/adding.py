@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.arguments import whole_number
+from streamshard.arguments import switch, whole_number
 from streamshard.curating import given, joining, measuring, names
-from streamshard.curating.computing import Computation, compute
+from streamshard.curating.computing import Batching, Computation, compute
+from streamshard.curating.dropping import removal_of
 from streamshard.curating.given import Given
-from streamshard.curating.group_files import bounds_of, store_file
+from streamshard.curating.group_files import bounds_of, check_unchanged, file_names, store_file
+from streamshard.curating.joining import Join
+from streamshard.decode.decoder import Decoder
 from streamshard.errors import InputError, SettingsError, StorageError
 from streamshard.format import field_groups, summary
-from streamshard.format.field_groups import FieldGroup
 from streamshard.format.manifest import Manifest, no_dataset, read_manifest
 from streamshard.inputs.options import KEYWORDS
 from streamshard.source.source import Source
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.source.views.view import View
-from streamshard.storage.store import Store, Url
+from streamshard.storage.store import Url
 from streamshard.writing import claims, engines
-from streamshard.writing.arguments import field_names, one_name, optional_switch, store_at
-from streamshard.writing.attempt import Attempt
+from streamshard.writing.arguments import field_names, optional_switch, store_at
 from streamshard.writing.groups import with_group
 from streamshard.writing.journal import Journal
 from streamshard.writing.publish import commit
@@ -55,9 +57,15 @@ def add_fields(
     url: Url,
     values: Any = None,
     *,
-    on: str | None = None,
+    on: str | Sequence[str] | None = None,
+    missing: str = "error",
+    replace: bool = False,
     reads: str | Sequence[str] | None = None,
     index: str | Sequence[str] = (),
+    batch_size: int | None = None,
+    decode: Mapping[str, Decoder] | None = None,
+    device: Any = None,
+    world_size: int | None = None,
     resume: bool | None = None,
     workers: int | None = None,
     engine: str = "local",
@@ -72,16 +80,25 @@ def add_fields(
         url: The dataset.
         values: A dict of columns, a table, the paths of files, or a function from a sample to a dict of new fields.
             Leave it out to only index stored fields.
-        on: The key by which rows are matched to samples. By default they count by position.
+        on: The key by which rows are matched to samples, or its name in the dataset and then in the values. "_id"
+            is a sample's position, as `with_ids=True` gives it, and passes over filler. By default the rows must be
+            in stored order.
+        missing: With "null", a sample without a row gets nulls, and a row without a sample is passed over.
+        replace: Whether the values may take the place of added fields. Those that were indexed stay so.
         reads: The fields that the function gets. By default all.
         index: New or stored fields for views to use.
+        batch_size: With it, the function gets a Loader's batches with their `_id`, and returns a dict of columns.
+            It runs in this process. Under torchrun the ranks share the batches, and all return once that is published.
+        decode: For such batches, a decoder for each field of encoded files, as in a Dataset.
+        device: Where such batches arrive, such as "cuda".
+        world_size: With 1, this rank takes all such batches, and waits for no other.
         resume: True keeps what an earlier attempt with a function finished, and False does it again. By default such
             work is refused, since the function may have changed.
         workers: How many processes run the function. By default one for each core; with 0 it runs in this one.
         engine: Where the workers run: "local" or "ray".
         storage_options: Options for the file system, such as {"endpoint_url": ...}.
         inputs: For a dataset in place, the folder of its input files, as in `ss.open`.
-        progress: A function that is called after each shard, with the `samples` so far and their `total`.
+        progress: A function that is called now and then, with the `samples` so far and their `total`.
         reading: The options with which `ss.convert` reads files, such as `format`, `keep`, `drop` and `type`.
 
     Returns:
@@ -90,12 +107,17 @@ def add_fields(
     Example:
         ss.add_fields("data/train", "scores.jsonl", on="id", index=["score"])
         good = ss.open("data/train").where("score", ">", 0.5)
+        ss.add_fields("data/train", lambda batch: {"score": model(batch["tokens"])}, batch_size=64, replace=True)
     """
-    on = one_name(on, "on")
+    join = joining.join_of(on, missing)
+    replacing = switch(replace, "replace")
     asked = field_names(index, "index")
     workers = None if workers is None else whole_number(workers, "workers", least=0)
     resume = optional_switch(resume, "resume")
     _check_arguments(values, on, reads, resume, asked, engine, progress, reading)
+    if replacing and values is None:
+        raise SettingsError("replace needs new values. Give some, or leave it out.")
+    batching = _batching(values, batch_size, decode, device, world_size, in_workers=bool(workers) or engine != "local")
     run_jobs = engines.named(engine, workers)
     store = store_at(url, "url", storage_options)
     dataset = read_manifest(store)
@@ -108,7 +130,7 @@ def add_fields(
 
     def report(samples: int, reused: int = 0) -> None:
         nonlocal state
-        state = replace(state, samples=samples, reused=reused)
+        state = dataclasses.replace(state, samples=samples, reused=reused)
         if progress:
             progress(state)
 
@@ -119,25 +141,58 @@ def add_fields(
     if values is None:
         names.check_index(dataset, pa.struct([]), index)
         if not index:
-            return replace(state, samples=dataset.samples)
+            return dataclasses.replace(state, samples=dataset.samples)
+    publish = functools.partial(_publish, stored, index, replacing)
     if values is None or callable(values):
-        computation = Computation(_source_with(stored, reads), values, index)
+        computation = Computation(_source_with(stored, reads), values, index, replacing, batching)
         owners = computation.owners()
-        journal = Journal(store)
-        journal.settle(owners, resume if callable(values) else True, "the function")
-        written = compute(computation, owners, Attempt(journal, run_jobs, workers), report)
-        group = _publish(store, dataset, index, written)
-        journal.clear(owners[0], owners, abandoned_too=False)
+
+        def finish(written: list[Written]) -> tuple[Sequence[str], int]:
+            published = publish(written)
+            Journal(store).clear(owners[0], owners, abandoned_too=False)
+            return published
+
+        if batching:
+            from streamshard.curating.batches import compute_in_batches  # It loads torch.
+
+            fields, size = compute_in_batches(computation, resume, report, finish)
+        else:
+            Journal(store).settle(owners, resume if callable(values) else True, "the function")
+            fields, size = finish(compute(computation, dict(enumerate(owners)), run_jobs, workers, report))
     else:
         if given.are_files(values):
-            reading = reading if on is None else joining.reading_key(dataset, on, reading)
-            rows = given.of_files(values, on, workers=workers, storage_options=storage_options, **reading)
+            reading = joining.reading_key(dataset, join, reading) if join else reading
+            marks = joining.marks_to_read(dataset, join)
+            key = join.given if join else None
+            rows = given.of_files(values, key, marks, workers=workers, storage_options=storage_options, **reading)
         else:
             rows = given.of_memory(values)
         with claims.temporary_owner(store) as owner:
-            written = _store_given(stored, rows, on, index, owner, report)
-            group = _publish(store, dataset, index, written)
-    return replace(state, fields=group.fields, stored_bytes=sum(one.shard.size for one in written))
+            fields, size = publish(_store_given(stored, rows, join, index, replacing, owner, report))
+    return dataclasses.replace(state, fields=tuple(fields), stored_bytes=size)
+
+
+def _batching(
+    values: object,
+    size: int | None,
+    decode: Mapping[str, Decoder] | None,
+    device: object,
+    world_size: int | None,
+    in_workers: bool,
+) -> Batching | None:
+    if size is None:
+        for name, value in {"decode": decode, "device": device, "world_size": world_size}.items():
+            if value is not None:
+                raise SettingsError(f"{name} applies only to a function that takes batches. Give batch_size too.")
+        return None
+    if not callable(values):
+        raise SettingsError("batch_size applies only to a function. Leave it out.")
+    if in_workers:
+        raise SettingsError(
+            "A function that takes batches runs in this process. Leave out workers and engine, and use torchrun to "
+            "share the work."
+        )
+    return Batching(whole_number(size, "batch_size"), decode, device, world_size)
 
 
 def _source_with(stored: StoredDataset, reads: str | Sequence[str] | None) -> Source:
@@ -153,7 +208,7 @@ def _source_with(stored: StoredDataset, reads: str | Sequence[str] | None) -> So
 
 def _check_arguments(
     values: object,
-    on: str | None,
+    on: object,
     reads: object,
     resume: bool | None,
     index: Sequence[str],
@@ -184,23 +239,25 @@ def _check_arguments(
 def _store_given(
     stored: StoredDataset,
     rows: Given,
-    on: str | None,
+    join: Join | None,
     index: tuple[str, ...],
+    replacing: bool,
     owner: str,
     report: Callable[[int], None],
 ) -> list[Written]:
     """Stores each shard's file, after all checks have passed."""
     dataset = stored.manifest
-    key = joining.key_fields(rows, on) if on is not None else ()
+    key = joining.key_fields(dataset, rows, join)
     kind = pa.struct([field for field in rows.type if field.name not in key])
-    group = FieldGroup(tuple(field.name for field in kind), index, added=True)
-    names.check_new(dataset, group.fields)
-    names.check_index(dataset, kind, index)
+    group = names.new_group(dataset, [field.name for field in kind], index)
+    names.to_replace(dataset, group.fields, replacing)
+    names.check_index(dataset, kind, group.index)
     about = functools.reduce(summary.merge, map(summary.summarize, rows.chunks), summary.Summary())
     names.check_beside(dataset, field_groups.summary_of(about, group.fields))
     matched: NDArray[Any] | None = None
-    if on is not None:
-        matched = joining.matching_rows(stored, rows, on)
+    if join:
+        matched = joining.matching_rows(stored, rows, join)
+        rows = rows.with_null_row()
     elif len(rows) != dataset.samples:
         raise InputError(
             f"There are {len(rows):,} values for each field, but the dataset has {dataset.samples:,} samples. Give one "
@@ -216,38 +273,43 @@ def _store_given(
     return written
 
 
-def _publish(store: Store, base: Manifest, index: tuple[str, ...], written: Sequence[Written]) -> FieldGroup:
-    """Publishes the field group whose files were made for the shards of `base`. Other adds may have come between."""
+def _publish(
+    stored: StoredDataset, index: tuple[str, ...], replacing: bool, written: Sequence[Written]
+) -> tuple[Sequence[str], int]:
+    """Publishes the field group with these files, and returns its fields and bytes. Other adds may come between."""
+    store = stored.store
+    base = stored.manifest
     about = functools.reduce(summary.merge, (one.summary for one in written))
-    group = FieldGroup(tuple(about.schema.names), index, added=True)
+    group = names.new_group(base, about.schema.names, index)
+    replaced = names.to_replace(base, group.fields, replacing) if group.fields else []
     files = [one.shard for one in written]
 
     def change(current: Manifest | None, is_retry: bool) -> Manifest | None:
         if current is None:
             raise no_dataset(store)
         if group in current.groups:
-            published = _file_names(current, current.groups.index(group) + 1)
+            published = file_names(current, current.groups.index(group) + 1)
             if published[: len(files)] == [file.name for file in files]:
                 return None  # An earlier try went through.
-        if any(_file_names(current, number) != _file_names(base, number) for number in range(len(base.groups) + 1)):
-            raise StorageError(
-                f"Another writer appended to the dataset at {store.url} or replaced it during this add, so nothing was "
-                "added. Run the add again, for the samples that are there now."
-            )
+        check_unchanged(store, base, current, "add", "added")
+        rest = removal.applied_to(current)
         if group.fields:
-            names.check_new(current, group.fields)
-        names.check_beside(current, about)
-        names.check_index(current, about.type, index)
-        if twice := set(index) & set(current.index_fields):
+            names.check_new(rest, group.fields)
+        names.check_beside(rest, about)
+        names.check_index(rest, about.type, group.index)
+        if twice := set(group.index) & set(rest.index_fields):
             raise StorageError(
                 f'Another writer has just indexed "{min(twice)}", so nothing was added. Run the add again.'
             )
-        return with_group(current, group, [(one.shard, one.summary) for one in written])
+        result = with_group(rest, group, [(one.shard, one.summary) for one in written])
+        # A script that stores the same values again at each start must not spoil its own cursor.
+        new = StoredDataset(store, result)
+        changed = (
+            name for name in names.index_on(base, replaced) if new.column_digest(name) != stored.column_digest(name)
+        )
+        return dataclasses.replace(result, replaced=(*result.replaced, *changed))
 
-    commit(store, files, change)
-    return group
-
-
-def _file_names(dataset: Manifest, number: int) -> list[str]:
-    """The name of each shard's file with this number: 0 for its own, and then one for each field group."""
-    return [one.files[number].name for one in dataset.shards if number < len(one.files)]
+    with claims.temporary_owner(store) as owner:
+        removal = removal_of(stored, replaced, owner)
+        commit(store, [*files, *removal.files], change)
+    return group.fields, sum(file.size for file in files)

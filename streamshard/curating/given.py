@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,15 +13,16 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.converting.convert import convert
+from streamshard.curating.group_files import exact_fields
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.indexing import Indexing
-from streamshard.format.nested import Ints, batch_of, offsets_of, rows_of, take
+from streamshard.format.nested import Ints, batch_of, join_struct, offsets_of, rows_of, take
 from streamshard.format.schema import cast
 from streamshard.format.summary import Summary
 from streamshard.format.values import from_samples, without_torch
 from streamshard.inspection.sample_reading import read_blocks
 from streamshard.source import source
-from streamshard.writing.arguments import several
+from streamshard.writing.arguments import field_names, several
 from streamshard.writing.conversion import NoSuchField
 from streamshard.writing.shards import CHUNK_SIZE, as_rows, check
 
@@ -45,6 +46,11 @@ class Given:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
+    def with_null_row(self) -> Given:
+        """These rows, and then one in which every field is null."""
+        nulls = join_struct({field.name: pa.nulls(1, field.type) for field in self.type}, 1)
+        return replace(self, chunks=[*self.chunks, nulls])
+
     def take(self, rows: Ints) -> pa.Array:
         """These rows. Arrow's own `take` would first join all chunks, which fails beyond 2 GiB."""
         order = np.argsort(rows)
@@ -62,18 +68,25 @@ def are_files(values: object) -> bool:
     return bool(names) and all(isinstance(name, str | os.PathLike) for name in names)
 
 
-def of_files(names: Any, key: str | None, **options: Any) -> Given:
-    """Reads the files by converting them, so that every format and flag means what it does there."""
+def of_files(names: Any, key: str | None, marks: Sequence[str], **options: Any) -> Given:
+    """Reads the files by converting them, so that every format and flag means what it does there.
+
+    The `marks` are columns that are read if they are there, even where `keep` leaves them out.
+    """
+    keep = field_names(options.get("keep"), "keep")
+    marks = [name for name in marks if keep and name not in keep]
+    reading = (options | {"keep": [*keep, *marks]}) if marks else options
     with tempfile.TemporaryDirectory(prefix="streamshard-") as folder:
         try:
-            convert(several(names), folder, block_size=CHUNK_SIZE, **options)
+            convert(several(names), folder, block_size=CHUNK_SIZE, **reading)
         except NoSuchField as error:
+            if error.field in marks:
+                return of_files(names, key, [name for name in marks if name != error.field], **options)
             if error.field == key:
                 raise no_such_key(key, error.known) from None
             raise
         stored = source.open(folder).view.parts[0]
-        exact = [".".join(path) for path, one in stored.summary.fields.items() if one.binary_floats]
-        return Given(stored.summary.type, _in_few_chunks(read_blocks(stored)), exact)
+        return Given(stored.summary.type, _in_few_chunks(read_blocks(stored)), exact_fields(stored.summary))
 
 
 def no_such_key(key: str | None, known: Sequence[str]) -> InputError:

@@ -8,14 +8,16 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from streamshard.errors import InputError
+from streamshard.errors import InputError, StorageError
 from streamshard.format import field_groups
 from streamshard.format.field_groups import FieldGroup
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, children_of, find, join_struct
 from streamshard.format.schema import cast
+from streamshard.format.summary import Summary
 from streamshard.inspection.sample_reading import few_at_a_time
 from streamshard.source.stored_dataset import StoredDataset
+from streamshard.storage.store import Store
 from streamshard.writing.groups import store_group_file
 from streamshard.writing.shards import MAX_SAMPLE_SIZE, Written
 
@@ -67,14 +69,33 @@ def store_file(
 
     If `exact` is given, the floats of all other fields count as parsed from text.
     """
-    dataset = stored.manifest
+    others = roots_of(stored.manifest, group.index) - set(group.fields)
 
     def with_indexed() -> Iterator[pa.Array]:
-        for new, old in zip(blocks, stored_blocks(stored, shard, group.index), strict=True):
+        for new, old in zip(blocks, stored_blocks(stored, shard, others), strict=True):
             _check_size(new, group.fields)
-            yield join_struct(children_of(old) | children_of(new), len(new)) if roots_of(dataset, group.index) else new
+            yield join_struct(children_of(old) | children_of(new), len(new)) if others else new
 
     return Written(*store_group_file(stored.store, owner, group, with_indexed(), exact is not None, exact or ()))
+
+
+def exact_fields(about: Summary) -> list[str]:
+    """The fields whose floats were not parsed from text."""
+    return [".".join(path) for path, one in about.fields.items() if one.binary_floats]
+
+
+def file_names(dataset: Manifest, number: int) -> list[str]:
+    """The name of each shard's file with this number: 0 for its own, and then one for each field group."""
+    return [one.files[number].name for one in dataset.shards if number < len(one.files)]
+
+
+def check_unchanged(store: Store, base: Manifest, current: Manifest, action: str, done: str) -> None:
+    """Raises unless the dataset has only gained fields since it was `base`."""
+    if any(file_names(current, number) != file_names(base, number) for number in range(len(base.groups) + 1)):
+        raise StorageError(
+            f"Another writer appended to the dataset at {store.url}, or replaced it or some of its fields, during this "
+            f"{action}, so nothing was {done}. Run the {action} again, for the samples that are there now."
+        )
 
 
 def _check_size(rows: pa.Array, fields: Collection[str]) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,44 +11,163 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from streamshard.arguments import one_of
 from streamshard.curating.given import Given, no_such_key
 from streamshard.curating.group_files import stored_blocks
 from streamshard.curating.names import path_of
-from streamshard.errors import InputError
+from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Manifest
-from streamshard.format.nested import Path, find, leaves, pick, type_at
+from streamshard.format.nested import Ints, Path, find, leaves, pick, type_at
 from streamshard.format.schema import cast, describe, widen
 from streamshard.inputs import declared
 from streamshard.source.stored_dataset import StoredDataset
 from streamshard.writing.arguments import field_names, several
 
+_ID = "_id"
+_FILLER = "_filler"
+_SOURCE = "_source"
+_PARTIAL = 'pass missing="null" (--missing null)'
 _LARGE = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}  # All keys together may pass 2 GiB.
 
 
-def reading_key(dataset: Manifest, name: str, reading: Mapping[str, Any]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Join:
+    """The key's name in the dataset and in the values. If `partial`, samples may lack a row and rows a sample."""
+
+    stored: str
+    given: str
+    partial: bool
+
+    def by_position(self, dataset: Manifest) -> bool:
+        return self.stored == _ID and not find(dataset.summary.type, _ID)
+
+
+def join_of(on: object, missing: object) -> Join | None:
+    """What the arguments of these names ask for."""
+    partial = one_of(missing, "missing", ("error", "null")) == "null"
+    if on is None:
+        if partial:
+            raise SettingsError('missing="null" needs on= (--on), to tell which samples the rows belong to.')
+        return None
+    keys = field_names(on, "on")
+    if len(keys) not in (1, 2):
+        raise SettingsError(
+            f"on takes one name, or the key's name in the dataset and then in the values, not {on!r:.80}."
+        )
+    return Join(keys[0], keys[-1], partial)
+
+
+def marks_to_read(dataset: Manifest, join: Join | None) -> Sequence[str]:
+    """The columns of a Loader's batches that change how rows are matched."""
+    if join is None:
+        return [_ID]
+    return [_FILLER, _SOURCE] if join.by_position(dataset) else []
+
+
+def reading_key(dataset: Manifest, join: Join, reading: Mapping[str, Any]) -> dict[str, Any]:
     """The options for reading files, such that the key is kept, and "007" stays text if the stored key is text."""
+    name = join.given
     options = dict(reading)
     types = reading.get("type") or ()
     if keep := field_names(reading.get("keep"), "keep"):
         options["keep"] = keep if "." in name else [*keep, name]
-    if pa.types.is_string(_stored_key(dataset, name)[1]) and name not in declared.parse(types):
+    is_text = not join.by_position(dataset) and pa.types.is_string(_stored_key(dataset, join.stored)[1])
+    if is_text and name not in declared.parse(types):
         options["type"] = (
             {**types, name: "string"} if isinstance(types, Mapping) else [*several(types), f"{name}=string"]
         )
     return options
 
 
-def key_fields(rows: Given, name: str) -> Path:
-    """The top-level field of the values that holds nothing but the key, and so is not added."""
-    if not (path := find(rows.type, name)):
-        raise no_such_key(name, [field.name for field in rows.type])
-    return path[:1] if len(list(leaves(pa.nulls(0, rows.type[path[0]].type)))) == 1 else ()
+def key_fields(dataset: Manifest, rows: Given, join: Join | None) -> Path:
+    """The top-level fields of the values that only say where a row belongs, and so are not added."""
+    columns = [field.name for field in rows.type]
+    if join is None:
+        if _ID in columns:
+            raise InputError(
+                'The values have "_id", so their rows may not be in stored order. Batches need the key "_id", which '
+                'cannot be added. Pass on="_id" (--on _id) to match the rows by it.',
+                field=_ID,
+            )
+        return ()
+    if not (path := find(rows.type, join.given)):
+        raise no_such_key(join.given, columns)
+    if join.by_position(dataset) and _SOURCE in columns:
+        raise InputError(
+            'The values have "_source", so their ids count in several datasets. Give each dataset only its own rows, '
+            "without that column.",
+            field=_SOURCE,
+        )
+    key = path[:1] if len(list(leaves(pa.nulls(0, rows.type[path[0]].type)))) == 1 else ()
+    return (*key, _FILLER) if join.by_position(dataset) else key
 
 
-def matching_rows(stored: StoredDataset, given: Given, name: str) -> NDArray[Any]:
-    """The row for each sample. Every sample must have exactly one row, and every row exactly one sample."""
+def matching_rows(stored: StoredDataset, given: Given, join: Join) -> Ints:
+    """The row for each sample, or `len(given)` for one that has none. No key may be there twice."""
+    name = join.stored
+    by_position = join.by_position(stored.manifest)
+    ours, theirs = _positions(stored, given, join) if by_position else _keys(stored, given, join)
+    # Filler has no key, and so matches no sample.
+    filler = _filler(given, theirs) if by_position else np.zeros(len(theirs), bool)
+    if filler.any():
+        theirs = pc.if_else(filler, None, theirs)
+    if not by_position:
+        _check_distinct(
+            name, ours, join.partial, "sample", "the dataset", "Join on a field that tells all samples apart."
+        )
+    _check_distinct(join.given, theirs, join.partial | filler, "row", "the values", "Give each key once.")
+    rows = pc.index_in(ours, value_set=theirs, skip_nulls=True)
+    matched = len(rows) - rows.null_count
+    if join.partial and not matched:
+        raise InputError(f'No row of the values has the "{name}" of any sample. Check the key.', field=name)
+    if rows.null_count and not join.partial:
+        first = pc.index(rows.is_null(), True).as_py()
+        raise InputError(
+            f"The values have no row for {rows.null_count:,} of the {len(ours):,} samples. The first is sample "
+            f"{first}, with {_shown(name, ours, first)}. Give every sample a row, or {_PARTIAL}.",
+            field=name,
+        )
+    if (unmatched := len(theirs) - int(filler.sum()) - matched) and not join.partial:
+        first = int(np.argmin(np.asarray(pc.is_in(theirs, value_set=ours)) | filler))
+        raise InputError(
+            f"No sample has the key of {unmatched:,} of the {len(theirs):,} rows of values. The first is "
+            f"row {first}, with {_shown(join.given, theirs, first)}. Leave those rows out, or {_PARTIAL}.",
+            field=name,
+        )
+    return np.asarray(rows.cast(pa.int64()).fill_null(len(given)))
+
+
+def _positions(stored: StoredDataset, given: Given, join: Join) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    """The id of each sample, and of each row."""
+    path = find(given.type, join.given) or ()
+    if not pa.types.is_integer(kind := type_at(given.type, path)):
+        raise InputError(f'The key "{join.given}" holds {describe(kind)}, but ids are integers.', field=join.given)
+    theirs = pa.chunked_array([pick(chunk, path) for chunk in given.chunks], kind)
+    try:
+        return pa.chunked_array([np.arange(stored.manifest.samples)], pa.int64()), theirs.cast(pa.int64())
+    except pa.ArrowInvalid:
+        raise InputError(
+            f'The key "{join.given}" has a number beyond any id. Check the key.', field=join.given
+        ) from None
+
+
+def _filler(given: Given, ids: pa.ChunkedArray) -> NDArray[np.bool_]:
+    """Which rows are a Loader's filler, by their id of -1 or by their mark."""
+    filler = np.array(pc.equal(ids, -1).fill_null(False), bool)
+    if path := find(given.type, _FILLER):
+        kind = type_at(given.type, path)
+        if not (pa.types.is_boolean(kind) or pa.types.is_integer(kind)):
+            raise InputError(f'"{_FILLER}" holds {describe(kind)}. Give it as bools, or leave it out.', field=_FILLER)
+        marks = pa.chunked_array([pick(chunk, path) for chunk in given.chunks], kind)
+        filler |= np.asarray(marks.cast(pa.bool_()).fill_null(False), bool)
+    return filler
+
+
+def _keys(stored: StoredDataset, given: Given, join: Join) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    """The key of each sample, and of each row, in one type."""
+    name = join.stored
     path, stored_type = _stored_key(stored.manifest, name)
-    given_path = find(given.type, name) or ()
+    given_path = find(given.type, join.given) or ()
     kind = _common_type(name, stored_type, type_at(given.type, given_path))
     large = _LARGE.get(kind, kind)
 
@@ -60,25 +180,7 @@ def matching_rows(stored: StoredDataset, given: Given, name: str) -> NDArray[Any
         # A copy, since a slice would keep the whole block in memory.
         blocks = (rows for shard in range(len(stored.manifest.shards)) for rows in stored_blocks(stored, shard, [name]))
         ours = keys(pa.concat_arrays([pick(rows, path)]) for rows in blocks)
-    theirs = keys(pick(chunk, given_path) for chunk in given.chunks)
-    _check_distinct(name, ours, "sample", "the dataset", "Join on a field that tells all samples apart.")
-    _check_distinct(name, theirs, "row", "the values", "Give each key once.")
-    rows = pc.index_in(ours, value_set=theirs)
-    if rows.null_count:
-        first = pc.index(rows.is_null(), True).as_py()
-        raise InputError(
-            f"The values have no row for {rows.null_count:,} of the {len(ours):,} samples. The first is sample "
-            f"{first}, with {_shown(name, ours, first)}. Give every sample a row; its values may be null.",
-            field=name,
-        )
-    if len(theirs) > len(ours):
-        first = pc.index(pc.is_in(theirs, value_set=ours), False).as_py()
-        raise InputError(
-            f"No sample has the key of {len(theirs) - len(ours):,} of the {len(theirs):,} rows of values. The first is "
-            f"row {first}, with {_shown(name, theirs, first)}. Leave those rows out.",
-            field=name,
-        )
-    return np.asarray(rows)
+    return ours, keys(pick(chunk, given_path) for chunk in given.chunks)
 
 
 def _stored_key(dataset: Manifest, name: str) -> tuple[Path, pa.DataType]:
@@ -97,12 +199,15 @@ def _common_type(name: str, stored: pa.DataType, given: pa.DataType) -> pa.DataT
         raise InputError(f'The key "{name}" {found}. Give it the dataset\'s type.', field=name) from None
 
 
-def _check_distinct(name: str, keys: pa.ChunkedArray, unit: str, side: str, advice: str) -> None:
-    if keys.null_count:
-        first = pc.index(keys.is_null(), True).as_py()
-        raise InputError(f'The key "{name}" is missing or null in {unit} {first} of {side}. {advice}', field=name)
+def _check_distinct(
+    name: str, keys: pa.ChunkedArray, may_be_null: bool | NDArray[np.bool_], unit: str, side: str, advice: str
+) -> None:
+    nulls = np.asarray(keys.is_null(), bool)
+    if (lacking := nulls & np.logical_not(may_be_null)).any():
+        place = f"{unit} {lacking.argmax()} of {side}"
+        raise InputError(f'The key "{name}" is missing or null in {place}. {advice}', field=name)
     firsts = np.asarray(pc.index_in(keys, value_set=keys))
-    if (repeats := firsts != np.arange(len(keys))).any():
+    if (repeats := (firsts != np.arange(len(keys))) & ~nulls).any():
         again = int(repeats.argmax())
         places = f"{unit}s {firsts[again]} and {again} of {side}"
         raise InputError(f"The key is repeated: {places} both have {_shown(name, keys, again)}. {advice}", field=name)

@@ -27,7 +27,7 @@ from streamshard.storage.store import Store
 NAME = "manifest.pb"
 MAGIC = b"SSHRDMAN"
 VERSION = 1
-_FEATURES = {"order 2", "several lengths", "field groups", "in place"}
+_FEATURES = {"order 2", "several lengths", "field groups", "in place", "replaced fields"}
 _CHECKED_AT_ONCE = 256  # Shards.
 
 
@@ -72,6 +72,7 @@ class Manifest:
     classes: tuple[str, ...] = ()
     appends: tuple[bytes, ...] = ()
     groups: tuple[FieldGroup, ...] = ()  # After the first. The `summary` has their fields too.
+    replaced: tuple[str, ...] = ()  # An index field's name for each time that it got other values, or was dropped.
 
     @property
     def processor(self) -> str:
@@ -183,7 +184,8 @@ def encode(manifest: Manifest) -> bytes:
         features=["order 2"]
         + ["several lengths"] * bool(indexing.further_lengths)
         + ["field groups"] * bool(manifest.groups)
-        + ["in place"] * bool(manifest.input_folders),
+        + ["in place"] * bool(manifest.input_folders)
+        + ["replaced fields"] * bool(manifest.replaced),
         indexing=pb.Indexing(
             length=indexing.length,
             length_scale=indexing.length_scale,
@@ -197,6 +199,7 @@ def encode(manifest: Manifest) -> bytes:
         classes=manifest.classes,
         appends=manifest.appends,
         groups=[pb.Group(**vars(group)) for group in manifest.groups],
+        replaced=manifest.replaced,
     )
     body: bytes = MAGIC + message.SerializeToString()
     return with_checksum(body)
@@ -278,6 +281,7 @@ def _from_message(message: pb.Manifest) -> Manifest:
         tuple(message.classes),
         tuple(message.appends),
         tuple(FieldGroup(tuple(one.fields), tuple(one.index), one.added) for one in message.groups),
+        replaced=tuple(message.replaced),
     )
     vars(manifest)["blocks"] = blocks
     return manifest

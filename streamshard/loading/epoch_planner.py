@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.loading import replaced_fields
 from streamshard.loading.order_arguments import describe_layout
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
 from streamshard.loading.planner import Planner, cursor_text, refuse_bucketing_without_lengths, refuse_long_samples
@@ -173,7 +174,9 @@ class EpochPlanner(Planner):
                 f"it was taken on other data (fingerprint {taken.data.hex()}, now {source.identity.data.hex()})"
             )
         elif taken.view != source.identity_in(order).view:
-            problems.append("it was taken with another view of the data")
+            problems.append(f"it was taken with another view of the data{replaced_fields.likely_cause(source.view)}")
+        if taken.data == source.identity.data:
+            replaced_fields.check_legs(source.view, taken.legs)
         if problems:
             raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
         # An epoch that had not begun before an append has the new samples.

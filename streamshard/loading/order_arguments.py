@@ -115,6 +115,7 @@ class OrderArguments:
             limits=() if limits == (Limit(LENGTH, budget),) else limits,
             group_by=self.group_by or "",
         )
+        layout = replace(layout, replacements=len(source.view.replaced_among(layout.index_fields)))
         if self.step_lengths is None:
             return layout
         step_lengths = one_of(self.step_lengths, "step_lengths", STEP_LENGTHS)

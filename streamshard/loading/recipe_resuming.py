@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.loading import replaced_fields
 from streamshard.loading.order_arguments import describe_layout
 from streamshard.loading.recipe_plan import RecipePlan, identity_of
 from streamshard.order.recipes import edits
@@ -52,6 +53,7 @@ def was_taken_on(source: Source, then: SourceState) -> bool:
 def _refuse_other_run(plan: RecipePlan, taken: RecipeCursor) -> None:
     if problem := next(_differences(plan, taken), None):
         raise CursorMismatchError(f"The cursor does not belong to this run: {problem}.")
+    replaced_fields.check_legs(plan.source.view, taken.round.legs)
 
 
 def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
@@ -66,7 +68,7 @@ def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
         if not was_taken_on(plan.sources[then.name], then):
             yield (
                 f"it was taken with other data, or another view of it, under the name {then.name!r}. Give the new data "
-                "a name of its own"
+                f"a name of its own{replaced_fields.likely_cause(plan.sources[then.name].view)}"
             )
         if plan.pack_whole not in (None, bool(then.width)):
             yield f"pack_whole was {bool(then.width)} for {then.name!r}. Leave it out to go on as before"

@@ -208,5 +208,6 @@ def decode_leg(message: pb.Leg, of_recipe: bool = False) -> Leg:
         limits=limits,
         group_by=message.group_by,
         step_lengths=message.step_lengths,
+        replacements=message.replacements,
     )
     return Leg(layout, message.steps)

@@ -82,7 +82,7 @@ class Layout:
     """How an epoch is dealt out, which may change at any step.
 
     `batch_sizes` has an entry for each virtual rank. For it, `max_tokens` and `buffer_size`, 0 means not given.
-    `step_lengths` is empty where it is the default.
+    `step_lengths` is empty where it is the default. `replacements` counts how often its `index_fields` were replaced.
     """
 
     world_size: int
@@ -92,6 +92,12 @@ class Layout:
     limits: tuple[Limit, ...] = ()
     group_by: str = ""
     step_lengths: str = ""
+    replacements: int = field(default=0, repr=False)
+
+    @property
+    def index_fields(self) -> list[str]:
+        """The names of the columns whose values decide its batches."""
+        return [*(limit.name for limit in self.limits), *([self.group_by] if self.group_by else [])]
 
     @property
     def virtual_ranks(self) -> int:

@@ -90,7 +90,8 @@ class StoredDataset:
         """Text that changes with the values of a `column`, even if the fingerprint does not."""
         places = [place for (known, _), place in self._column_places().items() if known == name]
         checksums = [one.files[group].columns[n].checksum for one in self.manifest.shards for group, n in places]
-        return f"{name!r} {self.truncated_to} {hashlib.sha256(np.array(checksums, '<u4').data).hexdigest()}"
+        digest = hashlib.sha256(np.array(checksums, "<u4").data).hexdigest()
+        return f"{name!r} {self.truncated_to} {digest}" + " replaced" * self.manifest.replaced.count(name)
 
     def column(self, name: str, shards: slice = slice(None)) -> pa.Array:
         """The values of an index field, of "_length" or else of one of several stored lengths, in these shards."""
@@ -103,6 +104,8 @@ class StoredDataset:
                 return pa.array(self.lengths(np.arange(*contents.first_samples[blocks])))
             return pa.array(self._block_lengths(np.arange(*blocks)).astype(np.int64))
         if name not in (known := [*dict.fromkeys([LENGTH, *indexing.further_lengths, *fields])]):
+            if name in contents.replaced and not find(contents.summary.type, name):
+                raise SettingsError(f"{name!r} was dropped from {self.store.url}, so no view or cursor can use it.")
             raise SettingsError(
                 f"{name!r} is not in the index of {self.store.url}, which has: {', '.join(known)}. To index a field, "
                 f"run `streamshard add URL --index {name}`, convert with --index {name}, or give the Writer "

@@ -18,7 +18,7 @@ from streamshard.storage.store import Store
 
 FOLDER = "unfinished"
 WRITER = "writer"  # Starts the name of an owner that has no journal.
-_WORK = re.compile(rf"{FOLDER}/((?:{WRITER})?[0-9a-f]{{16,}})[-.](?:.*\.)?(?:pb|jsonl|claim|published|running)")
+_WORK = re.compile(rf"{FOLDER}/((?:{WRITER})?[0-9a-f]{{16,}})[-.](?:.*\.)?(?:pb|jsonl|rows|claim|published|running)")
 _CLAIM = re.compile(rf".*\.({shard.NAME.pattern})\.claim")
 
 

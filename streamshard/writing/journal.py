@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import hashlib
 import pickle
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from streamshard._proto import format_pb2, journal_pb2
 from streamshard.errors import CorruptDataError, NotFoundError, SettingsError, StorageError
 from streamshard.format import manifest, shard, summary
 from streamshard.format.checksums import passes_checksum, with_checksum
+from streamshard.format.nested import batch_of, rows_of
 from streamshard.storage.local import meant_as
 from streamshard.storage.store import Store
 from streamshard.writing import claims
@@ -29,6 +31,7 @@ from streamshard.writing.clean import is_being_written, remove_unneeded
 from streamshard.writing.shards import Written
 
 _HALF = 16  # hex digits
+_CHECKPOINT = re.compile(rf"{FOLDER}/([0-9a-f]+)\.(\d+)-(\d+)\.rows")
 _Digests = dict[int, tuple[Any, bytes]]  # By id, each value that was hashed already and its digest.
 
 
@@ -97,7 +100,10 @@ class Journal:
         self._store = store
         self._found = store.listing() | store.listing(FOLDER)
         self._records: dict[str, list[int]] = {}
+        self._checkpoints: dict[str, list[range]] = {}
         for name in self._found:
+            if match := _CHECKPOINT.fullmatch(name):
+                self._checkpoints.setdefault(match[1], []).append(range(int(match[2]), int(match[3])))
             folder, _, file = name.partition("/")
             task, _, number = file.removesuffix(".pb").rpartition("-")
             if folder == FOLDER and file.endswith(".pb") and number.isdigit():
@@ -117,14 +123,23 @@ class Journal:
 
     def settle(self, names: Iterable[str], resume: bool | None, function: str) -> None:
         """Keeps or forgets the earlier work on these tasks, whatever its details. None refuses if there is any."""
-        if resume or not self._records:
+        if resume:
             return
         halves = {name[:_HALF] for name in names}
-        earlier = [task for task in self._records if task[:_HALF] in halves]
-        if resume is None and (samples := sum(one.samples for task in earlier for one in self.segments(task).values())):
+        earlier = [task for task in {*self._records, *self._checkpoints} if task[:_HALF] in halves]
+        if resume is None and (samples := sum(map(self._finished_samples, earlier))):
             raise undecided(function, f"finished {samples:,} samples at {self._store.url}")
         # If this attempt stops too, the next must not find the work of both.
-        self._store.remove([f"{FOLDER}/{task}-{number}.pb" for task in earlier for number in self._records.pop(task)])
+        for task in earlier:
+            self._store.remove([_checkpoint(task, ids) for ids in self._checkpoints.pop(task, ())])
+            self._store.remove([f"{FOLDER}/{task}-{number}.pb" for number in self._records.pop(task, ())])
+
+    def _finished_samples(self, task: str) -> int:
+        return sum(one.samples for one in self.segments(task).values()) or sum(map(len, self.checkpoints(task)))
+
+    def checkpoints(self, task: str) -> list[range]:
+        """The spans of ids, in rising order, for which a task has saved the values of new fields."""
+        return sorted(self._checkpoints.get(task, ()), key=lambda ids: ids.start)
 
     def record(self, task: str, number: int, segment: Segment) -> None:
         shards = [
@@ -199,6 +214,31 @@ class Journal:
         types = summary.from_message(message.types)
         length = message.length or None
         return Segment(written, types, tuple(message.fields), message.skipped, message.last, length, message.spelling)
+
+
+def save_checkpoint(store: Store, task: str, first: int, rows: pa.Array) -> None:
+    """Saves the new fields of the samples from id `first` on, before their shard's file can be made."""
+    batch = batch_of(rows)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    store.write(_checkpoint(task, range(first, first + len(rows))), with_checksum(sink.getvalue().to_pybytes()))
+
+
+def read_checkpoint(store: Store, task: str, ids: range) -> pa.Array:
+    """The rows that were saved for these ids. A damaged checkpoint is removed, for the next attempt to make anew."""
+    name = _checkpoint(task, ids)
+    try:
+        return rows_of(pa.ipc.open_stream(store.read_checked(name, _unseal)).read_all())
+    except (NotFoundError, CorruptDataError):
+        store.remove([name])
+        raise StorageError(
+            f"{store.url_of(name)} was removed or damaged, so nothing was added. Run the add again with resume=True."
+        ) from None
+
+
+def _checkpoint(task: str, ids: range) -> str:
+    return f"{FOLDER}/{task}.{ids.start}-{ids.stop}.rows"
 
 
 def _unseal(data: bytes) -> bytes:

@@ -175,8 +175,8 @@ class Destination:
             )
         if current and self.existing and added_groups(current) != added_groups(self.existing):
             raise StorageError(
-                f"Fields were added to the dataset at {self.store.url} during this append, so no samples were added. "
-                "Run the append again, with samples that have those fields."
+                f"Fields were added to or dropped from the dataset at {self.store.url} during this append, so no "
+                "samples were added. Run the append again, with samples that have its present fields."
             )
         appends = (*(current.appends if current else ()), self.append_id)
         if current is None or not current.shards:

@@ -17,6 +17,7 @@ from streamshard.source.views.view import Draw, Portions, Rule, View
 class Balanced(Rule):
     def __init__(self, field: str) -> None:
         self._field = field
+        self.reads = [field]
 
     def apply(self, view: View, draw: Draw) -> Portions:
         portions = view.inherited(draw)

@@ -36,6 +36,7 @@ class Split(Filter):
         self._limit = np.uint64(int(float(fraction) * 2**64))
         self._seed = whole_number(seed, "seed", -(2**63), 2**64 - 1)
         self._by = by
+        self.reads = [] if by in _BY_POSITION else [by]
         self._held_out = held_out
         self.needs_order_2 = by not in _BY_POSITION
         units = f"values of {by!r}" if self.needs_order_2 else f"{by}s"

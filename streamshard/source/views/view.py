@@ -50,6 +50,7 @@ class Rule(ABC):
     changes_lengths = False  # Whether its `parts` have other lengths than those of its parents.
     keeps_batches = False  # Whether it draws just what its parent does, so that a sampler's batches stay whole.
     names: Sequence[str] = ()  # What it calls each of its parents, if anything.
+    reads: Sequence[str] = ()  # The index fields whose values decide what it draws.
     empty = "This view has no samples."
 
     @abstractmethod
@@ -99,6 +100,9 @@ class View:
         # The name that a mix has given each of the `parts`, or "".
         named = itertools.zip_longest(parents, rule.names if rule else ())
         self.names: list[str] = [name or own for parent, name in named for own in parent.names] or [""]
+        # A name for each time that a field which its rules read was replaced.
+        self.replaced: list[str] = [name for parent in parents for name in parent.replaced]
+        self.replaced += self.replaced_among(rule.reads if rule else ())
         self._usual = self._populate(Draw())  # The draw that a Source lists.
         self.size = self._usual.size
         self.portions = self._usual.portions
@@ -124,6 +128,10 @@ class View:
             return population
         sizes = apportion(np.array([portion.size for portion in population.portions]), self.size).tolist()
         return Population(population.indexes, list(map(Portion.resized, population.portions, sizes)), population.each)
+
+    def replaced_among(self, fields: Sequence[str]) -> list[str]:
+        """Each of these index fields, as many times as its values were replaced or dropped in the stored datasets."""
+        return [name for part in self.stored for name in part.manifest.replaced if name in fields]
 
     def columns(self, name: str) -> list[Any]:
         """The values of an index field, or of "_length", as an Arrow array for each of the `parts`."""
@@ -211,6 +219,8 @@ class View:
         if any(self.windows):
             digest.update(repr(self.windows).encode())
             whole = False
+        if self.replaced:
+            digest.update(repr(sorted(self.replaced)).encode())
         return b"" if whole else digest.digest()[:12]
 
     def over(self, parts: Iterator[StoredDataset], by_sample: bool = False) -> View:

@@ -43,6 +43,7 @@ class Where(Filter):
             wanted = "one value" if several else "a list of values"
             raise SettingsError(f"where({field!r}, {operator!r}, ...) takes {wanted}, not {_brief(value)}.")
         self._field = field
+        self.reads = [field]
         self._operator = operator
         self._values = list(map(_plain, value)) if several else [value]
         self.empty = f"No sample has {field} {operator} {_brief(value)}, so the view would be empty."

@@ -51,6 +51,7 @@ class Windowed(Filter):
                 )
         self._offsets = {known[name].path: _checked(name, own) for name, own in offsets.items()}
         self._by = by
+        self.reads = [by] if by else []
         self._stride = whole_number(stride, "stride")
         self._whole = switch(whole, "whole")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,8 @@ from streamshard.format.manifest import Manifest
 from streamshard.format.schema import concat, narrow
 from streamshard.storage.store import Store
 from streamshard.writing.claims import store_claimed
+
+_SUMMARIZED_BYTES = 2 << 20
 
 
 class GroupFile:
@@ -76,10 +78,27 @@ def store_group_file(
     """
     file = GroupFile(group)
     about = summary.Summary()
-    for rows in blocks:
-        about = summary.merge(about, summary.summarize(field_groups.rows_of(rows, group.fields), parsed, declared))
-        file.add(rows)
+    for some in _few_at_a_time(blocks):
+        own = concat([field_groups.rows_of(rows, group.fields) for rows in some])
+        about = summary.merge(about, summary.summarize(own, parsed, declared))
+        for rows in some:
+            file.add(rows)
     return file.store(store, owner, about), about
+
+
+def _few_at_a_time(blocks: Iterable[pa.Array]) -> Iterator[list[pa.Array]]:
+    """Neighbouring blocks, since summarizing each small one alone would take longer than storing it."""
+    some = []
+    size = 0
+    for rows in blocks:
+        some.append(rows)
+        size += rows.nbytes
+        if size >= _SUMMARIZED_BYTES:
+            yield some
+            some = []
+            size = 0
+    if some:
+        yield some
 
 
 def with_group(base: Manifest, group: FieldGroup, files: Sequence[tuple[shard.Shard, summary.Summary]]) -> Manifest:

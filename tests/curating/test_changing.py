@@ -142,7 +142,7 @@ def test_a_cursor_is_refused_once_the_values_that_ordered_it_are_gone(url, name)
 
     x = np.arange(COUNT) % 7 + 1
     ss.add_fields(url, {"x": x, "y": x}, index=["x", "y"])
-    state = RUNS[name](ss.open(url).select("id")).state_dict(step=2)
+    state = RUNS[name](ss.open(url).select("id")).state_dict(step=1)
     rest = resumed(state)
     ss.add_fields(url, {"x": x, "y": -x}, replace=True)
     ss.drop_fields(url, "y")
@@ -150,7 +150,7 @@ def test_a_cursor_is_refused_once_the_values_that_ordered_it_are_gone(url, name)
     ss.add_fields(url, {"x": x[::-1].copy()}, replace=True)
     with pytest.raises(ss.CursorMismatchError, match='"x", whose values have been replaced'):
         resumed(state)
-    assert resumed(RUNS[name](ss.open(url).select("id")).state_dict(step=2))
+    assert resumed(RUNS[name](ss.open(url).select("id")).state_dict(step=1))
 
 
 def test_the_golden_dataset_with_a_replaced_field_keeps_its_values_and_cursors(tmp_path):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+from torch.distributed import HashStore, PrefixStore, distributed_c10d, rendezvous  # type: ignore[attr-defined]
 
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.training.ranks import find_rank, in_process_group
@@ -25,7 +25,7 @@ class Lockstep:
 
     def __init__(self, world_size: int | None) -> None:
         self.rank, self.world_size = find_rank(None, world_size)
-        self._store: Any = _store_of_job(self.rank, self.world_size) if self.world_size > 1 else dist.HashStore()
+        self._store: Any = _store_of_job(self.rank, self.world_size) if self.world_size > 1 else HashStore()
         self._stages = 0
 
     def join(self, job: str) -> None:
@@ -75,10 +75,10 @@ class Lockstep:
 
 def _store_of_job(rank: int, world_size: int) -> Any:
     """A store with keys of its own, since torchrun's outlasts both this call and a restart of the ranks."""
-    shared = dist.distributed_c10d._get_default_store() if in_process_group() else _launchers_store(rank, world_size)
+    shared = distributed_c10d._get_default_store() if in_process_group() else _launchers_store(rank, world_size)
     prefix = f"streamshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     calls = shared.add(f"{prefix}/calls/{rank}", 1)
-    return dist.PrefixStore(f"{prefix}/{calls}", shared)
+    return PrefixStore(f"{prefix}/{calls}", shared)
 
 
 @functools.cache
@@ -88,5 +88,5 @@ def _launchers_store(rank: int, world_size: int) -> Any:
             f"This process is rank {rank} of {world_size}, and cannot reach the others to share the work. Use "
             f"torchrun, start a process group, or set MASTER_ADDR and MASTER_PORT. {_ALONE}"
         )
-    store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timedelta(seconds=_JOIN_SECONDS)))
+    store, _, _ = next(rendezvous("env://", rank, world_size, timeout=timedelta(seconds=_JOIN_SECONDS)))
     return store

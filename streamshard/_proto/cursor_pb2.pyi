@@ -70,7 +70,7 @@ class Limit(_message.Message):
     def __init__(self, name: _Optional[str] = ..., most: _Optional[int] = ..., multiple: _Optional[int] = ...) -> None: ...
 
 class RecipeCursor(_message.Message):
-    __slots__ = ("seed", "packed", "step", "turns", "history", "sources", "rounds", "so_far", "whole", "weights", "revision")
+    __slots__ = ("seed", "packed", "step", "turns", "history", "sources", "rounds", "so_far", "whole", "weights", "revision", "steering")
     SEED_FIELD_NUMBER: _ClassVar[int]
     PACKED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,7 @@ class RecipeCursor(_message.Message):
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    STEERING_FIELD_NUMBER: _ClassVar[int]
     seed: int
     packed: bool
     step: int
@@ -93,7 +94,20 @@ class RecipeCursor(_message.Message):
     whole: bytes
     weights: bytes
     revision: int
-    def __init__(self, seed: _Optional[int] = ..., packed: bool = ..., step: _Optional[int] = ..., turns: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., so_far: _Optional[bytes] = ..., whole: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., revision: _Optional[int] = ...) -> None: ...
+    steering: Steering
+    def __init__(self, seed: _Optional[int] = ..., packed: bool = ..., step: _Optional[int] = ..., turns: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., so_far: _Optional[bytes] = ..., whole: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., revision: _Optional[int] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ...) -> None: ...
+
+class Steering(_message.Message):
+    __slots__ = ("phase", "written", "weights", "round_steps")
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_STEPS_FIELD_NUMBER: _ClassVar[int]
+    phase: int
+    written: bytes
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    round_steps: int
+    def __init__(self, phase: _Optional[int] = ..., written: _Optional[bytes] = ..., weights: _Optional[_Iterable[float]] = ..., round_steps: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
     __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings")
@@ -126,7 +140,7 @@ class SourceState(_message.Message):
     def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Round(_message.Message):
-    __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step")
+    __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step", "dithered")
     FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +149,7 @@ class Round(_message.Message):
     HOLD_FIELD_NUMBER: _ClassVar[int]
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     LEG_STEP_FIELD_NUMBER: _ClassVar[int]
+    DITHERED_FIELD_NUMBER: _ClassVar[int]
     first_step: int
     steps: int
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -143,4 +158,5 @@ class Round(_message.Message):
     hold: int
     bucket: bool
     leg_step: int
-    def __init__(self, first_step: _Optional[int] = ..., steps: _Optional[int] = ..., counts: _Optional[_Iterable[int]] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., width: _Optional[int] = ..., hold: _Optional[int] = ..., bucket: bool = ..., leg_step: _Optional[int] = ...) -> None: ...
+    dithered: bool
+    def __init__(self, first_step: _Optional[int] = ..., steps: _Optional[int] = ..., counts: _Optional[_Iterable[int]] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., width: _Optional[int] = ..., hold: _Optional[int] = ..., bucket: bool = ..., leg_step: _Optional[int] = ..., dithered: bool = ...) -> None: ...

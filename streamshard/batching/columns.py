@@ -123,6 +123,11 @@ class InBlocks(Objects, ABC):
     def _copy(view: Any) -> Any: ...
 
 
+def detached(column: Column) -> Column:
+    """A column that was taken from a block, in a form that keeps no more of the block in memory."""
+    return column.detached() if isinstance(column, InBlocks) else column
+
+
 class LargeArrays(InBlocks):
     """Arrays of one shape. Those from different blocks may differ in their narrow type."""
 

@@ -37,12 +37,12 @@ def cursor(
     what each source has given, and needs no file.
     """
     from streamshard.inspection.preview import resumption
-    from streamshard.order.cursor import RECIPE_PREFIX, decode
+    from streamshard.order.cursor import RECIPE_PREFIXES, decode
     from streamshard.source import source as sources
 
     if rank is not None and everything:
         raise click.UsageError("--rank shows one rank, and --all every rank. Pass one.")
-    if text.strip().startswith(RECIPE_PREFIX) or (url and recipes.is_recipe(url)):
+    if text.strip().startswith(RECIPE_PREFIXES) or (url and recipes.is_recipe(url)):
         if rank is not None or everything:
             raise click.UsageError("--rank and --all are for a dataset. For a recipe's batches, use plan --step.")
         return recipes.show_cursor(text, url, storage_options, as_json)

@@ -184,7 +184,7 @@ def _decode(text: str) -> RecipeCursor:
     from streamshard.order import cursor
     from streamshard.order.recipes import cursor as recipe_cursor
 
-    if not text.strip().startswith(cursor.RECIPE_PREFIX):
+    if not text.strip().startswith(cursor.RECIPE_PREFIXES):
         cursor.decode(text.strip())  # Text that is no cursor at all gets its own error.
         raise CursorMismatchError("The cursor was taken on a dataset's epochs, not in a recipe. Give that dataset.")
     return recipe_cursor.decode(text.strip())

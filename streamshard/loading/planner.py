@@ -18,6 +18,7 @@ from streamshard.loading.stream import Course, Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.order.population import Population
 from streamshard.order.settings import LENGTH, Layout, Measure, Settings
+from streamshard.source.shelf import Shelf, Shelves
 from streamshard.source.source import Source
 from streamshard.source.views.saving import save_plan
 
@@ -135,12 +136,24 @@ class Planner(ABC):
         return self.epoch(position).length(rank)
 
     def stream(
-        self, position: Position, rank: int, stride: int, options: BatchOptions, serve: Serve, tally: Tally
+        self,
+        position: Position,
+        rank: int,
+        stride: int,
+        options: BatchOptions,
+        serve: Serve,
+        tally: Tally,
+        shelves: Shelves | None = None,
     ) -> Stream[Any]:
         """Starts to load every `stride`th of a rank's steps, from this position to the end of its epoch."""
         epoch = self.epoch(position)
         steps = range(position.step, epoch.length(rank), stride)
-        return Stream(self.source_at(position), epoch, rank, steps, options, serve, tally)
+        shelf = None if shelves is None else self.shelf(position, len(set(epoch.lanes(steps, rank))), shelves)
+        return Stream(self.source_at(position), epoch, rank, steps, options, serve, tally, shelf)
+
+    def shelf(self, position: Position, lanes: int, shelves: Shelves) -> Shelf | None:
+        """The one of the `shelves` for a stream that starts here. An epoch needs none, as nothing redirects it."""
+        return None
 
     def seeds(self, position: Position, rank: int, stride: int = 1) -> Iterator[int]:
         """The seed for the transforms of each step that `stream` loads."""

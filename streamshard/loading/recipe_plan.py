@@ -93,6 +93,13 @@ class RecipePlan:
         length = (phase.steps, phase.tokens) if number + 1 < len(self.phases) else None
         return [name for name, _ in shares] if given is None else shares, phase.ramp, length
 
+    def written_weights(self, number: int) -> bytes:
+        """A digest of what the recipe says of one phase's shares."""
+        phase = self.phases[number]
+        shares = {name: share for name, share in zip(self.names, phase.weights.tolist(), strict=True) if share}
+        by_size = all(one.weights is None for one in self.recipe.phases[: number + 1])
+        return _digest_of((list(shares) if by_size else shares, phase.ramp, self.recipe.by))
+
     def with_new_sources(self, origin: Origin) -> Origin:
         """The origin with a state for each source that it does not know yet."""
         states = {one.name: one for one in origin.sources}
@@ -112,7 +119,9 @@ class RecipePlan:
         if origin not in self._runs:
             states = {one.name: one for one in origin.sources}
             whole = [part for part, name in enumerate(self.names) if states[name].width]
-            timeline = Timeline(self.population, self.phases, self.recipe.by, origin.history, whole)
+            timeline = Timeline(
+                self.population, self.phases, self.recipe.by, origin.history, whole, origin.steering, self.names
+            )
             for number, phase in enumerate(self.phases):
                 with self.recipe.at("phases", number):
                     start, end = timeline.bounds[number : number + 2]

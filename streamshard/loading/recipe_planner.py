@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.order_arguments import OrderArguments, describe_layout
 from streamshard.loading.planner import Planner, cursor_text
 from streamshard.loading.recipe_plan import RecipePlan
-from streamshard.loading.recipe_resuming import resume, was_taken_on
+from streamshard.loading.recipe_resuming import resume, steer, was_taken_on
 from streamshard.order import cursor
 from streamshard.order.cursor import Position
 from streamshard.order.geometry import SMALLEST_DEFAULT_BUFFER
@@ -20,9 +21,15 @@ from streamshard.order.large_blocks import check_buffer
 from streamshard.order.recipes import cursor as recipe_cursor
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.state import Origin, SourceState
+from streamshard.order.recipes.timeline import Steering
 from streamshard.order.settings import Measure
+from streamshard.source.mixing import weights_by_name
 from streamshard.source.recipe import Recipe
+from streamshard.source.shelf import Shelf, Shelves
 from streamshard.source.source import Source
+
+_SHELVED_BUFFERS = 1.5  # With two loads of an eighth of a round each, this is less than two whole rounds.
+_MOST_EDGE_BYTES = 8 << 20  # A shelf also has room for two blocks of each source, where a round's rows end.
 
 
 class RecipePlanner(Planner):
@@ -90,6 +97,28 @@ class RecipePlanner(Planner):
         report = self._run(position).consumed(position.step)
         return {name: report[name] for name in self.recipe.names} | report
 
+    def with_weights(self, position: Position, weights: Mapping[str, float]) -> tuple[Position, int]:
+        """The same position in a run that has these weights until the end of the phase, and their first step."""
+        plan = self._plan_at(position)
+        given = weights_by_name(weights, self.names)
+        taken = plan.cursor(self._run(position), position.step)
+        origin, step = steer(plan, taken, given / np.cumsum(given)[-1])
+        steered = replace(position, step=step, origin=origin)
+        run = self.epoch(steered)
+        plan.check_limits(run)
+        return steered, min(max(step, run.resumes_at * run.microsteps), run.length(0))
+
+    def shelf(self, position: Position, lanes: int, shelves: Shelves) -> Shelf:
+        population = self._plan_at(position).population
+        key = position.first_length_only
+        shelf = shelves.get(key) if position.steering else None
+        shelves[key] = shelf = shelf or Shelf(population, loads=2 * lanes)
+        if position.steering:
+            buffers = _SHELVED_BUFFERS * (self.layout.buffer_size or SMALLEST_DEFAULT_BUFFER)
+            blocks = min(2 * len(self.names) * population.block_bytes, _MOST_EDGE_BYTES)
+            shelf.keep_blocks(lanes * (int(buffers) + blocks))
+        return shelf
+
     def describe(self, position: Position) -> dict[str, str]:
         state = hashlib.sha256(self.state_at(position)["cursor"].encode()).hexdigest()[:8]
         return {
@@ -97,6 +126,7 @@ class RecipePlanner(Planner):
             "seed": str(self.settings.seed),
             "layout": describe_layout(self.layout, self.source),
             "recipe": self._plan_at(position).digest.hex(),
+            "weights": _as_set(position.steering),
             "position": f"step {position.step}, state {state}",
         }
 
@@ -104,7 +134,7 @@ class RecipePlanner(Planner):
         return {"cursor": recipe_cursor.encode(self._plan_at(position).cursor(self._run(position), position.step))}
 
     def position_of(self, state: Mapping[str, Any]) -> Position:
-        if not (text := cursor_text(state)).startswith(cursor.RECIPE_PREFIX):
+        if not (text := cursor_text(state)).startswith(cursor.RECIPE_PREFIXES):
             cursor.decode(text)
             raise CursorMismatchError("The cursor was taken on a dataset's epochs, and this run is a recipe.")
         taken = recipe_cursor.decode(text)
@@ -127,3 +157,9 @@ class RecipePlanner(Planner):
 
     def _run(self, position: Position) -> RecipeRun:
         return self._plan_at(position).run(position.origin or self._beginning)
+
+
+def _as_set(steering: Steering | None) -> str:
+    if steering is None:
+        return "the recipe's"
+    return "set to " + ", ".join(f"{name} {share:.4%}" for name, share in steering.weights)

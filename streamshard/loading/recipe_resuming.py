@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.format.moments import Floats
 from streamshard.loading import replaced_fields
 from streamshard.loading.order_arguments import describe_layout
 from streamshard.loading.recipe_plan import RecipePlan, identity_of
 from streamshard.order.recipes import edits
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
-from streamshard.order.recipes.timeline import Timeline
+from streamshard.order.recipes.timeline import Steering, Timeline
 from streamshard.source.source import Source
 
 _log = logging.getLogger("streamshard")
@@ -25,6 +26,9 @@ _BY_CHANCE = 4  # Standard deviations by which a round's counts may miss its sha
 def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
     """The origin of the run that goes on from a cursor, and the step of a real rank at which it does."""
     _refuse_other_run(plan, taken)
+    if (steering := taken.origin.steering) and not _still_holds(plan, steering):
+        _log.warning("The recipe's weights have been edited, so they replace those from set_weights.")
+        taken = replace(taken, origin=replace(taken.origin, steering=None))
     listed = [one for one in taken.origin.sources if one.name in plan.names]
     grown = [one.name for one in listed if one.data != plan.fresh[one.name].data]
     found = None if grown else _unedited(plan, taken)
@@ -38,6 +42,23 @@ def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
             _refuse_idle_edit(plan, taken, run, step)
             _log.warning("%s", " ".join(_changes(plan, taken, grown, run, step)))
     return origin, step
+
+
+def steer(plan: RecipePlan, taken: RecipeCursor, shares: Floats) -> tuple[Origin, int]:
+    """As `resume`, in the same recipe, with these shares for the rest of the phase in which they first apply."""
+    origin, step = _edited(plan, taken, grown=[])
+    timeline = Timeline(plan.population, plan.phases, plan.recipe.by, origin.history)
+    phase = timeline.phase_at(plan.run(origin).resumes_at if origin.interrupted else origin.step)
+    weights = tuple((name, share) for name, share in zip(plan.names, shares.tolist(), strict=True) if share)
+    round_steps = edits.round_steps_after(taken.origin, origin, plan.phases[phase].layout.virtual_ranks)
+    steering = Steering(phase, plan.written_weights(phase), weights, round_steps)
+    return replace(origin, steering=steering), step
+
+
+def _still_holds(plan: RecipePlan, steering: Steering) -> bool:
+    """Whether the recipe says the same of the steered phase's weights as it did then, and still lists its sources."""
+    is_listed = steering.phase < len(plan.phases) and all(name in plan.names for name, _ in steering.weights)
+    return is_listed and plan.written_weights(steering.phase) == steering.written
 
 
 def was_taken_on(source: Source, then: SourceState) -> bool:

@@ -24,6 +24,7 @@ from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.source.catalog import Catalog
 from streamshard.source.fetch import Held, load
+from streamshard.source.shelf import Shelf
 from streamshard.source.source import Source
 from streamshard.storage.threads import Executor
 
@@ -36,6 +37,7 @@ _SEARCHED = 256  # Samples to try, in search of one to stand in for a batch that
 _FEW_TO_A_BLOCK = 2
 _LOAD_BYTES = 16 << 20
 _WHOLE_POOL_BYTES = 512 << 20
+_SHELVED_LOADS = 8  # Of a round whose blocks are on a shelf.
 
 
 @dataclass(eq=False)
@@ -71,6 +73,7 @@ class Stream(Generic[T]):
         options: BatchOptions,
         serve: Callable[[LoadedSteps], Iterator[T]],
         tally: Tally,
+        shelf: Shelf | None = None,
     ) -> None:
         # glibc gives freed memory back to the kernel, for the next batch to fault in again, until it has seen a larger
         # block freed. This one is never touched.
@@ -87,7 +90,7 @@ class Stream(Generic[T]):
         order = epoch.lanes(steps, rank)
         lanes = {}
         for lane in dict.fromkeys(order):
-            load_lane = functools.partial(load_next, _loads(source, epoch, rank, steps, lane, options))
+            load_lane = functools.partial(load_next, _loads(source, epoch, rank, steps, lane, options, shelf))
             lanes[lane] = _LoadingLane(functools.partial(self._loaders.submit, load_lane), tally)
         self._lanes = [lanes[lane] for lane in order]  # That of each step, again and again.
         self._next_lane = 0
@@ -156,7 +159,7 @@ class _LoadingLane(Generic[T]):
 
 
 def _loads(
-    source: Source, epoch: Course, rank: int, steps: range, lane: Lane, options: BatchOptions
+    source: Source, epoch: Course, rank: int, steps: range, lane: Lane, options: BatchOptions, shelf: Shelf | None
 ) -> Iterator[LoadedSteps]:
     """Loads a lane's steps, some at a time. A block is held from the first load that uses it to the last."""
     held: Held = {}
@@ -164,6 +167,9 @@ def _loads(
     sample_bytes = epoch.population.sample_bytes
     for number, batches in enumerate(epoch.batches(steps, rank, lane)):
         cuts = _load_cuts(batches, catalog, sample_bytes, awaited=number == 0)
+        if shelf and shelf.keeps:
+            # The shelf has the samples already, and the weights may be set again long before the round's end.
+            cuts = sorted({*cuts, *(len(batches.steps) * n // _SHELVED_LOADS for n in range(_SHELVED_LOADS))})
         # For each block, how many of the pool's samples must be loaded before it can go.
         keep_until = {}
         if len(cuts) > 2:
@@ -173,7 +179,11 @@ def _loads(
         ends = offsets_of(batches.sizes)[cuts[1:]]
         for (first, last), end in zip(itertools.pairwise(cuts), ends, strict=True):
             keep = {block for block, until in keep_until.items() if until > end}
-            fetch = functools.partial(load, catalog, source.fields, held=held, keep=keep)
+            if shelf:
+                shelf.before_load()
+            if shelf and shelf.keeps:
+                keep.clear()
+            fetch = functools.partial(load, catalog, source.fields, held=held, keep=keep, shelf=shelf)
             yield _load_steps(source, epoch, batches.between(first, last), options, fetch)
 
 

@@ -15,9 +15,12 @@ from streamshard._proto import cursor_pb2 as pb
 from streamshard.errors import CursorMismatchError
 from streamshard.format.checksums import with_checksum
 from streamshard.order.recipes.state import Origin
+from streamshard.order.recipes.timeline import Steering
 from streamshard.order.settings import NEWEST_ORDER, NEWEST_REVISION, STEP_LENGTHS, Layout, Leg, Limit, Settings
 
 RECIPE_PREFIX = "ssr1."
+NEW_RECIPE_PREFIX = "ssr2."  # For a cursor with fields that the second release would pass over, so that it refuses it.
+RECIPE_PREFIXES = (RECIPE_PREFIX, NEW_RECIPE_PREFIX)
 MAX_RANKS = 1 << 20
 MAX_LEGS = 256
 MAX_TEXT = 1 << 16
@@ -40,6 +43,10 @@ class Position:
     settings: Settings | None = None
     first_length_only: tuple[int, ...] = ()
     origin: Origin | None = None
+
+    @property
+    def steering(self) -> Steering | None:
+        return self.origin.steering if self.origin else None
 
     def at(self, step: int) -> Position:
         """Another step of the same epoch. Going back undoes the legs from that step on."""
@@ -161,7 +168,7 @@ def check_revision(revision: int) -> None:
 
 def decode(text: str) -> Cursor:
     """Reads the text of a cursor, and raises `CursorMismatchError` if it is damaged or too new."""
-    if text.startswith(RECIPE_PREFIX):
+    if text.startswith(RECIPE_PREFIXES):
         raise CursorMismatchError("The cursor was taken in a recipe, and this run goes through a dataset's epochs.")
     with decoding():
         message = pb.Cursor.FromString(from_text(_PREFIX, text))

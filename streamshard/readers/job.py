@@ -16,6 +16,7 @@ from streamshard.loading.planner import Planner
 from streamshard.loading.skipping import StepReport, with_report
 from streamshard.loading.stream import Course, Stream, Tally
 from streamshard.order.cursor import Position
+from streamshard.source.shelf import Shelves
 from streamshard.storage.store import Store
 from streamshard.transforms.other_keys import stored_fields
 
@@ -52,13 +53,15 @@ class Job:
             for name in decoder.slow_imports:
                 threading.Thread(target=importlib.import_module, args=[name], daemon=True).start()
 
-    def stream(self, start: Position, stride: int, tally: Tally, to_send: bool = False) -> Stream[Any]:
+    def stream(
+        self, start: Position, stride: int, tally: Tally, shelves: Shelves | None = None, to_send: bool = False
+    ) -> Stream[Any]:
         """Starts to load every `stride`th step from `start`. Items `to_send` may hold buffers in place of bytes."""
         serve = functools.partial(self._items, views=to_send and not self.transforms)
         if self.decoding:
             decoding = self.decoding.with_threads(-(-self.decoding.threads // stride))
             serve = functools.partial(self._decoded_batches, decoding=decoding, epoch=self.planner.epoch(start))
-        return self.planner.stream(start, self.rank, stride, self.options, serve, tally)
+        return self.planner.stream(start, self.rank, stride, self.options, serve, tally, shelves)
 
     def _items(self, loaded: LoadedSteps, views: bool) -> Iterator[Any]:
         """The item of each loaded step, in the form that this job `gives`."""

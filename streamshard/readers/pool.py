@@ -23,6 +23,7 @@ from streamshard.readers.memory_file import MemoryFile
 from streamshard.readers.messages import PassRequest
 from streamshard.readers.process import ReaderPass, ReaderProcess
 from streamshard.readers.sending import pickled_for_reader
+from streamshard.source.shelf import Shelves
 
 _GRACE_SECONDS = 2
 
@@ -71,6 +72,7 @@ class Readers:
         self._processes: list[ReaderProcess] = []
         self._early: dict[Position, Steps | None] = {}  # The next pass, if it was begun early.
         self._early_expires = math.inf
+        self._shelves: Shelves = {}  # For reading on threads. A reader has its own.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has none of the processes."""
@@ -119,6 +121,14 @@ class Readers:
             with contextlib.suppress(StreamshardError):  # It comes again if that pass does.
                 self._early[start] = self._begin(start, tally)
 
+    def redirect(self, start: Position, tally: Tally) -> None:
+        """Readers begin the steps that replace those under way. Left idle, they would free the samples they hold."""
+        if self._processes:
+            self.begin_early(start, tally)
+
+    def clear_shelves(self) -> None:
+        self._shelves.clear()
+
     def rest(self) -> None:
         """Leaves no thread running in this process. An early pass on threads is kept if its first steps arrive soon."""
         streams = [steps for steps in self._early.values() if isinstance(steps, Stream)]
@@ -139,14 +149,17 @@ class Readers:
         job = self._job
         assert job is not None
         if not self._processes:
-            return job.stream(start, 1, tally)
+            return job.stream(start, 1, tally, self._shelves)
         epoch = job.planner.epoch(start)
         steps = range(start.step, epoch.length(job.rank))
         count = _most_sharing(epoch.lanes(steps, job.rank), len(self.files))
         self._start(count)
         state = job.planner.state_at(start)
         shares = []
-        for offset, process in enumerate(self._processes[:count]):
+        for offset in range(count):
+            process = self._processes[
+                (start.step + offset) % count
+            ]  # A lane stays with the reader that has its blocks.
             request = PassRequest(state, offset, count, self._for_workers)
             shares.append(ReaderPass(process, job, request, len(steps[offset::count]), tally, self._timeout))
         return SharedPass(shares, len(steps))

@@ -28,6 +28,7 @@ from streamshard.readers.job import Job
 from streamshard.readers.memory_file import MemoryFile, Slot
 from streamshard.readers.messages import Delivery, News, PassRequest
 from streamshard.readers.parcels import Packed, pack
+from streamshard.source.shelf import Shelves
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05
@@ -56,12 +57,14 @@ def main(control_descriptor: int, parent: int) -> NoReturn:
         job = control.recv()
         reporter = _Reporter(job)
         spares.keeps = True
+        shelves: Shelves = {}
         job.import_ahead()
         while True:
             if control.poll(1):
-                sender = _Sender(job, file, reporter, Connection(reduction.recv_handle(control)))
+                sender = _Sender(job, file, reporter, shelves, Connection(reduction.recv_handle(control)))
                 threading.Thread(target=sender.run, name=_SENDER, daemon=True).start()
             elif all(thread.name != _SENDER for thread in threading.enumerate()):
+                shelves.clear()
                 spares.release()
     os._exit(0)
 
@@ -119,8 +122,11 @@ class _PassClosed(Exception):
 class _Sender:
     """Makes the items of one pass, and sends them a little ahead of the training loop."""
 
-    def __init__(self, job: Job, file: MemoryFile, reporter: _Reporter, connection: Connection) -> None:
+    def __init__(
+        self, job: Job, file: MemoryFile, reporter: _Reporter, shelves: Shelves, connection: Connection
+    ) -> None:
         self._job, self._file, self._reporter, self._connection = job, file, reporter, connection
+        self._shelves = shelves
         self._tally = Tally()
         self._room = 0  # Of a new slot. It only grows, since room that is left over costs nothing.
         self._ahead: deque[Slot | None] = deque()  # The slot of each message that is not acknowledged yet.
@@ -146,12 +152,15 @@ class _Sender:
         request: PassRequest = pickle.loads(message)
         start = self._job.planner.position_of(request.state)
         start = start.at(start.step + request.offset)
-        with contextlib.closing(self._job.stream(start, request.stride, self._tally, to_send=True)) as stream:
+        # Weights that were set once will be set again, and all that was made ahead is then dropped.
+        singly = request.singly or start.steering is not None
+        stream = self._job.stream(start, request.stride, self._tally, self._shelves, to_send=True)
+        with contextlib.closing(stream):
             steps = 1
             while stream.left:
                 self._wait_to_send(stream)
                 sent, packed = self._send_steps(stream, steps)
-                steps = 1 if request.singly else _steps_after(sent, packed)
+                steps = 1 if singly else _steps_after(sent, packed)
 
     def _wait_to_send(self, stream: Stream[Any]) -> None:
         """Waits until the training loop has use for another message, and the next step is loaded."""

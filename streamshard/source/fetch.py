@@ -10,7 +10,7 @@ import numpy as np
 
 from streamshard.batching.collector import Collector
 from streamshard.batching.column_reader import ColumnReader
-from streamshard.batching.columns import Column, InBlocks, Samples
+from streamshard.batching.columns import Column, Samples, detached
 from streamshard.batching.fields import Field
 from streamshard.batching.keys import VALID
 from streamshard.batching.windows import Windows
@@ -18,29 +18,31 @@ from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.source.catalog import Catalog
 from streamshard.source.episodes import centres_of
+from streamshard.source.shelf import Lot, Shelf
 
 Held = dict[int, list[Column]]  # Decoded blocks, by number.
 _CLOSE = 8  # Ids are close if their range is at most this many times their count.
 
 
 def load(
-    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int]
+    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int], shelf: Shelf | None = None
 ) -> tuple[Samples, Ints]:
     """The samples with these ids, and the row of each id among them, which is negative if it was skipped as damaged.
 
     Blocks in `held` are not fetched again. It is updated in place, to hold only the blocks that `keep` names.
+    Nor are samples that the `shelf` has, and it is offered all that is loaded.
     """
     reading = _load_windows if any(field.row for field in fields) else _load_rows
-    return reading(catalog, fields, ids, held, keep)
+    return reading(catalog, fields, ids, held, keep, shelf)
 
 
 def _load_windows(
-    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int]
+    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int], shelf: Shelf | None
 ) -> tuple[Samples, Ints]:
     """Loads the samples with their neighbours. A sample counts as damaged if any row of its windows is."""
     stored = {(field.row or field).name: field.row or field for field in fields}
     around = catalog.rows_for(ids, fields)
-    samples, places = _load_rows(catalog, list(stored.values()), around, held, keep)
+    samples, places = _load_rows(catalog, list(stored.values()), around, held, keep, shelf)
     rows = places[np.searchsorted(around, ids)]
     whole = places >= 0
     if not whole.all():
@@ -64,7 +66,7 @@ def _load_windows(
 
 
 def _load_rows(
-    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int]
+    catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int], shelf: Shelf | None
 ) -> tuple[Samples, Ints]:
     wanted, rows = _unique(ids)
     first_samples = catalog.first_samples
@@ -77,13 +79,19 @@ def _load_rows(
     partial = (counts < first_samples[numbers + 1] - first_samples[numbers]).tolist()
     places = dict(zip(numbers.tolist(), itertools.count()))
 
+    def wanted_at(place: int) -> Ints:
+        return wanted[starts[place] : starts[place] + counts[place]]
+
     def collect(number: int, columns: list[Column], was_held: bool) -> None:
         place = places[number]
         if partial[place]:
-            chosen = wanted[starts[place] : starts[place] + counts[place]] - first_samples[number]
+            chosen = wanted_at(place) - first_samples[number]
             columns = [column.take(chosen) for column in columns]
             if not was_held:  # The buffer has no room for the samples that a view leaves out.
-                columns = [column.detached() if isinstance(column, InBlocks) else column for column in columns]
+                columns = list(map(detached, columns))
+        append(place, columns)
+
+    def append(place: int, columns: list[Column]) -> None:
         with lock:
             if not arrived:
                 collectors.extend(Collector(len(wanted)) for _ in columns)
@@ -96,17 +104,28 @@ def _load_rows(
         if number in keep:
             held[number] = columns
         collect(number, columns, was_held=number in keep)
+        if shelf and shelf.keeps:
+            shelf.add_block(number, np.arange(first_samples[number], first_samples[number + 1]), columns)
 
-    missing = np.array([number for number in numbers.tolist() if number not in held], np.int64)
-    for number in held.keys() & numbers.tolist():
-        collect(number, held[number], was_held=True)
+    missing = []
+    for number, place in places.items():
+        if number in held:
+            collect(number, held[number], was_held=True)
+        elif shelf and shelf.keeps and (shelved := shelf.take(number, wanted_at(place))) is not None:
+            append(place, shelved)
+        else:
+            missing.append(number)
     for number in [number for number in held if number not in keep]:
         del held[number]
-    catalog.blocks(missing, decode, {field.path[0] for field in fields})
+    catalog.blocks(np.array(missing, np.int64), decode, {field.path[0] for field in fields})
     # The blocks lie in the columns in the order in which they arrived.
     new_starts = np.full_like(starts, -len(wanted))
     new_starts[arrived] = offsets_of(counts[arrived])[:-1]
-    return Samples(fields, [one.column() for one in collectors], reader.places), spans(new_starts, counts)[rows]
+    columns = [one.column() for one in collectors]
+    if shelf and arrived and not shelf.keeps:
+        blocks = {numbers.item(place): (wanted_at(place), new_starts.item(place)) for place in arrived}
+        shelf.add_load(Lot(columns, blocks))
+    return Samples(fields, columns, reader.places), spans(new_starts, counts)[rows]
 
 
 def _unique(ids: Ints) -> tuple[Ints, Ints]:

@@ -9,7 +9,7 @@ import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -239,6 +239,33 @@ class Loader(DataLoader[Any]):
         """
         self._moving().seek(step)
 
+    def set_weights(self, weights: Mapping[str, float]) -> int:
+        """Gives a recipe's sources other weights until the end of the phase. Call it on every rank at the same step.
+
+        The loop under way goes on with the new mix. Nothing repeats or is lost, and the state holds the new weights.
+
+        Args:
+            weights: Each source's weight, by name. A source that is left out rests.
+
+        Returns:
+            The step from which they apply: the next, or under a budget, bucketing or `group_by` the end of the round.
+
+        Example:
+            for batch in loader:
+                if loader.step % 100 == 0:
+                    loader.set_weights({"web": 9, "code": 1})
+        """
+        self.dataset.check_use()
+        planner = self.dataset.planner
+        if not isinstance(planner, RecipePlanner):
+            raise SettingsError(
+                "set_weights() is for a Recipe. An epoch's mix is fixed, so put the sources in a Recipe."
+            )
+        position, first_step = planner.with_weights(self._progress.position, weights)
+        if first_step < len(self):
+            self._moving().redirect(position)
+        return first_step
+
     def _moving(self) -> Progress:
         return self.dataset.positions.moving(self._progress)
 
@@ -283,8 +310,6 @@ class Loader(DataLoader[Any]):
         """Yields the batches up to the end of the epoch, and moves the position on with each."""
         self.dataset.check_use()  # Not in __iter__, where a framework may hide the error behind one of its own.
         progress = self._progress
-        metrics = self._metrics
-        clock = time.perf_counter
         start = progress.target or start  # It may have been moved between iter() and the first batch.
         self._readers.prepare(self.dataset.job(self._maker))
         if self.timeout and not (self._workers or self._readers.has_processes):
@@ -294,10 +319,22 @@ class Loader(DataLoader[Any]):
             self._count_empty_pass()
             return
         self._empty_passes = 0
+        try:
+            while (yield from self._steps_from(start, length)):
+                start = progress.position
+                length = progress.begin(start)
+        finally:
+            self._end_pass()
+
+    def _steps_from(self, start: Position, length: int) -> Generator[Any, None, bool]:
+        """Yields batches until the last, or until the weights are set. Returns whether steps are left then."""
+        progress = self._progress
+        metrics = self._metrics
+        clock = time.perf_counter
         asked = clock()
         stepped_before = metrics.stepped
+        redirections = progress.redirections
         with contextlib.ExitStack() as stack:
-            stack.callback(self._end_pass)
             # It opens on first use, so that workers are forked before it has threads.
             steps = functools.cache(lambda: stack.enter_context(closing(self._readers.open(start, metrics.tally))))
             following = self._pass_to_begin_early(start)
@@ -316,6 +353,11 @@ class Loader(DataLoader[Any]):
                 yield batch
                 asked = clock()
                 metrics.stepped += asked - given
+                if progress.redirections != redirections:
+                    if has_steps := progress.position.step < progress.length():
+                        self._readers.redirect(progress.position, metrics.tally)
+                    return has_steps
+        return False
 
     def _count_empty_pass(self) -> None:
         """Stops a loop that waits for another epoch of a recipe, and so would never end."""
@@ -351,6 +393,7 @@ class Loader(DataLoader[Any]):
         return None if following == start or (forks and not self._readers.has_processes) else following
 
     def _end_pass(self) -> None:
+        self._readers.clear_shelves()
         if self._progress.ended:
             self._readers.rest()
         else:

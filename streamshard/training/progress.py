@@ -15,7 +15,8 @@ class Progress:
 
     The latest pass began at `origin` and has come to `step`. `target` is a position that was chosen since. It holds
     until a pass really starts from it, because frameworks call `iter()` more than once before they take a batch.
-    With `rolls_over`, the position moves on to the next epoch as soon as a pass has `ended`.
+    With `rolls_over`, the position moves on to the next epoch as soon as a pass has `ended`. `redirections` counts
+    the targets that a pass under way must go on from too.
     """
 
     planner: Planner
@@ -25,6 +26,7 @@ class Progress:
     target: Position | None = None
     rolls_over: bool = False
     ended: bool = False
+    redirections: int = 0
 
     @property
     def position(self) -> Position:
@@ -65,6 +67,11 @@ class Progress:
         """Chooses a saved position, or what follows it if that epoch was finished and this Progress rolls over."""
         finished = self.rolls_over and position.step and position.step >= self.planner.length(position, 0)
         self.target = self.planner.after_epoch(position) if finished else position
+
+    def redirect(self, position: Position) -> None:
+        """Chooses a position, also for the pass under way."""
+        self.target = position
+        self.redirections += 1
 
     def move_to(self, planner: Planner, rank: int) -> None:
         """Goes on from the same position as another rank, or with another world size."""

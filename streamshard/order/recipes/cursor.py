@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.order import cursor
 from streamshard.order.recipes.slots import Round
 from streamshard.order.recipes.state import MAX_LEFTOVERS, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.timeline import Steering
 from streamshard.order.settings import Leg
 
 _MAX_BYTES = 1 << 24
@@ -41,14 +43,20 @@ def encode(state: RecipeCursor) -> str:
         message.rounds.add(
             **vars(one) | {"counts": [counts.get(name, 0) for name in names], "legs": map(cursor.encode_leg, one.legs)}
         )
-    return cursor.as_text(cursor.RECIPE_PREFIX, zlib.compress(message.SerializeToString(), 1))
+    if steering := origin.steering:
+        weights = dict(steering.weights)
+        message.steering.CopyFrom(pb.Steering(**vars(steering) | {"weights": [weights.get(name, 0) for name in names]}))
+    is_new = steering or any(one.dithered for one in rounds)
+    prefix = cursor.NEW_RECIPE_PREFIX if is_new else cursor.RECIPE_PREFIX
+    return cursor.as_text(prefix, zlib.compress(message.SerializeToString(), 1))
 
 
 def decode(text: str) -> RecipeCursor:
     """Reads the text of a recipe's cursor, and raises `CursorMismatchError` if it is damaged or too new."""
     with cursor.decoding():
+        prefix = cursor.NEW_RECIPE_PREFIX if text.startswith(cursor.NEW_RECIPE_PREFIX) else cursor.RECIPE_PREFIX
         try:
-            body = zlib.decompressobj().decompress(cursor.from_text(cursor.RECIPE_PREFIX, text), _MAX_BYTES)
+            body = zlib.decompressobj().decompress(cursor.from_text(prefix, text), _MAX_BYTES)
         except zlib.error as error:
             raise ValueError(error) from None
         message = pb.RecipeCursor.FromString(body)
@@ -65,10 +73,18 @@ def decode(text: str) -> RecipeCursor:
             raise ValueError("it has an impossible history")
         if not message.packed and any(source.width for source in sources):
             raise ValueError("it has whole rows without packing")
-    origin = Origin(message.step, message.turns, sources, history, revision=message.revision)
+        steering = _decode_steering(message.steering, names) if message.HasField("steering") else None
+    origin = Origin(message.step, message.turns, sources, history, revision=message.revision, steering=steering)
     advanced = tuple(one.advanced for one in message.sources)
     digests = message.so_far, message.whole, message.weights
     return RecipeCursor(message.seed, message.packed, origin, rounds[0], advanced, *digests)
+
+
+def _decode_steering(message: pb.Steering, names: list[str]) -> Steering:
+    if not (all(0 <= one <= 1 for one in message.weights) and math.isclose(sum(message.weights), 1)):
+        raise ValueError("it has impossible weights")
+    weights = tuple((name, weight) for name, weight in zip(names, message.weights, strict=True) if weight)
+    return Steering(message.phase, message.written, weights, message.round_steps)
 
 
 def _decode_round(message: pb.Round, names: list[str]) -> Round:
@@ -87,7 +103,15 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
     if message.hold and (rows != message.steps * sum(layout.batch_sizes) or taken > message.steps * layout.microsteps):
         raise ValueError("it has an impossible round")
     return Round(
-        message.first_step, message.steps, counts, legs, message.width, message.hold, message.bucket, message.leg_step
+        message.first_step,
+        message.steps,
+        counts,
+        legs,
+        message.width,
+        message.hold,
+        message.bucket,
+        message.leg_step,
+        message.dithered,
     )
 
 

@@ -16,6 +16,10 @@ from streamshard.order.recipes.whole import Repacked, WholePasses
 from streamshard.order.selection import Selection
 from streamshard.order.settings import Leg, Settings
 
+_CALLS_A_ROUND = 3
+_SHORTEST_ROUND = 16  # Steps, while the cursor has room.
+_FEW_ROUNDS = 32
+
 
 def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple[Origin, int]:
     """The origin of a run that goes on from the cursor in this phase, and the step of a real rank at which it does.
@@ -58,6 +62,21 @@ def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
     steps = position.step - sum(leg.steps for leg in position.legs)
     leg_step = round.leg_step + (0 if steps else -(-last.steps // last.layout.microsteps))
     return replace(round, legs=(*position.legs, Leg(layout, steps)), leg_step=leg_step)
+
+
+def round_steps_after(before: Origin, now: Origin, virtual_ranks: int) -> int:
+    """The steps of the first round once weights are set, which follow from the time since the last edit.
+
+    Each call inside a round adds a leftover to those that the round has drawn on, and they all stay until the last is
+    used up. A round that lasts only a few calls keeps them few. Several ranks would divide each leftover anew, and
+    fetch one another's blocks, so their round aims to end at the next call.
+    """
+    if before.steering and before.step == now.step:
+        return before.steering.round_steps
+    unfinished = {round for source in now.sources for round, _, _ in source.leftovers}
+    shortest = _SHORTEST_ROUND if len(unfinished) < _FEW_ROUNDS else 1
+    calls = _CALLS_A_ROUND if virtual_ranks == 1 else 1
+    return max(shortest, min(calls * (now.step - before.step), 2**31))
 
 
 def supply_of(

@@ -247,7 +247,7 @@ class RecipeRun:
 
     def digest_up_to(self, step: int) -> bytes:
         """A digest that is equal for runs from one origin with the same batches before this step, a round's end."""
-        facts = []
+        facts: list[tuple[object, ...]] = []
         for period in self.periods[: bisect.bisect_left(self.periods, step, key=lambda period: period.start)]:
             settings = self.timeline.phases[period.phase].settings
             layout = replace(period.layout, world_size=1)
@@ -256,7 +256,8 @@ class RecipeRun:
             by = self.timeline.by if layout.budget else ""
             sizes = [settings.pack, settings.bucket, layout.batch_sizes, layout.max_tokens, layout.buffer_size]
             rules = [list(map(tuple, layout.limits)), layout.group_by, layout.step_lengths]
-            facts.append((period.start, period.end, period.rounds, period.hold, sizes, rules, by, used))
+            fact = (period.start, period.end, period.rounds, period.hold, sizes, rules, by, used)
+            facts.append((*fact, "dithered") if period.dithered else fact)
         return hashlib.sha256(repr(facts).encode()).digest()[:8]
 
     def _progress(self, step: int) -> tuple[Round, dict[str, int]]:
@@ -288,7 +289,9 @@ class RecipeRun:
         counts = (self._offsets_at(end) - self._offsets_at(start)) // (settings.pack or 1)
         named = tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts).tolist())
         legs = (Leg(period.layout, 0),)
-        return Round(start, end - start, named, legs, settings.pack or 1, period.hold, settings.bucket, start)
+        return Round(
+            start, end - start, named, legs, settings.pack or 1, period.hold, settings.bucket, start, period.dithered
+        )
 
     def _open(self, start: int) -> SlottedRound | PooledRound:
         if self.interrupted and start < self.resumes_at:

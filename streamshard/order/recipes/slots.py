@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +14,26 @@ from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of
 from streamshard.order.settings import Leg
 
+# Square roots of primes, in 32 bits. Their multiples spread evenly between 0 and 1, each apart from the others.
+_STRIDES = [math.isqrt(prime << 64) for prime in (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)]
 
-def split(totals: NDArray[Any], counts: list[int]) -> Ints:
+
+def split(totals: NDArray[Any], counts: list[int], dither: int | None = None, depth: int = 0) -> Ints:
     """Shares each total out in proportion to the counts, as a table of totals by counts.
 
     No share falls as the total rises, and the counts' own total gives the counts. So the differences between rising
-    totals spread each count evenly.
+    totals spread each count evenly. A share is rounded to the nearest, or with a `dither` so that it is right on
+    average over many of those.
     """
     if len(counts) == 1:
         return np.asarray(totals, np.int64)[:, None]
     half = len(counts) // 2
     whole = sum(counts)
     exact = totals.astype(object) if whole >= 2**31 else totals
-    left = (exact * sum(counts[:half]) + whole // 2) // whole
-    return np.hstack([split(left, counts[:half]), split(exact - left, counts[half:])])
+    rounding = whole // 2 if dither is None else (dither * _STRIDES[depth % len(_STRIDES)] % 2**32 * whole) >> 32
+    left = (exact * sum(counts[:half]) + rounding) // whole
+    halves = split(left, counts[:half], dither, depth + 1), split(exact - left, counts[half:], dither, depth + 1)
+    return np.hstack(halves)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class Round:
     hold: int = 0  # The steps after which the slots move on by a rank. 0 in a round of pools.
     bucket: bool = False
     leg_step: int = 0  # The step at which the last leg began.
+    # Of many rounds only the first step may be taken, and rounding to the nearest would never give a rare source a row.
+    dithered: bool = False
 
 
 class Slots:
@@ -71,7 +80,8 @@ class Slots:
     @functools.cached_property
     def _before(self) -> Ints:
         """Each source's slots before each step."""
-        return split(np.arange(self.round.steps + 1) * self._rows, list(self.counts.values()))
+        dither = self.round.first_step if self.round.dithered else None
+        return split(np.arange(self.round.steps + 1) * self._rows, list(self.counts.values()), dither)
 
     @functools.cached_property
     def _starts(self) -> Ints:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from streamshard.order.recipes.slots import Round
-from streamshard.order.recipes.timeline import History
+from streamshard.order.recipes.timeline import History, Steering
 from streamshard.order.settings import NEWEST_REVISION
 
 MAX_LEFTOVERS = 128  # Of one source at a time.
@@ -48,6 +48,7 @@ class Origin:
 
     Each real rank had taken `microsteps` of the step's batches. If a round of pools was `interrupted`, that ends first.
     `known` is the start of a later round and how far each source has advanced by then, so none before is planned.
+    `steering` has any weights that the training loop has set.
     """
 
     step: int = 0
@@ -57,6 +58,7 @@ class Origin:
     interrupted: Round | None = None
     known: tuple[int, dict[str, int]] | None = None
     revision: int = NEWEST_REVISION
+    steering: Steering | None = None
 
 
 @dataclass(frozen=True)

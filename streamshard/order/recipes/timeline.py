@@ -12,8 +12,10 @@ from streamshard.format.moments import Floats
 from streamshard.format.nested import Ints
 from streamshard.order.by_length import BATCH_COST
 from streamshard.order.geometry import BOOKKEEPING, GOOD_BATCHES, SMALLEST_DEFAULT_BUFFER
+from streamshard.order.hashing import key_of
 from streamshard.order.population import Population
 from streamshard.order.portions import apportion
+from streamshard.order.recipes.slots import split
 from streamshard.order.recipes.whole import stretches_of
 from streamshard.order.settings import Layout, Settings
 
@@ -44,6 +46,20 @@ class PhasePlan:
         return self.settings.bucket or self.layout.budget is not None
 
 
+@dataclass(frozen=True)
+class Steering:
+    """The `weights` that the training loop has set for the rest of one `phase`, by name and without zeros.
+
+    `written` is a digest of the recipe's own weights there. The first round of slots has at most `round_steps`, and
+    each later one twice as many as the one before.
+    """
+
+    phase: int
+    written: bytes
+    weights: tuple[tuple[str, float], ...]
+    round_steps: int
+
+
 @dataclass(frozen=True, eq=False)
 class Period:
     """Steps from `start` up to `end`, in so many `rounds` of equal length.
@@ -60,6 +76,7 @@ class Period:
     counts: Ints
     rounds: int
     hold: int
+    dithered: bool
 
     def round_start(self, number: int) -> int:
         return self.start + (self.end - self.start) * number // self.rounds
@@ -71,12 +88,21 @@ class Period:
 class Timeline:
     """The steps and the periods of a recipe's phases. Its sources are the population's datasets, in order of name.
 
-    `whole` are the numbers of those that are packed whole.
+    `whole` are the numbers of those that are packed whole. A `steering` changes shares, and no phase's length.
     """
 
     def __init__(
-        self, population: Population, phases: Sequence[PhasePlan], by: str, history: History, whole: Sequence[int] = ()
+        self,
+        population: Population,
+        phases: Sequence[PhasePlan],
+        by: str,
+        history: History,
+        whole: Sequence[int] = (),
+        steering: Steering | None = None,
+        names: Sequence[str] = (),
     ) -> None:
+        self._steering = steering
+        self._names = names
         self.whole = whole
         self.population = population
         self.phases = phases
@@ -116,7 +142,13 @@ class Timeline:
             start = self.bounds[number]
             due = np.zeros(len(self.samples))
             given = np.zeros(len(self.samples), np.int64)
-            for low, high in itertools.pairwise(self._cuts(number, first_step, bool(microsteps_taken))):
+            round_steps = 0
+            if self._steering and self._steering.phase == number:
+                weights = dict(self._steering.weights)
+                phase = replace(phase, weights=np.array([weights.get(name, 0.0) for name in self._names]), ramp=0)
+                round_steps = 0 if phase.pooled else self._steering.round_steps
+            cuts = self._cuts(number, phase, first_step, bool(microsteps_taken), round_steps)
+            for low, high in itertools.pairwise(cuts):
                 shares = phase.weights
                 layout = phase.layout
                 if low < start + phase.ramp:
@@ -132,14 +164,15 @@ class Timeline:
                 # Each period makes up for the rounding of those before it.
                 due += rows * row_shares
                 counts = apportion(np.where(shares > 0, np.maximum(due - given, 1e-9), 0), rows)
+                if round_steps and low == cuts[0]:  # The next call may come before any period makes up for this one.
+                    counts = _drawn(rows, row_shares, low)
                 given += counts
                 rounds = -(-(high - low) // self._round_steps(phase, row_shares))
                 hold = 0 if phase.pooled else self._hold(phase, row_shares, (high - low) // rounds)
-                yield Period(number, low, high, layout, shares, counts, rounds, hold)
+                yield Period(number, low, high, layout, shares, counts, rounds, hold, bool(round_steps))
 
-    def _cuts(self, number: int, first_step: int, partial: bool) -> list[int]:
-        """Where the periods of a phase begin and end."""
-        phase = self.phases[number]
+    def _cuts(self, number: int, phase: PhasePlan, first_step: int, partial: bool, short_round: int) -> list[int]:
+        """Where the periods of a phase begin and end. From any `short_round` on, they double up to a usual round."""
         (start, end) = self.bounds[number : number + 2]
         low = max(start, first_step)
         ramp_end = min(end, start + phase.ramp)
@@ -151,6 +184,11 @@ class Timeline:
             cuts |= {step for step in tenths if step < ramp_end} | {
                 start + phase.ramp * n // parts for n in range(parts)
             }
+        step = low
+        while 0 < short_round < self._round_steps(phase, self.row_shares(phase, phase.weights)):
+            step += short_round
+            cuts.add(step)
+            short_round *= 2
         budget = phase.layout.budget
         if phase.pooled and not (budget and budget.bounds_lengths):
             # A pool is shuffled, so only a whole round is sure to have its shares.
@@ -229,6 +267,15 @@ class Timeline:
     def _hold(self, phase: PhasePlan, row_shares: Floats, steps: int) -> int:
         block_rows = _total(row_shares * self._block_bytes) / self._row_bytes(phase, row_shares)
         return max(1, min(int(block_rows), steps // _SHIFTS))
+
+
+def _drawn(rows: int, shares: Floats, step: int) -> Ints:
+    """Shares rows out, rounding up or down by chance."""
+    used = np.flatnonzero(shares)
+    counts = np.zeros(len(shares), np.int64)
+    weights = np.ceil(shares[used] * 2**40).astype(np.int64)
+    counts[used] = split(np.array([rows]), weights.tolist(), key_of(step, "counts"))[0]
+    return counts
 
 
 def _total(values: Floats) -> float:

@@ -45,7 +45,10 @@ def encode(state: RecipeCursor) -> str:
         )
     if steering := origin.steering:
         weights = dict(steering.weights)
-        message.steering.CopyFrom(pb.Steering(**vars(steering) | {"weights": [weights.get(name, 0) for name in names]}))
+        message.steering.phase = steering.phase
+        message.steering.written = steering.written
+        message.steering.weights.extend(weights.get(name, 0) for name in names)
+        message.steering.round_steps = steering.round_steps
     is_new = steering or any(one.dithered for one in rounds)
     prefix = cursor.NEW_RECIPE_PREFIX if is_new else cursor.RECIPE_PREFIX
     return cursor.as_text(prefix, zlib.compress(message.SerializeToString(), 1))

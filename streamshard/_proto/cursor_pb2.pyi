@@ -110,7 +110,7 @@ class Steering(_message.Message):
     def __init__(self, phase: _Optional[int] = ..., written: _Optional[bytes] = ..., weights: _Optional[_Iterable[float]] = ..., round_steps: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings")
+    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "insertions", "appended", "first_block", "shares_with")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +124,10 @@ class SourceState(_message.Message):
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
     REPACKINGS_FIELD_NUMBER: _ClassVar[int]
+    INSERTIONS_FIELD_NUMBER: _ClassVar[int]
+    APPENDED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    SHARES_WITH_FIELD_NUMBER: _ClassVar[int]
     name: str
     data: bytes
     shards: int
@@ -137,7 +141,11 @@ class SourceState(_message.Message):
     width: int
     room: int
     repackings: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ...) -> None: ...
+    insertions: _containers.RepeatedScalarFieldContainer[int]
+    appended: _containers.RepeatedScalarFieldContainer[int]
+    first_block: bytes
+    shares_with: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step", "dithered")

@@ -13,6 +13,8 @@ from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.order_arguments import OrderArguments
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
 from streamshard.loading.planner import refuse_bucketing_without_lengths, refuse_long_samples
+from streamshard.loading.recipe_identity import identity_of
+from streamshard.loading.recipe_passes import PassLimits
 from streamshard.order import cursor
 from streamshard.order.recipes import cursor as recipe_cursor
 from streamshard.order.recipes import edits
@@ -58,6 +60,9 @@ class RecipePlan:
         phases = [vars(one) | {"weights": one.weights.tolist()} for one in self.phases]
         self.digest = _digest_of((phases, recipe.by, self.fresh))
         self.weights_digest = _digest_of((list(map(self._weights_of, range(len(phases)))), recipe.by))
+        self.limits = PassLimits(recipe, self.sources)
+        latest = zip(self.names, self.population.selections, strict=True)
+        self._versions = {(name, self.fresh[name].shards): selection for name, selection in latest}
         self._runs: dict[Origin, RecipeRun] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,9 +108,8 @@ class RecipePlan:
     def with_new_sources(self, origin: Origin) -> Origin:
         """The origin with a state for each source that it does not know yet."""
         states = {one.name: one for one in origin.sources}
-        for part, name in enumerate(self.names):
-            if name not in states:
-                states[name] = self._first_state(part)
+        new = {name: self._first_state(part) for part, name in enumerate(self.names) if name not in states}
+        states = self.limits.noted(states | new, new)
         return replace(origin, sources=tuple(states[name] for name in sorted(states)))
 
     def _first_state(self, part: int) -> SourceState:
@@ -138,13 +142,17 @@ class RecipePlan:
         return self._runs[origin]
 
     def supply(self, state: SourceState) -> Supply:
-        def selection(shards: int) -> Selection:
-            return self.sources[state.name].version((shards,)).population().selections[0]
+        return edits.supply_of(state, self.versions(state.name), self.phases[0].settings)
 
-        is_current = state.data == self.fresh[state.name].data
-        latest = self.population.selections[self.names.index(state.name)] if is_current else selection(state.shards)
-        earlier = [(selection(shards), passes) for shards, passes in state.earlier]
-        return edits.supply_of(state, latest, earlier, self.phases[0].settings)
+    def versions(self, name: str) -> edits.Versions:
+        """Gives a source's samples when it had so many shards."""
+
+        def version(shards: int) -> Selection:
+            if (name, shards) not in self._versions:
+                self._versions[name, shards] = self.sources[name].version((shards,)).population().selections[0]
+            return self._versions[name, shards]
+
+        return version
 
     def cursor(self, run: RecipeRun, step: int) -> RecipeCursor:
         return replace(run.cursor(step, self.digest), weights=self.weights_digest)
@@ -160,21 +168,12 @@ class RecipePlan:
 
     def check_limits(self, run: RecipeRun) -> None:
         """Refuses a run that would exceed `max_passes`, or write a cursor that cannot be loaded."""
-        for name, most in self.recipe.max_passes.items():
-            part = self.names.index(name)
-            limit = run.supplies[part].passes.in_amounts.position_after(most)
-            amounts = run.amounts(part)
-            for period, before, after in zip(run.periods, amounts, amounts[1:], strict=False):
-                if after > max(before, limit):
-                    step = period.start + max(0, limit - before) * (period.end - period.start) // (after - before)
-                    with self.recipe.at("max_passes"):
-                        raise SettingsError(
-                            f"The source {name!r} would exceed max_passes={most:g} at step {step * run.microsteps:,} "
-                            f"of {run.length(0):,}. Lower its weight, shorten the run, or raise max_passes."
-                        )
+        self.limits.check_each(run)
+        self.limits.check_shared(run)
         now = self.cursor(run, run.first_step)
         changes = max(map(len, run.repackings))
-        deepest = max(max(len(one.leftovers), len(one.repackings) + changes) for one in now.origin.sources)
+        states = now.origin.sources
+        deepest = max(max(len(one.leftovers), len(one.insertions), len(one.repackings) + changes) for one in states)
         # A later round adds a few bytes for each source, and for each change of its width.
         later = 16 * (len(self.names) + sum(map(len, run.repackings)))
         too_long = len(recipe_cursor.encode(now)) + later > cursor.MAX_TEXT - 1024
@@ -183,12 +182,6 @@ class RecipePlan:
                 "A cursor cannot hold this many sources and unfinished edits. Go on with the recipe and the layout of "
                 "the last run for a while, and then edit again."
             )
-
-
-def identity_of(source: Source) -> tuple[bytes, int]:
-    """The digest and the shard count by which a cursor knows one of a recipe's sources."""
-    data, shards, view = source.identity
-    return hashlib.sha256(data + view).digest()[:8], shards[0]
 
 
 def _digest_of(facts: object) -> bytes:

@@ -12,8 +12,9 @@ import numpy as np
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.order_arguments import OrderArguments, describe_layout
 from streamshard.loading.planner import Planner, cursor_text
+from streamshard.loading.recipe_identity import was_taken_on
 from streamshard.loading.recipe_plan import RecipePlan
-from streamshard.loading.recipe_resuming import resume, steer, was_taken_on
+from streamshard.loading.recipe_resuming import resume, steer
 from streamshard.order import cursor
 from streamshard.order.cursor import Position
 from streamshard.order.geometry import SMALLEST_DEFAULT_BUFFER

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.errors import CursorMismatchError
 from streamshard.format.moments import Floats
 from streamshard.loading import replaced_fields
 from streamshard.loading.order_arguments import describe_layout
-from streamshard.loading.recipe_plan import RecipePlan, identity_of
+from streamshard.loading.recipe_identity import was_taken_on
+from streamshard.loading.recipe_plan import RecipePlan
 from streamshard.order.recipes import edits
 from streamshard.order.recipes.run import RecipeRun
-from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import Origin, RecipeCursor
 from streamshard.order.recipes.timeline import Steering, Timeline
-from streamshard.source.source import Source
 
 _log = logging.getLogger("streamshard")
 _BY_CHANCE = 4  # Standard deviations by which a round's counts may miss its shares.
@@ -33,7 +33,9 @@ def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
     grown = [one.name for one in listed if one.data != plan.fresh[one.name].data]
     found = None if grown else _unedited(plan, taken)
     origin, step = found or _edited(plan, taken, grown)
-    if taken.whole != plan.digest:
+    if taken.whole == plan.digest:
+        plan.limits.check_shared(plan.run(origin))
+    else:
         run = plan.run(origin)
         plan.check_limits(run)
         if found:
@@ -59,16 +61,6 @@ def _still_holds(plan: RecipePlan, steering: Steering) -> bool:
     """Whether the recipe says the same of the steered phase's weights as it did then, and still lists its sources."""
     is_listed = steering.phase < len(plan.phases) and all(name in plan.names for name, _ in steering.weights)
     return is_listed and plan.written_weights(steering.phase) == steering.written
-
-
-def was_taken_on(source: Source, then: SourceState) -> bool:
-    """Whether a cursor's state is of this source, as it is now or was before an append."""
-    if identity_of(source)[0] == then.data:
-        return True
-    try:
-        return source.has_version((then.shards,)) and identity_of(source.version((then.shards,)))[0] == then.data
-    except SettingsError:  # The view had no samples then.
-        return False
 
 
 def _refuse_other_run(plan: RecipePlan, taken: RecipeCursor) -> None:
@@ -127,7 +119,10 @@ def _edited(plan: RecipePlan, taken: RecipeCursor, grown: list[str]) -> tuple[Or
         if one.name in plan.names:
             one = edits.tidied(one, plan.supply(one))
             if one.name in grown:
-                one = edits.grown(one, plan.supply(one), interrupted.get(one.name, 0), plan.fresh[one.name])
+                now = plan.fresh[one.name]
+                widest = max(phase.settings.pack for phase in plan.phases)
+                one = edits.widened(one, plan.supply(one), plan.versions(one.name)(now.shards), widest)
+                one = edits.grown(one, plan.supply(one), interrupted.get(one.name, 0), now)
         sources.append(one)
     return plan.with_new_sources(replace(origin, sources=tuple(sources))), step
 

@@ -210,6 +210,22 @@ class Selection:
         return Costs(np.concatenate(sums), *extremes(shortest, longest, measure))
 
 
+class Tail(Selection):
+    """The samples of a selection from this id on, which begins a block."""
+
+    def __init__(self, whole: Selection, first_id: int) -> None:
+        super().__init__(whole.index, whole._ids)
+        self._whole = whole
+        self._skipped = int(whole.before(np.array([first_id]))[0])
+
+    def _before_stored_blocks(self) -> Ints:
+        return np.maximum(super()._before_stored_blocks(), self._skipped)
+
+    def _known_costs(self, measure: Measure) -> Costs | None:
+        known = self._whole.costs(measure)
+        return replace(known, sums=known.sums[len(known.sums) - len(self.counts) :])
+
+
 def extremes(shortest: list[Any], longest: list[Any], measure: Measure) -> tuple[Any, Any]:
     """The least and the most of several sizes, for each of the measure's limits."""
     none: list[Any] = [np.zeros(len(measure.limits), np.int64) if measure and measure.limits else 0]

@@ -12,14 +12,19 @@ import functools
 import os
 import posixpath
 import re
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import yaml
 
+from streamshard.arguments import one_of
 from streamshard.errors import SettingsError, StreamshardError
+from streamshard.format.nested import Ints
 from streamshard.source import source as sources
+from streamshard.source.excluded_ids import parse_ids, without
 from streamshard.source.mixing import MOST_SOURCES, weights_by_name
 from streamshard.source.phase import Phase
 from streamshard.source.source import Source
@@ -28,6 +33,7 @@ from streamshard.storage.threads import concurrently
 
 Keys = tuple[str | int, ...]  # The way to a value in a recipe, such as ("phases", 1, "weights").
 _MAX_BYTES = 1 << 20
+_MAX_ID_BYTES = 16 << 20  # In all files of ids together.
 _MAX_DEPTH = 16
 _MAX_VALUES = 100_000  # An alias counts as all that it stands for, here and in the characters.
 _MAX_CHARACTERS = 2 << 20
@@ -35,6 +41,7 @@ _MAX_CUTS = 100
 _MAX_CONDITIONS = 100  # Of one source. Each is a view on top of the last, and a pass over the index.
 _MAX_CONDITIONS_IN_ALL = 5_000
 _LONGEST_MESSAGE = 2000
+_SIDES = ("rest", "held_out")
 _TOO_MUCH = (
     f"A recipe may nest {_MAX_DEPTH} deep and hold {_MAX_VALUES:,} values of {_MAX_CHARACTERS:,} characters in all, "
     "with those that aliases repeat."
@@ -79,6 +86,9 @@ class _RecipeFile:
         self._store = store
         self._options = storage_options
         self._values = self._characters = self._condition_count = 0
+        self._id_files: dict[str, Ints] = {}
+        self._id_bytes_left = _MAX_ID_BYTES
+        self._reading = threading.Lock()
         self._lines: dict[Keys, int] = {(): 1}
         self._locate = functools.partial(_place, store.url, self._lines)
 
@@ -101,11 +111,7 @@ class _RecipeFile:
         return {"sources": dict(zip(names, opened, strict=True)), "phases": phases, "locate": self._locate, **rest}
 
     def _content(self) -> Any:
-        def read(files: Any, path: str) -> bytes:
-            with files.open(path, "rb") as file:
-                return bytes(file.read(_MAX_BYTES + 1))
-
-        if len(data := self._store.call("", read)) > _MAX_BYTES:
+        if len(data := _first_bytes(self._store, _MAX_BYTES + 1)) > _MAX_BYTES:
             raise SettingsError(f"{self._store.url} is larger than {_MAX_BYTES >> 20} MiB, the limit for a recipe.")
         try:
             node = yaml.compose(data, _Composer)
@@ -168,20 +174,28 @@ class _RecipeFile:
             return Phase(**values)
 
     def _entry(self, given: Any, keys: Keys) -> dict[str, Any]:
-        """What the file says of one source, with its "where" as a dict of conditions by their place."""
+        """What the file says of one source, with its "where" and its "exclude" as dicts by place."""
         given = {"url": given} if isinstance(given, str) else given
-        values = self._mapping(given, keys, ["url", "where", "select", "truncate", "inputs"], required=1)
+        known = ["url", "where", "split", "select", "truncate", "exclude", "inputs"]
+        values = self._mapping(given, keys, known, required=1)
         where = values.get("where", [])
         place = (*keys, "where")
         is_one = not isinstance(where, list) or (where and all(map(_is_word, where[:2])))
         conditions = {place: where} if is_one else {(*place, number): one for number, one in enumerate(where)}
-        self._condition_count += len(conditions)
-        if len(conditions) > _MAX_CONDITIONS or self._condition_count > _MAX_CONDITIONS_IN_ALL:
+        self._count_conditions(len(conditions), place, "Test for many values at once with `in` or `not in`.")
+        return values | {
+            "where": {place: self._condition(one, place) for place, one in conditions.items()},
+            "exclude": self._exclusions(values["exclude"], (*keys, "exclude")) if "exclude" in values else {},
+        }
+
+    def _count_conditions(self, count: int, keys: Keys, advice: str) -> None:
+        """Counts the filters under one key of a source."""
+        self._condition_count += count
+        if count > _MAX_CONDITIONS or self._condition_count > _MAX_CONDITIONS_IN_ALL:
             raise SettingsError(
-                f"{self._locate(place)}: A source may have {_MAX_CONDITIONS} conditions, and a recipe "
-                f"{_MAX_CONDITIONS_IN_ALL:,}. Test for many values at once with `in` or `not in`."
+                f"{self._locate(keys)}: A source may have {_MAX_CONDITIONS} conditions, and a recipe "
+                f"{_MAX_CONDITIONS_IN_ALL:,}. {advice}"
             )
-        return values | {"where": {place: self._condition(one, place) for place, one in conditions.items()}}
 
     def _condition(self, given: Any, keys: Keys) -> list[Any]:
         """`[field, op, value]`, from that, from a mapping with those keys, or from one text such as `score > 3`."""
@@ -208,10 +222,59 @@ class _RecipeFile:
         for place, (field, operator, value) in values["where"].items():
             with self._at(*place):
                 source = _filtered(source, str(field), str(operator), value)
+        if "split" in values:
+            source = self._side(source, values["split"], (*keys, "split"))
         with self._at(*keys, "select"):
             if "select" in values:
                 source = source.select(*(str(name) for name in _listed(values["select"]) or [""]))
-        return self._truncated(source, values["truncate"], (*keys, "truncate")) if "truncate" in values else source
+        if "truncate" in values:
+            source = self._truncated(source, values["truncate"], (*keys, "truncate"))
+        for place, given in values["exclude"].items():
+            with self._at(*place):
+                source = without(source, self._ids_in(given) if isinstance(given, str) else np.array(given, np.int64))
+        return source
+
+    def _side(self, source: Source, given: Any, keys: Keys) -> Source:
+        """One side of a split, from a mapping of `split`'s arguments and the side."""
+        values = dict(self._mapping(given, keys, ["fraction", "side", "seed", "by"], required=2))
+        with self._at(*keys, "side"):
+            side = one_of(values.pop("side"), "side", _SIDES)
+        by = values.pop("by", "sample")
+        with self._at(*keys):
+            return source.split(**_typed(values), by=str(by) if isinstance(by, str) else by)[_SIDES.index(side)]
+
+    def _exclusions(self, given: Any, keys: Keys) -> dict[Keys, str | list[int]]:
+        """Each file or list of ids that a source excludes, by its place."""
+        is_one = not isinstance(given, list) or all(isinstance(_typed(one), int | float) for one in given)
+        lists = {keys: given} if is_one else {(*keys, number): one for number, one in enumerate(given)}
+        self._count_conditions(len(lists), keys, "Put the ids in fewer lists or files.")
+        return {place: self._exclusion(one, place) for place, one in lists.items()}
+
+    def _exclusion(self, given: Any, keys: Keys) -> str | list[int]:
+        if isinstance(path := _typed(given), str) and path:
+            return path
+        ids = _listed(_typed(given))
+        for number, one in enumerate(ids):
+            if type(one) is not int or not 0 <= one < 2**62:
+                raise SettingsError(
+                    f"{self._locate((*keys, number))}: exclude takes a list of ids such as [3, 17], the name of a file "
+                    f"of ids, or a list of those, and {one!r:.80} is no id."
+                )
+        return ids
+
+    def _ids_in(self, url: str) -> Ints:
+        store = Store(self._beside(url), self._options)
+        with self._reading:  # Sources are opened on several threads, and share the limit.
+            if store.url not in self._id_files:
+                data = _first_bytes(store, self._id_bytes_left + 1)
+                if len(data) > self._id_bytes_left:
+                    raise SettingsError(
+                        f"With {store.url}, the files of ids are larger than {_MAX_ID_BYTES >> 20} MiB, the limit for "
+                        "a recipe. Use where on an index field, or exclude in Python."
+                    )
+                self._id_bytes_left -= len(data)
+                self._id_files[store.url] = parse_ids(data, store.url)
+            return self._id_files[store.url]
 
     def _truncated(self, source: Source, given: Any, keys: Keys) -> Source:
         """The source after one cut or a list of them, each a length or a mapping of `truncate`'s arguments."""
@@ -251,6 +314,14 @@ class _RecipeFile:
             yield
         except StreamshardError as error:
             raise type(error)(f"{self._locate(keys)}: {_shortened(str(error))}") from None
+
+
+def _first_bytes(store: Store, count: int) -> bytes:
+    def read(files: Any, path: str) -> bytes:
+        with files.open(path, "rb") as file:
+            return bytes(file.read(count))
+
+    return store.call("", read)
 
 
 def _shortened(message: str) -> str:

@@ -243,7 +243,7 @@ def test_steps_of_and_ids_agree_with_the_batches_and_seek_skips(sources, options
 
 
 @pytest.mark.parametrize("options", [{"pack": 16, "batch_size": 4}, {"batch_size": 2}])
-def test_appended_samples_join_at_the_next_pass(tmp_path, options):
+def test_appended_samples_join_the_pass_under_way_and_the_later_ones(tmp_path, options):
     def loaders(steps, state=None):
         return ranks_of(ss.Recipe({"math": tmp_path}, [ss.Phase(steps=steps)]), 1, state, **options)
 
@@ -254,11 +254,11 @@ def test_appended_samples_join_at_the_next_pass(tmp_path, options):
     after = loaders(500, before[0].state_dict())
     while after[0].consumed()["math"]["passes"] < 0.95:
         tally.add(take(after, 1))
-    assert tally.times("math", range(60, 90)) == {0}
+    assert tally.times("math", range(60, 90)) == {1}
     after = loaders(500, after[0].state_dict())
     while after[0].consumed()["math"]["passes"] < 2.05:
         tally.add(take(after, 5))
-    assert (min(tally.times("math")), min(tally.times("math", range(60, 90)))) == (2, 1)
+    assert (min(tally.times("math")), min(tally.times("math", range(60, 90)))) == (2, 2)
 
 
 def test_a_cursor_is_refused_by_other_data_another_seed_or_a_shorter_recipe(sources):

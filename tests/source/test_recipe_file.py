@@ -60,7 +60,8 @@ def test_a_file_gives_the_run_that_python_gives(folder, encoding, newline):
         ss.Phase(steps=10, weights={"no": 8, "2024": 2.5}),
         ss.Phase(tokens=500, ramp=2, batch_size=2, weights={"no": 0, "2024": 2.5}),
     ]
-    expected = ss.Recipe({"no": data, "2024": data.where("score", ">", 3).truncate(5)}, phases, by="samples")
+    sources = {"no": data, "2024": data.where("score", ">", 3).truncate(5)}
+    expected = ss.Recipe(sources, phases, by="samples", max_passes={"no": 1000})
     recipe = pickle.loads(pickle.dumps(load(folder, RECIPE.replace("\n", newline).encode(encoding))))
     assert (recipe.names, recipe.phases, recipe.max_passes) == (["no", "2024"], tuple(phases), {"no": 1000})
     assert state_of(recipe) == state_of(expected)
@@ -166,3 +167,54 @@ def test_aliases_cannot_multiply_the_work(folder, entry, message):
 def test_too_many_sources_are_refused_before_any_is_opened(folder):
     with pytest.raises(ss.SettingsError, match="at most 1,000 sources"):
         load(folder, "phases: [{steps: 1}]\nsources:\n" + "".join(f"  s{n}: absent\n" for n in range(1001)))
+
+
+def with_entry(folder, entry):
+    return load(folder, f"sources:\n  a:\n    url: data\n    {entry}\nphases: [{{steps: 20}}]")
+
+
+def test_the_sides_of_a_split_are_those_of_python(folder):
+    data = ss.open(folder / "data")
+    for text, arguments in [("0.25", (0.25,)), ("0.5, seed: 3, by: score", (0.5, 3, "score"))]:
+        for side, view in zip(["rest", "held_out"], data.split(*arguments), strict=True):
+            recipe = with_entry(folder, f"split: {{side: {side}, fraction: {text}}}")
+            assert state_of(recipe) == state_of(ss.Recipe({"a": view}, [ss.Phase(steps=20)]))
+
+
+@pytest.mark.parametrize("given", ["[4, 5, 0, 83, 4]", "ids.txt", "[[4, 83], ids.txt]", "[ids.txt, ids.txt, []]"])
+def test_exclude_takes_stored_ids_whatever_the_filters(folder, given):
+    (folder / "ids.txt").write_bytes(b"\xef\xbb\xbf# The spike at step 7\r\n4\r\n\r\n 5 # twice\r\n5\r\n0\r\n83")
+    source = with_entry(folder, f"exclude: {given}\n    where: score > 3").sources["a"]
+    kept = [n for n in range(84) if n % 7 > 3 and n not in (4, 5, 83)]
+    assert [one["tokens"][0] - 1 for one in source] == kept
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("split: 0.1", "4: Expected.*fraction, side, seed, by"),
+        ("split: {fraction: 0.1}", "4: The key 'side' is missing"),
+        ("split:\n      fraction: 0.1\n      side: train", "6: side .*held_out"),
+        ("split: {fraction: 10, side: rest}", "4: split takes a fraction"),
+        ("split: {fraction: 0.5, side: rest, by: tokens}", "4: split takes by="),
+        ("split: {fraction: 0.5, side: rest, by: [a]}", "4: split takes by="),
+        ("exclude:\n      - 3\n      - -1", "6: exclude takes.*-1 is no id"),
+        ("exclude: [1.5]", "4: .*1.5 is no id"),
+        ("exclude: [true]", "4: .*True is no id"),
+        ("exclude:", "4: .*None is no id"),
+        ("exclude: {a: 1}", "4: .* is no id"),
+        ("exclude: [84]", "4: exclude has the id 84, but the dataset has 84 samples"),
+        (f"exclude: {list(range(84))}", "4: exclude leaves no sample"),
+        ("exclude: absent.txt", r"4: .*absent\.txt"),
+        ("exclude: bad.txt", r"4: .*bad\.txt line 2: '3, 4' is no id"),
+        ("exclude: huge.txt", "4: .*larger than 16 MiB"),
+        (f"exclude: [{'[1], ' * 101}]", "4: A source may have 100"),
+    ],
+    ids=lambda text: text[:32],
+)
+def test_a_wrong_split_or_exclude_is_refused_with_its_line(folder, entry, message):
+    (folder / "bad.txt").write_text("1\n3, 4\n")
+    with (folder / "huge.txt").open("wb") as file:
+        file.truncate(17 << 20)
+    with pytest.raises(ss.StreamshardError, match=rf"recipe\.yaml line {message}"):
+        with_entry(folder, entry)

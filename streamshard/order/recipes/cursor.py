@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import zlib
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.order import cursor
 from streamshard.order.recipes.slots import Round
-from streamshard.order.recipes.state import MAX_LEFTOVERS, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import MAX_LEFTOVERS, Insertion, Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.timeline import Steering
 from streamshard.order.settings import Leg
 
@@ -36,7 +37,9 @@ def encode(state: RecipeCursor) -> str:
     for source, advanced in zip(origin.sources, state.advanced, strict=True):
         leftovers = ((rounds.setdefault(one, len(rounds)), start, skipped) for one, start, skipped in source.leftovers)
         lists = {"leftovers": leftovers, "earlier": source.earlier, "repackings": source.repackings}
+        lists |= {"insertions": source.insertions, "appended": [source.appended] * any(source.appended)}
         flat = {name: [number for item in items for number in item] for name, items in lists.items()}
+        flat["shares_with"] = [bisect.bisect_left(names, name) for name in source.shares_with]
         message.sources.add(**vars(source) | flat, advanced=advanced)
     for one in rounds:
         counts = dict(one.counts)
@@ -49,7 +52,7 @@ def encode(state: RecipeCursor) -> str:
         message.steering.written = steering.written
         message.steering.weights.extend(weights.get(name, 0) for name in names)
         message.steering.round_steps = steering.round_steps
-    is_new = steering or any(one.dithered for one in rounds)
+    is_new = steering or any(one.dithered for one in rounds) or any(any(one.appended) for one in origin.sources)
     prefix = cursor.NEW_RECIPE_PREFIX if is_new else cursor.RECIPE_PREFIX
     return cursor.as_text(prefix, zlib.compress(message.SerializeToString(), 1))
 
@@ -70,7 +73,7 @@ def decode(text: str) -> RecipeCursor:
         if sum(sum(leg.batch_sizes[1::2]) for one in message.rounds for leg in one.legs) > 8 * cursor.MAX_RANKS:
             raise ValueError("it has too many changes of layout")
         rounds = [_decode_round(one, names) for one in message.rounds]
-        sources = tuple(_decode_source(source, rounds) for source in message.sources)
+        sources = tuple(_decode_source(source, rounds, names) for source in message.sources)
         history = tuple(zip(message.history[::2], message.history[1::2], strict=True))
         if not all(steps and tokens for steps, tokens in history):
             raise ValueError("it has an impossible history")
@@ -118,7 +121,7 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
     )
 
 
-def _decode_source(message: pb.SourceState, rounds: list[Round]) -> SourceState:
+def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str]) -> SourceState:
     numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
     if len(numbers) > MAX_LEFTOVERS or not all(
         n < len(rounds) and rounds[n].hold and message.name in dict(rounds[n].counts) for n in numbers
@@ -134,6 +137,9 @@ def _decode_source(message: pb.SourceState, rounds: list[Round]) -> SourceState:
         for beneath, start, width in repackings
     ):
         raise ValueError("it has impossible changes of width")
+    if max(message.shares_with, default=0) >= len(names):
+        raise ValueError("it has impossible sources")
+    samples, tokens = message.appended or (0, 0)
     return SourceState(
         message.name,
         message.data,
@@ -147,4 +153,21 @@ def _decode_source(message: pb.SourceState, rounds: list[Round]) -> SourceState:
         message.width,
         message.room,
         repackings,
+        _decode_insertions(message, len(leftovers), len(repackings)),
+        (samples, tokens),
+        message.first_block,
+        tuple(names[number] for number in message.shares_with),
     )
+
+
+def _decode_insertions(message: pb.SourceState, leftovers: int, repackings: int) -> tuple[Insertion, ...]:
+    insertions = tuple(map(Insertion._make, zip(*(message.insertions[first::5] for first in range(5)), strict=True)))
+    possible = all(
+        one.leftovers <= leftovers
+        and one.repackings <= repackings
+        and 0 < one.shards_before < one.shards_after <= message.shards
+        for one in insertions
+    )
+    if not possible or len(insertions) > MAX_LEFTOVERS or max([0, *message.insertions, *message.appended]) >= 2**61:
+        raise ValueError("it has impossible appends")
+    return insertions

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from streamshard.order.cursor import Cursor
 from streamshard.order.hashing import key_of
+from streamshard.order.recipes.appended import Appended
 from streamshard.order.recipes.slots import Round, Slots, slots_of
-from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
-from streamshard.order.recipes.supply import Leftover, Passes, Supply, reached, unwrapped
+from streamshard.order.recipes.state import Insertion, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.supply import Front, Leftover, Passes, Supply, reached, unwrapped
 from streamshard.order.recipes.timeline import PhasePlan
 from streamshard.order.recipes.whole import Repacked, WholePasses
-from streamshard.order.selection import Selection
+from streamshard.order.selection import Selection, Tail
 from streamshard.order.settings import Leg, Settings
 
 _CALLS_A_ROUND = 3
 _SHORTEST_ROUND = 16  # Steps, while the cursor has room.
 _FEW_ROUNDS = 32
+Versions = Callable[[int], Selection]  # Gives a source's samples when it had so many shards.
 
 
 def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple[Origin, int]:
@@ -79,47 +81,85 @@ def round_steps_after(before: Origin, now: Origin, virtual_ranks: int) -> int:
     return max(shortest, min(calls * (now.step - before.step), 2**31))
 
 
-def supply_of(
-    state: SourceState, latest: Selection, earlier: Sequence[tuple[Selection, int]], settings: Settings
-) -> Supply:
+def supply_of(state: SourceState, version: Versions, settings: Settings) -> Supply:
+    """A source's passes, wrapped in all that its edits have put in front of them."""
     key = key_of(settings.seed, "source", state.name)
-    supply: Supply
-    if state.width:
-        supply = WholePasses(latest, earlier, key, state.width)
-    else:
-        supply = Passes(latest, earlier, key, bool(settings.pack))
+    earlier = [(version(shards), passes) for shards, passes in state.earlier]
+    packed = bool(settings.pack)
+    supply: Supply = _passes(version(state.shards), earlier, key, packed, state.width, state.appended)
     for depth in range(len(state.leftovers) + 1):
-        for beneath, start, width in state.repackings:
-            if beneath == depth:
-                supply = Repacked(supply, start, width)
+        for count in range(len(state.repackings) + 1):
+            for one in state.insertions:
+                if (one.leftovers, one.repackings) == (depth, count):
+                    shards = one.shards_before, one.shards_after
+                    new = _passes(_new_samples(version, *shards), (), key_of(key, *shards), packed, supply.width)
+                    supply = Appended(supply, one.start, new, version(one.shards_after), shards)
+            for beneath, start, width in state.repackings[count : count + 1]:
+                if beneath == depth:
+                    supply = Repacked(supply, start, width)
         for round, start, skipped in state.leftovers[depth : depth + 1]:
             supply = Leftover(supply, start, skipped, slots_of(round, settings.seed), state.name)
     return supply
 
 
+def _passes(
+    latest: Selection,
+    earlier: Sequence[tuple[Selection, int]],
+    key: int,
+    packed: bool,
+    width: int,
+    appended: tuple[int, int] = (0, 0),
+) -> Passes:
+    if width:
+        return WholePasses(latest, earlier, key, width, appended)
+    return Passes(latest, earlier, key, packed, appended)
+
+
+def _new_samples(version: Versions, shards_before: int, shards_after: int) -> Selection:
+    return Tail(version(shards_after), version(shards_before).index.samples)
+
+
 def tidied(state: SourceState, supply: Supply) -> SourceState:
-    """The same state without the leftovers, the decks of them and the repackings that have been delivered."""
+    """The same state without the leftovers, the decks of them, the repackings and the insertions that are delivered."""
     supply, offset = unwrapped(supply, state.offset)
-    layers: list[Leftover | Repacked] = []
-    while isinstance(supply, Leftover | Repacked):
+    layers: list[Front] = []
+    while isinstance(supply, Front):
         layers.append(supply)
-        supply = supply.rest if isinstance(supply, Leftover) else supply.before
+        supply = supply.before if isinstance(supply, Repacked) else supply.rest
     leftovers: list[tuple[Round, int, int]] = []
-    repackings = []
+    repackings: list[tuple[int, int, int]] = []
+    insertions = []
     for layer in reversed(layers):
         if isinstance(layer, Leftover):
             leftovers.append((layer.slots.round, layer.start, layer.skipped))
+        elif isinstance(layer, Appended):
+            insertions.append(Insertion(len(leftovers), len(repackings), layer.start, *layer.shards))
         else:
             repackings.append((len(leftovers), layer.start, layer.width))
-    return replace(state, leftovers=tuple(leftovers), repackings=tuple(repackings), offset=offset, width=supply.width)
+    state = replace(state, leftovers=tuple(leftovers), repackings=tuple(repackings), insertions=tuple(insertions))
+    return replace(state, offset=offset, width=supply.width)
+
+
+def widened(state: SourceState, supply: Supply, now: Selection, widest: int) -> SourceState:
+    """The state in the `widest` rows, if it is packed whole in rows too short for a sample that it has `now`."""
+    if not 0 < supply.width < min(widest, now.costs(None).longest):
+        return state
+    return replace(state, repackings=(*state.repackings, (len(state.leftovers), state.offset, widest)))
 
 
 def grown(state: SourceState, supply: Supply, promised: int, now: SourceState) -> SourceState:
-    """The state once samples have been appended. They join after the last pass that has begun or is `promised`."""
-    position = reached(supply, state.offset + promised)
-    passes = math.ceil(supply.passes.number_at(position)) - sum(passes for _, passes in state.earlier)
-    earlier = (*state.earlier, (state.shards, passes)) if passes > 0 else state.earlier
+    """The state once samples have been appended.
+
+    They come once as soon as what is `promised` has been given, and then in each pass that has not begun by then.
+    """
+    start = state.offset + promised
+    passes = math.ceil(supply.passes.number_at(reached(supply, start))) - sum(passes for _, passes in state.earlier)
+    if passes > 0:
+        state = replace(state, earlier=(*state.earlier, (state.shards, passes)))
+    new = now.samples - state.samples, now.tokens - state.tokens
+    if state.earlier and new[supply.packed]:
+        insertion = Insertion(len(state.leftovers), len(state.repackings), start, state.shards, now.shards)
+        appended = state.appended[0] + new[0], state.appended[1] + new[1]
+        state = replace(state, insertions=(*state.insertions, insertion), appended=appended)
     room = state.room * now.tokens // max(1, state.tokens)
-    return replace(
-        state, data=now.data, shards=now.shards, samples=now.samples, tokens=now.tokens, earlier=earlier, room=room
-    )
+    return replace(state, data=now.data, shards=now.shards, samples=now.samples, tokens=now.tokens, room=room)

@@ -19,7 +19,7 @@ from streamshard.order.policies import policy_of
 from streamshard.order.population import Each, Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.slots import Round, Slots
-from streamshard.order.recipes.supply import PADDING, SCATTER_KEY, Span, Supply, reached
+from streamshard.order.recipes.supply import PADDING, SCATTER_KEY, Span, Supply
 from streamshard.order.selection import EXTENT, Selection
 from streamshard.order.settings import Layout, Settings
 from streamshard.order.tape import ExtentTape, Tape
@@ -48,8 +48,8 @@ class Sources:
         names = [self.names[part] for part in counts]
         supplies = [self.supplies[part] for part in counts]
         offsets = self.offsets[list(counts)]
-        ends = zip(supplies, (offsets + list(counts.values())).tolist(), strict=True)
-        selections = tuple(supply.passes.selection_before(reached(supply, end)) for supply, end in ends)
+        taken = zip(supplies, offsets.tolist(), counts.values(), strict=True)
+        selections = tuple(supply.selection_between(start, start + count) for supply, start, count in taken)
         return Sources(self.population_of(selections), names, supplies, offsets, self.population_of)
 
     def tape(self, counts: Mapping[int, int], mixed: bool = False) -> ExtentTape:

@@ -219,7 +219,13 @@ class RecipeRun:
         supply = self.supplies[self.names.index(name)]
         if supply.width:
             return supply.delivered(state.offset + advanced)
-        return supply.passes.delivered(state.given + advanced)
+        amount = state.given + advanced
+        unit = int(supply.packed)
+        waiting = supply.waiting(state.offset + advanced)
+        from_passes = amount - supply.passes.appended[unit] + int(waiting[unit])
+        delivered = supply.passes.delivered(max(0, from_passes)) - waiting
+        delivered[unit] = amount
+        return delivered
 
     def cursor(self, step: int, whole: bytes) -> RecipeCursor:
         """The state before a real rank's step. `whole` is the digest of the recipe."""

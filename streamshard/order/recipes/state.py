@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from streamshard.order.recipes.slots import Round
 from streamshard.order.recipes.timeline import History, Steering
 from streamshard.order.settings import NEWEST_REVISION
 
 MAX_LEFTOVERS = 128  # Of one source at a time.
+
+
+class Insertion(NamedTuple):
+    """Appended samples that go in at a position of the supply that so many leftovers and repackings have made."""
+
+    leftovers: int
+    repackings: int
+    start: int
+    shards_before: int
+    shards_after: int
 
 
 @dataclass(frozen=True)
@@ -19,8 +30,8 @@ class SourceState:
     before, and the round's slot that lay there. `offset` is how far that supply is used up.
 
     A source that is packed whole has a `width`, and the `room` of one pass in such rows. Its `repackings` lie among the
-    leftovers: each has the number of those beneath it, a position, and the width from there on. Cursors hold a digest
-    of the `repr`, which therefore leaves these three out.
+    leftovers: each has the number of those beneath it, a position, and the width from there on. So do the
+    `insertions` of any source. Cursors hold a digest of the `repr`, which therefore leaves out all from `width` on.
     """
 
     name: str
@@ -35,6 +46,10 @@ class SourceState:
     width: int = field(default=0, repr=False)
     room: int = field(default=0, repr=False)
     repackings: tuple[tuple[int, int, int], ...] = field(default=(), repr=False)
+    insertions: tuple[Insertion, ...] = field(default=(), repr=False)
+    appended: tuple[int, int] = field(default=(0, 0), repr=False)  # The samples and tokens of all insertions so far.
+    first_block: bytes = field(default=b"", repr=False)  # A digest that tells the stored dataset, whatever the view.
+    shares_with: tuple[str, ...] = field(default=(), repr=False)  # Sources that have, or may have, some of its samples.
 
     def estimate(self, amount: int, packed: bool) -> dict[str, float]:
         """The samples, tokens and passes in an amount of its supply, as far as they can be told without its data."""

@@ -58,6 +58,14 @@ class Supply(ABC):
     def delivered(self, position: int) -> Ints:
         """The samples and the tokens that have been given in the whole run once the supply is used up to here."""
 
+    @abstractmethod
+    def waiting(self, position: int) -> Ints:
+        """The appended samples that are yet to come in front of the passes from here on, and their tokens."""
+
+    @abstractmethod
+    def selection_between(self, start: int, end: int) -> Selection:
+        """The version of the source that holds all between two positions. No later append changes it."""
+
     def _amount(self, sample: int, start: int, end: int) -> int:
         found = (self.read(*span) for span in self.find(sample, start, end))
         return sum(int(pieces.lengths[pieces.samples == sample].sum()) for pieces in found)
@@ -104,10 +112,21 @@ class Version:
 
 
 class Passes(Supply):
-    """Pass after pass, each shuffled by the key and its number. `earlier` are older versions, with their passes."""
+    """Pass after pass, each shuffled by the key and its number. `earlier` are older versions, with their passes.
 
-    def __init__(self, selection: Selection, earlier: Sequence[tuple[Selection, int]], key: int, packed: bool) -> None:
+    `appended` are the samples and the tokens that appends have put in front of the passes, and so count as given.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        earlier: Sequence[tuple[Selection, int]],
+        key: int,
+        packed: bool,
+        appended: tuple[int, int] = (0, 0),
+    ) -> None:
         self.packed = packed
+        self.appended = appended
         self.passes = self
         self._key = key
         self._versions = list[Version]()
@@ -118,7 +137,7 @@ class Passes(Supply):
             start = start + passes * size
             first_pass = first_pass + passes
         self.selection = selection
-        self.in_amounts = self  # The same passes, at positions that count only what is delivered.
+        self.in_amounts = Amounts(self)
         self._shuffled = functools.lru_cache(2)(self._shuffle)
 
     def size_of(self, selection: Selection) -> int:
@@ -154,16 +173,22 @@ class Passes(Supply):
                 yield max(low, int(bounds[extent])), min(high, int(bounds[extent + 1]))
 
     def given(self, position: int, sample: int) -> int:
-        return self._amount(sample, 0, position)
+        amount = self._amount(sample, 0, position)
+        is_later = self._versions[0].selection.index.samples <= sample
+        if any(self.appended) and is_later and np.diff(self.selection.before(np.array([sample, sample + 1])))[0]:
+            amount += int(self.selection.index.lengths(np.array([sample]))[0]) if self.packed else 1
+        return amount
+
+    def waiting(self, position: int) -> Ints:
+        return np.zeros(2, np.int64)
 
     def number_at(self, position: int) -> float:
         """How many passes lie before a position."""
         version = self._version_at(position)
         return version.first_pass + (position - version.start) / version.size
 
-    def selection_before(self, position: int) -> Selection:
-        """The version of the source that holds all before a position. No later append changes it."""
-        return self._version_at(position - 1).selection
+    def selection_between(self, start: int, end: int) -> Selection:
+        return self._version_at(max(0, end - 1)).selection
 
     def position_after(self, passes: float) -> int:
         version = next(one for one in reversed(self._versions) if one.first_pass <= passes)
@@ -182,7 +207,7 @@ class Passes(Supply):
                 whole = int(np.searchsorted(np.cumsum(lengths), inside, "right")) if self.packed else inside
                 samples += int(extents["count"][:-1].sum()) + whole
                 tokens += int(selection.costs_of(extents[:-1], SCATTER_KEY, None).sum() + lengths[:whole].sum())
-        return np.array([samples, position if self.packed else tokens])
+        return np.array([samples, position if self.packed else tokens]) + self.appended
 
     def _versions_before(self, position: int) -> Iterator[tuple[Version, int]]:
         """Each version that has begun before a position, and where its part of all that lies there ends."""
@@ -222,10 +247,31 @@ class Passes(Supply):
         return extents, version.start + number * version.together * version.size + offsets_of(amounts)
 
 
+class Amounts:
+    """Converts between a source's passes and all that it has given: tokens when packing, and otherwise samples.
+
+    Appended samples count towards the first pass, which is the one that gives each sample for the first time.
+    """
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+        self._appended = passes.appended[passes.packed]
+        self._first = passes.position_after(1) + self._appended
+
+    def number_at(self, amount: int) -> float:
+        return amount / self._first if amount < self._first else self._passes.number_at(amount - self._appended)
+
+    def position_after(self, passes: float) -> int:
+        if passes < 1:
+            return int(round(passes * self._first, 6))
+        return self._passes.position_after(passes) + self._appended
+
+
 class Front(Supply):
     """A supply whose first `size` positions are its own, and which then goes on with the `rest` from `end` on."""
 
     rest: Supply
+    start: int
     size: int
     end: int
 
@@ -236,6 +282,13 @@ class Front(Supply):
     def delivered(self, position: int) -> Ints:
         outstanding = counted(self.read(min(position, self.size), self.size))
         return self.rest.delivered(self._beyond(position, position)[0]) - outstanding
+
+    def waiting(self, position: int) -> Ints:
+        return self.rest.waiting(self._beyond(position, position)[0])
+
+    def selection_between(self, start: int, end: int) -> Selection:
+        low, high = self._beyond(start, end)
+        return self.rest.selection_between(self.start if start < self.size else low, high)
 
     def _beyond(self, start: int, end: int) -> Span:
         """The part of a span that lies past its own positions, as positions on the rest."""

@@ -95,17 +95,24 @@ def stretches_of(selection: Selection, width: int) -> Stretches:
 class WholePasses(Passes):
     """Pass after pass in rows of one width. Each shuffles the stretches, and the samples and rows within each."""
 
-    def __init__(self, selection: Selection, earlier: Sequence[tuple[Selection, int]], key: int, width: int) -> None:
+    def __init__(
+        self,
+        selection: Selection,
+        earlier: Sequence[tuple[Selection, int]],
+        key: int,
+        width: int,
+        appended: tuple[int, int] = (0, 0),
+    ) -> None:
         self.width = width
-        super().__init__(selection, earlier, key, packed=True)
-        self.in_amounts = Passes(selection, earlier, key, packed=True)
+        super().__init__(selection, earlier, key, True, appended)
+        self.in_amounts = Passes(selection, earlier, key, True, appended).in_amounts
         self._earlier = earlier
         self._order = functools.lru_cache(2)(self._shuffle_stretches)
         self._rows_of = functools.lru_cache(_KEPT_STRETCHES)(self._shuffle_rows)
 
     def at_width(self, width: int) -> WholePasses:
         """The same passes in other rows."""
-        return WholePasses(self.selection, self._earlier, self._key, width)
+        return WholePasses(self.selection, self._earlier, self._key, width, self.appended)
 
     def size_of(self, selection: Selection) -> int:
         return stretches_of(selection, self.width).room
@@ -123,7 +130,7 @@ class WholePasses(Passes):
                 yield max(start, first), min(end, last)
 
     def delivered(self, position: int) -> Ints:
-        totals = np.zeros(2, np.int64)
+        totals = np.array(self.appended)
         for version, end in self._versions_before(position):
             stretches = stretches_of(version.selection, self.width)
             passes = (end - version.start) // version.size

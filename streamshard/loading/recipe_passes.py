@@ -1,0 +1,139 @@
+"""Holding a recipe's run to `max_passes`, which counts the passes of sources that share samples together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from streamshard.errors import SettingsError
+from streamshard.loading.recipe_identity import was_taken_on
+from streamshard.order.recipes.run import RecipeRun
+from streamshard.order.recipes.state import SourceState
+from streamshard.source.overlap import first_blocks, overlaps
+from streamshard.source.recipe import Recipe
+from streamshard.source.source import Source
+from streamshard.source.views.filter import Filter
+from streamshard.source.views.view import View
+
+
+class PassLimits:
+    """The limits of a recipe over these `sources`. Their samples are compared only if there is a limit."""
+
+    def __init__(self, recipe: Recipe, sources: Mapping[str, Source]) -> None:
+        self._recipe = recipe
+        self._sources = sources
+        self._overlaps = overlaps(sources) if recipe.max_passes else set[frozenset[str]]()
+
+    def noted(self, states: Mapping[str, SourceState], new: Collection[str]) -> dict[str, SourceState]:
+        """The states with what is needed to count a source's passes once the recipe no longer has it."""
+        noted = dict(states)
+        dropped = [one for one in states.values() if one.name not in self._sources]
+        for name, source in self._sources.items():
+            sharing = set(states[name].shares_with)
+            if self._recipe.max_passes:
+                sharing -= self._sources.keys()
+                sharing.update(*(names - {name} for names in self._overlaps if name in names))
+            if name in new:
+                sharing.update(one.name for one in dropped if _may_share(source, one))
+            first_block = next(first_blocks(source))
+            noted[name] = replace(states[name], first_block=first_block, shares_with=tuple(sorted(sharing)))
+        return noted
+
+    def check_each(self, run: RecipeRun) -> None:
+        """Refuses a run in which one source exceeds its limit."""
+        for name, most in self._recipe.max_passes.items():
+            part = run.names.index(name)
+            limit = run.supplies[part].passes.in_amounts.position_after(most)
+            amounts = run.amounts(part)
+            for period, before, after in zip(run.periods, amounts, amounts[1:], strict=False):
+                if after > max(before, limit):
+                    step = period.start + max(0, limit - before) * (period.end - period.start) // (after - before)
+                    with self._recipe.at("max_passes"):
+                        raise SettingsError(
+                            f"The source {name!r} would exceed max_passes={most:g} at step {step * run.microsteps:,} "
+                            f"of {run.length(0):,}. Lower its weight, shorten the run, or raise max_passes."
+                        )
+
+    def check_shared(self, run: RecipeRun) -> None:
+        """Refuses a run in which several sources could together give one sample too often."""
+        states = {one.name: one for one in run.origin.sources}
+        groups = list(self._groups(states))
+        passes = {name: _passes_of(run, states[name]) for name in set[str]().union(*groups)}
+        for names in groups:
+            most = min(self._recipe.max_passes.get(name, math.inf) for name in names)
+            ends = [passes[name][1] for name in names if passes[name][1]]
+            # Each source has an order of its own, so even parts of two passes may have the same sample.
+            total = sum(map(math.ceil, ends)) if len(ends) > 1 else sum(ends)
+            if total > most and any(passes[name][0] < passes[name][1] for name in names):
+                with self._recipe.at("max_passes"):
+                    raise SettingsError(self._too_often(names, total, most))
+
+    def _groups(self, states: Mapping[str, SourceState]) -> Iterator[list[str]]:
+        """Names that count together: of listed sources with a common sample, and the dropped ones that may have it."""
+        if not self._recipe.max_passes:
+            return
+        dropped = states.keys() - self._sources.keys()
+        for listed in [*sorted(map(sorted, self._overlaps)), *([name] for name in self._sources)]:
+            names = dropped & set[str]().union(*(states[name].shares_with for name in listed))
+            names.update(name for name in dropped if not set(listed).isdisjoint(states[name].shares_with))
+            if len(listed) + len(names) > 1:
+                yield listed + sorted(names)
+
+    def _too_often(self, names: list[str], total: float, most: float) -> str:
+        listing = f"{', '.join(map(repr, names)):.500}"
+        count = f"Counted together, they could give a sample {math.ceil(total)} times, past max_passes={most:g}."
+        if dropped := [name for name in names if name not in self._sources]:
+            return (
+                f"The sources {listing} are of the same stored data, and the run has already taken from "
+                f"{dropped[0]!r}. {count} Go on under that name, or raise max_passes. If their samples differ, list "
+                f"{dropped[0]!r} again with no weight, so that they can be compared."
+            )
+        return (
+            f"The sources {listing} share samples. {count} Make them disjoint with where, split or exclude, or raise "
+            "max_passes."
+        )
+
+
+def _passes_of(run: RecipeRun, state: SourceState) -> tuple[float, float]:
+    """A source's passes at the run's origin and at its end."""
+    if state.name not in run.names:
+        estimate = state.estimate(state.given, run.timeline.packed)["passes"]
+        passes = max(estimate, sum(passes for _, passes in state.earlier))
+        return passes, passes
+    part = run.names.index(state.name)
+    amounts = run.amounts(part)
+    number_at = run.supplies[part].passes.in_amounts.number_at
+    return number_at(amounts[0]), number_at(amounts[-1])
+
+
+def _may_share(source: Source, dropped: SourceState) -> bool:
+    """Whether a source may have samples of a dropped one, whose view a cursor knows only by its digest."""
+    if any(was_taken_on(source._with(view), dropped) for view in _beneath(source.view)):
+        return True
+    if dropped.first_block not in first_blocks(source):
+        return False
+    return not any(was_taken_on(source._with(view), dropped) for view in _other_sides(source.view))
+
+
+def _beneath(view: View) -> Iterator[View]:
+    """A view, and all from which it was made."""
+    yield view
+    for parent in view.parents:
+        yield from _beneath(parent)
+
+
+def _other_sides(view: View) -> Iterator[View]:
+    """The other side of each split in a view, by itself and under the rules that follow."""
+    if view.rule is None:
+        return
+    (parent,) = view.parents
+    made = [([parent], rule) for rule in view.rule.siblings()] if isinstance(view.rule, Filter) else []
+    for other in _other_sides(parent):
+        yield other
+        made.append(([other], view.rule))
+    for parents, rule in made:
+        try:
+            yield View(parents, rule)
+        except SettingsError:  # That side has no samples.
+            continue

@@ -1,0 +1,83 @@
+"""The samples that were appended to a source in mid-run, which come once before the rest of its supply."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from streamshard.format.nested import Ints
+from streamshard.order.packing import Pieces
+from streamshard.order.recipes.supply import Front, Passes, Span, Supply
+from streamshard.order.selection import Extents, Selection
+
+
+class Appended(Front):
+    """A supply into which the first of the `new` passes is inserted at `start`.
+
+    `version` is the source with the new samples. `shards` are its shard counts before and after the append.
+    """
+
+    def __init__(self, rest: Supply, start: int, new: Passes, version: Selection, shards: tuple[int, int]) -> None:
+        self.rest = rest
+        self.packed = rest.packed
+        self.passes = rest.passes
+        self.width = rest.width
+        self.start = self.end = start
+        self.size = start + new.position_after(1)
+        self.shards = shards
+        self._new = new
+        self._version = version
+
+    def read(self, start: int, end: int) -> Pieces:
+        earlier = self.rest.read(*self._before(start, end))
+        new = self._new.read(*self._within(start, end))
+        return Pieces.joined([earlier, new, self.rest.read(*self._beyond(start, end))])
+
+    def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
+        yield from self.rest.extents(*self._before(start, end))
+        yield from self._new.extents(*self._within(start, end))
+        yield from self.rest.extents(*self._beyond(start, end))
+
+    def deck(self, position: int, width: int, least: int) -> int:
+        if position < self.size:
+            # The row in which the new samples end is a deck by itself, so that no repeat is shuffled in before it.
+            return max(1, (self.size - position) // width)
+        return self.rest.deck(position + self.end - self.size, width, least)
+
+    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        yield from self.rest.find(sample, *self._before(start, end))
+        for low, high in self._new.find(sample, *self._within(start, end)):
+            yield self.start + low, self.start + high
+        yield from self._find_beyond(sample, start, end)
+
+    def given(self, position: int, sample: int) -> int:
+        outstanding = self._amount(sample, max(position, self.start), max(position, self.size))
+        return self.rest.given(self._on_rest(position), sample) - outstanding
+
+    def delivered(self, position: int) -> Ints:
+        return self.rest.delivered(self._on_rest(position)) - self._outstanding(position)
+
+    def waiting(self, position: int) -> Ints:
+        return self.rest.waiting(self._on_rest(position)) + self._outstanding(position)
+
+    def selection_between(self, start: int, end: int) -> Selection:
+        low, high = self._within(start, end)
+        found = [self.rest.selection_between(self._on_rest(start), self._on_rest(end))]
+        return max(found + [self._version] * (low < high), key=lambda one: one.index.samples)
+
+    def _outstanding(self, position: int) -> Ints:
+        """The new samples from a position on, and their tokens."""
+        low, high = self._within(position, max(position, self.size))
+        return np.asarray(self._new.delivered(high) - self._new.delivered(low))
+
+    def _before(self, start: int, end: int) -> Span:
+        return min(start, self.start), min(end, self.start)
+
+    def _within(self, start: int, end: int) -> Span:
+        """The part of a span that the new samples fill, as positions on their pass."""
+        low, high = (min(max(one, self.start), self.size) - self.start for one in (start, end))
+        return low, high
+
+    def _on_rest(self, position: int) -> int:
+        return min(position, self.start) + max(0, position - self.size)

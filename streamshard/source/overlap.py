@@ -1,0 +1,71 @@
+"""Which sources have samples in common. Stored samples are known by their blocks' content, wherever these lie."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamshard.format.manifest import Manifest
+from streamshard.order.id_set import AT_ONCE, Bools, IdSet
+from streamshard.order.portions import Portion
+from streamshard.source.source import Source
+
+
+class _Holder(NamedTuple):
+    """A source that has a shard, whose first sample has this id there."""
+
+    name: str
+    portion: Portion
+    first_id: int
+
+    def marks(self, start: int, end: int) -> Bools:
+        """Whether the source has each of the shard's samples from `start` up to `end`."""
+        start, end = start + self.first_id, end + self.first_id
+        ids = self.portion.ids
+        if ids is None:
+            return np.ones(end - start, bool)
+        if isinstance(ids, IdSet):
+            return ids.marks(start, end)
+        return np.bincount(ids[slice(*np.searchsorted(ids, [start, end]))] - start, minlength=end - start) > 0
+
+
+def overlaps(sources: Mapping[str, Source]) -> set[frozenset[str]]:
+    """For each sample that several of these sources have, their names."""
+    manifests: dict[str, Manifest] = {}  # A copy may be cut into other shards.
+    holders = defaultdict[tuple[bytes, int], list[_Holder]](list)
+    for name, source in sources.items():
+        own = source.view.stored[0].manifest
+        manifest = manifests.setdefault(own.fingerprint, own)
+        bounds = manifest.first_samples[manifest.first_blocks].tolist()
+        for shard, first, end in zip(manifest.shards, bounds, bounds[1:], strict=False):
+            holders[_digest_of(shard.blocks), end - first].append(_Holder(name, source.view.portions[0], first))
+    shared = ((some, samples) for (_, samples), some in holders.items() if len(some) > 1)
+    return {names for some, samples in shared for names in _together(some, samples) if len(names) > 1}
+
+
+def first_blocks(source: Source) -> Iterator[bytes]:
+    """A digest of the block that begins each stored shard. Neither a view, a copy nor an append changes the first."""
+    return (_digest_of(shard.blocks[:1])[:6] for shard in source.view.stored[0].manifest.shards)
+
+
+def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[str]]:
+    """The names of those that have one and the same sample of a shard."""
+    at_once = max(1024, 16 * AT_ONCE // len(holders))
+    for start in range(0, samples, at_once):
+        marks = np.stack([one.marks(start, min(start + at_once, samples)) for one in holders])
+        marks = marks[:, marks.sum(0, dtype=np.uint16) > 1]
+        marks = marks[:, np.lexsort(np.packbits(marks, axis=0))]
+        is_new = np.append(True, (marks[:, 1:] != marks[:, :-1]).any(0))[: marks.shape[1]]
+        for column in marks[:, is_new].T:
+            yield frozenset(holders[n].name for n in np.flatnonzero(column))
+
+
+def _digest_of(blocks: NDArray[np.void]) -> bytes:
+    """Like a fingerprint, it does not depend on compression."""
+    columns = (blocks[name].tobytes() for name in ("count", "raw_size", "checksum", "length_sum"))
+    return hashlib.sha256(b"".join(columns)).digest()

@@ -1,0 +1,46 @@
+"""Recipes whose source is appended to twice in mid-run."""
+
+import numpy as np
+
+import streamshard as ss
+from tests.datasets import write_samples
+from tests.golden.pins import THIRD
+from tests.golden.recipes import loaders, to_the_end
+
+GROWN = THIRD / "grown"
+RUNS = {
+    "fixed": {"batch_size": 3},
+    "packed": {"pack": 24, "batch_size": 1},
+    "packed whole": {"pack": 24, "batch_size": 1, "pack_whole": True},
+    "budget": {"max_tokens": 40, "buffer_size": 1500},
+}
+LEGS = [(2, 9), (3, 11), (1, 13)]  # The world size and the last step with each version of the dataset.
+
+
+def write():
+    for first in (0, 40, 80):
+        samples = ({"tokens": 100 * n + np.arange(1 + n * 7 % 19), "label": n % 3} for n in range(first, first + 40))
+        write_samples(GROWN, samples, index=["label"], block_size=600, mode="append" if first else "create")
+
+
+def ranks(name, shards, world_size, cursor):
+    source = ss.open(GROWN).version((shards,)).where("label", "!=", 1)
+    return loaders(lambda: ss.Recipe({"grown": source}, [ss.Phase(steps=90)]), RUNS[name], world_size, cursor)
+
+
+def cursor_of(name):
+    cursor = None
+    for shards, (world_size, step) in enumerate(LEGS, 1):
+        loader = ranks(name, shards, world_size, cursor)[0]
+        loader.seek(step)
+        cursor = loader.state_dict()["cursor"]
+    return cursor
+
+
+def rest(name, cursor):
+    return to_the_end(ranks(name, len(LEGS), 2, cursor))
+
+
+def pin(name):
+    cursor = cursor_of(name)
+    return {"cursor": cursor, "rest": rest(name, cursor)}

@@ -1,0 +1,16 @@
+"""A cursor from after an append gives the same batches for good. On a failure, mend the code and never the pins."""
+
+import pytest
+
+from tests.golden import appends
+from tests.golden.pins import pinned
+
+PINS = pinned("appends")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small buffers draw advice.
+
+
+@pytest.mark.parametrize("name", appends.RUNS)
+def test_a_cursor_resumes_alike_after_appends_whichever_version_wrote_it(name):
+    for cursor in {PINS[name]["cursor"], appends.cursor_of(name)}:
+        assert not cursor.startswith("ssr1.")  # The second release would take it, and skip the appended samples.
+        assert appends.rest(name, cursor) == PINS[name]["rest"]

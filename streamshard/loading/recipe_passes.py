@@ -14,7 +14,7 @@ from streamshard.source.overlap import first_blocks, overlaps
 from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
 from streamshard.source.views.filter import Filter
-from streamshard.source.views.view import View
+from streamshard.source.views.view import Rule, View
 
 
 class PassLimits:
@@ -128,12 +128,13 @@ def _other_sides(view: View) -> Iterator[View]:
     if view.rule is None:
         return
     (parent,) = view.parents
-    made = [([parent], rule) for rule in view.rule.siblings()] if isinstance(view.rule, Filter) else []
+    siblings = view.rule.siblings() if isinstance(view.rule, Filter) else ()
+    made: list[tuple[View, Rule]] = [(parent, rule) for rule in siblings]
     for other in _other_sides(parent):
         yield other
-        made.append(([other], view.rule))
-    for parents, rule in made:
+        made.append((other, view.rule))
+    for beneath, rule in made:
         try:
-            yield View(parents, rule)
+            yield View([beneath], rule)
         except SettingsError:  # That side has no samples.
             continue

@@ -62,7 +62,7 @@ def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[st
         marks = marks[:, np.lexsort(np.packbits(marks, axis=0))]
         is_new = np.append(True, (marks[:, 1:] != marks[:, :-1]).any(0))[: marks.shape[1]]
         for column in marks[:, is_new].T:
-            yield frozenset(holders[n].name for n in np.flatnonzero(column))
+            yield frozenset(holders[n].name for n in np.flatnonzero(column).tolist())
 
 
 def _digest_of(blocks: NDArray[np.void]) -> bytes:

@@ -207,7 +207,7 @@ class Passes(Supply):
                 whole = int(np.searchsorted(np.cumsum(lengths), inside, "right")) if self.packed else inside
                 samples += int(extents["count"][:-1].sum()) + whole
                 tokens += int(selection.costs_of(extents[:-1], SCATTER_KEY, None).sum() + lengths[:whole].sum())
-        return np.array([samples, position if self.packed else tokens]) + self.appended
+        return np.add([samples, position if self.packed else tokens], self.appended)
 
     def _versions_before(self, position: int) -> Iterator[tuple[Version, int]]:
         """Each version that has begun before a position, and where its part of all that lies there ends."""

@@ -116,6 +116,16 @@ def test_a_source_at_its_limit_goes_on_with_exactly_its_new_samples(tmp_path, op
         assert ranks[0].consumed()["own"] == {"samples": 2 * steps, "tokens": 8 * steps, "passes": passes}
 
 
+@pytest.mark.parametrize("options", [{"max_tokens": 100}, {"batch_size": 4, "bucket": True}], ids=str)
+def test_a_round_of_pools_ends_where_the_new_samples_do(tmp_path, options):
+    take(before := loaders({"own": write(tmp_path, range(60))}, 30, world_size=2, **options))
+    write(tmp_path, range(60, 150))
+    after = loaders({"own": tmp_path}, 200, before[0].state_dict(), 3, **options)
+    steps = [{token // 100 - 1 for token in tokens_in(step)} for step in take(after, 40)]
+    first_repeat = next(number for number, step in enumerate(steps) if min(step) < 60)
+    assert set().union(*steps[: first_repeat + 1]) >= set(range(60, 150))
+
+
 def test_an_appended_sample_that_needs_the_new_width_stays_whole(tmp_path):
     take(before := loaders({"own": write(tmp_path, range(30))}, 9, pack=20, batch_size=1, pack_whole=True), 5)
     write(tmp_path, [30], length=40)

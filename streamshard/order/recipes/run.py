@@ -17,6 +17,7 @@ from streamshard.order.epoch import Lane
 from streamshard.order.extents import lay_out
 from streamshard.order.hashing import key_of
 from streamshard.order.rank_batches import RankBatches
+from streamshard.order.recipes.append_rounds import cut_after_appends
 from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget, population_of
 from streamshard.order.recipes.slots import Round, Slots, split
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
@@ -66,6 +67,9 @@ class RecipeRun:
             offsets = offsets + self._by_source(origin.interrupted)
         self.has_filler = bool(self.interrupted and self.interrupted.has_filler)
         self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.microsteps))
+        if any(self._states[name].insertions for name in names):
+            waiting = np.array([one.waiting(start)[0] for one, start in zip(supplies, offsets.tolist(), strict=True)])
+            self.periods = cut_after_appends(self.periods, offsets, waiting, self._counts_in)
         self.offsets = {self.resumes_at: offsets}  # Where the supplies stand at the first steps of some rounds.
         if origin.known:
             self.offsets[origin.known[0]] = offsets + [origin.known[1].get(name, 0) for name in names]
@@ -317,14 +321,9 @@ class RecipeRun:
             period = self._period_at(step)
             offsets = self.offsets[step]
             settings = self.timeline.phases[period.phase].settings
-            timeline = self.timeline
             if period.layout.budget:
                 end = period.round_start(period.round_of(step) + 1)
-                means = timeline.means if timeline.by == "tokens" else None
-                guess = np.cumsum(period.counts * (1 if means is None else means))[-1] / (period.end - period.start)
-                sources = self._sources(offsets)
-                steps = end - step
-                counts = counts_for_budget(sources, settings, period.layout, steps, period.shares, means, guess * steps)
+                counts = self._counts_for_budget(period, offsets, end - step)
             else:
                 end = min(target, period.end)
                 used = np.flatnonzero(period.counts)
@@ -334,6 +333,20 @@ class RecipeRun:
             step = end
             self.offsets[end] = offsets + counts * (settings.pack or 1)
         return self.offsets[target]
+
+    def _counts_in(self, period: Period, offsets: Ints) -> Ints:
+        """The rows of each source in a period of one round."""
+        if period.layout.budget:
+            return self._counts_for_budget(period, offsets, period.end - period.start)
+        return period.counts
+
+    def _counts_for_budget(self, period: Period, offsets: Ints, steps: int) -> Ints:
+        """The samples of each source in one of a period's rounds."""
+        settings = self.timeline.phases[period.phase].settings
+        means = self.timeline.means if self.timeline.by == "tokens" else None
+        guess = np.cumsum(period.counts * (1 if means is None else means))[-1] / (period.end - period.start)
+        sources = self._sources(offsets)
+        return counts_for_budget(sources, settings, period.layout, steps, period.shares, means, guess * steps)
 
     def _sources(self, offsets: Ints) -> Sources:
         return Sources(self.population, self.names, self.supplies, offsets, self._population_of)

@@ -1,0 +1,54 @@
+"""A round of pools is shuffled as a whole, so after an append it is cut short where the new samples run out."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from streamshard.format.nested import Ints
+from streamshard.order.recipes.slots import split
+from streamshard.order.recipes.timeline import Period
+
+_MOST_ROUNDS = 8  # Every resume plans these again, which under a budget takes their lengths.
+Counts = Callable[[Period, Ints], Ints]  # Gives each source's samples in a period of one round, from these offsets on.
+
+
+def cut_after_appends(periods: Sequence[Period], offsets: Ints, waiting: Ints, counts_of: Counts) -> list[Period]:
+    """The same steps, in whose first rounds no source goes beyond its `waiting` samples, unless one step does."""
+    ends = offsets + waiting
+    done: list[Period] = []
+    left = list(periods)
+    while left and len(done) < _MOST_ROUNDS and not left[0].hold and (left[0].shares[offsets < ends] > 0).any():
+        period = left.pop(0)
+        end = _last_end(period, offsets, ends, counts_of)
+        done.append(_part(period, period.start, end, rounds=1))
+        offsets = offsets + counts_of(done[-1], offsets)
+        if end < period.end:
+            rounds = -(-period.rounds * (period.end - end) // (period.end - period.start))
+            left.insert(0, _part(period, end, period.end, rounds))
+    return done + left
+
+
+def _last_end(period: Period, offsets: Ints, ends: Ints, counts_of: Counts) -> int:
+    """The latest step at which a period's first round can end without passing any of the `ends` that lie ahead."""
+
+    def goes_beyond(end: int) -> bool:
+        reached = offsets + counts_of(_part(period, period.start, end, rounds=1), offsets)
+        return bool(((offsets < ends) & (ends < reached)).any())
+
+    latest = period.round_start(1)
+    if not goes_beyond(latest):
+        return latest
+    return period.start + max(1, bisect.bisect_left(range(period.start + 1, latest), True, key=goes_beyond))
+
+
+def _part(period: Period, start: int, end: int, rounds: int) -> Period:
+    """Some of a period's steps, with their share of its counts."""
+    used = np.flatnonzero(period.counts)
+    totals = [int(period.counts.sum()) * (step - period.start) // (period.end - period.start) for step in (start, end)]
+    counts = 0 * period.counts
+    counts[used] = np.diff(split(np.array(totals), period.counts[used].tolist()), axis=0)[0]
+    return replace(period, start=start, end=end, counts=counts, rounds=rounds)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from streamshard.format.manifest import Manifest
+from streamshard.format.shard import Shard
 from streamshard.order.id_set import AT_ONCE, Bools, IdSet
 from streamshard.order.portions import Portion
 from streamshard.source.source import Source
@@ -43,14 +43,15 @@ def overlaps(sources: Mapping[str, Source]) -> set[frozenset[str]]:
         manifest = manifests.setdefault(own.fingerprint, own)
         bounds = manifest.first_samples[manifest.first_blocks].tolist()
         for shard, first, end in zip(manifest.shards, bounds, bounds[1:], strict=False):
-            holders[_digest_of(shard.blocks), end - first].append(_Holder(name, source.view.portions[0], first))
+            holders[_digest_of(manifest, shard), end - first].append(_Holder(name, source.view.portions[0], first))
     shared = ((some, samples) for (_, samples), some in holders.items() if len(some) > 1)
     return {names for some, samples in shared for names in _together(some, samples) if len(names) > 1}
 
 
 def first_blocks(source: Source) -> Iterator[bytes]:
     """A digest of the block that begins each stored shard. Neither a view, a copy nor an append changes the first."""
-    return (_digest_of(shard.blocks[:1])[:6] for shard in source.view.stored[0].manifest.shards)
+    manifest = source.view.stored[0].manifest
+    return (_digest_of(manifest, shard, slice(1))[:6] for shard in manifest.shards)
 
 
 def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[str]]:
@@ -65,7 +66,9 @@ def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[st
             yield frozenset(holders[n].name for n in np.flatnonzero(column).tolist())
 
 
-def _digest_of(blocks: NDArray[np.void]) -> bytes:
-    """Like a fingerprint, it does not depend on compression."""
-    columns = (blocks[name].tobytes() for name in ("count", "raw_size", "checksum", "length_sum"))
+def _digest_of(manifest: Manifest, shard: Shard, blocks: slice = slice(None)) -> bytes:
+    """Like a fingerprint, it depends neither on compression nor on fields that were added later."""
+    apart = (shard.files[number] for number, group in enumerate(manifest.groups, 1) if not group.added)
+    names = ("count", "raw_size", "checksum", "length_sum")
+    columns = (file.blocks[blocks][name].tobytes() for file in (shard, *apart) for name in names)
     return hashlib.sha256(b"".join(columns)).digest()

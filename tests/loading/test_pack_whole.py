@@ -196,7 +196,7 @@ def test_no_edit_of_a_recipe_cuts_repeats_or_skips_a_chat(sources, seed, monkeyp
     assert loaders[0].consumed()["chats"]["samples"] == sum(name == "chats" for name, *_ in pieces)
 
 
-def test_appended_chats_join_at_the_next_pass_also_when_the_rows_change(tmp_path):
+def test_appended_chats_come_before_any_repeat_also_when_the_rows_change(tmp_path):
     def loaders(state, pack):
         return ranks_of(ss.Recipe({"chats": tmp_path}, [ss.Phase(steps=900)]), 1, state, pack=pack, batch_size=1)
 
@@ -207,8 +207,8 @@ def test_appended_chats_join_at_the_next_pass_also_when_the_rows_change(tmp_path
     pieces += pieces_in(take(loaders(after[0].state_dict(), 40)))
     samples = [sample for _, sample, _, _ in pieces]
     assert not cut_sources(pieces)
-    assert sorted(samples[:200]) == list(range(200))
-    assert sorted(samples[200:460]) == list(range(260))
+    assert sorted(samples[:260]) == list(range(260))
+    assert sorted(samples[260:520]) == list(range(260))
 
 
 def test_max_passes_counts_the_padding_of_whole_rows(tmp_path):

@@ -187,6 +187,14 @@ def test_sources_that_share_samples_count_together(views, names):
             assert loaders(sources, 10, max_passes=limit)
 
 
+def test_samples_that_differ_only_in_a_field_stored_apart_are_not_shared(tmp_path):
+    def dataset(name):
+        samples = ({"tokens": [n + 1], "note": f"{name} {n}"} for n in range(30))
+        return write_samples(tmp_path / name, samples, apart="note")
+
+    assert len(loaders({name: dataset(name) for name in "ab"}, 30, max_passes=1)[0]) == 30
+
+
 def test_only_sources_with_one_and_the_same_sample_add_up(views):
     assert loaders({name: views[name] for name in ["whole", "rest", "held out"]}, 10, max_passes=2)
     with pytest.raises(ss.SettingsError, match="3 times"):

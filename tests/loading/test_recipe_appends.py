@@ -66,6 +66,8 @@ def test_appended_samples_come_before_any_repeat_whatever_the_edits(tmp_path, ki
         weights = {"own": 3, "other": draw.choice([0, 1])}
         options = {"world_size": draw.choice([1, 2, 3]), "weights": weights, "seed": seed, **draw.choice(KINDS[kind])}
         ranks = loaders(sources, 1000, state, **options)
+        for loader in ranks if seed % 2 and leg % 2 else ():
+            loader.set_weights({"own": 4, "other": 1})
         first, steps = ranks[0].step, take(ranks, 70 if leg == 4 else draw.choice([0, 1, 4, 15]))
         early = 0
         for number, step in enumerate(steps, first):

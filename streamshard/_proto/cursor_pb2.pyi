@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Cursor(_message.Message):
-    __slots__ = ("order_version", "data", "shards", "view", "seed", "shuffle", "bucket", "tail", "pack", "pack_whole", "epoch", "legs", "whole_parts", "revision")
+    __slots__ = ("order_version", "data", "shards", "view", "seed", "shuffle", "bucket", "tail", "pack", "pack_whole", "epoch", "legs", "whole_parts", "revision", "views")
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class Cursor(_message.Message):
     LEGS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_PARTS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    VIEWS_FIELD_NUMBER: _ClassVar[int]
     order_version: int
     data: bytes
     shards: _containers.RepeatedScalarFieldContainer[int]
@@ -35,10 +36,19 @@ class Cursor(_message.Message):
     legs: _containers.RepeatedCompositeFieldContainer[Leg]
     whole_parts: _containers.RepeatedScalarFieldContainer[int]
     revision: int
-    def __init__(self, order_version: _Optional[int] = ..., data: _Optional[bytes] = ..., shards: _Optional[_Iterable[int]] = ..., view: _Optional[bytes] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., bucket: bool = ..., tail: _Optional[str] = ..., pack: _Optional[int] = ..., pack_whole: bool = ..., epoch: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., whole_parts: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ...) -> None: ...
+    views: _containers.RepeatedCompositeFieldContainer[KnownView]
+    def __init__(self, order_version: _Optional[int] = ..., data: _Optional[bytes] = ..., shards: _Optional[_Iterable[int]] = ..., view: _Optional[bytes] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., bucket: bool = ..., tail: _Optional[str] = ..., pack: _Optional[int] = ..., pack_whole: bool = ..., epoch: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., whole_parts: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., views: _Optional[_Iterable[_Union[KnownView, _Mapping]]] = ...) -> None: ...
+
+class KnownView(_message.Message):
+    __slots__ = ("digest", "left_out")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    left_out: bytes
+    def __init__(self, digest: _Optional[bytes] = ..., left_out: _Optional[bytes] = ...) -> None: ...
 
 class Leg(_message.Message):
-    __slots__ = ("world_size", "batch_sizes", "max_tokens", "buffer_size", "steps", "limits", "group_by", "step_lengths", "replacements")
+    __slots__ = ("world_size", "batch_sizes", "max_tokens", "buffer_size", "steps", "limits", "group_by", "step_lengths", "replacements", "narrowings")
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZES_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +58,7 @@ class Leg(_message.Message):
     GROUP_BY_FIELD_NUMBER: _ClassVar[int]
     STEP_LENGTHS_FIELD_NUMBER: _ClassVar[int]
     REPLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    NARROWINGS_FIELD_NUMBER: _ClassVar[int]
     world_size: int
     batch_sizes: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -57,7 +68,8 @@ class Leg(_message.Message):
     group_by: str
     step_lengths: str
     replacements: int
-    def __init__(self, world_size: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., buffer_size: _Optional[int] = ..., steps: _Optional[int] = ..., limits: _Optional[_Iterable[_Union[Limit, _Mapping]]] = ..., group_by: _Optional[str] = ..., step_lengths: _Optional[str] = ..., replacements: _Optional[int] = ...) -> None: ...
+    narrowings: int
+    def __init__(self, world_size: _Optional[int] = ..., batch_sizes: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., buffer_size: _Optional[int] = ..., steps: _Optional[int] = ..., limits: _Optional[_Iterable[_Union[Limit, _Mapping]]] = ..., group_by: _Optional[str] = ..., step_lengths: _Optional[str] = ..., replacements: _Optional[int] = ..., narrowings: _Optional[int] = ...) -> None: ...
 
 class Limit(_message.Message):
     __slots__ = ("name", "most", "multiple")
@@ -110,7 +122,7 @@ class Steering(_message.Message):
     def __init__(self, phase: _Optional[int] = ..., written: _Optional[bytes] = ..., weights: _Optional[_Iterable[float]] = ..., round_steps: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "insertions", "appended", "first_block", "shares_with")
+    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "prior", "wider", "promised", "removed", "left_out", "insertions", "appended", "first_block", "shares_with")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +136,11 @@ class SourceState(_message.Message):
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
     REPACKINGS_FIELD_NUMBER: _ClassVar[int]
+    PRIOR_FIELD_NUMBER: _ClassVar[int]
+    WIDER_FIELD_NUMBER: _ClassVar[int]
+    PROMISED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     INSERTIONS_FIELD_NUMBER: _ClassVar[int]
     APPENDED_FIELD_NUMBER: _ClassVar[int]
     FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
@@ -141,14 +158,19 @@ class SourceState(_message.Message):
     width: int
     room: int
     repackings: _containers.RepeatedScalarFieldContainer[int]
+    prior: _containers.RepeatedScalarFieldContainer[int]
+    wider: _containers.RepeatedCompositeFieldContainer[SourceState]
+    promised: int
+    removed: _containers.RepeatedScalarFieldContainer[int]
+    left_out: bytes
     insertions: _containers.RepeatedScalarFieldContainer[int]
     appended: _containers.RepeatedScalarFieldContainer[int]
     first_block: bytes
     shares_with: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., prior: _Optional[_Iterable[int]] = ..., wider: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., promised: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., left_out: _Optional[bytes] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Round(_message.Message):
-    __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step", "dithered")
+    __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step", "dithered", "narrowed")
     FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +180,7 @@ class Round(_message.Message):
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     LEG_STEP_FIELD_NUMBER: _ClassVar[int]
     DITHERED_FIELD_NUMBER: _ClassVar[int]
+    NARROWED_FIELD_NUMBER: _ClassVar[int]
     first_step: int
     steps: int
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -167,4 +190,5 @@ class Round(_message.Message):
     bucket: bool
     leg_step: int
     dithered: bool
-    def __init__(self, first_step: _Optional[int] = ..., steps: _Optional[int] = ..., counts: _Optional[_Iterable[int]] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., width: _Optional[int] = ..., hold: _Optional[int] = ..., bucket: bool = ..., leg_step: _Optional[int] = ..., dithered: bool = ...) -> None: ...
+    narrowed: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, first_step: _Optional[int] = ..., steps: _Optional[int] = ..., counts: _Optional[_Iterable[int]] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., width: _Optional[int] = ..., hold: _Optional[int] = ..., bucket: bool = ..., leg_step: _Optional[int] = ..., dithered: bool = ..., narrowed: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -14,11 +14,13 @@ from streamshard.loading.order_arguments import describe_layout
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
 from streamshard.loading.planner import Planner, cursor_text, refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.order import cursor
-from streamshard.order.cursor import Cursor, Position
+from streamshard.order.cursor import Cursor, KnownView, Position
 from streamshard.order.epoch import Epoch
-from streamshard.order.settings import NEWEST_ORDER, Layout, Leg, Settings
+from streamshard.order.population import Population
+from streamshard.order.settings import NEWEST_ORDER, Layout, Leg, Settings, narrowed_after
 from streamshard.source.source import Identity, Source
-from streamshard.source.views.view import Draw
+from streamshard.source.views import narrowing
+from streamshard.source.views.view import Draw, View
 
 _LOW_FILL = 0.8  # Of a budget.
 _VIEW_BYTES = 12  # In a cursor, the digest of a view is this long. That of a sampler's batches follows it.
@@ -33,9 +35,10 @@ class EpochPlanner(Planner):
         super().__init__(source, _with_defaults(settings, source), layout, settings.pack_whole, collated_rows)
         self._asked_order = settings.order
         self._versions: dict[tuple[tuple[int, ...] | None, tuple[int, ...]], Source] = {(None, ()): source}
-        self._epochs: dict[tuple[Position, Layout], Epoch] = {}
+        self._epochs: dict[tuple[Position, Leg], Epoch] = {}
+        self._records: dict[tuple[Source, tuple[KnownView, ...]], bytes] = {}
         refuse_long_samples(source.population(), self.layout)
-        if not self._can_go_on(source.identity, ()):
+        if not self._can_go_on(source.identity, Position()):
             raise SettingsError(
                 f"A cursor for these settings would exceed its limit of {cursor.MAX_TEXT:,} characters. Use fewer "
                 "sources, or fewer different values in batch_size, and a buffer_size that a machine can have."
@@ -75,7 +78,7 @@ class EpochPlanner(Planner):
         earlier = [
             f"{leg.steps} steps with {describe_layout(leg.layout, self.source)}"
             for leg in position.legs
-            if leg.layout != self.layout
+            if leg.layout != self.layout or leg.narrowings
         ]
         place = ", after ".join([f"epoch {position.epoch}, step {position.step}", *earlier])
         if (data := self.source_at(position).identity.data) != identity.data:
@@ -104,12 +107,15 @@ class EpochPlanner(Planner):
     def source_at(self, position: Position) -> Source:
         return self._versions[position.shards, position.first_length_only]
 
-    def epoch(self, position: Position, layout: Layout | None = None) -> Epoch:
+    def epoch(self, position: Position, last: Leg | None = None) -> Epoch:
+        """With `last`, the epoch as it was planned when that leg followed those of the position."""
         settings = self.settings_at(position)
-        key = replace(position, step=0, settings=settings), layout or self.layout
+        last = replace(last or Leg(self.layout, 0), steps=0)
+        key = replace(position, step=0, settings=settings), last
         if key not in self._epochs:
             source = self.source_at(position)
-            population = source.view.population_now(Draw(settings.seed, position.epoch))
+            populations = self._populations(position)
+            population = populations[0]
             refuse_long_samples(population, self.layout)
             for part, portion in enumerate(population.portions if self.collated_rows else ()):
                 if portion.size:
@@ -119,16 +125,26 @@ class EpochPlanner(Planner):
                 for part, portion in enumerate(population.portions):
                     if portion.size and settings.packs_whole(part):
                         refuse_long_chats(source.view.parts[part], population.selections[part], settings.pack)
-            epoch = Epoch(population, settings, position.epoch, key[1], position.legs)
+            earlier = [populations[leg.narrowings] for leg in position.legs]
+            epoch = Epoch(
+                populations[last.narrowings], settings, position.epoch, last.layout, position.legs, earlier=earlier
+            )
             self._epochs = {**dict(list(self._epochs.items())[-1:]), key: epoch}
         return self._epochs[key]
+
+    def _populations(self, position: Position) -> list[Population]:
+        """The population of a position's epoch in this run's view, and then in each wider one that it had before."""
+        settings = self.settings_at(position)
+        view = self.source_at(position).view
+        wider = _found_beneath(view, position.wider or (), settings.order)
+        return [one.population_now(Draw(settings.seed, position.epoch)) for one in [view, *reversed(wider)]]
 
     def epoch_at(self, position: Position, step: int) -> Epoch:
         """The epoch as it was planned in the leg that the step belongs to."""
         if step >= sum(leg.steps for leg in position.legs):
             return self.epoch(position)
         *earlier, own = position.at(step + 1).legs
-        return self.epoch(replace(position, legs=tuple(earlier)), own.layout)
+        return self.epoch(replace(position, legs=tuple(earlier)), own)
 
     def ids(self, position: Position, step: int, rank: int) -> tuple[list[int], list[int]]:
         """A step of an earlier leg has the ranks of that leg."""
@@ -143,7 +159,7 @@ class EpochPlanner(Planner):
     def steps_of(self, position: Position, part: int, sample: int) -> list[tuple[int, int]]:
         found, end = list[tuple[int, int]](), 0
         for number, leg in enumerate([*position.legs, Leg(self.layout, 2**62)]):
-            epoch, end = self.epoch(replace(position, legs=position.legs[:number]), leg.layout), end + leg.steps
+            epoch, end = self.epoch(replace(position, legs=position.legs[:number]), leg), end + leg.steps
             if sample < epoch.population.indexes[part].samples:
                 found += (one for one in epoch.steps_of(sample + int(epoch.population.first_ids[part])) if one[0] < end)
         return sorted(found)
@@ -152,9 +168,22 @@ class EpochPlanner(Planner):
         source = self.source_at(position)
         legs = position.all_legs(self.layout)
         settings = self.settings_at(position)
-        data, shards, view = source.identity_in(settings.order)
-        view += self._batches_digest(position)
-        return {"cursor": cursor.encode(Cursor(data, shards, view, settings, position.epoch, legs))}
+        data, shards, _ = source.identity
+        view = source.view.digest_in(settings.order) + self._batches_digest(position)
+        views = self._views_at(position)
+        return {"cursor": cursor.encode(Cursor(data, shards, view, settings, position.epoch, legs, views))}
+
+    def _views_at(self, position: Position) -> tuple[KnownView, ...]:
+        """The `views` of a position's cursor."""
+        if position.wider is None:
+            return ()
+        source = self.source_at(position)
+        if (source, position.wider) not in self._records:
+            earlier = [one.left_out for one in position.wider]
+            room = narrowing.ROOM - sum(map(len, earlier))
+            self._records[source, position.wider] = narrowing.record_of(source.view, earlier, room)
+        digest = source.view.digest_in(self.settings_at(position).order)
+        return (*position.wider, KnownView(digest, self._records[source, position.wider]))
 
     def position_of(self, state: Mapping[str, Any]) -> Position:
         taken = cursor.decode(cursor_text(state))
@@ -173,18 +202,24 @@ class EpochPlanner(Planner):
             problems.append(
                 f"it was taken on other data (fingerprint {taken.data.hex()}, now {source.identity.data.hex()})"
             )
-        elif taken.view != source.identity_in(order).view:
-            problems.append(f"it was taken with another view of the data{replaced_fields.likely_cause(source.view)}")
+        elif not _goes_on(taken, source):
+            cause = replaced_fields.likely_cause(source.view)
+            problems.append(f"it was taken with another view of the data{cause}. {narrowing.ADVICE}")
         if taken.data == source.identity.data:
             replaced_fields.check_legs(source.view, taken.legs)
         if problems:
             raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
+        wider = taken.views[:-1] if taken.views else None
+        if taken.view != source.view.digest_in(order):
+            wider = _views_of(taken) if taken.legs else ()
+            taken = replace(taken, legs=narrowed_after(taken.legs))
         # An epoch that had not begun before an append has the new samples.
         position = replace(
             taken.position_in(self.layout),
             shards=shards if taken.legs else None,
             settings=taken.settings,
             first_length_only=first_length_only,
+            wider=wider,
         )
         self._versions[shards, first_length_only] = source
         if batches_digest != self._batches_digest(position.at(0)):
@@ -192,12 +227,12 @@ class EpochPlanner(Planner):
                 f"The cursor does not belong to this run: the sampler now draws other batches in epoch {taken.epoch}. "
                 "Give it the state that it had then, or load no cursor and begin an epoch with set_epoch."
             )
-        if not self._can_go_on(source.identity, position.legs):
+        if not self._can_go_on(source.identity, position):
             last = taken.legs[-1].layout
             raise CursorMismatchError(
-                f"This epoch has had {len(taken.legs)} layouts, and a cursor cannot hold another. Finish it with the "
-                f"last one, which has world_size={last.world_size} and the batch and buffer sizes that "
-                "`streamshard cursor` shows. The next epoch is free to change again."
+                f"This epoch has had {len(taken.legs)} layouts or views, and a cursor cannot hold another. Finish it "
+                f"with the last view and the last layout, which has world_size={last.world_size} and the batch and "
+                "buffer sizes that `streamshard cursor` shows. The next epoch is free to change again."
             )
         if taken.legs:
             epoch = self.epoch(position)
@@ -205,9 +240,10 @@ class EpochPlanner(Planner):
                 raise CursorMismatchError(f"The cursor is damaged: it is at step {position.step:,} of {steps:,}.")
         return position
 
-    def _can_go_on(self, identity: Identity, legs: tuple[Leg, ...]) -> bool:
-        """Whether every cursor that this layout writes after these legs can be loaded."""
-        return cursor.can_be_loaded(Cursor(*identity, self.settings, 2**32, (*legs, Leg(self.layout, 2**61))))
+    def _can_go_on(self, identity: Identity, position: Position) -> bool:
+        """Whether every cursor that this layout writes after the position's legs can be loaded."""
+        legs = (*position.legs, Leg(self.layout, 2**61))
+        return cursor.can_be_loaded(Cursor(*identity, self.settings, 2**32, legs, self._views_at(position)))
 
     def _settings_after(self, taken: Settings) -> Settings:
         """This run's settings, with the cursor's in place of the defaults."""
@@ -219,7 +255,7 @@ class EpochPlanner(Planner):
     def _view_of(self, taken: Cursor, shards: tuple[int, ...] | None) -> tuple[tuple[int, ...], Source]:
         """The `first_length_only` of a position and its source, which has the cursor's view if any does."""
         source = self._version(taken, shards, ())
-        if source.identity_in(taken.settings.order).view == taken.view:
+        if _goes_on(taken, source):
             return (), source
         every = tuple(range(len(self.source.view.parts)))
         if (None, every) not in self._versions:
@@ -228,19 +264,39 @@ class EpochPlanner(Planner):
 
     def _version(self, taken: Cursor, shards: tuple[int, ...] | None, first_length_only: tuple[int, ...]) -> Source:
         """The source as it was before an append. The digest of the cursor's view shows how its weights were meant."""
-        view, order = taken.view, taken.settings.order
         known = self._versions.get((shards, first_length_only))
-        if known is not None and known.identity_in(order).view == view:
+        if known is not None and _goes_on(taken, known):
             return known
         now = self._versions[None, first_length_only]
         if shards is None:
             return now
         try:
             source = now.version(shards, by_sample=True)
-            return source if source.identity_in(order).view == view else now.version(shards, by_sample=False)
+            return source if _goes_on(taken, source) else now.version(shards, by_sample=False)
         except SettingsError as error:
             reason = "The cursor is from before an append, and this view does not apply to the samples of then."
             raise CursorMismatchError(f"{reason} {error}") from None
+
+
+def _views_of(taken: Cursor) -> tuple[KnownView, ...]:
+    return taken.views or (KnownView(taken.view),)
+
+
+def _found_beneath(view: View, known: tuple[KnownView, ...], order: int) -> list[View]:
+    """The views that a cursor knows, up to the first that this one does not narrow."""
+    found = []
+    left_out = narrowing.unpacked(())
+    for digest, record in known:
+        left_out = narrowing.unpacked([record], left_out)
+        if not (one := narrowing.find(view, lambda other: other.digest_in(order) == digest, left_out)):  # noqa: B023
+            break
+        found.append(one)
+    return found
+
+
+def _goes_on(taken: Cursor, source: Source) -> bool:
+    """Whether a source has the cursor's view or a narrower one, and leads back to each that its epoch has had."""
+    return len(_found_beneath(source.view, _views_of(taken), taken.settings.order)) == len(_views_of(taken))
 
 
 def _with_defaults(settings: Settings, source: Source) -> Settings:

@@ -13,8 +13,9 @@ from streamshard.order.recipes.state import SourceState
 from streamshard.source.overlap import first_blocks, overlaps
 from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
+from streamshard.source.views import narrowing
 from streamshard.source.views.filter import Filter
-from streamshard.source.views.view import Rule, View
+from streamshard.source.views.view import Draw, Rule, View
 
 
 class PassLimits:
@@ -40,11 +41,19 @@ class PassLimits:
             noted[name] = replace(states[name], first_block=first_block, shares_with=tuple(sorted(sharing)))
         return noted
 
-    def check_each(self, run: RecipeRun) -> None:
-        """Refuses a run in which one source exceeds its limit."""
+    def check_each(self, run: RecipeRun, provisional: bool = False) -> None:
+        """Refuses a run in which one source exceeds its limit.
+
+        A `provisional` run may yet load a cursor that has had the samples which its filters leave out, so those count.
+        """
         for name, most in self._recipe.max_passes.items():
             part = run.names.index(name)
             limit = run.supplies[part].passes.in_amounts.position_after(most)
+            if provisional:
+                *_, widest = narrowing.beneath(self._sources[name].view)
+                whole = widest.population(Draw()).selections[0]
+                if widest is not self._sources[name].view:
+                    limit = math.ceil(most * (whole.costs(None).sums if run.timeline.packed else whole.counts).sum())
             amounts = run.amounts(part)
             for period, before, after in zip(run.periods, amounts, amounts[1:], strict=False):
                 if after > max(before, limit):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.order_arguments import OrderArguments
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
 from streamshard.loading.planner import refuse_bucketing_without_lengths, refuse_long_samples
-from streamshard.loading.recipe_identity import identity_of
+from streamshard.loading.recipe_identity import identity_of, views_of, was_taken_on
 from streamshard.loading.recipe_passes import PassLimits
 from streamshard.order import cursor
 from streamshard.order.recipes import cursor as recipe_cursor
@@ -142,7 +143,13 @@ class RecipePlan:
         return self._runs[origin]
 
     def supply(self, state: SourceState) -> Supply:
-        return edits.supply_of(state, self.versions(state.name), self.phases[0].settings)
+        source = self.sources[state.name]
+        if not state.wider and was_taken_on(source, state):
+            return edits.supply_of(state, [self.versions(state.name)], self.phases[0].settings)
+        found = views_of(source, state)
+        assert found
+        views = [_versions_of(one, then.shards) for one, then in zip(found, (*state.wider, state), strict=True)]
+        return edits.supply_of(state, views, self.phases[0].settings)
 
     def versions(self, name: str) -> edits.Versions:
         """Gives a source's samples when it had so many shards."""
@@ -166,9 +173,12 @@ class RecipePlan:
         for phase in self.phases if run.origin.revision else ():
             refuse_bucketing_without_lengths(self.source, phase.settings, phase.layout)
 
-    def check_limits(self, run: RecipeRun) -> None:
-        """Refuses a run that would exceed `max_passes`, or write a cursor that cannot be loaded."""
-        self.limits.check_each(run)
+    def check_limits(self, run: RecipeRun, provisional: bool = False) -> None:
+        """Refuses a run that would exceed `max_passes`, or write a cursor that cannot be loaded.
+
+        A `provisional` run may yet give way to a cursor's, as `PassLimits.check_each` allows for.
+        """
+        self.limits.check_each(run, provisional)
         self.limits.check_shared(run)
         now = self.cursor(run, run.first_step)
         changes = max(map(len, run.repackings))
@@ -177,11 +187,17 @@ class RecipePlan:
         # A later round adds a few bytes for each source, and for each change of its width.
         later = 16 * (len(self.names) + sum(map(len, run.repackings)))
         too_long = len(recipe_cursor.encode(now)) + later > cursor.MAX_TEXT - 1024
-        if too_long or deepest > MAX_LEFTOVERS or len(now.round.legs) > cursor.MAX_LEGS:
+        most_legs = max(len(now.round.legs), *(len(one.wider) for one in states))
+        if too_long or deepest > MAX_LEFTOVERS or most_legs > cursor.MAX_LEGS:
             raise CursorMismatchError(
                 "A cursor cannot hold this many sources and unfinished edits. Go on with the recipe and the layout of "
                 "the last run for a while, and then edit again."
             )
+
+
+def _versions_of(source: Source, shards: int) -> edits.Versions:
+    """Gives the samples of a source that a cursor knows with so many shards, as they were then or earlier."""
+    return functools.cache(lambda own: (source if own == shards else source.version((own,))).population().selections[0])
 
 
 def _digest_of(facts: object) -> bytes:

@@ -12,7 +12,7 @@ import numpy as np
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.order_arguments import OrderArguments, describe_layout
 from streamshard.loading.planner import Planner, cursor_text
-from streamshard.loading.recipe_identity import was_taken_on
+from streamshard.loading.recipe_identity import views_of
 from streamshard.loading.recipe_plan import RecipePlan
 from streamshard.loading.recipe_resuming import resume, steer
 from streamshard.order import cursor
@@ -49,7 +49,8 @@ class RecipePlanner(Planner):
         self._arguments = arguments
         self._plans: dict[tuple[int, ...], RecipePlan] = {(): plan}
         self._beginning = plan.with_new_sources(Origin())
-        plan.check_limits(plan.run(self._beginning))
+        plan.check_limits(plan.run(self._beginning), provisional=True)
+        self._checked: Origin | None = None
         if self.settings.shuffle:
             check_buffer(source.population(), self.layout.buffer_size or SMALLEST_DEFAULT_BUFFER)
 
@@ -62,6 +63,9 @@ class RecipePlanner(Planner):
     def epoch(self, position: Position) -> RecipeRun:
         run = self._run(position)
         self._plan_at(position).refuse_wrong_batches(run)
+        if not run.origin.step and run.origin is not self._checked:
+            self._plan_at(position).limits.check_each(run)
+            self._checked = run.origin
         return run
 
     def check_seek(self, position: Position) -> None:
@@ -148,7 +152,7 @@ class RecipePlanner(Planner):
         if (source := self.recipe.sources.get(then.name)) is None:
             return False
         other = source.cutting_first_length()
-        return other is not source and was_taken_on(other, then)
+        return other is not source and views_of(other, then) is not None
 
     def _plan_at(self, position: Position) -> RecipePlan:
         parts = position.first_length_only

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from streamshard.errors import CursorMismatchError
 from streamshard.format.moments import Floats
+from streamshard.format.nested import Ints
 from streamshard.loading import replaced_fields
 from streamshard.loading.order_arguments import describe_layout
-from streamshard.loading.recipe_identity import was_taken_on
+from streamshard.loading.recipe_identity import identity_of, views_of, was_taken_on
 from streamshard.loading.recipe_plan import RecipePlan
 from streamshard.order.recipes import edits
 from streamshard.order.recipes.run import RecipeRun
-from streamshard.order.recipes.state import Origin, RecipeCursor
+from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.timeline import Steering, Timeline
+from streamshard.source.source import Source
+from streamshard.source.views import narrowing
 
 _log = logging.getLogger("streamshard")
 _BY_CHANCE = 4  # Standard deviations by which a round's counts may miss its shares.
@@ -30,9 +33,11 @@ def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
         _log.warning("The recipe's weights have been edited, so they replace those from set_weights.")
         taken = replace(taken, origin=replace(taken.origin, steering=None))
     listed = [one for one in taken.origin.sources if one.name in plan.names]
-    grown = [one.name for one in listed if one.data != plan.fresh[one.name].data]
-    found = None if grown else _unedited(plan, taken)
-    origin, step = found or _edited(plan, taken, grown)
+    changed = [one for one in listed if one.data != plan.fresh[one.name].data]
+    narrowed = [one.name for one in changed if not was_taken_on(plan.sources[one.name], one)]
+    grown = [one.name for one in changed if one.name not in narrowed or _as_stored_then(plan, one) is not None]
+    found = None if changed else _unedited(plan, taken)
+    origin, step = found or _edited(plan, taken, grown, narrowed)
     if taken.whole == plan.digest:
         plan.limits.check_shared(plan.run(origin))
     else:
@@ -42,7 +47,7 @@ def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
             _log.warning("The recipe or its layout has changed, but not its batches up to step %s.", f"{step:,}")
         else:
             _refuse_idle_edit(plan, taken, run, step)
-            _log.warning("%s", " ".join(_changes(plan, taken, grown, run, step)))
+            _log.warning("%s", " ".join(_changes(plan, taken, grown, narrowed, run, step)))
     return origin, step
 
 
@@ -63,6 +68,14 @@ def _still_holds(plan: RecipePlan, steering: Steering) -> bool:
     return is_listed and plan.written_weights(steering.phase) == steering.written
 
 
+def _as_stored_then(plan: RecipePlan, then: SourceState) -> Source | None:
+    """The recipe's view of a source's samples at the time of a cursor, if any have been appended since."""
+    source = plan.sources[then.name]
+    found = views_of(source, then)
+    assert found
+    return None if found[-1].identity.data == source.identity.data else source.version((then.shards,))
+
+
 def _refuse_other_run(plan: RecipePlan, taken: RecipeCursor) -> None:
     if problem := next(_differences(plan, taken), None):
         raise CursorMismatchError(f"The cursor does not belong to this run: {problem}.")
@@ -78,10 +91,11 @@ def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
     for then in taken.origin.sources:
         if then.name not in plan.names:
             continue
-        if not was_taken_on(plan.sources[then.name], then):
+        if not views_of(plan.sources[then.name], then):
             yield (
-                f"it was taken with other data, or another view of it, under the name {then.name!r}. Give the new data "
-                f"a name of its own{replaced_fields.likely_cause(plan.sources[then.name].view)}"
+                f"it was taken with other data, or another view of it, under the name {then.name!r}"
+                f"{replaced_fields.likely_cause(plan.sources[then.name].view)}. {narrowing.ADVICE}. Only data that "
+                "shares no sample with it may take a name of its own, since a new name starts from the beginning"
             )
         if plan.pack_whole not in (None, bool(then.width)):
             yield f"pack_whole was {bool(then.width)} for {then.name!r}. Leave it out to go on as before"
@@ -101,7 +115,11 @@ def _unedited(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int] | Non
     return (origin, step * layout.microsteps + microsteps) if is_same else None
 
 
-def _edited(plan: RecipePlan, taken: RecipeCursor, grown: list[str]) -> tuple[Origin, int]:
+def _edited(
+    plan: RecipePlan, taken: RecipeCursor, grown: list[str], narrowed: Sequence[str] = ()
+) -> tuple[Origin, int]:
+    known_narrowings = len(taken.round.narrowed)
+    taken = replace(taken, round=edits.after_narrowing(taken.round, narrowed))
     timeline = Timeline(plan.population, plan.phases, plan.recipe.by, taken.origin.history)
     phase = plan.phases[timeline.phase_at(taken.step[0])]
     origin, step = edits.origin_at(taken, phase, keep_layout=taken.whole == plan.digest)
@@ -117,14 +135,60 @@ def _edited(plan: RecipePlan, taken: RecipeCursor, grown: list[str]) -> tuple[Or
     sources = []
     for one in origin.sources:
         if one.name in plan.names:
-            one = edits.tidied(one, plan.supply(one))
+            one = _tidied(plan, one)
+            if one.name in narrowed:
+                one = _narrowed(plan, one, interrupted.get(one.name, 0))
             if one.name in grown:
                 now = plan.fresh[one.name]
                 widest = max(phase.settings.pack for phase in plan.phases)
                 one = edits.widened(one, plan.supply(one), plan.versions(one.name)(now.shards), widest)
                 one = edits.grown(one, plan.supply(one), interrupted.get(one.name, 0), now)
         sources.append(one)
-    return plan.with_new_sources(replace(origin, sources=tuple(sources))), step
+    origin = plan.with_new_sources(replace(origin, sources=_with_records(plan, sources)))
+    if narrowings := len(taken.round.narrowed) - known_narrowings:
+        origin = _with_removed(origin, plan.run(origin).removed_from_round(narrowings))
+    return origin, step
+
+
+def _narrowed(plan: RecipePlan, then: SourceState, promised: int) -> SourceState:
+    """A source's state in the recipe's narrower view, without any samples that have been appended since."""
+    source = _as_stored_then(plan, then) or plan.sources[then.name]
+    data, shards = identity_of(source)
+    state = edits.narrowed(then, plan.supply(then), promised, data, source.population().selections[0])
+    state = replace(state, shards=shards, left_out=b"")
+    return _tidied(plan, state)
+
+
+def _tidied(plan: RecipePlan, state: SourceState) -> SourceState:
+    """A state without what it has used up. It takes over the records of any wider views that it no longer needs."""
+    tidy = edits.tidied(state, plan.supply(state))
+    if tidy.wider or not state.wider:
+        return tidy
+    return replace(tidy, left_out=narrowing.packed(narrowing.unpacked([*_records(state), state.left_out])))
+
+
+def _records(state: SourceState) -> list[bytes]:
+    return [one.left_out for one in state.wider]
+
+
+def _with_records(plan: RecipePlan, states: list[SourceState]) -> tuple[SourceState, ...]:
+    """The states, in which each narrowed source lists the samples that it leaves out, as far as there is room."""
+    states = [replace(one, left_out=b"") if one.name in plan.names else one for one in states]
+    room = narrowing.ROOM - sum(len(each.left_out) for one in states for each in (*one.wider, one))
+    for number, one in enumerate(states):
+        if one.prior and one.name in plan.names:
+            record = narrowing.record_of(plan.sources[one.name].view, _records(one), room)
+            states[number] = replace(one, left_out=record)
+            room -= len(record)
+    return tuple(states)
+
+
+def _with_removed(origin: Origin, removed: Mapping[str, Ints]) -> Origin:
+    sources = []
+    for one in origin.sources:
+        samples, tokens = np.add(one.removed, removed.get(one.name, 0)).tolist()
+        sources.append(replace(one, removed=(samples, tokens)))
+    return replace(origin, sources=tuple(sources))
 
 
 def _refuse_idle_edit(plan: RecipePlan, taken: RecipeCursor, run: RecipeRun, step: int) -> None:
@@ -146,13 +210,16 @@ def _refuse_idle_edit(plan: RecipePlan, taken: RecipeCursor, run: RecipeRun, ste
             )
 
 
-def _changes(plan: RecipePlan, taken: RecipeCursor, grown: list[str], run: RecipeRun, step: int) -> Iterator[str]:
+def _changes(
+    plan: RecipePlan, taken: RecipeCursor, grown: list[str], narrowed: list[str], run: RecipeRun, step: int
+) -> Iterator[str]:
     round, known = taken.round, [one.name for one in taken.origin.sources]
     yield f"The recipe goes on from step {step:,} with what each source has not yet given."
     lists = {
         "New": set(plan.names) - set(known),
         "No longer listed": set(known) - set(plan.names),
         "Appended to": grown,
+        "Narrowed": narrowed,
     }
     yield from (f"{label}: {', '.join(sorted(names))}." for label, names in lists.items() if names)
     if run.periods:

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -25,6 +25,14 @@ MAX_RANKS = 1 << 20
 MAX_LEGS = 256
 MAX_TEXT = 1 << 16
 _PREFIX = "ss1."
+_NARROWED_ORDER = 100  # Added to the order's version if legs had wider views, so that the second release refuses it.
+
+
+class KnownView(NamedTuple):
+    """The digest of a view, and the samples that its last filter has `left_out`, if a cursor has room for them."""
+
+    digest: bytes
+    left_out: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,8 @@ class Position:
 
     `shards` is set while an epoch that began before an append is being finished: each dataset's shard count then.
     The rest is what a cursor has brought along: its `settings`, the numbers of the datasets in which its view
-    truncates the `first_length_only`, and in a recipe its `origin`, which is the last edit.
+    truncates the `first_length_only`, and in a recipe its `origin`, which is the last edit. In a run whose
+    view has ever been narrowed, `wider` are the views that this epoch had before, from the widest on.
     """
 
     epoch: int = 0
@@ -43,6 +52,7 @@ class Position:
     settings: Settings | None = None
     first_length_only: tuple[int, ...] = ()
     origin: Origin | None = None
+    wider: tuple[KnownView, ...] | None = None
 
     @property
     def steering(self) -> Steering | None:
@@ -54,13 +64,13 @@ class Position:
         left = step
         for leg in self.legs:
             if left > 0:
-                legs.append(Leg(leg.layout, min(leg.steps, left)))
+                legs.append(replace(leg, steps=min(leg.steps, left)))
             left -= leg.steps
-        return replace(self, step=step, legs=tuple(legs))
+        return replace(self, step=step, legs=tuple(legs), wider=self.wider if legs else self.wider and ())
 
     def at_epoch(self, epoch: int) -> Position:
         """The top of an epoch of the same run. Whatever does not belong to one epoch alone carries over."""
-        return replace(self, epoch=epoch, step=0, legs=(), shards=None)
+        return replace(self, epoch=epoch, step=0, legs=(), shards=None, wider=self.wider and ())
 
     def all_legs(self, layout: Layout) -> tuple[Leg, ...]:
         """The earlier legs, and then the steps taken since with this layout, if there are any."""
@@ -70,7 +80,10 @@ class Position:
 
 @dataclass(frozen=True)
 class Cursor:
-    """A position in an epoch, with digests of the `data` and the `view`, and the shard count of each dataset."""
+    """A position in an epoch, with digests of the `data` and the `view`, and the shard count of each dataset.
+
+    Once a run has been narrowed, `views` are those of this epoch, from the widest to its own.
+    """
 
     data: bytes
     shards: tuple[int, ...]
@@ -78,6 +91,7 @@ class Cursor:
     settings: Settings
     epoch: int
     legs: tuple[Leg, ...]
+    views: tuple[KnownView, ...] = ()
 
     @property
     def step(self) -> int:
@@ -85,7 +99,7 @@ class Cursor:
 
     def position_in(self, layout: Layout) -> Position:
         """Where a run with this layout goes on: in the last leg if it can keep its plan, and otherwise in a new one."""
-        if self.legs:
+        if self.legs and not self.legs[-1].narrowings:
             *earlier, last = self.legs
             plan_steps, microsteps = divmod(last.steps, last.layout.microsteps)
             if last.layout == layout:
@@ -108,12 +122,13 @@ def encode(cursor: Cursor) -> str:
     order = settings.pop("order")
     legs = map(encode_leg, cursor.legs)
     message = pb.Cursor(
-        order_version=order,
+        order_version=order + _NARROWED_ORDER * (len(cursor.views) > 1),
         data=cursor.data,
         shards=cursor.shards,
         view=cursor.view,
         epoch=cursor.epoch,
         legs=legs,
+        views=(pb.KnownView(**one._asdict()) for one in cursor.views),
         **settings,
     )
     return as_text(_PREFIX, message.SerializeToString())
@@ -124,7 +139,7 @@ def encode_leg(leg: Leg) -> pb.Leg:
     pairs = ((size, len(list(same))) for size, same in itertools.groupby(leg.layout.batch_sizes))
     limits = (pb.Limit(**limit._asdict()) for limit in leg.layout.limits)
     lists: dict[str, Any] = {"batch_sizes": itertools.chain.from_iterable(pairs), "limits": limits}
-    return pb.Leg(**vars(leg.layout) | lists, steps=leg.steps)
+    return pb.Leg(**vars(leg.layout) | lists, steps=leg.steps, narrowings=leg.narrowings)
 
 
 def can_be_loaded(cursor: Cursor) -> bool:
@@ -172,23 +187,33 @@ def decode(text: str) -> Cursor:
         raise CursorMismatchError("The cursor was taken in a recipe, and this run goes through a dataset's epochs.")
     with decoding():
         message = pb.Cursor.FromString(from_text(_PREFIX, text))
-        if (order := message.order_version) > NEWEST_ORDER:
+        views = tuple(KnownView(one.digest, one.left_out) for one in message.views)
+        if (order := message.order_version - _NARROWED_ORDER * (len(views) > 1)) > NEWEST_ORDER:
             raise CursorMismatchError(f"The cursor has order version {order}. Upgrade streamshard.")
         check_revision(message.revision)
-        if not order or message.epoch > 2**32:
+        if order < 1 or message.epoch > 2**32:
             raise ValueError("it has an impossible version or epoch")
         if len(message.legs) > MAX_LEGS or sum(sum(leg.batch_sizes[1::2]) for leg in message.legs) > 8 * MAX_RANKS:
             raise ValueError("it has too many changes of layout")
         legs = tuple(map(decode_leg, message.legs))
+        if len(views) > MAX_LEGS:
+            raise ValueError("it has too many views")
+        check_narrowings(legs, len(views[1:]))
         if not message.bucket and any(leg.layout.max_tokens or leg.layout.limits for leg in legs):
             raise ValueError("it has a budget without bucketing")
         if (order == 1 or message.pack) and any(leg.layout.needs_order_2 for leg in legs):
             raise ValueError("it has settings that its order or its packing rules out")
     values = {field.name: getattr(message, field.name) for field in fields(Settings) if field.name != "order"}
     values["whole_parts"] = tuple(message.whole_parts)
-    return Cursor(
-        message.data, tuple(message.shards), message.view, Settings(**values, order=order), message.epoch, legs
-    )
+    settings = Settings(**values, order=order)
+    return Cursor(message.data, tuple(message.shards), message.view, settings, message.epoch, legs, views)
+
+
+def check_narrowings(legs: tuple[Leg, ...], count: int) -> None:
+    """Raises `ValueError` unless each leg has one of so many wider views or the last, and none is wider than before."""
+    since = [count, *(leg.narrowings for leg in legs)]
+    if since != sorted(since, reverse=True):
+        raise ValueError("a leg has an impossible view")
 
 
 def decode_leg(message: pb.Leg, of_recipe: bool = False) -> Leg:
@@ -217,4 +242,4 @@ def decode_leg(message: pb.Leg, of_recipe: bool = False) -> Leg:
         step_lengths=message.step_lengths,
         replacements=message.replacements,
     )
-    return Leg(layout, message.steps)
+    return Leg(layout, message.steps, message.narrowings)

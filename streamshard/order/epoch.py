@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +11,13 @@ from streamshard.errors import CursorMismatchError
 from streamshard.format.nested import Ints, spans
 from streamshard.order.batch_tape import BatchTape, Numbered, Unbatched
 from streamshard.order.hashing import key_of
+from streamshard.order.narrowed import NarrowedRowTape, NarrowedTape
 from streamshard.order.plan import Plan
 from streamshard.order.policies import policy_of
 from streamshard.order.population import Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.remainder import Remainder
+from streamshard.order.rows import PackedRows
 from streamshard.order.settings import Layout, Leg, Settings
 from streamshard.order.tape import Tape
 from streamshard.order.versions import RULES, OrderRules
@@ -25,7 +27,10 @@ Lane = tuple[int, int]  # A team of ranks, and one of its lanes.
 
 
 class Epoch:
-    """One epoch's batches. After the `legs` taken with other layouts, `plan` covers the rest from `first_step` on."""
+    """One epoch's batches. After the `legs` taken with other layouts, `plan` covers the rest from `first_step` on.
+
+    `earlier` has the population of each leg, if any was wider than this one. Legs with one view share the same object.
+    """
 
     def __init__(
         self,
@@ -35,48 +40,57 @@ class Epoch:
         layout: Layout,
         legs: tuple[Leg, ...] = (),
         rules: OrderRules | None = None,
+        earlier: Sequence[Population] = (),
     ) -> None:
         self.population = population
         self.settings = settings
         self.layout = layout
         self.rules = rules or RULES[settings.order]
         self.first_step = sum(leg.steps for leg in legs)
-        for budget in filter(None, (leg.layout.budget for leg in legs)):
-            if population.oversized(budget):
+        populations = [*(earlier or [population] * len(legs)), population]
+        for leg, own in zip(legs, populations, strict=False):
+            if leg.layout.budget and own.oversized(leg.layout.budget):
                 raise CursorMismatchError("The cursor is damaged: its max_tokens is less than the longest sample.")
         key = key_of(settings.seed, number)
         layouts = [*(leg.layout for leg in legs), layout]
-        self.samples = self.rules.tape(population, settings, layouts[0], key_of(key, "tape"))
-        policy = policy_of(population, settings, layouts[0], self.rules)
+        self.samples = self.rules.tape(populations[0], settings, layouts[0], key_of(key, "tape"))
+        policy = policy_of(populations[0], settings, layouts[0], self.rules)
         self.plan = Plan(policy.items(self.samples, key_of(key, "rows")), policy, key)
         self._kept_batches: BatchTape | None = None
+        self._rows = self.plan.tape if isinstance(self.plan.tape, PackedRows) else None
         self.plans = [self.plan]  # One for each leg.
-        for leg, later in zip(legs, layouts[1:], strict=True):
+        for leg, later, own in zip(legs, layouts[1:], populations[1:], strict=True):
             key = key_of(key, "leg")
-            self.plan = self._plan_the_rest(leg.steps, later, key)
+            self.plan = self._plan_the_rest(leg.steps, later, own, key)
             self.plans.append(self.plan)
         self._key = key
 
-    def _plan_the_rest(self, steps: int, layout: Layout, key: int) -> Plan:
-        """The plan for another layout, of what the present one has left after these steps."""
+    def _plan_the_rest(self, steps: int, layout: Layout, population: Population, key: int) -> Plan:
+        """The plan for another layout or a narrower view, of what the present one has left after these steps."""
         plan = self.plan
         settings = self.settings
         budget = self.plan.layout.budget
         if steps > plan.steps * plan.layout.microsteps:
             raise CursorMismatchError("The cursor is damaged: it has taken more steps than its epoch has.")
         huge = plan.geometry.teams * plan.geometry.lanes > _FEW_POOLS
-        if huge and budget and budget == layout.budget and not plan.schedule.dropped:
+        is_narrower = population is not plan.tape.population
+        if huge and budget and budget == layout.budget and not plan.schedule.dropped and not is_narrower:
             self._kept_batches = BatchTape(plan)
             plan = Numbered(self._kept_batches)
         tape: Tape = Remainder(plan, steps)
-        if self._kept_batches and self._kept_batches.plan.layout.budget == layout.budget:
+        if self._kept_batches and self._kept_batches.plan.layout.budget == layout.budget and not is_narrower:
             # Each item is a whole batch, so each rank takes one in a step.
             settings = replace(settings, bucket=False)
             layout = Layout(layout.world_size, (1,) * layout.virtual_ranks, buffer_size=layout.buffer_size)
         elif self._kept_batches:
             tape = Unbatched(tape, self._kept_batches)
             self._kept_batches = None
-        return Plan(tape, policy_of(self.population, settings, layout, self.rules), key)
+        if is_narrower and self._rows:
+            tape = NarrowedRowTape(tape, self._rows, population, settings)
+            self._rows = tape.rows
+        elif is_narrower:
+            tape = NarrowedTape(tape, population, lambda ids: ids[population.has(ids)])
+        return Plan(tape, policy_of(population, settings, layout, self.rules), key)
 
     @property
     def has_filler(self) -> bool:

@@ -80,6 +80,13 @@ class IdSet:
         bits = np.unpackbits(self.read(np.arange(start // PAGE, -(-end // PAGE))))
         return bits.view(bool)[start % PAGE :][: end - start]
 
+    def has(self, ids: Ints) -> Bools:
+        """Whether it has each of these ids, which may be in any order."""
+        pages, rows = np.unique(ids // PAGE, return_inverse=True)
+        if not len(pages):
+            return np.zeros(0, bool)
+        return np.asarray(self.read(pages)[rows, ids % PAGE // 8] >> (7 - ids % 8) & 1, bool)
+
     def in_chunks(self) -> Iterator[Ints]:
         """All its ids, some at a time."""
         end = (len(self._before) - 1) * PAGE

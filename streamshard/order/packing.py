@@ -24,8 +24,20 @@ class Pieces:
         return Pieces(*(array[chosen] for array in vars(self).values()))
 
     @staticmethod
+    def none() -> Pieces:
+        return Pieces(*[np.zeros(0, np.int64)] * 4)
+
+    @staticmethod
     def joined(parts: list[Pieces]) -> Pieces:
         return Pieces(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+def clipped(pieces: Pieces, start: int, end: int) -> Pieces:
+    """What lies between two positions, if the pieces are laid end to end from 0."""
+    bounds = offsets_of(pieces.lengths)
+    inside = bounds.clip(start, end)
+    cut = Pieces(pieces.samples, pieces.starts + (inside - bounds)[:-1], np.diff(inside), pieces.rows)
+    return cut[cut.lengths > 0]
 
 
 def pack(lengths: Ints, width: int, whole: bool, vary: bool = False) -> Pieces:

@@ -43,6 +43,10 @@ class Population:
         parts = np.maximum(np.searchsorted(self.first_ids, ids, "right") - 1, 0)
         return parts, ids - self.first_ids[parts]
 
+    def has(self, ids: Ints) -> NDArray[np.bool_]:
+        """Whether each of these samples is among those from which an epoch is drawn."""
+        return self._look_up(ids, lambda part, own: self.portions[part].has(own).astype(np.int64)) > 0
+
     def lengths(self, ids: Ints) -> Ints:
         """The length of each of these samples."""
         return self.sizes(ids, None)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -67,9 +68,23 @@ class Portion:
             return replace(self, size=size, tokens=None)
         return weigh(self.samples, self.ids, self.expected, size, self.strata)
 
+    @cached_property
+    def _id_set(self) -> IdSet | None:
+        return self.ids if self.ids is None or isinstance(self.ids, IdSet) else IdSet.of_ids(self.ids, self.samples)
+
+    def has(self, ids: Ints) -> Bools:
+        """Whether each of these samples is a candidate."""
+        return np.ones(len(ids), bool) if self._id_set is None else self._id_set.has(ids)
+
+    def marks(self) -> Iterator[Bools]:
+        """Whether each stored sample is a candidate, in chunks."""
+        for start in range(0, self.samples, AT_ONCE):
+            end = min(start + AT_ONCE, self.samples)
+            yield np.ones(end - start, bool) if self._id_set is None else self._id_set.marks(start, end)
+
     def within(self, passing: Iterable[Bools]) -> IdSet:
         """The candidates that pass a test. `passing` has a bool for every stored sample, in chunks of any size."""
-        ids = self.ids if self.ids is None or isinstance(self.ids, IdSet) else IdSet.of_ids(self.ids, self.samples)
+        ids = self._id_set
 
         def kept() -> Iterator[Bools]:
             start = 0

@@ -12,7 +12,9 @@ import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of, permutation
+from streamshard.order.id_set import Bools
 from streamshard.order.packing import Pieces, pack
+from streamshard.order.population import Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.settings import Settings
 from streamshard.order.tape import ExtentTape, Tape
@@ -38,6 +40,10 @@ class PackedRows(Tape):
     @abstractmethod
     def samples_near(self, row: int) -> Ints:
         """The samples that both a pool which ends with this row and the next pool may need."""
+
+    def in_doubt(self, population: Population) -> Bools:
+        """Whether each row may have a sample that the population lacks, or room to spare at the end of the tape."""
+        return np.ones(self.size, bool)
 
 
 def rows_of(samples: Tape, settings: Settings, rules: OrderRules, key: int) -> PackedRows:
@@ -138,6 +144,11 @@ class RowTape(PackedRows):
         start, end, _, _ = self._span(int(np.searchsorted(self._first_rows, row, "right")) - 1)
         return self._samples.read(start, end)
 
+    def in_doubt(self, population: Population) -> Bools:
+        places = map(self._span, range(self._stretches - 1))
+        lacking = [not population.has(self._samples.read(start, end)).all() for start, end, _, _ in places]
+        return np.repeat([*lacking, True], np.diff(self._first_rows))
+
     def pieces(self, rows: Ints) -> Pieces:
         numbers, which = np.unique(np.searchsorted(self._first_rows, rows, "right") - 1, return_inverse=True)
         stretches = self._packed_sharing_edges(numbers.tolist())
@@ -187,12 +198,12 @@ class RowTape(PackedRows):
             vary = settings.shuffle and self._stretches == 1
             pieces = pack(np.diff(inside)[order], settings.pack, bool(settings.pack_whole), vary)
             if not settings.shuffle:
-                pieces = _in_stored_order(pieces)
+                pieces = in_stored_order(pieces)
             chosen = order[pieces.samples]
             yield Pieces(own[chosen], pieces.starts + (inside - bounds)[chosen], pieces.lengths, pieces.rows)
 
 
-def _in_stored_order(pieces: Pieces) -> Pieces:
+def in_stored_order(pieces: Pieces) -> Pieces:
     """Rows in the order of their earliest samples, and so too the pieces of a row."""
     pieces = pieces[np.lexsort((pieces.starts, pieces.samples))]
     _, earliest, rows = np.unique(pieces.rows, return_index=True, return_inverse=True)

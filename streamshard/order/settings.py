@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 if TYPE_CHECKING:  # `streamshard --help` imports this module, and should not wait for numpy.
@@ -141,7 +141,13 @@ class Layout:
 
 @dataclass(frozen=True)
 class Leg:
-    """Some steps of an epoch, taken with one layout."""
+    """Some steps of an epoch, taken with one layout and one view, which has had so many `narrowings` since."""
 
     layout: Layout
     steps: int
+    narrowings: int = 0
+
+
+def narrowed_after(legs: tuple[Leg, ...], times: int = 1) -> tuple[Leg, ...]:
+    """The same legs, once the view has been narrowed again."""
+    return tuple(replace(leg, narrowings=leg.narrowings + times) for leg in legs)

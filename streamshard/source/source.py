@@ -366,13 +366,6 @@ class Source(HasManifest):
         digest = hashlib.sha256("".join(one.fingerprint for one in self._manifests).encode()).digest()[:12]
         return Identity(digest, tuple(len(one.shards) for one in self._manifests), self.view.digest)
 
-    def identity_in(self, order: int) -> Identity:
-        """What a cursor of this order records. From order 2 on, that includes the exact tokens of a mix."""
-        tokens = [portion.tokens for portion in self.population().portions]
-        if order == 1 or not self.identity.view or not any(tokens):
-            return self.identity
-        return self.identity._replace(view=hashlib.sha256(self.identity.view + repr(tokens).encode()).digest()[:12])
-
     def population(self, seed: int = 0, epoch: int = 0) -> Population:
         return self.view.population(Draw(seed, epoch))
 

@@ -15,7 +15,7 @@ import numpy as np
 
 import streamshard as ss
 from tests.datasets import write_tokens
-from tests.golden import appends, cases, conversions, datasets, orders, recipes, rules, weights
+from tests.golden import appends, cases, conversions, datasets, narrowings, orders, recipes, rules, weights
 from tests.golden.pins import FIRST, SECOND, THIRD, command, pinned
 
 
@@ -121,6 +121,7 @@ def record_second():
 def record_third():
     add_to(THIRD, "rules", rules.NEW_RUNS, rules.pin)
     add_to(THIRD, "weights", weights.RUNS, weights.pin)
+    add_to(THIRD, "narrowings", narrowings.RUNS, narrowings.pin)
     if not appends.GROWN.exists():
         appends.write()
     add_to(THIRD, "appends", appends.RUNS, appends.pin)

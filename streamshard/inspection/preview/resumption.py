@@ -17,6 +17,7 @@ from streamshard.loading.order_arguments import OrderArguments, layout_arguments
 from streamshard.order.cursor import Cursor, Position, encode
 from streamshard.order.epoch import Epoch
 from streamshard.source.source import Source
+from streamshard.source.views import narrowing
 
 _NOT_BEGUN = "The epoch has not begun, so the cursor holds no ranks or batch size. streamshard plan shows what comes."
 _IN_PYTHON = "Make the Dataset in Python, load the state, and call dataset.ids(step, rank)."
@@ -31,19 +32,27 @@ class Provenance:
     source: Source | None = None
 
 
+def narrowed_as(cursor: Cursor, source: Source) -> Source:
+    """A whole dataset less the samples that the cursor of a narrowed run lists, if it lists any."""
+    left_out = narrowing.unpacked(one.left_out for one in cursor.views)
+    view = narrowing.without(source.view, left_out) if len(left_out) else None
+    return source._with(view) if view else source
+
+
 def provenance_of(cursor: Cursor, source: Source) -> Provenance:
     """Compares the data that a cursor was taken on with this dataset."""
     url = source.view.parts[0].store.url
     if len(cursor.shards) > 1:
         reason = f"The cursor was taken with a mix of {len(cursor.shards)} datasets, which one URL cannot rebuild."
         return Provenance("mix", f"{reason} {_IN_PYTHON}")
+    source = narrowed_as(cursor, source)
     then = source
     if cursor.data != source.identity.data and source.has_version(cursor.shards):
         then = source.version(cursor.shards)
     if cursor.data != then.identity.data:
         prints = f"its fingerprint is {cursor.data.hex()}, and that of {url} is {source.identity.data.hex()}"
         return Provenance("other", f"The cursor was taken on other data: {prints}. Give the URL that the run read.")
-    if cursor.view:
+    if cursor.view != then.view.digest_in(cursor.settings.order):
         reason = "The cursor was taken with a view of this dataset, such as where or split, and holds only its digest."
         return Provenance("view", f"{reason} {_IN_PYTHON}")
     if then is source:
@@ -80,6 +89,7 @@ def open_epoch(
         provenance = provenance_of(cursor, source)
         if provenance.source is None:
             raise CursorMismatchError(provenance.note)
+        source = narrowed_as(cursor, source)
         planner = planner_of(provenance.source if cursor.legs else source, arguments)
         position = planner.position_of({"cursor": encode(cursor)})  # This refuses arguments that contradict it.
         if epoch == cursor.epoch:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 import math
 import zlib
+from typing import Any
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.order import cursor
 from streamshard.order.recipes.slots import Round
 from streamshard.order.recipes.state import MAX_LEFTOVERS, Insertion, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.supply import Prior
 from streamshard.order.recipes.timeline import Steering
 from streamshard.order.settings import Leg
 
@@ -35,12 +37,7 @@ def encode(state: RecipeCursor) -> str:
         history=[number for span in origin.history for number in span],
     )
     for source, advanced in zip(origin.sources, state.advanced, strict=True):
-        leftovers = ((rounds.setdefault(one, len(rounds)), start, skipped) for one, start, skipped in source.leftovers)
-        lists = {"leftovers": leftovers, "earlier": source.earlier, "repackings": source.repackings}
-        lists |= {"insertions": source.insertions, "appended": [source.appended] * any(source.appended)}
-        flat = {name: [number for item in items for number in item] for name, items in lists.items()}
-        flat["shares_with"] = [bisect.bisect_left(names, name) for name in source.shares_with]
-        message.sources.add(**vars(source) | flat, advanced=advanced)
+        message.sources.append(_encode_source(source, advanced, rounds, names))
     for one in rounds:
         counts = dict(one.counts)
         message.rounds.add(
@@ -52,9 +49,22 @@ def encode(state: RecipeCursor) -> str:
         message.steering.written = steering.written
         message.steering.weights.extend(weights.get(name, 0) for name in names)
         message.steering.round_steps = steering.round_steps
-    is_new = steering or any(one.dithered for one in rounds) or any(any(one.appended) for one in origin.sources)
+    has_new_state = any(any(one.appended) or one.prior for one in origin.sources)
+    is_new = steering or has_new_state or any(one.dithered for one in rounds)
     prefix = cursor.NEW_RECIPE_PREFIX if is_new else cursor.RECIPE_PREFIX
     return cursor.as_text(prefix, zlib.compress(message.SerializeToString(), 1))
+
+
+def _encode_source(source: SourceState, advanced: int, rounds: dict[Round, int], names: list[str]) -> pb.SourceState:
+    """A source's state as a message. The rounds of its leftovers are added to those that have numbers."""
+    leftovers = [(rounds.setdefault(one, len(rounds)), start, skipped) for one, start, skipped in source.leftovers]
+    lists: dict[str, Any] = {"leftovers": leftovers, "earlier": source.earlier, "repackings": source.repackings}
+    lists |= {"insertions": source.insertions, "appended": [source.appended] * any(source.appended)}
+    lists |= {"prior": [source.prior] * bool(source.prior), "removed": [source.removed] * any(source.removed)}
+    flat: dict[str, Any] = {name: [number for item in items for number in item] for name, items in lists.items()}
+    flat["shares_with"] = [bisect.bisect_left(names, name) for name in source.shares_with]
+    flat["wider"] = [_encode_source(one, 0, rounds, names) for one in source.wider]
+    return pb.SourceState(**vars(source) | flat, advanced=advanced)
 
 
 def decode(text: str) -> RecipeCursor:
@@ -104,6 +114,9 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
         and message.steps * len(counts) < _MAX_CELLS
     ):
         raise ValueError("it has an impossible round")
+    cursor.check_narrowings(legs, len(message.narrowed))
+    if not set(message.narrowed) <= dict(counts).keys():
+        raise ValueError("it has an impossible round")
     layout = legs[0].layout
     taken = legs[0].steps
     if message.hold and (rows != message.steps * sum(layout.batch_sizes) or taken > message.steps * layout.microsteps):
@@ -118,6 +131,7 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
         message.bucket,
         message.leg_step,
         message.dithered,
+        narrowed=tuple(message.narrowed),
     )
 
 
@@ -140,6 +154,12 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
     if max(message.shares_with, default=0) >= len(names):
         raise ValueError("it has impossible sources")
     samples, tokens = message.appended or (0, 0)
+    removed_samples, removed_tokens = message.removed or (0, 0)
+    is_nested = any(one.wider or one.name != message.name for one in message.wider)
+    if is_nested or len(message.wider) > cursor.MAX_LEGS or len(message.prior) not in (0, len(Prior._fields)):
+        raise ValueError("it has impossible views")
+    if max([message.promised, *message.prior, *message.removed]) >= 2**61:
+        raise ValueError("it has impossible views")
     return SourceState(
         message.name,
         message.data,
@@ -157,6 +177,11 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
         (samples, tokens),
         message.first_block,
         tuple(names[number] for number in message.shares_with),
+        prior=Prior(*message.prior) if message.prior else None,
+        wider=tuple(_decode_source(one, rounds, names) for one in message.wider),
+        promised=message.promised,
+        removed=(removed_samples, removed_tokens),
+        left_out=message.left_out,
     )
 
 

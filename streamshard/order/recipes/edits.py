@@ -9,18 +9,25 @@ from dataclasses import replace
 from streamshard.order.cursor import Cursor
 from streamshard.order.hashing import key_of
 from streamshard.order.recipes.appended import Appended
+from streamshard.order.recipes.narrowed import Narrowed
 from streamshard.order.recipes.slots import Round, Slots, slots_of
 from streamshard.order.recipes.state import Insertion, Origin, RecipeCursor, SourceState
-from streamshard.order.recipes.supply import Front, Leftover, Passes, Supply, reached, unwrapped
+from streamshard.order.recipes.supply import NO_PRIOR, Leftover, Passes, Prior, Supply, reached, unwrapped
 from streamshard.order.recipes.timeline import PhasePlan
-from streamshard.order.recipes.whole import Repacked, WholePasses
+from streamshard.order.recipes.whole import Repacked, WholePasses, stretches_of
 from streamshard.order.selection import Selection, Tail
-from streamshard.order.settings import Leg, Settings
+from streamshard.order.settings import Leg, Settings, narrowed_after
 
 _CALLS_A_ROUND = 3
 _SHORTEST_ROUND = 16  # Steps, while the cursor has room.
 _FEW_ROUNDS = 32
 Versions = Callable[[int], Selection]  # Gives a source's samples when it had so many shards.
+
+
+def after_narrowing(round: Round, names: Sequence[str]) -> Round:
+    """The round under way once these sources have narrower views. One of pools needs a new leg to leave samples out."""
+    own = [name for name in names if name in dict(round.counts) and not round.hold]
+    return replace(round, legs=narrowed_after(round.legs, len(own)), narrowed=(*round.narrowed, *own))
 
 
 def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple[Origin, int]:
@@ -81,12 +88,35 @@ def round_steps_after(before: Origin, now: Origin, virtual_ranks: int) -> int:
     return max(shortest, min(calls * (now.step - before.step), 2**31))
 
 
-def supply_of(state: SourceState, version: Versions, settings: Settings) -> Supply:
-    """A source's passes, wrapped in all that its edits have put in front of them."""
+def supply_of(state: SourceState, views: Sequence[Versions], settings: Settings) -> Supply:
+    """A source's passes, wrapped in all that its edits have put in front of them.
+
+    `views` has the samples of each of its `wider` states, and then its own.
+    """
+    states = [*state.wider, state]
+    supply = _in_one_view(states[0], views[0], settings, None)
+    for then, now, version in zip(states, states[1:], views[1:], strict=False):
+        supply = _in_one_view(now, version, settings, (supply, then))
+    return supply
+
+
+def _in_one_view(
+    state: SourceState, version: Versions, settings: Settings, wider: tuple[Supply, SourceState] | None
+) -> Supply:
+    """The supply of one state, which may follow that of a `wider` one."""
     key = key_of(settings.seed, "source", state.name)
     earlier = [(version(shards), passes) for shards, passes in state.earlier]
     packed = bool(settings.pack)
-    supply: Supply = _passes(version(state.shards), earlier, key, packed, state.width, state.appended)
+
+    def passes_after(prior: Prior) -> Passes:
+        own_key = key_of(key, "after", prior.passes) if prior.passes else key
+        return _passes(version(state.shards), earlier, own_key, packed, state.width, state.appended, prior)
+
+    supply: Supply
+    if wider:
+        supply = Narrowed(*wider, version(wider[1].shards), passes_after)
+    else:
+        supply = passes_after(state.prior or NO_PRIOR)
     for depth in range(len(state.leftovers) + 1):
         for count in range(len(state.repackings) + 1):
             for one in state.insertions:
@@ -109,10 +139,11 @@ def _passes(
     packed: bool,
     width: int,
     appended: tuple[int, int] = (0, 0),
+    prior: Prior = NO_PRIOR,
 ) -> Passes:
     if width:
-        return WholePasses(latest, earlier, key, width, appended)
-    return Passes(latest, earlier, key, packed, appended)
+        return WholePasses(latest, earlier, key, width, appended, prior)
+    return Passes(latest, earlier, key, packed, appended, prior)
 
 
 def _new_samples(version: Versions, shards_before: int, shards_after: int) -> Selection:
@@ -120,10 +151,10 @@ def _new_samples(version: Versions, shards_before: int, shards_after: int) -> Se
 
 
 def tidied(state: SourceState, supply: Supply) -> SourceState:
-    """The same state without the leftovers, the decks of them, the repackings and the insertions that are delivered."""
+    """The same state without the leftovers, the decks of them and all else in front that has been delivered."""
     supply, offset = unwrapped(supply, state.offset)
-    layers: list[Front] = []
-    while isinstance(supply, Front):
+    layers: list[Leftover | Appended | Repacked] = []
+    while isinstance(supply, Leftover | Appended | Repacked):
         layers.append(supply)
         supply = supply.before if isinstance(supply, Repacked) else supply.rest
     leftovers: list[tuple[Round, int, int]] = []
@@ -137,7 +168,32 @@ def tidied(state: SourceState, supply: Supply) -> SourceState:
         else:
             repackings.append((len(leftovers), layer.start, layer.width))
     state = replace(state, leftovers=tuple(leftovers), repackings=tuple(repackings), insertions=tuple(insertions))
-    return replace(state, offset=offset, width=supply.width)
+    prior = state.prior and supply.passes.prior
+    wider = state.wider if isinstance(supply, Narrowed) else ()
+    return replace(state, offset=offset, width=supply.width, prior=prior, wider=wider)
+
+
+def narrowed(state: SourceState, supply: Supply, promised: int, data: bytes, now: Selection) -> SourceState:
+    """The state once a source has only the samples that it has `now`, in a view with this digest of its `data`.
+
+    Its `prior` is not known before the new supply is, from which `tidied` takes it.
+    """
+    return replace(
+        state,
+        data=data,
+        samples=int(now.counts.sum()),
+        tokens=int(now.costs(None).sums.sum()),
+        earlier=(),
+        leftovers=(),
+        offset=state.given,
+        width=supply.width,
+        room=supply.width and stretches_of(now, supply.width).room,
+        repackings=(),
+        insertions=(),
+        appended=(0, 0),
+        prior=NO_PRIOR,
+        wider=(*state.wider, replace(state, wider=(), promised=promised, shares_with=())),
+    )
 
 
 def widened(state: SourceState, supply: Supply, now: Selection, widest: int) -> SourceState:
@@ -157,7 +213,7 @@ def grown(state: SourceState, supply: Supply, promised: int, now: SourceState) -
     if passes > 0:
         state = replace(state, earlier=(*state.earlier, (state.shards, passes)))
     new = now.samples - state.samples, now.tokens - state.tokens
-    if state.earlier and new[supply.packed]:
+    if (state.earlier or supply.passes.prior.passes) and new[supply.packed]:
         insertion = Insertion(len(state.leftovers), len(state.repackings), start, state.shards, now.shards)
         appended = state.appended[0] + new[0], state.appended[1] + new[1]
         state = replace(state, insertions=(*state.insertions, insertion), appended=appended)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from streamshard.errors import CursorMismatchError
 from streamshard.format.moments import Floats
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.epoch import Epoch
@@ -18,6 +19,7 @@ from streamshard.order.packing import Pieces
 from streamshard.order.policies import policy_of
 from streamshard.order.population import Each, Population
 from streamshard.order.rank_batches import RankBatches
+from streamshard.order.recipes.narrowed import last_narrowing
 from streamshard.order.recipes.slots import Round, Slots
 from streamshard.order.recipes.supply import PADDING, SCATTER_KEY, Span, Supply
 from streamshard.order.selection import EXTENT, Selection
@@ -52,6 +54,17 @@ class Sources:
         selections = tuple(supply.selection_between(start, start + count) for supply, start, count in taken)
         return Sources(self.population_of(selections), names, supplies, offsets, self.population_of)
 
+    def before_narrowing(self, name: str) -> tuple[Sources, Selection]:
+        """The sources before the last narrowing of one, in a round of pools, and the samples that it has since."""
+        part = self.names.index(name)
+        narrowed = last_narrowing(self.supplies[part])
+        if narrowed is None:
+            raise CursorMismatchError("The cursor is damaged: its round has a view that its source lacks.")
+        supplies = [*self.supplies[:part], narrowed.before, *self.supplies[part + 1 :]]
+        offsets = self.offsets.copy()
+        offsets[part] -= narrowed.shift
+        return replace(self, supplies=supplies, offsets=offsets), narrowed.selection
+
     def tape(self, counts: Mapping[int, int], mixed: bool = False) -> ExtentTape:
         """The next so many samples of these sources: end to end, or `mixed` with each advancing at a steady pace."""
         selections = list[Selection]()
@@ -80,6 +93,15 @@ def population_of(selections: tuple[Selection, ...], each: Each) -> Population:
     population = Population([one.index for one in selections], [one.portion for one in selections], each)
     population.selections = list(selections)
     return population
+
+
+def _keeping(population: Population, part: int, selection: Selection) -> Population:
+    """A population less the samples of one part that a selection lacks. That may be from a later version."""
+    portions = list(population.portions)
+    samples = portions[part].samples
+    marks = np.concatenate(list(selection.portion.marks()))
+    portions[part] = portions[part].keeping(portions[part].within([marks[:samples]]))
+    return Population(population.indexes, portions, population.each)
 
 
 class SlottedRound:
@@ -183,7 +205,14 @@ class PooledRound:
 
     def __init__(self, round: Round, sources: Sources, settings: Settings) -> None:
         counts = {sources.names.index(name): count for name, count in round.counts}
+        kept: list[Selection] = []
+        for name in reversed(round.narrowed):
+            sources, selection = sources.before_narrowing(name)
+            kept.insert(0, selection)
         own = sources.only(counts)
+        populations = [own.population]  # From the narrowest to the widest.
+        for name, selection in zip(round.narrowed, kept, strict=True):
+            populations.insert(0, _keeping(populations[0], own.names.index(name), selection))
         self.round = round
         self._parts = list(counts)
         self._population = own.population
@@ -193,7 +222,8 @@ class PooledRound:
         *earlier, last = round.legs
         settings = replace(settings, bucket=round.bucket)
         rules = _RoundRules(tape)
-        self._epoch = Epoch(own.population, settings, round.first_step, last.layout, tuple(earlier), rules)
+        *wider, population = (populations[leg.narrowings] for leg in round.legs)
+        self._epoch = Epoch(population, settings, round.first_step, last.layout, tuple(earlier), rules, wider)
         self.end = round.leg_step + self._epoch.plan.steps
         self.has_filler = self._epoch.has_filler
         # Added to a step of the epoch, this gives a step of the run.
@@ -212,6 +242,10 @@ class PooledRound:
         if part in self._parts and sample < self._population.indexes[own := self._parts.index(part)].samples:
             found = self._epoch.steps_of(sample + int(self._population.first_ids[own]))
             yield from ((step + self._shift, rank) for step, rank in found)
+
+    def in_last_leg(self) -> Ints:
+        """The samples and the tokens of each source that the last leg has."""
+        return np.asarray(self._remaining_by_step[0])
 
     def remaining(self, step: int, totals: Ints) -> Ints:
         """What is left at a real rank's step of the round's `totals`, which are each source's samples and tokens."""

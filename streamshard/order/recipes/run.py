@@ -18,6 +18,7 @@ from streamshard.order.extents import lay_out
 from streamshard.order.hashing import key_of
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.append_rounds import cut_after_appends
+from streamshard.order.recipes.narrowed import delivered_by
 from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget, population_of
 from streamshard.order.recipes.slots import Round, Slots, split
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
@@ -187,10 +188,20 @@ class RecipeRun:
             delivered = self._delivered_in_pools(step, round, advanced)
         for name, supply, (samples, tokens) in zip(self.names, self.supplies, delivered.tolist(), strict=True):
             passes = supply.passes.in_amounts.number_at(tokens if supply.packed else samples)
-            report[name] = {"samples": samples, "tokens": tokens, "passes": passes}
+            removed = self._states[name].removed
+            report[name] = {"samples": samples - removed[0], "tokens": tokens - removed[1], "passes": passes}
         for name in sorted(self._states.keys() - report.keys()):
             report[name] = self._states[name].estimate(self._states[name].given, self.timeline.packed)
         return report
+
+    def removed_from_round(self, narrowings: int) -> dict[str, Ints]:
+        """The samples and tokens of each source that the last few narrowings have taken from the interrupted round."""
+        if not (self.interrupted and narrowings):
+            return {}
+        round = self.interrupted.round
+        legs = (*round.legs[:-1], replace(round.legs[-1], narrowings=narrowings))
+        wider = PooledRound(replace(round, legs=legs), self._sources(self._origin_offsets), self.settings)
+        return dict(zip(dict(round.counts), wider.in_last_leg() - self.interrupted.in_last_leg(), strict=True))
 
     def _delivered_in_slots(self, round: Round, advanced: Mapping[str, int]) -> Ints:
         """The samples and tokens of each source, once a round of slots has come as far as its leg says."""
@@ -221,15 +232,7 @@ class RecipeRun:
         """The samples and tokens of a source that has advanced so far beyond the origin."""
         state = self._states[name]
         supply = self.supplies[self.names.index(name)]
-        if supply.width:
-            return supply.delivered(state.offset + advanced)
-        amount = state.given + advanced
-        unit = int(supply.packed)
-        waiting = supply.waiting(state.offset + advanced)
-        from_passes = amount - supply.passes.appended[unit] + int(waiting[unit])
-        delivered = supply.passes.delivered(max(0, from_passes)) - waiting
-        delivered[unit] = amount
-        return delivered
+        return delivered_by(supply, state.offset + advanced, state.given + advanced)
 
     def cursor(self, step: int, whole: bytes) -> RecipeCursor:
         """The state before a real rank's step. `whole` is the digest of the recipe."""

@@ -54,6 +54,7 @@ class Round:
     leg_step: int = 0  # The step at which the last leg began.
     # Of many rounds only the first step may be taken, and rounding to the nearest would never give a rare source a row.
     dithered: bool = False
+    narrowed: tuple[str, ...] = ()  # The source of each narrowing since a round of pools began.
 
 
 class Slots:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from streamshard.order.recipes.slots import Round
+from streamshard.order.recipes.supply import NO_PRIOR, Prior
 from streamshard.order.recipes.timeline import History, Steering
 from streamshard.order.settings import NEWEST_REVISION
 
@@ -32,6 +33,10 @@ class SourceState:
     A source that is packed whole has a `width`, and the `room` of one pass in such rows. Its `repackings` lie among the
     leftovers: each has the number of those beneath it, a position, and the width from there on. So do the
     `insertions` of any source. Cursors hold a digest of the `repr`, which therefore leaves out all from `width` on.
+
+    A source whose view has been narrowed has a `prior`. Until the pass then under way is over, it also has its states
+    in the `wider` views, from the widest on, each with what was `promised` to a round of pools. That lies in front of
+    its passes, beneath all else. `removed` are the samples and tokens that such rounds have left out.
     """
 
     name: str
@@ -50,11 +55,21 @@ class SourceState:
     appended: tuple[int, int] = field(default=(0, 0), repr=False)  # The samples and tokens of all insertions so far.
     first_block: bytes = field(default=b"", repr=False)  # A digest that tells the stored dataset, whatever the view.
     shares_with: tuple[str, ...] = field(default=(), repr=False)  # Sources that have, or may have, some of its samples.
+    prior: Prior | None = field(default=None, repr=False)
+    wider: tuple[SourceState, ...] = field(default=(), repr=False)
+    promised: int = field(default=0, repr=False)
+    removed: tuple[int, int] = field(default=(0, 0), repr=False)
+    left_out: bytes = field(default=b"", repr=False)  # As in a `KnownView`.
 
     def estimate(self, amount: int, packed: bool) -> dict[str, float]:
         """The samples, tokens and passes in an amount of its supply, as far as they can be told without its data."""
-        passes = amount / max(1, self.room or (self.tokens if packed else self.samples))
-        return {"samples": round(passes * self.samples), "tokens": round(passes * self.tokens), "passes": passes}
+        prior = self.prior or NO_PRIOR
+        passes = (amount - prior.amount) / max(1, self.room or (self.tokens if packed else self.samples))
+        return {
+            "samples": max(0, prior.samples + round(passes * self.samples) - self.removed[0]),
+            "tokens": max(0, prior.tokens + round(passes * self.tokens) - self.removed[1]),
+            "passes": max(0.0, prior.passes + passes),
+        }
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,14 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.extents import at_most, spread_extents
 from streamshard.order.hashing import hashes, key_of, permutation
-from streamshard.order.packing import Pieces, pack
+from streamshard.order.packing import Pieces, clipped, pack
 from streamshard.order.recipes.slots import Slots
 from streamshard.order.selection import Extents, Selection
 
@@ -24,9 +25,20 @@ SCATTER_KEY = 0  # Extents of a recipe begin at a random place instead.
 _SHUFFLED_AT_ONCE = 4096  # Samples. The passes of a smaller source are made several at a time.
 _LARGEST_EXTENT = 8  # Times the samples of a usual block.
 _MOST_DECKS = 128  # Of a source in a round.
-NOTHING = Pieces(*[np.zeros(0, np.int64)] * 4)
 PADDING = -1  # The sample of a piece that only fills up a row of whole samples.
 Span = tuple[int, int]
+
+
+class Prior(NamedTuple):
+    """What a source has given before its first whole pass over a narrower view. `amount` counts as its `given` does."""
+
+    passes: int = 0
+    samples: int = 0
+    tokens: int = 0
+    amount: int = 0
+
+
+NO_PRIOR = Prior()
 
 
 class Supply(ABC):
@@ -115,6 +127,7 @@ class Passes(Supply):
     """Pass after pass, each shuffled by the key and its number. `earlier` are older versions, with their passes.
 
     `appended` are the samples and the tokens that appends have put in front of the passes, and so count as given.
+    So does what was `prior` to a narrowing. Positions and numbers of passes begin after both.
     """
 
     def __init__(
@@ -124,9 +137,12 @@ class Passes(Supply):
         key: int,
         packed: bool,
         appended: tuple[int, int] = (0, 0),
+        prior: Prior = NO_PRIOR,
     ) -> None:
         self.packed = packed
         self.appended = appended
+        self.prior = prior
+        self.before_passes = np.add(appended, (prior.samples, prior.tokens))
         self.passes = self
         self._key = key
         self._versions = list[Version]()
@@ -145,7 +161,7 @@ class Passes(Supply):
         return int((selection.costs(None).sums if self.packed else selection.counts).sum())
 
     def read(self, start: int, end: int) -> Pieces:
-        found = [NOTHING]
+        found = [Pieces.none()]
         for selection, extents, bounds, low, high in self._between(start, end):
             ids = selection.ids(extents, SCATTER_KEY)
             lengths = selection.index.lengths(ids) if self.packed else np.ones(len(ids), np.int64)
@@ -175,7 +191,8 @@ class Passes(Supply):
     def given(self, position: int, sample: int) -> int:
         amount = self._amount(sample, 0, position)
         is_later = self._versions[0].selection.index.samples <= sample
-        if any(self.appended) and is_later and np.diff(self.selection.before(np.array([sample, sample + 1])))[0]:
+        came_before = self.prior.passes or (any(self.appended) and is_later)
+        if came_before and np.diff(self.selection.before(np.array([sample, sample + 1])))[0]:
             amount += int(self.selection.index.lengths(np.array([sample]))[0]) if self.packed else 1
         return amount
 
@@ -191,7 +208,7 @@ class Passes(Supply):
         return self._version_at(max(0, end - 1)).selection
 
     def position_after(self, passes: float) -> int:
-        version = next(one for one in reversed(self._versions) if one.first_pass <= passes)
+        version = next(one for one in reversed(self._versions) if one.first_pass <= max(0, passes))
         return version.start + int(round((passes - version.first_pass) * version.size, 6))
 
     def delivered(self, position: int) -> Ints:
@@ -207,7 +224,7 @@ class Passes(Supply):
                 whole = int(np.searchsorted(np.cumsum(lengths), inside, "right")) if self.packed else inside
                 samples += int(extents["count"][:-1].sum()) + whole
                 tokens += int(selection.costs_of(extents[:-1], SCATTER_KEY, None).sum() + lengths[:whole].sum())
-        return np.add([samples, position if self.packed else tokens], self.appended)
+        return np.add([samples, position if self.packed else tokens], self.before_passes)
 
     def _versions_before(self, position: int) -> Iterator[tuple[Version, int]]:
         """Each version that has begun before a position, and where its part of all that lies there ends."""
@@ -217,7 +234,7 @@ class Passes(Supply):
                 yield version, min(end, position)
 
     def _version_at(self, position: int) -> Version:
-        return next(version for version in reversed(self._versions) if version.start <= position)
+        return next(version for version in reversed(self._versions) if version.start <= max(0, position))
 
     def _between(self, start: int, end: int) -> Iterator[tuple[Selection, Extents, Ints, int, int]]:
         """The extents that reach between two positions, a shuffle at a time, with their bounds and that part's span."""
@@ -250,21 +267,25 @@ class Passes(Supply):
 class Amounts:
     """Converts between a source's passes and all that it has given: tokens when packing, and otherwise samples.
 
-    Appended samples count towards the first pass, which is the one that gives each sample for the first time.
+    Appended samples count towards the first pass, which is the one that gives each sample for the first time. The
+    rest of the pass in which a view was narrowed counts back from the next, at the pace of the narrow view.
     """
 
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
-        self._appended = passes.appended[passes.packed]
-        self._first = passes.position_after(1) + self._appended
+        self._prior = passes.prior.passes
+        self._before = int(passes.before_passes[int(passes.packed)])
+        self._first = 0 if self._prior else passes.position_after(1) + self._before
 
     def number_at(self, amount: int) -> float:
-        return amount / self._first if amount < self._first else self._passes.number_at(amount - self._appended)
+        if amount < self._first:
+            return amount / self._first
+        return max(0.0, self._prior + self._passes.number_at(amount - self._before))
 
     def position_after(self, passes: float) -> int:
-        if passes < 1:
+        if passes < 1 and self._first:
             return int(round(passes * self._first, 6))
-        return self._passes.position_after(passes) + self._appended
+        return self._passes.position_after(passes - self._prior) + self._before
 
 
 class Front(Supply):
@@ -400,11 +421,3 @@ def counted(pieces: Pieces) -> Ints:
     """The samples that begin in these pieces, and their tokens."""
     real = pieces.samples != PADDING
     return np.array([np.count_nonzero(real & (pieces.starts == 0)), pieces.lengths[real].sum()])
-
-
-def clipped(pieces: Pieces, start: int, end: int) -> Pieces:
-    """What lies between two positions, if the pieces are laid end to end from 0."""
-    bounds = offsets_of(pieces.lengths)
-    inside = bounds.clip(start, end)
-    cut = Pieces(pieces.samples, pieces.starts + (inside - bounds)[:-1], np.diff(inside), pieces.rows)
-    return cut[cut.lengths > 0]

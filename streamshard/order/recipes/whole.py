@@ -18,17 +18,17 @@ from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.by_length import stable_order
 from streamshard.order.extents import spread
 from streamshard.order.hashing import key_of, permutation
-from streamshard.order.packing import Pieces, pack
+from streamshard.order.packing import Pieces, clipped, pack
 from streamshard.order.recipes.supply import (
-    NOTHING,
+    NO_PRIOR,
     PADDING,
     SCATTER_KEY,
     Front,
     Passes,
+    Prior,
     Span,
     Supply,
     Version,
-    clipped,
     counted,
     reached,
 )
@@ -102,23 +102,24 @@ class WholePasses(Passes):
         key: int,
         width: int,
         appended: tuple[int, int] = (0, 0),
+        prior: Prior = NO_PRIOR,
     ) -> None:
         self.width = width
-        super().__init__(selection, earlier, key, True, appended)
-        self.in_amounts = Passes(selection, earlier, key, True, appended).in_amounts
+        super().__init__(selection, earlier, key, True, appended, prior)
+        self.in_amounts = Passes(selection, earlier, key, True, appended, prior).in_amounts
         self._earlier = earlier
         self._order = functools.lru_cache(2)(self._shuffle_stretches)
         self._rows_of = functools.lru_cache(_KEPT_STRETCHES)(self._shuffle_rows)
 
     def at_width(self, width: int) -> WholePasses:
         """The same passes in other rows."""
-        return WholePasses(self.selection, self._earlier, self._key, width, self.appended)
+        return WholePasses(self.selection, self._earlier, self._key, width, self.appended, self.prior)
 
     def size_of(self, selection: Selection) -> int:
         return stretches_of(selection, self.width).room
 
     def read(self, start: int, end: int) -> Pieces:
-        found = [NOTHING]
+        found = [Pieces.none()]
         for version, number, stretch, first, _ in self._stretches_between(start, end):
             found.append(clipped(self._rows_of(version, number, stretch), start - first, end - first))
         return Pieces.joined(found)
@@ -130,7 +131,7 @@ class WholePasses(Passes):
                 yield max(start, first), min(end, last)
 
     def delivered(self, position: int) -> Ints:
-        totals = np.array(self.appended)
+        totals = self.before_passes.copy()
         for version, end in self._versions_before(position):
             stretches = stretches_of(version.selection, self.width)
             passes = (end - version.start) // version.size
@@ -175,7 +176,7 @@ class Repacked(Front):
         self.packed = True
         self.rest = self.passes = before.passes.at_width(width)
         next_pass = math.ceil(before.passes.number_at(reached(before, start)))
-        self._stop = _position_on(before, before.passes.position_after(next_pass))
+        self._stop = position_on(before, before.passes.position_after(next_pass))
         self.end = self.passes.position_after(next_pass)
         self._rows, self._deck_ends = self._repack()
         self._bounds = start + offsets_of(self._rows.lengths)
@@ -211,7 +212,7 @@ class Repacked(Front):
 
     def _repack(self) -> tuple[Pieces, list[int]]:
         """The new rows, and the position at which each deck of them ends. Two passes never share a deck."""
-        found = [NOTHING]
+        found = [Pieces.none()]
         ends = [self.start]
         old_width = self.before.width
         for first, last in self.before.decks(self.start, 0, (self._stop - self.start) // old_width, old_width):
@@ -219,16 +220,16 @@ class Repacked(Front):
             left = left[left.samples != PADDING]
             cuts = _stretch_starts(np.ones_like(left.lengths), left.lengths, self.width)
             stretches = itertools.pairwise([0, *cuts, len(left.samples)])
-            rows = [_in_rows(left[low:high], self.width, key_of(first, low)) for low, high in stretches]
+            rows = [in_rows(left[low:high], self.width, key_of(first, low)) for low, high in stretches]
             found += rows
             ends.append(ends[-1] + sum(int(one.lengths.sum()) for one in rows))
         return Pieces.joined(found), ends
 
 
-def _position_on(supply: Supply, position: int) -> int:
+def position_on(supply: Supply, position: int) -> int:
     """Where a position on its passes, which no leftover reaches beyond, lies on a supply."""
     if isinstance(supply, Front):
-        return supply.size + _position_on(supply.rest, position) - supply.end
+        return supply.size + position_on(supply.rest, position) - supply.end
     return position
 
 
@@ -241,7 +242,7 @@ def _stretch_starts(samples: Ints, tokens: Ints, width: int) -> Ints:
     return np.asarray(cuts[cuts < len(tokens)])
 
 
-def _in_rows(samples: Pieces, width: int, key: int) -> Pieces:
+def in_rows(samples: Pieces, width: int, key: int) -> Pieces:
     """Packs whole samples, or parts of them, into padded and shuffled rows."""
     packed = pack(samples.lengths, width, whole=True)
     own = samples[packed.samples]

@@ -16,6 +16,8 @@ from streamshard.source.views.view import Draw, Portions, Rule, View
 class Filter(Rule):
     """A rule that keeps the samples that pass a test, each as often as before. What it has kept can be saved."""
 
+    narrows = True
+
     @abstractmethod
     def passing(self, view: View, part: int) -> Iterator[Bools]:
         """Whether each stored sample of one of the view's parts passes, in chunks of any size.

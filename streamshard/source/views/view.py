@@ -49,6 +49,7 @@ class Rule(ABC):
     needs_order_2 = False
     changes_lengths = False  # Whether its `parts` have other lengths than those of its parents.
     keeps_batches = False  # Whether it draws just what its parent does, so that a sampler's batches stay whole.
+    narrows = False  # Whether all that it does is to leave out samples, which a run may begin to do at any step.
     names: Sequence[str] = ()  # What it calls each of its parents, if anything.
     reads: Sequence[str] = ()  # The index fields whose values decide what it draws.
     empty = "This view has no samples."
@@ -110,6 +111,15 @@ class View:
         self.has_batches: bool = self._usual.batches is not None
         self.may_change: bool = bool(self._usual.batches and self._usual.batches.may_change)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Lists the views beneath from the lowest up, since pickle would overflow on hundreds of nested filters."""
+        lower = []
+        view = self
+        while view.parents:
+            view = view.parents[0]
+            lower.append(view)
+        return {"_lower": lower[::-1], **vars(self)}
+
     def population(self, draw: Draw) -> Population:
         """The samples from which an epoch is drawn. Their number is the same in every epoch, or a batch sampler's."""
         if not self.per_epoch or draw == Draw():
@@ -145,6 +155,22 @@ class View:
         beneath = [parent.description for parent in self.parents]
         own = self.rule.describe(self) if all(beneath) else None
         return own and hashlib.sha256(f"{own} of {beneath}".encode()).hexdigest()
+
+    @cached_property
+    def wider(self) -> View | None:
+        """The same view without its last filter, if nothing has followed that but changes to the samples' lengths."""
+        if self.rule and self.rule.narrows:
+            return self.parents[0]
+        if self.rule and self.rule.changes_lengths and (beneath := self.parents[0].wider):
+            return View([beneath], self.rule)
+        return None
+
+    def digest_in(self, order: int) -> bytes:
+        """What a cursor of this order records of it. From order 2 on, that includes the exact tokens of a mix."""
+        tokens = [portion.tokens for portion in self.portions]
+        if order == 1 or not self.digest or not any(tokens):
+            return self.digest
+        return hashlib.sha256(self.digest + repr(tokens).encode()).digest()[:12]
 
     def description_of(self, part: int) -> str:
         """The text under which a saved plan keeps what the view takes from one of its `parts`."""

@@ -28,6 +28,7 @@ class Windowed(Filter):
     """Gives its parts windows, and keeps the rows that `stride` and `whole` choose."""
 
     needs_order_2 = True
+    narrows = False
     empty = "No row of this view is left by stride and whole=True. Use nearer offsets, a smaller stride or whole=False."
 
     def __init__(

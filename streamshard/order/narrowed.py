@@ -1,0 +1,167 @@
+"""The tape of a leg whose view is narrower than that of the leg before: what is left, less the unwanted samples."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.id_set import Bools
+from streamshard.order.packing import Pieces, clipped, pack
+from streamshard.order.population import Population
+from streamshard.order.rank_batches import RankBatches
+from streamshard.order.rows import PackedRows, in_stored_order
+from streamshard.order.settings import Measure, Settings
+from streamshard.order.tape import RunningCosts, Tape
+
+_CHUNK_ITEMS = 1 << 14
+_KEPT_CHUNKS = 64
+_STRETCH_PIECES = 4096  # Enough to find a piece for nearly every gap in a row.
+
+
+class NarrowedTape(Tape):
+    """The items that `convert` makes of another tape's. They are counted in one pass, and made again as needed."""
+
+    def __init__(self, left: Tape, population: Population, convert: Callable[[Ints], Ints]) -> None:
+        self._left = left
+        self._convert = convert
+        self._chunk = functools.lru_cache(_KEPT_CHUNKS)(self._make_chunk)
+        self._numbers = range(-(-left.size // _CHUNK_ITEMS))
+        self._starts = offsets_of(np.array([len(self._chunk(number)) for number in self._numbers], np.int64))
+        super().__init__(population, int(self._starts[-1]), left.item_bytes)
+        self.thinning = left.thinning * left.size / max(1, self.size)
+        self.cluster = left.cluster
+
+    def read(self, start: int, end: int) -> Ints:
+        first = int(np.searchsorted(self._starts, start, "right")) - 1
+        chunks = map(self._chunk, range(first, np.searchsorted(self._starts, end)))
+        ids = np.concatenate([np.zeros(0, np.int64), *chunks])
+        return ids[start - self._starts[first] : end - self._starts[first]]
+
+    def find(self, sample: int) -> Ints:
+        return self._positions_of(np.array([sample]))
+
+    def _positions_of(self, items: Ints) -> Ints:
+        found = (np.flatnonzero(np.isin(self._chunk(number), items)) + self._starts[number] for number in self._numbers)
+        return np.concatenate([np.zeros(0, np.int64), *found])
+
+    def _make_chunk(self, number: int) -> Ints:
+        return self._convert(_chunk_of(self._left, number))
+
+    def _add_up_costs(self, measure: Measure) -> RunningCosts:
+        filled = np.flatnonzero(np.diff(self._starts)).tolist()
+        sums = [self.population.costs(self._chunk(number), measure).sum() for number in filled]
+        return RunningCosts(np.unique(self._starts), offsets_of(np.array(sums, np.int64)))
+
+
+class NarrowedRowTape(NarrowedTape):
+    """The packed rows that are left, with new ones in place of those that held an unwanted sample."""
+
+    def __init__(self, left: Tape, rows: PackedRows, population: Population, settings: Settings) -> None:
+        self.rows = RefilledRows(left, rows, population, settings)
+        super().__init__(left, population, self.rows.in_place_of)
+
+    def find(self, sample: int) -> Ints:
+        return self._positions_of(self.rows.find(sample))
+
+    def in_samples(self, batches: RankBatches) -> RankBatches:
+        return self.rows.in_samples(batches)
+
+
+class RefilledRows(PackedRows):
+    """The `old` rows, and after them new ones, which hold what is still wanted of those that had to be taken apart.
+
+    A row of the tape that is `left` is taken apart if it has an unwanted sample, or room that cut samples could fill.
+    Each new row takes the place of the one that had its first piece, so neighbours still mostly share their blocks.
+    """
+
+    def __init__(self, left: Tape, old: PackedRows, population: Population, settings: Settings) -> None:
+        self.population = population
+        self._old = old
+        self._settings = settings
+        self._whole_parts = np.array([settings.packs_whole(part) for part in range(len(population.indexes))])
+        pieces = Pieces.joined([Pieces.none(), *self._taken_apart(left)])
+        self._replaced = np.unique(pieces.rows)
+        pieces = pieces[population.has(pieces.samples)]
+        is_whole = self._is_whole(pieces)
+        made = [Pieces.none()]
+        homes = [np.zeros(0, np.int64)]
+        count = 0
+        for whole in (True, False):
+            for stretch in self._stretches(pieces[is_whole == whole], whole):
+                packed = in_stored_order(pack(stretch.lengths, settings.pack, whole))
+                own = stretch[packed.samples]
+                made.append(Pieces(own.samples, own.starts + packed.starts, packed.lengths, count + packed.rows))
+                homes.append(own.rows[np.flatnonzero(np.diff(packed.rows, prepend=-1))])
+                count += len(homes[-1])
+        self._new = Pieces.joined(made)
+        self._bounds = np.searchsorted(self._new.rows, np.arange(count + 1))
+        self._by_home = np.argsort(np.concatenate(homes), kind="stable")
+        self._homes = np.concatenate(homes)[self._by_home]
+        super().__init__(population, old.size + count, old.item_bytes)
+
+    def in_place_of(self, rows: Ints) -> Ints:
+        """These old rows, with the new ones, if any, in place of each that was taken apart."""
+        is_replaced = np.isin(rows, self._replaced)
+        firsts, ends = (np.searchsorted(self._homes, rows[is_replaced], side) for side in ("left", "right"))
+        counts = np.ones(len(rows), np.int64)
+        counts[is_replaced] = ends - firsts
+        found = np.repeat(rows, counts)
+        found[np.repeat(is_replaced, counts)] = self._old.size + self._by_home[spans(firsts, ends - firsts)]
+        return found
+
+    def find(self, sample: int) -> Ints:
+        new = np.unique(self._new.rows[self._new.samples == sample])
+        return np.concatenate([self._old.find(sample), self._old.size + new])
+
+    def pieces(self, rows: Ints) -> Pieces:
+        places = np.flatnonzero(rows >= self._old.size)
+        numbers = rows[places] - self._old.size
+        counts = self._bounds[numbers + 1] - self._bounds[numbers]
+        found = [replace(self._new[spans(self._bounds[numbers], counts)], rows=np.repeat(places, counts))]
+        if len(places := np.flatnonzero(rows < self._old.size)):
+            old = self._old.pieces(rows[places])
+            found.append(replace(old, rows=places[old.rows]))
+        pieces = Pieces.joined(found)
+        return pieces[np.argsort(pieces.rows, kind="stable")]
+
+    def samples_near(self, row: int) -> Ints:
+        return self._old.samples_near(row) if row < self._old.size else self.pieces(np.array([row])).samples
+
+    def in_doubt(self, population: Population) -> Bools:
+        return np.append(self._old.in_doubt(population), np.ones(self.size - self._old.size, bool))
+
+    def _taken_apart(self, left: Tape) -> Iterator[Pieces]:
+        """The pieces of the rows that are taken apart, in the order of the tape, with the numbers of their rows."""
+        in_doubt = self._old.in_doubt(self.population)
+        for number in range(-(-left.size // _CHUNK_ITEMS)):
+            rows = _chunk_of(left, number)
+            if len(rows := rows[in_doubt[rows]]):
+                pieces = self._old.pieces(rows)
+                is_short = np.bincount(pieces.rows, pieces.lengths)[pieces.rows] < self._settings.pack
+                spoiling = ~self.population.has(pieces.samples) | (is_short & ~self._is_whole(pieces))
+                pieces = pieces[np.isin(pieces.rows, pieces.rows[spoiling])]
+                yield replace(pieces, rows=rows[pieces.rows])
+
+    def _is_whole(self, pieces: Pieces) -> Bools:
+        return np.asarray(self._whole_parts[self.population.locate(pieces.samples)[0]])
+
+    def _stretches(self, pieces: Pieces, whole: bool) -> Iterator[Pieces]:
+        """Cuts pieces into stretches. Unless they are packed whole, all but the last fill a whole number of rows."""
+        count = max(1, len(pieces.samples) // _STRETCH_PIECES)
+        before = offsets_of(pieces.lengths)
+        cuts = before[np.arange(count + 1) * len(pieces.samples) // count]
+        if not whole:
+            cuts[:-1] -= cuts[:-1] % self._settings.pack
+        for low, high in itertools.pairwise(np.unique(cuts).tolist()):
+            first = int(np.searchsorted(before, low, "right")) - 1
+            inside = pieces[first : np.searchsorted(before, high)]
+            yield clipped(inside, low - int(before[first]), high - int(before[first]))
+
+
+def _chunk_of(tape: Tape, number: int) -> Ints:
+    return tape.read(number * _CHUNK_ITEMS, min((number + 1) * _CHUNK_ITEMS, tape.size))

@@ -1,0 +1,159 @@
+"""The supply of a source whose view became narrower in mid-run."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from streamshard.format.nested import Ints
+from streamshard.order.extents import spread_extents
+from streamshard.order.hashing import key_of
+from streamshard.order.packing import Pieces, clipped
+from streamshard.order.recipes.state import SourceState
+from streamshard.order.recipes.supply import PADDING, Front, Passes, Prior, Span, Supply, counted, reached
+from streamshard.order.recipes.whole import Repacked, in_rows, position_on
+from streamshard.order.selection import Extents, Selection
+
+_CHUNK_SAMPLES = 4096
+_FEWEST_CHUNK_ROWS = 64
+_KEPT_CHUNKS = 256
+
+
+class Narrowed(Front):
+    """What the `selection` still has of the pass under way and of all in front of it, and then passes over that.
+
+    `before` is the supply of the wider view, and `then` its state when it was narrowed. Positions count all that the
+    source has given. Up to `start` they are those of a round that was under way, which leaves out samples by itself.
+    """
+
+    def __init__(
+        self, before: Supply, then: SourceState, selection: Selection, passes_after: Callable[[Prior], Passes]
+    ) -> None:
+        self.before = before
+        self.selection = selection
+        self._wanted = selection.portion
+        self.packed = before.packed
+        self.width = before.width
+        self.shift = then.given - then.offset  # Added to a position on `before`, this gives one here.
+        self.start = then.given + then.promised
+        self.end = 0
+        first = then.offset + then.promised
+        passes = math.ceil(before.passes.number_at(reached(before, first)))
+        self._sources, last_of_deck = self._cut(first, position_on(before, before.passes.position_after(passes)), then)
+        self._chunk = functools.lru_cache(_KEPT_CHUNKS)(self._make_chunk)
+        chunks = map(self._chunk, range(len(self._sources)))
+        totals = np.cumsum([(0, 0, 0), *((*self._counted(one), one.lengths.sum()) for one in chunks)], axis=0)
+        self._totals = totals[:, :2]  # The samples and the tokens before each chunk.
+        self._bounds = self.start + totals[:, 2]
+        self._deck_ends = self._bounds[last_of_deck]
+        self.size = int(self._bounds[-1])
+        samples, tokens = (delivered_by(before, first, self.start) + self._totals[-1]).tolist()
+        prior = Prior(before.passes.prior.passes + passes, samples, tokens, self.size)
+        self.rest = self.passes = passes_after(prior)
+
+    def read(self, start: int, end: int) -> Pieces:
+        found = [Pieces.none()]
+        if start < self.start:
+            found.append(self.before.read(start - self.shift, min(end, self.start) - self.shift))
+        for number in self._chunks_between(start, end):
+            first = int(self._bounds[number])
+            found.append(clipped(self._chunk(number), start - first, end - first))
+        return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
+
+    def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
+        if start < min(end, self.size):
+            selection = Selection(self.selection.index, np.sort(self.read(start, min(end, self.size)).samples))
+            extents = selection.extents(np.arange(len(selection.counts)))
+            yield selection, extents[spread_extents(key_of(start), selection, extents)]
+        yield from self.rest.extents(*self._beyond(start, end))
+
+    def deck(self, position: int, width: int, least: int) -> int:
+        # As in the passes, the row in which a deck's samples end belongs to the next.
+        if len(ends := self._deck_ends[self._deck_ends >= position + width]):
+            return (int(ends[0]) - position) // width
+        return self.rest.deck(position - self.size, width, least)
+
+    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        if start < self.start:
+            found = self.before.find(sample, start - self.shift, min(end, self.start) - self.shift)
+            yield from ((low + self.shift, high + self.shift) for low, high in found)
+        for number in self._chunks_between(start, end):
+            if sample in self._chunk(number).samples:
+                yield max(start, int(self._bounds[number])), min(end, int(self._bounds[number + 1]))
+        yield from self._find_beyond(sample, start, end)
+
+    def given(self, position: int, sample: int) -> int:
+        earlier = self.before.given(min(position, self.start) - self.shift, sample)
+        return earlier + self._amount(sample, self.start, max(self.start, position))
+
+    def delivered(self, position: int) -> Ints:
+        if position < self.start:
+            return delivered_by(self.before, position - self.shift, position) + self.passes.appended
+        if position >= self.size:
+            return self.rest.delivered(position - self.size)
+        number = int(np.searchsorted(self._bounds, position, "right")) - 1
+        begun = clipped(self._chunk(number), 0, position - int(self._bounds[number]))
+        return np.asarray(self.rest.delivered(0) - self._totals[-1] + self._totals[number] + self._counted(begun))
+
+    def selection_between(self, start: int, end: int) -> Selection:
+        return self.selection if end <= self.size else self.rest.selection_between(*self._beyond(start, end))
+
+    def _chunks_between(self, start: int, end: int) -> range:
+        first = int(np.searchsorted(self._bounds, max(start, self.start), "right")) - 1
+        return range(first, int(np.searchsorted(self._bounds[:-1], end)))
+
+    def _cut(self, start: int, stop: int, then: SourceState) -> tuple[list[Span], list[int]]:
+        """Cuts a span of the wider supply into chunks. Also gives how many of them lie before the end of each deck."""
+        width = self.width or 1
+        amount = _CHUNK_SAMPLES * then.tokens // then.samples if self.packed else _CHUNK_SAMPLES
+        rows = max(amount // width, _FEWEST_CHUNK_ROWS)
+        chunks: list[Span] = []
+        ends = []
+        for first, last in self.before.decks(start, 0, (stop - start) // width, width):
+            count = max(1, (last - first) // rows)
+            cuts = [start + (first + (last - first) * n // count) * width for n in range(count + 1)]
+            chunks += itertools.pairwise(cuts)
+            ends.append(len(chunks))
+        return chunks, ends
+
+    def _make_chunk(self, number: int) -> Pieces:
+        start, end = self._sources[number]
+        pieces = self.before.read(start, end)
+        pieces = pieces[pieces.samples != PADDING]
+        pieces = pieces[self._wanted.has(pieces.samples)]
+        return in_rows(pieces, self.width, key_of(start)) if self.width and len(pieces.samples) else pieces
+
+    def _counted(self, pieces: Pieces) -> Ints:
+        """The samples that begin in these pieces, and their tokens."""
+        if self.packed or not len(pieces.samples):
+            return counted(pieces)
+        return np.array([len(pieces.samples), self.selection.index.lengths(pieces.samples).sum()])
+
+
+def last_narrowing(supply: Supply) -> Narrowed | None:
+    """The outermost narrowing in a supply that is not used up."""
+    while isinstance(supply, Front) and not isinstance(supply, Narrowed):
+        supply = supply.before if isinstance(supply, Repacked) else supply.rest
+    return supply if isinstance(supply, Narrowed) else None
+
+
+def delivered_by(supply: Supply, position: int, amount: int) -> Ints:
+    """The samples and the tokens of a source that has given this `amount` in all, by a position on its supply.
+
+    Leftovers are not read, unless it is packed whole. So whichever of the two the amount does not count is an estimate.
+    """
+    if supply.width:
+        return supply.delivered(position)
+    unit = int(supply.packed)
+    waiting = supply.waiting(position)
+    in_order = amount - supply.passes.appended[unit] + int(waiting[unit])
+    if narrowed := last_narrowing(supply):
+        delivered = narrowed.delivered(in_order) - waiting
+    else:
+        delivered = supply.passes.delivered(max(0, in_order - supply.passes.prior.amount)) - waiting
+    delivered[unit] = amount
+    return delivered

@@ -1,0 +1,207 @@
+"""A cursor loads into a narrower view, and the rest is exactly what is unseen and still wanted."""
+
+import json
+import pickle
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import streamshard as ss
+from streamshard.readers import sending
+from tests.full import cases
+from tests.golden.pins import command
+from tests.loading.test_recipes import SIZES, Tally, ranks_of, take, write_source
+
+KINDS = {
+    "fixed": lambda rng: {"batch_size": rng.choice([4, 9])},
+    "bucketed": lambda rng: {"batch_size": rng.choice([4, 9]), "bucket": True},
+    "budget": lambda rng: {"max_tokens": rng.choice([200, 400])},
+    "groups": lambda rng: {"batch_size": 6, "group_by": "label"},
+    "packed": lambda rng: {"pack": 50, "batch_size": rng.choice([2, 3])},
+    "whole": lambda rng: {"pack": 128, "batch_size": rng.choice([1, 2]), "pack_whole": True},
+}
+COUNT = SIZES["code"]
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    return write_source(tmp_path_factory.mktemp("narrowing") / "code", "code", range(COUNT))
+
+
+class Narrowing:
+    """A view that loses samples, by one more filter each time or by one `exclude` of all so far."""
+
+    def __init__(self, url, stacked):
+        self.source = self.view = ss.open(url)
+        self.kept = np.arange(COUNT)
+        self.stacked = stacked
+
+    def remove(self, ids):
+        gone = np.isin(self.kept, ids)
+        self.kept = self.kept[~gone]
+        self.view = self.view.exclude(gone) if self.stacked else self.source.exclude(set(range(COUNT)) - {*self.kept})
+
+
+def changes(rng, kind, url, make, tally):
+    """Takes steps between drawn changes. Gives the last loaders, the wanted ids, and the others' tokens by then."""
+    narrowing, frozen, state = Narrowing(url, rng.random() < 0.5), {}, None
+    options = {"seed": rng.randrange(9), "buffer_size": rng.choice([None, 20_000])}
+    for _ in range(5):
+        loaders = ranks_of(make(narrowing.view), rng.choice([1, 2, 3]), state, **options, **KINDS[kind](rng))
+        tally.add(take(loaders, min(rng.randrange(4), max(0, len(loaders[0]) - loaders[0].step - 1))))
+        state = loaders[0].state_dict()
+        if rng.random() < 0.8:
+            ids = rng.sample(narrowing.kept.tolist(), rng.choice([1, 10, 40]))
+            narrowing.remove(ids)
+            frozen |= dict(zip(ids, tally.of("code", ids), strict=True))
+    return lambda: ranks_of(make(narrowing.view), 2, state, **options, **KINDS[kind](rng)), narrowing.kept, frozen
+
+
+@pytest.mark.parametrize("seed", range(cases(16)))
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_rest_of_an_epoch_is_what_is_unseen_and_still_wanted(url, kind, seed):
+    tally = Tally()
+    resumed, kept, frozen = changes(random.Random(f"{kind} {seed}"), kind, url, lambda view: view, tally)
+    loaders = resumed()
+    first, length = loaders[0].step, len(loaders[0])
+    steps = list(zip(*map(list, loaders), strict=True))
+    tally.add(steps)
+    assert len(steps) == length - first
+    assert tally.times("code", kept) == {1}
+    assert tally.of("code", frozen) == list(frozen.values())
+    if kind in ("fixed", "bucketed", "packed"):
+        assert len({len(batch["tokens"]) for step in steps[:-2] for batch in step}) <= 1
+    if kind == "packed":
+        assert sum(int((batch["tokens"] == 0).sum()) for step in steps for batch in step if "_filler" not in batch) < 50
+    tally.add(zip(*map(list, loaders), strict=True))
+    assert tally.times("code", kept) == {2}
+    assert tally.of("code", frozen) == list(frozen.values())
+
+
+@pytest.mark.parametrize("seed", range(cases(16)))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_recipe_goes_on_with_what_is_unseen_and_still_wanted(url, kind, seed):
+    def make(view):
+        return ss.Recipe({"code": view}, [ss.Phase(steps=16), ss.Phase(steps=110)])
+
+    tally = Tally()
+    resumed, kept, frozen = changes(random.Random(f"{kind} {seed}"), kind, url, make, tally)
+    loaders = resumed()
+    for step in take(loaders):
+        tally.add([step])
+        if kind in ("fixed", "packed", "whole") and max(times := tally.times("code", kept[::7])) > 1:
+            assert min(times) >= max(times) - 2
+    times = tally.times("code", kept)
+    assert max(times) - min(times) <= 1 <= min(times)
+    assert tally.of("code", frozen) == list(frozen.values())
+    consumed = loaders[0].consumed()["code"]
+    assert min(times) <= consumed["passes"] <= max(times)
+    if kind in ("packed", "whole"):
+        assert consumed["tokens"] == tally.tokens("code")
+    else:
+        assert consumed["samples"] == tally.samples("code")
+
+
+def test_nothing_repeats_under_one_pass_and_the_limit_counts_what_was_given(url):
+    def loader(view, steps, state=None):
+        return ranks_of(ss.Recipe({"code": view}, [ss.Phase(steps=steps)], max_passes=1), 1, state, batch_size=5)[0]
+
+    source = ss.open(url)
+    before = loader(source, 60)
+    seen = [number for (batch,) in take([before], 20) for number in batch["_id"].tolist()]
+    unseen = sorted(set(range(COUNT)) - set(seen))
+    view = source.exclude(seen[:50] + unseen[:10])
+    after = loader(view, 58, before.state_dict())
+    assert after.consumed()["code"]["samples"] == 100
+    assert sorted(number for batch in after for number in batch["_id"].tolist()) == unseen[10:]
+    for state, steps in ((before.state_dict(), 59), (None, 58)):
+        with pytest.raises(ss.SettingsError, match="max_passes=1"):
+            len(loader(view, steps, state))
+
+
+@pytest.mark.parametrize("kind", ["fixed", "budget", "packed"])
+def test_samples_may_be_appended_before_and_after_a_narrowing(tmp_path, kind):
+    tally, state, removed, frozen = Tally(), None, [], []
+    for number, (low, high) in enumerate([(0, 150), (150, 200), (200, 250), (250, 300)]):
+        url = write_source(tmp_path / "code", "code", range(low, high), **({"mode": "append"} if low else {}))
+        new = list(range(number, low, 11))
+        removed += new
+        frozen += tally.of("code", new)
+        recipe = ss.Recipe({"code": ss.open(url).exclude(removed)}, [ss.Phase(steps=150)])
+        loaders = ranks_of(recipe, 1, state, **KINDS[kind](random.Random(0)))
+        tally.add(take(loaders, 3 if high < 300 else None))
+        state = loaders[0].state_dict()
+    assert tally.of("code", removed) == frozen
+    assert min(tally.times("code", sorted(set(range(300)) - set(removed)))) >= 1
+
+
+@pytest.mark.parametrize("recipe", [False, True])
+def test_a_growing_set_of_solved_prompts_is_dropped_over_several_epochs(url, recipe):
+    source, solved, state, counts = ss.open(url), set(), None, Counter()
+    for _ in range(25):
+        view = source.exclude(solved)
+        (loader,) = ranks_of(
+            ss.Recipe({"code": view}, [ss.Phase(steps=999)]) if recipe else view, 1, state, batch_size=8
+        )
+        ids = [number for (batch,) in take([loader], 4) for number in batch["_id"].tolist()]
+        assert solved.isdisjoint(ids)
+        counts.update(ids)
+        solved.update(ids[:4])
+        state = loader.state_dict()
+        assert len(state["cursor"]) < 2000
+    times = {counts[number] for number in set(range(COUNT)) - solved}
+    assert max(times) - min(times) <= 1 < min(times)
+
+
+@pytest.mark.parametrize("recipe", [False, True])
+def test_a_view_that_is_not_narrower_is_refused_with_the_way_that_works(url, recipe):
+    def loader(view, state=None):
+        return ranks_of(ss.Recipe({"code": view}, [ss.Phase(steps=9)]) if recipe else view, 1, state, batch_size=4)[0]
+
+    source = ss.open(url)
+    state = loader(source.exclude([1, 2]), loader(source).dataset.state_dict(step=2)).state_dict()
+    for view in (source, source.exclude([1]), source.exclude([1, 3])):
+        with pytest.raises(ss.CursorMismatchError, match=r"another view.*exclude\(first\).exclude\(second\)"):
+            loader(view, state)
+
+
+@pytest.mark.parametrize("way", ["reader", "workers", "stock"])
+def test_every_way_to_read_goes_on_alike(url, way, monkeypatch):
+    monkeypatch.setattr(sending, "SMALLEST_SHARE", 0)  # So that a reader starts.
+
+    def dataset(view):
+        return ss.Dataset(view, pack=50, batch_size=3, transform=dict if way == "workers" else None)
+
+    source = ss.open(url)
+    state = dataset(source).state_dict(step=5)
+    view = source.where("label", "<", 2).exclude([3, 4])
+    (plain,) = ranks_of(view, 1, state, pack=50, batch_size=3)
+    if way == "stock":
+        (own := dataset(view)).load_state_dict(state)
+        loader = torch.utils.data.DataLoader(own, batch_size=None, num_workers=1)
+    else:
+        loader = ss.Loader(dataset(view), num_workers=1)
+        loader.load_state_dict(state)
+    assert [batch["tokens"].tolist() for batch in loader] == [batch["tokens"].tolist() for batch in plain]
+
+
+def test_a_view_of_hundreds_of_filters_reaches_another_process(url):
+    view = ss.open(url)
+    for _ in range(280):
+        view = view.exclude([0])
+    assert pickle.loads(pickle.dumps(view))[0]["tokens"].tolist() == ss.open(url)[280]["tokens"].tolist()
+
+
+def test_the_commands_explain_a_narrowed_cursor_from_the_url(url):
+    source = ss.open(url)
+    (before,) = ranks_of(source, batch_size=4)
+    seen = take([before], 3)[0][0]["_id"].tolist()
+    gone = before.dataset.ids(9, 0)[0]
+    (after,) = ranks_of(source.exclude([seen[0], gone]), 1, before.state_dict(), batch_size=4)
+    cursor = after.dataset.state_dict(step=5)["cursor"]
+    assert json.loads(command("cursor", cursor, url, "--json"))["steps"] == len(after)
+    for number, was_seen in ((seen[0], True), (gone, False), (after.dataset.ids(4, 0)[0], True)):
+        assert json.loads(command("find", url, "--id", number, "--cursor", cursor, "--json"))["seen"] == was_seen

@@ -205,3 +205,52 @@ def test_the_commands_explain_a_narrowed_cursor_from_the_url(url):
     assert json.loads(command("cursor", cursor, url, "--json"))["steps"] == len(after)
     for number, was_seen in ((seen[0], True), (gone, False), (after.dataset.ids(4, 0)[0], True)):
         assert json.loads(command("find", url, "--id", number, "--cursor", cursor, "--json"))["seen"] == was_seen
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_epoch_ends_at_once_if_nothing_unseen_is_wanted(url, kind):
+    options, source, tally = KINDS[kind](random.Random(0)), ss.open(url), Tally()
+    before = ranks_of(source, 2, **options)
+    tally.add(take(before, 4))
+    finished = [number for number, counts in enumerate(tally.of("code")) if all(counts)]
+    (after,) = ranks_of(source.subset(finished), 1, before[0].state_dict(), **options)
+    assert (after.epoch, after.step) == (1, 0)
+    tally.add((batch,) for batch in after)
+    assert tally.times("code", finished) == {2}
+
+
+@pytest.mark.parametrize("kind", ["fixed", "budget", "packed", "whole"])
+def test_one_of_two_sources_is_narrowed_among_new_weights_and_inside_a_step(url, tmp_path, kind):
+    web = ss.open(write_source(tmp_path / "web", "web", range(SIZES["web"])))
+    options = KINDS[kind](random.Random(0)) | {"virtual_ranks": 2}
+    narrowing, tally, state, frozen = Narrowing(url, stacked=True), Tally(), None, {}
+    for number in range(4):
+        recipe = ss.Recipe({"web": web, "code": narrowing.view}, [ss.Phase(steps=12), ss.Phase(steps=30)])
+        loaders = ranks_of(recipe, 1, state, **options)
+        tally.add(take(loaders, 2))
+        loaders[0].set_weights({"web": 1 + number, "code": 2})
+        tally.add(take(loaders, 3))
+        state = loaders[0].state_dict()
+        ids = narrowing.kept[number::9].tolist()
+        narrowing.remove(ids)
+        frozen |= dict(zip(ids, tally.of("code", ids), strict=True))
+    recipe = ss.Recipe({"web": web, "code": narrowing.view}, [ss.Phase(steps=12), ss.Phase(steps=30)])
+    tally.add(take(ranks_of(recipe, 1, state, **options)))
+    assert tally.of("code", frozen) == list(frozen.values())
+    for times in (tally.times("code", narrowing.kept), tally.times("web")):
+        assert max(times) - min(times) <= 1
+
+
+def test_a_mix_and_a_run_on_many_ranks_are_narrowed_too(url, tmp_path):
+    web = ss.open(write_source(tmp_path / "web", "web", range(SIZES["web"])))
+    view, state, seen = ss.mix([ss.open(url), web]), None, Counter()
+    for number, world_size in enumerate((140, 130, 3)):
+        view = view.where("label", "<", 2) if number == 2 else view
+        dataset = ss.Dataset(view, max_tokens=120, shuffle=False, rank=0, world_size=world_size)
+        if state:
+            dataset.load_state_dict(state)
+        for step in range(number, len(dataset) if number == 2 else number + 1):
+            seen.update(one for rank in range(world_size) for one in dataset.ids(step, rank, with_source=True))
+        state = dataset.state_dict(step=number + 1)
+    wanted = {(part, n) for part, name in enumerate(("code", "web")) for n in range(SIZES[name]) if n % 3 < 2}
+    assert {seen[one] for one in wanted} == {1}

@@ -113,3 +113,9 @@ def bytes_read_by(work):
     CountingFileSystem.reads.clear()
     work()
     return sum(CountingFileSystem.reads)
+
+
+def flip_bit(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)

@@ -15,13 +15,13 @@ from dataclasses import replace
 
 import fsspec
 import pytest
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
 from streamshard.format import manifest
 from streamshard.storage.input_store import InputStore
 from streamshard.writing import in_place
+from tests.cli.running import failure, output, run
+from tests.datasets import flip_bit
 from tests.full import slow
 from tests.integrations.conftest import require
 from tests.media_files import picture
@@ -81,12 +81,6 @@ def snapshot(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
-def command(*words, status=0):
-    result = CliRunner().invoke(main, list(map(str, words)))
-    assert result.exit_code == status, result.output
-    return result.output
-
-
 def ids_of(batches):
     return [batch["_id"].tolist() for batch in batches]
 
@@ -111,7 +105,7 @@ def test_samples_equal_those_of_a_full_conversion(tmp_path, kind, transform):
     assert list(index) == list(copy)
     assert (index.schema, index.classes, index.lengths.tolist()) == (copy.schema, copy.classes, copy.lengths.tolist())
     assert index.manifest.stored_bytes < copy.manifest.stored_bytes / 4
-    assert "is whole" in command("verify", tmp_path / "index")
+    assert "is whole" in output("verify", tmp_path / "index")
 
 
 def test_an_index_of_photos_is_under_a_hundredth_of_them(tmp_path):
@@ -126,8 +120,8 @@ def test_views_and_small_fields_need_no_inputs(tmp_path, tars):
     assert [one["jpg"] for one in source.truncate(5, "jpg")] == [one["jpg"][:5] for one in tars]
     shutil.rmtree(tmp_path / "raw")
     assert [one["cls"] for one in ss.open(tmp_path / "index").select("cls")] == [n % 3 for n in range(70)]
-    assert json.loads(command("info", tmp_path / "index", "--json"))["in_place"]["fields"] == ["jpg", "npy"]
-    assert "in place" in command("info", tmp_path / "index")
+    assert json.loads(output("info", tmp_path / "index", "--json"))["in_place"]["fields"] == ["jpg", "npy"]
+    assert "in place" in output("info", tmp_path / "index")
 
 
 def test_a_reader_process_delivers_every_sample_and_resumes_after_a_move(tmp_path, tars, readers):
@@ -162,7 +156,7 @@ def test_appends_from_another_folder_and_of_copies_and_added_fields(tmp_path, ta
     for name in ("raw", "later"):
         (tmp_path / name).rename(tmp_path / "all" / name)
     assert list(ss.open(index, inputs=tmp_path / "all").select("jpg", "size")) == expected
-    assert "is whole" in command("verify", index, "--inputs", tmp_path / "all")
+    assert "is whole" in output("verify", index, "--inputs", tmp_path / "all")
     (tmp_path / "r.yaml").write_text("sources:\n  a: {url: index, inputs: all}\nphases:\n- steps: 2\n  weights: {a: 1}")
     batch = next(iter(ss.Dataset(ss.Recipe.load(tmp_path / "r.yaml"), batch_size=4)))
     assert [len(jpg) for jpg in batch["jpg"]] == batch["size"].tolist()
@@ -191,7 +185,7 @@ def test_inputs_that_only_this_process_knows_are_read_on_threads(tmp_path, reade
 def test_merge_export_and_a_copy(tmp_path, tars):
     ss.merge([tmp_path / "index"] * 2, tmp_path / "far" / "merged")
     assert list(ss.open(tmp_path / "far" / "merged")) == tars * 2
-    command("export", tmp_path / "index", "-o", tmp_path / "all.parquet")
+    output("export", tmp_path / "index", "-o", tmp_path / "all.parquet")
     ss.convert(tmp_path / "index", tmp_path / "copy", workers=0)
     ss.convert(tmp_path / "all.parquet", tmp_path / "exported", workers=0)
     shutil.rmtree(tmp_path / "raw")
@@ -211,9 +205,7 @@ def test_a_stopped_scan_goes_on_with_other_workers(tmp_path, tars):
 
 
 def flip(path):
-    data = bytearray(path.read_bytes())
-    data[data.index(content(45)) + 9] ^= 1
-    path.write_bytes(data)
+    flip_bit(path, path.read_bytes().index(content(45)) + 9)
 
 
 CHANGES = {
@@ -233,7 +225,9 @@ def test_a_changed_input_is_an_error_that_names_it(tmp_path, tars, served, chang
     assert ss.open(url)[0] == tars[0]
     with pytest.raises(ss.StreamshardError, match=r"raw/more/c\.tar.*inputs="):
         ss.open(url)[45]
-    assert "raw/more/c.tar" in command("verify", url, status=1)
+    verified = run("verify", url)
+    assert verified.exit_code == 1
+    assert "raw/more/c.tar" in verified.stdout + verified.stderr
 
 
 @pytest.mark.parametrize("change", ["flipped", "cut"])
@@ -247,16 +241,16 @@ def test_skipping_leaves_out_only_changed_samples(tmp_path, tars, change):
     assert all(jpg == content(number) for number, jpg in seen.items())
 
 
-@pytest.mark.parametrize("output", ["raw", "raw/index", "."])
-def test_nothing_of_the_users_is_changed(tmp_path, output):
+@pytest.mark.parametrize("folder", ["raw", "raw/index", "."])
+def test_nothing_of_the_users_is_changed(tmp_path, folder):
     raw = write_tars(tmp_path / "all" / "raw")
     before = snapshot(raw)
-    index = tmp_path / "all" / output
+    index = tmp_path / "all" / folder
     for block_size in (8192, 30_000):
         ss.convert(raw, index, in_place=True, overwrite=True, block_size=block_size, workers=0)
     assert len(list(ss.open(index, cache_dir=raw / ".cache", cache_size=200_000))) == 70
     uncleaned = set(snapshot(index))
-    command("clean", index, "--unfinished")
+    output("clean", index, "--unfinished")
     assert set(snapshot(index)) < uncleaned
     assert [one["jpg"] for one in ss.open(index)] == list(map(content, range(70)))
     assert before.items() <= snapshot(raw).items()
@@ -351,8 +345,8 @@ def test_a_strangers_dataset_reads_only_beside_itself_unless_asked(tmp_path, tar
 
 
 def test_whoever_converted_a_far_folder_may_read_it(tmp_path, monkeypatch):
-    output = command("convert", write_tars(tmp_path / "raw"), "-o", tmp_path / "a" / "b", "--in-place", "--workers", 0)
-    assert f"inputs='{tmp_path / 'raw'}'" in output
+    printed = output("convert", write_tars(tmp_path / "raw"), "-o", tmp_path / "a" / "b", "--in-place", "--workers", 0)
+    assert f"inputs='{tmp_path / 'raw'}'" in printed
     assert ss.open(tmp_path / "a" / "b")[0]["jpg"] == content(0)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
     with pytest.raises(ss.SettingsError, match="inputs="):
@@ -425,8 +419,8 @@ def test_the_command_that_a_refusal_gives_works(tmp_path):
     write_tar(tmp_path / "a.tar", range(5))
     (tmp_path / "a b.tgz").write_bytes(gzip.compress((tmp_path / "a.tar").read_bytes()))
     flags = "--in-place", "--keep", "jpg", "--keep", "cls", "--overwrite", "--workers", 0
-    refusal = command("convert", tmp_path / "a b.tgz", "-o", tmp_path / "index", *flags, status=1)
-    command(*shlex.split(refusal.partition("That is: streamshard")[2]))
+    refusal = failure("convert", tmp_path / "a b.tgz", "-o", tmp_path / "index", *flags)
+    output(*shlex.split(refusal.partition("That is: streamshard")[2]))
     assert ss.open(tmp_path / "index")[1] == {"cls": b"1", "jpg": content(1)}
 
 

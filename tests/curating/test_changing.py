@@ -7,20 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
+from tests.cli.running import output
 from tests.curating.conftest import COUNT, documents, values_of
 
 IDS = list(range(COUNT))
 GOLDEN = Path(__file__).parents[1] / "golden" / "version-3" / "replaced"
-
-
-def command(*arguments):
-    result = CliRunner().invoke(main, list(map(str, arguments)))
-    assert result.exit_code == 0, result.output
-    return result.output
 
 
 def ids_of(dataset):
@@ -101,18 +94,18 @@ def test_the_commands_replace_and_drop_and_clean_frees_the_files(url, tmp_path):
     ss.add_fields(url, {"x": IDS, "y": [{"z": id} for id in IDS]})
     ss.add_fields(url, index=["x", "y.z"], workers=0)
     (tmp_path / "new.csv").write_text("row,x\n5,9\n")
-    command("add", url, tmp_path / "new.csv", "--on", "_id", "--on", "row", "--missing", "null", "--replace")
+    output("add", url, tmp_path / "new.csv", "--on", "_id", "--on", "row", "--missing", "null", "--replace")
     assert [sample["id"] for sample in ss.open(url).where("x", "==", 9)] == [5]
-    command("verify", url)
+    output("verify", url)
     for name, message in {"id": "only added", "y.z": "alone", "w": "no field"}.items():
         with pytest.raises(ss.SettingsError, match=message):
             ss.drop_fields(url, ["x", name])
     before = ss.open(url)
-    command("drop", url, "x", "y")
+    output("drop", url, "x", "y")
     assert before[5]["y"] == {"z": 5}
     with pytest.raises(ss.SettingsError, match="was dropped"):
         ss.open(url).where("x", "==", 9)
-    command("clean", url)
+    output("clean", url)
     assert set(Path(url).glob("*.zst")) == stored
     documents(url, COUNT, mode="append")
     assert values_of(url, "id") == list(range(2 * COUNT))

@@ -13,7 +13,7 @@ import pytest
 
 import streamshard as ss
 from tests.cli.running import failure, output
-from tests.datasets import assert_resumes_at_every_step, plain
+from tests.datasets import assert_resumes_at_every_step, flip_bit, plain
 from tests.full import slow
 from tests.inputs.test_token_files import BARE, ENDED, datatrove, llm_c, megatron, npy, packed
 
@@ -213,14 +213,8 @@ def test_the_files_may_be_on_s3(raw, make, s3, tmp_path):
         assert samples(f"{s3.url}/place", storage_options=s3.options, cache_dir=tmp_path / "cache") == samples(full)
 
 
-def flip(path, at):
-    data = bytearray(path.read_bytes())
-    data[at] ^= 1
-    path.write_bytes(data)
-
-
 @KINDS
-@pytest.mark.parametrize("harm", [lambda path: flip(path, 5000), lambda path: os.truncate(path, 3000), Path.unlink])
+@pytest.mark.parametrize("harm", [lambda path: flip_bit(path, 5000), lambda path: os.truncate(path, 3000), Path.unlink])
 def test_a_harmed_input_is_named(raw, make, harm):
     path = make(raw)
     place, _ = both(raw)
@@ -232,7 +226,7 @@ def test_a_harmed_input_is_named(raw, make, harm):
 def test_a_changed_footer_is_noticed(raw):
     path = parquet(raw)
     place, _ = both(raw)
-    flip(path, -30)
+    flip_bit(path, -30)
     with pytest.raises(ss.CorruptDataError, match=path.name):
         samples(place)
 

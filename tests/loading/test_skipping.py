@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 
 import streamshard as ss
-from tests.datasets import assert_resumes_at_every_step, ids_of, long_tailed, tokens_of, write_samples, write_tokens
+from tests.datasets import (
+    assert_resumes_at_every_step,
+    flip_bit,
+    ids_of,
+    long_tailed,
+    tokens_of,
+    write_samples,
+    write_tokens,
+)
 from tests.full import slow
 
 LENGTHS = long_tailed(1200, longest=200)
@@ -15,17 +23,11 @@ def folder(tmp_path):
     return tmp_path
 
 
-def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 4
-    path.write_bytes(data)
-
-
 def damage(folder, block):
     """Flips a bit in a block, and returns the ids in it."""
     (stored,) = ss.open(folder).view.parts
     (place,) = stored.addresses(np.array([block]))
-    flip(folder / place.name, place.start + 40)
+    flip_bit(folder / place.name, place.start + 40)
     return set(range(*stored.manifest.first_samples[block : block + 2]))
 
 
@@ -63,7 +65,7 @@ def test_only_the_damaged_samples_are_missing_and_steps_stay_equal(folder, optio
 def test_damaged_lengths_cost_no_sample(folder):
     clean = ids_of(epoch(folder, max_tokens=400))
     shard = ss.open(folder).manifest.shards[1]
-    flip(folder / shard.name, shard.lengths_offset + 3)
+    flip_bit(folder / shard.name, shard.lengths_offset + 3)
     with pytest.warns(UserWarning, match="index is damaged"):
         assert ids_of(epoch(folder, max_tokens=400)) == clean
 

@@ -133,6 +133,7 @@ class _Outputs:
         self._bytes = 0
 
     def add(self, ids: Ints, made: object) -> None:
+        """Checks and keeps what the function returned for these samples, and saves when a checkpoint is due."""
         if not isinstance(made, Mapping):
             reason = f'the function returned {type(made).__name__}. Return a dict, such as {{"score": scores}}.'
             raise InputError(reason).at(_place(ids), None)
@@ -148,6 +149,7 @@ class _Outputs:
             self.save()
 
     def save(self) -> None:
+        """Stores the kept values, as one checkpoint for each range of consecutive ids in a shard."""
         if not self._ids:
             return
         ids = np.concatenate(self._ids)

@@ -61,6 +61,7 @@ def encode(places: Places, raw_size: int) -> block.Block:
 
 
 def decode(frame: bytes | memoryview, checksum: int) -> Places:
+    """A block's places, checked so that no span leaves its file or the inputs' folder."""
     try:
         size = zstandard.get_frame_parameters(frame).content_size
         if size > MAX_SIZE:

@@ -92,6 +92,7 @@ class ImageProcessor:
         return self.of_text(self.placeholder * len(images), images)
 
     def of_text(self, text: str, images: Sequence[Any]) -> Processed:
+        """What the processor makes of a rendered chat and its images."""
         options = {"add_special_tokens": False, "return_text_replacement_offsets": True}
         made = self._loaded(text=[text], images=[list(images)], **options)
         replaced = made.get("text_replacement_offsets") or [[]]

@@ -18,7 +18,7 @@ _ROW_TOKENS = 2048
 
 def reading_lines(source: Source, url: str, processor: str | None = None) -> list[str]:
     """A program that prints the keys of the first batch. `processor` names the one that tokenized its chats."""
-    selected, arguments = _of_tokens(source, processor) or _of_others(source)
+    selected, arguments = _language_model_arguments(source, processor) or _plain_arguments(source)
     opening = f"ss.open({_literal(url)})"
     if selected and len(selected) < len(source.fields):
         opening += f".select({', '.join(map(_literal, selected))})"
@@ -32,7 +32,7 @@ def reading_lines(source: Source, url: str, processor: str | None = None) -> lis
     ]
 
 
-def _of_tokens(source: Source, processor: str | None) -> tuple[Sequence[str], list[str]] | None:
+def _language_model_arguments(source: Source, processor: str | None) -> tuple[Sequence[str], list[str]] | None:
     """The fields and the arguments for a language model, if the samples are documents or chats."""
     fields = {field.name: field for field in source.fields}
     tokens = fields.get("tokens")
@@ -54,7 +54,8 @@ def _of_tokens(source: Source, processor: str | None) -> tuple[Sequence[str], li
     return None if "labels" in fields else (["tokens"], ["batch_size=8", f"pack={_ROW_TOKENS}", transform])
 
 
-def _of_others(source: Source) -> tuple[Sequence[str], list[str]]:
+def _plain_arguments(source: Source) -> tuple[Sequence[str], list[str]]:
+    """No choice of fields, and the arguments for plain batches with decoded media."""
     decoders = _decoders(source)
     arguments = ["batch_size=32"]
     if source.length_field == "duration_ms" or (source.length_field or "").endswith("tokens"):

@@ -76,6 +76,7 @@ class InputReader:
             _fetch(self.store_of(inputs), own, take, damaged)
 
     def _values(self, block: BlockInPlace, data: dict[InputSpan, memoryview]) -> pa.Array:
+        """A block's values in place, checked against the index and the schema."""
         kind, spans, layout = block.places
         try:
             rows = KINDS[kind].values(layout, spans, [data[span] for span in spans], block.samples)

@@ -22,8 +22,8 @@ _LONGEST_NAME = 100
 class Recipe:
     """A whole run without epochs, which takes from each source pass after pass, in the shares of each phase.
 
-    It may be edited at a restart, and each source then goes on with the data that it has not yet given. Its `names`,
-    `sources` and `phases` can be read back.
+    It may be edited at a restart or by `Loader.set_weights`, and each source then goes on with the data that it has not
+    yet given. Its `names`, `sources` and `phases` can be read back.
 
     Args:
         sources: A dict of Sources or URLs by name. Each is one stored dataset, filtered or not.

@@ -99,6 +99,7 @@ class Shelf:
             spares.release()  # No later load is as large as this one.
 
     def _bytes_of(self, lot: Lot) -> int:
+        """An estimate, from the mean size of a sample in each part."""
         parts, _ = self._population.locate(np.array([ids[0] for ids, _ in lot.blocks.values()]))
         indexes = (self._population.indexes[part] for part in parts.tolist())
         counts = (len(ids) for ids, _ in lot.blocks.values())

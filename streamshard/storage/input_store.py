@@ -63,6 +63,7 @@ class InputStore(Store):
             raise CorruptDataError(reason, shard=self.url_of(name))
 
     def _local_size(self, name: str) -> int:
+        """The size of a regular file. A link that leaves the inputs' folder is refused."""
         path = self.remote.path(name)
         if (folder := posixpath.dirname(path)) not in self._checked_folders:
             self._check_inside(folder, name)

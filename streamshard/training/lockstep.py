@@ -75,14 +75,15 @@ class Lockstep:
 
 def _store_of_job(rank: int, world_size: int) -> Any:
     """A store with keys of its own, since torchrun's outlasts both this call and a restart of the ranks."""
-    shared = distributed_c10d._get_default_store() if in_process_group() else _launchers_store(rank, world_size)
+    shared = distributed_c10d._get_default_store() if in_process_group() else _rendezvous_store(rank, world_size)
     prefix = f"streamshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     calls = shared.add(f"{prefix}/calls/{rank}", 1)
     return PrefixStore(f"{prefix}/{calls}", shared)
 
 
 @functools.cache
-def _launchers_store(rank: int, world_size: int) -> Any:
+def _rendezvous_store(rank: int, world_size: int) -> Any:
+    """The key-value store at MASTER_ADDR, for ranks that have no process group."""
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise SettingsError(
             f"This process is rank {rank} of {world_size}, and cannot reach the others to share the work. Use "

@@ -35,6 +35,7 @@ class Staying:
     folder: Location
 
     def name_of(self, url: str) -> str:
+        """A file's path in the inputs' folder. A file that cannot stay in place is refused."""
         file = location_of(url)
         name = self.folder.name_of(file)
         if name is None:

@@ -57,6 +57,7 @@ def _gap(one: FileValue, follower: FileValue) -> int:
 
 
 def _span(contents: Sequence[FileValue]) -> InputSpan:
+    """One span over values that follow each other in a file, with the gaps between them."""
     first = contents[0]
     runs = [len(first.data)]
     checksum = crc32c(first.data)
@@ -67,6 +68,7 @@ def _span(contents: Sequence[FileValue]) -> InputSpan:
 
 
 def values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
+    """A block's samples, from the bytes of its spans."""
     message = pb.Contents.FromString(layout)
     offsets = offsets_of(np.array([size for span in spans for size in span.runs[::2]], np.int64))
     buffers = [
@@ -84,6 +86,7 @@ def values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview]
 
 
 def _column(items: pa.Array, counts: Ints, is_list: bool) -> pa.Array:
+    """One field's column, in which each sample takes as many items as its count says."""
     is_null = counts == _NULL
     lengths = np.where(is_null, 0, counts)
     if lengths.min() < 0 or lengths.sum() != len(items) or not (is_list or (counts[~is_null] == 1).all()):

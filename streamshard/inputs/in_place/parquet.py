@@ -112,6 +112,7 @@ def _table(metadata: Any, excerpts: _Excerpts, number: int, fields: Collection[s
 
 
 def _values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
+    """A block's samples, from the footers and column chunks of its row groups."""
     described = format_pb2.TableLayout.FromString(layout)
     tables = []
     for group in described.groups:

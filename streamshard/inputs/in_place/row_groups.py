@@ -86,6 +86,7 @@ def cuts(places: Sequence[Place]) -> list[int]:
 
 
 def describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+    """The spans that hold these rows, and the serialized `TableLayout` that says how to read them."""
     spans: dict[InputSpan, int] = {}
     schemas: dict[bytes, int] = {}
     layout = format_pb2.TableLayout(fields=[one.name for one in rows.type])

@@ -34,6 +34,7 @@ Place = tuple[TokenFile, int]  # With the byte at which the document begins.
 
 
 def _describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+    """A span for each range of documents that adjoin in a file, and their serialized `TokenLayout`."""
     if [field.name for field in rows.type] != [FIELD]:
         raise not_in_place(places[0][0].file.name, f'only "{FIELD}" can stay in it, and the dataset leaves others')
     lengths, items = split_list(rows.field(FIELD))
@@ -56,6 +57,7 @@ def _describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan],
 
 
 def _values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
+    """A block's documents, from the bytes of its spans."""
     described = format_pb2.TokenLayout.FromString(layout)
     lengths = np.frombuffer(described.lengths, "<u4")
     parts = [_ids(own, dtype) for own, dtype in zip(data, described.dtypes, strict=True)]

@@ -50,7 +50,7 @@ class Windowed(Filter):
                     f'Windows need the key "{name}{VALID}", which is also a field. Leave it out with select(). If this '
                     "view has windows already, name all fields in one call."
                 )
-        self._offsets = {known[name].path: _checked(name, own) for name, own in offsets.items()}
+        self._offsets = {known[name].path: _checked_offsets(name, own) for name, own in offsets.items()}
         self._by = by
         self.reads = [by] if by else []
         self._stride = whole_number(stride, "stride")
@@ -79,7 +79,8 @@ class Windowed(Filter):
             yield ((own - first) % self._stride == 0) & (own + reach[0] >= first) & (own + reach[-1] <= last)
 
 
-def _checked(name: str, given: Iterable[int]) -> tuple[int, ...]:
+def _checked_offsets(name: str, given: Iterable[int]) -> tuple[int, ...]:
+    """A field's offsets as whole numbers within the limits."""
     is_sequence = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | Set)
     has_axes = getattr(given, "ndim", None) != 0
     offsets = list(itertools.islice(given, MAX_OFFSET + 1)) if is_sequence and has_axes else []
@@ -123,6 +124,7 @@ def with_windows(catalog: Catalog, fields: tuple[Field, ...]) -> tuple[Field, ..
 
 
 def _window_fields(field: Field, offsets: tuple[int, ...]) -> list[Field]:
+    """The field as a window, and the mask of its valid rows."""
     if field.ragged:
         raise SettingsError(
             f"The shape of {field.name!r} differs between rows, so they do not stack into a window. Store it in one "

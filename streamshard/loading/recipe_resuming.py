@@ -94,8 +94,10 @@ def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
         if not views_of(plan.sources[then.name], then):
             yield (
                 f"it was taken with other data, or another view of it, under the name {then.name!r}"
-                f"{replaced_fields.likely_cause(plan.sources[then.name].view)}. {narrowing.ADVICE}. Only data that "
-                "shares no sample with it may take a name of its own, since a new name starts from the beginning"
+                f"{replaced_fields.likely_cause(plan.sources[then.name].view)}. {narrowing.ADVICE}. In YAML, keep the "
+                "source and its files of ids as they were, and list another: exclude: [first.txt, second.txt]. "
+                "Only data that shares no sample with it may take a name of its own, since a new name starts from the "
+                "beginning"
             )
         if plan.pack_whole not in (None, bool(then.width)):
             yield f"pack_whole was {bool(then.width)} for {then.name!r}. Leave it out to go on as before"
@@ -232,6 +234,8 @@ def _changes(
     if run.interrupted and run.periods:
         first_step = run.resumes_at * run.microsteps
         yield f"The round under way ends first, so the new recipe applies from step {first_step:,}."
+        if narrowed:
+            yield "Removed samples are left out at once."
     elif run.interrupted:
         yield f"The round under way, with {_as_shares(dict(round.counts))} of its rows, lasts to the end of the run."
 

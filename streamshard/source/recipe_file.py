@@ -219,11 +219,12 @@ class _RecipeFile:
                 raise SettingsError(f"The inputs of the source {keys[1]!r} are the path or URL of one folder.")
             folder = self._beside(str(inputs)) if inputs else None
             source = sources.open(self._beside(str(values["url"])), storage_options=self._options, inputs=folder)
+        # A cursor loads where filters were added on top, so those that a run is likely to gain come last.
+        if "split" in values:
+            source = self._side(source, values["split"], (*keys, "split"))
         for place, (field, operator, value) in values["where"].items():
             with self._at(*place):
                 source = _filtered(source, str(field), str(operator), value)
-        if "split" in values:
-            source = self._side(source, values["split"], (*keys, "split"))
         with self._at(*keys, "select"):
             if "select" in values:
                 source = source.select(*(str(name) for name in _listed(values["select"]) or [""]))

@@ -1,6 +1,7 @@
 """A recipe in YAML is the recipe in Python, or is refused with its line."""
 
 import datetime
+import itertools
 import pickle
 import shutil
 import tracemalloc
@@ -179,6 +180,35 @@ def test_the_sides_of_a_split_are_those_of_python(folder):
         for side, view in zip(["rest", "held_out"], data.split(*arguments), strict=True):
             recipe = with_entry(folder, f"split: {{side: {side}, fraction: {text}}}")
             assert state_of(recipe) == state_of(ss.Recipe({"a": view}, [ss.Phase(steps=20)]))
+
+
+def loader_of(folder, entry):
+    return ss.Loader(ss.Dataset(with_entry(folder, entry), batch_size=1, with_ids=True))
+
+
+def next_ids(loader, steps):
+    return [batch["_id"].item() for batch in itertools.islice(loader, steps)]
+
+
+def test_a_split_source_can_gain_a_condition_in_mid_run(folder):
+    split = "split: {side: rest, fraction: 0.5}"
+    before, after = loader_of(folder, split), loader_of(folder, f"where: score > 3\n    {split}")
+    seen = next_ids(before, 3)
+    after.load_state_dict(before.state_dict())
+    rest, _ = ss.open(folder / "data").where("score", ">", 3).split(0.5)
+    wanted = {one["tokens"][0] - 1 for one in rest} - set(seen)
+    assert sorted(next_ids(after, len(wanted))) == sorted(wanted)
+
+
+def test_the_refusal_of_a_changed_exclusion_says_what_to_write(folder):
+    before = loader_of(folder, "exclude: [1, 2]")
+    seen = next_ids(before, 3)
+    with pytest.raises(ss.CursorMismatchError, match=r"In YAML.*exclude: \[first.txt, second.txt\]"):
+        loader_of(folder, f"exclude: {list(range(1, 70))}").load_state_dict(before.state_dict())
+    after = loader_of(folder, f"exclude: [[1, 2], {list(range(1, 70))}]")
+    after.load_state_dict(before.state_dict())
+    wanted = {0, *range(70, 84)} - set(seen)
+    assert sorted(next_ids(after, len(wanted))) == sorted(wanted)
 
 
 @pytest.mark.parametrize("given", ["[4, 5, 0, 83, 4]", "ids.txt", "[[4, 83], ids.txt]", "[ids.txt, ids.txt, []]"])

@@ -133,6 +133,11 @@ def stop_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return sys.modules["torch"].distributed.distributed_c10d._get_default_store()
+
+
 def start_ray_on_loopback(ray: Any) -> None:
     """Starts a Ray cluster that only this machine reaches. Once imported, Ray has no public way to do so."""
     # Without these two, Ray replaces 127.0.0.1 with an address that other machines can reach.

@@ -231,7 +231,7 @@ class EpochPlanner(Planner):
             last = taken.legs[-1].layout
             raise CursorMismatchError(
                 f"This epoch has had {len(taken.legs)} layouts or views, and a cursor cannot hold another. Finish it "
-                f"with the last view and the last layout, which has world_size={last.world_size} and the batch and "
+                f"with the last one, which has world_size={last.world_size} and the batch and "
                 "buffer sizes that `streamshard cursor` shows. The next epoch is free to change again."
             )
         if taken.legs:

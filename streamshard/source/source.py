@@ -36,6 +36,7 @@ from streamshard.source.views.weighted import Weighted
 from streamshard.source.views.where import Where
 from streamshard.source.views.windows import Windowed, stored_names, with_windows
 from streamshard.storage import cache
+from streamshard.storage.failures import NoBucketError
 from streamshard.storage.store import Store, Url
 
 _ITERATION_BYTES = 4 << 20
@@ -77,7 +78,7 @@ def open(
         contents = read_manifest(store)
     except StorageError as error:
         # A local file is refused as a folder. Other faults would only be met again.
-        if not isinstance(error, NotFoundError) and not store.local:
+        if isinstance(error, NoBucketError) or not (isinstance(error, NotFoundError) or store.local):
             raise
         from streamshard.inputs import commands  # Only this error needs the input formats, which are slow to load.
 

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import HashStore, PrefixStore, distributed_c10d, rendezvous  # type: ignore[attr-defined]
+from torch.distributed import HashStore, PrefixStore, rendezvous  # type: ignore[attr-defined]
 
+from streamshard import frameworks
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.training.ranks import find_rank, in_process_group
 
@@ -75,7 +76,7 @@ class Lockstep:
 
 def _store_of_job(rank: int, world_size: int) -> Any:
     """A store with keys of its own, since torchrun's outlasts both this call and a restart of the ranks."""
-    shared = distributed_c10d._get_default_store() if in_process_group() else _rendezvous_store(rank, world_size)
+    shared = frameworks.default_store() if in_process_group() else _rendezvous_store(rank, world_size)
     prefix = f"streamshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     calls = shared.add(f"{prefix}/calls/{rank}", 1)
     return PrefixStore(f"{prefix}/{calls}", shared)

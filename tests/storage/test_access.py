@@ -35,16 +35,16 @@ def everything_about(error):
     return "".join(texts)
 
 
-def test_what_is_missing_or_denied_fails_after_one_request(proxied, proxy):
-    for url, faults, message in [
-        (proxied.url, [], f"no dataset at {proxied.url}"),
-        ("s3://no-such-bucket/data", [], "s3://no-such-bucket/data.*Check"),
-        (proxied.url, ["denied"], f"{proxied.url}.*Access is denied. Check"),
+def test_what_is_missing_or_denied_is_not_tried_again(proxied, proxy):
+    for url, faults, message, requests in [
+        (proxied.url, [], f"no dataset at {proxied.url}", 3),  # Two of them look for raw files.
+        ("s3://no-such-bucket/data", [], "s3://no-such-bucket/data.*Check", 1),
+        (proxied.url, ["denied"], f"{proxied.url}.*Access is denied. Check", 1),
     ]:
         proxy.set(kinds=faults)
         with pytest.raises(ss.StorageError, match=message):
             ss.open(url, storage_options=proxied.options)
-        assert proxy.counts()["requests"] == 1
+        assert proxy.counts()["requests"] == requests
 
 
 def test_a_missing_shard_is_named(small, s3):

@@ -12,6 +12,7 @@ import numpy as np
 from streamshard.batching.columns import Batch
 from streamshard.batching.fields import IGNORED, is_labels
 from streamshard.batching.jagged import jagged_rows, not_arrays
+from streamshard.batching.keys import LENGTHS, OFFSETS
 from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import Padding
 from streamshard.decode.decoder import DRAWS, Column, Decoder
@@ -134,13 +135,13 @@ def _decode_lists(name: str, decoder: Decoder, column: Column) -> dict[str, Any]
     decoded = decoder(flat)[""]
     column.failures.update({int(owners[row]): error for row, error in flat.failures.items()})
     if column.jagged:
-        return {"": decoded, "_offsets": offsets_of(counts)}
+        return {"": decoded, OFFSETS: offsets_of(counts)}
     shape = (len(counts), int(counts.max()), *decoded.shape[1:])
     if (counts == counts.max()).all():
-        return {"": decoded.reshape(shape), "_lengths": counts}
+        return {"": decoded.reshape(shape), LENGTHS: counts}
     padded = np.zeros(shape, decoded.dtype) if isinstance(decoded, np.ndarray) else decoded.new_zeros(shape)
     padded[np.nonzero(np.arange(shape[1]) < counts[:, None])] = decoded
-    return {"": padded, "_lengths": counts}
+    return {"": padded, LENGTHS: counts}
 
 
 def _rows_of(values: Any, rows: list[int]) -> Any:
@@ -156,6 +157,6 @@ def _without_rows(batch: Batch, failures: Failures, jagged: Sequence[str] = ()) 
     if not kept:
         batch["_filler"][:], batch["_id"][:] = True, -1
         for name in batch:
-            if is_labels(name) and (f"{name}_lengths" in batch or name in jagged):
+            if is_labels(name) and (name + LENGTHS in batch or name in jagged):
                 batch[name][:] = IGNORED
     return batch

@@ -24,6 +24,7 @@ from streamshard.readers.messages import PassRequest
 from streamshard.readers.process import ReaderPass, ReaderProcess
 from streamshard.readers.sending import pickled_for_reader
 from streamshard.source.shelf import Shelves
+from streamshard.storage.threads import cores
 
 _GRACE_SECONDS = 2
 
@@ -81,9 +82,7 @@ class Readers:
     @functools.cached_property
     def files(self) -> list[MemoryFile]:
         """The shared memory for each reader. It outlasts them, since a worker can only get it when it starts."""
-        if not hasattr(os, "sched_getaffinity"):
-            return []
-        count = min(self._most, len(os.sched_getaffinity(0)))
+        count = min(self._most, cores())
         files = list(filter(None, (MemoryFile.create() for _ in range(count))))
         for file in files:
             file.on_mapping = self._on_mapping
@@ -157,9 +156,8 @@ class Readers:
         state = job.planner.state_at(start)
         shares = []
         for offset in range(count):
-            process = self._processes[
-                (start.step + offset) % count
-            ]  # A lane stays with the reader that has its blocks.
+            # A lane stays with the reader that has its blocks.
+            process = self._processes[(start.step + offset) % count]
             request = PassRequest(state, offset, count, self._for_workers)
             shares.append(ReaderPass(process, job, request, len(steps[offset::count]), tally, self._timeout))
         return SharedPass(shares, len(steps))

@@ -171,3 +171,8 @@ def _close_all() -> None:
     for executor in executors:
         executor.close()
         executor.exited = True
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

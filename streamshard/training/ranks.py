@@ -10,6 +10,7 @@ import torch.distributed as dist
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.frameworks import WHEN_RANKS_ARE_KNOWN
+from streamshard.storage.threads import cores
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -34,9 +35,8 @@ _INTERACTIVE_JOBS = ("interactive", "bash", "sh", "zsh", "csh", "tcsh", "ksh", "
 
 def cores_of_rank() -> int:
     """This process's share of the cores, among the ranks of its machine. Past 16, threads would wait for the GIL."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, min(16, cores // max(1, int(ranks) if ranks.isdecimal() else 1)))
+    return max(1, min(16, cores() // max(1, int(ranks) if ranks.isdecimal() else 1)))
 
 
 def in_process_group() -> bool:

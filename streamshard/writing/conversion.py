@@ -21,12 +21,12 @@ from streamshard.format.summary import Summary
 from streamshard.inputs.in_place.interface import not_in_place
 from streamshard.inputs.splitting import Inputs, Task
 from streamshard.storage import input_folders
+from streamshard.storage.threads import cores
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.agreement import check_flags_given, token_fields_of
 from streamshard.writing.assembly import Assembly
 from streamshard.writing.attempt import Attempt
 from streamshard.writing.engines import Engine
-from streamshard.writing.engines.local import cores
 from streamshard.writing.fields_seen import FieldsSeen
 from streamshard.writing.journal import Journal, Segment, digest, task_name, undecided
 from streamshard.writing.pipeline import Pipeline

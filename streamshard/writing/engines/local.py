@@ -17,13 +17,10 @@ from typing import Any
 
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.orphans import follow_parent
+from streamshard.storage.threads import cores
 from streamshard.writing.engines import Work
 
 _MOST_ON_WINDOWS = 61  # It cannot wait for more pipes at once.
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _forks() -> bool:

@@ -6,7 +6,6 @@ import re
 from matplotlib.figure import Figure
 
 from benchmarks.report import PAGE, rows_in_page
-from benchmarks.speed import LIMIT
 
 _OURS = "#1f6fb2"
 _PEER = "#8c8c8c"
@@ -17,7 +16,7 @@ def draw_chart(workloads: list[str]) -> None:
     figure = Figure(figsize=(11, 5), layout="constrained")
     for number, (name, rows) in enumerate(tables.items(), start=1):
         axes = figure.add_subplot(math.ceil(len(tables) / 2), 2, number)
-        bars = sorted((_best(row[1]), _best(row[3]), row[0]) for row in rows if row[0] != LIMIT)
+        bars = sorted((_best(row[1]), _best(row[2]), row[0]) for row in rows)
         rates, whole_rates, titles = zip(*bars, strict=True)
         colours = [_OURS if one.startswith("streamshard") else _PEER for one in titles]
         drawn = axes.barh(titles, rates, color=colours, alpha=0.45)

@@ -28,10 +28,10 @@ def readers_table(rounds: int, files: Files) -> str:
         for clock in ("cpu", "wall"):
             reader, threads = own[f"reader {clock}"], own[f"threads {clock}"]
             rows[-1] += [f"{reader:.2f} / {threads:.2f}", f"{reader / threads:.2f}"]
-    header = ["data", "rows a batch", "CPU time of the training process", "ratio", "time of the epoch", "ratio"]
-    return (
-        f"Seconds, with the default reader / with `num_workers=0`. Rounds: {rounds}.\n\n{markdown_table(header, rows)}"
-    )
+    header = ["data", "rows a batch", "CPU seconds of the training process", "ratio of the training process's CPU time"]
+    header += ["seconds of the epoch", "ratio of the epoch's time"]
+    caption = f"The default reader, compared with `num_workers=0`. Rounds: {rounds}."
+    return f"{caption}\n\n{markdown_table(header, rows)}"
 
 
 def time_epochs(name: str, folder: str) -> Figures:

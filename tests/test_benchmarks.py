@@ -8,7 +8,7 @@ from benchmarks.epoch import check_content, check_ids, check_rows
 from benchmarks.loaders import CONTESTANTS
 from benchmarks.report import without_folders
 from benchmarks.rounds import medians
-from benchmarks.speed import ratio_cell
+from benchmarks.speed import LIMIT, RATIOS, ratio_cell
 from benchmarks.workloads import JPEGS, PACKED_TOKENS
 
 
@@ -74,3 +74,13 @@ def test_updating_the_page_renews_its_tables_and_adds_no_other(tmp_path, monkeyp
     report.write_into_page("tokens", "new")
     report.write_into_page("views", "only printed")
     assert page.read_text() == "Before.\n<!-- begin tokens -->\n\nnew\n\n<!-- end tokens -->\nAfter.\n"
+
+
+def test_the_page_leaves_out_the_columns_and_rows_that_are_only_printed(tmp_path, monkeypatch):
+    page = tmp_path / "benchmarks.md"
+    page.write_text("<!-- begin blobs -->\n<!-- end blobs -->\n")
+    monkeypatch.setattr(report, "PAGE", page)
+    table = report.markdown_table(["loader", "steady", RATIOS], [["Grain", "3.0", "1.00"], [LIMIT, "9.0", "3.00"]])
+    report.write_into_page("blobs", f"A caption.\n\n{table}")
+    assert report.rows_in_page("blobs") == [["Grain", "3.0"]]
+    assert "A caption." in page.read_text()

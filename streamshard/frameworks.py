@@ -1,8 +1,8 @@
 """How the core notices a training framework, and the few private names of torch that it uses.
 
 Frameworks wrap or rebuild a loader without telling it, and some then split, cut or rewind its data. Programs do that
-without importing `streamshard.integrations`, and the call stack is the only sign of it. So at a few moments of a pass
-the core asks `find_hook` whether a framework is calling, and that framework's file in `integrations/` then acts.
+without importing `streamshard.integrations`, and the call stack is the only sign of it. So at a few moments of an
+iteration the core asks `find_hook` whether a framework is calling, and its file in `integrations/` then acts.
 
 No other file of the core names a framework, reads a frame or uses a private name of torch.
 tests/training/test_frameworks.py fails when a name that is used here moves.

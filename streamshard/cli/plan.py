@@ -52,7 +52,7 @@ _ONLY_IF_ANY = ("filler", "dropped")
     help="Show what a sampler's batches cost to read. The file is a JSON list of lists of positions.",
 )
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the batches, or the mix.")
-@click.option("--save", is_flag=True, help="Store what budgets and filters need, to spare each rank a pass.")
+@click.option("--save", is_flag=True, help="Store what budgets and filters need, to spare each rank a scan.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @options.storage
 def plan(

@@ -244,7 +244,7 @@ def convert(
     if columns and datasets:
         raise SettingsError("--file needs a table in a file. For a dataset's paths, read them in a sample_transform.")
     if columns:
-        found = with_files(found, columns, pipeline.needed, pipeline.by_sample, skip)
+        found = with_files(found, columns, pipeline.needed, pipeline.uses_python_values, skip)
 
     setup = Setup(
         found.readers,

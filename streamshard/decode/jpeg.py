@@ -11,7 +11,7 @@ import numpy as np
 from streamshard.decode.decoder import Encoded
 from streamshard.decode.framing import Crop, check_pixels
 from streamshard.decode.pixels import Pixels, read_pixels
-from streamshard.inputs.images import turn_of
+from streamshard.inputs.images import transpose_of
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _BASELINE, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
@@ -53,7 +53,7 @@ def ordinary_header(file: Encoded) -> JpegHeader | None:
 def _is_turned(file: Encoded) -> bool:
     from PIL import Image
 
-    return turn_of(Image.open(io.BytesIO(file), formats=["JPEG"])) is not None
+    return transpose_of(Image.open(io.BytesIO(file), formats=["JPEG"])) is not None
 
 
 def read_jpeg(file: Encoded, header: JpegHeader, crop: Crop) -> tuple[Pixels, Crop]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from streamshard.decode.decoder import Encoded
 from streamshard.decode.framing import Crop, check_pixels
 from streamshard.errors import InputError
-from streamshard.inputs.images import open_image, turn_of
+from streamshard.inputs.images import open_image, transpose_of
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -20,8 +20,8 @@ def read_pixels(file: Encoded) -> Pixels:
     image = open_image(file)
     check_pixels(image.height, image.width)
     image.load()
-    if turn := turn_of(image):
-        image = image.transpose(Image.Transpose[turn])
+    if transpose := transpose_of(image):
+        image = image.transpose(Image.Transpose[transpose])
     if image.mode == "F":
         raise InputError("its pixels are floats, which have no known range")
     if image.mode.startswith("I"):  # Pillow would clip these 16 bits to 255.

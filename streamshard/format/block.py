@@ -91,7 +91,7 @@ def decode(frame: bytes | memoryview, raw_size: int, checksum: int, count: int) 
 class OpenBlock:
     """A block that is decompressed and has passed its checksum. Each of its fields is checked when it is read.
 
-    The index repeats the frame's checksum, so zstd's one pass shows both that the bytes are whole and that they are
+    The index repeats the frame's checksum, so decompressing shows both that the bytes are whole and that they are
     the block that was asked for.
     """
 

@@ -34,7 +34,7 @@ from streamshard.format.schema import MAX_DEPTH, numpy_type, widen_times
 MAX_AXES = 64  # numpy's limit.
 _OTHER_TYPES = "the block's types are not those that the manifest gives"
 _OTHER_LEAVES = (types.is_null, types.is_string, types.is_binary, types.is_decimal, types.is_temporal)
-_PARTS = {"_bfloat16": pa.uint16(), "_complex64": pa.float32(), "_complex128": pa.float64()}
+_COMPONENT_TYPES = {"_bfloat16": pa.uint16(), "_complex64": pa.float32(), "_complex128": pa.float64()}
 
 
 def is_storable(kind: pa.DataType) -> bool:
@@ -52,8 +52,8 @@ def _is_storable(kind: pa.DataType, depth: int) -> bool:
         return _is_storable(item_type(kind), depth + types.is_list(kind))
     if types.is_struct(kind):
         distinct = len({field.name for field in kind}) == kind.num_fields
-        parts = not is_tensor(kind) or _is_whole_tensor(kind)
-        return distinct and parts and all(_is_storable(field.type, depth + 1) for field in kind)
+        is_complete = not is_tensor(kind) or _is_whole_tensor(kind)
+        return distinct and is_complete and all(_is_storable(field.type, depth + 1) for field in kind)
     return is_number(kind) or any(test(kind) for test in _OTHER_LEAVES)
 
 
@@ -62,7 +62,7 @@ def _is_whole_tensor(kind: pa.DataType) -> bool:
     if not (types.is_list(shape.type) and types.is_integer(shape.type.value_type) and types.is_list(values.type)):
         return False
     items = values.type.value_type
-    return not types.is_nested(items) if values.name == VALUES else _stands_for(items, _PARTS[values.name])
+    return not types.is_nested(items) if values.name == VALUES else _stands_for(items, _COMPONENT_TYPES[values.name])
 
 
 def _stands_for(own: pa.DataType, logical: pa.DataType) -> bool:

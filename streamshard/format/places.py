@@ -22,20 +22,20 @@ LARGEST_GAP = 16 << 10  # Values that lie this close are fetched together, with 
 
 
 class InputSpan(NamedTuple):
-    """Bytes of a file from `start` on. Its `runs` are the sizes of a value, a gap, a value and so on.
+    """Bytes of a file from `start` on. Its `sizes` are those of a value, a gap, a value and so on.
 
-    The `checksum` is of the values, end to end.
+    The stored message calls those `runs`. The `checksum` is of the values, end to end.
     """
 
     file: str
     file_size: int
     start: int
-    runs: tuple[int, ...]
+    sizes: tuple[int, ...]
     checksum: int
 
     @property
     def end(self) -> int:
-        return self.start + sum(self.runs)
+        return self.start + sum(self.sizes)
 
 
 class Places(NamedTuple):
@@ -53,7 +53,10 @@ def crc32c(data: bytes | memoryview, earlier: int = 0) -> int:
 
 def encode(places: Places, raw_size: int) -> block.Block:
     """`raw_size` is that of the values, since they are what a reader holds."""
-    spans = [pb.Span(**span._asdict()) for span in places.spans]
+    spans = [
+        pb.Span(file=span.file, file_size=span.file_size, start=span.start, runs=span.sizes, checksum=span.checksum)
+        for span in places.spans
+    ]
     message = pb.Places(kind=places.kind, spans=spans, layout=places.layout).SerializeToString()
     if len(message) > MAX_SIZE:
         raise InputError("a block names too many files to leave in place. Convert without --in-place.")
@@ -73,9 +76,9 @@ def decode(frame: bytes | memoryview, checksum: int) -> Places:
     for span in spans:
         if not is_plain_name(span.file):
             raise CorruptDataError(f"the block names {span.file!r:.100}, which is no file of the inputs' folder")
-        if not len(span.runs) % 2 or span.end > span.file_size:
+        if not len(span.sizes) % 2 or span.end > span.file_size:
             raise CorruptDataError(f"the block names bytes that are outside {span.file!r:.100}")
-    if sum(sum(span.runs) for span in spans) > block.MAX_RAW_SIZE:
+    if sum(sum(span.sizes) for span in spans) > block.MAX_RAW_SIZE:
         raise CorruptDataError("the block names more bytes than a block can have")
     return Places(message.kind, spans, message.layout)
 
@@ -89,8 +92,8 @@ def joined(pieces: Sequence[Any]) -> memoryview:
 
 def checked_values(span: InputSpan, data: memoryview) -> memoryview:
     """A span's bytes without its gaps, once they have passed their checksum."""
-    if len(span.runs) > 1:
-        edges = [0, *itertools.accumulate(span.runs)]
+    if len(span.sizes) > 1:
+        edges = [0, *itertools.accumulate(span.sizes)]
         data = joined([data[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)])
     if crc32c(data) != span.checksum:
         raise CorruptDataError("its bytes are not those that were scanned")

@@ -67,8 +67,8 @@ def without_bfloat16(array: pa.Array) -> pa.Array:
     def change(inner: pa.Array, path: Path) -> pa.Array | None:
         if not is_tensor(inner.type):
             return None
-        parts = {SHAPE: inner.flatten()[0], VALUES: _values(inner)}
-        return join_struct(parts, len(inner), null_mask(inner)) if inner.type[1].name == _BFLOAT16 else inner
+        children = {SHAPE: inner.flatten()[0], VALUES: _values(inner)}
+        return join_struct(children, len(inner), null_mask(inner)) if inner.type[1].name == _BFLOAT16 else inner
 
     return _rebuilt(array, (), change)
 
@@ -111,7 +111,7 @@ def from_portable(column: pa.Array, note: bytes) -> pa.Array:
             return join_struct({}, len(array), null_mask(array)) if empty else None
         if form.kind not in TENSOR_VALUES:
             return None
-        return _from_parts(array, form) if form.shape is None else _from_lists(array, form.kind, form.shape)
+        return _from_shape_and_values(array, form) if form.shape is None else _from_lists(array, form.kind, form.shape)
 
     return _rebuilt(column, (), change)
 
@@ -180,14 +180,14 @@ def _from_lists(lists: pa.Array, kind: str, shape: Shape) -> pa.Array | None:
     return _with_nulls_of(lists, join_struct({SHAPE: sizes, kind: join_list(shapes.prod(1), values)}, len(shapes)))
 
 
-def _from_parts(array: pa.Array, form: PortableForm) -> pa.Array | None:
-    parts = children_of(array) if is_record(array.type) else {}
-    if list(parts) != ["shape", "values"] or not all(pa.types.is_list(part.type) for part in parts.values()):
+def _from_shape_and_values(array: pa.Array, form: PortableForm) -> pa.Array | None:
+    children = children_of(array) if is_record(array.type) else {}
+    if list(children) != ["shape", "values"] or not all(pa.types.is_list(child.type) for child in children.values()):
         return None
-    lengths, items = split_list(parts["values"])
+    lengths, items = split_list(children["values"])
     if (values := _stored_items(items, form.kind)) is None:
         return None
-    return join_struct({SHAPE: parts["shape"], form.kind: join_list(lengths, values)}, len(array), null_mask(array))
+    return join_struct({SHAPE: children["shape"], form.kind: join_list(lengths, values)}, len(array), null_mask(array))
 
 
 def _stored_items(items: pa.Array, kind: str) -> pa.Array | None:

@@ -1,4 +1,4 @@
-"""The files in which `save_plan` keeps what a pass over the index has found, so that no rank has to make that pass.
+"""The files in which `save_plan` keeps what a scan of the index has found, so that no rank has to make that scan.
 
 Each is named for the dataset's fingerprint and for a digest of all else that its content depends on.
 """

@@ -76,8 +76,8 @@ def canonical(array: pa.Array, path: Path = (), depth: int = 0) -> pa.Array:
     if isinstance(kind, pa.FixedShapeTensorType) and len(array) and not array.null_count:
         values = np.ascontiguousarray(array.to_numpy_ndarray())
         shapes = np.tile(values.shape[1:], len(array))
-        parts = {SHAPE: pa.array(shapes), VALUES: pa.array(values.ravel())}
-        lists = {name: join_list(np.full(len(array), len(v) // len(array)), v) for name, v in parts.items()}
+        children = {SHAPE: pa.array(shapes), VALUES: pa.array(values.ravel())}
+        lists = {name: join_list(np.full(len(array), len(v) // len(array)), v) for name, v in children.items()}
         return join_struct(lists, len(array))
     if isinstance(kind, pa.BaseExtensionType):
         return canonical(array.storage, path, depth)
@@ -85,8 +85,8 @@ def canonical(array: pa.Array, path: Path = (), depth: int = 0) -> pa.Array:
         # The values come first, since Arrow cannot pick rows out of views, which Polars writes.
         return canonical(array.dictionary, path, depth).take(array.indices)
     if types.is_run_end_encoded(kind):
-        runs = np.searchsorted(array.run_ends.to_numpy(), array.offset + np.arange(len(array)), "right")
-        return canonical(array.values, path, depth).take(runs)
+        positions = np.searchsorted(array.run_ends.to_numpy(), array.offset + np.arange(len(array)), "right")
+        return canonical(array.values, path, depth).take(positions)
     if types.is_map(kind) or any(test(kind) for test in _LISTS):
         lengths, items = split_list(array)
         return join_list(lengths, canonical(items, path, depth + 1), null_mask(array), as_map=types.is_map(kind))

@@ -98,12 +98,12 @@ def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
     alike: dict[object, list[int]] = {}
     for position, value in enumerate(values):
         alike.setdefault(_likeness(value), []).append(position)
-    parts = [_from_alike([values[i] for i in positions], path, depth) for positions in alike.values()]
-    if len(parts) == 1:
-        return parts[0]
-    kind = functools.reduce(lambda old, new: widen(old, new, path), (part.type for part in parts))
+    arrays = [_from_alike([values[i] for i in positions], path, depth) for positions in alike.values()]
+    if len(arrays) == 1:
+        return arrays[0]
+    kind = functools.reduce(lambda old, new: widen(old, new, path), (one.type for one in arrays))
     order = np.argsort(np.concatenate(list(alike.values())))
-    return pa.concat_arrays([cast(part, kind, path) for part in parts]).take(order)
+    return pa.concat_arrays([cast(one, kind, path) for one in arrays]).take(order)
 
 
 def _likeness(value: Any) -> object:

@@ -12,7 +12,7 @@ MOST_PIXELS = 80_000_000  # Of an image, or of a video's frame.
 # Pillow knows more formats, but reads some of them by running other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO", "QOI")
 _TIFF_WIDTH, _TIFF_HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112
-_TURNS = {
+_TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
     4: "FLIP_TOP_BOTTOM",
@@ -21,7 +21,7 @@ _TURNS = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
-_SIDEWAYS = [_TURNS[orientation] for orientation in (5, 6, 7, 8)]
+_SIDEWAYS = [_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)]
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -41,10 +41,10 @@ def open_image(file: bytes | memoryview) -> Any:
         raise InputError(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
 
 
-def turn_of(image: Any) -> str | None:
-    """Pillow's name for the turn that sets an image upright. Metadata that cannot be read asks for none."""
+def transpose_of(image: Any) -> str | None:
+    """Pillow's name for the transpose that sets an image upright. Metadata that cannot be read asks for none."""
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION))
+        return _TRANSPOSES.get(image.getexif().get(_ORIENTATION))
     except (SyntaxError, ValueError, TypeError, struct.error):
         return None
 
@@ -57,4 +57,4 @@ def shown_size(file: bytes) -> tuple[int, int]:
         width, height = image.tag_v2[_TIFF_WIDTH], image.tag_v2[_TIFF_HEIGHT]
     if image.format == "PNG" and not any(name in file for name in _PNG_METADATA):
         return width, height  # Pillow would decode all the pixels to look for EXIF behind them.
-    return (height, width) if turn_of(image) in _SIDEWAYS else (width, height)
+    return (height, width) if transpose_of(image) in _SIDEWAYS else (width, height)

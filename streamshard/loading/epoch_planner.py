@@ -271,8 +271,8 @@ class EpochPlanner(Planner):
         if shards is None:
             return now
         try:
-            source = now.version(shards, by_sample=True)
-            return source if _goes_on(taken, source) else now.version(shards, by_sample=False)
+            source = now.version(shards, match_by_id=True)
+            return source if _goes_on(taken, source) else now.version(shards, match_by_id=False)
         except SettingsError as error:
             reason = "The cursor is from before an append, and this view does not apply to the samples of then."
             raise CursorMismatchError(f"{reason} {error}") from None

@@ -1,6 +1,6 @@
 """Batching by length: length classes, what a sample costs under a budget, and the cuts between batches.
 
-A sample's `sizes` are what a budget bounds. For a budget with `limits` they are an array with a row for each limit, and
+A sample's `sizes` are what a budget bounds. For a budget with `limits` they are an array of limits by samples, and
 for any other they are just the lengths.
 """
 
@@ -19,7 +19,7 @@ from streamshard.order.settings import Budget, Measure
 BATCH_COST = 1 << 24  # Costs are fixed-point, because a sum of floats depends on its order.
 _CLASS_BITS = 6
 _HALVINGS = 12
-_WHOLE_BUDGET = 1 << 20  # Sizes under different limits are compared as parts of this.
+_WHOLE_BUDGET = 1 << 20  # Sizes under different limits are compared as fractions of this.
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +91,7 @@ def longest_first(sizes: Ints, budget: Budget | None) -> Ints:
 
 
 def in_slabs(lengths: Ints, others: Ints, batches: int) -> Ints:
-    """An order for two lengths: slabs of like `lengths`, each sorted by the `others`, up and down in turn."""
+    """An order for two lengths: slabs of like `lengths`, each sorted by the `others`, alternately up and down."""
     slabs = np.empty(len(lengths), np.int64)
     slabs[longest_first(lengths, None)] = np.arange(len(lengths)) * math.isqrt(batches) // max(1, len(lengths))
     return stable_order(slabs, length_classes(others) * (slabs % 2 * 2 - 1))

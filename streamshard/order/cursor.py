@@ -135,7 +135,7 @@ def encode(cursor: Cursor) -> str:
 
 
 def encode_leg(leg: Leg) -> pb.Leg:
-    """A leg as a message, with its batch sizes as pairs of a size and how many ranks in a row have it."""
+    """A leg as a message, with its batch sizes as pairs of a size and how many consecutive ranks have it."""
     pairs = ((size, len(list(same))) for size, same in itertools.groupby(leg.layout.batch_sizes))
     limits = (pb.Limit(**limit._asdict()) for limit in leg.layout.limits)
     lists: dict[str, Any] = {"batch_sizes": itertools.chain.from_iterable(pairs), "limits": limits}

@@ -12,7 +12,7 @@ from streamshard.order.extents import (
     at_most,
     interleave,
     partial_pass,
-    shifted_runs,
+    shifted_strips,
     spread,
     spread_extents,
     weighted_draws,
@@ -57,14 +57,14 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
 
     def draw(part: int) -> tuple[Selection, Extents, int, int, int]:
         selection, portion = pairs[part]
-        may_cluster = cluster > 1 and portion.shares is None and selection.index.run_blocks == 1
+        may_cluster = cluster > 1 and portion.shares is None and selection.index.strip_blocks == 1
         clustered = cluster if may_cluster and is_stored_by_length(selection) else 0
         rules = _Rules(key_of(key, part), settings.shuffle, largest, clustered)
         quota = _quota(selection, portion, settings, measure)
         cost = 0
         is_whole = len(pairs) == 1 and portion.shares is None and portion.size and portion.size % portion.count == 0
-        if quota is None and is_whole and settings.shuffle and selection.index.run_blocks > 1:
-            extents = shifted_runs(rules.key, selection, portion.size // portion.count)
+        if quota is None and is_whole and settings.shuffle and selection.index.strip_blocks > 1:
+            extents = shifted_strips(rules.key, selection, portion.size // portion.count)
         elif quota is None:
             selection, extents = _draw(selection, portion, rules)
         else:
@@ -93,7 +93,7 @@ def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Select
         return selection, weighted_draws(selection, rules.key, rules.shuffle, rules.largest)
     passes, rest = divmod(portion.size, max(1, portion.count))
     together = min(passes * len(selection.counts) // _MOST_EXTENTS + 1, _JOINED_BYTES // selection.index.block_bytes)
-    if selection.index.run_blocks > 1:
+    if selection.index.strip_blocks > 1:
         together = 1
     if passes > _LARGEST_EXTENT and together > 1:
         selection = selection.joined(together)

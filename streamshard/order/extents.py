@@ -1,4 +1,4 @@
-"""Drawing an epoch's samples, and laying them in a row of extents, each from one block."""
+"""Drawing an epoch's samples, and laying them out as a sequence of extents, each from one block."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from streamshard.order.population import Population
 from streamshard.order.selection import EXTENT, Extents, Selection
 
 _STRATA = 128
-_FEWEST_BLOCKS = 256  # Part of a dataset comes from at least this many of its blocks, so that it resembles the whole.
+_FEWEST_BLOCKS = 256  # A partial pass comes from at least this many of a dataset's blocks, to resemble the whole.
 _MIX_EXTENTS = 1 << 14
 
 
 def lay_out(population: Population, key: int, shuffle: bool) -> tuple[list[Selection], Extents]:
-    """Draws an epoch: the selection of each dataset that its extents refer to, and the extents of all in one row."""
+    """Draws an epoch: the selection of each dataset that its extents refer to, and the extents of all, interleaved."""
     selections = list(population.selections)
     extents_by_part = []
     for part, portion in enumerate(population.portions):
@@ -47,27 +47,27 @@ def spread(key: int, count: int, strata: int = _STRATA, times: int = 1) -> Ints:
 
 
 def spread_extents(key: int, selection: Selection, extents: Extents, times: int = 1) -> Ints:
-    """`spread` for extents that are in stored order. Under windows, those of a run of adjacent blocks stay together."""
+    """A `spread` order for extents in stored order. Under windows, a strip of adjacent blocks stays together."""
     index = selection.index
-    if index.run_blocks == 1 or not len(extents):
+    if index.strip_blocks == 1 or not len(extents):
         return spread(key, len(extents), times=times)
     blocks = np.arange(len(index.first_samples) - 1)[selection.stored_blocks()][extents["block"]]
-    # The extents of one block go to different runs, so that they still spread over the epoch.
+    # The extents of one block go to different strips, so that they still spread over the epoch.
     copies = np.arange(len(blocks)) - np.searchsorted(blocks, blocks)
-    runs = blocks // index.run_blocks * (copies.max() + 1) + copies
-    by_run = np.argsort(runs, kind="stable")
-    _, firsts, counts = np.unique(runs[by_run], return_index=True, return_counts=True)
+    strips = blocks // index.strip_blocks * (copies.max() + 1) + copies
+    by_strip = np.argsort(strips, kind="stable")
+    _, firsts, counts = np.unique(strips[by_strip], return_index=True, return_counts=True)
     order = spread(key, len(firsts), times=times)
-    return by_run[spans(firsts[order], counts[order])]
+    return by_strip[spans(firsts[order], counts[order])]
 
 
-def shifted_runs(key: int, selection: Selection, times: int) -> Extents:
-    """Whole passes over windows, in runs that begin inside a block and can so be about half as long.
+def shifted_strips(key: int, selection: Selection, times: int) -> Extents:
+    """Whole passes over windows, in strips that begin inside a block and can so be about half as long.
 
     None of these extents may be scattered later, since the rest of its block would no longer be its complement.
     """
     index = selection.index
-    blocks = np.arange(0, len(index.first_samples) - 1, index.shifted_run_blocks).astype(np.int64)
+    blocks = np.arange(0, len(index.first_samples) - 1, index.shifted_strip_blocks).astype(np.int64)
     first_ids = index.first_samples[blocks[1:]] - index.reach[0]
     starts = np.union1d([0], selection.before(first_ids[first_ids < index.samples]))
     starts = starts[starts < selection.counts.sum()]
@@ -127,17 +127,17 @@ def weighted_draws(selection: Selection, key: int, shuffle: bool, largest: int =
 
 
 def interleave(extents_by_part: list[Extents], shuffle: bool) -> Extents:
-    """Merges the datasets' extents so that each advances at a steady pace. A block's pieces stay close together."""
-    pieces = []
+    """Merges the datasets' extents so that each advances at a steady pace. A block's extents stay close."""
+    cut = []
     places = []
     wanted = max(_STRATA, _MIX_EXTENTS // len(extents_by_part))
     for extents in extents_by_part:
         size = int(extents["count"].sum())
         if 0 < len(extents) < wanted:
             extents = _cut(extents, np.arange(wanted) * size // wanted, shuffle)
-        pieces.append(extents)
+        cut.append(extents)
         places.append((offsets_of(extents["count"])[:-1] + extents["count"] / 2) / max(1, size))
-    return np.concatenate(pieces)[np.argsort(np.concatenate(places), kind="stable")]
+    return np.concatenate(cut)[np.argsort(np.concatenate(places), kind="stable")]
 
 
 def _cut(extents: Extents, positions: Ints, scatter: bool) -> Extents:
@@ -145,8 +145,8 @@ def _cut(extents: Extents, positions: Ints, scatter: bool) -> Extents:
     offsets = offsets_of(extents["count"])
     starts = np.union1d(offsets[:-1], positions)
     whole = np.searchsorted(offsets, starts, "right") - 1
-    pieces = extents[whole]
-    pieces["start"] += starts - offsets[whole]
-    pieces["count"] = np.diff(starts, append=offsets[-1])
-    pieces["scattered"] |= scatter & (pieces["count"] < extents["count"][whole])
-    return pieces
+    cut = extents[whole]
+    cut["start"] += starts - offsets[whole]
+    cut["count"] = np.diff(starts, append=offsets[-1])
+    cut["scattered"] |= scatter & (cut["count"] < extents["count"][whole])
+    return cut

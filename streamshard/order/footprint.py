@@ -16,7 +16,7 @@ _FEW_SAMPLES = 32  # With no more in a block, a batch draws on several blocks an
 
 
 def evenly(chosen: int, among: int) -> Ints:
-    """The middles of `chosen` equal parts of `range(among)`."""
+    """The middles of `chosen` equal ranges of `range(among)`."""
     return (2 * np.arange(chosen) + 1) * among // (2 * chosen)
 
 
@@ -26,11 +26,11 @@ def drawn_bytes(selection: Selection, portion: Portion) -> int:
     own = _own_bytes(selection, portion)
     if len(index.reach) == 1 or not portion.size:
         return own
-    # Windows share their rows, so they hold at most their blocks, and the rows beyond the ends of each run.
+    # Windows share their neighbours, so they hold at most their blocks, and the samples beyond the ends of each strip.
     in_blocks = int(index.block_sizes()[selection.stored_blocks()].sum()) * portion.size // portion.count
     beyond = (index.reach[-1] - index.reach[0]) * (len(index.first_samples) - 1)
-    in_runs = int(index.shifted_run_blocks * index.samples)
-    return min(own * len(index.reach), max(own, in_blocks) * (in_runs + beyond) // in_runs)
+    in_strips = int(index.shifted_strip_blocks * index.samples)
+    return min(own * len(index.reach), max(own, in_blocks) * (in_strips + beyond) // in_strips)
 
 
 def _own_bytes(selection: Selection, portion: Portion) -> int:
@@ -59,7 +59,7 @@ def _own_bytes(selection: Selection, portion: Portion) -> int:
 
 
 def _evenly_by_share(shares: Ints, block_starts: Ints) -> Ints:
-    """The places of some candidates that stand for equal parts of all draws."""
+    """The places of some candidates that stand for equal shares of all draws."""
     before = offsets_of(np.add.reduceat(shares, block_starts[:-1]))
     middles = (2 * np.arange(_SAMPLES_MEASURED) + 1) * (before[-1] // (2 * _SAMPLES_MEASURED))
     blocks = np.searchsorted(before, middles, "right") - 1

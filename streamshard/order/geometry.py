@@ -30,8 +30,8 @@ class Schedule:
 
     def sizes_at(self, steps: Ints, ranks: slice) -> Ints:
         """The size of each batch, as a table of these steps by these ranks."""
-        rows = np.vstack([self.sizes[ranks], self.ending[:, ranks]])
-        return np.asarray(rows[np.maximum(steps - (self.steps - 3), 0)])
+        table = np.vstack([self.sizes[ranks], self.ending[:, ranks]])
+        return np.asarray(table[np.maximum(steps - (self.steps - 3), 0)])
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Geometry:
     lanes: int
     depth: int
     buffer_size: int
-    in_runs: bool = False  # Whether a pool consists of runs of adjacent blocks, as under windows.
+    in_strips: bool = False  # Whether a pool consists of strips of adjacent blocks, as under windows.
 
     @property
     def pools_per_team(self) -> int:

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from streamshard.format.nested import Ints
 
 
-def key_of(*parts: int | str) -> int:
-    """A 64-bit key that depends on every part."""
-    text = "/".join(map(str, parts))
+def key_of(*values: int | str) -> int:
+    """A 64-bit key that depends on every value."""
+    text = "/".join(map(str, values))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
@@ -29,7 +29,7 @@ def hashes(key: int, numbers: Ints) -> NDArray[np.uint64]:
 
 
 def permutations(key: int, count: int, size: int) -> Ints:
-    """`count` independent permutations of `range(size)`, one to a row."""
+    """`count` independent permutations of `range(size)`, as a table of `count` by `size`."""
     bits = hashes(key, np.arange(count * size)).reshape(count, size)
     # With its position in the low bits every key is distinct, so any sorting algorithm gives the same result.
     low = np.uint64((1 << size.bit_length()) - 1)

@@ -14,13 +14,13 @@ from streamshard.order.settings import Measure
 
 Bools = NDArray[np.bool_]
 PAGE = 1024  # Samples. Only the pages that hold the ids in question are unpacked, or fetched.
-AT_ONCE = 256 * PAGE  # Samples that a pass over a whole dataset has in memory.
+AT_ONCE = 256 * PAGE  # Samples that a scan of a whole dataset has in memory.
 _UNPACKED_PAGES = 1024
 _ONES = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
 class IdSet:
-    """A set of ids, with its `counts` in each page. `read` gives a row of bits for each of some rising pages."""
+    """A set of ids, with its `counts` in each page. `read` gives the packed bits of each of some rising pages."""
 
     def __init__(self, counts: NDArray[Any], read: Callable[[Ints], NDArray[np.uint8]]) -> None:
         self._before = offsets_of(counts)
@@ -36,9 +36,9 @@ class IdSet:
         for chunk in marks:
             first, lead = divmod(done, PAGE)
             padding = lead, -(lead + len(chunk)) % PAGE
-            rows = np.packbits(np.pad(chunk, padding) if any(padding) else chunk).reshape(-1, PAGE // 8)
-            bits[first : first + len(rows)] |= rows
-            counts[first : first + len(rows)] += _ONES.take(rows).sum(1, dtype=np.uint16)
+            packed = np.packbits(np.pad(chunk, padding) if any(padding) else chunk).reshape(-1, PAGE // 8)
+            bits[first : first + len(packed)] |= packed
+            counts[first : first + len(packed)] += _ONES.take(packed).sum(1, dtype=np.uint16)
             done += len(chunk)
         return IdSet(counts, bits.__getitem__)
 
@@ -82,10 +82,10 @@ class IdSet:
 
     def has(self, ids: Ints) -> Bools:
         """Whether it has each of these ids, which may be in any order."""
-        pages, rows = np.unique(ids // PAGE, return_inverse=True)
+        pages, which = np.unique(ids // PAGE, return_inverse=True)
         if not len(pages):
             return np.zeros(0, bool)
-        return np.asarray(self.read(pages)[rows, ids % PAGE // 8] >> (7 - ids % 8) & 1, bool)
+        return np.asarray(self.read(pages)[which, ids % PAGE // 8] >> (7 - ids % 8) & 1, bool)
 
     def in_chunks(self) -> Iterator[Ints]:
         """All its ids, some at a time."""

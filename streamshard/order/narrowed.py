@@ -24,7 +24,7 @@ _STRETCH_PIECES = 4096  # Enough to find a piece for nearly every gap in a row.
 
 
 class NarrowedTape(Tape):
-    """The items that `convert` makes of another tape's. They are counted in one pass, and made again as needed."""
+    """The items that `convert` makes of another tape's. They are counted in one scan, and made again as needed."""
 
     def __init__(self, left: Tape, population: Population, convert: Callable[[Ints], Ints]) -> None:
         self._left = left

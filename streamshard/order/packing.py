@@ -13,7 +13,7 @@ from streamshard.format.nested import Ints, offsets_of, spans
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """Samples or parts of them, row after row: each one's sample, its first token there, its length and its row."""
+    """Whole or cut samples, row after row: each one's sample, its first token there, its length and its row."""
 
     samples: Ints
     starts: Ints
@@ -28,8 +28,8 @@ class Pieces:
         return Pieces(*[np.zeros(0, np.int64)] * 4)
 
     @staticmethod
-    def joined(parts: list[Pieces]) -> Pieces:
-        return Pieces(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+    def joined(several: list[Pieces]) -> Pieces:
+        return Pieces(*map(np.concatenate, zip(*(vars(one).values() for one in several), strict=True)))
 
 
 def clipped(pieces: Pieces, start: int, end: int) -> Pieces:

@@ -60,7 +60,7 @@ class Population:
         return costs(self.sizes(ids, measure), measure)
 
     def memory(self, ids: Ints) -> Ints:
-        """About how many bytes each of these samples takes: its share of its block by length, for each row of it."""
+        """About how many bytes each of these samples takes: its share of its block by length, times its window."""
 
         def share(part: int, own: Ints) -> Ints:
             index = self.indexes[part]
@@ -72,7 +72,7 @@ class Population:
         return self._look_up(ids, share) if len(ids) else ids
 
     def memory_of_all(self, ids: Ints) -> int:
-        """About how many bytes these samples take together, with each row held once."""
+        """About how many bytes these samples take together, with each stored sample held once."""
         return min(int(self.memory(np.unique(ids)).sum()), sum(index.raw_bytes for index in self.indexes))
 
     def further_length(self, ids: Ints) -> Ints | None:

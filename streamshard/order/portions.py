@@ -178,15 +178,15 @@ def apportion(weights: NDArray[Any], total: int) -> Ints:
     return _steps_in_place(running, (np.rint(running[chunk] / whole * total) for chunk in _chunks(len(running))))
 
 
-def apportion_within(groups: NDArray[Any], weights: NDArray[Any], totals: Ints) -> Ints:
-    """Whole numbers in proportion to the weights, such that each group's add up to its total."""
-    sums = np.bincount(groups, weights, len(totals))
-    sizes = np.bincount(groups, minlength=len(totals))
+def apportion_within(strata: NDArray[Any], weights: NDArray[Any], totals: Ints) -> Ints:
+    """Whole numbers in proportion to the weights, such that each stratum's add up to its total."""
+    sums = np.bincount(strata, weights, len(totals))
+    sizes = np.bincount(strata, minlength=len(totals))
     firsts = offsets_of(sizes)
-    running = np.empty(len(groups))
-    for chunk, places in _sorted_places(groups, firsts):
-        # Each group weighs 1, or a light one would vanish in the running sum.
-        running[places] = weights[chunk] / np.where(sums > 0, sums, 1)[groups[chunk]]
+    running = np.empty(len(strata))
+    for chunk, places in _sorted_places(strata, firsts):
+        # Each stratum weighs 1, or a light one would vanish in the running sum.
+        running[places] = weights[chunk] / np.where(sums > 0, sums, 1)[strata[chunk]]
     np.cumsum(running, out=running)
     bounds = np.where(firsts > 0, running[firsts - 1], 0)
     before = offsets_of(totals)
@@ -198,10 +198,10 @@ def apportion_within(groups: NDArray[Any], weights: NDArray[Any], totals: Ints) 
             np.rint((running[chunk] - bounds[own]) / widths[own] * totals[own]).astype(np.int64) + before[own]
         )
 
-    by_group = _steps_in_place(running, map(rounded, _chunks(len(groups))))
-    result = np.empty(len(groups), np.int64)
-    for chunk, places in _sorted_places(groups, firsts):
-        result[chunk] = by_group[places]
+    by_stratum = _steps_in_place(running, map(rounded, _chunks(len(strata))))
+    result = np.empty(len(strata), np.int64)
+    for chunk, places in _sorted_places(strata, firsts):
+        result[chunk] = by_stratum[places]
     return result
 
 
@@ -229,12 +229,12 @@ def _kept_in_place(values: Ints, kept: Bools) -> Ints:
     return values[:done]
 
 
-def _sorted_places(groups: NDArray[Any], firsts: Ints) -> Iterator[tuple[slice, Ints]]:
-    """For each chunk of the samples, their places in a stable order by group. `firsts` are where the groups start."""
+def _sorted_places(strata: NDArray[Any], firsts: Ints) -> Iterator[tuple[slice, Ints]]:
+    """For each chunk of the samples, their places in a stable order by stratum. `firsts` are where strata start."""
     filled = firsts[:-1].copy()
-    for chunk in _chunks(len(groups)):
-        counts = np.bincount(groups[chunk], minlength=len(filled))
-        places = np.empty(len(groups[chunk]), np.int64)
-        places[stable_order(groups[chunk])] = spans(filled, counts)
+    for chunk in _chunks(len(strata)):
+        counts = np.bincount(strata[chunk], minlength=len(filled))
+        places = np.empty(len(strata[chunk]), np.int64)
+        places[stable_order(strata[chunk])] = spans(filled, counts)
         filled += counts
         yield chunk, places

@@ -25,7 +25,7 @@ class _Unseen:
 
 
 class Remainder(Tape):
-    """For each old lane in turn, what is left of its current pool and then the rest of its part of the tape.
+    """Lane after old lane, what is left of its current pool and then the rest of its range of the tape.
 
     With fixed batches the size of every leftover follows from the schedule, so an old pool is rebuilt only by the ranks
     that inherit its samples.

@@ -19,7 +19,7 @@ from streamshard.order.portions import Portion
 from streamshard.order.settings import LENGTH, Measure
 
 _MEASURED_AT_ONCE = 1 << 20
-_RUN_FOR_A_BLOCK_BEYOND = 2.5  # So an epoch of windows reads about 1.4 times its blocks.
+_STRIP_PER_EXTRA_BLOCK = 2.5  # So an epoch of windows reads about 1.4 times its blocks.
 _GOLDEN = 40_503  # 0.618 of 2^16: the stride whose multiples spread most evenly.
 
 # An extent is `count` of the samples that a selection has in one block, from `start` on. They are in stored order or,
@@ -40,21 +40,21 @@ class Index:
     column: Callable[[str], NDArray[Any]] | None = None  # Gives each sample's value of a further length or integer.
     groups: Callable[[str], tuple[list[Any], NDArray[Any]]] | None = None  # Gives a field's values, and each sample's.
     further_lengths: tuple[str, ...] = ()
-    reach: tuple[int, ...] = (0,)  # The rising offsets of the rows that are loaded with a sample.
+    reach: tuple[int, ...] = (0,)  # The rising offsets of the neighbours that are loaded with a sample.
     in_place: bool = False  # Whether its blocks lie in the input files, whose row groups may have decided their size.
 
     @property
-    def shifted_run_blocks(self) -> float:
-        """The `run_blocks` that do if a run's first window starts with a block, and so only its end needs more."""
-        rows = self.reach[-1] - self.reach[0]
-        return _RUN_FOR_A_BLOCK_BEYOND * -(-rows * (len(self.first_samples) - 1) // max(1, self.samples))
+    def shifted_strip_blocks(self) -> float:
+        """The `strip_blocks` that do if a run's first window starts with a block, and so only its end needs more."""
+        neighbours = self.reach[-1] - self.reach[0]
+        return _STRIP_PER_EXTRA_BLOCK * -(-neighbours * (len(self.first_samples) - 1) // max(1, self.samples))
 
     @property
-    def run_blocks(self) -> int:
+    def strip_blocks(self) -> int:
         """How many adjacent blocks stay together on a tape, so that their windows need few blocks besides."""
         blocks = len(self.first_samples) - 1
-        beyond = sum(-(-rows * blocks // max(1, self.samples)) for rows in (-self.reach[0], self.reach[-1]))
-        return max(1, math.ceil(_RUN_FOR_A_BLOCK_BEYOND * beyond))
+        beyond = sum(-(-neighbours * blocks // max(1, self.samples)) for neighbours in (-self.reach[0], self.reach[-1]))
+        return max(1, math.ceil(_STRIP_PER_EXTRA_BLOCK * beyond))
 
     @property
     def samples(self) -> int:
@@ -172,7 +172,7 @@ class Selection:
         return places if self._ids is None else self._ids[places].astype(np.int64, copy=False)
 
     def costs(self, measure: Measure) -> Costs:
-        """The cost of each block. This takes one pass over the lengths, unless the dataset has stored the result."""
+        """The cost of each block. This takes one scan of the lengths, unless the dataset has stored the result."""
         if measure not in self._costs:
             found = self._known_costs(measure)
             if found is None:
@@ -192,7 +192,7 @@ class Selection:
         return self.index.stored_costs(measure) if self._ids is None and self.index.stored_costs else None
 
     def costs_of(self, extents: Extents, key: int, measure: Measure) -> Ints:
-        """The cost of each extent. Lengths are read for those that are only part of a block."""
+        """The cost of each extent. Lengths are read for those that are less than a whole block."""
         partial = extents["count"] < self.counts[extents["block"]]
         sums = np.zeros(len(extents), np.int64) if partial.all() else self.costs(measure).sums[extents["block"]]
         sums[partial] = self._measure(extents[partial], key, measure).sums

@@ -1,4 +1,4 @@
-"""The tape: an epoch's samples in one long row, in which neighbours mostly share a block."""
+"""The tape: an epoch's samples in one long sequence, in which neighbours mostly share a block."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class RunningCosts:
 
 
 class Tape(ABC):
-    """A row of items that can be read anywhere without reading what comes before.
+    """A sequence of items that can be read anywhere without reading what comes before.
 
     An item is a sample, or else a packed row or a whole batch. `item_bytes` is the memory that one takes in a pool.
     """

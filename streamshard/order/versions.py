@@ -27,7 +27,7 @@ _STRETCH_BYTES = 4 << 20
 _BATCHES_A_SPARE = 32
 _MOST_BLOCKS_FOR_A_BATCH = 512
 _MANY_ROWS = 64
-_FEWEST_RUNS = 64
+_FEWEST_STRIPS = 64
 _EIGHTHS = np.array([0, 4, 2, 6, 1, 5, 3, 7])  # Any 2 neighbours are from both halves, and any 4 from all quarters.
 
 
@@ -37,7 +37,7 @@ class OrderRules:
     shuffles_rows = True  # Whether a packed stretch's rows are shuffled before pools are cut.
 
     def tape(self, population: Population, settings: Settings, layout: Layout, key: int) -> Tape:
-        """Draws an epoch's samples and lays them in a row. `layout` is the one with which the epoch began."""
+        """Draws an epoch's samples and lays them out as a tape. `layout` is the one with which the epoch began."""
         return draw_tape(population, settings, layout, key)
 
     def stretches(self, samples: Tape, rows: int) -> int:
@@ -63,21 +63,21 @@ class OrderRules:
         geometry = choose_geometry(settings, layout, needs, total_bytes=total, block_bytes=block_bytes, steps=steps)
         if settings.shuffle:
             check_buffer(tape.population, geometry.buffer_size, total)
-        return replace(geometry, in_runs=_run_blocks(tape) > 1)
+        return replace(geometry, in_strips=_strip_blocks(tape) > 1)
 
     def needs(self, tape: Tape, settings: Settings, layout: Layout, spare: int) -> Needs:
         """The batches and blocks that a good pool of this tape has."""
         batches = int(max(GOOD_BATCHES * settings.bucket, _BATCHES_A_SPARE * spare) / max(1, tape.thinning))
         rows = 0 if settings.bucket or layout.budget or settings.pack else max(layout.batch_sizes)
         own_blocks = max(min(2 * rows, _MOST_BLOCKS_FOR_A_BATCH), 2 * CLUSTERS * tape.cluster) * settings.shuffle
-        if (run := _run_blocks(tape)) > 1:  # A run mixes no better than one block.
-            own_blocks = run * max(own_blocks, _FEWEST_RUNS * settings.shuffle)
+        if (strip := _strip_blocks(tape)) > 1:  # A strip mixes no better than one block.
+            own_blocks = strip * max(own_blocks, _FEWEST_STRIPS * settings.shuffle)
         return Needs(max(1, spare), batches, CLUSTERS * tape.cluster, own_blocks)
 
     def shuffle_pool(self, size: int, settings: Settings, layout: Layout, geometry: Geometry, key: int) -> Ints:
         """The order of a pool's items, before any sorting by length."""
         rows = max(layout.batch_sizes)
-        few_rows = rows < _MANY_ROWS and not geometry.in_runs
+        few_rows = rows < _MANY_ROWS and not geometry.in_strips
         if geometry.pools == 1 or settings.bucket or layout.budget or settings.pack or few_rows:
             return permutation(key, size)
         # Each batch takes its samples from all over the pool, and so from as many blocks as it can.
@@ -86,7 +86,7 @@ class OrderRules:
     def deal(self, pool: PoolPlace, settings: Settings, layout: Layout, key: int) -> Ints:
         """Which step and rank gets each of a pool's sorted batches, as positions in a table of steps by ranks.
 
-        Every 2, 4 or 8 steps in a row span the quantiles of length evenly, for those who accumulate gradients.
+        Every 2, 4 or 8 consecutive steps span the quantiles of length evenly, for those who accumulate gradients.
         """
         steps = np.array(pool.steps, np.int64)
         shifted = steps
@@ -140,9 +140,9 @@ class Order1(OrderRules):
         return np.sort(ids)
 
 
-def _run_blocks(tape: Tape) -> int:
+def _strip_blocks(tape: Tape) -> int:
     """The most adjacent blocks that stay together on a tape."""
-    return max(index.run_blocks for index in tape.population.indexes)
+    return max(index.strip_blocks for index in tape.population.indexes)
 
 
 def _usual_stretches(samples: Tape, rows: int) -> int:

@@ -24,7 +24,7 @@ from streamshard.storage.store import Store
 from streamshard.storage.threads import run_all
 
 _WAITING_BYTES = 16 << 20  # Of blocks that are decoded, and wait for the blocks of a larger field group.
-_SPARE = 50  # Beside values in place, a request for small blocks may fetch one part in so many that it does not need.
+_SPARE = 50  # Beside values in place, a request for small blocks may fetch one byte in so many that it does not need.
 
 
 class BlockReader:
@@ -38,7 +38,7 @@ class BlockReader:
         self._types = [
             conformance.Types(field_groups.summary_of(contents.summary, set(own)).type) for own in self._fields
         ]
-        self._offsets = functools.cache(lambda group: offsets_of(contents.blocks_of(group)["size"]))
+        self._offsets = functools.cache(lambda field_group: offsets_of(contents.blocks_of(field_group)["size"]))
         self._inputs = InputReader(store, self._types[APART]) if contents.input_folders else None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -47,27 +47,27 @@ class BlockReader:
     def field_groups_with(self, fields: Collection[str] | None) -> list[int]:
         """The field groups that hold any of these top-level fields, or with None any field at all."""
         held = (own if fields is None else not set(fields).isdisjoint(own) for own in self._fields)
-        return [group for group, holds in enumerate(held) if holds] or [0]
+        return [field_group for field_group, holds in enumerate(held) if holds] or [0]
 
-    def addresses(self, numbers: Ints, group: int) -> list[Range]:
+    def addresses(self, numbers: Ints, field_group: int) -> list[Range]:
         """Where these blocks of one field group lie in its files."""
         contents = self._manifest
-        offsets = self._offsets(group)
+        offsets = self._offsets(field_group)
         shards = np.searchsorted(contents.first_blocks, numbers, "right") - 1
         file_starts = offsets[contents.first_blocks[shards]]
         starts = offsets[numbers] - file_starts
         ends = offsets[numbers + 1] - file_starts
-        names = (contents.shards[number].files[group].name for number in shards.tolist())
+        names = (contents.shards[number].files[field_group].name for number in shards.tolist())
         return list(map(Range, names, starts.tolist(), ends.tolist()))
 
     def read(self, numbers: Ints, chosen: list[int], use: Callable[[int, BlockSamples], None]) -> None:
         """`use(number, samples)` for each of these blocks, with the fields of the `chosen` field groups."""
         if self._inputs and APART in chosen:
             in_place = self._manifest.in_place[numbers]
-            others = [group for group in chosen if group != APART]
+            others = [field_group for field_group in chosen if field_group != APART]
             sizes = np.zeros(in_place.sum(), np.int64)
-            for group in others:
-                sizes += self._manifest.blocks_of(group)["raw_size"][numbers[in_place]]
+            for field_group in others:
+                sizes += self._manifest.blocks_of(field_group)["raw_size"][numbers[in_place]]
             for some in _few_at_a_time(numbers[in_place], sizes) if len(sizes) else ():
                 self._read_in_place(self._inputs, some, others, use)
             numbers = numbers[~in_place]
@@ -127,12 +127,12 @@ class BlockReader:
         skip: Damaged | None,
         gap: int = 0,
     ) -> None:
-        records = [self._manifest.blocks_of(group)[numbers] for group in chosen]
+        records = [self._manifest.blocks_of(field_group)[numbers] for field_group in chosen]
         order = _fetching_order(np.array([one["raw_size"] for one in records], np.int64))
-        addresses = [self.addresses(numbers, group) for group in chosen]
+        addresses = [self.addresses(numbers, field_group) for field_group in chosen]
         listed = [one.tolist() for one in records]
         waiting: dict[int, dict[int, block.OpenBlock]] = {}
-        types = [self._types[group] for group in chosen]
+        types = [self._types[field_group] for field_group in chosen]
         lock = threading.Lock()
 
         def decode(position: int, frame: memoryview) -> None:
@@ -142,11 +142,11 @@ class BlockReader:
             types[which].check_names(opened[0].schema.positions)
             if len(chosen) > 1:
                 with lock:
-                    pieces = waiting.setdefault(place, {})
-                    pieces[which] = opened[0]
-                    if len(pieces) < len(chosen):
+                    arrived = waiting.setdefault(place, {})
+                    arrived[which] = opened[0]
+                    if len(arrived) < len(chosen):
                         return
-                opened = [pieces[n] for n in range(len(chosen))]
+                opened = [arrived[n] for n in range(len(chosen))]
             try:
                 use(numbers.item(place), BlockSamples(opened, types))
             except MemoryError:
@@ -187,4 +187,4 @@ def _fetching_order(sizes: Ints) -> list[tuple[int, int]]:
     """
     by_size = np.argsort(sizes.sum(1), kind="stable").tolist()
     chunks = _few_at_a_time(np.arange(sizes.shape[1]), sizes[by_size[:-1]].sum(0))
-    return [(group, place) for chunk in chunks for group in by_size for place in chunk.tolist()]
+    return [(field_group, place) for chunk in chunks for field_group in by_size for place in chunk.tolist()]

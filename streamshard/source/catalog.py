@@ -11,7 +11,7 @@ from streamshard.batching.fields import Field
 from streamshard.format.block_samples import BlockSamples
 from streamshard.format.nested import Ints, offsets_of
 from streamshard.format.summary import Summary
-from streamshard.source.episodes import Windowing, rows_around
+from streamshard.source.episodes import Windowing, with_neighbours
 from streamshard.source.loss_fields import SuppliedField
 from streamshard.source.stored_dataset import Fields, StoredDataset, each_of
 
@@ -49,10 +49,10 @@ class Catalog:
         by_part = (first + one.starts[:-1] for first, one in zip(firsts, self.windows, strict=False) if one)
         return np.concatenate([*by_part, [self.samples]])
 
-    def rows_for(self, ids: Ints, fields: Sequence[Field]) -> Ints:
+    def ids_with_neighbours(self, ids: Ints, fields: Sequence[Field]) -> Ints:
         """The ids of the stored rows that these samples are made of."""
         offsets = {offset for field in fields for offset in field.offsets}
-        return rows_around(self.episode_starts, ids, offsets) if offsets else ids
+        return with_neighbours(self.episode_starts, ids, offsets) if offsets else ids
 
     def blocks_of(self, ids: Ints) -> Ints:
         """The block that holds each of these samples."""
@@ -69,7 +69,7 @@ class Catalog:
 
     def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
         """`use(number, samples)` for each of these blocks, which are in rising order, with at least these fields."""
-        pieces = np.split(numbers, np.searchsorted(numbers, self.part_blocks[1:-1]))
+        by_part = np.split(numbers, np.searchsorted(numbers, self.part_blocks[1:-1]))
 
         def read(part: int) -> None:
             first = int(self.part_blocks[part])
@@ -84,6 +84,6 @@ class Catalog:
                     block = field.added_to_block(block)
                 use(first + number, block)
 
-            self.parts[part].blocks(pieces[part] - first, complete, needed)
+            self.parts[part].blocks(by_part[part] - first, complete, needed)
 
-        list(each_of(self.parts)(read, [part for part, piece in enumerate(pieces) if len(piece)]))
+        list(each_of(self.parts)(read, [part for part, own in enumerate(by_part) if len(own)]))

@@ -1,4 +1,4 @@
-"""Where a stored dataset's episodes begin, and which rows the windows of some samples need."""
+"""Where a stored dataset's episodes begin, and which neighbours the windows of some samples need."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from streamshard.source.stored_dataset import StoredDataset
 
 @dataclass(frozen=True, eq=False)
 class Windowing:
-    """The windows over one stored dataset. `starts` has the id of each episode's first row, and then the row count."""
+    """The windows over one stored dataset. `starts` has the id of each episode's first sample, and then the total."""
 
     offsets: Mapping[Path, tuple[int, ...]]
     by: str | None
@@ -45,7 +45,7 @@ def episode_starts(part: StoredDataset, by: str | None) -> Ints:
         raise SettingsError(
             f"windows takes as `by` an index field, and {by!r} is none in {part.store.url}, which has: "
             f"{', '.join(part.manifest.index_fields) or 'none'}. Run `streamshard add URL --index {by}`, or convert "
-            f"with --index {by}. If all rows are one sequence, pass by=None."
+            f"with --index {by}. If all samples are one sequence, pass by=None."
         )
     starts_by_chunk = []
     names_by_chunk = []
@@ -63,8 +63,8 @@ def episode_starts(part: StoredDataset, by: str | None) -> Ints:
     if len(repeated := changes[codes[changes] != np.arange(len(changes))]):
         again = int(repeated[0])
         raise SettingsError(
-            f"The rows with {by} = {names[again].as_py()!r:.80} do not adjoin in {part.store.url}: they begin at row "
-            f"{starts[np.argmax(codes == codes[again])]:,}, and again at row {starts[again]:,}. Sort the rows by "
+            f"The samples with {by} = {names[again].as_py()!r:.80} do not adjoin in {part.store.url}: they begin at id "
+            f"{starts[np.argmax(codes == codes[again])]:,}, and again at id {starts[again]:,}. Sort the data by "
             "episode and time before converting, or give each episode a value of its own."
         )
     return np.append(starts[changes], samples)
@@ -76,13 +76,13 @@ def centres_of(starts: Ints, ids: Ints) -> Ints:
     return np.stack([ids, starts[episodes - 1], starts[episodes] - 1], 1)
 
 
-def rows_around(starts: Ints, ids: Ints, offsets: Iterable[int]) -> Ints:
+def with_neighbours(starts: Ints, ids: Ints, offsets: Iterable[int]) -> Ints:
     """The rising ids of these samples and of their neighbours at these offsets."""
     own, first, last = centres_of(starts, np.sort(ids)).T
     steps = np.array(sorted({0, *offsets}))
-    runs = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
-    by_run = [_merged(np.clip(own + run[0], first, last), np.clip(own + run[-1], first, last)) for run in runs]
-    lows, highs = np.concatenate(by_run, 1)
+    ranges = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
+    by_range = [_merged(np.clip(own + one[0], first, last), np.clip(own + one[-1], first, last)) for one in ranges]
+    lows, highs = np.concatenate(by_range, 1)
     order = np.argsort(lows)
     lows, highs = _merged(lows[order], np.maximum.accumulate(highs[order]))
     return spans(lows, highs + 1 - lows)

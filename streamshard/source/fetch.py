@@ -32,7 +32,7 @@ def load(
     Blocks in `held` are not fetched again. It is updated in place, to hold only the blocks that `keep` names.
     Nor are samples that the `shelf` has, and it is offered all that is loaded.
     """
-    reading = _load_windows if any(field.row for field in fields) else _load_rows
+    reading = _load_windows if any(field.row for field in fields) else _load_stored
     return reading(catalog, fields, ids, held, keep, shelf)
 
 
@@ -41,19 +41,19 @@ def _load_windows(
 ) -> tuple[Samples, Ints]:
     """Loads the samples with their neighbours. A sample counts as damaged if any row of its windows is."""
     stored = {(field.row or field).name: field.row or field for field in fields}
-    around = catalog.rows_for(ids, fields)
-    samples, places = _load_rows(catalog, list(stored.values()), around, held, keep, shelf)
-    rows = places[np.searchsorted(around, ids)]
+    around = catalog.ids_with_neighbours(ids, fields)
+    samples, places = _load_stored(catalog, list(stored.values()), around, held, keep, shelf)
+    positions = places[np.searchsorted(around, ids)]
     whole = places >= 0
     if not whole.all():
         own, first, last = centres_of(catalog.episode_starts, ids).T
         for offset in {offset for field in fields for offset in field.offsets}:
-            rows[~whole[np.searchsorted(around, np.clip(own + offset, first, last))]] = -1
+            positions[~whole[np.searchsorted(around, np.clip(own + offset, first, last))]] = -1
     if not whole.any():
-        return samples, rows
-    ids_by_row = np.empty(whole.sum(), np.int64)
-    ids_by_row[places[whole]] = around[whole]
-    centres = centres_of(catalog.episode_starts, ids_by_row)
+        return samples, positions
+    loaded_ids = np.empty(whole.sum(), np.int64)
+    loaded_ids[places[whole]] = around[whole]
+    centres = centres_of(catalog.episode_starts, loaded_ids)
     holders = list(samples.holders)
     where = dict(zip(stored, samples.places, strict=True))
     for field in fields:
@@ -62,13 +62,13 @@ def _load_windows(
             holders[holder] = windows = Windows(holders[holder], np.array(field.offsets), centres, around, places)
             where[field.name + VALID] = len(holders), None
             holders.append(windows.validity())
-    return Samples(fields, holders, [where[field.name] for field in fields]), rows
+    return Samples(fields, holders, [where[field.name] for field in fields]), positions
 
 
-def _load_rows(
+def _load_stored(
     catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int], shelf: Shelf | None
 ) -> tuple[Samples, Ints]:
-    wanted, rows = _unique(ids)
+    wanted, positions = _unique(ids)
     first_samples = catalog.first_samples
     numbers, starts = catalog.blocks_and_starts(wanted)
     counts = np.diff(starts, append=len(wanted))
@@ -125,7 +125,7 @@ def _load_rows(
     if shelf and arrived and not shelf.keeps:
         blocks = {numbers.item(place): (wanted_at(place), new_starts.item(place)) for place in arrived}
         shelf.add_load(Lot(columns, blocks))
-    return Samples(fields, columns, reader.places), spans(new_starts, counts)[rows]
+    return Samples(fields, columns, reader.places), spans(new_starts, counts)[positions]
 
 
 def _unique(ids: Ints) -> tuple[Ints, Ints]:

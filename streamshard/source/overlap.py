@@ -68,7 +68,7 @@ def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[st
 
 def _digest_of(manifest: Manifest, shard: Shard, blocks: slice = slice(None)) -> bytes:
     """Like a fingerprint, it depends neither on compression nor on fields that were added later."""
-    apart = (shard.files[number] for number, group in enumerate(manifest.groups, 1) if not group.added)
+    apart = (shard.files[number] for number, field_group in enumerate(manifest.groups, 1) if not field_group.added)
     names = ("count", "raw_size", "checksum", "length_sum")
     columns = (file.blocks[blocks][name].tobytes() for file in (shard, *apart) for name in names)
     return hashlib.sha256(b"".join(columns)).digest()

@@ -113,5 +113,5 @@ class SavedIds(IdSet):
         found = read_ranges(
             self._part.store, ranges, lambda n, data: bytes(saved_plan.decode_piece(name, int(numbers[n]), data))
         )
-        rows = np.frombuffer(b"".join(found), np.uint8).reshape(-1, PAGE // 8)
-        return np.asarray(rows[which * _PAGES + pages % _PAGES])
+        bits = np.frombuffer(b"".join(found), np.uint8).reshape(-1, PAGE // 8)
+        return np.asarray(bits[which * _PAGES + pages % _PAGES])

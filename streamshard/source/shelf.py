@@ -18,7 +18,7 @@ from streamshard.order.population import Population
 
 @dataclass(frozen=True, eq=False)
 class Lot:
-    """Columns that are kept and freed as one. For each block, `blocks` has the rising ids and the first one's row."""
+    """Columns that are freed as one. For each block, `blocks` has the rising ids and the first one's position."""
 
     columns: Sequence[Column]
     blocks: Mapping[int, tuple[Ints, int]]
@@ -59,11 +59,11 @@ class Shelf:
         """Keeps those of a block's samples that a batch can need."""
         parts, own = self._population.locate(ids)
         selection = self._population.selections[parts[0]]
-        rows = np.flatnonzero(np.diff(selection.before(np.append(own, own[-1] + 1))))
+        wanted = np.flatnonzero(np.diff(selection.before(np.append(own, own[-1] + 1))))
         has_windows = selection.index.reach != (0,)
-        if len(rows) < len(ids) and not has_windows:
-            columns = [detached(column.take(rows)) for column in columns]
-            ids = ids[rows]
+        if len(wanted) < len(ids) and not has_windows:
+            columns = [detached(column.take(wanted)) for column in columns]
+            ids = ids[wanted]
         if len(ids):
             self._add(Lot(columns, {number: (ids, 0)}))
 
@@ -73,11 +73,11 @@ class Shelf:
             if (lot := self._lot_of.get(number)) is None:
                 return None
             self._lots.move_to_end(lot)
-        ids, first_row = lot.blocks[number]
+        ids, first = lot.blocks[number]
         places = np.searchsorted(ids, wanted).clip(max=len(ids) - 1)
         if not np.array_equal(ids[places], wanted):
             return None
-        return [column.take(first_row + places) for column in lot.columns]
+        return [column.take(first + places) for column in lot.columns]
 
     def _add(self, lot: Lot) -> None:
         size = self._bytes_of(lot)

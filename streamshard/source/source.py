@@ -142,8 +142,8 @@ class Source(HasManifest):
         return self.take(positions)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        rows = max([1, *(len(field.offsets) for field in self.fields)])
-        step = max(1, _ITERATION_BYTES // (rows * self.population().sample_bytes + 200))
+        window = max([1, *(len(field.offsets) for field in self.fields)])
+        step = max(1, _ITERATION_BYTES // (window * self.population().sample_bytes + 200))
         for start in range(0, len(self), step):
             yield from self.take(np.arange(start, min(start + step, len(self))))
 
@@ -211,10 +211,10 @@ class Source(HasManifest):
             raise IndexError(f"There is no sample {places[outside][0]}: the dataset has {len(self):,}.")
         ids = self.view.ids_at(places % len(self))
         held = dict(self._last_block)
-        last_blocks = self.catalog.blocks_of(self.catalog.rows_for(ids[-1:], self.fields))
-        samples, rows = load(self.catalog, self.fields, ids, held, keep=set(last_blocks.tolist()))
+        last_blocks = self.catalog.blocks_of(self.catalog.ids_with_neighbours(ids[-1:], self.fields))
+        samples, loaded_at = load(self.catalog, self.fields, ids, held, keep=set(last_blocks.tolist()))
         self._last_block = held
-        return samples.dicts(rows)
+        return samples.dicts(loaded_at)
 
     def select(self, *names: str) -> Source:
         """A view with only some of the fields.
@@ -260,16 +260,16 @@ class Source(HasManifest):
     def windows(
         self, offsets: Mapping[str, Iterable[int]], by: str | None = "episode", stride: int = 1, whole: bool = False
     ) -> Source:
-        """A view in which some fields of each row also hold its neighbours in stored order, along a new first axis.
+        """A view in which some fields of each sample also hold its neighbours in stored order, along a new first axis.
 
-        Past an edge of the episode the nearest row repeats, and `<name>_valid` is false. Filters choose the rows, and
-        never remove their neighbours.
+        Past an edge of the episode the nearest sample repeats, and `<name>_valid` is false. Filters choose the samples,
+        and never remove their neighbours.
 
         Args:
-            offsets: For each such field, the rows to take, counted from the sample's own. None may pass 65,536.
-            by: The index field that names a row's episode, whose rows must adjoin. With None, a dataset is one episode.
-            stride: Keeps every nth row of an episode as a sample, from its first. Offsets still count all rows.
-            whole: Whether to leave out the rows whose windows pass an edge.
+            offsets: For each such field, the neighbours to take, counted from the sample itself. None may exceed 65,536.
+            by: The index field that names the episode, whose samples must adjoin. None makes one episode.
+            stride: Keeps every nth sample of an episode, from its first. Offsets still count all stored samples.
+            whole: Whether to leave out the samples whose windows pass an edge.
 
         Example:
             view = source.windows({"image": [-1, 0], "action": range(16)}, by="episode")
@@ -374,9 +374,9 @@ class Source(HasManifest):
         known = [(*one.ancestors, len(one.shards)) for one in self._manifests]
         return len(shards) == len(known) and all(map(operator.contains, known, shards))
 
-    def version(self, shards: tuple[int, ...], by_sample: bool = False) -> Source:
+    def version(self, shards: tuple[int, ...], match_by_id: bool = False) -> Source:
         """The source as it was before later appends, when each of its stored datasets had so many shards."""
-        return self._with(self.view.over(map(StoredDataset.version, self.view.stored, shards), by_sample))
+        return self._with(self.view.over(map(StoredDataset.version, self.view.stored, shards), match_by_id))
 
     def cutting_first_length(self, parts: Collection[int] | None = None) -> Source:
         """The source as a stored cursor may know it, in which `truncate` cuts no length but the first.

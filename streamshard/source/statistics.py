@@ -27,8 +27,8 @@ _BYTES_OF_BOOKKEEPING = 64  # For each sample that is read.
 class Statistics(Mapping[str, Stats]):
     """The `Stats` of each numeric field of a view, by dotted name. A field is measured when it is first looked up.
 
-    A whole dataset has them in its manifest, and an index field needs only the index. Any other field takes one pass
-    over the view's blocks, which also measures the rest of the `selected` fields.
+    A whole dataset has them in its manifest, and an index field needs only the index. Any other field takes one scan
+    of the view's blocks, which also measures the rest of the `selected` fields.
     """
 
     def __init__(self, view: View, catalog: Catalog, summary: Summary, selected: Sequence[Field]) -> None:
@@ -103,8 +103,8 @@ class Statistics(Mapping[str, Stats]):
         features = [self._features(field.name) for field in fields]
         found: dict[str, Stats | None] = dict.fromkeys(names)
         for ids in self._ids(part, contents.raw_bytes // contents.samples + _BYTES_OF_BOOKKEEPING):
-            samples, rows = load(self._catalog, fields, ids, {}, ())
-            for field, shape, column in zip(fields, features, samples.take(rows).columns, strict=True):
+            samples, positions = load(self._catalog, fields, ids, {}, ())
+            for field, shape, column in zip(fields, features, samples.take(positions).columns, strict=True):
                 found[field.name] = moments.merge(found[field.name], moments.measure(_values_of(column), shape))
         return found
 

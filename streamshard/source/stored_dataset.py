@@ -81,7 +81,7 @@ class StoredDataset:
         )
 
     def column_in_chunks(self, name: str) -> Iterator[pa.Array]:
-        """`column`, a few shards at a time, for a pass that must not hold a value for every sample."""
+        """`column`, a few shards at a time, for a scan that must not hold a value for every sample."""
         starts = self.manifest.first_samples[self.manifest.first_blocks]
         cuts = np.unique([*np.searchsorted(starts, np.arange(0, starts[-1], _COLUMN_CHUNK)), len(starts) - 1]).tolist()
         return (self.column(name, slice(*ends)) for ends in itertools.pairwise(cuts))
@@ -89,7 +89,9 @@ class StoredDataset:
     def column_digest(self, name: str) -> str:
         """Text that changes with the values of a `column`, even if the fingerprint does not."""
         places = [place for (known, _), place in self._column_places().items() if known == name]
-        checksums = [one.files[group].columns[n].checksum for one in self.manifest.shards for group, n in places]
+        checksums = [
+            one.files[field_group].columns[n].checksum for one in self.manifest.shards for field_group, n in places
+        ]
         digest = hashlib.sha256(np.array(checksums, "<u4").data).hexdigest()
         return f"{name!r} {self.truncated_to} {digest}" + " replaced" * self.manifest.replaced.count(name)
 
@@ -115,9 +117,13 @@ class StoredDataset:
 
     def _column_places(self) -> dict[tuple[str, bool], tuple[int, int]]:
         """For each column's name, and whether it holds a length: its field group, and its number in those files."""
-        added = ([(name, False) for name in group.index] for group in self.manifest.groups)
-        by_group = enumerate([self.manifest.indexing.columns, *added])
-        return {column: (group, number) for group, columns in by_group for number, column in enumerate(columns)}
+        added = ([(name, False) for name in field_group.index] for field_group in self.manifest.groups)
+        by_field_group = enumerate([self.manifest.indexing.columns, *added])
+        return {
+            column: (field_group, number)
+            for field_group, columns in by_field_group
+            for number, column in enumerate(columns)
+        }
 
     def _integers(self, name: str) -> NDArray[Any]:
         """Every sample's value of a further length or of an integer index field, in as few bytes as hold it."""
@@ -144,8 +150,8 @@ class StoredDataset:
 
     def _read_column(self, name: str, is_length: bool, which: slice = slice(None)) -> pa.Array:
         contents = self.manifest
-        (group, number) = self._column_places()[name, is_length]
-        shards = [one.files[group] for one in contents.shards[which]]
+        (field_group, number) = self._column_places()[name, is_length]
+        shards = [one.files[field_group] for one in contents.shards[which]]
         types = conformance.column_types(contents.summary.type, name, is_length)
         columns = [one.columns[number] for one in shards]
         ranges = [Range(one.name, c.offset, c.offset + c.size) for one, c in zip(shards, columns, strict=True)]
@@ -167,11 +173,11 @@ class StoredDataset:
         chosen = self._reader.field_groups_with(fields)
         has_lengths = self._reader.field_groups_with(self.length_fields)[0] in chosen
 
-        def checked(number: int, rows: BlockSamples) -> None:
+        def checked(number: int, samples: BlockSamples) -> None:
             # Only a run that planned with the lengths can be misled by them, so no other pays for measuring.
             if self._any_read and has_lengths:
-                self._check_lengths(number, rows)
-            use(number, rows)
+                self._check_lengths(number, samples)
+            use(number, samples)
 
         self._reader.read(numbers, chosen, checked)
 
@@ -192,7 +198,9 @@ class StoredDataset:
 
     def addresses(self, numbers: Ints, fields: Fields = None) -> list[Range]:
         return [
-            one for group in self._reader.field_groups_with(fields) for one in self._reader.addresses(numbers, group)
+            one
+            for field_group in self._reader.field_groups_with(fields)
+            for one in self._reader.addresses(numbers, field_group)
         ]
 
     def lengths(self, ids: Ints) -> Ints:
@@ -212,14 +220,14 @@ class StoredDataset:
         self._all_read = bool(self._read.all())
         return self._lengths[ids].astype(np.int64)
 
-    def _check_lengths(self, number: int, rows: BlockSamples) -> None:
+    def _check_lengths(self, number: int, samples: BlockSamples) -> None:
         first, end = self.manifest.first_samples[number : number + 2]
         listed = self._lengths[first:end] if self._read[number] else None
         how = self.manifest.indexing
         total = self.manifest.blocks["length_sum"].item(number)
-        found = rows.lists(how.length) if how.length in self.length_fields else None
+        found = samples.lists(how.length) if how.length in self.length_fields else None
         if not (found and conformance.lengths_agree(found[2], total, listed)):
-            conformance.check_lengths(rows.rows(self.length_fields), how, total, listed)
+            conformance.check_lengths(samples.rows(self.length_fields), how, total, listed)
 
     def plan_name(self, about: str) -> str:
         """The name of the saved plan's file whose content this text describes."""

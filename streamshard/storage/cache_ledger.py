@@ -24,7 +24,7 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{32}")
 _HEAD = struct.Struct("<QQQ8x")
 _RECORD = struct.Struct("<16sQqI")
 _CHECKED = 4
-_SLOT = _RECORD.size + _CHECKED
+_CELL = _RECORD.size + _CHECKED
 _PATIENCE = 5.0
 
 
@@ -59,11 +59,11 @@ class Ledger:
     def begin(self) -> None:
         try:
             self.used, self.count, self.hand = _HEAD.unpack(self._read(0, _HEAD.size))
-            if os.fstat(self._file.fileno()).st_size != (1 + self.count) * _SLOT:
+            if os.fstat(self._file.fileno()).st_size != (1 + self.count) * _CELL:
                 raise OutdatedError
         except OutdatedError:
             self.recount()
-        self._write(0, bytes(_SLOT))
+        self._write(0, bytes(_CELL))
 
     def commit(self) -> None:
         self._write(0, _sealed(_HEAD.pack(self.used, self.count, self.hand)))
@@ -78,8 +78,8 @@ class Ledger:
                         records.append(Record(bytes.fromhex(file.name), status.st_size, status.st_mtime_ns, 0))
         records.sort(key=lambda record: record.written)
         self.used, self.count, self.hand = sum(charge(record.size) for record in records), len(records), 0
-        self._write(0, bytes(_SLOT) + b"".join(_sealed(_RECORD.pack(*record)) for record in records))
-        self._file.truncate((1 + self.count) * _SLOT)
+        self._write(0, bytes(_CELL) + b"".join(_sealed(_RECORD.pack(*record)) for record in records))
+        self._file.truncate((1 + self.count) * _CELL)
 
     def add(self, record: Record) -> None:
         self._write(1 + self.count, _sealed(_RECORD.pack(*record)))
@@ -102,30 +102,30 @@ class Ledger:
         local.remove(f"{self._folder}/{record.key.hex()}")
         self._write(self.hand, _sealed(self._read(self.count, _RECORD.size)))
         self.used, self.count = self.used - charge(record.size), self.count - 1
-        self._file.truncate((1 + self.count) * _SLOT)
+        self._file.truncate((1 + self.count) * _CELL)
 
     @property
     def is_deleted(self) -> bool:
         """Whether the ledger's file was removed, after which its lock keeps nobody out."""
         return not locks.is_at(self._file, f"{self._folder}/ledger")
 
-    def _read(self, slot: int, size: int) -> bytes:
-        data = local_ranges.read_at(self._file.fileno(), _SLOT, slot * _SLOT)
+    def _read(self, cell: int, size: int) -> bytes:
+        data = local_ranges.read_at(self._file.fileno(), _CELL, cell * _CELL)
         if data != _sealed(data[:size]):
             raise OutdatedError
         return data[:size]
 
-    def _write(self, slot: int, data: bytes) -> None:
+    def _write(self, cell: int, data: bytes) -> None:
         done = 0
         while done < len(data):
-            done += local_ranges.write_at(self._file.fileno(), data[done:], slot * _SLOT + done)
+            done += local_ranges.write_at(self._file.fileno(), data[done:], cell * _CELL + done)
 
 
 def _sealed(data: bytes) -> bytes:
     return data.ljust(_RECORD.size, b"\0") + zlib.crc32(data).to_bytes(_CHECKED, "little")
 
 
-class _Turn:
+class _ThreadQueue:
     """The threads of a process queue here, so that only one of them polls the file's lock."""
 
     lock = threading.Lock()
@@ -136,14 +136,14 @@ class _Turn:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_Turn.renew)
+    os.register_at_fork(after_in_child=_ThreadQueue.renew)
 
 
 @contextlib.contextmanager
 def locked(folder: str) -> Iterator[Ledger]:
     """The folder's ledger, for this thread alone. The lock dies with its process, and a fork does not inherit it."""
     deadline = time.monotonic() + _PATIENCE  # A suspended job must not hold up the others for good.
-    with _Turn.lock, contextlib.ExitStack() as stack:
+    with _ThreadQueue.lock, contextlib.ExitStack() as stack:
         with contextlib.suppress(FileExistsError):  # Even `exist_ok` raises it, if the folder is deleted meanwhile.
             os.makedirs(folder)
         file = stack.enter_context(locks.open_lockable(f"{folder}/ledger", "r+", create=True))

@@ -1,6 +1,6 @@
 """Replacing a file on the condition that nobody else has since it was read.
 
-A disk has a lock for this, and S3 has conditional requests. Where neither works, writers take turns through a listing.
+A disk has a lock for this, and S3 has conditional requests. Where neither works, a writer takes a lease by listing.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from streamshard.storage import local
 from streamshard.storage.store import Store
 
 LOCK = ".publishing.lock"
-TURN = re.compile(r"\.[0-9a-f]{32}\.turn")
-TURN_EXPIRY = 60.0
+LEASE = re.compile(r"\.[0-9a-f]{32}\.turn")  # Writers of every release must know one another's leases.
+LEASE_EXPIRY = 60.0
 _MOST_REFUSALS = 6
 _MARK = "streamshard"
 _REFUSED = {"PreconditionFailed", "ConditionalRequestConflict", "OperationAborted", "NoSuchKey", "404", "409", "412"}
@@ -54,11 +54,11 @@ def holding_off_updates(store: Store) -> Iterator[None]:
 def _exclusive(store: Store) -> Iterator[Callable[[], None]]:
     with contextlib.ExitStack() as stack:
         held = store.local and store.call(LOCK, lambda _, path: stack.enter_context(local.locked(path)))
-        yield (lambda: None) if held else stack.enter_context(_turn(store))
+        yield (lambda: None) if held else stack.enter_context(_lease(store))
 
 
 @contextlib.contextmanager
-def _turn(store: Store) -> Iterator[Callable[[], None]]:
+def _lease(store: Store) -> Iterator[Callable[[], None]]:
     """Of two writers that each leave a note and then list, at least one sees the other's note, and steps back.
 
     A note expires by the clock of the one who waits, so the machines' clocks need not agree.
@@ -73,14 +73,14 @@ def _turn(store: Store) -> Iterator[Callable[[], None]]:
         mine = f".{uuid.uuid4().hex}.turn"
         try:
             store.write(mine, b"")
-            others = [name for name in store.listing() if TURN.fullmatch(name) and name != mine]
+            others = [name for name in store.listing() if LEASE.fullmatch(name) and name != mine]
             if not others:
                 yield still_ours
                 return
         finally:
             store.remove([mine])
         now = time.monotonic()
-        store.remove([name for name in others if now - first_seen.setdefault(name, now) > TURN_EXPIRY])
+        store.remove([name for name in others if now - first_seen.setdefault(name, now) > LEASE_EXPIRY])
         _pause(attempt)
 
 

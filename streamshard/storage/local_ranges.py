@@ -74,8 +74,8 @@ def _read_range(descriptor: int, start: int, end: int) -> bytes:
     # The index may be wrong, and `pread` allocates all that it is asked for.
     if end - start > _TRUSTED_SIZE or end > _TRUSTED_END:
         end = min(end, os.fstat(descriptor).st_size)
-    parts = []
-    while start < end and (part := read_at(descriptor, end - start, start)):
-        parts.append(part)
-        start += len(part)
-    return b"".join(parts)
+    chunks = []
+    while start < end and (chunk := read_at(descriptor, end - start, start)):
+        chunks.append(chunk)
+        start += len(chunk)
+    return b"".join(chunks)

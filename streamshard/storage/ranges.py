@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from streamshard.errors import CorruptDataError
 from streamshard.storage.local_ranges import SharedFile
 from streamshard.storage.store import Store
-from streamshard.storage.threads import REMOTE_THREADS, run_all
+from streamshard.storage.threads import REMOTE_THREADS, cores, run_all
 
 T = TypeVar("T")
-_LOCAL_THREADS = max(1, min(4, (os.cpu_count() or 1) - 1))
+_LOCAL_THREADS = max(1, min(4, cores() - 1))
 _LOCAL_SHARE = 256 << 10  # The fewest bytes that are worth a thread.
 _LARGEST_READ = 2 << 20  # From a disk. A server is asked for more at once if there is much to fetch.
 _LARGEST_REQUEST = 16 << 20
@@ -134,10 +133,10 @@ def _threads(store: Store, requests: Sequence[Range]) -> int:
 
 
 def _shared_files(store: Store, requests: Sequence[Range]) -> list[SharedFile]:
-    """The file of each request. Only requests in a row share one, so few are open at once."""
+    """The file of each request. Only consecutive requests share one, so few are open at once."""
     files: list[SharedFile] = []
-    for name, run in itertools.groupby(request.name for request in requests):
-        reads = len(list(run))
+    for name, same in itertools.groupby(request.name for request in requests):
+        reads = len(list(same))
         files += [SharedFile(store.remote.path(name), reads)] * reads
     return files
 

@@ -34,7 +34,7 @@ def is_encoded(headers: Mapping[str, str]) -> bool:
 
 
 class Receiver:
-    """Is given the parts of a response's body in order, and keeps no more than was asked for."""
+    """Is given the chunks of a response's body in order, and keeps no more than was asked for."""
 
     def __init__(self, path: str, headers: Mapping[str, str], start: int, end: int | None) -> None:
         """`headers` are looked up by their names in lower case."""
@@ -49,30 +49,30 @@ class Receiver:
         size = sent[2] if sent else "" if is_encoded(headers) else headers.get("content-length", "")
         self._size = int(size) if size.isdecimal() else None
         self._head = b""
-        self._parts: list[bytes] = []
+        self._chunks: list[bytes] = []
         self._noted = self._position
         self.moved = time.monotonic()  # When the body last made progress.
 
-    def add(self, part: bytes) -> bool:
-        """Takes the next part of the body, and returns whether more is needed."""
+    def add(self, chunk: bytes) -> bool:
+        """Takes the next chunk of the body, and returns whether more is needed."""
         start, end, position = self._start, self._end, self._position
         if self._is_whole and not self._is_stored and position < PAGE_HEAD_BYTES:
-            self._head += part[:PAGE_HEAD_BYTES]
+            self._head += chunk[:PAGE_HEAD_BYTES]
             check_not_a_page(self._path, self._headers.get("content-type"), self._head)
-        if position + len(part) > start:
-            self._parts.append(part[max(0, start - position) : None if end is None else end - position])
-        self._position += len(part)
+        if position + len(chunk) > start:
+            self._chunks.append(chunk[max(0, start - position) : None if end is None else end - position])
+        self._position += len(chunk)
         if self._position - self._noted >= PROGRESS_BYTES:
             self._noted = self._position
             self.moved = time.monotonic()
             attempts.note_progress()
-        return bool(part) and (end is None or self._position <= end)
+        return bool(chunk) and (end is None or self._position <= end)
 
     def result(self) -> Fetched:
         if self._size is not None and self._position < min(self._size, self._end or self._size):
             raise ConnectionError("the response was cut short")
         range_ignored = self._is_whole and self._end is not None
-        return Fetched(b"".join(self._parts), self._size, self._headers.get("etag", ""), range_ignored)
+        return Fetched(b"".join(self._chunks), self._size, self._headers.get("etag", ""), range_ignored)
 
     async def read_from(self, read: Callable[[int], Awaitable[bytes]]) -> Fetched:
         while self.add(await read(_READ_BYTES)):

@@ -167,8 +167,8 @@ class Store:
                     for start in range(0, size, _COPY_BYTES):
                         with reading:  # A slow attempt and its retry share the position.
                             whole.seek(start)
-                            part = whole.read(_COPY_BYTES)
-                        file.write(part)
+                            chunk = whole.read(_COPY_BYTES)
+                        file.write(chunk)
 
             self.call(name, put, size)
 

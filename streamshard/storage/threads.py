@@ -33,7 +33,7 @@ class Executor:
 
     def __init__(self, max_threads: int, name: str) -> None:
         self.cancelled = threading.Event()
-        self.exited = False  # A pass that was left open is closed once more, when this module may be gone.
+        self.exited = False  # An iteration that was left open is closed again, when this module may be gone.
         self._max_threads = max_threads
         self._name = _THREAD_PREFIX + name
         self._process = os.getpid()

@@ -33,7 +33,7 @@ def clean(
     store = Store(url, storage_options)
     files = store.listing() | store.listing(claims.FOLDER)
     shards = [name for name in files if shard.NAME.fullmatch(name)]
-    work = {name for name in files if claims.owner_of(name) or conditional.TURN.fullmatch(name)}
+    work = {name for name in files if claims.owner_of(name) or conditional.LEASE.fullmatch(name)}
     half_written = {
         name for name in files if local.meant_as(name) and (name in work or _has_our_name(local.meant_as(name)))
     }
@@ -96,5 +96,5 @@ def is_ours(name: str) -> bool:
 
 def _has_our_name(name: str | None) -> bool:
     name = posixpath.basename(name or "")
-    forms = (shard.NAME, saved_plan.NAME, skipped.REPORT, conditional.TURN)
+    forms = (shard.NAME, saved_plan.NAME, skipped.REPORT, conditional.LEASE)
     return name == manifest.NAME or any(form.fullmatch(name) for form in forms)

@@ -41,7 +41,7 @@ class Pipeline:
     json_values: tuple[str, ...] = ()  # Names such as json.width, to be taken out of a WebDataset's members.
 
     @property
-    def by_sample(self) -> bool:
+    def uses_python_values(self) -> bool:
         """Whether the samples become Python values. A chat must, since a table would give its objects further keys."""
         return bool(self.transforms or self.tokens.chats)
 
@@ -56,13 +56,13 @@ class Pipeline:
     def chunks(self, read: Read, slice: Slice, sink: Sink, row_limit: int | None = None) -> Iterator[ReadChunk | None]:
         """Reads a slice for `process`. A chunk that the sink does not want is None."""
         options = replace(self.needed, row_limit=row_limit)
-        if self.by_sample:
+        if self.uses_python_values:
             return read_values(read, slice, options, self.stored.fields.drop, sink)
         return read_tables(read, slice, options, sink)
 
     def process(self, chunk: ReadChunk, seed: int, sink: Sink) -> Sequence[str]:
         """Hands the chunk's samples and bad rows to the sink. Returns the fields met."""
-        is_table = not self.by_sample and not isinstance(chunk.table, list)
+        is_table = not self.uses_python_values and not isinstance(chunk.table, list)
         rejected: set[int] = set()
 
         def reject(row: int, error: InputError) -> None:
@@ -95,7 +95,7 @@ class Pipeline:
         """The transformed samples, a few at a time, with the fields that are needed. Notes all that they had."""
         paths: set[Path] = set()
         wants = self.needed.wants
-        step = _TRANSFORMED_AT_ONCE if self.by_sample else max(1, len(chunk.table))
+        step = _TRANSFORMED_AT_ONCE if self.uses_python_values else max(1, len(chunk.table))
         for start in range(0, len(chunk.table), step):
             samples = self._transformed(chunk, start, start + step, reject, fields)
             fields.update(dict.fromkeys(name for _, sample in samples for name in sample))

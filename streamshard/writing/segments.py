@@ -176,9 +176,11 @@ class _SegmentWriter:
         if chunk.placed and len(rows):
             pipeline = self._setup.pipeline
             staying = list(filter(pipeline.stored.wants, self._setup.groups[0].fields))
-            check_unchanged(chunk.placed, rows, staying, compare=bool(pipeline.by_sample or pipeline.stored.types))
+            check_unchanged(
+                chunk.placed, rows, staying, compare=bool(pipeline.uses_python_values or pipeline.stored.types)
+            )
         # A table's own structs have the keys of its schema, however few of them hold values.
-        had_keys = chunk.objects or self._setup.pipeline.by_sample or isinstance(chunk.table, list)
+        had_keys = chunk.objects or self._setup.pipeline.uses_python_values or isinstance(chunk.table, list)
         fill = sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None
         self._shards.add(rows, self.parsed, fill, chunk.placed)
         self._samples += len(table)

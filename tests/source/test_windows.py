@@ -186,7 +186,7 @@ def test_pusht_equals_slicing_and_its_images_decode(shared_data, tmp_path):
 @pytest.mark.parametrize(
     ("offsets", "options", "message"),
     [
-        ({"state": [0]}, {"by": "odd"}, "odd = 0 do not adjoin.*row 0, and again at row 2. Sort"),
+        ({"state": [0]}, {"by": "odd"}, "odd = 0 do not adjoin.*id 0, and again at id 2. Sort"),
         ({"state": [0]}, {"by": "row"}, "--index row"),
         ({"pose": [0]}, {}, "'pose', which is no field"),
         ({"state": [65_537]}, {}, "from -65,536 to 65,536"),

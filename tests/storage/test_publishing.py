@@ -226,10 +226,10 @@ def test_servers_that_treat_conditions_in_their_own_way(s3, monkeypatch, habit):
             request.pop("IfMatch", None)
         return call(method, **request)
 
-    turn = conditional._turn
+    turn = conditional._lease
     monkeypatch.setattr(files, "call_s3", server)
     monkeypatch.setattr(conditional, "_pause", lambda _: None)
-    monkeypatch.setattr(conditional, "_turn", lambda store: plain.append(store) or turn(store))
+    monkeypatch.setattr(conditional, "_lease", lambda store: plain.append(store) or turn(store))
     first, second = place.writer([1], "append"), place.writer([2], "append")
     first.close()
     if habit == "always refuses":
@@ -243,7 +243,7 @@ def test_servers_that_treat_conditions_in_their_own_way(s3, monkeypatch, habit):
 
 @on("memory")
 def test_the_turn_of_a_dead_writer_expires(place, monkeypatch):
-    monkeypatch.setattr(conditional, "TURN_EXPIRY", 0.1)
+    monkeypatch.setattr(conditional, "LEASE_EXPIRY", 0.1)
     fsspec.filesystem("memory").pipe_file(f"{place.url}/.{'0' * 32}.turn", b"")
     place.writer([1]).close()
     assert (place.ids(), place.leftovers()) == ([1], [])

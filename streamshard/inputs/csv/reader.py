@@ -42,7 +42,7 @@ class _Detail:
 
 
 def split(usual: str, file: File, slice_bytes: int, options: Options) -> list[Slice]:
-    """Cuts a large file between rows. That takes a pass from its start, since a line end may be inside quotes."""
+    """Cuts a large file between rows. That takes a scan from its start, since a line end may be inside quotes."""
     if file.size <= slice_bytes or options.limit or not lines.can_be_entered(file, options):
         return [Slice.whole(file)]
     layout = layout_of(file, options, usual)

@@ -74,7 +74,7 @@ class Finder:
         if self._folder and not root:
             self._folder = self._folder._replace(path=self._folder.path.rpartition("/")[0])
         self._trees: dict[tuple[str, bool], Tree] = {}
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def locate(self, given: str) -> tuple[str, Mapping[str, Any]]:
         """The URL or local path that a row's path stands for, and the storage options that may be sent there."""
@@ -97,11 +97,11 @@ class Finder:
         url, options = self.locate(given)
         with reaching(name := shown(url)):
             key = _Folder.of(url).server if is_remote(url) else "", bool(options)
-            with self._turn:
+            with self._lock:
                 if key not in self._trees:
                     self._trees[key] = RemoteTree(url, options) if is_remote(url) else Tree()
             tree = self._trees[key]
-            with contextlib.nullcontext() if tree.concurrent else self._turn:
+            with contextlib.nullcontext() if tree.concurrent else self._lock:
                 details = tree.about(tree.path_of(url) if is_remote(url) else url)
         if not details:
             advice = "give its folder as --root" if posixpath.splitext(name)[1] else "give its ending as --suffix"

@@ -59,18 +59,18 @@ def _gap(one: FileValue, follower: FileValue) -> int:
 def _span(contents: Sequence[FileValue]) -> InputSpan:
     """One span over values that follow each other in a file, with the gaps between them."""
     first = contents[0]
-    runs = [len(first.data)]
+    sizes = [len(first.data)]
     checksum = crc32c(first.data)
     for before, one in itertools.pairwise(contents):
-        runs += [_gap(before, one), len(one.data)]
+        sizes += [_gap(before, one), len(one.data)]
         checksum = crc32c(one.data, checksum)
-    return InputSpan(first.file, first.file_size, first.start, tuple(runs), checksum)
+    return InputSpan(first.file, first.file_size, first.start, tuple(sizes), checksum)
 
 
 def values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
     """A block's samples, from the bytes of its spans."""
     message = pb.Contents.FromString(layout)
-    offsets = offsets_of(np.array([size for span in spans for size in span.runs[::2]], np.int64))
+    offsets = offsets_of(np.array([size for span in spans for size in span.sizes[::2]], np.int64))
     buffers = [
         None,
         pa.py_buffer(offsets.astype(np.int32)),

@@ -107,7 +107,7 @@ def describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan], 
 
 def samples_of(layout: format_pb2.TableLayout, tables: Iterable[pa.Table]) -> pa.Array:
     """A block's samples, given a table for each of its row groups. They have the types of a full conversion."""
-    parts = []
+    arrays = []
     for group, table in zip(layout.groups, tables, strict=True):
         table.validate(full=True)
         if len(table) > MAX_SAMPLES:
@@ -117,5 +117,5 @@ def samples_of(layout: format_pb2.TableLayout, tables: Iterable[pa.Table]) -> pa
             name: concat([canonical(array, (name,), 1) for array in table[name].chunks]) for name in table.column_names
         }
         rows = join_struct(children, len(table))
-        parts.append(take(rows, np.array(group.rows)) if group.rows else rows)
-    return narrow(concat(parts))
+        arrays.append(take(rows, np.array(group.rows)) if group.rows else rows)
+    return narrow(concat(arrays))

@@ -60,8 +60,8 @@ def _values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview
     """A block's documents, from the bytes of its spans."""
     described = format_pb2.TokenLayout.FromString(layout)
     lengths = np.frombuffer(described.lengths, "<u4")
-    parts = [_ids(own, dtype) for own, dtype in zip(data, described.dtypes, strict=True)]
-    ids = parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.uint8), *parts])
+    arrays = [_ids(own, dtype) for own, dtype in zip(data, described.dtypes, strict=True)]
+    ids = arrays[0] if len(arrays) == 1 else np.concatenate([np.zeros(0, np.uint8), *arrays])
     if len(lengths) != count or lengths.sum() != len(ids):
         raise ValueError("the documents' lengths do not fit their tokens")
     # The buffer counts ids in their narrowest type.

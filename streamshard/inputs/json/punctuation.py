@@ -49,7 +49,7 @@ class Scanner:
         places = np.flatnonzero(np.frombuffer(piece.translate(_MATTERS), np.bool_))
         signs = np.frombuffer(piece, np.uint8)[places]
         if len(slashes := np.flatnonzero(signs == _BACKSLASH)):
-            # In a run of backslashes, every other one escapes the byte after it.
+            # In a series of backslashes, every other one escapes the byte after it.
             order = np.arange(len(slashes))
             firsts = np.maximum.accumulate(np.where(np.diff(places[slashes], prepend=-2) > 1, order, 0))
             escaping = slashes[(order - firsts) % 2 == 0]

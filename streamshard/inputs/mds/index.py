@@ -54,14 +54,14 @@ def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
             reason = f"there is no {INDEX} for it. Convert the whole MDS folder, once its writer has finished."
             raise InputError(reason, file=file.name)
     tops = sorted(folder for folder in folders if folders.isdisjoint(_folders_above(folder + INDEX)[:-1]))
-    return Contents([slice for folder in tops for slice in _parts(listing, folder)])
+    return Contents([slice for folder in tops for slice in _slices_in(listing, folder)])
 
 
 def _folders_above(path: str) -> list[str]:
     return ["", *(path[: slash.end()] for slash in re.finditer("/", path))]
 
 
-def _parts(listing: Listing, folder: str) -> list[Slice]:
+def _slices_in(listing: Listing, folder: str) -> list[Slice]:
     index = listing[folder + INDEX]
     try:
         if index.size > MAX_WHOLE_BYTES:
@@ -69,7 +69,7 @@ def _parts(listing: Listing, folder: str) -> list[Slice]:
         content = json.loads(read_whole([index])[0])
         if _get(content, "version", int) != 2:
             raise ValueError(f"its version is {content['version']}, not 2")
-        return [_part(entry, listing, folder, index) for entry in _get(content, "shards", list)]
+        return [_slice_of(entry, listing, folder, index) for entry in _get(content, "shards", list)]
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
@@ -77,7 +77,7 @@ def _parts(listing: Listing, folder: str) -> list[Slice]:
         raise InputError(reason, file=index.name) from error
 
 
-def _part(entry: Any, listing: Listing, folder: str, index: File) -> Slice:
+def _slice_of(entry: Any, listing: Listing, folder: str, index: File) -> Slice:
     if _get(entry, "format", str) != "mds":
         raise InputError(f"its shards are {entry['format']!r}, not MDS. Convert them with a glob.", file=index.name)
     raw = _get(entry, "raw_data", dict)

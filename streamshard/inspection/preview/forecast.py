@@ -74,8 +74,8 @@ def forecast(epoch: Epoch, multiple: int) -> Forecast:
     ranks, loads = _loads(every, layout.microsteps)
     batches = every[every["rows"] > 0]
     tokens = int(batches["tokens"].sum())
-    slots = batches["rows"] * batches["width"]
-    used = tokens / int(slots.sum()) if slots.any() else 1.0
+    padded = batches["rows"] * batches["width"]
+    used = tokens / int(padded.sum()) if padded.any() else 1.0
     fill = None
     if layout.max_tokens:
         fill = tokens / (len(batches) * layout.max_tokens)
@@ -87,7 +87,7 @@ def forecast(epoch: Epoch, multiple: int) -> Forecast:
         dropped=plan.schedule.dropped,
         samples_per_batch=float(batches["samples"].mean()),
         tokens_per_batch=tokens / len(batches),
-        largest_batch=int(slots.max()),
+        largest_batch=int(padded.max()),
         padding=1 - used,
         fill=fill,
         cut=int(batches["cut"].sum()) / max(1, int(batches["short"].sum())) if plan.settings.pack else None,
@@ -179,7 +179,7 @@ def _log_draws(among: float, size: int) -> float:
 
 
 def _memory(epoch: Epoch) -> int:
-    """What a rank holds: its part of each lane's pool and of the next, or for large samples their blocks."""
+    """What a rank holds: its share of each lane's pool and of the next, or for large samples their blocks."""
     tape, geometry = epoch.samples, epoch.plan.geometry
     total = tape.size * tape.item_bytes * min(2, geometry.depth)
     if tape.population.sample_bytes >= LARGE_SAMPLE:

@@ -122,7 +122,7 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
     origin = taken.origin
     microsteps = round.legs[-1].layout.microsteps
     counts = dict(round.counts)
-    slots = Slots(round, taken.seed) if round.hold else None
+    slots = Slots(round, taken.seed) if round.has_slots else None
     planned = max(1, round.steps * round.legs[0].layout.virtual_ranks)
     done = min(planned, sum(leg.steps * leg.layout.world_size for leg in round.legs))
     sources: dict[str, dict[str, Any]] = {}
@@ -134,7 +134,7 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
             "edits": [_step_of(edit) for edit, _, _ in one.leftovers],
             "left_over": None,
         }
-    exact = bool(round.hold) or not any(leg.steps for leg in round.legs)
+    exact = round.has_slots or not any(leg.steps for leg in round.legs)
     if recipe is None and any(one.width for one in origin.sources):
         exact = False
     last_edit = max(origin.step, round.leg_step) if len(round.legs) > 1 else origin.step

@@ -21,14 +21,17 @@ def cut_after_appends(periods: Sequence[Period], offsets: Ints, waiting: Ints, c
     ends = offsets + waiting
     done: list[Period] = []
     left = list(periods)
-    while left and len(done) < _MOST_ROUNDS and not left[0].hold and (left[0].shares[offsets < ends] > 0).any():
+    while left and len(done) < _MOST_ROUNDS:
+        takes_new_samples = (left[0].shares[offsets < ends] > 0).any()
+        if left[0].steps_per_rotation or not takes_new_samples:
+            break
         period = left.pop(0)
         end = _last_end(period, offsets, ends, counts_of)
-        done.append(_part(period, period.start, end, rounds=1))
+        done.append(_subperiod(period, period.start, end, rounds=1))
         offsets = offsets + counts_of(done[-1], offsets)
         if end < period.end:
             rounds = -(-period.rounds * (period.end - end) // (period.end - period.start))
-            left.insert(0, _part(period, end, period.end, rounds))
+            left.insert(0, _subperiod(period, end, period.end, rounds))
     return done + left
 
 
@@ -36,7 +39,7 @@ def _last_end(period: Period, offsets: Ints, ends: Ints, counts_of: Counts) -> i
     """The latest step at which a period's first round can end without passing any of the `ends` that lie ahead."""
 
     def goes_beyond(end: int) -> bool:
-        reached = offsets + counts_of(_part(period, period.start, end, rounds=1), offsets)
+        reached = offsets + counts_of(_subperiod(period, period.start, end, rounds=1), offsets)
         return bool(((offsets < ends) & (ends < reached)).any())
 
     latest = period.round_start(1)
@@ -45,7 +48,7 @@ def _last_end(period: Period, offsets: Ints, ends: Ints, counts_of: Counts) -> i
     return period.start + max(1, bisect.bisect_left(range(period.start + 1, latest), True, key=goes_beyond))
 
 
-def _part(period: Period, start: int, end: int, rounds: int) -> Period:
+def _subperiod(period: Period, start: int, end: int, rounds: int) -> Period:
     """Some of a period's steps, with their share of its counts."""
     used = np.flatnonzero(period.counts)
     totals = [int(period.counts.sum()) * (step - period.start) // (period.end - period.start) for step in (start, end)]

@@ -138,7 +138,7 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
 def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str]) -> SourceState:
     numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
     if len(numbers) > MAX_LEFTOVERS or not all(
-        n < len(rounds) and rounds[n].hold and message.name in dict(rounds[n].counts) for n in numbers
+        n < len(rounds) and rounds[n].has_slots and message.name in dict(rounds[n].counts) for n in numbers
     ):
         raise ValueError("it has impossible leftovers")
     if not message.samples or max([message.offset, message.advanced, *starts]) >= 2**61:

@@ -26,7 +26,7 @@ Versions = Callable[[int], Selection]  # Gives a source's samples when it had so
 
 def after_narrowing(round: Round, names: Sequence[str]) -> Round:
     """The round under way once these sources have narrower views. One of pools needs a new leg to leave samples out."""
-    own = [name for name in names if name in dict(round.counts) and not round.hold]
+    own = [name for name in names if name in dict(round.counts) and not round.has_slots]
     return replace(round, legs=narrowed_after(round.legs, len(own)), narrowed=(*round.narrowed, *own))
 
 
@@ -38,7 +38,7 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
     round = taken.round
     (step, microsteps) = taken.step
     begun = any(leg.steps for leg in taken.round.legs)
-    slots = Slots(round, taken.seed) if round.hold and begun else None
+    slots = Slots(round, taken.seed) if round.has_slots and begun else None
     sources = []
     for one, advanced in zip(taken.origin.sources, taken.advanced, strict=True):
         one = replace(one, offset=one.offset + advanced, given=one.given + advanced)
@@ -48,7 +48,7 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
         sources.append(one)
     layout = phase.layout
     origin = replace(taken.origin, sources=tuple(sources))
-    if round.hold or not begun:
+    if round.has_slots or not begun:
         microsteps = 0 if phase.pooled else microsteps * layout.microsteps // round.legs[-1].layout.microsteps
         return replace(origin, step=step, microsteps=microsteps), step * layout.microsteps + microsteps
     round = _with_next_leg(round, phase, keep_layout)

@@ -1,4 +1,4 @@
-"""The two kinds of round, each of which makes its part of the sources' supplies into batches."""
+"""The two kinds of round, each of which makes its range of the sources' supplies into batches."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from streamshard.order.tape import ExtentTape, Tape
 from streamshard.order.versions import OrderRules
 
 _COUNTED_POOLS = 32  # What a round of no more pools has delivered is counted, and that of a larger one estimated.
-_PRECISION = 400  # A budget's round takes what fits in its steps, to within one part in so many.
+_PRECISION = 400  # A budget's round takes what fits in its steps, to within 1 in so many.
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +105,7 @@ def _keeping(population: Population, part: int, selection: Selection) -> Populat
 
 
 class SlottedRound:
-    """A round of slots: each rank takes a contiguous part of each source's deck, and shuffles or packs it alone."""
+    """A round of slots: each rank takes a contiguous range of each source's deck, and shuffles or packs it alone."""
 
     has_filler = False
 

@@ -182,7 +182,7 @@ class RecipeRun:
         """The samples, tokens and passes that each source has given before a real rank's step, dropped ones too."""
         round, advanced = self._progress(step)
         report: dict[str, dict[str, float]] = {}
-        if round.hold:
+        if round.has_slots:
             delivered = self._delivered_in_slots(round, advanced)
         else:
             delivered = self._delivered_in_pools(step, round, advanced)
@@ -269,7 +269,7 @@ class RecipeRun:
             by = self.timeline.by if layout.budget else ""
             sizes = [settings.pack, settings.bucket, layout.batch_sizes, layout.max_tokens, layout.buffer_size]
             rules = [list(map(tuple, layout.limits)), layout.group_by, layout.step_lengths]
-            fact = (period.start, period.end, period.rounds, period.hold, sizes, rules, by, used)
+            fact = (period.start, period.end, period.rounds, period.steps_per_rotation, sizes, rules, by, used)
             facts.append((*fact, "dithered") if period.dithered else fact)
         return hashlib.sha256(repr(facts).encode()).digest()[:8]
 
@@ -303,7 +303,15 @@ class RecipeRun:
         named = tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts).tolist())
         legs = (Leg(period.layout, 0),)
         return Round(
-            start, end - start, named, legs, settings.pack or 1, period.hold, settings.bucket, start, period.dithered
+            start,
+            end - start,
+            named,
+            legs,
+            settings.pack or 1,
+            period.steps_per_rotation,
+            settings.bucket,
+            start,
+            period.dithered,
         )
 
     def _open(self, start: int) -> SlottedRound | PooledRound:
@@ -311,7 +319,7 @@ class RecipeRun:
             return self.interrupted
         round = self._round(start)
         sources = self._sources(self._offsets_at(start))
-        if round.hold:
+        if round.has_slots:
             return SlottedRound(round, sources, self.settings)
         return PooledRound(round, sources, self.settings)
 

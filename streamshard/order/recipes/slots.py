@@ -49,19 +49,24 @@ class Round:
     counts: tuple[tuple[str, int], ...]
     legs: tuple[Leg, ...]
     width: int = 1  # A row's tokens when packing, and otherwise 1 for its one sample.
-    hold: int = 0  # The steps after which the slots move on by a rank. 0 in a round of pools.
+    hold: int = 0  # The steps per rotation of its slots, or 0 in a round of pools. Stored digests have this name.
     bucket: bool = False
     leg_step: int = 0  # The step at which the last leg began.
     # Of many rounds only the first step may be taken, and rounding to the nearest would never give a rare source a row.
     dithered: bool = False
     narrowed: tuple[str, ...] = ()  # The source of each narrowing since a round of pools began.
 
+    @property
+    def has_slots(self) -> bool:
+        """Whether each row is a slot that one source fills. Otherwise its batches are cut from mixed pools."""
+        return self.hold > 0
+
 
 class Slots:
-    """A slot is one row of one step. A step's slots are sorted by source and dealt to the virtual ranks in turn.
+    """A slot is one row of one step. A step's slots are sorted by source and dealt out to the virtual ranks.
 
-    A source's slots are numbered through the round. The dealing moves on only every few steps, so that a source with
-    few rows stays with one rank for about a block's worth of them.
+    A source's slots are numbered through the round. The dealing rotates by a rank only every few steps, so that a source
+    with few rows stays with one rank for about a block's worth of them.
     """
 
     def __init__(self, round: Round, seed: int) -> None:
@@ -72,8 +77,8 @@ class Slots:
         self.layout = round.legs[0].layout
         sizes = np.array(self.layout.batch_sizes)
         self._rows = int(sizes.sum())
-        in_turn = np.argsort(spans(np.zeros_like(sizes), sizes), kind="stable")
-        self._owners = np.repeat(np.arange(len(sizes)), sizes)[in_turn]
+        round_robin = np.argsort(spans(np.zeros_like(sizes), sizes), kind="stable")
+        self._owners = np.repeat(np.arange(len(sizes)), sizes)[round_robin]
         self._shifts = self.key % self._rows + np.arange(round.steps) // round.hold
         # Loading a cursor asks the same of each unfinished edit several times.
         self.by_rank = functools.lru_cache(256)(self._by_rank)

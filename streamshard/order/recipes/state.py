@@ -27,7 +27,7 @@ class Insertion(NamedTuple):
 class SourceState:
     """One source at the last edit, whether or not the recipe still has it.
 
-    Its supply is its passes, wrapped in each of the `leftovers` in turn: an interrupted round, a position on the supply
+    Its supply is its passes, wrapped in each of the `leftovers`: an interrupted round, a position on the supply
     before, and the round's slot that lay there. `offset` is how far that supply is used up.
 
     A source that is packed whole has a `width`, and the `room` of one pass in such rows. Its `repackings` lie among the

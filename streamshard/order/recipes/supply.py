@@ -177,7 +177,7 @@ class Passes(Supply):
             yield selection, extents
 
     def deck(self, position: int, width: int, least: int) -> int:
-        # The row in which a pass ends belongs to the next deck, so that this one has no part of the next pass.
+        # The row in which a pass ends belongs to the next deck, so that this one has nothing of the next pass.
         last = position + width - 1
         version = self._version_at(last)
         stride = -(-least // version.size) * version.size
@@ -258,8 +258,8 @@ class Passes(Supply):
         passes = np.repeat(np.arange(version.together), len(extents))
         extents = extents[spread_extents(key, selection, extents, version.together)]
         # A round that ends inside a block must not take the same samples of it in every pass.
-        turned = hashes(key, passes * len(selection.counts) + extents["block"]) >> np.uint64(33)
-        extents["start"] += turned.astype(np.int64) % selection.counts[extents["block"]]
+        rotations = hashes(key, passes * len(selection.counts) + extents["block"]) >> np.uint64(33)
+        extents["start"] += rotations.astype(np.int64) % selection.counts[extents["block"]]
         amounts = selection.costs(None).sums[extents["block"]] if self.packed else extents["count"]
         return extents, version.start + number * version.together * version.size + offsets_of(amounts)
 
@@ -333,7 +333,7 @@ class Leftover(Front):
         self._name = name
         self.width = rest.width
         width = slots.round.width
-        parts = [np.zeros((0, 5), np.int64)]
+        ranges = [np.zeros((0, 5), np.int64)]
         self.start = start
         self.skipped = skipped
         self.end = start
@@ -346,21 +346,21 @@ class Leftover(Front):
             ranks = np.flatnonzero(rows > taken)
             self.end = int(starts[-1])
             if len(ranks):
-                parts.append(np.stack([starts[ranks], rows[ranks], taken[ranks], ranks, 0 * ranks + first], axis=1))
-            elif len(parts) == 1:
+                ranges.append(np.stack([starts[ranks], rows[ranks], taken[ranks], ranks, 0 * ranks + first], axis=1))
+            elif len(ranges) == 1:
                 self.start = self.end
                 self.skipped = end
         self.rest, moved = unwrapped(rest, self.start)
-        self._parts = np.concatenate(parts)  # For each rank's part of each deck: start, rows, taken, rank, slot.
-        self._parts[:, 0] += moved - self.start
+        self._ranges = np.concatenate(ranges)  # For each rank's range of each deck: start, rows, taken, rank, slot.
+        self._ranges[:, 0] += moved - self.start
         self.start, self.end = moved, self.end + moved - self.start
-        self._bounds = offsets_of((self._parts[:, 1] - self._parts[:, 2]) * width)
+        self._bounds = offsets_of((self._ranges[:, 1] - self._ranges[:, 2]) * width)
         self.size = int(self._bounds[-1])
         self._unseen = functools.lru_cache(16)(self._find_unseen)
 
     def read(self, start: int, end: int) -> Pieces:
-        parts = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
-        found = [clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in parts]
+        numbers = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
+        found = [clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in numbers]
         return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
@@ -376,19 +376,19 @@ class Leftover(Front):
         return self.rest.deck(position + self.end - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
-        starts = self._parts[:, 0]
-        touched = np.zeros(len(self._parts), bool)
+        starts = self._ranges[:, 0]
+        touched = np.zeros(len(self._ranges), bool)
         for low, high in self.rest.find(sample, self.start, self.end):
-            touched |= (starts < high) & (starts + self._parts[:, 1] * self.slots.round.width > low)
+            touched |= (starts < high) & (starts + self._ranges[:, 1] * self.slots.round.width > low)
         spans = (
             (max(start, int(self._bounds[n])), min(end, int(self._bounds[n + 1]))) for n in np.flatnonzero(touched)
         )
         yield from (span for span in spans if span[0] < span[1])
         yield from self._find_beyond(sample, start, end)
 
-    def _find_unseen(self, part: int) -> Pieces:
+    def _find_unseen(self, number: int) -> Pieces:
         """Makes one rank's rows again, and gives those that it had not delivered, in the order of the supply."""
-        start, count, taken, rank, slot = self._parts[part].tolist()
+        start, count, taken, rank, slot = self._ranges[number].tolist()
         key = key_of(self.slots.key, self._name, slot, rank)
         read, pieces = self.rest.rows(start, count, self.slots.round.width, key)
         pieces = pieces[pieces.rows >= taken]

@@ -23,8 +23,8 @@ History = tuple[tuple[int, int], ...]  # The steps taken so far, as pairs of a n
 _RANK_BLOCKS, _ROUND_BLOCKS = 128, 1024  # With 16 for each rank, ranks would fetch half as much again as they use.
 _MOST_ROWS = 1 << 30
 _MOST_CELLS = 1 << 22  # A round's steps times its sources, of which its slots keep tables.
-_RAMP_PARTS = (8, 64)  # The fewest and the most.
-_SHIFTS = 16  # The fewest times that a round's slots move on, so that every rank gets every source.
+_RAMP_PERIODS = (8, 64)  # The fewest and the most.
+_FEWEST_ROTATIONS = 16  # Of a round's slots, so that every rank gets every source.
 _COUNTED_TENTH = 1000  # Rows. A tenth of a phase with so many has its true shares.
 _LONG_PASS = 80  # Steps.
 
@@ -75,7 +75,7 @@ class Period:
     shares: Floats
     counts: Ints
     rounds: int
-    hold: int
+    steps_per_rotation: int  # How long the same ranks keep the same slots. 0 for rounds of pools.
     dithered: bool
 
     def round_start(self, number: int) -> int:
@@ -168,21 +168,23 @@ class Timeline:
                     counts = _drawn(rows, row_shares, low)
                 given += counts
                 rounds = -(-(high - low) // self._round_steps(phase, row_shares))
-                hold = 0 if phase.pooled else self._hold(phase, row_shares, (high - low) // rounds)
-                yield Period(number, low, high, layout, shares, counts, rounds, hold, bool(round_steps))
+                steps_per_rotation = (
+                    0 if phase.pooled else self._steps_per_rotation(phase, row_shares, (high - low) // rounds)
+                )
+                yield Period(number, low, high, layout, shares, counts, rounds, steps_per_rotation, bool(round_steps))
 
-    def _cuts(self, number: int, phase: PhasePlan, first_step: int, partial: bool, short_round: int) -> list[int]:
+    def _cuts(self, number: int, phase: PhasePlan, first_step: int, in_mid_step: bool, short_round: int) -> list[int]:
         """Where the periods of a phase begin and end. From any `short_round` on, they double up to a usual round."""
         (start, end) = self.bounds[number : number + 2]
         low = max(start, first_step)
         ramp_end = min(end, start + phase.ramp)
         tenths = {first + (end - first) * n // 10 for first in (start, low) for n in range(10)}
-        cuts = {low, low + (partial and low == first_step), ramp_end, end}
+        cuts = {low, low + (in_mid_step and low == first_step), ramp_end, end}
         if phase.ramp:
             round_steps = self._round_steps(phase, self.row_shares(phase, phase.weights))
-            parts = int(np.clip(phase.ramp // round_steps, *_RAMP_PARTS))
+            periods = int(np.clip(phase.ramp // round_steps, *_RAMP_PERIODS))
             cuts |= {step for step in tenths if step < ramp_end} | {
-                start + phase.ramp * n // parts for n in range(parts)
+                start + phase.ramp * n // periods for n in range(periods)
             }
         step = low
         while 0 < short_round < self._round_steps(phase, self.row_shares(phase, phase.weights)):
@@ -236,9 +238,9 @@ class Timeline:
         rate = self._tokens_a_step(phase, phase.weights)
         if phase.tokens and phase.ramp:
             earlier = self.phases[number - 1].weights
-            parts = _RAMP_PARTS[0]
-            along = (earlier + (phase.weights - earlier) * ((n + 0.5) / parts) for n in range(parts))
-            in_ramp = _total(np.array([self._tokens_a_step(phase, shares) for shares in along])) / parts
+            periods = _RAMP_PERIODS[0]
+            along = (earlier + (phase.weights - earlier) * ((n + 0.5) / periods) for n in range(periods))
+            in_ramp = _total(np.array([self._tokens_a_step(phase, shares) for shares in along])) / periods
             later = (phase.tokens - phase.ramp * in_ramp) / rate
             rate = phase.tokens / (phase.ramp + later) if later > 0 else in_ramp
         return max(1, round(rate))
@@ -264,9 +266,9 @@ class Timeline:
             steps = min(steps, 0.9 * passes[passes >= _LONG_PASS].min(initial=np.inf))
         return max(1, int(steps))
 
-    def _hold(self, phase: PhasePlan, row_shares: Floats, steps: int) -> int:
+    def _steps_per_rotation(self, phase: PhasePlan, row_shares: Floats, steps: int) -> int:
         block_rows = _total(row_shares * self._block_bytes) / self._row_bytes(phase, row_shares)
-        return max(1, min(int(block_rows), steps // _SHIFTS))
+        return max(1, min(int(block_rows), steps // _FEWEST_ROTATIONS))
 
 
 def _drawn(rows: int, shares: Floats, step: int) -> Ints:

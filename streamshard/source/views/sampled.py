@@ -64,7 +64,7 @@ class Sampled(Rule):
     def _draw(self, samples: int, draw: Draw) -> _Drawn:
         drawn = self._sampler
         if not isinstance(drawn, _Drawn):
-            drawn = self._as_arrays(self._run(drawn, samples, draw))
+            drawn = self._as_arrays(self._iterate(drawn, samples, draw))
         if len(outside := np.flatnonzero((drawn.positions < 0) | (drawn.positions >= samples))):
             first = outside[0]
             place = "" if drawn.offsets is None else f" in batch {np.searchsorted(drawn.offsets, first, 'right') - 1}"
@@ -74,7 +74,7 @@ class Sampled(Rule):
             )
         return drawn
 
-    def _run(self, original: Iterable[Any], samples: int, draw: Draw) -> list[Any]:
+    def _iterate(self, original: Iterable[Any], samples: int, draw: Draw) -> list[Any]:
         """What the sampler yields in one epoch."""
         key = key_of("sampler", *draw)
         limit, stated = _PASSES * samples + 1_000_000, 0

@@ -1,4 +1,4 @@
-"""`save_plan`: storing what a view and some settings need, so that a later start skips the pass over every sample."""
+"""`save_plan`: storing what a view and some settings need, so that a later start skips the scan of every sample."""
 
 from __future__ import annotations
 

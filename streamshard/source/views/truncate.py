@@ -121,7 +121,7 @@ class TruncatedDataset(StoredDataset):
             return
         wanted = [cuts for cuts in self._cuts if any(path[0] in roots for path in cuts.paths)]
         needed = None if fields is None else {*fields, *(path[0] for cuts in wanted for path in cuts.lengths)}
-        self._whole.blocks(numbers, lambda number, rows: use(number, self._cut(rows, wanted, roots)), needed)
+        self._whole.blocks(numbers, lambda number, block: use(number, self._cut(block, wanted, roots)), needed)
 
     def _cut(self, samples: BlockSamples, wanted: list[Cuts], roots: set[str]) -> BlockSamples:
         """The samples, with these cuts made in the fields `roots`."""

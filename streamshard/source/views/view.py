@@ -70,10 +70,10 @@ class Rule(ABC):
         """The windows over each of `view.parts`, if it has any."""
         return [one for parent in view.parents for one in parent.windows]
 
-    def before_append(self, now: Sequence[View], then: Sequence[View], by_sample: bool) -> Rule:
+    def before_append(self, now: Sequence[View], then: Sequence[View], match_by_id: bool) -> Rule:
         """The rule as it applied when its parents had only their earlier samples.
 
-        Values that it has for each sample, such as weights, are matched by position, or with `by_sample` by id.
+        Values that it has for each sample, such as weights, are matched by position, or with `match_by_id` by id.
         """
         return self
 
@@ -249,15 +249,15 @@ class View:
             digest.update(repr(sorted(self.replaced)).encode())
         return b"" if whole else digest.digest()[:12]
 
-    def over(self, parts: Iterator[StoredDataset], by_sample: bool = False) -> View:
+    def over(self, parts: Iterator[StoredDataset], match_by_id: bool = False) -> View:
         """The same rules over earlier versions of its `stored` datasets, which `parts` yields in that order.
 
-        `by_sample` is passed to `Rule.before_append`.
+        `match_by_id` is passed to `Rule.before_append`.
         """
         if self.rule is None:
             return View(stored=next(parts))
-        parents = [parent.over(parts, by_sample) for parent in self.parents]
-        return View(parents, self.rule.before_append(self.parents, parents, by_sample))
+        parents = [parent.over(parts, match_by_id) for parent in self.parents]
+        return View(parents, self.rule.before_append(self.parents, parents, match_by_id))
 
     def cutting_first_length(self, chosen: Sequence[bool]) -> View:
         """The same view, with only the first length truncated in each of the `chosen` parts."""

@@ -21,6 +21,6 @@ class Weighted(Rule):
     def apply(self, view: View, draw: Draw) -> Portions:
         return view.parents[0].reweighted(self._weights, self._size or len(self._weights))
 
-    def before_append(self, now: Sequence[View], then: Sequence[View], by_sample: bool) -> Rule:
-        weights = self._weights[now[0].positions_of(then[0])] if by_sample else self._weights[: then[0].size]
+    def before_append(self, now: Sequence[View], then: Sequence[View], match_by_id: bool) -> Rule:
+        weights = self._weights[now[0].positions_of(then[0])] if match_by_id else self._weights[: then[0].size]
         return Weighted(weights, self._size, then[0].size)

@@ -78,7 +78,7 @@ class Where(Filter):
 
 
 def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
-    """The column in parts. Where only some shards have wide floats, all are compared as such."""
+    """The column in chunks. Where only some shards have wide floats, all are compared as such."""
     fields = part.manifest.summary.type
     kind = None
     widest = type_at(fields, path) if (path := find(fields, field)) else pa.null()

@@ -1,4 +1,4 @@
-"""`Source.windows`: each row with some of its neighbours, and the fields that such samples have."""
+"""`Source.windows`: each sample with some of its neighbours, and the fields that such samples have."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ _EXAMPLE = 'such as {"image": [-1, 0], "action": range(16)}'
 
 
 class Windowed(Filter):
-    """Gives its parts windows, and keeps the rows that `stride` and `whole` choose."""
+    """Gives its parts windows, and keeps the samples that `stride` and `whole` choose."""
 
     needs_order_2 = True
     narrows = False
-    empty = "No row of this view is left by stride and whole=True. Use nearer offsets, a smaller stride or whole=False."
+    empty = "No sample is left by stride and whole=True. Use nearer offsets, a smaller stride or whole=False."
 
     def __init__(
         self, offsets: Mapping[str, Iterable[int]], by: str | None, stride: int, whole: bool, fields: Sequence[Field]
@@ -124,11 +124,11 @@ def with_windows(catalog: Catalog, fields: tuple[Field, ...]) -> tuple[Field, ..
 
 
 def _window_fields(field: Field, offsets: tuple[int, ...]) -> list[Field]:
-    """The field as a window, and the mask of its valid rows."""
+    """The field as a window, and the mask of its valid neighbours."""
     if field.ragged:
         raise SettingsError(
-            f"The shape of {field.name!r} differs between rows, so they do not stack into a window. Store it in one "
-            "shape or as encoded files, or leave it out of windows()."
+            f"The shape of {field.name!r} differs between samples, so they do not stack into a window. Store it in "
+            "one shape or as encoded files, or leave it out of windows()."
         )
     row = replace(field, narrow=None)  # It gets a column of its own, and no place in a matrix.
     shape = () if field.dtype is None else (len(offsets), *field.shape)

@@ -46,8 +46,8 @@ class Hub(Backend):
             # The ETag is that of the download server, and not the version that the Hub lists.
             about = {name.lower(): value for name, value in response.headers.items()} | {"etag": ""}
             receiver = Receiver(path, about, start, end)
-            for part in response.iter_bytes() if self.shows_progress else response.iter_content(PROGRESS_BYTES):
-                if not receiver.add(part):
+            for chunk in response.iter_bytes() if self.shows_progress else response.iter_content(PROGRESS_BYTES):
+                if not receiver.add(chunk):
                     break
         return receiver.result()
 

@@ -114,14 +114,14 @@ class PresignedReads:
         """Gives None where only botocore's own connections follow the client's settings."""
         client, parameters = await self.prepare(path)
         url = await client.generate_presigned_url("get_object", parameters, _VALID_SECONDS)
-        parts = urllib3.util.parse_url(url)
+        parsed = urllib3.util.parse_url(url)
         config = client.meta.config
         proxies = get_environ_proxies(url) if config.proxies is None else config.proxies
         own_connector = set(config.connector_args or ()) - {"keepalive_timeout"}
         unverified = self._files.client_kwargs.get("verify") is False
-        if proxies.get(parts.scheme) or own_connector or unverified or config.client_cert or parts.auth:
+        if proxies.get(parsed.scheme) or own_connector or unverified or config.client_cert or parsed.auth:
             return None
-        return _Presigned(self._pools.connection_from_url(url), parts.request_uri, self._headers)
+        return _Presigned(self._pools.connection_from_url(url), parsed.request_uri, self._headers)
 
     @functools.cached_property
     def _pools(self) -> urllib3.PoolManager:

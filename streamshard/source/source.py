@@ -266,9 +266,9 @@ class Source(HasManifest):
         and never remove their neighbours.
 
         Args:
-            offsets: For each such field, the neighbours to take, counted from the sample itself. None may exceed 65,536.
+            offsets: For each such field, the neighbours to take, counted from the sample itself, up to 65,536 away.
             by: The index field that names the episode, whose samples must adjoin. None makes one episode.
-            stride: Keeps every nth sample of an episode, from its first. Offsets still count all stored samples.
+            stride: Keeps every nth sample of an episode, from its first. Offsets count all stored samples.
             whole: Whether to leave out the samples whose windows pass an edge.
 
         Example:

@@ -65,8 +65,8 @@ class Round:
 class Slots:
     """A slot is one row of one step. A step's slots are sorted by source and dealt out to the virtual ranks.
 
-    A source's slots are numbered through the round. The dealing rotates by a rank only every few steps, so that a source
-    with few rows stays with one rank for about a block's worth of them.
+    A source's slots are numbered through the round. The dealing rotates by a rank only every few steps, so that a
+    source with few rows stays with one rank for about a block's worth of them.
     """
 
     def __init__(self, round: Round, seed: int) -> None:

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import streamshard as ss
-from streamshard.cli import main
+from tests.cli.running import main
 
 MEMBERS = {
     "Source": "schema stats classes lengths take select where truncate windows split subset exclude balanced weighted "

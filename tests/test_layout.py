@@ -12,6 +12,12 @@ ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = ROOT / "streamshard"
 TABLE = (ROOT / "docs" / "architecture.md").read_text().partition("## Layout")[2]
 LAYERS = [*re.findall(r"^\| `(\w+)/` \|", TABLE, re.MULTILINE), "errors", "_proto"]
+CORE = {
+    path.relative_to(PACKAGE).as_posix(): path.read_text()
+    for path in PACKAGE.rglob("*.py")
+    if path.parent.name not in ("integrations", "_proto")
+}
+HOME = "frameworks.py"
 
 
 def imported_by(nodes):
@@ -48,7 +54,7 @@ def test_no_modules_import_each_other_in_a_circle_even_for_types_or_inside_funct
     for module, path in paths.items():
         for name in imported_by(ast.walk(ast.parse(path.read_text()))):
             imports[module].add(name if name in paths else name.rpartition(".")[0])
-    assert "streamshard.order.plan" in imports["streamshard.order.epoch"]
+    assert any(imported in paths for names in imports.values() for imported in names)
     graphlib.TopologicalSorter(imports).prepare()  # Raises an error that lists a circle.
 
 
@@ -72,3 +78,33 @@ def test_order_does_no_input_or_output_and_draws_no_random_numbers():
         assert [name for name in imports if not f"{name}.".startswith(pure) or "random" in name] == [], path
         used = {ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
         assert not used & {"open", "print", "np.random", "np.load", "np.save", "np.fromfile", "np.memmap"}, path
+
+
+def files_with(pattern):
+    return [name for name, text in CORE.items() if re.search(pattern, text)]
+
+
+def test_one_file_of_the_core_names_frameworks_and_two_their_models():
+    assert sorted(files_with(r"(?i)\btransformers\b")) == [HOME, "inputs/processor.py", "transforms/isolation.py"]
+    assert files_with(r"(?i)\b(lightning|fabric|accelerate|torchdata|StatefulDataLoader)\b") == [HOME]
+
+
+def test_one_file_of_the_core_reads_the_call_stack():
+    assert files_with(r"_getframe|currentframe|inspect\.stack|(extract|walk)_stack|\.f_back") == [HOME]
+
+
+def test_one_file_of_the_core_uses_private_names_of_other_libraries():
+    defined = re.findall(r"(?:def |class |self\.|^ *)(_\w+)", "\n".join(CORE.values()), re.MULTILINE)
+    allowed = {
+        *defined,
+        "_proto",
+        "_exit",
+        "_fields",
+        "_make",
+        "_replace",
+        "_asdict",
+    }  # os and namedtuple document these.
+    # An attribute, a part of a module's path, an imported name, a name given to getattr and its kin, or a keyword.
+    used = re.compile(r'(?:(?<=[\w)\]])\.|import (?:\w+, )*|attr\([\w.]+, "|[(,] ?(?=\w+=))(_[a-zA-Z]\w*)')
+    foreign = {name: found for name, text in CORE.items() if (found := set(used.findall(text)) - allowed)}
+    assert foreign.keys() == {HOME}, foreign

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.source.fetch import load
+from tests.internals.reading import load_samples, stays_in_its_block
 
 SAMPLES = 24
 
@@ -32,7 +32,7 @@ def test_large_arrays_arrive_whole_and_belong_to_their_batch(tmp_path, shape, dt
     arrays = arrays_of(shape, dtype)
     write(tmp_path, arrays)
     dataset = ss.Dataset(tmp_path, batch_size=4)
-    assert dataset.planner.source.fields[1].large
+    assert stays_in_its_block(dataset, "x")
     seen = []
     for batch in ss.Loader(dataset, num_workers=num_workers):
         np.testing.assert_array_equal(batch["x"].numpy(), arrays[batch["id"].numpy()], strict=True)
@@ -47,7 +47,7 @@ def test_large_arrays_can_be_packed(tmp_path):
         for array in arrays:
             writer.write({"x": array})
     dataset = ss.Dataset(tmp_path, batch_size=4, pack=35_000, shuffle=False)
-    assert dataset.planner.source.fields[0].large
+    assert stays_in_its_block(dataset, "x")
     rows = np.concatenate([batch["x"].numpy() for batch in ss.Loader(dataset)])
     np.testing.assert_array_equal(rows, arrays.reshape(-1, 35_000))
 
@@ -56,8 +56,8 @@ def test_large_arrays_can_be_packed(tmp_path):
 def test_a_few_samples_of_a_block_do_not_keep_the_rest_in_memory(tmp_path, convert):
     arrays = arrays_of((70_000,), "uint8")
     write(tmp_path, map(convert, arrays))
-    source, ids = ss.Dataset(tmp_path).planner.source, np.arange(0, SAMPLES, 8)
+    dataset, ids = ss.Dataset(tmp_path), np.arange(0, SAMPLES, 8)
     before = pa.total_allocated_bytes()
-    samples, rows = load(source.catalog, source.fields, ids, {}, ())
+    samples = load_samples(dataset, ids)
     assert pa.total_allocated_bytes() - before <= arrays[ids].nbytes
-    assert [bytes(sample["x"]) for sample in samples.dicts(rows)] == list(map(bytes, arrays[ids]))
+    assert [bytes(sample["x"]) for sample in samples()] == list(map(bytes, arrays[ids]))

@@ -8,6 +8,7 @@ import streamshard as ss
 from tests.datasets import assert_resumes_at_every_step, long_tailed, plain, tokens_of, write_samples, write_tokens
 from tests.full import slow
 from tests.integrations.conftest import require
+from tests.specified import blocks_of
 
 LENGTHS = long_tailed(500, longest=400)
 EVERY = Counter(
@@ -132,7 +133,7 @@ def test_skipping_damage_leaves_the_other_tokens(tmp_path):
     shard.write_bytes(b"\0" * 9 + shard.read_bytes()[9:])
     with pytest.warns(UserWarning, match="Skipping"):
         tokens = tokens_in(packed(url, batch_size=1, on_corrupt="skip"))
-    lost = ss.open(url).manifest.first_samples[1]
+    lost = blocks_of(url)[0].ids.stop
     assert tokens == Counter({key: count for key, count in EVERY.items() if key[0] >= lost})
 
 

@@ -8,6 +8,7 @@ import torch
 import streamshard as ss
 from tests.datasets import plain
 from tests.format.forging import framed, put_block, stream_of
+from tests.specified import blocks_of
 
 ROWS = 600
 DTYPES = ["bool", "int8", "int32", "int64", "uint8", "uint16", "uint64", "float16", "float32", "float64"]
@@ -30,7 +31,7 @@ def wide(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
     with ss.Writer(folder, block_size="16KiB") as writer:
         writer.write_table(pa.table(columns))
-    assert len(ss.open(folder).manifest.blocks) > 10
+    assert len(blocks_of(folder)) > 10
     return folder, columns
 
 

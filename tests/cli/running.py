@@ -2,7 +2,7 @@ import json
 
 from click.testing import CliRunner
 
-from streamshard.cli import main
+from streamshard.__main__ import main
 
 # Before 8.2, click keeps stderr apart only on request.
 APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}

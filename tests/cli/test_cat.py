@@ -80,7 +80,7 @@ def test_bfloat16_is_shown_and_exported_without_torch(tmp_path):
     assert output("cat", data) == '{"x": [1.0, 1.0]}\n'
     script = """
 import sys
-from streamshard.cli import main
+from streamshard.__main__ import main
 for command in (["cat"], ["info"], ["export", "-o", "a.jsonl"], ["export", "-o", "a.parquet"]):
     main([*command, "data"], standalone_mode=False)
 assert "torch" not in sys.modules

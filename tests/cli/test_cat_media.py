@@ -8,12 +8,13 @@ import streamshard as ss
 from tests.cli.running import failure, lines, run
 from tests.datasets import write_samples
 from tests.media_files import Image, folder_of, movie, picture, rising_tone
+from tests.specified import shards_of
 
 
 def test_fields_are_shown_in_the_order_given_and_no_others_are_fetched(tmp_path):
     samples = [{"n": n, "meta": {"a": -n, "b": 0}, "x,y": 1, "big": b"x", "tokens": [104]} for n in range(3)]
     ss.convert(samples, tmp_path / "data", apart="big", workers=0)
-    (shard,) = ss.open(tmp_path / "data").manifest.shards
+    (shard,) = shards_of(tmp_path / "data")
     (tmp_path / "data" / shard.groups[0].name).unlink()
     (shown,) = lines("cat", tmp_path / "data", "--fields", "meta.a, n", "--fields", "x,y", "--ids", 2)
     assert list(shown.items()) == [("meta.a", -2), ("n", 2), ("x,y", 1)]

@@ -117,8 +117,7 @@ def test_a_closed_pipe_is_quiet(tmp_path):
 def test_help_needs_no_heavy_library_and_no_command_needs_torch(raw, tmp_path):
     script = f"""
 import sys
-from streamshard.cli import main
-from tests.cli.running import run
+from tests.cli.running import main
 assert not {{"numpy", "pyarrow", "fsspec", "torch"}} & set(sys.modules)
 for command in (["convert", {str(raw)!r}, "-o"], ["info"], ["cat"]):
     main([*command, {str(tmp_path)!r}], standalone_mode=False)

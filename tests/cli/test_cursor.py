@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+import zstandard
 
 import streamshard as ss
-from streamshard.format import block
 from tests.cli.running import run
 from tests.datasets import long_tailed, write_tokens
 
@@ -27,10 +27,8 @@ def report(text, url):
 
 def ids_at(url, shard, offset, bytes):
     frame = (Path(url) / shard).read_bytes()[offset : offset + bytes]
-    records = ss.open(url).manifest.blocks.tolist()
-    count, _, raw_size, checksum, _ = next(one for one in records if one[3] == int.from_bytes(frame[-4:], "little"))
-    rows = block.decode(memoryview(frame), raw_size, checksum, count)
-    return set(pa.RecordBatch.from_struct_array(rows)["id"].to_pylist())
+    rows = pa.ipc.open_stream(zstandard.decompress(frame)).read_all()
+    return set(rows["id"].to_pylist())
 
 
 @pytest.mark.parametrize("arguments", [{"batch_size": 3}, {"batch_size": 1, "pack": 128}])

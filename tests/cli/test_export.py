@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.inspection import export, sample_reading
 from tests.cli.running import failure, lines, output
 from tests.datasets import write_samples
+from tests.internals.reading import shrink
 
 ROWS = [{"text": f"é\u2028{n}", "tokens": list(range(n % 7)), "big": 10**25 + n, "o": {"x": n / 3}} for n in range(300)]
 GRID = np.arange(6, dtype=np.int16).reshape(1, 2, 3)
@@ -25,8 +25,8 @@ def dataset(tmp_path):
 
 @pytest.mark.parametrize("name", ["parquet", "jsonl", "jsonl.gz", "jsonl.zst", "jsonl.bz2", "JSONL.xz"])
 def test_an_export_converts_back_to_the_same_samples(dataset, tmp_path, name, monkeypatch):
-    monkeypatch.setattr(export, "_ROW_GROUP_BYTES", 4000)
-    monkeypatch.setattr(sample_reading, "_READ_BYTES", 3000)
+    shrink(monkeypatch, "bytes of a row group in an export", 4000)
+    shrink(monkeypatch, "bytes that a command reads at once", 3000)
     file = tmp_path / f"a.{name}"
     assert "300 samples" in output("export", dataset, "-o", file)
     assert file.read_bytes().startswith(b'{"text') == (name == "jsonl")

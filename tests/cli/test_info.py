@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.inspection import counting
 from tests.cli.running import output
 from tests.datasets import write_samples
+from tests.internals.reading import shrink
 
 
 def facts(url):
@@ -34,7 +34,7 @@ def test_a_small_dataset_is_measured_exactly(rising):
 
 
 def test_a_large_dataset_is_sampled_all_over_and_says_so(rising, monkeypatch):
-    monkeypatch.setattr(counting, "_MOST_REQUESTS", 10)
+    shrink(monkeypatch, "requests that info makes", 10)
     found = facts(rising)
     lengths = found["lengths"]
     assert not lengths["exact"] and not found["counts"]["half"]["exact"] and lengths["measured"] < 10_000

@@ -2,8 +2,7 @@ import click
 import pytest
 
 import streamshard as ss
-from streamshard.cli import main
-from tests.cli.running import failure, lines, output, run
+from tests.cli.running import failure, lines, main, output, run
 
 SINGLE = [
     (name, parameter.opts)

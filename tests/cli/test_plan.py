@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import streamshard as ss
-from streamshard.inspection.preview import forecast
 from tests.cli.running import run
 from tests.datasets import bytes_read_by, ids_of, long_tailed, write_samples, write_tokens
 from tests.full import slow
+from tests.internals.reading import shrink
 
 LENGTHS = long_tailed(3000)
 
@@ -100,7 +100,7 @@ def test_shuffle_quality_tells_a_full_shuffle_from_none(url):
 def test_a_huge_dataset_has_exact_steps_and_a_stated_sample(tmp_path, monkeypatch):
     url, flags = write_tokens(tmp_path, long_tailed(30_000)), "--ranks 6 --buffer-size 600KiB --batch-size 8"
     exact = plan(url, flags)["plans"]
-    monkeypatch.setattr(forecast, "MEASURED_SAMPLES", 4000)
+    shrink(monkeypatch, "samples that plan measures", 4000)
     for name, told in plan(url, flags)["plans"].items():
         assert told["sampled"] and told["measured_ranks"] < 6
         assert told["steps"] == exact[name]["steps"]
@@ -138,9 +138,8 @@ def test_what_cannot_be_planned_gets_a_clear_message(url, flags, message):
 
 @slow
 def test_a_plot_is_drawn_without_torch(url, tmp_path):
-    code = (
-        "import sys; from streamshard.cli import main; main(standalone_mode=False); assert 'torch' not in sys.modules"
-    )
+    code = "import sys; from streamshard.__main__ import main; main(standalone_mode=False)"
+    code += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, "plan", url, "--plot", tmp_path / "plan.svg"], check=True)
     picture = (tmp_path / "plan.svg").read_text()
     assert all(title in picture for title in ("Lengths of 3,000", "Batch shapes", "Load by rank", "packed: "))

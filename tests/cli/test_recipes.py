@@ -138,7 +138,7 @@ def test_the_commands_do_not_load_torch(folder):
     commands = [["plan", path], ["cursor", cursor, path], ["find", path, "--id=1", "--source=web", "--cursor", cursor]]
     script = f"""
 import sys
-from streamshard.cli import main
+from streamshard.__main__ import main
 for command in {commands!r}:
     main(command, standalone_mode=False)
 assert "torch" not in sys.modules

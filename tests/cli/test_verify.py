@@ -4,6 +4,7 @@ import torch
 import streamshard as ss
 from tests.cli.running import run
 from tests.datasets import long_tailed, write_samples, write_tokens
+from tests.specified import blocks_of, shards_of
 
 
 def verify(url):
@@ -13,17 +14,16 @@ def verify(url):
 def test_verify_names_each_damaged_block_with_its_samples(tmp_path):
     write_tokens(tmp_path, long_tailed(1200, longest=200), block_size=2000, shard_size=30_000)
     assert (verify(tmp_path).exit_code, "is whole: 1,200 samples" in verify(tmp_path).stdout) == (0, True)
-    first, second, third, *_ = ss.open(tmp_path).manifest.shards
+    first, second, third, *_ = shards_of(tmp_path)
     data, expected = bytearray((tmp_path / first.name).read_bytes()), []
-    for block in (0, 3):
-        offset, sample = (int(first.blocks[name][:block].sum()) for name in ("size", "count"))
-        data[offset + 50] ^= 1
-        expected.append(
-            f"{first.name} at byte {offset}, samples {sample} to {sample + first.blocks['count'][block] - 1}"
-        )
+    blocks = blocks_of(tmp_path, first.name)
+    for block in (blocks[0], blocks[3]):
+        data[block.offset + 50] ^= 1
+        expected.append(f"{first.name} at byte {block.offset}, samples {block.ids[0]} to {block.ids[-1]}")
     (tmp_path / first.name).write_bytes(data)
     (tmp_path / second.name).unlink()
-    expected.append(f"{second.name} at byte 0, samples {first.samples} to {first.samples + second.samples - 1}")
+    lost = blocks_of(tmp_path, second.name)
+    expected.append(f"{second.name} at byte 0, samples {lost[0].ids[0]} to {lost[-1].ids[-1]}")
     with (tmp_path / third.name).open("ab") as file:
         file.write(b"\0")
     expected.append(f"{third.name} at byte {third.size}")

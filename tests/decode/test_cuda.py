@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.decode import cuda
 from tests.datasets import assert_resumes_at_every_step
 from tests.decode.pictures import encoded, picture, shown, stored, untidy
 from tests.full import slow
+from tests.internals.reading import decode_on_the_cpu
 from tests.processes import ROOT
 
 
@@ -31,10 +31,7 @@ def device(request, monkeypatch):
         except OSError as error:
             raise RuntimeError("nvJPEG failed") from error
 
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr("streamshard.training.device_decoding._STREAMS", 1)  # The interpreter is not for threads.
-    monkeypatch.setattr(cuda, "can_decode_on", lambda device: device is not None)
-    monkeypatch.setattr(cuda, "decode_jpegs", decode_jpegs)
+    decode_on_the_cpu(monkeypatch, decode_jpegs)
     return "cpu"
 
 
@@ -91,11 +88,9 @@ def test_a_resume_gives_the_same_pixels(tmp_path, device):
 COMPILING = """
 import triton
 from triton.backends.compiler import GPUTarget
-from streamshard.decode.resize_kernel import COLUMNS, resize
+from tests.internals.reading import resize_kernel_source
 
-types = {"table": "*i64", "out": "*u8", "height": "i32", "width": "i32", "COLUMNS": "constexpr", "BLOCK": "constexpr"}
-source = triton.compiler.ASTSource(resize, types, {"COLUMNS": COLUMNS, "BLOCK": 256})
-print(len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]))
+print(len(triton.compile(resize_kernel_source(), target=GPUTarget("cuda", 90, 32)).asm["cubin"]))
 """
 
 

@@ -11,12 +11,8 @@ import numpy as np
 import torch
 
 import streamshard as ss
-from streamshard.format.nested import offsets_of
-from streamshard.order.epoch import Epoch
-from streamshard.order.population import Population
-from streamshard.order.selection import Index
-from streamshard.order.settings import Layout, Leg, Settings
 from tests.datasets import plain, write_samples, write_tokens
+from tests.internals.order import Epoch, Layout, Settings, Source
 
 FOLDER = Path(__file__).parent / "version-1"
 PINS = FOLDER / "pins.json"
@@ -127,9 +123,9 @@ def cursor_after(run, world_size, steps, cursor=None):
 def planned(name, order=1):
     samples, block, size, settings, layouts, *lengths = PLANS_2[name]
     settings = dataclasses.replace(settings, order=order)
-    index = Index(offsets_of(np.full(samples // block, block)), samples * size, *lengths or [lengths_of])
-    legs = tuple(Leg(layout, 101) for layout in layouts[:-1])
-    epoch = Epoch(Population([index]), settings, 2, layouts[-1], legs)
+    source = Source.stored(np.arange(0, samples + 1, block), *lengths or [lengths_of], samples * size)
+    legs = [(layout, 101) for layout in layouts[:-1]]
+    epoch = Epoch([source], settings, 2, layouts[-1], legs)
     steps = np.linspace(epoch.first_step, epoch.length(0) - 1, 5).astype(int).tolist()
     ids = [epoch.ids(step, rank).tolist() for step in steps for rank in (0, layouts[-1].world_size - 1)]
     return {"steps": epoch.length(0), "first": ids[0][:4], "batches": digest(ids)}

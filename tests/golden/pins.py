@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from click.testing import CliRunner
 
-from streamshard.cli import main
+from tests.cli.running import main
 
 FIRST, SECOND, THIRD = RELEASES = [Path(__file__).parent / f"version-{number}" for number in (1, 2, 3)]
 

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import streamshard as ss
+from tests.cli.running import report
+from tests.specified import shards_of
 
 FOLDER = Path(__file__).parent / "version-3" / "in-place"
 PINS = json.loads((FOLDER / "pins.json").read_text())
@@ -20,8 +22,9 @@ def sample(number):
 def test_its_samples_and_fingerprint_stay():
     source = ss.open(FOLDER / "index")
     assert list(source) == list(map(sample, range(15)))
-    assert source.manifest.input_folders == ["../tars", "../files"]
-    assert source.manifest.fingerprint == PINS["fingerprint"]
+    folders = [file.inputs for shard in shards_of(FOLDER / "index") for file in (shard, *shard.groups) if file.inputs]
+    assert list(dict.fromkeys(folders)) == ["../tars", "../files"]
+    assert report("info", FOLDER / "index")["fingerprint"] == PINS["fingerprint"]
 
 
 def test_its_cursor_goes_on():

@@ -5,9 +5,10 @@ import types
 
 import pytest
 
-from streamshard.integrations.extras import OLDEST
 from tests.full import slow
 from tests.processes import ROOT
+
+LIBRARIES = ("accelerate", "lightning", "transformers", "trl")
 
 
 @pytest.mark.parametrize(
@@ -42,14 +43,16 @@ def test_a_framework_that_is_too_old_is_refused(integration, library, version, m
         import_beside(monkeypatch, integration, {library: types.SimpleNamespace(__version__=version)})
 
 
-def test_the_oldest_versions_are_those_that_the_extras_install():
-    bounds = re.findall(rf'"({"|".join(OLDEST)})>=(\d+)\.(\d+)"', (ROOT / "pyproject.toml").read_text())
-    assert {(name, (int(major), int(minor))) for name, major, minor in bounds} == set(OLDEST.items())
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_the_oldest_versions_are_those_that_the_extras_install(library, monkeypatch):
+    (bound,) = set(re.findall(rf'"{library}>=(\d+\.\d+)"', (ROOT / "pyproject.toml").read_text()))
+    with pytest.raises(ImportError, match=f"needs {library} {bound} or later"):
+        import_beside(monkeypatch, library, {library: types.SimpleNamespace(__version__="0.0")})
 
 
 def import_beside(monkeypatch, integration, libraries):
     """Imports an integration anew, with these in place of its libraries, and stand-ins of a late version for others."""
-    for name in OLDEST:
+    for name in LIBRARIES:
         monkeypatch.setitem(sys.modules, name, libraries.get(name, types.SimpleNamespace(__version__="99.0")))
     module = f"streamshard.integrations.{integration}"
     monkeypatch.delitem(sys.modules, module, raising=False)

@@ -1,28 +1,20 @@
 """What a stream holds in memory, and when it loads the next part."""
 
 import gc
-import weakref
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.batching.loaded_steps import LoadedSteps
-from streamshard.loading.stream import Tally
+from tests.internals.reading import loads_by_step
 
 
 def loads_of(folder, sample_bytes, block_size, samples):
     """A stream that yields each step's load, as a weak reference, with its count of steps."""
     with ss.Writer(folder, block_size=block_size) as writer:
         writer.write_table(pa.table({"id": np.arange(samples), "data": [bytes(sample_bytes)] * samples}))
-    dataset = ss.Dataset(folder, batch_size=4, buffer_size=sample_bytes * samples // 3)
-
-    def serve(load: LoadedSteps):
-        for _ in load.steps:
-            yield weakref.ref(load), len(load.steps)
-
-    return dataset.planner.stream(dataset.position(), 0, 1, dataset.job(dataset.maker).options, serve, Tally())
+    return loads_by_step(ss.Dataset(folder, batch_size=4, buffer_size=sample_bytes * samples // 3))
 
 
 def test_a_load_is_freed_with_its_last_step(tmp_path):

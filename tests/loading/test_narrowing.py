@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.readers import sending
 from tests.full import cases
 from tests.golden.pins import command
 from tests.loading.test_recipes import SIZES, Tally, ranks_of, take, write_source
@@ -169,9 +168,7 @@ def test_a_view_that_is_not_narrower_is_refused_with_the_way_that_works(url, rec
 
 
 @pytest.mark.parametrize("way", ["reader", "workers", "stock"])
-def test_every_way_to_read_goes_on_alike(url, way, monkeypatch):
-    monkeypatch.setattr(sending, "SMALLEST_SHARE", 0)  # So that a reader starts.
-
+def test_every_way_to_read_goes_on_alike(url, way, readers):
     def dataset(view):
         return ss.Dataset(view, pack=50, batch_size=3, transform=dict if way == "workers" else None)
 

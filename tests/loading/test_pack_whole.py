@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import streamshard as ss
-from streamshard.order.recipes import whole
 from tests.datasets import long_tailed, plain, write_samples
 from tests.full import slow
+from tests.internals.reading import shrink
 from tests.loading.test_recipes import ranks_of, take
 
 LENGTHS = {"text": long_tailed(300, 1, longest=200), "chats": long_tailed(260, 2, longest=40), "few": [30, 7, 22]}
@@ -163,7 +163,7 @@ def test_no_edit_of_a_recipe_cuts_repeats_or_skips_a_chat(sources, seed, monkeyp
     rng, pieces, state, step = random.Random(seed), [], None, 0
     choice, widths = rng.choice, [40, 64, 100]
     if seed % 2:  # Several stretches in a pass. A new view is packed anew.
-        monkeypatch.setattr(whole, "_MOST_STRETCH_ROWS", 20)
+        shrink(monkeypatch, "rows packed whole at once", 20)
         sources = {name: source.where("_length", ">", 0) for name, source in sources.items()}
     fixed = {"seed": seed, "pack_whole": choice([None, None, True]), "buffer_size": choice([None, 8000])}
     by = choice(["tokens", "samples"])

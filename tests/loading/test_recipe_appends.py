@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import streamshard as ss
-from streamshard.order.recipes import cursor
 from tests.datasets import plain, write_samples
 from tests.full import slow
 from tests.loading.test_recipes import ranks_of, take
+from tests.specified import cursor_message
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small buffers draw advice.
 SEEDS = [pytest.param(seed, marks=[slow] * (seed >= 3)) for seed in range(16)]
@@ -73,8 +73,8 @@ def test_appended_samples_come_before_any_repeat_whatever_the_edits(tmp_path, ki
         for number, step in enumerate(steps, first):
             own = [token for token in tokens_in(step) if token < 500_000]
             # Under a budget, the round under way ends first, and each round is shuffled as a whole.
-            taken = cursor.decode(ranks[0].dataset.state_dict(number)["cursor"])
-            if kind != "budget" or taken.round.first_step == number:
+            taken = cursor_message(ranks[0].dataset.state_dict(number)["cursor"])
+            if kind != "budget" or taken.rounds[0].first_step == number:
                 assert early <= 48 * ("pack" in options) or wanted <= counts.keys()  # One row may have both.
             repeats = sum(token in counts for token in own)
             counts.update(own)

@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamshard as ss
-from streamshard.order.recipes import rounds, run
 from tests.datasets import long_tailed, plain, write_samples
 from tests.full import cases, slow
+from tests.internals.order import end_of_interrupted_round, watch_round_planning
+from tests.internals.reading import shrink
 
 SIZES = {"web": 900, "code": 300, "math": 60, "tiny": 3}
 LENGTHS = {name: long_tailed(size, seed, longest=120) for seed, (name, size) in enumerate(SIZES.items())}
@@ -133,7 +134,7 @@ def test_no_edit_repeats_or_skips_anything(sources, kind, by, data):
     )
     ending = ss.Recipe(sources, [ss.Phase(steps=step + 3000)], by=by)
     (loader,) = ranks_of(ending, 1, state, **options)
-    resumes_at = loader.dataset.planner.epoch(loader.position()).resumes_at
+    resumes_at = end_of_interrupted_round(loader)
     steps = 5 if pooled else 100
     loaders = ranks_of(
         ss.Recipe(sources, [ss.Phase(steps=resumes_at + steps, weights=dict.fromkeys(SIZES, 1))], by=by),
@@ -377,8 +378,8 @@ def test_a_spawned_worker_resumes_under_a_budget_without_planning_earlier_rounds
     first, resumed = (ss.Dataset(recipe, max_tokens=300) for _ in range(2))
     first.seek(11)
     resumed.load_state_dict(first.state_dict())
-    expected, planned, plan = first.ids(11), [], run.counts_for_budget
-    monkeypatch.setattr(run, "counts_for_budget", lambda *arguments: planned.append(1) or plan(*arguments))
+    expected = first.ids(11)
+    planned = watch_round_planning(monkeypatch)
     assert pickle.loads(pickle.dumps(resumed)).ids(11) == expected
     assert len(planned) == 1
 
@@ -393,7 +394,7 @@ def test_consumed_follows_what_is_delivered_when_a_round_goes_on_with_fewer_rank
     sources, options, counted, monkeypatch
 ):
     if not counted:  # As in a round that is too large to count.
-        monkeypatch.setattr(rounds, "_COUNTED_POOLS", 0)
+        shrink(monkeypatch, "pools counted in a round", 0)
     recipe, tally, state, before = recipe_of(sources, ss.Phase(steps=60)), Tally(), None, None
     for world_size, steps in ((8, 24), (1, 16), (3, None)):
         loaders = ranks_of(recipe, world_size, state, **options)

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import streamshard as ss
@@ -12,6 +11,7 @@ from tests.datasets import (
     write_tokens,
 )
 from tests.full import slow
+from tests.specified import blocks_of, shards_of
 
 LENGTHS = long_tailed(1200, longest=200)
 pytestmark = pytest.mark.filterwarnings("ignore:Skipping|Measuring|Batches will fill")
@@ -25,10 +25,9 @@ def folder(tmp_path):
 
 def damage(folder, block):
     """Flips a bit in a block, and returns the ids in it."""
-    (stored,) = ss.open(folder).view.parts
-    (place,) = stored.addresses(np.array([block]))
-    flip_bit(folder / place.name, place.start + 40)
-    return set(range(*stored.manifest.first_samples[block : block + 2]))
+    place = blocks_of(folder)[block]
+    flip_bit(folder / place.shard, place.offset + 40)
+    return set(place.ids)
 
 
 def epoch(folder, **options):
@@ -64,17 +63,18 @@ def test_only_the_damaged_samples_are_missing_and_steps_stay_equal(folder, optio
 
 def test_damaged_lengths_cost_no_sample(folder):
     clean = ids_of(epoch(folder, max_tokens=400))
-    shard = ss.open(folder).manifest.shards[1]
+    shard = shards_of(folder)[1]
     flip_bit(folder / shard.name, shard.lengths_offset + 3)
     with pytest.warns(UserWarning, match="index is damaged"):
         assert ids_of(epoch(folder, max_tokens=400)) == clean
 
 
 def test_a_truncated_shard_loses_only_its_end(folder):
-    shard = ss.open(folder).manifest.shards[0]
-    (folder / shard.name).write_bytes((folder / shard.name).read_bytes()[: int(shard.blocks["size"][:5].sum()) + 9])
+    shard = folder / shards_of(folder)[0].name
+    blocks = blocks_of(folder, shard.name)
+    shard.write_bytes(shard.read_bytes()[: blocks[5].offset + 9])
     batches = epoch(folder, max_tokens=400)
-    kept = [*range(shard.blocks["count"][:5].sum()), *range(shard.samples, 1200)]
+    kept = [*range(blocks[5].ids.start), *range(blocks[-1].ids.stop, 1200)]
     assert sorted(one for one in ids_of(batches) if one >= 0) == kept
 
 

@@ -1,4 +1,4 @@
-"""Epochs planned from lengths alone, with no files."""
+"""Datasets, views and layouts of every shape, for epochs that are planned with no files."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -6,12 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from hypothesis import strategies as st
 
-from streamshard.format.nested import offsets_of
-from streamshard.order.id_set import IdSet
-from streamshard.order.population import Population
-from streamshard.order.portions import Portion, weigh
-from streamshard.order.selection import Index
-from streamshard.order.settings import LENGTH, SOURCE, STEP_LENGTHS, TAILS, Layout, Limit, Settings
+from tests.internals.order import Layout, Settings, Source
 
 MAX_TOKENS, MAX_MS = 256, 1000
 SHAPES = {
@@ -26,23 +21,24 @@ SHAPES = {
 }
 
 
-def index_of(lengths, block_samples, sample_bytes=100):
-    counts = np.diff(np.append(np.arange(0, len(lengths), block_samples), len(lengths)))
-    return Index(offsets_of(counts), sample_bytes * len(lengths), lengths.__getitem__)
+def offsets_of(sizes):
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
 
 
-def sized_index(lengths, sizes=None, first_samples=None, **columns):
-    """With blocks about as a Writer cuts them. A token takes two bytes, unless `sizes` are given."""
+def even_source(lengths, block_samples, sample_bytes=100):
+    """A source whose blocks have equally many samples."""
+    first_samples = np.append(np.arange(0, len(lengths), block_samples), len(lengths))
+    return Source.stored(first_samples, lengths.__getitem__, sample_bytes * len(lengths))
+
+
+def sized_source(lengths, sizes=None, first_samples=None, **columns):
+    """A source with blocks about as a Writer cuts them. A token takes two bytes, unless `sizes` are given."""
     before = offsets_of(2 * lengths + 16 if sizes is None else sizes)
     if first_samples is None:
         block = 1 << 20 if before[-1] > len(lengths) << 14 else 1 << 18
         firsts = np.unique([0, *np.searchsorted(before, np.arange(block, before[-1], block)), len(lengths)])
         first_samples = np.concatenate([*(np.arange(*ends, 4096) for ends in itertools.pairwise(firsts)), firsts[-1:]])
-    return Index(first_samples, int(before[-1]), lengths.__getitem__, None, np.diff(before[first_samples]), **columns)
-
-
-def population_of(lengths, block_samples, sample_bytes=100):
-    return Population([index_of(lengths, block_samples, sample_bytes)])
+    return Source.stored(first_samples, lengths.__getitem__, int(before[-1]), np.diff(before[first_samples]), **columns)
 
 
 @st.composite
@@ -54,47 +50,42 @@ def lengths(draw):
 
 @dataclass(repr=False)
 class Samples:
-    """A population, and what a test knows about each of its ids."""
+    """The sources of a mix, and what a test knows about each of its ids."""
 
-    population: Population
+    sources: list
+    first_ids: np.ndarray
     lengths: np.ndarray
     ms: np.ndarray
     groups: np.ndarray
 
 
-def keeping(portion, kept):
-    return portion.keeping(IdSet.of_ids(portion.candidates[kept], portion.samples))
-
-
 VIEWS = {
-    "filter": lambda portion, lengths, rng: keeping(portion, rng.random(portion.count) < 0.6),
-    "only long": lambda portion, lengths, rng: keeping(portion, lengths >= np.median(lengths)),
-    "fewer": lambda portion, lengths, rng: portion.resized(portion.size // 2),
-    "repeats": lambda portion, lengths, rng: portion.resized(portion.size * 7 // 3),
-    "favour long": lambda portion, lengths, rng: weigh(
-        portion.samples, portion.candidates, portion.expected * (1 + lengths), portion.size
-    ),
-    "balance": lambda portion, lengths, rng: weigh(
-        portion.samples, portion.candidates, np.ones(portion.count), portion.size, np.arange(portion.count) % 3
+    "filter": lambda source, lengths, rng: source.where(rng.random(len(lengths)) < 0.6),
+    "only long": lambda source, lengths, rng: source.where(lengths >= np.median(lengths)),
+    "fewer": lambda source, lengths, rng: source.resized(source.size // 2),
+    "repeats": lambda source, lengths, rng: source.resized(source.size * 7 // 3),
+    "favour long": lambda source, lengths, rng: source.weighted(source.expected * (1 + lengths), source.size),
+    "balance": lambda source, lengths, rng: source.weighted(
+        np.ones(len(lengths)), source.size, np.arange(len(lengths)) % 3
     ),
 }
 views = st.lists(st.sampled_from(sorted(VIEWS)), max_size=3)
 orders = st.sampled_from([2, 2, 1])
 
 
-def portion_of(lengths, names, by_tokens=False):
-    """What these views, one on top of another, take from a dataset."""
-    portion, rng = Portion(len(lengths), len(lengths)), np.random.default_rng(0)
+def viewed(source, lengths, names, by_tokens=False):
+    """The source under these views, one on top of another."""
+    rng = np.random.default_rng(0)
     for name in names:
-        portion = VIEWS[name](portion, lengths[portion.candidates], rng) if portion.size else portion
-    tokens = round(portion.expected @ lengths[portion.candidates])
-    return replace(portion, tokens=tokens) if by_tokens and tokens else portion
+        source = VIEWS[name](source, lengths[source.ids], rng) if source.size else source
+    tokens = round(source.expected @ lengths[source.ids])
+    return source.with_tokens(tokens) if by_tokens and tokens else source
 
 
 @st.composite
 def samples(draw, lengths=lengths(), by_tokens=st.booleans()):  # noqa: B008
     """One or two datasets, with even or skewed sizes and blocks, each under a stack of views."""
-    indexes, portions, columns, by_tokens = [], [], [], draw(by_tokens)
+    sources, columns, by_tokens = [], [], draw(by_tokens)
     for own in draw(st.lists(lengths, min_size=1, max_size=2)):
         count, rng = len(own), np.random.default_rng(len(own))
         sizes = draw(st.sampled_from([0, 2, 2000])) * own + 100
@@ -103,14 +94,15 @@ def samples(draw, lengths=lengths(), by_tokens=st.booleans()):  # noqa: B008
             ends = np.flatnonzero(np.diff(offsets_of(sizes) // (20 * int(sizes.sum()) // max(1, count) + 1))) + 1
             first_samples = np.unique([0, *ends, count])
         ms, groups = rng.integers(0, MAX_MS + 1, count), rng.geometric(0.5, count).clip(1, 5) - 1
-        fields = {"column": lambda _, ms=ms: ms, "groups": lambda _, groups=groups: (list(range(5)), groups)}
-        indexes.append(sized_index(own, sizes, first_samples, **fields))
-        portions.append(portion_of(own, draw(views), by_tokens))
+        source = sized_source(own, sizes, first_samples, column=ms, groups=groups)
+        sources.append(viewed(source, own, draw(views), by_tokens))
         columns.append((own, ms, groups))
-    return Samples(Population(indexes, portions), *map(np.concatenate, zip(*columns, strict=True)))
+    first_ids = offsets_of([len(own) for own, _, _ in columns])
+    return Samples(sources, first_ids, *map(np.concatenate, zip(*columns, strict=True)))
 
 
-settings = st.builds(Settings, st.integers(0, 99), st.booleans(), st.booleans(), st.sampled_from(TAILS), order=orders)
+tails = st.sampled_from(["even", "drop", "uneven"])
+settings = st.builds(Settings, st.integers(0, 99), st.booleans(), st.booleans(), tails, order=orders)
 
 
 @st.composite
@@ -120,12 +112,12 @@ def layouts(draw, settings):
     if settings.order == 1:
         return layout
     if layout.max_tokens:
-        tokens, ms = Limit(LENGTH, layout.max_tokens, 8), Limit("ms", draw(st.sampled_from([1, 6])) * MAX_MS)
+        tokens, ms = ("_length", layout.max_tokens, 8), ("ms", draw(st.sampled_from([1, 6])) * MAX_MS, 1)
         layout = replace(layout, limits=draw(st.sampled_from([(), (), (tokens,), (tokens, ms)])))
     if len(set(layout.batch_sizes)) == 1:
-        layout = replace(layout, group_by=draw(st.sampled_from(["", "", "group", SOURCE])))
+        layout = replace(layout, group_by=draw(st.sampled_from(["", "", "group", "_source"])))
     if settings.shuffle and (settings.bucket or layout.group_by):
-        layout = replace(layout, step_lengths=draw(st.sampled_from(["", *STEP_LENGTHS])))
+        layout = replace(layout, step_lengths=draw(st.sampled_from(["", "mixed", "alike"])))
     return layout
 
 
@@ -146,11 +138,11 @@ def batches_of(epoch, rank, stop=None):
     """The ids of each of a rank's batches in the epoch's last leg, with [-1] for filler."""
     steps = range(epoch.first_step, epoch.length(rank) if stop is None else stop)
     batches = {}
-    for lane in set(epoch.lanes(steps, rank)):
-        for share in epoch.batches(steps, rank, lane):
-            marked = np.where(share.filler, -1, share.ids)
-            for step, ids in zip(share.steps.tolist(), np.split(marked, np.cumsum(share.sizes)[:-1]), strict=True):
-                assert step not in batches
-                batches[step] = ids.tolist()
+    for load in epoch.loads(rank, stop):
+        firsts = np.flatnonzero(np.diff(load.steps, prepend=-1))
+        marked = np.where(load.filler, -1, load.ids)
+        for step, ids in zip(load.steps[firsts].tolist(), np.split(marked, firsts)[1:], strict=True):
+            assert step not in batches
+            batches[step] = ids.tolist()
     assert sorted(batches) == list(steps)
     return [batches[step] for step in steps]

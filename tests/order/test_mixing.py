@@ -5,10 +5,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamshard.order.epoch import Epoch
-from streamshard.order.population import Population
-from streamshard.order.settings import Layout, Settings
 from tests.full import cases
+from tests.internals.order import Epoch, Layout, Settings
 from tests.order import epochs
 
 BUFFER, ROW = 128 << 20, 2048
@@ -39,25 +37,23 @@ BATCHES = {
 def test_every_rank_and_fifth_of_an_epoch_gets_the_same_mix_from_pools_that_fit(shape, views, batches, ranks, seed):
     lengths, token_bytes = SHAPES[shape](np.random.default_rng(0))
     lengths = lengths.astype(np.int64)
-    sizes, portion = lengths * token_bytes, epochs.portion_of(lengths, views)
+    sizes = lengths * token_bytes
+    source = epochs.viewed(epochs.sized_source(lengths, sizes), lengths, views)
     rows, max_tokens, settings = BATCHES[batches]
     layout = Layout(ranks, (rows,) * ranks, max_tokens, BUFFER)
-    population = Population([epochs.sized_index(lengths, sizes)], [portion])
-    epoch = Epoch(population, Settings(seed, order=2, **settings), 0, layout)
+    epoch = Epoch([source], Settings(seed, order=2, **settings), 0, layout)
 
     # The two kinds of data are the stored halves, by what fills a batch: rows, or else tokens.
     weights = np.ones(len(lengths)) if batches in ("fixed", "bucketed") else lengths
-    running = np.cumsum(portion.expected * weights[portion.candidates])
-    middle = portion.candidates[np.searchsorted(running, running[-1] / 2)]
-    steps, totals = range(epoch.length(0)), np.zeros((ranks, 5, 2))
+    running = np.cumsum(source.expected * weights[source.ids])
+    middle = source.ids[np.searchsorted(running, running[-1] / 2)]
+    steps, totals = epoch.length(0), np.zeros((ranks, 5, 2))
     for rank in range(ranks):
-        largest = dict.fromkeys(epoch.lanes(steps, rank), 0)
-        for lane in largest:
-            for found in epoch.batches(steps, rank, lane):
-                fifths = np.repeat(found.steps * 5 // len(steps), found.sizes)
-                amounts = found.pieces.lengths if found.pieces else weights[found.ids]
-                np.add.at(totals[rank], (fifths, 1 * (found.ids >= middle)), amounts)
-                largest[lane] = max(largest[lane], sizes[np.union1d(found.ids, found.last_ids)].sum())
+        largest = {}
+        for load in epoch.loads(rank):
+            amounts = weights[load.ids] if load.lengths is None else load.lengths
+            np.add.at(totals[rank], (load.steps * 5 // steps, 1 * (load.ids >= middle)), amounts)
+            largest[load.lane] = max(largest.get(load.lane, 0), sizes[load.held].sum())
         assert sum(largest.values()) <= 1.25 * BUFFER + len(largest) * (4 << 20)
     parts = np.vstack([totals.sum(0), totals.sum(1)])
     np.testing.assert_allclose(parts[:, 0] / parts.sum(1), totals[..., 0].sum() / totals.sum(), rtol=0.25)

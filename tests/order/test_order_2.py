@@ -5,13 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from streamshard.format.nested import offsets_of
-from streamshard.order.epoch import Epoch
-from streamshard.order.population import Population
-from streamshard.order.portions import Portion, weigh
-from streamshard.order.settings import Layout, Leg, Limit, Settings
 from tests.full import slow
-from tests.order.epochs import batches_of, sized_index
+from tests.internals.order import Epoch, Layout, Settings
+from tests.order.epochs import batches_of, sized_source
 
 MIB = 1 << 20
 
@@ -23,19 +19,19 @@ def lengths():
 
 @pytest.fixture(scope="module")
 def tokens(lengths):
-    return Population([sized_index(lengths)])
+    return [sized_source(lengths)]
 
 
-def epoch_of(population, layout, legs=(), **settings):
-    return Epoch(population, Settings(order=2, **settings), 0, layout, legs)
+def epoch_of(sources, layout, legs=(), **settings):
+    return Epoch(sources, Settings(order=2, **settings), 0, layout, legs)
 
 
 def padding(batches, lengths):
     return 1 - sum(lengths[batch].sum() for batch in batches) / sum(len(b) * lengths[b].max() for b in batches)
 
 
-def blocks_of(index, ids):
-    return np.unique(np.searchsorted(index.first_samples, ids, "right") - 1)
+def blocks_of(source, ids):
+    return np.unique(np.searchsorted(source.first_samples, ids, "right") - 1)
 
 
 def quartiles(batches, lengths):
@@ -73,17 +69,17 @@ def test_no_rank_waits_under_a_budget(tokens, lengths):
 
 
 def test_a_bucketed_batch_of_data_stored_by_length_draws_on_many_blocks(lengths):
-    index = sized_index(rising := np.sort(lengths))
-    batches = batches_of(epoch_of(Population([index]), Layout(1, (32,)), bucket=True), 0, 1500)
-    assert np.mean([len(blocks_of(index, batch)) for batch in batches]) >= 8
+    source = sized_source(rising := np.sort(lengths))
+    batches = batches_of(epoch_of([source], Layout(1, (32,)), bucket=True), 0, 1500)
+    assert np.mean([len(blocks_of(source, batch)) for batch in batches]) >= 8
     assert padding(batches, rising) < 0.02
     assert np.mean([rising[batch].mean() for batch in batches]) == pytest.approx(rising.mean(), rel=0.15)
 
 
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_a_large_batch_of_large_samples_holds_as_many_labels_as_a_full_shuffle(ranks):
-    population = Population([sized_index(np.ones(30_000, np.int64), np.full(30_000, 110_000))])
-    batches = batches_of(epoch_of(population, Layout(ranks, (256,) * ranks)), 0, 10)
+    sources = [sized_source(np.ones(30_000, np.int64), np.full(30_000, 110_000))]
+    batches = batches_of(epoch_of(sources, Layout(ranks, (256,) * ranks)), 0, 10)
     assert np.mean([len({sample // 30 for sample in batch}) for batch in batches]) > 0.85 * 227
 
 
@@ -92,16 +88,14 @@ def test_a_large_batch_of_large_samples_holds_as_many_labels_as_a_full_shuffle(r
 @pytest.mark.parametrize("apart", [False, True])
 def test_long_documents_reach_every_rank_and_tenth_in_small_pools(lengths, pack_whole, apart):
     long, short = np.random.default_rng(1).integers(30_000, 200_000, 600), lengths[:100_000]
-    indexes = [sized_index(one) for one in ([long, short] if apart else [np.concatenate([long, short])])]
-    epoch = epoch_of(Population(indexes), Layout(8, (8,) * 8, 0, 16 * MIB), pack=2048, pack_whole=pack_whole)
-    steps, sizes = range(epoch.length(0)), np.concatenate([long, short])
+    sources = [sized_source(one) for one in ([long, short] if apart else [np.concatenate([long, short])])]
+    epoch = epoch_of(sources, Layout(8, (8,) * 8, 0, 16 * MIB), pack=2048, pack_whole=pack_whole)
+    steps, sizes = epoch.length(0), np.concatenate([long, short])
     totals = np.zeros((8, 10, 2))
     for rank in range(8):
-        for lane in set(epoch.lanes(steps, rank)):
-            for found in epoch.batches(steps, rank, lane):
-                tenths = np.repeat(found.steps * 10 // len(steps), found.sizes)
-                np.add.at(totals[rank], (tenths, 1 * (found.ids >= 600)), found.pieces.lengths)
-                assert 2 * sizes[np.unique([*found.ids, *found.last_ids])].sum() < 16 * MIB + 8 * MIB
+        for load in epoch.loads(rank):
+            np.add.at(totals[rank], (load.steps * 10 // steps, 1 * (load.ids >= 600)), load.lengths)
+            assert 2 * sizes[load.held].sum() < 16 * MIB + 8 * MIB
     assert totals.sum((0, 1)).tolist() == [long.sum(), short.sum()]
     for part in (totals.sum(0), totals.sum(1)):
         np.testing.assert_allclose(part / part.sum(1, keepdims=True) * sizes.sum() / totals.sum((0, 1)), 1, atol=0.25)
@@ -110,18 +104,17 @@ def test_long_documents_reach_every_rank_and_tenth_in_small_pools(lengths, pack_
 @pytest.mark.parametrize("view", ["where", "weighted"])
 def test_a_view_that_favours_large_samples_stays_within_its_buffer(view):
     sizes = np.where(np.random.default_rng(0).random(400_000) < 0.01, 100_000, 50)
-    ids = np.flatnonzero(sizes > 50)
-    portion = Portion(len(sizes), len(ids), ids)
-    if view == "weighted":
-        portion = weigh(len(sizes), np.arange(len(sizes)), sizes.astype(float) ** 2, 4000)
-    plan = epoch_of(Population([sized_index(sizes)], [portion]), Layout(1, (8,), 0, 32 * MIB)).plan
-    largest = max(2 * sizes[np.unique(plan.pool(number).ids)].sum() for number in range(plan.geometry.pools))
-    assert largest * plan.geometry.lanes < 1.25 * 32 * MIB
+    source = sized_source(sizes)
+    source = source.where(sizes > 50) if view == "where" else source.weighted(sizes.astype(float) ** 2, 4000)
+    epoch = epoch_of([source], Layout(1, (8,), 0, 32 * MIB))
+    pools, held_at_once = epoch.pools()
+    largest = max(2 * sizes[np.unique(epoch.pool_ids(number))].sum() for number in range(pools))
+    assert largest * held_at_once < 1.25 * 32 * MIB
 
 
 def test_a_block_of_tiny_samples_among_huge_ones_is_spread_over_the_epoch():
     sizes = np.concatenate([np.full(4096, 50), np.full(4000, 2 * MIB)])
-    batches = batches_of(epoch_of(Population([sized_index(sizes // 2, sizes)]), Layout(1, (16,))), 0)
+    batches = batches_of(epoch_of([sized_source(sizes // 2, sizes)], Layout(1, (16,))), 0)
     tiny = np.array([sample < 4096 for batch in batches for sample in batch])[:8000].reshape(10, -1)
     np.testing.assert_allclose(tiny.mean(1), 4096 / 8096, rtol=0.25)
 
@@ -133,26 +126,25 @@ def test_a_late_resume_on_other_ranks_fetches_about_what_an_early_one_does(token
 
     def first_blocks(progress):
         step = int(epoch_of(tokens, before, bucket=bool(max_tokens)).length(0) * progress)
-        epoch = epoch_of(tokens, after, (Leg(before, step),), bucket=bool(max_tokens))
-        steps = range(step, epoch.length(0))
-        return len(blocks_of(tokens.indexes[0], next(epoch.batches(steps, 0, epoch.lanes(steps, 0)[0])).ids))
+        epoch = epoch_of(tokens, after, [(before, step)], bucket=bool(max_tokens))
+        return len(blocks_of(tokens[0], next(epoch.loads(0)).ids))
 
     assert max(map(first_blocks, (0.5, 0.9, 0.98))) <= 3 * first_blocks(0.01)
 
 
 def test_a_source_that_is_repeated_very_often_is_planned_in_few_runs(lengths):
-    small = sized_index(lengths[:20_000])
-    epoch = epoch_of(Population([small], [Portion(20_000, 20_000 * 100_000)]), Layout(1, (32,)))
-    assert len(epoch.samples.running_costs(None).positions) < 1_000_000  # Of 4,700,000 blocks drawn.
-    assert np.bincount(epoch.samples.read(20_000 * 777, 20_000 * 780)).tolist() == [3] * 20_000
+    small = sized_source(lengths[:20_000])
+    epoch = epoch_of([small.resized(20_000 * 100_000)], Layout(1, (32,)))
+    assert epoch.planning_entries() < 1_000_000  # Of 4,700,000 blocks drawn.
+    assert np.bincount(epoch.drawn(20_000 * 777, 20_000 * 780)).tolist() == [3] * 20_000
 
 
 @pytest.mark.parametrize("bucket", [False, True])
 def test_batches_of_skewed_groups_are_pure_and_nearly_all_full(lengths, bucket):
     shares = 0.6 ** np.arange(12)
     groups = np.random.default_rng(0).choice(12, len(lengths), p=shares / shares.sum())
-    population = Population([sized_index(lengths, groups=lambda _: (list(range(12)), groups))])
-    batches = batches_of(epoch_of(population, Layout(2, (32, 32), group_by="g"), bucket=bucket), 0, 2000)
+    sources = [sized_source(lengths, groups=groups)]
+    batches = batches_of(epoch_of(sources, Layout(2, (32, 32), group_by="g"), bucket=bucket), 0, 2000)
     assert all(len(set(groups[batch])) == 1 and len(batch) <= 32 for batch in batches)
     assert np.mean([len(batch) == 32 for batch in batches]) > 0.9
     assert sum(groups[one[0]] == groups[other[0]] for one, other in itertools.pairwise(batches)) < 1000
@@ -160,10 +152,8 @@ def test_batches_of_skewed_groups_are_pure_and_nearly_all_full(lengths, bucket):
 
 def test_two_budgets_both_hold_and_the_tighter_is_well_used(lengths):
     durations = np.random.default_rng(1).integers(1000, 30_000, len(lengths))
-    layout = Layout(2, (0, 0), 16_384, limits=(Limit("_length", 16_384, 8), Limit("ms", 600_000)))
-    batches = batches_of(
-        epoch_of(Population([sized_index(lengths, column=lambda _: durations)]), layout, bucket=True), 0, 1000
-    )
+    layout = Layout(2, (0, 0), 16_384, limits=(("_length", 16_384, 8), ("ms", 600_000, 1)))
+    batches = batches_of(epoch_of([sized_source(lengths, column=durations)], layout, bucket=True), 0, 1000)
     assert all(
         len(b) * (-(-lengths[b].max() // 8) * 8) <= 16_384 and len(b) * durations[b].max() <= 600_000 for b in batches
     )
@@ -171,9 +161,7 @@ def test_two_budgets_both_hold_and_the_tighter_is_well_used(lengths):
 
 
 def test_the_small_epoch_in_the_docs_has_these_batches():
-    population = Population(
-        [sized_index(np.ones(24, np.int64), np.full(24, 100), first_samples=offsets_of(np.full(8, 3)))]
-    )
-    epoch = Epoch(population, Settings(7, order=2), 0, Layout(2, (3, 3), 0, 1200))
+    sources = [sized_source(np.ones(24, np.int64), np.full(24, 100), first_samples=np.arange(0, 25, 3))]
+    epoch = Epoch(sources, Settings(7, order=2), 0, Layout(2, (3, 3), 0, 1200))
     assert batches_of(epoch, 0) == [[16, 17, 10], [11, 15, 9], [18, 8, 6], [19, 7, 20]]
     assert batches_of(epoch, 1) == [[1, 22, 23], [0, 2, 21], [4, 14, 12], [3, 5, 13]]

@@ -18,9 +18,9 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.readers.memory_file import MemoryFile
 from tests.datasets import write_samples
 from tests.full import slow
+from tests.internals.reading import lack_memory_files
 from tests.processes import ROOT
 from tests.readers.children import assert_gone_soon
 
@@ -228,7 +228,7 @@ def test_every_kind_of_value_arrives_as_it_was_and_none_through_dev_shm(url):
 
 
 def test_a_system_without_such_files_gives_the_same_batches(url, monkeypatch):
-    monkeypatch.setattr(MemoryFile, "create", lambda: None)
+    lack_memory_files(monkeypatch)
     assert_every_kind(next(iter(make(url, every_kind, num_workers=1, prefetch_factor=1))))
     assert all(map(is_intact, itertools.islice(make(url), 6)))
     assert not shared_files()

@@ -181,11 +181,12 @@ def test_a_batch_is_saved_and_changed_without_its_neighbours(url):
 
 DETACHED = """
 import os, socket, sys
+import pytest
 import streamshard as ss
-from streamshard.readers import sending
+from tests.internals.reading import shrink
 from tests.readers.children import reader_ids
 
-sending.SMALLEST_SHARE = 0
+shrink(pytest.MonkeyPatch(), "bytes that start a reader", 0)
 loader = ss.Loader(ss.Dataset(sys.argv[1], batch_size=4))
 socket.setdefaulttimeout(0.001)
 os.rmdir(os.getcwd())

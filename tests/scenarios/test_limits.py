@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import replace
 
 import fsspec
 import numpy as np
@@ -16,10 +15,9 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.order import cursor
-from streamshard.order.settings import Layout, Leg
 from tests.datasets import CountingFileSystem, ids_of, plain, write_tokens
 from tests.full import slow
+from tests.specified import cursor_message, cursor_text
 
 
 def test_no_cursor_is_written_that_cannot_be_loaded(tmp_path):
@@ -31,8 +29,10 @@ def test_no_cursor_is_written_that_cannot_be_loaded(tmp_path):
             loader.load_state_dict(state)
         return loader
 
-    legs = tuple(Leg(Layout(1, (1 + change % 2,)), 1) for change in range(255))
-    state = {"cursor": cursor.encode(replace(cursor.decode(resumed(1).state_dict()["cursor"]), legs=legs))}
+    cursor = cursor_message(resumed(1).state_dict()["cursor"])
+    for change in range(255):
+        cursor.legs.add(world_size=1, batch_sizes=[1 + change % 2, 1], steps=1)
+    state = {"cursor": cursor_text(cursor)}
     loader = resumed(2)
     seen = ids_of([next(iter(loader))])
     state = loader.state_dict()

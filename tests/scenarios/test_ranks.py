@@ -9,6 +9,7 @@ from tests.datasets import long_tailed, plain, write_tokens
 from tests.full import slow
 from tests.processes import run_on_ranks
 from tests.scenarios.loaders import make_loader, make_ranks, samples, take
+from tests.specified import shards_of
 
 pytestmark = slow
 
@@ -32,7 +33,7 @@ def results(tmp_path_factory):
     url = tmp_path_factory.mktemp("data")
     for first, count in [(0, 70), (70, 24), (94, 7)]:
         write_tokens(url, long_tailed(count), first_id=first, mode="append" if first else "create")
-    assert len(ss.open(url).manifest.shards) == 3
+    assert len(shards_of(url)) == 3
     return run_on_ranks(on_four_processes, 4, url)
 
 

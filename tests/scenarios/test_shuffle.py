@@ -5,6 +5,7 @@ import numpy as np
 import streamshard as ss
 from tests.datasets import ids_of, long_tailed, write_tokens
 from tests.scenarios.loaders import make_loader, make_ranks, samples, take
+from tests.specified import shards_of
 
 
 def test_persistent_workers_follow_the_epoch_set_in_the_main_process(tmp_path):
@@ -25,7 +26,7 @@ def test_every_tenth_of_an_epoch_holds_both_halves_of_the_data(tmp_path):
     for shard in range(20):
         options = {"first_id": shard * 500, "mode": "append" if shard else "create"}
         url = write_tokens(tmp_path, long_tailed(500, shard), [shard // 10] * 500, **options)
-    assert len(ss.open(url).manifest.shards) == 20
+    assert len(shards_of(url)) == 20
     shares = np.reshape(ids_of(make_loader(url, batch_size=50), "label"), (10, -1)).mean(1)
     assert np.abs(shares - 0.5).max() < 0.06
 

@@ -2,21 +2,15 @@
 
 import pickle
 
-import hypothesis
 import numpy as np
+import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import streamshard as ss
-from streamshard.order import id_set, portions
-from streamshard.order.id_set import IdSet
-from streamshard.order.selection import Selection
-from streamshard.source import saved_plans
-from streamshard.source.stored_dataset import StoredDataset
 from tests.cli.running import run
 from tests.datasets import ids_of, long_tailed, plain, write_samples, write_tokens
 from tests.full import slow
+from tests.internals.reading import forbid_index_columns, shrink, watch_measuring
 
 LENGTHS, LABELS = long_tailed(40_000, longest=50), np.random.default_rng(0).integers(0, 200, 40_000)
 
@@ -30,28 +24,25 @@ def ids_in(source):
     return [sample["id"] for sample in source.select("id")]
 
 
-@hypothesis.settings(max_examples=20)
-@given(st.sampled_from([1, 1024, 1025, 300_000, 600_001]), st.sampled_from([0.0001, 0.5, 1]), st.integers(1, 5))
-def test_a_set_of_ids_answers_as_their_array_does(samples, share, parts):
+def marked(folder, marks):
+    """The view of the marked samples, in a dataset whose samples have their ids as their lengths."""
+    with ss.Writer(folder, length="id", index="mark") as writer:
+        writer.write_table(pa.table({"id": np.arange(len(marks)), "mark": marks}))
+    return ss.open(folder).where("mark", "==", True)
+
+
+@pytest.mark.parametrize("share", [0.001, 0.5, 1])
+@pytest.mark.parametrize("samples", [1, 1024, 1025, 600_001])
+def test_a_filter_of_any_size_and_density_has_its_samples_at_their_positions(tmp_path, samples, share):
     random = np.random.default_rng(samples)
     marks = random.random(samples) < share
-    ids, found = np.flatnonzero(marks), IdSet.of(np.array_split(marks, parts), samples)
-    places, values = random.integers(0, max(1, len(ids)), 50)[: len(ids)], np.sort(random.integers(0, samples + 1, 50))
-    assert np.array_equal(id_set.as_array(found), ids)
-    assert np.array_equal(id_set.as_array(IdSet.of_ids(ids, samples)), ids)
-    assert np.array_equal(found[places], ids[places])
-    assert np.array_equal(found.searchsorted(values), ids.searchsorted(values))
-
-
-def test_weights_give_the_same_shares_and_exact_classes_in_parts_of_any_size(monkeypatch):
-    weights, classes = np.random.default_rng(0).random(1000) * (np.arange(1000) % 7 > 0), np.arange(1000) ** 2 % 5
-    whole = portions.weigh(1000, None, weights, 1700, classes)
-    monkeypatch.setattr(portions, "AT_ONCE", 64)
-    parted = portions.weigh(1000, None, weights, 1700, classes)
-    assert (parted.shares.tolist(), parted.candidates.tolist()) == (whole.shares.tolist(), whole.candidates.tolist())
-    counts = np.bincount(parted.draw_in_chunks(1), minlength=1000)[parted.candidates]
-    assert np.abs(counts - parted.expected).max() < 1
-    assert np.bincount(parted.strata, counts).tolist() == np.bincount(parted.strata, parted.expected).round().tolist()
+    marks[samples // 2] = True  # An empty view is refused.
+    ids, view = np.flatnonzero(marks), marked(tmp_path, marks)
+    places = random.integers(0, len(ids), 50)
+    assert np.array_equal(view.lengths, ids)
+    assert np.array_equal(ss.open(tmp_path).exclude(np.flatnonzero(~marks)).lengths, ids)
+    assert [sample["id"] for sample in view.take(places)] == ids[places].tolist()
+    assert np.array_equal(np.sort(ids_of(ss.Dataset(view, batch_size=4096), "id")), ids)
 
 
 def test_subset_and_exclude_count_positions_in_their_source(url):
@@ -109,12 +100,9 @@ def test_a_saved_plan_gives_the_same_run_without_a_pass_over_the_index(tmp_path,
     steps = len(before := filtered(url, **options))
     local = ss.Dataset(ss.open(url).where("label", "<", 150).split(0.1, by="label")[0], **options)
     assert local.save_plan()
-    monkeypatch.setattr(saved_plans, "_KEPT_PAGES", 0)
-    measured, measure = [], Selection._measure
-    monkeypatch.setattr(
-        Selection, "_measure", lambda self, some, *rest: measured.extend(some) or measure(self, some, *rest)
-    )
-    monkeypatch.setattr(StoredDataset, "column", lambda *_: pytest.fail("An index column was read."))
+    shrink(monkeypatch, "pages of a saved plan that are kept", 0)
+    measured = watch_measuring(monkeypatch)
+    forbid_index_columns(monkeypatch)
     after = filtered(url, **options)
     assert len(after) == steps
     assert not measured
@@ -141,10 +129,11 @@ def test_a_saved_plan_that_is_stale_or_damaged_is_never_used(url, tmp_path):
     assert not list(tmp_path.glob("plan-*"))
 
 
-def test_scattered_places_are_found_a_few_pages_at_a_time(monkeypatch):
-    monkeypatch.setattr(id_set, "_UNPACKED_PAGES", 2)
+def test_scattered_places_are_found_a_few_pages_at_a_time(tmp_path, monkeypatch):
+    shrink(monkeypatch, "pages of ids unpacked at once", 2)
     places = np.random.default_rng(0).integers(0, 10_000, 100)
-    assert np.array_equal(IdSet.of([np.arange(30_000) % 3 == 0], 30_000)[places], 3 * places)
+    view = marked(tmp_path, np.arange(30_000) % 3 == 0)
+    assert [sample["id"] for sample in view.take(places)] == (3 * places).tolist()
 
 
 def test_a_subset_of_draws_has_the_samples_at_those_positions(url):
@@ -156,7 +145,7 @@ def test_a_subset_of_draws_has_the_samples_at_those_positions(url):
 
 
 def test_where_compares_all_shards_in_the_widest_type(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamshard.source.stored_dataset._COLUMN_CHUNK", 1)
+    shrink(monkeypatch, "index values read at once", 1)
     write_samples(tmp_path, [{"id": 0, "score": np.float32(0.1)}], index=["score"])
     write_samples(tmp_path, [{"id": 1, "score": 0.1}], mode="append")
     assert ids_in(ss.open(tmp_path).where("score", "==", 0.1)) == [1]
@@ -191,7 +180,7 @@ def test_a_plan_changes_no_batch_of_its_own_view_or_another(url, name):
 
 
 def test_a_running_job_outlives_its_plan(url, tmp_path, monkeypatch):
-    monkeypatch.setattr(saved_plans, "_KEPT_PAGES", 0)
+    shrink(monkeypatch, "pages of a saved plan that are kept", 0)
     ss.Dataset(short(ss.open(url))).save_plan()
     running = short(ss.open(url))
     write_tokens(url, [1], [0], first_id=600, mode="append")
@@ -214,7 +203,7 @@ def test_plan_saves_the_filters_of_a_recipe(url, tmp_path, monkeypatch):
     recipe.write_text(f"sources:\n  a:\n    url: {url}\n    where: label < 150\nphases:\n  - steps: 5")
     expected = plain(list(ss.Dataset(ss.Recipe.load(recipe), max_tokens=200)))
     assert "Saved" in run("plan", recipe, "--max-tokens", 200, "--save").stderr
-    monkeypatch.setattr(StoredDataset, "column", lambda *_: pytest.fail("An index column was read."))
+    forbid_index_columns(monkeypatch)
     assert plain(list(ss.Dataset(ss.Recipe.load(recipe), max_tokens=200))) == expected
 
 
@@ -222,7 +211,7 @@ def test_plan_saves_the_filters_of_a_recipe(url, tmp_path, monkeypatch):
 def test_a_plan_on_s3_serves_a_set_in_any_order_through_the_cache(s3, tmp_path, monkeypatch):
     write_tokens(s3.url, LENGTHS[:600], LABELS[:600], storage_options=s3.options)
     ss.Dataset(ss.open(s3.url, storage_options=s3.options).where("label", "in", [3, 4])).save_plan()
-    monkeypatch.setattr(StoredDataset, "column", lambda *_: pytest.fail("An index column was read."))
+    forbid_index_columns(monkeypatch)
     for _ in range(2):
         source = ss.open(s3.url, storage_options=s3.options, cache_dir=tmp_path).where("label", "in", [4, 3])
         assert ids_in(source) == np.flatnonzero(np.isin(LABELS[:600], [3, 4])).tolist()

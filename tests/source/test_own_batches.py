@@ -1,7 +1,6 @@
 """`sampled` delivers a batch sampler's own batches, to the ranks in turn."""
 
 import json
-import pickle
 import random
 import time
 from functools import partial
@@ -9,13 +8,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import streamshard as ss
-from streamshard.cli import main
+from tests.cli.running import output, report
 from tests.datasets import assert_resumes_at_every_step, bytes_read_by, long_tailed, write_samples, write_tokens
 from tests.full import slow
+from tests.internals.reading import compared_between_ranks, sent_to_a_reader
 
 SAMPLES = 600
 
@@ -72,7 +71,7 @@ def test_ranks_take_the_batches_in_turn_through_any_changes_of_layout(source, se
             dataset = ss.Dataset(view, rank=rank, world_size=world, **options)
             if state:
                 dataset.load_state_dict(state)
-            first = dataset.position().step
+            first = ss.Loader(dataset).step
             expected = [batch for number, batch in enumerate(dealt) if number % width // micro == rank]
             assert len(dataset) == first + len(expected)
             for step, batch in list(enumerate(expected, first))[::5]:
@@ -138,7 +137,7 @@ def test_a_cursor_is_refused_if_its_epoch_now_has_other_batches(source):
     one, swapped = (ss.Dataset(source.sampled(batches)) for batches in ([[0, 1], [2]], [[1, 0], [2]]))
     with pytest.raises(ss.CursorMismatchError, match="draws other batches"):
         swapped.load_state_dict(one.state_dict())
-    assert one.planner.describe(one.position()) != swapped.planner.describe(swapped.position())
+    assert compared_between_ranks(one) != compared_between_ranks(swapped)
 
 
 @pytest.mark.parametrize("form", [list, np.array, torch.tensor, lambda rows: list(map(torch.tensor, rows))])
@@ -169,11 +168,11 @@ def test_data_that_fits_is_read_once_and_plan_says_what_more_costs(tmp_path, lar
         assert len(dataset) == 400
         read = bytes_read_by(partial(list, dataset))
         command = ["plan", url, "--batches", str(file), "--buffer-size", str(buffer)]
-        cost = json.loads(CliRunner().invoke(main, [*command, "--json"]).stdout)
+        cost = report(*command)
         assert read == pytest.approx(cost["bytes_read"], rel=0.02)
         assert (cost["bytes_read"] == cost["dataset_bytes"]) == fits
         assert fits or cost["loads"] >= sum(map(len, batches)) / 30
-        assert ("reads no block twice" in CliRunner().invoke(main, command).stdout) != fits
+        assert ("reads no block twice" in output(*command)) != fits
 
 
 @slow
@@ -181,7 +180,7 @@ def test_readers_and_workers_give_the_same_batches(source, readers):
     batches = some_batches(1, 41)
     options = {"rank": 1, "world_size": 2, "buffer_size": 20_000}
     dataset, expected = ss.Dataset(source.sampled(batches), **options), [*batches[1::2], None]
-    assert b"torch" not in pickle.dumps(dataset.planner)
+    assert b"torch" not in sent_to_a_reader(dataset)
     assert ids_in(ss.Loader(dataset)) == expected
     assert ids_in(ss.Loader(ss.Dataset(source.sampled(batches), transform=dict, **options), num_workers=2)) == expected
     stock = DataLoader(ss.Dataset(source.sampled(batches), rank=1, world_size=2), batch_size=None, num_workers=2)

@@ -8,6 +8,7 @@ import pytest
 import streamshard as ss
 from tests.datasets import bytes_read_by, long_tailed, plain, tokens_of, write_samples, write_tokens
 from tests.full import slow
+from tests.specified import blocks_of
 
 LENGTHS = long_tailed(300)
 
@@ -32,7 +33,7 @@ def test_random_access_and_iteration_agree_with_what_was_written(folder):
 
 def test_one_sample_costs_one_block(folder):
     source = ss.open(f"counted://{folder}")
-    assert 0 < bytes_read_by(lambda: source[100]) <= source.manifest.blocks["size"].max()
+    assert 0 < bytes_read_by(lambda: source[100]) <= max(block.size for block in blocks_of(folder))
 
 
 def test_select_reaches_into_dicts_and_lists_and_knows_dotted_names(tmp_path):

@@ -26,8 +26,13 @@ LABELS = np.repeat([0, 1, 2, 3], [700, 200, 90, 10])
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return ss.open(write_tokens(tmp_path_factory.mktemp("skewed"), LENGTHS, LABELS, block_size=2000, shard_size=40_000))
+def skewed(tmp_path_factory):
+    return write_tokens(tmp_path_factory.mktemp("skewed"), LENGTHS, LABELS, block_size=2000, shard_size=40_000)
+
+
+@pytest.fixture(scope="module")
+def source(skewed):
+    return ss.open(skewed)
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +82,8 @@ def test_where_compares_text_floats_and_booleans(tmp_path):
     assert [one["n"] for one in source.where("ok", "==", True).select("n").where("lang", "in", ["a"])] == [0, 2]
 
 
-def test_views_read_the_index_and_not_the_samples(source):
-    remote = ss.open(f"counted://{source.view.parts[0].store.url}")
+def test_views_read_the_index_and_not_the_samples(skewed):
+    remote = ss.open(f"counted://{skewed}")
     views = bytes_read_by(lambda: len(ss.Dataset(remote.where("_length", "<", 90).balanced("label"), max_tokens=400)))
     assert 0 < views < bytes_read_by(lambda: list(remote)) / 10
 
@@ -96,8 +101,8 @@ def test_a_split_is_disjoint_and_an_append_does_not_disturb_it(tmp_path, by):
     assert later[len(held)] >= 1000
 
 
-def test_a_split_by_block_reads_only_its_share(source):
-    remote = ss.open(f"counted://{source.view.parts[0].store.url}")
+def test_a_split_by_block_reads_only_its_share(skewed):
+    remote = ss.open(f"counted://{skewed}")
     held = remote.split(0.2, by="block")[1]
     assert bytes_read_by(lambda: epoch_of(held)) < 0.4 * bytes_read_by(lambda: epoch_of(remote))
 

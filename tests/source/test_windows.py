@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import streamshard as ss
+from tests.specified import blocks_of
 
 OFFSETS = {"state": [-3, 0, 0, -1], "action": range(5), "note": [-1, 2], "reward": [1, 7]}
 SIZES = [1, 40, 2, 97, 13, 60, 87]
@@ -222,7 +223,7 @@ def test_an_epoch_reads_little_twice_and_mixes_episodes(tmp_path, stride):
     before = loader.metrics()["bytes_fetched"]
     batches = list(loader)
     assert sorted(torch.cat([one["row"] for one in batches]).tolist()) == rows[rows % 640 % stride == 0].tolist()
-    assert loader.metrics()["bytes_fetched"] - before <= 1.5 * view.manifest.blocks["size"].sum()
+    assert loader.metrics()["bytes_fetched"] - before <= 1.5 * sum(block.size for block in blocks_of(tmp_path))
     in_a_full_shuffle = 100 * (1 - 0.99**16)
     assert np.mean([len(one["episode"].unique()) for one in batches]) >= 0.75 * in_a_full_shuffle
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import streamshard as ss
-from streamshard.training.distributed import _device_type
 from tests.datasets import long_tailed, write_tokens
+from tests.internals.reading import device_of_collectives
 from tests.processes import run_on_ranks
 
 
@@ -133,4 +133,4 @@ def test_ranks_that_would_lose_or_repeat_samples_are_all_told(results, case, exp
 
 @pytest.mark.parametrize(("backend", "device"), [("gloo", "cpu"), ("nccl", "cuda"), ("cuda:nccl,cpu:gloo", "cpu")])
 def test_the_device_is_one_that_the_backend_serves(backend, device):
-    assert _device_type(str(dist.BackendConfig(backend))) == device
+    assert device_of_collectives(str(dist.BackendConfig(backend))) == device

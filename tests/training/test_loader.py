@@ -22,6 +22,7 @@ from tests.datasets import (
     write_tokens,
 )
 from tests.full import cases, slow
+from tests.specified import shards_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Batches will fill")
 
@@ -241,7 +242,7 @@ def test_a_break_or_an_exception_leaves_no_thread_or_process(url):
 def large(tmp_path_factory):
     """About 1,400 blocks, read through a file system that counts."""
     folder = write_tokens(tmp_path_factory.mktemp("large"), long_tailed(40_000) * 4, block_size="12KiB")
-    return f"counted://{folder}", ss.open(folder).manifest.stored_bytes
+    return f"counted://{folder}", sum(shard.size for shard in shards_of(folder))
 
 
 @pytest.mark.parametrize(("batching", "workers"), [({"batch_size": 64}, 3), ({"max_tokens": 8192}, 0)])

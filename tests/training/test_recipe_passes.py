@@ -14,6 +14,7 @@ from tests.datasets import long_tailed, plain, write_tokens
 from tests.full import slow
 from tests.loading.test_skipping import damage
 from tests.processes import run_on_ranks
+from tests.specified import blocks_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each of these|This DataLoader will create|Skipping|This pass is empty")
 STEPS = 31
@@ -105,7 +106,7 @@ def test_skipping_loses_only_the_damaged_samples(urls, kind):
 
     clean = list(map(samples, edited(urls, **kind)))
     victim = next(one for batch in clean for one in batch if one < 1000)
-    block = ss.open(urls["a"]).manifest.first_samples.searchsorted(victim, "right") - 1
+    block = next(number for number, block in enumerate(blocks_of(urls["a"])) if victim in block.ids)
     lost = damage(Path(urls["a"]), block)
     with pytest.raises(ss.CorruptDataError):
         list(edited(urls, **kind))

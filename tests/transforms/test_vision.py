@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.errors import InputError, SettingsError
+from streamshard import InputError, SettingsError
 from tests import vision_language as vl
 from tests.full import slow
 from tests.integrations.conftest import require

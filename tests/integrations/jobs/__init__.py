@@ -59,5 +59,7 @@ def tensor_parallel():
 
 def made_early(folder):
     """A Dataset as it is when made before the launcher has set anything."""
-    with mock.patch("streamshard.training.ranks._detect", return_value=(0, 1)):
+    with mock.patch("torch.distributed.is_initialized", return_value=False), mock.patch.dict(os.environ):
+        for name in ("RANK", "WORLD_SIZE"):
+            os.environ.pop(name, None)
         return dataset(folder, 40, batch_size=2)

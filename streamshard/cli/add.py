@@ -32,7 +32,7 @@ from streamshard.cli.terminal import counted, echo, logged_bar
 @options.reading
 @options.inputs
 @options.storage
-def add(url: str, files: tuple[str, ...], **settings: Any) -> None:
+def add(url: str, files: tuple[str, ...], index: tuple[str, ...], **flags: Any) -> None:
     """Add the fields in some files to a dataset's samples, or index a field that they have."""
     from rich import progress
 
@@ -46,9 +46,9 @@ def add(url: str, files: tuple[str, ...], **settings: Any) -> None:
         def show(state: Addition) -> None:
             update(f"{state.samples:,} of {counted(state.total, 'sample')}", total=state.total, completed=state.samples)
 
-        done = add_fields(url, files or None, progress=show, **options.given(settings))
+        done = add_fields(url, files or None, index=index, progress=show, **options.given(flags))
     if done.reused:
         echo(f"Kept {counted(done.reused, 'sample')} from an earlier attempt.", err=True)
-    what = f"Added {', '.join(done.fields)} to" if done.fields else f"Indexed {', '.join(settings['index'])} in"
+    what = f"Added {', '.join(done.fields)} to" if done.fields else f"Indexed {', '.join(index)} in"
     cost = f"{decimal(done.stored_bytes)}, in {time.monotonic() - started:.1f} s"
     echo(f"{what} {counted(done.samples, 'sample')} at {shown(url)}: {cost}.")

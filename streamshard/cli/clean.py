@@ -17,7 +17,7 @@ from streamshard.cli.terminal import counted, echo
 @click.option("--dry-run", is_flag=True, help="List the files, and remove none.")
 @click.option("--unfinished", is_flag=True, help="Also remove unfinished work. Any writer that is running then fails.")
 @options.storage
-def clean(url: str, dry_run: bool, **settings: Any) -> None:
+def clean(url: str, dry_run: bool, unfinished: bool, storage_options: dict[str, Any] | None) -> None:
     """Remove shards that the dataset does not use, outdated costs and half-written files.
 
     A run that opened the dataset before an overwrite, a replacement or a drop still reads the old files, so let it
@@ -26,7 +26,9 @@ def clean(url: str, dry_run: bool, **settings: Any) -> None:
     from streamshard.writing import clean as cleaning
     from streamshard.writing.arguments import location
 
-    done = cleaning.clean(location(url, "The URL"), dry_run=dry_run, **settings)
+    done = cleaning.clean(
+        location(url, "The URL"), dry_run=dry_run, unfinished=unfinished, storage_options=storage_options
+    )
     for name in done.removed:
         echo(name)
     echo(f"{'Would remove' if dry_run else 'Removed'} {_files_and_size(done.removed)}.")

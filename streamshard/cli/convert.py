@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,7 +14,9 @@ from streamshard.cli import options
 from streamshard.cli.terminal import counted, echo, logged_bar
 
 if TYPE_CHECKING:
+    from streamshard.converting.arguments import ConvertArguments
     from streamshard.source.stored_dataset import StoredDataset
+    from streamshard.writing.conversion import Conversion
 
 
 @click.command()
@@ -71,19 +74,15 @@ if TYPE_CHECKING:
 @click.option("--append", is_flag=True, help="Add to the dataset at URL, if there is one.")
 @click.option("--overwrite", is_flag=True, help="Replace the dataset at URL, if there is one.")
 @options.storage
-def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
+def convert(**flags: Any) -> None:
     """Convert files, folders, globs, URLs or other datasets to a dataset, in input order."""
     from rich import progress
 
-    from streamshard.converting import convert as converting
-    from streamshard.inputs.files import options_for
+    from streamshard.converting.arguments import ConvertArguments
+    from streamshard.converting.convert import run_conversion
     from streamshard.inputs.in_place.interface import NotInPlace
-    from streamshard.inspection.decoding import learned_preview
-    from streamshard.inspection.first_lines import reading_lines
-    from streamshard.source import source
-    from streamshard.storage.redaction import shown
-    from streamshard.writing.conversion import Conversion
 
+    arguments = ConvertArguments.from_keywords(**flags)
     columns = (
         progress.BarColumn(),
         progress.DownloadColumn(),
@@ -99,41 +98,53 @@ def convert(inputs: tuple[str, ...], url: str, **settings: Any) -> None:
             update(line, total=state.input_bytes, completed=state.bytes_read, samples=state.samples)
 
         try:
-            done = converting.convert(inputs, url, progress=show, **settings)
+            done = run_conversion(replace(arguments, progress=show))
         except NotInPlace as error:
             raise NotInPlace(f"{error} That is: {_command_that_copies()}") from None
+    _report(arguments, done, time.monotonic() - started)
+
+
+def _report(arguments: ConvertArguments, done: Conversion, seconds: float) -> None:
+    """Prints what a finished conversion wrote and skipped, and the Python lines that read the dataset."""
+    from streamshard.inputs.files import options_for
+    from streamshard.inspection.decoding import learned_preview
+    from streamshard.inspection.first_lines import reading_lines
+    from streamshard.source import source
+    from streamshard.storage.redaction import shown
+
+    url = str(arguments.url)
     if not done.samples:
         echo("Warning: the inputs hold no samples, so the dataset is empty.", err=True)
     if done.tokenized_with:
         echo(f"Tokenized with {done.tokenized_with}.", err=True)
     if done.reused:
         echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
-    remote = options_for(url, settings["storage_options"])
+    remote = options_for(url, arguments.storage_options)
     opened = source.open(url, storage_options=remote)
     (stored,) = opened.view.parts
     manifest = stored.manifest
-    seconds = time.monotonic() - started
     wrote = f"{counted(done.samples, 'sample')} to {shown(url)}"
-    if settings["append"]:
+    if arguments.append:
         echo(f"Appended {wrote}, which now has {manifest.samples:,}, in {seconds:.1f} s.")
     else:
         echo(f"Wrote {wrote}: {decimal(manifest.stored_bytes)} from {decimal(done.input_bytes)}, in {seconds:.1f} s.")
-    if settings["in_place"] and done.samples:
+    if arguments.in_place and done.samples:
         for line in _about_inputs(stored):
             echo(line)
-    if limit := settings["limit"]:
+    if limit := arguments.limit:
         echo(f"This is a first look, at no more than {counted(limit, 'record')}. For all, leave out --limit.")
     if done.skipped:
         echo(f"Skipped {counted(done.skipped, 'bad record')}, saved with the reasons in {done.skipped_url}.")
-    if settings["chat"] and done.samples:
+    if arguments.chat and done.samples:
         first = manifest.samples - done.samples
-        tokenizer = settings["tokenizer"] or settings["processor"]
-        for line in learned_preview(stored, first, tokenizer, settings["storage_options"]):
+        tokenizer = str(arguments.tokenizer or arguments.processor)
+        for line in learned_preview(stored, first, tokenizer, arguments.storage_options):
             echo(line)
     if manifest.samples:
         echo(f"To read it{', give ss.open your storage_options too' if remote else ''}:")
         echo()
-        for line in reading_lines(opened, shown(url), settings["processor"] and shown(settings["processor"])):
+        processor = shown(str(arguments.processor)) if arguments.processor else None
+        for line in reading_lines(opened, shown(url), processor):
             echo(line)
 
 

@@ -10,14 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 from streamshard.arguments import one_of, switch, whole_number
+from streamshard.converting.arguments import ConvertArguments
 from streamshard.converting.in_place import own_files, staying_of
 from streamshard.converting.inputs import read_inputs, with_records_of
+from streamshard.converting.tokens import load_token_fields
 from streamshard.errors import NotFoundError, SettingsError, StreamshardError
 from streamshard.format.indexing import NotIndexable
 from streamshard.format.manifest import Manifest, read_manifest
 from streamshard.inputs import registry
 from streamshard.inputs.listed.reader import with_files
-from streamshard.inputs.options import FieldChoice, read_options
+from streamshard.inputs.options import FieldChoice
 from streamshard.inputs.processor import IMAGES
 from streamshard.inputs.splitting import Inputs
 from streamshard.storage.sizes import parse_size
@@ -26,23 +28,20 @@ from streamshard.writing import engines
 from streamshard.writing.arguments import (
     asked_groups,
     asked_indexing,
-    either_flag,
     field_names,
     functions,
     mode_of,
     one_name,
     optional_switch,
-    path_columns,
-    share_to_skip,
     store_at,
 )
-from streamshard.writing.conversion import Conversion, carry_out
+from streamshard.writing.conversion import Conversion, RunSettings, carry_out
 from streamshard.writing.encoders import IdsDiffer
 from streamshard.writing.fields_seen import watched
 from streamshard.writing.pipeline import Pipeline, SampleTransform, stored_fields
 from streamshard.writing.segments import Setup
 from streamshard.writing.shards import BLOCK_SIZE, SHARD_SIZE
-from streamshard.writing.token_fields import TokenFields, token_fields
+from streamshard.writing.token_fields import TokenFields
 
 
 def convert(
@@ -161,81 +160,110 @@ def convert(
         done = ss.convert("raw/*.jsonl", "data/tokens", tokenizer="bytes", eos=True, index=["label"])
         print(done.samples)
     """
-    format = one_name(format, "format")
+    keywords = dict(locals())  # Each parameter but `reading` is a field of `ConvertArguments`.
+    del keywords["reading"]
+    return run_conversion(ConvertArguments.from_keywords(**keywords, **reading))
+
+
+def run_conversion(arguments: ConvertArguments) -> Conversion:
+    """Does what `convert` says: checks the arguments, finds the inputs, converts them and publishes the dataset."""
+    settings = _run_settings(arguments)
+    reference_only = switch(arguments.reference_tokenizer, "reference_tokenizer")
+    setup, found = _prepare(arguments, settings)
+    resume = _resume_of(arguments.resume, found, bool(setup.pipeline.transforms))
+    tokens = setup.pipeline.tokens
+
+    def attempt(tokens: TokenFields, resume: bool | None) -> Conversion:
+        own = replace(setup, pipeline=replace(setup.pipeline, tokens=tokens))
+        with contextlib.suppress(NotIndexable):
+            return carry_out(own, found, settings, resume)
+        # The transform gave the first samples a label, but not all. Nothing is lost by leaving it out of the index.
+        return carry_out(own, replace(found, index=()), settings, resume=True)
+
+    # The first try settles what becomes of earlier work, so any that a later try finds may be kept.
+    try:
+        return attempt(tokens if reference_only else tokens.sped_up(stacklevel=3), resume)
+    except IdsDiffer as error:
+        if isinstance(found.tasks, Iterator):
+            raise StreamshardError(
+                f"{error} Nothing was published, and an iterable cannot be read twice. "
+                "Convert again with reference_tokenizer=True."
+            ) from None
+        warnings.warn(f"{error} So the conversion starts again with tokenizers, which is slower.", stacklevel=3)
+    # The library counts among the journal's options, so this attempt reuses nothing that fastokens made.
+    return attempt(tokens, resume=True)
+
+
+def _run_settings(arguments: ConvertArguments) -> RunSettings:
+    """Checks the arguments that say where the work runs, how it is published, and which fields must exist."""
+    progress = arguments.progress
     if progress is not None and not callable(progress):
         raise SettingsError(f"progress takes a function, which is called with the counts so far, not {progress!r:.80}.")
-    workers = None if workers is None else whole_number(workers, "workers", least=0)
-    skip = one_of(on_error, "on_error", ("stop", "skip")) == "skip"
-    block_size = parse_size(block_size, "block_size")
-    shard_size = parse_size(shard_size, "shard_size")
-    keep = field_names(keep, "keep")
-    drop = field_names(drop, "drop")
-    apart = field_names(apart, "apart")
+    workers = None if arguments.workers is None else whole_number(arguments.workers, "workers", least=0)
+    return RunSettings(
+        mode=mode_of(arguments.append, arguments.overwrite),
+        engine=engines.named(arguments.engine, workers),
+        workers=workers,
+        progress=progress,
+        keep=field_names(arguments.keep, "keep"),
+        drop=field_names(arguments.drop, "drop"),
+    )
+
+
+def _prepare(arguments: ConvertArguments, settings: RunSettings) -> tuple[Setup, Inputs]:
+    """Checks the other arguments, loads the tokenizer and finds the inputs. Returns what jobs share, and the tasks."""
+    format = one_name(arguments.format, "format")
+    skip = one_of(arguments.on_error, "on_error", ("stop", "skip")) == "skip"
+    block_size = parse_size(arguments.block_size, "block_size")
+    shard_size = parse_size(arguments.shard_size, "shard_size")
+    keep = [*settings.keep]
+    drop = settings.drop
+    apart = field_names(arguments.apart, "apart")
     if both := sorted({*apart} & {*drop}):
         raise SettingsError(f"--drop {both[0]} removes a field that --apart names. Leave one out.")
-    indexing = asked_indexing(length, length_scale, index)
-    transforms = functions(sample_transform, "sample_transform")
-    run_jobs = engines.named(engine, workers)
-    mode = mode_of(append, overwrite)
-    store = store_at(url, "The output", storage_options)
-    columns = path_columns(file, root, offset, duration, storage_options, suffix)
-    reference_only = switch(reference_tokenizer, "reference_tokenizer")
-    tokens = token_fields(
-        tokenizer,
-        storage_options,
-        text=text,
-        chat=chat,
-        tools=tools,
-        prompt=prompt,
-        system=system,
-        chat_template=chat_template,
-        eos=eos,
-        eos_token=eos_token,
-        special_tokens=either_flag("special_tokens", special_tokens, no_special_tokens),
-        literal_specials=either_flag("literal_specials", literal_specials, no_literal_specials),
-        mentioned=[*keep, *drop, *apart, *indexing.fields, *field_names(length, "length")],
-        processor=processor,
-        files=field_names(file, "file"),
-    )
-    if processor is not None:
+    indexing = asked_indexing(arguments.length, arguments.length_scale, arguments.index)
+    lengths = field_names(arguments.length, "length")
+    transforms = functions(arguments.sample_transform, "sample_transform")
+    store = store_at(arguments.url, "The output", arguments.storage_options)
+    columns = arguments.path_columns()
+    tokens = load_token_fields(arguments, mentioned=[*keep, *drop, *apart, *indexing.fields, *lengths])
+    if arguments.processor is not None:
         if IMAGES in drop:
             raise SettingsError(f"--drop {IMAGES} would leave the images' tokens without their images. Leave it out.")
         keep = keep and [*keep, IMAGES]
     if tokens.lengths:
-        indexing = asked_indexing([*field_names(length, "length"), *tokens.lengths], length_scale, index)
-    options = read_options(storage_options, **reading)
-    if limit is not None:
-        options = replace(options, limit=whole_number(limit, "limit", least=1))
+        indexing = asked_indexing([*lengths, *tokens.lengths], arguments.length_scale, arguments.index)
+    options = arguments.reading
+    if arguments.limit is not None:
+        options = replace(options, limit=whole_number(arguments.limit, "limit", least=1))
     existing = None
-    if classes_from is not None:
-        classes = _classes_of(store_at(classes_from, "classes_from", storage_options))
+    if arguments.classes_from is not None:
+        classes = _classes_of(store_at(arguments.classes_from, "classes_from", arguments.storage_options))
         options = replace(options, classes=classes, more_classes=False)
-    elif mode == "append":
+    elif settings.mode == "append":
         with contextlib.suppress(NotFoundError):
             existing = read_manifest(store)
             options = replace(options, classes=existing.classes)
 
     chosen = FieldChoice(frozenset(keep) or None, frozenset(drop))
-    in_place = switch(in_place, "in_place")
-    output = own_files(store) if in_place else os.fspath(url)
+    in_place = switch(arguments.in_place, "in_place")
+    output = own_files(store) if in_place else os.fspath(arguments.url)
     options = replace(options, in_place=in_place and not columns)  # Of a table, it is the listed files that stay.
-    found, datasets = read_inputs(inputs, format, options, storage_options, output, chosen)
+    found, datasets = read_inputs(arguments.inputs, format, options, arguments.storage_options, output, chosen)
     staying = staying_of(found, columns, store) if in_place else None
     if format and not found.files:
         raise SettingsError("--format says how to read files, but the inputs are samples from Python. Leave it out.")
-    resume = _resume_of(resume, found, bool(transforms))
     registry.check_flags(options, found.readers)
 
     if not transforms:
         fields = dict.fromkeys([*indexing.fields, *(name for name in found.index if name not in drop)])
         indexing = replace(indexing, fields=tuple(fields))
     indexed = [*field_names(indexing.length, "length"), *indexing.further_lengths, *indexing.fields]
-    stored = replace(
-        options, in_place=in_place, fields=stored_fields(keep and keep + apart, drop, indexed, tokens.made)
-    )
+    to_store = stored_fields(keep and keep + apart, drop, indexed, tokens.made)
+    stored = replace(options, in_place=in_place, fields=to_store)
     if datasets and not transforms:
         found = with_records_of(datasets, found, stored)
-    if classes_from is not None and (datasets or not found.files):
+    if arguments.classes_from is not None and (datasets or not found.files):
         found = _with_classes(found, options.classes)
     if existing and found.classes and stored.wants("label"):
         _check_labels_are_named(existing, store)
@@ -249,7 +277,7 @@ def convert(
     setup = Setup(
         found.readers,
         store,
-        watched(pipeline, labels=bool(found.classes) and classes_from is None),
+        watched(pipeline, labels=bool(found.classes) and arguments.classes_from is None),
         indexing,
         length_required=indexing.length is not None,
         block_size=block_size,
@@ -258,34 +286,9 @@ def convert(
         skip=skip,
         groups=asked_groups(apart),
         staying=staying,
-        max_skipped=share_to_skip(max_skipped, strict=bool(tokens.chats or columns)),
+        max_skipped=arguments.share_to_skip(strict=bool(tokens.chats or columns)),
     )
-    named = {
-        "--keep": keep,
-        "--drop": drop,
-        "--tools": field_names(tools, "tools"),
-        "--system": field_names(system, "system"),
-    }
-
-    def attempt(tokens: TokenFields, resume: bool | None) -> Conversion:
-        own = replace(setup, pipeline=replace(setup.pipeline, tokens=tokens))
-        with contextlib.suppress(NotIndexable):
-            return carry_out(own, found, mode, run_jobs, workers, named, progress, resume)
-        # The transform gave the first samples a label, but not all. Nothing is lost by leaving it out of the index.
-        return carry_out(own, replace(found, index=()), mode, run_jobs, workers, named, progress, resume=True)
-
-    # The first try settles what becomes of earlier work, so any that a later try finds may be kept.
-    try:
-        return attempt(tokens if reference_only else tokens.sped_up(stacklevel=2), resume)
-    except IdsDiffer as error:
-        if isinstance(found.tasks, Iterator):
-            raise StreamshardError(
-                f"{error} Nothing was published, and an iterable cannot be read twice. "
-                "Convert again with reference_tokenizer=True."
-            ) from None
-        warnings.warn(f"{error} So the conversion starts again with tokenizers, which is slower.", stacklevel=2)
-    # The library counts among the journal's options, so this attempt reuses nothing that fastokens made.
-    return attempt(tokens, resume=True)
+    return setup, found
 
 
 def _resume_of(resume: bool | None, found: Inputs, has_transform: bool) -> bool | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.arguments import switch, whole_number
+from streamshard.converting.arguments import ConvertArguments
 from streamshard.curating import given, joining, measuring, names
 from streamshard.curating.computing import Batching, Computation, compute
 from streamshard.curating.dropping import removal_of
@@ -161,10 +162,13 @@ def add_fields(
             fields, size = finish(compute(computation, dict(enumerate(owners)), run_jobs, workers, report))
     else:
         if given.are_files(values):
-            reading = joining.reading_key(dataset, join, reading) if join else reading
+            arguments = ConvertArguments.from_keywords(
+                inputs=values, url=url, workers=workers, storage_options=storage_options, **reading
+            )
+            arguments = joining.with_key(arguments, dataset, join) if join else arguments
             marks = joining.marks_to_read(dataset, join)
             key = join.given if join else None
-            rows = given.of_files(values, key, marks, workers=workers, storage_options=storage_options, **reading)
+            rows = given.of_files(arguments, key, marks)
         else:
             rows = given.of_memory(values)
         with claims.temporary_owner(store) as owner:
@@ -214,7 +218,7 @@ def _check_arguments(
     index: Sequence[str],
     engine: str,
     progress: object,
-    reading: Mapping[str, Any],
+    reading_keywords: Iterable[str],
 ) -> None:
     at_hand = values is not None and not callable(values)
     if values is None and not index:
@@ -229,7 +233,7 @@ def _check_arguments(
         raise SettingsError("Values and files are stored by this process. Leave out engine (--engine).")
     if progress is not None and not callable(progress):
         raise SettingsError(f"progress takes a function, not {progress!r:.80}.")
-    for name in reading:
+    for name in reading_keywords:
         if name not in _READING:
             raise SettingsError(f"add_fields has no option {name!r}. See streamshard add --help.")
         if not given.are_files(values):

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamshard.converting.convert import convert
+from streamshard.converting.arguments import ConvertArguments
+from streamshard.converting.convert import run_conversion
 from streamshard.curating.group_files import exact_fields
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.indexing import Indexing
@@ -22,7 +23,7 @@ from streamshard.format.summary import Summary
 from streamshard.format.values import from_samples, without_torch
 from streamshard.inspection.sample_reading import read_blocks
 from streamshard.source import source
-from streamshard.writing.arguments import field_names, several
+from streamshard.writing.arguments import field_names
 from streamshard.writing.conversion import NoSuchField
 from streamshard.writing.shards import CHUNK_SIZE, as_rows, check
 
@@ -68,20 +69,19 @@ def are_files(values: object) -> bool:
     return bool(names) and all(isinstance(name, str | os.PathLike) for name in names)
 
 
-def of_files(names: Any, key: str | None, marks: Sequence[str], **options: Any) -> Given:
-    """Reads the files by converting them, so that every format and flag means what it does there.
+def of_files(arguments: ConvertArguments, key: str | None, marks: Sequence[str]) -> Given:
+    """Reads the files by converting them into a temporary folder, so that every flag means what it does there.
 
     The `marks` are columns that are read if they are there, even where `keep` leaves them out.
     """
-    keep = field_names(options.get("keep"), "keep")
+    keep = field_names(arguments.keep, "keep")
     marks = [name for name in marks if keep and name not in keep]
-    reading = (options | {"keep": [*keep, *marks]}) if marks else options
     with tempfile.TemporaryDirectory(prefix="streamshard-") as folder:
         try:
-            convert(several(names), folder, block_size=CHUNK_SIZE, **reading)
+            run_conversion(replace(arguments, url=folder, keep=[*keep, *marks], block_size=CHUNK_SIZE))
         except NoSuchField as error:
             if error.field in marks:
-                return of_files(names, key, [name for name in marks if name != error.field], **options)
+                return of_files(arguments, key, [name for name in marks if name != error.field])
             if error.field == key:
                 raise no_such_key(key, error.known) from None
             raise

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from streamshard.arguments import one_of
+from streamshard.converting.arguments import ConvertArguments
 from streamshard.curating.given import Given, no_such_key
 from streamshard.curating.group_files import stored_blocks
 from streamshard.curating.names import path_of
@@ -19,9 +19,8 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, Path, find, leaves, pick, type_at
 from streamshard.format.schema import cast, describe, widen
-from streamshard.inputs import declared
 from streamshard.source.stored_dataset import StoredDataset
-from streamshard.writing.arguments import field_names, several
+from streamshard.writing.arguments import field_names
 
 _ID = "_id"
 _FILLER = "_filler"
@@ -64,19 +63,16 @@ def marks_to_read(dataset: Manifest, join: Join | None) -> Sequence[str]:
     return [_FILLER, _SOURCE] if join.by_position(dataset) else []
 
 
-def reading_key(dataset: Manifest, join: Join, reading: Mapping[str, Any]) -> dict[str, Any]:
-    """The options for reading files, such that the key is kept, and "007" stays text if the stored key is text."""
+def with_key(arguments: ConvertArguments, dataset: Manifest, join: Join) -> ConvertArguments:
+    """The arguments for reading files, such that the key is kept, and "007" stays text if the stored key is text."""
     name = join.given
-    options = dict(reading)
-    types = reading.get("type") or ()
-    if keep := field_names(reading.get("keep"), "keep"):
-        options["keep"] = keep if "." in name else [*keep, name]
-    is_text = not join.by_position(dataset) and pa.types.is_string(_stored_key(dataset, join.stored)[1])
-    if is_text and name not in declared.parse(types):
-        options["type"] = (
-            {**types, name: "string"} if isinstance(types, Mapping) else [*several(types), f"{name}=string"]
-        )
-    return options
+    keep = field_names(arguments.keep, "keep")
+    if keep and "." not in name:
+        keep.append(name)
+    reading = arguments.reading
+    if not join.by_position(dataset) and pa.types.is_string(_stored_key(dataset, join.stored)[1]):
+        reading = replace(reading, types={name: pa.string(), **reading.types})
+    return replace(arguments, keep=keep, reading=reading)
 
 
 def key_fields(dataset: Manifest, rows: Given, join: Join | None) -> Path:

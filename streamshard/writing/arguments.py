@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from streamshard.arguments import is_real, switch
@@ -12,10 +12,7 @@ from streamshard.errors import SettingsError
 from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import Indexing
 from streamshard.inputs.files import options_for
-from streamshard.inputs.files.named import checked_root
-from streamshard.inputs.listed.columns import PathColumns
-from streamshard.inputs.listed.times import Times
-from streamshard.storage.store import Store, Url
+from streamshard.storage.store import Store
 
 
 def several(value: Any) -> list[Any]:
@@ -46,6 +43,7 @@ def asked_groups(apart: object) -> tuple[FieldGroup, ...]:
 
 
 def functions(value: object, name: str) -> tuple[Any, ...]:
+    """The argument `name`, which is one function or several, as a tuple."""
     given = [value] if callable(value) else several(value or None)
     for one in given:
         if not callable(one):
@@ -88,25 +86,6 @@ def optional_switch(value: object, name: str) -> bool | None:
     return None if value is None else switch(value, name)
 
 
-def either_flag(name: str, on: object, off: object) -> bool | None:
-    """What the keywords of the flags --NAME and --no-NAME say, or None if both were left out."""
-    wanted = optional_switch(on, name)
-    if not switch(off, f"no_{name}"):
-        return wanted
-    if wanted:
-        raise SettingsError(f"{name} and no_{name} exclude each other. Pass one.")
-    return False
-
-
-def share_to_skip(max_skipped: Any, strict: bool) -> float:
-    """The share of the records that may be bad. By default that is half if `strict`, and otherwise any."""
-    if max_skipped is None:
-        return 0.5 if strict else 1
-    if not (is_real(max_skipped) and 0 <= float(max_skipped) <= 1):
-        raise SettingsError(f"max_skipped (--max-skipped) takes a share between 0 and 1, not {max_skipped!r:.80}.")
-    return float(max_skipped)
-
-
 def asked_indexing(length: object, length_scale: Any, index: object) -> Indexing:
     if isinstance(length, Set):
         raise SettingsError("length takes a list, not a set, since its first name gives _length.")
@@ -119,28 +98,3 @@ def asked_indexing(length: object, length_scale: Any, index: object) -> Indexing
     return Indexing(
         names[0] if names else None, length_scale, tuple(dict.fromkeys(field_names(index, "index"))), names[1:]
     )
-
-
-def path_columns(
-    file: str | Sequence[str],
-    root: Url | None,
-    offset: str | None,
-    duration: str | None,
-    storage_options: Mapping[str, Any] | None,
-    suffix: str | None = None,
-) -> PathColumns | None:
-    """What the keywords say that make the input a table of paths, or None if it is not one."""
-    files = tuple(dict.fromkeys(field_names(file, "file")))
-    offset = one_name(offset, "offset")
-    duration = one_name(duration, "duration")
-    if suffix is not None and not isinstance(suffix, str):
-        raise SettingsError(f"suffix takes the end of a file's name, such as .wav, not {suffix!r:.80}.")
-    if files:
-        root = None if root is None else checked_root(location(root, "root"))
-        times = Times(None, duration, has_no_offset=True) if offset == "none" else Times(offset, duration)
-        return PathColumns(files, root, suffix or "", times, storage_options)
-    if (root, offset, duration, suffix) != (None, None, None, None):
-        raise SettingsError(
-            "--root, --suffix, --offset and --duration need the field that holds the paths. Add --file FIELD."
-        )
-    return None

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import json
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 import pyarrow as pa
@@ -56,6 +56,18 @@ class Conversion:
 
 
 @dataclass(frozen=True)
+class RunSettings:
+    """The settings of a conversion that no job needs. Those that decide what a job stores are in `Setup`."""
+
+    mode: str  # "create", "append" or "overwrite"
+    engine: Engine
+    workers: int | None
+    progress: Callable[[Conversion], None] | None
+    keep: Sequence[str]  # Each field that the user has named here or in `drop` must be in some sample.
+    drop: Sequence[str]
+
+
+@dataclass(frozen=True)
 class _Outcome:
     """What is left to do once the dataset is published. The journal has it as JSON, for an attempt that stops there."""
 
@@ -79,22 +91,14 @@ class NoSuchField(InputError):
     known: Sequence[str] = ()
 
 
-def carry_out(
-    setup: Setup,
-    inputs: Inputs,
-    mode: str,
-    engine: Engine,
-    workers: int | None,
-    named: Mapping[str, Sequence[str]],
-    progress: Callable[[Conversion], None] | None,
-    resume: bool | None,
-) -> Conversion:
+def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | None) -> Conversion:
     """Converts the inputs and publishes the dataset, going on from an earlier attempt where there is one.
 
-    `named` has the fields that each option names. Those of `inputs.index` are indexed where they seem to fit.
-    `resume` says whether to keep earlier work, and None refuses if there is any.
+    The fields of `inputs.index` are indexed where they seem to fit. `resume` says whether to keep earlier work, and
+    None refuses if there is any.
     """
     store = setup.store
+    mode = run.mode
     journal = Journal(store)
     # Nothing shows whether samples from Python are the same as last time, so their work is not journalled.
     resumable = journal if inputs.files else None
@@ -139,16 +143,16 @@ def carry_out(
     # A transform's random numbers follow from its task's position.
     by_position = has_transforms or not resumable
     named_tasks = ((name_of(task, settings, by_position and number), task) for number, task in enumerate(tasks))
-    attempt = Attempt(resumable, engine, workers)
+    attempt = Attempt(resumable, run.engine, run.workers)
     assembly = Assembly(setup, attempt, first.types)
     total = inputs.size if inputs.files else 0
-    bytes_each = total // max(1, cores() if workers is None else workers)
+    bytes_each = total // max(1, cores() if run.workers is None else run.workers)
 
     def take(event: Event) -> None:
         assembly.take(event)
-        if progress:
+        if run.progress:
             samples = assembly.samples + attempt.reused
-            progress(Conversion(samples, inputs.files, min(assembly.read, total), total, attempt.reused))
+            run.progress(Conversion(samples, inputs.files, min(assembly.read, total), total, attempt.reused))
 
     with contextlib.ExitStack() as stack:
         if not resumable:
@@ -158,7 +162,7 @@ def carry_out(
         attempt.run(work, setup, ((job.name, job) for job in assembly.jobs(named_tasks, bytes_each)), take)
         assembly.finish()
 
-        addition = _addition(start, assembly, setup, named, destination.samples)
+        addition = _addition(start, assembly, setup, run, destination.samples)
         count = sum(segment.skipped for segment in assembly.segments)
         library = setup.pipeline.tokens.library
         result = Conversion(addition.samples, inputs.files, total, total, attempt.reused, count, None, library)
@@ -208,13 +212,11 @@ def _presuming(indexing: Indexing, names: Sequence[str]) -> Indexing:
     return replace(indexing, fields=(*indexing.fields, *presumed), presumed=presumed)
 
 
-def _addition(
-    start: Manifest, assembly: Assembly, setup: Setup, named: Mapping[str, Sequence[str]], earlier: int
-) -> Manifest:
+def _addition(start: Manifest, assembly: Assembly, setup: Setup, run: RunSettings, earlier: int) -> Manifest:
     addition = with_shards(start, assembly.types, [one for segment in assembly.segments for one in segment.written])
     found = fields_seen.from_names(name for segment in assembly.segments for name in segment.fields)
     if addition.samples:
-        _check_named_fields(named, setup.pipeline, found, addition.summary)
+        _check_named_fields(run, setup.pipeline, found, addition.summary)
         if not setup.pipeline.stored.more_classes:
             _check_labels(found, addition.summary)
     elif found.dropped and not assembly.reports:
@@ -277,15 +279,16 @@ def _probed(
     return iter(seen), Segment((), types, (), 0, True), []
 
 
-def _check_named_fields(
-    named: Mapping[str, Sequence[str]], pipeline: Pipeline, found: FieldsSeen, stored: Summary
-) -> None:
+def _check_named_fields(run: RunSettings, pipeline: Pipeline, found: FieldsSeen, stored: Summary) -> None:
     """Refuses an option that names a field which no sample has, since a misspelt name would store the wrong fields."""
     seen = list(dict.fromkeys([*pipeline.tokens.made, *found.fields, *stored.schema.names]))
-    for option, names in named.items():
-        for name in names:
-            if name not in seen:
-                raise _no_such_field(name, option, seen)
+    named: list[tuple[str, str | None]] = [("--keep", name) for name in run.keep]
+    named += [("--drop", name) for name in run.drop]
+    if chats := pipeline.tokens.chats:
+        named += [("--tools", chats.tools), ("--system", chats.system)]
+    for option, name in named:
+        if name is not None and name not in seen:
+            raise _no_such_field(name, option, seen)
     typed = pipeline.stored.types
     for name in typed:
         outer = [one for one in (*seen, *found.given) if name.startswith(f"{one}.")]

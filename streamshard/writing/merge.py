@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from streamshard.format import shard
 from streamshard.format.manifest import HasManifest, Manifest, read_manifest
 from streamshard.storage import input_folders
 from streamshard.storage.store import Store, Url
+from streamshard.storage.threads import run_all
 from streamshard.writing import claims
 from streamshard.writing.agreement import check_agrees, joined, token_fields_of
 from streamshard.writing.arguments import mode_of, several, store_at
@@ -60,16 +60,16 @@ def merge(
 
     _check_tokens([*pairs, (output, destination.existing)] if destination.existing else pairs)
 
-    def copy(source: Store, name: str) -> None:
+    def copy(file: tuple[Store, str]) -> None:
+        source, name = file
         data = source.read(name)
         if shard.name_of(data) != name:
             raise CorruptDataError("the shard is damaged. Restore it before merging.", shard=source.url_of(name))
         claims.store_claimed(output, owner, name, data)
 
     with claims.temporary_owner(output) as owner:
-        with ThreadPoolExecutor(_COPIES) as copiers:
-            files = dict.fromkeys((store, file.name) for store, one in pairs for file in one.files)
-            list(copiers.map(lambda pair: copy(*pair), files))
+        files = dict.fromkeys((store, file.name) for store, one in pairs for file in one.files)
+        run_all(copy, list(files), _COPIES)
         return destination.publish(merged).samples
 
 

@@ -102,8 +102,8 @@ def convert(
         inputs: A file, folder, glob or URL, or a list of them. Also a Source, or an iterable of dicts.
         url: The folder of the new dataset, as a path or a URL.
         sample_transform: A function from a sample to a sample, or a list of such. Returning None leaves it out.
-        length: The field that gives a sample's length. By default "tokens", else "duration_ms", else the largest
-            field of varying length.
+        length: The field that gives a sample's length. By default "duration_ms" for audio, else "tokens", else the
+            largest field of varying length.
         length_scale: A factor for a numeric length, such as 1000 for seconds. The product is rounded up.
         index: Small fields that views can use without reading the samples.
         text: The field to tokenize. By default "text".

@@ -1,4 +1,9 @@
-"""A block: one checksummed zstd frame around one Arrow IPC stream."""
+"""A block: one checksummed zstd frame around one Arrow IPC stream.
+
+Level 1 measured better on tokens than level 3. Even a block that zstd only wraps goes through zstd, which copies and
+checks it at once. Mapping the file, or reading into place, was hardly faster, and a mapped file that shrinks kills its
+reader.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A block whose values stay in the input files. It holds their places, as a `Places` message in a zstd frame."""
+"""A block whose values stay in the input files. It holds their places, as a `Places` message in a zstd frame.
+
+The places lie in the shards, so that the manifest stays small.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,23 @@
 """The files in which `save_plan` keeps what a scan of the index has found, so that no rank has to make that scan.
 
 Each is named for the dataset's fingerprint and for a digest of all else that its content depends on.
+
+Numbers are little-endian, and a page is 1,024 consecutive samples. The checksum of piece N of a file is the CRC-32 of
+the ASCII text `NAME@N`, with the file's name and N in decimal, followed by the piece's bytes.
+
+The file of bits has 128 bytes for each page. A bit is 1 if the filter keeps that sample, the highest bit of a byte
+comes first, and the bits past the last sample are 0. Every 16 pages, or fewer at the end, form a piece, which its
+checksum follows.
+
+The other files start with `SSHRDPLN`, and end with the checksum of all before it, as piece 0. In between are arrays of
+unsigned integers, each after its width in 1 byte and its number of values in 8:
+
+- The counts, written after the bits, are the kept samples in each page, and those in each block.
+- The costs are, for each block with kept samples, the sum of their lengths or of their costs under a budget, and then
+  the least and the greatest size under each limit. A dataset without a view has only this file. Under one `max_tokens`,
+  a sample costs `ceil(2^24 / fit)`, where `fit` is `max_tokens // max(length, 1)`, at least 1 and at most the row
+  limit.
+- The digest, beside the view's first dataset, is the 12 bytes by which a cursor knows the view.
 """
 
 from __future__ import annotations

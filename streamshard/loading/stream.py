@@ -1,4 +1,8 @@
-"""An epoch as a stream of steps, loaded ahead of need on threads."""
+"""An epoch as a stream of steps, loaded ahead of need on threads.
+
+Each lane has one load in use and one on its way. A load is a whole pool, but where samples average 16 KiB or more, an
+iteration begins with smaller loads, so that its first batch comes soon.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 How many samples a pool has left is known only from their lengths, but its batches are known from the schedule. So while
 the budget stays the same, the batches stay as they are, and later legs deal them out as if each were one sample.
+
+This is done when more than 128 pools are under way, and may leave filler in the last step.
 """
 
 from __future__ import annotations

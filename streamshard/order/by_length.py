@@ -2,6 +2,11 @@
 
 A sample's `sizes` are what a budget bounds. For a budget with `limits` they are an array of limits by samples, and
 for any other they are just the lengths.
+
+`len()` must be known before any pool is opened, and be the same in every epoch. So a sample costs `1 / fit` of a batch,
+where `fit` samples of its length fill one, and each pool is planned the most batches that its cost can need. The
+surplus is a few batches a pool, and one for each group of `group_by`, which is why small pools fill their budget badly.
+Length classes are 1.6% to 3.1% wide, so that batches regroup in each epoch.
 """
 
 from __future__ import annotations

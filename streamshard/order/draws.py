@@ -1,4 +1,9 @@
-"""Drawing an epoch under order 2, whose tape stays even however much samples differ in size or in their draws."""
+"""Drawing an epoch under order 2, whose tape stays even however much samples differ in size or in their draws.
+
+A block that is drawn several times becomes as many extents, so its copies spread over the epoch. A mix interleaves its
+datasets' extents at a steady pace, and by tokens it draws until each share is reached, which fixes `len()`. If bucketed
+data is stored by length, blocks of like length travel in clusters, so that a batch draws on several.
+"""
 
 from __future__ import annotations
 

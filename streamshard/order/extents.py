@@ -1,4 +1,8 @@
-"""Drawing an epoch's samples, and laying them out as a sequence of extents, each from one block."""
+"""Drawing an epoch's samples, and laying them out as a sequence of extents, each from one block.
+
+Under `windows`, adjacent blocks stay together in runs, so that few of a row's neighbours lie outside its pool. Whole
+passes over one dataset shift their runs so that only one end needs more blocks, which halves the runs.
+"""
 
 from __future__ import annotations
 

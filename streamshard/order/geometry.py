@@ -1,4 +1,10 @@
-"""The shape of a plan: its steps, the size of each batch, its pools, and the ranks that share them."""
+"""The shape of a plan: its steps, the size of each batch, its pools, and the ranks that share them.
+
+A last step that would leave a rank empty borrows from the step before, and filler is the last resort. A good pool has
+128 blocks, to mix labels, and 256 batches when bucketing, to find like lengths. A lane's pools are neighbours, so a
+block that is cut is read once. With little data there are fewer lanes, and then ranks share pools. Without shuffling,
+each rank has one contiguous share.
+"""
 
 from __future__ import annotations
 

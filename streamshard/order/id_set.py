@@ -1,4 +1,7 @@
-"""Some of a stored dataset's samples, as a bit for each. It stands in for the sorted array of their ids."""
+"""Some of a stored dataset's samples, as a bit for each. It stands in for the sorted array of their ids.
+
+With a count for each page of 1,024 samples, a rank unpacks only the pages of its own pools.
+"""
 
 from __future__ import annotations
 

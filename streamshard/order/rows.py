@@ -1,4 +1,8 @@
-"""A tape of packed rows. To the rest of the order they are samples in fixed batches, so resuming needs nothing new."""
+"""A tape of packed rows. To the rest of the order they are samples in fixed batches, so resuming needs nothing new.
+
+The tape is cut into stretches of about 4,096 samples that fill a whole number of rows. A stretch is packed best fit,
+longest first, and the few samples that find no room are cut to fill the gaps.
+"""
 
 from __future__ import annotations
 

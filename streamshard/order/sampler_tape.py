@@ -1,4 +1,7 @@
-"""A tape of a sampler's own batches, and the pools in which a rank can hold them."""
+"""A tape of a sampler's own batches, and the pools in which a rank can hold them.
+
+All ranks share one lane that is not shuffled, and a pool is as many steps as fit a rank's buffer.
+"""
 
 from __future__ import annotations
 

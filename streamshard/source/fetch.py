@@ -1,4 +1,8 @@
-"""Fetching and decoding the blocks that hold some samples, and keeping only those samples."""
+"""Fetching and decoding the blocks that hold some samples, and keeping only those samples.
+
+The samples are copied into one flat array for each field. Large bytes and large arrays of one shape skip that copy,
+unless a view takes only some of their block.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Checked ranges of shards, kept on local disk for every process that names the same folder."""
+"""Checked ranges of shards, kept on local disk for every process that names the same folder.
+
+A full cache mostly keeps what it has, since a shuffled epoch would evict blocks before their next use.
+"""
 
 from __future__ import annotations
 

@@ -285,6 +285,12 @@ class Loader(DataLoader[Any]):
     def metrics(self) -> dict[str, float]:
         """Counters since this Loader was made, and those of storage since its source was opened.
 
+        Returns:
+            This rank's `steps`, and the share of `padding` in their length field. The `wait_seconds` that the loop
+            waited for batches, and their `wait_fraction` of its time. The `requests`, `bytes_fetched`, `retries`,
+            `cache_hits` and `cache_misses` of storage, with reads that were made ahead. The `skipped_samples` and
+            `damaged_blocks` that `on_error` and `on_corrupt` went past.
+
         Example:
             loader.metrics()["wait_fraction"]  # The share of the time that the loop has waited for data.
         """

@@ -3,6 +3,14 @@
 It lies beside the shards, in a folder that readers never look at. A record's name is a digest of the options and of its
 input, so one that no longer applies is simply not found. A function of the user's is the exception: it may read the
 environment or a file, so nothing shows whether it has changed, and the user decides with `resume`.
+
+That folder, `unfinished/`, has these files:
+
+- `TASK-N.pb` and `.jsonl`: a finished `Segment` with its CRC-32, and its skipped records.
+- `TASK.FIRST-END.rows`: what a function of `add_fields` gave for these ids, as an Arrow IPC stream and its CRC-32.
+- `RUN.published`: 16 bytes that identify the manifest about to be written, the result as JSON, and a CRC-32.
+- `RUN.running`: empty, for an append or an overwrite that began in a folder with no dataset.
+- `OWNER.SHARD.claim`: empty, written before the shard and removed after the manifest, so that `clean` spares the shard.
 """
 
 from __future__ import annotations

@@ -33,7 +33,7 @@ class Writer:
     Args:
         url: The dataset's folder, as a path or a URL.
         length: The field that gives a sample's length, or a list of them, of which the first is `_length`. By default
-            "tokens", else "duration_ms", else the largest field of varying length.
+            "duration_ms" for audio, else "tokens", else the largest field of varying length.
         index: Small fields that views can use without reading the samples.
         mode: "create" refuses an existing dataset. "overwrite" replaces it, and "append" adds to it.
         length_scale: A factor for a numeric length, such as 1000 for seconds. The product is rounded up.

@@ -7,7 +7,7 @@ import itertools
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -145,10 +145,7 @@ class LargeArrays(InBlocks):
     def stacked(self, field: Field, rows: Ints) -> NDArray[Any]:
         """These samples as a batch's array."""
         assert field.dtype is not None
-        batch = empty((len(rows), *self.array[0].shape), batch_dtype(field.dtype, field.parsed, 0))
-        for row, view in enumerate(self.array.take(rows)):
-            batch[row] = view
-        return batch
+        return stack_arrays(list(self.array.take(rows)), batch_dtype(field.dtype, field.parsed, 0), 0)
 
 
 class Blobs(InBlocks):
@@ -179,6 +176,51 @@ class Blobs(InBlocks):
 
     def views(self, rows: Ints) -> list[memoryview | None]:
         return [None if view is None else memoryview(view) for view in self.array.take(rows)]
+
+
+class Listed(Objects):
+    """Python objects in a list, as a `sample_transform` returned them."""
+
+    def take(self, rows: Ints) -> Listed:
+        return replace(self, array=self._at(rows))
+
+    def values(self, field: Field, rows: Ints) -> list[Any]:
+        return self._at(rows)
+
+    def _at(self, rows: Ints) -> list[Any]:
+        return [self.array[row] for row in rows.tolist()]
+
+
+@dataclass(frozen=True, eq=False)
+class ListedArrays(Listed):
+    """A numpy array for each sample, or None for a null. Each is copied only once, into its batch.
+
+    Their field has the type of the batch, and the shape that a null gets. `multiples` are what each axis rounds up to.
+    """
+
+    multiples: Ints | int = 1
+
+    @property
+    def valid(self) -> NDArray[np.bool_]:
+        return np.array([array is not None for array in self.array])
+
+    def shapes(self, field: Field, rows: Ints) -> Ints:
+        """[rows, axes], with the shape of each of these samples."""
+        return np.array([field.shape if array is None else array.shape for array in self._at(rows)], np.int64)
+
+    def stacked(self, field: Field, pad: float, rows: Ints) -> NDArray[Any]:
+        """These samples as a batch's padded array. A null is all padding."""
+        assert field.dtype is not None
+        shape: Any = field.shape
+        arrays = [np.full(shape, pad, field.dtype) if array is None else array for array in self._at(rows)]
+        return stack_arrays(arrays, field.dtype, pad, self.multiples)
+
+    def joined(self, field: Field, rows: Ints) -> NDArray[Any]:
+        """These samples end to end along their first axis. The further axes of an empty one do not count."""
+        present = [array for array in self._at(rows) if array is not None]
+        inner: Any = field.shape[1:]
+        filled = [array for array in present if len(array)] or present[:1] or [np.zeros((0, *inner))]
+        return np.concatenate(filled, dtype=field.dtype, casting="unsafe")
 
 
 Column = Dense | Ragged | Objects
@@ -284,14 +326,25 @@ def round_up(sizes: Ints, multiple: Ints | int) -> Ints:
     return -(-sizes // multiple) * multiple
 
 
-def pad_arrays(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float, multiples: Ints | int) -> NDArray[Any]:
-    """One array that holds them all, with each axis rounded up to its multiple."""
-    shape = round_up(np.array([array.shape for array in arrays], np.int64).max(0), multiples)
-    padded = np.full((len(arrays), *shape), pad, dtype)
+def stack_arrays(
+    arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], pad: float, multiples: Ints | int = 1
+) -> NDArray[Any]:
+    """One array with a row for each of these. Each axis is padded to its largest size, rounded up to its multiple."""
+    shapes = {array.shape for array in arrays}
+    largest = np.array(list(shapes), np.int64).max(0)
+    shape = tuple(round_up(largest, multiples).tolist())
+    batch = empty((len(arrays), *shape), dtype)
+    if shapes != {shape}:
+        np.copyto(batch, pad, "unsafe")
     for row, array in enumerate(arrays):
-        place: Any = row, *map(slice, array.shape)
-        padded[place] = array
-    return padded
+        if array.ndim == 1:  # Tokens take this shorter way.
+            batch[row, : len(array)] = array
+        elif array.shape == shape:
+            batch[row] = array
+        else:
+            place: Any = row, *map(slice, array.shape)
+            batch[place] = array
+    return batch
 
 
 def _take(valid: Valid, rows: Ints) -> Valid:

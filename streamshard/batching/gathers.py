@@ -19,7 +19,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamshard.batching.allocation import empty, widened
-from streamshard.batching.columns import Column, Dense, LargeArrays, Ragged, Samples, pad_arrays, round_up
+from streamshard.batching.columns import (
+    Column,
+    Dense,
+    LargeArrays,
+    ListedArrays,
+    Ragged,
+    Samples,
+    round_up,
+    stack_arrays,
+)
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.keys import VALID, describing_keys
 from streamshard.batching.options import Padding
@@ -86,12 +95,15 @@ def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int
         return {field.name: column.batches(field, picks.rows, picks.offsets)}
     if isinstance(column, LargeArrays):
         return {field.name: map(functools.partial(column.stacked, field), picks.split(picks.rows))}
-    if not isinstance(column, Dense | Ragged):
+    if not isinstance(column, Dense | Ragged | ListedArrays):
         return {field.name: map(functools.partial(column.values, field), picks.split(picks.rows))}
     valid = None if column.valid is None else column.valid[picks.rows]
     if isinstance(column, Dense):
         shapes = None
         arrays = _dense(column, field, pad, picks)
+    elif isinstance(column, ListedArrays):
+        shapes = column.shapes(field, picks.rows)
+        arrays = map(functools.partial(column.stacked, field, pad), picks.split(picks.rows))
     else:
         shapes = column.shapes.take(picks.rows, 0)
         arrays = _ragged(column, field, pad, picks, shapes[:, 0], multiple)
@@ -127,7 +139,7 @@ def _ragged(column: Ragged, field: Field, pad: float, picks: Picks, lengths: Int
     inner: Any = field.shape[1:]
     if None in inner:
         multiples = np.array([multiple if size is None else 1 for size in field.shape])
-        return (pad_arrays(column.arrays(rows), dtype, pad, multiples) for rows in picks.split(picks.rows))
+        return (stack_arrays(column.arrays(rows), dtype, pad, multiples) for rows in picks.split(picks.rows))
     counts = np.diff(picks.offsets)
     longest = round_up(np.maximum.reduceat(lengths, picks.offsets[:-1]), multiple)
     # From here on, a sample is a span of the column's flat values.

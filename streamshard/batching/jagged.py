@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.batching.allocation import empty
-from streamshard.batching.columns import Batch, Column, Dense, Ragged
+from streamshard.batching.columns import Batch, Column, Dense, ListedArrays, Ragged
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.gathers import Arrays, Picks, gather
-from streamshard.batching.keys import LENGTHS, OFFSETS, VALID
+from streamshard.batching.keys import LENGTHS, OFFSETS, describing_keys
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints, offsets_of, spans, take
 
@@ -24,20 +25,26 @@ _TAKEN_AT_ONCE = 1 << 18  # Bytes, few enough to stay in the processor's cache u
 def gather_jagged(column: Column, field: Field, pad: float, picks: Picks) -> dict[str, Iterator[Any]]:
     """The keys that a jagged field has in a batch, each with its value in every batch of the picks."""
     assert field.dtype is not None
-    valid = column.valid[picks.rows] if isinstance(column, Dense | Ragged) and column.valid is not None else None
+    valid = None
+    if isinstance(column, Dense | Ragged | ListedArrays) and column.valid is not None:
+        valid = column.valid[picks.rows]
+    present = np.ones(len(picks.rows), bool) if valid is None else valid
     inner: Any = field.shape[1:]
     if isinstance(column, Ragged):
         ends = offsets_of(column.shapes[picks.rows, 0])
         values = _joined(column, picks, ends[picks.offsets], inner, batch_dtype(field.dtype, field.parsed, pad))
+    elif isinstance(column, ListedArrays):
+        ends = offsets_of(column.shapes(field, picks.rows)[:, 0] * present)
+        values = map(functools.partial(column.joined, field), picks.split(picks.rows))
     else:
-        present = np.ones(len(picks.rows), bool) if valid is None else valid
         ends = offsets_of(present) * (field.shape[0] or 0)
         without_nulls = Picks(picks.rows[present], offsets_of(present)[picks.offsets])
         stacked = gather(column, field, pad, without_nulls, 1)[field.name]
         shapes = ((total, *inner) for total in np.diff(ends[picks.offsets]).tolist())
         values = map(np.ndarray.reshape, stacked, shapes)
     keys = {field.name: values, field.name + OFFSETS: _offsets(ends, picks)}
-    return keys if valid is None else keys | {field.name + VALID: picks.split(valid)}
+    described = describing_keys(field.name, field.suffixes, None, valid)
+    return keys | {key: picks.split(flags) for key, flags in described.items()}
 
 
 def _offsets(ends: Ints, picks: Picks) -> Arrays:
@@ -60,16 +67,6 @@ def _joined(column: Ragged, picks: Picks, bounds: Ints, inner: Sequence[int], dt
             batch = empty((end - start, *inner), dtype)
             batch[...] = values[start:end]
             yield batch
-
-
-def join_arrays(name: str, given: Sequence[NDArray[Any] | None], dtype: np.dtype[Any], shape: Sequence[int]) -> Batch:
-    """The values and offsets of these samples. Where all are None, their further axes are those of `shape`."""
-    present = [array for array in given if array is not None]
-    filled = [array for array in present if len(array)] or present[:1] or [np.zeros((0, *shape[1:]))]
-    if other := next((array.shape for array in filled if array.shape[1:] != filled[0].shape[1:]), None):
-        raise _further_axes_vary(name, f"one sample is {list(filled[0].shape)} and another {list(other)}")
-    lengths = np.array([0 if array is None else len(array) for array in given])
-    return {name: np.concatenate(filled, dtype=dtype, casting="unsafe"), name + OFFSETS: offsets_of(lengths)}
 
 
 def jagged_rows(batch: Batch, name: str, rows: Sequence[int]) -> Batch:
@@ -95,6 +92,13 @@ def check_jagged(field: Field) -> None:
     if None in field.shape[1:]:
         shape = ", ".join("any" if size is None else str(size) for size in field.shape)
         raise _further_axes_vary(field.name, f"its samples are [{shape}]")
+
+
+def check_jagged_arrays(name: str, arrays: Sequence[NDArray[Any] | None]) -> None:
+    """Refuses one batch's samples if they cannot lie end to end."""
+    shapes = [array.shape for array in arrays if array is not None and len(array)]
+    if other := next((shape for shape in shapes if shape[1:] != shapes[0][1:]), None):
+        raise _further_axes_vary(name, f"one sample is {list(shapes[0])} and another {list(other)}")
 
 
 def not_arrays(name: str) -> SettingsError:

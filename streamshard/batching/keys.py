@@ -1,7 +1,4 @@
-"""The keys that come with a padded array in a batch, and say what in it is not padding.
-
-Stored fields and the results of a `sample_transform` both get them from here.
-"""
+"""The keys that come with a padded array in a batch, and say what in it is not padding."""
 
 from __future__ import annotations
 

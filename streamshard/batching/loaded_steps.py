@@ -37,6 +37,7 @@ class LoadedSteps:
         marks: The keys that are no fields, such as `_id` and `_filler`, with a value for each pick.
         pieces: Under packing, the span of its sample that each pick takes, and the row that it goes into.
         options: How the batches are padded or packed.
+        known_sequences: The label fields that have a label for each position, if the fields' shapes cannot tell.
     """
 
     steps: Ints
@@ -45,6 +46,7 @@ class LoadedSteps:
     marks: Mapping[str, NDArray[Any]]
     pieces: Pieces | None
     options: BatchOptions
+    known_sequences: Collection[str] | None = None
 
     def batches(self, views: bool = False, files: Collection[str] = ()) -> Iterator[Any]:
         """Each step's batch, as a dict of numpy arrays and lists.
@@ -90,7 +92,8 @@ class LoadedSteps:
                 keys |= gather(column, field, pad[field.name], self.picks, self.options.multiple)
         keys |= {name: self.picks.split(values) for name, values in self.marks.items()}
         if packing:
-            rows = self.rows()
+            assert self.pieces
+            rows = Rows(self.pieces, self.picks, packing)
             keys = rows.columns(packed, pad) | rows.finish(keys, replace(self.options, pad=pad))
         if "_filler" in keys:
             for name in self.sequence_labels(pad.labels):
@@ -98,13 +101,15 @@ class LoadedSteps:
                 if name in jagged:
                     keys[name + OFFSETS], offsets = itertools.tee(keys[name + OFFSETS])
                     filler = map(np.repeat, filler, map(np.diff, offsets))
-                keys[name] = map(without_filler, keys[name], filler)
+                keys[name] = map(_without_filler, keys[name], filler)
         return keys
 
     def sequence_labels(self, names: Collection[str]) -> list[str]:
         """Which of these label fields have a label for each position, rather than a class or a vector of classes."""
-        packing, fields = self.options.packing, self.samples.fields
-        if packing:
+        if self.known_sequences is not None:
+            return [name for name in self.known_sequences if name in names]
+        fields = self.samples.fields
+        if packing := self.options.packing:
             return [name for name in packing.names if name in names]
         token_shapes = [field.shape for field in fields if field.name in TOKEN_FIELDS and field.shape]
         return [field.name for field in fields if field.name in names and (field.ragged or field.shape in token_shapes)]
@@ -137,11 +142,6 @@ class LoadedSteps:
         return int(lengths.sum()), int(
             np.diff(offsets) @ round_up(np.maximum.reduceat(lengths, offsets[:-1]), multiple)
         )
-
-    def rows(self) -> Rows:
-        """Where the pieces lie in the packed rows."""
-        assert self.pieces and self.options.packing
-        return Rows(self.pieces, self.picks, self.options.packing)
 
     def dicts(self) -> list[dict[str, Any]]:
         """Each pick as a sample, with its marks."""
@@ -225,7 +225,7 @@ def with_batch_types(given: Mapping[str, Any], parsed: Collection[str]) -> dict[
     return sample
 
 
-def without_filler(labels: NDArray[Any], filler: NDArray[np.bool_]) -> NDArray[Any]:
+def _without_filler(labels: NDArray[Any], filler: NDArray[np.bool_]) -> NDArray[Any]:
     """A batch's labels, with those of its filler rows ignored."""
     labels = labels.astype(batch_dtype(labels.dtype, False, IGNORED))
     labels[filler] = IGNORED

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.batching.allocation import empty, widened
-from streamshard.batching.columns import Column, Dense, LargeArrays, Ragged
+from streamshard.batching.columns import Column, Dense, LargeArrays, ListedArrays, Ragged
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.gathers import Arrays, Picks
 from streamshard.batching.keys import LENGTHS, is_describing
@@ -82,7 +82,11 @@ class Rows:
         return {field.name: self._column(column, field, pad[field.name]) for field, column in columns.items()}
 
     def _column(self, column: Column, field: Field, pad: float) -> Arrays:
-        assert isinstance(column, Dense | LargeArrays | Ragged) and field.dtype is not None
+        assert isinstance(column, Dense | LargeArrays | ListedArrays | Ragged) and field.dtype is not None
+        if isinstance(column, ListedArrays):  # `cut_samples` has left only each sample's piece.
+            joined = map(functools.partial(column.joined, field), self._picks.split(self._picks.rows))
+            yield from self._along(joined, field.dtype, pad)
+            return
         inner: Any = field.shape[1:]
         size, width, pieces, picks = math.prod(inner), self._packing.width, self.pieces, self._picks
         if not isinstance(column, Ragged):
@@ -99,7 +103,7 @@ class Rows:
                 values[np.arange(width) >= used[:, None]] = pad
             yield values
 
-    def along(self, batches: Iterable[NDArray[Any]], dtype: np.dtype[Any], pad: float) -> Arrays:
+    def _along(self, batches: Iterable[NDArray[Any]], dtype: np.dtype[Any], pad: float) -> Arrays:
         """[rows, width, ...], from each batch's pieces end to end."""
         for values, used, full in zip(batches, self._used, self._full, strict=True):
             shape = (len(used), self._packing.width, *values.shape[1:])
@@ -123,9 +127,9 @@ class Rows:
                 result[name] = self._by_piece(batches, 0 if is_describing(name, keys) else options.pad[name])
         split, lengths, wide = self._picks.split, self.pieces.lengths, np.dtype(np.int64)
         result[self._packing.names[0] + LENGTHS] = self._by_piece(split(lengths), 0)
-        result["position_ids"] = self.along(self._positions(), wide, 0)
+        result["position_ids"] = self._along(self._positions(), wide, 0)
         segments = (self._places + 1).astype(np.min_scalar_type(self._most.max()))
-        result["segment_ids"] = self.along(map(np.ndarray.repeat, split(segments), split(lengths)), wide, 0)
+        result["segment_ids"] = self._along(map(np.ndarray.repeat, split(segments), split(lengths)), wide, 0)
         return result
 
     def _positions(self) -> Arrays:

@@ -105,7 +105,7 @@ class BatchMaker:
 
     def finish(self, items: Iterable[Any], keys: Iterator[int]) -> Iterator[Any]:
         """The batch for each item, with the user's functions seeded by its key."""
-        self.collator.begin_pass()
+        self.collator.begin_iteration()
         has_work = self.runs_users_code or self.bfloat16 or self.decoding
         return map(self, items, keys) if has_work else map(as_tensors, items)
 

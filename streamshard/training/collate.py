@@ -1,29 +1,31 @@
-"""Batching what a `sample_transform` returned, by the rules for stored fields."""
+"""Turning the samples that a `sample_transform` returned into columns, which are then batched as stored ones are."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import NoneType
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Batch, pad_arrays
+from streamshard.batching.columns import Batch, Column, Dense, Listed, ListedArrays, Samples
 from streamshard.batching.fields import TOKEN_FIELDS, Field, batch_dtype, is_labels
+from streamshard.batching.gathers import Picks
 from streamshard.batching.images import check_channels
-from streamshard.batching.jagged import join_arrays, not_arrays
-from streamshard.batching.keys import LENGTHS, OFFSETS, SUFFIXES, VALID, describing_keys, suffixes_of
-from streamshard.batching.loaded_steps import LoadedSteps, without_filler
+from streamshard.batching.jagged import check_jagged_arrays, not_arrays
+from streamshard.batching.keys import LENGTHS, VALID, suffixes_of
+from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import Packing, Padding, check_offsets_are_free
 from streamshard.batching.packed import added_keys, cut_samples
 from streamshard.errors import SettingsError
-from streamshard.format.nested import Ints
 from streamshard.format.values import without_torch
 from streamshard.training.rounding import Given, multiples_of
 
@@ -39,7 +41,7 @@ class _Form:
     shape: tuple[int, ...] = ()  # Of a sample that is None.
     suffixes: frozenset[str] = frozenset()
     bfloat16: bool = False
-    packed: bool = False  # Whether it runs along packed rows.
+    packed: bool = False  # Whether it lies along packed rows.
 
     def __str__(self) -> str:
         if self.dtype is None:
@@ -52,6 +54,20 @@ class _Form:
             return self.dtype is None
         same_axes = len(self.shape) == len(other.shape) and self.packed == other.packed
         return same_axes and other.suffixes <= self.suffixes and np.can_cast(other.dtype, self.dtype)
+
+
+@dataclass(frozen=True)
+class _ReturnedField(Field):
+    """A field that a transform returned. Its `form` decides its keys, since no manifest says which axes vary."""
+
+    form: _Form = _Form()
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return tuple(self.form.suffixes)
+
+
+_Columns = list[tuple[_ReturnedField, Column]]
 
 
 @dataclass(frozen=True)
@@ -80,68 +96,58 @@ class _Scalars:
         number = self.present[0, ...]
         return [number] if len(self.present) == len(self.valid) else [number, None]
 
-    def stacked(self, name: str, form: _Form, pad: float) -> Batch:
-        if len(self.present) == len(self.valid):
-            column = self.present.astype(form.dtype)
-        else:
-            column = np.full(len(self.valid), pad, form.dtype)
-            column[self.valid] = self.present
-        return {name: _as_tensor(column, form), **describing_keys(name, form.suffixes, None, self.valid)}
+    def column(self, nullable: bool) -> Dense:
+        """The numbers as a column, which says which are None if any is, or if the field is `nullable`."""
+        if len(self.present) == len(self.valid) and not nullable:
+            return Dense(self.present, None)
+        numbers = np.zeros(len(self.valid), self.present.dtype)
+        numbers[self.valid] = self.present
+        return Dense(numbers, self.valid)
 
 
 class Collator:
-    """Makes the batches of a pass, and gives them all the keys and types of the first."""
+    """Makes the batches of an iteration, and gives them all the keys and types of the first."""
 
     def __init__(self) -> None:
-        self.begin_pass()
+        self.begin_iteration()
 
-    def begin_pass(self) -> None:
+    def begin_iteration(self) -> None:
         self._names: list[str] | None = None
         self._forms: dict[str, _Form] = {}
 
     def __call__(self, step: LoadedSteps, samples: Sequence[Any]) -> Batch:
-        """The batch of one step, from what the transform made of its samples."""
+        """The batch of one step, from what the transform made of its samples. It is numpy, but for bfloat16."""
         stored = {field.name: field for field in step.samples.fields}
         self._check_names(samples, stored, step)
-        if step.options.packing:
-            return self._packed(samples, stored, step, step.options.packing)
-        batch = self._collate(samples, stored, step) | dict(step.marks)
-        if "_filler" in batch:
-            return _without_filler_labels(batch, self._sequence_labels(batch, samples, step), step.options.pad.jagged)
-        return batch
-
-    def _packed(
-        self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps, packing: Packing
-    ) -> Batch:
-        """Lays the fields that run along the tokens into rows, and gives each piece its sample's other fields."""
-        rows = step.rows()
-        others, pieces = cut_samples(samples, step.lengths(packing.names[0]), rows.pieces, packing, stored)
-        keys = {}
-        for name, values in pieces.items():
-            arrays = [_signed(name, np.asarray(without_torch(value))) for value in values]
-            flat = np.concatenate([array for array in arrays if len(array)] or arrays)
-            pad = step.options.pad.with_labels({name: flat.dtype})[name]
-            dtype = batch_dtype(flat.dtype, name in stored and stored[name].parsed, pad)
-            form = self._settle(name, _Form(dtype, flat.shape, packed=True))
-            keys[name] = rows.along([flat], dtype if form.dtype is None else form.dtype, pad)
-        rest = self._collate(others, stored, step) | dict(step.marks)
-        options = replace(step.options, pad=self._padding(step))
-        keys |= rows.finish({name: iter([without_torch(value)]) for name, value in rest.items()}, options)
-        batch = {name: next(values) for name, values in keys.items()}
-        if "_filler" in batch:
-            batch = _without_filler_labels(batch, options.pad.labels & pieces.keys())
-        # numpy has no bfloat16, so these were packed as float32.
-        before = rest | {name: values[0] for name, values in pieces.items()}
-        narrow = [name for name, value in before.items() if getattr(value, "dtype", None) is torch.bfloat16]
+        columns: _Columns = []
+        options = step.options
+        if packing := options.packing:
+            assert step.pieces
+            samples, pieces = cut_samples(samples, step.lengths(packing.names[0]), step.pieces, packing, stored)
+            columns += [self._packed_column(name, pieces[name], stored.get(name), options.pad) for name in pieces]
+            names = tuple(dict.fromkeys([packing.names[0], *pieces]))
+            options = replace(options, packing=Packing(packing.width, names))
+        columns += self._columns(samples, stored, step)
+        fields = [field for field, _ in columns]
+        places = [(number, None) for number in range(len(columns))]
+        transformed = replace(
+            step,
+            samples=Samples(fields, [column for _, column in columns], places),
+            picks=Picks(np.arange(len(samples)), step.picks.offsets),
+            options=options,
+            known_sequences=None if packing else self._sequence_labels(samples, step),
+        )
+        batch: Batch = next(transformed.batches())
+        # numpy has no bfloat16, so these were batched as float32.
+        narrow = [field.name for field in fields if field.form.bfloat16]
         return batch | {name: torch.from_numpy(batch[name]).bfloat16() for name in narrow}
 
-    def _padding(self, step: LoadedSteps) -> Padding:
-        """The padding for the types that the fields have had so far."""
-        return step.options.pad.with_labels({name: form.dtype for name, form in self._forms.items()})
-
-    def _sequence_labels(self, batch: Batch, samples: Sequence[Any], step: LoadedSteps) -> list[str]:
-        """The labels of a padded batch that are sequences, and so neither a class nor a vector of classes."""
-        labels = [name for name in self._padding(step).labels if self._forms[name].shape]
+    def _sequence_labels(self, samples: Sequence[Any], step: LoadedSteps) -> list[str]:
+        """The labels that filler must not teach: those that are sequences, and so no class or vector of classes."""
+        if "_filler" not in step.marks:
+            return []
+        padding = step.options.pad.with_labels({name: form.dtype for name, form in self._forms.items()})
+        labels = [name for name in padding.labels if self._forms[name].shape]
         stored = step.sequence_labels(labels)
 
         def shapes(name: str) -> list[tuple[int, ...]]:
@@ -151,13 +157,16 @@ class Collator:
             if name in stored or any(shapes(name) == shapes(one) for one in TOKEN_FIELDS if one in samples[0]):
                 return True
             # A vector of classes holds only zeros and ones.
-            return LENGTHS in self._forms[name].suffixes and bool(batch[name].gt(1).any())
+            values = (without_torch(sample[name]) for sample in samples if sample[name] is not None)
+            return LENGTHS in self._forms[name].suffixes and any(np.greater(value, 1).any() for value in values)
 
         return list(filter(is_sequence, labels))
 
     def _check_names(self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps) -> None:
-        """Raises unless each sample is a dict with the fields of the pass's first."""
+        """Raises unless each sample is a dict with the fields of the iteration's first."""
         for sample in samples:
+            if type(sample) is dict and list(sample) == self._names:
+                continue
             if not isinstance(sample, Mapping):
                 advice = 'To leave it out, pass on_error="skip"' if sample is None else "To batch it, pass collate="
                 raise SettingsError(f"sample_transform must return a dict, not {type(sample).__name__}. {advice}.")
@@ -171,53 +180,69 @@ class Collator:
                         "or leave it out."
                     )
                 check_offsets_are_free(step.options.pad, sample)
-            if list(sample) != self._names and set(sample) != set(self._names):
+            if set(sample) != set(self._names):
                 raise SettingsError(
                     f"sample_transform returned the fields {self._names} and then {list(sample)}. "
                     "Return the same fields for every sample."
                 )
 
-    def _collate(self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps) -> Batch:
-        """Pads and stacks each field, and adds the keys that describe it."""
-        batch: Batch = {}
+    def _packed_column(
+        self, name: str, pieces: list[Any], stored: Field | None, padding: Padding
+    ) -> tuple[_ReturnedField, Column]:
+        """The column of a field that lies along the packed rows, from each sample's piece of it."""
+        arrays = [_signed(name, np.asarray(without_torch(piece))) for piece in pieces]
+        filled = [array for array in arrays if len(array)] or arrays
+        found = np.result_type(*{array.dtype for array in filled})
+        pad = padding.with_labels({name: found})[name]
+        dtype = batch_dtype(found, stored is not None and stored.parsed, pad)
+        form = _Form(dtype, _emptied(filled[0].shape), bfloat16=_is_bfloat16(pieces[0]), packed=True)
+        settled = self._settle(name, form)
+        return _field(name, form if settled.dtype is None else settled), ListedArrays(arrays)
+
+    def _columns(self, samples: Sequence[Any], stored: Mapping[str, Field], step: LoadedSteps) -> _Columns:
+        """Each field of the samples with its column."""
+        padding = step.options.pad
+        jagged = padding.jagged
+        listed = {name: list(map(operator.itemgetter(name), samples)) for name in samples[0]}
+        scalars = {name: found for name, values in listed.items() if (found := _Scalars.of(values))}
+        numeric = {name: _as_arrays(name, listed[name], stored.get(name)) for name in listed if name not in scalars}
         multiples = {}
-        jagged = step.options.pad.jagged
-        columns = {name: list(map(operator.itemgetter(name), samples)) for name in samples[0]}
-        scalars = {name: column for name, values in columns.items() if (column := _Scalars.of(values))}
-        numeric = {name: _as_arrays(name, columns[name], stored.get(name)) for name in columns if name not in scalars}
         if step.options.multiple > 1:
             multiples = multiples_of({name: arrays for name, arrays in numeric.items() if arrays}, step)
-        for name, values in columns.items():
+        columns: _Columns = []
+        for name, values in listed.items():
             # Single numbers of one type all have the same form, so one stands for the rest.
             arrays = scalars[name].examples if name in scalars else numeric[name]
-            if not (step.options.pad.names(name) or name in jagged):
+            if not (padding.names(name) or name in jagged):
                 _check_images(name, values)
-            bfloat16 = name not in scalars and any(getattr(one, "dtype", None) is torch.bfloat16 for one in values)
-            form = _Form() if arrays is None else _form_of(name, arrays, bfloat16, stored.get(name), step.options.pad)
+            bfloat16 = name not in scalars and any(map(_is_bfloat16, values))
+            form = _Form() if arrays is None else _form_of(name, arrays, bfloat16, stored.get(name), padding)
             if name in self._forms and all(value is None or _is_empty_list(value) for value in values):
                 # Such values say nothing of their type.
                 form = replace(self._forms[name], suffixes=frozenset([VALID] if None in values else []))
                 multiples.pop(name, None)
                 arrays = [None if value is None else np.zeros(_emptied(form.shape)) for value in values]
             # A key that the transform gives itself is kept.
-            own = {suffix for suffix in SUFFIXES if name + suffix in samples[0]}
-            form = self._settle(name, replace(form, suffixes=form.suffixes - own))
+            if own := {suffix for suffix in form.suffixes if name + suffix in listed}:
+                form = replace(form, suffixes=form.suffixes - own)
+            form = self._settle(name, form)
             if name in jagged:
-                batch |= _jagged(name, arrays, form)
-                continue
+                _check_jagged(name, arrays, form)
+            column: Column
             if arrays is None or form.dtype is None:
-                batch[name] = values
-                continue
-            pad = step.options.pad.with_labels({name: form.dtype})[name]
-            if name in scalars:
-                batch |= scalars[name].stacked(name, form, pad)
+                column = Listed(values)
+            elif name in scalars:
+                column = scalars[name].column(VALID in form.suffixes)
             else:
-                batch |= _stacked(name, arrays, form, pad, multiples.get(name))
-        return batch
+                column = ListedArrays(arrays, multiples.get(name, 1))
+            columns.append((_field(name, form), column))
+        return columns
 
     def _settle(self, name: str, form: _Form) -> _Form:
-        """The form that the field had in the first batch of the pass. Raises if this one does not fit in it."""
+        """The form that the field had in the first batch of the iteration. Raises if this one does not fit in it."""
         first = self._forms.setdefault(name, form)
+        if form == first:
+            return first
         if not first.holds(form):
             raise SettingsError(
                 f'sample_transform gave "{name}" as {first} in one batch and as {form} in another, so the batches '
@@ -228,11 +253,19 @@ class Collator:
         return replace(first, shape=form.shape)
 
 
-def _without_filler_labels(batch: Batch, names: Iterable[str], jagged: Sequence[str] = ()) -> Batch:
-    def filler(name: str) -> Any:
-        return np.repeat(batch["_filler"], np.diff(batch[name + OFFSETS])) if name in jagged else batch["_filler"]
+@functools.lru_cache(4096)
+def _field(name: str, form: _Form) -> _ReturnedField:
+    return _ReturnedField(name, (), pa.null(), form.dtype, form.shape, VALID in form.suffixes, form=form)
 
-    return batch | {name: without_filler(np.asarray(batch[name]), filler(name)) for name in names}
+
+def _is_bfloat16(value: Any) -> bool:
+    return getattr(value, "dtype", None) is torch.bfloat16
+
+
+def _check_jagged(name: str, arrays: Given | None, form: _Form) -> None:
+    if arrays is None or form.dtype is None or not form.shape:
+        raise not_arrays(name)
+    check_jagged_arrays(name, arrays)
 
 
 def _check_images(name: str, values: list[Any]) -> None:
@@ -312,28 +345,3 @@ def _form_of(
     if any(varies):
         shape = _emptied([0 if alike and fixed is None else size for size, fixed in zip(shape, known, strict=True)])
     return _Form(dtype, shape, frozenset(suffixes), bfloat16)
-
-
-def _as_tensor(array: NDArray[Any], form: _Form) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.to(torch.bfloat16) if form.bfloat16 else tensor
-
-
-def _jagged(name: str, given: Given | None, form: _Form) -> Batch:
-    if given is None or form.dtype is None or not form.shape:
-        raise not_arrays(name)
-    keys = join_arrays(name, given, form.dtype, form.shape)
-    valid = np.array([array is not None for array in given])
-    return keys | {name: _as_tensor(keys[name], form), **describing_keys(name, form.suffixes, None, valid)}
-
-
-def _stacked(name: str, given: Given, form: _Form, pad: float, multiples: Ints | None) -> Batch:
-    assert form.dtype is not None
-    arrays = [np.full(form.shape, pad, form.dtype) if array is None else array for array in given]
-    if multiples is None and len({array.shape for array in arrays}) == 1:
-        stacked = np.stack(arrays, dtype=form.dtype, casting="unsafe")
-    else:
-        stacked = pad_arrays(arrays, form.dtype, pad, 1 if multiples is None else multiples)
-    shapes = np.array([array.shape for array in arrays], np.int64) if form.suffixes - {VALID} else None
-    valid = np.array([array is not None for array in given]) if VALID in form.suffixes else None
-    return {name: _as_tensor(stacked, form), **describing_keys(name, form.suffixes, shapes, valid)}

@@ -19,14 +19,11 @@ _ONLY_PRINTED = {
     "packed": _SPEED_DETAILS,
     "vectors": _SPEED_DETAILS,
     "blobs": _SPEED_DETAILS,
-    "steps": {
-        "longest step in medians: memory / disk / S3",
-        "MB read meanwhile: disk / S3",
-        "first 10 steps, mean (longest): disk / S3",
-    },
+    "steps": {"MB read meanwhile: disk / S3", "first 10 steps, mean (longest): disk / S3"},
     "readers": {"rows a batch", "CPU seconds of the training process", "seconds of the epoch"},
     "memory": {"over the buffer", "processes"},
     "latency": {"round trips", "kept", "bytes fetched / stored"},
+    "tokenizing": {"over the batch call"},
     "scale": {"`batch_size=32, order=1`"},
     "training": {
         "steps",

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from streamshard.cli import options, recipes
 from streamshard.cli.terminal import as_arguments, echo, echo_json, echo_wrapped
 from streamshard.errors import SettingsError
+
+if TYPE_CHECKING:
+    from streamshard.inspection.preview.flags import OrderFlags
 
 _FEW_PLACES = 40
 
@@ -29,13 +32,13 @@ def find(
     cursor: str | None,
     as_json: bool,
     storage_options: dict[str, Any] | None,
-    **arguments: Any,
+    **flags: Any,
 ) -> None:
     """Say at which steps and ranks a sample comes, from the index alone.
 
     Give the run's options, or its --cursor, which also tells whether the run has seen the sample.
     """
-    given = options.given(arguments)
+    given = options.order_flags(flags)
     if recipes.is_recipe(url):
         if epoch is not None:
             raise click.UsageError("A recipe has no epochs. Leave out --epoch.")
@@ -54,7 +57,7 @@ def _in_recipe(
     url: str,
     storage_options: dict[str, Any] | None,
     cursor: str | None,
-    given: dict[str, Any],
+    given: OrderFlags,
     name: str | None,
     sample: int,
 ) -> dict[str, Any]:
@@ -76,12 +79,11 @@ def _in_epoch(
     url: str,
     storage_options: dict[str, Any] | None,
     cursor: str | None,
-    given: dict[str, Any],
+    given: OrderFlags,
     epoch: int | None,
     sample: int,
 ) -> dict[str, Any]:
     from streamshard.inspection.preview import resumption
-    from streamshard.loading.order_arguments import OrderArguments
     from streamshard.order.cursor import decode
     from streamshard.source import source as sources
 
@@ -91,9 +93,9 @@ def _in_epoch(
         if epoch not in (None, taken.epoch):
             raise click.UsageError(f"The cursor is in epoch {taken.epoch}. Leave out --epoch or --cursor.")
         epoch = taken.epoch
-        given = resumption.cursor_arguments(taken, source) | given
+        given = resumption.cursor_flags(taken, source).overridden_by(given)
     options.require_batching(given, from_cursor=bool(taken))
-    planner, position = resumption.open_epoch(source, OrderArguments(**given), epoch or 0, taken)
+    planner, position = resumption.open_epoch(source, given.with_defaults(), epoch or 0, taken)
     _check_id(sample, len(source))  # The planner of an epoch that began before an append lacks the new samples.
     places = planner.steps_of(position, 0, sample)
     report = _report(sample, given, places, position.step if taken else None)
@@ -106,11 +108,11 @@ def _check_id(sample: int, stored: int) -> None:
 
 
 def _report(
-    sample: int, arguments: dict[str, Any], places: Sequence[tuple[int, int]], cursor_step: int | None
+    sample: int, arguments: OrderFlags, places: Sequence[tuple[int, int]], cursor_step: int | None
 ) -> dict[str, Any]:
     return {
         "id": sample,
-        "arguments": options.DEFAULTS | arguments,
+        "arguments": options.DEFAULTS | arguments.as_dict(),
         "steps": [{"step": step, "rank": rank} for step, rank in places],
         "cursor_step": cursor_step,
         "seen": None if cursor_step is None else any(step < cursor_step for step, _ in places),

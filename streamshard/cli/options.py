@@ -5,13 +5,16 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
 from streamshard.inputs.options import FLAGS, Flag
 from streamshard.order.settings import NEWEST_ORDER, STEP_LENGTHS, TAILS
+
+if TYPE_CHECKING:
+    from streamshard.inspection.preview.flags import OrderFlags
 
 DEFAULTS = {"world_size": 1, "seed": 0}  # A report names these even if they were not given.
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -38,9 +41,16 @@ def given(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if set_by(name) is not ParameterSource.DEFAULT}
 
 
-def require_batching(arguments: dict[str, Any], from_cursor: bool = False) -> None:
+def order_flags(arguments: dict[str, Any]) -> OrderFlags:
+    """The options of `order` that the user has typed, from the values that click passes to the command."""
+    from streamshard.inspection.preview.flags import OrderFlags
+
+    return OrderFlags(**given(arguments))
+
+
+def require_batching(arguments: OrderFlags, from_cursor: bool = False) -> None:
     """Refuses to name the samples of a step while the size of a batch is unknown."""
-    if "batch_size" in arguments or "max_tokens" in arguments:
+    if arguments.has_batch_size:
         return
     asker = "find" if click.get_current_context().command.name == "find" else "--step"
     message = f"{asker} assumes nothing: give the run's --batch-size or --max-tokens, and --ranks."

@@ -16,6 +16,7 @@ from streamshard.errors import CursorMismatchError, SettingsError
 
 if TYPE_CHECKING:
     from streamshard.inspection.preview.comparison import Alternative
+    from streamshard.inspection.preview.flags import OrderFlags
     from streamshard.loading.planner import Planner
     from streamshard.order.cursor import Cursor
     from streamshard.source.source import Source
@@ -66,14 +67,14 @@ def plan(
     save: bool,
     as_json: bool,
     storage_options: dict[str, Any] | None,
-    **arguments: Any,
+    **flags: Any,
 ) -> None:
     """Show an epoch or a recipe before it runs, from the index alone.
 
     For a dataset, compares fixed batches, bucketing, a token budget and packing. For a recipe.yaml, shows what each
     phase takes from each source. The options are the Dataset's arguments.
     """
-    from streamshard.inspection.preview.resumption import cursor_arguments
+    from streamshard.inspection.preview.resumption import cursor_flags
     from streamshard.order.cursor import decode
     from streamshard.source import source as sources
 
@@ -81,7 +82,7 @@ def plan(
         raise click.UsageError("--rank goes with --step. For the number of ranks, use --ranks.")
     if step is not None and (plot or save):
         raise click.UsageError("--step goes with neither --plot nor --save.")
-    given = options.given(arguments)
+    given = options.order_flags(flags)
     if batches:
         if recipes.is_recipe(url) or plot or save or any(one is not None for one in (step, epoch, cursor)):
             raise click.UsageError("--batches is for a dataset, without --step, --epoch, --cursor, --plot or --save.")
@@ -94,7 +95,7 @@ def plan(
         if step is not None:
             recipes.show_step(planner, position, used, step, rank, as_json)
             return
-        assumed = [] if cursor else [name for name in used if name not in given]
+        assumed = [] if cursor else [name for name in used.as_dict() if getattr(given, name) is None]
         recipes.show_plan(planner, position, used, assumed, plot, as_json)
         if save:
             _save(planner)
@@ -102,10 +103,10 @@ def plan(
     taken = None if cursor is None else decode(cursor.strip())
     source = sources.open(url, storage_options=storage_options)
     if taken:
-        given = cursor_arguments(taken, source) | given
+        given = cursor_flags(taken, source).overridden_by(given)
     if epoch is None:
         epoch = taken.epoch if taken else 0
-    if save and "max_tokens" not in given:
+    if save and given.max_tokens is None:
         raise click.UsageError("--save needs --max-tokens: only a budget has to know every length in advance.")
     if step is None:
         _compare(source, given, epoch, taken, plot, save, as_json)
@@ -115,7 +116,7 @@ def plan(
 
 def _compare(
     source: Source,
-    given: dict[str, Any],
+    given: OrderFlags,
     epoch: int,
     taken: Cursor | None,
     plot: Path | None,
@@ -126,7 +127,6 @@ def _compare(
     from streamshard.inspection.preview import plot as plotting
     from streamshard.inspection.preview.comparison import compare
     from streamshard.inspection.preview.resumption import planner_of, provenance_of
-    from streamshard.loading.order_arguments import OrderArguments
 
     if taken and (provenance := provenance_of(taken, source)).source is None:
         raise CursorMismatchError(provenance.note)
@@ -149,13 +149,13 @@ def _compare(
         column = next(one for one in columns if one.name == "budget")
         if column.problem:
             raise SettingsError(f"Nothing was saved. {column.problem}")
-        _save(planner_of(source, OrderArguments(**column.arguments)))
+        _save(planner_of(source, column.arguments.with_defaults()))
 
 
 def _plan_report(column: Alternative) -> dict[str, Any]:
     figures = asdict(column.forecast.figures) if column.forecast else {}
     return {
-        "arguments": column.arguments,
+        "arguments": column.arguments.as_dict(),
         "assumed": column.assumed,
         "problem": column.problem,
         "order": column.order,
@@ -167,12 +167,12 @@ def _show_comparison(samples: int, epoch: int, columns: list[Alternative]) -> No
     """Prints a table of 80 columns: the arguments that differ, the figures, and then notes."""
     from streamshard.inspection.preview.comparison import BATCHING
 
-    shared = {name: value for name, value in columns[0].arguments.items() if name not in BATCHING}
+    shared = {name: value for name, value in columns[0].arguments.as_dict().items() if name not in BATCHING}
     echo_wrapped(f"Epoch {epoch} of {samples:,} samples, with {as_arguments(options.DEFAULTS | shared)}")
     echo()
     _show_row("", [column.name for column in columns])
     for name in BATCHING:
-        if name != "bucket" and any(name in column.arguments for column in columns):
+        if name != "bucket" and any(name in column.batching for column in columns):
             _show_row(name, [_setting(column, name) for column in columns])
     echo()
     for name, (title, spell) in _ROWS.items():
@@ -191,7 +191,7 @@ def _show_row(title: str, cells: list[str]) -> None:
 
 def _setting(column: Alternative, name: str) -> str:
     """An argument's cell in the table."""
-    value = column.arguments.get(name)
+    value = column.batching.get(name)
     if value is None:
         return "-"
     if value is True:
@@ -211,7 +211,7 @@ def _notes(columns: list[Alternative]) -> list[str]:
         notes.append("* Not given, so chosen to make the batches alike in size.")
     notes.append("Rank balance is the mean rank's padded tokens over the busiest's, step by step.")
     notes.append("Shuffle quality is a batch's spread over the dataset; a full shuffle has 100%.")
-    notes += [_label(column) for column in columns if isinstance(column.arguments.get("max_tokens"), dict)]
+    notes += [_label(column) for column in columns if isinstance(column.arguments.max_tokens, dict)]
     for column in columns:
         name = column.name.capitalize()
         if column.forecast is None:
@@ -240,14 +240,14 @@ def _save(planner: Planner) -> None:
 
 
 def _show_step(
-    source: Source, given: dict[str, Any], epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
+    source: Source, given: OrderFlags, epoch: int, taken: Cursor | None, step: int, rank: int | None, as_json: bool
 ) -> None:
     """Shows the ids in each rank's batch at a step."""
     from streamshard.inspection.preview import resumption
-    from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
+    from streamshard.loading.order_arguments import layout_arguments, settings_arguments
 
     options.require_batching(given, from_cursor=bool(taken))
-    planner, position = resumption.open_epoch(source, OrderArguments(**given), epoch, taken)
+    planner, position = resumption.open_epoch(source, given.with_defaults(), epoch, taken)
     steps = planner.epoch(position).length(0)
     if step >= steps:
         hint = ""

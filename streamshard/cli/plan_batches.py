@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,18 +11,19 @@ from streamshard.cli.terminal import counted, echo, echo_json, echo_wrapped
 from streamshard.errors import SettingsError
 
 if TYPE_CHECKING:
+    from streamshard.inspection.preview.flags import OrderFlags
     from streamshard.source.source import Source
 
 _HOW = "It must hold one JSON list of lists of positions, as json.dump(list(batch_sampler), file) writes."
 
 
-def show_cost(source: Source, file: Path, given: dict[str, Any], as_json: bool) -> None:
+def show_cost(source: Source, file: Path, given: OrderFlags, as_json: bool) -> None:
     """Prints the steps of an epoch of the file's batches, and what a rank reads for them."""
     from streamshard.inspection.preview.resumption import planner_of
     from streamshard.inspection.preview.sampler_cost import sampler_cost
-    from streamshard.loading.order_arguments import OrderArguments
 
-    planner = planner_of(source.sampled(_read_batches(file)), OrderArguments(**given, own_batches=True))
+    arguments = replace(given.with_defaults(), own_batches=True)
+    planner = planner_of(source.sampled(_read_batches(file)), arguments)
     cost = sampler_cost(source, planner.epoch(planner.start()))
     if as_json:
         echo_json(asdict(cost))

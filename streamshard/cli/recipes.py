@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from streamshard.cli.terminal import as_arguments, counted, echo, echo_json, ech
 from streamshard.errors import CursorMismatchError, SettingsError
 
 if TYPE_CHECKING:
+    from streamshard.inspection.preview.flags import OrderFlags
     from streamshard.loading.recipe_planner import RecipePlanner
     from streamshard.order.cursor import Position
     from streamshard.order.recipes.run import RecipeRun
@@ -26,34 +28,32 @@ def is_recipe(url: str) -> bool:
 
 
 def open_run(
-    url: str, storage_options: dict[str, Any] | None, cursor: str | None, given: dict[str, Any], assume: bool = False
-) -> tuple[RecipePlanner, Position, dict[str, Any]]:
+    url: str, storage_options: dict[str, Any] | None, cursor: str | None, given: OrderFlags, assume: bool = False
+) -> tuple[RecipePlanner, Position, OrderFlags]:
     """Opens a recipe for planning. With `assume`, a batch size or row width that nothing sets gets a usual value."""
     from streamshard.inspection.preview.recipes import resume_recipe
-    from streamshard.loading.order_arguments import OrderArguments
     from streamshard.loading.recipe_planner import RecipePlanner
     from streamshard.source.recipe import Recipe
 
     recipe = Recipe.load(url, storage_options)
     if cursor is not None:
         return resume_recipe(recipe, _decode(cursor), given)
-    first = given | recipe.phases[0].batching
+    first = replace(given, **recipe.phases[0].batching)
     if assume:
-        given = dict(given)
-        if "batch_size" not in first and "max_tokens" not in first:
-            given["batch_size"] = _ASSUMED_BATCH_SIZE
-        if "pack" not in first and any(phase.pack for phase in recipe.phases):
-            given["pack"] = _ASSUMED_PACK
+        if not first.has_batch_size:
+            given = replace(given, batch_size=_ASSUMED_BATCH_SIZE)
+        if first.pack is None and any(phase.pack for phase in recipe.phases):
+            given = replace(given, pack=_ASSUMED_PACK)
     else:
         require_batching(first)
-    planner = RecipePlanner(recipe, recipe.source, OrderArguments(**given))
+    planner = RecipePlanner(recipe, recipe.source, given.with_defaults())
     return planner, planner.start(), given
 
 
 def show_plan(
     planner: RecipePlanner,
     position: Position,
-    arguments: dict[str, Any],
+    arguments: OrderFlags,
     assumed: list[str],
     plot: Path | None,
     as_json: bool,
@@ -67,12 +67,12 @@ def show_plan(
     if figure and not run.periods:
         raise SettingsError("The run has no steps after its last edit, so there is nothing to draw.")
     phases = list(phase_reports(planner.recipe, run))
-    arguments = DEFAULTS | arguments
+    shown = DEFAULTS | arguments.as_dict()
     if as_json:
         head = {"steps": run.length(0), "tokens": sum(one["tokens"] for one in phases), "by": planner.recipe.by}
-        echo_json(head | {"arguments": arguments, "assumed": assumed, "phases": phases})
+        echo_json(head | {"arguments": shown, "assumed": assumed, "phases": phases})
     else:
-        echo_wrapped(f"A run of {counted(run.length(0), 'step')}, with {as_arguments(arguments)}")
+        echo_wrapped(f"A run of {counted(run.length(0), 'step')}, with {as_arguments(shown)}")
         for phase in phases:
             _show_phase(phase)
         echo()
@@ -114,7 +114,7 @@ def _show_phase(phase: dict[str, Any]) -> None:
 
 
 def show_step(
-    planner: RecipePlanner, position: Position, arguments: dict[str, Any], step: int, rank: int | None, as_json: bool
+    planner: RecipePlanner, position: Position, arguments: OrderFlags, step: int, rank: int | None, as_json: bool
 ) -> None:
     """Shows the ids in each rank's batch at a step, by source."""
     steps = planner.length(position, 0)
@@ -128,8 +128,8 @@ def show_step(
             {"rank": one, "sources": [name for name, _ in pairs], "ids": [sample for _, sample in pairs]}
             for one, pairs in batches.items()
         ]
-        return echo_json({"step": step, "steps": steps, "arguments": arguments, "ranks": ranks})
-    echo_wrapped(f"Step {step:,} of {steps:,}, with {as_arguments(arguments)}")
+        return echo_json({"step": step, "steps": steps, "arguments": arguments.as_dict(), "ranks": ranks})
+    echo_wrapped(f"Step {step:,} of {steps:,}, with {as_arguments(arguments.as_dict())}")
     for one, batch in batches.items():
         for name in planner.recipe.names:
             if ids := [str(sample) for source, sample in batch if source == name]:

@@ -216,8 +216,8 @@ def _prepare(arguments: ConvertArguments, settings: RunSettings) -> tuple[Setup,
     skip = one_of(arguments.on_error, "on_error", ("stop", "skip")) == "skip"
     block_size = parse_size(arguments.block_size, "block_size")
     shard_size = parse_size(arguments.shard_size, "shard_size")
-    keep = [*settings.keep]
-    drop = settings.drop
+    keep = list(settings.keep)
+    drop = list(settings.drop)
     apart = field_names(arguments.apart, "apart")
     if both := sorted({*apart} & {*drop}):
         raise SettingsError(f"--drop {both[0]} removes a field that --apart names. Leave one out.")

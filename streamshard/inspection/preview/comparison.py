@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
+from streamshard.inspection.preview.flags import OrderFlags
 from streamshard.inspection.preview.forecast import Forecast, forecast
 from streamshard.inspection.preview.resumption import planner_of, top_of
 from streamshard.loading.order_arguments import OrderArguments, is_padded
@@ -35,7 +36,7 @@ class Alternative:
     """One way to batch, with a `forecast` or else a `problem`. Of its Dataset `arguments`, some were `assumed`."""
 
     name: str
-    arguments: dict[str, Any]
+    arguments: OrderFlags
     assumed: tuple[str, ...]
     forecast: Forecast | None = None
     problem: str | None = None
@@ -44,63 +45,62 @@ class Alternative:
     @property
     def batching(self) -> dict[str, Any]:
         """The arguments that set it apart from the other ways."""
-        return {name: value for name, value in self.arguments.items() if name in BATCHING}
+        flags = self.arguments.as_dict()
+        return {name: flags[name] for name in BATCHING if name in flags}
 
 
-def compare(source: Source, given: dict[str, Any], epoch: int, cursor: Cursor | None = None) -> list[Alternative]:
-    """Forecasts an epoch under each way of batching. `given` holds the `OrderArguments` that were typed."""
+def compare(source: Source, given: OrderFlags, epoch: int, cursor: Cursor | None = None) -> list[Alternative]:
+    """Forecasts an epoch under each way of batching, with those of the `given` flags that apply to it."""
     if not len(source):
         raise SettingsError(f"{source.view.parts[0].store.url} has no samples, so there is nothing to plan.")
-    shared = {name: value for name, value in given.items() if name not in BATCHING}
+    shared = replace(given, **dict.fromkeys(BATCHING))
     columns = []
-    for name, own in _ways(source, given, shared).items():
-        assumed = tuple(
-            key for key in ("batch_size", "max_tokens", "pack") if key in own and own[key] != given.get(key)
-        )
-        arguments = OrderArguments(**shared, **own)
-        if (given.keys() & own.keys()) - {"batch_size"}:
+    for name, own in _ways_to_batch(source, given, shared).items():
+        sizes = ("batch_size", "max_tokens", "pack")
+        assumed = tuple(size for size in sizes if getattr(own, size) not in (None, getattr(given, size)))
+        flags = shared.overridden_by(own)
+        arguments = flags.with_defaults()
+        if (given.as_dict().keys() & own.as_dict().keys()) - {"batch_size"}:
             arguments.resolve(source)  # A wrong option fails the command, and a wrong guess only its column.
-        multiple = own.get("pad_to_multiple_of", 1) if is_padded(source, source.length_field) else 1
+        multiple = (own.pad_to_multiple_of or 1) if is_padded(source, source.length_field) else 1
         try:
             planner = planner_of(source, arguments)
             found = forecast(planner.epoch(top_of(epoch, planner, cursor)), multiple)
-            columns.append(Alternative(name, own | shared, assumed, found, order=planner.settings.order))
+            columns.append(Alternative(name, flags, assumed, found, order=planner.settings.order))
         except SettingsError as error:
-            columns.append(Alternative(name, own | shared, assumed, problem=str(error)))
+            columns.append(Alternative(name, flags, assumed, problem=str(error)))
     return columns
 
 
-def _ways(source: Source, given: dict[str, Any], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The arguments of each way to batch. Those not given are chosen so that all batches hold about as many tokens."""
-    size = given.get("batch_size", _BATCH_SIZE)
-    width = whole_number(given.get("pack", _ROW), "pack")
+def _ways_to_batch(source: Source, given: OrderFlags, shared: OrderFlags) -> dict[str, OrderFlags]:
+    """The flags of each way to batch. Those not given are chosen so that all batches hold about as many tokens."""
+    size = _BATCH_SIZE if given.batch_size is None else given.batch_size
+    width = _ROW if given.pack is None else whole_number(given.pack, "pack")
     mean_length = max(1.0, int(source.manifest.blocks["length_sum"].sum()) / len(source))
-    rules = {name: given[name] for name in ("group_by", "pad_to_multiple_of", "step_lengths") if name in given}
+    multiple = given.pad_to_multiple_of
+    rules = OrderFlags(group_by=given.group_by, pad_to_multiple_of=multiple, step_lengths=given.step_lengths)
 
-    _, by_size = OrderArguments(**shared, batch_size=size).resolve(source)
-    _, by_budget = OrderArguments(max_tokens=given.get("max_tokens")).resolve(source)
-    row_length = width if "pack" in given and "batch_size" in given else mean_length
+    _, by_size = replace(shared, batch_size=size).with_defaults().resolve(source)
+    _, by_budget = OrderArguments(max_tokens=given.max_tokens).resolve(source)
+    has_packed_rows = given.pack is not None and given.batch_size is not None
+    row_length = width if has_packed_rows else mean_length
     tokens = by_budget.max_tokens or _power_of_two(float(np.mean(by_size.batch_sizes)) * row_length, round)
-    if "batch_size" not in given and "max_tokens" in given:
+    if given.batch_size is None and given.max_tokens is not None:
         size = _power_of_two(tokens / mean_length, round)
 
-    fixed = {"batch_size": size} | rules
-    if "group_by" not in rules:
-        fixed.pop("step_lengths", None)
-    bucketed = {"batch_size": size, "bucket": True} | rules
-
-    budget = {"max_tokens": given.get("max_tokens") or _budget_for_all(source, tokens, rules.get("pad_to_multiple_of"))}
-    if "max_tokens" in given and "batch_size" in given:
-        budget["batch_size"] = size
-
-    packed = {"batch_size": max(1, tokens // width), "pack": width}
-    if "pack" in given and "batch_size" in given:
-        packed["batch_size"] = size
-    if "pack_whole" in given:
-        packed["pack_whole"] = given["pack_whole"]
-    if "pack" in given and "pad_to_multiple_of" in given:
-        packed["pad_to_multiple_of"] = given["pad_to_multiple_of"]
-    return {"fixed": fixed, "bucketed": bucketed, "budget": budget | rules, "packed": packed}
+    fixed = replace(rules, batch_size=size, step_lengths=None if given.group_by is None else given.step_lengths)
+    bucketed = replace(rules, batch_size=size, bucket=True)
+    if given.max_tokens is None:
+        budget = replace(rules, max_tokens=_budget_for_all(source, tokens, multiple))
+    else:
+        budget = replace(rules, max_tokens=given.max_tokens, batch_size=given.batch_size)
+    packed = OrderFlags(
+        batch_size=size if has_packed_rows else max(1, tokens // width),
+        pack=width,
+        pack_whole=given.pack_whole,
+        pad_to_multiple_of=None if given.pack is None else multiple,
+    )
+    return {"fixed": fixed, "bucketed": bucketed, "budget": budget, "packed": packed}
 
 
 def _budget_for_all(source: Source, tokens: int, multiple: int | None) -> int:

@@ -54,7 +54,7 @@ def draw_comparison(figure: Any, source: Source, columns: list[Alternative], lab
     shapes.set(title="Batch shapes", xlabel="padded length", ylabel="rows", xscale="log", yscale="log")
     loads.set(title="Load by rank (a sample)" if sampled else "Load by rank", xlabel="rank (bars: 5% to 95% of steps)")
     loads.set(ylabel="tokens a step, with padding", ylim=(0, None))
-    loads.set_xlim(-0.5, columns[0].arguments.get("world_size", 1) - 0.5)
+    loads.set_xlim(-0.5, (columns[0].arguments.world_size or 1) - 0.5)
     low, high = shapes.get_ylim()
     shapes.set_ylim(low / 1.6, high * 1.6)
     loads.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)

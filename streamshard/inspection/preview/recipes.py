@@ -11,7 +11,8 @@ import numpy as np
 
 from streamshard.errors import SettingsError
 from streamshard.format.moments import Floats
-from streamshard.loading.order_arguments import OrderArguments, layout_arguments
+from streamshard.inspection.preview.flags import OrderFlags
+from streamshard.loading.order_arguments import layout_arguments
 from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.order.cursor import Position
 from streamshard.order.recipes import cursor as recipe_cursor
@@ -27,46 +28,48 @@ from streamshard.source.source import Source
 _BY_PHASE = {"batch_size", "max_tokens", "pack"}
 
 
-def arguments_of(taken: RecipeCursor, source: Source | None) -> dict[str, Any]:
+def cursor_flags(taken: RecipeCursor, source: Source | None) -> OrderFlags:
     """The arguments with which the cursor's step was planned, some of which its phase may have set."""
     round = taken.round
     layout = round.legs[-1].layout
     # In a step that an edit has split, some virtual ranks have no rows.
     layout = replace(layout, batch_sizes=tuple(size or max(layout.batch_sizes) for size in layout.batch_sizes))
-    arguments = layout_arguments(layout, source) | {"seed": taken.seed}
+    flags = OrderFlags(**layout_arguments(layout, source), seed=taken.seed)
     if taken.packed:
         ended = not round.steps and taken.origin.history
-        arguments["pack"] = taken.origin.history[-1][1] // sum(layout.batch_sizes) if ended else round.width
-    if round.bucket and "max_tokens" not in arguments:
-        arguments["bucket"] = True
-    return arguments
+        flags = replace(flags, pack=taken.origin.history[-1][1] // sum(layout.batch_sizes) if ended else round.width)
+    if round.bucket and flags.max_tokens is None:
+        flags = replace(flags, bucket=True)
+    return flags
 
 
 def resume_recipe(
-    recipe: Recipe, taken: RecipeCursor, given: dict[str, Any], exact: bool = True
-) -> tuple[RecipePlanner, Position, dict[str, Any]]:
+    recipe: Recipe, taken: RecipeCursor, given: OrderFlags, exact: bool = True
+) -> tuple[RecipePlanner, Position, OrderFlags]:
     """Where a run goes on from the cursor, and its arguments: those given, and the rest from the cursor.
 
     A phase's own batching hides the Dataset's. Without that, the counts are still right, but not the `exact` batches.
     """
-    own = arguments_of(taken, recipe.source)
+    own = cursor_flags(taken, recipe.source)
     saved = {"cursor": recipe_cursor.encode(taken)}
-    planner = RecipePlanner(recipe, recipe.source, OrderArguments(**own | given))
+    flags = own.overridden_by(given)
+    planner = RecipePlanner(recipe, recipe.source, flags.with_defaults())
     if is_unchanged(planner, taken):
-        return planner, planner.position_of(saved), own | given
+        return planner, planner.position_of(saved), flags
     timeline = Timeline(recipe.source.population(), planner.phases, recipe.by, taken.origin.history)
     begun = recipe.phases[1 : timeline.phase_at(taken.step[0]) + 1]
     hidden = {name for phase in begun for name in phase.batching} - recipe.phases[0].batching.keys()
     # The cursor of a run that has ended does not say whether it was bucketed.
-    for other in (own | {"bucket": True}, {name: value for name, value in own.items() if name not in hidden}):
+    for guess in (replace(own, bucket=True), replace(own, **dict.fromkeys(hidden))):
+        other = guess.overridden_by(given)
         with contextlib.suppress(SettingsError):
-            found = planner if other == own else RecipePlanner(recipe, recipe.source, OrderArguments(**other | given))
+            found = planner if other == flags else RecipePlanner(recipe, recipe.source, other.with_defaults())
             if is_unchanged(found, taken):
-                return found, found.position_of(saved), other | given
-    if exact and hidden and not given.keys() & _BY_PHASE:
-        flags = " and ".join(f"--{name.replace('_', '-')}" for name in sorted(hidden))
-        raise SettingsError(f"The cursor holds its phase's batching, and not the Dataset's. Give the run's {flags}.")
-    return planner, planner.position_of(saved), own | given
+                return found, found.position_of(saved), other
+    if exact and hidden and not given.has_batch_size and given.pack is None:
+        names = " and ".join(f"--{name.replace('_', '-')}" for name in sorted(hidden))
+        raise SettingsError(f"The cursor holds its phase's batching, and not the Dataset's. Give the run's {names}.")
+    return planner, planner.position_of(saved), flags
 
 
 def is_unchanged(planner: RecipePlanner, taken: RecipeCursor) -> bool:
@@ -143,13 +146,13 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
         "steps": None,
         "phase": None,
         "last_edit": last_edit * microsteps + origin.microsteps,
-        "arguments": arguments_of(taken, recipe.source if recipe else None),
+        "arguments": cursor_flags(taken, recipe.source if recipe else None).as_dict(),
         "exact": exact,
         "unchanged": None,
         "sources": sources,
     }
     if recipe:
-        planner, position, _ = resume_recipe(recipe, taken, {}, exact=False)
+        planner, position, _ = resume_recipe(recipe, taken, OrderFlags(), exact=False)
         run = planner.epoch(position)
         unchanged = is_unchanged(planner, taken)
         report["steps"] = run.length(0)

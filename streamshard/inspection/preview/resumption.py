@@ -12,6 +12,7 @@ import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.format.nested import Ints
+from streamshard.inspection.preview.flags import OrderFlags
 from streamshard.loading.epoch_planner import EpochPlanner
 from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
 from streamshard.order.cursor import Cursor, Position, encode
@@ -63,10 +64,10 @@ def provenance_of(cursor: Cursor, source: Source) -> Provenance:
     return Provenance("earlier", f"{note} Its epoch had not begun, so it has them all.", source)
 
 
-def cursor_arguments(cursor: Cursor, source: Source) -> dict[str, Any]:
+def cursor_flags(cursor: Cursor, source: Source) -> OrderFlags:
     """The arguments of the run that wrote a cursor. One from the start of an epoch holds no layout."""
     layout = layout_arguments(cursor.legs[-1].layout, source) if cursor.legs else {}
-    return layout | settings_arguments(cursor.settings, source)
+    return OrderFlags(**layout, **settings_arguments(cursor.settings, source))
 
 
 def planner_of(source: Source, arguments: OrderArguments) -> EpochPlanner:
@@ -140,7 +141,7 @@ def cursor_report(cursor: Cursor, source: Source, rank: int | None, most_ranks: 
     if provenance.source is None or not cursor.legs:
         return report
 
-    planner, position = open_epoch(source, OrderArguments(**cursor_arguments(cursor, source)), cursor.epoch, cursor)
+    planner, position = open_epoch(source, cursor_flags(cursor, source).with_defaults(), cursor.epoch, cursor)
     epoch = planner.epoch(position)
     report["steps"] = epoch.length(0)
     report["progress"] = cursor.step / epoch.length(0)

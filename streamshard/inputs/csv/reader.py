@@ -150,7 +150,8 @@ def _blocks(slice: Slice, layout: TableLayout, first_line: int, options: Options
     skip = 0 if slice.start else layout.skip
     with opened(slice.file) as stream:
         pieces = lines.pieces(stream, slice, options)
-        for block in records.blocks(pieces, layout.dialect, slice.file.name, line=first_line, skip=skip):
+        blocks = records.blocks(pieces, layout.dialect, slice.file.name, line=first_line, skip=skip, width=layout.width)
+        for block in blocks:
             yield block, slice.bytes_read(stream)
 
 

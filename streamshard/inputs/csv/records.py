@@ -1,6 +1,7 @@
 """The records of CSV text, as Python's strict reader finds them, each with its bytes and its line.
 
-Arrow's own parser is not used: it tells neither a record's line nor that a quote was never closed.
+Arrow's parser is several times faster, but tells neither a record's line nor that a quote was never closed. So it gets
+only the blocks whose records can be found by counting quotes, and Python's reader gets those that it refuses.
 """
 
 from __future__ import annotations
@@ -11,10 +12,12 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from streamshard.errors import InputError
 from streamshard.format.nested import Ints
@@ -61,6 +64,12 @@ class Records:
         return np.asarray(pc.match_substring_regex(self.raw, pattern))
 
 
+class _Parsed(NamedTuple):
+    first_lines: Ints  # the line at which each whole record begins, from 0, and then the next one
+    cells: pa.StringArray
+    first_cells: Ints
+
+
 def blocks(
     pieces: Iterable[bytes],
     dialect: Dialect,
@@ -70,6 +79,7 @@ def blocks(
     skip: int = 0,
     complete: bool = True,
     need_cells: bool = True,
+    width: int | None = None,
 ) -> Iterator[Records]:
     """The records that end in each piece of some UTF-8 text.
 
@@ -81,6 +91,7 @@ def blocks(
         skip: How many lines to pass over.
         complete: Whether the text ends where the file does, so that its last line is whole.
         need_cells: If false, the records come without their cells, which is faster.
+        width: The number of cells in a usual row. Knowing it is faster, and changes no record.
     """
     data = b""
     read = 0
@@ -103,12 +114,8 @@ def blocks(
             line += skipped
             skip -= skipped
         if final or not in_quotes or data.find(dialect.quote.encode(), in_quotes) >= 0:
-            first_lines = None if need_cells else _unquoted_lines(data, starts, dialect, final)
-            if first_lines is None:
-                first_lines, cells, first_cells = _parse(data, starts, dialect, final, need_cells)
-            else:
-                cells = pa.array([], pa.string())
-                first_cells = np.zeros_like(first_lines)
+            parsed = _parse_regular(data, starts, dialect, final, width if need_cells else 0)
+            first_lines, cells, first_cells = parsed or _parse(data, starts, dialect, final, need_cells)
             bounds = starts[first_lines]
             size = int(bounds[-1])
             in_quotes = int(starts[-1]) - size
@@ -148,10 +155,40 @@ def _unquoted_lines(data: bytes, starts: Ints, dialect: Dialect, final: bool) ->
     return np.flatnonzero(np.searchsorted(quotes, starts) % 2 == 0)
 
 
-def _parse(
-    data: bytes, starts: Ints, dialect: Dialect, final: bool, need_cells: bool
-) -> tuple[Ints, pa.StringArray, Ints]:
-    """The line at which each whole record begins, all their cells, and the cell at which each begins."""
+def _parse_regular(data: bytes, starts: Ints, dialect: Dialect, final: bool, width: int | None) -> _Parsed | None:
+    """Parses well-formed records of `width` cells with Arrow, or gives None. A width of 0 asks for no cells."""
+    if width is None or (width and dialect.padded):
+        return None
+    first_lines = _unquoted_lines(data, starts, dialect, final)
+    if first_lines is None:
+        return None
+    count = len(first_lines) - 1
+    first_cells = np.arange(count + 1) * width
+    if not width or not count:
+        return _Parsed(first_lines, pa.array([], pa.string()), first_cells)
+    text = pa.py_buffer(data)[: starts[first_lines[-1]]]
+    names = [str(place) for place in range(width)]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            read_options=pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
+            parse_options=pyarrow.csv.ParseOptions(
+                delimiter=dialect.delimiter, quote_char=dialect.quote or False, newlines_in_values=True
+            ),
+            convert_options=pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    # Arrow leaves out empty lines, and takes a first cell's U+FEFF for a byte-order mark.
+    if len(table) != count or data.startswith(codecs.BOM_UTF8):
+        return None
+    by_column = pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
+    by_row = np.arange(count * width).reshape(width, count).T.ravel()
+    return _Parsed(first_lines, by_column.take(by_row), first_cells)
+
+
+def _parse(data: bytes, starts: Ints, dialect: Dialect, final: bool, need_cells: bool) -> _Parsed:
+    """Parses any whole records with Python's reader."""
     # The module's limit on a cell is only 128 KiB, and is one for the whole process.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
     count = len(starts) - 1
@@ -187,7 +224,7 @@ def _parse(
             widths.append(0)
             first_lines.append(first_lines[-1] + 1)
     arrays.append(pa.array(cells, pa.string()))
-    return np.array(first_lines), pa.concat_arrays(arrays), np.cumsum(widths)
+    return _Parsed(np.array(first_lines), pa.concat_arrays(arrays), np.cumsum(widths))
 
 
 def _text_from(data: bytes, start: int) -> Iterable[str]:

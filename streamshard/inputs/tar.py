@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import tarfile
 from collections.abc import Iterator
@@ -11,11 +12,12 @@ from streamshard.errors import InputError
 from streamshard.inputs.files import File, OpenFile
 
 BLOCK = tarfile.BLOCKSIZE
-_BUFFER_BYTES = 256 << 10
+BUFFER_BYTES = 256 << 10
 _MAX_MEMBER_BYTES = 1 << 60
 _MAX_EXTENSION_BYTES = 16 << 20  # of a header with a long name or PAX records, which tarfile reads whole
 _EXTENSION_TYPES = (b"x", b"X", b"g", b"L", b"K")
 _MAX_PADDING = 2 << 20  # More zeros than any writer adds are room that a download never filled.
+_TYPE_AT = 156
 _MAGIC = b"ustar"
 _MAGIC_AT = 257
 
@@ -53,8 +55,16 @@ class _StrictTarInfo(tarfile.TarInfo):
 
     @classmethod
     def frombuf(cls, block: Any, encoding: str, errors: str) -> Any:
+        if block[_TYPE_AT : _TYPE_AT + 1] in _EXTENSION_TYPES:
+            return cls._extension_header(block, encoding, errors)
+        return super().frombuf(block, encoding, errors)
+
+    @classmethod
+    @functools.lru_cache(64)
+    def _extension_header(cls, block: bytes, encoding: str, errors: str) -> tarfile.TarInfo:
+        """Python's writers put one of a few such headers before every member, so each is parsed only once."""
         info = super().frombuf(block, encoding, errors)
-        if info.type in _EXTENSION_TYPES and not 0 <= info.size <= _MAX_EXTENSION_BYTES:
+        if not 0 <= info.size <= _MAX_EXTENSION_BYTES:
             raise ValueError("the extended header is too large")
         return info
 
@@ -62,10 +72,10 @@ class _StrictTarInfo(tarfile.TarInfo):
 class Tar:
     """Reads forward from `position`. Content that is not asked for is passed over, in a plain tar without reading."""
 
-    def __init__(self, file: File, stream: OpenFile, position: int = 0) -> None:
+    def __init__(self, file: File, stream: OpenFile, position: int = 0, buffer_bytes: int = BUFFER_BYTES) -> None:
         self.end_markers = 0  # How many have been passed.
         self._file = file
-        self._content = stream.buffered(_BUFFER_BYTES, position)
+        self._content = stream.buffered(buffer_bytes, position)
 
     @property
     def position(self) -> int:

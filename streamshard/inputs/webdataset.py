@@ -80,13 +80,15 @@ def _some_names(file: File, budget: int) -> list[tuple[bytes, bytes]]:
     """Keys and fields from the start of a tar and, if it can be entered there, from the end. Damage waits for later."""
     names: list[tuple[bytes, bytes] | None] = []
     with contextlib.suppress(InputError), opened(file) as stream:
-        archive, on_disk = Tar(file, stream), not stream.compression and "://" not in file.url
+        on_disk = not stream.compression and "://" not in file.url
+        buffer_bytes = _HEADER_COST if on_disk else tar.BUFFER_BYTES
+        archive = Tar(file, stream, 0, buffer_bytes)
         for count, member in enumerate(archive.members()):
             names.append(_key_and_field(member))
             if (count * _HEADER_COST if on_disk else archive.position + member.size) > budget:
                 break
         if not stream.compression and (near := max(archive.position, file.size - budget)) < file.size:
-            archive = Tar(file, stream, near - near % BLOCK)
+            archive = Tar(file, stream, near - near % BLOCK, buffer_bytes)
             names += map(_key_and_field, archive.members_near(min(budget, file.size - near)))
     return list(filter(None, names))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import itertools
 import tarfile
 from collections.abc import Iterator
@@ -63,10 +64,21 @@ class _StrictTarInfo(tarfile.TarInfo):
     @functools.lru_cache(64)
     def _extension_header(cls, block: bytes, encoding: str, errors: str) -> tarfile.TarInfo:
         """Python's writers put one of a few such headers before every member, so each is parsed only once."""
-        info = super().frombuf(block, encoding, errors)
-        if not 0 <= info.size <= _MAX_EXTENSION_BYTES:
+        return super().frombuf(block, encoding, errors)
+
+
+class _HeaderSource:
+    """The file as `tarfile` gets it. It refuses to read a huge extended header, which would fill the memory."""
+
+    def __init__(self, content: io.BufferedReader) -> None:
+        self.seek = content.seek
+        self.tell = content.tell
+        self._content = content
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_EXTENSION_BYTES:
             raise ValueError("the extended header is too large")
-        return info
+        return self._content.read(size)
 
 
 class Tar:
@@ -110,7 +122,8 @@ class Tar:
 
     def _up_to_end_marker(self) -> Iterator[Member]:
         start = self.position
-        archive = tarfile.TarFile(fileobj=self._content, tarinfo=_StrictTarInfo, encoding="utf-8")
+        source: Any = _HeaderSource(self._content)
+        archive = tarfile.TarFile(fileobj=source, tarinfo=_StrictTarInfo, encoding="utf-8")
         while info := archive.next():
             if info.size < 0 or not info.offset_data <= archive.offset <= _MAX_MEMBER_BYTES:
                 raise _BadHeader(start)

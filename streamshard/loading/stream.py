@@ -49,16 +49,16 @@ class Tally:
     """The tokens in the loaded steps that have come into use, without and with their padding."""
 
     real: int = 0
-    slots: int = 0
+    padded: int = 0
 
-    def add(self, real: int, slots: int) -> None:
+    def add(self, real: int, padded: int) -> None:
         self.real += real
-        self.slots += slots
+        self.padded += padded
 
     def take(self) -> tuple[int, int]:
         """Returns the counts, and starts again from 0."""
-        counts = self.real, self.slots
-        self.real = self.slots = 0
+        counts = self.real, self.padded
+        self.real = self.padded = 0
         return counts
 
 

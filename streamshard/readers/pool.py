@@ -1,21 +1,17 @@
-"""A Loader's readers: starting them, sharing a pass among them, and beginning the next pass early."""
+"""A Loader's reader processes: starting them, and sharing an iteration's steps among them."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
 import itertools
 import math
 import os
-import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.errors import StreamshardError
 from streamshard.loading.stream import Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.readers.job import Job
@@ -26,14 +22,13 @@ from streamshard.readers.sending import pickled_for_reader
 from streamshard.source.shelf import Shelves
 from streamshard.storage.threads import cores
 
-_GRACE_SECONDS = 2
-
 
 class SharedPass:
     """A pass whose steps come from one or more readers in turn."""
 
     def __init__(self, shares: Sequence[ReaderPass], steps: int) -> None:
-        self._shares, self._steps = shares, steps
+        self._shares = shares
+        self._steps = steps
 
     @property
     def loading(self) -> bool:
@@ -53,7 +48,7 @@ class SharedPass:
 Steps = Stream[Any] | SharedPass
 
 
-class Readers:
+class ReaderPool:
     """Reads jobs in up to `most` processes, or on threads where there may be none or the job does not suit them.
 
     Args:
@@ -66,18 +61,19 @@ class Readers:
     def __init__(
         self, most: int, for_workers: bool, on_mapping: Callable[[NDArray[np.uint8]], None] | None, timeout: float
     ) -> None:
-        self._most, self._for_workers, self._on_mapping, self._timeout = most, for_workers, on_mapping, timeout
+        self._most = most
+        self._for_workers = for_workers
+        self._on_mapping = on_mapping
+        self._timeout = timeout
         self._owner = os.getpid()
         self._job: Job | None = None
         self._pickled: bytes | None = None
         self._processes: list[ReaderProcess] = []
-        self._early: dict[Position, Steps | None] = {}  # The next pass, if it was begun early.
-        self._early_expires = math.inf
         self._shelves: Shelves = {}  # For reading on threads. A reader has its own.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has none of the processes."""
-        return Readers, (self._most, self._for_workers, self._on_mapping, self._timeout)
+        return ReaderPool, (self._most, self._for_workers, self._on_mapping, self._timeout)
 
     @functools.cached_property
     def files(self) -> list[MemoryFile]:
@@ -92,59 +88,36 @@ class Readers:
     def has_processes(self) -> bool:
         return bool(self._processes)
 
-    def prepare(self, job: Job) -> None:
-        """Makes this the job of the next passes. Its first reader starts now, while the caller plans."""
-        if self._owner != os.getpid():  # A forked process has no share in its parent's readers.
-            fresh = copy.copy(self)
-            vars(self).clear()
-            vars(self).update(vars(fresh))
-        if job == self._job and all(process.is_alive for process in self._processes):
-            return
-        self._job = None  # Until all is ready, so that the pass after a Ctrl-C prepares again.
-        self._stop()
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork, which has no share in its parent's readers."""
+        return self._owner != os.getpid()
+
+    @property
+    def retry_deadline(self) -> float:
+        """The fewest seconds after which a reader process gives up on storage that does not answer."""
+        stores = self._job.stores if self._job and self._processes else []
+        return min((store.remote.deadline for store in stores if not store.local), default=math.inf)
+
+    def is_ready_for(self, job: Job) -> bool:
+        return job == self._job and all(process.is_alive for process in self._processes)
+
+    def restart(self, job: Job) -> None:
+        """Replaces the processes with new ones for this job. The first starts now, while the caller plans."""
+        self._job = None  # Until all is ready, so that the iteration after a Ctrl-C restarts again.
+        for process in self._processes:
+            process.stop()
+        self._processes.clear()
         self._pickled = pickled_for_reader(job) if self._most else None
         if self._pickled and self.files:
             self._start(1)
         self._job = job
 
-    def open(self, start: Position, tally: Tally) -> Steps:
-        """The steps from this position to the end of its epoch."""
-        early = self._early.pop(start, None) if time.monotonic() < self._early_expires else None
-        self.drop_early()
-        return early or self._begin(start, tally)
-
-    def begin_early(self, start: Position, tally: Tally) -> None:
-        """Begins to load the pass that will probably come next, unless one has begun."""
-        if not self._early:
-            self._early[start] = None
-            with contextlib.suppress(StreamshardError):  # It comes again if that pass does.
-                self._early[start] = self._begin(start, tally)
-
-    def redirect(self, start: Position, tally: Tally) -> None:
-        """Readers begin the steps that replace those under way. Left idle, they would free the samples they hold."""
-        if self._processes:
-            self.begin_early(start, tally)
-
     def clear_shelves(self) -> None:
         self._shelves.clear()
 
-    def rest(self) -> None:
-        """Leaves no thread running in this process. An early pass on threads is kept if its first steps arrive soon."""
-        streams = [steps for steps in self._early.values() if isinstance(steps, Stream)]
-        if not all(stream.wait_idle(_GRACE_SECONDS) for stream in streams):
-            self.drop_early()
-        elif self._job and self._processes:
-            # A reader loads on through a long pause, and may give up in an outage that is over by the next pass.
-            deadlines = (store.remote.deadline for store in self._job.stores if not store.local)
-            self._early_expires = time.monotonic() + min(deadlines, default=math.inf) / 2
-
-    def drop_early(self) -> None:
-        self._early_expires = float("inf")  # This also runs as Python exits, when `math` may be gone.
-        for steps in filter(None, self._early.values()):
-            steps.close()
-        self._early.clear()
-
-    def _begin(self, start: Position, tally: Tally) -> Steps:
+    def open(self, start: Position, tally: Tally) -> Steps:
+        """Begins to load the steps from this position to the end of its epoch."""
         job = self._job
         assert job is not None
         if not self._processes:
@@ -168,12 +141,6 @@ class Readers:
         for file in self.files[len(self._processes) : count]:
             # One at a time, since a reader that Ctrl-C left off the list would later trim its successor's file.
             self._processes.append(ReaderProcess(file, self._pickled))
-
-    def _stop(self) -> None:
-        self.drop_early()
-        for process in self._processes:
-            process.stop()
-        self._processes.clear()
 
 
 def _most_sharing(lanes: Sequence[Hashable], most: int) -> int:

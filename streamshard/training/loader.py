@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
-import time
 import warnings
 import weakref
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -20,51 +14,20 @@ from torch.utils.data import DataLoader
 from streamshard import frameworks
 from streamshard.errors import SettingsError, StreamshardError
 from streamshard.loading.recipe_planner import RecipePlanner
-from streamshard.loading.skipping import Reported, Skips
-from streamshard.loading.stream import Tally
 from streamshard.order.cursor import Position
-from streamshard.readers.pool import Readers, Steps
-from streamshard.source.source import Source
-from streamshard.training.batch_maker import BatchMaker, Transform
 from streamshard.training.dataset import Dataset
-from streamshard.training.device_decoding import decoded_on_device, decodes_on_device
-from streamshard.training.devices import PageLock, can_pin, check_device, on_device, pinned
-from streamshard.training.loader_options import ExplainedCollate, check_options
+from streamshard.training.devices import check_device
+from streamshard.training.handover import Handover
+from streamshard.training.loader_options import check_options
+from streamshard.training.metrics import Metrics
+from streamshard.training.pipeline import Pipeline
 from streamshard.training.progress import Progress
-from streamshard.training.workers import Workers
 
-# A loop counts as training, and its next epoch loads early, once it has spent this long a step and in all.
-_TRAINING_STEP = 0.002
-_TRAINING_SECONDS = 0.3
 _MOST_EMPTY_PASSES = 1000
 _NOTHING_TO_TIME = (
     "timeout limits the wait for a reader process or a worker, and this Loader reads on threads. To limit the wait for "
     "storage, pass retry_deadline= to streamshard.open."
 )
-
-
-@dataclass(eq=False)
-class Metrics:
-    """A Loader's counters. The loop has `waited` these seconds for batches, and `stepped` these working on them."""
-
-    skips: Skips
-    steps: int = 0
-    waited: float = 0
-    stepped: float = 0
-    tally: Tally = field(default_factory=Tally)
-
-    def report(self, source: Source) -> dict[str, float]:
-        storage: Counter[str] = Counter()
-        for store in dict.fromkeys(part.store for part in source.view.parts):
-            storage.update(store.counters)
-        return {
-            "steps": self.steps,
-            "wait_seconds": self.waited,
-            "wait_fraction": self.waited / (self.waited + self.stepped) if self.steps else 0.0,
-            "padding": 1 - self.tally.real / self.tally.slots if self.tally.slots else 0.0,
-            "skipped_samples": self.skips.count,
-            **storage,
-        }
 
 
 class EpochSampler:
@@ -129,37 +92,10 @@ class Loader(DataLoader[Any]):
             raise SettingsError(f"Loader: {error}") from None
         # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
         vars(self)["sampler"] = EpochSampler(self)
-        self._maker, has_workers = self._share_out_work(options.pop("collate_fn", None))
-        to_cuda = self.device is not None and self.device.type == "cuda"
-        # With workers, pinning happens on torch's thread, and not on the loop's.
-        self._workers = Workers(self._maker, {"pin_memory": to_cuda} | options) if has_workers else None
-        # A batch can be copied to the device from where it arrives, if no function of the user's sees it on the way.
-        self._page_locked = to_cuda and not (has_workers or self._maker.runs_users_code or self._maker.leaves_files)
-        self._readers = Readers(
-            most=1 if has_workers else options.get("num_workers", 1),
-            for_workers=has_workers,
-            on_mapping=PageLock(self.device) if self._page_locked else None,
-            timeout=float(self.timeout),
-        )
+        self._pipeline = Pipeline(dataset, self.device, options)
         self._progress = dataset.positions.add_loader()
         self._metrics = Metrics(dataset.new_skips())
         self._empty_passes = 0
-
-    def _share_out_work(self, collate_fn: Transform | None) -> tuple[BatchMaker, bool]:
-        """The Dataset's maker with this Loader's `collate_fn` and place of decoding, and whether workers run it.
-
-        If workers would have nothing to do, none start, and `num_workers` sets the threads of any decoding.
-        """
-        maker = replace(self.dataset.maker, last=collate_fn and ExplainedCollate(collate_fn))
-        if decodes_on_device(maker, self.device):
-            maker = replace(maker, decodes_in="device")
-        has_work = maker.takes_samples if maker.leaves_files else maker.runs_users_code
-        has_workers = bool(self.num_workers and (has_work or self.worker_init_fn))
-        if has_workers and not maker.leaves_files:
-            maker = replace(maker, decodes_in="maker")
-        if self.num_workers and not has_workers and maker.decoding:
-            maker = replace(maker, decoding=maker.decoding.with_threads(self.num_workers))
-        return maker, has_workers
 
     @property
     def sampler(self) -> Any:
@@ -306,64 +242,22 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if hook := frameworks.find_hook("on_loader_iter"):
             hook(self)
-        progress = self._moving()
-        start = progress.next_start
-        progress.target = start
-        batches = self._pass(start)
+        batches = self._iterate(self._moving().fix_start())
         return self.wrap_pass(self, batches) if self.wrap_pass else batches
 
-    def _pass(self, start: Position) -> Iterator[Any]:
-        """Yields the batches up to the end of the epoch, and moves the position on with each."""
+    def _iterate(self, start: Position) -> Iterator[Any]:
+        """Yields the batches up to the end of the epoch."""
         self.dataset.check_use()  # Not in __iter__, where a framework may hide the error behind one of its own.
-        progress = self._progress
-        start = progress.target or start  # It may have been moved between iter() and the first batch.
-        self._readers.prepare(self.dataset.job(self._maker))
-        if self.timeout and not (self._workers or self._readers.has_processes):
+        start = self._progress.target or start  # It may have been moved between iter() and the first batch.
+        self._pipeline.prepare()
+        if self.timeout and not self._pipeline.has_processes:
             warnings.warn(_NOTHING_TO_TIME, stacklevel=2)
-        length = progress.begin(start)
+        length = self._progress.begin(start)
         if self.dataset.recipe and start.step >= length:
             self._count_empty_pass()
             return
         self._empty_passes = 0
-        try:
-            while (yield from self._steps_from(start, length)):
-                start = progress.position
-                length = progress.begin(start)
-        finally:
-            self._end_pass()
-
-    def _steps_from(self, start: Position, length: int) -> Generator[Any, None, bool]:
-        """Yields batches until the last, or until the weights are set. Returns whether steps are left then."""
-        progress = self._progress
-        metrics = self._metrics
-        clock = time.perf_counter
-        asked = clock()
-        stepped_before = metrics.stepped
-        redirections = progress.redirections
-        with contextlib.ExitStack() as stack:
-            # It opens on first use, so that workers are forked before it has threads.
-            steps = functools.cache(lambda: stack.enter_context(closing(self._readers.open(start, metrics.tally))))
-            following = self._pass_to_begin_early(start)
-            for step, made in enumerate(self._batches(steps, start, stack), start.step + 1):
-                batch = metrics.skips.receive(made) if type(made) is Reported else made
-                # Some loops never ask for the batch after the last, so the epoch moves on before the last is given.
-                progress.advance(start, step, length)
-                in_loop = metrics.stepped - stepped_before
-                is_training = in_loop > _TRAINING_SECONDS and in_loop > _TRAINING_STEP * (step - start.step)
-                if following and is_training and not steps().loading:
-                    self._readers.begin_early(following, metrics.tally)
-                    following = None
-                given = clock()
-                metrics.steps += 1
-                metrics.waited += given - asked
-                yield batch
-                asked = clock()
-                metrics.stepped += asked - given
-                if progress.redirections != redirections:
-                    if has_steps := progress.position.step < progress.length():
-                        self._readers.redirect(progress.position, metrics.tally)
-                    return has_steps
-        return False
+        yield from Handover(self._pipeline, self._progress, self._metrics, self.pin_memory).batches(start, length)
 
     def _count_empty_pass(self) -> None:
         """Stops a loop that waits for another epoch of a recipe, and so would never end."""
@@ -373,39 +267,3 @@ class Loader(DataLoader[Any]):
                 f"The recipe has ended, and the loop has asked for {_MOST_EMPTY_PASSES:,} more passes. A recipe has no "
                 "epochs, so loader.epoch stays 0. Iterate the Loader once, or while loader.step < len(loader)."
             )
-
-    def _batches(self, steps: Callable[[], Steps], start: Position, stack: contextlib.ExitStack) -> Iterator[Any]:
-        """The finished batches, on the device. The `stack` closes what they need."""
-        keys = functools.partial(self.dataset.planner.seeds, start, self.dataset.rank)
-        batches: Iterator[Any]
-        if self._workers:
-            batches = stack.enter_context(closing(self._workers.run(_when_asked(steps), keys(), self._readers.files)))
-        else:
-            batches = self._maker.finish(steps(), keys())
-            batches = map(pinned, batches) if self.pin_memory and can_pin() else batches
-        if self.device is None:
-            return batches
-        if self._maker.leaves_files and (decoding := self._maker.decoding):
-            batches = stack.enter_context(closing(decoded_on_device(batches, keys(), decoding, self.device)))
-        batches = stack.enter_context(closing(on_device(batches, self.device, self._page_locked)))
-        return map(self._maker.after_decoding, batches, keys()) if self._maker.leaves_files else batches
-
-    def _pass_to_begin_early(self, start: Position) -> Position | None:
-        """The next epoch, unless there is none, or it would load on threads while its workers are forked."""
-        if self.dataset.source.view.may_change:  # A sampler may learn from this epoch what to draw in the next.
-            return None
-        following = self.dataset.planner.after_epoch(start)
-        forks = self._workers and not self.persistent_workers
-        return None if following == start or (forks and not self._readers.has_processes) else following
-
-    def _end_pass(self) -> None:
-        self._readers.clear_shelves()
-        if self._progress.ended:
-            self._readers.rest()
-        else:
-            self._readers.drop_early()
-
-
-def _when_asked(steps: Callable[[], Steps]) -> Iterator[Any]:
-    """The steps, which are opened only when the first is asked for."""
-    yield from steps()

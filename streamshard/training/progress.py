@@ -40,6 +40,11 @@ class Progress:
         """Where a new pass starts: at the position that was chosen, or else at the top of the epoch."""
         return self.target or self.planner.restart(self.position)
 
+    def fix_start(self) -> Position:
+        """Chooses where a new iteration starts, and returns it. A second call before any batch gives the same."""
+        self.target = self.next_start
+        return self.target
+
     def length(self, epoch: int | None = None) -> int:
         """This rank's steps in the whole of the current epoch, or in another that starts afresh."""
         return self.planner.length(
@@ -76,8 +81,11 @@ class Progress:
     def move_to(self, planner: Planner, rank: int) -> None:
         """Goes on from the same position as another rank, or with another world size."""
         position = planner.position_of(self.state_dict())
-        self.planner, self.rank = planner, rank
-        self.origin, self.step, self.ended = position, position.step, False
+        self.planner = planner
+        self.rank = rank
+        self.origin = position
+        self.step = position.step
+        self.ended = False
         self.resume(position)
 
     def begin(self, start: Position) -> int:
@@ -89,4 +97,6 @@ class Progress:
 
     def advance(self, start: Position, step: int, length: int) -> None:
         """Notes that the pass from `start` has come to `step`. Of passes that overlap, the last to move counts."""
-        self.origin, self.step, self.ended = start, step, step >= length
+        self.origin = start
+        self.step = step
+        self.ended = step >= length

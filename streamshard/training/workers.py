@@ -51,7 +51,7 @@ class Workers:
         """A copy has none of the processes, nor the pass under way."""
         return Workers, (self._work.maker, self._options)
 
-    def run(
+    def batches(
         self, items: Iterator[Any], keys: Iterator[int], readers_files: Sequence[MemoryFile]
     ) -> Generator[Any, None, None]:
         """The batch for each item. The items are first asked for once the workers have started."""
@@ -59,7 +59,7 @@ class Workers:
         if self._kept is not None and not frameworks.workers_are_alive(self._kept):
             self._replace_kept()
         try:
-            yield from self._run(items, keys, readers_files)
+            yield from self._batches(items, keys, readers_files)
         except (KeyboardInterrupt, SystemExit):  # It may have left a lock held, or half an exchange with the workers.
             self._replace_kept()
             raise
@@ -70,7 +70,7 @@ class Workers:
             self._loader, self._kept = self._new_loader(), None
             self._stop_kept()
 
-    def _run(
+    def _batches(
         self, items: Iterator[Any], keys: Iterator[int], readers_files: Sequence[MemoryFile]
     ) -> Generator[Any, None, None]:
         if self._kept is None:

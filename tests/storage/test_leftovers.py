@@ -116,7 +116,7 @@ def test_a_run_starts_at_once_after_ctrl_c_and_after_sigkill(blobs, tmp_path):
 def test_memory_and_open_files_stay_flat(tmp_path, shards, epochs, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     # Whether the next epoch's first loads are held between passes would depend on how fast this loop runs.
-    monkeypatch.setattr("streamshard.training.loader._TRAINING_SECONDS", np.inf)
+    monkeypatch.setattr("streamshard.training.handover._TRAINING_SECONDS", np.inf)
     url = write_tokens(tmp_path / "data", np.full(shards, 100), block_size=10, shard_size=10)
     source = ss.open(f"counted://{url}", cache_dir=tmp_path / "cache", cache_size="60kB")
     assert len(source.manifest.shards) >= shards

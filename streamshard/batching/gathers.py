@@ -39,7 +39,7 @@ from streamshard.format.nested import Ints, spans
 Arrays = Iterator[NDArray[Any]]
 _SMALL_BYTES = 64  # A field with no more for each sample is gathered once, and its batches are slices.
 _MANY_FIELDS = 4  # In a matrix, for it to be gathered as one.
-_TURNED_AT_ONCE = 512  # Rows of a matrix, few enough to stay in the processor's cache.
+_TRANSPOSED_AT_ONCE = 512  # Rows of a matrix, few enough to stay in the processor's cache.
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,13 +80,13 @@ def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[tuple[
 
 
 def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Arrays:
-    def turned(rows: Ints) -> NDArray[Any]:
+    def transposed(rows: Ints) -> NDArray[Any]:
         fields = empty((matrix.shape[1], len(rows)), dtype)
-        for start in range(0, len(rows), _TURNED_AT_ONCE):
-            fields[:, start : start + _TURNED_AT_ONCE] = matrix.take(rows[start : start + _TURNED_AT_ONCE], 0).T
+        for start in range(0, len(rows), _TRANSPOSED_AT_ONCE):
+            fields[:, start : start + _TRANSPOSED_AT_ONCE] = matrix.take(rows[start : start + _TRANSPOSED_AT_ONCE], 0).T
         return fields
 
-    return map(turned, picks.split(picks.rows))
+    return map(transposed, picks.split(picks.rows))
 
 
 def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int) -> dict[str, Iterator[Any]]:

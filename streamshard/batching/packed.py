@@ -1,4 +1,4 @@
-"""Packed batches: which fields run along a row, and laying a step's pieces into its rows."""
+"""Packed batches: which fields lie along a row, and laying a step's pieces into its rows."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def added_keys(packing: Packing) -> tuple[str, ...]:
 
 
 def packing_of(width: int, fields: Sequence[Field], summary: Summary, length_field: str | None) -> Packing:
-    """Chooses the fields that run along a row: the length field first, then each array that seems as long."""
+    """Chooses the fields that lie along a row: the length field first, then each array that seems as long."""
     if any(field.row for field in fields):
         raise SettingsError("pack cannot lay windows into rows. Leave pack out, and use batch_size alone.")
     arrays = {field.name: field for field in fields if field.dtype and field.shape and None not in field.shape[1:]}

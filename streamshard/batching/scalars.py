@@ -29,7 +29,8 @@ class _Whereabouts(NamedTuple):
     nodes: Ints
     buffers: Ints  # That of the values, which follows that of the nulls.
     bits: Ints
-    runs: list[tuple[int, int, Ints, slice]]  # Fields with one matrix and one code: those two, their rows, and entries.
+    # Fields with one matrix and one code: those two, their rows, and their entries.
+    groups: list[tuple[int, int, Ints, slice]]
 
 
 class ScalarReader:
@@ -75,7 +76,7 @@ class ScalarReader:
         if np.count_nonzero(wrong):
             return None
         starts = places[where.buffers]
-        for matrix, code, rows, entries in where.runs:
+        for matrix, code, rows, entries in where.groups:
             scalars = _put(result, matrix, rows, _gathered(piece.raw, starts[entries], count, code))
             if scalars.valid is not None:
                 scalars.valid[rows] = True
@@ -119,9 +120,9 @@ class ScalarReader:
         fields, counts = fields[keys.argsort(kind="stable")], np.bincount(keys)
         rows, ends, positions = self.places[fields], counts.cumsum(), positions[fields]
         spans = {key: slice(ends[key] - counts[key], ends[key]) for key in np.flatnonzero(counts).tolist()}
-        runs = [(*divmod(key, len(NUMBERS)), rows[entries], entries) for key, entries in spans.items()]
+        groups = [(*divmod(key, len(NUMBERS)), rows[entries], entries) for key, entries in spans.items()]
         where = _Whereabouts(
-            fields, schema.nodes[positions], schema.buffers[positions] + 1, _BITS[schema.codes[positions]], runs
+            fields, schema.nodes[positions], schema.buffers[positions] + 1, _BITS[schema.codes[positions]], groups
         )
         if len(self._known) < _KEPT_SCHEMAS:
             self._known[schema] = where

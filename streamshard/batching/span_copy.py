@@ -1,6 +1,6 @@
 """Copying many spans of one array to their places in batches, with two numpy calls a batch.
 
-A span is copied in chunks of one size, each a single element to numpy. Its last chunk runs over into what follows,
+A span is copied in chunks of one size, each a single element to numpy. Its last chunk spills over into what follows,
 and since chunks are written in order, the next span overwrites that.
 """
 

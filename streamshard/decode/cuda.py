@@ -69,7 +69,7 @@ class DeviceImage(Decoder):
                 raise
             except RuntimeError:  # One of the files is damaged, and the CPU will tell which.
                 continue
-            # torchcodec reads EXIF by itself, and may turn an image whose odd metadata Pillow passes over.
+            # torchcodec reads EXIF by itself, and may rotate an image whose odd metadata Pillow ignores.
             upright = {
                 row: image
                 for (row, header), image in zip(headers.items(), decoded, strict=True)

@@ -112,7 +112,7 @@ def _timeline(stream: VideoStream, stamps: Sequence[int], last_ticks: int | None
 
 def _decode_only(stream: VideoStream, packets: Sequence[Any], wanted: set[int]) -> Iterator[VideoFrame]:
     """The frames with the wanted times, and some that they depend on."""
-    runs: list[list[int]] = []
+    spans: list[list[int]] = []
     keys = [0]
     for number, packet in enumerate(packets):
         if packet.is_keyframe and packet.pts is not None:
@@ -120,10 +120,10 @@ def _decode_only(stream: VideoStream, packets: Sequence[Any], wanted: set[int]) 
         if packet.pts in wanted:
             # In an open group of pictures, a frame that is shown before its key frame needs the group before too.
             first = next(key for key in reversed(keys) if not key or packets[key].pts <= packet.pts)
-            while runs and first <= runs[-1][1]:
-                first = min(first, runs.pop()[0])
-            runs.append([first, number])
-    for first, last in runs:
+            while spans and first <= spans[-1][1]:
+                first = min(first, spans.pop()[0])
+            spans.append([first, number])
+    for first, last in spans:
         yield from _decode(stream, packets[first : last + 1], wanted)
 
 

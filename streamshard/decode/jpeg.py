@@ -38,7 +38,7 @@ def ordinary_header(file: Encoded) -> JpegHeader | None:
         if mark != 0xFF or kind == 0xFF:
             return None
         if kind == _SCAN:
-            return None if header is None or (has_metadata and _is_turned(file)) else header
+            return None if header is None or (has_metadata and _is_reoriented(file)) else header
         if kind in _BASELINE or kind == _PROGRESSIVE:
             bits, height, width, channels = _FRAME.unpack_from(file, place + _SEGMENT.size)
             if header or bits != 8 or channels not in (1, 3) or not height * width:
@@ -50,7 +50,7 @@ def ordinary_header(file: Encoded) -> JpegHeader | None:
     return None
 
 
-def _is_turned(file: Encoded) -> bool:
+def _is_reoriented(file: Encoded) -> bool:
     from PIL import Image
 
     return transpose_of(Image.open(io.BytesIO(file), formats=["JPEG"])) is not None

@@ -79,7 +79,7 @@ def adopt(accelerator: Accelerator, loader: Loader) -> None:
     processes = accelerator.num_processes
     place(loader.dataset, accelerator.process_index // peers, processes // peers, processes)
     check_classes_in_loop(accelerator, loader.dataset)
-    loader.wrap_pass = functools.partial(_accelerated, accelerator)
+    loader.wrap_iteration = functools.partial(_accelerated, accelerator)
     accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
 
 
@@ -93,8 +93,8 @@ def _processes_with_one_batch(accelerator: Accelerator) -> int:
     return int(tensor * context)
 
 
-class _ActivePass:
-    """A pass under way, in the form in which Accelerate looks at its active loader."""
+class _ActiveIteration:
+    """An iteration under way, in the form in which Accelerate looks at its active loader."""
 
     remainder = 0  # The rows that Accelerate should keep of the last batch, where 0 is all.
 
@@ -109,7 +109,7 @@ class _ActivePass:
 
 
 def _accelerated(accelerator: Accelerator, loader: Loader, batches: Iterator[Any]) -> Iterator[Any]:
-    active = _ActivePass(loader.dataset, accelerator.process_index)
+    active = _ActiveIteration(loader.dataset, accelerator.process_index)
     steps = len(loader) - loader.step
     accelerator.gradient_state._add_dataloader(active)
     try:
@@ -127,7 +127,7 @@ def _accelerated(accelerator: Accelerator, loader: Loader, batches: Iterator[Any
 def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
     """Accelerate's own needs as many rows from each rank, and would count filler and each tensor-parallel peer."""
     active = accelerator.gradient_state.active_dataloader
-    if not isinstance(active, _ActivePass) or (accelerator.num_processes == 1 and not active.at_filler):
+    if not isinstance(active, _ActiveIteration) or (accelerator.num_processes == 1 and not active.at_filler):
         return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
     counted = active.is_first_reader and not active.at_filler
     if use_gather_object or not _has_only_tensors(input_data):

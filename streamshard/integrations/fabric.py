@@ -29,5 +29,5 @@ def setup(fabric: Fabric, loader: Loader) -> Loader:
     fabric._validate_launched()
     place_by_strategy(loader.dataset, fabric.strategy, fabric.world_size)
     check_classes_in_loop(fabric, loader.dataset)
-    loader.wrap_pass = lambda _, batches: map(fabric.to_device, batches)
+    loader.wrap_iteration = lambda _, batches: map(fabric.to_device, batches)
     return loader

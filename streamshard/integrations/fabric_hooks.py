@@ -21,4 +21,4 @@ def on_sampler_read(frame: FrameType, loader: Loader) -> None:
 
 
 def on_set_epoch(frame: FrameType, loader: Loader, epoch: int) -> None:
-    """Ignores Fabric's epoch. It counts the passes that this process has made, and so would undo a resume."""
+    """Ignores Fabric's epoch. It counts the iterations that this process has made, and so would undo a resume."""

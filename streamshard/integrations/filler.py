@@ -16,7 +16,7 @@ def is_filler(batch: object) -> bool:
 
 
 def telling_filler(loader: Loader, batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
-    """Each batch of a pass that is about to begin, and whether it is filler."""
+    """Each batch of an iteration that is about to begin, and whether it is filler."""
     dataset, start, length = loader.dataset, loader.position(), len(loader)
     planner = dataset.planner
     has_filler = planner.epoch(start).has_filler
@@ -28,6 +28,6 @@ def telling_filler(loader: Loader, batches: Iterator[Any]) -> Iterator[tuple[Any
 
 
 def marking_filler(loader: Loader, batches: Iterator[Any]) -> Iterator[Any]:
-    """The batches of a pass that is about to begin, with `_filler` in each that is filler."""
+    """The batches of an iteration that is about to begin, with `_filler` in each that is filler."""
     for batch, filler in telling_filler(loader, batches):
         yield {"_filler": torch.ones(1, dtype=torch.bool), **batch} if filler else batch

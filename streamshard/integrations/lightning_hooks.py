@@ -63,7 +63,7 @@ def _load_state_left_out(loop: Any, loader: Loader) -> None:
 
 
 def _sets_the_epoch(trainer: Any, loader: Loader) -> bool:
-    """Whether an epoch of Lightning's Trainer is one whole pass over this Loader."""
+    """Whether an epoch of Lightning's Trainer is one whole iteration over this Loader."""
     limit = trainer.limit_train_batches  # 1 is one batch, and 1.0 is all of them.
     return trainer.train_dataloader is loader and limit == 1.0 and not isinstance(limit, int)
 

@@ -36,7 +36,7 @@ from streamshard.transforms import causal_lm
 
 @dataclass
 class _Evaluation:
-    """What one pass of evaluation collects beside the stock Trainer's outputs."""
+    """What one iteration of evaluation collects beside the stock Trainer's outputs."""
 
     is_first_reader: bool
     gathers: bool  # False if every process reads all samples in stored order.
@@ -148,7 +148,7 @@ class EvaluatingTrainer(WeighingTrainer):
         return loss, *outputs
 
     def _noting_rows(self, loader: Loader, batches: Iterator[Any]) -> Iterator[Any]:
-        """The batches of a pass, with filler marked. An evaluation is told which samples their rows have."""
+        """The batches of an iteration, with filler marked. An evaluation is told which samples their rows have."""
         for batch in marking_filler(loader, batches):
             keys = batch.pop(ROW_KEYS).to(self.args.device) if ROW_KEYS in batch else None
             if self._evaluation is not None:
@@ -192,7 +192,7 @@ class EvaluatingTrainer(WeighingTrainer):
             )
         if loader.dataset.world_size > 1 and loader.dataset.planner.settings.tail == "uneven":
             raise SettingsError('With tail="uneven", a rank with one step more would hang. Use "even" or "drop".')
-        loader.wrap_pass = self._noting_rows
+        loader.wrap_iteration = self._noting_rows
         return loader
 
     def _evaluation_loader(self, given: Dataset | Loader, predicting: bool) -> Loader:

@@ -27,7 +27,7 @@ def is_packed_whole(source: Source, part: int, width: int, asked: bool | None) -
         return asked
     if _has_prompts(manifest):
         return True
-    if not _runs_along(manifest, "loss_mask"):
+    if not _lies_along(manifest, "loss_mask"):
         return False
     # A mask that was made elsewhere marks either chats, which fit in a row, or spans of documents, which need not.
     if stored.summary.fields["loss_mask",].largest[0] <= width:
@@ -76,7 +76,7 @@ def refuse_rowless_samples(part: StoredDataset, selection: Selection, width: int
 
 def is_chat(manifest: Manifest) -> bool:
     """Whether a dataset was converted from chats."""
-    return manifest.tokenizer is not None and _runs_along(manifest, "loss_mask")
+    return manifest.tokenizer is not None and _lies_along(manifest, "loss_mask")
 
 
 def _longest(selection: Selection, width: int) -> int:
@@ -84,10 +84,10 @@ def _longest(selection: Selection, width: int) -> int:
 
 
 def _has_prompts(manifest: Manifest) -> bool:
-    return is_chat(manifest) or any(_runs_along(manifest, name) for name in _MARKS_OF_ANSWERS)
+    return is_chat(manifest) or any(_lies_along(manifest, name) for name in _MARKS_OF_ANSWERS)
 
 
-def _runs_along(manifest: Manifest, name: str) -> bool:
+def _lies_along(manifest: Manifest, name: str) -> bool:
     """Whether a dataset stores a field of this name with a value for each token."""
     summary = manifest.summary
     length = manifest.indexing.length

@@ -32,7 +32,7 @@ class Planner(ABC):
     for, because a stored cursor may still be loaded, and that goes on as it began.
     """
 
-    has_epochs: ClassVar[bool]  # A recipe has none: its run is one pass, which never starts again.
+    has_epochs: ClassVar[bool]  # A recipe has none: its run is one iteration, which never starts again.
 
     def __init__(
         self, source: Source, settings: Settings, layout: Layout, pack_whole: bool | None, collated_rows: bool
@@ -63,7 +63,7 @@ class Planner(ABC):
         return self.at_epoch(position, position.epoch + 1)
 
     def restart(self, position: Position) -> Position:
-        """Where a new pass begins, if the last one stopped here and nothing was chosen since."""
+        """Where a new iteration begins, if the last one stopped here and nothing was chosen since."""
         return position.at(0) if self.has_epochs else position
 
     def check_seek(self, position: Position) -> None:

@@ -90,7 +90,7 @@ class PassLimits:
                 yield listed + sorted(names)
 
     def _too_often(self, names: list[str], total: float, most: float) -> str:
-        """The error's text for sources that pass `max_passes` when they are counted together."""
+        """The error's text for sources that exceed `max_passes` when they are counted together."""
         listing = f"{', '.join(map(repr, names)):.500}"
         count = f"Counted together, they could give a sample {math.ceil(total)} times, past max_passes={most:g}."
         if dropped := [name for name in names if name not in self._sources]:

@@ -149,7 +149,7 @@ class _LoadingLane(Generic[T]):
     def take(self) -> T:
         """The next item. If it is the first of a load, this waits for that load and starts the one after it."""
         if not self._left:
-            # Were a failed future still here, its traceback would form a cycle that keeps the pass's memory.
+            # Were a failed future still here, its traceback would form a cycle that keeps the iteration's memory.
             served = self._coming.pop().result()
             assert served, "A lane has fewer steps than were planned."
             self._coming.append(self._load_next())

@@ -29,7 +29,7 @@ class Job:
         gives: A step's item: a batch or a single sample of numpy arrays, or `LoadedSteps` for the user's functions.
         transforms: Ready-made transforms to run on each batch or sample.
         stored: The source's fields, and for each whether it holds numbers.
-        decoding: What decodes each batch before the transforms. Its threads are shared among a pass's readers.
+        decoding: What decodes each batch before the transforms. Its threads are shared among an iteration's readers.
         files: The fields that will be decoded, here or later. Their bytes are left where they lie.
     """
 

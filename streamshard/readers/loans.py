@@ -1,4 +1,4 @@
-"""Keeping a slot of shared memory from its writer for as long as anything can still read it."""
+"""Keeping a region of shared memory from its writer for as long as anything can still read it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-FREE, WRITTEN, BORROWED = range(3)  # What a slot's first byte says.
+FREE, WRITTEN, BORROWED = range(3)  # What a region's first byte says.
 _MOST_KEPT = 16  # In one process. It bounds the memory and the open files that a loop can tie up by keeping batches.
 _loans: set[Loan] = set()
 _lock = threading.RLock()  # Held across a fork. Garbage collection can end a loan at any time, so that takes no lock.
@@ -19,7 +19,7 @@ _pipes_to_close: list[int] = []
 
 @dataclass(eq=False)
 class Loan:
-    """A slot that this process reads, in the `memory` of its file."""
+    """A region that this process reads, in the `memory` of its file."""
 
     file: int
     memory: memoryview
@@ -30,7 +30,7 @@ class Loan:
     children: list[_Child] = field(default_factory=list)  # Those that were forked with such views.
 
     def begin(self) -> NDArray[np.uint8]:
-        """The slot's bytes. The loan lasts until the last view of this array is gone, here and in forked children."""
+        """The region's bytes. The loan lasts until the last view of this array is gone, here and in forked children."""
         view = np.frombuffer(self.memory, np.uint8, self.end - self.start, self.start)
         self.memory[self.start] = BORROWED
         _loans.add(self)
@@ -38,7 +38,7 @@ class Loan:
         return view
 
     def may_be_kept(self) -> bool:
-        """Whether views of the slot may go to user code. If not, the reader must copy what it needs."""
+        """Whether views of the region may go to user code. If not, the reader must copy what it needs."""
         with _lock:
             self.kept = len(_kept_loans()) < _MOST_KEPT
         return self.kept
@@ -48,7 +48,7 @@ class Loan:
         self.settle()
 
     def settle(self) -> None:
-        """Gives the slot back, if it is time."""
+        """Gives the region back, if it is time."""
         if self.dropped and not any(map(_Child.is_alive, self.children)):
             try:
                 _loans.remove(self)
@@ -58,7 +58,7 @@ class Loan:
 
 
 def on_loan(file: int) -> list[tuple[int, int]]:
-    """The start and the end of each slot of a file that this process has not given back, in order."""
+    """The start and the end of each region of a file that this process has not given back, in order."""
     return sorted((loan.start, loan.end) for loan in _loans.copy() if loan.file == file)
 
 

@@ -35,7 +35,7 @@ _open_files: weakref.WeakValueDictionary[int, MemoryFile] = weakref.WeakValueDic
 
 
 @dataclass(eq=False)
-class Slot:
+class Region:
     """A part of a file that holds one message: a byte that says whether it is in use, and then the buffers."""
 
     start: int
@@ -46,11 +46,11 @@ class MemoryFile:
     """Shared memory that one process writes. Other processes inherit it, or get it pickled when they are spawned."""
 
     def __init__(self, descriptor: int, key: int, in_use: Iterable[tuple[int, int]] = ()) -> None:
-        """`in_use` has the start and the end of each slot that an earlier writer left on loan."""
+        """`in_use` has the start and the end of each region that an earlier writer left on loan."""
         self.key, self.descriptor = key, descriptor
         self.on_mapping: Callable[[NDArray[np.uint8]], None] | None = None  # Called with each new mapping.
         self._memory = memoryview(b"")
-        self._slots = [Slot(*bounds) for bounds in in_use]  # Those that may still be in use, in order.
+        self._regions = [Region(*bounds) for bounds in in_use]  # Those that may still be in use, in order.
         self._lock = threading.Lock()
         _open_files[key] = self
         weakref.finalize(self, os.close, descriptor).atexit = False
@@ -76,26 +76,26 @@ class MemoryFile:
         """Takes the first gap with room for this many bytes, so that the same few pages serve again and again."""
         size = _round_up(_ALIGNMENT + size, mmap.PAGESIZE)
         with self._lock:
-            memory = self.mapped(self._slots[-1].end if self._slots else 0)
-            self._slots = [slot for slot in self._slots if memory[slot.start] != FREE]
+            memory = self.mapped(self._regions[-1].end if self._regions else 0)
+            self._regions = [region for region in self._regions if memory[region.start] != FREE]
             start = 0
-            for slot in self._slots:
-                if slot.start - start >= size:
+            for region in self._regions:
+                if region.start - start >= size:
                     break
-                start = slot.end
-            slot = Slot(start, start + size)
-            if slot.end > os.fstat(self.descriptor).st_size:
-                os.ftruncate(self.descriptor, 8 * slot.end)  # Pages that are never written cost nothing.
-            memory = self.mapped(slot.end)
-            memory[slot.start] = WRITTEN
-            bisect.insort(self._slots, slot, key=operator.attrgetter("start"))
-        return Draft(slot, memory[slot.start : slot.end])
+                start = region.end
+            region = Region(start, start + size)
+            if region.end > os.fstat(self.descriptor).st_size:
+                os.ftruncate(self.descriptor, 8 * region.end)  # Pages that are never written cost nothing.
+            memory = self.mapped(region.end)
+            memory[region.start] = WRITTEN
+            bisect.insort(self._regions, region, key=operator.attrgetter("start"))
+        return Draft(region, memory[region.start : region.end])
 
-    def withdraw(self, slot: Slot) -> None:
-        """Frees a slot that nobody has borrowed. Whoever it was meant for must be unable to borrow it any more."""
+    def withdraw(self, region: Region) -> None:
+        """Frees a region that nobody has borrowed. Whoever it was meant for must be unable to borrow it any more."""
         with self._lock:
-            if slot in self._slots and self._memory[slot.start] == WRITTEN:
-                self._memory[slot.start] = FREE
+            if region in self._regions and self._memory[region.start] == WRITTEN:
+                self._memory[region.start] = FREE
 
     def borrow(self, start: int, end: int) -> Loan:
         return Loan(self.key, self.mapped(end), start, end)
@@ -113,7 +113,7 @@ class MemoryFile:
         return memory
 
     def trim(self) -> None:
-        """Frees the memory of all slots but those on loan, for which the file stays. Its writer must have stopped."""
+        """Frees the memory of all regions but those on loan, for which the file stays. Its writer must have stopped."""
         start, size = 0, os.fstat(self.descriptor).st_size
         self._memory = memoryview(b"")
         with contextlib.suppress(OSError, ValueError), mmap.mmap(self.descriptor, size) as memory:
@@ -124,14 +124,14 @@ class MemoryFile:
 
 
 class Draft:
-    """A slot that is being filled, with arrays that are made in it and with copies of other buffers."""
+    """A region that is being filled, with arrays that are made in it and with copies of other buffers."""
 
-    def __init__(self, slot: Slot, memory: memoryview) -> None:
-        self.slot, self._memory = slot, memory
+    def __init__(self, region: Region, memory: memoryview) -> None:
+        self.region, self._memory = region, memory
         self._used = _ALIGNMENT
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """A new array, which lies in the slot if it is large and there is room."""
+        """A new array, which lies in the region if it is large and there is room."""
         size = math.prod(shape) * dtype.itemsize
         if size < LARGE or self._used + size > len(self._memory):
             return np.empty(shape, dtype)
@@ -152,12 +152,12 @@ class Draft:
             np.frombuffer(self._memory, np.uint8, size, start)[:] = np.frombuffer(buffers[number], np.uint8)
             starts[number] = start
             self._used += _round_up(size, _ALIGNMENT)
-        self.slot.end = self.slot.start + _round_up(self._used, mmap.PAGESIZE)
+        self.region.end = self.region.start + _round_up(self._used, mmap.PAGESIZE)
         return starts
 
 
 def room_for(buffers: Iterable[memoryview]) -> int:
-    """The bytes that these buffers take in a slot."""
+    """The bytes that these buffers take in a region."""
     return sum(_round_up(len(buffer), _ALIGNMENT) for buffer in buffers)
 
 

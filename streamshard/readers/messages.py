@@ -1,7 +1,7 @@
-"""What the training process and a reader tell each other about a pass.
+"""What the training process and a reader tell each other about an iteration.
 
-The training process sends a `PassRequest`. The reader answers with `Delivery`s, and sends only a few more than the
-training process has acknowledged, each with an empty message. Closing the connection ends the pass.
+The training process sends a `IterationRequest`. The reader answers with `Delivery`s, and sends only a few more than the
+training process has acknowledged, each with an empty message. Closing the connection ends the iteration.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import logging
 from typing import Any, NamedTuple
 
 
-class PassRequest(NamedTuple):
+class IterationRequest(NamedTuple):
     """Asks for every `stride`th step from the `offset`th after a state. With `singly`, a parcel has one step."""
 
     state: dict[str, str]
@@ -33,6 +33,6 @@ class Delivery(NamedTuple):
     steps: int
     parcel: Any
     error: BaseException | None
-    loading: bool  # Whether some of the pass is not in memory yet.
+    loading: bool  # Whether some of the iteration is not in memory yet.
     tokens: tuple[int, int]  # The increases of the tally.
     news: News | None

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.readers.loans import Loan
-from streamshard.readers.memory_file import LARGE, Draft, MemoryFile, Slot, room_for
+from streamshard.readers.memory_file import LARGE, Draft, MemoryFile, Region, room_for
 
 Reducers = Mapping[type, Callable[[Any], Any]]
-_Spans = list[tuple[int, int]]  # Where each buffer starts and ends in its slot.
+_Spans = list[tuple[int, int]]  # Where each buffer starts and ends in its region.
 
 
 class Parcel(ABC):
@@ -41,20 +41,20 @@ class _Piped(Parcel):
 
 @dataclass(frozen=True)
 class _Posted:
-    """A parcel in its writer's slot. Whoever unpickles it borrows the slot."""
+    """A parcel in its writer's region. Whoever unpickles it borrows the region."""
 
     file: int
-    slot: Slot
+    region: Region
     spans: _Spans
     pickled: bytes | None  # If it is not the last of the buffers.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.file, self.slot.start, self.slot.end, self.spans, self.pickled)
+        return _arrive, (self.file, self.region.start, self.region.end, self.spans, self.pickled)
 
 
 @dataclass(frozen=True)
 class _Borrowed(Parcel):
-    """A parcel that has arrived in a slot. If it is dropped unopened, the slot goes back all the same.
+    """A parcel that has arrived in a region. If it is dropped unopened, the region goes back all the same.
 
     It can be sent on to a worker, which copies it. This process must keep it until then.
     """
@@ -73,7 +73,7 @@ class _Borrowed(Parcel):
 
 @dataclass(frozen=True)
 class _Forwarded(Parcel):
-    """A parcel in a slot that another process has borrowed."""
+    """A parcel in a region that another process has borrowed."""
 
     file: int
     start: int
@@ -106,14 +106,14 @@ class Packed:
     buffer_bytes: int
 
     @property
-    def slot(self) -> Slot | None:
-        return self.parcel.slot if isinstance(self.parcel, _Posted) else None
+    def region(self) -> Region | None:
+        return self.parcel.region if isinstance(self.parcel, _Posted) else None
 
 
 def pack(value: Any, file: MemoryFile | None, reducers: Reducers | None = None, draft: Draft | None = None) -> Packed:
     """The value as it is now. Without a file, or if that cannot take it, it goes through the pipe.
 
-    `draft` is a slot of the file, in which some of the value's arrays may have been made.
+    `draft` is a region of the file, in which some of the value's arrays may have been made.
     """
     pickled, buffers = _pickled(value, reducers or {})
     sizes = len(pickled), room_for(buffers)
@@ -121,24 +121,24 @@ def pack(value: Any, file: MemoryFile | None, reducers: Reducers | None = None, 
     large = buffers if in_pipe else [*buffers, memoryview(pickled)]
     if file and large:
         with contextlib.suppress(OSError):
-            slot, starts = _write(large, file, draft)
+            region, starts = _write(large, file, draft)
             spans = [(start, start + len(buffer)) for start, buffer in zip(starts, large, strict=True)]
-            return Packed(_Posted(file.key, slot, spans, pickled if in_pipe else None), *sizes)
+            return Packed(_Posted(file.key, region, spans, pickled if in_pipe else None), *sizes)
     parcel = _Piped(pickled, list(map(bytearray, buffers)))
     if file and draft:
-        file.withdraw(draft.slot)
+        file.withdraw(draft.region)
     return Packed(parcel, *sizes)
 
 
-def _write(buffers: Sequence[memoryview], file: MemoryFile, draft: Draft | None) -> tuple[Slot, list[int]]:
+def _write(buffers: Sequence[memoryview], file: MemoryFile, draft: Draft | None) -> tuple[Region, list[int]]:
     if draft and (starts := draft.finish(buffers)):
-        return draft.slot, starts
+        return draft.region, starts
     larger = file.reserve(room_for(buffers))
     starts = larger.finish(buffers)
     assert starts is not None
     if draft:
-        file.withdraw(draft.slot)
-    return larger.slot, starts
+        file.withdraw(draft.region)
+    return larger.region, starts
 
 
 def _pickled(value: Any, reducers: Reducers) -> tuple[bytes, list[memoryview]]:
@@ -170,5 +170,5 @@ def _reduce_array(array: NDArray[Any]) -> Any:
 
 
 def _reduce_view(view: memoryview) -> Any:
-    """A view arrives as bytes, so large ones are not copied on this side but into the slot."""
+    """A view arrives as bytes, so large ones are not copied on this side but into the region."""
     return bytes, (pickle.PickleBuffer(view),)

@@ -16,17 +16,17 @@ from streamshard.loading.stream import Stream, Tally
 from streamshard.order.cursor import Position
 from streamshard.readers.job import Job
 from streamshard.readers.memory_file import MemoryFile
-from streamshard.readers.messages import PassRequest
-from streamshard.readers.process import ReaderPass, ReaderProcess
+from streamshard.readers.messages import IterationRequest
+from streamshard.readers.process import ReaderIteration, ReaderProcess
 from streamshard.readers.sending import pickled_for_reader
 from streamshard.source.shelf import Shelves
 from streamshard.storage.threads import cores
 
 
-class SharedPass:
-    """A pass whose steps come from one or more readers in turn."""
+class SharedIteration:
+    """An iteration whose steps come from one or more readers in turn."""
 
-    def __init__(self, shares: Sequence[ReaderPass], steps: int) -> None:
+    def __init__(self, shares: Sequence[ReaderIteration], steps: int) -> None:
         self._shares = shares
         self._steps = steps
 
@@ -45,7 +45,7 @@ class SharedPass:
             share.close()
 
 
-Steps = Stream[Any] | SharedPass
+Steps = Stream[Any] | SharedIteration
 
 
 class ReaderPool:
@@ -131,9 +131,9 @@ class ReaderPool:
         for offset in range(count):
             # A lane stays with the reader that has its blocks.
             process = self._processes[(start.step + offset) % count]
-            request = PassRequest(state, offset, count, self._for_workers)
-            shares.append(ReaderPass(process, job, request, len(steps[offset::count]), tally, self._timeout))
-        return SharedPass(shares, len(steps))
+            request = IterationRequest(state, offset, count, self._for_workers)
+            shares.append(ReaderIteration(process, job, request, len(steps[offset::count]), tally, self._timeout))
+        return SharedIteration(shares, len(steps))
 
     def _start(self, count: int) -> None:
         """Starts readers until there are this many."""

@@ -25,7 +25,7 @@ from streamshard.loading.stream import Tally
 from streamshard.readers.job import Job
 from streamshard.readers.loans import on_loan
 from streamshard.readers.memory_file import MemoryFile, past_standard_streams
-from streamshard.readers.messages import Delivery, News, PassRequest
+from streamshard.readers.messages import Delivery, IterationRequest, News
 
 # A fresh interpreter shares no lock with this one, and does not run the user's script again as a spawned one would.
 _PROGRAM = """\
@@ -57,17 +57,17 @@ class ReaderProcess:
                 pass_fds=(theirs.fileno(), file.descriptor),
                 start_new_session=True,  # Ctrl-C is for the training process, which may go on afterwards.
             )
-        self._passes: weakref.WeakSet[Connection] = weakref.WeakSet([self._control])
-        self.stop = weakref.finalize(self, _stop, self._process, self._passes, file, os.getpid())
+        self._iterations: weakref.WeakSet[Connection] = weakref.WeakSet([self._control])
+        self.stop = weakref.finalize(self, _stop, self._process, self._iterations, file, os.getpid())
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def request(self, request: PassRequest) -> Connection:
-        """Begins a pass, and returns the connection on which it arrives."""
+    def request(self, request: IterationRequest) -> Connection:
+        """Begins an iteration, and returns the connection on which it arrives."""
         ours, theirs = _connect()
-        self._passes.add(ours)
+        self._iterations.add(ours)
         try:
             with theirs:
                 self._send_job()
@@ -109,11 +109,11 @@ class ReaderProcess:
         return StreamshardError(f"The Loader's reader process {self._process.pid} {cause} {_TO_GO_ON}")
 
 
-class ReaderPass:
+class ReaderIteration:
     """The items of one request, as they arrive. With `singly`, each is a parcel that is not opened yet."""
 
     def __init__(
-        self, reader: ReaderProcess, job: Job, request: PassRequest, steps: int, tally: Tally, timeout: float
+        self, reader: ReaderProcess, job: Job, request: IterationRequest, steps: int, tally: Tally, timeout: float
     ) -> None:
         self._reader, self._stores, self._tally = reader, job.stores, tally
         self._steps, self._singly, self._timeout = steps, request.singly, timeout
@@ -128,7 +128,7 @@ class ReaderPass:
                 pass
             left -= delivery.steps
             items = [delivery.parcel] if self._singly else delivery.parcel.open()[::-1]
-            del delivery  # From here on, only the items keep their slot.
+            del delivery  # From here on, only the items keep their region.
             while items:
                 yield items.pop()
 
@@ -142,7 +142,7 @@ class ReaderPass:
             message = self._connection.recv_bytes()
         except (EOFError, OSError):
             raise self._reader.why_it_ended() from None
-        delivery: Delivery = pickle.loads(message)  # First, or Ctrl-C could leave its slot to nobody.
+        delivery: Delivery = pickle.loads(message)  # First, or Ctrl-C could leave its region to nobody.
         with contextlib.suppress(OSError):  # If the reader has died, what it had sent is still good.
             self._connection.send_bytes(b"")
         self.loading = delivery.loading
@@ -207,7 +207,7 @@ def _stop(
 
 
 def _close_connections() -> None:
-    """A closed connection tells a reader that a pass or its parent has ended, so no fork may keep one open."""
+    """A closed connection tells a reader that an iteration or its parent has ended, so no fork may keep one open."""
     for connection in list(_connections):
         connection.close()
 

@@ -25,8 +25,8 @@ from streamshard.errors import StreamshardError
 from streamshard.loading.stream import Stream, Tally
 from streamshard.orphans import follow_parent
 from streamshard.readers.job import Job
-from streamshard.readers.memory_file import MemoryFile, Slot
-from streamshard.readers.messages import Delivery, News, PassRequest
+from streamshard.readers.memory_file import MemoryFile, Region
+from streamshard.readers.messages import Delivery, IterationRequest, News
 from streamshard.readers.parcels import Packed, pack
 from streamshard.source.shelf import Shelves
 
@@ -44,7 +44,7 @@ _BYTES_AHEAD = 16 << 20
 
 
 def main(control_descriptor: int, parent: int) -> NoReturn:
-    """Serves each pass on a thread, until the parent closes the control connection or dies."""
+    """Serves each iteration on a thread, until the parent closes the control connection or dies."""
     with contextlib.suppress(OSError):
         # A thread of this class that wakes up never pushes the training loop off its core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -62,7 +62,7 @@ def main(control_descriptor: int, parent: int) -> NoReturn:
         while True:
             if control.poll(1):
                 sender = _Sender(job, file, reporter, shelves, Connection(reduction.recv_handle(control)))
-                threading.Thread(target=sender.run, name=_SENDER, daemon=True).start()
+                threading.Thread(target=sender.serve, name=_SENDER, daemon=True).start()
             elif all(thread.name != _SENDER for thread in threading.enumerate()):
                 shelves.clear()
                 spares.release()
@@ -115,12 +115,12 @@ def _drained(queue: SimpleQueue[T]) -> list[T]:
     return [queue.get() for _ in range(queue.qsize())]
 
 
-class _PassClosed(Exception):
-    """The training process wants no more of this pass."""
+class _IterationClosed(Exception):
+    """The training process wants no more of this iteration."""
 
 
 class _Sender:
-    """Makes the items of one pass, and sends them a little ahead of the training loop."""
+    """Makes the items of one iteration, and sends them a little ahead of the training loop."""
 
     def __init__(
         self, job: Job, file: MemoryFile, reporter: _Reporter, shelves: Shelves, connection: Connection
@@ -128,15 +128,15 @@ class _Sender:
         self._job, self._file, self._reporter, self._connection = job, file, reporter, connection
         self._shelves = shelves
         self._tally = Tally()
-        self._room = 0  # Of a new slot. It only grows, since room that is left over costs nothing.
-        self._ahead: deque[Slot | None] = deque()  # The slot of each message that is not acknowledged yet.
+        self._room = 0  # Of a new region. It only grows, since room that is left over costs nothing.
+        self._ahead: deque[Region | None] = deque()  # The region of each message that is not acknowledged yet.
         self._unread: deque[News | None] = deque()  # The news in each of them.
 
-    def run(self) -> None:
-        with self._connection, contextlib.suppress(_PassClosed):
+    def serve(self) -> None:
+        with self._connection, contextlib.suppress(_IterationClosed):
             try:
                 self._serve(self._receive())
-            except _PassClosed:
+            except _IterationClosed:
                 pass
             except BaseException as error:
                 self._send(error=_sendable(error))
@@ -144,12 +144,12 @@ class _Sender:
                 self._take_acknowledgement()
         for news in filter(None, self._unread):
             self._reporter.put_back(news)
-        for slot in filter(None, self._ahead):
-            self._file.withdraw(slot)
+        for region in filter(None, self._ahead):
+            self._file.withdraw(region)
 
     def _serve(self, message: bytes) -> None:
-        """Sends all the steps that a `PassRequest` asks for."""
-        request: PassRequest = pickle.loads(message)
+        """Sends all the steps that a `IterationRequest` asks for."""
+        request: IterationRequest = pickle.loads(message)
         start = self._job.planner.position_of(request.state)
         start = start.at(start.step + request.offset)
         # Weights that were set once will be set again, and all that was made ahead is then dropped.
@@ -173,11 +173,11 @@ class _Sender:
                 self._send()
 
     def _is_far_ahead(self) -> bool:
-        size = sum(slot.end - slot.start for slot in self._ahead if slot)
+        size = sum(region.end - region.start for region in self._ahead if region)
         return len(self._ahead) >= (_FEWEST_AHEAD if size > _BYTES_AHEAD else _MOST_AHEAD)
 
     def _send_steps(self, stream: Stream[Any], most: int) -> tuple[int, Packed]:
-        """Sends up to `most` steps that are in memory, made in a slot. Returns their count too."""
+        """Sends up to `most` steps that are in memory, made in a region. Returns their count too."""
         items: list[Any] = []
         draft = self._file.reserve(self._room)
         try:
@@ -188,7 +188,7 @@ class _Sender:
             items = with_own_samples(items) if self._job.gives == "steps" else items
             packed = pack(items, self._file, draft=draft)
             self._send(len(items), packed, loading=stream.loading)
-        if packed.slot not in (None, draft.slot):  # The message outgrew its slot, and was copied to another.
+        if packed.region not in (None, draft.region):  # The message outgrew its region, and was copied to another.
             self._room = int(1.25 * max(self._room, packed.buffer_bytes + packed.pickle_bytes))
         return len(items), packed
 
@@ -197,12 +197,12 @@ class _Sender:
     ) -> None:
         parcel, news = packed and packed.parcel, self._reporter.take()
         message = pickle.dumps(Delivery(steps, parcel, error, loading, self._tally.take(), news), 5)
-        self._ahead.append(packed.slot if packed else None)
+        self._ahead.append(packed.region if packed else None)
         self._unread.append(news)
         try:
             self._connection.send_bytes(message)
         except OSError:
-            raise _PassClosed from None
+            raise _IterationClosed from None
 
     def _take_acknowledgement(self) -> None:
         self._receive()
@@ -213,7 +213,7 @@ class _Sender:
         try:
             return self._connection.recv_bytes()
         except (EOFError, OSError):
-            raise _PassClosed from None
+            raise _IterationClosed from None
 
 
 def _steps_after(steps: int, packed: Packed) -> int:

@@ -31,7 +31,7 @@ from streamshard.training.batch_maker import BatchMaker, Transform, Transforms, 
 from streamshard.training.positions import Positions
 from streamshard.training.ranks import find_rank, group_place, refuse_stale_rank
 from streamshard.training.shared_start import Stage
-from streamshard.training.stock_passes import Pass
+from streamshard.training.stock_iterations import Iteration
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -200,7 +200,7 @@ class Dataset(IterableDataset[Any]):
         return self.position().epoch
 
     def position(self) -> Position:
-        """Where the pass that moved last stands, whether it is this Dataset's own or a Loader's."""
+        """Where the iteration that moved last stands, whether it is this Dataset's own or a Loader's."""
         return self.positions.shown.position
 
     def check_use(self) -> None:
@@ -212,10 +212,10 @@ class Dataset(IterableDataset[Any]):
             refuse_stale_rank((self.rank, self.world_size), place)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept.
+        """Chooses the epoch of the next iteration. With the epoch of a state just loaded, its position is kept.
 
         Args:
-            epoch: The epoch, from 0. Without this call, the pass after a finished one is the next epoch.
+            epoch: The epoch, from 0. Without this call, the iteration after a finished one is the next epoch.
 
         Example:
             dataset.set_epoch(2)
@@ -224,7 +224,7 @@ class Dataset(IterableDataset[Any]):
         self.positions.set_epoch(epoch)
 
     def seek(self, step: int) -> None:
-        """Makes the next pass start at this step of the epoch. No earlier batch is read.
+        """Makes the next iteration start at this step of the epoch. No earlier batch is read.
 
         Args:
             step: The number of batches to skip, up to `len(dataset)`.
@@ -272,7 +272,7 @@ class Dataset(IterableDataset[Any]):
     def save_plan(self) -> list[str]:
         """Stores beside the data what this view and these settings need, and returns the files' URLs.
 
-        A later start, on any number of ranks, then skips the pass over every sample. One process is enough to call it.
+        A later start, on any number of ranks, then need not look at every sample. One process is enough to call it.
 
         Example:
             ss.Dataset(url, max_tokens=16_384).save_plan()
@@ -292,7 +292,7 @@ class Dataset(IterableDataset[Any]):
         return self.positions.state_dict(step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass start where the state was taken.
+        """Makes the next iteration start where the state was taken.
 
         Args:
             state: What `state_dict` returned. The world size and the batch size may have changed since.
@@ -325,16 +325,16 @@ class Dataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         self.positions.moving(self.positions.own)
-        return self._pass(self.positions.passes.choose(), frameworks.misuse_of_dataset(self.maker.batched))
+        return self._iterate(self.positions.iterations.choose(), frameworks.misuse_of_dataset(self.maker.batched))
 
-    def _pass(self, chosen: Pass, misuse: str | None) -> Iterator[Any]:
-        """Yields this process's steps of a pass without a Loader, read on threads."""
+    def _iterate(self, chosen: Iteration, misuse: str | None) -> Iterator[Any]:
+        """Yields this process's steps of an iteration without a Loader, read on threads."""
         self.check_use()
         if misuse:
             raise SettingsError(misuse)
         progress = self.positions.own
-        passes = self.positions.passes
-        passes.begin(chosen)
+        iterations = self.positions.iterations
+        iterations.begin(chosen)
         start, stride = chosen.start, chosen.stride
         length = progress.begin(start)
         maker = replace(self.maker, decodes_in="maker")
@@ -345,9 +345,9 @@ class Dataset(IterableDataset[Any]):
                 batch = skips.receive(made) if type(made) is Reported else made
                 progress.advance(start, min(step, length), length)
                 if step >= length:  # Some loops never ask for the batch after the last.
-                    passes.note(chosen, Stage.ENDED)
+                    iterations.note(chosen, Stage.ENDED)
                 yield batch
-        passes.note(chosen, Stage.EXHAUSTED)
+        iterations.note(chosen, Stage.EXHAUSTED)
 
 
 def _open(

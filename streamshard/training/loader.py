@@ -23,7 +23,7 @@ from streamshard.training.metrics import Metrics
 from streamshard.training.pipeline import Pipeline
 from streamshard.training.progress import Progress
 
-_MOST_EMPTY_PASSES = 1000
+_MOST_EMPTY_ITERATIONS = 1000
 _NOTHING_TO_TIME = (
     "timeout limits the wait for a reader process or a worker, and this Loader reads on threads. To limit the wait for "
     "storage, pass retry_deadline= to streamshard.open."
@@ -77,7 +77,7 @@ class Loader(DataLoader[Any]):
     """
 
     dataset: Dataset
-    wrap_pass: Callable[[Loader, Iterator[Any]], Iterator[Any]] | None = None  # Set by a framework's integration.
+    wrap_iteration: Callable[[Loader, Iterator[Any]], Iterator[Any]] | None = None  # Set by a framework's integration.
 
     def __init__(self, dataset: Dataset, *, device: torch.device | str | int | None = None, **options: Any) -> None:
         if not isinstance(dataset, Dataset):
@@ -95,7 +95,7 @@ class Loader(DataLoader[Any]):
         self._pipeline = Pipeline(dataset, self.device, options)
         self._progress = dataset.positions.add_loader()
         self._metrics = Metrics(dataset.new_skips())
-        self._empty_passes = 0
+        self._empty_iterations = 0
 
     @property
     def sampler(self) -> Any:
@@ -141,7 +141,7 @@ class Loader(DataLoader[Any]):
         return self._progress.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass start where the state was taken, or in the next epoch if that was an epoch's end.
+        """Makes the next iteration start where the state was taken, or in the next epoch if that was an epoch's end.
 
         Args:
             state: What `state_dict` returned. The world size and the batch size may have changed since.
@@ -153,10 +153,10 @@ class Loader(DataLoader[Any]):
         self._moving().resume(position)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next pass. With the epoch of a state just loaded, its position is kept.
+        """Chooses the epoch of the next iteration. With the epoch of a state just loaded, its position is kept.
 
         Args:
-            epoch: The epoch, from 0. Without this call, each pass goes on to the next.
+            epoch: The epoch, from 0. Without this call, each iteration goes on to the next.
 
         Example:
             loader.set_epoch(2)
@@ -165,7 +165,7 @@ class Loader(DataLoader[Any]):
         self._moving().set_epoch(epoch)
 
     def seek(self, step: int) -> None:
-        """Makes the next pass start at this step of the epoch. No earlier batch is read.
+        """Makes the next iteration start at this step of the epoch. No earlier batch is read.
 
         Args:
             step: The number of batches to skip, up to `len(loader)`.
@@ -233,7 +233,7 @@ class Loader(DataLoader[Any]):
         return self._metrics.report(self.dataset.source)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "wrap_pass": None}
+        return {**vars(self), "wrap_iteration": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -243,7 +243,7 @@ class Loader(DataLoader[Any]):
         if hook := frameworks.find_hook("on_loader_iter"):
             hook(self)
         batches = self._iterate(self._moving().fix_start())
-        return self.wrap_pass(self, batches) if self.wrap_pass else batches
+        return self.wrap_iteration(self, batches) if self.wrap_iteration else batches
 
     def _iterate(self, start: Position) -> Iterator[Any]:
         """Yields the batches up to the end of the epoch."""
@@ -254,16 +254,17 @@ class Loader(DataLoader[Any]):
             warnings.warn(_NOTHING_TO_TIME, stacklevel=2)
         length = self._progress.begin(start)
         if self.dataset.recipe and start.step >= length:
-            self._count_empty_pass()
+            self._count_empty_iteration()
             return
-        self._empty_passes = 0
+        self._empty_iterations = 0
         yield from Handover(self._pipeline, self._progress, self._metrics, self.pin_memory).batches(start, length)
 
-    def _count_empty_pass(self) -> None:
+    def _count_empty_iteration(self) -> None:
         """Stops a loop that waits for another epoch of a recipe, and so would never end."""
-        self._empty_passes += 1
-        if self._empty_passes > _MOST_EMPTY_PASSES:
+        self._empty_iterations += 1
+        if self._empty_iterations > _MOST_EMPTY_ITERATIONS:
             raise StreamshardError(
-                f"The recipe has ended, and the loop has asked for {_MOST_EMPTY_PASSES:,} more passes. A recipe has no "
-                "epochs, so loader.epoch stays 0. Iterate the Loader once, or while loader.step < len(loader)."
+                f"The recipe has ended, and the loop has asked for {_MOST_EMPTY_ITERATIONS:,} more iterations. A "
+                "recipe has no epochs, so loader.epoch stays 0. Iterate the Loader once, or while "
+                "loader.step < len(loader)."
             )

@@ -13,11 +13,11 @@ from streamshard import frameworks
 from streamshard.errors import StreamshardError
 from streamshard.loading.planner import Planner
 from streamshard.training.progress import Progress
-from streamshard.training.stock_passes import RecipePasses, StockPasses
+from streamshard.training.stock_iterations import RecipeIterations, StockIterations
 
 
 class Positions:
-    """Keeps the progress of a Dataset's `own` passes and that of each of its Loaders.
+    """Keeps the progress of a Dataset's `own` iterations and that of each of its Loaders.
 
     A move of the Dataset, such as `set_epoch`, moves them all. The Dataset shows the one that moved last.
     """
@@ -26,10 +26,10 @@ class Positions:
         self.own = Progress(planner, rank, planner.start())
         self._latest = self.own
         self._loaders: weakref.WeakSet[Progress] = weakref.WeakSet()
-        self.passes = self._new_passes()
+        self.iterations = self._new_iterations()
 
-    def _new_passes(self) -> StockPasses:
-        return StockPasses(self.own) if self.own.planner.has_epochs else RecipePasses(self.own)
+    def _new_iterations(self) -> StockIterations:
+        return StockIterations(self.own) if self.own.planner.has_epochs else RecipeIterations(self.own)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loaders": None}
@@ -38,7 +38,7 @@ class Positions:
         vars(self).update(state, _loaders=weakref.WeakSet())
 
     def add_loader(self, progress: Progress | None = None) -> Progress:
-        """The progress of a Loader. A new one starts where the Dataset's next pass would."""
+        """The progress of a Loader. A new one starts where the Dataset's next iteration would."""
         start = self.own.next_start
         progress = progress or Progress(self.own.planner, self.own.rank, start, target=start, rolls_over=True)
         self._loaders.add(progress)
@@ -53,17 +53,17 @@ class Positions:
     def shown(self) -> Progress:
         """A copy of the progress that moved last, which does not roll into the next epoch."""
         if self._latest is self.own:
-            self.passes.follow_workers()
+            self.iterations.follow_workers()
         return replace(self._latest, rolls_over=False)
 
     def place(self, planner: Planner, rank: int) -> None:
         """Goes on from the same positions as another rank, or with another world size."""
         for progress in (self.own, *self._loaders):
             progress.move_to(planner, rank)
-        self.passes = self._new_passes()
+        self.iterations = self._new_iterations()
 
     def set_epoch(self, epoch: int) -> None:
-        self.own.set_epoch(epoch, afresh=self.passes.shared.was_read)
+        self.own.set_epoch(epoch, afresh=self.iterations.shared.was_read)
         if self.own.planner.has_epochs:  # A recipe's workers would go back to where this process last saw the run.
             self._announce(lambda progress: progress.set_epoch(epoch))
 
@@ -75,8 +75,8 @@ class Positions:
 
     def state_dict(self, step: int | None) -> dict[str, str]:
         if step is None and get_worker_info():
-            return self.shown.state_dict() | self.passes.worker_state()
-        if step is None and self._latest is self.own and self.passes.shared.workers_have_read:
+            return self.shown.state_dict() | self.iterations.worker_state()
+        if step is None and self._latest is self.own and self.iterations.shared.workers_have_read:
             raise StreamshardError(
                 "This process cannot see how far a DataLoader's workers have come. Use streamshard.Loader, "
                 "or count the batches of this epoch and call dataset.state_dict(step=count)."
@@ -86,7 +86,7 @@ class Positions:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         position = self.own.planner.position_of(state)
         if get_worker_info():
-            self.passes.restore_worker(position, state)
+            self.iterations.restore_worker(position, state)
         elif not (position.epoch < self.own.position.epoch and frameworks.state_comes_late()):
             self.own.resume(position)
             self._announce(lambda progress: progress.resume(position))
@@ -94,6 +94,6 @@ class Positions:
     def _announce(self, move: Callable[[Progress], None]) -> None:
         """Tells a stock DataLoader's workers of a new position, and makes the same move in each Loader."""
         self._latest = self.own
-        self.passes.post()
+        self.iterations.post()
         for progress in self._loaders:
             move(self.moving(progress))

@@ -1,4 +1,4 @@
-"""How far a training loop has come, and where its next pass starts."""
+"""How far a training loop has come, and where its next iteration starts."""
 
 from __future__ import annotations
 
@@ -13,10 +13,16 @@ from streamshard.order.cursor import Position
 class Progress:
     """One rank's way through a planner's epochs. A Dataset has one, and so has each Loader.
 
-    The latest pass began at `origin` and has come to `step`. `target` is a position that was chosen since. It holds
-    until a pass really starts from it, because frameworks call `iter()` more than once before they take a batch.
-    With `rolls_over`, the position moves on to the next epoch as soon as a pass has `ended`. `redirections` counts
-    the targets that a pass under way must go on from too.
+    Attributes:
+        planner: Knows the epochs and their lengths.
+        rank: The rank whose steps are counted.
+        origin: Where the latest iteration began.
+        step: How far that iteration has come.
+        target: A position that was chosen since. It holds until an iteration really starts from it, because frameworks
+            call `iter()` more than once before they take a batch.
+        rolls_over: Whether the position moves on to the next epoch as soon as an iteration has ended.
+        ended: Whether the latest iteration has given its last batch.
+        redirections: The count of the targets that an iteration under way must go on from too.
     """
 
     planner: Planner
@@ -37,7 +43,7 @@ class Progress:
 
     @property
     def next_start(self) -> Position:
-        """Where a new pass starts: at the position that was chosen, or else at the top of the epoch."""
+        """Where a new iteration starts: at the position that was chosen, or else at the top of the epoch."""
         return self.target or self.planner.restart(self.position)
 
     def fix_start(self) -> Position:
@@ -74,7 +80,7 @@ class Progress:
         self.target = self.planner.after_epoch(position) if finished else position
 
     def redirect(self, position: Position) -> None:
-        """Chooses a position, also for the pass under way."""
+        """Chooses a position, also for the iteration under way."""
         self.target = position
         self.redirections += 1
 
@@ -89,14 +95,14 @@ class Progress:
         self.resume(position)
 
     def begin(self, start: Position) -> int:
-        """Notes that a pass has begun, and returns the step at which it ends."""
+        """Notes that an iteration has begun, and returns the step at which it ends."""
         length = self.planner.length(start, self.rank)
         self.target = None
         self.advance(start, start.step, length)
         return length
 
     def advance(self, start: Position, step: int, length: int) -> None:
-        """Notes that the pass from `start` has come to `step`. Of passes that overlap, the last to move counts."""
+        """Notes that the iteration from `start` has come to `step`. If several overlap, the last to move counts."""
         self.origin = start
         self.step = step
         self.ended = step >= length

@@ -16,7 +16,7 @@ from streamshard.order.cursor import MAX_TEXT
 _MAX_WORKERS = 1024
 _MARK_BITS = (29, 16, 1, 11, 2, 5)  # Of each field of a mark. It is one word, so that no process reads half of it.
 _MOST_ATTEMPTS, _POSTS = 2**16 - 1, 2**5
-_DECIDED = _MAX_WORKERS  # The place, after the workers' own, of the pass that the next to come will join.
+_DECIDED = _MAX_WORKERS  # The place, after the workers' own, of the iteration that the next to come will join.
 _POST_AT = 8 * (_DECIDED + 1)
 _CURSOR_AT = _POST_AT + 8
 _BYTES = _CURSOR_AT + MAX_TEXT
@@ -30,17 +30,17 @@ class Stage(enum.IntEnum):
 
 
 class Mark(NamedTuple):
-    """The pass that one process is in. `workers` is 0 in the main process."""
+    """The iteration that one process is in. `workers` is 0 in the main process."""
 
-    finished: int  # The passes that were finished before it, since the start was posted.
-    attempt: int  # It counts from 1 among the passes that have the same `finished`.
-    repeat: bool  # Whether an earlier pass has taken batches from the posted start.
+    finished: int  # The iterations that were finished before it, since the start was posted.
+    attempt: int  # It counts from 1 among the iterations that have the same `finished`.
+    repeat: bool  # Whether an earlier iteration has taken batches from the posted start.
     workers: int
     stage: int
-    post: int  # Tells a late mark of a persistent worker's old pass from those made since the latest post.
+    post: int  # Tells a late mark of a persistent worker's old iteration from those made since the latest post.
 
     def following(self, workers: int) -> Mark:
-        """The pass that comes once this one is finished."""
+        """The iteration that comes once this one is finished."""
         return Mark(self.finished + 1, 1, True, workers, Stage.CHOSEN, self.post)
 
     def as_word(self) -> int:
@@ -59,7 +59,7 @@ class Mark(NamedTuple):
 
 
 class SharedStart:
-    """Where the next pass starts, and how far each process has come since that was posted.
+    """Where the next iteration starts, and how far each process has come since that was posted.
 
     It lives in shared memory because persistent workers keep their own copy of the Dataset. Forked workers inherit an
     anonymous mapping, which takes no file descriptor. A second copy, which does take one, is made only when a worker is
@@ -90,7 +90,7 @@ class SharedStart:
         return SharedStart, (b"", self._tensor)
 
     def post(self, cursor: str) -> None:
-        """Sets the start, and forgets all passes."""
+        """Sets the start, and forgets all iterations."""
         self.write(cursor)
         post = (self._post + 1) % _POSTS
         for copy in self._copies:
@@ -98,7 +98,7 @@ class SharedStart:
             copy[:_POST_AT] = 0
 
     def write(self, cursor: str) -> None:
-        """Changes the start, and keeps the marks of the passes that have begun."""
+        """Changes the start, and keeps the marks of the iterations that have begun."""
         content = np.frombuffer((cursor.encode() + b"\0")[:MAX_TEXT], np.uint8)
         for copy in self._copies:
             copy[_CURSOR_AT:][: len(content)] = content
@@ -107,7 +107,7 @@ class SharedStart:
         return self._copies[0][_CURSOR_AT:].tobytes().partition(b"\0")[0].decode()
 
     def note(self, worker: int, mark: Mark) -> None:
-        """Tells the other processes which pass this one is in, and how far it has come."""
+        """Tells the other processes which iteration this one is in, and how far it has come."""
         if mark.stage == Stage.CHOSEN and not self._goes_on_alone(mark.workers):
             self._store(_DECIDED, mark)
         self._store(worker, mark)
@@ -118,15 +118,15 @@ class SharedStart:
             copy[:_POST_AT].view(np.uint64)[place] = mark.as_word()
 
     def _goes_on_alone(self, workers: int) -> bool:
-        """Whether this very worker has read a pass to its end. Workers that cycle do so each at their own pace."""
+        """Whether this worker has read an iteration to its end. Workers that cycle do so each at their own pace."""
         own = self._own
         return bool(workers and own and (own.workers, own.stage, own.post) == (workers, Stage.EXHAUSTED, self._post))
 
-    def first_pass(self, workers: int) -> Mark:
+    def first_iteration(self, workers: int) -> Mark:
         return Mark(0, 1, False, workers, Stage.CHOSEN, self._post)
 
-    def next_pass(self, worker: int, workers: int) -> Mark:
-        """The pass that this process now takes part in. The first worker to ask decides it, and the others join."""
+    def next_iteration(self, worker: int, workers: int) -> Mark:
+        """The iteration in which this process takes part. The first worker to ask decides it, and the others join."""
         marks = self._marks()
         decided, own = marks.pop(_DECIDED, None), marks.get(worker)
         if self._own and self._goes_on_alone(workers):
@@ -134,7 +134,7 @@ class SharedStart:
         if decided and decided.workers == workers and (own is None or own[:2] < decided[:2]):
             return decided
         if not marks:
-            return self.first_pass(workers)
+            return self.first_iteration(workers)
         latest = max(marks.values())
         stages = [
             mark.stage for mark in marks.values() if (mark.finished, mark.workers) == (latest.finished, latest.workers)
@@ -145,12 +145,12 @@ class SharedStart:
         attempt = min(latest.attempt + 1, _MOST_ATTEMPTS)
         return Mark(latest.finished, attempt, repeat, workers, Stage.CHOSEN, latest.post)
 
-    def latest_pass(self) -> Mark | None:
+    def latest_iteration(self) -> Mark | None:
         return max(self._marks().values(), default=None)
 
     @property
     def was_read(self) -> bool:
-        """Whether any pass has taken batches since the start was posted."""
+        """Whether any iteration has taken batches since the start was posted."""
         return any(mark.repeat or mark.stage > Stage.CHOSEN for mark in self._marks().values())
 
     @property

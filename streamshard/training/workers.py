@@ -36,7 +36,7 @@ class Workers:
 
     def __init__(self, maker: BatchMaker, options: Mapping[str, Any]) -> None:
         self._options, self._feed, self._work = options, _Feed(), _Work(maker)
-        self._lent: deque[Any] = deque()  # The latest pass's parcels that a worker may have yet to copy.
+        self._lent: deque[Any] = deque()  # The latest iteration's parcels that a worker may have yet to copy.
         self._kept: Iterator[_Result] | None = None  # torch's iterator, if its workers are persistent.
         self._stop_kept: weakref.finalize[..., Workers]
         self._persistent = bool(options.get("persistent_workers"))
@@ -48,7 +48,7 @@ class Workers:
         return DataLoader(self._work, batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has none of the processes, nor the pass under way."""
+        """A copy has none of the processes, nor the iteration under way."""
         return Workers, (self._work.maker, self._options)
 
     def batches(
@@ -65,7 +65,7 @@ class Workers:
             raise
 
     def _replace_kept(self) -> None:
-        """Stops the persistent workers, so that the next pass starts new ones."""
+        """Stops the persistent workers, so that the next iteration starts new ones."""
         if self._kept is not None:
             self._loader, self._kept = self._new_loader(), None
             self._stop_kept()
@@ -77,7 +77,7 @@ class Workers:
             self._work.files = _Exchange(self._loader.num_workers, readers_files)
         files, lent, errors = self._work.files, deque[Any](), list[Exception]()
         self._feed.tasks = feed = _tasks(map(files.for_worker, items), keys, lent, errors)
-        results = iter(self._loader)  # This waits until persistent workers have done the earlier pass's tasks.
+        results = iter(self._loader)  # This waits until persistent workers have done the earlier iteration's tasks.
         self._lent = lent
         if self._kept is None:
             # Were the iterator collected in a cycle, its queues would close first, and each worker take 5 s to stop.
@@ -91,7 +91,7 @@ class Workers:
                 yield batch
                 if self._persistent and lent is not self._lent:
                     raise StreamshardError(
-                        "Another pass over this Loader has begun, and has taken over its persistent workers. "
+                        "Another iteration over this Loader has begun, and has taken over its persistent workers. "
                         "Make a second Loader for it, or leave out persistent_workers."
                     )
             if errors:
@@ -131,7 +131,7 @@ def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
 
 
 class _Feed:
-    """The DataLoader's sampler, which gives the tasks of the pass that is beginning."""
+    """The DataLoader's sampler, which gives the tasks of the iteration that is beginning."""
 
     tasks: Iterator[_Task] = iter(())
 

@@ -193,7 +193,7 @@ def _are_token_labels(batch: Mapping[str, Any], tokens: Tokens) -> bool:
 
 
 def _as_one_row(values: Mapping[str, Any], tokens: Tokens) -> dict[str, Any]:
-    """The values, with those that run along the tokens as one row without padding."""
+    """The values, with those that lie along the tokens as one row without padding."""
     along = [name for name, value in values.items() if getattr(value, "shape", ())[:2] == tokens.ids.shape]
     return {**values, **{name: values[name][tokens.attended][None] for name in along}}
 

@@ -106,7 +106,7 @@ def _refuse_separate_prompt(batch: Mapping[str, Any], answers: Tokens) -> None:
 
 
 def _differing_answers(learned: Array, shared_start: Array) -> Array:
-    """Each run of learned tokens that reaches past a pair's shared start, in pairs where both sides have one."""
+    """Each span of learned tokens that reaches past a pair's shared start, in pairs where both sides have one."""
     first_difference = np.arange(shared_start.shape[1]) == shared_start.sum(1, keepdims=True)
     # An answer that begins like the other one is still compared whole.
     differs_in_answer = (learned & first_difference).any((0, 2))[:, None]

@@ -36,7 +36,7 @@ def test_an_earlier_pass_takes_no_batch_from_a_later_one_with_persistent_workers
     next(earlier)
     later = iter(loader)
     first = next(later)
-    with pytest.raises(ss.StreamshardError, match="Another pass"):
+    with pytest.raises(ss.StreamshardError, match="Another iteration"):
         next(earlier)
     assert plain([first, *later]) == plain(list(loader_of(url)))
 

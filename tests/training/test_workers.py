@@ -98,7 +98,7 @@ def test_a_later_pass_takes_over_from_one_that_is_under_way(url):
     earlier = slowly(loader)
     list(itertools.islice(earlier, 4))
     assert list(slowly(loader)) == plain(list(make(url)))
-    with pytest.raises(ss.StreamshardError, match="Another pass"):
+    with pytest.raises(ss.StreamshardError, match="Another iteration"):
         next(earlier)
 
 

@@ -1,4 +1,4 @@
-"""Where a Dataset's passes start when it is iterated without a Loader: bare, or by a stock DataLoader's workers."""
+"""Where a Dataset's iterations start when it is iterated without a Loader: bare, or by a stock DataLoader's workers."""
 
 from __future__ import annotations
 
@@ -20,34 +20,35 @@ from streamshard.training.shared_start import Mark, SharedStart, Stage
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One process's part of a pass: every `stride`th step from `start`."""
+class Iteration:
+    """One process's part of an iteration: every `stride`th step from `start`."""
 
     start: Position
     worker: int
     mark: Mark
-    noted: bool  # Whether later passes follow from it. Not so if its loader may drop these workers unused.
+    noted: bool  # Whether later iterations follow from it. Not so if its loader may drop these workers unused.
 
     @property
     def stride(self) -> int:
         return max(1, self.mark.workers)
 
 
-class StockPasses:
+class StockIterations:
     """Tells the workers, which each have a copy of the Dataset and take its steps in turn, where to start."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress, self.shared = progress, SharedStart()
         self._restored: Position | None = None  # Where this worker stood in a state that it has loaded.
-        self._next_worker = 0  # The worker that a DataLoader would ask for the batch after this pass's last.
+        self._next_worker = 0  # The worker that a DataLoader would ask for the batch after this iteration's last.
         self.post()
 
     def post(self) -> None:
-        """Makes the Dataset's present position the start of the next pass, in every worker."""
+        """Makes the Dataset's present position the start of the next iteration, in every worker."""
         self.shared.post(self._progress.state_dict()["cursor"])
 
     def worker_state(self) -> dict[str, str]:
         """What a worker saves beside its cursor, for a loader that keeps a state for each worker."""
+        # Saved states have the next worker under the key "turn".
         return {"layout": self._layout, "turn": str(self._next_worker)}
 
     @functools.cached_property
@@ -60,20 +61,22 @@ class StockPasses:
             raise CursorMismatchError(WORKERS_KEEP_THEIR_LAYOUT)
         self._restored, self._next_worker = position, int(state.get("turn", 0))
 
-    def choose(self) -> Pass:
-        """Settles this process's part of the next pass, which after a finished one is the next epoch."""
+    def choose(self) -> Iteration:
+        """Settles this process's part of the next iteration, which after a finished one is the next epoch."""
         worker, workers = _place()
         progress, planner = self._progress, self._progress.planner
         restored, self._restored = self._restored, None
         start = self._posted()
         overruled = restored is not None and restored.epoch < start.epoch
         if restored and not overruled:
-            mark = self.shared.first_pass(workers)._replace(finished=restored.epoch - start.epoch, repeat=True)
+            mark = self.shared.first_iteration(workers)._replace(finished=restored.epoch - start.epoch, repeat=True)
             start = restored
             if start.step >= planner.length(start, progress.rank):
-                mark = mark._replace(stage=Stage.ENDED)  # A loader may drop these workers, and start the next pass.
+                mark = mark._replace(
+                    stage=Stage.ENDED
+                )  # A loader may drop these workers, and start the next iteration.
         else:
-            mark = self.shared.next_pass(worker, workers)
+            mark = self.shared.next_iteration(worker, workers)
             start = self._start_of(mark)
             # A restored loader goes on asking its workers in turn, even if set_epoch began a new epoch.
             first, stride = self._next_worker if overruled else 0, max(1, workers)
@@ -81,25 +84,25 @@ class StockPasses:
             self._next_worker = (first + length - start.step) % stride
             start = start.at(min(start.step + (worker - first) % stride, max(start.step, length)))
         progress.resume(start)
-        chosen = Pass(start, worker, mark, noted=not overruled)
+        chosen = Iteration(start, worker, mark, noted=not overruled)
         self.note(chosen, mark.stage)
         return chosen
 
     def follow_workers(self) -> None:
         """Moves the main process to the epoch that its workers have gone on to."""
-        mark = self.shared.latest_pass()
+        mark = self.shared.latest_iteration()
         if mark and mark.workers and mark.finished and not get_worker_info():
             start = self._start_of(mark)
             if start.epoch != self._progress.position.epoch:
                 self._progress.resume(start)
 
-    def begin(self, chosen: Pass) -> None:
-        """Tells the other processes that the pass has begun, and warns if its workers would read blocks twice."""
+    def begin(self, chosen: Iteration) -> None:
+        """Tells the other processes that the iteration has begun, and warns if its workers would read blocks twice."""
         self.note(chosen, Stage.BEGUN)
         if chosen.worker == 0 and chosen.mark.workers:
             self._progress.planner.warn_about_workers(chosen.start, chosen.mark.workers)
 
-    def note(self, chosen: Pass, stage: int) -> None:
+    def note(self, chosen: Iteration, stage: int) -> None:
         """Tells the other processes how far this one has come."""
         if chosen.noted:
             self.shared.note(chosen.worker, chosen.mark._replace(stage=stage))
@@ -114,18 +117,18 @@ class StockPasses:
         return planner.restart(posted) if mark.repeat else posted
 
 
-class RecipePasses(StockPasses):
-    """A recipe's pass never repeats. It goes on where the last one stopped, or raises if no process knows where."""
+class RecipeIterations(StockIterations):
+    """A recipe's iteration never repeats. It goes on where the last stopped, or raises if no process knows where."""
 
     @functools.cached_property
     def _layout(self) -> str:
         """The whole recipe counts, since each worker would apply an edit at a step of its own."""
         return self._progress.planner.describe(self._progress.planner.start())["recipe"]
 
-    def choose(self) -> Pass:
+    def choose(self) -> Iteration:
         (worker, workers), progress, shared = _place(), self._progress, self.shared
         start, self._restored = self._restored, None
-        mark = shared.first_pass(workers)
+        mark = shared.first_iteration(workers)
         if start is not None:
             # From a finished state, a loader drops these workers and starts others, which are given no state.
             ended = start.step >= progress.planner.length(start, progress.rank)
@@ -135,27 +138,27 @@ class RecipePasses(StockPasses):
         elif not (workers or shared.workers_have_read):
             start = progress.position
         else:
-            start, mark = self._posted(), shared.next_pass(worker, workers)
+            start, mark = self._posted(), shared.next_iteration(worker, workers)
             length = progress.planner.length(start, progress.rank)
             start = start.at(length if mark.finished else min(start.step + worker, length))
         progress.resume(start)
-        chosen = Pass(start, worker, mark, noted=not mark.repeat)
+        chosen = Iteration(start, worker, mark, noted=not mark.repeat)
         self.note(chosen, mark.stage)
         return chosen
 
     def follow_workers(self) -> None:
         """A recipe has only one epoch."""
 
-    def begin(self, chosen: Pass) -> None:
+    def begin(self, chosen: Iteration) -> None:
         if not chosen.mark.repeat:
             super().begin(chosen)
         elif not chosen.mark.finished:
             raise StreamshardError(
-                "A DataLoader's workers cannot tell where the last pass over this recipe stopped. Use "
-                "streamshard.Loader, or count the batches and call dataset.seek(count) before the next pass."
+                "A DataLoader's workers cannot tell where the last iteration over this recipe stopped. Use "
+                "streamshard.Loader, or count the batches and call dataset.seek(count) before the next iteration."
             )
         elif chosen.worker == 0:
-            warnings.warn("This pass is empty, because the last one has read the recipe to its end.", stacklevel=3)
+            warnings.warn("This iteration is empty, because the last one has read the recipe to its end.", stacklevel=3)
 
 
 def _place() -> tuple[int, int]:

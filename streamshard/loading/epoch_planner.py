@@ -285,9 +285,9 @@ def _views_of(taken: Cursor) -> tuple[KnownView, ...]:
 def _found_beneath(view: View, known: tuple[KnownView, ...], order: int) -> list[View]:
     """The views that a cursor knows, up to the first that this one does not narrow."""
     found = []
-    left_out = narrowing.unpacked(())
+    left_out = narrowing.decode_ids(())
     for digest, record in known:
-        left_out = narrowing.unpacked([record], left_out)
+        left_out = narrowing.decode_ids([record], left_out)
         if not (one := narrowing.find(view, lambda other: other.digest_in(order) == digest, left_out)):  # noqa: B023
             break
         found.append(one)

@@ -26,9 +26,9 @@ def views_of(source: Source, state: SourceState) -> list[Source] | None:
     """The source as each of a state's wider states knew it, and then the state itself, if it narrows them all."""
     found = []
     versions = {source.identity.shards[0]: source}
-    left_out = narrowing.unpacked(())
+    left_out = narrowing.decode_ids(())
     for then in (*state.wider, state):
-        left_out = narrowing.unpacked([then.left_out], left_out)
+        left_out = narrowing.decode_ids([then.left_out], left_out)
         # The same samples may lie in another number of shards.
         one = _as_known(source, then, left_out)
         if one is None and then.shards not in versions and source.has_version((then.shards,)):

@@ -113,8 +113,8 @@ def _passes_of(run: RecipeRun, state: SourceState) -> tuple[float, float]:
         return passes, passes
     part = run.names.index(state.name)
     amounts = run.amounts(part)
-    number_at = run.supplies[part].passes.in_amounts.number_at
-    return number_at(amounts[0]), number_at(amounts[-1])
+    passes_before = run.supplies[part].passes.in_amounts.passes_before
+    return passes_before(amounts[0]), passes_before(amounts[-1])
 
 
 def _may_share(source: Source, dropped: SourceState) -> bool:

@@ -143,8 +143,8 @@ def _edited(
             if one.name in grown:
                 now = plan.fresh[one.name]
                 widest = max(phase.settings.pack for phase in plan.phases)
-                one = edits.widened(one, plan.supply(one), plan.versions(one.name)(now.shards), widest)
-                one = edits.grown(one, plan.supply(one), interrupted.get(one.name, 0), now)
+                one = edits.with_wider_rows(one, plan.supply(one), plan.versions(one.name)(now.shards), widest)
+                one = edits.with_appended_samples(one, plan.supply(one), interrupted.get(one.name, 0), now)
         sources.append(one)
     origin = plan.with_new_sources(replace(origin, sources=_with_records(plan, sources)))
     if narrowings := len(taken.round.narrowed) - known_narrowings:
@@ -156,17 +156,17 @@ def _narrowed(plan: RecipePlan, then: SourceState, promised: int) -> SourceState
     """A source's state in the recipe's narrower view, without any samples that have been appended since."""
     source = _as_stored_then(plan, then) or plan.sources[then.name]
     data, shards = identity_of(source)
-    state = edits.narrowed(then, plan.supply(then), promised, data, source.population().selections[0])
+    state = edits.with_narrower_view(then, plan.supply(then), promised, data, source.population().selections[0])
     state = replace(state, shards=shards, left_out=b"")
     return _tidied(plan, state)
 
 
 def _tidied(plan: RecipePlan, state: SourceState) -> SourceState:
     """A state without what it has used up. It takes over the records of any wider views that it no longer needs."""
-    tidy = edits.tidied(state, plan.supply(state))
+    tidy = edits.without_delivered(state, plan.supply(state))
     if tidy.wider or not state.wider:
         return tidy
-    return replace(tidy, left_out=narrowing.packed(narrowing.unpacked([*_records(state), state.left_out])))
+    return replace(tidy, left_out=narrowing.encode_ids(narrowing.decode_ids([*_records(state), state.left_out])))
 
 
 def _records(state: SourceState) -> list[bytes]:

@@ -27,7 +27,7 @@ class _Unseen:
 class Remainder(Tape):
     """Lane after old lane, what is left of its current pool and then the rest of its range of the tape.
 
-    With fixed batches the size of every leftover follows from the schedule, so an old pool is rebuilt only by the ranks
+    With fixed batches the size of every unseen range follows from the schedule, so an old pool is rebuilt only by the ranks
     that inherit its samples.
     """
 
@@ -35,10 +35,10 @@ class Remainder(Tape):
         self._plan = plan
         self._taken = plan.layout.plan_steps_taken(steps, np.arange(plan.layout.virtual_ranks))
         self._unseen: dict[int, Ints] = {}
-        self._leftovers = [one for one in self._find_leftovers(steps // plan.layout.microsteps) if one.size]
-        self._starts = offsets_of(np.array([one.size for one in self._leftovers], np.int64))
+        self._ranges = [one for one in self._find_ranges(steps // plan.layout.microsteps) if one.size]
+        self._starts = offsets_of(np.array([one.size for one in self._ranges], np.int64))
         size = int(self._starts[-1])
-        pools = ((one.size, one.pool) for one in self._leftovers)
+        pools = ((one.size, one.pool) for one in self._ranges)
         before = sum(own if pool is None else plan.start_of(pool + 1) - plan.start_of(pool) for own, pool in pools)
         super().__init__(plan.tape.population, size, plan.tape.item_bytes)
         self.thinning = plan.tape.thinning * before / max(1, size)
@@ -47,13 +47,13 @@ class Remainder(Tape):
     def read(self, start: int, end: int) -> Ints:
         ids = [np.zeros(0, np.int64)]
         for number in range(np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, end)):
-            leftover = self._leftovers[number]
+            unseen_range = self._ranges[number]
             first = int(self._starts[number])
-            low, high = max(start - first, 0), min(end - first, leftover.size)
-            if leftover.pool is None:
-                ids.append(self._plan.tape.read(leftover.start + low, leftover.start + high))
+            low, high = max(start - first, 0), min(end - first, unseen_range.size)
+            if unseen_range.pool is None:
+                ids.append(self._plan.tape.read(unseen_range.start + low, unseen_range.start + high))
             else:
-                ids.append(self._unseen_of(leftover.pool)[low:high])
+                ids.append(self._unseen_of(unseen_range.pool)[low:high])
         return np.concatenate(ids)
 
     def find(self, sample: int) -> Ints:
@@ -61,19 +61,21 @@ class Remainder(Tape):
         found = [np.zeros(0, np.int64)]
         pools = set(map(self._plan.pool_at, old.tolist()))
         items = [self._plan.tape.read(position, position + 1)[0] for position in old.tolist()]
-        for leftover, first in zip(self._leftovers, self._starts.tolist(), strict=False):
-            if leftover.pool is None:
+        for unseen_range, first in zip(self._ranges, self._starts.tolist(), strict=False):
+            if unseen_range.pool is None:
                 found.append(
-                    old[(old >= leftover.start) & (old < leftover.start + leftover.size)] - leftover.start + first
+                    old[(old >= unseen_range.start) & (old < unseen_range.start + unseen_range.size)]
+                    - unseen_range.start
+                    + first
                 )
-            elif leftover.pool in pools:
-                found.append(np.flatnonzero(np.isin(self._unseen_of(leftover.pool), items)) + first)
+            elif unseen_range.pool in pools:
+                found.append(np.flatnonzero(np.isin(self._unseen_of(unseen_range.pool), items)) + first)
         return np.concatenate(found)
 
     def in_samples(self, batches: RankBatches) -> RankBatches:
         return self._plan.tape.in_samples(batches)
 
-    def _find_leftovers(self, step: int) -> Iterator[_Unseen]:
+    def _find_ranges(self, step: int) -> Iterator[_Unseen]:
         plan = self._plan
         geometry = self._plan.geometry
         for team in range(geometry.teams):
@@ -104,7 +106,7 @@ class Remainder(Tape):
             seen = self._seen(number)
             delivered = spans(pool.starts[seen], (pool.ends - pool.starts)[seen])
             unseen = np.delete(pool.ids, delivered), np.delete(pool.places, delivered)
-            self._unseen[number] = self._plan.rules.leftover(*unseen)
+            self._unseen[number] = self._plan.rules.unseen_order(*unseen)
         return self._unseen[number]
 
     def _add_up_costs(self, measure: Measure) -> RunningCosts:
@@ -118,14 +120,16 @@ class Remainder(Tape):
                 sizes.append(np.array([end - start]))
                 sums.append(self.population.costs(self.read(start, end), measure).sum(keepdims=True))
 
-        for leftover, first in zip(self._leftovers, self._starts.tolist(), strict=False):
-            inside = slice(*np.searchsorted(old.positions, [leftover.start, leftover.start + leftover.size + 1]))
-            positions = old.positions[inside] - leftover.start + first
+        for unseen_range, first in zip(self._ranges, self._starts.tolist(), strict=False):
+            inside = slice(
+                *np.searchsorted(old.positions, [unseen_range.start, unseen_range.start + unseen_range.size + 1])
+            )
+            positions = old.positions[inside] - unseen_range.start + first
             done = first
-            if leftover.pool is None and len(positions):
+            if unseen_range.pool is None and len(positions):
                 add_by_reading(first, int(positions[0]))
                 sizes.append(np.diff(positions))
                 sums.append(np.diff(old.costs[inside]))
                 done = int(positions[-1])
-            add_by_reading(done, first + leftover.size)
+            add_by_reading(done, first + unseen_range.size)
         return RunningCosts(offsets_of(np.concatenate(sizes)), offsets_of(np.concatenate(sums)))

@@ -100,7 +100,7 @@ class OrderRules:
         quantiles = (by_step[:, None] + by_rank) % 2**32
         return np.argsort(quantiles.ravel(), kind="stable")
 
-    def leftover(self, ids: Ints, places: Ints) -> Ints:
+    def unseen_order(self, ids: Ints, places: Ints) -> Ints:
         """The order of a pool's unseen items on the next leg's tape. `places` are their positions on this one."""
         return np.asarray(ids[np.argsort(places)])
 
@@ -136,7 +136,7 @@ class Order1(OrderRules):
         ranks = len(pool.ranks)
         return np.asarray((order[:, None] * ranks + np.arange(ranks)).ravel())
 
-    def leftover(self, ids: Ints, places: Ints) -> Ints:
+    def unseen_order(self, ids: Ints, places: Ints) -> Ints:
         return np.sort(ids)
 
 

@@ -12,8 +12,9 @@ from streamshard.arguments import is_real, one_of
 from streamshard.errors import SettingsError
 from streamshard.source.mixing import MOST_SOURCES, mix, open_all, weights_by_name
 from streamshard.source.phase import Phase
-from streamshard.source.recipe_file import Keys, read_recipe
+from streamshard.source.recipe_file import read_recipe
 from streamshard.source.source import Source
+from streamshard.source.yaml_file import Keys
 from streamshard.storage.store import Url
 
 _LONGEST_NAME = 100

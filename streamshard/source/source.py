@@ -376,7 +376,7 @@ class Source(HasManifest):
 
     def version(self, shards: tuple[int, ...], match_by_id: bool = False) -> Source:
         """The source as it was before later appends, when each of its stored datasets had so many shards."""
-        return self._with(self.view.over(map(StoredDataset.version, self.view.stored, shards), match_by_id))
+        return self._with(self.view.with_stored(map(StoredDataset.version, self.view.stored, shards), match_by_id))
 
     def cutting_first_length(self, parts: Collection[int] | None = None) -> Source:
         """The source as a stored cursor may know it, in which `truncate` cuts no length but the first.
@@ -388,7 +388,7 @@ class Source(HasManifest):
 
     def skipping_damage(self) -> Source:
         parts = (StoredDataset(part.store, part.manifest, lenient=True) for part in self.view.stored)
-        return self._with(self.view.over(parts))
+        return self._with(self.view.with_stored(parts))
 
     def counting(self, counts: Sequence[Counts]) -> Source:
         """The same samples, whose stored lengths a plan counts in these ways, one for each stored dataset."""

@@ -16,10 +16,10 @@ from streamshard.loading.order_arguments import layout_arguments
 from streamshard.loading.recipe_planner import RecipePlanner
 from streamshard.order.cursor import Position
 from streamshard.order.recipes import cursor as recipe_cursor
+from streamshard.order.recipes.front import Front
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.slots import Round, Slots
 from streamshard.order.recipes.state import RecipeCursor
-from streamshard.order.recipes.supply import Front
 from streamshard.order.recipes.timeline import Timeline
 from streamshard.order.recipes.whole import Repacked
 from streamshard.source.recipe import Recipe
@@ -82,7 +82,7 @@ def amounts(run: RecipeRun) -> tuple[Floats, Floats, Floats]:
     timeline = run.timeline
     totals = np.array([run.amounts(part) for part in range(len(run.names))]).T
     each = [one.passes.in_amounts for one in run.supplies]
-    passes = [[one.number_at(int(n)) for one, n in zip(each, row, strict=True)] for row in totals]
+    passes = [[one.passes_before(int(n)) for one, n in zip(each, row, strict=True)] for row in totals]
     taken = np.diff(totals, axis=0).astype(np.float64)
     if timeline.packed:
         return taken / timeline.means, taken, np.array(passes)

@@ -35,7 +35,7 @@ class Provenance:
 
 def narrowed_as(cursor: Cursor, source: Source) -> Source:
     """A whole dataset less the samples that the cursor of a narrowed run lists, if it lists any."""
-    left_out = narrowing.unpacked(one.left_out for one in cursor.views)
+    left_out = narrowing.decode_ids(one.left_out for one in cursor.views)
     view = narrowing.without(source.view, left_out) if len(left_out) else None
     return source._with(view) if view else source
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from streamshard.format.nested import Ints
-from streamshard.order.recipes.slots import split
+from streamshard.order.recipes.slots import share_out
 from streamshard.order.recipes.timeline import Period
 
 _MOST_ROUNDS = 8  # Every resume plans these again, which under a budget takes their lengths.
@@ -53,5 +53,5 @@ def _subperiod(period: Period, start: int, end: int, rounds: int) -> Period:
     used = np.flatnonzero(period.counts)
     totals = [int(period.counts.sum()) * (step - period.start) // (period.end - period.start) for step in (start, end)]
     counts = 0 * period.counts
-    counts[used] = np.diff(split(np.array(totals), period.counts[used].tolist()), axis=0)[0]
+    counts[used] = np.diff(share_out(np.array(totals), period.counts[used].tolist()), axis=0)[0]
     return replace(period, start=start, end=end, counts=counts, rounds=rounds)

@@ -8,7 +8,8 @@ import numpy as np
 
 from streamshard.format.nested import Ints
 from streamshard.order.packing import Pieces
-from streamshard.order.recipes.supply import Front, Passes, Span, Supply
+from streamshard.order.recipes.front import Front
+from streamshard.order.recipes.supply import Passes, Span, Supply
 from streamshard.order.selection import Extents, Selection
 
 
@@ -39,11 +40,11 @@ class Appended(Front):
         yield from self._new.extents(*self._within(start, end))
         yield from self.rest.extents(*self._beyond(start, end))
 
-    def deck(self, position: int, width: int, least: int) -> int:
+    def rows_in_deck(self, position: int, width: int, least: int) -> int:
         if position < self.size:
             # The row in which the new samples end is a deck by itself, so that no repeat is shuffled in before it.
             return max(1, (self.size - position) // width)
-        return self.rest.deck(position + self.end - self.size, width, least)
+        return self.rest.rows_in_deck(position + self.end - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         yield from self.rest.find(sample, *self._before(start, end))
@@ -51,15 +52,15 @@ class Appended(Front):
             yield self.start + low, self.start + high
         yield from self._find_beyond(sample, start, end)
 
-    def given(self, position: int, sample: int) -> int:
+    def given_of_sample(self, position: int, sample: int) -> int:
         outstanding = self._amount(sample, max(position, self.start), max(position, self.size))
-        return self.rest.given(self._on_rest(position), sample) - outstanding
+        return self.rest.given_of_sample(self._on_rest(position), sample) - outstanding
 
     def delivered(self, position: int) -> Ints:
         return self.rest.delivered(self._on_rest(position)) - self._outstanding(position)
 
-    def waiting(self, position: int) -> Ints:
-        return self.rest.waiting(self._on_rest(position)) + self._outstanding(position)
+    def appended_ahead(self, position: int) -> Ints:
+        return self.rest.appended_ahead(self._on_rest(position)) + self._outstanding(position)
 
     def selection_between(self, start: int, end: int) -> Selection:
         low, high = self._within(start, end)

@@ -9,10 +9,12 @@ from dataclasses import replace
 from streamshard.order.cursor import Cursor
 from streamshard.order.hashing import key_of
 from streamshard.order.recipes.appended import Appended
+from streamshard.order.recipes.front import position_in_passes, without_used_fronts
+from streamshard.order.recipes.leftover import Leftover
 from streamshard.order.recipes.narrowed import Narrowed
 from streamshard.order.recipes.slots import Round, Slots, slots_of
 from streamshard.order.recipes.state import Insertion, Origin, RecipeCursor, SourceState
-from streamshard.order.recipes.supply import NO_PRIOR, Leftover, Passes, Prior, Supply, reached, unwrapped
+from streamshard.order.recipes.supply import NO_PRIOR, Passes, Prior, Supply
 from streamshard.order.recipes.timeline import PhasePlan
 from streamshard.order.recipes.whole import Repacked, WholePasses, stretches_of
 from streamshard.order.selection import Selection, Tail
@@ -150,9 +152,9 @@ def _new_samples(version: Versions, shards_before: int, shards_after: int) -> Se
     return Tail(version(shards_after), version(shards_before).index.samples)
 
 
-def tidied(state: SourceState, supply: Supply) -> SourceState:
+def without_delivered(state: SourceState, supply: Supply) -> SourceState:
     """The same state without the leftovers, the decks of them and all else in front that has been delivered."""
-    supply, offset = unwrapped(supply, state.offset)
+    supply, offset = without_used_fronts(supply, state.offset)
     layers: list[Leftover | Appended | Repacked] = []
     while isinstance(supply, Leftover | Appended | Repacked):
         layers.append(supply)
@@ -173,10 +175,10 @@ def tidied(state: SourceState, supply: Supply) -> SourceState:
     return replace(state, offset=offset, width=supply.width, prior=prior, wider=wider)
 
 
-def narrowed(state: SourceState, supply: Supply, promised: int, data: bytes, now: Selection) -> SourceState:
+def with_narrower_view(state: SourceState, supply: Supply, promised: int, data: bytes, now: Selection) -> SourceState:
     """The state once a source has only the samples that it has `now`, in a view with this digest of its `data`.
 
-    Its `prior` is not known before the new supply is, from which `tidied` takes it.
+    Its `prior` is not known before the new supply is, from which `without_delivered` takes it.
     """
     return replace(
         state,
@@ -196,20 +198,22 @@ def narrowed(state: SourceState, supply: Supply, promised: int, data: bytes, now
     )
 
 
-def widened(state: SourceState, supply: Supply, now: Selection, widest: int) -> SourceState:
+def with_wider_rows(state: SourceState, supply: Supply, now: Selection, widest: int) -> SourceState:
     """The state in the `widest` rows, if it is packed whole in rows too short for a sample that it has `now`."""
     if not 0 < supply.width < min(widest, now.costs(None).longest):
         return state
     return replace(state, repackings=(*state.repackings, (len(state.leftovers), state.offset, widest)))
 
 
-def grown(state: SourceState, supply: Supply, promised: int, now: SourceState) -> SourceState:
+def with_appended_samples(state: SourceState, supply: Supply, promised: int, now: SourceState) -> SourceState:
     """The state once samples have been appended.
 
     They come once as soon as what is `promised` has been given, and then in each pass that has not begun by then.
     """
     start = state.offset + promised
-    passes = math.ceil(supply.passes.number_at(reached(supply, start))) - sum(passes for _, passes in state.earlier)
+    passes = math.ceil(supply.passes.passes_before(position_in_passes(supply, start))) - sum(
+        passes for _, passes in state.earlier
+    )
     if passes > 0:
         state = replace(state, earlier=(*state.earlier, (state.shards, passes)))
     new = now.samples - state.samples, now.tokens - state.tokens

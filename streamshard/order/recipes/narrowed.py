@@ -13,9 +13,10 @@ from streamshard.format.nested import Ints
 from streamshard.order.extents import spread_extents
 from streamshard.order.hashing import key_of
 from streamshard.order.packing import Pieces, clipped
+from streamshard.order.recipes.front import Front, position_in_passes, position_in_supply
 from streamshard.order.recipes.state import SourceState
-from streamshard.order.recipes.supply import PADDING, Front, Passes, Prior, Span, Supply, counted, reached
-from streamshard.order.recipes.whole import Repacked, in_rows, position_on
+from streamshard.order.recipes.supply import PADDING, Passes, Prior, Span, Supply, samples_and_tokens
+from streamshard.order.recipes.whole import Repacked, in_rows
 from streamshard.order.selection import Extents, Selection
 
 _CHUNK_SAMPLES = 4096
@@ -42,11 +43,13 @@ class Narrowed(Front):
         self.start = then.given + then.promised
         self.end = 0
         first = then.offset + then.promised
-        passes = math.ceil(before.passes.number_at(reached(before, first)))
-        self._sources, last_of_deck = self._cut(first, position_on(before, before.passes.position_after(passes)), then)
+        passes = math.ceil(before.passes.passes_before(position_in_passes(before, first)))
+        self._sources, last_of_deck = self._cut(
+            first, position_in_supply(before, before.passes.position_after(passes)), then
+        )
         self._chunk = functools.lru_cache(_KEPT_CHUNKS)(self._make_chunk)
         chunks = map(self._chunk, range(len(self._sources)))
-        totals = np.cumsum([(0, 0, 0), *((*self._counted(one), one.lengths.sum()) for one in chunks)], axis=0)
+        totals = np.cumsum([(0, 0, 0), *((*self._totals_of(one), one.lengths.sum()) for one in chunks)], axis=0)
         self._totals = totals[:, :2]  # The samples and the tokens before each chunk.
         self._bounds = self.start + totals[:, 2]
         self._deck_ends = self._bounds[last_of_deck]
@@ -71,11 +74,11 @@ class Narrowed(Front):
             yield selection, extents[spread_extents(key_of(start), selection, extents)]
         yield from self.rest.extents(*self._beyond(start, end))
 
-    def deck(self, position: int, width: int, least: int) -> int:
+    def rows_in_deck(self, position: int, width: int, least: int) -> int:
         # As in the passes, the row in which a deck's samples end belongs to the next.
         if len(ends := self._deck_ends[self._deck_ends >= position + width]):
             return (int(ends[0]) - position) // width
-        return self.rest.deck(position - self.size, width, least)
+        return self.rest.rows_in_deck(position - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         if start < self.start:
@@ -86,8 +89,8 @@ class Narrowed(Front):
                 yield max(start, int(self._bounds[number])), min(end, int(self._bounds[number + 1]))
         yield from self._find_beyond(sample, start, end)
 
-    def given(self, position: int, sample: int) -> int:
-        earlier = self.before.given(min(position, self.start) - self.shift, sample)
+    def given_of_sample(self, position: int, sample: int) -> int:
+        earlier = self.before.given_of_sample(min(position, self.start) - self.shift, sample)
         return earlier + self._amount(sample, self.start, max(self.start, position))
 
     def delivered(self, position: int) -> Ints:
@@ -97,7 +100,7 @@ class Narrowed(Front):
             return self.rest.delivered(position - self.size)
         number = int(np.searchsorted(self._bounds, position, "right")) - 1
         begun = clipped(self._chunk(number), 0, position - int(self._bounds[number]))
-        return np.asarray(self.rest.delivered(0) - self._totals[-1] + self._totals[number] + self._counted(begun))
+        return np.asarray(self.rest.delivered(0) - self._totals[-1] + self._totals[number] + self._totals_of(begun))
 
     def selection_between(self, start: int, end: int) -> Selection:
         return self.selection if end <= self.size else self.rest.selection_between(*self._beyond(start, end))
@@ -127,10 +130,10 @@ class Narrowed(Front):
         pieces = pieces[self._wanted.has(pieces.samples)]
         return in_rows(pieces, self.width, key_of(start)) if self.width and len(pieces.samples) else pieces
 
-    def _counted(self, pieces: Pieces) -> Ints:
+    def _totals_of(self, pieces: Pieces) -> Ints:
         """The samples that begin in these pieces, and their tokens."""
         if self.packed or not len(pieces.samples):
-            return counted(pieces)
+            return samples_and_tokens(pieces)
         return np.array([len(pieces.samples), self.selection.index.lengths(pieces.samples).sum()])
 
 
@@ -149,7 +152,7 @@ def delivered_by(supply: Supply, position: int, amount: int) -> Ints:
     if supply.width:
         return supply.delivered(position)
     unit = int(supply.packed)
-    waiting = supply.waiting(position)
+    waiting = supply.appended_ahead(position)
     in_order = amount - supply.passes.appended[unit] + int(waiting[unit])
     if narrowed := last_narrowing(supply):
         delivered = narrowed.delivered(in_order) - waiting

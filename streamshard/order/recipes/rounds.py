@@ -180,7 +180,9 @@ class SlottedRound:
         for first, end, starts in self._decks(part, own):
             filled = rows[slice(*np.searchsorted(own, [first, end]))]
             key = key_of(self._slots.key, self._slots.names[source], first, virtual)
-            read, pieces = self._sources.supplies[part].rows(int(starts[virtual]), len(filled), self.round.width, key)
+            read, pieces = self._sources.supplies[part].shuffled_rows(
+                int(starts[virtual]), len(filled), self.round.width, key
+            )
             pieces = pieces[read.samples[pieces.samples] != PADDING]
             ids = read.samples[pieces.samples] + self._sources.population.first_ids[part]
             found.append(Pieces(ids, read.starts[pieces.samples] + pieces.starts, pieces.lengths, filled[pieces.rows]))

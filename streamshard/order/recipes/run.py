@@ -18,11 +18,12 @@ from streamshard.order.extents import lay_out
 from streamshard.order.hashing import key_of
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.recipes.append_rounds import cut_after_appends
+from streamshard.order.recipes.leftover import Leftover
 from streamshard.order.recipes.narrowed import delivered_by
 from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget, population_of
-from streamshard.order.recipes.slots import Round, Slots, split
+from streamshard.order.recipes.slots import Round, Slots, share_out
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
-from streamshard.order.recipes.supply import Leftover, Supply
+from streamshard.order.recipes.supply import Supply
 from streamshard.order.recipes.timeline import Period, Timeline
 from streamshard.order.recipes.whole import Repacked
 from streamshard.order.settings import Leg
@@ -65,17 +66,19 @@ class RecipeRun:
         if origin.interrupted:
             self.interrupted = PooledRound(origin.interrupted, self._sources(offsets), self.settings)
             self.resumes_at = self.interrupted.end
-            offsets = offsets + self._by_source(origin.interrupted)
+            offsets = offsets + self._counts_by_source(origin.interrupted)
         self.has_filler = bool(self.interrupted and self.interrupted.has_filler)
         self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.microsteps))
         if any(self._states[name].insertions for name in names):
-            waiting = np.array([one.waiting(start)[0] for one, start in zip(supplies, offsets.tolist(), strict=True)])
+            waiting = np.array(
+                [one.appended_ahead(start)[0] for one, start in zip(supplies, offsets.tolist(), strict=True)]
+            )
             self.periods = cut_after_appends(self.periods, offsets, waiting, self._counts_in)
         self.offsets = {self.resumes_at: offsets}  # Where the supplies stand at the first steps of some rounds.
         if origin.known:
             self.offsets[origin.known[0]] = offsets + [origin.known[1].get(name, 0) for name in names]
         self._opened = functools.lru_cache(2)(self._open)
-        self._round = functools.lru_cache(4)(self._describe)
+        self._round = functools.lru_cache(4)(self._make_round)
 
     @functools.cached_property
     def repackings(self) -> list[list[tuple[int, int, int]]]:
@@ -152,7 +155,7 @@ class RecipeRun:
         while step < self.steps:
             round = self._round(self._round_start(step))
             start = int(self._offsets_at(step)[part])
-            end = start + int(self._by_source(round)[part]) * round.width
+            end = start + int(self._counts_by_source(round)[part]) * round.width
             if within := list(self.supplies[part].find(sample, start, end)):
                 found.update(self._opened(self._round_start(step)).find(part, sample, within))
             step = self.resumes_at if step < self.resumes_at else round.first_step + round.steps
@@ -166,7 +169,7 @@ class RecipeRun:
                 found = PooledRound(then, self._sources(self._origin_offsets), self.settings).find(part, sample, ())
                 if any(step < leg.steps for step, _ in found):
                     return True
-        return self.supplies[part].given(int(self._origin_offsets[part]), sample) > 0
+        return self.supplies[part].given_of_sample(int(self._origin_offsets[part]), sample) > 0
 
     def amounts(self, part: int) -> list[int]:
         """What a source has given before each period and after the last: tokens when packing, and otherwise samples."""
@@ -187,7 +190,7 @@ class RecipeRun:
         else:
             delivered = self._delivered_in_pools(step, round, advanced)
         for name, supply, (samples, tokens) in zip(self.names, self.supplies, delivered.tolist(), strict=True):
-            passes = supply.passes.in_amounts.number_at(tokens if supply.packed else samples)
+            passes = supply.passes.in_amounts.passes_before(tokens if supply.packed else samples)
             removed = self._states[name].removed
             report[name] = {"samples": samples - removed[0], "tokens": tokens - removed[1], "passes": passes}
         for name in sorted(self._states.keys() - report.keys()):
@@ -291,7 +294,7 @@ class RecipeRun:
         period = self._period_at(step)
         return period.round_start(period.round_of(step))
 
-    def _describe(self, start: int) -> Round:
+    def _make_round(self, start: int) -> Round:
         if self.origin.interrupted and start < self.resumes_at:
             return self.origin.interrupted
         if start >= self.steps:
@@ -340,7 +343,7 @@ class RecipeRun:
                 used = np.flatnonzero(period.counts)
                 counts = 0 * period.counts
                 rows = (np.array([step, end]) - period.start) * sum(period.layout.batch_sizes)
-                counts[used] = np.diff(split(rows, period.counts[used].tolist()), axis=0)[0]
+                counts[used] = np.diff(share_out(rows, period.counts[used].tolist()), axis=0)[0]
             step = end
             self.offsets[end] = offsets + counts * (settings.pack or 1)
         return self.offsets[target]
@@ -362,6 +365,6 @@ class RecipeRun:
     def _sources(self, offsets: Ints) -> Sources:
         return Sources(self.population, self.names, self.supplies, offsets, self._population_of)
 
-    def _by_source(self, round: Round) -> Ints:
+    def _counts_by_source(self, round: Round) -> Ints:
         counts = dict(round.counts)
         return np.array([counts.get(name, 0) for name in self.names])

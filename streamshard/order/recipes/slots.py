@@ -18,7 +18,7 @@ from streamshard.order.settings import Leg
 _STRIDES = [math.isqrt(prime << 64) for prime in (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)]
 
 
-def split(totals: NDArray[Any], counts: list[int], dither: int | None = None, depth: int = 0) -> Ints:
+def share_out(totals: NDArray[Any], counts: list[int], dither: int | None = None, depth: int = 0) -> Ints:
     """Shares each total out in proportion to the counts, as a table of totals by counts.
 
     No share falls as the total rises, and the counts' own total gives the counts. So the differences between rising
@@ -32,7 +32,10 @@ def split(totals: NDArray[Any], counts: list[int], dither: int | None = None, de
     exact = totals.astype(object) if whole >= 2**31 else totals
     rounding = whole // 2 if dither is None else (dither * _STRIDES[depth % len(_STRIDES)] % 2**32 * whole) >> 32
     left = (exact * sum(counts[:half]) + rounding) // whole
-    halves = split(left, counts[:half], dither, depth + 1), split(exact - left, counts[half:], dither, depth + 1)
+    halves = (
+        share_out(left, counts[:half], dither, depth + 1),
+        share_out(exact - left, counts[half:], dither, depth + 1),
+    )
     return np.hstack(halves)
 
 
@@ -87,7 +90,7 @@ class Slots:
     def _before(self) -> Ints:
         """Each source's slots before each step."""
         dither = self.round.first_step if self.round.dithered else None
-        return split(np.arange(self.round.steps + 1) * self._rows, list(self.counts.values()), dither)
+        return share_out(np.arange(self.round.steps + 1) * self._rows, list(self.counts.values()), dither)
 
     @functools.cached_property
     def _starts(self) -> Ints:

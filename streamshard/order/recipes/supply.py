@@ -1,4 +1,4 @@
-"""A source's supply: its endless tape of shuffled passes, with what edits have left over in front.
+"""A source's supply: its endless sequence of shuffled passes, and the interface of all that edits put in front.
 
 Positions on a supply count tokens when packing, and otherwise samples. A supply is read as pieces, which without
 packing all have length 1.
@@ -18,7 +18,6 @@ from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.extents import at_most, spread_extents
 from streamshard.order.hashing import hashes, key_of, permutation
 from streamshard.order.packing import Pieces, clipped, pack
-from streamshard.order.recipes.slots import Slots
 from streamshard.order.selection import Extents, Selection
 
 SCATTER_KEY = 0  # Extents of a recipe begin at a random place instead.
@@ -55,7 +54,7 @@ class Supply(ABC):
         """The samples between two positions as extents, for a supply that is not packed."""
 
     @abstractmethod
-    def deck(self, position: int, width: int, least: int) -> int:
+    def rows_in_deck(self, position: int, width: int, least: int) -> int:
         """The rows from here to the end of the pass or leftover. Passes shorter than `least` are taken together."""
 
     @abstractmethod
@@ -63,7 +62,7 @@ class Supply(ABC):
         """Short spans between two positions, outside which the sample does not come."""
 
     @abstractmethod
-    def given(self, position: int, sample: int) -> int:
+    def given_of_sample(self, position: int, sample: int) -> int:
         """How much of one sample has been given in the whole run once the supply is used up to here."""
 
     @abstractmethod
@@ -71,7 +70,7 @@ class Supply(ABC):
         """The samples and the tokens that have been given in the whole run once the supply is used up to here."""
 
     @abstractmethod
-    def waiting(self, position: int) -> Ints:
+    def appended_ahead(self, position: int) -> Ints:
         """The appended samples that are yet to come in front of the passes from here on, and their tokens."""
 
     @abstractmethod
@@ -90,11 +89,11 @@ class Supply(ABC):
         origin = start - first * width
         least = width * max(1, rows // _MOST_DECKS)
         while first < rows:
-            end = min(rows, first + self.deck(origin + first * width, width, least))
+            end = min(rows, first + self.rows_in_deck(origin + first * width, width, least))
             yield first, end
             first = end
 
-    def rows(self, start: int, count: int, width: int, key: int) -> tuple[Pieces, Pieces]:
+    def shuffled_rows(self, start: int, count: int, width: int, key: int) -> tuple[Pieces, Pieces]:
         """What lies in `count` rows from `start` on, and its shuffled rows, whose `samples` are places in the first."""
         read = self.read(start, start + count * width)
         if self.width:
@@ -119,7 +118,7 @@ class Version:
     first_pass: int
 
     @property
-    def together(self) -> int:
+    def passes_per_shuffle(self) -> int:
         return max(1, _SHUFFLED_AT_ONCE // int(self.selection.counts.sum()))
 
 
@@ -153,7 +152,7 @@ class Passes(Supply):
             start = start + passes * size
             first_pass = first_pass + passes
         self.selection = selection
-        self.in_amounts = Amounts(self)
+        self.in_amounts = PassCounter(self)
         self._shuffled = functools.lru_cache(2)(self._shuffle)
 
     def size_of(self, selection: Selection) -> int:
@@ -176,7 +175,7 @@ class Passes(Supply):
             extents["count"] = np.diff(inside)
             yield selection, extents
 
-    def deck(self, position: int, width: int, least: int) -> int:
+    def rows_in_deck(self, position: int, width: int, least: int) -> int:
         # The row in which a pass ends belongs to the next deck, so that this one has nothing of the next pass.
         last = position + width - 1
         version = self._version_at(last)
@@ -188,7 +187,7 @@ class Passes(Supply):
             for extent in np.flatnonzero(extents["block"] == selection.block_of(sample)).tolist():
                 yield max(low, int(bounds[extent])), min(high, int(bounds[extent + 1]))
 
-    def given(self, position: int, sample: int) -> int:
+    def given_of_sample(self, position: int, sample: int) -> int:
         amount = self._amount(sample, 0, position)
         is_later = self._versions[0].selection.index.samples <= sample
         came_before = self.prior.passes or (any(self.appended) and is_later)
@@ -196,10 +195,10 @@ class Passes(Supply):
             amount += int(self.selection.index.lengths(np.array([sample]))[0]) if self.packed else 1
         return amount
 
-    def waiting(self, position: int) -> Ints:
+    def appended_ahead(self, position: int) -> Ints:
         return np.zeros(2, np.int64)
 
-    def number_at(self, position: int) -> float:
+    def passes_before(self, position: int) -> float:
         """How many passes lie before a position."""
         version = self._version_at(position)
         return version.first_pass + (position - version.start) / version.size
@@ -240,7 +239,7 @@ class Passes(Supply):
         """The extents that reach between two positions, a shuffle at a time, with their bounds and that part's span."""
         while start < end:
             version = self._version_at(start)
-            number = (start - version.start) // (version.size * version.together)
+            number = (start - version.start) // (version.size * version.passes_per_shuffle)
             extents, bounds = self._shuffled(version, number)
             stop = min(end, int(bounds[-1]), *(one.start for one in self._versions if one.start > start))
             first, last = np.searchsorted(bounds, start, "right") - 1, np.searchsorted(bounds, stop)
@@ -250,21 +249,21 @@ class Passes(Supply):
     def _shuffle(self, version: Version, number: int) -> tuple[Extents, Ints]:
         """The extents of one pass, or of several small ones, and the position of each."""
         selection = version.selection
-        key = key_of(self._key, version.first_pass + number * version.together)
+        key = key_of(self._key, version.first_pass + number * version.passes_per_shuffle)
         extents = selection.extents(np.arange(len(selection.counts)))
         extents["scattered"] = True
         if not self.packed:
             extents = at_most(extents, _LARGEST_EXTENT * int(selection.counts.mean() + 1))
-        passes = np.repeat(np.arange(version.together), len(extents))
-        extents = extents[spread_extents(key, selection, extents, version.together)]
+        passes = np.repeat(np.arange(version.passes_per_shuffle), len(extents))
+        extents = extents[spread_extents(key, selection, extents, version.passes_per_shuffle)]
         # A round that ends inside a block must not take the same samples of it in every pass.
         rotations = hashes(key, passes * len(selection.counts) + extents["block"]) >> np.uint64(33)
         extents["start"] += rotations.astype(np.int64) % selection.counts[extents["block"]]
         amounts = selection.costs(None).sums[extents["block"]] if self.packed else extents["count"]
-        return extents, version.start + number * version.together * version.size + offsets_of(amounts)
+        return extents, version.start + number * version.passes_per_shuffle * version.size + offsets_of(amounts)
 
 
-class Amounts:
+class PassCounter:
     """Converts between a source's passes and all that it has given: tokens when packing, and otherwise samples.
 
     Appended samples count towards the first pass, which is the one that gives each sample for the first time. The
@@ -277,10 +276,10 @@ class Amounts:
         self._before = int(passes.before_passes[int(passes.packed)])
         self._first = 0 if self._prior else passes.position_after(1) + self._before
 
-    def number_at(self, amount: int) -> float:
+    def passes_before(self, amount: int) -> float:
         if amount < self._first:
             return amount / self._first
-        return max(0.0, self._prior + self._passes.number_at(amount - self._before))
+        return max(0.0, self._prior + self._passes.passes_before(amount - self._before))
 
     def position_after(self, passes: float) -> int:
         if passes < 1 and self._first:
@@ -288,136 +287,7 @@ class Amounts:
         return self._passes.position_after(passes - self._prior) + self._before
 
 
-class Front(Supply):
-    """A supply whose first `size` positions are its own, and which then goes on with the `rest` from `end` on."""
-
-    rest: Supply
-    start: int
-    size: int
-    end: int
-
-    def given(self, position: int, sample: int) -> int:
-        outstanding = self._amount(sample, min(position, self.size), self.size)
-        return self.rest.given(self._beyond(position, position)[0], sample) - outstanding
-
-    def delivered(self, position: int) -> Ints:
-        outstanding = counted(self.read(min(position, self.size), self.size))
-        return self.rest.delivered(self._beyond(position, position)[0]) - outstanding
-
-    def waiting(self, position: int) -> Ints:
-        return self.rest.waiting(self._beyond(position, position)[0])
-
-    def selection_between(self, start: int, end: int) -> Selection:
-        low, high = self._beyond(start, end)
-        return self.rest.selection_between(self.start if start < self.size else low, high)
-
-    def _beyond(self, start: int, end: int) -> Span:
-        """The part of a span that lies past its own positions, as positions on the rest."""
-        return self.end + max(0, start - self.size), self.end + max(0, end - self.size)
-
-    def _find_beyond(self, sample: int, start: int, end: int) -> Iterator[Span]:
-        shift = self.end - self.size
-        yield from ((low - shift, high - shift) for low, high in self.rest.find(sample, *self._beyond(start, end)))
-
-
-class Leftover(Front):
-    """What an edit left unseen of a source's open decks, and then the rest of the supply from which they came.
-
-    The interrupted round's slot number `skipped` lay at `start` on that supply.
-    """
-
-    def __init__(self, rest: Supply, start: int, skipped: int, slots: Slots, name: str) -> None:
-        self.packed = rest.packed
-        self.passes = rest.passes
-        self.slots = slots
-        self._name = name
-        self.width = rest.width
-        width = slots.round.width
-        ranges = [np.zeros((0, 5), np.int64)]
-        self.start = start
-        self.skipped = skipped
-        self.end = start
-        for first, end in rest.decks(start, skipped, slots.counts[name], width):
-            rows = slots.by_rank(name, first, end)
-            taken = slots.taken_by_rank(name, first, end)
-            if not taken.any() and not slots.taken_by_rank(name, end, slots.counts[name]).any():
-                break
-            starts = self.end + offsets_of(rows) * width
-            ranks = np.flatnonzero(rows > taken)
-            self.end = int(starts[-1])
-            if len(ranks):
-                ranges.append(np.stack([starts[ranks], rows[ranks], taken[ranks], ranks, 0 * ranks + first], axis=1))
-            elif len(ranges) == 1:
-                self.start = self.end
-                self.skipped = end
-        self.rest, moved = unwrapped(rest, self.start)
-        self._ranges = np.concatenate(ranges)  # For each rank's range of each deck: start, rows, taken, rank, slot.
-        self._ranges[:, 0] += moved - self.start
-        self.start, self.end = moved, self.end + moved - self.start
-        self._bounds = offsets_of((self._ranges[:, 1] - self._ranges[:, 2]) * width)
-        self.size = int(self._bounds[-1])
-        self._unseen = functools.lru_cache(16)(self._find_unseen)
-
-    def read(self, start: int, end: int) -> Pieces:
-        numbers = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
-        found = [clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in numbers]
-        return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
-
-    def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
-        if start < min(end, self.size):
-            selection = Selection(self.passes.selection.index, np.sort(self.read(start, min(end, self.size)).samples))
-            extents = selection.extents(np.arange(len(selection.counts)))
-            yield selection, extents[spread_extents(self.slots.key, selection, extents)]
-        yield from self.rest.extents(*self._beyond(start, end))
-
-    def deck(self, position: int, width: int, least: int) -> int:
-        if position < self.size:
-            return -(-(self.size - position) // width)
-        return self.rest.deck(position + self.end - self.size, width, least)
-
-    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
-        starts = self._ranges[:, 0]
-        touched = np.zeros(len(self._ranges), bool)
-        for low, high in self.rest.find(sample, self.start, self.end):
-            touched |= (starts < high) & (starts + self._ranges[:, 1] * self.slots.round.width > low)
-        spans = (
-            (max(start, int(self._bounds[n])), min(end, int(self._bounds[n + 1]))) for n in np.flatnonzero(touched)
-        )
-        yield from (span for span in spans if span[0] < span[1])
-        yield from self._find_beyond(sample, start, end)
-
-    def _find_unseen(self, number: int) -> Pieces:
-        """Makes one rank's rows again, and gives those that it had not delivered, in the order of the supply."""
-        start, count, taken, rank, slot = self._ranges[number].tolist()
-        key = key_of(self.slots.key, self._name, slot, rank)
-        read, pieces = self.rest.rows(start, count, self.slots.round.width, key)
-        pieces = pieces[pieces.rows >= taken]
-        pieces = pieces[np.lexsort((pieces.starts, pieces.samples))]
-        # Pieces that follow one another in a sample become one again.
-        apart = (np.diff(pieces.samples) > 0) | (pieces.starts[1:] != (pieces.starts + pieces.lengths)[:-1])
-        firsts = np.flatnonzero(np.append(True, apart))
-        whole = read[pieces.samples[firsts]]
-        lengths = np.add.reduceat(pieces.lengths, firsts)
-        return Pieces(whole.samples, whole.starts + pieces.starts[firsts], lengths, whole.rows)
-
-
-def unwrapped(supply: Supply, position: int) -> tuple[Supply, int]:
-    """The same position without the leftovers that are used up by then."""
-    while isinstance(supply, Front) and position >= supply.size:
-        position += supply.end - supply.size
-        supply = supply.rest
-    return supply, position
-
-
-def reached(supply: Supply, position: int) -> int:
-    """How far its passes have been drawn on once a supply is used up to a position."""
-    while isinstance(supply, Front):
-        position = supply.end + max(0, position - supply.size)
-        supply = supply.rest
-    return position
-
-
-def counted(pieces: Pieces) -> Ints:
+def samples_and_tokens(pieces: Pieces) -> Ints:
     """The samples that begin in these pieces, and their tokens."""
     real = pieces.samples != PADDING
     return np.array([np.count_nonzero(real & (pieces.starts == 0)), pieces.lengths[real].sum()])

@@ -15,7 +15,7 @@ from streamshard.order.geometry import BOOKKEEPING, GOOD_BATCHES, SMALLEST_DEFAU
 from streamshard.order.hashing import key_of
 from streamshard.order.population import Population
 from streamshard.order.portions import apportion
-from streamshard.order.recipes.slots import split
+from streamshard.order.recipes.slots import share_out
 from streamshard.order.recipes.whole import stretches_of
 from streamshard.order.settings import Layout, Settings
 
@@ -160,12 +160,12 @@ class Timeline:
                     )
                     layout = replace(layout, batch_sizes=tuple(sizes))
                 row_shares = self.row_shares(phase, shares)
-                rows = round((high - low) * self._rows_a_step(layout, row_shares))
+                rows = round((high - low) * self._rows_per_step(layout, row_shares))
                 # Each period makes up for the rounding of those before it.
                 due += rows * row_shares
                 counts = apportion(np.where(shares > 0, np.maximum(due - given, 1e-9), 0), rows)
                 if round_steps and low == cuts[0]:  # The next call may come before any period makes up for this one.
-                    counts = _drawn(rows, row_shares, low)
+                    counts = _randomly_rounded(rows, row_shares, low)
                 given += counts
                 rounds = -(-(high - low) // self._round_steps(phase, row_shares))
                 steps_per_rotation = (
@@ -212,12 +212,12 @@ class Timeline:
     def row_shares(self, phase: PhasePlan, shares: Floats) -> Floats:
         """Turns shares of what the weights count into shares of rows, which are packed tokens or else samples."""
         if self.packed and self.by == "samples":
-            shares = shares * self._room_a_sample(phase.settings.pack, shares)
+            shares = shares * self._room_per_sample(phase.settings.pack, shares)
         elif not self.packed and self.by == "tokens":
             shares = shares / self.means
         return shares / _total(shares)
 
-    def _room_a_sample(self, width: int, shares: Floats) -> Floats:
+    def _room_per_sample(self, width: int, shares: Floats) -> Floats:
         """The room in packed rows that each source's mean sample takes, with any padding."""
         room = self.means.copy()
         for part in self.whole:
@@ -225,7 +225,7 @@ class Timeline:
                 room[part] = stretches_of(self.population.selections[part], width).room / self.samples[part]
         return np.asarray(room)
 
-    def _rows_a_step(self, layout: Layout, row_shares: Floats) -> float:
+    def _rows_per_step(self, layout: Layout, row_shares: Floats) -> float:
         if not (budget := layout.budget) or not budget.bounds_lengths:
             return sum(layout.batch_sizes)
         self.population.extremes(budget)  # Measures all sources at once.
@@ -235,26 +235,26 @@ class Timeline:
     def _rate(self, number: int) -> int:
         """The tokens in an average step of a phase. Unless rows are packed, they move with the weights in a ramp."""
         phase = self.phases[number]
-        rate = self._tokens_a_step(phase, phase.weights)
+        rate = self._tokens_per_step(phase, phase.weights)
         if phase.tokens and phase.ramp:
             earlier = self.phases[number - 1].weights
             periods = _RAMP_PERIODS[0]
             along = (earlier + (phase.weights - earlier) * ((n + 0.5) / periods) for n in range(periods))
-            in_ramp = _total(np.array([self._tokens_a_step(phase, shares) for shares in along])) / periods
+            in_ramp = _total(np.array([self._tokens_per_step(phase, shares) for shares in along])) / periods
             later = (phase.tokens - phase.ramp * in_ramp) / rate
             rate = phase.tokens / (phase.ramp + later) if later > 0 else in_ramp
         return max(1, round(rate))
 
-    def _tokens_a_step(self, phase: PhasePlan, shares: Floats) -> float:
+    def _tokens_per_step(self, phase: PhasePlan, shares: Floats) -> float:
         shares = self.row_shares(phase, shares)
-        return self._rows_a_step(phase.layout, shares) * (phase.settings.pack or _total(shares * self.means))
+        return self._rows_per_step(phase.layout, shares) * (phase.settings.pack or _total(shares * self.means))
 
     def _row_bytes(self, phase: PhasePlan, row_shares: Floats) -> float:
         return _total(row_shares * self._sample_bytes * (phase.settings.pack / self.means if self.packed else 1))
 
     def _round_steps(self, phase: PhasePlan, row_shares: Floats) -> int:
         layout = phase.layout
-        rows = self._rows_a_step(phase.layout, row_shares)
+        rows = self._rows_per_step(phase.layout, row_shares)
         step_bytes = rows / layout.virtual_ranks * self._row_bytes(phase, row_shares)
         blocks = _RANK_BLOCKS if phase.pooled else max(_RANK_BLOCKS, _ROUND_BLOCKS // layout.virtual_ranks)
         steps = max(blocks * _total(row_shares * self._block_bytes) / step_bytes, GOOD_BATCHES * phase.pooled)
@@ -271,12 +271,12 @@ class Timeline:
         return max(1, min(int(block_rows), steps // _FEWEST_ROTATIONS))
 
 
-def _drawn(rows: int, shares: Floats, step: int) -> Ints:
+def _randomly_rounded(rows: int, shares: Floats, step: int) -> Ints:
     """Shares rows out, rounding up or down by chance."""
     used = np.flatnonzero(shares)
     counts = np.zeros(len(shares), np.int64)
     weights = np.ceil(shares[used] * 2**40).astype(np.int64)
-    counts[used] = split(np.array([rows]), weights.tolist(), key_of(step, "counts"))[0]
+    counts[used] = share_out(np.array([rows]), weights.tolist(), key_of(step, "counts"))[0]
     return counts
 
 

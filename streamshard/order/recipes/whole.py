@@ -19,18 +19,17 @@ from streamshard.order.by_length import stable_order
 from streamshard.order.extents import spread
 from streamshard.order.hashing import key_of, permutation
 from streamshard.order.packing import Pieces, clipped, pack
+from streamshard.order.recipes.front import Front, position_in_passes, position_in_supply
 from streamshard.order.recipes.supply import (
     NO_PRIOR,
     PADDING,
     SCATTER_KEY,
-    Front,
     Passes,
     Prior,
     Span,
     Supply,
     Version,
-    counted,
-    reached,
+    samples_and_tokens,
 )
 from streamshard.order.selection import Extents, Selection
 
@@ -138,7 +137,7 @@ class WholePasses(Passes):
             order, bounds = self._order(version, passes)
             done = int(np.searchsorted(bounds, end, "right")) - 1
             totals += passes * stretches.totals.sum(0) + stretches.totals[order[:done]].sum(0)
-            totals += counted(self.read(int(bounds[done]), end))
+            totals += samples_and_tokens(self.read(int(bounds[done]), end))
         return totals
 
     def _stretches_between(self, start: int, end: int) -> Iterator[tuple[Version, int, int, int, int]]:
@@ -175,8 +174,8 @@ class Repacked(Front):
         self.width = width
         self.packed = True
         self.rest = self.passes = before.passes.at_width(width)
-        next_pass = math.ceil(before.passes.number_at(reached(before, start)))
-        self._stop = position_on(before, before.passes.position_after(next_pass))
+        next_pass = math.ceil(before.passes.passes_before(position_in_passes(before, start)))
+        self._stop = position_in_supply(before, before.passes.position_after(next_pass))
         self.end = self.passes.position_after(next_pass)
         self._rows, self._deck_ends = self._repack()
         self._bounds = start + offsets_of(self._rows.lengths)
@@ -190,12 +189,12 @@ class Repacked(Front):
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         raise AssertionError("Only a supply that is not packed has extents.")
 
-    def deck(self, position: int, width: int, least: int) -> int:
+    def rows_in_deck(self, position: int, width: int, least: int) -> int:
         if position < self.start:
-            return self.before.deck(position, width, least)
+            return self.before.rows_in_deck(position, width, least)
         if position < self.size:
             return (next(end for end in self._deck_ends if end > position) - position) // width
-        return self.rest.deck(position + self.end - self.size, width, least)
+        return self.rest.rows_in_deck(position + self.end - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         yield from self.before.find(sample, min(start, self.start), min(end, self.start))
@@ -204,8 +203,12 @@ class Repacked(Front):
                 yield int(self._bounds[piece]), int(self._bounds[piece + 1])
         yield from self._find_beyond(sample, start, end)
 
-    def given(self, position: int, sample: int) -> int:
-        return self.before.given(position, sample) if position < self.start else super().given(position, sample)
+    def given_of_sample(self, position: int, sample: int) -> int:
+        return (
+            self.before.given_of_sample(position, sample)
+            if position < self.start
+            else super().given_of_sample(position, sample)
+        )
 
     def delivered(self, position: int) -> Ints:
         return self.before.delivered(position) if position < self.start else super().delivered(position)
@@ -224,13 +227,6 @@ class Repacked(Front):
             found += rows
             ends.append(ends[-1] + sum(int(one.lengths.sum()) for one in rows))
         return Pieces.joined(found), ends
-
-
-def position_on(supply: Supply, position: int) -> int:
-    """Where a position on its passes, which no leftover reaches beyond, lies on a supply."""
-    if isinstance(supply, Front):
-        return supply.size + position_on(supply.rest, position) - supply.end
-    return position
 
 
 def _stretch_starts(samples: Ints, tokens: Ints, width: int) -> Ints:

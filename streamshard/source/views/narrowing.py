@@ -62,13 +62,13 @@ def find(view: View, is_sought: Callable[[View], bool], left_out: Ints) -> View 
     return next((one for one in made if one and is_sought(one) and not any(map(len, _only_in(view, one)))), None)
 
 
-def packed(ids: Ints) -> bytes:
+def encode_ids(ids: Ints) -> bytes:
     """A record of rising ids. Their gaps compress best with their first bytes together, then the second and so on."""
     gaps = np.diff(ids, prepend=0).astype("<i8")
     return zlib.compress(gaps.view(np.uint8).reshape(-1, 8).T.tobytes()) if len(ids) else b""
 
 
-def unpacked(records: Iterable[bytes], known: Ints | None = None) -> Ints:
+def decode_ids(records: Iterable[bytes], known: Ints | None = None) -> Ints:
     """The rising ids in some records, with any that are `known`."""
     found = [np.zeros(0, np.int64) if known is None else known]
     for record in filter(None, records):
@@ -82,11 +82,11 @@ def unpacked(records: Iterable[bytes], known: Ints | None = None) -> Ints:
 
 def record_of(view: View, earlier: Iterable[bytes], room: int) -> bytes:
     """The ids that a view's last filter leaves out and no `earlier` record has, or nothing if they need more `room`."""
-    known = unpacked(earlier)
+    known = decode_ids(earlier)
     if not (wider := view.wider) or wider.size - view.size > _MOST_IDS + len(known):
         return b""
     ids = [as_array(own) + first for own, first in zip(_only_in(wider, view), view.first_ids, strict=False)]
-    record = packed(np.setdiff1d(np.concatenate(ids), known))
+    record = encode_ids(np.setdiff1d(np.concatenate(ids), known))
     return record if len(record) <= room else b""
 
 

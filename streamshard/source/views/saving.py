@@ -26,7 +26,7 @@ def save_plan(view: View, measures: Collection[Measure]) -> list[str]:
             stacklevel=4,
         )
     if any(part.lenient for part in view.stored):  # Lengths that were guessed for a damaged block must not be kept.
-        view = view.over(StoredDataset(part.store, part.manifest) for part in view.stored)
+        view = view.with_stored(StoredDataset(part.store, part.manifest) for part in view.stored)
     return list(dict.fromkeys(_save(view, measures)))
 
 

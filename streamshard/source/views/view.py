@@ -249,14 +249,14 @@ class View:
             digest.update(repr(sorted(self.replaced)).encode())
         return b"" if whole else digest.digest()[:12]
 
-    def over(self, parts: Iterator[StoredDataset], match_by_id: bool = False) -> View:
+    def with_stored(self, parts: Iterator[StoredDataset], match_by_id: bool = False) -> View:
         """The same rules over earlier versions of its `stored` datasets, which `parts` yields in that order.
 
         `match_by_id` is passed to `Rule.before_append`.
         """
         if self.rule is None:
             return View(stored=next(parts))
-        parents = [parent.over(parts, match_by_id) for parent in self.parents]
+        parents = [parent.with_stored(parts, match_by_id) for parent in self.parents]
         return View(parents, self.rule.before_append(self.parents, parents, match_by_id))
 
     def cutting_first_length(self, chosen: Sequence[bool]) -> View:

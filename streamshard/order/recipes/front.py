@@ -1,0 +1,64 @@
+"""What the supplies have in common that an edit puts in front of a source's passes, and positions across them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from streamshard.format.nested import Ints
+from streamshard.order.recipes.supply import Span, Supply, samples_and_tokens
+from streamshard.order.selection import Selection
+
+
+class Front(Supply):
+    """A supply whose first `size` positions are its own, and which then goes on with the `rest` from `end` on."""
+
+    rest: Supply
+    start: int
+    size: int
+    end: int
+
+    def given_of_sample(self, position: int, sample: int) -> int:
+        outstanding = self._amount(sample, min(position, self.size), self.size)
+        return self.rest.given_of_sample(self._beyond(position, position)[0], sample) - outstanding
+
+    def delivered(self, position: int) -> Ints:
+        outstanding = samples_and_tokens(self.read(min(position, self.size), self.size))
+        return self.rest.delivered(self._beyond(position, position)[0]) - outstanding
+
+    def appended_ahead(self, position: int) -> Ints:
+        return self.rest.appended_ahead(self._beyond(position, position)[0])
+
+    def selection_between(self, start: int, end: int) -> Selection:
+        low, high = self._beyond(start, end)
+        return self.rest.selection_between(self.start if start < self.size else low, high)
+
+    def _beyond(self, start: int, end: int) -> Span:
+        """The part of a span that lies past its own positions, as positions on the rest."""
+        return self.end + max(0, start - self.size), self.end + max(0, end - self.size)
+
+    def _find_beyond(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        shift = self.end - self.size
+        yield from ((low - shift, high - shift) for low, high in self.rest.find(sample, *self._beyond(start, end)))
+
+
+def without_used_fronts(supply: Supply, position: int) -> tuple[Supply, int]:
+    """The same position without the leftovers that are used up by then."""
+    while isinstance(supply, Front) and position >= supply.size:
+        position += supply.end - supply.size
+        supply = supply.rest
+    return supply, position
+
+
+def position_in_passes(supply: Supply, position: int) -> int:
+    """How far its passes have been drawn on once a supply is used up to a position."""
+    while isinstance(supply, Front):
+        position = supply.end + max(0, position - supply.size)
+        supply = supply.rest
+    return position
+
+
+def position_in_supply(supply: Supply, position: int) -> int:
+    """Where a position on its passes, which no leftover reaches beyond, lies on a supply."""
+    if isinstance(supply, Front):
+        return supply.size + position_in_supply(supply.rest, position) - supply.end
+    return position

@@ -1,0 +1,98 @@
+"""The samples that an edit left unseen in a round of slots, which come before the rest of their source's supply."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from streamshard.format.nested import offsets_of
+from streamshard.order.extents import spread_extents
+from streamshard.order.hashing import key_of
+from streamshard.order.packing import Pieces, clipped
+from streamshard.order.recipes.front import Front, without_used_fronts
+from streamshard.order.recipes.slots import Slots
+from streamshard.order.recipes.supply import Span, Supply
+from streamshard.order.selection import Extents, Selection
+
+
+class Leftover(Front):
+    """What an edit left unseen of a source's open decks, and then the rest of the supply from which they came.
+
+    The interrupted round's slot number `skipped` lay at `start` on that supply.
+    """
+
+    def __init__(self, rest: Supply, start: int, skipped: int, slots: Slots, name: str) -> None:
+        self.packed = rest.packed
+        self.passes = rest.passes
+        self.slots = slots
+        self._name = name
+        self.width = rest.width
+        width = slots.round.width
+        ranges = [np.zeros((0, 5), np.int64)]
+        self.start = start
+        self.skipped = skipped
+        self.end = start
+        for first, end in rest.decks(start, skipped, slots.counts[name], width):
+            rows = slots.by_rank(name, first, end)
+            taken = slots.taken_by_rank(name, first, end)
+            if not taken.any() and not slots.taken_by_rank(name, end, slots.counts[name]).any():
+                break
+            starts = self.end + offsets_of(rows) * width
+            ranks = np.flatnonzero(rows > taken)
+            self.end = int(starts[-1])
+            if len(ranks):
+                ranges.append(np.stack([starts[ranks], rows[ranks], taken[ranks], ranks, 0 * ranks + first], axis=1))
+            elif len(ranges) == 1:
+                self.start = self.end
+                self.skipped = end
+        self.rest, moved = without_used_fronts(rest, self.start)
+        self._ranges = np.concatenate(ranges)  # For each rank's range of each deck: start, rows, taken, rank, slot.
+        self._ranges[:, 0] += moved - self.start
+        self.start, self.end = moved, self.end + moved - self.start
+        self._bounds = offsets_of((self._ranges[:, 1] - self._ranges[:, 2]) * width)
+        self.size = int(self._bounds[-1])
+        self._unseen = functools.lru_cache(16)(self._find_unseen)
+
+    def read(self, start: int, end: int) -> Pieces:
+        numbers = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
+        found = [clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in numbers]
+        return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
+
+    def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
+        if start < min(end, self.size):
+            selection = Selection(self.passes.selection.index, np.sort(self.read(start, min(end, self.size)).samples))
+            extents = selection.extents(np.arange(len(selection.counts)))
+            yield selection, extents[spread_extents(self.slots.key, selection, extents)]
+        yield from self.rest.extents(*self._beyond(start, end))
+
+    def rows_in_deck(self, position: int, width: int, least: int) -> int:
+        if position < self.size:
+            return -(-(self.size - position) // width)
+        return self.rest.rows_in_deck(position + self.end - self.size, width, least)
+
+    def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        starts = self._ranges[:, 0]
+        touched = np.zeros(len(self._ranges), bool)
+        for low, high in self.rest.find(sample, self.start, self.end):
+            touched |= (starts < high) & (starts + self._ranges[:, 1] * self.slots.round.width > low)
+        spans = (
+            (max(start, int(self._bounds[n])), min(end, int(self._bounds[n + 1]))) for n in np.flatnonzero(touched)
+        )
+        yield from (span for span in spans if span[0] < span[1])
+        yield from self._find_beyond(sample, start, end)
+
+    def _find_unseen(self, number: int) -> Pieces:
+        """Makes one rank's rows again, and gives those that it had not delivered, in the order of the supply."""
+        start, count, taken, rank, slot = self._ranges[number].tolist()
+        key = key_of(self.slots.key, self._name, slot, rank)
+        read, pieces = self.rest.shuffled_rows(start, count, self.slots.round.width, key)
+        pieces = pieces[pieces.rows >= taken]
+        pieces = pieces[np.lexsort((pieces.starts, pieces.samples))]
+        # Pieces that follow one another in a sample become one again.
+        apart = (np.diff(pieces.samples) > 0) | (pieces.starts[1:] != (pieces.starts + pieces.lengths)[:-1])
+        firsts = np.flatnonzero(np.append(True, apart))
+        whole = read[pieces.samples[firsts]]
+        lengths = np.add.reduceat(pieces.lengths, firsts)
+        return Pieces(whole.samples, whole.starts + pieces.starts[firsts], lengths, whole.rows)

@@ -27,8 +27,8 @@ class _Unseen:
 class Remainder(Tape):
     """Lane after old lane, what is left of its current pool and then the rest of its range of the tape.
 
-    With fixed batches the size of every unseen range follows from the schedule, so an old pool is rebuilt only by the ranks
-    that inherit its samples.
+    With fixed batches the size of every unseen range follows from the schedule, so an old pool is rebuilt only by the
+    ranks that inherit its samples.
     """
 
     def __init__(self, plan: Plan, steps: int) -> None:
@@ -47,13 +47,13 @@ class Remainder(Tape):
     def read(self, start: int, end: int) -> Ints:
         ids = [np.zeros(0, np.int64)]
         for number in range(np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, end)):
-            unseen_range = self._ranges[number]
+            one = self._ranges[number]
             first = int(self._starts[number])
-            low, high = max(start - first, 0), min(end - first, unseen_range.size)
-            if unseen_range.pool is None:
-                ids.append(self._plan.tape.read(unseen_range.start + low, unseen_range.start + high))
+            low, high = max(start - first, 0), min(end - first, one.size)
+            if one.pool is None:
+                ids.append(self._plan.tape.read(one.start + low, one.start + high))
             else:
-                ids.append(self._unseen_of(unseen_range.pool)[low:high])
+                ids.append(self._unseen_of(one.pool)[low:high])
         return np.concatenate(ids)
 
     def find(self, sample: int) -> Ints:
@@ -61,15 +61,11 @@ class Remainder(Tape):
         found = [np.zeros(0, np.int64)]
         pools = set(map(self._plan.pool_at, old.tolist()))
         items = [self._plan.tape.read(position, position + 1)[0] for position in old.tolist()]
-        for unseen_range, first in zip(self._ranges, self._starts.tolist(), strict=False):
-            if unseen_range.pool is None:
-                found.append(
-                    old[(old >= unseen_range.start) & (old < unseen_range.start + unseen_range.size)]
-                    - unseen_range.start
-                    + first
-                )
-            elif unseen_range.pool in pools:
-                found.append(np.flatnonzero(np.isin(self._unseen_of(unseen_range.pool), items)) + first)
+        for one, first in zip(self._ranges, self._starts.tolist(), strict=False):
+            if one.pool is None:
+                found.append(old[(old >= one.start) & (old < one.start + one.size)] - one.start + first)
+            elif one.pool in pools:
+                found.append(np.flatnonzero(np.isin(self._unseen_of(one.pool), items)) + first)
         return np.concatenate(found)
 
     def in_samples(self, batches: RankBatches) -> RankBatches:
@@ -120,16 +116,14 @@ class Remainder(Tape):
                 sizes.append(np.array([end - start]))
                 sums.append(self.population.costs(self.read(start, end), measure).sum(keepdims=True))
 
-        for unseen_range, first in zip(self._ranges, self._starts.tolist(), strict=False):
-            inside = slice(
-                *np.searchsorted(old.positions, [unseen_range.start, unseen_range.start + unseen_range.size + 1])
-            )
-            positions = old.positions[inside] - unseen_range.start + first
+        for one, first in zip(self._ranges, self._starts.tolist(), strict=False):
+            inside = slice(*np.searchsorted(old.positions, [one.start, one.start + one.size + 1]))
+            positions = old.positions[inside] - one.start + first
             done = first
-            if unseen_range.pool is None and len(positions):
+            if one.pool is None and len(positions):
                 add_by_reading(first, int(positions[0]))
                 sizes.append(np.diff(positions))
                 sums.append(np.diff(old.costs[inside]))
                 done = int(positions[-1])
-            add_by_reading(done, first + unseen_range.size)
+            add_by_reading(done, first + one.size)
         return RunningCosts(offsets_of(np.concatenate(sizes)), offsets_of(np.concatenate(sums)))

@@ -46,7 +46,7 @@ class BatchTape(Tape):
         return RankBatches(batches.steps, kept, ids, np.repeat(batches.filler, kept), ids[-1:])
 
     def samples(self, batches: Ints) -> tuple[Ints, Ints]:
-        """The size of each of these batches, and their ids end to end."""
+        """Returns the size of each of these batches, and their ids end to end."""
         numbers, which = np.unique(np.searchsorted(self._firsts, batches, "right") - 1, return_inverse=True)
         pools = [self.plan.pool(number) for number in numbers.tolist()]
         shifts = offsets_of(np.array([len(pool.ids) for pool in pools]))
@@ -57,7 +57,7 @@ class BatchTape(Tape):
 
 
 class Numbered(Plan):
-    """The plan of a `BatchTape` as it was first dealt out, so that a `Remainder` can be taken of it."""
+    """The original plan with each batch as one item of a `BatchTape`, so that a `Remainder` can be taken of it."""
 
     def __init__(self, tape: BatchTape) -> None:
         layout = Layout(tape.plan.layout.world_size, (1,) * tape.plan.layout.virtual_ranks)
@@ -93,6 +93,7 @@ class Unbatched(Tape):
         return np.concatenate([np.zeros(0, np.int64), *found])
 
     def _expand(self, number: int) -> Ints:
+        """Returns the sorted sample ids of one chunk of the batches that are left."""
         numbers = self._left.read(number * _EXPANDED_AT_ONCE, min((number + 1) * _EXPANDED_AT_ONCE, self._left.size))
         return np.sort(self._batches.samples(numbers)[1])
 

@@ -37,14 +37,14 @@ class Costs:
 
 
 def length_classes(lengths: Ints) -> Ints:
-    """A class for each length, which rises with it: one for each length up to 64, and then 1.6% to 3.1% wide."""
+    """Buckets lengths into rising classes: one for each length up to 64, and then 1.6% to 3.1% wide."""
     below = np.maximum(lengths - 1, 0)
     shift = np.maximum(np.frexp(below)[1] - _CLASS_BITS, 0).astype(np.int64)
     return np.asarray((shift << (_CLASS_BITS - 1)) + (below >> shift))
 
 
 def wide_classes(lengths: Ints) -> Ints:
-    """A class for each length, which rises with it and is as wide as keeps a batch's padding under 2%."""
+    """Buckets lengths into rising classes, each as wide as keeps a batch's padding under 2%."""
     bounds = [0]
     longest = lengths.max(initial=0)
     while bounds[-1] <= longest:
@@ -62,11 +62,12 @@ def fits(sizes: Ints, budget: Budget) -> Ints:
 
 
 def costs(sizes: Ints, measure: Measure) -> Ints:
+    """Returns each sample's share of a batch under a budget, out of `BATCH_COST`, or without one its length."""
     return sizes if measure is None else -(-BATCH_COST // fits(sizes, measure))
 
 
 def slack(shortest: int | Ints, longest: int | Ints, budget: Budget, groups: int = 1) -> int:
-    """A cost beyond a pool's share that is enough for `greedy_cuts` on any pool of samples with such sizes.
+    """Returns the spare cost that a pool needs so that `greedy_cuts` is sure to fit samples of such sizes.
 
     A full batch falls short of `BATCH_COST` only by holding samples shorter than its longest, and over a sorted group
     those shortfalls add up to at most ln(largest fit / smallest fit). One more batch covers the group's last, partial
@@ -85,7 +86,7 @@ def stable_order(*keys: NDArray[Any]) -> Ints:
 
 
 def longest_first(sizes: Ints, budget: Budget | None) -> Ints:
-    """A stable order by length class. A budget splits a class wherever the fit changes."""
+    """Returns the stable order that puts the longest class first. A budget splits a class where `fits` changes."""
     if budget and len(budget.limits) > 1:
         # Within a class, those that fill the same limit come together, by how far they fill the next.
         filled = sizes * _WHOLE_BUDGET // _limits(budget)
@@ -96,7 +97,10 @@ def longest_first(sizes: Ints, budget: Budget | None) -> Ints:
 
 
 def in_slabs(lengths: Ints, others: Ints, batches: int) -> Ints:
-    """An order for two lengths: slabs of like `lengths`, each sorted by the `others`, alternately up and down."""
+    """Returns an order that buckets by two lengths: into slabs by `lengths`, and within each by the `others`.
+
+    The slabs are sorted alternately up and down, so that a batch across two of them stays alike.
+    """
     slabs = np.empty(len(lengths), np.int64)
     slabs[longest_first(lengths, None)] = np.arange(len(lengths)) * math.isqrt(batches) // max(1, len(lengths))
     return stable_order(slabs, length_classes(others) * (slabs % 2 * 2 - 1))
@@ -145,14 +149,17 @@ def split_until(cuts: Ints, batches: int) -> Ints:
 
 
 def _limits(budget: Budget) -> Ints:
+    """Returns the ceiling of each of a budget's limits, as a column."""
     return np.array([[limit.most] for limit in budget.limits])
 
 
 def _within(fit: Ints, room: Ints | None) -> Ints:
+    """Caps how many samples fit in each batch by the `room`, if there is any."""
     return fit if room is None else np.minimum(fit, room)
 
 
 def _cuts(fit: Ints, most: int) -> Ints:
+    """Returns the bounds of up to `most` batches, each taking as many samples as `fit` says at its first."""
     cuts = [0]
     end = 0
     count = len(fit)

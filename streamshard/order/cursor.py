@@ -56,10 +56,11 @@ class Position:
 
     @property
     def steering(self) -> Steering | None:
+        """The weights that the training loop has set in a recipe, if any."""
         return self.origin.steering if self.origin else None
 
     def at(self, step: int) -> Position:
-        """Another step of the same epoch. Going back undoes the legs from that step on."""
+        """Returns the position at another step of the same epoch. Going back undoes the legs from that step on."""
         legs = []
         left = step
         for leg in self.legs:
@@ -69,11 +70,11 @@ class Position:
         return replace(self, step=step, legs=tuple(legs), wider=self.wider if legs else self.wider and ())
 
     def at_epoch(self, epoch: int) -> Position:
-        """The top of an epoch of the same run. Whatever does not belong to one epoch alone carries over."""
+        """Returns the position at the start of another epoch of the same run, with no legs."""
         return replace(self, epoch=epoch, step=0, legs=(), shards=None, wider=self.wider and ())
 
     def all_legs(self, layout: Layout) -> tuple[Leg, ...]:
-        """The earlier legs, and then the steps taken since with this layout, if there are any."""
+        """Returns the earlier legs, and one more for any steps that were taken since with this layout."""
         steps = self.step - sum(leg.steps for leg in self.legs)
         return (*self.legs, Leg(layout, steps)) if steps else self.legs
 
@@ -98,7 +99,7 @@ class Cursor:
         return sum(leg.steps for leg in self.legs)
 
     def position_in(self, layout: Layout) -> Position:
-        """Where a run with this layout goes on: in the last leg if it can keep its plan, and otherwise in a new one."""
+        """Returns where a run with this layout goes on: in the last leg if its plan still holds, or in a new one."""
         if self.legs and not self.legs[-1].narrowings:
             *earlier, last = self.legs
             plan_steps, microsteps = divmod(last.steps, last.layout.microsteps)
@@ -111,7 +112,7 @@ class Cursor:
 
 
 def differences(taken: Settings, now: Settings) -> list[str]:
-    """A phrase for each setting that has changed."""
+    """Describes each setting that differs between a cursor and a run, for an error message."""
     pairs = ((field.name, getattr(taken, field.name), getattr(now, field.name)) for field in fields(Settings))
     return [f"{name} was {old!r} and is now {new!r}" for name, old, new in pairs if old != new]
 
@@ -152,12 +153,12 @@ def can_be_loaded(cursor: Cursor) -> bool:
 
 
 def as_text(prefix: str, body: bytes) -> str:
-    """A prefix, and then the body and its checksum in URL-safe Base64."""
+    """Encodes a cursor's bytes as the prefix, and then the bytes and their checksum in URL-safe Base64."""
     return prefix + base64.urlsafe_b64encode(with_checksum(body)).decode().rstrip("=")
 
 
 def from_text(prefix: str, text: str) -> bytes:
-    """The body that `as_text` was given. Raises `ValueError` for any other text."""
+    """Decodes what `as_text` has made, and raises `ValueError` for any other text."""
     if len(text) > MAX_TEXT:
         raise ValueError("it is too long")
     body = base64.urlsafe_b64decode(text.removeprefix(prefix) + "===")[:-4]
@@ -210,14 +211,17 @@ def decode(text: str) -> Cursor:
 
 
 def check_narrowings(legs: tuple[Leg, ...], count: int) -> None:
-    """Raises `ValueError` unless each leg has one of so many wider views or the last, and none is wider than before."""
+    """Raises `ValueError` unless the legs' views only ever narrow, and do so at most `count` times."""
     since = [count, *(leg.narrowings for leg in legs)]
     if since != sorted(since, reverse=True):
         raise ValueError("a leg has an impossible view")
 
 
 def decode_leg(message: pb.Leg, of_recipe: bool = False) -> Leg:
-    """Checks a stored leg. That of a recipe may have no steps yet, and ranks that have taken its one step already."""
+    """Reads a stored leg, and raises `ValueError` if it is impossible.
+
+    A recipe's leg may have no steps yet, and batch sizes of 0 for ranks that have taken its one step already.
+    """
     sizes = message.batch_sizes[::2]
     counts = message.batch_sizes[1::2]
     limits = tuple(Limit(one.name, one.most, one.multiple) for one in message.limits)

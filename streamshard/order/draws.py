@@ -40,7 +40,7 @@ _JOINED_BYTES = 4 << 20  # ...of up to this size.
 
 @dataclass(frozen=True)
 class _Rules:
-    """An extent has at most `largest` samples, and blocks of like length travel `cluster` at a time."""
+    """How one part is drawn. An extent has at most `largest` samples, and a cluster has `cluster` blocks."""
 
     key: int
     shuffle: bool
@@ -61,6 +61,7 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
     measure = layout.budget
 
     def draw(part: int) -> tuple[Selection, Extents, int, int, int]:
+        """Draws one part. Returns its selection, extents, cluster size, quota, and cost beyond the quota."""
         selection, portion = pairs[part]
         may_cluster = cluster > 1 and portion.shares is None and selection.index.strip_blocks == 1
         clustered = cluster if may_cluster and is_stored_by_length(selection) else 0
@@ -93,6 +94,7 @@ def draw_tape(population: Population, settings: Settings, layout: Layout, key: i
 
 
 def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Selection, Extents]:
+    """Draws a portion's samples for one epoch. Returns them as extents, with the selection that those refer to."""
     if portion.shares is not None:
         selection = Selection(selection.index, portion.draw_in_chunks(rules.key))
         return selection, weighted_draws(selection, rules.key, rules.shuffle, rules.largest)
@@ -119,7 +121,10 @@ def _draw(selection: Selection, portion: Portion, rules: _Rules) -> tuple[Select
 
 
 def _in_clusters(selection: Selection, passes: int, rest: int, rules: _Rules) -> Extents:
-    """For data that is stored by length: blocks of one length class come together, so that a batch draws on several."""
+    """Draws so many passes and `rest` more samples, with blocks of like length in clusters.
+
+    This is for data that is stored by length, so that a bucketed batch draws on several blocks.
+    """
     extents = selection.extents(np.arange(len(selection.counts)))
     by_pass = []
     classes = wide_classes(selection.mean_lengths())
@@ -136,7 +141,7 @@ def _in_clusters(selection: Selection, passes: int, rest: int, rules: _Rules) ->
 
 
 def _quota(selection: Selection, portion: Portion, settings: Settings, measure: Measure) -> int | None:
-    """In a mix by tokens, what the portion costs in every epoch. None where its number of samples does instead."""
+    """Returns the cost that a portion of a mix by tokens has in every epoch, or None if its size is fixed instead."""
     if (
         portion.tokens is None
         or not (portion.size or (settings.pack and portion.count))
@@ -155,7 +160,7 @@ def _quota(selection: Selection, portion: Portion, settings: Settings, measure: 
 def _draw_up_to(
     quota: int, measure: Measure, selection: Selection, portion: Portion, rules: _Rules, key: int
 ) -> tuple[Selection, Extents, int]:
-    """Draws too many samples and leaves out the last, and gives their cost.
+    """Draws samples until they cost the quota. Returns the selection, the extents and their exact cost.
 
     Tokens end with the sample that reaches the quota, since it can be cut. Any other cost ends before that one.
     """

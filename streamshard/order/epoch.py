@@ -66,7 +66,7 @@ class Epoch:
         self._key = key
 
     def _plan_the_rest(self, steps: int, layout: Layout, population: Population, key: int) -> Plan:
-        """The plan for another layout or a narrower view, of what the present one has left after these steps."""
+        """Plans what the present plan has left after these steps, for another layout or a narrower view."""
         plan = self.plan
         settings = self.settings
         budget = self.plan.layout.budget
@@ -94,6 +94,7 @@ class Epoch:
 
     @property
     def has_filler(self) -> bool:
+        """Whether some rank gets a filler batch in the last step."""
         return self.plan.has_filler
 
     def length(self, rank: int) -> int:
@@ -109,7 +110,7 @@ class Epoch:
         return self.layout.to_virtual(step - self.first_step, rank)
 
     def key_at(self, step: int, rank: int) -> int:
-        """Seeds the transforms of one batch, alike at every world size that has the same virtual ranks."""
+        """Returns the seed for one batch's transforms, which is the same wherever the virtual ranks are."""
         return key_of(self._key, "batch", *self._to_virtual(step, rank))
 
     def lanes(self, steps: range, rank: int) -> list[Lane]:
@@ -147,7 +148,7 @@ class Epoch:
         return self.first_step + steps, ranks
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
-        """Each sample's `_source` and `_id`."""
+        """Returns the `_source` and the `_id` of each of these samples."""
         return self.population.locate(ids)
 
     def steps_of(self, sample: int) -> Iterator[tuple[int, int]]:
@@ -158,7 +159,7 @@ class Epoch:
             yield int(steps[row, column]), int(ranks[column])
 
     def deliveries(self) -> Iterator[tuple[Ints, Ints]]:
-        """For each pool of an epoch that is not packed: the step of each sample in the last leg, and its id."""
+        """Yields, pool by pool, the step and the id of each sample of the last leg. Not for a packed epoch."""
         plan = self.plan
         for number in range(plan.geometry.pools):
             pool = plan.pool(number)

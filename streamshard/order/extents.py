@@ -19,7 +19,7 @@ _MIX_EXTENTS = 1 << 14
 
 
 def lay_out(population: Population, key: int, shuffle: bool) -> tuple[list[Selection], Extents]:
-    """Draws an epoch: the selection of each dataset that its extents refer to, and the extents of all, interleaved."""
+    """Draws an epoch as order 1 does. Returns each part's selection, and the extents of all parts interleaved."""
     selections = list(population.selections)
     extents_by_part = []
     for part, portion in enumerate(population.portions):
@@ -66,7 +66,7 @@ def spread_extents(key: int, selection: Selection, extents: Extents, times: int 
 
 
 def shifted_strips(key: int, selection: Selection, times: int) -> Extents:
-    """Whole passes over windows, in strips that begin inside a block and can so be about half as long.
+    """Shuffles `times` passes over windows, in strips that begin inside a block and so can be half as long.
 
     None of these extents may be scattered later, since the rest of its block would no longer be its complement.
     """
@@ -82,7 +82,7 @@ def shifted_strips(key: int, selection: Selection, times: int) -> Extents:
 
 
 def _equal_draws(selection: Selection, size: int, key: int, shuffle: bool) -> Extents:
-    """Whole passes over the selection, and then part of one."""
+    """Draws `size` samples as whole passes over the selection, and then a partial one."""
     blocks = len(selection.counts)
     passes, rest = divmod(size, max(1, int(selection.counts.sum())))
     extents_by_pass = [
@@ -95,7 +95,7 @@ def _equal_draws(selection: Selection, size: int, key: int, shuffle: bool) -> Ex
 
 
 def partial_pass(extents: Extents, order: Ints, size: int, key: int, shuffle: bool) -> Extents:
-    """`size` samples from the first extents in this order. Whole blocks are left out so as not to read them."""
+    """Takes `size` samples from the first extents in this order, so that the other blocks need not be read."""
     order = order[: max(_FEWEST_BLOCKS, int(np.searchsorted(offsets_of(extents["count"][order]), size)))]
     extents = extents[order if shuffle else np.sort(order)]
     offsets = offsets_of(extents["count"])
@@ -106,7 +106,7 @@ def partial_pass(extents: Extents, order: Ints, size: int, key: int, shuffle: bo
 
 
 def at_most(extents: Extents, largest: int) -> Extents:
-    """The same samples, with each extent of more than `largest` cut into equal ones."""
+    """Cuts each extent of more than `largest` samples into equal smaller ones."""
     if extents["count"].max(initial=0) <= largest:
         return extents
     return _split(extents, -(-extents["count"].astype(np.int64) // largest))
@@ -121,7 +121,10 @@ def _split(extents: Extents, counts: Ints) -> Extents:
 
 
 def weighted_draws(selection: Selection, key: int, shuffle: bool, largest: int = 2**31) -> Extents:
-    """A block that is drawn several times over becomes as many extents, so that its copies spread over the epoch."""
+    """Lays out a selection whose ids repeat, with as many extents for a block as it is drawn times over.
+
+    So a block's copies spread over the epoch.
+    """
     extents = selection.extents(np.arange(len(selection.counts)))
     if not shuffle:
         return extents
@@ -145,7 +148,7 @@ def interleave(extents_by_part: list[Extents], shuffle: bool) -> Extents:
 
 
 def _cut(extents: Extents, positions: Ints, scatter: bool) -> Extents:
-    """The same samples, with an extent also starting at each of these positions."""
+    """Cuts the extents at these positions. With `scatter`, those that were cut become scattered."""
     offsets = offsets_of(extents["count"])
     starts = np.union1d(offsets[:-1], positions)
     whole = np.searchsorted(offsets, starts, "right") - 1

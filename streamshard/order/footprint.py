@@ -16,12 +16,12 @@ _FEW_SAMPLES = 32  # With no more in a block, a batch draws on several blocks an
 
 
 def evenly(chosen: int, among: int) -> Ints:
-    """The middles of `chosen` equal ranges of `range(among)`."""
+    """Picks `chosen` evenly spaced numbers from `range(among)`."""
     return (2 * np.arange(chosen) + 1) * among // (2 * chosen)
 
 
 def drawn_bytes(selection: Selection, portion: Portion) -> int:
-    """The memory that all of an epoch's draws from a portion would take."""
+    """Estimates the memory that all of an epoch's draws from a portion would take."""
     index = selection.index
     own = _own_bytes(selection, portion)
     if len(index.reach) == 1 or not portion.size:
@@ -34,6 +34,7 @@ def drawn_bytes(selection: Selection, portion: Portion) -> int:
 
 
 def _own_bytes(selection: Selection, portion: Portion) -> int:
+    """Estimates the bytes of an epoch's draws from a portion, without the neighbours in their windows."""
     index = selection.index
     if not portion.size or (portion.ids is None and portion.shares is None):
         return index.raw_bytes * portion.size // max(1, index.samples)
@@ -59,7 +60,7 @@ def _own_bytes(selection: Selection, portion: Portion) -> int:
 
 
 def _evenly_by_share(shares: Ints, block_starts: Ints) -> Ints:
-    """The places of some candidates that stand for equal shares of all draws."""
+    """Picks a few candidates to measure, spaced evenly by how often they are drawn. Returns their places."""
     before = offsets_of(np.add.reduceat(shares, block_starts[:-1]))
     middles = (2 * np.arange(_SAMPLES_MEASURED) + 1) * (before[-1] // (2 * _SAMPLES_MEASURED))
     blocks = np.searchsorted(before, middles, "right") - 1

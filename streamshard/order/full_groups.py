@@ -47,9 +47,10 @@ class GroupedTape(Tape):
 
 
 def _in_full_batches(groups: Ints, rows: int, ranks: int, key: int | None) -> NDArray[np.bool_]:
-    """Which samples are kept."""
+    """Marks the samples to keep, so that each group fills whole batches and all ranks get equally many."""
 
     def order(count: int, purpose: str) -> Ints:
+        """Returns a permutation, which without a key is the stored order."""
         return np.arange(count) if key is None else permutation(key_of(key, purpose), count)
 
     sizes = np.bincount(groups)

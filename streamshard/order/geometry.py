@@ -82,7 +82,7 @@ class Needs:
 
 
 def make_schedule(total: int, sizes: Ints, tail: str) -> Schedule:
-    """Deals `total` units out to ranks that take these `sizes` in a full step."""
+    """Works out the steps and batch sizes for `total` units, if the ranks take these `sizes` in a full step."""
     steps, rest = divmod(total, int(sizes.sum()))
     if not rest or tail == "drop":
         return Schedule(steps, sizes, np.stack([sizes, sizes]), rest)
@@ -93,7 +93,7 @@ def make_schedule(total: int, sizes: Ints, tail: str) -> Schedule:
 
 
 def _share(total: int, sizes: Ints) -> Ints:
-    """One for each rank while they last, and the rest in proportion to the room that is left."""
+    """Divides a short step among the ranks: one unit each while they last, then in proportion to their room."""
     if total <= len(sizes):
         return (np.arange(len(sizes)) < total).astype(np.int64)
     room = np.cumsum(sizes - 1)

@@ -11,7 +11,7 @@ from streamshard.format.nested import Ints
 
 
 def key_of(*values: int | str) -> int:
-    """A 64-bit key that depends on every value."""
+    """Hashes these values into a 64-bit key, which seeds a shuffle."""
     text = "/".join(map(str, values))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
@@ -41,4 +41,5 @@ def permutations(key: int, count: int, size: int) -> Ints:
 
 
 def permutation(key: int, size: int) -> Ints:
+    """Returns the permutation of `range(size)` that the key decides."""
     return permutations(key, 1, size).reshape(size)

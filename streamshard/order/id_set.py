@@ -76,10 +76,11 @@ class IdSet:
 
     @property
     def counts(self) -> Ints:
+        """How many of its ids lie in each page."""
         return np.diff(self._before)
 
     def marks(self, start: int, end: int) -> Bools:
-        """Whether it has each of the samples from `start` up to `end`."""
+        """Returns a bool for each sample from `start` up to `end`, which says whether it is in the set."""
         bits = np.unpackbits(self.read(np.arange(start // PAGE, -(-end // PAGE))))
         return bits.view(bool)[start % PAGE :][: end - start]
 
@@ -91,7 +92,7 @@ class IdSet:
         return np.asarray(self.read(pages)[which, ids % PAGE // 8] >> (7 - ids % 8) & 1, bool)
 
     def in_chunks(self) -> Iterator[Ints]:
-        """All its ids, some at a time."""
+        """Yields all its ids in rising order, a chunk at a time."""
         end = (len(self._before) - 1) * PAGE
         return (
             start + np.flatnonzero(self.marks(start, min(start + AT_ONCE, end))) for start in range(0, end, AT_ONCE)
@@ -114,7 +115,7 @@ class IdSet:
         return self.searchsorted(first_samples)
 
     def stored_costs(self, measure: Measure) -> Costs | None:
-        """The cost of its samples in each block that has any, where that is known without their lengths."""
+        """Returns the cost of its samples in each block, if a saved plan has that, and otherwise None."""
         return None
 
 
@@ -127,4 +128,5 @@ def in_chunks(ids: Ids) -> Iterator[Ints]:
 
 
 def as_array(ids: Ids) -> Ints:
+    """Returns the ids as one array, which unpacks an `IdSet`."""
     return np.concatenate([np.zeros(0, np.int64), *ids.in_chunks()]) if isinstance(ids, IdSet) else ids

@@ -13,7 +13,10 @@ _LARGEST_USUAL_BLOCK = 1.25 * _MIB  # A writer's own blocks are smaller, unless 
 
 
 def check_buffer(population: Population, buffer_size: int, drawn_bytes: float = math.inf) -> None:
-    """A buffer will do if it holds enough blocks, or the whole dataset, or all the `drawn_bytes` of an epoch."""
+    """Raises `SettingsError` if the buffer holds too few of the large blocks of a dataset in place to shuffle.
+
+    A buffer that holds the whole dataset, or all the `drawn_bytes` of an epoch, always will do.
+    """
     large = [
         index
         for index, portion in zip(population.indexes, population.portions, strict=True)

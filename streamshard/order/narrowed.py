@@ -24,7 +24,7 @@ _STRETCH_PIECES = 4096  # Enough to find a piece for nearly every gap in a row.
 
 
 class NarrowedTape(Tape):
-    """The items that `convert` makes of another tape's. They are counted in one scan, and made again as needed."""
+    """A tape of what `convert` keeps of another tape's items. It works in chunks, and caches only a few."""
 
     def __init__(self, left: Tape, population: Population, convert: Callable[[Ints], Ints]) -> None:
         self._left = left
@@ -46,10 +46,12 @@ class NarrowedTape(Tape):
         return self._positions_of(np.array([sample]))
 
     def _positions_of(self, items: Ints) -> Ints:
+        """Returns the positions at which any of these items lie, by going through every chunk."""
         found = (np.flatnonzero(np.isin(self._chunk(number), items)) + self._starts[number] for number in self._numbers)
         return np.concatenate([np.zeros(0, np.int64), *found])
 
     def _make_chunk(self, number: int) -> Ints:
+        """Reads one chunk of the wider tape, and returns what is kept of it."""
         return self._convert(_chunk_of(self._left, number))
 
     def _add_up_costs(self, measure: Measure) -> RunningCosts:
@@ -105,7 +107,7 @@ class RefilledRows(PackedRows):
         super().__init__(population, old.size + count, old.item_bytes)
 
     def in_place_of(self, rows: Ints) -> Ints:
-        """These old rows, with the new ones, if any, in place of each that was taken apart."""
+        """Maps old row numbers to new ones. A row that was taken apart gives way to any that took its place."""
         is_replaced = np.isin(rows, self._replaced)
         firsts, ends = (np.searchsorted(self._homes, rows[is_replaced], side) for side in ("left", "right"))
         counts = np.ones(len(rows), np.int64)
@@ -136,7 +138,7 @@ class RefilledRows(PackedRows):
         return np.append(self._old.in_doubt(population), np.ones(self.size - self._old.size, bool))
 
     def _taken_apart(self, left: Tape) -> Iterator[Pieces]:
-        """The pieces of the rows that are taken apart, in the order of the tape, with the numbers of their rows."""
+        """Yields the pieces of each row that must be packed again, in the order of the tape, with its row number."""
         in_doubt = self._old.in_doubt(self.population)
         for number in range(-(-left.size // _CHUNK_ITEMS)):
             rows = _chunk_of(left, number)
@@ -148,6 +150,7 @@ class RefilledRows(PackedRows):
                 yield replace(pieces, rows=rows[pieces.rows])
 
     def _is_whole(self, pieces: Pieces) -> Bools:
+        """Marks the pieces whose datasets are packed whole."""
         return np.asarray(self._whole_parts[self.population.locate(pieces.samples)[0]])
 
     def _stretches(self, pieces: Pieces, whole: bool) -> Iterator[Pieces]:
@@ -164,4 +167,5 @@ class RefilledRows(PackedRows):
 
 
 def _chunk_of(tape: Tape, number: int) -> Ints:
+    """Reads the items of a tape's chunk with this number."""
     return tape.read(number * _CHUNK_ITEMS, min((number + 1) * _CHUNK_ITEMS, tape.size))

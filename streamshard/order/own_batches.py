@@ -24,7 +24,7 @@ class OwnBatches:
 
     @cached_property
     def digest(self) -> bytes:
-        """What a cursor records of them."""
+        """A hash of the batches, by which a cursor tells whether the sampler has drawn the same ones again."""
         digest = hashlib.sha256(str(len(self)).encode())
         for array in (self.offsets, self.ids):
             digest.update(np.ascontiguousarray(array, "<i8").data)

@@ -25,15 +25,17 @@ class Pieces:
 
     @staticmethod
     def none() -> Pieces:
+        """Returns no pieces at all."""
         return Pieces(*[np.zeros(0, np.int64)] * 4)
 
     @staticmethod
     def joined(several: list[Pieces]) -> Pieces:
+        """Concatenates several `Pieces`."""
         return Pieces(*map(np.concatenate, zip(*(vars(one).values() for one in several), strict=True)))
 
 
 def clipped(pieces: Pieces, start: int, end: int) -> Pieces:
-    """What lies between two positions, if the pieces are laid end to end from 0."""
+    """Returns the pieces between two positions, as if laid end to end from 0. Those at the edges are cut."""
     bounds = offsets_of(pieces.lengths)
     inside = bounds.clip(start, end)
     cut = Pieces(pieces.samples, pieces.starts + (inside - bounds)[:-1], np.diff(inside), pieces.rows)
@@ -72,7 +74,11 @@ def pack(lengths: Ints, width: int, whole: bool, vary: bool = False) -> Pieces:
 
 
 def _best_fit(falling: Ints, started: Ints, empty: int, width: int) -> Ints:
-    """The row of each length, or -1. Rows with equal gaps are filled together, as are samples of equal length."""
+    """Puts each of the `falling` lengths in the row with the smallest gap that holds it. Returns its row, or -1.
+
+    `started` are the gaps of rows that are begun, and `empty` more rows may be used. Rows with equal gaps are filled
+    together, as are samples of equal length.
+    """
     rows_by_gap: dict[int, list[tuple[int, int]]] = {width: [(len(started), empty)]} if empty else {}
     for row, gap in enumerate(started.tolist()):
         rows_by_gap.setdefault(gap, []).append((row, 1))
@@ -107,7 +113,7 @@ def _best_fit(falling: Ints, started: Ints, empty: int, width: int) -> Ints:
 
 
 def _cut_to_fit(left: Pieces, gaps: Ints) -> Pieces:
-    """Lays the samples end to end over the gaps, widest first."""
+    """Cuts the samples that found no room, so that they fill the rows' gaps, the widest first."""
     rows = np.argsort(-gaps, kind="stable")
     sample_starts = offsets_of(left.lengths)
     gap_starts = offsets_of(gaps[rows])

@@ -50,6 +50,7 @@ class Plan:
 
     @property
     def has_filler(self) -> bool:
+        """Whether some rank gets a filler batch in the last step."""
         return self.settings.tail == "even" and not self.schedule.ending.all()
 
     def team_of(self, rank: int) -> int:

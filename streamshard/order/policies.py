@@ -40,15 +40,15 @@ class BatchPolicy(ABC):
         return self.settings.shuffle
 
     def items(self, samples: Tape, key: int) -> Tape:
-        """The tape of what batches are made of."""
+        """Returns the tape of the items that batches are made of: samples, packed rows or a sampler's batches."""
         return samples
 
     def arranged(self, items: Tape, key: int) -> Tape:
-        """The items of one leg, in the order in which they are cut into pools."""
+        """Returns one leg's items in the order in which they are cut into pools."""
         return items
 
     def kept_first(self, places: Ints, kept: int) -> Ints:
-        """A shuffled pool's places, with the items that are dropped at the end."""
+        """Reorders a shuffled pool's places so that the items to drop come after the first `kept`."""
         return places
 
     @abstractmethod
@@ -61,9 +61,9 @@ class BatchPolicy(ABC):
 
     @abstractmethod
     def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints | None, Ints | None]:
-        """The order in which a pool's items go into batches, and where each unit starts in that order.
+        """Cuts a pool into so many units. Returns the order of its items, and where each unit starts in that order.
 
-        The first is None if they stay as they are, and the second if each item is a unit.
+        The order is None if the items stay as they are, and the starts are None if each item is a unit.
         """
 
     def _bucketed(self, tape: Tape, ids: Ints, batches: int) -> Ints:
@@ -168,13 +168,14 @@ class BudgetBatches(BatchPolicy):
         return order, sizes[..., order], room
 
     def _slack(self, tape: Tape) -> int:
+        """Returns the spare cost that each pool needs, so that its samples are sure to fit in its batches."""
         population = tape.population
         return by_length.slack(
             *population.extremes(self.budget), self.budget, population.group_count(self.budget.group_by)
         )
 
     def _count(self, tape: Tape, pools: int, cost: int, slack: int) -> int:
-        """Enough batches for every epoch: counted where the pools never change, and otherwise bounded."""
+        """Returns a batch count that is enough for every epoch: exact if the pools never change, or else a bound."""
         if tape.planned_cost or (pools > 1 and (self.settings.shuffle or tape.size > _COUNTABLE)):
             return -(-(cost + pools * slack) // BATCH_COST)
         starts = [tape.position_at(cost * pool // pools, self.budget) for pool in range(pools + 1)]
@@ -237,6 +238,7 @@ class BudgetCuts:
         return int(self._batches_before[pool]) + min(lead, limit)
 
     def by_cost(self, pool: int) -> int:
+        """Returns where a pool would start if the tape were cut by cost alone."""
         if pool not in self._by_cost:
             self._by_cost[pool] = self._tape.position_at(int(self._costs[pool]), self._budget)
         return self._by_cost[pool]

@@ -39,7 +39,7 @@ class Population:
         self.block_bytes = sum(index.raw_bytes + BOOKKEEPING * index.samples for index in indexes) // max(1, blocks)
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
-        """Each sample's dataset, and its position there. An id of -1 stays so."""
+        """Returns the part of each of these samples, and its id within that part. An id of -1 stays so."""
         parts = np.maximum(np.searchsorted(self.first_ids, ids, "right") - 1, 0)
         return parts, ids - self.first_ids[parts]
 
@@ -52,7 +52,7 @@ class Population:
         return self.sizes(ids, None)
 
     def sizes(self, ids: Ints, measure: Measure) -> Ints:
-        """What the measure bounds in these samples, in the form that `by_length` takes."""
+        """Returns the lengths of these samples that the measure limits, in the form that `by_length` takes."""
         return self._look_up(ids, lambda part, own: self.indexes[part].sizes(own, measure))
 
     def costs(self, ids: Ints, measure: Measure) -> Ints:
@@ -63,6 +63,7 @@ class Population:
         """About how many bytes each of these samples takes: its share of its block by length, times its window."""
 
         def share(part: int, own: Ints) -> Ints:
+            """Estimates the bytes of these samples of one part."""
             index = self.indexes[part]
             blocks = np.searchsorted(index.first_samples, own, "right") - 1
             whole = index.length_sums[blocks] + np.diff(index.first_samples)[blocks]
@@ -93,26 +94,26 @@ class Population:
         return extremes([one.shortest for one in known], [one.longest for one in known], budget)
 
     def oversized(self, budget: Budget) -> tuple[Limit, int] | None:
-        """A limit that some sample exceeds by itself, and the greatest size under it."""
+        """Finds a limit that some sample exceeds by itself. Returns it with the greatest size, or else None."""
         longest = np.atleast_1d(self.extremes(budget)[1]).tolist()
         pairs = zip(budget.each_limit, longest, strict=False)
         return next(((limit, size) for limit, size in pairs if size > limit.most), None)
 
     def groups(self, name: str, ids: Ints) -> Ints:
-        """A number for each sample's value of an index field, or of "_source"."""
+        """Returns each sample's group under `group_by`: a number for its value of an index field, or its part."""
         if name == SOURCE:
             return self.locate(ids)[0]
         tables = self._group_tables(name)
         return self._look_up(ids, lambda part, own: tables[part][0][tables[part][1][own]])
 
     def group_count(self, name: str) -> int:
-        """How many different values the drawn samples have."""
+        """Counts the groups that `group_by` makes of the drawn samples, which is 1 without a field."""
         if name in ("", SOURCE):
             return sum(portion.size > 0 for portion in self.portions) if name else 1
         return 1 + max(int(numbers.max(initial=0)) for numbers, _ in self._group_tables(name))
 
     def _group_tables(self, name: str) -> list[tuple[Ints, NDArray[Any]]]:
-        """For each dataset, the common number of each of its values, and which of its values each sample has."""
+        """Returns, for each part, the group of each of its values of a field, and each sample's value as a code."""
         if name not in self._groups:
             common: dict[object, int] = {}
             tables = []

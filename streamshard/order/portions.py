@@ -24,10 +24,11 @@ ONCE = 1 << 24  # The share of a sample that is drawn once an epoch. Integers ad
 
 @dataclass(frozen=True, eq=False)
 class Portion:
-    """`size` draws an epoch from a dataset of `samples`: from its candidates, which are the rising `ids`, or else all.
+    """What a view draws from one stored dataset of so many `samples`: `size` draws an epoch from its candidates.
 
-    Without `shares` they are drawn equally often, to within one. The shares of each of the `strata`, such as classes,
-    add up to a whole number of draws, which it gets in every epoch.
+    The candidates are the rising `ids`, or else all samples. Without `shares` they are drawn equally often, to within
+    one. The shares of each of the `strata`, such as classes, add up to a whole number of draws, which it gets in every
+    epoch.
     """
 
     samples: int
@@ -39,6 +40,7 @@ class Portion:
 
     @property
     def count(self) -> int:
+        """How many candidates it has."""
         return self.samples if self.ids is None else len(self.ids)
 
     @property
@@ -48,6 +50,7 @@ class Portion:
 
     @property
     def candidates(self) -> Ints:
+        """The rising ids of the samples that it may draw."""
         return np.arange(self.samples) if self.ids is None else as_array(self.ids)
 
     def ids_at(self, places: Ints) -> Ints:
@@ -62,6 +65,7 @@ class Portion:
         )
 
     def resized(self, size: int) -> Portion:
+        """Returns a portion with the same candidates in the same proportions, and `size` draws an epoch."""
         if size == self.size:
             return self
         if self.shares is None:
@@ -70,6 +74,7 @@ class Portion:
 
     @cached_property
     def _id_set(self) -> IdSet | None:
+        """The candidates as a set of bits, or None if all samples are candidates."""
         return self.ids if self.ids is None or isinstance(self.ids, IdSet) else IdSet.of_ids(self.ids, self.samples)
 
     def has(self, ids: Ints) -> Bools:
@@ -105,7 +110,7 @@ class Portion:
         return weigh(self.samples, ids, shares / ONCE, (int(shares.sum()) + ONCE // 2) // ONCE, strata)
 
     def draw(self, key: int) -> Ints:
-        """One epoch's ids, rising. Systematic rounding keeps each share to within one, and the total exact."""
+        """Draws one epoch's rising ids by their shares. Each count is right to within one, and the total exact."""
         assert self.shares is not None
         counts, fractions = np.divmod(self.shares, ONCE)
         order = np.flatnonzero(fractions)
@@ -116,7 +121,7 @@ class Portion:
         return np.repeat(self.candidates, counts)
 
     def draw_in_chunks(self, key: int) -> Ints:
-        """Order 2's `draw`, which shuffles only some of the candidates at a time, and so needs little memory."""
+        """Draws one epoch's ids as order 2 does: like `draw`, but a chunk at a time, to need little memory."""
         assert self.shares is not None
         drawn = np.empty(self.size, np.min_scalar_type(-self.samples - 1))
         done = 0
@@ -172,14 +177,14 @@ def weigh(
 
 
 def apportion(weights: NDArray[Any], total: int) -> Ints:
-    """Whole numbers in proportion to the weights, with exactly this total."""
+    """Divides a total into whole numbers in proportion to the weights."""
     running = np.cumsum(weights, dtype=np.float64)
     whole = running[-1]
     return _steps_in_place(running, (np.rint(running[chunk] / whole * total) for chunk in _chunks(len(running))))
 
 
 def apportion_within(strata: NDArray[Any], weights: NDArray[Any], totals: Ints) -> Ints:
-    """Whole numbers in proportion to the weights, such that each stratum's add up to its total."""
+    """Divides each stratum's total into whole numbers, in proportion to the weights of its members."""
     sums = np.bincount(strata, weights, len(totals))
     sizes = np.bincount(strata, minlength=len(totals))
     firsts = offsets_of(sizes)
@@ -193,6 +198,7 @@ def apportion_within(strata: NDArray[Any], weights: NDArray[Any], totals: Ints) 
     widths = np.where(sums > 0, np.diff(bounds), 1)
 
     def rounded(chunk: slice) -> Ints:
+        """Returns one chunk of the running totals, scaled to each stratum's total and rounded."""
         own = np.searchsorted(firsts, np.arange(len(running[chunk])) + chunk.start, "right") - 1
         return np.asarray(
             np.rint((running[chunk] - bounds[own]) / widths[own] * totals[own]).astype(np.int64) + before[own]
@@ -206,11 +212,12 @@ def apportion_within(strata: NDArray[Any], weights: NDArray[Any], totals: Ints) 
 
 
 def _chunks(count: int) -> Iterator[slice]:
+    """Yields slices that cover `range(count)`, each small enough to work on at once."""
     return (slice(start, start + AT_ONCE) for start in range(0, count, AT_ONCE))
 
 
 def _steps_in_place(memory: Floats, running: Iterable[NDArray[Any]]) -> Ints:
-    """The differences of rising whole numbers, which come a chunk at a time, written over this memory as they come."""
+    """Turns running totals, which come in chunks, into their differences. It overwrites `memory` with them."""
     steps = memory.view(np.int64)
     last = 0
     for chunk, values in zip(_chunks(len(memory)), running, strict=True):
@@ -221,6 +228,7 @@ def _steps_in_place(memory: Floats, running: Iterable[NDArray[Any]]) -> Ints:
 
 
 def _kept_in_place(values: Ints, kept: Bools) -> Ints:
+    """Returns `values[kept]` without a second array, by moving those values to the front."""
     done = 0
     for chunk in _chunks(len(values)):
         own = values[chunk][kept[chunk]]
@@ -230,7 +238,7 @@ def _kept_in_place(values: Ints, kept: Bools) -> Ints:
 
 
 def _sorted_places(strata: NDArray[Any], firsts: Ints) -> Iterator[tuple[slice, Ints]]:
-    """For each chunk of the samples, their places in a stable order by stratum. `firsts` are where strata start."""
+    """Yields each chunk, with its samples' places in a stable sort by stratum. `firsts` are where strata start."""
     filled = firsts[:-1].copy()
     for chunk in _chunks(len(strata)):
         counts = np.bincount(strata[chunk], minlength=len(filled))

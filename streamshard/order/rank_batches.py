@@ -25,12 +25,15 @@ class RankBatches:
     scattered: bool = False  # Whether the samples may lie in far more blocks than a rank can hold.
 
     def between(self, first: int, last: int) -> RankBatches:
-        """Only the batches from the `first` up to the `last`."""
+        """Returns the batches with indices from `first` up to `last`."""
         span = slice(self.sizes[:first].sum(), self.sizes[:last].sum())
         return self._only(span, self.steps[first:last], self.sizes[first:last])
 
     def without(self, lost: NDArray[np.bool_], spare: int) -> tuple[RankBatches, NDArray[np.bool_]]:
-        """The batches less the `lost` ids, and which ids are kept. A batch that loses all gets `spare` as filler."""
+        """Removes the `lost` ids. Returns the batches, and a mask of the ids that are kept.
+
+        A batch that loses all its ids gets the sample `spare` as filler.
+        """
         firsts = offsets_of(self.sizes)[:-1]
         sizes = np.add.reduceat(~lost, firsts, dtype=np.int64)
         kept = ~lost
@@ -42,7 +45,7 @@ class RankBatches:
         return marked._only(kept, self.steps, np.maximum(sizes, 1)), kept
 
     def of_pieces(self, pieces: Pieces, last_ids: Ints) -> RankBatches:
-        """For batches whose ids stand for packed rows: the same batches, from the pieces of each of those rows."""
+        """Turns batches of packed rows' numbers into batches of samples, given the pieces of those rows."""
         first_rows = offsets_of(self.sizes)
         sizes = np.diff(np.searchsorted(pieces.rows, first_rows))
         filler = self.filler[pieces.rows]
@@ -50,5 +53,6 @@ class RankBatches:
         return RankBatches(self.steps, sizes, pieces.samples, filler, last_ids, pieces)
 
     def _only(self, chosen: slice | NDArray[np.bool_], steps: Ints, sizes: Ints) -> RankBatches:
+        """Returns the `chosen` ids as batches of these sizes at these steps."""
         pieces = self.pieces and self.pieces[chosen]
         return replace(self, steps=steps, sizes=sizes, ids=self.ids[chosen], filler=self.filler[chosen], pieces=pieces)

@@ -72,6 +72,7 @@ class Remainder(Tape):
         return self._plan.tape.in_samples(batches)
 
     def _find_ranges(self, step: int) -> Iterator[_Unseen]:
+        """Yields what each old lane has not delivered by a step: the rest of its pool, and then its later pools."""
         plan = self._plan
         geometry = self._plan.geometry
         for team in range(geometry.teams):
@@ -97,6 +98,7 @@ class Remainder(Tape):
         return np.arange(steps.start, steps.stop, steps.step)[:, None] < self._taken[ranks.start : ranks.stop]
 
     def _unseen_of(self, number: int) -> Ints:
+        """Rebuilds an old pool, and returns the items that it had not delivered."""
         if number not in self._unseen:
             pool = self._plan.pool(number)
             seen = self._seen(number)
@@ -112,6 +114,7 @@ class Remainder(Tape):
         sums = [np.zeros(0, np.int64)]
 
         def add_by_reading(start: int, end: int) -> None:
+            """Adds the cost of the items between two positions, from their lengths."""
             if start < end:
                 sizes.append(np.array([end - start]))
                 sums.append(self.population.costs(self.read(start, end), measure).sum(keepdims=True))

@@ -43,10 +43,10 @@ class PackedRows(Tape):
 
     @abstractmethod
     def samples_near(self, row: int) -> Ints:
-        """The samples that both a pool which ends with this row and the next pool may need."""
+        """Returns the samples of a row's stretch, which a pool that ends at this row shares with the next pool."""
 
     def in_doubt(self, population: Population) -> Bools:
-        """Whether each row may have a sample that the population lacks, or room to spare at the end of the tape."""
+        """Marks the rows that a narrowing must look at: those that may have a removed sample, or room to spare."""
         return np.ones(self.size, bool)
 
 
@@ -72,6 +72,7 @@ class MergedRows(PackedRows):
 
     def find(self, sample: int) -> Ints:
         def place(side: int, own: int) -> int:
+            """Converts a row's number on one of the two tapes to its number on this one."""
             return bisect.bisect_right(range(self.size), own, key=lambda row: self._before(row)[side]) - 1
 
         found = [place(side, own) for side, tape in enumerate(self._tapes) for own in tape.find(sample).tolist()]
@@ -168,7 +169,7 @@ class RowTape(PackedRows):
         return Pieces(found.samples, found.starts, found.lengths, np.repeat(np.arange(len(rows)), counts[places]))
 
     def _span(self, number: int) -> tuple[int, int, int, int]:
-        """A part of the tape of samples that holds this stretch, and the stretch's range of tokens within that part."""
+        """Returns the start and end of the samples that hold a stretch, and its first and end token among theirs."""
         if self._settings.pack_whole:
             start, end = self._first_samples[number : number + 2].tolist()
             return start, end, 0, np.iinfo(np.int64).max
@@ -179,7 +180,7 @@ class RowTape(PackedRows):
         return int(tokens.positions[first]), int(tokens.positions[last]), low - before, high - before
 
     def _packed_sharing_edges(self, numbers: list[int]) -> list[Pieces]:
-        """A pool mostly shares its first and last stretch with its neighbours, which then need not pack them again."""
+        """Packs these stretches, and caches the first and the last, which neighbouring pools mostly need too."""
         edges = self._edges
         new = [number for number in numbers if number not in edges]
         known = edges | dict(zip(new, self._packed(new) if new else (), strict=True))
@@ -188,6 +189,7 @@ class RowTape(PackedRows):
         return [known[number] for number in numbers]
 
     def _packed(self, numbers: Sequence[int]) -> Iterator[Pieces]:
+        """Packs each of these stretches, and yields the pieces of its rows."""
         settings = self._settings
         places = [self._span(number) for number in numbers]
         ids = [self._samples.read(start, end) for start, end, _, _ in places]
@@ -208,7 +210,7 @@ class RowTape(PackedRows):
 
 
 def in_stored_order(pieces: Pieces) -> Pieces:
-    """Rows in the order of their earliest samples, and so too the pieces of a row."""
+    """Sorts the rows by their earliest samples, and the pieces within each row by sample."""
     pieces = pieces[np.lexsort((pieces.starts, pieces.samples))]
     _, earliest, rows = np.unique(pieces.rows, return_index=True, return_inverse=True)
     rows = np.argsort(np.argsort(earliest))[rows]

@@ -37,7 +37,7 @@ class SamplerTape(Tape):
 
 
 def pools_needed(tape: Tape, layout: Layout, steps: int, buffer: int) -> int:
-    """Into how many pools of equally many steps a tape of batches is cut, so that each rank's share fits the buffer."""
+    """Returns how many pools of equal steps a sampler's batches need, so that each rank's share fits the buffer."""
     batches = tape.population.batches
     assert batches
     numbers = tape.read(0, tape.size)[: steps * layout.virtual_ranks]

@@ -45,13 +45,13 @@ class Index:
 
     @property
     def shifted_strip_blocks(self) -> float:
-        """The `strip_blocks` that do if a run's first window starts with a block, and so only its end needs more."""
+        """The blocks in a strip whose first window starts with a block, so that only its end needs further ones."""
         neighbours = self.reach[-1] - self.reach[0]
         return _STRIP_PER_EXTRA_BLOCK * -(-neighbours * (len(self.first_samples) - 1) // max(1, self.samples))
 
     @property
     def strip_blocks(self) -> int:
-        """How many adjacent blocks stay together on a tape, so that their windows need few blocks besides."""
+        """The blocks in a strip: adjacent ones that stay together on a tape, so that windows need few others."""
         blocks = len(self.first_samples) - 1
         beyond = sum(-(-neighbours * blocks // max(1, self.samples)) for neighbours in (-self.reach[0], self.reach[-1]))
         return max(1, math.ceil(_STRIP_PER_EXTRA_BLOCK * beyond))
@@ -62,6 +62,7 @@ class Index:
 
     @property
     def block_bytes(self) -> int:
+        """The mean size of a block before compression."""
         return max(1, self.raw_bytes // max(1, len(self.first_samples) - 1))
 
     @cached_property
@@ -75,21 +76,24 @@ class Index:
         return np.diff(self.first_samples) * self.raw_bytes // self.samples if even else np.asarray(self.raw_sizes)
 
     def values(self, name: str, ids: Ints) -> Ints:
-        """One of these samples' lengths, or an integer index field."""
+        """Returns these samples' values of a stored length or of an integer index field."""
         if name == LENGTH:
             return self.lengths(ids)
         assert self.column
         return self.column(name)[ids].astype(np.int64)
 
     def sizes(self, ids: Ints, measure: Measure) -> Ints:
-        """What the measure bounds in these samples, in the form that `by_length` takes."""
+        """Returns the lengths of these samples that the measure limits, in the form that `by_length` takes."""
         if measure and measure.limits:
             return np.stack([-(-self.values(name, ids) // multiple) * multiple for name, _, multiple in measure.limits])
         return self.lengths(ids) if measure is None or measure.max_tokens else np.ones(len(ids), np.int64)
 
 
 class Selection:
-    """The samples with these rising ids, which may repeat, or else all. It numbers only the blocks that hold any."""
+    """Some samples of a stored dataset: those with these rising ids, which may repeat, or else all.
+
+    Its blocks are the stored ones that hold any of them, numbered from 0.
+    """
 
     def __init__(self, index: Index, ids: Ids | None = None) -> None:
         self.index = index
@@ -116,6 +120,7 @@ class Selection:
         return Portion(self.index.samples, int(self._starts[-1]), self._ids)
 
     def _before_stored_blocks(self) -> Ints:
+        """Counts its samples before each block of the stored dataset, and then in all."""
         ids = self._ids
         firsts = self.index.first_samples
         if isinstance(ids, IdSet):
@@ -123,7 +128,7 @@ class Selection:
         return firsts if ids is None else np.searchsorted(ids, firsts.astype(ids.dtype))
 
     def stored_blocks(self) -> Ints | slice:
-        """Which of the stored dataset's blocks are its own."""
+        """Returns the stored numbers of its blocks, as an index into arrays that have a value for each block."""
         if len(self.counts) == len(self.index.first_samples) - 1:
             return slice(None)
         return np.flatnonzero(np.diff(self._before_stored_blocks()))
@@ -133,7 +138,7 @@ class Selection:
         return samples if self._ids is None else np.asarray(self._ids.searchsorted(samples))
 
     def block_of(self, sample: int) -> int:
-        """The one of its blocks that holds a sample, if it has that sample at all."""
+        """Returns the number of its block that holds a sample. It means nothing if the sample is not selected."""
         place = sample if self._ids is None else self._ids.searchsorted(np.array([sample]))[0]
         return int(np.searchsorted(self._starts, place, "right")) - 1
 
@@ -150,14 +155,14 @@ class Selection:
         return joined
 
     def extents(self, blocks: Ints) -> Extents:
-        """Each of these blocks as one extent."""
+        """Returns one extent for each of these blocks, with all that block's selected samples."""
         extents = np.zeros(len(blocks), EXTENT)
         extents["block"] = blocks
         extents["count"] = self.counts[blocks]
         return extents
 
     def ids(self, extents: Extents, key: int) -> Ints:
-        """The samples of these extents, end to end. The key decides where scattered extents begin to roam."""
+        """Returns the ids in these extents, end to end. The key shifts the order within scattered extents."""
         blocks = extents["block"]
         counts = extents["count"]
         places = spans(extents["start"], counts)
@@ -181,6 +186,7 @@ class Selection:
         return self._costs[measure]
 
     def _known_costs(self, measure: Measure) -> Costs | None:
+        """Returns each block's cost if that is known without reading lengths, and otherwise None."""
         if measure and not measure.bounds_lengths:
             return Costs(self.counts * costs(np.ones(1, np.int64), measure), 1, 1)
         if self._joined_from:
@@ -199,6 +205,7 @@ class Selection:
         return sums
 
     def _measure(self, extents: Extents, key: int, measure: Measure) -> Costs:
+        """Reads the lengths in these extents, and returns each extent's cost with the extremes of all sizes."""
         sums = [np.zeros(0, np.int64)]
         shortest = []
         longest = []
@@ -227,12 +234,13 @@ class Tail(Selection):
 
 
 def extremes(shortest: list[Any], longest: list[Any], measure: Measure) -> tuple[Any, Any]:
-    """The least and the most of several sizes, for each of the measure's limits."""
+    """Returns the least of the `shortest` and the greatest of the `longest`, for each of the measure's limits."""
     none: list[Any] = [np.zeros(len(measure.limits), np.int64) if measure and measure.limits else 0]
     return np.min(shortest or none, axis=0), np.max(longest or none, axis=0)
 
 
 def _a_few_at_a_time(extents: Extents) -> Iterator[Extents]:
+    """Yields the extents in chunks of about a million samples."""
     offsets = offsets_of(extents["count"])
     limits = np.arange(_MEASURED_AT_ONCE, offsets[-1], _MEASURED_AT_ONCE)
     return filter(len, np.split(extents, np.searchsorted(offsets[:-1], limits)))

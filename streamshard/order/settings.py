@@ -39,6 +39,7 @@ class Settings:
     revision: int = field(default=NEWEST_REVISION, repr=False)
 
     def packs_whole(self, part: int) -> bool:
+        """Whether the samples of this part are packed without being cut."""
         return bool(self.pack_whole) or part in self.whole_parts
 
 
@@ -64,10 +65,12 @@ class Budget:
 
     @property
     def bounds_lengths(self) -> bool:
+        """Whether it limits tokens, and not only rows or groups."""
         return bool(self.max_tokens or self.limits)
 
     @property
     def each_limit(self) -> tuple[Limit, ...]:
+        """All its limits on lengths, with a plain `max_tokens` as one of them."""
         if self.limits or not self.max_tokens:
             return self.limits
         return (Limit(LENGTH, self.max_tokens),)
@@ -126,16 +129,18 @@ class Layout:
 
     @property
     def budget(self) -> Budget | None:
+        """The limits on each batch, or None if every batch simply has its `batch_size`."""
         if self.max_tokens or self.limits or self.group_by:
             return Budget(self.max_tokens, min(self.batch_sizes), self.limits, self.group_by)
         return None
 
     @property
     def needs_order_2(self) -> bool:
+        """Whether it has a setting that order 1 lacks."""
         return bool(self.limits or self.group_by or self.step_lengths)
 
     def default_step_lengths(self, bucket: bool) -> str:
-        """Ranks with equal numbers of rows would wait for whichever has the longest."""
+        """Returns "alike" for bucketed batches of fixed size, where ranks would wait for the longest, or "mixed"."""
         return "alike" if bucket and not (self.max_tokens or self.limits) else "mixed"
 
 
@@ -149,5 +154,5 @@ class Leg:
 
 
 def narrowed_after(legs: tuple[Leg, ...], times: int = 1) -> tuple[Leg, ...]:
-    """The same legs, once the view has been narrowed again."""
+    """Returns the legs with so many more narrowings counted since each."""
     return tuple(replace(leg, narrowings=leg.narrowings + times) for leg in legs)

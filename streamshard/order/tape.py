@@ -60,10 +60,11 @@ class Tape(ABC):
         return self._running_costs[measure]
 
     def _add_up_costs(self, measure: Measure) -> RunningCosts:
+        """Works out the `running_costs`, which only a tape of samples can."""
         raise AssertionError("Only a tape of samples has costs.")
 
     def cut_off(self, start: int, end: int) -> Ints | int:
-        """The tokens to leave out at the end of each sample between two positions."""
+        """Returns the tokens that each sample between two positions loses, so that a mix by tokens is exact."""
         return 0
 
     def position_at(self, cost: int, measure: Measure) -> int:
@@ -78,7 +79,7 @@ class Tape(ABC):
 
 
 class ExtentTape(Tape):
-    """Extents end to end. `parts` has each selection's dataset, which is by default the one at its place."""
+    """A tape of samples, made of extents end to end. `parts` has each selection's part, by default its index."""
 
     def __init__(
         self,
@@ -142,6 +143,7 @@ class ExtentTape(Tape):
         sums = np.zeros(len(self._extents), np.int64)
 
         def measure_part(part: int) -> None:
+            """Fills in the cost of each extent of one selection."""
             own = self._extents["part"] == part if len(self._selections) > 1 else slice(None)
             sums[own] = self._selections[part].costs_of(self._extents[own], self._key, measure)
 

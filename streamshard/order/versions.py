@@ -54,7 +54,7 @@ class OrderRules:
         return np.array([0, *np.unique(inner[(inner > 0) & (inner < samples.size)]), samples.size])
 
     def geometry(self, tape: Tape, settings: Settings, layout: Layout, steps: int, spare: int) -> Geometry:
-        """The pools for about this many steps, if each pool needs `spare` batches beyond what its samples fill."""
+        """Chooses the teams, lanes and pools for about this many steps. Each pool needs `spare` extra batches."""
         # A late leg's samples are spread thinly over their blocks. Its pools are sized by the blocks, and make do with
         # fewer batches, so that its first batch comes as soon as an early one.
         total = int(tape.planned_size * tape.item_bytes * tape.thinning)
@@ -75,7 +75,7 @@ class OrderRules:
         return Needs(max(1, spare), batches, CLUSTERS * tape.cluster, own_blocks)
 
     def shuffle_pool(self, size: int, settings: Settings, layout: Layout, geometry: Geometry, key: int) -> Ints:
-        """The order of a pool's items, before any sorting by length."""
+        """Returns the shuffled order of a pool's items, before any sorting by length."""
         rows = max(layout.batch_sizes)
         few_rows = rows < _MANY_ROWS and not geometry.in_strips
         if geometry.pools == 1 or settings.bucket or layout.budget or settings.pack or few_rows:
@@ -146,7 +146,7 @@ def _strip_blocks(tape: Tape) -> int:
 
 
 def _usual_stretches(samples: Tape, rows: int) -> int:
-    """How many stretches a tape makes if each has enough samples and rows to pack well."""
+    """Counts the stretches of a tape if each has enough samples and rows to pack well."""
     return max(1, min(samples.size // _STRETCH_SAMPLES, rows // _STRETCH_ROWS))
 
 

@@ -24,7 +24,11 @@ _COMPARED_SAMPLES = 16
 
 
 def in_agreement(sources: Sequence[Source], titles: Sequence[str]) -> list[Source]:
-    """The sources, all with the same fields. `titles` are what an error calls them."""
+    """Returns views of the sources that all have the same fields, or raises if they cannot share a batch.
+
+    Missing masks and labels are supplied, and metadata that only some have is left out. `titles` are what an error
+    calls the sources.
+    """
     sources = list(sources)
     _check_windows(sources, titles)
     _check_processors(sources, titles)
@@ -45,6 +49,7 @@ def in_agreement(sources: Sequence[Source], titles: Sequence[str]) -> list[Sourc
 
 
 def _check_windows(sources: Sequence[Source], titles: Sequence[str]) -> None:
+    """Raises if two sources have different windows of one field."""
     ours = _fields_of(sources[0])
     for source, title in zip(sources[1:], titles[1:], strict=True):
         for field in source.fields:
@@ -58,7 +63,7 @@ def _fields_of(source: Source) -> dict[str, Field]:
 
 
 def _token_fields(source: Source) -> set[str]:
-    """Those of its fields that its recorded tokenizer made."""
+    """Returns the names of a source's fields that its recorded tokenizer made."""
     return set(source.tokenizer.token_fields if source.tokenizer else ()) & _fields_of(source).keys()
 
 
@@ -68,7 +73,7 @@ def _is_sequence(field: Field) -> bool:
 
 
 def _loss_fields(sources: Sequence[Source]) -> dict[str, str]:
-    """Each mask or field of labels that any source has for tokens that all have, with the name of those tokens."""
+    """Finds the masks and labels that a mix can supply for all its sources. Maps each to its field of tokens."""
     sequences = [{field.name for field in one.fields if _is_sequence(field)} for one in sources]
     shared = set.intersection(*sequences)
     found = {}
@@ -81,6 +86,7 @@ def _loss_fields(sources: Sequence[Source]) -> dict[str, str]:
 
 
 def _can_be_supplied(sources: Sequence[Source], name: str, tokens: str) -> bool:
+    """Whether this mask or these labels can be made from the tokens, for the sources that lack them."""
     holders = [one for one in sources if name in _fields_of(one)]
     if not all(_goes_with(one, name, tokens) for one in holders):
         return False
@@ -88,6 +94,7 @@ def _can_be_supplied(sources: Sequence[Source], name: str, tokens: str) -> bool:
 
 
 def _goes_with(source: Source, name: str, tokens: str) -> bool:
+    """Whether a source's field is a sequence that is as long as its tokens."""
     field = _fields_of(source)[name]
     summaries = source.summary.fields
     return _is_sequence(field) and as_long(summaries[field.path], summaries[(tokens,)], field)
@@ -122,16 +129,19 @@ def _with_loss_field(sources: Sequence[Source], name: str, tokens: str) -> list[
 
 
 def _shared_fields(sources: Sequence[Source]) -> set[str]:
+    """Returns the names of the fields that all the sources have, in types that can share a batch."""
     first, *others = map(_fields_of, sources)
     return {name for name, field in first.items() if not any(_difference(name, field, one.get(name)) for one in others)}
 
 
 def _without_unshared(source: Source, shared: set[str], is_dispensable: Callable[[Field], bool]) -> Source:
+    """Returns the source without those fields that are dispensable and not `shared`."""
     kept = [field.name for field in source.fields if field.name in shared or not is_dispensable(field)]
     return source.select(*kept) if 0 < len(kept) < len(source.fields) else source
 
 
 def _was_added(source: Source, field: Field) -> bool:
+    """Whether a field was added to the stored dataset after it was written."""
     return any(field.path[0] in part.manifest.added_fields for part in source.view.parts)
 
 
@@ -151,6 +161,7 @@ def _may_be_mask(field: Field) -> bool:
 def _check_fields(
     sources: Sequence[Source], titles: Sequence[str], shared: set[str], loss_fields: dict[str, str]
 ) -> None:
+    """Raises, with advice, unless all the sources have the same fields in types that can share a batch."""
     ours = _fields_of(sources[0])
     for source, title in zip(sources[1:], titles[1:], strict=True):
         theirs = _fields_of(source)
@@ -163,7 +174,7 @@ def _check_fields(
 
 
 def _advice(sources: Sequence[Source], shared: set[str], loss_fields: dict[str, str]) -> str:
-    """How to make the fields agree. It never is to leave out a field that may say which tokens are learned."""
+    """Tells the user how to make the fields agree, but never to leave out a field that may be a loss mask."""
     for source in sources:
         for field in source.fields:
             if field.name not in shared and _may_be_mask(field):
@@ -177,6 +188,7 @@ def _advice(sources: Sequence[Source], shared: set[str], loss_fields: dict[str, 
 
 
 def _difference(name: str, ours: Field, theirs: Field | None) -> str | None:
+    """Says why two sources' fields of one name cannot share a batch, or returns None if they can."""
     if theirs is None:
         return f"only one has {name!r}"
     if not _alike(ours.type, theirs.type) or len(ours.shape) != len(theirs.shape):
@@ -197,6 +209,7 @@ def _alike(first: pa.DataType, second: pa.DataType) -> bool:
 
 
 def _check_classes(parts: TitledParts) -> None:
+    """Raises if the datasets number different classes in "label"."""
     titles = {part.manifest.classes: title for title, part in parts if part.manifest.classes}
     if len(titles) > 1:
         first, second, *_ = titles.values()
@@ -235,4 +248,5 @@ def _check_tokenizers(parts: TitledParts, shared: set[str]) -> None:
 
 
 def _disagreement(first: str, second: str, problem: str) -> SettingsError:
+    """Makes the error for two sources of a mix that do not fit together."""
     return SettingsError(f"The sources {first} and {second} of the mix disagree: {problem}")

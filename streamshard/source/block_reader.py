@@ -61,7 +61,7 @@ class BlockReader:
         return list(map(Range, names, starts.tolist(), ends.tolist()))
 
     def read(self, numbers: Ints, chosen: list[int], use: Callable[[int, BlockSamples], None]) -> None:
-        """`use(number, samples)` for each of these blocks, with the fields of the `chosen` field groups."""
+        """Fetches these blocks from the `chosen` field groups, and calls `use(number, samples)` for each."""
         if self._inputs and APART in chosen:
             in_place = self._manifest.in_place[numbers]
             others = [field_group for field_group in chosen if field_group != APART]
@@ -75,7 +75,7 @@ class BlockReader:
 
     @functools.cached_property
     def _spare_bytes(self) -> int:
-        """How much more than a small block a server is asked for, which is little beside that block's values."""
+        """How many unneeded bytes a request for a small block may fetch, so that neighbours share it."""
         contents = self._manifest
         return 0 if self._store.local else contents.bytes_in_place // int(contents.in_place.sum()) // _SPARE
 
@@ -99,6 +99,7 @@ class BlockReader:
         placed: dict[int, BlockInPlace] = {}
 
         def note(place: int, frame: memoryview) -> None:
+            """Decodes and keeps the places of one block."""
             count, _, _, checksum, _ = records.item(place)
             folder = contents.shards[shards[place]].files[APART].inputs
             placed[place] = BlockInPlace(folder, places.decode(frame, checksum), count)
@@ -112,6 +113,7 @@ class BlockReader:
         whole = [place for place in sorted(placed) if not others or numbers.item(place) in stored]
 
         def complete(position: int, values: pa.Array) -> None:
+            """Joins a block's values in place to its stored fields, and passes it to `use`."""
             number = numbers.item(whole[position])
             use(number, replace(stored.get(number, BlockSamples((), ())), in_place=values))
 
@@ -127,6 +129,7 @@ class BlockReader:
         skip: Damaged | None,
         gap: int = 0,
     ) -> None:
+        """Fetches and opens blocks that lie in the shards, and calls `use` once all field groups of one have come."""
         records = [self._manifest.blocks_of(field_group)[numbers] for field_group in chosen]
         order = _fetching_order(np.array([one["raw_size"] for one in records], np.int64))
         addresses = [self.addresses(numbers, field_group) for field_group in chosen]
@@ -136,6 +139,7 @@ class BlockReader:
         lock = threading.Lock()
 
         def decode(position: int, frame: memoryview) -> None:
+            """Opens one fetched block, and passes it to `use` if its other field groups are here too."""
             which, place = order[position]
             count, _, raw_size, checksum, _ = listed[which][place]
             opened = [block.OpenBlock(frame, raw_size, checksum, count)]
@@ -158,7 +162,7 @@ class BlockReader:
         read_ranges(store, ranges, decode, gap, damaged)
 
     def _skipper(self, numbers: Ints) -> Damaged | None:
-        """What to call with the place of a damaged block among these, unless damage is to be raised."""
+        """Returns a callback that warns of a damaged block and counts it once, or None if damage is to be raised."""
         skipped = set[int]()
         lock = threading.Lock()
 
@@ -175,7 +179,7 @@ class BlockReader:
 
 
 def _few_at_a_time(items: Ints, waiting: Ints) -> list[Ints]:
-    """Cuts the items so that few bytes wait at once, given how many wait for each."""
+    """Splits the items into chunks whose `waiting` bytes add up to about `_WAITING_BYTES`."""
     return np.split(items, np.flatnonzero(np.diff(np.cumsum(waiting) // _WAITING_BYTES)) + 1)
 
 

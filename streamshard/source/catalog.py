@@ -19,7 +19,7 @@ Supplied = Sequence[Sequence[SuppliedField]]
 
 
 class Catalog:
-    """`supplied` has the fields that a mix adds to each of the `parts`, in the order in which they are made."""
+    """The stored datasets of a source, read as one. `supplied` has the fields that a mix adds to each part."""
 
     def __init__(
         self, parts: Sequence[StoredDataset], supplied: Supplied = (), windows: Sequence[Windowing | None] = ()
@@ -50,7 +50,7 @@ class Catalog:
         return np.concatenate([*by_part, [self.samples]])
 
     def ids_with_neighbours(self, ids: Ints, fields: Sequence[Field]) -> Ints:
-        """The ids of the stored rows that these samples are made of."""
+        """Returns the ids that must be loaded for these samples: their own, and those in the fields' windows."""
         offsets = {offset for field in fields for offset in field.offsets}
         return with_neighbours(self.episode_starts, ids, offsets) if offsets else ids
 
@@ -68,10 +68,11 @@ class Catalog:
         return first + used, bounds[used]
 
     def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
-        """`use(number, samples)` for each of these blocks, which are in rising order, with at least these fields."""
+        """Fetches these rising blocks with at least these fields, and calls `use(number, samples)` for each."""
         by_part = np.split(numbers, np.searchsorted(numbers, self.part_blocks[1:-1]))
 
         def read(part: int) -> None:
+            """Fetches the wanted blocks of one part, and adds the fields that are supplied for it."""
             first = int(self.part_blocks[part])
             supplied = self.supplied[part]
             needed = fields

@@ -23,7 +23,7 @@ class Windowing:
     starts: Ints
 
     def __repr__(self) -> str:
-        """What a cursor records of it."""
+        """The text that goes into a view's digest, and so into cursors."""
         return repr((sorted(self.offsets.items()), self.by))
 
     @property
@@ -37,7 +37,7 @@ class Windowing:
 
 
 def episode_starts(part: StoredDataset, by: str | None) -> Ints:
-    """Where each episode begins, and then the number of rows. It raises if the rows of one do not adjoin."""
+    """Returns each episode's first id, and then the number of samples. Raises if an episode is in two places."""
     samples = part.manifest.samples
     if by is None or not samples:
         return np.array([0, samples])
@@ -71,13 +71,13 @@ def episode_starts(part: StoredDataset, by: str | None) -> Ints:
 
 
 def centres_of(starts: Ints, ids: Ints) -> Ints:
-    """A row for each id: itself, and the first and the last id of its episode."""
+    """Returns a table with three ids for each sample: its own, and the first and the last of its episode."""
     episodes = np.searchsorted(starts, ids, "right")
     return np.stack([ids, starts[episodes - 1], starts[episodes] - 1], 1)
 
 
 def with_neighbours(starts: Ints, ids: Ints, offsets: Iterable[int]) -> Ints:
-    """The rising ids of these samples and of their neighbours at these offsets."""
+    """Returns the rising ids of these samples and of their neighbours at these offsets, within each episode."""
     own, first, last = centres_of(starts, np.sort(ids)).T
     steps = np.array(sorted({0, *offsets}))
     ranges = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
@@ -89,14 +89,16 @@ def with_neighbours(starts: Ints, ids: Ints, offsets: Iterable[int]) -> Ints:
 
 
 def _merged(lows: Ints, highs: Ints) -> Ints:
-    """The first and the last ids of spans whose ends both rise, with those that touch made one."""
+    """Merges sorted ranges of ids that touch or overlap, and returns their first ids and their last ids."""
     gaps = lows[1:] > highs[:-1] + 1
     return np.stack([lows[np.append(True, gaps)], highs[np.append(gaps, True)]])
 
 
 def _codes(column: pa.Array) -> Ints:
+    """Numbers a column's different values in the order in which they first come."""
     return np.asarray(column.dictionary_encode().indices)
 
 
 def _changes(codes: Ints) -> Ints:
+    """Returns the positions at which a code differs from the one before, beginning with 0."""
     return np.flatnonzero(np.diff(codes, prepend=-1))

@@ -28,7 +28,7 @@ def parse_ids(data: bytes, url: str) -> Ints:
 
 
 def without(source: Source, ids: Ints) -> Source:
-    """A filtered dataset without these stored samples, which its filters may have left out already."""
+    """Returns the source less the samples with these stored ids. Ids that it already lacks are ignored."""
     selection = source.population().selections[0]
     if len(ids) and ids.max() >= selection.index.samples:
         raise SettingsError(

@@ -31,10 +31,11 @@ _CLOSE = 8  # Ids are close if their range is at most this many times their coun
 def load(
     catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int], shelf: Shelf | None = None
 ) -> tuple[Samples, Ints]:
-    """The samples with these ids, and the row of each id among them, which is negative if it was skipped as damaged.
+    """Loads the samples with these ids into columns. Returns those, and the position of each id in them.
 
-    Blocks in `held` are not fetched again. It is updated in place, to hold only the blocks that `keep` names.
-    Nor are samples that the `shelf` has, and it is offered all that is loaded.
+    A position is negative if its sample was skipped as damaged. Blocks in `held` are not fetched again, and it is
+    updated in place to hold only the blocks that `keep` names. Nor are samples fetched that the `shelf` has, and it is
+    offered all that is loaded.
     """
     reading = _load_windows if any(field.row for field in fields) else _load_stored
     return reading(catalog, fields, ids, held, keep, shelf)
@@ -43,7 +44,7 @@ def load(
 def _load_windows(
     catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int], shelf: Shelf | None
 ) -> tuple[Samples, Ints]:
-    """Loads the samples with their neighbours. A sample counts as damaged if any row of its windows is."""
+    """Does `load` for fields with windows. A sample counts as damaged if any of its neighbours is."""
     stored = {(field.row or field).name: field.row or field for field in fields}
     around = catalog.ids_with_neighbours(ids, fields)
     samples, places = _load_stored(catalog, list(stored.values()), around, held, keep, shelf)
@@ -72,6 +73,7 @@ def _load_windows(
 def _load_stored(
     catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int], shelf: Shelf | None
 ) -> tuple[Samples, Ints]:
+    """Does `load` for fields without windows: it gathers each block's wanted samples as the block arrives."""
     wanted, positions = _unique(ids)
     first_samples = catalog.first_samples
     numbers, starts = catalog.blocks_and_starts(wanted)
@@ -84,9 +86,11 @@ def _load_stored(
     places = dict(zip(numbers.tolist(), itertools.count()))
 
     def wanted_at(place: int) -> Ints:
+        """Returns the wanted ids in the block at this place among `numbers`."""
         return wanted[starts[place] : starts[place] + counts[place]]
 
     def collect(number: int, columns: list[Column], was_held: bool) -> None:
+        """Takes the wanted samples out of a whole block's columns, and appends them."""
         place = places[number]
         if partial[place]:
             chosen = wanted_at(place) - first_samples[number]
@@ -96,6 +100,7 @@ def _load_stored(
         append(place, columns)
 
     def append(place: int, columns: list[Column]) -> None:
+        """Adds one block's wanted samples to the columns that are being built."""
         with lock:
             if not arrived:
                 collectors.extend(Collector(len(wanted)) for _ in columns)
@@ -104,6 +109,7 @@ def _load_stored(
                 collector.add(column)
 
     def decode(number: int, block: BlockSamples) -> None:
+        """Turns a fetched block into columns, collects its samples, and keeps it if it is needed again."""
         columns = reader(block)
         if number in keep:
             held[number] = columns

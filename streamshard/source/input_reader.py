@@ -31,7 +31,7 @@ class BlockInPlace(NamedTuple):
 
 
 class InputReader:
-    """`types` says what the fields in place must hold."""
+    """Reads a dataset's values from its input files, and checks them against the `types` of the fields in place."""
 
     def __init__(self, dataset: Store, types: conformance.Types) -> None:
         self._dataset = dataset
@@ -41,7 +41,10 @@ class InputReader:
     def read(
         self, blocks: Sequence[BlockInPlace], use: Callable[[int, pa.Array], None], damaged: Damaged | None = None
     ) -> None:
-        """`use(position, values)` for each block, on several threads. Without `damaged`, a changed file raises."""
+        """Fetches each block's values, and calls `use(position, values)` on several threads.
+
+        A file that has changed raises, unless there is a `damaged` callback to report it to.
+        """
         arrived: list[dict[InputSpan, memoryview]] = [{} for _ in blocks]
         needed = [len(set(block.places.spans)) for block in blocks]
         users: dict[str, dict[InputSpan, list[int]]] = {}
@@ -56,11 +59,13 @@ class InputReader:
         lock = threading.Lock()
 
         def finish(position: int) -> None:
+            """Passes on the values of a block whose spans have all arrived."""
             use(position, self._values(blocks[position], arrived[position]))
             finished.add(position)
             arrived[position] = {}  # Not sooner, since a span that `use` refuses is fetched again.
 
         def take(positions: list[int], span: InputSpan, data: memoryview) -> None:
+            """Gives a fetched span to the blocks that need it, and finishes those that are then complete."""
             for position in positions:
                 with lock:
                     if position in finished:
@@ -76,7 +81,7 @@ class InputReader:
             _fetch(self.store_of(inputs), own, take, damaged)
 
     def _values(self, block: BlockInPlace, data: dict[InputSpan, memoryview]) -> pa.Array:
-        """A block's values in place, checked against the index and the schema."""
+        """Decodes a block's values from its fetched spans, and checks them against the index and the schema."""
         kind, spans, layout = block.places
         try:
             rows = KINDS[kind].values(layout, spans, [data[span] for span in spans], block.samples)
@@ -95,7 +100,10 @@ def _fetch(
     take: Callable[[list[int], InputSpan, memoryview], None],
     damaged: Damaged | None,
 ) -> None:
-    """`take(users, span, values)` for each span. A server is not asked for sizes, which would double the requests."""
+    """Fetches and checks each span, and calls `take` with the blocks that use it, the span and its bytes.
+
+    Only local files have their sizes checked first, since on a server that would double the requests.
+    """
     changed: dict[str, CorruptDataError] = {}
 
     def check(file: tuple[str, int]) -> None:
@@ -107,6 +115,7 @@ def _fetch(
             changed[file[0]] = error
 
     def give_up(span: InputSpan, error: CorruptDataError) -> None:
+        """Reports every block that uses a span as damaged."""
         for position in users[span] if damaged else ():
             assert damaged
             damaged(position, error)

@@ -22,7 +22,7 @@ _LOSS_FIELDS = ("loss_mask", LABELS, "completion_mask", "assistant_masks")  # Ea
 
 
 def tokens_described_by(name: str, length_field: str | None, fields: Collection[str]) -> str | None:
-    """The field of tokens that a field of this name is the mask or the labels of, if it is either."""
+    """Returns the field of tokens that `name` is the mask or the labels of, or None if it is neither."""
     candidates: list[str | None] = []
     if name in (*_LOSS_FIELDS, "attention_mask"):
         candidates = [*TOKEN_FIELDS, length_field]
@@ -33,14 +33,17 @@ def tokens_described_by(name: str, length_field: str | None, fields: Collection[
 
 
 def origin_of(name: str, fields: Collection[str]) -> str | None:
-    """The one of a dataset's fields from which its mask or labels of this name follow, if any."""
+    """Returns the stored field from which the mask or labels called `name` can be made, or None."""
     candidates = (name, *_LOSS_FIELDS) if name in _LOSS_FIELDS else (name,)
     return next((one for one in candidates if one in fields), None)
 
 
 @dataclass(frozen=True)
 class SuppliedField:
-    """A mask, or labels, for the field `tokens`. It learns what the field `origin` does, or without one every token."""
+    """A mask or labels that a mix makes for the field `tokens`.
+
+    It marks the same tokens for learning as the stored field `origin`, or without one every token.
+    """
 
     name: str
     type: pa.DataType
@@ -49,15 +52,17 @@ class SuppliedField:
 
     @property
     def reads(self) -> set[str]:
+        """The stored fields that it is made from."""
         return {self.tokens, self.origin or self.tokens}
 
     def added_to_summary(self, summary: Summary) -> Summary:
-        """It gets the shapes and the count of values of its tokens, which is how packing knows that it is as long."""
+        """Returns the summary with this field, described like its tokens, so that packing sees it is as long."""
         types = {field.name: field.type for field in summary.type} | {self.name: self.type}
         fields = {**summary.fields, (self.name,): summary.fields[(self.tokens,)]}
         return replace(summary, type=pa.struct(types.items()), fields=fields)
 
     def added_to_block(self, block: BlockSamples) -> BlockSamples:
+        """Returns a block's samples with this field computed for each."""
         rows = block.rows(self.reads)
         tokens = cast(pick(rows, (self.tokens,)), pa.list_(pa.int64()))
         lengths, ids = split_list(tokens)
@@ -71,6 +76,7 @@ class SuppliedField:
         return replace(block, changed={**block.changed, self.name: join_list(lengths, values, null_mask(tokens))})
 
     def _values(self, ids: NDArray[Any], stored: NDArray[Any]) -> NDArray[Any]:
+        """Computes the flat mask or labels from the token `ids` and the `stored` values of the origin."""
         if self.origin == self.name:
             return stored
         learned = stored != (IGNORED if self.origin == LABELS else 0)

@@ -68,14 +68,14 @@ def mix(
 
 
 def open_all(sources: Iterable[Source | Url], storage_options: Mapping[str, Any] | None = None) -> list[Source]:
-    """A Source for each of these, with all the URLs among them opened at once."""
+    """Opens all the URLs among these at once, and returns a Source for each item."""
     return concurrently(
         lambda one: one if isinstance(one, Source) else source.open(one, storage_options=storage_options), sources
     )
 
 
 def weights_by_name(weights: Mapping[str, float], names: Sequence[str]) -> NDArray[np.float64]:
-    """A weight for each name, which is 0 for one that is left out."""
+    """Checks a dict of weights, and returns them in the order of the names, with 0 for one that is left out."""
     if not isinstance(weights, Mapping):
         raise SettingsError(f'weights must be a dict by name, such as {{"{names[0]}": 3}}, not {weights!r:.80}.')
     for name, weight in weights.items():

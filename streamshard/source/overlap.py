@@ -35,7 +35,7 @@ class _Holder(NamedTuple):
 
 
 def overlaps(sources: Mapping[str, Source]) -> set[frozenset[str]]:
-    """For each sample that several of these sources have, their names."""
+    """Finds the sources that have samples in common, and returns the set of names for each such combination."""
     manifests: dict[str, Manifest] = {}  # A copy may be cut into other shards.
     holders = defaultdict[tuple[bytes, int], list[_Holder]](list)
     for name, source in sources.items():
@@ -49,13 +49,13 @@ def overlaps(sources: Mapping[str, Source]) -> set[frozenset[str]]:
 
 
 def first_blocks(source: Source) -> Iterator[bytes]:
-    """A digest of the block that begins each stored shard. Neither a view, a copy nor an append changes the first."""
+    """Yields a digest of each shard's first block, which identifies a dataset across views, copies and appends."""
     manifest = source.view.stored[0].manifest
     return (_digest_of(manifest, shard, slice(1))[:6] for shard in manifest.shards)
 
 
 def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[str]]:
-    """The names of those that have one and the same sample of a shard."""
+    """Yields each different set of sources that have one and the same sample of a shard."""
     at_once = max(1024, 16 * AT_ONCE // len(holders))
     for start in range(0, samples, at_once):
         marks = np.stack([one.marks(start, min(start + at_once, samples)) for one in holders])
@@ -67,7 +67,7 @@ def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[st
 
 
 def _digest_of(manifest: Manifest, shard: Shard, blocks: slice = slice(None)) -> bytes:
-    """Like a fingerprint, it depends neither on compression nor on fields that were added later."""
+    """Hashes the content of a shard's blocks, whatever their compression and any fields that were added later."""
     apart = (shard.files[number] for number, field_group in enumerate(manifest.groups, 1) if not field_group.added)
     names = ("count", "raw_size", "checksum", "length_sum")
     columns = (file.blocks[blocks][name].tobytes() for file in (shard, *apart) for name in names)

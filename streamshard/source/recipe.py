@@ -97,7 +97,7 @@ class Recipe:
         return Recipe(**read_recipe(url, storage_options))
 
     def with_views(self, view: Callable[[Source], Source]) -> Recipe:
-        """The same run over a view of each source."""
+        """Returns the same recipe with `view` applied to each source."""
         recipe = copy.copy(self)
         recipe.sources = {name: view(source) for name, source in self.sources.items()}
         recipe.source = _mixed(recipe.sources)
@@ -108,7 +108,7 @@ class Recipe:
 
     @contextlib.contextmanager
     def at(self, *keys: str | int) -> Iterator[None]:
-        """Gives a `SettingsError` the place in the recipe that it is about."""
+        """Puts the place of the value at these keys in front of any `SettingsError` that is raised inside."""
         try:
             yield
         except SettingsError as error:
@@ -118,11 +118,12 @@ class Recipe:
 
 
 def _mixed(sources: Mapping[str, Source]) -> Source:
-    """In order of name, so that the order in which they are listed changes no batch."""
+    """Mixes the sources in order of name, so that the order in which they are listed changes no batch."""
     return mix({name: sources[name] for name in sorted(sources)})
 
 
 def _passes_by_name(given: float | Mapping[str, float] | None, names: Sequence[str]) -> dict[str, float]:
+    """Checks `max_passes`, and returns it as a dict of the sources that have a finite limit."""
     passes = dict(given) if isinstance(given, Mapping) else {} if given is None else dict.fromkeys(names, given)
     for name, most in passes.items():
         if name not in names:
@@ -133,6 +134,7 @@ def _passes_by_name(given: float | Mapping[str, float] | None, names: Sequence[s
 
 
 def _check_source(name: str, source: Source) -> None:
+    """Raises unless a source is one stored dataset, filtered or not, with at least one sample."""
     portion, *others = source.population().portions
     if others or source.view.per_epoch or portion.shares is not None or portion.size != portion.count:
         raise SettingsError(

@@ -42,6 +42,8 @@ def read_recipe(url: Url, storage_options: Mapping[str, Any] | None) -> dict[str
 
 
 class _RecipeFile:
+    """Reads one recipe's file, and counts its conditions and its files of ids against their limits."""
+
     def __init__(self, store: Store, storage_options: Mapping[str, Any] | None) -> None:
         self._store = store
         self._options = storage_options
@@ -52,6 +54,7 @@ class _RecipeFile:
         self._file = YamlFile(store)
 
     def arguments(self) -> dict[str, Any]:
+        """Checks the whole file, opens its sources, and returns the arguments for `Recipe`."""
         content = self._file.content()
         top = self._file.mapping(content, (), ["sources", "phases", "by", "max_passes"], required=2)
         with self._file.at("sources"):
@@ -70,6 +73,7 @@ class _RecipeFile:
         return {"sources": dict(zip(names, opened, strict=True)), "phases": phases, "locate": self._file.locate, **rest}
 
     def _phase(self, given: Any, keys: Keys, names: Collection[str]) -> Phase:
+        """Makes a `Phase` from one item of `phases`. `names` are the sources that its weights may name."""
         values = typed(self._file.mapping(given, keys, [field.name for field in dataclasses.fields(Phase)]))
         if isinstance(weights := values.get("weights", {}), dict):
             for name, weight in weights.items():
@@ -84,7 +88,7 @@ class _RecipeFile:
             return Phase(**values)
 
     def _entry(self, given: Any, keys: Keys) -> dict[str, Any]:
-        """What the file says of one source, with its "where" and its "exclude" as dicts by place."""
+        """Checks one source's keys without opening it. Its "where" and "exclude" become dicts by their place."""
         given = {"url": given} if isinstance(given, str) else given
         known = ["url", "where", "split", "select", "truncate", "exclude", "inputs"]
         values = self._file.mapping(given, keys, known, required=1)
@@ -99,7 +103,7 @@ class _RecipeFile:
         }
 
     def _count_conditions(self, count: int, keys: Keys, advice: str) -> None:
-        """Counts the filters under one key of a source."""
+        """Counts the filters under one key of a source, and raises if the source or the recipe has too many."""
         self._condition_count += count
         if count > _MAX_CONDITIONS or self._condition_count > _MAX_CONDITIONS_IN_ALL:
             raise SettingsError(
@@ -108,7 +112,7 @@ class _RecipeFile:
             )
 
     def _condition(self, given: Any, keys: Keys) -> list[Any]:
-        """`[field, op, value]`, from that, from a mapping with those keys, or from one text such as `score > 3`."""
+        """Returns `[field, op, value]` from such a list, a mapping with those keys, or text such as `score > 3`."""
         if isinstance(given, dict):
             self._file.mapping(given, keys, ["field", "op", "value"], required=3)
             given = [given[key] for key in ("field", "op", "value")]
@@ -120,6 +124,7 @@ class _RecipeFile:
         return given
 
     def _source(self, values: dict[str, Any], keys: Keys) -> Source:
+        """Opens the dataset of one checked entry, and applies its split, filters, fields, cuts and exclusions."""
         with self._file.at(*keys, "url"):
             if not isinstance(values["url"], str) or not values["url"]:
                 raise SettingsError(f"The source {keys[1]!r} needs the path or URL of one dataset.")
@@ -144,7 +149,7 @@ class _RecipeFile:
         return source
 
     def _side(self, source: Source, given: Any, keys: Keys) -> Source:
-        """One side of a split, from a mapping of `split`'s arguments and the side."""
+        """Splits a source as the mapping under `split` says, and returns the side that it names."""
         values = dict(self._file.mapping(given, keys, ["fraction", "side", "seed", "by"], required=2))
         with self._file.at(*keys, "side"):
             side = one_of(values.pop("side"), "side", _SIDES)
@@ -153,25 +158,27 @@ class _RecipeFile:
             return source.split(**typed(values), by=str(by) if isinstance(by, str) else by)[_SIDES.index(side)]
 
     def _exclusions(self, given: Any, keys: Keys) -> dict[Keys, str | list[int]]:
-        """Each file or list of ids that a source excludes, by its place."""
+        """Returns each file name or list of ids under a source's `exclude`, by its place in the recipe."""
         is_one = not isinstance(given, list) or all(isinstance(typed(one), int | float) for one in given)
         lists = {keys: given} if is_one else {(*keys, number): one for number, one in enumerate(given)}
         self._count_conditions(len(lists), keys, "Put the ids in fewer lists or files.")
         return {place: self._exclusion(one, place) for place, one in lists.items()}
 
     def _exclusion(self, given: Any, keys: Keys) -> str | list[int]:
+        """Checks one item of `exclude`, and returns it as a file's name or a list of ids."""
         if isinstance(path := typed(given), str) and path:
             return path
         ids = listed(typed(given))
         for number, one in enumerate(ids):
             if type(one) is not int or not 0 <= one < 2**62:
                 raise SettingsError(
-                    f"{self._file.locate((*keys, number))}: exclude takes a list of ids such as [3, 17], the name of a file "
-                    f"of ids, or a list of those, and {one!r:.80} is no id."
+                    f"{self._file.locate((*keys, number))}: exclude takes a list of ids such as [3, 17], the name "
+                    f"of a file of ids, or a list of those, and {one!r:.80} is no id."
                 )
         return ids
 
     def _ids_in(self, url: str) -> Ints:
+        """Reads a file of ids, once however many sources name it."""
         store = Store(self._beside(url), self._options)
         with self._reading:  # Sources are opened on several threads, and share the limit.
             if store.url not in self._id_files:
@@ -198,7 +205,7 @@ class _RecipeFile:
         return source
 
     def _beside(self, url: str) -> str:
-        """A relative path counts from the folder of the file."""
+        """Resolves a relative path against the folder of the recipe's file."""
         if "://" in url or os.path.isabs(url) or url.startswith("~"):
             return url
         own = self._store.remote.url
@@ -220,4 +227,5 @@ def _filtered(source: Source, field: str, operator: str, value: Any) -> Source:
 
 
 def _is_word(value: Any) -> bool:
+    """Whether a value is text that is not a whole condition, and so may be a field's name or an operator."""
     return isinstance(value, str) and not _CONDITION.fullmatch(value)

@@ -40,7 +40,7 @@ def save_ids(part: StoredDataset, about: str, ids: IdSet) -> list[str]:
 
 
 def load_ids(part: StoredDataset, about: str, find_again: Callable[[], IdSet]) -> SavedIds | None:
-    """The ids that were saved under this description, if there are any."""
+    """Returns the filter's ids that were saved under this description, or None."""
     pages = -(-part.manifest.samples // PAGE)
     counts = saved_plan.read_arrays(part.store, part.plan_name(about), [pages, len(part.manifest.blocks)])
     return SavedIds(part, about, find_again, *counts) if counts else None
@@ -81,7 +81,7 @@ class SavedIds(IdSet):
         self._kept: NDArray[np.uint8] | None = None
 
     def measured_as(self, part: StoredDataset, about: str) -> SavedIds:
-        """The same samples with the lengths of a truncated dataset, whose costs are saved apart."""
+        """Returns a copy that looks up its saved costs under a truncated dataset and its description."""
         other = copy.copy(self)
         other._measured = part, about
         return other
@@ -94,6 +94,7 @@ class SavedIds(IdSet):
         return part.saved_costs(measure, about, int(np.count_nonzero(self._by_block)))
 
     def _read(self, pages: Ints) -> NDArray[np.uint8]:
+        """Returns the bits of these pages. If the saved plan cannot be read, it warns and uses the index."""
         if self._kept is None:
             try:
                 if self._pages > _KEPT_PAGES:
@@ -106,6 +107,7 @@ class SavedIds(IdSet):
         return self._kept[pages]
 
     def _fetch(self, pages: Ints) -> NDArray[np.uint8]:
+        """Fetches the bits of these pages from the saved file, and checks them."""
         name = self._part.plan_name(f"{self._about} bits")
         numbers, which = np.unique(pages // _PAGES, return_inverse=True)
         size = self._pages * PAGE // 8 + 4 * -(-self._pages // _PAGES)

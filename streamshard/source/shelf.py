@@ -18,17 +18,18 @@ from streamshard.order.population import Population
 
 @dataclass(frozen=True, eq=False)
 class Lot:
-    """Columns that are freed as one. For each block, `blocks` has the rising ids and the first one's position."""
+    """Columns that are freed as one. For each block, `blocks` has its rising ids and the first one's position."""
 
     columns: Sequence[Column]
     blocks: Mapping[int, tuple[Ints, int]]
 
 
 class Shelf:
-    """At first it only refers to a stream's latest `loads`, which are in memory anyway.
+    """A cache of decoded samples by block, from which batches are made again after `set_weights`.
 
-    Once it `keeps` blocks, it gives samples from those loads and from each block that is fetched later. Beyond its
-    capacity, what was used longest ago goes first.
+    At first it only refers to a stream's latest `loads`, which are in memory anyway. Once it `keeps` blocks, it gives
+    samples from those loads and from each block that is fetched later. Beyond its capacity, what was used longest ago
+    goes first.
     """
 
     def __init__(self, population: Population, loads: int) -> None:
@@ -42,6 +43,7 @@ class Shelf:
         self._lock = threading.Lock()
 
     def keep_blocks(self, capacity: int) -> None:
+        """Starts to cache every fetched block, up to so many bytes."""
         with self._lock:
             self.keeps = True
             self._capacity = capacity
@@ -53,6 +55,7 @@ class Shelf:
                 self._drop_oldest()
 
     def add_load(self, lot: Lot) -> None:
+        """Refers to the samples of a finished load."""
         self._add(lot)
 
     def add_block(self, number: int, ids: Ints, columns: Sequence[Column]) -> None:
@@ -80,6 +83,7 @@ class Shelf:
         return [column.take(first + places) for column in lot.columns]
 
     def _add(self, lot: Lot) -> None:
+        """Adds a lot, and evicts the least recently used ones if the shelf is over its capacity."""
         size = self._bytes_of(lot)
         with self._lock:
             self._lots[lot] = size
@@ -89,6 +93,7 @@ class Shelf:
                 self._drop_oldest()
 
     def _drop_oldest(self) -> None:
+        """Evicts the lot that was used longest ago. The caller holds the lock."""
         lot, size = self._lots.popitem(last=False)
         self._size -= size
         for number in lot.blocks:
@@ -99,7 +104,7 @@ class Shelf:
             spares.release()  # No later load is as large as this one.
 
     def _bytes_of(self, lot: Lot) -> int:
-        """An estimate, from the mean size of a sample in each part."""
+        """Estimates a lot's memory, from the mean size of a sample in each part."""
         parts, _ = self._population.locate(np.array([ids[0] for ids, _ in lot.blocks.values()]))
         indexes = (self._population.indexes[part] for part in parts.tolist())
         counts = (len(ids) for ids, _ in lot.blocks.values())

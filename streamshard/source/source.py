@@ -92,7 +92,7 @@ def open(
 
 
 class Identity(NamedTuple):
-    """What a cursor records about a source."""
+    """What a cursor records of a source: digests of its `data` and its `view`, and each dataset's shard count."""
 
     data: bytes
     shards: tuple[int, ...]
@@ -184,6 +184,7 @@ class Source(HasManifest):
 
     @property
     def tokenizer(self) -> Tokenizing | None:
+        """The record of the tokenizer that made its tokens, if a manifest has one."""
         return next((one.tokenizer for one in self._manifests if one.tokenizer), None)
 
     @cached_property
@@ -352,9 +353,11 @@ class Source(HasManifest):
 
     @property
     def length_field(self) -> str | None:
+        """The name of the field whose length the index holds, if there is one."""
         return self.manifest.indexing.length
 
     def require_one_length(self, purpose: str) -> None:
+        """Raises unless all its datasets measure length by the same field. `purpose` begins the message."""
         units = dict.fromkeys(
             (one.indexing.length, one.indexing.scale_of(one.indexing.length)) for one in self._manifests
         )
@@ -364,22 +367,28 @@ class Source(HasManifest):
 
     @cached_property
     def identity(self) -> Identity:
+        """The digests and shard counts by which a cursor recognizes this source."""
         digest = hashlib.sha256("".join(one.fingerprint for one in self._manifests).encode()).digest()[:12]
         return Identity(digest, tuple(len(one.shards) for one in self._manifests), self.view.digest)
 
     def population(self, seed: int = 0, epoch: int = 0) -> Population:
+        """Returns the samples from which an epoch is drawn, which only some views change from epoch to epoch."""
         return self.view.population(Draw(seed, epoch))
 
     def has_version(self, shards: tuple[int, ...]) -> bool:
+        """Whether each of its datasets has, or had before an append, this number of shards."""
         known = [(*one.ancestors, len(one.shards)) for one in self._manifests]
         return len(shards) == len(known) and all(map(operator.contains, known, shards))
 
     def version(self, shards: tuple[int, ...], match_by_id: bool = False) -> Source:
-        """The source as it was before later appends, when each of its stored datasets had so many shards."""
+        """Returns the source as it was before later appends, when each of its datasets had so many shards.
+
+        A view's weights are matched to the earlier samples by position, or with `match_by_id` by their ids.
+        """
         return self._with(self.view.with_stored(map(StoredDataset.version, self.view.stored, shards), match_by_id))
 
     def cutting_first_length(self, parts: Collection[int] | None = None) -> Source:
-        """The source as a stored cursor may know it, in which `truncate` cuts no length but the first.
+        """Returns the source with `truncate` cutting only the first stored length, as older cursors expect.
 
         `parts` are the numbers of the stored datasets to change, by default all. Where nothing changes, this is `self`.
         """
@@ -387,21 +396,23 @@ class Source(HasManifest):
         return self if view is self.view else self._with(view)
 
     def skipping_damage(self) -> Source:
+        """Returns the same view over datasets that skip a damaged block with a warning, and do not raise."""
         parts = (StoredDataset(part.store, part.manifest, lenient=True) for part in self.view.stored)
         return self._with(self.view.with_stored(parts))
 
     def counting(self, counts: Sequence[Counts]) -> Source:
-        """The same samples, whose stored lengths a plan counts in these ways, one for each stored dataset."""
+        """Returns a view that is planned with the lengths that decoders deliver. `counts` has an item for each part."""
         return self._then(Counted(counts)) if any(counts) else self
 
     def supplying(self, field: SuppliedField) -> Source:
-        """The same samples with one more field, or with this one in place of the stored field of its name."""
+        """Returns the source with a mask or labels added, in place of any stored field of that name."""
         names = [*(one.name for one in self.fields), field.name]
         return Source(self.view, names, self.is_mix, [(*own, field) for own in self.catalog.supplied])
 
     def _then(self, rule: Rule) -> Source:
+        """Returns the view that a rule makes of this source."""
         return self._with(View([self.view], rule))
 
     def _with(self, view: View) -> Source:
-        """The same fields of another view of its datasets."""
+        """Returns a Source with the same choice of fields, over another view of the same datasets."""
         return Source(view, self._names, self.is_mix, self.catalog.supplied)

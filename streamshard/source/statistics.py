@@ -58,10 +58,12 @@ class Statistics(Mapping[str, Stats]):
         return functools.reduce(moments.merge, by_part) or moments.of_nothing(features)
 
     def _features(self, name: str) -> tuple[int, ...]:
+        """Returns the shape of a field's statistics, which is empty if it has only one mean."""
         field = self._summary.fields[self._paths[name]]
         return moments.features_of(fixed_tail(field.smallest, field.largest))
 
     def _of_part(self, part: int, name: str) -> Stats | None:
+        """Returns a field's statistics in one part: from the manifest, the index or else the samples."""
         stored = self._view.parts[part]
         portion = self._view.portions[part]
         if not portion.size:
@@ -79,7 +81,10 @@ class Statistics(Mapping[str, Stats]):
         return measured[name]
 
     def _manifest_suffices(self, part: int, name: str) -> bool:
-        """Whether the view takes all of a part's values alike. In a large part, it matters little how draws round."""
+        """Whether the stored statistics hold for a part, because the view draws all its samples unchanged and evenly.
+
+        In a large part, it matters little if some samples are drawn once more than others.
+        """
         stored = self._view.parts[part]
         portion = self._view.portions[part]
         path = self._paths[name]
@@ -89,6 +94,7 @@ class Statistics(Mapping[str, Stats]):
         return evenly and (portion.size % portion.count == 0 or stored.manifest.raw_bytes > 4 * _BYTES_AT_ONCE)
 
     def _from_index(self, part: int, name: str) -> Stats | None:
+        """Measures an index field over the view's samples of one part, without reading any block."""
         column = self._view.parts[part].column(name)
         first = self._view.first_ids[part]
         stats = None
@@ -98,6 +104,7 @@ class Statistics(Mapping[str, Stats]):
         return stats
 
     def _from_samples(self, part: int, names: Sequence[str]) -> dict[str, Stats | None]:
+        """Measures these fields by reading the view's samples of one part."""
         contents = self._view.parts[part].manifest
         fields = describe_fields(self._summary, 0, names)
         features = [self._features(field.name) for field in fields]
@@ -109,7 +116,7 @@ class Statistics(Mapping[str, Stats]):
         return found
 
     def _ids(self, part: int, sample_bytes: int) -> Iterator[Ints]:
-        """The samples that the view takes from a part, as many at a time as fit in memory."""
+        """Yields the ids that the view takes from a part, as many at a time as fit in memory."""
         start, end = offsets_of(np.array([portion.size for portion in self._view.portions]))[part : part + 2]
         step = max(1, _BYTES_AT_ONCE // sample_bytes)
         return (self._view.ids_at(np.arange(first, min(first + step, end))) for first in range(start, end, step))

@@ -37,12 +37,15 @@ _KEPT_LENGTHS = 1 << 24  # A dataset with no more samples than this keeps the le
 
 
 def each_of(parts: Sequence[StoredDataset]) -> Each:
-    """A `map` for work on several of these datasets, which is concurrent if any is far away."""
+    """Returns a `map` for work on these datasets: a concurrent one if any is remote or has `read_threads`."""
     return map if all(part.store.local and not part.store.read_threads for part in parts) else concurrently
 
 
 class StoredDataset:
-    """Keeps the manifest that it opened, whatever is published later. If `lenient`, it passes over damaged blocks."""
+    """Reads one dataset's blocks and index, by the manifest that it was opened with, whatever is published later.
+
+    If `lenient`, it skips damaged blocks.
+    """
 
     truncated_to: int | str = 0  # The length of the start that its samples keep, text for any other cuts, or 0.
     cuts_several_lengths = False
@@ -62,12 +65,12 @@ class StoredDataset:
         self._reader = BlockReader(store, contents, lenient)
 
     def version(self, shards: int) -> StoredDataset:
-        """The samples as they were before later appends, with today's fields."""
+        """Returns the dataset as it was when it had so many shards, with today's fields."""
         return StoredDataset(self.store, replace(self.manifest, shards=self.manifest.shards[:shards]), self.lenient)
 
     @property
     def index(self) -> Index:
-        """What the order may know about this dataset."""
+        """Its block sizes and the readers of its lengths and index fields, which is all that the order needs."""
         return Index(
             first_samples=self.manifest.first_samples,
             raw_bytes=self.manifest.raw_bytes,
@@ -81,13 +84,13 @@ class StoredDataset:
         )
 
     def column_in_chunks(self, name: str) -> Iterator[pa.Array]:
-        """`column`, a few shards at a time, for a scan that must not hold a value for every sample."""
+        """Yields a `column` a few shards at a time, so that a scan need not hold a value for every sample."""
         starts = self.manifest.first_samples[self.manifest.first_blocks]
         cuts = np.unique([*np.searchsorted(starts, np.arange(0, starts[-1], _COLUMN_CHUNK)), len(starts) - 1]).tolist()
         return (self.column(name, slice(*ends)) for ends in itertools.pairwise(cuts))
 
     def column_digest(self, name: str) -> str:
-        """Text that changes with the values of a `column`, even if the fingerprint does not."""
+        """Returns text that changes whenever an index column's values do, to name saved plans by."""
         places = [place for (known, _), place in self._column_places().items() if known == name]
         checksums = [
             one.files[field_group].columns[n].checksum for one in self.manifest.shards for field_group, n in places
@@ -116,7 +119,7 @@ class StoredDataset:
         return self._read_column(name, name not in fields, shards)
 
     def _column_places(self) -> dict[tuple[str, bool], tuple[int, int]]:
-        """For each column's name, and whether it holds a length: its field group, and its number in those files."""
+        """Maps each index column's name, and whether it is a length, to its field group and its number there."""
         added = ([(name, False) for name in field_group.index] for field_group in self.manifest.groups)
         by_field_group = enumerate([self.manifest.indexing.columns, *added])
         return {
@@ -149,6 +152,7 @@ class StoredDataset:
         return self._known_groups[name]
 
     def _read_column(self, name: str, is_length: bool, which: slice = slice(None)) -> pa.Array:
+        """Fetches one index column from these shards, and checks it."""
         contents = self.manifest
         (field_group, number) = self._column_places()[name, is_length]
         shards = [one.files[field_group] for one in contents.shards[which]]
@@ -166,7 +170,7 @@ class StoredDataset:
         return concat(read_ranges(self.store, ranges, decode))
 
     def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
-        """`use(number, samples)` for each of these blocks, which are in rising order, on several threads.
+        """Fetches these rising blocks, and calls `use(number, samples)` for each, on several threads.
 
         Only the field groups that hold any of the top-level `fields` are fetched.
         """
@@ -182,21 +186,22 @@ class StoredDataset:
         self._reader.read(numbers, chosen, checked)
 
     def changes(self, path: Path) -> bool:
-        """Whether it may deliver a field otherwise than it is stored."""
+        """Whether the field at this path may be delivered changed, such as truncated. A plain dataset changes none."""
         return False
 
     def arrays(self, numbers: Ints, fields: Fields = None) -> list[pa.Array]:
-        """Each of these `blocks` as a struct array in its own types."""
+        """Fetches these blocks, and returns each as an Arrow struct array in its stored types."""
         found: dict[int, pa.Array] = {}
         self.blocks(numbers, lambda number, samples: found.__setitem__(number, samples.rows()), fields)
         return [found[number] for number in numbers.tolist() if number in found]
 
     @functools.cached_property
     def length_fields(self) -> Path:
-        """The top-level field that holds the first length, if there is one."""
+        """The name of the top-level field that holds the first length, as a tuple that is empty without one."""
         return (find(self.manifest.summary.type, self.manifest.indexing.length or "") or ())[:1]
 
     def addresses(self, numbers: Ints, fields: Fields = None) -> list[Range]:
+        """Returns the file and the byte range of each of these blocks, in each field group that the fields need."""
         return [
             one
             for field_group in self._reader.field_groups_with(fields)
@@ -204,7 +209,7 @@ class StoredDataset:
         ]
 
     def lengths(self, ids: Ints) -> Ints:
-        """Reads only the lengths of the blocks that hold these samples."""
+        """Returns these samples' lengths from the index. It fetches only their blocks' lengths, and may keep them."""
         if self._all_read:
             return self._lengths[ids].astype(np.int64)
         first_samples = self.manifest.first_samples
@@ -221,6 +226,7 @@ class StoredDataset:
         return self._lengths[ids].astype(np.int64)
 
     def _check_lengths(self, number: int, samples: BlockSamples) -> None:
+        """Raises if a block's samples do not have the lengths that the index gave for them."""
         first, end = self.manifest.first_samples[number : number + 2]
         listed = self._lengths[first:end] if self._read[number] else None
         how = self.manifest.indexing
@@ -249,12 +255,14 @@ class StoredDataset:
         return Costs(sums, shortest, longest) if limits else Costs(sums, shortest[0], longest[0])
 
     def _costs_name(self, measure: Measure, about: str) -> str:
+        """Returns the name of the file in which the costs of some samples under a measure are saved."""
         if measure is None:
             return self.plan_name(f"{about} lengths {self.truncated_to}")
         limits = [(*limit, self.column_digest(limit.name)) for limit in measure.each_limit]
         return self.plan_name(f"{about} costs {self.truncated_to} {measure.max_rows} {limits}")
 
     def _stored_costs(self, measure: Measure) -> Costs | None:
+        """Returns each block's cost from the manifest or a saved plan, or None if the lengths must be read."""
         if measure is None:
             return Costs(self.manifest.blocks["length_sum"].view(np.int64), 0, MAX_LENGTH)
         if len(self.manifest.shards) < 2 or self._all_read or measure.limits:
@@ -262,6 +270,7 @@ class StoredDataset:
         return self.saved_costs(measure, _ALL_SAMPLES, len(self.manifest.blocks))
 
     def _block_lengths(self, numbers: Ints) -> NDArray[Any]:
+        """Fetches the lengths of all samples in these blocks, and returns them end to end."""
         contents = self.manifest
         self._any_read = True
         shards, firsts = self._shards_of(numbers)
@@ -284,7 +293,10 @@ class StoredDataset:
         return np.concatenate([np.zeros(0, np.uint8), *by_block])
 
     def _lengths_without_index(self, number: int, error: CorruptDataError) -> NDArray[Any]:
-        """From the block itself. If that is damaged too, equal shares of its total, so that the ranks still agree."""
+        """Measures a block's lengths from its samples, because its index is damaged.
+
+        If the block is damaged too, each sample gets an equal share of its total, so that the ranks still agree.
+        """
         warnings.warn(f"Measuring a block's lengths again, since its index is damaged: {error}", stacklevel=1)
         count, *_, total = self.manifest.blocks[number].tolist()
         for rows in self.arrays(np.array([number]), self.length_fields):
@@ -297,5 +309,6 @@ class StoredDataset:
         return shards, self.manifest.first_blocks[shards]
 
     def _ranges(self, shards: Ints, starts: Ints, sizes: NDArray[Any]) -> list[Range]:
+        """Makes a `Range` of each shard number, start and size."""
         names = (self.manifest.shards[number].name for number in shards.tolist())
         return list(map(Range, names, starts.tolist(), (starts + sizes).tolist()))

@@ -37,6 +37,8 @@ class _Unquoted(str):
 
 
 class _Composer(yaml.BaseLoader):  # type: ignore[misc]
+    """Parses YAML into nodes, and refuses tags, deep nesting and too many values."""
+
     depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -64,6 +66,7 @@ class YamlFile:
         self.locate = functools.partial(_place, store.url, self._lines)
 
     def content(self) -> Any:
+        """Reads and parses the file, and returns it as dicts, lists and text. Errors name the line."""
         if len(data := first_bytes(self._store, _MAX_BYTES + 1)) > _MAX_BYTES:
             raise SettingsError(f"{self._store.url} is larger than {_MAX_BYTES >> 20} MiB, the limit for a recipe.")
         try:
@@ -121,7 +124,7 @@ class YamlFile:
         return merged | own
 
     def mapping(self, given: Any, keys: Keys, known: Sequence[str], required: int = 0) -> dict[str, Any]:
-        """Checks that a mapping has only `known` keys, and has the first `required` of them."""
+        """Returns `given` if it is a mapping of `known` keys with the first `required` of them, or else raises."""
         hint = f"The keys here are: {', '.join(known)}."
         if not isinstance(given, dict):
             raise SettingsError(f"{self.locate(keys)}: Expected lines of the form `key: value`. {hint}")
@@ -133,6 +136,7 @@ class YamlFile:
 
     @contextlib.contextmanager
     def at(self, *keys: str | int) -> Iterator[None]:
+        """Puts the line of the value at these keys in front of any error that is raised inside."""
         try:
             yield
         except StreamshardError as error:
@@ -140,7 +144,7 @@ class YamlFile:
 
 
 def _scalar_or_list(text: str) -> yaml.Node:
-    """The end of a condition that is written as text: one word, a quoted text or a list."""
+    """Parses text as one word, a quoted text or a list of those, and raises for anything else."""
     with contextlib.suppress(yaml.YAMLError):
         node = yaml.compose(text, _Composer)
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
@@ -150,6 +154,8 @@ def _scalar_or_list(text: str) -> yaml.Node:
 
 
 def first_bytes(store: Store, count: int) -> bytes:
+    """Reads up to `count` bytes from the start of a store's one file."""
+
     def read(files: Any, path: str) -> bytes:
         with files.open(path, "rb") as file:
             return bytes(file.read(count))
@@ -158,17 +164,18 @@ def first_bytes(store: Store, count: int) -> bytes:
 
 
 def _shortened(message: str) -> str:
-    """The start and the end of a message that may quote a huge value."""
+    """Cuts the middle out of a long message, which may quote a huge value."""
     half = _LONGEST_MESSAGE // 2
     return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} ... {message[-half:]}"
 
 
 def _place(file: str, lines: Mapping[Keys, int], keys: Keys) -> str:
-    """The line of a value, or else of the nearest one that holds it."""
+    """Returns "FILE line N" for a value, or else for the nearest one that holds it."""
     return f"{file} line {lines[keys]}" if keys in lines else _place(file, lines, keys[:-1])
 
 
 def listed(value: Any) -> list[Any]:
+    """Returns a list as it is, and any other value as a list of one."""
     return value if isinstance(value, list) else [value]
 
 

@@ -74,12 +74,14 @@ def _fetch(
     gap: int,
     damaged: Callable[[int, CorruptDataError], T] | None,
 ) -> list[T]:
+    """Does `read_ranges` without the cache."""
     results: list[Any] = [None] * len(ranges)
     requests = _join(ranges, gap, _LARGEST_READ if store.local else _largest_request(ranges))
     spans = [Range(*ranges[positions[0]][:2], ranges[positions[-1]].end) for positions in requests]
     files = _shared_files(store, spans) if store.local else []
 
     def request(number: int) -> None:
+        """Makes one request, and hands each of its ranges on."""
         positions, (_, start, _) = requests[number], spans[number]
         try:
             data = memoryview(
@@ -92,6 +94,7 @@ def _fetch(
             results[position] = settle(position, data and data[first - start : end - start])
 
     def settle(position: int, data: memoryview | None) -> T:
+        """Gives one range's bytes to `use`, and fetches them again if they are missing or damaged."""
         place = ranges[position]
 
         def read(again: bool) -> T:
@@ -117,7 +120,7 @@ def _fetch(
 
 
 def _largest_request(ranges: Sequence[Range]) -> int:
-    """The bytes at which ranges that all adjoin take the fewest requests, with no remainder for one more."""
+    """Chooses the most bytes in one remote request, so that adjoining ranges spread over a few connections."""
     sizes = [end - start for _, start, end in ranges]
     share = sum(sizes) // _FEWEST_REQUESTS + max(sizes, default=0) - 1
     return min(max(_LARGEST_READ, share), _LARGEST_REQUEST)
@@ -142,6 +145,7 @@ def _shared_files(store: Store, requests: Sequence[Range]) -> list[SharedFile]:
 
 
 def _join(ranges: Sequence[Range], gap: int, largest: int) -> list[range]:
+    """Groups ranges that are at most `gap` apart into requests, and returns each as a range of their positions."""
     requests, first = [], 0
     for position in range(1, len(ranges) + 1):
         if position < len(ranges):

@@ -1,4 +1,4 @@
-"""The order of a recipe: each source an endless tape, and a run that takes from them round by round.
+"""The order of a recipe: each source is an endless supply of samples, from which a run takes round by round.
 
 - pass: all of a source's samples once, shuffled.
 - supply: a source's passes end to end. It depends on no weight and no other source.
@@ -8,6 +8,7 @@
 - deck: a round's slots from one pass, which are shuffled together.
 - leftover: what an edit left unseen of the open decks. It goes in front of the supply.
 - insertion: samples that were appended in mid-run, which go in front of the supply once.
+- front: a leftover, an insertion or any other supply that an edit puts before the passes.
 - origin: the start of the run, or its last edit.
 
 A source's rows in a round are its running share less what it has given, so rounding never drifts, and seeking only adds

@@ -1,4 +1,4 @@
-"""A round of pools is shuffled as a whole, so after an append it is cut short where the new samples run out."""
+"""Ending rounds early after an append, so that shuffling a round puts no repeat before the new samples."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ Counts = Callable[[Period, Ints], Ints]  # Gives each source's samples in a peri
 
 
 def cut_after_appends(periods: Sequence[Period], offsets: Ints, waiting: Ints, counts_of: Counts) -> list[Period]:
-    """The same steps, in whose first rounds no source goes beyond its `waiting` samples, unless one step does."""
+    """Splits the first rounds of pools off their periods, each ending where a source's appended samples do.
+
+    `offsets` are the sources' positions on their supplies, and `waiting` their appended samples that have yet to come.
+    """
     ends = offsets + waiting
     done: list[Period] = []
     left = list(periods)
@@ -36,7 +39,7 @@ def cut_after_appends(periods: Sequence[Period], offsets: Ints, waiting: Ints, c
 
 
 def _last_end(period: Period, offsets: Ints, ends: Ints, counts_of: Counts) -> int:
-    """The latest step at which a period's first round can end without passing any of the `ends` that lie ahead."""
+    """Returns the latest step at which a period's first round can end before any source goes past its `ends`."""
 
     def goes_beyond(end: int) -> bool:
         reached = offsets + counts_of(_subperiod(period, period.start, end, rounds=1), offsets)
@@ -49,7 +52,7 @@ def _last_end(period: Period, offsets: Ints, ends: Ints, counts_of: Counts) -> i
 
 
 def _subperiod(period: Period, start: int, end: int, rounds: int) -> Period:
-    """Some of a period's steps, with their share of its counts."""
+    """Returns a period for the steps from `start` up to `end`, with their share of each source's rows."""
     used = np.flatnonzero(period.counts)
     totals = [int(period.counts.sum()) * (step - period.start) // (period.end - period.start) for step in (start, end)]
     counts = 0 * period.counts

@@ -68,17 +68,19 @@ class Appended(Front):
         return max(found + [self._version] * (low < high), key=lambda one: one.index.samples)
 
     def _outstanding(self, position: int) -> Ints:
-        """The new samples from a position on, and their tokens."""
+        """Counts the appended samples that lie at or after a position, and their tokens."""
         low, high = self._within(position, max(position, self.size))
         return np.asarray(self._new.delivered(high) - self._new.delivered(low))
 
     def _before(self, start: int, end: int) -> Span:
+        """Clips a span to the positions that lie before the appended samples."""
         return min(start, self.start), min(end, self.start)
 
     def _within(self, start: int, end: int) -> Span:
-        """The part of a span that the new samples fill, as positions on their pass."""
+        """Clips a span to the appended samples, and returns it as positions among those."""
         low, high = (min(max(one, self.start), self.size) - self.start for one in (start, end))
         return low, high
 
     def _on_rest(self, position: int) -> int:
+        """Converts a position to one on `rest`, the supply without the appended samples."""
         return min(position, self.start) + max(0, position - self.size)

@@ -56,7 +56,7 @@ def encode(state: RecipeCursor) -> str:
 
 
 def _encode_source(source: SourceState, advanced: int, rounds: dict[Round, int], names: list[str]) -> pb.SourceState:
-    """A source's state as a message. The rounds of its leftovers are added to those that have numbers."""
+    """Converts a source's state to a message, and gives each new round of its leftovers a number in `rounds`."""
     leftovers = [(rounds.setdefault(one, len(rounds)), start, skipped) for one, start, skipped in source.leftovers]
     lists: dict[str, Any] = {"leftovers": leftovers, "earlier": source.earlier, "repackings": source.repackings}
     lists |= {"insertions": source.insertions, "appended": [source.appended] * any(source.appended)}
@@ -97,6 +97,7 @@ def decode(text: str) -> RecipeCursor:
 
 
 def _decode_steering(message: pb.Steering, names: list[str]) -> Steering:
+    """Reads the weights that the training loop had set. Raises `ValueError` unless they add up to 1."""
     if not (all(0 <= one <= 1 for one in message.weights) and math.isclose(sum(message.weights), 1)):
         raise ValueError("it has impossible weights")
     weights = tuple((name, weight) for name, weight in zip(names, message.weights, strict=True) if weight)
@@ -104,6 +105,7 @@ def _decode_steering(message: pb.Steering, names: list[str]) -> Steering:
 
 
 def _decode_round(message: pb.Round, names: list[str]) -> Round:
+    """Reads a stored round, and raises `ValueError` if no run could have made it."""
     counts = tuple((name, count) for name, count in zip(names, message.counts, strict=True) if count)
     legs: tuple[Leg, ...] = tuple(cursor.decode_leg(leg, of_recipe=True) for leg in message.legs)
     rows = sum(count for _, count in counts)
@@ -136,6 +138,7 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
 
 
 def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str]) -> SourceState:
+    """Reads a source's stored state, and raises `ValueError` if no run could have made it."""
     numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
     if len(numbers) > MAX_LEFTOVERS or not all(
         n < len(rounds) and rounds[n].has_slots and message.name in dict(rounds[n].counts) for n in numbers
@@ -186,6 +189,7 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
 
 
 def _decode_insertions(message: pb.SourceState, leftovers: int, repackings: int) -> tuple[Insertion, ...]:
+    """Reads where appended samples went into a supply, and raises `ValueError` if that is impossible."""
     insertions = tuple(map(Insertion._make, zip(*(message.insertions[first::5] for first in range(5)), strict=True)))
     possible = all(
         one.leftovers <= leftovers

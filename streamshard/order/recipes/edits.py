@@ -27,15 +27,16 @@ Versions = Callable[[int], Selection]  # Gives a source's samples when it had so
 
 
 def after_narrowing(round: Round, names: Sequence[str]) -> Round:
-    """The round under way once these sources have narrower views. One of pools needs a new leg to leave samples out."""
+    """Records in the round under way that these sources have narrower views. Only a round of pools changes."""
     own = [name for name in names if name in dict(round.counts) and not round.has_slots]
     return replace(round, legs=narrowed_after(round.legs, len(own)), narrowed=(*round.narrowed, *own))
 
 
 def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple[Origin, int]:
-    """The origin of a run that goes on from the cursor in this phase, and the step of a real rank at which it does.
+    """Turns a cursor into the origin of an edited run, and returns it with the real rank's step there.
 
-    This needs no source's data, so it also holds for those that the edit drops.
+    What a round of slots has not delivered becomes each source's leftover. A round of pools is kept, to be finished
+    first. This needs no source's data, so it also holds for those that the edit drops.
     """
     round = taken.round
     (step, microsteps) = taken.step
@@ -59,7 +60,10 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
 
 
 def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
-    """A round of pools goes on with the phase's layout if it can, and otherwise with its own on the new ranks."""
+    """Returns an interrupted round of pools with the leg in which it goes on after an edit.
+
+    That leg has the phase's layout if it suits the round, and otherwise the round's own on the new ranks.
+    """
     legs = tuple(leg for leg in round.legs if leg.steps)
     layout = phase.layout
     last = round.legs[-1]
@@ -76,7 +80,7 @@ def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
 
 
 def round_steps_after(before: Origin, now: Origin, virtual_ranks: int) -> int:
-    """The steps of the first round once weights are set, which follow from the time since the last edit.
+    """Chooses the length of the first round after `set_weights`, from the steps since the last edit.
 
     Each call inside a round adds a leftover to those that the round has drawn on, and they all stay until the last is
     used up. A round that lasts only a few calls keeps them few. Several ranks would divide each leftover anew, and
@@ -91,7 +95,7 @@ def round_steps_after(before: Origin, now: Origin, virtual_ranks: int) -> int:
 
 
 def supply_of(state: SourceState, views: Sequence[Versions], settings: Settings) -> Supply:
-    """A source's passes, wrapped in all that its edits have put in front of them.
+    """Builds a source's supply from its state: its passes, behind all that edits have put in front of them.
 
     `views` has the samples of each of its `wider` states, and then its own.
     """
@@ -105,7 +109,7 @@ def supply_of(state: SourceState, views: Sequence[Versions], settings: Settings)
 def _in_one_view(
     state: SourceState, version: Versions, settings: Settings, wider: tuple[Supply, SourceState] | None
 ) -> Supply:
-    """The supply of one state, which may follow that of a `wider` one."""
+    """Builds the supply for one of a source's views. `wider` is the supply and state before it was narrowed."""
     key = key_of(settings.seed, "source", state.name)
     earlier = [(version(shards), passes) for shards, passes in state.earlier]
     packed = bool(settings.pack)
@@ -143,17 +147,19 @@ def _passes(
     appended: tuple[int, int] = (0, 0),
     prior: Prior = NO_PRIOR,
 ) -> Passes:
+    """Makes a source's passes, which are packed whole if there is a `width`."""
     if width:
         return WholePasses(latest, earlier, key, width, appended, prior)
     return Passes(latest, earlier, key, packed, appended, prior)
 
 
 def _new_samples(version: Versions, shards_before: int, shards_after: int) -> Selection:
+    """Selects the samples that an append added, given the shard counts before and after it."""
     return Tail(version(shards_after), version(shards_before).index.samples)
 
 
 def without_delivered(state: SourceState, supply: Supply) -> SourceState:
-    """The same state without the leftovers, the decks of them and all else in front that has been delivered."""
+    """Returns the state less the leftovers, insertions and repackings that are used up, to keep cursors small."""
     supply, offset = without_used_fronts(supply, state.offset)
     layers: list[Leftover | Appended | Repacked] = []
     while isinstance(supply, Leftover | Appended | Repacked):
@@ -176,9 +182,10 @@ def without_delivered(state: SourceState, supply: Supply) -> SourceState:
 
 
 def with_narrower_view(state: SourceState, supply: Supply, promised: int, data: bytes, now: Selection) -> SourceState:
-    """The state once a source has only the samples that it has `now`, in a view with this digest of its `data`.
+    """Returns a source's state once its view keeps only the samples in `now`. `data` is that view's digest.
 
-    Its `prior` is not known before the new supply is, from which `without_delivered` takes it.
+    `promised` are the samples that an interrupted round of pools still takes from the wider view. The state's `prior`
+    is not known before the new supply is, from which `without_delivered` takes it.
     """
     return replace(
         state,
@@ -199,16 +206,17 @@ def with_narrower_view(state: SourceState, supply: Supply, promised: int, data: 
 
 
 def with_wider_rows(state: SourceState, supply: Supply, now: Selection, widest: int) -> SourceState:
-    """The state in the `widest` rows, if it is packed whole in rows too short for a sample that it has `now`."""
+    """Returns the state repacked into the `widest` rows, if a sample of `now` would not fit whole in its own."""
     if not 0 < supply.width < min(widest, now.costs(None).longest):
         return state
     return replace(state, repackings=(*state.repackings, (len(state.leftovers), state.offset, widest)))
 
 
 def with_appended_samples(state: SourceState, supply: Supply, promised: int, now: SourceState) -> SourceState:
-    """The state once samples have been appended.
+    """Returns a source's state once samples have been appended to it. `now` describes the longer source.
 
-    They come once as soon as what is `promised` has been given, and then in each pass that has not begun by then.
+    The new samples come once as soon as what is `promised` to an interrupted round has been given, and then in each
+    pass that has not begun by then.
     """
     start = state.offset + promised
     passes = math.ceil(supply.passes.passes_before(position_in_passes(supply, start))) - sum(

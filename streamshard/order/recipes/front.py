@@ -10,7 +10,7 @@ from streamshard.order.selection import Selection
 
 
 class Front(Supply):
-    """A supply whose first `size` positions are its own, and which then goes on with the `rest` from `end` on."""
+    """A supply that an edit has made: `size` positions of its own, and then the `rest` from position `end` on."""
 
     rest: Supply
     start: int
@@ -33,16 +33,17 @@ class Front(Supply):
         return self.rest.selection_between(self.start if start < self.size else low, high)
 
     def _beyond(self, start: int, end: int) -> Span:
-        """The part of a span that lies past its own positions, as positions on the rest."""
+        """Clips a span to what follows this supply's own positions, and returns it as positions on `rest`."""
         return self.end + max(0, start - self.size), self.end + max(0, end - self.size)
 
     def _find_beyond(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        """Yields the spans that may hold a sample, among those positions that come from `rest`."""
         shift = self.end - self.size
         yield from ((low - shift, high - shift) for low, high in self.rest.find(sample, *self._beyond(start, end)))
 
 
 def without_used_fronts(supply: Supply, position: int) -> tuple[Supply, int]:
-    """The same position without the leftovers that are used up by then."""
+    """Strips the fronts that are used up by a position. Returns the supply beneath, and the position on it."""
     while isinstance(supply, Front) and position >= supply.size:
         position += supply.end - supply.size
         supply = supply.rest
@@ -50,7 +51,7 @@ def without_used_fronts(supply: Supply, position: int) -> tuple[Supply, int]:
 
 
 def position_in_passes(supply: Supply, position: int) -> int:
-    """How far its passes have been drawn on once a supply is used up to a position."""
+    """Returns how far a source's passes have been drawn on once its supply is used up to a position."""
     while isinstance(supply, Front):
         position = supply.end + max(0, position - supply.size)
         supply = supply.rest
@@ -58,7 +59,7 @@ def position_in_passes(supply: Supply, position: int) -> int:
 
 
 def position_in_supply(supply: Supply, position: int) -> int:
-    """Where a position on its passes, which no leftover reaches beyond, lies on a supply."""
+    """Converts a position in a source's passes, beyond all that its fronts drew on, to one on the supply."""
     if isinstance(supply, Front):
         return supply.size + position_in_supply(supply.rest, position) - supply.end
     return position

@@ -84,7 +84,7 @@ class Leftover(Front):
         yield from self._find_beyond(sample, start, end)
 
     def _find_unseen(self, number: int) -> Pieces:
-        """Makes one rank's rows again, and gives those that it had not delivered, in the order of the supply."""
+        """Shuffles one rank's range of a deck again, and returns the pieces that it had not delivered."""
         start, count, taken, rank, slot = self._ranges[number].tolist()
         key = key_of(self.slots.key, self._name, slot, rank)
         read, pieces = self.rest.shuffled_rows(start, count, self.slots.round.width, key)

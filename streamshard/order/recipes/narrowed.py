@@ -25,10 +25,11 @@ _KEPT_CHUNKS = 256
 
 
 class Narrowed(Front):
-    """What the `selection` still has of the pass under way and of all in front of it, and then passes over that.
+    """A supply after a narrowing: the rest of the pass under way less the removed samples, then narrower passes.
 
-    `before` is the supply of the wider view, and `then` its state when it was narrowed. Positions count all that the
-    source has given. Up to `start` they are those of a round that was under way, which leaves out samples by itself.
+    `selection` has the samples that are kept. `before` is the supply of the wider view, and `then` its state when it
+    was narrowed. Positions count all that the source has given. Up to `start` they are those of a round that was under
+    way, which leaves out samples by itself.
     """
 
     def __init__(
@@ -106,11 +107,12 @@ class Narrowed(Front):
         return self.selection if end <= self.size else self.rest.selection_between(*self._beyond(start, end))
 
     def _chunks_between(self, start: int, end: int) -> range:
+        """Returns the numbers of the chunks that overlap a span."""
         first = int(np.searchsorted(self._bounds, max(start, self.start), "right")) - 1
         return range(first, int(np.searchsorted(self._bounds[:-1], end)))
 
     def _cut(self, start: int, stop: int, then: SourceState) -> tuple[list[Span], list[int]]:
-        """Cuts a span of the wider supply into chunks. Also gives how many of them lie before the end of each deck."""
+        """Cuts a span of the wider supply into chunks. Returns their spans, and the chunk count at each deck's end."""
         width = self.width or 1
         amount = _CHUNK_SAMPLES * then.tokens // then.samples if self.packed else _CHUNK_SAMPLES
         rows = max(amount // width, _FEWEST_CHUNK_ROWS)
@@ -124,6 +126,7 @@ class Narrowed(Front):
         return chunks, ends
 
     def _make_chunk(self, number: int) -> Pieces:
+        """Reads one chunk of the wider supply, drops the removed samples, and packs it again if it is packed whole."""
         start, end = self._sources[number]
         pieces = self.before.read(start, end)
         pieces = pieces[pieces.samples != PADDING]
@@ -131,23 +134,24 @@ class Narrowed(Front):
         return in_rows(pieces, self.width, key_of(start)) if self.width and len(pieces.samples) else pieces
 
     def _totals_of(self, pieces: Pieces) -> Ints:
-        """The samples that begin in these pieces, and their tokens."""
+        """Counts the samples that begin in these pieces, and their tokens, which without packing are looked up."""
         if self.packed or not len(pieces.samples):
             return samples_and_tokens(pieces)
         return np.array([len(pieces.samples), self.selection.index.lengths(pieces.samples).sum()])
 
 
 def last_narrowing(supply: Supply) -> Narrowed | None:
-    """The outermost narrowing in a supply that is not used up."""
+    """Finds the latest `Narrowed` among the fronts of a supply, if there is one."""
     while isinstance(supply, Front) and not isinstance(supply, Narrowed):
         supply = supply.before if isinstance(supply, Repacked) else supply.rest
     return supply if isinstance(supply, Narrowed) else None
 
 
 def delivered_by(supply: Supply, position: int, amount: int) -> Ints:
-    """The samples and the tokens of a source that has given this `amount` in all, by a position on its supply.
+    """Returns the samples and tokens that a source has delivered by a position, without reading its leftovers.
 
-    Leftovers are not read, unless it is packed whole. So whichever of the two the amount does not count is an estimate.
+    `amount` is all that it has given: tokens when packing, and otherwise samples. The other of the two is an estimate,
+    unless the source is packed whole.
     """
     if supply.width:
         return supply.delivered(position)

@@ -33,7 +33,7 @@ _PRECISION = 400  # A budget's round takes what fits in its steps, to within 1 i
 
 @dataclass(frozen=True, eq=False)
 class Sources:
-    """A recipe's sources in order of name, which are the population's datasets, and where each supply stands."""
+    """A recipe's sources in order of name, each with its supply and its position there in `offsets`."""
 
     population: Population
     names: Sequence[str]
@@ -42,7 +42,7 @@ class Sources:
     population_of: Callable[[tuple[Selection, ...]], Population]
 
     def only(self, counts: Mapping[int, int]) -> Sources:
-        """The sources that `counts` names, each as it was stored when the last sample that it gives was added.
+        """Keeps the sources that `counts` names, each in the stored version that holds its next so many samples.
 
         Pools depend on their whole population. A round that is made again after an edit must come out the same,
         whatever has been listed, dropped or appended since.
@@ -55,7 +55,7 @@ class Sources:
         return Sources(self.population_of(selections), names, supplies, offsets, self.population_of)
 
     def before_narrowing(self, name: str) -> tuple[Sources, Selection]:
-        """The sources before the last narrowing of one, in a round of pools, and the samples that it has since."""
+        """Undoes the last narrowing of one source. Returns the sources as they were, and the samples that it kept."""
         part = self.names.index(name)
         narrowed = last_narrowing(self.supplies[part])
         if narrowed is None:
@@ -66,7 +66,7 @@ class Sources:
         return replace(self, supplies=supplies, offsets=offsets), narrowed.selection
 
     def tape(self, counts: Mapping[int, int], mixed: bool = False) -> ExtentTape:
-        """The next so many samples of these sources: end to end, or `mixed` with each advancing at a steady pace."""
+        """Makes a tape of each source's next `counts` samples: end to end, or interleaved if `mixed`."""
         selections = list[Selection]()
         parts = []
         by_source = []
@@ -89,14 +89,14 @@ class Sources:
 
 
 def population_of(selections: tuple[Selection, ...], each: Each) -> Population:
-    """A population of these very selections, so that the costs that they have measured are kept."""
+    """Makes a population that reuses these selection objects, and so the costs that they have measured."""
     population = Population([one.index for one in selections], [one.portion for one in selections], each)
     population.selections = list(selections)
     return population
 
 
 def _keeping(population: Population, part: int, selection: Selection) -> Population:
-    """A population less the samples of one part that a selection lacks. That may be from a later version."""
+    """Returns the population with one part limited to the samples of a selection, even of a later version."""
     portions = list(population.portions)
     samples = portions[part].samples
     marks = np.concatenate(list(selection.portion.marks()))
@@ -119,7 +119,7 @@ class SlottedRound:
         self._rows_of = functools.lru_cache(1)(self._make_rows)
 
     def batches(self, steps: range, rank: int) -> Iterator[RankBatches]:
-        """The batches of one virtual rank, which takes all of these steps."""
+        """Yields a real rank's batches at these steps, which must all belong to one virtual rank."""
         own = np.array(steps)
         _, virtual = self._layout.to_virtual(steps.start, rank)
         pieces = self._rows_of(virtual)
@@ -140,7 +140,7 @@ class SlottedRound:
         )
 
     def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
-        """The steps and ranks that have a sample, which lies `within` these spans of its supply."""
+        """Yields the step and rank of each batch that has a sample, which lies `within` these spans of its supply."""
         name = self._sources.names[part]
         ranks: set[int] = set()
         for _, _, starts in self._decks(part):
@@ -155,7 +155,10 @@ class SlottedRound:
                 yield self._layout.to_real(step, virtual)
 
     def _decks(self, part: int, slots: Ints | None = None) -> Iterator[tuple[int, int, Ints]]:
-        """A source's decks, or only those with any of these slots, and where each rank's part of them starts."""
+        """Yields each deck of a source: its first slot, its end, and where each rank's range starts on the supply.
+
+        With `slots`, only the decks that hold any of those are yielded.
+        """
         name = self._sources.names[part]
         start = int(self._sources.offsets[part])
         width = self.round.width
@@ -164,7 +167,7 @@ class SlottedRound:
                 yield first, end, start + (first + offsets_of(self._slots.by_rank(name, first, end))) * width
 
     def _make_rows(self, virtual: int) -> Pieces:
-        """All that a virtual rank has in the round, in the order of its slots."""
+        """Returns the pieces of all a virtual rank's rows in the round, in the order of its slots."""
         sources, slots = self._slots.of_rank(virtual)
         each = self._sources.population.each
         pieces = Pieces.joined(
@@ -173,6 +176,7 @@ class SlottedRound:
         return pieces[np.argsort(pieces.rows, kind="stable")]
 
     def _source_rows(self, source: int, virtual: int, sources: Ints, slots: Ints) -> Pieces:
+        """Returns the pieces with which one source fills its slots among those of a virtual rank."""
         part = self._parts[source]
         rows = np.flatnonzero(sources == source)
         own = slots.ravel()[rows]
@@ -191,7 +195,7 @@ class SlottedRound:
 
 @dataclass(frozen=True)
 class _RoundRules(OrderRules):
-    """Order 2 for a tape that is given, with one lane, since the next round is what loads ahead."""
+    """The rules of order 2, but on a given tape and with one lane, since the next round is what loads ahead."""
 
     given: Tape
 
@@ -232,7 +236,7 @@ class PooledRound:
         self._shift = round.leg_step * last.layout.microsteps - self._epoch.first_step
 
     def batches(self, steps: range, rank: int) -> Iterator[RankBatches]:
-        """The batches of one virtual rank, which takes all of these steps."""
+        """Yields a real rank's batches at these steps, which must all belong to one virtual rank."""
         own = range(steps.start - self._shift, steps.stop - self._shift, steps.step)
         for found in self._epoch.batches(own, rank, self._epoch.lanes(own, rank)[0]):
             ids, last_ids = (
@@ -241,16 +245,20 @@ class PooledRound:
             yield replace(found, steps=found.steps + self._shift, ids=ids, last_ids=last_ids)
 
     def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
+        """Yields the step and rank of each batch of the last leg that has one source's sample."""
         if part in self._parts and sample < self._population.indexes[own := self._parts.index(part)].samples:
             found = self._epoch.steps_of(sample + int(self._population.first_ids[own]))
             yield from ((step + self._shift, rank) for step, rank in found)
 
     def in_last_leg(self) -> Ints:
-        """The samples and the tokens of each source that the last leg has."""
+        """Returns the samples and tokens that each source gives in the round's last leg."""
         return np.asarray(self._remaining_by_step[0])
 
     def remaining(self, step: int, totals: Ints) -> Ints:
-        """What is left at a real rank's step of the round's `totals`, which are each source's samples and tokens."""
+        """Returns each source's samples and tokens that are still to come at a real rank's step.
+
+        For a round of many pools, this is estimated as a fraction of the `totals`, which are those of the whole round.
+        """
         step -= self._shift
         if self._epoch.plans[0].geometry.pools <= _COUNTED_POOLS:
             return np.asarray(self._remaining_by_step[step - self._epoch.first_step])
@@ -262,7 +270,7 @@ class PooledRound:
 
     @functools.cached_property
     def _remaining_by_step(self) -> Ints:
-        """The samples and tokens of each source that come from each step of the last leg on."""
+        """A table by step of the last leg and by source, of the samples and tokens that come from that step on."""
         epoch = self._epoch
         table = np.zeros((epoch.length(0) - epoch.first_step + 1, len(self._parts), 2), np.int64)
         for steps, ids in epoch.deliveries():
@@ -274,9 +282,10 @@ class PooledRound:
 def counts_for_budget(
     sources: Sources, settings: Settings, layout: Layout, steps: int, shares: Floats, means: Floats | None, guess: float
 ) -> Ints:
-    """The most samples of each source, in these shares, that make no more than so many steps.
+    """Searches for the most samples of each source, in these shares, that fit in so many steps under a budget.
 
-    With the sources' mean lengths, the shares and the `guess` count tokens, and otherwise samples.
+    The search starts from a total of `guess`. With the sources' `means` of length, it and the shares count tokens, and
+    otherwise samples.
     """
     parts = np.flatnonzero(shares).tolist()
     # Rounding up or down by chance gives a source its share even if that is less than a sample in each round.
@@ -286,6 +295,7 @@ def counts_for_budget(
     ahead: dict[int, ExtentTape] = {}
 
     def count(part: int, amount: float, chance: float) -> int:
+        """Returns how many of a source's next samples make up an amount, rounded by the `chance`."""
         if means is None:
             return int(amount + chance)
         tokens = max(0, int(amount - chance * means[part]))
@@ -296,6 +306,7 @@ def counts_for_budget(
         return ahead[part].position_at(tokens, None)
 
     def counts_at(total: float) -> tuple[int, ...]:
+        """Returns each source's samples for its share of a total."""
         return tuple(
             sources.population.each(
                 lambda n: count(parts[n], total * shares[parts[n]], chances.item(n)), range(len(parts))
@@ -304,6 +315,7 @@ def counts_for_budget(
 
     @functools.cache
     def steps_of(counts: tuple[int, ...]) -> int:
+        """Returns the steps that these counts of samples make under the budget."""
         if not (giving := {part: count for part, count in zip(parts, counts, strict=True) if count}):
             return 0
         tape = sources.only(giving).tape(dict(enumerate(giving.values())))

@@ -82,7 +82,7 @@ class RecipeRun:
 
     @functools.cached_property
     def repackings(self) -> list[list[tuple[int, int, int]]]:
-        """For each source: the step, the position and the new width wherever a phase takes it whole in other rows."""
+        """For each source that is packed whole: the step, position and new width of each change of `pack`."""
         found: list[list[tuple[int, int, int]]] = [[] for _ in self.names]
         for part in self.timeline.whole:
             supply = self._supplies_at_origin[part]
@@ -99,6 +99,7 @@ class RecipeRun:
 
     @functools.cached_property
     def supplies(self) -> list[Supply]:
+        """Each source's supply, with the changes of width that later phases make."""
         supplies = list(self._supplies_at_origin)
         for part, changes in enumerate(self.repackings):
             for _, position, width in changes:
@@ -107,30 +108,31 @@ class RecipeRun:
 
     @functools.cached_property
     def whole_phases(self) -> list[tuple[int, int]]:
-        """Each source that is packed whole, with the number of each phase that has yet to take from it."""
+        """Pairs of a source that is packed whole, and a phase that has yet to take from it."""
         pairs = ((part, period.phase) for period in self.periods for part in self.timeline.whole if period.counts[part])
         return list(dict.fromkeys(pairs))
 
     @functools.cached_property
     def samples(self) -> Tape:
-        """Every source's samples once."""
+        """A tape with each sample of every source once."""
         selections, extents = lay_out(self.population, key=0, shuffle=True)
         return ExtentTape(self.population, selections, extents, key=0, item_bytes=0)
 
     def locate(self, ids: Ints) -> tuple[Ints, Ints]:
-        """Each sample's `_source` and `_id`."""
+        """Returns the `_source` and the `_id` of each of these samples."""
         parts, ids = self.population.locate(ids)
         return self._numbers[parts], ids
 
     def length(self, rank: int) -> int:
+        """Returns the batches that a real rank takes in the whole run, which is the same for every rank."""
         return self.steps * self.microsteps
 
     def key_at(self, step: int, rank: int) -> int:
-        """Seeds the transforms of one batch, alike at every world size that has the same virtual ranks."""
+        """Returns the seed for one batch's transforms, which is the same wherever the virtual ranks are."""
         return key_of(self.settings.seed, "batch", *self.layout.to_virtual(step, rank))
 
     def lanes(self, steps: range, rank: int) -> list[Lane]:
-        """The lane of each of the first steps. There is one for each of the rank's virtual ranks."""
+        """Returns the lane of each of the first steps. There is one for each of the rank's virtual ranks."""
         return [(0, step % self.microsteps) for step in steps[: self.microsteps]]
 
     def batches(self, steps: range, rank: int, lane: Lane) -> Iterator[RankBatches]:
@@ -149,7 +151,7 @@ class RecipeRun:
         return np.where(batch.filler, -1, batch.ids)
 
     def steps_of(self, part: int, sample: int) -> list[tuple[int, int]]:
-        """The steps and ranks at which one source's sample comes."""
+        """Returns the step and rank of each batch, from the origin on, that has one source's sample."""
         found = set[tuple[int, int]]()
         step = self.origin.step
         while step < self.steps:
@@ -172,7 +174,7 @@ class RecipeRun:
         return self.supplies[part].given_of_sample(int(self._origin_offsets[part]), sample) > 0
 
     def amounts(self, part: int) -> list[int]:
-        """What a source has given before each period and after the last: tokens when packing, and otherwise samples."""
+        """Returns a source's total at the start of each period and at the end: tokens if packed, or else samples."""
         if part in self.timeline.whole:
             steps = [self.resumes_at, *(period.end for period in self.periods)]
             return [int(self.supplies[part].delivered(int(self._offsets_at(step)[part]))[1]) for step in steps]
@@ -198,7 +200,7 @@ class RecipeRun:
         return report
 
     def removed_from_round(self, narrowings: int) -> dict[str, Ints]:
-        """The samples and tokens of each source that the last few narrowings have taken from the interrupted round."""
+        """Returns the samples and tokens, by source, that the last `narrowings` took from the interrupted round."""
         if not (self.interrupted and narrowings):
             return {}
         round = self.interrupted.round
@@ -207,7 +209,7 @@ class RecipeRun:
         return dict(zip(dict(round.counts), wider.in_last_leg() - self.interrupted.in_last_leg(), strict=True))
 
     def _delivered_in_slots(self, round: Round, advanced: Mapping[str, int]) -> Ints:
-        """The samples and tokens of each source, once a round of slots has come as far as its leg says."""
+        """Returns each source's samples and tokens so far, when the round under way is one of slots."""
         slots = Slots(round, self.settings.seed)
         delivered = []
         for name, supply in zip(self.names, self.supplies, strict=True):
@@ -220,7 +222,7 @@ class RecipeRun:
         return np.array(delivered)
 
     def _delivered_in_pools(self, step: int, round: Round, advanced: Mapping[str, int]) -> Ints:
-        """The same for a round of pools, or for the end of the run."""
+        """Returns each source's samples and tokens so far, in a round of pools or at the end of the run."""
         delivered = np.array([self._delivered(name, advanced[name]) for name in self.names])
         if any(leg.steps for leg in round.legs):
             opened = self._opened(self._round_start(step // self.microsteps))
@@ -232,13 +234,13 @@ class RecipeRun:
         return delivered
 
     def _delivered(self, name: str, advanced: int) -> Ints:
-        """The samples and tokens of a source that has advanced so far beyond the origin."""
+        """Returns a source's samples and tokens so far, once it has `advanced` this far beyond the origin."""
         state = self._states[name]
         supply = self.supplies[self.names.index(name)]
         return delivered_by(supply, state.offset + advanced, state.given + advanced)
 
     def cursor(self, step: int, whole: bytes) -> RecipeCursor:
-        """The state before a real rank's step. `whole` is the digest of the recipe."""
+        """Returns the cursor before a real rank's step. `whole` is the digest of the recipe."""
         round, advanced = self._progress(step)
         origin = replace(self.origin, history=self.timeline.history(step // self.microsteps), interrupted=None)
         origin = replace(origin, sources=tuple(self._with_repackings(one, round.first_step) for one in origin.sources))
@@ -256,13 +258,13 @@ class RecipeRun:
         return RecipeCursor(self.settings.seed, self.timeline.packed, origin, round, beyond, so_far, whole)
 
     def _with_repackings(self, state: SourceState, step: int) -> SourceState:
-        """A source's state with the changes of width up to a step, which an edited recipe could not tell."""
+        """Adds to a source's state its changes of width up to a step, which an edited recipe may not show."""
         changes = self.repackings[self.names.index(state.name)] if state.width and state.name in self.names else []
         made = [(len(state.leftovers), position, width) for start, position, width in changes if start <= step]
         return replace(state, repackings=(*state.repackings, *made)) if made else state
 
     def digest_up_to(self, step: int) -> bytes:
-        """A digest that is equal for runs from one origin with the same batches before this step, a round's end."""
+        """Hashes all that decides the batches from the origin up to a round's end, to tell if an edit touches them."""
         facts: list[tuple[object, ...]] = []
         for period in self.periods[: bisect.bisect_left(self.periods, step, key=lambda period: period.start)]:
             settings = self.timeline.phases[period.phase].settings
@@ -277,7 +279,7 @@ class RecipeRun:
         return hashlib.sha256(repr(facts).encode()).digest()[:8]
 
     def _progress(self, step: int) -> tuple[Round, dict[str, int]]:
-        """The round that is under way before a real rank's step, and how far the sources had advanced at its start."""
+        """Returns the round under way at a real rank's step, and how far each source had advanced at its start."""
         start = self._round_start(step // self.microsteps)
         round = self._round(start)
         *earlier, last = round.legs
@@ -285,6 +287,7 @@ class RecipeRun:
         return round, dict(zip(self.names, (self._offsets_at(start) - self._origin_offsets).tolist(), strict=True))
 
     def _period_at(self, step: int) -> Period:
+        """Returns the period that a step lies in."""
         return self.periods[bisect.bisect_right(self.periods, step, key=lambda period: period.start) - 1]
 
     def _round_start(self, step: int) -> int:
@@ -295,6 +298,7 @@ class RecipeRun:
         return period.round_start(period.round_of(step))
 
     def _make_round(self, start: int) -> Round:
+        """Returns the `Round` that starts at this step: its length, its layout and each source's rows."""
         if self.origin.interrupted and start < self.resumes_at:
             return self.origin.interrupted
         if start >= self.steps:
@@ -318,6 +322,7 @@ class RecipeRun:
         )
 
     def _open(self, start: int) -> SlottedRound | PooledRound:
+        """Returns the object that makes the batches of the round that starts at this step."""
         if self.interrupted and start < self.resumes_at:
             return self.interrupted
         round = self._round(start)
@@ -327,7 +332,10 @@ class RecipeRun:
         return PooledRound(round, sources, self.settings)
 
     def _offsets_at(self, target: int) -> Ints:
-        """Where the supplies stand at the start of a round. Only under a budget does that take every round before."""
+        """Returns each source's position on its supply at the start of a round, and remembers it.
+
+        Under a budget, that takes planning every round since the last known one.
+        """
         if target < self.resumes_at:
             return self._origin_offsets
         step = target if target in self.offsets else max(known for known in list(self.offsets) if known < target)
@@ -349,13 +357,13 @@ class RecipeRun:
         return self.offsets[target]
 
     def _counts_in(self, period: Period, offsets: Ints) -> Ints:
-        """The rows of each source in a period of one round."""
+        """Returns each source's rows in a period of one round that starts at these offsets."""
         if period.layout.budget:
             return self._counts_for_budget(period, offsets, period.end - period.start)
         return period.counts
 
     def _counts_for_budget(self, period: Period, offsets: Ints, steps: int) -> Ints:
-        """The samples of each source in one of a period's rounds."""
+        """Returns each source's samples in a round of so many steps under the period's budget."""
         settings = self.timeline.phases[period.phase].settings
         means = self.timeline.means if self.timeline.by == "tokens" else None
         guess = np.cumsum(period.counts * (1 if means is None else means))[-1] / (period.end - period.start)
@@ -363,8 +371,10 @@ class RecipeRun:
         return counts_for_budget(sources, settings, period.layout, steps, period.shares, means, guess * steps)
 
     def _sources(self, offsets: Ints) -> Sources:
+        """Returns the run's sources, standing at these positions on their supplies."""
         return Sources(self.population, self.names, self.supplies, offsets, self._population_of)
 
     def _counts_by_source(self, round: Round) -> Ints:
+        """Returns a round's rows for each of the run's sources, with 0 for those that it leaves out."""
         counts = dict(round.counts)
         return np.array([counts.get(name, 0) for name in self.names])

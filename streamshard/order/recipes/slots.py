@@ -19,7 +19,7 @@ _STRIDES = [math.isqrt(prime << 64) for prime in (2, 3, 5, 7, 11, 13, 17, 19, 23
 
 
 def share_out(totals: NDArray[Any], counts: list[int], dither: int | None = None, depth: int = 0) -> Ints:
-    """Shares each total out in proportion to the counts, as a table of totals by counts.
+    """Divides each total in proportion to the counts. Returns whole shares, as a table of totals by counts.
 
     No share falls as the total rises, and the counts' own total gives the counts. So the differences between rising
     totals spread each count evenly. A share is rounded to the nearest, or with a `dither` so that it is right on
@@ -88,7 +88,7 @@ class Slots:
 
     @functools.cached_property
     def _before(self) -> Ints:
-        """Each source's slots before each step."""
+        """A table by step and source, of the slots that the source has in the round's earlier steps."""
         dither = self.round.first_step if self.round.dithered else None
         return share_out(np.arange(self.round.steps + 1) * self._rows, list(self.counts.values()), dither)
 
@@ -98,18 +98,18 @@ class Slots:
         return offsets_of(np.diff(self._before, axis=0).ravel())
 
     def before(self, name: str, step: int) -> int:
-        """The slots of a source before a step of the round."""
+        """Returns how many slots a source has before a step, which counts from the round's start."""
         return int(self._before[step, self.names.index(name)])
 
     def of_rank(self, rank: int) -> tuple[Ints, Ints]:
-        """The source and the number of each of a virtual rank's slots, as tables of steps by rows."""
+        """Returns the source of each of a virtual rank's slots and its number there, as tables of steps by rows."""
         places = np.sort((np.flatnonzero(self._owners == rank) - self._shifts[:, None]) % self._rows, axis=1)
         places += np.arange(self.round.steps)[:, None] * self._rows
         cells = np.searchsorted(self._starts, places, "right") - 1
         return cells % len(self.names), self._before.ravel()[cells] + places - self._starts[cells]
 
     def _by_rank(self, name: str, first: int, end: int) -> Ints:
-        """How many of a source's slots with numbers from `first` up to `end` each virtual rank has."""
+        """Counts, for each virtual rank, its slots of a source with numbers from `first` up to `end`."""
         if end <= first:
             return np.zeros(self.layout.virtual_ranks, np.int64)
         source = self.names.index(name)
@@ -138,5 +138,5 @@ class Slots:
 
 @functools.lru_cache(32)
 def slots_of(round: Round, seed: int) -> Slots:
-    """A round's slots, made once for all the sources that it has left something of."""
+    """Returns a round's `Slots`, which are cached because the leftovers of all its sources need them."""
     return Slots(round, seed)

@@ -14,7 +14,7 @@ MAX_LEFTOVERS = 128  # Of one source at a time.
 
 
 class Insertion(NamedTuple):
-    """Appended samples that go in at a position of the supply that so many leftovers and repackings have made."""
+    """Where the samples of an append go into a supply: at `start`, above so many leftovers and repackings."""
 
     leftovers: int
     repackings: int
@@ -62,7 +62,7 @@ class SourceState:
     left_out: bytes = field(default=b"", repr=False)  # As in a `KnownView`.
 
     def estimate(self, amount: int, packed: bool) -> dict[str, float]:
-        """The samples, tokens and passes in an amount of its supply, as far as they can be told without its data."""
+        """Estimates the samples, tokens and passes in an `amount` that it has given, without opening its data."""
         prior = self.prior or NO_PRIOR
         passes = (amount - prior.amount) / max(1, self.room or (self.tokens if packed else self.samples))
         return {

@@ -29,7 +29,10 @@ Span = tuple[int, int]
 
 
 class Prior(NamedTuple):
-    """What a source has given before its first whole pass over a narrower view. `amount` counts as its `given` does."""
+    """What a source had given before its first whole pass over a narrowed view.
+
+    `amount` is in tokens when packing, and otherwise in samples.
+    """
 
     passes: int = 0
     samples: int = 0
@@ -41,50 +44,57 @@ NO_PRIOR = Prior()
 
 
 class Supply(ABC):
+    """The endless sequence in which one source gives its samples. It can be read at any position."""
+
     packed: bool
     passes: Passes
     width = 0  # The tokens in a row if the source is packed whole, as `whole.py` describes.
 
     @abstractmethod
     def read(self, start: int, end: int) -> Pieces:
-        """The samples between two positions. The first and the last may be cut."""
+        """Returns the samples between two positions, as pieces. The first and the last may be cut."""
 
     @abstractmethod
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
-        """The samples between two positions as extents, for a supply that is not packed."""
+        """Yields the samples between two positions as extents, with their selection. Not for a packed supply."""
 
     @abstractmethod
     def rows_in_deck(self, position: int, width: int, least: int) -> int:
-        """The rows from here to the end of the pass or leftover. Passes shorter than `least` are taken together."""
+        """Counts the rows of this width from a position to the end of its deck, where a pass or a leftover ends.
+
+        Passes of fewer than `least` positions are joined into one deck.
+        """
 
     @abstractmethod
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
-        """Short spans between two positions, outside which the sample does not come."""
+        """Yields short spans between two positions that may hold a sample. It comes nowhere else between them."""
 
     @abstractmethod
     def given_of_sample(self, position: int, sample: int) -> int:
-        """How much of one sample has been given in the whole run once the supply is used up to here."""
+        """Returns how much of one sample the run has given by a position: tokens if packed, or else copies."""
 
     @abstractmethod
     def delivered(self, position: int) -> Ints:
-        """The samples and the tokens that have been given in the whole run once the supply is used up to here."""
+        """Returns the samples and tokens that the source has given in the whole run, by a position."""
 
     @abstractmethod
     def appended_ahead(self, position: int) -> Ints:
-        """The appended samples that are yet to come in front of the passes from here on, and their tokens."""
+        """Returns the appended samples that have yet to come for the first time at a position, and their tokens."""
 
     @abstractmethod
     def selection_between(self, start: int, end: int) -> Selection:
-        """The version of the source that holds all between two positions. No later append changes it."""
+        """Returns the source as it was stored when the newest sample between two positions was added."""
 
     def _amount(self, sample: int, start: int, end: int) -> int:
+        """Counts the positions that one sample takes between two positions."""
         found = (self.read(*span) for span in self.find(sample, start, end))
         return sum(int(pieces.lengths[pieces.samples == sample].sum()) for pieces in found)
 
     def decks(self, start: int, first: int, rows: int, width: int) -> Iterator[Span]:
-        """Cuts a source's slots in a round into decks, from slot `first`, which lies at `start`, up to `rows`.
+        """Yields the first slot and the end of each deck of a source in a round, from slot `first` up to `rows`.
 
-        A deck is shuffled as a whole, and ends with a pass, so that no sample comes again before all have come.
+        Slot `first` lies at position `start`. A deck is shuffled as a whole, and ends with a pass, so that no sample
+        comes again before all have come.
         """
         origin = start - first * width
         least = width * max(1, rows // _MOST_DECKS)
@@ -94,7 +104,10 @@ class Supply(ABC):
             first = end
 
     def shuffled_rows(self, start: int, count: int, width: int, key: int) -> tuple[Pieces, Pieces]:
-        """What lies in `count` rows from `start` on, and its shuffled rows, whose `samples` are places in the first."""
+        """Reads `count` rows' worth from `start` on, and shuffles or packs that into rows.
+
+        Returns what was read, and the pieces of the rows, whose `samples` are indices into what was read.
+        """
         read = self.read(start, start + count * width)
         if self.width:
             rows = permutation(key, count)[offsets_of(read.lengths)[:-1] // width]
@@ -110,7 +123,10 @@ class Supply(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Version:
-    """The passes over a source between two appends. They start at `start`, after `first_pass` earlier ones."""
+    """A source as it was stored between two appends. Its passes of `size` positions begin at `start`.
+
+    `first_pass` is the number of passes over earlier versions.
+    """
 
     selection: Selection
     size: int
@@ -119,6 +135,7 @@ class Version:
 
     @property
     def passes_per_shuffle(self) -> int:
+        """How many passes are shuffled in one call, which is more than one for a small source."""
         return max(1, _SHUFFLED_AT_ONCE // int(self.selection.counts.sum()))
 
 
@@ -156,7 +173,7 @@ class Passes(Supply):
         self._shuffled = functools.lru_cache(2)(self._shuffle)
 
     def size_of(self, selection: Selection) -> int:
-        """The positions that one pass takes."""
+        """Returns the positions that one pass over a selection takes."""
         return int((selection.costs(None).sums if self.packed else selection.counts).sum())
 
     def read(self, start: int, end: int) -> Pieces:
@@ -199,7 +216,7 @@ class Passes(Supply):
         return np.zeros(2, np.int64)
 
     def passes_before(self, position: int) -> float:
-        """How many passes lie before a position."""
+        """Returns the passes that lie before a position, with the fraction of the one under way."""
         version = self._version_at(position)
         return version.first_pass + (position - version.start) / version.size
 
@@ -207,11 +224,12 @@ class Passes(Supply):
         return self._version_at(max(0, end - 1)).selection
 
     def position_after(self, passes: float) -> int:
+        """Returns the position at which so many passes are over. It undoes `passes_before`."""
         version = next(one for one in reversed(self._versions) if one.first_pass <= max(0, passes))
         return version.start + int(round((passes - version.first_pass) * version.size, 6))
 
     def delivered(self, position: int) -> Ints:
-        """A sample that is cut counts once its last token lies before the position."""
+        """Returns the samples and tokens given by a position. A cut sample counts once its last token has come."""
         samples = tokens = 0
         for version, end in self._versions_before(position):
             passes = (end - version.start) // version.size
@@ -226,17 +244,21 @@ class Passes(Supply):
         return np.add([samples, position if self.packed else tokens], self.before_passes)
 
     def _versions_before(self, position: int) -> Iterator[tuple[Version, int]]:
-        """Each version that has begun before a position, and where its part of all that lies there ends."""
+        """Yields each version that begins before a position, with where it ends or else that position."""
         ends = [*(version.start for version in self._versions[1:]), position]
         for version, end in zip(self._versions, ends, strict=True):
             if version.start < position:
                 yield version, min(end, position)
 
     def _version_at(self, position: int) -> Version:
+        """Returns the version of the source whose passes hold a position."""
         return next(version for version in reversed(self._versions) if version.start <= max(0, position))
 
     def _between(self, start: int, end: int) -> Iterator[tuple[Selection, Extents, Ints, int, int]]:
-        """The extents that reach between two positions, a shuffle at a time, with their bounds and that part's span."""
+        """Yields the extents that overlap a span, one shuffle at a time.
+
+        Each item has their selection, the extents, their bounds as positions, and the start and end of the overlap.
+        """
         while start < end:
             version = self._version_at(start)
             number = (start - version.start) // (version.size * version.passes_per_shuffle)
@@ -247,7 +269,7 @@ class Passes(Supply):
             start = stop
 
     def _shuffle(self, version: Version, number: int) -> tuple[Extents, Ints]:
-        """The extents of one pass, or of several small ones, and the position of each."""
+        """Shuffles the extents of one pass, or of several small ones. Returns them with their bounds as positions."""
         selection = version.selection
         key = key_of(self._key, version.first_pass + number * version.passes_per_shuffle)
         extents = selection.extents(np.arange(len(selection.counts)))
@@ -277,17 +299,19 @@ class PassCounter:
         self._first = 0 if self._prior else passes.position_after(1) + self._before
 
     def passes_before(self, amount: int) -> float:
+        """Returns the passes that a source has made once it has given this amount."""
         if amount < self._first:
             return amount / self._first
         return max(0.0, self._prior + self._passes.passes_before(amount - self._before))
 
     def position_after(self, passes: float) -> int:
+        """Returns the amount that a source has given after so many passes."""
         if passes < 1 and self._first:
             return int(round(passes * self._first, 6))
         return self._passes.position_after(passes - self._prior) + self._before
 
 
 def samples_and_tokens(pieces: Pieces) -> Ints:
-    """The samples that begin in these pieces, and their tokens."""
+    """Counts the samples that begin in these pieces, and the pieces' tokens. Padding counts as neither."""
     real = pieces.samples != PADDING
     return np.array([np.count_nonzero(real & (pieces.starts == 0)), pieces.lengths[real].sum()])

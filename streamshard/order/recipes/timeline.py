@@ -79,9 +79,11 @@ class Period:
     dithered: bool
 
     def round_start(self, number: int) -> int:
+        """Returns the first step of the period's round with this number."""
         return self.start + (self.end - self.start) * number // self.rounds
 
     def round_of(self, step: int) -> int:
+        """Returns the number, within the period, of the round that a step lies in."""
         return ((step - self.start + 1) * self.rounds - 1) // (self.end - self.start)
 
 
@@ -120,10 +122,11 @@ class Timeline:
             self.bounds.append(self.bounds[-1] + phase.steps if phase.steps else self._end(phase.tokens, rate))
 
     def phase_at(self, step: int) -> int:
+        """Returns the number of the phase that a step lies in, or of the last one past the end."""
         return min(int(np.searchsorted(self.bounds, step, "right")), len(self.phases)) - 1
 
     def history(self, step: int) -> History:
-        """The history of a run that has come to this step."""
+        """Returns the steps before this one, as pairs of a number of steps and the tokens in each."""
         known = sum(steps for steps, _ in self._history)
         later = zip(np.diff(np.clip(self.bounds, known, None)).tolist(), self.rates, strict=True)
         spans = []
@@ -137,7 +140,7 @@ class Timeline:
         return tuple(spans)
 
     def periods(self, first_step: int, microsteps_taken: int) -> Iterator[Period]:
-        """The periods from a step on, of which each real rank has already taken so many microsteps."""
+        """Yields the periods from `first_step` on, of which each real rank has taken `microsteps_taken` batches."""
         for number, phase in enumerate(self.phases):
             start = self.bounds[number]
             due = np.zeros(len(self.samples))
@@ -174,7 +177,11 @@ class Timeline:
                 yield Period(number, low, high, layout, shares, counts, rounds, steps_per_rotation, bool(round_steps))
 
     def _cuts(self, number: int, phase: PhasePlan, first_step: int, in_mid_step: bool, short_round: int) -> list[int]:
-        """Where the periods of a phase begin and end. From any `short_round` on, they double up to a usual round."""
+        """Returns the steps at which a phase's periods begin and end.
+
+        A first step that is half taken, and each stage of a ramp, is a period. After `set_weights`, the first period
+        has `short_round` steps, and later ones double up to a usual round.
+        """
         (start, end) = self.bounds[number : number + 2]
         low = max(start, first_step)
         ramp_end = min(end, start + phase.ramp)
@@ -198,7 +205,10 @@ class Timeline:
         return sorted(step for step in cuts if low <= step <= end)
 
     def _end(self, tokens: int, rate: int) -> int:
-        """The step at which the next phase has had its tokens. Steps that were taken count as what they held."""
+        """Returns the step at which the next phase has had its tokens, at `rate` a step.
+
+        Steps that were already taken count with the tokens that the history has for them.
+        """
         step = self.bounds[-1]
         past = 0
         for steps, then in self._history:
@@ -218,7 +228,7 @@ class Timeline:
         return shares / _total(shares)
 
     def _room_per_sample(self, width: int, shares: Floats) -> Floats:
-        """The room in packed rows that each source's mean sample takes, with any padding."""
+        """Returns the tokens of a packed row that each source's mean sample takes, with any padding."""
         room = self.means.copy()
         for part in self.whole:
             if shares[part]:
@@ -226,6 +236,7 @@ class Timeline:
         return np.asarray(room)
 
     def _rows_per_step(self, layout: Layout, row_shares: Floats) -> float:
+        """Returns the rows in a step over all ranks. Under a budget it is a mean, from the samples' costs."""
         if not (budget := layout.budget) or not budget.bounds_lengths:
             return sum(layout.batch_sizes)
         self.population.extremes(budget)  # Measures all sources at once.
@@ -233,7 +244,7 @@ class Timeline:
         return layout.virtual_ranks * BATCH_COST / _total(row_shares * costs)
 
     def _rate(self, number: int) -> int:
-        """The tokens in an average step of a phase. Unless rows are packed, they move with the weights in a ramp."""
+        """Returns the tokens in an average step of a phase, allowing for its ramp."""
         phase = self.phases[number]
         rate = self._tokens_per_step(phase, phase.weights)
         if phase.tokens and phase.ramp:
@@ -246,13 +257,16 @@ class Timeline:
         return max(1, round(rate))
 
     def _tokens_per_step(self, phase: PhasePlan, shares: Floats) -> float:
+        """Returns the mean tokens in a step over all ranks, if the sources have these shares."""
         shares = self.row_shares(phase, shares)
         return self._rows_per_step(phase.layout, shares) * (phase.settings.pack or _total(shares * self.means))
 
     def _row_bytes(self, phase: PhasePlan, row_shares: Floats) -> float:
+        """Returns the memory that an average row takes, if the sources have these shares of the rows."""
         return _total(row_shares * self._sample_bytes * (phase.settings.pack / self.means if self.packed else 1))
 
     def _round_steps(self, phase: PhasePlan, row_shares: Floats) -> int:
+        """Chooses the steps of a round: enough for each rank to mix many blocks, as far as its buffer allows."""
         layout = phase.layout
         rows = self._rows_per_step(phase.layout, row_shares)
         step_bytes = rows / layout.virtual_ranks * self._row_bytes(phase, row_shares)
@@ -267,12 +281,13 @@ class Timeline:
         return max(1, int(steps))
 
     def _steps_per_rotation(self, phase: PhasePlan, row_shares: Floats, steps: int) -> int:
+        """Chooses how long ranks keep their slots in a round of so many steps: for about a block's worth of rows."""
         block_rows = _total(row_shares * self._block_bytes) / self._row_bytes(phase, row_shares)
         return max(1, min(int(block_rows), steps // _FEWEST_ROTATIONS))
 
 
 def _randomly_rounded(rows: int, shares: Floats, step: int) -> Ints:
-    """Shares rows out, rounding up or down by chance."""
+    """Divides the rows by these shares, rounding each up or down by a chance that the step seeds."""
     used = np.flatnonzero(shares)
     counts = np.zeros(len(shares), np.int64)
     weights = np.ceil(shares[used] * 2**40).astype(np.int64)
@@ -281,5 +296,5 @@ def _randomly_rounded(rows: int, shares: Floats, step: int) -> Ints:
 
 
 def _total(values: Floats) -> float:
-    """A sum from left to right. numpy's own order of adding may differ between machines."""
+    """Adds the values from left to right, since numpy's own order of adding may differ between machines."""
     return float(np.cumsum(values)[-1])

@@ -72,7 +72,7 @@ class Stretches:
         return _padded(replace(pieces, samples=others[pieces.samples]), self._width, key)
 
     def _packed(self, number: int) -> tuple[Ints, Ints, Pieces]:
-        """A stretch's ids, their lengths, and its rows."""
+        """Packs one stretch, and returns its ids, their lengths and the pieces of its rows."""
         if number in self._kept:
             return self._kept[number]
         ids = self._selection.ids(self.extents[number], SCATTER_KEY)
@@ -84,7 +84,7 @@ class Stretches:
 
 
 def stretches_of(selection: Selection, width: int) -> Stretches:
-    """Packs a source once for each width."""
+    """Returns a selection packed whole into rows of this width. The selection keeps the result."""
     if width not in selection.packings:
         selection.packings[width] = Stretches(selection, width)
     stretches: Stretches = selection.packings[width]
@@ -111,7 +111,7 @@ class WholePasses(Passes):
         self._rows_of = functools.lru_cache(_KEPT_STRETCHES)(self._shuffle_rows)
 
     def at_width(self, width: int) -> WholePasses:
-        """The same passes in other rows."""
+        """Returns the same passes, packed into rows of another width."""
         return WholePasses(self.selection, self._earlier, self._key, width, self.appended, self.prior)
 
     def size_of(self, selection: Selection) -> int:
@@ -141,7 +141,7 @@ class WholePasses(Passes):
         return totals
 
     def _stretches_between(self, start: int, end: int) -> Iterator[tuple[Version, int, int, int, int]]:
-        """Each stretch that reaches between two positions: its version, its pass there, its number and its span."""
+        """Yields each stretch that overlaps a span: its version, its pass there, its number, start and end."""
         while start < end:
             version = self._version_at(start)
             number = (start - version.start) // version.size
@@ -151,12 +151,13 @@ class WholePasses(Passes):
             yield version, number, int(order[place]), int(bounds[place]), start
 
     def _shuffle_stretches(self, version: Version, number: int) -> tuple[Ints, Ints]:
-        """The stretches of one pass, and the position of each."""
+        """Returns the order of the stretches in one pass, and their bounds as positions."""
         rows = stretches_of(version.selection, self.width).rows
         order = permutation(key_of(self._key, version.first_pass + number), len(rows))
         return order, version.start + number * version.size + offsets_of(rows[order]) * self.width
 
     def _shuffle_rows(self, version: Version, number: int, stretch: int) -> Pieces:
+        """Returns the rows of one stretch, as they are shuffled in one pass."""
         key = key_of(self._key, version.first_pass + number, stretch)
         return stretches_of(version.selection, self.width).shuffled(stretch, key)
 
@@ -214,7 +215,7 @@ class Repacked(Front):
         return self.before.delivered(position) if position < self.start else super().delivered(position)
 
     def _repack(self) -> tuple[Pieces, list[int]]:
-        """The new rows, and the position at which each deck of them ends. Two passes never share a deck."""
+        """Packs what is left of the pass at the new width. Returns the rows, and the position where each deck ends."""
         found = [Pieces.none()]
         ends = [self.start]
         old_width = self.before.width
@@ -230,7 +231,7 @@ class Repacked(Front):
 
 
 def _stretch_starts(samples: Ints, tokens: Ints, width: int) -> Ints:
-    """Cuts a row of items with so many samples and tokens into stretches. Gives the first item of all but the first."""
+    """Returns the items at which the second and later stretches begin, given each item's samples and tokens."""
     rows = int(tokens.sum()) // width
     count = max(1, min(int(samples.sum()) // _STRETCH_SAMPLES, rows // _STRETCH_ROWS), rows // _MOST_STRETCH_ROWS)
     before = offsets_of(tokens)
@@ -239,14 +240,14 @@ def _stretch_starts(samples: Ints, tokens: Ints, width: int) -> Ints:
 
 
 def in_rows(samples: Pieces, width: int, key: int) -> Pieces:
-    """Packs whole samples, or parts of them, into padded and shuffled rows."""
+    """Packs pieces, without cutting them further, into padded and shuffled rows."""
     packed = pack(samples.lengths, width, whole=True)
     own = samples[packed.samples]
     return _padded(replace(packed, samples=own.samples, starts=own.starts + packed.starts), width, key)
 
 
 def _padded(packed: Pieces, width: int, key: int) -> Pieces:
-    """The rows in a shuffled order, each filled up with padding."""
+    """Fills up each row with a piece of `PADDING`, and shuffles the rows."""
     spare = width - np.bincount(packed.rows, packed.lengths).astype(np.int64)
     padding = Pieces(np.full(len(spare), PADDING), 0 * spare, spare, np.arange(len(spare)))
     pieces = Pieces.joined([packed, padding[spare > 0]])

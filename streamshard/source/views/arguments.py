@@ -12,7 +12,7 @@ from streamshard.format.nested import Ints
 
 
 def as_positions(given: ArrayLike, count: int, user: str) -> Ints:
-    """Positions among `count` samples, from whole numbers or from a mask with a bool for each sample."""
+    """Checks whole numbers or a mask for `count` samples, and returns positions. Errors name the method `user`."""
     try:
         array = np.asarray(given).ravel()
     except (TypeError, ValueError):
@@ -31,7 +31,7 @@ def as_positions(given: ArrayLike, count: int, user: str) -> Ints:
 
 
 def as_weights(weights: ArrayLike, count: int, of: str) -> NDArray[np.float64]:
-    """One usable weight for each of `count` things, scaled by a power of two so that their sum cannot overflow."""
+    """Checks a weight for each of `count` things, and scales them by a power of two so that no sum overflows."""
     given: Any = weights.detach().cpu().double() if hasattr(weights, "detach") else weights
     try:
         array = np.array(np.asarray(given), np.float64)

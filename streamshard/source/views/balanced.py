@@ -15,6 +15,8 @@ from streamshard.source.views.view import Draw, Portions, Rule, View
 
 
 class Balanced(Rule):
+    """The rule that draws each value of an index field equally often."""
+
     def __init__(self, field: str) -> None:
         self._field = field
         self.reads = [field]

@@ -1,4 +1,4 @@
-"""Every sample, counted in a plan as what its decoders deliver of it."""
+"""A view that is planned with the lengths that decoders deliver, such as of cropped audio, and not those stored."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from streamshard.source.views.view import Draw, Portions, Rule, View
 
 @dataclass(frozen=True)
 class Count:
-    """A stored length counts as from `least` to `most`, rounded up to a multiple of `step`."""
+    """Converts a stored length to a delivered one: clipped to `least` and `most`, and rounded up to a `step`."""
 
     least: int = 0
     most: int | None = None
@@ -65,6 +65,7 @@ class CountedDataset(StoredDataset):
         self._part.blocks(numbers, use, fields)
 
     def _counted_column(self, name: str) -> NDArray[Any]:
+        """Returns every sample's value of a further length, as it will be delivered."""
         if name not in self._counted_columns:
             read = self._part.index.column
             assert read
@@ -73,12 +74,15 @@ class CountedDataset(StoredDataset):
         return self._counted_columns[name]
 
     def _count(self, name: str, lengths: NDArray[Any]) -> NDArray[Any]:
+        """Converts stored lengths of this name to the delivered ones."""
         if name not in self._counts:
             return lengths
         return np.asarray(np.max([count(lengths) for count in self._counts[name]], axis=0))
 
 
 class Counted(Rule):
+    """The rule that keeps every sample, and gives plans the lengths that `counts` make of the stored ones."""
+
     needs_order_2 = True
     changes_lengths = True
 

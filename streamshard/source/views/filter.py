@@ -27,13 +27,14 @@ class Filter(Rule):
         """
 
     def siblings(self) -> Sequence[Filter]:
-        """The filters that are always made beside this one."""
+        """Returns the filters whose results are saved along with this one's, such as the other side of a split."""
         return ()
 
     def apply(self, view: View, draw: Draw) -> Portions:
         inherited = view.inherited(draw)
 
         def filtered(part: int) -> Portion:
+            """Filters one part's portion, with the ids of a saved plan if there is one."""
             find = functools.partial(self._find, view, part, inherited[part])
             about = view.description_of(part)
             saved = saved_plans.load_ids(view.parts[part], about, find) if view.description else None
@@ -42,4 +43,5 @@ class Filter(Rule):
         return list(each_of(view.parts)(filtered, range(len(inherited))))
 
     def _find(self, view: View, part: int, inherited: Portion) -> IdSet:
+        """Runs the test on one part, and returns those of the parent's samples that pass."""
         return inherited.within(self.passing(view, part))

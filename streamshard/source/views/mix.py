@@ -18,6 +18,8 @@ from streamshard.source.views.weighted import MAX_SIZE
 
 
 class Mix(Rule):
+    """The rule that resizes each source to its weight's share of an epoch, in samples or in tokens."""
+
     empty = "This size is too small for one sample, so the mix would be empty."
 
     def __init__(

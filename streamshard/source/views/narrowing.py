@@ -39,7 +39,7 @@ class Without(Filter):
 
 
 def beneath(view: View) -> Iterator[View]:
-    """A view, and then the same with one filter after another taken off its top."""
+    """Yields a view, and then each wider one that is left as its last filter is taken off."""
     found: View | None = view
     while found:
         yield found
@@ -47,7 +47,7 @@ def beneath(view: View) -> Iterator[View]:
 
 
 def without(view: View, ids: Ints) -> View | None:
-    """A view less these samples, if any remain."""
+    """Returns the view less the samples with these ids, or None if that leaves none."""
     try:
         return View([view], Without(view, ids))
     except SettingsError:
@@ -55,7 +55,7 @@ def without(view: View, ids: Ints) -> View | None:
 
 
 def find(view: View, is_sought: Callable[[View], bool], left_out: Ints) -> View | None:
-    """A view that has all the samples of this one: one beneath it, as it is or less those that were `left_out`."""
+    """Finds the wider view that `is_sought` accepts: one beneath this, as it is or less the `left_out` ids."""
     if found := next(filter(is_sought, beneath(view)), None):
         return found
     made = (without(one, left_out) for one in beneath(view) if len(left_out))
@@ -63,13 +63,13 @@ def find(view: View, is_sought: Callable[[View], bool], left_out: Ints) -> View 
 
 
 def encode_ids(ids: Ints) -> bytes:
-    """A record of rising ids. Their gaps compress best with their first bytes together, then the second and so on."""
+    """Compresses rising ids for a cursor. Their gaps compress best with all first bytes together, and so on."""
     gaps = np.diff(ids, prepend=0).astype("<i8")
     return zlib.compress(gaps.view(np.uint8).reshape(-1, 8).T.tobytes()) if len(ids) else b""
 
 
 def decode_ids(records: Iterable[bytes], known: Ints | None = None) -> Ints:
-    """The rising ids in some records, with any that are `known`."""
+    """Returns the rising ids in some results of `encode_ids`, together with any that are `known`."""
     found = [np.zeros(0, np.int64) if known is None else known]
     for record in filter(None, records):
         try:
@@ -81,7 +81,10 @@ def decode_ids(records: Iterable[bytes], known: Ints | None = None) -> Ints:
 
 
 def record_of(view: View, earlier: Iterable[bytes], room: int) -> bytes:
-    """The ids that a view's last filter leaves out and no `earlier` record has, or nothing if they need more `room`."""
+    """Encodes the ids that a view's last filter leaves out, less those in the `earlier` records.
+
+    Returns no bytes if they would take more than `room`.
+    """
     known = decode_ids(earlier)
     if not (wider := view.wider) or wider.size - view.size > _MOST_IDS + len(known):
         return b""
@@ -91,6 +94,6 @@ def record_of(view: View, earlier: Iterable[bytes], room: int) -> bytes:
 
 
 def _only_in(view: View, other: View) -> Iterator[IdSet]:
-    """For each part, the candidates of a view that another lacks."""
+    """Yields, for each part, the samples that a view has and the other lacks."""
     for own, theirs in zip(view.portions, other.portions, strict=True):
         yield own.within(~marks for marks in theirs.marks())

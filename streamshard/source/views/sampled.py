@@ -37,6 +37,8 @@ class _Drawn:
 
 
 class Sampled(Rule):
+    """The rule that asks a sampler for each epoch's positions or batches."""
+
     per_epoch = True
 
     def __init__(self, sampler: Iterable[Any]) -> None:
@@ -62,6 +64,7 @@ class Sampled(Rule):
         return Batched(portions, OwnBatches(ids, drawn.offsets, may_change=drawn is not self._sampler))
 
     def _draw(self, samples: int, draw: Draw) -> _Drawn:
+        """Returns what the sampler draws in one epoch, and raises if a position is out of range."""
         drawn = self._sampler
         if not isinstance(drawn, _Drawn):
             drawn = self._as_arrays(self._iterate(drawn, samples, draw))
@@ -75,7 +78,7 @@ class Sampled(Rule):
         return drawn
 
     def _iterate(self, original: Iterable[Any], samples: int, draw: Draw) -> list[Any]:
-        """What the sampler yields in one epoch."""
+        """Lists what a seeded copy of the sampler yields in one epoch. Raises if it is empty or never ends."""
         key = key_of("sampler", *draw)
         limit, stated = _PASSES * samples + 1_000_000, 0
         with seeded(key):
@@ -96,6 +99,7 @@ class Sampled(Rule):
         return drawn
 
     def _as_arrays(self, drawn: list[Any]) -> _Drawn:
+        """Checks a list of positions or of batches, and turns it into arrays."""
         kinds = set(map(_is_batch, _one_of_each_type(drawn)))
         if len(kinds) > 1:
             raise SettingsError(f"{self._name} yields both batches and single positions. Put each position in a list.")
@@ -108,6 +112,7 @@ class Sampled(Rule):
         return _Drawn(positions, offsets_of(np.array(list(map(len, batches)))))
 
     def _as_positions(self, drawn: list[Any]) -> Ints:
+        """Turns drawn items into an array, and raises unless all are whole numbers."""
         for one in _one_of_each_type(drawn):
             if _is_batch(one) or np.array(one).dtype.kind not in "iu":
                 raise SettingsError(f"{self._name} must draw whole numbers, not {one!r:.80}.")
@@ -118,6 +123,7 @@ class Sampled(Rule):
 
 
 def _one_of_each_type(drawn: list[Any]) -> Iterable[Any]:
+    """Returns one item of each Python type in a list, so that checks need not look at all."""
     return dict(zip(map(type, drawn), drawn, strict=True)).values()
 
 
@@ -137,6 +143,7 @@ def _copied_batches(batches: Iterator[Any], stated: int, limit: int) -> tuple[li
 
 
 def _as_list(batch: Any) -> list[Any]:
+    """Copies a batch, which may be an array or a tensor, into a plain list."""
     return list(batch.tolist() if hasattr(batch, "tolist") else batch)
 
 
@@ -148,15 +155,20 @@ def _lists_batches(sampler: Any) -> bool:
 
 
 def _is_plain(batch: Any) -> bool:
+    """Whether a batch is a list, tuple, range or array, which gives the same positions each time."""
     return isinstance(batch, list | tuple | range) or getattr(batch, "ndim", 0) > 0
 
 
 def _is_batch(drawn: Any) -> bool:
+    """Whether an item that a sampler drew is a batch, and not a single position."""
     return isinstance(drawn, Iterable) and not isinstance(drawn, str | bytes) and getattr(drawn, "ndim", 1) > 0
 
 
 def _seeded_copy(value: Any, key: int, epoch: int, outermost: bool = True) -> Any:
-    """A copy whose generators are seeded by the key. Drawing from it leaves the caller's sampler as it was."""
+    """Copies a sampler, or a value inside one, with its generators seeded by the key and its epoch set.
+
+    Drawing from the copy leaves the caller's sampler as it was.
+    """
     import torch
 
     if isinstance(value, torch.Generator):

@@ -51,7 +51,7 @@ def _save(view: View, measures: Collection[Measure]) -> Iterator[str]:
 
 
 def _measures_of_parents(view: View, measures: Collection[Measure]) -> Collection[Measure]:
-    """The costs of its parents that a view uses."""
+    """Returns the measures for which a view uses its parents' costs, which are so worth saving."""
     if isinstance(view.rule, Filter) or (view.rule and view.rule.changes_lengths):
         return ()
     if len(view.parents) > 1:  # A mix by tokens adds up the lengths of its sources.
@@ -93,5 +93,6 @@ def _save_filter(view: View, measures: Collection[Measure]) -> Iterator[str]:
 
 
 def _every_id(samples: int) -> IdSet:
+    """Returns the set of all ids of a dataset with so many samples."""
     marks = (np.ones(min(AT_ONCE, samples - start), bool) for start in range(0, samples, AT_ONCE))
     return IdSet.of(marks, samples)

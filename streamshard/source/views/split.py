@@ -21,7 +21,7 @@ _HASHED_AT_ONCE = 1 << 15  # So few stay in the processor's cache, which is seve
 
 
 class Split(Filter):
-    """One side: the fraction if `held_out`, and otherwise the rest."""
+    """The filter for one side of a split: the fraction if `held_out`, and otherwise the rest."""
 
     _limit: np.uint64
     _seed: int
@@ -58,6 +58,7 @@ class Split(Filter):
         return ((one < self._limit) == self._held_out for one in self._hashes(view, part, key))
 
     def _hashes(self, view: View, part: int, key: int) -> Iterator[NDArray[np.uint64]]:
+        """Yields a hash for each stored sample of a part, in chunks: of its id, its block or its field's value."""
         contents = view.parts[part].manifest
         if self._by not in _BY_POSITION:
             try:
@@ -88,4 +89,5 @@ def _hashes_of_values(key: int, column: pa.Array) -> NDArray[np.uint64]:
 
 
 def _splits_in(view: View) -> int:
+    """Counts the splits in a view, along its deepest chain of them."""
     return isinstance(view.rule, Split) + max(map(_splits_in, view.parents), default=0)

@@ -69,6 +69,7 @@ class Subset(Filter):
 
 
 def _in_chunks(given: ArrayLike, count: int, name: str) -> Iterator[Ints]:
+    """Yields the positions that a mask or a list chooses among `count` samples, a chunk at a time."""
     if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (count,):
         return (start + np.flatnonzero(given[start : start + AT_ONCE]) for start in range(0, count, AT_ONCE))
     return in_chunks(as_positions(list(given) if isinstance(given, set | frozenset) else given, count, name))

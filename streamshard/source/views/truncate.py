@@ -52,14 +52,16 @@ class Cuts:
 
     @property
     def paths(self) -> tuple[Path, ...]:
+        """Every field that is cut."""
         return *self.lengths, *self.along
 
     @property
     def is_plain(self) -> bool:
-        """Whether its length says all about it."""
+        """Whether it is a plain `truncate(length)`, without `field` or `keep`."""
         return not (self.keeps_end or self.alone)
 
     def reaches(self, path: Path) -> bool:
+        """Whether the field at this path is cut, or lies inside one that is."""
         return any(path[: len(own)] == own for own in self.paths)
 
     def shortens(self, summary: Summary) -> bool:
@@ -150,11 +152,13 @@ class TruncatedDataset(StoredDataset):
         return int(np.max(lengths))
 
     def _cut_integers(self, read: Callable[[str], NDArray[Any]], name: str) -> NDArray[Any]:
+        """Reads every sample's value of a further length, capped as the cuts cap it."""
         if name in self._limits and name not in self._cut_columns:
             self._cut_columns[name] = self._clipped(name, read(name))
         return self._cut_columns[name] if name in self._cut_columns else read(name)
 
     def _clipped(self, name: str, lengths: NDArray[Any]) -> NDArray[Any]:
+        """Caps the lengths of this name at what the cuts leave of them."""
         if name not in self._limits:
             return lengths
         return np.asarray(np.minimum(lengths, min(self._limits[name], np.iinfo(lengths.dtype).max)))
@@ -166,17 +170,20 @@ def _limit(cuts: Sequence[Cuts], path: Path) -> int:
 
 
 def _shortened(field: FieldSummary, most: int) -> FieldSummary:
-    """An axis that varied still counts as varying, so that batches keep their keys."""
+    """Returns a field's summary once it is cut. An axis that varied still does, so batches keep their keys."""
     (low, *smallest) = field.smallest
     (high, *largest) = field.largest
     return replace(field, smallest=(min(low, most - (low < high)), *smallest), largest=(min(high, most), *largest))
 
 
 def _lengths_at(rows: pa.Array, path: Path) -> Ints:
+    """Measures the field at this path in each row of an Arrow array."""
     return indexing.lengths(rows, indexing.Indexing(".".join(path)), False)
 
 
 class Truncate(Rule):
+    """The rule that keeps every sample, and reads each part through a `TruncatedDataset`."""
+
     needs_order_2 = True
     changes_lengths = True
     keeps_batches = True
@@ -219,7 +226,7 @@ class Truncate(Rule):
 
 
 def measured_again(view: View, draw: Draw) -> Portions:
-    """The samples of the view's parent, with the lengths that they have in the view's own parts."""
+    """Returns the parent's portions for a view that changes lengths, with saved costs and token shares to match."""
     whole = view.parents[0].population(draw)
     portions = [
         replace(one, ids=one.ids.measured_as(part, view.description_of(number)))
@@ -238,7 +245,7 @@ def measured_again(view: View, draw: Draw) -> Portions:
 
 
 def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
-    """The length field, and then the other stored lengths and the other side of a pair, where those can be cut."""
+    """Returns the fields that `truncate` cuts: the length field, other stored lengths and a pair's other side."""
     summary = part.manifest.summary
     how = part.manifest.indexing
     if how.length is None or (first := find(summary.type, how.length)) is None:
@@ -257,6 +264,7 @@ def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
 
 
 def _check_images_stay(part: StoredDataset, cuts: Cuts) -> None:
+    """Raises if the cuts could separate a sample's images from their tokens."""
     if not part.manifest.processor:
         return
     most = cuts.most
@@ -276,6 +284,7 @@ def _check_images_stay(part: StoredDataset, cuts: Cuts) -> None:
 
 
 def _can_be_cut(summary: Summary, path: Path) -> bool:
+    """Whether the field at this path is an array with an axis, a list, text or bytes."""
     kind = type_at(summary.type, path)
     known = summary.fields.get(path, FieldSummary())
     has_axes = is_tensor(kind) and (known.largest or known.irregular)
@@ -283,7 +292,7 @@ def _can_be_cut(summary: Summary, path: Path) -> bool:
 
 
 def _path_of(part: StoredDataset, name: str) -> Path:
-    """Where the field lies that is to be cut alone."""
+    """Returns the path of the field that `truncate(field=...)` names, and raises if it cannot be cut alone."""
     summary = part.manifest.summary
     path = find(summary.type, name) if isinstance(name, str) else None
     if path is None:
@@ -301,7 +310,7 @@ def _path_of(part: StoredDataset, name: str) -> Path:
 
 
 def _with_along(part: StoredDataset, cuts: Cuts, selected: Sequence[Field]) -> Cuts:
-    """The cuts, with the arrays that seem to be as long as one of their lengths in every stored sample."""
+    """Adds to the cuts each array that the summary shows to be as long as a cut field, such as a mask."""
     summary, lengths = part.manifest.summary, cuts.lengths
 
     def goes_along(field: Field, length: Path) -> bool:

@@ -56,10 +56,13 @@ class Rule(ABC):
 
     @abstractmethod
     def apply(self, view: View, draw: Draw) -> Portions | Batched:
-        """A portion for each of `view.parts`."""
+        """Returns what the view draws in one epoch: a portion for each of `view.parts`."""
 
     def describe(self, view: View) -> str | None:
-        """Text that is the same only where the rule keeps the same samples, or None if its result cannot be saved."""
+        """Returns the text under which its result is saved, or None if it cannot be saved.
+
+        Two rules may have the same text only if they keep the same samples.
+        """
         return None
 
     def parts(self, inherited: Sequence[StoredDataset]) -> Sequence[StoredDataset]:
@@ -71,7 +74,7 @@ class Rule(ABC):
         return [one for parent in view.parents for one in parent.windows]
 
     def before_append(self, now: Sequence[View], then: Sequence[View], match_by_id: bool) -> Rule:
-        """The rule as it applied when its parents had only their earlier samples.
+        """Returns the rule for the parents as they were before an append (`then`), and not as they are `now`.
 
         Values that it has for each sample, such as weights, are matched by position, or with `match_by_id` by id.
         """
@@ -121,16 +124,17 @@ class View:
         return {"_lower": lower[::-1], **vars(self)}
 
     def population(self, draw: Draw) -> Population:
-        """The samples from which an epoch is drawn. Their number is the same in every epoch, or a batch sampler's."""
+        """Returns the samples from which an epoch is drawn. Only a batch sampler changes their number."""
         if not self.per_epoch or draw == Draw():
             return self._usual
         return self._drawn_anew(draw)
 
     def population_now(self, draw: Draw) -> Population:
-        """The `population` of an epoch that is being planned, for which a batch sampler draws as it now stands."""
+        """Like `population`, but asks a batch sampler again, since it may have learned since it was last asked."""
         return self._drawn_anew(draw) if self.may_change else self.population(draw)
 
     def _drawn_anew(self, draw: Draw) -> Population:
+        """Applies the rules again for this epoch, and resizes the result to the view's usual size."""
         population = self._populate(draw)
         if (population.batches is not None) != self.has_batches:
             raise SettingsError("The sampler yields batches in some epochs and positions in others. Keep to one kind.")
@@ -140,7 +144,7 @@ class View:
         return Population(population.indexes, list(map(Portion.resized, population.portions, sizes)), population.each)
 
     def replaced_among(self, fields: Sequence[str]) -> list[str]:
-        """Each of these index fields, as many times as its values were replaced or dropped in the stored datasets."""
+        """Lists each of these index fields once for each time that it was replaced or dropped in a dataset."""
         return [name for part in self.stored for name in part.manifest.replaced if name in fields]
 
     def columns(self, name: str) -> list[Any]:
@@ -149,7 +153,7 @@ class View:
 
     @cached_property
     def description(self) -> str | None:
-        """Text that is the same only for views of the same data that keep the same samples, if there is such."""
+        """The hash under which a saved plan keeps this view, or None if one of its rules cannot be saved."""
         if self.rule is None:
             return f"{self.parts[0].manifest.fingerprint} in {len(self.parts[0].manifest.shards)} shards"
         beneath = [parent.description for parent in self.parents]
@@ -166,7 +170,7 @@ class View:
         return None
 
     def digest_in(self, order: int) -> bytes:
-        """What a cursor of this order records of it. From order 2 on, that includes the exact tokens of a mix."""
+        """Returns its `digest` for a cursor of this order. From order 2 on, that covers a mix's exact tokens too."""
         tokens = [portion.tokens for portion in self.portions]
         if order == 1 or not self.digest or not any(tokens):
             return self.digest
@@ -186,25 +190,25 @@ class View:
         return portion.ids_at(positions) if portion.is_filter and not others else self.listing[positions]
 
     def inherited(self, draw: Draw) -> Portions:
-        """The portions of all its parents, one for each of the `parts`."""
+        """Returns what its parents draw in one epoch: a portion for each of the `parts`."""
         return [portion for parent in self.parents for portion in parent.population(draw).portions]
 
     @cached_property
     def listing(self) -> Ints:
-        """The ids that positions in this view stand for: one draw, in stored order."""
+        """The id of the sample at each position of the view, from one fixed draw in stored order."""
         selections, extents = lay_out(self._usual, key=0, shuffle=False)
         tape = ExtentTape(self._usual, selections, extents, key=0, item_bytes=0)
         return np.sort(tape.read(0, self.size), kind="stable")
 
     def positions_of(self, earlier: View) -> Ints:
-        """For each position of an earlier version, one that has the same sample now, or else one nearby."""
+        """Maps each position of the view before an append to that of the same sample now, or else of a neighbour."""
         parts, local = earlier._usual.locate(earlier.listing)
         ids = self._usual.first_ids[parts] + local
         first, last = (np.searchsorted(self.listing, self._usual.first_ids[parts + end]) - end for end in (0, 1))
         return np.asarray(np.minimum(np.maximum(np.searchsorted(self.listing, ids), first), last))
 
     def reweighted(self, weights: NDArray[np.float64], size: int) -> Portions:
-        """Portions that draw each position of the listing in proportion to its weight."""
+        """Returns portions of `size` draws in all, which take each position in proportion to its weight."""
         portions = self._usual.portions
         if all(portion.is_filter for portion in portions):
             by_part = np.split(weights, np.cumsum([portion.size for portion in portions])[:-1])
@@ -250,7 +254,7 @@ class View:
         return b"" if whole else digest.digest()[:12]
 
     def with_stored(self, parts: Iterator[StoredDataset], match_by_id: bool = False) -> View:
-        """The same rules over earlier versions of its `stored` datasets, which `parts` yields in that order.
+        """Applies the same rules to other versions of its `stored` datasets, which `parts` yields in that order.
 
         `match_by_id` is passed to `Rule.before_append`.
         """
@@ -269,6 +273,7 @@ class View:
         return View(parents, self.rule.cutting_first_length(chosen))
 
     def _apply(self, rule: Rule, draw: Draw) -> Portions | Batched:
+        """Applies a rule, and raises if it would take a parent's sampler batches apart."""
         if not any(parent.has_batches for parent in self.parents):
             return rule.apply(self, draw)
         if not rule.keeps_batches:
@@ -281,6 +286,7 @@ class View:
         return Batched(beneath.portions, beneath.batches)
 
     def _populate(self, draw: Draw) -> Population:
+        """Works out the view's population for one epoch, and raises if it is empty."""
         pairs = zip(self.parts, self.windows, strict=True)
         indexes = [replace(part.index, reach=windows.reach) if windows else part.index for part, windows in pairs]
         if self.rule is None:

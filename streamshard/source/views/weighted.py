@@ -14,6 +14,8 @@ MAX_SIZE = 2**38
 
 
 class Weighted(Rule):
+    """The rule that draws each position of its parent in proportion to a weight."""
+
     def __init__(self, weights: ArrayLike, size: int | None, samples: int) -> None:
         self._weights = as_weights(weights, samples, "samples")
         self._size = None if size is None else whole_number(size, "size", most=MAX_SIZE)

@@ -32,6 +32,8 @@ _MEMBERSHIP = ("in", "not in")
 
 
 class Where(Filter):
+    """The filter that compares an index field with a value, or with a list of values."""
+
     def __init__(self, field: str, operator: str, value: Any) -> None:
         if operator not in (*_COMPARISONS, *_MEMBERSHIP):
             raise SettingsError(
@@ -64,6 +66,7 @@ class Where(Filter):
                 yield self._test(column)
 
     def _test(self, column: pa.Array) -> NDArray[np.bool_]:
+        """Applies the comparison to a column without nulls, and returns a bool for each value."""
         if not len(column) or not self._values:
             return np.full(len(column), self._operator == "not in")
         try:
@@ -78,7 +81,7 @@ class Where(Filter):
 
 
 def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
-    """The column in chunks. Where only some shards have wide floats, all are compared as such."""
+    """Yields an index column in chunks of one type. If only some shards have wide floats, all are widened."""
     fields = part.manifest.summary.type
     kind = None
     widest = type_at(fields, path) if (path := find(fields, field)) else pa.null()
@@ -91,18 +94,19 @@ def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
 
 
 def _brief(value: Any) -> str:
-    """A value for a message, at a cost that does not grow with its size."""
+    """Returns a short `repr` for a message, at a cost that does not grow with the value's size."""
     shortened = reprlib.Repr()
     shortened.maxstring = shortened.maxother = 80
     return shortened.repr(value)
 
 
 def _plain(value: Any) -> Any:
+    """Converts a numpy or torch value to Python's own types."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _comparable(column: pa.Array, values: list[Any]) -> tuple[pa.Array, pa.Array]:
-    """The column and the values in one type. Text never equals a number, and a float32 0.1 equals 0.1."""
+    """Casts the column and the values to one type. Text never equals a number, and a float32 0.1 equals 0.1."""
     kind = column.type
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     if None in values or (numeric and not all(isinstance(value, int | float) for value in values)):

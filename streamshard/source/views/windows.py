@@ -93,7 +93,7 @@ def _checked_offsets(name: str, given: Iterable[int]) -> tuple[int, ...]:
 
 
 def stored_names(catalog: Catalog, names: Sequence[str] | None) -> Sequence[str] | None:
-    """The names, with each window's field in place of its `_valid` key."""
+    """Maps selected names to stored fields: the `_valid` key of a window stands for that window's field."""
     windowing = catalog.windows[0]
     if names is None or windowing is None:
         return names

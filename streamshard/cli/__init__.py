@@ -27,12 +27,14 @@ class _Program(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Finds the command as click does, and refuses an option that is repeated but takes one value."""
         name, command, rest = super().resolve_command(ctx, args)
         if command and not ctx.resilient_parsing:
             refuse_repeats(click.Context(command, ctx, name), rest)
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Runs the command, and turns an exception into a short message and an exit status."""
         try:
             result = super().invoke(ctx)
             sys.stdout.flush()

@@ -20,7 +20,7 @@ _FILLER = -1
 
 
 def _parse_ids(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
-    """Brackets and spaces are allowed, so that a printed list can be pasted."""
+    """Parses --ids into numbers. Brackets and spaces are allowed, so that a printed list can be pasted."""
     try:
         return None if text is None else [int(word) for word in re.findall(r"[^\s,\[\]]+", text)]
     except ValueError:
@@ -28,6 +28,7 @@ def _parse_ids(context: click.Context, parameter: click.Parameter, text: str | N
 
 
 def _local_path(context: click.Context, parameter: click.Parameter, text: str | None) -> Path | None:
+    """Parses an option that takes a path on this machine, and no URL."""
     if text is not None and (not text or "://" in text):
         raise click.BadParameter("give a path on this machine.")
     return None if text is None else Path(text).expanduser()

@@ -107,6 +107,7 @@ class Sheet:
         return [classes[one] if type(one) is int and 0 <= one < len(classes) else one for one in labels]
 
     def add(self, id: int, label: Any, sample: dict[str, Any]) -> None:
+        """Adds a tile for each media file of a sample, captioned with its id and label, until the sheet is full."""
         label = label.decode(errors="replace").strip() if isinstance(label, bytes) else label
         caption = str(id) if label is None else f"{id}: {label}"
         files: list[tuple[FieldPath, bytes] | None] = []
@@ -118,6 +119,7 @@ class Sheet:
             self._tiles.append((_picture_or_mark(id, *file) if file else _mark("no media"), caption))
 
     def write(self) -> None:
+        """Lays the tiles out in a grid, and saves the picture."""
         from PIL import Image
 
         if not self._tiles:
@@ -136,6 +138,7 @@ class Sheet:
 
 
 def _captioned(picture: Any, caption: str) -> Any:
+    """A tile: the picture with its caption below."""
     from PIL import Image
 
     tile = Image.new("RGB", (_SIDE, _SIDE + _CAPTION_HEIGHT), _PAPER)
@@ -147,12 +150,14 @@ def _captioned(picture: Any, caption: str) -> Any:
 
 
 def _write_text(image: Any, place: tuple[int, int], text: str, colour: str, anchor: str) -> None:
+    """Draws text on an image, with its `anchor` at this place."""
     from PIL import ImageDraw
 
     ImageDraw.Draw(image).text(place, text, fill=colour, anchor=anchor, font_size=_FONT_SIZE)
 
 
 def _mark(text: str) -> Any:
+    """A plain square with this text, in place of a picture."""
     from PIL import Image
 
     picture = Image.new("RGB", (_SIDE, _SIDE), _FAILED)
@@ -161,6 +166,7 @@ def _mark(text: str) -> Any:
 
 
 def _picture_or_mark(id: int, path: FieldPath, content: bytes) -> Any:
+    """A media file's picture, or else a square that says that it cannot be decoded."""
     try:
         return _picture(path, content)
     except (MemoryError, SettingsError):
@@ -171,6 +177,7 @@ def _picture_or_mark(id: int, path: FieldPath, content: bytes) -> Any:
 
 
 def _picture(path: FieldPath, content: bytes) -> Any:
+    """A square picture of a media file: the image, a video's first frame, or a recording's waveform."""
     kind = kind_by_content(content) or kind_by_name(path)
     if kind is None:
         raise InputError(f"it is no image, video or audio in a known format, and starts with {content[:12]!r}")
@@ -184,6 +191,7 @@ def _picture(path: FieldPath, content: bytes) -> Any:
 
 
 def _fitted(pixels: Any) -> Any:
+    """The pixels scaled to fit a tile, and centred in it."""
     from PIL import Image
 
     height, width, _ = pixels.shape
@@ -195,7 +203,7 @@ def _fitted(pixels: Any) -> Any:
 
 
 def _waveform(container: Any) -> Any:
-    """The loudest value of any channel over time, where the tile's height is full scale."""
+    """A picture of a recording: the loudest value of any channel over time, where the tile's height is full scale."""
     import av
     from PIL import Image, ImageDraw
 

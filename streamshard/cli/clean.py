@@ -37,4 +37,5 @@ def clean(url: str, dry_run: bool, unfinished: bool, storage_options: dict[str, 
 
 
 def _files_and_size(sizes: Mapping[str, int]) -> str:
+    """The number of the files and their total size, such as "3 files (1.2 MB)"."""
     return f"{counted(len(sizes), 'file')} ({decimal(sum(sizes.values()))})"

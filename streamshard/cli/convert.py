@@ -167,6 +167,7 @@ def _command_that_copies() -> str:
 
 
 def _about_inputs(stored: StoredDataset) -> list[str]:
+    """The lines that say which fields were left in place, and in which folder."""
     from streamshard.storage import input_folders
 
     dataset = stored.store.location

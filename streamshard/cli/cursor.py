@@ -62,6 +62,7 @@ def cursor(
 
 
 def _show_position(report: dict[str, Any]) -> None:
+    """Prints the cursor's epoch, step, settings and legs."""
     step = f"{report['step']:,}"
     if report["steps"]:
         step += f" of {report['steps']:,} ({report['progress']:.1%} done)"
@@ -79,6 +80,7 @@ def _show_position(report: dict[str, Any]) -> None:
 
 
 def _show_ranks(report: dict[str, Any], whole: bool) -> None:
+    """Prints the blocks that hold each rank's next batch."""
     if not report["ranks"]:
         return
     echo()

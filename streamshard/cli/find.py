@@ -61,6 +61,7 @@ def _in_recipe(
     name: str | None,
     sample: int,
 ) -> dict[str, Any]:
+    """The report of where a sample of the source `name` comes in a recipe's run."""
     planner, position, arguments = recipes.open_run(url, storage_options, cursor, given)
     if name not in planner.names and (name is not None or len(planner.names) > 1):
         raise SettingsError(f"--source must name one of the recipe's sources: {', '.join(planner.recipe.names)}.")
@@ -83,6 +84,7 @@ def _in_epoch(
     epoch: int | None,
     sample: int,
 ) -> dict[str, Any]:
+    """The report of where a sample comes in one epoch of a dataset."""
     from streamshard.inspection.preview import resumption
     from streamshard.order.cursor import decode
     from streamshard.source import source as sources
@@ -103,6 +105,7 @@ def _in_epoch(
 
 
 def _check_id(sample: int, stored: int) -> None:
+    """Refuses an id beyond the `stored` samples."""
     if sample >= stored:
         raise SettingsError(f"There is no sample {sample:,}: the dataset has {stored:,}, counted from 0.")
 
@@ -110,6 +113,7 @@ def _check_id(sample: int, stored: int) -> None:
 def _report(
     sample: int, arguments: OrderFlags, places: Sequence[tuple[int, int]], cursor_step: int | None
 ) -> dict[str, Any]:
+    """What `find --json` prints, given the step and the rank of each batch with the sample."""
     return {
         "id": sample,
         "arguments": options.DEFAULTS | arguments.as_dict(),
@@ -120,6 +124,7 @@ def _report(
 
 
 def _show(report: dict[str, Any]) -> None:
+    """Prints the report as text."""
     places = report["steps"]
     cursor_step = report["cursor_step"]
     echo_wrapped(f"{_headline(report)}, with {as_arguments(report['arguments'])}")
@@ -141,6 +146,7 @@ def _show(report: dict[str, Any]) -> None:
 
 
 def _headline(report: dict[str, Any]) -> str:
+    """The report's first words, which say in how many batches the sample comes."""
     count = len(report["steps"])
     comes = {0: "does not come", 1: "is in 1 batch"}.get(count, f"is in {count:,} batches")
     if "epoch" in report:

@@ -82,6 +82,8 @@ def _summary(url: str, facts: Facts) -> list[list[str]]:
 
 
 def _show_fields(fields: Sequence[Facts], most: int | None) -> None:
+    """Prints the table of the fields, with each one's type, shape and count of nulls."""
+
     def shape(axes: Sequence[Sequence[int]] | None) -> str:
         return f"[{', '.join(str(low) if low == high else f'{low}..{high}' for low, high in axes)}]" if axes else ""
 
@@ -92,6 +94,7 @@ def _show_fields(fields: Sequence[Facts], most: int | None) -> None:
 
 
 def _show_lengths(lengths: Facts, samples: int) -> None:
+    """Prints the histogram of the samples' lengths."""
     bins: list[Facts] = []
     for one in lengths["histogram"]:
         if bins and not bins[-1]["samples"] and not one["samples"]:
@@ -110,6 +113,8 @@ def _show_lengths(lengths: Facts, samples: int) -> None:
 
 
 def _show_classes(field: str, counts: Facts, samples: int, most: int | None) -> None:
+    """Prints how many samples have each value of a field."""
+
     def spelt(one: Facts) -> str:
         text = str(one["value"]) or '""'
         text = text if one["name"] is None else f"{text} {one['name']}"
@@ -146,6 +151,7 @@ def _note_if_estimated(what: str, figures: Facts) -> None:
 
 
 def _brief(value: float | None) -> str:
+    """A statistic with about four digits, or "-" for none."""
     if value is None:
         return "-"
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e10 else f"{value:.4g}"

@@ -71,6 +71,7 @@ def _together(*options: _Decorator) -> _Decorator:
 
 
 def _parse_sizes(context: click.Context, parameter: click.Parameter, text: str | None) -> int | list[int] | None:
+    """Parses --batch-size: one number, or one for each rank with commas between."""
     if text is None:
         return None
     try:
@@ -83,6 +84,7 @@ def _parse_sizes(context: click.Context, parameter: click.Parameter, text: str |
 def _parse_budgets(
     context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
 ) -> int | dict[str, int] | None:
+    """Parses --max-tokens: one number, or a dict from repeats of NAME=N."""
     budgets: dict[str, int] = {}
     for text in texts:
         name, _, number = text.rpartition("=")
@@ -97,6 +99,7 @@ def _parse_budgets(
 
 
 def _parse_json(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    """Parses --storage-options, which is a JSON object."""
     if text is None:
         return None
     try:

@@ -153,6 +153,7 @@ def _compare(
 
 
 def _plan_report(column: Alternative) -> dict[str, Any]:
+    """What `plan --json` prints for one way to batch."""
     figures = asdict(column.forecast.figures) if column.forecast else {}
     return {
         "arguments": column.arguments.as_dict(),
@@ -186,6 +187,7 @@ def _show_comparison(samples: int, epoch: int, columns: list[Alternative]) -> No
 
 
 def _show_row(title: str, cells: list[str]) -> None:
+    """Prints one row of the comparison, with a cell for each way to batch."""
     echo(f"{title:<22}" + "".join(f" {cell:>13}" for cell in cells))
 
 
@@ -206,6 +208,7 @@ def _setting(column: Alternative, name: str) -> str:
 
 
 def _notes(columns: list[Alternative]) -> list[str]:
+    """The sentences below the comparison: what the figures mean, and which are guessed or missing."""
     notes = []
     if any(column.assumed for column in columns):
         notes.append("* Not given, so chosen to make the batches alike in size.")
@@ -223,10 +226,12 @@ def _notes(columns: list[Alternative]) -> list[str]:
 
 
 def _label(column: Alternative) -> str:
+    """A way to batch and its arguments, for a legend or a note."""
     return f"{column.name}: {as_arguments(column.batching)}"
 
 
 def _save(planner: Planner) -> None:
+    """Stores the planner's saved plans and prints their URLs, or says why there is none."""
     urls = planner.save_plan()
     if not urls and any(measure and measure.limits for measure in planner.measures()):
         raise SettingsError(

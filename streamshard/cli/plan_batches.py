@@ -48,6 +48,7 @@ def show_cost(source: Source, file: Path, given: OrderFlags, as_json: bool) -> N
 
 
 def _read_batches(file: Path) -> list[list[Any]]:
+    """The batches in a JSON file, each a list of positions."""
     try:
         batches = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -24,13 +24,17 @@ _ASSUMED_PACK = 2048
 
 
 def is_recipe(url: str) -> bool:
+    """Whether the URL names a YAML file, and so a recipe and not a dataset."""
     return bool(re.search(r"\.ya?ml($|\?|::)", url, re.IGNORECASE)) and not os.path.isdir(url)
 
 
 def open_run(
     url: str, storage_options: dict[str, Any] | None, cursor: str | None, given: OrderFlags, assume: bool = False
 ) -> tuple[RecipePlanner, Position, OrderFlags]:
-    """Opens a recipe for planning. With `assume`, a batch size or row width that nothing sets gets a usual value."""
+    """Loads a recipe, and returns its planner, the position of the cursor or the start, and the arguments used.
+
+    With `assume`, a batch size or row width that nothing sets gets a usual value.
+    """
     from streamshard.inspection.preview.recipes import resume_recipe
     from streamshard.loading.recipe_planner import RecipePlanner
     from streamshard.source.recipe import Recipe
@@ -84,6 +88,7 @@ def show_plan(
 
 
 def _show_notes(planner: RecipePlanner, run: RecipeRun, assumed: list[str]) -> None:
+    """Prints which of a recipe's figures are exact, and what was assumed."""
     if any(phase.layout.budget for phase in planner.phases):
         estimated = "Samples and tokens"
     elif planner.packing:
@@ -100,6 +105,7 @@ def _show_notes(planner: RecipePlanner, run: RecipeRun, assumed: list[str]) -> N
 
 
 def _show_phase(phase: dict[str, Any]) -> None:
+    """Prints a phase's steps and tokens, and a table of what it takes from each source."""
     last_step = phase["first_step"] + phase["steps"] - 1
     facts = [f"steps {phase['first_step']:,} to {last_step:,}", f"{phase['tokens']:,} tokens"]
     if phase["ramp"]:
@@ -181,6 +187,7 @@ def _show_sources(sources: dict[str, dict[str, Any]]) -> None:
 
 
 def _decode(text: str) -> RecipeCursor:
+    """Decodes the cursor of a recipe. That of a dataset's epochs is refused."""
     from streamshard.order import cursor
     from streamshard.order.recipes import cursor as recipe_cursor
 

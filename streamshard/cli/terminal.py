@@ -56,12 +56,12 @@ def echo_wrapped(text: str, indent: str = "", err: bool = False) -> None:
 
 
 def echo_json(value: Any) -> None:
-    """Strict JSON, in ASCII."""
+    """Prints a value as strict JSON, in ASCII."""
     click.echo(json.dumps(value, indent=2, allow_nan=False))
 
 
 def echo_table(headers: Sequence[str] | None, rows: Sequence[Sequence[object]], right: Collection[int] = ()) -> None:
-    """Columns that fit the terminal, or 80 characters. Those numbered in `right` are figures, and are never folded."""
+    """Prints a table that fits the terminal. The columns numbered in `right` are figures, and are never folded."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
@@ -82,12 +82,12 @@ def echo_table(headers: Sequence[str] | None, rows: Sequence[Sequence[object]], 
 
 
 def counted(number: int, noun: str) -> str:
-    """Such as "1 shard" or "1,200 shards"."""
+    """A number with its noun, such as "1 shard" or "1,200 shards"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def as_arguments(arguments: Mapping[str, Any]) -> str:
-    """As a Python call spells them."""
+    """Arguments as a Python call spells them, such as "seed=0, tail='even'"."""
     return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
 
 

@@ -174,6 +174,7 @@ def run_conversion(arguments: ConvertArguments) -> Conversion:
     tokens = setup.pipeline.tokens
 
     def attempt(tokens: TokenFields, resume: bool | None) -> Conversion:
+        """Carries out the conversion with these token fields, and again without a suggested index that fails."""
         own = replace(setup, pipeline=replace(setup.pipeline, tokens=tokens))
         with contextlib.suppress(NotIndexable):
             return carry_out(own, found, settings, resume)
@@ -267,7 +268,7 @@ def _prepare(arguments: ConvertArguments, settings: RunSettings) -> tuple[Setup,
         found = _with_classes(found, options.classes)
     if existing and found.classes and stored.wants("label"):
         _check_labels_are_named(existing, store)
-    json_values = _json_values(indexed, existing) if "webdataset" in found.readers else ()
+    json_values = _names_inside_json(indexed, existing) if "webdataset" in found.readers else ()
     pipeline = Pipeline(transforms, tokens, stored, json_values)
     if columns and datasets:
         raise SettingsError("--file needs a table in a file. For a dataset's paths, read them in a sample_transform.")
@@ -301,7 +302,7 @@ def _resume_of(resume: bool | None, found: Inputs, has_transform: bool) -> bool 
     return resume
 
 
-def _json_values(indexed: Sequence[str], existing: Manifest | None) -> tuple[str, ...]:
+def _names_inside_json(indexed: Sequence[str], existing: Manifest | None) -> tuple[str, ...]:
     """The names that may reach into a WebDataset's JSON members: those indexed now, or by the dataset appended to."""
     if not existing:
         return tuple(indexed)
@@ -309,6 +310,7 @@ def _json_values(indexed: Sequence[str], existing: Manifest | None) -> tuple[str
 
 
 def _check_labels_are_named(existing: Manifest, store: Store) -> None:
+    """Refuses to append named classes to a dataset whose labels are bare numbers."""
     if not existing.classes and "label" in existing.summary.schema.names:
         raise SettingsError(
             f"The labels at {store.url} have no class names, so the new classes may be numbered otherwise than the "
@@ -317,12 +319,14 @@ def _check_labels_are_named(existing: Manifest, store: Store) -> None:
 
 
 def _classes_of(store: Store) -> tuple[str, ...]:
+    """The class names of the dataset that `classes_from` names. Refuses one that has none."""
     if classes := read_manifest(store).classes:
         return classes
     raise SettingsError(f"--classes-from needs a dataset whose labels have names, and {store.url} has none.")
 
 
 def _with_classes(found: Inputs, classes: tuple[str, ...]) -> Inputs:
+    """The inputs with these class names, which must begin with the inputs' own."""
     if found.classes != classes[: len(found.classes)]:
         raise SettingsError("classes_from numbers the classes otherwise than the source does. Leave it out.")
     return replace(found, classes=classes)

@@ -18,7 +18,10 @@ from streamshard.writing.in_place import Staying, in_the_output, is_output
 
 
 def own_files(store: Store) -> Callable[[str], bool]:
-    """Tells which URLs are the dataset's own files. It refuses a file of the user's that would be taken for one."""
+    """Returns a test of whether a URL is one of the output dataset's own files, and so no input.
+
+    The test refuses a file of the user's that would be taken for one.
+    """
     dataset = store.location
     is_begun = store.exists(manifest.NAME) or bool(store.listing(claims.FOLDER))
 
@@ -34,7 +37,10 @@ def own_files(store: Store) -> Callable[[str], bool]:
 
 
 def staying_of(found: Inputs, columns: PathColumns | None, store: Store) -> Staying:
-    """Files that a table lists are in `--root`, or else in the table's folder."""
+    """The output's location and the folder in which the input files stay. Refuses inputs that cannot stay.
+
+    Files that a table lists are in `--root`, or else in the table's folder.
+    """
     if not found.files or not (columns or found.folder):
         raise not_in_place("The input", "it is a dataset or samples from Python, and not raw files")
     dataset = store.location

@@ -39,9 +39,9 @@ def read_inputs(
     output: Output,
     chosen: FieldChoice | None = None,
 ) -> tuple[Inputs, list[Source]]:
-    """The tasks, and the stored datasets that they read, if any. The first item tells paths from samples.
+    """Turns the `inputs` of `convert` into tasks. Returns those, and the stored datasets that they read, if any.
 
-    A limit counts the records of the `chosen` fields.
+    The first item tells paths from samples. A limit counts the records of the `chosen` fields.
     """
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if isinstance(inputs, pa.Table | pa.RecordBatch) or type(inputs).__name__ == "DataFrame":
@@ -67,7 +67,7 @@ def read_inputs(
     # Files that stay in place may share their folder with a dataset, such as the one that is being replaced.
     may_be_datasets = all_paths and not format and not options.in_place
     if may_be_datasets and (datasets := _open_datasets(list(map(os.fspath, names)), storage_options)):
-        return _of_datasets(datasets, options.limit), datasets
+        return _tasks_of_datasets(datasets, options.limit), datasets
     of_files = functools.partial(splitting.of_files, names, format, options, storage_options, output)
     if options.limit:
         return first_records.of(of_files, options.limit, replace(options, fields=chosen or options.fields)), []
@@ -91,6 +91,7 @@ def _open_datasets(names: Sequence[str], storage_options: Mapping[str, Any] | No
 
 
 def _is_dataset(name: str, storage_options: Mapping[str, Any] | None) -> bool:
+    """Whether this path or URL is a folder with a manifest. A glob or a file's name is not looked into."""
     if "://" in name:
         suffix = File(name, name, 0).suffix
         named_as_file = any(suffix in getattr(format, "suffixes", ()) for format in registry.FORMATS.values())
@@ -104,8 +105,11 @@ def _is_dataset(name: str, storage_options: Mapping[str, Any] | None) -> bool:
         return False
 
 
-def _of_datasets(datasets: Sequence[Source], limit: int | None) -> Inputs:
-    """The samples of each in turn. They are cut as an opened dataset's are, but count as files for a restart."""
+def _tasks_of_datasets(datasets: Sequence[Source], limit: int | None) -> Inputs:
+    """Tasks that read these stored datasets one after another, up to `limit` samples in all.
+
+    They are cut as an opened dataset's are, but count as files, so that a restart keeps finished work.
+    """
     tasks = []
     readers = {}
     for number, dataset in enumerate(datasets):
@@ -135,7 +139,10 @@ def _read_in_bytes(read: Read, slice: Slice, options: Options) -> Iterator[Item]
 
 
 def with_records_of(datasets: Sequence[Source], found: Inputs, stored: Options) -> Inputs:
-    """Carries over the class names and the tokenizer, where their fields are stored unchanged."""
+    """The inputs with these datasets' class names and tokenizer, where those fields are stored unchanged.
+
+    Refuses datasets that disagree on either.
+    """
     classes: tuple[str, ...] = ()
     tokenizer = None
     for dataset in datasets:

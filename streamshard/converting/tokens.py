@@ -105,6 +105,7 @@ def load_token_fields(arguments: ConvertArguments, mentioned: Collection[str]) -
 def _check_processor_fits(
     processor: object, tokenizer: object, chats: Sequence[str], texts: Sequence[str], files: Sequence[str]
 ) -> None:
+    """Refuses a processor unless it is a name or path, given with one chat and no tokenizer or text."""
     if not isinstance(processor, str | os.PathLike):
         raise SettingsError(
             f"processor takes the name of a Hugging Face model or a local folder, not {type(processor).__name__}. "

@@ -184,6 +184,7 @@ def _batching(
     world_size: int | None,
     in_workers: bool,
 ) -> Batching | None:
+    """How the function gets its batches, or None if it takes single samples. Refuses arguments that do not fit."""
     if size is None:
         for name, value in {"decode": decode, "device": device, "world_size": world_size}.items():
             if value is not None:
@@ -220,6 +221,7 @@ def _check_arguments(
     progress: object,
     reading_keywords: Iterable[str],
 ) -> None:
+    """Refuses arguments of `add_fields` that do not apply to this kind of `values`."""
     at_hand = values is not None and not callable(values)
     if values is None and not index:
         raise SettingsError("There is nothing to add. Give values, or a field to index (--index).")
@@ -249,7 +251,7 @@ def _store_given(
     owner: str,
     report: Callable[[int], None],
 ) -> list[Written]:
-    """Stores each shard's file, after all checks have passed."""
+    """Checks the given rows, matches them to the samples, and stores each shard's file of new fields."""
     dataset = stored.manifest
     key = joining.key_fields(dataset, rows, join)
     kind = pa.struct([field for field in rows.type if field.name not in key])
@@ -289,6 +291,7 @@ def _publish(
     files = [one.shard for one in written]
 
     def change(current: Manifest | None, is_retry: bool) -> Manifest | None:
+        """The current manifest with the new field group, or None if an earlier try has published it."""
         if current is None:
             raise no_dataset(store)
         if group in current.groups:

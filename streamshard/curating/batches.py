@@ -37,7 +37,10 @@ def compute_in_batches(
     report: Callable[[int, int], None],
     publish: Callable[[list[Written]], Any],
 ) -> Any:
-    """Returns on every rank what `publish` has returned on rank 0, which must be JSON."""
+    """Runs the function on this rank's share of the batches, stores the files, and publishes them on rank 0.
+
+    Every rank returns what `publish` has returned there, which must be JSON.
+    """
     assert setup.batching
     owners = setup.owners()
     ranks = Lockstep(setup.batching.world_size)
@@ -51,6 +54,7 @@ def compute_in_batches(
         report(reused + ranks.count(samples), reused)
 
     def store_files(shards: Sequence[int]) -> list[Written]:
+        """Makes these shards' files from the saved values, or finds them in the journal."""
         own = {number: owners[number] for number in shards}
         return compute(setup, own, engines.named("local", 0), 0, lambda *_: None)
 
@@ -173,6 +177,7 @@ class _Outputs:
 
 
 def _check_column(name: str, values: Any, ids: Ints) -> None:
+    """Refuses a returned column unless it has one value for each sample of the batch."""
     is_sequence = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
     if not is_sequence or len(values) != len(ids):
         found = f"{len(values):,} values" if is_sequence else f"one {type(values).__name__}"
@@ -181,4 +186,5 @@ def _check_column(name: str, values: Any, ids: Ints) -> None:
 
 
 def _place(ids: Ints) -> str:
+    """A batch's range of ids, in words for an error."""
     return f"samples {ids[0]} to {ids[-1]}"

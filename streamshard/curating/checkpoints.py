@@ -19,10 +19,12 @@ class Timer:
         self.restart()
 
     def restart(self) -> None:
+        """Starts the wait for the next checkpoint."""
         self._deadline = time.monotonic() + _SECONDS
 
     @property
     def due(self) -> bool:
+        """Whether it is time for a checkpoint."""
         return time.monotonic() >= self._deadline
 
 

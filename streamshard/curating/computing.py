@@ -58,6 +58,7 @@ class Computation:
 
     @property
     def stored(self) -> StoredDataset:
+        """The dataset that gets the new fields."""
         return self.source.view.parts[0]
 
     def owners(self) -> list[str]:
@@ -94,9 +95,10 @@ def compute(
     types = summary.Summary()
 
     def note(number: int, segment: Segment) -> None:
+        """Keeps a shard's finished file, once its fields and types agree with those of the others."""
         nonlocal types
         (written,) = segment.written
-        types = _agreed(setup.source.manifest, types, next(iter(done), number), number, written.summary)
+        types = _merged_types(setup.source.manifest, types, next(iter(done), number), number, written.summary)
         done[number] = written
 
     def take(event: Event) -> None:
@@ -111,7 +113,7 @@ def compute(
         if finished := attempt.add_task(owner):
             note(number, finished[0])
         else:
-            saved = _unbroken(journal.checkpoints(owner), bounds_of(setup.source.manifest, number)[0])
+            saved = _consecutive_checkpoints(journal.checkpoints(owner), bounds_of(setup.source.manifest, number)[0])
             attempt.reused += sum(map(len, saved))
             jobs.append((owner, _ShardWork(task, number, owner, saved)))
     report(types.samples, attempt.reused)
@@ -129,7 +131,8 @@ class _ShardWork(NamedTuple):
     saved: Sequence[range]
 
 
-def _unbroken(checkpoints: Sequence[range], start: int) -> list[range]:
+def _consecutive_checkpoints(checkpoints: Sequence[range], start: int) -> list[range]:
+    """The checkpoints that lie end to end from the id `start` on."""
     chain = []
     for ids in checkpoints:
         if ids.start == start:
@@ -138,10 +141,10 @@ def _unbroken(checkpoints: Sequence[range], start: int) -> list[range]:
     return chain
 
 
-def _agreed(
+def _merged_types(
     dataset: Manifest, types: summary.Summary, model: int, number: int, new: summary.Summary
 ) -> summary.Summary:
-    """Adds the summary of shard `number` to `types`. Its fields must be those of the shard numbered `model`."""
+    """`types` merged with the summary of shard `number`, whose fields must be those of the shard numbered `model`."""
     first, *_, end = bounds_of(dataset, number)
     if number != model and set(new.schema.names) != set(types.schema.names):
         raise _other_fields(new.schema.names, first, types.schema.names, bounds_of(dataset, model)[0])
@@ -179,6 +182,7 @@ class Returned:
         self._types = summary.Summary()
 
     def check_fields(self, made: Collection[str], id: int) -> None:
+        """Refuses the field names returned for sample `id` if they are taken, or differ from the first sample's."""
         if not self.fields:
             names.to_replace(self._setup.stored.manifest, list(map(str, made)), self._setup.replacing)
             self.fields = dict.fromkeys(made)
@@ -187,6 +191,7 @@ class Returned:
             raise _other_fields(made, id, self.fields, self._first)
 
     def check_rows(self, rows: pa.Array, start: int) -> None:
+        """Refuses the values from sample `start` on if their types conflict with earlier ones, or cannot be indexed."""
         dataset = self._setup.stored.manifest
         try:
             self._types = check(rows, self._types, Indexing(), False)
@@ -249,6 +254,7 @@ def _samples_by_block(source: Source, shard: int, first: int) -> Iterator[tuple[
 
 
 def _as_rows(made: Sequence[Mapping[str, Any]], start: int, returned: Returned) -> pa.Array:
+    """What the function returned for the samples from id `start` on, as a checked struct array."""
     try:
         rows = rows_of(as_table(made))
     except InputError as error:
@@ -258,6 +264,7 @@ def _as_rows(made: Sequence[Mapping[str, Any]], start: int, returned: Returned) 
 
 
 def _call(function: Function, sample: dict[str, Any], id: int) -> dict[str, Any]:
+    """The new fields that the user's function returns for a sample. Any failure is an error that names the sample."""
     try:
         made = function(sample)
     except Unmeasurable as error:
@@ -273,6 +280,7 @@ def _call(function: Function, sample: dict[str, Any], id: int) -> dict[str, Any]
 
 
 def _other_fields(found: Collection[object], id: int, usual: Collection[object], model: int) -> InputError:
+    """The error for a function that returned other fields for sample `id` than for sample `model`."""
     listed = [", ".join(map(str, fields)) or "no field" for fields in (found, usual)]
     reason = f"the function returned {listed[0]}, but for sample {model} it returned {listed[1]}."
     return InputError(

@@ -62,6 +62,7 @@ class Removal:
 
     @property
     def files(self) -> list[Shard]:
+        """The new files of all the field groups that keep some of their fields."""
         return [file for _, files in self.remains.values() for file in files]
 
     def applied_to(self, dataset: Manifest) -> Manifest:

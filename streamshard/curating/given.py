@@ -65,6 +65,7 @@ class Given:
 
 
 def are_files(values: object) -> bool:
+    """Whether the `values` of `add_fields` are a path or a list of paths."""
     names = values if isinstance(values, list | tuple) else [values]
     return bool(names) and all(isinstance(name, str | os.PathLike) for name in names)
 
@@ -90,11 +91,12 @@ def of_files(arguments: ConvertArguments, key: str | None, marks: Sequence[str])
 
 
 def no_such_key(key: str | None, known: Sequence[str]) -> InputError:
+    """The error for values that lack the field to join on."""
     return InputError(f'The values have no field "{key}" to join on. They have: {", ".join(known)}.', field=key)
 
 
 def of_memory(values: Any) -> Given:
-    """Takes a dict of columns, or a table."""
+    """The rows of a dict of columns or of a table, in one type."""
     try:
         kind, chunks = _in_one_type(as_rows(_table_of(values)))
     except pa.ArrowException as error:
@@ -103,6 +105,7 @@ def of_memory(values: Any) -> Given:
 
 
 def _table_of(values: Any) -> pa.Table:
+    """An Arrow table of a dict of columns, a DataFrame or a table."""
     if isinstance(values, Mapping):
         columns = {name: _column(name, column) for name, column in values.items()}
         if len({len(column) for column in columns.values()}) > 1:
@@ -125,12 +128,14 @@ def as_table(samples: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 
 def _as_number(value: Any) -> Any:
+    """A tensor or array without axes as a numpy scalar, a masked one as None, and any other value as it is."""
     if value is np.ma.masked:
         return None
     return np.asarray(without_torch(value))[()] if getattr(value, "ndim", 1) == 0 else value
 
 
 def _column(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
+    """One field's values, given as a list, array, tensor or Series, as an Arrow column."""
     if not isinstance(name, str):
         raise SettingsError(f"A field's name is a string, not {name!r:.80}.")
     if isinstance(values, pa.Array | pa.ChunkedArray):
@@ -149,6 +154,7 @@ def _column(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
             return pa.FixedSizeListArray.from_arrays(numbers.ravel(), numbers.shape[1])
 
     def pieces(every: Sequence[Any]) -> Iterator[pa.Array]:
+        """The values as struct arrays of a few thousand rows each."""
         for start in range(0, len(every), _AT_ONCE):
             table = as_table([{name: value} for value in every[start : start + _AT_ONCE]])
             yield rows_of(table)
@@ -158,7 +164,7 @@ def _column(name: object, values: Any) -> pa.Array | pa.ChunkedArray:
 
 
 def _in_few_chunks(chunks: Iterable[pa.Array]) -> list[pa.Array]:
-    """Joins neighbours, since `take` makes a call for each chunk that it touches."""
+    """The same rows in arrays of about 256 MiB, since `take` makes a call for each chunk that it touches."""
     joined = []
     waiting = []
     size = 0
@@ -172,6 +178,7 @@ def _in_few_chunks(chunks: Iterable[pa.Array]) -> list[pa.Array]:
 
 
 def _in_one_type(chunks: Iterator[pa.Array]) -> tuple[pa.DataType, list[pa.Array]]:
+    """The type that holds all the chunks, and the chunks cast to it. An error names the row that does not fit."""
     types = Summary()
     found = list[pa.Array]()
     try:

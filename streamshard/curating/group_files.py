@@ -72,6 +72,7 @@ def store_file(
     others = roots_of(stored.manifest, group.index) - set(group.fields)
 
     def with_indexed() -> Iterator[pa.Array]:
+        """Each block's new fields, joined with the stored fields that the group indexes."""
         for new, old in zip(blocks, stored_blocks(stored, shard, others), strict=True):
             _check_size(new, group.fields)
             yield join_struct(children_of(old) | children_of(new), len(new)) if others else new
@@ -99,6 +100,7 @@ def check_unchanged(store: Store, base: Manifest, current: Manifest, action: str
 
 
 def _check_size(rows: pa.Array, fields: Collection[str]) -> None:
+    """Refuses one block's new values if they take over 1 GiB."""
     if rows.nbytes > MAX_SAMPLE_SIZE:
         raise InputError(
             f"The values of {', '.join(fields)} take over 1 GiB for the {len(rows):,} samples of one block. Convert "

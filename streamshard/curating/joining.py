@@ -38,11 +38,12 @@ class Join:
     partial: bool
 
     def by_position(self, dataset: Manifest) -> bool:
+        """Whether the key is a sample's `_id`, and not a stored field."""
         return self.stored == _ID and not find(dataset.summary.type, _ID)
 
 
 def join_of(on: object, missing: object) -> Join | None:
-    """What the arguments of these names ask for."""
+    """The join that the arguments `on` and `missing` ask for, or None if the rows are in stored order."""
     partial = one_of(missing, "missing", ("error", "null")) == "null"
     if on is None:
         if partial:
@@ -57,7 +58,7 @@ def join_of(on: object, missing: object) -> Join | None:
 
 
 def marks_to_read(dataset: Manifest, join: Join | None) -> Sequence[str]:
-    """The columns of a Loader's batches that change how rows are matched."""
+    """The columns, such as `_filler`, that a Loader's batches may have left in the files and that affect matching."""
     if join is None:
         return [_ID]
     return [_FILLER, _SOURCE] if join.by_position(dataset) else []
@@ -180,11 +181,13 @@ def _keys(stored: StoredDataset, given: Given, join: Join) -> tuple[pa.ChunkedAr
 
 
 def _stored_key(dataset: Manifest, name: str) -> tuple[Path, pa.DataType]:
+    """The path and the type of the dataset's field to join on."""
     path = path_of(name, dataset.summary.type, "join on")
     return path, type_at(dataset.summary.type, path)
 
 
 def _common_type(name: str, stored: pa.DataType, given: pa.DataType) -> pa.DataType:
+    """The type in which the dataset's keys and the given keys are compared. Refuses keys that have none."""
     for kind in (stored, given):
         if pa.types.is_nested(kind):
             raise InputError(f'The key "{name}" holds {describe(kind)}. Join on numbers, text or bytes.', field=name)
@@ -198,6 +201,7 @@ def _common_type(name: str, stored: pa.DataType, given: pa.DataType) -> pa.DataT
 def _check_distinct(
     name: str, keys: pa.ChunkedArray, may_be_null: bool | NDArray[np.bool_], unit: str, side: str, advice: str
 ) -> None:
+    """Refuses keys that repeat, or are null where they may not be. `unit`, `side` and `advice` word the error."""
     nulls = np.asarray(keys.is_null(), bool)
     if (lacking := nulls & np.logical_not(may_be_null)).any():
         place = f"{unit} {lacking.argmax()} of {side}"
@@ -210,4 +214,5 @@ def _check_distinct(
 
 
 def _shown(name: str, keys: pa.ChunkedArray, row: int) -> str:
+    """One row's key for a message, such as id='a7'."""
     return f"{name}={keys[row].as_py()!r:.100}"

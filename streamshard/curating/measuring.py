@@ -34,6 +34,7 @@ def unstored_fields(dataset: Manifest, names: Sequence[str]) -> list[str]:
 
 
 def measure(names: Sequence[str], sample: dict[str, Any]) -> dict[str, Any]:
+    """These fields, such as `width`, read from the headers of a sample's media files."""
     (rows,) = as_rows(from_samples([sample]))
     try:
         fields = children_of(with_measured(rows, names, _ADVICE))
@@ -45,6 +46,7 @@ def measure(names: Sequence[str], sample: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_bytes(kind: pa.DataType) -> bool:
+    """Whether this type is bytes, or has bytes at any depth."""
     if has_items(kind):
         return _has_bytes(item_type(kind))
     if is_record(kind):

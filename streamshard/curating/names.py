@@ -20,6 +20,7 @@ _OF_BATCHES = ("_id", "_source", "_filler", "_length", "position_ids", "segment_
 
 
 def path_of(name: str, kind: pa.DataType, purpose: str) -> Path:
+    """The path to a field with a dotted name. If there is none, the error says what it was wanted for."""
     if path := find(kind, name):
         return path
     raise SettingsError(f'There is no field "{name}" to {purpose}. The fields are: {", ".join(f.name for f in kind)}.')

@@ -54,11 +54,12 @@ def _labels(file: File) -> class_labels.Labels | None:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a slice of an Arrow file or stream."""
     start = head(slice.file)
     if start.startswith(b"FEA1"):
         reason = "it is in Feather's first version. Write it again with pyarrow.feather.write_feather."
         raise InputError(reason, file=slice.file.name)
-    batches_of = _of_file if start.startswith(_FILE_MARK) else _of_stream
+    batches_of = _file_batches if start.startswith(_FILE_MARK) else _stream_batches
     scan = row_groups.Scan(in_place.KIND) if options.in_place else None
     if scan:
         recorder = in_place.Recorder(slice.file)
@@ -83,14 +84,15 @@ def _row_number(before: Callable[[], int], first: int, row: int) -> int:
 
 
 def _rows_before(slice: Slice) -> int:
-    return sum(len(batch) for batch, _ in _of_file(Slice(slice.file, 0, slice.start, 0))) if slice.start else 0
+    return sum(len(batch) for batch, _ in _file_batches(Slice(slice.file, 0, slice.start, 0))) if slice.start else 0
 
 
 def _indexed(source: Bounded) -> Any:
     return pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
-def _of_file(slice: Slice, wrap: Callable[[Any], Bounded] = Bounded) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _file_batches(slice: Slice, wrap: Callable[[Any], Bounded] = Bounded) -> Iterator[tuple[pa.RecordBatch, int]]:
+    """Yields a slice's record batches from an Arrow file with an index, each with the bytes read so far."""
     with seekable(slice.file) as raw, arrow_tables.damage(slice.file, _NAME):
         reader = _indexed(wrap(raw))
         numbers = range(slice.start, reader.num_record_batches if slice.stop == _ALL_BATCHES else slice.stop)
@@ -98,7 +100,8 @@ def _of_file(slice: Slice, wrap: Callable[[Any], Bounded] = Bounded) -> Iterator
             yield _checked(reader.get_batch(number)), slice.size * count // len(numbers)
 
 
-def _of_stream(slice: Slice, wrap: Callable[[Any], Bounded] = Bounded) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _stream_batches(slice: Slice, wrap: Callable[[Any], Bounded] = Bounded) -> Iterator[tuple[pa.RecordBatch, int]]:
+    """Yields the record batches of an Arrow stream, each with the bytes read so far."""
     with opened(slice.file) as stream, arrow_tables.damage(slice.file, _NAME):
         ahead = stream.buffered(_READ_BYTES)
         source = wrap(ahead)

@@ -38,12 +38,14 @@ class Bounded:
         self.ran_out = False
 
     def read(self, size: int = -1) -> bytes:
+        """Reads up to `size` bytes, and notes in `ran_out` whether the file had fewer."""
         size = sys.maxsize if size < 0 else size
         data = read_up_to(self.source, size)
         self.ran_out = len(data) < size
         return data
 
     def seek(self, position: int, whence: int = 0) -> int:
+        """Seeks, and reports an impossible offset as damage."""
         if not -(2**48) < position < 2**48 or (position < 0 and not whence):
             raise pa.ArrowInvalid("an offset lies outside the file")
         return int(self.source.seek(position, whence))
@@ -55,11 +57,12 @@ class Bounded:
         return int(self.source.tell())
 
     def close(self) -> None:
-        """The file is its opener's to close."""
+        """Does nothing, since whoever opened the file closes it."""
 
 
 @contextmanager
 def damage(file: File, format: str) -> Iterator[None]:
+    """A context that turns Arrow's errors into an `InputError` that calls the file damaged. Storage errors pass."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -75,6 +78,7 @@ def damaged(file: File, format: str, detail: str) -> InputError:
 
 
 def wanted(fields: Sequence[str], file: File, options: Options) -> list[str]:
+    """Those of a file's columns that are to be read. Refuses two of them with one name."""
     names: dict[str, None] = {}
     for field in filter(options.wants, fields):
         if field in names:
@@ -128,7 +132,7 @@ def _joinable(table: pa.Table) -> pa.Table:
 
 
 def decoded_size(array: pa.Array) -> int:
-    """About how many bytes it takes once each value that its rows share is written out for all of them."""
+    """About how many bytes Arrow data takes once each value that its rows share is written out for all of them."""
     kind = array.type
     if pa.types.is_dictionary(kind) and not pa.types.is_nested(kind.value_type):
         return int(pc.sum(pa.array(row_sizes(canonical(array.dictionary))).take(array.indices)).as_py() or 0)
@@ -146,7 +150,7 @@ def decoded_size(array: pa.Array) -> int:
 
 
 def with_arrays(table: pa.Table) -> pa.Table:
-    """Hugging Face (Array2D to Array5D) and `export` keep arrays as lists of lists. Here they are arrays again."""
+    """Restores the arrays that Hugging Face (Array2D to Array5D) and `export` keep as lists of lists."""
     for position, field in enumerate(table.schema):
         if note := (field.metadata or {}).get(portable.NOTE):
             lists = canonical(table.column(position).combine_chunks(), (field.name,))

@@ -122,6 +122,7 @@ def _box(boxes: memoryview, kind: bytes) -> memoryview:
 
 
 def _by_library(content: bytes, name: str, instead: str) -> tuple[int, int]:
+    """A recording's frames and their rate, from soundfile. `instead` is the advice if that is not installed."""
     try:
         import soundfile
     except (ImportError, OSError) as error:
@@ -141,6 +142,7 @@ def _by_library(content: bytes, name: str, instead: str) -> tuple[int, int]:
 
 
 def _unreadable(cause: str) -> NoDuration:
+    """The error for a recording whose duration cannot be read for this cause."""
     advice = "Write it again as WAV or FLAC, or pass --drop duration_ms or --on-error skip."
     error = NoDuration(f"its duration cannot be read: {cause}. {advice}", field="duration_ms")
     error.cause = cause

@@ -27,6 +27,7 @@ class Labels:
 
 
 def of_features(features: Any) -> Labels | None:
+    """The class names of "label" in a Hugging Face dataset's features, or None if it is no ClassLabel."""
     try:
         label = features[_LABEL]
         named = label["_type"] == "ClassLabel" and isinstance(label["names"], list) and label["names"]
@@ -45,6 +46,7 @@ def of_schema(schema: pa.Schema) -> Labels | None:
 
 @functools.lru_cache(maxsize=1)  # A thousand files then share one list of names.
 def _of_metadata(note: bytes) -> Labels | None:
+    """The class names in the JSON that Hugging Face puts in a schema's metadata, or None."""
     try:
         return of_features(json.loads(note)["info"]["features"])
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -74,6 +76,7 @@ def numbered(slices: Sequence[Slice], options: Options) -> Contents:
 
 
 def renumbered(table: pa.Table, labels: Labels | None) -> pa.Table:
+    """The table with "label" changed from its file's numbering of the classes to the dataset's."""
     position = table.schema.get_field_index(_LABEL)
     if not labels or not labels.numbers or position < 0 or not pa.types.is_integer(table.schema[position].type):
         return table

@@ -29,6 +29,7 @@ class _Watched(io.BufferedReader):
     failure: Exception | None = None
 
     def readinto(self, buffer: Any) -> int:
+        """Reads into the buffer. After an error, it keeps that in `failure` and reads nothing."""
         try:
             return 0 if self.failure else super().readinto(buffer)
         except Exception as error:
@@ -89,6 +90,7 @@ def _check_end_is_known(sound: Any, cut: Cut, file: File) -> None:
 
 
 def _check_fits(sound: Any, cut: Cut) -> None:
+    """Refuses a clip that starts after the recording's end, or ends too far beyond it."""
     length = sound.frames / sound.samplerate
     end = length if cut.duration is None else cut.offset + cut.duration
     if cut.offset >= length or round(end - length, 6) > _OVERHANG_SECONDS:
@@ -103,6 +105,7 @@ def _is_whole_lossy(sound: Any, cut: Cut) -> bool:
 
 
 def _clip(sound: Any, cut: Cut) -> bytes:
+    """One clip of an open recording, as the bytes of an audio file."""
     rate = sound.samplerate
     start = round(cut.offset * rate)
     count = min(sound.frames - start, sound.frames if cut.duration is None else round(cut.duration * rate))
@@ -117,6 +120,7 @@ def _clip(sound: Any, cut: Cut) -> bytes:
 
 
 def _encoded(samples: Any, rate: int, subtype: str, container: str) -> bytes:
+    """Audio samples as a file's bytes, which are the same in every run."""
     import soundfile
 
     soundfile.write(clip := io.BytesIO(), samples, rate, subtype, format=container)

@@ -40,16 +40,17 @@ def parse(given: Mapping[str, str] | Iterable[str] | str | None) -> dict[str, pa
     for field, name in pairs:
         if not field or not isinstance(field, str):
             raise SettingsError(f"--type takes FIELD=TYPE, such as id=string, not {field or name!r}.")
-        kind = _named(str(getattr(name, "__name__", name)))
+        kind = _type_named(str(getattr(name, "__name__", name)))
         if types.setdefault(field, kind) != kind:
             raise SettingsError(f'--type gives "{field}" two types. Leave one out.')
     return dict(sorted(types.items()))
 
 
-def _named(name: str) -> pa.DataType:
+def _type_named(name: str) -> pa.DataType:
+    """The Arrow type for a name in `--type`, such as "int32" or "list<float>"."""
     name = name.strip().lower()
     if (found := re.fullmatch(r"list<(.*)>", name)) and name.count("<") < MAX_DEPTH:
-        return pa.list_(_named(found[1]))
+        return pa.list_(_type_named(found[1]))
     if name not in NAMES:
         raise SettingsError(
             f"--type knows no type {name!r}. Use string, int, float, bool, bytes, json, a width such as int32, "
@@ -60,21 +61,22 @@ def _named(name: str) -> pa.DataType:
 
 def on_values(samples: Samples, types: Types) -> Samples:
     """Copies of the samples with each declared field converted. `on_table` later gives numbers their widths."""
-    return _each(samples, types, convert)
+    return _change_fields(samples, types, convert)
 
 
 def settled(samples: Samples, types: Types) -> Samples:
     """Samples taken from a result of `on_table`, marked so that `on_values` does not quote their JSON text again."""
-    return _each(samples, {name: kind for name, kind in types.items() if without_lists(kind) == JSON}, mark)
+    return _change_fields(samples, {name: kind for name, kind in types.items() if without_lists(kind) == JSON}, mark)
 
 
-def for_transform(sample: Any, types: Types) -> Any:
-    """A JSON sample as a transform gets it: each declared field has its type, or is `Unreadable` if it does not fit."""
-    sample = _each([sample], types, _as_from_table)[0]
+def on_json_sample(sample: Any, types: Types) -> Any:
+    """A JSON sample in which each declared field has its type, or is `Unreadable` if it does not fit."""
+    sample = _change_fields([sample], types, _as_from_table)[0]
     return _unspelled(sample) if types and keeps_spelling(types) else sample
 
 
 def _as_from_table(value: Any, kind: pa.DataType, field: str) -> Any:
+    """A value in its declared type, as reading it from a table would give it, or else an `Unreadable`."""
     try:
         with raising_faults():
             value = convert(value, kind, field)
@@ -82,10 +84,11 @@ def _as_from_table(value: Any, kind: pa.DataType, field: str) -> Any:
         return Unreadable(fault)
     if not nested.is_number(leaf := without_lists(kind)) or leaf in (pa.int64(), pa.float64(), pa.bool_()):
         return value
-    return to_values(pa.array([value], _stored(kind, wide=True)).cast(kind))[0]
+    return to_values(pa.array([value], _stored_type(kind, wide=True)).cast(kind))[0]
 
 
 def _unspelled(value: Any, depth: int = 0) -> Any:
+    """A copy of a JSON value in which each `Spelled` is a plain float."""
     if type(value) is list and depth <= MAX_DEPTH:
         return [_unspelled(item, depth + 1) for item in value]
     if type(value) is JsonObject and depth <= MAX_DEPTH:
@@ -93,7 +96,8 @@ def _unspelled(value: Any, depth: int = 0) -> Any:
     return float(value) if type(value) is Spelled else value
 
 
-def _each(samples: Samples, types: Types, change: Callable[..., Any]) -> Samples:
+def _change_fields(samples: Samples, types: Types, change: Callable[..., Any]) -> Samples:
+    """The samples with `change` applied to each declared field. An `InputError` has the row at fault."""
     if not types:
         return samples
     changes = [(name, functools.partial(change, kind=kind, field=name)) for name, kind in types.items()]
@@ -101,7 +105,7 @@ def _each(samples: Samples, types: Types, change: Callable[..., Any]) -> Samples
     for row, sample in enumerate(samples):
         try:
             for name, one in changes:
-                sample = _at(sample, name, one)
+                sample = _change_at(sample, name, one)
         except InputError as error:
             error.row = row
             raise
@@ -109,11 +113,12 @@ def _each(samples: Samples, types: Types, change: Callable[..., Any]) -> Samples
     return result
 
 
-def _at(value: Any, name: str, change: Callable[[Any], Any], depth: int = 0) -> Any:
+def _change_at(value: Any, name: str, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """A copy of the value with `change` applied at a dotted name, which may lead through lists."""
     if type(value) is Unreadable:
         return value
     if isinstance(value, list | tuple) and depth < MAX_DEPTH:
-        return [_at(item, name, change, depth + 1) for item in value]
+        return [_change_at(item, name, change, depth + 1) for item in value]
     if not isinstance(value, Mapping):
         return value
     copy = JsonObject if type(value) is JsonObject else dict
@@ -121,7 +126,7 @@ def _at(value: Any, name: str, change: Callable[[Any], Any], depth: int = 0) -> 
         return value if type(value[name]) is Unreadable else copy({**value, name: change(value[name])})
     for dot in re.finditer(r"\.", name):
         if (key := name[: dot.start()]) in value:
-            value = copy({**value, key: _at(value[key], name[dot.end() :], change, depth + 1)})
+            value = copy({**value, key: _change_at(value[key], name[dot.end() :], change, depth + 1)})
     return value
 
 
@@ -150,6 +155,7 @@ def on_table(table: pa.Table, types: Types) -> pa.Table:
 
 
 def _on_table(table: pa.Table, types: Types) -> pa.Table:
+    """Casts each declared field of a table, at the top level or nested."""
     for name, kind in types.items():
         names = table.column_names
         for position, column in enumerate(names):
@@ -157,26 +163,28 @@ def _on_table(table: pa.Table, types: Types) -> pa.Table:
                 array = canonical(table.column(position).combine_chunks(), (column,))
                 path = () if name == column else nested.find(array.type, name[len(column) + 1 :])
                 if path is not None:
-                    table = table.set_column(position, column, _inside(array, path, kind, name))
+                    table = table.set_column(position, column, _cast_inside(array, path, kind, name))
     return table
 
 
-def _inside(array: pa.Array, path: Path, kind: pa.DataType, field: str) -> pa.Array:
+def _cast_inside(array: pa.Array, path: Path, kind: pa.DataType, field: str) -> pa.Array:
+    """The array with its nested field at `path` cast to the type."""
     if not path:
         return _cast(array, kind, field)
     if kinds.is_list(array.type):
         lengths, items = split_list(array)
-        return join_list(lengths, _inside(items, path, kind, field), null_mask(array))
+        return join_list(lengths, _cast_inside(items, path, kind, field), null_mask(array))
     children = nested.children_of(array)
-    children[path[0]] = _inside(children[path[0]], path[1:], kind, field)
+    children[path[0]] = _cast_inside(children[path[0]], path[1:], kind, field)
     return join_struct(children, len(array), null_mask(array))
 
 
 def _cast(array: pa.Array, kind: pa.DataType, field: str) -> pa.Array:
+    """A column cast to its declared type. A value that does not fit raises `InputError`."""
     if array.type == kind:
         return array
     if array.null_count == len(array):
-        return pa.nulls(len(array), _stored(kind))
+        return pa.nulls(len(array), _stored_type(kind))
     if kinds.is_list(kind) and kinds.is_list(array.type):
         lengths, items = split_list(array)
         return join_list(lengths, _cast(items, kind.value_type, field), null_mask(array))
@@ -191,7 +199,7 @@ def _cast(array: pa.Array, kind: pa.DataType, field: str) -> pa.Array:
     if kind == JSON and kinds.is_string(array.type):
         values = [JsonText.checked(value, field) for value in values]
     values = [convert(value, kind, field, whole=True) for value in values]
-    return pa.array(values, _stored(kind, wide=True)).cast(_stored(kind))
+    return pa.array(values, _stored_type(kind, wide=True)).cast(_stored_type(kind))
 
 
 def _quick_cast(array: pa.Array, kind: pa.DataType) -> pa.Array | None:
@@ -221,7 +229,8 @@ def _quick_cast(array: pa.Array, kind: pa.DataType) -> pa.Array | None:
     return None
 
 
-def _stored(kind: pa.DataType, wide: bool = False) -> pa.DataType:
+def _stored_type(kind: pa.DataType, wide: bool = False) -> pa.DataType:
+    """The Arrow type that stores a declared type: text for JSON, and if `wide` float64 for any float."""
     if kinds.is_list(kind):
-        return pa.list_(_stored(kind.value_type, wide))
+        return pa.list_(_stored_type(kind.value_type, wide))
     return pa.string() if kind == JSON else pa.float64() if wide and kinds.is_floating(kind) else kind

@@ -44,6 +44,7 @@ class JsonText(str):
 
     @classmethod
     def checked(cls, text: str | None, field: str) -> JsonText | None:
+        """The text marked as JSON, or None if it is blank. Text that is not JSON is refused."""
         if text is None or not text.strip():
             return None
         try:
@@ -60,12 +61,14 @@ class Spelled(float):
 
 
 def without_lists(kind: pa.DataType) -> pa.DataType:
+    """The type of the innermost items of nested lists, or else the type itself."""
     while kinds.is_list(kind):
         kind = kind.value_type
     return kind
 
 
 def mark(value: Any, kind: pa.DataType, field: str) -> Any:
+    """The value with each string in it marked as JSON text."""
     if isinstance(value, list):
         return [mark(item, kind, field) for item in value]
     return JsonText(value) if isinstance(value, str) else value
@@ -80,6 +83,7 @@ def convert(value: Any, kind: pa.DataType, field: str, whole: bool = False) -> A
 
 
 def _refusal(value: Any, kind: pa.DataType, field: str) -> InputError:
+    """The error for a value that cannot have its declared type."""
     shown = "a very long integer" if isinstance(value, int) and abs(value) > 10**100 else reprlib.repr(value)
     reason = (
         f'"{field}" holds {shown}, which cannot be the {_name(kind)} that --type declares. Fix the record, or pass '
@@ -89,12 +93,14 @@ def _refusal(value: Any, kind: pa.DataType, field: str) -> InputError:
 
 
 def _name(kind: pa.DataType) -> str:
+    """A type as `--type` spells it."""
     if kinds.is_list(kind):
         return f"list<{_name(kind.value_type)}>"
     return str(next(name for name, its in NAMES.items() if its == kind))
 
 
 def _convert(value: Any, kind: pa.DataType, whole: bool) -> Any:
+    """A Python value in the declared type. It raises if the value does not fit."""
     if isinstance(value, np.ndarray | np.generic) or is_torch_tensor(value):
         numeric = value.ndim and (is_torch_tensor(value) or value.dtype.kind in "biuf")
         if numeric and not whole and kinds.is_list(kind) and is_number(without_lists(kind)):
@@ -134,6 +140,7 @@ def _plain(value: Any) -> Any:
 
 
 def _float(value: int | float | Decimal, bits: int) -> float:
+    """The number as a float. Raises `OverflowError` if a float of so many bits cannot hold it."""
     result = float(value)
     if abs(result) >= _OVERFLOWS[bits] and value not in (math.inf, -math.inf):
         raise OverflowError
@@ -141,6 +148,7 @@ def _float(value: int | float | Decimal, bits: int) -> float:
 
 
 def _integer(value: int | float | Decimal, kind: pa.DataType) -> int:
+    """The number as an int. Raises `ValueError` unless the type holds it exactly."""
     low, high = _limits(kind)
     # A float this large may have been rounded on its way here.
     if not low <= value <= high or value != int(value) or (isinstance(value, float) and abs(value) >= 2**53):
@@ -155,6 +163,7 @@ def _limits(kind: pa.DataType) -> tuple[int, int]:
 
 
 def _text(value: Any) -> str:
+    """Any value as a string: bytes decoded, times in ISO 8601, and others as JSON."""
     if isinstance(value, str):
         return value
     if isinstance(value, bytes | bytearray | memoryview):
@@ -165,6 +174,7 @@ def _text(value: Any) -> str:
 
 
 def _json(value: Any) -> str:
+    """A value as JSON text, in which floats keep the digits that they were written with."""
     if isinstance(value, Spelled):
         return value.text
     if isinstance(value, Mapping):

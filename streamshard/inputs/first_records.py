@@ -112,6 +112,7 @@ def _first(bad_rows: list[BadRow], chunk: Chunk, most: int) -> tuple[list[BadRow
 
 
 def _comes_before(error: InputError, chunk: Chunk, row: int) -> bool:
+    """Whether a bad record lies no later in the input than this row of the chunk."""
     if chunk.file_of:
         return (error.file or "") <= chunk.file_of(row)
     return (error.line or 0) <= chunk.line_of(row)

@@ -82,6 +82,7 @@ def _mostly_media(listing: Listing) -> bool:
 
 
 def split_media(listing: Listing, slice_bytes: int, options: Options) -> Contents:
+    """Cuts a folder's images, audio and video into slices. Other files are left out."""
     media = {path: file for path, file in listing.items() if _is_media(path)}
     strays = {path: file.name for path, file in listing.items() if path not in media}
     if not media:
@@ -109,6 +110,7 @@ def _annotation(media: Listing, strays: Collection[str]) -> str | None:
 
 
 def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
+    """Cuts a folder's files into slices, and finds their classes from its subfolders."""
     classes = _classes(listing, options)
     no_labels = _why_no_labels(listing, options)
     labels = {name: number for number, name in enumerate(classes)}
@@ -162,6 +164,7 @@ def _spans(files: Sequence[File], size: int) -> Iterator[slice]:
 
 
 def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[Item]:
+    """Yields the chunks of a slice of a folder, with a sample for each file."""
     rows = json.loads(zlib.decompress(slice.detail.packed))
     files = [File(name, url, size, slice.file.storage_options) for _, _, name, url, size, _ in rows]
     wanted = [name for name in slice.detail.fields if options.wants(name)]
@@ -219,6 +222,7 @@ def _samples(
 
 
 def _duration(content: bytes, file: File, options: Options) -> int | None:
+    """A recording's milliseconds, or None if those cannot be read and the field is optional."""
     try:
         return audio.duration_ms(content, file.name)
     except (InputError, SettingsError):

@@ -22,13 +22,14 @@ def claims(listing: Listing) -> bool:
 
 
 def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
+    """Cuts the Arrow files of a folder that `save_to_disk` wrote into slices, in the order of its state.json."""
     state = _find(listing, _STATE)
     if not state:
         raise _no_dataset(listing)
-    if _note(state, "_indices_data_files"):
+    if _json_value(state, "_indices_data_files"):
         reason = "the dataset is a selection of its files' rows. Call flatten_indices() and save it again."
         raise InputError(reason, file=state.name)
-    entries = _note(state, "_data_files")
+    entries = _json_value(state, "_data_files")
     if not isinstance(entries, list) or not all(isinstance(_get(entry, "filename"), str) for entry in entries):
         raise InputError("it does not list the data files. Save the dataset again.", file=state.name)
     slices = []
@@ -37,14 +38,15 @@ def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
             raise InputError(f"it lists {entry['filename']}, which is not there. Fetch that file.", file=state.name)
         slices += arrow.split(file, slice_bytes, options)
     info = _find(listing, _INFO)
-    if info and (labels := class_labels.of_features(_note(info, "features"))):
+    if info and (labels := class_labels.of_features(_json_value(info, "features"))):
         slices = [replace(slice, detail=labels) for slice in slices]
     return class_labels.numbered(slices, options)
 
 
 def _no_dataset(listing: Listing) -> InputError:
+    """The error for a folder without a state.json, which names a split to convert if it has splits."""
     file = _find(listing, _SPLITS)
-    splits = file and _note(file, "splits")
+    splits = file and _json_value(file, "splits")
     if not file or not splits or not isinstance(splits, list):
         reason = f"there is no {_STATE} beside it. Give a folder that save_to_disk wrote, or check --format."
         return InputError(reason, file=next(iter(listing.values())).name)
@@ -57,7 +59,8 @@ def _find(listing: Listing, name: str) -> File | None:
     return next((listing[name + suffix] for suffix in _COMPRESSED if name + suffix in listing), None)
 
 
-def _note(file: File, key: str) -> Any:
+def _json_value(file: File, key: str) -> Any:
+    """The value of one key in a small JSON file."""
     with opened(file) as stream:
         data = read_up_to(stream, _MAX_NOTE_BYTES)
     try:

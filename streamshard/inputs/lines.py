@@ -129,6 +129,7 @@ def pieces(stream: OpenFile, slice: Slice, options: Options) -> Iterator[bytes]:
 
 
 def _range(stream: OpenFile, slice: Slice, size: int) -> Iterator[bytes]:
+    """Yields the bytes of the lines that begin in the slice, in pieces of up to `size`."""
     start = _line_start(stream, slice.start)
     stop = _line_start(stream, slice.stop)
     stream.raw.seek(start)
@@ -188,6 +189,7 @@ def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
 
 
 def _lines_before(slice: Slice) -> int:
+    """How many lines come before the slice, found by reading the file up to it."""
     if slice.start == 0:
         return 0
     with opened(slice.file) as stream:

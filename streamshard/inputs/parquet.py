@@ -53,6 +53,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a slice's row groups."""
     with seekable(slice.file) as raw, arrow_tables.damage(slice.file, "Parquet"):
         parquet = _parquet(raw)
         if slice.stop == _ALL_GROUPS:
@@ -132,7 +133,7 @@ def _largest_row(raw: Any, parquet: Any, groups: range, wanted: list[str], rows:
 
 
 def _longest_value(raw: Any, parquet: Any, group: int, position: int) -> int:
-    """The longest in a row group's dictionary, which comes whole with the first rows, or else in those rows."""
+    """The bytes of a column's longest value, in the row group's dictionary or else in its first rows."""
     coded = parquet.metadata.row_group(group).column(position).has_dictionary_page
     reader = _parquet(raw, metadata=parquet.metadata, read_dictionary=[position] if coded else None).reader
     array = next(reader.iter_batches(_PROBED_ROWS, [group], [position], use_threads=False)).column(0)
@@ -160,7 +161,7 @@ def _owners(column: Any, wanted: list[str]) -> list[str]:
 
 
 def _check_int96(slice: Slice, raw: Any, parquet: Any, wanted: list[str]) -> None:
-    """Arrow reads Spark's and Hive's INT96 times as nanoseconds, and wraps around those that do not fit."""
+    """Refuses INT96 times, as Spark and Hive write them, that Arrow would wrap around as nanoseconds."""
     for column in parquet.schema:
         owners = _owners(column, wanted)
         if column.physical_type != "INT96" or not owners:
@@ -176,6 +177,7 @@ def _check_int96(slice: Slice, raw: Any, parquet: Any, wanted: list[str]) -> Non
 
 
 def _beyond_nanoseconds(array: pa.Array) -> bool:
+    """Whether any time in milliseconds, at any depth, is out of the range of 64-bit nanoseconds."""
     if pa.types.is_struct(array.type):
         return any(_beyond_nanoseconds(child) for child in array.flatten())
     if pa.types.is_nested(array.type):
@@ -186,6 +188,7 @@ def _beyond_nanoseconds(array: pa.Array) -> bool:
 
 
 def _parquet(raw: Any, int96_unit: str = "ns", **options: Any) -> Any:
+    """Opens a Parquet file with Arrow, which then checks the pages' checksums."""
     return pq.ParquetFile(
         arrow_tables.Bounded(raw),
         buffer_size=_READ_BYTES,

@@ -26,7 +26,7 @@ def root_of(listing: Listing) -> str:
 
 
 def of_files(listings: Sequence[Listing]) -> dict[str, tuple[PartitionValue, ...]]:
-    """The values of each file, by its URL. They come from the folders below the one that holds all the inputs."""
+    """Each file's values from folders such as `year=2024/`, by its URL. Only those below the inputs' root count."""
     shared = posixpath.commonprefix([root_of(listing) for listing in listings])
     start = shared.rfind("/") + 1
     texts: dict[str, dict[str, str | None]] = {}
@@ -57,6 +57,7 @@ def read(reader: Read, slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _with_field(chunk: Chunk, partition: PartitionValue, options: Options) -> Chunk:
+    """The chunk with one more field, whose value in every row is that of a partition's folder."""
     name, table = partition.name, chunk.table
     fields = list(dict.fromkeys([*chunk.fields, name]))
     if not options.wants(name) or not len(table):

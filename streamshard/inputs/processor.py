@@ -104,6 +104,7 @@ class ImageProcessor:
         )
 
     def _only_replaces(self, trial: Processed) -> bool:
+        """Whether a trial shows that the processor only replaces each image's placeholder with tokens."""
         if len(trial.replacements) != len(_TRIAL_SIZES) or not np.any(trial.ids == self.token_id):
             return False
         marks_fit = all(np.array_equal(mark, trial.ids == self.token_id) for mark in trial.marks.values())

@@ -45,6 +45,7 @@ class _Pickler(pickle.Pickler):
 
 
 def is_map_style(inputs: object) -> bool:
+    """Whether the inputs are a dataset that is read by index, with `len()` and `[]`."""
     # torch's IterableDataset inherits a __getitem__ that only raises.
     streams = any(kind.__name__ == "IterableDataset" for kind in type(inputs).__mro__)
     return (
@@ -56,6 +57,7 @@ def is_map_style(inputs: object) -> bool:
 
 
 def of_dataset(dataset: Any, limit: int | None = None) -> Inputs:
+    """The tasks that read a map-style dataset, or its first `limit` samples, in ranges of indices."""
     count = len(dataset) if limit is None else min(len(dataset), limit)
     step = max(_FIRST_TASK, -(-count // TASKS))
     spans = [(start, min(start + step, count)) for start in range(0, count, step)]
@@ -68,6 +70,7 @@ def of_iterable(samples: Iterable[Any]) -> Inputs:
 
 
 def _tasks(samples: Iterator[_Held]) -> Iterator[Task]:
+    """Gathers an iterable's samples into tasks, which grow as the iterable goes on."""
     start = 0
     while some := _take(samples, max(_FIRST_TASK, start // 4), _TASK_BYTES):
         yield Task(((_NAME, Slice(_NO_FILE, start, start + len(some), len(some), some)),))
@@ -75,6 +78,7 @@ def _tasks(samples: Iterator[_Held]) -> Iterator[Task]:
 
 
 def _pickled(sample: Any) -> _Held:
+    """Holds a sample as a pickle, or as a copy if it cannot be pickled."""
     try:
         _Pickler(buffer := io.BytesIO(), 4).dump(sample)
     except Exception:
@@ -83,6 +87,7 @@ def _pickled(sample: Any) -> _Held:
 
 
 def _copied(sample: Any, least: int = 0) -> _Held:
+    """Holds a copy of a sample, whose size counts as at least `least` bytes."""
     copy, size, _ = snapshot(sample)
     if isinstance(sample, tuple):
         copy = getattr(sample, "_make", tuple)(copy)
@@ -90,6 +95,7 @@ def _copied(sample: Any, least: int = 0) -> _Held:
 
 
 def _take(samples: Iterator[_Held], most: int, most_bytes: int) -> list[_Held]:
+    """The next samples, until there are `most` of them or they have `most_bytes`."""
     taken, total = [], 0
     for sample in samples:
         taken.append(sample)
@@ -100,6 +106,8 @@ def _take(samples: Iterator[_Held], most: int, most_bytes: int) -> list[_Held]:
 
 
 def _read_dataset(dataset: Any, slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a map-style dataset's samples with the slice's indices."""
+
     def samples() -> Iterator[_Held]:
         for start in range(slice.start, slice.stop, _FETCHED_AT_ONCE):
             fetched = _fetched(dataset, range(start, min(start + _FETCHED_AT_ONCE, slice.stop)))
@@ -136,6 +144,7 @@ def _read_sent(slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _chunks(samples: Iterator[_Held], slice: Slice, options: Options) -> Iterator[Item]:
+    """Gathers a slice's samples into chunks. Each chunk is fetched under a random seed of its own."""
     done = 0
     while done < slice.size:
         # Forked workers would all draw the same numbers for a dataset that augments its samples.

@@ -44,6 +44,7 @@ _OF_FILES = [format for format in _ALL if isinstance(format, Format)]
 
 
 def named(name: str) -> Format | FolderFormat:
+    """The format that `--format` names."""
     if name not in FORMATS:
         raise SettingsError(f'There is no format "{name}". Pass --format {"|".join(sorted(FORMATS))}.')
     return FORMATS[name]

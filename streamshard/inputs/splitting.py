@@ -143,6 +143,7 @@ def _listings(
 def _listed(
     name: Any, storage_options: Mapping[str, Any] | None, output: Output, most: int | None = None
 ) -> tuple[str, Listing]:
+    """One input's name, and its files by their paths below it."""
     if not isinstance(name, str | os.PathLike):
         raise SettingsError(f"The inputs mix paths with {type(name).__name__}. Give either paths or samples.")
     name = os.fspath(name)
@@ -191,6 +192,7 @@ def format_of(name: str, listing: Listing, options: Options, opened: Listing) ->
 
 
 def _agreed(slices: list[tuple[str, Slice]], options: Options) -> list[tuple[str, Slice]]:
+    """The slices, after each format with an `agree` has made those of all its files read alike."""
     for format in map(registry.named, {name for name, _ in slices}):
         if isinstance(format, Format) and format.agree:
             agreed = iter(format.agree([slice for name, slice in slices if name == format.name], options))

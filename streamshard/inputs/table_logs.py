@@ -21,7 +21,7 @@ _MAX_COMMIT_BYTES = 64 << 20
 
 
 def check(listings: Sequence[Listing]) -> None:
-    """Refuses Parquet files that belong to such a table, unless its log shows that all their rows are current."""
+    """Refuses Parquet files of a Delta Lake, Hudi or Iceberg table, unless its log shows all their rows current."""
     below: dict[str, list[File]] = {}
     for listing in listings:
         root = root_of(listing)
@@ -52,6 +52,7 @@ def _possible_tables(path: str, root: str) -> Iterator[str]:
 
 
 def _kind_of(folder: str, files: Sequence[File]) -> str | None:
+    """The kind of table in this folder, such as "a Hudi", if these files of it may have stale rows. Otherwise None."""
     file = files[0]
     paths = [path_of(one).removeprefix(f"{folder}/") for one in files]
     if is_there(folder, "_delta_log", file):
@@ -87,6 +88,7 @@ def _current_files(log: Sequence[File]) -> set[str]:
 
 
 def _actions(commit: File) -> list[Any]:
+    """The actions in one commit of a Delta table's log."""
     with opened(commit) as stream:
         text = read_up_to(stream, _MAX_COMMIT_BYTES)
         if stream.read(1):

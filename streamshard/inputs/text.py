@@ -20,6 +20,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a slice of text, with a sample for each line, paragraph or file."""
     cut = {"line": lines.unchecked, "paragraph": _paragraphs, "file": _file}[options.text_by]
     for raw in cut(slice, options):
         block, bad_rows = lines.checked(raw, slice.file)
@@ -54,6 +55,7 @@ def _paragraphs(slice: Slice, options: Options) -> Iterator[lines.Lines]:
 
 
 def _file(slice: Slice, options: Options) -> Iterator[lines.Lines]:
+    """Yields the whole file as one record, with every line end made LF."""
     content = bytearray()
     with opened(slice.file) as stream:
         for piece in lines.pieces(stream, slice, options):

@@ -24,6 +24,7 @@ def shown_size(file: bytes) -> tuple[int, int]:
 
 
 def first_frame(file: bytes) -> Any:
+    """Decodes a video's first frame with PyAV."""
     with open_container(file) as container:
         stream = _stream_of(container)
         if stream.codec_context.width * stream.codec_context.height > MOST_PIXELS:
@@ -64,6 +65,7 @@ def _timing(file: bytes) -> tuple[int, int]:
 
 
 def _stream_of(container: Any) -> Any:
+    """A container's first video stream. Refuses one that has none, or whose codec is unknown."""
     if not container.streams.video:
         raise InputError(_NO_FRAMES)
     stream = container.streams.video[0]

@@ -11,11 +11,15 @@ from typing import Any
 
 
 def as_json(value: Any) -> str:
-    """One line. Bytes become base64, times ISO 8601, durations seconds, and decimals strings with all their digits."""
+    """A value as one line of JSON.
+
+    Bytes become base64, times ISO 8601, durations seconds, and decimals exact strings.
+    """
     return _ENCODER.encode(value)
 
 
 def _plain(value: Any) -> Any:
+    """A form that JSON can hold, for a value that the json module does not know."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, datetime.date | datetime.time):

@@ -51,6 +51,10 @@ class TokenDecoder:
         return [(is_learned, self._text([id for id, _ in pairs])) for is_learned, pairs in stretches]
 
     def _text(self, ids: Any) -> Any:
+        """Token ids as text, or nested lists of them as lists of texts.
+
+        An id that the tokenizer lacks stays visible.
+        """
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list):
             return None if ids is None else self._text([ids])
@@ -129,6 +133,9 @@ def _holds_ids(kind: pa.DataType) -> bool:
 
 
 def _may_follow(name: str, url: str) -> bool:
-    """A manifest must not be able to send the user's storage options, which hold keys, to a host of its choice."""
+    """Whether the URL of a tokenizer that a manifest names is on the dataset's own host, or needs no host.
+
+    A manifest must not be able to send the user's storage options, which hold keys, to a host of its choice.
+    """
     place = urlsplit(name)
     return "::" not in place.path and (place.scheme in _NO_HOST_OF_THEIR_OWN or place[:2] == urlsplit(url)[:2])

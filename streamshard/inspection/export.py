@@ -84,6 +84,7 @@ def _choose(url: str, format: str | None) -> tuple[str, str]:
 
 
 def _write_parquet(stored: StoredDataset, blocks: Iterable[pa.Array], file: IO[bytes]) -> None:
+    """Writes the blocks as one Parquet file, whose metadata has the classes, the tokenizer and the indexing."""
     contents = stored.manifest
     forms = _forms(stored)
     if contents.samples and not contents.summary.type.num_fields:
@@ -116,7 +117,10 @@ def _write_parquet(stored: StoredDataset, blocks: Iterable[pa.Array], file: IO[b
 
 
 def _forms(stored: StoredDataset) -> dict[Path, portable.PortableForm]:
-    """A Parquet column has one depth, so each tensor's rank must be known before the first row."""
+    """The portable form in Parquet of each field that needs one, such as nested lists for a tensor.
+
+    A Parquet column has one depth, so each tensor's rank must be known before the first row.
+    """
     summary = stored.manifest.summary
     kinds = {path: array.type for path, array in portable.special(pa.nulls(0, summary.type)) if path}
     ranges: dict[Path, _Range | None] = {
@@ -140,6 +144,7 @@ def _forms(stored: StoredDataset) -> dict[Path, portable.PortableForm]:
 
 
 def _range_of(tensors: pa.Array) -> _Range | None:
+    """The smallest and the largest size of each axis of these tensors, or None if their ranks differ."""
     ranks, sizes = split_list(tensors.field(0))
     if np.ptp(ranks):
         return None
@@ -148,6 +153,7 @@ def _range_of(tensors: pa.Array) -> _Range | None:
 
 
 def _widest(first: _Range | None, second: _Range | None) -> _Range | None:
+    """The range of shapes that covers both, or None if either is None or their ranks differ."""
     if first is None or second is None or len(first[0]) != len(second[0]):
         return None
     return list(map(min, first[0], second[0])), list(map(max, first[1], second[1]))

@@ -55,7 +55,7 @@ def _language_model_arguments(source: Source, processor: str | None) -> tuple[Se
 
 
 def _plain_arguments(source: Source) -> tuple[Sequence[str], list[str]]:
-    """No choice of fields, and the arguments for plain batches with decoded media."""
+    """The fields to select, which are none, and a Dataset's arguments for plain batches with decoded media."""
     decoders = _decoders(source)
     arguments = ["batch_size=32"]
     if source.length_field == "duration_ms" or (source.length_field or "").endswith("tokens"):

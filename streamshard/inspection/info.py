@@ -66,6 +66,7 @@ def facts_of(stored: StoredDataset) -> dict[str, Any]:
 
 
 def _in_place(stored: StoredDataset) -> dict[str, Any]:
+    """Which fields stay in the input files, the folder of those, and their bytes there."""
     contents = stored.manifest
     folder = input_folders.holding_all(stored.store.location, contents.input_folders)
     return {"fields": list(contents.groups[0].fields), "inputs": str(folder), "bytes": contents.bytes_in_place}
@@ -96,6 +97,7 @@ def _number_name(kind: pa.DataType) -> str:
 
 
 def _type_name(kind: pa.DataType) -> str:
+    """A type as `info` spells it, such as list<int32>."""
     if is_tensor(kind):
         return f"array<{_number_name(kind)}>"
     if is_record(kind):
@@ -110,6 +112,8 @@ def _type_name(kind: pa.DataType) -> str:
 
 
 def _figures(stats: moments.Stats) -> dict[str, Any]:
+    """A field's count, mean, std, min and max as JSON values, with None for what is not finite."""
+
     def plain(values: ArrayLike) -> Any:
         return np.where(np.isfinite(values) & (stats.count > 0), values, np.array(None)).tolist()
 

@@ -35,6 +35,7 @@ def read_blocks(stored: StoredDataset, numbers: Ints | None = None, fields: Fiel
 
 
 def read_first(stored: StoredDataset, count: int | None, fields: Fields = None) -> Iterator[pa.Array]:
+    """The first `count` samples, or all, as one array for each block."""
     firsts = stored.manifest.first_samples[:-1]
     count = stored.manifest.samples if count is None else min(count, stored.manifest.samples)
     numbers = np.flatnonzero(firsts < count)

@@ -86,6 +86,7 @@ class _ShardFile:
         self._buffer: bytes | memoryview = b""
 
     def read(self, start: int, end: int, again: bool = False) -> memoryview:
+        """A range of the file, from the buffer if it is there. With `again`, it is fetched anew."""
         if end > self._size:
             raise CorruptDataError(f"the file ends at byte {self._size}, before this range does")
         if again:
@@ -140,6 +141,7 @@ class _FileCheck:
         return self._read_in_place(found, self._samples(number)) if isinstance(found, BlockInPlace) else found
 
     def _read_in_place(self, placed: BlockInPlace, samples: range) -> pa.Array | None:
+        """A block's samples from the input files, or None after noting that those are missing or changed."""
         store = self.inputs.store_of(placed.inputs)
         found: dict[int, pa.Array] = {}
         changed: list[Damage] = []
@@ -202,6 +204,7 @@ class _FileCheck:
         return sorted(self.found, key=lambda damage: damage.offset)
 
     def _has_its_name(self, again: bool = False) -> bool:
+        """Whether the file's SHA-256 gives its name. With `again`, the file is fetched and hashed anew."""
         if again:
             self.digest = hashlib.sha256()
             for start in range(0, self.size, _READ_BYTES):
@@ -226,6 +229,7 @@ class _FileCheck:
         return None
 
     def _check_column(self, name: str, is_length: bool, at: shard.ColumnAddress, frame: memoryview) -> pa.Array:
+        """Decodes and checks one column of the shard's index, and returns its values."""
         try:
             rows = block.decode(frame, at.raw_size, at.checksum, self.entry.samples)
             conformance.column_types(self.contents.summary.type, name, is_length).check(rows)
@@ -234,12 +238,14 @@ class _FileCheck:
         return pick(rows, ("value",))
 
     def _check_places(self, record: tuple[int, ...], frame: memoryview) -> BlockInPlace:
+        """Decodes and checks a block that says where values lie in the input files, and returns those places."""
         count, *_, checksum, _ = record
         found = places.decode(frame, checksum)
         self.digest.update(frame)
         return BlockInPlace(self.entry.inputs, found, count)
 
     def _check_block(self, record: tuple[int, ...], frame: memoryview) -> pa.Array:
+        """Decodes a block, checks its checksum, types and arrays, and returns its samples."""
         count, _, raw_size, checksum, _ = record
         rows = block.decode(frame, raw_size, checksum, count)
         self.types.check(rows)
@@ -258,6 +264,7 @@ class _FileCheck:
             raise CorruptDataError("the header of the index frame is damaged")
 
     def _check_message(self, data: memoryview) -> None:
+        """Checks the shard's own index against its checksum and the manifest."""
         message = data[: -shard.TAIL.size]
         if data[-shard.TAIL.size :] != shard.TAIL.pack(len(message), zlib.crc32(message), shard.MAGIC):
             raise CorruptDataError("the index, or the tail after it, fails its checksum")
@@ -266,6 +273,7 @@ class _FileCheck:
 
 
 def _same(first: pa.Array, second: pa.Array) -> bool:
+    """Whether two arrays hold equal values in their common type. NaN equals NaN here."""
     kind = concat([first[:0], second[:0]]).type
     first, second = cast(first, kind), cast(second, kind)
     # NaN differs from itself.

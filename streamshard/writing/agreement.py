@@ -12,7 +12,10 @@ from streamshard.format.shard import Shard
 
 
 def joined(first: Manifest, second: Manifest) -> Manifest:
-    """The samples of one and then the other, whose settings must agree. Raises `InputError` if their types conflict."""
+    """A manifest with the samples of one and then the other. Raises `InputError` if their types conflict.
+
+    Their settings must agree.
+    """
     places = [second.indexing.columns.index(column) for column in first.indexing.columns if second.shards]
     shards: Sequence[Shard] = [replace(one, columns=tuple(one.columns[n] for n in places)) for one in second.shards]
     return replace(
@@ -50,7 +53,7 @@ def check_flags_given(have: Manifest, undecided: Sequence[str], action: str) -> 
 
 
 def fuller_record(first: Tokenizing | None, second: Tokenizing | None) -> Tokenizing | None:
-    """Of two records that agree, the one that says more."""
+    """Of two records of a tokenizer that agree, the one that says more."""
     return second if first and second and second.digest and not first.digest else first
 
 
@@ -70,6 +73,7 @@ def check_tokens_kept(have: Manifest, addition: Manifest, action: str) -> None:
 
 
 def without_tokens(name: str, action: str) -> SettingsError:
+    """The error for new samples that lack a field of tokens which all of the dataset's have."""
     return SettingsError(
         f'Cannot {action}: all of the dataset\'s samples have "{name}", and new samples lack it. Convert them with '
         "the dataset's --tokenizer and flags, or give each of them that field."
@@ -125,6 +129,7 @@ def _framing(record: Tokenizing) -> str:
 
 
 def _settings(dataset: Manifest) -> dict[str, object]:
+    """The settings on which datasets must agree to be joined, by the names that messages use."""
     indexing = dataset.indexing
     further = sorted(indexing.further_lengths)
     return {

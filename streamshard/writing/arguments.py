@@ -23,12 +23,14 @@ def several(value: Any) -> list[Any]:
 
 
 def one_name(value: object, name: str) -> str | None:
+    """The argument `name`, checked to be a string or None."""
     if value is not None and not isinstance(value, str):
         raise SettingsError(f"{name} takes one name, as a string, not {value!r:.80}.")
     return value
 
 
 def field_names(value: object, name: str) -> list[str]:
+    """The argument `name`, which is None, one field's name or several, as a list."""
     names = several(value)
     for one in names:
         if not isinstance(one, str):
@@ -62,6 +64,7 @@ def location(value: object, name: str) -> str:
 
 
 def fsspec_options(value: object) -> Mapping[str, Any] | None:
+    """The argument `storage_options`, checked to be a dict or None."""
     # The message leaves the value out, since it may hold a secret.
     if value is not None and not isinstance(value, Mapping):
         raise SettingsError(f'storage_options takes a dict, such as {{"anon": True}}, not {type(value).__name__}.')
@@ -75,6 +78,7 @@ def store_at(url: object, name: str, storage_options: object) -> Store:
 
 
 def mode_of(append: object, overwrite: object) -> str:
+    """The mode that the two switches ask for: "create", "append" or "overwrite"."""
     append = switch(append, "append")
     overwrite = switch(overwrite, "overwrite")
     if append and overwrite:
@@ -83,10 +87,12 @@ def mode_of(append: object, overwrite: object) -> str:
 
 
 def optional_switch(value: object, name: str) -> bool | None:
+    """The argument `name`, checked to be True, False or None."""
     return None if value is None else switch(value, name)
 
 
 def asked_indexing(length: object, length_scale: Any, index: object) -> Indexing:
+    """What the index is to hold, from the arguments of these names."""
     if isinstance(length, Set):
         raise SettingsError("length takes a list, not a set, since its first name gives _length.")
     names = tuple(dict.fromkeys(field_names(length, "length")))

@@ -63,6 +63,7 @@ class Assembly:
                 yield replace(job, wanted=range(first, sys.maxsize, stride))
 
     def take(self, event: Event) -> None:
+        """Notes a job's progress, finished segment or failure, and collects the segments that are next in order."""
         if isinstance(event, Advanced):
             self._read[event.task] = max(event.read, self._read.get(event.task, 0))
             self.samples += event.samples
@@ -73,6 +74,7 @@ class Assembly:
         self._advance()
 
     def finish(self) -> None:
+        """Collects the last segments, and raises if any task is unfinished."""
         self._advance()
         if self._open:
             raise StreamshardError("The engine ended before its work did. Run the same command again.")

@@ -58,6 +58,7 @@ def default_length(rows: pa.Array, dropped: Collection[str] = ()) -> str | None:
 
 
 def _has_recordings(array: pa.Array) -> bool:
+    """Whether the array holds audio files or decoded waveforms, at any depth."""
     if has_items(array.type):
         return _has_recordings(split_list(array)[1])
     if is_record(array.type):

@@ -28,7 +28,7 @@ def new_owner() -> str:
 
 @contextlib.contextmanager
 def temporary_owner(store: Store) -> Iterator[str]:
-    """An owner for work that no restart goes on with. Its claims are released when the block ends."""
+    """Yields a new name under which to claim shards, for work that cannot resume. They are released at the end."""
     owner = new_owner()
     try:
         yield owner

@@ -77,6 +77,7 @@ def is_being_written(store: Store, name: str) -> bool:
 
 
 def _used(store: Store) -> set[str]:
+    """The names of the files that the published manifest lists, if there is one."""
     try:
         return {one.name for one in read_manifest(store).files}
     except NotFoundError:
@@ -84,6 +85,7 @@ def _used(store: Store) -> set[str]:
 
 
 def _outdated_costs(store: Store, names: Collection[str]) -> set[str]:
+    """Those of these files that are saved plans of another version of the dataset."""
     saved = {name: match["fingerprint"] for name in names if (match := saved_plan.NAME.fullmatch(name))}
     current = read_manifest(store).fingerprint if saved else None
     return {name for name, fingerprint in saved.items() if fingerprint != current}
@@ -95,6 +97,7 @@ def is_ours(name: str) -> bool:
 
 
 def _has_our_name(name: str | None) -> bool:
+    """Whether a file is named like a manifest, shard, saved plan, lease or report of skipped records."""
     name = posixpath.basename(name or "")
     forms = (shard.NAME, saved_plan.NAME, skipped.REPORT, conditional.LEASE)
     return name == manifest.NAME or any(form.fullmatch(name) for form in forms)

@@ -107,6 +107,7 @@ def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | Non
     key = digest(scope, mode, resumable and inputs.tasks)
 
     def name_of(task: Task, *details: object) -> str:
+        """The name of a task's work in the journal, under this conversion's settings and these `details`."""
         return task_name((scope, resumable and task), details)
 
     # An earlier attempt may have stopped while it published, or just after.
@@ -114,7 +115,7 @@ def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | Non
     if announced and has_receipt(store, mode, receipt):
         if resume is None:
             raise undecided("sample_transform", f"had already published its samples at {store.url}")
-        published = _wind_up(setup, journal, key, mode, _Outcome.decode(announced))
+        published = _finish_published(setup, journal, key, mode, _Outcome.decode(announced))
         if resume:
             return published
         announced = b""
@@ -131,9 +132,9 @@ def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | Non
     # The first samples settle the types that every job starts from, and a new dataset's index.
     seed = destination.samples if has_transforms else 0
     settings = digest(setup.pipeline.tokens.library, start.indexing, start.groups, start.summary, seed)
-    tasks, first, probes = _probed(setup, inputs.tasks, start.summary, resumable, name_of, settings)
+    tasks, first, probes = _probe_types(setup, inputs.tasks, start.summary, resumable, name_of, settings)
     if not destination.samples:
-        start = replace(start, indexing=_fitted_to(first, start.indexing, inputs.index))
+        start = replace(start, indexing=_indexing_for(first, start.indexing, inputs.index))
         if first.fields:
             apart = {name for group in start.groups for name in group.fields}
             start = replace(start, groups=(FieldGroup(tuple(sorted(apart.union(first.fields)))),))
@@ -149,6 +150,7 @@ def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | Non
     bytes_each = total // max(1, cores() if run.workers is None else run.workers)
 
     def take(event: Event) -> None:
+        """Passes a job's event to the assembly, and reports the progress."""
         assembly.take(event)
         if run.progress:
             samples = assembly.samples + attempt.reused
@@ -162,7 +164,7 @@ def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | Non
         attempt.run(work, setup, ((job.name, job) for job in assembly.jobs(named_tasks, bytes_each)), take)
         assembly.finish()
 
-        addition = _addition(start, assembly, setup, run, destination.samples)
+        addition = _checked_addition(start, assembly, setup, run, destination.samples)
         count = sum(segment.skipped for segment in assembly.segments)
         library = setup.pipeline.tokens.library
         result = Conversion(addition.samples, inputs.files, total, total, attempt.reused, count, None, library)
@@ -177,7 +179,7 @@ def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | Non
         if setup.staying:
             input_folders.allow(setup.staying.dataset, setup.staying.folder)
         destination.publish(addition, announce)
-        return _wind_up(setup, journal, key, mode, outcome)
+        return _finish_published(setup, journal, key, mode, outcome)
 
 
 def _starting_point(destination: Destination, setup: Setup, inputs: Inputs) -> Manifest:
@@ -187,7 +189,7 @@ def _starting_point(destination: Destination, setup: Setup, inputs: Inputs) -> M
     record = tokenizer.record if tokenizer else inputs.tokenizer
     indexing = setup.indexing
     if existing and destination.samples and indexing.fields:
-        indexing = _presuming(indexing, [name for name in inputs.index if name in existing.indexing.fields])
+        indexing = _with_presumed_fields(indexing, [name for name in inputs.index if name in existing.indexing.fields])
     asked = Manifest(Summary(), indexing, (), record, (), inputs.classes, groups=setup.groups)
     start = destination.starting_point(asked)
     if setup.staying and destination.samples and all(group.added for group in start.groups):
@@ -197,22 +199,27 @@ def _starting_point(destination: Destination, setup: Setup, inputs: Inputs) -> M
     return start
 
 
-def _fitted_to(first: Segment, indexing: Indexing, suggested: Sequence[str]) -> Indexing:
+def _indexing_for(first: Segment, indexing: Indexing, suggested: Sequence[str]) -> Indexing:
     """The indexing, with the first samples' default length and those `suggested` fields that hold integers there."""
     kind = first.types.type
     integers = [name for name in suggested if pa.types.is_integer(type_at(kind, (name,)))]
-    indexing = _presuming(indexing, integers)
+    indexing = _with_presumed_fields(indexing, integers)
     if indexing.length is None:
         indexing = replace(indexing, length=first.length)
     return with_scale_assigned(indexing, kind)
 
 
-def _presuming(indexing: Indexing, names: Sequence[str]) -> Indexing:
+def _with_presumed_fields(indexing: Indexing, names: Sequence[str]) -> Indexing:
+    """The indexing with these further fields, marked as presumed, since the user did not ask for them."""
     presumed = tuple(name for name in names if name not in indexing.fields)
     return replace(indexing, fields=(*indexing.fields, *presumed), presumed=presumed)
 
 
-def _addition(start: Manifest, assembly: Assembly, setup: Setup, run: RunSettings, earlier: int) -> Manifest:
+def _checked_addition(start: Manifest, assembly: Assembly, setup: Setup, run: RunSettings, earlier: int) -> Manifest:
+    """The manifest of the new shards. Refuses if a named field is missing, or too many records were skipped.
+
+    `earlier` is the number of samples that the dataset already has.
+    """
     addition = with_shards(start, assembly.types, [one for segment in assembly.segments for one in segment.written])
     found = fields_seen.from_names(name for segment in assembly.segments for name in segment.fields)
     if addition.samples:
@@ -240,7 +247,7 @@ def _addition(start: Manifest, assembly: Assembly, setup: Setup, run: RunSetting
     return addition if has_classes else replace(addition, classes=())
 
 
-def _wind_up(setup: Setup, journal: Journal, key: str, mode: str, outcome: _Outcome) -> Conversion:
+def _finish_published(setup: Setup, journal: Journal, key: str, mode: str, outcome: _Outcome) -> Conversion:
     """Saves the skipped records and clears the journal, once the dataset is published. It is safe to repeat."""
     store = setup.store
     name = skipped.report_name(outcome.earlier)
@@ -255,7 +262,7 @@ def _wind_up(setup: Setup, journal: Journal, key: str, mode: str, outcome: _Outc
     return replace(outcome.result, skipped_url=store.url_of(name) if reports else None)
 
 
-def _probed(
+def _probe_types(
     setup: Setup,
     tasks: Iterable[Task],
     types: Summary,
@@ -263,7 +270,10 @@ def _probed(
     name_of: Callable[..., str],
     settings: str,
 ) -> tuple[Iterator[Task], Segment, list[str]]:
-    """Reads the first samples for their types. Gives all the tasks, those types, and their name in the journal."""
+    """Reads the first samples for their types, or takes those from the journal.
+
+    Returns all the tasks, a segment with the types, and the probe's name in the journal if it found samples.
+    """
     rest = iter(tasks)
     seen = []
     for task in rest:
@@ -302,6 +312,7 @@ def _check_named_fields(run: RunSettings, pipeline: Pipeline, found: FieldsSeen,
 
 
 def _no_such_field(name: str, option: str, seen: Sequence[str]) -> InputError:
+    """The error for an option that names a field which is not among those `seen`."""
     error = NoSuchField(f'No sample has the field "{name}". Give {option} one of: {", ".join(seen)}.', field=name)
     error.known = seen
     return error

@@ -94,6 +94,7 @@ class Encoder:
         return encoded
 
     def _by_reference(self, texts: Sequence[str]) -> Encoded:
+        """Tokenizes the texts with the library tokenizers. An `InputError` has the row of one that it refuses."""
         library = self.reference
         settings = {"add_special_tokens": False}
         if _is_version_1():
@@ -142,7 +143,7 @@ class Encoder:
 
 
 def probe_texts(added_tokens: Sequence[str]) -> list[str]:
-    """Each awkward piece and added token by itself, and between letters, digits and white space."""
+    """Texts on which fastokens must match the reference: awkward pieces and added tokens, alone and in context."""
     tokens = dict.fromkeys([*added_tokens[:_MOST_ADDED_TOKENS], *added_tokens[-_MOST_ADDED_TOKENS:]])
     pieces = [*_PIECES, *tokens]
     return [

@@ -39,6 +39,7 @@ class _Watch:
     notes: list[str] = field(default_factory=list, repr=False)
 
     def before(self, sample: Any) -> Any:
+        """Notes a sample's label and its typed fields before the transforms, and returns it unchanged."""
         fields = sample if isinstance(sample, Mapping) else {}
         self.label = fields.get("label") if self.labels else None
         self.notes = [_GIVEN + name for name in self.names if name in fields]
@@ -48,6 +49,7 @@ class _Watch:
         return [self._noted(sample) for sample in made] if isinstance(made, list) else self._noted(made)
 
     def _noted(self, sample: Any) -> Any:
+        """A transformed sample, with further keys that note which fields it was given and whether its label changed."""
         if not isinstance(sample, Mapping):
             return sample
         label: Any = sample.get("label")
@@ -73,7 +75,7 @@ def _dotted(outer: str, inner: str) -> str:
 
 
 def from_names(names: Iterable[str]) -> FieldsSeen:
-    """Tells the samples' own fields from the notes among them."""
+    """Sorts the names that jobs have met into the samples' own fields and the notes of `_Watch`."""
     names = dict.fromkeys(names)
     notes = [name for name in names if name.startswith(_GIVEN)]
     fields = tuple(name for name in names if name not in (*notes, _RELABELLED, DROPPED))

@@ -87,7 +87,7 @@ def store_group_file(
 
 
 def _few_at_a_time(blocks: Iterable[pa.Array]) -> Iterator[list[pa.Array]]:
-    """Neighbouring blocks, since summarizing each small one alone would take longer than storing it."""
+    """Gathers neighbouring blocks, since summarizing each small one alone would take longer than storing it."""
     some = []
     size = 0
     for rows in blocks:

@@ -91,6 +91,7 @@ def check_unchanged(placed: Placed, rows: pa.Array, fields: Collection[str], com
 
 
 def _is_same(stored: pa.Array, original: pa.ChunkedArray) -> bool:
+    """Whether a column that is to be stored still has the values that were read from the file."""
     try:
         read = canonical(original.combine_chunks())
         kind = concat([stored[:0], read[:0]]).type
@@ -108,7 +109,7 @@ class PlacesFile(GroupFile):
         self._name_of = functools.lru_cache(64)(staying.name_of)
 
     def add_places(self, rows: pa.Array, kind: InPlaceKind, own: Sequence[Any]) -> int:
-        """As `add`, given each row's place."""
+        """Takes one block's samples as `add` does, but stores where each row's values lie in the input files."""
         values = field_groups.rows_of(rows, self.group.fields)
         spans, layout = kind.describe(own, values)
         spans = [span._replace(file=self._name_of(span.file)) for span in spans]

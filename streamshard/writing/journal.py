@@ -66,6 +66,7 @@ def digest(*values: Any) -> str:
 
 
 def _digest(value: Any, seen: _Digests) -> bytes:
+    """The SHA-256 of a value's type and content. `seen` remembers those of the containers hashed so far."""
     kind = type(value).__qualname__.encode() + b":"
     if value is None or isinstance(value, str | int | float | pa.DataType):
         return hashlib.sha256(kind + ascii(value).encode()).digest()
@@ -76,6 +77,7 @@ def _digest(value: Any, seen: _Digests) -> bytes:
 
 
 def _content(value: Any, seen: _Digests) -> bytes:
+    """The bytes that stand for a value in its hash: its items' digests, or else its pickle."""
     if isinstance(value, Set):
         return b"".join(sorted(_digest(item, seen) for item in value))
     if isinstance(value, Mapping):
@@ -95,6 +97,7 @@ def task_name(task: object, details: object = None) -> str:
 
 
 def undecided(function: str, work: str) -> SettingsError:
+    """The error that asks for `resume=`, since an earlier attempt did this `work` with the user's `function`."""
     return SettingsError(
         f"An earlier attempt {work}, and nothing shows whether {function} still gives the same values. Pass "
         "resume=True to keep that work, or resume=False to do it again."
@@ -122,7 +125,7 @@ class Journal:
         found = {}
         for number in self._records.get(task, ()):
             name = f"{FOLDER}/{task}-{number}"
-            segment = self._read(f"{name}.pb")
+            segment = self._read_segment(f"{name}.pb")
             if segment is None or (segment.skipped and f"{name}.jsonl" not in self._found):
                 continue
             if all(self._found.get(file.name) == file.size for one in segment.written for file in one.shard.files):
@@ -139,10 +142,11 @@ class Journal:
             raise undecided(function, f"finished {samples:,} samples at {self._store.url}")
         # If this attempt stops too, the next must not find the work of both.
         for task in earlier:
-            self._store.remove([_checkpoint(task, ids) for ids in self._checkpoints.pop(task, ())])
+            self._store.remove([_checkpoint_name(task, ids) for ids in self._checkpoints.pop(task, ())])
             self._store.remove([f"{FOLDER}/{task}-{number}.pb" for number in self._records.pop(task, ())])
 
     def _finished_samples(self, task: str) -> int:
+        """How many samples a task has saved, in finished segments or else in checkpoints."""
         return sum(one.samples for one in self.segments(task).values()) or sum(map(len, self.checkpoints(task)))
 
     def checkpoints(self, task: str) -> list[range]:
@@ -150,6 +154,7 @@ class Journal:
         return sorted(self._checkpoints.get(task, ()), key=lambda ids: ids.start)
 
     def record(self, task: str, number: int, segment: Segment) -> None:
+        """Stores the record that segment `number` of this task is finished."""
         shards = [
             format_pb2.ShardIndex(shard=shard.to_message(one.shard), summary=summary.to_message(one.summary))
             for one in segment.written
@@ -167,11 +172,13 @@ class Journal:
 
     def announce(self, conversion: str, receipt: bytes, report: bytes) -> None:
         """Notes what is about to be published, so that a restart will not append the samples twice."""
-        self._store.write(_announcement(conversion), with_checksum(receipt + report))
+        self._store.write(_announcement_name(conversion), with_checksum(receipt + report))
 
     def announced(self, conversion: str) -> tuple[bytes, bytes] | None:
         """The receipt and the report, if this conversion was stopped while it published, or just after."""
-        if _announcement(conversion) not in self._found or (note := self._unsealed(_announcement(conversion))) is None:
+        name = _announcement_name(conversion)
+        note = self._read_record(name) if name in self._found else None
+        if note is None:
             return None
         return note[:16], note[16:]
 
@@ -205,17 +212,19 @@ class Journal:
             remove_unneeded(store, sorted(shards), owners)
         half_written = [name for name in self._found if (meant := meant_as(name)) in shards or meant == manifest.NAME]
         store.remove([name for name in half_written if not is_being_written(store, name)])
-        store.remove([name for name in records if name != _announcement(conversion)])
-        store.remove([_announcement(conversion)])
+        store.remove([name for name in records if name != _announcement_name(conversion)])
+        store.remove([_announcement_name(conversion)])
 
-    def _unsealed(self, name: str) -> bytes | None:
+    def _read_record(self, name: str) -> bytes | None:
+        """A journal file's bytes without their checksum, or None if it is missing or damaged."""
         try:
-            return self._store.read_checked(name, _unseal)
+            return self._store.read_checked(name, _without_checksum)
         except (NotFoundError, CorruptDataError):
             return None
 
-    def _read(self, name: str) -> Segment | None:
-        if (body := self._unsealed(name)) is None:
+    def _read_segment(self, name: str) -> Segment | None:
+        """The segment in this journal file, or None if the file is missing or damaged."""
+        if (body := self._read_record(name)) is None:
             return None
         message = journal_pb2.Segment.FromString(body)
         written = tuple(Written(shard.from_message(s.shard), summary.from_message(s.summary)) for s in message.shards)
@@ -230,14 +239,14 @@ def save_checkpoint(store: Store, task: str, first: int, rows: pa.Array) -> None
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as stream:
         stream.write_batch(batch)
-    store.write(_checkpoint(task, range(first, first + len(rows))), with_checksum(sink.getvalue().to_pybytes()))
+    store.write(_checkpoint_name(task, range(first, first + len(rows))), with_checksum(sink.getvalue().to_pybytes()))
 
 
 def read_checkpoint(store: Store, task: str, ids: range) -> pa.Array:
     """The rows that were saved for these ids. A damaged checkpoint is removed, for the next attempt to make anew."""
-    name = _checkpoint(task, ids)
+    name = _checkpoint_name(task, ids)
     try:
-        return rows_of(pa.ipc.open_stream(store.read_checked(name, _unseal)).read_all())
+        return rows_of(pa.ipc.open_stream(store.read_checked(name, _without_checksum)).read_all())
     except (NotFoundError, CorruptDataError):
         store.remove([name])
         raise StorageError(
@@ -245,15 +254,18 @@ def read_checkpoint(store: Store, task: str, ids: range) -> pa.Array:
         ) from None
 
 
-def _checkpoint(task: str, ids: range) -> str:
+def _checkpoint_name(task: str, ids: range) -> str:
+    """The name of the file with a task's saved values for these ids."""
     return f"{FOLDER}/{task}.{ids.start}-{ids.stop}.rows"
 
 
-def _unseal(data: bytes) -> bytes:
+def _without_checksum(data: bytes) -> bytes:
+    """A journal file's bytes without the checksum at their end, which must match."""
     if len(data) <= 4 or not passes_checksum(data):
         raise CorruptDataError("the record does not match its checksum")
     return data[:-4]
 
 
-def _announcement(conversion: str) -> str:
+def _announcement_name(conversion: str) -> str:
+    """The name of the file that says what a conversion was about to publish."""
     return f"{FOLDER}/{conversion}.published"

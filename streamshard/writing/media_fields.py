@@ -79,10 +79,7 @@ def with_media_fields(rows: pa.Array, index: Indexing, length_required: bool) ->
 
 
 def with_measured(rows: pa.Array, names: Collection[str], advice: str = "") -> pa.Array:
-    """The samples with the gaps in these fields filled.
-
-    An unreadable file raises `InputError`, with its row. `advice` replaces what that says to do.
-    """
+    """The samples with these fields, such as `width`, measured from their media wherever they have no value."""
     for measure in _MEASURES:
         if any(name in names for name in measure.fields):
             rows = _filled(rows, replace(measure, advice=advice or measure.advice), names)
@@ -96,6 +93,7 @@ def is_waveform(kind: pa.DataType) -> bool:
 
 
 def _filled(rows: pa.Array, measure: _Measure, names: Collection[str]) -> pa.Array:
+    """The samples with the nulls in these fields of one measure replaced by measured values."""
     fields = children_of(rows)
     columns = {name: fields.get(name, pa.nulls(len(rows))) for name in measure.fields if name in names}
     gapped = {name: column for name, column in columns.items() if column.null_count and _takes_integers(column.type)}
@@ -120,7 +118,7 @@ def _takes_integers(kind: pa.DataType) -> bool:
 
 
 def _refuse_unknown_files(rows: pa.Array, is_unmeasured: _Mask, measure: _Measure, name: str) -> None:
-    """Gives a sample with bytes a better reason than that the field is missing."""
+    """Refuses a sample whose bytes are in no known media format, which says more than that a field is missing."""
     if not is_unmeasured.any():
         return
     row = int(is_unmeasured.argmax())
@@ -159,6 +157,7 @@ def _extent(values: Ints) -> Ints:
 
 
 def _of_lists(lists: pa.Array, path: Path, measure: _Measure, is_wanted: _Mask) -> Ints:
+    """Measures the files in each list, and gives one row of the measure's fields for each list."""
     counts, items = split_list(lists)
     owners = np.repeat(np.arange(len(lists)), counts)
     try:
@@ -181,6 +180,7 @@ def _of_lists(lists: pa.Array, path: Path, measure: _Measure, is_wanted: _Mask) 
 
 
 def _of_file(content: bytes, named: Kind | None, name: str, row: int, measure: _Measure) -> int | tuple[int, int]:
+    """The measure of one media file, such as its width and height, or `_NONE` if its kind has none."""
     # A recording may be in a container for video, and a damaged file is known only by its field's name.
     kind = named if named == "audio" else kind_by_content(content) or named
     if kind is None or kind not in measure.readers:
@@ -197,6 +197,7 @@ def _of_file(content: bytes, named: Kind | None, name: str, row: int, measure: _
 
 
 def _of_waveforms(array: pa.Array) -> Ints:
+    """The duration of each decoded recording, from its frames and its sampling rate."""
     fields = children_of(array)
     values = fields["array"]
     shapes = values.flatten()[0].to_pylist() if is_tensor(values.type) else _shapes_of_lists(values)
@@ -207,6 +208,7 @@ def _of_waveforms(array: pa.Array) -> Ints:
 
 
 def _shapes_of_lists(lists: pa.Array) -> list[list[int]]:
+    """The shape of each waveform that is given as a list, or as a list of lists."""
     counts, items = split_list(lists)
     if not types.is_list(items.type):
         return [[count] for count in counts.tolist()]

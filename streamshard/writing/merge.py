@@ -61,6 +61,7 @@ def merge(
     _check_tokens([*pairs, (output, destination.existing)] if destination.existing else pairs)
 
     def copy(file: tuple[Store, str]) -> None:
+        """Copies one shard's file to the output, after checking it against the hash in its name."""
         source, name = file
         data = source.read(name)
         if shard.name_of(data) != name:

@@ -47,7 +47,7 @@ class Pipeline:
 
     @property
     def needed(self) -> Options:
-        """What to read: the stored fields, and those to be tokenized even if they are not stored."""
+        """The options for reading: the stored fields, and those to be tokenized even if they are not stored."""
         stored = self.stored.fields
         texts = frozenset(self.tokens.reads)
         keep = None if stored.keep is None else stored.keep | texts
@@ -114,6 +114,10 @@ class Pipeline:
     def _transformed(
         self, chunk: ReadChunk, start: int, stop: int, reject: Reject, fields: dict[str, None]
     ) -> Transformed:
+        """Runs the transforms on rows `start` to `stop` of a chunk, and returns the samples.
+
+        Bad rows go to `reject`.
+        """
         samples: Transformed = []
         for row, given in enumerate(values_of(chunk, start, stop, self.stored.types), start):
             # What Python's parser allows and a dataset does not, such as a key given twice, is refused if it is stored.
@@ -182,6 +186,7 @@ class Pipeline:
 def _with_chats(
     samples: Transformed, chats: Chats, from_table: bool, reject: Reject
 ) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """Yields each sample, with its row, once its chats are tokenized. Bad rows go to `reject`."""
     results = chats.tokenize([sample for _, sample in samples], from_table)
     for (row, _), tokenized in zip(samples, results, strict=True):
         if isinstance(tokenized, InputError):
@@ -238,6 +243,7 @@ def _with_json_values(table: pa.Table, names: Iterable[str], types: declared.Typ
 
 
 def _parsed_member(text: bytes | str | None, member: str, row: int) -> Any:
+    """The value of a WebDataset sample's JSON member. An `InputError` has its row."""
     try:
         return None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -48,6 +48,7 @@ def commit(
 
 
 def _check_stored(store: Store, files: Sequence[Shard]) -> None:
+    """Refuses to publish unless each of these files is in the store with its size."""
     sizes = store.listing() if files else {}
     for file in files:
         if sizes.get(file.name) != file.size:
@@ -87,7 +88,7 @@ def _manifest_digest(dataset: Manifest) -> bytes:
 
 
 def _files_digest(dataset: Manifest, shards: int | None = None) -> bytes:
-    """Tells apart the files of a dataset's first so many shards, whatever fields were added to them."""
+    """A hash of the files of a dataset's first so many shards, which adding fields does not change."""
     counted = [True, *(not group.added for group in dataset.groups)]
     names = (file.name for one in dataset.shards[:shards] for file in itertools.compress(one.files, counted))
     return hashlib.sha256("".join(names).encode()).digest()[:16]
@@ -158,7 +159,7 @@ class Destination:
         return dataset
 
     def _is_in(self, current: Manifest, addition: Manifest, is_retry: bool) -> bool:
-        """Whether an earlier try went through, although others have appended since."""
+        """Whether an earlier try has published this addition, although others may have appended since."""
         if self.mode == "append":
             return self.append_id in current.appends
         changed = bool(current.appends) and _manifest_digest(current) != self._to_replace
@@ -196,6 +197,7 @@ def _grew_from(current: Manifest, earlier: Manifest) -> bool:
 
 
 def _in_the_way(store: Store) -> ExistsError:
+    """The error for a new dataset at a URL that already holds one."""
     return ExistsError(
         f"{store.url} already holds a dataset. Pass --overwrite to replace it or --append to add to it "
         '(in a Writer, mode="overwrite" or mode="append").'

@@ -103,6 +103,7 @@ def read_values(
 
 
 def _decoded(item: Item, types: Summary, sink: Sink) -> ReadChunk:
+    """The chunk that a reader's item holds, parsed now if it is lazy. Its bad rows go to the sink."""
     for decoded in decode(item, types):
         if isinstance(decoded, Chunk):
             return ReadChunk(**vars(decoded))
@@ -117,7 +118,7 @@ def _json_columns(slice: Slice, types: Types) -> list[str]:
 
 
 def _unread(chunk: Chunk, options: Options, faults: Sequence[InputError]) -> dict[str, InputError]:
-    """The fault to blame for each field that is left out."""
+    """The fault to blame for each field that could not be read, and so is left out."""
     by_field = {fault.field: fault for fault in faults}
     return {name: by_field.get(name, faults[-1]) for name in chunk.fields if not options.wants(name)}
 
@@ -126,18 +127,19 @@ def values_of(chunk: ReadChunk, start: int, stop: int, types: Types) -> list[Any
     """Rows `start` to `stop` of a chunk as Python values. Those from a file have their declared types."""
     some = chunk.table[start : min(stop, len(chunk.table))]
     if isinstance(some, list):
-        return [declared.for_transform(JsonObject(one), types) for one in some] if chunk.objects else some
+        return [declared.on_json_sample(JsonObject(one), types) for one in some] if chunk.objects else some
     inside = {name: kind for name, kind in types.items() if name.split(".")[0] in chunk.json_columns}
     samples = _of_table(some, {name: kind for name, kind in types.items() if name not in inside})
     for name in set(chunk.json_columns) - set(chunk.unread):
         for sample in samples:
             sample[name] = _loaded(sample[name], name)
-    samples = [declared.for_transform(sample, inside) for sample in samples]
+    samples = [declared.on_json_sample(sample, inside) for sample in samples]
     unread = {name: Unreadable(fault) for name, fault in chunk.unread.items()}
     return [PartlyRead(sample | unread) for sample in samples] if unread else samples
 
 
 def _of_table(table: pa.Table, types: Types) -> list[Any]:
+    """A table's rows as dicts of Python values, with the declared types."""
     samples: list[dict[str, Any]] = [{} for _ in range(len(table))]
     names = table.column_names
     for name in names:
@@ -148,6 +150,7 @@ def _of_table(table: pa.Table, types: Types) -> list[Any]:
 
 
 def _of_column(table: pa.Table, types: Types) -> list[Any]:
+    """A one-column table's values in Python, with an `Unreadable` for each that does not fit its type."""
     (name,) = table.column_names
     values: list[Any] = []
 
@@ -161,6 +164,7 @@ def _of_column(table: pa.Table, types: Types) -> list[Any]:
 
 
 def _loaded(text: str | None, field: str) -> Any:
+    """A JSON field's parsed value, or an `Unreadable` if its text is not JSON."""
     try:
         return None if text is None else json.loads(text, object_pairs_hook=JsonObject)
     except (ValueError, RecursionError) as error:

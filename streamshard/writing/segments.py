@@ -82,6 +82,8 @@ class Advanced:
 
 @dataclass(frozen=True)
 class Finished:
+    """A job has stored segment `number` of its task."""
+
     task: int
     number: int
     segment: Segment
@@ -141,6 +143,7 @@ class _SegmentWriter:
         self.begin(0)
 
     def begin(self, number: int) -> None:
+        """Starts segment `number`. Its rows are wanted only if it is this job's and not finished already."""
         setup = self._setup
         self.number = number
         self.wants_rows = number in self._job.wanted and number not in self._job.done
@@ -171,6 +174,7 @@ class _SegmentWriter:
         return self._samples - before
 
     def store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
+        """Checks the samples made from a chunk, and adds them to the segment's shards."""
         rows = concat(list(as_rows(table)))
         check_linked_files(rows)
         if chunk.placed and len(rows):
@@ -187,6 +191,7 @@ class _SegmentWriter:
         self._spelling += spelling
 
     def reject(self, bad_row: BadRow) -> None:
+        """Raises a bad row's error, or under `skip` keeps it for the report."""
         if not self.wants_rows:
             return
         if not self._setup.skip:
@@ -194,6 +199,7 @@ class _SegmentWriter:
         self._skipped.append(skipped.entry(bad_row.error, bad_row.record))
 
     def finish(self, last: bool) -> Iterator[Finished]:
+        """Stores the segment's last shard and its skipped records, and yields its `Finished` event."""
         if not self.wants_rows:
             return
         if self._skipped:
@@ -214,6 +220,7 @@ class _Probe:
     staying: set[str] = field(default_factory=set)  # The fields that these would leave in place.
 
     def store(self, chunk: Chunk, table: pa.Table, spelling: int) -> None:
+        """Notes these samples and their types. Refuses them if they lack a field that an append needs."""
         setup = self.setup
         rows = concat(list(as_rows(table)))
         if len(rows) and (reason := lacking(rows.type, setup.groups)):
@@ -263,6 +270,7 @@ def _probed_chunks(setup: Setup, task: Task, sink: _Probe) -> Iterator[ReadChunk
 
 
 def _rows_from(chunk: ReadChunk, first: int) -> ReadChunk:
+    """The chunk without its rows before `first`."""
     file_of = chunk.file_of
     return replace(
         chunk,
@@ -274,6 +282,7 @@ def _rows_from(chunk: ReadChunk, first: int) -> ReadChunk:
 
 
 def _picklable(error: BaseException | None) -> BaseException | None:
+    """The error, or a RuntimeError with its repr if it cannot be sent to another process."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

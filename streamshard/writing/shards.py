@@ -99,7 +99,7 @@ class ShardWriter:
         fill: sparse_structs.Fill | None = None,
         placed: Placed | None = None,
     ) -> None:
-        """Takes a canonical struct array. After an `InputError`, none of it was taken."""
+        """Adds samples, given as a canonical struct array. After an `InputError`, none of them was taken."""
         rows = with_media_fields(rows, self._index, self._length_required)
         if len(rows):
             check_added(rows, self._groups)
@@ -120,11 +120,13 @@ class ShardWriter:
             self._encode_waiting(last=False)
 
     def finish(self) -> list[Written]:
+        """Stores the samples that still wait, and returns all the shards that were written."""
         self._encode_waiting(last=True)
         self._store_shard()
         return self._written
 
     def _start_shard(self) -> None:
+        """Begins an empty shard."""
         self._blocks: list[block.Block] = []
         self._lengths: list[Ints] = []
         self._columns: list[list[pa.Array]] = []
@@ -136,6 +138,10 @@ class ShardWriter:
         self._raw_size = 0
 
     def _encode_waiting(self, last: bool) -> None:
+        """Cuts the waiting samples into blocks, and stores each shard that fills.
+
+        Unless `last`, the samples of the final block wait for more.
+        """
         if not any(map(len, self._waiting)):
             return
         rows = concat(self._waiting)
@@ -178,6 +184,7 @@ class ShardWriter:
         self._columns.append(indexing.columns(rows, self._index))
 
     def _store_shard(self) -> None:
+        """Stores the current shard and its field groups' files, if it has any blocks."""
         if self._blocks:
             columns = [concat(list(arrays)) for arrays in zip(*self._columns, strict=True)]
             own = summary_of(self._summary, set(fields_of(self._summary.type, self._groups)[0]))
@@ -248,6 +255,7 @@ def _without_unused_types(array: pa.Array) -> pa.Array:
 
 
 def _block_cuts(sizes: Ints, block_size: int) -> list[int]:
+    """The first sample of each block, and then the end, for samples of these sizes."""
     ends = offsets_of(sizes)
     cuts = [0]
     while (start := cuts[-1]) < len(sizes):

@@ -16,7 +16,7 @@ _EXCERPT = re.compile(r"(?<!\w)'(?:[^'\\]|\\.)*'")
 
 
 def name_of(task: str, segment: int) -> str:
-    """Where a segment's records wait until the conversion ends."""
+    """The name of the file in which a segment's skipped records wait until the conversion ends."""
     return f"{FOLDER}/{task}-{segment}.jsonl"
 
 
@@ -54,6 +54,7 @@ def entry(error: InputError, record: object) -> bytes:
 
 
 def _spell(value: Any) -> Any:
+    """A form that JSON can hold for any value: base64 for bytes, a list for an array, and otherwise text."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -18,12 +18,14 @@ class TokenFields:
 
     @property
     def reads(self) -> list[str]:
+        """The input's fields that are tokenized, or that add to a chat."""
         chats = self.chats.reads if self.chats else ()
         texts = self.tokenizer.fields if self.tokenizer else ()
         return list(dict.fromkeys([*chats, *texts]))
 
     @property
     def made(self) -> list[str]:
+        """The names of the fields that tokenizing adds."""
         return [*(self.chats.makes if self.chats else ()), *(self.tokenizer.fields.values() if self.tokenizer else ())]
 
     @property

@@ -38,6 +38,7 @@ class TokenFraming:
     end_once: bool = False
 
     def apply(self, encoded: Encoded) -> Encoded:
+        """The encoded texts with the framing ids inserted before and after each."""
         ids, counts = encoded
         if not (frame := [*self.before, *self.after]):
             return encoded
@@ -70,6 +71,7 @@ class Tokenizer:
         return None if self.definition is None else self._library.token_to_id(token)
 
     def knows(self, id: int | None) -> bool:
+        """Whether this id is in the vocabulary."""
         if id is None or not 0 <= id < 1 << 32:
             return False
         return id <= BYTES_EOS if self.definition is None else self._library.id_to_token(id) is not None
@@ -108,6 +110,7 @@ class Tokenizer:
         return table
 
     def _encode(self, texts: pa.LargeStringArray) -> Encoded:
+        """The ids of all the texts end to end, and the count of each text's."""
         offsets = _offsets(texts)
         if self.encoder is None or not len(texts):
             data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
@@ -140,6 +143,7 @@ def already_there(name: str, row: int | None = None) -> InputError:
 
 
 def _texts(table: pa.Table, field: str) -> pa.LargeStringArray:
+    """A table's column of text to tokenize. Refuses one that is missing or is not text."""
     advice = "Name the field to tokenize with --text, or that of a conversation with --chat."
     if field not in table.column_names:
         others = f" The fields are {', '.join(table.column_names)}." if table.column_names else ""

@@ -98,6 +98,7 @@ def _loading(name: str, storage_options: Mapping[str, Any] | None) -> Iterator[N
 
 
 def _definition(content: str | bytes) -> Definition:
+    """A parsed tokenizer.json, with truncation, padding and dropout switched off."""
     definition: dict[str, Any] = json.loads(content)
     # A tokenizer saved during training carries that job's settings, which would cut, pad or vary the tokens.
     definition.update(truncation=None, padding=None)
@@ -160,6 +161,7 @@ def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[st
 
 
 def _from_hub(name: str, file: str) -> bytes:
+    """The bytes of one file of a model on the Hugging Face Hub, or `FileNotFoundError`."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 

@@ -151,6 +151,7 @@ class Writer:
             self._end()
 
     def _end(self) -> None:
+        """Marks the writer closed, and releases its claims on the shards."""
         if not self._closed and self._shards:
             claims.release(self._destination.store, {self._owner})
         self._closed = True
@@ -160,6 +161,7 @@ class Writer:
             raise SettingsError('This Writer is closed. To add samples, open another with mode="append".')
 
     def _flush(self) -> None:
+        """Turns the samples that `write` has gathered into Arrow, and adds them."""
         # A failure leaves the samples waiting, so that closing fails too and nothing is published without them.
         if self._samples:
             try:
@@ -170,6 +172,7 @@ class Writer:
             self._samples_size = 0
 
     def _add(self, rows: pa.Array) -> None:
+        """Passes samples to the shard writer, which the first of them start, and whose default length they settle."""
         if not len(rows):
             self._types = summary.merge(self._types, summary.summarize_types(rows))
             return

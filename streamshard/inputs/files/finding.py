@@ -40,6 +40,7 @@ class _Address(NamedTuple):
 
     @classmethod
     def of(cls, name: str) -> _Address:
+        """Splits an input's name into its caches, its path and its archive."""
         chain = _CHAIN.fullmatch(name)
         if not chain or not is_remote(name):
             return cls("", name, "")
@@ -111,6 +112,7 @@ class _Search:
         self._relative_path = functools.cache(os.path.relpath)
 
     def files(self) -> list[File]:
+        """The files that the name stands for: taken as it is, or else with its braces expanded."""
         url = self._address.url
         # A name is first taken as it is, so that "data[1].jsonl" and "{a,b}/*.csv" need no escaping if they are there.
         # No host or bucket has a brace in its name.
@@ -140,6 +142,7 @@ class _Search:
         return self._most is not None and len(found) >= self._most
 
     def _of_each(self, urls: Sequence[str]) -> Iterator[list[File]]:
+        """The files of each of these names, in order. Remote names without wildcards are asked about concurrently."""
         # Globs take turns, since they share listings.
         if any(map(_wildcard, urls)) or not self._tree(urls[0]).concurrent:
             yield from map(self._of, urls)
@@ -148,6 +151,7 @@ class _Search:
                 yield from concurrently(self._of, urls[start : start + _ASKED_AT_ONCE])
 
     def _tree(self, url: str) -> Tree:
+        """The tree of the disk or server that has this URL, which is made once."""
         server = "/".join(url.split("/")[:3]) if self._remote and not self._address.archive else ""
         if server not in self._trees:
             self._trees[server] = RemoteTree(self._address.at(url), self._options) if self._remote else Tree()
@@ -179,6 +183,7 @@ class _Search:
         return files
 
     def _matches(self, tree: Tree, root: str, pattern: str, base: str) -> Entries:
+        """The entries that a glob matches below `root`."""
         found: Entries = {}
         if self._remote or tree.about(root):
             last = root
@@ -223,12 +228,14 @@ class _Search:
                 yield from self._first_folders(tree, folder + name, found, depth + 1)
 
     def _label(self, url: str) -> str:
+        """The name by which messages call a file: relative if the user's name was, and otherwise its URL."""
         if self._remote or os.path.isabs(self._name):
             return url
         folder, _, name = url.rpartition("/")
         return f"{self._relative_path(folder or '/')}/{name}".removeprefix("./")
 
     def _file(self, tree: Tree, path: str, details: Details, url: str, name: str) -> File:
+        """The `File` for a listed entry. Refuses a broken link, and anything but a regular file."""
         name = shown(name)
         if not details:
             raise InputError("it is a link to nothing. Fetch its target, or remove it.", file=name)
@@ -248,6 +255,7 @@ def _may_be_data(name: str) -> bool:
 
 
 def _test_of_being_in(folder: str | None) -> Callable[[str], bool]:
+    """Returns a test of whether a URL lies in this folder. With no folder, none does."""
     if not folder:
         return lambda url: False
     start = (folder if is_remote(folder) else Tree().path_of(folder)).rstrip("/") + "/"

@@ -37,6 +37,7 @@ class _Folder(NamedTuple):
 
     @classmethod
     def of(cls, url: str) -> _Folder:
+        """Splits a remote folder's URL into its server, its path and what follows that."""
         found = re.fullmatch(r"((?:\w+::)*[^/]*//)(.*)", url, re.DOTALL)
         assert found
         protocol, rest = found.groups()
@@ -122,6 +123,7 @@ class Finder:
             )
 
     def _is_inside(self, url: str) -> bool:
+        """Whether a file lies in the folder that paths start from, once local links are followed."""
         folder = self._folder
         if folder is None:
             return not is_remote(url) and Path(os.path.realpath(url)).is_relative_to(self._real_start)
@@ -135,6 +137,7 @@ class Finder:
         return os.path.realpath(self._start)
 
     def _on_disk(self, path: str) -> str:
+        """The local path for a row's path. Refuses one that cannot be a path, or that leaves `--root`."""
         try:
             longest = max(map(len, os.fsencode(path).split(b"/")))
         except UnicodeError:
@@ -147,6 +150,7 @@ class Finder:
         return path
 
     def _below(self, folder: _Folder, path: str) -> tuple[str, Mapping[str, Any]]:
+        """The URL of a row's relative path in a remote folder, and its storage options. It may not leave `--root`."""
         if self._root and posixpath.normpath(path).partition("/")[0] == "..":
             raise self._outside()
         if "::" in path and not folder.server.startswith(_WEB):
@@ -154,6 +158,7 @@ class Finder:
         return folder.url_of(path), options_for(self._start, self._options)
 
     def _of_url(self, url: str) -> tuple[str, Mapping[str, Any]]:
+        """The URL to fetch for a row's own URL, and the storage options that may be sent there."""
         folder = self._folder
         if self._root:
             if not folder or not url.startswith(inside := f"{folder.server}{folder.path}/"):

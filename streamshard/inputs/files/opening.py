@@ -85,6 +85,7 @@ class OpenFile:
         self._content = _COMPRESSIONS[self.compression].open(raw) if self.compression else raw
 
     def read(self, size: int) -> bytes:
+        """Reads up to `size` bytes of the decompressed content. Damaged compression raises `InputError`."""
         try:
             return bytes(self._content.read(size))
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -117,6 +118,7 @@ class _RawContent(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Fills the buffer from the decompressed content, and returns the count of bytes."""
         data = self._stream.read(min(len(buffer), _COPY_BYTES))
         buffer[: len(data)] = data
         self._position += len(data)
@@ -154,6 +156,8 @@ def opened(file: File) -> Iterator[OpenFile]:
 
 
 def _raw(file: File) -> Any:
+    """Opens a local or remote file's stored bytes, without decompressing them."""
+
     def plainly(filesystem: Any, path: str) -> Any:
         raw = filesystem.open(path, "rb", cache_type="none")
         # An archive closes once nothing refers to it, so the file keeps it open.
@@ -213,6 +217,7 @@ def read_whole(files: Sequence[File]) -> list[bytes]:
 
 
 def _whole(file: File) -> bytes:
+    """All of one file's stored bytes. Raises if their count is not the size that it was found with."""
     with reaching(file.name):
         if is_remote(file.url):
             with _raw(file) as raw:

@@ -86,12 +86,14 @@ class RemoteFile(io.RawIOBase):
         return len(data)
 
     def _range(self, start: int, end: int) -> bytes:
+        """A range of the file's bytes, from the server or from a copy if that gives only whole files."""
         copies, name = _copies(os.getpid()), _copy_name(self._remote, self.size, self._version)
         if self._only_whole or copies.holds(name):
             return copies.read(name, start, end, lambda: self._fetch(0, self.size))
         return self._fetch(start, end)
 
     def _fetch(self, start: int, end: int) -> bytes:
+        """Fetches a range, again if the answer is short. Raises if the file has changed since it was found."""
         for _ in range(_FETCHES):
             try:
                 piece = self._remote.fetch("", start, end)

@@ -50,6 +50,7 @@ def refuse_unsupported(start: bytes, file: str) -> None:
 
 
 def _refuse(reasons: dict[bytes, str], start: bytes, file: str | None) -> None:
+    """Raises the reason for the first signature that matches the file's first bytes, if any does."""
     for signature, reason in reasons.items():
         if re.match(signature, start, re.DOTALL):
             raise InputError(reason, file=file)

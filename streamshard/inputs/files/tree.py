@@ -37,7 +37,7 @@ class Tree:
         return str(fsspec.core.strip_protocol(url or "."))
 
     def about(self, path: str, pattern: bool = False) -> Details:
-        """What is at a path. If that may be a `pattern`, a refusal to tell means that nothing is there."""
+        """fsspec's details of what is at a path. If that may be a `pattern`, a refusal means that nothing is there."""
         try:
             found = os.stat(path)
         except OSError as error:
@@ -50,6 +50,7 @@ class Tree:
         return {"type": kind, "size": found.st_size, "mtime": found.st_mtime}
 
     def entries(self, folder: str) -> Entries:
+        """The details of each file and folder in a folder, by name. It is listed only once."""
         if folder not in self._listed:
             self._list(folder)
         return self._listed[folder]
@@ -74,6 +75,7 @@ class Tree:
         return os.path.join(os.path.realpath(folder), "")
 
     def _list(self, folder: str) -> None:
+        """Lists a folder and keeps its entries. One that may not be read counts as empty, and is noted in `denied`."""
         try:
             found = [(name, self.about(folder + name)) for name in os.listdir(folder)]
         except PermissionError as error:
@@ -104,6 +106,7 @@ class RemoteTree(Tree):
         return dict(details)
 
     def walk(self, folder: str, enters: Callable[[str], bool], above: tuple[str, ...] = ()) -> Iterator[str]:
+        """As `Tree.walk`. An object store is listed in one go, with all that is below the folder."""
         if self._flat and folder not in self._listed:
             self._note(folder, self._ask(lambda filesystem: filesystem.find(folder, detail=True)) or {})
         return super().walk(folder, enters, above)
@@ -118,7 +121,7 @@ class RemoteTree(Tree):
         self._note(folder, {details["name"]: details for details in listing})
 
     def _note(self, folder: str, found: Mapping[str, Details]) -> None:
-        """Files each path, however far below the folder, among the entries of its own folder."""
+        """Enters each listed path, however far below the folder, among the entries of its own folder."""
         self._listed[folder] = {}
         for path, details in found.items():
             if not path.lstrip("/").startswith(folder.lstrip("/")):

@@ -35,6 +35,7 @@ class Recorder(arrow_tables.Bounded):
         return self
 
     def read(self, size: int = -1) -> bytes:
+        """Reads from the source, and keeps the bytes as long as the reads are consecutive."""
         if size > row_groups.MAX_BYTES and self._position + size <= self._file.size:
             row_groups.check_size(self._file, _NOUN, 0, size)
         if self._position != self._end:
@@ -89,6 +90,7 @@ def _plain_schema(schema: pa.Schema, file: File) -> bytes:
 
 
 def _table(schema: bytes, message: memoryview, fields: Collection[str]) -> pa.Table:
+    """These fields of one serialized record batch, as a table."""
     try:
         batch = pa.ipc.read_record_batch(pa.py_buffer(message), pa.ipc.read_schema(pa.py_buffer(schema)))
     except EOFError as error:
@@ -97,6 +99,7 @@ def _table(schema: bytes, message: memoryview, fields: Collection[str]) -> pa.Ta
 
 
 def _values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
+    """A block's samples, from the record batches in its spans."""
     described = format_pb2.TableLayout.FromString(layout)
     tables = [_table(described.schemas[one.schema], data[one.spans[0]], described.fields) for one in described.groups]
     rows = row_groups.samples_of(described, tables)

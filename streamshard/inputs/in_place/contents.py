@@ -28,6 +28,7 @@ class FileValue(NamedTuple):
 
 
 def describe(places: Sequence[Sequence[FileValue]], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+    """The spans of the files that hold these rows' values, and the serialized layout that says how to read them."""
     columns = {name: column for name, column in children_of(rows).items() if column.null_count < len(column)}
     numbers = {name: number for number, name in enumerate(columns)}
     contents = [one for place in places for one in place if one.field in numbers]
@@ -37,6 +38,7 @@ def describe(places: Sequence[Sequence[FileValue]], rows: pa.Array) -> tuple[lis
 
 
 def _described(name: str, column: pa.Array) -> pb.ContentField:
+    """A field's entry in the layout: whether it is a list, and how many values each sample has."""
     is_list = pa.types.is_list(column.type)
     counts = np.where(column.is_null().to_numpy(zero_copy_only=False), _NULL, split_list(column)[0] if is_list else 1)
     return pb.ContentField(name=name, is_list=is_list, counts=counts.tolist())

@@ -55,6 +55,7 @@ def check_format(format: Format | FolderFormat, listing: Listing, earlier: Colle
 
 
 def check_uncompressed(file: File, by_content: bool = True) -> None:
+    """Refuses a compressed file, which cannot stay in place. Unless `by_content`, its name must show that too."""
     with opened(file) as stream:
         # Bare tokens can begin with any bytes, so only its name tells whether a file of them is compressed.
         if stream.compression and (by_content or partners.is_compressed(file)):

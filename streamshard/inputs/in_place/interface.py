@@ -38,6 +38,7 @@ class Placed:
     places: Sequence[Any]
 
     def take(self, rows: Sequence[int]) -> Placed:
+        """The values and the places of these rows only."""
         if isinstance(rows, range):
             return Placed(self.kind, self.values[rows.start : rows.stop], self.places[rows.start : rows.stop])
         values = self.values.take(pa.array(rows, pa.int64())) if self.values.num_columns else self.values
@@ -49,6 +50,6 @@ class NotInPlace(SettingsError):
 
 
 def not_in_place(what: str, reason: str, otherwise: str = "") -> NotInPlace:
-    """`otherwise` is a sentence on how it could stay after all."""
+    """The error for an input that cannot stay in place. `otherwise` is a sentence on how it could after all."""
     advice = "To store a copy, run the same streamshard convert command without --in-place."
     return NotInPlace(" ".join(filter(None, [f"{what} cannot stay in place: {reason}.", otherwise, advice])))

@@ -51,7 +51,7 @@ class _Excerpts:
         return self._position
 
     def close(self) -> None:
-        """There is nothing to give back."""
+        """Does nothing, since the pieces are only bytes in memory."""
 
 
 def scan(file: File, raw: Any, numbers: range, wanted: Sequence[str]) -> Iterator[tuple[RowGroup, pa.Table, int]]:
@@ -88,7 +88,7 @@ def scan(file: File, raw: Any, numbers: range, wanted: Sequence[str]) -> Iterato
 
 
 def _start_of(column: Any) -> int:
-    """A column begins with its dictionary, for which some writers give 0 where there is none."""
+    """The offset of a column chunk: that of its dictionary, for which some writers give 0 where there is none."""
     return int(min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset))
 
 

@@ -58,6 +58,7 @@ class Scan:
         self._places = collections.deque[Place]()
 
     def batches(self, groups: Iterable[tuple[RowGroup, pa.Table, int]]) -> Iterator[tuple[pa.RecordBatch, int]]:
+        """Yields the row groups' record batches, each with the bytes read so far, and queues their rows' places."""
         for group, table, done in groups:
             self._places.extend(zip(itertools.repeat(group), range(group.rows)))
             yield from ((batch, done) for batch in table.to_batches())

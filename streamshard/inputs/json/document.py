@@ -57,6 +57,7 @@ class _CutRecords:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a JSON file that is not read by lines: an array, a series of objects, or one object."""
     file = slice.file.name
     named = options.records
     cutter = Cutter(None if named == WHOLE else named)
@@ -72,6 +73,7 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _cut_records(slice: Slice, options: Options, cutter: Cutter) -> Iterator[_CutRecords]:
+    """Reads the file in pieces, and yields the records that end in each."""
     file = slice.file.name
     line = 1
     record = 1
@@ -114,6 +116,7 @@ def _unfinished(cutter: Cutter, file: str, last_line: int, problem: str, advice:
 
 
 def _texts(block: _CutRecords, file: str) -> json_tables.Texts:
+    """The records of one piece as text for the parser, with the faults of those that are not valid text."""
     line_of, unit = block.places()
     raw = byte_ranges.picked(block.text, block.starts, block.stops)
     damaged = {}
@@ -126,6 +129,7 @@ def _texts(block: _CutRecords, file: str) -> json_tables.Texts:
 
 
 def _advice(text: str) -> str:
+    """What to tell the user about a record of a JSON document that is not an object."""
     if not text:
         return "Remove the comma that no record follows."
     if text.startswith(("{", ",")):

@@ -76,7 +76,7 @@ def depth_of(line: bytes) -> int:
 
 
 def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | None = None) -> dict[str, Any]:
-    """One object. The line of an `InputError`, if it has one, counts within the text."""
+    """Parses one JSON object. The line of an `InputError`, if it has one, counts within the text."""
     if text.count("[") + text.count("{") > MAX_DEPTH and depth_of(text.encode()) > MAX_DEPTH:
         raise InputError(f"values are nested more than {MAX_DEPTH} deep. Flatten them, or store them as a string.")
     try:
@@ -123,6 +123,7 @@ def _cause(text: str, place: int) -> str | None:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The json module's hook for objects, which refuses a key that is given twice."""
     result = JsonObject(pairs)
     if len(result) < len(pairs):
         seen = set()
@@ -138,6 +139,7 @@ def _twice(key: str) -> InputError:
 
 
 def _float(text: str) -> float:
+    """The json module's hook for floats, which refuses one too large for 64 bits."""
     value = float(text)
     if math.isinf(value):
         raise InputError(f"{text[:40]} is too large for a 64-bit float. Put it in quotes.")
@@ -145,6 +147,7 @@ def _float(text: str) -> float:
 
 
 def _spelled_float(text: str) -> float:
+    """Parses a float, as a `Spelled` if Python would write it with other digits."""
     value = _float(text)
     if repr(value) == text:
         return value

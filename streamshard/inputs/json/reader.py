@@ -46,6 +46,7 @@ def _is_chat(line: bytes) -> bool:
 
 
 def _split(file: File, slice_bytes: int, options: Options, by_line: bool) -> list[Slice]:
+    """Cuts a file into ranges of lines if it is read `by_line`, and otherwise keeps it as one document."""
     if by_line and options.records in (None, json_document.WHOLE):
         return lines.split(file, slice_bytes, options)
     return [Slice.whole(file, _DOCUMENT)]
@@ -67,6 +68,7 @@ def _filled(text: bytearray) -> list[bytes]:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a slice of JSON Lines, or of a whole JSON document."""
     if slice.detail == _DOCUMENT:
         yield from json_document.read(slice, options)
         return
@@ -83,6 +85,7 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _advice(text: str) -> str:
+    """What to tell the user about a line that is not a JSON object."""
     if text.lstrip().startswith("[") and text.rstrip().endswith("]") and text.count("[") == text.count("]"):
         return 'Put the list in an object that names it, such as {"items": [...]}, or give each item a line of its own.'
     if text.lstrip().startswith("[") or text.strip() == "{":

@@ -72,6 +72,7 @@ def to_chunk(block: Texts, options: Options) -> LazyChunk:
 
 
 def _decode(block: Texts, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
+    """Parses records into bad rows and one chunk: with Arrow where that is exact, and otherwise with Python."""
     block, too_large = _within_limits(block)
     yield from too_large
     block = _with_named_chats(block)
@@ -168,6 +169,7 @@ def _braced(texts: pa.StringArray) -> bool:
 
 
 def _read_json(data: pa.Buffer, schema: pa.Schema | None) -> pa.Table:
+    """Parses JSON Lines with Arrow, as one block on this thread."""
     return pyarrow.json.read_json(
         pa.BufferReader(data),
         read_options=pyarrow.json.ReadOptions(use_threads=False, block_size=data.size + 1),
@@ -188,6 +190,7 @@ def _keys_keep_coming(joined: pa.Buffer, texts: pa.StringArray) -> bool:
 
 
 def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
+    """Whether any record is nested too deeply to be given to Arrow's parser."""
     sizes = numbers_of(pc.binary_length(texts))
     if sizes.max() < _HARMLESS_BRACKETS:
         return False
@@ -198,6 +201,7 @@ def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
 
 
 def _bracket_counts(joined: pa.Buffer, sizes: Ints) -> Ints:
+    """How many opening brackets and braces each of the joined lines has."""
     # "[" and "{" differ in one bit.
     data = np.frombuffer(joined, np.uint8)
     starts = range(0, len(data), _CACHED_BYTES)
@@ -218,6 +222,7 @@ def _depth_and_keys(type: pa.DataType) -> tuple[int, int]:
 
 
 def _without_timestamps(type: pa.DataType) -> pa.DataType:
+    """The type with text in place of each timestamp, which Arrow guesses from strings."""
     if pa.types.is_struct(type):
         return pa.struct([field.with_type(_without_timestamps(field.type)) for field in type])
     if pa.types.is_list(type):
@@ -256,6 +261,7 @@ def _records(block: Texts, options: Options) -> Iterator[tuple[int, json_parser.
 
 
 def _parse_with_python(block: Texts, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
+    """Parses records with the json module, and yields the bad rows and then a chunk of the others."""
     records = []
     rows = []
     for row, record in _records(block, options):

@@ -49,6 +49,7 @@ class PathColumns:
 
     @functools.cached_property
     def added(self) -> dict[str, pa.DataType]:
+        """The type of each field that is added to a row: its files' bytes, and the duration of recordings."""
         types = {}
         for name in self.files:
             if name not in self.links:

@@ -79,6 +79,8 @@ def find_files(
 
 
 def _found(rows: Sequence[Row], columns: PathColumns, finder: Finder) -> list[FetchedRow]:
+    """Looks up the files that these rows name, and returns each row with its files or its fault."""
+
     def find(path: str) -> File | InputError:
         try:
             return finder.find(path)
@@ -111,7 +113,7 @@ def _found(rows: Sequence[Row], columns: PathColumns, finder: Finder) -> list[Fe
 
 
 def _check_pathless(entry: Any, row: Row, columns: PathColumns) -> None:
-    """Only a Hugging Face record can do without a path, since it may hold its file or be empty."""
+    """Checks an entry without a path. Only a Hugging Face record may lack one, if it holds its file or is empty."""
     if entry in (None, ""):
         raise InputError("is empty, where --file needs a path as text. Fix the row")
     if not is_link(entry):
@@ -164,6 +166,7 @@ def _outputs(name: str, columns: PathColumns) -> list[str]:
 
 
 def _whole(file: File, finder: Finder) -> bytes:
+    """All the bytes of a file. One that is not media must lie in the table's folder."""
     (content,) = read_whole([file])
     if not is_media(content):
         finder.check_inside(file)
@@ -188,6 +191,7 @@ def _measure(one: FetchedRow, named: _NamedFile, content: bytes, columns: PathCo
 
 
 def _added(one: FetchedRow, columns: PathColumns) -> dict[str, Any]:
+    """The values to add to a row, by field: its files' bytes, and the duration of recordings."""
     added: dict[str, Any] = {}
     for name in columns.files:
         if name not in columns.links:

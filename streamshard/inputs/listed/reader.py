@@ -60,8 +60,11 @@ class _Piece(Slice):
     size: int = field(repr=False)
 
 
-def with_files(found: Inputs, columns: PathColumns, needed: Options, transformed: bool, skip: bool) -> Inputs:
-    """The same inputs, with the files that their rows name. `needed` says which fields the conversion reads."""
+def with_files(found: Inputs, columns: PathColumns, needed: Options, as_values: bool, skip: bool) -> Inputs:
+    """The same inputs, with the files that their rows name. `needed` says which fields the conversion reads.
+
+    With `as_values`, rows are read whole as Python values, and only the clips that flags ask for are cut.
+    """
     if not found.files:
         raise SettingsError("--file needs a table in a file. For samples from Python, read it in a sample_transform.")
     slices = [slice for task in found.tasks for slice in task.slices]
@@ -74,11 +77,11 @@ def with_files(found: Inputs, columns: PathColumns, needed: Options, transformed
                 yield chunk
 
     first_file = slices[0][1].file.name if slices else ""
-    surveyed = survey(chunks(_table_options(columns, needed, transformed)), columns, first_file)
+    surveyed = survey(chunks(_table_options(columns, needed, as_values)), columns, first_file)
     columns = surveyed.columns
     # Every later reading of the table uses these options, so that a row always has the same number in its chunk.
-    table = _table_options(columns, needed, transformed)
-    if not transformed:  # A transform may cut the clips itself.
+    table = _table_options(columns, needed, as_values)
+    if not as_values:  # Whoever takes the values may cut the clips.
         columns = with_nemo_clips(surveyed, chunks(table))
     step = min(max(1 << (surveyed.rows // TASKS).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
     pieces = [
@@ -93,12 +96,12 @@ def with_files(found: Inputs, columns: PathColumns, needed: Options, transformed
     return replace(found, tasks=tasks, readers=readers, slice_bytes=_ONE_SEGMENT)
 
 
-def _table_options(columns: PathColumns, needed: Options, transformed: bool) -> Options:
+def _table_options(columns: PathColumns, needed: Options, as_values: bool) -> Options:
     """How to read the table: the fields that the conversion needs, and those that say what to store."""
     needed = replace(needed, in_place=False)  # It is the files that stay, and not the table.
     # With a suffix, a cell such as 007 is the start of a name.
     texts = needed.fields.texts.union(columns.files if columns.suffix else ())
-    if transformed:
+    if as_values:
         return replace(needed, fields=FieldChoice(texts=texts), as_values=True)
     keep = needed.fields.keep
     if keep is not None:
@@ -196,6 +199,7 @@ def _read(read: Read, table: Options, piece: Slice, options: Options) -> Iterato
 
 
 def _placed(fetched: Sequence[FetchedRow], columns: PathColumns, options: Options) -> Placed:
+    """Where the fetched rows' files lie, for a conversion in place. Clips cannot stay there, and are refused."""
     stored = {name: columns.stored_as(name, "data") for name in columns.files if name not in columns.links}
     stored = {name: field for name, field in stored.items() if options.wants(field)}
     places = []
@@ -209,7 +213,7 @@ def _placed(fetched: Sequence[FetchedRow], columns: PathColumns, options: Option
 
 
 def _unflagged_clip(chunk: Chunk, row: int, fields: Sequence[str]) -> SettingsError:
-    """It is no bad record to skip, since the flags are at fault."""
+    """The error for a row that has a clip's times which no flag names. It stops the conversion even under skip."""
     reason = (
         f"by its {' and '.join(map(json.dumps, fields))}, the row is about only a part of its recording. Give "
         "--offset and --duration the fields with the clip's start and length in seconds, or pass --offset none to "
@@ -229,6 +233,7 @@ def _taken(table: pa.Table | list[Any], rows: Sequence[int]) -> pa.Table | list[
 def _joined(
     table: pa.Table | list[Any], fetched: Sequence[FetchedRow], columns: PathColumns, options: Options
 ) -> pa.Table | list[Any]:
+    """The table's rows with the fields of their fetched files added."""
     added = {name: kind for name, kind in columns.added.items() if options.wants(name)}
     if isinstance(table, list):
         rows = [copy.copy(row) for row in table]  # The table outlives these rows, and must not hold their files.
@@ -255,5 +260,5 @@ def _has_signed_url(column: pa.ChunkedArray) -> bool:
 
 
 def _stored_name(name: str, columns: PathColumns, options: Options) -> str:
-    """A field of the table gets another name if an added field takes its own."""
+    """The name under which a field of the table is stored, which differs if an added field takes its own."""
     return _OWN + name if name in columns.added and options.wants(name) else name

@@ -112,6 +112,7 @@ def _is_link_type(kind: pa.DataType) -> bool:
 
 
 def _check_bytes(fields: dict[str, pa.Array], name: str) -> None:
+    """Refuses the first Hugging Face record in a column that has a path but no bytes."""
     row = pc.index(pc.and_(fields["bytes"].is_null(), fields["path"].is_valid()), True).as_py()
     if row >= 0:
         reason = f'"{name}" has the path of a file, but not its bytes. Pass --file {name} to store the file too.'

@@ -24,6 +24,7 @@ class TableSurvey:
 
 
 def survey(chunks: Iterable[Chunk], columns: PathColumns, file: str) -> TableSurvey:
+    """Reads the whole table once, to count its rows and learn which fields of paths hold lists, audio or records."""
     count = 0
     fields: dict[str, None] = {}
     filled, audio, lists, links = set[str](), set[str](), set[str](), set[str]()
@@ -50,7 +51,7 @@ def survey(chunks: Iterable[Chunk], columns: PathColumns, file: str) -> TableSur
 
 
 def with_nemo_clips(found: TableSurvey, chunks: Iterable[Chunk]) -> PathColumns:
-    """A manifest of NeMo needs no flags for its clips, since its fields have a fixed meaning."""
+    """The columns with the fields of a clip's times, if the table is a manifest of NeMo, which needs no flags."""
     columns = found.columns
     is_open = not columns.times.offset and not columns.times.has_no_offset
     is_nemo = columns.files == (_NEMO_FIELD,) and "offset" in found.fields
@@ -60,6 +61,7 @@ def with_nemo_clips(found: TableSurvey, chunks: Iterable[Chunk]) -> PathColumns:
 
 
 def _check_flags(columns: PathColumns, fields: list[str], filled: set[str], file: str) -> None:
+    """Refuses flags such as `--file` that name a field which no row has."""
     known = {*fields, *filled}
     if columns.times.offset == "offset" and known.isdisjoint(STARTS):
         known.add("offset")  # NeMo leaves it out where it is 0.

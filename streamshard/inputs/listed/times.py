@@ -84,6 +84,7 @@ def _first(row: Row, names: tuple[str, ...]) -> tuple[str, float]:
 
 
 def _seconds(row: Row, name: str | None) -> float | None:
+    """A row's time in this field, or None if it is empty. Anything but a number from 0 up is refused."""
     if name is None or (value := value_at(row, name)) in (None, ""):
         return None
     if not 0 <= (seconds := _number(value)) < math.inf:
@@ -92,6 +93,7 @@ def _seconds(row: Row, name: str | None) -> float | None:
 
 
 def _number(value: object) -> float:
+    """The value as a float, or NaN if it is no number."""
     try:
         return float(str(value))
     except ValueError:

@@ -31,6 +31,7 @@ class _Hashed(io.RawIOBase):
         return True
 
     def read(self, size: int = -1) -> bytes:
+        """Reads bytes, and adds them to each hash."""
         data = self._read(size)
         for _, _, hasher in self._hashes:
             hasher.update(data)
@@ -41,6 +42,7 @@ class _Hashed(io.RawIOBase):
 
 
 def _hasher(name: str) -> Any:
+    """A new hash object for an algorithm that the index names, or None if it is not available."""
     if name in hashlib.algorithms_guaranteed and not name.startswith("shake"):
         return hashlib.new(name, usedforsecurity=False)
     try:
@@ -63,6 +65,7 @@ class Content:
         self._content = _Hashed(self._unpack if shard.codec else raw.read, shard.hashes, file)
 
     def read(self, size: int) -> bytes:
+        """The next `size` bytes of the unpacked shard. Raises if it has fewer."""
         pieces = []
         while size:
             pieces.append(self._content.read(min(size, _READ_BYTES)))
@@ -76,6 +79,7 @@ class Content:
             self.read(min(size - done, _READ_BYTES))
 
     def finish(self) -> None:
+        """Checks that the shard ends here, and that its hashes are those in the index."""
         if self._content.read(1):
             raise self.damaged(f"it is longer than {INDEX} says")
         if name := self._stored.mismatch() or self._content.mismatch():
@@ -85,6 +89,7 @@ class Content:
         return InputError(f"the MDS shard is damaged: {cause}. Fetch or write it again.", file=self._file.name)
 
     def _unpack(self, size: int) -> bytes:
+        """Decompresses up to `size` more bytes of the shard."""
         try:
             if self._unpacked is None:
                 codec = self._shard.codec

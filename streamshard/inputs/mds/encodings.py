@@ -41,6 +41,7 @@ class TooManyKeys(Exception):
 
 
 def decoder_of(column: MdsColumn, declared: pa.DataType | None) -> MessageDecoder:
+    """The function that turns cells of this column's encoding into an Arrow array."""
     encoding = "int64" if column.encoding == "int" else re.sub(r"^jpeg:\d+$", "jpeg", column.encoding)
     if encoding in _DTYPES.values():
         return partial(_numbers, dtype=encoding)
@@ -74,13 +75,17 @@ def _require(condition: Any, otherwise: str = "its size does not fit") -> None:
 
 
 def _numbers(cells: pa.Array, dtype: str) -> pa.Array:
+    """Decodes cells that each hold one number of this dtype."""
     data, bounds = flat(cells)
     _require(np.diff(bounds) == np.dtype(dtype).itemsize)
     return pa.array(data.view(dtype).copy())
 
 
 def _arrays(cells: pa.Array, dtype: str | None, shape: list[int] | None) -> pa.Array:
-    """A cell starts with what the encoding leaves open: a byte for the dtype, then one for the rank, and the shape."""
+    """Decodes cells that hold NumPy arrays.
+
+    A cell starts with what the encoding leaves open: a byte for the dtype, then one for the rank, and the shape.
+    """
     data, bounds = flat(cells)
     at, ends = bounds[:-1], bounds[1:]
     _require(at + (not dtype) + (not shape) <= ends)
@@ -121,6 +126,7 @@ def _shapes(data: NDArray[np.uint8], at: Ints, ends: Ints, rank: int) -> tuple[N
 
 
 def _json(cells: pa.Array) -> list[Any]:
+    """Decodes cells of JSON into Python values. Raises `TooManyKeys` if they would make too many columns."""
     keys: set[str] = set()
 
     def note(mapping: dict[str, Any]) -> dict[str, Any]:
@@ -134,6 +140,7 @@ def _json(cells: pa.Array) -> list[Any]:
 
 
 def _decimal(cell: bytes) -> decimal.Decimal:
+    """Decodes a cell with a decimal number as text, which must be finite and have at most 76 digits."""
     value = decimal.Decimal(cell.decode())
     _require(value.is_finite() and abs(value.adjusted()) < 76, "a stored decimal is finite, with at most 76 digits")
     return value
@@ -153,7 +160,7 @@ def _image(cell: bytes) -> NDArray[Any]:
 
 
 def _items(cell: bytes, at: int = 4) -> list[bytes]:
-    """From `at` there are a count, that many sizes, and the items."""
+    """Cuts a list's cell into its items. From `at` there are a count, that many sizes, and the items."""
     (count,) = struct.unpack_from("<I", cell, at)
     bounds = at + 4 + 4 * count + offsets_of(np.frombuffer(cell, "<u4", count, at + 4))
     _require(bounds[-1] == len(cell))

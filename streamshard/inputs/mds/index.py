@@ -62,6 +62,7 @@ def _folders_above(path: str) -> list[str]:
 
 
 def _slices_in(listing: Listing, folder: str) -> list[Slice]:
+    """A slice for each shard that the index.json in this folder lists."""
     index = listing[folder + INDEX]
     try:
         if index.size > MAX_WHOLE_BYTES:
@@ -78,6 +79,7 @@ def _slices_in(listing: Listing, folder: str) -> list[Slice]:
 
 
 def _slice_of(entry: Any, listing: Listing, folder: str, index: File) -> Slice:
+    """The slice for one entry of the index, in whichever of its plain and compressed files is there."""
     if _get(entry, "format", str) != "mds":
         raise InputError(f"its shards are {entry['format']!r}, not MDS. Convert them with a glob.", file=index.name)
     raw = _get(entry, "raw_data", dict)
@@ -122,6 +124,7 @@ def _hashes(about: Any) -> Hashes:
 
 
 def _get(mapping: Any, key: str, kind: type) -> Any:
+    """The value of a key in the index's JSON. Raises `ValueError` unless it has this type."""
     value = mapping.get(key) if isinstance(mapping, dict) else None
     if type(value) is not kind or (type(value) is int and not 0 <= value < 2**32):
         raise ValueError(f"{key!r} is missing or wrong")

@@ -31,6 +31,7 @@ _MAX_COLUMNS_BYTES = 16 << 20
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of one MDS shard."""
     shard = slice.detail
     decoders = _decoders(slice, options)
     with opened(slice.file) as stream:
@@ -56,6 +57,7 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _decoders(slice: Slice, options: Options) -> dict[str, MessageDecoder]:
+    """The decoder of each of the shard's columns that is to be read."""
     decoders = {}
     for column in slice.detail.columns:
         try:
@@ -138,6 +140,7 @@ def _cells(samples: pa.Array, columns: Sequence[MdsColumn]) -> pa.Array:
 
 
 def _decoded(cells: pa.Array, column: MdsColumn, decoder: MessageDecoder, options: Options) -> pa.Array:
+    """One column's cells as an Arrow array. A cell that cannot be decoded raises `InputError`."""
     try:
         values = decoder(cells)
     except TooManyKeys:

@@ -46,6 +46,7 @@ def _with_arrays(files: Item, options: Options, earlier: Summary) -> Iterator[Ba
 
 
 def _parsed(chunk: Chunk, options: Options, earlier: Summary) -> Iterator[BadRow | Chunk]:
+    """Parses each .npy file in a chunk, and yields the bad rows and then the chunk with their arrays."""
     files: Any = chunk.table
     samples = files.to_pylist()
     name_of = chunk.file_of or str
@@ -61,6 +62,7 @@ def _parsed(chunk: Chunk, options: Options, earlier: Summary) -> Iterator[BadRow
 
 
 def _array(stored: bytes) -> NDArray[Any]:
+    """The array in the bytes of one .npy file."""
     file = File("", "", len(stored))
     stream = OpenFile(file, io.BytesIO(stored))
     header = npy_arrays.read_header(stream, file, _FIELD, whole=True)

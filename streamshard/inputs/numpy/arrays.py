@@ -92,7 +92,10 @@ def read_header(source: Any, file: File, name: str, whole: bool = False) -> Arra
 
 
 def _parsed(header: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """NumPy has no public reader for version 3, which is UTF-8. With escapes, any header reads as version 2."""
+    """Parses an array's header with NumPy.
+
+    NumPy has no public reader for version 3, which is UTF-8. With escapes, any header reads as version 2.
+    """
     text = header.encode("latin-1", "backslashreplace")
     source = io.BytesIO(len(text).to_bytes(4, "little") + text)
     with warnings.catch_warnings():
@@ -133,6 +136,7 @@ def across_columns(source: Any, header: ArrayHeader, rows: range, offset: int) -
 
 
 def _values(source: Any, header: ArrayHeader, size: int) -> NDArray[Any]:
+    """Reads `size` bytes as a flat array of the header's dtype. Raises if the file has fewer."""
     data = read_up_to(source, size)
     if len(data) < size:
         raise header.cut_short()

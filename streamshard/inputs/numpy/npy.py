@@ -30,6 +30,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a slice of a .npy file, with a sample for each row of its array."""
     done = 0
     for header, rows in _rows(slice, options.chunk_bytes):
         arrays = {name: rows[name] for name in rows.dtype.names} if rows.dtype.names else {_FIELD: rows}
@@ -41,6 +42,7 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _rows(slice: Slice, chunk_bytes: int) -> Iterator[tuple[ArrayHeader, NDArray[Any]]]:
+    """Yields the slice's rows in arrays of about `chunk_bytes`, each with the file's header."""
     with opened(slice.file) as stream:
         header = npy_arrays.read_header(stream, slice.file, _FIELD)
         rows = range(slice.start, slice.stop, npy_arrays.rows_per_chunk(header.row_bytes, chunk_bytes))

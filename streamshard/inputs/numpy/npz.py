@@ -31,6 +31,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a .npz file, with a field for each array and a sample for each row."""
     file = slice.file
     with seekable(file) as raw, _damage(file), ExitStack() as stack:
         if signatures.is_pickle(raw.read(512)):
@@ -59,6 +60,7 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _rows(source: Any, header: ArrayHeader, rows: range) -> Iterator[NDArray[Any]]:
+    """Yields the rows of one array of the archive, `rows.step` at a time."""
     if header.by_column:
         with spooled(source, header.file) as copy:
             yield from npy_arrays.across_columns(copy, header, rows, 0)
@@ -70,6 +72,7 @@ def _rows(source: Any, header: ArrayHeader, rows: range) -> Iterator[NDArray[Any
 
 @contextmanager
 def _damage(file: File) -> Iterator[None]:
+    """A context that turns errors in unpacking into an `InputError` that calls the file damaged."""
     try:
         yield
     except InputError:

@@ -45,6 +45,7 @@ def batches(messages: Iterable[bytes], size: int, width: int = 1) -> Iterator[li
 def chunks(
     messages: Iterable[bytes], decode: Decode, slice: Slice, stream: OpenFile, options: Options, width: int
 ) -> Iterator[Item]:
+    """Gathers serialized messages into lazy chunks of about `options.chunk_bytes`."""
     before = 0
     for batch in batches(messages, options.chunk_bytes, width):
         done = slice.bytes_read(stream)
@@ -55,6 +56,7 @@ def chunks(
 def _decode_batch(
     batch: list[bytes], decode: Decode, file: str, before: int, done: int, options: Options, earlier: Summary
 ) -> Iterator[BadRow | Chunk]:
+    """Decodes some messages, and yields the bad rows and then a chunk. `before` counts the earlier messages."""
     fields: dict[str, None] = {}
 
     def table_of(start: int, stop: int) -> pa.Table:

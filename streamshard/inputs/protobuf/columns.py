@@ -50,6 +50,7 @@ class TooWide(Exception):
 
 @functools.cache
 def wire_types(field: Any) -> tuple[int, ...]:
+    """The two wire types that a field's values may have: the usual one, and that of a packed list."""
     if field.type in _NUMBERS:
         return _NUMBERS[field.type][0], SIZED if is_repeated(field) else _NUMBERS[field.type][0]
     return (GROUP, GROUP) if field.type == Field.TYPE_GROUP else (SIZED, SIZED)
@@ -77,6 +78,7 @@ class _MessageDecoder:
     def columns(
         self, messages: Spans, rows: int, kind: Any, path: Path, depth: int, wants: Callable[[str], bool] = bool
     ) -> dict[str, pa.Array]:
+        """Decodes messages of type `kind` into a column for each wanted field."""
         found = wire.scan(self.data, messages) if len(messages) else {}
         for oneof in kind.oneofs:
             found.update(wire.one_of({one.number: found[one.number] for one in oneof.fields if one.number in found}))
@@ -88,6 +90,7 @@ class _MessageDecoder:
         }
 
     def _column(self, spans: Spans, rows: int, field: Any, path: Path, depth: int, in_map: bool) -> pa.Array:
+        """Decodes one field's values, at these spans, into a column of `rows` rows."""
         self.made += 1
         if self.made > MAX_COLUMNS:
             raise TooWide(path[0])
@@ -113,12 +116,14 @@ class _MessageDecoder:
         return wire.spread(self._structs(spans.under(row), len(places), field.message_type, path, depth), places, rows)
 
     def _structs(self, spans: Spans, rows: int, kind: Any, path: Path, depth: int) -> pa.Array:
+        """Decodes messages of type `kind` into a struct array."""
         # A type that contains itself ends where the data does. Null widens to whatever other chunks hold there.
         if not rows and is_recursive(kind):
             return pa.nulls(0)
         return join_struct(self.columns(spans, rows, kind, path, depth + 1), rows)
 
     def _list(self, spans: Spans, rows: int, kind: Any, path: Path, depth: int) -> pa.Array:
+        """Decodes a repeated field of messages into a column of lists, or of maps if they are a map's entries."""
         if not kind.GetOptions().map_entry:
             return join_list(wire.totals(spans, rows), self._structs(spans.apart(), len(spans), kind, path, depth))
         entries = join_struct(self.columns(spans.apart(), len(spans), kind, path, depth + 1), len(spans))
@@ -126,6 +131,7 @@ class _MessageDecoder:
         return join_list(wire.totals(spans[kept], rows), entries.take(kept), as_map=True)
 
     def _values(self, spans: Spans, field: Any, path: Path) -> tuple[Ints | None, pa.Array]:
+        """Decodes scalar values. Returns how many each span holds, or None if that is always one, and the values."""
         if field.type == Field.TYPE_BYTES:
             return None, wire.binary(self.data, spans)
         if field.type == Field.TYPE_STRING:

@@ -45,18 +45,21 @@ class WireReader:
         return self._at == len(self._data) and not self._fill(1)
 
     def varint(self) -> int:
+        """Reads the next varint."""
         if self._at + 10 > len(self._data):
             self._fill(10)
         value, self._at = wire.varint(self._data, self._at, len(self._data))
         return value
 
     def size(self) -> int:
+        """Reads the length of the next value, and raises if the file is too short for it."""
         size = self.varint()
         if self._size is not None and self._before + self._at + size > self._size:
             raise _cut_short()
         return size
 
     def take(self, size: int) -> bytes:
+        """Reads the next `size` bytes."""
         if size > MAX_RECORD_BYTES:
             raise _too_large()
         if self._at + size > len(self._data) and not self._fill(size):
@@ -65,6 +68,7 @@ class WireReader:
         return self._data[self._at - size : self._at]
 
     def rest(self) -> bytes:
+        """Reads all that is left of the file, as one message."""
         if (self._size or 0) > MAX_RECORD_BYTES or self._fill(MAX_RECORD_BYTES + 1):
             raise _too_large()
         return self.take(len(self._data))
@@ -90,6 +94,7 @@ def _cut_short() -> InputError:
 
 
 def _too_large() -> InputError:
+    """The error for a message beyond the limit of a sample's size."""
     return InputError(
         f"a sample is larger than {MAX_RECORD_BYTES >> 20} MiB. If it holds many, name their field with --records."
     )
@@ -112,6 +117,7 @@ def samples(reader: WireReader, kind: Any, path: Sequence[Any], delimited: bool)
 
 
 def _items(reader: WireReader, stop: int | None, kind: Any, path: Sequence[Any]) -> Iterator[bytes]:
+    """Yields the bytes of each message that `path` leads to, reading up to `stop` or the file's end."""
     wanted, inner = path[0].number << 3 | wire.SIZED, path[1:]
     while not reader.ended() if stop is None else reader.position < stop:
         tag = reader.varint()
@@ -127,6 +133,7 @@ def _items(reader: WireReader, stop: int | None, kind: Any, path: Sequence[Any])
 
 
 def _pass_field(reader: WireReader, tag: int, kind: Any) -> None:
+    """Skips a field that holds no samples, after checking its wire type against the schema."""
     wire.check_tag(tag)
     if field := fields_by_number(kind).get(tag >> 3):
         if tag & 7 not in wire_types(field):

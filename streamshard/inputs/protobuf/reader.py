@@ -29,6 +29,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 
 
 def read(slice: Slice, options: Options, delimited: bool) -> Iterator[Item]:
+    """Yields the chunks of a protobuf file, which is one message or, if `delimited`, a stream of them."""
     file = slice.file
     root, path = route(options.descriptors, options.message, options.records)
     kind = path[-1].message_type if path else root
@@ -41,6 +42,7 @@ def read(slice: Slice, options: Options, delimited: bool) -> Iterator[Item]:
 
 
 def decode(messages: Sequence[bytes], kind: Any, options: Options) -> tuple[pa.Array, Iterable[str]]:
+    """Decodes messages of type `kind`, and returns their rows and the type's field names."""
     try:
         return to_rows(messages, kind, options.wants), fields_of(kind)
     except InputError as error:
@@ -48,6 +50,7 @@ def decode(messages: Sequence[bytes], kind: Any, options: Options) -> tuple[pa.A
 
 
 def _located(samples: Iterator[bytes], reader: framing.WireReader, file: File) -> Iterator[bytes]:
+    """Passes the samples on, and adds the file's name and the byte reached to any error."""
     try:
         yield from samples
     except InputError as error:

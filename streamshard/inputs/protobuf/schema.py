@@ -31,7 +31,7 @@ _WELL_KNOWN = re.compile(r"google/protobuf/(\w+)\.proto")
 def load(
     proto: Url | None, message: str | None, records: str | None, storage_options: Mapping[str, Any] | None
 ) -> bytes | None:
-    """A serialized FileDescriptorSet, in which the message and its records are known to be."""
+    """Loads `--proto` as a serialized FileDescriptorSet, and checks that it has the `message` and its `records`."""
     if proto is None:
         if message is not None:
             raise SettingsError("--message needs a schema. Add --proto with a .proto file.")
@@ -47,6 +47,7 @@ def load(
 
 
 def _content(name: str, storage_options: Mapping[str, Any] | None) -> bytes:
+    """The bytes of the one file that `--proto` names."""
     files = find(name, storage_options)
     if len(files) > 1 or files[0].size > _MAX_BYTES:
         raise InputError("give one .proto file or descriptor set. The files that it imports are found.", file=name)
@@ -55,6 +56,7 @@ def _content(name: str, storage_options: Mapping[str, Any] | None) -> bytes:
 
 
 def _is_descriptor_set(content: bytes) -> bool:
+    """Whether these bytes are a compiled FileDescriptorSet, and not the text of a .proto file."""
     try:
         files = descriptor_pb2.FileDescriptorSet.FromString(content).file
     except DecodeError:
@@ -63,6 +65,7 @@ def _is_descriptor_set(content: bytes) -> bool:
 
 
 def _compiled(name: str, source: bytes, storage_options: Mapping[str, Any] | None) -> bytes:
+    """Compiles the text of a .proto file with protoc into a serialized FileDescriptorSet."""
     if b"\0" in source:
         raise SettingsError(f"--proto {name} is neither the text of a .proto file nor a descriptor set.")
     if importlib.util.find_spec("grpc_tools"):
@@ -133,6 +136,7 @@ def route(descriptors: bytes | None, message: str | None, records: str | None) -
 
 
 def _files(descriptors: bytes) -> list[Any]:
+    """The file descriptors in a serialized FileDescriptorSet, with their imports resolved."""
     given = {file.name: file for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file}
     pool, added = descriptor_pool.DescriptorPool(), set()
 
@@ -153,6 +157,7 @@ def _files(descriptors: bytes) -> list[Any]:
 
 
 def _well_known(name: str) -> descriptor_pb2.FileDescriptorProto:
+    """The descriptor of an import that comes with protobuf, such as timestamp.proto. Any other is refused."""
     match = _WELL_KNOWN.fullmatch(name)
     if not match or not importlib.util.find_spec(module := f"google.protobuf.{match[1]}_pb2"):
         raise SettingsError(f"--proto lacks the imported file {name}. Compile it with protoc --include_imports.")
@@ -160,6 +165,7 @@ def _well_known(name: str) -> descriptor_pb2.FileDescriptorProto:
 
 
 def _message(files: list[Any], name: str | None) -> Any:
+    """The message type that `--message` names, or without a name the schema's only one."""
     kinds = [kind for file in files for kind in _nested(file.message_types_by_name.values())]
     own = [kind for kind in kinds if not _WELL_KNOWN.fullmatch(kind.file.name)]
     if name is None:
@@ -175,6 +181,7 @@ def _message(files: list[Any], name: str | None) -> Any:
 
 
 def _nested(kinds: Iterable[Any]) -> Iterator[Any]:
+    """These message types and all that are declared inside them, except the entries of maps."""
     for kind in kinds:
         if not kind.GetOptions().map_entry:
             yield kind
@@ -205,6 +212,7 @@ def fields_by_number(kind: Any) -> dict[int, Any]:
 
 @functools.cache
 def is_recursive(kind: Any) -> bool:
+    """Whether a message type can contain itself."""
     reached, waiting = set[Any](), [kind]
     while waiting:
         inside = {field.message_type for field in fields_of(waiting.pop()).values()} - {None} - reached

@@ -98,6 +98,7 @@ def _lists(data: bytes, features: Spans) -> Iterator[tuple[Ints, Ints, pa.Array]
 
 
 def _column(data: bytes, features: Spans, count: int, name: str, as_list: bool, in_steps: bool) -> pa.Array:
+    """One feature's column over `count` rows. Unless it is read `as_list`, several values in a row are refused."""
     pieces, filled = [], []
     for places, lengths, values in _lists(data, features):
         if not as_list and (lengths > 1).any():

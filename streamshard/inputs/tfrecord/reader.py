@@ -64,6 +64,7 @@ def _is_zlib(start: bytes) -> bool:
 
 
 def _pieces(file: File, stream: OpenFile) -> Iterator[bytes]:
+    """Yields the file's content in pieces, decompressed if it is gzip or zlib."""
     # A first length can look like gzip's magic.
     plain = _size(stream.raw.read(_HEADER.size)) is not None
     stream.raw.seek(0)
@@ -86,6 +87,8 @@ def _pieces(file: File, stream: OpenFile) -> Iterator[bytes]:
 
 
 def _records(file: File, stream: OpenFile) -> Iterator[bytes]:
+    """Yields each record's bytes, or a `_Damaged` for one that fails its checksum."""
+
     def error(reason: str) -> InputError:
         return InputError(reason, file=file.name, line=count + 1, unit="record")
 
@@ -120,6 +123,7 @@ def _check(batch: Sequence[bytes]) -> None:
 
 
 def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    """The whole file as one slice."""
     if options.records is not None:
         raise SettingsError(f"{file.name} is TFRecord, in which each record is a sample. Leave --records out.")
     return [Slice.whole(file, frozenset())]
@@ -138,6 +142,7 @@ def agree(slices: Sequence[Slice], options: Options) -> list[Slice]:
 
 
 def _survey(file: File, size: int, lists: set[str]) -> None:
+    """Adds to `lists` the features that do not always hold one value in the file's first records."""
     patience = 100  # bad records
 
     def attempt(start: int, stop: int) -> None:
@@ -157,6 +162,7 @@ def _survey(file: File, size: int, lists: set[str]) -> None:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a TFRecord file, whose records are Examples or messages of `--proto`."""
     kind = route(options.descriptors, options.message, None)[0] if options.proto else None
 
     def is_list(known: pa.StructType, name: str, around: int) -> bool:

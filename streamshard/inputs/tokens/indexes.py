@@ -39,6 +39,7 @@ class DatatroveIndex:
 
     @classmethod
     def of(cls, raw: Any, file: File) -> DatatroveIndex:
+        """Counts the documents in an open .ds.index, and refuses one that is cut short."""
         if (size := raw.seek(0, 2)) % 8:
             raise InputError(f"it is cut short at byte {size:,}, inside an entry. {AGAIN}", file=file.name)
         return cls(file, size // 8)
@@ -61,6 +62,7 @@ class MegatronIndex:
 
     @classmethod
     def of(cls, raw: Any, file: File) -> MegatronIndex:
+        """Reads and checks the header of an open .idx."""
         start, size = read_up_to(raw, _HEADER.size), raw.seek(0, 2)
         if not MEGATRON_MARK.startswith(start[: len(MEGATRON_MARK)]):
             reason = "it does not begin with MMIDIDX, as Megatron's index does. Write it with --dataset-impl mmap."

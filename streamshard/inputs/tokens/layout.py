@@ -78,6 +78,7 @@ def of(file: File, options: Options, megatron: bool) -> Flat | Indexed:
 
 
 def _flat(file: File, raw: Any, size: int, options: Options) -> Flat:
+    """The layout of a token file without an index, from its header if it has one, and from the flags."""
     start, split_on = read_up_to(raw, 12), options.split_on
     own, offset, promised, leads = _datatrove_dtype(file), 0, None, start[:8] in LLM_C
     if leads:
@@ -93,7 +94,7 @@ def _flat(file: File, raw: Any, size: int, options: Options) -> Flat:
             found = f"holds {header.dtype} in the shape {header.shape}, not integers on one axis."
             raise header.refusal(f"{found} Pass --format npy to make a sample of each row.")
         own, offset, promised = header.dtype.str, header.offset, header.rows
-    dtype = _settled(file, own, options)
+    dtype = _dtype_to_read(file, own, options)
     if options.text_by == "paragraph" or (options.text_by == "file" and options.split_on is not None):
         raise SettingsError("A file of tokens takes either --split-on ID or --text-by file. Leave out the other.")
     if options.text_by == "file":
@@ -147,6 +148,7 @@ def _are_wider(ids: NDArray[Any], pieces: int) -> bool:
 
 
 def _indexed(file: File, size: int, index_file: File, options: Options) -> Indexed:
+    """The layout of a token file that has an index, checked against the file's size."""
     with partners.content(index_file) as raw:
         index = (DatatroveIndex if partners.ending(file) == ".ds" else MegatronIndex).of(raw, index_file)
 
@@ -155,7 +157,7 @@ def _indexed(file: File, size: int, index_file: File, options: Options) -> Index
 
         promised = edge(index.documents)
         own = index.dtype if isinstance(index, MegatronIndex) else _datatrove_dtype(file)
-        dtype = _settled(file, own, options) or ("<u4" if size == 4 * promised else "<u2")
+        dtype = _dtype_to_read(file, own, options) or ("<u4" if size == 4 * promised else "<u2")
         width = np.dtype(dtype).itemsize
         sizes = f"it has {size:,} bytes, but {index_file.name} describes {promised * width:,}"
         if size > promised * width or edge(0):
@@ -180,7 +182,8 @@ def _datatrove_dtype(file: File) -> str | None:
     return f"<u{found[1].decode()}" if found else None
 
 
-def _settled(file: File, own: str | None, options: Options) -> str | None:
+def _dtype_to_read(file: File, own: str | None, options: Options) -> str | None:
+    """The ids' type: the file's `own`, or else that of `--dtype`. Refuses the two if they differ."""
     if own and options.dtype and np.dtype(own).name != options.dtype:
         raise SettingsError(f"{file.name} holds {np.dtype(own).name}, not {options.dtype}. Leave out --dtype.")
     return own or (options.dtype and np.dtype(options.dtype).newbyteorder("<").str)

@@ -73,6 +73,7 @@ def _has_boundary(slice: Slice) -> bool:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a slice of a token file, with a sample for each document."""
     if isinstance(slice.detail, _Fault):
         yield BadRow(InputError(slice.detail.reason, file=slice.detail.file), {"path": slice.file.name})
         return
@@ -110,6 +111,7 @@ def _flat(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]
 
 
 def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]:
+    """Yields the chunks of a slice's documents, whose bounds the file's index gives."""
     found: Indexed = slice.detail
     with contextlib.ExitStack() as stack:
         entries = stack.enter_context(partners.content(found.index.file))
@@ -182,6 +184,7 @@ def _chunk(
 
 
 def _placed(slice: Slice, table: pa.Table, lengths: Ints, first_byte: int) -> Placed:
+    """Where these documents' tokens lie in the file, for a conversion in place."""
     source = in_place.TokenFile(slice.file, np.dtype(slice.detail.dtype).str)
     starts = first_byte + offsets_of(lengths)[:-1] * np.dtype(source.dtype).itemsize
     staying = table.select([name for name in table.column_names if name == in_place.FIELD])

@@ -112,4 +112,5 @@ def _budget_for_all(source: Source, tokens: int, multiple: int | None) -> int:
 
 
 def _power_of_two(value: float, rounding: Any) -> int:
+    """A power of two near the value, with its exponent rounded by `rounding`."""
     return 1 << min(31, int(rounding(math.log2(max(1, value)))))

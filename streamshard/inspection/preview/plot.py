@@ -30,7 +30,7 @@ _BINS = 60
 
 
 def new_figure(path: Path) -> Any:
-    """Fails now if the picture could not be saved, since planning may take a while."""
+    """An empty Matplotlib figure. It fails now if the picture could not be saved, since planning may take a while."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -70,6 +70,7 @@ def draw_comparison(figure: Any, source: Source, columns: list[Alternative], lab
 
 
 def _draw_lengths(axes: Any, source: Source) -> None:
+    """Draws a histogram of the samples' lengths, from an even sample of the blocks."""
     firsts = source.manifest.first_samples
     blocks = len(firsts) - 1
     chosen = evenly(min(blocks, max(1, blocks * MEASURED_SAMPLES // len(source))), blocks)
@@ -87,6 +88,7 @@ def _draw_lengths(axes: Any, source: Source) -> None:
 
 
 def _draw_batches(shapes: Any, loads: Any, found: Forecast, label: str, color: str, marker: str) -> None:
+    """Draws one way to batch: its batches' widths and rows on `shapes`, and each rank's tokens on `loads`."""
     dots = found.batches[evenly(min(_DOTS, len(found.batches)), len(found.batches))]
     widths, rows = np.unique([np.maximum(dots["width"], 1), dots["rows"]], axis=1)
     size, alpha = (50, 0.9) if len(rows) < 5 else (14, 0.5)

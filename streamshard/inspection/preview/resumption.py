@@ -76,7 +76,7 @@ def planner_of(source: Source, arguments: OrderArguments) -> EpochPlanner:
 
 
 def top_of(epoch: int, planner: EpochPlanner, cursor: Cursor | None) -> Position:
-    """The top of an epoch, in the revision that the cursor's run follows if there is one."""
+    """The position at the start of an epoch, in the revision that the cursor's run follows if there is one."""
     if cursor is None:
         return Position(epoch)
     return Position(epoch, settings=replace(planner.settings, revision=cursor.settings.revision))
@@ -85,7 +85,7 @@ def top_of(epoch: int, planner: EpochPlanner, cursor: Cursor | None) -> Position
 def open_epoch(
     source: Source, arguments: OrderArguments, epoch: int, cursor: Cursor | None
 ) -> tuple[EpochPlanner, Position]:
-    """Where a Dataset with these arguments starts an epoch: at the cursor if that is in it, and else at the top."""
+    """A planner with these arguments, and its position: the cursor's if that is in this epoch, or else the start."""
     if cursor:
         provenance = provenance_of(cursor, source)
         if provenance.source is None:

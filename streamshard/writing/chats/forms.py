@@ -26,6 +26,7 @@ class Forms:
     text_arguments: bool
 
     def fit(self, turn: Turn) -> Turn:
+        """The turn with its content and its calls' arguments in forms that the template takes."""
         if not self.parts:
             turn = _as_text(turn)
         elif not self.text:
@@ -35,6 +36,7 @@ class Forms:
         return turn
 
     def _fit_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        """The tool call with its arguments as an object or as JSON text, whichever the template takes."""
         arguments = function_of(call).get("arguments")
         if isinstance(arguments, str) and self.object_arguments and not self.text_arguments:
             try:
@@ -47,7 +49,7 @@ class Forms:
 
 
 def forms_of(template: ChatTemplate) -> Forms:
-    """Finds out by rendering small chats."""
+    """The forms of content and of arguments that a template takes, found by rendering small chats."""
     turns = [{"role": role, "content": MARK} for role in ("user", "assistant")]
     text = _writes_content(template, turns)
     parts = _writes_content(template, [_as_parts(turn) for turn in turns])
@@ -96,12 +98,14 @@ def _usual_turn(turn: Turn) -> Turn:
 
 
 def _usual_call(call: dict[str, Any]) -> dict[str, Any]:
+    """The tool call in the common form, with a type and a function that has a name and arguments."""
     function = function_of(call)
     arguments = function.get("arguments") or function.get("parameters") or {}
     return {**call, "type": "function", "function": {"name": function.get("name", ""), "arguments": arguments}}
 
 
 def _rendered(template: ChatTemplate, turns: list[Turn]) -> str:
+    """The chat's text, or "" if the template fails on it."""
     try:
         return template.render(turns)
     except InputError:
@@ -115,6 +119,7 @@ def _writes_content(template: ChatTemplate, turns: list[Turn]) -> bool:
 
 
 def _as_text(turn: Turn) -> Turn:
+    """The turn with its list of parts joined into one text. A speaker's part without text is refused."""
     parts = turn.get("content")
     if not isinstance(parts, list):
         return turn

@@ -1,4 +1,4 @@
-"""Finding what a template writes around the assistant's words: the header before them, and the end of the turn.
+"""Finding a turn's *frame*, which a template writes around the assistant's words: the header, and the turn's end.
 
 Each question is put to the template as an excerpt of the chat: a few turns, with a mark in place of each passage. So a
 long chat costs no more for each turn than a short one, and most chats get their answers from the cache.

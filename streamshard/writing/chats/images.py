@@ -98,6 +98,7 @@ class ChatImages:
         return (framed, np.pad(mask, (len(before), len(after)))), end and end + len(before)
 
     def _processed(self, text: str, files: list[bytes]) -> Processed:
+        """What the processor makes of a rendered chat and its image files. A failure is an `InputError`."""
         images = []
         for number, file in enumerate(files, 1):
             try:
@@ -113,6 +114,7 @@ class ChatImages:
 
 
 def _items(value: Any) -> list[Any]:
+    """The images in a field as a list, whether it holds none, one or several."""
     if value is None or (isinstance(value, str) and not value):
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -124,6 +126,7 @@ def _content(item: Any) -> bytes | None:
 
 
 def _paths(value: Any) -> Any:
+    """The `path` of a Hugging Face image record, or of each in a list. Other values give None."""
     if isinstance(value, list | tuple):
         return [_paths(item) for item in value]
     return value.get("path") if isinstance(value, Mapping) else None
@@ -139,6 +142,7 @@ def _is_image(part: Any) -> bool:
 
 
 def _with_plain_images(turn: Turn) -> Turn:
+    """The turn with each part that holds an image replaced by {"type": "image"}."""
     if not _parts(turn):
         return turn
     return {**turn, "content": [{"type": "image"} if _is_image(part) else part for part in turn["content"]]}

@@ -2,6 +2,7 @@
 
 A search would also find an answer's words in the question. So the chat is rendered a second time, with a numbered mark
 after each passage: a turn's content, its reasoning, and the name of each call. Where the marks come out, those end.
+A *hollow* turn is one that has only the mark in place of each passage.
 """
 
 from __future__ import annotations
@@ -121,6 +122,7 @@ def _with_passages(turn: Turn, change: Callable[[Kind, str], str]) -> Turn:
 
 
 def _changed_text(text: str, kind: Kind, change: Callable[[Kind, str], str], may_reason: bool = False) -> str:
+    """The text with `change` applied to each passage between its tags for reasoning and tool results."""
     pieces = _MARKUP.split(text) if "think" in text or "tool_response>" in text else [text]
     reasoning_ends = len(pieces) - pieces[::-1].index("</think>") if may_reason and "</think>" in pieces else 0
     for index in range(0, len(pieces), 2):

@@ -58,6 +58,7 @@ def masked_tokens(text: str, spans: list[Span], definition: str | None, added: r
 
 
 def _masked_bytes(text: str, spans: list[Span]) -> Masked:
+    """The text's UTF-8 bytes as ids, and whether each lies in a span."""
     edges = [0, *itertools.chain.from_iterable(sorted(spans)), len(text)]
     try:
         stretches = [text[start:stop].encode() for start, stop in itertools.pairwise(itertools.accumulate(edges, max))]
@@ -87,6 +88,7 @@ def _added_tokens(text: str, ids: list[int], library: Any, added: re.Pattern[str
 
 
 def _encode(text: str, library: Any) -> list[int]:
+    """The ids of a text, with no special tokens added. A refusal is an `InputError`."""
     try:
         return list(library.encode(text, add_special_tokens=False).ids)
     except Exception as error:  # the library raises plain Exception

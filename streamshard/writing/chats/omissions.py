@@ -47,6 +47,7 @@ def _omission(what: str) -> Omission:
 
 
 def _has_passage(marked: MarkedText, number: int, passage: Passage) -> bool:
+    """Whether the template wrote this passage's words into the text."""
     if number not in marked.written:
         return False
     written = marked.text[slice(*marked.written[number])]
@@ -62,7 +63,10 @@ def _around(marked: MarkedText, number: int, next_ends: dict[int, int]) -> str |
 
 
 def _has_call(around_name: str | None, text: str, function: dict[str, Any], source: str) -> bool:
-    """A template may write calls with their name alone or their arguments alone, if it never asks for the other."""
+    """Whether the text has this tool call.
+
+    A template may write calls with their name alone or their arguments alone, if it never asks for the other.
+    """
     arguments = function.get("arguments", function.get("parameters"))
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):

@@ -82,6 +82,7 @@ def check_unclaimed(sample: Mapping[str, Any], names: Collection[str], turns: li
 
 
 def _is_missing(option: str | None, value: Any, turns: list[Turn]) -> bool:
+    """Whether a field's value, such as a system prompt, seems to be a part of the chat that the turns lack."""
     if option is None:
         longest = max(leaves(value), key=len, default="").strip()
         return isinstance(value, str | list) and not any(longest in text_of(turn) for turn in turns)

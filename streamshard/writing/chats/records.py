@@ -93,6 +93,7 @@ def is_learned(turn: Turn, field: str) -> bool:
 
 
 def _is_switched_on(turn: Turn, field: str) -> bool:
+    """Whether no key of the turn, such as "weight" or "mask", leaves it out of the loss."""
     for key in filter(_LEARNED_IF.__contains__, turn):
         if turn[key] is None:
             continue
@@ -119,6 +120,7 @@ def _objects(value: Any, field: str) -> list[Any] | None:
 
 
 def _turn(given: Any, field: str, number: int) -> Turn:
+    """One turn of a record, checked and put in the usual form with "role" and "content"."""
     if not isinstance(given, dict):
         raise bad(field, f"has {given!r:.60} as turn {number}, not an object with a role and content")
     turn = {key: value for key, value in given.items() if value is not None}

@@ -55,12 +55,14 @@ class ChatTemplate:
 
 
 def template_fault(problem: str) -> InputError:
+    """The error for a record on which the chat template has this problem."""
     return InputError(
         f"the chat template {problem}. Fix the record, or pass another --chat-template or --on-error skip."
     )
 
 
 def _compile(source: str) -> jinja2.Template:
+    """Compiles a chat template in Jinja's sandbox, with the functions that Hugging Face gives templates."""
     jinja = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     jinja.globals.update(raise_exception=_raise, strftime_now=_NOW.strftime)
     jinja.filters["tojson"] = _tojson
@@ -88,6 +90,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         self._verdicts: dict[tuple[type, str], bool] = {}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja's verdict on whether a template may read this attribute, remembered for each type and name."""
         key = type(obj), attr  # Jinja decides by these two.
         if key not in self._verdicts:
             self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
@@ -107,6 +110,7 @@ class _Generation(Extension):
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> nodes.Node:
+        """Parses a generation block into a call that gets its body."""
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         function = nodes.Getitem(nodes.ContextReference(), nodes.Const(_GENERATION), "load")
@@ -116,6 +120,7 @@ class _Generation(Extension):
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    """The filter `tojson` as Hugging Face defines it, which escapes no HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -43,9 +43,9 @@ class Sandbox(Generic[T]):
         return Sandbox, (self._function,)
 
     def map(self, calls: Iterable[tuple[Any, ...]]) -> Iterator[T | InputError]:
-        """The result for each tuple of arguments, or the `InputError` that it raised or that passing a limit is.
+        """Calls the function on each tuple of arguments.
 
-        The calls are sent many at a time, so that the process works ahead while the caller uses the results.
+        A call that raises or passes a limit gives its `InputError`.
         """
         waiting = collections.deque(map(pickle.dumps, calls))
         while waiting:
@@ -60,6 +60,7 @@ class Sandbox(Generic[T]):
                 yield self._out_of_time()
 
     def _results(self, batch: list[bytes]) -> Iterator[T | InputError]:
+        """Sends pickled calls to the process, which it starts if need be, and yields the replies in order."""
         if self._ready_in != os.getpid():
             self._start()
         self._ready_in = None  # If the batch is given up, its late replies must not be taken for those of the next.
@@ -74,6 +75,7 @@ class Sandbox(Generic[T]):
             yield reply
 
     def _start(self) -> None:
+        """Starts the process that runs the calls."""
         # A fresh interpreter, since a fork would begin with all the memory and the locks of the user's process.
         command = [sys.executable, "-c", _START, *map(str, sys.path)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
@@ -110,6 +112,7 @@ def serve() -> None:
 
 
 def _answer(function: Callable[..., Any], call: bytes) -> Any:
+    """Runs one pickled call under the limit of CPU time, and returns its result or its error."""
     _end_after(MAX_SECONDS)
     try:
         return function(*pickle.loads(call))
@@ -126,6 +129,7 @@ def _past_limit(problem: str) -> InputError:
 
 
 def _limit_memory() -> None:
+    """Limits this process's memory to `MAX_MEMORY`, on Linux."""
     if sys.platform == "linux":  # Other systems do not enforce the limit.
         import resource
 

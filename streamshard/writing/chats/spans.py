@@ -39,6 +39,7 @@ class ChatRenderer:
         raise next((fault for fault in faults if isinstance(fault, Omission)), faults[0])
 
     def _render(self, turns: list[Turn], tools: Any, learned: Collection[int]) -> tuple[str, list[Span]]:
+        """A chat's text, and the spans of it that the `learned` turns wrote."""
         has_tools = tools is not None
         template, forms = _compiled(self._sources[has_tools], self._tokens)
         turns = [forms.fit(turn) for turn in turns]
@@ -160,6 +161,7 @@ class _RenderedChat:
         return hollow({key: changes.get(key, value) for key, value in turn.items()} if changes else turn)
 
     def _results(self, number: int) -> list[str]:
+        """The hollow turns with tool results that directly follow this turn."""
         later = range(number + 1, len(self._turns))
         results = itertools.takewhile(lambda one: self._turns[one]["role"] not in SPEAKERS, later)
         return [self._hollow(one) for one in results]
@@ -195,6 +197,7 @@ class _RenderedChat:
 
 
 def _not_found(number: int) -> InputError:
+    """The error for an assistant's turn whose text cannot be found in the rendered chat."""
     return InputError(
         f"the chat template does not show which text is turn {number + 1}, the assistant's. Pass a --chat-template "
         "with {% generation %} and {% endgeneration %} around what the assistant says, or --on-error skip."

@@ -19,7 +19,7 @@ _HIDDEN_REASONING_TAG = re.compile(f"<{_BREAK}(/?think>)")
 
 @functools.lru_cache(2)
 def added_tokens(definition: str | None, only_special: bool = False) -> re.Pattern[str]:
-    """What matches an added token of the tokenizer that has this JSON."""
+    """A pattern that matches any added token of the tokenizer that has this JSON."""
     tokens = json.loads(definition or "{}").get("added_tokens", ())
     spellings = [one["content"] for one in tokens if one["content"].strip() and (one["special"] or not only_special)]
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")

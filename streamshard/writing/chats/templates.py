@@ -101,6 +101,7 @@ def _implied_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes]) ->
 
 
 def _text(fetch: Callable[[str], bytes] | None, name: str) -> str | None:
+    """The text of one of the tokenizer's files, or None if it has no such file."""
     try:
         return fetch(name).decode("utf-8-sig") if fetch else None
     except FileNotFoundError:
@@ -111,6 +112,7 @@ def _text(fetch: Callable[[str], bytes] | None, name: str) -> str | None:
 
 
 def _settings(fetch: Callable[[str], bytes] | None, name: str) -> dict[str, Any]:
+    """The JSON object in one of the tokenizer's files, which is empty if it has no such file."""
     text = _text(fetch, name)
     try:
         return {**json.loads(text or "{}")}
@@ -119,6 +121,7 @@ def _settings(fetch: Callable[[str], bytes] | None, name: str) -> dict[str, Any]
 
 
 def _named(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The chat templates in a tokenizer_config.json, by name. A single one is called "default"."""
     given = config.get("chat_template") or {}
     if isinstance(given, list):
         return {str(one.get("name")): one.get("template") for one in given if isinstance(one, dict)}
@@ -126,6 +129,7 @@ def _named(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked(source: Any, origin: str) -> str:
+    """A template's source, checked to be text within the limit of size."""
     if not isinstance(source, str) or len(source) > MAX_CHARACTERS:
         raise SettingsError(
             f"The chat template of {shown(origin)} is not text of up to {MAX_CHARACTERS:,} characters. Pass another "

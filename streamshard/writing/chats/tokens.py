@@ -66,10 +66,12 @@ class Chats:
 
     @property
     def reads(self) -> list[str]:
+        """The input's fields that hold a chat or a part of one, or that may."""
         return [*self._named, *self._unclaimed, *((*self.images.fields, IMAGES) if self.images else ())]
 
     @property
     def makes(self) -> list[str]:
+        """The names of the fields that tokenizing the chats adds."""
         names = (FIELD, MASK, IMAGES_END) if self.images else (FIELD, MASK)
         return [prefix + name for prefix in self.prefixes.values() for name in names]
 
@@ -112,6 +114,7 @@ class Chats:
                 yield record.sample
 
     def _read(self, sample: Mapping[str, Any], from_table: bool) -> _ChatRecord:
+        """A sample's chats, checked and ready for their template. A bad record raises `InputError`."""
         for name in self.makes:
             if sample.get(name) is not None:
                 raise already_there(name)
@@ -141,6 +144,7 @@ class Chats:
         return _ChatRecord({**sample, **as_json}, chats)
 
     def _prepared(self, name: str, turns: list[Turn], unlearned: int, tools: list[Any] | None) -> _Chat:
+        """A chat ready to render, with its learned turns worked out. The first `unlearned` turns are the prompt's."""
         learned = {number for number in range(unlearned, len(turns)) if is_learned(turns[number], name)}
         if not any(says_something(turns[number]) for number in learned):
             raise bad(name, "has nothing to learn, since the assistant says nothing in it")

@@ -13,6 +13,7 @@ INSTRUCTORS = ("system", "developer")
 
 
 def says_something(turn: Turn) -> bool:
+    """Whether the turn has any text, media, tool call or reasoning."""
     content = turn.get("content") or ""
     text = content if isinstance(content, str) else "".join(part.get("text", "media") for part in content)
     return bool(

@@ -29,6 +29,7 @@ def _forks() -> bool:
 
 
 def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Generator[Any, None, None]:
+    """Runs `work(setup, job)` for each job, in local worker processes or in this one, and yields the events."""
     first = list(itertools.islice(jobs, max(2, workers or cores())))
     count = min(cores() if workers is None else workers, len(first))
     if sys.platform == "win32":
@@ -59,6 +60,7 @@ def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Gen
 
 
 def _start(process: Any) -> None:
+    """Starts a worker process, with a clear error if the conversion cannot be pickled for it."""
     try:
         process.start()
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -69,6 +71,7 @@ def _start(process: Any) -> None:
 
 
 def _dispatch(jobs: Iterator[Any], processes: dict[Any, Any]) -> Iterator[Any]:
+    """Sends each job to an idle worker, and yields the workers' events as they come."""
     idle, working = list(processes), []
     while True:
         while idle and (job := next(jobs, None)):
@@ -86,6 +89,7 @@ def _dispatch(jobs: Iterator[Any], processes: dict[Any, Any]) -> Iterator[Any]:
 
 
 def _pickled(job: Any) -> bytes:
+    """A job as bytes for a worker, with a clear error if its samples cannot be pickled."""
     try:
         return pickle.dumps(job)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -94,6 +98,7 @@ def _pickled(job: Any) -> bytes:
 
 
 def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
+    """Calls a send or receive on a worker's pipe. If the worker has died, the error says how."""
     try:
         return call(*arguments)
     except (EOFError, ConnectionError):
@@ -111,6 +116,7 @@ def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
 
 
 def _serve(work: Work, setup: Any, pipe: Any, parent: int, crowded: bool) -> None:
+    """A worker's main loop: takes jobs from the pipe, and sends back their events."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers.
     follow_parent(parent)
     if _forks():

@@ -18,6 +18,7 @@ _ATTEMPTS = 5
 
 
 def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Generator[Any, None, None]:
+    """Runs `work(setup, job)` for each job as a Ray task, and yields the events."""
     started = not ray.is_initialized()
     if started:
         _connect()

@@ -1,19 +1,21 @@
 """Protobuf and TFRecord as other software writes and reads them."""
 
 import struct
+import subprocess
+import sys
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 import streamshard as ss
-from streamshard.inputs.protobuf.schema import load
 
 
 def compiled(folder, source):
     """The path of a descriptor set, and a function from a message's name to the library's class."""
     (folder / "schema.proto").write_text(source)
     path, pool = folder / "schema.desc", descriptor_pool.DescriptorPool()
-    path.write_bytes(load(folder / "schema.proto", "Root", None, None))
+    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--include_imports", f"-o{path}", "schema.proto"]
+    subprocess.run(command, cwd=folder, check=True)
     for file in descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes()).file:
         pool.Add(file)
     return path, lambda name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))

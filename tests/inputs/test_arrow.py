@@ -12,12 +12,9 @@ import pytest
 
 import streamshard as ss
 from streamshard import InputError
-from streamshard.inputs import arrow
-from streamshard.inputs.files import find
-from streamshard.inputs.options import Options
 from tests.full import slow
-from tests.inputs.converting import converted, plain, refusals
-from tests.inputs.reading import numbered, samples
+from tests.inputs.converting import converted, numbered, plain, refusals, samples, shard_count
+from tests.internals.inputs import cutting
 
 ROWS = [{"id": row, "text": f"text {row}", "items": [row] * (row % 3)} for row in range(40)]
 TABLE = pa.Table.from_pylist(ROWS)
@@ -77,10 +74,10 @@ def test_binary_formats_are_read_from_a_bucket_inside_any_compression(tmp_path, 
 @pytest.mark.parametrize("size", [1, 700, 10**9])
 def test_any_cut_gives_each_row_once_with_its_number(tmp_path, kind, size):
     (path := tmp_path / "a.arrow").write_bytes(FILES[kind])
-    assert numbered(path, size, chunk_bytes=size) == list(enumerate(ROWS, 1))
-    parts = arrow.split(find(str(path))[0], size, Options())
-    assert sum(part.size for part in parts) == len(FILES[kind])
-    assert (len(parts) > 1) == (kind == "file" and size < 10**9)
+    assert numbered(path, slice_bytes=size, chunk_bytes=size) == list(enumerate(ROWS, 1))
+    with cutting(size):
+        assert ss.convert(path, tmp_path / "out", workers=0).input_bytes == len(FILES[kind])
+    assert (shard_count(path, slice_bytes=size) > 1) == (kind == "file" and size < 10**9)
 
 
 def test_joined_streams_are_all_read(tmp_path):

@@ -4,18 +4,13 @@ import io
 import json
 import random
 
-import pyarrow as pa
 import pytest
 
 import streamshard as ss
 from streamshard import InputError
-from streamshard.format.summary import Summary
-from streamshard.inputs.csv import records as csv_records
-from streamshard.inputs.files import find
-from streamshard.inputs.options import Options
-from streamshard.inputs.registry import format_of
 from tests.full import slow
-from tests.inputs.reading import numbered, samples
+from tests.inputs.converting import lines_of, numbered, samples, shard_count, skipping
+from tests.internals.inputs import shrink
 
 CLEAN = "id,name,price\n1,Café,12.5\n2,Tea,1234.25\n3,Jam,-0.5\n"
 ROWS = [
@@ -40,16 +35,14 @@ def converted(path, out, **options):
     return list(ss.open(out))
 
 
-def skipping(path, **settings):
-    rejected = []
-    found = numbered(path, reject=lambda error, record: rejected.append((error.line, record)), **settings)
-    return [line for line, _ in found], rejected
-
-
-def column(saved, cells, delimiter=",", known=None, **options):
+def column(saved, cells, delimiter=",", after=None, **options):
+    """The values that these cells become, in a new dataset or in one that holds the value `after`."""
     path = saved(f"k{delimiter}v\n" + "".join(f'x{delimiter}"{cell}"\n' for cell in cells))
-    types = Summary(type=pa.struct([("v", known)])) if known else Summary()
-    return [row["v"] for row in samples(path, options=Options(**options), known=types)]
+    if after is None:
+        return [row["v"] for row in samples(path, **options)]
+    out = path.parent / "out"
+    ss.convert([{"k": "x", "v": after}], out, workers=0, overwrite=True)
+    return [row["v"] for row in converted(path, out, append=True, **options)[1:]]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +67,7 @@ def test_real_files_give_what_an_independent_reader_does(shared_data, tmp_path, 
     expected = [{key: types.get(key, str)(cell) for key, cell in row.items()} for row in rows]
     assert len(expected) == count
     assert converted(path, tmp_path / "out") == expected
-    assert samples(path, part_bytes=100_000) == expected
+    assert samples(path, slice_bytes=100_000) == expected
 
 
 @pytest.mark.parametrize(
@@ -213,15 +206,15 @@ def test_an_ambiguous_number_asks_for_the_decimal_mark(saved, cell, delimiter, p
         column(saved, ["7", cell], delimiter)
     assert column(saved, [cell], delimiter, decimal=".") == [point]
     assert column(saved, [cell], delimiter, decimal=",") == [comma]
-    assert column(saved, [cell], delimiter, types={"v": pa.string()}) == [cell]
+    assert column(saved, [cell], delimiter, type="v=string") == [cell]
 
 
 @pytest.mark.parametrize("cell", ["abc", "007", "1e5", "12345678901234567890", "1,5"])
 def test_text_among_earlier_numbers_names_line_field_and_flag(saved, cell):
     with pytest.raises(InputError, match=r"a\.csv line 3: .*--type v=string") as caught:
-        column(saved, ["1", cell], known=pa.int64())
+        column(saved, ["1", cell], after=0)
     assert caught.value.field == "v"
-    assert column(saved, ["1", cell], known=pa.string()) == ["1", cell]
+    assert column(saved, ["1", cell], after="text") == ["1", cell]
 
 
 @pytest.mark.parametrize("cell", ["#DIV/0!", "(2.5)", "2.5-", "\uff12.\uff15"])
@@ -230,8 +223,10 @@ def test_a_spoilt_number_does_not_turn_its_column_into_text(saved, cell):
         column(saved, ["1.5", cell])
 
 
-def test_a_declared_column_comes_as_text_with_a_decimal_point(saved):
-    assert column(saved, ["1.234,5", "", "x"], ";", types={"v": pa.float32()}) == ["1234.5", None, "x"]
+def test_a_declared_number_is_read_with_the_file_s_decimal_mark(saved):
+    assert column(saved, ["1.234,5", ""], ";", type="v=float32") == [1234.5, None]
+    with pytest.raises(InputError, match="line 4: \"v\" holds 'x'"):
+        column(saved, ["1.234,5", "", "x"], ";", type="v=float32")
 
 
 def test_declared_types_are_stored(saved, tmp_path):
@@ -247,21 +242,23 @@ def test_the_field_to_tokenize_is_text(saved, tmp_path):
 
 def test_later_parts_keep_to_the_types_at_the_top(saved):
     path = saved("a,b\n007,1\n" + "12,1\n" * 3000 + "12,x\n")
-    rejected = []
-    found = samples(path, part_bytes=5000, chunk_bytes=5000, reject=lambda error, record: rejected.append(error.line))
-    assert (found, rejected) == ([{"a": "007", "b": 1}] + [{"a": "12", "b": 1}] * 3000, [3003])
+    found, rejected = skipping(path, slice_bytes=5000, chunk_bytes=5000)
+    assert (found, rejected) == ([{"a": "007", "b": 1}] + [{"a": "12", "b": 1}] * 3000, [(3003, b"12,x")])
 
 
 def test_bad_rows_are_skipped_with_their_lines_and_take_no_good_row_along(saved):
     path = saved(b'a,b\n1,"x\r\ny"\n2\n3,"open\n4,"ok"\n5,x,y\n6,\0\n7,ok\n8,"end\n9,ok\n')
     bad = [(4, b"2"), (5, b'3,"open'), (7, b"5,x,y"), (8, b"6,\0"), (10, b'8,"end')]
     for size in (1, 7, 1000):
-        assert skipping(path, part_bytes=size) == ([2, 6, 9, 11], bad)
+        kept, rejected = skipping(path, slice_bytes=size)
+        assert ([row["a"] for row in kept], rejected) == ([1, 4, 7, 9], bad)
+        assert lines_of(path, slice_bytes=size) == [2, 6, 9, 11]
 
 
 def test_many_stray_quotes_are_each_one_bad_row(saved):
-    kept, rejected = skipping(saved("id,n\n1,2\n" + 'a","b\n' * 20_000 + "3,4\n"), options=Options(skip_lines=0))
-    assert (kept, len(rejected)) == ([2, 20_003], 20_000)
+    kept, rejected = skipping(saved("id,n\n1,2\n" + 'a","b\n' * 20_000 + "3,4\n"), skip_lines=0)
+    assert (kept, len(rejected)) == ([{"id": 1, "n": 2}, {"id": 3, "n": 4}], 20_000)
+    assert (rejected[0][0], rejected[-1][0]) == (3, 20_002)
 
 
 def test_a_long_cell_is_kept_whole(saved):
@@ -270,7 +267,7 @@ def test_a_long_cell_is_kept_whole(saved):
 
 
 def test_an_endless_row_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(csv_records, "MAX_RECORD_BYTES", 5000)
+    shrink(monkeypatch, csv_row_bytes=5000)
     with pytest.raises(InputError, match="line 6: the row is longer"):
         samples(saved("a,b\n" + "1,2\n" * 4 + '3,"' + "x\n" * 9000), chunk_bytes=1000)
 
@@ -283,12 +280,25 @@ def test_any_text_survives_any_cut_into_parts_and_chunks(saved, seed):
     writer = csv.DictWriter(text := io.StringIO(), "abc", delimiter=delimiter)
     writer.writeheader()
     writer.writerows(rows)
-    path, options = saved(text.getvalue()), Options(types=dict.fromkeys("abc", pa.string()))
-    whole = numbered(path, options=options)
+    path, types = saved(text.getvalue()), dict.fromkeys("abc", "string")
+    whole = numbered(path, type=types)
     assert [row for _, row in whole] == rows
-    assert numbered(path, options=options, part_bytes=draw.randrange(1500, 3000), chunk_bytes=301) == whole
-    (file,) = find(str(path))
-    assert len(format_of(file).split(file, 1500, options)) > 2
+    assert numbered(path, type=types, slice_bytes=draw.randrange(1500, 3000), chunk_bytes=301) == whole
+    assert shard_count(path, type=types, slice_bytes=1500) > 2
+
+
+@slow
+@pytest.mark.parametrize("delimiter", [",", ", "])
+def test_stray_quotes_give_the_same_rows_and_bad_rows_wherever_the_file_is_cut(saved, delimiter):
+    draw = random.Random(0)
+    atoms = ['"', '"a"', '""', ",", ",", "\n", "\n", "\r\n", "\r", "a", " ", '"a\nb",']
+    options = {"type": ["a=string", "b=string"], "skip_lines": 0, "quote": '"'}
+    top = f"a{delimiter}b\n" + f'x{delimiter}"y"\n' * 3
+    for _ in range(50):
+        path = saved(top + "".join(draw.choices(atoms, k=draw.randint(1, 120))))
+        assert skipping(path, slice_bytes=draw.randint(1, 20), **options) == skipping(path, **options), (
+            path.read_bytes()
+        )
 
 
 @slow
@@ -306,9 +316,9 @@ def test_fuzzed_files_end_only_in_input_errors(saved):
         for _ in range(draw.randrange(1, 12)):
             start = draw.randrange(len(data) + 1)
             data[start : start + draw.randrange(4)] = draw.choice(atoms)
-        options = Options(header=draw.random() < 0.8, decimal=draw.choice([None, None, ".", ","]))
+        options = {"no_header": draw.random() >= 0.8, "decimal": draw.choice([None, None, ".", ","])}
         try:
-            outcomes.add(bool(skipping(saved(bytes(data)), options=options, part_bytes=draw.choice([20, 999]))[0]))
+            outcomes.add(bool(skipping(saved(bytes(data)), slice_bytes=draw.choice([20, 999]), **options)[0]))
         except InputError as error:
-            outcomes.add(error.file.rpartition("/")[2])
+            outcomes.add(False if "were skipped" in str(error) else error.file.rpartition("/")[2])
     assert outcomes == {True, False, "a.csv"}

@@ -1,5 +1,6 @@
 import json
 import math
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -8,15 +9,8 @@ import pytest
 
 import streamshard as ss
 from streamshard import InputError, SettingsError
-from streamshard.format.values import from_samples
-from streamshard.inputs import declared
-from streamshard.inputs.files import find
-from streamshard.inputs.interface import Slice
-from streamshard.inputs.json import reader as jsonl
-from streamshard.inputs.options import Options
 from tests.full import slow
-from tests.inputs.converting import converted, plain
-from tests.inputs.reading import chunks_in
+from tests.inputs.converting import converted, plain, samples
 
 SETTLED = [
     ("string", [5, "n/a", 2.5, 1, True, None, ["a"], b"x"], ["5", "n/a", "2.5", "1", "true", None, '["a"]', "x"]),
@@ -45,30 +39,41 @@ REFUSED = [
 ]
 
 
+def in_a_table(path, values):
+    """A Parquet file whose one column holds these values. Integers past 64 bits are decimals there."""
+    values = [Decimal(value) if isinstance(value, int) and value >= 2**63 else value for value in values]
+    pq.write_table(pa.table({"v": values}), path)
+    return path
+
+
 @pytest.mark.parametrize(("name", "values", "expected"), SETTLED, ids=[case[0] for case in SETTLED])
-def test_values_and_columns_become_the_same_and_stay_so(name, values, expected):
-    types = declared.parse({"v": name})
-    once = declared.on_values([{"v": value} for value in values], types)
-    table = declared.on_table(from_samples(declared.on_values(once, types)), types)
-    assert table["v"].to_pylist() == expected
-    assert declared.on_table(table, types).equals(table)
-    for row, value in enumerate(values):
-        assert declared.on_table(from_samples([{"v": value}]), types).equals(table.slice(row, 1))
+def test_values_and_columns_become_the_same_and_stay_so(tmp_path, name, values, expected):
+    types, rows = {"v": name}, [{"v": value} for value in values]
+    dataset = converted(rows, tmp_path, type=types)
+    stored = plain(dataset)
+    assert stored == [{"v": value} for value in expected]
+    assert samples(rows, type=types, sample_transform=dict) == stored
+    if name != "json":  # which would take the stored text for a value, and quote it
+        assert samples(dataset, type=types) == stored
+    paths = [in_a_table(tmp_path / f"{row}.parquet", [value]) for row, value in enumerate(values)]
+    from_tables = converted(paths, tmp_path, type=types)
+    assert (from_tables.schema, plain(from_tables)) == (dataset.schema, stored)
 
 
 @pytest.mark.parametrize(("name", "value"), REFUSED, ids=str)
-def test_a_value_that_cannot_be_the_type_is_named(name, value):
-    types, rows = declared.parse(f"v={name}"), [{"v": None}, {"v": None}, {"v": value}, {"v": value}]
-    for attempt in (lambda: declared.on_values(rows, types), lambda: declared.on_table(from_samples(rows), types)):
+def test_a_value_that_cannot_be_the_type_is_named(tmp_path, name, value):
+    values = [None, None, value, value]
+    # Samples from Python are numbered from 0, and a file's rows from 1.
+    for inputs, place in (([{"v": one} for one in values], 2), (in_a_table(tmp_path / "a.parquet", values), 3)):
         with pytest.raises(InputError, match="--type") as caught:
-            attempt()
-        assert (caught.value.field, caught.value.row) == ("v", 2)
+            samples(inputs, type=f"v={name}")
+        assert (caught.value.field, caught.value.line) == ("v", place)
 
 
 @pytest.mark.parametrize("given", ["v", "=int", "v=integers", "v=list<>", ["v=int", "v=str"], {"v": None}, 5], ids=str)
 def test_a_malformed_declaration_is_refused(given):
     with pytest.raises(SettingsError, match="--type"):
-        declared.parse(given)
+        samples([{"v": 1}], type=given)
 
 
 def test_a_dotted_name_reaches_inside_unless_it_is_a_field(tmp_path):
@@ -85,11 +90,7 @@ def test_a_dotted_name_reaches_inside_unless_it_is_a_field(tmp_path):
 @pytest.mark.parametrize("texts", [["1", "2.5", "1.10", "1e3"], ['{"a": 1}', '{"b": 0.50}'], ["[1]", "[2.0]"]], ids=str)
 def test_json_keeps_its_spelling_however_it_is_cut(tmp_path, texts, name, chunk_bytes):
     (tmp_path / "a.jsonl").write_text("".join(f'{{"v": {text}{" " * 5000}}}\n' for text in texts))
-    (file,), options = find(str(tmp_path / "a.jsonl")), Options(declared.parse({"v": name}), chunk_bytes=chunk_bytes)
-    chunks = chunks_in(jsonl.read(Slice.whole(file), options))
-    assert [
-        text for chunk in chunks for text in declared.on_table(chunk.table, options.types)["v"].to_pylist()
-    ] == texts
+    assert samples(tmp_path / "a.jsonl", type={"v": name}, chunk_bytes=chunk_bytes) == [{"v": text} for text in texts]
 
 
 @slow

@@ -2,9 +2,7 @@ import pytest
 
 import streamshard as ss
 from streamshard import InputError, SettingsError
-from streamshard.inputs.options import Options
-from tests.inputs.converting import converted
-from tests.inputs.reading import samples
+from tests.inputs.converting import converted, samples, skipping
 
 LEGACY = [
     ("cp1252", "Größe: 5 m², 3 € für Müßiggänger"),
@@ -39,7 +37,7 @@ def test_a_damaged_byte_is_not_taken_for_a_letter_once_utf8_is_named(tmp_path, d
     path = tmp_path / "a.txt"
     path.write_bytes(b"one\n" + damaged)
     with pytest.raises(InputError, match=r"line 2"):
-        samples(path, options=Options(encoding="utf-8"))
+        samples(path, encoding="utf-8")
 
 
 @pytest.mark.parametrize("suffix", LAYOUTS)
@@ -60,24 +58,24 @@ def test_a_bad_byte_early_in_utf8_is_one_bad_record(tmp_path, suffix, bad, good,
     texts = ["plain line"] * gap + [good]
     content = header + "".join(map(line.format, ["@", *texts]))
     (path := tmp_path / f"a.{suffix}").write_bytes(content.encode().replace(b"@", bad))
-    rejected = []
-    found = samples(path, reject=lambda error, record: rejected.append(error.line))
-    assert ([sample["text"] for sample in found], rejected) == (texts, [1 + bool(header)])
+    found, rejected = skipping(path)
+    assert [sample["text"] for sample in found] == texts
+    assert [line for line, _ in rejected] == [1 + bool(header)]
 
 
 def test_a_byte_that_the_named_encoding_lacks_is_named_with_its_line(tmp_path):
     path = tmp_path / "a.txt"
     path.write_bytes(b"\xe9\n\x81\n")
     with pytest.raises(InputError, match=r"line 2: .*not valid in the file's encoding"):
-        samples(path, options=Options(encoding="cp1252"))
+        samples(path, encoding="cp1252")
     with pytest.raises(InputError, match=r"line 1: .*not valid UTF-8"):
-        samples(path, options=Options(encoding="utf-8"))
+        samples(path, encoding="utf-8")
 
 
 def test_a_byte_order_mark_outranks_the_flag(tmp_path):
     path = tmp_path / "a.txt"
     path.write_bytes("é\nü\n".encode("utf-8-sig"))
-    assert samples(path, options=Options(encoding="cp1252"), part_bytes=4) == [{"text": "é"}, {"text": "ü"}]
+    assert samples(path, encoding="cp1252", slice_bytes=4) == [{"text": "é"}, {"text": "ü"}]
 
 
 def test_a_codec_that_is_not_for_text_is_refused(tmp_path):

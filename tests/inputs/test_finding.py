@@ -15,9 +15,9 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import streamshard as ss
-from streamshard.inputs.files import find, patterns
 from tests.full import slow
-from tests.inputs.converting import converted
+from tests.inputs.converting import converted, files_read, samples
+from tests.internals.inputs import names_in_braces
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -49,7 +49,9 @@ def bash(words, folder=None):
 
 
 def found(base, pattern="", options=None):
-    return [file.url.removeprefix(f"{base}/") for file in find(f"{base}/{pattern}", options)]
+    """The files that a conversion reads, by their paths below `base`, whose password the names do not show."""
+    depth = str(base).count("/") + 1
+    return [name.split("/", depth)[-1] for name in files_read(f"{base}/{pattern}", storage_options=options)]
 
 
 class Hosted(fsspec.AbstractFileSystem):
@@ -135,7 +137,7 @@ def test_patterns_in_an_archive_give_what_bash_gives(tmp_path):
         for path in PATHS:
             archive.write(root / path, path)
     for pattern, paths in zip(PATTERNS, bash(PATTERNS, root), strict=True):
-        urls = [file.url for file in find(f"zip://{pattern}::{tmp_path}/all.zip")]
+        urls = files_read(f"zip://{pattern}::{tmp_path}/all.zip")
         assert urls == [f"zip://{path}::{tmp_path}/all.zip" for path in paths]
     assert list(converted(f"zip://part{{9..10}}.txt::{tmp_path}/all.zip", tmp_path)) == [
         {"text": "part9.txt"},
@@ -153,13 +155,13 @@ def test_braces_expand_as_in_bash():
         return chance.choice(["", "p", f"{{{span}}}", f"{{{listed}}}", f"q{{{listed}}}{{{span}}}"])
 
     words = [f"_{word(2)}" for _ in range(300)] + ["_{a,b", "_a,b}", "_{1..b}", "_{}{a,b}", "_{1...3}"]
-    assert [patterns.expand(one) for one in words] == bash(words)
+    assert [names_in_braces(one) for one in words] == bash(words)
 
 
 @pytest.mark.parametrize("pattern", ["{0..99999999999}", "{0..9999}{0..9999}", "{a,b}" * 40, "{a," * 999 + "}" * 999])
 def test_braces_past_the_limit_are_refused(tmp_path, pattern):
     with pytest.raises(ss.InputError, match=r"more than (1,000,000 names|64 braces)"):
-        find(f"{tmp_path}/{pattern}")
+        found(tmp_path, pattern)
 
 
 def test_a_gap_in_braces_is_never_passed_over_in_silence(tmp_path, base):
@@ -173,7 +175,7 @@ def test_a_gap_in_braces_is_never_passed_over_in_silence(tmp_path, base):
 
 def test_braces_may_be_in_the_address_of_the_server(tmp_path, hosted):
     write(tmp_path / "data", ["1.txt"])
-    assert [file.url for file in find(hosted.replace("2121", "212{1..1}"))] == [f"{hosted}/1.txt"]
+    assert samples(hosted.replace("2121", "212{1..1}")) == [{"text": "1.txt"}]
 
 
 def test_a_name_that_is_there_needs_no_escaping(tmp_path, base):
@@ -285,11 +287,21 @@ def test_a_folder_that_loses_no_split_is_converted(tmp_path, paths):
     assert len(converted(write(tmp_path / "data", paths), tmp_path)) == 2
 
 
-def test_a_file_keeps_its_version_until_it_changes(tmp_path, base):
-    path = write(tmp_path / "data", ["a.txt"]) / "a.txt"
-    first, again = find(base), find(f"{base}/a.txt")
-    os.utime(path, (10**9, 10**9))
-    assert first[0].version == again[0].version != find(base)[0].version
+def reused_after(change, url, folder, out, options=None):
+    """How many samples of a.jsonl are kept from a stopped conversion of its folder, if it is then given by name."""
+    folder.mkdir(exist_ok=True)
+    (folder / "a.jsonl").write_text('{"id": 1}\n')
+    (folder / "b.jsonl").write_text('{"id": 2]\n')
+    with pytest.raises(ss.InputError, match=r"b\.jsonl"):
+        ss.convert(url, out, workers=0, storage_options=options)
+    (folder / "b.jsonl").write_text('{"id": 2}\n')
+    change(folder / "a.jsonl")
+    return ss.convert([f"{url}/a.jsonl", f"{url}/b.jsonl"], out, workers=0, storage_options=options).reused
+
+
+def test_work_on_a_file_is_kept_until_the_file_changes(tmp_path, base):
+    assert reused_after(lambda path: None, base, tmp_path / "data", tmp_path / "same") == 1
+    assert reused_after(lambda path: os.utime(path, (10**9, 10**9)), base, tmp_path / "data", tmp_path / "other") == 0
 
 
 @pytest.mark.parametrize("key", ["blob_id", "sha", "generation", "modificationTime"])
@@ -306,14 +318,17 @@ def test_a_stopped_conversion_goes_on_whatever_the_backend_calls_a_version(tmp_p
 
 @slow
 @pytest.mark.parametrize("backend", ["hub", "gcs"])
-def test_the_hub_and_google_storage_give_what_bash_gives_and_lasting_versions(request, backend):
+def test_the_hub_and_google_storage_give_what_bash_gives_and_lasting_versions(request, tmp_path, backend):
     pytest.importorskip({"hub": "huggingface_hub", "gcs": "gcsfs"}[backend])
     place, some = request.getfixturevalue(backend), ["part{8..10}.txt", "*/*.txt", "**/[23].txt"]
     expected = bash(some, write(place.folder, PATHS))
     assert [found(place.url, one, place.options) for one in some] == expected
-    (listed,), (named,) = (find(f"{place.url}/{name}", place.options) for name in ("a-b", "a-b/4.txt"))
-    (place.folder / "a-b/4.txt").write_text("changed!!")
-    assert listed.version == named.version != find(f"{place.url}/a-b", place.options)[0].version
+    for name, change, reused in [
+        ("same", lambda path: None, 1),
+        ("other", lambda path: path.write_text('{"id": 3}\n'), 0),
+    ]:
+        url = f"{place.url}/{name}"
+        assert reused_after(change, url, place.folder / name, tmp_path / name, place.options) == reused
 
 
 def test_braces_name_files_on_a_web_server(served):

@@ -12,11 +12,8 @@ import pytest
 import soundfile
 
 import streamshard as ss
-from streamshard.inputs import audio, folder
-from streamshard.inputs.files import find, relative
-from streamshard.inputs.options import Options
+from tests.inputs.converting import chunk_sizes, samples, shard_count, skipping
 from tests.inputs.media import converted, damaged
-from tests.inputs.reading import chunks_in
 
 
 def tree(root, *paths):
@@ -30,6 +27,12 @@ def tree(root, *paths):
 def recording(format="WAV", subtype=None, frames=4001, channels=1):
     soundfile.write(out := io.BytesIO(), np.zeros((frames, channels)), 8000, subtype, format=format)
     return out.getvalue()
+
+
+def duration_ms(content, path):
+    path.write_bytes(content)
+    (sample,) = samples(path)
+    return sample["duration_ms"]
 
 
 def labels(rows):
@@ -123,10 +126,10 @@ def test_a_failing_transform_names_the_file(tmp_path):
 
 def test_many_files_share_a_slice_and_a_chunk(tmp_path):
     paths = [f"{n // 100}/{n:03}.jpg" for n in range(500)]
-    parts = folder.split(relative(str(tmp_path), find(str(tree(tmp_path, *paths)))), 1 << 20, Options()).slices
-    tables = [chunk.table for part in parts for chunk in chunks_in(folder.read(part, Options(chunk_bytes=1 << 19)))]
-    assert (len(parts), len(tables)) == (2, 4)
-    assert [data.decode() for table in tables for data in table["data"].to_pylist()] == paths
+    sizes = {"slice_bytes": 1 << 20, "chunk_bytes": 1 << 19}
+    assert len(chunk_sizes(tree(tmp_path, *paths), **sizes)) == 4
+    assert shard_count(tmp_path, **sizes) == 2
+    assert [sample["data"].decode() for sample in samples(tmp_path, **sizes)] == paths
 
 
 def test_a_remote_folder_gives_the_same_samples(tmp_path, s3):
@@ -137,36 +140,38 @@ def test_a_remote_folder_gives_the_same_samples(tmp_path, s3):
 
 @pytest.mark.parametrize("format", ["WAV", "WAVEX"])
 @pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_24", "FLOAT", "ULAW"])
-def test_wav_needs_no_library_and_other_audio_names_the_extra(monkeypatch, format, subtype):
+def test_wav_needs_no_library_and_other_audio_names_the_extra(tmp_path, monkeypatch, format, subtype):
     wav, flac = recording(format, subtype, channels=2), recording("FLAC")
     monkeypatch.setitem(sys.modules, "soundfile", None)
-    assert audio.duration_ms(wav, "a.wav") == 501
+    assert duration_ms(wav, tmp_path / "a.wav") == 501
     with pytest.raises(ss.SettingsError, match=r"a\.flac.*streamshard\[audio\]"):
-        audio.duration_ms(flac, "a.flac")
+        duration_ms(flac, tmp_path / "a.flac")
 
 
-@pytest.mark.parametrize("format", ["FLAC", "OGG", "MP3", "AIFF", "RF64", "NIST"])
-def test_other_audio_has_its_duration(format):
-    assert audio.duration_ms(recording(format), "a") == 501
+@pytest.mark.parametrize(
+    ("format", "suffix"),
+    [("FLAC", "flac"), ("OGG", "ogg"), ("MP3", "mp3"), ("AIFF", "aiff"), ("RF64", "wav"), ("NIST", "wav")],
+)
+def test_other_audio_has_its_duration(tmp_path, format, suffix):
+    assert duration_ms(recording(format), tmp_path / f"a.{suffix}") == 501
 
 
-def test_a_wav_from_a_pipe_has_its_duration_and_a_cut_one_is_an_error():
+def test_a_wav_from_a_pipe_has_its_duration_and_a_cut_one_is_an_error(tmp_path):
     wav = recording()
-    assert audio.duration_ms(wav[:40] + b"\xff" * 4 + wav[44:], "a") == 501
+    assert duration_ms(wav[:40] + b"\xff" * 4 + wav[44:], tmp_path / "a.wav") == 501
     with pytest.raises(ss.InputError, match="cut short"):
-        audio.duration_ms(wav[:-2], "a")
+        duration_ms(wav[:-2], tmp_path / "a.wav")
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_damaged_recordings_end_only_in_input_errors():
-    rng, refused = random.Random(4), 0
+def test_damaged_recordings_end_only_in_input_errors(tmp_path):
+    rng = random.Random(4)
     recordings = [recording(format, frames=8) for format in ("WAV", "WAVEX")]
-    for _ in range(3000):
-        try:
-            assert audio.duration_ms(damaged(rng.choice(recordings), rng), "a") >= 0
-        except ss.InputError:
-            refused += 1
-    assert 500 < refused < 3000
+    for number in range(3000):
+        (tmp_path / f"{number}.wav").write_bytes(damaged(rng.choice(recordings), rng))
+    kept, refused = skipping(tmp_path)
+    assert 500 < len(refused) == 3000 - len(kept)
+    assert min(sample["duration_ms"] for sample in kept) >= 0
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
-from streamshard.inputs import arrow_tables
 from tests.full import slow
-from tests.inputs.converting import converted, plain
-from tests.inputs.reading import numbered
+from tests.inputs.converting import chunk_sizes, converted, numbered, plain
+from tests.internals.inputs import shrink
 
 
 def save(path, table, **options):
@@ -117,14 +116,11 @@ def repeated(rows, size, shape):
     [("a.parquet", {"store_schema": False}), ("a.parquet", {"row_group_size": 300}), ("a.arrow", {})],
 )
 def test_repeated_values_come_in_small_chunks(tmp_path, monkeypatch, shape, name, options):
-    monkeypatch.setattr(arrow_tables, "MAX_DECODED_BYTES", 200_000)
-    sizes, as_samples = [], arrow_tables.as_samples
-    monkeypatch.setattr(
-        arrow_tables, "as_samples", lambda *given: (sizes.append(len(one)) or one for one in as_samples(*given))
-    )
+    shrink(monkeypatch, decoded_table_bytes=200_000)
     table = repeated(900, 1000, shape)
-    assert numbered(save(tmp_path / name, table, **options), chunk_bytes=50_000) == [*enumerate(table.to_pylist(), 1)]
-    assert 40 < max(sizes) <= 50
+    path = save(tmp_path / name, table, **options)
+    assert numbered(path, chunk_bytes=50_000) == [*enumerate(table.to_pylist(), 1)]
+    assert 40 < max(chunk_sizes(path, chunk_bytes=50_000)) <= 50
 
 
 @slow

@@ -4,16 +4,9 @@ import json
 import pytest
 
 from streamshard import InputError
-from streamshard.inputs import lines
-from streamshard.inputs.files import find
-from streamshard.inputs.json import document as json_document
-from streamshard.inputs.json import reader as jsonl
-from streamshard.inputs.json import tables as json_tables
-from streamshard.inputs.json import wrapper as json_wrapper
-from streamshard.inputs.options import Options
 from tests.full import slow
-from tests.inputs.converting import converted, damaged, plain
-from tests.inputs.reading import numbered, samples
+from tests.inputs.converting import converted, damaged, lines_of, plain, samples, shard_count, skipping
+from tests.internals.inputs import forbid_the_slow_json_parser, read_text_in_pieces, shrink
 
 TEXTS = ['a "}" b', "\\", '\\\\",{[', "é\n]", ""]
 ROWS = [{"text": text, "turns": [{"n": [row, 1]}] * row} for row, text in enumerate(TEXTS)]
@@ -38,26 +31,22 @@ def write(folder, text, name="a.json"):
 
 @pytest.fixture(params=[1, 7, 10**6])
 def pieces_of_any_size(request, monkeypatch):
-    def pieces(*arguments, whole=lines.pieces):
-        for piece in whole(*arguments):
-            yield from (piece[start : start + request.param] for start in range(0, len(piece), request.param))
-
-    monkeypatch.setattr(lines, "pieces", pieces)
+    read_text_in_pieces(monkeypatch, request.param)
 
 
 @pytest.mark.parametrize(("text", "records"), LAYOUTS.values(), ids=LAYOUTS)
 def test_every_layout_gives_the_same_samples(tmp_path, pieces_of_any_size, text, records):
-    assert samples(write(tmp_path, text), options=Options(records=records)) == ROWS
+    assert samples(write(tmp_path, text), records=records) == ROWS
 
 
 def test_each_record_has_the_line_on_which_it_begins(tmp_path, pieces_of_any_size):
     text = "\n[\n" + ",\n\n".join(INDENTED) + "]"
     expected = [text[: text.index(record)].count("\n") + 1 for record in INDENTED]
-    assert [line for line, _ in numbered(write(tmp_path, text))] == expected
+    assert lines_of(write(tmp_path, text)) == expected
 
 
 def test_an_indented_array_never_needs_the_python_parser(tmp_path, monkeypatch):
-    monkeypatch.delattr(json_tables, "_parse_with_python")
+    forbid_the_slow_json_parser(monkeypatch)
     assert samples(write(tmp_path, json.dumps(ROWS * 500, indent=2))) == ROWS * 500
 
 
@@ -68,8 +57,7 @@ def test_an_array_is_recognised_under_any_name(tmp_path, name):
 
 
 def test_lines_in_a_json_file_are_read_in_parallel(tmp_path):
-    (file,) = find(str(write(tmp_path, LAYOUTS["lines"][0])))
-    assert len(jsonl.split_document(file, 50, Options())) > 1
+    assert shard_count(write(tmp_path, LAYOUTS["lines"][0]), slice_bytes=50) > 1
 
 
 @pytest.mark.parametrize(
@@ -86,12 +74,9 @@ def test_lines_in_a_json_file_are_read_in_parallel(tmp_path):
 )
 def test_a_bad_record_is_named_and_can_be_skipped(tmp_path, bad, line, reason):
     path = write(tmp_path, b'[\n{"v": 1},\n' + bad + b',\n{"v": 2}\n]')
-    options = Options(encoding="utf-8")
     with pytest.raises(InputError, match=f"a.json line {line}: .*{reason}"):
-        samples(path, options=options)
-    rejected = []
-    assert samples(path, options=options, reject=lambda error, record: rejected.append(record)) == [{"v": 1}, {"v": 2}]
-    assert rejected == [bad]
+        samples(path, encoding="utf-8")
+    assert skipping(path, encoding="utf-8") == ([{"v": 1}, {"v": 2}], [(line, bad)])
 
 
 @pytest.mark.parametrize(
@@ -129,11 +114,11 @@ def test_a_misspelt_records_field_is_refused(tmp_path):
 
 
 def test_a_large_wrapper_is_refused_before_it_fills_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_document, "MAX_RECORD_BYTES", 10_000)
+    shrink(monkeypatch, json_record_bytes=10_000)
     path = write(tmp_path, json.dumps({"data": ROWS * 200}, indent=1))
     with pytest.raises(InputError, match=r"longer than.*--records data"):
         samples(path, chunk_bytes=4096)
-    assert samples(path, chunk_bytes=4096, options=Options(records="data")) == ROWS * 200
+    assert samples(path, chunk_bytes=4096, records="data") == ROWS * 200
 
 
 def without_nulls(value):
@@ -148,7 +133,7 @@ def test_damage_is_refused_or_read_as_python_reads_it(tmp_path, layout):
     (text, records), refused = LAYOUTS[layout], 0
     for data in damaged(text.encode(), 150, b'{}[],:"\\ \n1e'):
         try:
-            found = samples(write(tmp_path, data), options=Options(records=records))
+            found = samples(write(tmp_path, data), records=records)
         except InputError:
             refused += 1
         else:
@@ -167,7 +152,7 @@ def test_public_files_read_as_python_reads_them(shared_data, tmp_path, name, cou
 
 @pytest.mark.parametrize("piece_bytes", [7, 10**6])
 def test_an_object_with_several_arrays_lists_them_with_their_sizes(tmp_path, monkeypatch, piece_bytes):
-    monkeypatch.setattr(json_wrapper, "_PIECE_BYTES", piece_bytes)
+    shrink(monkeypatch, json_survey_read_bytes=piece_bytes)
     coco = {"info": {"by": [1]}, "licenses": ROWS[:1], "images": ROWS, "more": {"annotations": ROWS * 3}}
     listed = r'"licenses" \(1 item\), "images" \(5 items\), "more.annotations" \(15 items\)\. .*--records NAME'
     with pytest.raises(InputError, match=listed):

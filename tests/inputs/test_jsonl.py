@@ -1,18 +1,15 @@
 import json
 import math
 
-import pyarrow as pa
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import streamshard as ss
 from streamshard import InputError
-from streamshard.format.values import from_samples
-from streamshard.inputs.json import tables as json_tables
 from tests.full import slow
-from tests.inputs.converting import converted, plain
-from tests.inputs.reading import numbered, samples
+from tests.inputs.converting import converted, lines_of, plain, samples, skipping
+from tests.internals.inputs import forbid_the_slow_json_parser, shrink
 
 
 def write(folder, *lines):
@@ -41,7 +38,7 @@ def test_values_are_not_retyped(tmp_path, values):
 
 
 def test_ordinary_lines_never_need_the_python_parser(tmp_path, monkeypatch):
-    monkeypatch.delattr(json_tables, "_parse_with_python")
+    forbid_the_slow_json_parser(monkeypatch)
     sample = {"day": "2024-01-02", "none": None, "code": "[{" * 600, "pairs": [[1.5, 2]] * 600}
     assert samples(write(tmp_path, json.dumps(sample), "", f" {json.dumps(sample)}\t")) == [sample] * 2
 
@@ -60,12 +57,12 @@ ROWS = st.fixed_dictionaries(
 @slow
 @settings(max_examples=40)
 @given(rows=st.lists(ROWS, min_size=1, max_size=6), escaped=st.booleans())
-def test_both_parsers_give_the_same_table(rows, escaped):
-    texts = pa.array([json.dumps(row, ensure_ascii=escaped) for row in rows])
-    table = json_tables._parse_with_arrow(texts)
-    # pyarrow 18 misreads a list that starts with null, which leaves the chunk to Python's parser.
-    assume(table is not None or not pa.__version__.startswith("18."))
-    assert table.equals(from_samples(rows))
+def test_lines_are_stored_as_the_same_samples_from_python_are(tmp_path_factory, rows, escaped):
+    assume(any(rows))
+    folder = tmp_path_factory.mktemp("lines")
+    parsed = converted(write(folder, *(json.dumps(row, ensure_ascii=escaped) for row in rows)), folder)
+    direct = converted(rows, folder)
+    assert (parsed.schema, plain(parsed)) == (direct.schema, plain(direct))
 
 
 @pytest.mark.parametrize(
@@ -91,10 +88,9 @@ def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, bad, reason, field):
     with pytest.raises(InputError, match=f"a.jsonl line 3: .*{reason}") as caught:
         samples(path)
     assert field in (..., caught.value.field)
-    rejected = []
-    kept = numbered(path, reject=lambda error, record: rejected.append((error.line, record)))
-    assert kept == [(1, {"v": 1}), (4, {"v": 2})]
-    assert rejected == [(3, bad.encode())]
+    assert skipping(path) == ([{"v": 1}, {"v": 2}], [(3, bad.encode())])
+    lines = lines_of(path)  # A transform is also given a record whose only fault is its type.
+    assert [line for line in lines if line != 3] == [1, 4]
 
 
 def test_objects_that_straddle_lines_are_refused_even_if_the_count_is_right(tmp_path):
@@ -144,18 +140,18 @@ def test_the_advice_on_an_array_over_several_lines_works(tmp_path):
 
 
 def test_a_record_with_too_many_values_is_a_bad_record_and_commas_in_text_do_not_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_tables, "MAX_VALUES", 100)
+    shrink(monkeypatch, json_record_values=100)
     path = write(tmp_path, json.dumps({"v": [{}] * 60}), json.dumps({"w": "{}," * 200}), "{")
     with pytest.raises(InputError, match="line 1: the record has more than 100 values"):
         samples(path)
-    rejected = []
-    assert numbered(path, reject=lambda error, record: rejected.append(error.line)) == [(2, {"w": "{}," * 200})]
-    assert rejected == [1, 3]
+    kept, rejected = skipping(path)
+    assert (kept, lines_of(path)) == ([{"w": "{}," * 200}], [2])
+    assert [line for line, _ in rejected] == [1, 3]
 
 
 def test_an_unwanted_field_may_hold_anything(tmp_path):
     path = write(tmp_path, '{"v": 1, "junk": 1}', '{"v": 2, "junk": "x"}')
-    assert samples(path, drop=frozenset({"junk"})) == [{"v": 1}, {"v": 2}]
+    assert samples(path, drop="junk") == [{"v": 1}, {"v": 2}]
 
 
 @slow
@@ -164,4 +160,4 @@ def test_keys_that_differ_on_every_line_are_refused_before_they_fill_memory(tmp_
     with pytest.raises(InputError, match=r"a.jsonl line \d+: .*--drop") as caught:
         samples(path)
     assert caught.value.field == "counts"
-    assert samples(path, keep=frozenset({"v"})) == [{"v": row} for row in range(30_000)]
+    assert samples(path, keep="v") == [{"v": row} for row in range(30_000)]

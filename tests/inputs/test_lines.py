@@ -6,9 +6,8 @@ import pytest
 import zstandard
 
 from streamshard import InputError
-from streamshard.inputs import lines
-from streamshard.inputs.options import Options
-from tests.inputs.reading import numbered, samples
+from tests.inputs.converting import lines_of, numbered, samples, skipping
+from tests.internals.inputs import shrink
 
 TEXT = "first\n\n  café 😀 \n \t\n007\u2028same line\nlast"
 EXPECTED = [(1, "first"), (3, "  café 😀 "), (5, "007\u2028same line"), (6, "last")]
@@ -25,14 +24,14 @@ def read(path, **settings):
 def test_encodings_and_line_ends_give_the_same_lines(tmp_path, encoding, mark, end):
     path = tmp_path / "a.txt"
     path.write_bytes((mark + TEXT.replace("\n", end)).encode(encoding))
-    assert read(path, part_bytes=7, options=Options(encoding=None if mark else encoding)) == EXPECTED
+    assert read(path, slice_bytes=7, encoding=None if mark else encoding) == EXPECTED
 
 
 def test_any_cut_into_parts_and_chunks_gives_each_line_once_with_its_number(tmp_path):
     path = tmp_path / "a.txt"
     path.write_bytes(TEXT.replace("\n", "\r\n").encode())
     for size in range(1, path.stat().st_size):
-        assert read(path, part_bytes=size, chunk_bytes=1 + size % 5) == EXPECTED
+        assert read(path, slice_bytes=size, chunk_bytes=1 + size % 5) == EXPECTED
 
 
 def test_utf16_may_be_cut_inside_a_character(tmp_path):
@@ -46,7 +45,7 @@ def test_a_compressed_file_is_read_whole_or_refused(tmp_path, suffix):
     path = tmp_path / f"a.txt.{suffix}"
     data = COMPRESS[suffix](TEXT[:9].encode()) + COMPRESS[suffix](TEXT[9:].encode())
     path.write_bytes(data)
-    assert read(path, part_bytes=7) == EXPECTED
+    assert read(path, slice_bytes=7) == EXPECTED
     path.write_bytes(data[:-6])
     with pytest.raises(InputError, match="damaged or cut short"):
         read(path)
@@ -56,13 +55,10 @@ def test_a_compressed_file_is_read_whole_or_refused(tmp_path, suffix):
 def test_a_line_that_is_not_text_is_named_and_can_be_skipped(tmp_path, bad, reason):
     path = tmp_path / "a.txt"
     path.write_bytes(b"one\n\ntwo\n" + bad + "\nthrée\n".encode())
-    options = Options(encoding="utf-8")
     with pytest.raises(InputError, match=f"a.txt line 4: .*{reason}"):
-        read(path, options=options, part_bytes=6)
-    rejected = []
-    kept = read(path, options=options, reject=lambda error, record: rejected.append(record))
-    assert kept == [(1, "one"), (3, "two"), (5, "thrée")]
-    assert rejected == [bad]
+        read(path, encoding="utf-8", slice_bytes=6)
+    assert skipping(path, encoding="utf-8") == ([{"text": text} for text in ("one", "two", "thrée")], [(4, bad)])
+    assert lines_of(path, encoding="utf-8") == [1, 3, 5]
 
 
 def test_truncated_utf16_is_refused(tmp_path):
@@ -73,7 +69,7 @@ def test_truncated_utf16_is_refused(tmp_path):
 
 
 def test_an_endless_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 5000)
+    shrink(monkeypatch, line_bytes=5000)
     path = tmp_path / "a.txt"
     path.write_text("short\n" + "x" * 9000)
     with pytest.raises(InputError, match="line 2: the line is longer"):

@@ -16,10 +16,10 @@ import soundfile
 from PIL import Image
 
 import streamshard as ss
-from streamshard.inputs.files.named import Finder
 from tests.cli.running import run
 from tests.full import slow
 from tests.inputs.converting import converted
+from tests.internals.inputs import where_a_row_leads
 from tests.stand_ins import SIGNATURE
 
 RATE = 16_000
@@ -352,12 +352,12 @@ def test_flags_that_cannot_work_are_refused(tmp_path, options, message):
     ],
 )
 def test_a_row_chooses_no_host_for_the_storage_options(root, path, url, has_options):
-    finder, options = Finder("https://ours.test/set/t.csv?key=1", root, {"secret": 1}), {"secret": 1}
+    table_url, options = "https://ours.test/set/t.csv?key=1", {"secret": 1}
     if url is None:
         with pytest.raises(ss.InputError):
-            finder.locate(path)
+            where_a_row_leads(table_url, root, path, options)
     else:
-        assert finder.locate(path) == (url, options if has_options else {})
+        assert where_a_row_leads(table_url, root, path, options) == (url, options if has_options else {})
 
 
 def test_the_root_may_be_an_archive(tmp_path):

@@ -18,11 +18,8 @@ import zstandard
 from PIL import Image
 
 import streamshard as ss
-from streamshard.inputs.files import find, relative
-from streamshard.inputs.mds import reader as mds
-from streamshard.inputs.options import Options
+from tests.inputs.converting import chunk_sizes, samples
 from tests.inputs.media import converted, damaged
-from tests.inputs.reading import chunks_in
 
 PACKERS = {
     "br": lambda data: pa.compress(data, "brotli", asbytes=True),
@@ -42,11 +39,11 @@ def write(folder, columns, rows, compression=None, hashes=()):
     encodings, sizes = map(list, zip(*columns.values(), strict=True))
     entry = {"column_names": list(columns), "column_encodings": encodings, "column_sizes": sizes, "format": "mds"}
     config = json.dumps(entry).encode()
-    samples = [
+    records = [
         numbers(*(len(cell) for cell, size in zip(row, sizes, strict=True) if not size)) + b"".join(row) for row in rows
     ]
-    offsets = itertools.accumulate(map(len, samples), initial=8 + 4 * len(rows) + len(config))
-    raw = numbers(len(rows), *offsets) + config + b"".join(samples)
+    offsets = itertools.accumulate(map(len, records), initial=8 + 4 * len(rows) + len(config))
+    raw = numbers(len(rows), *offsets) + config + b"".join(records)
 
     def about(name, data):
         digests = {one: getattr(xxhash if "xxh" in one else hashlib, one)(data).hexdigest() for one in hashes}
@@ -65,11 +62,6 @@ def write(folder, columns, rows, compression=None, hashes=()):
 
 def words(folder, texts, **how):
     return write(folder, {"word": ("str", None)}, [[text] for text in texts], **how)
-
-
-def chunks(folder, **options):
-    parts = mds.FORMAT.split(relative(str(folder), find(str(folder))), 2**30, Options()).slices
-    return (chunk for part in parts for chunk in chunks_in(mds.read(part, Options(**options))))
 
 
 def read_plainly(folder):
@@ -151,27 +143,26 @@ def test_arrays_of_one_column_may_differ_in_dtype_rank_and_size(tmp_path):
 @pytest.mark.parametrize("name", ["sha1", "xxh3_64"])
 def test_shards_are_decompressed_and_each_hash_is_checked(tmp_path, compression, name):
     words(tmp_path, [b"a", b"bc"], compression=compression, hashes=[name])
-    assert [chunk.table.to_pydict() for chunk in chunks(tmp_path)] == [{"word": ["a", "bc"]}]
+    assert samples(tmp_path) == [{"word": "a"}, {"word": "bc"}]
     text = (tmp_path / "index.json").read_text()
     for copy in ["raw_data", "zip_data"][: 1 + bool(compression)]:
         (tmp_path / "index.json").write_text(text.replace(json.loads(text)["shards"][0][copy]["hashes"][name], "00"))
         with pytest.raises(ss.InputError, match=rf"shard\.00000.*{name} hash"):
-            list(chunks(tmp_path))
+            samples(tmp_path)
 
 
 def test_hashes_that_cannot_be_checked_name_the_extra(tmp_path, monkeypatch):
     words(tmp_path, [b"a"], hashes=["xxh64"])
     monkeypatch.setitem(sys.modules, "xxhash", None)
     with pytest.raises(ss.SettingsError, match=r"streamshard\[mds\]"):
-        list(chunks(tmp_path))
+        samples(tmp_path)
 
 
 def test_a_count_that_looks_like_gzip_is_read_in_chunks(tmp_path):
     texts = [str(n) for n in range(0x8B1F)]
     words(tmp_path, map(str.encode, texts), hashes=["md5"])
-    tables = [chunk.table for chunk in chunks(tmp_path, chunk_bytes=30_000)]
-    assert pa.concat_tables(tables)["word"].to_pylist() == texts
-    assert len(tables) > 6
+    assert [sample["word"] for sample in samples(tmp_path, chunk_bytes=30_000)] == texts
+    assert len(chunk_sizes(tmp_path, chunk_bytes=30_000)) > 6
 
 
 def test_the_top_index_decides_and_without_one_the_subfolders_do(tmp_path):
@@ -239,7 +230,7 @@ def test_damaged_folders_end_only_in_input_errors(tmp_path):
         if path := [None, shard, folder / "index.json"][number % 3]:
             path.write_bytes(damaged(path.read_bytes(), rng))
         try:
-            list(chunks(folder))
+            samples(folder)
         except ss.InputError:
             refused += 1
     assert 400 < refused < 900

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from streamshard import InputError
-from streamshard.inputs.numpy import arrays as npy_arrays
-from tests.inputs.converting import converted, plain, refusals
-from tests.inputs.reading import numbered, samples
+from tests.inputs.converting import converted, numbered, plain, refusals, samples
+from tests.internals.inputs import shrink
 
 CUBE = np.arange(60).reshape(5, 4, 3)
 ARRAYS = {
@@ -39,11 +38,10 @@ def test_rows_keep_their_values_dtype_and_shape(tmp_path, array):
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize(("size", "near"), [(1, 0), (200, 0), (200, 10**6)])
 def test_any_cut_gives_each_row_once_with_its_number(tmp_path, monkeypatch, order, size, near):
-    monkeypatch.setattr(npy_arrays, "_NEAR_BYTES", near)
-    monkeypatch.setattr(npy_arrays, "_BLOCK_BYTES", 200)
+    shrink(monkeypatch, npy_gap_bytes=near, npy_read_bytes=200)
     np.save(tmp_path / "a.npy", np.array(CUBE, order=order))
-    expected = [{"data": {"_shape": [4, 3], "_values": row.ravel().tolist()}} for row in CUBE]
-    assert numbered(tmp_path / "a.npy", 2 * size, chunk_bytes=size) == list(enumerate(expected, 1))
+    expected = [{"data": row.tolist()} for row in CUBE]
+    assert numbered(tmp_path / "a.npy", slice_bytes=2 * size, chunk_bytes=size) == list(enumerate(expected, 1))
 
 
 @pytest.mark.filterwarnings("ignore:Stored array in format 3.0")

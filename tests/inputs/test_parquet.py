@@ -4,11 +4,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import streamshard as ss
 from streamshard import InputError
-from streamshard.inputs import parquet
-from streamshard.inputs.files import find
-from streamshard.inputs.options import Options
-from tests.inputs.reading import numbered, samples
+from tests.inputs.converting import numbered, samples, shard_count
+from tests.internals.inputs import cutting
 
 ROWS = [{"id": row, "a.b": f"text {row}", "a": {"b": row / 2}} for row in range(100)]
 
@@ -20,17 +19,17 @@ def path(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("part_bytes", [1, 2000, 10**9])
-def test_any_cut_gives_each_row_once_with_its_number(path, part_bytes):
-    assert numbered(path, part_bytes, chunk_bytes=300) == list(enumerate(ROWS, 1))
-    parts = parquet.split(find(str(path))[0], part_bytes, Options())
-    assert sum(part.size for part in parts) == path.stat().st_size
-    assert (len(parts) > 1) == (part_bytes < 10**9)
+@pytest.mark.parametrize("slice_bytes", [1, 2000, 10**9])
+def test_any_cut_gives_each_row_once_with_its_number(path, slice_bytes):
+    assert numbered(path, slice_bytes=slice_bytes, chunk_bytes=300) == list(enumerate(ROWS, 1))
+    with cutting(slice_bytes):
+        assert ss.convert(path, path.parent / "out", workers=0).input_bytes == path.stat().st_size
+    assert (shard_count(path, slice_bytes=slice_bytes) > 1) == (slice_bytes < 10**9)
 
 
 @pytest.mark.parametrize("field", ["id", "a.b", "a"])
 def test_only_the_wanted_column_is_read(path, field):
-    assert samples(path, keep=frozenset({field})) == [{field: row[field]} for row in ROWS]
+    assert samples(path, keep=field) == [{field: row[field]} for row in ROWS]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-20], lambda data: data.replace(b"text 52", b"text 25")])

@@ -2,25 +2,20 @@ import gzip
 import json
 import random
 import struct
-from dataclasses import replace
+import sys
 
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pytest
 from google.protobuf import descriptor_pb2
-from google.protobuf.message import DecodeError
 
 import streamshard as ss
-from streamshard.errors import SettingsError
-from streamshard.inputs.files import find
-from streamshard.inputs.interface import Slice, after_chunks
-from streamshard.inputs.options import read_options
-from streamshard.inputs.protobuf import reader as protobuf
-from streamshard.inputs.protobuf import schema as protobuf_schema
+from streamshard import SettingsError
 from tests.full import slow
+from tests.inputs.converting import samples
 from tests.inputs.messages import as_dict, compiled, converted, delimited, framed, mutated, plain, varint
-from tests.inputs.reading import chunks_in
+from tests.internals.inputs import cutting
 
 NUMBERS = "double float int32 int64 uint32 uint64 sint32 sint64 fixed32 fixed64 sfixed32 sfixed64 bool"
 NUMBER_FIELDS = " ".join(
@@ -211,17 +206,17 @@ def test_proto2_groups_extensions_and_imports_compile_from_a_remote_schema(tmp_p
 def test_a_descriptor_set_needs_no_compiler_nor_the_well_known_files(schema, tmp_path, monkeypatch):
     (tmp_path / "bad.proto").write_text("message {")
     with pytest.raises(SettingsError, match=r"does not compile: .*bad.proto:1"):
-        read_options(proto=tmp_path / "bad.proto")
+        converted(tmp_path / "a", tmp_path / "out", proto=tmp_path / "bad.proto")
     files = descriptor_pb2.FileDescriptorSet.FromString(schema[0].read_bytes())
     del files.file[0]
     (tmp_path / "set").write_bytes(files.SerializeToString())
     (tmp_path / "a").write_bytes(b"\x62\x02\x08\x05")
-    monkeypatch.setitem(protobuf_schema.sys.modules, "grpc_tools", None)
+    monkeypatch.setitem(sys.modules, "grpc_tools", None)
     monkeypatch.setenv("PATH", "")
     (sample,) = converted(tmp_path / "a", tmp_path / "out", proto=tmp_path / "set", message="Item")
     assert sample["at"] == {"seconds": 5, "nanos": 0}
     with pytest.raises(SettingsError, match=r"pip install 'streamshard\[proto\]'"):
-        read_options(proto=tmp_path / "bad.proto")
+        converted(tmp_path / "a", tmp_path / "out", proto=tmp_path / "bad.proto")
 
 
 def test_public_files_read_as_the_library_reads_them_with_a_partial_schema(shared_data, tmp_path):
@@ -248,18 +243,26 @@ def test_public_files_read_as_the_library_reads_them_with_a_partial_schema(share
     assert ss.open(tmp_path / "Root")[0]["vehicle"]["position"] == {"latitude": 47, "longitude": -122}
 
 
-def read(path, format, options, reject=None):
-    (file,) = find(str(path))
-    return chunks_in(format.read(*format.split(file, 1, options), options), reject)
+def test_a_conversion_that_goes_on_in_the_middle_of_a_file_has_the_same_samples_and_numbers(schema, tmp_path):
+    items = made_up(schema, 40)
+    (tmp_path / "a").write_bytes(as_root(serialized(items)))
+    options = {"proto": schema[0], "message": "Root", "records": "items", "workers": 0, "resume": True}
+    fields = ("name", "tree", "tags", "many_int32")
 
+    def convert(refused=None):
+        def transform(sample):
+            assert sample["name"] != refused
+            return {name: sample[name] for name in fields}
 
-def test_a_chunk_is_the_same_whether_or_not_those_before_it_are_decoded(schema, tmp_path):
-    (tmp_path / "a").write_bytes(as_root(serialized(made_up(schema, 40))))
-    options = replace(read_options(proto=schema[0], message="Root", records="items"), chunk_bytes=2000)
-    whole = list(read(tmp_path / "a", protobuf.FORMAT, options))
-    later = chunks_in(after_chunks(protobuf.FORMAT.read(Slice.whole(*find(str(tmp_path / "a"))), options), 2))
-    assert len(whole) > 3
-    assert [(one.table, one.line_of(0)) for one in later] == [(one.table, one.line_of(0)) for one in whole[2:]]
+        with cutting(slice_bytes=1000, chunk_bytes=2000):
+            return ss.convert(tmp_path / "a", tmp_path / "out", transform, **options)
+
+    for number in (30, 40):
+        with pytest.raises(ss.InputError, match=f"record {number}: sample_transform raised"):
+            convert(refused=items[number - 1].name)
+    assert convert().reused > 20
+    expected = [{name: sample[name] for name in fields} for sample in map(as_dict, items)]
+    assert [plain(sample) for sample in ss.open(tmp_path / "out")] == expected
 
 
 def test_float_features_batch_as_float32(schema, tmp_path):
@@ -272,27 +275,23 @@ def test_float_features_batch_as_float32(schema, tmp_path):
 
 @slow
 def test_a_damaged_record_is_refused_or_reads_as_in_the_library(schema, tmp_path):
-    pick, item, refused = random.Random(1), schema[1]("shop.Item"), []
+    pick, item = random.Random(1), schema[1]("shop.Item")
     data = [mutated(one, pick) if pick.random() < 0.3 else one for one in serialized(made_up(schema, 250))]
     (tmp_path / "a").write_bytes(delimited(data))
-    options = read_options(proto=schema[0], message="Item")
-    (chunk,) = read(tmp_path / "a", protobuf.STREAM_FORMAT, options, reject=lambda error, _: refused.append(error.line))
-    assert 20 < len(refused) == 250 - len(chunk.table) < 100
-    for row, sample in enumerate(chunk.table.to_pylist()):
-        try:
-            assert plain(sample) == as_dict(item.FromString(data[chunk.line_of(row) - 1]))
-        except DecodeError:
-            pytest.fail(f"record {chunk.line_of(row)} is not valid, but was read")
+    options = {"proto": schema[0], "message": "Item", "format": "protobuf-delimited"}
+    found = converted(tmp_path / "a", tmp_path / "out", on_error="skip", max_skipped=1, **options)
+    refused = {json.loads(line)["line"] for line in (tmp_path / "out/skipped.jsonl").read_text().splitlines()}
+    assert 20 < len(refused) < 100
+    assert found == [as_dict(item.FromString(one)) for number, one in enumerate(data, 1) if number not in refused]
 
 
 def test_a_damaged_file_ends_only_in_an_input_error(schema, tmp_path):
     pick, refused = random.Random(2), 0
     data = as_root(serialized(made_up(schema, 2)))
-    options = read_options(proto=schema[0], message="Root", records="items")
     for _ in range(150):
         (tmp_path / "a").write_bytes(mutated(pick.choice([data, delimited([data])])[: pick.choice([9, 9999])], pick))
         try:
-            list(read(tmp_path / "a", protobuf.format_of(find(str(tmp_path / "a")), options), options))
+            samples(tmp_path / "a", proto=schema[0], message="Root", records="items")
         except ss.InputError as error:
             refused += error.file.endswith("a")
     assert 75 < refused < 150

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.inputs.tfrecord import reader as tfrecord
 from tests.full import slow
+from tests.inputs.converting import samples
 from tests.inputs.messages import checksum, compiled, converted, framed, mutated
-from tests.inputs.reading import samples
+from tests.internals.inputs import shrink
 
 SCHEMA = """
 syntax = "proto3";
@@ -69,7 +69,7 @@ def test_public_files_read_as_the_protobuf_library_reads_them(shared_data, root,
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, zlib.compress])
 def test_it_is_recognised_by_content_and_a_label_can_be_indexed(example, tmp_path, compress, monkeypatch):
-    monkeypatch.setattr(tfrecord, "_READ_BYTES", 200)
+    shrink(monkeypatch, tfrecord_read_bytes=200)
     rows = [{"label": i % 3 - 1, "x": [i / 2, 1.0], "raw": b"\xff" * (i * 9)} for i in range(60)]
     data = framed(example(label=[row["label"]], x=row["x"], raw=[row["raw"]]) for row in rows)
     (tmp_path / "train-00000-of-00001").write_bytes(compress(data))
@@ -101,7 +101,7 @@ def test_all_files_agree_on_which_features_are_lists(example, tmp_path):
 
 
 def test_several_values_after_the_survey_are_refused_with_the_type_that_settles_it(example, tmp_path, monkeypatch):
-    monkeypatch.setattr(tfrecord, "SURVEY_BYTES", 1)
+    shrink(monkeypatch, tfrecord_survey_bytes=1)
     (tmp_path / "a.tfrecord").write_bytes(framed([example(a=[1], b=[bytes(40_000)]), example(a=[]), example(a=[1, 2])]))
     with pytest.raises(ss.InputError, match=r"record 3: \"a\" holds several values.*--type 'a=list<int64>'"):
         converted(tmp_path / "a.tfrecord", tmp_path / "out")

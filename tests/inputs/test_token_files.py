@@ -8,14 +8,10 @@ import numpy as np
 import pytest
 
 import streamshard as ss
-from streamshard.inputs import registry
-from streamshard.inputs.files import find
-from streamshard.inputs.options import Options
-from streamshard.inputs.tokens import indexes, reader
 from tests.cli.running import run
 from tests.full import slow
-from tests.inputs.converting import converted, refusals
-from tests.inputs.reading import chunks_in
+from tests.inputs.converting import converted, refusals, samples, shard_count
+from tests.internals.inputs import shrink
 
 END = 50256
 TEXTS = [[35615, 2, 3], [], [4], list(range(10, 40)), [65535, 5], [6, 7, 8], [9, 9]]  # 35615 spells gzip's mark.
@@ -93,18 +89,16 @@ KINDS = {
 
 @pytest.mark.parametrize(("write", "options", "expected"), KINDS.values(), ids=KINDS)
 def test_each_document_is_a_sample_wherever_parts_and_chunks_end(tmp_path, raw, monkeypatch, write, options, expected):
-    (file,) = find(str(write(raw)))
+    path = write(raw)
     source = converted(raw, tmp_path, **options)
     assert [sample["tokens"].tolist() for sample in source] == expected
     assert source[0]["tokens"].dtype == np.int64
-    monkeypatch.setattr(indexes, "ENTRIES_AT_ONCE", 3)
-    monkeypatch.setattr(reader, "_LOOK_AHEAD", 1)
-    format = registry.named("tokens") if options else registry.format_of(file)
-    for part_bytes, chunk_bytes in [(1, 1), (9, 100), (25, 6), (10**6, 10)]:
-        parts = format.split(file, part_bytes, Options(dtype=options.get("dtype"), split_on=options.get("split_on")))
-        chunks = [chunk for part in parts for chunk in chunks_in(format.read(part, Options(chunk_bytes=chunk_bytes)))]
-        assert [one for chunk in chunks for one in chunk.table["tokens"].to_pylist()] == expected
-        assert len(parts) > 1 or part_bytes > file.size or file.name.endswith(".gz")
+    shrink(monkeypatch, token_index_entries=3, token_look_ahead=1)
+    for slice_bytes, chunk_bytes in [(1, 1), (9, 100), (25, 6), (10**6, 10)]:
+        found = samples(raw, slice_bytes=slice_bytes, chunk_bytes=chunk_bytes, **options)
+        assert [sample["tokens"] for sample in found] == expected
+        if slice_bytes <= path.stat().st_size and path.suffix != ".gz":
+            assert shard_count(raw, slice_bytes=slice_bytes, **options) > 1
 
 
 def test_a_real_megatron_pair_converts(tmp_path, shared_data):
@@ -232,7 +226,7 @@ def test_a_fault_names_its_place_and_can_be_skipped(tmp_path, raw, write, name, 
     ("kind", "place"), [("megatron", "document 4"), ("nanoGPT", "byte 14"), ("llm.c", "byte 1042")]
 )
 def test_a_document_past_the_limit_is_a_bad_record(tmp_path, raw, monkeypatch, kind, place):
-    monkeypatch.setattr(reader, "MAX_TOKENS", 10)
+    shrink(monkeypatch, document_tokens=10)
     write, options, expected = KINDS[kind]
     with pytest.raises(ss.InputError, match=f"a.bin {place}: the document has more than 10 tokens"):
         converted(write(raw), tmp_path, **options)

@@ -12,11 +12,11 @@ import pytest
 import zstandard
 
 import streamshard as ss
-from streamshard.inputs import webdataset
-from streamshard.inputs.files import find
-from streamshard.inputs.options import Options
+from tests.cli.running import report
+from tests.full import slow
+from tests.inputs.converting import samples, shard_count
 from tests.inputs.media import converted, damaged
-from tests.inputs.reading import chunks_in, samples
+from tests.internals.inputs import cutting, shrink
 
 
 def tar_of(members, format=tarfile.PAX_FORMAT):
@@ -81,32 +81,32 @@ def test_type_makes_labels_and_captions_of_files_and_a_pickle_stays_bytes(tmp_pa
 
 
 @pytest.mark.parametrize("format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
-@pytest.mark.parametrize("part_bytes", [700, 5000, 30_000])
-def test_parts_of_one_tar_hold_each_sample_once_even_with_long_names(tmp_path, format, part_bytes):
+@pytest.mark.parametrize("slice_bytes", [700, 5000, 30_000])
+def test_parts_of_one_tar_hold_each_sample_once_even_with_long_names(tmp_path, format, slice_bytes):
     rows = rows_of(60, folder="é" * 60 + "/")
     path = saved(tmp_path, tar_of(members_of(rows), format))
-    assert len(webdataset.split(*find(str(path)), part_bytes, Options())) > 3
-    assert samples(path, part_bytes=part_bytes, chunk_bytes=9000) == rows
+    assert shard_count(path, slice_bytes=slice_bytes) > 3
+    assert samples(path, slice_bytes=slice_bytes, chunk_bytes=9000) == rows
 
 
 def test_tars_within_a_tar_are_never_read_as_its_samples(tmp_path):
     plain = rows_of(20)
     nested = [{**row, "jpg": tar_of(members_of(rows_of(30)))} for row in rows_of(3)]
-    assert samples(saved(tmp_path, tar_of(members_of(nested))), part_bytes=20_000) == nested
+    assert samples(saved(tmp_path, tar_of(members_of(nested))), slice_bytes=20_000) == nested
     with pytest.raises(ss.InputError, match="holds other tars"):
-        samples(saved(tmp_path, tar_of(members_of(plain + nested))), part_bytes=20_000)
+        samples(saved(tmp_path, tar_of(members_of(plain + nested))), slice_bytes=20_000)
 
 
 def test_tars_that_were_joined_lose_nothing(tmp_path):
     rows = rows_of(40)
     path = saved(tmp_path, tar_of(members_of(rows[:20])) + tar_of(members_of(rows[20:])))
-    assert samples(path) == samples(path, part_bytes=4000) == rows
+    assert samples(path) == samples(path, slice_bytes=4000) == rows
 
 
 def test_a_tar_cut_anywhere_before_its_end_marker_is_an_error(tmp_path):
     content = tar_of(members_of(rows_of(4)))
     for size in range(0, len(content.rstrip(b"\0")) + 1000, 128):
-        for keep in (None, frozenset(["__key__"])):
+        for keep in ((), "__key__"):
             with pytest.raises(ss.InputError, match=r"a\.tar.*(cut short|damaged)"):
                 samples(saved(tmp_path, content[:size]), keep=keep)
     with pytest.raises(ss.InputError, match="cut short"):
@@ -127,13 +127,12 @@ def test_a_bad_sample_is_named_and_can_be_skipped(tmp_path, bad, reason):
     assert reason in json.loads((tmp_path / "out/skipped.jsonl").read_text())["reason"]
 
 
-def test_a_remote_tar_is_read_in_parts(s3):
+def test_a_remote_tar_is_read_in_parts(s3, tmp_path):
     rows = rows_of(100)
     fsspec.filesystem("s3", **s3.options).pipe(f"{s3.url}/a.tar", tar_of(members_of(rows)))
-    parts = webdataset.split(*find(s3.url, s3.options), 100_000, Options())
-    assert len(parts) > 2
-    chunks = [chunk for part in parts for chunk in chunks_in(webdataset.read(part, Options()))]
-    assert [row for chunk in chunks for row in chunk.table.to_pylist()] == rows
+    with cutting(slice_bytes=100_000):
+        assert converted(s3.url, tmp_path, storage_options=s3.options) == rows
+    assert report("info", tmp_path)["shards"] > 2
 
 
 def with_checksums(content):
@@ -145,6 +144,7 @@ def with_checksums(content):
     return bytes(data)
 
 
+@slow
 def test_damaged_tars_end_only_in_input_errors(tmp_path):
     rng, refused = random.Random(4), 0
     members = [(f"{'é' * 60 * (n % 2)}/{n // 2}.{n}", b"x" * n) for n in range(6)]
@@ -152,7 +152,7 @@ def test_damaged_tars_end_only_in_input_errors(tmp_path):
     for _ in range(600):
         content = with_checksums(damaged(rng.choice(tars), rng))
         try:
-            samples(saved(tmp_path, content), part_bytes=rng.choice([1000, 10**6]))
+            samples(saved(tmp_path, content), slice_bytes=rng.choice([1000, 10**6]))
         except ss.InputError:
             refused += 1
     assert 100 < refused < 600
@@ -176,7 +176,7 @@ def test_names_that_group_badly_are_refused_until_the_format_is_named(tmp_path, 
 
 
 def test_a_long_tar_with_its_labels_at_the_end_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(webdataset, "_SURVEYED_BYTES", 200_000)
+    shrink(monkeypatch, tar_survey_bytes=200_000)
     path = saved(tmp_path, tar_of((f"{n}.{kind}", b"x") for kind in ("jpg", "cls") for n in range(300)))
     with pytest.raises(ss.InputError, match="--sort=name"):
         converted(path, tmp_path / "out")

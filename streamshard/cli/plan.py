@@ -106,7 +106,7 @@ def plan(
         given = cursor_flags(taken, source).overridden_by(given)
     if epoch is None:
         epoch = taken.epoch if taken else 0
-    if save and given.max_tokens is None:
+    if save and not given.has_budget:
         raise click.UsageError("--save needs --max-tokens: only a budget has to know every length in advance.")
     if step is None:
         _compare(source, given, epoch, taken, plot, save, as_json)
@@ -214,7 +214,7 @@ def _notes(columns: list[Alternative]) -> list[str]:
         notes.append("* Not given, so chosen to make the batches alike in size.")
     notes.append("Rank balance is the mean rank's padded tokens over the busiest's, step by step.")
     notes.append("Shuffle quality is a batch's spread over the dataset; a full shuffle has 100%.")
-    notes += [_label(column) for column in columns if isinstance(column.arguments.max_tokens, dict)]
+    notes += [_label(column) for column in columns if column.arguments.has_budgets_by_name]
     for column in columns:
         name = column.name.capitalize()
         if column.forecast is None:

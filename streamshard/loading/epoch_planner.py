@@ -10,9 +10,10 @@ from typing import Any
 
 from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading import replaced_fields
+from streamshard.loading.budgets import advice_on_fill, refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.loading.order_arguments import describe_layout
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
-from streamshard.loading.planner import Planner, cursor_text, refuse_bucketing_without_lengths, refuse_long_samples
+from streamshard.loading.planner import Planner, cursor_text
 from streamshard.order import cursor
 from streamshard.order.cursor import Cursor, KnownView, Position
 from streamshard.order.epoch import Epoch
@@ -22,7 +23,6 @@ from streamshard.source.source import Identity, Source
 from streamshard.source.views import narrowing
 from streamshard.source.views.view import Draw, View
 
-_LOW_FILL = 0.8  # Of a budget.
 _VIEW_BYTES = 12  # In a cursor, the digest of a view is this long. That of a sampler's batches follows it.
 
 
@@ -56,11 +56,7 @@ class EpochPlanner(Planner):
             return
         if self.source.length_field is None:
             return
-        plan = self.epoch(self.start()).plan
-        room = plan.steps * self.layout.virtual_ranks * budget.max_tokens
-        if plan.geometry.pools > 1 and (fill := plan.tape.running_costs(None).costs[-1] / room) < _LOW_FILL:
-            advice = "A larger buffer_size helps, as does a max_tokens that holds several of the longest samples."
-            yield f"Batches will fill only {fill:.0%} of max_tokens. {advice}"
+        yield from advice_on_fill(self.epoch(self.start()).plan, self.layout)
 
     def warn_about_workers(self, position: Position, workers: int) -> None:
         """Warns if this many workers, which take a rank's steps in turn, would read the same blocks."""

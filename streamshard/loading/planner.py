@@ -16,8 +16,7 @@ from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.loading.pack_whole import is_chat
 from streamshard.loading.stream import Course, Stream, Tally
 from streamshard.order.cursor import Position
-from streamshard.order.population import Population
-from streamshard.order.settings import LENGTH, Layout, Measure, Settings
+from streamshard.order.settings import Layout, Measure, Settings
 from streamshard.source.shelf import Shelf, Shelves
 from streamshard.source.source import Source
 from streamshard.source.views.saving import save_plan
@@ -164,31 +163,3 @@ def cursor_text(state: Mapping[str, Any]) -> str:
     if not isinstance(state, Mapping) or not isinstance(text := state.get("cursor"), str):
         raise CursorMismatchError('A state must be the dict that state_dict() returned: {"cursor": "<text>"}.')
     return text
-
-
-def refuse_bucketing_without_lengths(source: Source, settings: Settings, layout: Layout) -> None:
-    by_field = any(limit.name != LENGTH for limit in layout.limits)
-    if not settings.bucket or source.length_field is not None or by_field:
-        return
-    if ragged := next((field.name for field in source.fields if field.ragged), None):
-        raise SettingsError(
-            f"bucket and max_tokens need each sample's length, and {source.view.parts[0].store.url} stores none. "
-            f"Convert with --length {ragged}, or give only batch_size."
-        )
-
-
-def refuse_long_samples(population: Population, layout: Layout) -> None:
-    if not ((budget := layout.budget) and (found := population.oversized(budget))):
-        return
-    (name, most, multiple), size = found
-    padded, largest = " with its padding" * (multiple > 1), most - most % multiple
-    if name == LENGTH:
-        raise SettingsError(
-            f"The longest sample has length {size:,}{padded}, more than max_tokens={most:,}. Raise max_tokens, or "
-            f'leave such samples out with source.where("_length", "<=", {largest}), or cut them with '
-            f"source.truncate({largest})."
-        )
-    raise SettingsError(
-        f"A sample has {size:,} in {name!r}{padded}, more than its budget of {most:,}. Raise that budget, or "
-        f'leave such samples out with source.where("{name}", "<=", {largest}).'
-    )

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.loading.budgets import refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.loading.order_arguments import OrderArguments
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
-from streamshard.loading.planner import refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.loading.recipe_identity import identity_of, views_of, was_taken_on
 from streamshard.loading.recipe_passes import PassLimits
 from streamshard.order import cursor

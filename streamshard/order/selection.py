@@ -86,7 +86,7 @@ class Index:
         """Returns the lengths of these samples that the measure limits, in the form that `by_length` takes."""
         if measure and measure.limits:
             return np.stack([-(-self.values(name, ids) // multiple) * multiple for name, _, multiple in measure.limits])
-        return self.lengths(ids) if measure is None or measure.max_tokens else np.ones(len(ids), np.int64)
+        return self.lengths(ids) if measure is None or measure.bounds_lengths else np.ones(len(ids), np.int64)
 
 
 class Selection:

@@ -134,6 +134,10 @@ class Layout:
             return Budget(self.max_tokens, min(self.batch_sizes), self.limits, self.group_by)
         return None
 
+    def fill(self, tokens: int, batches: int) -> float | None:
+        """The share of these batches' budget that so many tokens use, or None if the stored length has no budget."""
+        return tokens / (batches * self.max_tokens) if self.max_tokens else None
+
     @property
     def needs_order_2(self) -> bool:
         """Whether it has a setting that order 1 lacks."""

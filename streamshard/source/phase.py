@@ -10,6 +10,7 @@ from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 
 MAX_STEPS = 2**31 - 1
+SIZE_ARGUMENTS = ("batch_size", "max_tokens", "pack")  # They set the size of a batch, and a phase may replace them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,5 +51,5 @@ class Phase:
     @property
     def batching(self) -> dict[str, Any]:
         """The arguments of the Dataset that it replaces."""
-        given = {"batch_size": self.batch_size, "max_tokens": self.max_tokens, "pack": self.pack}
+        given = {name: getattr(self, name) for name in SIZE_ARGUMENTS}
         return {name: value for name, value in given.items() if value is not None}

@@ -15,6 +15,7 @@ from streamshard.inspection.preview.forecast import Forecast, forecast
 from streamshard.inspection.preview.resumption import planner_of, top_of
 from streamshard.loading.order_arguments import OrderArguments, is_padded
 from streamshard.order.cursor import Cursor
+from streamshard.source.phase import SIZE_ARGUMENTS
 from streamshard.source.source import Source
 
 BATCHING = (
@@ -56,8 +57,7 @@ def compare(source: Source, given: OrderFlags, epoch: int, cursor: Cursor | None
     shared = replace(given, **dict.fromkeys(BATCHING))
     columns = []
     for name, own in _ways_to_batch(source, given, shared).items():
-        sizes = ("batch_size", "max_tokens", "pack")
-        assumed = tuple(size for size in sizes if getattr(own, size) not in (None, getattr(given, size)))
+        assumed = tuple(size for size in SIZE_ARGUMENTS if getattr(own, size) not in (None, getattr(given, size)))
         flags = shared.overridden_by(own)
         arguments = flags.with_defaults()
         if (given.as_dict().keys() & own.as_dict().keys()) - {"batch_size"}:

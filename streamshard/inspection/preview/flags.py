@@ -30,9 +30,17 @@ class OrderFlags:
     order: int | None = None
 
     @property
+    def has_budget(self) -> bool:
+        return self.max_tokens is not None
+
+    @property
+    def has_budgets_by_name(self) -> bool:
+        return isinstance(self.max_tokens, Mapping)
+
+    @property
     def has_batch_size(self) -> bool:
         """Whether the size of a batch is set, in rows or in tokens."""
-        return self.batch_size is not None or self.max_tokens is not None
+        return self.batch_size is not None or self.has_budget
 
     def as_dict(self) -> dict[str, Any]:
         """The flags that are set, by name, as reports print them."""

@@ -76,11 +76,7 @@ def forecast(epoch: Epoch, multiple: int) -> Forecast:
     tokens = int(batches["tokens"].sum())
     padded = batches["rows"] * batches["width"]
     used = tokens / int(padded.sum()) if padded.any() else 1.0
-    fill = None
-    if layout.max_tokens:
-        fill = tokens / (len(batches) * layout.max_tokens)
-    elif plan.settings.pack:
-        fill = used
+    fill = used if plan.settings.pack else layout.fill(tokens, len(batches))
     figures = Figures(
         steps=epoch.length(0),
         filler=int((plan.schedule.ending[1] == 0).sum()) if plan.has_filler else 0,

@@ -22,10 +22,9 @@ from streamshard.order.recipes.slots import Round, Slots
 from streamshard.order.recipes.state import RecipeCursor
 from streamshard.order.recipes.timeline import Timeline
 from streamshard.order.recipes.whole import Repacked
+from streamshard.source.phase import SIZE_ARGUMENTS
 from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
-
-_BY_PHASE = {"batch_size", "max_tokens", "pack"}
 
 
 def cursor_flags(taken: RecipeCursor, source: Source | None) -> OrderFlags:
@@ -38,7 +37,7 @@ def cursor_flags(taken: RecipeCursor, source: Source | None) -> OrderFlags:
     if taken.packed:
         ended = not round.steps and taken.origin.history
         flags = replace(flags, pack=taken.origin.history[-1][1] // sum(layout.batch_sizes) if ended else round.width)
-    if round.bucket and flags.max_tokens is None:
+    if round.bucket and not flags.has_budget:
         flags = replace(flags, bucket=True)
     return flags
 
@@ -114,7 +113,7 @@ def phase_reports(recipe: Recipe, run: RecipeRun) -> Iterator[dict[str, Any]]:
             "steps": end - start,
             "ramp": plan.ramp * run.microsteps,
             "tokens": int(columns["tokens"].sum()),
-            "batching": {name: value for name, value in batching.items() if value and name in _BY_PHASE},
+            "batching": {name: value for name, value in batching.items() if value and name in SIZE_ARGUMENTS},
             "sources": {name: by_name[name] for name in recipe.names},
         }
 

@@ -34,12 +34,14 @@ class BatchTape(Tape):
         return np.arange(start, end)
 
     def find(self, sample: int) -> Ints:
+        """Returns the numbers of the batches that hold a sample."""
         found = []
         for pool, batch in self.plan.find(sample):
             found.append(self._firsts[pool] + self.plan.units_of(pool).ravel()[:batch].sum())
         return np.array(found, np.int64)
 
     def in_samples(self, batches: RankBatches) -> RankBatches:
+        """Turns batches of batch numbers into batches of samples. A filler batch keeps only one sample."""
         sizes, ids = self.samples(batches.ids)
         kept = np.where(batches.filler, 1, sizes)
         ids = ids[spans(offsets_of(sizes)[:-1], kept)]
@@ -64,6 +66,7 @@ class Numbered(Plan):
         vars(self).update(vars(tape.plan), tape=tape, layout=layout, _starts=offsets_of(tape.plan.pool_units()))
 
     def pool(self, number: int) -> Pool:
+        """Returns a pool whose items are its batches' numbers, in the order in which they were dealt out."""
         sizes = self.units_of(number)
         ends = np.cumsum(sizes).reshape(sizes.shape)
         ids = self.tape.read(self.start_of(number), self.start_of(number + 1))

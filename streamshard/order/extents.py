@@ -1,7 +1,7 @@
 """Drawing an epoch's samples, and laying them out as a sequence of extents, each from one block.
 
-Under `windows`, adjacent blocks stay together in runs, so that few of a row's neighbours lie outside its pool. Whole
-passes over one dataset shift their runs so that only one end needs more blocks, which halves the runs.
+Under `windows`, adjacent blocks stay together in strips, so that few of a sample's neighbours lie outside its pool.
+Whole passes over one dataset shift their strips so that only one end needs more blocks, which halves the strips.
 """
 
 from __future__ import annotations

@@ -81,6 +81,7 @@ class FixedBatches(BatchPolicy):
     """`batch_size` samples in each batch, of like length if bucketing. Its unit is a sample."""
 
     def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        """Deals out the samples in full batches, and leaves the last steps to the `tail` setting."""
         schedule = make_schedule(tape.size, np.array(self.layout.batch_sizes), self.settings.tail)
         return schedule, self.rules.geometry(tape, self.settings, self.layout, schedule.steps, spare=0)
 
@@ -88,6 +89,7 @@ class FixedBatches(BatchPolicy):
         return offsets_of(units)
 
     def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints | None, None]:
+        """Sorts a pool by length if bucketing. Each sample is a unit, so there are no bounds."""
         if not self.settings.bucket:
             return None, None
         return self._bucketed(tape, ids, units // max(self.layout.batch_sizes)), None
@@ -111,6 +113,7 @@ class SamplerBatches(FixedBatches):
         return SamplerTape(samples.population)
 
     def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        """Deals out the batches, with as many pools in the one lane as each rank's buffer needs."""
         schedule, usual = super().schedule(tape)
         depth = pools_needed(tape, self.layout, schedule.steps, usual.buffer_size)
         return schedule, replace(usual, teams=1, lanes=1, depth=depth)
@@ -123,6 +126,7 @@ class BudgetBatches(BatchPolicy):
     budget: Budget
 
     def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        """Plans enough batches for the tape's cost in any epoch, rounded up to whole steps."""
         ranks = self.layout.virtual_ranks
         slack = self._slack(tape)
         cost = tape.planned_cost or int(tape.running_costs(self.budget).costs[-1])
@@ -133,9 +137,11 @@ class BudgetBatches(BatchPolicy):
         return make_schedule(batches, np.ones(ranks, np.int64), self.settings.tail), geometry
 
     def pool_starts(self, tape: Tape, schedule: Schedule, units: Ints) -> Ints | BudgetCuts:
+        """Cuts the tape by cost, so that each pool makes exactly its number of batches."""
         return BudgetCuts(tape, self.budget, units, self._slack(tape), tape.size - schedule.dropped)
 
     def cut(self, tape: Tape, ids: Ints, units: int) -> tuple[Ints, Ints]:
+        """Sorts a pool by group and length, and cuts it into exactly `units` batches of about equal work."""
         order, sizes, room = self._sorted(tape, ids)
         bounds = by_length.even_cuts(sizes, self.budget, units, room)
         if not (self.budget.group_by and self.settings.bucket and self.settings.shuffle):
@@ -188,12 +194,14 @@ class FullGroupBatches(BudgetBatches):
     """`batch_size` samples of one group in every batch, with the rest dropped. Its unit is a whole batch."""
 
     def arranged(self, items: Tape, key: int) -> Tape:
+        """Regroups the tape so that each batch's worth is of one group, with the dropped samples last."""
         return GroupedTape(items, self.budget, self.layout.virtual_ranks, key if self.settings.shuffle else None)
 
     def kept_first(self, places: Ints, kept: int) -> Ints:
         return places[np.argsort(places >= kept, kind="stable")]
 
     def schedule(self, tape: Tape) -> tuple[Schedule, Geometry]:
+        """Deals out the full batches that the regrouped tape holds."""
         assert isinstance(tape, GroupedTape)
         batches = (tape.size - tape.dropped) // self.budget.max_rows
         schedule = make_schedule(batches, np.ones(self.layout.virtual_ranks, np.int64), "drop")

@@ -45,6 +45,7 @@ class Remainder(Tape):
         self.cluster = plan.tape.cluster
 
     def read(self, start: int, end: int) -> Ints:
+        """Returns the items between two positions, from the old tape or from old pools that are rebuilt."""
         ids = [np.zeros(0, np.int64)]
         for number in range(np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, end)):
             one = self._ranges[number]

@@ -35,6 +35,7 @@ class PackedRows(Tape):
         return np.arange(start, end)
 
     def in_samples(self, batches: RankBatches) -> RankBatches:
+        """Turns batches of row numbers into batches of the pieces in those rows."""
         return batches.of_pieces(self.pieces(batches.ids), self.samples_near(int(batches.last_ids[0])))
 
     @abstractmethod
@@ -79,6 +80,7 @@ class MergedRows(PackedRows):
         return np.array(found, np.int64)
 
     def pieces(self, rows: Ints) -> Pieces:
+        """Asks each of the two tapes for its share of these rows, and returns the pieces in the rows' order."""
         exact = rows.astype(object) if self.size >= 2**31 else rows
         found = []
         for tape, before, after in zip(self._tapes, self._before(exact), self._before(exact + 1), strict=True):
@@ -127,6 +129,7 @@ class RowTape(PackedRows):
         super().__init__(samples.population, size, samples.item_bytes * samples.planned_size // max(1, size))
 
     def find(self, sample: int) -> Ints:
+        """Returns the rows that hold some of a sample, by packing the stretches that may have it."""
         positions = self._samples.find(sample)
         stretches = set[int]()
         if self._settings.pack_whole:
@@ -155,6 +158,7 @@ class RowTape(PackedRows):
         return np.repeat([*lacking, True], np.diff(self._first_rows))
 
     def pieces(self, rows: Ints) -> Pieces:
+        """Packs the stretches that hold these rows, and returns the rows' pieces."""
         numbers, which = np.unique(np.searchsorted(self._first_rows, rows, "right") - 1, return_inverse=True)
         stretches = self._packed_sharing_edges(numbers.tolist())
         counts = np.concatenate([np.bincount(one.rows) for one in stretches])

@@ -229,6 +229,7 @@ class Tail(Selection):
         return np.maximum(super()._before_stored_blocks(), self._skipped)
 
     def _known_costs(self, measure: Measure) -> Costs | None:
+        """Takes its blocks' costs from the end of the whole selection's."""
         known = self._whole.costs(measure)
         return replace(known, sums=known.sums[len(known.sums) - len(self.counts) :])
 

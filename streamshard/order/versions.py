@@ -131,6 +131,7 @@ class Order1(OrderRules):
         return permutation(key, size)
 
     def deal(self, pool: PoolPlace, settings: Settings, layout: Layout, key: int) -> Ints:
+        """Shuffles a pool's steps, and gives the ranks of each step neighbouring batches."""
         # The key leaves out the team, so that in a step all ranks hold the same quantile of length.
         order = permutation(key_of(key, "steps", pool.number % pool.geometry.pools_per_team), len(pool.steps))
         ranks = len(pool.ranks)

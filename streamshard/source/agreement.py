@@ -119,6 +119,7 @@ def _with_loss_field(sources: Sequence[Source], name: str, tokens: str) -> list[
     kind = pa.list_(pa.int64()) if name == LABELS else functools.reduce(widen, numeric or stored)
 
     def supplied(source: Source) -> Source:
+        """Returns the source with the field in the common type, and makes the field if need be."""
         fields = _fields_of(source)
         if name in fields and _alike(fields[name].type, kind):
             return source

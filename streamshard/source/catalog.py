@@ -81,6 +81,7 @@ class Catalog:
                 needed = set(fields).union(*(one.reads for one in supplied))
 
             def complete(number: int, block: BlockSamples) -> None:
+                """Adds the supplied fields to a block, and passes it on under its number among all parts."""
                 for field in supplied:
                     block = field.added_to_block(block)
                 use(first + number, block)

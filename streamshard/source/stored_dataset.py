@@ -178,6 +178,7 @@ class StoredDataset:
         has_lengths = self._reader.field_groups_with(self.length_fields)[0] in chosen
 
         def checked(number: int, samples: BlockSamples) -> None:
+            """Passes a block on, after checking its lengths against the index if a plan has used those."""
             # Only a run that planned with the lengths can be misled by them, so no other pays for measuring.
             if self._any_read and has_lengths:
                 self._check_lengths(number, samples)
@@ -286,6 +287,7 @@ class StoredDataset:
             return shard.decode_lengths(data, widths[stored[position]], checksum, total)
 
         def recover(position: int, error: CorruptDataError) -> NDArray[Any]:
+            """Measures a block whose lengths in the index are damaged."""
             return self._lengths_without_index(int(numbers[stored[position]]), error)
 
         read = iter(read_ranges(self.store, ranges, decode, 4096, recover if self.lenient else None))

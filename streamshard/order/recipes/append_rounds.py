@@ -42,6 +42,7 @@ def _last_end(period: Period, offsets: Ints, ends: Ints, counts_of: Counts) -> i
     """Returns the latest step at which a period's first round can end before any source goes past its `ends`."""
 
     def goes_beyond(end: int) -> bool:
+        """Whether a round that ends at this step would take more from a source than its appended samples."""
         reached = offsets + counts_of(_subperiod(period, period.start, end, rounds=1), offsets)
         return bool(((offsets < ends) & (ends < reached)).any())
 

@@ -31,6 +31,7 @@ class Appended(Front):
         self._version = version
 
     def read(self, start: int, end: int) -> Pieces:
+        """Returns the pieces between two positions, with the appended samples in their place at `start`."""
         earlier = self.rest.read(*self._before(start, end))
         new = self._new.read(*self._within(start, end))
         return Pieces.joined([earlier, new, self.rest.read(*self._beyond(start, end))])
@@ -63,6 +64,7 @@ class Appended(Front):
         return self.rest.appended_ahead(self._on_rest(position)) + self._outstanding(position)
 
     def selection_between(self, start: int, end: int) -> Selection:
+        """Returns the longest stored version of the source that a span draws on."""
         low, high = self._within(start, end)
         found = [self.rest.selection_between(self._on_rest(start), self._on_rest(end))]
         return max(found + [self._version] * (low < high), key=lambda one: one.index.samples)

@@ -115,6 +115,7 @@ def _in_one_view(
     packed = bool(settings.pack)
 
     def passes_after(prior: Prior) -> Passes:
+        """Makes the passes that follow what was given before a narrowing, with a shuffle of their own."""
         own_key = key_of(key, "after", prior.passes) if prior.passes else key
         return _passes(version(state.shards), earlier, own_key, packed, state.width, state.appended, prior)
 

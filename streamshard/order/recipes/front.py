@@ -18,10 +18,12 @@ class Front(Supply):
     end: int
 
     def given_of_sample(self, position: int, sample: int) -> int:
+        """Returns what `rest` counts as given of a sample, less what this front still holds of it."""
         outstanding = self._amount(sample, min(position, self.size), self.size)
         return self.rest.given_of_sample(self._beyond(position, position)[0], sample) - outstanding
 
     def delivered(self, position: int) -> Ints:
+        """Returns the samples and tokens that `rest` counts as given, less those that this front still holds."""
         outstanding = samples_and_tokens(self.read(min(position, self.size), self.size))
         return self.rest.delivered(self._beyond(position, position)[0]) - outstanding
 

@@ -56,6 +56,7 @@ class Leftover(Front):
         self._unseen = functools.lru_cache(16)(self._find_unseen)
 
     def read(self, start: int, end: int) -> Pieces:
+        """Returns the pieces between two positions: first the unseen ones, and then those of `rest`."""
         numbers = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
         found = [clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in numbers]
         return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
@@ -73,6 +74,7 @@ class Leftover(Front):
         return self.rest.rows_in_deck(position + self.end - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        """Yields the span of each unseen range that may hold a sample, and then the spans in `rest`."""
         starts = self._ranges[:, 0]
         touched = np.zeros(len(self._ranges), bool)
         for low, high in self.rest.find(sample, self.start, self.end):

@@ -60,6 +60,7 @@ class Narrowed(Front):
         self.rest = self.passes = passes_after(prior)
 
     def read(self, start: int, end: int) -> Pieces:
+        """Returns the pieces between two positions: from the wider supply, its kept samples, then the passes."""
         found = [Pieces.none()]
         if start < self.start:
             found.append(self.before.read(start - self.shift, min(end, self.start) - self.shift))
@@ -95,6 +96,7 @@ class Narrowed(Front):
         return earlier + self._amount(sample, self.start, max(self.start, position))
 
     def delivered(self, position: int) -> Ints:
+        """Returns the samples and tokens given by a position, which leave out those that were removed."""
         if position < self.start:
             return delivered_by(self.before, position - self.shift, position) + self.passes.appended
         if position >= self.size:

@@ -193,6 +193,7 @@ class Passes(Supply):
             yield selection, extents
 
     def rows_in_deck(self, position: int, width: int, least: int) -> int:
+        """Counts the whole rows from a position to the end of its pass, or of several short passes."""
         # The row in which a pass ends belongs to the next deck, so that this one has nothing of the next pass.
         last = position + width - 1
         version = self._version_at(last)
@@ -205,6 +206,7 @@ class Passes(Supply):
                 yield max(low, int(bounds[extent])), min(high, int(bounds[extent + 1]))
 
     def given_of_sample(self, position: int, sample: int) -> int:
+        """Returns how much of a sample the passes have given, and one copy if it may have come before them."""
         amount = self._amount(sample, 0, position)
         is_later = self._versions[0].selection.index.samples <= sample
         came_before = self.prior.passes or (any(self.appended) and is_later)

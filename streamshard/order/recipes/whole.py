@@ -183,6 +183,7 @@ class Repacked(Front):
         self.size = int(self._bounds[-1])
 
     def read(self, start: int, end: int) -> Pieces:
+        """Returns the pieces between two positions: in the old rows, the repacked ones, then the new passes."""
         earlier = self.before.read(min(start, self.start), min(end, self.start))
         own = self._rows[slice(*np.searchsorted(self._bounds[:-1], [start, end]))]
         return Pieces.joined([earlier, own, self.rest.read(*self._beyond(start, end))])

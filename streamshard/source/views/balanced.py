@@ -22,6 +22,7 @@ class Balanced(Rule):
         self.reads = [field]
 
     def apply(self, view: View, draw: Draw) -> Portions:
+        """Gives every class an equal share of the epoch, and returns portions that draw those shares."""
         portions = view.inherited(draw)
         codes, count = self._classes(view, portions)
         # [classes, portions]: a class's draws are shared among the datasets as its samples were.

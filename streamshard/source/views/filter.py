@@ -31,6 +31,7 @@ class Filter(Rule):
         return ()
 
     def apply(self, view: View, draw: Draw) -> Portions:
+        """Returns the parent's portions, each limited to the samples that pass."""
         inherited = view.inherited(draw)
 
         def filtered(part: int) -> Portion:

@@ -36,6 +36,7 @@ class Mix(Rule):
         return f"mix {None if self._weights is None else self._weights.tolist()} {self._by} {self._size}"
 
     def apply(self, view: View, draw: Draw) -> Portions:
+        """Resizes each source's portions to its share, and in a mix by tokens notes each one's exact tokens."""
         populations = [parent.population(draw) for parent in view.parents]
         tokens = [tokens_of(one) if self._by == "tokens" else [] for one in populations]
         totals = [sum(own) if own else one.size for own, one in zip(tokens, populations, strict=True)]

@@ -49,6 +49,7 @@ class Sampled(Rule):
         self._sampler = self._as_arrays(list(sampler)) if _lists_batches(sampler) else sampler
 
     def apply(self, view: View, draw: Draw) -> Portions | Batched:
+        """Asks the sampler for an epoch, and returns portions with its counts, and its batches if it has any."""
         parent = view.parents[0]
         drawn = self._draw(parent.size, draw)
         if draw == Draw() and not drawn.is_like(self._draw(parent.size, draw)):

@@ -50,6 +50,7 @@ class Subset(Filter):
         ]
 
     def apply(self, view: View, draw: Draw) -> Portions:
+        """Returns the chosen samples. Where the parent repeats samples, each comes as often as it was chosen."""
         portions = []
         for part, (ids, counts) in zip(view.parts, self._draws, strict=False):
             stored = ids < part.manifest.samples

@@ -117,6 +117,7 @@ class TruncatedDataset(StoredDataset):
         return any(cuts.reaches(path) for cuts in self._cuts)
 
     def blocks(self, numbers: Ints, use: Callable[[int, BlockSamples], None], fields: Fields = None) -> None:
+        """Fetches these blocks, and calls `use(number, samples)` for each once its fields are cut."""
         roots = {path[0] for cuts in self._cuts for path in cuts.paths if fields is None or path[0] in fields}
         if not roots:
             self._whole.blocks(numbers, use, fields)
@@ -137,7 +138,7 @@ class TruncatedDataset(StoredDataset):
         return replace(samples, changed={name: array for name, array in children_of(rows).items() if name in roots})
 
     def _longest(self, rows: pa.Array, cuts: Cuts, roots: set[str]) -> int:
-        """The greatest of the lengths in these stored rows. Raises if an array does not go along one after all."""
+        """Returns the greatest length to cut in a block. Raises if an array is not as long as one after all."""
         lengths = [_lengths_at(rows, path) for path in cuts.lengths]
         for path in (path for path in cuts.along if path in cuts.checked and path[0] in roots):
             own = _lengths_at(rows, path)
@@ -314,6 +315,7 @@ def _with_along(part: StoredDataset, cuts: Cuts, selected: Sequence[Field]) -> C
     summary, lengths = part.manifest.summary, cuts.lengths
 
     def goes_along(field: Field, length: Path) -> bool:
+        """Whether the summary shows a field to be as long as the one at `length`."""
         own = summary.fields[field.path]
         model = summary.fields.get(length, FieldSummary())
         if model.largest and model.smallest[1:] == model.largest[1:]:

@@ -24,5 +24,6 @@ class Weighted(Rule):
         return view.parents[0].reweighted(self._weights, self._size or len(self._weights))
 
     def before_append(self, now: Sequence[View], then: Sequence[View], match_by_id: bool) -> Rule:
+        """Returns the rule with the weights of only those samples that were there before the append."""
         weights = self._weights[now[0].positions_of(then[0])] if match_by_id else self._weights[: then[0].size]
         return Weighted(weights, self._size, then[0].size)

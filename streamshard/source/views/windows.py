@@ -66,6 +66,7 @@ class Windowed(Filter):
         return f"windows {view.windows} {self._stride} {self._whole} {values}"
 
     def passing(self, view: View, part: int) -> Iterator[Bools]:
+        """Marks the samples that lie on the stride, and under `whole` have all their neighbours in the episode."""
         windowing = view.windows[part]
         assert windowing
         reach = windowing.reach if self._whole else (0,)

@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import threads
 from tests.faults import FaultProxy
+from tests.internals.storage import use_readers_for_small_data
 from tests.servers import BUCKET, s3_server
 from tests.stand_ins import stand_in
 
@@ -77,7 +78,7 @@ def own_state(tmp_path_factory: pytest.TempPathFactory) -> None:
 @pytest.fixture
 def readers(monkeypatch: pytest.MonkeyPatch) -> None:
     """Has Loaders read in another process, however small their data."""
-    monkeypatch.setattr("streamshard.readers.sending.SMALLEST_SHARE", 0)
+    use_readers_for_small_data(monkeypatch)
 
 
 @dataclass(frozen=True)

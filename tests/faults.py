@@ -39,12 +39,14 @@ REFUSALS = {
     "bad_hash": (400, "XAmzContentSHA256Mismatch"),
     "no_length": (411, "MissingContentLength"),
     "not_implemented": (501, "NotImplemented"),
+    "conflict": (409, "ConditionalRequestConflict"),
+    "precondition": (412, "PreconditionFailed"),
 }
 # "reset" and "stall" never reach the server. With "lost" it does the work, and the answer goes missing.
 # The rest spoil a response's body: "short" and "hang" send half and then close or wait, "shrunk" sends half as if it
 # were all, "drip" sends ten bytes a second, and "flip" changes a bit.
-# "page" is a web page with status 200, as from a login portal.
-KINDS = (*REFUSALS, "page", "reset", "stall", "lost", "short", "hang", "shrunk", "drip", "flip")
+# "page" is a web page with status 200, as from a login portal. "accepted" is an empty success, and nothing is done.
+KINDS = (*REFUSALS, "page", "accepted", "reset", "stall", "lost", "short", "hang", "shrunk", "drip", "flip")
 MIXED = (
     "throttle",
     "too_many",
@@ -69,7 +71,7 @@ class Faults:
     delay: float = 0  # Seconds added to every request.
     kinds: tuple[str, ...] = ()  # A faulty request gets one of these at random.
     rate: float = 1  # The share of matching requests that are faulty.
-    match: str = ""  # A regular expression, searched for in "METHOD /path?query range authorization".
+    match: str = ""  # A regular expression, searched for in "METHOD /path?query range authorization if-match".
     with_header: str = ""  # Only a request with this header is faulty.
     headers: dict[str, str] | None = None  # Sent with each refusal.
     times: int | None = None  # The most faults in all.
@@ -136,7 +138,8 @@ class _Period:
             counts["log"].append(request)
             spent = faults.times is not None and sum(counts["faults"].values()) >= faults.times
             over = faults.seconds is not None and time.monotonic() - self._start > faults.seconds
-            matches = re.search(faults.match, f"{request} {headers.get('Authorization', '')}")
+            details = " ".join(headers.get(name, "") for name in ("Authorization", "If-Match"))
+            matches = re.search(faults.match, f"{request} {details}")
             if not faults.kinds or spent or over or not matches or (faults.with_header or "Host") not in headers:
                 return None
             if self._random.random() >= faults.rate:
@@ -186,6 +189,8 @@ class _Handler(BaseHTTPRequestHandler):
             text = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>" if code else "<html>Bad gateway"
             self.start(status, (self.period.faults.headers or {}).items(), len(text))
             return self.send(b"" if self.command == "HEAD" else text.encode())
+        if kind == "accepted":
+            return self.start(200, [], 0)
         if kind == "page":
             self.start(200, [("Content-Type", "text/html")], len(_PAGE))
             return self.send(b"" if self.command == "HEAD" else _PAGE)

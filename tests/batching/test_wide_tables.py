@@ -77,7 +77,7 @@ def test_fields_with_arrow_metadata_are_read(tmp_path):
     with ss.Writer(tmp_path) as writer:
         writer.write_table(table)
     noted = table.cast(pa.schema([pa.field("x", pa.int64(), metadata=notes), ("y", items)]))
-    put_block(tmp_path, ss.open(tmp_path).manifest, framed(stream_of(noted.to_batches()[0])), [1, 2], [])
+    put_block(tmp_path, framed(stream_of(noted.to_batches()[0])), [1, 2], [])
     (batch,) = ss.Dataset(tmp_path, batch_size=2, shuffle=False)
     assert (batch["x"].tolist(), batch["y"].tolist()) == ([5, 6], [[1, 0], [2, 3]])
 

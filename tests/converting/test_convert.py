@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
+from tests.internals.writing import tokenize_each_text_alone
 
 ROWS = [{"text": "to be", "label": 1, "seconds": 0.25}, {"text": "or nót", "label": 0, "seconds": 1.0001}]
 VOCABULARY = {"[UNK]": 0, "<s>": 1, "</s>": 2, "to": 3, "be": 4, "or": 5, "[STOP]": 6}
@@ -220,7 +221,7 @@ def test_byte_tokens_are_the_utf8_of_the_text(tmp_path, out, end):
     ],
 )
 def test_a_tokenizer_file_gives_whole_unpadded_tokens(raw, out, tokenizer, options, tokens, eos, monkeypatch):
-    monkeypatch.setattr("streamshard.writing.tokenize._BATCH_BYTES", 4)
+    tokenize_each_text_alone(monkeypatch)
     ss.convert(raw, out, tokenizer=tokenizer, **options)
     assert [sample["tokens"] for sample in stored(out)] == tokens
     record = ss.open(out).manifest.tokenizer

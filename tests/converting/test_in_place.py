@@ -11,20 +11,18 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from dataclasses import replace
 
 import fsspec
 import pytest
 
 import streamshard as ss
-from streamshard.format import manifest
-from streamshard.storage.input_store import InputStore
-from streamshard.writing import in_place
 from tests.cli.running import failure, output, run
 from tests.datasets import flip_bit
+from tests.format.forging import edit_manifest, edit_span, manifest_of
 from tests.full import slow
 from tests.integrations.conftest import require
 from tests.media_files import picture
+from tests.storage.remote import counters
 
 SMALL = {"block_size": 8192, "shard_size": 100_000, "workers": 0}
 
@@ -281,9 +279,8 @@ def test_on_s3_neighbours_share_a_request_and_no_secret_is_stored(s3, tmp_path):
         ss.convert(f"{s3.url}/raw", index, in_place=True, workers=0, storage_options=s3.options)
         source = pickle.loads(pickle.dumps(ss.open(index, storage_options=s3.options)))
         assert [one["jpg"] for one in source.take(range(60))] == [content(n, 20_000) for n in range(60)]
-        counters = source.view.parts[0].store.counters
-        assert counters["requests"] <= 6
-        assert counters["bytes_fetched"] < 1.1 * source.manifest.bytes_in_place
+        assert counters(source)["requests"] <= 6
+        assert counters(source)["bytes_fetched"] < 1.1 * source.manifest.bytes_in_place
     assert source.manifest.input_folders == [f"{s3.url}/raw"]
     assert not any(b"testing" in data for data, _ in snapshot(tmp_path / "index").values())
 
@@ -293,7 +290,7 @@ def test_a_block_from_a_server_mostly_costs_one_request(tmp_path, served):
     ss.convert(served.folder / "a.tar", served.folder / "index", in_place=True, workers=0)
     source = ss.open(f"{served.url}/index")
     assert [source[n]["jpg"] for n in range(30)] == [content(n, 50_000) for n in range(30)]
-    assert source.view.parts[0].store.counters["requests"] == 3 + len(source.manifest.blocks) > 6
+    assert counters(source)["requests"] == 3 + len(source.manifest.blocks) > 6
 
 
 @slow
@@ -318,9 +315,12 @@ def test_a_dataset_is_uploaded_together_with_its_inputs(tmp_path, tars, hub, ser
 
 
 def name_folder(index, folder):
-    contents = ss.open(index).manifest
-    shards = [replace(one, groups=(replace(one.groups[0], inputs=str(folder)),)) for one in contents.shards]
-    (index / "manifest.pb").write_bytes(manifest.encode(replace(contents, shards=tuple(shards))))
+
+    def edit(manifest):
+        for shard in manifest.shards:
+            shard.groups[0].inputs = str(folder)
+
+    edit_manifest(index, edit)
 
 
 @pytest.mark.parametrize("way", ["up", "absolute", "link", "hidden", "server", "home", "from a server"])
@@ -354,16 +354,25 @@ def test_whoever_converted_a_far_folder_may_read_it(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["../private/a.tar", "ABSOLUTE", "file://ABSOLUTE", ".a.tar", "out/a.tar", "out.tar"])
-def test_no_name_or_link_leads_out_of_the_inputs(tmp_path, monkeypatch, name):
+def test_no_name_or_link_leads_out_of_the_inputs(tmp_path, name):
     private = tmp_path / "private" / "a.tar"
     for path in (private, tmp_path / "raw" / "a.tar", tmp_path / "raw" / ".a.tar"):
         write_tar(path, range(3))
-    monkeypatch.setattr(in_place.Staying, "name_of", lambda self, url: name.replace("ABSOLUTE", str(private)))
     ss.convert(tmp_path / "raw" / "a.tar", tmp_path / "index", in_place=True, workers=0)
+    edit_span(tmp_path / "index", file=name.replace("ABSOLUTE", str(private)))
     (tmp_path / "raw" / "out").symlink_to(private.parent)
     (tmp_path / "raw" / "out.tar").symlink_to(private)
     with pytest.raises(ss.StreamshardError, match="inputs' folder"):
         ss.open(tmp_path / "index", inputs=tmp_path / "raw")[0]
+
+
+@pytest.mark.parametrize("start", [1 << 50, 2**64 - 2**30])
+def test_a_place_far_beyond_the_end_of_an_input_is_damage(tmp_path, start):
+    write_tar(tmp_path / "a.tar", range(3))
+    ss.convert(tmp_path / "a.tar", tmp_path / "index", in_place=True, workers=0)
+    edit_span(tmp_path / "index", start=start, file_size=2**64 - 1)
+    with pytest.raises(ss.CorruptDataError):
+        ss.open(tmp_path / "index")[0]
 
 
 def test_links_among_the_inputs_are_followed_when_converting(tmp_path):
@@ -377,9 +386,12 @@ def test_links_among_the_inputs_are_followed_when_converting(tmp_path):
 def test_a_datasets_options_go_to_no_other_server(tmp_path, tars, served, proxy):
     shutil.copytree(tmp_path / "index", served.folder / "index")
     options = {"headers": {"Authorization": "Bearer secret"}}
-    for inputs, sent in ((f"{served.url}/raw", options), (f"{proxy.endpoint}/raw", {})):
-        (stored,) = ss.open(f"{served.url}/index", storage_options=options, inputs=inputs).view.parts
-        assert InputStore(stored.store, "../raw").remote.options == sent
+    for server, inputs, is_sent in ((served.proxy, f"{served.url}/raw", True), (proxy, f"{proxy.endpoint}/raw", False)):
+        server.set(kinds=["denied"], match="/raw/.*Bearer secret")
+        with pytest.raises(ss.StreamshardError):  # Neither server has the inputs.
+            ss.open(f"{served.url}/index", storage_options=options, inputs=inputs)[0]
+        assert any("/raw/" in request for request in server.counts()["log"])
+        assert bool(server.counts()["faults"]) == is_sent
 
 
 def test_what_cannot_stay_is_refused_with_what_works(tmp_path):
@@ -424,9 +436,7 @@ def test_the_command_that_a_refusal_gives_works(tmp_path):
     assert ss.open(tmp_path / "index")[1] == {"cls": b"1", "jpg": content(1)}
 
 
-def test_only_a_dataset_in_place_needs_the_feature(tmp_path, tars, monkeypatch):
+def test_only_a_dataset_in_place_needs_the_feature(tmp_path, tars):
     ss.convert(tmp_path / "raw", tmp_path / "copy", apart="jpg", workers=0)
-    monkeypatch.setattr(manifest, "_FEATURES", manifest._FEATURES - {"in place"})
-    assert len(ss.open(tmp_path / "copy")) == 70
-    with pytest.raises(ss.StreamshardError, match="Upgrade"):
-        ss.open(tmp_path / "index")
+    assert "in place" not in manifest_of(tmp_path / "copy").features
+    assert "in place" in manifest_of(tmp_path / "index").features

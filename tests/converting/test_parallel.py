@@ -14,19 +14,15 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.inputs import options, splitting
-from streamshard.writing import assembly, segments
 from tests.datasets import ids_of, write_samples, write_tokens
 from tests.full import slow
+from tests.internals.writing import convert_in_small_segments
+from tests.writing.killing import AFTER_PUBLISHING, killed
 
 
 @pytest.fixture
 def tiny(monkeypatch):
-    defaults = [2000 if value == options.CHUNK_BYTES else value for value in options.Options.__init__.__defaults__]
-    monkeypatch.setattr(options.Options.__init__, "__defaults__", tuple(defaults))
-    monkeypatch.setattr(splitting, "CHUNK_BYTES", 2000)
-    monkeypatch.setattr(segments, "CHUNK_BYTES", 2000)
-    monkeypatch.setattr(assembly, "_WORTH_SHARING", 1)
+    convert_in_small_segments(monkeypatch, 2000)
 
 
 def rows(count, first=0):
@@ -214,13 +210,11 @@ def test_after_sigkill_the_same_command_finishes_without_redoing_work(tmp_path):
 
 
 @pytest.mark.parametrize("append", [False, True])
-def test_a_stop_just_after_publishing_neither_fails_nor_appends_twice(tmp_path, monkeypatch, append):
+def test_a_stop_just_after_publishing_neither_fails_nor_appends_twice(tmp_path, append):
     raw, out = save(tmp_path / "a.jsonl", rows(10)), tmp_path / "out"
     if append:
         ss.convert(raw, out)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("streamshard.writing.journal.Journal.clear", lambda *_, **__: sys.exit())
-        ss.convert(raw, out, append=append)
+    assert killed(lambda: ss.convert(raw, out, append=append), out, AFTER_PUBLISHING)
     assert ss.convert(raw, out, append=append).samples == 10
     assert len(ss.open(out)) == 10 + 10 * append
     assert not (out / "unfinished").exists()

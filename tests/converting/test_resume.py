@@ -1,13 +1,13 @@
 """Nothing shows whether a user's function has changed, so `resume` decides what becomes of its earlier work."""
 
 import os
-import sys
 
 import pytest
 
 import streamshard as ss
 from tests.converting.test_parallel import rows, save
 from tests.datasets import write_samples
+from tests.writing.killing import AFTER_PUBLISHING, killed
 
 
 def scored(sample):
@@ -73,11 +73,9 @@ def test_the_types_of_an_earlier_transform_are_not_kept(tmp_path):
     assert ss.open(tmp_path / "out").schema.names == ["new"]
 
 
-def test_an_attempt_that_published_is_not_taken_for_this_one(tmp_path, monkeypatch):
+def test_an_attempt_that_published_is_not_taken_for_this_one(tmp_path):
     raw, out = save(tmp_path / "a.jsonl", rows(1)), tmp_path / "out"
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("streamshard.writing.journal.Journal.clear", lambda *_, **__: sys.exit())
-        ss.convert(raw, out, lambda _: {"score": "old"}, overwrite=True)
+    assert killed(lambda: ss.convert(raw, out, lambda _: {"score": "old"}, overwrite=True), out, AFTER_PUBLISHING)
     with pytest.raises(ss.SettingsError, match="already published"):
         ss.convert(raw, out, lambda _: {"score": "new"}, overwrite=True)
     ss.convert(raw, out, lambda _: {"score": "new"}, overwrite=True, resume=False)

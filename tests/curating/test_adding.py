@@ -13,6 +13,7 @@ from tests.cli.running import failure, output
 from tests.curating.conftest import COUNT, values_of
 from tests.datasets import plain, write_samples, write_tokens
 from tests.full import slow
+from tests.internals.writing import hold_added_values_in_small_pieces
 
 
 def files_in(folder):
@@ -48,8 +49,7 @@ def test_every_kind_of_column_comes_back_beside_the_stored_fields(url):
 @slow
 @pytest.mark.parametrize("index", [(), "id"])
 def test_a_table_is_joined_by_a_stored_key(place, index, monkeypatch):
-    monkeypatch.setattr("streamshard.curating.given._CHUNK_BYTES", 1)  # As values beyond 256 MiB are held.
-    monkeypatch.setattr("streamshard.writing.shards.CHUNK_SIZE", 100)
+    hold_added_values_in_small_pieces(monkeypatch)
     url, options = place
     if index:
         ss.add_fields(url, index=index, workers=0, **options)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.curating import checkpoints
 from tests.curating.conftest import COUNT, documents, values_of
 from tests.datasets import write_samples
 from tests.full import slow
+from tests.internals.writing import save_computed_values_at_once
 
 IDS = list(range(COUNT))
 
@@ -78,7 +78,7 @@ def test_work_inside_one_block_outlasts_a_kill(tmp_path, monkeypatch, first, sec
             raise KeyboardInterrupt
         return {"x": given["id"]}
 
-    monkeypatch.setattr(checkpoints, "_SECONDS", 0)
+    save_computed_values_at_once(monkeypatch)
     url = write_samples(tmp_path, [{"id": id} for id in IDS])
     with pytest.raises(KeyboardInterrupt):
         ss.add_fields(url, killed, workers=0, **first)

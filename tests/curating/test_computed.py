@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import streamshard as ss
-from streamshard.writing.clean import clean
 from tests.curating.conftest import COUNT, documents, values_of
 from tests.full import slow
 from tests.integrations.conftest import require
+from tests.processes import ROOT
+from tests.writing.cleaning import clean
 
 
 def fields_of(url, options):
@@ -128,30 +129,24 @@ def test_an_append_is_refused_if_a_field_is_added_meanwhile(place):
 def test_an_add_whose_files_were_abandoned_publishes_nothing(place):
     url, options = place
     with pytest.raises(ss.StorageError, match="was removed"):
-        adding_while(url, options, lambda: clean(url, unfinished=True, **options))
+        adding_while(url, options, lambda: clean(url, "--unfinished", **options))
     assert fields_of(url, options) == []
 
 
 _KILLED = """
 import itertools, json, os, signal, sys
 import streamshard as ss
-from streamshard.storage.store import Store
+from tests.writing.killing import die_before
 
-url, options, call = sys.argv[1], json.loads(sys.argv[2]), Store.call
+url, options = sys.argv[1], json.loads(sys.argv[2])
 # This loads the libraries once, for all children.
 ss.convert([{"id": 0}], sys.argv[3], workers=0)
 ss.add_fields(sys.argv[3], lambda sample: {"x": 0}, workers=0)
 ss.open(url, **options)
 
-def dying(self, name, work, writes=None):
-    global left
-    if writes is not None and (left := left - 1) < 0:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return call(self, name, work, writes)
-
-for left in itertools.count():
+for number in itertools.count():
     if not (child := os.fork()):
-        Store.call = dying
+        die_before(url, r"/[^./][^/]*$", number)  # Not before a hidden file, which only prepares a write.
         ss.add_fields(url, lambda sample: {"x": 2 * sample["id"]}, resume=True, workers=0, **options)
         os._exit(0)
     assert os.waitpid(child, 0)[1] in (0, signal.SIGKILL)
@@ -165,10 +160,10 @@ for left in itertools.count():
 def test_a_kill_before_any_write_leaves_the_whole_field_or_none(place, tmp_path):
     url, options = place
     command = [sys.executable, "-c", _KILLED, url, json.dumps(options), tmp_path / "other"]
-    said = subprocess.run(command, check=True, timeout=200, capture_output=True, text=True).stdout.split()
+    said = subprocess.run(command, cwd=ROOT, check=True, timeout=200, capture_output=True, text=True).stdout.split()
     # An attempt gets one write further than the last, so it ends this soon only by keeping finished shards.
     assert 3 < said.count("without") < 3 * len(ss.open(url, **options).manifest.shards)
-    clean(url, unfinished=True, **options)
+    clean(url, "--unfinished", **options)
     assert values_of(url, "x", **options) == list(range(0, 2 * COUNT, 2))
 
 

@@ -1,26 +1,41 @@
-"""Datasets that lie, with valid checksums."""
+"""Datasets that lie, with valid checksums. They are written as docs/format.md says."""
 
+import hashlib
+import struct
 import zlib
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import zstandard
 
-import streamshard as ss
 from streamshard._proto import format_pb2
-from streamshard.format import block, manifest, shard
-from streamshard.inspection.verify import find_damage
+from tests.cli.running import run
+
+RECORD = np.dtype([("count", "<u4"), ("size", "<u4"), ("raw_size", "<u4"), ("checksum", "<u4"), ("length_sum", "<u8")])
 
 
-def sealed(body):
-    return bytes(body) + zlib.crc32(body).to_bytes(4, "little")
+class Block(NamedTuple):
+    frame: bytes
+    raw_size: int
+
+    @property
+    def checksum(self):
+        return int.from_bytes(self.frame[-4:], "little")
+
+
+def sealed(body, start=0):
+    return bytes(body) + zlib.crc32(body, start).to_bytes(4, "little")
+
+
+def manifest_of(folder):
+    return format_pb2.Manifest.FromString((folder / "manifest.pb").read_bytes()[8:-4])
 
 
 def edit_manifest(folder, edit):
-    message = format_pb2.Manifest.FromString((folder / "manifest.pb").read_bytes()[8:-4])
+    message = manifest_of(folder)
     edit(message)
-    (folder / "manifest.pb").write_bytes(sealed(manifest.MAGIC + message.SerializeToString()))
+    (folder / "manifest.pb").write_bytes(sealed(b"SSHRDMAN" + message.SerializeToString()))
 
 
 def stream_of(columns, **options):
@@ -31,16 +46,58 @@ def stream_of(columns, **options):
 
 
 def framed(raw):
-    return block.Block(zstandard.ZstdCompressor(write_checksum=True).compress(raw), len(raw))
+    return Block(zstandard.ZstdCompressor(write_checksum=True).compress(raw), len(raw))
 
 
-def put_block(folder, contents, forged, lengths, columns=()):
-    """Publishes `contents` with this as its only block."""
-    entry, data = shard.encode([forged], [np.array(lengths)], list(map(pa.array, columns)), contents.summary)
+def write_shard(folder, block, lengths, columns, summary):
+    """Writes a file of one block, whose samples have lengths below 256, and returns its entry for the manifest."""
+    record = np.array([(len(lengths), len(block.frame), block.raw_size, block.checksum, sum(lengths))], RECORD)
+    entry = format_pb2.Shard(blocks=record.tobytes(), lengths_offset=len(block.frame) + 8)
+    rest = b""
+    if set(lengths) != {1}:
+        entry.length_width = 1
+        rest += sealed(bytes(lengths), block.checksum)
+    for values in columns:
+        column = framed(stream_of({"value": values}))
+        offset = entry.lengths_offset + len(rest)
+        entry.columns.add(offset=offset, size=len(column.frame), raw_size=column.raw_size, checksum=column.checksum)
+        rest += column.frame
+    index = format_pb2.ShardIndex(shard=entry, summary=summary).SerializeToString()
+    rest += index + struct.pack("<II8s", len(index), zlib.crc32(index), b"SSHRDIDX")
+    data = block.frame + struct.pack("<II", 0x184D2A53, len(rest)) + rest
+    entry.name = f"shard-{hashlib.sha256(data).hexdigest()[:32]}.zst"
+    entry.size = len(data)
     (folder / entry.name).write_bytes(data)
-    (folder / "manifest.pb").write_bytes(manifest.encode(replace(contents, shards=(entry,))))
+    return entry
+
+
+def put_block(folder, forged, lengths, columns=()):
+    """Makes this the only block of a dataset of one shard."""
+
+    def edit(message):
+        message.shards[0].CopyFrom(write_shard(folder, forged, lengths, columns, message.summary))
+
+    edit_manifest(folder, edit)
+
+
+def edit_span(folder, **changes):
+    """Changes where a dataset in place, of one block, says that its first values lie."""
+
+    def edit(message):
+        (file,) = message.shards[0].groups
+        (record,) = np.frombuffer(file.blocks, RECORD)
+        places = format_pb2.Places.FromString(zstandard.decompress((folder / file.name).read_bytes()[: record["size"]]))
+        for name, value in changes.items():
+            setattr(places.spans[0], name, value)
+        block = Block(framed(places.SerializeToString()).frame, record["raw_size"])
+        entry = write_shard(folder, block, [1] * int(record["count"]), [], None)
+        entry.inputs = file.inputs
+        file.CopyFrom(entry)
+
+    edit_manifest(folder, edit)
 
 
 def damage_in(folder):
-    (stored,) = ss.open(folder).view.parts
-    return list(find_damage(stored.store, stored.manifest))
+    """The line that `streamshard verify` prints for each fault, or its error if it cannot open the dataset."""
+    result = run("verify", folder)
+    return (result.stdout or result.stderr).splitlines() if result.exit_code else []

@@ -12,9 +12,6 @@ import pytest
 import zstandard
 
 import streamshard as ss
-from streamshard.loading.epoch_planner import EpochPlanner
-from streamshard.order.cursor import Position
-from streamshard.order.settings import Layout, Leg, Settings
 from tests.format.forging import damage_in, framed, put_block, sealed
 from tests.full import cases, slow
 
@@ -82,11 +79,21 @@ def cache(folder):
 
 def cursor(folder):
     write(folder, 12)
-    run = EpochPlanner(ss.open(folder), Settings(), Layout(1, (2,)))
-    state = run.state_at(Position(3, 2, (Leg(Layout(2, (1, 3)), 1),)))
-    assert run.position_of(state).step == 2
+    state = None
+    for batch_size in (1, 3, 2):
+        loader = ss.Loader(ss.Dataset(folder, batch_size=batch_size))
+        if state:
+            loader.load_state_dict(state)
+        next(iter(loader))
+        state = loader.state_dict()
+
+    def load(text):
+        loader.load_state_dict({**state, "cursor": text})
+        return loader.state_dict()
+
+    assert load(state["cursor"]) == state
     for data in variants(state["cursor"].encode(), 2000, 200):
-        yield attempt(run.position_of, {"cursor": data.decode("latin-1")}, errors=ss.CursorMismatchError) is None
+        yield attempt(load, data.decode("latin-1"), errors=ss.CursorMismatchError) is None
 
 
 def resealed_manifest(folder):
@@ -95,7 +102,7 @@ def resealed_manifest(folder):
     path = folder / "manifest.pb"
     for data in variants(path.read_bytes()[:-4], 600, 40):
         path.write_bytes(sealed(data))
-        whole = attempt(damage_in, folder, errors=ss.StreamshardError) == []
+        whole = damage_in(folder) == []
         yield attempt(read, folder, errors=ss.StreamshardError) or not whole
 
 
@@ -104,8 +111,8 @@ def resealed_block(folder):
     contents = ss.open(folder).manifest
     frame = (folder / contents.shards[0].name).read_bytes()[: contents.blocks["size"][0]]
     for raw in variants(zstandard.decompress(frame), 600, 40):
-        put_block(folder, contents, framed(raw), [1, 2, 3, 4], [[0, 1, 2, 0]])
-        yield attempt(read, folder) or attempt(damage_in, folder) != []
+        put_block(folder, framed(raw), [1, 2, 3, 4], [[0, 1, 2, 0]])
+        yield attempt(read, folder) or damage_in(folder)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")

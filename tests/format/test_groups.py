@@ -1,6 +1,7 @@
 """The files of field groups: as docs/format.md specifies them, with flipped bits, and in manifests that lie."""
 
 import hashlib
+import shutil
 import struct
 
 import numpy as np
@@ -8,10 +9,8 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
-from streamshard.format import shard
 from tests.datasets import bytes_read_by, write_samples
-from tests.format.forging import damage_in, edit_manifest
-from tests.format.grouped import add_group
+from tests.format.forging import RECORD, damage_in, edit_manifest
 from tests.format.test_bit_rot import attempt, variants
 from tests.format.test_specification import read_block, read_manifest
 from tests.full import slow
@@ -23,8 +22,8 @@ SAMPLES = [{"n": n, "text": f"{n}" * 20} for n in range(6)]
 @pytest.fixture
 def folder(tmp_path):
     write_samples(tmp_path, SAMPLES, apart="text", length="text", block_size=20)
-    add_group(tmp_path, {"score": SCORES}, ["score"])
-    add_group(tmp_path, {"n": list(range(6))}, ["n"])
+    ss.add_fields(tmp_path, {"score": SCORES}, index="score", workers=0)
+    ss.add_fields(tmp_path, index="n", workers=0)
     return tmp_path
 
 
@@ -57,7 +56,7 @@ def test_the_page_is_enough_to_read_the_groups(folder):
 def record(name, change):
     def edit(message):
         file = message.shards[0].groups[1]
-        blocks = np.frombuffer(file.blocks, shard.RECORD).copy()
+        blocks = np.frombuffer(file.blocks, RECORD).copy()
         blocks[name] = change(blocks[name])
         file.blocks = blocks.tobytes()
 
@@ -101,9 +100,14 @@ def test_a_block_with_the_fields_of_another_group_is_damaged(folder):
 
 
 def test_verify_compares_an_added_index_with_its_field(tmp_path):
-    write_samples(tmp_path, SAMPLES)
-    add_group(tmp_path, {"n": [0, 1, 2, 3, 4, 6]}, ["n"])
-    assert 'values of "n" in the index' in damage_in(tmp_path)[0].reason
+    folder, other = tmp_path / "data", tmp_path / "other"
+    for url, last in ((folder, 5), (other, 6)):
+        write_samples(url, [{"n": n} for n in (0, 1, 2, 3, 4, last)])
+        ss.add_fields(url, index="n", workers=0)
+    (index,) = read_manifest(other).shards[0].groups
+    shutil.copy(other / index.name, folder)
+    edit_manifest(folder, lambda message: message.shards[0].groups[0].CopyFrom(index))
+    assert 'values of "n" in the index' in damage_in(folder)[0]
 
 
 @pytest.mark.parametrize("flips", [40, pytest.param(500, marks=slow)])

@@ -1,17 +1,14 @@
 """Valid checksums prove nothing about who wrote the bytes."""
 
-from dataclasses import replace
-
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import streamshard as ss
 from streamshard._proto import cursor_pb2
-from streamshard.format.shard import RECORD
-from streamshard.order import cursor
 from tests.datasets import ids_of, write_samples, write_tokens
-from tests.format.forging import damage_in, edit_manifest, framed, put_block, stream_of
+from tests.format.forging import RECORD, Block, damage_in, edit_manifest, framed, put_block, stream_of
+from tests.specified import cursor_message, cursor_text
 
 HONEST = {
     "tokens": [[1], [2, 3, 4]],
@@ -126,8 +123,8 @@ LIES = {
 
 @pytest.mark.parametrize("lie", [None, *LIES])
 def test_a_block_that_contradicts_the_manifest_is_damaged(folder, lie):
-    put_block(folder, ss.open(folder).manifest, framed(LIES.get(lie) or changed()), [1, 3], [[0, 1]])
-    assert [damage.samples for damage in damage_in(folder)] == ([range(2)] if lie else [])
+    put_block(folder, framed(LIES.get(lie) or changed()), [1, 3], [[0, 1]])
+    assert ["samples 0 to 1:" in line for line in damage_in(folder)] == ([True] if lie else [])
     if lie is None:
         assert ids_of(ss.Dataset(folder, max_tokens=6), "label") == [1, 0]
     else:
@@ -136,16 +133,15 @@ def test_a_block_that_contradicts_the_manifest_is_damaged(folder, lie):
 
 
 def test_a_frame_that_is_larger_than_its_record_is_not_inflated(folder):
-    put_block(folder, ss.open(folder).manifest, replace(framed(bytes(1 << 24)), raw_size=1000), [1, 3], [[0, 1]])
+    put_block(folder, Block(framed(bytes(1 << 24)).frame, raw_size=1000), [1, 3], [[0, 1]])
     with pytest.raises(ss.CorruptDataError, match="does not match its entry"):
         ss.open(folder)[0]
 
 
 def test_an_index_that_contradicts_its_block_is_damaged(folder):
-    contents = ss.open(folder).manifest
-    put_block(folder, contents, framed(changed()), [1, 3], [[1, 0]])
-    assert 'values of "label" in the index' in damage_in(folder)[0].reason
-    put_block(folder, contents, framed(changed()), [1, 3], [["0", "1"]])
+    put_block(folder, framed(changed()), [1, 3], [[1, 0]])
+    assert 'values of "label" in the index' in damage_in(folder)[0]
+    put_block(folder, framed(changed()), [1, 3], [["0", "1"]])
     with pytest.raises(ss.CorruptDataError, match="types"):
         len(ss.open(folder).where("label", "==", 1))
     edit_manifest(folder, record("length_sum", 5))
@@ -154,9 +150,9 @@ def test_an_index_that_contradicts_its_block_is_damaged(folder):
 
 
 def test_what_a_reader_would_refuse_is_not_written(tmp_path):
-    nulls = pa.ListArray.from_arrays([0, 10**8], pa.Array.from_buffers(pa.null(), 10**8, [None]))
-    with pytest.raises(ValueError, match="too many nulls"):
-        ss.format.block.encode(pa.StructArray.from_arrays([nulls], ["x"]))
+    nulls = pa.ListArray.from_arrays([0, 2**25], pa.Array.from_buffers(pa.null(), 2**25, [None]))
+    with pytest.raises(ss.StreamshardError, match="too many nulls"), ss.Writer(tmp_path) as writer:
+        writer.write_table(pa.table({"x": nulls}))
     write_samples(tmp_path, [{"x": [None] * 1000}])
     assert ss.open(tmp_path)[0] == {"x": [None] * 1000}
 
@@ -186,13 +182,14 @@ def leg(steps=1, world_size=1, batch_sizes=(4, 1), **more):
 )
 def test_an_absurd_cursor_is_refused_as_it_is_loaded(tmp_path, fields):
     dataset = ss.Dataset(write_tokens(tmp_path, [3] * 40), batch_size=4, bucket=True)
-    taken = cursor.decode(dataset.state_dict()["cursor"])
-    honest = {"order_version": 2, "data": taken.data, "shards": taken.shards, "view": taken.view, "legs": [leg()]}
+    taken = dataset.state_dict()["cursor"]
 
-    def load(**changes):
-        settings = {name: value for name, value in vars(taken.settings).items() if name != "order"}
-        message = cursor_pb2.Cursor(**{**honest, **changes}, **settings)
-        dataset.load_state_dict({"cursor": cursor.as_text("ss1.", message.SerializeToString())})
+    def load(legs=None, **changes):
+        message = cursor_message(taken)
+        message.legs.extend(legs or [leg()])
+        for name, value in changes.items():
+            setattr(message, name, value)
+        dataset.load_state_dict({"cursor": cursor_text(message)})
 
     load()
     with pytest.raises(ss.CursorMismatchError):

@@ -3,6 +3,7 @@
 Workers import this module too, so they go without the same things.
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -44,10 +45,27 @@ def doubled(sample):
     return {"id": 2 * sample["id"]}
 
 
+def read_from_a_small_cache(folder):
+    """The end of each sample that the cache still serves once the shards are gone. Text mode would spoil it."""
+    import streamshard as ss
+
+    with ss.Writer(folder / "blobs", block_size=1) as writer:
+        for _ in range(40):
+            writer.write({"data": os.urandom(3000) + b"\r\n\x1a"})
+    settings = {"cache_dir": folder / "cache", "cache_size": 50_000}
+    list(ss.open(folder / "blobs", **settings))
+    for shard in folder.glob("blobs/shard-*"):
+        shard.unlink()
+    source, kept = ss.open(folder / "blobs", **settings), []
+    for number in range(40):
+        with contextlib.suppress(ss.NotFoundError):
+            kept.append(source[number]["data"][-3:].hex())
+    return kept
+
+
 def main(folder):
     import streamshard as ss
-    from streamshard.storage.cache import Cache
-    from streamshard.writing.clean import clean
+    from tests.writing.cleaning import clean
 
     raws, url = [folder / f"{number}.jsonl" for number in range(2)], folder / "data"
     for number, raw in enumerate(raws):
@@ -55,14 +73,11 @@ def main(folder):
     ss.convert(raws, url, workers=2, sample_transform=doubled)
     ss.convert(raws, url, workers=0, append=True)
     assert not clean(url).spared
-    cache = Cache(str(folder / "cache"), 50_000, "data")
-    for number in range(40):
-        cache.put(("shard", number, number + 3), b"\r\n\x1a")
     try:
         ss.convert(raws, folder / "other", workers=2, sample_transform=lambda sample: sample)
     except ss.SettingsError as error:
         refusal = str(error)
-    kept = [data.hex() for number in range(40) if (data := cache.get(("shard", number, number + 3)))]
+    kept = read_from_a_small_cache(folder)
     print(json.dumps({"ids": [one["id"] for one in ss.open(url)], "cached": kept, "refusal": refusal}))
 
 

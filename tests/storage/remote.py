@@ -16,12 +16,23 @@ def write(url, options=None):
     return write_tokens(url, long_tailed(1500), storage_options=options, block_size="2KiB", shard_size="32KiB")
 
 
+def name_like_shards(folder, count):
+    """Fills a folder with empty files that `clean` lists and spares."""
+    for number in range(count):
+        (folder / f"shard-{number:032}.zst").touch()
+
+
 def loader_of(source, **options):
     return ss.Loader(ss.Dataset(source, batch_size=25, seed=3, with_ids=True, buffer_size="32KiB"), **options)
 
 
 def epoch_of(source, **options):
     return [plain(batch) for batch in loader_of(source, **options)]
+
+
+def counters(source):
+    """What a source has asked of its storage since it was opened."""
+    return ss.Loader(ss.Dataset(source, batch_size=1)).metrics()
 
 
 def files_of(place):

@@ -2,17 +2,17 @@
 
 import pickle
 import re
+import threading
 import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import streamshard as ss
-from streamshard.storage.redaction import scrubbed
-from streamshard.storage.store import Store
 from tests.datasets import write_samples
 from tests.full import slow
 from tests.servers import free_ports
-from tests.storage.remote import files_of, make_public
+from tests.storage.remote import SHARD, files_of, make_public
 
 
 @pytest.fixture
@@ -56,14 +56,14 @@ def test_a_missing_shard_is_named(small, s3):
 
 
 def test_a_signature_that_is_refused_is_made_anew_and_a_lasting_refusal_is_explained(small, proxied, proxy):
-    store = Store(small, proxied.options)
-    whole = store.read("manifest.pb")
-    assert store.read_range("manifest.pb", 0, 5) == whole[:5]
-    proxy.set(kinds=["expired"], times=1)
-    assert store.read_range("manifest.pb", 5, 9) == whole[5:9]
+    first, second, third = (ss.open(small, storage_options=proxied.options) for _ in range(3))
+    assert first[0] == {"n": 1}
+    proxy.set(kinds=["expired"], match=SHARD, times=1)
+    assert second[1] == {"n": 2}
+    assert proxy.counts()["faults"] == {"expired": 1}
     proxy.set(kinds=["denied"])
     with pytest.raises(ss.StorageError, match="Access is denied"):
-        store.read_range("manifest.pb", 0, 5)
+        third[0]
 
 
 def test_missing_credentials_say_where_they_go(proxy, no_keys):
@@ -83,12 +83,14 @@ def test_expired_credentials_are_read_again(small, proxy, no_keys, monkeypatch, 
     with pytest.raises(ss.StorageError, match="expired"):
         ss.open(small, retry_deadline=0.5, storage_options={"endpoint_url": proxy.endpoint})
     keep("testing")
-    source = ss.open(small, storage_options={"endpoint_url": proxy.endpoint})
-    # The session that has just worked is refused twice, and each time a new one is made.
+    source, later = (ss.open(small, storage_options={"endpoint_url": proxy.endpoint}) for _ in range(2))
+    # The session that has just worked is refused twice, and each time the file is read again.
     proxy.set(kinds=["expired"], times=2)
-    before = source.view.parts[0].store.remote.backend.files()
     assert source[1] == {"n": 2}
-    assert source.view.parts[0].store.remote.backend.files() is not before
+    (tmp_path / "keys").write_text("")
+    proxy.set(kinds=["expired"], times=2)
+    with pytest.raises(ss.StorageError, match="AWS_ACCESS_KEY_ID"):
+        later[1]
 
 
 def test_expired_keys_that_cannot_be_renewed_fail_long_before_the_deadline(proxied, proxy):
@@ -123,10 +125,31 @@ def test_a_query_is_sent_with_each_file_and_shown_nowhere(small, s3, proxy):
     assert "HIDDEN" not in f"{source!r} {loader!r} {loader.dataset!r} {loader.state_dict()}"
 
 
-def test_a_server_that_quotes_the_request_gives_nothing_away():
-    options = {"headers": {"Authorization": "Token HIDDEN1"}, "client_kwargs": {"aws_session_token": "HIDDEN2"}}
-    text = "bad HIDDEN1, HIDDEN2 and HIDDEN3 for Credential=HIDDEN4/2026 at https://other/a?sig=HIDDEN5"
-    assert "HIDDEN" not in scrubbed(text, "https://me:HIDDEN3@host/data", options)
+@pytest.mark.parametrize("secret_in", ["header", "url", "session"])
+def test_a_server_that_quotes_the_request_gives_nothing_away(secret_in):
+    quote = "bad HIDDEN1 for Credential=HIDDEN2/2026 at https://other/a?sig=HIDDEN3"
+
+    class Quoting(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = f"<Error><Code>InvalidRequest</Code><Message>{quote}</Message></Error>".encode()
+            self.send_response_only(400, quote)
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Quoting) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        host = f"127.0.0.1:{server.server_port}"
+        keys = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing", "aws_session_token": "HIDDEN1"}
+        url, options = {
+            "header": (f"http://{host}/data", {"headers": {"Authorization": "Token HIDDEN1"}}),
+            "url": (f"http://me:HIDDEN1@{host}/data", {}),
+            "session": ("s3://bucket/data", {"endpoint_url": f"http://{host}", "client_kwargs": keys}),
+        }[secret_in]
+        with pytest.raises(ss.StorageError, match=r"bad .* for Credential") as caught:
+            ss.open(url, storage_options=options)
+        server.shutdown()
+    assert "HIDDEN" not in everything_about(caught.value)
 
 
 @pytest.mark.parametrize("deadline", [0, -1, "soon", True, float("nan")])
@@ -150,25 +173,28 @@ def test_a_store_that_refuses_checksums_is_named_and_the_advice_works(proxied, p
 
 
 def test_an_upload_that_is_spoiled_once_is_sent_again(proxied, proxy):
-    store = Store(proxied.url, proxied.options)
-    proxy.set(kinds=["bad_hash"], times=1)
-    store.write("file", b"content")
-    assert store.read("file") == b"content"
+    proxy.set(kinds=["bad_hash"], match=r"PUT \S+/shard-", times=1)
+    write_samples(proxied.url, [{"n": 1}], storage_options=proxied.options)
+    assert proxy.counts()["faults"] == {"bad_hash": 1}
+    assert list(ss.open(proxied.url, storage_options=proxied.options)) == [{"n": 1}]
 
 
 def test_a_400_to_head_gives_its_true_cause(small, proxied, proxy):
-    store = Store(small, proxied.options)
+    def look_for_a_dataset():
+        ss.Writer(small, storage_options=proxied.options)
+
     for faults, message in [
         ({"kinds": ["bad_request"]}, "HTTP 400, InvalidRequest"),
         ({"kinds": ["bad_request"], "match": "HEAD"}, "HTTP 400.*Check the address"),
     ]:
         proxy.set(**faults)
         with pytest.raises(ss.StorageError, match=message) as caught:
-            store.exists("manifest.pb")
+            look_for_a_dataset()
         assert "expired" not in str(caught.value)
         assert proxy.counts()["requests"] <= 5  # botocore answers each such HEAD by asking for the bucket's region.
     proxy.set(kinds=["expired"])
     with pytest.raises(ss.StorageError, match="seem to have expired"):
-        store.exists("manifest.pb")
+        look_for_a_dataset()
     proxy.set(kinds=["expired"], times=1)
-    assert store.exists("manifest.pb")
+    with pytest.raises(ss.ExistsError):
+        look_for_a_dataset()

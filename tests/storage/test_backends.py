@@ -1,6 +1,8 @@
 """The Hub, Google Cloud Storage, chained URLs and proxies are read as exactly and as safely as S3."""
 
+import json
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -10,11 +12,12 @@ import pytest
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 import streamshard as ss
-from streamshard.storage.store import Store
+from tests.cli.running import failure
 from tests.datasets import write_samples
 from tests.full import slow
 from tests.servers import free_ports
-from tests.storage.remote import epoch_of, write
+from tests.storage.remote import epoch_of, name_like_shards, write
+from tests.writing import cleaning
 
 TWO = [{"n": 1}, {"n": 2}]
 
@@ -37,13 +40,15 @@ def clean(dataset):
 class Plain(AbstractFileSystem):
     """A backend that brings only what it must, and leaves the rest to fsspec."""
 
-    protocol, root_marker, fetched = "plain", "/", 0
+    protocol, root_marker, fetched, listings = "plain", "/", 0, 0
 
     def info(self, path, **_):
         return {"name": path, "size": os.path.getsize(path), "type": "file"}
 
     def ls(self, path, **_):
-        time.sleep(0.6)
+        if os.path.isdir(path):
+            Plain.listings += 1
+            time.sleep(0.6)
         return [self.info(str(one)) for one in Path(path).iterdir()]
 
     def _open(self, path, mode, **options):
@@ -60,22 +65,29 @@ class PlainFile(AbstractBufferedFile):
 fsspec.register_implementation("plain", Plain, clobber=True)
 
 
+def write_three_blocks(folder):
+    """Gives the samples, and where the second block starts and ends."""
+    samples = [{"data": os.urandom(40_000)} for _ in range(3)]
+    sizes = ss.open(write_samples(folder, samples, block_size=1)).manifest.blocks["size"].tolist()
+    return samples, sizes[0], sizes[0] + sizes[1]
+
+
 def test_only_the_bytes_asked_for_are_sent(place):
-    content = os.urandom(1 << 20)
-    (place.folder / "a file").write_bytes(content)
-    store = Store(place.url, place.options)
-    assert store.read_range("a file", 0, 1) == content[:1]
+    samples, start, end = write_three_blocks(place.folder / "a folder")
+    source = ss.open(f"{place.url}/a folder", storage_options=place.options)
+    assert source[0] == samples[0]
     place.proxy.set()
-    assert store.read_range("a file", 1000, 41_000) == content[1000:41_000]
-    assert {request.split()[-1] for request in place.proxy.counts()["log"]} == {"bytes=1000-40999"}
+    assert source[1] == samples[1]
+    assert {request.split()[-1] for request in place.proxy.counts()["log"]} == {f"bytes={start}-{end - 1}"}
 
 
 @pytest.mark.parametrize("url", ["plain://{}", "dir::plain://{}"])
 def test_a_backend_that_inherits_its_reads_fetches_no_more_either(tmp_path, url):
-    (tmp_path / "file").write_bytes(bytes(range(256)) * 1000)
+    samples, start, end = write_three_blocks(tmp_path)
+    source = ss.open(url.format(tmp_path))
     Plain.fetched = 0
-    assert Store(url.format(tmp_path)).read_range("file", 1, 4) == b"\1\2\3"
-    assert Plain.fetched == 3
+    assert source[1] == samples[1]
+    assert Plain.fetched == end - start
 
 
 @slow
@@ -135,31 +147,32 @@ def test_a_lasting_fault_is_named_at_the_deadline(place, kind):
 
 
 @pytest.mark.parametrize("backend", ["gcs", pytest.param("hub", marks=slow)])
-def test_a_long_listing_outlasts_the_deadline_and_is_sent_once(request, backend):
+def test_a_long_listing_outlasts_the_deadline_and_is_sent_once(request, backend, monkeypatch):
     place = request.getfixturevalue(backend)
-    for number in range(200):
-        (place.folder / str(number)).touch()
-    Store(place.url, place.options).exists("0")
-    store = Store(place.url, place.options, retry_deadline=1.5)
+    name_like_shards(place.folder, 1)
+    cleaning.clean(place.url, "--dry-run", storage_options=place.options)  # Loads the backend.
+    name_like_shards(place.folder, 200)
+    monkeypatch.setenv("STREAMSHARD_RETRY_DEADLINE", "1.5")
     place.proxy.set(delay=0.1)
-    assert len(store.listing()) == 200
-    log = place.proxy.counts()["log"]
-    assert len(set(log)) == len(log) >= 20
+    assert cleaning.clean(place.url, "--dry-run", storage_options=place.options).spared == 200
+    later_pages = [request for request in place.proxy.counts()["log"] if re.search("cursor=|pageToken=", request)]
+    assert len(set(later_pages)) == len(later_pages) >= 19
 
 
-def test_a_listing_that_cannot_show_progress_outlasts_the_deadline_too(tmp_path):
-    (tmp_path / "file").touch()
-    store = Store(f"plain://{tmp_path}", retry_deadline=0.3)
-    assert store.listing() == {"file": 0}
-    assert store.counters["requests"] == 1
+def test_a_listing_that_cannot_show_progress_outlasts_the_deadline_too(tmp_path, monkeypatch):
+    name_like_shards(tmp_path, 1)
+    monkeypatch.setenv("STREAMSHARD_RETRY_DEADLINE", "0.3")
+    Plain.listings = 0
+    assert cleaning.clean(f"plain://{tmp_path}", "--dry-run").spared == 1
+    assert Plain.listings == 1
 
 
 @pytest.mark.parametrize("backend", ["gcs", "hub"])
-def test_a_listing_that_stalls_ends_at_the_deadline(request, backend):
+def test_a_listing_that_stalls_ends_at_the_deadline(request, backend, monkeypatch):
     place = request.getfixturevalue(backend)
     place.proxy.set(kinds=["stall"])
-    with pytest.raises(ss.StorageError, match="gave up"):
-        Store(place.url, place.options, retry_deadline=0.3).listing()
+    monkeypatch.setenv("STREAMSHARD_RETRY_DEADLINE", "0.3")
+    assert "gave up" in failure("clean", place.url, "--storage-options", json.dumps(place.options))
 
 
 @pytest.mark.parametrize(
@@ -209,8 +222,13 @@ def test_inputs_that_are_denied_fail_without_a_retry(place, tmp_path, name):
         ss.convert([place.url + name], tmp_path, storage_options=place.options, workers=0)
 
 
-def test_a_file_in_an_archive_is_named_by_its_chained_url():
-    assert Store("zip://train::s3://bucket/a.zip").url_of("x") == "zip://train/x::s3://bucket/a.zip"
+def test_a_file_in_an_archive_is_named_by_its_chained_url(tmp_path):
+    write_samples(tmp_path / "all" / "train", TWO)
+    (shard,) = tmp_path.glob("all/train/shard-*")
+    shard.unlink()
+    archive = shutil.make_archive(tmp_path / "a", "zip", tmp_path / "all")
+    with pytest.raises(ss.StorageError, match=f"zip://train/{shard.name}::file://{archive}"):
+        ss.open(f"zip://train::file://{archive}")[0]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import itertools
 import multiprocessing
 import os
 import random
@@ -14,11 +15,10 @@ import pytest
 from torch.utils.data import DataLoader
 
 import streamshard as ss
-from streamshard.errors import SettingsError
-from streamshard.storage import cache_ledger
-from streamshard.storage.cache import Cache
 from tests.datasets import CountingFileSystem, bytes_read_by, plain, write_samples, write_tokens
 from tests.full import slow
+from tests.internals.storage import give_up_on_locks_after
+from tests.storage.remote import counters
 
 BLOCKS = 200
 FORK = multiprocessing.get_context("fork")
@@ -45,10 +45,6 @@ def epoch(source, number=0, **options):
     dataset = ss.Dataset(source, batch_size=16, buffer_size=400_000, **options)
     dataset.set_epoch(number)
     return plain(list(dataset))
-
-
-def counters(source):
-    return source.view.parts[0].store.counters
 
 
 def entries(folder):
@@ -163,17 +159,18 @@ def test_flipped_and_cut_cache_files_give_the_right_data_and_are_replaced(tmp_pa
     assert harmless < 60  # The checksum is of the content, and a zstd frame has a few bits that do not change it.
 
 
-def test_the_limit_holds_whatever_happens_to_the_ledger(tmp_path):
-    cache, draw = Cache(str(tmp_path / "own"), 60_000, "data"), random.Random(0)
+def test_the_limit_holds_whatever_happens_to_the_ledger(tmp_path, remote):
+    source, draw = ss.open(remote, cache_dir=tmp_path, cache_size=110_000), random.Random(0)
     for number in range(1_000):
-        cache.put(("shard", number, number + 5_000), bytes(5_000))
-        assert disk_use(tmp_path) <= 60_000
-        data = bytearray((tmp_path / "own/ledger").read_bytes())
-        position = draw.randrange(len(data))
-        data[position] ^= 1 << draw.randrange(8)
-        with (tmp_path / "own/ledger").open("r+b") as file:
-            file.write(data)
-            file.truncate(len(data) if number % 4 else position)
+        source[2 * (number % BLOCKS)]
+        assert disk_use(tmp_path) <= 110_000
+        (ledger,) = tmp_path.glob("*/ledger")
+        if data := bytearray(ledger.read_bytes()):  # A hit leaves the last damage as it is.
+            position = draw.randrange(len(data))
+            data[position] ^= 1 << draw.randrange(8)
+            with ledger.open("r+b") as file:
+                file.write(data)
+                file.truncate(len(data) if number % 4 else position)
     assert len(entries(tmp_path)) == 6
 
 
@@ -188,16 +185,29 @@ def test_bytes_that_fail_their_check_are_never_stored(tmp_path):
         assert len(entries(tmp_path / "cache")) == 19
 
 
-def churn(folder, size, number):
-    """Writes without end, each time as a new dataset, so that every write evicts."""
-    for start in range(10**9):
-        Cache(folder, size, f"{number} {start}").put((f"shard {number}", start, start + 30_000), bytes(30_000))
+def churn(url, folder, size, number):
+    """Reads without end, each time as another dataset, so that every write to the cache evicts."""
+    draw = random.Random(number)
+    for turn in itertools.count():
+        ss.open(url + "/." * (1 + turn % 100), cache_dir=folder, cache_size=size)[draw.randrange(2 * BLOCKS)]
+
+
+def holding_the_lock(url, folder, action):
+    """Starts a process that calls `action` in the middle of adding a block to the cache."""
+
+    def run():
+        os.pwrite = lambda *_: action()
+        ss.open(url, cache_dir=folder)[-1]
+
+    process = FORK.Process(target=run)
+    process.start()
+    return process
 
 
 @contextlib.contextmanager
-def churning(folder, size, numbers):
+def churning(url, folder, size, numbers):
     """Runs a writer for each number, and kills them at the end. None may have failed before."""
-    writers = [FORK.Process(target=churn, args=(folder, size, number)) for number in numbers]
+    writers = [FORK.Process(target=churn, args=(url, folder, size, number)) for number in numbers]
     for writer in writers:
         writer.start()
     try:
@@ -213,9 +223,8 @@ def churning(folder, size, numbers):
 def test_the_limit_holds_under_concurrent_writers_that_are_killed(tmp_path, remote, local):
     size, draw, seen = 400_000, random.Random(0), set()
     epoch(ss.open(remote, cache_dir=tmp_path, cache_size=size))
-    (folder,) = tmp_path.iterdir()
     for turn in range(6):
-        with churning(str(folder), size, range(3 * turn, 3 * turn + 3)):
+        with churning(remote, tmp_path, size, range(3 * turn, 3 * turn + 3)):
             for _ in range(draw.randrange(30, 100)):
                 assert disk_use(tmp_path) <= size
                 seen.update(entries(tmp_path))
@@ -229,17 +238,15 @@ def test_the_limit_holds_under_concurrent_writers_that_are_killed(tmp_path, remo
 
 @slow
 def test_a_suspended_job_holds_up_nobody_for_long_and_its_lock_dies_with_it(tmp_path, remote, local, monkeypatch):
-    monkeypatch.setattr(cache_ledger, "_PATIENCE", 0.1)
+    give_up_on_locks_after(monkeypatch, 0.1)
     ss.open(remote, cache_dir=tmp_path)[0]
     holding = FORK.Event()
 
     def hold():
-        with cache_ledger.locked(str(next(tmp_path.iterdir()))):
-            holding.set()
-            time.sleep(60)
+        holding.set()
+        time.sleep(60)
 
-    holder = FORK.Process(target=hold)
-    holder.start()
+    holder = holding_the_lock(remote, tmp_path, hold)
     try:
         assert holding.wait(30)
         with pytest.warns(UserWarning, match="keeps it locked"):
@@ -314,6 +321,6 @@ def test_a_cache_too_small_for_a_block_stays_empty(tmp_path, remote, local):
 )
 def test_bad_cache_settings_are_refused_before_any_request(remote, settings, message):
     CountingFileSystem.reads.clear()
-    with pytest.raises(SettingsError, match=message):
+    with pytest.raises(ss.SettingsError, match=message):
         ss.open(remote, **settings)
     assert not CountingFileSystem.reads

@@ -10,13 +10,12 @@ import uuid
 import pytest
 
 import streamshard as ss
-from streamshard.storage.store import Store
 from tests.conftest import S3
-from tests.datasets import plain
+from tests.datasets import plain, write_samples
 from tests.faults import MIXED
 from tests.full import slow
 from tests.servers import BUCKET, WEED, free_ports
-from tests.storage.remote import SHARD, epoch_of, files_of, loader_of, make_public, write
+from tests.storage.remote import SHARD, counters, epoch_of, files_of, loader_of, make_public, write
 from tests.threads import own_threads
 
 
@@ -47,10 +46,6 @@ def over_http(stored, proxy):
     make_public(stored)
     proxy.set()
     return f"{proxy.endpoint}/{stored.url.removeprefix('s3://')}"
-
-
-def counters(source):
-    return source.view.parts[0].store.counters
 
 
 def requests_in_flight():
@@ -192,18 +187,23 @@ def test_writing_through_faults_gives_the_same_dataset(proxied, s3, proxy, clean
     assert epoch_of(ss.open(s3.url, storage_options=s3.options)) == clean
 
 
-def test_writes_listings_and_removals_are_retried(proxied, proxy):
-    store = Store(proxied.url, proxied.options, retry_deadline=3)
-    for kind, work, expected in [
-        ("stall", lambda: store.write("a", b"first"), None),
-        ("lost", lambda: store.write("b", b"second"), None),
-        ("error", lambda: store.exists("a"), True),
-        ("reset", lambda: store.remove(["a"]), None),
-        ("short", lambda: list(store.listing()), ["b"]),
-    ]:
-        proxy.set(kinds=[kind], times=2 if kind != "stall" else 1)
-        assert work() == expected
-        assert proxy.counts()["faults"]
+@pytest.mark.parametrize(
+    ("kind", "request_like"),
+    [
+        ("stall", r"PUT \S+/shard-"),
+        ("lost", r"PUT \S+/shard-"),
+        ("error", "HEAD"),
+        ("reset", r"DELETE \S+claim"),
+        ("short", "list-type"),
+    ],
+)
+def test_writes_listings_and_removals_are_retried(proxied, s3, proxy, monkeypatch, kind, request_like):
+    monkeypatch.setenv("STREAMSHARD_RETRY_DEADLINE", "3")
+    proxy.set(kinds=[kind], match=request_like, times=2 if kind != "stall" else 1)
+    write_samples(proxied.url, [{"n": 1}], storage_options=proxied.options)
+    assert proxy.counts()["faults"]
+    assert list(ss.open(s3.url, storage_options=s3.options)) == [{"n": 1}]
+    assert len(files_of(s3).find(s3.url)) == 2
 
 
 def test_converting_remote_inputs_through_faults_loses_nothing(proxied, s3, proxy, tmp_path):

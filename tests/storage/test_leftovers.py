@@ -17,6 +17,7 @@ import pytest
 import streamshard as ss
 from tests.datasets import ids_of, write_samples, write_tokens
 from tests.full import slow
+from tests.internals.storage import never_read_the_next_epoch_ahead
 from tests.processes import ROOT, Ranks, run_on_ranks
 from tests.storage.endings import holdings, unchanged
 
@@ -115,8 +116,7 @@ def test_a_run_starts_at_once_after_ctrl_c_and_after_sigkill(blobs, tmp_path):
 @pytest.mark.parametrize(("shards", "epochs"), [(10, 100), pytest.param(2_000, 1, marks=slow)])
 def test_memory_and_open_files_stay_flat(tmp_path, shards, epochs, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    # Whether the next epoch's first loads are held between passes would depend on how fast this loop runs.
-    monkeypatch.setattr("streamshard.training.handover._TRAINING_SECONDS", np.inf)
+    never_read_the_next_epoch_ahead(monkeypatch)
     url = write_tokens(tmp_path / "data", np.full(shards, 100), block_size=10, shard_size=10)
     source = ss.open(f"counted://{url}", cache_dir=tmp_path / "cache", cache_size="60kB")
     assert len(source.manifest.shards) >= shards
@@ -148,7 +148,7 @@ def test_a_read_that_is_called_off_leaves_no_cycle_that_holds_its_callers(blobs,
             pytest.fail(f"got {next(iter(ss.Loader(ss.Dataset(blobs, batch_size=16)))).keys()}")
         return weakref.ref(held)
 
-    monkeypatch.setattr("streamshard.format.block.OpenBlock", call_off)
+    monkeypatch.setattr(os, "pread", call_off)
     gc.disable()
     try:
         assert loop()() is None

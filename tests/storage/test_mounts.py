@@ -6,21 +6,18 @@ import json
 import os
 import subprocess
 import sys
-import threading
 import time
 import warnings
 
 import pytest
 
 import streamshard as ss
-from streamshard.storage import cache_ledger, local
-from streamshard.storage.cache import Cache
-from streamshard.storage.new_file import new_file
-from streamshard.storage.ranges import Range, read_ranges
-from streamshard.storage.store import Store
+from tests.cli.running import failure
 from tests.full import slow
+from tests.internals.storage import give_up_on_locks_after
 from tests.processes import ROOT
-from tests.storage.test_cache import FORK, churning, counters, disk_use, entries, epoch, write_blobs
+from tests.storage.remote import counters
+from tests.storage.test_cache import FORK, churning, disk_use, entries, epoch, holding_the_lock, write_blobs
 from tests.storage.test_publishing import Place, refuse, save
 
 LACKING = [524, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM]
@@ -29,6 +26,18 @@ LACKING = [524, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM]
 @pytest.fixture
 def place(tmp_path):
     return Place(tmp_path / "out")
+
+
+@pytest.fixture(scope="module")
+def blobs(tmp_path_factory):
+    return write_blobs(tmp_path_factory.mktemp("blobs"))
+
+
+def is_cached_after_reading(url, folder):
+    ss.open(url, cache_dir=folder)[0]
+    source = ss.open(url, cache_dir=folder)
+    source[0]
+    return counters(source)["cache_hits"] == 1
 
 
 @pytest.mark.parametrize("code", [*LACKING, errno.ENOLCK, errno.EINVAL])
@@ -53,56 +62,61 @@ def test_a_sync_that_fails_publishes_nothing(place, monkeypatch):
     assert place.ids() is None
 
 
-def test_without_locks_the_limit_of_the_cache_holds_under_writers_that_are_killed(tmp_path, monkeypatch):
+def test_without_locks_the_limit_of_the_cache_holds_under_writers_that_are_killed(blobs, tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse(524))
-    folder, size, seen = str(tmp_path / "own"), 200_000, set()
-    with churning(folder, size, range(3)) as writers:
+    size, seen = 200_000, set()
+    with churning(blobs, tmp_path, size, range(3)) as writers:
         while len(seen) < 60 and all(writer.is_alive() for writer in writers):
             assert disk_use(tmp_path) <= size
             seen.update(entries(tmp_path))
 
 
 @pytest.mark.parametrize("holder", ["here", "elsewhere"])
-def test_without_locks_a_dead_holder_does_not_block_the_cache(tmp_path, monkeypatch, holder):
+def test_without_locks_a_dead_holder_does_not_block_the_cache(blobs, tmp_path, monkeypatch, holder):
     monkeypatch.setattr(fcntl, "flock", refuse(524))
-
-    def die():
-        with cache_ledger.locked(str(tmp_path)):
-            os._exit(0)
-
-    process = FORK.Process(target=die)
-    process.start()
-    process.join()
-    assert (tmp_path / "ledger.lock").exists()
+    holding_the_lock(blobs, tmp_path, lambda: os._exit(0)).join()
+    (lock,) = tmp_path.glob("*/ledger.lock")
     if holder == "elsewhere":
-        (tmp_path / "ledger.lock").write_text("1\nanother-machine\n")
-        os.utime(tmp_path / "ledger.lock", (time.time() - 61,) * 2)
-    cache = Cache(str(tmp_path), None, "data")
-    cache.put(("shard", 0, 2), b"ab")
-    assert cache.get(("shard", 0, 2)) == b"ab"
+        lock.write_text("1\nanother-machine\n")
+        os.utime(lock, (time.time() - 61,) * 2)
+    assert is_cached_after_reading(blobs, tmp_path)
 
 
-@pytest.mark.parametrize("hold", [lambda folder: local.locked(f"{folder}/lock"), cache_ledger.locked])
-def test_a_forked_child_does_not_keep_the_lock_of_a_parent_that_died(tmp_path, monkeypatch, hold):
-    monkeypatch.setattr(local, "LOCK_WAIT", 5)
+@pytest.fixture
+def fork_and_die(monkeypatch):
+    """A function that ends its process with code 7, and leaves a child that lives as long as the test."""
+    give_up_on_locks_after(monkeypatch, 5)
     done, finish = os.pipe()
 
     def fork_and_die():
         os.close(finish)
-        with hold(str(tmp_path)):
-            if not os.fork():
-                os.read(done, 1)
-            os._exit(0)
+        if not os.fork():
+            os.read(done, 1)
+        os._exit(7)
 
-    parent = FORK.Process(target=fork_and_die)
+    yield fork_and_die
+    os.close(finish)
+    os.close(done)
+
+
+def test_a_forked_child_does_not_keep_the_caches_lock_when_its_parent_dies(blobs, tmp_path, fork_and_die):
+    parent = holding_the_lock(blobs, tmp_path, fork_and_die)
+    parent.join()
+    assert parent.exitcode == 7
+    assert is_cached_after_reading(blobs, tmp_path)
+
+
+def test_a_forked_child_does_not_keep_a_datasets_lock_when_its_parent_dies(place, fork_and_die):
+    def publish(replace=os.replace):
+        os.replace = lambda old, new: fork_and_die() if new.endswith("manifest.pb") else replace(old, new)
+        place.writer([1]).close()
+
+    parent = FORK.Process(target=publish)
     parent.start()
     parent.join()
-    try:
-        with hold(str(tmp_path)) as held:
-            assert held and parent.exitcode == 0
-    finally:
-        os.close(finish)
-        os.close(done)
+    assert parent.exitcode == 7
+    place.writer([2]).close()
+    assert place.ids() == [2]
 
 
 @pytest.mark.parametrize("code", [*LACKING, errno.EXDEV])
@@ -115,14 +129,13 @@ def test_without_renames_links_create_a_dataset_and_nothing_harms_it(place, tmp_
     assert place.ids() == [1]
 
 
-def test_a_mount_without_renames_or_links_is_told_what_it_lacks(place, tmp_path, monkeypatch):
+def test_a_mount_without_renames_or_links_is_told_what_it_lacks(place, blobs, tmp_path, monkeypatch):
     for name in ("replace", "link"):
         monkeypatch.setattr(os, name, refuse(errno.ENOSYS))
     raw = save(tmp_path / "a.jsonl", [1])
     with pytest.raises(ss.StorageError, match=r"refuses to rename.*s3://"):
         place.convert(raw, "create")
-    with pytest.raises(ss.StorageError, match="refuses to rename"), new_file(Store(tmp_path / "b"), False) as file:
-        file.write(b"x")
+    assert "refuses to rename" in failure("export", blobs, "-o", tmp_path / "b.parquet")
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [raw]
 
 
@@ -136,27 +149,6 @@ def test_publishing_waits_for_a_reader_that_has_the_manifest_open(place, monkeyp
     monkeypatch.setattr(os, "replace", as_on_windows)
     place.writer([2], "append").close()
     assert (place.ids(), denials) == ([1, 2], [])
-
-
-@pytest.mark.parametrize("threads", [1, 12])
-def test_read_threads_is_how_many_ranges_are_read_at_once(tmp_path, threads):
-    (tmp_path / "file").write_bytes(bytes(range(48)))
-    together, seen = threading.Barrier(threads), set()
-
-    def use(_, data):
-        together.wait(30)
-        seen.add(threading.get_ident())
-        return data[0]
-
-    ranges = [Range("file", start, start + 1) for start in range(0, 48, 2)]
-    assert read_ranges(Store(tmp_path, read_threads=threads), ranges, use) == list(range(0, 48, 2))
-    assert len(seen) == threads
-
-
-@pytest.mark.parametrize("threads", [0, -1, 2.5, "8", True, 10**6])
-def test_a_bad_number_of_read_threads_is_refused(tmp_path, threads):
-    with pytest.raises(ss.SettingsError, match="read_threads must be"):
-        Store(tmp_path, read_threads=threads)
 
 
 def test_the_cache_serves_a_dataset_on_a_mount(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import random
 import re
 import socket
 import ssl
@@ -17,17 +18,16 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 import streamshard as ss
-from streamshard.storage.backends import s3_presigned
-from streamshard.storage.store import Store
-from tests.datasets import long_tailed, write_tokens
+from tests.datasets import long_tailed, write_samples, write_tokens
+from tests.internals.storage import let_presigned_urls_age_at_once
 from tests.storage.certificates import write_certificate
-from tests.storage.remote import epoch_of
+from tests.storage.remote import counters, epoch_of
 
-CONTENT = bytes(range(251)) * 1000
+SAMPLES = [{"data": random.Random(size).randbytes(size)} for size in (200_000, *range(900, 906))]  # A block each.
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Gives `CONTENT` for any path. The server's `manners` say how it answers its next requests."""
+    """Serves one dataset under any prefix. The server's `manners` say how it answers its next requests."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -43,10 +43,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.path, self.headers))
         manner = self.server.manners.pop(0) if self.server.manners else ""
-        first, last = map(int, re.findall(r"\d+", self.headers.get("Range", f"0-{len(CONTENT) - 1}")))
+        content = self.server.manifest if "manifest.pb" in self.path else self.server.shard
+        first, last = map(int, re.findall(r"\d+", self.headers.get("Range", f"0-{len(content) - 1}")))
         first -= manner == "early"
-        body = CONTENT[first : last + 1]
-        headers = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(CONTENT)}", "ETag": '"one"'}
+        body = content[first : last + 1]
+        headers = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(content)}", "ETag": '"one"'}
         status = 206
         if manner == "region":
             status, headers, body = 301, {"x-amz-bucket-region": "eu-west-3"}, b""
@@ -72,9 +73,17 @@ class Handler(BaseHTTPRequestHandler):
         return None
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dataset")
+    write_samples(folder, SAMPLES, block_size=1)
+    return folder
+
+
 @contextlib.contextmanager
-def serving(certificate=None):
+def serving(folder, certificate=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.manifest, server.shard = (path.read_bytes() for path in sorted(folder.iterdir()))
         server.requests, server.manners, server.connections = [], [], []
         server.endpoint = f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
         if certificate:
@@ -93,8 +102,8 @@ def serving(certificate=None):
 
 
 @pytest.fixture(scope="module")
-def shared_server():
-    with serving() as server:
+def shared_server(folder):
+    with serving(folder) as server:
         yield server
 
 
@@ -107,14 +116,13 @@ def server(shared_server):
 
 @pytest.fixture
 def opened(server):
-    """Gives a store in a bucket of its own, after the first request, which is botocore's."""
+    """Gives a source in a bucket of its own. The first request, for its manifest, is botocore's."""
 
-    def open_store(**options):
-        store = Store(f"s3://bucket-{uuid.uuid4().hex}/data", {"endpoint_url": server.endpoint, **options})
-        assert store.read("manifest.pb") == CONTENT
-        return store
+    def opened(prefix="data", retry_deadline=None, **options):
+        url, options = f"s3://bucket-{uuid.uuid4().hex}/{prefix}", {"endpoint_url": server.endpoint, **options}
+        return ss.open(url, retry_deadline=retry_deadline, storage_options=options)
 
-    return open_store
+    return opened
 
 
 def is_presigned(path):
@@ -147,25 +155,24 @@ def test_an_epoch_reads_its_shards_from_presigned_urls(proxied, proxy, tmp_path)
 
 
 def test_ranges_share_a_url_and_a_connection_and_one_that_was_closed_costs_no_retry(server, opened):
-    store = opened()
-    assert store.read_range("a", 3, 200_000) == CONTENT[3:200_000]
+    source = opened()
+    assert source[0] == SAMPLES[0]
     connections = len(server.connections)
     server.manners += ["pieces", "hang up", "surplus"]
-    for start in range(5):
-        assert store.read_range("a", start, 900) == CONTENT[start:900]
+    for number in range(1, 6):
+        assert source[number] == SAMPLES[number]
         time.sleep(0.05)  # For the server to hang up.
     assert len(server.connections) <= connections + 2
     assert len({path for path, _ in server.requests[1:]}) == 1
-    assert store.counters["retries"] == 0
-    assert store.remote.fetch("a", 250_990, 260_000) == (CONTENT[250_990:], len(CONTENT), '"one"', False)
+    assert counters(source)["retries"] == 0
 
 
 @pytest.mark.parametrize("anon", [False, True])
 def test_a_range_has_the_headers_of_requester_pays_and_of_a_customers_key(server, opened, anon):
     keys = {"anon": True} if anon else {"key": "testing", "secret": "testing", "token": "for  now"}
     more = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32, "ACL": "private"}
-    store = opened(**keys, requester_pays=True, s3_additional_kwargs=more)
-    assert store.read_range("shard-1.zst", 5, 9) == CONTENT[5:9]
+    source = opened(**keys, requester_pays=True, s3_additional_kwargs=more)
+    assert source[1] == SAMPLES[1]
     (_, first), (path, headers) = server.requests
     customer = "x-amz-server-side-encryption-customer"
     for name in ("x-amz-request-payer", f"{customer}-algorithm", f"{customer}-key", f"{customer}-key-MD5"):
@@ -176,46 +183,46 @@ def test_a_range_has_the_headers_of_requester_pays_and_of_a_customers_key(server
 
 def test_a_redirect_to_another_region_holds_for_the_ranges(server, opened):
     server.manners.append("region")
-    assert opened(key="testing", secret="testing").read_range("a", 5, 9) == CONTENT[5:9]
+    assert opened(key="testing", secret="testing")[1] == SAMPLES[1]
     assert is_signed_rightly(*server.requests[-1], region="eu-west-3")
 
 
 @pytest.mark.parametrize(
-    ("options", "name", "sent"),
+    ("options", "prefix", "sent"),
     [
-        ({}, "a b+é", "/a%20b%2B%C3%A9?X-Amz-"),
-        ({"version_aware": True}, "a?versionId=7", "/a?versionId=7&X-Amz-"),
-        ({"config_kwargs": {"signature_version": "s3"}}, "a", "/a?AWSAccessKeyId="),
+        ({}, "a b+é", r"/a%20b%2B%C3%A9/shard-\w+\.zst\?X-Amz-"),
+        ({"version_aware": True}, "a?versionId=7", r"/a\?versionId=7[^&]*&X-Amz-"),
+        ({"config_kwargs": {"signature_version": "s3"}}, "a", r"/a/shard-\w+\.zst\?AWSAccessKeyId="),
     ],
 )
-def test_odd_names_versions_and_the_chosen_kind_of_signature_are_kept(server, opened, options, name, sent):
-    assert opened(**options).read_range(name, 5, 9) == CONTENT[5:9]
-    assert sent in server.requests[1][0]
+def test_odd_names_versions_and_the_chosen_kind_of_signature_are_kept(server, opened, options, prefix, sent):
+    assert opened(prefix, **options)[1] == SAMPLES[1]
+    assert re.search(sent, server.requests[1][0])
 
 
 def test_an_old_url_is_signed_anew(server, opened, monkeypatch):
-    monkeypatch.setattr(s3_presigned, "_REUSE_SECONDS", 0)
-    store = opened(key="old", secret="testing")
-    store.read_range("a", 5, 9)
+    let_presigned_urls_age_at_once(monkeypatch)
+    source = opened(key="old", secret="testing")
+    source[1]
     time.sleep(1)  # A signature has its time in whole seconds.
-    store.read_range("a", 5, 9)
+    source[3]
     assert presigned(server) == [False, True, True]
     assert server.requests[1][0] != server.requests[2][0]
 
 
 @pytest.mark.parametrize("manner", ["expired", "no presigning"])
 def test_after_a_presigned_url_is_refused_botocore_reads(server, opened, manner):
-    store = opened(key=manner, secret="testing")
+    source = opened(key=manner, secret="testing")
     server.manners.append(manner)
-    assert [store.read_range("a", start, 9) for start in (5, 6)] == [CONTENT[5:9], CONTENT[6:9]]
+    assert [source[1], source[2]] == SAMPLES[1:3]
     assert presigned(server) == [False, True, False, False]
 
 
 def test_no_log_shows_a_presigned_url(server, opened, caplog):
-    store = opened()
+    source = opened()
     server.manners += ["", "bad header"]
     with caplog.at_level(logging.DEBUG):
-        assert [store.read_range(name, 5, 9) for name in "ab"] == [CONTENT[5:9]] * 2
+        assert [source[1], source[2]] == SAMPLES[1:3]
     assert presigned(server) == [False, True, True]
     for path, _ in server.requests[1:]:
         assert path.rpartition("X-Amz-Signature=")[2] not in caplog.text
@@ -223,47 +230,45 @@ def test_no_log_shows_a_presigned_url(server, opened, caplog):
 
 
 @pytest.mark.parametrize("given_by", ["options", "environment"])
-def test_a_proxy_is_not_bypassed(server, opened, monkeypatch, given_by):
-    with serving() as proxy:
+def test_a_proxy_is_not_bypassed(folder, server, opened, monkeypatch, given_by):
+    with serving(folder) as proxy:
         options = {"config_kwargs": {"proxies": {"http": proxy.endpoint}}} if given_by == "options" else {}
         if given_by == "environment":
             monkeypatch.setenv("http_proxy", proxy.endpoint)
             monkeypatch.setenv("no_proxy", "")
-        assert opened(**options).read_range("a", 5, 9) == CONTENT[5:9]
+        assert opened(**options)[1] == SAMPLES[1]
     assert (len(proxy.requests), server.requests) == (2, [])
 
 
 @pytest.mark.parametrize("manner", ["chunked", "early"])
 def test_unusual_answers_give_the_right_bytes(server, opened, manner):
-    store = opened()
+    source = opened()
     server.manners += [manner] * 9
-    assert [store.read_range("a", start, 9) for start in (5, 6, 7)] == [CONTENT[start:9] for start in (5, 6, 7)]
+    assert [source[1], source[2], source[3]] == SAMPLES[1:4]
     assert len(server.requests) == 4
 
 
 def test_a_slow_retry_still_counts_after_a_backup_has_been_sent(server, opened):
-    store = opened()
-    store.remote.deadline = 1.2  # Each next request follows after a quarter of it.
+    source = opened(retry_deadline=1.2)  # Each next request follows after a quarter of it.
     server.manners += ["stall", "slow", "stall", "stall", "stall"]
-    assert store.read_range("a", 5, 9) == CONTENT[5:9]
-    assert store.counters["retries"] >= 2
+    assert source[1] == SAMPLES[1]
+    assert counters(source)["retries"] >= 2
 
 
 @pytest.mark.parametrize("given_by", ["options", "environment"])
-def test_tls_trusts_only_what_is_named(tmp_path, monkeypatch, given_by):
+def test_tls_trusts_only_what_is_named(folder, tmp_path, monkeypatch, given_by):
     trusted, other = write_certificate(tmp_path / "trusted.pem"), write_certificate(tmp_path / "other.pem")
     options = {"client_kwargs": {"verify": trusted}} if given_by == "options" else {}
     monkeypatch.setenv("AWS_CA_BUNDLE", other if options else trusted)
-    with serving(trusted) as server:
-        store = Store("s3://bucket/data", {"endpoint_url": server.endpoint, **options})
-        store.read("manifest.pb")
+    with serving(folder, trusted) as server:
+        source = ss.open("s3://bucket/data", storage_options={"endpoint_url": server.endpoint, **options})
         server.manners.append("pieces")
-        assert [store.read_range("a", start, 200_000) == CONTENT[start:200_000] for start in range(3)] == [True] * 3
+        assert [source[0], source[1], source[2]] == SAMPLES[:3]
         assert presigned(server) == [False, True, True, True]
         server.context.load_cert_chain(other)
         for connection in server.connections:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
         with pytest.raises(ss.StorageError, match="CERTIFICATE_VERIFY_FAILED") as caught:
-            store.read_range("a", 5, 9)
+            source[3]
         assert "X-Amz" not in str(caught.value)

@@ -6,29 +6,28 @@ import json
 import multiprocessing
 import os
 import random
-import signal
 import stat
+import threading
 import time
 import uuid
 
 import fsspec
+import pyarrow as pa
 import pytest
-from botocore.exceptions import ClientError
 
 import streamshard as ss
-from streamshard.format import manifest
-from streamshard.storage import conditional
-from streamshard.storage.store import Store
-from streamshard.writing.clean import clean
 from tests.full import slow
+from tests.writing.cleaning import clean
+from tests.writing.killing import killed
 
 FORK = multiprocessing.get_context("fork")
+MANIFEST = r"PUT \S*/manifest\.pb"
 
 
 class Place:
     def __init__(self, url, options=None):
         self.url, self.options = str(url), {"storage_options": options}
-        self.store = Store(url, options)
+        self.files, self.root = fsspec.core.url_to_fs(self.url, use_listings_cache=False, **options or {})
 
     def writer(self, ids, mode="create", **options):
         writer = ss.Writer(self.url, mode=mode, **options, **self.options)
@@ -40,14 +39,18 @@ class Place:
         flags = {} if mode == "create" else {mode: True}
         return ss.convert(raw, self.url, workers=0, **flags, **options, **self.options)
 
+    def names(self):
+        """The path of each file in the dataset's folder."""
+        return {path.removeprefix(f"{self.root}/") for path in self.files.find(self.root)}
+
     def ids(self):
-        if not self.store.exists("manifest.pb"):
+        if "manifest.pb" not in self.names():
             return None
         return [one["id"] for one in ss.open(self.url, **self.options)]
 
     def leftovers(self):
         used = {"manifest.pb", *(one.name for one in ss.open(self.url, **self.options).manifest.shards)}
-        return sorted({*self.store.listing(), *self.store.listing("unfinished")} - used)
+        return sorted(self.names() - used)
 
 
 def refuse(number):
@@ -110,16 +113,22 @@ def test_of_racing_creators_one_wins_and_racing_appenders_all_do(place):
     assert place.leftovers() == []
 
 
-@on("s3")
-def test_a_creator_loses_even_to_one_with_the_same_samples(place, monkeypatch):
-    first, second, encode = place.writer([1]), place.writer([1]), manifest.encode
+def before_the_retry(monkeypatch, proxy, action):
+    """Calls `action` when this thread first sleeps after the proxy's fault, which is before it tries again."""
+    sleep, pending, thread = time.sleep, [action], threading.current_thread()
 
-    def overtaken(dataset):
-        monkeypatch.setattr(manifest, "encode", encode)
-        first.close()
-        return encode(dataset)
+    def act_and_sleep(seconds):
+        if pending and threading.current_thread() is thread and proxy.counts()["faults"]:
+            pending.pop()()
+        sleep(seconds)
 
-    monkeypatch.setattr(manifest, "encode", overtaken)
+    monkeypatch.setattr(time, "sleep", act_and_sleep)
+
+
+def test_a_creator_loses_even_to_one_with_the_same_samples(s3, proxied, proxy, monkeypatch):
+    first, second = (Place(one.url, one.options).writer([1]) for one in (s3, proxied))
+    proxy.set(kinds=["error"], match=MANIFEST, times=1)
+    before_the_retry(monkeypatch, proxy, first.close)
     with pytest.raises(ss.ExistsError):
         second.close()
 
@@ -156,7 +165,8 @@ def test_an_append_and_an_overwrite_that_meet_are_loud(place):
 @on("disk", "s3")
 def test_a_damaged_manifest_can_be_overwritten_and_nothing_else(place):
     late = place.writer([1])
-    place.store.write("manifest.pb", b"damaged")
+    place.files.makedirs(place.root, exist_ok=True)
+    place.files.pipe_file(f"{place.root}/manifest.pb", b"damaged")
     with pytest.raises(ss.ExistsError):
         late.close()
     with pytest.raises(ss.CorruptDataError):
@@ -166,17 +176,18 @@ def test_a_damaged_manifest_can_be_overwritten_and_nothing_else(place):
 
 
 @on("disk", "s3")
-def test_clean_spares_an_open_writer_which_notices_if_it_is_not_spared(place, monkeypatch):
-    monkeypatch.setattr("streamshard.writing.writer.CHUNK_SIZE", 1)
+def test_clean_spares_an_open_writer_which_notices_if_it_is_not_spared(place):
     place.writer([1]).close()
-    old = set(place.store.listing()) - {"manifest.pb"}
+    old = place.names() - {"manifest.pb"}
     place.writer([2], "overwrite").close()
-    spared, doomed = (place.writer(range(n, n + 4), "append", block_size=1, shard_size=1) for n in (2**40, 2**41))
+    spared, doomed = (place.writer([], "append", block_size=1, shard_size=1) for _ in range(2))
+    for writer, first in ((spared, 2**40), (doomed, 2**41)):
+        writer.write_table(pa.table({"id": range(first, first + 4)}))
     done = clean(place.url, **place.options)
-    assert set(done.removed) == old
-    assert any(name.startswith("shard-") for name in done.spared)
+    assert done.removed == old
+    assert done.spared and any(name.startswith("shard-") for name in place.leftovers())
     spared.close()
-    clean(place.url, unfinished=True, **place.options)
+    clean(place.url, "--unfinished", **place.options)
     with pytest.raises(ss.StorageError, match="removed or changed after it was written"):
         doomed.close()
     assert place.ids() == [2, *range(2**40, 2**40 + 4)]
@@ -189,48 +200,33 @@ def test_a_publish_whose_reply_was_lost_counts_once(s3, proxied, proxy, monkeypa
     if mode != "create":
         direct.writer([1]).close()
 
-    def append_meanwhile(_):
+    def append_meanwhile():
         if followed:
             direct.writer([3], "append").close()
 
     writer = Place(proxied.url, proxied.options).writer([2], mode)
-    monkeypatch.setattr(conditional, "_pause", append_meanwhile)
-    proxy.set(kinds=["lost"], match=r"PUT \S*/manifest\.pb", times=1)
+    before_the_retry(monkeypatch, proxy, append_meanwhile)
+    proxy.set(kinds=["lost"], match=MANIFEST, times=1)
     writer.close()
     assert proxy.counts()["faults"] == {"lost": 1}
     assert direct.ids() == [1] * (mode == "append") + [2] + [3] * followed
 
 
-@pytest.mark.parametrize("habit", ["ignores", "not implemented", "conflict", "no quotes", "always refuses"])
-def test_servers_that_treat_conditions_in_their_own_way(s3, monkeypatch, habit):
-    place, plain, calls = Place(s3.url, s3.options), [], []
-    files = place.store.remote.backend.files()
-    call = files.call_s3
+HABITS = {
+    "ignores": {"kinds": ["accepted"]},
+    "not implemented": {"kinds": ["not_implemented"]},
+    "conflict": {"kinds": ["conflict"], "times": 4},
+    "no quotes": {"kinds": ["precondition"], "match": '"$'},
+    "always refuses": {"kinds": ["precondition"]},
+}
 
-    def fail(code, status):
-        reply = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
-        raise OSError(code) from ClientError(reply, "PutObject")
 
-    def server(method, **request):
-        tag = request.get("IfMatch", "")
-        calls.append(tag)
-        if tag and habit == "not implemented":
-            fail("NotImplemented", 501)
-        if tag and habit == "conflict" and ("0" * 32 in tag or len(calls) % 3 == 0):
-            fail("ConditionalRequestConflict", 409)
-        if tag and (habit == "always refuses" or (habit == "no quotes" and '"' in tag)):
-            fail("PreconditionFailed", 412)
-        if tag:
-            request["IfMatch"] = '"' + tag.strip('"') + '"'
-        if habit == "ignores":
-            request.pop("IfMatch", None)
-        return call(method, **request)
-
-    turn = conditional._lease
-    monkeypatch.setattr(files, "call_s3", server)
-    monkeypatch.setattr(conditional, "_pause", lambda _: None)
-    monkeypatch.setattr(conditional, "_lease", lambda store: plain.append(store) or turn(store))
+@pytest.mark.parametrize("habit", HABITS)
+def test_servers_that_treat_conditions_in_their_own_way(proxied, proxy, monkeypatch, habit):
+    place = Place(proxied.url, proxied.options)
     first, second = place.writer([1], "append"), place.writer([2], "append")
+    proxy.set(with_header="If-Match", **HABITS[habit])
+    monkeypatch.setattr(time, "sleep", lambda _: None)
     first.close()
     if habit == "always refuses":
         with pytest.raises(ss.StorageError, match="refuses a conditional write"):
@@ -238,12 +234,14 @@ def test_servers_that_treat_conditions_in_their_own_way(s3, monkeypatch, habit):
         return
     second.close()
     assert (place.ids(), place.leftovers()) == ([1, 2], [])
-    assert bool(plain) == (habit in ("ignores", "not implemented"))
+    assert proxy.counts()["faults"]
+    took_turns = any(".turn" in request for request in proxy.counts()["log"])
+    assert took_turns == (habit in ("ignores", "not implemented"))
 
 
 @on("memory")
 def test_the_turn_of_a_dead_writer_expires(place, monkeypatch):
-    monkeypatch.setattr(conditional, "LEASE_EXPIRY", 0.1)
+    give_up_on_locks_after(monkeypatch, 0.1)
     fsspec.filesystem("memory").pipe_file(f"{place.url}/.{'0' * 32}.turn", b"")
     place.writer([1]).close()
     assert (place.ids(), place.leftovers()) == ([1], [])
@@ -263,45 +261,22 @@ def test_each_file_and_its_name_are_on_the_disk_before_the_manifest(place, monke
     assert events[-6:] == ["file", "shard", "folder", "file", "manif", "folder"]
 
 
-def killed(work, at_call=None, after=None):
-    """Runs `work` in a process that gets SIGKILL at a storage call or after some seconds. False if it ended first."""
-
-    def run():
-        call, calls = Store.call, iter(range(10**6))
-
-        def deadly(store, name, *rest, **named):
-            if at_call in (next(calls), name.rpartition(".")[2]):
-                os.kill(os.getpid(), signal.SIGKILL)
-            return call(store, name, *rest, **named)
-
-        Store.call = deadly
-        work()
-
-    process = FORK.Process(target=run)
-    process.start()
-    process.join(after)
-    process.kill()
-    process.join()
-    assert process.exitcode in (0, -signal.SIGKILL)
-    return bool(process.exitcode)
-
-
 def check_after_kill(place, raws, mode, **moment):
     old = None if mode == "create" else [-1]
     new = [-1] * (mode == "append") + list(range(6))
     if old:
         place.writer(old).close()
-    stopped = killed(lambda: place.convert(raws, mode, on_error="skip"), **moment)
+    stopped = killed(lambda: place.convert(raws, mode, on_error="skip"), place.url, **moment)
     assert place.ids() in (old, new)
     # With nothing left in unfinished/, the command had ended, and running it again would be a second conversion.
-    if place.ids() == old or place.store.listing("unfinished"):
+    if place.ids() == old or any(name.startswith("unfinished/") for name in place.names()):
         done = place.convert(raws, mode, on_error="skip")
         assert (done.samples, done.skipped) == (6, 1)
     assert place.ids() == new
     clean(place.url, **place.options)
     report = "skipped-1.jsonl" if mode == "append" else "skipped.jsonl"
     assert place.leftovers() == [report]
-    assert json.loads(place.store.read(report))["record"] == "oops"
+    assert json.loads(place.files.cat_file(f"{place.root}/{report}"))["record"] == "oops"
     return stopped
 
 
@@ -313,11 +288,11 @@ def raws(tmp_path):
 @pytest.mark.parametrize("mode", [pytest.param("create", marks=slow), "append", pytest.param("overwrite", marks=slow)])
 def test_sigkill_at_any_moment_leaves_the_old_dataset_or_the_new(tmp_path, raws, mode):
     calls = 0
-    while check_after_kill(Place(tmp_path / f"call-{calls}"), raws, mode, at_call=calls):
+    while check_after_kill(Place(tmp_path / f"call-{calls}"), raws, mode, number=calls):
         calls += 1
     assert calls > 20
     start = time.monotonic()
-    killed(lambda: Place(tmp_path / "timed").convert(raws, mode, on_error="skip"))
+    assert not killed(lambda: Place(tmp_path / "timed").convert(raws, mode, on_error="skip"), tmp_path, after=60)
     duration, moments = time.monotonic() - start, random.Random(mode)
     for number in range(8):
         check_after_kill(Place(tmp_path / f"timed-{number}"), raws, mode, after=moments.uniform(0, duration))
@@ -327,17 +302,19 @@ def test_sigkill_at_any_moment_leaves_the_old_dataset_or_the_new(tmp_path, raws,
 @on("s3")
 @pytest.mark.parametrize("mode", ["create", "append", "overwrite"])
 def test_sigkill_on_s3_as_it_publishes(place, raws, mode):
-    assert check_after_kill(place, raws, mode, at_call="published")
+    assert check_after_kill(place, raws, mode, change=r"\.published")
 
 
 @on("disk", "s3")
-def test_an_append_that_was_rebased_and_killed_is_not_made_twice(place, tmp_path, monkeypatch):
+def test_an_append_that_was_rebased_and_killed_is_not_made_twice(place, tmp_path):
     raw = save(tmp_path / "a.jsonl", [3, "oops"])
     place.writer([1]).close()
-    other = place.writer([2], "append")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("streamshard.writing.conversion._wind_up", lambda *_: signal.raise_signal(signal.SIGINT))
+
+    def append():
+        other = place.writer([2], "append")
         place.convert(raw, "append", on_error="skip", progress=lambda _: other.close())
+
+    assert killed(append, place.url, "skipped-2")
     place.writer([4], "append").close()
     assert place.convert(raw, "append", on_error="skip").skipped_url.endswith("skipped-2.jsonl")
     assert (place.ids(), place.leftovers()) == ([1, 2, 3, 4], ["skipped-2.jsonl"])
@@ -346,7 +323,7 @@ def test_an_append_that_was_rebased_and_killed_is_not_made_twice(place, tmp_path
 @on("disk")
 def test_a_creator_spares_a_conversion_that_can_still_append(place, tmp_path):
     def create_meanwhile(_):
-        if place.ids() is None and any(name.startswith("shard-") for name in place.store.listing()):
+        if place.ids() is None and any(name.startswith("shard-") for name in place.names()):
             place.convert(save(tmp_path / "b.jsonl", [1]), "create")
 
     place.convert(save(tmp_path / "a.jsonl", [2]), "append", progress=create_meanwhile)

@@ -1,76 +1,30 @@
-"""Ranges that adjoin share a request, within bounds on memory, and a local file is opened once."""
+"""Ranges that adjoin share a request, within bounds on memory."""
 
 import os
-import threading
 import time
 
-import pytest
-
 import streamshard as ss
-from streamshard.storage.ranges import Range, read_ranges
-from streamshard.storage.store import Store
+from tests.datasets import CountingFileSystem, write_samples
 
 MIB = 1 << 20
 
 
-def test_a_long_run_takes_few_requests_and_bounded_memory(monkeypatch):
-    store, zeros, in_flight, sizes, totals = Store("memory://ranges"), memoryview(bytes(16 * MIB)), [], [], []
+def test_a_long_run_takes_few_requests_and_bounded_memory(tmp_path, monkeypatch):
+    sample = {"data": os.urandom(MIB - 4096)}  # Its block is just under 1 MiB.
+    source = ss.open(f"counted://{write_samples(tmp_path, [sample] * 96)}")
+    cat_file, in_flight, sizes, totals = CountingFileSystem.cat_file, [], [], []
 
-    def read_range(name, start, end):
-        sizes.append(end - start)
+    def slowly(files, path, start, end, **_):
+        sizes.append(round((end - start) / MIB))
         in_flight.append(end - start)
         totals.append(sum(in_flight))
         time.sleep(0.01)
         in_flight.remove(end - start)
-        return zeros[: end - start]
+        return cat_file(files, path, start, end)
 
-    monkeypatch.setattr(store, "read_range", read_range)
-    ranges = [Range("file", start * MIB, (start + 1) * MIB) for start in range(512)]
-    assert read_ranges(store, ranges, lambda position, data: (position, len(data))) == [(n, MIB) for n in range(512)]
-    assert sizes == [16 * MIB] * 32
+    monkeypatch.setattr(CountingFileSystem, "cat_file", slowly)
+    for blocks, requests in [(96, [16] * 6), (16, [4] * 4), (15, [3, 4, 4, 4])]:
+        sizes.clear()
+        assert source.take(range(blocks)) == [sample] * blocks
+        assert sorted(sizes) == requests
     assert max(totals) <= 64 * MIB
-    sizes.clear()
-    read_ranges(store, ranges[:16], lambda *_: None)
-    assert sizes == [4 * MIB] * 4
-    sizes.clear()
-    read_ranges(store, ranges[:15], lambda *_: None)
-    assert sorted(sizes) == [3 * MIB, 4 * MIB, 4 * MIB, 4 * MIB]
-
-
-@pytest.fixture
-def scattered(tmp_path):
-    for name in "ab":
-        (tmp_path / name).write_bytes(bytes(range(200)))
-    return [Range(name, start, start + 2) for name in "ab" for start in range(0, 200, 4)]
-
-
-@pytest.fixture
-def descriptors(monkeypatch):
-    """How often a file has been opened, and how often closed."""
-    counts, real_open, real_close = {"opened": [], "closed": []}, os.open, os.close
-    monkeypatch.setattr(os, "open", lambda path, *more: counts["opened"].append(path) or real_open(path, *more))
-    monkeypatch.setattr(os, "close", lambda descriptor: counts["closed"].append(descriptor) or real_close(descriptor))
-    return counts
-
-
-@pytest.mark.parametrize("threads", [None, 8])
-def test_a_local_file_is_opened_once_for_its_ranges(tmp_path, scattered, descriptors, threads):
-    found = read_ranges(Store(tmp_path, read_threads=threads), scattered, lambda _, data: bytes(data))
-    assert found == [bytes(range(start, end)) for _, start, end in scattered]
-    assert len(descriptors["opened"]) == len(descriptors["closed"]) == 2
-
-
-def test_a_local_file_is_closed_after_an_error(tmp_path, scattered, descriptors):
-    with pytest.raises(ZeroDivisionError):
-        read_ranges(Store(tmp_path), scattered, lambda position, _: 1 / (position - 7))
-    assert len(descriptors["opened"]) == len(descriptors["closed"]) == 1
-    with pytest.raises(ss.StorageError, match="gone does not exist"):
-        read_ranges(Store(tmp_path), [Range("gone", 0, 1)], lambda *_: None)
-
-
-def test_a_few_small_local_ranges_stay_on_the_callers_thread(tmp_path, scattered):
-    def use(*_):
-        time.sleep(0.0001)
-        return threading.get_ident()
-
-    assert set(read_ranges(Store(tmp_path), scattered, use)) == {threading.get_ident()}

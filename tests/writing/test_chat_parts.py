@@ -3,10 +3,9 @@
 import json
 
 import pytest
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
+from tests.cli import running
 from tests.full import slow
 from tests.writing import chat_templates as styles
 from tests.writing.chat_job import Job, turn
@@ -315,8 +314,8 @@ def test_a_long_chat_with_many_calls_is_within_the_limits(job):
 def test_convert_and_cat_show_what_is_learned(job):
     job.file.write_text(json.dumps({"messages": TWO_ANSWERS}))
     options = ["-o", str(job.url), "--chat", "messages", "--tokenizer", str(job.model), "--workers", "0"]
-    printed = CliRunner().invoke(main, ["convert", str(job.file), *options]).output
+    printed = running.output("convert", job.file, *options)
     assert "  context | <user>a<end><assistant>\n  learned | one<end>\n  context | <user>b" in printed
-    shown = json.loads(CliRunner().invoke(main, ["cat", str(job.url), "--decode"]).output)
+    shown = json.loads(running.output("cat", str(job.url), "--decode"))
     assert shown["tokens"] == "<user>a<end><assistant>one<end><user>b<end><assistant>two<end>"
     assert shown["loss_mask"] == ["one<end>", "two<end>"]

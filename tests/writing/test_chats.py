@@ -4,10 +4,9 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
+from tests.cli import running
 from tests.full import slow
 from tests.writing import chat_templates as styles
 from tests.writing.chat_job import Job, turn
@@ -134,10 +133,10 @@ def test_several_texts_are_stored_decoded_and_checked_in_a_mix(job):
     run = ["convert", str(job.folder / "a.csv"), "--text", "en", "--text", "de", "--eos", "--drop", "de", "--workers=0"]
     urls = [str(job.folder / name) for name in ("bytes", "other")]
     for url, tokenizer in zip(urls, ("bytes", str(job.model)), strict=True):
-        assert CliRunner().invoke(main, [*run, "-o", url, "--tokenizer", tokenizer]).exit_code == 0
-    shown = json.loads(CliRunner().invoke(main, ["cat", urls[0], "--decode"]).output)
+        running.output(*run, "-o", url, "--tokenizer", tokenizer)
+    shown = json.loads(running.output("cat", urls[0], "--decode"))
     assert shown == {"en": "12", "en_tokens": "12<eos>", "de_tokens": "zwölf<eos>"}
-    assert "de_tokens" in CliRunner().invoke(main, ["info", urls[0]]).output
+    assert "de_tokens" in running.output("info", urls[0])
     with pytest.raises(ss.SettingsError, match="'de_tokens' comes from the tokenizer"):
         ss.mix(urls)
 

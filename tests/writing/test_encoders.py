@@ -6,17 +6,18 @@ import sys
 import pytest
 
 import streamshard as ss
-from streamshard.inputs import splitting
-from streamshard.writing import encoders
-from streamshard.writing.encoders import probe_texts
 from tests.cli.running import run
 from tests.converting.test_convert import stored, write
+from tests.internals.writing import check_little_of_fastokens, split_into_small_tasks
 
 pytest.importorskip("fastokens")
 tokenizers = pytest.importorskip("tokenizers")
 pytestmark = pytest.mark.skipif(not tokenizers.__version__.startswith("0."), reason="1.0 is fast by itself")
 
 DIFFERS, AGREES = "one\nqz", "two qz"
+# Special tokens, white space, contractions, marks that combine, scripts without spaces, and emoji.
+AWKWARD = ["", "</s>", "</S></s", " " * 100, "\r\n", "'LL", "e\u0301", "\u4e2d\u6587", "\U0001f469\u200d\U0001f4bb"]
+AWKWARD += [*map(chr, range(256)), "\u2028", "\u3000", "\ufeff", "\ufffd", "\u2581", "\U000e0080"]
 
 
 def save_tokenizer(path, pattern="^q"):
@@ -39,8 +40,8 @@ def tokenizer(tmp_path):
 @pytest.fixture
 def many_tasks(monkeypatch):
     """Small inputs become many tasks, of which little is checked."""
-    monkeypatch.setattr(splitting, "CHUNK_BYTES", 20_000)
-    monkeypatch.setattr(encoders, "_CHECKED_CHARACTERS", 16)
+    split_into_small_tasks(monkeypatch, 20_000)
+    check_little_of_fastokens(monkeypatch)
 
 
 def samples(texts):
@@ -79,7 +80,8 @@ def stop_after(count):
 
 @pytest.mark.parametrize("options", [{}, {"eos": True}, {"special_tokens": False}, {"literal_specials": False}])
 def test_both_libraries_give_the_same_dataset(tmp_path, tokenizer, options):
-    raw = write(tmp_path / "a.jsonl", samples([*probe_texts(["</s>"]), AGREES * 5000]))
+    embedded = [f"{piece}a{piece}b  {piece}  1{piece}'s\n{piece}{piece} " for piece in AWKWARD if piece != "q"]
+    raw = write(tmp_path / "a.jsonl", samples([*AWKWARD, *embedded, AGREES * 5000]))
     fast = ss.convert(raw, tmp_path / "fast", tokenizer=tokenizer, **options)
     slow = ss.convert(raw, tmp_path / "slow", tokenizer=tokenizer, reference_tokenizer=True, **options)
     assert (library(fast), library(slow)) == ("fastokens", "tokenizers")
@@ -155,11 +157,10 @@ def test_a_difference_in_an_iterable_publishes_nothing(tmp_path, tokenizer):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("reason", ["not installed", "unknown normalizer"])
-def test_the_reference_works_quietly_where_fastokens_cannot(tmp_path, tokenizer, monkeypatch, request, reason):
+def test_the_reference_works_quietly_where_fastokens_cannot(tmp_path, tokenizer, monkeypatch, reason):
     if reason == "not installed":
         monkeypatch.setitem(sys.modules, "fastokens", None)
-        encoders._fastokens_of.cache_clear()
-        request.addfinalizer(encoders._fastokens_of.cache_clear)
+        save_tokenizer(tokenizer, "^q|unseen")  # One that this process has not loaded before.
     else:
         normalizer = json.loads(tokenizers.normalizers.BertNormalizer().__getstate__())
         tokenizer.write_text(json.dumps({**json.loads(tokenizer.read_text()), "normalizer": normalizer}))

@@ -6,15 +6,14 @@ import warnings
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from click.testing import CliRunner
 
 import streamshard as ss
-from streamshard.cli import main
-from streamshard.writing.clean import clean
+from tests.cli.running import failure, output, run
 from tests.datasets import ids_of, plain, write_samples
 from tests.format.forging import damage_in
-from tests.format.grouped import add_group
 from tests.full import slow
+from tests.writing.cleaning import clean
+from tests.writing.killing import killed
 
 SMALL = {"block_size": 1500, "shard_size": 8000}
 
@@ -39,8 +38,10 @@ def write(url, numbers=range(120), **options):
 
 def scored(url, numbers=range(120), **options):
     write(url, numbers, **options)
-    add_group(url, {"score": list(map(score, numbers)), "cost": [n % 4 + 1 for n in numbers]}, ["score", "cost"])
-    add_group(url, {"lang": ["ab"[n % 2] for n in numbers]}, ["lang"])
+    ss.add_fields(
+        url, {"score": list(map(score, numbers)), "cost": [n % 4 + 1 for n in numbers]}, index=["score", "cost"]
+    )
+    ss.add_fields(url, index="lang", workers=0)
     return url
 
 
@@ -66,10 +67,6 @@ def damage(url, group):
     return int(file.blocks["count"][0])
 
 
-def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)))
-
-
 def jsonl(path, samples):
     path.write_text("".join(json.dumps(one) + "\n" for one in samples))
     return path
@@ -90,7 +87,7 @@ def test_fields_stored_apart_read_as_if_they_were_not(tmp_path, apart):
 def test_a_group_without_a_selected_field_is_not_fetched(tmp_path, gone, name):
     remove_group(write(tmp_path, apart="blob"), gone)
     assert read(ss.open(tmp_path).truncate(2).select(name)) == [{name: sample(n)[name]} for n in range(120)]
-    assert {one.reason for one in damage_in(tmp_path)} == {"the shard is missing"}
+    assert {line.rpartition(": ")[2] for line in damage_in(tmp_path)} == {"the shard is missing"}
 
 
 def test_a_group_stored_apart_counts_in_the_fingerprint_and_the_sizes(tmp_path):
@@ -114,7 +111,7 @@ def test_a_cursor_goes_on_after_an_add_and_an_append(tmp_path):
     batches = iter(before)
     next(batches), next(batches)
     state, fingerprint = before.state_dict(), ss.open(tmp_path).manifest.fingerprint
-    add_group(tmp_path, {"score": [[n / 2] * 200 for n in range(120)]})
+    ss.add_fields(tmp_path, {"score": [[n / 2] * 200 for n in range(120)]})
     assert ss.open(tmp_path).manifest.fingerprint == fingerprint
     write_samples(tmp_path, [sample(120, score=[60.0] * 200)], mode="append")
     after = loader(ss.open(tmp_path))
@@ -136,7 +133,7 @@ def test_views_and_budgets_use_added_index_fields(tmp_path):
 
 def test_a_saved_plan_is_not_used_for_other_values_of_an_added_field(tmp_path):
     for shift in (0, 1):
-        add_group(write(tmp_path, mode="overwrite"), {"part": [(n + shift) % 2 for n in range(120)]}, ["part"])
+        ss.add_fields(write(tmp_path, mode="overwrite"), {"part": [(n + shift) % 2 for n in range(120)]}, index="part")
         view = ss.open(tmp_path).where("part", "==", 0)
         assert view[0]["n"] == shift
         ss.Dataset(view, batch_size=4).save_plan()
@@ -156,7 +153,7 @@ def test_damage_costs_samples_only_in_a_selected_group(tmp_path):
         assert delivered("n", "score") == set(range(lost, 120))
     damage(tmp_path, 0)
     assert f"2 of {len(ss.open(tmp_path).manifest.files)} shards are damaged, in blocks that hold {lost} of" in (
-        run("verify", tmp_path).output
+        failure("verify", tmp_path)
     )
 
 
@@ -192,7 +189,7 @@ def test_an_append_follows_the_groups_and_ends_blocks_as_without_added_fields(tm
 def test_an_append_that_lacks_an_added_field_changes_nothing(tmp_path, name, text, on_error):
     url = tmp_path / "data"
     write_samples(url, [{"n": 0}, {"n": 1}])
-    add_group(url, {"score": [0.5, 1.5]})
+    ss.add_fields(url, {"score": [0.5, 1.5]})
     (tmp_path / name).write_text(text)
     files = {path: path.read_bytes() for path in url.rglob("*.*")}
     with pytest.raises(ss.SettingsError, match='"score" was added'):
@@ -207,7 +204,7 @@ def test_an_append_that_lacks_an_added_field_changes_nothing(tmp_path, name, tex
 def test_a_later_file_that_lacks_an_added_field_is_named(tmp_path):
     url = tmp_path / "data"
     write_samples(url, [{"n": 0}])
-    add_group(url, {"score": [0.5]})
+    ss.add_fields(url, {"score": [0.5]})
     files = [jsonl(tmp_path / "a.jsonl", [{"n": 1, "score": None}]), jsonl(tmp_path / "b.jsonl", [{"n": 2}])]
     with pytest.raises(ss.InputError, match=r'b.jsonl line 1: "score" was added'):
         ss.convert(files, url, append=True, workers=0)
@@ -216,7 +213,7 @@ def test_a_later_file_that_lacks_an_added_field_is_named(tmp_path):
 def test_an_append_is_refused_if_a_field_was_added_meanwhile(tmp_path):
     writer = ss.Writer(write(tmp_path), mode="append")
     writer.write(sample(120))
-    add_group(tmp_path, {"score": list(range(120))})
+    ss.add_fields(tmp_path, {"score": list(range(120))})
     with pytest.raises(ss.StorageError, match="Fields were added"):
         writer.close()
     assert [one["score"] for one in ss.open(tmp_path)] == list(range(120))
@@ -229,13 +226,13 @@ def test_merge_joins_datasets_with_the_same_groups_only(tmp_path):
     assert damage_in(tmp_path / "both") == []
     for other, setting in ((write(tmp_path / "c", apart="blob"), "added groups"), (scored(tmp_path / "d"), "apart")):
         for pair in ([first, other], [other, first]):
-            assert f"with {setting}=" in run("merge", *pair, "-o", tmp_path / "never").output
+            assert f"with {setting}=" in failure("merge", *pair, "-o", tmp_path / "never")
     assert not (tmp_path / "never" / "manifest.pb").exists()
 
 
 def test_the_commands_show_the_fields_of_all_groups(tmp_path):
     url = scored(tmp_path / "data", apart="blob")
-    facts = json.loads(run("info", url, "--json").output)
+    facts = json.loads(output("info", url, "--json"))
     assert [(one["fields"], one["index"], one["added"]) for one in facts["groups"]] == [
         (["blob"], [], False),
         (["score", "cost"], ["score", "cost"], True),
@@ -243,8 +240,8 @@ def test_the_commands_show_the_fields_of_all_groups(tmp_path):
     ]
     assert facts["bytes"] > facts["groups"][0]["bytes"] > 120 * 100
     assert (facts["index"], set(facts["counts"])) == (["score", "cost", "lang"], {"cost", "lang"})
-    assert "the index of lang" in run("info", url).output
-    assert json.loads(run("cat", url, "--ids", 7).output)["score"] == 3.5
+    assert "the index of lang" in output("info", url)
+    assert json.loads(output("cat", url, "--ids", 7))["score"] == 3.5
     assert run("export", url, "-o", tmp_path / "all.parquet").exit_code == 0
     assert pq.read_table(tmp_path / "all.parquet").to_pylist() == whole(range(120))
 
@@ -253,13 +250,13 @@ def test_clean_removes_a_groups_files_only_when_nothing_lists_them(tmp_path):
     assert not clean(scored(tmp_path, apart="blob")).removed
     added = {file.name for one in ss.open(tmp_path).manifest.shards for file in one.groups[1:]}
     write(tmp_path, apart="blob", mode="overwrite")
-    assert set(clean(tmp_path).removed) == added
+    assert clean(tmp_path).removed == added
     assert damage_in(tmp_path) == []
 
 
 def test_apart_names_stored_top_level_fields(tmp_path):
     path = jsonl(tmp_path / "in.jsonl", [{"n": 1, "meta": {"a": 2}, "other": 3}])
-    assert "top-level field" in run("convert", path, "-o", tmp_path / "a", "--apart", "meta.a", "--workers", 0).output
+    assert "top-level field" in failure("convert", path, "-o", tmp_path / "a", "--apart", "meta.a", "--workers", 0)
     with pytest.raises(ss.SettingsError, match="--drop meta"):
         ss.convert(path, tmp_path / "b", apart="meta", drop="meta")
     ss.convert(path, tmp_path / "c", apart="meta", keep="n", workers=0)
@@ -267,14 +264,10 @@ def test_apart_names_stored_top_level_fields(tmp_path):
 
 
 @pytest.mark.parametrize("file_lost", [False, True])
-def test_a_restart_keeps_finished_work_whose_groups_are_all_there(tmp_path, monkeypatch, file_lost):
+def test_a_restart_keeps_finished_work_whose_groups_are_all_there(tmp_path, file_lost):
     samples = [{"n": n, "text": "t" * n} for n in range(50)]
     path, url = jsonl(tmp_path / "in.jsonl", samples), tmp_path / "data"
-
-    with monkeypatch.context() as patch:
-        patch.setattr("streamshard.writing.publish.Destination.publish", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            ss.convert(path, url, apart="text", workers=0)
+    assert killed(lambda: ss.convert(path, url, apart="text", workers=0), url, r"\.published")
     if file_lost:
         ss.convert(path, tmp_path / "copy", apart="text", workers=0)
         (url / ss.open(tmp_path / "copy").manifest.shards[0].groups[0].name).unlink()

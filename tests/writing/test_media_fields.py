@@ -7,8 +7,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
-from streamshard.decode.pixels import read_pixels
-from streamshard.inputs.video import open_container
 from tests.cli.running import failure, lines, output
 from tests.datasets import write_samples
 from tests.media_files import CODECS, folder_of, movie, picture, rising_tone
@@ -29,7 +27,8 @@ def sizes(samples):
 def test_an_image_has_the_size_that_the_decoder_shows(tmp_path, format):
     files = {f"{turn}.jpg": picture(40, 30, format, turn) for turn in range(9)}
     found = sizes(converted(folder_of(tmp_path / "raw", files), tmp_path / "out", *SIZE))
-    assert found == [read_pixels(file).shape[1::-1] for file in files.values()] == [(40, 30)] * 5 + [(30, 40)] * 4
+    batches = ss.Dataset(tmp_path / "out", batch_size=1, shuffle=False, decode={"image": ss.decode.Image()})
+    assert found == [tuple(batch["image"][0].shape[:0:-1]) for batch in batches] == [(40, 30)] * 5 + [(30, 40)] * 4
     assert len(ss.open(tmp_path / "out").where("width", "<", 35)) == 4
 
 
@@ -94,9 +93,9 @@ def test_an_unreadable_file_is_a_bad_record(tmp_path, content):
     ["ffconcat version 1.0\nfile a.ts\n", "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts\n#EXT-X-ENDLIST\n"],
 )
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch, playlist):
-    monkeypatch.chdir(folder_of(tmp_path, {"a.ts": movie(10, "mpegts")}))
-    with pytest.raises(ss.InputError, match="known format"):
-        open_container(playlist.encode())
+    raw = folder_of(tmp_path / "raw", {"a.ts": movie(10, "mpegts"), "list.mp4": playlist.encode()})
+    monkeypatch.chdir(raw)
+    assert "known format" in failure("convert", raw / "list.mp4", "-o", tmp_path / "out", *SIZE, "--workers", 0)
 
 
 @pytest.mark.parametrize(("module", "name", "extra"), [("av", "a.mp4", "video"), ("PIL", "a.jpg", "images")])

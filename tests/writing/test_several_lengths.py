@@ -1,14 +1,14 @@
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
-from streamshard.format import manifest
 from tests.cli.running import failure, output
 from tests.datasets import write_samples
+from tests.format.forging import edit_manifest, manifest_of
+from tests.format.test_specification import read_block
 
 SAMPLES = [
     {"id": n, "text": "é" * (n % 7 + 1), "units": [1] * (n % 5), "seconds": n / 2, "words": 2**33 + n, "lang": n % 2}
@@ -24,9 +24,17 @@ STORED = {
 
 
 def stored(url):
-    (part,) = ss.open(url).view.parts
+    """Every length of every sample, as the index has it."""
     output("verify", url)
-    return {name: part.column(name).to_pylist() for name in ("_length", *part.manifest.indexing.further_lengths)}
+    manifest = manifest_of(Path(url))
+    names = manifest.indexing.further_lengths
+    lengths = {name: [] for name in names}
+    for shard in manifest.shards:
+        data = Path(url, shard.name).read_bytes()
+        for name, one in zip(names, shard.columns[len(manifest.indexing.fields) :], strict=True):
+            column = read_block(data[one.offset : one.offset + one.size], one.raw_size, one.checksum)
+            lengths[name] += column["value"].to_pylist()
+    return {"_length": ss.open(url).lengths.tolist(), **lengths}
 
 
 def jsonl(path, samples):
@@ -105,9 +113,8 @@ def test_a_restart_with_other_lengths_reuses_nothing(tmp_path):
 
 
 def test_verify_finds_a_length_that_is_not_the_samples(tmp_path):
-    contents = ss.open(write_samples(tmp_path, SAMPLES, length=["text", "units", "words"])).manifest
-    swapped = replace(contents, indexing=replace(contents.indexing, further_lengths=("words", "units")))
-    (tmp_path / "manifest.pb").write_bytes(manifest.encode(swapped))
+    write_samples(tmp_path, SAMPLES, length=["text", "units", "words"])
+    edit_manifest(tmp_path, lambda manifest: manifest.indexing.further_lengths.reverse())
     failure("verify", tmp_path)
 
 

@@ -2,15 +2,14 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 
 import streamshard as ss
-from streamshard.format import manifest
 from tests.cli.running import failure, output
 from tests.converting.test_convert import write
 from tests.datasets import write_samples
+from tests.format.forging import edit_manifest
 from tests.golden.pins import FIRST
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -44,10 +43,12 @@ def converted(texts, url, tokenizer, **options):
 
 
 def as_a_release_wrote_it(url):
-    contents = ss.open(url).manifest
-    new = contents.tokenizer
-    record = manifest.Tokenizing(new.name, new.field, new.eos, new.vocabulary)
-    (url / "manifest.pb").write_bytes(manifest.encode(replace(contents, tokenizer=record)))
+    def forget_later_fields(manifest):
+        for field, _ in manifest.tokenizer.ListFields():
+            if field.name not in ("name", "field", "eos", "vocabulary"):
+                manifest.tokenizer.ClearField(field.name)
+
+    edit_manifest(url, forget_later_fields)
     return url
 
 

@@ -18,6 +18,7 @@ def write(url, options=None):
 
 def name_like_shards(folder, count):
     """Fills a folder with empty files that `clean` lists and spares."""
+    (folder / "unfinished").mkdir(exist_ok=True)  # To miss a folder, the Hub's client lists the one above it again.
     for number in range(count):
         (folder / f"shard-{number:032}.zst").touch()
 

@@ -46,7 +46,7 @@ class Plain(AbstractFileSystem):
         return {"name": path, "size": os.path.getsize(path), "type": "file"}
 
     def ls(self, path, **_):
-        if os.path.isdir(path):
+        if not path.endswith("unfinished"):
             Plain.listings += 1
             time.sleep(0.6)
         return [self.info(str(one)) for one in Path(path).iterdir()]

@@ -185,11 +185,12 @@ def test_bytes_that_fail_their_check_are_never_stored(tmp_path):
         assert len(entries(tmp_path / "cache")) == 19
 
 
-def churn(url, folder, size, number):
+def churn(local, folder, size, number):
     """Reads without end, each time as another dataset, so that every write to the cache evicts."""
     draw = random.Random(number)
     for turn in itertools.count():
-        ss.open(url + "/." * (1 + turn % 100), cache_dir=folder, cache_size=size)[draw.randrange(2 * BLOCKS)]
+        source = ss.open(f"counted://{local}{'/.' * (1 + turn % 100)}", cache_dir=folder, cache_size=size)
+        source.take(draw.sample(range(2 * BLOCKS), 10))
 
 
 def holding_the_lock(url, folder, action):
@@ -205,9 +206,9 @@ def holding_the_lock(url, folder, action):
 
 
 @contextlib.contextmanager
-def churning(url, folder, size, numbers):
+def churning(local, folder, size, numbers):
     """Runs a writer for each number, and kills them at the end. None may have failed before."""
-    writers = [FORK.Process(target=churn, args=(url, folder, size, number)) for number in numbers]
+    writers = [FORK.Process(target=churn, args=(local, folder, size, number)) for number in numbers]
     for writer in writers:
         writer.start()
     try:
@@ -224,8 +225,9 @@ def test_the_limit_holds_under_concurrent_writers_that_are_killed(tmp_path, remo
     size, draw, seen = 400_000, random.Random(0), set()
     epoch(ss.open(remote, cache_dir=tmp_path, cache_size=size))
     for turn in range(6):
-        with churning(remote, tmp_path, size, range(3 * turn, 3 * turn + 3)):
-            for _ in range(draw.randrange(30, 100)):
+        with churning(local, tmp_path, size, range(3 * turn, 3 * turn + 3)) as writers:
+            enough = min(len(seen) + draw.randrange(17, 25), 150)
+            while len(seen) < enough and all(writer.is_alive() for writer in writers):
                 assert disk_use(tmp_path) <= size
                 seen.update(entries(tmp_path))
     assert len(seen) > 100

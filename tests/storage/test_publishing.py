@@ -17,6 +17,7 @@ import pytest
 
 import streamshard as ss
 from tests.full import slow
+from tests.internals.storage import give_up_on_locks_after
 from tests.writing.cleaning import clean
 from tests.writing.killing import killed
 

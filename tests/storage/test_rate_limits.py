@@ -89,10 +89,10 @@ def test_a_long_wait_is_announced_before_it_begins(reach, caplog, monkeypatch):
 @pytest.mark.parametrize("backend", ["hub", "gcs"])
 def test_a_limit_in_the_middle_of_a_listing_costs_only_that_page(request, backend, monkeypatch):
     place = request.getfixturevalue(backend)
-    name_like_shards(place.folder, 30)
+    name_like_shards(place.folder, 29)
     monkeypatch.setenv("STREAMSHARD_RETRY_DEADLINE", "2")
     place.proxy.set(kinds=["too_many"], headers={"Retry-After": "3"}, match="(cursor|pageToken)=20", seconds=3)
-    assert clean(place.url, "--dry-run", storage_options=place.options).spared == 30
+    assert clean(place.url, "--dry-run", storage_options=place.options).spared == 29
     counts = place.proxy.counts()
     assert counts["faults"] == {"too_many": 1}
     assert re.findall(r"(?:cursor|pageToken)=(\d+)", " ".join(counts["log"])) == ["10", "20", "20"]

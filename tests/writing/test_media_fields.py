@@ -1,7 +1,9 @@
+import io
 import json
 import sys
 import tarfile
 
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -19,16 +21,34 @@ def converted(raw, out, *options):
     return lines("cat", out)
 
 
+def turned_rings(format, orientation):
+    """A picture of 40 by 30 pixels that any crop changes, with this EXIF orientation."""
+    exif, file = PIL.Image.Exif(), io.BytesIO()
+    exif[0x0112] = orientation
+    PIL.Image.radial_gradient("L").resize((40, 30)).convert("RGB").save(file, format, exif=exif)
+    return file.getvalue()
+
+
+def is_decoded_uncropped(source, size):
+    """Whether cropping an image to this size gives what stretching it does, as it will if its shape is the same."""
+    (cropped,), (stretched,) = (
+        ss.Dataset(source, batch_size=1, decode={"data": ss.decode.Image(size, crop)}) for crop in ("center", None)
+    )
+    return cropped["data"].equal(stretched["data"])
+
+
 def sizes(samples):
     return [(sample["width"], sample["height"]) for sample in samples]
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_an_image_has_the_size_that_the_decoder_shows(tmp_path, format):
-    files = {f"{turn}.jpg": picture(40, 30, format, turn) for turn in range(9)}
+    files = {f"{turn}.jpg": turned_rings(format, turn) for turn in range(9)}
     found = sizes(converted(folder_of(tmp_path / "raw", files), tmp_path / "out", *SIZE))
-    batches = ss.Dataset(tmp_path / "out", batch_size=1, shuffle=False, decode={"image": ss.decode.Image()})
-    assert found == [tuple(batch["image"][0].shape[:0:-1]) for batch in batches] == [(40, 30)] * 5 + [(30, 40)] * 4
+    assert found == [(40, 30)] * 5 + [(30, 40)] * 4
+    for number, (width, height) in enumerate(found):
+        source = ss.open(tmp_path / "out").subset([number])
+        assert is_decoded_uncropped(source, (height, width)) and not is_decoded_uncropped(source, (width, height))
     assert len(ss.open(tmp_path / "out").where("width", "<", 35)) == 4
 
 

@@ -41,6 +41,7 @@ _SAMPLES_PER_PEAK = 32
 
 
 def check_fields(dataset: Manifest, names: Sequence[str]) -> None:
+    """Refuses --save and --sheet unless one of these fields holds bytes."""
     if not roots_of(dataset, names).intersection(fields_with_files(dataset)):
         raise SettingsError(f"--save and --sheet need the bytes of files, and there are none in: {', '.join(names)}.")
 

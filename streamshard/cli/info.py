@@ -146,6 +146,7 @@ def _section(
 
 
 def _note_if_estimated(what: str, figures: Facts) -> None:
+    """Prints that these figures come from a sample of the dataset, if they do."""
     if not figures["exact"]:
         echo(f"{what} are estimated from a sample of {figures['measured']:,}, spread over the dataset.")
 

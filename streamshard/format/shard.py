@@ -111,7 +111,7 @@ def encode(
         offset += len(column.frame)
     shard = Shard("", 0, records, lengths_offset, width, tuple(addresses))
     index = pb.ShardIndex(shard=to_message(shard), summary=summary.to_message(about)).SerializeToString()
-    sections += [index, TAIL.pack(len(index), zlib.crc32(index), MAGIC)]
+    sections += [index, tail_of(index)]
     data = b"".join(
         [*(b.frame for b in blocks), struct.pack("<II", SKIPPABLE_FRAME, sum(map(len, sections))), *sections]
     )
@@ -130,6 +130,11 @@ def decode_lengths(data: bytes | memoryview, width: int, checksum: int, total: i
     if (width == 8 and lengths.max() > MAX_LENGTH) or lengths.sum(dtype=np.int64) != total:
         raise CorruptDataError("the lengths in the index do not add up to those in the manifest")
     return lengths
+
+
+def tail_of(index: bytes | memoryview) -> bytes:
+    """The last bytes of a shard with this index: its size, its CRC-32 and the magic."""
+    return TAIL.pack(len(index), zlib.crc32(index), MAGIC)
 
 
 def is_index_of(data: memoryview, shard: Shard) -> bool:

@@ -80,14 +80,17 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _row_number(before: Callable[[], int], first: int, row: int) -> int:
+    """A row's number in its file, counted from 1. `before()` counts the rows ahead of the slice."""
     return before() + first + row + 1
 
 
 def _rows_before(slice: Slice) -> int:
+    """How many rows the file has before this slice, found by reading them."""
     return sum(len(batch) for batch, _ in _file_batches(Slice(slice.file, 0, slice.start, 0))) if slice.start else 0
 
 
 def _indexed(source: Bounded) -> Any:
+    """Opens an Arrow file, whose batches can be read by number."""
     return pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
@@ -133,6 +136,7 @@ def _check_names(kind: pa.DataType) -> list[str]:
 
 
 def _recognises(start: bytes) -> bool:
+    """Whether a file that begins so is an Arrow file or stream, or Feather."""
     return start.startswith((_FILE_MARK, b"FEA1")) or (start.startswith(_MESSAGE_MARK) and start[7:8] == b"\0")
 
 

@@ -26,6 +26,7 @@ from streamshard.inputs.options import Options
 MAX_DECODED_BYTES = 2**31 - 1
 _MAX_CHUNK_ROWS = 65_536  # A dictionary column's size says little about that of its values.
 _ARRAY_FEATURE = re.compile(r"datasets\..*Array([2-5])DExtensionType")
+_ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
 class Bounded:
@@ -61,18 +62,22 @@ class Bounded:
 
 
 @contextmanager
-def damage(file: File, format: str) -> Iterator[None]:
-    """A context that turns Arrow's errors into an `InputError` that calls the file damaged. Storage errors pass."""
+def damage(file: File, format: str, errors: tuple[type[Exception], ...] = _ARROW_ERRORS) -> Iterator[None]:
+    """A context that turns a library's `errors` into an `InputError` that calls the file damaged."""
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        # Arrow reports damage as OSError too, but only the storage's has an error number.
+    except InputError:
+        raise
+    except errors as error:
+        # Libraries report damage as OSError too, but only the storage's has an error number.
         if getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise
-        raise damaged(file, format, " ".join(str(error).split()).rstrip(".")[:300]) from error
+        detail = " ".join(str(error).split()).rstrip(".")[:300]
+        raise damaged(file, format, detail or "it ends too soon") from error
 
 
 def damaged(file: File, format: str, detail: str) -> InputError:
+    """The error for a file that is damaged, or is not in this format."""
     reason = f"it is damaged or is not {format} ({detail}). Fetch or write the file again, or check --format."
     return InputError(reason, file=file.name)
 

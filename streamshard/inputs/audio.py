@@ -45,6 +45,7 @@ def duration_ms(content: bytes, name: str, instead: str = "pass --drop duration_
 
 
 def is_lossy(sound: Any) -> bool:
+    """Whether a `SoundFile` is in a lossy codec."""
     return bool(sound.subtype.startswith(_LOSSY))
 
 

@@ -75,6 +75,7 @@ class TableBuilder:
         return self.add(len(samples), decode)
 
     def table(self) -> pa.Table:
+        """The table of all the rows that were accepted."""
         return pa.Table.from_batches([batch_of(concat(self._arrays))]) if self._arrays else pa.table({})
 
 

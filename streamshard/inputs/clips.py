@@ -74,6 +74,7 @@ def cut_out(file: File, cuts: Sequence[Cut]) -> list[bytes | InputError]:
 
 
 def _undecodable(detail: str) -> InputError:
+    """The error for a recording from which soundfile cannot cut a clip."""
     return InputError(f"is damaged, or in a codec that soundfile cannot cut ({detail}). Write it again as WAV or FLAC")
 
 

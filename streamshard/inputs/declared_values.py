@@ -135,6 +135,7 @@ def _convert(value: Any, kind: pa.DataType, whole: bool) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    """An array or tensor as Python lists, with NumPy's times as text."""
     # numpy gives times in nanoseconds as bare integers.
     return value.astype(str).tolist() if getattr(value.dtype, "kind", "") in ("M", "m") else value.tolist()
 
@@ -158,6 +159,7 @@ def _integer(value: int | float | Decimal, kind: pa.DataType) -> int:
 
 @functools.cache
 def _limits(kind: pa.DataType) -> tuple[int, int]:
+    """The smallest and the largest value of an integer type."""
     limits = np.iinfo(numpy_type(kind).name)
     return int(limits.min), int(limits.max)
 

@@ -156,10 +156,12 @@ def _why_no_labels(listing: Listing, options: Options) -> str | None:
 
 
 def _is_text(name: str) -> bool:
+    """Whether a file's name is valid Unicode."""
     return name.encode(errors="ignore").decode() == name
 
 
 def _spans(files: Sequence[File], size: int) -> Iterator[slice]:
+    """Cuts a list of files into ranges of about `size` bytes, counting some for opening each."""
     return spans_of((file.size + _OPENING_BYTES for file in files), size)
 
 

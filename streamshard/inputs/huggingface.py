@@ -18,6 +18,7 @@ _COMPRESSED = ("", ".gz", ".zst", ".bz2", ".xz")
 
 
 def claims(listing: Listing) -> bool:
+    """Whether the folder was written by Hugging Face's `save_to_disk`."""
     return bool(_find(listing, _SPLITS) or (_find(listing, _STATE) and _find(listing, _INFO)))
 
 
@@ -56,6 +57,7 @@ def _no_dataset(listing: Listing) -> InputError:
 
 
 def _find(listing: Listing, name: str) -> File | None:
+    """The file of this name, compressed or not, or None."""
     return next((listing[name + suffix] for suffix in _COMPRESSED if name + suffix in listing), None)
 
 
@@ -70,6 +72,7 @@ def _json_value(file: File, key: str) -> Any:
 
 
 def _get(value: Any, key: str) -> Any:
+    """The value of a key in parsed JSON, or None if that is no object or lacks it."""
     return value.get(key) if isinstance(value, dict) else None
 
 

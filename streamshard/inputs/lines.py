@@ -38,9 +38,11 @@ class Lines:
     done: int
 
     def line_of(self, row: int) -> int:
+        """A row's line number in the file."""
         return self.before() + int(self.numbers[row])
 
     def take(self, rows: list[int]) -> Lines:
+        """Only these rows, with their line numbers."""
         return Lines(take(self.texts, np.array(rows, np.int64)), self.numbers[rows], self.before, self.done)
 
 
@@ -99,6 +101,7 @@ def checked(block: Lines, file: File) -> tuple[Lines, list[BadRow]]:
 
 
 def blank(raw: pa.Array) -> npt.NDArray[np.bool_]:
+    """For each line, whether it is empty or only white space."""
     texts = raw.view(pa.string())
     return np.asarray((numbers_of(pc.binary_length(texts)) == 0) | numbers_of(pc.ascii_is_space(texts)))
 

@@ -90,6 +90,7 @@ def media_type(content: bytes) -> MediaType | None:
 
 
 def kind_by_content(content: bytes) -> Kind | None:
+    """Whether a file is an "image", "audio" or "video" by its first bytes, or None."""
     found = media_type(content)
     return found.kind if found else None
 

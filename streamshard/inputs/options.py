@@ -41,27 +41,32 @@ class Flag:
 
 
 def _flag(*declaration: Any, default: Any = None) -> Any:
+    """A field of `Options` that a flag sets. `declaration` has the arguments of that `Flag`."""
     return field(default=default, metadata={"flag": Flag(*declaration)})
 
 
-def _text(value: Any, keyword: str) -> str:
+def _parse_text(value: Any, keyword: str) -> str:
+    """A flag's value, checked to be a string."""
     if not isinstance(value, str):
         raise SettingsError(f"{keyword} takes one string, not {value!r:.80}.")
     return value
 
 
-def _count(value: Any, keyword: str) -> int:
+def _parse_count(value: Any, keyword: str) -> int:
+    """A flag's value, checked to be a whole number from 0 up."""
     return whole_number(value, keyword, least=0)
 
 
-def _types(value: Any, keyword: str) -> Mapping[str, pa.DataType]:
+def _parse_types(value: Any, keyword: str) -> Mapping[str, pa.DataType]:
+    """The Arrow type of each field that `--type` names."""
     from streamshard.inputs import declared
 
     return declared.parse(value)
 
 
-def _encoding(value: Any, keyword: str) -> str | None:
-    if not _text(value, keyword):
+def _parse_encoding(value: Any, keyword: str) -> str | None:
+    """Python's own name for the encoding that `--encoding` names, or None for ""."""
+    if not _parse_text(value, keyword):
         return None
     try:
         "a".encode(value)  # Refuses codecs that are not for text, such as hex.
@@ -70,16 +75,19 @@ def _encoding(value: Any, keyword: str) -> str | None:
     return codecs.lookup(value).name
 
 
-def _text_unit(value: Any, keyword: str) -> str:
+def _parse_text_unit(value: Any, keyword: str) -> str:
+    """The value of `--text-by`, checked to be one of its choices."""
     return one_of(value, keyword, _TEXT_UNITS)
 
 
 def _negated(value: Any, keyword: str) -> bool:
+    """The opposite of a switch, for a flag such as `--no-header`."""
     return not switch(value, keyword)
 
 
-def _delimiter(value: Any, keyword: str) -> str:
-    delimiter = _text(value, keyword)
+def _parse_delimiter(value: Any, keyword: str) -> str:
+    """The one character that `--delimiter` stands for."""
+    delimiter = _parse_text(value, keyword)
     if delimiter in ("\\t", "tab"):
         return "\t"
     if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
@@ -87,9 +95,9 @@ def _delimiter(value: Any, keyword: str) -> str:
     return delimiter
 
 
-def _quote(value: Any, keyword: str) -> str:
+def _parse_quote(value: Any, keyword: str) -> str:
     """The character that encloses a cell, or "" where none does."""
-    quote = _text(value, keyword)
+    quote = _parse_text(value, keyword)
     if quote in ("", "none"):
         return ""
     if len(quote) != 1 or not quote.isascii() or quote in "\r\n":
@@ -98,16 +106,19 @@ def _quote(value: Any, keyword: str) -> str:
 
 
 def _wrong_quote(quote: str) -> SettingsError:
+    """The error for a `--quote` that cannot be used."""
     return SettingsError(f"--quote takes none, or one ASCII character that is not the delimiter, not {quote!r}.")
 
 
-def _decimal(value: Any, keyword: str) -> str:
+def _parse_decimal(value: Any, keyword: str) -> str:
+    """The value of `--decimal`, checked to be a point or a comma."""
     if value not in (".", ","):
         raise SettingsError(f"--decimal takes a point or a comma, not {value!r}.")
     return str(value)
 
 
-def _proto(value: Any, keyword: str) -> str:
+def _parse_proto(value: Any, keyword: str) -> str:
+    """The value of `--proto`, a path or URL, as a string."""
     if not isinstance(value, str | os.PathLike):
         raise SettingsError(f"proto takes the path or URL of one .proto file or descriptor set, not {value!r:.80}.")
     return os.fspath(value)
@@ -131,7 +142,7 @@ class FieldChoice:
     optional: frozenset[str] = frozenset()  # These are null where they cannot be read.
 
 
-_TYPE = Flag("--type", "FIELD=TYPE", "Read a field as this type, such as string. Repeatable.", _types, list)
+_TYPE = Flag("--type", "FIELD=TYPE", "Read a field as this type, such as string. Repeatable.", _parse_types, list)
 
 
 @dataclass(frozen=True)
@@ -139,24 +150,28 @@ class Options:
     """How to read an input. A format ignores what does not concern it, and finds out for itself what is None."""
 
     types: Mapping[str, pa.DataType] = field(default_factory=dict, metadata={"flag": _TYPE})
-    encoding: str | None = _flag("--encoding", "NAME", "The encoding of text files, such as windows-1252.", _encoding)
+    encoding: str | None = _flag(
+        "--encoding", "NAME", "The encoding of text files, such as windows-1252.", _parse_encoding
+    )
     text_by: str = _flag(
-        "--text-by", "[line|paragraph|file]", "A text's samples.", _text_unit, _TEXT_UNITS, default="line"
+        "--text-by", "[line|paragraph|file]", "A text's samples.", _parse_text_unit, _TEXT_UNITS, default="line"
     )
     header: bool = _flag(
         "--no-header", None, "A CSV file's first row is a sample, not the names of the fields.", _negated, default=True
     )
-    delimiter: str | None = _flag("--delimiter", "CHAR", "What separates a CSV file's fields.", _delimiter)
+    delimiter: str | None = _flag("--delimiter", "CHAR", "What separates a CSV file's fields.", _parse_delimiter)
     quote: str | None = _flag(
-        "--quote", "CHAR|none", "What encloses a CSV file's fields. With none, quotes are text.", _quote
+        "--quote", "CHAR|none", "What encloses a CSV file's fields. With none, quotes are text.", _parse_quote
     )
-    decimal: str | None = _flag("--decimal", "CHAR", "The decimal mark in a CSV file: a point or a comma.", _decimal)
-    skip_lines: int | None = _flag("--skip-lines", "N", "Lines above a CSV file's header.", _count, int)
-    proto: str | None = _flag("--proto", "FILE", "The .proto file or descriptor set of protobuf inputs.", _proto)
-    message: str | None = _flag("--message", "NAME", "The type of their messages.", _text)
-    records: str | None = _flag("--records", "FIELD", "The repeated field whose items are the samples.", _text)
+    decimal: str | None = _flag(
+        "--decimal", "CHAR", "The decimal mark in a CSV file: a point or a comma.", _parse_decimal
+    )
+    skip_lines: int | None = _flag("--skip-lines", "N", "Lines above a CSV file's header.", _parse_count, int)
+    proto: str | None = _flag("--proto", "FILE", "The .proto file or descriptor set of protobuf inputs.", _parse_proto)
+    message: str | None = _flag("--message", "NAME", "The type of their messages.", _parse_text)
+    records: str | None = _flag("--records", "FIELD", "The repeated field whose items are the samples.", _parse_text)
     dtype: str | None = _flag("--dtype", "TYPE", "The type of a token file's ids, such as uint16.", _integer_type)
-    split_on: int | None = _flag("--split-on", "ID", "The id that ends a token file's documents.", _count, int)
+    split_on: int | None = _flag("--split-on", "ID", "The id that ends a token file's documents.", _parse_count, int)
 
     # The rest is set by `convert`.
     descriptors: bytes | None = None  # the schema at `proto`, as a serialized FileDescriptorSet

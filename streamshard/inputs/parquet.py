@@ -157,6 +157,7 @@ def _overflows(batches: Iterator[pa.RecordBatch], rows: int) -> bool:
 
 
 def _owners(column: Any, wanted: list[str]) -> list[str]:
+    """Those of the wanted top-level fields to which a Parquet column belongs."""
     return [field for field in wanted if f"{column.path}.".startswith(f"{field}.")]
 
 

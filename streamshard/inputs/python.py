@@ -35,11 +35,13 @@ class _Held(NamedTuple):
     pickled: bool = False
 
     def sample(self) -> Any:
+        """A fresh copy of the sample that is held."""
         return pickle.loads(self.value) if self.pickled else _copied(self.value).value
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        """Pickles a torch tensor as a snapshot of its values, and anything else as usual."""
         # A row of a tensor would take the whole tensor along.
         return snapshot(value)[0].__reduce_ex__(4) if is_torch_tensor(value) else NotImplemented
 
@@ -66,6 +68,7 @@ def of_dataset(dataset: Any, limit: int | None = None) -> Inputs:
 
 
 def of_iterable(samples: Iterable[Any]) -> Inputs:
+    """The tasks for an iterable of samples, which are made as it is read."""
     return Inputs(_tasks(map(_pickled, samples)), {_NAME: Reader(_read_sent, False)}, 0)
 
 
@@ -140,6 +143,7 @@ def _fetched(dataset: Any, positions: range) -> Iterator[Any]:
 
 
 def _read_sent(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of the samples that were sent to the worker inside the slice."""
     return _chunks((_Held(held.sample(), held.size) for held in slice.detail), slice, options)
 
 

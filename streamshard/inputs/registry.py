@@ -51,6 +51,7 @@ def named(name: str) -> Format | FolderFormat:
 
 
 def folder_format_of(listing: Listing) -> FolderFormat | None:
+    """The first folder format that claims these files, or None."""
     return next((format for format in _ALL if isinstance(format, FolderFormat) and format.claims(listing)), None)
 
 

@@ -151,6 +151,7 @@ def _listed(
 
 
 def _slices_of(format: Format, listing: Listing, slice_bytes: int, options: Options) -> list[Slice]:
+    """The slices into which a format cuts each of these files, in order."""
     of_each = _for_each(lambda file: format.split(file, slice_bytes, options), list(listing.values()))
     return [slice for slices in of_each for slice in slices]
 

@@ -16,6 +16,7 @@ from streamshard.inputs.options import Options
 
 
 def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
+    """Cuts a file into ranges of lines. One that is read by paragraph or whole stays one slice."""
     return lines.split(file, slice_bytes, options) if options.text_by == "line" else [Slice.whole(file)]
 
 
@@ -67,6 +68,7 @@ def _file(slice: Slice, options: Options) -> Iterator[lines.Lines]:
 
 
 def _too_long(what: str, file: File, line: int | None) -> InputError:
+    """The error for a paragraph or a file that is too long to be one sample."""
     reason = f"the {what} is longer than {lines.MAX_LINE_BYTES >> 20} MiB. Cut it up, or pass --text-by line."
     return InputError(reason, file=file.name, line=line)
 

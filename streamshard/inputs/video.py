@@ -36,10 +36,12 @@ def first_frame(file: bytes) -> Any:
 
 
 def frame_count(file: bytes) -> int:
+    """How many frames a video has, counted without decoding them."""
     return _timing(file)[0]
 
 
 def duration_ms(file: bytes) -> int:
+    """A video's length in milliseconds, rounded up."""
     return _timing(file)[1]
 
 

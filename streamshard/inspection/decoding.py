@@ -120,6 +120,7 @@ def learned_preview(
 
 
 def _mask_of(name: str) -> str:
+    """The name of the loss mask that goes with a field of tokens."""
     return name.removesuffix(FIELD) + MASK if name.endswith(FIELD) else MASK
 
 
@@ -129,6 +130,7 @@ def _is_flat(value: Any) -> TypeGuard[Sequence[Any]]:
 
 
 def _holds_ids(kind: pa.DataType) -> bool:
+    """Whether a type is an array or a list of integers."""
     return bool((is_tensor(kind) or pa.types.is_list(kind)) and pa.types.is_integer(innermost(kind)))
 
 

@@ -93,6 +93,7 @@ def _fields(summary: Summary, kind: pa.DataType, path: Path, name: str) -> Itera
 
 
 def _number_name(kind: pa.DataType) -> str:
+    """The name of the type of an array's numbers."""
     return kind[1].name[1:] if is_tensor(kind) and kind[1].name != VALUES else _type_name(innermost(kind))
 
 

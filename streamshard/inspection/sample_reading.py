@@ -56,4 +56,5 @@ def read_ids(stored: StoredDataset, ids: Ints, fields: Fields = None) -> Iterato
 
 
 def as_dicts(rows: pa.Array) -> list[dict[str, Any]]:
+    """A struct array's samples as dicts of Python values."""
     return to_values(without_bfloat16(rows))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import struct
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -185,6 +184,7 @@ class _FileCheck:
             self._note(self.offsets[number], error.reason, self._samples(number))
 
     def _samples(self, number: int) -> range:
+        """The ids of the samples in block `number`."""
         return range(self.first + self.rows[number], self.first + self.rows[number + 1])
 
     def finish(self) -> list[Damage]:
@@ -212,6 +212,7 @@ class _FileCheck:
         return shard.name_from(self.digest.hexdigest()) == self.entry.name
 
     def _note(self, offset: int, reason: str, samples: range = range(0)) -> None:
+        """Records damage at this offset of the file, which loses these samples."""
         self.found.append(Damage(self.store.url_of(self.entry.name), offset, reason, samples))
 
     def _checked(
@@ -260,13 +261,14 @@ class _FileCheck:
         return rows
 
     def _check_frame_header(self, data: memoryview) -> None:
+        """Checks the header of the skippable zstd frame that holds the shard's index."""
         if data != struct.pack("<II", shard.SKIPPABLE_FRAME, self.entry.size - self.entry.lengths_offset):
             raise CorruptDataError("the header of the index frame is damaged")
 
     def _check_message(self, data: memoryview) -> None:
         """Checks the shard's own index against its checksum and the manifest."""
         message = data[: -shard.TAIL.size]
-        if data[-shard.TAIL.size :] != shard.TAIL.pack(len(message), zlib.crc32(message), shard.MAGIC):
+        if data[-shard.TAIL.size :] != shard.tail_of(message):
             raise CorruptDataError("the index, or the tail after it, fails its checksum")
         if not shard.is_index_of(message, self.entry):
             raise CorruptDataError("the shard's own index contradicts the manifest")

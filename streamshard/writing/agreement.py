@@ -81,6 +81,7 @@ def without_tokens(name: str, action: str) -> SettingsError:
 
 
 def added_groups(dataset: Manifest) -> list[dict[str, list[str]]]:
+    """The fields and the index of each field group that was added, for comparing datasets."""
     return [{"fields": sorted(one.fields), "index": list(one.index)} for one in dataset.groups if one.added]
 
 
@@ -125,6 +126,7 @@ def tokenizer_difference(old: Tokenizing | None, new: Tokenizing | None) -> str 
 
 
 def _framing(record: Tokenizing) -> str:
+    """The ids that a tokenizer puts around each text, spelt for a message, such as "[101, ..., 102]"."""
     return f"[{', '.join(map(str, [*record.before, '...', *record.after]))}]"
 
 

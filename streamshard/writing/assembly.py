@@ -46,6 +46,7 @@ class Assembly:
 
     @property
     def read(self) -> int:
+        """The bytes of input that all jobs have read so far."""
         return sum(self._read.values())
 
     def jobs(self, tasks: Iterable[tuple[str, Task]], bytes_each: int) -> Iterator[ConversionJob]:

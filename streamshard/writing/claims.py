@@ -23,6 +23,7 @@ _CLAIM = re.compile(rf".*\.({shard.NAME.pattern})\.claim")
 
 
 def new_owner() -> str:
+    """A random name under which a writer claims its shards."""
     return f"{WRITER}{uuid.uuid4().hex}"
 
 
@@ -52,6 +53,7 @@ def owner_of(name: str) -> str | None:
 
 
 def claimed(names: Iterable[str]) -> set[str]:
+    """The names of the shards that the claims among these files stand for."""
     return {match[1] for name in names if (match := _CLAIM.fullmatch(name))}
 
 

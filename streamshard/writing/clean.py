@@ -73,6 +73,7 @@ def remove_unneeded(
 
 
 def is_being_written(store: Store, name: str) -> bool:
+    """Whether a process is still writing this temporary file, which only a local store can tell."""
     return store.local and store.call(name, lambda _, path: local.is_being_written(path))
 
 

@@ -57,6 +57,7 @@ class Encoder:
 
     @property
     def reference(self) -> Any:
+        """The tokenizer in the library tokenizers, whose ids are the right ones."""
         return library_of(self.definition, self.literal_specials)
 
     @property

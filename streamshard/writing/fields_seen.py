@@ -46,6 +46,7 @@ class _Watch:
         return sample
 
     def after(self, made: Any) -> Any:
+        """What the transforms made of a sample, with the notes added to each result."""
         return [self._noted(sample) for sample in made] if isinstance(made, list) else self._noted(made)
 
     def _noted(self, sample: Any) -> Any:

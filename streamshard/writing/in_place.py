@@ -55,6 +55,7 @@ def is_output(dataset: Location, file: Location) -> bool:
 
 
 def in_the_output(file: Location) -> Exception:
+    """The error for an input file that would be taken for one of the dataset's own."""
     reason = f"a dataset in that folder has a {posixpath.basename(file.path)} of its own"
     return not_in_place(str(file), reason, "Give --output another folder.")
 
@@ -119,5 +120,6 @@ class PlacesFile(GroupFile):
         return size
 
     def store(self, store: Store, owner: str, about: summary.Summary) -> shard.Shard:
+        """Stores the file as `GroupFile.store` does, and records the inputs' folder in its entry."""
         inputs = input_folders.recorded(self._staying.dataset, self._staying.folder)
         return replace(super().store(store, owner, about), inputs=inputs)

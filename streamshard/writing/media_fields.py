@@ -45,6 +45,7 @@ class _Measure:
 
 
 def _of_recording(content: bytes) -> int:
+    """An audio file's duration in milliseconds."""
     return audio.duration_ms(content, "The audio", "name another length with --length")
 
 
@@ -114,6 +115,7 @@ def _filled(rows: pa.Array, measure: _Measure, names: Collection[str]) -> pa.Arr
 
 
 def _takes_integers(kind: pa.DataType) -> bool:
+    """Whether a column of this type can have its nulls filled with integers."""
     return bool(types.is_null(kind) or types.is_integer(kind) or types.is_float64(kind))
 
 

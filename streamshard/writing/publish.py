@@ -84,6 +84,7 @@ def has_receipt(store: Store, mode: str, receipt: bytes) -> bool:
 
 
 def _manifest_digest(dataset: Manifest) -> bytes:
+    """A 16-byte hash of the whole manifest."""
     return hashlib.sha256(manifest.encode(dataset)).digest()[:16]
 
 
@@ -95,6 +96,7 @@ def _files_digest(dataset: Manifest, shards: int | None = None) -> bytes:
 
 
 def _before_appends(dataset: Manifest) -> bytes:
+    """A hash of the files that a dataset had before its first append."""
     return _files_digest(dataset, dataset.ancestors[0] if dataset.ancestors else None)
 
 
@@ -193,6 +195,7 @@ class Destination:
 
 
 def _grew_from(current: Manifest, earlier: Manifest) -> bool:
+    """Whether `current` begins with all the shards of `earlier`."""
     return _files_digest(current, len(earlier.shards)) == _files_digest(earlier)
 
 

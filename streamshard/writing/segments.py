@@ -291,5 +291,6 @@ def _picklable(error: BaseException | None) -> BaseException | None:
 
 
 def _failed(task: int, number: int, stride: int, error: Exception, cause: BaseException | None) -> Failed:
+    """Rebuilds a pickled `Failed` event, with its error's cause, which pickling would drop."""
     error.__cause__ = cause
     return Failed(task, number, stride, error)

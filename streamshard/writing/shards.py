@@ -180,6 +180,7 @@ class ShardWriter:
                 self._store_shard()
 
     def _note(self, rows: pa.Array) -> None:
+        """Adds these samples to the current shard's summary and index columns."""
         self._summary = summary.merge(self._summary, summary.summarize(rows, self._parsed, self._declared))
         self._columns.append(indexing.columns(rows, self._index))
 

@@ -68,6 +68,7 @@ class Tokenizer:
     undecided: tuple[str, ...] = field(default=(), repr=False)  # The flags that matter here and were left out.
 
     def id_of(self, token: str) -> int | None:
+        """A token's id, or None if the vocabulary lacks it."""
         return None if self.definition is None else self._library.token_to_id(token)
 
     def knows(self, id: int | None) -> bool:
@@ -138,6 +139,7 @@ def _as_one(texts: pa.LargeStringArray) -> pa.LargeStringArray:
 
 
 def already_there(name: str, row: int | None = None) -> InputError:
+    """The error for a sample that already has a field which tokenizing would add."""
     reason = f'there is a field "{name}" already. Pass --drop {name} to replace it, or leave out --tokenizer.'
     return InputError(reason, field=name, row=row)
 

@@ -47,6 +47,7 @@ class _Address(NamedTuple):
         return cls(chain[1], chain[2] if "://" in chain[2] else f"{chain[2]}://", chain[3])
 
     def at(self, url: str) -> str:
+        """Another URL, with this address's caches before it and its archive after it."""
         return self.caches + url + self.archive
 
 
@@ -139,6 +140,7 @@ class _Search:
         return list(files.values())
 
     def _has_enough(self, found: Sized) -> bool:
+        """Whether the search has as many files as were asked for."""
         return self._most is not None and len(found) >= self._most
 
     def _of_each(self, urls: Sequence[str]) -> Iterator[list[File]]:

@@ -134,6 +134,7 @@ class Finder:
 
     @functools.cached_property
     def _real_start(self) -> str:
+        """The local folder that paths start from, with links resolved."""
         return os.path.realpath(self._start)
 
     def _on_disk(self, path: str) -> str:
@@ -179,4 +180,5 @@ class Finder:
         raise InputError("is a kind of URL that a row may not choose. Give its folder as --root")
 
     def _outside(self, where: str = "") -> InputError:
+        """The error for a row's path that leads out of `--root`."""
         return InputError(f"leads out of --root {shown(self._start)}{where}. Fix the row, widen --root")

@@ -244,6 +244,7 @@ def options_for(url: str, storage_options: Mapping[str, Any] | None) -> dict[str
 
 
 def is_remote(url: str) -> bool:
+    """Whether this is a URL of anything but the local disk."""
     return "://" in url and not url.startswith(("file://", "local://"))
 
 

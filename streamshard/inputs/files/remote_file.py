@@ -45,6 +45,7 @@ def _copies(pid: int) -> Copies:
 
 
 def _copy_name(remote: Remote, size: int, version: str) -> str:
+    """The key of one version of a remote file among this process's downloaded copies."""
     return f"{remote.url} {size} {version}"
 
 

@@ -61,4 +61,5 @@ def is_pickle(start: bytes) -> bool:
 
 
 def pickle_refusal(file: str) -> InputError:
+    """The error for a pickled file, which is never loaded."""
     return InputError(f"it is pickled. {PICKLE_ADVICE}", file=file)

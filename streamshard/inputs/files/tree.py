@@ -34,6 +34,7 @@ class Tree:
         self.denied: dict[str, PermissionError] = {}  # Folders that seem empty because they may not be read.
 
     def path_of(self, url: str) -> str:
+        """The path that the file system uses for a URL."""
         return str(fsspec.core.strip_protocol(url or "."))
 
     def about(self, path: str, pattern: bool = False) -> Details:

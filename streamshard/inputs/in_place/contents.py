@@ -55,6 +55,7 @@ def _neighbours(contents: Sequence[FileValue]) -> Iterator[Sequence[FileValue]]:
 
 
 def _gap(one: FileValue, follower: FileValue) -> int:
+    """How many bytes lie between the end of one value and the start of the next."""
     return follower.start - one.start - len(one.data)
 
 

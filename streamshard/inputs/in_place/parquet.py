@@ -34,6 +34,7 @@ class _Excerpts:
         self._position = 0
 
     def read(self, size: int) -> memoryview | bytes:
+        """Reads from the piece that holds the current position."""
         found = bisect.bisect_right(self._starts, self._position)
         if not found:
             raise pa.ArrowInvalid("a column lies outside the bytes that were read")
@@ -94,10 +95,12 @@ def _start_of(column: Any) -> int:
 
 @functools.lru_cache(16)
 def _metadata(footer: bytes) -> Any:
+    """The parsed footer of a Parquet file."""
     return pq.read_metadata(pa.BufferReader(footer))
 
 
 def _reader(metadata: Any, excerpts: _Excerpts) -> Any:
+    """Arrow's reader for a Parquet file of which only these excerpts are at hand."""
     return pq.ParquetFile(excerpts, metadata=metadata, pre_buffer=False, page_checksum_verification=True).reader
 
 
@@ -107,6 +110,7 @@ def _leaves(reader: Any, fields: Collection[str]) -> dict[int, str]:
 
 
 def _table(metadata: Any, excerpts: _Excerpts, number: int, fields: Collection[str]) -> pa.Table:
+    """These fields of row group `number`, read from the excerpts."""
     reader = _reader(metadata, excerpts)
     return reader.read_row_group(number, list(_leaves(reader, fields)), use_threads=False)
 

@@ -39,6 +39,7 @@ class Cutter:
 
     @property
     def complete(self) -> bool:
+        """Whether the text so far ends outside every bracket and string."""
         return not self.scanner.depth and not self.scanner.in_string
 
     def cut(self, piece: bytes) -> tuple[bytes, Ints, Ints]:

@@ -42,9 +42,11 @@ class _CutRecords:
         return np.flatnonzero(np.frombuffer(self.text, np.uint8) == ord("\n"))
 
     def line_at(self, place: int) -> int:
+        """The number of the file's line that holds this byte of the piece."""
         return self.first_line + int(np.searchsorted(self._line_ends, place))
 
     def record(self, row: int) -> bytes:
+        """The bytes of one record."""
         return self.text[self.starts[row] : self.stops[row]]
 
     def places(self) -> tuple[Callable[[int], int], str]:

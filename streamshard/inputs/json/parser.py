@@ -135,6 +135,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _twice(key: str) -> InputError:
+    """The error for a key that appears twice in one object."""
     return InputError(f"{json.dumps(key)} appears twice in one object. Remove one of them.", field=key)
 
 

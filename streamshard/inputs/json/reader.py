@@ -42,6 +42,7 @@ def split_document(file: File, slice_bytes: int, options: Options) -> list[Slice
 
 
 def _is_chat(line: bytes) -> bool:
+    """Whether a line is a bare list of a chat's turns."""
     return re.match(json_tables.BARE_CHAT.encode(), line) is not None
 
 
@@ -58,12 +59,13 @@ def _first_lines(file: File, options: Options) -> list[bytes]:
     with opened(file) as stream:
         for piece in lines.pieces(stream, Slice.whole(file), replace(options, chunk_bytes=_PIECE_BYTES)):
             start += piece
-            if len(start) > _LOOKED_AT or (re.search(rb"[\r\n]", piece) and len(_filled(start)) > 3):
+            if len(start) > _LOOKED_AT or (re.search(rb"[\r\n]", piece) and len(_filled_lines(start)) > 3):
                 break
-    return _filled(start)[:3] or [b""]
+    return _filled_lines(start)[:3] or [b""]
 
 
-def _filled(text: bytearray) -> list[bytes]:
+def _filled_lines(text: bytearray) -> list[bytes]:
+    """The lines that are not blank, stripped."""
     return [stripped for line in bytes(text).splitlines() if (stripped := line.strip(BLANK))]
 
 
@@ -94,6 +96,7 @@ def _advice(text: str) -> str:
 
 
 def _recognises(start: bytes) -> bool:
+    """Whether a file begins like a JSON object, or an array of objects."""
     return re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', start.decode(encoding.of_start(start), "ignore")) is not None
 
 

@@ -91,6 +91,7 @@ def _decode(block: Texts, options: Options, earlier: Summary) -> Iterator[BadRow
 def _chunk(
     block: Texts, table: pa.Table | list[json_parser.ParsedObject], rows: Sequence[int], fields: list[str]
 ) -> Chunk:
+    """A chunk of the table that was parsed from these `rows` of the records."""
     return Chunk(table, block.file, lambda row: block.line_of(rows[row]), block.unit, fields, block.done, objects=True)
 
 
@@ -165,6 +166,7 @@ def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
 
 
 def _braced(texts: pa.StringArray) -> bool:
+    """Whether every text starts with { and ends with }."""
     return bool(pc.all(pc.and_(pc.starts_with(texts, "{"), pc.ends_with(texts, "}"))).as_py())
 
 

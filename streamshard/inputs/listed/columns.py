@@ -59,6 +59,7 @@ class PathColumns:
         return types
 
     def stored_as(self, name: str, what: str) -> str:
+        """The field that stores `what` of the files in field `name`, such as "data", or "audio_data" among several."""
         return what if len(self.files) == 1 else f"{name}_{what}"
 
     def rows(self, table: pa.Table | list[Any]) -> list[Row]:
@@ -88,6 +89,7 @@ class PathColumns:
         return place + self.suffix + mark + query
 
     def paths(self, row: Row) -> list[str]:
+        """The paths of all the files that a row names."""
         return [path for name in self.files for entry in self.entries(row, name) if (path := self.path_of(entry))]
 
     def is_recording(self, path: str) -> bool:

@@ -36,6 +36,7 @@ class _NamedFile:
 
     @property
     def size(self) -> float:
+        """About how many bytes the file, or its clip, will take."""
         return self.cut.duration * _CLIP_RATE if self.cut and self.cut.duration else self.file.size
 
 
@@ -204,5 +205,6 @@ def _added(one: FetchedRow, columns: PathColumns) -> dict[str, Any]:
 
 
 def _paths(one: FetchedRow, columns: PathColumns) -> dict[str, Any]:
+    """A row's fields of paths as they are stored: without secrets, and with the bytes that records link to."""
     contents = {named.entry["path"]: named.content for named in one.files if is_link(named.entry)}
     return {name: as_stored(one.row[name], contents) for name in columns.path_fields if name in one.row}

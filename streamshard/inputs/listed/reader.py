@@ -223,10 +223,12 @@ def _unflagged_clip(chunk: Chunk, row: int, fields: Sequence[str]) -> SettingsEr
 
 
 def _at(of_row: Any, places: Sequence[int], row: int) -> Any:
+    """The line or file of a row that was taken from a chunk, where it stood at `places[row]`."""
     return of_row(places[row])
 
 
 def _taken(table: pa.Table | list[Any], rows: Sequence[int]) -> pa.Table | list[Any]:
+    """These rows of a table, or of a list of samples."""
     return [table[row] for row in rows] if isinstance(table, list) else table.take(np.array(rows, np.int64))
 
 
@@ -255,6 +257,7 @@ def _joined(
 
 
 def _has_signed_url(column: pa.ChunkedArray) -> bool:
+    """Whether a column of text holds any URL with a signature."""
     is_text = column.type in (pa.string(), pa.large_string())
     return is_text and bool(pc.any(pc.match_substring_regex(column, SIGNED_URL)).as_py())
 

@@ -29,6 +29,7 @@ class Times:
 
     @property
     def flags(self) -> dict[str, str]:
+        """The flag that names each field of times, by field."""
         return {name: flag for name, flag in ((self.offset, "--offset"), (self.duration, "--duration")) if name}
 
     def cut(self, row: Row) -> Cut | None:

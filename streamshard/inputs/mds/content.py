@@ -38,6 +38,7 @@ class _Hashed(io.RawIOBase):
         return data
 
     def mismatch(self) -> str | None:
+        """The name of the first hash that differs from the index's, or None."""
         return next((name for name, want, hasher in self._hashes if hasher.hexdigest() != want.lower()), None)
 
 
@@ -86,6 +87,7 @@ class Content:
             raise self.damaged(f"its {name} hash is not the one in {INDEX}")
 
     def damaged(self, cause: str) -> InputError:
+        """The error for this shard, damaged by this cause."""
         return InputError(f"the MDS shard is damaged: {cause}. Fetch or write it again.", file=self._file.name)
 
     def _unpack(self, size: int) -> bytes:

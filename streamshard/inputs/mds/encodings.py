@@ -70,6 +70,7 @@ def flat(cells: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
 
 
 def _require(condition: Any, otherwise: str = "its size does not fit") -> None:
+    """Raises `ValueError` with this message unless the condition holds for every cell."""
     if not np.all(condition):
         raise ValueError(otherwise)
 

@@ -58,6 +58,7 @@ def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
 
 
 def _folders_above(path: str) -> list[str]:
+    """Each folder on the way to a path, from the top one, which is ""."""
     return ["", *(path[: slash.end()] for slash in re.finditer("/", path))]
 
 
@@ -119,6 +120,7 @@ def columns_of(entry: Any) -> tuple[MdsColumn, ...]:
 
 
 def _hashes(about: Any) -> Hashes:
+    """The pairs of algorithm and digest in an index's entry for a file."""
     hashes = _get(about, "hashes", dict) if "hashes" in about else {}
     return tuple((name, _get(hashes, name, str)) for name in hashes)
 

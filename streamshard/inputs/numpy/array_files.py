@@ -32,6 +32,7 @@ def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a slice of a folder, with a sample for each .npy file."""
     for item in folder.read(slice, options):
         yield LazyChunk(functools.partial(_with_arrays, item, options)) if options.wants(_FIELD) else item
 

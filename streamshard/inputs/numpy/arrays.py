@@ -49,12 +49,15 @@ class ArrayHeader:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def refusal(self, problem: str) -> InputError:
+        """The error for this array, which has this problem."""
         return InputError(f'"{self.name}" {problem}', file=self.file.name, field=self.name)
 
     def cut_short(self) -> InputError:
+        """The error for an array with less data than its shape needs."""
         return self.refusal(f"has less data than its shape {self.shape} needs. Fetch or write the file again.")
 
     def too_long(self) -> InputError:
+        """The error for an array that more data follows."""
         return self.refusal("is followed by more data, perhaps another array. Save each array to a file of its own.")
 
 
@@ -187,4 +190,5 @@ def _others(flat: NDArray[Any], header: ArrayHeader) -> pa.Array:
 
 
 def to_table(columns: dict[str, pa.Array], rows: int) -> pa.Table:
+    """A table of these columns, which has so many rows even without any column."""
     return pa.Table.from_batches([pa.RecordBatch.from_struct_array(join_struct(columns, rows))])

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import lzma
 import operator
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from numpy.typing import NDArray
@@ -33,7 +32,7 @@ def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
 def read(slice: Slice, options: Options) -> Iterator[Item]:
     """Yields the chunks of a .npz file, with a field for each array and a sample for each row."""
     file = slice.file
-    with seekable(file) as raw, _damage(file), ExitStack() as stack:
+    with seekable(file) as raw, arrow_tables.damage(file, "npz", _DAMAGE), ExitStack() as stack:
         if signatures.is_pickle(raw.read(512)):
             raise signatures.pickle_refusal(file.name)
         archive = stack.enter_context(zipfile.ZipFile(arrow_tables.Bounded(raw)))
@@ -70,20 +69,8 @@ def _rows(source: Any, header: ArrayHeader, rows: range) -> Iterator[NDArray[Any
             raise header.too_long()
 
 
-@contextmanager
-def _damage(file: File) -> Iterator[None]:
-    """A context that turns errors in unpacking into an `InputError` that calls the file damaged."""
-    try:
-        yield
-    except InputError:
-        raise
-    except _DAMAGE as error:
-        if getattr(error, "errno", None) not in (None, errno.EINVAL):
-            raise
-        raise arrow_tables.damaged(file, "npz", f"{error!s:.200}" or "it ends too soon") from error
-
-
 def _recognises(start: bytes) -> bool:
+    """Whether a file begins as a zip whose first member is a .npy."""
     name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
     return start.startswith(b"PK\x03\x04") and name.endswith(b".npy")
 

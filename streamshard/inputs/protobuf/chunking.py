@@ -98,4 +98,5 @@ def matching(messages: Iterator[bytes], kind: Any, file: str) -> Iterator[bytes]
 
 
 def no_match(file: str, kind: Any) -> InputError:
+    """The error for a file none of whose fields is in the message type `kind`."""
     return InputError(f"none of its field numbers is in the schema of {kind.full_name}. {CHECK}", file=file)

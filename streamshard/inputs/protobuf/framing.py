@@ -42,6 +42,7 @@ class WireReader:
         return have >= size
 
     def ended(self) -> bool:
+        """Whether the whole file has been read."""
         return self._at == len(self._data) and not self._fill(1)
 
     def varint(self) -> int:
@@ -90,6 +91,7 @@ class WireReader:
 
 
 def _cut_short() -> InputError:
+    """The error for a file that ends inside a value."""
     return InputError("it is cut short, or a length in it is wrong.")
 
 
@@ -101,6 +103,7 @@ def _too_large() -> InputError:
 
 
 def reader_of(file: File, stream: OpenFile) -> WireReader:
+    """A `WireReader` for an open file, which knows its size unless it is compressed."""
     return WireReader(stream.read, None if stream.compression else file.size)
 
 
@@ -143,6 +146,7 @@ def _pass_field(reader: WireReader, tag: int, kind: Any) -> None:
 
 
 def _check_end(reader: WireReader, stop: int | None) -> None:
+    """Raises unless the reader stands exactly at the end of its message."""
     if stop is not None and reader.position != stop:
         raise wire.damaged("a field runs past the end of its message")
 

@@ -189,6 +189,7 @@ def _nested(kinds: Iterable[Any]) -> Iterator[Any]:
 
 
 def _listed(names: Iterable[str]) -> str:
+    """Up to 30 of the names, sorted and joined for a message."""
     ordered = sorted(names)
     return ", ".join(ordered[:30]) + f" and {len(ordered) - 30} more" * (len(ordered) > 30)
 

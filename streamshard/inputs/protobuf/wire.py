@@ -58,6 +58,7 @@ NONE = Spans(*np.zeros((4, 0), np.int64))
 
 
 def damaged(what: str) -> InputError:
+    """The error for bytes that are not valid protobuf."""
     return InputError(f"it is not valid protobuf: {what}.")
 
 
@@ -82,6 +83,7 @@ def varint(data: bytes, at: int, stop: int) -> tuple[int, int]:
 
 
 def check_tag(tag: int) -> None:
+    """Raises unless a tag has a valid field number and wire type."""
     if not 8 <= tag < 1 << 32 or tag & 7 in (GROUP_END, 6, 7):
         raise damaged(f"no field can have the tag {tag}")
 
@@ -162,6 +164,7 @@ def _varints_at(octets: NDArray[np.uint8], at: Ints) -> tuple[Ints, Ints]:
 
 
 def binary(data: bytes, spans: Spans) -> pa.Array:
+    """The bytes in each span, as an Arrow array."""
     return byte_ranges.picked(data, spans.start, spans.stop)
 
 

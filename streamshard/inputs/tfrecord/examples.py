@@ -128,4 +128,5 @@ def _scan(data: bytes, messages: Spans, numbers: tuple[int, ...], other_wire: in
 
 
 def _not_an_example() -> InputError:
+    """The error for a record that is neither an Example nor a SequenceExample."""
     return InputError("it is neither an Example nor a SequenceExample. For another type, pass --proto and --message.")

@@ -36,6 +36,7 @@ class _Damaged(bytes):
 
 
 def _checksum(data: bytes) -> int:
+    """TFRecord's masked CRC-32C of these bytes."""
     crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -50,6 +51,7 @@ def _size(header: bytes) -> int | None:
 
 
 def recognises(start: bytes) -> bool:
+    """Whether a file begins with a TFRecord header, plain or under zlib."""
     return _size(start[: _HEADER.size]) is not None or _is_zlib(start)
 
 
@@ -118,6 +120,7 @@ def _records(file: File, stream: OpenFile) -> Iterator[bytes]:
 
 
 def _check(batch: Sequence[bytes]) -> None:
+    """Raises `InputError`, with the row, for the first record that has failed its checksum."""
     if _Damaged in (kinds := list(map(type, batch))):
         raise InputError(f"it fails its checksum. {_AGAIN}, or pass --on-error skip.", row=kinds.index(_Damaged))
 
@@ -182,6 +185,7 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
 
 
 def _depth(kind: pa.DataType) -> int:
+    """How many levels of lists a type has."""
     return 1 + _depth(kind.value_type) if pa.types.is_list(kind) else 0
 
 

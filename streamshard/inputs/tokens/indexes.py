@@ -83,6 +83,7 @@ class MegatronIndex:
         return index
 
     def _firsts(self, raw: Any, first: int, stop: int) -> Ints:
+        """The number of the first sequence of each of the documents `first` to `stop`, inclusive."""
         return values(raw, self.file, "<i8", first, stop + 1, _HEADER.size + 12 * self.sequences)
 
     def edges(self, raw: Any, first: int, stop: int) -> tuple[Ints, Ints]:

@@ -26,10 +26,12 @@ def ending(file: File) -> str:
 
 
 def is_partner(file: File) -> bool:
+    """Whether a file only accompanies a file of tokens, as an index does."""
     return ending(file) in _DATA_OF
 
 
 def name_beside(file: File, new: str) -> str:
+    """The file's name with the ending `new` in place of its own."""
     return _ENDING.sub(new, file.name, count=1)
 
 

@@ -152,10 +152,12 @@ def _documents(entries: Any, slice: Slice, first: int, stop: int) -> tuple[Ints,
 
 
 def _too_long(advice: str) -> str:
+    """The reason to give for a document with too many tokens."""
     return f"the document has more than {MAX_TOKENS:,} tokens. {advice}"
 
 
 def _bad_row(file: File, reason: str, place: int, unit: str) -> BadRow:
+    """The bad row for a document at this place in a file."""
     # The tokens stay where they are, so their place is record enough.
     return BadRow(InputError(reason).at(file.name, place, unit), {"path": file.name, unit: place})
 

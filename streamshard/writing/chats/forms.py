@@ -132,5 +132,6 @@ def _as_text(turn: Turn) -> Turn:
 
 
 def _as_parts(turn: Turn) -> Turn:
+    """The turn with its content as a list of one part, if that was plain text."""
     content = turn.get("content")
     return {**turn, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn

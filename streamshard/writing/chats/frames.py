@@ -169,4 +169,5 @@ class Frames:
         return self._pieces(excerpt, False)[-2:][0]
 
     def _render(self, excerpt: Excerpt, prompting: bool) -> list[str]:
+        """Renders an excerpt, and returns the pieces of text between its marks."""
         return between_marks(self._template, f"[{','.join(excerpt)}]", self._tools, prompting)

@@ -35,6 +35,7 @@ class ChatImages:
 
     @property
     def _processor(self) -> ImageProcessor:
+        """This process's copy of the processor."""
         return processor_of_worker(self.processor_name)
 
     def gathered(self, sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,6 +122,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def _content(item: Any) -> bytes | None:
+    """An image's bytes, given as they are or in a Hugging Face record. Anything else gives None."""
     content = item.get("bytes") if isinstance(item, Mapping) else item
     return content if isinstance(content, bytes) else None
 
@@ -133,6 +135,7 @@ def _paths(value: Any) -> Any:
 
 
 def _parts(turn: Turn) -> list[dict[str, Any]]:
+    """The parts of a turn's content, which plain text does not have."""
     content = turn.get("content")
     return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
 

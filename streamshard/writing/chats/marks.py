@@ -46,6 +46,7 @@ class MarkedText:
     blocks: list[Span]
 
     def end_of(self, passage: int) -> int:
+        """Where the passage with this number ends in the text."""
         return self.written[passage][1]
 
 
@@ -96,6 +97,7 @@ def between_marks(template: ChatTemplate, hollow_turns: str, tools: Any, prompti
 
 
 def _numbered(number: int) -> str:
+    """The mark with this number."""
     return f"{MARK}{number:0{_DIGITS}}"
 
 

@@ -43,6 +43,7 @@ def check_nothing_is_lost(marked: MarkedText, turns: list[Turn], source: str) ->
 
 
 def _omission(what: str) -> Omission:
+    """The error for a template that leaves out this part of a chat."""
     return Omission(template_fault(f"leaves out {what}").reason)
 
 

@@ -40,6 +40,7 @@ def joined(system: list[Turn], prompt: list[Turn], chat: list[Turn], field: str)
 
 
 def _split(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """A chat's leading system turns, without empty ones, and then its other turns."""
     system = list(itertools.takewhile(lambda turn: turn["role"] in INSTRUCTORS, turns))
     return [turn for turn in system if text_of(turn).strip()], turns[len(system) :]
 

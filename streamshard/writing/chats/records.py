@@ -30,6 +30,7 @@ _SWITCHES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "
 
 
 def bad(field: str, problem: str) -> InputError:
+    """The error for a record whose `field` has this problem."""
     return InputError(f'"{field}" {problem}. Fix the record, or pass --on-error skip.', field=field)
 
 
@@ -106,6 +107,7 @@ def _is_switched_on(turn: Turn, field: str) -> bool:
 
 
 def _parsed(text: str, field: str) -> Any:
+    """The value of a JSON text, or None if it is not JSON."""
     with contextlib.suppress(json.JSONDecodeError, RecursionError):
         return plain(json.loads(text), field, from_table=False)
 

@@ -125,4 +125,5 @@ def _tojson(
 
 
 def _raise(message: str) -> NoReturn:
+    """The function `raise_exception`, with which a template refuses a chat."""
     raise jinja2.TemplateError(message)

@@ -125,6 +125,7 @@ def _answer(function: Callable[..., Any], call: bytes) -> Any:
 
 
 def _past_limit(problem: str) -> InputError:
+    """The error for a template that has passed a limit of time or memory."""
     return InputError(f"the chat template raised an error, since {problem}. {_ADVICE} or --on-error skip.")
 
 
@@ -149,10 +150,12 @@ def _end_after(seconds: float) -> None:
 
 
 def _send(value: Any, pipe: IO[bytes]) -> None:
+    """Writes a pickled value to the pipe, and flushes it."""
     pipe.write(pickle.dumps(value))
     pipe.flush()
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Kills the sandbox's process, and closes its pipes."""
     with contextlib.suppress(BrokenPipeError), process:
         process.kill()

@@ -54,6 +54,7 @@ class ChatRenderer:
 
 @functools.lru_cache(2)
 def _compiled(source: str, tokens: tuple[tuple[str, str], ...]) -> tuple[ChatTemplate, Forms]:
+    """A compiled template, and the forms of content that it takes."""
     template = ChatTemplate(source, dict(tokens))
     return template, forms_of(template)
 

@@ -73,5 +73,6 @@ def removing_breaks(definition: str) -> str:
 
 
 def _joined_parts(turn: Turn) -> str:
+    """A turn's parts of text, stripped and joined as a template may join them."""
     parts = turn.get("content")
     return "".join(part["text"].strip() for part in parts if is_text_part(part)) if isinstance(parts, list) else ""

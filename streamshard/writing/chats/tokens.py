@@ -77,6 +77,7 @@ class Chats:
 
     @property
     def _named(self) -> list[str]:
+        """The fields that `chat`, `tools`, `prompt` and `system` name."""
         return [name for name in (*self.prefixes, self.tools, self.prompt, self.system) if name is not None]
 
     @functools.cached_property

@@ -46,6 +46,7 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def without_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the tool call with empty arguments, in the form that its own had."""
     return with_function(call, arguments="{}" if isinstance(function_of(call).get("arguments"), str) else {})
 
 

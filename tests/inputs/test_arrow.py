@@ -91,6 +91,7 @@ def test_a_stream_that_is_cut_between_batches_is_refused(tmp_path):
         samples(path)
 
 
+@slow
 @pytest.mark.parametrize("kind", FILES)
 def test_damage_ends_only_in_an_input_error(tmp_path, kind):
     (path := tmp_path / "data").write_bytes(FILES[kind])

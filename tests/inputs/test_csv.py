@@ -272,7 +272,7 @@ def test_an_endless_row_is_refused(saved, monkeypatch):
         samples(saved("a,b\n" + "1,2\n" * 4 + '3,"' + "x\n" * 9000), chunk_bytes=1000)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=slow) for seed in range(3, 12))])
 def test_any_text_survives_any_cut_into_parts_and_chunks(saved, seed):
     draw, delimiter = random.Random(seed), ",;\t"[seed % 3]
     atoms = ["a", "é", '"', ",", ";", "\t", "\n", "\r\n", "\r", " ", "\ufeff"]

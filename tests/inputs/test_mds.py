@@ -18,6 +18,7 @@ import zstandard
 from PIL import Image
 
 import streamshard as ss
+from tests.full import slow
 from tests.inputs.converting import chunk_sizes, samples
 from tests.inputs.media import converted, damaged
 
@@ -219,6 +220,7 @@ def test_a_remote_folder_converts(tmp_path, s3):
     assert converted(s3.url, tmp_path / "out", storage_options=s3.options) == [{"word": "a"}, {"word": "b"}]
 
 
+@slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_damaged_folders_end_only_in_input_errors(tmp_path):
     rng, refused = random.Random(4), 0

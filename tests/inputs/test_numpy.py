@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from streamshard import InputError
+from tests.full import slow
 from tests.inputs.converting import converted, numbered, plain, refusals, samples
 from tests.internals.inputs import shrink
 
@@ -101,6 +102,7 @@ def test_a_shape_that_does_not_match_the_data_is_refused(tmp_path, compress, cha
             samples(path)
 
 
+@slow
 def test_a_damaged_header_ends_only_in_an_input_error(tmp_path):
     np.save(path := tmp_path / "a.npy", RECORDS[["id", "raw", "xy", "in", "at"]][:1])
     assert refusals(path, samples, 300, alphabet=b"0123456789()[],'-<>OUVMmfcS ") > 100

@@ -285,6 +285,7 @@ def test_a_damaged_record_is_refused_or_reads_as_in_the_library(schema, tmp_path
     assert found == [as_dict(item.FromString(one)) for number, one in enumerate(data, 1) if number not in refused]
 
 
+@slow
 def test_a_damaged_file_ends_only_in_an_input_error(schema, tmp_path):
     pick, refused = random.Random(2), 0
     data = as_root(serialized(made_up(schema, 2)))

@@ -45,7 +45,7 @@ def test_a_damaged_byte_is_not_taken_for_a_letter_once_utf8_is_named(tmp_path, d
     ("bad", "good", "gap"),
     [
         (b"caf\xe9", "naïve", 0),
-        (b"caf\xe9", "日本語", 100_000),
+        (b"caf\xe9", "日本語", 1000),
         (b"\x93caf\xe9\x94", "naïve", 3),
         (b"\xe6\x97", "日本語 \ufffd\ufffd", 0),
         (b"a\xffb", "plain", 3),
@@ -55,7 +55,7 @@ def test_a_damaged_byte_is_not_taken_for_a_letter_once_utf8_is_named(tmp_path, d
 )
 def test_a_bad_byte_early_in_utf8_is_one_bad_record(tmp_path, suffix, bad, good, gap):
     header, line = ("text\n", "{}\n") if suffix == "csv" else ("", LAYOUTS[suffix])
-    texts = ["plain line"] * gap + [good]
+    texts = ["plain line" * 110] * gap + [good]
     content = header + "".join(map(line.format, ["@", *texts]))
     (path := tmp_path / f"a.{suffix}").write_bytes(content.encode().replace(b"@", bad))
     found, rejected = skipping(path)

@@ -1,4 +1,4 @@
-"""Imports point down the list in docs/architecture.md."""
+"""Imports point down the list in docs/architecture.md, and tests stay outside the package."""
 
 import ast
 import graphlib
@@ -108,3 +108,41 @@ def test_one_file_of_the_core_uses_private_names_of_other_libraries():
     used = re.compile(r'(?:(?<=[\w)\]])\.|import (?:\w+, )*|attr\([\w.]+, "|[(,] ?(?=\w+=))(_[a-zA-Z]\w*)')
     foreign = {name: found for name, text in CORE.items() if (found := set(used.findall(text)) - allowed)}
     assert foreign.keys() == {HOME}, foreign
+
+
+def inner_modules_named_in(text):
+    """The package's modules that a test file imports, or names in a string, and that users are not told of."""
+    public = ["__main__", "_proto", "decode", "transforms"]
+    public += [f"integrations.{name}" for name in ("accelerate", "fabric", "lightning", "transformers", "trl")]
+    paths = (path.relative_to(PACKAGE).with_suffix("") for path in PACKAGE.rglob("*.py"))
+    modules = {".".join(path.parts).removesuffix(".__init__") for path in paths if path.parts[0] != "_proto"}
+    inner = modules - {*public, "integrations"}
+    # Scripts are strings, so the text is searched. Each name of a `from` import is joined to its module.
+    names = re.findall(r"(?<![\w./-])(?:streamshard|ss)\.([\w.]+)", text)
+    for module, listed in re.findall(r"from streamshard\b\.?([\w.]*) import (\([^)]*|[\w, ]+)", text):
+        names += [f"{module}.{name}".lstrip(".") for name in re.findall(r"(?<!as )\b\w+", listed)]
+    return {module for module in inner for name in names if f"{name}.".startswith(f"{module}.")}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import {}.{}",
+        "from {} import open, {} as inner",
+        "from {}.{} import anything",
+        'monkeypatch.setattr("{}.{}.anything.SIZE", 0)',
+        'script = "import sys; from {} import (\\n {},\\n)"',
+    ],
+)
+def test_an_inner_module_is_noticed_however_it_is_named(line):
+    assert inner_modules_named_in(line.format("streamshard", LAYERS[0])) == {LAYERS[0]}
+    assert not inner_modules_named_in(line.format("streamshard", "transforms"))
+
+
+def test_only_the_adapters_in_tests_internals_name_inner_modules():
+    found = {
+        path.relative_to(ROOT).as_posix(): sorted(modules)
+        for path in (ROOT / "tests").rglob("*.py")
+        if path.parent.name != "internals" and (modules := inner_modules_named_in(path.read_text("utf-8")))
+    }
+    assert not found, "\n".join(f"{path} names {', '.join(modules)}" for path, modules in found.items())

@@ -156,10 +156,11 @@ def unchanged(batch):
 
 def steered(loader, every):
     random = np.random.default_rng(0)
+    names = list(loader.consumed())
     for batch in loader:
         yield batch
         if every and loader.step % every == 0:
-            loader.set_weights({name: random.uniform(0.2, 1) for name in loader.dataset.recipe.names})
+            loader.set_weights({name: random.uniform(0.2, 1) for name in names})
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from streamshard.training import devices, distributed
 
 # Each is a size past which the package works in parts, or estimates.
 SIZES = {
-    "bytes that start a reader": "streamshard.readers.sending.SMALLEST_SHARE",
     "bytes of a row group in an export": "streamshard.inspection.export._ROW_GROUP_BYTES",
     "bytes that a command reads at once": "streamshard.inspection.sample_reading._READ_BYTES",
     "requests that info makes": "streamshard.inspection.counting._MOST_REQUESTS",

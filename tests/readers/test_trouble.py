@@ -183,10 +183,10 @@ DETACHED = """
 import os, socket, sys
 import pytest
 import streamshard as ss
-from tests.internals.reading import shrink
+from tests.internals.storage import use_readers_for_small_data
 from tests.readers.children import reader_ids
 
-shrink(pytest.MonkeyPatch(), "bytes that start a reader", 0)
+use_readers_for_small_data(pytest.MonkeyPatch())
 loader = ss.Loader(ss.Dataset(sys.argv[1], batch_size=4))
 socket.setdefaulttimeout(0.001)
 os.rmdir(os.getcwd())

@@ -16,7 +16,9 @@ from tests.loading.test_skipping import damage
 from tests.processes import run_on_ranks
 from tests.specified import blocks_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:Each of these|This DataLoader will create|Skipping|This iteration is empty")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Each of these|This DataLoader will create|Skipping|This iteration is empty"
+)
 STEPS = 31
 KINDS = [{"pack": 64, "batch_size": 2}, {"batch_size": 4}, {"max_tokens": 300, "buffer_size": 4000}]
 

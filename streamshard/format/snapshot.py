@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamshard.format.schema import MAX_DEPTH
-from streamshard.format.values import is_torch_tensor
+from streamshard.format.values import Pairs, is_torch_tensor
 
 
 def snapshot(value: Any, depth: int = 0) -> tuple[Any, int, object]:
@@ -25,6 +25,9 @@ def snapshot(value: Any, depth: int = 0) -> tuple[Any, int, object]:
     if isinstance(value, Mapping):
         copies, sizes, outlines = _snapshots(list(value.values()), depth)
         return dict(zip(value, copies, strict=True)), 100 + sum(sizes), (tuple(value), outlines)
+    if isinstance(value, Pairs):
+        copies, sizes, outlines = _snapshots(value, depth)
+        return Pairs.of(copies, value.key_type), 56 + sum(sizes), (value.key_type, frozenset(outlines))
     if isinstance(value, list | tuple):
         if (kinds := frozenset(map(type, value))) <= {int, float, bool}:
             return list(value), 56 + 16 * len(value), kinds

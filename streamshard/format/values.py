@@ -60,6 +60,18 @@ class JsonObject(dict[str, Any]):
         return JsonObject(self)
 
 
+class Pairs(list[Any]):
+    """A map's keys and values as a list of tuples, which is stored as a map again."""
+
+    key_type: pa.DataType = pa.string()  # An empty map has no key to tell it by.
+
+    @classmethod
+    def of(cls, pairs: Iterable[Any], key_type: pa.DataType) -> Pairs:
+        made = cls(pairs)
+        made.key_type = key_type
+        return made
+
+
 def is_torch_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
@@ -120,6 +132,8 @@ def _from_alike(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
         return _from_arrays(values, path, depth)
     if isinstance(first, Mapping):
         return _from_mappings(values, path, depth)
+    if isinstance(first, Pairs):
+        return _from_pairs(values, path, depth)
     if isinstance(first, list | tuple | range):
         items = from_values(list(itertools.chain.from_iterable(values)), path, depth + 1)
         return join_list(np.fromiter(map(len, values), np.int64, len(values)), items)
@@ -160,6 +174,16 @@ def _from_mappings(values: Sequence[Mapping[str, Any]], path: Path, depth: int) 
             raise field_error((*path, ascii(name)), "is a key that is not valid text. Field names must be strings.")
         children[name] = from_values([value.get(name) for value in values], (*path, name), depth + 1)
     return join_struct(children, len(values))
+
+
+def _from_pairs(values: Sequence[Pairs], path: Path, depth: int) -> pa.Array:
+    pairs = list(itertools.chain.from_iterable(values))
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 and pair[0] is not None for pair in pairs):
+        raise field_error(path, "is a map, so each of its items must be a key that is not None, and a value.")
+    keys = from_values([key for key, _ in pairs], path, depth + 1) if pairs else pa.array([], values[0].key_type)
+    items = from_values([item for _, item in pairs], path, depth + 1)
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    return join_list(lengths, join_struct({"key": keys, "value": items}, len(pairs)), as_map=True)
 
 
 def _from_arrays(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
@@ -263,9 +287,11 @@ def _to_lists(array: pa.Array) -> list[Any]:
         numbers = numbers_of(items)
         return [numbers[start:end].copy() for start, end in spans]
     flat = to_values(items)
-    if pa.types.is_map(array.type):
-        flat = [(entry["key"], entry["value"]) for entry in flat]
-    return [flat[start:end] for start, end in spans]
+    if not pa.types.is_map(array.type):
+        return [flat[start:end] for start, end in spans]
+    pairs = [(entry["key"], entry["value"]) for entry in flat]
+    key_type = array.type.key_type
+    return [Pairs.of(pairs[start:end], key_type) for start, end in spans]
 
 
 def _to_tensors(array: pa.Array) -> list[Any]:

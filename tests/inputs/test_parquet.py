@@ -46,3 +46,34 @@ def test_an_int96_time_never_wraps_around(path, nest):
     pq.write_table(pa.table({"at": [nest(datetime(9999, 12, 31))]}), path, use_deprecated_int96_timestamps=True)
     with pytest.raises(InputError, match="INT96"):
         samples(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pairs"),
+    [
+        (pa.map_(pa.string(), pa.int32()), [("a", 1), ("b", None)]),
+        (pa.map_(pa.int64(), pa.string()), [(1, "a")]),
+        (pa.map_(pa.string(), pa.map_(pa.int64(), pa.bool_())), [("a", [(1, True)]), ("b", [])]),
+    ],
+)
+def test_a_map_stays_a_map_through_a_transform_or_a_writer(tmp_path, kind, pairs):
+    maps = [[]] * 300 + [None, pairs]
+    pq.write_table(pa.table({"m": pa.array(maps, kind)}), tmp_path / "a.parquet")
+    ss.convert(tmp_path / "a.parquet", tmp_path / "out", sample_transform=dict, workers=0)
+    with ss.Writer(tmp_path / "copy") as writer:
+        for sample in ss.open(tmp_path / "out"):
+            writer.write(sample)
+    for name in ("out", "copy"):
+        assert [sample["m"] for sample in ss.open(tmp_path / name)] == maps
+    (batch,) = ss.Loader(ss.Dataset(tmp_path / "out", batch_size=302, shuffle=False), num_workers=1)
+    assert batch["m"] == maps
+
+
+def test_a_transform_that_breaks_a_map_is_told_so(tmp_path):
+    def add_text(sample):
+        sample["m"].append("text")
+        return sample
+
+    pq.write_table(pa.table({"m": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int32()))}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match='row 1.*"m" is a map'):
+        ss.convert(tmp_path / "a.parquet", tmp_path / "out", sample_transform=add_text, workers=0)

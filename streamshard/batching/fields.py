@@ -44,8 +44,8 @@ class Field:
     large: bool = False  # It stays in its blocks: it holds the bytes of large samples, or an array that is most of one.
     narrow: np.dtype[Any] | None = None  # For a top-level field of single numbers, a type that should hold them all.
     mixed_channels: bool = False  # It holds images, and they differ in their channels.
-    row: Field | None = None  # For a window and for its `_valid`, the field as one stored row has it...
-    offsets: tuple[int, ...] = ()  # ...and where the window's rows lie.
+    stored: Field | None = None  # For a window and for its `_valid`, the field as one sample has it...
+    offsets: tuple[int, ...] = ()  # ...and where its neighbours lie.
 
     @property
     def ragged(self) -> bool:
@@ -58,8 +58,8 @@ class Field:
 
     @property
     def bfloat16(self) -> bool:
-        if self.row:
-            return self.name == self.row.name and self.row.bfloat16
+        if self.stored:
+            return self.name == self.stored.name and self.stored.bfloat16
         return is_tensor(self.type) and self.type[1].name == "_bfloat16"
 
 

@@ -48,26 +48,26 @@ class LoadedSteps:
     options: BatchOptions
     known_sequences: Collection[str] | None = None
 
-    def batches(self, views: bool = False, files: Collection[str] = ()) -> Iterator[Any]:
+    def batches(self, for_pickling: bool = False, files: Collection[str] = ()) -> Iterator[Any]:
         """Each step's batch, as a dict of numpy arrays and lists.
 
-        With `views`, it is only good for pickling: large bytes stay in their blocks, timestamps in their array, and the
-        columns of a table in their matrix. The large bytes of the fields in `files` stay buffers, also once unpickled.
+        With `for_pickling`, large bytes stay in their blocks, timestamps in their array, and the columns of a table
+        in their matrix. The large bytes of the fields in `files` stay buffers, also once unpickled.
         """
         self._check_channels()
         pad = self.options.pad.for_fields(self.samples.fields)
         matrices = {} if self.options.packing else gather_matrices(self.samples, pad, self.picks)
-        keys = self._keys(pad, set(itertools.chain.from_iterable(matrices)), views, files)
+        keys = self._keys(pad, set(itertools.chain.from_iterable(matrices)), for_pickling, files)
         # This is the hot loop: `map` and `zip` make each batch's dict without a Python frame.
         values = zip(*keys.values(), strict=True) if keys else itertools.repeat((), len(self.steps))
         batches = map(dict, map(zip, itertools.repeat(tuple(keys)), values))
         if not matrices:
             return batches
-        finish = functools.partial(Unmade, _with_rows) if views else _with_rows
+        finish = functools.partial(Unmade, _with_rows) if for_pickling else _with_rows
         return map(finish, batches, itertools.repeat(tuple(matrices)), zip(*matrices.values(), strict=True))
 
     def _keys(
-        self, pad: Padding, in_matrices: Collection[str], views: bool, files: Collection[str]
+        self, pad: Padding, in_matrices: Collection[str], for_pickling: bool, files: Collection[str]
     ) -> dict[str, Iterator[Any]]:
         """The keys of a batch in their order, each with its value in every step."""
         packing = self.options.packing
@@ -84,9 +84,9 @@ class LoadedSteps:
                     keys[field.name + suffix] = itertools.repeat(None, len(self.steps))
             elif field.name in files and isinstance(column, Blobs):
                 keys[field.name] = map(column.buffers, self.picks.split(self.picks.rows))
-            elif views and isinstance(column, Blobs):
+            elif for_pickling and isinstance(column, Blobs):
                 keys[field.name] = map(column.views, self.picks.split(self.picks.rows))
-            elif views and not packing and type(column) is Objects and is_dated(field.type):
+            elif for_pickling and not packing and type(column) is Objects and is_dated(field.type):
                 keys[field.name] = map(column.unmade, self.picks.split(self.picks.rows))
             else:
                 keys |= gather(column, field, pad[field.name], self.picks, self.options.multiple)

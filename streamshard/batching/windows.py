@@ -52,9 +52,9 @@ class Windows(Objects):
         return np.asarray(np.searchsorted(self.ids, wanted[:, :1]) + wanted - wanted[:, :1])
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
-        assert field.row is not None
+        assert field.stored is not None
         if field.dtype is None:
-            flat = self.array.values(field.row, self._located(rows).ravel())
+            flat = self.array.values(field.stored, self._located(rows).ravel())
             return [flat[start : start + len(self.offsets)] for start in range(0, len(flat), len(self.offsets))]
         windows = list(self._gathered(self._located(rows), field.dtype))
         return list(map(as_bfloat16, windows)) if field.bfloat16 else windows

@@ -57,18 +57,18 @@ class Job:
         self, start: Position, stride: int, tally: Tally, shelves: Shelves | None = None, to_send: bool = False
     ) -> Stream[Any]:
         """Starts to load every `stride`th step from `start`. Items `to_send` may hold buffers in place of bytes."""
-        serve = functools.partial(self._items, views=to_send and not self.transforms)
+        serve = functools.partial(self._items, for_pickling=to_send and not self.transforms)
         if self.decoding:
             decoding = self.decoding.with_threads(-(-self.decoding.threads // stride))
             serve = functools.partial(self._decoded_batches, decoding=decoding, epoch=self.planner.epoch(start))
         return self.planner.stream(start, self.rank, stride, self.options, serve, tally, shelves)
 
-    def _items(self, loaded: LoadedSteps, views: bool) -> Iterator[Any]:
+    def _items(self, loaded: LoadedSteps, for_pickling: bool) -> Iterator[Any]:
         """The item of each loaded step, in the form that this job `gives`."""
         if self.gives == "steps":
             return loaded.single_steps()
         if self.gives == "batches":
-            items = loaded.batches(views, self.files if views else ())
+            items = loaded.batches(for_pickling, self.files if for_pickling else ())
         else:
             items = loaded.single_samples()
         return map(self._transformed, items) if self.transforms else items

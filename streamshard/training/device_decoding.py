@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +17,7 @@ from streamshard.decode import cuda
 from streamshard.decode.image import Image
 from streamshard.decode.stage import Decoding
 from streamshard.loading.skipping import Reported, split_report
+from streamshard.storage.threads import Executor
 from streamshard.training.batch_maker import BatchMaker, as_tensors
 
 _STREAMS = 2  # One batch is in the GPU's decoders while the next is being handed to them.
@@ -49,9 +52,9 @@ def decoded_on_device(
                 stream.synchronize()
         return Reported(batch, report)
 
-    with ThreadPoolExecutor(_STREAMS, "streamshard-decode") as threads:
+    with closing(Executor(_STREAMS, "decode")) as threads:
         tasks = zip(batches, keys, itertools.cycle(streams), strict=False)
-        yield from _in_order((threads.submit(decode, *task) for task in tasks), _STREAMS)
+        yield from _in_order((threads.submit(functools.partial(decode, *task)) for task in tasks), _STREAMS)
 
 
 def _in_order(futures: Iterator[Future[Reported]], ahead: int) -> Iterator[Reported]:

@@ -12,8 +12,8 @@ from typing import Any
 from streamshard.loading.skipping import Reported
 from streamshard.order.cursor import Position
 from streamshard.training.metrics import Metrics
-from streamshard.training.pipeline import Pipeline
 from streamshard.training.progress import Progress
+from streamshard.training.stages import Stages
 
 # A loop counts as training, and its next epoch loads early, once it has spent this long a step and in all.
 _TRAINING_STEP = 0.002
@@ -24,14 +24,14 @@ _TRAINING_SECONDS = 0.3
 class Handover:
     """One iteration over a Loader. It reports each batch that the loop receives to the `progress` and the `metrics`."""
 
-    pipeline: Pipeline
+    stages: Stages
     progress: Progress
     metrics: Metrics
     pin_memory: bool
 
     def batches(self, start: Position, length: int) -> Iterator[Any]:
         """Yields the batches from `start` up to step `length`. After `set_weights`, they are those of the new mix."""
-        readers = self.pipeline.readers
+        readers = self.stages.readers
         try:
             while (yield from self._until_redirected(start, length)):
                 start = self.progress.position
@@ -47,7 +47,7 @@ class Handover:
         """Yields batches until the last, or until the weights are set. Returns whether steps are left then."""
         progress = self.progress
         metrics = self.metrics
-        readers = self.pipeline.readers
+        readers = self.stages.readers
         clock = time.perf_counter
         asked = clock()
         stepped_before = metrics.stepped
@@ -55,8 +55,8 @@ class Handover:
         with ExitStack() as stack:
             # It opens on first use, so that workers are forked before it has threads.
             steps = functools.cache(lambda: stack.enter_context(closing(readers.open(start, metrics.tally))))
-            next_epoch = self.pipeline.epoch_to_load_early(start)
-            for step, made in enumerate(self.pipeline.batches(steps, start, self.pin_memory, stack), start.step + 1):
+            next_epoch = self.stages.epoch_to_load_early(start)
+            for step, made in enumerate(self.stages.batches(steps, start, self.pin_memory, stack), start.step + 1):
                 batch = metrics.skips.receive(made) if type(made) is Reported else made
                 # Some loops never ask for the batch after the last, so the epoch moves on before the last is given.
                 progress.advance(start, step, length)

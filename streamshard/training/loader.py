@@ -20,8 +20,8 @@ from streamshard.training.devices import check_device
 from streamshard.training.handover import Handover
 from streamshard.training.loader_options import check_options
 from streamshard.training.metrics import Metrics
-from streamshard.training.pipeline import Pipeline
 from streamshard.training.progress import Progress
+from streamshard.training.stages import Stages
 
 _MOST_EMPTY_ITERATIONS = 1000
 _NOTHING_TO_TIME = (
@@ -92,7 +92,7 @@ class Loader(DataLoader[Any]):
             raise SettingsError(f"Loader: {error}") from None
         # DataLoader refuses a sampler beside an IterableDataset, as an argument and as an attribute.
         vars(self)["sampler"] = EpochSampler(self)
-        self._pipeline = Pipeline(dataset, self.device, options)
+        self._stages = Stages(dataset, self.device, options)
         self._progress = dataset.positions.add_loader()
         self._metrics = Metrics(dataset.new_skips())
         self._empty_iterations = 0
@@ -249,15 +249,15 @@ class Loader(DataLoader[Any]):
         """Yields the batches up to the end of the epoch."""
         self.dataset.check_use()  # Not in __iter__, where a framework may hide the error behind one of its own.
         start = self._progress.target or start  # It may have been moved between iter() and the first batch.
-        self._pipeline.prepare()
-        if self.timeout and not self._pipeline.has_processes:
+        self._stages.prepare()
+        if self.timeout and not self._stages.has_processes:
             warnings.warn(_NOTHING_TO_TIME, stacklevel=2)
         length = self._progress.begin(start)
         if self.dataset.recipe and start.step >= length:
             self._count_empty_iteration()
             return
         self._empty_iterations = 0
-        yield from Handover(self._pipeline, self._progress, self._metrics, self.pin_memory).batches(start, length)
+        yield from Handover(self._stages, self._progress, self._metrics, self.pin_memory).batches(start, length)
 
     def _count_empty_iteration(self) -> None:
         """Stops a loop that waits for another epoch of a recipe, and so would never end."""

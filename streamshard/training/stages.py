@@ -21,7 +21,7 @@ from streamshard.training.loader_options import ExplainedCollate
 from streamshard.training.workers import Workers
 
 
-class Pipeline:
+class Stages:
     """A Loader's readers and workers, which turn the steps from any position into finished batches.
 
     It keeps no position. `options` are those of a DataLoader.

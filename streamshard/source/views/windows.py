@@ -131,8 +131,8 @@ def _window_fields(field: Field, offsets: tuple[int, ...]) -> list[Field]:
             f"The shape of {field.name!r} differs between samples, so they do not stack into a window. Store it in "
             "one shape or as encoded files, or leave it out of windows()."
         )
-    row = replace(field, narrow=None)  # It gets a column of its own, and no place in a matrix.
+    stored = replace(field, narrow=None)  # It gets a column of its own, and no place in a matrix.
     shape = () if field.dtype is None else (len(offsets), *field.shape)
     window = Field(field.name, field.path, pa.list_(field.type), field.dtype, shape, parsed=field.parsed)
     valid = Field(field.name + VALID, field.path, pa.list_(pa.bool_()), np.dtype(bool), (len(offsets),))
-    return [replace(one, row=row, offsets=offsets) for one in (window, valid)]
+    return [replace(one, stored=stored, offsets=offsets) for one in (window, valid)]

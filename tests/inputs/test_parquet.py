@@ -75,5 +75,5 @@ def test_a_transform_that_breaks_a_map_is_told_so(tmp_path):
         return sample
 
     pq.write_table(pa.table({"m": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int32()))}), tmp_path / "a.parquet")
-    with pytest.raises(InputError, match='row 1.*"m" is a map'):
+    with pytest.raises(InputError, match=r'row 1.*"m" is a map'):
         ss.convert(tmp_path / "a.parquet", tmp_path / "out", sample_transform=add_text, workers=0)

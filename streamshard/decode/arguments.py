@@ -46,6 +46,7 @@ def as_delivered(source: Source, decoders: Mapping[str, Decoder], multiple: int)
 
 
 def _counts(manifest: Manifest, decoders: Mapping[str, Decoder], multiple: int) -> Counts:
+    """For each stored length that decoding changes, how much of it each decoder delivers."""
     stored = {manifest.indexing.length, *manifest.indexing.further_lengths, *manifest.index_fields}
     counts: dict[str, list[Count]] = {}
     for field, decoder in sorted(decoders.items()):

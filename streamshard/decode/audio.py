@@ -69,6 +69,7 @@ class Audio(Decoder):
         return {"": batch.reshape(len(lengths), time) if self.mono else batch, "_lengths": lengths}
 
     def _jagged(self, waves: Mapping[int, Wave], offsets: Ints, channels: int) -> dict[str, Any]:
+        """The recordings end to end in one array, with their offsets."""
         batch = empty((int(offsets[-1]), channels), np.dtype(np.float32))
         for row, wave in waves.items():
             own = batch[offsets[row] : offsets[row + 1]]
@@ -78,9 +79,11 @@ class Audio(Decoder):
         return {"": batch.reshape(-1) if self.mono else batch, "_offsets": offsets}
 
     def _decode_row(self, column: Column, row: int) -> Wave:
+        """One row's recording or its random stretch, at this decoder's rate, and in mono if that was asked for."""
         import soxr
 
-        value, choose = column.values[row], functools.partial(self._stretch, column.draws[row, 0])
+        value = column.values[row]
+        choose = functools.partial(self._stretch, column.draws[row, 0])
         if isinstance(value, Mapping) and value.get("array") is not None:
             wave, rate = read_array(value, choose)
         else:

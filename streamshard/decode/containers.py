@@ -19,6 +19,7 @@ CODEC_OPTIONS = {"max_pixels": str(MOST_PIXELS)}  # A stream's frames may be lar
 
 
 def open_container(file: Encoded) -> InputContainer:
+    """A file's bytes opened by FFmpeg, which may open nothing else. Raises unless its format is an allowed one."""
     import av
 
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", **CODEC_OPTIONS}
@@ -31,4 +32,5 @@ def open_container(file: Encoded) -> InputContainer:
 
 
 def format_of(container: InputContainer) -> str:
+    """FFmpeg's first name for the container's format, such as "mov" or "avi"."""
     return container.format.name.partition(",")[0]

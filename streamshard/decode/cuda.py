@@ -104,6 +104,7 @@ class DeviceImage(Decoder):
 
 
 def _resize(decoded: Sequence[torch.Tensor], crops: dict[int, Crop], out: torch.Tensor) -> None:
+    """Crops, scales and flips decoded images on their device, each into the row of `out` that is its key in `crops`."""
     import torch
 
     from streamshard.decode.resize_kernel import COLUMNS, resize

@@ -99,6 +99,7 @@ class Decoder(ABC):
         return {}
 
     def check_libraries(self) -> None:
+        """Raises if a library that this decoder needs is not installed, and names the extra that has it."""
         if missing := [name for name in self.libraries if importlib.util.find_spec(name) is None]:
             raise SettingsError(
                 f"ss.decode.{type(self).__name__} needs {missing[0]}: pip install 'streamshard[{self.extra}]'"

@@ -36,6 +36,7 @@ class FrameTimes:
 
     @property
     def tolerance(self) -> float:
+        """The seconds by which a time may fall short of a frame's start and still count as that frame's."""
         return min(_ROUNDING, (self.end - float(self.starts[-1])) / 4)
 
     def shown_at(self, times: NDArray[np.float64]) -> Ints:
@@ -45,7 +46,7 @@ class FrameTimes:
 
 
 def read_frames(file: Encoded, choose: Callable[[FrameTimes], Ints], write: Callable[[Ints, Pixels], None]) -> int:
-    """Has each frame that `choose` numbers written, as it is shown, to its places in that list. Returns its length."""
+    """Decodes the frames that `choose` picks, calls `write(places, pixels)` for each, and returns the clip's length."""
     with open_container(file) as container:
         stream = _video_stream(container)
         packets = _packets(container, stream, len(file))
@@ -70,6 +71,7 @@ def read_frames(file: Encoded, choose: Callable[[FrameTimes], Ints], write: Call
 
 
 def _video_stream(container: InputContainer) -> VideoStream:
+    """The first video track that is no cover picture, set up for decoding. Raises if it is missing or too large."""
     import av
 
     cover = av.stream.Disposition.attached_pic
@@ -80,13 +82,15 @@ def _video_stream(container: InputContainer) -> VideoStream:
     check_pixels(codec.height, codec.width)
     if not codec.width:  # FFmpeg forgets a size that it has refused.
         raise InputError(f"its header is damaged, or its frames have more pixels than the limit of {MOST_PIXELS:,}")
-    codec.options, codec.thread_count = dict(CODEC_OPTIONS), 1
+    codec.options = dict(CODEC_OPTIONS)
+    codec.thread_count = 1
     return stream
 
 
 def _packets(container: InputContainer, stream: VideoStream, file_size: int) -> list[Any]:
     """The stream's encoded frames, in the order of decoding."""
-    packets, size = [], 0
+    packets = []
+    size = 0
     for packet in container.demux(stream):
         size += packet.size
         if packet.is_corrupt or size > file_size + _MOST_REPEATED:
@@ -104,8 +108,9 @@ def _stamps(times: Sequence[Any]) -> list[int]:
 
 
 def _timeline(stream: VideoStream, stamps: Sequence[int], last_ticks: int | None, count: int = 0) -> FrameTimes:
-    """Without `stamps`, that of `count` frames at the stream's rate."""
-    tick, gap = float(stream.time_base or 0), 1 / float(stream.guessed_rate or _USUAL_FPS)
+    """The frames' times in seconds, from their `stamps`, or without those for `count` frames at the stream's rate."""
+    tick = float(stream.time_base or 0)
+    gap = 1 / float(stream.guessed_rate or _USUAL_FPS)
     starts = (np.array(stamps) - stamps[0]) * tick if stamps else np.arange(count) * gap
     return FrameTimes(starts.astype(np.float64), float(starts[-1]) + (max(0, last_ticks or 0) * tick or gap))
 
@@ -128,6 +133,7 @@ def _decode_only(stream: VideoStream, packets: Sequence[Any], wanted: set[int]) 
 
 
 def _decode(stream: VideoStream, packets: Sequence[Any], wanted: set[int] | None = None) -> Iterator[VideoFrame]:
+    """Yields the frames of these packets. It may skip those that are neither `wanted` nor needed by others."""
     import av
 
     codec = stream.codec_context
@@ -151,7 +157,8 @@ def _write_all(
     """Writes the chosen ones of these numbered frames, and says whether all of them came."""
     from av.video.reformatter import VideoReformatter
 
-    missing, colours = set(chosen.tolist()), VideoReformatter()
+    missing = set(chosen.tolist())
+    colours = VideoReformatter()
     height, width = stream.codec_context.height, stream.codec_context.width
     width = max(1, round(width * (stream.sample_aspect_ratio or 1)))  # Stored pixels need not be square.
     check_pixels(height, width)
@@ -175,5 +182,7 @@ def _upright(pixels: Pixels, frame: VideoFrame) -> Pixels:
     assert matrix is not None
     (across, to_down, _), (to_across, down, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
     if abs(to_down) > abs(across):
-        pixels, across, down = pixels.transpose(1, 0, 2), to_across, to_down
+        pixels = pixels.transpose(1, 0, 2)
+        across = to_across
+        down = to_down
     return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]

@@ -103,7 +103,7 @@ class Framing:
         return Crop(source, size, Box(0, 0, *size), flip)
 
     def _center(self, height: int, width: int, size: tuple[int, int], flip: bool) -> Crop:
-        """As torchvision's `Resize` and then `CenterCrop`."""
+        """The crop that torchvision's `Resize` and then `CenterCrop` would make."""
         factor = max(size[0] / height, size[1] / width, (self.resize or 0) / min(height, width))
         scaled = max(size[0], int(height * factor + 1e-6)), max(size[1], int(width * factor + 1e-6))
         if math.prod(scaled) > _MOST_WASTE * math.prod(size):
@@ -112,7 +112,7 @@ class Framing:
         return Crop(Box(0, 0, height, width), scaled, _middle(*scaled, *size), flip)
 
     def _random_box(self, height: int, width: int, size: tuple[int, int], draws: Sequence[float]) -> Box:
-        """As torchvision's `RandomResizedCrop`. A large box lies on the grid of the picture once it is shrunk."""
+        """A box as torchvision's `RandomResizedCrop` draws it. A large one lies on the shrunk picture's grid."""
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for attempt in range(_TRIES):
             area = height * width * (least + (most - least) * draws[2 * attempt])
@@ -139,11 +139,13 @@ def check_pixels(height: int, width: int) -> None:
 
 
 def _shrinking(height: int, width: int, scaled: tuple[int, int]) -> int:
+    """The largest factor by which a JPEG decoder may shrink a picture that is to be scaled to this size."""
     most = min(height / scaled[0], width / scaled[1]) / _LEFT_TO_FILTER
     return next((factor for factor in _SHRINKINGS if factor <= most), 1)
 
 
 def _middle(height: int, width: int, down: int, across: int) -> Box:
+    """The box of `down` by `across` pixels in the middle of a picture."""
     return Box(round((height - down) / 2), round((width - across) / 2), down, across)
 
 
@@ -155,6 +157,7 @@ def _height_and_width(size: Any) -> tuple[int, int]:
 
 
 def _bounds(given: Any, name: str, most: float) -> tuple[float, float]:
+    """The argument of this name as a lower and an upper bound. Raises unless they are above 0 and up to `most`."""
     is_pair = isinstance(given, list | tuple) and len(given) == 2 and all(map(is_real, given))
     if not (is_pair and 0 < given[0] <= given[1] <= most):
         raise SettingsError(f"{name} must be a lower and an upper bound, above 0 and up to {most}, not {given!r:.80}.")

@@ -59,7 +59,9 @@ class Image(Decoder):
 
     def decode_row(self, column: Column, row: int, out: NDArray[np.uint8]) -> None:
         """Decodes one image on the CPU."""
-        file, draws, size = column.file(row), column.draws[row].tolist(), self.framing.size(column.group)
+        file = column.file(row)
+        draws = column.draws[row].tolist()
+        size = self.framing.size(column.group)
         if header := ordinary_header(file):
             pixels, crop = read_jpeg(file, header, self.framing.crop(header.height, header.width, size, draws))
         else:

@@ -51,6 +51,7 @@ def ordinary_header(file: Encoded) -> JpegHeader | None:
 
 
 def _is_reoriented(file: Encoded) -> bool:
+    """Whether a JPEG's metadata says to turn or mirror it."""
     from PIL import Image
 
     return transpose_of(Image.open(io.BytesIO(file), formats=["JPEG"])) is not None
@@ -61,7 +62,8 @@ def read_jpeg(file: Encoded, header: JpegHeader, crop: Crop) -> tuple[Pixels, Cr
     height = crop.source.top + crop.source.height + _MARGIN
     try:
         if (factor := crop.shrinking) > 1:
-            pixels, shrunk = _decode(file, header, height, factor), crop.after_shrinking(factor)
+            pixels = _decode(file, header, height, factor)
+            shrunk = crop.after_shrinking(factor)
             # Several factors give one size to a tiny picture.
             if pixels.shape[1] == -(-header.width // factor) and _contrast(pixels, shrunk) <= _MOST_CONTRAST:
                 return pixels, shrunk

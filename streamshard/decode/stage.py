@@ -112,6 +112,7 @@ class Decoding:
         return replace(self, threads=threads)
 
     def _group_of(self, batch: Mapping[str, Any], known: Sequence[Any]) -> Any:
+        """The batch's value of `group_by`. A source is given by its name, unless its number is among the `known`."""
         assert self.group_by is not None
         if self.group_by not in batch:
             raise SettingsError(
@@ -155,7 +156,8 @@ def _without_rows(batch: Batch, failures: Failures, jagged: Sequence[str] = ()) 
     joined = {key: one for name in jagged if name in batch for key, one in jagged_rows(batch, name, rows).items()}
     batch = {name: joined[name] if name in joined else _rows_of(one, rows) for name, one in batch.items()}
     if not kept:
-        batch["_filler"][:], batch["_id"][:] = True, -1
+        batch["_filler"][:] = True
+        batch["_id"][:] = -1
         for name in batch:
             if is_labels(name) and (name + LENGTHS in batch or name in jagged):
                 batch[name][:] = IGNORED

@@ -76,7 +76,7 @@ class Video(Decoder):
         return list(self.framing.sizes) if self.framing.by_group else None
 
     def counts(self, multiple: int) -> Mapping[str, Count]:
-        """A short video takes as much room in a batch as any other."""
+        """The frames and milliseconds that a budget counts for a clip, however short its video is."""
         span = None if self.fps is None else math.ceil(round(1000 * self.frames / self.fps, 6))
         return {"frames": Count(self.frames, self.frames), "duration_ms": Count(span or 0, span)}
 
@@ -92,7 +92,8 @@ class Video(Decoder):
 
     def _decode_row(self, column: Column, row: int, out: NDArray[np.uint8]) -> int:
         """Fills the first frames of `out`, and returns how many."""
-        draws, size = column.draws[row].tolist(), self.framing.size(column.group)
+        draws = column.draws[row].tolist()
+        size = self.framing.size(column.group)
 
         def write(places: Ints, pixels: NDArray[np.uint8]) -> None:
             write_crop(pixels, self.framing.crop(len(pixels), pixels.shape[1], size, draws), out[places[0]])
@@ -114,6 +115,7 @@ class Video(Decoder):
         return timeline.shown_at(self.start + offsets)
 
     def _spanning(self, timeline: FrameTimes) -> Ints:
+        """The numbers of frames spread evenly from the start to the video's end, or of all if they are too few."""
         start = 0 if isinstance(self.start, str) else self.start
         shown = timeline.shown_at(np.array([start]))
         rest = np.arange(shown[0], len(timeline.starts)) if len(shown) else shown

@@ -24,6 +24,7 @@ MOST_SAMPLES = 2**29  # Of one recording in all its channels, which is 2 GiB.
 
 
 def check_size(samples: int) -> None:
+    """Raises if a recording has too many samples, counted over all its channels."""
     if samples > MOST_SAMPLES:
         raise InputError(
             f"it has more samples in all its channels than the limit of {MOST_SAMPLES:,}. Take a stretch with "
@@ -32,8 +33,9 @@ def check_size(samples: int) -> None:
 
 
 def read_array(value: Mapping[str, Any], choose: Choose) -> tuple[Wave, int]:
-    """Sound that Hugging Face Datasets has decoded already."""
-    array, rate = np.asarray(value["array"]), int(value.get("sampling_rate") or 0)
+    """The chosen stretch and the rate of sound that Hugging Face Datasets has decoded already."""
+    array = np.asarray(value["array"])
+    rate = int(value.get("sampling_rate") or 0)
     if rate <= 0:
         raise InputError("it has an array, but no sampling_rate")
     if array.dtype.kind != "f" or array.ndim not in (1, 2) or not array.size:
@@ -44,6 +46,7 @@ def read_array(value: Mapping[str, Any], choose: Choose) -> tuple[Wave, int]:
 
 
 def read_file(file: Encoded, choose: Choose) -> tuple[Wave, int]:
+    """The chosen stretch of a sound file and its rate, read by libsndfile or else by FFmpeg."""
     wave, rate = _by_libsndfile(file, choose) or _by_ffmpeg(file, choose)
     if not len(wave):
         raise InputError("it holds no sound")
@@ -51,7 +54,7 @@ def read_file(file: Encoded, choose: Choose) -> tuple[Wave, int]:
 
 
 def _by_libsndfile(file: Encoded, choose: Choose) -> tuple[Wave, int] | None:
-    """None if libsndfile cannot open the file, or does not know where it ends."""
+    """The chosen stretch and its rate, or None if libsndfile cannot open the file or tell where it ends."""
     import soundfile
 
     from streamshard.inputs.audio import UNKNOWN_FRAMES, frames_of, is_lossy, read_stretch
@@ -84,6 +87,7 @@ def _readable(file: Encoded) -> int | io.BytesIO:
 
 
 def _by_ffmpeg(file: Encoded, choose: Choose) -> tuple[Wave, int]:
+    """The chosen stretch of the file's first sound track, and its rate."""
     with open_container(file) as container:
         stream = next(iter(container.streams.audio), None)
         if stream is None or not stream.codec_context or not stream.rate:
@@ -92,7 +96,8 @@ def _by_ffmpeg(file: Encoded, choose: Choose) -> tuple[Wave, int]:
         # Only MP4 states a track's exact length, which leaves out the silence that fills the codec's last frame.
         frames = round((stream.duration or 0) * (stream.time_base or 0) * rate) if format_of(container) == MP4 else 0
         stretch = choose(frames, channels, rate) if frames else slice(0, MOST_SAMPLES + 1)
-        pieces, at = [np.zeros((0, channels), np.float32)], 0
+        pieces = [np.zeros((0, channels), np.float32)]
+        at = 0
         for piece in _pieces(container, stream):
             if at + len(piece) > stretch.start:
                 pieces.append(piece[max(0, stretch.start - at) : stretch.stop - at])
@@ -105,9 +110,11 @@ def _by_ffmpeg(file: Encoded, choose: Choose) -> tuple[Wave, int]:
 
 
 def _pieces(container: InputContainer, stream: AudioStream) -> Iterator[Wave]:
+    """Yields a sound track's decoded frames as float32 [time, channels]."""
     import av
 
-    channels, to_floats = stream.channels, av.AudioResampler("flt", stream.layout, stream.rate)
+    channels = stream.channels
+    to_floats = av.AudioResampler("flt", stream.layout, stream.rate)
     for frame in container.decode(stream):
         for converted in to_floats.resample(frame):
             yield np.asarray(converted.to_ndarray(), np.float32).reshape(-1, channels)

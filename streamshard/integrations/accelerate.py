@@ -72,7 +72,7 @@ def on_dataset_use(frame: FrameType) -> None:
 
 
 def adopt(accelerator: Accelerator, loader: Loader) -> None:
-    """All of `prepare` but the checkpoint."""
+    """Gives a Loader the accelerator's rank and device, and makes `gather_for_metrics` count each sample once."""
     if accelerator.parallelism_config and must_keep_apart(loader.dataset):
         refuse_shared_rows(accelerator.parallelism_config.cp_size)
     peers = _processes_with_one_batch(accelerator)
@@ -84,8 +84,12 @@ def adopt(accelerator: Accelerator, loader: Loader) -> None:
 
 
 def _processes_with_one_batch(accelerator: Accelerator) -> int:
-    """They are neighbours. DeepSpeed's sequence-parallel ranks each read their own batches, and then exchange them."""
-    config, deepspeed = accelerator.parallelism_config, accelerator.state.deepspeed_plugin
+    """How many neighbouring processes hold one model between them, and so need the same batches.
+
+    DeepSpeed's sequence-parallel ranks each read their own batches, and then exchange them.
+    """
+    config = accelerator.parallelism_config
+    deepspeed = accelerator.state.deepspeed_plugin
     tensor = config.tp_size if config else 1
     context = config.cp_size if config else 1
     if deepspeed:
@@ -109,6 +113,7 @@ class _ActiveIteration:
 
 
 def _accelerated(accelerator: Accelerator, loader: Loader, batches: Iterator[Any]) -> Iterator[Any]:
+    """Yields the batches on the accelerator's device, and tells Accelerate which are filler and which is last."""
     active = _ActiveIteration(loader.dataset, accelerator.process_index)
     steps = len(loader) - loader.step
     accelerator.gradient_state._add_dataloader(active)
@@ -125,7 +130,10 @@ def _accelerated(accelerator: Accelerator, loader: Loader, batches: Iterator[Any
 
 
 def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Accelerate's own needs as many rows from each rank, and would count filler and each tensor-parallel peer."""
+    """Gathers all ranks' rows or objects of the current batch, each sample once.
+
+    Accelerate's own needs as many rows from each rank, and would count filler and each tensor-parallel peer.
+    """
     active = accelerator.gradient_state.active_dataloader
     if not isinstance(active, _ActiveIteration) or (accelerator.num_processes == 1 and not active.at_filler):
         return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)

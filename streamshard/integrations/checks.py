@@ -45,7 +45,7 @@ def check_loader(loader: object) -> None:
 
 
 def place(dataset: Dataset, rank: int, replicas: int, processes: int) -> None:
-    """Makes a Dataset that of a framework's data-parallel rank, among so many replicas of the model.
+    """Gives a Dataset a framework's data-parallel rank, among so many replicas of the model.
 
     A Dataset that was told to stay whole does. So does any place that was given, if the framework sees one replica in
     each process: the user may have split the model in a way that it knows nothing of.
@@ -73,6 +73,7 @@ def check_classes(training: object, validation: Iterable[object]) -> None:
 
 
 def _compare_classes(training: Sequence[str], validation: Sequence[str]) -> None:
+    """Raises unless the validation classes are the first of the training classes, in the same order."""
     if training and list(validation) != list(training[: len(validation)]):
         label = next(n for n, name in enumerate(validation) if n == len(training) or name != training[n])
         in_training = repr(training[label]) if label < len(training) else "no class"
@@ -87,7 +88,8 @@ def check_classes_in_loop(framework: object, dataset: Dataset) -> None:
 
     Nothing says which of them is for training. Two that have no class in common are taken for different tasks.
     """
-    own, earlier = _classes_of(dataset), _classes_by_framework.setdefault(framework, [])
+    own = _classes_of(dataset)
+    earlier = _classes_by_framework.setdefault(framework, [])
     for other in earlier:
         if set(own) & set(other):
             _compare_classes(*sorted([other, own], key=len, reverse=True))

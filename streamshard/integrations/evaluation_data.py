@@ -26,6 +26,7 @@ def fits(source: Source, length: int) -> bool:
 
 
 def makes_model_inputs(dataset: Dataset) -> bool:
+    """Whether one of a Dataset's transforms is `causal_lm`, `preference` or `seq2seq`."""
     return any(isinstance(transform, ModelInputs) for transform in dataset.maker.transforms)
 
 

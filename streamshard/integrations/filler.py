@@ -17,7 +17,9 @@ def is_filler(batch: object) -> bool:
 
 def telling_filler(loader: Loader, batches: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
     """Each batch of an iteration that is about to begin, and whether it is filler."""
-    dataset, start, length = loader.dataset, loader.position(), len(loader)
+    dataset = loader.dataset
+    start = loader.position()
+    length = len(loader)
     planner = dataset.planner
     has_filler = planner.epoch(start).has_filler
     # An epoch has filler only in its last step. A recipe may have it wherever an edit has cut a round short.

@@ -38,6 +38,7 @@ class DataModule(LightningDataModule):
 
     @cached_property
     def loader(self) -> Loader:
+        """The training Loader, which is made on first use."""
         loader = self._make_train()
         if not isinstance(loader, Loader):
             raise SettingsError(f"train must return a streamshard.Loader, not {type(loader).__name__}.")
@@ -71,5 +72,6 @@ class DataModule(LightningDataModule):
         self.loader.load_state_dict(state_dict)
 
     def _place(self, dataset: Dataset) -> None:
+        """Gives a Dataset the Trainer's data-parallel rank, once there is a Trainer."""
         if self.trainer is not None:
             place_by_strategy(dataset, self.trainer.strategy, self.trainer.world_size)

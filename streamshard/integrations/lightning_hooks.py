@@ -55,7 +55,10 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _load_state_left_out(loop: Any, loader: Loader) -> None:
-    """Lightning loads no loader's state from an epoch's end, nor if estimated_stepping_batches had set them up."""
+    """Loads this Loader's state from Lightning's checkpoint.
+
+    Lightning loads no loader's state from an epoch's end, nor if estimated_stepping_batches had set them up.
+    """
     stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
     for each, state in zip(stateful, loop._combined_loader_states_to_load, strict=False):
         if getattr(each, "sampler", None) is loader.sampler:
@@ -111,7 +114,10 @@ def _check_settings(trainer: Any, loader: Loader) -> None:
 
 
 def _refuse_split_among_peers(trainer: Any, dataset: Dataset) -> None:
-    """Lightning has counted a Loader's steps before it announces an epoch, so it is too late to change its rank."""
+    """Raises if processes that hold one model between them would read different batches.
+
+    Lightning has counted a Loader's steps before it announces an epoch, so it is too late to change its rank.
+    """
     replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
     if replicas < trainer.world_size and dataset.world_size > replicas:
         raise SettingsError(
@@ -122,7 +128,10 @@ def _refuse_split_among_peers(trainer: Any, dataset: Dataset) -> None:
 
 
 def _refuse_cut_epoch(trainer: Any, loader: Loader, epoch: int) -> None:
-    """Lightning's Trainer counts a loader's steps once, but an elastic resume or a sampled view changes the count."""
+    """Raises if Lightning would end this epoch before its last batch.
+
+    Lightning's Trainer counts a loader's steps once, but an elastic resume or a sampled view changes the count.
+    """
     if not _sets_the_epoch(trainer, loader):
         return
     loop = trainer.fit_loop.epoch_loop

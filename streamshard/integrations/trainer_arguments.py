@@ -61,7 +61,9 @@ def check_trl_arguments(config: Any, formatting_func: object, dataset: Dataset) 
     given = _changed(config, TRL_ADVICE)
     if formatting_func is not None:
         given["formatting_func"] = formatting_func
-    settings, causal, is_masked = dataset.planner.settings, causal_lm_of(dataset), _is_masked(dataset)
+    settings = dataset.planner.settings
+    causal = causal_lm_of(dataset)
+    is_masked = _is_masked(dataset)
     longest, multiple = given.get("max_length"), given.get("pad_to_multiple_of")
     widths = settings.pack or dataset.options.multiple
     agrees = {
@@ -92,6 +94,7 @@ def _changed(config: Any, names: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _refuse_others(given: Mapping[str, Any], agrees: Mapping[str, object], advice: Mapping[str, str]) -> None:
+    """Raises, with its advice, for the first given argument that does not agree with the Dataset."""
     for name, value in given.items():
         if not agrees.get(name):
             raise SettingsError(

@@ -47,17 +47,20 @@ class _Evaluation:
     row_losses: list[Any] = field(default_factory=list)
 
     def begin_step(self, filler: bool, keys: torch.Tensor | None) -> None:
+        """Notes whether the next batch is filler, and gathers the source and id of each of its rows."""
         self.at_filler = filler
         if keys is not None:
             self.rows = len(keys)
             self.row_keys.append(self.gather(keys).cpu())
 
     def note_loss(self, loss: torch.Tensor, weight: float) -> None:
+        """Keeps a batch's loss for the mean, and once for each row if rows are gathered."""
         self.losses.append((loss.item(), weight))
         if self.row_keys:
             self.row_losses.append(self.gather(loss.float().repeat(self.rows)).cpu())
 
     def gather(self, rows: Any) -> Any:
+        """All ranks' rows without filler and peers' copies, or the rows as they are if nothing is gathered."""
         return gather_rows(rows, self.is_first_reader and not self.at_filler) if self.gathers else rows
 
     def in_stored_order(self, outputs: Any) -> Any:
@@ -110,6 +113,7 @@ class EvaluatingTrainer(WeighingTrainer):
         return self._evaluation_loader(test_dataset, predicting=True)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        """The stock loop, but on a Loader each sample counts once, and the outputs come in stored order."""
         loop = functools.partial(super().evaluation_loop, dataloader, *args, metric_key_prefix=metric_key_prefix)
         if not isinstance(dataloader, Loader):
             return loop(**kwargs)
@@ -119,18 +123,22 @@ class EvaluatingTrainer(WeighingTrainer):
         dataloader.seek(0)
         evaluation = _Evaluation(is_first_reader(dataloader.dataset, self.args.process_index), self._joins_rows)
         gather_function, compute_metrics = self.gather_function, self.compute_metrics
-        self._evaluation, self.gather_function = evaluation, evaluation.gather
+        self._evaluation = evaluation
+        self.gather_function = evaluation.gather
         self.compute_metrics = compute_metrics and functools.partial(evaluation.metrics, compute_metrics)
         try:
             output = loop(**kwargs)
         finally:
-            self._evaluation, self.gather_function, self.compute_metrics = None, gather_function, compute_metrics
+            self._evaluation = None
+            self.gather_function = gather_function
+            self.compute_metrics = compute_metrics
         if (loss := evaluation.mean_loss()) is not None:
             output.metrics[f"{metric_key_prefix}_loss"] = loss
         predictions, labels = evaluation.in_stored_order([output.predictions, output.label_ids])
         return output._replace(predictions=predictions, label_ids=labels, num_samples=len(dataloader.dataset.source))
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The stock step, which on a Loader also notes the batch's loss and weight for the mean."""
         if (evaluation := self._evaluation) is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
         weight = float(self._weight(inputs))
@@ -156,6 +164,7 @@ class EvaluatingTrainer(WeighingTrainer):
             yield batch
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """The count of these batches' labels, or None in an evaluation that weighs each batch's own mean."""
         if self._evaluation is not None and not self._needs_item_count:
             return None  # Each batch gives its own mean.
         return super()._get_num_items_in_batch(batch_samples, device)
@@ -166,6 +175,7 @@ class EvaluatingTrainer(WeighingTrainer):
         return bool(self.args.eval_do_concat_batches and not self.args.eval_use_gather_object)
 
     def _place(self, dataset: Dataset) -> None:
+        """Gives a Dataset the Trainer's data-parallel rank. Raises under sequence parallelism."""
         if self.get_sp_size() > 1:
             raise SettingsError(
                 "Sequence parallelism (sp_size) would regroup the Dataset's batches, and let the samples of a packed "
@@ -196,6 +206,7 @@ class EvaluatingTrainer(WeighingTrainer):
         return loader
 
     def _evaluation_loader(self, given: Dataset | Loader, predicting: bool) -> Loader:
+        """A Loader of batches for the model, whose rows carry their ids if predictions or metrics need them."""
         dataset = given.dataset if isinstance(given, Loader) else given
         collate_fn = given.collate_fn if isinstance(given, Loader) and given.collate_fn is not default_convert else None
         if (training := dataset_of(self.train_dataset)) is not None:
@@ -258,6 +269,7 @@ class EvaluatingTrainer(WeighingTrainer):
         return collator is not transformers.default_data_collator
 
     def _check_collator(self, dataset: Dataset) -> None:
+        """Raises if the user gave the Trainer a `data_collator` that this Dataset would not use."""
         if self._has_own_collator and dataset.maker.collate != self.data_collator:
             raise SettingsError(
                 "data_collator would not be used, since this Dataset makes its own batches. Pass it to the Dataset as "

@@ -46,12 +46,14 @@ class WeighingTrainer(transformers.Trainer):
             self._check_packing()
 
     def _check_packing(self) -> None:
+        """Raises if context parallelism or the model would let the samples of a packed row see one another."""
         refuse_shared_rows(self.get_cp_size())
         if self._checked_model is not self.model:
             check_keeps_apart(self.model)
             self._checked_model = self.model
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """The batches and item count of one optimizer step, as usual. It also notes the step's total weight."""
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
         weight = torch.tensor(float(sum(map(self._weight, batches))), device=device)
         if self.args.average_tokens_across_devices:
@@ -60,6 +62,7 @@ class WeighingTrainer(transformers.Trainer):
         return batches, items
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """The stock count of these batches' labels, but 1 in place of 0."""
         items = super()._get_num_items_in_batch(batch_samples, device)
         return None if items is None else items + (items == 0)  # With no label, a loss must be 0 / 1 and not 0 / 0.
 
@@ -80,6 +83,7 @@ class WeighingTrainer(transformers.Trainer):
         return self.compute_loss_func is not None or self.args.n_gpu > 1 or self.get_cp_size() > 1
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """The stock step, with this batch's share of the optimizer step noted for `compute_loss`."""
         weight = self._weight(inputs)
         self._is_empty = not weight
         if self._step_weight is not None and not self._needs_item_count:
@@ -87,11 +91,13 @@ class WeighingTrainer(transformers.Trainer):
         try:
             return super().training_step(model, inputs, num_items_in_batch)
         finally:
-            self._share, self._is_empty = None, False
+            self._share = None
+            self._is_empty = False
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        """The batch's loss, weighed by its share of the optimizer step. It is 0 if there is nothing to learn."""
         if any(key in inputs for key in ID_KEYS) and not self._takes_any_keyword:
             inputs = self._without(ID_KEYS, inputs)
         factor = 1.0 if self._share is None else self._share * self._later_divisor(num_items_in_batch)
@@ -131,6 +137,7 @@ class WeighingTrainer(transformers.Trainer):
         return {name: value for name, value in inputs.items() if name not in unwanted} if unwanted else inputs
 
     def _prepare_context_parallel_inputs(self, model: Any, inputs: Any) -> Any:
+        """As in the stock Trainer, but raises if context parallelism would split packed rows."""
         if self.get_cp_size() > 1 and self._is_packed(inputs):
             self._check_packing()
         return super()._prepare_context_parallel_inputs(model, inputs)
@@ -140,6 +147,7 @@ class WeighingTrainer(transformers.Trainer):
         return "position_ids" in inputs and "attention_mask" not in inputs and not self._samples_may_mix
 
     def _prepare_inputs(self, inputs: Any) -> Any:
+        """The batch on the device, without the keys that are not for the model, and with packed samples kept apart."""
         inputs = super()._prepare_inputs(self._without(("_filler",), inputs))
         inputs = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
         is_pretrained = hasattr(getattr(self.model, "config", None), "get_text_config")
@@ -150,7 +158,8 @@ class WeighingTrainer(transformers.Trainer):
 
     def _kept_apart(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Packed rows with all that this model needs to tell their samples apart, whatever has made them."""
-        config, positions = self.model.config.get_text_config(), inputs["position_ids"]
+        config = self.model.config.get_text_config()
+        positions = inputs["position_ids"]
         if getattr(config, "use_cache", False):
             inputs["use_cache"] = False
         if is_flash_attention_requested(config) and positions.ndim == 2 and len(positions) > 1:
@@ -164,6 +173,7 @@ class WeighingTrainer(transformers.Trainer):
 
 
 def _as_one_row(inputs: Mapping[str, Any], shape: torch.Size) -> dict[str, Any]:
+    """The inputs with all tensors of this [rows, tokens] shape laid end to end as one row."""
     row = dict(inputs)
     if "labels" in row and row["labels"].shape == shape:  # No row may predict the first token of the next.
         row["labels"] = torch.nn.functional.pad(row["labels"][:, 1:], (1, 0), value=IGNORED)

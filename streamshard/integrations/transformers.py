@@ -36,6 +36,7 @@ class Trainer(EvaluatingTrainer):
     _loader: Loader
 
     def get_train_dataloader(self) -> Loader:
+        """The Loader of `train_dataset`, on this process's rank. Raises if the Trainer's arguments disagree with it."""
         dataset = dataset_of(self.train_dataset)
         if dataset is None or not dataset.maker.batched:
             raise SettingsError("train_dataset must be a streamshard Dataset or Loader with batch_size or max_tokens.")
@@ -51,19 +52,23 @@ class Trainer(EvaluatingTrainer):
         return self._loader
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
+        """The same Loader, moved to its cursor's step or else past this many batches, none of which is read."""
         dataloader.seek(dataloader.step or num_batches)  # A cursor knows better than the Trainer's count.
         return dataloader
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        """The stock values, but with one epoch for a recipe, and otherwise enough epochs to reach `max_steps`."""
         epochs, *others = super().set_initial_training_values(args, dataloader)
         # Later epochs may be shorter than the first, but each has a step.
         return 1 if dataloader.dataset.recipe else max(epochs, args.max_steps), *others
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Saves the stock checkpoint, with the Loader's cursor in trainer_state.json."""
         self.state.stateful_callbacks[_KEY] = self._loader.state_dict()
         super()._save_checkpoint(*args, **kwargs)
 
     def _init_training_state(self, max_steps: int, updates: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """Loads any saved cursor, counts the run's optimizer steps, and returns the epoch and step to go on from."""
         # The Trainer divides its step count by one epoch's length, which fails once epochs differ in length.
         epoch, step = super()._init_training_state(max_steps, updates, *args, **kwargs)
         cursor = self.state.stateful_callbacks.get(_KEY)
@@ -71,7 +76,8 @@ class Trainer(EvaluatingTrainer):
             self._loader.load_state_dict(cursor)
             epoch, step = self._loader.epoch, self._loader.step
         if self._loader.dataset.recipe:
-            epoch, step = 0, self._loader.step or step
+            epoch = 0
+            step = self._loader.step or step
             self._check_recipe(last_step=self.state.global_step + self._updates_left(0, step, 1))
         if self.args.max_steps > 0:
             self.state.num_train_epochs = math.ceil(max_steps / updates)
@@ -108,13 +114,16 @@ class Trainer(EvaluatingTrainer):
         )
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        """As in the stock Trainer, but without `max_steps` the schedule spans the steps counted from the Loader."""
         scheduled = max_steps if self.args.max_steps > 0 else self.state.max_steps  # For the learning rate.
         return super()._prepare_for_training(scheduled, *args, **kwargs)
 
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
+        """Runs the stock epoch with the Loader's own length and position in place of the Trainer's counts."""
         self._loader.set_epoch(epoch)
         # The Trainer's groups start at multiples of their size, and a resume need not. It does not count the odd steps.
-        accumulation, taken = self.args.gradient_accumulation_steps, self._loader.step
+        accumulation = self.args.gradient_accumulation_steps
+        taken = self._loader.step
         steps = len(self._loader) - taken % accumulation
         if taken:
             kwargs["steps_trained_in_current_epoch"] = taken - taken % accumulation

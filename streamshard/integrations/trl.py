@@ -51,16 +51,18 @@ class _TrlTrainer(Trainer):
         return self._collator_was_given
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """Leaves a streamshard Dataset or Loader as it is, and lets TRL prepare any other."""
         ready = dataset is self._stand_in or dataset_of(dataset) is not None
         return dataset if ready else super()._prepare_dataset(dataset, *args, **kwargs)
 
     def _check_batch(self, batch: Mapping[str, Any]) -> None:
+        """Raises unless the batch comes from the transform that this trainer needs."""
         if "segment_ids" in batch or "input_ids_lengths" in batch or not all(key in batch for key in self._batch_keys):
             advice = f"Give the Dataset transform=ss.transforms.{self._transform}()."
             raise SettingsError(f"{type(self).__name__} cannot train on a batch of {', '.join(batch)}. {advice}")
 
     def _batch_loss(self, model: Any, inputs: Any, return_outputs: bool, num_items_in_batch: Any) -> Any:
-        """TRL takes a batch with no label as it is."""
+        """What TRL's own `compute_loss` returns. It takes a batch with no label as it is."""
         return super(WeighingTrainer, self).compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
 
@@ -81,10 +83,12 @@ class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
     _transform = "causal_lm"
 
     def _reject_skip_prepare_without_labels(self, given: dict[str, Any], *args: Any) -> None:
+        """Keeps TRL's check for a column of labels from streamshard Datasets, whose transform makes them."""
         others = {name: dataset for name, dataset in given.items() if dataset_of(dataset) is None}
         super()._reject_skip_prepare_without_labels(others, *args)
 
     def _weight(self, batch: Any) -> int:
+        """The number of labels that the batch teaches. Raises unless it comes from `causal_lm`."""
         self._check_batch(batch)
         self._loss_shifts_labels = True
         return super()._weight(batch)
@@ -110,6 +114,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
     _transform = "preference"
 
     def _weight(self, batch: Any) -> int:
+        """The number of the batch's pairs that have a token to learn."""
         return 0 if is_filler(batch) else int(self._counted_pairs(batch).sum())
 
     def _counted_pairs(self, batch: Any) -> torch.Tensor:
@@ -145,6 +150,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
                 del metrics[name]
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The epoch and step to go on from. Raises if a synced reference model cannot be restored."""
         position = super()._init_training_state(*args, **kwargs)
         if self.args.sync_ref_model and self.state.global_step >= self.args.ref_model_sync_steps:
             raise SettingsError(

@@ -48,6 +48,7 @@ class EpochPlanner(Planner):
         return {**vars(self), "_epochs": {}}
 
     def settings_at(self, position: Position) -> Settings:
+        """The settings of the cursor that a position came from, or else those of a new run."""
         return position.settings or self.settings
 
     def advice(self) -> Iterator[str]:
@@ -70,7 +71,8 @@ class EpochPlanner(Planner):
 
     def describe(self, position: Position) -> dict[str, str]:
         """In words, each thing that all ranks of a run must agree on."""
-        identity, settings = self.source.identity, dict(vars(self.settings_at(position)))
+        identity = self.source.identity
+        settings = dict(vars(self.settings_at(position)))
         earlier = [
             f"{leg.steps} steps with {describe_layout(leg.layout, self.source)}"
             for leg in position.legs
@@ -104,7 +106,7 @@ class EpochPlanner(Planner):
         return self._versions[position.shards, position.first_length_only]
 
     def epoch(self, position: Position, last: Leg | None = None) -> Epoch:
-        """With `last`, the epoch as it was planned when that leg followed those of the position."""
+        """The plan of a position's epoch. With `last`, it is as it was when that leg followed the position's legs."""
         settings = self.settings_at(position)
         last = replace(last or Leg(self.layout, 0), steps=0)
         key = replace(position, step=0, settings=settings), last
@@ -143,7 +145,7 @@ class EpochPlanner(Planner):
         return self.epoch(replace(position, legs=tuple(earlier)), own)
 
     def ids(self, position: Position, step: int, rank: int) -> tuple[list[int], list[int]]:
-        """A step of an earlier leg has the ranks of that leg."""
+        """The stored dataset and id of each sample in one batch. A step of an earlier leg has that leg's ranks."""
         epoch = self.epoch_at(position, step)
         if not 0 <= rank < epoch.layout.world_size:
             raise SettingsError(f"There is no rank {rank}: step {step} has {epoch.layout.world_size} ranks.")
@@ -153,9 +155,11 @@ class EpochPlanner(Planner):
         return parts.tolist(), ids.tolist()
 
     def steps_of(self, position: Position, part: int, sample: int) -> list[tuple[int, int]]:
-        found, end = list[tuple[int, int]](), 0
+        found = list[tuple[int, int]]()
+        end = 0
         for number, leg in enumerate([*position.legs, Leg(self.layout, 2**62)]):
-            epoch, end = self.epoch(replace(position, legs=position.legs[:number]), leg), end + leg.steps
+            epoch = self.epoch(replace(position, legs=position.legs[:number]), leg)
+            end = end + leg.steps
             if sample < epoch.population.indexes[part].samples:
                 found += (one for one in epoch.steps_of(sample + int(epoch.population.first_ids[part])) if one[0] < end)
         return sorted(found)
@@ -170,7 +174,7 @@ class EpochPlanner(Planner):
         return {"cursor": cursor.encode(Cursor(data, shards, view, settings, position.epoch, legs, views))}
 
     def _views_at(self, position: Position) -> tuple[KnownView, ...]:
-        """The `views` of a position's cursor."""
+        """The views that a position's cursor lists: the wider ones that its epoch has had, and then this run's."""
         if position.wider is None:
             return ()
         source = self.source_at(position)
@@ -275,6 +279,7 @@ class EpochPlanner(Planner):
 
 
 def _views_of(taken: Cursor) -> tuple[KnownView, ...]:
+    """The views that a cursor's epoch has had, from the widest to the latest."""
     return taken.views or (KnownView(taken.view),)
 
 

@@ -80,6 +80,7 @@ class OrderArguments:
         return replace(settings, order=self._order_version(source, layout)), layout
 
     def _check_combination(self, settings: Settings) -> None:
+        """Raises if an argument lacks another that it needs, or comes with one that it excludes."""
         for name in ("batch_size", "max_tokens", "pack", "bucket", "group_by") if self.own_batches else ():
             if getattr(self, name) is not None and (name != "bucket" or settings.bucket):
                 raise SettingsError(
@@ -102,6 +103,7 @@ class OrderArguments:
             raise SettingsError("step_lengths needs shuffled batches with bucket=True, max_tokens or group_by.")
 
     def _layout(self, source: Source) -> Layout:
+        """The ranks, batch sizes, budgets and buffer that these arguments ask for, checked against the source."""
         world_size = whole_number(self.world_size, "world_size", most=MAX_RANKS)
         limits = () if self.max_tokens is None else _limits(source, self.max_tokens, self.multiple)
         budget = next((limit.most for limit in limits if limit.name == LENGTH), 0)
@@ -179,7 +181,8 @@ def settings_arguments(settings: Settings, source: Source) -> dict[str, Any]:
 
 def layout_arguments(layout: Layout, source: Source | None) -> dict[str, Any]:
     """The arguments with which a Dataset of this source has this layout."""
-    sizes, limits = layout.batch_sizes, layout.budget.each_limit if layout.budget else ()
+    sizes = layout.batch_sizes
+    limits = layout.budget.each_limit if layout.budget else ()
     # A plain number would bound every stored length.
     by_name = [limit.name for limit in limits] != [LENGTH] or (source is not None and _further_lengths(source))
     multiple = max((limit.multiple for limit in limits), default=1)
@@ -197,6 +200,7 @@ def layout_arguments(layout: Layout, source: Source | None) -> dict[str, Any]:
 
 
 def describe_layout(layout: Layout, source: Source) -> str:
+    """A layout as a Dataset's arguments in text, such as "world_size=2, batch_size=8"."""
     return ", ".join(f"{name}={value}" for name, value in layout_arguments(layout, source).items())
 
 
@@ -239,6 +243,7 @@ def _limits(source: Source, max_tokens: int | Mapping[str, int], multiple: int) 
 
 
 def _check_group_by(source: Source, name: object) -> None:
+    """Raises unless the name is "_source" or an index field of each of the source's datasets."""
     for part in source.view.parts:
         if not isinstance(name, str) or name not in (SOURCE, *part.manifest.index_fields):
             known = ", ".join([SOURCE, *part.manifest.index_fields])

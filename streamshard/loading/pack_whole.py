@@ -58,7 +58,8 @@ def refuse_long_chats(part: StoredDataset, selection: Selection, width: int) -> 
 
 def refuse_rowless_samples(part: StoredDataset, selection: Selection, width: int) -> None:
     """Raises unless every sample has a place in one row, as a `collate` that gets whole samples needs."""
-    url, length = part.store.url, part.manifest.indexing.length
+    url = part.store.url
+    length = part.manifest.indexing.length
     if length is None:
         raise SettingsError(f"pack needs each sample's length, and {url} stores none. Convert with --length FIELD.")
     costs = selection.costs(Budget(width, 0))
@@ -80,10 +81,12 @@ def is_chat(manifest: Manifest) -> bool:
 
 
 def _longest(selection: Selection, width: int) -> int:
+    """The length of the longest selected sample."""
     return int(selection.costs(Budget(width, 0)).longest)
 
 
 def _has_prompts(manifest: Manifest) -> bool:
+    """Whether a dataset holds chats, or stores labels or a mask that tell answers from prompts."""
     return is_chat(manifest) or any(_lies_along(manifest, name) for name in _MARKS_OF_ANSWERS)
 
 

@@ -160,6 +160,7 @@ class Planner(ABC):
 
 
 def cursor_text(state: Mapping[str, Any]) -> str:
+    """The cursor in a state. Raises if the state is not what `state_dict` returns."""
     if not isinstance(state, Mapping) or not isinstance(text := state.get("cursor"), str):
         raise CursorMismatchError('A state must be the dict that state_dict() returned: {"cursor": "<text>"}.')
     return text

@@ -43,6 +43,7 @@ def views_of(source: Source, state: SourceState) -> list[Source] | None:
 
 
 def _as_known(source: Source, then: SourceState, left_out: Ints) -> Source | None:
+    """The source under the view that a cursor's state had, or None unless its own is that or a narrower one."""
     view = narrowing.find(source.view, lambda one: _digest_of(source, one) == then.data, left_out)
     if view is None:
         return None

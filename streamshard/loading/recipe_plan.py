@@ -70,6 +70,7 @@ class RecipePlan:
         return {**vars(self), "_runs": {}}
 
     def _plan_phases(self, arguments: OrderArguments) -> Iterator[PhasePlan]:
+        """Yields each phase with its shares, settings and layout. What it leaves out is as in the phase before."""
         sizes = [one.tokens if self.recipe.by == "tokens" else one.samples for one in self.fresh.values()]
         weights = np.array(sizes, np.float64)
         kinds = set()
@@ -94,7 +95,8 @@ class RecipePlan:
 
     def _weights_of(self, number: int) -> tuple[Any, ...]:
         """What the user said of a phase's shares and of when they end. The end of the run changes no share."""
-        given, phase = self.recipe.phases[number].weights, self.phases[number]
+        given = self.recipe.phases[number].weights
+        phase = self.phases[number]
         shares = [(name, share) for name, share in zip(self.names, phase.weights.tolist(), strict=True) if share]
         length = (phase.steps, phase.tokens) if number + 1 < len(self.phases) else None
         return [name for name, _ in shares] if given is None else shares, phase.ramp, length
@@ -114,6 +116,7 @@ class RecipePlan:
         return replace(origin, sources=tuple(states[name] for name in sorted(states)))
 
     def _first_state(self, part: int) -> SourceState:
+        """The state of a source that has given nothing yet, with its row width if it is packed whole."""
         state = self.fresh[self.names[part]]
         width = next((phase for phase in self.phases if phase.weights[part]), self.phases[0]).settings.pack
         if not (width and is_packed_whole(self.source, part, width, self.pack_whole)):
@@ -121,6 +124,7 @@ class RecipePlan:
         return replace(state, width=width, room=stretches_of(self.population.selections[part], width).room)
 
     def run(self, origin: Origin) -> RecipeRun:
+        """The run from this origin to the recipe's end. The latest few are cached."""
         if origin not in self._runs:
             states = {one.name: one for one in origin.sources}
             whole = [part for part, name in enumerate(self.names) if states[name].width]
@@ -143,6 +147,7 @@ class RecipePlan:
         return self._runs[origin]
 
     def supply(self, state: SourceState) -> Supply:
+        """The samples that a source in this state has yet to give, in their order."""
         source = self.sources[state.name]
         if not state.wider and was_taken_on(source, state):
             return edits.supply_of(state, [self.versions(state.name)], self.phases[0].settings)
@@ -152,7 +157,7 @@ class RecipePlan:
         return edits.supply_of(state, views, self.phases[0].settings)
 
     def versions(self, name: str) -> edits.Versions:
-        """Gives a source's samples when it had so many shards."""
+        """A function that gives a source's samples as they were when it had so many shards."""
 
         def version(shards: int) -> Selection:
             if (name, shards) not in self._versions:
@@ -162,6 +167,7 @@ class RecipePlan:
         return version
 
     def cursor(self, run: RecipeRun, step: int) -> RecipeCursor:
+        """The cursor at this step of a run, with the digests of this recipe and of its weights."""
         return replace(run.cursor(step, self.digest), weights=self.weights_digest)
 
     def refuse_wrong_batches(self, run: RecipeRun) -> None:

@@ -155,16 +155,19 @@ class RecipePlanner(Planner):
         return other is not source and views_of(other, then) is not None
 
     def _plan_at(self, position: Position) -> RecipePlan:
+        """The recipe's plan for the way in which this position's sources are truncated. It is made once."""
         parts = position.first_length_only
         if parts not in self._plans:
             self._plans[parts] = RecipePlan(self.recipe, self.source, self._arguments, parts)
         return self._plans[parts]
 
     def _run(self, position: Position) -> RecipeRun:
+        """The run that a position lies in, which begins at the recipe's last edit."""
         return self._plan_at(position).run(position.origin or self._beginning)
 
 
 def _as_set(steering: Steering | None) -> str:
+    """The weights from `set_weights` as text, or "the recipe's" if there are none."""
     if steering is None:
         return "the recipe's"
     return "set to " + ", ".join(f"{name} {share:.4%}" for name, share in steering.weights)

@@ -77,12 +77,14 @@ def _as_stored_then(plan: RecipePlan, then: SourceState) -> Source | None:
 
 
 def _refuse_other_run(plan: RecipePlan, taken: RecipeCursor) -> None:
+    """Raises if the cursor's seed, packing or data are not those of this recipe."""
     if problem := next(_differences(plan, taken), None):
         raise CursorMismatchError(f"The cursor does not belong to this run: {problem}.")
     replaced_fields.check_legs(plan.source.view, taken.round.legs)
 
 
 def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
+    """Yields, in words, each thing that keeps this recipe from going on from the cursor."""
     settings = plan.phases[0].settings
     if taken.seed != settings.seed:
         yield f"seed was {taken.seed} and is now {settings.seed}"
@@ -105,14 +107,17 @@ def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
 
 def _unedited(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int] | None:
     """The cursor's own origin and step, if this recipe gives the same batches up to the end of the round under way."""
-    round, (step, microsteps), layout = taken.round, taken.step, plan.phases[0].layout
+    round = taken.round
+    (step, microsteps) = taken.step
+    layout = plan.phases[0].layout
     if not taken.so_far or (
         (microsteps or taken.origin.microsteps) and round.legs[-1].layout.microsteps != layout.microsteps
     ):
         return None
     advanced = dict(zip((one.name for one in taken.origin.sources), taken.advanced, strict=True))
     origin = replace(plan.with_new_sources(taken.origin), known=(round.first_step, advanced))
-    run, end = plan.run(origin), round.first_step + round.steps
+    run = plan.run(origin)
+    end = round.first_step + round.steps
     is_same = run.steps >= end and run.digest_up_to(end) == taken.so_far
     return (origin, step * layout.microsteps + microsteps) if is_same else None
 
@@ -120,6 +125,7 @@ def _unedited(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int] | Non
 def _edited(
     plan: RecipePlan, taken: RecipeCursor, grown: list[str], narrowed: Sequence[str] = ()
 ) -> tuple[Origin, int]:
+    """The origin and step of a new run that goes on from a cursor, given the sources appended to or narrowed."""
     known_narrowings = len(taken.round.narrowed)
     taken = replace(taken, round=edits.after_narrowing(taken.round, narrowed))
     timeline = Timeline(plan.population, plan.phases, plan.recipe.by, taken.origin.history)
@@ -170,6 +176,7 @@ def _tidied(plan: RecipePlan, state: SourceState) -> SourceState:
 
 
 def _records(state: SourceState) -> list[bytes]:
+    """The encoded ids that each of a source's earlier, wider views left out."""
     return [one.left_out for one in state.wider]
 
 
@@ -186,6 +193,7 @@ def _with_records(plan: RecipePlan, states: list[SourceState]) -> tuple[SourceSt
 
 
 def _with_removed(origin: Origin, removed: Mapping[str, Ints]) -> Origin:
+    """The origin with these samples and tokens added to what each source counts as removed."""
     sources = []
     for one in origin.sources:
         samples, tokens = np.add(one.removed, removed.get(one.name, 0)).tolist()
@@ -215,7 +223,9 @@ def _refuse_idle_edit(plan: RecipePlan, taken: RecipeCursor, run: RecipeRun, ste
 def _changes(
     plan: RecipePlan, taken: RecipeCursor, grown: list[str], narrowed: list[str], run: RecipeRun, step: int
 ) -> Iterator[str]:
-    round, known = taken.round, [one.name for one in taken.origin.sources]
+    """Yields the sentences that tell the user what an edit has changed, and from which step."""
+    round = taken.round
+    known = [one.name for one in taken.origin.sources]
     yield f"The recipe goes on from step {step:,} with what each source has not yet given."
     lists = {
         "New": set(plan.names) - set(known),
@@ -241,4 +251,5 @@ def _changes(
 
 
 def _as_shares(counts: Mapping[str, int]) -> str:
+    """Row counts as text such as "web 90.0%, code 10.0%"."""
     return ", ".join(f"{name} {count / sum(counts.values()):.1%}" for name, count in counts.items() if count) or "none"

@@ -87,7 +87,8 @@ class SampleRunner:
         self, step: LoadedSteps, transform: Callable[[Any], Any], report: StepReport
     ) -> tuple[LoadedSteps, list[Any]]:
         """The step without the samples that failed, and what the transform made of the others."""
-        made, failures = [], {}
+        made = []
+        failures = {}
         if self.spares is not None:
             step = replace(step, marks={"_filler": np.zeros(len(step.picks.rows), bool), **step.marks})
         for place, sample in enumerate(self.shown(step).dicts()):
@@ -101,7 +102,8 @@ class SampleRunner:
                 failures[place] = f"sample_transform raised {error!r:.300}"
         if self.spares is None:
             return step, made
-        lost, real = np.array([one is None for one in made]), step.marks["_id"] >= 0
+        lost = np.array([one is None for one in made])
+        real = step.marks["_id"] >= 0
         counted = lost & real & (step.pieces.starts == 0 if step.pieces else True)
         places = np.flatnonzero(lost & real).tolist()
         reasons = {self._name(step, place): failures.get(place, _GAVE_NONE) for place in places}
@@ -125,14 +127,17 @@ class SampleRunner:
         return replace(step, marks=marks)
 
     def _name(self, step: LoadedSteps, place: int) -> str:
+        """How messages name the sample at this place in the step."""
         return sample_name(int(step.marks["_id"][place]), int(step.marks["_source"][place]), self._names)
 
     def _fillers(self, step: LoadedSteps, source: Source) -> Iterator[LoadedSteps]:
         """Steps of one filler sample each. They depend on the data alone, and so are the same after any resume."""
-        count, zero = min(len(source), _SPARES), np.zeros(1, np.int64)
+        count = min(len(source), _SPARES)
+        zero = np.zeros(1, np.int64)
         places = spread(0, count) * len(source) // count
         spares = places if source.view.rule is None else source.view.listing[places]
-        parts, names = source.population().locate(spares)[0], source.view.names
+        parts = source.population().locate(spares)[0]
+        names = source.view.names
         if list(self._names) != list(names):  # A recipe numbers its sources in an order of its own.
             parts = np.array([self._names.index(name) for name in names])[parts]
         # The step's own source goes first, since its samples are known to fit the step's budget.
@@ -175,6 +180,7 @@ class Skips:
         return reported.batch
 
     def _announce(self, message: str) -> None:
+        """Warns of a skipped sample, or only logs it once there have been too many warnings."""
         self._warned += 1
         if self._warned > _MOST_WARNINGS:
             _log.info("%s", message)
@@ -183,13 +189,16 @@ class Skips:
             warnings.warn(message + last, stacklevel=1)
 
     def _judge(self, report: StepReport) -> None:
+        """Adds a step to the count of recent failures, and raises if clearly more than half have failed."""
         if not report.tried:
             return
         self._latest.append((report.tried, report.failed))
-        self._tried, self._failed = self._tried + report.tried, self._failed + report.failed
+        self._tried = self._tried + report.tried
+        self._failed = self._failed + report.failed
         while self._tried - self._latest[0][0] >= _MOST_JUDGED:
             tried, failed = self._latest.popleft()
-            self._tried, self._failed = self._tried - tried, self._failed - failed
+            self._tried = self._tried - tried
+            self._failed = self._failed - failed
         # Three standard deviations above a half, so that bad luck does not end a run that skips less.
         if (
             report.failed

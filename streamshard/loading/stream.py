@@ -126,7 +126,8 @@ class Stream(Generic[T]):
     def close(self) -> None:
         """Ends its threads, and frees its loaded steps."""
         self._loaders.close()
-        self._lanes, self.left = [], 0
+        self._lanes = []
+        self.left = 0
 
 
 class _LoadingLane(Generic[T]):
@@ -144,6 +145,7 @@ class _LoadingLane(Generic[T]):
         return not all(one.done() and one.exception() is None and one.result() is None for one in self._coming)
 
     def wait(self, seconds: float) -> bool:
+        """Whether the lane's next item is in memory within this time, or has failed to load."""
         return bool(self._left or futures.wait(self._coming, seconds).done)
 
     def take(self) -> T:

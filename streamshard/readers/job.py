@@ -74,6 +74,8 @@ class Job:
         return map(self._transformed, items) if self.transforms else items
 
     def _decoded_batches(self, loaded: LoadedSteps, decoding: Decoding, epoch: Course) -> Iterator[Any]:
+        """The batch of each loaded step, decoded and transformed, with a report of the samples that failed."""
+
         def decoded(batch: Any, step: int) -> Any:
             report = StepReport()
             return with_report(self._transformed(decoding(batch, epoch.key_at(step, self.rank), report)), report)
@@ -81,6 +83,7 @@ class Job:
         return map(decoded, loaded.batches(files=self.files), loaded.steps.tolist())
 
     def _transformed(self, batch: Any) -> Any:
+        """A batch or a sample after this job's ready-made transforms."""
         with stored_fields(self.stored):
             for transform in self.transforms:
                 batch = transform(batch)

@@ -44,11 +44,12 @@ class Loan:
         return self.kept
 
     def _drop(self) -> None:
+        """Notes that this process's last view of the region is gone, and gives the region back if it can."""
         self.dropped = True
         self.settle()
 
     def settle(self) -> None:
-        """Gives the region back, if it is time."""
+        """Gives the region back to its writer, once neither this process nor a forked child can read it."""
         if self.dropped and not any(map(_Child.is_alive, self.children)):
             try:
                 _loans.remove(self)
@@ -63,6 +64,7 @@ def on_loan(file: int) -> list[tuple[int, int]]:
 
 
 def _kept_loans() -> list[Loan]:
+    """The loans of which user code may still have views. Those that have ended are given back first."""
     for loan in [loan for loan in _loans.copy() if loan.dropped]:
         loan.settle()
     return [loan for loan in _loans.copy() if loan.kept]
@@ -89,6 +91,7 @@ class _Child:
 
 
 def _before_fork() -> None:
+    """Makes each loan that user code holds last as long as the child that is about to be forked."""
     if loans := [loan for loan in _kept_loans() if not loan.dropped]:
         child = _Child()
         for loan in loans:
@@ -96,11 +99,13 @@ def _before_fork() -> None:
 
 
 def _after_fork_in_parent() -> None:
+    """Closes the parent's copies of the child's pipe ends, so that the pipes close when the child ends."""
     while _pipes_to_close:
         os.close(_pipes_to_close.pop())
 
 
 def _after_fork_in_child() -> None:
+    """Forgets the inherited loans, which only the parent may give back."""
     _pipes_to_close.clear()
     inherited = _loans.copy()
     _loans.clear()

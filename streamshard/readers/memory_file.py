@@ -67,6 +67,7 @@ class MemoryFile:
 
     @staticmethod
     def find(key: int) -> MemoryFile:
+        """The file with this key, which must be open in this process."""
         return _open_files[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,6 +99,7 @@ class MemoryFile:
                 self._memory[region.start] = FREE
 
     def borrow(self, start: int, end: int) -> Loan:
+        """A loan of the region between these offsets, which has yet to begin."""
         return Loan(self.key, self.mapped(end), start, end)
 
     def mapped(self, end: int) -> memoryview:
@@ -114,7 +116,8 @@ class MemoryFile:
 
     def trim(self) -> None:
         """Frees the memory of all regions but those on loan, for which the file stays. Its writer must have stopped."""
-        start, size = 0, os.fstat(self.descriptor).st_size
+        start = 0
+        size = os.fstat(self.descriptor).st_size
         self._memory = memoryview(b"")
         with contextlib.suppress(OSError, ValueError), mmap.mmap(self.descriptor, size) as memory:
             for end, next_start in [*on_loan(self.key), (size, size)]:
@@ -147,7 +150,8 @@ class Draft:
         if self._used + room_for([buffers[number] for number in outside]) > len(self._memory):
             return None
         for number in outside:
-            start, size = self._used, len(buffers[number])
+            start = self._used
+            size = len(buffers[number])
             # numpy lets other threads run while it copies.
             np.frombuffer(self._memory, np.uint8, size, start)[:] = np.frombuffer(buffers[number], np.uint8)
             starts[number] = start
@@ -180,6 +184,7 @@ def _address(buffer: memoryview) -> int:
 
 
 def _received(duplicate: Any, key: int) -> MemoryFile:
+    """Unpickles a file in a spawned process, from a duplicate of its descriptor."""
     descriptor = duplicate.detach()
     os.set_inheritable(descriptor, False)
     return MemoryFile(descriptor, key)

@@ -1,7 +1,7 @@
 """What the training process and a reader tell each other about an iteration.
 
-The training process sends a `IterationRequest`. The reader answers with `Delivery`s, and sends only a few more than the
-training process has acknowledged, each with an empty message. Closing the connection ends the iteration.
+The training process sends an `IterationRequest`. The reader answers with `Delivery`s, and sends only a few more than
+the training process has acknowledged, each with an empty message. Closing the connection ends the iteration.
 """
 
 from __future__ import annotations

@@ -87,11 +87,13 @@ class _Forwarded(Parcel):
 
 
 def _arrive(file: int, start: int, end: int, spans: _Spans, pickled: bytes | None) -> _Borrowed:
+    """Unpickles a posted parcel, which borrows its region of the file with this key."""
     loan = MemoryFile.find(file).borrow(start, end)
     return _Borrowed(loan, loan.begin().data, spans, pickled)
 
 
 def _load(memory: memoryview, spans: _Spans, pickled: bytes | None, copy: bool) -> Any:
+    """Unpickles a value whose buffers lie at these spans of the memory, as views or as copies."""
     buffers = [memory[start:end] for start, end in spans]
     data = pickled or buffers.pop()
     return pickle.loads(data, buffers=map(np.array, buffers) if copy else buffers)
@@ -131,6 +133,7 @@ def pack(value: Any, file: MemoryFile | None, reducers: Reducers | None = None, 
 
 
 def _write(buffers: Sequence[memoryview], file: MemoryFile, draft: Draft | None) -> tuple[Region, list[int]]:
+    """Puts the buffers in the draft, or in a new region if they do not fit. Returns the region and their starts."""
     if draft and (starts := draft.finish(buffers)):
         return draft.region, starts
     larger = file.reserve(room_for(buffers))

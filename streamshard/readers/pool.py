@@ -32,6 +32,7 @@ class SharedIteration:
 
     @property
     def loading(self) -> bool:
+        """Whether any of the readers has steps that are not in memory yet."""
         return any(share.loading for share in self._shares)
 
     def __iter__(self) -> Iterator[Any]:
@@ -86,6 +87,7 @@ class ReaderPool:
 
     @property
     def has_processes(self) -> bool:
+        """Whether reading happens in reader processes, and not on this process's threads."""
         return bool(self._processes)
 
     @property
@@ -100,6 +102,7 @@ class ReaderPool:
         return min((store.remote.deadline for store in stores if not store.local), default=math.inf)
 
     def is_ready_for(self, job: Job) -> bool:
+        """Whether the pool was started for this job, and none of its processes has died."""
         return job == self._job and all(process.is_alive for process in self._processes)
 
     def restart(self, job: Job) -> None:
@@ -114,6 +117,7 @@ class ReaderPool:
         self._job = job
 
     def clear_shelves(self) -> None:
+        """Frees the blocks that reading on threads has kept for a change of weights."""
         self._shelves.clear()
 
     def open(self, start: Position, tally: Tally) -> Steps:

@@ -81,7 +81,10 @@ class ReaderProcess:
         return ours
 
     def _send_job(self) -> None:
-        """The job holds credentials, so it goes through the connection, and not by a file or the command line."""
+        """Sends the reader its job and its shared memory, the first time only.
+
+        The job holds credentials, so it goes through the connection, and not by a file or the command line.
+        """
         if self._unsent_job:
             file = self._file
             self._control.send(((file.descriptor, file.key, on_loan(file.key)), fsspec.config.conf))
@@ -115,8 +118,12 @@ class ReaderIteration:
     def __init__(
         self, reader: ReaderProcess, job: Job, request: IterationRequest, steps: int, tally: Tally, timeout: float
     ) -> None:
-        self._reader, self._stores, self._tally = reader, job.stores, tally
-        self._steps, self._singly, self._timeout = steps, request.singly, timeout
+        self._reader = reader
+        self._stores = job.stores
+        self._tally = tally
+        self._steps = steps
+        self._singly = request.singly
+        self._timeout = timeout
         self._connection = reader.request(request)
         self.loading = True
 
@@ -136,6 +143,7 @@ class ReaderIteration:
         self._connection.close()
 
     def _receive(self, deadline: float) -> Delivery:
+        """The reader's next message, acknowledged and with its news passed on. Raises the error that it carries."""
         try:
             if self._timeout and not self._connection.poll(min(deadline - time.monotonic(), _LONGEST_WAIT)):
                 raise self._reader.give_up(self._timeout)
@@ -156,6 +164,7 @@ class ReaderIteration:
         return delivery
 
     def _publish(self, news: News) -> None:
+        """Repeats a reader's counts, log records and warnings in this process."""
         for store, increases in zip(self._stores, news.counters, strict=True):
             for name, increase in increases.items():
                 store.count(name, increase)
@@ -182,11 +191,13 @@ def _handled_signals_blocked() -> Iterator[None]:
 
 
 def _connect() -> tuple[Connection, Connection]:
+    """The two ends of a new pipe between this process and a reader."""
     ours, theirs = map(_as_connection, Pipe())
     return ours, theirs
 
 
 def _as_connection(end: Connection) -> Connection:
+    """A pipe's end, moved off the descriptors of the standard streams and noted for closing after a fork."""
     with end:
         connection = Connection(past_standard_streams(os.dup(end.fileno())))
     _connections.add(connection)
@@ -196,6 +207,7 @@ def _as_connection(end: Connection) -> Connection:
 def _stop(
     process: subprocess.Popen[bytes], connections: weakref.WeakSet[Connection], file: MemoryFile, owner: int
 ) -> None:
+    """Kills a reader, closes its connections and frees its memory, but only in the `owner` process."""
     if os.getpid() != owner:
         process.poll()  # A forked child finds that this is no child of its own, and so does not warn of it.
         return
@@ -207,7 +219,10 @@ def _stop(
 
 
 def _close_connections() -> None:
-    """A closed connection tells a reader that an iteration or its parent has ended, so no fork may keep one open."""
+    """Closes a forked child's copies of all connections to readers.
+
+    A closed connection tells a reader that an iteration or its parent has ended, so no fork may keep one open.
+    """
     for connection in list(_connections):
         connection.close()
 

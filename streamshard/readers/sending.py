@@ -44,6 +44,7 @@ def pickled_for_reader(job: Job) -> bytes | None:
 
 
 def _is_large(job: Job) -> bool:
+    """Whether a rank's share of the data has enough bytes to be worth a reader process."""
     source = job.planner.source
     sample_bytes = source.catalog.raw_bytes / max(1, source.catalog.samples)
     return len(source) * sample_bytes / job.planner.layout.world_size >= SMALLEST_SHARE

@@ -89,6 +89,7 @@ class _Reporter:
         return not (self._warnings.empty() and self._records.empty())
 
     def take(self) -> News | None:
+        """The counts, warnings and log records since the last call, or None if there are none."""
         with self._lock:
             counters = [dict(store.counters) for store in self._stores]
             if counters == self._reported and not self.has_warnings_or_logs:
@@ -133,6 +134,7 @@ class _Sender:
         self._unread: deque[News | None] = deque()  # The news in each of them.
 
     def serve(self) -> None:
+        """Answers the connection's request, or sends the error, and frees unread messages once it is closed."""
         with self._connection, contextlib.suppress(_IterationClosed):
             try:
                 self._serve(self._receive())
@@ -148,7 +150,7 @@ class _Sender:
             self._file.withdraw(region)
 
     def _serve(self, message: bytes) -> None:
-        """Sends all the steps that a `IterationRequest` asks for."""
+        """Sends all the steps that an `IterationRequest` asks for."""
         request: IterationRequest = pickle.loads(message)
         start = self._job.planner.position_of(request.state)
         start = start.at(start.step + request.offset)
@@ -173,6 +175,7 @@ class _Sender:
                 self._send()
 
     def _is_far_ahead(self) -> bool:
+        """Whether so many messages are unacknowledged that the next must wait."""
         size = sum(region.end - region.start for region in self._ahead if region)
         return len(self._ahead) >= (_FEWEST_AHEAD if size > _BYTES_AHEAD else _MOST_AHEAD)
 
@@ -195,7 +198,9 @@ class _Sender:
     def _send(
         self, steps: int = 0, packed: Packed | None = None, error: BaseException | None = None, loading: bool = True
     ) -> None:
-        parcel, news = packed and packed.parcel, self._reporter.take()
+        """Sends one `Delivery` with any news, and remembers it until it is acknowledged."""
+        parcel = packed and packed.parcel
+        news = self._reporter.take()
         message = pickle.dumps(Delivery(steps, parcel, error, loading, self._tally.take(), news), 5)
         self._ahead.append(packed.region if packed else None)
         self._unread.append(news)
@@ -205,6 +210,7 @@ class _Sender:
             raise _IterationClosed from None
 
     def _take_acknowledgement(self) -> None:
+        """Waits until the training process has received the oldest message, and forgets that message."""
         self._receive()
         self._ahead.popleft()
         self._unread.popleft()

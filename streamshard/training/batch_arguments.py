@@ -115,6 +115,7 @@ class BatchArguments:
         return ("_id", "_source") if source.is_mix else ("_id",)
 
     def _check_collate(self, order: OrderArguments, batched: bool) -> None:
+        """Raises unless `collate` is a function, gets batches, and comes without arguments for padding."""
         if not callable(self.collate):
             raise SettingsError(f"collate must be a function of a list of samples, not {self.collate!r:.80}.")
         if not batched:
@@ -127,6 +128,7 @@ class BatchArguments:
                 )
 
     def _check_processor(self, source: Source) -> None:
+        """Raises if `causal_lm` has another image processor than the one that converted the data."""
         processors = [transform.processor for transform in self.transforms if isinstance(transform, VisionLM)]
         for processor, part in itertools.product(processors, source.view.parts):
             if part.manifest.processor not in ("", processor.digest):
@@ -136,6 +138,7 @@ class BatchArguments:
                 )
 
     def _check_jagged(self, source: Source, batched: bool, packs: bool) -> None:
+        """Raises unless the fields that `pad` makes jagged can be so, given the batching and the transforms."""
         pad = Padding(self.pad)
         asked = f'pad={{"{pad.jagged[0]}": None}}'
         if not batched:
@@ -157,6 +160,7 @@ class BatchArguments:
                 raise not_arrays(field.name)
 
     def _check_packing(self) -> None:
+        """Raises if the decoders, or the model that `causal_lm` was given, cannot take packed rows."""
         if self.decoders:
             raise SettingsError(
                 "decode cannot lay its arrays into packed rows. Pass collate= to lay them out, or use max_tokens=."

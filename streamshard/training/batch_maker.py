@@ -70,6 +70,7 @@ class BatchMaker:
 
     @property
     def has_transforms(self) -> bool:
+        """Whether samples or batches go through any transform, `collate` or decoder."""
         return self.takes_samples or bool(self.transforms or self.decoding)
 
     @property
@@ -89,6 +90,7 @@ class BatchMaker:
 
     @property
     def runs_users_code(self) -> bool:
+        """Whether there is work besides the ready-made transforms and the decoding of whole batches."""
         return self.takes_samples or bool(self.last) or not all(type(one) in READY_MADE for one in self.transforms)
 
     @property
@@ -131,6 +133,7 @@ class BatchMaker:
         return with_report(self._last(batch, key), report)
 
     def _last(self, batch: Any, key: int) -> Any:
+        """The batch after the Loader's `collate_fn`, if there is one, which gets a seed of its own."""
         if self.last is None:
             return batch
         with seeded(key ^ (2**64 - 1)):

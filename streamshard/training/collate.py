@@ -79,6 +79,7 @@ class _Scalars:
 
     @staticmethod
     def of(values: list[Any]) -> _Scalars | None:
+        """The values as one array and a mask of those that are not None, or None if they are no such numbers."""
         types = set(map(type, values))
         kinds = types - {NoneType}
         if len(kinds) != 1 or not kinds <= _SCALARS:
@@ -112,6 +113,7 @@ class Collator:
         self.begin_iteration()
 
     def begin_iteration(self) -> None:
+        """Forgets the keys and types of the last iteration's batches, so that the next batch sets them anew."""
         self._names: list[str] | None = None
         self._forms: dict[str, _Form] = {}
 
@@ -255,6 +257,7 @@ class Collator:
 
 @functools.lru_cache(4096)
 def _field(name: str, form: _Form) -> _ReturnedField:
+    """The description by which batching handles a returned field of this name and form."""
     return _ReturnedField(name, (), pa.null(), form.dtype, form.shape, VALID in form.suffixes, form=form)
 
 
@@ -263,12 +266,14 @@ def _is_bfloat16(value: Any) -> bool:
 
 
 def _check_jagged(name: str, arrays: Given | None, form: _Form) -> None:
+    """Raises unless a field's values are arrays that can lie end to end."""
     if arrays is None or form.dtype is None or not form.shape:
         raise not_arrays(name)
     check_jagged_arrays(name, arrays)
 
 
 def _check_images(name: str, values: list[Any]) -> None:
+    """Raises if a field's arrays look like images whose numbers of channels differ."""
     first = next((value for value in values if value is not None), None)
     if isinstance(first, np.ndarray | torch.Tensor) and first.ndim >= 2 and not str(first.dtype).endswith("bool"):
         check_channels(name, {tuple(value.shape) for value in values if hasattr(value, "shape")})
@@ -285,6 +290,7 @@ def _is_empty_list(value: Any) -> bool:
 
 
 def _emptied(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape with a first axis of length 0."""
     return 0, *shape[1:]
 
 
@@ -325,7 +331,8 @@ def _form_of(
     nullable = len(arrays) < len(given) or (stored is not None and stored.nullable)
     if not arrays:
         assert stored is not None
-        arrays, bfloat16 = [np.zeros([size or 0 for size in stored.shape], stored.dtype)], stored.bfloat16
+        arrays = [np.zeros([size or 0 for size in stored.shape], stored.dtype)]
+        bfloat16 = stored.bfloat16
     shape = arrays[0].shape
     # Which axes vary is known only for a stored field that keeps its shape. Any other array gets the keys of one that
     # varies, so that the keys do not depend on the batch.

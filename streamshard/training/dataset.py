@@ -165,13 +165,14 @@ class Dataset(IterableDataset[Any]):
             warnings.warn(message, stacklevel=2)
 
     def _new_planner(self, source: sources.Source, world_size: int) -> Planner:
+        """The planner of the recipe, or else of the source's epochs, for this many ranks."""
         arguments = replace(self._order_arguments, world_size=world_size)
         if self.recipe:
             return RecipePlanner(self.recipe, source, arguments)
         return EpochPlanner(source, *arguments.resolve(source), collated_rows=arguments.collated_rows)
 
     def placed(self, rank: int, world_size: int) -> Dataset:
-        """Gives this Dataset and its Loaders the data-parallel place that a framework knows, and keeps their positions.
+        """Sets the rank and world size that a framework gives, keeps all positions, and returns this Dataset.
 
         A place that the user gave is never overruled: it must be the same.
         """

@@ -21,6 +21,7 @@ _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
 def check_device(given: Any) -> torch.device:
+    """The argument `device` as a torch.device. Raises if it is none, or names a missing GPU."""
     try:
         device = torch.device(given)
     except (TypeError, RuntimeError) as error:
@@ -53,11 +54,13 @@ class PageLock:
 
 
 def _unlock(address: int, still_mapped: object, owner: int) -> None:
+    """Undoes a `PageLock`, but not in a forked child. `still_mapped` keeps the memory alive until then."""
     if os.getpid() == owner:
         _runtime().cudaHostUnregister(address)
 
 
 def _runtime() -> Any:
+    """CUDA's runtime API, which torch gives without types."""
     return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 
@@ -67,6 +70,7 @@ def pinned(batch: Any) -> Any:
 
 
 def _pin(value: Any) -> Any:
+    """A tensor, or an object with `pin_memory`, in pinned memory. One that is on a device stays as it is."""
     if not isinstance(value, torch.Tensor):
         return value.pin_memory()
     if not value.is_cpu or value.is_pinned():
@@ -109,6 +113,8 @@ def on_device(batches: Iterator[Any], device: torch.device, page_locked: bool) -
 
 
 def _begin_copy(batch: Any, device: torch.device, side: torch.cuda.Stream | None) -> Any:
+    """The batch with its tensors on the device. With a `side` stream, the copies may still be under way."""
+
     def copied(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
@@ -139,6 +145,7 @@ def _end_copy(batch: Any, device: torch.device, side: torch.cuda.Stream | None) 
 
 
 def _moves_itself(value: Any) -> bool:
+    """Whether a value has its own `to(device)`, as a tensor has, and is no mapping."""
     return hasattr(type(value), "to") and not isinstance(value, Mapping)
 
 

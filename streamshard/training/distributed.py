@@ -106,6 +106,7 @@ class _Report:
 
 
 def _report(given: object) -> _Report:
+    """This process's rank, settings and position in a Loader or Dataset, or why they cannot be told."""
     process = dist.get_rank() if in_process_group() else 0
     holder = _unwrap(given)
     if holder is None:
@@ -139,7 +140,9 @@ def _differences(reports: Sequence[_Report]) -> list[str]:
 
 
 def _gaps(reports: Sequence[_Report]) -> list[str]:
-    world_size, held = reports[0].world_size, Counter(report.rank for report in reports)
+    """A message about the data-parallel ranks that no process reads, in a list that is empty if there are none."""
+    world_size = reports[0].world_size
+    held = Counter(report.rank for report in reports)
     missing = [rank for rank in range(world_size) if rank not in held]
     if not missing or not in_process_group():
         return []
@@ -151,7 +154,10 @@ def _gaps(reports: Sequence[_Report]) -> list[str]:
 
 
 def _refuse_lone_share(own: _Report) -> None:
-    """A launcher's variables are also seen in shells and containers where no other rank runs. torchrun's are not."""
+    """Raises if a launcher's variables give this process a share, and nothing shows that other ranks run.
+
+    A launcher's variables are also seen in shells and containers where no other rank runs. torchrun's are not.
+    """
     names = launcher_variables()
     if not names or own.world_size == 1 or dist.is_torchelastic_launched():
         return
@@ -164,6 +170,7 @@ def _refuse_lone_share(own: _Report) -> None:
 
 
 def _check_group(group: object) -> None:
+    """Raises unless the argument `group` is a process group or None."""
     # A rank outside a group holds a plain number in its place.
     if (
         group is not None
@@ -174,6 +181,7 @@ def _check_group(group: object) -> None:
 
 
 def _named(ranks: Sequence[int]) -> str:
+    """Text such as "rank 0, rank 3" for a message, cut short if there are many."""
     more = f" and {len(ranks) - _MOST_NAMED:,} more" if len(ranks) > _MOST_NAMED else ""
     return ", ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED]) + more
 
@@ -190,12 +198,16 @@ def _sum(value: float, group: dist.ProcessGroup | None) -> tuple[float, int]:
 
 
 def _size(group: dist.ProcessGroup | None) -> int:
+    """The number of ranks in the group. Raises if this process is not one of them."""
     if (size := dist.get_world_size(group)) < 1:
         raise SettingsError(f"Rank {dist.get_rank()} is not in this group. Only its members may make the call.")
     return size
 
 
 def _device_type(backends: str) -> str:
-    """From text such as "cpu:gloo,cuda:nccl". The CPU comes first, as it does not wait for queued kernels."""
+    """The device type for a collective, given text such as "cpu:gloo,cuda:nccl".
+
+    The CPU comes first, as it does not wait for queued kernels.
+    """
     types = [pair.partition(":")[0] for pair in backends.split(",")]
     return "cpu" if "cpu" in types else types[0]

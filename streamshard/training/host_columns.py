@@ -22,7 +22,7 @@ def copied(values: Any) -> Column:
 
 
 def size_of(column: Column) -> int:
-    """About its bytes."""
+    """An estimate of the bytes that a column takes in memory."""
     if not isinstance(column, list):
         return column.nbytes
     return sum(len(row) if isinstance(row, str | bytes | list) else getattr(row, "nbytes", 8) for row in column)

@@ -44,6 +44,7 @@ class EpochSampler:
         return EpochSampler, (self.loader(),)
 
     def set_epoch(self, epoch: int) -> None:
+        """Sets the Loader's epoch, or leaves that to the hook of the framework that is calling."""
         if (loader := self.loader()) is None:
             return
         if hook := frameworks.find_hook("on_set_epoch"):
@@ -99,6 +100,7 @@ class Loader(DataLoader[Any]):
 
     @property
     def sampler(self) -> Any:
+        """The `EpochSampler`. A framework that reads it may give the Loader its rank first."""
         if hook := frameworks.find_hook("on_sampler_read"):
             hook(self)
         return vars(self)["sampler"]
@@ -203,6 +205,7 @@ class Loader(DataLoader[Any]):
         return first_step
 
     def _moving(self) -> Progress:
+        """This Loader's progress, which from now on is the one that its Dataset shows."""
         return self.dataset.positions.moving(self._progress)
 
     def consumed(self) -> dict[str, dict[str, float]]:

@@ -55,6 +55,7 @@ def check_options(dataset: Dataset, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checked(name: str, value: Any) -> Any:
+    """The value of the DataLoader option of this name. Raises if its type or range is wrong."""
     if name in ("pin_memory", "persistent_workers", "in_order"):
         return switch(value, name)
     if name == "num_workers":

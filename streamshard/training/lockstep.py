@@ -62,10 +62,12 @@ class Lockstep:
         return int(self._store.add("count", amount))
 
     def _check(self) -> None:
+        """Raises the failure that any rank has reported."""
         if self._store.check(["failure"]):
             raise StreamshardError(self._store.get("failure").decode())
 
     def _wait(self, keys: list[str], seconds: float) -> None:
+        """Waits until the store has all these keys. Raises if a rank fails or the time runs out."""
         deadline = time.monotonic() + seconds
         while keys and not self._store.check(keys):
             self._check()

@@ -29,6 +29,7 @@ class Positions:
         self.iterations = self._new_iterations()
 
     def _new_iterations(self) -> StockIterations:
+        """What decides where iterations without a Loader start, for epochs or for a recipe."""
         return StockIterations(self.own) if self.own.planner.has_epochs else RecipeIterations(self.own)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -45,7 +46,7 @@ class Positions:
         return progress
 
     def moving(self, progress: Progress) -> Progress:
-        """Returns the progress, which the Dataset shows from now on."""
+        """Makes this the progress that the Dataset shows from now on, and returns it."""
         self._latest = progress
         return progress
 
@@ -63,17 +64,20 @@ class Positions:
         self.iterations = self._new_iterations()
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the next iteration's epoch for the Dataset, its Loaders and a stock DataLoader's workers."""
         self.own.set_epoch(epoch, afresh=self.iterations.shared.was_read)
         if self.own.planner.has_epochs:  # A recipe's workers would go back to where this process last saw the run.
             self._announce(lambda progress: progress.set_epoch(epoch))
 
     def seek(self, step: int) -> None:
+        """Chooses the next iteration's first step for the Dataset, its Loaders and a stock DataLoader's workers."""
         shown = self.shown
         shown.seek(step)
         self.own.resume(shown.position)
         self._announce(lambda progress: progress.seek(step))
 
     def state_dict(self, step: int | None) -> dict[str, str]:
+        """The state of the progress that moved last. Raises if only a stock DataLoader's workers know it."""
         if step is None and get_worker_info():
             return self.shown.state_dict() | self.iterations.worker_state()
         if step is None and self._latest is self.own and self.iterations.shared.workers_have_read:
@@ -84,6 +88,7 @@ class Positions:
         return self.shown.state_dict(step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Moves the Dataset and its Loaders to a state, or in a stock DataLoader's worker only that worker."""
         position = self.own.planner.position_of(state)
         if get_worker_info():
             self.iterations.restore_worker(position, state)

@@ -36,6 +36,7 @@ class Progress:
 
     @property
     def position(self) -> Position:
+        """The position that was chosen, or else the one that the latest iteration has reached."""
         if self.target:
             return self.target
         reached = self.origin.at(self.step)
@@ -62,6 +63,7 @@ class Progress:
         return self.position.at(whole_number(step, "step", 0, self.length()))
 
     def state_dict(self, step: int | None = None) -> dict[str, str]:
+        """The cursor of the current position, or of another step of its epoch."""
         return self.planner.state_at(self.position if step is None else self.at(step))
 
     def set_epoch(self, epoch: int, afresh: bool = False) -> None:
@@ -71,6 +73,7 @@ class Progress:
             self.target = self.planner.at_epoch(self.position, epoch)
 
     def seek(self, step: int) -> None:
+        """Makes the next iteration start at this step of the current epoch. Raises if the run cannot go there."""
         self.planner.check_seek(target := self.at(step))
         self.target = target
 

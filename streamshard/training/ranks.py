@@ -88,7 +88,10 @@ def place_in_mesh(mesh: DeviceMesh) -> tuple[int, int]:
 
 
 def _splits_data(dimension: str) -> bool:
-    """A flattened dimension such as dp_shard_cp also spans ranks that share their batches."""
+    """Whether the ranks along the mesh's dimension of this name read different batches.
+
+    A flattened dimension such as dp_shard_cp also spans ranks that share their batches.
+    """
     named_so = dimension.startswith("dp") or dimension == "data_parallel"
     return named_so and not set(dimension.split("_")) & set(_MODEL_DIMENSIONS)
 
@@ -117,10 +120,12 @@ def launcher_variables() -> tuple[str, str] | None:
 
 
 def _are_set(names: tuple[str, str]) -> bool:
+    """Whether both of these environment variables hold a number."""
     return all(os.environ.get(name, "").isdecimal() for name in names)
 
 
 def _set_by_srun(names: tuple[str, str]) -> bool:
+    """Whether these variables for the rank and world size come from Slurm's srun, and not another launcher."""
     if names == _PMI and "MPI_LOCALRANKID" not in os.environ:  # Only an mpiexec sets this.
         return all(os.environ[own] == os.environ.get(slurms) for own, slurms in zip(_PMI, _SRUN, strict=True))
     return names == _SRUN
@@ -140,6 +145,7 @@ def _in_srun_shell() -> bool:
 
 
 def _detect() -> tuple[int, int]:
+    """The rank and world size of the process group, else of the launcher's variables, else 0 of 1."""
     if place := group_place():
         return place
     if not (names := launcher_variables()):

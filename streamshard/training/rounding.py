@@ -43,7 +43,7 @@ def multiples_of(arrays: Mapping[str, Given], step: LoadedSteps) -> dict[str, In
 
 
 def _shapes(given: Given) -> Ints:
-    """[samples, axes], with -1 for a sample that is None."""
+    """The arrays' shapes as [samples, axes], with -1 for a sample that is None."""
     axes = next((array.ndim for array in given if array is not None), 0)
     return np.array([(-1,) * axes if array is None else array.shape for array in given], np.int64)
 
@@ -55,6 +55,7 @@ def _keeps_form(field: Field, shapes: Ints) -> bool:
 
 def _still_varying(field: Field, before: Ints | None, after: Ints) -> NDArray[np.bool_]:
     """The axes that vary in a stored field, unless it has several such and was resized, as images are."""
-    varying, given = np.array([size is None for size in field.shape]), after[:, 0] >= 0
+    varying = np.array([size is None for size in field.shape])
+    given = after[:, 0] >= 0
     resized = before is not None and None in field.shape[1:] and (before != after)[given][:, varying].any()
     return np.asarray(varying & (not resized))

@@ -44,6 +44,7 @@ class Mark(NamedTuple):
         return Mark(self.finished + 1, 1, True, workers, Stage.CHOSEN, self.post)
 
     def as_word(self) -> int:
+        """The fields packed into one 64-bit number, which `from_word` unpacks."""
         word = 0
         for value, bits in zip(self, _MARK_BITS, strict=True):
             word = word << bits | value
@@ -78,6 +79,7 @@ class SharedStart:
         return SharedStart, (self._words().tobytes() + post + self.cursor().encode(),)
 
     def for_spawned_worker(self) -> tuple[Any, ...]:
+        """Pickles this object so that a spawned worker shares its memory, by way of a shared tensor."""
         if self._tensor is None:
             # torch would copy on several threads, which hangs in a forked child whose parent has used them.
             threads = torch.get_num_threads()
@@ -104,6 +106,7 @@ class SharedStart:
             copy[_CURSOR_AT:][: len(content)] = content
 
     def cursor(self) -> str:
+        """The cursor of the start that was posted last."""
         return self._copies[0][_CURSOR_AT:].tobytes().partition(b"\0")[0].decode()
 
     def note(self, worker: int, mark: Mark) -> None:
@@ -114,6 +117,7 @@ class SharedStart:
         self._own = mark
 
     def _store(self, place: int, mark: Mark) -> None:
+        """Writes a mark at this place in every copy of the shared memory."""
         for copy in self._copies:
             copy[:_POST_AT].view(np.uint64)[place] = mark.as_word()
 
@@ -123,6 +127,7 @@ class SharedStart:
         return bool(workers and own and (own.workers, own.stage, own.post) == (workers, Stage.EXHAUSTED, self._post))
 
     def first_iteration(self, workers: int) -> Mark:
+        """The mark of the first iteration from the posted start, before it has begun."""
         return Mark(0, 1, False, workers, Stage.CHOSEN, self._post)
 
     def next_iteration(self, worker: int, workers: int) -> Mark:
@@ -159,6 +164,7 @@ class SharedStart:
 
     @property
     def _post(self) -> int:
+        """The number of the latest post, which wraps around."""
         return int(self._copies[0][_POST_AT])
 
     def _marks(self) -> dict[int, Mark]:
@@ -168,6 +174,7 @@ class SharedStart:
         return {worker: mark for worker, mark in marks.items() if mark.post == self._post}
 
     def _words(self) -> NDArray[np.uint64]:
+        """The packed mark at each place, taking the later one where the copies differ."""
         return np.asarray(np.max([copy[:_POST_AT].view(np.uint64) for copy in self._copies], axis=0))
 
 

@@ -52,7 +52,7 @@ class Stages:
         return bool(self._workers) or self.readers.pool.has_processes
 
     def prepare(self) -> None:
-        """Starts a reader for the Dataset as it now is, if it should have one and has none."""
+        """Starts a reader process for the Dataset's current job, if the job suits one and none is running."""
         self.readers.prepare(self._dataset.job(self._maker))
 
     def batches(self, steps: Callable[[], Steps], start: Position, pin_memory: bool, stack: ExitStack) -> Iterator[Any]:

@@ -30,6 +30,7 @@ class Iteration:
 
     @property
     def stride(self) -> int:
+        """The steps from one of this process's batches to its next: the number of workers, or 1 without any."""
         return max(1, self.mark.workers)
 
 
@@ -37,7 +38,8 @@ class StockIterations:
     """Tells the workers, which each have a copy of the Dataset and take its steps in turn, where to start."""
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self.shared = progress, SharedStart()
+        self._progress = progress
+        self.shared = SharedStart()
         self._restored: Position | None = None  # Where this worker stood in a state that it has loaded.
         self._next_worker = 0  # The worker that a DataLoader would ask for the batch after this iteration's last.
         self.post()
@@ -53,33 +55,36 @@ class StockIterations:
 
     @functools.cached_property
     def _layout(self) -> str:
+        """A checksum of the layout, by which a worker's saved state shows whether it fits this run."""
         return f"{zlib.crc32(repr(self._progress.planner.layout).encode()):08x}"
 
     def restore_worker(self, position: Position, state: Mapping[str, Any]) -> None:
         """Takes the state that this worker saved. It is ahead of the training loop, so it fits only the same layout."""
         if state.get("layout", self._layout) != self._layout:
             raise CursorMismatchError(WORKERS_KEEP_THEIR_LAYOUT)
-        self._restored, self._next_worker = position, int(state.get("turn", 0))
+        self._restored = position
+        self._next_worker = int(state.get("turn", 0))
 
     def choose(self) -> Iteration:
         """Settles this process's part of the next iteration, which after a finished one is the next epoch."""
         worker, workers = _place()
         progress, planner = self._progress, self._progress.planner
-        restored, self._restored = self._restored, None
+        restored = self._restored
+        self._restored = None
         start = self._posted()
         overruled = restored is not None and restored.epoch < start.epoch
         if restored and not overruled:
             mark = self.shared.first_iteration(workers)._replace(finished=restored.epoch - start.epoch, repeat=True)
             start = restored
             if start.step >= planner.length(start, progress.rank):
-                mark = mark._replace(
-                    stage=Stage.ENDED
-                )  # A loader may drop these workers, and start the next iteration.
+                # A loader may drop these workers, and start the next iteration.
+                mark = mark._replace(stage=Stage.ENDED)
         else:
             mark = self.shared.next_iteration(worker, workers)
             start = self._start_of(mark)
             # A restored loader goes on asking its workers in turn, even if set_epoch began a new epoch.
-            first, stride = self._next_worker if overruled else 0, max(1, workers)
+            first = self._next_worker if overruled else 0
+            stride = max(1, workers)
             length = planner.length(start, progress.rank)
             self._next_worker = (first + length - start.step) % stride
             start = start.at(min(start.step + (worker - first) % stride, max(start.step, length)))
@@ -108,10 +113,13 @@ class StockIterations:
             self.shared.note(chosen.worker, chosen.mark._replace(stage=stage))
 
     def _posted(self) -> Position:
+        """The start that the main process last posted in shared memory."""
         return self._progress.planner.position_of({"cursor": self.shared.cursor()})
 
     def _start_of(self, mark: Mark) -> Position:
-        planner, posted = self._progress.planner, self._posted()
+        """The position at which the iteration with this mark starts."""
+        planner = self._progress.planner
+        posted = self._posted()
         if mark.finished:
             return planner.at_epoch(posted, posted.epoch + mark.finished)
         return planner.restart(posted) if mark.repeat else posted
@@ -122,12 +130,16 @@ class RecipeIterations(StockIterations):
 
     @functools.cached_property
     def _layout(self) -> str:
-        """The whole recipe counts, since each worker would apply an edit at a step of its own."""
+        """The digest of the whole recipe, since each worker would apply an edit at a step of its own."""
         return self._progress.planner.describe(self._progress.planner.start())["recipe"]
 
     def choose(self) -> Iteration:
-        (worker, workers), progress, shared = _place(), self._progress, self.shared
-        start, self._restored = self._restored, None
+        """Settles this process's part of the next iteration, which goes on where the last one stopped."""
+        worker, workers = _place()
+        progress = self._progress
+        shared = self.shared
+        start = self._restored
+        self._restored = None
         mark = shared.first_iteration(workers)
         if start is not None:
             # From a finished state, a loader drops these workers and starts others, which are given no state.
@@ -138,7 +150,8 @@ class RecipeIterations(StockIterations):
         elif not (workers or shared.workers_have_read):
             start = progress.position
         else:
-            start, mark = self._posted(), shared.next_iteration(worker, workers)
+            start = self._posted()
+            mark = shared.next_iteration(worker, workers)
             length = progress.planner.length(start, progress.rank)
             start = start.at(length if mark.finished else min(start.step + worker, length))
         progress.resume(start)
@@ -147,9 +160,10 @@ class RecipeIterations(StockIterations):
         return chosen
 
     def follow_workers(self) -> None:
-        """A recipe has only one epoch."""
+        """Does nothing, since a recipe has only one epoch."""
 
     def begin(self, chosen: Iteration) -> None:
+        """As for epochs, but raises if the iteration would repeat batches, and warns if the recipe has ended."""
         if not chosen.mark.repeat:
             super().begin(chosen)
         elif not chosen.mark.finished:

@@ -46,17 +46,22 @@ def _reduce_tensor(torchs_own: Callable[[Any], _Reduced], shared: bool, tensor: 
 
 
 def _reduce_storage(torchs_own: Callable[[Any], _Reduced], storage: torch.UntypedStorage) -> _Reduced:
-    """torch takes every other kind of tensor apart into storages, which it would share through /dev/shm."""
+    """Pickles a CPU storage as a tensor of bytes.
+
+    torch takes every other kind of tensor apart into storages, which it would share through /dev/shm.
+    """
     if storage.device.type != "cpu":
         return torchs_own(storage)
     return _storage_of, (torch.empty(0, dtype=torch.uint8).set_(storage),)
 
 
 def _from_array(array: NDArray[Any], dtype: torch.dtype | None) -> torch.Tensor:
+    """Unpickles a tensor from its array. `dtype` is its true type, if numpy has none for it."""
     return torch.from_numpy(array) if dtype is None else torch.from_numpy(array).view(dtype)
 
 
 def _strided(values: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """Unpickles a tensor that is not contiguous from its flat values."""
     return values.as_strided(shape, strides)
 
 

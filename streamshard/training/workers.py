@@ -35,7 +35,9 @@ class Workers:
     """
 
     def __init__(self, maker: BatchMaker, options: Mapping[str, Any]) -> None:
-        self._options, self._feed, self._work = options, _Feed(), _Work(maker)
+        self._options = options
+        self._feed = _Feed()
+        self._work = _Work(maker)
         self._lent: deque[Any] = deque()  # The latest iteration's parcels that a worker may have yet to copy.
         self._kept: Iterator[_Result] | None = None  # torch's iterator, if its workers are persistent.
         self._stop_kept: weakref.finalize[..., Workers]
@@ -43,6 +45,7 @@ class Workers:
         self._loader = self._new_loader()
 
     def _new_loader(self) -> DataLoader[Any]:
+        """A stock DataLoader that gives this object's tasks to its workers. It starts none yet."""
         start_worker = functools.partial(_start_worker, self._options.get("worker_init_fn"))
         options = {**self._options, "worker_init_fn": start_worker}
         return DataLoader(self._work, batch_size=None, sampler=self._feed, collate_fn=_unchanged, **options)
@@ -67,15 +70,19 @@ class Workers:
     def _replace_kept(self) -> None:
         """Stops the persistent workers, so that the next iteration starts new ones."""
         if self._kept is not None:
-            self._loader, self._kept = self._new_loader(), None
+            self._loader = self._new_loader()
+            self._kept = None
             self._stop_kept()
 
     def _batches(
         self, items: Iterator[Any], keys: Iterator[int], readers_files: Sequence[MemoryFile]
     ) -> Generator[Any, None, None]:
+        """Runs one iteration on the workers and yields its batches. Then it stops them, unless they are persistent."""
         if self._kept is None:
             self._work.files = _Exchange(self._loader.num_workers, readers_files)
-        files, lent, errors = self._work.files, deque[Any](), list[Exception]()
+        files = self._work.files
+        lent = deque[Any]()
+        errors = list[Exception]()
         self._feed.tasks = feed = _tasks(map(files.for_worker, items), keys, lent, errors)
         results = iter(self._loader)  # This waits until persistent workers have done the earlier iteration's tasks.
         self._lent = lent
@@ -84,7 +91,8 @@ class Workers:
             stop = weakref.finalize(self, _stop, results, files)
             stop.atexit = False  # It does nothing once Python exits, when this module may be gone.
             if self._persistent:
-                self._kept, self._stop_kept = results, stop
+                self._kept = results
+                self._stop_kept = stop
         try:
             for batch in map(_Result.open, results):
                 lent.popleft()
@@ -107,7 +115,10 @@ class Workers:
 def _tasks(
     parcels: Iterator[Any], keys: Iterator[int], lent: deque[Any], errors: list[Exception]
 ) -> Generator[_Task, None, None]:
-    """Tasks are drawn ahead of the training loop, which must still get every batch before the one that failed."""
+    """Yields each parcel with its key, and adds it to `lent`. An error ends it and goes into `errors`.
+
+    Tasks are drawn ahead of the training loop, which must still get every batch before the one that failed.
+    """
     try:
         for parcel in parcels:
             lent.append(parcel)
@@ -117,11 +128,13 @@ def _tasks(
 
 
 def _stop(results: Iterator[_Result], files: _Exchange) -> None:
+    """Stops the workers behind a DataLoader's iterator, and frees their shared memory."""
     frameworks.stop_workers(results)
     files.close()
 
 
 def _start_worker(users_own: Callable[[int], None] | None, worker: int) -> None:
+    """Makes a new worker ignore Ctrl-C and end with its parent, and then runs the user's `worker_init_fn`."""
     # Ctrl-C is for the main process, which stops its workers in order. One that left alone would strand its queues.
     signal.signal(signal.SIGINT, lambda *_: None)
     gc.freeze()  # A collection would write to, and so copy, the pages of every object that the fork shares.
@@ -157,7 +170,7 @@ class _Result:
         return self.parcel.open()
 
     def pin_memory(self) -> _Result:
-        """What the DataLoader calls on its pinning thread."""
+        """This result, opened and with its tensors pinned. The DataLoader calls it on its pinning thread."""
         return _Result(_Opened(pinned(self.open())))
 
 
@@ -165,7 +178,8 @@ class _Exchange:
     """The shared memory of one set of workers: a file for each to write, one for this process, and the readers'."""
 
     def __init__(self, workers: int, readers_files: Sequence[MemoryFile]) -> None:
-        self._process, self._readers_files = os.getpid(), readers_files
+        self._process = os.getpid()
+        self._readers_files = readers_files
         self._own = MemoryFile.create()
         self._workers_files = [MemoryFile.create() for _ in range(workers)]
 
@@ -180,6 +194,7 @@ class _Exchange:
         return pack(with_own_samples([item]) if isinstance(item, LoadedSteps) else [item], self._own).parcel
 
     def for_loop(self, batch: Any) -> _Result:
+        """Packs a batch into this worker's shared memory, for the training process to open."""
         worker = get_worker_info()
         assert worker is not None
         return _Result(pack(batch, self._workers_files[worker.id], self._reducers).parcel)
@@ -187,7 +202,9 @@ class _Exchange:
     def close(self) -> None:
         """Frees the memory, although a batch that is kept, or a process that was forked since, holds a file open."""
         files = [self._own, *self._workers_files] if self._process == os.getpid() else []
-        self._own, self._workers_files, self._readers_files = None, [], ()
+        self._own = None
+        self._workers_files = []
+        self._readers_files = ()
         for file in filter(None, files):
             file.trim()
 

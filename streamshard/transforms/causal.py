@@ -96,7 +96,8 @@ class CausalLM:
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         tokens = Tokens.find(batch, self.field, "causal_lm")
-        masks, labels_name = self._mask_names(batch, tokens), self._labels_name(batch, tokens)
+        masks = self._mask_names(batch, tokens)
+        labels_name = self._labels_name(batch, tokens)
         labels = tokens.ids if labels_name is None else tokens.beside(batch, labels_name, "labels")
         learned = tokens.counted
         for name in masks:
@@ -115,12 +116,14 @@ class CausalLM:
         return like(batch[tokens.name], inputs) | others
 
     def _padded(self, tokens: Tokens, labels: Array, learned: Array) -> dict[str, Any]:
+        """The model's arguments for rows of one sample each: the ids, the attention mask and the labels."""
         learned = learned.copy()
         learned[:, 1:] &= tokens.attended[:, :-1]  # Padding that was stored before the tokens predicts nothing.
         targets = self._targets(labels, learned)
         return {"input_ids": tokens.ids, "attention_mask": tokens.attended.astype(np.int64), **targets}
 
     def _packed(self, batch: Mapping[str, Any], tokens: Tokens, labels: Array, learned: Array) -> dict[str, Any]:
+        """The model's arguments for rows of several samples: the ids, positions, labels and the samples' bounds."""
         positions = without_torch(batch["position_ids"]) if is_packed(batch) else tokens.attended.cumsum(1) - 1
         learned = learned & (positions > 0)  # Nothing before it may predict a piece's first token.
         if "attention_mask" in tokens.keys and (learned[:, 1:] & ~tokens.attended[:, :-1]).any():
@@ -136,6 +139,7 @@ class CausalLM:
         return rows | bounds | ({"use_cache": False} if self.keep_apart else {})
 
     def _targets(self, labels: Array, learned: Array) -> dict[str, Array]:
+        """`labels`, which are -100 where nothing is `learned`, and `shift_labels` if they were asked for."""
         targets = {"labels": empty(labels.shape, np.dtype(np.int64))}
         targets["labels"][...] = labels
         np.copyto(targets["labels"], IGNORED, where=~learned)

@@ -28,7 +28,8 @@ def leak_of(model: torch.nn.Module) -> str | None:
     """Why packed rows are wrong for this model and what to do, or None if they are right."""
     if (pretrained := _pretrained_in(model)) is None:
         return None  # What a model of the user's own does with position_ids is up to it.
-    name, version = type(pretrained).__name__, sys.modules["transformers"].__version__
+    name = type(pretrained).__name__
+    version = sys.modules["transformers"].__version__
     if tuple(map(int, version.split(".")[:2])) < OLDEST_TRANSFORMERS:
         needed = ".".join(map(str, OLDEST_TRANSFORMERS))
         return (
@@ -62,12 +63,12 @@ def _pretrained_in(model: torch.nn.Module) -> Any:
 
 
 def _has_spatial_positions(model: Any) -> bool:
-    """Under M-RoPE, as in Qwen2-VL, a token has several positions, and plain `position_ids` give no bounds."""
+    """Whether a model gives a token several positions (M-RoPE), so that `position_ids` show no bounds."""
     return any(hasattr(module, "get_rope_index") or hasattr(module, "mrope_section") for module in model.modules())
 
 
 def _has_only_attention(model: Any) -> bool:
-    """Recurrent and convolving layers carry their state from one sample into the next."""
+    """Whether no layer is recurrent or convolving, which would carry state from one sample into the next."""
     return set(getattr(model.config.get_text_config(), "layer_types", None) or ()) <= _ATTENTION
 
 

@@ -61,6 +61,7 @@ class Normalize:
         return {**batch, **{name: self._field(batch, name) for name in self.scales}}
 
     def _field(self, batch: Mapping[str, Any], name: str) -> Any:
+        """One field of a batch or a sample, normalized, with its padding and nulls left as they are."""
         if name not in batch:
             advice = f' A nested field needs source.select("{name}", ...).' if "." in name else ""
             raise SettingsError(f'normalize needs the field "{name}", but was given: {", ".join(batch)}.{advice}')
@@ -109,6 +110,7 @@ class Normalize:
 
 
 def _numbers(value: Any, name: str) -> NDArray[Any]:
+    """A field's value as an array. Raises unless it holds real numbers."""
     with contextlib.suppress(ValueError):  # Lists of unequal length.
         if (array := np.asarray(value)).dtype.kind in "biuf":
             return array

@@ -80,6 +80,7 @@ def _with_rows(batch: Mapping[str, Any], name: str) -> Any:
 
 
 def _was_made(name: str, value: Any, stored: Mapping[str, bool] | None) -> bool:
+    """Whether an earlier transform made this field, or turned what was stored into an array."""
     if stored is None:  # The batch has left its Dataset, and whoever holds it still has all of its keys.
         return False
     return name not in stored or (is_array(value) and not stored[name])
@@ -93,6 +94,7 @@ def _could_be_decoded(name: str, value: Any) -> bool:
 
 
 def _is_media(name: str, value: Any) -> bool:
+    """Whether a field looks like sound, images or video, by its axes, its name or its bytes."""
     if is_array(value):
         return value.ndim > 3 or (value.ndim > 1 and name in _MEDIA_FIELDS)
     return _holds_media_file(value)

@@ -130,7 +130,7 @@ def _pair(batch: Mapping[str, Any], first: str, second: str, transform: str) -> 
 
 
 def _stacked(first: Array, second: Array) -> Array:
-    """[2, rows, tokens], padded with zeros to the wider."""
+    """Two arrays as one of [2, rows, tokens], padded with zeros to the wider."""
     both = np.zeros((2, len(first), max(first.shape[1], second.shape[1])), first.dtype)
     both[0, :, : first.shape[1]] = first
     both[1, :, : second.shape[1]] = second

@@ -29,6 +29,7 @@ class Tokens:
 
     @classmethod
     def find(cls, batch: Mapping[str, Any], name: str, transform: str) -> Tokens:
+        """The batch's tokens with this name or stem, and their masks. Errors name the `transform`."""
         name = field_name(batch, name, "tokens", transform)
         check_padded((key for key in batch if is_jagged(batch, key) and batch[key].ndim == 1), [name])
         ids = without_torch(batch[name]).astype(np.int64, copy=False)
@@ -49,7 +50,8 @@ class Tokens:
         if ids.min(initial=0) < 0:  # A negative pad, such as -100, would be an error in the model's embedding.
             ids = np.where(~real & (ids < 0), 0, ids)
         is_main = name == next((usual for usual in TOKEN_FIELDS if usual in batch), name)
-        attended, stored = real, array_at(batch, "attention_mask")
+        attended = real
+        stored = array_at(batch, "attention_mask")
         if is_main and stored is not None and stored.shape == ids.shape:
             attended = real & (stored != 0)
             keys.append("attention_mask")
@@ -118,6 +120,9 @@ def check_names(transform: str, **names: object) -> None:
 
 
 def is_packed(batch: Mapping[str, Any]) -> bool:
-    """A stored field may be called `segment_ids` too, but only packing gives a row several lengths."""
+    """Whether a batch has packed rows.
+
+    A stored field may be called `segment_ids` too, but only packing gives a row several lengths.
+    """
     lengths = (value for name, value in batch.items() if name.endswith("_lengths") and is_array(value))
     return "segment_ids" in batch and any(value.ndim == 2 for value in lengths)

@@ -44,7 +44,7 @@ def image_arguments(processor: ImageProcessor, files: Any, ids: Array) -> dict[s
 
 
 def _flattened(files: Any) -> Iterator[bytes]:
-    """A batch has a list for each sample, and a packed one a list of those for each row."""
+    """Yields each file in a batch's nested lists: one for each sample, and if packed one for each row."""
     if isinstance(files, bytes):
         yield files
     elif isinstance(files, list):

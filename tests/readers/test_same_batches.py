@@ -118,7 +118,7 @@ def test_a_reader_runs_the_ready_made_transforms_without_torch_and_outlives_an_e
         assert "libtorch" not in maps.read()
 
 
-def test_passes_that_are_broken_off_or_overlap_keep_their_batches_and_give_their_memory_back(tokens):
+def test_iterations_that_are_broken_off_or_overlap_keep_their_batches_and_give_their_memory_back(tokens):
     expected, loader = plain(list(language_model(tokens, 0))), language_model(tokens, None)
     before = shared_bytes()
     for _ in range(30):

@@ -1,4 +1,4 @@
-"""A script that counts steps ends in the middle of a pass."""
+"""A script that counts steps ends in the middle of an iteration."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Passes that overlap, Loaders that are copied, and transforms that end early."""
+"""Iterations that overlap, Loaders that are copied, and transforms that end early."""
 
 import copy
 import gc
@@ -24,13 +24,13 @@ def loader_of(url, **options):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_two_passes_at_once_each_get_the_whole_epoch(url, workers):
+def test_two_iterations_at_once_each_get_the_whole_epoch(url, workers):
     loader = loader_of(url, num_workers=workers)
     assert plain(list(zip(loader, loader, strict=True))) == [[batch, batch] for batch in plain(list(loader_of(url)))]
     assert loader.epoch == 1
 
 
-def test_an_earlier_pass_takes_no_batch_from_a_later_one_with_persistent_workers(url):
+def test_an_earlier_iteration_takes_no_batch_from_a_later_one_with_persistent_workers(url):
     loader = loader_of(url, num_workers=1, persistent_workers=True)
     earlier = iter(loader)
     next(earlier)
@@ -41,7 +41,7 @@ def test_an_earlier_pass_takes_no_batch_from_a_later_one_with_persistent_workers
     assert plain([first, *later]) == plain(list(loader_of(url)))
 
 
-def test_a_loader_copied_during_a_pass_keeps_its_position_and_obeys_its_own_dataset(url):
+def test_a_loader_copied_during_an_iteration_keeps_its_position_and_obeys_its_own_dataset(url):
     loader = loader_of(url, num_workers=1)
     running = iter(loader)
     next(running)

@@ -68,7 +68,7 @@ def test_a_reader_outlasts_the_signals_that_the_program_handles(url):
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
-def test_after_ctrl_c_as_a_reader_starts_the_next_pass_has_one(url, monkeypatch):
+def test_after_ctrl_c_as_a_reader_starts_the_next_iteration_has_one(url, monkeypatch):
     loader = make(url)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("subprocess.Popen", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
@@ -83,7 +83,7 @@ def slowly(batch):
 
 
 @slow
-def test_ctrl_c_while_persistent_workers_end_the_earlier_pass_leaves_the_next_one_whole(url):
+def test_ctrl_c_while_persistent_workers_end_the_earlier_iteration_leaves_the_next_one_whole(url):
     dataset = ss.Dataset(url, batch_size=4, shuffle=False, transform=slowly)
     loader = ss.Loader(dataset, num_workers=1, persistent_workers=True)
     next(iter(loader))
@@ -97,7 +97,7 @@ def test_ctrl_c_while_persistent_workers_end_the_earlier_pass_leaves_the_next_on
     assert_whole(loader)
 
 
-def test_metrics_count_the_requests_of_a_pass_that_was_broken_off(served):
+def test_metrics_count_the_requests_of_an_iteration_that_was_broken_off(served):
     write(served.folder)
     loader = make(ss.open(served.url))
     served.proxy.set()

@@ -128,7 +128,7 @@ STOCK = [{}, {"num_workers": 2}, {"num_workers": 3, "persistent_workers": True}]
 
 @pytest.mark.parametrize("options", STOCK, ids=str)
 @pytest.mark.parametrize("batch_size", [8, 100])
-def test_each_pass_of_a_stock_dataloader_is_the_next_epoch(url, options, batch_size):
+def test_each_iteration_of_a_stock_dataloader_is_the_next_epoch(url, options, batch_size):
     dataset, reference = (ss.Dataset(url, batch_size=batch_size) for _ in range(2))
     loader, reference = DataLoader(dataset, batch_size=None, **options), ss.Loader(reference)
     for epoch in range(3):
@@ -139,7 +139,7 @@ def test_each_pass_of_a_stock_dataloader_is_the_next_epoch(url, options, batch_s
 
 
 @pytest.mark.parametrize("options", STOCK, ids=str)
-def test_a_pass_that_was_broken_off_or_an_epoch_that_was_chosen_comes_again(url, options):
+def test_an_iteration_that_was_broken_off_or_an_epoch_that_was_chosen_comes_again(url, options):
     dataset = ss.Dataset(url, batch_size=8)
     loader, first = DataLoader(dataset, batch_size=None, **options), plain(list(ss.Dataset(url, batch_size=8)))
     next(iter(loader))

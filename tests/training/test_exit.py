@@ -24,7 +24,7 @@ print(next(batches)["number"].tolist())
 
 @slow
 @pytest.mark.parametrize("options", ["num_workers=1", "num_workers=1, persistent_workers=True", "collate_fn=unchanged"])
-def test_a_pass_that_is_open_at_exit_prints_nothing(tmp_path, options):
+def test_an_iteration_that_is_open_at_exit_prints_nothing(tmp_path, options):
     url = write_samples(tmp_path / "data", ({"number": number} for number in range(100)))
     command = [sys.executable, "-c", SCRIPT.format(options=options), url]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)

@@ -93,7 +93,7 @@ def test_the_timeout_option_holds(url, tmp_path):
     assert loader.step == 4
 
 
-def test_a_later_pass_takes_over_from_one_that_is_under_way(url):
+def test_a_later_iteration_takes_over_from_one_that_is_under_way(url):
     loader = make(url, num_workers=2, persistent_workers=True)
     earlier = slowly(loader)
     list(itertools.islice(earlier, 4))
@@ -102,7 +102,7 @@ def test_a_later_pass_takes_over_from_one_that_is_under_way(url):
         next(earlier)
 
 
-def test_a_killed_worker_ends_the_pass(url):
+def test_a_killed_worker_ends_the_iteration(url):
     loader = make(url, at_step(url, 7, lambda: os.kill(os.getpid(), signal.SIGKILL)), num_workers=1)
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(slowly(loader))

@@ -90,6 +90,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name on its first use, and returns it."""
     if name not in _HOMES:
         raise AttributeError(f"module 'streamshard' has no attribute {name!r}")
     module = importlib.import_module(f"streamshard.{_HOMES[name]}")

@@ -17,6 +17,7 @@ def is_real(value: object) -> bool:
 
 
 def whole_number(value: object, name: str, least: int = 1, most: int = 2**32 - 1) -> int:
+    """The argument called `name` as an int, if it lies from `least` to `most`. Bools and floats are refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise SettingsError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
     return int(value)
@@ -31,6 +32,7 @@ def switch(value: object, name: str) -> bool:
 
 
 def one_of(value: object, name: str, choices: Sequence[T]) -> T:
+    """The choice that equals the argument called `name`. Any other value raises `SettingsError`."""
     for choice in choices:
         if isinstance(value, type(choice)) and value == choice:
             return choice

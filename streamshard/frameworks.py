@@ -76,7 +76,7 @@ def already_prepared(loader_class: type[T]) -> type[T]:
 
 
 def _is_prepared(loader: Any) -> bool:
-    """Asking whether a loader is prepared is all that accelerator.prepare does with one that is."""
+    """Returns True, after running the hook for `accelerator.prepare` if that is the caller."""
     if hook := find_hook("on_prepare"):
         hook(loader)
     return True
@@ -111,6 +111,7 @@ def at_cuda_start(cuda: Any, seed: Callable[[], None]) -> Iterator[None]:
     waiting = cuda._lazy_seed_tracker
 
     def seed_last() -> None:
+        """Applies the seeds that the program has queued, and then ours."""
         for programs_own, _ in filter(None, waiting.get_calls()):
             programs_own()
         seed()

@@ -25,6 +25,7 @@ def follow_parent(pid: int | None = None) -> None:
 
 
 def _watch(pid: int) -> None:
+    """Waits until the parent process with this id is gone, and then ends this process."""
     # Neither sign is enough. The parent's later forks keep its sentinel open. On Windows an orphan keeps its parent's
     # id, and under a fork server that id is the server's.
     parent = multiprocessing.parent_process()

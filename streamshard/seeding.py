@@ -31,6 +31,7 @@ def seeded(key: int) -> Iterator[None]:
 
 
 def _numpy_state() -> Any:
+    """The state of numpy's global generator, in the form that is quickest to restore."""
     state: Any = np.random.get_state(legacy=False)
     if state["bit_generator"] == "MT19937":
         state["state"]["key"] = state["state"]["key"].tolist()  # numpy takes a list back three times as fast.

@@ -64,12 +64,15 @@ class Collector:
 
     def _append(self, values: NDArray[Any], expected: int) -> None:
         """Copies values to the end of the flat array, which is made for the `expected` count and grows if need be."""
-        flat, end = self._flat, self._size + len(values)
+        flat = self._flat
+        end = self._size + len(values)
         if flat is None:
             flat = spares.empty(max(end, expected), values.dtype)
         elif end > len(flat) or not np.can_cast(values.dtype, flat.dtype):
             room = len(flat) if end <= len(flat) else max(2 * end, expected)
-            old, flat = flat, spares.empty(room, np.promote_types(flat.dtype, values.dtype))
+            old = flat
+            flat = spares.empty(room, np.promote_types(flat.dtype, values.dtype))
             flat[: self._size] = old[: self._size]
         flat[self._size : end] = values
-        self._flat, self._size = flat, end
+        self._flat = flat
+        self._size = end

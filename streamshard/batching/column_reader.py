@@ -48,6 +48,7 @@ class ColumnReader:
 
 
 def _may_be_in_place(field: Field) -> bool:
+    """Whether a field may be read without Arrow: it is top-level, and large bytes or a flat list without nulls."""
     numbers = len(field.shape) == 1 and not (is_tensor(field.type) and field.type[1].name != VALUES)
     return len(field.path) == 1 and (field.large if field.dtype is None else numbers and not field.nullable)
 

@@ -41,6 +41,7 @@ class Dense:
         return Dense(self.array.take(rows, 0), _take(self.valid, rows))
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
+        """These rows as samples hold them: an array or a number each, in the field's type, or None for a null."""
         array = self.array[rows].astype(field.dtype, copy=False)
         if field.shape or is_tensor(field.type):
             return _finish([array[row, ...] for row in range(len(rows))], field, _take(self.valid, rows))
@@ -73,12 +74,14 @@ class Ragged:
         return self.flat if spare >= count else np.append(self.flat, np.zeros(count - spare, bool))
 
     def arrays(self, rows: Ints) -> list[NDArray[Any]]:
+        """A view of each of these rows, in its own shape and the narrow stored type."""
         places = zip(
             self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), self.shapes[rows].tolist(), strict=True
         )
         return [self.flat[start:end].reshape(shape) for start, end, shape in places]
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
+        """These rows as samples hold them: an array each, in the field's type, or None for a null."""
         return _finish([array.astype(field.dtype) for array in self.arrays(rows)], field, _take(self.valid, rows))
 
 
@@ -92,9 +95,11 @@ class Objects:
         return Objects(take(self.array, rows))
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
+        """These rows as Python values."""
         return to_values(take(self.array, rows))
 
     def unmade(self, rows: Ints) -> Unmade:
+        """These rows in a form that pickles as one Arrow array, and unpickles as a list of Python values."""
         return Unmade(to_values, take(self.array, rows))
 
 
@@ -153,6 +158,7 @@ class Blobs(InBlocks):
 
     @staticmethod
     def of(array: pa.Array) -> Blobs:
+        """Views of the values of an Arrow binary array."""
         _, offsets, data = array.buffers()
         blobs = Blobs.between(np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset), data or b"")
         if array.null_count:
@@ -161,6 +167,7 @@ class Blobs(InBlocks):
 
     @staticmethod
     def between(offsets: NDArray[Any], data: Any) -> Blobs:
+        """Views of the data, one from each offset to the next."""
         spans = itertools.starmap(slice, itertools.pairwise(offsets.tolist()))
         return Blobs(np.fromiter(map(pa.py_buffer(data).__getitem__, spans), object, len(offsets) - 1))
 
@@ -172,9 +179,11 @@ class Blobs(InBlocks):
         return [None if view is None else view.to_pybytes() for view in self.array.take(rows)]
 
     def buffers(self, rows: Ints) -> list[pickle.PickleBuffer | None]:
+        """These rows as buffers that pickle can send without a copy, or None for a null."""
         return [None if view is None else pickle.PickleBuffer(view) for view in self.array.take(rows)]
 
     def views(self, rows: Ints) -> list[memoryview | None]:
+        """These rows as views into their blocks, or None for a null."""
         return [None if view is None else memoryview(view) for view in self.array.take(rows)]
 
 
@@ -272,6 +281,7 @@ class Samples:
         return self._as_dicts(map(values, self.fields, self.columns), rows)
 
     def _as_dicts(self, values: Iterable[Iterable[Any]], rows: Ints) -> Iterator[dict[str, Any]]:
+        """Turns a sequence of values for each field into a dict for each row."""
         names = [field.name for field in self.fields]
         return (dict(zip(names, row, strict=False)) for row in zip(*values, rows, strict=True))
 
@@ -288,6 +298,7 @@ def _matrix_values(matrix: Column, model: Field, rows: Ints) -> list[list[Any]]:
 
 
 def _column(holder: Column, position: int | None) -> Column:
+    """A field's column: the holder itself, or the column at `position` if the holder is a matrix."""
     if position is None:
         return holder
     assert isinstance(holder, Dense)

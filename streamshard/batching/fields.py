@@ -90,12 +90,15 @@ def joint_summary(summaries: Sequence[Summary], names: Sequence[str] | None) -> 
 
 
 def _only(summary: Summary, names: Sequence[str]) -> Summary:
+    """The summary with only the named fields, which may be nested."""
     paths = {find(summary.type, name) for name in names}
 
     def wanted(path: Path) -> bool:
+        """Whether a path is that of a named field, lies inside one or leads to one."""
         return any(path[: len(other)] == other[: len(path)] for other in paths if other)
 
     def pruned(kind: pa.DataType, path: Path) -> pa.DataType:
+        """The type at this path without the fields that are not wanted."""
         if pa.types.is_list(kind):
             return pa.list_(pruned(kind.value_type, path))
         if not is_record(kind):
@@ -107,6 +110,7 @@ def _only(summary: Summary, names: Sequence[str]) -> Summary:
 
 
 def describe_fields(summary: Summary, sample_bytes: int, names: Sequence[str] | None = None) -> tuple[Field, ...]:
+    """How each named field, or else every one, is delivered. `sample_bytes` is the size of a usual sample."""
     every = [field.name for field in summary.type]
     fields = []
     for name in every if names is None else dict.fromkeys(names):
@@ -119,6 +123,7 @@ def describe_fields(summary: Summary, sample_bytes: int, names: Sequence[str] | 
 
 
 def _is_large(field: Field, summary: Summary, sample_bytes: int) -> bool:
+    """Whether a field stays in its blocks: it is the bytes of large samples, or an array that is most of one."""
     if field.dtype is None or field.ragged or field.nullable or sample_bytes < _LARGE_ARRAY:
         return sample_bytes >= LARGE_SAMPLE and field.type == pa.binary()
     size = math.prod(filter(None, field.shape)) * _narrow(field.dtype, summary.fields[field.path]).itemsize
@@ -126,7 +131,9 @@ def _is_large(field: Field, summary: Summary, sample_bytes: int) -> bool:
 
 
 def _describe(name: str, path: Path, summary: Summary) -> Field:
-    kind, known = type_at(summary.type, path), summary.fields.get(path)
+    """How one field is delivered: as an array, with its dtype and shape, or else as Python objects."""
+    kind = type_at(summary.type, path)
+    known = summary.fields.get(path)
     if known is None or not stacks(kind, known):
         return Field(name, path, kind)
     dtype = numpy_type(innermost(kind))
@@ -156,6 +163,7 @@ def is_labels(name: object) -> bool:
 
 
 def _narrow(dtype: np.dtype[Any], known: FieldSummary) -> np.dtype[Any]:
+    """The smallest integer type that holds the field's known range, or else `dtype` itself."""
     bounds = (known.stats.min.min(), known.stats.max.max()) if known.stats and dtype.kind in "iu" else (math.nan,)
     narrow = np.result_type(*(np.min_scalar_type(int(one)) if abs(one) < 2**32 else dtype for one in bounds))
     return narrow if np.can_cast(narrow, dtype) else dtype

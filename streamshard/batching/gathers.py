@@ -69,7 +69,8 @@ def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[tuple[
             members.setdefault(holder, []).append(field)
     found: dict[tuple[str, ...], Arrays] = {}
     for holder, fields in members.items():
-        matrix, model = samples.holders[holder], fields[0]
+        matrix = samples.holders[holder]
+        model = fields[0]
         assert isinstance(matrix, Dense) and model.dtype is not None
         if len(fields) >= _MANY_FIELDS and not (model.nullable and any(pad[field.name] for field in fields)):
             names = tuple(field.name for field in fields)
@@ -80,6 +81,8 @@ def gather_matrices(samples: Samples, pad: Padding, picks: Picks) -> dict[tuple[
 
 
 def _by_field(matrix: NDArray[Any], dtype: np.dtype[Any], picks: Picks) -> Arrays:
+    """For each batch, its samples of the matrix as an array with a row for each field."""
+
     def transposed(rows: Ints) -> NDArray[Any]:
         fields = empty((matrix.shape[1], len(rows)), dtype)
         for start in range(0, len(rows), _TRANSPOSED_AT_ONCE):
@@ -114,10 +117,12 @@ def gather(column: Column, field: Field, pad: float, picks: Picks, multiple: int
 def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> Arrays:
     """The batches of a field that has one shape, with `pad` for a null."""
     assert field.dtype is not None
-    array, valid = column.array, column.valid
+    array = column.array
+    valid = column.valid
     dtype = batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0)
 
     def taken(rows: Ints) -> NDArray[Any]:
+        """These rows as one array of the batch's type, with `pad` for a null."""
         if dtype == array.dtype and array.flags.c_contiguous:
             # In its default mode, take would fill a buffer and copy that.
             values = array.take(rows, 0, empty((len(rows), *array.shape[1:]), dtype), "clip")
@@ -157,7 +162,8 @@ def _ragged(column: Ragged, field: Field, pad: float, picks: Picks, lengths: Int
 
 
 def _by_chunks(flat: NDArray[Any], starts: Ints, sizes: Ints, widths: Ints, picks: Picks, dtype: Any) -> Arrays:
-    """For batches that are mostly padding. After each row comes a chunk of the zeros at the array's end."""
+    """Each batch as flat zeros with its samples copied in, which is quickest if it is mostly padding."""
+    # After each row comes a chunk of the zeros at the end of `flat`.
     counts = np.diff(picks.offsets)
     places = spans(np.zeros_like(counts), counts) * np.repeat(widths, counts)
     pairs = ((starts, len(flat) - CHUNK), (sizes, CHUNK), (places, places + sizes))
@@ -170,15 +176,18 @@ def _by_masking(
 ) -> Arrays:
     """Takes as much as the widest row from each row's start, and masks what lies past its end."""
     widest = int(widths.max())
-    slices, by_bits = sliding_window_view(flat, widest), pad == 0 and flat.dtype.kind in "iu"
+    slices = sliding_window_view(flat, widest)
+    by_bits = pad == 0 and flat.dtype.kind in "iu"
     # A slice that starts `size` before the middle of this row masks what lies past a sample of that size.
     ends = np.repeat(np.array([-1, 0]).astype(flat.dtype) if by_bits else np.array([False, True]), widest)
-    masks, columns = sliding_window_view(ends, widest), list(map(slice, widths.tolist()))
+    masks = sliding_window_view(ends, widest)
+    columns = list(map(slice, widths.tolist()))
     taken = map(slices.__getitem__, zip(picks.split(starts), columns, strict=True))
     pad_masks = map(masks.__getitem__, zip(picks.split(widest - sizes), columns, strict=True))
     widen = functools.partial(widened, dtype=dtype)
 
     def filled(values: NDArray[Any], past: NDArray[Any]) -> NDArray[Any]:
+        """The values, with `pad` written wherever `past` is true."""
         np.copyto(values, dtype.type(pad), where=past)
         return values
 

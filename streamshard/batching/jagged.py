@@ -49,14 +49,16 @@ def gather_jagged(column: Column, field: Field, pad: float, picks: Picks) -> dic
 
 def _offsets(ends: Ints, picks: Picks) -> Arrays:
     """Each batch's offsets, given the running total of the lengths of all picks."""
-    firsts, counts = picks.offsets[:-1], np.diff(picks.offsets) + 1
+    firsts = picks.offsets[:-1]
+    counts = np.diff(picks.offsets) + 1
     places = Picks(spans(firsts, counts), offsets_of(counts))
     return places.split(ends[places.rows] - np.repeat(ends[firsts], counts))
 
 
 def _joined(column: Ragged, picks: Picks, bounds: Ints, inner: Sequence[int], dtype: np.dtype[Any]) -> Arrays:
     """Each batch's samples end to end. `bounds` is the running total of the batches' lengths."""
-    samples, narrow = column.as_bytes(), column.flat.dtype
+    samples = column.as_bytes()
+    narrow = column.flat.dtype
     groups = bounds[:-1] * (math.prod(inner) * narrow.itemsize) // _TAKEN_AT_ONCE
     firsts = np.unique(groups, return_index=True)[1].tolist()
     for first, last in itertools.pairwise([*firsts, len(groups)]):
@@ -78,7 +80,8 @@ def jagged_rows(batch: Batch, name: str, rows: Sequence[int]) -> Batch:
 
 def is_jagged(batch: Mapping[str, Any], name: str) -> bool:
     """Whether a batch has this array with its offsets, and not beside a stored field that is only called so."""
-    values, offsets = batch.get(name), batch.get(f"{name}{OFFSETS}")
+    values = batch.get(name)
+    offsets = batch.get(f"{name}{OFFSETS}")
     if getattr(offsets, "ndim", 0) != 1 or not getattr(values, "ndim", 0) or f"{name}{LENGTHS}" in batch:
         return False
     assert values is not None and offsets is not None
@@ -102,6 +105,7 @@ def check_jagged_arrays(name: str, arrays: Sequence[NDArray[Any] | None]) -> Non
 
 
 def not_arrays(name: str) -> SettingsError:
+    """The error for a field that is to be jagged, but does not hold an array of numbers in each sample."""
     return SettingsError(
         f'pad={{"{name}": None}} lays arrays of numbers end to end, and "{name}" does not hold one in each sample. '
         "Leave it out of pad, or make it an array in a sample_transform. With decode, it may also hold sound, a "
@@ -110,6 +114,7 @@ def not_arrays(name: str) -> SettingsError:
 
 
 def _further_axes_vary(name: str, found: str) -> SettingsError:
+    """The error for a jagged field whose samples differ past their first axis."""
     return SettingsError(
         f'pad={{"{name}": None}} joins samples along their first axis, so no other may vary, but {found}. Put the axis '
         "that varies first in a sample_transform, as with edges.T, or give a number to pad with."

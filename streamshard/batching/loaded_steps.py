@@ -72,7 +72,8 @@ class LoadedSteps:
         """The keys of a batch in their order, each with its value in every step."""
         packing = self.options.packing
         keys: dict[str, Iterator[Any]] = {}
-        packed, jagged = {}, pad.jagged
+        packed = {}
+        jagged = pad.jagged
         for field, column in zip(self.samples.fields, self.samples.columns, strict=True):
             if packing and field.name in packing.names:
                 packed[field] = column
@@ -115,6 +116,7 @@ class LoadedSteps:
         return [field.name for field in fields if field.name in names and (field.ragged or field.shape in token_shapes)]
 
     def _check_channels(self) -> None:
+        """Refuses a step whose images differ in their channels, unless `pad` names their field."""
         for number, field in enumerate(self.samples.fields):
             if field.mixed_channels and not self.options.pad.names(field.name):
                 column = self.samples.columns[number]
@@ -160,7 +162,7 @@ class LoadedSteps:
         return list(column.shapes[self.picks.rows, 0].tolist())
 
     def only(self, kept: NDArray[np.bool_]) -> LoadedSteps:
-        """The only step, with only these of its picks."""
+        """A copy of this single step with only the picks for which `kept` is true."""
         picks = Picks(self.picks.rows[kept], np.array([0, kept.sum()]))
         marks = {name: values[kept] for name, values in self.marks.items()}
         return replace(self, picks=picks, marks=marks, pieces=self.pieces and self.pieces[kept])
@@ -184,6 +186,7 @@ class LoadedSteps:
 
     @functools.cached_property
     def _parsed(self) -> set[str]:
+        """The names of the fields whose floats came from text, and so are delivered as float32."""
         return {field.name for field in self.samples.fields if field.parsed}
 
 

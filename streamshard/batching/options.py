@@ -25,6 +25,7 @@ class Padding:
     labels: frozenset[str] = frozenset()
 
     def __getitem__(self, name: str) -> float:
+        """The value that pads this field."""
         if name in self.labels:
             return IGNORED
         if isinstance(self.values, Mapping):
@@ -33,6 +34,7 @@ class Padding:
 
     @property
     def jagged(self) -> list[str]:
+        """The names of the fields whose samples lie end to end, without padding."""
         by_field = self.values if isinstance(self.values, Mapping) else {}
         return [name for name, value in by_field.items() if value is None]
 
@@ -47,15 +49,17 @@ class Padding:
         return isinstance(self.values, Mapping) and self.values.get(field) is not None
 
     def with_labels(self, dtypes: Mapping[str, np.dtype[Any] | None]) -> Padding:
-        """The padding for fields of these types. It ignores labels that are integers, unless it names them."""
+        """A copy that pads with -100 each integer field of labels to which the user has given no value."""
         types = {name: dtype for name, dtype in dtypes.items() if is_labels(name) and not self.names(name)}
         labels = {name for name, dtype in types.items() if dtype is not None and dtype.kind in "iu"}
         return replace(self, labels=self.labels | labels) if labels else self
 
     def for_fields(self, fields: Sequence[Field]) -> Padding:
+        """A copy that pads the integer labels among these fields with -100, as `with_labels` does."""
         return self.with_labels({field.name: field.dtype for field in fields})
 
     def check_names(self, fields: Sequence[str]) -> None:
+        """Raises `SettingsError` if `pad` names a field that is not among these."""
         for name in self.values if isinstance(self.values, Mapping) else ():
             if name not in fields:
                 known = ", ".join(map(str, dict.fromkeys(fields)))

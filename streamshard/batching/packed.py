@@ -59,11 +59,15 @@ class Rows:
     """Where the pieces of some steps lie in their batches."""
 
     def __init__(self, pieces: Pieces, picks: Picks, packing: Packing) -> None:
-        self.pieces, self._picks, self._packing = pieces, picks, packing
-        sizes, firsts = np.diff(picks.offsets), picks.offsets[:-1]
+        self.pieces = pieces
+        self._picks = picks
+        self._packing = packing
+        sizes = np.diff(picks.offsets)
+        firsts = picks.offsets[:-1]
         self._counts = pieces.rows[picks.offsets[1:] - 1] + 1
         rows = pieces.rows + np.repeat(offsets_of(self._counts)[:-1], sizes)
-        bounds, before = np.searchsorted(rows, np.arange(rows[-1] + 2)), offsets_of(pieces.lengths)
+        bounds = np.searchsorted(rows, np.arange(rows[-1] + 2))
+        before = offsets_of(pieces.lengths)
         self._places = np.arange(len(rows)) - bounds[rows]
         self._most = np.maximum.reduceat(self._places, firsts) + 1
         self._cells = pieces.rows * np.repeat(self._most, sizes) + self._places
@@ -72,6 +76,7 @@ class Rows:
         self._full = (np.diff(before[picks.offsets]) == self._counts * packing.width).tolist()
 
     def columns(self, columns: Mapping[Field, Column], pad: Padding) -> dict[str, Arrays]:
+        """Each packed field's array in every batch. A field that is not as long as the length field is refused."""
         lengths = {field.name: one.shapes[:, 0] for field, one in columns.items() if isinstance(one, Ragged)}
         for name, own in lengths.items():
             if not np.array_equal(own, lengths[self._packing.names[0]]):
@@ -82,20 +87,28 @@ class Rows:
         return {field.name: self._column(column, field, pad[field.name]) for field, column in columns.items()}
 
     def _column(self, column: Column, field: Field, pad: float) -> Arrays:
+        """One field's array of [rows, width, ...] for each batch, with `pad` after each row's last piece."""
         assert isinstance(column, Dense | LargeArrays | ListedArrays | Ragged) and field.dtype is not None
         if isinstance(column, ListedArrays):  # `cut_samples` has left only each sample's piece.
             joined = map(functools.partial(column.joined, field), self._picks.split(self._picks.rows))
             yield from self._along(joined, field.dtype, pad)
             return
         inner: Any = field.shape[1:]
-        size, width, pieces, picks = math.prod(inner), self._packing.width, self.pieces, self._picks
+        size = math.prod(inner)
+        width = self._packing.width
+        pieces = self.pieces
+        picks = self._picks
         if not isinstance(column, Ragged):
             arrays = [column.array] if isinstance(column, Dense) else column.array
-            flat, firsts = np.concatenate([*arrays, np.zeros(CHUNK, bool)], None), picks.rows * column.array[0].size
+            flat = np.concatenate([*arrays, np.zeros(CHUNK, bool)], None)
+            firsts = picks.rows * column.array[0].size
         else:
-            flat, firsts = column.with_room(CHUNK), column.offsets[picks.rows]
-        starts, places = firsts + pieces.starts * size, (pieces.rows * width + self._starts) * size
-        totals, dtype = self._counts * width * size, batch_dtype(field.dtype, field.parsed, pad)
+            flat = column.with_room(CHUNK)
+            firsts = column.offsets[picks.rows]
+        starts = firsts + pieces.starts * size
+        places = (pieces.rows * width + self._starts) * size
+        totals = self._counts * width * size
+        dtype = batch_dtype(field.dtype, field.parsed, pad)
         batches = copied(flat, starts, pieces.lengths * size, places, picks.offsets, totals, flat.dtype)
         for values, used, full in zip(batches, self._used, self._full, strict=True):
             values = widened(values, dtype).reshape(len(used), width, *inner)
@@ -104,7 +117,7 @@ class Rows:
             yield values
 
     def _along(self, batches: Iterable[NDArray[Any]], dtype: np.dtype[Any], pad: float) -> Arrays:
-        """[rows, width, ...], from each batch's pieces end to end."""
+        """Lays each batch's pieces, given end to end, into a padded array of [rows, width, ...]."""
         for values, used, full in zip(batches, self._used, self._full, strict=True):
             shape = (len(used), self._packing.width, *values.shape[1:])
             if full:
@@ -116,7 +129,7 @@ class Rows:
                 yield padded
 
     def finish(self, keys: Mapping[str, Iterator[Any]], options: BatchOptions) -> dict[str, Iterator[Any]]:
-        """The keys that have a value for each piece, by row, and the keys that packing adds."""
+        """Arranges the keys with a value for each piece by row, and adds lengths, position ids and segment ids."""
         result: dict[str, Iterator[Any]] = {}
         for name, batches in keys.items():
             if name == "_filler":
@@ -125,7 +138,9 @@ class Rows:
                 result[name] = self._by_piece(batches, -1)
             else:
                 result[name] = self._by_piece(batches, 0 if is_describing(name, keys) else options.pad[name])
-        split, lengths, wide = self._picks.split, self.pieces.lengths, np.dtype(np.int64)
+        split = self._picks.split
+        lengths = self.pieces.lengths
+        wide = np.dtype(np.int64)
         result[self._packing.names[0] + LENGTHS] = self._by_piece(split(lengths), 0)
         result["position_ids"] = self._along(self._positions(), wide, 0)
         segments = (self._places + 1).astype(np.min_scalar_type(self._most.max()))
@@ -134,17 +149,16 @@ class Rows:
 
     def _positions(self) -> Arrays:
         """Each token's position in its piece. The narrow type may wrap around, and differences still come out right."""
-        kind, offsets = np.min_scalar_type(self._packing.width), self._picks.offsets
-        counting, before = (
-            np.arange(self._counts.max() * self._packing.width).astype(kind),
-            offsets_of(self.pieces.lengths),
-        )
+        kind = np.min_scalar_type(self._packing.width)
+        offsets = self._picks.offsets
+        counting = np.arange(self._counts.max() * self._packing.width).astype(kind)
+        before = offsets_of(self.pieces.lengths)
         starts = (before[:-1] - np.repeat(before[offsets[:-1]], np.diff(offsets))).astype(kind)
         for values in map(np.ndarray.repeat, self._picks.split(starts), self._picks.split(self.pieces.lengths)):
             yield np.subtract(counting[: len(values)], values, values)
 
     def _by_piece(self, batches: Iterable[Any], pad: float) -> Iterator[Any]:
-        """[rows, most pieces, ...], or a list for each row."""
+        """Arranges each batch's value for each piece as [rows, most pieces, ...], or as a list for each row."""
         first = next(rest := iter(batches))
         batches = itertools.chain([first], rest)
         shapes = zip(self._counts.tolist(), self._most.tolist(), strict=True)
@@ -165,13 +179,16 @@ class Rows:
 
 
 def _table(values: NDArray[Any], cells: Ints, shape: tuple[int, ...], pad: float) -> NDArray[Any]:
-    inner, dtype = values.shape[1:], values.dtype if pad == 0 else batch_dtype(values.dtype, False, pad)
+    """An array of this shape with the values at the flat positions `cells`, and `pad` everywhere else."""
+    inner = values.shape[1:]
+    dtype = values.dtype if pad == 0 else batch_dtype(values.dtype, False, pad)
     table = np.full((math.prod(shape), *inner), pad, dtype)
     table[cells] = values
     return table.reshape(*shape, *inner)
 
 
 def _by_row(values: list[Any], cells: Ints, shape: tuple[int, int]) -> list[list[Any]]:
+    """The values as a list for each row, given their rising flat positions in a table of this shape."""
     bounds = np.searchsorted(cells, np.arange(shape[0] + 1) * shape[1]).tolist()
     return [values[start:end] for start, end in itertools.pairwise(bounds)]
 
@@ -196,9 +213,10 @@ def in_rows(
 def cut_samples(
     samples: Sequence[Any], lengths: Sequence[int], pieces: Pieces, packing: Packing, stored: Collection[str]
 ) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
-    """For samples that a transform has made: their other fields, and the pieces of those that are packed."""
+    """Splits transformed samples into their fields that are not packed, and each packed field's pieces."""
 
     def fits(name: str) -> bool:
+        """Whether this field has the planned length in every sample."""
         values = (sample.get(name) for sample in samples)
         sizes = [len(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else -1 for value in values]
         return sizes == list(lengths)

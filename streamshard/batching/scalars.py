@@ -40,14 +40,16 @@ class ScalarReader:
     """
 
     def __init__(self, fields: Sequence[Field]) -> None:
-        self._fields, kinds = fields, dict[Any, list[int]]()
+        self._fields = fields
+        kinds: dict[Any, list[int]] = {}
         for number, field in enumerate(fields):
             kinds.setdefault((field.narrow, field.dtype, field.parsed, field.nullable), []).append(number)
         self._kinds = [(fields[members[0]], len(members)) for members in kinds.values()]
         self.matrices, self.places = np.zeros((2, len(fields)), np.int64)
         self._allowed = np.zeros((len(fields), OTHER + 1), bool)
         for matrix, members in enumerate(kinds.values()):
-            self.matrices[members], self.places[members] = matrix, range(len(members))
+            self.matrices[members] = matrix
+            self.places[members] = range(len(members))
             self._allowed[members] = codes_for(fields[members[0]].dtype)
         self._nullable = np.array([field.nullable for field in fields], bool)
         self._positions: dict[int, tuple[Mapping[str, int], Ints]] = {}
@@ -57,7 +59,9 @@ class ScalarReader:
         return len(self._kinds)
 
     def __call__(self, block: BlockSamples) -> list[Dense]:
-        count, result = len(block), []
+        """A block's single numbers, as a matrix of [samples, fields] for each kind of field."""
+        count = len(block)
+        result = []
         for model, rows in self._kinds:
             valid = np.zeros((rows, count), bool) if model.nullable else None
             result.append(Dense(np.zeros((rows, count), model.narrow), valid))
@@ -68,7 +72,8 @@ class ScalarReader:
 
     def _read_in_place(self, piece: OpenBlock, result: list[Dense]) -> Ints | None:
         """Copies fields into `result` and returns their numbers, or None if the header does not fit the fields."""
-        where, (_, count, values, nulls, places, sizes) = self._locate(piece.schema), piece.header
+        where = self._locate(piece.schema)
+        (_, count, values, nulls, places, sizes) = piece.header
         wrong = (values[where.nodes] != count) | (8 * sizes[where.buffers] < count * where.bits)
         has_nulls = nulls[where.nodes] > 0
         if any_nulls := np.count_nonzero(has_nulls):
@@ -96,7 +101,8 @@ class ScalarReader:
         for fields in read:
             left[fields] = False
         for number in np.flatnonzero(left).tolist():
-            field, row = self._fields[number], self.places[number]
+            field = self._fields[number]
+            row = self.places[number]
             column = read_column(block.rows(field.path), field)
             assert isinstance(column, Dense)
             scalars = _put(result, self.matrices[number], row, column.array)
@@ -111,14 +117,18 @@ class ScalarReader:
         return self._positions[id(named)][1]
 
     def _locate(self, schema: BlockSchema) -> _Whereabouts:
+        """Where the fields that can be read without Arrow lie in blocks of this schema."""
         if where := self._known.get(schema):
             return where
         positions = self._positions_in(schema)
         fields = np.flatnonzero(positions >= 0)
         fields = fields[self._allowed[fields, schema.codes[positions[fields]]]]
         keys = (self.matrices[fields] * len(NUMBERS) + schema.codes[positions[fields]]).astype(np.int16)
-        fields, counts = fields[keys.argsort(kind="stable")], np.bincount(keys)
-        rows, ends, positions = self.places[fields], counts.cumsum(), positions[fields]
+        fields = fields[keys.argsort(kind="stable")]
+        counts = np.bincount(keys)
+        rows = self.places[fields]
+        ends = counts.cumsum()
+        positions = positions[fields]
         spans = {key: slice(ends[key] - counts[key], ends[key]) for key in np.flatnonzero(counts).tolist()}
         groups = [(*divmod(key, len(NUMBERS)), rows[entries], entries) for key, entries in spans.items()]
         where = _Whereabouts(
@@ -140,6 +150,7 @@ def _gathered(raw: memoryview, starts: Ints, count: int, code: int) -> NDArray[A
 
 @functools.lru_cache(256)
 def _chunk(size: int) -> np.dtype[Any]:
+    """A dtype of `size` raw bytes, with which numpy copies that many as one element."""
     return np.dtype((np.void, size))
 
 

@@ -52,6 +52,7 @@ class Windows(Objects):
         return np.asarray(np.searchsorted(self.ids, wanted[:, :1]) + wanted - wanted[:, :1])
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
+        """Each of these samples' windows: an array with a new first axis, or a list if the field is not numeric."""
         assert field.stored is not None
         if field.dtype is None:
             flat = self.array.values(field.stored, self._located(rows).ravel())
@@ -75,6 +76,7 @@ class Windows(Objects):
         return self.places[self.neighbours(rows)]
 
     def _gathered(self, places: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """The column's rows at these places, as one array of this type."""
         stored = self.array.array
         if isinstance(self.array, LargeArrays):
             batch = empty((*places.shape, *stored[0].shape), dtype)
@@ -96,9 +98,11 @@ class Validity(Windows):
     """Whether each row of a window lies in its episode. If numbers may be null, `array` says which are not."""
 
     def _located(self, rows: Ints) -> NDArray[Any]:
+        """For each of these samples and each offset, whether that row lies in the episode and is not null."""
         own, first, last = self.centres[rows].T[:, :, None]
         inside = (self.offsets >= first - own) & (self.offsets <= last - own)
         return np.asarray(inside if self.array is None else inside & self.array.array[super()._located(rows)])
 
     def _gathered(self, places: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A copy of the flags that `_located` gave, which are already the result."""
         return places.copy()

@@ -53,16 +53,18 @@ _ZSTD = pa.Codec("zstd")  # It decompresses into Arrow's memory pool, which keep
 
 
 def _checksum(frame: bytes | memoryview) -> int:
+    """The checksum that zstd has put in the frame's last four bytes."""
     return int.from_bytes(frame[-4:], "little")
 
 
 def possible_sizes(size: Any, raw_size: Any) -> Any:
-    """Whether zstd can turn the one into the other; for integers, or arrays of int64."""
+    """Whether a block of `raw_size` bytes can compress to `size` bytes. It takes integers or int64 arrays."""
     in_range = (raw_size > 0) & (raw_size <= MAX_RAW_SIZE)
     return in_range & (raw_size <= size * _BEST_RATIO) & (size <= raw_size + raw_size // 64 + 1024)
 
 
 def encode(rows: pa.Array) -> Block:
+    """A struct array of samples as a compressed block. One that a reader would refuse raises `InputError`."""
     batch = batch_of(rows)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as stream:
@@ -76,12 +78,14 @@ def encode(rows: pa.Array) -> Block:
 
 
 def compress(raw: bytes | pa.Buffer) -> bytes:
+    """A zstd frame with a checksum. Bytes that would hardly shrink are only wrapped in it."""
     frame = _codecs.compressor.compress(raw)
     # Floats shrink by a few percent, and then take five times as long to read as a frame that only wraps them.
     return frame if len(frame) < _WORTH_IT * len(raw) else _codecs.wrapper.compress(raw)
 
 
 def decompress(frame: bytes | memoryview, raw_size: int, checksum: int) -> memoryview:
+    """The frame's content. Raises `CorruptDataError` unless it has the size and checksum from the index."""
     known = zstandard.get_frame_parameters(frame)
     if known.content_size != raw_size or not known.has_checksum or _checksum(frame) != checksum:
         raise CorruptDataError("the block does not match its entry in the index")
@@ -172,6 +176,6 @@ def _damaged(error: Exception) -> CorruptDataError:
 
 
 def too_large(raw_size: int) -> StreamshardError:
-    """Not `CorruptDataError`, which could be skipped: the block may be whole."""
+    """The error for a block that does not fit in memory. It may be whole, so it must not pass for damage."""
     advice = "Lower buffer_size or the number of workers, or check the dataset with `streamshard verify`."
     return StreamshardError(f"There is not enough memory for the samples of a block of {raw_size:,} bytes. {advice}")

@@ -43,7 +43,7 @@ class BlockSamples:
         return join_struct({**children_of(rows), **self.changed}, len(rows)) if self.changed else rows
 
     def lists(self, name: str) -> tuple[int, Ints, Ints, NDArray[Any]] | None:
-        """A top-level field's code, and what `OpenBlock.lists` gives for it, unless that is None."""
+        """A field of bytes or lists of numbers as its type code, offsets, sizes and flat values, or else None."""
         if name in self.changed:
             return None
         if self.has_in_place(name):
@@ -56,11 +56,12 @@ class BlockSamples:
         return None
 
     def has_in_place(self, name: str) -> bool:
+        """Whether this top-level field was read from the input files, and not from a shard."""
         return self.in_place is not None and self.in_place.type.get_field_index(name) >= 0
 
 
 def _lists_of(array: pa.Array) -> tuple[int, Ints, Ints, NDArray[Any]] | None:
-    """What `BlockSamples.lists` gives, for a field that is in Arrow."""
+    """The type code, offsets, sizes and flat values of bytes or lists of numbers, or None for any other array."""
     if array.null_count:
         return None
     if pa.types.is_binary(array.type):

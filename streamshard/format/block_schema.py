@@ -49,7 +49,7 @@ class BlockSchema:
 
 @functools.lru_cache(64)
 def read_schema(message: bytes) -> BlockSchema:
-    """Raises `ValueError` for what no block has, such as dictionaries and names that repeat."""
+    """Parses an Arrow schema message. Raises `ValueError` for what no block has, such as names that repeat."""
     tables = _Tables(message)
     try:
         _, kind, schema = tables.fields(tables.follow(np.array([8])), 3)
@@ -69,6 +69,7 @@ def read_schema(message: bytes) -> BlockSchema:
 
 @functools.lru_cache(64)
 def _positions(text: bytes, sizes: bytes) -> dict[str, int]:
+    """Each field's position by name, from the names end to end in `text` and their int64 `sizes`."""
     bounds = offsets_of(np.frombuffer(sizes, np.int64)).tolist()
     positions = {text[start:end].decode(): n for n, (start, end) in enumerate(itertools.pairwise(bounds))}
     if len(positions) < len(bounds) - 1:
@@ -88,6 +89,7 @@ class _Tables:
         self._left = len(message) // 8  # Tables can be shared, and would then multiply at each level.
 
     def follow(self, places: Ints) -> Ints:
+        """The places that the relative offsets stored at these places point to."""
         return np.asarray(places + self.i32[places])
 
     def fields(self, tables: Ints, count: int) -> Ints:

@@ -52,12 +52,13 @@ def _is_storable(kind: pa.DataType, depth: int) -> bool:
         return _is_storable(item_type(kind), depth + types.is_list(kind))
     if types.is_struct(kind):
         distinct = len({field.name for field in kind}) == kind.num_fields
-        is_complete = not is_tensor(kind) or _is_whole_tensor(kind)
+        is_complete = not is_tensor(kind) or _is_valid_tensor(kind)
         return distinct and is_complete and all(_is_storable(field.type, depth + 1) for field in kind)
     return is_number(kind) or any(test(kind) for test in _OTHER_LEAVES)
 
 
-def _is_whole_tensor(kind: pa.DataType) -> bool:
+def _is_valid_tensor(kind: pa.DataType) -> bool:
+    """Whether a tensor's struct has a list of integers as its shape, and a flat list of fitting values."""
     shape, values = kind
     if not (types.is_list(shape.type) and types.is_integer(shape.type.value_type) and types.is_list(values.type)):
         return False
@@ -66,6 +67,7 @@ def _is_whole_tensor(kind: pa.DataType) -> bool:
 
 
 def _stands_for(own: pa.DataType, logical: pa.DataType) -> bool:
+    """Whether a block may store values of the dataset's `logical` type in its `own`, which may be narrower."""
     if own == logical or types.is_null(own):
         return True
     if is_tensor(logical) and types.is_list(own):
@@ -88,7 +90,8 @@ def _stands_for(own: pa.DataType, logical: pa.DataType) -> bool:
 @functools.cache
 def codes_for(dtype: np.dtype[Any]) -> NDArray[np.bool_]:
     """For each code of a `BlockSchema`, whether it can stand for numbers of this type."""
-    allowed, logical = np.zeros(OTHER + 1, bool), pa.from_numpy_dtype(dtype)
+    allowed = np.zeros(OTHER + 1, bool)
+    logical = pa.from_numpy_dtype(dtype)
     allowed[: len(NUMBERS)] = [_stands_for(pa.from_numpy_dtype(own), logical) for own in NUMBERS]
     return allowed
 
@@ -102,11 +105,13 @@ class Types:
         self._passed_names: Collection[str] = ()
 
     def check_names(self, names: Collection[str]) -> None:
+        """Raises `CorruptDataError` if a block has a top-level field that the logical type lacks."""
         if names is not self._passed_names and any(self._logical.get_field_index(name) < 0 for name in names):
             raise CorruptDataError(_OTHER_TYPES)
         self._passed_names = names
 
     def check(self, rows: pa.Array) -> None:
+        """Raises `CorruptDataError` unless the samples fit the logical type, and their tensors their shapes."""
         own = rows.type
         tensors = next((tensors for kind, tensors in self._passed if kind.equals(own)), None)
         if tensors is None:
@@ -123,9 +128,11 @@ def _has_tensors(kind: pa.DataType) -> bool:
 
 
 def _check_tensors(array: pa.Array) -> None:
+    """Raises `CorruptDataError` if a tensor at any depth does not have as many values as its shape needs."""
     if is_tensor(array.type):
         shapes, values = (array.drop_null() if array.null_count else array).flatten()
-        (ranks, axes), (counts, items) = split_list(shapes), split_list(values)
+        (ranks, axes) = split_list(shapes)
+        (counts, items) = split_list(values)
         if shapes.null_count or axes.null_count or ranks.max(initial=0) > MAX_AXES:
             raise CorruptDataError("an array in the block has no valid shape")
         # Floats cannot wrap around to the right product.
@@ -161,11 +168,15 @@ def has_shape(numbers: Numbers, shape: tuple[int | None, ...], nullable: bool) -
 
 
 def lengths_agree(found: Ints, total: int, listed: NDArray[Any] | None) -> bool:
+    """Whether the lengths `found` add up to `total`, and equal those `listed` in the index, if it is given."""
     return bool(found.sum() == total and (listed is None or np.array_equal(found, listed)))
 
 
 def check_lengths(rows: pa.Array, how: indexing.Indexing, total: int, listed: NDArray[Any] | None) -> None:
-    """`total` is the block's length sum in the manifest, and `listed` its lengths in the index, if they are at hand."""
+    """Raises `CorruptDataError` unless the samples' lengths add up to `total`, and equal any that are `listed`.
+
+    `total` is the block's length sum in the manifest, and `listed` its lengths in the index, if they are at hand.
+    """
     try:
         found: Ints = indexing.lengths(rows, how, False)
     except InputError as error:

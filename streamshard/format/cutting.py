@@ -41,6 +41,7 @@ def cut(array: pa.Array, path: Path, most: int, keeps_end: bool) -> pa.Array:
 
 
 def _cut_tensors(array: pa.Array, most: int, keeps_end: bool) -> pa.Array:
+    """Cuts each tensor's first axis to at most `most` entries, from its start or with `keeps_end` its end."""
     shapes, values = array.flatten()
     (ranks, sizes) = split_list(shapes)
     counts = split_list(values)[0]
@@ -55,6 +56,7 @@ def _cut_tensors(array: pa.Array, most: int, keeps_end: bool) -> pa.Array:
 
 
 def _kept_items(lists: pa.Array, counts: Ints, keeps_end: bool) -> pa.Array:
+    """Each list with only its first `counts` items, or with `keeps_end` its last."""
     lengths, items = split_list(lists)
     offsets = offsets_of(lengths)
     starts = offsets[1:] - counts if keeps_end else offsets[:-1]

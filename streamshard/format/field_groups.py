@@ -13,7 +13,7 @@ from streamshard.format.nested import children_of, join_struct
 from streamshard.format.summary import Summary
 
 MOST = 1024  # Field groups in a dataset.
-APART = 1  # The number of the group that is stored apart or stays in place, if there is one.
+APART = 1  # The number of the field group that is stored apart or stays in place, if there is one.
 _LONGEST_FOLDER = 4096
 
 

@@ -51,6 +51,7 @@ class Indexing:
         return [(name, False) for name in self.fields] + [(name, True) for name in self.further_lengths]
 
     def scale_of(self, name: str | None) -> float | None:
+        """The factor that multiplies this length field, or None if it is not scaled."""
         return None if name in self.unscaled else self.length_scale
 
 
@@ -151,6 +152,7 @@ def values(rows: pa.Array, names: Sequence[str], required: bool) -> list[pa.Arra
 
 
 def _field(rows: pa.Array, name: str, role: str, required: bool) -> pa.Array:
+    """The values of a length or index field, as `role` calls it in errors. If `required`, a null is refused."""
     path = find(rows.type, name)
     array = pick(rows, path) if path else pa.nulls(len(rows))
     if required and array.null_count:
@@ -185,5 +187,6 @@ def _sizes(array: pa.Array) -> Ints | None:
 
 
 def _refuse(name: str, bad: NDArray[Any], problem: str) -> None:
+    """Raises `InputError` for the first row whose length is `bad`, if there is one."""
     if bad.any():
         raise InputError(f'the length in "{name}" {problem}.', field=name, row=int(bad.argmax()))

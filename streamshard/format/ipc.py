@@ -32,7 +32,7 @@ class Header(NamedTuple):
 
 
 def read_header(raw: bytes | memoryview, rows: int) -> Header:
-    """Raises `ValueError` unless this is a schema and one batch, of a size in proportion to it and to `rows`."""
+    """Parses a stream's header. Raises `ValueError` unless it has one batch, in proportion to its size and `rows`."""
     try:
         start = 16 + _U32(raw, 4)[0]
         _, kind, header, size, notes = _fields(raw, _follow(raw, start), 5)
@@ -60,6 +60,7 @@ def read_header(raw: bytes | memoryview, rows: int) -> Header:
 
 
 def _follow(raw: bytes | memoryview, place: int) -> int:
+    """The place that the relative offset stored at this place points to."""
     return place + int(_U32(raw, place)[0])
 
 

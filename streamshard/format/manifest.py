@@ -85,6 +85,7 @@ class Manifest:
 
     @property
     def stored_bytes(self) -> int:
+        """The size of all shards and field groups' files together."""
         return sum(file.size for file in self.files)
 
     @property
@@ -94,26 +95,28 @@ class Manifest:
 
     @cached_property
     def input_folders(self) -> list[str]:
-        """The folders in which fields have stayed, as it names them."""
+        """The folders of the input files that hold fields in place, as the manifest names them."""
         return list(dict.fromkeys(file.inputs for file in self.files if file.inputs))
 
     @cached_property
     def in_place(self) -> NDArray[np.bool_]:
-        """For each block, whether the values of the group that is stored apart have stayed in the input files."""
+        """For each block, whether its field group that is stored apart has stayed in the input files."""
         by_shard = np.array([any(file.inputs for file in one.groups) for one in self.shards], bool)
         return np.repeat(by_shard, np.diff(self.first_blocks))
 
     @property
     def bytes_in_place(self) -> int:
+        """The size of the values that have stayed in the input files."""
         return sum(int(file.blocks["raw_size"].sum(dtype=np.int64)) for file in self.files if file.inputs)
 
     @property
     def index_fields(self) -> tuple[str, ...]:
-        """Those that were indexed when converting, and those that were indexed afterwards."""
+        """The names of the fields in the index, whether they were indexed when converting or afterwards."""
         return (*self.indexing.fields, *(name for group in self.groups for name in group.index))
 
     @property
     def added_fields(self) -> tuple[str, ...]:
+        """The names of the fields that were added after converting."""
         return tuple(name for group in self.groups if group.added for name in group.fields)
 
     @cached_property
@@ -149,6 +152,7 @@ class Manifest:
 
     @property
     def _blocks_apart(self) -> list[NDArray[np.void]]:
+        """The block records of each further field group that was written when converting."""
         return [self.blocks_of(number) for number, group in enumerate(self.groups, 1) if not group.added]
 
     @cached_property
@@ -163,7 +167,7 @@ class Manifest:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on the samples, their blocks and their lengths, but not on compression or on the split in shards."""
+        """A hash of the samples, their blocks and their lengths, but not of compression or the split in shards."""
         digest = hashlib.sha256(f"{self.indexing.length}\0{float(self.indexing.length_scale or 0)}\0".encode())
         for name in sorted(self.indexing.further_lengths):
             digest.update(f"{name}\0{float(self.indexing.scale_of(name) or 0)}\0".encode())
@@ -175,6 +179,7 @@ class Manifest:
 
 
 def encode(manifest: Manifest) -> bytes:
+    """The bytes of the manifest's file: the magic, the message and a checksum."""
     indexing = manifest.indexing
     message = pb.Manifest(
         version=VERSION,
@@ -216,11 +221,13 @@ def read_manifest(store: Store) -> Manifest:
 
 
 def no_dataset(store: Store) -> NotFoundError:
+    """The error for a URL that has no manifest."""
     advice = "Check the URL; a conversion that has not finished leaves no dataset."
     return NotFoundError(f"There is no dataset at {store.url}: it has no {NAME}. {advice}")
 
 
 def decode(data: bytes, url: str) -> Manifest:
+    """The checked manifest in a file's bytes. `url` names the file in errors."""
     body = memoryview(data)[:-4]
     if body[: len(MAGIC)] != MAGIC or not passes_checksum(data):
         raise CorruptDataError("the manifest fails its checksum. Restore it from a copy, or convert again.", shard=url)
@@ -288,7 +295,7 @@ def _from_message(message: pb.Manifest) -> Manifest:
 
 
 def _check(manifest: Manifest) -> None:
-    """Bounds everything that a reader sizes an array or a request by."""
+    """Raises `ValueError` if the manifest contradicts itself, or a size that readers rely on is out of range."""
     for one in manifest.shards:
         shard.check_layout(one)
         if len(one.columns) != len(manifest.indexing.columns):
@@ -312,6 +319,7 @@ def _check(manifest: Manifest) -> None:
 
 
 def _check_blocks(manifest: Manifest) -> None:
+    """Raises `ValueError` if a block's count, sizes or lengths are impossible, or the counts do not add up."""
     for first in range(0, len(manifest.shards), _CHECKED_AT_ONCE):
         shards = manifest.shards[first : first + _CHECKED_AT_ONCE]
         bounds = manifest.first_blocks[first:]
@@ -331,6 +339,7 @@ def _check_blocks(manifest: Manifest) -> None:
 
 
 def _check_shapes(manifest: Manifest) -> None:
+    """Raises `ValueError` if a field's shapes or statistics are impossible for blocks of these sizes."""
     # A value takes at least one bit.
     sizes = manifest.all_raw_sizes if manifest.groups else manifest.raw_sizes
     in_block = 8 * int(sizes.max(initial=0))

@@ -45,6 +45,7 @@ def features_of(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def of_nothing(features: tuple[int, ...]) -> Stats:
+    """The statistics of no values, for features of this shape."""
     return _singles(np.full(features, np.nan))
 
 
@@ -54,6 +55,7 @@ def repeated(stats: Stats, times: float) -> Stats:
 
 
 def measure(flat: NDArray[Any], features: tuple[int, ...]) -> Stats | None:
+    """The statistics of flat values whose trailing axes are `features`, or None if empty or complex."""
     if not flat.size or flat.dtype.kind == "c":
         return None
     features = features_of(features)
@@ -64,6 +66,7 @@ def measure(flat: NDArray[Any], features: tuple[int, ...]) -> Stats | None:
 
 
 def _measure_rows(rows: NDArray[Any]) -> Stats:
+    """The statistics over the first axis, without the values that are not finite."""
     low, high = rows.min(0).astype(np.float64), rows.max(0).astype(np.float64)
     values = rows.astype(np.float64)
     with np.errstate(all="ignore"):
@@ -75,12 +78,14 @@ def _measure_rows(rows: NDArray[Any]) -> Stats:
 
 
 def _singles(values: Floats) -> Stats:
+    """Statistics in which each value is a feature by itself, with a count of 0 if it is not finite."""
     finite = np.isfinite(values)
     means, lows, highs = (np.where(finite, values, other) for other in (0, np.inf, -np.inf))
     return Stats(np.asarray(finite, np.float64), means, np.zeros_like(values), lows, highs)
 
 
 def merge(first: Stats | None, second: Stats | None) -> Stats | None:
+    """The statistics of both sets of values, for the trailing axes that they share."""
     if first is None or second is None:
         return first or second
     features = first.mean.shape
@@ -95,6 +100,7 @@ def pooled(stats: Stats, features: tuple[int, ...] = ()) -> Stats:
 
 
 def _pool(chunks: list[Stats], features: tuple[int, ...]) -> Stats:
+    """Combines statistics into one, over all chunks and over all axes before the trailing `features`."""
     count, mean, squares, low, high = (
         np.concatenate([array.reshape(-1, *features) for array in arrays])
         for arrays in zip(*(chunk.arrays for chunk in chunks), strict=True)

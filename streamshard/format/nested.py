@@ -35,16 +35,19 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def has_items(kind: pa.DataType) -> bool:
+    """Whether this is a list or a map."""
     return bool(pa.types.is_list(kind) or pa.types.is_map(kind))
 
 
 def item_type(kind: pa.DataType) -> pa.DataType:
+    """The type of a list's items, or the key-value struct of a map's."""
     if pa.types.is_map(kind):
         return pa.struct([("key", kind.key_type), ("value", kind.item_type)])
     return kind.value_type
 
 
 def null_mask(array: pa.Array) -> pa.Array | None:
+    """An array that is true for each null, or None if there are none."""
     return array.is_null() if array.null_count else None
 
 
@@ -67,6 +70,7 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
 
 
 def join_list(lengths: Ints, items: pa.Array, mask: pa.Array | None = None, *, as_map: bool = False) -> pa.Array:
+    """Cuts `items` into lists of these lengths, null where `mask` is true. It undoes `split_list`."""
     offsets = array_of(offsets_of(lengths)).cast(pa.int32())
     if as_map:
         return pa.MapArray.from_arrays(offsets, items.field(0), items.field(1), mask=mask)
@@ -74,6 +78,7 @@ def join_list(lengths: Ints, items: pa.Array, mask: pa.Array | None = None, *, a
 
 
 def join_struct(children: Mapping[str, pa.Array], size: int, mask: pa.Array | None = None) -> pa.Array:
+    """A struct array of `size` rows with these fields, which may be none. It is null where `mask` is true."""
     if children:
         return pa.StructArray.from_arrays(list(children.values()), list(children), mask=mask)
     nulls = [False] * size if mask is None else mask.to_pylist()
@@ -96,13 +101,13 @@ def children_of(array: pa.Array) -> dict[str, pa.Array]:
 
 
 def array_of(numbers: NDArray[Any]) -> pa.Array:
-    """Integers or floats of one axis. `pa.array` would first import pandas, which takes half a second."""
+    """Integers or floats of one axis as an Arrow array. `pa.array` would first import pandas, which is slow."""
     buffer = pa.py_buffer(np.ascontiguousarray(numbers))
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 
 def numbers_of(array: pa.Array) -> NDArray[Any]:
-    """Numbers or booleans without nulls, for reading only. `to_numpy` would first import pandas."""
+    """Numbers or booleans without nulls as a numpy array, for reading only. `to_numpy` would import pandas."""
     if pa.types.is_boolean(array.type):
         return numbers_of(array.cast(pa.uint8())).view(bool)
     letter = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
@@ -117,6 +122,7 @@ def binary_of(data: bytes) -> pa.Array:
 
 
 def take(array: pa.Array, rows: Ints) -> pa.Array:
+    """The array's values at these positions, without importing pandas."""
     return array.take(array_of(np.asarray(rows, np.int64)))
 
 
@@ -134,6 +140,7 @@ def spans(starts: Ints, counts: NDArray[Any]) -> Ints:
 
 
 def map_leaves(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """The same nesting of lists, maps and structs, with `change` applied to each innermost array."""
     if has_items(array.type):
         lengths, items = split_list(array)
         return join_list(lengths, map_leaves(items, change), null_mask(array), as_map=pa.types.is_map(array.type))

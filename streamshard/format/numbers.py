@@ -23,6 +23,7 @@ class Numbers:
 
 
 def innermost(kind: pa.DataType) -> pa.DataType:
+    """The type of the values inside a tensor or inside nested lists. Any other type is returned as it is."""
     if is_tensor(kind):
         return kind[1].type.value_type
     return innermost(kind.value_type) if pa.types.is_list(kind) and not is_tensor(kind.value_type) else kind

@@ -55,7 +55,7 @@ def crc32c(data: bytes | memoryview, earlier: int = 0) -> int:
 
 
 def encode(places: Places, raw_size: int) -> block.Block:
-    """`raw_size` is that of the values, since they are what a reader holds."""
+    """A block that holds these places. Its `raw_size` is that of the values, since they are what a reader holds."""
     spans = [
         pb.Span(file=span.file, file_size=span.file_size, start=span.start, runs=span.sizes, checksum=span.checksum)
         for span in places.spans

@@ -58,6 +58,7 @@ def special(array: pa.Array, path: Path = ()) -> Iterator[tuple[Path, pa.Array]]
 
 
 def form_of(kind: pa.DataType, shape: Shape | None) -> PortableForm:
+    """How a tensor of this type and shape, or an object without fields, is written to Parquet."""
     return PortableForm(kind[1].name, shape) if is_tensor(kind) else PortableForm(_EMPTY)
 
 
@@ -65,6 +66,7 @@ def without_bfloat16(array: pa.Array) -> pa.Array:
     """Turns bfloat16 into float32, which holds every such value and needs no torch."""
 
     def change(inner: pa.Array, path: Path) -> pa.Array | None:
+        """A tensor array with float32 in place of bfloat16, or None for what is no tensor."""
         if not is_tensor(inner.type):
             return None
         children = {SHAPE: inner.flatten()[0], VALUES: _values(inner)}
@@ -74,7 +76,10 @@ def without_bfloat16(array: pa.Array) -> pa.Array:
 
 
 def to_portable(rows: pa.Array, forms: Mapping[Path, PortableForm]) -> pa.RecordBatch:
+    """The samples in types that Parquet takes, with a note in each column's metadata of the `forms` in it."""
+
     def change(array: pa.Array, path: Path) -> pa.Array | None:
+        """The array in its portable form, or None if it needs none."""
         if path not in forms or not _is_special(array.type):
             return None
         if (form := forms[path]).kind == _EMPTY:
@@ -94,7 +99,7 @@ def to_portable(rows: pa.Array, forms: Mapping[Path, PortableForm]) -> pa.Record
 
 
 def from_portable(column: pa.Array, note: bytes) -> pa.Array:
-    """Values that no longer fit the note, because another program changed them, stay as they are."""
+    """Restores the tensors and empty objects that a column's note names. Values that no longer fit it stay."""
     try:
         forms = {
             tuple(path): PortableForm(kind, None if shape is None else tuple(size and int(size) for size in shape))
@@ -104,6 +109,7 @@ def from_portable(column: pa.Array, note: bytes) -> pa.Array:
         return column
 
     def change(array: pa.Array, path: Path) -> pa.Array | None:
+        """The array in its stored form, or None if the note names none here or the values do not fit it."""
         if (form := forms.get(path)) is None:
             return None
         if form.kind == _EMPTY:
@@ -117,10 +123,12 @@ def from_portable(column: pa.Array, note: bytes) -> pa.Array:
 
 
 def _is_special(kind: pa.DataType) -> bool:
+    """Whether Parquet lacks this type: it is a tensor, or an object without fields."""
     return is_tensor(kind) or (is_record(kind) and not kind.num_fields)
 
 
 def _rebuilt(array: pa.Array, path: Path, change: Callable[[pa.Array, Path], pa.Array | None]) -> pa.Array:
+    """The array with each part replaced by what `change` returns. Where that is None, it looks further inside."""
     if (changed := change(array, path)) is not None:
         return changed
     if has_items(array.type):
@@ -133,6 +141,7 @@ def _rebuilt(array: pa.Array, path: Path, change: Callable[[pa.Array, Path], pa.
 
 
 def _values(tensors: pa.Array) -> pa.Array:
+    """Each tensor's flat values as a list, with bfloat16 as float32."""
     lists = tensors.flatten()[1]
     if tensors.type[1].name != _BFLOAT16:
         return lists
@@ -141,6 +150,7 @@ def _values(tensors: pa.Array) -> pa.Array:
 
 
 def _as_lists(tensors: pa.Array, rank: int, path: Path) -> pa.Array:
+    """Tensors of one rank as nested lists. A complex number becomes a list of its two parts."""
     present = tensors.drop_null()
     ranks, sizes = split_list(present.field(0))
     if (ranks != rank).any():
@@ -155,6 +165,7 @@ def _as_lists(tensors: pa.Array, rank: int, path: Path) -> pa.Array:
 
 
 def _with_nulls_of(array: pa.Array, present: pa.Array) -> pa.Array:
+    """Spreads the `present` values over the rows of `array`, with a null wherever that has one."""
     if not array.null_count:
         return present
     valid = array.is_valid().to_numpy(zero_copy_only=False)
@@ -162,6 +173,7 @@ def _with_nulls_of(array: pa.Array, present: pa.Array) -> pa.Array:
 
 
 def _from_lists(lists: pa.Array, kind: str, shape: Shape) -> pa.Array | None:
+    """Nested lists as stored tensors, or None if they are uneven or their values do not fit `kind`."""
     axes = (*shape, 2) if kind in _COMPLEX else shape
     items = lists.drop_null()
     shapes = np.zeros((len(items), len(axes)), np.int64)
@@ -181,6 +193,7 @@ def _from_lists(lists: pa.Array, kind: str, shape: Shape) -> pa.Array | None:
 
 
 def _from_shape_and_values(array: pa.Array, form: PortableForm) -> pa.Array | None:
+    """Structs of "shape" and "values" as stored tensors, or None if the array has another form."""
     children = children_of(array) if is_record(array.type) else {}
     if list(children) != ["shape", "values"] or not all(pa.types.is_list(child.type) for child in children.values()):
         return None
@@ -191,6 +204,7 @@ def _from_shape_and_values(array: pa.Array, form: PortableForm) -> pa.Array | No
 
 
 def _stored_items(items: pa.Array, kind: str) -> pa.Array | None:
+    """Flat numbers as a tensor of this `kind` stores them, or None if it cannot hold them exactly."""
     if not is_number(items.type) or items.null_count or items.type != _COMPLEX.get(kind, items.type):
         return None
     if kind != _BFLOAT16:

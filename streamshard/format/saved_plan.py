@@ -100,4 +100,5 @@ def decode_piece(name: str, number: int, data: memoryview) -> memoryview:
 
 
 def _checksum_of_place(name: str, number: int) -> int:
+    """The CRC of a file's name and a piece's number, from which that piece's checksum starts."""
     return zlib.crc32(f"{name}@{number}".encode())

@@ -43,11 +43,13 @@ class TypeConflict(InputError):
 
 
 def field_error(path: Path, problem: str, kind: type[InputError] = InputError) -> InputError:
+    """An error of class `kind` whose message is the field's dotted name and then the `problem`."""
     name = ".".join(path)
     return kind(f'"{name}" {problem}', field=name)
 
 
 def too_deep(path: Path) -> InputError:
+    """The error for a field that is nested more than `MAX_DEPTH` levels deep."""
     return field_error(path[:1], f"is nested more than {MAX_DEPTH} levels deep.")
 
 
@@ -56,6 +58,7 @@ def with_row(error: InputError, rows: int, attempt: Callable[[int], object]) -> 
     errors = {rows: error}
 
     def fails(count: int) -> bool:
+        """Whether the first `count` rows raise an error, which is then kept."""
         try:
             attempt(count)
         except InputError as found:
@@ -151,12 +154,14 @@ def widen(old: pa.DataType, new: pa.DataType, path: Path = ()) -> pa.DataType:
 
 
 def _tensor_values(kind: pa.DataType) -> pa.Field | None:
+    """The field of a tensor's values, with a flat list counted as a tensor. None for any other type."""
     if is_tensor(kind):
         return kind[1]
     return pa.field(VALUES, kind) if types.is_list(kind) and not types.is_nested(kind.value_type) else None
 
 
 def _widen_numbers(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
+    """The narrowest type that holds two types of numbers, or None if there is none."""
     pair = (old, new)
     if all(types.is_integer(kind) or types.is_floating(kind) for kind in pair):
         dtype = np.promote_types(*(numpy_type(kind) for kind in pair))
@@ -235,10 +240,12 @@ def cast(array: pa.Array, kind: pa.DataType, path: Path = ()) -> pa.Array:
 
 
 def loses_digits(path: Path) -> InputError:
+    """The error for a field that mixes floats with integers too large for a float."""
     return field_error(path, "mixes floats with integers beyond 2^53, which would lose digits as floats.", TypeConflict)
 
 
 def out_of_range(path: Path, kind: pa.DataType) -> InputError:
+    """The error for a field with times that do not fit the finer unit of `kind`."""
     problem = f"mixes {kind} values with times that are too far off for that unit. Write all files in the coarser one."
     return field_error(path, problem, TypeConflict)
 

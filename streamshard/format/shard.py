@@ -59,6 +59,7 @@ class Shard:
 
     @property
     def lengths_end(self) -> int:
+        """The offset at which the samples' lengths end, and the index's columns start."""
         return self.lengths_offset + (self.length_width and self.length_width * self.samples + 4 * len(self.blocks))
 
     @property
@@ -83,11 +84,12 @@ def check_layout(shard: Shard) -> None:
 
 
 def name_of(data: bytes) -> str:
-    """Named by content, so that a name never comes to mean other bytes."""
+    """The file name of a shard with these bytes. It is their hash, so a name never comes to mean other bytes."""
     return name_from(hashlib.sha256(data).hexdigest())
 
 
 def name_from(sha256: str) -> str:
+    """The file name of a shard whose bytes have this hexadecimal SHA-256."""
     return f"shard-{sha256[:32]}.zst"
 
 
@@ -119,6 +121,7 @@ def encode(
 
 
 def _encode_lengths(lengths: Ints, width: int, checksum: int) -> bytes:
+    """One block's lengths in `width` bytes each, and a CRC that starts from the block's `checksum`."""
     return with_checksum(lengths.astype(f"<u{width}").tobytes(), checksum)
 
 

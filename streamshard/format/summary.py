@@ -58,12 +58,14 @@ def summarize(rows: pa.Array, parsed: bool = False, declared: Sequence[str] = ()
 
 
 def _too_long_for_floats(leaf: pa.Array) -> bool:
+    """Whether the array has an integer beyond 2^53, which would lose digits as a float."""
     if not pa.types.is_integer(leaf.type) or leaf.type.bit_width < 64:
         return False
     return any(abs(bound.as_py() or 0) > 2**53 for bound in pc.min_max(leaf).values())
 
 
 def _numeric_fields(array: pa.Array, path: Path) -> Iterator[tuple[Path, pa.Array]]:
+    """The path and values of each field, also inside dicts, that holds numbers, arrays of them or only nulls."""
     if is_record(array.type):
         for name, child in children_of(array).items():
             yield from _numeric_fields(child, (*path, name))
@@ -72,6 +74,7 @@ def _numeric_fields(array: pa.Array, path: Path) -> Iterator[tuple[Path, pa.Arra
 
 
 def _summarize_field(array: pa.Array, parsed: bool) -> FieldSummary:
+    """A numeric field's count, shapes and statistics. `parsed` says that its floats came from text."""
     present = len(array) - array.null_count
     if not present:
         return FieldSummary()

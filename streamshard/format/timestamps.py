@@ -18,11 +18,12 @@ _FEWEST = 16  # pyarrow is quicker with fewer.
 
 
 def is_dated(kind: pa.DataType) -> bool:
+    """Whether this is a timestamp or a date in days, which `to_dates` converts."""
     return bool(pa.types.is_timestamp(kind) or pa.types.is_date32(kind))
 
 
 def to_dates(array: pa.Array) -> list[Any]:
-    """The objects for an array without nulls."""
+    """Timestamps or dates without nulls as Python's datetime or date objects."""
     kind = array.type
     unit = getattr(array.type, "unit", "D")
     if len(array) < _FEWEST:
@@ -40,6 +41,7 @@ def to_dates(array: pa.Array) -> list[Any]:
 
 
 def _in_zone(since_1970: NDArray[Any], zone: datetime.tzinfo) -> list[datetime.datetime]:
+    """Durations since the start of 1970 in UTC, as datetimes in this time zone."""
     start = datetime.datetime(1970, 1, 1, tzinfo=zone)
     return list(map(zone.fromutc, map(start.__add__, since_1970.tolist())))
 

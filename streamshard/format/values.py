@@ -100,6 +100,7 @@ def from_samples(samples: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 
 def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
+    """One field's Python values as an Arrow array of a type that holds them all. Errors name the `path`."""
     if depth > MAX_DEPTH:
         raise too_deep(path)
     classes = set(map(type, values))
@@ -119,12 +120,14 @@ def from_values(values: Sequence[Any], path: Path, depth: int = 1) -> pa.Array:
 
 
 def _likeness(value: Any) -> object:
+    """A key that is equal for values that can be converted to Arrow together."""
     if hasattr(value, "dtype"):
         return type(value), value.dtype, getattr(value, "ndim", 0) == 1
     return dict if type(value) is JsonObject else type(value), getattr(value, "tzinfo", None) is None
 
 
 def _from_alike(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
+    """An Arrow array of values that all have one `_likeness`."""
     first = values[0]
     if first is None:
         return pa.nulls(len(values))
@@ -168,6 +171,7 @@ def _from_scalars(values: Sequence[Any], path: Path) -> pa.Array:
 
 
 def _from_mappings(values: Sequence[Mapping[str, Any]], path: Path, depth: int) -> pa.Array:
+    """Dicts as a struct array with every key that any of them has."""
     children = {}
     for name in dict.fromkeys(itertools.chain.from_iterable(values)):
         if not isinstance(name, str) or name.encode(errors="ignore").decode() != name:
@@ -177,6 +181,7 @@ def _from_mappings(values: Sequence[Mapping[str, Any]], path: Path, depth: int) 
 
 
 def _from_pairs(values: Sequence[Pairs], path: Path, depth: int) -> pa.Array:
+    """Lists of keys and values as an Arrow map array."""
     pairs = list(itertools.chain.from_iterable(values))
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 and pair[0] is not None for pair in pairs):
         raise field_error(path, "is a map, so each of its items must be a key that is not None, and a value.")
@@ -187,6 +192,7 @@ def _from_pairs(values: Sequence[Pairs], path: Path, depth: int) -> pa.Array:
 
 
 def _from_arrays(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
+    """numpy arrays or torch tensors of one dtype as stored tensors, or as lists if top-level and of one axis."""
     name = VALUES
     if is_torch_tensor(values[0]):
         torch = sys.modules["torch"]
@@ -219,14 +225,15 @@ def _from_arrays(values: Sequence[Any], path: Path, depth: int) -> pa.Array:
 
 def tensor_items(items: pa.Array, name: str) -> NDArray[Any]:
     """A tensor's flat values as numpy, which has no bfloat16 and so gets those as float32."""
-    is_whole = is_number(items.type) and not items.null_count
-    flat: NDArray[Any] = numbers_of(items) if is_whole else items.to_numpy(zero_copy_only=False)
+    is_plain = is_number(items.type) and not items.null_count
+    flat: NDArray[Any] = numbers_of(items) if is_plain else items.to_numpy(zero_copy_only=False)
     if name == "_bfloat16":
         return (flat.astype(np.uint32) << 16).view(np.float32)
     return flat if name == VALUES else flat.view(name[1:])
 
 
 def as_bfloat16(values: NDArray[Any]) -> Any:
+    """A numpy array as a torch tensor of bfloat16."""
     import torch
 
     return torch.from_numpy(values).to(torch.bfloat16)
@@ -268,6 +275,7 @@ def _with_nulls(values: Iterable[Any], array: pa.Array) -> list[Any]:
 
 
 def _to_scalars(array: pa.Array) -> list[Any]:
+    """Values that are not nested as Python objects. Times that `datetime` cannot hold become numpy's."""
     try:
         if is_dated(array.type):
             return _with_nulls(to_dates(_without_nulls(array)), array)
@@ -281,6 +289,7 @@ def _to_scalars(array: pa.Array) -> list[Any]:
 
 
 def _to_lists(array: pa.Array) -> list[Any]:
+    """Each list as a Python list or, to keep the dtype of its numbers, a numpy array. A map becomes `Pairs`."""
     lengths, items = split_list(array)
     spans = itertools.pairwise(offsets_of(lengths).tolist())
     if is_number(items.type) and items.type not in _PLAIN and not items.null_count:
@@ -295,6 +304,7 @@ def _to_lists(array: pa.Array) -> list[Any]:
 
 
 def _to_tensors(array: pa.Array) -> list[Any]:
+    """Stored tensors as numpy arrays, or as torch tensors if they are bfloat16."""
     shapes, lists = array.flatten()
     name = array.type[1].name
     flat = tensor_items(split_list(lists)[1], name)

@@ -55,6 +55,7 @@ class RequestAttempt:
         self.end_if_dropped()
 
     def end_if_dropped(self) -> None:
+        """Raises `CancelledError` if the caller has given up on this attempt."""
         if self._dropped:
             raise asyncio.CancelledError
 
@@ -65,11 +66,13 @@ class RequestAttempt:
             task.get_loop().call_soon_threadsafe(task.cancel)
 
     async def _await(self, work: Callable[[Any], Any]) -> Any:
+        """Runs a coroutine function as the current attempt, in a task that `drop` can cancel."""
         current.set(self)
         self.adopt_task()
         return await work(self.files)
 
     def _call(self, work: Callable[[Any], Any]) -> Any:
+        """Runs a plain function as the current attempt."""
         current.set(self)
         return work(self.files)
 
@@ -81,20 +84,22 @@ def note_request() -> None:
 
 
 def note_progress() -> None:
+    """Records that the current attempt is still moving, or ends it if it has been dropped."""
     if attempt := current.get():
         attempt.end_if_dropped()
         attempt.moved = max(attempt.moved, time.monotonic())
 
 
 def note_answer(status: int, headers: Mapping[str, str]) -> float:
-    """Hears each HTTP answer of a backend that has retries of its own, and raises a busy server's past those.
+    """Records an HTTP answer, and raises `Refusal` if the server is busy, so that the backend does not retry by itself.
 
-    In the middle of a listing the backend may repeat the one page instead, after the seconds that this returns.
+    In the middle of a listing it returns instead the seconds after which the backend may repeat the one page.
     """
     if (attempt := current.get()) is None:
         return 0
     if status < 300:
-        attempt.answered, attempt.refusal = True, None
+        attempt.answered = True
+        attempt.refusal = None
         note_progress()
     if status not in BUSY:
         return 0

@@ -49,12 +49,14 @@ class Cache:
     """
 
     def __init__(self, folder: str, size: int | None, dataset: str) -> None:
-        self._folder, self._size, self._owner = folder, size, zlib.crc32(dataset.encode())
+        self._folder = folder
+        self._size = size
+        self._owner = zlib.crc32(dataset.encode())
         self._opened = time.time_ns()
         self._paused_until = 0.0
         self._warned = False
         if size is not None and os.path.isdir(folder):  # An earlier job may have allowed more.
-            with self._tolerant(), locked(folder) as ledger:
+            with self._surviving_disk_errors(), locked(folder) as ledger:
                 self._make_room(ledger, 0)
 
     def get(self, place: Place) -> bytes | None:
@@ -71,13 +73,15 @@ class Cache:
         return data if len(data) == size else None
 
     def drop(self, place: Place) -> None:
+        """Deletes a range's file from the cache, if it is there."""
         with contextlib.suppress(OSError):
             os.unlink(self._path(place))
 
     def put(self, place: Place, data: bytes | memoryview) -> None:
+        """Stores a range's bytes, unless they are there already, no room can be made or the disk has just failed."""
         if time.time() < self._paused_until or (self._size and OVERHEAD + charge(len(data)) > self._size):
             return
-        with self._tolerant(), locked(self._folder) as ledger:
+        with self._surviving_disk_errors(), locked(self._folder) as ledger:
             path = self._path(place)
             with contextlib.suppress(FileNotFoundError):
                 if os.lstat(path).st_size == len(data):
@@ -85,10 +89,11 @@ class Cache:
                 local.remove(path)
             if self._make_room(ledger, charge(len(data))):
                 # A failed write is undone here, so the ledger stays valid and a full disk causes no recount.
-                with self._tolerant():
+                with self._surviving_disk_errors():
                     self._write(ledger, place, data)
 
     def _write(self, ledger: Ledger, place: Place, data: bytes | memoryview) -> None:
+        """Writes a range's file and enters it in the ledger. A failure leaves no file."""
         try:
             with open(self._path(place), "xb") as file:
                 file.write(data)
@@ -100,6 +105,7 @@ class Cache:
             raise
 
     def _make_room(self, ledger: Ledger, needed: int) -> bool:
+        """Whether `needed` bytes fit after evicting. A ledger that is out of date is counted again first."""
         try:
             return self._evict(ledger, needed)
         except OutdatedError:
@@ -109,7 +115,9 @@ class Cache:
         return False
 
     def _evict(self, ledger: Ledger, needed: int) -> bool:
-        limit, searched = self._limit(ledger) - ledger.overhead, 0
+        """Removes idle entries, and now and then one in use, and returns whether `needed` more bytes then fit."""
+        limit = self._limit(ledger) - ledger.overhead
+        searched = 0
         lucky = os.urandom(1)[0] % _TURNOVER == 0  # Not from `random`, whose state is the user's.
         while ledger.used + needed > limit and ledger.count:
             exhausted = searched >= min(_SEARCHED, ledger.count)
@@ -123,13 +131,15 @@ class Cache:
         return ledger.used + needed <= limit
 
     def _limit(self, ledger: Ledger) -> int:
+        """The most bytes that the cache may take: its given size, or else what leaves some of the disk free."""
         if self._size is not None:
             return self._size
         disk = shutil.disk_usage(self._folder)
         return ledger.overhead + ledger.used + max(0, disk.free - min(_LEFT_FREE, disk.total // 20))
 
     @contextlib.contextmanager
-    def _tolerant(self) -> Iterator[None]:
+    def _surviving_disk_errors(self) -> Iterator[None]:
+        """Swallows an error of the disk. Unless the folder is only gone, it warns once and pauses writing."""
         try:
             yield
         except FileNotFoundError:
@@ -146,4 +156,5 @@ class Cache:
 
 
 def _key(place: Place) -> bytes:
+    """The 16-byte hash of a range, which names its file and its record in the ledger."""
     return hashlib.sha256("{} {} {}".format(*place).encode()).digest()[:16]

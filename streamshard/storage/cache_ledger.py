@@ -52,11 +52,13 @@ class Ledger:
     """
 
     def __init__(self, folder: str, file: io.FileIO) -> None:
-        self._folder, self._file = folder, file
+        self._folder = folder
+        self._file = file
         self.overhead = OVERHEAD
         self.used = self.count = self.hand = 0
 
     def begin(self) -> None:
+        """Loads the totals, counts again if they are damaged, and blanks the head until `commit`."""
         try:
             self.used, self.count, self.hand = _HEAD.unpack(self._read(0, _HEAD.size))
             if os.fstat(self._file.fileno()).st_size != (1 + self.count) * _CELL:
@@ -66,9 +68,11 @@ class Ledger:
         self._write(0, bytes(_CELL))
 
     def commit(self) -> None:
+        """Writes the totals to the head, which makes the ledger valid again."""
         self._write(0, _sealed(_HEAD.pack(self.used, self.count, self.hand)))
 
     def recount(self) -> None:
+        """Rebuilds all records and totals from the files that are in the folder."""
         records = []
         with os.scandir(self._folder) as files:
             for file in files:
@@ -77,13 +81,16 @@ class Ledger:
                         status = file.stat()
                         records.append(Record(bytes.fromhex(file.name), status.st_size, status.st_mtime_ns, 0))
         records.sort(key=lambda record: record.written)
-        self.used, self.count, self.hand = sum(charge(record.size) for record in records), len(records), 0
+        self.used = sum(charge(record.size) for record in records)
+        self.count = len(records)
+        self.hand = 0
         self._write(0, bytes(_CELL) + b"".join(_sealed(_RECORD.pack(*record)) for record in records))
         self._file.truncate((1 + self.count) * _CELL)
 
     def add(self, record: Record) -> None:
         self._write(1 + self.count, _sealed(_RECORD.pack(*record)))
-        self.used, self.count = self.used + charge(record.size), self.count + 1
+        self.used = self.used + charge(record.size)
+        self.count = self.count + 1
 
     def advance(self) -> tuple[Record, int]:
         """Moves the hand past one entry, and gives it with the time of its last use."""
@@ -101,7 +108,8 @@ class Ledger:
         """Removes the entry that `advance` just gave. The newest record takes its place, behind the hand."""
         local.remove(f"{self._folder}/{record.key.hex()}")
         self._write(self.hand, _sealed(self._read(self.count, _RECORD.size)))
-        self.used, self.count = self.used - charge(record.size), self.count - 1
+        self.used = self.used - charge(record.size)
+        self.count = self.count - 1
         self._file.truncate((1 + self.count) * _CELL)
 
     @property
@@ -110,18 +118,21 @@ class Ledger:
         return not locks.is_at(self._file, f"{self._folder}/ledger")
 
     def _read(self, cell: int, size: int) -> bytes:
+        """The first `size` bytes of a cell. Raises `OutdatedError` if they fail their checksum."""
         data = local_ranges.read_at(self._file.fileno(), _CELL, cell * _CELL)
         if data != _sealed(data[:size]):
             raise OutdatedError
         return data[:size]
 
     def _write(self, cell: int, data: bytes) -> None:
+        """Writes all of the data to the ledger's file, from the start of this cell."""
         done = 0
         while done < len(data):
             done += local_ranges.write_at(self._file.fileno(), data[done:], cell * _CELL + done)
 
 
 def _sealed(data: bytes) -> bytes:
+    """The data as one cell of the ledger: padded to a record's size, and followed by its CRC-32."""
     return data.ljust(_RECORD.size, b"\0") + zlib.crc32(data).to_bytes(_CHECKED, "little")
 
 
@@ -132,6 +143,7 @@ class _ThreadQueue:
 
     @classmethod
     def renew(cls) -> None:
+        """Gives a forked child a new lock, since a thread of its parent may have held the old one."""
         cls.lock = threading.Lock()
 
 

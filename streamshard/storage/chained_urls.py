@@ -19,6 +19,7 @@ def links(url: str) -> list[str]:
 
 
 def protocol_of(link: str) -> str:
+    """What comes before "://" in one URL of a chain, or "" if it has no such part."""
     return link.partition("://")[0] if "://" in link else ""
 
 
@@ -29,7 +30,8 @@ def without_cache(url: str, options: Mapping[str, Any]) -> tuple[str, Mapping[st
     """
     if not (cache := _CACHE.match(url)):
         return url, options, None
-    url, given = url[cache.end() :], dict(options)
+    url = url[cache.end() :]
+    given = dict(options)
     given |= given.pop(cache[1], {})
     if len(links(url)) == 1:
         given |= given.pop(protocol_of(url) or "file", {})

@@ -45,13 +45,14 @@ def update(store: Store, name: str, change: Change) -> None:
 
 @contextlib.contextmanager
 def holding_off_updates(store: Store) -> Iterator[None]:
-    """On a disk, no `update` runs meanwhile. Elsewhere nothing could be held that a kill would not leave behind."""
+    """Keeps every `update` out meanwhile, on a disk. Elsewhere it does nothing, as a kill would leave a lease."""
     with _exclusive(store) if store.local else contextlib.nullcontext():
         yield
 
 
 @contextlib.contextmanager
 def _exclusive(store: Store) -> Iterator[Callable[[], None]]:
+    """Holds the store's lock, or else a lease, and yields a function that raises if that has been lost."""
     with contextlib.ExitStack() as stack:
         held = store.local and store.call(LOCK, lambda _, path: stack.enter_context(local.locked(path)))
         yield (lambda: None) if held else stack.enter_context(_lease(store))
@@ -59,13 +60,15 @@ def _exclusive(store: Store) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def _lease(store: Store) -> Iterator[Callable[[], None]]:
-    """Of two writers that each leave a note and then list, at least one sees the other's note, and steps back.
+    """Holds the sole right to write, and yields a function that raises if that has been lost.
 
+    Of two writers that each leave a note and then list, at least one sees the other's note, and steps back.
     A note expires by the clock of the one who waits, so the machines' clocks need not agree.
     """
     first_seen: dict[str, float] = {}
 
     def still_ours() -> None:
+        """Raises `StorageError` if another writer has removed our note as expired."""
         if not store.exists(mine):
             raise StorageError(f"Publishing to {store.url} took so long that another writer went ahead. Try again.")
 
@@ -85,12 +88,17 @@ def _lease(store: Store) -> Iterator[Callable[[], None]]:
 
 
 def _pause(attempt: int) -> None:
+    """Sleeps for a random time, whose limit doubles with each attempt up to about two seconds."""
     time.sleep(_jitter.uniform(0, 0.03 * 2 ** min(attempt, 6)))
 
 
 def _update_on_s3(store: Store, name: str, change: Change) -> None:
+    """Does `update` with writes that hold only if the file's ETag is unchanged, and tries until one does."""
     # The HTTP client repeats a request by itself, so any refusal may be caused by our own write.
-    mark, refusals, last, data = uuid.uuid4().hex, 0, None, None
+    mark = uuid.uuid4().hex
+    refusals = 0
+    last = None
+    data = None
     for attempt in itertools.count():
         # The tag first: content that is newer than its tag only costs a round.
         tag, marked = store.call(name, _tag)
@@ -98,7 +106,8 @@ def _update_on_s3(store: Store, name: str, change: Change) -> None:
             return
         if (data := change(attempt > 0)) is None:
             return
-        refusals, last = refusals + 1 if attempt and tag == last else 0, tag
+        refusals = refusals + 1 if attempt and tag == last else 0
+        last = tag
         if refusals > _MOST_REFUSALS:
             raise StorageError(f"{store.url_of(name)}: the server refuses a conditional write whose condition holds.")
         # Some servers compare a tag only without its quotes.
@@ -110,6 +119,7 @@ def _update_on_s3(store: Store, name: str, change: Change) -> None:
 
 
 def _put(files: Any, path: str, **request: Any) -> bool:
+    """Sends one PutObject request to S3, and returns False if its condition was refused."""
     bucket, key, _ = files.split_path(path)
     try:
         files.call_s3("put_object", Bucket=bucket, Key=key, **request)

@@ -84,6 +84,7 @@ LIMIT_ADVICE = (
 
 
 def classify(error: BaseException, local: bool) -> Failure:
+    """Which kind of failure a backend's exception is. `local` says that it came from a disk or a mount."""
     # The server's own answer counts first: fsspec reports some refusals and outages as a missing file.
     if refusal := refusal_in(error):
         upload = refusal.operation in ("PutObject", "UploadPart") and refusal.code in _REFUSED_UPLOADS
@@ -119,6 +120,7 @@ def describe(error: BaseException) -> str:
 
 
 def explain(failure: Failure, url: str, detail: str) -> StreamshardError:
+    """The error that the user gets for this kind of failure at `url`, with advice on what to do."""
     extra = _EXTRAS.get(url.partition("://")[0], "")
     match failure:
         case Failure.MISSING:

@@ -45,7 +45,7 @@ class Location:
 
     @staticmethod
     def of(url: str) -> Location:
-        """A local path's links are followed, so that it says where the files really are."""
+        """The location of a URL or a path. A local path's links are followed to where the files really are."""
         url = re.sub("^(file|local)://", "", url)
         server = _SERVER.match(url) if "://" in url else None
         if server is None:
@@ -66,12 +66,14 @@ class Location:
 
     @property
     def url(self) -> str:
+        """Its URL with its credentials and query, for requests and never for messages."""
         return self._url(self.signed_server) + f"?{self.query}" * bool(self.query)
 
     def _url(self, server: str) -> str:
         return server + self.escaped(self.path).rstrip("/") if server else self.path
 
     def escaped(self, path: str) -> str:
+        """The path percent-encoded if this is on a web server, and otherwise as it is."""
         return quote(path) if self.server.startswith(_WEB) else path
 
     @property
@@ -114,7 +116,7 @@ def recorded(dataset: Location, folder: Location) -> str:
 
 
 def resolved(dataset: Location, name: str) -> Location:
-    """The folder that the manifest calls so."""
+    """The location of a folder that the dataset's manifest has under this name. It undoes `recorded`."""
     return Location.of(name) if "://" in name or os.path.isabs(name) else dataset.at(name)
 
 
@@ -140,6 +142,7 @@ def is_beside(dataset: Location, folder: Location) -> bool:
 
 
 def is_within(folder: Location, outer: Location) -> bool:
+    """Whether a folder is `outer` itself or lies inside it, with nothing hidden on the way."""
     name = outer.name_of(folder)
     return name is not None and (not name or is_plain_name(name))
 
@@ -159,5 +162,6 @@ def allow(dataset: Location, folder: Location) -> None:
 
 
 def _consent(dataset: Location, folder: Location) -> Path:
+    """The path of the file whose existence says that this user lets the dataset read the folder."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(state, "streamshard", "inputs", hashlib.sha256(ascii([str(dataset), str(folder)]).encode()).hexdigest())

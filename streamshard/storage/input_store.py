@@ -19,7 +19,7 @@ _BY_OPTIONS = ("s3", "s3a", "gs", "gcs", "hf")  # In these, the options and not 
 
 
 def _folder_of(dataset: Store, name: str) -> Location:
-    """The folder that the dataset's manifest calls so, if it may be read."""
+    """The location of the manifest's input folder of this name. Raises `SettingsError` if it may not be read."""
     if name in dataset.inputs:
         return dataset.inputs[name]
     folder = input_folders.resolved(dataset.location, name)
@@ -77,6 +77,7 @@ class InputStore(Store):
         return details.st_size
 
     def _check_inside(self, path: str, name: str) -> None:
+        """Raises `StorageError` if `path`, with its links followed, is hidden or outside the inputs' folder."""
         if not input_folders.is_within(Location.of(path), self._folder):
             raise StorageError(
                 f"{self.url_of(name)}: a link leads from it to a file that is hidden or outside the inputs' folder. "
@@ -90,6 +91,7 @@ class InputStore(Store):
             raise self._missing(name) from None
 
     def _missing(self, name: str) -> NotFoundError:
+        """The error for an input file that is not there."""
         return NotFoundError(
             f"{self.url_of(name)} is missing, and the dataset reads its samples from it. If the input files were "
             "moved, name their folder with ss.open(url, inputs=FOLDER) or --inputs."

@@ -23,11 +23,12 @@ _ATTEMPTS = 20
 
 
 def partial_name(name: str) -> str:
+    """A hidden, unique name under which a file is written before it is renamed to `name`."""
     return f".{name}.{uuid.uuid4().hex}.partial"
 
 
 def meant_as(name: str) -> str | None:
-    """The name that a half-written file would have got."""
+    """The name that a half-written file would have got, or None if this is no `partial_name`."""
     match = re.fullmatch(r"\.(.+)\.[0-9a-f]{32}\.partial", posixpath.basename(name))
     return match[1] if match else None
 
@@ -42,6 +43,7 @@ def write(path: str, data: bytes) -> None:
 
 
 def _write(path: str, data: bytes) -> None:
+    """Makes one try at writing a partial file, syncing it and renaming it to `path`."""
     folder, name = os.path.split(path)
     _make_folder(folder)
     partial = os.path.join(folder, partial_name(name))
@@ -62,7 +64,7 @@ def _write(path: str, data: bytes) -> None:
 def rename(partial: str, path: str) -> None:
     """Gives a finished file its name in one step. The caller removes `partial`, which may remain."""
     try:
-        return _when_closed(lambda: os.replace(partial, path))
+        return _retry_while_open(lambda: os.replace(partial, path))
     except OSError as error:
         if error.errno not in (*_UNSUPPORTED, errno.EXDEV, errno.EEXIST, errno.EACCES):
             raise
@@ -84,11 +86,11 @@ def rename(partial: str, path: str) -> None:
 def remove(path: str) -> None:
     """Removes a file. One that is already gone is no error."""
     with contextlib.suppress(FileNotFoundError):
-        _when_closed(lambda: os.unlink(path))
+        _retry_while_open(lambda: os.unlink(path))
 
 
-def _when_closed(change: Callable[[], None]) -> None:
-    """Windows denies replacing or removing a file while a reader or a virus scanner has it open, so this waits."""
+def _retry_while_open(change: Callable[[], None]) -> None:
+    """Calls `change`, and retries for a second if access is denied, as Windows does while a file is open."""
     for _ in range(_ATTEMPTS):
         try:
             return change()
@@ -155,6 +157,7 @@ def _remove_lock(file: io.FileIO, path: str) -> None:
 
 
 def _make_folder(folder: str) -> None:
+    """Creates a folder and its missing parents, so that they survive a power cut."""
     parent = os.path.dirname(folder)
     if folder != parent and not os.path.isdir(folder):  # A drive that does not exist is its own parent.
         _make_folder(parent)
@@ -164,7 +167,7 @@ def _make_folder(folder: str) -> None:
 
 
 def _sync_folder(folder: str) -> None:
-    """A new name is on the disk only once its folder is. Windows and some mounts cannot open or sync a folder."""
+    """Waits until a folder's new names are on the disk. Windows and some mounts cannot, which is no error."""
     try:
         descriptor = os.open(folder or "/", os.O_RDONLY)
         try:

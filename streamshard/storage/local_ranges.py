@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 
-_TRUSTED_SIZE, _TRUSTED_END = 4 << 20, 1 << 40
+_TRUSTED_SIZE = 4 << 20
+_TRUSTED_END = 1 << 40
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
@@ -37,7 +38,9 @@ class SharedFile:
     """A file that threads read a known number of ranges from. The first read opens it, and the last closes it."""
 
     def __init__(self, path: str, reads: int) -> None:
-        self._path, self._unread, self._readers = path, reads, 0
+        self._path = path
+        self._unread = reads
+        self._readers = 0
         self._descriptor: int | None = None
         self._lock = threading.Lock()
 
@@ -46,7 +49,8 @@ class SharedFile:
             return read_range(self._path, start, end)
         try:
             with self._lock:
-                self._unread, self._readers = self._unread - 1, self._readers + 1
+                self._unread = self._unread - 1
+                self._readers = self._readers + 1
                 if self._descriptor is None:
                     self._descriptor = _open_to_read(self._path)
             return _read_range(self._descriptor, start, end)
@@ -61,7 +65,8 @@ class SharedFile:
         with self._lock:
             self._unread = 0
             if self._descriptor is not None and not self._readers:
-                descriptor, self._descriptor = self._descriptor, None
+                descriptor = self._descriptor
+                self._descriptor = None
                 os.close(descriptor)
 
 

@@ -18,7 +18,7 @@ _opening = threading.RLock()
 
 
 def _close_in_child() -> None:
-    """A child shares its parent's locks through the open files, and would keep them after the parent's death."""
+    """Closes the lockable files in a forked child, which would else keep its parent's locks after its death."""
     _opening.release()
     for file in list(_files):
         with contextlib.suppress(OSError):
@@ -46,8 +46,9 @@ def open_lockable(path: str, mode: str, create: bool = False) -> Iterator[io.Fil
 
 
 def acquire(file: io.FileIO, seconds: float = 0) -> bool | None:
-    """Whether the lock was got in time, or None on a file system without locks."""
-    deadline, pause = time.monotonic() + seconds, 0.001 if seconds < 10 else 0.01
+    """Locks the file. Returns whether that succeeded within `seconds`, or None on a file system without locks."""
+    deadline = time.monotonic() + seconds
+    pause = 0.001 if seconds < 10 else 0.01
     try:
         # `filelock.FileLock` needs a file of its own and took 365 µs against 27, which would double the cost of
         # adding a block to the cache.

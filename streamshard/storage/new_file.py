@@ -18,7 +18,10 @@ _MOST_PARTS = 9_000  # S3 takes 10,000.
 
 @contextlib.contextmanager
 def new_file(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
-    """The store's URL is that of the file. A remote one is first written to the temporary folder."""
+    """Yields a file to write, which appears whole at the store's URL when the block ends without an error.
+
+    A remote one is first written to the temporary folder.
+    """
     if store.local and os.path.exists(store.remote.path()) and not os.path.isfile(store.remote.path()):
         raise ExistsError(f"{store.url} is a folder or a device. Give the name of a file.")
     # This also finds a wrong key before the work, not after it.
@@ -29,16 +32,19 @@ def new_file(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
 
 
 def _in_the_way(store: Store) -> ExistsError:
+    """The error for a file that exists and may not be overwritten."""
     return ExistsError(f"{store.url} already exists. Pass --overwrite to replace it.")
 
 
 def _partial(path: str) -> str:
+    """A hidden, unique path beside this one, to write to first."""
     name = os.path.basename(path)
     return path.removesuffix(name) + local.partial_name(name[:48])
 
 
 @contextlib.contextmanager
 def _on_disk(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
+    """Yields a partial file beside the store's path, and gives it its name when the block ends."""
     path = os.path.realpath(store.remote.path())
     partial = _partial(path)
     try:
@@ -66,7 +72,10 @@ def _on_disk(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _uploaded(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
+    """Yields a temporary file, and uploads it to the store's URL when the block ends."""
+
     def put(files: Any, path: str) -> None:
+        """Uploads the file so that it appears whole: directly on S3, and elsewhere by way of a partial name."""
         if hasattr(files, "call_s3"):
             files.put_file(file.name, path, chunksize=max(_PART_BYTES, size // _MOST_PARTS), max_concurrency=4)
             return

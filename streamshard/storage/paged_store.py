@@ -21,6 +21,7 @@ class PagedStore(Store):
         self._page = functools.lru_cache(_KEPT_BYTES // page_size)(self._fetch_page)
 
     def read_range(self, name: str, start: int, end: int, again: bool = False) -> bytes | memoryview:
+        """Reads a range from its kept page, or directly if it spans pages. `again` forgets all pages first."""
         if again:
             self._page.cache_clear()
         number, offset = divmod(start, self._page_size)

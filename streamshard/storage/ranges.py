@@ -47,6 +47,7 @@ def read_ranges(
     found: dict[int, T] = {}
 
     def serve(position: int) -> None:
+        """Gives a range's cached bytes to `use`, and drops them from the cache if they are damaged."""
         if (data := cache.get(keys[position])) is not None:
             try:
                 found[position] = use(position, memoryview(data))
@@ -54,6 +55,7 @@ def read_ranges(
                 cache.drop(keys[position])
 
     def keep(number: int, data: memoryview) -> T:
+        """Gives a fetched range to `use`, and caches it once that has accepted it."""
         result = use(missing[number], data)
         cache.put(keys[missing[number]], data)
         return result
@@ -82,7 +84,8 @@ def _fetch(
 
     def request(number: int) -> None:
         """Makes one request, and hands each of its ranges on."""
-        positions, (_, start, _) = requests[number], spans[number]
+        positions = requests[number]
+        (_, start, _) = spans[number]
         try:
             data = memoryview(
                 store.read_from(files[number], *spans[number]) if files else store.read_range(*spans[number])
@@ -98,6 +101,7 @@ def _fetch(
         place = ranges[position]
 
         def read(again: bool) -> T:
+            """Gives `use` the bytes at hand, or fetches them if there are none or this is a further try."""
             if data and not again:
                 return use(position, data)
             return use(position, memoryview(store.read_range(*place, again=again)))
@@ -146,7 +150,8 @@ def _shared_files(store: Store, requests: Sequence[Range]) -> list[SharedFile]:
 
 def _join(ranges: Sequence[Range], gap: int, largest: int) -> list[range]:
     """Groups ranges that are at most `gap` apart into requests, and returns each as a range of their positions."""
-    requests, first = [], 0
+    requests = []
+    first = 0
     for position in range(1, len(ranges) + 1):
         if position < len(ranges):
             this, before = ranges[position], ranges[position - 1]

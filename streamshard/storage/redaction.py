@@ -37,6 +37,7 @@ def without_secrets(text: str) -> str:
     """The text with `***` for the logins, signatures and tokens of its URLs. Other parameters stay."""
 
     def blotted(found: re.Match[str]) -> str:
+        """A query's parameter with `***` for its value if it looks secret, and otherwise as it is."""
         start, name, value = found.groups()
         is_digest = name.lower() in _DIGEST_PARAMETERS and len(value) >= _SHORTEST_DIGEST
         return f"{start}***" if is_digest or _SECRET_PARAMETER.search(name) else found[0]
@@ -56,6 +57,7 @@ def scrubbed(text: str, url: str, options: Mapping[str, Any]) -> str:
 
 
 def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
+    """Every string in nested options that lies under a key with a secret's name, and its last word."""
     if isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _secrets(inner, secret or bool(_SECRET_NAME.search(str(name))))

@@ -16,7 +16,9 @@ class Refusal(Exception):
 
     def __init__(self, status: int, headers: Mapping[str, str], code: str = "", operation: str = "") -> None:
         super().__init__()
-        self.status, self.code, self.operation = status, code, operation  # The last two are S3's.
+        self.status = status
+        self.code = code  # This and the operation are S3's.
+        self.operation = operation
         self.headers = {name.lower(): value for name, value in headers.items()}
 
     @property
@@ -46,10 +48,13 @@ def refusal_in(error: BaseException | None) -> Refusal | None:
             return error
         response: Any = getattr(error, "response", None)
         if isinstance(response, dict):
-            about, code = response.get("ResponseMetadata", {}), str(response.get("Error", {}).get("Code") or "")
-            status, headers = about.get("HTTPStatusCode"), about.get("HTTPHeaders")
+            about = response.get("ResponseMetadata", {})
+            code = str(response.get("Error", {}).get("Code") or "")
+            status = about.get("HTTPStatusCode")
+            headers = about.get("HTTPHeaders")
         else:
-            status, code = _first(int, (error, response), "status", "status_code", "code"), ""
+            status = _first(int, (error, response), "status", "status_code", "code")
+            code = ""
             headers = _first(Mapping, (error, response), "headers")
         # aiohttp calls an answer that it cannot parse a 400.
         garbled = any("aiohttp.http_" in type(one).__module__ for one in (error, error.__cause__))
@@ -60,6 +65,7 @@ def refusal_in(error: BaseException | None) -> Refusal | None:
 
 
 def _first(kind: type, holders: tuple[object, ...], *names: str) -> Any:
+    """The first attribute of these `names`, on any of the `holders`, that is of this `kind`, or None."""
     values = (getattr(holder, name, None) for holder in holders for name in names)
     return next((value for value in values if isinstance(value, kind)), None)
 

@@ -23,7 +23,8 @@ _STRAGGLER = 4  # Times the usual duration.
 _CALL_PATIENCE = 2.0
 # An upload shows no progress, so it gets time by its size: a large one counts as moving at the slow rate.
 _SMALL_UPLOAD = 8 << 20
-_USUAL_RATE, _SLOW_RATE = 1 << 20, 256 << 10
+_USUAL_RATE = 1 << 20
+_SLOW_RATE = 256 << 10
 
 
 class Remote:
@@ -44,6 +45,7 @@ class Remote:
         return self.backend.local or self._surroundings == self._current_surroundings()
 
     def _current_surroundings(self) -> object:
+        """What a new connection depends on beside its options: the settings, and for a chain the working folder."""
         # A chain, such as zip://::data.zip, may end in a relative path.
         return settings(), len(chained_urls.links(self.url)) > 1 and os.getcwd()
 
@@ -52,16 +54,19 @@ class Remote:
         return self._open()[0]
 
     def path(self, name: str = "") -> str:
+        """The backend's own path for a file under the URL, or with no name for the URL itself."""
         backend, root = self._open()
         return backend.path(root, name)
 
     def url_of(self, name: str = "") -> str:
+        """The URL of a file under this one, without secrets, as messages show it."""
         outer, *inner = chained_urls.links(shown(self.url))
         folder, mark, query = outer.partition("?") if outer.startswith("http") else (outer, "", "")
         folder = folder if folder.endswith("://") else folder.rstrip("/") + "/"
         return "::".join([f"{folder}{name}{mark}{query}" if name else outer, *inner])
 
     def scrub(self, text: str) -> str:
+        """The text with `***` for the secrets of this URL, its options and the environment."""
         return scrubbed(text, self.url, self.options)
 
     def fetch(self, name: str, start: int, end: int | None, count: Callable[[str], None] = lambda _: None) -> Fetched:
@@ -93,7 +98,8 @@ class Remote:
         count: Callable[[str], None] = lambda _: None,
     ) -> T:
         """Runs `work(filesystem, path)` with retries. If it changes anything, `writes` is how many bytes it sends."""
-        path, size = self.path(name), writes or 0
+        path = self.path(name)
+        size = writes or 0
         patience = min(_CALL_PATIENCE + min(size, _SMALL_UPLOAD) / _USUAL_RATE, self.deadline / 4)
         credit = max(0, size - _SMALL_UPLOAD) / _SLOW_RATE
         if writes is not None and not self.backend.atomic:
@@ -112,10 +118,12 @@ class Remote:
         credit: float = 0,
         failed: retry.FailedTry | None = None,
     ) -> Any:
+        """Runs `work(filesystem)` under the retry policy. `retry.Call` describes the arguments."""
         call = retry.Call(work, self.url_of(name), patience, self.deadline, count, self.scrub, credit)
         return retry.run(call, self.backend, failed)
 
     def _open(self) -> tuple[Backend, str]:
+        """The backend and the URL's root path in it. It connects on the first use in each process."""
         if self._opened is None or self._opened[0] != os.getpid():
             try:
                 backend = connect(self.url, self.options)
@@ -123,6 +131,7 @@ class Remote:
                 self._opened = os.getpid(), backend, backend.root(self.url)
                 return self._opened[1:]
             except Exception as error:
-                failure, detail = classify(error, local=False), describe(error)
+                failure = classify(error, local=False)
+                detail = describe(error)
             raise explain(Failure.REFUSED if failure is Failure.PASSING else failure, self.url_of(), self.scrub(detail))
         return self._opened[1:]

@@ -38,7 +38,10 @@ class Receiver:
 
     def __init__(self, path: str, headers: Mapping[str, str], start: int, end: int | None) -> None:
         """`headers` are looked up by their names in lower case."""
-        self._path, self._headers, self._start, self._end = path, headers, start, end
+        self._path = path
+        self._headers = headers
+        self._start = start
+        self._end = end
         sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("content-range", ""))
         self._is_whole = not sent
         # S3 itself sends a stored object. Even if that is text or a web page, waiting would not change it.
@@ -55,7 +58,9 @@ class Receiver:
 
     def add(self, chunk: bytes) -> bool:
         """Takes the next chunk of the body, and returns whether more is needed."""
-        start, end, position = self._start, self._end, self._position
+        start = self._start
+        end = self._end
+        position = self._position
         if self._is_whole and not self._is_stored and position < PAGE_HEAD_BYTES:
             self._head += chunk[:PAGE_HEAD_BYTES]
             check_not_a_page(self._path, self._headers.get("content-type"), self._head)
@@ -69,12 +74,14 @@ class Receiver:
         return bool(chunk) and (end is None or self._position <= end)
 
     def result(self) -> Fetched:
+        """The range that has been received. Raises `ConnectionError` if the body ended too early."""
         if self._size is not None and self._position < min(self._size, self._end or self._size):
             raise ConnectionError("the response was cut short")
         range_ignored = self._is_whole and self._end is not None
         return Fetched(b"".join(self._chunks), self._size, self._headers.get("etag", ""), range_ignored)
 
     async def read_from(self, read: Callable[[int], Awaitable[bytes]]) -> Fetched:
+        """Awaits `read(size)` for chunks until the range is complete or the body ends, and returns the range."""
         while self.add(await read(_READ_BYTES)):
             pass
         return self.result()

@@ -24,7 +24,8 @@ from streamshard.storage.threads import check_cancelled
 DEFAULT_DEADLINE = 120.0
 LONGEST_WAIT = 10  # Times the deadline, for a wait that is no sign of a fault.
 _FREE_WAITS = 3  # So many of the waits that a server asks for do not count towards the deadline.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 4.0
 _QUIET_SECONDS = 10
 _POLL_SECONDS = 0.05  # Between two looks at whether the call is cancelled.
 _EXPIRED_TRIES = 5  # With credentials that were given as values, which nothing can renew.
@@ -32,6 +33,7 @@ _jitter = random.SystemRandom()  # Leaves the trainer's random state alone, and 
 
 
 def parse_deadline(seconds: Any) -> float:
+    """The retry deadline in seconds: the one given, else STREAMSHARD_RETRY_DEADLINE, else the default."""
     if seconds is None:
         seconds = os.environ.get("STREAMSHARD_RETRY_DEADLINE") or DEFAULT_DEADLINE
         with contextlib.suppress(ValueError):
@@ -90,6 +92,7 @@ class _Retrying:
         self.started = self.not_before = time.monotonic()
 
     def finish(self, failed: FailedTry | None) -> Any:
+        """Makes attempts until one succeeds, and returns its result. Raises at a lasting failure or the deadline."""
         if failed:
             self.started = failed.started
             self.tries = 1
@@ -123,7 +126,8 @@ class _Retrying:
 
     def _until_due(self) -> float:
         """Seconds until the next attempt. Raises at the deadline, unless a transfer is still moving."""
-        now, deadline = time.monotonic(), self.call.deadline
+        now = time.monotonic()
+        deadline = self.call.deadline
         if not self.tries and not self.failures:
             return 0
         if self._is_too_late(now):
@@ -138,10 +142,12 @@ class _Retrying:
         return max([self.not_before, *stalled]) - now
 
     def _is_too_late(self, moment: float) -> bool:
+        """Whether this moment is past the deadline, not counting the first waits that the server asked for."""
         deadline = self.call.deadline
         return moment - self.started - sum(self.free_waits) > deadline - min(2 * _POLL_SECONDS, deadline / 10)
 
     def _give_up(self) -> StreamshardError:
+        """The error for a call that has run out of time, with its duration and number of tries."""
         last = self.failures[-1] if self.failures else None
         preface = (
             f"gave up after {time.monotonic() - self.started:.1f} s and {self.tries or len(self.failures)} tries: "
@@ -158,6 +164,7 @@ class _Retrying:
             logging.getLogger("streamshard").warning("Still trying %s: %s.%s", self.call.url, detail, advice)
 
     def _count_try(self) -> None:
+        """Counts a request. The first starts the clock, and a later one is also a retry and may log a warning."""
         if not self.tries and not self.failures:
             self.started = time.monotonic()  # Loading a backend is no fault of the storage.
         else:
@@ -167,6 +174,7 @@ class _Retrying:
         self.call.count("requests")
 
     def _start(self, files: Any) -> None:
+        """Starts an attempt. If two are running, it replaces the newer one and doubles the patience."""
         if len(self.running) > 1:
             self.running.pop().drop()
             self.patience *= 2
@@ -186,7 +194,8 @@ class _Retrying:
     def _failed(self, failure: Failure, asked: float, files: Any) -> None:
         """Raises, or sets the time of the next attempt. `asked` is the wait that the server has asked for."""
         self.failures.append(failure)
-        times, renewable = self.failures.count(failure), self.backend.renewable
+        times = self.failures.count(failure)
+        renewable = self.backend.renewable
         if failure in (Failure.EXPIRED, Failure.DENIED, Failure.NO_CREDENTIALS):
             self.backend.renew(files)
             # Some servers deny a key that was replaced, and do not say that it expired.
@@ -206,4 +215,5 @@ class _Retrying:
         self.not_before = max(self.not_before, time.monotonic() + asked + _jitter.uniform(longest / 2, longest))
 
     def _error(self, failure: Failure, preface: str = "") -> StreamshardError:
+        """The user's error for this failure, with the last exception's words and without their secrets."""
         return explain(failure, self.call.url, preface + self.call.scrub(self.detail))

@@ -73,7 +73,7 @@ class Store:
         return Location.of(self.remote.url)
 
     def find_inputs(self, names: Collection[str], inputs: Url | None) -> None:
-        """Takes the user's word, if there is any, for where the input folders are that the manifest calls so."""
+        """Records where the manifest's input folders, `names`, are now, if the user has given `inputs`."""
         if inputs is None:
             return
         if not (isinstance(inputs, str | os.PathLike) and os.fspath(inputs)):
@@ -82,6 +82,7 @@ class Store:
             self.inputs = input_folders.moved(self.location, names, Location.of(os.fspath(inputs)))
 
     def count(self, counter: str, amount: int = 1) -> None:
+        """Adds to one of the `COUNTERS`."""
         self.counters[counter] += amount
 
     def url_of(self, name: str) -> str:
@@ -160,7 +161,8 @@ class Store:
             # Read first, since fsspec publishes what it has when a write is cut off.
             for source in sources:
                 whole.write(self.read(source))
-            size, reading = whole.tell(), threading.Lock()
+            size = whole.tell()
+            reading = threading.Lock()
 
             def put(files: Any, path: str) -> None:
                 with files.open(path, "wb") as file:
@@ -176,6 +178,7 @@ class Store:
         """The size of each file directly in the dataset's folder, or in one inside it, by the name `read` takes."""
 
         def look(files: Any, path: str) -> dict[str, int]:
+            """Lists the folder afresh, and returns each file's size by name."""
             files.invalidate_cache()
             found = [one for one in files.ls(path, detail=True) if one["type"] != "directory"]
             return {posixpath.join(folder, posixpath.basename(one["name"])): int(one["size"] or 0) for one in found}
@@ -197,6 +200,7 @@ class Store:
                 os.rmdir(self.remote.path(folder))
 
     def _fetch(self, name: str, start: int, end: int | None) -> bytes | memoryview:
+        """Fetches a range, or with no `end` the whole file. If the server ignores ranges, it starts keeping copies."""
         fetched = self.remote.fetch(name, start, end, self.count)
         self.count("bytes_fetched", len(fetched.data))
         if fetched.range_ignored and not (self._copies and self._copies.pid == os.getpid()):
@@ -206,5 +210,6 @@ class Store:
 
 
 def _details(files: Any, path: str) -> Any:
+    """fsspec's `info` for a path, asked afresh and not taken from its cache of listings."""
     files.invalidate_cache()
     return files.info(path)

@@ -43,6 +43,7 @@ class Executor:
         self._lock = threading.RLock()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
+        """Queues the work and returns its future, which is cancelled already if the executor is."""
         future: Future[T] = Future()
         with self._lock:
             if self.cancelled.is_set():  # A thread that started now might outlive `close`.
@@ -91,12 +92,14 @@ class Executor:
         atexit.register(_close_all)
 
     def _may_wait(self) -> bool:
+        """Whether the caller can safely wait for the threads: not after exit, in a fork or on an executor's thread."""
         if self.exited or self._process != os.getpid():
             return False
         # Garbage collection can close it from one of its own threads, which cannot wait for itself.
         return not threading.current_thread().name.startswith(_THREAD_PREFIX)
 
     def _drain(self) -> None:
+        """Runs waiting work on this thread until none is left."""
         _cancellations.set((self.cancelled,))
         while True:
             try:
@@ -108,6 +111,7 @@ class Executor:
                         return
 
     def _run(self, work: Callable[[], T], future: Future[T]) -> None:
+        """Runs the work unless it is cancelled, and gives its result or its error to the future."""
         try:
             check_cancelled()
             future.set_result(work())
@@ -142,6 +146,7 @@ def run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None
     others = Executor(threads - 1, "range")
 
     def drain() -> None:
+        """Runs tasks until none is left. A failure is kept, and cancels the other threads."""
         _cancellations.set((*_cancellations.get(), others.cancelled))
         try:
             for task in waiting:
@@ -165,6 +170,7 @@ def run_all(work: Callable[[T], None], tasks: Sequence[T], threads: int) -> None
 
 
 def _close_all() -> None:
+    """Cancels every executor that is to be closed at exit, and waits for their threads."""
     executors = list(_closed_at_exit)
     for executor in executors:
         executor.cancel()

@@ -20,10 +20,12 @@ class Copies:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self._kept: dict[str, tuple[IO[bytes], int]] = {}
-        self._lock, self._downloading = threading.Lock(), [threading.Lock() for _ in range(_DOWNLOADS)]
+        self._lock = threading.Lock()
+        self._downloading = [threading.Lock() for _ in range(_DOWNLOADS)]
         weakref.finalize(self, _close, self._kept)
 
     def read(self, name: str, start: int, end: int, download: Callable[[], bytes]) -> bytes:
+        """Reads a range from the file's copy. If there is none, `download` gives the whole file, which is kept."""
         if (data := self._range(name, start, end)) is not None:
             return data
         with self._downloading[hash(name) % _DOWNLOADS]:
@@ -42,6 +44,7 @@ class Copies:
                 self._kept.pop(name)[0].close()
 
     def _range(self, name: str, start: int, end: int) -> bytes | None:
+        """A range of the file's copy, which then counts as used last, or None if there is no copy."""
         with self._lock:
             if name not in self._kept:
                 return None
@@ -50,6 +53,7 @@ class Copies:
             return file.read(min(end, size) - start) if start < size else b""
 
     def keep(self, name: str, data: bytes) -> None:
+        """Stores a copy of a file if the disk has room, and drops the longest unused ones past the limits."""
         try:
             file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             if file.write(data) != len(data):

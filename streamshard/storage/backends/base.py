@@ -38,9 +38,11 @@ class Backend:
         self.direct = self.local or url.startswith("memory:")
 
     def files(self) -> Any:
+        """The fsspec file system that the next attempt should use."""
         return self._files
 
     def renew(self, stale: Any) -> None:
+        """Connects anew after the file system `stale` was denied access. By default it does nothing."""
         pass
 
     def root(self, url: str) -> str:
@@ -48,9 +50,11 @@ class Backend:
         return str(fsspec.core.strip_protocol(url) if "://" in url else self._root)
 
     def path(self, root: str, name: str) -> str:
+        """The file system's path of the file `name` in the folder `root`, or with no name of that folder."""
         return f"{root}/{name}" if name and root else name or root
 
     def fetch(self, path: str, start: int, end: int | None, files: Any) -> Any:
+        """Makes one attempt at a range, or with no `end` at the whole file, and returns it as `Fetched`."""
         if end is None:
             return Fetched(bytes(files.cat_file(path)))
         if self.local:

@@ -26,7 +26,8 @@ class Gcs(Backend):
         import aiohttp
 
         super().__init__(url, {**options, "skip_instance_cache": True})
-        files, listener = self._files, aiohttp.TraceConfig()
+        files = self._files
+        listener = aiohttp.TraceConfig()
         listener.on_request_start.append(self._starting)
         listener.on_request_end.append(self._answered)
         listener.on_request_exception.append(self._failed)
@@ -34,6 +35,7 @@ class Gcs(Backend):
         files.session_kwargs = {"trust_env": behind_proxy(), **files.session_kwargs, "trace_configs": listeners}
 
     def fetch(self, path: str, start: int, end: int | None, files: Any) -> Any:
+        """Reads a range. An object that is stored with gzip encoding is read whole, and then cut."""
         try:
             return super().fetch(path, start, end, files)
         except _CompressedRange:
@@ -41,10 +43,12 @@ class Gcs(Backend):
 
     @staticmethod
     async def _starting(session: Any, context: Any, request: Any) -> None:
+        """aiohttp's hook for the start of a request. It lets the current attempt cancel that request."""
         attempts.note_request()
 
     @staticmethod
     async def _answered(session: Any, context: Any, request: Any) -> None:
+        """aiohttp's hook for a response. It raises refusals and web pages before gcsfs can retry or hide them."""
         response = request.response
         try:
             if response.status in (401, 407):
@@ -62,13 +66,16 @@ class Gcs(Backend):
 
     @staticmethod
     async def _failed(session: Any, context: Any, request: Any) -> None:
-        attempt, error = attempts.current.get(), request.exception
+        """aiohttp's hook for a failed request. Before any answer, it raises `ConnectionError` for our own retry."""
+        attempt = attempts.current.get()
+        error = request.exception
         is_failure = isinstance(error, Exception) and not isinstance(error, _CompressedRange)
         if attempt and not attempt.answered and is_failure:
             raise ConnectionError(str(error) or type(error).__name__) from error
 
 
 async def _check_not_a_page(response: Any) -> None:
+    """Raises `WebPage` if a successful response is a web page in place of an object or of the API's answer."""
     content_type = response.headers.get("Content-Type")
     if response.url.query.get("alt") == "media":
         check_not_a_page(response.url.path, content_type, await response.read())

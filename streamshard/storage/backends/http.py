@@ -18,6 +18,7 @@ class Http(Backend):
         self._files = HttpFiles(**options)
 
     def path(self, root: str, name: str) -> str:
+        """The URL of the file `name` in the folder `root`, with the folder's query kept at its end."""
         folder, mark, query = root.partition("?")
         return f"{folder.rstrip('/')}/{name}{mark}{query}" if name else root
 

@@ -26,7 +26,7 @@ class HttpFiles(HTTPFileSystem):  # type: ignore[misc]
         super().__init__(**{"get_client": _client, **options})
 
     def encode_url(self, url: str) -> yarl.URL:
-        """A URL with a query may be signed, so its escapes stay as they are. yarl would turn %2F into a slash."""
+        """The URL as it is sent. One with a query may be signed, so its escapes, such as %2F, stay as they are."""
         usual: yarl.URL = super().encode_url(url)
         given = urlsplit(url)
         if not given.query:
@@ -45,7 +45,7 @@ class HttpFiles(HTTPFileSystem):  # type: ignore[misc]
             return await Receiver(url, response.headers, start, end).read_from(response.content.read), response.headers
 
     async def _info(self, url: str, **_: Any) -> dict[str, Any]:
-        """Asks for the first bytes. HEAD would not show a web page for what it is, and a signature may forbid it."""
+        """A file's size and version, from a GET of its start. HEAD would hide a web page, and may be forbidden."""
         try:
             head, headers = await self.read_range(url, 0, PAGE_HEAD_BYTES)
         except aiohttp.ClientResponseError as error:
@@ -56,6 +56,7 @@ class HttpFiles(HTTPFileSystem):  # type: ignore[misc]
         return {"name": url, "type": "file", "size": head.size, **versions}
 
     async def _request(self, url: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
+        """Sends a GET with these further headers, and returns the open response. An error status raises."""
         session = await self.set_session()
         options = {**self.kwargs, "headers": {**self.kwargs.get("headers", {}), **headers}}
         response: aiohttp.ClientResponse = await session.get(self.encode_url(url), **options)
@@ -64,6 +65,7 @@ class HttpFiles(HTTPFileSystem):  # type: ignore[misc]
 
 
 async def _client(**options: Any) -> aiohttp.ClientSession:
+    """An aiohttp session that limits only silence, uses any proxy that is set, and keeps a redirect's escapes."""
     # aiohttp's default ends every transfer after five minutes, however well it is going.
     timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
     defaults: dict[str, Any] = {"timeout": timeout, "trust_env": behind_proxy(), "requote_redirect_url": False}

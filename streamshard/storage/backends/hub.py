@@ -26,6 +26,7 @@ class Hub(Backend):
         self.shows_progress = hasattr(get_session(), "event_hooks")  # Before version 1, the client was requests.
 
     def files(self) -> Any:
+        """The Hub's file system, after making sure that its HTTP client reports each response to us."""
         from huggingface_hub import get_session
 
         # The library replaces its client after a failure.
@@ -38,7 +39,8 @@ class Hub(Backend):
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         session: Any = get_session()
-        url, headers = self._url(path), build_hf_headers(token=files.token) | range_headers(start, end)
+        url = self._url(path)
+        headers = build_hf_headers(token=files.token) | range_headers(start, end)
         send = session.stream if self.shows_progress else functools.partial(session.request, stream=True)
         with send("GET", url, headers=headers, timeout=60) as response:
             if response.status_code >= 300:
@@ -52,6 +54,7 @@ class Hub(Backend):
         return receiver.result()
 
     def _url(self, path: str) -> str:
+        """The HTTP URL from which a file of a repository or a bucket is downloaded."""
         from huggingface_hub import hf_hub_url
 
         try:
@@ -67,6 +70,7 @@ class Hub(Backend):
 
     @staticmethod
     def _answered(response: Any) -> None:
+        """The client's hook for a response. It refuses a web page from the API, and tells the current attempt."""
         is_api = "/api/" in response.url.path
         if attempts.current.get() and is_api and response.is_success and is_html(response.headers.get("Content-Type")):
             raise WebPage

@@ -38,13 +38,13 @@ class S3(Backend):
             return self._files
 
     def renew(self, stale: Any) -> None:
-        """botocore renews a role's credentials by itself, but reads a file or the environment once a session."""
+        """Replaces the `stale` file system, since botocore reads keys from a file or the environment only once."""
         with self._lock:
             if self.renewable and stale is self._files:
                 self._reset()
 
     async def fetch(self, path: str, start: int, end: int | None, files: Any) -> Fetched:
-        """Asks botocore, since s3fs's `cat_file` would hide the answer's headers and its progress."""
+        """Reads a range with botocore, since s3fs's `cat_file` would hide the answer's headers and its progress."""
         client, parameters = await files.streamshard_presigned.prepare(path)
         if end is not None:
             parameters["Range"] = range_headers(start, end)["Range"]
@@ -57,7 +57,7 @@ class S3(Backend):
         return fetched
 
     def call(self, work: Callable[[Any, str], T], path: str, files: Any) -> T:
-        """S3's answer to HEAD has no body, so a 400 could mean anything. A GET of the same file raises the reason."""
+        """Runs `work` once. If a HEAD gets a 400, which has no body, a GET of the same file raises the reason."""
         try:
             return work(files, path)
         except OSError as error:
@@ -94,6 +94,7 @@ class S3(Backend):
 
 
 def _before_call(**_: Any) -> None:
+    """botocore's hook for the start of a request. It lets the current attempt cancel that request."""
     attempts.note_request()
 
 

@@ -98,10 +98,12 @@ class PresignedReads:
         raise ConnectionError("no complete answer")
 
     def _rest(self) -> None:
+        """Forgets the presigned URLs, and leaves all reads to botocore for a minute."""
         self._urls = {}
         self._rest_until = time.monotonic() + _REST_SECONDS
 
     def _url(self, path: str, timeout: float) -> _Presigned | None:
+        """A file's presigned URL, made if need be. None before botocore has read the bucket, or if only it can."""
         if time.monotonic() > self._forget_at or len(self._urls) > _MOST_URLS:
             self._urls = {}
             self._forget_at = time.monotonic() + _REUSE_SECONDS
@@ -111,7 +113,7 @@ class PresignedReads:
         return urls.get(path)
 
     async def _presign(self, path: str) -> _Presigned | None:
-        """Gives None where only botocore's own connections follow the client's settings."""
+        """Presigns a GET of the file. Returns None if only botocore's connections follow the client's settings."""
         client, parameters = await self.prepare(path)
         url = await client.generate_presigned_url("get_object", parameters, _VALID_SECONDS)
         parsed = urllib3.util.parse_url(url)
@@ -125,7 +127,7 @@ class PresignedReads:
 
     @functools.cached_property
     def _pools(self) -> urllib3.PoolManager:
-        """Trusts the certificates that botocore does."""
+        """The connection pools, which trust the certificates that botocore does."""
         bundle = (
             self._files.client_kwargs.get("verify")
             or self._files.session.get_config_variable("ca_bundle")
@@ -135,11 +137,12 @@ class PresignedReads:
         return urllib3.PoolManager(maxsize=self._max_connections, ssl_context=context)
 
     def _note_region(self, http_response: Any, context: dict[str, Any], **_: Any) -> None:
+        """botocore's hook after a GetObject. It records the region in which the bucket has answered."""
         if http_response.status_code < 300:
             self._regions[context["streamshard_bucket"]] = context.get("signing", {}).get("region")
 
     def _before_signing(self, request: Any, **_: Any) -> None:
-        """botocore follows a redirect to the bucket's region, but would presign for the client's own."""
+        """Has a URL presigned for the bucket's region and not the client's, and keeps the headers to sign."""
         context = request.context
         if context.get("is_presign_request"):
             context.setdefault("signing", {})["region"] = self._regions[context["streamshard_bucket"]]
@@ -147,16 +150,18 @@ class PresignedReads:
 
 
 def _note_bucket(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+    """botocore's hook before a GetObject. It notes the bucket for later hooks, and keeps the regional host."""
     context["streamshard_bucket"] = params["Bucket"]
     context["use_global_endpoint"] = False  # A presigned URL would name another host than the client's requests do.
 
 
 def _keep_version_4(signature_version: object, **_: Any) -> str | None:
-    """In the older regions botocore would presign with version 2, which newer buckets refuse."""
+    """Chooses signature version 4 for presigning. In older regions botocore takes 2, which new buckets refuse."""
     return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
 
 
 def _get(presigned: _Presigned, path: str, start: int, end: int, patience: float) -> Fetched:
+    """Reads a range from a presigned URL. Raises `TimeoutError` after `patience` seconds without progress."""
     response = presigned.pool.urlopen(
         "GET",
         presigned.target,

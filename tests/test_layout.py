@@ -1,6 +1,7 @@
 """Imports point down the list in docs/architecture.md, and tests stay outside the package."""
 
 import ast
+import functools
 import graphlib
 import re
 from collections import defaultdict
@@ -146,3 +147,55 @@ def test_only_the_adapters_in_tests_internals_name_inner_modules():
         if path.parent.name != "internals" and (modules := inner_modules_named_in(path.read_text("utf-8")))
     }
     assert not found, "\n".join(f"{path} names {', '.join(modules)}" for path, modules in found.items())
+
+
+@functools.cache
+def undocumented_members():
+    """The attributes and methods of Source, Dataset and Loader that users are not told of."""
+    members = set()
+    for text in CORE.values():
+        for body in re.findall(r"^class (?:Source|Dataset|Loader)\b.*?(?=^[a-z@]|\Z)", text, re.MULTILINE | re.DOTALL):
+            members.update(re.findall(r"(?:^    def |\bself\.)(?!__)(\w+)", body, re.MULTILINE))
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    manual = {page.name: page.read_text("utf-8") for page in pages if page.name != "architecture.md"}
+    first_cells = re.findall(r"^\|[^|]*", manual["api.md"] + manual["views.md"], re.MULTILINE)
+    listed = re.findall(r"`(\w+)", "".join(first_cells))
+    shown = re.findall(r"\b(?:source|dataset|loader)\.(\w+)", "".join(manual.values()))
+    of_torch = ["dataset", "pin_memory", "sampler", "timeout"]
+    return members - {*listed, *shown, *of_torch}
+
+
+def undocumented_members_in(text):
+    """Those that a test file uses. A name that other objects have too counts only where its owner is plain to see."""
+    members = undocumented_members()
+    common = {"device", "fields", "options", "summary", "tokenizer", "version", "view", "world_size"}
+    owner = r"source|dataset|loader|ss\.(?:open|mix|Dataset|Loader)\((?:[^()]|\([^()]*\))*\)"
+    of_anything = set(re.findall(r"(?<=[\w)\]])\.(\w+)", text))
+    of_ours = set(re.findall(rf"(?:{owner})\.(?=(\w+))", text))
+    return members & (of_anything - common | of_ours)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "noticed"),
+    [
+        ("anything[0]", "manifest", True),
+        ("anything", "planner", True),
+        ("anything", "_progress", True),
+        ("ss.open(str(url))", "tokenizer", True),
+        ("loader.dataset", "world_size", True),
+        ("job", "tokenizer", False),
+        ("source", "lengths", False),
+        ("dataset", "rank", False),
+    ],
+)
+def test_an_undocumented_member_is_noticed(owner, name, noticed):
+    assert undocumented_members_in(f"{owner}.{name}") == ({name} if noticed else set())
+
+
+def test_only_the_adapters_in_tests_internals_use_undocumented_members():
+    found = {
+        path.relative_to(ROOT).as_posix(): sorted(names)
+        for path in (ROOT / "tests").rglob("*.py")
+        if path.parent.name != "internals" and (names := undocumented_members_in(path.read_text("utf-8")))
+    }
+    assert not found, "\n".join(f"{path} uses {', '.join(names)}" for path, names in found.items())

@@ -28,5 +28,9 @@ def report(*arguments):
     return json.loads(output(*arguments, "--json"))
 
 
+def fingerprint_of(url):
+    return report("info", url)["fingerprint"]
+
+
 def lines(*arguments):
     return [json.loads(line) for line in output(*arguments).splitlines()]

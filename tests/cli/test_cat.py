@@ -10,6 +10,7 @@ import streamshard as ss
 from tests.cli.running import failure, lines, output, run
 from tests.datasets import write_samples
 from tests.format.forging import edit_manifest
+from tests.specified import manifest_of
 
 
 def save_tokenizer(path, words):
@@ -71,7 +72,7 @@ def test_a_signed_tokenizer_url_leaves_no_secret_behind(tmp_path, s3):
     ss.convert([{"text": "a"}], tmp_path / "data", tokenizer=url, workers=0)
     with pytest.raises(ss.SettingsError, match=r"missing\.json") as caught:
         ss.convert([{"text": "a"}], tmp_path / "other", tokenizer=missing, workers=0)
-    for given, seen in [(url, ss.open(tmp_path / "data").tokenizer.name), (missing, str(caught.value))]:
+    for given, seen in [(url, manifest_of(tmp_path / "data").tokenizer.name), (missing, str(caught.value))]:
         assert given.partition("Signature=")[2][:12] not in seen
 
 

@@ -8,7 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
+from tests.cli.running import report
 from tests.internals.writing import tokenize_each_text_alone
+from tests.specified import manifest_of
 
 ROWS = [{"text": "to be", "label": 1, "seconds": 0.25}, {"text": "or nót", "label": 0, "seconds": 1.0001}]
 VOCABULARY = {"[UNK]": 0, "<s>": 1, "</s>": 2, "to": 3, "be": 4, "or": 5, "[STOP]": 6}
@@ -161,7 +163,7 @@ def test_notes_in_a_folder_do_not_become_samples(tmp_path, raw, out):
 def test_length_and_index_reach_the_dataset(raw, out):
     ss.convert(raw, out, length="seconds", length_scale=1000, index=["label"])
     assert ss.open(out).lengths.tolist() == [250, 1001]
-    assert ss.open(out).manifest.indexing.fields == ("label",)
+    assert manifest_of(out).indexing.fields == ["label"]
 
 
 @pytest.mark.parametrize(
@@ -207,7 +209,7 @@ def test_byte_tokens_are_the_utf8_of_the_text(tmp_path, out, end):
     assert [sample["tokens"] for sample in stored(out)] == [[*text.encode(), *end] for text in texts]
     assert source.schema.field("tokens").type == pa.list_(pa.int64())
     assert source.lengths.tolist() == [len(text.encode()) + len(end) for text in texts]
-    assert source.manifest.tokenizer.vocabulary == 256 + len(end)
+    assert report("info", out)["tokenizer"]["vocabulary"] == 256 + len(end)
 
 
 @pytest.mark.parametrize(
@@ -224,8 +226,8 @@ def test_a_tokenizer_file_gives_whole_unpadded_tokens(raw, out, tokenizer, optio
     tokenize_each_text_alone(monkeypatch)
     ss.convert(raw, out, tokenizer=tokenizer, **options)
     assert [sample["tokens"] for sample in stored(out)] == tokens
-    record = ss.open(out).manifest.tokenizer
-    assert (record.eos, record.vocabulary) == (eos, len(VOCABULARY))
+    record = report("info", out)["tokenizer"]
+    assert (record["eos"], record["vocabulary"]) == (eos, len(VOCABULARY))
 
 
 def test_the_end_token_named_beside_the_tokenizer_wins(raw, out, tokenizer):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import streamshard as ss
+from tests.specified import manifest_of
 
 
 def convert(tmp_path, transform, count=100, **options):
@@ -14,9 +15,9 @@ def convert(tmp_path, transform, count=100, **options):
 
 def test_the_last_transform_may_drop_or_split_a_record(tmp_path):
     transforms = [dict, lambda sample: None if sample["n"] < 96 else [sample] * (sample["n"] % 3)]
-    done, source, numbers = convert(tmp_path, transforms, tokenizer="bytes", type="n=int")
+    done, _, numbers = convert(tmp_path, transforms, tokenizer="bytes", type="n=int")
     assert (numbers, done.samples, done.skipped) == ([97, 98, 98], 3, 0)
-    assert source.manifest.indexing.length == "tokens"
+    assert manifest_of(tmp_path / "out").indexing.length == "tokens"
 
 
 def test_an_error_after_dropped_records_names_its_line(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, output
+from tests.cli.running import failure, output, report
 from tests.datasets import write_samples
 
 
@@ -30,22 +30,24 @@ def test_a_source_keeps_the_records_of_its_unchanged_fields(labelled, tmp_path, 
     source = ss.open(labelled)
     ss.convert(source.select(*fields) if fields else source, tmp_path, workers=0, **options)
     assert ss.open(tmp_path).classes == (["cat", "dog"] if classes else [])
-    assert ss.open(tmp_path).tokenizer == (source.tokenizer if tokenizer else None)
+    assert report("info", tmp_path)["tokenizer"] == (report("info", labelled)["tokenizer"] if tokenizer else None)
 
 
 def test_a_new_tokenizer_and_classes_from_give_the_records(labelled, tmp_path):
     options = {"tokenizer": "bytes", "text": "path", "drop": "tokens", "classes_from": labelled}
     ss.convert(ss.open(labelled), tmp_path, dict, workers=0, **options)
-    assert (ss.open(tmp_path).classes, ss.open(tmp_path).tokenizer.eos) == (["cat", "dog"], None)
+    assert (ss.open(tmp_path).classes, report("info", tmp_path)["tokenizer"]["eos"]) == (["cat", "dog"], None)
 
 
 def test_a_path_to_a_dataset_converts_as_the_opened_one(labelled, tmp_path):
     ss.convert(ss.open(labelled), tmp_path / "opened", drop="data", workers=0)
     ss.convert(labelled, tmp_path / "path", drop="data", workers=0)
     assert "Wrote 2 samples" in output("convert", labelled, "-o", tmp_path / "command", "--drop", "data")
-    made = [ss.open(tmp_path / name) for name in ("opened", "path", "command")]
-    assert len({(one.manifest.fingerprint, one.tokenizer, *one.classes) for one in made}) == 1
-    assert made[-1].classes == ["cat", "dog"]
+    urls = [tmp_path / name for name in ("opened", "path", "command")]
+    facts = [report("info", url) for url in urls]
+    for key in ("fingerprint", "tokenizer"):
+        assert facts[0][key] == facts[1][key] == facts[2][key]
+    assert [ss.open(url).classes for url in urls] == [["cat", "dog"]] * 3
 
 
 def test_several_datasets_are_read_in_turn_from_any_storage(s3, tmp_path):

@@ -16,12 +16,13 @@ import fsspec
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, output, run
+from tests.cli.running import failure, fingerprint_of, output, report, run
 from tests.datasets import flip_bit
-from tests.format.forging import edit_manifest, edit_span, manifest_of
+from tests.format.forging import edit_manifest, edit_span
 from tests.full import slow
 from tests.integrations.conftest import require
 from tests.media_files import picture
+from tests.specified import blocks_of, input_folders_of, manifest_of, records_of, shards_of
 from tests.storage.remote import counters
 
 SMALL = {"block_size": 8192, "shard_size": 100_000, "workers": 0}
@@ -99,10 +100,10 @@ def test_samples_equal_those_of_a_full_conversion(tmp_path, kind, transform):
     ss.convert(raw, tmp_path / "copy", transform, **options, **SMALL)
     ss.convert(raw, tmp_path / "index", transform, in_place=True, **options, **SMALL)
     copy, index = ss.open(tmp_path / "copy"), ss.open(tmp_path / "index")
-    assert len(index.manifest.blocks) > 2
+    assert len(blocks_of(tmp_path / "index")) > 2
     assert list(index) == list(copy)
     assert (index.schema, index.classes, index.lengths.tolist()) == (copy.schema, copy.classes, copy.lengths.tolist())
-    assert index.manifest.stored_bytes < copy.manifest.stored_bytes / 4
+    assert report("info", tmp_path / "index")["bytes"] < report("info", tmp_path / "copy")["bytes"] / 4
     assert "is whole" in output("verify", tmp_path / "index")
 
 
@@ -199,7 +200,7 @@ def test_a_stopped_scan_goes_on_with_other_workers(tmp_path, tars):
     with pytest.raises(KeyboardInterrupt):
         ss.convert(tmp_path / "raw", tmp_path / "again", progress=stop, **options)
     assert ss.convert(tmp_path / "raw", tmp_path / "again", **options | {"workers": 1}).reused == 40
-    assert ss.open(tmp_path / "again").manifest.fingerprint == ss.open(tmp_path / "index").manifest.fingerprint
+    assert fingerprint_of(tmp_path / "again") == fingerprint_of(tmp_path / "index")
 
 
 def flip(path):
@@ -280,8 +281,10 @@ def test_on_s3_neighbours_share_a_request_and_no_secret_is_stored(s3, tmp_path):
         source = pickle.loads(pickle.dumps(ss.open(index, storage_options=s3.options)))
         assert [one["jpg"] for one in source.take(range(60))] == [content(n, 20_000) for n in range(60)]
         assert counters(source)["requests"] <= 6
-        assert counters(source)["bytes_fetched"] < 1.1 * source.manifest.bytes_in_place
-    assert source.manifest.input_folders == [f"{s3.url}/raw"]
+        files = [file for shard in shards_of(index, s3.options) for file in shard.groups]
+        in_place = sum(record.raw_size for file in files if file.inputs for record in records_of(file))
+        assert counters(source)["bytes_fetched"] < 1.1 * in_place
+    assert input_folders_of(tmp_path / "index") == {f"{s3.url}/raw"}
     assert not any(b"testing" in data for data, _ in snapshot(tmp_path / "index").values())
 
 
@@ -290,7 +293,7 @@ def test_a_block_from_a_server_mostly_costs_one_request(tmp_path, served):
     ss.convert(served.folder / "a.tar", served.folder / "index", in_place=True, workers=0)
     source = ss.open(f"{served.url}/index")
     assert [source[n]["jpg"] for n in range(30)] == [content(n, 50_000) for n in range(30)]
-    assert counters(source)["requests"] == 3 + len(source.manifest.blocks) > 6
+    assert counters(source)["requests"] == 3 + len(blocks_of(served.folder / "index")) > 6
 
 
 @slow
@@ -305,7 +308,7 @@ def test_a_scan_on_ray_gives_the_same_dataset(tmp_path, tars):
 def test_a_login_is_not_stored(tmp_path, served):
     write_tar(served.folder / "a.tar", range(5))
     ss.convert(served.url.replace("://", "://me:hunter2@") + "/a.tar", tmp_path / "index", in_place=True, workers=0)
-    assert ss.open(tmp_path / "index").manifest.input_folders == [served.url]
+    assert input_folders_of(tmp_path / "index") == {served.url}
 
 
 def test_a_dataset_is_uploaded_together_with_its_inputs(tmp_path, tars, hub, served):

@@ -1,6 +1,8 @@
 import pytest
 
 import streamshard as ss
+from tests.cli.running import fingerprint_of
+from tests.specified import manifest_of
 
 CLASSES = ["ant", "bee"]
 
@@ -29,7 +31,7 @@ def merging_in_place(sample):
 def test_a_transform_that_changes_nothing_gives_the_same_dataset(folder, tmp_path):
     plain, same = converted(folder, tmp_path / "a"), converted(folder, tmp_path / "b", [dict, dict])
     assert (same.classes, len(same.where("label", "==", 1))) == (CLASSES, 2)
-    assert same.manifest.fingerprint == plain.manifest.fingerprint
+    assert fingerprint_of(tmp_path / "b") == fingerprint_of(tmp_path / "a")
     assert same.schema == plain.schema
 
 
@@ -52,7 +54,7 @@ def test_changed_labels_are_indexed_and_lose_their_names(folder, tmp_path, worke
 )
 def test_labels_that_do_not_fit_the_index_cost_no_sample(folder, tmp_path, transform, options):
     source = converted(folder, tmp_path, transform, **options)
-    assert (len(source), source.classes, source.manifest.indexing.fields) == (42, [], ())
+    assert (len(source), source.classes, manifest_of(tmp_path).indexing.fields) == (42, [], [])
     assert not (tmp_path / "unfinished").exists()
 
 
@@ -73,7 +75,7 @@ def test_an_append_follows_the_index_of_the_dataset(folder, tmp_path):
     assert len(converted(folder, tmp_path / "a", dict, index="path", append=True).where("label", "==", 1)) == 4
     converted(converted(folder, tmp_path / "plain"), tmp_path / "b", index="path")
     source = converted(folder, tmp_path / "b", dict, index="path", append=True)
-    assert (len(source), source.manifest.indexing.fields) == (84, ("path",))
+    assert (len(source), manifest_of(tmp_path / "b").indexing.fields) == (84, ["path"])
 
 
 def test_an_append_to_labels_without_names_asks_how_they_are_numbered(folder, tmp_path):

@@ -14,9 +14,11 @@ import pytest
 import torch
 
 import streamshard as ss
+from tests.cli.running import fingerprint_of
 from tests.datasets import ids_of, write_samples, write_tokens
 from tests.full import slow
 from tests.internals.writing import convert_in_small_segments
+from tests.specified import shards_of
 from tests.writing.killing import AFTER_PUBLISHING, killed
 
 
@@ -50,11 +52,11 @@ def test_one_file_is_shared_by_the_workers_and_their_count_changes_nothing(tiny,
     raw = save(tmp_path / name, rows(1500))
     for workers in (0, 2, 3):
         ss.convert(raw, tmp_path / f"{workers}", lambda one: {**one, "noise": random.random()}, workers=workers)
-    first, *others = (ss.open(tmp_path / f"{workers}") for workers in (0, 2, 3))
-    assert len(first.manifest.shards) > 4
+    first = ss.open(tmp_path / "0")
+    assert len(shards_of(tmp_path / "0")) > 4
     assert list(first.select("id", "text")) == rows(1500)
     assert len({one["noise"] for one in first}) == 1500
-    assert {one.manifest.fingerprint for one in others} == {first.manifest.fingerprint}
+    assert fingerprint_of(tmp_path / "0") == fingerprint_of(tmp_path / "2") == fingerprint_of(tmp_path / "3")
     ss.convert(raw, tmp_path / "pids", with_pid, workers=2)
     assert len({one["pid"] for one in ss.open(tmp_path / "pids")} - {os.getpid()}) == 2
 
@@ -64,7 +66,7 @@ def test_many_small_files_share_shards(tmp_path):
         save(tmp_path / "raw" / f"{n:03}.jsonl", rows(1, n))
     ss.convert(tmp_path / "raw", tmp_path / "out")
     assert list(ss.open(tmp_path / "out")) == rows(600)
-    assert len(ss.open(tmp_path / "out").manifest.shards) <= 128
+    assert len(shards_of(tmp_path / "out")) <= 128
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
@@ -206,7 +208,7 @@ def test_after_sigkill_the_same_command_finishes_without_redoing_work(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
     ss.convert(tmp_path / "raw", tmp_path / "clean", lambda sample: sample)
     assert files_in(out) == files_in(tmp_path / "clean")
-    assert ss.open(out).manifest.fingerprint == ss.open(tmp_path / "clean").manifest.fingerprint
+    assert fingerprint_of(out) == fingerprint_of(tmp_path / "clean")
 
 
 @pytest.mark.parametrize("append", [False, True])

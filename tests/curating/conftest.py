@@ -5,6 +5,7 @@ import pytest
 import streamshard as ss
 from tests.datasets import plain, write_samples
 from tests.full import slow
+from tests.specified import blocks_of, shards_of
 
 COUNT = 60
 SMALL = {"block_size": 60, "shard_size": 1800}
@@ -21,7 +22,7 @@ def documents(url, first=0, count=COUNT, **options):
 @pytest.fixture
 def url(tmp_path):
     url = documents(tmp_path / "data")
-    assert 2 < len(ss.open(url).manifest.shards) < len(ss.open(url).manifest.blocks)
+    assert 2 < len(shards_of(url)) < len(blocks_of(url))
     return url
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import streamshard as ss
-from tests.cli.running import failure, output
+from tests.cli.running import failure, fingerprint_of, output
 from tests.curating.conftest import COUNT, values_of
 from tests.datasets import plain, write_samples, write_tokens
 from tests.full import slow
@@ -33,6 +33,7 @@ def test_every_kind_of_column_comes_back_beside_the_stored_fields(url):
         "scalars": list(torch.arange(COUNT)),
         "arrow": pa.chunked_array([numbers[:7], numbers[7:]]),
     }
+    fingerprint = fingerprint_of(url)
     done = ss.add_fields(url, columns, index=["scalars", "list"])
     assert (done.fields, done.samples) == (tuple(columns), COUNT)
     expected = plain(columns | {"arrow": numbers})
@@ -40,7 +41,7 @@ def test_every_kind_of_column_comes_back_beside_the_stored_fields(url):
         plain(sample) | {name: values[n] for name, values in expected.items()} for n, sample in enumerate(before)
     ]
     assert ss.open(url)[1]["matrix"].dtype == np.float16
-    assert ss.open(url).manifest.fingerprint == before.manifest.fingerprint
+    assert fingerprint_of(url) == fingerprint
     assert len(ss.open(url).where("scalars", "<", 9)) == 9
     assert len(ss.open(url).where("list", "==", None)) == 45
     output("verify", url)

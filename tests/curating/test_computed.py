@@ -15,6 +15,7 @@ from tests.curating.conftest import COUNT, documents, values_of
 from tests.full import slow
 from tests.integrations.conftest import require
 from tests.processes import ROOT
+from tests.specified import samples_in, shards_of
 from tests.writing.cleaning import clean
 
 
@@ -55,7 +56,7 @@ def test_a_group_that_is_not_read_is_not_fetched(tmp_path):
 )
 def test_a_sample_that_gives_other_fields_or_types_is_named(tmp_path, where, odd, message):
     url = documents(tmp_path)
-    start = ss.open(url).manifest.shards[0].samples + (where == "in a shard")
+    start = samples_in(shards_of(url)[0]) + (where == "in a shard")
     with pytest.raises(ss.InputError, match=rf"samples? {start}\b.*{message}"):
         ss.add_fields(url, lambda sample: odd if sample["id"] >= start else {"x": 1}, workers=0)
     assert fields_of(url, {}) == []
@@ -81,7 +82,7 @@ def test_finished_shards_outlast_an_error_and_a_clean_for_the_same_data(place, m
     if first:
         documents(url, first, mode="overwrite", **options)
     done = ss.add_fields(url, doubled, resume=True, workers=0, **options)
-    assert done.reused == (COUNT - ss.open(url, **options).manifest.shards[-1].samples) * (change == "nothing")
+    assert done.reused == (COUNT - samples_in(shards_of(url, **options)[-1])) * (change == "nothing")
     assert values_of(url, "x", **options) == list(range(2 * first, 2 * (first + COUNT), 2))
     assert bool(clean(url, **options).spared) == (change != "nothing")
 
@@ -162,7 +163,7 @@ def test_a_kill_before_any_write_leaves_the_whole_field_or_none(place, tmp_path)
     command = [sys.executable, "-c", _KILLED, url, json.dumps(options), tmp_path / "other"]
     said = subprocess.run(command, cwd=ROOT, check=True, timeout=200, capture_output=True, text=True).stdout.split()
     # An attempt gets one write further than the last, so it ends this soon only by keeping finished shards.
-    assert 3 < said.count("without") < 3 * len(ss.open(url, **options).manifest.shards)
+    assert 3 < said.count("without") < 3 * len(shards_of(url, **options))
     clean(url, "--unfinished", **options)
     assert values_of(url, "x", **options) == list(range(0, 2 * COUNT, 2))
 

@@ -11,6 +11,7 @@ import zstandard
 
 from streamshard._proto import format_pb2
 from tests.cli.running import run
+from tests.specified import manifest_of
 
 RECORD = np.dtype([("count", "<u4"), ("size", "<u4"), ("raw_size", "<u4"), ("checksum", "<u4"), ("length_sum", "<u8")])
 
@@ -26,10 +27,6 @@ class Block(NamedTuple):
 
 def sealed(body, start=0):
     return bytes(body) + zlib.crc32(body, start).to_bytes(4, "little")
-
-
-def manifest_of(folder):
-    return format_pb2.Manifest.FromString((folder / "manifest.pb").read_bytes()[8:-4])
 
 
 def edit_manifest(folder, edit):

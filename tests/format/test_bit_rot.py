@@ -14,6 +14,7 @@ import zstandard
 import streamshard as ss
 from tests.format.forging import damage_in, framed, put_block, sealed
 from tests.full import cases, slow
+from tests.specified import blocks_of
 
 
 def write(folder, count, **options):
@@ -50,7 +51,7 @@ def attempt(work, *arguments, errors=ss.CorruptDataError):
 def shard(folder):
     write(folder, 12, block_size=50)
     right, (path,) = read(folder), folder.glob("shard-*")
-    assert len(ss.open(folder).manifest.blocks) > 1
+    assert len(blocks_of(folder)) > 1
     assert not damage_in(folder)
     for data in variants(path.read_bytes(), 2000, 200):
         path.write_bytes(data)
@@ -108,8 +109,8 @@ def resealed_manifest(folder):
 
 def resealed_block(folder):
     write(folder, 4)
-    contents = ss.open(folder).manifest
-    frame = (folder / contents.shards[0].name).read_bytes()[: contents.blocks["size"][0]]
+    first = blocks_of(folder)[0]
+    frame = (folder / first.shard).read_bytes()[: first.size]
     for raw in variants(zstandard.decompress(frame), 600, 40):
         put_block(folder, framed(raw), [1, 2, 3, 4], [[0, 1, 2, 0]])
         yield attempt(read, folder) or damage_in(folder)

@@ -9,11 +9,13 @@ import pyarrow as pa
 import pytest
 
 import streamshard as ss
+from tests.cli.running import fingerprint_of
 from tests.datasets import bytes_read_by, write_samples
 from tests.format.forging import RECORD, damage_in, edit_manifest
 from tests.format.test_bit_rot import attempt, variants
 from tests.format.test_specification import read_block, read_manifest
 from tests.full import slow
+from tests.specified import shards_of
 
 SCORES = [None, 0.5, 1.5, 2.5, None, 4.5]
 SAMPLES = [{"n": n, "text": f"{n}" * 20} for n in range(6)]
@@ -50,7 +52,7 @@ def test_the_page_is_enough_to_read_the_groups(folder):
     assert len(counts) > 1
     parts = zip("IIIQII", (counts, raw_sizes, checksums, sums, apart[2], apart[3]), strict=True)
     digest = hashlib.sha256(b"text\x000.0\x00" + b"".join(struct.pack(f"<{len(v)}{code}", *v) for code, v in parts))
-    assert ss.open(folder).manifest.fingerprint == digest.hexdigest()[:32]
+    assert fingerprint_of(folder) == digest.hexdigest()[:32]
 
 
 def record(name, change):
@@ -117,7 +119,7 @@ def test_flipped_bits_in_a_groups_file_are_never_silent(folder, group, flips):
         source = ss.open(folder)
         return list(source), list(source.where("score", ">", 1).where("n", "<", 5))
 
-    right, path = read(), folder / ss.open(folder).manifest.shards[0].groups[group].name
+    right, path = read(), folder / shards_of(folder)[0].groups[group].name
     for data in variants(path.read_bytes(), flips, flips // 10):
         path.write_bytes(data)
         assert attempt(read) in (right, None)
@@ -130,4 +132,4 @@ def test_selecting_small_fields_fetches_little_more_than_their_group(tmp_path):
     labels, seen = ss.open(f"counted://{tmp_path}").select("label"), []
     fetched = bytes_read_by(lambda: seen.extend(ss.Dataset(labels, batch_size=20)))
     assert sorted(n for batch in seen for n in batch["label"].tolist()) == list(range(200))
-    assert 0 < fetched <= 1.05 * sum(one.size for one in labels.manifest.shards)
+    assert 0 < fetched <= 1.05 * sum(one.size for one in shards_of(tmp_path))

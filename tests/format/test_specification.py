@@ -11,6 +11,7 @@ import zstandard
 
 import streamshard as ss
 from streamshard._proto import format_pb2
+from tests.cli.running import fingerprint_of
 from tests.datasets import long_tailed, tokens_of, write_tokens
 
 LENGTHS = long_tailed(500).tolist()
@@ -66,7 +67,7 @@ def test_the_page_is_enough_to_read_a_dataset(folder):
     assert (lengths, labels) == (LENGTHS, [sample["label"] for sample in samples])
     columns = zip("IIIQ", zip(*records, strict=True), strict=True)
     digest = hashlib.sha256(b"tokens\x000.0\x00" + b"".join(struct.pack(f"<{len(v)}{code}", *v) for code, v in columns))
-    assert ss.open(folder).manifest.fingerprint == digest.hexdigest()[:32]
+    assert fingerprint_of(folder) == digest.hexdigest()[:32]
 
 
 def test_a_shard_is_a_zstd_file_of_arrow_streams(folder):

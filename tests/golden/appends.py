@@ -6,6 +6,7 @@ import streamshard as ss
 from tests.datasets import write_samples
 from tests.golden.pins import THIRD
 from tests.golden.recipes import loaders, to_the_end
+from tests.internals.source import as_it_was_with
 
 GROWN = THIRD / "grown"
 RUNS = {
@@ -24,7 +25,7 @@ def write():
 
 
 def ranks(name, shards, world_size, cursor):
-    source = ss.open(GROWN).version((shards,)).where("label", "!=", 1)
+    source = as_it_was_with(shards, GROWN).where("label", "!=", 1)
     return loaders(lambda: ss.Recipe({"grown": source}, [ss.Phase(steps=90)]), RUNS[name], world_size, cursor)
 
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, output
+from tests.cli.running import failure, output, report
 from tests.datasets import assert_resumes_at_every_step, flip_bit, plain
 from tests.full import slow
 from tests.inputs.test_token_files import BARE, ENDED, datatrove, llm_c, megatron, npy, packed
@@ -122,7 +122,7 @@ def test_the_samples_are_those_of_a_full_conversion(raw, name):
     make, options = INPUTS[name]
     make(raw)
     place, full = both(raw, **options)
-    assert ss.open(place).manifest.bytes_in_place
+    assert report("info", place)["in_place"]["bytes"]
     assert ss.open(place).schema == ss.open(full).schema
     assert samples(place) == samples(full)
     assert ss.open(place).lengths.tolist() == ss.open(full).lengths.tolist()

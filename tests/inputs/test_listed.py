@@ -16,7 +16,7 @@ import soundfile
 from PIL import Image
 
 import streamshard as ss
-from tests.cli.running import run
+from tests.cli.running import fingerprint_of, run
 from tests.full import slow
 from tests.inputs.converting import converted
 from tests.internals.inputs import where_a_row_leads
@@ -398,8 +398,9 @@ def test_a_small_table_is_spread_over_the_workers(tmp_path):
     path = table(tmp_path / "t.jsonl", files(tmp_path, 300))
     found = converted(path, tmp_path, file="path", workers=2, sample_transform=lambda one: {"pid": os.getpid()})
     assert len({one["pid"] for one in found}) == 2
-    prints = {converted(path, tmp_path, file="path", workers=count).manifest.fingerprint for count in (0, 2)}
-    assert len(prints) == 1
+    for count in (0, 2):
+        ss.convert(path, tmp_path / f"{count}", file="path", workers=count)
+    assert fingerprint_of(tmp_path / "0") == fingerprint_of(tmp_path / "2")
 
 
 @slow

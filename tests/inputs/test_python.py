@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import streamshard as ss
+from tests.specified import shards_of
 
 
 class Indexed:
@@ -78,7 +79,7 @@ def test_a_source_converts_to_its_samples_and_its_lost_shard_is_no_record_to_ski
     source = ss.open(tmp_path / "a")
     ss.convert(source.where("id", ">=", 50), tmp_path / "b", workers=2)
     assert list(ss.open(tmp_path / "b")) == samples[50:]
-    (tmp_path / "a" / source.manifest.shards[1].name).unlink()
+    (tmp_path / "a" / shards_of(tmp_path / "a")[1].name).unlink()
     with pytest.raises((ss.StorageError, ss.CorruptDataError)):
         ss.convert(ss.open(tmp_path / "a"), tmp_path / "c", workers=0, on_error="skip")
 

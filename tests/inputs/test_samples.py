@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
+from tests.cli.running import fingerprint_of
 from tests.inputs.converting import converted, plain
 
 CALLS = [
@@ -173,13 +174,13 @@ def test_keys_that_are_passed_on_are_stored_as_if_every_record_had_them(tmp_path
         sample["turns"][0]["seen"] = True
         return {"first": 0, **sample, "last": 1}
 
-    def dataset(otherwise):
+    def fingerprint(otherwise, url):
         extras = [{"b": 1} if row == late else otherwise for row in range(800)]
         path = jsonl(tmp_path, [{"a": "x" * 100, "turns": [{"a": 1, **extra}], **extra} for extra in extras])
-        return converted(path, tmp_path, sample_transform=add, block_size=1024)
+        ss.convert(path, url, sample_transform=add, block_size=1024, workers=0)
+        return fingerprint_of(url)
 
-    absent, null = dataset({}), dataset({"b": None})
-    assert absent.manifest.fingerprint == null.manifest.fingerprint
+    assert fingerprint({}, tmp_path / "absent") == fingerprint({"b": None}, tmp_path / "null")
 
 
 @pytest.mark.parametrize(

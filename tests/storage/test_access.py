@@ -12,6 +12,7 @@ import streamshard as ss
 from tests.datasets import write_samples
 from tests.full import slow
 from tests.servers import free_ports
+from tests.specified import shards_of
 from tests.storage.remote import SHARD, files_of, make_public
 
 
@@ -49,7 +50,7 @@ def test_what_is_missing_or_denied_is_not_tried_again(proxied, proxy):
 
 def test_a_missing_shard_is_named(small, s3):
     source = ss.open(small, storage_options=s3.options)
-    path = f"{small}/{source.manifest.shards[0].name}"
+    path = f"{small}/{shards_of(small, s3.options)[0].name}"
     files_of(s3).rm_file(path)
     with pytest.raises(ss.StorageError, match=f"{path} does not exist"):
         source[0]

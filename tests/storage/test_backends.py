@@ -16,6 +16,7 @@ from tests.cli.running import failure
 from tests.datasets import write_samples
 from tests.full import slow
 from tests.servers import free_ports
+from tests.specified import blocks_of
 from tests.storage.remote import epoch_of, name_like_shards, write
 from tests.writing import cleaning
 
@@ -68,7 +69,7 @@ fsspec.register_implementation("plain", Plain, clobber=True)
 def write_three_blocks(folder):
     """Gives the samples, and where the second block starts and ends."""
     samples = [{"data": os.urandom(40_000)} for _ in range(3)]
-    sizes = ss.open(write_samples(folder, samples, block_size=1)).manifest.blocks["size"].tolist()
+    sizes = [block.size for block in blocks_of(write_samples(folder, samples, block_size=1))]
     return samples, sizes[0], sizes[0] + sizes[1]
 
 

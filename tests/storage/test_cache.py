@@ -18,6 +18,7 @@ import streamshard as ss
 from tests.datasets import CountingFileSystem, bytes_read_by, plain, write_samples, write_tokens
 from tests.full import slow
 from tests.internals.storage import give_up_on_locks_after
+from tests.specified import shards_of
 from tests.storage.remote import counters
 
 BLOCKS = 200
@@ -90,9 +91,9 @@ def test_workers_fill_the_cache_for_another_job_on_s3(s3, tmp_path):
 def test_the_limit_holds_and_a_local_dataset_stays_untouched(tmp_path, local):
     near = tmp_path / "near"
     write_blobs(near, seed=1)
-    assert len(ss.open(near).manifest.shards) == len(ss.open(local).manifest.shards) == 10
+    assert len(shards_of(near)) == len(shards_of(local)) == 10
     before = {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in near.iterdir()}
-    settings = {"cache_dir": tmp_path / "cache", "cache_size": 3 * ss.open(local).manifest.shards[0].size}
+    settings = {"cache_dir": tmp_path / "cache", "cache_size": 3 * shards_of(local)[0].size}
     both = ss.mix([ss.open(near, **settings), ss.open(f"counted://{local}", **settings)])
     for number in range(2):
         assert epoch(both, number) == epoch(ss.mix([ss.open(near), ss.open(local)]), number)
@@ -176,7 +177,7 @@ def test_the_limit_holds_whatever_happens_to_the_ledger(tmp_path, remote):
 
 def test_bytes_that_fail_their_check_are_never_stored(tmp_path):
     url = write_blobs(tmp_path / "data", count=20)
-    with (tmp_path / "data" / ss.open(url).manifest.shards[3].name).open("r+b") as file:
+    with (tmp_path / "data" / shards_of(url)[3].name).open("r+b") as file:
         file.write(b"damage")
     source = ss.open(f"counted://{url}", cache_dir=tmp_path / "cache")
     for _ in range(2):

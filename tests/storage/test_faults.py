@@ -15,6 +15,7 @@ from tests.datasets import plain, write_samples
 from tests.faults import MIXED
 from tests.full import slow
 from tests.servers import BUCKET, WEED, free_ports
+from tests.specified import blocks_of, samples_in, shards_of
 from tests.storage.remote import SHARD, counters, epoch_of, files_of, loader_of, make_public, write
 from tests.threads import own_threads
 
@@ -107,8 +108,8 @@ def test_a_lasting_fault_ends_at_the_deadline_after_few_requests(through, proxy,
     assert f"and {proxy.counts()['requests']} tries" in str(caught.value)
 
 
-def test_a_response_cut_short_twice_is_fetched_again_and_a_lasting_one_names_the_shard(through, proxy, clean):
-    shard = through().manifest.shards[1].name
+def test_a_response_cut_short_twice_is_fetched_again_and_a_lasting_one_names_the_shard(through, stored, proxy, clean):
+    shard = shards_of(stored.url, stored.options)[1].name
     proxy.set(kinds=["short"], match=shard, times=2)
     assert epoch_of(through()) == clean
     assert proxy.counts()["faults"] == {"short": 2}
@@ -120,7 +121,7 @@ def test_a_response_cut_short_twice_is_fetched_again_and_a_lasting_one_names_the
 @pytest.mark.parametrize("kept", [0, 0.5])
 def test_a_truncated_shard_is_damage_and_not_a_fault_to_wait_out(s3, kept):
     source = ss.open(write(s3.url, s3.options), storage_options=s3.options)
-    path = f"{s3.url}/{source.manifest.shards[0].name}"
+    path = f"{s3.url}/{shards_of(s3.url, s3.options)[0].name}"
     data = files_of(s3).cat(path)
     files_of(s3).pipe(path, data[: int(len(data) * kept)])
     with pytest.raises(ss.CorruptDataError, match=path):
@@ -151,12 +152,12 @@ def test_workers_read_after_the_parent_has(through, clean):
     assert source[1400]["id"] == 1400
 
 
-def test_leaving_the_loop_calls_off_the_retries(through, proxy):
+def test_leaving_the_loop_calls_off_the_retries(through, stored, proxy):
     source = through(retry_deadline=1000)
     assert len(source.lengths)  # From here on, only blocks are fetched from the last shard, and ahead of need.
-    last = source.manifest.shards[-1].name
-    proxy.set(kinds=["stall", "error"], match=last)
-    near = (len(source) - source.manifest.shards[-1].samples) // 25 - 3
+    last = shards_of(stored.url, stored.options)[-1]
+    proxy.set(kinds=["stall", "error"], match=last.name)
+    near = (len(source) - samples_in(last)) // 25 - 3
     for step, _ in enumerate(ss.Loader(ss.Dataset(source, batch_size=25, shuffle=False, buffer_size="32KiB"))):
         # Going on before the request ahead has arrived would wait for a batch that never comes.
         patience = time.monotonic() + (1 if step >= near else 0.02)
@@ -168,7 +169,7 @@ def test_leaving_the_loop_calls_off_the_retries(through, proxy):
     assert not requests_in_flight()
 
 
-def test_ctrl_c_calls_off_the_retries(through, proxy):
+def test_ctrl_c_calls_off_the_retries(through, stored, proxy):
     source = through(retry_deadline=1000)
     proxy.set(kinds=["stall", "error"])
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -226,9 +227,10 @@ def test_the_first_batch_needs_no_listing_and_no_whole_shard(through, proxy):
     assert counts["most_at_once"] > 2
 
 
-def test_many_ranges_are_in_flight_at_once_and_neighbours_share_a_request(through, proxy):
+def test_many_ranges_are_in_flight_at_once_and_neighbours_share_a_request(through, stored, proxy):
     source = through()
-    firsts = source.manifest.first_samples[:-1]
+    blocks = blocks_of(stored.url, storage_options=stored.options)
+    firsts = [block.ids[0] for block in blocks]
     proxy.set(delay=0.3)
     source.take(firsts[::2])
     assert proxy.counts()["most_at_once"] > 20
@@ -237,8 +239,8 @@ def test_many_ranges_are_in_flight_at_once_and_neighbours_share_a_request(throug
     proxy.set()
     source.take(firsts)
     made = {name: value - before[name] for name, value in counters(source).items()}
-    assert made["requests"] - made["retries"] == len(source.manifest.shards)
-    assert made["bytes_fetched"] == source.manifest.blocks["size"].sum()
+    assert made["requests"] - made["retries"] == len(shards_of(stored.url, stored.options))
+    assert made["bytes_fetched"] == sum(block.size for block in blocks)
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])

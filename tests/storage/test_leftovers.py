@@ -19,6 +19,7 @@ from tests.datasets import ids_of, write_samples, write_tokens
 from tests.full import slow
 from tests.internals.storage import never_read_the_next_epoch_ahead
 from tests.processes import ROOT, Ranks, run_on_ranks
+from tests.specified import shards_of
 from tests.storage.endings import holdings, unchanged
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -119,7 +120,7 @@ def test_memory_and_open_files_stay_flat(tmp_path, shards, epochs, monkeypatch):
     never_read_the_next_epoch_ahead(monkeypatch)
     url = write_tokens(tmp_path / "data", np.full(shards, 100), block_size=10, shard_size=10)
     source = ss.open(f"counted://{url}", cache_dir=tmp_path / "cache", cache_size="60kB")
-    assert len(source.manifest.shards) >= shards
+    assert len(shards_of(url)) >= shards
     loader, files = ss.Loader(ss.Dataset(source, batch_size=20, buffer_size=100_000)), holdings()[2]
     monkeypatch.setattr("tests.datasets.CountingFileSystem.reads", collections.deque(maxlen=1))
 

@@ -7,6 +7,7 @@ import pytest
 
 import streamshard as ss
 from tests.datasets import flip_bit, write_samples
+from tests.specified import shards_of
 
 SAMPLES = [{"text": f"{number:060}"} for number in range(200)]
 SCATTERED = range(0, 200, 4)
@@ -21,7 +22,7 @@ def folder(tmp_path):
 
 
 def first_shard(folder):
-    return folder / ss.open(folder).manifest.shards[0].name
+    return folder / shards_of(folder)[0].name
 
 
 def before_each_read(monkeypatch, action):

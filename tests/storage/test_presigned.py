@@ -43,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.path, self.headers))
         manner = self.server.manners.pop(0) if self.server.manners else ""
-        content = self.server.manifest if "manifest.pb" in self.path else self.server.shard
+        content = self.server.manifest_bytes if "manifest.pb" in self.path else self.server.shard_bytes
         first, last = map(int, re.findall(r"\d+", self.headers.get("Range", f"0-{len(content) - 1}")))
         first -= manner == "early"
         body = content[first : last + 1]
@@ -83,7 +83,7 @@ def folder(tmp_path_factory):
 @contextlib.contextmanager
 def serving(folder, certificate=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.manifest, server.shard = (path.read_bytes() for path in sorted(folder.iterdir()))
+        server.manifest_bytes, server.shard_bytes = (path.read_bytes() for path in sorted(folder.iterdir()))
         server.requests, server.manners, server.connections = [], [], []
         server.endpoint = f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
         if certificate:

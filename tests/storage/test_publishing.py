@@ -18,6 +18,7 @@ import pytest
 import streamshard as ss
 from tests.full import slow
 from tests.internals.storage import give_up_on_locks_after
+from tests.specified import manifest_of, shards_of
 from tests.writing.cleaning import clean
 from tests.writing.killing import killed
 
@@ -50,7 +51,7 @@ class Place:
         return [one["id"] for one in ss.open(self.url, **self.options)]
 
     def leftovers(self):
-        used = {"manifest.pb", *(one.name for one in ss.open(self.url, **self.options).manifest.shards)}
+        used = {"manifest.pb", *(one.name for one in shards_of(self.url, **self.options))}
         return sorted(self.names() - used)
 
 
@@ -145,7 +146,7 @@ def test_an_append_follows_whatever_was_appended_meanwhile(place):
     with pytest.raises(ss.StreamshardError, match=r"[Aa]nother writer"):
         text.close()
     assert place.ids() == [1, 1, 2.5]
-    assert ss.open(place.url, **place.options).manifest.ancestors == (1, 2)
+    assert manifest_of(place.url, **place.options).ancestors == [1, 2]
 
 
 @on("disk", "s3")

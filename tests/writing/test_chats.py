@@ -8,6 +8,7 @@ import pytest
 import streamshard as ss
 from tests.cli import running
 from tests.full import slow
+from tests.specified import manifest_of
 from tests.writing import chat_templates as styles
 from tests.writing.chat_job import Job, turn
 
@@ -115,8 +116,8 @@ def test_a_prompt_goes_before_each_chat_and_is_not_learned(job, template):
     for sample, asked in zip(samples, (2, 1), strict=True):
         assert (job.learned(sample, "chosen_"), job.learned(sample, "rejected_")) == (["yes" + END], ["[no]" + END])
         assert job.text(sample["chosen_tokens"]).count("user\nhi") == asked
-    indexing = ss.open(job.url).manifest.indexing
-    assert (indexing.length, indexing.further_lengths) == ("chosen_tokens", ("rejected_tokens",))
+    indexing = manifest_of(job.url).indexing
+    assert (indexing.length, indexing.further_lengths) == ("chosen_tokens", ["rejected_tokens"])
 
 
 def test_a_token_that_is_partly_the_assistants_is_learned(job):

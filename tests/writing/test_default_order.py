@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 import streamshard as ss
-from streamshard._proto import format_pb2
 from tests.datasets import write_samples
+from tests.specified import manifest_of
 
 RELEASED = Path(__file__).parents[1] / "golden/version-1/tokens"
 
 
 def recorded(url):
-    message = format_pb2.Manifest.FromString((Path(url) / "manifest.pb").read_bytes()[8:-4])
+    message = manifest_of(url)
     return message.order, list(message.features)
 
 
@@ -25,7 +25,8 @@ def old(tmp_path):
 @pytest.fixture
 def new(tmp_path):
     source, url = ss.open(RELEASED), tmp_path / "new"
-    ss.convert(source, url, length=source.length_field, index=source.manifest.indexing.fields, workers=0)
+    indexing = manifest_of(RELEASED).indexing
+    ss.convert(source, url, length=indexing.length or None, index=list(indexing.fields), workers=0)
     return url
 
 

@@ -6,9 +6,10 @@ import sys
 import pytest
 
 import streamshard as ss
-from tests.cli.running import run
+from tests.cli.running import fingerprint_of, run
 from tests.converting.test_convert import stored, write
 from tests.internals.writing import check_little_of_fastokens, split_into_small_tasks
+from tests.specified import files_of_shard, shards_of
 
 pytest.importorskip("fastokens")
 tokenizers = pytest.importorskip("tokenizers")
@@ -85,7 +86,7 @@ def test_both_libraries_give_the_same_dataset(tmp_path, tokenizer, options):
     fast = ss.convert(raw, tmp_path / "fast", tokenizer=tokenizer, **options)
     slow = ss.convert(raw, tmp_path / "slow", tokenizer=tokenizer, reference_tokenizer=True, **options)
     assert (library(fast), library(slow)) == ("fastokens", "tokenizers")
-    assert ss.open(tmp_path / "fast").manifest.fingerprint == ss.open(tmp_path / "slow").manifest.fingerprint
+    assert fingerprint_of(tmp_path / "fast") == fingerprint_of(tmp_path / "slow")
 
 
 def test_the_command_names_the_library(tmp_path, tokenizer):
@@ -101,7 +102,7 @@ def test_a_late_difference_leaves_no_ids_of_fastokens(tmp_path, tokenizer, many_
         done = ss.convert(write(tmp_path / "a.jsonl", samples(texts)), out, tokenizer=tokenizer, workers=workers)
     assert (library(done), done.reused, caught[0].filename) == ("tokenizers", 0, __file__)
     assert tokens_in(out) == reference_ids(tokenizer, texts)
-    files = {file.name for shard in ss.open(out).manifest.shards for file in shard.files}
+    files = {file.name for shard in shards_of(out) for file in files_of_shard(shard)}
     assert {path.name for path in out.rglob("*") if path.is_file()} == {*files, "manifest.pb"}
 
 

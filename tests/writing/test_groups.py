@@ -8,10 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, output, run
+from tests.cli.running import failure, fingerprint_of, output, run
 from tests.datasets import ids_of, plain, write_samples
 from tests.format.forging import damage_in
 from tests.full import slow
+from tests.internals.source import bytes_that_the_order_counts
+from tests.specified import files_of_shard, records_of, shards_of
 from tests.writing.cleaning import clean
 from tests.writing.killing import killed
 
@@ -54,17 +56,18 @@ def read(source):
 
 
 def remove_group(url, group):
-    for name in {one.files[group].name for one in ss.open(url).manifest.shards}:
+    for name in {files_of_shard(one)[group].name for one in shards_of(url)}:
         (url / name).unlink()
 
 
 def damage(url, group):
     """Flips a bit in a group's first block, and returns how many samples that has."""
-    file = ss.open(url).manifest.shards[0].files[group]
+    file = files_of_shard(shards_of(url)[0])[group]
+    first = records_of(file)[0]
     data = bytearray((url / file.name).read_bytes())
-    data[file.blocks["size"][0] - 6] ^= 1
+    data[first.size - 6] ^= 1
     (url / file.name).write_bytes(data)
-    return int(file.blocks["count"][0])
+    return first.count
 
 
 def jsonl(path, samples):
@@ -93,9 +96,8 @@ def test_a_group_without_a_selected_field_is_not_fetched(tmp_path, gone, name):
 def test_a_group_stored_apart_counts_in_the_fingerprint_and_the_sizes(tmp_path):
     for name, fill in (("a", b"a"), ("b", b"b")):
         write_samples(tmp_path / name, [{"n": 1, "blob": fill * 5000}], apart="blob")
-    first, second = (ss.open(tmp_path / name).manifest for name in "ab")
-    assert first.fingerprint != second.fingerprint
-    assert first.raw_bytes > 5000
+    assert fingerprint_of(tmp_path / "a") != fingerprint_of(tmp_path / "b")
+    assert bytes_that_the_order_counts(tmp_path / "a") > 5000
 
 
 def test_truncate_cuts_an_array_whose_length_field_is_in_another_group(tmp_path):
@@ -110,9 +112,9 @@ def test_a_cursor_goes_on_after_an_add_and_an_append(tmp_path):
     before = loader(ss.open(write(tmp_path, apart="blob")))
     batches = iter(before)
     next(batches), next(batches)
-    state, fingerprint = before.state_dict(), ss.open(tmp_path).manifest.fingerprint
+    state, fingerprint = before.state_dict(), fingerprint_of(tmp_path)
     ss.add_fields(tmp_path, {"score": [[n / 2] * 200 for n in range(120)]})
-    assert ss.open(tmp_path).manifest.fingerprint == fingerprint
+    assert fingerprint_of(tmp_path) == fingerprint
     write_samples(tmp_path, [sample(120, score=[60.0] * 200)], mode="append")
     after = loader(ss.open(tmp_path))
     after.load_state_dict(state)
@@ -152,9 +154,8 @@ def test_damage_costs_samples_only_in_a_selected_group(tmp_path):
     with pytest.warns(UserWarning, match=f"Skipping samples 0 to {lost - 1}"):
         assert delivered("n", "score") == set(range(lost, 120))
     damage(tmp_path, 0)
-    assert f"2 of {len(ss.open(tmp_path).manifest.files)} shards are damaged, in blocks that hold {lost} of" in (
-        failure("verify", tmp_path)
-    )
+    files = sum(len(files_of_shard(shard)) for shard in shards_of(tmp_path))
+    assert f"2 of {files} shards are damaged, in blocks that hold {lost} of" in (failure("verify", tmp_path))
 
 
 def test_a_mix_leaves_out_an_added_field_that_a_source_lacks(tmp_path):
@@ -178,7 +179,7 @@ def test_an_append_follows_the_groups_and_ends_blocks_as_without_added_fields(tm
     write(bare, range(120, 200), mode="append")
     assert read(ss.open(url)) == whole(range(200))
     assert len(ss.open(url).where("lang", "==", "a").where("score", ">", 0)) == 80
-    assert ss.open(url).manifest.fingerprint == ss.open(bare).manifest.fingerprint
+    assert fingerprint_of(url) == fingerprint_of(bare)
     assert damage_in(url) == []
     with pytest.raises(ss.SettingsError, match=r"apart=\['n'\].*\['blob'\]"):
         ss.Writer(url, mode="append", apart="n")
@@ -248,7 +249,7 @@ def test_the_commands_show_the_fields_of_all_groups(tmp_path):
 
 def test_clean_removes_a_groups_files_only_when_nothing_lists_them(tmp_path):
     assert not clean(scored(tmp_path, apart="blob")).removed
-    added = {file.name for one in ss.open(tmp_path).manifest.shards for file in one.groups[1:]}
+    added = {file.name for one in shards_of(tmp_path) for file in one.groups[1:]}
     write(tmp_path, apart="blob", mode="overwrite")
     assert clean(tmp_path).removed == added
     assert damage_in(tmp_path) == []
@@ -270,7 +271,7 @@ def test_a_restart_keeps_finished_work_whose_groups_are_all_there(tmp_path, file
     assert killed(lambda: ss.convert(path, url, apart="text", workers=0), url, r"\.published")
     if file_lost:
         ss.convert(path, tmp_path / "copy", apart="text", workers=0)
-        (url / ss.open(tmp_path / "copy").manifest.shards[0].groups[0].name).unlink()
+        (url / shards_of(tmp_path / "copy")[0].groups[0].name).unlink()
     assert ss.convert(path, url, apart="text", workers=0).reused == 50 * (not file_lost)
     assert list(ss.open(url)) == samples
 

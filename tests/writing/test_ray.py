@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import streamshard as ss
+from tests.cli.running import fingerprint_of
 from tests.integrations.conftest import require
 
 _JOB = """
@@ -34,7 +35,7 @@ def test_ray_survives_a_killed_worker_and_gives_the_same_dataset(tmp_path):
     assert marker.exists()
     ss.convert(raw, tmp_path / "local", lambda sample: sample, tokenizer="bytes", apart="id")
     assert [one["id"] for one in ss.open(tmp_path / "ray")] == list(range(500))
-    assert ss.open(tmp_path / "ray").manifest.fingerprint == ss.open(tmp_path / "local").manifest.fingerprint
+    assert fingerprint_of(tmp_path / "ray") == fingerprint_of(tmp_path / "local")
 
 
 def test_ray_still_has_the_private_settings_that_keep_a_cluster_on_this_machine():

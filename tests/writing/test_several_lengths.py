@@ -5,10 +5,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, output
+from tests.cli.running import failure, fingerprint_of, output
 from tests.datasets import write_samples
-from tests.format.forging import edit_manifest, manifest_of
+from tests.format.forging import edit_manifest
 from tests.format.test_specification import read_block
+from tests.specified import manifest_of
 
 SAMPLES = [
     {"id": n, "text": "é" * (n % 7 + 1), "units": [1] * (n % 5), "seconds": n / 2, "words": 2**33 + n, "lang": n % 2}
@@ -74,7 +75,7 @@ def test_only_a_further_length_changes_the_fingerprint(tmp_path):
     ways = ["text", ["text"], ["text", "text"], ["text", "units"], ["text", "words"]]
     urls = [write_samples(tmp_path / str(n), SAMPLES, length=length) for n, length in enumerate(ways)]
     assert len({(Path(url) / "manifest.pb").read_bytes() for url in urls[:3]}) == 1
-    assert len({ss.open(url).manifest.fingerprint for url in urls}) == 3
+    assert len({fingerprint_of(url) for url in urls}) == 3
 
 
 def test_an_append_measures_as_the_dataset_does(tmp_path):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import streamshard as ss
-from tests.cli.running import failure, output
+from tests.cli.running import failure, output, report
 from tests.converting.test_convert import write
 from tests.datasets import write_samples
 from tests.format.forging import edit_manifest
@@ -127,7 +127,7 @@ def test_the_same_tokenizer_is_known_under_another_name_and_spelling(tmp_path, t
 
 def test_a_tokenizer_keeps_the_digest_that_stored_datasets_have(tmp_path):
     converted(["cat"], tmp_path, FIRST / "raw/tokenizer.json")
-    assert ss.open(tmp_path).tokenizer.digest == "cedd398a3e8cfe9cb0ead441e2ac1b5c"
+    assert report("info", tmp_path)["tokenizer"]["digest"] == "cedd398a3e8cfe9cb0ead441e2ac1b5c"
 
 
 def test_an_append_refuses_another_chat_template_and_plain_text(tmp_path, tokenizer):

@@ -1,6 +1,6 @@
-"""Reading the selected fields of a block: numbers, lists of numbers and large bytes in place, the rest through Arrow.
+"""Reading the selected fields of a block: numbers, lists of numbers and large bytes directly, the rest through Arrow.
 
-In place is several times faster, which counts because that time holds the GIL.
+Reading directly is several times faster, which counts because that time holds the GIL.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class ColumnReader:
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self._scalars = ScalarReader([field for field in fields if field.narrow is not None])
-        self._others = [(field, _may_be_in_place(field)) for field in fields if field.narrow is None]
+        self._others = [(field, _may_skip_arrow(field)) for field in fields if field.narrow is None]
         alone = zip(itertools.count(), itertools.repeat(None))
         together = zip(
             (len(self._others) + self._scalars.matrices).tolist(), self._scalars.places.tolist(), strict=True
@@ -33,7 +33,7 @@ class ColumnReader:
 
     def __call__(self, block: BlockSamples) -> list[Column]:
         """The block's holders: a column for each field that is no single number, and then the matrices."""
-        found = {field.name: _in_place(block, field) if plain else None for field, plain in self._others}
+        found = {field.name: _without_arrow(block, field) if plain else None for field, plain in self._others}
         if left := [field for field, _ in self._others if found[field.name] is None]:
             rows = block.rows(dict.fromkeys(field.path[0] for field in left))
             found |= {field.name: read_column(rows, field) for field in left}
@@ -47,13 +47,13 @@ class ColumnReader:
         return columns
 
 
-def _may_be_in_place(field: Field) -> bool:
+def _may_skip_arrow(field: Field) -> bool:
     """Whether a field may be read without Arrow: it is top-level, and large bytes or a flat list without nulls."""
     numbers = len(field.shape) == 1 and not (is_tensor(field.type) and field.type[1].name != VALUES)
     return len(field.path) == 1 and (field.large if field.dtype is None else numbers and not field.nullable)
 
 
-def _in_place(block: BlockSamples, field: Field) -> Column | None:
+def _without_arrow(block: BlockSamples, field: Field) -> Column | None:
     """A column that points into the block, or None if the block stores the field in another form."""
     if not (found := block.lists(field.path[0])):
         return None

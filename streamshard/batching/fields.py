@@ -44,7 +44,7 @@ class Field:
     large: bool = False  # It stays in its blocks: it holds the bytes of large samples, or an array that is most of one.
     narrow: np.dtype[Any] | None = None  # For a top-level field of single numbers, a type that should hold them all.
     mixed_channels: bool = False  # It holds images, and they differ in their channels.
-    stored: Field | None = None  # For a window and for its `_valid`, the field as one sample has it...
+    window_of: Field | None = None  # For a window and its `_valid`, the field as one sample has it...
     offsets: tuple[int, ...] = ()  # ...and where its neighbours lie.
 
     @property
@@ -58,8 +58,8 @@ class Field:
 
     @property
     def bfloat16(self) -> bool:
-        if self.stored:
-            return self.name == self.stored.name and self.stored.bfloat16
+        if self.window_of:
+            return self.name == self.window_of.name and self.window_of.bfloat16
         return is_tensor(self.type) and self.type[1].name == "_bfloat16"
 
 

@@ -31,7 +31,7 @@ def added_keys(packing: Packing) -> tuple[str, ...]:
 
 def packing_of(width: int, fields: Sequence[Field], summary: Summary, length_field: str | None) -> Packing:
     """Chooses the fields that lie along a row: the length field first, then each array that seems as long."""
-    if any(field.stored for field in fields):
+    if any(field.window_of for field in fields):
         raise SettingsError("pack cannot lay windows into rows. Leave pack out, and use batch_size alone.")
     arrays = {field.name: field for field in fields if field.dtype and field.shape and None not in field.shape[1:]}
     if length_field not in arrays:

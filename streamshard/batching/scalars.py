@@ -23,7 +23,7 @@ _BITS = np.array([8 * dtype.itemsize for dtype in NUMBERS[:_BOOL]] + [1])
 
 
 class _Whereabouts(NamedTuple):
-    """Where the fields lie in blocks of one schema. The arrays have an entry for each field that is read in place."""
+    """Where the fields lie in blocks of one schema. The arrays have an entry for each field that is read directly."""
 
     fields: Ints
     nodes: Ints
@@ -65,12 +65,12 @@ class ScalarReader:
         for model, rows in self._kinds:
             valid = np.zeros((rows, count), bool) if model.nullable else None
             result.append(Dense(np.zeros((rows, count), model.narrow), valid))
-        read = [fields for piece in block.pieces if (fields := self._read_in_place(piece, result)) is not None]
+        read = [fields for piece in block.pieces if (fields := self._read_without_arrow(piece, result)) is not None]
         if sum(map(len, read)) < len(self._fields):
             self._read_rest(block, read, result)
         return [Dense(one.array.T.copy(), None if one.valid is None else one.valid.T.copy()) for one in result]
 
-    def _read_in_place(self, piece: OpenBlock, result: list[Dense]) -> Ints | None:
+    def _read_without_arrow(self, piece: OpenBlock, result: list[Dense]) -> Ints | None:
         """Copies fields into `result` and returns their numbers, or None if the header does not fit the fields."""
         where = self._locate(piece.schema)
         (_, count, values, nulls, places, sizes) = piece.header

@@ -53,9 +53,9 @@ class Windows(Objects):
 
     def values(self, field: Field, rows: Ints) -> list[Any]:
         """Each of these samples' windows: an array with a new first axis, or a list if the field is not numeric."""
-        assert field.stored is not None
+        assert field.window_of is not None
         if field.dtype is None:
-            flat = self.array.values(field.stored, self._located(rows).ravel())
+            flat = self.array.values(field.window_of, self._located(rows).ravel())
             return [flat[start : start + len(self.offsets)] for start in range(0, len(flat), len(self.offsets))]
         windows = list(self._gathered(self._located(rows), field.dtype))
         return list(map(as_bfloat16, windows)) if field.bfloat16 else windows

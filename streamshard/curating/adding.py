@@ -273,7 +273,7 @@ def _store_given(
     for shard in range(len(dataset.shards)):
         bounds = bounds_of(dataset, shard)
         wanted = (np.arange(*ends) if matched is None else matched[slice(*ends)] for ends in itertools.pairwise(bounds))
-        blocks = (field_groups.rows_of(rows.take(some), group.fields) for some in wanted)
+        blocks = (field_groups.with_only(rows.take(some), group.fields) for some in wanted)
         written.append(store_file(stored, shard, owner, group, blocks, rows.exact))
         report(bounds[-1])
     return written

@@ -16,7 +16,11 @@ from streamshard.source.views.counted import Count, Counts
 
 
 def check_decoders(given: Any, fields: Sequence[Field], group_by: str | None, open_ended: bool) -> dict[str, Decoder]:
-    """The decoder of each field. A `sample_transform` makes the fields `open_ended`."""
+    """Checks `decode=`, and returns the decoder of each field.
+
+    Its libraries must be installed, a size for each group needs `group_by`, and the field must hold files. A
+    `sample_transform` may make any field, so with one they are `open_ended` and that last check is left out.
+    """
     if given is None:
         return {}
     if not (isinstance(given, Mapping) and all(isinstance(decoder, Decoder) for decoder in given.values())):

@@ -1,1 +1,1 @@
-"""The stored format: bytes to Arrow and back, with no I/O."""
+"""The stored format: bytes to Arrow and back."""

@@ -137,7 +137,7 @@ class OpenBlock:
             raise _damaged(error) from None
 
     def lists(self, position: int) -> tuple[Ints, Ints, NDArray[Any]] | None:
-        """A field of bytes or of lists of numbers, in place: its offsets, its sizes and its values end to end.
+        """A field of bytes or of lists of numbers, with no copy: its offsets, its sizes and its values end to end.
 
         It is None for any other field, and for one with nulls or anything else unusual, which is left to `rows`.
         """

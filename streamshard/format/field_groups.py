@@ -35,7 +35,7 @@ def fields_of(kind: pa.DataType, groups: Sequence[FieldGroup]) -> list[tuple[str
     return [tuple(field.name for field in kind if field.name not in elsewhere), *(group.fields for group in groups)]
 
 
-def rows_of(rows: pa.Array, fields: Collection[str]) -> pa.Array:
+def with_only(rows: pa.Array, fields: Collection[str]) -> pa.Array:
     """These samples with only those of their top-level fields that are named."""
     return join_struct({name: child for name, child in children_of(rows).items() if name in fields}, len(rows))
 

@@ -14,8 +14,12 @@ A format splits a file into slices that can be read independently, and reads a s
 
     FORMAT = Format("words", (".words",), split, read)
 
-A line in `registry.py` then makes it known. Where the slices and chunks end must depend on the input alone, since
-their ends decide a dataset's shards. Damage that leaves no next row to go on with is raised as an `InputError`.
+A line in `registry.py` then makes it known. A record that cannot be read is yielded as a `BadRow`, before its chunk.
+The user's `--type` is applied to the chunks afterwards. For a format with a record on each line, `lines.py` does the
+splitting, the decoding and the line numbers, as `text.py` shows.
+
+Where the slices and chunks end must depend on the input alone, since their ends decide a dataset's shards. Damage that
+leaves no next row to go on with is raised as an `InputError`.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from streamshard.order.by_length import BATCH_COST
 from streamshard.order.full_groups import GroupedTape
 from streamshard.order.geometry import Geometry, Schedule, make_schedule
 from streamshard.order.population import Population
-from streamshard.order.rows import rows_of
+from streamshard.order.rows import pack_tape
 from streamshard.order.sampler_tape import SamplerTape, pools_needed
 from streamshard.order.settings import Budget, Layout, Settings
 from streamshard.order.tape import Tape
@@ -99,7 +99,7 @@ class PackedBatches(FixedBatches):
     """Fixed batches of rows, into which the samples have been packed."""
 
     def items(self, samples: Tape, key: int) -> Tape:
-        return rows_of(samples, self.settings, self.rules, key)
+        return pack_tape(samples, self.settings, self.rules, key)
 
 
 class SamplerBatches(FixedBatches):

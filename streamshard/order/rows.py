@@ -51,7 +51,7 @@ class PackedRows(Tape):
         return np.ones(self.size, bool)
 
 
-def rows_of(samples: Tape, settings: Settings, rules: OrderRules, key: int) -> PackedRows:
+def pack_tape(samples: Tape, settings: Settings, rules: OrderRules, key: int) -> PackedRows:
     """Packs a tape. Datasets that are packed whole and those that are cut each have rows of their own."""
     if not settings.whole_parts:
         return RowTape(samples, settings, rules, key)

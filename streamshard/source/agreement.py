@@ -69,7 +69,7 @@ def _token_fields(source: Source) -> set[str]:
 
 def _is_sequence(field: Field) -> bool:
     """Whether it is a top-level field with a list of numbers in each sample."""
-    return len(field.path) == len(field.shape) == 1 and pa.types.is_list(field.type) and not field.stored
+    return len(field.path) == len(field.shape) == 1 and pa.types.is_list(field.type) and not field.window_of
 
 
 def _loss_fields(sources: Sequence[Source]) -> dict[str, str]:

@@ -37,7 +37,7 @@ def load(
     updated in place to hold only the blocks that `keep` names. Nor are samples fetched that the `shelf` has, and it is
     offered all that is loaded.
     """
-    reading = _load_windows if any(field.stored for field in fields) else _load_stored
+    reading = _load_windows if any(field.window_of for field in fields) else _load_stored
     return reading(catalog, fields, ids, held, keep, shelf)
 
 
@@ -45,7 +45,7 @@ def _load_windows(
     catalog: Catalog, fields: Sequence[Field], ids: Ints, held: Held, keep: Collection[int], shelf: Shelf | None
 ) -> tuple[Samples, Ints]:
     """Does `load` for fields with windows. A sample counts as damaged if any of its neighbours is."""
-    stored = {(field.stored or field).name: field.stored or field for field in fields}
+    stored = {(field.window_of or field).name: field.window_of or field for field in fields}
     around = catalog.ids_with_neighbours(ids, fields)
     samples, places = _load_stored(catalog, list(stored.values()), around, held, keep, shelf)
     positions = places[np.searchsorted(around, ids)]
@@ -62,7 +62,7 @@ def _load_windows(
     holders = list(samples.holders)
     where = dict(zip(stored, samples.places, strict=True))
     for field in fields:
-        if field.stored and field.name in stored:
+        if field.window_of and field.name in stored:
             holder = where[field.name][0]
             holders[holder] = windows = Windows(holders[holder], np.array(field.offsets), centres, around, places)
             where[field.name + VALID] = len(holders), None

@@ -165,7 +165,7 @@ class _RecipeFile:
         return {place: self._exclusion(one, place) for place, one in lists.items()}
 
     def _exclusion(self, given: Any, keys: Keys) -> str | list[int]:
-        """Checks one item of `exclude`, and returns it as a file's name or a list of ids."""
+        """Checks one item of `exclude`, and returns it as a file's name or a list of ids. It opens no file."""
         if isinstance(path := typed(given), str) and path:
             return path
         ids = listed(typed(given))

@@ -191,7 +191,10 @@ class StoredDataset:
         return False
 
     def arrays(self, numbers: Ints, fields: Fields = None) -> list[pa.Array]:
-        """Fetches these blocks, and returns each as an Arrow struct array in its stored types."""
+        """Fetches these blocks, and returns each as an Arrow struct array in its stored types.
+
+        A block that is skipped as damaged is left out of the list.
+        """
         found: dict[int, pa.Array] = {}
         self.blocks(numbers, lambda number, samples: found.__setitem__(number, samples.rows()), fields)
         return [found[number] for number in numbers.tolist() if number in found]

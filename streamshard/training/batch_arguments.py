@@ -172,5 +172,5 @@ class BatchArguments:
 
 def _knowing_windows(transforms: tuple[Transform, ...], source: Source) -> tuple[Transform, ...]:
     """The transforms, with `normalize` told which fields are windows."""
-    windows = frozenset(field.name for field in source.fields if field.stored)
+    windows = frozenset(field.name for field in source.fields if field.window_of)
     return tuple(replace(one, windows=windows) if windows and isinstance(one, Normalize) else one for one in transforms)

@@ -32,7 +32,7 @@ class GroupFile:
     def add(self, rows: pa.Array) -> int:
         """Takes one block's samples, which may have other fields too. Returns the block's size before compression."""
         self._columns.append(indexing.values(rows, self.group.index, required=False))
-        self._blocks.append(block.encode(narrow(field_groups.rows_of(rows, self.group.fields))))
+        self._blocks.append(block.encode(narrow(field_groups.with_only(rows, self.group.fields))))
         self._counts.append(len(rows))
         return self._blocks[-1].raw_size
 
@@ -79,7 +79,7 @@ def store_group_file(
     file = GroupFile(group)
     about = summary.Summary()
     for some in _few_at_a_time(blocks):
-        own = concat([field_groups.rows_of(rows, group.fields) for rows in some])
+        own = concat([field_groups.with_only(rows, group.fields) for rows in some])
         about = summary.merge(about, summary.summarize(own, parsed, declared))
         for rows in some:
             file.add(rows)

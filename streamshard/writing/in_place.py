@@ -111,7 +111,7 @@ class PlacesFile(GroupFile):
 
     def add_places(self, rows: pa.Array, kind: InPlaceKind, own: Sequence[Any]) -> int:
         """Takes one block's samples as `add` does, but stores where each row's values lie in the input files."""
-        values = field_groups.rows_of(rows, self.group.fields)
+        values = field_groups.with_only(rows, self.group.fields)
         spans, layout = kind.describe(own, values)
         spans = [span._replace(file=self._name_of(span.file)) for span in spans]
         size = _EMPTY_BLOCK + int(row_sizes(narrow(values)).sum())

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import block, indexing, shard, summary
-from streamshard.format.field_groups import FieldGroup, fields_of, rows_of, summary_of
+from streamshard.format.field_groups import FieldGroup, fields_of, summary_of, with_only
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import (
     Ints,
@@ -150,8 +150,8 @@ class ShardWriter:
         if self._groups:
             # Added fields have no say in where blocks end, which is part of the fingerprint.
             added = [name for group in self._groups if group.added for name in group.fields]
-            sizes -= row_sizes(rows_of(stored, added))
-            stored = rows_of(stored, fields_of(stored.type, self._groups)[0])
+            sizes -= row_sizes(with_only(stored, added))
+            stored = with_only(stored, fields_of(stored.type, self._groups)[0])
         kind = self._kind
         places = self._places
         cuts = kind.cuts(places) if kind and kind.cuts else _block_cuts(sizes, self._block_size)

@@ -7,10 +7,6 @@ def bytes_that_the_order_counts(url):
     return ss.open(url).manifest.raw_bytes
 
 
-def world_size_of(dataset):
-    return dataset.world_size
-
-
 def as_it_was_with(shards, url):
     """The dataset before later appends, when it had so many shards."""
     return ss.open(url).version((shards,))

@@ -8,7 +8,6 @@ import pytest
 
 import streamshard as ss
 from tests.datasets import write_tokens
-from tests.internals.source import world_size_of
 
 SRUN = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4", "SLURM_JOB_NAME": "train"}
 SHELL = SRUN | {"SLURM_JOB_NAME": "bash", "SLURM_PTY_PORT": "40000"}
@@ -67,7 +66,7 @@ def test_a_lone_process_reads_all_of_the_data(dataset_in, environment):
 )
 def test_a_launcher_counts_even_if_it_was_started_in_that_shell(dataset_in, environment, place):
     dataset = dataset_in(environment)
-    assert (dataset.rank, world_size_of(dataset)) == place
+    assert (dataset.rank, dataset.world_size) == place
 
 
 @pytest.mark.parametrize(("terminal", "world_size"), [(True, 1), (False, 4)])
@@ -75,7 +74,7 @@ def test_a_script_that_wraps_each_task_is_told_from_the_shell_by_its_terminal(da
     ends = pty.openpty() if terminal else os.pipe()
     with subprocess.Popen(["sleep", "60"], stdin=ends[1]) as task:
         try:
-            assert world_size_of(dataset_in(SHELL | {"SLURM_TASK_PID": str(task.pid)})) == world_size
+            assert dataset_in(SHELL | {"SLURM_TASK_PID": str(task.pid)}).world_size == world_size
         finally:
             task.kill()
             for end in ends:

@@ -60,7 +60,10 @@ class Narrowed(Front):
         self.rest = self.passes = passes_after(prior)
 
     def read(self, start: int, end: int) -> Pieces:
-        """Returns the pieces between two positions: from the wider supply, its kept samples, then the passes."""
+        """Returns the pieces between two positions, from up to three ranges that follow each other.
+
+        Those are the wider supply before the narrowing, the wanted rest of its pass, and the narrower passes.
+        """
         found = [Pieces.none()]
         if start < self.start:
             found.append(self.before.read(start - self.shift, min(end, self.start) - self.shift))

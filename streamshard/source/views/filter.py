@@ -14,7 +14,11 @@ from streamshard.source.views.view import Draw, Portions, Rule, View
 
 
 class Filter(Rule):
-    """A rule that keeps the samples that pass a test, each as often as before. What it has kept can be saved."""
+    """A rule that keeps the samples that pass a test, each as often as before. What it has kept can be saved.
+
+    A parent may have a sample at several positions. A filter keeps all its copies or none, so a view that chooses
+    positions should give them to a `Subset`.
+    """
 
     narrows = True
 
@@ -22,8 +26,7 @@ class Filter(Rule):
     def passing(self, view: View, part: int) -> Iterator[Bools]:
         """Whether each stored sample of one of the view's parts passes, in chunks of any size.
 
-        The bools go by id, and include the samples that the parent has left out. A filter on positions in its parent
-        finds their ids with the parent's `locate`, as `Subset` does.
+        The bools go by id, and include the samples that the parent has left out.
         """
 
     def siblings(self) -> Sequence[Filter]:

@@ -46,7 +46,7 @@ class Rule(ABC):
     """One kind of view, which says what to draw from the samples of its parent views."""
 
     per_epoch = False  # Whether its portions, and not only the draws from them, change with the epoch.
-    needs_order_2 = False
+    needs_order_2 = False  # Whether `order=1` is refused. Set it in a new rule, which no cursor of order 1 can have.
     changes_lengths = False  # Whether its `parts` have other lengths than those of its parents.
     keeps_batches = False  # Whether it draws just what its parent does, so that a sampler's batches stay whole.
     narrows = False  # Whether all that it does is to leave out samples, which a run may begin to do at any step.

@@ -135,4 +135,4 @@ def _window_fields(field: Field, offsets: tuple[int, ...]) -> list[Field]:
     shape = () if field.dtype is None else (len(offsets), *field.shape)
     window = Field(field.name, field.path, pa.list_(field.type), field.dtype, shape, parsed=field.parsed)
     valid = Field(field.name + VALID, field.path, pa.list_(pa.bool_()), np.dtype(bool), (len(offsets),))
-    return [replace(one, stored=stored, offsets=offsets) for one in (window, valid)]
+    return [replace(one, window_of=stored, offsets=offsets) for one in (window, valid)]

@@ -17,7 +17,7 @@ from streamshard.writing.chats.forms import Forms
 from streamshard.writing.chats.marks import MARK, between_marks
 from streamshard.writing.chats.rendering import ChatTemplate
 
-Excerpt = tuple[str, ...]  # The JSON of some hollow turns.
+Excerpt = tuple[str, ...]  # The JSON of some turns, each with a mark in place of what it says.
 
 _TOOLS = [
     {
@@ -93,7 +93,7 @@ class Frames:
         return self.end(text, self._agreement(text, start, self._opening(excerpt)), (*excerpt, self._answer))
 
     def gaps(self, excerpt: Excerpt) -> list[str]:
-        """The text before each passage."""
+        """Renders the excerpt, and returns the template's own text before each of its marks."""
         return self._pieces(excerpt, False)[:-1]
 
     def end(self, text: str, place: int, excerpt: Excerpt) -> int:

@@ -86,7 +86,10 @@ class _RenderedChat:
         return spans
 
     def between_frames(self, learned: Collection[int]) -> tuple[str, list[Span]]:
-        """The text and the spans, where the template has no generation blocks."""
+        """Returns the chat's text and the spans of its `learned` turns, for a template with no generation blocks.
+
+        If the last turn is learned and the template does not close it, the text gains the marker that stops a turn.
+        """
         text = self._marked.text
         last = len(self._turns) - 1
         if last in learned:

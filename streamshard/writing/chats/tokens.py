@@ -145,7 +145,10 @@ class Chats:
         return _ChatRecord({**sample, **as_json}, chats)
 
     def _prepared(self, name: str, turns: list[Turn], unlearned: int, tools: list[Any] | None) -> _Chat:
-        """A chat ready to render, with its learned turns worked out. The first `unlearned` turns are the prompt's."""
+        """A chat ready to render, with its learned turns worked out. The first `unlearned` turns are the prompt's.
+
+        Under `literal_specials`, text that spells a special token is disguised, so that it is tokenized as text.
+        """
         learned = {number for number in range(unlearned, len(turns)) if is_learned(turns[number], name)}
         if not any(says_something(turns[number]) for number in learned):
             raise bad(name, "has nothing to learn, since the assistant says nothing in it")

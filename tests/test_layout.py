@@ -182,7 +182,7 @@ def undocumented_members_in(text):
         ("anything", "planner", True),
         ("anything", "_progress", True),
         ("ss.open(str(url))", "tokenizer", True),
-        ("loader.dataset", "world_size", True),
+        ("loader.dataset", "planner", True),
         ("job", "tokenizer", False),
         ("source", "lengths", False),
         ("dataset", "rank", False),

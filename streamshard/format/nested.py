@@ -81,8 +81,9 @@ def join_struct(children: Mapping[str, pa.Array], size: int, mask: pa.Array | No
     """A struct array of `size` rows with these fields, which may be none. It is null where `mask` is true."""
     if children:
         return pa.StructArray.from_arrays(list(children.values()), list(children), mask=mask)
-    nulls = [False] * size if mask is None else mask.to_pylist()
-    return pa.array([None if null else {} for null in nulls], pa.struct([]))
+    if mask is None:
+        return pa.Array.from_buffers(pa.struct([]), size, [None])
+    return pa.array([None if null else {} for null in mask.to_pylist()], pa.struct([]))
 
 
 def batch_of(rows: pa.Array) -> pa.RecordBatch:

@@ -25,6 +25,7 @@ from streamshard.format.nested import Ints, batch_of
 
 MAX_RAW_SIZE = 2**31 - 1
 MAX_SAMPLES = 4096
+MAX_SAMPLES_IN_PLACE = 1 << 20  # Such a block holds whole row groups, and Arrow writes none that is longer unasked.
 _BEST_RATIO = 1 << 15  # zstd needs at least 4 bytes for each 128 KiB.
 _WORTH_IT = 0.875
 _FAILURES = (zstandard.ZstdError, pa.ArrowException, OSError, ValueError, EOFError)

@@ -325,7 +325,9 @@ def _check_blocks(manifest: Manifest) -> None:
         bounds = manifest.first_blocks[first:]
         blocks = manifest.blocks[bounds[0] : bounds[len(shards)]]
         counts, sizes, raw_sizes = (blocks[name].astype(np.int64) for name in ("count", "size", "raw_size"))
-        if not ((counts >= 1) & (counts <= block.MAX_SAMPLES) & block.possible_sizes(sizes, raw_sizes)).all():
+        in_place = manifest.in_place[bounds[0] : bounds[len(shards)]]
+        limits = np.where(in_place, block.MAX_SAMPLES_IN_PLACE, block.MAX_SAMPLES)
+        if not ((counts >= 1) & (counts <= limits) & block.possible_sizes(sizes, raw_sizes)).all():
             raise ValueError("a block's size is out of range")
         longest = np.array([min(256**one.length_width - 1, MAX_LENGTH) for one in shards], np.int64)
         most = np.repeat(longest, np.diff(bounds[: len(shards) + 1])) * counts

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from streamshard.errors import SettingsError
-from streamshard.order.geometry import FEWEST_BLOCKS
+from streamshard.order.geometry import BOOKKEEPING, FEWEST_BLOCKS
 from streamshard.order.population import Population
+from streamshard.order.selection import Index
 
 _MIB = 1 << 20
 _LARGEST_USUAL_BLOCK = 1.25 * _MIB  # A writer's own blocks are smaller, unless they hold a single sample.
@@ -17,17 +20,24 @@ def check_buffer(population: Population, buffer_size: int, drawn_bytes: float = 
 
     A buffer that holds the whole dataset, or all the `drawn_bytes` of an epoch, always will do.
     """
-    large = [
-        index
-        for index, portion in zip(population.indexes, population.portions, strict=True)
-        if index.in_place and portion.size and index.block_bytes > _LARGEST_USUAL_BLOCK
-        if index.samples >= 2 * (len(index.first_samples) - 1)
-    ]
-    needs = [(min(FEWEST_BLOCKS * one.block_bytes, one.raw_bytes, drawn_bytes), one.block_bytes) for one in large]
+    for_each = zip(population.indexes, population.portions, strict=True)
+    needs = [_needs(index) for index, portion in for_each if index.in_place and portion.size]
     needed, block_bytes = max(needs, default=(0, 0))
+    needed = min(needed, drawn_bytes)
     if buffer_size < needed:
         raise SettingsError(
-            f"The data stays in place in row groups of about {block_bytes / _MIB:,.1f} MiB, and a buffer of "
-            f"{buffer_size / _MIB:,.0f} MiB holds too few of them to shuffle well. Pass "
+            f"The data stays in place in row groups that take about {block_bytes / _MIB:,.1f} MiB each, and a buffer "
+            f"of {buffer_size / _MIB:,.0f} MiB holds too few of them to shuffle well. Pass "
             f'buffer_size="{math.ceil(needed / _MIB)}MiB", or convert the data without --in-place.'
         )
+
+
+def _needs(index: Index) -> tuple[float, float]:
+    """The buffer that a dataset's blocks need, or 0 if they are not large, and the bytes that one takes in it."""
+    counts = np.diff(index.first_samples)
+    sizes = index.block_sizes() + BOOKKEEPING * counts
+    # The block of an average sample, since many small row groups do nothing to mix the samples of the large ones.
+    typical = float(np.average(sizes, weights=counts))
+    if typical <= _LARGEST_USUAL_BLOCK or index.samples < 2 * len(counts):
+        return 0, typical
+    return min(FEWEST_BLOCKS * typical, int(sizes.sum())), typical

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import posixpath
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamshard.errors import InputError
 from streamshard.format import field_groups, places, shard, summary
@@ -109,7 +110,7 @@ class PlacesFile(GroupFile):
         self._staying = staying
         self._name_of = functools.lru_cache(64)(staying.name_of)
 
-    def add_places(self, rows: pa.Array, kind: InPlaceKind, own: Sequence[Any]) -> int:
+    def add_places(self, rows: pa.Array, kind: InPlaceKind, own: NDArray[Any]) -> int:
         """Takes one block's samples as `add` does, but stores where each row's values lie in the input files."""
         values = field_groups.with_only(rows, self.group.fields)
         spans, layout = kind.describe(own, values)

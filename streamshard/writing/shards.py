@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamshard.errors import InputError, SettingsError
 from streamshard.format import block, indexing, shard, summary
@@ -85,7 +86,7 @@ class ShardWriter:
         self._groups = groups
         self._staying = staying
         self._kind: InPlaceKind | None = None
-        self._places: list[Any] = []  # Of the rows that wait.
+        self._places: list[NDArray[Any]] = []  # Of the rows that wait.
         self._written: list[Written] = []
         self._waiting: list[pa.Array] = []
         self._waiting_bytes = 0
@@ -114,7 +115,7 @@ class ShardWriter:
         self._waiting.append(rows)
         if placed:
             self._kind = placed.kind
-            self._places += placed.places
+            self._places.append(placed.place_array)
         self._waiting_bytes += rows.nbytes
         if self._waiting_bytes >= 16 * self._block_size:
             self._encode_waiting(last=False)
@@ -153,12 +154,12 @@ class ShardWriter:
             sizes -= row_sizes(with_only(stored, added))
             stored = with_only(stored, fields_of(stored.type, self._groups)[0])
         kind = self._kind
-        places = self._places
+        places = np.concatenate(self._places) if kind else np.zeros(0)
         cuts = kind.cuts(places) if kind and kind.cuts else _block_cuts(sizes, self._block_size)
         if not last:
             cuts.pop()  # The last block may still grow.
         self._waiting = [rows[cuts[-1] :]]
-        self._places = places[cuts[-1] :]
+        self._places = [places[cuts[-1] :]]
         self._waiting_bytes = 0
         lengths = indexing.lengths(rows, self._index, self._length_required)
         first = 0

@@ -16,6 +16,7 @@ from tests.cli.running import failure, output, report
 from tests.datasets import assert_resumes_at_every_step, flip_bit, plain
 from tests.full import slow
 from tests.inputs.test_token_files import BARE, ENDED, datatrove, llm_c, megatron, npy, packed
+from tests.storage.remote import counters
 
 GOLDEN = Path(__file__).parents[1] / "golden/version-3/in-place"
 
@@ -231,10 +232,32 @@ def test_a_changed_footer_is_noticed(raw):
         samples(place)
 
 
+def short_rows(count):
+    """Rows that are sorted by their 100 labels."""
+    ids = np.arange(count)
+    return pa.table({"id": ids, "label": ids * 100 // count, "text": pa.array(ids).cast(pa.string())})
+
+
 @pytest.mark.parametrize("make", [parquet, arrow])
-def test_huge_row_groups_are_refused(raw, make):
-    make(raw, pa.table({"text": ["a"] * 5000}), group=5000)
-    assert "without --in-place" in failure("convert", raw, "-o", raw.parent / "out", "--in-place")
+def test_row_groups_of_many_short_rows_are_shuffled_well_and_read_once(raw, make):
+    path = make(raw, short_rows(100_000), group=5000)
+    ss.convert(raw, raw.parent / "place", in_place=True, workers=1)
+    source = ss.open(raw.parent / "place")
+    batches = list(ss.Dataset(source, batch_size=500))
+    ids = np.concatenate([batch["id"] for batch in batches])
+    assert np.array_equal(np.sort(ids), np.arange(100_000))
+    assert [text for batch in batches for text in batch["text"]] == list(map(str, ids.tolist()))
+    assert min(len(np.unique(batch["label"])) for batch in batches) > 90
+    stored = sum(file.stat().st_size for file in (raw.parent / "place").glob("*.zst"))
+    assert stored < counters(source)["bytes_fetched"] <= path.stat().st_size + stored
+    output("verify", raw.parent / "place")
+
+
+@pytest.mark.parametrize("make", [parquet, arrow])
+def test_huge_row_groups_are_refused_with_the_buffer_that_they_would_take(raw, make):
+    make(raw, pa.table({"text": pa.repeat("a", 1_100_000)}), group=1_100_000)
+    message = " ".join(failure("convert", raw, "-o", raw.parent / "out", "--in-place").split())
+    assert re.search(r"1,100,000 rows.* a buffer of \d GiB.* without --in-place", message)
 
 
 @pytest.mark.parametrize("make", [documents, parquet, stream])
@@ -258,6 +281,16 @@ def test_a_buffer_that_holds_too_few_row_groups_is_refused_with_one_that_will_do
     enough = re.search(r'buffer_size="(\w+)"', str(refusal.value))[1]
     assert len(list(ss.Dataset(source, batch_size=8, buffer_size=enough))) == 10
     assert len(list(ss.Dataset(place, batch_size=8, buffer_size="3MiB", shuffle=False))) == 10
+
+
+@pytest.mark.parametrize("tiny_files", [0, 30])
+def test_row_groups_of_many_short_rows_need_a_larger_buffer_too(raw, tiny_files):
+    parquet(raw, short_rows(80_000), group=20_000)
+    for number in range(tiny_files):
+        parquet(raw, short_rows(2), f"tiny-{number}")
+    ss.convert(raw, raw.parent / "place", in_place=True, workers=1)
+    with pytest.raises(ss.SettingsError, match=r'too few.*buffer_size="9MiB"'):
+        list(ss.Dataset(raw.parent / "place", batch_size=1000, buffer_size="4MiB"))
 
 
 @pytest.mark.parametrize("kind", ["tokens", "parquet", "arrow"])

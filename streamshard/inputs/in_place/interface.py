@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
 from streamshard.format.places import InputSpan
@@ -22,27 +24,35 @@ class InPlaceKind:
 
     name: str
     # From the places of a block's rows and the fields that stay, to spans whose files are URLs, and a layout.
-    describe: Callable[[Sequence[Any], pa.Array], tuple[list[InputSpan], bytes]]
+    describe: Callable[[Any, pa.Array], tuple[list[InputSpan], bytes]]
     # From the layout, the spans, their checked bytes and the number of rows, to those fields. A layout may be damaged.
     values: Callable[[bytes, Sequence[InputSpan], Sequence[memoryview], int], pa.Array]
     # Where blocks end, from 0 to the number of these places, if the files decide that.
-    cuts: Callable[[Sequence[Any]], list[int]] | None = None
+    cuts: Callable[[Any], list[int]] | None = None
 
 
 @dataclass(frozen=True)
 class Placed:
-    """The `values` of a chunk's fields that can stay, as they were read, and the `kind`'s own place for each row."""
+    """The `values` of a chunk's fields that can stay, as they were read, and the `kind`'s own place for each row.
+
+    The places are a list, or a structured array where rows are so short that an object for each would slow the scan.
+    """
 
     kind: InPlaceKind
     values: pa.Table
-    places: Sequence[Any]
+    places: Sequence[Any] | NDArray[np.void]
 
     def take(self, rows: Sequence[int]) -> Placed:
         """The values and the places of these rows only."""
         if isinstance(rows, range):
             return Placed(self.kind, self.values[rows.start : rows.stop], self.places[rows.start : rows.stop])
         values = self.values.take(pa.array(rows, pa.int64())) if self.values.num_columns else self.values
-        return Placed(self.kind, values, [self.places[row] for row in rows])
+        return Placed(self.kind, values, self.place_array[list(rows)])
+
+    @property
+    def place_array(self) -> NDArray[Any]:
+        """The places as an array of one axis."""
+        return self.places if isinstance(self.places, np.ndarray) else np.fromiter(self.places, object)
 
 
 class NotInPlace(SettingsError):

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2
-from streamshard.format.block import MAX_SAMPLES
-from streamshard.format.nested import is_number, join_struct, take
+from streamshard.format.block import MAX_SAMPLES, MAX_SAMPLES_IN_PLACE
+from streamshard.format.nested import Ints, is_number, join_struct, take
 from streamshard.format.places import InputSpan
 from streamshard.format.schema import canonical, concat, narrow
 from streamshard.inputs import arrow_tables
 from streamshard.inputs.files import File
 from streamshard.inputs.in_place.interface import InPlaceKind, Placed, not_in_place
+from streamshard.order.geometry import BOOKKEEPING, FEWEST_BLOCKS
 
 MAX_BYTES = 256 << 20
 _BLOCK_BYTES = 256 << 10
@@ -39,15 +39,18 @@ class RowGroup:
     schema: bytes = b""
 
 
-Place = tuple[RowGroup, int]
+_PLACE = np.dtype([("group", object), ("row", np.int64)])
 
 
 def check_size(file: File, noun: str, rows: int, size: int = 0) -> None:
     """Refuses a row group that one block cannot hold."""
-    if rows > MAX_SAMPLES or size > MAX_BYTES:
-        found = f"{rows:,} rows" if rows > MAX_SAMPLES else f"{size:,} bytes"
-        limits = f"{MAX_SAMPLES:,} rows and {MAX_BYTES >> 20} MiB"
-        raise not_in_place(file.name, f"it has a {noun} of {found}, and those over {limits} are too large to shuffle")
+    if rows <= MAX_SAMPLES_IN_PLACE and size <= MAX_BYTES:
+        return
+    found = f"{rows:,} rows" if rows > MAX_SAMPLES_IN_PLACE else f"{size:,} bytes"
+    buffer_size = FEWEST_BLOCKS * (size + BOOKKEEPING * rows)
+    reason = f"it has a {noun} of {found}, and to shuffle such takes a buffer of {buffer_size / 2**30:,.0f} GiB or more"
+    limits = f"The limits are {MAX_SAMPLES_IN_PLACE:,} rows and {MAX_BYTES >> 20} MiB."
+    raise not_in_place(file.name, reason, limits)
 
 
 class Scan:
@@ -55,53 +58,66 @@ class Scan:
 
     def __init__(self, kind: InPlaceKind) -> None:
         self._kind = kind
-        self._places = collections.deque[Place]()
+        self._places = [np.empty(0, _PLACE)]
 
     def batches(self, groups: Iterable[tuple[RowGroup, pa.Table, int]]) -> Iterator[tuple[pa.RecordBatch, int]]:
         """Yields the row groups' record batches, each with the bytes read so far, and queues their rows' places."""
         for group, table, done in groups:
-            self._places.extend(zip(itertools.repeat(group), range(group.rows)))
+            places = np.empty(group.rows, _PLACE)
+            places["group"] = group
+            places["row"] = np.arange(group.rows)
+            self._places.append(places)
             yield from ((batch, done) for batch in table.to_batches())
 
     def placed(self, table: pa.Table) -> Placed:
         """The places of the next rows."""
-        places = [self._places.popleft() for _ in range(len(table))]
-        able = places[0][0].columns
+        queued = np.concatenate(self._places) if len(self._places) > 1 else self._places[0]
+        places = queued[: len(table)]
+        self._places = [queued[len(table) :]]
+        able = places["group"][0].columns
         names = [one.name for one in table.schema if able.get(one.name) is not None and not is_number(one.type)]
         return Placed(self._kind, table.select(names), places)
 
 
-def cuts(places: Sequence[Place]) -> list[int]:
+def _by_group(places: NDArray[np.void]) -> Iterator[tuple[RowGroup, Ints]]:
+    """Yields each row group in turn, with the numbers of its rows that are among these places."""
+    groups = places["group"]
+    starts = np.flatnonzero(groups[1:] != groups[:-1]) + 1
+    for own in np.split(places, starts) if len(places) else ():
+        yield own["group"][0], own["row"]
+
+
+def cuts(places: NDArray[np.void]) -> list[int]:
     """Where blocks end. Small row groups share one, and more do where each block must fetch a large footer."""
     ends = [0]
     stop = size = 0
-    for group, own in itertools.groupby(places, lambda place: place[0]):
-        start, stop = stop, stop + len(list(own))
+    for group, rows in _by_group(places):
+        start, stop = stop, stop + len(rows)
         enough = min(max(_BLOCK_BYTES, _BYTES_FOR_A_FOOTER_BYTE * group.footer_size), _MOST_GATHERED_BYTES)
         if start > ends[-1] and (size + group.size > enough or stop - ends[-1] > MAX_SAMPLES):
             ends.append(start)
             size = 0
         size += group.size
-        ends += range(ends[-1] + MAX_SAMPLES, stop, MAX_SAMPLES)  # A transform may have made more rows.
+        # A transform may have made more rows.
+        ends += range(ends[-1] + MAX_SAMPLES_IN_PLACE, stop, MAX_SAMPLES_IN_PLACE)
     return [*ends, stop] if stop else ends
 
 
-def describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+def describe(places: NDArray[np.void], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
     """The spans that hold these rows, and the serialized `TableLayout` that says how to read them."""
     spans: dict[InputSpan, int] = {}
     schemas: dict[bytes, int] = {}
     layout = format_pb2.TableLayout(fields=[one.name for one in rows.type])
-    for group, own in itertools.groupby(places, lambda place: place[0]):
-        chosen = [row for _, row in own]
+    for group, chosen in _by_group(places):
         needed = [group.common]
         for name in layout.fields:
             if (own_spans := group.columns.get(name, ())) is None:
                 raise not_in_place(group.file.name, f'"{name}" has a dictionary, which lies apart from its rows')
             needed += own_spans
         numbers = dict.fromkeys(spans.setdefault(span, len(spans)) for span in needed)
-        whole = chosen == list(range(group.rows))
+        whole = np.array_equal(chosen, np.arange(group.rows))
         schema = schemas.setdefault(group.schema, len(schemas))
-        layout.groups.add(number=group.number, schema=schema, spans=numbers, rows=[] if whole else chosen)
+        layout.groups.add(number=group.number, schema=schema, spans=numbers, rows=[] if whole else chosen.tolist())
     layout.schemas.extend(schemas)
     return list(spans), layout.SerializeToString()
 
@@ -111,7 +127,7 @@ def samples_of(layout: format_pb2.TableLayout, tables: Iterable[pa.Table]) -> pa
     arrays = []
     for group, table in zip(layout.groups, tables, strict=True):
         table.validate(full=True)
-        if len(table) > MAX_SAMPLES:
+        if len(table) > MAX_SAMPLES_IN_PLACE:
             raise ValueError("its row group has too many rows")
         table = arrow_tables.with_arrays(table)
         children = {

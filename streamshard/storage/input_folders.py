@@ -117,7 +117,11 @@ def recorded(dataset: Location, folder: Location) -> str:
 
 def resolved(dataset: Location, name: str) -> Location:
     """The location of a folder that the dataset's manifest has under this name. It undoes `recorded`."""
-    return Location.of(name) if "://" in name or os.path.isabs(name) else dataset.at(name)
+    if "://" not in name and not os.path.isabs(name):
+        return dataset.at(name)
+    folder = Location.of(name)
+    # A manifest holds no login. What looks like one may be another server's name, as in http://other#@server.
+    return Location(folder.server, folder.path, folder.server)
 
 
 def holding_all(dataset: Location, names: Iterable[str]) -> Location:
@@ -130,13 +134,15 @@ def moved(dataset: Location, names: Collection[str], inputs: Location) -> dict[s
     shared = holding_all(dataset, names)
     found = {name: inputs.at(shared.name_of(resolved(dataset, name)) or "") for name in names}
     for folder in found.values():
-        if not is_within(folder, inputs):
+        if not is_within(folder, inputs) or _is_chained(folder):
             raise SettingsError(f"The dataset names {folder}, which is hidden or outside inputs={str(inputs)!r}.")
     return found
 
 
 def is_beside(dataset: Location, folder: Location) -> bool:
     """Whether a folder lies in the dataset's own or in the one above. One that holds the user's home does not count."""
+    if _is_chained(folder):
+        return False
     home = Location.of("~")
     return any(outer.name_of(home) is None and is_within(folder, outer) for outer in (dataset, dataset.parent))
 
@@ -145,6 +151,11 @@ def is_within(folder: Location, outer: Location) -> bool:
     """Whether a folder is `outer` itself or lies inside it, with nothing hidden on the way."""
     name = outer.name_of(folder)
     return name is not None and (not name or is_plain_name(name))
+
+
+def _is_chained(folder: Location) -> bool:
+    """Whether a folder's path is part of a chained URL, in which it could lead anywhere."""
+    return folder.path != "/" and len(chained_urls.links(folder.url)) > 1
 
 
 def is_allowed(dataset: Location, folder: Location) -> bool:

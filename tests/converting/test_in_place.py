@@ -397,6 +397,25 @@ def test_a_datasets_options_go_to_no_other_server(tmp_path, tars, served, proxy)
         assert bool(server.counts()["faults"]) == is_sent
 
 
+@pytest.mark.parametrize("mark", ["#", "?"])
+def test_another_server_cannot_pass_for_a_login(tmp_path, tars, served, proxy, mark):
+    shutil.copytree(tmp_path / "raw", served.folder / "raw")
+    index = shutil.copytree(tmp_path / "index", served.folder / "index")
+    name_folder(index, f"{proxy.endpoint}{mark}@{served.url.removeprefix('http://')}/raw")
+    options = {"headers": {"Authorization": "Bearer secret"}}
+    assert list(ss.open(f"{served.url}/index", storage_options=options)) == tars
+    assert not proxy.counts()["requests"]
+
+
+def test_no_folder_is_read_through_a_chained_url_unless_asked(tmp_path, tars):
+    archive = shutil.make_archive(tmp_path / "zipped", "zip", tmp_path, "index")
+    name_folder(tmp_path / "index", "../raw::memory")
+    for url in (f"zip://index::{archive}", tmp_path / "index"):
+        with pytest.raises(ss.SettingsError, match="inputs="):
+            ss.open(url)[0]
+        assert list(ss.open(url, inputs=tmp_path / "raw")) == tars
+
+
 def test_what_cannot_stay_is_refused_with_what_works(tmp_path):
     raw = tmp_path / "raw" / "a.tar"
     write_tar(raw, range(50))

@@ -234,13 +234,15 @@ class TableLayout(_message.Message):
     def __init__(self, fields: _Optional[_Iterable[str]] = ..., groups: _Optional[_Iterable[_Union[RowGroup, _Mapping]]] = ..., schemas: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class RowGroup(_message.Message):
-    __slots__ = ("spans", "rows", "number", "schema")
+    __slots__ = ("spans", "rows", "number", "schema", "owners")
     SPANS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
     spans: _containers.RepeatedScalarFieldContainer[int]
     rows: _containers.RepeatedScalarFieldContainer[int]
     number: int
     schema: int
-    def __init__(self, spans: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., number: _Optional[int] = ..., schema: _Optional[int] = ...) -> None: ...
+    owners: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, spans: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., number: _Optional[int] = ..., schema: _Optional[int] = ..., owners: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -17,7 +17,7 @@ from streamshard.format.block_samples import BlockSamples
 from streamshard.format.field_groups import APART
 from streamshard.format.manifest import Manifest
 from streamshard.format.nested import Ints, offsets_of
-from streamshard.source.input_reader import BlockInPlace, Damaged, InputReader
+from streamshard.source.input_reader import BlockInPlace, Damaged, InputReader, selected
 from streamshard.storage.paged_store import PagedStore
 from streamshard.storage.ranges import Range, read_ranges
 from streamshard.storage.store import Store
@@ -60,8 +60,9 @@ class BlockReader:
         names = (contents.shards[number].files[field_group].name for number in shards.tolist())
         return list(map(Range, names, starts.tolist(), ends.tolist()))
 
-    def read(self, numbers: Ints, chosen: list[int], use: Callable[[int, BlockSamples], None]) -> None:
-        """Fetches these blocks from the `chosen` field groups, and calls `use(number, samples)` for each."""
+    def read(self, numbers: Ints, fields: Collection[str] | None, use: Callable[[int, BlockSamples], None]) -> None:
+        """Fetches these blocks with at least these top-level fields, and calls `use(number, samples)` for each."""
+        chosen = self.field_groups_with(fields)
         if self._inputs and APART in chosen:
             in_place = self._manifest.in_place[numbers]
             others = [field_group for field_group in chosen if field_group != APART]
@@ -69,7 +70,7 @@ class BlockReader:
             for field_group in others:
                 sizes += self._manifest.blocks_of(field_group)["raw_size"][numbers[in_place]]
             for some in _few_at_a_time(numbers[in_place], sizes) if len(sizes) else ():
-                self._read_in_place(self._inputs, some, others, use)
+                self._read_in_place(self._inputs, some, fields, others, use)
             numbers = numbers[~in_place]
         self._read_stored(self._store, numbers, chosen, use, self._skipper(numbers))
 
@@ -86,7 +87,12 @@ class BlockReader:
         return PagedStore(self._store, sizes, self._spare_bytes) if self._spare_bytes else self._store
 
     def _read_in_place(
-        self, inputs: InputReader, numbers: Ints, others: list[int], use: Callable[[int, BlockSamples], None]
+        self,
+        inputs: InputReader,
+        numbers: Ints,
+        fields: Collection[str] | None,
+        others: list[int],
+        use: Callable[[int, BlockSamples], None],
     ) -> None:
         """Fetches the blocks' places together with the `others` of their field groups, and then the values."""
         contents = self._manifest
@@ -102,7 +108,7 @@ class BlockReader:
             """Decodes and keeps the places of one block."""
             count, _, _, checksum, _ = records.item(place)
             folder = contents.shards[shards[place]].files[APART].inputs
-            placed[place] = BlockInPlace(folder, places.decode(frame, checksum), count)
+            placed[place] = BlockInPlace(folder, selected(places.decode(frame, checksum), fields), count)
 
         fetches: list[Callable[[], object]] = [
             lambda: read_ranges(store, self.addresses(numbers, APART), note, gap, skip)

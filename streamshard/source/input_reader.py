@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -83,15 +84,31 @@ class InputReader:
     def _values(self, block: BlockInPlace, data: dict[InputSpan, memoryview]) -> pa.Array:
         """Decodes a block's values from its fetched spans, and checks them against the index and the schema."""
         kind, spans, layout = block.places
-        try:
+        with _reading_layout():
             rows = KINDS[kind].values(layout, spans, [data[span] for span in spans], block.samples)
             rows.validate(full=True)
-        except (ValueError, LookupError, OverflowError, OSError, DecodeError, pa.ArrowException) as error:
-            raise CorruptDataError(f"the dataset's account of these bytes is damaged ({error})") from None
         if len(rows) != block.samples:
             raise CorruptDataError(f"it gives {len(rows)} samples, but the index says {block.samples}")
         self._types.check(rows)
         return rows
+
+
+def selected(whole: Places, fields: Collection[str] | None) -> Places:
+    """A block's places without those of other top-level fields than these, if its kind can fetch fields apart."""
+    kind = KINDS.get(whole.kind)
+    if fields is None or not kind or not kind.select:
+        return whole
+    with _reading_layout():
+        return kind.select(whole, fields)
+
+
+@contextlib.contextmanager
+def _reading_layout() -> Iterator[None]:
+    """A context in which the errors that a kind raises for a wrong layout count as damage."""
+    try:
+        yield
+    except (ValueError, LookupError, OverflowError, OSError, DecodeError, pa.ArrowException) as error:
+        raise CorruptDataError(f"the dataset's account of these bytes is damaged ({error})") from None
 
 
 def _fetch(

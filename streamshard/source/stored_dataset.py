@@ -176,6 +176,8 @@ class StoredDataset:
         """
         chosen = self._reader.field_groups_with(fields)
         has_lengths = self._reader.field_groups_with(self.length_fields)[0] in chosen
+        if self.manifest.input_folders and fields is not None:  # A table's other columns are not fetched.
+            has_lengths &= set(self.length_fields) <= set(fields)
 
         def checked(number: int, samples: BlockSamples) -> None:
             """Passes a block on, after checking its lengths against the index if a plan has used those."""
@@ -184,7 +186,7 @@ class StoredDataset:
                 self._check_lengths(number, samples)
             use(number, samples)
 
-        self._reader.read(numbers, chosen, checked)
+        self._reader.read(numbers, fields, checked)
 
     def changes(self, path: Path) -> bool:
         """Whether the field at this path may be delivered changed, such as truncated. A plain dataset changes none."""

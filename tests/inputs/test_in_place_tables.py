@@ -224,6 +224,24 @@ def test_a_harmed_input_is_named(raw, make, harm):
         samples(place)
 
 
+@pytest.mark.parametrize("make", [parquet, arrow])
+def test_a_selected_column_is_read_beside_others_that_stay(raw, make):
+    make(raw)
+    make(raw, table(first=60).drop_columns("image"), "b")
+    datasets = [ss.open(url).select("image") for url in both(raw, length="text")]
+    place, full = (plain(list(ss.Dataset(one, max_tokens=20_000, shuffle=False))) for one in datasets)
+    assert place
+    assert place == full
+
+
+def test_only_the_selected_columns_of_parquet_are_fetched(raw):
+    path = parquet(raw, table(size=20_000), group=30)
+    place, full = both(raw)
+    texts = ss.open(place).select("text")
+    assert plain(texts.take(range(60))) == plain(ss.open(full).select("text").take(range(60)))
+    assert counters(texts)["bytes_fetched"] < path.stat().st_size / 10
+
+
 def test_a_changed_footer_is_noticed(raw):
     path = parquet(raw)
     place, _ = both(raw)

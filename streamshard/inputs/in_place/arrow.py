@@ -107,4 +107,4 @@ def _values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview
     return pa.concat_arrays([rows]) if sum(map(len, data)) > _MOST_HELD * rows.nbytes else rows
 
 
-KIND = InPlaceKind("arrow", row_groups.describe, _values, row_groups.cuts)
+KIND = InPlaceKind("arrow", row_groups.describe, _values, row_groups.cuts, row_groups.select)

@@ -6,7 +6,7 @@ of a block's rows into spans of files, and at reading turns those spans' bytes b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
-from streamshard.format.places import InputSpan
+from streamshard.format.places import InputSpan, Places
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class InPlaceKind:
     values: Callable[[bytes, Sequence[InputSpan], Sequence[memoryview], int], pa.Array]
     # Where blocks end, from 0 to the number of these places, if the files decide that.
     cuts: Callable[[Any], list[int]] | None = None
+    # A block's places with no more than these fields need, if the fields can be fetched apart. A layout may be damaged.
+    select: Callable[[Places, Collection[str]], Places] | None = None
 
 
 @dataclass(frozen=True)

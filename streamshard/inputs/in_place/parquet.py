@@ -129,4 +129,4 @@ def _values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview
     return row_groups.samples_of(described, tables)
 
 
-KIND = InPlaceKind("parquet", row_groups.describe, _values, row_groups.cuts)
+KIND = InPlaceKind("parquet", row_groups.describe, _values, row_groups.cuts, row_groups.select)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from streamshard._proto import format_pb2
 from streamshard.format.block import MAX_SAMPLES, MAX_SAMPLES_IN_PLACE
 from streamshard.format.nested import Ints, is_number, join_struct, take
-from streamshard.format.places import InputSpan
+from streamshard.format.places import InputSpan, Places
 from streamshard.format.schema import canonical, concat, narrow
 from streamshard.inputs import arrow_tables
 from streamshard.inputs.files import File
@@ -110,16 +110,35 @@ def describe(places: NDArray[np.void], rows: pa.Array) -> tuple[list[InputSpan],
     layout = format_pb2.TableLayout(fields=[one.name for one in rows.type])
     for group, chosen in _by_group(places):
         needed = [group.common]
-        for name in layout.fields:
+        owners = []
+        for position, name in enumerate(layout.fields):
             if (own_spans := group.columns.get(name, ())) is None:
                 raise not_in_place(group.file.name, f'"{name}" has a dictionary, which lies apart from its rows')
             needed += own_spans
-        numbers = dict.fromkeys(spans.setdefault(span, len(spans)) for span in needed)
-        whole = np.array_equal(chosen, np.arange(group.rows))
+            owners += [position] * len(own_spans)
+        numbers = [spans.setdefault(span, len(spans)) for span in needed]
         schema = schemas.setdefault(group.schema, len(schemas))
-        layout.groups.add(number=group.number, schema=schema, spans=numbers, rows=[] if whole else chosen.tolist())
+        described = layout.groups.add(number=group.number, schema=schema, spans=numbers, owners=owners)
+        if not np.array_equal(chosen, np.arange(group.rows)):
+            described.rows.extend(chosen.tolist())
     layout.schemas.extend(schemas)
     return list(spans), layout.SerializeToString()
+
+
+def select(places: Places, fields: Collection[str]) -> Places:
+    """A block's places without the columns of other fields than these."""
+    layout = format_pb2.TableLayout.FromString(places.layout)
+    names = [name for name in layout.fields if name in fields]
+    positions = {name: position for position, name in enumerate(names)}
+    spans: dict[InputSpan, int] = {}
+    for group in layout.groups:
+        common, *columns = [places.spans[number] for number in group.spans]
+        owners = [layout.fields[owner] for owner in group.owners]
+        kept = {span: positions[name] for span, name in zip(columns, owners, strict=True) if name in positions}
+        group.spans[:] = [spans.setdefault(span, len(spans)) for span in (common, *kept)]
+        group.owners[:] = kept.values()
+    layout.fields[:] = names
+    return Places(places.kind, list(spans), layout.SerializeToString())
 
 
 def samples_of(layout: format_pb2.TableLayout, tables: Iterable[pa.Table]) -> pa.Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,7 +102,9 @@ def children_of(array: pa.Array) -> dict[str, pa.Array]:
 
 
 def array_of(numbers: NDArray[Any]) -> pa.Array:
-    """Integers or floats of one axis as an Arrow array. `pa.array` would first import pandas, which is slow."""
+    """Numbers or booleans of one axis as an Arrow array. `pa.array` would first import pandas, which is slow."""
+    if numbers.dtype == bool:
+        return array_of(numbers.view(np.uint8)).cast(pa.bool_())
     buffer = pa.py_buffer(np.ascontiguousarray(numbers))
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
@@ -114,6 +116,18 @@ def numbers_of(array: pa.Array) -> NDArray[Any]:
     letter = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
     data = memoryview(array.buffers()[1] or b"").toreadonly()
     return np.frombuffer(data, f"{letter}{array.type.byte_width}", array.offset + len(array))[array.offset :]
+
+
+def binaries_of(values: Sequence[bytes | None]) -> pa.Array:
+    """Bytes or nulls as an Arrow array. `pa.array` would copy them again as its buffer grows, and import pandas."""
+    offsets = offsets_of(np.array([len(value or b"") for value in values]))
+    data = pa.allocate_buffer(offsets[-1])
+    writer = pa.FixedSizeBufferWriter(data)
+    for value in filter(None, values):
+        writer.write(value)
+    valid = np.packbits(np.array([value is not None for value in values], bool), bitorder="little")
+    buffers = [pa.py_buffer(valid), array_of(offsets).cast(pa.int32()).buffers()[1], data]
+    return pa.Array.from_buffers(pa.binary(), len(values), buffers)
 
 
 def binary_of(data: bytes) -> pa.Array:

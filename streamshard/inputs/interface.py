@@ -98,6 +98,7 @@ class Chunk:
     file_of: Callable[[int], str] | None = None  # where each row is a file of its own
     objects: bool = False  # whether the rows were JSON objects, each with its own keys
     placed: Placed | None = None  # where the rows' values lie, under `Options.in_place`
+    wide_types: Summary | None = None  # of fields whose integers are narrower in the table
 
     def locate(self, error: InputError, advice: str = "") -> InputError:
         """Turns an error about a row of the table into one about a place in the file."""

@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamshard.errors import InputError
+from streamshard.format.nested import binaries_of
 from streamshard.inputs import tar, tar_names
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
 from streamshard.inputs.in_place import contents
@@ -187,10 +188,10 @@ def _chunk(slice: Slice, samples: list[_Sample], options: Options, done: int) ->
     if len(names) > MAX_FIELDS:
         reason = f"its files have more than {MAX_FIELDS:,} extensions. A key ends at the first dot, so rename them."
         raise InputError(reason, file=slice.file.name)
-    columns = {KEY: pa.array([sample.key for sample in good], pa.string())}
+    columns = {KEY: binaries_of([sample.key for sample in good]).cast(pa.string())}
     for name in filter(options.wants, names):
-        kind = pa.string() if _as_text(name, options) else pa.binary()
-        columns[name] = pa.array([sample.files.get(name) for sample in good], kind)
+        values = [sample.files.get(name) for sample in good]
+        columns[name] = pa.array(values, pa.string()) if _as_text(name, options) else binaries_of(values)
     table = pa.table(columns).select([name for name in columns if options.wants(name)])
     placed = _placed(slice.file, good, table) if options.in_place else None
     starts = [sample.start for sample in good]

@@ -186,7 +186,7 @@ class _SegmentWriter:
         # A table's own structs have the keys of its schema, however few of them hold values.
         had_keys = chunk.objects or self._setup.pipeline.uses_python_values or isinstance(chunk.table, list)
         fill = sparse_structs.count(rows, with_top=chunk.objects) if had_keys else None
-        self._shards.add(rows, self.parsed, fill, chunk.placed)
+        self._shards.add(rows, self.parsed, fill, chunk.placed, chunk.wide_types)
         self._samples += len(table)
         self._spelling += spelling
 
@@ -228,6 +228,8 @@ class _Probe:
         if len(rows) and (absent := [name for name in setup.required if name not in table.column_names]):
             raise without_tokens(absent[0], f"append to {setup.store.url}")
         self.types = summary.merge(self.types, summary.summarize_types(rows))
+        if chunk.wide_types:
+            self.types = summary.merge(self.types, chunk.wide_types)
         if chunk.placed and len(rows):
             self.staying.update(staying_fields(chunk.placed, rows))
         self.found.append(rows)

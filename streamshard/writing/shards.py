@@ -91,6 +91,7 @@ class ShardWriter:
         self._waiting: list[pa.Array] = []
         self._waiting_bytes = 0
         self._parsed = True
+        self._wide_types = summary.Summary()
         self._start_shard()
 
     def add(
@@ -99,8 +100,12 @@ class ShardWriter:
         parsed: bool = False,
         fill: sparse_structs.Fill | None = None,
         placed: Placed | None = None,
+        wide_types: summary.Summary | None = None,
     ) -> None:
-        """Adds samples, given as a canonical struct array. After an `InputError`, none of them was taken."""
+        """Adds samples, given as a canonical struct array. After an `InputError`, none of them was taken.
+
+        The fields of `wide_types` get those types in the dataset, although the rows have narrower ones.
+        """
         rows = with_media_fields(rows, self._index, self._length_required)
         if len(rows):
             check_added(rows, self._groups)
@@ -110,6 +115,9 @@ class ShardWriter:
             # A column may have a conflicting type without holding any value.
             rows = _without_unused_types(rows)
             self.types = check(rows, self.types, self._index, self._length_required)
+        if wide_types:
+            self._wide_types = wide_types
+            self.types = summary.merge(self.types, wide_types)
         self._parsed &= parsed
         self._fill.update(fill)
         self._waiting.append(rows)
@@ -188,6 +196,7 @@ class ShardWriter:
     def _store_shard(self) -> None:
         """Stores the current shard and its field groups' files, if it has any blocks."""
         if self._blocks:
+            self._summary = summary.merge(self._summary, self._wide_types)
             columns = [concat(list(arrays)) for arrays in zip(*self._columns, strict=True)]
             own = summary_of(self._summary, set(fields_of(self._summary.type, self._groups)[0]))
             entry, data = shard.encode(self._blocks, self._lengths, columns, own)

@@ -95,6 +95,14 @@ class OpenFile:
             reason = f"the {self.compression} data is damaged or cut short ({error}). Fetch or write the file again."
             raise InputError(reason, file=self._file.name) from error
 
+    def readinto(self, buffer: memoryview) -> int:
+        """As `read`, but into the buffer, and returns the count of bytes. A plain file's are not copied on the way."""
+        if not self.compression:
+            return int(self.raw.readinto(buffer))
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def buffered(self, buffer_bytes: int, position: int = 0) -> io.BufferedReader:
         """The content from `position` on, for a library that makes many small reads.
 
@@ -119,10 +127,9 @@ class _RawContent(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         """Fills the buffer from the decompressed content, and returns the count of bytes."""
-        data = self._stream.read(min(len(buffer), _COPY_BYTES))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        count = self._stream.readinto(memoryview(buffer)[:_COPY_BYTES])
+        self._position += count
+        return count
 
     def tell(self) -> int:
         return self._position

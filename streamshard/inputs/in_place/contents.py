@@ -10,7 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard._proto import format_pb2 as pb
-from streamshard.format.nested import Ints, array_of, children_of, join_list, join_struct, offsets_of, split_list, take
+from streamshard.format.nested import (
+    Ints,
+    array_of,
+    children_of,
+    join_list,
+    join_struct,
+    numbers_of,
+    offsets_of,
+    split_list,
+    take,
+)
 from streamshard.format.places import LARGEST_GAP, InputSpan, crc32c, joined
 from streamshard.inputs.in_place.interface import InPlaceKind
 
@@ -40,7 +50,7 @@ def describe(places: Sequence[Sequence[FileValue]], rows: pa.Array) -> tuple[lis
 def _described(name: str, column: pa.Array) -> pb.ContentField:
     """A field's entry in the layout: whether it is a list, and how many values each sample has."""
     is_list = pa.types.is_list(column.type)
-    counts = np.where(column.is_null().to_numpy(zero_copy_only=False), _NULL, split_list(column)[0] if is_list else 1)
+    counts = np.where(numbers_of(column.is_null()), _NULL, split_list(column)[0] if is_list else 1)
     return pb.ContentField(name=name, is_list=is_list, counts=counts.tolist())
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2
-from streamshard.format.nested import join_list, join_struct, offsets_of, split_list
+from streamshard.format.nested import join_list, join_struct, numbers_of, offsets_of, split_list
 from streamshard.format.places import InputSpan, crc32c
 from streamshard.format.schema import narrow
 from streamshard.inputs.files import File
@@ -38,7 +38,7 @@ def _describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan],
     if [field.name for field in rows.type] != [FIELD]:
         raise not_in_place(places[0][0].file.name, f'only "{FIELD}" can stay in it, and the dataset leaves others')
     lengths, items = split_list(rows.field(FIELD))
-    ids = items.to_numpy()
+    ids = numbers_of(items)
     offsets = offsets_of(lengths)
     layout = format_pb2.TokenLayout(lengths=lengths.astype("<u4").tobytes())
     spans = []
@@ -48,7 +48,7 @@ def _describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan],
         edges = offsets[first : first + len(starts) + 1]
         shifts = starts - edges[:-1] * np.dtype(source.dtype).itemsize
         for low, high in itertools.pairwise([0, *np.flatnonzero(np.diff(shifts)) + 1, len(starts)]):
-            data = ids[edges[low] : edges[high]].astype(source.dtype).tobytes()
+            data = ids[edges[low] : edges[high]].astype(source.dtype, copy=False).view(np.uint8).data
             if data:
                 spans.append(InputSpan(source.file.url, source.file.size, int(starts[low]), (len(data),), crc32c(data)))
                 layout.dtypes.append(source.dtype)

@@ -14,7 +14,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.format.nested import Ints, join_list, offsets_of
+from streamshard.format.nested import Ints, array_of, join_list, offsets_of
+from streamshard.format.summary import Summary
 from streamshard.inputs.files import File, head
 from streamshard.inputs.in_place import tokens as in_place
 from streamshard.inputs.in_place.interface import Placed
@@ -107,7 +108,7 @@ def _flat(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]
             ids = new[max(edges[0] - start, 0) : edges[-1] - start]
             ids = np.concatenate([tokens(edges[0], start), ids]) if edges[0] < start else ids
             places = flat.offset + edges * width
-            yield _chunk(slice, options, {"tokens": _wide(ids)}, np.diff(edges), places, "byte", stop, int(places[0]))
+            yield _chunk(slice, options, {"tokens": ids}, np.diff(edges), places, "byte", stop, int(places[0]))
 
 
 def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]:
@@ -123,7 +124,7 @@ def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[It
             breaks = np.flatnonzero((starts[1:] != ends[:-1]) | (np.diff(starts // step) != 0)) + 1
             for low, high in itertools.pairwise([0, *breaks, len(numbers)] if len(numbers) else []):
                 span = int(starts[low]), int(ends[high - 1])
-                fields = {"tokens": _wide(values(raw, slice.file, found.dtype, *span))}
+                fields = {"tokens": values(raw, slice.file, found.dtype, *span)}
                 if found.loss:
                     fields["loss_mask"] = values(loss, found.loss, "u1", *span) != 0
                 lengths, places = ends[low:high] - starts[low:high], numbers[low:high] + 1
@@ -162,9 +163,18 @@ def _bad_row(file: File, reason: str, place: int, unit: str) -> BadRow:
     return BadRow(InputError(reason).at(file.name, place, unit), {"path": file.name, unit: place})
 
 
-def _wide(ids: NDArray[Any]) -> NDArray[Any]:
-    """Ids in the type that a tokenizer gives and a model takes. They are narrowed again in storage."""
-    return ids if ids.dtype.kind == "f" else ids.astype(np.int64)
+def _for_table(ids: NDArray[Any], options: Options) -> tuple[NDArray[Any], Summary | None]:
+    """A file's tokens as a chunk holds them, and its `wide_types`.
+
+    Integers are int64 in the dataset, as a tokenizer's are. Storing would narrow them again, so they are widened here
+    only for a transform or --type.
+    """
+    ids = ids.astype(ids.dtype.newbyteorder("="), copy=False)
+    if ids.dtype.kind == "f" or not options.wants("tokens"):
+        return ids, None
+    if options.as_values or options.types or ids.itemsize == 8:
+        return ids.astype(np.int64, copy=False), None
+    return ids, Summary(type=pa.struct({"tokens": pa.list_(pa.int64())}))
 
 
 def _chunk(
@@ -178,11 +188,13 @@ def _chunk(
     first_byte: int,
 ) -> Chunk:
     """A chunk of the documents from `first_byte` on, after which reading has come to `at` in the slice's range."""
-    columns = {name: join_list(lengths, pa.array(flat)) for name, flat in fields.items() if options.wants(name)}
+    ids, wide_types = _for_table(fields["tokens"], options)
+    fields = {**fields, "tokens": ids}
+    columns = {name: join_list(lengths, array_of(flat)) for name, flat in fields.items() if options.wants(name)}
     done = slice.size * (min(at, slice.stop) - slice.start) // (slice.stop - slice.start)
     table = to_table(columns, len(lengths))
     placed = _placed(slice, table, lengths, first_byte) if options.in_place else None
-    return Chunk(table, slice.file.name, places.item, unit, list(fields), done, placed=placed)
+    return Chunk(table, slice.file.name, places.item, unit, list(fields), done, placed=placed, wide_types=wide_types)
 
 
 def _placed(slice: Slice, table: pa.Table, lengths: Ints, first_byte: int) -> Placed:

@@ -15,12 +15,15 @@ from streamshard.errors import InputError
 from streamshard.format.nested import binaries_of
 from streamshard.inputs import tar, tar_names
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
+from streamshard.inputs.files.opening import is_remote
+from streamshard.inputs.files.remote_file import read_ahead
 from streamshard.inputs.in_place import contents
 from streamshard.inputs.in_place.contents import FileValue
 from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import SLICE_BYTES, BadRow, Chunk, Format, Item, Slice
 from streamshard.inputs.options import Options
 from streamshard.inputs.tar import BLOCK, Member, Tar
+from streamshard.storage.threads import concurrently
 
 KEY = "__key__"
 MAX_FIELDS = 1000
@@ -73,7 +76,8 @@ def survey(slices: Sequence[Slice], options: Options) -> list[Slice]:
     files = list({slice.file.url: slice.file for slice in slices}.values())
     files = files[:: -(-len(files) // _SURVEYED_TARS)]
     budget = _SURVEYED_BYTES // (_SURVEYED_TARS if options.limit else len(files)) // 2
-    tar_names.check({file.name: _some_names(file, budget) for file in files})
+    names = (concurrently if is_remote(files[0].url) else map)(lambda file: _some_names(file, budget), files)
+    tar_names.check({file.name: own for file, own in zip(files, names, strict=True)})
     return list(slices)
 
 
@@ -83,13 +87,16 @@ def _some_names(file: File, budget: int) -> list[tuple[bytes, bytes]]:
     with contextlib.suppress(InputError), opened(file) as stream:
         on_disk = not stream.compression and "://" not in file.url
         buffer_bytes = _HEADER_COST if on_disk else tar.BUFFER_BYTES
+        read_ahead(stream.raw, 0, budget)
         archive = Tar(file, stream, 0, buffer_bytes)
         for count, member in enumerate(archive.members()):
             names.append(_key_and_field(member))
             if (count * _HEADER_COST if on_disk else archive.position + member.size) > budget:
                 break
         if not stream.compression and (near := max(archive.position, file.size - budget)) < file.size:
-            archive = Tar(file, stream, near - near % BLOCK, buffer_bytes)
+            near -= near % BLOCK
+            read_ahead(stream.raw, near, file.size)
+            archive = Tar(file, stream, near, buffer_bytes)
             names += map(_key_and_field, archive.members_near(min(budget, file.size - near)))
     return list(filter(None, names))
 
@@ -106,6 +113,9 @@ class _Sample:
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
     with opened(slice.file) as stream:
+        wants_all = options.fields.keep is None and not options.fields.drop
+        if not options.limit and (wants_all or options.in_place):
+            read_ahead(stream.raw, slice.start, slice.stop + tar.BUFFER_BYTES)
         archive = Tar(slice.file, stream, slice.start)
         samples: list[_Sample] = []
         first = slice.start

@@ -6,13 +6,17 @@ import functools
 import io
 import os
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from streamshard.errors import CorruptDataError, InputError
 from streamshard.storage.remote import Remote
+from streamshard.storage.threads import Executor
 from streamshard.storage.whole_files import MAX_COPIED_BYTES, Copies
 
 _FETCHES = 6
+_PIECE_BYTES = 2 << 20
+_PIECES_AHEAD = 8
 
 
 def changed_meanwhile(name: str) -> InputError:
@@ -49,6 +53,12 @@ def _copy_name(remote: Remote, size: int, version: str) -> str:
     return f"{remote.url} {size} {version}"
 
 
+def read_ahead(raw: Any, start: int, stop: int) -> None:
+    """Says that these bytes of an open file will be read in order. A local file's system notices that by itself."""
+    if isinstance(raw, RemoteFile):
+        raw.expect(start, stop)
+
+
 class RemoteFile(io.RawIOBase):
     """Reads ranges of a remote file, and fails if it no longer has the `size` and `version` it was found with."""
 
@@ -56,6 +66,18 @@ class RemoteFile(io.RawIOBase):
         self._remote, self.name, self.size, self._version = remote, name, size, version
         self._position = 0
         self._only_whole = False  # Whether the server answers each range with all of the content.
+        self._expected = range(0)  # The start of each piece that is to be fetched ahead.
+        self._pieces: dict[int, Future[bytes]] = {}
+        self._fetcher = Executor(_PIECES_AHEAD, "input")
+
+    def expect(self, start: int, stop: int) -> None:
+        """Has a read between these bytes also start the requests for what follows it."""
+        self._expected = range(start, min(stop, self.size), _PIECE_BYTES)
+        self._pieces = {}
+
+    def close(self) -> None:
+        self._fetcher.close()
+        super().close()
 
     def readable(self) -> bool:
         return True
@@ -71,11 +93,13 @@ class RemoteFile(io.RawIOBase):
         return position
 
     def read(self, size: int | None = -1) -> bytes:
-        start = self._position
-        end = self.size if size is None or size < 0 else min(start + size, self.size)
-        data = self._range(start, end) if start < end else b""
-        self._position += len(data)
-        return data
+        end = self.size if size is None or size < 0 else min(self._position + size, self.size)
+        parts = []
+        while self._position < end:
+            is_expected = self._expected.start <= self._position < self._expected.stop and not self._only_whole
+            parts.append((self._from_piece if is_expected else self._range)(self._position, end))
+            self._position += len(parts[-1])
+        return b"".join(parts)
 
     def readall(self) -> bytes:
         return self.read()
@@ -85,6 +109,18 @@ class RemoteFile(io.RawIOBase):
         data = self.read(len(view))
         view[: len(data)] = data
         return len(data)
+
+    def _from_piece(self, start: int, end: int) -> bytes:
+        """The bytes of a range up to the end of the piece in which it starts. Requests the next pieces too."""
+        expected = self._expected
+        firsts = expected[(start - expected.start) // _PIECE_BYTES :][:_PIECES_AHEAD]
+        self._pieces = {first: self._pieces.get(first) or self._request(first) for first in firsts}
+        return self._pieces[firsts[0]].result()[start - firsts[0] : end - firsts[0]]
+
+    def _request(self, first: int) -> Future[bytes]:
+        """Starts to fetch the piece that begins at this byte."""
+        stop = min(first + _PIECE_BYTES, self._expected.stop)
+        return self._fetcher.submit(functools.partial(self._range, first, stop))
 
     def _range(self, start: int, end: int) -> bytes:
         """A range of the file's bytes, from the server or from a copy if that gives only whole files."""

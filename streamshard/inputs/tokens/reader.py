@@ -17,6 +17,7 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import Ints, array_of, join_list, offsets_of
 from streamshard.format.summary import Summary
 from streamshard.inputs.files import File, head
+from streamshard.inputs.files.remote_file import read_ahead
 from streamshard.inputs.in_place import tokens as in_place
 from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import BadRow, Chunk, Format, Item, Slice, even_slices
@@ -90,6 +91,8 @@ def _flat(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]
     tokens = functools.partial(values, raw, slice.file, flat.dtype, offset=flat.offset)
     begun = [] if slice.start else [0]  # The start of the unfinished document, if that is this slice's to store.
     stop = max(slice.start - after, 0)
+    if not options.limit:
+        read_ahead(raw, flat.offset + stop * width, flat.offset + (slice.stop + ahead) * width)
     while stop < flat.tokens and (begun[0] if begun else stop) < slice.stop:
         start, stop = stop, min(stop + step, slice.stop + ahead, flat.tokens)
         ahead *= 2 if stop > slice.stop else 1
@@ -114,6 +117,7 @@ def _flat(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]
 def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]:
     """Yields the chunks of a slice's documents, whose bounds the file's index gives."""
     found: Indexed = slice.detail
+    width = np.dtype(found.dtype).itemsize
     with contextlib.ExitStack() as stack:
         entries = stack.enter_context(partners.content(found.index.file))
         loss = found.loss and stack.enter_context(partners.content(found.loss))
@@ -121,6 +125,8 @@ def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[It
             stop = min(first + indexes.ENTRIES_AT_ONCE, slice.stop)
             numbers, starts, ends, bad_rows = _documents(entries, slice, first, stop)
             yield from bad_rows
+            if len(numbers) and not options.limit:
+                read_ahead(raw, int(starts[0]) * width, int(ends[-1]) * width)
             breaks = np.flatnonzero((starts[1:] != ends[:-1]) | (np.diff(starts // step) != 0)) + 1
             for low, high in itertools.pairwise([0, *breaks, len(numbers)] if len(numbers) else []):
                 span = int(starts[low]), int(ends[high - 1])
@@ -128,7 +134,7 @@ def _indexed(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[It
                 if found.loss:
                     fields["loss_mask"] = values(loss, found.loss, "u1", *span) != 0
                 lengths, places = ends[low:high] - starts[low:high], numbers[low:high] + 1
-                first_byte = span[0] * np.dtype(found.dtype).itemsize
+                first_byte = span[0] * width
                 yield _chunk(slice, options, fields, lengths, places, "document", int(places[-1]), first_byte)
 
 

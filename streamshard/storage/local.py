@@ -43,7 +43,10 @@ def write(path: str, data: bytes) -> None:
 
 
 def _write(path: str, data: bytes) -> None:
-    """Makes one try at writing a partial file, syncing it and renaming it to `path`."""
+    """Makes one try at writing a partial file, syncing it and renaming it to `path`.
+
+    An empty file is only a sign to other running processes, so it need not outlast the machine and is not synced.
+    """
     folder, name = os.path.split(path)
     _make_folder(folder)
     partial = os.path.join(folder, partial_name(name))
@@ -53,12 +56,14 @@ def _write(path: str, data: bytes) -> None:
             rest = memoryview(data)
             while rest:
                 rest = rest[file.write(rest) :]
-            sync(file.fileno())
+            if data:
+                sync(file.fileno())
         rename(partial, path)  # Windows renames no open file, and some mounts store a file only as it is closed.
     finally:
         with contextlib.suppress(OSError):
             os.unlink(partial)
-    _sync_folder(folder)
+    if data:
+        _sync_folder(folder)
 
 
 def rename(partial: str, path: str) -> None:

@@ -106,7 +106,6 @@ def convert(**flags: Any) -> None:
 
 def _report(arguments: ConvertArguments, done: Conversion, seconds: float) -> None:
     """Prints what a finished conversion wrote and skipped, and the Python lines that read the dataset."""
-    from streamshard.inputs.files import options_for
     from streamshard.inspection.decoding import learned_preview
     from streamshard.inspection.first_lines import reading_lines
     from streamshard.source import source
@@ -119,8 +118,7 @@ def _report(arguments: ConvertArguments, done: Conversion, seconds: float) -> No
         echo(f"Tokenized with {done.tokenized_with}.", err=True)
     if done.reused:
         echo(f"Kept {done.reused:,} samples from an earlier attempt.", err=True)
-    remote = options_for(url, arguments.storage_options)
-    opened = source.open(url, storage_options=remote)
+    opened = source.open(url, storage_options=arguments.storage_options)
     (stored,) = opened.view.parts
     manifest = stored.manifest
     wrote = f"{counted(done.samples, 'sample')} to {shown(url)}"
@@ -140,8 +138,9 @@ def _report(arguments: ConvertArguments, done: Conversion, seconds: float) -> No
         tokenizer = str(arguments.tokenizer or arguments.processor)
         for line in learned_preview(stored, first, tokenizer, arguments.storage_options):
             echo(line)
-    if manifest.samples:
-        echo(f"To read it{', give ss.open your storage_options too' if remote else ''}:")
+    if done.samples:
+        needs_options = arguments.storage_options and (manifest.input_folders or not stored.store.local)
+        echo(f"To read it{', give ss.open your storage_options too' if needs_options else ''}:")
         echo()
         processor = shown(str(arguments.processor)) if arguments.processor else None
         for line in reading_lines(opened, shown(url), processor):

@@ -18,6 +18,7 @@ from streamshard.inputs import first_records, python, registry, splitting
 from streamshard.inputs.files import File, options_for
 from streamshard.inputs.files.finding import Output
 from streamshard.inputs.files.opening import is_remote
+from streamshard.inputs.in_place.interface import not_in_place
 from streamshard.inputs.interface import Chunk, Item, Read, Slice, map_chunks
 from streamshard.inputs.options import FieldChoice, Options
 from streamshard.inputs.splitting import Inputs, Task
@@ -64,30 +65,36 @@ def read_inputs(
 
     names = [*first, *items]
     all_paths = all(isinstance(name, str | os.PathLike) for name in names)
-    # Files that stay in place may share their folder with a dataset, such as the one that is being replaced.
-    may_be_datasets = all_paths and not format and not options.in_place
-    if may_be_datasets and (datasets := _open_datasets(list(map(os.fspath, names)), storage_options)):
+    paths = list(map(os.fspath, names)) if all_paths and not format else []
+    dataset = _first_dataset(paths, storage_options)
+    if dataset and not options.in_place:
+        datasets = _open_datasets(paths, dataset, storage_options)
         return _tasks_of_datasets(datasets, options.limit), datasets
+    # Files that stay in place may share their folder with the dataset that is being written.
+    if dataset and not (callable(output) and output(f"{dataset.rstrip('/')}/{manifest.NAME}")):
+        raise not_in_place(shown(dataset), "it is a dataset", "Name raw files that share its folder with a glob.")
     of_files = functools.partial(splitting.of_files, names, format, options, storage_options, output)
     if options.limit:
         return first_records.of(of_files, options.limit, replace(options, fields=chosen or options.fields)), []
     return of_files(), []
 
 
-def _open_datasets(names: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[Source]:
-    """The datasets at these paths, or none if they are the paths of raw files."""
+def _first_dataset(names: Sequence[str], storage_options: Mapping[str, Any] | None) -> str | None:
+    """The first of these paths that is a dataset's, or None if they are the paths of raw files."""
     # Each question about a URL is a request, so the first answers for all.
-    asked = [names[0], *(name for name in names[1:] if not is_remote(name))]
-    dataset = next((name for name in asked if _is_dataset(name, storage_options)), None)
-    if dataset is None:
-        return []
+    asked = [*names[:1], *(name for name in names[1:] if not is_remote(name))]
+    return next((name for name in asked if _is_dataset(name, storage_options)), None)
+
+
+def _open_datasets(names: Sequence[str], dataset: str, storage_options: Mapping[str, Any] | None) -> list[Source]:
+    """The datasets at these paths, of which `dataset` is known to be one. Refuses a path of anything else."""
     for name in names:
         if name != dataset and not _is_dataset(name, storage_options):
             raise SettingsError(
                 f"{shown(dataset)} is a dataset, but {shown(name)} is not. Convert one kind of input, and add the "
                 "other with --append."
             )
-    return [source.open(name, storage_options=options_for(name, storage_options)) for name in names]
+    return [source.open(name, storage_options=storage_options) for name in names]
 
 
 def _is_dataset(name: str, storage_options: Mapping[str, Any] | None) -> bool:

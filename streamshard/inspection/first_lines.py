@@ -67,8 +67,8 @@ def _plain_arguments(source: Source) -> tuple[Sequence[str], list[str]]:
 
 
 def _decoders(source: Source) -> dict[str, str]:
-    """A decoder for each field that all samples have, and that holds a media file in the first."""
-    sample = source[0]
+    """A decoder for each field that all samples have, and that holds a media file in the last."""
+    sample = source[len(source) - 1]  # After an append, the inputs of earlier samples may be out of reach.
     files = [field.name for field in source.fields if not field.nullable and isinstance(sample.get(field.name), bytes)]
     return {name: _DECODERS[kind] for name in files if (kind := kind_by_content(sample[name])) in _DECODERS}
 

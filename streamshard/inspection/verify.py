@@ -156,7 +156,10 @@ class _FileCheck:
                 note(0, CorruptDataError("the input file is missing", shard=store.url_of(name)))
             except CorruptDataError as error:
                 note(0, error)
-        if not changed:
+        if changed:  # The block is lost, but its other files may have changed too.
+            others = [span for span in placed.places.spans if (span.file, span.file_size) in self.whole_inputs]
+            self.inputs.check(placed.inputs, others, note)
+        else:
             self.inputs.read([placed], found.__setitem__, note)
         self.found += changed
         return found.get(0)

@@ -81,6 +81,10 @@ class InputReader:
         for inputs, own in users.items():
             _fetch(self.store_of(inputs), own, take, damaged)
 
+    def check(self, inputs: str, spans: Sequence[InputSpan], damaged: Damaged) -> None:
+        """Fetches these spans of one block, only to report those that have changed."""
+        _fetch(self.store_of(inputs), {span: [0] for span in spans}, lambda *_: None, damaged)
+
     def _values(self, block: BlockInPlace, data: dict[InputSpan, memoryview]) -> pa.Array:
         """Decodes a block's values from its fetched spans, and checks them against the index and the schema."""
         kind, spans, layout = block.places

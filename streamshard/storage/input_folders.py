@@ -74,7 +74,11 @@ class Location:
 
     def escaped(self, path: str) -> str:
         """The path percent-encoded if this is on a web server, and otherwise as it is."""
-        return quote(path) if self.server.startswith(_WEB) else path
+        return quote(path) if self.is_on_web else path
+
+    @property
+    def is_on_web(self) -> bool:
+        return self.server.startswith(_WEB)
 
     @property
     def parent(self) -> Location:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from streamshard.errors import CorruptDataError, NotFoundError, SettingsError, StorageError
@@ -16,6 +17,7 @@ from streamshard.storage.store import Store
 
 T = TypeVar("T")
 _BY_OPTIONS = ("s3", "s3a", "gs", "gcs", "hf")  # In these, the options and not the URL say which server is asked.
+_NAME_THEM = "name their folder with ss.open(url, inputs=FOLDER), or with the --inputs of add, cat, export or verify."
 
 
 def _folder_of(dataset: Store, name: str) -> Location:
@@ -26,10 +28,36 @@ def _folder_of(dataset: Store, name: str) -> Location:
     if not input_folders.is_allowed(dataset.location, folder):
         raise SettingsError(
             f"The dataset at {dataset.url} reads its samples from {str(folder)!r:.300}, which is not beside it. If "
-            "those are its input files, or if they were moved, name their folder with ss.open(url, inputs=FOLDER) or "
-            "--inputs."
+            f"those are its input files, or if they were moved, {_NAME_THEM}"
         )
     return folder
+
+
+def check_joinable(dataset: Store, folders: Sequence[Location]) -> None:
+    """Refuses input folders that one `inputs=` could not name, as when some were moved. The first is the user's own."""
+    if len(set(folders)) < 2:
+        return
+    shared = input_folders.shared_folder(folders)
+    options = dataset.remote.options if _shares_options(dataset.location, shared) else None
+    store = Store(shared.url, options, dataset.remote.deadline)
+    for folder in dict.fromkeys(folders):
+        if not input_folders.is_within(folder, shared):
+            raise SettingsError(
+                f"{folder} is hidden in {shared}, which holds all the inputs, so inputs= could not reach it. Make a "
+                "dataset of each, and blend them with ss.mix."
+            )
+        if _is_gone(store, shared, folder):
+            raise SettingsError(
+                f"Some of the samples were converted in place from {folder}, which is gone, so no inputs= could name "
+                "all the files. Put it back or link it there, or make a dataset of each and blend them with ss.mix."
+            )
+
+
+def _is_gone(store: Store, shared: Location, folder: Location) -> bool:
+    """Whether a folder in `shared` is known to be missing. A web server or a bucket without listings cannot say."""
+    with contextlib.suppress(StorageError):
+        return not shared.is_on_web and folder != shared and not store.exists(shared.name_of(folder) or "")
+    return False
 
 
 class InputStore(Store):
@@ -94,7 +122,7 @@ class InputStore(Store):
         """The error for an input file that is not there."""
         return NotFoundError(
             f"{self.url_of(name)} is missing, and the dataset reads its samples from it. If the input files were "
-            "moved, name their folder with ss.open(url, inputs=FOLDER) or --inputs."
+            f"moved, {_NAME_THEM}"
         )
 
 

@@ -36,7 +36,10 @@ def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = F
         ("classes", have.classes[:shared], asked.classes[:shared]),
     ):
         if (new or exactly) and new != old:
-            raise SettingsError(f"Cannot {action} with {name}={new!r:.300}: the dataset was written with {old!r:.300}.")
+            refusal = f"Cannot {action} with {name}={new!r:.300}: the dataset was written with {old!r:.300}."
+            if name == "apart" and (have.input_folders or asked.input_folders):
+                refusal += " Fields that stay in place count as apart. Give both conversions the same --apart."
+            raise SettingsError(refusal)
     if (asked.tokenizer or exactly) and (difference := tokenizer_difference(have.tokenizer, asked.tokenizer)):
         raise SettingsError(f"Cannot {action}: {difference}")
 

@@ -11,7 +11,6 @@ from streamshard.arguments import is_real, switch
 from streamshard.errors import SettingsError
 from streamshard.format.field_groups import FieldGroup
 from streamshard.format.indexing import Indexing
-from streamshard.inputs.files import options_for
 from streamshard.storage.store import Store
 
 
@@ -72,9 +71,8 @@ def fsspec_options(value: object) -> Mapping[str, Any] | None:
 
 
 def store_at(url: object, name: str, storage_options: object) -> Store:
-    """The store at one of a call's URLs, which gets the options only if it is remote."""
-    text = location(url, name)
-    return Store(text, options_for(text, fsspec_options(storage_options)))
+    """The store at one of a call's URLs, with the options. A local one needs them for inputs that stay in place."""
+    return Store(location(url, name), fsspec_options(storage_options))
 
 
 def mode_of(append: object, overwrite: object) -> str:

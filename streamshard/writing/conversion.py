@@ -21,6 +21,7 @@ from streamshard.format.summary import Summary
 from streamshard.inputs.in_place.interface import not_in_place
 from streamshard.inputs.splitting import Inputs, Task
 from streamshard.storage import input_folders
+from streamshard.storage.input_store import check_joinable
 from streamshard.storage.threads import cores
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.agreement import check_flags_given, token_fields_of
@@ -194,6 +195,9 @@ def _starting_point(destination: Destination, setup: Setup, inputs: Inputs) -> M
     start = destination.starting_point(asked)
     if setup.staying and destination.samples and all(group.added for group in start.groups):
         raise not_in_place("The new data", f"the dataset at {destination.store.url} holds all its fields itself")
+    if setup.staying and existing and destination.samples:
+        earlier = (input_folders.resolved(setup.staying.dataset, name) for name in existing.input_folders)
+        check_joinable(destination.store, [setup.staying.folder, *earlier])
     if existing and tokenizer:
         check_flags_given(existing, tokenizer.undecided, f"append to {destination.store.url}")
     return start

@@ -41,7 +41,8 @@ class Staying:
         name = self.folder.name_of(file)
         if name is None:
             reason = f"it lies outside {self.folder}"
-            raise not_in_place(str(file), reason, "Give --root a folder that holds all the files.")
+            advice = "Let the paths start from a folder that holds all the files, and give that as --root."
+            raise not_in_place(str(file), reason, advice)
         if not input_folders.is_plain_name(name) or not name.isprintable():
             raise not_in_place(ascii(str(file)), "its path is hidden or has odd characters", "Rename it.")
         if is_output(self.dataset, file):

@@ -11,6 +11,7 @@ from streamshard.errors import CorruptDataError, InputError, SettingsError
 from streamshard.format import shard
 from streamshard.format.manifest import HasManifest, Manifest, read_manifest
 from streamshard.storage import input_folders
+from streamshard.storage.input_store import check_joinable
 from streamshard.storage.store import Store, Url
 from streamshard.storage.threads import run_all
 from streamshard.writing import claims
@@ -58,7 +59,11 @@ def merge(
         except InputError as error:
             raise error.at(store.url, None, advice="Convert one of them again with --type.") from None
 
-    _check_tokens([*pairs, (output, destination.existing)] if destination.existing else pairs)
+    parts = [*pairs, (output, destination.existing)] if destination.existing else pairs
+    _check_tokens(parts)
+    if any(one.input_folders for _, one in pairs):
+        folders = [input_folders.resolved(output.location, name) for _, one in parts for name in one.input_folders]
+        check_joinable(output, folders)
 
     def copy(file: tuple[Store, str]) -> None:
         """Copies one shard's file to the output, after checking it against the hash in its name."""

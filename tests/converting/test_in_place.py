@@ -416,6 +416,72 @@ def test_no_folder_is_read_through_a_chained_url_unless_asked(tmp_path, tars):
         assert list(ss.open(url, inputs=tmp_path / "raw")) == tars
 
 
+def test_an_index_on_disk_passes_its_options_to_the_inputs_server(s3, served, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", served.proxy.endpoint)  # Where a request without the options would go.
+    write_tar(tmp_path / "a.tar", range(5))
+    fsspec.filesystem("s3", **s3.options).put_file(str(tmp_path / "a.tar"), f"{s3.url}/a.tar")
+    index = tmp_path / "index"
+    flags = "--in-place", "--workers", 0, "--storage-options", json.dumps(s3.options)
+    assert "your storage_options" in output("convert", f"{s3.url}/a.tar", "-o", index, *flags)
+    ss.add_fields(index, lambda sample: {"size": len(sample["jpg"])}, workers=0, storage_options=s3.options)
+    ss.convert(index, tmp_path / "copy", workers=0, storage_options=s3.options)
+    assert [one["size"] for one in ss.open(tmp_path / "copy")] == [len(content(n)) for n in range(5)]
+
+
+def test_an_append_succeeds_though_the_earlier_inputs_need_consent(tmp_path, monkeypatch):
+    index = tmp_path / "a" / "b"
+    ss.convert(write_tars(tmp_path / "raw"), index, in_place=True, workers=0)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    write_tar(tmp_path / "later" / "a.tar", range(70, 75))
+    output("convert", tmp_path / "later", "-o", index, "--in-place", "--append", "--workers", 0)
+    assert [one["jpg"] for one in ss.open(index, inputs=tmp_path)] == list(map(content, range(75)))
+
+
+@pytest.mark.parametrize("later, reason", [("later", "is gone"), (".later", "is hidden")])
+def test_inputs_that_no_one_folder_would_hold_are_not_joined(tmp_path, tars, later, reason):
+    index = tmp_path / "index"
+    write_tar(tmp_path / later / "a.tar", range(70, 75))
+    ss.convert(tmp_path / later, tmp_path / "other", in_place=True, type="cls=int64", index="cls", workers=0)
+    raw = (tmp_path / "raw").rename(tmp_path / "moved")
+    with pytest.raises(ss.SettingsError, match=reason):
+        ss.convert(tmp_path / later, index, in_place=True, append=True, type="cls=int64", workers=0)
+    with pytest.raises(ss.SettingsError, match=reason):
+        ss.merge([tmp_path / "other", index], tmp_path / "merged")
+    assert list(ss.open(index, inputs=raw)) == tars
+
+
+def test_a_copy_merges_with_a_dataset_in_place_as_the_refusal_says(tmp_path, tars):
+    datasets = [tmp_path / "index", tmp_path / "copy"]
+    options = {"type": "cls=int64", "index": "cls", "workers": 0, "overwrite": True}
+    ss.convert(tmp_path / "raw", tmp_path / "copy", **options)
+    with pytest.raises(ss.SettingsError, match="same --apart"):
+        ss.merge(datasets, tmp_path / "merged")
+    ss.convert(tmp_path / "raw", tmp_path / "copy", apart=["jpg", "npy"], **options)
+    ss.merge(datasets, tmp_path / "merged")
+    assert list(ss.open(tmp_path / "merged")) == tars * 2
+
+
+def test_verify_names_every_changed_file_of_a_block(tmp_path):
+    raw = write_files(tmp_path / "raw")
+    ss.convert(raw, tmp_path / "index", in_place=True, format="files", workers=0)
+    (raw / "a" / "0.bin").unlink()
+    flip_bit(raw / "a" / "3.bin", 9)
+    lines = run("verify", tmp_path / "index").stdout.splitlines()
+    assert [line.partition(" at byte")[0] for line in lines] == [str(raw / "a" / name) for name in ("0.bin", "3.bin")]
+
+
+def test_a_dataset_as_the_input_is_refused_as_one(tmp_path, tars):
+    with pytest.raises(ss.SettingsError, match=r"it is a dataset.* without --in-place"):
+        ss.convert(tmp_path / "index", tmp_path / "other", in_place=True, workers=0)
+
+
+def test_a_copy_into_the_inputs_folder_is_refused_for_that(tmp_path):
+    raw = write_tars(tmp_path / "raw")
+    for inputs in (raw, raw / "*.tar"):
+        with pytest.raises(ss.InputError, match="Give --output another folder"):
+            ss.convert(inputs, raw, workers=0)
+
+
 def test_what_cannot_stay_is_refused_with_what_works(tmp_path):
     raw = tmp_path / "raw" / "a.tar"
     write_tar(raw, range(50))

@@ -65,6 +65,8 @@ def find(
             files = search.files()
         except InputError as error:
             raise error if error.file else error.at(shown(name), None) from None
+    if not files and search.met_output:
+        raise InputError("its files are all in the output. Give --output another folder.", file=shown(name))
     if not files:
         raise InputError("no file is there. Check the name, folder or glob.", file=shown(name))
     return files
@@ -109,6 +111,7 @@ class _Search:
         self._most = most
         self._name, self._address, self._options, self._remote = name, _Address.of(name), options, is_remote(name)
         self._is_output = output if callable(output) else _test_of_being_in(output)
+        self.met_output = False
         self._trees: dict[str, Tree] = {}
         self._relative_path = functools.cache(os.path.relpath)
 
@@ -180,7 +183,9 @@ class _Search:
         files = []
         for path in sorted(found):
             location = self._address.at(base + path[len(folder) :])
-            if not self._is_output(location):
+            if self._is_output(location):
+                self.met_output = True
+            else:
                 files.append(self._file(tree, path, found.pop(path), location, self._label(location)))
         return files
 

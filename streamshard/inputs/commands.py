@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import re
 import shlex
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from streamshard.errors import StreamshardError
+from streamshard.errors import InputError, SettingsError, StreamshardError
 from streamshard.format import shard
+from streamshard.format.summary import Summary
 from streamshard.inputs import splitting
 from streamshard.inputs.files import find, relative
+from streamshard.inputs.in_place.interface import NotInPlace
+from streamshard.inputs.interface import decode
 from streamshard.inputs.options import Options
 from streamshard.inputs.tokens import partners
 from streamshard.storage.redaction import shown
 
-_LOOKED_AT = 64  # Files. They are enough to tell the format.
-_COMPRESSED_TARS = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+_LOOKED_AT = 8  # Files. They are enough to tell the format.
+_CHUNK_BYTES = 64 << 10
 
 
 def advice_for(name: str, storage_options: Mapping[str, Any] | None) -> str | None:
     """What to do with a file, folder or glob, if it stands for raw files in a format that can be converted."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The command gives them.
-            found = relative(name, find(name, storage_options, most=_LOOKED_AT))
-            ((_, listing),) = partners.gathered([(name, found)], None)
-            first = splitting.first_files(listing, _LOOKED_AT)
-            format = splitting.format_of(name, listing, Options(), first)
-    except (StreamshardError, ValueError):
-        return None
+    with warnings.catch_warnings(), contextlib.suppress(StreamshardError, ValueError):
+        warnings.simplefilter("ignore")  # The command gives them.
+        return _advice(name, storage_options)
+    return None
+
+
+def _advice(name: str, storage_options: Mapping[str, Any] | None) -> str | None:
+    """The command for these files, after a trial on the first of them. Raises if they are in no known format."""
+    found = relative(name, find(name, storage_options, most=splitting.FEWEST_LISTED))
+    ((_, listing),) = partners.gathered([(name, found)], None, _LOOKED_AT)
+    format = splitting.format_of(name, listing, Options(), splitting.first_files(listing, _LOOKED_AT))
     # What is left of a dataset looks like Arrow or protobuf.
     if format.name.startswith("proto") or any(map(shard.NAME.search, listing)):
         return None
@@ -38,14 +45,28 @@ def advice_for(name: str, storage_options: Mapping[str, Any] | None) -> str | No
     given = re.sub("^-", "./-", shown(name))
     output = _output_for(given)
     words = ["streamshard", "convert", given, "-o", output]
-    compressed = any(partners.is_compressed(file) or file.suffix in _COMPRESSED_TARS for file in first.values())
-    if format.in_place and not compressed:
+    obstacle = _obstacle(name, storage_options, format.in_place)
+    if format.in_place and not isinstance(obstacle, NotInPlace):
         words.append("--in-place")
     options = ", with your options as --storage-options," if storage_options else ","
-    return (
-        f"{given} is not a dataset, but raw data in the format {format.name}. Run this command once{options} and "
-        f"then open {output!r}. Add --limit 1000 for a first look.\n\n    {shlex.join(words)}"
-    )
+    advice = f"Run this command once{options} and then open {output!r}. Add --limit 1000 for a first look."
+    if obstacle and not isinstance(obstacle, NotInPlace):
+        advice += f" But the command needs a change first. {obstacle}"
+    return f"{given} is not a dataset, but raw data in the format {format.name}. {advice}\n\n    {shlex.join(words)}"
+
+
+def _obstacle(name: str, storage_options: Mapping[str, Any] | None, in_place: bool) -> StreamshardError | None:
+    """The error that a conversion would meet in the first files or in its first chunk, if any."""
+    options = Options(in_place=in_place, limit=1, chunk_bytes=_CHUNK_BYTES)
+    try:
+        found = splitting.of_files([name], None, options, storage_options, "", _LOOKED_AT)
+        slices = (named for task in found.tasks for named in task.slices)
+        for reader, slice in itertools.islice(slices, 1):
+            for item in itertools.islice(found.readers[reader].read(slice, options), 1):
+                list(decode(item, Summary()))
+    except (InputError, SettingsError) as error:
+        return error
+    return None
 
 
 def _output_for(name: str) -> str:

@@ -55,6 +55,11 @@ def folder_format_of(listing: Listing) -> FolderFormat | None:
     return next((format for format in _ALL if isinstance(format, FolderFormat) and format.claims(listing)), None)
 
 
+def may_have_index(listing: Listing) -> bool:
+    """Whether these first files may belong to a folder that is read by its index, and so needs all its files."""
+    return mds.FORMAT.claims(listing) or any(".arrow" in path for path in listing)
+
+
 def format_of(file: File) -> Format:
     """The file's format, found by its extension, or by its first bytes where the extension does not settle it."""
     if file.suffix in signatures.PICKLE_SUFFIXES:

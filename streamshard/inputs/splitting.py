@@ -13,7 +13,7 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, partitions, registry, splits, table_logs
 from streamshard.inputs.files import File, find, relative
-from streamshard.inputs.files.finding import Output
+from streamshard.inputs.files.finding import Output, first_subfolders
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.in_place.finding import check_format, folder_of
 from streamshard.inputs.interface import SLICE_BYTES, FolderFormat, Format, Listing, Read, Slice, spans_of
@@ -23,7 +23,7 @@ from streamshard.storage.input_folders import Location
 from streamshard.storage.threads import concurrently
 
 TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
-_FEWEST_LISTED = 64  # Files. Fewer say too little about a folder's format.
+FEWEST_LISTED = 64  # Files. Fewer say too little about a folder's format.
 _Result = TypeVar("_Result")
 
 
@@ -74,7 +74,7 @@ def of_files(
     """
     listings, partial = _listings(names, storage_options, output, most)
     if not options.proto:
-        listings = partners.gathered(listings, format)
+        listings = partners.gathered(listings, format, most)
     table_logs.check([listing for _, listing in listings])
     folder = folder_of([listing for _, listing in listings]) if options.in_place else None
     partition_of = partitions.of_files([listing for _, listing in listings])
@@ -97,8 +97,8 @@ def of_files(
         if options.in_place:
             check_format(its_format, first, readers)
         if isinstance(its_format, FolderFormat):
-            if partial and splits.above_classes(listing):  # The first class alone may look like a wrapper.
-                _, listing = _listed(name, storage_options, output)
+            if partial and options.wants("label"):
+                listing = _past_first_class(name, listing, storage_options, output)
             contents = its_format.split(listing, slice_bytes, options)
         else:
             splits.check_files(name, listing)
@@ -131,7 +131,7 @@ def _listings(
     names: Iterable[Any], storage_options: Mapping[str, Any] | None, output: Output, most: int | None
 ) -> tuple[list[tuple[str, Listing]], bool]:
     """Each name with its files, and whether the search stopped since it had `most` of them."""
-    most = most and max(most, _FEWEST_LISTED)
+    most = most and max(most, FEWEST_LISTED)
     listings = []
     for name in names:
         listings.append(_listed(name, storage_options, output, most))
@@ -147,7 +147,27 @@ def _listed(
     if not isinstance(name, str | os.PathLike):
         raise SettingsError(f"The inputs mix paths with {type(name).__name__}. Give either paths or samples.")
     name = os.fspath(name)
-    return name, relative(name, find(name, storage_options, output, most))
+    listing = relative(name, find(name, storage_options, output, most))
+    if most and len(listing) >= most and registry.may_have_index(listing):
+        return _listed(name, storage_options, output)
+    return name, listing
+
+
+def _past_first_class(
+    name: str, listing: Listing, storage_options: Mapping[str, Any] | None, output: Output
+) -> Listing:
+    """A folder's first files, with more of them for as long as one class alone looks like a wrapper around classes."""
+    if not splits.above_classes(listing):
+        return listing
+    tops = first_subfolders(partitions.root_of(listing), next(iter(listing.values())))
+    if splits.above_classes([*listing, *tops]):
+        return listing  # Further files would not change that.
+    while splits.above_classes(listing):
+        most = 4 * len(listing)
+        _, listing = _listed(name, storage_options, output, most)
+        if len(listing) < most:
+            break
+    return listing
 
 
 def _slices_of(format: Format, listing: Listing, slice_bytes: int, options: Options) -> list[Slice]:

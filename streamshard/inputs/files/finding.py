@@ -27,7 +27,7 @@ _VERSIONS = (
 _CHAIN = re.compile(r"((?:\w*cached?::)*)(.*?)((?:::.*)?)", re.DOTALL)
 _EXTENSION = re.compile(r"\.[\w.]*$")
 _ASKED_AT_ONCE = 1024
-_MOST_STEPS = 8  # Down through folders that hold only folders, each of which is a request.
+_GROWTH = 8  # How much further a search lists when it has found too few files.
 Output = str | Callable[[str], bool]  # The folder that is written to, or a test for the URLs of its own files.
 
 
@@ -56,8 +56,8 @@ def find(
 ) -> list[File]:
     """The files of a name, a folder or a pattern, less those of the `output`.
 
-    They are sorted by name, except that braces keep their own order. With `most`, later folders may be left out
-    once there are so many files.
+    They are sorted by name, except that braces keep their own order. With `most`, it may give only the first files,
+    but at least so many.
     """
     search = _Search(name, options_for(name, storage_options), output, most)
     with reaching(shown(name)):
@@ -95,6 +95,16 @@ def is_there(folder: str, name: str, file: File) -> bool:
     tree = RemoteTree(address.at(url), file.storage_options) if is_remote(url) else Tree()
     with reaching(shown(url)):
         return bool(tree.about(tree.path_of(url + address.archive), pattern=True))
+
+
+def first_subfolders(folder: str, file: File) -> list[str]:
+    """The subfolders among the first entries of a folder on the `path_of` a file. Their names end in a slash."""
+    address = _Address.of(file.url)
+    tree = RemoteTree(address.at(folder), file.storage_options) if is_remote(folder) else Tree()
+    with reaching(shown(folder)):
+        path = tree.path_of(folder + address.archive)
+        entries = tree.first(1).entries(path and path.rstrip("/") + "/")
+    return [name for name in entries if name.endswith("/") and _may_be_data(name)]
 
 
 def find_beside(folder: str, name: str, file: File) -> list[File]:
@@ -176,12 +186,29 @@ class _Search:
         if details and not is_folder(details):
             given = self._address.at(url)
             return [self._file(tree, path, details, given if self._remote else path, given)]
-        if details:
-            found = self._data(tree, f"{path.rstrip('/')}/" if pattern else folder, url)
-        else:
-            found = self._matches(tree, folder, pattern, base) if pattern else {}
+
+        def search(tree: Tree) -> list[File]:
+            if details:
+                found = self._data(tree, f"{path.rstrip('/')}/" if pattern else folder, url)
+            else:
+                found = self._matches(tree, folder, pattern, base) if pattern else {}
+            return self._files_of(tree, found, folder, base)
+
+        if self._most is None:
+            return search(tree)
+        listed = self._most
+        while True:
+            start_of_tree = tree.first(listed)
+            files = search(start_of_tree)
+            # Braces that match none of the first names are meant to be expanded.
+            if start_of_tree.horizon is None or self._has_enough(files) or (has_braces and not files):
+                return files
+            listed *= _GROWTH
+
+    def _files_of(self, tree: Tree, found: Entries, folder: str, base: str) -> list[File]:
+        """The sorted files of entries below a folder whose URL is `base`, up to the tree's horizon."""
         files = []
-        for path in sorted(found):
+        for path in sorted(filter(tree.is_known, found)):
             location = self._address.at(base + path[len(folder) :])
             if self._is_output(location):
                 self.met_output = True
@@ -193,12 +220,7 @@ class _Search:
         """The entries that a glob matches below `root`."""
         found: Entries = {}
         if self._remote or tree.about(root):
-            last = root
             for path, details in _glob(tree, root, re.sub("/+", "/", pattern).split("/")):
-                # Without "**", the matches come in the order of their names.
-                if "**" not in pattern and self._has_enough(found) and not path.startswith(last):
-                    break
-                last = path[: path.rstrip("/").rfind("/") + 1]
                 found.update(self._data(tree, path, base + path[len(root) :]) if path[-1] == "/" else {path: details})
         if denied := [folder for folder in tree.denied if not folder.endswith("/lost+found/")]:
             raise InputError(f"it leads into {denied[0]}, which you may not read. Get access, or narrow the glob.")
@@ -209,7 +231,7 @@ class _Search:
     def _data(self, tree: Tree, root: str, url: str) -> Entries:
         """The files in a folder and below it, without what tools left there."""
         found: Entries = {}
-        for folder in self._first_folders(tree, root, found) if self._most else tree.walk(root, _may_be_data):
+        for folder in tree.walk(root, _may_be_data):
             entries = tree.entries(folder)
             if folder in tree.denied:
                 raise tree.denied[folder]
@@ -220,19 +242,6 @@ class _Search:
                     found[folder[len(root) :] + name] = details
         left_out = leftovers.doubtful(shown(url), found)
         return {root + path: details for path, details in found.items() if path not in left_out}
-
-    def _first_folders(self, tree: Tree, folder: str, found: Entries, depth: int = 0) -> Iterator[str]:
-        """Folders in order, until enough is `found`. One with files, such as an index, comes with all below it."""
-        names = sorted(filter(_may_be_data, tree.entries(folder)))
-        if depth == _MOST_STEPS or not all(name.endswith("/") for name in names):
-            yield from tree.walk(folder, _may_be_data)
-            return
-        yield folder
-        for name in names:
-            if self._has_enough(found):
-                return
-            if not tree.leads_back(folder, name):
-                yield from self._first_folders(tree, folder + name, found, depth + 1)
 
     def _label(self, url: str) -> str:
         """The name by which messages call a file: relative if the user's name was, and otherwise its URL."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import errno
+import functools
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
@@ -15,9 +17,11 @@ from streamshard.storage.failures import Failure, classify
 from streamshard.storage.remote import Remote
 
 _MAX_FOLDER_DEPTH = 100
+_PAGE = 1000  # Entries. A bucket lists so many for one request.
 Details = Mapping[str, Any]  # As fsspec gives them. Empty where nothing is there, as behind a broken link.
 Entries = dict[str, Details]  # By name.
 _FOLDER: Details = {"type": "directory"}
+_FILE: Details = {"type": "file"}  # Its size is asked for only if it is wanted.
 
 
 def is_folder(details: Details) -> bool:
@@ -32,6 +36,20 @@ class Tree:
     def __init__(self) -> None:
         self._listed: dict[str, Entries] = {}
         self.denied: dict[str, PermissionError] = {}  # Folders that seem empty because they may not be read.
+        self.horizon: str | None = None  # Paths that sort from here on may be missing.
+        self._most: int | None = None
+        self._files_listed = 0
+
+    def first(self, files: int) -> Tree:
+        """A new tree of the same place, which stops listing after about so many files and then sets its `horizon`."""
+        tree = copy.copy(self)
+        Tree.__init__(tree)
+        tree._most = files
+        return tree
+
+    def is_known(self, path: str) -> bool:
+        """Whether a path sorts before the horizon, so that no path in front of it is missing."""
+        return self.horizon is None or path < self.horizon
 
     def path_of(self, url: str) -> str:
         """The path that the file system uses for a URL."""
@@ -52,9 +70,11 @@ class Tree:
 
     def entries(self, folder: str) -> Entries:
         """The details of each file and folder in a folder, by name. It is listed only once."""
-        if folder not in self._listed:
+        if folder not in self._listed and self._goes_on_to(folder):
             self._list(folder)
-        return self._listed[folder]
+            if self._most:
+                self._keep_first(folder, max(self._most, _PAGE))
+        return self._listed.get(folder, {})
 
     def walk(self, folder: str, enters: Callable[[str], bool], above: tuple[str, ...] = ()) -> Iterator[str]:
         """The folder and those below it whose names `enters` accepts, less links that lead back up."""
@@ -63,13 +83,29 @@ class Tree:
         identity = self._identity(folder)
         if not any(earlier.startswith(identity) for earlier in above):
             yield folder
-            for name in self.entries(folder):
-                if name.endswith("/") and enters(name):
+            for name in sorted(name for name in self.entries(folder) if name.endswith("/")):
+                if enters(name) and self._goes_on_to(folder + name):
                     yield from self.walk(folder + name, enters, (*above, identity))
 
-    def leads_back(self, folder: str, name: str) -> bool:
-        """Whether a subfolder is a link to this folder, or to one above it."""
-        return self._identity(folder).startswith(self._identity(folder + name))
+    def _goes_on_to(self, folder: str) -> bool:
+        """Whether to look into a folder. Once enough files are listed, a further one becomes the horizon."""
+        if self._most and self._files_listed >= self._most and folder not in self._listed:
+            self._stop_at(folder)
+        return self.is_known(folder)
+
+    def _stop_at(self, path: str) -> None:
+        """Moves the horizon to this path, unless it is nearer already."""
+        if self.is_known(path):
+            self.horizon = path
+
+    def _keep_first(self, folder: str, count: int) -> None:
+        """Forgets all but the first entries of a listed folder, and counts its files."""
+        entries = self._listed[folder]
+        names = sorted(entries)
+        if len(names) > count:
+            self._stop_at(folder + names[count])
+        self._listed[folder] = {name: entries[name] for name in names[:count]}
+        self._files_listed += sum(not name.endswith("/") for name in names[:count])
 
     def _identity(self, folder: str) -> str:
         """A name for the folder that is the same by whichever link it is reached."""
@@ -78,7 +114,10 @@ class Tree:
     def _list(self, folder: str) -> None:
         """Lists a folder and keeps its entries. One that may not be read counts as empty, and is noted in `denied`."""
         try:
-            found = [(name, self.about(folder + name)) for name in os.listdir(folder)]
+            with os.scandir(folder) as listing:
+                found = [
+                    (one.name, _FILE if one.is_file(follow_symlinks=False) else self.about(one.path)) for one in listing
+                ]
         except PermissionError as error:
             found, self.denied[folder] = [], error
         self._listed[folder] = {name + "/" * is_folder(details): details for name, details in found}
@@ -109,7 +148,11 @@ class RemoteTree(Tree):
     def walk(self, folder: str, enters: Callable[[str], bool], above: tuple[str, ...] = ()) -> Iterator[str]:
         """As `Tree.walk`. An object store is listed in one go, with all that is below the folder."""
         if self._flat and folder not in self._listed:
-            self._note(folder, self._ask(lambda filesystem: filesystem.find(folder, detail=True)) or {})
+            if not self._most:
+                self._note(folder, self._ask(lambda filesystem: filesystem.find(folder, detail=True)) or {})
+            elif self._goes_on_to(folder):
+                self._list(folder, deep=True)
+                self._keep_first(folder, max(self._most, _PAGE))
         return super().walk(folder, enters, above)
 
     def _identity(self, folder: str) -> str:
@@ -117,8 +160,12 @@ class RemoteTree(Tree):
             self.about(folder[:-1], pattern=True)
         return self._unique.get(folder, f"/{folder}")
 
-    def _list(self, folder: str) -> None:
-        listing = self._ask(lambda filesystem: filesystem.ls(folder, detail=True)) or ()
+    def _list(self, folder: str, deep: bool = False) -> None:
+        most = self._most and max(self._most, _PAGE)
+        request = functools.partial(self._remote.backend.list_folder, folder, most, deep)
+        listing, stop = self._ask(request) or ([], None)
+        if stop:
+            self._stop_at(stop)
         self._note(folder, {details["name"]: details for details in listing})
 
     def _note(self, folder: str, found: Mapping[str, Details]) -> None:

@@ -16,6 +16,7 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.format.summary import Summary
 from streamshard.inputs import bad_records
 from streamshard.inputs.files import File, OpenFile, opened
+from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.interface import Format, Item, Slice
 from streamshard.inputs.options import Options
 from streamshard.inputs.protobuf import reader as protobuf
@@ -27,6 +28,7 @@ from streamshard.inputs.tfrecord import examples as tfrecord_examples
 SURVEY_BYTES = 32 << 20
 _LEAST_SURVEY_BYTES = 32 << 10
 _READ_BYTES = 256 << 10
+_MOST_FETCHED_BYTES = 4 << 20
 _HEADER = struct.Struct("<QI")
 _AGAIN = "Fetch or write the file again"
 
@@ -75,7 +77,8 @@ def _pieces(file: File, stream: OpenFile) -> Iterator[bytes]:
     inflater = zlib.decompressobj() if not plain and _is_zlib(piece) else None
     while piece and not inflater:
         yield piece
-        piece = read(_READ_BYTES)
+        # Each read of a remote file is a request, so they grow once more than the start is wanted.
+        piece = read(min(2 * len(piece), _MOST_FETCHED_BYTES) if plain and is_remote(file.url) else _READ_BYTES)
     try:
         while inflater and not inflater.eof:
             if not (content := inflater.decompress(piece, _READ_BYTES)) and not piece:

@@ -67,8 +67,13 @@ def content(file: File) -> Iterator[Any]:
             yield stream.raw
 
 
-def gathered(listings: Sequence[tuple[str, Listing]], format: str | None) -> list[tuple[str, Listing]]:
-    """The inputs' files, with each set of partners as its file of tokens, once, however many of them were named."""
+def gathered(
+    listings: Sequence[tuple[str, Listing]], format: str | None, most: int | None = None
+) -> list[tuple[str, Listing]]:
+    """The inputs' files, with each set of partners as its file of tokens, once, however many of them were named.
+
+    Each partner costs requests, so a listing of them ends once it has more than `most` files.
+    """
     if format not in (None, "megatron", "tokens"):
         return list(listings)
     seen = {file.url for _, listing in listings for file in listing.values()}
@@ -77,6 +82,8 @@ def gathered(listings: Sequence[tuple[str, Listing]], format: str | None) -> lis
         kept = {}
         for path, file in (_without_strays(listing, format) if format else listing).items():
             own = ending(file)
+            if own in _DATA_OF and most and len(kept) > most:
+                break
             if own not in _DATA_OF or (own == ".idx" and not format and not is_megatron_index(file)):
                 kept[path] = file
             elif data := beside(file, _DATA_OF[own]):

@@ -81,6 +81,13 @@ class Backend:
                 return Fetched(local_ranges.read_range(path, start, end))
         return None
 
+    def list_folder(self, folder: str, most: int | None, deep: bool, files: Any) -> tuple[list[Any], str | None]:
+        """fsspec's details of a folder's entries, and the path at which the listing stopped, or None if it is whole.
+
+        A backend that lists in order may stop after `most` entries, and with `deep` go into the subfolders too.
+        """
+        return files.ls(folder, detail=True), None
+
     def call(self, work: Callable[[Any, str], T], path: str, files: Any) -> T:
         """Makes one attempt at any request other than a read."""
         return work(files, path)

@@ -56,6 +56,25 @@ class S3(Backend):
         fetched: Fetched | None = self._files.streamshard_presigned.read(path, start, end, patience)
         return fetched
 
+    def list_folder(self, folder: str, most: int | None, deep: bool, files: Any) -> tuple[list[Any], str | None]:
+        """Asks for the pages itself, since s3fs always fetches all of them."""
+        bucket, _, prefix = folder.partition("/")
+        if not most or not bucket:
+            return super().list_folder(folder, most, deep, files)
+        request = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "" if deep else "/", **files.req_kw}
+        entries = []
+        while True:
+            page = files.call_s3("list_objects_v2", **request)
+            for one in page.get("CommonPrefixes", ()):
+                entries.append({"name": f"{bucket}/{one['Prefix']}", "type": "directory"})
+            for one in page.get("Contents", ()):
+                entries.append({**one, "name": f"{bucket}/{one['Key']}", "type": "file", "size": one["Size"]})
+            if not page.get("IsTruncated"):
+                return entries, None
+            if len(entries) >= most:
+                return entries, max(entry["name"] for entry in entries)
+            request["ContinuationToken"] = page["NextContinuationToken"]
+
     def call(self, work: Callable[[Any, str], T], path: str, files: Any) -> T:
         """Runs `work` once. If a HEAD gets a 400, which has no body, a GET of the same file raises the reason."""
         try:

@@ -130,7 +130,7 @@ def _report(arguments: ConvertArguments, done: Conversion, seconds: float) -> No
         for line in _about_inputs(stored):
             echo(line)
     if limit := arguments.limit:
-        echo(f"This is a first look, at no more than {counted(limit, 'record')}. For all, leave out --limit.")
+        echo(f"This is a first look at up to {counted(limit, 'record')}. For all, replace --limit with --overwrite.")
     if done.skipped:
         echo(f"Skipped {counted(done.skipped, 'bad record')}, saved with the reasons in {done.skipped_url}.")
     if arguments.chat and done.samples:

@@ -58,6 +58,8 @@ def _summary(url: str, facts: Facts) -> list[list[str]]:
 
     size = f"{decimal(facts['bytes'])} in {counted(facts['shards'], 'shard')} and {counted(facts['blocks'], 'block')}"
     rows = [["dataset", url], ["samples", f"{facts['samples']:,}"], ["size", size]]
+    if limit := facts.get("limit"):
+        rows.append(["first look", f"made with --limit {limit}"])
     if facts["compression"]:
         rows.append(["compression", f"{facts['compression']:.2f} to 1, on {decimal(facts['raw_bytes'])} of samples"])
     rows.append(["fingerprint", facts["fingerprint"]])

@@ -73,6 +73,7 @@ class Manifest:
     appends: tuple[bytes, ...] = ()
     groups: tuple[FieldGroup, ...] = ()  # After the first. The `summary` has their fields too.
     replaced: tuple[str, ...] = ()  # An index field's name for each time that it got other values, or was dropped.
+    limit: int = 0  # The --limit with which it was converted, if it is a first look.
 
     @property
     def processor(self) -> str:
@@ -205,6 +206,7 @@ def encode(manifest: Manifest) -> bytes:
         appends=manifest.appends,
         groups=[pb.Group(**vars(group)) for group in manifest.groups],
         replaced=manifest.replaced,
+        limit=manifest.limit,
     )
     body: bytes = MAGIC + message.SerializeToString()
     return with_checksum(body)
@@ -289,6 +291,7 @@ def _from_message(message: pb.Manifest) -> Manifest:
         tuple(message.appends),
         tuple(FieldGroup(tuple(one.fields), tuple(one.index), one.added) for one in message.groups),
         replaced=tuple(message.replaced),
+        limit=message.limit,
     )
     vars(manifest)["blocks"] = blocks
     return manifest

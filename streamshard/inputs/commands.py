@@ -15,8 +15,8 @@ from streamshard.format import shard
 from streamshard.format.summary import Summary
 from streamshard.inputs import splitting
 from streamshard.inputs.files import find, relative
-from streamshard.inputs.in_place.interface import NotInPlace
-from streamshard.inputs.interface import decode
+from streamshard.inputs.in_place.interface import NotInPlace, not_in_place
+from streamshard.inputs.interface import BadRow, Chunk, decode
 from streamshard.inputs.options import Options
 from streamshard.inputs.tokens import partners
 from streamshard.storage.redaction import shown
@@ -63,10 +63,18 @@ def _obstacle(name: str, storage_options: Mapping[str, Any] | None, in_place: bo
         slices = (named for task in found.tasks for named in task.slices)
         for reader, slice in itertools.islice(slices, 1):
             for item in itertools.islice(found.readers[reader].read(slice, options), 1):
-                list(decode(item, Summary()))
+                _check(next(iter(decode(item, Summary()))))
     except (InputError, SettingsError) as error:
         return error
     return None
+
+
+def _check(first: BadRow | Chunk) -> None:
+    """Raises what a conversion would for its first bad record or chunk."""
+    if isinstance(first, BadRow):
+        raise first.error
+    if first.placed and not first.placed.values.num_columns:
+        raise not_in_place(first.file, "none of its fields lies in it as it is")
 
 
 def _output_for(name: str) -> str:

@@ -53,6 +53,7 @@ def facts_of(stored: StoredDataset) -> dict[str, Any]:
             for number, group in enumerate(contents.groups)
         ],
         **({"in_place": _in_place(stored)} if contents.input_folders else {}),
+        **({"limit": contents.limit} if contents.limit else {}),
         "tokenizer": dataclasses.asdict(contents.tokenizer) if contents.tokenizer else None,
         "classes": list(contents.classes),
         "lengths": counting.count_lengths(stored) if contents.samples else None,

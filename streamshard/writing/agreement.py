@@ -29,6 +29,11 @@ def joined(first: Manifest, second: Manifest) -> Manifest:
 
 def check_agrees(have: Manifest, asked: Manifest, action: str, exactly: bool = False) -> None:
     """Refuses settings that differ from the dataset's. Unless `exactly`, one that was left out is no difference."""
+    if bool(have.limit) != bool(asked.limit):
+        raise SettingsError(
+            f"Cannot {action}: that would join whole data with a first look, made with --limit "
+            f"{have.limit or asked.limit}. Keep a first look in a folder of its own, or replace it with --overwrite."
+        )
     shared = min(len(have.classes), len(asked.classes))
     settings = _settings(asked)
     for name, old, new in (

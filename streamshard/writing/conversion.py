@@ -191,7 +191,8 @@ def _starting_point(destination: Destination, setup: Setup, inputs: Inputs) -> M
     indexing = setup.indexing
     if existing and destination.samples and indexing.fields:
         indexing = _with_presumed_fields(indexing, [name for name in inputs.index if name in existing.indexing.fields])
-    asked = Manifest(Summary(), indexing, (), record, (), inputs.classes, groups=setup.groups)
+    limit = min(setup.pipeline.stored.limit or 0, 2**64 - 1)
+    asked = Manifest(Summary(), indexing, (), record, (), inputs.classes, groups=setup.groups, limit=limit)
     start = destination.starting_point(asked)
     if setup.staying and destination.samples and all(group.added for group in start.groups):
         raise not_in_place("The new data", f"the dataset at {destination.store.url} holds all its fields itself")

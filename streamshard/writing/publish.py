@@ -201,6 +201,10 @@ def _grew_from(current: Manifest, earlier: Manifest) -> bool:
 
 def _in_the_way(store: Store) -> ExistsError:
     """The error for a new dataset at a URL that already holds one."""
+    if (found := _published(store, replace_damaged=True)) and found.limit:
+        return ExistsError(
+            f"{store.url} holds only a first look, made with --limit {found.limit}. Pass --overwrite to replace it."
+        )
     return ExistsError(
         f"{store.url} already holds a dataset. Pass --overwrite to replace it or --append to add to it "
         '(in a Writer, mode="overwrite" or mode="append").'

@@ -5,11 +5,14 @@ import io
 import json
 import shlex
 import tarfile
+import warnings
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import streamshard as ss
 from tests.cli.running import output
@@ -90,13 +93,69 @@ def test_bad_records_count_and_those_past_the_limit_do_not_matter(tmp_path):
     assert (done.samples, done.skipped) == (3, 1)
 
 
-@pytest.mark.parametrize("pattern", ["", "/*/*.jpg"])
+@pytest.mark.parametrize("pattern", ["", "/*/*.jpg", "/**/*.jpg", "/*/*.{jpg,png}"])
 def test_a_limit_lists_only_the_first_folders(tmp_path, pattern):
     image = picture(8, 8)
     raw = folder_of(tmp_path / "raw", {f"{label}/{n:02}.jpg": image for label in "abc" for n in range(70)})
     (raw / "c" / "broken.jpg").symlink_to("nothing")  # A listing refuses it.
     samples = converted(f"{raw}{pattern}", tmp_path / "out", limit=72)
     assert [one["label"] for one in samples] == [0] * 70 + [1] * 2
+
+
+@pytest.mark.parametrize("pattern", ["", "/*.jsonl", "/**"])
+def test_a_limit_looks_only_at_the_start_of_a_flat_folder(tmp_path, pattern):
+    backups = {f"0-{n}.jsonl.bak": b"" for n in range(990 * (not pattern))}
+    files = {f"{n:04}.jsonl": json_lines([{"n": n}]) for n in range(20)} | {"0010/a.jsonl": json_lines([{"n": -1}])}
+    raw = folder_of(tmp_path / "raw", backups | files | {f"1-{n}.jsonl": b"" for n in range(1100 * bool(pattern))})
+    if pattern:
+        (raw / "z.jsonl").symlink_to("nothing")  # A whole listing refuses it.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        samples = converted(f"{raw}{pattern}", tmp_path / "out", limit=13)
+    assert [one["n"] for one in samples] == ([*range(13)] if pattern == "/*.jsonl" else [*range(11), -1, 11])
+
+
+@pytest.mark.slow
+def test_a_limit_asks_a_bucket_for_one_page(tmp_path, s3, proxy):
+    bucket = fsspec.filesystem("s3", **s3.options)
+    bucket.pipe({f"{s3.url}/{n:04}.jsonl": json_lines([{"n": n}] * 5) for n in range(1010)})
+    options = s3.options | {"endpoint_url": proxy.endpoint}
+    for pattern in ("", "/*.jsonl", "/**/*.jsonl"):
+        samples = converted(s3.url + pattern, tmp_path / "out", limit=7, storage_options=options, overwrite=True)
+        assert [one["n"] for one in samples] == [0] * 5 + [1] * 2
+    assert not any("continuation-token" in request for request in proxy.counts()["log"])
+
+
+def test_a_limit_tells_a_class_with_subfolders_from_a_split(tmp_path):
+    image = picture(8, 8)
+    files = {f"{top}/{inner}/{n}.jpg": image for top in "ab" for inner in "wxyz" for n in range(40)}
+    raw = folder_of(tmp_path / "raw", files)
+    assert converted(raw, tmp_path / "look", limit=3) == converted(raw, tmp_path / "whole")[:3]
+    (raw / "a").rename(raw / "train")
+    (raw / "b").rename(raw / "val")
+    (raw / "val" / "broken.jpg").symlink_to("nothing")
+    with pytest.raises(ss.InputError, match="do not look like classes"):
+        ss.convert(raw, tmp_path / "splits", limit=3)
+
+
+def test_a_first_look_never_passes_for_whole_data(tmp_path):
+    raw = folder_of(tmp_path / "raw", {"a.jsonl": json_lines([{"n": 1}] * 5)})
+    look, whole = tmp_path / "look", tmp_path / "whole"
+    assert "replace --limit with --overwrite" in output("convert", raw, "-o", look, "--limit", "2")
+    assert "--limit 2" in output("info", look)
+    ss.convert(raw, whole)
+    for resume in (None, True):
+        with pytest.raises(ss.ExistsError, match="only a first look"):
+            ss.convert(raw, look, resume=resume)
+    for join in (
+        lambda: ss.convert(raw, look, append=True),
+        lambda: ss.convert(raw, whole, append=True, limit=2),
+        lambda: ss.merge([whole, look], tmp_path / "both"),
+    ):
+        with pytest.raises(ss.SettingsError, match="first look"):
+            join()
+    assert len(converted(raw, look, overwrite=True)) == len(ss.open(whole)) == 5
+    assert "--limit" not in output("info", look)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tar", "jsonl"])
@@ -136,12 +195,40 @@ def test_raw_files_are_answered_with_a_command_that_works(tmp_path, monkeypatch,
     assert list(ss.open(arguments[-1])) == [{"n": 1}]
 
 
-@pytest.mark.parametrize(("suffix", "in_place"), [("tar", True), ("parquet", True), ("tar.gz", False), ("csv", False)])
-def test_the_command_reads_in_place_what_can_be(tmp_path, suffix, in_place):
-    content = gzip.compress(tar_of([1])) if suffix == "tar.gz" else CONTENTS[suffix]([1])
+def table_of(texts, write=pq.write_table):
+    return saved(lambda file, table: write(table, file), pa.table({"text": texts}))
+
+
+RAW = {
+    "a.tar": (lambda: tar_of([1]), True),
+    "a.tar.gz": (lambda: gzip.compress(tar_of([1])), False),
+    "a.csv": (lambda: CONTENTS["csv"]([1]), False),
+    "cat/a.jpg": (lambda: picture(8, 8), True),
+    "texts.parquet": (lambda: table_of(["a"]), True),
+    "numbers.parquet": (lambda: CONTENTS["parquet"]([1]), False),
+    "one group.parquet": (lambda: table_of(["a"] * 60_000), False),
+    "texts.arrow": (lambda: table_of(["a"], feather.write_feather), True),
+    "one batch.arrow": (lambda: table_of(["a"] * 60_000, feather.write_feather), False),
+}
+
+
+@pytest.mark.parametrize("name", RAW)
+def test_the_command_reads_in_place_what_can_be(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    content, in_place = RAW[name]
     with pytest.raises(ss.NotFoundError, match="streamshard convert") as refusal:
-        ss.open(folder_of(tmp_path / "raw", {f"a.{suffix}": content}))
-    assert str(refusal.value).endswith("--in-place") == in_place
+        ss.open(folder_of(tmp_path / "raw", {name: content()}))
+    _, *arguments = shlex.split(str(refusal.value).splitlines()[-1])
+    assert ("--in-place" in arguments) == in_place
+    exec(output(*arguments).partition("To read it:\n")[2], {})
+
+
+@pytest.mark.parametrize(
+    ("names", "change"), [(["a.bin"], "--split-on"), (["train.jsonl", "test.jsonl"], "several splits")]
+)
+def test_a_command_that_would_be_refused_says_what_it_needs(tmp_path, names, change):
+    with pytest.raises(ss.NotFoundError, match=f"needs a change first.*{change}"):
+        ss.open(folder_of(tmp_path / "raw", dict.fromkeys(names, b'{"n": 1}')))
 
 
 def test_a_dataset_without_its_manifest_is_not_called_raw(tmp_path):

@@ -16,6 +16,7 @@ from pyarrow import feather
 
 import streamshard as ss
 from tests.cli.running import output
+from tests.full import slow
 from tests.media_files import folder_of, movie, picture, rising_tone
 
 
@@ -107,7 +108,7 @@ def test_a_limit_looks_only_at_the_start_of_a_flat_folder(tmp_path, pattern):
     backups = {f"0-{n}.jsonl.bak": b"" for n in range(990 * (not pattern))}
     files = {f"{n:04}.jsonl": json_lines([{"n": n}]) for n in range(20)} | {"0010/a.jsonl": json_lines([{"n": -1}])}
     raw = folder_of(tmp_path / "raw", backups | files | {f"1-{n}.jsonl": b"" for n in range(1100 * bool(pattern))})
-    if pattern:
+    if pattern == "/*.jsonl":
         (raw / "z.jsonl").symlink_to("nothing")  # A whole listing refuses it.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -115,7 +116,7 @@ def test_a_limit_looks_only_at_the_start_of_a_flat_folder(tmp_path, pattern):
     assert [one["n"] for one in samples] == ([*range(13)] if pattern == "/*.jsonl" else [*range(11), -1, 11])
 
 
-@pytest.mark.slow
+@slow
 def test_a_limit_asks_a_bucket_for_one_page(tmp_path, s3, proxy):
     bucket = fsspec.filesystem("s3", **s3.options)
     bucket.pipe({f"{s3.url}/{n:04}.jsonl": json_lines([{"n": n}] * 5) for n in range(1010)})
@@ -195,10 +196,11 @@ def test_raw_files_are_answered_with_a_command_that_works(tmp_path, monkeypatch,
     assert list(ss.open(arguments[-1])) == [{"n": 1}]
 
 
-def table_of(texts, write=pq.write_table):
-    return saved(lambda file, table: write(table, file), pa.table({"text": texts}))
+def table_of(texts, write=pq.write_table, **options):
+    return saved(lambda file, table: write(table, file, **options), pa.table({"text": texts}))
 
 
+TOO_MANY = 2**20 + 1
 RAW = {
     "a.tar": (lambda: tar_of([1]), True),
     "a.tar.gz": (lambda: gzip.compress(tar_of([1])), False),
@@ -206,9 +208,9 @@ RAW = {
     "cat/a.jpg": (lambda: picture(8, 8), True),
     "texts.parquet": (lambda: table_of(["a"]), True),
     "numbers.parquet": (lambda: CONTENTS["parquet"]([1]), False),
-    "one group.parquet": (lambda: table_of(["a"] * 60_000), False),
+    "one group.parquet": (lambda: table_of(["a"] * TOO_MANY, row_group_size=TOO_MANY), False),
     "texts.arrow": (lambda: table_of(["a"], feather.write_feather), True),
-    "one batch.arrow": (lambda: table_of(["a"] * 60_000, feather.write_feather), False),
+    "one batch.arrow": (lambda: table_of(["a"] * TOO_MANY, feather.write_feather, chunksize=TOO_MANY), False),
 }
 
 
@@ -228,7 +230,7 @@ def test_the_command_reads_in_place_what_can_be(tmp_path, monkeypatch, name):
 )
 def test_a_command_that_would_be_refused_says_what_it_needs(tmp_path, names, change):
     with pytest.raises(ss.NotFoundError, match=f"needs a change first.*{change}"):
-        ss.open(folder_of(tmp_path / "raw", dict.fromkeys(names, b'{"n": 1}')))
+        ss.open(folder_of(tmp_path / "raw", dict.fromkeys(names, b"\7\0" * 9)))
 
 
 def test_a_dataset_without_its_manifest_is_not_called_raw(tmp_path):

@@ -6,6 +6,7 @@ Any fsspec file system works as a plain `Backend`. One that needs more gets a su
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ _KINDS = {"s3": S3, "s3a": S3, "http": Http, "https": Http}
 _KINDS_BY_PACKAGE = {"gcsfs": Gcs, "huggingface_hub": Hub}
 # Those of a parent process stay here unused: they do not work after a fork, and closing them would harm the parent.
 _shared: dict[tuple[int, str], Backend] = {}
+_locks: dict[tuple[int, str], threading.Lock] = {}
 
 
 def connect(url: str, options: Mapping[str, Any]) -> Backend:
@@ -35,7 +37,10 @@ def connect(url: str, options: Mapping[str, Any]) -> Backend:
     if kind is None:
         return Backend(url, options)
     key = os.getpid(), tokenize(kind, options, settings())
-    return _shared.get(key) or _shared.setdefault(key, kind(url, options))
+    with _locks.setdefault(key, threading.Lock()):  # A reader's threads all ask at once, and making one is slow.
+        if key not in _shared:
+            _shared[key] = kind(url, options)
+        return _shared[key]
 
 
 def settings() -> dict[str, str]:

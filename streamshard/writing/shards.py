@@ -42,6 +42,7 @@ SHARD_SIZE = 128 << 20
 CHUNK_SIZE = 8 << 20
 MAX_SAMPLE_SIZE = 1 << 30
 _FEW_SAMPLES = 16  # A block with fewer grows up to four times its size, to keep requests few.
+_FEW_IN_PLACE = 32  # The same for a block in place, which is read in two steps and so costs more.
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,8 @@ class ShardWriter:
             stored = with_only(stored, fields_of(stored.type, self._groups)[0])
         kind = self._kind
         places = np.concatenate(self._places) if kind else np.zeros(0)
-        cuts = kind.cuts(places) if kind and kind.cuts else _block_cuts(sizes, self._block_size)
+        few = _FEW_IN_PLACE if kind else _FEW_SAMPLES
+        cuts = kind.cuts(places) if kind and kind.cuts else _block_cuts(sizes, self._block_size, few)
         if not last:
             cuts.pop()  # The last block may still grow.
         self._waiting = [rows[cuts[-1] :]]
@@ -265,12 +267,12 @@ def _without_unused_types(array: pa.Array) -> pa.Array:
     return array
 
 
-def _block_cuts(sizes: Ints, block_size: int) -> list[int]:
-    """The first sample of each block, and then the end, for samples of these sizes."""
+def _block_cuts(sizes: Ints, block_size: int, few: int) -> list[int]:
+    """The first sample of each block, and then the end. A block of samples of these sizes grows to hold a `few`."""
     ends = offsets_of(sizes)
     cuts = [0]
     while (start := cuts[-1]) < len(sizes):
         usual, most = np.searchsorted(ends, ends[start] + np.array([1, 4]) * block_size, "right") - 1
-        end = max(usual, min(most, start + _FEW_SAMPLES), start + 1)
+        end = max(usual, min(most, start + few), start + 1)
         cuts.append(int(min(end, start + block.MAX_SAMPLES)))
     return cuts

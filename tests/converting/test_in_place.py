@@ -11,7 +11,9 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from unittest import mock
 
+import aiobotocore.session
 import fsspec
 import pytest
 
@@ -286,6 +288,25 @@ def test_on_s3_neighbours_share_a_request_and_no_secret_is_stored(s3, tmp_path):
         assert counters(source)["bytes_fetched"] < 1.1 * in_place
     assert input_folders_of(tmp_path / "index") == {f"{s3.url}/raw"}
     assert not any(b"testing" in data for data, _ in snapshot(tmp_path / "index").values())
+
+
+def test_threads_that_begin_to_read_at_once_share_one_session(s3, tmp_path, monkeypatch):
+    write_tar(tmp_path / "a.tar", range(16), size=20_000)
+    fsspec.filesystem("s3", **s3.options).put_file(str(tmp_path / "a.tar"), f"{s3.url}/raw/a.tar")
+    ss.convert(
+        f"{s3.url}/raw", f"{s3.url}/index", in_place=True, workers=0, storage_options=s3.options, block_size=1024
+    )
+    source = pickle.loads(pickle.dumps(ss.open(f"{s3.url}/index", storage_options=s3.options)))
+    monkeypatch.setenv("AWS_SDK_UA_APP_ID", "reader")  # With other settings it connects anew, as a new process does.
+    with mock.patch("aiobotocore.session.AioSession", wraps=aiobotocore.session.AioSession) as session:
+        assert [one["jpg"] for one in source.take(range(0, 16, 2))] == [content(n, 20_000) for n in range(0, 16, 2)]
+    assert session.call_count == 1
+
+
+def test_a_block_in_place_grows_to_32_samples(tmp_path):
+    write_tar(tmp_path / "a.tar", range(96), size=8_000)
+    ss.convert(tmp_path / "a.tar", tmp_path / "index", in_place=True, workers=0)
+    assert len(blocks_of(tmp_path / "index")) == 3
 
 
 def test_a_block_from_a_server_mostly_costs_one_request(tmp_path, served):

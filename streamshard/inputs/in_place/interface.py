@@ -23,7 +23,7 @@ class InPlaceKind:
     """One way in which values lie in files. `kinds.py` lists them."""
 
     name: str
-    # From the places of a block's rows and the fields that stay, to spans whose files are URLs, and a layout.
+    # From an array of a block's places and the fields that stay, to spans whose files are URLs, and a layout.
     describe: Callable[[Any, pa.Array], tuple[list[InputSpan], bytes]]
     # From the layout, the spans, their checked bytes and the number of rows, to those fields. A layout may be damaged.
     values: Callable[[bytes, Sequence[InputSpan], Sequence[memoryview], int], pa.Array]

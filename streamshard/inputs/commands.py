@@ -59,7 +59,7 @@ def _obstacle(name: str, storage_options: Mapping[str, Any] | None, in_place: bo
     """The error that a conversion would meet in the first files or in its first chunk, if any."""
     options = Options(in_place=in_place, limit=1, chunk_bytes=_CHUNK_BYTES)
     try:
-        found = splitting.of_files([name], None, options, storage_options, "", _LOOKED_AT)
+        found = splitting.of_files([name], None, options, storage_options, "", _LOOKED_AT if in_place else 1)
         slices = (named for task in found.tasks for named in task.slices)
         for reader, slice in itertools.islice(slices, 1):
             for item in itertools.islice(found.readers[reader].read(slice, options), 1):

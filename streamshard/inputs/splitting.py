@@ -97,8 +97,8 @@ def of_files(
         if options.in_place:
             check_format(its_format, first, readers)
         if isinstance(its_format, FolderFormat):
-            if partial and options.wants("label"):
-                listing = _past_first_class(name, listing, storage_options, output)
+            if partial and options.wants("label") and any("/" in path for path in listing):
+                listing = _with_settled_labels(name, listing, storage_options, output)
             contents = its_format.split(listing, slice_bytes, options)
         else:
             splits.check_files(name, listing)
@@ -153,16 +153,20 @@ def _listed(
     return name, listing
 
 
-def _past_first_class(
+def _with_settled_labels(
     name: str, listing: Listing, storage_options: Mapping[str, Any] | None, output: Output
 ) -> Listing:
-    """A folder's first files, with more of them for as long as one class alone looks like a wrapper around classes."""
-    if not splits.above_classes(listing):
-        return listing
+    """A folder's first files, and as many more as it takes to label them as a whole conversion would."""
     tops = first_subfolders(partitions.root_of(listing), next(iter(listing.values())))
-    if splits.above_classes([*listing, *tops]):
-        return listing  # Further files would not change that.
-    while splits.above_classes(listing):
+    if splits.above_classes(listing) and splits.above_classes([*listing, *tops]):
+        return listing  # Further files would not make classes of them.
+
+    def lacks_earlier_class(last: str) -> bool:
+        """Whether a class with a lower label comes later, as "apple/" does after "apple pie/"."""
+        return any(top > last and top[:-1] < last.partition("/")[0] for top in tops)
+
+    # The first class alone may look like a wrapper around classes.
+    while splits.above_classes(listing) or lacks_earlier_class(max(listing)):
         most = 4 * len(listing)
         _, listing = _listed(name, storage_options, output, most)
         if len(listing) < most:

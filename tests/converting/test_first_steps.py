@@ -127,6 +127,19 @@ def test_a_limit_asks_a_bucket_for_one_page(tmp_path, s3, proxy):
     assert not any("continuation-token" in request for request in proxy.counts()["log"])
 
 
+def test_a_limit_gives_the_labels_of_the_whole_conversion(tmp_path):
+    image = picture(8, 8)
+    raw = folder_of(tmp_path / "raw", {f"{top}/{n}.jpg": image for top in ("apple", "apple pie") for n in range(70)})
+    assert converted(raw, tmp_path / "look", limit=3) == converted(raw, tmp_path / "whole")[:3]
+
+
+def test_a_limit_finds_the_index_that_sorts_after_many_files(tmp_path):
+    files = {f"data-{n:04}.arrow": CONTENTS["arrow"]([n]) for n in range(1001)}
+    state = json.dumps({"_data_files": [{"filename": "data-1000.arrow"}]}).encode()
+    raw = folder_of(tmp_path / "raw", files | {"state.json": state, "dataset_info.json": b"{}"})
+    assert converted(raw, tmp_path / "look", limit=1) == [{"n": 1000}]
+
+
 def test_a_limit_tells_a_class_with_subfolders_from_a_split(tmp_path):
     image = picture(8, 8)
     files = {f"{top}/{inner}/{n}.jpg": image for top in "ab" for inner in "wxyz" for n in range(40)}

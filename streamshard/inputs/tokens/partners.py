@@ -79,7 +79,7 @@ def gathered(
     seen = {file.url for _, listing in listings for file in listing.values()}
     result: list[tuple[str, Listing]] = []
     for name, listing in listings:
-        kept = {}
+        kept: dict[str, File] = {}
         for path, file in (_without_strays(listing, format) if format else listing).items():
             own = ending(file)
             if own in _DATA_OF and most and len(kept) > most:

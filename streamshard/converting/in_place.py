@@ -23,7 +23,7 @@ def own_files(store: Store) -> Callable[[str], bool]:
     The test refuses a file of the user's that would be taken for one.
     """
     dataset = store.location
-    is_begun = store.exists(manifest.NAME) or bool(store.listing(claims.FOLDER))
+    is_begun = _is_begun(store)
 
     def is_own(url: str) -> bool:
         may_be = is_ours(posixpath.basename(url)) or f"/{claims.FOLDER}/" in url
@@ -34,6 +34,13 @@ def own_files(store: Store) -> Callable[[str], bool]:
         return True
 
     return is_own
+
+
+def _is_begun(store: Store) -> bool:
+    """Whether a dataset or unfinished work is in the folder, and so owns the files with its names."""
+    if store.exists(manifest.NAME) and store.read(manifest.NAME).startswith(manifest.MAGIC):
+        return True
+    return any(map(claims.owner_of, store.listing(claims.FOLDER)))
 
 
 def staying_of(found: Inputs, columns: PathColumns | None, store: Store) -> Staying:
@@ -48,7 +55,9 @@ def staying_of(found: Inputs, columns: PathColumns | None, store: Store) -> Stay
     for file in files:
         if is_output(dataset, file):
             raise in_the_output(file)
-    if found.folder:
-        return Staying(dataset, found.folder)
-    assert columns
-    return Staying(dataset, location_of(columns.root) if columns.root else shared_folder(one.parent for one in files))
+    root = columns.root if columns else None
+    folder = found.folder or (location_of(root) if root else shared_folder(one.parent for one in files))
+    is_among_inputs = folder.name_of(dataset) is not None or dataset.name_of(folder) is not None
+    if is_among_inputs and not _is_begun(store) and (taken := sorted(filter(is_ours, store.listing()))):
+        raise in_the_output(dataset.at(taken[0]))
+    return Staying(dataset, folder)

@@ -266,6 +266,17 @@ def test_an_input_with_the_name_of_an_output_is_refused(tmp_path, name):
     assert os.listdir(tmp_path) == [name]
 
 
+@pytest.mark.parametrize("name", ["skipped.jsonl", "manifest.pb"])
+def test_a_file_beside_the_inputs_is_not_taken_for_an_output(tmp_path, name):
+    write_tar(tmp_path / "a.tar", range(3))
+    (tmp_path / name).write_text("mine")
+    before = snapshot(tmp_path)
+    for given in (tmp_path, tmp_path / "*.tar"):
+        with pytest.raises(ss.SettingsError, match="another folder"):
+            ss.convert(given, tmp_path, in_place=True, overwrite=True, format="webdataset", workers=0)
+    assert snapshot(tmp_path) == before
+
+
 def test_the_cache_serves_inputs_and_tells_files_of_one_name_apart(tmp_path, served):
     for name, first in (("x", 0), ("y", 50)):
         write_tar(served.folder / name / "a.tar", range(first, first + 20))

@@ -118,15 +118,17 @@ def numbers_of(array: pa.Array) -> NDArray[Any]:
     return np.frombuffer(data, f"{letter}{array.type.byte_width}", array.offset + len(array))[array.offset :]
 
 
-def binaries_of(values: Sequence[bytes | None]) -> pa.Array:
-    """Bytes or nulls as an Arrow array. `pa.array` would copy them again as its buffer grows, and import pandas."""
+def binaries_of(values: Sequence[bytes | memoryview | None], data: pa.Buffer | None = None) -> pa.Array:
+    """Bytes or nulls as an Arrow array. They are copied once, or not at all if `data` already has them end to end."""
     offsets = offsets_of(np.array([len(value or b"") for value in values]))
-    data = pa.allocate_buffer(offsets[-1])
-    writer = pa.FixedSizeBufferWriter(data)
-    for value in filter(None, values):
-        writer.write(value)
+    if data is None:
+        data = pa.allocate_buffer(offsets[-1])
+        writer = pa.FixedSizeBufferWriter(data)
+        for value in filter(None, values):
+            writer.write(value)
     valid = np.packbits(np.array([value is not None for value in values], bool), bitorder="little")
-    buffers = [pa.py_buffer(valid), array_of(offsets).cast(pa.int32()).buffers()[1], data]
+    used = data.slice(0, offsets[-1])  # Arrow would store what follows as padding.
+    buffers = [pa.py_buffer(valid), array_of(offsets).cast(pa.int32()).buffers()[1], used]
     return pa.Array.from_buffers(pa.binary(), len(values), buffers)
 
 

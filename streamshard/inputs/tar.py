@@ -120,6 +120,10 @@ class Tar:
             raise self._cut_short()
         return content
 
+    def read_into(self, buffer: memoryview) -> None:
+        if self._content.readinto(buffer) < len(buffer):
+            raise self._cut_short()
+
     def _up_to_end_marker(self) -> Iterator[Member]:
         start = self.position
         source: Any = _HeaderSource(self._content)

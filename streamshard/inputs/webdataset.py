@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,7 @@ from streamshard.inputs.in_place import contents
 from streamshard.inputs.in_place.contents import FileValue
 from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import SLICE_BYTES, BadRow, Chunk, Format, Item, Slice
-from streamshard.inputs.options import Options
+from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.inputs.tar import BLOCK, Member, Tar
 from streamshard.storage.threads import concurrently
 
@@ -31,6 +32,7 @@ _SEARCH_BYTES = 16 << 20
 _PROBED_MEMBERS = 8
 _SURVEYED_TARS, _SURVEYED_BYTES = 16, 32 << 20
 _HEADER_COST = 4096  # Of a member whose content is passed over on a disk.
+_GROWTH = 32  # A column grows in few steps, since each copies it.
 _METADATA = re.compile(rb"__[^/]*__($|/)|(\./)?__MACOSX/")
 
 
@@ -111,6 +113,26 @@ class _Sample:
     fault: tuple[str, str | None] | None = None  # a reason and a field
 
 
+class _Column:
+    """One field's files in a chunk, end to end. They are read straight into the `data` of the field's Arrow array."""
+
+    def __init__(self) -> None:
+        self.data = pa.allocate_buffer(0)
+        self._view = memoryview(bytearray())
+        self._used = 0
+
+    def room(self, size: int) -> memoryview:
+        """The place for the next file's content."""
+        start = self._used
+        self._used += size
+        if self._used > len(self._view):
+            self.data = pa.allocate_buffer(self._used + min(_GROWTH * self._used, 2 * CHUNK_BYTES))
+            larger = memoryview(self.data).cast("B")
+            larger[:start] = self._view[:start]
+            self._view = larger
+        return self._view[start : self._used]
+
+
 def read(slice: Slice, options: Options) -> Iterator[Item]:
     with opened(slice.file) as stream:
         wants_all = options.fields.keep is None and not options.fields.drop
@@ -118,6 +140,7 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
             read_ahead(stream.raw, slice.start, slice.stop + tar.BUFFER_BYTES)
         archive = Tar(slice.file, stream, slice.start)
         samples: list[_Sample] = []
+        columns: dict[str, _Column] = collections.defaultdict(_Column)
         first = slice.start
         for member in archive.members():
             if slice.stop < slice.file.size and member.start >= slice.stop:
@@ -131,13 +154,14 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
             if not samples or key != samples[-1].key:
                 if member.start - first >= options.chunk_bytes:
                     done = (stream.raw.tell() if stream.compression else member.start) - slice.start
-                    yield from _chunk(slice, samples, options, done)
+                    yield from _chunk(slice, samples, columns, options, done)
                     samples = []
+                    columns.clear()
                     first = member.start
                 samples.append(_Sample(key, member.start))
             if not samples[-1].fault:
-                _add(samples[-1], extension, member, archive, options)
-        yield from _chunk(slice, samples, options, slice.size)
+                _add(samples[-1], extension, member, archive, columns, options)
+        yield from _chunk(slice, samples, columns, options, slice.size)
 
 
 def _key_and_field(member: Member) -> tuple[bytes, bytes] | None:
@@ -149,7 +173,9 @@ def _key_and_field(member: Member) -> tuple[bytes, bytes] | None:
     return folder + slash + stem, extension
 
 
-def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, options: Options) -> None:
+def _add(
+    sample: _Sample, extension: bytes, member: Member, archive: Tar, columns: Mapping[str, _Column], options: Options
+) -> None:
     try:
         member.name.decode()
     except UnicodeDecodeError:
@@ -169,14 +195,16 @@ def _add(sample: _Sample, extension: bytes, member: Member, archive: Tar, option
         sample.fault = f"is larger than {MAX_WHOLE_BYTES >> 30} GiB. Cut it into pieces.", name
     else:
         sample.size += member.size
-        sample.files[name] = archive.read(member.size)
         if _as_text(name, options):
+            sample.files[name] = archive.read(member.size)
             try:
                 text = sample.files[name].decode("utf-8-sig")
                 sample.files[name] = text if options.types[name] == pa.string() else text.strip()
             except UnicodeDecodeError:
                 sample.fault = f'has a "{name}" that is not UTF-8 text. Fix it, or leave out --type {name}.', name
         else:
+            sample.files[name] = columns[name].room(member.size)
+            archive.read_into(sample.files[name])
             sample.starts[name] = member.data_start
 
 
@@ -185,24 +213,31 @@ def _as_text(name: str, options: Options) -> bool:
     return name in options.types and options.types[name] != pa.binary()
 
 
-def _chunk(slice: Slice, samples: list[_Sample], options: Options, done: int) -> Iterator[BadRow | Chunk]:
+def _chunk(
+    slice: Slice, samples: list[_Sample], columns: Mapping[str, _Column], options: Options, done: int
+) -> Iterator[BadRow | Chunk]:
     good = []
     for sample in samples:
         if sample.fault:
             key, (reason, name) = sample.key.decode(errors="backslashreplace"), sample.fault
             error = InputError(f'the sample "{key}" {reason}', field=name).at(slice.file.name, sample.start, "byte")
-            yield BadRow(error, {KEY: key, **sample.files})
+            copies = {name: bytes(sample.files[name]) for name in sample.starts}
+            yield BadRow(error, {KEY: key, **sample.files, **copies})
         else:
             good.append(sample)
     names = dict.fromkeys(name for sample in good for name in sample.files)
     if len(names) > MAX_FIELDS:
         reason = f"its files have more than {MAX_FIELDS:,} extensions. A key ends at the first dot, so rename them."
         raise InputError(reason, file=slice.file.name)
-    columns = {KEY: binaries_of([sample.key for sample in good]).cast(pa.string())}
+    arrays = {KEY: binaries_of([sample.key for sample in good]).cast(pa.string())}
     for name in filter(options.wants, names):
         values = [sample.files.get(name) for sample in good]
-        columns[name] = pa.array(values, pa.string()) if _as_text(name, options) else binaries_of(values)
-    table = pa.table(columns).select([name for name in columns if options.wants(name)])
+        if _as_text(name, options):
+            arrays[name] = pa.array(values, pa.string())
+        else:
+            # A column also has the files of bad samples, so the others are then copied out of it.
+            arrays[name] = binaries_of(values, columns[name].data if len(good) == len(samples) else None)
+    table = pa.table(arrays).select([name for name in arrays if options.wants(name)])
     placed = _placed(slice.file, good, table) if options.in_place else None
     starts = [sample.start for sample in good]
     yield Chunk(table, slice.file.name, starts.__getitem__, "byte", [KEY, *names], done, placed=placed)

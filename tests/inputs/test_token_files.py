@@ -257,3 +257,16 @@ def test_flags_that_do_not_fit_are_refused(tmp_path, raw, options, message):
 def test_a_dtype_that_contradicts_the_header_is_refused(tmp_path, raw):
     with pytest.raises(ss.SettingsError, match="holds uint16, not uint32"):
         converted(llm_c(raw), tmp_path, dtype="uint32")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_megabytes_of_remote_tokens_keep_their_values_and_statistics(served, tmp_path, in_place):
+    ids = np.random.default_rng(0).integers(1, 50_000, (25, 100_000), np.uint16)
+    ids[:, -1] = 0
+    ids.tofile(served.folder / "a.bin")
+    ss.convert(f"{served.url}/a.bin", tmp_path, format="tokens", dtype="uint16", split_on=0, in_place=in_place)
+    source = ss.open(tmp_path)
+    found = np.stack([sample["tokens"] for sample in source])
+    assert found.dtype == np.int64
+    assert np.array_equal(found, ids)
+    assert source.stats["tokens"].mean == pytest.approx(ids.mean())

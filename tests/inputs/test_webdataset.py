@@ -135,6 +135,14 @@ def test_a_remote_tar_is_read_in_parts(s3, tmp_path):
     assert report("info", tmp_path)["shards"] > 2
 
 
+def test_a_remote_tar_is_fetched_in_few_requests(served, tmp_path):
+    rng = random.Random(0)
+    rows = [{"__key__": str(n), "jpg": rng.randbytes(n * 2000), "cls": b"%d" % n} for n in range(80)]
+    saved(served.folder, tar_of(members_of(rows)))
+    assert converted(f"{served.url}/a.tar", tmp_path, format="webdataset") == rows
+    assert served.proxy.counts()["requests"] < 25
+
+
 def with_checksums(content):
     """So that damage gets past the checksum, to the fields behind it."""
     data = bytearray(content)

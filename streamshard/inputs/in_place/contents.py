@@ -34,7 +34,7 @@ class FileValue(NamedTuple):
     file: str
     file_size: int
     start: int
-    data: bytes
+    data: bytes | memoryview
 
 
 def describe(places: Sequence[Sequence[FileValue]], rows: pa.Array) -> tuple[list[InputSpan], bytes]:

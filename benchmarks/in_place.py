@@ -6,7 +6,7 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +35,16 @@ _DISK_EPOCHS = 3  # One alone would be mostly the start of the processes.
 _ENERGON_DATASET = "__module__: megatron.energon\n__class__: CrudeWebdataset\n"
 
 
-def _write_tars(folder: Path) -> None:
-    """Samples sorted by label, whose bytes compress no better than a JPEG's."""
+def _write_tars(folder: Path, times: int = 1) -> None:
+    """Samples sorted by label, whose bytes compress no better than a JPEG's. They are `times` as large, and as few."""
     folder.mkdir()
     random = np.random.default_rng(0)
     for number in range(_TARS):
         with tarfile.open(folder / f"{number:02}.tar", "w") as tar:
-            for key in range(number * _IN_TAR, (number + 1) * _IN_TAR):
+            for key in range(number * _IN_TAR, (number + 1) * _IN_TAR, times):
                 label = b"%d" % (key * _LABELS // _SAMPLES)
-                for extension, content in (("cls", label), ("jpg", random.bytes(random.integers(16_000, 48_000)))):
+                image = random.bytes(times * random.integers(16_000, 48_000))
+                for extension, content in (("cls", label), ("jpg", image)):
                     member = tarfile.TarInfo(f"{key:06}.{extension}")
                     member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))
@@ -133,20 +134,38 @@ def time_packed(url: str) -> Figures:
     return {"rate": rows / (time.perf_counter() - began), "rows": rows}
 
 
-def time_scan(tars: str, workers: int | None, cold: bool) -> Figures:
+def time_scan(folder: str, workers: int | None, cold: bool) -> Figures:
     """The seconds for a conversion in place, or with no `workers` for only reading the files."""
     from streamshard import convert
 
-    warm_page_cache(Path(tars))
-    for path in Path(tars).iterdir() if cold else ():
+    warm_page_cache(Path(folder))
+    for path in Path(folder).iterdir() if cold else ():
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with tempfile.TemporaryDirectory() as scratch:
         began = time.perf_counter()
         if workers:
-            convert(tars, scratch, in_place=True, workers=workers)
+            convert(folder, scratch, in_place=True, workers=workers)
         else:
-            warm_page_cache(Path(tars))
+            warm_page_cache(Path(folder))
+        return {"seconds": time.perf_counter() - began}
+
+
+def time_s3_scan(url: str, workers: int | None) -> Figures:
+    """As `time_scan`, for a folder in the bucket. Only reading it takes one request for each file."""
+    from streamshard import convert
+
+    __import__("s3fs")  # Imports are not timed.
+    client = boto3.client("s3")
+    with tempfile.TemporaryDirectory() as scratch:
+        began = time.perf_counter()
+        if workers:
+            convert(url, scratch, in_place=True, workers=workers)
+        else:
+            for file in client.list_objects_v2(Bucket=BUCKET, Prefix=f"{url.rpartition('/')[2]}/")["Contents"]:
+                body = client.get_object(Bucket=BUCKET, Key=file["Key"])["Body"]
+                while body.read(1 << 20):
+                    pass
         return {"seconds": time.perf_counter() - began}
 
 
@@ -159,14 +178,32 @@ def _converted(inputs: Path | str, folder: Path) -> dict[str, Path]:
     return {"in place": folder / "in-place", "our own shards": folder / "shards"}
 
 
-def _scan_rows(tars: Path, rounds: int) -> list[list[str]]:
-    rows = []
-    for cold in (True, False) if hasattr(os, "posix_fadvise") else (False,):
-        results = medians([None, 1, 2], rounds, lambda workers, cold=cold: fresh.call(time_scan, tars, workers, cold))
-        read, one, two = (result["seconds"] for result in results.values())
-        title = f"the scan with 1 / 2 workers, over reading the files {'from the disk' if cold else 'from memory'}"
-        rows.append([title, f"{one:.2f} / {two:.2f} s", f"{read:.2f} s", f"{one / read:.1f} / {two / read:.1f}"])
-    return rows
+def _linked(tokens: Path, folder: Path) -> Path:
+    """A new folder with Megatron's tokens and index, and none of the other files that lie beside them."""
+    folder.mkdir()
+    for path in (tokens, tokens.with_suffix(".idx")):
+        os.link(path, folder / path.name)
+    return folder
+
+
+def _scan_row(what: str, source: str, rounds: int, measure: Callable[[int | None], Figures]) -> list[str]:
+    read, one, two = (result["seconds"] for result in medians([None, 1, 2], rounds, measure).values())
+    title = f"{what} with 1 / 2 workers, over reading the files from {source}"
+    return [title, f"{one:.2f} / {two:.2f} s", f"{read:.2f} s", f"{one / read:.1f} / {two / read:.1f}"]
+
+
+def _scan_rows(tars: Path, large: Path, tokens: Path, rounds: int) -> list[list[str]]:
+    def row(what: str, folder: Path, cold: bool) -> list[str]:
+        source = "the disk" if cold else "memory"
+        return _scan_row(what, source, rounds, lambda workers: fresh.call(time_scan, folder, workers, cold))
+
+    can_empty_cache = hasattr(os, "posix_fadvise")
+    return [
+        *([row("the scan", tars, True)] if can_empty_cache else []),
+        row("the scan", tars, False),
+        row("the scan of 512 kB samples", large, can_empty_cache),
+        row("the scan of Megatron's files", tokens, can_empty_cache),
+    ]
 
 
 def _rate_rows(title: str, results: dict[str, Figures], figure: str = "rate", style: str = ",.0f") -> list[list[str]]:
@@ -195,7 +232,8 @@ def _s3_rows(tars: Path, shards: Path, rounds: int) -> list[list[str]]:
     with bucket() as endpoint, FaultProxy(endpoint) as proxy:
         os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
         in_place = f"s3://{BUCKET}/in-place"
-        convert(upload(tars, endpoint), in_place, in_place=True)
+        inputs = upload(tars, endpoint)
+        convert(inputs, in_place, in_place=True)
         client = boto3.client("s3", endpoint_url=proxy.endpoint)
         objects = [{"Bucket": BUCKET, "Key": f"{tars.name}/{path.name}"} for path in sorted(tars.iterdir())]
         runs = {
@@ -209,8 +247,10 @@ def _s3_rows(tars: Path, shards: Path, rounds: int) -> list[list[str]]:
             return fresh.call(time_epochs, *runs[name], 1) | {"megabytes": proxy.counts()["bytes"] / 1e6}
 
         results = medians(runs, rounds, measure)
-    rates = _rate_rows(f"samples a second from S3 with {DELAY * 1000:.0f} ms", results)
-    return rates + _rate_rows("megabytes fetched", results, "megabytes")
+        source = f"S3 with {DELAY * 1000:.0f} ms"
+        scan = _scan_row("the scan", source, rounds, lambda workers: fresh.call(time_s3_scan, inputs, workers))
+    rates = _rate_rows(f"samples a second from {source}", results)
+    return [scan, *rates, *_rate_rows("megabytes fetched", results, "megabytes")]
 
 
 def _packed_rows(datasets: dict[str, Path], rounds: int) -> list[list[str]]:
@@ -222,6 +262,7 @@ def _packed_rows(datasets: dict[str, Path], rounds: int) -> list[list[str]]:
 
 def in_place_table(rounds: int, files: Files) -> str:
     tars = files.written("sorted", "tars", _write_tars)
+    large = files.written("sorted", "large-tars", lambda folder: _write_tars(folder, 16))
     energon = files.written("sorted", "energon", lambda folder: fresh.call(prepare_energon, folder, tars))
     tokens = files.folder(CONTESTANTS["megatron"], WORKLOADS["tokens"]) / "tokens.bin"
     with tempfile.TemporaryDirectory(dir=files.root) as scratch:
@@ -230,7 +271,7 @@ def in_place_table(rounds: int, files: Files) -> str:
         written = size_on_disk(datasets["in place"])
         rows = [
             ["megabytes written, over the input", f"{written / 1e6:.2f}", f"{size / 1e6:.0f}", f"{written / size:.2%}"],
-            *_scan_rows(tars, rounds),
+            *_scan_rows(tars, large, _linked(tokens, Path(scratch, "megatron")), rounds),
             *_disk_rows(tars, datasets, energon, rounds),
             *_s3_rows(tars, datasets["our own shards"], rounds),
             *_packed_rows(_converted(tokens, Path(scratch, "tokens")), rounds),

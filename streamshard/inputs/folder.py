@@ -14,7 +14,6 @@ from typing import Any
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.format.nested import binaries_of
 from streamshard.format.summary import Summary
 from streamshard.inputs import audio, splits
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
@@ -183,8 +182,7 @@ def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[I
                 samples.append(sample)
                 names.append(file.name)
                 places.append([FileValue("data", file.url, file.size, 0, sample.get("data", b""))])
-        columns = {name: [sample.get(name) for sample in samples] for name in _TYPES}
-        table = pa.table({**columns, "data": binaries_of(columns["data"])}, pa.schema(_TYPES)).select(wanted)
+        table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
         placed = Placed(contents.KIND, table.select(list({"data"} & {*wanted})), places) if options.in_place else None
         fields = slice.detail.fields
         yield Chunk(table, slice.file.name, lambda row: row + 1, "file", fields, done, names.__getitem__, placed=placed)

@@ -113,7 +113,7 @@ class _Sample:
     fault: tuple[str, str | None] | None = None  # a reason and a field
 
 
-class _Column:
+class _FieldBytes:
     """One field's files in a chunk, end to end. They are read straight into the `data` of the field's Arrow array."""
 
     def __init__(self) -> None:
@@ -140,7 +140,7 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
             read_ahead(stream.raw, slice.start, slice.stop + tar.BUFFER_BYTES)
         archive = Tar(slice.file, stream, slice.start)
         samples: list[_Sample] = []
-        columns: dict[str, _Column] = collections.defaultdict(_Column)
+        columns: dict[str, _FieldBytes] = collections.defaultdict(_FieldBytes)
         first = slice.start
         for member in archive.members():
             if slice.stop < slice.file.size and member.start >= slice.stop:
@@ -174,7 +174,12 @@ def _key_and_field(member: Member) -> tuple[bytes, bytes] | None:
 
 
 def _add(
-    sample: _Sample, extension: bytes, member: Member, archive: Tar, columns: Mapping[str, _Column], options: Options
+    sample: _Sample,
+    extension: bytes,
+    member: Member,
+    archive: Tar,
+    columns: Mapping[str, _FieldBytes],
+    options: Options,
 ) -> None:
     try:
         member.name.decode()
@@ -214,7 +219,7 @@ def _as_text(name: str, options: Options) -> bool:
 
 
 def _chunk(
-    slice: Slice, samples: list[_Sample], columns: Mapping[str, _Column], options: Options, done: int
+    slice: Slice, samples: list[_Sample], columns: Mapping[str, _FieldBytes], options: Options, done: int
 ) -> Iterator[BadRow | Chunk]:
     good = []
     for sample in samples:

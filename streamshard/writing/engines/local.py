@@ -53,8 +53,10 @@ def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Gen
             theirs.close()
         yield from _dispatch(jobs, processes)
     finally:
-        for pipe, process in processes.items():
+        # Freeing a worker's memory takes a while, so all are killed before any is waited for.
+        for process in processes.values():
             process.kill()
+        for pipe, process in processes.items():
             process.join()
             pipe.close()
 

@@ -43,14 +43,17 @@ def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Gen
         return
     # As in a DataLoader, forking lets a transform be a lambda, and a script do without a __main__ guard.
     context: Any = multiprocessing.get_context("fork" if _forks() else "spawn")
+    inherited = (work, setup) if _forks() else None
     processes = {}
     try:
         for _ in range(count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(work, setup, theirs, os.getpid(), count >= cores()))
-            _start(process)
+            process = context.Process(target=_serve, args=(inherited, theirs, os.getpid(), count >= cores()))
+            process.start()
             processes[ours] = process
             theirs.close()
+        if not inherited:
+            _send_setup(work, setup, processes)
         yield from _dispatch(jobs, processes)
     finally:
         # Freeing a worker's memory takes a while, so all are killed before any is waited for.
@@ -61,15 +64,20 @@ def run(work: Work, setup: Any, jobs: Iterator[Any], workers: int | None) -> Gen
             pipe.close()
 
 
-def _start(process: Any) -> None:
-    """Starts a worker process, with a clear error if the conversion cannot be pickled for it."""
+def _send_setup(work: Work, setup: Any, processes: dict[Any, Any]) -> None:
+    """Sends the conversion to workers that were started afresh, with a clear error if it cannot be pickled.
+
+    As an argument of the process, a large one would hold up each start until that worker had done its imports.
+    """
     try:
-        process.start()
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        pickled = pickle.dumps((work, setup))
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
         raise SettingsError(
             f"This system starts each worker afresh, and the conversion cannot be sent to one: {error}. "
             "Define the transform at the top level of a module, or pass workers=0."
         ) from error
+    for pipe, process in processes.items():
+        _exchange(pipe.send_bytes, process, pickled)
 
 
 def _dispatch(jobs: Iterator[Any], processes: dict[Any, Any]) -> Iterator[Any]:
@@ -117,7 +125,7 @@ def _exchange(call: Any, process: Any, *arguments: Any) -> Any:
         ) from None
 
 
-def _serve(work: Work, setup: Any, pipe: Any, parent: int, crowded: bool) -> None:
+def _serve(inherited: tuple[Work, Any] | None, pipe: Any, parent: int, crowded: bool) -> None:
     """A worker's main loop: takes jobs from the pipe, and sends back their events."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers.
     follow_parent(parent)
@@ -128,9 +136,10 @@ def _serve(work: Work, setup: Any, pipe: Any, parent: int, crowded: bool) -> Non
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if crowded:
         os.environ["FASTOKENS_BPE_THREADS"] = "1"
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # Its thread pool does not survive a fork.
     try:
+        work, setup = inherited or pipe.recv()
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # Its thread pool does not survive a fork.
         while True:
             for event in work(setup, pipe.recv()):
                 pipe.send(event)

@@ -122,6 +122,23 @@ def _time(name: str, files: list[Path], out: Path) -> tuple[float, float, int]:
     return seconds, memory, size
 
 
+def _waiting(sample: dict) -> dict:
+    if sample["id"] % 100 == 99:
+        time.sleep(0.02)
+    return sample
+
+
+def _time_waiting(files: list[Path], out: Path, workers: int) -> float:
+    """Seconds for a conversion whose work is mostly to wait, so that its workers need no core each."""
+    from streamshard import convert
+
+    began = time.perf_counter()
+    convert(files, out, _waiting, workers=workers)
+    took = time.perf_counter() - began
+    shutil.rmtree(out)
+    return took
+
+
 def convert_table(rounds: int, files: Files) -> str:
     root = files.written("convert", "inputs", _generate)
     raw = {kind: sorted((root / kind).iterdir()) for kind in _KINDS}
@@ -140,7 +157,9 @@ def convert_table(rounds: int, files: Files) -> str:
     header = ["writer", *(f"{kind}, {size_on_disk(root / kind) / 1e6:.0f} MB" for kind in _KINDS)]
     rows = [[name, *(cell(name, kind) for kind in _KINDS)] for name in WRITERS]
     once, tenfold = ("streamshard", "text-jsonl"), ("streamshard", "tenfold")
+    few, many = (_time_waiting(raw["text-jsonl"], root / "out", workers) for workers in (4, 16))
     facts = [
+        ["time with 4 / 16 workers, whose transform waits for 48 s in all", f"{few:.1f} / {many:.1f} s"],
         ["time for ten times the JSON Lines, over that for once", f"{seconds[tenfold] / seconds[once]:.1f}"],
         ["peak memory of a worker, once / ten times", f"{memory[once]:.0f} / {memory[tenfold]:.0f} MiB"],
     ]

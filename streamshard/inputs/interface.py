@@ -196,6 +196,14 @@ def map_chunks(items: Iterable[Item], change: Callable[[Chunk], Chunk]) -> Itera
             yield change(item) if isinstance(item, Chunk) else item
 
 
+def is_worth_searching(file: File, slice_bytes: int) -> bool:
+    """Whether to cut a file whose cuts take a search, during which every worker waits.
+
+    The largest slices mean a large input, whose files of ordinary size are work enough to share out as they are.
+    """
+    return file.size > (8 if slice_bytes >= SLICE_BYTES else 1) * slice_bytes
+
+
 def even_slices(file: File, items: int, count: int, detail: Any = None) -> list[Slice]:
     """Cuts a file of so many items, such as rows, into `count` slices of about equal size."""
     slices = []

@@ -52,7 +52,7 @@ class Inputs:
     readers: Mapping[str, Reader]
     size: int
     files: int = 0
-    slice_bytes: int = SLICE_BYTES
+    segment_bytes: int = 2 * SLICE_BYTES  # A task's work is saved after each so many bytes of chunks.
     classes: tuple[str, ...] = ()
     index: tuple[str, ...] = ()
     tokenizer: Tokenizing | None = None  # What made the tokens that the samples already have.
@@ -82,7 +82,8 @@ def of_files(
     total = sum(file.size for _, listing in listings for file in listing.values())
     # A power of two, so that mending one file leaves the cuts in the others, and their finished work, as they were.
     task_bytes = 1 << (total // TASKS).bit_length()
-    slice_bytes = min(max(task_bytes, 2 * CHUNK_BYTES), SLICE_BYTES)
+    slice_bytes = min(max(task_bytes, CHUNK_BYTES), SLICE_BYTES)
+    segment_bytes = 2 * min(max(task_bytes, 2 * CHUNK_BYTES), SLICE_BYTES)
 
     slices: list[tuple[str, Slice]] = []
     readers: dict[str, Reader] = {}
@@ -119,7 +120,7 @@ def of_files(
     tasks = [Task(tuple(slices[span])) for span in spans_of((slice.size for _, slice in slices), least)]
     size = sum(task.size for task in tasks)
     return Inputs(
-        tasks, readers, size, files, slice_bytes, options.classes, tuple(index), partial=partial, folder=folder
+        tasks, readers, size, files, segment_bytes, options.classes, tuple(index), partial=partial, folder=folder
     )
 
 

@@ -21,7 +21,7 @@ from streamshard.inputs.files.remote_file import read_ahead
 from streamshard.inputs.in_place import contents
 from streamshard.inputs.in_place.contents import FileValue
 from streamshard.inputs.in_place.interface import Placed
-from streamshard.inputs.interface import SLICE_BYTES, BadRow, Chunk, Format, Item, Slice
+from streamshard.inputs.interface import BadRow, Chunk, Format, Item, Slice, is_worth_searching
 from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.inputs.tar import BLOCK, Member, Tar
 from streamshard.storage.threads import concurrently
@@ -39,8 +39,7 @@ _METADATA = re.compile(rb"__[^/]*__($|/)|(\./)?__MACOSX/")
 def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a large tar between samples, at headers found by a search. Reading up to a cut proves it right."""
     cuts = [0]
-    # The largest slices mean a large input, whose shards of ordinary size are work enough to share out as they are.
-    if not options.limit and file.size > (8 if slice_bytes >= SLICE_BYTES else 1) * slice_bytes:
+    if not options.limit and is_worth_searching(file, slice_bytes):
         # Damage is reported when it is read, so that the first error in the input is the one that is shown.
         with opened(file) as stream, contextlib.suppress(InputError):
             if not stream.compression and not _holds_tars(Tar(file, stream)):

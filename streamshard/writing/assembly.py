@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from streamshard.errors import InputError, SettingsError, StreamshardError
@@ -19,6 +19,21 @@ from streamshard.writing.segments import Advanced, ConversionJob, Event, Failed,
 _MOST_READERS = 4  # Of one task. Each reads all of it, so more would gain little.
 _WORTH_SHARING = 8 << 20
 _ENOUGH_TO_JUDGE = 100_000  # Samples. A large input is refused for its special tokens without reading it to the end.
+
+
+def count_readers(sizes: Sequence[int], workers: int, segment_bytes: int) -> list[int]:
+    """How many workers share each of the tasks with these sizes.
+
+    Several share a task that has more than one worker's part of the input. If the last round of tasks leaves workers
+    idle, those also share its tasks that are larger than a segment.
+    """
+    bytes_each = max(sum(sizes) // workers, _WORTH_SHARING)
+    readers = [max(round(size / bytes_each), 1) for size in sizes]
+    last_round = len(sizes) % workers if len(sizes) > workers else 0
+    for number in range(len(sizes) - last_round, len(sizes)):
+        if sizes[number] > segment_bytes:
+            readers[number] = max(readers[number], workers // last_round)
+    return [min(count, _MOST_READERS) for count in readers]
 
 
 class Assembly:
@@ -49,8 +64,8 @@ class Assembly:
         """The bytes of input that all jobs have read so far."""
         return sum(self._read.values())
 
-    def jobs(self, tasks: Iterable[tuple[str, Task]], bytes_each: int) -> Iterator[ConversionJob]:
-        """The jobs that are left to do. A task with more than one worker's share of the input goes to several."""
+    def jobs(self, tasks: Iterable[tuple[str, Task]], readers: Sequence[int]) -> Iterator[ConversionJob]:
+        """The jobs that are left to do. `readers` says how many workers share each task, or is empty for one each."""
         for number, (name, task) in enumerate(tasks):
             done = self._attempt.add_task(name)
             self._results.update({(number, place): segment for place, segment in done.items()})
@@ -58,8 +73,7 @@ class Assembly:
             if any(segment.last and len(done) == place + 1 for place, segment in done.items()):
                 self._read[number] = task.size
                 continue
-            shares = round(task.size / max(bytes_each, _WORTH_SHARING)) if bytes_each else 1
-            stride = min(max(shares, 1), _MOST_READERS)
+            stride = readers[number] if readers else 1
             for first in range(stride):
                 yield replace(job, wanted=range(first, sys.maxsize, stride))
 

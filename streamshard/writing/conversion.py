@@ -25,7 +25,7 @@ from streamshard.storage.input_store import check_joinable
 from streamshard.storage.threads import cores
 from streamshard.writing import claims, fields_seen, skipped
 from streamshard.writing.agreement import check_flags_given, token_fields_of
-from streamshard.writing.assembly import Assembly
+from streamshard.writing.assembly import Assembly, count_readers
 from streamshard.writing.attempt import Attempt
 from streamshard.writing.engines import Engine
 from streamshard.writing.fields_seen import FieldsSeen
@@ -148,7 +148,8 @@ def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | Non
     attempt = Attempt(resumable, run.engine, run.workers)
     assembly = Assembly(setup, attempt, first.types)
     total = inputs.size if inputs.files else 0
-    bytes_each = total // max(1, cores() if run.workers is None else run.workers)
+    sizes = [task.size for task in inputs.tasks] if inputs.files else []
+    readers = count_readers(sizes, max(1, cores() if run.workers is None else run.workers), setup.segment_bytes)
 
     def take(event: Event) -> None:
         """Passes a job's event to the assembly, and reports the progress."""
@@ -162,7 +163,7 @@ def carry_out(setup: Setup, inputs: Inputs, run: RunSettings, resume: bool | Non
             stack.callback(claims.release, store, attempt.task_names)
         if mode != "create" and destination.existing is None:
             stack.enter_context(journal.mark_running(key))
-        attempt.run(work, setup, ((job.name, job) for job in assembly.jobs(named_tasks, bytes_each)), take)
+        attempt.run(work, setup, ((job.name, job) for job in assembly.jobs(named_tasks, readers)), take)
         assembly.finish()
 
         addition = _checked_addition(start, assembly, setup, run, destination.samples)

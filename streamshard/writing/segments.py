@@ -50,7 +50,7 @@ class Setup:
     length_required: bool
     block_size: int
     shard_size: int
-    slice_bytes: int
+    segment_bytes: int
     skip: bool
     seed: int = 0
     groups: tuple[FieldGroup, ...] = ()
@@ -120,7 +120,7 @@ def work(setup: Setup, job: ConversionJob) -> Iterator[Event]:
                 # A slice's first chunk does not count, so that many small files make one segment.
                 if count > 0:
                     chunks += 1
-                if chunks * CHUNK_BYTES // (2 * setup.slice_bytes) > segment.number:
+                if chunks * CHUNK_BYTES // setup.segment_bytes > segment.number:
                     yield from segment.finish(last=False)
                     if segment.number + 1 >= job.wanted.stop:
                         return

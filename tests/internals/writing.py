@@ -1,6 +1,18 @@
 """Sizes inside a conversion, made small so that a few samples take the paths of a large input."""
 
-from streamshard.inputs import options
+from streamshard.inputs import options, splitting
+from streamshard.writing.assembly import count_readers
+
+
+def readers_of_tasks(folder, workers):
+    """For each task of a folder's conversion, how many of the workers would share it. Nothing is converted."""
+    inputs = splitting.of_files([folder], None, options.Options(), None, f"{folder}-converted")
+    return count_readers([task.size for task in inputs.tasks], workers, inputs.segment_bytes)
+
+
+def start_workers_afresh(monkeypatch):
+    """Has a conversion start its workers as on macOS and Windows."""
+    monkeypatch.setattr("streamshard.writing.engines.local._forks", lambda: False)
 
 
 def split_into_small_tasks(monkeypatch, chunk_bytes):

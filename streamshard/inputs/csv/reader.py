@@ -22,7 +22,7 @@ from streamshard.inputs.csv.layout import TableLayout, layout_of, recognises
 from streamshard.inputs.csv.records import Records
 from streamshard.inputs.csv.tables import to_table
 from streamshard.inputs.files import File, opened
-from streamshard.inputs.interface import BadRow, Chunk, Format, Item, LazyChunk, Slice
+from streamshard.inputs.interface import BadRow, Chunk, Format, Item, LazyChunk, Slice, is_worth_searching
 from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.storage.threads import concurrently
 
@@ -43,7 +43,7 @@ class _Detail:
 
 def split(usual: str, file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a large file between rows. That takes a scan from its start, since a line end may be inside quotes."""
-    if file.size <= slice_bytes or options.limit or not lines.can_be_entered(file, options):
+    if not is_worth_searching(file, slice_bytes) or options.limit or not lines.can_be_entered(file, options):
         return [Slice.whole(file)]
     layout = layout_of(file, options, usual)
     if layout is None:

@@ -93,7 +93,7 @@ def with_files(found: Inputs, columns: PathColumns, needed: Options, as_values: 
     readers = {
         name: replace(one, read=functools.partial(_read, one.read, table)) for name, one in found.readers.items()
     }
-    return replace(found, tasks=tasks, readers=readers, slice_bytes=_ONE_SEGMENT)
+    return replace(found, tasks=tasks, readers=readers, segment_bytes=_ONE_SEGMENT)
 
 
 def _table_options(columns: PathColumns, needed: Options, as_values: bool) -> Options:

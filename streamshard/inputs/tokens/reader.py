@@ -173,14 +173,14 @@ def _for_table(ids: NDArray[Any], options: Options) -> tuple[NDArray[Any], Summa
     """A file's tokens as a chunk holds them, and its `wide_types`.
 
     Integers are int64 in the dataset, as a tokenizer's are. Storing would narrow them again, so they are widened here
-    only for a transform or --type.
+    only for a transform or --type. Otherwise they become unsigned, which is the type that storing would choose.
     """
     ids = ids.astype(ids.dtype.newbyteorder("="), copy=False)
     if ids.dtype.kind == "f" or not options.wants("tokens"):
         return ids, None
-    if options.as_values or options.types or ids.itemsize == 8:
+    if options.as_values or options.types or ids.itemsize == 8 or (ids.dtype.kind == "i" and (ids < 0).any()):
         return ids.astype(np.int64, copy=False), None
-    return ids, Summary(type=pa.struct({"tokens": pa.list_(pa.int64())}))
+    return ids.view(f"u{ids.itemsize}"), Summary(type=pa.struct({"tokens": pa.list_(pa.int64())}))
 
 
 def _chunk(

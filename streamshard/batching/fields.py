@@ -52,6 +52,11 @@ class Field:
         return None in self.shape
 
     @property
+    def unpadded_dtype(self) -> np.dtype[Any] | None:
+        """The type of its own values, before a pad has widened it."""
+        return self.dtype
+
+    @property
     def suffixes(self) -> tuple[str, ...]:
         """The endings of the keys that describe its array in a batch."""
         return suffixes_of([size is None for size in self.shape], self.nullable)

@@ -56,7 +56,7 @@ class Padding:
 
     def for_fields(self, fields: Sequence[Field]) -> Padding:
         """A copy that pads the integer labels among these fields with -100, as `with_labels` does."""
-        return self.with_labels({field.name: field.dtype for field in fields})
+        return self.with_labels({field.name: field.unpadded_dtype for field in fields})
 
     def check_names(self, fields: Sequence[str]) -> None:
         """Raises `SettingsError` if `pad` names a field that is not among these."""

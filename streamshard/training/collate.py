@@ -42,6 +42,7 @@ class _Form:
     suffixes: frozenset[str] = frozenset()
     bfloat16: bool = False
     packed: bool = False  # Whether it lies along packed rows.
+    unpadded_dtype: np.dtype[Any] | None = None
 
     def __str__(self) -> str:
         if self.dtype is None:
@@ -65,6 +66,10 @@ class _ReturnedField(Field):
     @property
     def suffixes(self) -> tuple[str, ...]:
         return tuple(self.form.suffixes)
+
+    @property
+    def unpadded_dtype(self) -> np.dtype[Any] | None:
+        return self.form.unpadded_dtype
 
 
 _Columns = list[tuple[_ReturnedField, Column]]
@@ -148,7 +153,7 @@ class Collator:
         """The labels that filler must not teach: those that are sequences, and so no class or vector of classes."""
         if "_filler" not in step.marks:
             return []
-        padding = step.options.pad.with_labels({name: form.dtype for name, form in self._forms.items()})
+        padding = step.options.pad.with_labels({name: form.unpadded_dtype for name, form in self._forms.items()})
         labels = [name for name in padding.labels if self._forms[name].shape]
         stored = step.sequence_labels(labels)
 
@@ -197,7 +202,7 @@ class Collator:
         found = np.result_type(*{array.dtype for array in filled})
         pad = padding.with_labels({name: found})[name]
         dtype = batch_dtype(found, stored is not None and stored.parsed, pad)
-        form = _Form(dtype, _emptied(filled[0].shape), bfloat16=_is_bfloat16(pieces[0]), packed=True)
+        form = _Form(dtype, _emptied(filled[0].shape), bfloat16=_is_bfloat16(pieces[0]), packed=True, unpadded_dtype=found)
         settled = self._settle(name, form)
         return _field(name, form if settled.dtype is None else settled), ListedArrays(arrays)
 
@@ -351,4 +356,4 @@ def _form_of(
     dtype = batch_dtype(found, stored is not None and stored.parsed, pad)
     if any(varies):
         shape = _emptied([0 if alike and fixed is None else size for size, fixed in zip(shape, known, strict=True)])
-    return _Form(dtype, shape, frozenset(suffixes), bfloat16)
+    return _Form(dtype, shape, frozenset(suffixes), bfloat16, unpadded_dtype=found)

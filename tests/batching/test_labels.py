@@ -61,6 +61,12 @@ def test_labels_that_are_no_integers_have_the_usual_padding(tmp_path, sample_tra
     assert labels[1].tolist() == [1, 0, 0] and labels.dtype == dtype
 
 
+@pytest.mark.parametrize("options", [{}, {"batch_size": 1, "pack": 6}])
+def test_boolean_labels_that_a_pad_widens_still_get_that_pad(tmp_path, sample_transform, options):
+    batch = first_batch(labelled(tmp_path, bool), sample_transform, pad=-1, **options)
+    assert batch["labels"].flatten().tolist() == [1, 1, 1, 1, -1, -1]
+
+
 @pytest.mark.parametrize("value", [np.uint8(2), np.array([0, 1], np.uint8)])
 def test_classes_keep_their_values_and_types_also_in_filler(tmp_path, sample_transform, value):
     url = write_samples(tmp_path, [{"tokens": [1, 2, 3], "labels": value}])

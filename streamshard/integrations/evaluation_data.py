@@ -12,7 +12,7 @@ import torch
 from streamshard.batching.loaded_steps import with_batch_types
 from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
 from streamshard.source.source import Source
-from streamshard.training.batch_maker import Transform, apply, as_tensors
+from streamshard.training.batch_maker import BatchMaker, Transform, apply, as_tensors
 from streamshard.training.dataset import Dataset
 from streamshard.transforms import CausalLM, ModelInputs, Preference
 
@@ -61,21 +61,21 @@ def in_stored_order(dataset: Dataset, **arguments: Any) -> Dataset:
 def collating_arguments(samples: Dataset, collator: Callable[[list[Any]], Any]) -> dict[str, Any]:
     """The arguments of a Dataset that gives a collator what this one yields, a batch of such samples at a time."""
     parsed = [field.name for field in samples.source.fields if field.parsed]
-    collate = _CollateAsYielded(parsed, samples.maker.transforms, collator)
+    collate = _CollateAsYielded(parsed, samples.maker, collator)
     return transform_arguments(samples) | {"transform": None, "collate": collate}
 
 
 @dataclass(frozen=True)
 class _CollateAsYielded:
     parsed: Collection[str]
-    transforms: tuple[Transform, ...]
+    maker: BatchMaker
     collator: Callable[[list[Any]], Any]
 
     def __call__(self, samples: list[Any]) -> Any:
         converted = (
             as_tensors(with_batch_types(one, self.parsed)) if isinstance(one, Mapping) else one for one in samples
         )
-        return self.collator([apply(self.transforms, sample) for sample in converted])
+        return self.collator([self.maker.apply(self.maker.transforms, sample) for sample in converted])
 
 
 def with_row_keys(dataset: Dataset, last: Transform | None = None, batch_size: int | None = None) -> Dataset:

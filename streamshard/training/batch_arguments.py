@@ -24,7 +24,6 @@ from streamshard.training.batch_maker import BatchMaker, Transform
 from streamshard.training.ranks import cores_of_rank
 from streamshard.transforms import READY_MADE, CausalLM, ModelInputs
 from streamshard.transforms.causal import VisionLM
-from streamshard.transforms.normalization import Normalize
 from streamshard.transforms.tokens import check_padded
 
 
@@ -83,8 +82,8 @@ class BatchArguments:
                 threads=cores_of_rank(),
             )
         return BatchMaker(
-            _knowing_windows(self.sample_transforms, source),
-            _knowing_windows(self.transforms, source),
+            self.sample_transforms,
+            self.transforms,
             batched=batched,
             bfloat16=tuple(field.name for field in source.fields if field.bfloat16 and field.dtype),
             stored={field.name: field.dtype is not None for field in source.fields},
@@ -168,9 +167,3 @@ class BatchArguments:
         for transform in self.transforms:
             if isinstance(transform, CausalLM):
                 transform.check_packing()
-
-
-def _knowing_windows(transforms: tuple[Transform, ...], source: Source) -> tuple[Transform, ...]:
-    """The transforms, with `normalize` told which fields are windows."""
-    windows = frozenset(field.name for field in source.fields if field.window_of)
-    return tuple(replace(one, windows=windows) if windows and isinstance(one, Normalize) else one for one in transforms)

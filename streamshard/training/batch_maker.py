@@ -154,7 +154,8 @@ class BatchMaker:
         transform = functools.partial(apply, self.sample_transforms, none_ends=self.runner.spares is not None)
         # Where the plan has filler, every rank refuses at its first step, and not one of them at the epoch's end.
         filler_is_planned = "_filler" in step.marks and not self.skips_damage
-        step, samples = self.runner(step, transform, report)
+        with stored_fields(self.stored):
+            step, samples = self.runner(step, transform, report)
         if self.decoding and self.decodes_samples:
             step, samples = self.decoding.of_samples(step, samples, key, report)
         if self.decodes_samples or not self.decoding:  # Otherwise the decoding of the batch still needs the ids.

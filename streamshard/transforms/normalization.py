@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.batching.jagged import is_jagged
-from streamshard.batching.keys import OFFSETS, VALID
+from streamshard.batching.keys import LENGTHS, OFFSETS, SHAPES, VALID
 from streamshard.errors import SettingsError
 from streamshard.format.moments import Floats, Stats
 from streamshard.format.values import is_torch_tensor, without_torch
 from streamshard.transforms.arrays import Array, array_at, like
+from streamshard.transforms.other_keys import STORED_FIELDS
 from streamshard.transforms.tokens import is_packed
 
 
@@ -55,7 +56,6 @@ class Normalize:
     """The transform that `normalize` returns."""
 
     scales: Mapping[str, tuple[Floats, Floats]]  # Each field's mean, and the factor that follows its subtraction.
-    windows: frozenset[str] = frozenset()  # Fields that are known to be windows.
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return {**batch, **{name: self._field(batch, name) for name in self.scales}}
@@ -71,14 +71,7 @@ class Normalize:
         array = _numbers(without_torch(value), name)
         scaled = self._scale(self._by_sample(batch, name, array), name).reshape(array.shape)
         scaled = scaled.astype(array.dtype if array.dtype.kind == "f" else np.float32)
-        # What a window repeats past an edge is no padding. In a sample, its `_valid` looks like that of a batch.
-        is_sample = not is_torch_tensor(value) and any(
-            isinstance(one, int | float | np.number) for one in batch.values()
-        )
-        is_window = name in self.windows or (
-            is_sample and array.ndim and not is_packed(batch) and name + VALID in batch
-        )
-        for real in () if is_window else _real_parts(batch, name, array):
+        for real in _real_parts(batch, name, array):
             np.copyto(scaled, array, "unsafe", where=~real.reshape(*real.shape, *[1] * (array.ndim - real.ndim)))
         if not is_torch_tensor(value):
             return scaled if isinstance(value, np.ndarray) else scaled[()]
@@ -117,6 +110,16 @@ def _numbers(value: Any, name: str) -> NDArray[Any]:
     raise SettingsError(f'normalize needs "{name}" as a number or an array, not as this {type(value).__name__}.')
 
 
+def _is_window(batch: Mapping[str, Any], name: str, invalid_rows: Array) -> bool:
+    """Whether a field's `_valid` marks the rows that one sample's window repeats, and not the nulls of a batch.
+
+    The two have the same shapes. Outside a Dataset, only a tensor is a batch, and its nulls all hold one pad.
+    """
+    if (stored := STORED_FIELDS.get()) is not None:
+        return name + VALID in stored
+    return not is_torch_tensor(batch[name]) or len(np.unique(invalid_rows)) > 1
+
+
 def _real_parts(batch: Mapping[str, Any], name: str, value: Array) -> Iterator[Array]:
     """Masks over a batched field's leading axes, false on nulls and on padding."""
     lead = 1  # The axes that count samples.
@@ -127,10 +130,11 @@ def _real_parts(batch: Mapping[str, Any], name: str, value: Array) -> Iterator[A
             return
         lead = 2
         yield np.arange(value.shape[1]) < segments.max(1, keepdims=True)
-    valid, lengths, shapes = (array_at(batch, f"{name}_{suffix}") for suffix in ("valid", "lengths", "shapes"))
+    valid, lengths, shapes = (array_at(batch, name + suffix) for suffix in (VALID, LENGTHS, SHAPES))
     if valid is not None and is_jagged(batch, name) and batch[name + OFFSETS].shape[0] - 1 == valid.size:
         return  # A null has no values there.
-    if valid is not None and valid.dtype == bool and valid.shape == value.shape[:lead]:
+    has_flags = valid is not None and valid.dtype == bool and valid.shape == value.shape[:lead]
+    if valid is not None and has_flags and (lead > 1 or not _is_window(batch, name, value[~valid])):
         yield valid
     if lengths is not None and value.ndim > lead and lengths.shape == value.shape[:lead]:
         for axis, sizes in enumerate([lengths] if shapes is None else np.moveaxis(shapes, -1, 0), 1):

@@ -14,7 +14,7 @@ from streamshard.inputs.media import is_media
 from streamshard.transforms.arrays import is_array
 
 # The fields of the source whose batch is being transformed, and for each whether it is stored as numbers.
-_stored: ContextVar[Mapping[str, bool] | None] = ContextVar("stored fields", default=None)
+STORED_FIELDS: ContextVar[Mapping[str, bool] | None] = ContextVar("stored fields", default=None)
 _IDS = ("_id", "_source")
 _SUFFIXES = ("_lengths", "_shapes", "_valid")
 # Hugging Face's models take their media under these names.
@@ -36,11 +36,11 @@ _MEDIA_FIELDS = ("image", "images", "audio", "video", "videos", "wave", "wavefor
 @contextlib.contextmanager
 def stored_fields(fields: Mapping[str, bool]) -> Iterator[None]:
     """Tells the transforms that run meanwhile which keys were stored, however deep in a user's function they run."""
-    token = _stored.set(fields)
+    token = STORED_FIELDS.set(fields)
     try:
         yield
     finally:
-        _stored.reset(token)
+        STORED_FIELDS.reset(token)
 
 
 def passed_on(batch: Mapping[str, Any], used: Collection[str], transform: str) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def passed_on(batch: Mapping[str, Any], used: Collection[str], transform: str) -
 
     Other stored fields are dropped, unless they are media that the model would never get.
     """
-    stored = _stored.get()
+    stored = STORED_FIELDS.get()
     kept, dropped = {}, {}
     for name, value in batch.items():
         field = _field_of(name, batch)

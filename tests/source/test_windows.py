@@ -137,6 +137,22 @@ def test_normalize_also_scales_the_rows_that_repeat(source, stage):
     assert np.allclose(normalize(source.windows({"state": [-1, 0]})[0])["state"], expected[0], atol=1e-5)
 
 
+def test_normalize_scales_the_rows_that_repeat_in_a_sample_of_windows_alone(source):
+    view = source.select("state", "action").windows({"state": [-2, -1, 0], "action": [0, 1]}, by="episode")
+    normalize = ss.transforms.normalize(source.stats, "state", "action")
+
+    def expected(name):
+        return (view[1 if name == "state" else 0][name] - source.stats[name].mean) / source.stats[name].std
+
+    by_hand = [normalize(view[row]) for row in (0, 1)]
+    inside = list(ss.Dataset(view, shuffle=False, transform=lambda sample: normalize(sample)))
+    for samples in (by_hand, inside):
+        assert np.allclose(samples[0]["action"], expected("action"), atol=1e-5)
+        assert np.allclose(samples[1]["state"], expected("state"), atol=1e-5)
+    tensors = list(ss.Dataset(view, shuffle=False))[1]
+    assert np.allclose(normalize(tensors)["state"], expected("state"), atol=1e-5)
+
+
 def test_large_arrays_and_bytes_make_windows(tmp_path):
     frames = np.random.default_rng(0).integers(0, 255, (6, 300, 300), np.uint8)
     for name, rows in {"array": list(frames), "bytes": [one.tobytes() for one in frames]}.items():

@@ -89,6 +89,8 @@ def test_normalize_leaves_padding_and_nulls_at_their_pad(tmp_path, stage):
     assert batch["frames"].tolist() == [[[-1, -1], [1, 1]], [[-1, 1], [-9, -9]], [[1, -1], [-9, -9]]]
     assert batch["score"].tolist() == [-1, -9, 1]
     assert batch["grid"].tolist() == [[[-1, -9], [-1, -9]], [[1, 1], [-9, -9]], [[-9, -9], [-9, -9]]]
+    (unscaled,) = ss.Dataset(source, batch_size=3, shuffle=False, pad=-9)
+    assert transform(unscaled)["score"].tolist() == [-1, -9, 1]
 
 
 def test_normalize_says_what_it_cannot_do(tmp_path):

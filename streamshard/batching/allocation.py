@@ -44,3 +44,13 @@ def widened(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     wide = _current.empty(values.shape, dtype)
     wide[...] = values
     return wide
+
+
+def taken(array: NDArray[Any], rows: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """These rows of an array, as a batch's array of this type. `rows` may have several axes."""
+    if not array.flags.c_contiguous:  # take would first copy all of it.
+        return widened(array[rows], dtype)
+    if array.dtype != dtype:
+        return widened(array.take(rows, 0), dtype)
+    # In its default mode, take would fill a buffer and copy that.
+    return array.take(rows, 0, empty((*rows.shape, *array.shape[1:]), dtype), "clip")

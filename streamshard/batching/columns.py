@@ -18,7 +18,7 @@ from streamshard.batching.allocation import empty
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.errors import CorruptDataError
 from streamshard.format.conformance import has_shape
-from streamshard.format.nested import Ints, is_tensor, offsets_of, pick, take
+from streamshard.format.nested import Ints, is_tensor, offsets_of, pick, round_up, take
 from streamshard.format.numbers import as_numbers
 from streamshard.format.schema import cast
 from streamshard.format.values import as_bfloat16, to_values
@@ -331,10 +331,6 @@ def read_column(rows: pa.Array, field: Field) -> Column:
         shapes = np.tile([0, *(size or 0 for size in field.shape[1:])], (len(array), 1))
         shapes[slice(None) if numbers.valid is None else numbers.valid, : numbers.shapes.shape[1]] = numbers.shapes
     return Ragged(flat, offsets_of(shapes.prod(1)), shapes, valid)
-
-
-def round_up(sizes: Ints, multiple: Ints | int) -> Ints:
-    return -(-sizes // multiple) * multiple
 
 
 def stack_arrays(

@@ -23,7 +23,8 @@ from streamshard.order.geometry import LARGE_SAMPLE
 
 IGNORED = -100  # The label that torch's losses leave out.
 TOKEN_FIELDS = ("tokens", "input_ids")  # The usual names.
-_MASKS = ("loss_mask", "attention_mask", "completion_mask", "assistant_masks")
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # Ours, and those of Hugging Face's libraries.
+_MASKS = (*LOSS_MASKS, "attention_mask")
 _LARGE_ARRAY = 64 << 10  # Bytes. Below this, a numpy call for each sample costs more than a second copy.
 _MOST_OF_A_SAMPLE = 0.8  # The rest of the block stays in memory too, beside the copies of its other fields.
 _WHOLE_IN_FLOAT32 = 2**24  # Past this, float32 lacks some whole numbers.

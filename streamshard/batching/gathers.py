@@ -18,23 +18,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from streamshard.batching.allocation import empty, widened
-from streamshard.batching.columns import (
-    Column,
-    Dense,
-    LargeArrays,
-    ListedArrays,
-    Ragged,
-    Samples,
-    round_up,
-    stack_arrays,
-)
+from streamshard.batching.allocation import empty, taken, widened
+from streamshard.batching.columns import Column, Dense, LargeArrays, ListedArrays, Ragged, Samples, stack_arrays
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.batching.keys import VALID, describing_keys
 from streamshard.batching.options import Padding
 from streamshard.batching.span_copy import CHUNK, copied
 from streamshard.batching.windows import Windows
-from streamshard.format.nested import Ints, spans
+from streamshard.format.nested import Ints, round_up, spans
 
 Arrays = Iterator[NDArray[Any]]
 _SMALL_BYTES = 64  # A field with no more for each sample is gathered once, and its batches are slices.
@@ -121,20 +112,15 @@ def _dense(column: Dense, field: Field, pad: float, picks: Picks) -> Arrays:
     valid = column.valid
     dtype = batch_dtype(field.dtype, field.parsed, pad if field.nullable else 0)
 
-    def taken(rows: Ints) -> NDArray[Any]:
-        """These rows as one array of the batch's type, with `pad` for a null."""
-        if dtype == array.dtype and array.flags.c_contiguous:
-            # In its default mode, take would fill a buffer and copy that.
-            values = array.take(rows, 0, empty((len(rows), *array.shape[1:]), dtype), "clip")
-        else:
-            values = widened(array[rows], dtype)
+    def batch_of(rows: Ints) -> NDArray[Any]:
+        values = taken(array, rows, dtype)
         if valid is not None:
             values[~valid[rows]] = pad
         return values
 
     if array[:1].size * dtype.itemsize <= _SMALL_BYTES:
-        return picks.split(taken(picks.rows))
-    return map(taken, picks.split(picks.rows))
+        return picks.split(batch_of(picks.rows))
+    return map(batch_of, picks.split(picks.rows))
 
 
 def _ragged(column: Ragged, field: Field, pad: float, picks: Picks, lengths: Ints, multiple: int) -> Arrays:
@@ -182,7 +168,7 @@ def _by_masking(
     ends = np.repeat(np.array([-1, 0]).astype(flat.dtype) if by_bits else np.array([False, True]), widest)
     masks = sliding_window_view(ends, widest)
     columns = list(map(slice, widths.tolist()))
-    taken = map(slices.__getitem__, zip(picks.split(starts), columns, strict=True))
+    rows = map(slices.__getitem__, zip(picks.split(starts), columns, strict=True))
     pad_masks = map(masks.__getitem__, zip(picks.split(widest - sizes), columns, strict=True))
     widen = functools.partial(widened, dtype=dtype)
 
@@ -191,4 +177,4 @@ def _by_masking(
         np.copyto(values, dtype.type(pad), where=past)
         return values
 
-    return map(widen, map(operator.iand, taken, pad_masks)) if by_bits else map(filled, map(widen, taken), pad_masks)
+    return map(widen, map(operator.iand, rows, pad_masks)) if by_bits else map(filled, map(widen, rows), pad_masks)

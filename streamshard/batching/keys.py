@@ -1,12 +1,13 @@
-"""The keys that come with a padded array in a batch, and say what in it is not padding."""
+"""The keys of a batch that are no fields: its samples' ids, and those that say what in an array is not padding."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
+ID_KEYS = ("_id", "_source")
 LENGTHS = "_lengths"  # Each sample's size along its first axis.
 SHAPES = "_shapes"  # Each sample's size along all its axes.
 VALID = "_valid"  # Whether each sample has a value, and not a null.
@@ -32,6 +33,11 @@ def describing_keys(
     if valid is not None and VALID in suffixes:
         keys[name + VALID] = valid
     return keys
+
+
+def without_ids(keys: Mapping[str, Any], but: Collection[str] = ()) -> dict[str, Any]:
+    """A batch or a step's marks without the `ID_KEYS`, except for those named."""
+    return {name: value for name, value in keys.items() if name in but or name not in ID_KEYS}
 
 
 def is_describing(key: str, names: Collection[str]) -> bool:

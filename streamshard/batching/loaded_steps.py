@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.columns import Batch, Blobs, Dense, LargeArrays, Objects, Ragged, Samples, Unmade, round_up
+from streamshard.batching.columns import Batch, Blobs, Dense, LargeArrays, Objects, Ragged, Samples, Unmade
 from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, batch_dtype
 from streamshard.batching.gathers import Picks, gather, gather_matrices
 from streamshard.batching.images import check_channels
@@ -19,7 +19,7 @@ from streamshard.batching.jagged import gather_jagged
 from streamshard.batching.keys import OFFSETS
 from streamshard.batching.options import BatchOptions, Padding
 from streamshard.batching.packed import Rows
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, round_up
 from streamshard.format.timestamps import is_dated
 from streamshard.order.packing import Pieces
 
@@ -141,9 +141,8 @@ class LoadedSteps:
         if field.name in jagged:
             return int(lengths.sum()), int(lengths.sum())
         multiple = self.options.multiple if field.shape[0] is None else 1
-        return int(lengths.sum()), int(
-            np.diff(offsets) @ round_up(np.maximum.reduceat(lengths, offsets[:-1]), multiple)
-        )
+        widths = round_up(np.maximum.reduceat(lengths, offsets[:-1]), multiple)
+        return int(lengths.sum()), int(np.diff(offsets) @ widths)
 
     def dicts(self) -> list[dict[str, Any]]:
         """Each pick as a sample, with its marks."""

@@ -33,10 +33,14 @@ class Padding:
         return 0 if is_mask(name) else self.values
 
     @property
+    def by_field(self) -> Mapping[str, float | None]:
+        """The values that were given by name."""
+        return self.values if isinstance(self.values, Mapping) else {}
+
+    @property
     def jagged(self) -> list[str]:
         """The names of the fields whose samples lie end to end, without padding."""
-        by_field = self.values if isinstance(self.values, Mapping) else {}
-        return [name for name, value in by_field.items() if value is None]
+        return [name for name, value in self.by_field.items() if value is None]
 
     def without(self, fields: Collection[str]) -> Padding:
         """The padding as if it did not name these fields."""
@@ -46,7 +50,7 @@ class Padding:
 
     def names(self, field: str) -> bool:
         """Whether the user has given this field a value of its own."""
-        return isinstance(self.values, Mapping) and self.values.get(field) is not None
+        return self.by_field.get(field) is not None
 
     def with_labels(self, dtypes: Mapping[str, np.dtype[Any] | None]) -> Padding:
         """A copy that pads with -100 each integer field of labels to which the user has given no value."""
@@ -60,7 +64,7 @@ class Padding:
 
     def check_names(self, fields: Sequence[str]) -> None:
         """Raises `SettingsError` if `pad` names a field that is not among these."""
-        for name in self.values if isinstance(self.values, Mapping) else ():
+        for name in self.by_field:
             if name not in fields:
                 known = ", ".join(map(str, dict.fromkeys(fields)))
                 raise SettingsError(f"pad names {name!r}, which is not a field. The fields are: {known}.")

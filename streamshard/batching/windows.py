@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.batching.allocation import empty, widened
+from streamshard.batching.allocation import empty, taken
 from streamshard.batching.columns import Dense, LargeArrays, Objects
 from streamshard.batching.fields import Field, batch_dtype
 from streamshard.format.nested import Ints
@@ -83,9 +83,7 @@ class Windows(Objects):
             for place, view in np.ndenumerate(stored[places]):
                 batch[place] = view
             return batch
-        if stored.dtype == dtype:
-            return np.asarray(stored.take(places, 0, empty((*places.shape, *stored.shape[1:]), dtype), "clip"))
-        return widened(stored.take(places, 0), dtype)
+        return taken(stored, places, dtype)
 
     def validity(self) -> Validity:
         """The column that says which rows of these windows are real."""

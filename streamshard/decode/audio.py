@@ -12,10 +12,11 @@ import numpy as np
 
 from streamshard.arguments import is_real, switch, whole_number
 from streamshard.batching.allocation import empty
+from streamshard.batching.keys import LENGTHS, OFFSETS
 from streamshard.decode.decoder import Column, Decoder
 from streamshard.decode.waves import Wave, check_size, read_array, read_file
 from streamshard.errors import SettingsError
-from streamshard.format.nested import Ints, offsets_of
+from streamshard.format.nested import Ints, offsets_of, round_up
 from streamshard.source.views.counted import Count
 
 _HIGHEST_RATE = 768_000
@@ -58,25 +59,20 @@ class Audio(Decoder):
         channels = 1 if self.mono else max([2, *(wave.shape[1] for wave in waves.values())])
         if column.jagged:
             return self._jagged(waves, offsets_of(lengths), channels)
-        time = -(-int(lengths.max(initial=1)) // column.multiple) * column.multiple
+        time = round_up(int(lengths.max(initial=1)), column.multiple)
         batch = empty((len(lengths), channels, time), np.dtype(np.float32))
         for row, length in enumerate(lengths.tolist()):
             batch[row, :, length:] = column.pad
         for row, wave in waves.items():
-            filled = channels if wave.shape[1] == 1 else wave.shape[1]
-            batch[row, :filled, : len(wave)] = wave.T
-            batch[row, filled:, : len(wave)] = 0
-        return {"": batch.reshape(len(lengths), time) if self.mono else batch, "_lengths": lengths}
+            _write(wave, batch[row, :, : len(wave)].T)
+        return {"": batch.reshape(len(lengths), time) if self.mono else batch, LENGTHS: lengths}
 
     def _jagged(self, waves: Mapping[int, Wave], offsets: Ints, channels: int) -> dict[str, Any]:
         """The recordings end to end in one array, with their offsets."""
         batch = empty((int(offsets[-1]), channels), np.dtype(np.float32))
         for row, wave in waves.items():
-            own = batch[offsets[row] : offsets[row + 1]]
-            filled = channels if wave.shape[1] == 1 else wave.shape[1]
-            own[:, :filled] = wave
-            own[:, filled:] = 0
-        return {"": batch.reshape(-1) if self.mono else batch, "_offsets": offsets}
+            _write(wave, batch[offsets[row] : offsets[row + 1]])
+        return {"": batch.reshape(-1) if self.mono else batch, OFFSETS: offsets}
 
     def _decode_row(self, column: Column, row: int) -> Wave:
         """One row's recording or its random stretch, at this decoder's rate, and in mono if that was asked for."""
@@ -102,3 +98,10 @@ class Audio(Decoder):
         check_size(max(count, count * self.rate // rate) * channels)
         start = int(draw * (frames - count + 1))
         return slice(start, start + count)
+
+
+def _write(wave: Wave, out: Wave) -> None:
+    """Copies a recording to its place in a batch. A mono one fills every channel, and any other leaves zeros."""
+    filled = out.shape[1] if wave.shape[1] == 1 else wave.shape[1]
+    out[:, :filled] = wave
+    out[:, filled:] = 0

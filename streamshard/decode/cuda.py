@@ -50,11 +50,9 @@ class DeviceImage(Decoder):
     takes_lists = True
 
     def __init__(self, image: Image, device: torch.device) -> None:
-        self._image, self._device = image, device
-
-    @property
-    def groups(self) -> Sequence[Any] | None:
-        return self._image.groups
+        self._image = image
+        self._device = device
+        self.groups = image.groups
 
     def __call__(self, column: Column) -> dict[str, Any]:
         import torch

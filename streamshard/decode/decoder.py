@@ -81,6 +81,7 @@ class Decoder(ABC):
     libraries: ClassVar[tuple[str, ...]]  # They are imported only where decoding runs.
     slow_imports: ClassVar[tuple[str, ...]] = ()  # A reader imports these while its first files load.
     takes_lists: ClassVar[bool] = False  # Whether a sample may have several files.
+    groups: Sequence[Any] | None = None  # The values of `group_by` that it has a size for, if its size depends on that.
 
     @abstractmethod
     def __call__(self, column: Column) -> dict[str, Any]:
@@ -88,11 +89,6 @@ class Decoder(ABC):
 
         A failed row is padding.
         """
-
-    @property
-    def groups(self) -> Sequence[Any] | None:
-        """The values of `group_by` that it has a size for, if its size depends on that."""
-        return None
 
     def counts(self, multiple: int) -> Mapping[str, Count]:
         """How much of each stored length of a file it delivers, where padded axes round up to `multiple`."""

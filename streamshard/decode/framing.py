@@ -59,7 +59,7 @@ class Framing:
     """The arguments that images and videos share. `sizes` has one height and width for each group, or for None."""
 
     sizes: Mapping[Any, tuple[int, int]]
-    by_group: bool
+    groups: Sequence[Any] | None  # The values of `group_by` that were given a size.
     kind: str | None
     resize: int | None
     flip: bool
@@ -83,11 +83,12 @@ class Framing:
         scale, ratio = _bounds(scale, "scale", 1), _bounds(ratio, "ratio", 1000)
         if crop != "random" and (scale, ratio) != (DEFAULT_SCALE, DEFAULT_RATIO):
             raise SettingsError('scale and ratio are those of crop="random", and have no effect otherwise.')
-        return Framing(sizes, isinstance(size, Mapping), crop, resize, switch(flip, "flip"), scale, ratio)
+        groups = list(size) if isinstance(size, Mapping) else None
+        return Framing(sizes, groups, crop, resize, switch(flip, "flip"), scale, ratio)
 
     def size(self, group: Any) -> tuple[int, int]:
         """The height and width of the results in a batch of this group."""
-        key = group if self.by_group else None
+        key = group if self.groups else None
         if key not in self.sizes:
             raise SettingsError(
                 f"size has no entry for the group {group!r}. It has {', '.join(map(repr, self.sizes))}."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -46,10 +46,7 @@ class Image(Decoder):
         ratio: tuple[float, float] = DEFAULT_RATIO,
     ) -> None:
         self.framing = Framing.of(size, crop, resize, flip, scale, ratio)
-
-    @property
-    def groups(self) -> Sequence[Any] | None:
-        return list(self.framing.sizes) if self.framing.by_group else None
+        self.groups = self.framing.groups
 
     def __call__(self, column: Column) -> dict[str, Any]:
         images = empty((len(column.values), 3, *self.framing.size(column.group)), np.dtype(np.uint8))

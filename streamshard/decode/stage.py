@@ -12,13 +12,14 @@ import numpy as np
 from streamshard.batching.columns import Batch
 from streamshard.batching.fields import IGNORED, is_labels
 from streamshard.batching.jagged import jagged_rows, not_arrays
-from streamshard.batching.keys import LENGTHS, OFFSETS
+from streamshard.batching.keys import ID_KEYS, LENGTHS, OFFSETS, without_ids
 from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.batching.options import Padding
 from streamshard.decode.decoder import DRAWS, Column, Decoder
 from streamshard.errors import InputError, SettingsError
 from streamshard.format.nested import offsets_of
-from streamshard.loading.skipping import ID_KEYS, StepReport, sample_name
+from streamshard.format.values import without_torch
+from streamshard.loading.skipping import StepReport, sample_name
 from streamshard.order.hashing import hashes, key_of
 
 Failures = dict[int, str]  # Why each row of a batch could not be decoded.
@@ -51,8 +52,8 @@ class Decoding:
         batch = {**batch, **decoded}
         if self.skips:
             batch.setdefault("_filler", np.zeros(len(batch["_id"]), bool))
-            batch = _without_rows(batch, failures, self.pad.jagged) if failures else batch
-        return {name: value for name, value in batch.items() if name in self.ids or name not in ID_KEYS}
+            batch = _without_rows(batch, failures, self.pad) if failures else batch
+        return without_ids(batch, but=self.ids)
 
     def of_samples(
         self, step: LoadedSteps, samples: Sequence[Any], key: int, report: StepReport
@@ -70,7 +71,7 @@ class Decoding:
         self.account_for(failures, step.marks, report)
         if not failures:
             return step, decoded
-        kept = _without_rows({**step.marks, "places": np.arange(len(decoded))}, failures)
+        kept = _without_rows({**step.marks, "places": np.arange(len(decoded))}, failures, self.pad)
         places = kept.pop("places")
         return replace(step.only(np.isin(np.arange(len(decoded)), places)), marks=kept), [decoded[n] for n in places]
 
@@ -149,16 +150,18 @@ def _rows_of(values: Any, rows: list[int]) -> Any:
     return [values[row] for row in rows] if isinstance(values, list) else values[rows]
 
 
-def _without_rows(batch: Batch, failures: Failures, jagged: Sequence[str] = ()) -> Batch:
+def _without_rows(batch: Batch, failures: Failures, pad: Padding) -> Batch:
     """The batch without these rows. If none would be left, the first stays as filler, so the ranks stay in step."""
     kept = [row for row in range(len(batch["_id"])) if row not in failures]
     rows = kept or [0]
+    jagged = pad.jagged
     joined = {key: one for name in jagged if name in batch for key, one in jagged_rows(batch, name, rows).items()}
     batch = {name: joined[name] if name in joined else _rows_of(one, rows) for name, one in batch.items()}
     if not kept:
         batch["_filler"][:] = True
         batch["_id"][:] = -1
-        for name in batch:
-            if is_labels(name) and (name + LENGTHS in batch or name in jagged):
-                batch[name][:] = IGNORED
+        sequences = [name for name in batch if is_labels(name) and (name + LENGTHS in batch or name in jagged)]
+        dtypes = {name: getattr(without_torch(batch[name]), "dtype", None) for name in sequences}
+        for name in pad.with_labels(dtypes).labels:
+            batch[name][:] = IGNORED
     return batch

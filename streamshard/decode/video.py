@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from streamshard.arguments import is_real, whole_number
 from streamshard.batching.allocation import empty
+from streamshard.batching.keys import LENGTHS, OFFSETS
 from streamshard.decode.decoder import Column, Decoder
 from streamshard.decode.frames import FrameTimes, read_frames
 from streamshard.decode.framing import DEFAULT_RATIO, DEFAULT_SCALE, FRAMING_DRAWS, Framing, Size
@@ -70,10 +71,7 @@ class Video(Decoder):
         self.fps = None if fps is None else float(fps)
         self.start = start if isinstance(start, str) else float(start)
         self.framing = Framing.of(size, crop, resize, flip, scale, ratio)
-
-    @property
-    def groups(self) -> Sequence[Any] | None:
-        return list(self.framing.sizes) if self.framing.by_group else None
+        self.groups = self.framing.groups
 
     def counts(self, multiple: int) -> Mapping[str, Count]:
         """The frames and milliseconds that a budget counts for a clip, however short its video is."""
@@ -85,10 +83,10 @@ class Video(Decoder):
         decoded = column.each(lambda row: self._decode_row(column, row, clips[row]))
         lengths = np.array([decoded.get(row, 0) for row in range(len(clips))], np.int64)
         if column.jagged:
-            return {"": clips[np.arange(self.frames) < lengths[:, None]], "_offsets": offsets_of(lengths)}
+            return {"": clips[np.arange(self.frames) < lengths[:, None]], OFFSETS: offsets_of(lengths)}
         for clip, length in zip(clips, lengths.tolist(), strict=True):
             clip[length:] = 0
-        return {"": clips, "_lengths": lengths}
+        return {"": clips, LENGTHS: lengths}
 
     def _decode_row(self, column: Column, row: int, out: NDArray[np.uint8]) -> int:
         """Fills the first frames of `out`, and returns how many."""

@@ -166,6 +166,10 @@ class Manifest:
         """The number of each shard's first block, and then the number of blocks."""
         return offsets_of(np.array([len(one.blocks) for one in self.shards], np.int64))
 
+    def shards_of(self, blocks: Ints) -> Ints:
+        """The number of the shard that holds each of these blocks."""
+        return np.searchsorted(self.first_blocks, blocks, "right") - 1
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the samples, their blocks and their lengths, but not of compression or the split in shards."""

@@ -150,6 +150,11 @@ def offsets_of(lengths: NDArray[Any]) -> Ints:
     return offsets
 
 
+def round_up(sizes: Any, multiple: Any) -> Any:
+    """A size, or each of an array of them, rounded up to a multiple."""
+    return -(-sizes // multiple) * multiple
+
+
 def spans(starts: Ints, counts: NDArray[Any]) -> Ints:
     """`range(start, start + count)` for each pair, end to end."""
     offsets = offsets_of(counts)

@@ -103,7 +103,8 @@ class _ActiveIteration:
     remainder = 0  # The rows that Accelerate should keep of the last batch, where 0 is all.
 
     def __init__(self, dataset: Dataset, process: int) -> None:
-        self._dataset, self._process = dataset, process
+        self._dataset = dataset
+        self._process = process
         self.end_of_dataloader = False
         self.at_filler = False
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from streamshard.batching.keys import without_ids
 from streamshard.batching.loaded_steps import with_batch_types
 from streamshard.loading.order_arguments import OrderArguments, layout_arguments, settings_arguments
 from streamshard.source.source import Source
@@ -41,7 +42,7 @@ def transform_arguments(dataset: Dataset) -> dict[str, Any]:
     """The arguments with which another Dataset pads and transforms its samples as this one does."""
     given = dataset.batch_arguments
     return {
-        "pad": given.pad,
+        "pad": given.pad.values,
         "pad_to_multiple_of": dataset.options.multiple if dataset.options.multiple > 1 else None,
         "sample_transform": given.sample_transforms,
         "decode": given.decoders,
@@ -121,5 +122,5 @@ class _Keyed:
             keys = keys.repeat(2, 1)
         marks = {"_filler": batch["_filler"]} if "_filler" in batch else {}
         if not self.with_ids:
-            batch = {name: value for name, value in batch.items() if name not in ("_id", "_source")}
+            batch = without_ids(batch)
         return {**apply(self.transforms, batch), **marks, ROW_KEYS: keys}

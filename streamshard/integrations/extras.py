@@ -6,7 +6,7 @@ import contextlib
 import importlib
 from collections.abc import Iterator
 
-from streamshard.transforms.isolation import OLDEST_TRANSFORMERS
+from streamshard.transforms.isolation import OLDEST_TRANSFORMERS, is_older
 
 # The lower bounds of pyproject.toml. The integrations override private methods, which older releases do not call.
 OLDEST = {"accelerate": (1, 16), "lightning": (2, 6), "transformers": OLDEST_TRANSFORMERS, "trl": (1, 20)}
@@ -25,7 +25,7 @@ def from_extra(extra: str) -> Iterator[None]:
     try:
         for library in _LIBRARIES[extra]:
             version = importlib.import_module(library).__version__
-            if tuple(map(int, version.split(".")[:2])) < OLDEST[library]:
+            if is_older(version, OLDEST[library]):
                 needed = ".".join(map(str, OLDEST[library]))
                 reason = f"This integration needs {library} {needed} or later, and this is version {version}"
                 raise ImportError(f"{reason}. Upgrade it: {install}", name=library)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from streamshard.batching.fields import LOSS_MASKS
 from streamshard.errors import SettingsError
 from streamshard.integrations.checks import causal_lm_of
 from streamshard.integrations.evaluation_data import fits
 from streamshard.training.dataset import Dataset
 
-_STORED_TARGETS = ("loss_mask", "completion_mask", "assistant_masks", "labels")
 _PACK = "Pass pack= to the Dataset"
 _CUT = "Cut long samples with source.truncate(n), or leave them out with where"
 _MASK = "Convert with --chat, whose loss mask causal_lm uses, or name a stored mask with causal_lm(mask=)"
@@ -83,7 +83,7 @@ def _is_masked(dataset: Dataset) -> bool:
     """Whether `causal_lm` learns only the tokens that a mask or stored labels choose."""
     if (causal := causal_lm_of(dataset)) is None:
         return False
-    is_stored = any(name.endswith(_STORED_TARGETS) for name in dataset.source.schema.names)
+    is_stored = any(name.endswith((*LOSS_MASKS, "labels")) for name in dataset.source.schema.names)
     return bool(causal.mask or causal.labels or (causal.mask is None and is_stored))
 
 

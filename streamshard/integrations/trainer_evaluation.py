@@ -13,6 +13,7 @@ import transformers
 from accelerate.utils import gather_object, recursively_apply
 from torch.utils.data import default_convert
 
+from streamshard.batching.keys import ID_KEYS
 from streamshard.errors import SettingsError
 from streamshard.integrations.checks import check_classes, dataset_of, place
 from streamshard.integrations.evaluation_data import (
@@ -28,7 +29,6 @@ from streamshard.integrations.evaluation_data import (
 from streamshard.integrations.filler import is_filler, marking_filler
 from streamshard.integrations.gathering import gather_rows, is_first_reader
 from streamshard.integrations.trainer_loss import WeighingTrainer
-from streamshard.loading.skipping import ID_KEYS
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
 from streamshard.transforms import causal_lm

@@ -13,13 +13,13 @@ from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils.generic import is_flash_attention_requested
 
+from streamshard.batching.keys import ID_KEYS
 from streamshard.errors import SettingsError
 from streamshard.integrations.checks import causal_lm_of, must_keep_apart, refuse_shared_rows
 from streamshard.integrations.filler import is_filler
-from streamshard.loading.skipping import ID_KEYS
 from streamshard.training.dataset import Dataset
 from streamshard.transforms import IGNORED, sample_bounds
-from streamshard.transforms.isolation import check_keeps_apart, needs_one_row
+from streamshard.transforms.isolation import leak_of, needs_one_row
 
 
 class WeighingTrainer(transformers.Trainer):
@@ -49,7 +49,8 @@ class WeighingTrainer(transformers.Trainer):
         """Raises if context parallelism or the model would let the samples of a packed row see one another."""
         refuse_shared_rows(self.get_cp_size())
         if self._checked_model is not self.model:
-            check_keeps_apart(self.model)
+            if problem := leak_of(self.model):
+                raise SettingsError(problem)
             self._checked_model = self.model
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:

@@ -106,12 +106,11 @@ class Trainer(EvaluatingTrainer):
         shown = self._loader.dataset.positions.shown
         lengths = [shown.length(e) if e > epoch else shown.length() - step % accumulation for e in counted]
         updates = [math.ceil(length / accumulation) for length in lengths]
+        if not updates:
+            return 0
         # This takes off the rest of a last epoch that is a fraction, or adds the epochs that were not counted.
-        return (
-            max(0, math.ceil(sum(updates) + (epochs - counted.stop) * updates[-1]) - step // accumulation)
-            if updates
-            else 0
-        )
+        total = math.ceil(sum(updates) + (epochs - counted.stop) * updates[-1])
+        return max(0, total - step // accumulation)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         """As in the stock Trainer, but without `max_steps` the schedule spans the steps counted from the Loader."""

@@ -15,6 +15,7 @@ import numpy as np
 
 from streamshard.batching.columns import Samples
 from streamshard.batching.gathers import Picks
+from streamshard.batching.keys import without_ids
 from streamshard.batching.loaded_steps import LoadedSteps
 from streamshard.errors import StreamshardError
 from streamshard.order.extents import spread
@@ -23,7 +24,6 @@ from streamshard.source.fetch import load
 from streamshard.source.source import Source
 
 _log = logging.getLogger("streamshard")
-ID_KEYS = ("_id", "_source")
 _SPARES = 64  # Samples to try, in search of filler.
 _FEWEST_JUDGED, _MOST_JUDGED = 100, 1000
 _MOST_WARNINGS = 1000  # Python keeps the text of every warning for good.
@@ -80,7 +80,9 @@ class SampleRunner:
     """
 
     def __init__(self, names: Sequence[str | None], ids: tuple[str, ...], spares: Source | None) -> None:
-        self._names, self._ids, self.spares = names, ids, spares
+        self._names = names
+        self._ids = ids
+        self.spares = spares
         self._loaded: dict[int, Samples] = {}
 
     def __call__(
@@ -123,8 +125,7 @@ class SampleRunner:
 
     def shown(self, step: LoadedSteps) -> LoadedSteps:
         """The step with the marks that the user sees."""
-        marks = {name: values for name, values in step.marks.items() if name in self._ids or name not in ID_KEYS}
-        return replace(step, marks=marks)
+        return replace(step, marks=without_ids(step.marks, but=self._ids))
 
     def _name(self, step: LoadedSteps, place: int) -> str:
         """How messages name the sample at this place in the step."""
@@ -193,18 +194,15 @@ class Skips:
         if not report.tried:
             return
         self._latest.append((report.tried, report.failed))
-        self._tried = self._tried + report.tried
-        self._failed = self._failed + report.failed
+        self._tried += report.tried
+        self._failed += report.failed
         while self._tried - self._latest[0][0] >= _MOST_JUDGED:
             tried, failed = self._latest.popleft()
-            self._tried = self._tried - tried
-            self._failed = self._failed - failed
+            self._tried -= tried
+            self._failed -= failed
         # Three standard deviations above a half, so that bad luck does not end a run that skips less.
-        if (
-            report.failed
-            and self._tried >= self._fewest
-            and 2 * self._failed > self._tried + 3 * math.sqrt(self._tried)
-        ):
+        too_many = 2 * self._failed > self._tried + 3 * math.sqrt(self._tried)
+        if report.failed and self._tried >= self._fewest and too_many:
             name, reason = next(iter(report.reasons.items()))
             raise StreamshardError(
                 f"This run skips most of its samples: {self._failed:,} of the last {self._tried:,}. "

@@ -84,8 +84,11 @@ class Portion:
     def marks(self) -> Iterator[Bools]:
         """Whether each stored sample is a candidate, in chunks."""
         for start in range(0, self.samples, AT_ONCE):
-            end = min(start + AT_ONCE, self.samples)
-            yield np.ones(end - start, bool) if self._id_set is None else self._id_set.marks(start, end)
+            yield self.marks_between(start, min(start + AT_ONCE, self.samples))
+
+    def marks_between(self, start: int, end: int) -> Bools:
+        """Whether each stored sample from `start` up to `end` is a candidate."""
+        return np.ones(end - start, bool) if self._id_set is None else self._id_set.marks(start, end)
 
     def within(self, passing: Iterable[Bools]) -> IdSet:
         """The candidates that pass a test. `passing` has a bool for every stored sample, in chunks of any size."""

@@ -45,7 +45,7 @@ class Job:
     @property
     def stores(self) -> list[Store]:
         """The storage of each dataset that is read, once."""
-        return list(dict.fromkeys(part.store for part in self.planner.source.view.parts))
+        return self.planner.source.catalog.stores
 
     def import_ahead(self) -> None:
         """Starts to import what decoding will need, so that the first files load meanwhile."""

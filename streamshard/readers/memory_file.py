@@ -25,6 +25,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from streamshard.format.nested import round_up
 from streamshard.readers.loans import FREE, WRITTEN, Loan, on_loan
 
 LARGE = 16 << 10  # Bytes. Anything smaller crosses as fast through a pipe.
@@ -47,7 +48,8 @@ class MemoryFile:
 
     def __init__(self, descriptor: int, key: int, in_use: Iterable[tuple[int, int]] = ()) -> None:
         """`in_use` has the start and the end of each region that an earlier writer left on loan."""
-        self.key, self.descriptor = key, descriptor
+        self.key = key
+        self.descriptor = descriptor
         self.on_mapping: Callable[[NDArray[np.uint8]], None] | None = None  # Called with each new mapping.
         self._memory = memoryview(b"")
         self._regions = [Region(*bounds) for bounds in in_use]  # Those that may still be in use, in order.
@@ -75,7 +77,7 @@ class MemoryFile:
 
     def reserve(self, size: int) -> Draft:
         """Takes the first gap with room for this many bytes, so that the same few pages serve again and again."""
-        size = _round_up(_ALIGNMENT + size, mmap.PAGESIZE)
+        size = round_up(_ALIGNMENT + size, mmap.PAGESIZE)
         with self._lock:
             memory = self.mapped(self._regions[-1].end if self._regions else 0)
             self._regions = [region for region in self._regions if memory[region.start] != FREE]
@@ -130,7 +132,8 @@ class Draft:
     """A region that is being filled, with arrays that are made in it and with copies of other buffers."""
 
     def __init__(self, region: Region, memory: memoryview) -> None:
-        self.region, self._memory = region, memory
+        self.region = region
+        self._memory = memory
         self._used = _ALIGNMENT
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -139,7 +142,7 @@ class Draft:
         if size < LARGE or self._used + size > len(self._memory):
             return np.empty(shape, dtype)
         array: NDArray[Any] = np.ndarray(shape, dtype, self._memory, self._used)
-        self._used += _round_up(size, _ALIGNMENT)
+        self._used += round_up(size, _ALIGNMENT)
         return array
 
     def finish(self, buffers: Sequence[memoryview]) -> list[int] | None:
@@ -155,14 +158,14 @@ class Draft:
             # numpy lets other threads run while it copies.
             np.frombuffer(self._memory, np.uint8, size, start)[:] = np.frombuffer(buffers[number], np.uint8)
             starts[number] = start
-            self._used += _round_up(size, _ALIGNMENT)
-        self.region.end = self.region.start + _round_up(self._used, mmap.PAGESIZE)
+            self._used += round_up(size, _ALIGNMENT)
+        self.region.end = self.region.start + round_up(self._used, mmap.PAGESIZE)
         return starts
 
 
 def room_for(buffers: Iterable[memoryview]) -> int:
     """The bytes that these buffers take in a region."""
-    return sum(_round_up(len(buffer), _ALIGNMENT) for buffer in buffers)
+    return sum(round_up(len(buffer), _ALIGNMENT) for buffer in buffers)
 
 
 def past_standard_streams(descriptor: int) -> int:
@@ -173,10 +176,6 @@ def past_standard_streams(descriptor: int) -> int:
         return past_standard_streams(os.dup(descriptor))
     finally:
         os.close(descriptor)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
 
 
 def _address(buffer: memoryview) -> int:

@@ -126,7 +126,10 @@ class _Sender:
     def __init__(
         self, job: Job, file: MemoryFile, reporter: _Reporter, shelves: Shelves, connection: Connection
     ) -> None:
-        self._job, self._file, self._reporter, self._connection = job, file, reporter, connection
+        self._job = job
+        self._file = file
+        self._reporter = reporter
+        self._connection = connection
         self._shelves = shelves
         self._tally = Tally()
         self._room = 0  # Of a new region. It only grows, since room that is left over costs nothing.

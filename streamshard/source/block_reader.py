@@ -53,7 +53,7 @@ class BlockReader:
         """Where these blocks of one field group lie in its files."""
         contents = self._manifest
         offsets = self._offsets(field_group)
-        shards = np.searchsorted(contents.first_blocks, numbers, "right") - 1
+        shards = contents.shards_of(numbers)
         file_starts = offsets[contents.first_blocks[shards]]
         starts = offsets[numbers] - file_starts
         ends = offsets[numbers + 1] - file_starts
@@ -97,7 +97,7 @@ class BlockReader:
         """Fetches the blocks' places together with the `others` of their field groups, and then the values."""
         contents = self._manifest
         records = contents.blocks_of(APART)[numbers]
-        shards = (np.searchsorted(contents.first_blocks, numbers, "right") - 1).tolist()
+        shards = contents.shards_of(numbers).tolist()
         store = self._small_blocks
         gap = self._spare_bytes
         skip = self._skipper(numbers)

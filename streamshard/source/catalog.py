@@ -26,6 +26,7 @@ class Catalog:
     ) -> None:
         self.windows = windows or [None] * len(parts)
         self.parts = tuple(parts)
+        self.stores = list(dict.fromkeys(part.store for part in parts))
         self.supplied = supplied or [()] * len(parts)
         manifests = [part.manifest for part in parts]
         self.part_blocks = offsets_of(np.array([len(one.blocks) for one in manifests]))

@@ -134,7 +134,7 @@ def _load_stored(
     columns = [one.column() for one in collectors]
     if shelf and arrived and not shelf.keeps:
         blocks = {numbers.item(place): (wanted_at(place), new_starts.item(place)) for place in arrived}
-        shelf.add_load(Lot(columns, blocks))
+        shelf.add(Lot(columns, blocks))
     return Samples(fields, columns, reader.places), spans(new_starts, counts)[positions]
 
 

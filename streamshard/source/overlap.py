@@ -11,7 +11,7 @@ import numpy as np
 
 from streamshard.format.manifest import Manifest
 from streamshard.format.shard import Shard
-from streamshard.order.id_set import AT_ONCE, Bools, IdSet
+from streamshard.order.id_set import AT_ONCE, Bools
 from streamshard.order.portions import Portion
 from streamshard.source.source import Source
 
@@ -25,13 +25,7 @@ class _Holder(NamedTuple):
 
     def marks(self, start: int, end: int) -> Bools:
         """Whether the source has each of the shard's samples from `start` up to `end`."""
-        start, end = start + self.first_id, end + self.first_id
-        ids = self.portion.ids
-        if ids is None:
-            return np.ones(end - start, bool)
-        if isinstance(ids, IdSet):
-            return ids.marks(start, end)
-        return np.bincount(ids[slice(*np.searchsorted(ids, [start, end]))] - start, minlength=end - start) > 0
+        return self.portion.marks_between(self.first_id + start, self.first_id + end)
 
 
 def overlaps(sources: Mapping[str, Source]) -> set[frozenset[str]]:

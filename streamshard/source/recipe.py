@@ -136,7 +136,7 @@ def _passes_by_name(given: float | Mapping[str, float] | None, names: Sequence[s
 def _check_source(name: str, source: Source) -> None:
     """Raises unless a source is one stored dataset, filtered or not, with at least one sample."""
     portion, *others = source.population().portions
-    if others or source.view.per_epoch or portion.shares is not None or portion.size != portion.count:
+    if others or source.view.per_epoch or not portion.is_filter:
         raise SettingsError(
             f"The source {name!r} mixes or repeats samples. A recipe's source is one stored dataset, filtered or not, "
             "and the phases' weights say how often it comes."

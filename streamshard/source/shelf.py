@@ -54,10 +54,6 @@ class Shelf:
             while not self.keeps and len(self._lots) >= self._most_loads:
                 self._drop_oldest()
 
-    def add_load(self, lot: Lot) -> None:
-        """Refers to the samples of a finished load."""
-        self._add(lot)
-
     def add_block(self, number: int, ids: Ints, columns: Sequence[Column]) -> None:
         """Keeps those of a block's samples that a batch can need."""
         parts, own = self._population.locate(ids)
@@ -68,7 +64,7 @@ class Shelf:
             columns = [detached(column.take(wanted)) for column in columns]
             ids = ids[wanted]
         if len(ids):
-            self._add(Lot(columns, {number: (ids, 0)}))
+            self.add(Lot(columns, {number: (ids, 0)}))
 
     def take(self, number: int, wanted: Ints) -> list[Column] | None:
         """The columns of the samples with these rising ids in one block, if all of them are here."""
@@ -82,7 +78,7 @@ class Shelf:
             return None
         return [column.take(first + places) for column in lot.columns]
 
-    def _add(self, lot: Lot) -> None:
+    def add(self, lot: Lot) -> None:
         """Adds a lot, and evicts the least recently used ones if the shelf is over its capacity."""
         size = self._bytes_of(lot)
         with self._lock:

@@ -279,13 +279,16 @@ class StoredDataset:
         """Fetches the lengths of all samples in these blocks, and returns them end to end."""
         contents = self.manifest
         self._any_read = True
-        shards, firsts = self._shards_of(numbers)
+        shards = contents.shards_of(numbers)
+        firsts = contents.first_blocks[shards]
         widths = np.array([contents.shards[number].length_width for number in shards.tolist()], np.int64)
         starts = np.array([contents.shards[number].lengths_offset for number in shards.tolist()], np.int64)
         starts += widths * (contents.first_samples[numbers] - contents.first_samples[firsts]) + 4 * (numbers - firsts)
         records = contents.blocks[numbers]
         stored = np.flatnonzero(widths)
-        ranges = self._ranges(shards[stored], starts[stored], (widths * records["count"] + 4)[stored])
+        ends = starts + widths * records["count"] + 4
+        names = (contents.shards[number].name for number in shards[stored].tolist())
+        ranges = list(map(Range, names, starts[stored].tolist(), ends[stored].tolist()))
 
         def decode(position: int, data: memoryview) -> NDArray[Any]:
             *_, checksum, total = records[stored[position]].tolist()
@@ -309,13 +312,3 @@ class StoredDataset:
         for rows in self.arrays(np.array([number]), self.length_fields):
             return lengths_of(rows, self.manifest.indexing, False).astype(np.uint64)
         return np.array([total // count + (n < total % count) for n in range(count)], np.uint64)
-
-    def _shards_of(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """Each block's shard, and that shard's first block."""
-        shards = np.searchsorted(self.manifest.first_blocks, numbers, "right") - 1
-        return shards, self.manifest.first_blocks[shards]
-
-    def _ranges(self, shards: Ints, starts: Ints, sizes: NDArray[Any]) -> list[Range]:
-        """Makes a `Range` of each shard number, start and size."""
-        names = (self.manifest.shards[number].name for number in shards.tolist())
-        return list(map(Range, names, starts.tolist(), (starts + sizes).tolist()))

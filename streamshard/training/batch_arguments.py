@@ -11,13 +11,14 @@ import pyarrow as pa
 from streamshard.arguments import switch
 from streamshard.batching import packed
 from streamshard.batching.jagged import check_jagged, not_arrays
+from streamshard.batching.keys import ID_KEYS
 from streamshard.batching.options import BatchOptions, Packing, Padding, check_batching, check_offsets_are_free
 from streamshard.decode.arguments import as_delivered
 from streamshard.decode.decoder import Decoder
 from streamshard.decode.stage import Decoding
 from streamshard.errors import SettingsError
 from streamshard.loading.order_arguments import OrderArguments
-from streamshard.loading.skipping import ID_KEYS, SampleRunner
+from streamshard.loading.skipping import SampleRunner
 from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
 from streamshard.training.batch_maker import BatchMaker, Transform
@@ -31,7 +32,7 @@ from streamshard.transforms.tokens import check_padded
 class BatchArguments:
     """`Dataset` says what each means. `skips_damage` is its `on_corrupt`, and `skips_errors` its `on_error`."""
 
-    pad: float | Mapping[str, float | None]
+    pad: Padding
     sample_transforms: tuple[Transform, ...]
     decoders: Mapping[str, Decoder]
     collate: Transform | None
@@ -42,8 +43,7 @@ class BatchArguments:
 
     def with_whole_rows(self, order: OrderArguments, recipe: Recipe | None) -> OrderArguments:
         """The arguments of the order, which cut no sample if `collate` is to get packed rows."""
-        packs = order.pack is not None or any(phase.pack for phase in (recipe.phases if recipe else ()))
-        if self.collate is None or not packs:
+        if self.collate is None or not _packs(order, recipe):
             return order
         if order.pack_whole is not None and not switch(order.pack_whole, "pack_whole"):
             raise SettingsError("Under pack, collate gets whole samples, so none can be cut. Leave pack_whole out.")
@@ -60,13 +60,12 @@ class BatchArguments:
 
     def maker(self, source: Source, recipe: Recipe | None, order: OrderArguments) -> BatchMaker:
         """What turns the steps of this source into the loop's batches."""
-        phases = recipe.phases if recipe else ()
-        batched = (order.in_phase(phases[0]) if phases else order).batched
+        batched = (order.in_phase(recipe.phases[0]) if recipe else order).batched
         if self.collate is not None:
             self._check_collate(order, batched)
         self._check_processor(source)
-        if Padding(self.pad).jagged:
-            self._check_jagged(source, batched, packs=bool(order.pack) or any(phase.pack for phase in phases))
+        if self.pad.jagged:
+            self._check_jagged(source, batched, _packs(order, recipe))
         names = recipe.names if recipe else source.view.names
         ids = self._id_keys(source)
         decoding = None
@@ -74,7 +73,7 @@ class BatchArguments:
             decoding = Decoding(
                 decoders=self.decoders,
                 group_by=order.group_by,
-                pad=Padding(self.pad),
+                pad=self.pad,
                 multiple=order.multiple,
                 names=names,
                 ids=ids,
@@ -98,20 +97,19 @@ class BatchArguments:
         ids = self._id_keys(source)
         marks = [*ids, "_filler", *(packed.added_keys(packing) if packing and packing.names else ())]
         fields = [field for field in source.fields if self.collate is None or field.name in marks]
-        check_batching(fields, Padding(self.pad), marks, open_ended=bool(self.sample_transforms))
+        check_batching(fields, self.pad, marks, open_ended=bool(self.sample_transforms))
         if packing and packing.names:
             self._check_packing()
         if self.sample_transforms or self.collate is not None or self.decoders:
             ids = ID_KEYS  # An error in any of these names its sample.
-        pad = Padding(self.pad)
-        decoded = [name for name in pad.jagged if name in self.decoders]  # These are jagged only once decoded.
-        return BatchOptions(pad.without(decoded), ids, packing, multiple)
+        decoded = [name for name in self.pad.jagged if name in self.decoders]  # These are jagged only once decoded.
+        return BatchOptions(self.pad.without(decoded), ids, packing, multiple)
 
     def _id_keys(self, source: Source) -> tuple[str, ...]:
         """The keys by which the loop's batches say which samples they hold."""
         if not self.with_ids:
             return ()
-        return ("_id", "_source") if source.is_mix else ("_id",)
+        return ID_KEYS if source.is_mix else ("_id",)
 
     def _check_collate(self, order: OrderArguments, batched: bool) -> None:
         """Raises unless `collate` is a function, gets batches, and comes without arguments for padding."""
@@ -119,7 +117,7 @@ class BatchArguments:
             raise SettingsError(f"collate must be a function of a list of samples, not {self.collate!r:.80}.")
         if not batched:
             raise SettingsError("collate gets the samples of a batch, so it needs batch_size= or max_tokens=.")
-        for name, value in {"pad": self.pad, "pad_to_multiple_of": order.pad_to_multiple_of}.items():
+        for name, value in {"pad": self.pad.values, "pad_to_multiple_of": order.pad_to_multiple_of}.items():
             if value:
                 raise SettingsError(
                     f"collate replaces the Dataset's own batching, of which {name} is a part. Leave {name} out and do "
@@ -138,7 +136,7 @@ class BatchArguments:
 
     def _check_jagged(self, source: Source, batched: bool, packs: bool) -> None:
         """Raises unless the fields that `pad` makes jagged can be so, given the batching and the transforms."""
-        pad = Padding(self.pad)
+        pad = self.pad
         asked = f'pad={{"{pad.jagged[0]}": None}}'
         if not batched:
             raise SettingsError(f"{asked} joins the samples of a batch, so it needs batch_size= or max_tokens=.")
@@ -167,3 +165,8 @@ class BatchArguments:
         for transform in self.transforms:
             if isinstance(transform, CausalLM):
                 transform.check_packing()
+
+
+def _packs(order: OrderArguments, recipe: Recipe | None) -> bool:
+    """Whether the Dataset, or any phase of its recipe, asks for packed rows."""
+    return order.pack is not None or (recipe is not None and any(phase.pack for phase in recipe.phases))

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from streamshard import frameworks
 from streamshard.arguments import one_of, switch, whole_number
+from streamshard.batching.options import Padding
 from streamshard.decode.arguments import check_decoders
 from streamshard.decode.decoder import Decoder
 from streamshard.errors import SettingsError
@@ -141,7 +142,7 @@ class Dataset(IterableDataset[Any]):
         )
         sample_transforms = as_chain(sample_transform, "sample_transform")
         self.batch_arguments = BatchArguments(
-            pad=pad,
+            pad=Padding(pad),
             sample_transforms=sample_transforms,
             decoders=check_decoders(decode, self.source.fields, group_by, open_ended=bool(sample_transforms)),
             collate=collate,
@@ -185,7 +186,8 @@ class Dataset(IterableDataset[Any]):
             self.planner = self._new_planner(self.planner.source, world_size)
             self.rank, self.world_size = rank, world_size
             self.positions.place(self.planner, rank)
-        self.rank_was_found, self.peers_are_known = False, True
+        self.rank_was_found = False
+        self.peers_are_known = True
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Metrics:
     def report(self, source: Source) -> dict[str, float]:
         """These counters by their public names, with those of the source's storage."""
         storage: Counter[str] = Counter()
-        for store in dict.fromkeys(part.store for part in source.view.parts):
+        for store in source.catalog.stores:
             storage.update(store.counters)
         return {
             "steps": self.steps,

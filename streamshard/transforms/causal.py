@@ -10,7 +10,7 @@ import numpy as np
 
 from streamshard.arguments import switch
 from streamshard.batching.allocation import empty
-from streamshard.batching.fields import IGNORED
+from streamshard.batching.fields import IGNORED, LOSS_MASKS
 from streamshard.errors import SettingsError
 from streamshard.format.values import without_torch
 from streamshard.inputs.processor import IMAGES, ImageProcessor
@@ -22,8 +22,6 @@ from streamshard.transforms.vision import image_arguments, leak_of_processor, pr
 
 if TYPE_CHECKING:
     import torch
-
-_USUAL_MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # Ours, and those of Hugging Face's libraries.
 
 
 def causal_lm(
@@ -153,7 +151,7 @@ class CausalLM:
         """The masks to apply: the one that was named, or else all that were stored for these tokens."""
         if self.mask is not None:
             return [field_name(batch, self.mask, "loss_mask", "causal_lm")] if self.mask else []
-        names = [tokens.mask_name, *_USUAL_MASKS] if tokens.is_main else [tokens.mask_name]
+        names = [tokens.mask_name, *LOSS_MASKS] if tokens.is_main else [tokens.mask_name]
         return [name for name in dict.fromkeys(names) if is_array(batch.get(name))]
 
     def _labels_name(self, batch: Mapping[str, Any], tokens: Tokens) -> str | None:

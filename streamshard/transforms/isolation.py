@@ -18,10 +18,9 @@ _MASK_MAKERS = {"create_causal_mask", "create_sliding_window_causal_mask", "crea
 _EXCEPTIONS = {"big_bird", "camembert", "data2vec-text", "git", "megatron-bert", "rembert", "xmod"}
 
 
-def check_keeps_apart(model: torch.nn.Module) -> None:
-    """Raises if this model would let the samples of a packed row see one another."""
-    if problem := leak_of(model):
-        raise SettingsError(problem)
+def is_older(version: str, oldest: tuple[int, int]) -> bool:
+    """Whether a library's version comes before this major and minor one."""
+    return tuple(map(int, version.split(".")[:2])) < oldest
 
 
 def leak_of(model: torch.nn.Module) -> str | None:
@@ -30,7 +29,7 @@ def leak_of(model: torch.nn.Module) -> str | None:
         return None  # What a model of the user's own does with position_ids is up to it.
     name = type(pretrained).__name__
     version = sys.modules["transformers"].__version__
-    if tuple(map(int, version.split(".")[:2])) < OLDEST_TRANSFORMERS:
+    if is_older(version, OLDEST_TRANSFORMERS):
         needed = ".".join(map(str, OLDEST_TRANSFORMERS))
         return (
             f"With transformers {version}, {name} may let the samples of a packed row see one another. "

@@ -8,15 +8,13 @@ from contextvars import ContextVar
 from typing import Any
 
 from streamshard.batching.jagged import is_jagged
-from streamshard.batching.keys import OFFSETS
+from streamshard.batching.keys import ID_KEYS, OFFSETS, SUFFIXES
 from streamshard.errors import SettingsError
 from streamshard.inputs.media import is_media
 from streamshard.transforms.arrays import is_array
 
 # The fields of the source whose batch is being transformed, and for each whether it is stored as numbers.
 STORED_FIELDS: ContextVar[Mapping[str, bool] | None] = ContextVar("stored fields", default=None)
-_IDS = ("_id", "_source")
-_SUFFIXES = ("_lengths", "_shapes", "_valid")
 # Hugging Face's models take their media under these names.
 _MEDIA_ARGUMENTS = (
     "pixel_values",
@@ -54,7 +52,7 @@ def passed_on(batch: Mapping[str, Any], used: Collection[str], transform: str) -
         field = _field_of(name, batch)
         if field in used or name == "_filler" or (field != name and field in _MEDIA_ARGUMENTS):
             continue
-        if name in _IDS or name in _MEDIA_ARGUMENTS or _was_made(field, batch[field], stored):
+        if name in ID_KEYS or name in _MEDIA_ARGUMENTS or _was_made(field, batch[field], stored):
             kept[name] = value
         elif field == name:
             dropped[name] = value
@@ -70,7 +68,7 @@ def passed_on(batch: Mapping[str, Any], used: Collection[str], transform: str) -
 def _field_of(name: str, batch: Mapping[str, Any]) -> str:
     """The field whose sizes or nulls a key describes, or else the key itself."""
     field = str(name).rpartition("_")[0]
-    describes = is_jagged(batch, field) if str(name).endswith(OFFSETS) else str(name).endswith(_SUFFIXES)
+    describes = is_jagged(batch, field) if str(name).endswith(OFFSETS) else str(name).endswith(SUFFIXES)
     return field if describes and field in batch else name
 
 
@@ -90,7 +88,7 @@ def _could_be_decoded(name: str, value: Any) -> bool:
     """Whether a value has more than a number for each sample or a whole number for each token."""
     if not is_array(value):
         return isinstance(value, list) and any(map(is_array, value))
-    return name not in _IDS and (value.ndim > 2 or (value.ndim == 2 and "float" in str(value.dtype)))
+    return name not in ID_KEYS and (value.ndim > 2 or (value.ndim == 2 and "float" in str(value.dtype)))
 
 
 def _is_media(name: str, value: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamshard.batching.fields import IGNORED
+from streamshard.batching.keys import VALID
 from streamshard.errors import SettingsError
 from streamshard.transforms.arrays import Array, array_at, like
 from streamshard.transforms.other_keys import passed_on
@@ -124,7 +125,7 @@ def _pair(batch: Mapping[str, Any], first: str, second: str, transform: str) -> 
     one, other = Tokens.find(batch, first, transform), Tokens.find(batch, second, transform)
     whole = np.ones(len(one.ids), bool)
     for side in (one, other):
-        if (valid := array_at(batch, f"{side.name}_valid")) is not None:
+        if (valid := array_at(batch, side.name + VALID)) is not None:
             whole &= valid
     return one, other, whole[:, None]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from streamshard.batching.fields import IGNORED, TOKEN_FIELDS, is_labels, is_mask
 from streamshard.batching.jagged import is_jagged
+from streamshard.batching.keys import LENGTHS, VALID
 from streamshard.errors import SettingsError
 from streamshard.format.values import without_torch
 from streamshard.transforms.arrays import Array, array_at, is_array
@@ -41,9 +42,9 @@ class Tokens:
                 raise SettingsError(f'"{name}" is not packed, since it is not as long as the length field.')
             real = without_torch(batch["segment_ids"]) > 0
             keys += ["segment_ids", "position_ids"]
-        elif (lengths := array_at(batch, f"{name}_lengths")) is not None:
+        elif (lengths := array_at(batch, name + LENGTHS)) is not None:
             real = np.arange(ids.shape[1]) < lengths[:, None]
-        elif (valid := array_at(batch, f"{name}_valid")) is not None:
+        elif (valid := array_at(batch, name + VALID)) is not None:
             real = np.broadcast_to(valid[:, None], ids.shape)
         else:
             real = np.ones(ids.shape, bool)
@@ -66,7 +67,7 @@ class Tokens:
 
     def is_beside(self, batch: Mapping[str, Any], name: str) -> bool:
         """Whether another field of the batch has a value for each of these tokens."""
-        lengths = array_at(batch, f"{name}_lengths")
+        lengths = array_at(batch, name + LENGTHS)
         return batch[name].shape == self.ids.shape and (lengths is None or np.array_equal(lengths, self.real.sum(1)))
 
     def beside(self, batch: Mapping[str, Any], name: str, role: str) -> Array:
@@ -124,5 +125,5 @@ def is_packed(batch: Mapping[str, Any]) -> bool:
 
     A stored field may be called `segment_ids` too, but only packing gives a row several lengths.
     """
-    lengths = (value for name, value in batch.items() if name.endswith("_lengths") and is_array(value))
+    lengths = (value for name, value in batch.items() if str(name).endswith(LENGTHS) and is_array(value))
     return "segment_ids" in batch and any(value.ndim == 2 for value in lengths)

@@ -1,5 +1,6 @@
 """Decoding keeps every promise, wherever it runs."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -37,6 +38,15 @@ def test_crops_differ_between_epochs_and_repeat_after_a_resume(url):
     assert list(first[0]) == ["data", "number"]
     assert not torch.equal(first[0]["data"], second[0]["data"])
     assert_resumes_at_every_step(lambda: ss.Loader(make(url)))
+
+
+@pytest.mark.parametrize(("dtype", "pad", "label"), [(np.uint8, 0, -100), (np.uint8, {"labels": 9}, 0), (bool, 0, 0)])
+def test_filler_for_a_damaged_batch_ignores_only_labels_that_are_padded_so(damaged, dtype, pad, label):
+    def add_labels(sample):
+        return sample | {"labels": np.zeros(2, dtype)}
+
+    batch = next(iter(make(damaged, shuffle=False, on_error="skip", pad=pad, sample_transform=add_labels)))
+    assert batch["_filler"].tolist() == [True] and batch["labels"].tolist() == [[label] * 2]
 
 
 def test_the_pixels_are_the_same_in_every_kind_of_process(url):

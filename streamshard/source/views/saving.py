@@ -6,9 +6,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from streamshard.order.id_set import AT_ONCE, IdSet
+from streamshard.order.id_set import IdSet
 from streamshard.order.selection import Selection
 from streamshard.order.settings import Measure
 from streamshard.source import saved_plans
@@ -83,16 +81,10 @@ def _save_filter(view: View, measures: Collection[Measure]) -> Iterator[str]:
         about = view.description_of(number)
         if portion.ids is None:
             yield from _save_costs_of_all(part, measures)
-            yield from saved_plans.save_ids(part, about, _every_id(portion.samples))
+            yield from saved_plans.save_ids(part, about, IdSet.of(portion.marks(), portion.samples))
         elif isinstance(portion.ids, IdSet):
             for measure in measures:
                 yield part.save_costs(measure, selections[number].costs(measure), about)
             yield from saved_plans.save_ids(part, about, portion.ids)
     if view.description and view.digest:
         yield saved_plans.save_digest(view.parts[0], view.description, view.digest)
-
-
-def _every_id(samples: int) -> IdSet:
-    """Returns the set of all ids of a dataset with so many samples."""
-    marks = (np.ones(min(AT_ONCE, samples - start), bool) for start in range(0, samples, AT_ONCE))
-    return IdSet.of(marks, samples)

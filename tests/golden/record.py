@@ -15,7 +15,7 @@ import numpy as np
 
 import streamshard as ss
 from tests.datasets import write_tokens
-from tests.golden import appends, cases, conversions, datasets, narrowings, orders, recipes, rules, weights
+from tests.golden import appends, cases, conversions, datasets, narrowings, orders, recipes, rules, stored, weights
 from tests.golden.pins import FIRST, SECOND, THIRD, command, pinned
 
 
@@ -119,6 +119,10 @@ def record_second():
 
 
 def record_third():
+    for url, write in stored.WRITERS.items():
+        if not url.exists():
+            write(url)
+    add_to(THIRD, "stored", stored.URLS, stored.pin)
     add_to(THIRD, "rules", rules.NEW_RUNS, rules.pin)
     add_to(THIRD, "weights", weights.RUNS, weights.pin)
     add_to(THIRD, "narrowings", narrowings.RUNS, narrowings.pin)

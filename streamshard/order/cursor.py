@@ -25,7 +25,7 @@ MAX_RANKS = 1 << 20
 MAX_LEGS = 256
 MAX_TEXT = 1 << 16
 _PREFIX = "ss1."
-_NARROWED_ORDER = 100  # Added to the order's version if legs had wider views, so that the second release refuses it.
+_NEW_MARK = 100  # Added to the order's version where the second release would give other batches, so that it refuses.
 
 
 class KnownView(NamedTuple):
@@ -123,7 +123,7 @@ def encode(cursor: Cursor) -> str:
     order = settings.pop("order")
     legs = map(encode_leg, cursor.legs)
     message = pb.Cursor(
-        order_version=order + _NARROWED_ORDER * (len(cursor.views) > 1),
+        order_version=order + _NEW_MARK * _is_new(cursor),
         data=cursor.data,
         shards=cursor.shards,
         view=cursor.view,
@@ -133,6 +133,13 @@ def encode(cursor: Cursor) -> str:
         **settings,
     )
     return as_text(_PREFIX, message.SerializeToString())
+
+
+def _is_new(cursor: Cursor) -> bool:
+    """Whether the batches that follow may depend on a field that the second release would pass over."""
+    settings = cursor.settings
+    drops_short_groups = settings.revision > 0 and settings.tail == "drop"
+    return len(cursor.views) > 1 or bool(settings.whole_parts) or drops_short_groups
 
 
 def encode_leg(leg: Leg) -> pb.Leg:
@@ -189,7 +196,7 @@ def decode(text: str) -> Cursor:
     with decoding():
         message = pb.Cursor.FromString(from_text(_PREFIX, text))
         views = tuple(KnownView(one.digest, one.left_out) for one in message.views)
-        if (order := message.order_version - _NARROWED_ORDER * (len(views) > 1)) > NEWEST_ORDER:
+        if (order := message.order_version - _NEW_MARK * (message.order_version > _NEW_MARK)) > NEWEST_ORDER:
             raise CursorMismatchError(f"The cursor has order version {order}. Upgrade streamshard.")
         check_revision(message.revision)
         if order < 1 or message.epoch > 2**32:

@@ -49,7 +49,7 @@ def encode(state: RecipeCursor) -> str:
         message.steering.written = steering.written
         message.steering.weights.extend(weights.get(name, 0) for name in names)
         message.steering.round_steps = steering.round_steps
-    has_new_state = any(any(one.appended) or one.prior for one in origin.sources)
+    has_new_state = any(any(one.appended) or one.prior or one.width for one in origin.sources)
     is_new = steering or has_new_state or any(one.dithered for one in rounds)
     prefix = cursor.NEW_RECIPE_PREFIX if is_new else cursor.RECIPE_PREFIX
     return cursor.as_text(prefix, zlib.compress(message.SerializeToString(), 1))

@@ -9,15 +9,18 @@ import posixpath
 import shutil
 import tempfile
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from streamshard.arguments import whole_number
 from streamshard.errors import CorruptDataError, NotFoundError, SettingsError
 from streamshard.storage import chained_urls, input_folders, local, local_ranges
 from streamshard.storage.cache import Cache, check_settings
+from streamshard.storage.failures import NoBucketError
 from streamshard.storage.input_folders import Location
 from streamshard.storage.remote import Remote
 from streamshard.storage.threads import REMOTE_THREADS, run_all
@@ -103,6 +106,17 @@ class Store:
         size = self.call(name, lambda files, path: _details(files, path)["size"])
         return None if size is None else int(size)
 
+    def age(self, name: str) -> timedelta:
+        """The time since the file was written. It is zero where the storage does not say."""
+
+        def look(files: Any, path: str) -> timedelta:
+            files.invalidate_cache()
+            with contextlib.suppress(NotImplementedError):
+                return timedelta(seconds=max(0, time.time() - files.modified(path).timestamp()))
+            return timedelta()
+
+        return self.call(name, look)
+
     def read(self, name: str) -> bytes:
         return bytes(self._fetch(name, 0, None))
 
@@ -131,12 +145,17 @@ class Store:
         if start == end:
             return b""
         data: bytes | memoryview
-        if (copies := self._copies) and copies.pid == os.getpid():
-            if again:
-                copies.forget(name)
-            data = copies.read(name, start, end, functools.partial(self.read, name))
-        else:
-            data = self._fetch(name, start, end)
+        try:
+            if (copies := self._copies) and copies.pid == os.getpid():
+                if again:
+                    copies.forget(name)
+                data = copies.read(name, start, end, functools.partial(self.read, name))
+            else:
+                data = self._fetch(name, start, end)
+        except NoBucketError:
+            raise
+        except NotFoundError:
+            raise self._missing(name) from None
         if len(data) != end - start:
             reason = f"expected {end - start} bytes and got {len(data)}; the file is truncated"
             raise CorruptDataError(reason, shard=self.url_of(name), offset=start)
@@ -198,6 +217,14 @@ class Store:
         for folder in {posixpath.dirname(name) for name in names} - {""} if self.local else ():
             with contextlib.suppress(OSError):
                 os.rmdir(self.remote.path(folder))
+
+    def _missing(self, name: str) -> NotFoundError:
+        """The error for a file that the manifest lists, and that is not there."""
+        return NotFoundError(
+            f"{self.url_of(name)} does not exist. If the dataset was overwritten, or a field was replaced or dropped, "
+            "since it was opened, then `streamshard clean` has removed the old files: open it again. Otherwise "
+            "restore the file from a copy."
+        )
 
     def _fetch(self, name: str, start: int, end: int | None) -> bytes | memoryview:
         """Fetches a range, or with no `end` the whole file. If the server ignores ranges, it starts keeping copies."""

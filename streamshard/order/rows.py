@@ -59,7 +59,9 @@ def pack_tape(samples: Tape, settings: Settings, rules: OrderRules, key: int) ->
     others = [part for part in range(len(samples.population.indexes)) if not settings.packs_whole(part)]
     whole = RowTape(samples.only(settings.whole_parts), replace(settings, pack_whole=True), rules, key_of(key, "whole"))
     cut = RowTape(samples.only(others), settings, rules, key)
-    return MergedRows(whole, cut) if whole.size and cut.size else whole if whole.size else cut
+    if whole.size and cut.size:
+        return MergedRows(whole, cut)
+    return whole if whole.size else cut
 
 
 class MergedRows(PackedRows):

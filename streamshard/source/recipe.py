@@ -124,7 +124,9 @@ def _mixed(sources: Mapping[str, Source]) -> Source:
 
 def _passes_by_name(given: float | Mapping[str, float] | None, names: Sequence[str]) -> dict[str, float]:
     """Checks `max_passes`, and returns it as a dict of the sources that have a finite limit."""
-    passes = dict(given) if isinstance(given, Mapping) else {} if given is None else dict.fromkeys(names, given)
+    if given is None:
+        return {}
+    passes = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
     for name, most in passes.items():
         if name not in names:
             raise SettingsError(f"max_passes names {name!r}, which is no source. The sources are: {', '.join(names)}.")

@@ -24,6 +24,7 @@ def normalize(stats: Mapping[str, Stats], *fields: str) -> Normalize:
     """Gives each feature of these fields zero mean and unit variance, by `source.stats`. A constant feature gives 0.
 
     It takes a batch or a sample. Floats keep their dtype, integers become float32, and padding and nulls stay put.
+    Outside a Dataset, give a single sample with windows as numpy, since its tensors can look like a batch with nulls.
 
     Args:
         stats: The statistics of the training data, `source.stats`.

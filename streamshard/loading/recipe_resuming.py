@@ -181,11 +181,11 @@ def _records(state: SourceState) -> list[bytes]:
 
 
 def _with_records(plan: RecipePlan, states: list[SourceState]) -> tuple[SourceState, ...]:
-    """The states, in which each narrowed source lists the samples that it leaves out, as far as there is room."""
+    """The states, in which each narrowed or grown source lists the samples that it leaves out, if there is room."""
     states = [replace(one, left_out=b"") if one.name in plan.names else one for one in states]
     room = narrowing.ROOM - sum(len(each.left_out) for one in states for each in (*one.wider, one))
     for number, one in enumerate(states):
-        if one.prior and one.name in plan.names:
+        if (one.prior or any(one.appended)) and one.name in plan.names:
             record = narrowing.record_of(plan.sources[one.name].view, _records(one), room)
             states[number] = replace(one, left_out=record)
             room -= len(record)

@@ -118,14 +118,26 @@ def test_a_source_at_its_limit_goes_on_with_exactly_its_new_samples(tmp_path, op
         assert ranks[0].consumed()["own"] == {"samples": 2 * steps, "tokens": 8 * steps, "passes": passes}
 
 
-@pytest.mark.parametrize("options", [{"max_tokens": 100}, {"batch_size": 4, "bucket": True}], ids=str)
-def test_a_round_of_pools_ends_where_the_new_samples_do(tmp_path, options):
+@pytest.mark.parametrize("new", [90, 900])
+@pytest.mark.parametrize(
+    "options",
+    [{"max_tokens": 100}, {"batch_size": 4, "bucket": True}, {"batch_size": 6, "group_by": "label"}],
+    ids=str,
+)
+def test_a_round_of_pools_ends_where_the_new_samples_do(tmp_path, options, new):
+    def resumed(state):
+        return loaders({"own": tmp_path}, 2000, state, 3, buffer_size=2000, **options)
+
     take(before := loaders({"own": write(tmp_path, range(60))}, 30, world_size=2, **options))
-    write(tmp_path, range(60, 150))
-    after = loaders({"own": tmp_path}, 200, before[0].state_dict(), 3, **options)
-    steps = [{token // 100 - 1 for token in tokens_in(step)} for step in take(after, 40)]
+    write(tmp_path, range(60, 60 + new))
+    after = resumed(before[0].state_dict())
+    batches = take(after, new // 8 + 4)
+    steps = [{token // 100 - 1 for token in tokens_in(step)} for step in batches]
     first_repeat = next(number for number, step in enumerate(steps) if min(step) < 60)
-    assert set().union(*steps[: first_repeat + 1]) >= set(range(60, 150))
+    assert set().union(*steps[: first_repeat + 1]) >= set(range(60, 60 + new))
+    for number in range(first_repeat - 2, first_repeat + 2):
+        again = resumed(after[0].dataset.state_dict(30 + number))
+        assert plain(take(again[:1], 2)) == plain([step[:1] for step in batches[number : number + 2]])
 
 
 def test_an_appended_sample_that_needs_the_new_width_stays_whole(tmp_path):

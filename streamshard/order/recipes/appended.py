@@ -26,6 +26,7 @@ class Appended(Front):
         self.width = rest.width
         self.start = self.end = start
         self.size = start + new.position_after(1)
+        self.appended_end = self.size + max(0, rest.appended_end - start)
         self.shards = shards
         self._new = new
         self._version = version
@@ -43,7 +44,6 @@ class Appended(Front):
 
     def rows_in_deck(self, position: int, width: int, least: int) -> int:
         if position < self.size:
-            # The row in which the new samples end is a deck by itself, so that no repeat is shuffled in before it.
             return max(1, (self.size - position) // width)
         return self.rest.rows_in_deck(position + self.end - self.size, width, least)
 

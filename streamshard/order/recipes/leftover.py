@@ -53,6 +53,7 @@ class Leftover(Front):
         self.start, self.end = moved, self.end + moved - self.start
         self._bounds = offsets_of((self._ranges[:, 1] - self._ranges[:, 2]) * width)
         self.size = int(self._bounds[-1])
+        self.appended_end = self._moved(self.rest.appended_end)
         self._unseen = functools.lru_cache(16)(self._find_unseen)
 
     def read(self, start: int, end: int) -> Pieces:
@@ -84,6 +85,11 @@ class Leftover(Front):
         )
         yield from (span for span in spans if span[0] < span[1])
         yield from self._find_beyond(sample, start, end)
+
+    def _moved(self, position: int) -> int:
+        """Returns the position here by which all has come that lay before a position on `rest`."""
+        unseen = np.clip(position - self._ranges[:, 0], 0, np.diff(self._bounds))
+        return int(unseen.sum()) + max(0, position - self.end)
 
     def _find_unseen(self, number: int) -> Pieces:
         """Shuffles one rank's range of a deck again, and returns the pieces that it had not delivered."""

@@ -55,6 +55,8 @@ class Narrowed(Front):
         self._bounds = self.start + totals[:, 2]
         self._deck_ends = self._bounds[last_of_deck]
         self.size = int(self._bounds[-1])
+        if appended_chunks := sum(start < before.appended_end for start, _ in self._sources):
+            self.appended_end = int(self._bounds[appended_chunks])
         samples, tokens = (delivered_by(before, first, self.start) + self._totals[-1]).tolist()
         prior = Prior(before.passes.prior.passes + passes, samples, tokens, self.size)
         self.rest = self.passes = passes_after(prior)

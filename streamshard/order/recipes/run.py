@@ -17,7 +17,6 @@ from streamshard.order.epoch import Lane
 from streamshard.order.extents import lay_out
 from streamshard.order.hashing import key_of
 from streamshard.order.rank_batches import RankBatches
-from streamshard.order.recipes.append_rounds import cut_after_appends
 from streamshard.order.recipes.leftover import Leftover
 from streamshard.order.recipes.narrowed import delivered_by
 from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget, population_of
@@ -69,16 +68,13 @@ class RecipeRun:
             offsets = offsets + self._counts_by_source(origin.interrupted)
         self.has_filler = bool(self.interrupted and self.interrupted.has_filler)
         self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.microsteps))
-        if any(self._states[name].insertions for name in names):
-            waiting = np.array(
-                [one.appended_ahead(start)[0] for one, start in zip(supplies, offsets.tolist(), strict=True)]
-            )
-            self.periods = cut_after_appends(self.periods, offsets, waiting, self._counts_in)
         self.offsets = {self.resumes_at: offsets}  # Where the supplies stand at the first steps of some rounds.
         if origin.known:
             self.offsets[origin.known[0]] = offsets + [origin.known[1].get(name, 0) for name in names]
         self._opened = functools.lru_cache(2)(self._open)
         self._round = functools.lru_cache(4)(self._make_round)
+        self._round_end = functools.cache(self._find_round_end)
+        self._rows_between = functools.lru_cache(4)(self._count_rows)
 
     @functools.cached_property
     def repackings(self) -> list[list[tuple[int, int, int]]]:
@@ -295,7 +291,31 @@ class RecipeRun:
         if step < self.resumes_at or step >= self.steps:
             return self.origin.step if step < self.resumes_at else step
         period = self._period_at(step)
-        return period.round_start(period.round_of(step))
+        start = period.round_start(period.round_of(step))
+        if self.origin.known and start < self.origin.known[0] <= step:
+            start = self.origin.known[0]
+        while self._round_end(start) <= step:
+            start = self._round_end(start)
+        return start
+
+    def _find_round_end(self, start: int) -> int:
+        """Returns the end of the round that starts at this step.
+
+        Pools are shuffled as a whole, so their round ends early if a source's appended samples run out in it. The step
+        that has both new samples and repeats is then a round by itself.
+        """
+        period = self._period_at(start)
+        end = period.round_start(period.round_of(start) + 1)
+        if period.steps_per_rotation:
+            return end
+        waiting = np.array([one.appended_end for one in self.supplies]) - self._offsets_at(start)
+        while (waiting > 0).any() and end > start + 1:
+            rows = self._rows_between(start, end)
+            run_out = (waiting > 0) & (waiting < rows)
+            if not run_out.any():
+                break
+            end = start + max(1, int(((end - start) * waiting[run_out] // rows[run_out]).min()))
+        return end
 
     def _make_round(self, start: int) -> Round:
         """Returns the `Round` that starts at this step: its length, its layout and each source's rows."""
@@ -304,7 +324,7 @@ class RecipeRun:
         if start >= self.steps:
             return Round(start, 0, (), (Leg(self.timeline.phases[-1].layout, 0),), leg_step=start)
         period = self._period_at(start)
-        end = period.round_start(period.round_of(start) + 1)
+        end = self._round_end(start)
         settings = self.timeline.phases[period.phase].settings
         counts = (self._offsets_at(end) - self._offsets_at(start)) // (settings.pack or 1)
         named = tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts).tolist())
@@ -341,26 +361,22 @@ class RecipeRun:
         step = target if target in self.offsets else max(known for known in list(self.offsets) if known < target)
         while step < target:
             period = self._period_at(step)
-            offsets = self.offsets[step]
-            settings = self.timeline.phases[period.phase].settings
-            if period.layout.budget:
-                end = period.round_start(period.round_of(step) + 1)
-                counts = self._counts_for_budget(period, offsets, end - step)
-            else:
-                end = min(target, period.end)
-                used = np.flatnonzero(period.counts)
-                counts = 0 * period.counts
-                rows = (np.array([step, end]) - period.start) * sum(period.layout.batch_sizes)
-                counts[used] = np.diff(share_out(rows, period.counts[used].tolist()), axis=0)[0]
+            width = self.timeline.phases[period.phase].settings.pack or 1
+            end = self._round_end(step) if period.layout.budget else min(target, period.end)
+            self.offsets[end] = self.offsets[step] + self._rows_between(step, end) * width
             step = end
-            self.offsets[end] = offsets + counts * (settings.pack or 1)
         return self.offsets[target]
 
-    def _counts_in(self, period: Period, offsets: Ints) -> Ints:
-        """Returns each source's rows in a period of one round that starts at these offsets."""
+    def _count_rows(self, start: int, end: int) -> Ints:
+        """Returns each source's rows between two steps of a period. Under a budget, those must be one round."""
+        period = self._period_at(start)
         if period.layout.budget:
-            return self._counts_for_budget(period, offsets, period.end - period.start)
-        return period.counts
+            return self._counts_for_budget(period, self._offsets_at(start), end - start)
+        used = np.flatnonzero(period.counts)
+        totals = (np.array([start, end]) - period.start) * sum(period.layout.batch_sizes)
+        counts = 0 * period.counts
+        counts[used] = np.diff(share_out(totals, period.counts[used].tolist()), axis=0)[0]
+        return counts
 
     def _counts_for_budget(self, period: Period, offsets: Ints, steps: int) -> Ints:
         """Returns each source's samples in a round of so many steps under the period's budget."""

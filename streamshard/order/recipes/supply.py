@@ -49,6 +49,7 @@ class Supply(ABC):
     packed: bool
     passes: Passes
     width = 0  # The tokens in a row if the source is packed whole, as `whole.py` describes.
+    appended_end = 0  # The position by which all appended samples have come once.
 
     @abstractmethod
     def read(self, start: int, end: int) -> Pieces:
@@ -94,12 +95,15 @@ class Supply(ABC):
         """Yields the first slot and the end of each deck of a source in a round, from slot `first` up to `rows`.
 
         Slot `first` lies at position `start`. A deck is shuffled as a whole, and ends with a pass, so that no sample
-        comes again before all have come.
+        comes again before all have come. So the row in which appended samples end is a deck by itself.
         """
         origin = start - first * width
         least = width * max(1, rows // _MOST_DECKS)
         while first < rows:
-            end = min(rows, first + self.rows_in_deck(origin + first * width, width, least))
+            position = origin + first * width
+            end = min(rows, first + self.rows_in_deck(position, width, least))
+            if position < self.appended_end:
+                end = min(end, first + max(1, (self.appended_end - position) // width))
             yield first, end
             first = end
 

@@ -176,9 +176,14 @@ class Repacked(Front):
         self.packed = True
         self.rest = self.passes = before.passes.at_width(width)
         next_pass = math.ceil(before.passes.passes_before(position_in_passes(before, start)))
-        self._stop = position_in_supply(before, before.passes.position_after(next_pass))
+        stop = position_in_supply(before, before.passes.position_after(next_pass))
         self.end = self.passes.position_after(next_pass)
-        self._rows, self._deck_ends = self._repack()
+        old_width = before.width
+        decks = before.decks(start, 0, (stop - start) // old_width, old_width)
+        spans = [(start + first * old_width, start + last * old_width) for first, last in decks]
+        self._rows, self._deck_ends = self._repack(spans)
+        appended_decks = sum(low < before.appended_end for low, _ in spans)
+        self.appended_end = self._deck_ends[appended_decks] if appended_decks else before.appended_end
         self._bounds = start + offsets_of(self._rows.lengths)
         self.size = int(self._bounds[-1])
 
@@ -215,13 +220,13 @@ class Repacked(Front):
     def delivered(self, position: int) -> Ints:
         return self.before.delivered(position) if position < self.start else super().delivered(position)
 
-    def _repack(self) -> tuple[Pieces, list[int]]:
-        """Packs what is left of the pass at the new width. Returns the rows, and the position where each deck ends."""
+    def _repack(self, decks: Sequence[Span]) -> tuple[Pieces, list[int]]:
+        """Packs these decks of the old rows at the new width. Returns the rows, and the position where each ends."""
         found = [Pieces.none()]
         ends = [self.start]
-        old_width = self.before.width
-        for first, last in self.before.decks(self.start, 0, (self._stop - self.start) // old_width, old_width):
-            left = self.before.read(self.start + first * old_width, self.start + last * old_width)
+        for start, end in decks:
+            first = (start - self.start) // self.before.width
+            left = self.before.read(start, end)
             left = left[left.samples != PADDING]
             cuts = _stretch_starts(np.ones_like(left.lengths), left.lengths, self.width)
             stretches = itertools.pairwise([0, *cuts, len(left.samples)])

@@ -12,7 +12,7 @@ from benchmarks.chart import draw_chart
 from benchmarks.columns import columns_table
 from benchmarks.convert import convert_table
 from benchmarks.decoding_media import media_table
-from benchmarks.fields import fields_table
+from benchmarks.fields import fields_table, scores_table
 from benchmarks.files import Files
 from benchmarks.images import images_table
 from benchmarks.in_place import in_place_table
@@ -95,6 +95,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace, Files], Tables]] = {
     "jagged": lambda given, _: {"jagged": partial(jagged_table, given.rounds)},
     "memory": lambda _, files: {"memory": partial(memory_table, files)},
     "fields": lambda given, files: {"fields": partial(fields_table, given.rounds, files)},
+    "scores": lambda given, _: {"scores": partial(scores_table, given.rounds)},
     "s3": lambda given, files: {"s3": partial(s3_table, given.rounds, files)},
     "latency": _latency,
     "convert": lambda given, files: {"convert": partial(convert_table, given.rounds, files)},

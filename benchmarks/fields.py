@@ -4,6 +4,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,8 @@ from benchmarks.workloads import BATCH_SIZE, WORKLOADS, Workload
 
 _SAMPLES, _SAMPLE_BYTES = 100_000, 1024
 _LAYOUTS = ["one group", "apart"]
+_SCORED = (20_000, 200_000)
+_OUTPUTS: dict[str, int | slice] = {"a score": 0, "128 floats": slice(None)}
 
 
 def fields_table(rounds: int, files: Files) -> str:
@@ -29,6 +32,45 @@ def fields_table(rounds: int, files: Files) -> str:
         rows += _reading(workload, rounds, files)
     header = ["measure", "all fields in one group", "a group of its own", "ratio"]
     return f"Rounds: {rounds}.\n\n{markdown_table(header, rows)}"
+
+
+def scores_table(rounds: int) -> str:
+    """How fast a model's outputs are stored, beside a loop that only computes them."""
+    rows = []
+    for samples in _SCORED:
+        seconds = fresh.call(time_model, samples, rounds)
+        rates = [f"{seconds['loop'] / seconds[output]:.0%}" for output in _OUTPUTS]
+        rows.append([f"{samples:,}", f"{samples / seconds['loop']:,.0f}", *rates])
+    header = ["samples", "samples a second in a plain loop", *(f"`add_fields` of {output}" for output in _OUTPUTS)]
+    return f"Rounds: {rounds}.\n\n{markdown_table(header, rows)}"
+
+
+def time_model(samples: int, rounds: int) -> Figures:
+    """The seconds that a small network takes for so many samples on one core, in a plain loop and in `add_fields`."""
+    import torch
+    from torch import nn
+
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    model = nn.Sequential(nn.Linear(256, 1536), nn.ReLU(), nn.Linear(1536, 1536), nn.Linear(1536, 128))
+    features = np.random.default_rng(0).random(samples * 256, np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        with ss.Writer(folder) as writer:
+            writer.write_table(pa.table({"x": pa.FixedSizeListArray.from_arrays(features, 256)}))
+
+        def measure(name: str) -> Figures:
+            def outputs(batch: dict[str, Any]) -> dict[str, Any]:
+                return {"y": model(batch["x"])[:, _OUTPUTS[name]]}
+
+            began = time.perf_counter()
+            if name == "loop":
+                for batch in ss.Loader(ss.Dataset(ss.open(folder).select("x"), batch_size=128, shuffle=False)):
+                    model(batch["x"])
+            else:
+                ss.add_fields(folder, outputs, batch_size=128, reads="x", replace=True)
+            return {"seconds": time.perf_counter() - began}
+
+        return {name: figures["seconds"] for name, figures in medians(["loop", *_OUTPUTS], rounds, measure).items()}
 
 
 def _adding() -> tuple[float, float]:

@@ -1,34 +1,28 @@
 """Computing new fields from a Loader's batches, on all ranks.
 
-Each rank takes an equal span of the samples that have no values yet, and saves its values in the journal. Then the
-ranks make the shards' files from those, and rank 0 publishes.
+Each rank takes an equal span of the samples that have no values yet, and stores its values as it goes. Then the
+ranks make the files of the shards that several ranks or attempts shared, and rank 0 publishes.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from streamshard.curating import given
-from streamshard.curating.checkpoints import Timer
-from streamshard.curating.computing import Computation, Returned, compute
+from streamshard.curating.computing import Computation, compute
 from streamshard.curating.group_files import bounds_of
-from streamshard.errors import InputError, SettingsError
-from streamshard.format.nested import Ints
-from streamshard.format.schema import concat
+from streamshard.curating.saving import Outputs, place_of
+from streamshard.errors import InputError
 from streamshard.training import host_columns
 from streamshard.training.dataset import Dataset
 from streamshard.training.loader import Loader
 from streamshard.training.lockstep import Lockstep
 from streamshard.writing import engines
-from streamshard.writing.journal import Journal, digest, save_checkpoint
+from streamshard.writing.journal import Journal, digest
 from streamshard.writing.shards import Written
-
-_CHECKPOINT_BYTES = 32 << 20
 
 
 def compute_in_batches(
@@ -108,83 +102,12 @@ def _run(setup: Computation, owners: Sequence[str], mask: np.ndarray[Any, Any], 
         with_ids=True,
         world_size=1,
     )
-    outputs = _Outputs(setup, owners, count)
-    with contextlib.closing(iter(Loader(dataset, device=setup.batching.device))) as batches:  # type: ignore[type-var]
+    loader = Loader(dataset, device=setup.batching.device)
+    with Outputs(setup, owners, mask, count) as outputs, contextlib.closing(iter(loader)) as batches:  # type: ignore[type-var]
         for batch in batches:
             ids = np.asarray(host_columns.copied(batch["_id"]))
             try:
                 made = setup.function(batch)
             except Exception as error:
-                outputs.save()
-                raise InputError(f"the function raised {error!r}.").at(_place(ids), None) from error
+                raise InputError(f"the function raised {error!r}.").at(place_of(ids), None) from error
             outputs.add(ids, made)
-    outputs.save()
-
-
-class _Outputs:
-    """The function's batches since the last checkpoint. They become Arrow together, which spares the loop that work."""
-
-    def __init__(self, setup: Computation, owners: Sequence[str], count: Callable[[int], None]) -> None:
-        dataset = setup.stored.manifest
-        self._store = setup.stored.store
-        self._owners = owners
-        self._count = count
-        self._shard_starts = dataset.first_samples[dataset.first_blocks]
-        self._returned = Returned(setup)
-        self._timer = Timer()
-        self._ids: list[Ints] = []
-        self._batches: list[dict[str, host_columns.Column]] = []
-        self._bytes = 0
-
-    def add(self, ids: Ints, made: object) -> None:
-        """Checks and keeps what the function returned for these samples, and saves when a checkpoint is due."""
-        if not isinstance(made, Mapping):
-            reason = f'the function returned {type(made).__name__}. Return a dict, such as {{"score": scores}}.'
-            raise InputError(reason).at(_place(ids), None)
-        is_first = not self._returned.fields
-        self._returned.check_fields(made, ids.item(0))
-        for name, values in made.items():
-            _check_column(name, values, ids)
-        columns = {name: host_columns.copied(values) for name, values in made.items()}
-        self._ids.append(ids)
-        self._batches.append(columns)
-        self._bytes += sum(map(host_columns.size_of, columns.values()))
-        if is_first or self._timer.due or self._bytes >= _CHECKPOINT_BYTES:
-            self.save()
-
-    def save(self) -> None:
-        """Stores the kept values, as one checkpoint for each range of consecutive ids in a shard."""
-        if not self._ids:
-            return
-        ids = np.concatenate(self._ids)
-        try:
-            columns = {
-                name: host_columns.joined([batch[name] for batch in self._batches]) for name in self._returned.fields
-            }
-            rows = concat(given.of_memory(columns).chunks)
-        except (InputError, SettingsError) as error:
-            raise InputError(str(error)).at(_place(ids), None) from None
-        self._returned.check_rows(rows, ids.item(0))
-        shards = np.searchsorted(self._shard_starts, ids, "right") - 1
-        cuts = np.flatnonzero((np.diff(ids) != 1) | (np.diff(shards) != 0)) + 1
-        for start, end in itertools.pairwise([0, *cuts.tolist(), len(ids)]):
-            save_checkpoint(self._store, self._owners[shards[start]], ids.item(start), rows[start:end])
-        self._ids = []
-        self._batches = []
-        self._bytes = 0
-        self._timer.restart()
-        self._count(len(ids))
-
-
-def _check_column(name: str, values: Any, ids: Ints) -> None:
-    """Refuses a returned column unless it has one value for each sample of the batch."""
-    is_sequence = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
-    if not is_sequence or len(values) != len(ids):
-        found = f"{len(values):,} values" if is_sequence else f"one {type(values).__name__}"
-        reason = f'the function returned {found} as "{name}". Return a tensor, array or list of {len(ids):,} rows.'
-        raise InputError(reason, field=name).at(_place(ids), None)
-
-
-def _place(ids: Ints) -> str:
-    """A batch's range of ids, in words for an error."""
-    return f"samples {ids[0]} to {ids[-1]}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -156,20 +156,23 @@ def _merged_types(
 
 def _work(setup: Computation, job: _ShardWork) -> Iterator[Event]:
     """Stores one shard's file, and yields it or the error."""
-    stored = setup.stored
     try:
-        if setup.function:
-            sizes = np.diff(bounds_of(stored.manifest, job.shard)).tolist()
-            blocks = in_blocks(_new_rows(setup, setup.function, job), sizes)
-        else:
-            blocks = stored_blocks(stored, job.shard, ())
-        first = next(blocks)
-        group = names.new_group(stored.manifest, [field.name for field in first.type], setup.index)
-        written = store_file(stored, job.shard, job.owner, group, itertools.chain([first], blocks))
+        rows = _new_rows(setup, setup.function, job) if setup.function else stored_blocks(setup.stored, job.shard, ())
+        segment = store_shard(setup, job.shard, job.owner, rows)
     except Exception as error:
         yield Failed(job.task, 0, 1, error)
     else:
-        yield Finished(job.task, 0, Segment((written,), summary.Summary(), (), 0, True))
+        yield Finished(job.task, 0, segment)
+
+
+def store_shard(setup: Computation, shard: int, owner: str, rows: Iterable[pa.Array]) -> Segment:
+    """Stores a shard's file from its samples' new fields, in arrays of any size, and returns the journal's record."""
+    stored = setup.stored
+    blocks = in_blocks(rows, np.diff(bounds_of(stored.manifest, shard)).tolist())
+    first = next(blocks)
+    group = names.new_group(stored.manifest, [field.name for field in first.type], setup.index)
+    written = store_file(stored, shard, owner, group, itertools.chain([first], blocks))
+    return Segment((written,), summary.Summary(), (), 0, True)
 
 
 class Returned:

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -124,3 +125,36 @@ def test_two_ranks_share_the_work_and_its_errors_with_or_without_a_process_group
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     subprocess.run([*torchrun, *meeting, script, url], check=True, timeout=120)
     assert values_of(url, "x") == IDS
+
+
+def test_files_are_stored_while_the_loop_goes_on_and_a_failure_loses_no_batch(url):
+    stored = set(Path(url).glob("*.zst"))
+
+    def embed(batch):
+        return {"x": batch["id"][:, None].expand(-1, 1 << 16)}
+
+    def fails_at_the_end(batch):
+        if batch["id"][0] < 56:
+            return embed(batch)
+        deadline = time.monotonic() + 30
+        while not (new := set(Path(url).glob("*.zst")) - stored) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        raise ValueError(f"stored: {bool(new)}")
+
+    with pytest.raises(ss.InputError, match="stored: True"):
+        ss.add_fields(url, fails_at_the_end, batch_size=2)
+    assert ss.add_fields(url, embed, batch_size=3, resume=True).reused == 56
+    assert [sample["x"][-1] for sample in ss.open(url)] == IDS
+
+
+def test_values_that_cannot_be_stored_stop_the_loop(url, monkeypatch):
+    save_computed_values_at_once(monkeypatch)
+    calls = []
+
+    def score(batch):
+        calls.append(batch)
+        return {"x": batch["key"] if len(calls) > 1 else batch["id"]}
+
+    with pytest.raises(ss.InputError, match=r"sample 1.*text"):
+        ss.add_fields(url, score, batch_size=1)
+    assert len(calls) < COUNT

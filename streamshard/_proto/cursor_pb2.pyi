@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Cursor(_message.Message):
-    __slots__ = ("order_version", "data", "shards", "view", "seed", "shuffle", "bucket", "tail", "pack", "pack_whole", "epoch", "legs", "whole_parts", "revision", "views")
+    __slots__ = ("order_version", "data", "shards", "view", "seed", "shuffle", "bucket", "tail", "pack", "pack_whole", "epoch", "legs", "whole_parts", "revision", "views", "has_first_view", "replacements")
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,8 @@ class Cursor(_message.Message):
     WHOLE_PARTS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     VIEWS_FIELD_NUMBER: _ClassVar[int]
+    HAS_FIRST_VIEW_FIELD_NUMBER: _ClassVar[int]
+    REPLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     order_version: int
     data: bytes
     shards: _containers.RepeatedScalarFieldContainer[int]
@@ -37,15 +39,19 @@ class Cursor(_message.Message):
     whole_parts: _containers.RepeatedScalarFieldContainer[int]
     revision: int
     views: _containers.RepeatedCompositeFieldContainer[KnownView]
-    def __init__(self, order_version: _Optional[int] = ..., data: _Optional[bytes] = ..., shards: _Optional[_Iterable[int]] = ..., view: _Optional[bytes] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., bucket: bool = ..., tail: _Optional[str] = ..., pack: _Optional[int] = ..., pack_whole: bool = ..., epoch: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., whole_parts: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., views: _Optional[_Iterable[_Union[KnownView, _Mapping]]] = ...) -> None: ...
+    has_first_view: bool
+    replacements: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, order_version: _Optional[int] = ..., data: _Optional[bytes] = ..., shards: _Optional[_Iterable[int]] = ..., view: _Optional[bytes] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., bucket: bool = ..., tail: _Optional[str] = ..., pack: _Optional[int] = ..., pack_whole: bool = ..., epoch: _Optional[int] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., whole_parts: _Optional[_Iterable[int]] = ..., revision: _Optional[int] = ..., views: _Optional[_Iterable[_Union[KnownView, _Mapping]]] = ..., has_first_view: bool = ..., replacements: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class KnownView(_message.Message):
-    __slots__ = ("digest", "left_out")
+    __slots__ = ("digest", "left_out", "counts")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     digest: bytes
     left_out: bytes
-    def __init__(self, digest: _Optional[bytes] = ..., left_out: _Optional[bytes] = ...) -> None: ...
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, digest: _Optional[bytes] = ..., left_out: _Optional[bytes] = ..., counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Leg(_message.Message):
     __slots__ = ("world_size", "batch_sizes", "max_tokens", "buffer_size", "steps", "limits", "group_by", "step_lengths", "replacements", "narrowings")
@@ -122,7 +128,7 @@ class Steering(_message.Message):
     def __init__(self, phase: _Optional[int] = ..., written: _Optional[bytes] = ..., weights: _Optional[_Iterable[float]] = ..., round_steps: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "prior", "wider", "promised", "removed", "left_out", "insertions", "appended", "first_block", "shares_with")
+    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "prior", "wider", "promised", "removed", "left_out", "replacements", "insertions", "appended", "first_block", "shares_with")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +147,7 @@ class SourceState(_message.Message):
     PROMISED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    REPLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     INSERTIONS_FIELD_NUMBER: _ClassVar[int]
     APPENDED_FIELD_NUMBER: _ClassVar[int]
     FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
@@ -163,11 +170,12 @@ class SourceState(_message.Message):
     promised: int
     removed: _containers.RepeatedScalarFieldContainer[int]
     left_out: bytes
+    replacements: int
     insertions: _containers.RepeatedScalarFieldContainer[int]
     appended: _containers.RepeatedScalarFieldContainer[int]
     first_block: bytes
     shares_with: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., prior: _Optional[_Iterable[int]] = ..., wider: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., promised: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., left_out: _Optional[bytes] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., prior: _Optional[_Iterable[int]] = ..., wider: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., promised: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., left_out: _Optional[bytes] = ..., replacements: _Optional[int] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step", "dithered", "narrowed")

@@ -62,7 +62,7 @@ def cursor(
 
 
 def _show_position(report: dict[str, Any]) -> None:
-    """Prints the cursor's epoch, step, settings and legs."""
+    """Prints the cursor's epoch, step, settings, legs and narrowings."""
     step = f"{report['step']:,}"
     if report["steps"]:
         step += f" of {report['steps']:,} ({report['progress']:.1%} done)"
@@ -72,6 +72,8 @@ def _show_position(report: dict[str, Any]) -> None:
         layout = as_arguments({name: value for name, value in leg.items() if name != "steps"})
         facts[f"leg {number}"] = f"steps {first:,} to {first + leg['steps'] - 1:,}: {layout}"
         first += leg["steps"]
+    if report["narrowed_at"]:
+        facts["narrowed"] = "at steps " + " ".join(map(str, report["narrowed_at"]))
     for name, value in facts.items():
         echo_wrapped(f"{name:<10}{value}", " " * 10)
     for note in report["notes"]:

@@ -157,7 +157,8 @@ def show_cursor(text: str, url: str | None, storage_options: dict[str, Any] | No
     if url:
         step += f" of {report['steps']:,}, in phase {report['phase']}"
     edit = f"at step {report['last_edit']:,}" if report["last_edit"] else "none"
-    for name, value in {"step": step, "settings": as_arguments(report["arguments"]), "last edit": edit}.items():
+    facts = {"step": step, "settings": as_arguments(report["arguments"]), "last edit": edit}
+    for name, value in (facts | _changes(report)).items():
         echo_wrapped(f"{name:<11}{value}", " " * 11)
     echo()
     _show_sources(report["sources"])
@@ -165,6 +166,22 @@ def show_cursor(text: str, url: str | None, storage_options: dict[str, Any] | No
         echo_wrapped("What the sources have given is estimated.")
     if report["unchanged"] is False:
         echo_wrapped("The recipe has been edited since, or a phase hides the batching that the run began with.")
+
+
+def _changes(report: dict[str, Any]) -> dict[str, str]:
+    """Describes the weights that were set, and the sources that were narrowed or appended to, if there are any."""
+    sources = report["sources"].items()
+    lists = {
+        "weights": [f"{name} {share:.1%}" for name, share in (report["weights"] or {}).items()],
+        "narrowed": [
+            f"{name} to {counted(one['pass_size'], 'sample')}" for name, one in sources if one.get("narrowed")
+        ],
+        "appended": [f"{counted(one['appended'], 'sample')} to {name}" for name, one in sources if one.get("appended")],
+    }
+    changes = {label: ", ".join(own) for label, own in lists.items() if own}
+    if report["weights"]:
+        changes["weights"] += f", from set_weights, for the rest of phase {report['weights_phase']}"
+    return changes
 
 
 def _show_sources(sources: dict[str, dict[str, Any]]) -> None:

@@ -36,7 +36,7 @@ class EpochPlanner(Planner):
         self._asked_order = settings.order
         self._versions: dict[tuple[tuple[int, ...] | None, tuple[int, ...]], Source] = {(None, ()): source}
         self._epochs: dict[tuple[Position, Leg], Epoch] = {}
-        self._records: dict[tuple[Source, tuple[KnownView, ...]], bytes] = {}
+        self._records: dict[tuple[Source, tuple[KnownView, ...] | None], bytes] = {}
         refuse_long_samples(source.population(), self.layout)
         if not self._can_go_on(source.identity, Position()):
             raise SettingsError(
@@ -171,19 +171,25 @@ class EpochPlanner(Planner):
         data, shards, _ = source.identity
         view = source.view.digest_in(settings.order) + self._batches_digest(position)
         views = self._views_at(position)
-        return {"cursor": cursor.encode(Cursor(data, shards, view, settings, position.epoch, legs, views))}
+        has_first_view = bool(views) and position.wider is None
+        replacements = replaced_fields.counts_in(source.view)
+        taken = Cursor(data, shards, view, settings, position.epoch, legs, views, has_first_view, replacements)
+        return {"cursor": cursor.encode(taken)}
 
     def _views_at(self, position: Position) -> tuple[KnownView, ...]:
         """The views that a position's cursor lists: the wider ones that its epoch has had, and then this run's."""
-        if position.wider is None:
-            return ()
         source = self.source_at(position)
-        if (source, position.wider) not in self._records:
-            earlier = [one.left_out for one in position.wider]
-            room = narrowing.ROOM - sum(map(len, earlier))
-            self._records[source, position.wider] = narrowing.record_of(source.view, earlier, room)
+        is_first = position.wider is None
+        if is_first and not narrowing.can_be_remade(source.view):
+            return ()
+        wider = position.wider or ()
+        key = source, position.wider
+        if key not in self._records:
+            earlier = [one.left_out for one in wider]
+            room = narrowing.FIRST_ROOM if is_first else narrowing.ROOM - sum(map(len, earlier))
+            self._records[key] = narrowing.record_of(source.view, earlier, room, lists_only=is_first)
         digest = source.view.digest_in(self.settings_at(position).order)
-        return (*position.wider, KnownView(digest, self._records[source, position.wider]))
+        return (*wider, KnownView(digest, self._records[key], narrowing.counts_of(source.view)))
 
     def position_of(self, state: Mapping[str, Any]) -> Position:
         taken = cursor.decode(cursor_text(state))
@@ -203,13 +209,13 @@ class EpochPlanner(Planner):
                 f"it was taken on other data (fingerprint {taken.data.hex()}, now {source.identity.data.hex()})"
             )
         elif not _goes_on(taken, source):
-            cause = replaced_fields.likely_cause(source.view)
+            cause = replaced_fields.likely_cause(source.view, taken.replacements)
             problems.append(f"it was taken with another view of the data{cause}. {narrowing.ADVICE}")
         if taken.data == source.identity.data:
             replaced_fields.check_legs(source.view, taken.legs)
         if problems:
             raise CursorMismatchError(f"The cursor does not belong to this run: {'; '.join(problems)}.")
-        wider = taken.views[:-1] if taken.views else None
+        wider = taken.views[:-1] if taken.views and not taken.has_first_view else None
         if taken.view != source.view.digest_in(order):
             wider = _views_of(taken) if taken.legs else ()
             taken = replace(taken, legs=narrowed_after(taken.legs))
@@ -287,9 +293,10 @@ def _found_beneath(view: View, known: tuple[KnownView, ...], order: int) -> list
     """The views that a cursor knows, up to the first that this one does not narrow."""
     found = []
     left_out = narrowing.decode_ids(())
-    for digest, record in known:
+    for digest, record, counts in known:
         left_out = narrowing.decode_ids([record], left_out)
-        if not (one := narrowing.find(view, lambda other: other.digest_in(order) == digest, left_out)):  # noqa: B023
+        one = narrowing.find(view, lambda other: other.digest_in(order) == digest, left_out, counts)  # noqa: B023
+        if not one:
             break
         found.append(one)
     return found

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.loading import replaced_fields
 from streamshard.loading.budgets import refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.loading.order_arguments import OrderArguments
 from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, refuse_rowless_samples
@@ -29,6 +30,9 @@ from streamshard.source.mixing import weights_by_name
 from streamshard.source.phase import MAX_STEPS
 from streamshard.source.recipe import Recipe
 from streamshard.source.source import Source
+from streamshard.source.views import narrowing
+
+_FIRST_RECORDS = 8  # All sources that have not been narrowed share the room of so many.
 
 
 class RecipePlan:
@@ -65,9 +69,10 @@ class RecipePlan:
         latest = zip(self.names, self.population.selections, strict=True)
         self._versions = {(name, self.fresh[name].shards): selection for name, selection in latest}
         self._runs: dict[Origin, RecipeRun] = {}
+        self._wider: dict[str, list[tuple[SourceState, Supply]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runs": {}}
+        return {**vars(self), "_runs": {}, "_wider": {}}
 
     def _plan_phases(self, arguments: OrderArguments) -> Iterator[PhasePlan]:
         """Yields each phase with its shares, settings and layout. What it leaves out is as in the phase before."""
@@ -113,7 +118,21 @@ class RecipePlan:
         states = {one.name: one for one in origin.sources}
         new = {name: self._first_state(part) for part, name in enumerate(self.names) if name not in states}
         states = self.limits.noted(states | new, new)
+        for name, record in self._first_records.items():
+            (replacements,) = replaced_fields.counts_in(self.sources[name].view)
+            left_out = states[name].left_out if states[name].prior else record
+            states[name] = replace(states[name], left_out=left_out, replacements=replacements)
         return replace(origin, sources=tuple(states[name] for name in sorted(states)))
+
+    @functools.cached_property
+    def _first_records(self) -> dict[str, bytes]:
+        """The ids that each source's list leaves out, if they are few, so that the list may grow later."""
+        records = {}
+        room = _FIRST_RECORDS * narrowing.FIRST_ROOM
+        for name, source in self.sources.items():
+            records[name] = narrowing.record_of(source.view, (), min(room, narrowing.FIRST_ROOM), lists_only=True)
+            room -= len(records[name])
+        return records
 
     def _first_state(self, part: int) -> SourceState:
         """The state of a source that has given nothing yet, with its row width if it is packed whole."""
@@ -149,12 +168,13 @@ class RecipePlan:
     def supply(self, state: SourceState) -> Supply:
         """The samples that a source in this state has yet to give, in their order."""
         source = self.sources[state.name]
+        built = self._wider.setdefault(state.name, [])
         if not state.wider and was_taken_on(source, state):
-            return edits.supply_of(state, [self.versions(state.name)], self.phases[0].settings)
+            return edits.supply_of(state, [self.versions(state.name)], self.phases[0].settings, built)
         found = views_of(source, state)
         assert found
         views = [_versions_of(one, then.shards) for one, then in zip(found, (*state.wider, state), strict=True)]
-        return edits.supply_of(state, views, self.phases[0].settings)
+        return edits.supply_of(state, views, self.phases[0].settings, built)
 
     def versions(self, name: str) -> edits.Versions:
         """A function that gives a source's samples as they were when it had so many shards."""

@@ -19,6 +19,7 @@ from streamshard.order.recipes import edits
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.timeline import Steering, Timeline
+from streamshard.source.overlap import first_blocks
 from streamshard.source.source import Source
 from streamshard.source.views import narrowing
 
@@ -94,15 +95,24 @@ def _differences(plan: RecipePlan, taken: RecipeCursor) -> Iterator[str]:
         if then.name not in plan.names:
             continue
         if not views_of(plan.sources[then.name], then):
-            yield (
-                f"it was taken with other data, or another view of it, under the name {then.name!r}"
-                f"{replaced_fields.likely_cause(plan.sources[then.name].view)}. {narrowing.ADVICE}. In YAML, keep the "
-                "source and its files of ids as they were, and list another: exclude: [first.txt, second.txt]. "
-                "Only data that shares no sample with it may take a name of its own, since a new name starts from the "
-                "beginning"
-            )
+            yield _other_source(plan.sources[then.name], then)
         if plan.pack_whole not in (None, bool(then.width)):
             yield f"pack_whole was {bool(then.width)} for {then.name!r}. Leave it out to go on as before"
+
+
+def _other_source(source: Source, then: SourceState) -> str:
+    """Says that a source is not the one that a cursor knows under its name, and what to do."""
+    problem = f"it was taken with other data, or another view of it, under the name {then.name!r}"
+    if not then.first_block or then.first_block in first_blocks(source):
+        problem += (
+            f"{replaced_fields.likely_cause(source.view, [then.replacements])}. {narrowing.ADVICE}. In YAML, add ids "
+            "at the end of the last file, or keep the files as they were and list another: "
+            "exclude: [first.txt, second.txt]"
+        )
+    return (
+        f"{problem}. Only data that shares no sample with it may take a name of its own, since a new name starts from "
+        "the beginning"
+    )
 
 
 def _unedited(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int] | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 
 from streamshard.errors import CursorMismatchError
 from streamshard.order.settings import Leg
@@ -22,14 +23,18 @@ def check_legs(view: View, legs: Iterable[Leg]) -> None:
             )
 
 
-def likely_cause(view: View) -> str:
-    """What to add to the message that a cursor has another view, if a replaced or dropped field would explain it."""
-    if view.replaced:
-        return f". This view reads {_listed(view.replaced)}, whose values have been replaced. {_ADVICE}"
-    stored = (part.manifest for part in view.stored)
-    if names := [name for dataset in stored for name in dataset.replaced]:
-        return f". That view may have read {_listed(names)}, whose values have been replaced or dropped"
-    return ""
+def counts_in(view: View) -> tuple[int, ...]:
+    """Counts, for each dataset of a view, how often an index field has been replaced or dropped."""
+    return tuple(len(part.manifest.replaced) for part in view.stored)
+
+
+def likely_cause(view: View, counts_then: Sequence[int]) -> str:
+    """What to add to the message that a cursor has another view, if this one reads a field that was replaced since."""
+    pairs = zip(view.stored, itertools.chain(counts_then, itertools.repeat(0)), strict=False)
+    names = [name for part, count in pairs for name in part.manifest.replaced[count:] if name in view.replaced]
+    if not names:
+        return ""
+    return f". This view reads {_listed(names)}, whose values have been replaced since. {_ADVICE}"
 
 
 def _listed(names: Iterable[str]) -> str:

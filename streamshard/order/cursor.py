@@ -29,10 +29,11 @@ _NEW_MARK = 100  # Added to the order's version where the second release would g
 
 
 class KnownView(NamedTuple):
-    """The digest of a view, and the samples that its last filter has `left_out`, if a cursor has room for them."""
+    """A view's digest, the samples that it has `left_out` if a cursor has room, and its `counts` in each dataset."""
 
     digest: bytes
     left_out: bytes = b""
+    counts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Position:
 class Cursor:
     """A position in an epoch, with digests of the `data` and the `view`, and the shard count of each dataset.
 
-    Once a run has been narrowed, `views` are those of this epoch, from the widest to its own.
+    Once a run has been narrowed, `views` are those of this epoch, from the widest to its own. Until then it
+    `has_first_view` there, if the digest alone would not do. `replacements` count each dataset's replaced fields.
     """
 
     data: bytes
@@ -93,6 +95,8 @@ class Cursor:
     epoch: int
     legs: tuple[Leg, ...]
     views: tuple[KnownView, ...] = ()
+    has_first_view: bool = False
+    replacements: tuple[int, ...] = ()
 
     @property
     def step(self) -> int:
@@ -130,6 +134,8 @@ def encode(cursor: Cursor) -> str:
         epoch=cursor.epoch,
         legs=legs,
         views=(pb.KnownView(**one._asdict()) for one in cursor.views),
+        has_first_view=cursor.has_first_view,
+        replacements=cursor.replacements if any(cursor.replacements) else (),
         **settings,
     )
     return as_text(_PREFIX, message.SerializeToString())
@@ -195,7 +201,7 @@ def decode(text: str) -> Cursor:
         raise CursorMismatchError("The cursor was taken in a recipe, and this run goes through a dataset's epochs.")
     with decoding():
         message = pb.Cursor.FromString(from_text(_PREFIX, text))
-        views = tuple(KnownView(one.digest, one.left_out) for one in message.views)
+        views = tuple(KnownView(one.digest, one.left_out, tuple(one.counts)) for one in message.views)
         if (order := message.order_version - _NEW_MARK * (message.order_version > _NEW_MARK)) > NEWEST_ORDER:
             raise CursorMismatchError(f"The cursor has order version {order}. Upgrade streamshard.")
         check_revision(message.revision)
@@ -214,7 +220,8 @@ def decode(text: str) -> Cursor:
     values = {field.name: getattr(message, field.name) for field in fields(Settings) if field.name != "order"}
     values["whole_parts"] = tuple(message.whole_parts)
     settings = Settings(**values, order=order)
-    return Cursor(message.data, tuple(message.shards), message.view, settings, message.epoch, legs, views)
+    cursor = Cursor(message.data, tuple(message.shards), message.view, settings, message.epoch, legs, views)
+    return replace(cursor, has_first_view=message.has_first_view, replacements=tuple(message.replacements))
 
 
 def check_narrowings(legs: tuple[Leg, ...], count: int) -> None:

@@ -57,6 +57,7 @@ class Epoch:
         policy = policy_of(populations[0], settings, layouts[0], self.rules)
         self.plan = Plan(policy.items(self.samples, key_of(key, "rows")), policy, key)
         self._kept_batches: BatchTape | None = None
+        self._narrowed: NarrowedTape | None = None
         self._rows = self.plan.tape if isinstance(self.plan.tape, PackedRows) else None
         self.plans = [self.plan]  # One for each leg.
         for leg, later, own in zip(legs, layouts[1:], populations[1:], strict=True):
@@ -90,6 +91,10 @@ class Epoch:
             self._rows = tape.rows
         elif is_narrower:
             tape = NarrowedTape(tape, population, lambda ids: ids[population.has(ids)])
+        if isinstance(tape, NarrowedTape):
+            if self._narrowed:
+                self._narrowed.clear_cache()
+            self._narrowed = tape
         return Plan(tape, policy_of(population, settings, layout, self.rules), key)
 
     @property

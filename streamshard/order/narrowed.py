@@ -19,12 +19,12 @@ from streamshard.order.settings import Measure, Settings
 from streamshard.order.tape import RunningCosts, Tape
 
 _CHUNK_ITEMS = 1 << 14
-_KEPT_CHUNKS = 64
+_KEPT_CHUNKS = 512  # On a longer tape, each narrowing goes through all the earlier ones again.
 _STRETCH_PIECES = 4096  # Enough to find a piece for nearly every gap in a row.
 
 
 class NarrowedTape(Tape):
-    """A tape of what `convert` keeps of another tape's items. It works in chunks, and caches only a few."""
+    """A tape of what `convert` keeps of another tape's items. It works in chunks, of which it caches 64 MiB."""
 
     def __init__(self, left: Tape, population: Population, convert: Callable[[Ints], Ints]) -> None:
         self._left = left
@@ -44,6 +44,10 @@ class NarrowedTape(Tape):
 
     def find(self, sample: int) -> Ints:
         return self._positions_of(np.array([sample]))
+
+    def clear_cache(self) -> None:
+        """Frees the cached chunks, once a narrower tape has its own."""
+        self._chunk.cache_clear()
 
     def _positions_of(self, items: Ints) -> Ints:
         """Returns the positions at which any of these items lie, by going through every chunk."""

@@ -34,7 +34,8 @@ def without(source: Source, ids: Ints) -> Source:
         raise SettingsError(
             f"exclude has the id {ids.max()}, but the dataset has {selection.index.samples:,} samples, numbered from 0."
         )
-    ids = np.unique(ids)
+    ids, places = np.unique(ids, return_index=True)
     positions = selection.before(ids)
-    positions = positions[selection.before(ids + 1) > positions]
+    is_there = selection.before(ids + 1) > positions
+    positions = positions[is_there][np.argsort(places[is_there])]  # Their order shows which were added to a file.
     return source.exclude(positions) if len(positions) else source

@@ -202,7 +202,9 @@ class Collator:
         found = np.result_type(*{array.dtype for array in filled})
         pad = padding.with_labels({name: found})[name]
         dtype = batch_dtype(found, stored is not None and stored.parsed, pad)
-        form = _Form(dtype, _emptied(filled[0].shape), bfloat16=_is_bfloat16(pieces[0]), packed=True, unpadded_dtype=found)
+        form = _Form(
+            dtype, _emptied(filled[0].shape), bfloat16=_is_bfloat16(pieces[0]), packed=True, unpadded_dtype=found
+        )
         settled = self._settle(name, form)
         return _field(name, form if settled.dtype is None else settled), ListedArrays(arrays)
 

@@ -23,6 +23,7 @@ KINDS = {
     "whole": lambda rng: {"pack": 128, "batch_size": rng.choice([1, 2]), "pack_whole": True},
 }
 COUNT = SIZES["code"]
+LARGE = 6000
 
 
 @pytest.fixture(scope="module")
@@ -251,3 +252,155 @@ def test_a_mix_and_a_run_on_many_ranks_are_narrowed_too(url, tmp_path):
         state = dataset.state_dict(step=number + 1)
     wanted = {(part, n) for part, name in enumerate(("code", "web")) for n in range(SIZES[name]) if n % 3 < 2}
     assert {seen[one] for one in wanted} == {1}
+
+
+def loader_on(view, recipe, state=None, **options):
+    data = ss.Recipe({"code": view}, [ss.Phase(steps=9999)]) if recipe else view
+    return ranks_of(data, 1, state, **{"batch_size": 8} | options)[0]
+
+
+def next_ids(loader, steps):
+    return [number for (batch,) in take([loader], steps) for number in batch["_id"].tolist()]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    url = str(tmp_path_factory.mktemp("narrowing") / "large")
+    with ss.Writer(url, index=["label"]) as writer:
+        for number in range(LARGE):
+            writer.write({"tokens": np.array([number]), "label": number % 3})
+    return url
+
+
+FOLLOWED_BY = {
+    "nothing": lambda view: view,
+    "other views": lambda view: view.where("label", "<", 2).split(0.1)[0].truncate(5),
+}
+
+
+@pytest.mark.parametrize("recipe", [False, True])
+@pytest.mark.parametrize("then", FOLLOWED_BY)
+@pytest.mark.parametrize(("count", "arranged"), [(60, sorted), (1500, list)])
+def test_the_list_that_a_run_began_with_may_grow(large, recipe, then, count, arranged):
+    source, ids = ss.open(large), random.Random(0).sample(range(LARGE), 2000)
+    state, seen = None, []
+    for end in (count, count + 1, count + 300):
+        view = FOLLOWED_BY[then](source.exclude(arranged(ids[:end] + ids[:3])))
+        loader = loader_on(view, recipe, state, batch_size=50)
+        seen += next_ids(loader, 2)
+        state = loader.state_dict()
+        if end == count:
+            assert len(loader_on(view, recipe, state, batch_size=50).state_dict()["cursor"]) < 400
+    wanted = {int(one["tokens"][0]) for one in view} - set(seen[:200])
+    rest = seen[200:] + next_ids(loader_on(view, recipe, state, batch_size=50), -(-len(wanted) // 50) - 2)
+    assert set(rest) >= wanted
+    assert set(rest[: len(wanted) // 50 * 50]) <= wanted
+    assert set(rest).isdisjoint(ids[: count + 300])
+
+
+@pytest.mark.parametrize("recipe", [False, True])
+def test_a_subset_may_shrink(url, recipe):
+    before = loader_on(ss.open(url).subset(range(0, 200, 2)), recipe)
+    wanted = set(range(0, 200, 4)) - set(next_ids(before, 3))
+    after = loader_on(ss.open(url).subset(range(0, 200, 4)), recipe, before.state_dict(), batch_size=1)
+    assert sorted(next_ids(after, len(wanted))) == sorted(wanted)
+
+
+@pytest.mark.parametrize("recipe", [False, True])
+def test_a_long_list_that_grew_in_its_middle_is_refused_with_two_ways_that_work(large, recipe):
+    source, first = ss.open(large), set(random.Random(0).sample(range(1, LARGE), 1500))
+    before = loader_on(source.exclude(first), recipe)
+    next_ids(before, 2)
+    with pytest.raises(ss.CursorMismatchError, match=r"exclude\(first\).exclude\(second\).*\[\*first, \*second\]"):
+        loader_on(source.exclude(sorted({0, *first})), recipe, before.state_dict())
+    stacked = loader_on(source.exclude(first).exclude([0]), recipe, before.state_dict())
+    appended = loader_on(source.exclude([*first, 0]), recipe, before.state_dict())
+    assert next_ids(stacked, 5) == next_ids(appended, 5)
+
+
+def test_a_long_file_of_ids_may_grow_at_its_end(large, tmp_path):
+    def loader(ids, state=None):
+        (tmp_path / "bad.txt").write_text("\n".join(map(str, ids)))
+        sources = {"code": {"url": large, "where": "label < 2", "exclude": "bad.txt"}}
+        (tmp_path / "recipe.yaml").write_text(json.dumps({"sources": sources, "phases": [{"steps": 99}]}))
+        return ranks_of(ss.Recipe.load(str(tmp_path / "recipe.yaml")), 1, state, batch_size=50)[0]
+
+    ids = random.Random(0).sample(range(LARGE), 2500)
+    before = loader(ids[:1500])
+    wanted = {number for number in range(LARGE) if number % 3 < 2} - {*ids, *next_ids(before, 2)}
+    rest = next_ids(loader(ids, before.state_dict()), len(wanted) // 50)
+    assert len(wanted.intersection(rest)) == len(rest)
+
+
+@pytest.mark.parametrize(("kind", "weights"), [("fixed", [3, 1]), ("budget", [3, 1]), ("packed", None)])
+def test_the_sources_of_a_mix_are_narrowed_one_by_one(url, tmp_path, kind, weights):
+    code, web = ss.open(url), ss.open(write_source(tmp_path / "web", "web", range(SIZES["web"])))
+    options, whole, tally, state = KINDS[kind](random.Random(0)), Tally(), Tally(), None
+    mixes = [
+        ss.mix(sources, weights)
+        for sources in (
+            [code, web.exclude([7])],
+            [code.where("label", "<", 2), web.exclude([7])],
+            [code.where("label", "<", 2), web.exclude([0, 7, 9])],
+        )
+    ]
+    whole.add(take(ranks_of(mixes[0], 2, **options)))
+    wanted = {"code": [n for n in range(COUNT) if n % 3 < 2], "web": sorted(set(range(SIZES["web"])) - {0, 7, 9})}
+    for mix, world_size, steps in zip(mixes, (2, 3, 1), (2, 2, None), strict=True):
+        loaders = ranks_of(mix, world_size, state, **options)
+        tally.add(take(loaders, steps))
+        state = loaders[0].state_dict()
+        if mix is mixes[0]:
+            frozen = tally.of("code", range(2, COUNT, 3))
+    assert tally.of("code", range(2, COUNT, 3)) == frozen
+    for name, ids in wanted.items():
+        assert tally.of(name, ids) == whole.of(name, ids)
+    (fresh,) = ranks_of(mixes[2], **options)
+    fresh.set_epoch(1)
+    assert [batch["tokens"].tolist() for batch in loaders[0]] == [batch["tokens"].tolist() for batch in fresh]
+
+
+def test_a_mix_with_other_weights_is_refused(url, large):
+    sources = [ss.open(url), ss.open(large)]
+    state = loader_on(ss.mix(sources, [1, 1]), False).dataset.state_dict(step=2)
+    with pytest.raises(ss.CursorMismatchError, match="on top of the whole"):
+        loader_on(ss.mix([sources[0].exclude([1]), sources[1]], [1, 2]), False, state)
+
+
+@pytest.mark.parametrize("recipe", [False, True])
+def test_a_refusal_blames_only_a_field_that_the_view_reads_and_that_was_replaced_since(tmp_path, recipe):
+    def refusal(view, state):
+        with pytest.raises(ss.CursorMismatchError, match="another view") as caught:
+            loader_on(view, recipe, state)
+        return str(caught.value)
+
+    url = write_source(tmp_path / "code", "code", range(60))
+    x = np.arange(60)
+    ss.add_fields(url, {"x": x}, index=["x"])
+    before = loader_on(ss.open(url).where("x", "<", 30), recipe).dataset.state_dict(step=1)
+    by_label = loader_on(ss.open(url).where("label", "<", 1), recipe).dataset.state_dict(step=1)
+    ss.add_fields(url, {"x": 60 - x}, replace=True)
+    after = loader_on(ss.open(url).where("x", "<", 30), recipe).dataset.state_dict(step=1)
+    assert "replaced since" in refusal(ss.open(url).where("x", "<", 30), before)
+    assert "replaced" not in refusal(ss.open(url).where("x", "<", 40), after)
+    assert "replaced" not in refusal(ss.open(url).where("label", "<", 2), by_label)
+
+
+def test_the_command_shows_narrowings_appends_and_weights(url, tmp_path):
+    state = loader_on(ss.open(url), False).dataset.state_dict(step=3)
+    cursor = loader_on(ss.open(url).exclude([1]), False, state).dataset.state_dict(step=5)["cursor"]
+    assert "narrowed  at steps 3\n" in command("cursor", cursor, url)
+
+    def loader(code, state=None):
+        return ranks_of(ss.Recipe({"code": code, "web": ss.open(web)}, [ss.Phase(steps=99)]), 1, state, batch_size=4)[0]
+
+    web = write_source(tmp_path / "web", "web", range(100))
+    before = loader(ss.open(url))
+    take([before], 3)
+    write_source(web, "web", range(100, 120), mode="append")
+    after = loader(ss.open(url).exclude([1]), before.state_dict())
+    after.set_weights({"code": 1, "web": 3})
+    shown = command("cursor", after.state_dict()["cursor"])
+    assert "weights    code 25.0%, web 75.0%, from set_weights" in shown
+    assert f"narrowed   code to {COUNT - 1} samples" in shown
+    assert "appended   20 samples to web" in shown

@@ -204,7 +204,7 @@ def test_the_refusal_of_a_changed_exclusion_says_what_to_write(folder):
     before = loader_of(folder, "exclude: [1, 2]")
     seen = next_ids(before, 3)
     with pytest.raises(ss.CursorMismatchError, match=r"In YAML.*exclude: \[first.txt, second.txt\]"):
-        loader_of(folder, f"exclude: {list(range(1, 70))}").load_state_dict(before.state_dict())
+        loader_of(folder, f"exclude: {list(range(2, 70))}").load_state_dict(before.state_dict())
     after = loader_of(folder, f"exclude: [[1, 2], {list(range(1, 70))}]")
     after.load_state_dict(before.state_dict())
     wanted = {0, *range(70, 84)} - set(seen)

@@ -135,6 +135,9 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
             "samples" if taken.packed else "tokens": None,
             "edits": [_step_of(edit) for edit, _, _ in one.leftovers],
             "left_over": None,
+            "pass_size": one.samples,
+            "narrowed": one.prior is not None,
+            "appended": one.appended[0],
         }
     exact = round.has_slots or not any(leg.steps for leg in round.legs)
     if recipe is None and any(one.width for one in origin.sources):
@@ -146,6 +149,8 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
         "phase": None,
         "last_edit": last_edit * microsteps + origin.microsteps,
         "arguments": cursor_flags(taken, recipe.source if recipe else None).as_dict(),
+        "weights": dict(origin.steering.weights) if origin.steering else None,
+        "weights_phase": origin.steering.phase if origin.steering else None,
         "exact": exact,
         "unchanged": None,
         "sources": sources,

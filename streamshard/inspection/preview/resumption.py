@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,7 +35,7 @@ class Provenance:
 
 
 def narrowed_as(cursor: Cursor, source: Source) -> Source:
-    """A whole dataset less the samples that the cursor of a narrowed run lists, if it lists any."""
+    """A whole dataset less the samples that a cursor lists as left out, if it lists any."""
     left_out = narrowing.decode_ids(one.left_out for one in cursor.views)
     view = narrowing.without(source.view, left_out) if len(left_out) else None
     return source._with(view) if view else source
@@ -130,6 +131,7 @@ def cursor_report(cursor: Cursor, source: Source, rank: int | None, most_ranks: 
         "order": cursor.settings.order,
         "settings": settings_arguments(cursor.settings, source),
         "legs": [{"steps": leg.steps, **layout_arguments(leg.layout, source)} for leg in cursor.legs],
+        "narrowed_at": _narrowed_at(cursor),
         "data": provenance.kind,
         "notes": [],
         "ranks": [],
@@ -149,6 +151,13 @@ def cursor_report(cursor: Cursor, source: Source, rank: int | None, most_ranks: 
     for one, ids in zip(ranks, batches_at(epoch, position.step, ranks), strict=True):
         report["ranks"].append({"rank": one, "blocks": _blocks_of(planner.source, ids)})
     return report
+
+
+def _narrowed_at(cursor: Cursor) -> list[int]:
+    """The steps of a cursor's epoch from which it had a narrower view."""
+    ends = itertools.accumulate(leg.steps for leg in cursor.legs)
+    since = itertools.pairwise([*(leg.narrowings for leg in cursor.legs), 0])
+    return [end for end, (before, after) in zip(ends, since, strict=True) if before != after]
 
 
 def _blocks_of(source: Source, ids: Ints) -> list[dict[str, Any]]:

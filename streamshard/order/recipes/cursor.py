@@ -185,6 +185,7 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
         promised=message.promised,
         removed=(removed_samples, removed_tokens),
         left_out=message.left_out,
+        replacements=message.replacements,
     )
 
 

@@ -94,16 +94,21 @@ def round_steps_after(before: Origin, now: Origin, virtual_ranks: int) -> int:
     return max(shortest, min(calls * (now.step - before.step), 2**31))
 
 
-def supply_of(state: SourceState, views: Sequence[Versions], settings: Settings) -> Supply:
+def supply_of(
+    state: SourceState, views: Sequence[Versions], settings: Settings, built: list[tuple[SourceState, Supply]]
+) -> Supply:
     """Builds a source's supply from its state: its passes, behind all that edits have put in front of them.
 
-    `views` has the samples of each of its `wider` states, and then its own.
+    `views` has the samples of each of its `wider` states, and then its own. `built` has the supplies of wider states
+    from the last call, which are slow to build again, and is brought up to date.
     """
-    states = [*state.wider, state]
-    supply = _in_one_view(states[0], views[0], settings, None)
-    for then, now, version in zip(states, states[1:], views[1:], strict=False):
-        supply = _in_one_view(now, version, settings, (supply, then))
-    return supply
+    wider = None
+    for number, then in enumerate(state.wider):
+        if number == len(built) or built[number][0] != then:
+            built[number:] = [(then, _in_one_view(then, views[number], settings, wider))]
+        wider = built[number][1], then
+    del built[len(state.wider) :]
+    return _in_one_view(state, views[-1], settings, wider)
 
 
 def _in_one_view(

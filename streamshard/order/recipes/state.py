@@ -60,6 +60,7 @@ class SourceState:
     promised: int = field(default=0, repr=False)
     removed: tuple[int, int] = field(default=(0, 0), repr=False)
     left_out: bytes = field(default=b"", repr=False)  # As in a `KnownView`.
+    replacements: int = field(default=0, repr=False)  # How often its dataset's index fields have been replaced.
 
     def estimate(self, amount: int, packed: bool) -> dict[str, float]:
         """Estimates the samples, tokens and passes in an `amount` that it has given, without opening its data."""

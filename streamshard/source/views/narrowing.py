@@ -1,11 +1,13 @@
 """Finding the wider views with which a run began, beneath the one that it has now.
 
 A cursor knows each by its digest. One that the user has since replaced, such as an `exclude` of fewer samples, is made
-again from the ids that the cursor holds.
+again: from the ids that the cursor holds, or from as many of the list's first ids as leave the count that it holds.
 """
 
 from __future__ import annotations
 
+import itertools
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
@@ -15,15 +17,21 @@ from streamshard.errors import CursorMismatchError, SettingsError
 from streamshard.format.nested import Ints
 from streamshard.order.id_set import AT_ONCE, Bools, IdSet, as_array
 from streamshard.source.views.filter import Filter
+from streamshard.source.views.mix import Mix
+from streamshard.source.views.subset import Subset
 from streamshard.source.views.view import View
 
 ROOM = 16 << 10  # The bytes of a cursor that may hold ids.
-_MOST_IDS = 1 << 18  # That one view may add to them.
+FIRST_ROOM = 256  # The same for a view that has not been narrowed, since most never are.
+_IDS_A_BYTE = 16  # More ids than this for each byte of room are not even tried.
 _MOST_BYTES = 1 << 25  # More than zlib can make of all that room.
 ADVICE = (
     "To remove samples, keep the view as it was, with each filter that the run has had, and add one on top, as in "
-    "source.exclude(first).exclude(second). Its positions count in the view beneath it"
+    "source.exclude(first).exclude(second), or on top of the whole ss.mix. Its positions count in the view beneath it. "
+    "Or append the new ids to the last list, as in source.exclude([*first, *second])"
 )
+Counts = tuple[int, ...]  # How many different samples a view has of each of its parts.
+_MADE = weakref.WeakKeyDictionary[View, dict[Counts, View]]()  # One load looks for each wider view several times.
 
 
 class Without(Filter):
@@ -54,12 +62,82 @@ def without(view: View, ids: Ints) -> View | None:
         return None
 
 
-def find(view: View, is_sought: Callable[[View], bool], left_out: Ints) -> View | None:
-    """Finds the wider view that `is_sought` accepts: one beneath this, as it is or less the `left_out` ids."""
-    if found := next(filter(is_sought, beneath(view)), None):
+def counts_of(view: View) -> Counts:
+    """Counts the different samples that a view has of each part."""
+    return tuple(portion.count for portion in view.portions)
+
+
+def can_be_remade(view: View) -> bool:
+    """Whether a view has a list that may grow, or a mix whose sources may be narrowed."""
+    return any(one.rule and (one.rule.is_list or isinstance(one.rule, Mix)) for one in _steps_of(view))
+
+
+def find(view: View, is_sought: Callable[[View], bool], left_out: Ints, counts: Counts) -> View | None:
+    """Finds the wider view that `is_sought` accepts: one beneath this, or one that is made again.
+
+    `left_out` are ids that it lacked, and `counts` are its own, or empty if the cursor does not tell.
+    """
+    if found := next((one for one in beneath(view) if counts in ((), counts_of(one)) and is_sought(one)), None):
         return found
-    made = (without(one, left_out) for one in beneath(view) if len(left_out))
-    return next((one for one in made if one and is_sought(one) and not any(map(len, _only_in(view, one)))), None)
+    known = _MADE.setdefault(view, {})
+    if counts in known and is_sought(known[counts]):
+        return known[counts]
+    for one in filter(is_sought, _remade(view, left_out, counts)):
+        if not any(map(len, _only_in(view, one))):
+            known[counts] = one
+            return one
+    return None
+
+
+def _remade(view: View, left_out: Ints, counts: Counts) -> Iterator[View]:
+    """Yields views with these counts that the user may have replaced by this one."""
+    for one in beneath(view):
+        for made in _with_other_ids(one, left_out, sum(counts)):
+            if made and counts in ((), counts_of(made)):
+                yield made
+    if len(counts) == len(view.parts) and (mix := _with_wider_sources(one, left_out, counts)):
+        yield mix
+
+
+def _with_other_ids(view: View, left_out: Ints, count: int) -> Iterator[View | None]:
+    """Yields the view less some ids, and with those or the first of its own in place of its last list."""
+    if len(left_out) and sum(counts_of(view)) > count:
+        yield without(view, left_out)
+    if not (unlisted := view.unlisted) or (excluded := sum(counts_of(unlisted)) - count) < 0:
+        return
+    yield without(unlisted, left_out)
+    if count:
+        rule = next(one.rule for one in _steps_of(view) if isinstance(one.rule, Subset))
+        yield without(unlisted, np.sort(rule.excluded_in_order(unlisted)[:excluded]))
+
+
+def _with_wider_sources(view: View, left_out: Ints, counts: Counts) -> View | None:
+    """Returns a mix as it was when its sources had these counts, or None if the view is no such mix."""
+    if view.rule and view.rule.changes_lengths:
+        mix = _with_wider_sources(view.parents[0], left_out, counts)
+        return mix and View([mix], view.rule)
+    if not isinstance(view.rule, Mix):
+        return None
+    parents = []
+    first = 0
+    for parent in view.parents:
+        end = first + len(parent.parts)
+        own = counts[first:end]
+        ids = left_out[left_out >= view.first_ids[first]] - view.first_ids[first]
+        wider = itertools.chain(beneath(parent), _remade(parent, ids, own))
+        if not (found := next((one for one in wider if counts_of(one) == own), None)):
+            return None
+        parents.append(found)
+        first = end
+    return View(parents, view.rule)
+
+
+def _steps_of(view: View) -> Iterator[View]:
+    """Yields a view, and each beneath it from which only filters and changes to lengths lead up to it."""
+    yield view
+    while view.rule and (view.rule.narrows or view.rule.changes_lengths):
+        view = view.parents[0]
+        yield view
 
 
 def encode_ids(ids: Ints) -> bytes:
@@ -80,17 +158,39 @@ def decode_ids(records: Iterable[bytes], known: Ints | None = None) -> Ints:
     return np.unique(np.concatenate(found))
 
 
-def record_of(view: View, earlier: Iterable[bytes], room: int) -> bytes:
-    """Encodes the ids that a view's last filter leaves out, less those in the `earlier` records.
+def record_of(view: View, earlier: Iterable[bytes], room: int, lists_only: bool = False) -> bytes:
+    """Encodes the ids that a view's last list and last filter leave out, less those in the `earlier` records.
 
-    Returns no bytes if they would take more than `room`.
+    A filter whose ids do not fit in the `room` is passed over.
     """
     known = decode_ids(earlier)
-    if not (wider := view.wider) or wider.size - view.size > _MOST_IDS + len(known):
-        return b""
-    ids = [as_array(own) + first for own, first in zip(_only_in(wider, view), view.first_ids, strict=False)]
-    record = encode_ids(np.setdiff1d(np.concatenate(ids), known))
-    return record if len(record) <= room else b""
+    record = b""
+    for first, own in _last_filters(view, lists_only):
+        wider = own.parents[0]
+        if sum(counts_of(wider)) - sum(counts_of(own)) > _IDS_A_BYTE * room + len(known):
+            continue
+        pairs = zip(_only_in(wider, own), own.first_ids, strict=False)
+        ids = np.concatenate([first + start + as_array(lost) for lost, start in pairs])
+        longer = encode_ids(np.setdiff1d(decode_ids([record], ids), known, assume_unique=True))
+        record = longer if len(longer) <= room else record
+    return record
+
+
+def _last_filters(view: View, lists_only: bool) -> Iterator[tuple[int, View]]:
+    """Yields the views that the last list and the last filter made, each with its first id in this view.
+
+    A mix with no filter on top has those of its sources.
+    """
+    steps = list(_steps_of(view))
+    filters = [one for one in steps if one.rule and one.rule.narrows]
+    lists = [one for one in filters if one.rule and one.rule.is_list]
+    for one in dict.fromkeys(lists[:1] if lists_only else lists[:1] + filters[:1]):
+        yield 0, one
+    if not filters and isinstance(steps[-1].rule, Mix):
+        first = 0
+        for parent in steps[-1].parents:
+            yield from ((first + start, one) for start, one in _last_filters(parent, lists_only))
+            first += int(parent.first_ids[-1])
 
 
 def _only_in(view: View, other: View) -> Iterator[IdSet]:

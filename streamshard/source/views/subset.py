@@ -16,11 +16,14 @@ from streamshard.source.views.arguments import as_positions
 from streamshard.source.views.filter import Filter
 from streamshard.source.views.view import Draw, Portions, View
 
+_MOST_IN_ORDER = 1 << 24  # An `exclude` remembers the order of so many of its ids.
+
 
 class Subset(Filter):
     """Keeps or excludes the stored samples that some positions stood for, even in a version before an append."""
 
     needs_order_2 = True
+    is_list = True
 
     def __init__(self, parent: View, mask_or_ids: ArrayLike, exclude: bool) -> None:
         name = "exclude" if exclude else "subset"
@@ -33,6 +36,8 @@ class Subset(Filter):
         )
         self._draws: list[tuple[Ints, Ints]] = []
         every = [np.zeros(0, np.int64)]
+        listed = [np.zeros(0, np.uint8)]
+        room = _MOST_IN_ORDER if exclude else 0
         for positions in _in_chunks(mask_or_ids, parent.size, name):
             if (outside := (positions < 0) | (positions >= parent.size)).any():
                 raise SettingsError(
@@ -42,6 +47,11 @@ class Subset(Filter):
             parts, ids = parent.locate(positions)
             for part in np.unique(parts).tolist():
                 marks[part][ids[parts == part]] = True
+            if room > 0:
+                listed.append((parent.first_ids[parts] + ids).astype(np.min_scalar_type(parent.first_ids[-1])))
+                room -= len(ids)
+        self._listed = np.concatenate(listed)
+        self._first_ids = parent.first_ids
         if counted:
             parts, ids = parent.locate(np.unique(np.concatenate(every)))
             self._draws = [np.unique(ids[parts == n], return_counts=True) for n in range(len(marks))]
@@ -56,6 +66,18 @@ class Subset(Filter):
             stored = ids < part.manifest.samples
             portions.append(weigh(part.manifest.samples, ids[stored], counts[stored], int(counts[stored].sum())))
         return portions or super().apply(view, draw)
+
+    def excluded_in_order(self, view: View) -> Ints:
+        """Returns those of a view's samples that the list excludes, each once and in the list's order."""
+        _, firsts = np.unique(self._listed, return_index=True)
+        listed = self._listed[np.sort(firsts)].astype(np.int64)
+        parts = np.searchsorted(self._first_ids, listed, "right") - 1
+        ids = listed - self._first_ids[parts]
+        is_there = np.zeros(len(ids), bool)
+        for part, portion in enumerate(view.portions):
+            own = (parts == part) & (ids < portion.samples)
+            is_there[own] = portion.has(ids[own])
+        return np.asarray(view.first_ids[parts] + ids)[is_there]
 
     def describe(self, view: View) -> str | None:
         if self._draws:

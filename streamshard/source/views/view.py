@@ -50,6 +50,7 @@ class Rule(ABC):
     changes_lengths = False  # Whether its `parts` have other lengths than those of its parents.
     keeps_batches = False  # Whether it draws just what its parent does, so that a sampler's batches stay whole.
     narrows = False  # Whether all that it does is to leave out samples, which a run may begin to do at any step.
+    is_list = False  # Whether it is a filter that names its samples one by one, so that the user may edit the list.
     names: Sequence[str] = ()  # What it calls each of its parents, if anything.
     reads: Sequence[str] = ()  # The index fields whose values decide what it draws.
     empty = "This view has no samples."
@@ -166,6 +167,15 @@ class View:
         if self.rule and self.rule.narrows:
             return self.parents[0]
         if self.rule and self.rule.changes_lengths and (beneath := self.parents[0].wider):
+            return View([beneath], self.rule)
+        return None
+
+    @cached_property
+    def unlisted(self) -> View | None:
+        """The same view without its last list, if nothing has followed that but filters and changes to lengths."""
+        if self.rule and self.rule.is_list:
+            return self.parents[0]
+        if self.rule and (self.rule.narrows or self.rule.changes_lengths) and (beneath := self.parents[0].unlisted):
             return View([beneath], self.rule)
         return None
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, take
 from streamshard.format.portable import without_bfloat16
 from streamshard.format.schema import cast
 from streamshard.format.values import to_values
@@ -51,8 +51,8 @@ def read_ids(stored: StoredDataset, ids: Ints, fields: Fields = None) -> Iterato
         wanted, order = np.unique(ids[start : start + step], return_inverse=True)
         numbers, starts = np.unique(np.searchsorted(contents.first_samples, wanted, "right") - 1, return_index=True)
         blocks = zip(numbers, np.split(wanted, starts[1:]), read_blocks(stored, numbers, fields), strict=True)
-        picked = [rows.take(some - contents.first_samples[number]) for number, some, rows in blocks]
-        yield pa.concat_arrays(picked).take(order)
+        picked = [take(rows, some - contents.first_samples[number]) for number, some, rows in blocks]
+        yield take(pa.concat_arrays(picked), order)
 
 
 def as_dicts(rows: pa.Array) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from streamshard.batching.allocation import empty, taken
 from streamshard.batching.columns import Dense, LargeArrays, Objects
 from streamshard.batching.fields import Field, batch_dtype
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, distinct
 from streamshard.format.values import as_bfloat16
 
 _ROWS_AT_ONCE = 1 << 15
@@ -36,7 +36,7 @@ class Windows(Objects):
     places: Ints
 
     def take(self, rows: Ints) -> Windows:
-        needed = np.unique(self.neighbours(rows))
+        needed = distinct(self.neighbours(rows))
         column = None if self.array is None else self.array.take(self.places[needed])
         return replace(
             self, array=column, centres=self.centres[rows], ids=self.ids[needed], places=np.arange(len(needed))

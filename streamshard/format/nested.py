@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Path = tuple[str, ...]
 Ints = NDArray[np.int64]
@@ -141,6 +141,14 @@ def binary_of(data: bytes) -> pa.Array:
 def take(array: pa.Array, rows: Ints) -> pa.Array:
     """The array's values at these positions, without importing pandas."""
     return array.take(array_of(np.asarray(rows, np.int64)))
+
+
+def distinct(*numbers: ArrayLike) -> Ints:
+    """The different integers in these arrays, in rising order. `np.unique` hashes, which is far slower for many."""
+    rising = np.sort(np.concatenate(numbers, axis=None))
+    is_new = np.ones(len(rising), bool)
+    is_new[1:] = rising[1:] != rising[:-1]
+    return np.asarray(rising[is_new])
 
 
 def offsets_of(lengths: NDArray[Any]) -> Ints:

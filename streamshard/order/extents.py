@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.format.nested import Ints, distinct, offsets_of, spans
 from streamshard.order.hashing import key_of, permutations
 from streamshard.order.population import Population
 from streamshard.order.selection import EXTENT, Extents, Selection
@@ -73,7 +73,7 @@ def shifted_strips(key: int, selection: Selection, times: int) -> Extents:
     index = selection.index
     blocks = np.arange(0, len(index.first_samples) - 1, index.shifted_strip_blocks).astype(np.int64)
     first_ids = index.first_samples[blocks[1:]] - index.reach[0]
-    starts = np.union1d([0], selection.before(first_ids[first_ids < index.samples]))
+    starts = distinct([0], selection.before(first_ids[first_ids < index.samples]))
     starts = starts[starts < selection.counts.sum()]
     extents = _cut(selection.extents(np.arange(len(selection.counts))), starts, scatter=False)
     firsts = np.searchsorted(offsets_of(extents["count"]), starts)
@@ -150,7 +150,7 @@ def interleave(extents_by_part: list[Extents], shuffle: bool) -> Extents:
 def _cut(extents: Extents, positions: Ints, scatter: bool) -> Extents:
     """Cuts the extents at these positions. With `scatter`, those that were cut become scattered."""
     offsets = offsets_of(extents["count"])
-    starts = np.union1d(offsets[:-1], positions)
+    starts = distinct(offsets[:-1], positions)
     whole = np.searchsorted(offsets, starts, "right") - 1
     cut = extents[whole]
     cut["start"] += starts - offsets[whole]

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.format.nested import Ints, distinct, offsets_of, spans
 from streamshard.order.id_set import Bools
 from streamshard.order.packing import Pieces, clipped, pack
 from streamshard.order.population import Population
@@ -91,7 +91,7 @@ class RefilledRows(PackedRows):
         self._settings = settings
         self._whole_parts = np.array([settings.packs_whole(part) for part in range(len(population.indexes))])
         pieces = Pieces.joined([Pieces.none(), *self._taken_apart(left)])
-        self._replaced = np.unique(pieces.rows)
+        self._replaced = distinct(pieces.rows)
         pieces = pieces[population.has(pieces.samples)]
         is_whole = self._is_whole(pieces)
         made = [Pieces.none()]

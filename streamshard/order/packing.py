@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.format.nested import Ints, distinct, offsets_of, spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +117,7 @@ def _cut_to_fit(left: Pieces, gaps: Ints) -> Pieces:
     rows = np.argsort(-gaps, kind="stable")
     sample_starts = offsets_of(left.lengths)
     gap_starts = offsets_of(gaps[rows])
-    cuts = np.union1d(sample_starts, gap_starts[gap_starts < sample_starts[-1]])
+    cuts = distinct(sample_starts, gap_starts[gap_starts < sample_starts[-1]])
     which = np.searchsorted(sample_starts, cuts[:-1], "right") - 1
     starts = left.starts[which] + cuts[:-1] - sample_starts[which]
     return Pieces(left.samples[which], starts, np.diff(cuts), rows[np.searchsorted(gap_starts, cuts[:-1], "right") - 1])

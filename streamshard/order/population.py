@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamshard.format.nested import Ints, offsets_of
+from streamshard.format.nested import Ints, distinct, offsets_of
 from streamshard.order.by_length import costs, stable_order
 from streamshard.order.geometry import BOOKKEEPING
 from streamshard.order.own_batches import OwnBatches
@@ -74,7 +74,7 @@ class Population:
 
     def memory_of_all(self, ids: Ints) -> int:
         """About how many bytes these samples take together, with each stored sample held once."""
-        return min(int(self.memory(np.unique(ids)).sum()), sum(index.raw_bytes for index in self.indexes))
+        return min(int(self.memory(distinct(ids)).sum()), sum(index.raw_bytes for index in self.indexes))
 
     def further_length(self, ids: Ints) -> Ints | None:
         """The longest of each sample's stored lengths besides the first, if every dataset has such."""

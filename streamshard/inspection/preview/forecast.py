@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
-from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.format.nested import Ints, distinct, offsets_of, spans
 from streamshard.order.epoch import Epoch
 from streamshard.order.footprint import evenly
 from streamshard.order.geometry import LARGE_SAMPLE
@@ -143,7 +143,7 @@ def _batches_of(epoch: Epoch, number: int) -> Batches:
         batches["width"][sizes > 0] = np.maximum.reduceat(lengths, offsets_of(sizes)[:-1][sizes > 0])
     batches["pieces"] = np.bincount(owners, minlength=len(sizes))
     batches["tokens"] = np.bincount(owners, lengths, len(sizes))
-    met = np.unique(owners * _CLASSES + ids * _CLASSES // population.first_ids[-1])
+    met = distinct(owners * _CLASSES + ids * _CLASSES // population.first_ids[-1])
     batches["classes"] = np.bincount(met // _CLASSES, minlength=len(sizes))
     return batches
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from streamshard.errors import SettingsError
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, distinct
 from streamshard.order.id_set import AT_ONCE, Bools, IdSet, in_chunks
 from streamshard.order.portions import weigh
 from streamshard.source.views.arguments import as_positions
@@ -53,7 +53,7 @@ class Subset(Filter):
         self._listed = np.concatenate(listed)
         self._first_ids = parent.first_ids
         if counted:
-            parts, ids = parent.locate(np.unique(np.concatenate(every)))
+            parts, ids = parent.locate(distinct(*every))
             self._draws = [np.unique(ids[parts == n], return_counts=True) for n in range(len(marks))]
         self._chosen = [
             IdSet.of((own[n : n + AT_ONCE] for n in range(0, len(own), AT_ONCE)), len(own)) for own in marks

@@ -161,16 +161,16 @@ def add_fields(
             Journal(store).settle(owners, resume if callable(values) else True, "the function")
             fields, size = finish(compute(computation, dict(enumerate(owners)), run_jobs, workers, report))
     else:
+        key = join.given if join else None
         if given.are_files(values):
             arguments = ConvertArguments.from_keywords(
                 inputs=values, url=url, workers=workers, storage_options=storage_options, **reading
             )
             arguments = joining.with_key(arguments, dataset, join) if join else arguments
             marks = joining.marks_to_read(dataset, join)
-            key = join.given if join else None
             rows = given.of_files(arguments, key, marks)
         else:
-            rows = given.of_memory(values)
+            rows = given.of_memory(values, key)
         with claims.temporary_owner(store) as owner:
             fields, size = publish(_store_given(stored, rows, join, index, replacing, owner, report))
     return dataclasses.replace(state, fields=tuple(fields), stored_bytes=size)

@@ -95,25 +95,26 @@ def no_such_key(key: str | None, known: Sequence[str]) -> InputError:
     return InputError(f'The values have no field "{key}" to join on. They have: {", ".join(known)}.', field=key)
 
 
-def of_memory(values: Any) -> Given:
-    """The rows of a dict of columns or of a table, in one type."""
+def of_memory(values: Any, key: str | None = None) -> Given:
+    """The rows of a dict of columns or of a table, in one type. `key` names the field to join on."""
     try:
-        kind, chunks = _in_one_type(as_rows(_table_of(values)))
+        kind, chunks = _in_one_type(as_rows(_table_of(values, key)))
     except pa.ArrowException as error:
         raise InputError(f"The values cannot be stored: {error}. Give each field one type.") from None
     return Given(kind, _in_few_chunks(chunks))
 
 
-def _table_of(values: Any) -> pa.Table:
-    """An Arrow table of a dict of columns, a DataFrame or a table."""
+def _table_of(values: Any, key: str | None) -> pa.Table:
+    """An Arrow table of a dict of columns, a DataFrame or a table. A pandas index counts only as `key` or "_id"."""
     if isinstance(values, Mapping):
         columns = {name: _column(name, column) for name, column in values.items()}
         if len({len(column) for column in columns.values()}) > 1:
             counts = ", ".join(f'"{name}" has {len(column):,}' for name, column in columns.items())
             raise InputError(f"Every field needs the same number of values, but {counts}.")
         return pa.table(columns)
-    if type(values).__module__.startswith("pandas.") and hasattr(values, "columns"):
-        return pa.Table.from_pandas(values, preserve_index=False)
+    if type(values).__module__.partition(".")[0] == "pandas" and hasattr(values, "columns"):
+        levels = [name for name in values.index.names if name and name in (key, "_id") and name not in values.columns]
+        return pa.Table.from_pandas(values.reset_index(levels), preserve_index=False)
     if isinstance(values, pa.Table | pa.RecordBatch) or type(values).__name__ == "DataFrame":
         return pa.table(values)
     raise SettingsError(

@@ -138,7 +138,11 @@ def _positions(stored: StoredDataset, given: Given, join: Join) -> tuple[pa.Chun
     """The id of each sample, and of each row."""
     path = find(given.type, join.given) or ()
     if not pa.types.is_integer(kind := type_at(given.type, path)):
-        raise InputError(f'The key "{join.given}" holds {describe(kind)}, but ids are integers.', field=join.given)
+        raise InputError(
+            f'The key "{join.given}" holds {describe(kind)}, but ids are integers. Give one row for each sample: '
+            "join batches end to end, and flatten the ids of packed rows.",
+            field=join.given,
+        )
     theirs = pa.chunked_array([pick(chunk, path) for chunk in given.chunks], kind)
     try:
         return pa.chunked_array([np.arange(stored.manifest.samples)], pa.int64()), theirs.cast(pa.int64())

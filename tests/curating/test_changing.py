@@ -34,6 +34,21 @@ def test_the_outputs_of_shuffled_ranks_land_on_their_samples(url, keys):
     assert values_of(url, "score") == [2 * id for id in IDS]
 
 
+def test_the_index_of_a_dataframe_can_be_the_key_and_is_never_a_field(url):
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"_id": IDS, "key": [f"{id:04}" for id in IDS], "x": IDS}).sample(frac=1, random_state=0)
+    with pytest.raises(ss.InputError, match='on="_id"'):
+        ss.add_fields(url, table.set_index("_id")[["x"]])
+    for values, key in [
+        (table[["_id", "x"]], "_id"),
+        (table.set_index("_id")[["x"]], "_id"),
+        (table.set_index("key", drop=False)[["key", "x"]], "key"),
+        (table.set_index(["key", table.index])[["x"]], "key"),
+    ]:
+        assert ss.add_fields(url, values, on=key, replace=True).fields == ("x",)
+        assert values_of(url, "x") == IDS
+
+
 def test_keep_does_not_hide_the_ids_of_a_file(url, tmp_path):
     path = tmp_path / "scores.jsonl"
     path.write_text("".join(json.dumps({"_id": id, "x": id, "y": 0}) + "\n" for id in reversed(IDS)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -116,26 +116,6 @@ def numbers_of(array: pa.Array) -> NDArray[Any]:
     letter = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
     data = memoryview(array.buffers()[1] or b"").toreadonly()
     return np.frombuffer(data, f"{letter}{array.type.byte_width}", array.offset + len(array))[array.offset :]
-
-
-def binaries_of(values: Sequence[bytes | memoryview | None], data: pa.Buffer | None = None) -> pa.Array:
-    """Bytes or nulls as an Arrow array. They are copied once, or not at all if `data` already has them end to end."""
-    offsets = offsets_of(np.array([len(value or b"") for value in values]))
-    if data is None:
-        data = pa.allocate_buffer(offsets[-1])
-        writer = pa.FixedSizeBufferWriter(data)
-        for value in filter(None, values):
-            writer.write(value)
-    valid = np.packbits(np.array([value is not None for value in values], bool), bitorder="little")
-    used = data.slice(0, offsets[-1])  # Arrow would store what follows as padding.
-    buffers = [pa.py_buffer(valid), array_of(offsets).cast(pa.int32()).buffers()[1], used]
-    return pa.Array.from_buffers(pa.binary(), len(values), buffers)
-
-
-def binary_of(data: bytes) -> pa.Array:
-    """An array of this one value, made without a copy and without pandas."""
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int32))
-    return pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(data)])
 
 
 def take(array: pa.Array, rows: Ints) -> pa.Array:

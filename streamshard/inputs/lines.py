@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamshard.errors import InputError
-from streamshard.format.nested import binary_of, numbers_of, take
-from streamshard.inputs import encoding
+from streamshard.format.nested import numbers_of, take
+from streamshard.inputs import byte_ranges, encoding
 from streamshard.inputs.files import File, OpenFile, opened
 from streamshard.inputs.interface import BadRow, Slice
 from streamshard.inputs.options import CHUNK_BYTES, Options
@@ -71,7 +71,7 @@ def unchecked(slice: Slice, options: Options) -> Iterator[Lines]:
             if block is None:
                 reason = f"the line is longer than {MAX_LINE_BYTES >> 20} MiB. Put each sample on a line of its own."
                 raise InputError(reason, file=slice.file.name, line=before() + count + 1)
-            raw = pc.split_pattern(binary_of(block), b"\n").values
+            raw = pc.split_pattern(byte_ranges.whole(block), b"\n").values
             raw = raw.slice(0, len(raw) - block.endswith(b"\n"))
             # Files joined with `cat` keep their byte-order marks, so one can begin any line.
             if pc.any(pc.starts_with(raw, "\ufeff")).as_py():

@@ -13,8 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamshard.errors import InputError
-from streamshard.format.nested import binaries_of
-from streamshard.inputs import tar, tar_names
+from streamshard.inputs import byte_ranges, tar, tar_names
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.files.remote_file import read_ahead
@@ -116,17 +115,20 @@ class _FieldBytes:
     """One field's files in a chunk, end to end. They are read straight into the `data` of the field's Arrow array."""
 
     def __init__(self) -> None:
-        self.data = pa.allocate_buffer(0)
         self._view = memoryview(bytearray())
         self._used = 0
+
+    @property
+    def data(self) -> memoryview:
+        return self._view[: self._used]
 
     def room(self, size: int) -> memoryview:
         """The place for the next file's content."""
         start = self._used
         self._used += size
         if self._used > len(self._view):
-            self.data = pa.allocate_buffer(self._used + min(_GROWTH * self._used, 2 * CHUNK_BYTES))
-            larger = memoryview(self.data).cast("B")
+            capacity = self._used + min(_GROWTH * self._used, 2 * CHUNK_BYTES)
+            larger = memoryview(pa.allocate_buffer(capacity)).cast("B")
             larger[:start] = self._view[:start]
             self._view = larger
         return self._view[start : self._used]
@@ -233,14 +235,14 @@ def _chunk(
     if len(names) > MAX_FIELDS:
         reason = f"its files have more than {MAX_FIELDS:,} extensions. A key ends at the first dot, so rename them."
         raise InputError(reason, file=slice.file.name)
-    arrays = {KEY: binaries_of([sample.key for sample in good]).cast(pa.string())}
+    arrays = {KEY: byte_ranges.of_values([sample.key for sample in good]).cast(pa.string())}
     for name in filter(options.wants, names):
         values = [sample.files.get(name) for sample in good]
         if _as_text(name, options):
             arrays[name] = pa.array(values, pa.string())
         else:
             # A column also has the files of bad samples, so the others are then copied out of it.
-            arrays[name] = binaries_of(values, columns[name].data if len(good) == len(samples) else None)
+            arrays[name] = byte_ranges.of_values(values, columns[name].data if len(good) == len(samples) else None)
     table = pa.table(arrays).select([name for name in arrays if options.wants(name)])
     placed = _placed(slice.file, good, table) if options.in_place else None
     starts = [sample.start for sample in good]

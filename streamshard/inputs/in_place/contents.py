@@ -22,6 +22,7 @@ from streamshard.format.nested import (
     take,
 )
 from streamshard.format.places import LARGEST_GAP, InputSpan, crc32c, joined
+from streamshard.inputs import byte_ranges
 from streamshard.inputs.in_place.interface import InPlaceKind
 
 _NULL = -1
@@ -84,12 +85,7 @@ def values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview]
     """A block's samples, from the bytes of its spans."""
     message = pb.Contents.FromString(layout)
     offsets = offsets_of(np.array([size for span in spans for size in span.sizes[::2]], np.int64))
-    buffers = [
-        None,
-        pa.py_buffer(offsets.astype(np.int32)),
-        pa.py_buffer(data[0] if len(data) == 1 else joined(data)),
-    ]
-    every = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+    every = byte_ranges.between(data[0] if len(data) == 1 else joined(data), offsets)
     owners = np.array(message.owners, np.int64)
     columns = {}
     for number, field in enumerate(message.fields):
@@ -105,13 +101,11 @@ def _column(items: pa.Array, counts: Ints, is_list: bool) -> pa.Array:
     if lengths.min() < 0 or lengths.sum() != len(items) or not (is_list or (counts[~is_null] == 1).all()):
         raise ValueError("its values do not add up")
     if is_list:
-        return join_list(lengths, items, array_of(is_null.view(np.uint8)).cast(pa.bool_()))
+        return join_list(lengths, items, array_of(is_null))
     if not is_null.any():
         return items
     _, offsets, data = items.buffers()
-    offsets = np.frombuffer(offsets, np.int32)[offsets_of(lengths)]
-    valid = np.packbits(~is_null, bitorder="little")
-    return pa.Array.from_buffers(pa.binary(), len(counts), [pa.py_buffer(valid), pa.py_buffer(offsets), data])
+    return byte_ranges.between(data, np.frombuffer(offsets, np.int32)[offsets_of(lengths)], is_null)
 
 
 KIND = InPlaceKind("contents", describe, values)

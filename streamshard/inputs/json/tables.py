@@ -18,10 +18,10 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from streamshard.errors import InputError
-from streamshard.format.nested import Ints, binary_of, join_list, numbers_of, take
+from streamshard.format.nested import Ints, join_list, numbers_of, take
 from streamshard.format.schema import MAX_DEPTH
 from streamshard.format.summary import Summary
-from streamshard.inputs import bad_records, declared, key_paths
+from streamshard.inputs import bad_records, byte_ranges, declared, key_paths
 from streamshard.inputs.interface import BadRow, Chunk, LazyChunk
 from streamshard.inputs.json import parser as json_parser
 from streamshard.inputs.json import punctuation
@@ -145,7 +145,8 @@ def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
         texts = pc.ascii_trim(texts, " \t")
         if not _braced(texts):
             return None
-    joined = pc.binary_join(join_list(np.array([len(texts)]), texts.view(pa.binary())), binary_of(b"\n"))[0].as_buffer()
+    one_list = join_list(np.array([len(texts)]), texts.view(pa.binary()))
+    joined = pc.binary_join(one_list, byte_ranges.whole(b"\n"))[0].as_buffer()
     if _dangerously_deep(joined, texts):
         return None
     try:

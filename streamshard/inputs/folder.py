@@ -22,7 +22,6 @@ from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.files.signatures import refuse_pointer
 from streamshard.inputs.in_place import contents
 from streamshard.inputs.in_place.contents import FileValue
-from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import (
     BadRow,
     Chunk,
@@ -183,7 +182,7 @@ def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[I
                 names.append(file.name)
                 places.append([FileValue("data", file.url, file.size, 0, sample.get("data", b""))])
         table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
-        placed = Placed(contents.KIND, table.select(list({"data"} & {*wanted})), places) if options.in_place else None
+        placed = contents.placed(table.select(list({"data"} & {*wanted})), places) if options.in_place else None
         fields = slice.detail.fields
         yield Chunk(table, slice.file.name, lambda row: row + 1, "file", fields, done, names.__getitem__, placed=placed)
 

@@ -254,7 +254,7 @@ def _placed(file: File, samples: list[_Sample], table: pa.Table) -> Placed:
         [FileValue(name, file.url, file.size, start, sample.files[name]) for name, start in sample.starts.items()]
         for sample in samples
     ]
-    return Placed(contents.KIND, table.select([one.name for one in table.schema if one.type == pa.binary()]), places)
+    return contents.placed(table.select([one.name for one in table.schema if one.type == pa.binary()]), places)
 
 
 FORMAT = Format(

@@ -124,7 +124,7 @@ class ShardWriter:
         self._waiting.append(rows)
         if placed:
             self._kind = placed.kind
-            self._places.append(placed.place_array)
+            self._places.append(placed.places)
         self._waiting_bytes += rows.nbytes
         if self._waiting_bytes >= 16 * self._block_size:
             self._encode_waiting(last=False)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2 as pb
 from streamshard.format.nested import (
@@ -23,7 +24,7 @@ from streamshard.format.nested import (
 )
 from streamshard.format.places import LARGEST_GAP, InputSpan, crc32c, joined
 from streamshard.inputs import byte_ranges
-from streamshard.inputs.in_place.interface import InPlaceKind
+from streamshard.inputs.in_place.interface import InPlaceKind, Placed
 
 _NULL = -1
 
@@ -38,7 +39,12 @@ class FileValue(NamedTuple):
     data: bytes | memoryview
 
 
-def describe(places: Sequence[Sequence[FileValue]], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+def placed(values: pa.Table, places: Sequence[list[FileValue]]) -> Placed:
+    """A chunk's fields that can stay, with each row's place."""
+    return Placed(KIND, values, np.fromiter(places, object))
+
+
+def _describe(places: NDArray[Any], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
     """The spans of the files that hold these rows' values, and the serialized layout that says how to read them."""
     columns = {name: column for name, column in children_of(rows).items() if column.null_count < len(column)}
     numbers = {name: number for number, name in enumerate(columns)}
@@ -81,7 +87,7 @@ def _span(contents: Sequence[FileValue]) -> InputSpan:
     return InputSpan(first.file, first.file_size, first.start, tuple(sizes), checksum)
 
 
-def values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
+def _values(layout: bytes, spans: Sequence[InputSpan], data: Sequence[memoryview], count: int) -> pa.Array:
     """A block's samples, from the bytes of its spans."""
     message = pb.Contents.FromString(layout)
     offsets = offsets_of(np.array([size for span in spans for size in span.sizes[::2]], np.int64))
@@ -108,4 +114,4 @@ def _column(items: pa.Array, counts: Ints, is_list: bool) -> pa.Array:
     return byte_ranges.between(data, np.frombuffer(offsets, np.int32)[offsets_of(lengths)], is_null)
 
 
-KIND = InPlaceKind("contents", describe, values)
+KIND = InPlaceKind("contents", _describe, _values)

@@ -6,7 +6,7 @@ of a block's rows into spans of files, and at reading turns those spans' bytes b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
+from streamshard.format.nested import Ints
 from streamshard.format.places import InputSpan, Places
 
 
@@ -24,37 +25,45 @@ class InPlaceKind:
 
     name: str
     # From an array of a block's places and the fields that stay, to spans whose files are URLs, and a layout.
-    describe: Callable[[Any, pa.Array], tuple[list[InputSpan], bytes]]
+    describe: Callable[[NDArray[Any], pa.Array], tuple[list[InputSpan], bytes]]
     # From the layout, the spans, their checked bytes and the number of rows, to those fields. A layout may be damaged.
     values: Callable[[bytes, Sequence[InputSpan], Sequence[memoryview], int], pa.Array]
     # Where blocks end, from 0 to the number of these places, if the files decide that.
-    cuts: Callable[[Any], list[int]] | None = None
+    cuts: Callable[[NDArray[Any]], list[int]] | None = None
     # A block's places with no more than these fields need, if the fields can be fetched apart. A layout may be damaged.
     select: Callable[[Places, Collection[str]], Places] | None = None
 
 
 @dataclass(frozen=True)
 class Placed:
-    """The `values` of a chunk's fields that can stay, as they were read, and the `kind`'s own place for each row.
-
-    The places are a list, or a structured array where rows are so short that an object for each would slow the scan.
-    """
+    """The `values` of a chunk's fields that can stay, as they were read, and the `kind`'s own place for each row."""
 
     kind: InPlaceKind
     values: pa.Table
-    places: Sequence[Any] | NDArray[np.void]
+    places: NDArray[Any]
 
     def take(self, rows: Sequence[int]) -> Placed:
         """The values and the places of these rows only."""
         if isinstance(rows, range):
             return Placed(self.kind, self.values[rows.start : rows.stop], self.places[rows.start : rows.stop])
         values = self.values.take(pa.array(rows, pa.int64())) if self.values.num_columns else self.values
-        return Placed(self.kind, values, self.place_array[list(rows)])
+        return Placed(self.kind, values, self.places[list(rows)])
 
-    @property
-    def place_array(self) -> NDArray[Any]:
-        """The places as an array of one axis."""
-        return self.places if isinstance(self.places, np.ndarray) else np.fromiter(self.places, object)
+
+def places_in(holder: object, positions: Ints) -> NDArray[np.void]:
+    """The places of rows at these positions in one file or row group. An object for each would slow the scan."""
+    places = np.empty(len(positions), [("holder", object), ("position", np.int64)])
+    places["holder"].fill(holder)
+    places["position"] = positions
+    return places
+
+
+def by_holder(places: NDArray[np.void]) -> Iterator[tuple[Any, Ints]]:
+    """Yields each holder in turn, with the positions of its rows that are among these places."""
+    holders = places["holder"]
+    starts = np.flatnonzero(holders[1:] != holders[:-1]) + 1
+    for own in np.split(places, starts) if len(places) else ():
+        yield own["holder"][0], own["position"]
 
 
 class NotInPlace(SettingsError):

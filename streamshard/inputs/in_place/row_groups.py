@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from streamshard._proto import format_pb2
 from streamshard.format.block import MAX_SAMPLES, MAX_SAMPLES_IN_PLACE
-from streamshard.format.nested import Ints, is_number, join_struct, take
+from streamshard.format.nested import is_number, join_struct, take
 from streamshard.format.places import InputSpan, Places
 from streamshard.format.schema import canonical, concat, narrow
 from streamshard.inputs import arrow_tables
 from streamshard.inputs.files import File
-from streamshard.inputs.in_place.interface import InPlaceKind, Placed, not_in_place
+from streamshard.inputs.in_place.interface import InPlaceKind, Placed, by_holder, not_in_place, places_in
 from streamshard.order.geometry import BOOKKEEPING, FEWEST_BLOCKS
 
 MAX_BYTES = 256 << 20
@@ -39,9 +39,6 @@ class RowGroup:
     schema: bytes = b""
 
 
-_PLACE = np.dtype([("group", object), ("row", np.int64)])
-
-
 def check_size(file: File, noun: str, rows: int, size: int = 0) -> None:
     """Refuses a row group that one block cannot hold."""
     if rows <= MAX_SAMPLES_IN_PLACE and size <= MAX_BYTES:
@@ -58,15 +55,12 @@ class Scan:
 
     def __init__(self, kind: InPlaceKind) -> None:
         self._kind = kind
-        self._places = [np.empty(0, _PLACE)]
+        self._places: list[NDArray[np.void]] = []
 
     def batches(self, groups: Iterable[tuple[RowGroup, pa.Table, int]]) -> Iterator[tuple[pa.RecordBatch, int]]:
         """Yields the row groups' record batches, each with the bytes read so far, and queues their rows' places."""
         for group, table, done in groups:
-            places = np.empty(group.rows, _PLACE)
-            places["group"] = group
-            places["row"] = np.arange(group.rows)
-            self._places.append(places)
+            self._places.append(places_in(group, np.arange(group.rows)))
             yield from ((batch, done) for batch in table.to_batches())
 
     def placed(self, table: pa.Table) -> Placed:
@@ -74,24 +68,16 @@ class Scan:
         queued = np.concatenate(self._places) if len(self._places) > 1 else self._places[0]
         places = queued[: len(table)]
         self._places = [queued[len(table) :]]
-        able = places["group"][0].columns
+        able = places["holder"][0].columns
         names = [one.name for one in table.schema if able.get(one.name) is not None and not is_number(one.type)]
         return Placed(self._kind, table.select(names), places)
-
-
-def _by_group(places: NDArray[np.void]) -> Iterator[tuple[RowGroup, Ints]]:
-    """Yields each row group in turn, with the numbers of its rows that are among these places."""
-    groups = places["group"]
-    starts = np.flatnonzero(groups[1:] != groups[:-1]) + 1
-    for own in np.split(places, starts) if len(places) else ():
-        yield own["group"][0], own["row"]
 
 
 def cuts(places: NDArray[np.void]) -> list[int]:
     """Where blocks end. Small row groups share one, and more do where each block must fetch a large footer."""
     ends = [0]
     stop = size = 0
-    for group, rows in _by_group(places):
+    for group, rows in by_holder(places):
         start, stop = stop, stop + len(rows)
         enough = min(max(_BLOCK_BYTES, _BYTES_FOR_A_FOOTER_BYTE * group.footer_size), _MOST_GATHERED_BYTES)
         if start > ends[-1] and (size + group.size > enough or stop - ends[-1] > MAX_SAMPLES):
@@ -108,7 +94,7 @@ def describe(places: NDArray[np.void], rows: pa.Array) -> tuple[list[InputSpan],
     spans: dict[InputSpan, int] = {}
     schemas: dict[bytes, int] = {}
     layout = format_pb2.TableLayout(fields=[one.name for one in rows.type])
-    for group, chosen in _by_group(places):
+    for group, chosen in by_holder(places):
         needed = [group.common]
         owners = []
         for position, name in enumerate(layout.fields):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,35 +15,31 @@ from streamshard.format.nested import join_list, join_struct, numbers_of, offset
 from streamshard.format.places import InputSpan, crc32c
 from streamshard.format.schema import narrow
 from streamshard.inputs.files import File
-from streamshard.inputs.in_place.interface import InPlaceKind, not_in_place
+from streamshard.inputs.in_place.interface import InPlaceKind, by_holder, not_in_place
 
 FIELD = "tokens"
 _DTYPES = frozenset(np.dtype(order + code).str for order in "<>" for code in "bBhHiIqQfd")
 
 
-@dataclass(frozen=True)
-class TokenFile:
-    """A file, and the NumPy type of its tokens."""
+class TokenFile(NamedTuple):
+    """A file, and the NumPy type of its tokens. A document's position in it is the byte at which it begins."""
 
     file: File
     dtype: str
 
 
-Place = tuple[TokenFile, int]  # With the byte at which the document begins.
-
-
-def _describe(places: Sequence[Place], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
+def _describe(places: NDArray[np.void], rows: pa.Array) -> tuple[list[InputSpan], bytes]:
     """A span for each range of documents that adjoin in a file, and their serialized `TokenLayout`."""
     if [field.name for field in rows.type] != [FIELD]:
-        raise not_in_place(places[0][0].file.name, f'only "{FIELD}" can stay in it, and the dataset leaves others')
+        reason = f'only "{FIELD}" can stay in it, and the dataset leaves others'
+        raise not_in_place(places["holder"][0].file.name, reason)
     lengths, items = split_list(rows.field(FIELD))
     ids = numbers_of(items)
     offsets = offsets_of(lengths)
     layout = format_pb2.TokenLayout(lengths=lengths.astype("<u4").tobytes())
     spans = []
     first = 0
-    for source, own in itertools.groupby(places, lambda place: place[0]):
-        starts = np.array([start for _, start in own], np.int64)
+    for source, starts in by_holder(places):
         edges = offsets[first : first + len(starts) + 1]
         shifts = starts - edges[:-1] * np.dtype(source.dtype).itemsize
         for low, high in itertools.pairwise([0, *np.flatnonzero(np.diff(shifts)) + 1, len(starts)]):

@@ -209,7 +209,7 @@ def _placed(fetched: Sequence[FetchedRow], columns: PathColumns, options: Option
             raise not_in_place(clips[0].file.name, "clips are cut from it", "Pass --offset none to read whole files.")
         places.append([FileValue(stored[it.name], it.file.url, it.file.size, 0, it.content or b"") for it in own])
     values = {name: pa.array([one.added[name] for one in fetched], columns.added[name]) for name in stored.values()}
-    return Placed(contents.KIND, pa.table(values), places)
+    return contents.placed(pa.table(values), places)
 
 
 def _unflagged_clip(chunk: Chunk, row: int, fields: Sequence[str]) -> SettingsError:

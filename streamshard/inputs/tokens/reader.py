@@ -19,7 +19,7 @@ from streamshard.format.summary import Summary
 from streamshard.inputs.files import File, head
 from streamshard.inputs.files.remote_file import read_ahead
 from streamshard.inputs.in_place import tokens as in_place
-from streamshard.inputs.in_place.interface import Placed
+from streamshard.inputs.in_place.interface import Placed, places_in
 from streamshard.inputs.interface import BadRow, Chunk, Format, Item, Slice, even_slices
 from streamshard.inputs.numpy.arrays import to_table
 from streamshard.inputs.options import Options
@@ -208,7 +208,7 @@ def _placed(slice: Slice, table: pa.Table, lengths: Ints, first_byte: int) -> Pl
     source = in_place.TokenFile(slice.file, np.dtype(slice.detail.dtype).str)
     starts = first_byte + offsets_of(lengths)[:-1] * np.dtype(source.dtype).itemsize
     staying = table.select([name for name in table.column_names if name == in_place.FIELD])
-    return Placed(in_place.KIND, staying, list(zip(itertools.repeat(source), starts.tolist())))
+    return Placed(in_place.KIND, staying, places_in(source, starts))
 
 
 MEGATRON = Format(

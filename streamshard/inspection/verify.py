@@ -225,7 +225,7 @@ class _FileCheck:
         if self.missing:
             return None
         try:
-            return self.store.retry_damaged(lambda again: check(file.read(start, start + size, again)))
+            return self.store.remote.retry_damaged(lambda again: check(file.read(start, start + size, again)))
         except CorruptDataError as error:
             self._note(start, error.reason, samples)
         except NotFoundError:

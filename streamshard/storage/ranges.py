@@ -107,7 +107,7 @@ def _fetch(
             return use(position, memoryview(store.read_range(*place, again=again)))
 
         try:
-            return store.retry_damaged(read)
+            return store.remote.retry_damaged(read)
         except CorruptDataError as error:
             reason = error.reason
         failure = CorruptDataError(f"{reason}. {store.advice}", shard=store.url_of(place.name), offset=place.start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from streamshard.errors import CorruptDataError
 from streamshard.storage import chained_urls, retry
 from streamshard.storage.backends import connect, settings
 from streamshard.storage.backends.base import Backend
@@ -21,6 +23,7 @@ T = TypeVar("T")
 _LEAST_PATIENCE = 0.5
 _STRAGGLER = 4  # Times the usual duration.
 _CALL_PATIENCE = 2.0
+_LOCAL_READS, _REMOTE_READS = 2, 6  # Of bytes that fail their check, before they count as damaged.
 # An upload shows no progress, so it gets time by its size: a large one counts as moving at the slow rate.
 _SMALL_UPLOAD = 8 << 20
 _USUAL_RATE = 1 << 20
@@ -89,6 +92,14 @@ class Remote:
         # An outage must not pass for the usual duration.
         self._usual += (min(time.monotonic() - started, patience / 2) - self._usual) / 8
         return fetched
+
+    def retry_damaged(self, read: Callable[[bool], T]) -> T:
+        """Calls `read(again)` a few times while it raises `CorruptDataError`, as bytes can be spoiled on their way."""
+        reads = _LOCAL_READS if self.backend.local else _REMOTE_READS
+        for number in range(reads - 1):
+            with contextlib.suppress(CorruptDataError):
+                return read(number > 0)
+        return read(True)
 
     def call(
         self,

@@ -31,7 +31,6 @@ Url = str | os.PathLike[str]
 COUNTERS = ("requests", "bytes_fetched", "retries", "cache_hits", "cache_misses", "damaged_blocks")
 _COPY_BYTES = 8 << 20
 _MOST_THREADS = 1024
-_LOCAL_READS, _REMOTE_READS = 2, 6  # Of bytes that fail their check, before they count as damaged.
 
 
 class Store:
@@ -120,14 +119,6 @@ class Store:
     def read(self, name: str) -> bytes:
         return bytes(self._fetch(name, 0, None))
 
-    def retry_damaged(self, read: Callable[[bool], T]) -> T:
-        """Calls `read(again)` a few times while it raises `CorruptDataError`, as bytes can be spoiled on their way."""
-        reads = _LOCAL_READS if self.local else _REMOTE_READS
-        for number in range(reads - 1):
-            with contextlib.suppress(CorruptDataError):
-                return read(number > 0)
-        return read(True)
-
     def read_checked(self, name: str, decode: Callable[[bytes], T]) -> T:
         """Reads a whole file and decodes it. It is read again while `decode` finds it damaged."""
 
@@ -136,7 +127,7 @@ class Store:
                 self.count("retries")
             return decode(self.read(name))
 
-        return self.retry_damaged(read)
+        return self.remote.retry_damaged(read)
 
     def read_range(self, name: str, start: int, end: int, again: bool = False) -> bytes | memoryview:
         """Reads exactly these bytes of a file. `again` says that those from the last time were damaged."""

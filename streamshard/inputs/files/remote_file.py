@@ -14,7 +14,6 @@ from streamshard.storage.remote import Remote
 from streamshard.storage.threads import Executor
 from streamshard.storage.whole_files import MAX_COPIED_BYTES, Copies
 
-_FETCHES = 6
 _PIECE_BYTES = 2 << 20
 _PIECES_AHEAD = 8
 
@@ -131,15 +130,17 @@ class RemoteFile(io.RawIOBase):
 
     def _fetch(self, start: int, end: int) -> bytes:
         """Fetches a range, again if the answer is short. Raises if the file has changed since it was found."""
-        for _ in range(_FETCHES):
-            try:
-                piece = self._remote.fetch("", start, end)
-            except CorruptDataError:
-                break
-            has_etags = piece.etag.startswith('"') and self._version.startswith('"')
-            if piece.size not in (None, self.size) or (has_etags and piece.etag != self._version):
-                break
-            self._only_whole = piece.range_ignored and piece.size is None and self.size <= MAX_COPIED_BYTES
-            if len(piece.data) == end - start:
-                return bytes(piece.data)
-        raise changed_meanwhile(self.name)
+        try:
+            return self._remote.retry_damaged(lambda again: self._fetch_once(start, end))
+        except CorruptDataError:
+            raise changed_meanwhile(self.name) from None
+
+    def _fetch_once(self, start: int, end: int) -> bytes:
+        piece = self._remote.fetch("", start, end)
+        has_etags = piece.etag.startswith('"') and self._version.startswith('"')
+        if piece.size not in (None, self.size) or (has_etags and piece.etag != self._version):
+            raise changed_meanwhile(self.name)
+        self._only_whole = piece.range_ignored and piece.size is None and self.size <= MAX_COPIED_BYTES
+        if len(piece.data) != end - start:
+            raise CorruptDataError("the answer is short")
+        return bytes(piece.data)

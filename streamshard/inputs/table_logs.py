@@ -13,6 +13,7 @@ from streamshard.inputs.files import File, opened, read_up_to
 from streamshard.inputs.files.finding import find_beside, is_there, path_of
 from streamshard.inputs.interface import Listing
 from streamshard.inputs.partitions import root_of
+from streamshard.storage.chained_urls import WEB
 from streamshard.storage.redaction import shown
 
 _INNER = re.compile(r"[^=]+=.*|data|(bucket-)?\d+")  # The folders between a table and its files.
@@ -27,7 +28,7 @@ def check(listings: Sequence[Listing]) -> None:
         root = root_of(listing)
         for file in listing.values():
             # A web server has no folders to ask about.
-            if file.suffix == ".parquet" and not root.startswith(("http:", "https:")):
+            if file.suffix == ".parquet" and not root.startswith(WEB):
                 for folder in _possible_tables(path_of(file), root):
                     below.setdefault(folder, []).append(file)
     for folder, files in below.items():

@@ -8,14 +8,21 @@ from typing import Any
 
 _CACHE = re.compile(r"(simplecache|filecache|blockcache|cached)(://)?::")
 _CACHE_OPTIONS = re.compile(r"cache_(storage|storage_mode|check|mapper)|check_files|expiry_time|same_names")
+WEB = ("http://", "https://")
 TEMPORARY = "TMP"  # fsspec's name for a cache folder that is not kept.
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """A web address without its query, and the query with its "?". In any other URL, that is a plain character."""
+    place = url.partition("?")[0] if url.startswith(WEB) else url
+    return place, url[len(place) :]
 
 
 def links(url: str) -> list[str]:
     """The URLs that are chained, outermost first. The colons of an IPv6 address or of a query chain nothing."""
-    place, mark, query = url.partition("?") if url.startswith(("http://", "https://")) else (url, "", "")
+    place, query = split_query(url)
     *outer, last = re.split(r"::(?![0-9a-fA-F:.]*\])", place)
-    return [*outer, last + mark + query]
+    return [*outer, last + query]
 
 
 def protocol_of(link: str) -> str:

@@ -20,7 +20,6 @@ from streamshard.errors import SettingsError
 from streamshard.storage import chained_urls
 from streamshard.storage.redaction import shown
 
-_WEB = ("http://", "https://")
 # On the Hub, a repository is what a bucket is elsewhere. Azure has its container where others have a login.
 _SERVER = re.compile(r"hf://(?:(?:datasets|spaces|buckets)/)?[^/]*/?[^/]*|[^/]*//[^/]*")
 _LOGIN = re.compile(r"^(?!abfss?:|az:)(\w+://)[^/]*@")
@@ -54,7 +53,7 @@ class Location:
             return Location(shown(url), "/", url)  # An archive is a place by itself, with nothing beside it.
         path = url[server.end() :]
         query = ""
-        if url.startswith(_WEB):
+        if url.startswith(chained_urls.WEB):
             quoted, _, query = path.partition("?")
             path = unquote(quoted)
         path = posixpath.normpath(f"/{path.lstrip('/')}")
@@ -78,7 +77,7 @@ class Location:
 
     @property
     def is_on_web(self) -> bool:
-        return self.server.startswith(_WEB)
+        return self.server.startswith(chained_urls.WEB)
 
     @property
     def parent(self) -> Location:

@@ -64,9 +64,9 @@ class Remote:
     def url_of(self, name: str = "") -> str:
         """The URL of a file under this one, without secrets, as messages show it."""
         outer, *inner = chained_urls.links(shown(self.url))
-        folder, mark, query = outer.partition("?") if outer.startswith("http") else (outer, "", "")
+        folder, query = chained_urls.split_query(outer)
         folder = folder if folder.endswith("://") else folder.rstrip("/") + "/"
-        return "::".join([f"{folder}{name}{mark}{query}" if name else outer, *inner])
+        return "::".join([f"{folder}{name}{query}" if name else outer, *inner])
 
     def scrub(self, text: str) -> str:
         """The text with `***` for the secrets of this URL, its options and the environment."""

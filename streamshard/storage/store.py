@@ -51,8 +51,8 @@ class Store:
             None if read_threads is None else whole_number(read_threads, "read_threads", 1, _MOST_THREADS)
         )
         url = os.fspath(url)
-        is_signed = url.startswith(("http://", "https://")) and "?" in url  # A signature may end in a slash.
-        self.remote = Remote(url if is_signed else url.rstrip("/") or "/", dict(storage_options or {}), retry_deadline)
+        _, query = chained_urls.split_query(url)  # A signature may end in a slash.
+        self.remote = Remote(url if query else url.rstrip("/") or "/", dict(storage_options or {}), retry_deadline)
         self.url = self.remote.url_of()  # For messages: it has no secrets.
         self.cache: Cache | None = None
         self.inputs: Mapping[str, Location] = {}  # Where the user says that the manifest's input folders are.

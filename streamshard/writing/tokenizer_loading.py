@@ -16,6 +16,7 @@ from typing import Any
 from streamshard.errors import InputError, NotFoundError, SettingsError, StorageError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs.files import options_for
+from streamshard.storage.chained_urls import split_query
 from streamshard.storage.redaction import scrubbed, shown
 from streamshard.storage.store import Store
 from streamshard.writing.encoders import Encoder
@@ -149,8 +150,8 @@ def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[st
         is_folder = not name.partition("?")[0].endswith(".json") and store.exists("tokenizer.json")
 
     def beside(file: str, files: Any, path: str) -> bytes:
-        place, mark, query = path.partition("?") if path.startswith(("http://", "https://")) else (path, "", "")
-        return bytes(files.cat_file(posixpath.join(posixpath.dirname(place), file) + mark + query))
+        place, query = split_query(path)
+        return bytes(files.cat_file(posixpath.join(posixpath.dirname(place), file) + query))
 
     def fetch(file: str) -> bytes:
         if is_folder:

@@ -15,6 +15,7 @@ from streamshard.inputs.files import leftovers, patterns
 from streamshard.inputs.files.opening import File, is_remote, options_for, reaching
 from streamshard.inputs.files.remote_file import true_size
 from streamshard.inputs.files.tree import Details, Entries, RemoteTree, Tree, is_folder
+from streamshard.storage.chained_urls import WEB, split_query
 from streamshard.storage.redaction import shown
 from streamshard.storage.threads import concurrently
 
@@ -84,8 +85,7 @@ def relative(name: str, files: list[File]) -> dict[str, File]:
 
 def path_of(file: File) -> str:
     """The file's URL without its caches, its archive or a query, so that it ends in the file's folders and name."""
-    url = _Address.of(file.url).url
-    return url.partition("?")[0] if url.startswith(("http:", "https:")) else url
+    return split_query(_Address.of(file.url).url)[0]
 
 
 def is_there(folder: str, name: str, file: File) -> bool:
@@ -286,7 +286,7 @@ def version_of(details: Details) -> str:
 def _wildcard(url: str) -> re.Match[str] | None:
     """The first wildcard in a URL's path. A password has none, and a web address's question mark is not one."""
     login = re.match(r"\w+://[^/]*@", url)
-    pattern = r"[*\[]" if url.startswith(("http:", "https:")) else r"[*?\[]"
+    pattern = r"[*\[]" if url.startswith(WEB) else r"[*?\[]"
     return re.compile(pattern).search(url, login.end() if login else 0)
 
 

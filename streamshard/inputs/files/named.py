@@ -18,12 +18,11 @@ from streamshard.inputs.files.finding import version_of
 from streamshard.inputs.files.opening import MAX_WHOLE_BYTES, File, is_remote, options_for, reaching
 from streamshard.inputs.files.remote_file import true_size
 from streamshard.inputs.files.tree import RemoteTree, Tree, is_folder
-from streamshard.storage.chained_urls import links, protocol_of
+from streamshard.storage.chained_urls import WEB, links, protocol_of
 from streamshard.storage.redaction import shown
 
 _MAX_PATH_BYTES = 4095
 _MAX_NAME_BYTES = 255
-_WEB = ("http://", "https://")
 # In these, the options and not the URL say which server is asked.
 _BUCKET = re.compile(r"(s3a?|gs|gcs|hf|memory)://[\w.-]*/")
 
@@ -41,14 +40,14 @@ class _Folder(NamedTuple):
         found = re.fullmatch(r"((?:\w+::)*[^/]*//)(.*)", url, re.DOTALL)
         assert found
         protocol, rest = found.groups()
-        place = rest.partition("?")[0] if protocol.endswith(_WEB) else rest.partition("::")[0]
+        place = rest.partition("?")[0] if protocol.endswith(WEB) else rest.partition("::")[0]
         in_archive = rest[len(place) :].startswith("::")
         host = "" if in_archive else place.partition("/")[0]
         return cls(protocol + host, place[len(host) :].rstrip("/"), rest[len(place) :])
 
     def url_of(self, path: str) -> str:
         """The URL of a relative path. No number of `..` leads to another server."""
-        path = posixpath.normpath(f"/{self.path.lstrip('/')}/{quote(path) if self.server.startswith(_WEB) else path}")
+        path = posixpath.normpath(f"/{self.path.lstrip('/')}/{quote(path) if self.server.startswith(WEB) else path}")
         path = path.lstrip("/")
         return f"{self.server}{'' if self.server.endswith('//') else '/'}{path}{self.ending}"
 
@@ -154,7 +153,7 @@ class Finder:
         """The URL of a row's relative path in a remote folder, and its storage options. It may not leave `--root`."""
         if self._root and posixpath.normpath(path).partition("/")[0] == "..":
             raise self._outside()
-        if "::" in path and not folder.server.startswith(_WEB):
+        if "::" in path and not folder.server.startswith(WEB):
             raise InputError('has "::", which chains URLs. Give an archive as --root, rename the file')
         return folder.url_of(path), options_for(self._start, self._options)
 
@@ -164,7 +163,7 @@ class Finder:
         if self._root:
             if not folder or not url.startswith(inside := f"{folder.server}{folder.path}/"):
                 raise self._outside()
-            if not url.startswith(_WEB):
+            if not url.startswith(WEB):
                 return self._below(folder, url.removeprefix(inside))
             path, mark, _ = url.removeprefix(inside).partition("?")
             normal, options = self._below(folder, unquote(path))
@@ -175,7 +174,7 @@ class Finder:
             if _BUCKET.match(url):
                 is_meant = not folder or protocol_of(url) == protocol_of(folder.server)
                 return url, options_for(url, self._options if is_meant else None)
-            if url.startswith(_WEB):
+            if url.startswith(WEB):
                 return url, {}
         raise InputError("is a kind of URL that a row may not choose. Give its folder as --root")
 

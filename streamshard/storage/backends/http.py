@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamshard.storage.backends.base import Backend
+from streamshard.storage.chained_urls import split_query
 from streamshard.storage.responses import Fetched
 
 
@@ -19,8 +20,8 @@ class Http(Backend):
 
     def path(self, root: str, name: str) -> str:
         """The URL of the file `name` in the folder `root`, with the folder's query kept at its end."""
-        folder, mark, query = root.partition("?")
-        return f"{folder.rstrip('/')}/{name}{mark}{query}" if name else root
+        folder, query = split_query(root)
+        return f"{folder.rstrip('/')}/{name}{query}" if name else root
 
     async def fetch(self, path: str, start: int, end: int | None, files: Any) -> Fetched:
         answer: tuple[Fetched, object] = await files.read_range(path, start, end)

@@ -51,7 +51,7 @@ def staying_of(found: Inputs, columns: PathColumns | None, store: Store) -> Stay
     if not found.files or not (columns or found.folder):
         raise not_in_place("The input", "it is a dataset or samples from Python, and not raw files")
     dataset = store.location
-    files = [Location.of(url) for url in {slice.file.url: None for task in found.tasks for _, slice in task.slices}]
+    files = [Location.of(url) for url in {slice.file.url: None for _, slice in found.slices}]
     for file in files:
         if is_output(dataset, file):
             raise in_the_output(file)

@@ -128,7 +128,7 @@ def _tasks_of_datasets(datasets: Sequence[Source], limit: int | None) -> Inputs:
         readers[name] = replace(reader, read=functools.partial(_read_in_bytes, reader.read))
         url = dataset.view.parts[0].store.url
         file = File(url, "", contents.stored_bytes, version=digest([one.name for one in contents.files]))
-        for _, slice in (named for task in samples.tasks for named in task.slices):
+        for _, slice in samples.slices:
             size = file.size * slice.stop // len(dataset) - file.size * slice.start // len(dataset)
             tasks.append(Task(((name, replace(slice, file=file, size=size)),)))
     files = sum(1 + len(dataset.manifest.files) for dataset in datasets)

@@ -13,7 +13,7 @@ from typing import Any
 from streamshard.errors import InputError, SettingsError, StreamshardError
 from streamshard.format import shard
 from streamshard.format.summary import Summary
-from streamshard.inputs import splitting
+from streamshard.inputs import registry, splitting
 from streamshard.inputs.files import find, relative
 from streamshard.inputs.in_place.interface import NotInPlace, not_in_place
 from streamshard.inputs.interface import BadRow, Chunk, decode
@@ -37,7 +37,7 @@ def _advice(name: str, storage_options: Mapping[str, Any] | None) -> str | None:
     """The command for these files, after a trial on the first of them. Raises if they are in no known format."""
     found = relative(name, find(name, storage_options, most=splitting.FEWEST_LISTED))
     ((_, listing),) = partners.gathered([(name, found)], None, _LOOKED_AT)
-    format = splitting.format_of(name, listing, Options(), splitting.first_files(listing, _LOOKED_AT))
+    format = registry.format_of_input(name, listing, Options(), splitting.first_files(listing, _LOOKED_AT))
     # What is left of a dataset looks like Arrow or protobuf.
     if format.name.startswith("proto") or any(map(shard.NAME.search, listing)):
         return None
@@ -60,8 +60,7 @@ def _obstacle(name: str, storage_options: Mapping[str, Any] | None, in_place: bo
     options = Options(in_place=in_place, limit=1, chunk_bytes=_CHUNK_BYTES)
     try:
         found = splitting.of_files([name], None, options, storage_options, "", _LOOKED_AT if in_place else 1)
-        slices = (named for task in found.tasks for named in task.slices)
-        for reader, slice in itertools.islice(slices, 1):
+        for reader, slice in itertools.islice(found.slices, 1):
             for item in itertools.islice(found.readers[reader].read(slice, options), 1):
                 _check(next(iter(decode(item, Summary()))))
     except (InputError, SettingsError) as error:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from streamshard.errors import InputError, SettingsError
 from streamshard.inputs import arrow, folder, huggingface, parquet, text, webdataset
 from streamshard.inputs.csv import reader as csv
-from streamshard.inputs.files import File, head, signatures
+from streamshard.inputs.files import File, for_each, head, signatures
 from streamshard.inputs.interface import FolderFormat, Format, Listing
 from streamshard.inputs.json import reader as jsonl
 from streamshard.inputs.mds import reader as mds
@@ -50,14 +50,29 @@ def named(name: str) -> Format | FolderFormat:
     return FORMATS[name]
 
 
-def folder_format_of(listing: Listing) -> FolderFormat | None:
-    """The first folder format that claims these files, or None."""
-    return next((format for format in _ALL if isinstance(format, FolderFormat) and format.claims(listing)), None)
-
-
 def may_have_index(listing: Listing) -> bool:
     """Whether these first files may belong to a folder that is read by its index, and so needs all its files."""
     return mds.FORMAT.claims(listing) or any(".arrow" in path for path in listing)
+
+
+def format_of_input(name: str, listing: Listing, options: Options, opened: Listing) -> Format | FolderFormat:
+    """The format of the folder, or else the one that all the files to be `opened` share.
+
+    A mix is refused, so that notes beside the data do not become samples.
+    """
+    files = list(opened.values())
+    if options.proto:
+        return _format_with_schema(files, options)
+    for format in _ALL:
+        if isinstance(format, FolderFormat) and format.claims(listing):
+            return format
+    formats = for_each(format_of, files)
+    examples = {format.name: file.name for file, format in zip(files, formats, strict=True)}
+    if len(examples) > 1:
+        kinds = ", ".join(f"{example} is {kind}" for kind, example in examples.items())
+        reason = f"it has files of several formats ({kinds}). Give each kind to convert a glob of its own."
+        raise InputError(reason, file=name)
+    return formats[0]
 
 
 def format_of(file: File) -> Format:
@@ -103,7 +118,7 @@ def check_flags(options: Options, formats: Collection[str]) -> None:
         raise SettingsError(f"{applies} The inputs are {' and '.join(formats)}. Leave it out, or pass --format.")
 
 
-def format_with_schema(files: Sequence[File], options: Options) -> Format:
+def _format_with_schema(files: Sequence[File], options: Options) -> Format:
     """The format of files given with --proto, whatever their names: TFRecord, single messages or streams."""
     start = next(filter(None, map(head, files)), b"")
     return tfrecord.FORMAT if tfrecord.recognises(start) else protobuf.format_of(files, options)

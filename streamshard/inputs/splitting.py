@@ -5,26 +5,23 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
-from streamshard.errors import InputError, SettingsError
+from streamshard.errors import SettingsError
 from streamshard.format.manifest import Tokenizing
 from streamshard.inputs import class_labels, partitions, registry, splits, table_logs
-from streamshard.inputs.files import File, find, relative
+from streamshard.inputs.files import find, for_each, relative
 from streamshard.inputs.files.finding import Output, first_subfolders
-from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.in_place.finding import check_format, folder_of
 from streamshard.inputs.interface import SLICE_BYTES, FolderFormat, Format, Listing, Read, Slice, spans_of
 from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.inputs.tokens import partners
 from streamshard.storage.input_folders import Location
-from streamshard.storage.threads import concurrently
 
 TASKS = 64  # About this many, so that the workers finish together, and a restart loses little.
 FEWEST_LISTED = 64  # Files. Fewer say too little about a folder's format.
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,11 @@ class Inputs:
     tokenizer: Tokenizing | None = None  # What made the tokens that the samples already have.
     partial: bool = False  # Whether the inputs may have further files, which were not looked at.
     folder: Location | None = None  # The one that holds all the files, if they are to stay in place.
+
+    @property
+    def slices(self) -> Iterator[tuple[str, Slice]]:
+        """Those of all the tasks, each with the name of its reader."""
+        return (named for task in self.tasks for named in task.slices)
 
 
 def of_files(
@@ -94,7 +96,7 @@ def of_files(
             partial = True
             break
         first = first_files(listing, most - files) if most else listing
-        its_format = registry.named(format) if format else format_of(name, listing, options, first)
+        its_format = registry.named(format) if format else registry.format_of_input(name, listing, options, first)
         if options.in_place:
             check_format(its_format, first, readers)
         if isinstance(its_format, FolderFormat):
@@ -177,44 +179,8 @@ def _with_settled_labels(
 
 def _slices_of(format: Format, listing: Listing, slice_bytes: int, options: Options) -> list[Slice]:
     """The slices into which a format cuts each of these files, in order."""
-    of_each = _for_each(lambda file: format.split(file, slice_bytes, options), list(listing.values()))
+    of_each = for_each(lambda file: format.split(file, slice_bytes, options), listing.values())
     return [slice for slices in of_each for slice in slices]
-
-
-def _for_each(work: Callable[[File], _Result], files: list[File]) -> list[_Result]:
-    """Like `map`, but remote files are looked at together. The error that is raised is still the first file's."""
-
-    def outcome(file: File) -> _Result | InputError:
-        try:
-            return work(file)
-        except InputError as error:
-            return error
-
-    results = []
-    for result in (concurrently if is_remote(files[0].url) else map)(outcome, files):
-        if isinstance(result, InputError):
-            raise result
-        results.append(result)
-    return results
-
-
-def format_of(name: str, listing: Listing, options: Options, opened: Listing) -> Format | FolderFormat:
-    """The format of the folder, or else the one that all the files to be `opened` share.
-
-    A mix is refused, so that notes beside the data do not become samples.
-    """
-    files = list(opened.values())
-    if options.proto:
-        return registry.format_with_schema(files, options)
-    if of_folder := registry.folder_format_of(listing):
-        return of_folder
-    formats = _for_each(registry.format_of, files)
-    examples = {format.name: file.name for file, format in zip(files, formats, strict=True)}
-    if len(examples) > 1:
-        kinds = ", ".join(f"{example} is {kind}" for kind, example in examples.items())
-        reason = f"it has files of several formats ({kinds}). Give each kind to convert a glob of its own."
-        raise InputError(reason, file=name)
-    return formats[0]
 
 
 def _agreed(slices: list[tuple[str, Slice]], options: Options) -> list[tuple[str, Slice]]:

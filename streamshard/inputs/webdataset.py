@@ -14,8 +14,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError
 from streamshard.inputs import byte_ranges, tar, tar_names
-from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, opened
-from streamshard.inputs.files.opening import is_remote
+from streamshard.inputs.files import MAX_WHOLE_BYTES, File, OpenFile, for_each, opened
 from streamshard.inputs.files.remote_file import read_ahead
 from streamshard.inputs.in_place import contents
 from streamshard.inputs.in_place.contents import FileValue
@@ -23,7 +22,6 @@ from streamshard.inputs.in_place.interface import Placed
 from streamshard.inputs.interface import BadRow, Chunk, Format, Item, Slice, is_worth_searching
 from streamshard.inputs.options import CHUNK_BYTES, Options
 from streamshard.inputs.tar import BLOCK, Member, Tar
-from streamshard.storage.threads import concurrently
 
 KEY = "__key__"
 MAX_FIELDS = 1000
@@ -76,7 +74,7 @@ def survey(slices: Sequence[Slice], options: Options) -> list[Slice]:
     files = list({slice.file.url: slice.file for slice in slices}.values())
     files = files[:: -(-len(files) // _SURVEYED_TARS)]
     budget = _SURVEYED_BYTES // (_SURVEYED_TARS if options.limit else len(files)) // 2
-    names = (concurrently if is_remote(files[0].url) else map)(lambda file: _some_names(file, budget), files)
+    names = for_each(lambda file: _some_names(file, budget), files)
     tar_names.check({file.name: own for file, own in zip(files, names, strict=True)})
     return list(slices)
 

@@ -215,6 +215,12 @@ def test_a_file_that_lacks_the_header_of_the_others_is_refused(read):
     assert read("id,text\n1,a\n", "text,id,n\nb,2,3\n")[1] == ""
 
 
+def test_of_several_bad_files_the_first_is_named_however_long_it_takes_to_judge(read):
+    fenced = "```\nid,text\n1,a\n"
+    with pytest.raises(ss.InputError, match=r"/0\.csv line 1: .*code fence"):
+        read(fenced + '2,"b, c"\n' * 50_000, *[fenced] * 8)
+
+
 def test_a_guess_about_many_files_gives_one_warning(read):
     told = read(*["Prices\nid,n\n1,2\n"] * 12)[1].splitlines()
     assert len(told) == 1

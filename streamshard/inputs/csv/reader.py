@@ -21,10 +21,9 @@ from streamshard.inputs.csv.header import has_usual_name
 from streamshard.inputs.csv.layout import TableLayout, layout_of, recognises
 from streamshard.inputs.csv.records import Records
 from streamshard.inputs.csv.tables import to_table
-from streamshard.inputs.files import File, opened
+from streamshard.inputs.files import File, for_each, opened
 from streamshard.inputs.interface import BadRow, Chunk, Format, Item, LazyChunk, Slice, is_worth_searching
 from streamshard.inputs.options import CHUNK_BYTES, Options
-from streamshard.storage.threads import concurrently
 
 _CODE = r"^\s*(0\d+|\+\d+|\d{20,})\s*$"  # Digits that show a column to be no numbers, whatever its other cells are.
 _COMPARED_FILES = 256
@@ -67,7 +66,9 @@ def split(usual: str, file: File, slice_bytes: int, options: Options) -> list[Sl
 
 def agree(usual: str, slices: Sequence[Slice], options: Options) -> list[Slice]:
     """Gives each slice its layout and the columns that are text in all files, so a doubt is refused before any work."""
-    details = concurrently(lambda slice: _detail_of(usual, slice, options), slices)
+    uncut = [slice.file for slice in slices if not slice.detail]
+    layouts = iter(for_each(lambda file: layout_of(file, options, usual), uncut))
+    details = [slice.detail or _Detail(next(layouts)) for slice in slices]
     tables = [
         (slice.file, detail.layout)
         for slice, detail in zip(slices, details, strict=True)
@@ -78,10 +79,6 @@ def agree(usual: str, slices: Sequence[Slice], options: Options) -> list[Slice]:
     _warn_of_titles(tables)
     texts = _text_columns(tables, options) if len(tables) > 1 else ()
     return [replace(slice, detail=replace(detail, texts=texts)) for slice, detail in zip(slices, details, strict=True)]
-
-
-def _detail_of(usual: str, slice: Slice, options: Options) -> _Detail:
-    return slice.detail or _Detail(layout_of(slice.file, options, usual))
 
 
 def _refuse_lacking_headers(tables: Sequence[tuple[File, TableLayout]]) -> None:
@@ -125,8 +122,8 @@ def _text_columns(tables: Sequence[tuple[File, TableLayout]], options: Options) 
     return tuple(name for name, text in is_text.items() if text)
 
 
-def read(usual: str, slice: Slice, options: Options) -> Iterator[Item]:
-    detail = _detail_of(usual, slice, options)
+def read(slice: Slice, options: Options) -> Iterator[Item]:
+    detail: _Detail = slice.detail
     layout = detail.layout
     if layout is None:
         return
@@ -168,7 +165,7 @@ def _format(name: str, suffixes: tuple[str, ...], delimiters: str) -> Format:
         name,
         suffixes,
         split=functools.partial(split, usual),
-        read=functools.partial(read, usual),
+        read=read,
         recognises=functools.partial(recognises, delimiters),
         parsed=True,
         agree=functools.partial(agree, usual),

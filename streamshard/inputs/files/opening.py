@@ -12,10 +12,10 @@ import tempfile
 import traceback
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 import pyarrow as pa
@@ -27,6 +27,7 @@ from streamshard.storage.failures import NoBucketError
 from streamshard.storage.remote import Remote
 from streamshard.storage.threads import concurrently
 
+T = TypeVar("T")
 MAX_WHOLE_BYTES = 1 << 30  # of what is held in memory as one sample
 _HEAD_BYTES = 4096
 _COPY_BYTES = 8 << 20
@@ -213,6 +214,23 @@ def read_up_to(source: Any, size: int) -> bytes:
         pieces.append(piece)
         size -= len(piece)
     return b"".join(pieces)
+
+
+def for_each(work: Callable[[File], T], files: Collection[File]) -> list[T]:
+    """Like `map`, but remote files are looked at together. The error that is raised is still the first file's."""
+
+    def outcome(file: File) -> T | InputError:
+        try:
+            return work(file)
+        except InputError as error:
+            return error
+
+    results = []
+    for result in (concurrently if any(is_remote(file.url) for file in files) else map)(outcome, files):
+        if isinstance(result, InputError):
+            raise result
+        results.append(result)
+    return results
 
 
 def read_whole(files: Sequence[File]) -> list[bytes]:

@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Collection, Sequence
 
 from streamshard.inputs import partitions
-from streamshard.inputs.files import File, opened
+from streamshard.inputs.files import File, for_each, opened
 from streamshard.inputs.files.finding import path_of
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.in_place.interface import not_in_place
@@ -16,7 +16,6 @@ from streamshard.inputs.tokens import partners
 from streamshard.storage.chained_urls import links
 from streamshard.storage.input_folders import Location, shared_folder
 from streamshard.storage.redaction import shown
-from streamshard.storage.threads import concurrently
 
 
 def location_of(url: str) -> Location:
@@ -51,7 +50,7 @@ def check_format(format: Format | FolderFormat, listing: Listing, earlier: Colle
         raise not_in_place(first, reason, "Convert one format, and add the other with --append.")
     if isinstance(format, Format):
         by_content = format.name not in ("megatron", "tokens")
-        concurrently(lambda file: check_uncompressed(file, by_content), listing.values())
+        for_each(lambda file: check_uncompressed(file, by_content), listing.values())
 
 
 def check_uncompressed(file: File, by_content: bool = True) -> None:

@@ -67,7 +67,7 @@ def with_files(found: Inputs, columns: PathColumns, needed: Options, as_values: 
     """
     if not found.files:
         raise SettingsError("--file needs a table in a file. For samples from Python, read it in a sample_transform.")
-    slices = [slice for task in found.tasks for slice in task.slices]
+    slices = list(found.slices)
 
     def chunks(options: Options) -> Iterator[Chunk]:
         for name, slice in slices:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from streamshard.errors import SettingsError, StorageError
 from streamshard.format import manifest
 from streamshard.inputs import first_records, python, registry, splitting
-from streamshard.inputs.files import File, options_for
+from streamshard.inputs.files import File
 from streamshard.inputs.files.finding import Output
 from streamshard.inputs.files.opening import is_remote
 from streamshard.inputs.in_place.interface import not_in_place
@@ -107,7 +107,7 @@ def _is_dataset(name: str, storage_options: Mapping[str, Any] | None) -> bool:
     elif not os.path.isdir(os.path.expanduser(name)):
         return False
     try:
-        return Store(name, options_for(name, storage_options), _PATIENCE).read(manifest.NAME).startswith(manifest.MAGIC)
+        return Store(name, storage_options, _PATIENCE).read(manifest.NAME).startswith(manifest.MAGIC)
     except StorageError:
         return False
 

@@ -21,7 +21,6 @@ import zstandard
 from streamshard.errors import SettingsError
 from streamshard.format import portable
 from streamshard.format.nested import Path, is_tensor, split_list
-from streamshard.inputs.files import options_for
 from streamshard.inspection import sample_reading
 from streamshard.inspection.as_json import as_json
 from streamshard.source.stored_dataset import StoredDataset
@@ -58,7 +57,7 @@ def export(
             yield rows
             progress(len(rows))
 
-    with new_file(Store(url, options_for(url, storage_options)), overwrite) as file:
+    with new_file(Store(url, storage_options), overwrite) as file:
         if format == "parquet":
             _write_parquet(stored, blocks(), file)
         else:

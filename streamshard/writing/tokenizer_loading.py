@@ -15,7 +15,6 @@ from typing import Any
 
 from streamshard.errors import InputError, NotFoundError, SettingsError, StorageError
 from streamshard.format.manifest import Tokenizing
-from streamshard.inputs.files import options_for
 from streamshard.storage.chained_urls import split_query
 from streamshard.storage.redaction import scrubbed, shown
 from streamshard.storage.store import Store
@@ -143,7 +142,7 @@ def locate(name: str, storage_options: Mapping[str, Any] | None) -> Callable[[st
     """A function that fetches one of the tokenizer's files by its usual name, or raises `FileNotFoundError`."""
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json") and not os.path.exists(name):
         return functools.partial(_from_hub, name)
-    store = Store(name, options_for(name, storage_options))
+    store = Store(name, storage_options)
     if store.local:
         is_folder = os.path.isdir(store.remote.path())
     else:

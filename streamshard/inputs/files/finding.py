@@ -14,7 +14,7 @@ from streamshard.errors import InputError
 from streamshard.inputs.files import leftovers, patterns
 from streamshard.inputs.files.opening import File, is_remote, options_for, reaching
 from streamshard.inputs.files.remote_file import true_size
-from streamshard.inputs.files.tree import Details, Entries, RemoteTree, Tree, is_folder
+from streamshard.inputs.files.tree import Details, Entries, Tree, is_folder, tree_of
 from streamshard.storage.chained_urls import WEB, split_query
 from streamshard.storage.redaction import shown
 from streamshard.storage.threads import concurrently
@@ -92,7 +92,7 @@ def is_there(folder: str, name: str, file: File) -> bool:
     """Whether a folder on the `path_of` a file has an entry of this name, as far as its storage will tell."""
     address = _Address.of(file.url)
     url = f"{folder}/{name}"
-    tree = RemoteTree(address.at(url), file.storage_options) if is_remote(url) else Tree()
+    tree = tree_of(address.at(url), file.storage_options)
     with reaching(shown(url)):
         return bool(tree.about(tree.path_of(url + address.archive), pattern=True))
 
@@ -100,7 +100,7 @@ def is_there(folder: str, name: str, file: File) -> bool:
 def first_subfolders(folder: str, file: File) -> list[str]:
     """The subfolders among the first entries of a folder on the `path_of` a file. Their names end in a slash."""
     address = _Address.of(file.url)
-    tree = RemoteTree(address.at(folder), file.storage_options) if is_remote(folder) else Tree()
+    tree = tree_of(address.at(folder), file.storage_options)
     with reaching(shown(folder)):
         path = tree.path_of(folder + address.archive)
         entries = tree.first(1).entries(path and path.rstrip("/") + "/")
@@ -169,7 +169,7 @@ class _Search:
         """The tree of the disk or server that has this URL, which is made once."""
         server = "/".join(url.split("/")[:3]) if self._remote and not self._address.archive else ""
         if server not in self._trees:
-            self._trees[server] = RemoteTree(self._address.at(url), self._options) if self._remote else Tree()
+            self._trees[server] = tree_of(self._address.at(url), self._options)
         return self._trees[server]
 
     def _of(self, url: str, has_braces: bool = False) -> list[File]:

@@ -17,7 +17,7 @@ from streamshard.errors import InputError, SettingsError
 from streamshard.inputs.files.finding import version_of
 from streamshard.inputs.files.opening import MAX_WHOLE_BYTES, File, is_remote, options_for, reaching
 from streamshard.inputs.files.remote_file import true_size
-from streamshard.inputs.files.tree import RemoteTree, Tree, is_folder
+from streamshard.inputs.files.tree import Tree, is_folder, tree_of
 from streamshard.storage.chained_urls import WEB, links, protocol_of
 from streamshard.storage.redaction import shown
 
@@ -99,7 +99,7 @@ class Finder:
             key = _Folder.of(url).server if is_remote(url) else "", bool(options)
             with self._lock:
                 if key not in self._trees:
-                    self._trees[key] = RemoteTree(url, options) if is_remote(url) else Tree()
+                    self._trees[key] = tree_of(url, options)
             tree = self._trees[key]
             with contextlib.nullcontext() if tree.concurrent else self._lock:
                 details = tree.about(tree.path_of(url) if is_remote(url) else url)

@@ -13,6 +13,7 @@ from typing import Any
 import fsspec
 
 from streamshard.errors import InputError
+from streamshard.inputs.files.opening import is_remote
 from streamshard.storage.failures import Failure, classify
 from streamshard.storage.remote import Remote
 
@@ -198,3 +199,8 @@ class RemoteTree(Tree):
                 raise
 
         return self._remote.call("", work)
+
+
+def tree_of(url: str, options: Mapping[str, Any]) -> Tree:
+    """The tree of the disk or the server that has this URL."""
+    return RemoteTree(url, options) if is_remote(url) else Tree()

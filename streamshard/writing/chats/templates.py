@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamshard.errors import SettingsError
-from streamshard.inputs.files import options_for
 from streamshard.storage.redaction import shown
 from streamshard.storage.store import Store
 from streamshard.writing.tokenizer_loading import USUAL_END_TOKENS, locate
@@ -51,7 +50,7 @@ def load_templates(
     if "added_tokens_decoder" not in config:
         config |= _settings(fetch, "special_tokens_map.json")
     if file is not None:
-        store = Store(file, options_for(file, storage_options))
+        store = Store(file, storage_options)
         if (text := _text(lambda _: store.read(""), shown(file))) is None:
             raise SettingsError(
                 f"--chat-template takes the path of a Jinja file, and there is no {shown(file)!r:.200}."

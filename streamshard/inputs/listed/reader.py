@@ -53,13 +53,6 @@ class _RowsInTable:
     content: bytes
 
 
-@dataclass(frozen=True)
-class _Piece(Slice):
-    """Rows `start` to `stop` of a chunk. A restart ignores their share of the table's size, which any edit shifts."""
-
-    size: int = field(repr=False)
-
-
 def with_files(found: Inputs, columns: PathColumns, needed: Options, as_values: bool, skip: bool) -> Inputs:
     """The same inputs, with the files that their rows name. `needed` says which fields the conversion reads.
 
@@ -125,7 +118,7 @@ def _chunks(read: Read, slice: Slice, options: Options, first: int = 0) -> Itera
 
 
 def _pieces(read: Read, slice: Slice, columns: PathColumns, options: Options, step: int) -> Iterator[Slice]:
-    """Cuts a slice of the table into pieces of `step` rows."""
+    """Cuts a slice of the table into pieces of `step` rows, whose `start` and `stop` count within a chunk."""
     finder = Finder(slice.file.url, columns.root, columns.storage_options)
     before = 0
     file = replace(slice.file, size=0, version="")
@@ -136,7 +129,7 @@ def _pieces(read: Read, slice: Slice, columns: PathColumns, options: Options, st
             end = min(start + step, count)
             content = _content(_taken(chunk.table, range(start, end)), columns, finder, [] if start else bad_rows)
             size = (chunk.done - before) // len(starts)
-            yield _Piece(file, start, end, size, _RowsInTable(slice, number, columns, content))
+            yield Slice(file, start, end, size, _RowsInTable(slice, number, columns, content))
         before = chunk.done
 
 

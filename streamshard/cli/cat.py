@@ -64,7 +64,7 @@ def cat(
     """Print samples as JSON Lines in stored order, with bytes as base64, or save or draw their media."""
     import numpy as np
 
-    from streamshard.cli import cat_media
+    from streamshard.cli import cat_media, cat_sheet
     from streamshard.curating.group_files import roots_of
     from streamshard.curating.names import path_of
     from streamshard.format.nested import join_struct, pick
@@ -85,9 +85,9 @@ def cat(
     if save or sheet:
         cat_media.check_fields(dataset, names)
     asked = len(ids) if ids is not None else min(limit or 0, dataset.samples)
-    drawing = cat_media.Sheet(sheet, dataset, asked) if sheet else None
+    drawing = cat_sheet.Sheet(sheet, dataset, asked) if sheet else None
 
-    fetched = roots_of(dataset, [*names, *cat_media.LABELS] if sheet else names)
+    fetched = roots_of(dataset, [*names, *cat_sheet.LABELS] if sheet else names)
     if ids is None:
         blocks = sample_reading.read_first(stored, limit, fetched)
     else:

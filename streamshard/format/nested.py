@@ -51,6 +51,11 @@ def null_mask(array: pa.Array) -> pa.Array | None:
     return array.is_null() if array.null_count else None
 
 
+def bounds_of(array: pa.Array) -> NDArray[np.int32]:
+    """Arrow's own offsets of some lists, text or bytes: where each value starts, and then where the last one ends."""
+    return np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+
+
 def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
     """Each list's length, 0 where it is null, and the items of all of them. A map's items are key-value structs."""
     if pa.types.is_map(array.type):
@@ -65,7 +70,7 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
         lengths = np.zeros(len(array), np.int64)
         lengths[numbers_of(array.is_valid())] = numbers_of(array.value_lengths().drop_null())
         return lengths, array.flatten()
-    offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+    offsets = bounds_of(array)
     return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), array.values[int(offsets[0]) : int(offsets[-1])]
 
 
@@ -221,6 +226,5 @@ def row_sizes(array: pa.Array) -> Ints:
     if pa.types.is_struct(kind):
         return sum((row_sizes(array.field(i)) for i in range(kind.num_fields)), np.zeros(len(array), np.int64))
     if (pa.types.is_string(kind) or pa.types.is_binary(kind)) and len(array):
-        offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
-        return 4 + np.diff(offsets).astype(np.int64)
+        return 4 + np.diff(bounds_of(array)).astype(np.int64)
     return np.full(len(array), 0 if pa.types.is_null(kind) or not len(array) else -(-kind.bit_width // 8), np.int64)

@@ -69,7 +69,7 @@ class Slice:
     file: File
     start: int
     stop: int
-    size: int = field(repr=False)  # It only shows progress, so a restart ignores it. An edit elsewhere may shift it.
+    size: int = field(repr=False)  # A restart ignores it: the rest says what is read, and any edit may shift it.
     detail: Any = None
     partition: tuple[PartitionValue, ...] = field(default=(), kw_only=True)
     head: Head | None = field(default=None, kw_only=True)  # All that --limit takes of it. A format ignores this.

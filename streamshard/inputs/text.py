@@ -59,11 +59,11 @@ def _file(slice: Slice, options: Options) -> Iterator[lines.Lines]:
     """Yields the whole file as one record, with every line end made LF."""
     content = bytearray()
     with opened(slice.file) as stream:
-        for piece in lines.pieces(stream, slice, options):
+        for piece in lines.with_line_feeds(lines.pieces(stream, slice, options)):
             content += piece
             if len(content) > lines.MAX_LINE_BYTES:
                 raise _too_long("file", slice.file, None)
-    content = content.removeprefix("\ufeff".encode()).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    content = content.removeprefix("\ufeff".encode())
     yield lines.Lines(pa.array([content], pa.binary()), np.ones(1, np.int64), int, slice.size)
 
 

@@ -17,9 +17,9 @@ from streamshard.format.nested import rows_of
 from streamshard.format.snapshot import snapshot
 from streamshard.format.values import from_samples
 from streamshard.storage.sizes import parse_size
-from streamshard.storage.store import Store, Url
+from streamshard.storage.store import Url
 from streamshard.writing import claims
-from streamshard.writing.arguments import asked_groups, asked_indexing, fsspec_options, location
+from streamshard.writing.arguments import asked_groups, asked_indexing, store_at
 from streamshard.writing.audio_length import default_length
 from streamshard.writing.groups import check_added
 from streamshard.writing.media_fields import with_media_fields
@@ -63,7 +63,7 @@ class Writer:
         indexing = asked_indexing(length, length_scale, index)
         asked = Manifest(summary.Summary(), indexing, (), None, groups=asked_groups(apart))
         self._sizes = parse_size(block_size, "block_size"), parse_size(shard_size, "shard_size")
-        self._destination = Destination(Store(location(url, "url"), fsspec_options(storage_options)), mode)
+        self._destination = Destination(store_at(url, "url", storage_options), mode)
         self._base = self._destination.starting_point(asked)
         self._length_required = asked.indexing.length is not None
         self._types = self._base.summary

@@ -14,6 +14,7 @@ from streamshard._proto import format_pb2 as pb
 from streamshard.format.nested import (
     Ints,
     array_of,
+    bounds_of,
     children_of,
     join_list,
     join_struct,
@@ -110,8 +111,7 @@ def _column(items: pa.Array, counts: Ints, is_list: bool) -> pa.Array:
         return join_list(lengths, items, array_of(is_null))
     if not is_null.any():
         return items
-    _, offsets, data = items.buffers()
-    return byte_ranges.between(data, np.frombuffer(offsets, np.int32)[offsets_of(lengths)], is_null)
+    return byte_ranges.between(items.buffers()[2], bounds_of(items)[offsets_of(lengths)], is_null)
 
 
 KIND = InPlaceKind("contents", _describe, _values)

@@ -14,7 +14,7 @@ from streamshard.format.block import OpenBlock
 from streamshard.format.block_schema import BYTES, LIST
 from streamshard.format.conformance import Types
 from streamshard.format.field_groups import side_by_side
-from streamshard.format.nested import Ints, bounds_of, children_of, join_struct, numbers_of, offsets_of, split_list
+from streamshard.format.nested import Ints, children_of, join_struct, numbers_of, offsets_of, split_bytes, split_list
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +65,8 @@ def _lists_of(array: pa.Array) -> tuple[int, Ints, Ints, NDArray[Any]] | None:
     if array.null_count:
         return None
     if pa.types.is_binary(array.type):
-        offsets = bounds_of(array).astype(np.int64)
-        flat = np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
-        return BYTES, offsets - offsets[0], np.diff(offsets), flat
+        flat, offsets = split_bytes(array)
+        return BYTES, offsets, np.diff(offsets), flat
     if not pa.types.is_list(array.type):
         return None
     lengths, items = split_list(array)

@@ -74,6 +74,12 @@ def split_list(array: pa.Array) -> tuple[Ints, pa.Array]:
     return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64), array.values[int(offsets[0]) : int(offsets[-1])]
 
 
+def split_bytes(array: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
+    """The bytes of all the values end to end, and the bounds of each among those."""
+    bounds = bounds_of(array).astype(np.int64)
+    return np.frombuffer(array.buffers()[2] or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
 def join_list(lengths: Ints, items: pa.Array, mask: pa.Array | None = None, *, as_map: bool = False) -> pa.Array:
     """Cuts `items` into lists of these lengths, null where `mask` is true. It undoes `split_list`."""
     offsets = array_of(offsets_of(lengths)).cast(pa.int32())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from streamshard.format.nested import Ints, offsets_of
 
 
-def between(data: Any, bounds: Ints, is_null: NDArray[np.bool_] | None = None) -> pa.Array:
+def between(data: Any, bounds: NDArray[Any], is_null: NDArray[np.bool_] | None = None) -> pa.Array:
     """The bytes between each bound and the next, without a copy and without importing pandas."""
     valid = None if is_null is None else pa.py_buffer(np.packbits(~is_null, bitorder="little"))
     offsets = pa.py_buffer(bounds.astype(np.int32))

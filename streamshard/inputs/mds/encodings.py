@@ -17,7 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError
-from streamshard.format.nested import SHAPE, VALUES, Ints, join_list, join_struct, offsets_of
+from streamshard.format.nested import SHAPE, VALUES, Ints, join_list, join_struct, offsets_of, split_bytes
 from streamshard.format.schema import concat
 from streamshard.inputs import byte_ranges
 from streamshard.inputs.key_paths import MAX_CELLS, MAX_KEYS
@@ -62,13 +62,6 @@ def decoder_of(column: MdsColumn, declared: pa.DataType | None) -> MessageDecode
     raise InputError(f'the column "{column.name}" {what}. {advice}', field=column.name)
 
 
-def flat(cells: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
-    """The cells' bytes end to end, and their bounds."""
-    _, offsets, data = cells.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset).astype(np.int64)
-    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
-
-
 def _require(condition: Any, otherwise: str = "its size does not fit") -> None:
     """Raises `ValueError` with this message unless the condition holds for every cell."""
     if not np.all(condition):
@@ -77,7 +70,7 @@ def _require(condition: Any, otherwise: str = "its size does not fit") -> None:
 
 def _numbers(cells: pa.Array, dtype: str) -> pa.Array:
     """Decodes cells that each hold one number of this dtype."""
-    data, bounds = flat(cells)
+    data, bounds = split_bytes(cells)
     _require(np.diff(bounds) == np.dtype(dtype).itemsize)
     return pa.array(data.view(dtype).copy())
 
@@ -87,7 +80,7 @@ def _arrays(cells: pa.Array, dtype: str | None, shape: list[int] | None) -> pa.A
 
     A cell starts with what the encoding leaves open: a byte for the dtype, then one for the rank, and the shape.
     """
-    data, bounds = flat(cells)
+    data, bounds = split_bytes(cells)
     at, ends = bounds[:-1], bounds[1:]
     _require(at + (not dtype) + (not shape) <= ends)
     codes = data[at] if not dtype else np.zeros(len(cells), np.uint8)
@@ -107,7 +100,7 @@ def _arrays(cells: pa.Array, dtype: str | None, shape: list[int] | None) -> pa.A
     _require(shapes < 2**31)
     with np.errstate(over="ignore", invalid="ignore"):
         _require(shapes.prod(axis=1, dtype=np.float64) * item.itemsize == ends - at)
-    items = flat(byte_ranges.picked(data, at, ends))[0].view(item)
+    items = split_bytes(byte_ranges.picked(data, at, ends))[0].view(item)
     lists = join_list((ends - at) // item.itemsize, pa.array(items))
     if rank == 1:
         return lists

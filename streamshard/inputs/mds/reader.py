@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamshard.errors import InputError
-from streamshard.format.nested import Ints, offsets_of
+from streamshard.format.nested import Ints, offsets_of, split_bytes
 from streamshard.format.summary import Summary
 from streamshard.format.values import from_samples
 from streamshard.inputs import bad_records, declared
@@ -23,7 +23,7 @@ from streamshard.inputs.files import MAX_WHOLE_BYTES, opened
 from streamshard.inputs.interface import BadRow, Chunk, FolderFormat, Item, LazyChunk, Slice
 from streamshard.inputs.mds import index as mds_index
 from streamshard.inputs.mds.content import Content
-from streamshard.inputs.mds.encodings import MessageDecoder, TooManyKeys, decoder_of, flat
+from streamshard.inputs.mds.encodings import MessageDecoder, TooManyKeys, decoder_of
 from streamshard.inputs.mds.index import INDEX, MdsColumn, MdsShard
 from streamshard.inputs.options import Options
 
@@ -124,7 +124,7 @@ def _decode_samples(
 
 def _cells(samples: pa.Array, columns: Sequence[MdsColumn]) -> pa.Array:
     """Each sample cut into its sizes and its columns."""
-    data, bounds = flat(samples)
+    data, bounds = split_bytes(samples)
     varying = [place for place, column in enumerate(columns, 1) if column.size is None]
     expected, head = np.diff(bounds), 4 * len(varying)
     # Checked first, so that the tables below are never much larger than the samples.

@@ -15,7 +15,19 @@ import numpy as np
 
 import streamshard as ss
 from tests.datasets import write_tokens
-from tests.golden import appends, cases, conversions, datasets, narrowings, orders, recipes, rules, stored, weights
+from tests.golden import (
+    appends,
+    cases,
+    changes,
+    conversions,
+    datasets,
+    narrowings,
+    orders,
+    recipes,
+    rules,
+    stored,
+    weights,
+)
 from tests.golden.pins import FIRST, SECOND, THIRD, command, pinned
 
 
@@ -129,6 +141,7 @@ def record_third():
     if not appends.GROWN.exists():
         appends.write()
     add_to(THIRD, "appends", appends.RUNS, appends.pin)
+    add_to(THIRD, "changes", changes.RUNS, changes.pin)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def steer(plan: RecipePlan, taken: RecipeCursor, shares: Floats) -> tuple[Origin
     timeline = Timeline(plan.population, plan.phases, plan.recipe.by, origin.history)
     phase = timeline.phase_at(plan.run(origin).resumes_at if origin.interrupted else origin.step)
     weights = tuple((name, share) for name, share in zip(plan.names, shares.tolist(), strict=True) if share)
-    round_steps = edits.round_steps_after(taken.origin, origin, plan.phases[phase].layout.virtual_ranks)
+    round_steps = edits.round_steps_after(taken.origin, origin)
     steering = Steering(phase, plan.written_weights(phase), weights, round_steps)
     return replace(origin, steering=steering), step
 

@@ -1,12 +1,12 @@
 """Appends, narrowings, `set_weights`, edits and layouts drawn together, and checked on the delivered tokens."""
 
+import itertools
 import random
 from collections import Counter
 
 import pytest
 
 import streamshard as ss
-from tests.datasets import plain
 from tests.full import cases
 from tests.loading.test_recipe_appends import all_tokens, tokens_in, write
 from tests.loading.test_recipes import ranks_of, take
@@ -24,6 +24,8 @@ KINDS = {
     "groups": [{"batch_size": 4, "group_by": "label"}],
     "any": [*FIXED, *BUDGET, {"batch_size": 4, "bucket": True}],
 }
+PHASE_OPTIONS = ("pack", "batch_size", "max_tokens")
+FIRST_SIZE = 30
 FIRST_IDS = {"one": 0, "two": 5000}
 
 
@@ -33,7 +35,7 @@ class Growing:
     def __init__(self, url, first_id):
         self.url, self.first_id, self.size = url, first_id, 0
         self.removed, self.wanted, self.new, self.counts = set(), set(), set(), Counter()
-        self.append(30)
+        self.append(FIRST_SIZE)
 
     def view(self):
         return ss.open(self.url).exclude(sorted(self.removed)) if self.removed else ss.open(self.url)
@@ -66,23 +68,25 @@ def test_new_samples_come_first_and_nothing_is_lost_whatever_else_changes(tmp_pa
     def weights():
         return {"one": draw.choice([1, 4]), "two": draw.choice([1, 2])}
 
-    def advance(ranks, steps):
-        """Takes whole steps of all virtual ranks. A round of pools that an edit interrupted is finished as it was."""
+    def advance(ranks, steps, more=0):
+        """Takes steps of all virtual ranks, and `more` batches. What an edit interrupted is finished as it was."""
         microsteps = options["virtual_ranks"] // len(ranks)
-        first, taken = ranks[0].step, take(ranks, steps * microsteps)
-        for number in range(0, len(taken), microsteps):
-            is_interrupted = not cursor_message(ranks[0].dataset.state_dict(first + number)["cursor"]).so_far
-            tokens = [token for step in taken[number : number + microsteps] for token in tokens_in(step)]
+        first, taken = ranks[0].step, take(ranks, -ranks[0].step % microsteps + steps * microsteps + more)
+        for _, own in itertools.groupby(enumerate(taken, first), lambda one: one[0] // microsteps):
+            numbers, batches = zip(*own, strict=True)
+            is_interrupted = not cursor_message(ranks[0].dataset.state_dict(numbers[0])["cursor"]).so_far
+            tokens = [token for step in batches for token in tokens_in(step)]
             for source in sources.values():
-                source.check(tokens, may_repeat=is_interrupted)
+                source.check(tokens, may_repeat=is_interrupted or len(batches) < microsteps)
 
     for leg in range(5):
         for source in sources.values() if leg else ():
             if draw.random() < 0.6:
                 source.append(draw.choice([1, 12, 60]))
             if draw.random() < 0.3:
-                source.remove(draw.sample(range(source.size), draw.choice([1, 5])))
-        phases = [ss.Phase(steps=25, weights=weights()), ss.Phase(steps=5000, weights=weights())]
+                source.remove(draw.sample(range(source.size if source.counts else FIRST_SIZE), draw.choice([1, 5])))
+        later = {name: value for name, value in draw.choice(KINDS[kind]).items() if name in PHASE_OPTIONS}
+        phases = [ss.Phase(steps=25, weights=weights()), ss.Phase(steps=5000, weights=weights(), **later)]
         recipe = ss.Recipe({name: source.view() for name, source in sources.items()}, phases, by="samples")
         world_size = draw.choice([1, 2, 3])
         options = {"seed": seed, "buffer_size": draw.choice([1500, 6000]), **draw.choice(KINDS[kind])}
@@ -92,10 +96,10 @@ def test_new_samples_come_first_and_nothing_is_lost_whatever_else_changes(tmp_pa
             advance(ranks, draw.choice([0, 1, 3]))
             wanted = weights()
             assert len({loader.set_weights(wanted) for loader in ranks}) == 1
-        advance(ranks, draw.choice([0, 1, 4, 15]))
+        advance(ranks, draw.choice([0, 1, 4, 15]), more=draw.choice([0, 1]))
         state = ranks[0].state_dict()
     again = ranks_of(recipe, world_size, state, **options)[-1]
-    assert plain(take([again], 5)) == plain(take(ranks[-1:], 5))
+    assert list(map(tokens_in, take([again], 5))) == list(map(tokens_in, take(ranks[-1:], 5)))
     ranks = ranks_of(recipe, world_size, state, **options)
     for _ in range(50):
         if not all(source.wanted <= source.counts.keys() for source in sources.values()):

@@ -203,6 +203,17 @@ def test_samples_in_memory_are_not_fetched_again(large, readers, options, worker
     assert fetched(100) < most * fetched(0)
 
 
+@pytest.mark.parametrize("world_size", [1, pytest.param(4, marks=slow)])
+def test_a_call_every_hundred_steps_mixes_about_as_many_blocks_as_none(large, world_size):
+    def parts_in_last_steps(every):
+        recipe = ss.Recipe(large, [ss.Phase(steps=2000)])
+        options = {"batch_size": 8, "buffer_size": 1 << 21, "with_ids": True, "world_size": world_size, "rank": 0}
+        steps = advance([steered(ss.Loader(ss.Dataset(recipe, **options), num_workers=0), every)], 300)[200:]
+        return len({part for (batch,) in steps for part in (batch["_id"] // 50 * 2 + batch["_source"]).tolist()})
+
+    assert parts_in_last_steps(100) > 0.85 * parts_in_last_steps(0)
+
+
 @slow
 def test_the_samples_that_are_kept_take_no_more_memory_than_a_run_without_calls(large):
     def peak(every):

@@ -15,6 +15,6 @@ A source's rows in a round are its running share less what it has given, so roun
 up counts. Each rank shuffles or packs a contiguous range of a deck alone. So an edit can drop one source and still tell
 what is unseen of the others. Under a budget or bucketing, a round is instead a small epoch, which an edit lets finish.
 
-`set_weights` is an edit too. Leftovers nest, so the next round is about as short as the time between two calls, and
+`set_weights` is an edit too. Leftovers nest, so the next round lasts only for a few more calls at the same pace, and
 later ones double.
 """

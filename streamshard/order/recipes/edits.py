@@ -20,7 +20,7 @@ from streamshard.order.recipes.whole import Repacked, WholePasses, stretches_of
 from streamshard.order.selection import Selection, Tail
 from streamshard.order.settings import Leg, Settings, narrowed_after
 
-_CALLS_A_ROUND = 3
+_CALLS_A_ROUND = 8
 _SHORTEST_ROUND = 16  # Steps, while the cursor has room.
 _FEW_ROUNDS = 32
 Versions = Callable[[int], Selection]  # Gives a source's samples when it had so many shards.
@@ -79,19 +79,17 @@ def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
     return replace(round, legs=(*position.legs, Leg(layout, steps)), leg_step=leg_step)
 
 
-def round_steps_after(before: Origin, now: Origin, virtual_ranks: int) -> int:
+def round_steps_after(before: Origin, now: Origin) -> int:
     """Chooses the length of the first round after `set_weights`, from the steps since the last edit.
 
     Each call inside a round adds a leftover to those that the round has drawn on, and they all stay until the last is
-    used up. A round that lasts only a few calls keeps them few. Several ranks would divide each leftover anew, and
-    fetch one another's blocks, so their round aims to end at the next call.
+    used up. A longer round mixes more blocks, but each later call and resume must shuffle all its leftovers again.
     """
     if before.steering and before.step == now.step:
         return before.steering.round_steps
     unfinished = {round for source in now.sources for round, _, _ in source.leftovers}
     shortest = _SHORTEST_ROUND if len(unfinished) < _FEW_ROUNDS else 1
-    calls = _CALLS_A_ROUND if virtual_ranks == 1 else 1
-    return max(shortest, min(calls * (now.step - before.step), 2**31))
+    return max(shortest, min(_CALLS_A_ROUND * (now.step - before.step), 2**31))
 
 
 def supply_of(

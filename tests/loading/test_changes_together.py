@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import streamshard as ss
-from tests.full import cases
+from tests.full import cases, slow
 from tests.loading.test_recipe_appends import all_tokens, tokens_in, write
 from tests.loading.test_recipes import ranks_of, take
 from tests.specified import cursor_message
@@ -60,7 +60,7 @@ class Growing:
 
 
 @pytest.mark.parametrize("seed", range(cases(8)))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[slow] * (kind not in ("packed", "any"))) for kind in KINDS])
 def test_new_samples_come_first_and_nothing_is_lost_whatever_else_changes(tmp_path, kind, seed):
     draw, state = random.Random(f"{kind} {seed}"), None
     sources = {name: Growing(tmp_path / name, first) for name, first in FIRST_IDS.items()}

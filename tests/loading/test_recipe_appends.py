@@ -118,7 +118,7 @@ def test_a_source_at_its_limit_goes_on_with_exactly_its_new_samples(tmp_path, op
         assert ranks[0].consumed()["own"] == {"samples": 2 * steps, "tokens": 8 * steps, "passes": passes}
 
 
-@pytest.mark.parametrize("new", [90, 900])
+@pytest.mark.parametrize("new", [pytest.param(90, marks=slow), 900])
 @pytest.mark.parametrize(
     "options",
     [{"max_tokens": 100}, {"batch_size": 4, "bucket": True}, {"batch_size": 6, "group_by": "label"}],

@@ -37,18 +37,18 @@ class Growing:
         self.removed, self.wanted, self.new, self.counts = set(), set(), set(), Counter()
         self.append(FIRST_SIZE)
 
-    def view(self):
+    def opened(self):
         return ss.open(self.url).exclude(sorted(self.removed)) if self.removed else ss.open(self.url)
 
     def append(self, count):
         write(self.url, range(self.first_id + self.size, self.first_id + self.size + count))
         self.size += count
-        known, self.wanted = self.wanted, all_tokens(self.view())
+        known, self.wanted = self.wanted, all_tokens(self.opened())
         self.new |= self.wanted - known if self.counts else set()
 
     def remove(self, ids):
         self.removed |= set(ids)
-        self.wanted = all_tokens(self.view())
+        self.wanted = all_tokens(self.opened())
         self.new &= self.wanted
 
     def check(self, tokens, may_repeat):
@@ -87,7 +87,7 @@ def test_new_samples_come_first_and_nothing_is_lost_whatever_else_changes(tmp_pa
                 source.remove(draw.sample(range(source.size if source.counts else FIRST_SIZE), draw.choice([1, 5])))
         later = {name: value for name, value in draw.choice(KINDS[kind]).items() if name in PHASE_OPTIONS}
         phases = [ss.Phase(steps=25, weights=weights()), ss.Phase(steps=5000, weights=weights(), **later)]
-        recipe = ss.Recipe({name: source.view() for name, source in sources.items()}, phases, by="samples")
+        recipe = ss.Recipe({name: source.opened() for name, source in sources.items()}, phases, by="samples")
         world_size = draw.choice([1, 2, 3])
         options = {"seed": seed, "buffer_size": draw.choice([1500, 6000]), **draw.choice(KINDS[kind])}
         options["virtual_ranks"] = world_size * draw.choice([1, 1, 2])

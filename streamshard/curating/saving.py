@@ -28,7 +28,7 @@ _WAITING_CHUNKS = 32  # The loop goes on for so long while a shard's file is bei
 _CHECKPOINT_BYTES = 32 << 20
 
 
-class _Chunk(NamedTuple):
+class _OutputChunk(NamedTuple):
     """Some returned batches with their ids. If it `is_due`, a checkpoint follows it."""
 
     ids: Ints
@@ -36,7 +36,7 @@ class _Chunk(NamedTuple):
     is_due: bool
 
 
-class _Rows(NamedTuple):
+class _ShardValues(NamedTuple):
     """A chunk's checked values for consecutive samples of one shard, from the id `start` on."""
 
     shard: int
@@ -66,7 +66,7 @@ class Outputs:
         self._batches: list[dict[str, host_columns.Column]] = []
         self._chunk_bytes = 0
         self._unsaved_bytes = 0
-        self._waiting: queue.Queue[_Chunk | None] = queue.Queue(_WAITING_CHUNKS)
+        self._waiting: queue.Queue[_OutputChunk | None] = queue.Queue(_WAITING_CHUNKS)
         self._executor = Executor(1, "outputs")
 
     def __enter__(self) -> Outputs:
@@ -113,15 +113,15 @@ class Outputs:
             self._waiting.put(chunk)
             self._count(len(chunk.ids))
 
-    def _chunk(self, is_due: bool) -> _Chunk:
+    def _chunk(self, is_due: bool) -> _OutputChunk:
         """Takes the batches that were added since the last chunk."""
-        chunk = _Chunk(np.concatenate(self._ids), self._batches, is_due)
+        chunk = _OutputChunk(np.concatenate(self._ids), self._batches, is_due)
         self._ids = []
         self._batches = []
         self._chunk_bytes = 0
         return chunk
 
-    def _store(self, chunks: Iterable[_Chunk]) -> None:
+    def _store(self, chunks: Iterable[_OutputChunk]) -> None:
         """The thread's work: stores the chunks' values, and notes each finished file in the journal."""
         journal = Journal(self._setup.stored.store)
         every = itertools.chain.from_iterable(map(self._as_rows, chunks))
@@ -132,7 +132,7 @@ class Outputs:
             else:
                 _exhaust(self._with_checkpoints(owner, rows))
 
-    def _as_rows(self, chunk: _Chunk) -> Iterator[_Rows]:
+    def _as_rows(self, chunk: _OutputChunk) -> Iterator[_ShardValues]:
         """A chunk as checked Arrow arrays, cut where a shard ends or the ids have a gap."""
         ids = chunk.ids
         fields = self._returned.fields
@@ -145,16 +145,16 @@ class Outputs:
         shards = np.searchsorted(self._shard_bounds, ids, "right") - 1
         cuts = np.flatnonzero((np.diff(ids) != 1) | (np.diff(shards) != 0)) + 1
         for start, end in itertools.pairwise([0, *cuts.tolist(), len(ids)]):
-            yield _Rows(shards.item(start), ids.item(start), values[start:end], chunk.is_due)
+            yield _ShardValues(shards.item(start), ids.item(start), values[start:end], chunk.is_due)
 
-    def _whole_shard(self, owner: str, arriving: Iterable[_Rows]) -> Iterator[pa.Array]:
+    def _whole_shard(self, owner: str, arriving: Iterable[_ShardValues]) -> Iterator[pa.Array]:
         """The values for a shard's file. If it asks for more than have come, the loop has failed."""
         yield from self._with_checkpoints(owner, arriving)
         raise CancelledError
 
-    def _with_checkpoints(self, owner: str, arriving: Iterable[_Rows]) -> Iterator[pa.Array]:
+    def _with_checkpoints(self, owner: str, arriving: Iterable[_ShardValues]) -> Iterator[pa.Array]:
         """Passes on a shard's values, and saves them when that is due, before a gap, and when no more come."""
-        unsaved: list[_Rows] = []
+        unsaved: list[_ShardValues] = []
 
         def save() -> None:
             if unsaved:

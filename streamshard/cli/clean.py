@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
 import click
@@ -17,39 +16,22 @@ from streamshard.cli.terminal import counted, echo
 @click.argument("url")
 @click.option("--dry-run", is_flag=True, help="List the files, and remove none.")
 @click.option("--unfinished", is_flag=True, help="Also remove unfinished work. Any writer that is running then fails.")
-@click.option(
-    "--older-than",
-    type=click.IntRange(0, timedelta.max.days),
-    default=7,
-    show_default=True,
-    metavar="DAYS",
-    help="Keep old files until the dataset has been unchanged for this long. With 0, a job that reads them fails.",
-)
 @options.storage
-def clean(url: str, dry_run: bool, unfinished: bool, older_than: int, storage_options: dict[str, Any] | None) -> None:
-    """Remove shards that the dataset does not use, outdated plans and half-written files.
+def clean(url: str, dry_run: bool, unfinished: bool, storage_options: dict[str, Any] | None) -> None:
+    """Remove shards that the dataset does not use, outdated costs and half-written files.
 
-    A job that opened the dataset before an overwrite, a replacement or a drop still reads the old files, so they
-    stay for some days after the dataset's last change.
+    A run that opened the dataset before an overwrite, a replacement or a drop still reads the old files, so let it
+    end first.
     """
     from streamshard.writing import clean as cleaning
     from streamshard.writing.arguments import location
 
     done = cleaning.clean(
-        location(url, "The URL"),
-        older_than=timedelta(days=older_than),
-        dry_run=dry_run,
-        unfinished=unfinished,
-        storage_options=storage_options,
+        location(url, "The URL"), dry_run=dry_run, unfinished=unfinished, storage_options=storage_options
     )
     for name in done.removed:
         echo(name)
     echo(f"{'Would remove' if dry_run else 'Removed'} {_files_and_size(done.removed)}.")
-    if done.recent:
-        echo(
-            f"Kept {_files_and_size(done.recent)} that running jobs may read, since the dataset may have changed "
-            f"within {counted(older_than, 'day')}. If no job reads them, pass --older-than 0."
-        )
     if done.spared:
         echo(f"Spared {_files_and_size(done.spared)} of unfinished work. If that is abandoned, pass --unfinished.")
 

@@ -23,7 +23,7 @@ from streamshard.writing.publish import commit
 def drop_fields(url: Url, names: str | Sequence[str], *, storage_options: Mapping[str, Any] | None = None) -> None:
     """Removes fields that `add_fields` has added, with their index.
 
-    A job that has the dataset open keeps them, since their files stay. `streamshard clean` removes those a week later.
+    A job that has the dataset open keeps them, since their files stay until `streamshard clean`.
 
     Args:
         url: The dataset.

@@ -9,11 +9,9 @@ import posixpath
 import shutil
 import tempfile
 import threading
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from datetime import timedelta
 from typing import Any, TypeVar
 
 from streamshard.arguments import whole_number
@@ -104,17 +102,6 @@ class Store:
         """The file's bytes, or None where the storage does not say."""
         size = self.call(name, lambda files, path: _details(files, path)["size"])
         return None if size is None else int(size)
-
-    def age(self, name: str) -> timedelta:
-        """The time since the file was written. It is zero where the storage does not say."""
-
-        def look(files: Any, path: str) -> timedelta:
-            files.invalidate_cache()
-            with contextlib.suppress(NotImplementedError):
-                return timedelta(seconds=max(0, time.time() - files.modified(path).timestamp()))
-            return timedelta()
-
-        return self.call(name, look)
 
     def read(self, name: str) -> bytes:
         return bytes(self._fetch(name, 0, None))

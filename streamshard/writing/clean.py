@@ -6,7 +6,6 @@ import contextlib
 import posixpath
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 from streamshard.errors import NotFoundError
@@ -21,28 +20,19 @@ _BETWEEN_LOOKS = 64
 
 @dataclass(frozen=True)
 class Cleaning:
-    """The size of each file that was removed, was spared for unfinished work, or was kept for running jobs."""
+    """The size of each file that was removed, and of each that was spared since unfinished work may need it."""
 
     removed: Mapping[str, int]
     spared: Mapping[str, int]
-    recent: Mapping[str, int]
 
 
 def clean(
-    url: Url,
-    *,
-    older_than: timedelta,
-    dry_run: bool = False,
-    unfinished: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
+    url: Url, *, dry_run: bool = False, unfinished: bool = False, storage_options: Mapping[str, Any] | None = None
 ) -> Cleaning:
-    """Removes half-written files, and unused shards and plans if the dataset's last change is `older_than` this.
-
-    `unfinished` abandons all unfinished work.
-    """
+    """Removes unused shards, outdated costs and half-written files. `unfinished` abandons all unfinished work."""
     store = Store(url, storage_options)
     files = store.listing() | store.listing(claims.FOLDER)
-    shards = {name for name in files if shard.NAME.fullmatch(name)}
+    shards = [name for name in files if shard.NAME.fullmatch(name)]
     work = {name for name in files if claims.owner_of(name) or conditional.LEASE.fullmatch(name)}
     half_written = {
         name for name in files if local.meant_as(name) and (name in work or _has_our_name(local.meant_as(name)))
@@ -50,23 +40,18 @@ def clean(
     published = manifest.NAME in files
     if not (published or shards or work or half_written):
         raise no_dataset(store)
-    unused = shards - _used(store)
-    outdated = _outdated_costs(store, files) if published else set()
-    # A file's own time tells when it was written, and only the manifest's bounds when it went out of use.
-    # That is asked last, so that it covers a change which has just made these files unused.
-    is_recent = published and store.age(manifest.NAME) < older_than
-    recent = (unused | outdated) - claims.claimed(work) if is_recent else set()
+    used = _used(store)
+    unused = [name for name in shards if name not in used]
     # Without a manifest, the shards may be those of a copy that is under way, or of a dataset that lost it.
     owners = {claims.owner_of(name) for name in work} if unfinished else set()
-    gone = remove_unneeded(store, sorted(unused - recent) if published or unfinished else [], owners, dry_run)
+    gone = remove_unneeded(store, unused if published or unfinished else [], owners, dry_run)
     rest = {name for name in half_written if not is_being_written(store, name)} | (work if unfinished else set())
-    rest |= outdated - recent
+    rest |= _outdated_costs(store, files) if published else set()
     if not dry_run:
         with conditional.holding_off_updates(store) if conditional.LOCK in files else contextlib.nullcontext():
             store.remove(sorted(rest))
-    removed = {*gone, *rest}
-    spared = (unused | work | half_written) - removed - recent
-    return Cleaning(*({name: files[name] for name in sorted(names)} for names in (removed, spared, recent)))
+    removed = {name: files[name] for name in sorted({*gone, *rest})}
+    return Cleaning(removed, {name: files[name] for name in sorted({*unused, *work, *half_written} - removed.keys())})
 
 
 def remove_unneeded(

@@ -1,7 +1,5 @@
 import fcntl
 import json
-import os
-import time
 
 import pytest
 
@@ -20,28 +18,10 @@ def files_in(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
-def backdate(folder, days):
-    for path in folder.iterdir():
-        os.utime(path, (time.time() - days * 86400,) * 2)
-
-
-def test_clean_counts_an_old_files_age_from_its_replacement(tmp_path):
-    write_samples(tmp_path, [{"x": 1}])
-    backdate(tmp_path, days=100)
-    write_samples(tmp_path, [{"x": 2}], mode="overwrite")
-    before = files_in(tmp_path)
-    assert "Kept 1 file" in clean(tmp_path, "--unfinished").stdout
-    backdate(tmp_path, days=6.9)
-    assert "pass --older-than 0" in clean(tmp_path).stdout
-    assert files_in(tmp_path) == before
-    assert "Removed 1 file" in clean(tmp_path, "--older-than", "6").stdout
-
-
 def test_clean_removes_old_shards_and_dead_halves_and_nothing_else(tmp_path):
     write_samples(tmp_path, [{"x": 1}])
     old = files_in(tmp_path) - {"manifest.pb"}
     write_samples(tmp_path, [{"x": 2}], mode="overwrite")
-    backdate(tmp_path, days=7.1)
     halves = {f".shard-{HEX}.zst.{HEX}.partial", f".manifest.pb.{HEX}.partial"}
     alive = f".shard-{HEX[::-1]}.zst.{HEX}.partial"
     foreign = ["notes.txt", "shard-1.zst", "skipped.jsonl", f".notes.{HEX}.partial", f"inner/shard-{HEX}.zst"]

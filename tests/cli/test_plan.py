@@ -210,6 +210,6 @@ def test_outdated_costs_are_ignored_and_cleaned_away(sharded):
     with_old = start(sharded)
     (new,) = save(sharded)
     assert start(sharded)[1] == with_old[1] and with_old[0] > 40_000
-    assert old.name in run("clean", sharded, "--older-than", "0", "--dry-run").stdout and old.exists()
-    run("clean", sharded, "--older-than", "0")
+    assert old.name in run("clean", sharded, "--dry-run").stdout and old.exists()
+    run("clean", sharded)
     assert list(sharded.glob("plan-*")) == [new]

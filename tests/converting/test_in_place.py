@@ -251,7 +251,7 @@ def test_nothing_of_the_users_is_changed(tmp_path, folder):
         ss.convert(raw, index, in_place=True, overwrite=True, block_size=block_size, workers=0)
     assert len(list(ss.open(index, cache_dir=raw / ".cache", cache_size=200_000))) == 70
     uncleaned = set(snapshot(index))
-    output("clean", index, "--unfinished", "--older-than", "0")
+    output("clean", index, "--unfinished")
     assert set(snapshot(index)) < uncleaned
     assert [one["jpg"] for one in ss.open(index)] == list(map(content, range(70)))
     assert before.items() <= snapshot(raw).items()

@@ -153,7 +153,7 @@ def test_a_running_job_is_not_disturbed_and_its_cursor_goes_on_with_the_new_fiel
     state = running.state_dict()
     ss.add_fields(url, {"wide": np.arange(120)[:, None].repeat(500, 1)})
     ss.add_fields(url, index="id", workers=0)
-    output("clean", url, "--older-than", "0")
+    output("clean", url)
     assert plain([*first, *batches]) == expected
     resumed = loader()
     resumed.load_state_dict(state)

@@ -120,7 +120,7 @@ def test_the_commands_replace_and_drop_and_clean_frees_the_files(url, tmp_path):
     assert before[5]["y"] == {"z": 5}
     with pytest.raises(ss.SettingsError, match="was dropped"):
         ss.open(url).where("x", "==", 9)
-    output("clean", url, "--older-than", "0")
+    output("clean", url)
     assert set(Path(url).glob("*.zst")) == stored
     documents(url, COUNT, mode="append")
     assert values_of(url, "id") == list(range(2 * COUNT))

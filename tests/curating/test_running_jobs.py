@@ -19,8 +19,8 @@ CHANGES = {
 LOADERS = [0, pytest.param(None, marks=slow), pytest.param(2, marks=slow)]
 
 
-def clean(url, options, *flags):
-    return output("clean", url, *flags, "--storage-options", json.dumps(options.get("storage_options", {})))
+def clean(url, options):
+    return output("clean", url, "--storage-options", json.dumps(options.get("storage_options", {})))
 
 
 def values(batches):
@@ -42,11 +42,10 @@ def test_a_job_keeps_its_values_or_is_told_why_not(place, change, workers):
     batches = iter(running)
     first = next(batches)
     CHANGES[change](url, options)
-    assert "Removed 0 files" in clean(url, options)
     expected = [(id, id) for id in IDS[10:]]
     assert values([first, *batches]) == expected
     assert values(running) == expected
-    clean(url, options, "--older-than", "0")
+    clean(url, options)
     with pytest.raises(ss.NotFoundError, match=r"replaced or dropped.*streamshard clean"):
         values(waiting)
 

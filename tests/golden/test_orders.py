@@ -86,7 +86,7 @@ def test_the_order_is_the_same_with_and_without_released_costs(how, phrases):
 def test_released_costs_are_cleaned_away_once_they_are_outdated(phrases):
     current = sorted(phrases.glob("costs-*"))
     shutil.copy(current[0], phrases / f"costs-{'0' * 32}-600-0.bin")
-    command("clean", phrases, "--older-than", "0")
+    command("clean", phrases)
     assert sorted(phrases.glob("costs-*")) == current
 
 

@@ -125,7 +125,7 @@ def test_a_saved_plan_that_is_stale_or_damaged_is_never_used(url, tmp_path):
     assert ids_in(ss.open(url).where("label", "<", 99)) == np.flatnonzero(LABELS[:600] < 99).tolist()
     write_tokens(url, [1, 1], [0, 199], first_id=600, mode="append")
     assert ids_in(view()) == [*np.flatnonzero(LABELS[:600] < 100), 600]
-    run("clean", url, "--older-than", "0")
+    run("clean", url)
     assert not list(tmp_path.glob("plan-*"))
 
 
@@ -184,7 +184,7 @@ def test_a_running_job_outlives_its_plan(url, tmp_path, monkeypatch):
     ss.Dataset(short(ss.open(url))).save_plan()
     running = short(ss.open(url))
     write_tokens(url, [1], [0], first_id=600, mode="append")
-    run("clean", url, "--older-than", "0")
+    run("clean", url)
     with pytest.warns(UserWarning, match="has been deleted"):
         assert ids_in(running) == np.flatnonzero(LABELS[:600] < 150).tolist()
 

@@ -13,8 +13,7 @@ class Cleaned(NamedTuple):
 
 
 def clean(url, *flags, storage_options=None):
-    """Cleans as when no job reads the old files."""
-    said = output("clean", url, "--older-than", "0", *flags, "--storage-options", json.dumps(storage_options or {}))
+    said = output("clean", url, *flags, "--storage-options", json.dumps(storage_options or {}))
     names = re.split("Removed|Would remove", said)[0]
     spared = re.search(r"Spared (\d+) ", said)
     return Cleaned(set(names.split()), int(spared[1]) if spared else 0)

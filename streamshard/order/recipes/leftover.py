@@ -97,7 +97,8 @@ class Leftover(Front):
         key = key_of(self.slots.key, self._name, slot, rank)
         read, pieces = self.rest.shuffled_rows(start, count, self.slots.round.width, key)
         pieces = pieces[pieces.rows >= taken]
-        pieces = pieces[np.lexsort((pieces.starts, pieces.samples))]
+        # One key, by sample and then by start, sorts many times faster than two.
+        pieces = pieces[np.argsort(offsets_of(read.lengths + 1)[pieces.samples] + pieces.starts)]
         # Pieces that follow one another in a sample become one again.
         apart = (np.diff(pieces.samples) > 0) | (pieces.starts[1:] != (pieces.starts + pieces.lengths)[:-1])
         firsts = np.flatnonzero(np.append(True, apart))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from streamshard.errors import CursorMismatchError, SettingsError
-from streamshard.format.nested import Ints
+from streamshard.format.nested import Ints, distinct
 from streamshard.order.id_set import AT_ONCE, Bools, IdSet, as_array
 from streamshard.source.views.filter import Filter
 from streamshard.source.views.mix import Mix
@@ -155,7 +155,7 @@ def decode_ids(records: Iterable[bytes], known: Ints | None = None) -> Ints:
         except (zlib.error, ValueError):
             raise CursorMismatchError("The cursor is damaged: its list of removed samples cannot be read.") from None
         found.append(np.cumsum(planes.T.copy().view("<i8")))
-    return np.unique(np.concatenate(found))
+    return distinct(*found)
 
 
 def record_of(view: View, earlier: Iterable[bytes], room: int, lists_only: bool = False) -> bytes:

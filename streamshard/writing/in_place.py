@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import posixpath
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from streamshard.format import field_groups, places, shard, summary
 from streamshard.format.field_groups import FieldGroup
 from streamshard.format.nested import children_of, row_sizes
 from streamshard.format.schema import canonical, cast, concat, narrow
-from streamshard.inputs.in_place.finding import location_of
+from streamshard.inputs.in_place.finding import FileLocator
 from streamshard.inputs.in_place.interface import InPlaceKind, Placed, not_in_place
 from streamshard.storage import input_folders
 from streamshard.storage.input_folders import Location
@@ -35,9 +34,8 @@ class Staying:
     dataset: Location
     folder: Location
 
-    def name_of(self, url: str) -> str:
+    def name_of(self, file: Location) -> str:
         """A file's path in the inputs' folder. A file that cannot stay in place is refused."""
-        file = location_of(url)
         name = self.folder.name_of(file)
         if name is None:
             reason = f"it lies outside {self.folder}"
@@ -109,13 +107,13 @@ class PlacesFile(GroupFile):
     def __init__(self, group: FieldGroup, staying: Staying) -> None:
         super().__init__(group)
         self._staying = staying
-        self._name_of = functools.lru_cache(64)(staying.name_of)
+        self._locator = FileLocator()
 
     def add_places(self, rows: pa.Array, kind: InPlaceKind, own: NDArray[Any]) -> int:
         """Takes one block's samples as `add` does, but stores where each row's values lie in the input files."""
         values = field_groups.with_only(rows, self.group.fields)
         spans, layout = kind.describe(own, values)
-        spans = [span._replace(file=self._name_of(span.file)) for span in spans]
+        spans = [span._replace(file=self._staying.name_of(self._locator.of(span.file))) for span in spans]
         size = _EMPTY_BLOCK + int(row_sizes(narrow(values)).sum())
         self._blocks.append(places.encode(places.Places(kind.name, spans, layout), size))
         self._counts.append(len(rows))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import posixpath
 from collections.abc import Collection, Sequence
@@ -27,6 +28,19 @@ def location_of(url: str) -> Location:
         reason = "its URL has a query, which may be a secret and is not stored"
         raise not_in_place(shown(url), reason, "Give the credentials in --storage-options.")
     return location
+
+
+class FileLocator:
+    """Does `location_of` for many files. The links in a local folder's path are followed once for all its files."""
+
+    def __init__(self) -> None:
+        self._of_folder = functools.cache(location_of)
+
+    def of(self, url: str) -> Location:
+        if not os.path.isabs(url) or os.path.islink(url):
+            return location_of(url)
+        folder, name = os.path.split(url)
+        return Location("", posixpath.join(self._of_folder(folder).path, name))
 
 
 def folder_of(listings: Sequence[Listing]) -> Location:

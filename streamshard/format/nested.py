@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -112,12 +112,19 @@ def children_of(array: pa.Array) -> dict[str, pa.Array]:
     return {field.name: child for field, child in zip(array.type, array.flatten(), strict=True)}
 
 
-def array_of(numbers: NDArray[Any]) -> pa.Array:
+def array_of(numbers: NDArray[Any], is_valid: NDArray[np.bool_] | None = None) -> pa.Array:
     """Numbers or booleans of one axis as an Arrow array. `pa.array` would first import pandas, which is slow."""
     if numbers.dtype == bool:
-        return array_of(numbers.view(np.uint8)).cast(pa.bool_())
+        return array_of(numbers.view(np.uint8), is_valid).cast(pa.bool_())
+    valid = None if is_valid is None else array_of(is_valid).buffers()[1]
     buffer = pa.py_buffer(np.ascontiguousarray(numbers))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [valid, buffer])
+
+
+def integers_of(values: Sequence[int | None]) -> pa.Array:
+    """Integers or nulls as an Arrow array, without importing pandas."""
+    is_valid = np.array([value is not None for value in values], bool)
+    return array_of(np.array([value or 0 for value in values], np.int64), is_valid)
 
 
 def numbers_of(array: pa.Array) -> NDArray[Any]:

@@ -14,8 +14,9 @@ from typing import Any
 import pyarrow as pa
 
 from streamshard.errors import InputError, SettingsError
+from streamshard.format.nested import integers_of
 from streamshard.format.summary import Summary
-from streamshard.inputs import audio, splits
+from streamshard.inputs import audio, byte_ranges, splits
 from streamshard.inputs.files import MAX_WHOLE_BYTES, File, read_whole
 from streamshard.inputs.files.leftovers import leave_out
 from streamshard.inputs.files.opening import is_remote
@@ -44,7 +45,7 @@ _MEDIA = _AUDIO.union(
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # as Hugging Face names it
 _OPENING_BYTES = 4096  # What a file costs besides its content, so that many tiny ones are shared out too.
 _NOTES_BYTES = 1 << 20
-_TYPES = {"data": pa.binary(), "path": pa.string(), "label": pa.int64(), "duration_ms": pa.int64()}
+_FIELDS = ("data", "path", "label", "duration_ms")
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
     no_labels = _why_no_labels(listing, options)
     labels = {name: number for number, name in enumerate(classes)}
     has = {"label": bool(classes), "duration_ms": any(is_audio(path) for path in listing)}
-    fields = tuple(name for name in _TYPES if has.get(name, True))
+    fields = tuple(name for name in _FIELDS if has.get(name, True))
     paths, files, slices = list(listing), list(listing.values()), []
     for some in _spans(files, slice_bytes):
         rows = [
@@ -181,7 +182,7 @@ def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[I
                 samples.append(sample)
                 names.append(file.name)
                 places.append([FileValue("data", file.url, file.size, 0, sample.get("data", b""))])
-        table = pa.Table.from_pylist(samples, pa.schema(_TYPES)).select(wanted)
+        table = _table_of(samples).select(wanted)
         placed = contents.placed(table.select(list({"data"} & {*wanted})), places) if options.in_place else None
         fields = slice.detail.fields
         yield Chunk(table, slice.file.name, lambda row: row + 1, "file", fields, done, names.__getitem__, placed=placed)
@@ -190,6 +191,17 @@ def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[I
     for some in _spans(files, options.chunk_bytes):
         done += sum(file.size for file in files[some])
         yield LazyChunk(functools.partial(read_chunk, rows[some], files[some], done))
+
+
+def _table_of(samples: Sequence[dict[str, Any]]) -> pa.Table:
+    """The samples as a table of every field that a folder can have. `from_pylist` would import pandas."""
+    columns = {
+        "data": byte_ranges.of_values([sample.get("data") for sample in samples]),
+        "path": byte_ranges.of_values([sample["path"].encode() for sample in samples]).cast(pa.string()),
+        "label": integers_of([sample["label"] for sample in samples]),
+        "duration_ms": integers_of([sample.get("duration_ms") for sample in samples]),
+    }
+    return pa.Table.from_arrays(list(columns.values()), list(columns))
 
 
 def _samples(

@@ -15,12 +15,14 @@ from streamshard.format.indexing import Indexing
 from streamshard.format.nested import (
     Ints,
     Path,
+    array_of,
     children_of,
     has_items,
     is_record,
     is_tensor,
     join_struct,
     leaves,
+    numbers_of,
     offsets_of,
     split_list,
     type_at,
@@ -100,7 +102,7 @@ def _filled(rows: pa.Array, measure: _Measure, names: Collection[str]) -> pa.Arr
     gapped = {name: column for name, column in columns.items() if column.null_count and _takes_integers(column.type)}
     if not gapped:
         return rows
-    is_lacking = np.any([column.is_null().to_numpy(zero_copy_only=False) for column in gapped.values()], axis=0)
+    is_lacking = np.any([numbers_of(column.is_null()) for column in gapped.values()], axis=0)
     values = _measured(rows, (), measure, is_lacking)
     is_unknown = values[:, 0] == _NONE
     if DURATION not in gapped:
@@ -108,7 +110,7 @@ def _filled(rows: pa.Array, measure: _Measure, names: Collection[str]) -> pa.Arr
     if is_unknown.all():
         return rows
     for name, column in gapped.items():
-        measured = pa.array(values[:, measure.fields.index(name)], mask=is_unknown)
+        measured = array_of(values[:, measure.fields.index(name)], ~is_unknown)
         kind = pa.int64() if types.is_null(column.type) or types.is_integer(column.type) else column.type
         fields[name] = column.cast(kind).fill_null(measured.cast(kind))
     return join_struct(fields, len(rows))

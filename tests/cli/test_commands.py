@@ -10,6 +10,8 @@ import pytest
 
 import streamshard as ss
 from tests.cli.running import run
+from tests.full import slow
+from tests.media_files import folder_of, picture
 
 ROWS = [{"text": "é" * (row % 9 + 1), "label": row % 2, "id": 10**20 + row} for row in range(200)]
 
@@ -140,3 +142,13 @@ def test_add_says_what_it_stored(raw, tmp_path):
     options = ["--no-header", "--delimiter", ";", "--workers", 0]
     printed = run("add", tmp_path / "out", tmp_path / "scores.csv", *options).stdout
     assert re.match(r"Added \w+, \w+ to 200 samples at .*: [1-9][\d.]* (bytes|kB), in ", printed)
+
+
+@slow
+def test_converting_a_folder_and_showing_a_sample_never_import_pandas(tmp_path):
+    folder_of(tmp_path / "raw", {"cats/a.jpg": picture(8, 6), "dogs/b.jpg": picture(4, 6)})
+    for arguments in ("convert raw -o data --index width", "cat data --ids 1"):
+        command = [sys.executable, "-X", "importtime", "-m", "streamshard", *arguments.split()]
+        imports = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+        assert "pyarrow.lib" in imports
+        assert "pandas.core" not in imports

@@ -44,9 +44,7 @@ def views_of(source: Source, state: SourceState) -> list[Source] | None:
 
 def _as_known(source: Source, then: SourceState, left_out: Ints) -> Source | None:
     """The source under the view that a cursor's state had, or None unless its own is that or a narrower one."""
-    # A state counts the draws of a pass, which are its different samples only if none repeats.
-    counts = (then.samples,) if all(one.portions[0].is_filter for one in narrowing.beneath(source.view)) else ()
-    view = narrowing.find(source.view, lambda one: _digest_of(source, one) == then.data, left_out, counts)
+    view = narrowing.find(source.view, lambda one: _digest_of(source, one) == then.data, left_out, (then.samples,))
     if view is None:
         return None
     return source if view is source.view else source._with(view)

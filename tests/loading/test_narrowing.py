@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import streamshard as ss
-from tests.full import cases
+from tests.full import cases, slow
 from tests.golden.pins import command
 from tests.loading.test_recipes import SIZES, Tally, ranks_of, take, write_source
 
@@ -404,3 +404,36 @@ def test_the_command_shows_narrowings_appends_and_weights(url, tmp_path):
     assert "weights    code 25.0%, web 75.0%, from set_weights" in shown
     assert f"narrowed   code to {COUNT - 1} samples" in shown
     assert "appended   20 samples to web" in shown
+
+
+@pytest.mark.parametrize("recipe", [False, True])
+def test_the_first_list_may_grow_along_with_an_append(tmp_path, recipe):
+    url = write_source(tmp_path / "code", "code", range(100))
+    before = loader_on(ss.open(url).exclude([5, 1]), recipe)
+    seen = next_ids(before, 2)
+    write_source(url, "code", range(100, 130), mode="append")
+    removed = [5, 1, 110, *range(20, 40)]
+    wanted = set(range(130 if recipe else 100)) - {*seen, *removed}
+    after = loader_on(ss.open(url).exclude(removed), recipe, before.state_dict(), batch_size=1)
+    assert sorted(next_ids(after, len(wanted))) == sorted(wanted)
+
+
+@slow
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("recipe", [False, True])
+def test_solved_prompts_are_dropped_200_times_on_changing_ranks(url, recipe, stacked):
+    rng, narrowing, state, counts = random.Random(0), Narrowing(url, stacked), None, Counter()
+    for _ in range(200):
+        data = ss.Recipe({"code": narrowing.view}, [ss.Phase(steps=200)]) if recipe else narrowing.view
+        world_size = rng.choice([1, 2, 4])
+        loaders = ranks_of(data, world_size, state, batch_size=8 // world_size)
+        step = loaders[0].step
+        ids = [one for rank in range(world_size) for one in loaders[0].dataset.ids(step, rank) if one >= 0]
+        assert len(ids) == 8 or step >= len(loaders[0]) - 2
+        assert set(ids) <= set(narrowing.kept)
+        counts.update(ids)
+        state = loaders[0].dataset.state_dict(step=step + 1)
+        assert len(state["cursor"]) < 8000
+        narrowing.remove(ids[:1])
+    times = {counts[number] for number in narrowing.kept.tolist()}
+    assert max(times) - min(times) <= 1 < min(times)

@@ -84,8 +84,8 @@ def of_files(
     total = sum(file.size for _, listing in listings for file in listing.values())
     # A power of two, so that mending one file leaves the cuts in the others, and their finished work, as they were.
     task_bytes = 1 << (total // TASKS).bit_length()
-    slice_bytes = min(max(task_bytes, CHUNK_BYTES), SLICE_BYTES)
-    segment_bytes = 2 * min(max(task_bytes, 2 * CHUNK_BYTES), SLICE_BYTES)
+    slice_bytes = min(max(task_bytes, 2 * CHUNK_BYTES), SLICE_BYTES)
+    segment_bytes = 2 * slice_bytes
 
     slices: list[tuple[str, Slice]] = []
     readers: dict[str, Reader] = {}

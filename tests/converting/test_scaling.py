@@ -32,9 +32,9 @@ def sparse_files(folder, suffix, count, size):
 
 @pytest.mark.parametrize(
     ("files", "size", "tasks"),
-    [(1, 8 * MB, 1), (1, 130 * MB, 16), (4, 74 * MB, 36), (1, 3 * GB, 45), (1, 100 * GB, 746)],
+    [(1, 8 * MB, 1), (1, 130 * MB, 8), (4, 74 * MB, 20), (1, 3 * GB, 45), (1, 100 * GB, 746)],
 )
-def test_lines_are_cut_into_tasks_of_8_to_128_mib(tmp_path, files, size, tasks):
+def test_lines_are_cut_into_tasks_of_16_to_128_mib(tmp_path, files, size, tasks):
     folder = sparse_files(tmp_path, "jsonl", files, size)
     assert readers_of_tasks(folder, workers=16) == readers_of_tasks(folder, workers=4) == [1] * tasks
 
@@ -43,7 +43,7 @@ def test_one_parquet_file_is_cut_between_row_groups(tmp_path):
     table = pa.table({"data": pa.array([bytes(1 << 20)] * 33)})
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=1, **options)
-    assert len(readers_of_tasks(tmp_path, workers=1)) == 5
+    assert len(readers_of_tasks(tmp_path, workers=1)) == 3
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def sparse_files(folder, suffix, count, size):
 
 @pytest.mark.parametrize(
     ("files", "size", "tasks"),
-    [(1, 8 * MB, 1), (1, 130 * MB, 8), (4, 74 * MB, 20), (1, 3 * GB, 45), (1, 100 * GB, 746)],
+    [(1, 8 * MB, 1), (1, 260 * MB, 16), (4, 74 * MB, 20), (1, 3 * GB, 45), (1, 100 * GB, 746)],
 )
 def test_lines_are_cut_into_tasks_of_16_to_128_mib(tmp_path, files, size, tasks):
     folder = sparse_files(tmp_path, "jsonl", files, size)

@@ -128,7 +128,7 @@ class Steering(_message.Message):
     def __init__(self, phase: _Optional[int] = ..., written: _Optional[bytes] = ..., weights: _Optional[_Iterable[float]] = ..., round_steps: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "prior", "wider", "promised", "removed", "left_out", "replacements", "insertions", "appended", "first_block", "shares_with")
+    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "prior", "wider", "promised", "removed", "left_out", "replacements", "insertions", "appended", "first_block", "shares_with", "marks")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +152,7 @@ class SourceState(_message.Message):
     APPENDED_FIELD_NUMBER: _ClassVar[int]
     FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
     SHARES_WITH_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
     name: str
     data: bytes
     shards: int
@@ -175,7 +176,20 @@ class SourceState(_message.Message):
     appended: _containers.RepeatedScalarFieldContainer[int]
     first_block: bytes
     shares_with: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., prior: _Optional[_Iterable[int]] = ..., wider: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., promised: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., left_out: _Optional[bytes] = ..., replacements: _Optional[int] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ...) -> None: ...
+    marks: _containers.RepeatedCompositeFieldContainer[Marks]
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., prior: _Optional[_Iterable[int]] = ..., wider: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., promised: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., left_out: _Optional[bytes] = ..., replacements: _Optional[int] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ..., marks: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ...) -> None: ...
+
+class Marks(_message.Message):
+    __slots__ = ("beneath", "step", "start", "encoded")
+    BENEATH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_FIELD_NUMBER: _ClassVar[int]
+    beneath: int
+    step: int
+    start: int
+    encoded: bytes
+    def __init__(self, beneath: _Optional[int] = ..., step: _Optional[int] = ..., start: _Optional[int] = ..., encoded: _Optional[bytes] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step", "dithered", "narrowed")

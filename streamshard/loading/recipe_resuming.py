@@ -16,6 +16,7 @@ from streamshard.loading.order_arguments import describe_layout
 from streamshard.loading.recipe_identity import identity_of, views_of, was_taken_on
 from streamshard.loading.recipe_plan import RecipePlan
 from streamshard.order.recipes import edits
+from streamshard.order.recipes.ending import with_round_ended
 from streamshard.order.recipes.run import RecipeRun
 from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.timeline import Steering, Timeline
@@ -136,6 +137,8 @@ def _edited(
     plan: RecipePlan, taken: RecipeCursor, grown: list[str], narrowed: Sequence[str] = ()
 ) -> tuple[Origin, int]:
     """The origin and step of a new run that goes on from a cursor, given the sources appended to or narrowed."""
+    if grown and dict(taken.round.counts).keys() <= set(plan.names):
+        taken = with_round_ended(taken, grown, plan.supply, plan.phases[0].settings, plan.population.each)
     known_narrowings = len(taken.round.narrowed)
     taken = replace(taken, round=edits.after_narrowing(taken.round, narrowed))
     timeline = Timeline(plan.population, plan.phases, plan.recipe.by, taken.origin.history)

@@ -214,7 +214,7 @@ def _load_steps(
     if options.ids:
         sources, ids = epoch.locate(batches.ids)
         marks = dict(zip(options.ids, (np.where(batches.filler, -1, ids), sources), strict=False))
-    if epoch.has_filler or source.view.parts[0].lenient:
+    if epoch.marks_filler(int(batches.steps[0])) or source.view.parts[0].lenient:
         marks["_filler"] = batches.filler
     return LoadedSteps(batches.steps, samples, Picks(rows, offsets_of(batches.sizes)), marks, batches.pieces, options)
 

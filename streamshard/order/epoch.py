@@ -102,6 +102,10 @@ class Epoch:
         """Whether some rank gets a filler batch in the last step."""
         return self.plan.has_filler
 
+    def marks_filler(self, step: int) -> bool:
+        """Whether a step's batch says which rows are filler, as all do in an epoch that has any."""
+        return self.has_filler
+
     def length(self, rank: int) -> int:
         """A rank's steps in the whole epoch, with those of earlier legs."""
         microsteps = self.layout.microsteps

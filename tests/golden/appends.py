@@ -15,6 +15,9 @@ RUNS = {
     "packed whole": {"pack": 24, "batch_size": 1, "pack_whole": True},
     "budget": {"max_tokens": 40, "buffer_size": 1500},
 }
+# An append ends these rounds, which hold several passes.
+ENDED_RUNS = {"ended budget": {"max_tokens": 60}, "ended buckets": {"batch_size": 4, "bucket": True}}
+ALL_RUNS = RUNS | ENDED_RUNS
 LEGS = [(2, 9), (3, 11), (1, 13)]  # The world size and the last step with each version of the dataset.
 
 
@@ -26,7 +29,7 @@ def write():
 
 def ranks(name, shards, world_size, cursor):
     source = as_it_was_with(shards, GROWN).where("label", "!=", 1)
-    return loaders(lambda: ss.Recipe({"grown": source}, [ss.Phase(steps=90)]), RUNS[name], world_size, cursor)
+    return loaders(lambda: ss.Recipe({"grown": source}, [ss.Phase(steps=90)]), ALL_RUNS[name], world_size, cursor)
 
 
 def cursor_of(name):

@@ -140,7 +140,7 @@ def record_third():
     add_to(THIRD, "narrowings", narrowings.RUNS, narrowings.pin)
     if not appends.GROWN.exists():
         appends.write()
-    add_to(THIRD, "appends", appends.RUNS, appends.pin)
+    add_to(THIRD, "appends", appends.ALL_RUNS, appends.pin)
     add_to(THIRD, "changes", changes.RUNS, changes.pin)
 
 

@@ -4,13 +4,19 @@ import pytest
 
 from tests.golden import appends
 from tests.golden.pins import pinned
+from tests.specified import cursor_message
 
 PINS = pinned("appends")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small buffers draw advice.
 
 
-@pytest.mark.parametrize("name", appends.RUNS)
+@pytest.mark.parametrize("name", appends.ALL_RUNS)
 def test_a_cursor_resumes_alike_after_appends_whichever_version_wrote_it(name):
     for cursor in {PINS[name]["cursor"], appends.cursor_of(name)}:
         assert not cursor.startswith("ssr1.")  # The second release would take it, and skip the appended samples.
         assert appends.rest(name, cursor) == PINS[name]["rest"]
+
+
+@pytest.mark.parametrize("name", appends.ENDED_RUNS)
+def test_the_pins_have_leftovers_of_pools(name):
+    assert cursor_message(PINS[name]["cursor"]).sources[0].marks

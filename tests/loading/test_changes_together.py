@@ -58,6 +58,11 @@ class Growing:
         self.new -= set(own)
         assert may_repeat or not self.new or all(self.counts[token] == 1 for token in own)
 
+    def check_even(self):
+        """Between two rounds, none of the first samples is a pass ahead of another."""
+        counts = [self.counts[token] for token in self.wanted if token // 100 <= self.first_id + FIRST_SIZE]
+        assert max(counts) - min(counts) <= 1
+
 
 @pytest.mark.parametrize("seed", range(cases(8)))
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[slow] * (kind not in ("packed", "any"))) for kind in KINDS])
@@ -69,22 +74,24 @@ def test_new_samples_come_first_and_nothing_is_lost_whatever_else_changes(tmp_pa
         return {"one": draw.choice([1, 4]), "two": draw.choice([1, 2])}
 
     def advance(ranks, steps, more=0):
-        """Takes steps of all virtual ranks, and `more` batches. What an edit interrupted is finished as it was."""
+        """Takes steps of all virtual ranks, and `more` batches."""
         microsteps = options["virtual_ranks"] // len(ranks)
         first, taken = ranks[0].step, take(ranks, -ranks[0].step % microsteps + steps * microsteps + more)
         for _, own in itertools.groupby(enumerate(taken, first), lambda one: one[0] // microsteps):
             numbers, batches = zip(*own, strict=True)
-            is_interrupted = not cursor_message(ranks[0].dataset.state_dict(numbers[0])["cursor"]).so_far
+            cursor = cursor_message(ranks[0].dataset.state_dict(numbers[0])["cursor"])
+            # The step in which the new samples end may be spread over several by an edit in its midst.
+            is_spread = not cursor.so_far and cursor.rounds[0].steps == 1
             tokens = [token for step in batches for token in tokens_in(step)]
             for source in sources.values():
-                source.check(tokens, may_repeat=is_interrupted or len(batches) < microsteps)
+                source.check(tokens, may_repeat=is_spread or len(batches) < microsteps)
 
     for leg in range(5):
         for source in sources.values() if leg else ():
             if draw.random() < 0.6:
                 source.append(draw.choice([1, 12, 60]))
             if draw.random() < 0.3:
-                source.remove(draw.sample(range(source.size if source.counts else FIRST_SIZE), draw.choice([1, 5])))
+                source.remove(draw.sample(range(source.size), draw.choice([1, 5])))
         later = {name: value for name, value in draw.choice(KINDS[kind]).items() if name in PHASE_OPTIONS}
         phases = [ss.Phase(steps=25, weights=weights()), ss.Phase(steps=5000, weights=weights(), **later)]
         recipe = ss.Recipe({name: source.opened() for name, source in sources.items()}, phases, by="samples")
@@ -105,3 +112,9 @@ def test_new_samples_come_first_and_nothing_is_lost_whatever_else_changes(tmp_pa
         if not all(source.wanted <= source.counts.keys() for source in sources.values()):
             advance(ranks, 20)
     assert all(source.wanted <= source.counts.keys() for source in sources.values())
+    if kind in ("budget", "bucketed", "groups"):
+        advance(ranks, 40)  # A round that an append ended may have been uneven, which its leftover makes up for.
+        while any(leg.steps for leg in cursor_message(ranks[0].state_dict()["cursor"]).rounds[0].legs):
+            advance(ranks, 1)
+        for source in sources.values():
+            source.check_even()

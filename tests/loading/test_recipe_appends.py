@@ -22,6 +22,7 @@ KINDS = {
     "whole": [{"pack": 20, "batch_size": 2, "pack_whole": True}, {"pack": 48, "batch_size": 1, "pack_whole": True}],
     "budget": [{"max_tokens": 40, "buffer_size": 1500}, {"max_tokens": 60, "buffer_size": 1500}],
 }
+POOLED = [{"max_tokens": 100}, {"batch_size": 4, "bucket": True}, {"batch_size": 6, "group_by": "label"}]
 VIEWS = [
     lambda source: source,
     lambda source: source.where("label", "!=", 1),
@@ -72,13 +73,13 @@ def test_appended_samples_come_before_any_repeat_whatever_the_edits(tmp_path, ki
         early = 0
         for number, step in enumerate(steps, first):
             own = [token for token in tokens_in(step) if token < 500_000]
-            # Under a budget, the round under way ends first, and each round is shuffled as a whole.
+            # Under a budget, each round is shuffled as a whole.
             taken = cursor_message(ranks[0].dataset.state_dict(number)["cursor"])
             if kind != "budget" or taken.rounds[0].first_step == number:
                 assert early <= 48 * ("pack" in options) or wanted <= counts.keys()  # One row may have both.
             repeats = sum(token in counts for token in own)
             counts.update(own)
-            early += repeats if taken.so_far and not wanted <= counts.keys() else 0
+            early += repeats if not wanted <= counts.keys() else 0
             if kind == "whole":
                 assert all(counts[token] == counts[token // 100 * 100] for token in own)
         state = ranks[0].state_dict()
@@ -118,12 +119,98 @@ def test_a_source_at_its_limit_goes_on_with_exactly_its_new_samples(tmp_path, op
         assert ranks[0].consumed()["own"] == {"samples": 2 * steps, "tokens": 8 * steps, "passes": passes}
 
 
+@pytest.mark.parametrize("world_size", [pytest.param(1, marks=slow), pytest.param(2, marks=slow), 3])
+@pytest.mark.parametrize("options", POOLED, ids=str)
+def test_an_append_ends_a_round_that_has_several_passes(tmp_path, options, world_size):
+    def run(state, world_size):
+        return loaders(
+            {"own": tmp_path / "own", "other": other}, 120, state, world_size, {"own": 9, "other": 1}, **options
+        )
+
+    def ids_by_step(steps):
+        return [[token // 100 - 1 for token in tokens_in(step) if not token % 100] for step in steps]
+
+    other = write(tmp_path / "other", range(5000, 5070))
+    write(tmp_path / "own", range(150))
+    earlier = ids_by_step(take(before := run(None, 2), 10))
+    write(tmp_path / "own", range(150, 250))
+    after = run(before[0].state_dict(), world_size)
+    assert after[0].step == 10
+    for name, amounts in before[0].consumed().items():
+        assert after[0].consumed()[name] | {"passes": amounts["passes"]} == amounts
+    batches = take(after)
+    later = ids_by_step(batches)
+    first_old = next(number for number, step in enumerate(later) if min(step) < 150)
+    assert set().union(*later[: first_old + 1]) >= set(range(150, 250))
+    counts = Counter(sample for step in earlier + later for sample in step)
+    for ids in (range(150), range(5000, 5070)):
+        assert np.ptp([counts[sample] for sample in ids]) <= 1
+    assert after[0].consumed()["own"]["samples"] == sum(counts[sample] for sample in range(250))
+    steps = [number for number, step in enumerate(later, 10) if 7 in step]
+    assert sorted({step for step, _ in after[0].dataset.steps_of(7, source="own")}) == steps
+    for number in (0, 1, first_old + 2):
+        state = after[0].dataset.state_dict(10 + number)
+        assert len(state["cursor"]) < 700
+        assert plain(take(run(state, world_size), 3)) == plain(batches[number : number + 3])
+
+
+@slow
+@pytest.mark.parametrize(("rows", "is_ended"), [(2000, True), (400_000, False)])
+def test_a_round_is_finished_if_the_cursor_has_no_room_for_its_leftover(tmp_path, rows, is_ended):
+    def run(state):
+        return loaders({"own": tmp_path}, 200, state, max_tokens=rows // 200)[0]
+
+    write_samples(tmp_path, ({"tokens": [n]} for n in range(rows // 4)))
+    (before := run(None)).seek(70)
+    write_samples(tmp_path, [{"tokens": [0]}], mode="append")
+    after = run(before.state_dict())
+    assert len(after.state_dict()["cursor"]) < 25_000
+    assert (rows // 4 in after.dataset.ids(70)) == is_ended
+
+
+@slow
+def test_a_source_may_grow_at_every_step(tmp_path):
+    state, counts = None, Counter()
+    for size in range(40, 100, 2):
+        write(tmp_path, range(size - 2 if state else 0, size))
+        ranks = loaders({"own": tmp_path}, 60, state, max_tokens=300)
+        counts.update(tokens_in(take(ranks, 1)[0]))
+        assert not state or (100 * size in counts and 100 * size - 100 in counts)
+        state = ranks[0].state_dict()
+    counts.update(token for step in take(ranks) for token in tokens_in(step))
+    assert np.ptp([counts[100 * n] for n in range(1, 41)]) <= 1
+
+
+def test_only_the_round_that_has_filler_marks_it(tmp_path):
+    def run(state, world_size):
+        return loaders({"own": tmp_path}, 40, state, world_size, batch_size=1, bucket=True, buffer_size=1500)
+
+    write(tmp_path, range(60))
+    take(before := run(None, 1), 1)
+    after = run(before[0].state_dict(), 7)
+    batches = take(after[-1:])
+    assert any(batch["_filler"].all() for (batch,) in batches if "_filler" in batch)
+    assert plain(take(run(after[0].dataset.state_dict(38), 7)[-1:])) == plain(batches[-2:])
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_list_may_grow_before_its_source_has_given_anything(tmp_path, steps):
+    def run(state, excluded, weights):
+        sources = {"own": ss.open(tmp_path / "own").exclude(excluded), "other": other}
+        return loaders(sources, 40, state, weights=weights)
+
+    other = write(tmp_path / "other", range(5000, 5030))
+    write(tmp_path / "own", range(30))
+    take(ranks := run(None, [20], {"other": 1}), steps)
+    write(tmp_path / "own", range(30, 40))
+    ranks = run(ranks[0].state_dict(), [20, 35], {"other": 1})
+    ranks = run(ranks[0].state_dict(), [3, 20, 31, 35], {"own": 1})
+    found = sorted(token // 100 - 1 for step in take(ranks, 18) for token in tokens_in(step) if not token % 100)
+    assert found == [n for n in range(40) if n not in (3, 20, 31, 35)]
+
+
 @pytest.mark.parametrize("new", [pytest.param(90, marks=slow), 900])
-@pytest.mark.parametrize(
-    "options",
-    [{"max_tokens": 100}, {"batch_size": 4, "bucket": True}, {"batch_size": 6, "group_by": "label"}],
-    ids=str,
-)
+@pytest.mark.parametrize("options", POOLED, ids=str)
 def test_a_round_of_pools_ends_where_the_new_samples_do(tmp_path, options, new):
     def resumed(state):
         return loaders({"own": tmp_path}, 2000, state, 3, buffer_size=2000, **options)

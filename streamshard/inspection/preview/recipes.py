@@ -18,8 +18,8 @@ from streamshard.order.cursor import Position
 from streamshard.order.recipes import cursor as recipe_cursor
 from streamshard.order.recipes.front import Front
 from streamshard.order.recipes.run import RecipeRun
-from streamshard.order.recipes.slots import Round, Slots
-from streamshard.order.recipes.state import RecipeCursor
+from streamshard.order.recipes.slots import Slots
+from streamshard.order.recipes.state import Marks, RecipeCursor
 from streamshard.order.recipes.timeline import Timeline
 from streamshard.order.recipes.whole import Repacked
 from streamshard.source.phase import SIZE_ARGUMENTS
@@ -133,7 +133,7 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
         amount = one.given + advanced + (slots.taken(one.name) * round.width if slots else estimate)
         sources[one.name] = one.estimate(amount, taken.packed) | {
             "samples" if taken.packed else "tokens": None,
-            "edits": [_step_of(edit) for edit, _, _ in one.leftovers],
+            "edits": [edit.step if isinstance(edit, Marks) else edit[0].reached for edit in one.leftovers],
             "left_over": None,
             "pass_size": one.samples,
             "narrowed": one.prior is not None,
@@ -144,7 +144,7 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
         exact = False
     last_edit = max(origin.step, round.leg_step) if len(round.legs) > 1 else origin.step
     report = {
-        "step": _step_of(round),
+        "step": round.reached,
         "steps": None,
         "phase": None,
         "last_edit": last_edit * microsteps + origin.microsteps,
@@ -166,11 +166,6 @@ def cursor_report(taken: RecipeCursor, recipe: Recipe | None) -> dict[str, Any]:
         for name, consumed in planner.consumed(position).items():
             sources[name] = sources.get(name, {"edits": []}) | consumed | {"left_over": left.get(name)}
     return report
-
-
-def _step_of(round: Round) -> int:
-    """The step of a real rank to which a round has come."""
-    return round.leg_step * round.legs[-1].layout.microsteps + round.legs[-1].steps
 
 
 def _left_over(run: RecipeRun, step: int) -> Iterator[tuple[str, int]]:

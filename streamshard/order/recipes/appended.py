@@ -33,11 +33,15 @@ class Appended(Front):
 
     def read(self, start: int, end: int) -> Pieces:
         """Returns the pieces between two positions, with the appended samples in their place at `start`."""
+        if start >= end:  # Nested insertions would each ask twice for nothing.
+            return Pieces.none()
         earlier = self.rest.read(*self._before(start, end))
         new = self._new.read(*self._within(start, end))
         return Pieces.joined([earlier, new, self.rest.read(*self._beyond(start, end))])
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
+        if start >= end:
+            return
         yield from self.rest.extents(*self._before(start, end))
         yield from self._new.extents(*self._within(start, end))
         yield from self.rest.extents(*self._beyond(start, end))
@@ -48,6 +52,8 @@ class Appended(Front):
         return self.rest.rows_in_deck(position + self.end - self.size, width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
+        if start >= end:
+            return
         yield from self.rest.find(sample, *self._before(start, end))
         for low, high in self._new.find(sample, *self._within(start, end)):
             yield self.start + low, self.start + high
@@ -60,8 +66,8 @@ class Appended(Front):
     def delivered(self, position: int) -> Ints:
         return self.rest.delivered(self._on_rest(position)) - self._outstanding(position)
 
-    def appended_ahead(self, position: int) -> Ints:
-        return self.rest.appended_ahead(self._on_rest(position)) + self._outstanding(position)
+    def waiting(self, position: int) -> Ints:
+        return self.rest.waiting(self._on_rest(position)) + self._outstanding(position)
 
     def selection_between(self, start: int, end: int) -> Selection:
         """Returns the longest stored version of the source that a span draws on."""

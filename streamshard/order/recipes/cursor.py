@@ -9,8 +9,9 @@ from typing import Any
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.order import cursor
+from streamshard.order.recipes.pool_leftover import decode_marks
 from streamshard.order.recipes.slots import Round
-from streamshard.order.recipes.state import MAX_LEFTOVERS, Insertion, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import MAX_LEFTOVERS, Insertion, Marks, Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.supply import Prior
 from streamshard.order.recipes.timeline import Steering
 from streamshard.order.settings import Leg
@@ -49,7 +50,7 @@ def encode(state: RecipeCursor) -> str:
         message.steering.written = steering.written
         message.steering.weights.extend(weights.get(name, 0) for name in names)
         message.steering.round_steps = steering.round_steps
-    has_new_state = any(any(one.appended) or one.prior or one.width for one in origin.sources)
+    has_new_state = any(any(one.appended) or one.prior or one.width or one.marks for one in origin.sources)
     is_new = steering or has_new_state or any(one.dithered for one in rounds)
     prefix = cursor.NEW_RECIPE_PREFIX if is_new else cursor.RECIPE_PREFIX
     return cursor.as_text(prefix, zlib.compress(message.SerializeToString(), 1))
@@ -57,12 +58,13 @@ def encode(state: RecipeCursor) -> str:
 
 def _encode_source(source: SourceState, advanced: int, rounds: dict[Round, int], names: list[str]) -> pb.SourceState:
     """Converts a source's state to a message, and gives each new round of its leftovers a number in `rounds`."""
-    leftovers = [(rounds.setdefault(one, len(rounds)), start, skipped) for one, start, skipped in source.leftovers]
+    leftovers = [(rounds.setdefault(one, len(rounds)), *place) for one, *place in source.slotted_leftovers]
     lists: dict[str, Any] = {"leftovers": leftovers, "earlier": source.earlier, "repackings": source.repackings}
     lists |= {"insertions": source.insertions, "appended": [source.appended] * any(source.appended)}
     lists |= {"prior": [source.prior] * bool(source.prior), "removed": [source.removed] * any(source.removed)}
     flat: dict[str, Any] = {name: [number for item in items for number in item] for name, items in lists.items()}
     flat["shares_with"] = [bisect.bisect_left(names, name) for name in source.shares_with]
+    flat["marks"] = [pb.Marks(beneath=beneath, **one._asdict()) for beneath, one in source.marks.items()]
     flat["wider"] = [_encode_source(one, 0, rounds, names) for one in source.wider]
     return pb.SourceState(**vars(source) | flat, advanced=advanced)
 
@@ -87,6 +89,8 @@ def decode(text: str) -> RecipeCursor:
         history = tuple(zip(message.history[::2], message.history[1::2], strict=True))
         if not all(steps and tokens for steps, tokens in history):
             raise ValueError("it has an impossible history")
+        if message.packed and any(one.marks for source in sources for one in (source, *source.wider)):
+            raise ValueError("it has leftovers of pools with packing")
         if not message.packed and any(source.width for source in sources):
             raise ValueError("it has whole rows without packing")
         steering = _decode_steering(message.steering, names) if message.HasField("steering") else None
@@ -139,14 +143,9 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
 
 def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str]) -> SourceState:
     """Reads a source's stored state, and raises `ValueError` if no run could have made it."""
-    numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
-    if len(numbers) > MAX_LEFTOVERS or not all(
-        n < len(rounds) and rounds[n].has_slots and message.name in dict(rounds[n].counts) for n in numbers
-    ):
-        raise ValueError("it has impossible leftovers")
-    if not message.samples or max([message.offset, message.advanced, *starts]) >= 2**61:
+    leftovers = _decode_leftovers(message, rounds)
+    if not message.samples or max([message.offset, message.advanced, *(one[1] for one in leftovers)]) >= 2**61:
         raise ValueError("it has an impossible source")
-    leftovers = tuple(zip((rounds[number] for number in numbers), starts, skipped, strict=True))
     earlier = tuple(zip(message.earlier[::2], message.earlier[1::2], strict=True))
     repackings = tuple(zip(*(message.repackings[first::3] for first in range(3)), strict=True))
     if len(repackings) > MAX_LEFTOVERS or not all(
@@ -187,6 +186,22 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
         left_out=message.left_out,
         replacements=message.replacements,
     )
+
+
+def _decode_leftovers(message: pb.SourceState, rounds: list[Round]) -> tuple[tuple[Round, int, int] | Marks, ...]:
+    """Reads a source's leftovers of both kinds, and raises `ValueError` if no run could have made them."""
+    numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
+    if len(numbers) + len(message.marks) > MAX_LEFTOVERS or not all(
+        n < len(rounds) and rounds[n].has_slots and message.name in dict(rounds[n].counts) for n in numbers
+    ):
+        raise ValueError("it has impossible leftovers")
+    leftovers: list[tuple[Round, int, int] | Marks] = []
+    leftovers += zip((rounds[number] for number in numbers), starts, skipped, strict=True)
+    for one in message.marks:
+        if one.beneath > len(leftovers) or decode_marks(one.encoded).all():
+            raise ValueError("it has impossible leftovers")
+        leftovers.insert(one.beneath, Marks(one.step, one.start, one.encoded))
+    return tuple(leftovers)
 
 
 def _decode_insertions(message: pb.SourceState, leftovers: int, repackings: int) -> tuple[Insertion, ...]:

@@ -12,8 +12,9 @@ from streamshard.order.recipes.appended import Appended
 from streamshard.order.recipes.front import position_in_passes, without_used_fronts
 from streamshard.order.recipes.leftover import Leftover
 from streamshard.order.recipes.narrowed import Narrowed
+from streamshard.order.recipes.pool_leftover import PoolLeftover
 from streamshard.order.recipes.slots import Round, Slots, slots_of
-from streamshard.order.recipes.state import Insertion, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import Insertion, Marks, Origin, RecipeCursor, SourceState
 from streamshard.order.recipes.supply import NO_PRIOR, Passes, Prior, Supply
 from streamshard.order.recipes.timeline import PhasePlan
 from streamshard.order.recipes.whole import Repacked, WholePasses, stretches_of
@@ -43,8 +44,7 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
     begun = any(leg.steps for leg in taken.round.legs)
     slots = Slots(round, taken.seed) if round.has_slots and begun else None
     sources = []
-    for one, advanced in zip(taken.origin.sources, taken.advanced, strict=True):
-        one = replace(one, offset=one.offset + advanced, given=one.given + advanced)
+    for one in taken.at_round_start():
         if slots and one.name in slots.counts:
             given = one.given + slots.taken(one.name) * round.width
             one = replace(one, leftovers=(*one.leftovers, (round, one.offset, 0)), offset=0, given=given)
@@ -87,7 +87,7 @@ def round_steps_after(before: Origin, now: Origin) -> int:
     """
     if before.steering and before.step == now.step:
         return before.steering.round_steps
-    unfinished = {round for source in now.sources for round, _, _ in source.leftovers}
+    unfinished = {round for source in now.sources for round, _, _ in source.slotted_leftovers}
     shortest = _SHORTEST_ROUND if len(unfinished) < _FEW_ROUNDS else 1
     return max(shortest, min(_CALLS_A_ROUND * (now.step - before.step), 2**31))
 
@@ -137,8 +137,12 @@ def _in_one_view(
             for beneath, start, width in state.repackings[count : count + 1]:
                 if beneath == depth:
                     supply = Repacked(supply, start, width)
-        for round, start, skipped in state.leftovers[depth : depth + 1]:
-            supply = Leftover(supply, start, skipped, slots_of(round, settings.seed), state.name)
+        for leftover in state.leftovers[depth : depth + 1]:
+            if isinstance(leftover, Marks):
+                supply = PoolLeftover(supply, leftover)
+            else:
+                round, start, skipped = leftover
+                supply = Leftover(supply, start, skipped, slots_of(round, settings.seed), state.name)
     return supply
 
 
@@ -165,16 +169,18 @@ def _new_samples(version: Versions, shards_before: int, shards_after: int) -> Se
 def without_delivered(state: SourceState, supply: Supply) -> SourceState:
     """Returns the state less the leftovers, insertions and repackings that are used up, to keep cursors small."""
     supply, offset = without_used_fronts(supply, state.offset)
-    layers: list[Leftover | Appended | Repacked] = []
-    while isinstance(supply, Leftover | Appended | Repacked):
+    layers: list[Leftover | PoolLeftover | Appended | Repacked] = []
+    while isinstance(supply, Leftover | PoolLeftover | Appended | Repacked):
         layers.append(supply)
         supply = supply.before if isinstance(supply, Repacked) else supply.rest
-    leftovers: list[tuple[Round, int, int]] = []
+    leftovers: list[tuple[Round, int, int] | Marks] = []
     repackings: list[tuple[int, int, int]] = []
     insertions = []
     for layer in reversed(layers):
         if isinstance(layer, Leftover):
             leftovers.append((layer.slots.round, layer.start, layer.skipped))
+        elif isinstance(layer, PoolLeftover):
+            leftovers.append(layer.marks)
         elif isinstance(layer, Appended):
             insertions.append(Insertion(len(leftovers), len(repackings), layer.start, *layer.shards))
         else:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from streamshard.format.nested import Ints
+from streamshard.order.extents import spread_extents
 from streamshard.order.recipes.supply import Span, Supply, samples_and_tokens
-from streamshard.order.selection import Selection
+from streamshard.order.selection import Extents, Index, Selection
 
 
 class Front(Supply):
@@ -27,8 +30,8 @@ class Front(Supply):
         outstanding = samples_and_tokens(self.read(min(position, self.size), self.size))
         return self.rest.delivered(self._beyond(position, position)[0]) - outstanding
 
-    def appended_ahead(self, position: int) -> Ints:
-        return self.rest.appended_ahead(self._beyond(position, position)[0])
+    def waiting(self, position: int) -> Ints:
+        return self.rest.waiting(self._beyond(position, position)[0])
 
     def selection_between(self, start: int, end: int) -> Selection:
         low, high = self._beyond(start, end)
@@ -42,6 +45,13 @@ class Front(Supply):
         """Yields the spans that may hold a sample, among those positions that come from `rest`."""
         shift = self.end - self.size
         yield from ((low - shift, high - shift) for low, high in self.rest.find(sample, *self._beyond(start, end)))
+
+
+def block_by_block(index: Index, samples: Ints, key: int) -> tuple[Selection, Extents]:
+    """Returns these samples as a selection, with an extent for each of its blocks in a shuffled order."""
+    selection = Selection(index, np.sort(samples))
+    extents = selection.extents(np.arange(len(selection.counts)))
+    return selection, extents[spread_extents(key, selection, extents)]
 
 
 def without_used_fronts(supply: Supply, position: int) -> tuple[Supply, int]:

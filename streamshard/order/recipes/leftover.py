@@ -8,10 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from streamshard.format.nested import offsets_of
-from streamshard.order.extents import spread_extents
 from streamshard.order.hashing import key_of
 from streamshard.order.packing import Pieces, clipped
-from streamshard.order.recipes.front import Front, without_used_fronts
+from streamshard.order.recipes.front import Front, block_by_block, without_used_fronts
 from streamshard.order.recipes.slots import Slots
 from streamshard.order.recipes.supply import Span, Supply
 from streamshard.order.selection import Extents, Selection
@@ -64,9 +63,8 @@ class Leftover(Front):
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         if start < min(end, self.size):
-            selection = Selection(self.passes.selection.index, np.sort(self.read(start, min(end, self.size)).samples))
-            extents = selection.extents(np.arange(len(selection.counts)))
-            yield selection, extents[spread_extents(self.slots.key, selection, extents)]
+            samples = self.read(start, min(end, self.size)).samples
+            yield block_by_block(self.passes.selection.index, samples, self.slots.key)
         yield from self.rest.extents(*self._beyond(start, end))
 
     def rows_in_deck(self, position: int, width: int, least: int) -> int:

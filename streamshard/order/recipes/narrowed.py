@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from streamshard.format.nested import Ints
-from streamshard.order.extents import spread_extents
 from streamshard.order.hashing import key_of
 from streamshard.order.packing import Pieces, clipped
-from streamshard.order.recipes.front import Front, position_in_passes, position_in_supply
+from streamshard.order.recipes.front import Front, block_by_block, position_in_passes, position_in_supply
 from streamshard.order.recipes.state import SourceState
 from streamshard.order.recipes.supply import PADDING, Passes, Prior, Span, Supply, samples_and_tokens
 from streamshard.order.recipes.whole import Repacked, in_rows
@@ -55,6 +54,7 @@ class Narrowed(Front):
         self._bounds = self.start + totals[:, 2]
         self._deck_ends = self._bounds[last_of_deck]
         self.size = int(self._bounds[-1])
+        self.appended_end = min(before.appended_end + self.shift, self.start)
         if appended_chunks := sum(start < before.appended_end for start, _ in self._sources):
             self.appended_end = int(self._bounds[appended_chunks])
         samples, tokens = (delivered_by(before, first, self.start) + self._totals[-1]).tolist()
@@ -76,12 +76,12 @@ class Narrowed(Front):
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         if start < min(end, self.size):
-            selection = Selection(self.selection.index, np.sort(self.read(start, min(end, self.size)).samples))
-            extents = selection.extents(np.arange(len(selection.counts)))
-            yield selection, extents[spread_extents(key_of(start), selection, extents)]
+            yield block_by_block(self.selection.index, self.read(start, min(end, self.size)).samples, key_of(start))
         yield from self.rest.extents(*self._beyond(start, end))
 
     def rows_in_deck(self, position: int, width: int, least: int) -> int:
+        if position < self.start:
+            return min(self.before.rows_in_deck(position - self.shift, width, least), self.start - position)
         # As in the passes, the row in which a deck's samples end belongs to the next.
         if len(ends := self._deck_ends[self._deck_ends >= position + width]):
             return (int(ends[0]) - position) // width
@@ -163,7 +163,7 @@ def delivered_by(supply: Supply, position: int, amount: int) -> Ints:
     if supply.width:
         return supply.delivered(position)
     unit = int(supply.packed)
-    waiting = supply.appended_ahead(position)
+    waiting = supply.waiting(position)
     in_order = amount - supply.passes.appended[unit] + int(waiting[unit])
     if narrowed := last_narrowing(supply):
         delivered = narrowed.delivered(in_order) - waiting

@@ -250,6 +250,13 @@ class PooledRound:
             found = self._epoch.steps_of(sample + int(self._population.first_ids[own]))
             yield from ((step + self._shift, rank) for step, rank in found)
 
+    def undelivered(self) -> list[Ints]:
+        """Returns the samples of each of the round's sources that come after the steps which its legs have taken."""
+        step = sum(leg.steps for leg in self.round.legs)
+        later = [ids[steps >= step] for steps, ids in self._epoch.deliveries()]
+        parts, ids = self._population.locate(np.concatenate([np.zeros(0, np.int64), *later]))
+        return [ids[parts == part] for part in range(len(self._parts))]
+
     def in_last_leg(self) -> Ints:
         """Returns the samples and tokens that each source gives in the round's last leg."""
         return np.asarray(self._remaining_by_step[0])

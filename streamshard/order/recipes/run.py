@@ -119,6 +119,10 @@ class RecipeRun:
         parts, ids = self.population.locate(ids)
         return self._numbers[parts], ids
 
+    def marks_filler(self, step: int) -> bool:
+        """Whether a real rank's batch says which rows are filler. Only an interrupted round can have any."""
+        return self.has_filler and step < self.resumes_at * self.microsteps
+
     def length(self, rank: int) -> int:
         """Returns the batches that a real rank takes in the whole run, which is the same for every rank."""
         return self.steps * self.microsteps

@@ -64,6 +64,11 @@ class Round:
         """Whether each row is a slot that one source fills. Otherwise its batches are cut from mixed pools."""
         return self.hold > 0
 
+    @property
+    def reached(self) -> int:
+        """The step of a real rank to which the round has come."""
+        return self.leg_step * self.legs[-1].layout.microsteps + self.legs[-1].steps
+
 
 class Slots:
     """A slot is one row of one step. A step's slots are sorted by source and dealt out to the virtual ranks.

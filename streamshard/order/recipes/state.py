@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from streamshard.order.recipes.slots import Round
@@ -23,12 +23,21 @@ class Insertion(NamedTuple):
     shards_after: int
 
 
+class Marks(NamedTuple):
+    """Which positions from `start` on a round of pools had delivered, when an append ended it at this `step`."""
+
+    step: int
+    start: int
+    encoded: bytes
+
+
 @dataclass(frozen=True)
 class SourceState:
     """One source at the last edit, whether or not the recipe still has it.
 
     Its supply is its passes, wrapped in each of the `leftovers`: an interrupted round, a position on the supply
-    before, and the round's slot that lay there. `offset` is how far that supply is used up.
+    before, and the round's slot that lay there, or else the `Marks` of a round of pools. `offset` is how far that
+    supply is used up.
 
     A source that is packed whole has a `width`, and the `room` of one pass in such rows. Its `repackings` lie among the
     leftovers: each has the number of those beneath it, a position, and the width from there on. So do the
@@ -45,7 +54,7 @@ class SourceState:
     samples: int  # In one pass.
     tokens: int
     earlier: tuple[tuple[int, int], ...] = ()  # For each version before an append: its shards, and its passes.
-    leftovers: tuple[tuple[Round, int, int], ...] = ()
+    leftovers: tuple[tuple[Round, int, int] | Marks, ...] = ()
     offset: int = 0
     given: int = 0
     width: int = field(default=0, repr=False)
@@ -61,6 +70,16 @@ class SourceState:
     removed: tuple[int, int] = field(default=(0, 0), repr=False)
     left_out: bytes = field(default=b"", repr=False)  # As in a `KnownView`.
     replacements: int = field(default=0, repr=False)  # How often its dataset's index fields have been replaced.
+
+    @property
+    def slotted_leftovers(self) -> list[tuple[Round, int, int]]:
+        """Those of the `leftovers` that rounds of slots have left."""
+        return [one for one in self.leftovers if not isinstance(one, Marks)]
+
+    @property
+    def marks(self) -> dict[int, Marks]:
+        """The other `leftovers`, by the number of all that lie beneath each."""
+        return {beneath: one for beneath, one in enumerate(self.leftovers) if isinstance(one, Marks)}
 
     def estimate(self, amount: int, packed: bool) -> dict[str, float]:
         """Estimates the samples, tokens and passes in an `amount` that it has given, without opening its data."""
@@ -104,6 +123,11 @@ class RecipeCursor:
     so_far: bytes  # A digest of what has decided the steps from the origin to the end of this round.
     whole: bytes  # A digest of the whole recipe.
     weights: bytes = b""  # A digest of the phases' lengths and weights alone.
+
+    def at_round_start(self) -> list[SourceState]:
+        """Returns each source's state at the start of the round."""
+        sources = zip(self.origin.sources, self.advanced, strict=True)
+        return [replace(one, offset=one.offset + advanced, given=one.given + advanced) for one, advanced in sources]
 
     @property
     def step(self) -> tuple[int, int]:

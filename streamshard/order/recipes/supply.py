@@ -79,8 +79,8 @@ class Supply(ABC):
         """Returns the samples and tokens that the source has given in the whole run, by a position."""
 
     @abstractmethod
-    def appended_ahead(self, position: int) -> Ints:
-        """Returns the appended samples that have yet to come for the first time at a position, and their tokens."""
+    def waiting(self, position: int) -> Ints:
+        """Returns the samples and tokens that insertions and leftovers of pools still hold at a position."""
 
     @abstractmethod
     def selection_between(self, start: int, end: int) -> Selection:
@@ -218,7 +218,7 @@ class Passes(Supply):
             amount += int(self.selection.index.lengths(np.array([sample]))[0]) if self.packed else 1
         return amount
 
-    def appended_ahead(self, position: int) -> Ints:
+    def waiting(self, position: int) -> Ints:
         return np.zeros(2, np.int64)
 
     def passes_before(self, position: int) -> float:

@@ -69,10 +69,10 @@ class RecipePlan:
         latest = zip(self.names, self.population.selections, strict=True)
         self._versions = {(name, self.fresh[name].shards): selection for name, selection in latest}
         self._runs: dict[Origin, RecipeRun] = {}
-        self._wider: dict[str, list[tuple[SourceState, Supply]]] = {}
+        self._layers: dict[str, edits.Layers] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runs": {}, "_wider": {}}
+        return {**vars(self), "_runs": {}, "_layers": {}}
 
     def _plan_phases(self, arguments: OrderArguments) -> Iterator[PhasePlan]:
         """Yields each phase with its shares, settings and layout. What it leaves out is as in the phase before."""
@@ -168,7 +168,7 @@ class RecipePlan:
     def supply(self, state: SourceState) -> Supply:
         """The samples that a source in this state has yet to give, in their order."""
         source = self.sources[state.name]
-        built = self._wider.setdefault(state.name, [])
+        built = self._layers.setdefault(state.name, [])
         if not state.wider and was_taken_on(source, state):
             return edits.supply_of(state, [self.versions(state.name)], self.phases[0].settings, built)
         found = views_of(source, state)

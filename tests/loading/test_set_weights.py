@@ -1,5 +1,6 @@
 """`Loader.set_weights`, checked on what the same loop then delivers."""
 
+import time
 import tracemalloc
 
 import numpy as np
@@ -237,6 +238,32 @@ def test_a_thousand_calls_leave_a_small_cursor(recipe):
     assert max(sizes) < 4096
     (resumed,) = ranks_of(run, 1, loader.state_dict(), **PACKED)
     assert plain(list(resumed)) == plain(list(loader))
+
+
+@pytest.mark.parametrize("kind", ["packed", "whole", "fixed"])
+def test_a_loader_goes_back_to_the_cursors_of_other_calls(recipe, kind):
+    run = recipe((200, None))
+    (loader,) = ranks_of(run, **KINDS[kind])
+    start = loader.state_dict()
+    saved = []
+    for every in (3, 4):
+        loader.load_state_dict(start)
+        loop = steered(loader, every)
+        saved += [loader.state_dict() for _ in range(3) if advance([loop], 5)]
+        loop.close()
+    for state in [*saved[::2], *saved[::-1]]:
+        loader.load_state_dict(state)
+        assert plain(advance([loader], 10)) == plain(advance(ranks_of(run, 1, state, **KINDS[kind]), 10))
+
+
+@slow
+def test_later_calls_do_not_shuffle_the_first_round_again(tmp_path):
+    sources = {name: write_tokens(tmp_path / name, np.arange(400_000) % 9 + 1) for name in "ab"}
+    loader = ss.Loader(ss.Dataset(ss.Recipe(sources, [ss.Phase(steps=20_000)]), pack=64, batch_size=4), num_workers=0)
+    loop = steered(loader, 5)
+    times = [time.process_time() for _ in range(12) if advance([loop], 5)]
+    first_call, *later_calls = np.diff(times)
+    assert np.median(later_calls) < first_call / 4
 
 
 def on_two_ranks(urls):

@@ -25,6 +25,7 @@ _CALLS_A_ROUND = 8
 _SHORTEST_ROUND = 16  # Steps, while the cursor has room.
 _FEW_ROUNDS = 32
 Versions = Callable[[int], Selection]  # Gives a source's samples when it had so many shards.
+Layers = list[tuple[object, Supply]]  # A supply from its passes outwards, each layer with the facts that decide it.
 
 
 def after_narrowing(round: Round, names: Sequence[str]) -> Round:
@@ -83,7 +84,7 @@ def round_steps_after(before: Origin, now: Origin) -> int:
     """Chooses the length of the first round after `set_weights`, from the steps since the last edit.
 
     Each call inside a round adds a leftover to those that the round has drawn on, and they all stay until the last is
-    used up. A longer round mixes more blocks, but each later call and resume must shuffle all its leftovers again.
+    used up. A longer round mixes more blocks, but a resume must shuffle all its leftovers again.
     """
     if before.steering and before.step == now.step:
         return before.steering.round_steps
@@ -92,27 +93,46 @@ def round_steps_after(before: Origin, now: Origin) -> int:
     return max(shortest, min(_CALLS_A_ROUND * (now.step - before.step), 2**31))
 
 
-def supply_of(
-    state: SourceState, views: Sequence[Versions], settings: Settings, built: list[tuple[SourceState, Supply]]
-) -> Supply:
+def supply_of(state: SourceState, views: Sequence[Versions], settings: Settings, built: Layers) -> Supply:
     """Builds a source's supply from its state: its passes, behind all that edits have put in front of them.
 
-    `views` has the samples of each of its `wider` states, and then its own. `built` has the supplies of wider states
-    from the last call, which are slow to build again, and is brought up to date.
+    `views` has the samples of each of its `wider` states, and then its own. `built` has the layers from the last call,
+    and is brought up to date. Those that an edit has not changed are used again, with all that they have shuffled.
     """
+    last = built.copy()
+    layers: Layers = []
+
+    def add(facts: object, make: Callable[..., Supply], *arguments: object) -> Supply:
+        """Adds the layer that follows from these facts and from the layers beneath it."""
+        number = len(layers)
+        if number >= len(last) or last[number][0] != facts:
+            last[number:] = [(facts, make(*arguments))]
+        layers.append(last[number])
+        return last[number][1]
+
     wider = None
-    for number, then in enumerate(state.wider):
-        if number == len(built) or built[number][0] != then:
-            built[number:] = [(then, _in_one_view(then, views[number], settings, wider))]
-        wider = built[number][1], then
-    del built[len(state.wider) :]
-    return _in_one_view(state, views[-1], settings, wider)
+    for then, version in zip((*state.wider, state), views, strict=True):
+        facts = then.data, then.shards, then.earlier, then.width, then.appended, then.prior, wider
+        supply = add(facts, _beneath_fronts, then, version, settings, wider)
+        for depth in range(len(then.leftovers) + 1):
+            for count in range(len(then.repackings) + 1):
+                for one in then.insertions:
+                    if (one.leftovers, one.repackings) == (depth, count):
+                        supply = add(one, _with_insertion, supply, one, then.name, version, settings)
+                for beneath, start, width in then.repackings[count : count + 1]:
+                    if beneath == depth:
+                        supply = add((start, width), Repacked, supply, start, width)
+            for leftover in then.leftovers[depth : depth + 1]:
+                supply = add(leftover, _with_leftover, supply, leftover, then.name, settings.seed)
+        wider = supply, then
+    built[:] = layers
+    return supply
 
 
-def _in_one_view(
+def _beneath_fronts(
     state: SourceState, version: Versions, settings: Settings, wider: tuple[Supply, SourceState] | None
 ) -> Supply:
-    """Builds the supply for one of a source's views. `wider` is the supply and state before it was narrowed."""
+    """Builds the lowest layer of one of a source's views. `wider` is the supply and state before it was narrowed."""
     key = key_of(settings.seed, "source", state.name)
     earlier = [(version(shards), passes) for shards, passes in state.earlier]
     packed = bool(settings.pack)
@@ -122,28 +142,25 @@ def _in_one_view(
         own_key = key_of(key, "after", prior.passes) if prior.passes else key
         return _passes(version(state.shards), earlier, own_key, packed, state.width, state.appended, prior)
 
-    supply: Supply
     if wider:
-        supply = Narrowed(*wider, version(wider[1].shards), passes_after)
-    else:
-        supply = passes_after(state.prior or NO_PRIOR)
-    for depth in range(len(state.leftovers) + 1):
-        for count in range(len(state.repackings) + 1):
-            for one in state.insertions:
-                if (one.leftovers, one.repackings) == (depth, count):
-                    shards = one.shards_before, one.shards_after
-                    new = _passes(_new_samples(version, *shards), (), key_of(key, *shards), packed, supply.width)
-                    supply = Appended(supply, one.start, new, version(one.shards_after), shards)
-            for beneath, start, width in state.repackings[count : count + 1]:
-                if beneath == depth:
-                    supply = Repacked(supply, start, width)
-        for leftover in state.leftovers[depth : depth + 1]:
-            if isinstance(leftover, Marks):
-                supply = PoolLeftover(supply, leftover)
-            else:
-                round, start, skipped = leftover
-                supply = Leftover(supply, start, skipped, slots_of(round, settings.seed), state.name)
-    return supply
+        return Narrowed(*wider, version(wider[1].shards), passes_after)
+    return passes_after(state.prior or NO_PRIOR)
+
+
+def _with_insertion(supply: Supply, insertion: Insertion, name: str, version: Versions, settings: Settings) -> Supply:
+    """Puts the samples of an append in front of a source's supply."""
+    shards = insertion.shards_before, insertion.shards_after
+    key = key_of(key_of(settings.seed, "source", name), *shards)
+    new = _passes(_new_samples(version, *shards), (), key, bool(settings.pack), supply.width)
+    return Appended(supply, insertion.start, new, version(insertion.shards_after), shards)
+
+
+def _with_leftover(supply: Supply, leftover: tuple[Round, int, int] | Marks, name: str, seed: int) -> Supply:
+    """Puts what an interrupted round has not delivered in front of a source's supply."""
+    if isinstance(leftover, Marks):
+        return PoolLeftover(supply, leftover)
+    round, start, skipped = leftover
+    return Leftover(supply, start, skipped, slots_of(round, seed), name)
 
 
 def _passes(

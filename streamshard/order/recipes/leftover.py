@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streamshard.format.nested import offsets_of
+from streamshard.format.nested import Ints, offsets_of
 from streamshard.order.hashing import key_of
 from streamshard.order.packing import Pieces, clipped
 from streamshard.order.recipes.front import Front, block_by_block, without_used_fronts
@@ -58,7 +58,7 @@ class Leftover(Front):
     def read(self, start: int, end: int) -> Pieces:
         """Returns the pieces between two positions: first the unseen ones, and then those of `rest`."""
         numbers = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
-        found = [clipped(self._unseen(n), start - int(self._bounds[n]), end - int(self._bounds[n])) for n in numbers]
+        found = [self._read_range(number, start, end) for number in numbers]
         return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
@@ -89,8 +89,15 @@ class Leftover(Front):
         unseen = np.clip(position - self._ranges[:, 0], 0, np.diff(self._bounds))
         return int(unseen.sum()) + max(0, position - self.end)
 
-    def _find_unseen(self, number: int) -> Pieces:
-        """Shuffles one rank's range of a deck again, and returns the pieces that it had not delivered."""
+    def _read_range(self, number: int, start: int, end: int) -> Pieces:
+        """Returns one range's unseen pieces between two positions, in a time that does not grow with the range."""
+        pieces, bounds = self._unseen(number)
+        first = max(0, np.searchsorted(bounds, start, "right") - 1)
+        last = np.searchsorted(bounds, end)
+        return clipped(pieces[first:last], start - int(bounds[first]), end - int(bounds[first]))
+
+    def _find_unseen(self, number: int) -> tuple[Pieces, Ints]:
+        """Shuffles one rank's range of a deck again. Returns its unseen pieces, with their bounds as positions."""
         start, count, taken, rank, slot = self._ranges[number].tolist()
         key = key_of(self.slots.key, self._name, slot, rank)
         read, pieces = self.rest.shuffled_rows(start, count, self.slots.round.width, key)
@@ -102,4 +109,5 @@ class Leftover(Front):
         firsts = np.flatnonzero(np.append(True, apart))
         whole = read[pieces.samples[firsts]]
         lengths = np.add.reduceat(pieces.lengths, firsts)
-        return Pieces(whole.samples, whole.starts + pieces.starts[firsts], lengths, whole.rows)
+        unseen = Pieces(whole.samples, whole.starts + pieces.starts[firsts], lengths, whole.rows)
+        return unseen, self._bounds[number] + offsets_of(lengths)

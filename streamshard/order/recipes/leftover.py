@@ -92,7 +92,7 @@ class Leftover(Front):
     def _read_range(self, number: int, start: int, end: int) -> Pieces:
         """Returns one range's unseen pieces between two positions, in a time that does not grow with the range."""
         pieces, bounds = self._unseen(number)
-        first = max(0, np.searchsorted(bounds, start, "right") - 1)
+        first = max(0, int(np.searchsorted(bounds, start, "right")) - 1)
         last = np.searchsorted(bounds, end)
         return clipped(pieces[first:last], start - int(bounds[first]), end - int(bounds[first]))
 

@@ -6,6 +6,7 @@ import weakref
 from streamshard import frameworks
 from streamshard.batching.spares import Spares
 from streamshard.loading.stream import Tally
+from streamshard.order.recipes.leftover import Leftover
 from streamshard.order.selection import Selection
 from streamshard.source.fetch import load
 from streamshard.training import devices, distributed
@@ -40,6 +41,19 @@ def forbid_index_columns(monkeypatch):
         raise AssertionError("An index column was read.")
 
     monkeypatch.setattr("streamshard.source.stored_dataset.StoredDataset.column", column)
+
+
+def watch_reshuffling(monkeypatch):
+    """Returns a list that gains the number of unseen samples whenever a recipe shuffles an earlier round again."""
+    counts, find = [], Leftover._find_unseen
+
+    def watched(leftover, number):
+        pieces, offsets = find(leftover, number)
+        counts.append(len(pieces.samples))
+        return pieces, offsets
+
+    monkeypatch.setattr(Leftover, "_find_unseen", watched)
+    return counts
 
 
 def watch_measuring(monkeypatch):

@@ -1,6 +1,5 @@
 """`Loader.set_weights`, checked on what the same loop then delivers."""
 
-import time
 import tracemalloc
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import streamshard as ss
 from tests.datasets import plain, write_tokens
 from tests.full import cases, slow
+from tests.internals.reading import watch_reshuffling
 from tests.loading.test_recipes import SIZES, Tally, ranks_of, take, write_source
 from tests.processes import run_on_ranks
 
@@ -257,13 +257,16 @@ def test_a_loader_goes_back_to_the_cursors_of_other_calls(recipe, kind):
 
 
 @slow
-def test_later_calls_do_not_shuffle_the_first_round_again(tmp_path):
+def test_later_calls_do_not_shuffle_the_first_round_again(tmp_path, monkeypatch):
     sources = {name: write_tokens(tmp_path / name, np.arange(400_000) % 9 + 1) for name in "ab"}
     loader = ss.Loader(ss.Dataset(ss.Recipe(sources, [ss.Phase(steps=20_000)]), pack=64, batch_size=4), num_workers=0)
     loop = steered(loader, 5)
-    times = [time.process_time() for _ in range(12) if advance([loop], 5)]
-    first_call, *later_calls = np.diff(times)
-    assert np.median(later_calls) < first_call / 4
+    reshuffled = watch_reshuffling(monkeypatch)
+    advance([loop], 10)
+    after_first_call = sum(reshuffled)
+    advance([loop], 50)
+    assert after_first_call > 100_000
+    assert sum(reshuffled) < 1.25 * after_first_call
 
 
 def on_two_ranks(urls):

@@ -27,6 +27,7 @@ KEY = "__key__"
 MAX_FIELDS = 1000
 _SEARCH_BYTES = 16 << 20
 _PROBED_MEMBERS = 8
+_LEAST_CHUNKS_IN_PLACE = 8  # In a slice. Fewer are scanned in less time than it takes to start and store a task.
 _SURVEYED_TARS, _SURVEYED_BYTES = 16, 32 << 20
 _HEADER_COST = 4096  # Of a member whose content is passed over on a disk.
 _GROWTH = 32  # A column grows in few steps, since each copies it.
@@ -36,6 +37,8 @@ _METADATA = re.compile(rb"__[^/]*__($|/)|(\./)?__MACOSX/")
 def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a large tar between samples, at headers found by a search. Reading up to a cut proves it right."""
     cuts = [0]
+    if options.in_place:
+        slice_bytes = max(slice_bytes, _LEAST_CHUNKS_IN_PLACE * options.chunk_bytes)
     if not options.limit and is_worth_searching(file, slice_bytes):
         # Damage is reported when it is read, so that the first error in the input is the one that is shown.
         with opened(file) as stream, contextlib.suppress(InputError):
@@ -82,10 +85,9 @@ def survey(slices: Sequence[Slice], options: Options) -> list[Slice]:
 def _some_names(file: File, budget: int) -> list[tuple[bytes, bytes]]:
     """Keys and fields from the start of a tar and, if it can be entered there, from the end. Damage waits for later."""
     names: list[tuple[bytes, bytes] | None] = []
-    with contextlib.suppress(InputError), opened(file) as stream:
+    with contextlib.suppress(InputError), opened(file, range(budget)) as stream:
         on_disk = not stream.compression and "://" not in file.url
         buffer_bytes = _HEADER_COST if on_disk else tar.BUFFER_BYTES
-        read_ahead(stream.raw, 0, budget)
         archive = Tar(file, stream, 0, buffer_bytes)
         for count, member in enumerate(archive.members()):
             names.append(_key_and_field(member))
@@ -133,10 +135,10 @@ class _FieldBytes:
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
-    with opened(slice.file) as stream:
-        wants_all = options.fields.keep is None and not options.fields.drop
-        if not options.limit and (wants_all or options.in_place):
-            read_ahead(stream.raw, slice.start, slice.stop + tar.BUFFER_BYTES)
+    wants_all = options.fields.keep is None and not options.fields.drop
+    reads_all = not options.limit and (wants_all or options.in_place)
+    ahead = range(slice.start, slice.stop + tar.BUFFER_BYTES) if reads_all else range(0)
+    with opened(slice.file, ahead) as stream:
         archive = Tar(slice.file, stream, slice.start)
         samples: list[_Sample] = []
         columns: dict[str, _FieldBytes] = collections.defaultdict(_FieldBytes)

@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from streamshard.errors import InputError, StorageError, StreamshardError
 from streamshard.inputs.files import signatures
-from streamshard.inputs.files.remote_file import RemoteFile, changed_meanwhile
+from streamshard.inputs.files.remote_file import RemoteFile, changed_meanwhile, read_ahead
 from streamshard.storage.failures import NoBucketError
 from streamshard.storage.remote import Remote
 from streamshard.storage.threads import concurrently
@@ -147,12 +147,16 @@ class _RawContent(io.RawIOBase):
 
 
 @contextmanager
-def opened(file: File) -> Iterator[OpenFile]:
-    """Opens a file for reading, and turns a failure of its storage into an error that names it."""
+def opened(file: File, ahead: range = range(0)) -> Iterator[OpenFile]:
+    """Opens a file for reading, and turns a failure of its storage into an error that names it.
+
+    The stored bytes in `ahead` will be read in order, and a remote file starts to fetch them while it is opened.
+    """
     with reaching(file.name):
         raw = _raw(file)
     try:
         with raw:
+            read_ahead(raw, ahead.start, ahead.stop)
             yield OpenFile(file, raw)
     except Exception as error:
         # The caller's own errors pass through here too, and say nothing about the storage.

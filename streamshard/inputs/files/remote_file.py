@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -64,15 +64,18 @@ class RemoteFile(io.RawIOBase):
     def __init__(self, remote: Remote, name: str, size: int, version: str) -> None:
         self._remote, self.name, self.size, self._version = remote, name, size, version
         self._position = 0
-        self._only_whole = False  # Whether the server answers each range with all of the content.
+        # Whether the server answers each range with all of the content, or None until an answer shows it.
+        self._only_whole = False if remote.backend.serves_ranges else None
         self._expected = range(0)  # The start of each piece that is to be fetched ahead.
         self._pieces: dict[int, Future[bytes]] = {}
         self._fetcher = Executor(_PIECES_AHEAD, "input")
 
     def expect(self, start: int, stop: int) -> None:
-        """Has a read between these bytes also start the requests for what follows it."""
+        """Fetches ahead of the reads between these bytes. It begins at once if the server is known to give ranges."""
         self._expected = range(start, min(stop, self.size), _PIECE_BYTES)
         self._pieces = {}
+        if self._is_expected(start):
+            self._request_from(start)
 
     def close(self) -> None:
         self._fetcher.close()
@@ -93,28 +96,41 @@ class RemoteFile(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         end = self.size if size is None or size < 0 else min(self._position + size, self.size)
-        parts = []
-        while self._position < end:
-            is_expected = self._expected.start <= self._position < self._expected.stop and not self._only_whole
-            parts.append((self._from_piece if is_expected else self._range)(self._position, end))
-            self._position += len(parts[-1])
-        return b"".join(parts)
+        return b"".join(self._parts_up_to(end))
 
     def readall(self) -> bytes:
         return self.read()
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
-        data = self.read(len(view))
-        view[: len(data)] = data
-        return len(data)
+        count = 0
+        for part in self._parts_up_to(min(self._position + len(view), self.size)):
+            view[count : count + len(part)] = part
+            count += len(part)
+        return count
 
-    def _from_piece(self, start: int, end: int) -> bytes:
+    def _parts_up_to(self, end: int) -> Iterator[bytes | memoryview]:
+        """Moves the position to `end`, and yields the bytes on the way."""
+        while self._position < end:
+            part = (self._from_piece if self._is_expected(self._position) else self._range)(self._position, end)
+            self._position += len(part)
+            yield part
+
+    def _is_expected(self, position: int) -> bool:
+        """Whether this byte comes from a piece that is fetched ahead."""
+        return self._expected.start <= position < self._expected.stop and self._only_whole is False
+
+    def _from_piece(self, start: int, end: int) -> memoryview:
         """The bytes of a range up to the end of the piece in which it starts. Requests the next pieces too."""
+        self._request_from(start)
+        first = min(self._pieces)
+        return memoryview(self._pieces[first].result())[start - first : end - first]
+
+    def _request_from(self, start: int) -> None:
+        """Requests the piece that has this byte and the next few, unless that is done, and drops all others."""
         expected = self._expected
         firsts = expected[(start - expected.start) // _PIECE_BYTES :][:_PIECES_AHEAD]
         self._pieces = {first: self._pieces.get(first) or self._request(first) for first in firsts}
-        return self._pieces[firsts[0]].result()[start - firsts[0] : end - firsts[0]]
 
     def _request(self, first: int) -> Future[bytes]:
         """Starts to fetch the piece that begins at this byte."""

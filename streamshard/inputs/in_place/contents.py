@@ -58,7 +58,9 @@ def _describe(places: NDArray[Any], rows: pa.Array) -> tuple[list[InputSpan], by
 def _described(name: str, column: pa.Array) -> pb.ContentField:
     """A field's entry in the layout: whether it is a list, and how many values each sample has."""
     is_list = pa.types.is_list(column.type)
-    counts = np.where(numbers_of(column.is_null()), _NULL, split_list(column)[0] if is_list else 1)
+    counts = split_list(column)[0] if is_list else np.ones(len(column), np.int64)
+    if column.null_count:
+        counts = np.where(numbers_of(column.is_null()), _NULL, counts)
     return pb.ContentField(name=name, is_list=is_list, counts=counts.tolist())
 
 

@@ -31,6 +31,7 @@ class Backend:
     renewable = False  # Whether connecting again can find other credentials.
     atomic = False  # Whether two writes of the same bytes can safely overlap.
     shows_progress = False  # Whether a long listing can be told from one that has stalled.
+    serves_ranges = False  # Whether a range of any file can be had without the rest, so that no answer need show it.
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._files, self._root = fsspec.core.url_to_fs(url, **options)

@@ -21,7 +21,7 @@ _CONNECTIONS = 256  # Two loaders of 32 ranges, each with a second request, for 
 
 
 class S3(Backend):
-    atomic = shows_progress = True
+    atomic = shows_progress = serves_ranges = True
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._options = options

@@ -143,6 +143,24 @@ def test_a_remote_tar_is_fetched_in_few_requests(served, tmp_path):
     assert served.proxy.counts()["requests"] < 25
 
 
+def test_a_tar_in_a_bucket_takes_one_request_for_each_reading(proxied, proxy, tmp_path):
+    rows = [{"__key__": str(n), "cls": b"%d" % n} for n in range(8)]
+    fsspec.filesystem("s3", **proxied.options).pipe_file(f"{proxied.url}/a.tar", tar_of(members_of(rows)))
+    proxy.set()
+    assert converted(f"{proxied.url}/a.tar", tmp_path, format="webdataset", storage_options=proxied.options) == rows
+    readings = [request for request in proxy.counts()["log"] if "bytes=" in request and "/a.tar" in request]
+    assert len(readings) == 2  # For the types of the first samples, and for the conversion.
+
+
+def test_a_large_tar_is_cut_to_be_scanned_in_place(tmp_path):
+    rng = random.Random(0)
+    rows = [{"__key__": str(n), "jpg": rng.randbytes(3000), "cls": b"%d" % n} for n in range(80)]
+    saved(tmp_path, tar_of(members_of(rows)))
+    with cutting(slice_bytes=8000, chunk_bytes=8000):
+        ss.convert(tmp_path / "a.tar", tmp_path / "index", in_place=True, workers=0)
+    assert list(ss.open(tmp_path / "index")) == rows
+
+
 def with_checksums(content):
     """So that damage gets past the checksum, to the fields behind it."""
     data = bytearray(content)

@@ -1,7 +1,9 @@
 """Released datasets and cursors give the same batches for good. On a failure, mend the code and never the pins."""
 
+import itertools
 import shutil
 
+import numpy as np
 import pytest
 
 import streamshard as ss
@@ -20,6 +22,41 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small bu
 def test_a_run_keeps_its_batches_ids_and_length(run):
     assert orders.batches(orders.datasets(run, 2)) == PINS[run]["batches"]
     assert orders.planned(run) == PINS[run]["planned"]
+
+
+def test_a_released_cursor_takes_a_narrower_source_of_its_mix_once_it_is_saved_again():
+    run = "mix, budget"
+    tokens, *others = orders.three()
+    narrow = ss.mix([tokens.exclude([3]), *others], [6, 0.5, 4], size=500)
+    (dataset, _), state = orders.datasets(run, 2, resuming=True), {"cursor": PINS[run]["cursor"]}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(orders.SOURCES, "mix", lambda: narrow)
+        narrowed, _ = orders.datasets(run, 2, resuming=True)
+    with pytest.raises(ss.CursorMismatchError, match="save it again"):
+        narrowed.load_state_dict(state)
+    dataset.load_state_dict(state)
+    narrowed.load_state_dict(dataset.state_dict())
+    assert narrowed.state_dict() != dataset.state_dict()
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 4}, {"max_tokens": 600}, {"batch_size": 2, "pack": 64}], ids=str)
+def test_a_run_of_the_first_order_can_exclude_samples(options):
+    def pieces(batches):
+        return [
+            (int(n), int(size))
+            for one in batches
+            for n, size in zip(one["_id"].flatten(), one["tokens_lengths"].flatten(), strict=True)
+        ]
+
+    source = orders.stored("tokens")
+    first = ss.Loader(ss.Dataset(source, order=1, with_ids=True, **options))
+    seen = pieces(itertools.islice(first, 3))
+    rest = ss.Loader(ss.Dataset(source.exclude(range(0, len(source), 2)), with_ids=True, **options))
+    rest.load_state_dict(first.state_dict())
+    later = pieces(rest)
+    assert all(n % 2 for n, size in later if size)
+    ids, sizes = np.array([(n, size) for n, size in seen + later if size]).T
+    assert np.bincount(ids, sizes, len(source))[1::2].tolist() == source.lengths[1::2].tolist()
 
 
 @pytest.mark.parametrize("run", RUNS)

@@ -22,7 +22,6 @@ _MOST_IN_ORDER = 1 << 24  # An `exclude` remembers the order of so many of its i
 class Subset(Filter):
     """Keeps or excludes the stored samples that some positions stood for, even in a version before an append."""
 
-    needs_order_2 = True
     is_list = True
 
     def __init__(self, parent: View, mask_or_ids: ArrayLike, exclude: bool) -> None:

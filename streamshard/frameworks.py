@@ -42,8 +42,8 @@ _HOOKS: dict[str, dict[str, tuple[str, ...]]] = {
 WHEN_RANKS_ARE_KNOWN = "after fabric.launch() or Accelerator(), or in Lightning's train_dataloader()"
 USE_OUR_TRAINER = "With the Hugging Face Trainer, use streamshard.integrations.transformers.Trainer."
 WORKERS_KEEP_THEIR_LAYOUT = (
-    "A StatefulDataLoader with workers cannot resume with another world size, batch size, budget, buffer size or "
-    "recipe. Restore them, or train with streamshard.Loader, which can."
+    "A StatefulDataLoader with workers cannot resume with another world size, batch size, budget, buffer size, view "
+    "or recipe. Restore them, or train with streamshard.Loader, which can."
 )
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from streamshard.errors import CursorMismatchError, SettingsError
+from streamshard.frameworks import WORKERS_KEEP_THEIR_LAYOUT
 from streamshard.loading import replaced_fields
 from streamshard.loading.budgets import advice_on_fill, refuse_bucketing_without_lengths, refuse_long_samples
 from streamshard.loading.order_arguments import describe_layout
@@ -24,6 +25,10 @@ from streamshard.source.views import narrowing
 from streamshard.source.views.view import Draw, View
 
 _VIEW_BYTES = 12  # In a cursor, the digest of a view is this long. That of a sampler's batches follows it.
+_SAVE_AGAIN = (
+    "Before you change a list or a mix's source, load a cursor of release 0.2.0 or earlier into its own view and save "
+    "it again"
+)
 
 
 class EpochPlanner(Planner):
@@ -195,9 +200,7 @@ class EpochPlanner(Planner):
         taken = cursor.decode(cursor_text(state))
         batches_digest = taken.view[_VIEW_BYTES:]
         taken = replace(taken, view=taken.view[:_VIEW_BYTES])
-        # The same samples may lie in another number of shards.
-        current = taken.data == self.source.identity.data or not self.source.has_version(taken.shards)
-        shards = None if current else taken.shards
+        shards = self._shards_before_append(taken)
         first_length_only, source = self._view_of(taken, shards)
         order = taken.settings.order
         problems = cursor.differences(taken.settings, self._settings_after(taken.settings))
@@ -210,7 +213,8 @@ class EpochPlanner(Planner):
             )
         elif not _goes_on(taken, source):
             cause = replaced_fields.likely_cause(source.view, taken.replacements)
-            problems.append(f"it was taken with another view of the data{cause}. {narrowing.ADVICE}")
+            advice = narrowing.ADVICE if taken.views else f"{narrowing.ADVICE}. {_SAVE_AGAIN}"
+            problems.append(f"it was taken with another view of the data{cause}. {advice}")
         if taken.data == source.identity.data:
             replaced_fields.check_legs(source.view, taken.legs)
         if problems:
@@ -245,6 +249,20 @@ class EpochPlanner(Planner):
             if position.step > (steps := epoch.first_step + epoch.plan.steps * self.layout.microsteps):
                 raise CursorMismatchError(f"The cursor is damaged: it is at step {position.step:,} of {steps:,}.")
         return position
+
+    def worker_position_of(self, state: Mapping[str, Any]) -> Position:
+        """Each worker stands at a step of its own. So all keep the samples of then, even the one still at step 0."""
+        taken = cursor.decode(cursor_text(state))
+        position = replace(self.position_of(state), shards=self._shards_before_append(taken))
+        if taken.view[:_VIEW_BYTES] != self.source_at(position).view.digest_in(taken.settings.order):
+            raise CursorMismatchError(WORKERS_KEEP_THEIR_LAYOUT)
+        return position
+
+    def _shards_before_append(self, taken: Cursor) -> tuple[int, ...] | None:
+        """A cursor's shard counts, if samples have been appended since."""
+        # The same samples may lie in another number of shards.
+        current = taken.data == self.source.identity.data or not self.source.has_version(taken.shards)
+        return None if current else taken.shards
 
     def _can_go_on(self, identity: Identity, position: Position) -> bool:
         """Whether every cursor that this layout writes after the position's legs can be loaded."""

@@ -93,6 +93,10 @@ class Planner(ABC):
     def position_of(self, state: Mapping[str, Any]) -> Position:
         """Where this run goes on from a state, which may have been taken with another layout."""
 
+    def worker_position_of(self, state: Mapping[str, Any]) -> Position:
+        """Where one of a stock DataLoader's workers goes on from the state that it saved."""
+        return self.position_of(state)
+
     def source_at(self, position: Position) -> Source:
         """The source whose samples a position's steps have."""
         return self.source

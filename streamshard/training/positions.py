@@ -89,10 +89,11 @@ class Positions:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves the Dataset and its Loaders to a state, or in a stock DataLoader's worker only that worker."""
-        position = self.own.planner.position_of(state)
         if get_worker_info():
-            self.iterations.restore_worker(position, state)
-        elif not (position.epoch < self.own.position.epoch and frameworks.state_comes_late()):
+            self.iterations.restore_worker(self.own.planner.worker_position_of(state), state)
+            return
+        position = self.own.planner.position_of(state)
+        if not (position.epoch < self.own.position.epoch and frameworks.state_comes_late()):
             self.own.resume(position)
             self._announce(lambda progress: progress.resume(position))
 

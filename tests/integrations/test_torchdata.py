@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import streamshard as ss
-from tests.datasets import write_tokens
+from tests.datasets import write_samples, write_tokens
 from tests.integrations.conftest import require
 from tests.processes import run_on_ranks
 
@@ -56,6 +56,14 @@ def resume_all(url, saved):
     return results
 
 
+def assert_refused(resumed, loader):
+    with pytest.raises(ss.CursorMismatchError, match=r"streamshard\.Loader") as error:
+        list(resumed)
+    # Left to the garbage collector, each worker takes five seconds to stop.
+    for iterator in [loader._iterator, *(entry.locals.get("self") for entry in error.traceback)]:
+        getattr(iterator, "_shutdown_workers", lambda: None)()
+
+
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     require("torchdata")
@@ -90,10 +98,23 @@ def test_another_batch_size_gives_the_unseen_samples_or_an_error(url, name):
     seen = next(iter(loader))["id"].tolist()
     resumed.load_state_dict(loader.state_dict())
     if name == "workers":
-        with pytest.raises(ss.CursorMismatchError, match=r"streamshard\.Loader") as error:
-            list(resumed)
-        # Left to the garbage collector, each worker takes five seconds to stop.
-        for iterator in [loader._iterator, *(entry.locals.get("self") for entry in error.traceback)]:
-            getattr(iterator, "_shutdown_workers", lambda: None)()
+        assert_refused(resumed, loader)
     else:
         assert sorted(seen + [sample for batch in resumed for sample in batch["id"].tolist()]) == list(range(40))
+
+
+def test_a_narrower_view_is_refused_with_workers(url):
+    loader, resumed = make(url, OPTIONS["workers"]), make(ss.open(url).exclude([3]), OPTIONS["workers"])
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert_refused(resumed, loader)
+
+
+def test_workers_agree_on_the_samples_after_an_append_before_the_first_batch(url, tmp_path):
+    grown = write_samples(tmp_path, ({"id": n} for n in range(40)))
+    state = make(grown, OPTIONS["workers"]).state_dict()
+    write_samples(tmp_path, ({"id": n} for n in range(40, 60)), mode="append")
+    resumed = make(grown, OPTIONS["workers"])
+    resumed.load_state_dict(state)
+    for samples in (40, 60):
+        assert sorted(sample for batch in resumed for sample in batch["id"].tolist()) == list(range(samples))

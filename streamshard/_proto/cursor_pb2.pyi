@@ -128,7 +128,7 @@ class Steering(_message.Message):
     def __init__(self, phase: _Optional[int] = ..., written: _Optional[bytes] = ..., weights: _Optional[_Iterable[float]] = ..., round_steps: _Optional[int] = ...) -> None: ...
 
 class SourceState(_message.Message):
-    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "prior", "wider", "promised", "removed", "left_out", "replacements", "insertions", "appended", "first_block", "shares_with", "marks")
+    __slots__ = ("name", "data", "shards", "samples", "tokens", "earlier", "leftovers", "offset", "given", "advanced", "width", "room", "repackings", "prior", "wider", "promised", "removed", "left_out", "replacements", "passed_filters", "apart_from", "insertions", "appended", "first_block", "shares_with", "marks")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +148,8 @@ class SourceState(_message.Message):
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     REPLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FILTERS_FIELD_NUMBER: _ClassVar[int]
+    APART_FROM_FIELD_NUMBER: _ClassVar[int]
     INSERTIONS_FIELD_NUMBER: _ClassVar[int]
     APPENDED_FIELD_NUMBER: _ClassVar[int]
     FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
@@ -172,12 +174,14 @@ class SourceState(_message.Message):
     removed: _containers.RepeatedScalarFieldContainer[int]
     left_out: bytes
     replacements: int
+    passed_filters: _containers.RepeatedScalarFieldContainer[int]
+    apart_from: _containers.RepeatedScalarFieldContainer[int]
     insertions: _containers.RepeatedScalarFieldContainer[int]
     appended: _containers.RepeatedScalarFieldContainer[int]
     first_block: bytes
     shares_with: _containers.RepeatedScalarFieldContainer[int]
     marks: _containers.RepeatedCompositeFieldContainer[Marks]
-    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., prior: _Optional[_Iterable[int]] = ..., wider: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., promised: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., left_out: _Optional[bytes] = ..., replacements: _Optional[int] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ..., marks: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., prior: _Optional[_Iterable[int]] = ..., wider: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., promised: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., left_out: _Optional[bytes] = ..., replacements: _Optional[int] = ..., passed_filters: _Optional[_Iterable[int]] = ..., apart_from: _Optional[_Iterable[int]] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ..., marks: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ...) -> None: ...
 
 class Marks(_message.Message):
     __slots__ = ("beneath", "step", "start", "encoded")

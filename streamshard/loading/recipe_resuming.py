@@ -176,7 +176,7 @@ def _narrowed(plan: RecipePlan, then: SourceState, promised: int) -> SourceState
     source = _as_stored_then(plan, then) or plan.sources[then.name]
     data, shards = identity_of(source)
     state = edits.with_narrower_view(then, plan.supply(then), promised, data, source.population().selections[0])
-    state = replace(state, shards=shards, left_out=b"")
+    state = plan.limits.after_narrowing(replace(state, shards=shards, left_out=b""), then, source)
     return _tidied(plan, state)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from streamshard.order.id_set import AT_ONCE, Bools
 from streamshard.order.portions import Portion
 from streamshard.source.source import Source
 
+Name = TypeVar("Name")
+
 
 class _Holder(NamedTuple):
     """A source that has a shard, whose first sample has this id there."""
 
-    name: str
+    number: int
     portion: Portion
     first_id: int
 
@@ -28,18 +30,20 @@ class _Holder(NamedTuple):
         return self.portion.marks_between(self.first_id + start, self.first_id + end)
 
 
-def overlaps(sources: Mapping[str, Source]) -> set[frozenset[str]]:
+def overlaps(sources: Mapping[Name, Source]) -> set[frozenset[Name]]:
     """Finds the sources that have samples in common, and returns the set of names for each such combination."""
     manifests: dict[str, Manifest] = {}  # A copy may be cut into other shards.
     holders = defaultdict[tuple[bytes, int], list[_Holder]](list)
-    for name, source in sources.items():
+    for number, source in enumerate(sources.values()):
         own = source.view.stored[0].manifest
         manifest = manifests.setdefault(own.fingerprint, own)
         bounds = manifest.first_samples[manifest.first_blocks].tolist()
         for shard, first, end in zip(manifest.shards, bounds, bounds[1:], strict=False):
-            holders[_digest_of(manifest, shard), end - first].append(_Holder(name, source.view.portions[0], first))
+            holders[_digest_of(manifest, shard), end - first].append(_Holder(number, source.view.portions[0], first))
     shared = ((some, samples) for (_, samples), some in holders.items() if len(some) > 1)
-    return {names for some, samples in shared for names in _together(some, samples) if len(names) > 1}
+    found = {numbers for some, samples in shared for numbers in _together(some, samples) if len(numbers) > 1}
+    names = list(sources)
+    return {frozenset(names[number] for number in numbers) for numbers in found}
 
 
 def first_blocks(source: Source) -> Iterator[bytes]:
@@ -48,7 +52,7 @@ def first_blocks(source: Source) -> Iterator[bytes]:
     return (_digest_of(manifest, shard, slice(1))[:6] for shard in manifest.shards)
 
 
-def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[str]]:
+def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[int]]:
     """Yields each different set of sources that have one and the same sample of a shard."""
     at_once = max(1024, 16 * AT_ONCE // len(holders))
     for start in range(0, samples, at_once):
@@ -57,7 +61,7 @@ def _together(holders: Sequence[_Holder], samples: int) -> Iterator[frozenset[st
         marks = marks[:, np.lexsort(np.packbits(marks, axis=0))]
         is_new = np.append(True, (marks[:, 1:] != marks[:, :-1]).any(0))[: marks.shape[1]]
         for column in marks[:, is_new].T:
-            yield frozenset(holders[n].name for n in np.flatnonzero(column).tolist())
+            yield frozenset(holders[n].number for n in np.flatnonzero(column).tolist())
 
 
 def _digest_of(manifest: Manifest, shard: Shard, blocks: slice = slice(None)) -> bytes:

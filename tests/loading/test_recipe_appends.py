@@ -288,6 +288,44 @@ def test_sources_that_share_samples_count_together(views, names):
             assert loaders(sources, 10, max_passes=limit)
 
 
+def by_label(source, label, bad=(0, 1)):
+    return source.exclude(list(bad)).where("label", "==", label)
+
+
+NARROWINGS = {  # The first view, the narrower one, the other source, and whether that has samples of the first.
+    "split in two": lambda s: (s, by_label(s, 0), by_label(s, 1), True),
+    "a list grows": lambda s: (s.exclude([0]), s.exclude([0, *range(9, 99)]), s.subset(range(9, 99)), True),
+    "other label": lambda s: (by_label(s, 0), by_label(s, 0).exclude([4]), by_label(s, 1), False),
+    "a list grows beneath": lambda s: (by_label(s, 0), by_label(s, 0, (0, 1, 30)), by_label(s, 1), False),
+    "other list": lambda s: (s.subset(range(99)), s.subset(range(99)).exclude([4]), s.subset(range(99, 200)), False),
+}
+
+
+@pytest.mark.parametrize("listed_from", ["the narrowing", "later"])
+@pytest.mark.parametrize("name", NARROWINGS)
+def test_what_a_source_gave_before_a_narrowing_still_counts(tmp_path, name, listed_from):
+    first, narrow, other, is_shared = NARROWINGS[name](ss.open(write(tmp_path / "data", range(300))))
+    take(ranks := loaders({"a": first}, 10, max_passes=1), 4)
+    if listed_from == "later":
+        take(ranks := loaders({"a": narrow}, 10, ranks[0].state_dict(), max_passes=1), 2)
+    state, both = ranks[0].state_dict(), {"a": narrow, "b": other}
+    assert loaders(both, 10, state, max_passes=2)
+    if is_shared:
+        with pytest.raises(ss.SettingsError, match=r"'a' may have given before it was narrowed.*2 times"):
+            loaders(both, 10, state, max_passes=1)
+    else:
+        assert loaders(both, 10, state, max_passes=1)
+
+
+def test_a_shrunken_subset_stays_apart_from_a_source_that_was_listed_beside_it(tmp_path):
+    source, state = ss.open(write(tmp_path / "data", range(200))), None
+    for end in (100, 90, 80):
+        sources = {"a": source.subset(range(end)), "b": source.subset(range(100, 200))}
+        take(ranks := loaders(sources, 10, state, max_passes=1), 2)
+        state = ranks[0].state_dict()
+    assert ranks[0].step == 6
+
+
 def test_samples_that_differ_only_in_a_field_stored_apart_are_not_shared(tmp_path):
     def dataset(name):
         samples = ({"tokens": [n + 1], "note": f"{name} {n}"} for n in range(30))

@@ -64,6 +64,7 @@ def _encode_source(source: SourceState, advanced: int, rounds: dict[Round, int],
     lists |= {"prior": [source.prior] * bool(source.prior), "removed": [source.removed] * any(source.removed)}
     flat: dict[str, Any] = {name: [number for item in items for number in item] for name, items in lists.items()}
     flat["shares_with"] = [bisect.bisect_left(names, name) for name in source.shares_with]
+    flat["apart_from"] = [bisect.bisect_left(names, name) for name in source.apart_from]
     flat["marks"] = [pb.Marks(beneath=beneath, **one._asdict()) for beneath, one in source.marks.items()]
     flat["wider"] = [_encode_source(one, 0, rounds, names) for one in source.wider]
     return pb.SourceState(**vars(source) | flat, advanced=advanced)
@@ -153,7 +154,7 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
         for beneath, start, width in repackings
     ):
         raise ValueError("it has impossible changes of width")
-    if max(message.shares_with, default=0) >= len(names):
+    if max([0, *message.shares_with, *message.apart_from]) >= len(names):
         raise ValueError("it has impossible sources")
     samples, tokens = message.appended or (0, 0)
     removed_samples, removed_tokens = message.removed or (0, 0)
@@ -182,6 +183,8 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
         prior=Prior(*message.prior) if message.prior else None,
         wider=tuple(_decode_source(one, rounds, names) for one in message.wider),
         promised=message.promised,
+        passed_filters=tuple(message.passed_filters),
+        apart_from=tuple(names[number] for number in message.apart_from),
         removed=(removed_samples, removed_tokens),
         left_out=message.left_out,
         replacements=message.replacements,

@@ -67,6 +67,8 @@ class SourceState:
     prior: Prior | None = field(default=None, repr=False)
     wider: tuple[SourceState, ...] = field(default=(), repr=False)
     promised: int = field(default=0, repr=False)
+    passed_filters: tuple[int, ...] = field(default=(), repr=False)  # Those that all its wider views' samples pass.
+    apart_from: tuple[str, ...] = field(default=(), repr=False)  # Sources proved to have no sample of those views.
     removed: tuple[int, int] = field(default=(0, 0), repr=False)
     left_out: bytes = field(default=b"", repr=False)  # As in a `KnownView`.
     replacements: int = field(default=0, repr=False)  # How often its dataset's index fields have been replaced.
@@ -80,6 +82,11 @@ class SourceState:
     def marks(self) -> dict[int, Marks]:
         """The other `leftovers`, by the number of all that lie beneath each."""
         return {beneath: one for beneath, one in enumerate(self.leftovers) if isinstance(one, Marks)}
+
+    @property
+    def passes_in_wider_views(self) -> int:
+        """The passes that it began before it was last narrowed."""
+        return (self.prior or NO_PRIOR).passes
 
     def estimate(self, amount: int, packed: bool) -> dict[str, float]:
         """Estimates the samples, tokens and passes in an `amount` that it has given, without opening its data."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import numpy as np
 
@@ -52,6 +52,28 @@ def beneath(view: View) -> Iterator[View]:
     while found:
         yield found
         found = found.wider
+
+
+def widened(view: View, numbers: Container[int], around: View | None = None) -> tuple[View, tuple[int, ...]]:
+    """Returns a view with only the filters of these numbers, less any that a sample of `around` fails, and theirs.
+
+    A list counts positions in the view beneath it, so it is left out as soon as any filter there is.
+    """
+    made, *steps = reversed(list(_steps_of(view)))
+    kept: list[int] = []
+    number = 0
+    for step in steps:
+        assert step.rule
+        is_intact = len(kept) == number
+        if not step.rule.narrows or (number in numbers and (is_intact or not step.rule.is_list)):
+            one = step if is_intact else View([made], step.rule)
+            if not step.rule.narrows:
+                made = one
+            elif around is None or not any(map(len, _only_in(around, one))):
+                made = one
+                kept.append(number)
+        number += step.rule.narrows
+    return made, tuple(kept)
 
 
 def without(view: View, ids: Ints) -> View | None:

@@ -4,7 +4,7 @@ import streamshard as ss
 from tests.golden.appends import GROWN
 from tests.golden.appends import RUNS as RECIPES
 from tests.golden.orders import stored
-from tests.golden.pins import digest
+from tests.golden.pins import THIRD, digest
 from tests.golden.recipes import loaders, to_the_end
 from tests.internals.source import as_it_was_with
 
@@ -29,7 +29,28 @@ VIEWS = {
     "a list that grows": lambda level: ss.open(GROWN).exclude(range(30 - 10 * level, 40 + 10 * level, 2)),
     "windows": lambda level: short(windows(), level),
 }
-RUNS = [*VIEWS, *RECIPES]
+
+
+def scored():
+    return ss.open(THIRD / "replaced").where("score", "<", 2)
+
+
+def limited(level, other, max_passes):
+    """A source that is the narrower, the higher its level, beside one with the `other` label."""
+    source = ss.open(GROWN).exclude([0, 1])
+    own = source.where("label", "==", 0)
+    sources = {"own": own.exclude([4]) if level else own, "other": source.where("label", "==", other)}
+    return ss.Recipe(sources, [ss.Phase(steps=8)], max_passes=max_passes)
+
+
+# Their cursors note replaced fields, or which sources share samples. Each gives a view or recipe for level 0 and 1.
+NOTED = {
+    "a filter on a replaced field": lambda level: scored().exclude([5]) if level else scored(),
+    "a recipe on a replaced field": lambda level: ss.Recipe({"own": scored()}, [ss.Phase(steps=8 + level)]),
+    "sources that are apart": lambda level: limited(level, other=1, max_passes=1),
+    "sources that share samples": lambda level: limited(level, other=0, max_passes=9),
+}
+RUNS = [*VIEWS, *NOTED, *RECIPES]
 
 
 def view_ranks(name, level, world_size, cursor):
@@ -63,12 +84,24 @@ def recipe_cursors(name):
         yield cursor
 
 
+def noted_ranks(name, level, cursor):
+    return loaders(lambda: NOTED[name](level), {"batch_size": 1}, 2, cursor)
+
+
+def noted_cursors(name):
+    """The cursors before and after a change."""
+    before = noted_ranks(name, 0, None)[0].dataset.state_dict(step=1)["cursor"]
+    return [before, noted_ranks(name, 1, before)[0].dataset.state_dict(step=2)["cursor"]]
+
+
 def rest(name, cursor):
+    if name in NOTED:
+        return digest(list(map(list, noted_ranks(name, 1, cursor))))
     if name in VIEWS:
         return digest(list(map(list, view_ranks(name, 1, 2, cursor))))
     return to_the_end(recipe_ranks(name, 3, 2, cursor))
 
 
 def pin(name):
-    cursors = view_cursors(name) if name in VIEWS else recipe_cursors(name)
-    return [{"cursor": cursor, "rest": rest(name, cursor)} for cursor in cursors]
+    cursors_of = dict.fromkeys(VIEWS, view_cursors) | dict.fromkeys(NOTED, noted_cursors)
+    return [{"cursor": cursor, "rest": rest(name, cursor)} for cursor in cursors_of.get(name, recipe_cursors)(name)]

@@ -10,7 +10,9 @@ PINS = pinned("changes")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small buffers draw advice.
 
 
-@pytest.mark.parametrize("name", [*changes.VIEWS, *(pytest.param(name, marks=slow) for name in changes.RECIPES)])
+@pytest.mark.parametrize(
+    "name", [*changes.VIEWS, *changes.NOTED, *(pytest.param(name, marks=slow) for name in changes.RECIPES)]
+)
 def test_the_cursor_of_a_changed_run_goes_on(name):
     for pin in PINS[name]:
         assert changes.rest(name, pin["cursor"]) == pin["rest"]

@@ -127,6 +127,8 @@ def _run_rank(folder: Path) -> None:
         result = target(*args)
     (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
     if dist.is_initialized():
+        # A DDP model in a reference cycle would keep gloo's threads running into the exit, where they can abort.
+        gc.collect()
         dist.barrier()
         dist.destroy_process_group()
 

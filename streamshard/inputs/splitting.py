@@ -85,7 +85,6 @@ def of_files(
     # A power of two, so that mending one file leaves the cuts in the others, and their finished work, as they were.
     task_bytes = 1 << (total // TASKS).bit_length()
     slice_bytes = min(max(task_bytes, 2 * CHUNK_BYTES), SLICE_BYTES)
-    segment_bytes = 2 * slice_bytes
 
     slices: list[tuple[str, Slice]] = []
     readers: dict[str, Reader] = {}
@@ -122,7 +121,7 @@ def of_files(
     tasks = [Task(tuple(slices[span])) for span in spans_of((slice.size for _, slice in slices), least)]
     size = sum(task.size for task in tasks)
     return Inputs(
-        tasks, readers, size, files, segment_bytes, options.classes, tuple(index), partial=partial, folder=folder
+        tasks, readers, size, files, 2 * slice_bytes, options.classes, tuple(index), partial=partial, folder=folder
     )
 
 

@@ -8,15 +8,14 @@ This is done when more than 128 pools are under way, and may leave filler in the
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from streamshard.format.nested import Ints, offsets_of, spans
+from streamshard.order.converted_tape import ConvertedTape
 from streamshard.order.plan import Plan, Pool
 from streamshard.order.rank_batches import RankBatches
-from streamshard.order.settings import Layout, Measure
-from streamshard.order.tape import RunningCosts, Tape
+from streamshard.order.settings import Layout
+from streamshard.order.tape import Tape
 
 _EXPANDED_AT_ONCE = 4096  # Batches.
 
@@ -73,33 +72,16 @@ class Numbered(Plan):
         return Pool(ids, np.arange(len(ids)), ends - sizes, ends)
 
 
-class Unbatched(Tape):
+class Unbatched(ConvertedTape):
     """The samples of what is left of a `BatchTape`, for a leg with another budget. This opens every pool."""
 
     def __init__(self, left: Tape, batches: BatchTape) -> None:
-        self._left = left
-        self._batches = batches
-        self._expanded = functools.lru_cache(4)(self._expand)
-        self._count = -(-left.size // _EXPANDED_AT_ONCE)
-        self._starts = offsets_of(np.array([len(self._expanded(number)) for number in range(self._count)]))
-        super().__init__(left.population, int(self._starts[-1]), batches.plan.tape.item_bytes)
+        def sorted_samples(numbers: Ints) -> Ints:
+            return np.sort(batches.samples(numbers)[1])
 
-    def read(self, start: int, end: int) -> Ints:
-        first = int(np.searchsorted(self._starts, start, "right")) - 1
-        expanded = map(self._expanded, range(first, np.searchsorted(self._starts, end)))
-        ids = np.concatenate([np.zeros(0, np.int64), *expanded])
-        return ids[start - self._starts[first] : end - self._starts[first]]
+        item_bytes = batches.plan.tape.item_bytes
+        super().__init__(left, left.population, item_bytes, sorted_samples, _EXPANDED_AT_ONCE, kept_chunks=4)
 
     def find(self, sample: int) -> Ints:
         numbers = np.unique(self._left.find(sample) // _EXPANDED_AT_ONCE).tolist()
-        found = (np.flatnonzero(self._expanded(number) == sample) + self._starts[number] for number in numbers)
-        return np.concatenate([np.zeros(0, np.int64), *found])
-
-    def _expand(self, number: int) -> Ints:
-        """Returns the sorted sample ids of one chunk of the batches that are left."""
-        numbers = self._left.read(number * _EXPANDED_AT_ONCE, min((number + 1) * _EXPANDED_AT_ONCE, self._left.size))
-        return np.sort(self._batches.samples(numbers)[1])
-
-    def _add_up_costs(self, measure: Measure) -> RunningCosts:
-        sums = [self.population.costs(self._expanded(number), measure).sum() for number in range(self._count)]
-        return RunningCosts(self._starts, offsets_of(np.array(sums)))
+        return self._positions_of(np.array([sample]), numbers)

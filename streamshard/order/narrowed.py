@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,58 +9,30 @@ from dataclasses import replace
 import numpy as np
 
 from streamshard.format.nested import Ints, distinct, offsets_of, spans
+from streamshard.order.converted_tape import ConvertedTape, chunk_of
 from streamshard.order.id_set import Bools
 from streamshard.order.packing import Pieces, clipped, pack
 from streamshard.order.population import Population
 from streamshard.order.rank_batches import RankBatches
 from streamshard.order.rows import PackedRows, in_stored_order
-from streamshard.order.settings import Measure, Settings
-from streamshard.order.tape import RunningCosts, Tape
+from streamshard.order.settings import Settings
+from streamshard.order.tape import Tape
 
 _CHUNK_ITEMS = 1 << 14
 _KEPT_CHUNKS = 512  # On a longer tape, each narrowing goes through all the earlier ones again.
 _STRETCH_PIECES = 4096  # Enough to find a piece for nearly every gap in a row.
 
 
-class NarrowedTape(Tape):
+class NarrowedTape(ConvertedTape):
     """A tape of what `convert` keeps of another tape's items. It works in chunks, of which it caches 64 MiB."""
 
     def __init__(self, left: Tape, population: Population, convert: Callable[[Ints], Ints]) -> None:
-        self._left = left
-        self._convert = convert
-        self._chunk = functools.lru_cache(_KEPT_CHUNKS)(self._make_chunk)
-        self._numbers = range(-(-left.size // _CHUNK_ITEMS))
-        self._starts = offsets_of(np.array([len(self._chunk(number)) for number in self._numbers], np.int64))
-        super().__init__(population, int(self._starts[-1]), left.item_bytes)
+        super().__init__(left, population, left.item_bytes, convert, _CHUNK_ITEMS, _KEPT_CHUNKS)
         self.thinning = left.thinning * left.size / max(1, self.size)
         self.cluster = left.cluster
 
-    def read(self, start: int, end: int) -> Ints:
-        first = int(np.searchsorted(self._starts, start, "right")) - 1
-        chunks = map(self._chunk, range(first, np.searchsorted(self._starts, end)))
-        ids = np.concatenate([np.zeros(0, np.int64), *chunks])
-        return ids[start - self._starts[first] : end - self._starts[first]]
-
     def find(self, sample: int) -> Ints:
-        return self._positions_of(np.array([sample]))
-
-    def clear_cache(self) -> None:
-        """Frees the cached chunks, once a narrower tape has its own."""
-        self._chunk.cache_clear()
-
-    def _positions_of(self, items: Ints) -> Ints:
-        """Returns the positions at which any of these items lie, by going through every chunk."""
-        found = (np.flatnonzero(np.isin(self._chunk(number), items)) + self._starts[number] for number in self._numbers)
-        return np.concatenate([np.zeros(0, np.int64), *found])
-
-    def _make_chunk(self, number: int) -> Ints:
-        """Reads one chunk of the wider tape, and returns what is kept of it."""
-        return self._convert(_chunk_of(self._left, number))
-
-    def _add_up_costs(self, measure: Measure) -> RunningCosts:
-        filled = np.flatnonzero(np.diff(self._starts)).tolist()
-        sums = [self.population.costs(self._chunk(number), measure).sum() for number in filled]
-        return RunningCosts(np.unique(self._starts), offsets_of(np.array(sums, np.int64)))
+        return self._positions_of(np.array([sample]), self._numbers)
 
 
 class NarrowedRowTape(NarrowedTape):
@@ -72,7 +43,7 @@ class NarrowedRowTape(NarrowedTape):
         super().__init__(left, population, self.rows.in_place_of)
 
     def find(self, sample: int) -> Ints:
-        return self._positions_of(self.rows.find(sample))
+        return self._positions_of(self.rows.find(sample), self._numbers)
 
     def in_samples(self, batches: RankBatches) -> RankBatches:
         return self.rows.in_samples(batches)
@@ -145,7 +116,7 @@ class RefilledRows(PackedRows):
         """Yields the pieces of each row that must be packed again, in the order of the tape, with its row number."""
         in_doubt = self._old.in_doubt(self.population)
         for number in range(-(-left.size // _CHUNK_ITEMS)):
-            rows = _chunk_of(left, number)
+            rows = chunk_of(left, number, _CHUNK_ITEMS)
             if len(rows := rows[in_doubt[rows]]):
                 pieces = self._old.pieces(rows)
                 is_short = np.bincount(pieces.rows, pieces.lengths)[pieces.rows] < self._settings.pack
@@ -168,8 +139,3 @@ class RefilledRows(PackedRows):
             first = int(np.searchsorted(before, low, "right")) - 1
             inside = pieces[first : np.searchsorted(before, high)]
             yield clipped(inside, low - int(before[first]), high - int(before[first]))
-
-
-def _chunk_of(tape: Tape, number: int) -> Ints:
-    """Reads the items of a tape's chunk with this number."""
-    return tape.read(number * _CHUNK_ITEMS, min((number + 1) * _CHUNK_ITEMS, tape.size))

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If DDP imported it later, it would keep gloo's threads alive, and the exit could abort.
 from torch import nn
 
 import streamshard as ss

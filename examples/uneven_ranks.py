@@ -9,6 +9,7 @@ import tempfile
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If DDP imported it later, it would keep gloo's threads alive, and the exit could abort.
 from torch import nn
 from torch.utils.data import default_collate
 

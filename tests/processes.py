@@ -104,10 +104,23 @@ def run_on_ranks(target: Target, world_size: int, *args: Any, **options: Any) ->
         return ranks.results()
 
 
+def gloo_threads() -> int:
+    """How many threads of this process run gloo's collectives. Only Linux tells.
+
+    One that frees a collective's tensors while Python exits aborts the process.
+    """
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has just ended.
+            names.append(path.read_text())
+    return names.count("pt_gloo_runloop\n")
+
+
 def _run_rank(folder: Path) -> None:
     gc.disable()  # A third of a rank's start and end would go to searching torch's modules for garbage.
     import torch
     import torch.distributed as dist
+    import torch.distributed.nn  # Imported after the group is made, its default arguments would keep that alive.
 
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     target, args, backend = pickle.loads((folder / "job").read_bytes())
@@ -127,10 +140,11 @@ def _run_rank(folder: Path) -> None:
         result = target(*args)
     (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
     if dist.is_initialized():
-        # A DDP model in a reference cycle would keep gloo's threads running into the exit, where they can abort.
-        gc.collect()
+        gc.collect()  # A DDP model in a reference cycle would keep the group alive.
         dist.barrier()
         dist.destroy_process_group()
+    if gloo_threads():  # Tensor parallelism keeps its groups for good, so such a rank has no other safe exit.
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,31 @@ import sys
 import pytest
 import torch.distributed as dist
 
+from tests.datasets import write_tokens
 from tests.full import slow
 from tests.processes import ROOT, run_on_ranks
 
 EXAMPLES = ["balanced_sampling", "uneven_ranks", "early_stopping", "tabular_features"]
+SCRIPTS = sorted((ROOT / "examples").glob("*.py"))
+WITH_DDP = [path for path in SCRIPTS if "DistributedDataParallel" in path.read_text()]
+
+_AFTER_ITS_IMPORTS = """
+import runpy, sys
+import torch.distributed as dist
+from torch import nn
+import streamshard as ss
+from tests.processes import gloo_threads
+
+example, store, url = sys.argv[1:]
+runpy.run_path(example)
+dist.init_process_group("gloo", init_method=store, rank=0, world_size=1)
+nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+loader = ss.Loader(ss.Dataset(url, batch_size=2))
+ss.distributed.check_agreement(loader)
+assert list(loader) and gloo_threads()
+dist.destroy_process_group()
+assert not gloo_threads()
+"""
 
 
 def run_examples(folder):
@@ -74,6 +95,14 @@ def test_float_features_are_normalized_counted_and_shuffled_anew_each_epoch(repo
         assert max(report["mean error"], report["std error"]) < 1e-4
         assert max(report["first ids"]) - min(report["first ids"]) > 1000
     assert all(second["loss"] < 0.01 for _, second in by_rank)
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("example", WITH_DDP, ids=lambda path: path.stem)
+def test_neither_ddp_nor_a_loader_keeps_gloos_threads_until_the_exit(example, tmp_path):
+    arguments = [example, (tmp_path / "store").as_uri(), write_tokens(tmp_path / "data", [3] * 4)]
+    subprocess.run([sys.executable, "-c", _AFTER_ITS_IMPORTS, *arguments], cwd=ROOT, check=True, timeout=120)
 
 
 @slow

@@ -99,9 +99,10 @@ class CountingFileSystem(fsspec.AbstractFileSystem):
 
     protocol = "counted"
     reads = []  # noqa: RUF012
+    local = LocalFileSystem()  # fsspec would keep a new one for each thread that asked, which looks like a leak.
 
     def cat_file(self, path, start=None, end=None, **kwargs):
-        data = LocalFileSystem().cat_file(self._strip_protocol(path), start=start, end=end)
+        data = self.local.cat_file(self._strip_protocol(path), start=start, end=end)
         self.reads.append(len(data))
         return data
 

@@ -133,7 +133,7 @@ def test_memory_and_open_files_stay_flat(tmp_path, shards, epochs, monkeypatch):
         assert holdings()[2] <= files
         return sys.getallocatedblocks(), pa.total_allocated_bytes()
 
-    objects, buffers = memory_after(3)  # The interpreter's own caches still grow in the second and third epoch.
+    objects, buffers = memory_after(3 if epochs > 1 else 1)
     later_objects, later_buffers = memory_after(epochs)
     assert later_objects - objects < 80
     assert later_buffers <= buffers

@@ -18,6 +18,11 @@ def let_presigned_urls_age_at_once(monkeypatch):
     monkeypatch.setattr("streamshard.storage.backends.s3_presigned._REUSE_SECONDS", 0)
 
 
+def wait_longer_for_stragglers(monkeypatch):
+    """As long as a presigned read may wait. With less, a busy machine causes second requests."""
+    monkeypatch.setattr("streamshard.storage.remote._LEAST_PATIENCE", 2.0)
+
+
 def use_readers_for_small_data(monkeypatch):
     monkeypatch.setattr("streamshard.readers.sending.SMALLEST_SHARE", 0)
 

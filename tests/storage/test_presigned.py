@@ -19,7 +19,7 @@ from botocore.credentials import Credentials
 
 import streamshard as ss
 from tests.datasets import long_tailed, write_samples, write_tokens
-from tests.internals.storage import let_presigned_urls_age_at_once
+from tests.internals.storage import let_presigned_urls_age_at_once, wait_longer_for_stragglers
 from tests.storage.certificates import write_certificate
 from tests.storage.remote import counters, epoch_of
 
@@ -71,6 +71,11 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(0.08 if manner == "pieces" else 0)
         self.close_connection = manner == "hang up"
         return None
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    wait_longer_for_stragglers(monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -103,6 +103,12 @@ class PassLimits:
                 if widest is not self._sources[name].view:
                     limit = math.ceil(most * (whole.costs(None).sums if run.timeline.packed else whole.counts).sum())
             amounts = run.amounts(part)
+            if amounts[0] > limit and _gives_in_interrupted_round(run, name):
+                with self._recipe.at("max_passes"):
+                    raise SettingsError(
+                        f"The source {name!r} would exceed max_passes={most:g} in the round under way, which ends at "
+                        f"step {run.resumes_at * run.microsteps:,} whatever the edit. Raise max_passes until then."
+                    )
             for period, before, after in zip(run.periods, amounts, amounts[1:], strict=False):
                 if after > max(before, limit):
                     step = period.start + max(0, limit - before) * (period.end - period.start) // (after - before)
@@ -125,7 +131,8 @@ class PassLimits:
             ends = [passes[name][1] for name in names if passes[name][1]]
             # Each source has an order of its own, so even parts of two passes may have the same sample.
             total = sum(map(math.ceil, ends)) if len(ends) > 1 else sum(ends)
-            if total > most and any(passes[name][0] < passes[name][1] for name in names):
+            goes_on = any(passes[name][0] < passes[name][1] for name in names)
+            if total > most and (goes_on or any(_gives_in_interrupted_round(run, one) for one in set(names) - removed)):
                 with self._recipe.at("max_passes"):
                     raise SettingsError(self._too_often(names, removed, total, most))
 
@@ -161,8 +168,16 @@ class PassLimits:
         )
 
 
+def _gives_in_interrupted_round(run: RecipeRun, name: str) -> bool:
+    """Whether a source has samples in the rest of the round that the run's last edit had to let finish."""
+    if not run.interrupted:
+        return False
+    names = list(dict(run.interrupted.round.counts))
+    return name in names and bool(run.interrupted.in_last_leg()[names.index(name), 0])
+
+
 def _passes_of(run: RecipeRun, state: SourceState) -> tuple[float, float]:
-    """A source's passes at the run's origin and at its end."""
+    """A source's passes at the step from which the run's phases apply, and at its end."""
     if state.name not in run.names:
         estimate = state.estimate(state.given, run.timeline.packed)["passes"]
         passes = max(estimate, sum(passes for _, passes in state.earlier))

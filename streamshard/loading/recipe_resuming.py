@@ -40,10 +40,11 @@ def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
     grown = [one.name for one in changed if one.name not in narrowed or _as_stored_then(plan, one) is not None]
     found = None if changed else _unedited(plan, taken)
     origin, step = found or _edited(plan, taken, grown, narrowed)
-    if taken.whole == plan.digest:
-        plan.limits.check_shared(plan.run(origin))
+    run = plan.run(origin)
+    if taken.whole == plan.digest:  # The digest leaves out `max_passes`, which may be new.
+        plan.limits.check_each(run)
+        plan.limits.check_shared(run)
     else:
-        run = plan.run(origin)
         plan.check_limits(run)
         if found:
             _log.warning("The recipe or its layout has changed, but not its batches up to step %s.", f"{step:,}")

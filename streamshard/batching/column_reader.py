@@ -32,7 +32,7 @@ class ColumnReader:
         self.places: list[Place] = [next(alone if field.narrow is None else together) for field in fields]
 
     def __call__(self, block: BlockSamples) -> list[Column]:
-        """The block's holders: a column for each field that is no single number, and then the matrices."""
+        """A column for each of the block's fields that is no single number, and then matrices of those that are."""
         found = {field.name: _without_arrow(block, field) if plain else None for field, plain in self._others}
         if left := [field for field, _ in self._others if found[field.name] is None]:
             rows = block.rows(dict.fromkeys(field.path[0] for field in left))

@@ -65,15 +65,17 @@ class ScalarReader:
         for model, rows in self._kinds:
             valid = np.zeros((rows, count), bool) if model.nullable else None
             result.append(Dense(np.zeros((rows, count), model.narrow), valid))
-        read = [fields for piece in block.pieces if (fields := self._read_without_arrow(piece, result)) is not None]
+        read = [
+            fields for stored in block.field_groups if (fields := self._read_without_arrow(stored, result)) is not None
+        ]
         if sum(map(len, read)) < len(self._fields):
             self._read_rest(block, read, result)
         return [Dense(one.array.T.copy(), None if one.valid is None else one.valid.T.copy()) for one in result]
 
-    def _read_without_arrow(self, piece: OpenBlock, result: list[Dense]) -> Ints | None:
+    def _read_without_arrow(self, stored: OpenBlock, result: list[Dense]) -> Ints | None:
         """Copies fields into `result` and returns their numbers, or None if the header does not fit the fields."""
-        where = self._locate(piece.schema)
-        (_, count, values, nulls, places, sizes) = piece.header
+        where = self._locate(stored.schema)
+        (_, count, values, nulls, places, sizes) = stored.header
         wrong = (values[where.nodes] != count) | (8 * sizes[where.buffers] < count * where.bits)
         has_nulls = nulls[where.nodes] > 0
         if any_nulls := np.count_nonzero(has_nulls):
@@ -82,11 +84,11 @@ class ScalarReader:
             return None
         starts = places[where.buffers]
         for matrix, code, rows, entries in where.groups:
-            scalars = _put(result, matrix, rows, _gathered(piece.raw, starts[entries], count, code))
+            scalars = _put(result, matrix, rows, _gathered(stored.raw, starts[entries], count, code))
             if scalars.valid is not None:
                 scalars.valid[rows] = True
                 if any_nulls and (some := has_nulls[entries]).any():
-                    valid = _gathered(piece.raw, places[where.buffers[entries][some] - 1], count, _BOOL)
+                    valid = _gathered(stored.raw, places[where.buffers[entries][some] - 1], count, _BOOL)
                     scalars.valid[rows[some]] = valid
                     scalars.array[rows[some]] = np.where(valid, scalars.array[rows[some]], False)
         return where.fields
@@ -94,8 +96,8 @@ class ScalarReader:
     def _read_rest(self, block: BlockSamples, read: list[Ints], result: list[Dense]) -> None:
         """Has Arrow read, or refuse, the other fields. One that the block lacks stays null, if it may be."""
         left = ~self._nullable
-        for piece in block.pieces:
-            left |= self._positions_in(piece.schema) >= 0
+        for stored in block.field_groups:
+            left |= self._positions_in(stored.schema) >= 0
         if block.in_place is not None:
             left |= np.array([block.has_in_place(field.path[0]) for field in self._fields])
         for fields in read:

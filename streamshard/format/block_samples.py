@@ -19,22 +19,22 @@ from streamshard.format.nested import Ints, children_of, join_struct, numbers_of
 
 @dataclass(frozen=True, eq=False)
 class BlockSamples:
-    """`types` says what each of the `pieces` must hold. The `changed` top-level fields replace the stored ones.
+    """`types` says what each of the `field_groups` must hold. The `changed` top-level fields replace the stored ones.
 
     The fields that were read `in_place` are checked already.
     """
 
-    pieces: Sequence[OpenBlock]
+    field_groups: Sequence[OpenBlock]
     types: Sequence[Types]
     changed: Mapping[str, pa.Array] = field(default_factory=dict)
     in_place: pa.Array | None = None
 
     def __len__(self) -> int:
-        return self.pieces[0].header.rows if self.in_place is None else len(self.in_place)
+        return self.field_groups[0].header.rows if self.in_place is None else len(self.in_place)
 
     def rows(self, names: Collection[str] | None = None) -> pa.Array:
         """A checked struct array in the block's own types, with at least those of the named fields that it has."""
-        arrays = [piece.rows(names) for piece in self.pieces]
+        arrays = [stored.rows(names) for stored in self.field_groups]
         for types, array in zip(self.types, arrays, strict=True):
             types.check(array)
         if self.in_place is not None:
@@ -49,10 +49,10 @@ class BlockSamples:
         if self.has_in_place(name):
             assert self.in_place is not None
             return _lists_of(self.in_place.field(name))
-        for piece in self.pieces:
-            if (position := piece.schema.positions.get(name)) is not None:
-                found = piece.lists(position)
-                return found and (piece.schema.codes.item(position), *found)
+        for stored in self.field_groups:
+            if (position := stored.schema.positions.get(name)) is not None:
+                found = stored.lists(position)
+                return found and (stored.schema.codes.item(position), *found)
         return None
 
     def has_in_place(self, name: str) -> bool:

@@ -2,21 +2,21 @@
 
 A format splits a file into slices that can be read independently, and reads a slice as chunks and bad rows:
 
-    def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
-        return [Slice.whole(file)]
+    from streamshard.inputs import lines
 
     def read(slice: Slice, options: Options) -> Iterator[Item]:
-        with opened(slice.file) as stream:
-            text = read_up_to(stream, MAX_WHOLE_BYTES).decode()
-        table = pa.table({"word": text.split()})
-        wanted = table.select([name for name in table.column_names if options.wants(name)])
-        yield Chunk(wanted, slice.file.name, lambda row: row + 1, "word", table.column_names, slice.size)
+        for raw in lines.unchecked(slice, options):
+            block, bad_rows = lines.checked(raw, slice.file)
+            yield from bad_rows
+            table = pa.table({"words": pc.utf8_split_whitespace(block.texts)})
+            wanted = table.select([name for name in table.column_names if options.wants(name)])
+            yield Chunk(wanted, slice.file.name, block.line_of, "line", table.column_names, block.done)
 
-    FORMAT = Format("words", (".words",), split, read)
+    FORMAT = Format("words", (".words",), lines.split, read)
 
 A line in `registry.py` then makes it known. A record that cannot be read is yielded as a `BadRow`, before its chunk.
-The user's `--type` is applied to the chunks afterwards. For a format with a record on each line, `lines.py` does the
-splitting, the decoding and the line numbers, as `text.py` shows.
+The user's `--type` is applied to the chunks afterwards. Here `lines.py` does the splitting, the decoding and the line
+numbers. A binary format reads its bytes with `files.opened`, and may leave a file in one piece with `Slice.whole`.
 
 Where the slices and chunks end must depend on the input alone, since their ends decide a dataset's shards. Damage that
 leaves no next row to go on with is raised as an `InputError`.

@@ -357,7 +357,7 @@ class Source(HasManifest):
         return self.manifest.indexing.length
 
     def require_one_length(self, purpose: str) -> None:
-        """Raises unless all its datasets measure length by the same field. `purpose` begins the message."""
+        """Raises unless all its datasets measure length by the same field and scale. `purpose` begins the message."""
         units = dict.fromkeys(
             (one.indexing.length, one.indexing.scale_of(one.indexing.length)) for one in self._manifests
         )

@@ -212,7 +212,7 @@ def _of_waveforms(array: pa.Array) -> Ints:
 
 
 def _shapes_of_lists(lists: pa.Array) -> list[list[int]]:
-    """The shape of each waveform that is given as a list, or as a list of lists."""
+    """The shape of each waveform that is given as a list, or as a list of lists, whose mean length counts."""
     counts, items = split_list(lists)
     if not types.is_list(items.type):
         return [[count] for count in counts.tolist()]

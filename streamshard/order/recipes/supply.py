@@ -275,7 +275,10 @@ class Passes(Supply):
             start = stop
 
     def _shuffle(self, version: Version, number: int) -> tuple[Extents, Ints]:
-        """Shuffles the extents of one pass, or of several small ones. Returns them with their bounds as positions."""
+        """Makes a version's shuffle with this number, which is of one pass or of several small ones.
+
+        Returns the extents in their order, and their bounds as positions on the whole supply.
+        """
         selection = version.selection
         key = key_of(self._key, version.first_pass + number * version.passes_per_shuffle)
         extents = selection.extents(np.arange(len(selection.counts)))

@@ -51,24 +51,15 @@ class Forms:
 def forms_of(template: ChatTemplate) -> Forms:
     """The forms of content and of arguments that a template takes, found by rendering small chats."""
     turns = [{"role": role, "content": MARK} for role in ("user", "assistant")]
-    text = _writes_content(template, turns)
-    parts = _writes_content(template, [_as_parts(turn) for turn in turns])
-
-    def with_call(arguments: Any) -> str:
-        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        for content in ("", None):
-            chat: list[Turn] = [turns[0], {"role": "assistant", "content": content, "tool_calls": [call]}]
-            written = _rendered(template, chat if text else [_as_parts(turn) for turn in chat])
-            if written.count(MARK) > 1:
-                return "".join(written.split())
-        return ""
-
-    of_object = with_call({"key": MARK})
-    of_text = with_call(json.dumps({"key": MARK}))
+    takes_text = _writes_content(template, turns)
+    takes_parts = _writes_content(template, [_as_parts(turn) for turn in turns])
+    of_object = _rendered_call(template, {"key": MARK}, takes_text)
+    of_text = _rendered_call(template, json.dumps({"key": MARK}), takes_text)
     # A template that only prints the arguments is meant for text, and writes an object as Python would.
     is_printed = f"{{'key':'{MARK}'}}" in of_object and f'{{"key":"{MARK}"}}' in of_text
     takes_object = bool(of_object) and not is_printed
-    return Forms(text, parts, takes_object, of_text == of_object or not takes_object)
+    takes_json_text = of_text == of_object or not takes_object
+    return Forms(text=takes_text, parts=takes_parts, object_arguments=takes_object, text_arguments=takes_json_text)
 
 
 def variants(turns: list[Turn]) -> Iterator[list[Turn]]:
@@ -110,6 +101,20 @@ def _rendered(template: ChatTemplate, turns: list[Turn]) -> str:
         return template.render(turns)
     except InputError:
         return ""
+
+
+def _rendered_call(template: ChatTemplate, arguments: Any, takes_text: bool) -> str:
+    """The text of a small chat with one call, without white space. It is "" if the arguments are not written."""
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    question: Turn = {"role": "user", "content": MARK}
+    for content in ("", None):
+        turns = [question, {"role": "assistant", "content": content, "tool_calls": [call]}]
+        if not takes_text:
+            turns = [_as_parts(turn) for turn in turns]
+        written = _rendered(template, turns)
+        if written.count(MARK) > 1:
+            return "".join(written.split())
+    return ""
 
 
 def _writes_content(template: ChatTemplate, turns: list[Turn]) -> bool:

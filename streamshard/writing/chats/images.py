@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamshard.errors import InputError
+from streamshard.format.nested import Ints
 from streamshard.inputs.processor import IMAGES, ImageProcessor, Processed, processor_of_worker
 from streamshard.writing.chats.marks import Span
-from streamshard.writing.chats.mask import Masked, masked_tokens
-from streamshard.writing.chats.records import bad
+from streamshard.writing.chats.mask import masked_tokens
+from streamshard.writing.chats.records import bad_record
 from streamshard.writing.chats.rendering import template_fault
 from streamshard.writing.chats.specials import added_tokens
 from streamshard.writing.chats.turns import Turn, is_text_part
@@ -58,45 +60,56 @@ class ChatImages:
     def placed(self, turns: list[Turn], count: int, field: str) -> list[Turn]:
         """The turns with a plain part for each image. In a chat with no such parts, `<image>` stands for one."""
         if not any(_is_image(part) for turn in turns for part in _parts(turn)):
-            spelled = re.compile(f"<image>|{re.escape(self._processor.placeholder)}")
-            turns = [_split(turn, spelled) if turn["role"] != "assistant" else turn for turn in turns]
+            placeholder = re.compile(f"<image>|{re.escape(self._processor.placeholder)}")
+            turns = [turn if turn["role"] == "assistant" else _with_image_parts(turn, placeholder) for turn in turns]
         if any(_OTHER_MEDIA.search(str(part.get("type"))) for turn in turns for part in _parts(turn)):
-            raise bad(field, "has audio or video, and --processor stores only images")
+            raise bad_record(field, "has audio or video, and --processor stores only images")
         found = [(turn["role"], part) for turn in turns for part in _parts(turn) if _is_image(part)]
         if len(found) != count:
-            raise bad(field, f"has placeholders and images that differ in number: {len(found)} and {count}")
+            raise bad_record(field, f"has placeholders and images that differ in number: {len(found)} and {count}")
         for number, (role, part) in enumerate(found):
             if role == "assistant":
-                raise bad(field, "has an image in an answer, which a model cannot learn to write")
+                raise bad_record(field, "has an image in an answer, which a model cannot learn to write")
             if part.get("index", number) != number:
-                raise bad(field, f"shows the image of index {part['index']!r:.20} where that of {number} is next")
+                problem = f"shows the image of index {part['index']!r:.20} where that of {number} is next"
+                raise bad_record(field, problem)
         return [_with_plain_images(turn) for turn in turns]
 
-    def tokenized(self, text: str, spans: list[Span], definition: str | None, files: list[bytes]) -> tuple[Masked, int]:
+    def tokenized(
+        self, text: str, spans: list[Span], definition: str | None, files: list[bytes]
+    ) -> tuple[Ints, NDArray[np.bool_], int]:
         """The ids and the mask of a rendered chat, and the count of tokens up to the end of its last image."""
         processor = self._processor
         if (written := text.count(processor.placeholder)) != len(files):
             raise template_fault(
                 f"writes placeholders that differ in number from the images: {written} and {len(files)}"
             )
-        made = self._processed(text, files) if files else None
-        last = 0
-        for start, stop, replacement in reversed(made.replacements if made else []):
+        processed = self._processed(text, files) if files else None
+        last_image_end = 0  # in characters
+        for start, stop, replacement in reversed(processed.replacements if processed else []):
             text = text[:start] + replacement + text[stop:]
             growth = len(replacement) - (stop - start)
-            spans = [(first + growth * (first >= stop), end + growth * (end >= stop)) for first, end in spans]
-            last = (last or stop) + growth
+            spans = [_shifted(span, stop, growth) for span in spans]
+            last_image_end = (last_image_end or stop) + growth
         added = added_tokens(self.definition)
         ids, mask = masked_tokens(text, spans, definition, added)
         # A chat that spells a special token has another definition, and differs on purpose.
-        if made and definition == self.definition and not np.array_equal(ids, made.ids):
+        if processed and definition == self.definition and not np.array_equal(ids, processed.ids):
             raise InputError(f"{processor.name} changes more than the placeholders. Call it in the Dataset's collate=.")
-        end = int(masked_tokens(text, [(0, last)], definition, added)[1].sum()) if last else 0
-        # Hugging Face frames a chat as it does any text, unless the template has written the start token.
+        # Hugging Face adds the tokenizer's own tokens as to any text, unless the template has written the start token.
         start_token = processor.special_tokens.get("bos_token")
-        before, after = ((), ()) if start_token and text.startswith(start_token) else (self.before, self.after)
-        framed = np.array([*before, *ids.tolist(), *after], np.int64)
-        return (framed, np.pad(mask, (len(before), len(after)))), end and end + len(before)
+        has_start_token = start_token and text.startswith(start_token)
+        before = () if has_start_token else self.before
+        after = () if has_start_token else self.after
+        images_end = 0
+        if last_image_end:
+            _, up_to_images_end = masked_tokens(text, [(0, last_image_end)], definition, added)
+            images_end = int(up_to_images_end.sum())
+        if images_end:
+            images_end += len(before)
+        ids = np.array([*before, *ids.tolist(), *after], np.int64)
+        mask = np.pad(mask, (len(before), len(after)))
+        return ids, mask, images_end
 
     def _processed(self, text: str, files: list[bytes]) -> Processed:
         """What the processor makes of a rendered chat and its image files. A failure is an `InputError`."""
@@ -112,6 +125,16 @@ class ChatImages:
         except ValueError as error:
             advice = "Fix the record, or pass --on-error skip."
             raise InputError(f"the processor refuses the images ({error!s:.200}). {advice}") from error
+
+
+def _shifted(span: Span, place: int, growth: int) -> Span:
+    """Where a span lies once the text before `place` has grown by so many characters."""
+    start, stop = span
+    if start >= place:
+        start += growth
+    if stop >= place:
+        stop += growth
+    return start, stop
 
 
 def _items(value: Any) -> list[Any]:
@@ -151,16 +174,18 @@ def _with_plain_images(turn: Turn) -> Turn:
     return {**turn, "content": [{"type": "image"} if _is_image(part) else part for part in turn["content"]]}
 
 
-def _split(turn: Turn, spelled: re.Pattern[str]) -> Turn:
+def _with_image_parts(turn: Turn, placeholder: re.Pattern[str]) -> Turn:
     """The turn with a part of an image for each placeholder in its text."""
     content = turn.get("content")
     given: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
     parts: list[Any] = []
     for part in given:
-        if not (is_text_part(part) and spelled.search(part["text"])):
+        if not (is_text_part(part) and placeholder.search(part["text"])):
             parts.append(part)
             continue
-        for number, text in enumerate(spelled.split(part["text"])):
-            parts += [{"type": "image"}] if number else []
-            parts += [{**part, "text": text}] if text else []
+        for number, text in enumerate(placeholder.split(part["text"])):
+            if number:
+                parts.append({"type": "image"})
+            if text:
+                parts.append({**part, "text": text})
     return turn if parts == given else {**turn, "content": parts}

@@ -31,6 +31,8 @@ _MARKUP = re.compile(r"(</?think>|</?tool_response>|/no_?think\b|/think\b)")
 
 @dataclass(frozen=True)
 class Passage:
+    """Some text that the turn with this number says, and that a mark follows."""
+
     turn: int
     kind: Kind
     text: str
@@ -42,7 +44,8 @@ class MarkedText:
 
     text: str
     passages: list[Passage]
-    written: dict[int, Span]  # For each passage that was written, in that order: from the end of the last to its own.
+    # The passages that the template wrote, in the text's order. Each span starts where the passage before it ends.
+    written: dict[int, Span]
     blocks: list[Span]
 
     def end_of(self, passage: int) -> int:
@@ -62,7 +65,8 @@ def find_passages(template: ChatTemplate, turns: list[Turn], tools: Any) -> Mark
 
     for turn in turns:
         marked_turns.append(_with_passages(turn, mark))
-    pieces = _NUMBERED_MARK.split(template.render(marked_turns, tools, around_blocks=MARK + _BLOCK))
+    marked_text = template.render(marked_turns, tools, around_blocks=MARK + _BLOCK)
+    pieces = _NUMBERED_MARK.split(marked_text)  # Text, and the number of a mark, in turn.
     written: dict[int, Span] = {}
     edges = []
     last = 0
@@ -72,7 +76,8 @@ def find_passages(template: ChatTemplate, turns: list[Turn], tools: Any) -> Mark
         elif int(number) not in written:  # A template may repeat a passage, as when a result names its call.
             written[int(number)] = last, place
             last = place
-    return MarkedText(text, passages, written, list(zip(edges[::2], edges[1::2], strict=False)))
+    blocks = list(zip(edges[::2], edges[1::2], strict=False))
+    return MarkedText(text, passages, written, blocks)
 
 
 def hollow(turn: Turn) -> str:
@@ -126,7 +131,9 @@ def _with_passages(turn: Turn, change: Callable[[Kind, str], str]) -> Turn:
 def _changed_text(text: str, kind: Kind, change: Callable[[Kind, str], str], may_reason: bool = False) -> str:
     """The text with `change` applied to each passage between its tags for reasoning and tool results."""
     pieces = _MARKUP.split(text) if "think" in text or "tool_response>" in text else [text]
-    reasoning_ends = len(pieces) - pieces[::-1].index("</think>") if may_reason and "</think>" in pieces else 0
+    reasoning_ends = 0
+    if may_reason and "</think>" in pieces:
+        reasoning_ends = len(pieces) - pieces[::-1].index("</think>")  # after the last such tag
     for index in range(0, len(pieces), 2):
         if words := pieces[index].strip():
             changed = change("reasoning" if index < reasoning_ends else kind, words)

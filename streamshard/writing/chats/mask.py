@@ -30,59 +30,68 @@ def masked_tokens(text: str, spans: list[Span], definition: str | None, added: r
         return _masked_bytes(text, spans)
     library = library_of(definition, False)
     ids = _encode(text, library)
-    known = _added_tokens(text, ids, library, added)
+    anchors = _anchors(text, ids, library, added)
 
     def tokens_before(place: int) -> tuple[int, bool]:
         """How many tokens end by this place, and whether the next one begins before it."""
-        character, first = known[bisect.bisect_left(known, (place, 0)) - 1] if place else known[0]
-        some = _encode(text[character:place], library)
-        if some == ids[first : first + len(some)]:
-            return first + len(some), False
+        anchor = max(bisect.bisect_left(anchors, (place, 0)) - 1, 0)
+        character, first = anchors[anchor]
+        prefix = _encode(text[character:place], library)
+        in_whole = ids[first : first + len(prefix)]
+        if prefix == in_whole:
+            return first + len(prefix), False
         # The last few tokens differ, as they may where white space meets a word. The length of their text decides.
-        pairs = enumerate(zip(some, ids[first : first + len(some)], strict=False))
+        pairs = enumerate(zip(prefix, in_whole, strict=False))
         same = next((n for n, (one, other) in pairs if one != other), len(ids) - first)
         decode = functools.partial(library.decode, skip_special_tokens=False)
         start = max(same - 1, 0)
         end = first + same
-        wanted = len(decode(some[start:]))
+        wanted = len(decode(prefix[start:]))
         while end < len(ids) and len(decode(ids[first + start : end + 1])) <= wanted:
             end += 1
         return end, len(decode(ids[first + start : end])) < wanted
 
     mask = np.zeros(len(ids), np.bool_)
-    for start, stop in (span for span in spans if span[0] < span[1]):
+    for start, stop in spans:
+        if start >= stop:
+            continue
         first, _ = tokens_before(start)
         end, is_cut = tokens_before(stop)
-        mask[first : end + is_cut] = True
+        if is_cut:
+            end += 1
+        mask[first:end] = True
     return np.array(ids, np.int64), mask
 
 
 def _masked_bytes(text: str, spans: list[Span]) -> Masked:
     """The text's UTF-8 bytes as ids, and whether each lies in a span."""
     edges = [0, *itertools.chain.from_iterable(sorted(spans)), len(text)]
+    rising_edges = itertools.accumulate(edges, max)  # Spans may overlap.
     try:
-        stretches = [text[start:stop].encode() for start, stop in itertools.pairwise(itertools.accumulate(edges, max))]
+        stretches = [text[start:stop].encode() for start, stop in itertools.pairwise(rising_edges)]
     except UnicodeEncodeError as error:
         raise InputError(
             "the text has half of a surrogate pair, which is not valid Unicode. Fix the record."
         ) from error
+    ids = np.frombuffer(b"".join(stretches), np.uint8).astype(np.int64)
+    # Every other stretch is a span.
     mask = b"".join(bytes([number % 2]) * len(stretch) for number, stretch in enumerate(stretches))
-    return np.frombuffer(b"".join(stretches), np.uint8).astype(np.int64), np.frombuffer(mask, np.bool_)
+    return ids, np.frombuffer(mask, np.bool_)
 
 
-def _added_tokens(text: str, ids: list[int], library: Any, added: re.Pattern[str]) -> list[tuple[int, int]]:
-    """Where the text and each of its added tokens start: the place in the text, and that in the ids."""
+def _anchors(text: str, ids: list[int], library: Any, added: re.Pattern[str]) -> list[tuple[int, int]]:
+    """The places that are known both in the text and in the ids: the start, and that of each added token."""
     places = collections.defaultdict(list)
     for found in added.finditer(text):
         places[found[0]].append(found.start())
     starts = [(0, 0)]
     for token, characters in places.items():
-        id = library.token_to_id(token)
+        token_id = library.token_to_id(token)
         index = -1
         # The counts differ if the tokenizer does not take each spelling for the token, or has other ways to give it.
-        if ids.count(id) == len(characters):
+        if ids.count(token_id) == len(characters):
             for character in characters:
-                index = ids.index(id, index + 1)
+                index = ids.index(token_id, index + 1)
                 starts.append((character, index))
     return sorted(starts)
 

@@ -24,7 +24,7 @@ class Omission(InputError):
 def check_nothing_is_lost(marked: MarkedText, turns: list[Turn], source: str) -> None:
     """Raises an `InputError` unless the text has every turn's words and calls, and the last answer's reasoning."""
     last_speaker = max(number for number, turn in enumerate(turns) if turn["role"] in SPEAKERS)
-    next_ends = dict(marked.written.values())
+    next_ends = dict(marked.written.values())  # From the end of each passage to that of the next.
     calls = (call for turn in turns for call in turn.get("tool_calls", ()))
     for number, passage in enumerate(marked.passages):
         if passage.kind == "call":
@@ -80,8 +80,10 @@ def _has_call(around_name: str | None, text: str, function: dict[str, Any], sour
 
 def _unmarked(turn: Turn, with_reasoning: bool) -> Iterable[str]:
     """The words of a turn that no mark can follow: JSON results, rarer keys, and parts other than text or media."""
-    for result in responses if isinstance(responses := turn.get("tool_responses"), list) else ():
-        yield from leaves(result.get("response") if isinstance(result, dict) else result)
+    responses = turn.get("tool_responses")
+    if isinstance(responses, list):
+        for result in responses:
+            yield from leaves(result.get("response") if isinstance(result, dict) else result)
     yield from leaves([turn.get("function_calls"), turn.get("refusal")])
     content = turn.get("content")
     if isinstance(content, str | None):
@@ -97,7 +99,7 @@ def _unmarked(turn: Turn, with_reasoning: bool) -> Iterable[str]:
 
 
 def _has_words(written: str, texts: Iterable[str]) -> bool:
-    """Whether the words of each text were written in their order, however the marks between them were escaped."""
+    """Whether the words of each text were written in their order, however the punctuation between them was escaped."""
     for text in texts:
         place = 0
         for word in re.findall(r"\w+", text):

@@ -5,13 +5,12 @@ They go before the chat, without repeating what it has already. A field of this 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from streamshard.errors import SettingsError
-from streamshard.writing.chats.records import bad, plain
-from streamshard.writing.chats.turns import INSTRUCTORS, Turn, function_of, leaves, text_of
+from streamshard.writing.chats.records import bad_record, plain
+from streamshard.writing.chats.turns import Turn, function_of, leading_instructions, leaves, text_of
 
 # The usual names of such fields, each with the option that would put it in the chat.
 USUAL_FIELDS = {
@@ -29,19 +28,19 @@ def joined(system: list[Turn], prompt: list[Turn], chat: list[Turn], field: str)
     """The whole conversation, and how many of its first turns are the prompt's."""
     if not system and not prompt:
         return chat, 0
-    prompt_system, prompt = _split(prompt)
-    chat_system, chat = _split(chat)
+    prompt_system, prompt = _split_system(prompt)
+    chat_system, chat = _split_system(chat)
     systems = [turns for turns in (chat_system, prompt_system, system) if turns]
     if any(_gist(turns) != _gist(systems[0]) for turns in systems):
-        raise bad(field, "gets two system turns that differ, from --system, --prompt or the chat itself")
+        raise bad_record(field, "gets two system turns that differ, from --system, --prompt or the chat itself")
     system = systems[0] if systems else []
     missing, end = _overlap(prompt, chat)
     return [*system, *prompt[:missing], *chat], len(system) + end
 
 
-def _split(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+def _split_system(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
     """A chat's leading system turns, without empty ones, and then its other turns."""
-    system = list(itertools.takewhile(lambda turn: turn["role"] in INSTRUCTORS, turns))
+    system = leading_instructions(turns)
     return [turn for turn in system if text_of(turn).strip()], turns[len(system) :]
 
 
@@ -89,4 +88,5 @@ def _is_missing(option: str | None, value: Any, turns: list[Turn]) -> bool:
         return isinstance(value, str | list) and not any(longest in text_of(turn) for turn in turns)
     if option == "prompt":
         return isinstance(value, str | list) and bool(value) and not any(turn["role"] == "user" for turn in turns)
-    return isinstance(value, str) and value.strip() not in (text_of(turns[0]) if turns else "")
+    first_text = text_of(turns[0]) if turns else ""
+    return isinstance(value, str) and value.strip() not in first_text

@@ -25,11 +25,12 @@ _LEARNED_IF = {
     **dict.fromkeys(("train", "training", "trainable"), True),
     **dict.fromkeys(("mask", "masked"), False),
 }
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _PART_LISTS = ("content", "train_detail", "training_detail")
 _SWITCHES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-def bad(field: str, problem: str) -> InputError:
+def bad_record(field: str, problem: str) -> InputError:
     """The error for a record whose `field` has this problem."""
     return InputError(f'"{field}" {problem}. Fix the record, or pass --on-error skip.', field=field)
 
@@ -39,8 +40,9 @@ def plain(value: Any, field: str, from_table: bool, depth: int = 0) -> Any:
     if value is None or type(value) in (str, int, float, bool):
         return value
     if depth > 2 * MAX_DEPTH:
-        raise bad(field, f"is nested more than {2 * MAX_DEPTH} levels deep")
-    value = value.tolist() if hasattr(value, "tolist") else value
+        raise bad_record(field, f"is nested more than {2 * MAX_DEPTH} levels deep")
+    if hasattr(value, "tolist"):  # numpy's arrays and scalars
+        value = value.tolist()
     if isinstance(value, Mapping):
         padded = from_table and type(value) is dict
         pairs = [(key, item) for key, item in value.items() if item is not None or not padded]
@@ -50,7 +52,7 @@ def plain(value: Any, field: str, from_table: bool, depth: int = 0) -> Any:
     if value is None or type(value) in (int, float, bool):
         return value
     if isinstance(value, str):
-        return str.__str__(value)
+        return str.__str__(value)  # The text itself, whatever a subclass would print.
     return f"<{len(value)} bytes>" if isinstance(value, bytes) else str(value)
 
 
@@ -58,17 +60,18 @@ def turns_of(value: Any, field: str, role_of_text: str | None) -> list[Turn]:
     """The turns in a list or in its JSON text. Other text is one turn of `role_of_text`, if that is given."""
     if isinstance(value, str):
         parsed = _parsed(value, field) if value.lstrip().startswith("[") else None
-        if parsed and all(isinstance(one, dict) and ("role" in one or {"from", "value"} <= set(one)) for one in parsed):
+        if parsed and all(map(_looks_like_turn, parsed)):
             value = parsed
         elif role_of_text:
             return [{"role": role_of_text, "content": value}]
         else:
-            raise bad(field, "holds text, not a list of turns. Text is an answer only together with --prompt")
-    value = [value] if isinstance(value, dict) and role_of_text else value
+            raise bad_record(field, "holds text, not a list of turns. Text is an answer only together with --prompt")
+    if isinstance(value, dict) and role_of_text:
+        value = [value]
     if not isinstance(value, list):
-        raise bad(field, f"holds {value!r:.60}, not a list of turns")
+        raise bad_record(field, f"holds {value!r:.60}, not a list of turns")
     if len(value) > MAX_TURNS:
-        raise bad(field, f"has more than {MAX_TURNS:,} turns")
+        raise bad_record(field, f"has more than {MAX_TURNS:,} turns")
     return [_turn(one, field, number) for number, one in enumerate(value, 1)]
 
 
@@ -78,7 +81,7 @@ def tools_of(value: Any, field: str) -> list[Any] | None:
         return None
     tools = _objects(value, field)
     if tools is None:
-        raise bad(field, f"holds {value!r:.60}, not a list of tool definitions")
+        raise bad_record(field, f"holds {value!r:.60}, not a list of tool definitions")
     return tools
 
 
@@ -89,7 +92,7 @@ def is_learned(turn: Turn, field: str) -> bool:
     # Axolotl has these keys also on the parts of a turn's content, and on ranges of its characters.
     lists = [turn[key] for key in _PART_LISTS if isinstance(turn.get(key), list)]
     if not all(_is_switched_on(part, field) for parts in lists for part in parts if isinstance(part, dict)):
-        raise bad(field, "leaves a part of a turn out of the loss, but a turn is learned whole or not at all")
+        raise bad_record(field, "leaves a part of a turn out of the loss, but a turn is learned whole or not at all")
     return True
 
 
@@ -100,10 +103,16 @@ def _is_switched_on(turn: Turn, field: str) -> bool:
             continue
         switch = _SWITCHES.get(str(turn[key]).lower())
         if switch is None:
-            raise bad(field, f'has a turn with a "{key}" of {turn[key]!r:.40}, but a loss mask holds only 0 and 1')
+            problem = f'has a turn with a "{key}" of {turn[key]!r:.40}, but a loss mask holds only 0 and 1'
+            raise bad_record(field, problem)
         if switch != _LEARNED_IF[key]:
             return False
     return True
+
+
+def _looks_like_turn(value: Any) -> bool:
+    """Whether a value has the keys of a turn, in OpenAI's layout or in ShareGPT's."""
+    return isinstance(value, dict) and ("role" in value or ("from" in value and "value" in value))
 
 
 def _parsed(text: str, field: str) -> Any:
@@ -124,46 +133,54 @@ def _objects(value: Any, field: str) -> list[Any] | None:
 def _turn(given: Any, field: str, number: int) -> Turn:
     """One turn of a record, checked and put in the usual form with "role" and "content"."""
     if not isinstance(given, dict):
-        raise bad(field, f"has {given!r:.60} as turn {number}, not an object with a role and content")
+        raise bad_record(field, f"has {given!r:.60} as turn {number}, not an object with a role and content")
     turn = {key: value for key, value in given.items() if value is not None}
     if "role" not in turn:
-        turn = {{"from": "role", "value": "content"}.get(key, key): value for key, value in turn.items()}
+        turn = {_SHAREGPT_KEYS.get(key, key): value for key, value in turn.items()}
     role = turn.get("role")
     content = turn.get("content")
     if not isinstance(role, str) or role.lower() not in _ROLES:
         what = 'no "role" or "from"' if role is None else f"the unknown role {role!r:.60}"
-        raise bad(field, f"has {what} in turn {number}. The roles are {', '.join(_ROLES)}")
+        raise bad_record(field, f"has {what} in turn {number}. The roles are {', '.join(_ROLES)}")
     turn["role"] = _ROLES[role.lower()]
     if role.lower() == "function_call":
         turn.update(content="", tool_calls=_calls_to(content, field, number))
     elif isinstance(content, list) and turn["role"] in SPEAKERS:
         turn["content"] = [_part(part, field, number) for part in content]
     elif content is None and not says_something(turn):
-        raise bad(field, f'has no "content" or "value" in turn {number}')
+        raise bad_record(field, f'has no "content" or "value" in turn {number}')
     elif not isinstance(content, str | None) and turn["role"] in SPEAKERS:
-        raise bad(field, f"has content in turn {number} that is neither text nor a list of parts")
+        raise _bad_content(field, number)
     if turn.get("function_call") and not turn.get("tool_calls"):
         turn["tool_calls"] = _calls_to(turn.pop("function_call"), field, number)
     if "tool_calls" in turn:
         calls = _objects(turn["tool_calls"] or [], field)
         if calls is None:
-            raise bad(field, f"has tool_calls in turn {number} that are not a list of objects")
+            raise bad_record(field, f"has tool_calls in turn {number} that are not a list of objects")
         turn["tool_calls"] = calls
         if not calls:
             del turn["tool_calls"]  # Many templates take any turn with this key for a call.
-    # Templates read reasoning under either of two names, and Hugging Face fills in both.
-    if reasonings := [turn[key] for key in REASONING if key in turn]:
-        reasoning = next(filter(None, reasonings), reasonings[0])
-        turn = {"thinking": reasoning, **turn, "reasoning_content": reasoning}
-    return turn
+    return _with_reasoning_keys(turn)
+
+
+def _with_reasoning_keys(turn: Turn) -> Turn:
+    """The turn with its reasoning under both of the names that templates read, as Hugging Face fills them in."""
+    reasonings = [turn[key] for key in REASONING if key in turn]
+    if not reasonings:
+        return turn
+    reasoning = next(filter(None, reasonings), reasonings[0])
+    return {"thinking": reasoning, **turn, "reasoning_content": reasoning}
 
 
 def _calls_to(functions: Any, field: str, number: int) -> list[dict[str, Any]]:
     """The tool calls for an older `function_call`, which has the name and the arguments of one function or several."""
-    functions = _parsed(functions, field) if isinstance(functions, str) else functions
-    functions = _objects([functions] if isinstance(functions, dict) else functions, field)
+    if isinstance(functions, str):
+        functions = _parsed(functions, field)
+    if isinstance(functions, dict):
+        functions = [functions]
+    functions = _objects(functions, field)
     if functions is None:
-        raise bad(field, f"has a function_call that is not JSON in turn {number}")
+        raise bad_record(field, f"has a function_call that is not JSON in turn {number}")
     return [{"type": "function", "function": function} for function in functions]
 
 
@@ -177,4 +194,9 @@ def _part(given: Any, field: str, number: int) -> dict[str, Any]:
             return {**given, "type": "text", "text": text}
         if given.get("type") not in _TEXT_TYPES and isinstance(given.get("text"), str | None):
             return {key: value for key, value in given.items() if value is not None}
-    raise bad(field, f"has content in turn {number} that is neither text nor a list of parts")
+    raise _bad_content(field, number)
+
+
+def _bad_content(field: str, number: int) -> InputError:
+    """The error for a turn whose content has no form that a template takes."""
+    return bad_record(field, f"has content in turn {number} that is neither text nor a list of parts")

@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from streamshard.errors import InputError, SettingsError
 from streamshard.writing.chats.turns import Turn
 
-MAX_CHARACTERS = 16_000_000
+MAX_CHAT_CHARACTERS = 16_000_000
 
 _NOW = datetime.datetime(2024, 7, 26)  # The real date would give other tokens each day.
 _GENERATION = "the generation"  # A template cannot spell this name, so it cannot replace what it stands for.
@@ -44,8 +44,8 @@ class ChatTemplate:
         }
         try:
             text = self._compiled.render(variables)
-            if len(text) > MAX_CHARACTERS:
-                _raise(f"it makes more than {MAX_CHARACTERS:,} characters")
+            if len(text) > MAX_CHAT_CHARACTERS:
+                _raise(f"it makes more than {MAX_CHAT_CHARACTERS:,} characters")
         except MemoryError:
             raise
         except Exception as error:

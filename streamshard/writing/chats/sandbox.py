@@ -36,8 +36,8 @@ class Sandbox(Generic[T]):
 
     def __init__(self, function: Callable[..., T]) -> None:
         self._function = function
-        self._ready_in: int | None = None  # The id of the process that may send the next batch.
-        self._was_stopped = False
+        self._ready_pid: int | None = None  # The id of the process that may send the next batch.
+        self._last_call_timed_out = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sandbox, (self._function,)
@@ -49,10 +49,11 @@ class Sandbox(Generic[T]):
         """
         waiting = collections.deque(map(pickle.dumps, calls))
         while waiting:
-            sizes = itertools.accumulate(map(len, waiting))
-            count = max(sum(size <= _BATCH_BYTES for size in sizes), 1)
+            totals = itertools.accumulate(map(len, waiting))
+            fitting = sum(total <= _BATCH_BYTES for total in totals)
+            batch = list(itertools.islice(waiting, max(fitting, 1)))
             try:
-                for result in self._results(list(itertools.islice(waiting, count))):
+                for result in self._results(batch):
                     waiting.popleft()
                     yield result
             except (EOFError, BrokenPipeError, pickle.UnpicklingError):
@@ -61,15 +62,15 @@ class Sandbox(Generic[T]):
 
     def _results(self, batch: list[bytes]) -> Iterator[T | InputError]:
         """Sends pickled calls to the process, which it starts if need be, and yields the replies in order."""
-        if self._ready_in != os.getpid():
+        if self._ready_pid != os.getpid():
             self._start()
-        self._ready_in = None  # If the batch is given up, its late replies must not be taken for those of the next.
+        self._ready_pid = None  # If the batch is given up, its late replies must not be taken for those of the next.
         _send(batch, self._requests)
         for unread in reversed(range(len(batch))):
             reply = pickle.load(self._replies)
-            self._was_stopped = False
+            self._last_call_timed_out = False
             if not unread:
-                self._ready_in = os.getpid()
+                self._ready_pid = os.getpid()
             if isinstance(reply, SettingsError):
                 raise reply
             yield reply
@@ -85,15 +86,15 @@ class Sandbox(Generic[T]):
         _send(self._function, self._requests)
 
     def _out_of_time(self) -> InputError:
-        """The error for the call in which the process ended."""
+        """The error for the call in which the process ended. It raises unless that call alone took too long."""
         code = self._process.wait()
         _stop(self._process)
         if code != _OUT_OF_TIME:
             raise StreamshardError(f"The process that runs the chat template ended with exit code {code}.")
-        if self._was_stopped:
+        if self._last_call_timed_out:
             # Skipping would take this long for every record.
             raise SettingsError(f"The chat template takes more than {MAX_SECONDS} s for chat after chat. {_ADVICE}.")
-        self._was_stopped = True
+        self._last_call_timed_out = True
         return _past_limit(f"it takes more than {MAX_SECONDS} s")
 
 

@@ -16,7 +16,14 @@ from streamshard.writing.chats.frames import Excerpt, Frames
 from streamshard.writing.chats.marks import MarkedText, Span, find_passages, hollow
 from streamshard.writing.chats.omissions import Omission, check_nothing_is_lost
 from streamshard.writing.chats.rendering import ChatTemplate
-from streamshard.writing.chats.turns import INSTRUCTORS, SPEAKERS, Turn, text_of, without_arguments
+from streamshard.writing.chats.turns import (
+    INSTRUCTORS,
+    SPEAKERS,
+    Turn,
+    leading_instructions,
+    text_of,
+    without_arguments,
+)
 
 
 class ChatRenderer:
@@ -36,7 +43,8 @@ class ChatRenderer:
                 return self._render(variant, tools, learned)
             except InputError as fault:
                 faults.append(fault)
-        raise next((fault for fault in faults if isinstance(fault, Omission)), faults[0])
+        omissions = [fault for fault in faults if isinstance(fault, Omission)]
+        raise omissions[0] if omissions else faults[0]
 
     def _render(self, turns: list[Turn], tools: Any, learned: Collection[int]) -> tuple[str, list[Span]]:
         """A chat's text, and the spans of it that the `learned` turns wrote."""
@@ -45,11 +53,14 @@ class ChatRenderer:
         turns = [forms.fit(turn) for turn in turns]
         marked = find_passages(template, turns, tools)
         check_nothing_is_lost(marked, turns, template.source)
-        kind = has_tools, turns[0]["role"] == "system"
-        if kind not in self._frames:
-            self._frames[kind] = Frames(template, forms, self._added, *kind)
-        chat = _RenderedChat(turns, marked, self._frames[kind])
-        return (marked.text, chat.in_blocks(learned)) if marked.blocks else chat.between_frames(learned)
+        has_system = turns[0]["role"] == "system"
+        key = has_tools, has_system
+        if key not in self._frames:
+            self._frames[key] = Frames(template, forms, self._added, has_tools, has_system)
+        chat = _RenderedChat(turns, marked, self._frames[key])
+        if marked.blocks:
+            return marked.text, chat.in_blocks(learned)
+        return chat.between_frames(learned)
 
 
 @functools.lru_cache(2)
@@ -60,6 +71,8 @@ def _compiled(source: str, tokens: tuple[tuple[str, str], ...]) -> tuple[ChatTem
 
 
 class _RenderedChat:
+    """Finds each answer in a chat's text. An *answer* is a turn of the assistant, and a *question* one of the user."""
+
     def __init__(self, turns: list[Turn], marked: MarkedText, frames: Frames) -> None:
         self._turns = turns
         self._marked = marked
@@ -105,9 +118,12 @@ class _RenderedChat:
         for _, stop in marked.blocks:
             written = bisect.bisect_right(places, stop)
             number = numbers[written - 1] if written else 0
-            answer = bisect.bisect_right(self._answers, number)
-            is_before_answer = self._turns[number]["role"] in ("user", *INSTRUCTORS)
-            owners.append(self._answers[min(answer, len(self._answers) - 1) if is_before_answer else answer - 1])
+            next_answer = bisect.bisect_right(self._answers, number)
+            if self._turns[number]["role"] in ("user", *INSTRUCTORS):
+                answer = min(next_answer, len(self._answers) - 1)
+            else:
+                answer = next_answer - 1
+            owners.append(self._answers[answer])
         return owners
 
     def _spans(self, text: str, number: int) -> list[Span]:
@@ -122,11 +138,10 @@ class _RenderedChat:
             before = after = next((self._marked.end_of(passages[-1]) for passages in earlier), 0)
         is_asked = bool(self._questions) and self._questions[0] < number
         words = self._start_of_words(number)
-        start = (
-            self._frames.start(text, before, context, words)
-            if is_asked
-            else self._frames.start_unasked(text, before, words)
-        )
+        if is_asked:
+            start = self._frames.start(text, before, context, words)
+        else:
+            start = self._frames.start_unasked(text, before, words)
         if start is None:
             raise _not_found(number)
         if not own and "tool_calls" not in self._turns[number]:
@@ -134,8 +149,11 @@ class _RenderedChat:
             with_others = self._frames.end(text, after, (*context, self._hollow(number))) if is_asked else start
             return [(start, max(with_others, self._frames.end_of_empty(text, start, context)))]
         edges = [edge for interruption in self._interruptions(number, context) for edge in interruption]
-        turn = (self._hollow(number), *self._results(number)) if edges else (self._hollow(number, tool_responses=[]),)
-        edges = [start, *edges, self._frames.end(text, after, context + turn)]
+        if edges:
+            excerpt = (*context, self._hollow(number), *self._results(number))
+        else:
+            excerpt = (*context, self._hollow(number, tool_responses=[]))
+        edges = [start, *edges, self._frames.end(text, after, excerpt)]
         if edges != sorted(edges):
             raise _not_found(number)
         return list(zip(edges[::2], edges[1::2], strict=True))
@@ -149,15 +167,17 @@ class _RenderedChat:
             if marked.passages[passage].kind != "call":
                 continue
             calls += 1
-            gap = self._frames.gaps((*context, self._hollow(number, tool_responses=[])))[index - len(own) :][0]
+            gaps = self._frames.gaps((*context, self._hollow(number, tool_responses=[])))
+            later_passages = len(own) - index
+            gap = gaps[-later_passages:][0]  # What comes before the following passage in a turn without results.
             place = marked.end_of(passage)
             words = marked.passages[following].text
             resumes = marked.end_of(following) - len(words)
             if marked.text[slice(*marked.written[following])] not in (gap, gap + words):
-                so_far = self._hollow(
-                    number, content="", tool_calls=self._turns[number]["tool_calls"][:calls], tool_responses=[]
-                )
-                yield min(self._frames.end(marked.text, place, (*context, so_far)), resumes), resumes
+                calls_so_far = self._turns[number]["tool_calls"][:calls]
+                so_far = self._hollow(number, content="", tool_calls=calls_so_far, tool_responses=[])
+                end_of_calls = self._frames.end(marked.text, place, (*context, so_far))
+                yield min(end_of_calls, resumes), resumes
 
     def _hollow(self, number: int, **changes: Any) -> str:
         """A turn for an excerpt, with other values for those of these keys that it has."""
@@ -172,7 +192,8 @@ class _RenderedChat:
 
     def _start_of_words(self, number: int) -> int | None:
         """Where a turn's content starts, if that is the first of the turn to be written and is written as it is."""
-        if not (own := self._passages[number]):
+        own = self._passages[number]
+        if not own:
             return None
         first = self._marked.passages[own[0]]
         end = self._marked.end_of(own[0])
@@ -184,11 +205,11 @@ class _RenderedChat:
 
     def _context(self, number: int) -> Excerpt:
         """The hollow turns that decide how an answer is framed: the system's, the last question, and what came last."""
-        system = len(list(itertools.takewhile(lambda turn: turn["role"] in INSTRUCTORS, self._turns)))
+        system = len(leading_instructions(self._turns))
         asked = bisect.bisect_left(self._questions, number)
         answered = bisect.bisect_left(self._answers, number)
         if not asked:
-            return self._frames.question
+            return self._frames.first_question
         question = self._questions[asked - 1]
         previous = self._answers[answered - 1] if answered else 0
         latest = previous if previous > question and self._passages[previous] else question + 1

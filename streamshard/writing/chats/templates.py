@@ -13,9 +13,9 @@ from streamshard.storage.redaction import shown
 from streamshard.storage.store import Store
 from streamshard.writing.tokenizer_loading import USUAL_END_TOKENS, locate
 
-MAX_CHARACTERS = 256 << 10
+MAX_SOURCE_CHARACTERS = 256 << 10
 
-_NAMES = ("default", "tool_use")
+_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _END_OF_TEXT = "<|endoftext|>"
 _GPT2 = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT}
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -46,31 +46,42 @@ def load_templates(
 ) -> Templates:
     """Takes the template in `file`, or else a processor's, or those that Hugging Face would take for this tokenizer."""
     fetch = None if tokenizer == "bytes" else locate(tokenizer, storage_options)
-    config = _settings(fetch, "tokenizer_config.json")
+    config = _read_settings(fetch, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
-        config |= _settings(fetch, "special_tokens_map.json")
+        config |= _read_settings(fetch, "special_tokens_map.json")
     if file is not None:
-        store = Store(file, storage_options)
-        if (text := _text(lambda _: store.read(""), shown(file))) is None:
-            raise SettingsError(
-                f"--chat-template takes the path of a Jinja file, and there is no {shown(file)!r:.200}."
-            )
-        named = (
-            _named(_settings(lambda _: store.read(""), shown(file))) if file.endswith(".json") else {"default": text}
-        )
+        named = _templates_in_file(file, storage_options)
     elif of_processor:
-        named = _named({"chat_template": of_processor})
+        named = _templates_in_settings({"chat_template": of_processor})
     else:
-        files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-        named = {name: text for name, path in files.items() if (text := _text(fetch, path))} or _named(config)
+        named = {name: text for name, path in _FILES.items() if (text := _read_text(fetch, path))}
+        if not named:
+            named = _templates_in_settings(config)
     if not named.get("default"):
         where = f'The tokenizer "{shown(tokenizer)}"' if file is None else shown(file)
-        what = (
-            f"only the chat templates {', '.join(named)}, and no default" if any(named.values()) else "no chat template"
-        )
+        what = "no chat template"
+        if any(named.values()):
+            what = f"only the chat templates {', '.join(named)}, and no default"
         raise SettingsError(f"{where} has {what}. Pass the file of one with --chat-template.")
-    default, tool_use = (_checked(named.get(name, named["default"]), file or tokenizer) for name in _NAMES)
+    origin = file or tokenizer
+    default = _checked(named["default"], origin)
+    tool_use = _checked(named.get("tool_use", default), origin)
     return Templates(default, tool_use, _special_tokens(config, fetch, default + tool_use))
+
+
+def _templates_in_file(file: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The templates in the file of --chat-template, by name. It holds Jinja, or a tokenizer's settings as JSON."""
+    store = Store(file, storage_options)
+
+    def fetch(_name: str) -> bytes:
+        return store.read("")
+
+    text = _read_text(fetch, shown(file))
+    if text is None:
+        raise SettingsError(f"--chat-template takes the path of a Jinja file, and there is no {shown(file)!r:.200}.")
+    if file.endswith(".json"):
+        return _templates_in_settings(_read_settings(fetch, shown(file)))
+    return {"default": text}
 
 
 def _special_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes] | None, sources: str) -> dict[str, str]:
@@ -88,18 +99,18 @@ def _special_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes] | N
 
 def _implied_tokens(config: Mapping[str, Any], fetch: Callable[[str], bytes]) -> dict[str, str]:
     """The tokens that Hugging Face has in the class of this tokenizer. With no such class, the usual end token."""
-    model = _settings(fetch, "config.json")
+    model = _read_settings(fetch, "config.json")
     name = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type")
     family = re.sub("tokenizer(fast)?$|_", "", str(name).lower())
     for families, tokens in _IMPLIED.items():
         if family in families:
             return tokens
-    added = _settings(fetch, "tokenizer.json").get("added_tokens", ())
+    added = _read_settings(fetch, "tokenizer.json").get("added_tokens", ())
     usual = [token["content"] for token in added if token["content"] in USUAL_END_TOKENS]
     return {"eos_token": usual[0]} if len(usual) == 1 else {}
 
 
-def _text(fetch: Callable[[str], bytes] | None, name: str) -> str | None:
+def _read_text(fetch: Callable[[str], bytes] | None, name: str) -> str | None:
     """The text of one of the tokenizer's files, or None if it has no such file."""
     try:
         return fetch(name).decode("utf-8-sig") if fetch else None
@@ -110,16 +121,16 @@ def _text(fetch: Callable[[str], bytes] | None, name: str) -> str | None:
         raise SettingsError(f"{name} cannot be read ({error}). --chat needs it.") from error
 
 
-def _settings(fetch: Callable[[str], bytes] | None, name: str) -> dict[str, Any]:
+def _read_settings(fetch: Callable[[str], bytes] | None, name: str) -> dict[str, Any]:
     """The JSON object in one of the tokenizer's files, which is empty if it has no such file."""
-    text = _text(fetch, name)
+    text = _read_text(fetch, name)
     try:
         return {**json.loads(text or "{}")}
     except (ValueError, TypeError, RecursionError) as error:
         raise SettingsError(f"{name} is not a JSON object ({error}). Fix the file.") from error
 
 
-def _named(config: Mapping[str, Any]) -> dict[str, Any]:
+def _templates_in_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """The chat templates in a tokenizer_config.json, by name. A single one is called "default"."""
     given = config.get("chat_template") or {}
     if isinstance(given, list):
@@ -129,9 +140,9 @@ def _named(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checked(source: Any, origin: str) -> str:
     """A template's source, checked to be text within the limit of size."""
-    if not isinstance(source, str) or len(source) > MAX_CHARACTERS:
+    if not isinstance(source, str) or len(source) > MAX_SOURCE_CHARACTERS:
         raise SettingsError(
-            f"The chat template of {shown(origin)} is not text of up to {MAX_CHARACTERS:,} characters. Pass another "
-            "with --chat-template."
+            f"The chat template of {shown(origin)} is not text of up to {MAX_SOURCE_CHARACTERS:,} characters. Pass "
+            "another with --chat-template."
         )
     return source

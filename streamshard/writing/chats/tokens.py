@@ -16,7 +16,7 @@ from streamshard.writing.chats.images import ChatImages
 from streamshard.writing.chats.marks import Span
 from streamshard.writing.chats.mask import masked_tokens
 from streamshard.writing.chats.prompts import BESIDE_PROMPT, USUAL_FIELDS, check_unclaimed, joined
-from streamshard.writing.chats.records import bad, is_learned, plain, tools_of, turns_of
+from streamshard.writing.chats.records import bad_record, is_learned, plain, tools_of, turns_of
 from streamshard.writing.chats.sandbox import Sandbox
 from streamshard.writing.chats.spans import ChatRenderer
 from streamshard.writing.chats.templates import Templates
@@ -39,6 +39,8 @@ class _Chat:
 
 @dataclass(frozen=True)
 class _ChatRecord:
+    """A sample, and the chats that were read from it."""
+
     sample: dict[str, Any]
     chats: list[_Chat]
 
@@ -67,7 +69,8 @@ class Chats:
     @property
     def reads(self) -> list[str]:
         """The input's fields that hold a chat or a part of one, or that may."""
-        return [*self._named, *self._unclaimed, *((*self.images.fields, IMAGES) if self.images else ())]
+        image_fields = (*self.images.fields, IMAGES) if self.images else ()
+        return [*self._named, *self._unclaimed, *image_fields]
 
     @property
     def makes(self) -> list[str]:
@@ -124,7 +127,8 @@ class Chats:
         given = {name: plain(sample.get(name), name, from_table) for name in self._named}
         for name, value in given.items():
             if value is None and name not in (self.tools, self.system):
-                raise bad(name, f"is missing or null. The fields are {', '.join(map(str, sample)) or 'not there'}")
+                fields = ", ".join(map(str, sample)) or "not there"
+                raise bad_record(name, f"is missing or null. The fields are {fields}")
         tools = None if self.tools is None else tools_of(given[self.tools], self.tools)
         prompt = [] if self.prompt is None else turns_of(given[self.prompt], self.prompt, "user")
         system = turns_of(given[self.system], self.system, "system") if self.system and given[self.system] else []
@@ -147,11 +151,11 @@ class Chats:
     def _prepared(self, name: str, turns: list[Turn], unlearned: int, tools: list[Any] | None) -> _Chat:
         """A chat ready to render, with its learned turns worked out. The first `unlearned` turns are the prompt's.
 
-        Under `literal_specials`, text that spells a special token is disguised, so that it is tokenized as text.
+        Under `literal_specials`, a special token that the chat spells is hidden, so that it is tokenized as text.
         """
         learned = {number for number in range(unlearned, len(turns)) if is_learned(turns[number], name)}
         if not any(says_something(turns[number]) for number in learned):
-            raise bad(name, "has nothing to learn, since the assistant says nothing in it")
+            raise bad_record(name, "has nothing to learn, since the assistant says nothing in it")
         definition = self.definition
         special = specials.added_tokens(definition, only_special=True)
         if definition and self.literal_specials and specials.spells_special(turns, tools, special):
@@ -163,17 +167,20 @@ class Chats:
     def _tokenized(
         self, chat: _Chat, rendered: tuple[str, list[Span]] | InputError, sample: Mapping[str, Any]
     ) -> dict[str, Any] | InputError:
-        """The chat's new fields."""
-        made: dict[str, Any] = {}
+        """The chat's new fields, or the error that makes its sample a bad record."""
+        image_fields: dict[str, Any] = {}
         try:
             if isinstance(rendered, InputError):
                 raise rendered
+            text, spans = rendered
             if self.images:
-                (ids, mask), made[IMAGES_END] = self.images.tokenized(*rendered, chat.definition, sample[IMAGES])
+                ids, mask, images_end = self.images.tokenized(text, spans, chat.definition, sample[IMAGES])
+                image_fields[IMAGES_END] = images_end
             else:
-                ids, mask = masked_tokens(*rendered, chat.definition, specials.added_tokens(self.definition))
+                ids, mask = masked_tokens(text, spans, chat.definition, specials.added_tokens(self.definition))
         except InputError as error:
             return InputError(f'in "{chat.field}", {error.reason}', field=chat.field)
         if not mask.any():
-            return bad(chat.field, "has nothing to learn, since the chat template leaves out what the assistant says")
-        return {FIELD: ids, MASK: mask, **made}
+            problem = "has nothing to learn, since the chat template leaves out what the assistant says"
+            return bad_record(chat.field, problem)
+        return {FIELD: ids, MASK: mask, **image_fields}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +12,19 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 SPEAKERS = ("system", "developer", "user", "assistant")  # The other roles give results, which may be any JSON.
 INSTRUCTORS = ("system", "developer")
 
+_CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+
 
 def says_something(turn: Turn) -> bool:
     """Whether the turn has any text, media, tool call or reasoning."""
     content = turn.get("content") or ""
     text = content if isinstance(content, str) else "".join(part.get("text", "media") for part in content)
-    return bool(
-        text.strip() or any(turn.get(key) for key in ("tool_calls", "function_call", "function_calls", *REASONING))
-    )
+    return bool(text.strip()) or any(turn.get(key) for key in (*_CALL_KEYS, *REASONING))
+
+
+def leading_instructions(turns: list[Turn]) -> list[Turn]:
+    """The turns of the system or the developer with which a chat begins."""
+    return list(itertools.takewhile(lambda turn: turn["role"] in INSTRUCTORS, turns))
 
 
 def text_of(turn: Turn) -> str:

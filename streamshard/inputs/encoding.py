@@ -23,7 +23,7 @@ def of_start(start: bytes, given: str | None = None) -> str:
     return str(found.codec_info.name)
 
 
-def can_be_entered(encoding: str) -> bool:
+def is_splittable(encoding: str) -> bool:
     """Whether ASCII bytes always stand for themselves, so that reading can begin at any line."""
     return encoding.startswith(("utf-8", "ascii", "cp125", "iso8859", "koi8"))
 

@@ -35,7 +35,7 @@ class Lines:
     texts: pa.StringArray
     numbers: npt.NDArray[np.int64]  # within the slice, from 1
     before: Callable[[], int]  # the count of lines before the slice
-    done: int
+    done: int  # how much of the slice's `size` has been read
 
     def line_of(self, row: int) -> int:
         """A row's line number in the file."""
@@ -46,16 +46,16 @@ class Lines:
         return Lines(take(self.texts, np.array(rows, np.int64)), self.numbers[rows], self.before, self.done)
 
 
-def can_be_entered(file: File, options: Options) -> bool:
+def is_splittable(file: File, options: Options) -> bool:
     """Whether reading can begin at any line of the file, so that it can be cut into slices."""
     with opened(file) as stream:
         start = stream.read(_HEAD_BYTES)
-        return not stream.compression and encoding.can_be_entered(encoding.of_start(start, options.encoding))
+        return not stream.compression and encoding.is_splittable(encoding.of_start(start, options.encoding))
 
 
 def split(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a file into byte ranges. Each slice reads the lines that begin in its range."""
-    if file.size <= slice_bytes or options.limit or not can_be_entered(file, options):
+    if file.size <= slice_bytes or options.limit or not is_splittable(file, options):
         return [Slice.whole(file)]
     cuts = [*range(0, file.size, slice_bytes), file.size]
     return [Slice(file, start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]
@@ -72,32 +72,37 @@ def unchecked(slice: Slice, options: Options) -> Iterator[Lines]:
                 reason = f"the line is longer than {MAX_LINE_BYTES >> 20} MiB. Put each sample on a line of its own."
                 raise InputError(reason, file=slice.file.name, line=before() + count + 1)
             raw = pc.split_pattern(byte_ranges.whole(block), b"\n").values
-            raw = raw.slice(0, len(raw) - block.endswith(b"\n"))
+            if block.endswith(b"\n"):
+                raw = raw.slice(0, len(raw) - 1)
             # Files joined with `cat` keep their byte-order marks, so one can begin any line.
             if pc.any(pc.starts_with(raw, "\ufeff")).as_py():
                 raw = pc.replace_substring_regex(raw, b"^(?:\xef\xbb\xbf)+", b"")
-            yield Lines(
-                raw, np.arange(count + 1, count + 1 + len(raw), dtype=np.int64), before, slice.bytes_read(stream)
-            )
+            numbers = np.arange(count + 1, count + 1 + len(raw), dtype=np.int64)
+            yield Lines(raw, numbers, before, slice.bytes_read(stream))
             count += len(raw)
 
 
 def checked(block: Lines, file: File) -> tuple[Lines, list[BadRow]]:
     """The lines that are text and not blank, and those that are not text."""
-    raw = block.texts
-    bad_rows = []
-    if found := faults(raw):
-        for row, (reason, below) in found.items():
-            error = InputError(reason, file=file.name, line=block.line_of(row) + below)
-            bad_rows.append(BadRow(error, raw[row].as_py()))
-        block = block.take([row for row in range(len(raw)) if row not in found])
+    bad_rows = damaged(block, file)
+    if bad_rows:
+        block = block.take([row for row in range(len(block.texts)) if row not in bad_rows])
     texts = block.texts.view(pa.string())
     numbers = block.numbers
     filled = ~blank(texts)
     if not filled.all():
         texts = texts.filter(filled)
         numbers = numbers[filled]
-    return Lines(texts, numbers, block.before, block.done), bad_rows
+    return Lines(texts, numbers, block.before, block.done), list(bad_rows.values())
+
+
+def damaged(block: Lines, file: File) -> dict[int, BadRow]:
+    """The lines that are not text, by their rows in the block."""
+    bad_rows = {}
+    for row, (reason, below) in faults(block.texts).items():
+        error = InputError(reason, file=file.name, line=block.line_of(row) + below)
+        bad_rows[row] = BadRow(error, block.texts[row].as_py())
+    return bad_rows
 
 
 def blank(raw: pa.Array) -> npt.NDArray[np.bool_]:
@@ -109,8 +114,9 @@ def blank(raw: pa.Array) -> npt.NDArray[np.bool_]:
 def faults(raw: pa.BinaryArray) -> dict[int, tuple[str, int]]:
     """For each record that is not text: why, and how many of its lines come before the fault."""
     with contextlib.suppress(pa.ArrowInvalid):
-        raw.cast(pa.string())
-        if np.frombuffer(raw.buffers()[2] or b"", np.uint8).min(initial=1):
+        raw.cast(pa.string())  # Raises unless all is UTF-8.
+        lowest_byte = np.frombuffer(raw.buffers()[2] or b"", np.uint8).min(initial=1)
+        if lowest_byte > 0:
             return {}
     found = {}
     for row, record in enumerate(raw.to_pylist()):
@@ -164,9 +170,10 @@ def with_line_feeds(pieces: Iterator[bytes]) -> Iterator[bytes]:
     """The pieces with every line end made LF, even a CRLF that is cut in two."""
     after_return = False
     for piece in filter(None, pieces):
-        skip = after_return and piece.startswith(b"\n")
+        is_cut_in_two = after_return and piece.startswith(b"\n")
         after_return = piece.endswith(b"\r")
-        piece = piece[skip:]
+        if is_cut_in_two:
+            piece = piece[1:]
         yield piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in piece else piece
 
 
@@ -180,7 +187,8 @@ def _blocks(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
             yield b"".join(ended)
             ended = []
         cut = piece.rfind(b"\n") + 1
-        if sum(map(len, begun)) + (piece.find(b"\n") if cut else len(piece)) > MAX_LINE_BYTES:
+        first_line_end = piece.find(b"\n") if cut else len(piece)
+        if sum(map(len, begun)) + first_line_end > MAX_LINE_BYTES:
             yield None
             return
         if cut:

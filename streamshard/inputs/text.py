@@ -27,32 +27,34 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
         block, bad_rows = lines.checked(raw, slice.file)
         yield from bad_rows
         if len(block.texts):
-            table = pa.table({"text": block.texts}).select(["text"] if options.wants("text") else [])
+            wanted = ["text"] if options.wants("text") else []
+            table = pa.table({"text": block.texts}).select(wanted)
             yield Chunk(table, slice.file.name, block.line_of, "line", ["text"], block.done)
 
 
 def _paragraphs(slice: Slice, options: Options) -> Iterator[lines.Lines]:
     """Joins the lines between blank ones. A chunk's last paragraph is held back, since the next may continue it."""
     held = pa.array([], pa.binary())
-    first = np.zeros(0, np.int64)
-    last = -1
+    held_start = np.zeros(0, np.int64)  # the line on which it begins
+    last_filled = -1  # the last line that was not blank
     for block in lines.unchecked(slice, options):
         filled = ~lines.blank(block.texts)
         if not filled.any():
             continue
         numbers = block.numbers[filled]
-        begins = np.concatenate([np.ones(len(held), bool), np.diff(numbers, prepend=last) > 1])
+        follows_blank = np.diff(numbers, prepend=last_filled) > 1
+        begins = np.concatenate([np.ones(len(held), bool), follows_blank])
         offsets = pa.array([*np.flatnonzero(begins).tolist(), len(begins)], pa.int32())
-        texts = pa.ListArray.from_arrays(offsets, pa.concat_arrays([held, block.texts.filter(filled)]))
-        texts = pc.binary_join(texts, b"\n")
-        starts = np.concatenate([first, numbers])[begins]
-        if pc.binary_length(texts[0]).as_py() > lines.MAX_LINE_BYTES:
+        filled_lines = pa.concat_arrays([held, block.texts.filter(filled)])
+        paragraphs = pc.binary_join(pa.ListArray.from_arrays(offsets, filled_lines), b"\n")
+        starts = np.concatenate([held_start, numbers])[begins]
+        if pc.binary_length(paragraphs[0]).as_py() > lines.MAX_LINE_BYTES:
             raise _too_long("paragraph", slice.file, int(starts[0]))
-        held = texts[-1:]
-        first = starts[-1:]
-        last = numbers[-1]
-        yield lines.Lines(texts[:-1], starts[:-1], int, block.done)
-    yield lines.Lines(held, first, int, slice.size)
+        held = paragraphs[-1:]
+        held_start = starts[-1:]
+        last_filled = numbers[-1]
+        yield lines.Lines(paragraphs[:-1], starts[:-1], before=lambda: 0, done=block.done)
+    yield lines.Lines(held, held_start, before=lambda: 0, done=slice.size)
 
 
 def _file(slice: Slice, options: Options) -> Iterator[lines.Lines]:
@@ -64,7 +66,7 @@ def _file(slice: Slice, options: Options) -> Iterator[lines.Lines]:
             if len(content) > lines.MAX_LINE_BYTES:
                 raise _too_long("file", slice.file, None)
     content = content.removeprefix("\ufeff".encode())
-    yield lines.Lines(pa.array([content], pa.binary()), np.ones(1, np.int64), int, slice.size)
+    yield lines.Lines(pa.array([content], pa.binary()), np.ones(1, np.int64), before=lambda: 0, done=slice.size)
 
 
 def _too_long(what: str, file: File, line: int | None) -> InputError:

@@ -84,7 +84,10 @@ def count_titles(rows: Sequence[Row]) -> int:
     count = len(list(narrow))
     if not count:
         return 0
-    titles, header, body = rows[:count], rows[count], rows[count + 1 :]
+    titles = rows[:count]
+    header = rows[count]
+    body = rows[count + 1 :]
+    # A blank line sets titles apart, unless one follows the header too.
     set_apart = header.line > titles[-1].next_line and not (body and body[0].line > header.next_line)
     if not set_apart and not all(_is_title(row, header) for row in titles):
         return 0
@@ -113,7 +116,7 @@ def doubt(first: Row, body: Sequence[Row]) -> str | None:
     set_apart = len(body) > 1 and body[0].line > first.next_line and body[1].line == body[0].next_line
     if len(first.cells) == 1 and (set_apart or (width_of(body) > 1 and not has_usual_name(first.cells))):
         return f"stands apart from the rows below it. {to_skip}"
-    names_follow = body and body[0].filled > 1 and all(map(_is_usual, filter(None, body[0].cells)))
+    names_follow = body and body[0].filled > 1 and all(map(_is_usual_name, filter(None, body[0].cells)))
     if names_follow and not has_usual_name(first.cells):
         return f"line {body[0].line} looks more like the header. To begin there, pass --skip-lines {body[0].line - 1}."
     if not _reads_as_names(first, [row for row in body if row.cells != first.cells]):
@@ -124,7 +127,7 @@ def doubt(first: Row, body: Sequence[Row]) -> str | None:
 def _reads_as_names(first: Row, body: Sequence[Row]) -> bool:
     """Whether something sets the row apart from the samples below it."""
     heads = [cell for cell in first.cells if cell]
-    usual = [cell for cell in heads if _is_usual(cell)]
+    usual = [cell for cell in heads if _is_usual_name(cell)]
     if len(usual) == len(heads) or _is_from_pandas(first, body):
         return True
     columns = [(head, values) for head, values in zip(first.cells, columns_of(body), strict=False) if head]
@@ -165,7 +168,10 @@ def _counts_from_zero(cells: list[str]) -> bool:
 
 
 def line_of_units(body: Sequence[Row], places: Sequence[int]) -> int | None:
-    """The line of a first row with words, such as units, above the numbers in these columns. They would become text."""
+    """The line of the body's first row, if it has words such as units above the numbers in the columns at `places`.
+
+    Read as a sample, such a row would turn those columns into text.
+    """
     if len(body) < 3 or len(body[0].cells) < width_of(body[1:]):
         return None
     row = body[0]
@@ -192,14 +198,16 @@ def names_of(heads: Sequence[str]) -> tuple[str, ...]:
 
 
 def _kind(cell: str) -> str:
+    """The first of `_KINDS` that the cell fits, or else "name"."""
     return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(cell[:100])), "name")
 
 
 def has_usual_name(cells: Sequence[str]) -> bool:
-    return any(map(_is_usual, cells))
+    """Whether any of the cells is a common name for a column."""
+    return any(map(_is_usual_name, cells))
 
 
-def _is_usual(cell: str) -> bool:
+def _is_usual_name(cell: str) -> bool:
     """Whether the cell is a common name for a column, or ends in one as `userId` and `review_text` do."""
     if _kind(cell) != "name" or cell.count(" ") > 1 or re.search(" [0-9]", cell):
         return False

@@ -13,7 +13,7 @@ from streamshard.inputs import encoding, lines
 from streamshard.inputs.csv import header, quotes, records
 from streamshard.inputs.csv.header import Row, width_of
 from streamshard.inputs.csv.records import Dialect
-from streamshard.inputs.csv.values import DecimalMark, number
+from streamshard.inputs.csv.values import DecimalMark, number_pattern
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.interface import Slice
 from streamshard.inputs.options import Options
@@ -21,12 +21,12 @@ from streamshard.inputs.options import Options
 MAX_COLUMNS = 50_000
 
 _DELIMITERS = ",\t;|"
-_SAMPLE_BYTES = 128 << 10
-_SAMPLE_ROWS = 1000
+_FIRST_BYTES = 128 << 10
+_FIRST_ROWS = 1000
 _JUDGED_ROWS = 200  # for the header and the types of the columns
 _MAX_NAME_CHARACTERS = 16 << 10  # No more of a cell than this is looked at.
 _PIECE_BYTES = 4 << 20
-_NUMBER = {mark: re.compile(number(mark)) for mark in ".,"}
+_NUMBER = {mark: re.compile(number_pattern(mark)) for mark in ".,"}
 _SEPARATOR_LINE = re.compile(rb'(?:\xef\xbb\xbf)?"?sep=([\t -!#-~])"?[,;]*[\r\n]', re.IGNORECASE)
 
 
@@ -46,10 +46,10 @@ class TableLayout:
     decimal: DecimalMark
 
 
-def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
-    """The layout that a file's first rows show, if it has any. `usual` is the delimiter that its name suggests."""
-    sample = _FirstRows.of(file, options, usual)
-    dialect, rows = _best_reading(sample, options, usual)
+def layout_of(file: File, options: Options, suggested: str) -> TableLayout | None:
+    """The layout that a file's first rows show, if it has any. `suggested` is the delimiter of its format."""
+    start = _FirstRows.of(file, options, suggested)
+    dialect, rows = _best_reading(start, options, suggested)
     if not rows:
         return None
     if options.skip_lines is None and rows[0].raw.startswith(b"```"):
@@ -62,13 +62,14 @@ def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
         is_quoted = quotes.tsv_is_quoted(rows[titles:], len(rows[titles].cells) or width_of(rows), numeric)
         if is_quoted is False:
             dialect = replace(dialect, quote="")
-            rows = sample.rows(dialect)
+            rows = start.rows(dialect)
     if _is_padded(rows[titles:], dialect, options):
         dialect = replace(dialect, padded=True)
-        rows = sample.rows(dialect)
+        rows = start.rows(dialect)
 
     first = rows[titles]
-    body = rows[titles + options.header : _JUDGED_ROWS]
+    body_start = titles + 1 if options.header else titles
+    body = rows[body_start:_JUDGED_ROWS]
     if objection := _objection(first, body, options):
         raise InputError(objection, file=file.name, line=first.line)
     heads = first.cells if options.header else [""] * width_of(body)
@@ -82,7 +83,7 @@ def layout_of(file: File, options: Options, usual: str) -> TableLayout | None:
         header=first.raw.strip(b"\r\n") if options.header else b"",
         width=width,
         titles=titles,
-        skip=first.next_line - 1 if options.header else sample.skip,
+        skip=first.next_line - 1 if options.header else start.skip,
         units=header.line_of_units(body, undeclared) if options.header else None,
         numeric=tuple(place for place in numeric if place < len(names)),
         decimal=_decimal_mark(numeric, names, dialect, options),
@@ -95,7 +96,8 @@ def recognises(delimiters: str, start: bytes) -> bool:
     name = r'"?\w[\w .()/%-]{0,40}"?'
     for delimiter in delimiters:
         if re.match(f"{name}(?:[{delimiter}]{name})+[\r\n]", text):
-            rows = _FirstRows("", text.encode(), False, 0, delimiter).rows(Dialect(delimiter))
+            first_rows = _FirstRows(file="", text=text.encode(), complete=False, skip=0, delimiter=delimiter)
+            rows = first_rows.rows(Dialect(delimiter))
             return len(rows) > 1 and len({len(row.cells) for row in rows if row.cells}) == 1
     return False
 
@@ -111,9 +113,9 @@ class _FirstRows:
     delimiter: str | None  # that of --delimiter, or of a first line such as "sep=;"
 
     @staticmethod
-    def of(file: File, options: Options, usual: str) -> _FirstRows:
+    def of(file: File, options: Options, suggested: str) -> _FirstRows:
         """Reads enough of the file to hold a few rows, however long they are."""
-        size = _SAMPLE_BYTES
+        size = _FIRST_BYTES
         while True:
             with opened(file) as stream:
                 pieces = lines.pieces(stream, Slice.whole(file), replace(options, chunk_bytes=size))
@@ -122,26 +124,26 @@ class _FirstRows:
             stated = _SEPARATOR_LINE.match(text)
             skip = int(bool(stated)) if options.skip_lines is None else options.skip_lines
             delimiter = options.delimiter or (stated[1].decode() if stated else None)
-            if (delimiter or usual) == options.quote:
+            if (delimiter or suggested) == options.quote:
                 advice = "Name another quote, or pass --delimiter."
                 raise SettingsError(f"--quote names the delimiter of {file.name}. {advice}")
-            sample = _FirstRows(file.name, text, complete, skip, delimiter)
+            start = _FirstRows(file.name, text, complete, skip, delimiter)
             if complete:
-                return sample
-            rows = sample.rows(_dialect(delimiter or usual, options), most=4)
+                return start
+            rows = start.rows(_dialect(delimiter or suggested, options), most=4)
             if len(rows) == 4 or (rows and size > records.MAX_RECORD_BYTES):
-                return sample
+                return start
             if size > records.MAX_RECORD_BYTES:
                 advice = "Close any open quote, or check --quote and --format."
                 raise InputError(f"no row ends in its first {size >> 20} MiB. {advice}", file=file.name)
             size = min(8 * size, records.MAX_RECORD_BYTES + _PIECE_BYTES)
 
-    def rows(self, dialect: Dialect, most: int = _SAMPLE_ROWS) -> list[Row]:
+    def rows(self, dialect: Dialect, most: int = _FIRST_ROWS) -> list[Row]:
         """The first rows that are not empty."""
         rows: list[Row] = []
-        pieces = (self.text[start : start + _PIECE_BYTES] for start in range(0, len(self.text), _PIECE_BYTES))
+        pieces = (self.text[place : place + _PIECE_BYTES] for place in range(0, len(self.text), _PIECE_BYTES))
         for block in records.blocks(pieces, dialect, self.file, skip=self.skip, complete=self.complete):
-            for row in np.flatnonzero(~block.empty(dialect, 2)).tolist():
+            for row in np.flatnonzero(~block.empty(dialect, width=2)).tolist():
                 written = block.cells[block.first_cells[row] : block.first_cells[row + 1]]
                 cells = [cell[: _MAX_NAME_CHARACTERS + 1].strip() for cell in written[: MAX_COLUMNS + 1].to_pylist()]
                 if any(cells) or not cells:
@@ -152,22 +154,24 @@ class _FirstRows:
 
 
 def _dialect(delimiter: str, options: Options) -> Dialect:
+    """The dialect with this delimiter, and the quote of --quote if that is given."""
     return Dialect(delimiter) if options.quote is None else Dialect(delimiter, options.quote)
 
 
 def _count_titles(rows: Sequence[Row], options: Options) -> int:
+    """How many rows stand above the header. None are sought under --skip-lines or --no-header."""
     return header.count_titles(rows[:_JUDGED_ROWS]) if options.header and options.skip_lines is None else 0
 
 
-def _best_reading(sample: _FirstRows, options: Options, usual: str) -> tuple[Dialect, list[Row]]:
-    """The dialect that gives the most rows the width of the first, and its rows. Refuses a doubt."""
-    if sample.delimiter:
-        dialect = _dialect(sample.delimiter, options)
-        return dialect, sample.rows(dialect)
-    others = [one for one in _DELIMITERS if one not in (usual, options.quote) and one.encode() in sample.text]
-    readings = {one: sample.rows(_dialect(one, options)) for one in [usual, *others]}
-    if not readings[usual]:
-        return _dialect(usual, options), []
+def _best_reading(start: _FirstRows, options: Options, suggested: str) -> tuple[Dialect, list[Row]]:
+    """The dialect that gives the most rows the width of the first, and its rows. A tie is refused."""
+    if start.delimiter:
+        dialect = _dialect(start.delimiter, options)
+        return dialect, start.rows(dialect)
+    others = [one for one in _DELIMITERS if one not in (suggested, options.quote) and one.encode() in start.text]
+    readings = {one: start.rows(_dialect(one, options)) for one in [suggested, *others]}
+    if not readings[suggested]:
+        return _dialect(suggested, options), []
     shares = {one: _even_share(rows, one, options) for one, rows in readings.items()}
     best = max(shares, key=shares.__getitem__)
     rivals = [one for one in shares if one != best and shares[one] == shares[best] > 0]
@@ -176,18 +180,18 @@ def _best_reading(sample: _FirstRows, options: Options, usual: str) -> tuple[Dia
         best = "\t"
         rivals = []
     if not shares[best]:
-        best = usual
-        name = readings[usual][0].raw.strip().rstrip(_DELIMITERS.encode())
-        if len(readings[usual][0].cells) == width_of(readings[usual]) == 1:
+        best = suggested
+        name = readings[suggested][0].raw.strip().rstrip(_DELIMITERS.encode())
+        if len(readings[suggested][0].cells) == width_of(readings[suggested]) == 1:
             rivals = [one for one in others if re.fullmatch(rb'[^"]*[%b][^ "][^"]*' % one.encode(), name)]
-    elif best not in (usual, "\t"):
+    elif best not in (suggested, "\t"):
         # One column of prose has commas too, but then a space follows them, or no row of names stands above.
         signs_of_prose = _is_padded(readings[best], Dialect(best), options) + (not options.header)
-        if signs_of_prose >= (1 if usual == "\t" else 2):
-            rivals.append(usual)
+        if signs_of_prose >= (1 if suggested == "\t" else 2):
+            rivals.append(suggested)
     if rivals:
         reason = f"its delimiter may be {best!r} or {rivals[0]!r}. Pass --delimiter CHAR."
-        raise InputError(reason, file=sample.file)
+        raise InputError(reason, file=start.file)
     return _dialect(best, options), readings[best]
 
 

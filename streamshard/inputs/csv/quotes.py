@@ -30,7 +30,8 @@ def tsv_is_quoted(rows: Sequence[Row], width: int, numeric: Collection[int]) -> 
         return True
     has_strays = b'"' in outside
     has_swallowed = width > 1 and any(_holds_rows(row.raw, Dialect("\t"), width, numeric) for row in rows)
-    has_quoted_names = all(map(_ENCLOSED.fullmatch, filter(None, rows[0].raw.rstrip().split(b"\t"))))
+    names = rows[0].raw.rstrip().split(b"\t")
+    has_quoted_names = all(_ENCLOSED.fullmatch(name) for name in names if name)
     if has_strays or has_swallowed:
         lines_are_rows = all(line.count(b"\t") == width - 1 for line in text.splitlines() if line.strip())
         return False if lines_are_rows and not has_quoted_names else None
@@ -57,8 +58,8 @@ def check(block: Records, dialect: Dialect, width: int, numeric: Collection[int]
 
 def _may_hold_rows(block: Records, dialect: Dialect, width: int) -> Ints:
     """The records of several lines with enough delimiters for `_holds_rows`, which is too slow to try on all."""
-    spans = np.diff(block.lines)
-    if spans.max() < 2:
+    line_counts = np.diff(block.lines)
+    if line_counts.max() < 2:
         return np.zeros(0, np.int64)
     bounds = np.frombuffer(block.raw.buffers()[1], np.int32)
     codes = np.frombuffer(block.raw.buffers()[2], np.uint8)
@@ -66,7 +67,8 @@ def _may_hold_rows(block: Records, dialect: Dialect, width: int) -> Ints:
     if dialect.delimiter == "," and not dialect.padded:
         places = places[codes.take(places + 1, mode="clip") != ord(" ")]
     counts = np.diff(np.searchsorted(places, bounds))
-    return np.flatnonzero((spans > 1) & (4 * counts >= 3 * np.minimum(spans, _JUDGED_LINES) * (width - 1)))
+    counts_if_rows = np.minimum(line_counts, _JUDGED_LINES) * (width - 1)
+    return np.flatnonzero((line_counts > 1) & (4 * counts >= 3 * counts_if_rows))
 
 
 def _holds_rows(record: bytes, dialect: Dialect, width: int, numeric: Collection[int]) -> bool:

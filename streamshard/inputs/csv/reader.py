@@ -25,7 +25,7 @@ from streamshard.inputs.files import File, for_each, opened
 from streamshard.inputs.interface import BadRow, Chunk, Format, Item, LazyChunk, Slice, is_worth_searching
 from streamshard.inputs.options import CHUNK_BYTES, Options
 
-_CODE = r"^\s*(0\d+|\+\d+|\d{20,})\s*$"  # Digits that show a column to be no numbers, whatever its other cells are.
+_CODE = r"^\s*(0\d+|\+\d+|\d{20,})\s*$"  # Such as 007. One of these makes a column text, whatever else it holds.
 _COMPARED_FILES = 256
 _COMPARED_BYTES = 8 << 20
 _CUT_BYTES = 1 << 20  # A file is cut at the last row that ends in a piece of this size.
@@ -40,11 +40,11 @@ class _Detail:
     texts: tuple[str, ...] = ()  # the columns that are text in all files
 
 
-def split(usual: str, file: File, slice_bytes: int, options: Options) -> list[Slice]:
+def split(suggested: str, file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Cuts a large file between rows. That takes a scan from its start, since a line end may be inside quotes."""
-    if not is_worth_searching(file, slice_bytes) or options.limit or not lines.can_be_entered(file, options):
+    if not is_worth_searching(file, slice_bytes) or options.limit or not lines.is_splittable(file, options):
         return [Slice.whole(file)]
-    layout = layout_of(file, options, usual)
+    layout = layout_of(file, options, suggested)
     if layout is None:
         return [Slice.whole(file)]
     starts = [0]
@@ -64,28 +64,32 @@ def split(usual: str, file: File, slice_bytes: int, options: Options) -> list[Sl
     ]
 
 
-def agree(usual: str, slices: Sequence[Slice], options: Options) -> list[Slice]:
-    """Gives each slice its layout and the columns that are text in all files, so a doubt is refused before any work."""
+def agree(suggested: str, slices: Sequence[Slice], options: Options) -> list[Slice]:
+    """Gives each slice its layout, and the columns that are text in all files.
+
+    This runs before any conversion, so a file whose layout is in doubt is refused at once.
+    """
     uncut = [slice.file for slice in slices if not slice.detail]
-    layouts = iter(for_each(lambda file: layout_of(file, options, usual), uncut))
+    layouts = iter(for_each(lambda file: layout_of(file, options, suggested), uncut))
     details = [slice.detail or _Detail(next(layouts)) for slice in slices]
-    tables = [
+    files = [
         (slice.file, detail.layout)
         for slice, detail in zip(slices, details, strict=True)
         if slice.start == 0 and detail.layout
     ]
     if options.header and options.skip_lines is None:
-        _refuse_lacking_headers(tables)
-    _warn_of_titles(tables)
-    texts = _text_columns(tables, options) if len(tables) > 1 else ()
+        _refuse_lacking_headers(files)
+    _warn_of_titles(files)
+    texts = _text_columns(files, options) if len(files) > 1 else ()
     return [replace(slice, detail=replace(detail, texts=texts)) for slice, detail in zip(slices, details, strict=True)]
 
 
-def _refuse_lacking_headers(tables: Sequence[tuple[File, TableLayout]]) -> None:
+def _refuse_lacking_headers(files: Sequence[tuple[File, TableLayout]]) -> None:
     """Refuses a file of text whose names are unlike those of the first file, since its first row may be a sample."""
-    for file, layout in tables[1:]:
-        first_file, first = tables[0]
-        is_unlike = 2 * len(set(layout.names) & set(first.names)) < min(len(layout.names), len(first.names))
+    for file, layout in files[1:]:
+        first_file, first = files[0]
+        shared = set(layout.names) & set(first.names)
+        is_unlike = 2 * len(shared) < min(len(layout.names), len(first.names))
         if is_unlike and not layout.numeric and not has_usual_name(layout.names):
             reason = (
                 f"the row would give the names of the fields, but {first_file.name} has others. If no file has a "
@@ -94,8 +98,9 @@ def _refuse_lacking_headers(tables: Sequence[tuple[File, TableLayout]]) -> None:
             raise InputError(reason, file=file.name, line=layout.skip)
 
 
-def _warn_of_titles(tables: Sequence[tuple[File, TableLayout]]) -> None:
-    titled = [(file, layout) for file, layout in tables if layout.titles]
+def _warn_of_titles(files: Sequence[tuple[File, TableLayout]]) -> None:
+    """Warns, once for all files, that the rows above their headers are left out."""
+    titled = [(file, layout) for file, layout in files if layout.titles]
     if not titled:
         return
     file, layout = titled[0]
@@ -105,9 +110,9 @@ def _warn_of_titles(tables: Sequence[tuple[File, TableLayout]]) -> None:
     warnings.warn(f"{message} Pass --skip-lines N, the number of lines above the header.", stacklevel=1)
 
 
-def _text_columns(tables: Sequence[tuple[File, TableLayout]], options: Options) -> tuple[str, ...]:
+def _text_columns(files: Sequence[tuple[File, TableLayout]], options: Options) -> tuple[str, ...]:
     """The columns to read as text in all files: those that are text where first filled, or have codes like 007."""
-    compared = tables[:: math.ceil(len(tables) / _COMPARED_FILES)]
+    compared = files[:: math.ceil(len(files) / _COMPARED_FILES)]
     is_text: dict[str, bool] = {}
     for file, layout in compared:
         size = _COMPARED_BYTES // len(compared) if is_text else CHUNK_BYTES
@@ -116,13 +121,19 @@ def _text_columns(tables: Sequence[tuple[File, TableLayout]], options: Options) 
             table = _first_table(file, layout, replace(options, chunk_bytes=size))
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if column.type == pa.string():
-                    is_text[name] = is_text.get(name, True) or pc.any(pc.match_substring_regex(column, _CODE)).as_py()
+                    is_text[name] = is_text.get(name, True) or _has_code(column)
                 elif column.type != pa.null():
                     is_text.setdefault(name, False)
     return tuple(name for name, text in is_text.items() if text)
 
 
+def _has_code(column: pa.ChunkedArray) -> bool:
+    """Whether any cell has digits that a number would not keep."""
+    return bool(pc.any(pc.match_substring_regex(column, _CODE)).as_py())
+
+
 def read(slice: Slice, options: Options) -> Iterator[Item]:
+    """Yields the chunks of a slice that `agree` has given its layout."""
     detail: _Detail = slice.detail
     layout = detail.layout
     if layout is None:
@@ -160,15 +171,16 @@ def _first_table(file: File, layout: TableLayout, options: Options) -> pa.Table:
 
 
 def _format(name: str, suffixes: tuple[str, ...], delimiters: str) -> Format:
-    usual = delimiters[0]
+    """A format whose files are recognised by any of these delimiters. Its suffixes suggest the first."""
+    suggested = delimiters[0]
     return Format(
         name,
         suffixes,
-        split=functools.partial(split, usual),
+        split=functools.partial(split, suggested),
         read=read,
         recognises=functools.partial(recognises, delimiters),
         parsed=True,
-        agree=functools.partial(agree, usual),
+        agree=functools.partial(agree, suggested),
         flags=("--encoding", "--no-header", "--delimiter", "--quote", "--decimal", "--skip-lines"),
     )
 

@@ -25,7 +25,7 @@ from streamshard.inputs import byte_ranges
 from streamshard.inputs.csv.values import Mask
 
 MAX_RECORD_BYTES = 64 << 20
-MAX_RECORD_MARKS = 1 << 23  # quotes, delimiters and line ends, each of which takes many times its size to handle
+MAX_RECORD_SIGNS = 1 << 23  # quotes, delimiters and line ends, each of which takes many times its size to handle
 
 _ADVICE = "Close any open quote, pass --quote none, or split the row."
 _CACHED_CELLS = 4096  # So many of Python's strings stay in the processor's cache until Arrow copies them.
@@ -65,6 +65,8 @@ class Records:
 
 
 class _Parsed(NamedTuple):
+    """The whole records in some text. `cells` and `first_cells` are as in `Records`."""
+
     first_lines: Ints  # the line at which each whole record begins, from 0, and then the next one
     cells: pa.StringArray
     first_cells: Ints
@@ -94,12 +96,12 @@ def blocks(
         width: The number of cells in a usual row. Knowing it is faster, and changes no record.
     """
     data = b""
-    read = 0
+    bytes_read = 0
     in_quotes = 0  # the bytes of `data` that are known to end inside quotes
     # Looking one piece ahead keeps a last record without a line end from becoming a block by itself.
     for piece, following in itertools.pairwise(itertools.chain(filter(None, pieces), [b""])):
         final = complete and not following
-        read += len(piece)
+        bytes_read += len(piece)
         data += piece
         if line == 1:
             data = data.removeprefix(codecs.BOM_UTF8)
@@ -113,16 +115,20 @@ def blocks(
             starts = starts[skipped:] - starts[skipped]
             line += skipped
             skip -= skipped
+        # A record with an open quote cannot end before another quote comes, so until then nothing is parsed.
         if final or not in_quotes or data.find(dialect.quote.encode(), in_quotes) >= 0:
-            parsed = _parse_regular(data, starts, dialect, final, width if need_cells else 0)
-            first_lines, cells, first_cells = parsed or _parse(data, starts, dialect, final, need_cells)
+            parsed = _parse_with_arrow(data, starts, dialect, final, width if need_cells else 0)
+            if parsed is None:
+                parsed = _parse_with_python(data, starts, dialect, final, need_cells)
+            first_lines, cells, first_cells = parsed
             bounds = starts[first_lines]
             size = int(bounds[-1])
             in_quotes = int(starts[-1]) - size
             if size:
                 _check_size(data[: bounds[1]], dialect, file, line)
                 raw = byte_ranges.between(data, bounds)
-                yield Records(raw, line + first_lines, cells, first_cells, read - len(data) + size)
+                stop = bytes_read - len(data) + size
+                yield Records(raw, line + first_lines, cells, first_cells, stop)
                 data = data[size:]
                 line += int(first_lines[-1])
         _check_size(data, dialect, file, line)
@@ -141,21 +147,27 @@ def _line_starts(data: bytes, final: bool) -> Ints:
 
 
 def _unquoted_lines(data: bytes, starts: Ints, dialect: Dialect, final: bool) -> Ints | None:
-    """The lines that begin outside quotes, by counting those. None unless each is at a cell's edge or doubled."""
+    """The lines that begin outside quotes, found by counting the quotes before each.
+
+    It is None if counting would mislead, as it does when a quote is neither at a cell's edge nor doubled.
+    """
     if not dialect.quote or dialect.quote.encode() not in data:
         return np.arange(len(starts))
     codes = np.frombuffer(data, np.uint8)[: starts[-1]]
     quotes = np.flatnonzero(codes == ord(dialect.quote))
     is_edge = np.zeros(256, bool)
     is_edge[[_LF, _CR, ord(dialect.delimiter), ord(dialect.quote)]] = True
-    outer = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
-    # Python 3.10 refuses a line with a NUL.
-    if (final and len(quotes) % 2) or b"\0" in data or not is_edge[codes.take(outer, mode="clip")].all():
+    if final and len(quotes) % 2:
+        return None
+    if b"\0" in data:  # Python 3.10 refuses a line with a NUL.
+        return None
+    beside_quotes = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
+    if not is_edge[codes.take(beside_quotes, mode="clip")].all():
         return None
     return np.flatnonzero(np.searchsorted(quotes, starts) % 2 == 0)
 
 
-def _parse_regular(data: bytes, starts: Ints, dialect: Dialect, final: bool, width: int | None) -> _Parsed | None:
+def _parse_with_arrow(data: bytes, starts: Ints, dialect: Dialect, final: bool, width: int | None) -> _Parsed | None:
     """Parses well-formed records of `width` cells with Arrow, or gives None. A width of 0 asks for no cells."""
     if width is None or (width and dialect.padded):
         return None
@@ -187,7 +199,7 @@ def _parse_regular(data: bytes, starts: Ints, dialect: Dialect, final: bool, wid
     return _Parsed(first_lines, by_column.take(by_row), first_cells)
 
 
-def _parse(data: bytes, starts: Ints, dialect: Dialect, final: bool, need_cells: bool) -> _Parsed:
+def _parse_with_python(data: bytes, starts: Ints, dialect: Dialect, final: bool, need_cells: bool) -> _Parsed:
     """Parses any whole records with Python's reader."""
     # The module's limit on a cell is only 128 KiB, and is one for the whole process.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
@@ -238,7 +250,7 @@ def _check_size(record: bytes, dialect: Dialect, file: str, line: int) -> None:
     """Refuses a record, or the start of one, that is past a limit."""
     if len(record) > MAX_RECORD_BYTES:
         raise InputError(f"the row is longer than {MAX_RECORD_BYTES >> 20} MiB. {_ADVICE}", file=file, line=line)
-    marks = f"{dialect.quote}{dialect.delimiter}\r\n".encode()
-    if len(record) > MAX_RECORD_MARKS and sum(map(record.count, marks)) > MAX_RECORD_MARKS:
-        reason = f"the row has more than {MAX_RECORD_MARKS:,} quotes, delimiters and line ends. {_ADVICE}"
+    signs = f"{dialect.quote}{dialect.delimiter}\r\n".encode()
+    if len(record) > MAX_RECORD_SIGNS and sum(map(record.count, signs)) > MAX_RECORD_SIGNS:
+        reason = f"the row has more than {MAX_RECORD_SIGNS:,} quotes, delimiters and line ends. {_ADVICE}"
         raise InputError(reason, file=file, line=line)

@@ -30,10 +30,11 @@ def to_table(
     """The block's samples, their lines, and its bad rows. `known` has the types of the samples before it."""
     if options.quote is None and layout.dialect.quote:
         quotes.check(block, layout.dialect, layout.width, layout.numeric, layout.is_quoted, file)
-    rows, faults = _sound_records(block, layout)
+    rows, faults = _rows_and_faults(block, layout)
     columns = [block.cells.take(block.first_cells[rows] + place) for place in range(len(layout.names))]
-    if total := _total(columns, layout, options, from_top=block.lines[0] == layout.skip + 1):
-        faults[rows[-1]] = total
+    from_top = block.lines[0] == layout.skip + 1
+    if fault := _fault_of_total(columns, layout, options, from_top):
+        faults[rows[-1]] = fault
         rows = rows[:-1]
         columns = [column[:-1] for column in columns]
 
@@ -58,6 +59,7 @@ def to_table(
         BadRow(fault.at(file, fault.line or int(block.lines[row])), block.raw[row].as_py().rstrip(b"\r\n"))
         for row, fault in sorted(faults.items())
     ]
+    # A table from which every column is taken away keeps its number of rows.
     table = pa.table(typed_columns) if typed_columns else pa.table([rows], ["row"]).select([])
     if not kept.all():
         table = table.filter(kept)
@@ -67,6 +69,7 @@ def to_table(
 def _typed(
     column: pa.Array, name: str, known: Mapping[str, pa.DataType], layout: TableLayout, options: Options
 ) -> values.TypedCells:
+    """A column in the type that the user declared, as text if an option needs that, or in the type that it shows."""
     if name in options.types:
         return values.declared(column, name, options.types[name], layout.decimal)
     if name in options.fields.texts:
@@ -74,7 +77,7 @@ def _typed(
     return values.inferred(column, name, known.get(name, pa.null()), layout.decimal)
 
 
-def _sound_records(block: Records, layout: TableLayout) -> tuple[Ints, _Faults]:
+def _rows_and_faults(block: Records, layout: TableLayout) -> tuple[Ints, _Faults]:
     """The records that are rows of the table, and what is wrong with those others that are not empty."""
     count = len(layout.names)
     widths = block.widths
@@ -116,7 +119,9 @@ def _sound_records(block: Records, layout: TableLayout) -> tuple[Ints, _Faults]:
     return np.flatnonzero(kept), faults
 
 
-def _total(columns: list[pa.Array], layout: TableLayout, options: Options, from_top: bool) -> InputError | None:
+def _fault_of_total(
+    columns: list[pa.Array], layout: TableLayout, options: Options, from_top: bool
+) -> InputError | None:
     """The fault of a last row that is called a total and holds the sum of a column."""
     if len(columns[0]) < 3:
         return None

@@ -18,6 +18,7 @@ from streamshard.inputs.json.punctuation import CLOSE_ARRAY, CLOSE_OBJECT, COMMA
 
 BLANK = b" \t\n\xef\xbb\xbf"  # Files joined with `cat` keep their byte-order marks.
 _FILLED = re.compile(b"[^%b]" % BLANK)
+_LISTED = 10  # The most arrays that an error names.
 
 
 class Cutter:
@@ -26,7 +27,8 @@ class Cutter:
     def __init__(self, field: str | None) -> None:
         self.field = field
         self.scanner = punctuation.Scanner()
-        self.of_objects: bool | None = False if field else None  # None until the first byte that is not blank
+        # Whether the records are objects in a row, and not an array's items. None while all has been blank.
+        self.of_objects: bool | None = False if field else None
         self.pending: list[bytes] = []  # the record that has begun
         self.fault: tuple[int, str] | None = None  # the place in the last piece past which nothing can be cut, and why
         self._last_cut = CLOSE_ARRAY  # the bracket or comma before the pending record
@@ -35,7 +37,7 @@ class Cutter:
         self._keys: list[str | None] = []  # of the open containers, from the second level down
         self._level = 0  # that of the open array of records, if there is one
         self._found = False  # whether the current outermost value has had the named array
-        self._arrays: dict[str, None] = {}  # the names of other arrays, for an error
+        self._other_arrays: dict[str, None] = {}  # the names of other arrays, for an error
 
     @property
     def complete(self) -> bool:
@@ -46,14 +48,12 @@ class Cutter:
         """Returns the piece joined to what was left of earlier ones, and where its whole records start and stop."""
         if self.of_objects is None and (first := _FILLED.search(piece)):
             self.of_objects = first[0] != b"["
-        marks = self.scanner.scan(piece, self.field.count(".") + 2 if self.field else 1)
+        deepest = self.field.count(".") + 2 if self.field else 1
+        marks = self.scanner.scan(piece, deepest)
         if self.field:
             marks = marks[self._in_named_arrays(piece, marks)]
         elif self.of_objects:
-            if len(strays := np.flatnonzero((marks.levels < 1) & (marks.signs != COMMA))):
-                self.fault = int(marks.places[strays[0]]), "this bracket closes nothing. Remove it."
-                marks = marks[: strays[0]]
-            marks = marks[(marks.signs == CLOSE_OBJECT) | (marks.signs == CLOSE_ARRAY)]
+            marks = self._ends_of_objects(marks)
         else:
             marks = self._in_only_array(piece, marks)
         return self._between(piece, marks)
@@ -75,17 +75,27 @@ class Cutter:
         if self._last_cut not in (OPEN_ARRAY, COMMA):
             self.pending = []
         kept = cuts.signs != OPEN_ARRAY
+        # An empty array has no record between its brackets.
         for row in np.flatnonzero(opened & (cuts.signs == CLOSE_ARRAY)):
             kept[row] = _FILLED.search(text, starts[row], places[row]) is not None
         # A brace in place of the array's bracket stays with the last record, whose parser will point at it.
-        return text, starts[kept], (places + (cuts.signs == CLOSE_OBJECT))[kept]
+        stops = places + (cuts.signs == CLOSE_OBJECT)
+        return text, starts[kept], stops[kept]
+
+    def _ends_of_objects(self, marks: Punctuation) -> Punctuation:
+        """The brackets that close outermost values. One that closes nothing is a fault."""
+        strays = np.flatnonzero((marks.levels < 1) & (marks.signs != COMMA))
+        if len(strays):
+            self.fault = int(marks.places[strays[0]]), "this bracket closes nothing. Remove it."
+            marks = marks[: strays[0]]
+        return marks[marks.closes]
 
     def _in_only_array(self, piece: bytes, marks: Punctuation) -> Punctuation:
         """The marks up to the end of the document's one array. Any text after that is a fault."""
         after = 0
         if self._ended:
             marks = marks[:0]
-        elif len(ends := np.flatnonzero((marks.signs == CLOSE_ARRAY) | (marks.signs == CLOSE_OBJECT))):
+        elif len(ends := np.flatnonzero(marks.closes)):
             self._ended = True
             after = int(marks.places[ends[0]]) + 1
             marks = marks[: ends[0] + 1]
@@ -117,18 +127,21 @@ class Cutter:
                     choose(index + 1)
                     self._level = 0
             elif sign in (OPEN_ARRAY, OPEN_OBJECT):
-                self._keys[max(level - 2, 0) :] = [punctuation.key_before(text, shift + place)] if level > 1 else []
+                if level > 1:
+                    self._keys[level - 2 :] = [punctuation.key_before(text, shift + place)]
+                else:
+                    self._keys.clear()
                 if sign == OPEN_ARRAY and level > 1 and None not in self._keys:
                     name = ".".join(map(str, self._keys))
                     if name == self.field:
                         self._level = level
                         self._found = True
                         since = index
-                    elif len(self._arrays) < 10:
-                        self._arrays[name] = None
+                    elif len(self._other_arrays) < _LISTED:
+                        self._other_arrays[name] = None
             elif level <= 1:
                 if not self._found:
-                    others = f" It has: {', '.join(self._arrays)}." if self._arrays else ""
+                    others = f" It has: {', '.join(self._other_arrays)}." if self._other_arrays else ""
                     self.fault = place, f'the value that ends here has no array "{self.field}" for --records.{others}'
                     return chosen
                 self._found = False

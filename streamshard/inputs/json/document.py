@@ -14,7 +14,7 @@ from streamshard.errors import InputError
 from streamshard.format.nested import Ints
 from streamshard.inputs import byte_ranges, lines
 from streamshard.inputs.files import opened
-from streamshard.inputs.interface import Item, Slice
+from streamshard.inputs.interface import BadRow, Item, Slice
 from streamshard.inputs.json import parser as json_parser
 from streamshard.inputs.json import tables as json_tables
 from streamshard.inputs.json.cutter import BLANK, Cutter
@@ -55,7 +55,12 @@ class _CutRecords:
             line = self.first_line + self.text.count(b"\n", 0, self.stops[0])
             if b"\n" not in self.record(0).lstrip(BLANK):
                 return lambda row: self.first_record + row, f"line {line}, record"
-        return lambda row: self.line_at(self.stops[row] - len(self.record(row).lstrip(BLANK))), "line"
+        return self._line_of, "line"
+
+    def _line_of(self, row: int) -> int:
+        """The line of a record's first byte that is not blank."""
+        stripped = self.record(row).lstrip(BLANK)
+        return self.line_at(self.stops[row] - len(stripped))
 
 
 def read(slice: Slice, options: Options) -> Iterator[Item]:
@@ -65,12 +70,12 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
     cutter = Cutter(None if named == WHOLE else named)
     blocks = _cut_records(slice, options, cutter)
     # Only the blocks after the first show whether the file is a single object.
-    start = list(itertools.islice(blocks, 1))
-    if start and cutter.of_objects and not named and len(start[0].starts) == 1:
-        start += itertools.islice(blocks, 1)
-        if len(start) == 1 and (advice := wrapper_advice(start[0].record(0))):
+    first = list(itertools.islice(blocks, 1))
+    if first and cutter.of_objects and not named and len(first[0].starts) == 1:
+        first += itertools.islice(blocks, 1)
+        if len(first) == 1 and (advice := wrapper_advice(first[0].record(0))):
             raise InputError(f"it is a single object. {advice} If it is one sample, pass --records {WHOLE}", file=file)
-    for block in itertools.chain(start, blocks):
+    for block in itertools.chain(first, blocks):
         yield json_tables.to_chunk(_texts(block, file), options)
 
 
@@ -82,16 +87,16 @@ def _cut_records(slice: Slice, options: Options, cutter: Cutter) -> Iterator[_Cu
     with opened(slice.file) as stream:
         for piece in lines.with_line_feeds(lines.pieces(stream, slice, options)):
             text, starts, stops = cutter.cut(piece)
-            shift = len(text) - len(piece)
-            block = _CutRecords(
-                text, starts, stops, line - text.count(b"\n", 0, shift), record, slice.bytes_read(stream)
-            )
+            shift = len(text) - len(piece)  # the bytes that were left of earlier pieces
+            first_line = line - text.count(b"\n", 0, shift)
+            block = _CutRecords(text, starts, stops, first_line, record, slice.bytes_read(stream))
             line += piece.count(b"\n")
             record += len(starts)
             if len(starts):
                 yield block
             if cutter.fault:
-                raise InputError(cutter.fault[1], file=file, line=block.line_at(shift + cutter.fault[0]))
+                place, reason = cutter.fault
+                raise InputError(reason, file=file, line=block.line_at(shift + place))
             if sum(map(len, cutter.pending)) > MAX_RECORD_BYTES:
                 raise _unfinished(cutter, file, line, f"is longer than {MAX_RECORD_BYTES >> 20} MiB", "Split it.")
     if not cutter.complete:
@@ -125,7 +130,7 @@ def _texts(block: _CutRecords, file: str) -> json_tables.Texts:
     for row, (reason, below) in lines.faults(raw).items():
         record = block.record(row)
         line = block.line_at(block.starts[row]) + below if unit == "line" else line_of(row)
-        damaged[row] = InputError(reason, file=file, line=line, unit=unit), record.strip()
+        damaged[row] = BadRow(InputError(reason, file=file, line=line, unit=unit), record.strip())
     texts = pc.utf8_trim(json_tables.as_text(raw, damaged), " \t\n\ufeff")
     return json_tables.Texts(texts, file, line_of, unit, block.done, _advice, damaged)
 

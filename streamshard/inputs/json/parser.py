@@ -33,7 +33,10 @@ def parse_record(text: str, advise: Callable[[str], str], spelling: bool) -> Par
         record = ParsedObject(parse(text, advise, decoder))
         record.faults = {}
     except InputError as error:
-        if error.line or (found := _by_field(text, advise, decoder)) is None:
+        if error.line:  # An error of syntax belongs to no one field.
+            raise
+        found = _by_field(text, advise, decoder)
+        if found is None:
             raise
         record = found
     record.data = text.encode()
@@ -44,18 +47,20 @@ def _by_field(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder
     """Parses each field alone, to find those at fault. None if the text is not a series of named fields."""
     data = text.strip().encode()
     cuts = punctuation.Scanner().scan(data, 1).places.tolist()
-    if data[:1] + data[-1:] != b"{}" or cuts[-1] != len(data) - 1 or any(data[cut] != ord(",") for cut in cuts[1:-1]):
+    is_braced = data.startswith(b"{") and data.endswith(b"}") and cuts[-1] == len(data) - 1
+    if not is_braced or any(data[cut] != punctuation.COMMA for cut in cuts[1:-1]):
         return None
     record = ParsedObject()
     record.faults = {}
     for start, stop in itertools.pairwise(cuts):
         member = data[start + 1 : stop].decode().strip()
         try:
-            name = _DECODER.raw_decode(member)[0].encode().decode()  # Fails unless it is valid text.
+            name, _ = _DECODER.raw_decode(member)
+            name.encode()  # Fails unless it is valid text.
         except (ValueError, AttributeError, RecursionError):
             return None
         if name in record:
-            record.faults[name] = _twice(name)
+            record.faults[name] = _repeated_key(name)
         try:
             record.update(parse(f"{{{member}}}", advise, decoder))
         except InputError as fault:
@@ -70,9 +75,9 @@ def _by_field(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder
     return record
 
 
-def depth_of(line: bytes) -> int:
+def depth_of(text: bytes) -> int:
     """How deeply the brackets of a JSON text are nested."""
-    return max((int(marks.levels.max(initial=0)) for marks in punctuation.of_text(line)), default=0)
+    return max((int(marks.levels.max(initial=0)) for marks in punctuation.of_text(text)), default=0)
 
 
 def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | None = None) -> dict[str, Any]:
@@ -87,24 +92,29 @@ def parse(text: str, advise: Callable[[str], str], decoder: json.JSONDecoder | N
         near = text[max(error.pos - 20, 0) : error.pos + 20]
         column = "" if not text or (error.lineno == 1 and "\n" in text) else f" at column {error.colno}"
         problem = f"{error.msg.removesuffix(' at')}{column}, near {near!r}"
-        advice = _cause(text, error.pos) or advise(text)
+        advice = _syntax_advice(text, error.pos) or advise(text)
         raise InputError(f"this is not valid JSON ({problem}). {advice}", line=error.lineno) from None
     except ValueError:
         raise InputError("an integer has too many digits to store. Put it in quotes.") from None
     if not isinstance(sample, dict):
         raise InputError(f"the record is {text.strip()[:40]!r}, not a JSON object. {advise(text)}")
     if _SURROGATE.search(text):
-        for field, value in sample.items():
-            try:
-                json.dumps([field, value], ensure_ascii=False).encode()
-            except UnicodeEncodeError as error:
-                half = f"\\u{ord(error.object[error.start]):x}"
-                reason = f"{json.dumps(field)} holds {half}, half of a character that was cut in two. Remove it."
-                raise InputError(reason, field=field) from None
+        _refuse_surrogates(sample)
     return sample
 
 
-def _cause(text: str, place: int) -> str | None:
+def _refuse_surrogates(sample: dict[str, Any]) -> None:
+    """Refuses a field with half of a surrogate pair, which UTF-8 cannot store."""
+    for field, value in sample.items():
+        try:
+            json.dumps([field, value], ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(error.object[error.start]):x}"
+            reason = f"{json.dumps(field)} holds {half}, half of a character that was cut in two. Remove it."
+            raise InputError(reason, field=field) from None
+
+
+def _syntax_advice(text: str, place: int) -> str | None:
     """Advice for a syntax error at `place`, if it is one of the mistakes that people often make."""
     before = text[:place].rstrip()[-1:]
     after = text[place:].lstrip()[:100]
@@ -129,12 +139,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen = set()
         for key, _ in pairs:
             if key in seen:
-                raise _twice(key)
+                raise _repeated_key(key)
             seen.add(key)
     return result
 
 
-def _twice(key: str) -> InputError:
+def _repeated_key(key: str) -> InputError:
     """The error for a key that appears twice in one object."""
     return InputError(f"{json.dumps(key)} appears twice in one object. Remove one of them.", field=key)
 

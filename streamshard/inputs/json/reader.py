@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from streamshard.errors import InputError
 from streamshard.inputs import encoding, lines
 from streamshard.inputs.files import File, opened
 from streamshard.inputs.interface import Format, Item, Slice
@@ -21,24 +20,51 @@ _FLAGS = ("--encoding", "--records")
 _DOCUMENT = "document"
 _PIECE_BYTES = 64 << 10
 _LOOKED_AT = 4 << 20
+_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(\[\s*)?\{")
+_NEXT_OBJECT = re.compile(rb'}\s*{\s*"')
 
 
 def split_lines(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Splits a .jsonl file by lines, unless it is really an indented document or one array on one line."""
     first, *others = _first_lines(file, options)
-    indented = first in (b"[", b"{", b"[{") and others and others[0].startswith(b"{" if first == b"[" else b'"')
-    is_one_array = re.match(rb"\[\s*(\[\s*)?\{", first) and not others and not _is_chat(first)
-    return _split(file, slice_bytes, options, not indented and not is_one_array)
+    is_document = _is_indented(first, others) or _is_one_array(first, others)
+    return _split(file, slice_bytes, options, by_line=not is_document)
 
 
 def split_document(file: File, slice_bytes: int, options: Options) -> list[Slice]:
     """Keeps a .json file whole, unless each line is a sample: lines can be read in parallel, and skipped."""
     first, *others = _first_lines(file, options)
-    braced = [line.startswith(b"{") and line.endswith(b"}") and not re.search(rb'}\s*{\s*"', line) for line in others]
-    whole = first.endswith(b"}") and not re.search(rb'}\s*{\s*"', first) and others and others[0].startswith(b"{")
-    of_objects = first.startswith(b"{") and (whole or braced == [True, True])
-    of_chats = _is_chat(first) and first.endswith(b"]") and others
-    return _split(file, slice_bytes, options, bool(of_objects or of_chats))
+    has_chat_lines = bool(others) and _is_chat(first) and first.endswith(b"]")
+    return _split(file, slice_bytes, options, by_line=has_chat_lines or _has_object_lines(first, others))
+
+
+def _is_indented(first: bytes, others: list[bytes]) -> bool:
+    """Whether the first line only opens an array or an object, and the next goes on with its first item or key."""
+    if not others:
+        return False
+    if first == b"[":
+        return others[0].startswith(b"{")
+    return first in (b"{", b"[{") and others[0].startswith(b'"')
+
+
+def _is_one_array(first: bytes, others: list[bytes]) -> bool:
+    """Whether a file's only line is an array of objects other than a chat's turns."""
+    return not others and _ARRAY_OF_OBJECTS.match(first) is not None and not _is_chat(first)
+
+
+def _has_object_lines(first: bytes, others: list[bytes]) -> bool:
+    """Whether a file begins with one object on each line."""
+    if not others or not first.startswith(b"{"):
+        return False
+    if _is_one_object(first) and others[0].startswith(b"{"):
+        return True
+    # The first line may be damaged.
+    return len(others) == 2 and all(map(_is_one_object, others))
+
+
+def _is_one_object(line: bytes) -> bool:
+    """Whether a line looks like one whole object."""
+    return line.startswith(b"{") and line.endswith(b"}") and not _NEXT_OBJECT.search(line)
 
 
 def _is_chat(line: bytes) -> bool:
@@ -77,13 +103,12 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
     for block in lines.unchecked(slice, options):
         if (blank := lines.blank(block.texts)).any():
             block = block.take(np.flatnonzero(~blank).tolist())
-        damaged = {
-            row: (InputError(reason, file=slice.file.name, line=block.line_of(row) + below), block.texts[row].as_py())
-            for row, (reason, below) in lines.faults(block.texts).items()
-        }
-        if len(texts := json_tables.as_text(block.texts, damaged)):
-            found = json_tables.Texts(texts, slice.file.name, block.line_of, "line", block.done, _advice, damaged)
-            yield json_tables.to_chunk(found, options)
+        if not len(block.texts):
+            continue
+        damaged = lines.damaged(block, slice.file)
+        texts = json_tables.as_text(block.texts, damaged)
+        records = json_tables.Texts(texts, slice.file.name, block.line_of, "line", block.done, _advice, damaged)
+        yield json_tables.to_chunk(records, options)
 
 
 def _advice(text: str) -> str:

@@ -11,6 +11,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -51,7 +52,11 @@ class Texts:
     unit: str
     done: int
     advise: Callable[[str], str]
-    damaged: Mapping[int, tuple[InputError, bytes]]  # for each row that was not valid text, why, and what it was
+    damaged: Mapping[int, BadRow]  # the rows that were not valid text, each with its bytes
+
+    def locate(self, error: InputError, row: int, advice: str = "") -> InputError:
+        """The error with the place of this row in the file."""
+        return error.at(self.file, self.line_of(row), self.unit, advice)
 
 
 def as_text(raw: pa.BinaryArray, damaged: Collection[int]) -> pa.StringArray:
@@ -99,7 +104,7 @@ def _within_limits(block: Texts) -> tuple[Texts, list[BadRow]]:
     """The records that are small enough to parse, and the others."""
     if len(block.texts) > _MAX_EMPTY_RECORDS and pc.all(pc.equal(block.texts, "{}")).as_py():
         error = InputError(f"more than {_MAX_EMPTY_RECORDS:,} records in a row are empty objects. Remove them.")
-        raise error.at(block.file, block.line_of(0), block.unit)
+        raise block.locate(error, 0)
     long = np.flatnonzero(numbers_of(pc.binary_length(block.texts)) > MAX_VALUES).tolist()
     bad = [row for row in long if _has_too_many_values(block.texts[row].as_buffer())]
     if not bad:
@@ -108,7 +113,7 @@ def _within_limits(block: Texts) -> tuple[Texts, list[BadRow]]:
     for row in bad:
         error = InputError(f"the record has more than {MAX_VALUES:,} values. Split it, or pass --on-error skip.")
         start = block.texts[row].as_buffer()[:_SAVED_BYTES].to_pybytes()
-        bad_rows.append(BadRow(error.at(block.file, block.line_of(row), block.unit), start))
+        bad_rows.append(BadRow(block.locate(error, row), start))
     kept = np.delete(np.arange(len(block.texts)), bad)
     damaged = {int(kept.searchsorted(row)): fault for row, fault in block.damaged.items() if row not in bad}
     rest = replace(
@@ -121,8 +126,7 @@ def _has_too_many_values(text: pa.Buffer) -> bool:
     """Counts without parsing: a comma or an opening bracket comes before each value."""
     count = 0
     for marks in punctuation.of_text(memoryview(text)):
-        precedes_value = (marks.signs != punctuation.CLOSE_OBJECT) & (marks.signs != punctuation.CLOSE_ARRAY)
-        count += int(np.count_nonzero(precedes_value))
+        count += int(np.count_nonzero(~marks.closes))
         if count > MAX_VALUES:
             return True
     return False
@@ -150,7 +154,7 @@ def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
     if _dangerously_deep(joined, texts):
         return None
     try:
-        if _keys_keep_coming(joined, texts):
+        if _has_too_many_keys(joined, texts):
             return None
         table = _read_json(joined, None)
         guessed = pa.struct(table.schema)
@@ -163,7 +167,9 @@ def _parse_with_arrow(texts: pa.StringArray) -> pa.Table | None:
         table.validate(full=True)
     except pa.ArrowException:
         return None
-    return None if any(_may_be_rounded(array) for column in table.columns for array in column.chunks) else table
+    if any(_may_be_rounded(array) for column in table.columns for array in column.chunks):
+        return None
+    return table
 
 
 def _braced(texts: pa.StringArray) -> bool:
@@ -180,14 +186,16 @@ def _read_json(data: pa.Buffer, schema: pa.Schema | None) -> pa.Table:
     )
 
 
-def _keys_keep_coming(joined: pa.Buffer, texts: pa.StringArray) -> bool:
-    """Whether the table would be huge if keys came at the rate of the first lines. A short trial clears most files."""
+def _has_too_many_keys(joined: pa.Buffer, texts: pa.StringArray) -> bool:
+    """Whether the table would be huge if new keys kept coming at the rate of the first lines."""
     if len(texts) <= _TRIAL_LINES:
         return False
-    for lines in (_TRIAL_LINES // 16, _TRIAL_LINES):
-        trial = joined.slice(0, pc.sum(pc.binary_length(texts[:lines])).as_py() + lines)
+    for lines in (_TRIAL_LINES // 16, _TRIAL_LINES):  # The short trial clears most files.
+        size = pc.sum(pc.binary_length(texts[:lines])).as_py() + lines
+        trial = joined.slice(0, size)
         _, keys = _depth_and_keys(pa.struct(_read_json(trial, None).schema))
-        if keys <= lines // 8 or keys * len(texts) ** 2 // lines <= MAX_CELLS:
+        expected_cells = keys * len(texts) ** 2 // lines
+        if keys <= lines // 8 or expected_cells <= MAX_CELLS:
             return False
     return True
 
@@ -205,11 +213,15 @@ def _dangerously_deep(joined: pa.Buffer, texts: pa.StringArray) -> bool:
 
 def _bracket_counts(joined: pa.Buffer, sizes: Ints) -> Ints:
     """How many opening brackets and braces each of the joined lines has."""
-    # "[" and "{" differ in one bit.
     data = np.frombuffer(joined, np.uint8)
-    starts = range(0, len(data), _CACHED_BYTES)
-    brackets = np.concatenate([np.flatnonzero(data[n : n + _CACHED_BYTES] | 0x20 == ord("{")) + n for n in starts])
-    return np.diff(np.searchsorted(brackets, np.cumsum(sizes + 1)), prepend=0)
+    places = []
+    for start in range(0, len(data), _CACHED_BYTES):
+        piece = data[start : start + _CACHED_BYTES]
+        is_opening = (piece | 0x20) == ord("{")  # "[" and "{" differ in one bit.
+        places.append(start + np.flatnonzero(is_opening))
+    line_ends = np.cumsum(sizes + 1)
+    totals = np.searchsorted(np.concatenate(places), line_ends)
+    return np.diff(totals, prepend=0)
 
 
 def _depth_and_keys(type: pa.DataType) -> tuple[int, int]:
@@ -246,19 +258,21 @@ def _records(block: Texts, options: Options) -> Iterator[tuple[int, json_parser.
     """Parses each text, and yields its row with its object or its fault. A fault counts only in a wanted field."""
     spelling = declared.keeps_spelling(options.types)
     for row, text in enumerate(block.texts.to_pylist()):
+        damage = block.damaged.get(row)
         try:
             record = json_parser.parse_record(text, block.advise, spelling)
-            if row in block.damaged:
-                record.data = block.damaged[row][1]
-                record.faults = dict.fromkeys(record.faults, block.damaged[row][0])
-                record.update(dict.fromkeys(record.faults, Unreadable(block.damaged[row][0])))
-            for field, fault in () if options.as_values else record.faults.items():
-                if options.wants(field):
-                    raise fault
+            if damage:
+                record.data = cast(bytes, damage.record)
+                record.faults = dict.fromkeys(record.faults, damage.error)
+                record.update(dict.fromkeys(record.faults, Unreadable(damage.error)))
+            if not options.as_values:
+                for field, fault in record.faults.items():
+                    if options.wants(field):
+                        raise fault
         except InputError as error:
             below = error.line - 1 if error.line and block.unit == "line" else 0
             located = error.at(block.file, block.line_of(row) + below, block.unit)
-            yield row, BadRow(*block.damaged.get(row, (located, text.encode())))
+            yield row, damage or BadRow(located, text.encode())
         else:
             yield row, record
 
@@ -283,9 +297,9 @@ def _parse_with_python(block: Texts, options: Options, earlier: Summary) -> Iter
     try:
         key_paths.count_keys(samples, options.types, set())
     except InputError as error:
-        raise error.at(block.file, block.line_of(rows[error.row or 0]), block.unit) from None
+        raise block.locate(error, rows[error.row or 0]) from None
     builder = bad_records.TableBuilder(earlier, options.types)
     for place, fault in builder.add_values(samples):
-        located = fault.at(block.file, block.line_of(rows[place]), block.unit, bad_records.advice(fault, objects=True))
+        located = block.locate(fault, rows[place], bad_records.advice(fault, objects=True))
         yield BadRow(located, records[place].data)
     yield _chunk(block, builder.table(), [rows[place] for place in builder.kept], fields)

@@ -30,12 +30,9 @@ def wrapper_advice(text: bytes) -> str | None:
     counter = _ArrayCounter(text)
     for start in range(0, len(text), _PIECE_BYTES):
         counter.scan(start)
-        if len(counter.sizes) > _LISTED or counter.steps > _MOST_CONTAINERS:
+        if len(counter.sizes) > _LISTED or counter.entered > _MOST_CONTAINERS:
             break
-    arrays = [
-        f"{json.dumps(name)} ({'at least ' * (name == counter.open)}{size:,} item{'s' * (size > 1)})"
-        for name, size in counter.sizes.items()
-    ]
+    arrays = [counter.describe(name) for name in counter.sizes]
     if len(arrays) == 1:
         return f"If the samples are those of {arrays[0]}, pass --records {shlex.quote(next(iter(counter.sizes)))}."
     if arrays:
@@ -55,10 +52,10 @@ class _ArrayCounter:
         self.text = text
         self.scanner = punctuation.Scanner()
         self.sizes: dict[str, int] = {}
-        self.open: str | None = None  # the array that is being counted
+        self.open_array: str | None = None  # the array that is being counted
         self.values = 1
         self.containers = 0
-        self.steps = 0
+        self.entered = 0  # the containers outside arrays, at any depth
         self._level = 0  # that of the outermost open array
         self._places: list[int] = []  # where the open containers begin, from the second level down
 
@@ -76,28 +73,36 @@ class _ArrayCounter:
         while at < total:
             # Inside an array, the next step is to its end, and outside, to the next container.
             stop = _next(ends[self._level] if self._level else openings, at, total)
-            if self.open is not None:
-                self.sizes[self.open] += int(np.sum(commas[at:stop] & (marks.levels[at:stop] == self._level)))
+            if self.open_array is not None:
+                own_commas = commas[at:stop] & (marks.levels[at:stop] == self._level)
+                self.sizes[self.open_array] += int(np.sum(own_commas))
             if stop == total:
                 return
             if self._level:
                 self._level = 0
-                self.open = None
+                self.open_array = None
             else:
                 self._enter(start + int(marks.places[stop]), int(marks.signs[stop]), int(marks.levels[stop]))
             at = stop + 1
 
+    def describe(self, name: str) -> str:
+        """An array's name and size, for a message."""
+        size = self.sizes[name]
+        bound = "at least " if name == self.open_array else ""
+        unit = "items" if size > 1 else "item"
+        return f"{json.dumps(name)} ({bound}{size:,} {unit})"
+
     def _enter(self, place: int, sign: int, level: int) -> None:
         """Notes a container outside any array, and begins to count it if it is an array of objects."""
-        self.steps += 1
+        self.entered += 1
         self._places[level - 2 :] = [place]
         if sign == OPEN_ARRAY:
             self._level = level
             if len(self.sizes) <= _LISTED and _OPENS_OBJECT.match(self.text, place + 1):
                 keys = [punctuation.key_before(self.text, one) for one in self._places]
                 if None not in keys:
-                    self.open = ".".join(map(str, keys))
-                    self.sizes[self.open] = 1
+                    self.open_array = ".".join(map(str, keys))
+                    self.sizes[self.open_array] = 1
 
 
 def _next(indices: Ints, at: int, otherwise: int) -> int:

@@ -10,23 +10,25 @@ from numpy.typing import ArrayLike, NDArray
 from streamshard.errors import SettingsError
 from streamshard.format.nested import Ints
 
+MAX_SIZE = 2**38  # The most samples that a weighted view or a mix may draw in an epoch.
 
-def as_positions(given: ArrayLike, count: int, user: str) -> Ints:
-    """Checks whole numbers or a mask for `count` samples, and returns positions. Errors name the method `user`."""
+
+def as_positions(given: ArrayLike, count: int, method: str) -> Ints:
+    """Checks whole numbers or a mask for `count` samples, and returns positions. Errors name the `method`."""
     try:
         array = np.asarray(given).ravel()
     except (TypeError, ValueError):
         array = np.array([None])
     if array.dtype == bool:
         if len(array) != count:
-            raise SettingsError(f"{user} was given a mask of {len(array):,} values for {count:,} samples.")
+            raise SettingsError(f"{method} was given a mask of {len(array):,} values for {count:,} samples.")
         return np.flatnonzero(array)
     if (
         array.dtype.kind not in "iuf"
         or (array.dtype.kind != "i" and not (abs(array) < 2**62).all())
         or (array % 1).any()
     ):
-        raise SettingsError(f"{user} needs a list of whole numbers, or a bool for each sample, not {given!r:.80}.")
+        raise SettingsError(f"{method} needs a list of whole numbers, or a bool for each sample, not {given!r:.80}.")
     return array.astype(np.int64)
 
 
@@ -40,10 +42,11 @@ def as_weights(weights: ArrayLike, count: int, of: str) -> NDArray[np.float64]:
     if array.shape != (count,):
         found = f"{len(array):,} weights" if array.ndim == 1 else f"weights of shape {array.shape}"
         raise SettingsError(f"There are {found} for {count:,} {of}. Give one weight for each.")
-    if (bad := ~np.isfinite(array) | (array < 0)).any():
-        raise SettingsError(
-            f"weights[{bad.argmax()}] is {array[bad.argmax()]}. Weights must be finite and not negative."
-        )
+    is_bad = ~np.isfinite(array) | (array < 0)
+    if is_bad.any():
+        first = is_bad.argmax()
+        raise SettingsError(f"weights[{first}] is {array[first]}. Weights must be finite and not negative.")
     if not array.any():
         raise SettingsError("All weights are 0, so the view would be empty. Make at least one positive.")
-    return np.ldexp(array, -int(np.frexp(array.max())[1]), out=array)
+    _, exponent = np.frexp(array.max())
+    return np.ldexp(array, -int(exponent), out=array)

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamshard.errors import InputError, SettingsError
-from streamshard.format.nested import offsets_of
 from streamshard.format.schema import concat
 from streamshard.order.portions import apportion, apportion_within, weigh
 from streamshard.source.views.view import Draw, Portions, Rule, View
@@ -25,14 +24,15 @@ class Balanced(Rule):
         """Gives every class an equal share of the epoch, and returns portions that draw those shares."""
         portions = view.inherited(draw)
         codes, count = self._classes(view, portions)
-        # [classes, portions]: a class's draws are shared among the datasets as its samples were.
+        # A table of classes by portions. A class's draws are shared among the datasets as its samples were.
         sums = [np.bincount(own, one.expected, count) for own, one in zip(codes, portions, strict=True)]
         weights = np.stack(sums, 1, dtype=np.float64)
-        totals = apportion(weights.sum(1) > 0, view.parents[0].size)
-        quotas = apportion_within(np.arange(count).repeat(len(portions)), weights.ravel(), totals)
+        draws_of_class = apportion(weights.sum(1) > 0, view.parents[0].size)
+        class_of_cell = np.arange(count).repeat(len(portions))
+        quotas = apportion_within(class_of_cell, weights.ravel(), draws_of_class).reshape(weights.shape)
         return [
             weigh(one.samples, one.ids, one.expected, int(own.sum()), classes, own)
-            for one, classes, own in zip(portions, codes, quotas.reshape(weights.shape).T, strict=True)
+            for one, classes, own in zip(portions, codes, quotas.T, strict=True)
         ]
 
     def _classes(self, view: View, portions: Portions) -> tuple[list[NDArray[Any]], int]:
@@ -43,5 +43,7 @@ class Balanced(Rule):
             encoded = concat(columns).dictionary_encode("encode")
         except InputError:
             raise SettingsError(f"The sources of this mix hold different types in {self._field!r}.") from None
-        codes = np.asarray(encoded.indices).astype(np.min_scalar_type(len(encoded.dictionary)))
-        return np.split(codes, offsets_of(np.array(list(map(len, columns))))[1:-1]), len(encoded.dictionary)
+        count = len(encoded.dictionary)
+        codes = np.asarray(encoded.indices).astype(np.min_scalar_type(count))
+        ends = np.cumsum([len(column) for column in columns])
+        return np.split(codes, ends[:-1]), count

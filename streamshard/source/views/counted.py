@@ -33,7 +33,8 @@ class Count:
         return np.asarray(-(-steps * self.step.numerator // self.step.denominator))
 
 
-Counts = Mapping[str, Sequence[Count]]  # By stored length. Where several files share one, the largest count holds.
+# By the name of a stored length. Where several files share one length, the largest count holds.
+Counts = Mapping[str, Sequence[Count]]
 
 
 class CountedDataset(StoredDataset):
@@ -45,8 +46,8 @@ class CountedDataset(StoredDataset):
         self.summary = part.summary
         self.truncated_to = part.truncated_to
         self.cuts_several_lengths = part.cuts_several_lengths
-        ways = {name: [(one.least, one.most, str(one.step)) for one in counts[name]] for name in sorted(counts)}
-        self.counted = f"{part.counted}{ways}"
+        described = {name: [(one.least, one.most, str(one.step)) for one in counts[name]] for name in sorted(counts)}
+        self.counted = f"{part.counted}{described}"  # Cursors and saved plans hold a digest of this text.
         first = counts.get(part.manifest.indexing.length or "")
         self._counts = {**counts, LENGTH: first} if first else counts
         self._counted_columns: dict[str, NDArray[Any]] = {}

@@ -12,9 +12,8 @@ from streamshard.arguments import whole_number
 from streamshard.errors import SettingsError
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, apportion
-from streamshard.source.views.arguments import as_weights
-from streamshard.source.views.view import Draw, Portions, Rule, View
-from streamshard.source.views.weighted import MAX_SIZE
+from streamshard.source.views.arguments import MAX_SIZE, as_weights
+from streamshard.source.views.view import Draw, Portions, Rule, View, resized_to
 
 
 class Mix(Rule):
@@ -45,17 +44,19 @@ class Mix(Rule):
             if not total and (weights[number] or not weights.any()):
                 label = self.names[number] if self.names else number
                 raise SettingsError(f"Source {label} of the mix is empty: it has no {self._by}. Leave it out.")
-        wanted = apportion(weights, self._size or sum(totals)).tolist()
+        shares = apportion(weights, self._size or sum(totals)).tolist()
         portions: list[Portion] = []
-        for population, own, total, share in zip(populations, tokens, totals, wanted, strict=True):
+        for population, own_tokens, total, share in zip(populations, tokens, totals, shares, strict=True):
             size = (population.size * share + total // 2) // max(1, total)
-            sizes = np.array([portion.size for portion in population.portions])
-            resized = map(
-                Portion.resized, population.portions, (apportion(sizes, size) if size else 0 * sizes).tolist()
-            )
-            quotas = apportion(np.array(own), share).tolist() if own and share else [None] * len(sizes)
-            portions += (replace(one, tokens=quota) if own else one for one, quota in zip(resized, quotas, strict=True))
+            resized = resized_to(population.portions, size)
+            portions += _with_exact_tokens(resized, own_tokens, share) if own_tokens else resized
         return portions
+
+
+def _with_exact_tokens(portions: Portions, tokens: list[int], share: int) -> Portions:
+    """Divides a source's `share` of tokens among its portions, in proportion to the `tokens` that each has."""
+    quotas = apportion(np.array(tokens), share).tolist() if share else [None] * len(portions)
+    return [replace(portion, tokens=quota) for portion, quota in zip(portions, quotas, strict=True)]
 
 
 def tokens_of(population: Population) -> list[int]:
@@ -63,7 +64,9 @@ def tokens_of(population: Population) -> list[int]:
     tokens = []
     for selection, portion in zip(population.selections, population.portions, strict=True):
         if portion.shares is None:
-            tokens.append(int(selection.costs(None).sums.sum()) * portion.size // max(1, portion.count))
+            in_one_pass = int(selection.costs(None).sums.sum())
+            tokens.append(in_one_pass * portion.size // max(1, portion.count))
         else:
-            tokens.append(round(np.cumsum(selection.index.lengths(portion.candidates) * portion.expected)[-1]))
+            by_sample = selection.index.lengths(portion.candidates) * portion.expected
+            tokens.append(round(np.cumsum(by_sample)[-1]))  # A running sum comes out the same on every machine.
     return tokens

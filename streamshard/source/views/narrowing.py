@@ -55,24 +55,26 @@ def beneath(view: View) -> Iterator[View]:
 
 
 def widened(view: View, numbers: Container[int], around: View | None = None) -> tuple[View, tuple[int, ...]]:
-    """Returns a view with only the filters of these numbers, less any that a sample of `around` fails, and theirs.
+    """Makes a view again with only some of its filters. Returns it, and the numbers of the filters that it has kept.
 
-    A list counts positions in the view beneath it, so it is left out as soon as any filter there is.
+    Filters are numbered from the lowest up. One is kept if it is among the `numbers`, and every sample of `around`
+    passes it. A list counts positions in the view beneath it, so it is left out as soon as any filter there is.
     """
-    made, *steps = reversed(list(_steps_of(view)))
+    made, *above = reversed(list(_chain_of(view)))
     kept: list[int] = []
     number = 0
-    for step in steps:
-        assert step.rule
-        is_intact = len(kept) == number
-        if not step.rule.narrows or (number in numbers and (is_intact or not step.rule.is_list)):
-            one = step if is_intact else View([made], step.rule)
-            if not step.rule.narrows:
-                made = one
-            elif around is None or not any(map(len, _only_in(around, one))):
-                made = one
+    for one in above:
+        assert one.rule
+        is_intact = len(kept) == number  # No filter beneath has been left out.
+        if not one.rule.narrows:
+            made = one if is_intact else View([made], one.rule)
+            continue
+        if number in numbers and (is_intact or not one.rule.is_list):
+            filtered = one if is_intact else View([made], one.rule)
+            if around is None or _lies_within(around, filtered):
+                made = filtered
                 kept.append(number)
-        number += step.rule.narrows
+        number += 1
     return made, tuple(kept)
 
 
@@ -91,7 +93,7 @@ def counts_of(view: View) -> Counts:
 
 def can_be_remade(view: View) -> bool:
     """Whether a view has a list that may grow, or a mix whose sources may be narrowed."""
-    return any(one.rule and (one.rule.is_list or isinstance(one.rule, Mix)) for one in _steps_of(view))
+    return any(one.rule and (one.rule.is_list or isinstance(one.rule, Mix)) for one in _chain_of(view))
 
 
 def find(view: View, is_sought: Callable[[View], bool], left_out: Ints, counts: Counts) -> View | None:
@@ -99,37 +101,52 @@ def find(view: View, is_sought: Callable[[View], bool], left_out: Ints, counts: 
 
     `left_out` are ids that it lacked, and `counts` are its own, or empty if the cursor does not tell.
     """
-    if found := next((one for one in beneath(view) if counts in ((), counts_of(one)) and is_sought(one)), None):
-        return found
+    for one in beneath(view):
+        if _may_have_counts(one, counts) and is_sought(one):
+            return one
     known = _MADE.setdefault(view, {})
     if counts in known and is_sought(known[counts]):
         return known[counts]
     for one in filter(is_sought, _remade(view, left_out, counts)):
-        if not any(map(len, _only_in(view, one))):
+        if _lies_within(view, one):
             known[counts] = one
             return one
     return None
+
+
+def _may_have_counts(view: View, counts: Counts) -> bool:
+    """Whether a view has these counts, or they are empty because the cursor does not tell them."""
+    return not counts or counts_of(view) == counts
 
 
 def _remade(view: View, left_out: Ints, counts: Counts) -> Iterator[View]:
     """Yields views with these counts that the user may have replaced by this one."""
     for one in beneath(view):
         for made in _with_other_ids(one, left_out, sum(counts)):
-            if made and counts in ((), counts_of(made)):
+            if made and _may_have_counts(made, counts):
                 yield made
-    if len(counts) == len(view.parts) and (mix := _with_wider_sources(one, left_out, counts)):
+    *_, widest = beneath(view)
+    if len(counts) == len(view.parts) and (mix := _with_wider_sources(widest, left_out, counts)):
         yield mix
 
 
 def _with_other_ids(view: View, left_out: Ints, count: int) -> Iterator[View | None]:
-    """Yields the view less some ids, and with those or the first of its own in place of its last list."""
+    """Yields up to three guesses at an earlier view of `count` samples, with None for one that would be empty.
+
+    They are the view less the ids `left_out`, the view with those ids in place of its last list, and the view with only
+    the beginning of that list.
+    """
     if len(left_out) and sum(counts_of(view)) > count:
         yield without(view, left_out)
-    if not (unlisted := view.unlisted) or (excluded := sum(counts_of(unlisted)) - count) < 0:
+    unlisted = view.unlisted
+    if unlisted is None:
+        return
+    excluded = sum(counts_of(unlisted)) - count
+    if excluded < 0:
         return
     yield without(unlisted, left_out)
     if count:
-        rule = next(one.rule for one in _steps_of(view) if isinstance(one.rule, Subset))
+        rule = next(one.rule for one in _chain_of(view) if isinstance(one.rule, Subset))
         yield without(unlisted, np.sort(rule.excluded_in_order(unlisted)[:excluded]))
 
 
@@ -147,15 +164,16 @@ def _with_wider_sources(view: View, left_out: Ints, counts: Counts) -> View | No
         own = counts[first:end]
         ids = left_out[left_out >= view.first_ids[first]] - view.first_ids[first]
         wider = itertools.chain(beneath(parent), _remade(parent, ids, own))
-        if not (found := next((one for one in wider if counts_of(one) == own), None)):
+        found = next((one for one in wider if counts_of(one) == own), None)
+        if found is None:
             return None
         parents.append(found)
         first = end
     return View(parents, view.rule)
 
 
-def _steps_of(view: View) -> Iterator[View]:
-    """Yields a view, and each beneath it from which only filters and changes to lengths lead up to it."""
+def _chain_of(view: View) -> Iterator[View]:
+    """Yields a view and then its ancestors, down to the first that is neither a filter nor a change to lengths."""
     yield view
     while view.rule and (view.rule.narrows or view.rule.changes_lengths):
         view = view.parents[0]
@@ -165,7 +183,8 @@ def _steps_of(view: View) -> Iterator[View]:
 def encode_ids(ids: Ints) -> bytes:
     """Compresses rising ids for a cursor. Their gaps compress best with all first bytes together, and so on."""
     gaps = np.diff(ids, prepend=0).astype("<i8")
-    return zlib.compress(gaps.view(np.uint8).reshape(-1, 8).T.tobytes()) if len(ids) else b""
+    planes = gaps.view(np.uint8).reshape(-1, 8).T
+    return zlib.compress(planes.tobytes()) if len(ids) else b""
 
 
 def decode_ids(records: Iterable[bytes], known: Ints | None = None) -> Ints:
@@ -173,10 +192,12 @@ def decode_ids(records: Iterable[bytes], known: Ints | None = None) -> Ints:
     found = [np.zeros(0, np.int64) if known is None else known]
     for record in filter(None, records):
         try:
-            planes = np.frombuffer(zlib.decompressobj().decompress(record, _MOST_BYTES), np.uint8).reshape(8, -1)
+            raw = zlib.decompressobj().decompress(record, _MOST_BYTES)
+            planes = np.frombuffer(raw, np.uint8).reshape(8, -1)
         except (zlib.error, ValueError):
             raise CursorMismatchError("The cursor is damaged: its list of removed samples cannot be read.") from None
-        found.append(np.cumsum(planes.T.copy().view("<i8")))
+        gaps = planes.T.copy().view("<i8")
+        found.append(np.cumsum(gaps))
     return distinct(*found)
 
 
@@ -193,8 +214,10 @@ def record_of(view: View, earlier: Iterable[bytes], room: int, lists_only: bool 
             continue
         pairs = zip(_only_in(wider, own), own.first_ids, strict=False)
         ids = np.concatenate([first + start + as_array(lost) for lost, start in pairs])
-        longer = encode_ids(np.setdiff1d(decode_ids([record], ids), known, assume_unique=True))
-        record = longer if len(longer) <= room else record
+        with_recorded = decode_ids([record], ids)
+        longer = encode_ids(np.setdiff1d(with_recorded, known, assume_unique=True))
+        if len(longer) <= room:
+            record = longer
     return record
 
 
@@ -203,16 +226,21 @@ def _last_filters(view: View, lists_only: bool) -> Iterator[tuple[int, View]]:
 
     A mix with no filter on top has those of its sources.
     """
-    steps = list(_steps_of(view))
-    filters = [one for one in steps if one.rule and one.rule.narrows]
+    chain = list(_chain_of(view))
+    filters = [one for one in chain if one.rule and one.rule.narrows]
     lists = [one for one in filters if one.rule and one.rule.is_list]
     for one in dict.fromkeys(lists[:1] if lists_only else lists[:1] + filters[:1]):
         yield 0, one
-    if not filters and isinstance(steps[-1].rule, Mix):
+    if not filters and isinstance(chain[-1].rule, Mix):
         first = 0
-        for parent in steps[-1].parents:
+        for parent in chain[-1].parents:
             yield from ((first + start, one) for start, one in _last_filters(parent, lists_only))
             first += int(parent.first_ids[-1])
+
+
+def _lies_within(view: View, other: View) -> bool:
+    """Whether the other view has every sample of this one."""
+    return not any(map(len, _only_in(view, other)))
 
 
 def _only_in(view: View, other: View) -> Iterator[IdSet]:

@@ -69,7 +69,8 @@ class Sampled(Rule):
         drawn = self._sampler
         if not isinstance(drawn, _Drawn):
             drawn = self._as_arrays(self._iterate(drawn, samples, draw))
-        if len(outside := np.flatnonzero((drawn.positions < 0) | (drawn.positions >= samples))):
+        outside = np.flatnonzero((drawn.positions < 0) | (drawn.positions >= samples))
+        if len(outside):
             first = outside[0]
             place = "" if drawn.offsets is None else f" in batch {np.searchsorted(drawn.offsets, first, 'right') - 1}"
             raise SettingsError(
@@ -81,7 +82,8 @@ class Sampled(Rule):
     def _iterate(self, original: Iterable[Any], samples: int, draw: Draw) -> list[Any]:
         """Lists what a seeded copy of the sampler yields in one epoch. Raises if it is empty or never ends."""
         key = key_of("sampler", *draw)
-        limit, stated = _PASSES * samples + 1_000_000, 0
+        limit = _PASSES * samples + 1_000_000
+        stated = 0
         with seeded(key):
             sampler = _seeded_copy(original, key, draw.epoch)
             with contextlib.suppress(TypeError, NotImplementedError):
@@ -129,9 +131,9 @@ def _one_of_each_type(drawn: list[Any]) -> Iterable[Any]:
 
 
 def _copied_batches(batches: Iterator[Any], stated: int, limit: int) -> tuple[list[Any], bool]:
-    """The batches as new lists, since a sampler may reuse its own, and whether they end.
+    """Copies the batches into new lists, since a sampler may reuse its own. Returns those, and whether they ended.
 
-    They are taken not to if those beyond the `stated` number hold `limit` positions.
+    The sampler is taken to be endless once the batches beyond its `stated` length hold `limit` positions.
     """
     copies: list[Any] = []
     for batch in batches:
@@ -178,15 +180,18 @@ def _seeded_copy(value: Any, key: int, epoch: int, outermost: bool = True) -> An
         return np.random.Generator(np.random.PCG64(key))
     if isinstance(value, np.random.RandomState) or type(value) is random.Random:
         return type(value)(key >> 32)
-    if isinstance(value, np.ndarray | torch.Tensor):
-        return value.copy() if isinstance(value, np.ndarray) else value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, torch.Tensor):
+        return value.clone()
     if type(value) is dict:
-        return {name: _seeded_copy(item, key_of(key, n), epoch, False) for n, (name, item) in enumerate(value.items())}
+        items = enumerate(value.items())
+        return {name: _seeded_copy(item, key_of(key, n), epoch, outermost=False) for n, (name, item) in items}
     if type(value) is list:
-        nested = value and isinstance(value[0], list | np.ndarray | torch.utils.data.Sampler)
-        return (
-            [_seeded_copy(item, key_of(key, n), epoch, False) for n, item in enumerate(value)] if nested else [*value]
-        )
+        is_nested = value and isinstance(value[0], list | np.ndarray | torch.utils.data.Sampler)
+        if not is_nested:
+            return value.copy()
+        return [_seeded_copy(item, key_of(key, n), epoch, outermost=False) for n, item in enumerate(value)]
     if not (outermost or isinstance(value, torch.utils.data.Sampler)) or not hasattr(value, "__dict__"):
         return value
     if {"num_replicas", "world_size", "rank"} & {name.lstrip("_") for name in vars(value)}:

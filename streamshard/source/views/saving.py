@@ -49,7 +49,7 @@ def _save(view: View, measures: Collection[Measure]) -> Iterator[str]:
 
 
 def _measures_of_parents(view: View, measures: Collection[Measure]) -> Collection[Measure]:
-    """Returns the measures for which a view uses its parents' costs, which are so worth saving."""
+    """Returns the measures under which a view uses its parents' costs, so that those costs are worth saving."""
     if isinstance(view.rule, Filter) or (view.rule and view.rule.changes_lengths):
         return ()
     if len(view.parents) > 1:  # A mix by tokens adds up the lengths of its sources.

@@ -23,11 +23,6 @@ _HASHED_AT_ONCE = 1 << 15  # So few stay in the processor's cache, which is seve
 class Split(Filter):
     """The filter for one side of a split: the fraction if `held_out`, and otherwise the rest."""
 
-    _limit: np.uint64
-    _seed: int
-    _by: str
-    _held_out: bool
-
     def __init__(self, fraction: float, seed: int, by: str, held_out: bool) -> None:
         if not is_real(fraction) or not 0 < float(fraction) < 1:
             raise SettingsError(f"split takes a fraction between 0 and 1, not {fraction!r}.")
@@ -36,10 +31,11 @@ class Split(Filter):
         self._limit = np.uint64(int(float(fraction) * 2**64))
         self._seed = whole_number(seed, "seed", -(2**63), 2**64 - 1)
         self._by = by
-        self.reads = [] if by in _BY_POSITION else [by]
         self._held_out = held_out
-        self.needs_order_2 = by not in _BY_POSITION
-        units = f"values of {by!r}" if self.needs_order_2 else f"{by}s"
+        by_field = by not in _BY_POSITION
+        self.reads = [by] if by_field else []
+        self.needs_order_2 = by_field
+        units = f"values of {by!r}" if by_field else f"{by}s"
         advice = 'Use by="sample".' if by == "block" else "Use another fraction or seed."
         self.empty = f"There are too few {units} to split off {fraction}: one side would be empty. {advice}"
 
@@ -59,20 +55,20 @@ class Split(Filter):
 
     def _hashes(self, view: View, part: int, key: int) -> Iterator[NDArray[np.uint64]]:
         """Yields a hash for each stored sample of a part, in chunks: of its id, its block or its field's value."""
-        contents = view.parts[part].manifest
+        manifest = view.parts[part].manifest
         if self._by not in _BY_POSITION:
             try:
                 yield from (_hashes_of_values(key, column) for column in view.parts[part].column_in_chunks(self._by))
             except SettingsError as error:
                 raise SettingsError(f'split takes by="sample", by="block" or an index field. {error}') from None
             return
-        for start in range(0, contents.samples, _HASHED_AT_ONCE):
-            end = min(start + _HASHED_AT_ONCE, contents.samples)
+        for start in range(0, manifest.samples, _HASHED_AT_ONCE):
+            end = min(start + _HASHED_AT_ONCE, manifest.samples)
             if self._by == "sample":
                 yield hashes(key, np.arange(start, end))
             else:
-                first, last = np.searchsorted(contents.first_samples, [start, end - 1], "right") - 1
-                counts = np.diff(contents.first_samples[first : last + 2].clip(start, end))
+                first, last = np.searchsorted(manifest.first_samples, [start, end - 1], "right") - 1
+                counts = np.diff(manifest.first_samples[first : last + 2].clip(start, end))
                 yield hashes(key, np.arange(first, last + 1)).repeat(counts)
 
 
@@ -81,11 +77,16 @@ def _hashes_of_values(key: int, column: pa.Array) -> NDArray[np.uint64]:
     if pa.types.is_integer(column.type) and not column.null_count:
         return hashes(key, np.asarray(column))
     encoded = column.dictionary_encode("encode")
-    values = (
-        int(one) if isinstance(one, float) and one.is_integer() else one for one in encoded.dictionary.to_pylist()
-    )
-    numbers = [one % 2**64 if isinstance(one, int) else key_of(str(one)) for one in values]
-    return np.asarray(hashes(key, np.array(numbers, np.uint64).view(np.int64))[np.asarray(encoded.indices)])
+    numbers = np.array([_as_number(value) for value in encoded.dictionary.to_pylist()], np.uint64)
+    of_distinct = hashes(key, numbers.view(np.int64))
+    return np.asarray(of_distinct[np.asarray(encoded.indices)])
+
+
+def _as_number(value: object) -> int:
+    """Returns 64 bits that stand for a value. A whole number has the same as an integer and as a float."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value % 2**64 if isinstance(value, int) else key_of(str(value))
 
 
 def _splits_in(view: View) -> int:

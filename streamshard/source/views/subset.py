@@ -30,29 +30,31 @@ class Subset(Filter):
         self.empty = f"{name} leaves no sample, so the view would be empty."
         marks = [np.zeros(part.manifest.samples, bool) for part in parent.parts]
         # Where the parent draws samples, a mark for each cannot say how many of its copies were chosen.
-        counted = not exclude and (
-            parent.per_epoch or not all(one.is_filter for one in parent.population(Draw()).portions)
-        )
-        self._draws: list[tuple[Ints, Ints]] = []
-        every = [np.zeros(0, np.int64)]
+        parent_draws = parent.per_epoch or not all(portion.is_filter for portion in parent.portions)
+        counts_copies = parent_draws and not exclude
+        all_positions = [np.zeros(0, np.int64)]
         listed = [np.zeros(0, np.uint8)]
         room = _MOST_IN_ORDER if exclude else 0
-        for positions in _in_chunks(mask_or_ids, parent.size, name):
-            if (outside := (positions < 0) | (positions >= parent.size)).any():
+        for positions in _positions_in_chunks(mask_or_ids, parent.size, name):
+            outside = (positions < 0) | (positions >= parent.size)
+            if outside.any():
                 raise SettingsError(
                     f"{name} was given position {positions[outside][0]}, but there are {parent.size:,} samples."
                 )
-            every += [positions] * counted
+            if counts_copies:
+                all_positions.append(positions)
             parts, ids = parent.locate(positions)
             for part in np.unique(parts).tolist():
                 marks[part][ids[parts == part]] = True
             if room > 0:
-                listed.append((parent.first_ids[parts] + ids).astype(np.min_scalar_type(parent.first_ids[-1])))
+                end_to_end = parent.first_ids[parts] + ids
+                listed.append(end_to_end.astype(np.min_scalar_type(parent.first_ids[-1])))
                 room -= len(ids)
-        self._listed = np.concatenate(listed)
+        self._listed = np.concatenate(listed)  # The first excluded ids, in the order of the list.
         self._first_ids = parent.first_ids
-        if counted:
-            parts, ids = parent.locate(distinct(*every))
+        self._draws: list[tuple[Ints, Ints]] = []  # For each part: the chosen ids, and the copies of each.
+        if counts_copies:
+            parts, ids = parent.locate(distinct(*all_positions))
             self._draws = [np.unique(ids[parts == n], return_counts=True) for n in range(len(marks))]
         self._chosen = [
             IdSet.of((own[n : n + AT_ONCE] for n in range(0, len(own), AT_ONCE)), len(own)) for own in marks
@@ -60,11 +62,13 @@ class Subset(Filter):
 
     def apply(self, view: View, draw: Draw) -> Portions:
         """Returns the chosen samples. Where the parent repeats samples, each comes as often as it was chosen."""
+        if not self._draws:
+            return super().apply(view, draw)
         portions = []
-        for part, (ids, counts) in zip(view.parts, self._draws, strict=False):
+        for part, (ids, counts) in zip(view.parts, self._draws, strict=True):
             stored = ids < part.manifest.samples
             portions.append(weigh(part.manifest.samples, ids[stored], counts[stored], int(counts[stored].sum())))
-        return portions or super().apply(view, draw)
+        return portions
 
     def excluded_in_order(self, view: View) -> Ints:
         """Returns those of a view's samples that the list excludes, each once and in the list's order."""
@@ -90,8 +94,10 @@ class Subset(Filter):
             yield self._chosen[part].marks(start, min(start + AT_ONCE, samples)) != self._exclude
 
 
-def _in_chunks(given: ArrayLike, count: int, name: str) -> Iterator[Ints]:
+def _positions_in_chunks(given: ArrayLike, count: int, name: str) -> Iterator[Ints]:
     """Yields the positions that a mask or a list chooses among `count` samples, a chunk at a time."""
     if isinstance(given, np.ndarray) and given.dtype == bool and given.shape == (count,):
         return (start + np.flatnonzero(given[start : start + AT_ONCE]) for start in range(0, count, AT_ONCE))
-    return in_chunks(as_positions(list(given) if isinstance(given, set | frozenset) else given, count, name))
+    if isinstance(given, set | frozenset):
+        given = list(given)
+    return in_chunks(as_positions(given, count, name))

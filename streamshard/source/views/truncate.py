@@ -78,7 +78,8 @@ class TruncatedDataset(StoredDataset):
         self._whole: StoredDataset = part._whole if isinstance(part, TruncatedDataset) else part
         earlier = list(part._asked) if isinstance(part, TruncatedDataset) else []
         if earlier and earlier[-1].is_plain and cuts.is_plain:
-            cuts = replace(cuts, most=min(cuts.most, earlier.pop().most))
+            last = earlier.pop()  # Two plain cuts in a row count as one.
+            cuts = replace(cuts, most=min(cuts.most, last.most))
         self._asked: list[Cuts] = [*earlier, cuts]
         if cuts.is_plain and not earlier:
             self.truncated_to = cuts.most
@@ -86,15 +87,17 @@ class TruncatedDataset(StoredDataset):
         else:
             self.truncated_to = repr([(one.most, one.keeps_end, one.lengths, one.alone) for one in self._asked])
         self._cuts = [one for one in self._asked if one.shortens(self.summary)]
-        fields = self.summary.fields
-        limits = {path: _limit(self._asked, path) for path, field in fields.items() if field.largest}
-        shorter = {path: _shortened(fields[path], most) for path, most in limits.items() if most}
-        self.summary = replace(self.summary, fields={**fields, **shorter})
-        how = self.manifest.indexing
-        names = {LENGTH: how.length, **{name: name for name in (how.length, *how.further_lengths) if name}}
-        paths = {key: find(self.summary.type, name) for key, name in names.items() if name}
-        self._limits = {key: most for key, path in paths.items() if path and (most := _limit(self._cuts, path))}
+        self.summary = _summary_after(self.summary, self._asked)
+        self._limits = self._limits_of_lengths()
         self._cut_columns: dict[str, NDArray[Any]] = {}
+
+    def _limits_of_lengths(self) -> dict[str, int]:
+        """Returns the limit of each stored length that is cut, by its name in the index."""
+        how = self.manifest.indexing
+        fields = {LENGTH: how.length, **{name: name for name in (how.length, *how.further_lengths) if name}}
+        paths = {name: find(self.summary.type, field) for name, field in fields.items() if field}
+        limits = {name: _limit(self._cuts, path) for name, path in paths.items() if path}
+        return {name: most for name, most in limits.items() if most}
 
     @property
     def index(self) -> Index:
@@ -102,7 +105,7 @@ class TruncatedDataset(StoredDataset):
         if not self._limits:
             return whole
         assert whole.column
-        column = functools.partial(self._cut_integers, whole.column)
+        column = functools.partial(self._cut_column, whole.column)
         return replace(whole, lengths=self.lengths, stored_costs=None, column=column)
 
     def column(self, name: str, shards: slice = slice(None)) -> pa.Array:
@@ -123,24 +126,26 @@ class TruncatedDataset(StoredDataset):
             self._whole.blocks(numbers, use, fields)
             return
         wanted = [cuts for cuts in self._cuts if any(path[0] in roots for path in cuts.paths)]
-        needed = None if fields is None else {*fields, *(path[0] for cuts in wanted for path in cuts.lengths)}
-        self._whole.blocks(numbers, lambda number, block: use(number, self._cut(block, wanted, roots)), needed)
+        to_read = None if fields is None else {*fields, *_roots_of_lengths(wanted)}
+        self._whole.blocks(numbers, lambda number, block: use(number, self._cut(block, wanted, roots)), to_read)
 
     def _cut(self, samples: BlockSamples, wanted: list[Cuts], roots: set[str]) -> BlockSamples:
-        """The samples, with these cuts made in the fields `roots`."""
-        rows = samples.rows({*roots, *(path[0] for cuts in wanted for path in cuts.lengths)})
+        """Returns the samples with these cuts made, but only within the top-level fields `roots`."""
+        rows = samples.rows(roots | _roots_of_lengths(wanted))
         needed = [cuts for cuts in wanted if cuts.alone or self._longest(rows, cuts, roots) > cuts.most]
         if not needed:
             return samples
         for cuts in needed:
-            for path in (path for path in cuts.paths if path[0] in roots):
-                rows = cut(rows, path, cuts.most, cuts.keeps_end)
+            for path in cuts.paths:
+                if path[0] in roots:
+                    rows = cut(rows, path, cuts.most, cuts.keeps_end)
         return replace(samples, changed={name: array for name, array in children_of(rows).items() if name in roots})
 
     def _longest(self, rows: pa.Array, cuts: Cuts, roots: set[str]) -> int:
-        """Returns the greatest length to cut in a block. Raises if an array is not as long as one after all."""
+        """Returns the greatest of a block's lengths. Raises if an array that is cut along with them has another."""
         lengths = [_lengths_at(rows, path) for path in cuts.lengths]
-        for path in (path for path in cuts.along if path in cuts.checked and path[0] in roots):
+        to_check = [path for path in cuts.along if path in cuts.checked and path[0] in roots]
+        for path in to_check:
             own = _lengths_at(rows, path)
             if not any(np.array_equal(own, one) for one in lengths):
                 name = ".".join(path)
@@ -152,17 +157,25 @@ class TruncatedDataset(StoredDataset):
                 )
         return int(np.max(lengths))
 
-    def _cut_integers(self, read: Callable[[str], NDArray[Any]], name: str) -> NDArray[Any]:
+    def _cut_column(self, read: Callable[[str], NDArray[Any]], name: str) -> NDArray[Any]:
         """Reads every sample's value of a further length, capped as the cuts cap it."""
-        if name in self._limits and name not in self._cut_columns:
+        if name not in self._limits:
+            return read(name)
+        if name not in self._cut_columns:
             self._cut_columns[name] = self._clipped(name, read(name))
-        return self._cut_columns[name] if name in self._cut_columns else read(name)
+        return self._cut_columns[name]
 
     def _clipped(self, name: str, lengths: NDArray[Any]) -> NDArray[Any]:
         """Caps the lengths of this name at what the cuts leave of them."""
         if name not in self._limits:
             return lengths
-        return np.asarray(np.minimum(lengths, min(self._limits[name], np.iinfo(lengths.dtype).max)))
+        most = min(self._limits[name], np.iinfo(lengths.dtype).max)
+        return np.asarray(np.minimum(lengths, most))
+
+
+def _roots_of_lengths(all_cuts: Sequence[Cuts]) -> set[str]:
+    """Returns the top-level fields that hold the `lengths` of any of these cuts."""
+    return {path[0] for cuts in all_cuts for path in cuts.lengths}
 
 
 def _limit(cuts: Sequence[Cuts], path: Path) -> int:
@@ -170,11 +183,19 @@ def _limit(cuts: Sequence[Cuts], path: Path) -> int:
     return min((one.most for one in cuts if one.reaches(path)), default=0)
 
 
+def _summary_after(summary: Summary, cuts: Sequence[Cuts]) -> Summary:
+    """Returns a dataset's summary once these cuts are made."""
+    limits = {path: _limit(cuts, path) for path, field in summary.fields.items() if field.largest}
+    shorter = {path: _shortened(summary.fields[path], most) for path, most in limits.items() if most}
+    return replace(summary, fields={**summary.fields, **shorter})
+
+
 def _shortened(field: FieldSummary, most: int) -> FieldSummary:
     """Returns a field's summary once it is cut. An axis that varied still does, so batches keep their keys."""
-    (low, *smallest) = field.smallest
-    (high, *largest) = field.largest
-    return replace(field, smallest=(min(low, most - (low < high)), *smallest), largest=(min(high, most), *largest))
+    varies = field.smallest[0] < field.largest[0]
+    shortest = min(field.smallest[0], most - 1 if varies else most)
+    longest = min(field.largest[0], most)
+    return replace(field, smallest=(shortest, *field.smallest[1:]), largest=(longest, *field.largest[1:]))
 
 
 def _lengths_at(rows: pa.Array, path: Path) -> Ints:
@@ -192,14 +213,17 @@ class Truncate(Rule):
     def __init__(
         self, most: int, field: str | None, keep: str, parts: Sequence[StoredDataset], selected: Sequence[Field]
     ) -> None:
-        self._most = most = whole_number(most, "The length for truncate", most=MAX_LENGTH)
+        most = whole_number(most, "The length for truncate", most=MAX_LENGTH)
         keeps_end = one_of(keep, "keep", ("start", "end")) == "end"
         if field is None:
-            self._cuts = [_with_along(part, Cuts(most, keeps_end, _lengths(part, most)), selected) for part in parts]
+            self._cuts = [
+                _with_arrays_along(part, Cuts(most, keeps_end, _lengths_to_cut(part, most)), selected) for part in parts
+            ]
         else:
             self._cuts = [Cuts(most, keeps_end, (_path_of(part, field),), alone=True) for part in parts]
         for part, cuts in zip(parts, self._cuts, strict=True):
             _check_images_stay(part, cuts)
+        self._most = most
         self._parts = parts
         self._selected = selected
 
@@ -214,12 +238,11 @@ class Truncate(Rule):
 
     def cutting_first_length(self, chosen: Sequence[bool]) -> Rule:
         rule = copy.copy(self)
-        rule._cuts = [
-            _with_along(part, replace(cuts, lengths=cuts.lengths[:1]), self._selected)
-            if is_chosen and cuts.is_plain
-            else cuts
-            for part, cuts, is_chosen in zip(self._parts, self._cuts, chosen, strict=True)
-        ]
+        rule._cuts = []
+        for part, cuts, is_chosen in zip(self._parts, self._cuts, chosen, strict=True):
+            if is_chosen and cuts.is_plain:
+                cuts = _with_arrays_along(part, replace(cuts, lengths=cuts.lengths[:1]), self._selected)
+            rule._cuts.append(cuts)
         return rule
 
     def apply(self, view: View, draw: Draw) -> Portions:
@@ -229,12 +252,11 @@ class Truncate(Rule):
 def measured_again(view: View, draw: Draw) -> Portions:
     """Returns the parent's portions for a view that changes lengths, with saved costs and token shares to match."""
     whole = view.parents[0].population(draw)
-    portions = [
-        replace(one, ids=one.ids.measured_as(part, view.description_of(number)))
-        if isinstance(one.ids, SavedIds)
-        else one
-        for number, (part, one) in enumerate(zip(view.parts, whole.portions, strict=True))
-    ]
+    portions = list(whole.portions)
+    for number, portion in enumerate(whole.portions):
+        if isinstance(portion.ids, SavedIds):
+            ids = portion.ids.measured_as(view.parts[number], view.description_of(number))
+            portions[number] = replace(portion, ids=ids)
     if not any(portion.tokens for portion in portions):
         return portions
     # A mix by tokens draws the same samples as before, so its exact shares shrink by what is cut.
@@ -245,7 +267,7 @@ def measured_again(view: View, draw: Draw) -> Portions:
     ]
 
 
-def _lengths(part: StoredDataset, most: int) -> tuple[Path, ...]:
+def _lengths_to_cut(part: StoredDataset, most: int) -> tuple[Path, ...]:
     """Returns the fields that `truncate` cuts: the length field, other stored lengths and a pair's other side."""
     summary = part.manifest.summary
     how = part.manifest.indexing
@@ -310,9 +332,10 @@ def _path_of(part: StoredDataset, name: str) -> Path:
     return path
 
 
-def _with_along(part: StoredDataset, cuts: Cuts, selected: Sequence[Field]) -> Cuts:
+def _with_arrays_along(part: StoredDataset, cuts: Cuts, selected: Sequence[Field]) -> Cuts:
     """Adds to the cuts each array that the summary shows to be as long as a cut field, such as a mask."""
-    summary, lengths = part.manifest.summary, cuts.lengths
+    summary = part.manifest.summary
+    lengths = cuts.lengths
 
     def goes_along(field: Field, length: Path) -> bool:
         """Whether the summary shows a field to be as long as the one at `length`."""

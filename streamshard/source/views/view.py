@@ -42,6 +42,13 @@ class Batched(NamedTuple):
     batches: OwnBatches
 
 
+def resized_to(portions: Portions, size: int) -> Portions:
+    """Resizes the portions to `size` draws in all, each in proportion to the size that it has."""
+    sizes = np.array([portion.size for portion in portions])
+    new_sizes = apportion(sizes, size) if size else np.zeros_like(sizes)
+    return list(map(Portion.resized, portions, new_sizes.tolist()))
+
+
 class Rule(ABC):
     """One kind of view, which says what to draw from the samples of its parent views."""
 
@@ -53,7 +60,7 @@ class Rule(ABC):
     is_list = False  # Whether it is a filter that names its samples one by one, so that the user may edit the list.
     names: Sequence[str] = ()  # What it calls each of its parents, if anything.
     reads: Sequence[str] = ()  # The index fields whose values decide what it draws.
-    empty = "This view has no samples."
+    empty = "This view has no samples."  # The message of the error if it draws nothing.
 
     @abstractmethod
     def apply(self, view: View, draw: Draw) -> Portions | Batched:
@@ -87,7 +94,11 @@ class Rule(ABC):
 
 
 class View:
-    """One whole stored dataset, or what a rule makes of other views."""
+    """One whole stored dataset, or what a rule makes of other views.
+
+    Its `parts` are the datasets that it reads: one, or several for a mix. An id names a stored sample, and a position
+    counts through the samples that the view draws.
+    """
 
     def __init__(
         self, parents: Sequence[View] = (), rule: Rule | None = None, stored: StoredDataset | None = None
@@ -141,8 +152,7 @@ class View:
             raise SettingsError("The sampler yields batches in some epochs and positions in others. Keep to one kind.")
         if self.has_batches:
             return population
-        sizes = apportion(np.array([portion.size for portion in population.portions]), self.size).tolist()
-        return Population(population.indexes, list(map(Portion.resized, population.portions, sizes)), population.each)
+        return Population(population.indexes, resized_to(population.portions, self.size), population.each)
 
     def replaced_among(self, fields: Sequence[str]) -> list[str]:
         """Lists each of these index fields once for each time that it was replaced or dropped in a dataset."""
@@ -213,17 +223,21 @@ class View:
     def positions_of(self, earlier: View) -> Ints:
         """Maps each position of the view before an append to that of the same sample now, or else of a neighbour."""
         parts, local = earlier._usual.locate(earlier.listing)
-        ids = self._usual.first_ids[parts] + local
-        first, last = (np.searchsorted(self.listing, self._usual.first_ids[parts + end]) - end for end in (0, 1))
-        return np.asarray(np.minimum(np.maximum(np.searchsorted(self.listing, ids), first), last))
+        positions = np.searchsorted(self.listing, self.first_ids[parts] + local)
+        first_in_part = np.searchsorted(self.listing, self.first_ids[parts])
+        last_in_part = np.searchsorted(self.listing, self.first_ids[parts + 1]) - 1
+        return np.asarray(np.clip(positions, first_in_part, last_in_part))
 
     def reweighted(self, weights: NDArray[np.float64], size: int) -> Portions:
         """Returns portions of `size` draws in all, which take each position in proportion to its weight."""
         portions = self._usual.portions
         if all(portion.is_filter for portion in portions):
-            by_part = np.split(weights, np.cumsum([portion.size for portion in portions])[:-1])
-            sizes = apportion(np.array([np.cumsum(own)[-1] if len(own) else 0 for own in by_part]), size).tolist()
+            ends = np.cumsum([portion.size for portion in portions])
+            by_part = np.split(weights, ends[:-1])
+            totals = np.array([np.cumsum(own)[-1] if len(own) else 0 for own in by_part])
+            sizes = apportion(totals, size).tolist()
             return [weigh(one.samples, one.ids, own, n) for one, own, n in zip(portions, by_part, sizes, strict=True)]
+        # A sample at several positions gets the sum of their weights.
         ids, firsts = np.unique(self.listing, return_index=True)
         weights = np.add.reduceat(weights, firsts)
         parts, local = self._usual.locate(ids)

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from numpy.typing import ArrayLike
 
 from streamshard.arguments import whole_number
-from streamshard.source.views.arguments import as_weights
+from streamshard.source.views.arguments import MAX_SIZE, as_weights
 from streamshard.source.views.view import Draw, Portions, Rule, View
-
-MAX_SIZE = 2**38
 
 
 class Weighted(Rule):

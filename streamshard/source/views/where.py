@@ -83,11 +83,12 @@ class Where(Filter):
 def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
     """Yields an index column in chunks of one type. If only some shards have wide floats, all are widened."""
     fields = part.manifest.summary.type
+    path = find(fields, field)
+    widest = type_at(fields, path) if path else pa.null()
     kind = None
-    widest = type_at(fields, path) if (path := find(fields, field)) else pa.null()
     for column in part.column_in_chunks(field):
         if pa.types.is_floating(widest) and column.type != widest:
-            # The summary will not do, as a version from before an append has today's.
+            # The summary's type may be too wide, since a version from before an append has today's summary.
             kind = kind or functools.reduce(widen, (one.type for one in part.column_in_chunks(field)))
             column = cast(column, kind)
         yield column
@@ -96,7 +97,8 @@ def _in_one_type(part: StoredDataset, field: str) -> Iterator[pa.Array]:
 def _brief(value: Any) -> str:
     """Returns a short `repr` for a message, at a cost that does not grow with the value's size."""
     shortened = reprlib.Repr()
-    shortened.maxstring = shortened.maxother = 80
+    shortened.maxstring = 80
+    shortened.maxother = 80
     return shortened.repr(value)
 
 
@@ -115,8 +117,11 @@ def _comparable(column: pa.Array, values: list[Any]) -> tuple[pa.Array, pa.Array
         return column, pa.array(values) if pa.types.is_decimal(kind) else pa.array(values, kind)
     if pa.types.is_floating(kind):
         with np.errstate(over="ignore"):
-            return column.cast(pa.float64()), pa.array(np.array(values, f"f{kind.byte_width}").astype(np.float64))
+            rounded = np.array(values, f"f{kind.byte_width}")
+        return column.cast(pa.float64()), pa.array(rounded.astype(np.float64))
     if any(isinstance(value, float) for value in values):
         return column.cast(pa.float64(), safe=False), pa.array(list(map(float, values)))
     wide = pa.decimal128(38) if kind == pa.uint64() or max(map(abs, values)) >= 2**63 else pa.int64()
-    return (column.cast(pa.int8()) if kind == pa.bool_() else column).cast(wide), pa.array(map(int, values), wide)
+    if kind == pa.bool_():
+        column = column.cast(pa.int8())
+    return column.cast(wide), pa.array(map(int, values), wide)

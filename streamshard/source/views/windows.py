@@ -76,8 +76,10 @@ class Windowed(Filter):
             if self._stride == 1 and not self._whole:
                 yield np.ones(end - start, bool)
                 continue
-            own, first, last = centres_of(windowing.starts, np.arange(start, end)).T
-            yield ((own - first) % self._stride == 0) & (own + reach[0] >= first) & (own + reach[-1] <= last)
+            ids, first, last = centres_of(windowing.starts, np.arange(start, end)).T
+            on_stride = (ids - first) % self._stride == 0
+            in_episode = (ids + reach[0] >= first) & (ids + reach[-1] <= last)
+            yield on_stride & in_episode
 
 
 def _checked_offsets(name: str, given: Iterable[int]) -> tuple[int, ...]:
@@ -103,10 +105,11 @@ def stored_names(catalog: Catalog, names: Sequence[str] | None) -> Sequence[str]
     def has_window(name: str) -> bool:
         return bool(windowing.offsets_at(find(kind, name)))
 
-    stems = (name.removesuffix(VALID) for name in names)
-    return [
-        stem if has_window(stem) and not has_window(name) else name for name, stem in zip(names, stems, strict=True)
-    ]
+    def stored_name(name: str) -> str:
+        stem = name.removesuffix(VALID)
+        return stem if has_window(stem) and not has_window(name) else name
+
+    return [stored_name(name) for name in names]
 
 
 def with_windows(catalog: Catalog, fields: tuple[Field, ...]) -> tuple[Field, ...]:

@@ -24,7 +24,8 @@ class Appended(Front):
         self.packed = rest.packed
         self.passes = rest.passes
         self.width = rest.width
-        self.start = self.end = start
+        self.start = start
+        self.end = start
         self.size = start + new.position_after(1)
         self.appended_end = self.size + max(0, rest.appended_end - start)
         self.shards = shards
@@ -37,7 +38,8 @@ class Appended(Front):
             return Pieces.none()
         earlier = self.rest.read(*self._before(start, end))
         new = self._new.read(*self._within(start, end))
-        return Pieces.joined([earlier, new, self.rest.read(*self._beyond(start, end))])
+        later = self.rest.read(*self._beyond(start, end))
+        return Pieces.joined([earlier, new, later])
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         if start >= end:
@@ -49,7 +51,7 @@ class Appended(Front):
     def rows_in_deck(self, position: int, width: int, least: int) -> int:
         if position < self.size:
             return max(1, (self.size - position) // width)
-        return self.rest.rows_in_deck(position + self.end - self.size, width, least)
+        return self.rest.rows_in_deck(self.drawn_from_rest(position), width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         if start >= end:
@@ -72,8 +74,10 @@ class Appended(Front):
     def selection_between(self, start: int, end: int) -> Selection:
         """Returns the longest stored version of the source that a span draws on."""
         low, high = self._within(start, end)
-        found = [self.rest.selection_between(self._on_rest(start), self._on_rest(end))]
-        return max(found + [self._version] * (low < high), key=lambda one: one.index.samples)
+        selection = self.rest.selection_between(self._on_rest(start), self._on_rest(end))
+        if low < high and self._version.index.samples > selection.index.samples:
+            return self._version
+        return selection
 
     def _outstanding(self, position: int) -> Ints:
         """Counts the appended samples that lie at or after a position, and their tokens."""
@@ -86,8 +90,9 @@ class Appended(Front):
 
     def _within(self, start: int, end: int) -> Span:
         """Clips a span to the appended samples, and returns it as positions among those."""
-        low, high = (min(max(one, self.start), self.size) - self.start for one in (start, end))
-        return low, high
+        low = min(max(start, self.start), self.size)
+        high = min(max(end, self.start), self.size)
+        return low - self.start, high - self.start
 
     def _on_rest(self, position: int) -> int:
         """Converts a position to one on `rest`, the supply without the appended samples."""

@@ -5,26 +5,36 @@ from __future__ import annotations
 import bisect
 import math
 import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from streamshard._proto import cursor_pb2 as pb
 from streamshard.order import cursor
 from streamshard.order.recipes.pool_leftover import decode_marks
 from streamshard.order.recipes.slots import Round
-from streamshard.order.recipes.state import MAX_LEFTOVERS, Insertion, Marks, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import (
+    MAX_LEFTOVERS,
+    Insertion,
+    Marks,
+    OpenDecks,
+    Origin,
+    RecipeCursor,
+    Repacking,
+    SourceState,
+)
 from streamshard.order.recipes.supply import Prior
 from streamshard.order.recipes.timeline import Steering
-from streamshard.order.settings import Leg
 
 _MAX_BYTES = 1 << 24
 _MAX_SLOTS = 1 << 31
+_MAX_POSITION = 1 << 61  # So that a few of them add up within 64 bits.
 _MAX_CELLS = 1 << 28  # A round's steps times its sources.
 
 
 def encode(state: RecipeCursor) -> str:
     """The text of a recipe's cursor. A round that several leftovers share is stored once."""
     origin = state.origin
-    names = [source.name for source in state.origin.sources]
+    names = [source.name for source in origin.sources]
     rounds = {state.round: 0}
     message = pb.RecipeCursor(
         seed=state.seed,
@@ -35,15 +45,16 @@ def encode(state: RecipeCursor) -> str:
         whole=state.whole,
         weights=state.weights,
         revision=origin.revision,
-        history=[number for span in origin.history for number in span],
+        history=_flattened(origin.history),
     )
     for source, advanced in zip(origin.sources, state.advanced, strict=True):
         message.sources.append(_encode_source(source, advanced, rounds, names))
     for one in rounds:
         counts = dict(one.counts)
-        message.rounds.add(
-            **vars(one) | {"counts": [counts.get(name, 0) for name in names], "legs": map(cursor.encode_leg, one.legs)}
-        )
+        fields = dict(vars(one))
+        fields["counts"] = [counts.get(name, 0) for name in names]
+        fields["legs"] = [cursor.encode_leg(leg) for leg in one.legs]
+        message.rounds.add(**fields)
     if steering := origin.steering:
         weights = dict(steering.weights)
         message.steering.phase = steering.phase
@@ -58,16 +69,35 @@ def encode(state: RecipeCursor) -> str:
 
 def _encode_source(source: SourceState, advanced: int, rounds: dict[Round, int], names: list[str]) -> pb.SourceState:
     """Converts a source's state to a message, and gives each new round of its leftovers a number in `rounds`."""
-    leftovers = [(rounds.setdefault(one, len(rounds)), *place) for one, *place in source.slotted_leftovers]
-    lists: dict[str, Any] = {"leftovers": leftovers, "earlier": source.earlier, "repackings": source.repackings}
-    lists |= {"insertions": source.insertions, "appended": [source.appended] * any(source.appended)}
-    lists |= {"prior": [source.prior] * bool(source.prior), "removed": [source.removed] * any(source.removed)}
-    flat: dict[str, Any] = {name: [number for item in items for number in item] for name, items in lists.items()}
-    flat["shares_with"] = [bisect.bisect_left(names, name) for name in source.shares_with]
-    flat["apart_from"] = [bisect.bisect_left(names, name) for name in source.apart_from]
-    flat["marks"] = [pb.Marks(beneath=beneath, **one._asdict()) for beneath, one in source.marks.items()]
-    flat["wider"] = [_encode_source(one, 0, rounds, names) for one in source.wider]
-    return pb.SourceState(**vars(source) | flat, advanced=advanced)
+    leftovers = []
+    for round, start, skipped in source.slotted_leftovers:
+        number = rounds.setdefault(round, len(rounds))
+        leftovers.append((number, start, skipped))
+    converted: dict[str, Any] = {
+        "leftovers": _flattened(leftovers),
+        "earlier": _flattened(source.earlier),
+        "repackings": _flattened(source.repackings),
+        "insertions": _flattened(source.insertions),
+        "appended": source.appended if any(source.appended) else (),
+        "removed": source.removed if any(source.removed) else (),
+        "prior": source.prior or (),
+        "shares_with": [bisect.bisect_left(names, name) for name in source.shares_with],
+        "apart_from": [bisect.bisect_left(names, name) for name in source.apart_from],
+        "marks": [pb.Marks(beneath=beneath, **one._asdict()) for beneath, one in source.marks.items()],
+        "wider": [_encode_source(one, 0, rounds, names) for one in source.wider],
+    }
+    return pb.SourceState(**vars(source) | converted, advanced=advanced)
+
+
+def _flattened(tuples: Iterable[tuple[int, ...]]) -> list[int]:
+    """Lays tuples of numbers end to end, which is how a message stores them."""
+    return [number for one in tuples for number in one]
+
+
+def _in_tuples(numbers: Sequence[int], size: int) -> tuple[Any, ...]:
+    """Undoes `_flattened` for tuples of this size. Raises `ValueError` if the last is incomplete."""
+    columns = [numbers[first::size] for first in range(size)]
+    return tuple(zip(*columns, strict=True))
 
 
 def decode(text: str) -> RecipeCursor:
@@ -87,7 +117,7 @@ def decode(text: str) -> RecipeCursor:
             raise ValueError("it has too many changes of layout")
         rounds = [_decode_round(one, names) for one in message.rounds]
         sources = tuple(_decode_source(source, rounds, names) for source in message.sources)
-        history = tuple(zip(message.history[::2], message.history[1::2], strict=True))
+        history = _in_tuples(message.history, 2)
         if not all(steps and tokens for steps, tokens in history):
             raise ValueError("it has an impossible history")
         if message.packed and any(one.marks for source in sources for one in (source, *source.wider)):
@@ -97,8 +127,16 @@ def decode(text: str) -> RecipeCursor:
         steering = _decode_steering(message.steering, names) if message.HasField("steering") else None
     origin = Origin(message.step, message.turns, sources, history, revision=message.revision, steering=steering)
     advanced = tuple(one.advanced for one in message.sources)
-    digests = message.so_far, message.whole, message.weights
-    return RecipeCursor(message.seed, message.packed, origin, rounds[0], advanced, *digests)
+    return RecipeCursor(
+        seed=message.seed,
+        packed=message.packed,
+        origin=origin,
+        round=rounds[0],
+        advanced=advanced,
+        so_far=message.so_far,
+        whole=message.whole,
+        weights=message.weights,
+    )
 
 
 def _decode_steering(message: pb.Steering, names: list[str]) -> Steering:
@@ -112,7 +150,7 @@ def _decode_steering(message: pb.Steering, names: list[str]) -> Steering:
 def _decode_round(message: pb.Round, names: list[str]) -> Round:
     """Reads a stored round, and raises `ValueError` if no run could have made it."""
     counts = tuple((name, count) for name, count in zip(names, message.counts, strict=True) if count)
-    legs: tuple[Leg, ...] = tuple(cursor.decode_leg(leg, of_recipe=True) for leg in message.legs)
+    legs = tuple(cursor.decode_leg(leg, of_recipe=True) for leg in message.legs)
     rows = sum(count for _, count in counts)
     if not (
         0 < len(legs) <= cursor.MAX_LEGS
@@ -129,15 +167,15 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
     if message.hold and (rows != message.steps * sum(layout.batch_sizes) or taken > message.steps * layout.microsteps):
         raise ValueError("it has an impossible round")
     return Round(
-        message.first_step,
-        message.steps,
-        counts,
-        legs,
-        message.width,
-        message.hold,
-        message.bucket,
-        message.leg_step,
-        message.dithered,
+        first_step=message.first_step,
+        steps=message.steps,
+        counts=counts,
+        legs=legs,
+        width=message.width,
+        hold=message.hold,
+        bucket=message.bucket,
+        leg_step=message.leg_step,
+        dithered=message.dithered,
         narrowed=tuple(message.narrowed),
     )
 
@@ -145,41 +183,37 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
 def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str]) -> SourceState:
     """Reads a source's stored state, and raises `ValueError` if no run could have made it."""
     leftovers = _decode_leftovers(message, rounds)
-    if not message.samples or max([message.offset, message.advanced, *(one[1] for one in leftovers)]) >= 2**61:
+    starts = [start for _, start, _ in leftovers]
+    if not message.samples or max([message.offset, message.advanced, *starts]) >= _MAX_POSITION:
         raise ValueError("it has an impossible source")
-    earlier = tuple(zip(message.earlier[::2], message.earlier[1::2], strict=True))
-    repackings = tuple(zip(*(message.repackings[first::3] for first in range(3)), strict=True))
-    if len(repackings) > MAX_LEFTOVERS or not all(
-        message.width and beneath <= len(leftovers) and start < 2**61 and 0 < width < 2**31
-        for beneath, start, width in repackings
-    ):
-        raise ValueError("it has impossible changes of width")
+    earlier = _in_tuples(message.earlier, 2)
+    repackings = _decode_repackings(message, len(leftovers))
     if max([0, *message.shares_with, *message.apart_from]) >= len(names):
         raise ValueError("it has impossible sources")
-    samples, tokens = message.appended or (0, 0)
+    appended_samples, appended_tokens = message.appended or (0, 0)
     removed_samples, removed_tokens = message.removed or (0, 0)
     is_nested = any(one.wider or one.name != message.name for one in message.wider)
     if is_nested or len(message.wider) > cursor.MAX_LEGS or len(message.prior) not in (0, len(Prior._fields)):
         raise ValueError("it has impossible views")
-    if max([message.promised, *message.prior, *message.removed]) >= 2**61:
+    if max([message.promised, *message.prior, *message.removed]) >= _MAX_POSITION:
         raise ValueError("it has impossible views")
     return SourceState(
-        message.name,
-        message.data,
-        message.shards,
-        message.samples,
-        message.tokens,
-        earlier,
-        leftovers,
-        message.offset,
-        message.given,
-        message.width,
-        message.room,
-        repackings,
-        _decode_insertions(message, len(leftovers), len(repackings)),
-        (samples, tokens),
-        message.first_block,
-        tuple(names[number] for number in message.shares_with),
+        name=message.name,
+        data=message.data,
+        shards=message.shards,
+        samples=message.samples,
+        tokens=message.tokens,
+        earlier=earlier,
+        leftovers=leftovers,
+        offset=message.offset,
+        given=message.given,
+        width=message.width,
+        room=message.room,
+        repackings=repackings,
+        insertions=_decode_insertions(message, len(leftovers), len(repackings)),
+        appended=(appended_samples, appended_tokens),
+        first_block=message.first_block,
+        shares_with=tuple(names[number] for number in message.shares_with),
         prior=Prior(*message.prior) if message.prior else None,
         wider=tuple(_decode_source(one, rounds, names) for one in message.wider),
         promised=message.promised,
@@ -191,14 +225,14 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
     )
 
 
-def _decode_leftovers(message: pb.SourceState, rounds: list[Round]) -> tuple[tuple[Round, int, int] | Marks, ...]:
+def _decode_leftovers(message: pb.SourceState, rounds: list[Round]) -> tuple[OpenDecks | Marks, ...]:
     """Reads a source's leftovers of both kinds, and raises `ValueError` if no run could have made them."""
     numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
     if len(numbers) + len(message.marks) > MAX_LEFTOVERS or not all(
         n < len(rounds) and rounds[n].has_slots and message.name in dict(rounds[n].counts) for n in numbers
     ):
         raise ValueError("it has impossible leftovers")
-    leftovers: list[tuple[Round, int, int] | Marks] = []
+    leftovers: list[OpenDecks | Marks] = []
     leftovers += zip((rounds[number] for number in numbers), starts, skipped, strict=True)
     for one in message.marks:
         if one.beneath > len(leftovers) or decode_marks(one.encoded).all():
@@ -207,15 +241,28 @@ def _decode_leftovers(message: pb.SourceState, rounds: list[Round]) -> tuple[tup
     return tuple(leftovers)
 
 
+def _decode_repackings(message: pb.SourceState, leftovers: int) -> tuple[Repacking, ...]:
+    """Reads where a supply changed the width of its rows, and raises `ValueError` if that is impossible."""
+    repackings = tuple(Repacking(*one) for one in _in_tuples(message.repackings, 3))
+    possible = all(
+        message.width and one.leftovers <= leftovers and one.start < _MAX_POSITION and 0 < one.width < 2**31
+        for one in repackings
+    )
+    if not possible or len(repackings) > MAX_LEFTOVERS:
+        raise ValueError("it has impossible changes of width")
+    return repackings
+
+
 def _decode_insertions(message: pb.SourceState, leftovers: int, repackings: int) -> tuple[Insertion, ...]:
     """Reads where appended samples went into a supply, and raises `ValueError` if that is impossible."""
-    insertions = tuple(map(Insertion._make, zip(*(message.insertions[first::5] for first in range(5)), strict=True)))
+    insertions = tuple(Insertion(*one) for one in _in_tuples(message.insertions, 5))
     possible = all(
         one.leftovers <= leftovers
         and one.repackings <= repackings
         and 0 < one.shards_before < one.shards_after <= message.shards
         for one in insertions
     )
-    if not possible or len(insertions) > MAX_LEFTOVERS or max([0, *message.insertions, *message.appended]) >= 2**61:
+    largest = max([0, *message.insertions, *message.appended])
+    if not possible or len(insertions) > MAX_LEFTOVERS or largest >= _MAX_POSITION:
         raise ValueError("it has impossible appends")
     return insertions

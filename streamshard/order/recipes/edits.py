@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from streamshard.order.cursor import Cursor
 from streamshard.order.hashing import key_of
 from streamshard.order.recipes.appended import Appended
-from streamshard.order.recipes.front import position_in_passes, without_used_fronts
+from streamshard.order.recipes.front import passes_begun, without_used_fronts
 from streamshard.order.recipes.leftover import Leftover
 from streamshard.order.recipes.narrowed import Narrowed
 from streamshard.order.recipes.pool_leftover import PoolLeftover
 from streamshard.order.recipes.slots import Round, Slots, slots_of
-from streamshard.order.recipes.state import Insertion, Marks, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import Insertion, Marks, OpenDecks, Origin, RecipeCursor, Repacking, SourceState
 from streamshard.order.recipes.supply import NO_PRIOR, Passes, Prior, Supply
 from streamshard.order.recipes.timeline import PhasePlan
 from streamshard.order.recipes.whole import Repacked, WholePasses, stretches_of
@@ -41,9 +40,8 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
     first. This needs no source's data, so it also holds for those that the edit drops.
     """
     round = taken.round
-    (step, microsteps) = taken.step
-    begun = any(leg.steps for leg in taken.round.legs)
-    slots = Slots(round, taken.seed) if round.has_slots and begun else None
+    step, microsteps = taken.step
+    slots = Slots(round, taken.seed) if round.has_slots and round.has_begun else None
     sources = []
     for one in taken.at_round_start():
         if slots and one.name in slots.counts:
@@ -52,7 +50,7 @@ def origin_at(taken: RecipeCursor, phase: PhasePlan, keep_layout: bool) -> tuple
         sources.append(one)
     layout = phase.layout
     origin = replace(taken.origin, sources=tuple(sources))
-    if round.has_slots or not begun:
+    if round.has_slots or not round.has_begun:
         microsteps = 0 if phase.pooled else microsteps * layout.microsteps // round.legs[-1].layout.microsteps
         return replace(origin, step=step, microsteps=microsteps), step * layout.microsteps + microsteps
     round = _with_next_leg(round, phase, keep_layout)
@@ -76,7 +74,9 @@ def _with_next_leg(round: Round, phase: PhasePlan, keep_layout: bool) -> Round:
         return replace(round, legs=(*legs, Leg(layout, 0)))
     position = Cursor(b"", (), b"", Settings(), 0, legs).position_in(layout)
     steps = position.step - sum(leg.steps for leg in position.legs)
-    leg_step = round.leg_step + (0 if steps else -(-last.steps // last.layout.microsteps))
+    leg_step = round.leg_step
+    if not steps:  # A new leg begins, at the next whole step.
+        leg_step += -(-last.steps // last.layout.microsteps)
     return replace(round, legs=(*position.legs, Leg(layout, steps)), leg_step=leg_step)
 
 
@@ -114,26 +114,36 @@ def supply_of(state: SourceState, views: Sequence[Versions], settings: Settings,
     for then, version in zip((*state.wider, state), views, strict=True):
         facts = then.data, then.shards, then.earlier, then.width, then.appended, then.prior, wider
         supply = add(facts, _beneath_fronts, then, version, settings, wider)
-        for depth in range(len(then.leftovers) + 1):
-            for count in range(len(then.repackings) + 1):
-                for one in then.insertions:
-                    if (one.leftovers, one.repackings) == (depth, count):
-                        supply = add(one, _with_insertion, supply, one, then.name, version, settings)
-                for beneath, start, width in then.repackings[count : count + 1]:
-                    if beneath == depth:
-                        supply = add((start, width), Repacked, supply, start, width)
-            for leftover in then.leftovers[depth : depth + 1]:
-                supply = add(leftover, _with_leftover, supply, leftover, then.name, settings.seed)
+        for front in _fronts_of(then):
+            if isinstance(front, Insertion):
+                supply = add(front, _with_insertion, supply, front, then.name, version, settings)
+            elif isinstance(front, Repacking):
+                supply = add((front.start, front.width), Repacked, supply, front.start, front.width)
+            else:
+                supply = add(front, _with_leftover, supply, front, then.name, settings.seed)
         wider = supply, then
     built[:] = layers
     return supply
+
+
+def _fronts_of(state: SourceState) -> Iterator[Insertion | Repacking | OpenDecks | Marks]:
+    """Yields a source's insertions, repackings and leftovers in the order in which they were put on its passes."""
+    for leftovers in range(len(state.leftovers) + 1):
+        for repackings in range(len(state.repackings) + 1):
+            for insertion in state.insertions:
+                if insertion.leftovers == leftovers and insertion.repackings == repackings:
+                    yield insertion
+            if repackings < len(state.repackings) and state.repackings[repackings].leftovers == leftovers:
+                yield state.repackings[repackings]
+        if leftovers < len(state.leftovers):
+            yield state.leftovers[leftovers]
 
 
 def _beneath_fronts(
     state: SourceState, version: Versions, settings: Settings, wider: tuple[Supply, SourceState] | None
 ) -> Supply:
     """Builds the lowest layer of one of a source's views. `wider` is the supply and state before it was narrowed."""
-    key = key_of(settings.seed, "source", state.name)
+    key = _key_of_source(state.name, settings)
     earlier = [(version(shards), passes) for shards, passes in state.earlier]
     packed = bool(settings.pack)
 
@@ -150,12 +160,17 @@ def _beneath_fronts(
 def _with_insertion(supply: Supply, insertion: Insertion, name: str, version: Versions, settings: Settings) -> Supply:
     """Puts the samples of an append in front of a source's supply."""
     shards = insertion.shards_before, insertion.shards_after
-    key = key_of(key_of(settings.seed, "source", name), *shards)
+    key = key_of(_key_of_source(name, settings), *shards)
     new = _passes(_new_samples(version, *shards), (), key, bool(settings.pack), supply.width)
     return Appended(supply, insertion.start, new, version(insertion.shards_after), shards)
 
 
-def _with_leftover(supply: Supply, leftover: tuple[Round, int, int] | Marks, name: str, seed: int) -> Supply:
+def _key_of_source(name: str, settings: Settings) -> int:
+    """Returns the key from which all shuffles of one source's passes follow."""
+    return key_of(settings.seed, "source", name)
+
+
+def _with_leftover(supply: Supply, leftover: OpenDecks | Marks, name: str, seed: int) -> Supply:
     """Puts what an interrupted round has not delivered in front of a source's supply."""
     if isinstance(leftover, Marks):
         return PoolLeftover(supply, leftover)
@@ -190,8 +205,8 @@ def without_delivered(state: SourceState, supply: Supply) -> SourceState:
     while isinstance(supply, Leftover | PoolLeftover | Appended | Repacked):
         layers.append(supply)
         supply = supply.before if isinstance(supply, Repacked) else supply.rest
-    leftovers: list[tuple[Round, int, int] | Marks] = []
-    repackings: list[tuple[int, int, int]] = []
+    leftovers: list[OpenDecks | Marks] = []
+    repackings: list[Repacking] = []
     insertions = []
     for layer in reversed(layers):
         if isinstance(layer, Leftover):
@@ -201,9 +216,9 @@ def without_delivered(state: SourceState, supply: Supply) -> SourceState:
         elif isinstance(layer, Appended):
             insertions.append(Insertion(len(leftovers), len(repackings), layer.start, *layer.shards))
         else:
-            repackings.append((len(leftovers), layer.start, layer.width))
+            repackings.append(Repacking(len(leftovers), layer.start, layer.width))
     state = replace(state, leftovers=tuple(leftovers), repackings=tuple(repackings), insertions=tuple(insertions))
-    prior = state.prior and supply.passes.prior
+    prior = supply.passes.prior if state.prior else None
     wider = state.wider if isinstance(supply, Narrowed) else ()
     return replace(state, offset=offset, width=supply.width, prior=prior, wider=wider)
 
@@ -223,7 +238,7 @@ def with_narrower_view(state: SourceState, supply: Supply, promised: int, data: 
         leftovers=(),
         offset=state.given,
         width=supply.width,
-        room=supply.width and stretches_of(now, supply.width).room,
+        room=stretches_of(now, supply.width).room if supply.width else 0,
         repackings=(),
         insertions=(),
         appended=(0, 0),
@@ -236,7 +251,8 @@ def with_wider_rows(state: SourceState, supply: Supply, now: Selection, widest: 
     """Returns the state repacked into the `widest` rows, if a sample of `now` would not fit whole in its own."""
     if not 0 < supply.width < min(widest, now.costs(None).longest):
         return state
-    return replace(state, repackings=(*state.repackings, (len(state.leftovers), state.offset, widest)))
+    repacking = Repacking(len(state.leftovers), state.offset, widest)
+    return replace(state, repackings=(*state.repackings, repacking))
 
 
 def with_appended_samples(state: SourceState, supply: Supply, promised: int, now: SourceState) -> SourceState:
@@ -246,15 +262,16 @@ def with_appended_samples(state: SourceState, supply: Supply, promised: int, now
     pass that has not begun by then.
     """
     start = state.offset + promised
-    passes = math.ceil(supply.passes.passes_before(position_in_passes(supply, start))) - sum(
-        passes for _, passes in state.earlier
-    )
+    over_earlier_versions = sum(passes for _, passes in state.earlier)
+    passes = passes_begun(supply, start) - over_earlier_versions
     if passes > 0:
         state = replace(state, earlier=(*state.earlier, (state.shards, passes)))
-    new = now.samples - state.samples, now.tokens - state.tokens
-    if (state.earlier or supply.passes.prior.passes) and new[supply.packed]:
+    new_samples = now.samples - state.samples
+    new_tokens = now.tokens - state.tokens
+    new_positions = new_tokens if supply.packed else new_samples
+    if (state.earlier or supply.passes.prior.passes) and new_positions:
         insertion = Insertion(len(state.leftovers), len(state.repackings), start, state.shards, now.shards)
-        appended = state.appended[0] + new[0], state.appended[1] + new[1]
+        appended = state.appended[0] + new_samples, state.appended[1] + new_tokens
         state = replace(state, insertions=(*state.insertions, insertion), appended=appended)
     room = state.room * now.tokens // max(1, state.tokens)
     return replace(state, data=now.data, shards=now.shards, samples=now.samples, tokens=now.tokens, room=room)

@@ -10,13 +10,13 @@ import numpy as np
 
 from streamshard.order.id_set import Bools
 from streamshard.order.population import Each
-from streamshard.order.recipes.front import position_in_passes
+from streamshard.order.recipes.front import passes_begun
 from streamshard.order.recipes.pool_leftover import MAX_MARKS, encode_marks, marks_of
 from streamshard.order.recipes.rounds import PooledRound, Sources, population_of
 from streamshard.order.recipes.slots import Round
 from streamshard.order.recipes.state import Marks, RecipeCursor, SourceState
 from streamshard.order.recipes.supply import Supply
-from streamshard.order.settings import Leg, Settings
+from streamshard.order.settings import Settings
 
 _ROOM = 16 << 10  # The bytes of a cursor that may hold marks.
 
@@ -35,7 +35,7 @@ def with_round_ended(
     """
     round = taken.round
     counts = dict(round.counts)
-    if round.has_slots or not any(leg.steps for leg in round.legs) or sum(counts.values()) > MAX_MARKS:
+    if round.has_slots or not round.has_begun or sum(counts.values()) > MAX_MARKS:
         return taken
     states = {one.name: one for one in taken.at_round_start()}
     supplies = {name: supply_of(states[name]) for name in counts}
@@ -53,22 +53,21 @@ def with_round_ended(
     if sum(len(marks.encoded) for one in in_every_view for marks in one.marks.values()) > _ROOM:
         return taken
     step, _ = taken.step
-    empty = Round(step, 0, (), (Leg(round.legs[-1].layout, 0),), leg_step=step)
+    empty = Round.empty(step, round.legs[-1].layout)
     origin = replace(taken.origin, sources=tuple(states.values()))
     return replace(taken, origin=origin, round=empty, advanced=(0,) * len(states))
 
 
 def _repeats_by(supply: Supply, position: int) -> bool:
     """Whether a source has drawn on more than its first pass by a position."""
-    return supply.passes.prior.passes + supply.passes.passes_before(position_in_passes(supply, position)) > 1
+    return supply.passes.prior.passes + passes_begun(supply, position) > 1
 
 
 def _after(state: SourceState, delivered: Bools, step: int) -> SourceState:
     """Returns a source's state once the marked ones among its next positions have been `delivered`."""
     count = int(delivered.sum())
-    state = replace(state, given=state.given + count)
     if delivered[:count].all():
-        return replace(state, offset=state.offset + count)
+        return state.advanced_by(count)
     first = int(delivered.argmin())
     marks = Marks(step, state.offset + first, encode_marks(delivered[first:]))
-    return replace(state, leftovers=(*state.leftovers, marks), offset=0)
+    return replace(state, leftovers=(*state.leftovers, marks), offset=0, given=state.given + count)

@@ -42,14 +42,17 @@ class Leftover(Front):
             ranks = np.flatnonzero(rows > taken)
             self.end = int(starts[-1])
             if len(ranks):
-                ranges.append(np.stack([starts[ranks], rows[ranks], taken[ranks], ranks, 0 * ranks + first], axis=1))
-            elif len(ranges) == 1:
+                slot = np.full_like(ranks, first)
+                ranges.append(np.stack([starts[ranks], rows[ranks], taken[ranks], ranks, slot], axis=1))
+            elif len(ranges) == 1:  # All decks so far were delivered whole, so the leftover begins after them.
                 self.start = self.end
                 self.skipped = end
-        self.rest, moved = without_used_fronts(rest, self.start)
+        self.rest, start_on_rest = without_used_fronts(rest, self.start)
+        shift = start_on_rest - self.start
+        self.start += shift
+        self.end += shift
         self._ranges = np.concatenate(ranges)  # For each rank's range of each deck: start, rows, taken, rank, slot.
-        self._ranges[:, 0] += moved - self.start
-        self.start, self.end = moved, self.end + moved - self.start
+        self._ranges[:, 0] += shift
         self._bounds = offsets_of((self._ranges[:, 1] - self._ranges[:, 2]) * width)
         self.size = int(self._bounds[-1])
         self.appended_end = self._moved(self.rest.appended_end)
@@ -57,8 +60,9 @@ class Leftover(Front):
 
     def read(self, start: int, end: int) -> Pieces:
         """Returns the pieces between two positions: first the unseen ones, and then those of `rest`."""
-        numbers = range(np.searchsorted(self._bounds, start, "right") - 1, np.searchsorted(self._bounds[:-1], end))
-        found = [self._read_range(number, start, end) for number in numbers]
+        first = np.searchsorted(self._bounds, start, "right") - 1
+        stop = np.searchsorted(self._bounds[:-1], end)
+        found = [self._read_range(number, start, end) for number in range(first, stop)]
         return Pieces.joined([*found, self.rest.read(*self._beyond(start, end))])
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
@@ -70,7 +74,7 @@ class Leftover(Front):
     def rows_in_deck(self, position: int, width: int, least: int) -> int:
         if position < self.size:
             return -(-(self.size - position) // width)
-        return self.rest.rows_in_deck(position + self.end - self.size, width, least)
+        return self.rest.rows_in_deck(self.drawn_from_rest(position), width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         """Yields the span of each unseen range that may hold a sample, and then the spans in `rest`."""
@@ -78,10 +82,11 @@ class Leftover(Front):
         touched = np.zeros(len(self._ranges), bool)
         for low, high in self.rest.find(sample, self.start, self.end):
             touched |= (starts < high) & (starts + self._ranges[:, 1] * self.slots.round.width > low)
-        spans = (
-            (max(start, int(self._bounds[n])), min(end, int(self._bounds[n + 1]))) for n in np.flatnonzero(touched)
-        )
-        yield from (span for span in spans if span[0] < span[1])
+        for number in np.flatnonzero(touched):
+            low = max(start, int(self._bounds[number]))
+            high = min(end, int(self._bounds[number + 1]))
+            if low < high:
+                yield low, high
         yield from self._find_beyond(sample, start, end)
 
     def _moved(self, position: int) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from streamshard.format.nested import Ints
 from streamshard.order.hashing import key_of
 from streamshard.order.packing import Pieces, clipped
-from streamshard.order.recipes.front import Front, block_by_block, position_in_passes, position_in_supply
+from streamshard.order.recipes.front import Front, block_by_block, end_of_passes, passes_begun
 from streamshard.order.recipes.state import SourceState
 from streamshard.order.recipes.supply import PADDING, Passes, Prior, Span, Supply, samples_and_tokens
 from streamshard.order.recipes.whole import Repacked, in_rows
@@ -43,23 +42,22 @@ class Narrowed(Front):
         self.start = then.given + then.promised
         self.end = 0
         first = then.offset + then.promised
-        passes = math.ceil(before.passes.passes_before(position_in_passes(before, first)))
-        self._sources, last_of_deck = self._cut(
-            first, position_in_supply(before, before.passes.position_after(passes)), then
-        )
+        passes = passes_begun(before, first)
+        self._chunk_spans, last_of_deck = self._cut(first, end_of_passes(before, passes), then)
         self._chunk = functools.lru_cache(_KEPT_CHUNKS)(self._make_chunk)
-        chunks = map(self._chunk, range(len(self._sources)))
+        chunks = map(self._chunk, range(len(self._chunk_spans)))
         totals = np.cumsum([(0, 0, 0), *((*self._totals_of(one), one.lengths.sum()) for one in chunks)], axis=0)
         self._totals = totals[:, :2]  # The samples and the tokens before each chunk.
         self._bounds = self.start + totals[:, 2]
         self._deck_ends = self._bounds[last_of_deck]
         self.size = int(self._bounds[-1])
         self.appended_end = min(before.appended_end + self.shift, self.start)
-        if appended_chunks := sum(start < before.appended_end for start, _ in self._sources):
+        if appended_chunks := sum(start < before.appended_end for start, _ in self._chunk_spans):
             self.appended_end = int(self._bounds[appended_chunks])
         samples, tokens = (delivered_by(before, first, self.start) + self._totals[-1]).tolist()
         prior = Prior(before.passes.prior.passes + passes, samples, tokens, self.size)
-        self.rest = self.passes = passes_after(prior)
+        self.passes = passes_after(prior)
+        self.rest = self.passes
 
     def read(self, start: int, end: int) -> Pieces:
         """Returns the pieces between two positions, from up to three ranges that follow each other.
@@ -83,7 +81,8 @@ class Narrowed(Front):
         if position < self.start:
             return min(self.before.rows_in_deck(position - self.shift, width, least), self.start - position)
         # As in the passes, the row in which a deck's samples end belongs to the next.
-        if len(ends := self._deck_ends[self._deck_ends >= position + width]):
+        ends = self._deck_ends[self._deck_ends >= position + width]
+        if len(ends):
             return (int(ends[0]) - position) // width
         return self.rest.rows_in_deck(position - self.size, width, least)
 
@@ -108,7 +107,8 @@ class Narrowed(Front):
             return self.rest.delivered(position - self.size)
         number = int(np.searchsorted(self._bounds, position, "right")) - 1
         begun = clipped(self._chunk(number), 0, position - int(self._bounds[number]))
-        return np.asarray(self.rest.delivered(0) - self._totals[-1] + self._totals[number] + self._totals_of(begun))
+        before_chunks = self.rest.delivered(0) - self._totals[-1]
+        return np.asarray(before_chunks + self._totals[number] + self._totals_of(begun))
 
     def selection_between(self, start: int, end: int) -> Selection:
         return self.selection if end <= self.size else self.rest.selection_between(*self._beyond(start, end))
@@ -134,7 +134,7 @@ class Narrowed(Front):
 
     def _make_chunk(self, number: int) -> Pieces:
         """Reads one chunk of the wider supply, drops the removed samples, and packs it again if it is packed whole."""
-        start, end = self._sources[number]
+        start, end = self._chunk_spans[number]
         pieces = self.before.read(start, end)
         pieces = pieces[pieces.samples != PADDING]
         pieces = pieces[self._wanted.has(pieces.samples)]
@@ -162,7 +162,7 @@ def delivered_by(supply: Supply, position: int, amount: int) -> Ints:
     """
     if supply.width:
         return supply.delivered(position)
-    unit = int(supply.packed)
+    unit = int(supply.packed)  # Which of a pair of samples and tokens the `amount` counts.
     waiting = supply.waiting(position)
     in_order = amount - supply.passes.appended[unit] + int(waiting[unit])
     if narrowed := last_narrowing(supply):

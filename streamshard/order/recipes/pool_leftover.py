@@ -45,14 +45,15 @@ class PoolLeftover(Front):
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         for low, high in itertools.pairwise(self._deck_bounds if start < self.size else ()):
-            if len(samples := self._pieces.samples[max(start, low) : min(end, high)]):
+            samples = self._pieces.samples[max(start, low) : min(end, high)]
+            if len(samples):
                 yield block_by_block(self.selection_between(0, self.size).index, samples, key_of(self.start, low))
         yield from self.rest.extents(*self._beyond(start, end))
 
     def rows_in_deck(self, position: int, width: int, least: int) -> int:
         if position < self.size:
             return next(end for end in self._deck_bounds if end > position) - position
-        return self.rest.rows_in_deck(position + self.end - self.size, width, least)
+        return self.rest.rows_in_deck(self.drawn_from_rest(position), width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         for position in (start + np.flatnonzero(self._pieces.samples[start:end] == sample)).tolist():
@@ -60,7 +61,7 @@ class PoolLeftover(Front):
         yield from self._find_beyond(sample, start, end)
 
     def delivered(self, position: int) -> Ints:
-        return self.rest.delivered(self._beyond(position, position)[0]) - self._outstanding(position)
+        return self.rest.delivered(self.drawn_from_rest(position)) - self._outstanding(position)
 
     def waiting(self, position: int) -> Ints:
         return super().waiting(position) + self._outstanding(position)

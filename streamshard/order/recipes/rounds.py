@@ -27,7 +27,7 @@ from streamshard.order.settings import Layout, Settings
 from streamshard.order.tape import ExtentTape, Tape
 from streamshard.order.versions import OrderRules
 
-_COUNTED_POOLS = 32  # What a round of no more pools has delivered is counted, and that of a larger one estimated.
+_COUNTED_POOLS = 32  # Up to so many pools, what a round has delivered is counted. Beyond that, it is estimated.
 _PRECISION = 400  # A budget's round takes what fits in its steps, to within 1 in so many.
 
 
@@ -133,11 +133,9 @@ class SlottedRound:
         pieces = replace(pieces[spans(bounds[rows], counts)], rows=np.repeat(np.arange(len(rows)), counts))
         last = pieces.samples[-1:]
         found = RankBatches(own, np.full(len(own), size), pieces.samples, np.zeros(len(rows), bool), last)
-        yield (
-            replace(found.of_pieces(pieces, last), width=self.round.width)
-            if self._sources.supplies[0].packed
-            else found
-        )
+        if self._sources.supplies[0].packed:
+            found = replace(found.of_pieces(pieces, last), width=self.round.width)
+        yield found
 
     def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
         """Yields the step and rank of each batch that has a sample, which lies `within` these spans of its supply."""
@@ -145,9 +143,8 @@ class SlottedRound:
         ranks: set[int] = set()
         for _, _, starts in self._decks(part):
             for low, high in within:
-                ranks.update(
-                    np.flatnonzero((starts[:-1] < high) & (starts[1:] > np.maximum(low, starts[:-1]))).tolist()
-                )
+                overlaps = (starts[:-1] < high) & (starts[1:] > np.maximum(low, starts[:-1]))
+                ranks.update(np.flatnonzero(overlaps).tolist())
         for virtual in ranks:
             pieces = self._source_rows(self._slots.names.index(name), virtual, *self._slots.of_rank(virtual))
             rows = pieces.rows[pieces.samples == sample + self._sources.population.first_ids[part]]
@@ -164,29 +161,28 @@ class SlottedRound:
         width = self.round.width
         for first, end in self._sources.supplies[part].decks(start, 0, self._slots.counts[name], width):
             if slots is None or np.searchsorted(slots, first) < np.searchsorted(slots, end):
-                yield first, end, start + (first + offsets_of(self._slots.by_rank(name, first, end))) * width
+                first_slots = first + offsets_of(self._slots.by_rank(name, first, end))
+                yield first, end, start + first_slots * width
 
     def _make_rows(self, virtual: int) -> Pieces:
         """Returns the pieces of all a virtual rank's rows in the round, in the order of its slots."""
         sources, slots = self._slots.of_rank(virtual)
         each = self._sources.population.each
-        pieces = Pieces.joined(
-            list(each(lambda one: self._source_rows(one, virtual, sources, slots), np.unique(sources).tolist()))
-        )
+        by_source = each(lambda one: self._source_rows(one, virtual, sources, slots), np.unique(sources).tolist())
+        pieces = Pieces.joined(list(by_source))
         return pieces[np.argsort(pieces.rows, kind="stable")]
 
     def _source_rows(self, source: int, virtual: int, sources: Ints, slots: Ints) -> Pieces:
         """Returns the pieces with which one source fills its slots among those of a virtual rank."""
         part = self._parts[source]
+        supply = self._sources.supplies[part]
         rows = np.flatnonzero(sources == source)
         own = slots.ravel()[rows]
         found = []
         for first, end, starts in self._decks(part, own):
             filled = rows[slice(*np.searchsorted(own, [first, end]))]
             key = key_of(self._slots.key, self._slots.names[source], first, virtual)
-            read, pieces = self._sources.supplies[part].shuffled_rows(
-                int(starts[virtual]), len(filled), self.round.width, key
-            )
+            read, pieces = supply.shuffled_rows(int(starts[virtual]), len(filled), self.round.width, key)
             pieces = pieces[read.samples[pieces.samples] != PADDING]
             ids = read.samples[pieces.samples] + self._sources.population.first_ids[part]
             found.append(Pieces(ids, read.starts[pieces.samples] + pieces.starts, pieces.lengths, filled[pieces.rows]))
@@ -239,14 +235,21 @@ class PooledRound:
         """Yields a real rank's batches at these steps, which must all belong to one virtual rank."""
         own = range(steps.start - self._shift, steps.stop - self._shift, steps.step)
         for found in self._epoch.batches(own, rank, self._epoch.lanes(own, rank)[0]):
-            ids, last_ids = (
-                one + self._id_shifts[self._population.locate(one)[0]] for one in (found.ids, found.last_ids)
-            )
+            ids = self._as_ids_of_run(found.ids)
+            last_ids = self._as_ids_of_run(found.last_ids)
             yield replace(found, steps=found.steps + self._shift, ids=ids, last_ids=last_ids)
+
+    def _as_ids_of_run(self, ids: Ints) -> Ints:
+        """Converts ids that number the round's sources end to end to those that number all the run's sources."""
+        parts, _ = self._population.locate(ids)
+        return np.asarray(ids + self._id_shifts[parts])
 
     def find(self, part: int, sample: int, within: Sequence[Span]) -> Iterator[tuple[int, int]]:
         """Yields the step and rank of each batch of the last leg that has one source's sample."""
-        if part in self._parts and sample < self._population.indexes[own := self._parts.index(part)].samples:
+        if part not in self._parts:
+            return
+        own = self._parts.index(part)
+        if sample < self._population.indexes[own].samples:
             found = self._epoch.steps_of(sample + int(self._population.first_ids[own]))
             yield from ((step + self._shift, rank) for step, rank in found)
 
@@ -296,34 +299,32 @@ def counts_for_budget(
     """
     parts = np.flatnonzero(shares).tolist()
     # Rounding up or down by chance gives a source its share even if that is less than a sample in each round.
-    chances = (
-        hashes(key_of(settings.seed, int(sources.offsets[parts].sum())), np.arange(len(parts))) >> np.uint64(11)
-    ) / 2**53
-    ahead: dict[int, ExtentTape] = {}
+    key = key_of(settings.seed, int(sources.offsets[parts].sum()))
+    chances = (hashes(key, np.arange(len(parts))) >> np.uint64(11)) / 2**53
+    ahead: dict[int, ExtentTape] = {}  # Each source's next samples, as far as the search has needed them.
 
-    def count(part: int, amount: float, chance: float) -> int:
-        """Returns how many of a source's next samples make up an amount, rounded by the `chance`."""
+    def count(number: int, total: float) -> int:
+        """Returns how many of its next samples make up the share of a total, for one of the `parts`."""
+        part = parts[number]
+        amount = total * shares[part]
+        chance = chances.item(number)
         if means is None:
             return int(amount + chance)
         tokens = max(0, int(amount - chance * means[part]))
         while part not in ahead or ahead[part].running_costs(None).costs[-1] < tokens:
-            ahead[part] = sources.tape(
-                {part: 2 * (ahead[part].size if part in ahead else 1 + int(amount / means[part]))}
-            )
+            samples = ahead[part].size if part in ahead else 1 + int(amount / means[part])
+            ahead[part] = sources.tape({part: 2 * samples})
         return ahead[part].position_at(tokens, None)
 
     def counts_at(total: float) -> tuple[int, ...]:
         """Returns each source's samples for its share of a total."""
-        return tuple(
-            sources.population.each(
-                lambda n: count(parts[n], total * shares[parts[n]], chances.item(n)), range(len(parts))
-            )
-        )
+        return tuple(sources.population.each(lambda number: count(number, total), range(len(parts))))
 
     @functools.cache
     def steps_of(counts: tuple[int, ...]) -> int:
         """Returns the steps that these counts of samples make under the budget."""
-        if not (giving := {part: count for part, count in zip(parts, counts, strict=True) if count}):
+        giving = {part: count for part, count in zip(parts, counts, strict=True) if count}
+        if not giving:
             return 0
         tape = sources.only(giving).tape(dict(enumerate(giving.values())))
         return policy_of(tape.population, settings, layout, _RoundRules(tape)).schedule(tape)[0].steps
@@ -333,8 +334,11 @@ def counts_for_budget(
     tries = 0
     while high - low > max(low / min(_PRECISION, 16 * steps), 0.01):
         made = steps_of(counts_at(guess))
-        tries = tries + 1
-        low, high = (guess, high) if made <= steps else (low, guess)
+        tries += 1
+        if made <= steps:
+            low = guess
+        else:
+            high = guess
         if steps - steps // _PRECISION <= made <= steps and (steps >= _PRECISION // 8 or tries > 2):
             break
         guess *= (steps + (made == steps) / 3) / max(made, 0.5)

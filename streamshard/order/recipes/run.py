@@ -21,7 +21,7 @@ from streamshard.order.recipes.leftover import Leftover
 from streamshard.order.recipes.narrowed import delivered_by
 from streamshard.order.recipes.rounds import PooledRound, SlottedRound, Sources, counts_for_budget, population_of
 from streamshard.order.recipes.slots import Round, Slots, share_out
-from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import Origin, RecipeCursor, Repacking, SourceState
 from streamshard.order.recipes.supply import Supply
 from streamshard.order.recipes.timeline import Period, Timeline
 from streamshard.order.recipes.whole import Repacked
@@ -60,8 +60,10 @@ class RecipeRun:
         self.first_step = whole_steps * self.microsteps + origin.microsteps
         self._states = {source.name: source for source in origin.sources}
         self._population_of = functools.lru_cache(4)(functools.partial(population_of, each=self.population.each))
-        self._origin_offsets = offsets = np.array([self._states[name].offset for name in names])
-        self.interrupted, self.resumes_at = None, origin.step  # The step from which the timeline's phases apply.
+        offsets = np.array([self._states[name].offset for name in names])
+        self._origin_offsets = offsets
+        self.interrupted: PooledRound | None = None
+        self.resumes_at = origin.step  # The step from which the timeline's phases apply.
         if origin.interrupted:
             self.interrupted = PooledRound(origin.interrupted, self._sources(offsets), self.settings)
             self.resumes_at = self.interrupted.end
@@ -70,7 +72,8 @@ class RecipeRun:
         self.periods = list(timeline.periods(self.resumes_at, 0 if origin.interrupted else origin.microsteps))
         self.offsets = {self.resumes_at: offsets}  # Where the supplies stand at the first steps of some rounds.
         if origin.known:
-            self.offsets[origin.known[0]] = offsets + [origin.known[1].get(name, 0) for name in names]
+            known_step, advanced = origin.known
+            self.offsets[known_step] = offsets + [advanced.get(name, 0) for name in names]
         self._opened = functools.lru_cache(2)(self._open)
         self._round = functools.lru_cache(4)(self._make_round)
         self._round_end = functools.cache(self._find_round_end)
@@ -224,7 +227,7 @@ class RecipeRun:
     def _delivered_in_pools(self, step: int, round: Round, advanced: Mapping[str, int]) -> Ints:
         """Returns each source's samples and tokens so far, in a round of pools or at the end of the run."""
         delivered = np.array([self._delivered(name, advanced[name]) for name in self.names])
-        if any(leg.steps for leg in round.legs):
+        if round.has_begun:
             opened = self._opened(self._round_start(step // self.microsteps))
             assert isinstance(opened, PooledRound)
             parts = [self.names.index(name) for name, _ in round.counts]
@@ -247,11 +250,8 @@ class RecipeRun:
         if self.origin.interrupted and round.first_step >= self.resumes_at:
             # The interrupted round is over, so the run now follows from its end.
             counts = dict(self.origin.interrupted.counts)
-            sources = (
-                replace(one, offset=one.offset + (n := counts.get(one.name, 0)), given=one.given + n)
-                for one in origin.sources
-            )
-            origin = replace(origin, step=self.resumes_at, microsteps=0, sources=tuple(sources))
+            sources = tuple(one.advanced_by(counts.get(one.name, 0)) for one in origin.sources)
+            origin = replace(origin, step=self.resumes_at, microsteps=0, sources=sources)
             advanced = {name: amount - counts.get(name, 0) for name, amount in advanced.items()}
         beyond = tuple(advanced.get(source.name, 0) for source in origin.sources)
         so_far = self.digest_up_to(round.first_step + round.steps) if round.first_step >= self.resumes_at else b""
@@ -260,13 +260,14 @@ class RecipeRun:
     def _with_repackings(self, state: SourceState, step: int) -> SourceState:
         """Adds to a source's state its changes of width up to a step, which an edited recipe may not show."""
         changes = self.repackings[self.names.index(state.name)] if state.width and state.name in self.names else []
-        made = [(len(state.leftovers), position, width) for start, position, width in changes if start <= step]
+        made = [Repacking(len(state.leftovers), position, width) for start, position, width in changes if start <= step]
         return replace(state, repackings=(*state.repackings, *made)) if made else state
 
     def digest_up_to(self, step: int) -> bytes:
         """Hashes all that decides the batches from the origin up to a round's end, to tell if an edit touches them."""
         facts: list[tuple[object, ...]] = []
-        for period in self.periods[: bisect.bisect_left(self.periods, step, key=lambda period: period.start)]:
+        begun = bisect.bisect_left(self.periods, step, key=lambda period: period.start)
+        for period in self.periods[:begun]:
             settings = self.timeline.phases[period.phase].settings
             layout = replace(period.layout, world_size=1)
             amounts = period.shares if layout.budget else period.counts
@@ -284,7 +285,8 @@ class RecipeRun:
         round = self._round(start)
         *earlier, last = round.legs
         round = replace(round, legs=(*earlier, Leg(last.layout, step - round.leg_step * self.microsteps)))
-        return round, dict(zip(self.names, (self._offsets_at(start) - self._origin_offsets).tolist(), strict=True))
+        advanced = self._offsets_at(start) - self._origin_offsets
+        return round, dict(zip(self.names, advanced.tolist(), strict=True))
 
     def _period_at(self, step: int) -> Period:
         """Returns the period that a step lies in."""
@@ -292,8 +294,10 @@ class RecipeRun:
 
     def _round_start(self, step: int) -> int:
         """The first step of a step's round. The end of the run counts as a round without steps."""
-        if step < self.resumes_at or step >= self.steps:
-            return self.origin.step if step < self.resumes_at else step
+        if step < self.resumes_at:
+            return self.origin.step
+        if step >= self.steps:
+            return step
         period = self._period_at(step)
         start = period.round_start(period.round_of(step))
         if self.origin.known and start < self.origin.known[0] <= step:
@@ -318,7 +322,8 @@ class RecipeRun:
             run_out = (waiting > 0) & (waiting < rows)
             if not run_out.any():
                 break
-            end = start + max(1, int(((end - start) * waiting[run_out] // rows[run_out]).min()))
+            steps_until_out = (end - start) * waiting[run_out] // rows[run_out]
+            end = start + max(1, int(steps_until_out.min()))
         return end
 
     def _make_round(self, start: int) -> Round:
@@ -326,23 +331,22 @@ class RecipeRun:
         if self.origin.interrupted and start < self.resumes_at:
             return self.origin.interrupted
         if start >= self.steps:
-            return Round(start, 0, (), (Leg(self.timeline.phases[-1].layout, 0),), leg_step=start)
+            return Round.empty(start, self.timeline.phases[-1].layout)
         period = self._period_at(start)
         end = self._round_end(start)
         settings = self.timeline.phases[period.phase].settings
-        counts = (self._offsets_at(end) - self._offsets_at(start)) // (settings.pack or 1)
-        named = tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts).tolist())
-        legs = (Leg(period.layout, 0),)
+        width = settings.pack or 1
+        counts = (self._offsets_at(end) - self._offsets_at(start)) // width
         return Round(
-            start,
-            end - start,
-            named,
-            legs,
-            settings.pack or 1,
-            period.steps_per_rotation,
-            settings.bucket,
-            start,
-            period.dithered,
+            first_step=start,
+            steps=end - start,
+            counts=tuple((self.names[part], int(counts[part])) for part in np.flatnonzero(counts).tolist()),
+            legs=(Leg(period.layout, 0),),
+            width=width,
+            hold=period.steps_per_rotation,
+            bucket=settings.bucket,
+            leg_step=start,
+            dithered=period.dithered,
         )
 
     def _open(self, start: int) -> SlottedRound | PooledRound:
@@ -378,7 +382,7 @@ class RecipeRun:
             return self._counts_for_budget(period, self._offsets_at(start), end - start)
         used = np.flatnonzero(period.counts)
         totals = (np.array([start, end]) - period.start) * sum(period.layout.batch_sizes)
-        counts = 0 * period.counts
+        counts = np.zeros_like(period.counts)
         counts[used] = np.diff(share_out(totals, period.counts[used].tolist()), axis=0)[0]
         return counts
 
@@ -386,9 +390,10 @@ class RecipeRun:
         """Returns each source's samples in a round of so many steps under the period's budget."""
         settings = self.timeline.phases[period.phase].settings
         means = self.timeline.means if self.timeline.by == "tokens" else None
-        guess = np.cumsum(period.counts * (1 if means is None else means))[-1] / (period.end - period.start)
+        amounts = period.counts if means is None else period.counts * means
+        per_step = np.cumsum(amounts)[-1] / (period.end - period.start)
         sources = self._sources(offsets)
-        return counts_for_budget(sources, settings, period.layout, steps, period.shares, means, guess * steps)
+        return counts_for_budget(sources, settings, period.layout, steps, period.shares, means, per_step * steps)
 
     def _sources(self, offsets: Ints) -> Sources:
         """Returns the run's sources, standing at these positions on their supplies."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from streamshard.format.nested import Ints, offsets_of, spans
 from streamshard.order.hashing import key_of
-from streamshard.order.settings import Leg
+from streamshard.order.settings import Layout, Leg
 
 # Square roots of primes, in 32 bits. Their multiples spread evenly between 0 and 1, each apart from the others.
 _STRIDES = [math.isqrt(prime << 64) for prime in (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)]
@@ -30,7 +30,10 @@ def share_out(totals: NDArray[Any], counts: list[int], dither: int | None = None
     half = len(counts) // 2
     whole = sum(counts)
     exact = totals.astype(object) if whole >= 2**31 else totals
-    rounding = whole // 2 if dither is None else (dither * _STRIDES[depth % len(_STRIDES)] % 2**32 * whole) >> 32
+    rounding = whole // 2
+    if dither is not None:
+        fraction = dither * _STRIDES[depth % len(_STRIDES)] % 2**32
+        rounding = (fraction * whole) >> 32
     left = (exact * sum(counts[:half]) + rounding) // whole
     halves = (
         share_out(left, counts[:half], dither, depth + 1),
@@ -59,6 +62,16 @@ class Round:
     dithered: bool = False
     narrowed: tuple[str, ...] = ()  # The source of each narrowing since a round of pools began.
 
+    @staticmethod
+    def empty(step: int, layout: Layout) -> Round:
+        """Makes a round without steps, which stands for a position between two rounds or at the end of the run."""
+        return Round(step, 0, (), (Leg(layout, 0),), leg_step=step)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any of its batches has been taken."""
+        return any(leg.steps for leg in self.legs)
+
     @property
     def has_slots(self) -> bool:
         """Whether each row is a slot that one source fills. Otherwise its batches are cut from mixed pools."""
@@ -86,8 +99,8 @@ class Slots:
         sizes = np.array(self.layout.batch_sizes)
         self._rows = int(sizes.sum())
         round_robin = np.argsort(spans(np.zeros_like(sizes), sizes), kind="stable")
-        self._owners = np.repeat(np.arange(len(sizes)), sizes)[round_robin]
-        self._shifts = self.key % self._rows + np.arange(round.steps) // round.hold
+        self._owners = np.repeat(np.arange(len(sizes)), sizes)[round_robin]  # The rank of each place in a step.
+        self._shifts = self.key % self._rows + np.arange(round.steps) // round.hold  # The rotation of each step.
         # Loading a cursor asks the same of each unfinished edit several times.
         self.by_rank = functools.lru_cache(256)(self._by_rank)
 
@@ -108,10 +121,13 @@ class Slots:
 
     def of_rank(self, rank: int) -> tuple[Ints, Ints]:
         """Returns the source of each of a virtual rank's slots and its number there, as tables of steps by rows."""
-        places = np.sort((np.flatnonzero(self._owners == rank) - self._shifts[:, None]) % self._rows, axis=1)
+        owned = np.flatnonzero(self._owners == rank)
+        places = np.sort((owned - self._shifts[:, None]) % self._rows, axis=1)
         places += np.arange(self.round.steps)[:, None] * self._rows
         cells = np.searchsorted(self._starts, places, "right") - 1
-        return cells % len(self.names), self._before.ravel()[cells] + places - self._starts[cells]
+        sources = cells % len(self.names)
+        numbers = self._before.ravel()[cells] + places - self._starts[cells]
+        return sources, numbers
 
     def _by_rank(self, name: str, first: int, end: int) -> Ints:
         """Counts, for each virtual rank, its slots of a source with numbers from `first` up to `end`."""
@@ -121,7 +137,9 @@ class Slots:
         rows = self._rows
         before = self._before[:, source]
         steps = np.arange(np.searchsorted(before, first, "right") - 1, np.searchsorted(before, end))
-        low, high = np.maximum(before[steps], first), np.minimum(before[steps + 1], end)
+        low = np.maximum(before[steps], first)
+        high = np.minimum(before[steps + 1], end)
+        # In each step these slots take a range of places, which may wrap around. So the places are counted twice over.
         starts = (self._starts[steps * len(self.names) + source] + low - before[steps] + self._shifts[steps]) % rows
         ends = starts + np.maximum(high - low, 0)
         covered = np.cumsum(np.bincount(starts, minlength=2 * rows) - np.bincount(ends, minlength=2 * rows))

@@ -11,6 +11,17 @@ from streamshard.order.recipes.timeline import History, Steering
 from streamshard.order.settings import NEWEST_REVISION
 
 MAX_LEFTOVERS = 128  # Of one source at a time.
+# An interrupted round of slots, a position on the supply beneath, and the number of the round's slot that lay there.
+# Cursors hold a digest of its `repr`, so it must stay a plain tuple.
+OpenDecks = tuple[Round, int, int]
+
+
+class Repacking(NamedTuple):
+    """Where a supply that is packed whole changes the `width` of its rows: at `start`, above so many leftovers."""
+
+    leftovers: int
+    start: int
+    width: int
 
 
 class Insertion(NamedTuple):
@@ -35,13 +46,12 @@ class Marks(NamedTuple):
 class SourceState:
     """One source at the last edit, whether or not the recipe still has it.
 
-    Its supply is its passes, wrapped in each of the `leftovers`: an interrupted round, a position on the supply
-    before, and the round's slot that lay there, or else the `Marks` of a round of pools. `offset` is how far that
-    supply is used up.
+    Its supply is its passes, wrapped in each of the `leftovers`, `repackings` and `insertions`. `offset` is how far
+    that supply is used up, and `given` is all that the source has given in the run. Both count tokens when packing, and
+    otherwise samples.
 
-    A source that is packed whole has a `width`, and the `room` of one pass in such rows. Its `repackings` lie among the
-    leftovers: each has the number of those beneath it, a position, and the width from there on. So do the
-    `insertions` of any source. Cursors hold a digest of the `repr`, which therefore leaves out all from `width` on.
+    A source that is packed whole has a `width`, and the `room` of one pass in such rows. Cursors hold a digest of the
+    `repr`, which therefore leaves out all from `width` on.
 
     A source whose view has been narrowed has a `prior`. Until the pass then under way is over, it also has its states
     in the `wider` views, from the widest on, each with what was `promised` to a round of pools. That lies in front of
@@ -54,12 +64,12 @@ class SourceState:
     samples: int  # In one pass.
     tokens: int
     earlier: tuple[tuple[int, int], ...] = ()  # For each version before an append: its shards, and its passes.
-    leftovers: tuple[tuple[Round, int, int] | Marks, ...] = ()
+    leftovers: tuple[OpenDecks | Marks, ...] = ()
     offset: int = 0
     given: int = 0
     width: int = field(default=0, repr=False)
     room: int = field(default=0, repr=False)
-    repackings: tuple[tuple[int, int, int], ...] = field(default=(), repr=False)
+    repackings: tuple[Repacking, ...] = field(default=(), repr=False)
     insertions: tuple[Insertion, ...] = field(default=(), repr=False)
     appended: tuple[int, int] = field(default=(0, 0), repr=False)  # The samples and tokens of all insertions so far.
     first_block: bytes = field(default=b"", repr=False)  # A digest that tells the stored dataset, whatever the view.
@@ -74,7 +84,7 @@ class SourceState:
     replacements: int = field(default=0, repr=False)  # How often its dataset's index fields have been replaced.
 
     @property
-    def slotted_leftovers(self) -> list[tuple[Round, int, int]]:
+    def slotted_leftovers(self) -> list[OpenDecks]:
         """Those of the `leftovers` that rounds of slots have left."""
         return [one for one in self.leftovers if not isinstance(one, Marks)]
 
@@ -88,10 +98,15 @@ class SourceState:
         """The passes that it began before it was last narrowed."""
         return (self.prior or NO_PRIOR).passes
 
+    def advanced_by(self, amount: int) -> SourceState:
+        """Returns the state once the source has given so many more positions of its supply."""
+        return replace(self, offset=self.offset + amount, given=self.given + amount)
+
     def estimate(self, amount: int, packed: bool) -> dict[str, float]:
         """Estimates the samples, tokens and passes in an `amount` that it has given, without opening its data."""
         prior = self.prior or NO_PRIOR
-        passes = (amount - prior.amount) / max(1, self.room or (self.tokens if packed else self.samples))
+        in_one_pass = self.room or (self.tokens if packed else self.samples)
+        passes = (amount - prior.amount) / max(1, in_one_pass)
         return {
             "samples": max(0, prior.samples + round(passes * self.samples) - self.removed[0]),
             "tokens": max(0, prior.tokens + round(passes * self.tokens) - self.removed[1]),
@@ -134,7 +149,7 @@ class RecipeCursor:
     def at_round_start(self) -> list[SourceState]:
         """Returns each source's state at the start of the round."""
         sources = zip(self.origin.sources, self.advanced, strict=True)
-        return [replace(one, offset=one.offset + advanced, given=one.given + advanced) for one, advanced in sources]
+        return [source.advanced_by(amount) for source, amount in sources]
 
     @property
     def step(self) -> tuple[int, int]:

@@ -20,7 +20,8 @@ from streamshard.order.recipes.whole import stretches_of
 from streamshard.order.settings import Layout, Settings
 
 History = tuple[tuple[int, int], ...]  # The steps taken so far, as pairs of a number of steps and the tokens in each.
-_RANK_BLOCKS, _ROUND_BLOCKS = 128, 1024  # With 16 for each rank, ranks would fetch half as much again as they use.
+_RANK_BLOCKS = 128  # That a rank mixes in a round. With 16, it would fetch half as much again as it uses.
+_ROUND_BLOCKS = 1024  # That all ranks together mix in a round of slots, at the least.
 _MOST_ROWS = 1 << 30
 _MOST_CELLS = 1 << 22  # A round's steps times its sources, of which its slots keep tables.
 _RAMP_PERIODS = (8, 64)  # The fewest and the most.
@@ -116,7 +117,7 @@ class Timeline:
         self._sample_bytes = np.array([one.raw_bytes / one.samples + BOOKKEEPING for one in population.indexes])
         self._block_bytes = np.array([index.block_bytes for index in population.indexes])
         self._history = history
-        self.rates = [self._rate(number) for number in range(len(phases))]
+        self.rates = [self._rate(number) for number in range(len(phases))]  # The tokens in a step of each phase.
         self.bounds = [0]  # The first step of each phase, and then the number of steps.
         for phase, rate in zip(phases, self.rates, strict=True):
             self.bounds.append(self.bounds[-1] + phase.steps if phase.steps else self._end(phase.tokens, rate))
@@ -129,11 +130,10 @@ class Timeline:
         """Returns the steps before this one, as pairs of a number of steps and the tokens in each."""
         known = sum(steps for steps, _ in self._history)
         later = zip(np.diff(np.clip(self.bounds, known, None)).tolist(), self.rates, strict=True)
+        whole_run = [(steps, rate) for steps, rate in [*self._history, *later] if steps]
         spans = []
         left = step
-        for rate, same in itertools.groupby(
-            (span for span in [*self._history, *later] if span[0]), lambda span: span[1]
-        ):
+        for rate, same in itertools.groupby(whole_run, lambda span: span[1]):
             if steps := min(left, sum(steps for steps, _ in same)):
                 spans.append((steps, rate))
                 left -= steps
@@ -155,13 +155,10 @@ class Timeline:
                 shares = phase.weights
                 layout = phase.layout
                 if low < start + phase.ramp:
-                    earlier = self.phases[number - 1].weights
-                    shares = earlier + (shares - earlier) * (((low + high) / 2 - start) / phase.ramp)
+                    middle = (low + high) / 2
+                    shares = _blended(self.phases[number - 1].weights, shares, (middle - start) / phase.ramp)
                 if microsteps_taken and low == first_step:
-                    sizes = (
-                        size * (n % layout.microsteps >= microsteps_taken) for n, size in enumerate(layout.batch_sizes)
-                    )
-                    layout = replace(layout, batch_sizes=tuple(sizes))
+                    layout = _rest_of_step(layout, microsteps_taken)
                 row_shares = self.row_shares(phase, shares)
                 rows = round((high - low) * self._rows_per_step(layout, row_shares))
                 # Each period makes up for the rounding of those before it.
@@ -171,9 +168,8 @@ class Timeline:
                     counts = _randomly_rounded(rows, row_shares, low)
                 given += counts
                 rounds = -(-(high - low) // self._round_steps(phase, row_shares))
-                steps_per_rotation = (
-                    0 if phase.pooled else self._steps_per_rotation(phase, row_shares, (high - low) // rounds)
-                )
+                steps = (high - low) // rounds
+                steps_per_rotation = 0 if phase.pooled else self._steps_per_rotation(phase, row_shares, steps)
                 yield Period(number, low, high, layout, shares, counts, rounds, steps_per_rotation, bool(round_steps))
 
     def _cuts(self, number: int, phase: PhasePlan, first_step: int, in_mid_step: bool, short_round: int) -> list[int]:
@@ -182,17 +178,18 @@ class Timeline:
         A first step that is half taken, and each stage of a ramp, is a period. After `set_weights`, the first period
         has `short_round` steps, and later ones double up to a usual round.
         """
-        (start, end) = self.bounds[number : number + 2]
+        start, end = self.bounds[number : number + 2]
         low = max(start, first_step)
         ramp_end = min(end, start + phase.ramp)
         tenths = {first + (end - first) * n // 10 for first in (start, low) for n in range(10)}
-        cuts = {low, low + (in_mid_step and low == first_step), ramp_end, end}
+        cuts = {low, ramp_end, end}
+        if in_mid_step and low == first_step:
+            cuts.add(low + 1)
         if phase.ramp:
             round_steps = self._round_steps(phase, self.row_shares(phase, phase.weights))
             periods = int(np.clip(phase.ramp // round_steps, *_RAMP_PERIODS))
-            cuts |= {step for step in tenths if step < ramp_end} | {
-                start + phase.ramp * n // periods for n in range(periods)
-            }
+            cuts |= {step for step in tenths if step < ramp_end}
+            cuts |= {start + phase.ramp * n // periods for n in range(periods)}
         step = low
         while 0 < short_round < self._round_steps(phase, self.row_shares(phase, phase.weights)):
             step += short_round
@@ -201,7 +198,9 @@ class Timeline:
         budget = phase.layout.budget
         if phase.pooled and not (budget and budget.bounds_lengths):
             # A pool is shuffled, so only a whole round is sure to have its shares.
-            cuts |= tenths if -(-(end - low) // 10) * sum(phase.layout.batch_sizes) >= _COUNTED_TENTH else set()
+            steps_in_tenth = -(-(end - low) // 10)
+            if steps_in_tenth * sum(phase.layout.batch_sizes) >= _COUNTED_TENTH:
+                cuts |= tenths
         return sorted(step for step in cuts if low <= step <= end)
 
     def _end(self, tokens: int, rate: int) -> int:
@@ -211,12 +210,14 @@ class Timeline:
         """
         step = self.bounds[-1]
         past = 0
-        for steps, then in self._history:
+        for steps, past_rate in self._history:
             past += steps
             if past > step:
-                if (past - step) * then >= tokens:
-                    return step + -(-tokens // then)
-                step, tokens = past, tokens - (past - step) * then
+                taken = (past - step) * past_rate
+                if taken >= tokens:
+                    return step + -(-tokens // past_rate)
+                tokens -= taken
+                step = past
         return step + -(-tokens // rate)
 
     def row_shares(self, phase: PhasePlan, shares: Floats) -> Floats:
@@ -237,7 +238,8 @@ class Timeline:
 
     def _rows_per_step(self, layout: Layout, row_shares: Floats) -> float:
         """Returns the rows in a step over all ranks. Under a budget it is a mean, from the samples' costs."""
-        if not (budget := layout.budget) or not budget.bounds_lengths:
+        budget = layout.budget
+        if not budget or not budget.bounds_lengths:
             return sum(layout.batch_sizes)
         self.population.extremes(budget)  # Measures all sources at once.
         costs = np.array([one.costs(budget).sums.sum() for one in self.population.selections]) / self.samples
@@ -250,7 +252,7 @@ class Timeline:
         if phase.tokens and phase.ramp:
             earlier = self.phases[number - 1].weights
             periods = _RAMP_PERIODS[0]
-            along = (earlier + (phase.weights - earlier) * ((n + 0.5) / periods) for n in range(periods))
+            along = (_blended(earlier, phase.weights, (n + 0.5) / periods) for n in range(periods))
             in_ramp = _total(np.array([self._tokens_per_step(phase, shares) for shares in along])) / periods
             later = (phase.tokens - phase.ramp * in_ramp) / rate
             rate = phase.tokens / (phase.ramp + later) if later > 0 else in_ramp
@@ -271,7 +273,9 @@ class Timeline:
         rows = self._rows_per_step(phase.layout, row_shares)
         step_bytes = rows / layout.virtual_ranks * self._row_bytes(phase, row_shares)
         blocks = _RANK_BLOCKS if phase.pooled else max(_RANK_BLOCKS, _ROUND_BLOCKS // layout.virtual_ranks)
-        steps = max(blocks * _total(row_shares * self._block_bytes) / step_bytes, GOOD_BATCHES * phase.pooled)
+        steps = blocks * _total(row_shares * self._block_bytes) / step_bytes
+        if phase.pooled:
+            steps = max(steps, GOOD_BATCHES)
         steps = min(steps, (layout.buffer_size or SMALLEST_DEFAULT_BUFFER) / step_bytes, _MOST_ROWS / rows)
         steps = min(steps, _MOST_CELLS // int(np.count_nonzero(row_shares)))
         if phase.pooled:
@@ -284,6 +288,17 @@ class Timeline:
         """Chooses how long ranks keep their slots in a round of so many steps: for about a block's worth of rows."""
         block_rows = _total(row_shares * self._block_bytes) / self._row_bytes(phase, row_shares)
         return max(1, min(int(block_rows), steps // _FEWEST_ROTATIONS))
+
+
+def _blended(earlier: Floats, later: Floats, fraction: float) -> Floats:
+    """Returns the weights at this fraction of the way along a ramp."""
+    return earlier + (later - earlier) * fraction
+
+
+def _rest_of_step(layout: Layout, microsteps_taken: int) -> Layout:
+    """Returns the layout with a batch size of 0 for each virtual rank that has taken the step already."""
+    sizes = [0 if rank % layout.microsteps < microsteps_taken else size for rank, size in enumerate(layout.batch_sizes)]
+    return replace(layout, batch_sizes=tuple(sizes))
 
 
 def _randomly_rounded(rows: int, shares: Floats, step: int) -> Ints:

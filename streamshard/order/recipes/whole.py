@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -19,7 +18,7 @@ from streamshard.order.by_length import stable_order
 from streamshard.order.extents import spread
 from streamshard.order.hashing import key_of, permutation
 from streamshard.order.packing import Pieces, clipped, pack
-from streamshard.order.recipes.front import Front, position_in_passes, position_in_supply
+from streamshard.order.recipes.front import Front, end_of_passes, passes_begun
 from streamshard.order.recipes.supply import (
     NO_PRIOR,
     PADDING,
@@ -49,9 +48,8 @@ class Stretches:
         self._selection = selection
         self._width = width
         extents = selection.extents(spread(0, len(selection.counts)))
-        self.extents = np.split(
-            extents, _stretch_starts(extents["count"], selection.costs(None).sums[extents["block"]], width)
-        )
+        tokens = selection.costs(None).sums[extents["block"]]
+        self.extents = np.split(extents, _stretch_starts(extents["count"], tokens, width))
         self._kept: dict[int, tuple[Ints, Ints, Pieces]] = {}
         rows = []
         totals = []
@@ -174,9 +172,10 @@ class Repacked(Front):
         self.start = start
         self.width = width
         self.packed = True
-        self.rest = self.passes = before.passes.at_width(width)
-        next_pass = math.ceil(before.passes.passes_before(position_in_passes(before, start)))
-        stop = position_in_supply(before, before.passes.position_after(next_pass))
+        self.passes = before.passes.at_width(width)
+        self.rest = self.passes
+        next_pass = passes_begun(before, start)
+        stop = end_of_passes(before, next_pass)
         self.end = self.passes.position_after(next_pass)
         old_width = before.width
         decks = before.decks(start, 0, (stop - start) // old_width, old_width)
@@ -190,8 +189,9 @@ class Repacked(Front):
     def read(self, start: int, end: int) -> Pieces:
         """Returns the pieces between two positions: in the old rows, the repacked ones, then the new passes."""
         earlier = self.before.read(min(start, self.start), min(end, self.start))
-        own = self._rows[slice(*np.searchsorted(self._bounds[:-1], [start, end]))]
-        return Pieces.joined([earlier, own, self.rest.read(*self._beyond(start, end))])
+        first, stop = np.searchsorted(self._bounds[:-1], [start, end])
+        later = self.rest.read(*self._beyond(start, end))
+        return Pieces.joined([earlier, self._rows[first:stop], later])
 
     def extents(self, start: int, end: int) -> Iterator[tuple[Selection, Extents]]:
         raise AssertionError("Only a supply that is not packed has extents.")
@@ -201,7 +201,7 @@ class Repacked(Front):
             return self.before.rows_in_deck(position, width, least)
         if position < self.size:
             return (next(end for end in self._deck_ends if end > position) - position) // width
-        return self.rest.rows_in_deck(position + self.end - self.size, width, least)
+        return self.rest.rows_in_deck(self.drawn_from_rest(position), width, least)
 
     def find(self, sample: int, start: int, end: int) -> Iterator[Span]:
         yield from self.before.find(sample, min(start, self.start), min(end, self.start))
@@ -211,11 +211,9 @@ class Repacked(Front):
         yield from self._find_beyond(sample, start, end)
 
     def given_of_sample(self, position: int, sample: int) -> int:
-        return (
-            self.before.given_of_sample(position, sample)
-            if position < self.start
-            else super().given_of_sample(position, sample)
-        )
+        if position < self.start:
+            return self.before.given_of_sample(position, sample)
+        return super().given_of_sample(position, sample)
 
     def delivered(self, position: int) -> Ints:
         return self.before.delivered(position) if position < self.start else super().delivered(position)

@@ -9,50 +9,38 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from streamshard.errors import SettingsError
 from streamshard.format.nested import find, type_at
 from streamshard.format.schema import cast, describe, widen
 from streamshard.order.id_set import Bools
 from streamshard.source.stored_dataset import StoredDataset
+from streamshard.source.views.comparing import MEMBERSHIP, OPERATORS, Comparison, plain
 from streamshard.source.views.filter import Filter
 from streamshard.source.views.view import View
-
-_COMPARISONS = {
-    "==": "equal",
-    "!=": "not_equal",
-    "<": "less",
-    "<=": "less_equal",
-    ">": "greater",
-    ">=": "greater_equal",
-}
-_MEMBERSHIP = ("in", "not in")
 
 
 class Where(Filter):
     """The filter that compares an index field with a value, or with a list of values."""
 
     def __init__(self, field: str, operator: str, value: Any) -> None:
-        if operator not in (*_COMPARISONS, *_MEMBERSHIP):
-            raise SettingsError(
-                f"where has no operator {operator!r:.80}. Use {', '.join([*_COMPARISONS, *_MEMBERSHIP])}."
-            )
-        value = _plain(value)
+        if operator not in OPERATORS:
+            raise SettingsError(f"where has no operator {operator!r:.80}. Use {', '.join(OPERATORS)}.")
+        value = plain(value)
         several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-        if several != (operator in _MEMBERSHIP):
+        if several != (operator in MEMBERSHIP):
             wanted = "one value" if several else "a list of values"
             raise SettingsError(f"where({field!r}, {operator!r}, ...) takes {wanted}, not {_brief(value)}.")
         self._field = field
         self.reads = [field]
         self._operator = operator
-        self._values = list(map(_plain, value)) if several else [value]
+        self._values = list(map(plain, value)) if several else [value]
+        self._comparison = Comparison(operator, self._values)
         self.empty = f"No sample has {field} {operator} {_brief(value)}, so the view would be empty."
 
     def describe(self, view: View) -> str:
         values = sorted(map(repr, self._values))  # A set of texts has another order in each process.
-        return f"where {self._operator} {values} {[part.column_digest(self._field) for part in view.parts]}"
+        return f"where exactly {self._operator} {values} {[part.column_digest(self._field) for part in view.parts]}"
 
     def passing(self, view: View, part: int) -> Iterator[Bools]:
         for column in _in_one_type(view.parts[part], self._field):
@@ -65,16 +53,10 @@ class Where(Filter):
             else:
                 yield self._test(column)
 
-    def _test(self, column: pa.Array) -> NDArray[np.bool_]:
+    def _test(self, column: pa.Array) -> Bools:
         """Applies the comparison to a column without nulls, and returns a bool for each value."""
-        if not len(column) or not self._values:
-            return np.full(len(column), self._operator == "not in")
         try:
-            column, values = _comparable(column, self._values)
-            if self._operator in _MEMBERSHIP:
-                found = np.asarray(pc.is_in(column, values), bool)
-                return found if self._operator == "in" else ~found
-            return np.asarray(pc.call_function(_COMPARISONS[self._operator], [column, values[0]]), bool)
+            return self._comparison(column)
         except (pa.ArrowException, TypeError, OverflowError):
             reason = f"holds {describe(column.type)}, which cannot be compared with {_brief(self._values[0])}"
             raise SettingsError(f"The field {self._field!r} {reason}.") from None
@@ -100,28 +82,3 @@ def _brief(value: Any) -> str:
     shortened.maxstring = 80
     shortened.maxother = 80
     return shortened.repr(value)
-
-
-def _plain(value: Any) -> Any:
-    """Converts a numpy or torch value to Python's own types."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _comparable(column: pa.Array, values: list[Any]) -> tuple[pa.Array, pa.Array]:
-    """Casts the column and the values to one type. Text never equals a number, and a float32 0.1 equals 0.1."""
-    kind = column.type
-    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-    if None in values or (numeric and not all(isinstance(value, int | float) for value in values)):
-        raise TypeError
-    if not numeric:
-        return column, pa.array(values) if pa.types.is_decimal(kind) else pa.array(values, kind)
-    if pa.types.is_floating(kind):
-        with np.errstate(over="ignore"):
-            rounded = np.array(values, f"f{kind.byte_width}")
-        return column.cast(pa.float64()), pa.array(rounded.astype(np.float64))
-    if any(isinstance(value, float) for value in values):
-        return column.cast(pa.float64(), safe=False), pa.array(list(map(float, values)))
-    wide = pa.decimal128(38) if kind == pa.uint64() or max(map(abs, values)) >= 2**63 else pa.int64()
-    if kind == pa.bool_():
-        column = column.cast(pa.int8())
-    return column.cast(wide), pa.array(map(int, values), wide)

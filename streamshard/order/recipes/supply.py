@@ -20,7 +20,7 @@ from streamshard.order.hashing import hashes, key_of, permutation
 from streamshard.order.packing import Pieces, clipped, pack
 from streamshard.order.selection import Extents, Selection
 
-SCATTER_KEY = 0  # Extents of a recipe begin at a random place instead.
+SCATTER_KEY = 0  # For the order within a block. It is fixed, since each pass begins a block at a random place.
 _SHUFFLED_AT_ONCE = 4096  # Samples. The passes of a smaller source are made several at a time.
 _LARGEST_EXTENT = 8  # Times the samples of a usual block.
 _MOST_DECKS = 128  # Of a source in a round.
@@ -97,10 +97,10 @@ class Supply(ABC):
         Slot `first` lies at position `start`. A deck is shuffled as a whole, and ends with a pass, so that no sample
         comes again before all have come. So the row in which appended samples end is a deck by itself.
         """
-        origin = start - first * width
+        round_start = start - first * width
         least = width * max(1, rows // _MOST_DECKS)
         while first < rows:
-            position = origin + first * width
+            position = round_start + first * width
             end = min(rows, first + self.rows_in_deck(position, width, least))
             if position < self.appended_end:
                 end = min(end, first + max(1, (self.appended_end - position) // width))
@@ -166,14 +166,15 @@ class Passes(Supply):
         self.passes = self
         self._key = key
         self._versions = list[Version]()
-        start = first_pass = 0
+        start = 0
+        first_pass = 0
         for one, passes in [*earlier, (selection, 0)]:
             size = self.size_of(one)
             self._versions.append(Version(one, size, start, first_pass))
-            start = start + passes * size
-            first_pass = first_pass + passes
+            start += passes * size
+            first_pass += passes
         self.selection = selection
-        self.in_amounts = PassCounter(self)
+        self.in_amounts = PassCounter(self)  # Counts passes in all that the source has given, not in positions.
         self._shuffled = functools.lru_cache(2)(self._shuffle)
 
     def size_of(self, selection: Selection) -> int:
@@ -305,6 +306,7 @@ class PassCounter:
         self._passes = passes
         self._prior = passes.prior.passes
         self._before = int(passes.before_passes[int(passes.packed)])
+        # The amount at which the first pass ends, or 0 if a narrowing has ended it.
         self._first = 0 if self._prior else passes.position_after(1) + self._before
 
     def passes_before(self, amount: int) -> float:

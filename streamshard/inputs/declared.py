@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -31,13 +31,8 @@ _PLAIN_FLOAT = r"^-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
 
 def parse(given: Mapping[str, str] | Iterable[str] | str | None) -> dict[str, pa.DataType]:
     """The types by field, from "FIELD=TYPE", a list of those, or a dict."""
-    if isinstance(given, Mapping):
-        pairs = list(given.items())
-    else:
-        items = [given] if isinstance(given, str) or not isinstance(given, Iterable | None) else given or ()
-        pairs = [(str(item).rpartition("=")[0], str(item).rpartition("=")[2]) for item in items]
     types: dict[str, pa.DataType] = {}
-    for field, name in pairs:
+    for field, name in _fields_and_type_names(given):
         if not field or not isinstance(field, str):
             raise SettingsError(f"--type takes FIELD=TYPE, such as id=string, not {field or name!r}.")
         kind = _type_named(str(getattr(name, "__name__", name)))
@@ -46,11 +41,24 @@ def parse(given: Mapping[str, str] | Iterable[str] | str | None) -> dict[str, pa
     return dict(sorted(types.items()))
 
 
+def _fields_and_type_names(given: Mapping[str, str] | Iterable[str] | str | None) -> Iterator[tuple[str, str]]:
+    """Yields each field with the name of its type, in whichever form they were given. Neither is checked yet."""
+    if isinstance(given, Mapping):
+        yield from given.items()
+        return
+    if isinstance(given, str) or not isinstance(given, Iterable | None):
+        given = [given]
+    for item in given or ():
+        field, _, name = str(item).rpartition("=")
+        yield field, name
+
+
 def _type_named(name: str) -> pa.DataType:
     """The Arrow type for a name in `--type`, such as "int32" or "list<float>"."""
     name = name.strip().lower()
-    if (found := re.fullmatch(r"list<(.*)>", name)) and name.count("<") < MAX_DEPTH:
-        return pa.list_(_type_named(found[1]))
+    list_of = re.fullmatch(r"list<(.*)>", name)
+    if list_of and name.count("<") < MAX_DEPTH:
+        return pa.list_(_type_named(list_of[1]))
     if name not in NAMES:
         raise SettingsError(
             f"--type knows no type {name!r}. Use string, int, float, bool, bytes, json, a width such as int32, "
@@ -66,7 +74,8 @@ def on_values(samples: Samples, types: Types) -> Samples:
 
 def settled(samples: Samples, types: Types) -> Samples:
     """Samples taken from a result of `on_table`, marked so that `on_values` does not quote their JSON text again."""
-    return _change_fields(samples, {name: kind for name, kind in types.items() if without_lists(kind) == JSON}, mark)
+    json_types = {name: kind for name, kind in types.items() if without_lists(kind) == JSON}
+    return _change_fields(samples, json_types, mark)
 
 
 def on_json_sample(sample: Any, types: Types) -> Any:
@@ -82,7 +91,8 @@ def _as_from_table(value: Any, kind: pa.DataType, field: str) -> Any:
             value = convert(value, kind, field)
     except InputError as fault:
         return Unreadable(fault)
-    if not nested.is_number(leaf := without_lists(kind)) or leaf in (pa.int64(), pa.float64(), pa.bool_()):
+    leaf = without_lists(kind)
+    if not nested.is_number(leaf) or leaf in (pa.int64(), pa.float64(), pa.bool_()):
         return value
     return to_values(pa.array([value], _stored_type(kind, wide=True)).cast(kind))[0]
 
@@ -125,8 +135,10 @@ def _change_at(value: Any, name: str, change: Callable[[Any], Any], depth: int =
     if name in value:
         return value if type(value[name]) is Unreadable else copy({**value, name: change(value[name])})
     for dot in re.finditer(r"\.", name):
-        if (key := name[: dot.start()]) in value:
-            value = copy({**value, key: _change_at(value[key], name[dot.end() :], change, depth + 1)})
+        key = name[: dot.start()]
+        if key in value:
+            changed = _change_at(value[key], name[dot.end() :], change, depth + 1)
+            value = copy({**value, key: changed})
     return value
 
 
@@ -139,7 +151,9 @@ def needs_values(table: pa.Table, types: Types) -> bool:
     """Whether a table parsed from JSON has lost what a declared type keeps: 1 from 1.0, or a missing key from null."""
     rows = pa.struct(table.schema)
     for name, kind in types.items():
-        if (path := nested.find(rows, name)) and not nested.is_number(leaf := without_lists(kind)):
+        path = nested.find(rows, name)
+        leaf = without_lists(kind)
+        if path and not nested.is_number(leaf):
             found = without_lists(nested.type_at(rows, path))
             if not kinds.is_null(found) and (leaf == JSON or kinds.is_floating(found) or kinds.is_struct(found)):
                 return True
@@ -233,4 +247,6 @@ def _stored_type(kind: pa.DataType, wide: bool = False) -> pa.DataType:
     """The Arrow type that stores a declared type: text for JSON, and if `wide` float64 for any float."""
     if kinds.is_list(kind):
         return pa.list_(_stored_type(kind.value_type, wide))
-    return pa.string() if kind == JSON else pa.float64() if wide and kinds.is_floating(kind) else kind
+    if kind == JSON:
+        return pa.string()
+    return pa.float64() if wide and kinds.is_floating(kind) else kind

@@ -124,7 +124,9 @@ def _convert(value: Any, kind: pa.DataType, whole: bool) -> Any:
             raise TypeError
         return [_convert(item, kind.value_type, whole=True) for item in items]
     if kinds.is_boolean(kind):
-        if (value := _TRUTHS.get(value.lower()) if isinstance(value, str) else value) not in (0, 1):
+        if isinstance(value, str):
+            value = _TRUTHS.get(value.lower())
+        if value not in (0, 1):
             raise ValueError
         return bool(value)
     if isinstance(value, str) and _NUMBER.fullmatch(value):

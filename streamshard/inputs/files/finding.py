@@ -45,7 +45,8 @@ class _Address(NamedTuple):
         chain = _CHAIN.fullmatch(name)
         if not chain or not is_remote(name):
             return cls("", name, "")
-        return cls(chain[1], chain[2] if "://" in chain[2] else f"{chain[2]}://", chain[3])
+        caches, url, archive = chain.groups()
+        return cls(caches, url if "://" in url else f"{url}://", archive)
 
     def at(self, url: str) -> str:
         """Another URL, with this address's caches before it and its archive after it."""
@@ -80,7 +81,8 @@ def relative(name: str, files: list[File]) -> dict[str, File]:
     if paths == [given]:
         return {posixpath.basename(shown(given)): files[0]}
     shared = posixpath.commonprefix([given.rstrip("/") + "/", *paths])
-    return {path[shared.rfind("/") + 1 :]: file for path, file in zip(paths, files, strict=True)}
+    folder_end = shared.rfind("/") + 1
+    return {path[folder_end:]: file for path, file in zip(paths, files, strict=True)}
 
 
 def path_of(file: File) -> str:
@@ -119,7 +121,10 @@ class _Search:
 
     def __init__(self, name: str, options: dict[str, Any], output: Output | None, most: int | None = None) -> None:
         self._most = most
-        self._name, self._address, self._options, self._remote = name, _Address.of(name), options, is_remote(name)
+        self._name = name
+        self._address = _Address.of(name)
+        self._options = options
+        self._remote = is_remote(name)
         self._is_output = output if callable(output) else _test_of_being_in(output)
         self.met_output = False
         self._trees: dict[str, Tree] = {}
@@ -131,9 +136,14 @@ class _Search:
         # A name is first taken as it is, so that "data[1].jsonl" and "{a,b}/*.csv" need no escaping if they are there.
         # No host or bucket has a brace in its name.
         in_host = re.match(r"\w+://([^/]*@)?[^/@]*\{[^/@]*/", url) and not self._address.archive
-        found = [] if in_host else self._of(url, "{" in url)
-        if found or (urls := patterns.expand(url)) == [url]:
+        found = [] if in_host else self._of(url, has_braces="{" in url)
+        if found:
             return found
+        urls = patterns.expand(url)
+        return [] if urls == [url] else self._of_expanded(urls)
+
+    def _of_expanded(self, urls: list[str]) -> list[File]:
+        """The files of the names that braces stand for. Refuses a name that has none where others do."""
         files: dict[str, File] = {}
         matched: dict[str, bool] = {}
         if not any(map(_wildcard, urls)):
@@ -176,12 +186,14 @@ class _Search:
         """The files of one name whose braces, if it has any, stand for themselves."""
         wildcard = _wildcard(url)
         cut = url.rfind("/", 0, wildcard.start()) + 1 if wildcard else len(url)
-        start, pattern = url[:cut], url[cut:]
+        start = url[:cut]
+        pattern = url[cut:]
         tree = self._tree(start)
         path = tree.path_of(start + self._address.archive)
         folder = path if path.endswith("/") or not path else f"{path}/"
-        base = folder if not self._remote else start if start.endswith("/") else f"{start}/"
-        path = folder + pattern.rstrip("/") if pattern else path
+        base = start.removesuffix("/") + "/" if self._remote else folder
+        if pattern:
+            path = folder + pattern.rstrip("/")
         details = tree.about(path, bool(pattern) or has_braces)
         if details and not is_folder(details):
             given = self._address.at(url)
@@ -220,13 +232,22 @@ class _Search:
         """The entries that a glob matches below `root`."""
         found: Entries = {}
         if self._remote or tree.about(root):
-            for path, details in _glob(tree, root, re.sub("/+", "/", pattern).split("/")):
-                found.update(self._data(tree, path, base + path[len(root) :]) if path[-1] == "/" else {path: details})
+            steps = re.sub("/+", "/", pattern).split("/")
+            for path, details in _glob(tree, root, steps):
+                if path.endswith("/"):
+                    found.update(self._data(tree, path, base + path[len(root) :]))
+                else:
+                    found[path] = details
         if denied := [folder for folder in tree.denied if not folder.endswith("/lost+found/")]:
             raise InputError(f"it leads into {denied[0]}, which you may not read. Get access, or narrow the glob.")
-        folders = {name for path in found for name in path[len(root) :].split("/")[:-1] if name not in pattern}
-        of_tools = {name for name in folders if leftovers.is_leftover(f"{name}/") and not name.startswith(".")}
-        return {path: found[path] for path in found if of_tools.isdisjoint(path[len(root) :].split("/")[:-1])}
+
+        def folders_of(path: str) -> list[str]:
+            return path[len(root) :].split("/")[:-1]
+
+        # A tool's own folder is left out, unless the pattern names it.
+        unnamed = {name for path in found for name in folders_of(path) if name not in pattern}
+        of_tools = {name for name in unnamed if leftovers.is_leftover(f"{name}/") and not name.startswith(".")}
+        return {path: details for path, details in found.items() if of_tools.isdisjoint(folders_of(path))}
 
     def _data(self, tree: Tree, root: str, url: str) -> Entries:
         """The files in a folder and below it, without what tools left there."""
@@ -260,7 +281,8 @@ class _Search:
         if details.get("size") is None:
             details = tree.about(path)
         version = version_of(details)
-        if (size := true_size(url, self._options, details, version)) is None:
+        size = true_size(url, self._options, details, version)
+        if size is None:
             reason = "its server does not tell its size, which is too large to hold. Download it and convert the copy."
             raise InputError(reason, file=name)
         return File(name, url, size, self._options, version)
@@ -292,19 +314,23 @@ def _wildcard(url: str) -> re.Match[str] | None:
 
 def _glob(tree: Tree, folder: str, steps: Sequence[str]) -> Iterator[tuple[str, Details]]:
     """The paths below a folder that match a pattern's steps. A last step that is empty asks for folders alone."""
-    step, rest = steps[0], steps[1:]
+    step, *rest = steps
     if not step:
         yield folder, {}
     elif step == "**":
         for below in tree.walk(folder, lambda name: not name.startswith(".")):
             for path, details in _glob(tree, below, rest or ["*"]):
                 # The walk comes to the folders by itself, and knows which of them lead back up.
-                if not (path.endswith("/") and list(rest) in ([], ["*"])):
+                if not (path.endswith("/") and rest in ([], ["*"])):
                     yield path, details
     elif step in (".", ".."):
         yield from _glob(tree, f"{folder}{step}/", rest or [""])
     else:
         matches = patterns.matcher(step)
         for name, details in sorted(tree.entries(folder).items()):
-            if matches(name.removesuffix("/")) and (not rest or name.endswith("/")):
-                yield from _glob(tree, folder + name, rest) if rest else [(folder + name, details)]
+            if not matches(name.removesuffix("/")):
+                continue
+            if not rest:
+                yield folder + name, details
+            elif name.endswith("/"):
+                yield from _glob(tree, folder + name, rest)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 
 from streamshard.errors import InputError
 
+_NAMES_SHOWN = 3  # In a warning.
 # A folder's name ends in a slash.
 _LEFTOVER = re.compile(
     r"""
@@ -67,9 +68,12 @@ def doubtful(folder: str, paths: Collection[str]) -> set[str]:
         found |= underscored
     if len(found) in (0, len(paths)):
         return set()
+    names = ", ".join(sorted(found)[:_NAMES_SHOWN])
+    if len(found) > _NAMES_SHOWN:
+        names += f" and {len(found) - _NAMES_SHOWN:,} more"
     warnings.warn(
-        f"Left out of {folder}, as backups, unfinished files or a tool's own: {', '.join(sorted(found)[:3])}"
-        f"{f' and {len(found) - 3:,} more' * (len(found) > 3)}. To convert them, name them or give a glob.",
+        f"Left out of {folder}, as backups, unfinished files or a tool's own: {names}. "
+        "To convert them, name them or give a glob.",
         stacklevel=2,
     )
     return found
@@ -85,5 +89,7 @@ def leave_out(strays: Sequence[str], what: str, advice: str, meant: bool = False
         raise InputError(
             f"it may hold samples, but lies among {what} and is not named as one. {advice}", file=unknown[0]
         )
-    names = ", ".join(strays[:3]) + ", ..." * (len(strays) > 3)
+    names = ", ".join(strays[:_NAMES_SHOWN])
+    if len(strays) > _NAMES_SHOWN:
+        names += ", ..."
     warnings.warn(f"Left out {len(strays):,} of the files, which are not {what}: {names}.", stacklevel=3)

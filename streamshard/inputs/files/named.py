@@ -47,15 +47,19 @@ class _Folder(NamedTuple):
 
     def url_of(self, path: str) -> str:
         """The URL of a relative path. No number of `..` leads to another server."""
-        path = posixpath.normpath(f"/{self.path.lstrip('/')}/{quote(path) if self.server.startswith(WEB) else path}")
-        path = path.lstrip("/")
-        return f"{self.server}{'' if self.server.endswith('//') else '/'}{path}{self.ending}"
+        if self.server.startswith(WEB):
+            path = quote(path)
+        from_root = posixpath.normpath(f"/{self.path.lstrip('/')}/{path}").lstrip("/")
+        separator = "" if self.server.endswith("//") else "/"
+        return self.server + separator + from_root + self.ending
 
 
 def checked_root(root: str) -> str:
     """The value of `--root` as a URL or an absolute path."""
     if not is_remote(root):
-        if not is_folder(Tree().about(path := Tree().path_of(root))):
+        disk = Tree()
+        path = disk.path_of(root)
+        if not is_folder(disk.about(path)):
             raise SettingsError(f"--root {root} is not a folder. Give the folder that the table's paths start from.")
         return os.path.realpath(path)
     folder = _Folder.of(root)
@@ -68,7 +72,8 @@ class Finder:
     """Finds the files that the rows of one table name, below `root` or else from the table's own folder."""
 
     def __init__(self, table: str, root: str | None, storage_options: Mapping[str, Any] | None) -> None:
-        self._root, self._options = root, storage_options
+        self._root = root
+        self._options = storage_options
         self._start = root or (table if is_remote(table) else os.path.dirname(table))
         self._folder = _Folder.of(self._start) if is_remote(self._start) else None
         if self._folder and not root:
@@ -95,8 +100,10 @@ class Finder:
     def find(self, given: str) -> File:
         """The file at a row's path. A fault of the row raises `InputError`, and one of the storage `StorageError`."""
         url, options = self.locate(given)
-        with reaching(name := shown(url)):
-            key = _Folder.of(url).server if is_remote(url) else "", bool(options)
+        name = shown(url)
+        with reaching(name):
+            server = _Folder.of(url).server if is_remote(url) else ""
+            key = server, bool(options)
             with self._lock:
                 if key not in self._trees:
                     self._trees[key] = tree_of(url, options)
@@ -109,7 +116,8 @@ class Finder:
         if details["type"] != "file":
             raise InputError("is not a regular file. Fix the row")
         version = version_of(details)
-        if (size := true_size(url, options, details, version, MAX_WHOLE_BYTES)) is None:
+        size = true_size(url, options, details, version, MAX_WHOLE_BYTES)
+        if size is None:
             raise InputError(f"is larger than {MAX_WHOLE_BYTES >> 30} GiB. Download it and name the copy")
         return File(name, url, size, options, version)
 
@@ -126,7 +134,10 @@ class Finder:
         folder = self._folder
         if folder is None:
             return not is_remote(url) and Path(os.path.realpath(url)).is_relative_to(self._real_start)
-        if not is_remote(url) or (other := _Folder.of(url)).server != folder.server:
+        if not is_remote(url):
+            return False
+        other = _Folder.of(url)
+        if other.server != folder.server:
             return False
         path, start = (PurePosixPath("/", unquote(one.path).lstrip("/")) for one in (other, folder))
         return ".." not in path.parts and path.is_relative_to(start)
@@ -145,8 +156,10 @@ class Finder:
         if longest > _MAX_NAME_BYTES:
             raise InputError(f"is no path, as a name in it has more than {_MAX_NAME_BYTES} bytes. Fix the row")
         path = os.path.join(self._start, path)
-        if self._root and os.path.commonpath([self._root, path := os.path.realpath(path)]) != self._root:
-            raise self._outside(f" to {path!r}")
+        if self._root:
+            path = os.path.realpath(path)
+            if os.path.commonpath([self._root, path]) != self._root:
+                raise self._outside(f" to {path!r}")
         return path
 
     def _below(self, folder: _Folder, path: str) -> tuple[str, Mapping[str, Any]]:
@@ -161,13 +174,7 @@ class Finder:
         """The URL to fetch for a row's own URL, and the storage options that may be sent there."""
         folder = self._folder
         if self._root:
-            if not folder or not url.startswith(inside := f"{folder.server}{folder.path}/"):
-                raise self._outside()
-            if not url.startswith(WEB):
-                return self._below(folder, url.removeprefix(inside))
-            path, mark, _ = url.removeprefix(inside).partition("?")
-            normal, options = self._below(folder, unquote(path))
-            return (url if mark else normal), options  # A signature holds only for the URL as it is spelt.
+            return self._of_url_in_root(url)
         if len(links(url)) == 1:
             if folder and not folder.server.endswith("//") and url.startswith(f"{folder.server}/"):
                 return url, options_for(url, self._options)
@@ -177,6 +184,21 @@ class Finder:
             if url.startswith(WEB):
                 return url, {}
         raise InputError("is a kind of URL that a row may not choose. Give its folder as --root")
+
+    def _of_url_in_root(self, url: str) -> tuple[str, Mapping[str, Any]]:
+        """As `_of_url`, when there is a `--root`, in which the URL must lie."""
+        folder = self._folder
+        if folder is None:
+            raise self._outside()
+        root = f"{folder.server}{folder.path}/"
+        if not url.startswith(root):
+            raise self._outside()
+        below = url.removeprefix(root)
+        if not url.startswith(WEB):
+            return self._below(folder, below)
+        path, has_query, _ = below.partition("?")
+        normal, options = self._below(folder, unquote(path))
+        return (url if has_query else normal), options  # A signature holds only for the URL as it is spelt.
 
     def _outside(self, where: str = "") -> InputError:
         """The error for a row's path that leads out of `--root`."""

@@ -141,7 +141,10 @@ class _RawContent(io.RawIOBase):
             self._position = min(position, self._stored_bytes)
             self._stream.raw.seek(self._position)
             return self._position
-        while self._position < position and (data := self._stream.read(min(position - self._position, _COPY_BYTES))):
+        while self._position < position:
+            data = self._stream.read(min(position - self._position, _COPY_BYTES))
+            if not data:
+                break
             self._position += len(data)
         return self._position
 
@@ -160,11 +163,16 @@ def opened(file: File, ahead: range = range(0)) -> Iterator[OpenFile]:
             yield OpenFile(file, raw)
     except Exception as error:
         # The caller's own errors pass through here too, and say nothing about the storage.
-        frames = traceback.walk_tb(error.__traceback__)
-        if not isinstance(error, OSError) and not any(isinstance(f.f_locals.get("self"), type(raw)) for f, _ in frames):
+        if not isinstance(error, OSError) and not _came_through(error, type(raw)):
             raise
         with reaching(file.name):
             raise
+
+
+def _came_through(error: Exception, kind: type) -> bool:
+    """Whether an error passed through a method of this class on its way up."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(isinstance(frame.f_locals.get("self"), kind) for frame, _ in frames)
 
 
 def _raw(file: File) -> Any:
@@ -229,8 +237,10 @@ def for_each(work: Callable[[File], T], files: Collection[File]) -> list[T]:
         except InputError as error:
             return error
 
+    any_remote = any(is_remote(file.url) for file in files)
+    outcomes = concurrently(outcome, files) if any_remote else map(outcome, files)
     results = []
-    for result in (concurrently if any(is_remote(file.url) for file in files) else map)(outcome, files):
+    for result in outcomes:
         if isinstance(result, InputError):
             raise result
         results.append(result)

@@ -49,7 +49,8 @@ def _count(text: str) -> int:
     for token in _BRACE_TOKEN.finditer(text):
         if token[1]:
             first, last = (ord(bound) if bound.isalpha() else int(bound) for bound in token.group(1, 2))
-            current[-1] *= abs(last - first) // (int(token[3] or 1) or 1) + 1
+            stride = max(1, int(token[3] or 1))
+            current[-1] *= abs(last - first) // stride + 1
         elif token[0] == "{":
             finished.append(0)
             current.append(1)
@@ -69,7 +70,7 @@ def matcher(pattern: str) -> Callable[[str], bool]:
 
     def for_fnmatch(found: re.Match[str]) -> str:
         members = re.sub(r"\[:[a-z]+:\]", lambda name: _CLASSES.get(name[0], ""), found[2])
-        return f"[{'!' * len(found[1])}{members}]"
+        return f"[!{members}]" if found[1] else f"[{members}]"
 
     matches = re.compile(fnmatch.translate(_SET.sub(for_fnmatch, pattern))).match
     return lambda name: bool(matches(name)) and (pattern.startswith(".") or not name.startswith("."))

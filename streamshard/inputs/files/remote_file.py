@@ -62,7 +62,10 @@ class RemoteFile(io.RawIOBase):
     """Reads ranges of a remote file, and fails if it no longer has the `size` and `version` it was found with."""
 
     def __init__(self, remote: Remote, name: str, size: int, version: str) -> None:
-        self._remote, self.name, self.size, self._version = remote, name, size, version
+        self._remote = remote
+        self.name = name
+        self.size = size
+        self._version = version
         self._position = 0
         # Whether the server answers each range with all of the content, or None until an answer shows it.
         self._only_whole = False if remote.backend.serves_ranges else None
@@ -112,7 +115,8 @@ class RemoteFile(io.RawIOBase):
     def _parts_up_to(self, end: int) -> Iterator[bytes | memoryview]:
         """Moves the position to `end`, and yields the bytes on the way."""
         while self._position < end:
-            part = (self._from_piece if self._is_expected(self._position) else self._range)(self._position, end)
+            read = self._from_piece if self._is_expected(self._position) else self._range
+            part = read(self._position, end)
             self._position += len(part)
             yield part
 
@@ -128,8 +132,8 @@ class RemoteFile(io.RawIOBase):
 
     def _request_from(self, start: int) -> None:
         """Requests the piece that has this byte and the next few, unless that is done, and drops all others."""
-        expected = self._expected
-        firsts = expected[(start - expected.start) // _PIECE_BYTES :][:_PIECES_AHEAD]
+        number = (start - self._expected.start) // _PIECE_BYTES
+        firsts = self._expected[number : number + _PIECES_AHEAD]
         self._pieces = {first: self._pieces.get(first) or self._request(first) for first in firsts}
 
     def _request(self, first: int) -> Future[bytes]:
@@ -139,7 +143,8 @@ class RemoteFile(io.RawIOBase):
 
     def _range(self, start: int, end: int) -> bytes:
         """A range of the file's bytes, from the server or from a copy if that gives only whole files."""
-        copies, name = _copies(os.getpid()), _copy_name(self._remote, self.size, self._version)
+        copies = _copies(os.getpid())
+        name = _copy_name(self._remote, self.size, self._version)
         if self._only_whole or copies.holds(name):
             return copies.read(name, start, end, lambda: self._fetch(0, self.size))
         return self._fetch(start, end)

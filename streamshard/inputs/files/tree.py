@@ -120,8 +120,9 @@ class Tree:
                     (one.name, _FILE if one.is_file(follow_symlinks=False) else self.about(one.path)) for one in listing
                 ]
         except PermissionError as error:
-            found, self.denied[folder] = [], error
-        self._listed[folder] = {name + "/" * is_folder(details): details for name, details in found}
+            found = []
+            self.denied[folder] = error
+        self._listed[folder] = {f"{name}/" if is_folder(details) else name: details for name, details in found}
 
 
 class RemoteTree(Tree):
@@ -130,8 +131,7 @@ class RemoteTree(Tree):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__()
         self._remote = Remote(url, options)
-        # A listing cached by an earlier conversion would miss new files and give old sizes.
-        filesystem = self._remote.call("", lambda filesystem, _: filesystem.invalidate_cache() or filesystem)
+        filesystem = self._remote.call("", _without_cached_listings)
         self.concurrent = filesystem.async_impl and not self._remote.backend.direct
         # A backend with a `find` of its own, such as a bucket, lists all levels in one go.
         self._flat = type(filesystem).find is not fsspec.AbstractFileSystem.find or self.concurrent
@@ -178,7 +178,9 @@ class RemoteTree(Tree):
             below = path.lstrip("/")[len(folder.lstrip("/")) :]
             if details.get("islink") or details.get("type") not in ("file", "directory"):
                 details = self.about(path)
-            *steps, name = (f"{below.rstrip('/')}/" if below and is_folder(details) else below).split("/")
+            if below and is_folder(details):
+                below = below.rstrip("/") + "/"
+            *steps, name = below.split("/")
             parent = folder
             for step in steps:
                 self._listed.setdefault(parent, {})[f"{step}/"] = _FOLDER
@@ -199,6 +201,12 @@ class RemoteTree(Tree):
                 raise
 
         return self._remote.call("", work)
+
+
+def _without_cached_listings(filesystem: Any, _: str) -> Any:
+    """Returns the file system once it has forgotten its listings, which would miss new files and give old sizes."""
+    filesystem.invalidate_cache()
+    return filesystem
 
 
 def tree_of(url: str, options: Mapping[str, Any]) -> Tree:

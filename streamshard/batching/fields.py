@@ -15,9 +15,8 @@ import pyarrow as pa
 from streamshard.batching.images import varying_channel_axis
 from streamshard.batching.keys import suffixes_of
 from streamshard.errors import InputError, SettingsError
-from streamshard.format.nested import VALUES, Path, find, is_number, is_record, is_tensor, type_at
+from streamshard.format.nested import VALUES, Path, find, is_number, is_record, is_tensor, numpy_type, type_at
 from streamshard.format.numbers import innermost
-from streamshard.format.schema import numpy_type
 from streamshard.format.summary import FieldSummary, Summary, merge, stacks
 from streamshard.order.geometry import LARGE_SAMPLE
 
@@ -118,8 +117,9 @@ def _only(summary: Summary, names: Sequence[str]) -> Summary:
 def describe_fields(summary: Summary, sample_bytes: int, names: Sequence[str] | None = None) -> tuple[Field, ...]:
     """How each named field, or else every one, is delivered. `sample_bytes` is the size of a usual sample."""
     every = [field.name for field in summary.type]
+    wanted = every if names is None else dict.fromkeys(names)
     fields = []
-    for name in every if names is None else dict.fromkeys(names):
+    for name in wanted:
         path = find(summary.type, name) if isinstance(name, str) else None
         if path is None:
             raise SettingsError(f"There is no field {name!r}. The fields are: {', '.join(every)}.")

@@ -12,7 +12,9 @@ _SIDES = {-3: (-2, -1), -1: (-3, -2)}  # The axes of the height and the width, f
 
 def varying_channel_axis(smallest: Sequence[int], largest: Sequence[int]) -> int | None:
     """The axis of the channels, if arrays with this range of shapes look like images that differ in those."""
-    for axis, sides in _SIDES.items() if len(largest) >= 3 else ():
+    if len(largest) < 3:
+        return None
+    for axis, sides in _SIDES.items():
         varies = 0 < smallest[axis] < largest[axis] <= _MOST_CHANNELS
         if varies and all(largest[side] >= largest[axis] for side in sides):
             return axis

@@ -103,7 +103,8 @@ def check_offsets_are_free(pad: Padding, fields: Collection[str]) -> None:
 def check_batching(fields: Sequence[Field], pad: Padding, marks: Sequence[str], open_ended: bool) -> None:
     """Refuses a pad that cannot be used, and a field whose name a batch needs. Transforms make `open_ended` fields."""
     padded = pad.without(pad.jagged).values
-    for value in padded.values() if isinstance(padded, Mapping) else [padded]:
+    values = padded.values() if isinstance(padded, Mapping) else [padded]
+    for value in values:
         if not isinstance(value, numbers.Real):
             raise SettingsError(
                 f"pad must be a number, or a dict of numbers by field, not {value!r}. In a dict, None means jagged."

@@ -102,8 +102,10 @@ def removal_of(stored: StoredDataset, fields: Collection[str], owner: str) -> Re
         if left == group:
             continue
         files = []
-        for shard in range(len(dataset.shards)) if left.fields or left.index else ():
-            blocks = (field_groups.with_only(rows, left.fields) for rows in stored_blocks(stored, shard, left.fields))
-            files.append(store_file(stored, shard, owner, left, blocks, exact).shard)
+        if left.fields or left.index:
+            for shard in range(len(dataset.shards)):
+                before = stored_blocks(stored, shard, left.fields)
+                blocks = (field_groups.with_only(rows, left.fields) for rows in before)
+                files.append(store_file(stored, shard, owner, left, blocks, exact).shard)
         remains[number] = left, files
     return Removal(fields, remains)

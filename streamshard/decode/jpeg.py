@@ -32,7 +32,9 @@ def ordinary_header(file: Encoded) -> JpegHeader | None:
     """The header of a JPEG that is complete, upright, of 8 bits, and grey or in colour. For any other file, None."""
     if file[:2] != _START or file[-2:] != _END:
         return None
-    place, header, has_metadata = 2, None, False
+    place = 2
+    header = None
+    has_metadata = False
     while place + _SEGMENT.size + _FRAME.size <= len(file):
         mark, kind, size = _SEGMENT.unpack_from(file, place)
         if mark != 0xFF or kind == 0xFF:

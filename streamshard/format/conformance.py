@@ -23,13 +23,14 @@ from streamshard.format.nested import (
     is_number,
     is_tensor,
     item_type,
+    numpy_type,
     offsets_of,
     pick,
     split_list,
     type_at,
 )
 from streamshard.format.numbers import Numbers
-from streamshard.format.schema import MAX_DEPTH, numpy_type, widen_times
+from streamshard.format.schema import MAX_DEPTH, widen_times
 
 MAX_AXES = 64  # numpy's limit.
 _OTHER_TYPES = "the block's types are not those that the manifest gives"

@@ -319,9 +319,10 @@ def _check(manifest: Manifest) -> None:
         raise ValueError("a field is indexed twice")
     if indexing.length_scale is not None and not 0 < indexing.length_scale < math.inf:
         raise ValueError("its length scale is not a positive number")
-    for name in manifest.index_fields if manifest.shards else ():
-        if not (path := find(kind, name)) or pa.types.is_nested(type_at(kind, path)):
-            raise ValueError(f"{name!r:.100} cannot be an index field")
+    if manifest.shards:
+        for name in manifest.index_fields:
+            if not (path := find(kind, name)) or pa.types.is_nested(type_at(kind, path)):
+                raise ValueError(f"{name!r:.100} cannot be an index field")
     _check_shapes(manifest)
 
 

@@ -127,13 +127,22 @@ def integers_of(values: Sequence[int | None]) -> pa.Array:
     return array_of(np.array([value or 0 for value in values], np.int64), is_valid)
 
 
+def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
+    """NumPy's type for Arrow's booleans or numbers."""
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    if pa.types.is_floating(kind):
+        return np.dtype(f"f{kind.byte_width}")
+    letter = "i" if pa.types.is_signed_integer(kind) else "u"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
 def numbers_of(array: pa.Array) -> NDArray[Any]:
     """Numbers or booleans without nulls as a numpy array, for reading only. `to_numpy` would import pandas."""
     if pa.types.is_boolean(array.type):
         return numbers_of(array.cast(pa.uint8())).view(bool)
-    letter = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
     data = memoryview(array.buffers()[1] or b"").toreadonly()
-    return np.frombuffer(data, f"{letter}{array.type.byte_width}", array.offset + len(array))[array.offset :]
+    return np.frombuffer(data, numpy_type(array.type), array.offset + len(array))[array.offset :]
 
 
 def take(array: pa.Array, rows: Ints) -> pa.Array:

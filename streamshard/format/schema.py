@@ -25,6 +25,7 @@ from streamshard.format.nested import (
     join_struct,
     map_leaves,
     null_mask,
+    numpy_type,
     split_list,
 )
 
@@ -171,7 +172,8 @@ def _widen_numbers(old: pa.DataType, new: pa.DataType) -> pa.DataType | None:
         digits = [(20, 0) if types.is_integer(kind) else (kind.precision - kind.scale, kind.scale) for kind in pair]
         whole, scale = map(max, zip(*digits, strict=True))
         if whole + scale <= 76:
-            return (pa.decimal128 if whole + scale <= 38 else pa.decimal256)(whole + scale, scale)
+            decimal = pa.decimal128 if whole + scale <= 38 else pa.decimal256
+            return decimal(whole + scale, scale)
     return None
 
 
@@ -195,13 +197,6 @@ def units_too_fine(leaf: pa.Array) -> Sequence[str]:
     largest = max(abs(bound.as_py() or 0) for bound in pc.min_max(leaf.view(pa.int64())).values())
     finer = _UNITS[_UNITS.index(leaf.type.unit) + 1 :]
     return [unit for power, unit in enumerate(finer, 1) if largest * 1000**power >= 2**63]
-
-
-def numpy_type(kind: pa.DataType) -> np.dtype[np.generic]:
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
-    return np.dtype(f"{letter}{kind.bit_width // 8}")
 
 
 def concat(arrays: Sequence[pa.Array]) -> pa.Array:

@@ -106,7 +106,9 @@ def in_chunks(batches: Iterable[tuple[pa.RecordBatch, int]], size: int) -> Itera
             full = held_bytes + some_bytes > size or held_rows + len(some) > _MAX_CHUNK_ROWS
             if held and (full or not some.schema.equals(held[0].schema, check_metadata=True)):
                 yield pa.Table.from_batches(held), done
-                held, held_bytes, held_rows = [], 0, 0
+                held = []
+                held_bytes = 0
+                held_rows = 0
             held.append(some)
             held_bytes, held_rows = held_bytes + some_bytes, held_rows + len(some)
     if held:

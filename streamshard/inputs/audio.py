@@ -38,8 +38,11 @@ def duration_ms(content: bytes, name: str, instead: str = "pass --drop duration_
 
     `instead` is the advice for a user who would rather not install a decoder.
     """
-    is_wav = content[:4] == b"RIFF" and content[8:12] == b"WAVE"
-    counted = _of_wav(content) if is_wav else _of_mp4(content) if content[4:8] == b"ftyp" else None
+    counted = None
+    if content[:4] == b"RIFF" and content[8:12] == b"WAVE":
+        counted = _of_wav(content)
+    elif content[4:8] == b"ftyp":
+        counted = _of_mp4(content)
     frames, rate = counted or _by_library(content, name, instead)
     return -(-1000 * frames // rate)
 
@@ -78,7 +81,9 @@ def read_stretch(sound: Any, start: int, count: int, dtype: str) -> Any:
 
 def _of_wav(content: bytes) -> tuple[int, int] | None:
     """The number of frames in a WAV file and their rate, or None if it is compressed."""
-    at, rate, frame_bytes = 12, 0, 0
+    at = 12
+    rate = 0
+    frame_bytes = 0
     while at + 8 <= len(content):
         kind, size = struct.unpack_from("<4sI", content, at)
         at += 8

@@ -113,7 +113,9 @@ def _clip(sound: Any, cut: Cut) -> bytes:
     if not 0 < count * sound.channels * 4 <= MAX_WHOLE_BYTES:
         raise InputError(f"gives a clip that is empty, or above {MAX_WHOLE_BYTES >> 30} GiB once decoded. Fix the row")
     lossy = is_lossy(sound)
-    subtype = "FLOAT" if lossy else sound.subtype if sound.subtype in ("FLOAT", "DOUBLE") else _WIDE.get(sound.subtype)
+    subtype = "FLOAT" if lossy else sound.subtype
+    if subtype not in ("FLOAT", "DOUBLE"):
+        subtype = _WIDE.get(subtype)
     samples = read_stretch(sound, start, count, {"FLOAT": "float32", "DOUBLE": "float64"}.get(subtype or "", "int32"))
     if len(samples) < count:
         raise _undecodable("it is shorter than its header says")

@@ -17,8 +17,7 @@ import pyarrow as pa
 from pyarrow import types as kinds
 
 from streamshard.errors import InputError
-from streamshard.format.nested import is_number
-from streamshard.format.schema import numpy_type
+from streamshard.format.nested import is_number, numpy_type
 from streamshard.format.values import is_torch_tensor
 
 JSON = pa.large_string()  # Stands for JSON text. No stored field has this type, so it is free to mean that.

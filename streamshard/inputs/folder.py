@@ -116,7 +116,9 @@ def split(listing: Listing, slice_bytes: int, options: Options) -> Contents:
     labels = {name: number for number, name in enumerate(classes)}
     has = {"label": bool(classes), "duration_ms": any(is_audio(path) for path in listing)}
     fields = tuple(name for name in _FIELDS if has.get(name, True))
-    paths, files, slices = list(listing), list(listing.values()), []
+    paths = list(listing)
+    files = list(listing.values())
+    slices = []
     for some in _spans(files, slice_bytes):
         rows = [
             (path, labels.get(path[: path.find("/") + 1][:-1]), file.name, file.url, file.size, file.version)
@@ -135,7 +137,9 @@ def _classes(listing: Listing, options: Options) -> tuple[str, ...]:
         if not _is_text(name):
             raise InputError("its subfolder's name is not UTF-8. Rename it.", file=ascii(examples[name].name))
         if not options.more_classes:
-            known = ", ".join(options.classes[:10]) + ", ..." * (len(options.classes) > 10)
+            known = ", ".join(options.classes[:10])
+            if len(options.classes) > 10:
+                known += ", ..."
             reason = f'its subfolder "{name}" is not a class of --classes-from ({known}). Rename or remove it.'
             raise InputError(reason, file=examples[name].name, field="label")
     return (*options.classes, *new) if examples else ()
@@ -174,7 +178,9 @@ def read(slice: Slice, options: Options, only_media: bool = False) -> Iterator[I
         raise InputError(slice.detail.no_labels, file=slice.file.name, field="label")
 
     def read_chunk(rows: Sequence[Any], files: Sequence[File], done: int, earlier: Summary) -> Iterator[BadRow | Chunk]:
-        samples, names, places = [], [], []
+        samples = []
+        names = []
+        places = []
         for file, sample in zip(files, _samples(rows, files, wanted, options, only_media), strict=True):
             if isinstance(sample, BadRow):
                 yield sample

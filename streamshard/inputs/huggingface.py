@@ -12,7 +12,9 @@ from streamshard.inputs.files import File, opened, read_up_to
 from streamshard.inputs.interface import Contents, FolderFormat, Listing
 from streamshard.inputs.options import Options
 
-_STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
+_STATE = "state.json"
+_INFO = "dataset_info.json"
+_SPLITS = "dataset_dict.json"
 _MAX_NOTE_BYTES = 64 << 20
 _COMPRESSED = ("", ".gz", ".zst", ".bz2", ".xz")
 

@@ -11,7 +11,9 @@ from streamshard.errors import InputError, SettingsError
 MOST_PIXELS = 80_000_000  # Of an image, or of a video's frame.
 # Pillow knows more formats, but reads some of them by running other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000", "ICO", "QOI")
-_TIFF_WIDTH, _TIFF_HEIGHT, _ORIENTATION = 0x0100, 0x0101, 0x0112
+_TIFF_WIDTH = 0x0100
+_TIFF_HEIGHT = 0x0101
+_ORIENTATION = 0x0112
 _TRANSPOSES = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",

@@ -99,7 +99,8 @@ def _tables(raw: Any, parquet: Any, groups: range, wanted: list[str], rows: int,
     )
 
     def batches(count: int) -> Iterator[pa.RecordBatch]:
-        for some in [[group] for group in groups] if apart else [groups]:
+        read_together = [[group] for group in groups] if apart else [groups]
+        for some in read_together:
             yield from parquet.iter_batches(count, some, columns, use_threads=False)
 
     largest = _largest_row(raw, parquet, groups, wanted, rows)

@@ -57,7 +57,9 @@ def _cut_after(file: File, stream: OpenFile, offset: int, step: int) -> int | No
     """Where a sample starts after `offset`. A place near an end marker may be in an inner tar, and is passed over."""
     for near in range(offset, file.size, step):
         archive = Tar(file, stream, near - near % BLOCK)
-        members, cut, previous = archive.members_near(min(step, _SEARCH_BYTES)), None, None
+        members = archive.members_near(min(step, _SEARCH_BYTES))
+        cut = None
+        previous = None
         for count, member in enumerate(itertools.islice(members, 2 * MAX_FIELDS - 1)):
             if archive.end_markers:
                 break

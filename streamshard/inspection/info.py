@@ -11,9 +11,9 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from streamshard.format import moments
-from streamshard.format.nested import VALUES, Path, is_record, is_tensor
+from streamshard.format.nested import VALUES, Path, is_record, is_tensor, numpy_type
 from streamshard.format.numbers import innermost
-from streamshard.format.schema import BIG_INTEGER, numpy_type
+from streamshard.format.schema import BIG_INTEGER
 from streamshard.format.summary import Summary, stacks
 from streamshard.inspection import counting
 from streamshard.order.settings import NEWEST_ORDER

@@ -87,7 +87,9 @@ def with_row_keys(dataset: Dataset, last: Transform | None = None, batch_size: i
         last: A transform to run after the Dataset's own.
         batch_size: If given, every process reads all samples in stored order, in batches of this size.
     """
-    source, settings, layout = dataset.planner.source, dataset.planner.settings, dataset.planner.layout
+    source = dataset.planner.source
+    settings = dataset.planner.settings
+    layout = dataset.planner.layout
     order = settings_arguments(settings, source) | layout_arguments(layout, source)
     order |= {"rank": dataset.rank, "tail": "even"}
     if settings.pack and can_be_unpacked(dataset):

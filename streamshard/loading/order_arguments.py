@@ -81,8 +81,9 @@ class OrderArguments:
 
     def _check_combination(self, settings: Settings) -> None:
         """Raises if an argument lacks another that it needs, or comes with one that it excludes."""
-        for name in ("batch_size", "max_tokens", "pack", "bucket", "group_by") if self.own_batches else ():
-            if getattr(self, name) is not None and (name != "bucket" or settings.bucket):
+        for name in ("batch_size", "max_tokens", "pack", "bucket", "group_by"):
+            is_given = getattr(self, name) is not None and (name != "bucket" or settings.bucket)
+            if is_given and self.own_batches:
                 raise SettingsError(
                     f"This source has a sampler's own batches, which {name} would take apart. Leave {name} out, or "
                     "give sampled a sampler of single positions."

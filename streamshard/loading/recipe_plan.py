@@ -196,8 +196,9 @@ class RecipePlan:
             with self.recipe.at("phases", number):
                 width = self.phases[number].settings.pack
                 self._refuse_samples(self.source.view.parts[part], self.population.selections[part], width)
-        for phase in self.phases if run.origin.revision else ():
-            refuse_bucketing_without_lengths(self.source, phase.settings, phase.layout)
+        if run.origin.revision:
+            for phase in self.phases:
+                refuse_bucketing_without_lengths(self.source, phase.settings, phase.layout)
 
     def check_limits(self, run: RecipeRun, provisional: bool = False) -> None:
         """Refuses a run that would exceed `max_passes`, or write a cursor that cannot be loaded.

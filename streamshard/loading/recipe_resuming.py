@@ -222,7 +222,9 @@ def _refuse_idle_edit(plan: RecipePlan, taken: RecipeCursor, run: RecipeRun, ste
     counts = np.array([dict(taken.round.counts).get(name, 0) for name in plan.names])
     periods = list(run.timeline.periods(step // run.microsteps, 0))
     # Without a digest of the weights, a later phase with other shares is no sign of an edit.
-    for period in periods if taken.weights else periods[:1]:
+    if not taken.weights:
+        periods = periods[:1]
+    for period in periods:
         wanted = counts.sum() * run.timeline.row_shares(plan.phases[period.phase], period.shares)
         variance = np.maximum(wanted, counts) * (1 - np.minimum(wanted, counts) / counts.sum())
         chance = _BY_CHANCE * np.sqrt(variance) if plan.recipe.by == "tokens" else 0

@@ -121,7 +121,8 @@ class Population:
             for (values, codes), portion in zip(found, self.portions, strict=True):
                 numbers = np.zeros(len(values), np.int64)
                 used = np.unique(codes if portion.ids is None else codes[portion.candidates])
-                for code in used.tolist() if portion.size else ():
+                used_codes = used.tolist() if portion.size else []
+                for code in used_codes:
                     value = values[code]
                     numbers[code] = common.setdefault(value if value == value else "not a number", len(common))
                 tables.append((numbers, codes))

@@ -165,9 +165,11 @@ def weigh(
         shares = apportion_within(strata, weights, quotas * ONCE)
     if not shares.all():
         drawn = shares > 0
-        marks = drawn if ids is None else np.zeros(samples, bool)
-        for chunk in _chunks(len(drawn)) if ids is not None else ():
-            marks[Portion(samples, 0, ids).ids_at(chunk.start + np.flatnonzero(drawn[chunk]))] = True
+        marks = drawn
+        if ids is not None:
+            marks = np.zeros(samples, bool)
+            for chunk in _chunks(len(drawn)):
+                marks[Portion(samples, 0, ids).ids_at(chunk.start + np.flatnonzero(drawn[chunk]))] = True
         ids = IdSet.of((marks[chunk] for chunk in _chunks(samples)), samples)
         shares = _kept_in_place(shares, drawn)
         strata = None if strata is None else strata[drawn]

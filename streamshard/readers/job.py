@@ -49,7 +49,9 @@ class Job:
 
     def import_ahead(self) -> None:
         """Starts to import what decoding will need, so that the first files load meanwhile."""
-        for decoder in self.decoding.decoders.values() if self.decoding else ():
+        if not self.decoding:
+            return
+        for decoder in self.decoding.decoders.values():
             for name in decoder.slow_imports:
                 threading.Thread(target=importlib.import_module, args=[name], daemon=True).start()
 

@@ -106,7 +106,8 @@ class ReaderProcess:
         code = self._process.returncode
         if code is not None and code < 0:
             cause = f"was killed by signal {-code} ({signal.strsignal(-code)})."
-            cause += " If memory ran out, lower buffer_size or num_workers." * (-code == signal.SIGKILL)
+            if -code == signal.SIGKILL:
+                cause += " If memory ran out, lower buffer_size or num_workers."
         else:
             cause = "has stopped. Any error of its own is printed above. With num_workers=0, no process is needed."
         return StreamshardError(f"The Loader's reader process {self._process.pid} {cause} {_TO_GO_ON}")

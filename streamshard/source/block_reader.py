@@ -69,8 +69,9 @@ class BlockReader:
             sizes = np.zeros(in_place.sum(), np.int64)
             for field_group in others:
                 sizes += self._manifest.blocks_of(field_group)["raw_size"][numbers[in_place]]
-            for some in _few_at_a_time(numbers[in_place], sizes) if len(sizes) else ():
-                self._read_in_place(self._inputs, some, fields, others, use)
+            if len(sizes):
+                for some in _few_at_a_time(numbers[in_place], sizes):
+                    self._read_in_place(self._inputs, some, fields, others, use)
             numbers = numbers[~in_place]
         self._read_stored(self._store, numbers, chosen, use, self._skipper(numbers))
 

@@ -137,9 +137,9 @@ def _fetch(
 
     def give_up(span: InputSpan, error: CorruptDataError) -> None:
         """Reports every block that uses a span as damaged."""
-        for position in users[span] if damaged else ():
-            assert damaged
-            damaged(position, error)
+        if damaged:
+            for position in users[span]:
+                damaged(position, error)
 
     if store.local:
         run_all(check, list(dict.fromkeys(span[:2] for span in users)), store.read_threads or 1)

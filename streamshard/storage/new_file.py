@@ -27,7 +27,8 @@ def new_file(store: Store, overwrite: bool) -> Iterator[IO[bytes]]:
     # This also finds a wrong key before the work, not after it.
     if store.exists("") and not overwrite:
         raise _in_the_way(store)
-    with (_on_disk if store.local else _uploaded)(store, overwrite) as file:
+    create = _on_disk if store.local else _uploaded
+    with create(store, overwrite) as file:
         yield file
 
 

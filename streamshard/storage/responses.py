@@ -49,7 +49,8 @@ class Receiver:
         self._position = int(sent[1]) if sent else 0
         if self._position > start:
             raise ConnectionError(f"the server sent bytes from {self._position} in place of {start}")
-        size = sent[2] if sent else "" if is_encoded(headers) else headers.get("content-length", "")
+        plain_length = "" if is_encoded(headers) else headers.get("content-length", "")
+        size = sent[2] if sent else plain_length
         self._size = int(size) if size.isdecimal() else None
         self._head = b""
         self._chunks: list[bytes] = []

@@ -150,7 +150,10 @@ class Store:
 
     def write(self, name: str, data: bytes) -> None:
         """Makes the file appear whole or not at all. `conditional.update` is for a file that others write too."""
-        self.call(name, lambda files, path: (local.write if self.local else files.pipe_file)(path, data), len(data))
+        if self.local:
+            self.call(name, lambda _, path: local.write(path, data), len(data))
+        else:
+            self.call(name, lambda files, path: files.pipe_file(path, data), len(data))
 
     def join(self, name: str, sources: Sequence[str]) -> None:
         """Writes the content of other files, end to end, without holding it all."""
@@ -189,12 +192,16 @@ class Store:
 
         def remove(name: str) -> None:
             with contextlib.suppress(NotFoundError):
-                self.call(name, lambda files, path: (local.remove if self.local else files.rm_file)(path), writes=0)
+                if self.local:
+                    self.call(name, lambda _, path: local.remove(path), writes=0)
+                else:
+                    self.call(name, lambda files, path: files.rm_file(path), writes=0)
 
         run_all(remove, names, 1 if self.local else REMOTE_THREADS)
-        for folder in {posixpath.dirname(name) for name in names} - {""} if self.local else ():
-            with contextlib.suppress(OSError):
-                os.rmdir(self.remote.path(folder))
+        if self.local:
+            for folder in {posixpath.dirname(name) for name in names} - {""}:
+                with contextlib.suppress(OSError):
+                    os.rmdir(self.remote.path(folder))
 
     def _missing(self, name: str) -> NotFoundError:
         """The error for a file that the manifest lists, and that is not there."""

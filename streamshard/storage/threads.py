@@ -67,8 +67,9 @@ class Executor:
         if self.exited:
             return True
         deadline = time.monotonic() + seconds
-        for thread in self._threads if self._may_wait() else ():
-            thread.join(max(0, deadline - time.monotonic()))
+        if self._may_wait():
+            for thread in self._threads:
+                thread.join(max(0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in self._threads)
 
     def join(self) -> None:

@@ -81,7 +81,9 @@ def mode_of(append: object, overwrite: object) -> str:
     overwrite = switch(overwrite, "overwrite")
     if append and overwrite:
         raise SettingsError("--append and --overwrite exclude each other. Pass one.")
-    return "append" if append else "overwrite" if overwrite else "create"
+    if append:
+        return "append"
+    return "overwrite" if overwrite else "create"
 
 
 def optional_switch(value: object, name: str) -> bool | None:

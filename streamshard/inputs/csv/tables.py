@@ -106,9 +106,10 @@ def _rows_and_faults(block: Records, layout: TableLayout) -> tuple[Ints, _Faults
         again = pc.is_in(bare, pa.array([layout.header, "\ufeff".encode() + layout.header]))
         refuse(np.asarray(again), "the row repeats the header, as in joined files. Remove it, or pass --on-error skip.")
     for width in set(np.unique(widths[kept]).tolist()) - {count, layout.width}:
+        cells = "1 cell" if width == 1 else f"{width} cells"
         refuse(
             widths == width,
-            f"the row has {width} cell{'s' * (width != 1)}, but the table has {count}. Put a cell that holds "
+            f"the row has {cells}, but the table has {count}. Put a cell that holds "
             f"{layout.dialect.delimiter!r} or a line break in quotes, or check --delimiter, --quote, --skip-lines "
             "and --format.",
         )

@@ -60,9 +60,11 @@ def places_in(holder: object, positions: Ints) -> NDArray[np.void]:
 
 def by_holder(places: NDArray[np.void]) -> Iterator[tuple[Any, Ints]]:
     """Yields each holder in turn, with the positions of its rows that are among these places."""
+    if not len(places):
+        return
     holders = places["holder"]
     starts = np.flatnonzero(holders[1:] != holders[:-1]) + 1
-    for own in np.split(places, starts) if len(places) else ():
+    for own in np.split(places, starts):
         yield own["holder"][0], own["position"]
 
 

@@ -128,7 +128,9 @@ def read_files(batch: list[FetchedRow], columns: PathColumns, finder: Finder, op
     needed = {name for name in columns.files if any(map(options.wants, _outputs(name, columns)))}
     uses: dict[tuple[str, bool], list[tuple[FetchedRow, _NamedFile]]] = {}
     for one in batch:
-        for named in () if one.fault else one.files:
+        if one.fault:
+            continue
+        for named in one.files:
             if named.name in needed:
                 uses.setdefault((named.file.url, named.cut is None), []).append((one, named))
 

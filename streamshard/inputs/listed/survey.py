@@ -27,7 +27,10 @@ def survey(chunks: Iterable[Chunk], columns: PathColumns, file: str) -> TableSur
     """Reads the whole table once, to count its rows and learn which fields of paths hold lists, audio or records."""
     count = 0
     fields: dict[str, None] = {}
-    filled, audio, lists, links = set[str](), set[str](), set[str](), set[str]()
+    filled = set[str]()
+    audio = set[str]()
+    lists = set[str]()
+    links = set[str]()
     for chunk in chunks:
         count += len(chunk.table)
         fields.update(dict.fromkeys(chunk.fields))

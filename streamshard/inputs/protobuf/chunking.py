@@ -31,7 +31,9 @@ Decode = Callable[[Sequence[bytes], Summary], tuple[pa.Array, Iterable[str]]]
 
 def batches(messages: Iterable[bytes], size: int, width: int = 1) -> Iterator[list[bytes]]:
     """The messages in lists of about `size` bytes. `width` is how many values each takes in a table."""
-    batch, held, most = [], 0, min(_MAX_RECORDS, _MAX_CELLS // width)
+    batch = []
+    held = 0
+    most = min(_MAX_RECORDS, _MAX_CELLS // width)
     for message in messages:
         batch.append(message)
         held += len(message)

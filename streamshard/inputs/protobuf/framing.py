@@ -24,7 +24,10 @@ class WireReader:
 
     def __init__(self, read: Callable[[int], bytes], size: int | None) -> None:
         self._read, self._size = read, size
-        self._data, self._at, self._before, self._step = b"", 0, 0, _FIRST_BYTES
+        self._data = b""
+        self._at = 0
+        self._before = 0
+        self._step = _FIRST_BYTES
         self.matched = False  # whether a field that the schema has was met
 
     @property
@@ -38,7 +41,9 @@ class WireReader:
             pieces.append(piece)
             have += len(piece)
             self._step = min(4 * self._step, _MOST_BYTES)
-        self._data, self._before, self._at = b"".join(pieces), self.position, 0
+        self._before = self.position
+        self._data = b"".join(pieces)
+        self._at = 0
         return have >= size
 
     def ended(self) -> bool:
@@ -85,7 +90,8 @@ class WireReader:
             while (inner := self.varint()) != tag + 1:
                 self.skip(inner, depth + 1)
         else:
-            size = self.size() if tag & 7 == wire.SIZED else 4 if tag & 7 == wire.FIXED32 else 8
+            fixed_size = 4 if tag & 7 == wire.FIXED32 else 8
+            size = self.size() if tag & 7 == wire.SIZED else fixed_size
             while size:
                 size -= len(self.take(min(size, _MOST_BYTES)))
 

@@ -121,8 +121,9 @@ def route(descriptors: bytes | None, message: str | None, records: str | None) -
     if descriptors is None:
         raise SettingsError("Protobuf files do not hold their schema. Pass --proto FILE and --message NAME.")
     root = kind = _message(_files(descriptors), message)
+    path = [] if records is None else records.split(".")
     fields = []
-    for name in records.split(".") if records is not None else ():
+    for name in path:
         field = kind.fields_by_name.get(name)
         if field is None or field.type != field.TYPE_MESSAGE:
             others = _listed(one.name for one in kind.fields if one.type == one.TYPE_MESSAGE)
@@ -191,7 +192,8 @@ def _nested(kinds: Iterable[Any]) -> Iterator[Any]:
 def _listed(names: Iterable[str]) -> str:
     """Up to 30 of the names, sorted and joined for a message."""
     ordered = sorted(names)
-    return ", ".join(ordered[:30]) + f" and {len(ordered) - 30} more" * (len(ordered) > 30)
+    shown = ", ".join(ordered[:30])
+    return shown if len(ordered) <= 30 else f"{shown} and {len(ordered) - 30} more"
 
 
 def is_repeated(field: Any) -> bool:

@@ -17,7 +17,9 @@ from streamshard.inputs.protobuf import wire
 from streamshard.inputs.protobuf.columns import MAX_COLUMNS, TooWide
 from streamshard.inputs.protobuf.wire import NONE, SIZED, Spans
 
-_BYTES, _FLOATS, _INTEGERS = 1, 2, 3
+_BYTES = 1
+_FLOATS = 2
+_INTEGERS = 3
 
 
 def to_rows(

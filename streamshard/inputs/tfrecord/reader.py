@@ -98,13 +98,17 @@ def _records(file: File, stream: OpenFile) -> Iterator[bytes]:
         return InputError(reason, file=file.name, line=count + 1, unit="record")
 
     held: list[bytes] = []
-    count, have, needed = 0, 0, _HEADER.size
+    count = 0
+    have = 0
+    needed = _HEADER.size
     for piece in _pieces(file, stream):
         held.append(piece)
         have += len(piece)
         if have < needed:
             continue
-        data, at, needed = b"".join(held), 0, _HEADER.size
+        data = b"".join(held)
+        at = 0
+        needed = _HEADER.size
         while (start := at + _HEADER.size) <= have:
             size = _size(data[at:start])
             if size is None:
@@ -141,8 +145,9 @@ def agree(slices: Sequence[Slice], options: Options) -> list[Slice]:
     An Example holds every feature as a list, and the choice must be the same in each chunk of each file.
     """
     lists: set[str] = set()
-    for slice in slices if options.proto is None else ():
-        _survey(slice.file, max(SURVEY_BYTES // len(slices), _LEAST_SURVEY_BYTES), lists)
+    if options.proto is None:
+        for slice in slices:
+            _survey(slice.file, max(SURVEY_BYTES // len(slices), _LEAST_SURVEY_BYTES), lists)
     detail = frozenset(lists)
     return [replace(slice, detail=detail) for slice in slices]
 

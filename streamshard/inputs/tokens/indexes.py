@@ -91,7 +91,9 @@ class MegatronIndex:
         firsts, width = self._firsts(raw, first, stop), np.dtype(self.dtype).itemsize
         if not self.sequences:
             return firsts, np.diff(firsts)
-        offsets, totals, total = np.full(len(firsts), -1), np.zeros(len(firsts), np.int64), 0
+        offsets = np.full(len(firsts), -1)
+        totals = np.zeros(len(firsts), np.int64)
+        total = 0
         known = firsts[(firsts >= 0) & (firsts <= self.sequences)]
         least, most = int(known.min(initial=self.sequences - 1)), int(known.max(initial=0))
         for low in range(least, min(most + 1, self.sequences), ENTRIES_AT_ONCE):

@@ -80,7 +80,10 @@ def of(file: File, options: Options, megatron: bool) -> Flat | Indexed:
 def _flat(file: File, raw: Any, size: int, options: Options) -> Flat:
     """The layout of a token file without an index, from its header if it has one, and from the flags."""
     start, split_on = read_up_to(raw, 12), options.split_on
-    own, offset, promised, leads = _datatrove_dtype(file), 0, None, start[:8] in LLM_C
+    own = _datatrove_dtype(file)
+    offset = 0
+    promised = None
+    leads = start[:8] in LLM_C
     if leads:
         own, usual = LLM_C[start[:8]]
         offset, promised = _LLM_C_HEADER_BYTES, int.from_bytes(start[8:], "little")
@@ -93,7 +96,9 @@ def _flat(file: File, raw: Any, size: int, options: Options) -> Flat:
         if len(header.shape) != 1 or header.dtype.kind not in "iu":
             found = f"holds {header.dtype} in the shape {header.shape}, not integers on one axis."
             raise header.refusal(f"{found} Pass --format npy to make a sample of each row.")
-        own, offset, promised = header.dtype.str, header.offset, header.rows
+        own = header.dtype.str
+        offset = header.offset
+        promised = header.rows
     dtype = _dtype_to_read(file, own, options)
     if options.text_by == "paragraph" or (options.text_by == "file" and options.split_on is not None):
         raise SettingsError("A file of tokens takes either --split-on ID or --text-by file. Leave out the other.")

@@ -80,14 +80,17 @@ def read(slice: Slice, options: Options) -> Iterator[Item]:
         yield BadRow(InputError(slice.detail.reason, file=slice.detail.file), {"path": slice.file.name})
         return
     step = max(1, min(options.chunk_bytes // np.dtype(slice.detail.dtype).itemsize, MAX_TOKENS))
+    read_documents = _flat if isinstance(slice.detail, Flat) else _indexed
     with partners.content(slice.file) as raw:
-        yield from (_flat if isinstance(slice.detail, Flat) else _indexed)(raw, slice, options, step)
+        yield from read_documents(raw, slice, options, step)
 
 
 def _flat(raw: Any, slice: Slice, options: Options, step: int) -> Iterator[Item]:
     """The documents that begin in the slice, of which the last may end beyond it."""
     flat: Flat = slice.detail
-    width, after, ahead = np.dtype(flat.dtype).itemsize, int(not flat.leads), _LOOK_AHEAD
+    width = np.dtype(flat.dtype).itemsize
+    after = int(not flat.leads)
+    ahead = _LOOK_AHEAD
     tokens = functools.partial(values, raw, slice.file, flat.dtype, offset=flat.offset)
     begun = [] if slice.start else [0]  # The start of the unfinished document, if that is this slice's to store.
     stop = max(slice.start - after, 0)

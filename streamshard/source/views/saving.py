@@ -70,7 +70,8 @@ def _save_changed_costs(view: View, measures: Collection[Measure]) -> Iterator[s
     selections = view.population(Draw()).selections
     for number, (part, portion) in enumerate(zip(view.parts, view.portions, strict=True)):
         if isinstance(portion.ids, IdSet):
-            for measure in {None, *measures} if portion.tokens else measures:
+            needed = {None, *measures} if portion.tokens else measures
+            for measure in needed:
                 yield part.save_costs(measure, selections[number].costs(measure), view.description_of(number))
 
 

@@ -254,7 +254,8 @@ class View:
         digest = hashlib.sha256(bytes([self.per_epoch]))
         whole = not self.per_epoch and len(self.parts) == 1
         # A sampler may learn as the run goes on, so a cursor records the batches of its own epoch instead.
-        for one in () if self.has_batches else self._usual.portions:
+        portions = () if self.has_batches else self._usual.portions
+        for one in portions:
             whole &= one.size == one.samples and one.ids is None and one.shares is None
             for array in (np.array([one.size, one.count]), one.ids, one.shares, one.strata):
                 if array is None:

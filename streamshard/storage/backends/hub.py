@@ -48,7 +48,8 @@ class Hub(Backend):
             # The ETag is that of the download server, and not the version that the Hub lists.
             about = {name.lower(): value for name, value in response.headers.items()} | {"etag": ""}
             receiver = Receiver(path, about, start, end)
-            for chunk in response.iter_bytes() if self.shows_progress else response.iter_content(PROGRESS_BYTES):
+            chunks = response.iter_bytes() if self.shows_progress else response.iter_content(PROGRESS_BYTES)
+            for chunk in chunks:
                 if not receiver.add(chunk):
                     break
         return receiver.result()

@@ -88,7 +88,8 @@ def _unmarked(turn: Turn, with_reasoning: bool) -> Iterable[str]:
     content = turn.get("content")
     if isinstance(content, str | None):
         return
-    for part in content if isinstance(content, list) else [content]:
+    parts = content if isinstance(content, list) else [content]
+    for part in parts:
         kind = str(part.get("type")) if isinstance(part, dict) else ""
         if is_text_part(part) or _MEDIA.search(kind) or (kind in ("thinking", "reasoning") and not with_reasoning):
             continue

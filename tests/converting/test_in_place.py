@@ -11,12 +11,14 @@ from unittest import mock
 import aiobotocore.session
 import fsspec
 import pytest
+import torch
 
 import streamshard as ss
 from tests.cli.running import fingerprint_of, output, report
 from tests.converting.raw_files import SMALL, content, snapshot, write_files, write_tar, write_tars
 from tests.full import slow
 from tests.integrations.conftest import require
+from tests.media_files import picture
 from tests.specified import blocks_of, input_folders_of, manifest_of, records_of, shards_of
 from tests.storage.remote import counters
 
@@ -86,6 +88,18 @@ def test_a_reader_process_delivers_every_sample_and_resumes_after_a_move(tmp_pat
     second = loader(inputs=tmp_path / "moved")
     second.load_state_dict(state)
     assert ids_of(second) == ids_of(batches[3:])
+
+
+def test_pictures_are_decoded_in_a_reader_process(tmp_path, readers):
+    colours = [(20 * n, 255 - 20 * n, 7) for n in range(12)]
+    (tmp_path / "raw").mkdir()
+    for number, colour in enumerate(colours):
+        (tmp_path / "raw" / f"{number:02}.png").write_bytes(picture(20 + number, 30, "PNG", colour=colour))
+    ss.convert(tmp_path / "raw", tmp_path / "index", in_place=True, workers=0)
+    dataset = ss.Dataset(tmp_path / "index", batch_size=12, with_ids=True, decode={"data": ss.decode.Image(8)})
+    (batch,) = ss.Loader(dataset)
+    expected = torch.tensor(colours, dtype=torch.uint8)[batch["_id"], :, None, None]
+    assert torch.equal(batch["data"], expected.expand(12, 3, 8, 8))
 
 
 def test_appends_from_another_folder_and_of_copies_and_added_fields(tmp_path, tars):

@@ -62,7 +62,7 @@ class ReaderProcess:
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return self.stop.alive and not _has_ended(self._process)
 
     def request(self, request: IterationRequest) -> Connection:
         """Begins an iteration, and returns the connection on which it arrives."""
@@ -205,6 +205,19 @@ def _as_connection(end: Connection) -> Connection:
     return connection
 
 
+def _has_ended(process: subprocess.Popen[bytes], wait: bool = False) -> bool:
+    """Whether a process has ended, which it may `wait` for.
+
+    Ctrl-C can leave the lock of a `Popen` held. Its `poll` then never sees the end, and its `wait` hangs.
+    """
+    if process.returncode is not None:
+        return True
+    try:
+        return bool(os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | (0 if wait else os.WNOHANG)))
+    except ChildProcessError:  # The program collects its children itself, or ignores SIGCHLD.
+        return True
+
+
 def _stop(
     process: subprocess.Popen[bytes], connections: weakref.WeakSet[Connection], file: MemoryFile, owner: int
 ) -> None:
@@ -213,7 +226,8 @@ def _stop(
         process.poll()  # A forked child finds that this is no child of its own, and so does not warn of it.
         return
     process.kill()
-    process.wait()
+    _has_ended(process, wait=True)
+    process.poll()
     for connection in list(connections):
         connection.close()
     file.trim()

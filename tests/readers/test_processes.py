@@ -1,5 +1,6 @@
 """When a reader starts, where it can run, and that it never outlives its parent or leaves that waiting."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -159,6 +160,24 @@ def test_after_ctrl_c_at_any_moment_the_loader_still_gives_the_right_batches(url
     readers = reader_ids()
     del loader
     assert_gone_soon(readers)
+
+
+def test_ctrl_c_as_subprocess_takes_its_lock_hides_no_later_death_of_the_reader(url):
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ == "acquire" and frame.f_globals is vars(subprocess):
+            raise KeyboardInterrupt
+
+    loader = make(url)
+    expected = numbers(loader)
+    (reader,) = reader_ids()
+    sys.setprofile(interrupt)
+    with contextlib.suppress(KeyboardInterrupt):
+        list(loader)
+    sys.setprofile(None)
+    os.kill(reader, signal.SIGKILL)
+    os.waitid(os.P_PID, reader, os.WEXITED | os.WNOWAIT)
+    loader.set_epoch(0)
+    assert numbers(loader) == expected
 
 
 def test_s3_is_read_with_credentials_that_no_command_line_shows(s3, readers):

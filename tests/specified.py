@@ -74,6 +74,7 @@ def cursor_message(text):
 
 
 def cursor_text(message):
-    """The text of a cursor that is not a recipe's."""
-    body = message.SerializeToString()
-    return "ss1." + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4, "little")).decode().rstrip("=")
+    prefix, body = "ss1.", message.SerializeToString()
+    if isinstance(message, cursor_pb2.RecipeCursor):
+        prefix, body = "ssr2.", zlib.compress(body)
+    return prefix + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4, "little")).decode().rstrip("=")

@@ -88,7 +88,7 @@ class Limit(_message.Message):
     def __init__(self, name: _Optional[str] = ..., most: _Optional[int] = ..., multiple: _Optional[int] = ...) -> None: ...
 
 class RecipeCursor(_message.Message):
-    __slots__ = ("seed", "packed", "step", "turns", "history", "sources", "rounds", "so_far", "whole", "weights", "revision", "steering")
+    __slots__ = ("seed", "packed", "step", "turns", "history", "sources", "rounds", "so_far", "whole", "weights", "revision", "steering", "ended")
     SEED_FIELD_NUMBER: _ClassVar[int]
     PACKED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class RecipeCursor(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     STEERING_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
     seed: int
     packed: bool
     step: int
@@ -113,7 +114,8 @@ class RecipeCursor(_message.Message):
     weights: bytes
     revision: int
     steering: Steering
-    def __init__(self, seed: _Optional[int] = ..., packed: bool = ..., step: _Optional[int] = ..., turns: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., so_far: _Optional[bytes] = ..., whole: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., revision: _Optional[int] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ...) -> None: ...
+    ended: _containers.RepeatedCompositeFieldContainer[EndedRound]
+    def __init__(self, seed: _Optional[int] = ..., packed: bool = ..., step: _Optional[int] = ..., turns: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., so_far: _Optional[bytes] = ..., whole: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., revision: _Optional[int] = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., ended: _Optional[_Iterable[_Union[EndedRound, _Mapping]]] = ...) -> None: ...
 
 class Steering(_message.Message):
     __slots__ = ("phase", "written", "weights", "round_steps")
@@ -184,16 +186,32 @@ class SourceState(_message.Message):
     def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., shards: _Optional[int] = ..., samples: _Optional[int] = ..., tokens: _Optional[int] = ..., earlier: _Optional[_Iterable[int]] = ..., leftovers: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., given: _Optional[int] = ..., advanced: _Optional[int] = ..., width: _Optional[int] = ..., room: _Optional[int] = ..., repackings: _Optional[_Iterable[int]] = ..., prior: _Optional[_Iterable[int]] = ..., wider: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., promised: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., left_out: _Optional[bytes] = ..., replacements: _Optional[int] = ..., passed_filters: _Optional[_Iterable[int]] = ..., apart_from: _Optional[_Iterable[int]] = ..., insertions: _Optional[_Iterable[int]] = ..., appended: _Optional[_Iterable[int]] = ..., first_block: _Optional[bytes] = ..., shares_with: _Optional[_Iterable[int]] = ..., marks: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ...) -> None: ...
 
 class Marks(_message.Message):
-    __slots__ = ("beneath", "step", "start", "encoded")
+    __slots__ = ("beneath", "step", "start", "encoded", "ended", "length", "undelivered")
     BENEATH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     ENCODED_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    UNDELIVERED_FIELD_NUMBER: _ClassVar[int]
     beneath: int
     step: int
     start: int
     encoded: bytes
-    def __init__(self, beneath: _Optional[int] = ..., step: _Optional[int] = ..., start: _Optional[int] = ..., encoded: _Optional[bytes] = ...) -> None: ...
+    ended: int
+    length: int
+    undelivered: int
+    def __init__(self, beneath: _Optional[int] = ..., step: _Optional[int] = ..., start: _Optional[int] = ..., encoded: _Optional[bytes] = ..., ended: _Optional[int] = ..., length: _Optional[int] = ..., undelivered: _Optional[int] = ...) -> None: ...
+
+class EndedRound(_message.Message):
+    __slots__ = ("round", "sources", "checksum")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    sources: _containers.RepeatedCompositeFieldContainer[SourceState]
+    checksum: int
+    def __init__(self, round: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[SourceState, _Mapping]]] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("first_step", "steps", "counts", "legs", "width", "hold", "bucket", "leg_step", "dithered", "narrowed")

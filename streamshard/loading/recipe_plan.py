@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +18,12 @@ from streamshard.loading.pack_whole import is_packed_whole, refuse_long_chats, r
 from streamshard.loading.recipe_identity import identity_of, views_of, was_taken_on
 from streamshard.loading.recipe_passes import PassLimits
 from streamshard.order import cursor
+from streamshard.order.id_set import Bools
 from streamshard.order.recipes import cursor as recipe_cursor
-from streamshard.order.recipes import edits
+from streamshard.order.recipes import edits, ending
 from streamshard.order.recipes.run import RecipeRun
-from streamshard.order.recipes.state import MAX_LEFTOVERS, Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.slots import Round
+from streamshard.order.recipes.state import MAX_LEFTOVERS, EndedRound, Origin, RecipeCursor, SourceState, ended_rounds
 from streamshard.order.recipes.supply import Supply
 from streamshard.order.recipes.timeline import PhasePlan, Timeline
 from streamshard.order.recipes.whole import stretches_of
@@ -170,11 +172,36 @@ class RecipePlan:
         source = self.sources[state.name]
         built = self._layers.setdefault(state.name, [])
         if not state.wider and was_taken_on(source, state):
-            return edits.supply_of(state, [self.versions(state.name)], self.phases[0].settings, built)
-        found = views_of(source, state)
-        assert found
-        views = [_versions_of(one, then.shards) for one, then in zip(found, (*state.wider, state), strict=True)]
-        return edits.supply_of(state, views, self.phases[0].settings, built)
+            views = [self.versions(state.name)]
+        else:
+            found = views_of(source, state)
+            assert found
+            views = [_versions_of(one, then.shards) for one, then in zip(found, (*state.wider, state), strict=True)]
+        return edits.supply_of(state, views, self.phases[0].settings, built, self.replanned)
+
+    def ended_round(self, round: Round, states: Sequence[SourceState]) -> EndedRound:
+        """Works out what a round of pools has delivered, from the states of its sources at its start."""
+        delivered = ending.delivered_in(round, states, self.supply, self.phases[0].settings, self.population.each)
+        return EndedRound(round, tuple(states), ending.checksum_of(delivered), delivered)
+
+    def replanned(self, ended: EndedRound) -> dict[str, Bools]:
+        """Marks what a cursor's ended round had delivered. Refuses if the recipe no longer has what that takes."""
+        if ended.delivered:
+            return ended.delivered
+        need = f"An append ended a round at step {ended.round.reached:,}, and to tell what it left, the cursor needs"
+        for then in ended.sources:
+            if then.name not in self.names:
+                raise CursorMismatchError(f"{need} the source {then.name!r}. Keep that listed, with no weight.")
+            if not views_of(self.sources[then.name], then):
+                raise CursorMismatchError(f"{need} the view that {then.name!r} had then. {narrowing.ADVICE}.")
+        replaced_fields.check_legs(self.source.view, ended.round.legs)
+        for earlier in ended_rounds(ended.sources):  # From the oldest on, as nested calls could overflow the stack.
+            self.replanned(earlier)
+        again = self.ended_round(ended.round, ended.sources)
+        if again.checksum != ended.checksum:
+            raise CursorMismatchError(f"{need} to plan it again, but it came out differently. The cursor is damaged.")
+        ended.delivered.update(again.delivered)
+        return ended.delivered
 
     def versions(self, name: str) -> edits.Versions:
         """A function that gives a source's samples as they were when it had so many shards."""
@@ -215,10 +242,10 @@ class RecipePlan:
         later = 16 * (len(self.names) + sum(map(len, run.repackings)))
         too_long = len(recipe_cursor.encode(now)) + later > cursor.MAX_TEXT - 1024
         most_legs = max(len(now.round.legs), *(len(one.wider) for one in states))
-        if too_long or deepest > MAX_LEFTOVERS or most_legs > cursor.MAX_LEGS:
+        if too_long or max(deepest, len(ended_rounds(states))) > MAX_LEFTOVERS or most_legs > cursor.MAX_LEGS:
             raise CursorMismatchError(
                 "A cursor cannot hold this many sources and unfinished edits. Go on with the recipe and the layout of "
-                "the last run for a while, and then edit again."
+                "the last run for a while, and then edit again. If samples have been appended, load an earlier cursor."
             )
 
 

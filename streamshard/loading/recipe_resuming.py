@@ -15,10 +15,9 @@ from streamshard.loading import replaced_fields
 from streamshard.loading.order_arguments import describe_layout
 from streamshard.loading.recipe_identity import identity_of, views_of, was_taken_on
 from streamshard.loading.recipe_plan import RecipePlan
-from streamshard.order.recipes import edits
-from streamshard.order.recipes.ending import with_round_ended
+from streamshard.order.recipes import edits, ending
 from streamshard.order.recipes.run import RecipeRun
-from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState
+from streamshard.order.recipes.state import Origin, RecipeCursor, SourceState, ended_rounds
 from streamshard.order.recipes.timeline import Steering, Timeline
 from streamshard.source.overlap import first_blocks
 from streamshard.source.source import Source
@@ -41,6 +40,10 @@ def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
     found = None if changed else _unedited(plan, taken)
     origin, step = found or _edited(plan, taken, grown, narrowed)
     run = plan.run(origin)
+    if ended_rounds(origin.sources):  # If one that still counts cannot be planned again, say so before any batch.
+        states = plan.cursor(run, step).at_round_start()
+        for ended in ended_rounds(_tidied(plan, one) for one in states if one.name in plan.names):
+            plan.replanned(ended)
     if taken.whole == plan.digest:  # The digest leaves out `max_passes`, which may be new.
         plan.limits.check_each(run)
         plan.limits.check_shared(run)
@@ -138,8 +141,10 @@ def _edited(
     plan: RecipePlan, taken: RecipeCursor, grown: list[str], narrowed: Sequence[str] = ()
 ) -> tuple[Origin, int]:
     """The origin and step of a new run that goes on from a cursor, given the sources appended to or narrowed."""
-    if grown and dict(taken.round.counts).keys() <= set(plan.names):
-        taken = with_round_ended(taken, grown, plan.supply, plan.phases[0].settings, plan.population.each)
+    in_round = dict(taken.round.counts).keys()
+    if in_round <= set(plan.names) and ending.holds_repeats(taken, grown, plan.supply):
+        states = [_tidied(plan, one) for one in taken.at_round_start() if one.name in in_round]
+        taken = ending.with_round_ended(taken, plan.ended_round(taken.round, states))
     known_narrowings = len(taken.round.narrowed)
     taken = replace(taken, round=edits.after_narrowing(taken.round, narrowed))
     timeline = Timeline(plan.population, plan.phases, plan.recipe.by, taken.origin.history)

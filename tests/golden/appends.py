@@ -1,11 +1,14 @@
 """Recipes whose source is appended to twice in mid-run."""
 
+import contextlib
+
 import numpy as np
 
 import streamshard as ss
 from tests.datasets import write_samples
 from tests.golden.pins import THIRD
 from tests.golden.recipes import loaders, to_the_end
+from tests.internals.order import no_room_for_marks
 from tests.internals.source import as_it_was_with
 
 GROWN = THIRD / "grown"
@@ -17,7 +20,9 @@ RUNS = {
 }
 # An append ends these rounds, which hold several passes.
 ENDED_RUNS = {"ended budget": {"max_tokens": 60}, "ended buckets": {"batch_size": 4, "bucket": True}}
-ALL_RUNS = RUNS | ENDED_RUNS
+# The same, with the rounds in the cursor in place of their marks.
+STORED_RUNS = {f"{name}, stored": options for name, options in ENDED_RUNS.items()}
+ALL_RUNS = RUNS | ENDED_RUNS | STORED_RUNS
 LEGS = [(2, 9), (3, 11), (1, 13)]  # The world size and the last step with each version of the dataset.
 
 
@@ -35,7 +40,8 @@ def ranks(name, shards, world_size, cursor):
 def cursor_of(name):
     cursor = None
     for shards, (world_size, step) in enumerate(LEGS, 1):
-        loader = ranks(name, shards, world_size, cursor)[0]
+        with no_room_for_marks() if name in STORED_RUNS else contextlib.nullcontext():
+            loader = ranks(name, shards, world_size, cursor)[0]
         loader.seek(step)
         cursor = loader.state_dict()["cursor"]
     return cursor

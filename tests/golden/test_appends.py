@@ -20,3 +20,10 @@ def test_a_cursor_resumes_alike_after_appends_whichever_version_wrote_it(name):
 @pytest.mark.parametrize("name", appends.ENDED_RUNS)
 def test_the_pins_have_leftovers_of_pools(name):
     assert cursor_message(PINS[name]["cursor"]).sources[0].marks
+
+
+@pytest.mark.parametrize("name", appends.ENDED_RUNS)
+def test_a_stored_round_gives_the_batches_that_its_marks_would(name):
+    stored = PINS[f"{name}, stored"]
+    assert cursor_message(stored["cursor"]).ended
+    assert stored["rest"] == PINS[name]["rest"]

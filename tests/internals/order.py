@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from streamshard.order import by_length, epoch, packing, settings
 from streamshard.order.id_set import IdSet
 from streamshard.order.population import Population
 from streamshard.order.portions import Portion, weigh
-from streamshard.order.recipes import run
+from streamshard.order.recipes import ending, run
 from streamshard.order.selection import Index
 
 
@@ -192,3 +193,8 @@ def watch_round_planning(monkeypatch):
 
     monkeypatch.setattr(run, "counts_for_budget", watched)
     return planned
+
+
+def no_room_for_marks():
+    """Within this context, a cursor stores each round that an append ends, as it otherwise does with large ones."""
+    return mock.patch.object(ending, "_ROOM", -1)

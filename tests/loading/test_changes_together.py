@@ -8,6 +8,7 @@ import pytest
 
 import streamshard as ss
 from tests.full import cases, slow
+from tests.internals.order import no_room_for_marks
 from tests.loading.test_recipe_appends import all_tokens, tokens_in, write
 from tests.loading.test_recipes import ranks_of, take
 from tests.specified import cursor_message
@@ -67,6 +68,18 @@ class Growing:
 @pytest.mark.parametrize("seed", range(cases(8)))
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[slow] * (kind not in ("packed", "any"))) for kind in KINDS])
 def test_new_samples_come_first_and_nothing_is_lost_whatever_else_changes(tmp_path, kind, seed):
+    check_drawn_changes(tmp_path, kind, seed)
+
+
+@slow
+@pytest.mark.parametrize("seed", range(8, 11))
+@pytest.mark.parametrize("kind", ["budget", "bucketed", "groups", "any"])
+def test_the_same_holds_in_rounds_that_are_too_large_to_mark(tmp_path, kind, seed):
+    with no_room_for_marks():
+        check_drawn_changes(tmp_path, kind, seed)
+
+
+def check_drawn_changes(tmp_path, kind, seed):
     draw, state = random.Random(f"{kind} {seed}"), None
     sources = {name: Growing(tmp_path / name, first) for name, first in FIRST_IDS.items()}
 

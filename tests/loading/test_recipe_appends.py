@@ -155,20 +155,6 @@ def test_an_append_ends_a_round_that_has_several_passes(tmp_path, options, world
 
 
 @slow
-@pytest.mark.parametrize(("rows", "is_ended"), [(2000, True), (400_000, False)])
-def test_a_round_is_finished_if_the_cursor_has_no_room_for_its_leftover(tmp_path, rows, is_ended):
-    def run(state):
-        return loaders({"own": tmp_path}, 200, state, max_tokens=rows // 200)[0]
-
-    write_samples(tmp_path, ({"tokens": [n]} for n in range(rows // 4)))
-    (before := run(None)).seek(70)
-    write_samples(tmp_path, [{"tokens": [0]}], mode="append")
-    after = run(before.state_dict())
-    assert len(after.state_dict()["cursor"]) < 25_000
-    assert (rows // 4 in after.dataset.ids(70)) == is_ended
-
-
-@slow
 def test_a_source_may_grow_at_every_step(tmp_path):
     state, counts = None, Counter()
     for size in range(40, 100, 2):

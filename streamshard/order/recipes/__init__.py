@@ -14,7 +14,7 @@
 A source's rows in a round are its running share less what it has given, so rounding never drifts, and seeking only adds
 up counts. Each rank shuffles or packs a contiguous range of a deck alone. So an edit can drop one source and still tell
 what is unseen of the others. Under a budget or bucketing, a round is instead a small epoch, which an edit lets finish.
-Only an append to a source that repeats in it ends it at once, and the cursor then marks what it had delivered.
+Only an append to a source that repeats in it ends it at once, as `ending.py` describes.
 
 `set_weights` is an edit too. Leftovers nest, so the next round lasts only for a few more calls at the same pace, and
 later ones double.

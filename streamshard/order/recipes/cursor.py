@@ -14,6 +14,7 @@ from streamshard.order.recipes.pool_leftover import decode_marks
 from streamshard.order.recipes.slots import Round
 from streamshard.order.recipes.state import (
     MAX_LEFTOVERS,
+    EndedRound,
     Insertion,
     Marks,
     OpenDecks,
@@ -21,6 +22,7 @@ from streamshard.order.recipes.state import (
     RecipeCursor,
     Repacking,
     SourceState,
+    ended_rounds,
 )
 from streamshard.order.recipes.supply import Prior
 from streamshard.order.recipes.timeline import Steering
@@ -47,8 +49,12 @@ def encode(state: RecipeCursor) -> str:
         revision=origin.revision,
         history=_flattened(origin.history),
     )
+    ended = ended_rounds(origin.sources)
     for source, advanced in zip(origin.sources, state.advanced, strict=True):
-        message.sources.append(_encode_source(source, advanced, rounds, names))
+        message.sources.append(_encode_source(source, advanced, rounds, ended, names))
+    for each in ended:
+        sources = [_encode_source(source, 0, rounds, ended, names) for source in each.sources]
+        message.ended.add(round=rounds.setdefault(each.round, len(rounds)), sources=sources, checksum=each.checksum)
     for one in rounds:
         counts = dict(one.counts)
         fields = dict(vars(one))
@@ -67,7 +73,9 @@ def encode(state: RecipeCursor) -> str:
     return cursor.as_text(prefix, zlib.compress(message.SerializeToString(), 1))
 
 
-def _encode_source(source: SourceState, advanced: int, rounds: dict[Round, int], names: list[str]) -> pb.SourceState:
+def _encode_source(
+    source: SourceState, advanced: int, rounds: dict[Round, int], ended: list[EndedRound], names: list[str]
+) -> pb.SourceState:
     """Converts a source's state to a message, and gives each new round of its leftovers a number in `rounds`."""
     leftovers = []
     for round, start, skipped in source.slotted_leftovers:
@@ -83,10 +91,22 @@ def _encode_source(source: SourceState, advanced: int, rounds: dict[Round, int],
         "prior": source.prior or (),
         "shares_with": [bisect.bisect_left(names, name) for name in source.shares_with],
         "apart_from": [bisect.bisect_left(names, name) for name in source.apart_from],
-        "marks": [pb.Marks(beneath=beneath, **one._asdict()) for beneath, one in source.marks.items()],
-        "wider": [_encode_source(one, 0, rounds, names) for one in source.wider],
+        "marks": [_encode_marks(one, beneath, ended) for beneath, one in source.marks.items()],
+        "wider": [_encode_source(one, 0, rounds, ended, names) for one in source.wider],
     }
     return pb.SourceState(**vars(source) | converted, advanced=advanced)
+
+
+def _encode_marks(marks: Marks, beneath: int, ended: list[EndedRound]) -> pb.Marks:
+    """Converts marks to a message, which has either their bits or the number of their round among the `ended`."""
+    message = pb.Marks(beneath=beneath, step=marks.step, start=marks.start)
+    if isinstance(marks.bits, bytes):
+        message.encoded = marks.bits
+    else:
+        message.ended = ended.index(marks.bits)
+        message.length = marks.length
+        message.undelivered = marks.undelivered
+    return message
 
 
 def _flattened(tuples: Iterable[tuple[int, ...]]) -> list[int]:
@@ -116,7 +136,8 @@ def decode(text: str) -> RecipeCursor:
         if sum(sum(leg.batch_sizes[1::2]) for one in message.rounds for leg in one.legs) > 8 * cursor.MAX_RANKS:
             raise ValueError("it has too many changes of layout")
         rounds = [_decode_round(one, names) for one in message.rounds]
-        sources = tuple(_decode_source(source, rounds, names) for source in message.sources)
+        ended = _decode_ended_rounds(message.ended, rounds, names)
+        sources = tuple(_decode_source(source, rounds, ended, names) for source in message.sources)
         history = _in_tuples(message.history, 2)
         if not all(steps and tokens for steps, tokens in history):
             raise ValueError("it has an impossible history")
@@ -180,10 +201,26 @@ def _decode_round(message: pb.Round, names: list[str]) -> Round:
     )
 
 
-def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str]) -> SourceState:
+def _decode_ended_rounds(messages: Sequence[pb.EndedRound], rounds: list[Round], names: list[str]) -> list[EndedRound]:
+    """Reads the ended rounds, each of which may rest on earlier ones. Raises `ValueError` if they are impossible."""
+    if len(messages) > MAX_LEFTOVERS or any(one.round >= len(rounds) for one in messages):
+        raise ValueError("it has impossible leftovers")
+    ended: list[EndedRound] = []
+    for one in messages:
+        round = rounds[one.round]
+        if round.has_slots or [source.name for source in one.sources] != list(dict(round.counts)):
+            raise ValueError("it has impossible leftovers")
+        sources = tuple(_decode_source(source, rounds, ended, names) for source in one.sources)
+        ended.append(EndedRound(round, sources, one.checksum))
+    return ended
+
+
+def _decode_source(
+    message: pb.SourceState, rounds: list[Round], ended: list[EndedRound], names: list[str]
+) -> SourceState:
     """Reads a source's stored state, and raises `ValueError` if no run could have made it."""
-    leftovers = _decode_leftovers(message, rounds)
-    starts = [start for _, start, _ in leftovers]
+    leftovers = _decode_leftovers(message, rounds, ended)
+    starts = [one.start if isinstance(one, Marks) else one[1] for one in leftovers]
     if not message.samples or max([message.offset, message.advanced, *starts]) >= _MAX_POSITION:
         raise ValueError("it has an impossible source")
     earlier = _in_tuples(message.earlier, 2)
@@ -215,7 +252,7 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
         first_block=message.first_block,
         shares_with=tuple(names[number] for number in message.shares_with),
         prior=Prior(*message.prior) if message.prior else None,
-        wider=tuple(_decode_source(one, rounds, names) for one in message.wider),
+        wider=tuple(_decode_source(one, rounds, ended, names) for one in message.wider),
         promised=message.promised,
         passed_filters=tuple(message.passed_filters),
         apart_from=tuple(names[number] for number in message.apart_from),
@@ -225,7 +262,9 @@ def _decode_source(message: pb.SourceState, rounds: list[Round], names: list[str
     )
 
 
-def _decode_leftovers(message: pb.SourceState, rounds: list[Round]) -> tuple[OpenDecks | Marks, ...]:
+def _decode_leftovers(
+    message: pb.SourceState, rounds: list[Round], ended: list[EndedRound]
+) -> tuple[OpenDecks | Marks, ...]:
     """Reads a source's leftovers of both kinds, and raises `ValueError` if no run could have made them."""
     numbers, starts, skipped = (message.leftovers[first::3] for first in range(3))
     if len(numbers) + len(message.marks) > MAX_LEFTOVERS or not all(
@@ -235,10 +274,21 @@ def _decode_leftovers(message: pb.SourceState, rounds: list[Round]) -> tuple[Ope
     leftovers: list[OpenDecks | Marks] = []
     leftovers += zip((rounds[number] for number in numbers), starts, skipped, strict=True)
     for one in message.marks:
-        if one.beneath > len(leftovers) or decode_marks(one.encoded).all():
+        marks = _decode_marks(one, message.name, ended)
+        if one.beneath > len(leftovers) or not 0 < marks.undelivered < marks.length:
             raise ValueError("it has impossible leftovers")
-        leftovers.insert(one.beneath, Marks(one.step, one.start, one.encoded))
+        leftovers.insert(one.beneath, marks)
     return tuple(leftovers)
+
+
+def _decode_marks(message: pb.Marks, name: str, ended: list[EndedRound]) -> Marks:
+    """Reads one source's marks, and raises `ValueError` if they have neither bits nor a round that could hold them."""
+    if message.encoded:
+        delivered = decode_marks(message.encoded)
+        return Marks(message.step, message.start, len(delivered), int((~delivered).sum()), message.encoded)
+    if message.ended >= len(ended) or message.length > dict(ended[message.ended].round.counts).get(name, 0):
+        raise ValueError("it has impossible leftovers")
+    return Marks(message.step, message.start, message.length, message.undelivered, ended[message.ended])
 
 
 def _decode_repackings(message: pb.SourceState, leftovers: int) -> tuple[Repacking, ...]:

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from streamshard.order.cursor import Cursor
 from streamshard.order.hashing import key_of
+from streamshard.order.id_set import Bools
 from streamshard.order.recipes.appended import Appended
 from streamshard.order.recipes.front import passes_begun, without_used_fronts
 from streamshard.order.recipes.leftover import Leftover
 from streamshard.order.recipes.narrowed import Narrowed
-from streamshard.order.recipes.pool_leftover import PoolLeftover
+from streamshard.order.recipes.pool_leftover import PoolLeftover, decode_marks, mixed_part
 from streamshard.order.recipes.slots import Round, Slots, slots_of
-from streamshard.order.recipes.state import Insertion, Marks, OpenDecks, Origin, RecipeCursor, Repacking, SourceState
+from streamshard.order.recipes.state import (
+    EndedRound,
+    Insertion,
+    Marks,
+    OpenDecks,
+    Origin,
+    RecipeCursor,
+    Repacking,
+    SourceState,
+)
 from streamshard.order.recipes.supply import NO_PRIOR, Passes, Prior, Supply
 from streamshard.order.recipes.timeline import PhasePlan
 from streamshard.order.recipes.whole import Repacked, WholePasses, stretches_of
@@ -24,6 +34,7 @@ _CALLS_A_ROUND = 8
 _SHORTEST_ROUND = 16  # Steps, while the cursor has room.
 _FEW_ROUNDS = 32
 Versions = Callable[[int], Selection]  # Gives a source's samples when it had so many shards.
+Replan = Callable[[EndedRound], Mapping[str, Bools]]  # Marks what an ended round had delivered of each source.
 Layers = list[tuple[object, Supply]]  # A supply from its passes outwards, each layer with the facts that decide it.
 
 
@@ -93,7 +104,9 @@ def round_steps_after(before: Origin, now: Origin) -> int:
     return max(shortest, min(_CALLS_A_ROUND * (now.step - before.step), 2**31))
 
 
-def supply_of(state: SourceState, views: Sequence[Versions], settings: Settings, built: Layers) -> Supply:
+def supply_of(
+    state: SourceState, views: Sequence[Versions], settings: Settings, built: Layers, replan: Replan
+) -> Supply:
     """Builds a source's supply from its state: its passes, behind all that edits have put in front of them.
 
     `views` has the samples of each of its `wider` states, and then its own. `built` has the layers from the last call,
@@ -119,6 +132,8 @@ def supply_of(state: SourceState, views: Sequence[Versions], settings: Settings,
                 supply = add(front, _with_insertion, supply, front, then.name, version, settings)
             elif isinstance(front, Repacking):
                 supply = add((front.start, front.width), Repacked, supply, front.start, front.width)
+            elif isinstance(front, Marks):
+                supply = add(front, _with_pool_leftover, supply, front, then.name, replan)
             else:
                 supply = add(front, _with_leftover, supply, front, then.name, settings.seed)
         wider = supply, then
@@ -170,12 +185,22 @@ def _key_of_source(name: str, settings: Settings) -> int:
     return key_of(settings.seed, "source", name)
 
 
-def _with_leftover(supply: Supply, leftover: OpenDecks | Marks, name: str, seed: int) -> Supply:
-    """Puts what an interrupted round has not delivered in front of a source's supply."""
-    if isinstance(leftover, Marks):
-        return PoolLeftover(supply, leftover)
+def _with_leftover(supply: Supply, leftover: OpenDecks, name: str, seed: int) -> Supply:
+    """Puts what an interrupted round of slots has not delivered in front of a source's supply."""
     round, start, skipped = leftover
     return Leftover(supply, start, skipped, slots_of(round, seed), name)
+
+
+def _with_pool_leftover(supply: Supply, marks: Marks, name: str, replan: Replan) -> Supply:
+    """Puts what an ended round of pools has not delivered in front of a source's supply."""
+
+    def read_marks() -> Bools:
+        if isinstance(marks.bits, bytes):
+            return decode_marks(marks.bits)
+        delivered = replan(marks.bits)[name]
+        return delivered[mixed_part(delivered)]
+
+    return PoolLeftover(supply, marks, read_marks)
 
 
 def _passes(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from streamshard.order.id_set import Bools
 from streamshard.order.recipes.slots import Round
 from streamshard.order.recipes.supply import NO_PRIOR, Prior
 from streamshard.order.recipes.timeline import History, Steering
 from streamshard.order.settings import NEWEST_REVISION
 
-MAX_LEFTOVERS = 128  # Of one source at a time.
+MAX_LEFTOVERS = 128  # Of one source at a time. A cursor holds no more ended rounds either.
 # An interrupted round of slots, a position on the supply beneath, and the number of the round's slot that lay there.
 # Cursors hold a digest of its `repr`, so it must stay a plain tuple.
 OpenDecks = tuple[Round, int, int]
@@ -34,12 +36,30 @@ class Insertion(NamedTuple):
     shards_after: int
 
 
+@dataclass(frozen=True, eq=False)
+class EndedRound:
+    """A round of pools that an append ended, with its `sources` at its start, so that it can be planned again.
+
+    That tells which of each source's positions it had `delivered`. A cursor holds only their `checksum`.
+    """
+
+    round: Round
+    sources: tuple[SourceState, ...]
+    checksum: int
+    delivered: dict[str, Bools] = field(default_factory=dict, repr=False)
+
+
 class Marks(NamedTuple):
-    """Which positions from `start` on a round of pools had delivered, when an append ended it at this `step`."""
+    """Which of `length` positions from `start` on a round of pools had delivered, when an append ended it at a `step`.
+
+    The first is one of the `undelivered`, and the last is not. `bits` has a bit for each, or else the round itself.
+    """
 
     step: int
     start: int
-    encoded: bytes
+    length: int
+    undelivered: int
+    bits: bytes | EndedRound
 
 
 @dataclass(frozen=True)
@@ -112,6 +132,27 @@ class SourceState:
             "tokens": max(0, prior.tokens + round(passes * self.tokens) - self.removed[1]),
             "passes": max(0.0, prior.passes + passes),
         }
+
+
+def marks_in(states: Iterable[SourceState]) -> Iterator[Marks]:
+    """Yields the marks of these states and of their wider ones."""
+    for state in states:
+        for one in (*state.wider, state):
+            yield from one.marks.values()
+
+
+def ended_rounds(states: Iterable[SourceState]) -> list[EndedRound]:
+    """Returns the ended rounds that these states rest on, each after those that its own sources rest on."""
+    found: dict[EndedRound, None] = {}
+
+    def add(own: Iterable[SourceState]) -> None:
+        for marks in marks_in(own):
+            if isinstance(marks.bits, EndedRound) and marks.bits not in found:
+                add(marks.bits.sources)
+                found[marks.bits] = None
+
+    add(states)
+    return list(found)
 
 
 @dataclass(frozen=True, eq=False)
